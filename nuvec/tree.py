@@ -173,7 +173,7 @@ def astype(tree: T, dtype: Any) -> T:
 
 def to_device(tree: T, device: Device) -> T:
     """A new tree on `device`."""
-    return map(lambda leaf: ops.to_device(leaf, device), tree)
+    return map(lambda leaf: leaf.to_device(device), tree)
 
 
 def stack(trees: Sequence[T], axis: int = 0) -> T:

@@ -38,7 +38,7 @@ def _operator(name: str, *, swap: bool = False) -> Callable[[Array, ArrayLike], 
 
 def _operators(name: str) -> tuple[Callable[[Array, ArrayLike], Array], ...]:
     def in_place(self: Array, other: ArrayLike) -> Array:
-        self._write(ops.updated(self, name, other)._peek())
+        self._write(indexing.updated(self, name, other)._peek())
         return self
 
     return _operator(name), _operator(name, swap=True), in_place
@@ -105,17 +105,17 @@ class Array(Handle):
 
     def to_device(self, device: Device, /, *, stream: Any = None) -> Array:
         """The same values on another device. Gradients flow through the move."""
-        return ops.to_device(self, device)
+        return creation.to_device(self, device)
 
     def __getitem__(self, index: Any) -> Array:
-        return ops.get_item(self, index)
+        return indexing.get_item(self, index)
 
     def __setitem__(self, index: Any, values: ArrayLike) -> None:
-        self._write(ops.change_items(self, index, values, "set")._peek())
+        self._write(indexing.change_items(self, index, values, "set")._peek())
 
     def assign(self, values: ArrayLike) -> Self:
         """Give this handle new values, broadcast and cast to its shape and dtype."""
-        self._write(ops.assigned(self, values)._peek())
+        self._write(indexing.assigned(self, values)._peek())
         return self
 
     @property
@@ -178,22 +178,22 @@ class _At:
         return self._array[self._index]
 
     def set(self, values: ArrayLike) -> Array:
-        return ops.change_items(self._array, self._index, values, "set")
+        return indexing.change_items(self._array, self._index, values, "set")
 
     def add(self, values: ArrayLike) -> Array:
-        return ops.change_items(self._array, self._index, values, "sum")
+        return indexing.change_items(self._array, self._index, values, "sum")
 
     def subtract(self, values: ArrayLike) -> Array:
-        return ops.change_items(self._array, self._index, values, "subtract")
+        return indexing.change_items(self._array, self._index, values, "subtract")
 
     def multiply(self, values: ArrayLike) -> Array:
-        return ops.change_items(self._array, self._index, values, "prod")
+        return indexing.change_items(self._array, self._index, values, "prod")
 
     def min(self, values: ArrayLike) -> Array:
-        return ops.change_items(self._array, self._index, values, "min")
+        return indexing.change_items(self._array, self._index, values, "min")
 
     def max(self, values: ArrayLike) -> Array:
-        return ops.change_items(self._array, self._index, values, "max")
+        return indexing.change_items(self._array, self._index, values, "max")
 
     minimum, maximum = min, max
 
@@ -201,3 +201,4 @@ class _At:
 wrap = Array._of
 
 from nuvec import ops  # noqa: E402
+from nuvec.ops import creation, indexing  # noqa: E402

@@ -16,7 +16,7 @@ from nuvec.compiler.expressions import (
     relaid,
 )
 from nuvec.compiler.fusion import Store
-from nuvec.compiler.language import Matmul, View
+from nuvec.compiler.language import Callback, Dedicated, Matmul, View
 from nuvec.compiler.lowering import Lowering, Rule
 from nuvec.graph.primitive import Primitive
 from nuvec.graph.tape import Equation
@@ -58,6 +58,21 @@ def _matmul(lowering: Lowering, equation: Equation) -> list[Expression]:
     result = lowering.block.fresh(equation.types[0])
     lowering.block.append(Matmul(a, b, result, *equation.params))
     return [result]
+
+
+def _dedicated(lowering: Lowering, equation: Equation) -> list[Expression]:
+    inputs, results = list(map(lowering.in_memory, equation.inputs)), list(map(lowering.block.fresh, equation.types))
+    lowering.block.append(Dedicated(equation.prim, equation.params, inputs, results))
+    return list(results)
+
+
+def _on_host(lowering: Lowering, equation: Equation) -> list[Expression]:
+    (host, params), types = (equation.prim.host, equation.params), equation.types
+    assert host is not None
+    inputs = [lowering.in_memory(variable, dense=True) for variable in equation.inputs]
+    results = list(map(lowering.block.fresh, types))
+    lowering.block.append(Callback(lambda *values: host(types, *values, *params), inputs, results, equation.name))
+    return list(results)
 
 
 def _concat(lowering: Lowering, equation: Equation) -> list[Expression]:
@@ -124,4 +139,6 @@ _RULES: dict[Primitive, Rule] = {
 
 
 def array_rule(prim: Primitive) -> Rule:
+    if prim.kernels or prim.host:
+        return _dedicated if prim.kernels else _on_host
     return _view if prim.view else _elementwise if prim.scalar else _RULES[prim]

@@ -5,7 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from nuvec.base.dtypes import from_bits
-from nuvec.compiler.language import Branch, Callback, Foreign, Launch, Matmul, Plan, Repeat, Step, all_steps, bodies
+from nuvec.compiler.language import (
+    Branch,
+    Callback,
+    Dedicated,
+    Foreign,
+    Launch,
+    Matmul,
+    Plan,
+    Repeat,
+    Step,
+    all_steps,
+    bodies,
+)
 from nuvec.control.loop import sub_tapes
 from nuvec.graph.tape import Equation, Tape
 from nuvec.primitives.sources import CONSTANT
@@ -14,7 +26,7 @@ _MODES = {"map": "element-wise", "rows": "by rows", "columns": "by columns", "or
 
 
 def describe_plan(plan: Plan, input_names: Sequence[str] = ()) -> str:
-    kernels = sum(isinstance(step, Launch | Matmul | Foreign) for step in all_steps(plan.steps))
+    kernels = sum(isinstance(step, Launch | Matmul | Dedicated | Foreign) for step in all_steps(plan.steps))
     heading = f"kernels: {kernels}, with {plan.arena_bytes} bytes of temporaries"
     return "\n".join(["tape:", *_tape_lines(plan.tape, "  ", input_names), heading, *_step_lines(plan.steps, "  ")])
 
@@ -51,6 +63,10 @@ def _describe(step: Step) -> str:
         return f"{_MODES[step.kernel.mode]} over {step.extents}: {', '.join(step.ops) or 'copy'}"
     if isinstance(step, Matmul):
         return f"matmul of {step.a.layout.shape} and {step.b.layout.shape}"
+    if isinstance(step, Dedicated):
+        return f"{step.prim.name} of {' and '.join(str(view.layout.shape) for view in step.inputs)}"
+    if isinstance(step, Callback):
+        return f"{step.name}, on the host" if step.outputs else step.name
     if isinstance(step, Foreign):
         return f"kernel {step.kernel.name}"
-    return {Repeat: "repeat", Branch: "if", Callback: "callback"}.get(type(step), "while")
+    return {Repeat: "repeat", Branch: "if"}.get(type(step), "while")

@@ -25,15 +25,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
+import numpy as np
 
-from nuvec.base.dtypes import DType
+from nuvec.base.dtypes import DType, NumpyArray
 from nuvec.base.errors import Failure
 from nuvec.base.layout import Layout, Shape
 from nuvec.control.foreign import UserKernel
 from nuvec.graph.node import Type
+from nuvec.graph.primitive import Primitive
 from nuvec.graph.tape import Tape
 from nuvec.scalar.code import Instr
 
@@ -126,6 +128,15 @@ class Matmul(NamedTuple):
     fast: bool
 
 
+class Dedicated(NamedTuple):
+    """An op with kernels of its own, in the module that `prim.kernels` names."""
+
+    prim: Primitive
+    params: tuple[Any, ...]
+    inputs: Sequence[View]  # in any layout
+    outputs: Sequence[View]  # dense
+
+
 class Repeat(NamedTuple):
     """Runs the body with the int64 `counter` at each value below `limit`."""
 
@@ -147,8 +158,15 @@ class Branch(NamedTuple):
 
 
 class Callback(NamedTuple):
-    function: Callable[..., None]  # takes NumPy arrays that it may keep
+    function: Callable[..., Any]  # takes NumPy arrays that it may keep, and gives one for each output
     inputs: Sequence[View]  # dense
+    outputs: Sequence[View] = ()
+    name: str = "callback"
+
+    def stored(self, results: Any) -> list[NumpyArray]:
+        """What the function gave, as the outputs' memory must hold it."""
+        pairs = zip(self.outputs, results if self.outputs else (), strict=True)
+        return [np.ascontiguousarray(result, view.buffer.dtype).reshape(view.layout.shape) for view, result in pairs]
 
 
 class Foreign(NamedTuple):
@@ -159,7 +177,7 @@ class Foreign(NamedTuple):
     outputs: Sequence[View]
 
 
-Step: TypeAlias = Launch | Matmul | Repeat | While | Branch | Callback | Foreign
+Step: TypeAlias = Launch | Matmul | Dedicated | Repeat | While | Branch | Callback | Foreign
 
 
 class Plan(NamedTuple):
@@ -199,8 +217,6 @@ def touched(step: Step) -> tuple[list[Buffer], list[Buffer]]:
             reads, writes = [step.limit], [step.counter]
         case While() | Branch():
             reads = [step.flag]
-        case Callback():
-            reads = step.inputs
-        case Foreign():
+        case Dedicated() | Callback() | Foreign():
             reads, writes = step.inputs, step.outputs
     return [view.buffer for view in reads], [view.buffer for view in writes]

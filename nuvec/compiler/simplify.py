@@ -61,6 +61,8 @@ class _Rebuilder:
             return inputs
         if prim.inlined:
             return spread(self.rebuild(equation.params[0], inputs, used), used)
+        if prim.expand is not None and (expansion := _expansion(equation, inputs)).outputs:
+            return spread(self.rebuild(expansion, inputs, used), used)
         if prim is LOOP:
             return _loop(equation, inputs, used)
         if prim is BRANCH:
@@ -69,6 +71,13 @@ class _Rebuilder:
         results = _results(rewrite(equation, inputs) or equation.bind(inputs), equation)
         watch_for_nans(equation, results)
         return results
+
+
+def _expansion(equation: Equation, inputs: Sequence[Node]) -> Tape:
+    """The op in terms of other primitives. It has no outputs if the op stays as it is."""
+    expand = equation.prim.expand
+    assert expand is not None
+    return trace(equation.name, [x.type for x in inputs], lambda xs: expand(xs, *equation.params) or ()).tape
 
 
 def _results(node: Node, equation: Equation) -> list[Node]:

@@ -62,6 +62,11 @@ class Primitive:
     view: Callable[..., Layout | None] | None = None  # (layout, result shape, *params), for an op that moves nothing
     # A ufunc, or (result type, *values, *params). Only where NumPy gives exactly our bits.
     numpy: Callable[..., Any] | None = None
+    # (result types, *values, *params) to a sequence of NumPy arrays, for an op that a library computes on the host.
+    host: Callable[..., Sequence[Any]] | None = None
+    # (inputs, *params) to the results, from other primitives. It gives None where `kernels` are to be used.
+    expand: Callable[..., Nodes | None] | None = None
+    kernels: str | None = None  # the module of the op's own kernels, in `backends.cpu` and `backends.cuda.kernels`
     jvp: Callable[[Applied, Partials], Any] | None = None
     vjp: Callable[[Applied, Any, Flags], Partials] | None = None  # the flags say which cotangents are wanted
     # Instead of `vjp`: redoes the op so that it saves what its pullback needs.

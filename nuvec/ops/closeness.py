@@ -11,6 +11,8 @@ from nuvec.ops.elementwise import add, equal, isfinite, isnan, multiply, where
 from nuvec.ops.reductions import all
 from nuvec.primitives.elementwise import cast
 
+__all__ = ["allclose", "array_equal", "isclose"]
+
 
 def _equal(a: ArrayLike, b: ArrayLike, equal_nan: bool) -> Array:
     return equal(a, b) | (isnan(a) & isnan(b)) if equal_nan else equal(a, b)

@@ -21,6 +21,24 @@ from nuvec.primitives import sources
 from nuvec.primitives.indexing import positions_along
 from nuvec.primitives.views import transfer
 
+__all__ = [
+    "arange",
+    "array",
+    "asarray",
+    "astype",
+    "empty",
+    "empty_like",
+    "eye",
+    "from_dlpack",
+    "full",
+    "full_like",
+    "linspace",
+    "ones",
+    "ones_like",
+    "zeros",
+    "zeros_like",
+]
+
 _DLPACK_CPU = 1
 
 

@@ -20,6 +20,67 @@ from nuvec.primitives import elementwise as ew
 from nuvec.primitives.sources import full
 from nuvec.primitives.views import stop_gradient
 
+__all__ = [
+    "abs",
+    "add",
+    "bitwise_and",
+    "bitwise_invert",
+    "bitwise_left_shift",
+    "bitwise_or",
+    "bitwise_right_shift",
+    "bitwise_xor",
+    "ceil",
+    "clip",
+    "cos",
+    "divide",
+    "equal",
+    "erf",
+    "erfinv",
+    "exp",
+    "expm1",
+    "floor",
+    "floor_divide",
+    "greater",
+    "greater_equal",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "left_shift",
+    "less",
+    "less_equal",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "logaddexp",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "maximum",
+    "minimum",
+    "multiply",
+    "negative",
+    "not_equal",
+    "positive",
+    "pow",
+    "power",
+    "reciprocal",
+    "remainder",
+    "right_shift",
+    "round",
+    "rsqrt",
+    "sigmoid",
+    "sign",
+    "sin",
+    "sqrt",
+    "square",
+    "subtract",
+    "tanh",
+    "trunc",
+    "where",
+]
+
 _MAX_MULTIPLIED_POWER = 4  # beyond it, repeated products round worse than `power`
 _TYPED = (Array, np.ndarray, np.generic)
 _KIND_NAMES = {"iuf": "numbers", "biu": "integers or bool", "iu": "integers"}
@@ -270,3 +331,9 @@ def _rounded_integers(x: Node, digits: int) -> Node:
     below = ew.floor_divide(wide, step)
     goes_up = ew.less(step // 2, ew.add(ew.remainder(wide, step), ew.bitwise_and(below, 1)))
     return ew.cast(ew.multiply(ew.add(below, ew.cast(goes_up, wide.dtype)), step), x.dtype)
+
+
+# Other libraries' spellings.
+pow = power
+bitwise_left_shift = left_shift
+bitwise_right_shift = right_shift

@@ -16,6 +16,8 @@ from nuvec.graph.node import Node
 from nuvec.ops.indexing import take
 from nuvec.primitives import views
 
+__all__ = ["pad", "repeat", "roll", "tile"]
+
 
 def _counts(counts: Any, shape: tuple[int, ...], what: str) -> np.ndarray[Any, Any]:
     """Whole numbers from 0 up, broadcast to `shape`."""

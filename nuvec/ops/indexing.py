@@ -22,6 +22,8 @@ from nuvec.primitives import elementwise as ew
 from nuvec.primitives import views
 from nuvec.primitives.indexing import gather, other_axes, positions_along, scatter
 
+__all__ = ["dynamic_slice", "dynamic_update_slice", "take", "take_along_axis"]
+
 _COMBINE: dict[str, Callable[[Array, Array], Array]] = {
     "set": lambda old, new: new,
     "sum": elementwise.add,

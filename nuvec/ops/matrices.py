@@ -13,6 +13,8 @@ from nuvec.primitives import views
 from nuvec.primitives.indexing import other_axes, positions_along
 from nuvec.primitives.sources import zeros
 
+__all__ = ["diag", "diagonal", "tril", "triu"]
+
 
 def _diagonal_start(offset: int, columns: int) -> int:
     """In the flattened matrix."""

@@ -19,6 +19,8 @@ from nuvec.primitives.reductions import reduce
 from nuvec.primitives.sources import zeros
 from nuvec.primitives.views import broadcast, expand, move_axis, reshape
 
+__all__ = ["dot", "matmul", "outer"]
+
 _MAX_STORED_PRODUCTS = 1 << 20
 _MIN_LOOP_WIDTH = 256
 

@@ -20,6 +20,24 @@ from nuvec.primitives.indexing import positions_along
 from nuvec.primitives.reductions import reduce
 from nuvec.primitives.views import broadcast, reshape, stop_gradient
 
+__all__ = [
+    "all",
+    "any",
+    "argmax",
+    "argmin",
+    "cumsum",
+    "log_softmax",
+    "logsumexp",
+    "max",
+    "mean",
+    "min",
+    "prod",
+    "softmax",
+    "std",
+    "sum",
+    "var",
+]
+
 
 def _kept(reduced: Node, x: Node, axes: tuple[int, ...]) -> Node:
     return reshape(reduced, [1 if axis in axes else extent for axis, extent in enumerate(x.shape)])

@@ -14,6 +14,26 @@ from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.graph.node import Node
 from nuvec.primitives import views
 
+__all__ = [
+    "broadcast_arrays",
+    "broadcast_to",
+    "concat",
+    "concatenate",
+    "expand_dims",
+    "flatten",
+    "flip",
+    "matrix_transpose",
+    "moveaxis",
+    "permute_dims",
+    "reshape",
+    "split",
+    "squeeze",
+    "stack",
+    "swapaxes",
+    "transpose",
+    "unstack",
+]
+
 
 @op
 def reshape(x: ArrayLike, /, shape: ShapeLike) -> Array:
@@ -187,3 +207,8 @@ def _split(x: ArrayLike, indices_or_sections: int | Sequence[int], axis: int) ->
         cuts = [length // sections * section for section in range(sections + 1)]
     spans = (range(length)[start:stop] for start, stop in pairwise(cuts))
     return [wrap(views.slice_axis(node, along, span.start, span.start + len(span))) for span in spans]
+
+
+# Other libraries' spellings.
+permute_dims = transpose
+concatenate = concat

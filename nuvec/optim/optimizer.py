@@ -56,7 +56,7 @@ def _new_rate(optimizer: Optimizer, attribute: Any, rate: Any) -> Array:
         # float64 holds a Python float exactly, so each leaf sees it rounded once, to its own dtype.
         old, step = getattr(optimizer, "learning_rate", None), optimizer.step
         value = as_node(schedule(step) if schedule else rate, float64 if old is None else old.dtype, step.device)
-        converted = ops.to_device(wrap(broadcast_into(value, step.shape)), step.device)
+        converted = wrap(broadcast_into(value, step.shape)).to_device(step.device)
     optimizer._schedule = schedule
     return converted
 

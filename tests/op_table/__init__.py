@@ -20,10 +20,12 @@
 Arguments that are indices or masks keep their own dtype, whatever dtype is asked for.
 """
 
-from op_table import creation, draws, elementwise, indexing, products, reductions, shapes
+from importlib import import_module
+from pkgutil import iter_modules
+
 from op_table.row import ALL, FLOATS, INTEGERS, Row
 
-_FAMILIES = (elementwise, reductions, shapes, indexing, products, creation, draws)
-ROWS = [row for family in _FAMILIES for row in family.ROWS]
+_FAMILIES = sorted((module.name for module in iter_modules(__path__)), key=lambda name: name != "elementwise")
+ROWS = [row for name in _FAMILIES for row in getattr(import_module(f"op_table.{name}"), "ROWS", ())]
 
 __all__ = ["ALL", "FLOATS", "INTEGERS", "ROWS", "Row"]

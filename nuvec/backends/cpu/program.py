@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from importlib import import_module
 
 import numpy as np
 
@@ -14,7 +15,20 @@ from nuvec.backends.cpu.launches import launch_call
 from nuvec.backends.cpu.memory import POOLED_BYTES, allocate
 from nuvec.backends.cpu.table import Frame, Table
 from nuvec.base.dtypes import NumpyArray, uint8
-from nuvec.compiler.language import Branch, Buffer, Callback, Foreign, Launch, Matmul, Plan, Repeat, Step, View, While
+from nuvec.compiler.language import (
+    Branch,
+    Buffer,
+    Callback,
+    Dedicated,
+    Foreign,
+    Launch,
+    Matmul,
+    Plan,
+    Repeat,
+    Step,
+    View,
+    While,
+)
 
 _MALLOC_ARENA_BYTES = 120 << 10  # below the size at which malloc maps fresh pages
 
@@ -82,6 +96,9 @@ class CpuProgram:
                     a, b = ((self._start(view), view.layout._replace(offset=0)) for view in (step.a, step.b))
                     for call in matmul_calls(step.out.buffer.dtype, a, b, self._start(step.out)):
                         table.call(call)
+                case Dedicated():
+                    for call in import_module(f"nuvec.backends.cpu.{step.prim.kernels}").calls(step, self._start):
+                        table.call(call)
                 case Repeat():
                     with table.repeat(self._start(step.counter), self._start(step.limit), -1 if step.reverse else 1):
                         self._add(table, step.body)
@@ -92,7 +109,9 @@ class CpuProgram:
                     sides = (partial(self._add, table, body) for body in (step.if_true, step.if_false))
                     table.branch(self._start(step.flag), *sides)
                 case Callback():
-                    table.callback(partial(_call_back, step, [self._start(view) for view in step.inputs]))
+                    table.callback(
+                        partial(_call_back, step, [self._start(view) for view in (*step.inputs, *step.outputs)])
+                    )
                 case Foreign():
                     from nuvec.backends.cpu.user_kernels import foreign_call  # imports Numba
 
@@ -100,5 +119,7 @@ class CpuProgram:
 
 
 def _call_back(step: Callback, addresses: Sequence[int], frame: Frame) -> None:
-    pairs = zip(addresses, step.inputs, strict=True)
-    step.function(*(frame.read(place, view.layout.shape, view.buffer.dtype) for place, view in pairs))
+    pairs = zip(addresses, step.inputs, strict=False)
+    results = step.function(*(frame.read(place, view.layout.shape, view.buffer.dtype) for place, view in pairs))
+    for place, result in zip(addresses[len(step.inputs) :], step.stored(results), strict=True):
+        frame.write(place, result)

@@ -35,6 +35,10 @@ class Frame:
         ctypes.memmove(result.ctypes.data, self.words[frames.SLOTS + slot] + offset, prod(shape) * dtype.itemsize)
         return result
 
+    def write(self, address: int, value: NumpyArray) -> None:
+        slot, offset = frames.split_address(address)
+        ctypes.memmove(self.words[frames.SLOTS + slot] + offset, value.ctypes.data, value.nbytes)
+
 
 class _Host:
     """Serves a program's requests to Python, and keeps alive what its table points to."""

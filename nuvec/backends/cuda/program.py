@@ -100,8 +100,7 @@ class _Execution:
                     gemm.run(a, b, self._resolved(out), self._queue.stream)
                 case Callback():
                     self.raise_failure()
-                    stage.function(*map(self._download, stage.inputs))
-                    self._queue.driver.activate()
+                    self._call_back(stage)
                 case Foreign():
                     self.raise_failure()
                     inputs = [
@@ -115,6 +114,13 @@ class _Execution:
             self._queue.driver.download(words, self._frame_address, self._queue.stream)
             if report := frames.reported_failure(words.tolist()):
                 raise failures[report[0] - 1].error(report[1])
+
+    def _call_back(self, step: Callback) -> None:
+        results = step.function(*map(self._download, step.inputs))
+        self._queue.driver.activate()
+        for view, result in zip(step.outputs, step.stored(results), strict=True):
+            if result.size:
+                self._queue.driver.upload(self._dense(view).address, result, self._queue.stream)
 
     def _run_calls(self, run: Run) -> None:
         if len(run.calls) == 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from importlib import import_module
 from itertools import count, groupby
 from typing import NamedTuple, TypeAlias
 
@@ -16,7 +17,20 @@ from nuvec.backends.cuda.kernels.reductions import columns_call, rows_call
 from nuvec.backends.cuda.kernels.scatters import scatter_call
 from nuvec.backends.cuda.kernels.serial import counter_call, serial_call
 from nuvec.backends.cuda.kernels.source import Call
-from nuvec.compiler.language import Branch, Buffer, Callback, Foreign, Launch, Matmul, Plan, Repeat, Step, View, While
+from nuvec.compiler.language import (
+    Branch,
+    Buffer,
+    Callback,
+    Dedicated,
+    Foreign,
+    Launch,
+    Matmul,
+    Plan,
+    Repeat,
+    Step,
+    View,
+    While,
+)
 
 ARENA, CONSTANTS, FIRST_ARRAY = 0, 1, 2  # slots; the arrays are the inputs, then the outputs
 
@@ -106,6 +120,8 @@ class Schedule:
                     yield _PRINTERS[step.kernel.mode](step, site)
                 case Matmul():
                     yield from self._matmul(step)
+                case Dedicated():
+                    yield from import_module(f"nuvec.backends.cuda.kernels.{step.prim.kernels}").calls(step, self.start)
                 case Repeat():
                     yield from self._repeat(step)
                 case While():
