@@ -1,0 +1,113 @@
+"""Attention one block of keys at a time, with a running softmax, so that memory is linear in the lengths.
+
+Blocks always start at multiples of BLOCK, and a masked key changes no bit. So a query's result does not depend on the
+batch, on the other queries, or on whether its keys came from a cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from nuvec import ops
+from nuvec.arrays.array import Array, wrap
+from nuvec.base.dtypes import bool_, int64
+from nuvec.control.loop import build_loop, loop_of
+from nuvec.graph.node import outputs
+from nuvec.graph.primitive import Nodes
+from nuvec.primitives.views import stop_gradient
+
+BLOCK = 128
+_UNROLLED_BLOCKS = 2  # so few keys need no loop, and their scores are kept for the backward pass
+
+Arrays: TypeAlias = Sequence[Array]
+
+
+class Visible(NamedTuple):
+    """Which keys count. The queries stand at the last places before `length`."""
+
+    length: int | Array
+    causal: bool
+    mask: Array | None  # bool or additive. Each of its last two axes has the size of the scores', or 1
+
+
+def padded_length(length: int) -> int:
+    """The number of keys at which attention need not copy them into whole blocks."""
+    return length if length <= BLOCK else -(-length // BLOCK) * BLOCK
+
+
+def attend(q: Array, k: Array, v: Array, visible: Visible) -> Array:
+    """`softmax(q @ k.mT) @ v`, in the dtype of `q`, whose batch axes are the result's."""
+    count, mask = q.shape[-2], visible.mask
+    places = ops.arange(count, device=q.device)[:, None] + (visible.length - count)
+    if count <= BLOCK or k.shape[-2] <= _UNROLLED_BLOCKS * BLOCK:
+        return _attend_rows(q, k, v, places, visible)
+
+    def rows(_: Arrays, blocks: Arrays) -> Arrays:
+        own = visible._replace(mask=blocks[2]) if blocks[2:] else visible
+        return [_attend_rows(blocks[0], k, v, blocks[1], own)]
+
+    by_rows = [q, places, *([mask] if mask is not None and mask.shape[-2] > 1 else [])]
+    (stacked,) = _loop(rows, [], [_blocks(x, -2) for x in by_rows], -(-count // BLOCK))
+    return ops.moveaxis(stacked, 0, -3).reshape(*q.shape[:-2], len(stacked) * BLOCK, v.shape[-1])[..., :count, :]
+
+
+def _attend_rows(q: Array, k: Array, v: Array, places: Array, visible: Visible) -> Array:
+    length, causal, mask = visible
+    size = k.shape[-2]
+    has_unused_keys = isinstance(length, Array) or length < padded_length(size)
+
+    def step(carry: Arrays, blocks: Arrays) -> Arrays:
+        keys, values, columns, *masks = blocks
+        scores = q @ keys.astype(q.dtype).mT
+        if (part := masks[0] if masks else mask) is not None:
+            scores = ops.where(part, scores, -np.inf) if part.dtype is bool_ else scores + part.astype(q.dtype)
+        if causal or has_unused_keys:
+            scores = ops.where(columns <= places if causal else columns < length, scores, -np.inf)
+        top = ops.maximum(wrap(stop_gradient(scores._read())).max(-1, keepdims=True), carry[0] if carry else lowest)
+        weights = ops.exp(scores - top)
+        total, result = weights.sum(-1, keepdims=True), weights @ values.astype(q.dtype)
+        if not carry:
+            return top, total, result
+        shrink = ops.exp(carry[0] - top)
+        return top, carry[1] * shrink + total, carry[2] * shrink + result
+
+    lowest = float(np.finfo(q.dtype).min)  # not -inf, so that a row with no visible key gives zeros
+    by_keys = [_blocks(k, -2), _blocks(v, -2), _blocks(ops.arange(padded_length(size), device=q.device), -1)]
+    by_keys += [_blocks(mask, -1)] if mask is not None and mask.shape[-1] > 1 else []
+    carry: Arrays = ()
+    if size <= (BLOCK if isinstance(length, Array) else _UNROLLED_BLOCKS * BLOCK):
+        for number in range(len(by_keys[0])):
+            carry = step(carry, [x[number] for x in by_keys])
+    else:
+        starts = ((1, lowest), (1, 0), (v.shape[-1], 0))
+        carry = [ops.full((*q.shape[:-1], width), value, q.dtype, device=q.device) for width, value in starts]
+        end = ops.maximum(places.max() + 1, 0) if causal else length
+        carry = _loop(step, carry, by_keys, (end + (BLOCK - 1)) // BLOCK)
+    _, total, result = carry
+    return (result + 0.0) / ops.where(total == 0, 1, total)  # a masked block may or may not have turned -0.0 to 0.0
+
+
+def _blocks(x: Array, axis: int) -> Array:
+    """The blocks along an axis, stacked on a new first one. Zeros fill up the last."""
+    axis += x.ndim
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if size <= BLOCK:
+        return x[None]
+    if extra := -size % BLOCK:
+        x = ops.concatenate([x, ops.zeros((*before, extra, *after), x.dtype, device=x.device)], axis)
+    return ops.moveaxis(x.reshape(*before, (size + extra) // BLOCK, BLOCK, *after), axis, 0)
+
+
+def _loop(step: Callable[[Arrays, Arrays], Arrays], carry: Arrays, xs: Arrays, count: int | Array) -> Arrays:
+    """A `scan` of only the first `count` rows. `step` gives the carry, then the rows to stack; so does this."""
+
+    def body(_: Nodes, carried: Nodes, rows: Nodes) -> Nodes:
+        return [x._read() for x in step(list(map(wrap, carried)), list(map(wrap, rows)))]
+
+    like = loop_of(len(xs[0]))._replace(is_partial=isinstance(count, Array) or count < len(xs[0]))
+    trips = ops.asarray(count, int64, device=xs[0].device)._read()
+    loop = build_loop(like, trips, [], [x._read() for x in carry], [x._read() for x in xs], body, "attention")
+    return list(map(wrap, outputs(loop)))

@@ -1,0 +1,74 @@
+"""The keys and values of the tokens so far."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nuvec import ops
+from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.failures import errors_of
+from nuvec.base.dtypes import int64
+from nuvec.base.errors import Failure, InvalidIndexError, InvalidValueError, user_line
+from nuvec.nn.blockwise import padded_length
+from nuvec.nn.checks import float_dtype, positive_size
+from nuvec.primitives.elementwise import check
+from nuvec.structure.fields import define, field
+
+
+class CacheFullError(InvalidIndexError, ValueError):
+    """More tokens were written than a cache has room for."""
+
+
+@define
+class KVCache:
+    """Room for the keys and values of `capacity` tokens, of which the first `offset` are filled.
+
+    Its shapes never change and `offset` is an array, so a step is traced once. Keep it in the state of `nv.compile_mut`,
+    where a write does not copy it. `keys` and `values` are (batch, heads, at least `capacity`, head_dims).
+    """
+
+    keys: Array
+    values: Array
+    offset: Array
+    capacity: int = field(skip=True)
+
+    def __init__(
+        self,
+        batch_size: int,
+        num_heads: int,
+        capacity: int,
+        head_dims: int,
+        value_head_dims: int | None = None,
+        *,
+        dtype: Any = None,
+        device: Any = None,
+    ) -> None:
+        with errors_of("KVCache"):
+            self.capacity = positive_size(capacity, "capacity")
+            rows = positive_size(batch_size, "batch_size"), positive_size(num_heads, "num_heads")
+            widths = head_dims, head_dims if value_head_dims is None else value_head_dims
+            shapes = [(*rows, padded_length(self.capacity), positive_size(width, "head_dims")) for width in widths]
+            self.keys, self.values = (ops.zeros(shape, float_dtype(dtype), device=device) for shape in shapes)
+        self.offset = ops.zeros((), int64, device=device)
+
+    def append(self, keys: ArrayLike, values: ArrayLike) -> None:
+        """Write keys and values of shape (batch, heads, tokens, head_dims) at `offset`, and move it past them."""
+        new = [ops.asarray(x, device=self.keys.device) for x in (keys, values)]
+        count = new[0].shape[-2] if new[0].ndim > 1 else 0
+        for name, part, whole in zip(("keys", "values"), new, (self.keys, self.values), strict=True):
+            if part.shape != (wanted := (*whole.shape[:-2], count, whole.shape[-1])):
+                raise InvalidValueError("KVCache", f"it takes {name} of shape {wanted}, not {part.shape}")
+        problem = f"the cache is full: it holds {{}} of {self.capacity} tokens, and cannot take {count} more"
+        failure = Failure(CacheFullError, "KVCache", f"{problem}; make a larger one, or reset it", user_line())
+        fits = (self.offset >= 0) & (self.offset <= self.capacity - count)
+        if count > self.capacity or not (fits._is_traced() or fits):  # before anything changes
+            raise failure.error("up to all" if fits._is_traced() else self.offset.item())
+        start = wrap(check(ops.where(fits, self.offset, 0)._read(), fits._read(), self.offset._read(), failure))
+        for part, whole in zip(new, (self.keys, self.values), strict=True):
+            whole.assign(ops.dynamic_update_slice(whole, part, (0, 0, start, 0)))
+        self.offset.assign(start + count)
+
+    def reset(self) -> None:
+        """Forget all tokens."""
+        for array in (self.keys, self.values, self.offset):
+            array.assign(0)
