@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 from nuvec.arrays.array import Array, wrap
 from nuvec.base.context import context
+from nuvec.base.devices import Stream, checked_device, cpu, gpu
 from nuvec.base.errors import Error, NanError, TraceError, user_line
 from nuvec.graph.node import failed
 
@@ -28,6 +29,9 @@ def named_op(name: str) -> Callable[[F], F]:
         def guarded(*args: Any, **options: Any) -> Any:
             defers = context.defer_errors
             try:
+                if options and "stream" in options:
+                    with _on_stream(options.pop("stream")):
+                        return guarded(*args, **options)
                 if defers:  # the ops inside must raise, or the failure would get one of their names
                     with context.holding("defer_errors", False):
                         return function(*args, **options)
@@ -46,6 +50,12 @@ def named_op(name: str) -> Callable[[F], F]:
     return decorate
 
 
+def _on_stream(stream: Any) -> AbstractContextManager[None]:
+    """Every op takes MLX's `stream=`. Its device is where new arrays go; those that exist stay where they are."""
+    device = stream.device if isinstance(stream, Stream) else stream() if stream in (cpu, gpu) else stream
+    return context.changed(device=context.settings.device if device is None else checked_device(device, ""))
+
+
 @contextmanager
 def errors_of(name: str) -> Iterator[None]:
     """Names the errors of argument checks, for a function whose result is no array."""
@@ -58,6 +68,31 @@ def errors_of(name: str) -> Iterator[None]:
 
 def op(function: F) -> F:
     return named_op(function.__name__)(function)
+
+
+def op_giving(count: int | Callable[..., int], kind: Callable[[Any], Any] = tuple) -> Callable[[F], F]:
+    """`op`, for a function that gives several arrays: if it fails, its caller can still unpack `count` of them.
+
+    `count` may be a function of the op's arguments. `kind` makes the result from a list.
+    """
+
+    def decorate(function: F) -> F:
+        guarded = op(function)
+
+        @functools.wraps(function)
+        def several(*args: Any, **options: Any) -> Any:
+            results = guarded(*args, **options)
+            if not (isinstance(results, Array) and results.is_failed()):
+                return results
+            return kind([wrap(results._peek()) for _ in range(count(*args, **options) if callable(count) else count)])
+
+        return cast(F, several)
+
+    return decorate
+
+
+def one_each(*arrays: Any, **options: Any) -> int:
+    return len(arrays)
 
 
 def failed_array(error: Error) -> Array:

@@ -5,7 +5,10 @@ from nuvec.ops.creation import *
 from nuvec.ops.elementwise import *
 from nuvec.ops.extending import *
 from nuvec.ops.indexing import *
+from nuvec.ops.joining import *
 from nuvec.ops.matrices import *
+from nuvec.ops.padding import *
 from nuvec.ops.products import *
+from nuvec.ops.ranges import *
 from nuvec.ops.reductions import *
 from nuvec.ops.shapes import *

@@ -2,37 +2,31 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 
-from nuvec.arrays.arguments import ShapeLike, as_device, as_dtype, as_int, as_offset, as_shape
+from nuvec.arrays.arguments import ShapeLike, as_device, as_dtype, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_node, broadcast_into, from_numpy
 from nuvec.backends.backend import import_foreign
 from nuvec.base.devices import CPU, Device, checked_device
-from nuvec.base.dtypes import float64, int64, is_float
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.graph.node import Type
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives import sources
-from nuvec.primitives.indexing import positions_along
 from nuvec.primitives.views import transfer
 
 __all__ = [
-    "arange",
     "array",
     "asarray",
     "astype",
     "empty",
     "empty_like",
-    "eye",
     "from_dlpack",
     "full",
     "full_like",
-    "linspace",
     "ones",
     "ones_like",
     "zeros",
@@ -142,58 +136,3 @@ def empty(shape: ShapeLike, dtype: Any = None, *, device: Device | None = None) 
 def empty_like(x: ArrayLike, dtype: Any = None, *, device: Device | None = None) -> Array:
     """As `zeros_like`."""
     return zeros_like(x, dtype, device=device)
-
-
-def _number(value: Any) -> float:
-    is_scalar = isinstance(value, Array | np.generic | np.ndarray) and value.size == 1
-    plain = (wrap(value._read()) if isinstance(value, Array) else value).item() if is_scalar else value
-    if not isinstance(plain, int | float):
-        raise InvalidTypeError("", f"needs real numbers, not {value!r}")
-    if not math.isfinite(plain):
-        raise InvalidValueError("", f"needs finite numbers, not {plain}")
-    return plain
-
-
-@op
-def arange(
-    start: float, stop: float | None = None, step: float = 1, dtype: Any = None, *, device: Device | None = None
-) -> Array:
-    """Evenly spaced values from `start` up to but without `stop`. `arange(n)` starts at 0."""
-    given = (0, start, step) if stop is None else (start, stop, step)
-    first, last, stride = map(_number, given)
-    if stride == 0:
-        raise InvalidValueError("", "step must not be 0")
-    is_whole = all(isinstance(number, int) for number in (first, last, stride))
-    count = -((first - last) // stride) if is_whole else math.ceil(min(max((last - first) / stride, 0), 2**63))
-    positions = wrap(sources.iota(as_shape(max(int(count), 0))[0], as_device(device)))
-    values = positions if is_whole else positions.astype(float64)
-    if (first, stride) != (0, 1):
-        values = values * stride + first
-    return values.astype(as_dtype(dtype, int64 if is_whole else _typed_float(given)))
-
-
-def _typed_float(numbers: Any) -> Any:
-    """NumPy's and nuvec's float64 scalars are never narrowed."""
-    return float64 if any(hasattr(number, "dtype") and number.dtype == float64 for number in numbers) else None
-
-
-@op
-def linspace(
-    start: float, stop: float, num: int = 50, dtype: Any = None, *, endpoint: bool = True, device: Device | None = None
-) -> Array:
-    """`num` evenly spaced values from `start` to `stop`."""
-    first, last, (count,) = _number(start), _number(stop), as_shape(as_int(num, "num"))
-    positions = sources.iota(count, as_device(device))
-    values = ew.add(ew.multiply(ew.cast(positions, float64), (last - first) / max(count - endpoint, 1)), first)
-    if endpoint and count > 1:
-        values = ew.select(ew.equal(positions, count - 1), last, values)
-    result = as_dtype(dtype, _typed_float((start, stop)))
-    return wrap(ew.cast(values if is_float(result) else ew.floor(values), result))
-
-
-@op
-def eye(n: int, m: int | None = None, k: int = 0, dtype: Any = None, *, device: Device | None = None) -> Array:
-    """An `n` by `m` matrix with ones on diagonal `k`."""
-    shape = as_shape((n, n if m is None else m))
-    rows, columns = (positions_along(axis, shape, as_device(device)) for axis in (0, 1))
-    return wrap(ew.cast(ew.equal(ew.add(rows, as_offset(k, "k")), columns), as_dtype(dtype)))

@@ -1,4 +1,4 @@
-"""Padding, repeating and rotating."""
+"""Repeating and rotating."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ from nuvec.arrays.operands import as_node
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.graph.node import Node
 from nuvec.ops.indexing import take
+from nuvec.ops.shapes import along_or_flat
 from nuvec.primitives import views
 
-__all__ = ["pad", "repeat", "roll", "tile"]
+__all__ = ["repeat", "roll", "tile"]
 
 
-def _counts(counts: Any, shape: tuple[int, ...], what: str) -> np.ndarray[Any, Any]:
+def whole_counts(counts: Any, shape: tuple[int, ...], what: str) -> np.ndarray[Any, Any]:
     """Whole numbers from 0 up, broadcast to `shape`."""
     try:
         given = np.asarray(counts)
@@ -33,20 +34,6 @@ def _counts(counts: Any, shape: tuple[int, ...], what: str) -> np.ndarray[Any, A
     if (given < 0).any():
         raise InvalidValueError("", f"{what} must not be negative, but got {counts}")
     return spread.astype(np.int64)
-
-
-@op
-def pad(x: ArrayLike, /, pad_width: Any, mode: str = "constant", constant_values: ArrayLike = 0) -> Array:
-    """Surround `x` with a value. `pad_width` is one width, one pair (before, after), or a pair for each axis."""
-    node = as_node(x)
-    if mode != "constant":
-        raise InvalidValueError("", f"the only mode is 'constant', not {mode!r}")
-    fill = as_node(constant_values, node.dtype, node.device)
-    if fill.ndim:
-        raise InvalidValueError("", f"constant_values must be one number, not of shape {fill.shape}")
-    before, after = _counts(pad_width, (node.ndim, 2), "pad_width").T.tolist()
-    shape = as_shape([sum(parts) for parts in zip(before, node.shape, after, strict=True)])
-    return wrap(views.update(views.broadcast(fill, shape), node, tuple(before), (1,) * node.ndim))
 
 
 def _repeated(node: Node, axis: int, count: int, *, is_whole: bool) -> Node:
@@ -67,18 +54,13 @@ def tile(x: ArrayLike, /, reps: int | Sequence[int]) -> Array:
     return wrap(node)
 
 
-def _flat_without_axis(node: Node, axis: Any) -> tuple[Node, Any]:
-    return (views.reshape(node, [node.type.size]), 0) if axis is None else (node, axis)
-
-
 @op
 def repeat(x: ArrayLike, /, repeats: ArrayLike, axis: int | None = None) -> Array:
     """Repeat each slice along an axis, or each element of the flattened array. `repeats` is one count, or one each."""
-    node, along = _flat_without_axis(as_node(x), axis)
-    along = as_axis(along, node.ndim)
+    node, along = along_or_flat(x, axis)
     if not isinstance(repeats, Sequence) and not getattr(repeats, "ndim", 0):
-        return wrap(_repeated(node, along, int(_counts(repeats, (), "repeats")), is_whole=False))
-    counts = _counts(repeats, (node.shape[along],), "repeats")
+        return wrap(_repeated(node, along, int(whole_counts(repeats, (), "repeats")), is_whole=False))
+    counts = whole_counts(repeats, (node.shape[along],), "repeats")
     return take(wrap(node), np.repeat(np.arange(len(counts)), counts), along)
 
 
@@ -86,7 +68,7 @@ def repeat(x: ArrayLike, /, repeats: ArrayLike, axis: int | None = None) -> Arra
 def roll(x: ArrayLike, /, shift: int | Sequence[int], axis: Axes = None) -> Array:
     """Move elements forward along axes, or through the flattened array. Those that leave come back at the start."""
     source = as_node(x)
-    node, along = _flat_without_axis(source, axis)
+    node, along = along_or_flat(wrap(source), None) if axis is None else (source, axis)
     shifts, axes = as_ints(shift, "each shift"), as_ints(along, "an axis")
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise InvalidValueError("", f"shift {shift} and axis {axis} differ in length")

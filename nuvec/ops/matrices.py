@@ -1,19 +1,40 @@
-"""Diagonals and triangles."""
+"""Diagonals, triangles and other matrices with a pattern."""
 
 from __future__ import annotations
 
-from nuvec.arrays.arguments import as_axes, as_offset, as_shape
+from typing import Any
+
+import numpy as np
+
+from nuvec.arrays.arguments import as_axes, as_axis, as_dtype, as_int, as_offset, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import op
+from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import as_node
-from nuvec.base.errors import InvalidValueError
+from nuvec.base.devices import Device
+from nuvec.base.dtypes import int64
+from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.graph.node import Node
+from nuvec.ops.creation import array, ones
+from nuvec.ops.reductions import sum
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives import views
 from nuvec.primitives.indexing import other_axes, positions_along
-from nuvec.primitives.sources import zeros
+from nuvec.primitives.sources import iota, zeros
 
-__all__ = ["diag", "diagonal", "tril", "triu"]
+__all__ = [
+    "diag",
+    "diagonal",
+    "eye",
+    "identity",
+    "one_hot",
+    "trace",
+    "tri",
+    "tril",
+    "tril_indices",
+    "triu",
+    "triu_indices",
+    "vander",
+]
 
 
 def _diagonal_start(offset: int, columns: int) -> int:
@@ -69,3 +90,70 @@ def triu(x: ArrayLike, /, k: int = 0) -> Array:
     """`x` with zeros below diagonal `k` of its last two axes."""
     node = as_node(x)
     return wrap(ew.select(ew.less(_heights(node), as_offset(k, "k")), 0, node))
+
+
+@op
+def eye(
+    n: int, m: int | None = None, k: int = 0, dtype: Any = None, *, device: Device | None = None, M: int | None = None
+) -> Array:
+    """An `n` by `m` matrix with ones on diagonal `k`. NumPy spells `m` as `M`."""
+    heights = _heights(ones((n, next(size for size in (m, M, n, 0) if size is not None)), device=device)._read())
+    return wrap(ew.cast(ew.equal(heights, as_offset(k, "k")), as_dtype(dtype)))
+
+
+@op
+def identity(n: int, dtype: Any = None, *, device: Device | None = None) -> Array:
+    """The `n` by `n` identity matrix."""
+    return eye(n, dtype=dtype, device=device)
+
+
+@op
+def tri(n: int, m: int | None = None, k: int = 0, dtype: Any = None, *, device: Device | None = None) -> Array:
+    """An `n` by `m` matrix with ones on and below diagonal `k`."""
+    return tril(ones((n, n if m is None else m), dtype, device=device), k)
+
+
+@op_giving(2)
+def tril_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Array, ...]:
+    """The rows and the columns of the elements on and below diagonal `k` of an `n` by `m` matrix."""
+    return tuple(map(array, np.tril_indices(*_triangle(n, k, m))))
+
+
+@op_giving(2)
+def triu_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Array, ...]:
+    """The rows and the columns of the elements on and above diagonal `k` of an `n` by `m` matrix."""
+    return tuple(map(array, np.triu_indices(*_triangle(n, k, m))))
+
+
+def _triangle(n: int, k: int, m: int | None) -> tuple[int, int, int]:
+    rows, columns = as_shape((n, n if m is None else m))
+    return rows, min(max(as_int(k, "k"), -rows), columns), columns
+
+
+@op
+def trace(x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Array:
+    """The sum of `diagonal`."""
+    return sum(diagonal(x, offset, axis1, axis2), -1, dtype=dtype)
+
+
+@op
+def vander(x: ArrayLike, /, N: int | None = None, increasing: bool = False) -> Array:
+    """The Vandermonde matrix: `N` columns of powers of a vector, by default the highest first."""
+    vector = array(x)
+    if vector.ndim != 1:
+        raise InvalidValueError("", f"needs a vector, not shape {vector.shape}")
+    (count,) = as_shape(len(vector) if N is None else N)
+    powers = wrap(iota(count, vector.device))
+    return vector[:, None] ** (powers if increasing else count - 1 - powers)
+
+
+@op
+def one_hot(x: ArrayLike, /, num_classes: int, dtype: Any = None, *, axis: int = -1) -> Array:
+    """A new axis of zeros, with a one at each label. A label outside the classes gives only zeros."""
+    labels = as_node(x)
+    if labels.dtype.kind not in "biu":
+        raise InvalidTypeError("", f"labels must be integers, not {labels.dtype}")
+    along = as_axis(axis, labels.ndim + 1)
+    shape = as_shape((*labels.shape[:along], num_classes, *labels.shape[along:]))
+    spread = views.broadcast(views.expand(ew.cast(labels, int64), along), shape)
+    return wrap(ew.cast(ew.equal(spread, positions_along(along, shape, labels.device)), as_dtype(dtype)))

@@ -1,49 +1,80 @@
-"""Reshaping, reordering, joining and splitting. None of these changes a value."""
+"""Reshaping and reordering. None of these changes a value."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Callable, Sequence
 from math import prod
+from typing import Any
 
 from nuvec.arrays.arguments import Axes, ShapeLike, as_axes, as_axis, as_int, as_ints, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import named_op, op
-from nuvec.arrays.operands import aligned, as_node, broadcast_into, promoted, stacked
-from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec.arrays.failures import one_each, op, op_giving
+from nuvec.arrays.operands import aligned, as_node, broadcast_into
+from nuvec.base.errors import InvalidValueError
+from nuvec.base.layout import Shape
 from nuvec.graph.node import Node
 from nuvec.primitives import views
+from nuvec.primitives.sources import zeros
 
 __all__ = [
+    "atleast_1d",
+    "atleast_2d",
+    "atleast_3d",
     "broadcast_arrays",
     "broadcast_to",
-    "concat",
-    "concatenate",
     "expand_dims",
     "flatten",
     "flip",
+    "fliplr",
+    "flipud",
     "matrix_transpose",
     "moveaxis",
     "permute_dims",
+    "ravel",
     "reshape",
-    "split",
+    "rot90",
     "squeeze",
-    "stack",
     "swapaxes",
     "transpose",
-    "unstack",
+    "unflatten",
 ]
 
 
 @op
-def reshape(x: ArrayLike, /, shape: ShapeLike) -> Array:
-    """The same elements, in row-major order, in another shape. One size may be -1."""
+def reshape(x: ArrayLike, /, shape: ShapeLike, order: str = "C", *, copy: bool | None = None) -> Array:
+    """The same elements in another shape, in row-major order or, for "F", column-major. One size may be -1."""
     node, wanted = as_node(x), as_ints(shape, "each size")
+    if order not in ("C", "F"):
+        raise InvalidValueError("", f"order must be 'C' or 'F', not {order!r}")
+    if order == "F":
+        return reshape(wrap(node).T, wanted[::-1]).T
     known = prod(extent for extent in wanted if extent != -1)
     extents = tuple(node.type.size // known if extent == -1 and known else extent for extent in wanted)
     if wanted.count(-1) > 1 or any(extent < 0 for extent in extents) or prod(extents) != node.type.size:
         raise InvalidValueError("", f"the {node.type.size} elements of shape {node.shape} do not fit shape {wanted}")
     return wrap(views.reshape(node, extents))
+
+
+@op
+def ravel(x: ArrayLike, /, order: str = "C") -> Array:
+    """The elements along one axis."""
+    node = as_node(x)
+    return reshape(wrap(node), node.type.size, order)
+
+
+def along_or_flat(x: ArrayLike, axis: Any) -> tuple[Node, int]:
+    """The array and one of its axes. For `axis=None` it is flattened first."""
+    node = as_node(x)
+    return (views.reshape(node, [node.type.size]), 0) if axis is None else (node, as_axis(axis, node.ndim))
+
+
+@op
+def unflatten(x: ArrayLike, /, axis: int, shape: ShapeLike) -> Array:
+    """Split one axis into several. One size may be -1."""
+    node = as_node(x)
+    along = as_axis(axis, node.ndim)
+    sizes = reshape(wrap(zeros(node.type.with_shape([node.shape[along]]))), shape).shape
+    return wrap(views.reshape(node, (*node.shape[:along], *sizes, *node.shape[along + 1 :])))
 
 
 @op
@@ -118,20 +149,16 @@ def broadcast_to(x: ArrayLike, /, shape: ShapeLike) -> Array:
     return wrap(broadcast_into(as_node(x), as_shape(shape)))
 
 
-def broadcast_arrays(*arrays: ArrayLike) -> list[Array]:
+@op_giving(one_each)
+def broadcast_arrays(*arrays: ArrayLike) -> tuple[Array, ...]:
     """The arrays in their common shape, each in its own dtype."""
-    return _several(_broadcast_arrays(arrays), len(arrays))
+    return tuple(map(wrap, aligned(on_one_device(arrays))))
 
 
-@named_op("broadcast_arrays")
-def _broadcast_arrays(arrays: Sequence[ArrayLike]) -> list[Array]:
+def on_one_device(arrays: Sequence[ArrayLike]) -> list[Node]:
+    """Each in its own dtype. Those that have no device yet go where the others are."""
     device = next((x.device for x in arrays if isinstance(x, Array)), None)
-    return list(map(wrap, aligned([as_node(x, None, device) for x in arrays])))
-
-
-def _several(results: list[Array] | Array, count: int) -> list[Array]:
-    """An op that failed gives one array, but its caller will unpack `count`."""
-    return [wrap(results._peek()) for _ in range(count)] if isinstance(results, Array) else results
+    return [as_node(x, None, device) for x in arrays]
 
 
 @op
@@ -143,72 +170,58 @@ def flip(x: ArrayLike, /, axis: Axes = None) -> Array:
     return wrap(views.window(node, starts, tuple(-1 if start else 1 for start in starts), node.shape))
 
 
-def _parts(arrays: Sequence[ArrayLike]) -> list[Node]:
-    try:
-        items = list(arrays)
-    except TypeError:
-        raise InvalidTypeError("", f"needs a sequence of arrays, not a {type(arrays).__name__}") from None
-    if not items:
-        raise InvalidValueError("", "needs at least one array")
-    return promoted(items)
+@op
+def flipud(x: ArrayLike, /) -> Array:
+    """`flip` along axis 0."""
+    return flip(x, 0)
 
 
 @op
-def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0) -> Array:
-    """Join arrays along an existing axis. With `axis=None` they are flattened first."""
-    nodes = _parts(arrays)
-    if axis is None:
-        nodes, axis = [views.reshape(node, [node.type.size]) for node in nodes], 0
-    first, along = nodes[0].shape, as_axis(axis, nodes[0].ndim)
-    for position, node in enumerate(nodes):
-        if (
-            node.ndim != len(first)
-            or node.shape[:along] + node.shape[along + 1 :] != first[:along] + first[along + 1 :]
-        ):
-            found = f"item 0 has {first} and item {position} has {node.shape}"
-            raise InvalidValueError("", f"shapes may differ only along axis {along}, but {found}")
-    return wrap(views.concat(nodes, along))
+def fliplr(x: ArrayLike, /) -> Array:
+    """`flip` along axis 1."""
+    return flip(x, 1)
 
 
 @op
-def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> Array:
-    """Join arrays of one shape along a new axis."""
-    nodes = _parts(arrays)
-    return wrap(stacked(nodes, as_axis(axis, nodes[0].ndim + 1)))
+def rot90(x: ArrayLike, /, k: int = 1, axes: Sequence[int] = (0, 1)) -> Array:
+    """Turn by `k` right angles, from the first of two axes towards the second."""
+    node, turns = as_node(x), as_int(k, "k") % 4
+    plane = as_axes(axes, node.ndim)
+    if len(plane) != 2:
+        raise InvalidValueError("", f"needs two axes, not {axes}")
+    flipped = flip(wrap(node), [(), plane[1], plane, plane[0]][turns])  # type: ignore[arg-type]
+    return swapaxes(flipped, *plane) if turns % 2 else flipped
 
 
-@op
-def unstack(x: ArrayLike, /, axis: int = 0) -> tuple[Array, ...]:
-    """The slices of `x` along an axis."""
-    node = as_node(x)
-    along = as_axis(axis, node.ndim)
-    shape = node.shape[:along] + node.shape[along + 1 :]
-    return tuple(wrap(views.reshape(views.slice_axis(node, along, i, i + 1), shape)) for i in range(node.shape[along]))
+def _at_least(arrays: Sequence[ArrayLike], widened: Callable[[Shape], Shape]) -> Any:
+    results = tuple(wrap(views.reshape(node, widened(node.shape))) for node in on_one_device(arrays))
+    return results[0] if len(results) == 1 else results
 
 
-def split(x: ArrayLike, /, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Array]:
-    """Cut along an axis, into equal sections or at the given indices."""
-    cuts = indices_or_sections
-    count = len(cuts) + 1 if isinstance(cuts, Sequence) else cuts if isinstance(cuts, int) else 1
-    return _several(_split(x, cuts, axis), max(count, 1))
+def _with_rank(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
 
 
-@named_op("split")
-def _split(x: ArrayLike, indices_or_sections: int | Sequence[int], axis: int) -> list[Array]:
-    node = as_node(x)
-    along = as_axis(axis, node.ndim)
-    length = node.shape[along]
-    if isinstance(indices_or_sections, Sequence) or getattr(indices_or_sections, "ndim", 0) > 0:
-        cuts = [0, *as_ints(indices_or_sections, "each index"), length]
-    else:
-        sections = as_int(indices_or_sections, "the number of sections")
-        if sections < 1 or length % sections:
-            raise InvalidValueError("", f"axis {along} of shape {node.shape} has no {sections} equal sections")
-        cuts = [length // sections * section for section in range(sections + 1)]
-    spans = (range(length)[start:stop] for start, stop in pairwise(cuts))
-    return [wrap(views.slice_axis(node, along, span.start, span.start + len(span))) for span in spans]
+_one_or_each = op_giving(one_each, lambda results: results[0] if len(results) == 1 else tuple(results))
+
+
+@_one_or_each
+def atleast_1d(*arrays: ArrayLike) -> Any:
+    """The array with at least one axis, or a tuple of them for several."""
+    return _at_least(arrays, lambda shape: _with_rank(shape, 1))
+
+
+@_one_or_each
+def atleast_2d(*arrays: ArrayLike) -> Any:
+    """As `atleast_1d`, with two axes: a vector becomes a row."""
+    return _at_least(arrays, lambda shape: _with_rank(shape, 2))
+
+
+@_one_or_each
+def atleast_3d(*arrays: ArrayLike) -> Any:
+    """As `atleast_2d`, and then a matrix gets a last axis."""
+    return _at_least(arrays, lambda shape: shape if len(shape) > 2 else (*_with_rank(shape, 2), 1))
 
 
 # Other libraries' spellings.
 permute_dims = transpose
-concatenate = concat

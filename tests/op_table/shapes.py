@@ -129,7 +129,7 @@ ROWS = [
         invalid=[
             *refuses(ValueError, lambda: nv.pad(ones(2), -1), lambda: nv.pad(ones(2), [(1, 1)] * 2)),
             *refuses(
-                ValueError, lambda: nv.pad(ones(2), 1, "edge"), lambda: nv.pad(ones(2), 1, constant_values=[1, 2])
+                ValueError, lambda: nv.pad(ones(2), 1, "mirror"), lambda: nv.pad(ones(2), 1, constant_values=[1, 2, 3])
             ),
             (lambda: nv.pad(ones(2), 1.5), TypeError),
         ],

@@ -1,0 +1,202 @@
+"""Evenly spaced values, grids and window functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nuvec.arrays.arguments import ShapeLike, as_device, as_dtype, as_int, as_shape
+from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.failures import one_each, op, op_giving
+from nuvec.arrays.operands import aligned
+from nuvec.base.devices import Device
+from nuvec.base.dtypes import float64, int64, is_integer
+from nuvec.base.errors import InvalidTypeError, InvalidValueError, RangeError
+from nuvec.ops import elementwise
+from nuvec.ops.creation import array, zeros
+from nuvec.ops.shapes import moveaxis, on_one_device
+from nuvec.primitives import sources, views
+from nuvec.primitives.indexing import positions_along
+
+__all__ = [
+    "arange",
+    "bartlett",
+    "blackman",
+    "geomspace",
+    "hamming",
+    "hanning",
+    "indices",
+    "linspace",
+    "logspace",
+    "meshgrid",
+]
+
+
+def _number(value: Any) -> float:
+    is_scalar = isinstance(value, Array | np.generic | np.ndarray) and value.size == 1
+    plain = (wrap(value._read()) if isinstance(value, Array) else value).item() if is_scalar else value
+    if not isinstance(plain, int | float):
+        raise InvalidTypeError("", f"needs real numbers, not {value!r}")
+    if not math.isfinite(plain):
+        raise InvalidValueError("", f"needs finite numbers, not {plain}")
+    return plain
+
+
+@op
+def arange(
+    start: float = 0,
+    stop: float | None = None,
+    step: float | None = 1,
+    dtype: Any = None,
+    *,
+    device: Device | None = None,
+) -> Array:
+    """Evenly spaced values from `start` up to but without `stop`. `arange(n)` starts at 0."""
+    given = (*((0, start) if stop is None else (start, stop)), 1 if step is None else step)
+    first, last, stride = map(_number, given)
+    if max(first, last - 1) >= 2**63 and dtype is None and isinstance(first + last + stride, int):
+        raise RangeError("", f"the range from {first} to {last} does not fit int64; give a dtype")
+    if stride == 0:
+        raise InvalidValueError("", "step must not be 0")
+    is_whole = all(isinstance(number, int) for number in (first, last, stride))
+    count = -((first - last) // stride) if is_whole else math.ceil(min(max((last - first) / stride, 0), 2**63))
+    positions = wrap(sources.iota(as_shape(max(int(count), 0))[0], as_device(device)))
+    result = as_dtype(dtype, int64 if is_whole else _typed_float(given))
+    values = (
+        positions
+        if is_whole and (is_integer(result) or max(abs(first), abs(last)) < 2**63)
+        else positions.astype(float64)
+    )
+    if values.dtype is int64:  # products may wrap, and the sum is still right
+        first, stride = ((number + 2**63) % 2**64 - 2**63 for number in (first, stride))
+    return (values if (first, stride) == (0, 1) else values * stride + first).astype(result)
+
+
+def _typed_float(numbers: Any) -> Any:
+    """NumPy's and nuvec's float64 scalars are never narrowed."""
+    return float64 if any(hasattr(number, "dtype") and number.dtype == float64 for number in numbers) else None
+
+
+def _ends(start: ArrayLike, stop: ArrayLike, dtype: Any, device: Device | None) -> tuple[Array, Array, Any]:
+    """The ends in double precision, and the dtype of the result."""
+    own = [node.type for node in on_one_device((start, stop))]
+    is_complex = any(kind.dtype.kind == "c" for kind in own)
+    first, last = (array(x, "c16" if is_complex else "f8", device=device or own[0].device) for x in (start, stop))
+    samples = [zeros((), x.dtype) if hasattr(x, "dtype") else 1j if is_complex else 1.0 for x in (start, stop)]
+    return first, last, as_dtype(dtype, elementwise.divide(*samples).dtype)
+
+
+def _spaced(first: Array, last: Array, num: int, endpoint: bool) -> tuple[Array, Array]:
+    """The values along a new first axis, and their step."""
+    (count,) = as_shape(as_int(num, "num"))
+    step = (last - first) / max(count - bool(endpoint), 1)
+    positions = arange(count, device=step.device).reshape(count, *[1] * step.ndim)
+    return _with_ends(positions * step + first, first, last, endpoint), step
+
+
+def _with_ends(values: Array, first: Array, last: Array, endpoint: bool) -> Array:
+    """The ends are exact, whatever the rounding on the way."""
+    positions = wrap(positions_along(0, values.shape, values.device))
+    values = elementwise.where(positions == len(values) - 1, last, values) if endpoint else values
+    return elementwise.where(positions == 0, first, values)
+
+
+@op
+def linspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: int = 50,
+    endpoint: bool = True,
+    dtype: Any = None,
+    *,
+    retstep: bool = False,
+    axis: int = 0,
+    device: Device | None = None,
+) -> Any:
+    """`num` evenly spaced values from `start` to `stop`, which may be arrays. `retstep` gives the step as well."""
+    if isinstance(endpoint, np.dtype | type):  # older MLX has the dtype here
+        endpoint, dtype = True, endpoint
+    first, last, result = _ends(start, stop, dtype, device)
+    values, step = _spaced(first, last, num, endpoint)
+    values = moveaxis(elementwise.floor(values) if is_integer(result) else values, 0, axis).astype(result)
+    return (values, step if is_integer(result) else step.astype(result)) if retstep else values
+
+
+@op
+def logspace(
+    start: ArrayLike, stop: ArrayLike, num: int = 50, endpoint: bool = True, base: ArrayLike = 10.0, dtype: Any = None
+) -> Array:
+    """`base` to the power of `linspace`."""
+    first, last, result = _ends(start, stop, dtype, None)
+    return elementwise.power(base, _spaced(first, last, num, endpoint)[0]).astype(result)
+
+
+@op
+def geomspace(start: ArrayLike, stop: ArrayLike, num: int = 50, endpoint: bool = True, dtype: Any = None) -> Array:
+    """`num` values with a constant ratio, from `start` to `stop`. The two must be nonzero and of one sign."""
+    first, last, result = _ends(start, stop, dtype, None)
+    if any(isinstance(end, int | float) and end == 0 for end in (start, stop)):
+        raise InvalidValueError("", "a geometric sequence cannot hold 0")
+    exponents, _ = _spaced(first.zeros_like(), elementwise.log10(last / first), num, endpoint)
+    return _with_ends(first * 10.0**exponents, first, last, endpoint).astype(result)
+
+
+@op_giving(one_each)
+def meshgrid(*arrays: ArrayLike, indexing: str = "xy", sparse: bool = False, copy: bool = True) -> tuple[Array, ...]:
+    """Coordinate arrays from vectors. With "xy" the first two axes are swapped; `sparse` leaves them unbroadcast."""
+    if indexing not in ("xy", "ij"):
+        raise InvalidValueError("", f"indexing must be 'xy' or 'ij', not {indexing!r}")
+    axes = list(range(len(arrays)))
+    if indexing == "xy":
+        axes[:2] = axes[1::-1]
+    grids = [
+        views.reshape(node, [node.type.size if axis == own else 1 for axis in range(len(axes))])
+        for own, node in zip(axes, on_one_device(arrays), strict=True)
+    ]
+    return tuple(map(wrap, grids if sparse else aligned(grids)))
+
+
+@op
+def indices(dimensions: ShapeLike, dtype: Any = int64, sparse: bool = False) -> Any:
+    """Each element's index along each axis of a grid, stacked along a new first axis."""
+    grids = meshgrid(*(arange(n, dtype=dtype) for n in as_shape(dimensions)), indexing="ij", sparse=sparse)
+    return grids if sparse else array(grids, dtype)
+
+
+def _centred(length: int) -> Array:
+    """From -1 to 1, and exactly symmetric."""
+    count = max(as_int(length, "the length"), 0)
+    return arange(1 - count, count, 2, float64) / max(count - 1, 1)
+
+
+def _cosine_window(length: int, weights: Sequence[float]) -> Array:
+    angles = _centred(length) * math.pi
+    terms = (weight * elementwise.cos(angles * order) for order, weight in enumerate(weights[1:], 1))
+    return array(sum(terms, weights[0]), float)
+
+
+@op
+def hanning(M: int) -> Array:
+    """The Hann window of `M` points."""
+    return _cosine_window(M, (0.5, 0.5))
+
+
+@op
+def hamming(M: int) -> Array:
+    """The Hamming window of `M` points."""
+    return _cosine_window(M, (0.54, 0.46))
+
+
+@op
+def blackman(M: int) -> Array:
+    """The Blackman window of `M` points."""
+    return _cosine_window(M, (0.42, 0.5, 0.08))
+
+
+@op
+def bartlett(M: int) -> Array:
+    """The triangular window of `M` points."""
+    return array(1 - abs(_centred(M)), float)
