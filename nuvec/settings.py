@@ -19,7 +19,7 @@ from nuvec.structure.flat import leaves_within
 def _float_dtype(dtype: Any, op_name: str) -> DType:
     chosen = canonical(dtype, op_name)
     if not is_float(chosen):
-        raise InvalidTypeError(op_name, f"the default must be float32 or float64, not {chosen}")
+        raise InvalidTypeError(op_name, f"the default must be a real float type, not {chosen}")
     return chosen
 
 

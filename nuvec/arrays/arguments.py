@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from nuvec.base.context import context
 from nuvec.base.devices import Device, checked_device
-from nuvec.base.dtypes import DType, canonical
+from nuvec.base.dtypes import DType, canonical, complex_dtype
 from nuvec.base.errors import AxisError, Error, InvalidTypeError, InvalidValueError
 from nuvec.base.layout import Shape
 
@@ -66,7 +66,9 @@ def as_axes(axes: Axes, rank: int) -> tuple[int, ...]:
 
 
 def as_dtype(dtype: Any, default: DType | None = None) -> DType:
-    """None and `float` mean `default`, else the default float."""
+    """None and `float` mean `default`, else the default float. `complex` has the default float's precision."""
+    if dtype is complex:
+        return complex_dtype(context.settings.default_float)
     if dtype is None and default is not None:
         return default
     return context.settings.default_float if dtype is None or dtype is float else canonical(dtype, "")

@@ -15,7 +15,7 @@ from nuvec.backends.cpu.memory import allocate
 from nuvec.base import dtypes
 from nuvec.base.context import context
 from nuvec.base.devices import Device
-from nuvec.base.dtypes import DType, NumpyArray, bool_, canonical, int64, is_float, is_integer
+from nuvec.base.dtypes import DType, NumpyArray, bool_, canonical, complex_dtype, int64, is_complex, is_inexact, is_integer
 from nuvec.base.errors import InvalidTypeError, InvalidValueError, RangeError
 from nuvec.base.layout import Shape
 from nuvec.graph.node import Node, Type, host_data
@@ -44,17 +44,21 @@ def _leaves(nested: Sequence[Any]) -> list[Any]:
 
 
 def _weak_kind(x: Any) -> type | None:
-    """bool, int or float for a Python number, or nested lists of nothing else. They take their dtype from others."""
+    """The widest type of a Python number, or of nested lists of nothing else. They take their dtype from others."""
     kinds = set(map(type, _leaves(x))) if isinstance(x, _SEQUENCES) else {type(x)}
-    if any(issubclass(kind, np.generic) or not issubclass(kind, int | float) for kind in kinds):
+    if any(issubclass(kind, np.generic) or not issubclass(kind, int | float | complex) for kind in kinds):
         return None
     if kinds == {bool}:
         return bool
+    if any(issubclass(kind, complex) for kind in kinds):
+        return complex
     return int if kinds and all(issubclass(kind, int) for kind in kinds) else float
 
 
 def _with_weak(dtype: DType | None, kinds: Sequence[type | None]) -> DType:
-    if float in kinds and (dtype is None or not is_float(dtype)):
+    if complex in kinds:
+        return complex_dtype(_with_weak(dtype, [float]))
+    if float in kinds and (dtype is None or not is_inexact(dtype)):
         return context.settings.default_float
     if int in kinds and (dtype is None or dtype is bool_):
         return int64
@@ -67,8 +71,7 @@ def _weak_node(x: Any, dtype: DType, device: Device, shape: Shape = ()) -> Node:
     try:
         if not isinstance(x, _SEQUENCES):
             return full(Type(shape, dtype, device), x)
-        with np.errstate(over="ignore"):
-            return from_numpy(np.array(x, dtype), device, copy=False)
+        return from_numpy(dtypes.rounded(x, dtype), device, copy=False)
     except OverflowError:
         shown = "a number" if isinstance(x, _SEQUENCES) else x
         raise RangeError("", f"{shown} does not fit {dtype}; cast the array to a wider dtype first") from None
@@ -92,7 +95,7 @@ def _typed_node(x: Any, device: Device) -> Node:
             raise InvalidValueError("", "the nested arrays have different shapes") from None
     if hasattr(x, "__array__") or isinstance(x, memoryview):
         return from_numpy(np.asarray(x), device)
-    raise InvalidTypeError("", f"needs an array or a real number, not a {type(x).__name__}")
+    raise InvalidTypeError("", f"needs an array or a number, not a {type(x).__name__}")
 
 
 def stacked(nodes: Sequence[Node], axis: int) -> Node:
@@ -109,6 +112,8 @@ def as_node(x: ArrayLike, dtype: DType | None = None, device: Device | None = No
     if isinstance(x, Handle):
         node = x._read()
     elif (kind := _weak_kind(x)) is not None:
+        if kind is complex and dtype is not None and not (is_complex(dtype) or dtype is bool_):
+            raise InvalidTypeError("", f"a complex number does not fit {dtype}; use a complex dtype, or its real part")
         return _weak_node(x, _with_weak(None, [kind]) if dtype is None else dtype, device or context.settings.device)
     elif dtype is not None and isinstance(x, _SEQUENCES):
         return stacked([as_node(item, dtype, device) for item in x], 0)
@@ -123,7 +128,7 @@ def as_float(x: ArrayLike) -> Node:
 
 
 def promoted(operands: Sequence[ArrayLike], *, floating: bool = False, device: Device | None = None) -> list[Node]:
-    """The operands in one dtype, which is a float if `floating`."""
+    """The operands in one dtype, which is a float or complex if `floating`."""
     nodes = [x._read() if isinstance(x, Handle) else None for x in operands]
     device = next((node.type.device for node in nodes if node is not None), device or context.settings.device)
     kinds: list[type | None] = [float] if floating else []
@@ -132,11 +137,14 @@ def promoted(operands: Sequence[ArrayLike], *, floating: bool = False, device: D
             kinds.append(type(x) if type(x) in (float, int) else _weak_kind(x))
             if kinds[-1] is None:
                 nodes[position] = _typed_node(x, device)
-    typed = [node.type.dtype for node in nodes if node is not None]
-    floats = [dtype for dtype in typed if is_float(dtype)]
-    dtype = _with_weak(reduce(dtypes.promote, floats or typed) if typed else None, kinds)
+    dtype = promoted_dtype([node.type.dtype for node in nodes if node is not None], kinds)
     pairs = zip(operands, nodes, strict=True)
     return [_weak_node(x, dtype, device) if node is None else cast(node, dtype) for x, node in pairs]
+
+
+def promoted_dtype(typed: Sequence[DType], weak_kinds: Sequence[type | None]) -> DType:
+    inexact = [dtype for dtype in typed if is_inexact(dtype)]
+    return _with_weak(reduce(dtypes.promote, inexact or typed) if typed else None, weak_kinds)
 
 
 def common_shape(*shapes: Shape) -> Shape:

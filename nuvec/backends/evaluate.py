@@ -10,7 +10,7 @@ import numpy as np
 
 from nuvec.backends.backend import backend_for
 from nuvec.base.devices import CPU
-from nuvec.base.dtypes import NumpyArray, is_float
+from nuvec.base.dtypes import NumpyArray, is_inexact
 from nuvec.base.errors import DeviceError, Error, TraceError, user_line
 from nuvec.compiler.rewrites import can_make_nan
 from nuvec.control.foreign import CALLBACK
@@ -99,7 +99,7 @@ def _compute(node: Node, inputs: tuple[Node, ...]) -> Any:
     results = backend.apply(equation, [source.value for source in inputs], [source.type for source in inputs])
     if node.origin is not None and can_make_nan(prim):
         for value, kind in zip(results, types, strict=True):
-            if is_float(kind.dtype) and np.isnan(backend.to_host(value, kind)).any():
+            if is_inexact(kind.dtype) and np.isnan(backend.to_host(value, kind)).any():
                 raise node.origin.nan_failure(equation.name).error(0)
     return tuple(results) if prim.multi else results[0]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 
 from nuvec.base.errors import InvalidTypeError
@@ -20,10 +21,15 @@ uint8: DType = np.dtype("uint8")
 uint16: DType = np.dtype("uint16")
 uint32: DType = np.dtype("uint32")
 uint64: DType = np.dtype("uint64")
+float16: DType = np.dtype("float16")
+bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float32: DType = np.dtype("float32")
 float64: DType = np.dtype("float64")
+complex64: DType = np.dtype("complex64")
+complex128: DType = np.dtype("complex128")
 
-ALL = (bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float32, float64)
+NATIVE = (bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float32, float64)  # what kernels work on
+ALL = (*NATIVE, float16, bfloat16, complex64, complex128)
 _CANONICAL = {dtype: dtype for dtype in ALL}
 
 
@@ -37,25 +43,67 @@ def canonical(dtype: Any, op_name: str = "dtype") -> DType:
         return _CANONICAL[np.dtype("O" if dtype is None else dtype).newbyteorder("=")]  # to NumPy, None is float64
     except (KeyError, TypeError, ValueError, SyntaxError):
         raise InvalidTypeError(
-            op_name, f"dtype {dtype} is not supported; use bool, an integer type, float32 or float64"
+            op_name, f"dtype {dtype} is not supported; use bool, an integer or float of up to 64 bits, or a complex type"
         ) from None
 
 
+def kind_of(dtype: DType) -> str:
+    """One of "biufc". To NumPy, bfloat16 is of no numeric kind."""
+    return "f" if dtype is bfloat16 else dtype.kind
+
+
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f"
+    """Whether this is a real float, of any width."""
+    return dtype.kind == "f" or dtype is bfloat16
+
+
+def is_half(dtype: DType) -> bool:
+    return dtype is float16 or dtype is bfloat16
+
+
+def is_complex(dtype: DType) -> bool:
+    return dtype.kind == "c"
+
+
+def is_inexact(dtype: DType) -> bool:
+    """Whether this is a float or complex type. These are the types that carry derivatives."""
+    return dtype.kind in "fc" or dtype is bfloat16
 
 
 def is_integer(dtype: DType) -> bool:
     return dtype.kind in "iu"
 
 
+def is_native(dtype: DType) -> bool:
+    return not (is_half(dtype) or is_complex(dtype))
+
+
+def accumulator(dtype: DType) -> DType:
+    """The dtype in which values of this one are computed and added up."""
+    return float32 if is_half(dtype) else dtype
+
+
+def real_dtype(dtype: DType) -> DType:
+    """The dtype of a number's real part."""
+    return float32 if dtype is complex64 else float64 if dtype is complex128 else dtype
+
+
+def complex_dtype(dtype: DType) -> DType:
+    """The narrowest complex type that holds the values of a float or complex type."""
+    return complex128 if real_dtype(dtype) is float64 else complex64
+
+
+def float_info(dtype: DType) -> Any:
+    return ml_dtypes.finfo(dtype)
+
+
 def promote(a: DType, b: DType) -> DType:
-    """NumPy's promotion, except that an integer with a float gives that float."""
+    """NumPy's promotion, except that an integer with a float or complex type gives that type."""
     if a is b:
         return a
-    if is_float(a) != is_float(b):
-        return a if is_float(a) else b
-    return canonical(np.promote_types(a, b))
+    if is_inexact(a) != is_inexact(b):
+        return a if is_inexact(a) else b
+    return canonical(np.promote_types(accumulator(a), accumulator(b)))
 
 
 def extremes(dtype: DType) -> tuple[Any, Any]:
@@ -67,12 +115,22 @@ def extremes(dtype: DType) -> tuple[Any, Any]:
     return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
 
 
+def rounded(values: Any, dtype: DType) -> NumpyArray:
+    """Numbers as a new array, rounded once. What is too large for a float type becomes infinite."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        if dtype is not bfloat16:
+            return np.array(values, dtype)
+        # ml_dtypes goes through float32. Rounding to odd on the way keeps the second rounding right.
+        exact = np.array(values, float64)
+        near = exact.astype(float32)
+        odd = (near.view(uint32) - (abs(near) > abs(exact))) | (near != exact)
+        return np.asarray(odd).view(float32).astype(dtype)
+
+
 def to_bits(value: Any, dtype: DType) -> int:
     """`value` rounded to `dtype`, as its bit pattern: unlike floats, patterns tell -0.0 from 0.0 and equal NaN."""
-    if dtype is float32 and not -3e38 < value < 3e38:
-        with np.errstate(over="ignore"):
-            value = np.float32(value)
-    return int.from_bytes(dtype.type(value).tobytes(), "little")
+    is_plain = -3e38 < float(value) < 3e38 if dtype is float32 else is_native(dtype)
+    return int.from_bytes((dtype.type(value) if is_plain else rounded(value, dtype)).tobytes(), "little")
 
 
 def from_bits(bits: int, dtype: DType) -> Any:

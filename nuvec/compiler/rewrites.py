@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from nuvec.base.dtypes import is_float
+from nuvec.base.dtypes import is_inexact, is_native
 from nuvec.graph.node import Node, connect
-from nuvec.graph.primitive import Nodes, Primitive
+from nuvec.graph.primitive import Nodes, Partials, Primitive
 from nuvec.graph.tape import Equation, keep_effect
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.indexing import SCATTER
@@ -19,7 +19,7 @@ from nuvec.scalar.orders import REDUCE_BLOCK
 
 def rewrite(equation: Equation, inputs: Nodes) -> Node | None:
     rule = _before_broadcast if equation.prim.scalar is not None else _RULES.get(equation.prim)
-    return rule(equation, inputs) if rule else None
+    return rule(equation, inputs) if rule and is_native(equation.types[0].dtype) else None
 
 
 def _before_broadcast(equation: Equation, inputs: Nodes) -> Node | None:
@@ -62,15 +62,15 @@ _RULES: dict[Primitive, Callable[[Equation, Nodes], Node | None]] = {REDUCE: _re
 
 def can_make_nan(prim: Primitive) -> bool:
     """Whether the op computes, rather than moves or picks, its results."""
-    computes = prim.scalar is not None and prim not in (ew.SELECT, ew.BITCAST)
+    computes = bool(prim.scalar or prim.expand or prim.host) and prim not in (ew.SELECT, ew.BITCAST)
     return computes or prim in (REDUCE, MATMUL, SCATTER) or prim.name == "kernel"
 
 
-def watch_for_nans(equation: Equation, results: Nodes) -> None:
+def watch_for_nans(equation: Equation, results: Partials) -> None:
     """Add a check, in program order, after an op that was made inside `nv.debug.nans()`."""
     if equation.origin is None or not can_make_nan(equation.prim):
         return
     for result in results:
-        if is_float(result.dtype):
+        if result is not None and is_inexact(result.dtype):
             valid = ew.equal(result, result)
             keep_effect(ew.check(valid, valid, valid, equation.origin.nan_failure(equation.name)))

@@ -16,7 +16,7 @@ from nuvec.graph.node import Node, outputs, placeholder
 from nuvec.graph.primitive import Flags
 from nuvec.graph.scope import Scope
 from nuvec.graph.tape import Equation, Tape, keep_effect, record, trace
-from nuvec.primitives.elementwise import CHECK
+from nuvec.primitives.elementwise import CHECK, cast, widen
 from nuvec.primitives.sources import zeros
 from nuvec.primitives.views import ENTER, STOP_GRADIENT
 from nuvec.walks.batching import example_types
@@ -62,7 +62,9 @@ class _Rebuilder:
         if prim.inlined:
             return spread(self.rebuild(equation.params[0], inputs, used), used)
         if prim.expand is not None and (expansion := _expansion(equation, inputs)).outputs:
-            return spread(self.rebuild(expansion, inputs, used), used)
+            expanded = spread(self.rebuild(expansion, inputs, used), used)
+            watch_for_nans(equation, expanded)
+            return expanded
         if prim is LOOP:
             return _loop(equation, inputs, used)
         if prim is BRANCH:
@@ -75,9 +77,13 @@ class _Rebuilder:
 
 def _expansion(equation: Equation, inputs: Sequence[Node]) -> Tape:
     """The op in terms of other primitives. It has no outputs if the op stays as it is."""
-    expand = equation.prim.expand
-    assert expand is not None
-    return trace(equation.name, [x.type for x in inputs], lambda xs: expand(xs, *equation.params) or ()).tape
+
+    def rounded_once(operands: list[Node]) -> list[Node]:
+        assert equation.prim.expand is not None
+        results = equation.prim.expand(list(map(widen, operands)), *equation.params) or ()
+        return [cast(result, kind.dtype) for result, kind in zip(results, equation.types, strict=False)]
+
+    return trace(equation.name, [x.type for x in inputs], rounded_once).tape
 
 
 def _results(node: Node, equation: Equation) -> list[Node]:

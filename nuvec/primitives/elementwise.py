@@ -1,7 +1,8 @@
 """Element-wise primitives. Inputs share one shape; Python numbers become constants.
 
 Each input of a differentiable op has one chain rule, `(incoming, result, *inputs)`. The Jacobian is diagonal, so the
-same rule carries tangents forward and cotangents back.
+same rule carries tangents forward and cotangents back. On complex numbers a rule is that of a holomorphic function, and
+reverse mode conjugates it: a cotangent is the derivative by the real part plus i times that by the imaginary part.
 """
 
 from __future__ import annotations
@@ -14,13 +15,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from nuvec.base.dtypes import DType, NumpyArray, bool_, from_bits, int64, is_float, is_integer, uint32, uint64
-from nuvec.base.errors import Failure
+from nuvec.base.dtypes import DType, NumpyArray, accumulator, bool_, from_bits, int64, is_complex, is_float, is_integer, real_dtype, uint32, uint64
+from nuvec.base.errors import Failure, InvalidTypeError
 from nuvec.graph.node import Node, Type, apply
-from nuvec.graph.primitive import Applied, Batched, Flags, Partials, Primitive
+from nuvec.graph.primitive import Applied, Batched, Flags, Nodes, Partials, Primitive
+from nuvec.primitives.complex_parts import conj as conj
+from nuvec.primitives.complex_parts import imag as imag
+from nuvec.primitives.complex_parts import make_complex as make_complex
+from nuvec.primitives.complex_parts import real as real
 from nuvec.primitives.sources import CONSTANT, full
 from nuvec.primitives.views import with_batch
-from nuvec.scalar import arithmetic, code, error_function, exponential, trigonometric
+from nuvec.scalar import arithmetic, code, complex_division, error_function, exponential, trigonometric
 from nuvec.scalar.code import Scalar
 from nuvec.scalar.threefry import threefry as threefry_words
 
@@ -29,16 +34,24 @@ Builder: TypeAlias = Callable[..., Node]
 
 
 def _primitive(
-    name: str, scalar: Callable[..., Scalar], rules: Sequence[ChainRule] = (), numpy: Any = None, costly: bool = False
+    name: str, scalar: Callable[..., Scalar] | None, rules: Sequence[ChainRule] = (), **fields: Any
 ) -> Primitive:
+    def chained(rule: Callable[..., Node], incoming: Node, op: Applied) -> Node:
+        nodes = [incoming, op.out, *op.inputs]
+        # A partial derivative of several steps could overflow a 16-bit float although the result fits.
+        return rule(*map(widen, nodes)) if prim.costly or name == "divide" else rule(*nodes)
+
     def jvp(op: Applied, tangents: Partials) -> Node | None:
         pairs = zip(rules, tangents, strict=True)
-        terms = [rule(tangent, op.out, *op.inputs) for rule, tangent in pairs if rule and tangent is not None]
+        terms = [chained(rule, tangent, op) for rule, tangent in pairs if rule and tangent is not None]
         return cast(reduce(add, terms), op.out.dtype) if terms else None
 
     def vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
+        def pulled(rule: Callable[..., Node]) -> Node:
+            return cotangent if rule is _same else conj(chained(rule, conj(cotangent), op))
+
         return [
-            cast(rule(cotangent, op.out, *op.inputs), x.dtype) if rule and is_wanted else None
+            cast(pulled(rule), x.dtype) if rule and is_wanted else None
             for rule, x, is_wanted in zip(rules, op.inputs, wanted, strict=True)
         ]
 
@@ -46,29 +59,52 @@ def _primitive(
         return apply(prim, tuple(with_batch(op)), op.params, op.types[0].stacked(op.size))
 
     derivatives: dict[str, Any] = {"jvp": jvp, "vjp": vjp} if rules else {}
-    prim = Primitive(name, scalar=scalar, numpy=numpy, batch=batch, costly=costly, **derivatives)
+    prim = Primitive(name, scalar=scalar, batch=batch, **derivatives, **fields)
     return prim
 
 
-def _op(
+def op(
     name: str,
-    scalar: Callable[..., Scalar],
+    scalar: Callable[..., Scalar] | None,
     *rules: ChainRule,
     numpy: Any = None,
     costly: bool = False,
     dtype: DType | None = None,
+    expand: Callable[..., Nodes | None] | None = None,
+    on_parts: Callable[..., Node | Nodes] | None = None,
 ) -> Builder:
-    prim = _primitive(name, scalar, rules, numpy, costly)
+    """The builder of an op's nodes. It takes complex operands if it has `expand` or `on_parts`.
+
+    `on_parts` maps the real and imaginary part of each operand to those of the result, or to a real result.
+    """
+
+    def from_parts(inputs: Nodes) -> Nodes:
+        assert on_parts is not None
+        result = on_parts(*(part(z) for z in inputs for part in (real, imag)))
+        return [result if isinstance(result, Node) else make_complex(*result)]
+
+    on_reals = _primitive(name, scalar, rules, numpy=numpy, costly=costly, expand=expand)
+    on_complex = on_reals if expand else None
+    if on_parts is not None:
+        exact = numpy if numpy in (np.add, np.subtract, np.negative, np.equal, np.not_equal) else None
+        on_complex = _primitive(name, None, rules, numpy=exact, costly=costly, expand=from_parts)
 
     def build(*operands: Any) -> Node:
         model = operands[0].type if type(operands[0]) is Node else operands[1].type
+        prim = on_complex if model.dtype.kind == "c" else on_reals
+        if prim is None:
+            raise needs_real(model.dtype)
         inputs = tuple([x if type(x) is Node else full(model, x) for x in operands])
         return apply(prim, inputs, (), model if dtype is None else model.with_dtype(dtype))
 
     return build
 
 
-def _by(partial: Callable[..., Any]) -> ChainRule:
+def needs_real(dtype: DType) -> InvalidTypeError:
+    return InvalidTypeError("", f"needs real numbers, not {dtype}; take nv.real, nv.imag or nv.abs first")
+
+
+def by(partial: Callable[..., Any]) -> ChainRule:
     """The chain rule of a partial derivative `(result, *inputs)`."""
     return lambda incoming, *nodes: scale(incoming, partial(*nodes))
 
@@ -93,77 +129,85 @@ def _share(own: Node, other: Node, result: Node) -> Node:
     return select(equal(own, result), select(equal(other, result), full(own.type, 0.5), 1), 0)
 
 
-def _rounding(name: str, op: str, numpy: np.ufunc) -> Builder:
-    return _op(name, lambda x: x.unary(op), numpy=numpy)
+def complex_product(times: Builder, a: Node, b: Node, c: Node, d: Node) -> tuple[Node, Node]:
+    """The parts of (a + ib) times (c + id). Without fma it commutes, and `z * conj(z)` is real."""
+    return subtract(times(a, c), times(b, d)), add(times(a, d), times(b, c))
 
 
-add = _op("add", operator.add, _same, _same, numpy=np.add)
-subtract = _op("subtract", operator.sub, _same, _negated, numpy=np.subtract)
-multiply = _op("multiply", operator.mul, _by(lambda y, a, b: b), _by(lambda y, a, b: a), numpy=np.multiply)
-divide: Builder = _op(
+def _rounding(name: str, instruction: str, numpy: np.ufunc) -> Builder:
+    return op(name, lambda x: x.unary(instruction), numpy=numpy)
+
+
+add: Builder = op("add", operator.add, _same, _same, numpy=np.add, on_parts=lambda a, b, c, d: (add(a, c), add(b, d)))
+subtract: Builder = op("subtract", operator.sub, _same, _negated, numpy=np.subtract, on_parts=lambda a, b, c, d: (subtract(a, c), subtract(b, d)))
+multiply: Builder = op("multiply", operator.mul, by(lambda y, a, b: b), by(lambda y, a, b: a), numpy=np.multiply, on_parts=lambda *parts: complex_product(multiply, *parts))
+divide: Builder = op(
     "divide",
     operator.truediv,
-    _by(lambda y, a, b: divide(1, b)),
-    _by(lambda y, a, b: negative(scale(y, divide(1, b)))),
+    by(lambda y, a, b: divide(1, b)),
+    by(lambda y, a, b: negative(scale(y, divide(1, b)))),
     numpy=np.divide,
+    on_parts=lambda *parts: (_quotient_real(*parts), _quotient_imag(*parts)),
 )
-_scale = _op("multiply", arithmetic.scale, _by(lambda y, a, b: b), _by(lambda y, a, b: a))
-fma = _op("matmul", code.fma)
-negative: Builder = _op("negative", operator.neg, _negated, numpy=np.negative)
-absolute = _op("abs", arithmetic.absolute, _by(lambda y, x: sign(x)), numpy=np.absolute)
-sign: Builder = _op("sign", arithmetic.sign)
-maximum = _op("maximum", arithmetic.maximum, _by(lambda y, a, b: _share(a, b, y)), _by(lambda y, a, b: _share(b, a, y)))
-minimum = _op("minimum", arithmetic.minimum, _by(lambda y, a, b: _share(a, b, y)), _by(lambda y, a, b: _share(b, a, y)))
-floor_divide = _op("floor_divide", arithmetic.floor_divide, costly=True)
-remainder = _op(
-    "remainder", arithmetic.remainder, _same, _by(lambda y, a, b: negative(floor_divide(a, b))), costly=True
+_quotient_real = op("divide", lambda *parts: complex_division.quotient(*parts)[0], costly=True)
+_quotient_imag = op("divide", lambda *parts: complex_division.quotient(*parts)[1], costly=True)
+_scale: Builder = op("multiply", arithmetic.scale, by(lambda y, a, b: b), by(lambda y, a, b: a), on_parts=lambda *parts: complex_product(_scale, *parts))
+fma = op("matmul", code.fma)
+negative: Builder = op("negative", operator.neg, _negated, numpy=np.negative, on_parts=lambda a, b: (negative(a), negative(b)))
+absolute = op("abs", arithmetic.absolute, by(lambda y, x: sign(x)), numpy=np.absolute)
+sign: Builder = op("sign", arithmetic.sign)
+maximum = op("maximum", arithmetic.maximum, by(lambda y, a, b: _share(a, b, y)), by(lambda y, a, b: _share(b, a, y)))
+minimum = op("minimum", arithmetic.minimum, by(lambda y, a, b: _share(a, b, y)), by(lambda y, a, b: _share(b, a, y)))
+floor_divide = op("floor_divide", arithmetic.floor_divide, costly=True)
+remainder = op(
+    "remainder", arithmetic.remainder, _same, by(lambda y, a, b: negative(floor_divide(a, b))), costly=True
 )
 floor = _rounding("floor", "floor", np.floor)
 ceil = _rounding("ceil", "ceil", np.ceil)
 rint = _rounding("round", "rint", np.rint)
 trunc = _rounding("trunc", "trunc", np.trunc)
 
-sqrt = _op("sqrt", lambda x: x.unary("sqrt"), _by(lambda y, x: divide(0.5, y)), numpy=np.sqrt, costly=True)
-exp = _op("exp", exponential.exp, _by(lambda y, x: y), costly=True)
-expm1 = _op("expm1", exponential.expm1, _by(lambda y, x: exp(x)), costly=True)
-log = _op("log", exponential.log, _by(lambda y, x: divide(1, x)), costly=True)
-log1p = _op("log1p", exponential.log1p, _by(lambda y, x: divide(1, add(x, 1))), costly=True)
-tanh = _op("tanh", exponential.tanh, _by(lambda y, x: multiply(subtract(1, y), add(1, y))), costly=True)
-sigmoid = _op(
-    "sigmoid", lambda x: 1 / (1 + exponential.exp(-x)), _by(lambda y, x: multiply(y, subtract(1, y))), costly=True
+sqrt = op("sqrt", lambda x: x.unary("sqrt"), by(lambda y, x: divide(0.5, y)), numpy=np.sqrt, costly=True)
+exp = op("exp", exponential.exp, by(lambda y, x: y), costly=True)
+expm1 = op("expm1", exponential.expm1, by(lambda y, x: exp(x)), costly=True)
+log = op("log", exponential.log, by(lambda y, x: divide(1, x)), costly=True)
+log1p = op("log1p", exponential.log1p, by(lambda y, x: divide(1, add(x, 1))), costly=True)
+tanh = op("tanh", exponential.tanh, by(lambda y, x: multiply(subtract(1, y), add(1, y))), costly=True)
+sigmoid = op(
+    "sigmoid", lambda x: 1 / (1 + exponential.exp(-x)), by(lambda y, x: multiply(y, subtract(1, y))), costly=True
 )
-sin = _op("sin", trigonometric.sin, _by(lambda y, x: cos(x)), costly=True)
-cos: Builder = _op("cos", trigonometric.cos, _by(lambda y, x: negative(sin(x))), costly=True)
-erf = _op(
+sin = op("sin", trigonometric.sin, by(lambda y, x: cos(x)), costly=True)
+cos: Builder = op("cos", trigonometric.cos, by(lambda y, x: negative(sin(x))), costly=True)
+erf = op(
     "erf",
     error_function.erf,
-    _by(lambda y, x: multiply(exp(negative(multiply(x, x))), 2 / math.sqrt(math.pi))),
+    by(lambda y, x: multiply(exp(negative(multiply(x, x))), 2 / math.sqrt(math.pi))),
     costly=True,
 )
-erfinv = _op(
+erfinv = op(
     "erfinv",
     error_function.erfinv,
-    _by(lambda y, x: multiply(exp(multiply(y, y)), math.sqrt(math.pi) / 2)),
+    by(lambda y, x: multiply(exp(multiply(y, y)), math.sqrt(math.pi) / 2)),
     costly=True,
 )
-power: Builder = _op(
+power: Builder = op(
     "power",
     lambda a, b: exponential.power(a, b) if is_float(a.dtype) else arithmetic.integer_power(a, b),
-    _by(lambda y, a, b: scale(b, power(a, subtract(b, 1)))),
-    _by(lambda y, a, b: scale(y, log(select(equal(a, 0), 1, a)))),
+    by(lambda y, a, b: scale(b, power(a, subtract(b, 1)))),
+    by(lambda y, a, b: scale(y, log(select(equal(a, 0), 1, a)))),
     costly=True,
 )
 
-equal: Builder = _op("equal", Scalar.eq, numpy=np.equal, dtype=bool_)
-not_equal = _op("not_equal", Scalar.ne, numpy=np.not_equal, dtype=bool_)
-less = _op("less", operator.lt, numpy=np.less, dtype=bool_)
-less_equal = _op("less_equal", operator.le, numpy=np.less_equal, dtype=bool_)
-bitwise_and = _op("bitwise_and", operator.and_, numpy=np.bitwise_and)
-bitwise_or = _op("bitwise_or", operator.or_, numpy=np.bitwise_or)
-bitwise_xor = _op("bitwise_xor", operator.xor, numpy=np.bitwise_xor)
-invert = _op("invert", operator.invert, numpy=np.invert)
-shift_left = _op("left_shift", arithmetic.shift_left, numpy=np.left_shift)
-shift_right = _op("right_shift", arithmetic.shift_right, numpy=np.right_shift)
+equal: Builder = op("equal", Scalar.eq, numpy=np.equal, dtype=bool_, on_parts=lambda a, b, c, d: bitwise_and(equal(a, c), equal(b, d)))
+not_equal: Builder = op("not_equal", Scalar.ne, numpy=np.not_equal, dtype=bool_, on_parts=lambda a, b, c, d: bitwise_or(not_equal(a, c), not_equal(b, d)))
+less = op("less", operator.lt, numpy=np.less, dtype=bool_)
+less_equal = op("less_equal", operator.le, numpy=np.less_equal, dtype=bool_)
+bitwise_and = op("bitwise_and", operator.and_, numpy=np.bitwise_and)
+bitwise_or = op("bitwise_or", operator.or_, numpy=np.bitwise_or)
+bitwise_xor = op("bitwise_xor", operator.xor, numpy=np.bitwise_xor)
+invert = op("invert", operator.invert, numpy=np.invert)
+shift_left = op("left_shift", arithmetic.shift_left, numpy=np.left_shift)
+shift_right = op("right_shift", arithmetic.shift_right, numpy=np.right_shift)
 
 SELECT = _primitive(
     "where",
@@ -187,9 +231,18 @@ BITCAST = _primitive("bitcast", Scalar.bitcast, numpy=lambda result, x, dtype: x
 def cast(x: Node, dtype: DType) -> Node:
     if x.type.dtype is dtype:
         return x
+    if is_complex(x.dtype) != is_complex(dtype):
+        if is_complex(dtype):
+            return make_complex(cast(x, real_dtype(dtype)))
+        return not_equal(x, 0) if dtype is bool_ else cast(real(x), dtype)
     return apply(
         SATURATE if is_float(x.dtype) and is_integer(dtype) else CAST, (x,), (dtype,), x.type.with_dtype(dtype)
     )
+
+
+def widen(x: Node) -> Node:
+    """A 16-bit float as float32, so that a composite can round once, at its end."""
+    return cast(x, accumulator(x.type.dtype))
 
 
 def bitcast(x: Node, dtype: DType) -> Node:

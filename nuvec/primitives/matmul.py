@@ -1,4 +1,7 @@
-"""The product of (*batch, m, k) and (*batch, k, n) floats. A row's bits depend on nothing but the row and `b`."""
+"""The product of (*batch, m, k) and (*batch, k, n) floats or complex numbers.
+
+A row's bits depend on nothing but the row and `b`.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from math import prod
 from nuvec.base.context import context
 from nuvec.graph.node import Node, apply
 from nuvec.graph.primitive import Applied, Batched, Flags, Partials, Primitive
-from nuvec.primitives.elementwise import add
+from nuvec.primitives.elementwise import add, conj
 from nuvec.primitives.sources import zeros
 from nuvec.primitives.views import TRANSPOSE, move_axis, reshape, swap_last, with_batch
 
@@ -42,8 +45,8 @@ def _vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
 
     a, b = op.inputs
     return (
-        laid_out_like(a, cotangent, swap_last(b)) if wanted[0] else None,
-        laid_out_like(b, swap_last(a), cotangent) if wanted[1] else None,
+        laid_out_like(a, cotangent, swap_last(conj(b))) if wanted[0] else None,
+        laid_out_like(b, swap_last(conj(a)), cotangent) if wanted[1] else None,
     )
 
 

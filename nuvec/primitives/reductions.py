@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
+from nuvec.base.dtypes import is_complex, is_half
 from nuvec.graph.node import Node, connect
 from nuvec.graph.primitive import Applied, Flags, Partials, Primitive
 from nuvec.primitives import elementwise as ew
@@ -15,7 +16,12 @@ from nuvec.primitives.views import broadcast, concat, expand, reshape, slice_axi
 def reduce(kind: str, x: Node, axes: Sequence[int]) -> Node:
     """The sum, prod, max or min over `axes`. Neighbouring axes count as one, and the last run goes first."""
     remaining = sorted(axes)
-    if kind in ("max", "min") and remaining and remaining[-1] - remaining[0] >= len(remaining):
+    is_scattered = bool(remaining) and remaining[-1] - remaining[0] >= len(remaining)
+    if kind in ("max", "min") and is_complex(x.dtype):
+        raise ew.needs_real(x.dtype)
+    if is_scattered and is_half(x.dtype):  # so that it is rounded once, not after each run
+        return ew.cast(reduce(kind, ew.widen(x), axes), x.dtype)
+    if kind in ("max", "min") and is_scattered:
         # In one step, so that all ties get the same share of the gradient.
         kept = [axis for axis in range(x.ndim) if axis not in axes]
         x, remaining = transpose(x, [*remaining, *kept]), list(range(len(axes)))
@@ -30,8 +36,19 @@ def reduce(kind: str, x: Node, axes: Sequence[int]) -> Node:
             x = full(result, kind == "prod")
         elif length == 1:
             x = reshape(x, result.shape)
+        elif kind == "prod" and is_complex(x.dtype):
+            x = reshape(_product_by_halves(reshape(x, (*before, length, *after)), start), result.shape)
         else:
             x = connect(REDUCE, (reshape(x, (*before, length, *after)),), (kind, start), result)
+    return x
+
+
+def _product_by_halves(x: Node, axis: int) -> Node:
+    """A kernel reduces one real number at a time, but a complex product mixes two."""
+    while (length := x.shape[axis]) > 1:
+        half = length // 2
+        paired = ew.multiply(slice_axis(x, axis, 0, half), slice_axis(x, axis, half, 2 * half))
+        x = concat([paired, slice_axis(x, axis, length - 1, length)], axis) if length % 2 else paired
     return x
 
 
@@ -57,11 +74,12 @@ def _weighted(incoming: Node, op: Applied) -> Node:
     (x,), (kind, axis) = op.inputs, op.params
     if kind == "sum":
         return incoming
+    wide = ew.widen(incoming)
     if kind == "prod":
-        return ew.scale(incoming, _product_of_others(x, axis))
+        return ew.cast(ew.scale(wide, _product_of_others(ew.widen(x), axis)), x.dtype)
     is_winner = ew.equal(x, _spread(op.out, x, axis))
-    share = ew.divide(1, reduce("sum", ew.cast(is_winner, x.dtype), [axis]))
-    return ew.scale(incoming, ew.select(is_winner, _spread(share, x, axis), 0))
+    share = ew.divide(1, reduce("sum", ew.cast(is_winner, wide.dtype), [axis]))
+    return ew.cast(ew.scale(wide, ew.select(is_winner, _spread(share, x, axis), 0)), x.dtype)
 
 
 def _jvp(op: Applied, tangents: Partials) -> Node:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike
 from nuvec.backends.evaluate import emit_effect
-from nuvec.base.dtypes import is_float
+from nuvec.base.dtypes import is_float, is_inexact
 from nuvec.base.errors import InvalidTypeError, InvalidValueError, TreeError
 from nuvec.control.sparse import pick, spread
 from nuvec.graph.node import Node, failed
@@ -37,7 +37,7 @@ def _follow(name: str, f: Function, argnums: ArgNums, has_aux: bool, args: Seque
     chosen = [number % len(args) for number in chosen]
     if len(set(chosen)) < len(chosen):
         raise InvalidValueError(name, f"argnums={argnums} names an argument twice")
-    argument = Flat(args[chosen[0]] if is_one else tuple(args[number] for number in chosen), name, numbers=(float,))
+    argument = Flat(args[chosen[0]] if is_one else tuple(args[number] for number in chosen), name, numbers=(float, complex))
     if not any(map(_may_be_float, argument.leaves)):
         raise InvalidTypeError(name, "the argument holds no float array or Python float, so nothing is differentiable")
 
@@ -49,7 +49,7 @@ def _follow(name: str, f: Function, argnums: ArgNums, has_aux: bool, args: Seque
 
 
 def _may_be_float(leaf: Any) -> bool:
-    return type(leaf) is float or (isinstance(leaf, Array) and leaf.is_failed()) or is_float(leaf.dtype)
+    return type(leaf) in (float, complex) or (isinstance(leaf, Array) and leaf.is_failed()) or is_inexact(leaf.dtype)
 
 
 def _running_rules() -> Scope:
@@ -99,7 +99,7 @@ def _value_and_grad(name: str, f: Function, argnums: ArgNums, has_aux: bool, arg
     (loss,) = followed.results
     if loss.shape or not is_float(loss.dtype):
         kind = InvalidValueError if loss.shape else InvalidTypeError
-        fix = "reduce it with sum or mean, or use nv.jacrev" if loss.shape else "convert it with astype"
+        fix = "reduce it with sum or mean, or use nv.jacrev" if loss.shape else "convert it with astype, nv.real or nv.abs"
         raise kind(name, f"the function must return a float of shape (), not {loss.type}; {fix}")
     reverse = _Reverse(followed)
     return reverse.value, reverse.aux, followed.argument.rebuilt(reverse.pull([full(loss.type, 1)]))
@@ -166,7 +166,7 @@ def _along_basis(linear: Callable[[Partials], Nodes], sources: Nodes, index: int
     units = ops.eye(size, dtype=dtype, device=device).reshape((size, *shape))
 
     def column(unit: list[Node]) -> Nodes:
-        return linear([unit[0] if i == index and is_float(dtype) else None for i in range(len(sources))])
+        return linear([unit[0] if i == index and is_inexact(dtype) else None for i in range(len(sources))])
 
     return [views.reshape(x, shape + x.shape[1:]) for x in map_function(column, [units._read()], [True], size)]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, nullcontext
 
 from nuvec.base.context import context
-from nuvec.base.dtypes import is_float
+from nuvec.base.dtypes import is_inexact
 from nuvec.graph.primitive import Flags
 from nuvec.graph.tape import Equation, Tape
 
@@ -13,10 +13,10 @@ _UNWATCHED = nullcontext()
 
 
 def active_variables(tape: Tape, active_inputs: Flags) -> list[bool]:
-    active = [flag and is_float(kind.dtype) for flag, kind in zip(active_inputs, tape.input_types, strict=True)]
+    active = [flag and is_inexact(kind.dtype) for flag, kind in zip(active_inputs, tape.input_types, strict=True)]
     for equation in tape.equations:
         flows = equation.prim.jvp is not None and any(active[variable] for variable in equation.inputs)
-        active += [flows and is_float(result.dtype) for result in equation.types]
+        active += [flows and is_inexact(result.dtype) for result in equation.types]
     return active
 
 

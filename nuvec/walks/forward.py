@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nuvec.base.dtypes import is_float
+from nuvec.base.dtypes import is_inexact
 from nuvec.graph.node import Node
 from nuvec.graph.primitive import Applied, Nodes, Partials
 from nuvec.graph.tape import Tape
@@ -14,7 +14,7 @@ def push_forward(tape: Tape, values: Nodes, input_tangents: Partials) -> list[No
     tangents = list(input_tangents)
     for equation, results in tape.numbered():
         rule, incoming = equation.prim.jvp, [tangents[variable] for variable in equation.inputs]
-        floats = [is_float(result.dtype) for result in equation.types]
+        floats = [is_inexact(result.dtype) for result in equation.types]
         if rule is None or not any(floats) or all(tangent is None for tangent in incoming):
             tangents += [None] * len(results)
             continue

@@ -11,17 +11,19 @@ from nuvec.backends.backend import Backend, single_op_tape
 from nuvec.backends.cpu.memory import allocate
 from nuvec.backends.cpu.program import CpuProgram
 from nuvec.base.devices import Device, Stream
-from nuvec.base.dtypes import NumpyArray
+from nuvec.base.dtypes import NumpyArray, bfloat16, float32, is_half
 from nuvec.base.layout import Layout
 from nuvec.base.lru import LruCache
 from nuvec.compiler.planner import make_plan
 from nuvec.graph.node import Type
 from nuvec.graph.primitive import Primitive
 from nuvec.graph.tape import Equation, Tape
+from nuvec.primitives.elementwise import CAST
 from nuvec.primitives.indexing import GATHER
 
 # A large op that NumPy could do moves to our threaded kernels once it has taken about as long as a compile would.
 _THREADED_ELEMENTS, _ELEMENTS_PER_COMPILE = 1 << 17, 1 << 24
+_HALF_ELEMENTS = 1 << 11  # NumPy computes 16-bit floats one at a time
 
 
 class CpuBackend:
@@ -35,6 +37,9 @@ class CpuBackend:
     def apply(self, equation: Equation, inputs: Sequence[NumpyArray], types: Sequence[Type]) -> Sequence[NumpyArray]:
         prim = equation.prim
         by_numpy = prim.numpy
+        if prim.scalar and (is_half(types[-1].dtype) or is_half(equation.types[0].dtype)):
+            rounds_twice = prim is CAST and equation.types[0].dtype is bfloat16 and types[0].dtype is not float32
+            by_numpy = None if rounds_twice or types[0].size > _HALF_ELEMENTS else by_numpy
         if by_numpy is not None and (prim.scalar or prim is GATHER) and equation.types[0].size >= _THREADED_ELEMENTS:
             self._elements_done[prim] += equation.types[0].size
             by_numpy = by_numpy if self._elements_done[prim] < _ELEMENTS_PER_COMPILE else None

@@ -1,0 +1,200 @@
+"""The dtypes, questions about them, and reading an array's bits as another dtype."""
+
+from __future__ import annotations
+
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nuvec.arrays.arguments import as_dtype
+from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.failures import op
+from nuvec.arrays.operands import as_node, promoted_dtype
+from nuvec.base import dtypes
+from nuvec.base.dtypes import DType, bfloat16, canonical, complex64, complex128, float16, is_complex, kind_of
+from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec.graph.node import Node
+from nuvec.primitives import elementwise as ew
+from nuvec.primitives.views import concat, expand, reshape, slice_axis
+
+__all__ = [
+    "bfloat16",
+    "can_cast",
+    "complex64",
+    "complex128",
+    "complexfloating",
+    "finfo",
+    "float16",
+    "floating",
+    "generic",
+    "iinfo",
+    "inexact",
+    "integer",
+    "isdtype",
+    "issubdtype",
+    "number",
+    "promote_types",
+    "result_type",
+    "signedinteger",
+    "unsignedinteger",
+    "view",
+]
+
+# The categories are NumPy's own, so either library's can be given to `issubdtype`.
+generic, number, inexact, floating, complexfloating = np.generic, np.number, np.inexact, np.floating, np.complexfloating
+integer, signedinteger, unsignedinteger = np.integer, np.signedinteger, np.unsignedinteger
+
+_CATEGORIES = (generic, number, inexact, floating, complexfloating, integer, signedinteger, unsignedinteger)
+_KINDS = {
+    "bool": "b",
+    "signed integer": "i",
+    "unsigned integer": "u",
+    "integral": "iu",
+    "real floating": "f",
+    "complex floating": "c",
+    "numeric": "iufc",
+}
+
+
+class FloatInfo(NamedTuple):
+    """The limits of a float type, as Python numbers."""
+
+    dtype: DType
+    bits: int
+    nmant: int
+    precision: int
+    eps: float
+    max: float
+    min: float
+    smallest_normal: float
+    smallest_subnormal: float
+    tiny: float
+    resolution: float
+
+
+class IntegerInfo(NamedTuple):
+    """The limits of an integer type."""
+
+    dtype: DType
+    bits: int
+    max: int
+    min: int
+
+
+def _dtype_of(x: Any, op_name: str) -> DType:
+    if x is float or x is complex:
+        return as_dtype(x)
+    return canonical(x.dtype if isinstance(x, Array | np.ndarray | np.generic) else x, op_name)
+
+
+def finfo(type: Any, /) -> FloatInfo:
+    """The limits of a float dtype or array. A complex type has those of its parts."""
+    dtype = dtypes.real_dtype(_dtype_of(type, "finfo"))
+    if not dtypes.is_float(dtype):
+        raise InvalidTypeError("finfo", f"needs a float or complex type, not {dtype}; see nv.iinfo")
+    info = dtypes.float_info(dtype)
+    limits = (float(getattr(info, name)) for name in FloatInfo._fields[4:])
+    return FloatInfo(dtype, int(info.bits), int(info.nmant), int(info.precision), *limits)
+
+
+def iinfo(type: Any, /) -> IntegerInfo:
+    """The limits of an integer dtype or array."""
+    dtype = _dtype_of(type, "iinfo")
+    if not dtypes.is_integer(dtype):
+        raise InvalidTypeError("iinfo", f"needs an integer type, not {dtype}; see nv.finfo")
+    lowest, highest = dtypes.extremes(dtype)
+    return IntegerInfo(dtype, 8 * dtype.itemsize, highest, lowest)
+
+
+def result_type(*arrays_and_dtypes: Any) -> DType:
+    """The dtype that an op on these arrays, dtypes and Python numbers gives. Python numbers are weak."""
+    if not arrays_and_dtypes:
+        raise InvalidValueError("result_type", "needs at least one array, dtype or number")
+    weak = (bool, int, float, complex)
+    typed = [_dtype_of(x, "result_type") for x in arrays_and_dtypes if type(x) not in weak]
+    return promoted_dtype(typed, [type(x) for x in arrays_and_dtypes if type(x) in weak])
+
+
+def promote_types(type1: Any, type2: Any, /) -> DType:
+    """The dtype that an op on arrays of these two dtypes gives."""
+    return dtypes.promote(_dtype_of(type1, "promote_types"), _dtype_of(type2, "promote_types"))
+
+
+def can_cast(from_: Any, to: Any, /, casting: str = "safe") -> bool:
+    """Whether `to` holds the values of a dtype or array, by NumPy's rule of that name."""
+    source, target = _dtype_of(from_, "can_cast"), _dtype_of(to, "can_cast")
+    if casting not in ("no", "equiv", "safe", "same_kind", "unsafe"):
+        raise InvalidValueError("can_cast", f"casting must be no, equiv, safe, same_kind or unsafe, not {casting!r}")
+    if {source, target} == {float16, bfloat16}:
+        return casting in ("same_kind", "unsafe")
+    source, target = (float16 if dtype is bfloat16 else dtype for dtype in (source, target))  # they compare alike
+    return np.can_cast(source, target, casting)  # type: ignore[arg-type]
+
+
+def isdtype(dtype: Any, kind: Any) -> bool:
+    """Whether `dtype` is of a kind: a dtype, a name such as "integral" or "real floating", or a tuple of those."""
+    if isinstance(kind, tuple):
+        return any([isdtype(dtype, one) for one in kind])
+    if not isinstance(kind, str):
+        return canonical(dtype, "isdtype") is canonical(kind, "isdtype")
+    if kind not in _KINDS:
+        raise InvalidValueError("isdtype", f"there is no kind {kind!r}; use one of {', '.join(map(repr, _KINDS))}")
+    return kind_of(canonical(dtype, "isdtype")) in _KINDS[kind]
+
+
+def issubdtype(arg1: Any, arg2: Any, /) -> bool:
+    """Whether a dtype or category is, or lies within, another: `nv.issubdtype(nv.bfloat16, nv.floating)`."""
+    inner, outer = (
+        x if any(x is category for category in _CATEGORIES) else _dtype_of(x, "issubdtype").type for x in (arg1, arg2)
+    )
+    return inner is outer or issubclass(floating if inner is bfloat16.type else inner, outer)
+
+
+@op
+def view(x: ArrayLike, /, dtype: Any) -> Array:
+    """The same bytes as another dtype. If its size differs, the last axis grows or shrinks.
+
+    Gradients flow only between a complex type and the type of its parts.
+    """
+    node, target = as_node(x), as_dtype(dtype)
+    if node.dtype is target:
+        return wrap(node)
+    if node.dtype.itemsize == target.itemsize:
+        return wrap(reshape(_reinterpreted(expand(node, node.ndim), target), node.shape))
+    if not node.ndim or node.shape[-1] * node.dtype.itemsize % target.itemsize:
+        raise InvalidValueError("", f"the last axis of {node.type} does not make a whole number of {target} elements")
+    return wrap(_reinterpreted(node, target))
+
+
+def _reinterpreted(x: Node, target: DType) -> Node:
+    if is_complex(x.dtype):
+        x = _interleaved([ew.real(x), ew.imag(x)])
+    if is_complex(target):
+        return ew.make_complex(*_dealt(_reinterpreted(x, dtypes.real_dtype(target)), 2))
+    if x.dtype is target:
+        return x
+    have, want = x.dtype.itemsize, target.itemsize
+    bits, unsigned = _same_bits(x, canonical(f"u{have}")), canonical(f"u{want}")
+    if have > want:
+        bits = _interleaved([ew.cast(ew.shift_right(bits, 8 * byte), unsigned) for byte in range(0, have, want)])
+    elif have < want:
+        pieces = enumerate(_dealt(bits, want // have))
+        bits = reduce(ew.bitwise_or, [ew.shift_left(ew.cast(piece, unsigned), 8 * have * n) for n, piece in pieces])
+    return _same_bits(bits, target)
+
+
+def _same_bits(x: Node, dtype: DType) -> Node:
+    """Any byte but 0 is read as True."""
+    return ew.cast(x, dtype) if dtypes.bool_ in (x.dtype, dtype) or x.dtype is dtype else ew.bitcast(x, dtype)
+
+
+def _interleaved(parts: list[Node]) -> Node:
+    *rest, length = parts[0].shape
+    return reshape(concat([expand(part, part.ndim) for part in parts], parts[0].ndim), (*rest, length * len(parts)))
+
+
+def _dealt(x: Node, count: int) -> list[Node]:
+    """The inverse of `_interleaved`."""
+    shape = (*x.shape[:-1], x.shape[-1] // count)
+    return [reshape(slice_axis(reshape(x, (*shape, count)), x.ndim, n, n + 1), shape) for n in range(count)]
