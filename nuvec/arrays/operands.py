@@ -15,7 +15,17 @@ from nuvec.backends.cpu.memory import allocate
 from nuvec.base import dtypes
 from nuvec.base.context import context
 from nuvec.base.devices import Device
-from nuvec.base.dtypes import DType, NumpyArray, bool_, canonical, complex_dtype, int64, is_complex, is_inexact, is_integer
+from nuvec.base.dtypes import (
+    DType,
+    NumpyArray,
+    bool_,
+    canonical,
+    complex_dtype,
+    int64,
+    is_complex,
+    is_inexact,
+    is_integer,
+)
 from nuvec.base.errors import InvalidTypeError, InvalidValueError, RangeError
 from nuvec.base.layout import Shape
 from nuvec.graph.node import Node, Type, host_data

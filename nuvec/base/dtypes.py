@@ -43,7 +43,8 @@ def canonical(dtype: Any, op_name: str = "dtype") -> DType:
         return _CANONICAL[np.dtype("O" if dtype is None else dtype).newbyteorder("=")]  # to NumPy, None is float64
     except (KeyError, TypeError, ValueError, SyntaxError):
         raise InvalidTypeError(
-            op_name, f"dtype {dtype} is not supported; use bool, an integer or float of up to 64 bits, or a complex type"
+            op_name,
+            f"dtype {dtype} is not supported; use bool, an integer or float of up to 64 bits, or a complex type",
         ) from None
 
 

@@ -118,11 +118,15 @@ class _Rewriter:
         prim, dtypes = equation.prim, [kind.dtype for kind in (*types, *equation.types)]
         if prim.multi and not (prim.host or prim.kernels or prim in (CALLBACK, USER_KERNEL)):
             params = tuple(map(_native_body, equation.params))
-            return _grouped(_bound(equation, _flat(operands), _part_types(equation.types), params=params), equation.types)
+            return _grouped(
+                _bound(equation, _flat(operands), _part_types(equation.types), params=params), equation.types
+            )
         if all(map(is_native, dtypes)):
             return [(node,) for node in _bound(equation, _flat(operands), equation.types)]
         if not prim.kernels and (prim.host or prim.multi):
-            stored = _bound(_calling_out(equation, types), list(map(self.joined, operands)), map(stored_type, equation.types))
+            stored = _bound(
+                _calling_out(equation, types), list(map(self.joined, operands)), map(stored_type, equation.types)
+            )
             return list(map(self.split, stored, equation.types))
         if any(map(is_complex, dtypes)):
             return [_complex_op(equation, operands)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nuvec.base.dtypes import is_float
+from nuvec.base.dtypes import is_inexact
 from nuvec.control.derived import jvp_tape, vjp_tape
 from nuvec.control.loop import map_examples, outputs_with_effects
 from nuvec.control.sparse import present, spread
@@ -36,7 +36,7 @@ def _derivative(op: Applied, partials: Partials, branches: Sequence[Recording], 
 
 
 def _jvp(op: Applied, tangents: Partials) -> Partials:
-    floats = [is_float(out.dtype) for out in op.outs]
+    floats = [is_inexact(out.dtype) for out in op.outs]
     return _derivative(op, tangents[1:], [jvp_tape(t, present(tangents[1:]), floats) for t in op.params], floats)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nuvec.base.dtypes import is_float
+from nuvec.base.dtypes import is_inexact
 from nuvec.control.derived import jvp_tape
 from nuvec.control.sparse import present, split, spread
 from nuvec.graph.node import Node, apply_multi, outputs
@@ -17,7 +17,7 @@ def bind_checkpoint(tape: Tape, inputs: Nodes) -> Node:
 
 
 def _jvp(op: Applied, tangents: Partials) -> Partials:
-    floats = [is_float(out.dtype) for out in op.outs]
+    floats = [is_inexact(out.dtype) for out in op.outs]
     tape, captured, _ = jvp_tape(op.params[0], present(tangents), floats)
     operands = [*op.inputs, *(tangent for tangent in tangents if tangent is not None), *captured]
     return spread(outputs(bind_checkpoint(tape, operands)), floats)

@@ -2,6 +2,7 @@
 
 from nuvec.ops.closeness import *
 from nuvec.ops.creation import *
+from nuvec.ops.dtypes import *
 from nuvec.ops.elementwise import *
 from nuvec.ops.extending import *
 from nuvec.ops.indexing import *

@@ -15,7 +15,20 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from nuvec.base.dtypes import DType, NumpyArray, accumulator, bool_, from_bits, int64, is_complex, is_float, is_integer, real_dtype, uint32, uint64
+from nuvec.base.dtypes import (
+    DType,
+    NumpyArray,
+    accumulator,
+    bool_,
+    from_bits,
+    int64,
+    is_complex,
+    is_float,
+    is_integer,
+    real_dtype,
+    uint32,
+    uint64,
+)
 from nuvec.base.errors import Failure, InvalidTypeError
 from nuvec.graph.node import Node, Type, apply
 from nuvec.graph.primitive import Applied, Batched, Flags, Nodes, Partials, Primitive
@@ -139,8 +152,22 @@ def _rounding(name: str, instruction: str, numpy: np.ufunc) -> Builder:
 
 
 add: Builder = op("add", operator.add, _same, _same, numpy=np.add, on_parts=lambda a, b, c, d: (add(a, c), add(b, d)))
-subtract: Builder = op("subtract", operator.sub, _same, _negated, numpy=np.subtract, on_parts=lambda a, b, c, d: (subtract(a, c), subtract(b, d)))
-multiply: Builder = op("multiply", operator.mul, by(lambda y, a, b: b), by(lambda y, a, b: a), numpy=np.multiply, on_parts=lambda *parts: complex_product(multiply, *parts))
+subtract: Builder = op(
+    "subtract",
+    operator.sub,
+    _same,
+    _negated,
+    numpy=np.subtract,
+    on_parts=lambda a, b, c, d: (subtract(a, c), subtract(b, d)),
+)
+multiply: Builder = op(
+    "multiply",
+    operator.mul,
+    by(lambda y, a, b: b),
+    by(lambda y, a, b: a),
+    numpy=np.multiply,
+    on_parts=lambda *parts: complex_product(multiply, *parts),
+)
 divide: Builder = op(
     "divide",
     operator.truediv,
@@ -151,17 +178,23 @@ divide: Builder = op(
 )
 _quotient_real = op("divide", lambda *parts: complex_division.quotient(*parts)[0], costly=True)
 _quotient_imag = op("divide", lambda *parts: complex_division.quotient(*parts)[1], costly=True)
-_scale: Builder = op("multiply", arithmetic.scale, by(lambda y, a, b: b), by(lambda y, a, b: a), on_parts=lambda *parts: complex_product(_scale, *parts))
+_scale: Builder = op(
+    "multiply",
+    arithmetic.scale,
+    by(lambda y, a, b: b),
+    by(lambda y, a, b: a),
+    on_parts=lambda *parts: complex_product(_scale, *parts),
+)
 fma = op("matmul", code.fma)
-negative: Builder = op("negative", operator.neg, _negated, numpy=np.negative, on_parts=lambda a, b: (negative(a), negative(b)))
+negative: Builder = op(
+    "negative", operator.neg, _negated, numpy=np.negative, on_parts=lambda a, b: (negative(a), negative(b))
+)
 absolute = op("abs", arithmetic.absolute, by(lambda y, x: sign(x)), numpy=np.absolute)
 sign: Builder = op("sign", arithmetic.sign)
 maximum = op("maximum", arithmetic.maximum, by(lambda y, a, b: _share(a, b, y)), by(lambda y, a, b: _share(b, a, y)))
 minimum = op("minimum", arithmetic.minimum, by(lambda y, a, b: _share(a, b, y)), by(lambda y, a, b: _share(b, a, y)))
 floor_divide = op("floor_divide", arithmetic.floor_divide, costly=True)
-remainder = op(
-    "remainder", arithmetic.remainder, _same, by(lambda y, a, b: negative(floor_divide(a, b))), costly=True
-)
+remainder = op("remainder", arithmetic.remainder, _same, by(lambda y, a, b: negative(floor_divide(a, b))), costly=True)
 floor = _rounding("floor", "floor", np.floor)
 ceil = _rounding("ceil", "ceil", np.ceil)
 rint = _rounding("round", "rint", np.rint)
@@ -198,8 +231,16 @@ power: Builder = op(
     costly=True,
 )
 
-equal: Builder = op("equal", Scalar.eq, numpy=np.equal, dtype=bool_, on_parts=lambda a, b, c, d: bitwise_and(equal(a, c), equal(b, d)))
-not_equal: Builder = op("not_equal", Scalar.ne, numpy=np.not_equal, dtype=bool_, on_parts=lambda a, b, c, d: bitwise_or(not_equal(a, c), not_equal(b, d)))
+equal: Builder = op(
+    "equal", Scalar.eq, numpy=np.equal, dtype=bool_, on_parts=lambda a, b, c, d: bitwise_and(equal(a, c), equal(b, d))
+)
+not_equal: Builder = op(
+    "not_equal",
+    Scalar.ne,
+    numpy=np.not_equal,
+    dtype=bool_,
+    on_parts=lambda a, b, c, d: bitwise_or(not_equal(a, c), not_equal(b, d)),
+)
 less = op("less", operator.lt, numpy=np.less, dtype=bool_)
 less_equal = op("less_equal", operator.le, numpy=np.less_equal, dtype=bool_)
 bitwise_and = op("bitwise_and", operator.and_, numpy=np.bitwise_and)

@@ -12,6 +12,7 @@ from nuvec.backends.evaluate import emit_effect
 from nuvec.base.context import context
 from nuvec.base.devices import Device
 from nuvec.base.dtypes import DType, bool_
+from nuvec.base.dtypes import kind_of as kind_of_dtype
 from nuvec.base.errors import DeviceError, Error, InvalidValueError, TraceError, TreeError
 from nuvec.control.loop import has_effects, sub_tapes
 from nuvec.graph.node import Node, Type, failed, outputs, placeholder
@@ -23,7 +24,8 @@ from nuvec.structure.kinds import kind_of
 from nuvec.structure.nodes import Container, Structure, difference, shown
 from nuvec.transforms.keys import KeySource, key_source, position_type
 
-NUMBERS = (bool, int, float)
+NUMBERS = (bool, int, float, complex)
+_HOLDERS = {bool: "biufc", int: "iufc", float: "fc", complex: "c"}
 _PLAIN = (dict, list, tuple)
 
 
@@ -67,7 +69,7 @@ def leaf_nodes(flat: Flat, device: Device, dtypes: Sequence[DType | None] = ()) 
     nodes = []
     for position, leaf in enumerate(flat.leaves):
         dtype = dtypes[position] if position < len(dtypes) and type(leaf) in NUMBERS else None
-        fits = dtype is not None and dtype.kind in {bool: "biuf", int: "iuf", float: "f"}[type(leaf)]
+        fits = dtype is not None and kind_of_dtype(dtype) in _HOLDERS[type(leaf)]
         nodes.append(as_node(leaf, dtype if fits else None, device))
     return nodes
 

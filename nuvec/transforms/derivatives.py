@@ -37,7 +37,9 @@ def _follow(name: str, f: Function, argnums: ArgNums, has_aux: bool, args: Seque
     chosen = [number % len(args) for number in chosen]
     if len(set(chosen)) < len(chosen):
         raise InvalidValueError(name, f"argnums={argnums} names an argument twice")
-    argument = Flat(args[chosen[0]] if is_one else tuple(args[number] for number in chosen), name, numbers=(float, complex))
+    argument = Flat(
+        args[chosen[0]] if is_one else tuple(args[number] for number in chosen), name, numbers=(float, complex)
+    )
     if not any(map(_may_be_float, argument.leaves)):
         raise InvalidTypeError(name, "the argument holds no float array or Python float, so nothing is differentiable")
 
@@ -99,7 +101,11 @@ def _value_and_grad(name: str, f: Function, argnums: ArgNums, has_aux: bool, arg
     (loss,) = followed.results
     if loss.shape or not is_float(loss.dtype):
         kind = InvalidValueError if loss.shape else InvalidTypeError
-        fix = "reduce it with sum or mean, or use nv.jacrev" if loss.shape else "convert it with astype, nv.real or nv.abs"
+        fix = (
+            "reduce it with sum or mean, or use nv.jacrev"
+            if loss.shape
+            else "convert it with astype, nv.real or nv.abs"
+        )
         raise kind(name, f"the function must return a float of shape (), not {loss.type}; {fix}")
     reverse = _Reverse(followed)
     return reverse.value, reverse.aux, followed.argument.rebuilt(reverse.pull([full(loss.type, 1)]))
