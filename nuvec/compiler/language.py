@@ -180,6 +180,17 @@ class Foreign(NamedTuple):
 Step: TypeAlias = Launch | Matmul | Dedicated | Repeat | While | Branch | Callback | Foreign
 
 
+class Reuse(NamedTuple):
+    """An output that must hold an input's elements when the plan starts. It may be that input's very memory.
+
+    Each write to it first fills two further outputs: the elements that it overwrites, and then their flat places.
+    """
+
+    input: int
+    output: int
+    saved: Sequence[tuple[int, int]]  # the outputs with the places and with the elements, in the order of the writes
+
+
 class Plan(NamedTuple):
     tape: Tape  # simplified
     steps: Sequence[Step]
@@ -188,6 +199,7 @@ class Plan(NamedTuple):
     constants: bytes
     arena_bytes: int
     failures: Sequence[Failure]
+    reuses: Sequence[Reuse] = ()
 
 
 def bodies(step: Step) -> list[Sequence[Step]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from nuvec.base.layout import Layout
 from nuvec.compiler.arena import plan_arena
@@ -10,10 +10,13 @@ from nuvec.compiler.array_rules import array_rule
 from nuvec.compiler.block import Block, Tables
 from nuvec.compiler.control_rules import CONTROL_RULES
 from nuvec.compiler.expressions import Expression
-from nuvec.compiler.language import Buffer, Plan, View
-from nuvec.compiler.lowering import Lowering, count_ops
+from nuvec.compiler.in_place import drop_copy, find_chains, saving
+from nuvec.compiler.language import Buffer, Plan, Reuse, View
+from nuvec.compiler.lowering import Lowering, Rule, count_ops
 from nuvec.compiler.serial import MAX_ELEMENTS, TooLarge
 from nuvec.compiler.simplify import simplify
+from nuvec.graph.node import Type
+from nuvec.graph.primitive import Primitive
 from nuvec.graph.tape import Tape
 
 # A tape of tiny arrays becomes one scalar kernel if it would otherwise take several vector ones.
@@ -21,15 +24,21 @@ _MIN_SERIAL_OPS = 12
 _MAX_SERIAL_INSTRUCTIONS = 1000
 
 
-def make_plan(tape: Tape, layouts: Sequence[Layout] | None = None) -> Plan:
-    """Inputs are dense unless `layouts` says otherwise. An input that is also an output is passed through as it is."""
-    tape = simplify(tape)
-    arguments = len(tape.input_types)
+def make_plan(tape: Tape, layouts: Sequence[Layout] | None = None, spare_inputs: Collection[int] = ()) -> Plan:
+    """Inputs are dense unless `layouts` says otherwise. An input that is also an output is passed through as it is.
+
+    The plan's `reuses` are among the `spare_inputs`.
+    """
+    return _plan(simplify(tape), layouts, spare_inputs)
+
+
+def _plan(tape: Tape, layouts: Sequence[Layout] | None, spare_inputs: Collection[int]) -> Plan:
+    arguments, chains = len(tape.input_types), find_chains(tape, spare_inputs)
     layouts = layouts or [Layout.dense(kind.shape) for kind in tape.input_types]
     inputs = [View(Buffer(kind.dtype, kind.size, "input", i), layouts[i]) for i, kind in enumerate(tape.input_types)]
     computed = list(dict.fromkeys(variable for variable in tape.outputs if variable >= arguments))
     block = Block(Tables())
-    values = _lower(block, tape.with_outputs(computed), inputs)
+    values = _lower(block, tape.with_outputs(computed), inputs, saving(_rule_for, chains.values()))
 
     buffers: dict[Buffer, None] = {}
     for variable, value in zip(computed, values, strict=True):
@@ -37,19 +46,37 @@ def make_plan(tape: Tape, layouts: Sequence[Layout] | None = None) -> Plan:
         if not isinstance(value, View) or not is_own or value.buffer in buffers:
             value = block.stored(value, tape.types[variable])
         buffers[value.buffer] = None
+    records = [buffer for chain in chains.values() for pair in chain.saved for buffer in pair]
+    buffers |= dict.fromkeys(records)
+    uncopied = {source: drop_copy(block, inputs[source].buffer) for source in chains}
     steps = block.finish(buffers)
     for number, buffer in enumerate(buffers):
         buffer.root.home, buffer.root.place = "output", number
 
+    reuses = []
+    for source, chain in chains.items():
+        first, number = uncopied[source], computed.index(chain.output)
+        if first is not None and (first.root.home, first.root.place) == ("output", number):
+            reuses.append(Reuse(source, number, [(places.root.place, old.root.place) for places, old in chain.saved]))
+    if len(reuses) < len(chains):  # an earlier value is still read after a write
+        return _plan(tape, layouts, [reuse.input for reuse in reuses])
+
     places = {variable: arguments + number for number, variable in enumerate(computed)}
     results = [places.get(variable, variable) for variable in tape.outputs]
     outputs = [tape.types[variable] for variable in computed]
+    outputs += [Type((buffer.size,), buffer.dtype, outputs[0].device) for buffer in records]
     tables = block.tables
-    return Plan(tape, steps, outputs, results, bytes(tables.constants), plan_arena(steps), tables.failures)
+    return Plan(tape, steps, outputs, results, bytes(tables.constants), plan_arena(steps), tables.failures, reuses)
 
 
-def _lower(block: Block, tape: Tape, inputs: Sequence[View]) -> Sequence[Expression]:
-    lowering = Lowering(block, tape, inputs, lambda prim: CONTROL_RULES.get(prim) or array_rule(prim))
+def _rule_for(prim: Primitive) -> Rule:
+    return CONTROL_RULES.get(prim) or array_rule(prim)
+
+
+def _lower(
+    block: Block, tape: Tape, inputs: Sequence[View], rule_for: Callable[[Primitive], Rule]
+) -> Sequence[Expression]:
+    lowering = Lowering(block, tape, inputs, rule_for)
     if count_ops(tape) >= _MIN_SERIAL_OPS and all(kind.size <= MAX_ELEMENTS for kind in tape.output_types):
         try:
             results = [block.fresh(kind) for kind in tape.output_types]

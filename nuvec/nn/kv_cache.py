@@ -23,8 +23,8 @@ class CacheFullError(InvalidIndexError, ValueError):
 class KVCache:
     """Room for the keys and values of `capacity` tokens, of which the first `offset` are filled.
 
-    Its shapes never change and `offset` is an array, so a step is traced once. Keep it in the state of `nv.compile_mut`,
-    where a write does not copy it. `keys` and `values` are (batch, heads, at least `capacity`, head_dims).
+    Its shapes never change and `offset` is an array, so a step is traced once. In the state of `nv.compile_mut`,
+    a write does not copy it. `keys` and `values` are (batch, heads, at least `capacity`, head_dims).
     """
 
     keys: Array

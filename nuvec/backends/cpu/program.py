@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
+from itertools import chain
 
 import numpy as np
 
@@ -31,6 +32,7 @@ from nuvec.compiler.language import (
 )
 
 _MALLOC_ARENA_BYTES = 120 << 10  # below the size at which malloc maps fresh pages
+_NOT_WRITTEN = -1  # a call stops only between kernels, so the first place speaks for all
 
 
 class CpuProgram:
@@ -42,8 +44,9 @@ class CpuProgram:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._arguments = len(plan.tape.input_types)
-        large = [number for number, kind in enumerate(plan.outputs) if kind.nbytes >= POOLED_BYTES]
-        small = [number for number, kind in enumerate(plan.outputs) if kind.nbytes < POOLED_BYTES]
+        prepared = {n for reuse in plan.reuses for n in chain([reuse.output], *reuse.saved)}
+        large = [n for n, kind in enumerate(plan.outputs) if kind.nbytes >= POOLED_BYTES or n in prepared]
+        small = sorted(set(range(len(plan.outputs))) - set(large))
         self.pooled = [plan.outputs[number][:2] for number in large]
         self.returned = len(small)
         self._place_outputs(large, small, pooled_arena=False)
@@ -59,9 +62,32 @@ class CpuProgram:
         self.results = [r if r < self._arguments else self._output_places[r - self._arguments] for r in plan.results]
 
     def run(self, inputs: Sequence[NumpyArray]) -> list[NumpyArray]:
-        arrays = [*inputs, *[allocate(shape, dtype) for shape, dtype in self.pooled]]
+        arrays = self.prepare(inputs, [False] * len(self.plan.reuses))
         arrays += self.native(*arrays)
         return [arrays[place] for place in self.results]
+
+    def prepare(self, inputs: Sequence[NumpyArray], spare: Sequence[bool]) -> list[NumpyArray]:
+        """The arguments of `native`. `spare` says, for each of the plan's reuses, whether its input may be written."""
+        if not spare:
+            return [*inputs, *[allocate(shape, dtype) for shape, dtype in self.pooled]]
+        reuses, places = self.plan.reuses, self._output_places
+        given = {places[reuse.output]: inputs[reuse.input] for reuse, flag in zip(reuses, spare, strict=True) if flag}
+        fresh = enumerate(self.pooled, self._arguments)
+        arrays = [*inputs, *[given[place] if place in given else allocate(*kind) for place, kind in fresh]]
+        for reuse, is_spare in zip(reuses, spare, strict=True):
+            if not is_spare:
+                arrays[places[reuse.output]][...] = inputs[reuse.input]
+            for written, _ in reuse.saved:
+                arrays[places[written]][0] = _NOT_WRITTEN
+        return arrays
+
+    def undo(self, arrays: Sequence[NumpyArray]) -> None:
+        """Take back the writes of a call on these arguments, however far it came."""
+        for reuse in self.plan.reuses:
+            for pair in reversed(reuse.saved):
+                target, written, old = (arrays[self._output_places[number]] for number in (reuse.output, *pair))
+                if written[0] != _NOT_WRITTEN:
+                    target.reshape(-1)[written] = old
 
     def _place_outputs(self, large: list[int], small: list[int], *, pooled_arena: bool) -> None:
         order = [*large, *([-1] if pooled_arena else []), *small]

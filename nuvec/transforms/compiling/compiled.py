@@ -87,7 +87,9 @@ class Compiled(FixedCallable):
         """The tape and the fused kernels for these arguments. Nothing runs."""
         call = Call(self._op_name, self._names, self._parameters, args, options)
         trace = self._traces.entries.get(call.key) or Trace(self._function, call)
-        return describe_plan(make_plan(trace.tape), call.key.leaf_paths()[call.named_leaves :])
+        return describe_plan(
+            make_plan(trace.tape, spare_inputs=trace.spare), call.key.leaf_paths()[call.named_leaves :]
+        )
 
     def _first_call(self, /, *args: Any, **options: Any) -> Any:
         return self._general_call(args, options)
@@ -116,16 +118,29 @@ class Compiled(FixedCallable):
             return self._function(*args, **options)
         trace.refuse_hidden_sharing(call)
         self._refuse_endless_change(trace, call)
+        program = trace.program if cached and trace.new_state is None and not context.scopes else None
+        if program is not None and program.plan.reuses:
+            fast = self._use_fast_call(trace, call)
+            del call, inputs  # their references would keep the step from writing in place
+            if (result := fast.attempt(*args, **options)) is not UNSET:
+                self._hits, self._state_just_became = self._hits - 1, None  # both paths have counted it
+                return result
+            call = Call(self._op_name, self._names, self._parameters, args, options)
+            inputs = trace.input_nodes(call)
         try:
             outputs = trace.compute(inputs)
         except Error as error:
             return self._failed_call(trace, error)
-        if cached and trace.new_state is None and not context.scopes and trace.program is not None:
-            fast = fast_path.fast_call(trace, call, self._names, self)
-            self.__call__ = fast.call
-            self._recent = (fast, *(other for other in self._recent if other is not fast))[:_RECENT_TRACES]
+        if program is not None:
+            self._use_fast_call(trace, call)
         self._state_just_became = trace.new_state
         return trace.finish(call.objects, outputs)
+
+    def _use_fast_call(self, trace: Trace, call: Call) -> fast_path.FastCall:
+        fast = fast_path.fast_call(trace, call, self._names, self)
+        self.__call__ = fast.call
+        self._recent = (fast, *(other for other in self._recent if other is not fast))[:_RECENT_TRACES]
+        return fast
 
     def _trace(self, call: Call) -> Trace:
         self._misses += 1

@@ -30,6 +30,7 @@ from nuvec.structure.statics import freeze, is_immutable, private_copy
 from nuvec.transforms.compiling.calls import Call, NumpyCapture, numpy_snapshot
 from nuvec.transforms.compiling.direct_call import direct_call
 from nuvec.transforms.compiling.names import Name
+from nuvec.transforms.compiling.spare import are_unshared, is_spare
 from nuvec.transforms.compiling.tracing import Trace
 from nuvec.transforms.keys import key_source
 
@@ -83,6 +84,8 @@ _HELPERS = {
     "unusual_threads": unusual_threads,
     "given": lambda *args: tuple([arg for arg in args if arg is not UNSET]),
     "allocate": allocate,
+    "are_unshared": are_unshared,
+    "is_spare": is_spare,
     "freeze": freeze,
     "private_copy": private_copy,
     "numpy_snapshot": numpy_snapshot,
@@ -136,11 +139,7 @@ def _generate(trace: Trace, call: Call, vacant: Sequence[Name], owner: Any) -> C
         "        pass",
         "    else:",
         "        owner._hits += 1",
-        "        try:",
-        f"            {run}",
-        "        except Error as error:",
-        "            return owner._failed_call(trace, error)",
-        *(f"        {line}" for line in finish),
+        *(f"        {line}" for line in (*run, *finish)),
         f"    return missed(given({', '.join(writer.parameters)}) + rest, options)",
     ]
     scope = {**_HELPERS, **writer.constants, "owner": owner, "trace": trace}
@@ -158,7 +157,9 @@ class _Writer:
         self._objects: list[str] = []  # the variable of each leaf and container, by number
         self._leaves: list[tuple[str, Leaf]] = []
         self._inputs: list[str] = []
+        self._spare: list[str] = []
         self._outputs: list[str] = []
+        self._nodes: list[str] = []
         self.parameters = self._variables(call.key.positional)
 
     def _constant(self, value: Any) -> str:
@@ -196,6 +197,7 @@ class _Writer:
         for variable, part in zip(values, key.parts, strict=True):
             self._guard(variable, part)
         self._guard_handles()
+        self._find_spare()
         self._guard_distinct()
         self._read_inputs()
         return self._take_lines()
@@ -259,6 +261,15 @@ class _Writer:
             if position < call.named_leaves and variable not in read_variables:
                 self._miss_if(f"{variable}._node.type != {self._constant(call.key.types[position])}")
 
+    def _find_spare(self) -> None:
+        """It counts references, so it comes before any further variable holds a handle or a value."""
+        assert self._trace.program is not None
+        for reuse in self._trace.program.plan.reuses:
+            handle, dropped = self._trace.spare[reuse.input]
+            holders = "".join(f"{self._objects[number]}, " for number in dropped)
+            unshared = f" and are_unshared(({holders}))" if dropped else ""
+            self._spare.append(self._bind(f"is_spare({self._objects[handle]}){unshared}"))
+
     def _guard_distinct(self) -> None:
         """Objects whose sharing is in the key must still be distinct, also from what the trace holds by handle."""
         call = self._call
@@ -315,7 +326,24 @@ class _Writer:
             value = f"node.value if {is_ready} else handle_value({variable}, {wanted})"
         self._inputs.append(self._bind(value))
 
-    def run(self) -> str:
+    def run(self) -> list[str]:
+        """Runs the program and makes its results' nodes. The state is untouched if any of that raises."""
+        program, before, undo = self._trace.program, [], []
+        if isinstance(program, CpuProgram) and self._spare:
+            before = [
+                f"arrays = {self._constant(program.prepare)}([{', '.join(self._inputs)}], [{', '.join(self._spare)}])"
+            ]
+            undo = [f"    {self._constant(program.undo)}(arrays)"]
+        self._lines.append(self._call_program())
+        for value, kind in zip(self._outputs, self._trace.tape.output_types, strict=True):
+            self._nodes.append(node := self._bind("Node()"))
+            self._lines.append(f"{node}.type = {node}.ready = {self._constant(shared_type(kind))}")
+            self._lines.append(f"{node}.value = {value}")
+        handlers = ["except Error as error:", *undo, "    return owner._failed_call(trace, error)"]
+        handlers += ["except BaseException:", *undo, "    raise"] if undo else []
+        return [*before, "try:", *(f"    {line}" for line in self._take_lines()), *handlers]
+
+    def _call_program(self) -> str:
         program = self._trace.program
         assert program is not None
         if not isinstance(program, CpuProgram):
@@ -324,6 +352,8 @@ class _Writer:
         pooled, made = self._variables(len(program.pooled)), self._variables(program.returned)
         arrays = [*self._inputs, *pooled, *made]
         self._outputs = [arrays[place] for place in program.results]
+        if self._spare:
+            return f"[{', '.join(arrays)}] = *arrays, *{self._constant(program.native)}(*arrays)"
         fresh = [
             f"({v} := allocate({self._constant(s)}, {self._constant(d)}))"
             for v, (s, d) in zip(pooled, program.pooled, strict=True)
@@ -332,16 +362,7 @@ class _Writer:
 
     def finish(self) -> list[str]:
         trace, changes = self._trace, self._trace.changes
-        nodes = []
-        for value, kind in zip(self._outputs, trace.tape.output_types, strict=True):
-            nodes.append(node := self._bind("Node()"))
-            self._lines.append(f"{node}.type = {node}.ready = {self._constant(shared_type(kind))}")
-            self._lines.append(f"{node}.value = {value}")
-        if trace.distance is None:
-            self._lines.append(f"key_source().move_to({nodes.pop()})")
-        elif trace.distance:
-            self._lines.append(f"key_source().advance({trace.distance})")
-        results, changed = iter(nodes[: trace.result_leaves]), iter(nodes[trace.result_leaves :])
+        results, changed = iter(self._nodes[: trace.result_leaves]), iter(self._nodes[trace.result_leaves :])
         self._lines += [f"{self._objects[number]}._node = {next(changed)}" for number in changes.written]
         known = list(self._objects)
         for number, part in changes.refilled:
@@ -350,6 +371,10 @@ class _Writer:
                 f"{self._constant(part.kind.refill)}({known[number]}, {self._constant(part.keys)}, [{values}])"
             )
         self._lines += [f"{self._objects[number]}.frozen = {flag}" for number, flag in changes.frozen]
+        if trace.distance is None:
+            self._lines.append(f"key_source().move_to({self._nodes[-1]})")
+        elif trace.distance:
+            self._lines.append(f"key_source().advance({trace.distance})")
         result = self._build(trace.result, results, [])
         return [*self._take_lines(), f"return {result}"]
 

@@ -8,9 +8,12 @@ from typing import Any
 
 from nuvec.arrays.handle import Handle
 from nuvec.backends.backend import Program, backend_for
+from nuvec.backends.cpu.program import CpuProgram
 from nuvec.backends.evaluate import dense_values, emit_effect, interpret
 from nuvec.base.context import context
+from nuvec.base.devices import CPU
 from nuvec.base.errors import TraceError
+from nuvec.compiler.planner import make_plan
 from nuvec.control.sparse import split
 from nuvec.graph.node import Node, data, placeholder
 from nuvec.graph.primitive import Nodes
@@ -21,6 +24,7 @@ from nuvec.structure.flat import Flat, build, handles
 from nuvec.structure.nodes import Structure, difference, shown
 from nuvec.transforms.compiling.calls import Call
 from nuvec.transforms.compiling.recorder import Recorder
+from nuvec.transforms.compiling.spare import spare_inputs
 from nuvec.transforms.keys import KeySource, key_source, position_type
 
 
@@ -52,6 +56,7 @@ class Trace:
         self.has_failed = any(self.errors)
         outside = [*(handle._node for handle, _ in read), *self.constants]
         self.is_reusable = not any(still_open(node.scopes) for node in outside)
+        self.spare = spare_inputs(call, self.changes)
         self.fast_calls: dict[Hashable, Any] = {}
 
     def _run(self, f: Callable[..., Any], call: Call, inputs: Nodes, recorder: Recorder) -> list[Node]:
@@ -114,6 +119,8 @@ class Trace:
     def program(self) -> Program | None:
         """None for a tape on several devices, which runs op by op."""
         devices = {kind.device for kind in self.tape.types} or {self.key.settings.device}
+        if devices == {CPU} and self.spare:
+            return CpuProgram(make_plan(self.tape, spare_inputs=self.spare))
         return backend_for(devices.pop()).compile(self.tape) if len(devices) == 1 else None
 
     def input_nodes(self, call: Call) -> list[Node]:

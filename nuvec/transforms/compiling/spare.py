@@ -1,0 +1,59 @@
+"""Finds the arrays of a state whose old values nothing can see after a step, so that the step may overwrite them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from sys import getrefcount
+from typing import Any
+
+from nuvec.arrays.array import Array
+from nuvec.backends.cpu.memory import _Block
+from nuvec.graph.node import Node
+from nuvec.structure.changes import Changes
+from nuvec.structure.nodes import Container, Leaf, Same, Structure, walk
+from nuvec.transforms.compiling.calls import Call
+
+
+def spare_inputs(call: Call, changes: Changes) -> dict[int, tuple[int, tuple[int, ...]]]:
+    """For each input that the step replaces: its handle's number, and those of the objects that are dropped with it."""
+    if not call.mutates:
+        return {}
+    refilled = {number for number, _ in changes.refilled}
+    kept = {part.number for _, new in changes.refilled for _, part in walk(new) if isinstance(part, Same)}
+    numbers, written = iter(range(call.named_objects, len(call.objects))), set(changes.written)
+
+    def leaves(part: Structure, dropped: tuple[int, ...] | None) -> Iterator[tuple[int, tuple[int, ...] | None]]:
+        """`dropped` has the objects since the last refilled container, or is None if one of them stays."""
+        if isinstance(part, Leaf | Container):
+            number = next(numbers)
+            dropped = None if dropped is None or number in kept else (*dropped, number)
+            if isinstance(part, Leaf):
+                yield number, () if number in written else dropped
+            for child in part.children if isinstance(part, Container) else ():
+                yield from leaves(child, () if number in refilled else dropped)
+
+    found = enumerate(leaves(call.key.parts[call.key.named], None))
+    return {place: (number, dropped) for place, (number, dropped) in found if dropped is not None}
+
+
+def is_spare(handle: Array) -> bool:
+    """Whether no other handle, pending op, view or export has the value."""
+    return (
+        getrefcount(handle._node) == getrefcount(handle._node.value) == _HELD_ONCE
+        and handle._node.ready is not None
+        and (handle._node.value.base is None or type(handle._node.value.base) is _Block)
+    )
+
+
+def are_unshared(objects: Sequence[Any]) -> bool:
+    """Whether each is held by nothing but its container, this sequence, and one variable of the caller."""
+    return all(getrefcount(objects[place]) == _HELD_ONCE + 2 for place in range(len(objects)))
+
+
+def _count_one_holder() -> int:
+    node = Node()
+    node.value = object()
+    return getrefcount(node.value)
+
+
+_HELD_ONCE = _count_one_holder()
