@@ -144,3 +144,13 @@ def test_an_interrupt_after_the_write_leaves_the_state():
     finally:
         signal.signal(signal.SIGALRM, previous)
     assert_same(state, want)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "complex64"])
+def test_other_dtypes_are_written_and_restored(dtype):
+    step, x = nv.compile_mut(lambda x, i, j: x.assign(x.at[i].set(2).at[j].set(3)).sum()), nv.ones(SHAPE, dtype)
+    for i in range(3):
+        step(x, nv.array(i), nv.array(9))
+    with pytest.raises(IndexError):
+        step(x, nv.array(5), nv.array(99))
+    assert x[:10, 0].tolist() == [2, 2, 2, 1, 1, 1, 1, 1, 1, 3]

@@ -30,7 +30,7 @@ MIN_BYTES = 1 << 15  # a smaller array is copied in less time than the bookkeepi
 class Chain(NamedTuple):
     """The writes that turn an input into an output."""
 
-    output: int
+    output: int  # its place among the outputs
     writes: Sequence[Equation]
     saved: list[tuple[Buffer, Buffer]]  # for each write, its places and what they held
 
@@ -41,7 +41,7 @@ def find_chains(tape: Tape, spare_inputs: Collection[int]) -> dict[int, Chain]:
         return {}
     made_by = {results.start: e for e, results in tape.numbered() if e.prim in (UPDATE, SCATTER, RESHAPE)}
     chains = {}
-    for output in tape.outputs:
+    for number, output in enumerate(tape.outputs):
         source, kind, writes = output, tape.types[output], list[Equation]()
         while equation := made_by.get(source):
             writes += [equation] if equation.prim is not RESHAPE else []
@@ -49,7 +49,7 @@ def find_chains(tape: Tape, spare_inputs: Collection[int]) -> dict[int, Chain]:
         written = sum(tape.types[write.inputs[1]].size for write in writes)
         repays = kind.nbytes >= MIN_BYTES and 0 < 2 * written <= kind.size
         if repays and source in spare_inputs and source not in tape.outputs and tape.types[source] == kind:
-            chains[source] = Chain(output, writes, [])
+            chains[source] = Chain(number, writes, [])
     return chains
 
 

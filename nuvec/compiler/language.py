@@ -158,7 +158,7 @@ class Branch(NamedTuple):
 
 
 class Callback(NamedTuple):
-    function: Callable[..., Any]  # takes NumPy arrays that it may keep, and gives one for each output
+    function: Callable[..., Any]  # takes NumPy arrays, and gives one for each output; with none, it may keep them
     inputs: Sequence[View]  # dense
     outputs: Sequence[View] = ()
     name: str = "callback"

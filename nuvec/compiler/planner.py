@@ -13,6 +13,7 @@ from nuvec.compiler.expressions import Expression
 from nuvec.compiler.in_place import drop_copy, find_chains, saving
 from nuvec.compiler.language import Buffer, Plan, Reuse, View
 from nuvec.compiler.lowering import Lowering, Rule, count_ops
+from nuvec.compiler.native_dtypes import stored_layout, with_native_dtypes
 from nuvec.compiler.serial import MAX_ELEMENTS, TooLarge
 from nuvec.compiler.simplify import simplify
 from nuvec.graph.node import Type
@@ -33,18 +34,22 @@ def make_plan(tape: Tape, layouts: Sequence[Layout] | None = None, spare_inputs:
 
 
 def _plan(tape: Tape, layouts: Sequence[Layout] | None, spare_inputs: Collection[int]) -> Plan:
-    arguments, chains = len(tape.input_types), find_chains(tape, spare_inputs)
+    arguments = len(tape.input_types)
     layouts = layouts or [Layout.dense(kind.shape) for kind in tape.input_types]
-    inputs = [View(Buffer(kind.dtype, kind.size, "input", i), layouts[i]) for i, kind in enumerate(tape.input_types)]
     computed = list(dict.fromkeys(variable for variable in tape.outputs if variable >= arguments))
-    block = Block(Tables())
-    values = _lower(block, tape.with_outputs(computed), inputs, saving(_rule_for, chains.values()))
+    native = with_native_dtypes(tape.with_outputs(computed))
+    inputs = [
+        View(Buffer(kind.dtype, kind.size, "input", i), stored_layout(layouts[i], tape.types[i].dtype))
+        for i, kind in enumerate(native.input_types)
+    ]
+    block, chains = Block(Tables()), find_chains(native, set(spare_inputs) - set(tape.outputs))
+    values = _lower(block, native, inputs, saving(_rule_for, chains.values()))
 
     buffers: dict[Buffer, None] = {}
-    for variable, value in zip(computed, values, strict=True):
+    for kind, value in zip(native.output_types, values, strict=True):
         is_own = isinstance(value, View) and value.is_whole() and value.buffer in block.local
         if not isinstance(value, View) or not is_own or value.buffer in buffers:
-            value = block.stored(value, tape.types[variable])
+            value = block.stored(value, kind)
         buffers[value.buffer] = None
     records = [buffer for chain in chains.values() for pair in chain.saved for buffer in pair]
     buffers |= dict.fromkeys(records)
@@ -55,7 +60,7 @@ def _plan(tape: Tape, layouts: Sequence[Layout] | None, spare_inputs: Collection
 
     reuses = []
     for source, chain in chains.items():
-        first, number = uncopied[source], computed.index(chain.output)
+        first, number = uncopied[source], chain.output
         if first is not None and (first.root.home, first.root.place) == ("output", number):
             reuses.append(Reuse(source, number, [(places.root.place, old.root.place) for places, old in chain.saved]))
     if len(reuses) < len(chains):  # an earlier value is still read after a write

@@ -11,7 +11,7 @@ from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import errors_of, named_op, op
 from nuvec.arrays.operands import as_float, promoted
-from nuvec.base.dtypes import bool_, float32, is_float
+from nuvec.base.dtypes import accumulator, bool_, is_float
 from nuvec.base.errors import Failure, InvalidTypeError, InvalidValueError, user_line
 from nuvec.base.layout import Shape
 from nuvec.nn.blockwise import Visible, attend
@@ -44,6 +44,8 @@ def scaled_dot_product_attention(
     """
     queries, keys, values = (wrap(as_float(wrap(x))) for x in promoted((q, k, v)))
     batch, dtype = _batch_shape(queries, keys, values), queries.dtype
+    if not is_float(dtype):
+        raise InvalidTypeError("", f"needs real numbers, not {dtype}")
     if isinstance(mask, str):
         if mask != "causal":
             raise InvalidValueError("", f"the mask must be an array or 'causal', not {mask!r}")
@@ -57,7 +59,7 @@ def scaled_dot_product_attention(
         keys, values = cache.keys, cache.values
     if 0 in (*batch, count, keys.shape[-2]):
         return ops.zeros((*batch, count, values.shape[-1]), dtype, device=queries.device)
-    queries = queries.astype(np.promote_types(dtype, float32))
+    queries = queries.astype(accumulator(dtype))
     factor = 1 / math.sqrt(max(queries.shape[-1], 1)) if scale is None else scale
     queries = ops.broadcast_to((queries * factor).astype(queries.dtype), (*batch, *queries.shape[-2:]))
     if keys.ndim > 2 and 1 < (groups := keys.shape[-3]) < batch[-1]:

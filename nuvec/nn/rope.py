@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import errors_of, named_op
 from nuvec.arrays.operands import as_float
-from nuvec.base.dtypes import float32, float64
+from nuvec.base.dtypes import accumulator, float64
 from nuvec.base.errors import InvalidValueError
 from nuvec.nn.checks import positive_size
 from nuvec.nn.module import Module
@@ -48,7 +46,7 @@ class RoPE(Module):
         positions = (first + ops.arange(value.shape[-2], device=value.device)[:, None]).astype(float64)
         exponents = ops.arange(half, device=value.device).astype(float64) / -half
         angles = positions * self.scale * ops.power(self.base, exponents)  # float32 is off by 0.004 at token 100,000
-        working = np.promote_types(value.dtype, float32)
+        working = accumulator(value.dtype)
         cos, sin, wide = ops.cos(angles).astype(working), ops.sin(angles).astype(working), value.astype(working)
         pairs = (slice(0, self.dims, 2), slice(1, self.dims, 2))
         a, b = (wide[..., part] for part in (pairs if self.traditional else (slice(half), slice(half, self.dims))))

@@ -30,6 +30,7 @@ from nuvec.compiler.language import (
     View,
     While,
 )
+from nuvec.control.sparse import split
 
 _MALLOC_ARENA_BYTES = 120 << 10  # below the size at which malloc maps fresh pages
 _NOT_WRITTEN = -1  # a call stops only between kernels, so the first place speaks for all
@@ -87,7 +88,7 @@ class CpuProgram:
             for pair in reversed(reuse.saved):
                 target, written, old = (arrays[self._output_places[number]] for number in (reuse.output, *pair))
                 if written[0] != _NOT_WRITTEN:
-                    target.reshape(-1)[written] = old
+                    target.reshape(-1).view(old.dtype)[written] = old
 
     def _place_outputs(self, large: list[int], small: list[int], *, pooled_arena: bool) -> None:
         order = [*large, *([-1] if pooled_arena else []), *small]
@@ -145,7 +146,11 @@ class CpuProgram:
 
 
 def _call_back(step: Callback, addresses: Sequence[int], frame: Frame) -> None:
-    pairs = zip(addresses, step.inputs, strict=False)
-    results = step.function(*(frame.read(place, view.layout.shape, view.buffer.dtype) for place, view in pairs))
-    for place, result in zip(addresses[len(step.inputs) :], step.stored(results), strict=True):
-        frame.write(place, result)
+    pairs = zip(addresses, (*step.inputs, *step.outputs), strict=True)
+    arrays = [frame.view(place, view.layout.shape, view.buffer.dtype) for place, view in pairs]
+    inputs, outputs = split(arrays, len(step.inputs))
+    if not outputs:  # a user's callback, which may keep its arguments
+        step.function(*(array.copy() for array in inputs))
+        return
+    for output, result in zip(outputs, step.function(*inputs), strict=True):
+        output[...] = np.reshape(result, output.shape)

@@ -29,15 +29,13 @@ class Frame:
     def __init__(self, pointer: int) -> None:
         self.words = ctypes.cast(pointer, ctypes.POINTER(ctypes.c_int64))
 
-    def read(self, address: int, shape: Shape, dtype: DType) -> NumpyArray:
+    def view(self, address: int, shape: Shape, dtype: DType) -> NumpyArray:
+        """The program's own memory, which lasts only as long as the request."""
         slot, offset = frames.split_address(address)
-        result = np.empty(shape, dtype)
-        ctypes.memmove(result.ctypes.data, self.words[frames.SLOTS + slot] + offset, prod(shape) * dtype.itemsize)
-        return result
-
-    def write(self, address: int, value: NumpyArray) -> None:
-        slot, offset = frames.split_address(address)
-        ctypes.memmove(self.words[frames.SLOTS + slot] + offset, value.ctypes.data, value.nbytes)
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        memory = ctypes.c_char * (prod(shape) * dtype.itemsize)
+        return np.frombuffer(memory.from_address(self.words[frames.SLOTS + slot] + offset), dtype).reshape(shape)
 
 
 class _Host:
