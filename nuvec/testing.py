@@ -1,4 +1,4 @@
-"""Checks derivatives against finite differences. The comparisons are done by NumPy in float64."""
+"""Checks derivatives against finite differences. The comparisons are done by NumPy in double precision."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from nuvec import ops
 from nuvec.arrays.array import Array, wrap
-from nuvec.base.dtypes import NumpyArray, is_float
+from nuvec.base.dtypes import NumpyArray, is_complex, is_inexact, real_dtype
 from nuvec.base.errors import Error, InvalidTypeError, InvalidValueError
 from nuvec.control.sparse import pick
 from nuvec.structure.flat import Flat
@@ -48,7 +48,7 @@ class _Slope(NamedTuple):
 
 
 def _host(x: Array) -> NumpyArray:
-    return np.asarray(x).astype(np.float64)
+    return np.asarray(x).astype(np.complex128 if is_complex(x.dtype) else np.float64)
 
 
 def _like(x: Array, values: NumpyArray) -> Array:
@@ -67,13 +67,19 @@ class _Checker:
         for higher in derived if order > 1 else ():
             self.check(higher, order - 1)
 
+    def _turned(self, x: Array) -> NumpyArray:
+        """Random numbers of magnitude 1."""
+        if is_complex(x.dtype):
+            return np.exp(2j * np.pi * self._random.random(x.shape))
+        return self._random.choice([-1, 1], x.shape)
+
     def _slope(self, problem: _Problem, moved: Sequence[int]) -> _Slope:
         ahead, behind, direction = [], [], []
         for number, x in enumerate(problem.point):
             center = _host(x)
             finite = np.isfinite(center)
             size = np.maximum(self._eps, 16 * self._rounding * np.abs(np.where(finite, center, 0)))
-            step = size * self._random.uniform(0.5, 1.5, x.shape) * self._random.choice([-1, 1], x.shape)
+            step = size * self._random.uniform(0.5, 1.5, x.shape) * self._turned(x)
             ahead.append(_like(x, center + step * (number in moved)))
             behind.append(_like(x, center - step * (number in moved)))
             # The direction that was really taken, after rounding.
@@ -117,17 +123,24 @@ class _Checker:
 
         results, pullback = vjp(problem.function, *problem.point)
         cotangents = [
-            _like(y, self._random.standard_normal(y.shape) * ~np.isinf(allowed))
+            _like(
+                y,
+                self._random.standard_normal(y.shape)
+                * (self._turned(y) if is_complex(y.dtype) else 1)
+                * ~np.isinf(allowed),
+            )
             for y, allowed in zip(results, slope.allowed, strict=True)
         ]
         weights, gradients = list(map(_host, cotangents)), list(map(_host, pullback(cotangents)))
 
         def mismatch(slope: _Slope) -> str | None:
             steps = map(_host, slope.direction)
-            got = sum(np.sum(g[step != 0] * step[step != 0]) for g, step in zip(gradients, steps, strict=True))
-            want = sum(np.sum(w * values) for w, values in zip(weights, slope.values, strict=True))
+            got = sum(np.vdot(g[step != 0], step[step != 0]).real for g, step in zip(gradients, steps, strict=True))
+            want = sum(np.vdot(w, values).real for w, values in zip(weights, slope.values, strict=True))
             # Errors of random signs add up as a root sum of squares.
-            squares = (np.sum((w[w != 0] * a[w != 0]) ** 2) for w, a in zip(weights, slope.allowed, strict=True))
+            squares = (
+                np.sum((np.abs(w[w != 0]) * a[w != 0]) ** 2) for w, a in zip(weights, slope.allowed, strict=True)
+            )
             allowed = np.sqrt(sum(squares) + self._atol**2)
             return None if abs(got - want) <= allowed < np.inf else f"vjp gives {_compared(got, want, allowed)}"
 
@@ -156,7 +169,7 @@ def _compared(got: float, want: float, allowed: float) -> str:
 
 def _floats_to_floats(f: Callable[..., Any], args: Sequence[Any]) -> tuple[_Problem, list[Array]]:
     """`f` as a function of its differentiable leaves that draws the same numbers at each call, and its value."""
-    given, keys = Flat(tuple(args), _NAME, numbers=(float,)), key_source()
+    given, keys = Flat(tuple(args), _NAME, numbers=(float, complex)), key_source()
     nodes, start = given.nodes(), (keys.base, keys.offset)
     chosen = list(map(is_differentiable, given.leaves, nodes))
     if not any(chosen):
@@ -167,11 +180,11 @@ def _floats_to_floats(f: Callable[..., Any], args: Sequence[Any]) -> tuple[_Prob
         moved = iter(point)
         arguments = given.rebuilt(next(moved)._read() if flag else x for x, flag in zip(nodes, chosen, strict=True))
         try:
-            result = Flat(f(*arguments), _NAME, numbers=(float,))
+            result = Flat(f(*arguments), _NAME, numbers=(float, complex))
         finally:
             keys.base, keys.offset = start
         leaves = [wrap(node).check() for node in result.nodes()]
-        floats = [is_float(leaf.dtype) for leaf in leaves]
+        floats = [is_inexact(leaf.dtype) for leaf in leaves]
         outputs[:] = [f"result {path}" if path else "the result" for path in pick(result.paths, floats)]
         return pick(leaves, floats)
 
@@ -208,7 +221,7 @@ def check_gradients(
     if not isinstance(order, int) or order < 1:
         raise InvalidValueError(_NAME, f"order must be a whole number from 1 up, not {order!r}")
     problem, value = _floats_to_floats(f, args)
-    rounding, step, tolerance = _DEFAULTS[min(x.dtype.itemsize for x in (*problem.point, *value))]
+    rounding, step, tolerance = _DEFAULTS[min(real_dtype(x.dtype).itemsize for x in (*problem.point, *value))]
     eps, rtol, atol = (b if a is None else a for a, b in ((eps, step), (rtol, tolerance), (atol, tolerance)))
     if not (eps > 0 and rtol >= 0 and atol >= 0):
         raise InvalidValueError(_NAME, f"needs eps > 0, rtol >= 0 and atol >= 0, not {eps}, {rtol} and {atol}")

@@ -17,6 +17,10 @@ def noise(*shape, seed=0, dtype=np.float32):
 def bits(x):
     """The bytes of an array, with every NaN made the same."""
     values = np.array(x)
+    if values.dtype == nv.bfloat16:
+        values = values.astype(np.float32)
+    if values.dtype.kind == "c":
+        values = np.stack([values.real, values.imag])
     if values.dtype.kind == "f":
         values[np.isnan(values)] = np.nan
     return values.tobytes()

@@ -15,6 +15,9 @@ from nuvec.primitives import elementwise, views
 
 TRACEABLE = [row for row in ROWS if row.is_traceable]
 SMOOTH = [row for row in ROWS if row.smooth_sample() is not None]
+# These give no arrays, and have tests of their own.
+NO_ARRAY_OPS = {"linalg.LinAlgError", "linalg.set_num_threads"}
+NO_ARRAY_OPS |= {"can_cast", "finfo", "iinfo", "isdtype", "issubdtype", "promote_types", "result_type"}
 
 
 def each(rows):
@@ -136,13 +139,14 @@ def test_invalid_calls_raise_or_fail(row):
 
 def test_every_public_op_has_a_row():
     def resolved(name):
-        return getattr(nv.linalg if name.startswith("linalg.") else nv, name.removeprefix("linalg."), None)
+        module, _, function = name.rpartition(".")
+        return getattr(getattr(nv, module) if module else nv, function, None)
 
     covered = {resolved(row.op) for row in ROWS}
     public = [name for name in nv.__all__ if getattr(getattr(nv, name), "__module__", "").startswith("nuvec.ops.")]
-    public += [f"linalg.{name}" for name in nv.linalg.__all__]
+    public += [f"{module}.{name}" for module in ("linalg", "fft") for name in getattr(nv, module).__all__]
     assert len(public) > 100
-    assert [name for name in public if resolved(name) not in covered] == []
+    assert [name for name in public if resolved(name) not in covered and name not in NO_ARRAY_OPS] == []
 
 
 def primitives():

@@ -44,7 +44,7 @@ def canonical(dtype: Any, op_name: str = "dtype") -> DType:
     except (KeyError, TypeError, ValueError, SyntaxError):
         raise InvalidTypeError(
             op_name,
-            f"dtype {dtype} is not supported; use bool, an integer or float of up to 64 bits, or a complex type",
+            f"dtype {dtype} is not supported; use bool, an integer, a float of up to 64 bits or a complex",
         ) from None
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nuvec.base.dtypes import int64
+from nuvec.base.layout import Layout
 from nuvec.compiler.array_rules import indexed_view
 from nuvec.compiler.expressions import (
     Constant,
     Expression,
 )
 from nuvec.compiler.fusion import Copy, Store
-from nuvec.compiler.language import Branch, Callback, Foreign, Repeat, View, While
+from nuvec.compiler.language import Branch, Buffer, Callback, Foreign, Repeat, View, While
 from nuvec.compiler.lowering import Lowering, Rule
 from nuvec.compiler.serial import TooLarge
 from nuvec.control.branch import BRANCH
@@ -19,6 +20,7 @@ from nuvec.control.checkpoint import BARRIER
 from nuvec.control.foreign import CALLBACK, USER_KERNEL
 from nuvec.control.loop import LOOP, Loop
 from nuvec.control.sparse import split
+from nuvec.graph.node import Type
 from nuvec.graph.primitive import Primitive
 from nuvec.graph.tape import Equation
 from nuvec.primitives.matmul import MATMUL
@@ -36,11 +38,19 @@ def _callback(lowering: Lowering, equation: Equation) -> list[Expression]:
 
 
 def _user_kernel(lowering: Lowering, equation: Equation) -> list[Expression]:
-    (kernel,), block = equation.params, lowering.block
+    (kernel, *true_types), block = equation.params, lowering.block
     inputs = [lowering.in_memory(variable, dense=True) for variable in equation.inputs]
     results = [block.fresh(kind) for kind in equation.types]
-    block.append(Foreign(kernel, inputs, results))
+    seen = list(map(_seen_as, [*inputs, *results], true_types)) or [*inputs, *results]
+    block.append(Foreign(kernel, *split(seen, len(inputs))))
     return list(results)
+
+
+def _seen_as(stored: View, kind: Type) -> View:
+    """The same memory, with the 16-bit or complex dtype that it had before `native_dtypes`."""
+    offset = stored.layout.offset * stored.buffer.dtype.itemsize // kind.dtype.itemsize
+    alias = Buffer(kind.dtype, stored.buffer.nbytes // kind.dtype.itemsize, merged_into=stored.buffer)
+    return View(alias, Layout.dense(kind.shape)._replace(offset=offset))
 
 
 def _branch(lowering: Lowering, equation: Equation) -> list[Expression]:

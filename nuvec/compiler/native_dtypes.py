@@ -159,7 +159,7 @@ def _calling_out(equation: Equation, input_types: Sequence[Type]) -> Equation:
     if equation.prim is CALLBACK:
         return equation._replace(params=(lambda *values: equation.params[0](*true(values)),))
     if equation.prim is USER_KERNEL:
-        return equation._replace(params=(equation.params[0], (*input_types, *equation.types)))
+        return equation._replace(params=(equation.params[0], *input_types, *equation.types))
     return equation._replace(prim=attrs.evolve(equation.prim, host=host, expand=None), params=())
 
 

@@ -89,7 +89,7 @@ def _expansion(equation: Equation, inputs: Sequence[Node]) -> Tape:
 def _results(node: Node, equation: Equation) -> list[Node]:
     if equation.effect or has_effects(node):
         keep_effect(node)
-    if equation.prim in _PINNED:
+    if equation.prim in _PINNED or equation.prim.host:
         node.scopes |= {context.scopes[-1]}
     return outputs(node)
 

@@ -135,7 +135,7 @@ def can_cast(from_: Any, to: Any, /, casting: str = "safe") -> bool:
 def isdtype(dtype: Any, kind: Any) -> bool:
     """Whether `dtype` is of a kind: a dtype, a name such as "integral" or "real floating", or a tuple of those."""
     if isinstance(kind, tuple):
-        return any([isdtype(dtype, one) for one in kind])
+        return any(isdtype(dtype, one) for one in kind)
     if not isinstance(kind, str):
         return canonical(dtype, "isdtype") is canonical(kind, "isdtype")
     if kind not in _KINDS:

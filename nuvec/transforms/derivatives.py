@@ -9,12 +9,13 @@ from typing import Any, TypeAlias
 from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike
 from nuvec.backends.evaluate import emit_effect
-from nuvec.base.dtypes import is_float, is_inexact
+from nuvec.base.dtypes import is_complex, is_float, is_inexact
 from nuvec.base.errors import InvalidTypeError, InvalidValueError, TreeError
 from nuvec.control.sparse import pick, spread
 from nuvec.graph.node import Node, failed
 from nuvec.graph.primitive import Nodes, Partials
 from nuvec.graph.scope import Scope
+from nuvec.primitives import elementwise as ew
 from nuvec.primitives import views
 from nuvec.primitives.sources import full, or_zeros
 from nuvec.structure.flat import Flat, build
@@ -101,11 +102,7 @@ def _value_and_grad(name: str, f: Function, argnums: ArgNums, has_aux: bool, arg
     (loss,) = followed.results
     if loss.shape or not is_float(loss.dtype):
         kind = InvalidValueError if loss.shape else InvalidTypeError
-        fix = (
-            "reduce it with sum or mean, or use nv.jacrev"
-            if loss.shape
-            else "convert it with astype, nv.real or nv.abs"
-        )
+        fix = "reduce it with sum or mean, or use nv.jacrev" if loss.shape else "use astype, nv.real or nv.abs"
         raise kind(name, f"the function must return a float of shape (), not {loss.type}; {fix}")
     reverse = _Reverse(followed)
     return reverse.value, reverse.aux, followed.argument.rebuilt(reverse.pull([full(loss.type, 1)]))
@@ -114,7 +111,8 @@ def _value_and_grad(name: str, f: Function, argnums: ArgNums, has_aux: bool, arg
 def value_and_grad(f: Function, argnums: ArgNums = 0, has_aux: bool = False) -> Function:
     """A function that gives `f`'s scalar value and its gradient, which has the argument's structure.
 
-    Frozen and non-float leaves get zeros. With `has_aux`, `f` returns (value, aux) and this ((value, aux), grad).
+    Frozen, integer and bool leaves get zeros. A complex leaf gets the direction of steepest ascent, as in PyTorch.
+    With `has_aux`, `f` returns (value, aux) and this ((value, aux), grad).
     """
 
     @_like(f, "value_and_grad")
@@ -165,16 +163,31 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     return (reverse.value, pullback, reverse.aux)[: 2 + has_aux]
 
 
-def _along_basis(linear: Callable[[Partials], Nodes], sources: Nodes, index: int) -> list[Node]:
-    """A linear map of each unit vector of one source. The results have that source's axes first."""
+def _along_basis(linear: Callable[[Partials], Nodes], sources: Nodes, index: int, *, is_reverse: bool) -> list[Node]:
+    """A linear map of each unit vector of one source. The results have that source's axes first.
+
+    A complex source has imaginary units too. They make both modes give the same Jacobian.
+    """
     shape, dtype, device = sources[index].type
     size = sources[index].type.size
     units = ops.eye(size, dtype=dtype, device=device).reshape((size, *shape))
 
     def column(unit: list[Node]) -> Nodes:
-        return linear([unit[0] if i == index and is_inexact(dtype) else None for i in range(len(sources))])
+        def along(direction: Node) -> Nodes:
+            return linear([direction if i == index and is_inexact(dtype) else None for i in range(len(sources))])
+
+        if not is_complex(dtype):
+            return along(unit[0])
+        pairs = zip(along(unit[0]), along(ew.multiply(unit[0], 1j)), strict=True)
+        return [
+            _from_real_parts(a, b) if is_float(a.dtype) or (is_reverse and is_complex(a.dtype)) else a for a, b in pairs
+        ]
 
     return [views.reshape(x, shape + x.shape[1:]) for x in map_function(column, [units._read()], [True], size)]
+
+
+def _from_real_parts(a: Node, b: Node) -> Node:
+    return ew.make_complex(ew.widen(ew.real(a)), ew.widen(ew.real(b)))
 
 
 def _jacobian(name: str, f: Function, argnums: ArgNums, has_aux: bool) -> Function:
@@ -186,9 +199,13 @@ def _jacobian(name: str, f: Function, argnums: ArgNums, has_aux: bool) -> Functi
             rows, aux = [[failed(error)] * len(inputs)] * len(results), followed.finish()[1]
         elif name == "jacrev":
             reverse = _Reverse(followed)
-            rows, aux = [_along_basis(reverse.pull, results, i) for i in range(len(results))], reverse.aux
+            rows, aux = (
+                [_along_basis(reverse.pull, results, i, is_reverse=True) for i in range(len(results))],
+                reverse.aux,
+            )
         else:
-            columns = [_along_basis(functools.partial(_push, followed), inputs, i) for i in range(len(inputs))]
+            push = functools.partial(_push, followed)
+            columns = [_along_basis(push, inputs, i, is_reverse=False) for i in range(len(inputs))]
             rows = [
                 [_rotated(c[row], x.ndim) for c, x in zip(columns, inputs, strict=True)] for row in range(len(results))
             ]

@@ -36,6 +36,8 @@ class CpuBackend:
 
     def apply(self, equation: Equation, inputs: Sequence[NumpyArray], types: Sequence[Type]) -> Sequence[NumpyArray]:
         prim = equation.prim
+        if prim.host is not None:
+            return prim.host(equation.types, *inputs, *equation.params)
         by_numpy = prim.numpy
         if prim.scalar and (is_half(types[-1].dtype) or is_half(equation.types[0].dtype)):
             rounds_twice = prim is CAST and equation.types[0].dtype is bfloat16 and types[0].dtype is not float32

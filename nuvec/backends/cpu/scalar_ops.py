@@ -53,9 +53,19 @@ def load_stepped(pointer: Value, step: int, dtype: DType, lanes: int, mask: Valu
         backwards = range(lanes - 1, -1, -1)
         start = pointer.at(1 - lanes, memory_type(dtype))
         return load(start, dtype, lanes, None if mask is None else mask.shuffle(backwards)).shuffle(backwards)
-    wanted, unwanted = pointer.fn.const(1, "i1", lanes) if mask is None else mask, pointer.fn.const(0, "i1", lanes)
-    spread = wanted.shuffle([lanes if i % step else i // step for i in range(lanes * step)], unwanted)
+    spread = _stepped_mask(pointer.fn, step, lanes, mask)
     return load(pointer, dtype, lanes * step, spread).shuffle(range(0, lanes * step, step))
+
+
+def store_stepped(pointer: Value, step: int, value: Value, mask: Value | None) -> None:
+    """To every `step`th element, such as the real parts of complex numbers, by a shuffle and one masked store."""
+    spread = value.shuffle([i // step for i in range(value.lanes * step)])
+    store(pointer, spread, _stepped_mask(pointer.fn, step, value.lanes, mask))
+
+
+def _stepped_mask(fn: Function, step: int, lanes: int, mask: Value | None) -> Value:
+    wanted, unwanted = fn.const(1, "i1", lanes) if mask is None else mask, fn.const(0, "i1", lanes)
+    return wanted.shuffle([lanes if i % step else i // step for i in range(lanes * step)], unwanted)
 
 
 def store(pointer: Value, value: Value, mask: Value | None = None) -> None:
