@@ -69,7 +69,15 @@ class NanError(Error, FloatingPointError):
 
 
 class DeviceError(Error, RuntimeError):
-    """A device is absent or out of memory, or arrays are on different devices."""
+    """A device is absent or fails, or arrays are on different devices."""
+
+
+class OutOfMemoryError(DeviceError, MemoryError):
+    """An array does not fit the device's memory. It may fit later, so this does not stick to the array."""
+
+
+class TooLargeError(Error, ValueError, MemoryError):
+    """A shape is too large for any memory."""
 
 
 class Failure(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 from nuvec.base.devices import Device
 from nuvec.base.dtypes import NumpyArray
 from nuvec.base.layout import Layout, Shape
+from nuvec.base.room import CHECKED_BYTES, require_room
 from nuvec.graph.node import Node, Type, apply, connect
 from nuvec.graph.primitive import Applied, Batched, Flags, Partials, Primitive
 from nuvec.graph.scope import Scope
@@ -92,6 +93,12 @@ def _slices(starts: Shape, steps: Shape, shape: Shape) -> tuple[Any, ...]:
     return (*map(slice, starts, (stop if stop >= 0 else None for stop in stops), steps), ...)
 
 
+def _reshape_numpy(result: Type, x: NumpyArray) -> NumpyArray:
+    if x.nbytes >= CHECKED_BYTES and Layout(x.shape, x.strides).reshape(result.shape) is None:
+        require_room(x.nbytes)
+    return x.reshape(result.shape)
+
+
 def _unbroadcast(cotangent: Node, x: Node) -> Node:
     from nuvec.primitives.reductions import reduce  # each is the other's transpose
 
@@ -103,7 +110,7 @@ def _unbroadcast(cotangent: Node, x: Node) -> Node:
 RESHAPE = _view(
     "reshape",
     Layout.reshape,
-    lambda result, x: x.reshape(result.shape),
+    _reshape_numpy,
     lambda cotangent, x: reshape(cotangent, x.shape),
     reshape,
 )

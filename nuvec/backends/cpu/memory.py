@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from nuvec.base.dtypes import DType, NumpyArray
+from nuvec.base.errors import OutOfMemoryError
 from nuvec.base.layout import Shape
+from nuvec.base.room import require_capacity, require_room
 
 POOLED_BYTES = 1 << 16
 _ALIGNMENT = 128
@@ -40,32 +42,49 @@ class _Pool:
         self._idle_bytes = self._used_bytes = 0
 
     def lend(self, size: int) -> _Block:
-        self._used_bytes += size
         try:
             block = self._idle[size].pop()  # the most recently used, which may still be in a cache
         except IndexError:
-            block = _Block(size, np.uint8)
-            block.start = -block.ctypes.data % _ALIGNMENT
+            block = self._fresh(size)
         else:
             self._idle_bytes -= size
+        self._used_bytes += size
         return block
+
+    def _fresh(self, size: int) -> _Block:
+        self.make_room(size)
+        require_capacity(self._used_bytes + size)  # a compiled call takes all its blocks before it touches any
+        try:
+            block = _Block(size, np.uint8)
+        except MemoryError:
+            raise OutOfMemoryError("allocate", f"the system refused {size:,} bytes; work in smaller pieces") from None
+        block.start = -block.ctypes.data % _ALIGNMENT
+        return block
+
+    def make_room(self, size: int) -> None:
+        try:
+            require_room(size)
+        except OutOfMemoryError:
+            self._trim(0, 0)
+            require_room(size)
 
     def take_back(self, block: _Block) -> None:
         self._idle[block.size].append(block)
         self._used_bytes -= block.size
         self._idle_bytes += block.size
-        if self._idle_bytes > max(_SPARE_BYTES, self._used_bytes):
-            self._trim(block.size)
+        if self._idle_bytes > (spare := max(_SPARE_BYTES, self._used_bytes)):
+            self._trim(block.size, spare)
 
-    def _trim(self, wanted_size: int) -> None:
+    def _trim(self, wanted_size: int, spare: int) -> None:
         """Blocks of the size just used go last."""
         for size in sorted(self._idle, key=wanted_size.__eq__):
             with suppress(IndexError):
-                while self._idle_bytes > max(_SPARE_BYTES, self._used_bytes):
+                while self._idle_bytes > spare:
                     self._idle_bytes -= self._idle[size].pop(0).size
 
 
 _pool = _Pool()
+make_room = _pool.make_room  # for what NumPy is about to allocate
 
 
 def aligned_bytes(size: int) -> NumpyArray:
