@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nuvec.base.devices import Device
-from nuvec.base.dtypes import NumpyArray, int64
+from nuvec.base.dtypes import NumpyArray, int64, is_complex
 from nuvec.base.layout import Shape
 from nuvec.graph.node import Node, Type, apply
 from nuvec.graph.primitive import Applied, Batched, Flags, Nodes, Partials, Primitive
@@ -29,6 +29,8 @@ def gather(x: Node, indices: Nodes, axes: Sequence[int]) -> Node:
 
 def scatter(kind: str, x: Node, values: Node, indices: Nodes, axes: Sequence[int]) -> Node:
     """Set or combine (sum, prod, max, min) the values into `x`, one index after another."""
+    if kind in ("max", "min") and is_complex(x.dtype):
+        raise ew.needs_real(x.dtype)
     return apply(SCATTER, (x, values, *indices), (kind, tuple(axes)), x.type)
 
 
@@ -119,7 +121,7 @@ def _scatter_vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
             to_values = ew.select(_is_last_write(x, indices, axes, values.shape), to_values, 0)
     elif kind != "sum":
         by_x, by_values = _scatter_partials(op)
-        to_x, to_values = ew.scale(to_x, by_x), ew.scale(to_values, by_values)
+        to_x, to_values = ew.scale(to_x, ew.conj(by_x)), ew.scale(to_values, ew.conj(by_values))
     return [to_x, to_values, *(None for _ in indices)]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from nuvec.arrays.array import Array
 from nuvec.arrays.operands import as_node
-from nuvec.base.dtypes import is_float
+from nuvec.base.dtypes import is_inexact
 from nuvec.base.errors import Error, TreeError
 from nuvec.graph.node import Node, Type
 from nuvec.structure.kinds import EXTRA, DictKind, kind_of
@@ -59,7 +59,7 @@ def matching_nodes(
     pairs = [(path, value) for path, part, value in found if not isinstance(part, Container | Same)]
     nodes: list[Node | None] = []
     for (path, value), kind in zip(pairs, types, strict=True):
-        if value is None or not is_float(kind.dtype):
+        if value is None or not is_inexact(kind.dtype):
             nodes.append(None)
             continue
         try:

@@ -7,7 +7,7 @@ from typing import Any
 
 from nuvec.arrays.array import Param
 from nuvec.backends.evaluate import emit_effect
-from nuvec.base.dtypes import is_float
+from nuvec.base.dtypes import is_inexact
 from nuvec.base.errors import Error, InvalidTypeError
 from nuvec.control.sparse import pick, split
 from nuvec.graph.node import Node
@@ -20,7 +20,7 @@ from nuvec.structure.flat import Flat
 
 
 def is_differentiable(leaf: Any, node: Node) -> bool:
-    return is_float(node.dtype) and not (isinstance(leaf, Param) and leaf.frozen)
+    return is_inexact(node.dtype) and not (isinstance(leaf, Param) and leaf.frozen)
 
 
 def first_failure(nodes: Iterable[Node]) -> Error | None:

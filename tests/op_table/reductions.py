@@ -127,7 +127,7 @@ ROWS = [
         dtypes=ALL,
         forms=[[BOX], [(0, 3)], [()]],
         invalid=[
-            (lambda: nv.linalg.norm(ones(2, 2), 2), ValueError),
+            (lambda: nv.linalg.norm(ones(2, 2), 3), ValueError),
             (lambda: nv.linalg.norm(ones(2), "fro"), ValueError),
             (lambda: nv.linalg.norm(ones(2, 2, 2), 1), ValueError),
         ],

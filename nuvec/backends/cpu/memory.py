@@ -87,6 +87,11 @@ _pool = _Pool()
 make_room = _pool.make_room  # for what NumPy is about to allocate
 
 
+def owns_memory(array: NumpyArray) -> bool:
+    """Whether the array is no view, so that all views of its memory refer to it."""
+    return array.flags.writeable and (array.base is None or type(array.base) is _Block)
+
+
 def aligned_bytes(size: int) -> NumpyArray:
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
