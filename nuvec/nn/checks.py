@@ -1,14 +1,15 @@
-"""Checks that layers share."""
+"""Checks and conversions that layers share."""
 
 from __future__ import annotations
 
+import math
 import numbers
 from typing import Any
 
 from nuvec.arrays.arguments import as_dtype, as_int
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.operands import as_node
-from nuvec.base.dtypes import DType, is_float
+from nuvec.base.dtypes import DType, float32, is_float
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 
 
@@ -30,6 +31,22 @@ def fraction(value: Any, what: str) -> float:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
         raise InvalidValueError("", f"{what} must be a number from 0 to 1, not {value!r}")
     return float(value)
+
+
+def finite_number(value: Any, what: str) -> float:
+    if not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise InvalidValueError("", f"{what} must be a finite number, not {value!r}")
+    return float(value)
+
+
+def working_dtype(dtype: DType) -> DType:
+    """Half floats are stored narrow and computed with as float32."""
+    return float32 if is_float(dtype) and dtype.itemsize < 4 else dtype
+
+
+def widened(x: Array) -> Array:
+    dtype = working_dtype(x.dtype)
+    return x if dtype is x.dtype else x.astype(dtype)
 
 
 def layer_input(x: ArrayLike, weight: Array | None) -> Array:

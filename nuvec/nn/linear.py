@@ -1,19 +1,21 @@
-"""Layers that are one weight matrix."""
+"""Layers that are one weight array."""
 
 from __future__ import annotations
 
-import math
-from typing import Any
+from typing import Any, TypeVar
 
 from nuvec import random
 from nuvec.arrays.array import Array, ArrayLike, Param
 from nuvec.arrays.failures import errors_of, named_op
 from nuvec.base.dtypes import is_integer
 from nuvec.base.errors import InvalidTypeError
-from nuvec.nn.checks import float_dtype, layer_input, positive_size, require_features, require_unstacked
+from nuvec.nn.checks import float_dtype, layer_input, positive_size, require_features, require_unstacked, working_dtype
+from nuvec.nn.init import fan_in_param
 from nuvec.nn.module import Module
 from nuvec.ops.selection import index_array
 from nuvec.structure.fields import define
+
+T = TypeVar("T")
 
 
 @define
@@ -27,14 +29,49 @@ class Linear(Module):
         with errors_of("Linear"):
             shape = positive_size(output_dims, "output_dims"), positive_size(input_dims, "input_dims")
             dtype = float_dtype(dtype)
-        bound = 1 / math.sqrt(shape[1])
-        self.weight = Param(random.uniform(-bound, bound, shape, dtype))
-        self.bias = Param(random.uniform(-bound, bound, shape[:1], dtype)) if bias else None
+        self.weight = fan_in_param(shape, shape[1], dtype)
+        self.bias = fan_in_param(shape[:1], shape[1], dtype) if bias else None
 
     @named_op("Linear")
     def __call__(self, x: ArrayLike) -> Array:
-        product = _times_transposed(x, self.weight)
-        return product if self.bias is None else product + self.bias
+        return affine(x, self.weight, self.bias)
+
+
+@define
+class Bilinear(Module):
+    """`x2 @ weight[i] @ x1 + bias[i]` for each output i. The weight is (output_dims, input2_dims, input1_dims)."""
+
+    weight: Param
+    bias: Param | None
+
+    def __init__(
+        self, input1_dims: int, input2_dims: int, output_dims: int, bias: bool = True, *, dtype: Any = None
+    ) -> None:
+        with errors_of("Bilinear"):
+            first, second = positive_size(input1_dims, "input1_dims"), positive_size(input2_dims, "input2_dims")
+            outputs, dtype = positive_size(output_dims, "output_dims"), float_dtype(dtype)
+        self.weight = fan_in_param((outputs, second, first), first, dtype)
+        self.bias = fan_in_param((outputs,), first, dtype) if bias else None
+
+    @named_op("Bilinear")
+    def __call__(self, x1: ArrayLike, x2: ArrayLike) -> Array:
+        require_unstacked(self.weight, 3)
+        (outputs, second, first), right = self.weight.shape, layer_input(x2, self.weight)
+        require_features(right, second)
+        left = affine(x1, self.weight.reshape(outputs * second, first))
+        result = (left.reshape(*left.shape[:-1], outputs, second) * right[..., None, :]).sum(-1)
+        return result if self.bias is None else result + self.bias
+
+
+@define
+class Identity(Module):
+    """Returns its input. It ignores its arguments, so that it can stand in for any layer."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        pass
+
+    def __call__(self, x: T) -> T:
+        return x
 
 
 @define
@@ -46,7 +83,8 @@ class Embedding(Module):
     def __init__(self, num_embeddings: int, dims: int, *, dtype: Any = None) -> None:
         with errors_of("Embedding"):
             shape = positive_size(num_embeddings, "num_embeddings"), positive_size(dims, "dims")
-            self.weight = Param(random.normal(shape, float_dtype(dtype)))
+            dtype = float_dtype(dtype)
+        self.weight = Param(random.normal(shape, working_dtype(dtype)).astype(dtype))
 
     @named_op("Embedding")
     def __call__(self, x: ArrayLike) -> Array:
@@ -59,11 +97,11 @@ class Embedding(Module):
     @named_op("Embedding")
     def as_linear(self, x: ArrayLike) -> Array:
         """`x @ weight.T`: the table as an output layer."""
-        return _times_transposed(x, self.weight)
+        return affine(x, self.weight)
 
 
-def _times_transposed(x: ArrayLike, weight: Array) -> Array:
+def affine(x: ArrayLike, weight: Array, bias: Array | None = None) -> Array:
     rows = layer_input(x, weight)
     require_unstacked(weight, 2)
     require_features(rows, weight.shape[1])
-    return rows @ weight.T
+    return rows @ weight.T if bias is None else rows @ weight.T + bias

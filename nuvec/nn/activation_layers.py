@@ -1,0 +1,237 @@
+"""The activation functions as layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from nuvec import ops
+from nuvec.arrays.array import Array, ArrayLike, Param
+from nuvec.arrays.failures import errors_of, named_op
+from nuvec.base.errors import InvalidValueError
+from nuvec.nn import activations
+from nuvec.nn.checks import float_dtype, layer_input, positive_size, require_features
+from nuvec.nn.module import Module
+from nuvec.structure.fields import define, field
+
+_GELUS = {
+    "none": activations.gelu,
+    "tanh": activations.gelu_approx,
+    "precise": activations.gelu_approx,
+    "fast": activations.gelu_fast_approx,
+}
+
+
+class _Activation(Module):
+    """Calls `_function` with the input and the fields that `_arguments` names."""
+
+    _function: ClassVar[Callable[..., Array]]
+    _arguments: ClassVar[tuple[str, ...]] = ()
+
+    def __call__(self, x: ArrayLike) -> Array:
+        return type(self)._function(x, *(getattr(self, name) for name in self._arguments))
+
+
+@define
+class ReLU(_Activation):
+    """`relu` as a layer."""
+
+    _function = activations.relu
+
+
+@define
+class ReLU2(_Activation):
+    """`relu2` as a layer."""
+
+    _function = activations.relu2
+
+
+@define
+class ReLU6(_Activation):
+    """`relu6` as a layer."""
+
+    _function = activations.relu6
+
+
+@define
+class LeakyReLU(_Activation):
+    """`leaky_relu` as a layer."""
+
+    _function, _arguments = activations.leaky_relu, ("negative_slope",)
+    negative_slope: float = field(skip=True, default=0.01)
+
+
+@define
+class ELU(_Activation):
+    """`elu` as a layer."""
+
+    _function, _arguments = activations.elu, ("alpha",)
+    alpha: float = field(skip=True, default=1.0)
+
+
+@define
+class CELU(_Activation):
+    """`celu` as a layer."""
+
+    _function, _arguments = activations.celu, ("alpha",)
+    alpha: float = field(skip=True, default=1.0)
+
+
+@define
+class SELU(_Activation):
+    """`selu` as a layer."""
+
+    _function = activations.selu
+
+
+@define
+class SiLU(_Activation):
+    """`silu` as a layer."""
+
+    _function = activations.silu
+
+
+@define
+class Hardswish(_Activation):
+    """`hardswish` as a layer."""
+
+    _function = activations.hardswish
+
+
+@define
+class Mish(_Activation):
+    """`mish` as a layer."""
+
+    _function = activations.mish
+
+
+@define
+class Sigmoid(_Activation):
+    """`sigmoid` as a layer."""
+
+    _function = ops.sigmoid
+
+
+@define
+class LogSigmoid(_Activation):
+    """`log_sigmoid` as a layer."""
+
+    _function = activations.log_sigmoid
+
+
+@define
+class Tanh(_Activation):
+    """`tanh` as a layer."""
+
+    _function = ops.tanh
+
+
+@define
+class HardTanh(_Activation):
+    """`hard_tanh` as a layer."""
+
+    _function, _arguments = activations.hard_tanh, ("min_val", "max_val")
+    min_val: float = field(skip=True, default=-1.0)
+    max_val: float = field(skip=True, default=1.0)
+
+
+@define
+class Softplus(_Activation):
+    """`softplus` as a layer."""
+
+    _function = activations.softplus
+
+
+@define
+class Softsign(_Activation):
+    """`softsign` as a layer."""
+
+    _function = activations.softsign
+
+
+@define
+class Softshrink(_Activation):
+    """`softshrink` as a layer."""
+
+    _function, _arguments = activations.softshrink, ("lambd",)
+    lambd: float = field(skip=True, default=0.5)
+
+
+@define
+class HardShrink(_Activation):
+    """`hard_shrink` as a layer."""
+
+    _function, _arguments = activations.hard_shrink, ("lambd",)
+    lambd: float = field(skip=True, default=0.5)
+
+
+@define
+class Step(_Activation):
+    """`step` as a layer."""
+
+    _function, _arguments = activations.step, ("threshold",)
+    threshold: float = field(skip=True, default=0.0)
+
+
+@define
+class GLU(_Activation):
+    """`glu` as a layer."""
+
+    _function, _arguments = activations.glu, ("axis",)
+    axis: int = field(skip=True, default=-1)
+
+
+@define
+class Softmax(_Activation):
+    """`softmax` as a layer."""
+
+    _function, _arguments = activations.softmax, ("axis",)
+    axis: int = field(skip=True, default=-1)
+
+
+@define
+class LogSoftmax(_Activation):
+    """`log_softmax` as a layer."""
+
+    _function, _arguments = activations.log_softmax, ("axis",)
+    axis: int = field(skip=True, default=-1)
+
+
+@define
+class Softmin(_Activation):
+    """`softmin` as a layer."""
+
+    _function, _arguments = activations.softmin, ("axis",)
+    axis: int = field(skip=True, default=-1)
+
+
+@define
+class GELU(Module):
+    """`gelu` as a layer; `gelu_approx` with `approx="tanh"` or "precise"; `gelu_fast_approx` with "fast"."""
+
+    approx: str = field(skip=True, default="none")
+
+    def __attrs_post_init__(self) -> None:
+        if self.approx not in tuple(_GELUS):
+            raise InvalidValueError("GELU", f"approx must be one of {list(_GELUS)}, not {self.approx!r}")
+
+    def __call__(self, x: ArrayLike) -> Array:
+        return _GELUS[self.approx](x)
+
+
+@define
+class PReLU(Module):
+    """`prelu` with a trained slope: one for all features, or one for each."""
+
+    weight: Param
+
+    def __init__(self, num_parameters: int = 1, init: float = 0.25, *, dtype: Any = None) -> None:
+        with errors_of("PReLU"):
+            self.weight = Param(ops.full(positive_size(num_parameters, "num_parameters"), init, float_dtype(dtype)))
+
+    @named_op("PReLU")
+    def __call__(self, x: ArrayLike) -> Array:
+        value = layer_input(x, self.weight)
+        if self.weight.size > 1:
+            require_features(value, self.weight.size)
+        return activations.prelu(value, self.weight.reshape(()) if self.weight.size == 1 else self.weight)

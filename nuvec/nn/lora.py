@@ -1,0 +1,59 @@
+"""Low-rank adaptation."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from nuvec import ops
+from nuvec.arrays.arguments import as_dtype
+from nuvec.arrays.array import Array, ArrayLike, Param
+from nuvec.arrays.failures import errors_of, named_op
+from nuvec.base.errors import InvalidTypeError
+from nuvec.nn.checks import finite_number, float_dtype, layer_input, positive_size, require_unstacked, widened
+from nuvec.nn.dropout import Dropout
+from nuvec.nn.init import fan_in_param
+from nuvec.nn.linear import Linear
+from nuvec.nn.module import Module
+from nuvec.structure.fields import define, field
+
+
+@define
+class LoRA(Module):
+    """`linear(x) + alpha / rank * dropout(x) @ lora_a @ lora_b`. It freezes `linear`, and starts equal to it.
+
+    `alpha` defaults to `rank`, and `dtype`, which is that of the two factors, to the weight's.
+    """
+
+    linear: Linear
+    lora_a: Param
+    lora_b: Param
+    dropout: Dropout
+    scale: float = field(skip=True)
+
+    def __init__(
+        self, linear: Linear, rank: int = 8, alpha: float | None = None, dropout: float = 0.0, *, dtype: Any = None
+    ) -> None:
+        with errors_of("LoRA"):
+            if not isinstance(linear, Linear):
+                raise InvalidTypeError("", f"wraps an nn.Linear, not a {type(linear).__name__}")
+            require_unstacked(linear.weight, 2)
+            rank, dtype = positive_size(rank, "rank"), float_dtype(as_dtype(dtype, linear.weight.dtype))
+            self.scale = 1.0 if alpha is None else finite_number(alpha, "alpha") / rank
+        (outputs, inputs), device = linear.weight.shape, linear.weight.device
+        self.training, self.dropout = linear.training, Dropout(dropout).train(linear.training)
+        self.lora_a = Param(fan_in_param((inputs, rank), inputs, dtype).to_device(device))
+        self.lora_b = Param(ops.zeros((rank, outputs), dtype, device=device))
+        self.linear = linear.freeze()
+
+    @named_op("LoRA")
+    def __call__(self, x: ArrayLike) -> Array:
+        rows = layer_input(x, self.linear.weight)
+        base = self.linear(rows)
+        return base + ((self.dropout(rows) @ self.lora_a * self.scale) @ self.lora_b).astype(base.dtype)
+
+    def merge(self) -> Linear:
+        """A new, trainable `Linear` that computes the same with one product. This layer stays as it is."""
+        merged, change = copy.deepcopy(self.linear), (widened(self.lora_a) * self.scale) @ widened(self.lora_b)
+        merged.weight.assign((merged.weight + change.T).astype(merged.weight.dtype))
+        return merged.unfreeze()
