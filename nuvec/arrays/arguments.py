@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from nuvec.base.context import context
 from nuvec.base.devices import Device, checked_device
 from nuvec.base.dtypes import DType, canonical, complex_dtype
-from nuvec.base.errors import AxisError, Error, InvalidTypeError, InvalidValueError
+from nuvec.base.errors import AxisError, Error, InvalidTypeError, InvalidValueError, TooLargeError
 from nuvec.base.layout import Shape
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -43,8 +43,10 @@ def as_shape(shape: ShapeLike) -> Shape:
     extents = as_ints(shape, "each size")
     if any(extent < 0 for extent in extents):
         raise InvalidValueError("", f"shape {extents} has a negative size")
-    if prod(filter(None, extents)) > _MAX_ELEMENTS or len(extents) > _MAX_AXES:
-        raise InvalidValueError("", f"shape {extents} is too large")
+    if len(extents) > _MAX_AXES:
+        raise InvalidValueError("", f"shape {extents} is too large: an array has at most {_MAX_AXES} axes")
+    if prod(filter(None, extents)) > _MAX_ELEMENTS:
+        raise TooLargeError("", f"shape {extents} is too large")
     return extents
 
 

@@ -12,6 +12,7 @@ from nuvec.backends.backend import backend_for
 from nuvec.base.devices import CPU
 from nuvec.base.dtypes import NumpyArray, is_inexact
 from nuvec.base.errors import DeviceError, Error, TraceError, user_line
+from nuvec.base.room import require_capacity
 from nuvec.compiler.rewrites import can_make_nan
 from nuvec.control.foreign import CALLBACK
 from nuvec.control.loop import has_effects
@@ -38,6 +39,8 @@ def evaluate(roots: Iterable[Node]) -> None:
     wanted = [root for root in roots if root.value is None]
     for root in wanted:
         require_readable(root)
+        if root.type.device is CPU:
+            require_capacity(root.type.nbytes)
     pending = _pending(wanted)
     if pending:
         with np.errstate(all="ignore"):

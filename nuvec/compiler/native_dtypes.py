@@ -7,7 +7,7 @@ ones. Where others see it (inputs, outputs, calls to the host), it is one real a
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, partial
+from functools import cache
 from itertools import islice
 from typing import Any, TypeAlias
 
@@ -30,7 +30,7 @@ from nuvec.primitives.indexing import SCATTER, gather, scatter
 from nuvec.primitives.matmul import MATMUL, matmul
 from nuvec.primitives.reductions import REDUCE
 from nuvec.primitives.sources import CONSTANT
-from nuvec.primitives.views import concat, expand, reshape, slice_axis
+from nuvec.primitives.views import RESHAPE, TRANSPOSE, concat, expand, reshape, slice_axis, transpose, window
 from nuvec.scalar import arithmetic, halves
 from nuvec.scalar.code import Scalar
 
@@ -128,9 +128,37 @@ class _Rewriter:
                 _calling_out(equation, types), list(map(self.joined, operands)), map(stored_type, equation.types)
             )
             return list(map(self.split, stored, equation.types))
+        if prim is MATMUL and is_complex(dtypes[0]):
+            return [self._matmul(*operands, *equation.params)]
+        if prim is RESHAPE and operands[0] in self._whole:
+            whole = reshape(self._whole[operands[0]], stored_type(equation.types[0]).shape)
+            return [self.split(whole, equation.types[0])]
         if any(map(is_complex, dtypes)):
             return [_complex_op(equation, operands)]
         return [(node,) for node in _half_op(equation, _flat(operands), dtypes[: len(types)])]
+
+    def _matmul(self, a: Parts, b: Parts, fast: bool) -> Parts:
+        """All four products of parts come from one real product, with twice the rows and twice the columns."""
+        rank, shape = a[0].ndim, (*a[0].shape[:-1], b[0].shape[-1])
+        (rows, row_step), (columns, column_step) = self._doubled(a, rank - 2), self._doubled(b, rank - 1)
+        products, steps = matmul(rows, columns, fast), (*(1,) * (rank - 2), row_step, column_step)
+
+        def product(i: int, j: int) -> Node:
+            starts = (i if row_step == 2 else i * shape[-2], j if column_step == 2 else j * shape[-1])
+            return window(products, (*(0,) * (rank - 2), *starts), steps, shape)
+
+        return ew.subtract(product(0, 0), product(1, 1)), ew.add(product(0, 1), product(1, 0))
+
+    def _doubled(self, parts: Parts, axis: int) -> tuple[Node, int]:
+        """Both parts along one axis, and the step of each: 2 if they alternate, as they do in memory, or else 1."""
+        first = parts[0]
+        if all(part.prim is TRANSPOSE and part.params == first.params for part in parts):
+            (axes,) = first.params
+            doubled, step = self._doubled(tuple(part.inputs[0] for part in parts), axes[axis])
+            return transpose(doubled, axes), step
+        if axis == first.ndim - 1 and parts in self._whole:
+            return reshape(self._whole[parts], (*first.shape[:-1], 2 * first.shape[-1])), 2
+        return concat(parts, axis), 1
 
 
 def _native_body(param: Any) -> Any:
@@ -218,8 +246,6 @@ def _complex_op(equation: Equation, operands: Sequence[Parts]) -> Parts:
         return tuple(connect(CONSTANT, (), (bits,), part) for bits in (real_bits, imag_bits))
     if prim is ew.CAST:
         return tuple(ew.cast(x, part.dtype) for x in operands[0])
-    if prim is MATMUL:
-        return ew.complex_product(partial(matmul, fast=params[0]), *_flat(operands))
     if prim is SCATTER and params[0] == "prod":
         return _scattered_product(operands[0], operands[1], _flat(operands[2:]), params[1])
     if prim.kernels or (prim is SCATTER and params[0] in ("max", "min")):

@@ -8,18 +8,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from nuvec.backends.backend import Backend, single_op_tape
-from nuvec.backends.cpu.memory import allocate
+from nuvec.backends.cpu.memory import allocate, make_room
 from nuvec.backends.cpu.program import CpuProgram
 from nuvec.base.devices import Device, Stream
 from nuvec.base.dtypes import NumpyArray, bfloat16, float32, is_half
 from nuvec.base.layout import Layout
 from nuvec.base.lru import LruCache
+from nuvec.base.room import require_capacity
 from nuvec.compiler.planner import make_plan
 from nuvec.graph.node import Type
 from nuvec.graph.primitive import Primitive
 from nuvec.graph.tape import Equation, Tape
 from nuvec.primitives.elementwise import CAST
 from nuvec.primitives.indexing import GATHER
+from nuvec.primitives.sources import CONSTANT
 
 # A large op that NumPy could do moves to our threaded kernels once it has taken about as long as a compile would.
 _THREADED_ELEMENTS, _ELEMENTS_PER_COMPILE = 1 << 17, 1 << 24
@@ -49,6 +51,10 @@ class CpuBackend:
             shape, dtype, _ = equation.types[0]
             return [by_numpy(*inputs, out=allocate(shape, dtype))]
         if by_numpy is not None:
+            if prim is CONSTANT:  # it takes no memory, but would be walked for hours
+                require_capacity(equation.types[0].size)
+            elif prim.view is None:
+                make_room(equation.types[0].nbytes)
             results = by_numpy(equation.types[0], *inputs, *equation.params)
             return results if prim.multi else [np.asarray(results)]
         key = (equation, *types, *[value.strides for value in inputs])
