@@ -1,7 +1,9 @@
 """The functions on arrays. Each module lists its public ones, and `nuvec` exports them all."""
 
+from nuvec.ops.binning import *
 from nuvec.ops.closeness import *
 from nuvec.ops.creation import *
+from nuvec.ops.cumulative import *
 from nuvec.ops.dtypes import *
 from nuvec.ops.elementwise import *
 from nuvec.ops.extending import *
@@ -10,6 +12,9 @@ from nuvec.ops.joining import *
 from nuvec.ops.matrices import *
 from nuvec.ops.padding import *
 from nuvec.ops.products import *
+from nuvec.ops.quantiles import *
 from nuvec.ops.ranges import *
 from nuvec.ops.reductions import *
+from nuvec.ops.sets import *
 from nuvec.ops.shapes import *
+from nuvec.ops.sorting import *

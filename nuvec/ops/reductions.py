@@ -13,7 +13,6 @@ from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_float, as_node
 from nuvec.base.dtypes import bool_, int64, is_float, uint64
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
-from nuvec.control.cumulative import running_sum
 from nuvec.graph.node import Node
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.indexing import positions_along
@@ -25,7 +24,6 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
-    "cumsum",
     "log_softmax",
     "logsumexp",
     "max",
@@ -197,13 +195,3 @@ def log_softmax(x: ArrayLike, /, axis: Axes = -1) -> Array:
     axes = as_axes(axis, node.ndim)
     shifted, _ = _shifted(node, axes)
     return wrap(ew.subtract(shifted, _spread(ew.log(reduce("sum", ew.exp(shifted), axes)), node, axes)))
-
-
-@op
-def cumsum(x: ArrayLike, /, axis: int | None = None, *, dtype: Any = None) -> Array:
-    """Running sums along an axis, or over the flattened array."""
-    node = _widened(x, dtype)
-    if axis is None:
-        node, axis = reshape(node, [node.type.size]), 0
-    counted = ew.cast(node, int64) if node.dtype is bool_ else node
-    return wrap(ew.cast(running_sum(counted, as_axis(axis, node.ndim)), node.dtype))

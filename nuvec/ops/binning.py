@@ -1,0 +1,151 @@
+"""Finding where values fall among sorted ones."""
+
+from __future__ import annotations
+
+from math import prod
+
+from nuvec.arrays.arguments import as_int
+from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.failures import op, op_giving
+from nuvec.arrays.operands import as_float, as_node, promoted
+from nuvec.base.dtypes import float64, int64, is_complex, is_inexact, promote, real_dtype
+from nuvec.base.errors import Failure, InvalidValueError, user_line
+from nuvec.graph.node import Node
+from nuvec.ops import creation, elementwise, indexing, joining, ranges, reductions, sorting
+from nuvec.ops.elementwise import where
+from nuvec.primitives import elementwise as ew
+from nuvec.primitives.indexing import gather, scatter
+from nuvec.primitives.sorting import bisect
+from nuvec.primitives.sources import zeros
+from nuvec.primitives.views import broadcast, reshape, stop_gradient
+
+__all__ = ["digitize", "histogram", "interp", "searchsorted"]
+
+
+def _vector(node: Node, what: str) -> Array:
+    if node.ndim != 1:
+        raise InvalidValueError("", f"{what} must have one axis, not shape {node.shape}")
+    return wrap(node)
+
+
+def _at(x: Array, places: Array) -> Array:
+    """The places are known to be in range."""
+    return wrap(gather(x._read(), [places._read()], [0]))
+
+
+@op
+def searchsorted(x1: ArrayLike, x2: ArrayLike, /, side: str = "left", sorter: ArrayLike | None = None) -> Array:
+    """Where each of `x2` would go in the sorted `x1`: before its equals, or after them for the "right" side.
+
+    `sorter` holds indices that sort `x1`. Rows of an `x1` with several axes are searched for the same rows of `x2`.
+    """
+    ordered, values = promoted((x1, x2))
+    if is_complex(ordered.dtype):
+        raise ew.needs_real(ordered.dtype)
+    if side not in ("left", "right"):
+        raise InvalidValueError("", f'side must be "left" or "right", not {side!r}')
+    if not ordered.ndim or (ordered.ndim > 1 and ordered.shape[:-1] != values.shape[:-1]):
+        hint = "the sorted array needs one axis, or the same leading axes as the values"
+        raise InvalidValueError("", f"shapes {ordered.shape} and {values.shape} do not fit; {hint}")
+    if sorter is not None:
+        order = as_node(sorter, None, ordered.device)
+        if order.shape != ordered.shape:
+            raise InvalidValueError("", f"a sorter of shape {order.shape} does not fit shape {ordered.shape}")
+        ordered = indexing.take_along_axis(wrap(ordered), wrap(order), -1)._read()
+    rows, leading = prod(ordered.shape[:-1]), ordered.ndim - 1
+    matrices = [reshape(x, (rows, prod(x.shape[leading:]))) for x in (ordered, values)]
+    return wrap(reshape(bisect(matrices[0], matrices[1], side == "right"), values.shape))
+
+
+@op
+def digitize(x: ArrayLike, /, bins: ArrayLike, right: bool = False) -> Array:
+    """The number of each element's bin, for edges that rise or fall. With `right`, a bin holds its right edge."""
+    values, given = promoted((x, bins))
+    edges = _vector(given, "bins")
+    is_falling = reductions.any(edges[:1] > edges[-1:])
+    places = searchsorted(where(is_falling, edges[::-1], edges), wrap(values), "left" if right else "right")
+    return where(is_falling, edges.size - places, places)
+
+
+@op
+def interp(
+    x: ArrayLike,
+    xp: ArrayLike,
+    fp: ArrayLike,
+    left: ArrayLike | None = None,
+    right: ArrayLike | None = None,
+    period: ArrayLike | None = None,
+) -> Array:
+    """The line through the points `(xp, fp)`, at `x`. `xp` must rise, unless `x` wraps around with a `period`.
+
+    Beyond the ends the result is `left` and `right`, which default to the end values.
+    """
+    *_, heights = promoted((x, xp, fp), floating=True)
+    points, knots = (ew.widen(as_node(given, real_dtype(heights.dtype), heights.device)) for given in (x, xp))
+    at, xs, ys = wrap(points), _vector(knots, "xp"), _vector(ew.widen(heights), "fp")
+    if xs.size != ys.size or not xs.size:
+        raise InvalidValueError("", f"xp and fp need the same size, of at least 1, not {xs.size} and {ys.size}")
+    if period is not None:
+        if isinstance(period, int | float) and not period:
+            raise InvalidValueError("", "the period must not be 0")
+        length = abs(wrap(as_node(period, xs.dtype, xs.device)))
+        order = sorting.argsort(xs % length)
+        at, xs, ys, left, right = at % length, _at(xs % length, order), _at(ys, order), None, None
+        xs, ys = joining.concat([xs[-1:] - length, xs, xs[:1] + length]), joining.concat([ys[-1:], ys, ys[:1]])
+    before = searchsorted(xs[1:-1], at, "right")
+    after = before + min(1, xs.size - 1)
+    (x0, x1), (y0, y1) = ((_at(known, before), _at(known, after)) for known in (xs, ys))
+    line = y0 + (at - x0) / where(x1 == x0, 1, x1 - x0) * (y1 - y0)
+    if not is_complex(ys.dtype):  # infinite heights, and rounding at the far end
+        line = where(elementwise.isnan(line) & ((at == x0) | (y0 == y1)) & (at == at), y0, line)
+    line = where((at == x1) & (line != y1), y1, line)
+    line = where(at > xs[-1], ys[-1] if right is None else right, line)
+    return where(at < xs[0], ys[0] if left is None else left, line).astype(heights.dtype)
+
+
+def _even_edges(x: Array, count: int, limits: tuple[ArrayLike, ArrayLike] | None) -> Array:
+    if count < 1:
+        raise InvalidValueError("", f"needs at least 1 bin, not {count}")
+    limits = limits if limits is not None else (x.min(), x.max()) if x.size else (0, 1)
+    low, high = (wrap(stop_gradient(as_node(limit, float64, x.device))) for limit in limits)
+    is_valid = (elementwise.isfinite(high - low) & (low <= high))._read()
+    failure = Failure(InvalidValueError, "histogram", "the range must be finite, with its low end first", user_line())
+    margin = wrap(ew.check((low == high).astype(float64)._read(), is_valid, is_valid, failure)) / 2
+    places = ranges.arange(count + 1, device=x.device)
+    low, high = low - margin, high + margin
+    return where(places == count, high, low + places * ((high - low) / count))
+
+
+@op_giving(2)
+def histogram(
+    x: ArrayLike,
+    /,
+    bins: ArrayLike = 10,
+    range: tuple[ArrayLike, ArrayLike] | None = None,
+    density: bool | None = None,
+    weights: ArrayLike | None = None,
+) -> tuple[Array, Array]:
+    """How many elements, or how much weight, each bin holds, and the bins' edges. The last bin holds both its edges.
+
+    `bins` is rising edges, or a number of equal bins over `range`, which defaults to that of the elements.
+    """
+    values = wrap(as_node(x))
+    if isinstance(bins, list | tuple) or getattr(bins, "ndim", 0):
+        edges = _vector(as_node(bins, None, values.device), "bins")
+        is_valid = reductions.all(edges[:-1] <= edges[1:])._read()
+        failure = Failure(InvalidValueError, "histogram", "the edges of the bins must rise", user_line())
+        edges = wrap(ew.check(edges._read(), *[broadcast(is_valid, edges.shape)] * 2, failure))
+    else:
+        edges = _even_edges(values, as_int(bins, "bins"), range).astype(as_float(values).dtype)
+    amounts = creation.ones_like(values, int64)._read() if weights is None else as_node(weights, None, values.device)
+    if amounts.shape != values.shape or not edges.size:
+        raise InvalidValueError("", f"needs some edges, and weights of shape {values.shape}, not {amounts.shape}")
+    exact = ew.cast(amounts, int64 if not is_inexact(amounts.dtype) else promote(amounts.dtype, float64))
+    places = searchsorted(edges, values, "right")
+    places = where(values == edges[-1], edges.size - 1, places)
+    totals = scatter("sum", zeros(exact.type.with_shape([edges.size + 1])), exact, [places._read()], [0])
+    counts = wrap(totals)[1:-1]  # the two outer places take what lies beyond the edges
+    if density:
+        widths = wrap(as_float(edges[1:] - edges[:-1]))
+        return (counts.astype(float64) / counts.sum() / widths).astype(widths.dtype), edges
+    return counts.astype(amounts.dtype) if is_inexact(amounts.dtype) else counts, edges

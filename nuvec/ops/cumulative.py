@@ -1,0 +1,145 @@
+"""Running results along an axis, or over the flattened array for None.
+
+With `reverse` they run from the end. Without `inclusive`, each leaves out its own element.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from math import inf
+from typing import Any
+
+from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.failures import op
+from nuvec.arrays.operands import as_float, as_node
+from nuvec.base.dtypes import extremes, float64, is_complex
+from nuvec.base.errors import InvalidValueError
+from nuvec.graph.node import Node
+from nuvec.ops import reductions
+from nuvec.ops.shapes import along_or_flat
+from nuvec.primitives import elementwise as ew
+from nuvec.primitives.cumulative import accumulate, backwards, delayed, with_first
+from nuvec.primitives.views import stop_gradient, update, window
+
+__all__ = ["cummax", "cummin", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "logcumsumexp"]
+
+
+def _summable(x: ArrayLike, dtype: Any) -> Node:
+    """A sum over no axes only converts to the dtype that sums have."""
+    return reductions.sum(x, (), dtype=dtype)._read()
+
+
+def _running(
+    scan: Callable[[int, Node], Node], x: Node, axis: int | None, reverse: bool, inclusive: bool, initial: float
+) -> Array:
+    node, along = along_or_flat(wrap(x), axis)
+    result = scan(along, backwards(node, along) if reverse else node)
+    result = result if inclusive else delayed(result, along, initial)
+    return wrap(backwards(result, along) if reverse else result)
+
+
+def _sums(axis: int, x: Node) -> Node:
+    if is_complex(x.dtype):
+        return ew.make_complex(_sums(axis, ew.real(x)), _sums(axis, ew.imag(x)))
+    return accumulate("sum", axis, x)
+
+
+def _products(axis: int, x: Node) -> Node:
+    """For complex numbers, the running products of pairs give the odd places, and one more factor the even ones."""
+    length = x.shape[axis]
+    if not is_complex(x.dtype) or length < 2:
+        return accumulate("prod", axis, x)
+
+    def on_axis(value: int, others: tuple[int, ...]) -> tuple[int, ...]:
+        return (*others[:axis], value, *others[axis + 1 :])
+
+    def part(of: Node, start: int, step: int, count: int) -> Node:
+        return window(of, on_axis(start, origin), on_axis(step, units), on_axis(count, x.shape))
+
+    origin, units, pairs, rest = (0,) * x.ndim, (1,) * x.ndim, length // 2, (length - 1) // 2
+    odd = _products(axis, ew.multiply(part(x, 0, 2, pairs), part(x, 1, 2, pairs)))
+    result = update(x, odd, on_axis(1, origin), on_axis(2, units))
+    if not rest:
+        return result
+    return update(
+        result, ew.multiply(part(odd, 0, 1, rest), part(x, 2, 2, rest)), on_axis(2, origin), on_axis(2, units)
+    )
+
+
+@op
+def cumsum(
+    x: ArrayLike, /, axis: int | None = None, dtype: Any = None, *, reverse: bool = False, inclusive: bool = True
+) -> Array:
+    """Running sums. Bool and integers add up in 64 bits unless `dtype` is given."""
+    return _running(_sums, _summable(x, dtype), axis, reverse, inclusive, 0)
+
+
+@op
+def cumprod(
+    x: ArrayLike, /, axis: int | None = None, dtype: Any = None, *, reverse: bool = False, inclusive: bool = True
+) -> Array:
+    """Running products. Bool and integers multiply in 64 bits unless `dtype` is given."""
+    return _running(_products, _summable(x, dtype), axis, reverse, inclusive, 1)
+
+
+def _real(x: ArrayLike) -> Node:
+    node = as_node(x)
+    if is_complex(node.dtype):
+        raise ew.needs_real(node.dtype)
+    return node
+
+
+@op
+def cummax(x: ArrayLike, /, axis: int | None = None, *, reverse: bool = False, inclusive: bool = True) -> Array:
+    """Running maxima, which are NaN from the first NaN on. Ties share the gradient."""
+    node = _real(x)
+    return _running(partial(accumulate, "max"), node, axis, reverse, inclusive, extremes(node.dtype)[0])
+
+
+@op
+def cummin(x: ArrayLike, /, axis: int | None = None, *, reverse: bool = False, inclusive: bool = True) -> Array:
+    """Running minima, which are NaN from the first NaN on. Ties share the gradient."""
+    node = _real(x)
+    return _running(partial(accumulate, "min"), node, axis, reverse, inclusive, extremes(node.dtype)[1])
+
+
+def _log_sums(axis: int, x: Node) -> Node:
+    """Sums relative to the running maximum. Each new maximum rounds them once more, hence float64."""
+    wide, largest = ew.cast(x, float64), ew.cast(accumulate("max", axis, stop_gradient(x)), float64)
+
+    def relative(value: Node) -> Node:
+        both_infinite = ew.bitwise_and(ew.equal(value, largest), ew.equal(ew.absolute(value), inf))
+        return ew.exp(ew.select(both_infinite, 0, ew.subtract(value, largest)))
+
+    sums = accumulate("affine", axis, relative(delayed(largest, axis, -inf)), relative(wide))
+    return ew.cast(ew.add(largest, ew.log(sums)), x.dtype)
+
+
+@op
+def logcumsumexp(x: ArrayLike, /, axis: int | None = None, *, reverse: bool = False, inclusive: bool = True) -> Array:
+    """`log(cumsum(exp(x)))` without overflow. Elements may be `-inf`."""
+    return _running(_log_sums, as_float(wrap(_real(x))), axis, reverse, inclusive, -inf)
+
+
+def _standard(scan: Callable[[int, Node], Node], x: Node, axis: int | None, initial: float | None) -> Array:
+    if axis is None and x.ndim > 1:
+        raise InvalidValueError("", f"needs an axis for an array of shape {x.shape}")
+    node, along = along_or_flat(wrap(x), axis)
+    return wrap(scan(along, node) if initial is None else with_first(scan(along, node), along, initial))
+
+
+@op
+def cumulative_sum(
+    x: ArrayLike, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Array:
+    """The standard's `cumsum`. `include_initial` puts a 0 in front."""
+    return _standard(_sums, _summable(x, dtype), axis, 0 if include_initial else None)
+
+
+@op
+def cumulative_prod(
+    x: ArrayLike, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Array:
+    """The standard's `cumprod`. `include_initial` puts a 1 in front."""
+    return _standard(_products, _summable(x, dtype), axis, 1 if include_initial else None)

@@ -1,0 +1,163 @@
+"""Distinct elements, in sorted order. How many there are depends on the values, so a trace needs a `size`."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple
+
+from nuvec.arrays.arguments import as_shape
+from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.failures import op, op_giving
+from nuvec.arrays.operands import as_node, promoted
+from nuvec.base.dtypes import int64, is_complex
+from nuvec.base.errors import InvalidValueError, TraceError, user_line
+from nuvec.ops import creation, ranges, shapes, sorting
+from nuvec.ops.binning import searchsorted
+from nuvec.ops.cumulative import cumsum
+from nuvec.ops.elementwise import minimum, where
+from nuvec.primitives.cumulative import with_first
+
+__all__ = ["isin", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"]
+
+_MAX_COMPARED = 8  # with more candidates, `isin` sorts them
+
+
+class UniqueAll(NamedTuple):
+    values: Array
+    indices: Array
+    inverse_indices: Array
+    counts: Array
+
+
+class UniqueCounts(NamedTuple):
+    values: Array
+    counts: Array
+
+
+class UniqueInverse(NamedTuple):
+    values: Array
+    inverse_indices: Array
+
+
+class _Groups:
+    """The runs of equal items in sorted order. Items are elements, or the slices along an axis."""
+
+    def __init__(
+        self, name: str, x: ArrayLike, size: int | None, fill: Any, axis: int | None = None, equal_nan: bool = False
+    ) -> None:
+        source = wrap(as_node(x))
+        node, self._axis = shapes.along_or_flat(source, axis)
+        self._items, self._fill = shapes.moveaxis(wrap(node), self._axis, 0), fill
+        self._length = length = self._items.shape[0]
+        self._shape = source.shape if axis is None else (length,)
+        self._sorted = sorting.sort(self._items) if node.ndim == 1 else self._items[self._order]
+        later, earlier = self._sorted[1:], self._sorted[:-1]
+        differs = (later != earlier) & ((later == later) | (earlier == earlier)) if equal_nan else later != earlier
+        self._numbers = cumsum(wrap(with_first(differs.any(tuple(range(1, node.ndim)))._read(), 0, 0))[:length])
+        if size is None and source._is_traced() and length > 1:
+            hint = "the number of distinct elements depends on a traced array's values; give size="
+            raise TraceError(name, hint, user_line())
+        self._size = as_shape(size)[0] if size is not None else int(self._numbers[-1]) + 1 if length > 1 else length
+        self._is_padded = size is not None
+        if self._size and not length and fill is None:
+            raise InvalidValueError("", f"an empty array needs a fill_value to give a size of {size}")
+        self._starts = searchsorted(self._numbers, ranges.arange(self._size + 1, device=node.device))
+
+    @cached_property
+    def _order(self) -> Array:
+        columns = self._items.reshape(self._length, prod(self._items.shape[1:])).T
+        return sorting.lexsort(columns[::-1]) if columns.size else ranges.arange(self._length, device=columns.device)
+
+    def _firsts(self, items: Array, fill: Any = None) -> Array:
+        """Places beyond the last group hold `fill`, or else repeat the first group."""
+        starts = self._starts[:-1]
+        if not self._is_padded:
+            return items[starts]
+        if not self._length:
+            return creation.full((self._size, *items.shape[1:]), fill or 0, items.dtype, device=items.device)
+        exists = starts < self._length
+        firsts = items[where(exists, starts, 0)]
+        if fill is None:
+            return firsts
+        return where(
+            exists.reshape(-1, *[1] * (items.ndim - 1)), firsts, wrap(as_node(fill, items.dtype, items.device))
+        )
+
+    def values(self) -> Array:
+        return shapes.moveaxis(self._firsts(self._sorted, self._fill), 0, self._axis)
+
+    def indices(self) -> Array:
+        return self._firsts(self._order)
+
+    def inverse(self) -> Array:
+        numbers = minimum(self._numbers, max(self._size - 1, 0))
+        return creation.zeros_like(numbers, int64).at[self._order].set(numbers).reshape(self._shape)
+
+    def counts(self) -> Array:
+        return self._starts[1:] - self._starts[:-1]
+
+
+@op
+def unique_values(x: ArrayLike, /, *, size: int | None = None, fill_value: Any = None) -> Array:
+    """The distinct elements; no NaN equals another. `size` cuts them short, or pads them with `fill_value`."""
+    return _Groups("unique_values", x, size, fill_value).values()
+
+
+@op_giving(2, UniqueCounts._make)
+def unique_counts(x: ArrayLike, /, *, size: int | None = None, fill_value: Any = None) -> UniqueCounts:
+    """`unique_values`, and how often each occurs."""
+    groups = _Groups("unique_counts", x, size, fill_value)
+    return UniqueCounts(groups.values(), groups.counts())
+
+
+@op_giving(2, UniqueInverse._make)
+def unique_inverse(x: ArrayLike, /, *, size: int | None = None, fill_value: Any = None) -> UniqueInverse:
+    """`unique_values`, and the indices into them that rebuild `x`."""
+    groups = _Groups("unique_inverse", x, size, fill_value)
+    return UniqueInverse(groups.values(), groups.inverse())
+
+
+@op_giving(4, UniqueAll._make)
+def unique_all(x: ArrayLike, /, *, size: int | None = None, fill_value: Any = None) -> UniqueAll:
+    """`unique_values`, where each first occurs in the flattened array, the indices that rebuild `x`, and the counts."""
+    groups = _Groups("unique_all", x, size, fill_value)
+    return UniqueAll(groups.values(), groups.indices(), groups.inverse(), groups.counts())
+
+
+@op
+def unique(
+    x: ArrayLike,
+    /,
+    return_index: bool | int = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: int | None = None,
+    *,
+    equal_nan: bool = True,
+    size: int | None = None,
+    fill_value: Any = None,
+) -> Any:
+    """The distinct elements, or slices along an axis, followed by the other results of `unique_all` that are asked for.
+
+    All NaNs count as one unless `equal_nan` is false. An integer in place of `return_index` is the `size`, as in MLX.
+    """
+    if type(return_index) is int and size is None:
+        size, return_index = return_index, False
+    groups = _Groups("unique", x, size, fill_value, axis, equal_nan)
+    wanted = {groups.indices: return_index, groups.inverse: return_inverse, groups.counts: return_counts}
+    others = [result() for result, is_wanted in wanted.items() if is_wanted]
+    return (groups.values(), *others) if others else groups.values()
+
+
+@op
+def isin(x1: ArrayLike, x2: ArrayLike, /, assume_unique: bool = False, invert: bool = False) -> Array:
+    """Whether each element of `x1` equals some element of `x2`, or with `invert` none."""
+    elements, candidates = map(wrap, promoted((x1, x2)))
+    candidates = candidates.reshape(candidates.size)
+    if candidates.size <= _MAX_COMPARED or is_complex(elements.dtype):
+        found = (candidates.reshape(candidates.size, *[1] * elements.ndim) == elements).any(0)
+    else:
+        candidates = sorting.sort(candidates)
+        found = candidates[searchsorted(candidates[:-1], elements)] == elements
+    return ~found if invert else found

@@ -1,0 +1,113 @@
+"""Sorting. Every sort is stable. NaN is the largest value, and -0.0 equals 0.0."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nuvec.arrays.arguments import as_int, as_ints
+from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.failures import op, op_giving
+from nuvec.base.dtypes import is_complex
+from nuvec.base.errors import InvalidValueError
+from nuvec.graph.node import Node
+from nuvec.ops.joining import unstack
+from nuvec.ops.shapes import along_or_flat
+from nuvec.primitives import elementwise as ew
+from nuvec.primitives import sorting
+from nuvec.primitives.views import move_axis, slice_axis
+
+__all__ = ["argpartition", "argsort", "lexsort", "partition", "sort", "top_k", "topk"]
+
+_KINDS = (None, "stable", "mergesort", "quicksort", "heapsort")
+
+
+def order_of(rows: Node, descending: bool = False, count: int | None = None) -> Node:
+    """Complex numbers sort by their real parts, and then by their imaginary parts."""
+    if not is_complex(rows.dtype):
+        return sorting.argsort(rows, descending, count)
+    by_imaginary = sorting.argsort(ew.imag(rows), descending)
+    return sorting.pick(by_imaginary, sorting.argsort(sorting.pick(ew.real(rows), by_imaginary), descending, count))
+
+
+def sorted_rows(rows: Node, descending: bool = False) -> Node:
+    return sorting.pick(rows, order_of(rows, descending)) if is_complex(rows.dtype) else sorting.sort(rows, descending)
+
+
+def _rows(x: ArrayLike, axis: int | None, kind: str | None = None) -> tuple[Node, int]:
+    if kind not in _KINDS:
+        raise InvalidValueError("", f"kind must be one of {_KINDS}, not {kind!r}; all give a stable sort")
+    node, along = along_or_flat(x, axis)
+    return move_axis(node, along, node.ndim - 1), along
+
+
+def _restored(rows: Node, axis: int) -> Array:
+    return wrap(move_axis(rows, rows.ndim - 1, axis))
+
+
+@op
+def sort(
+    x: ArrayLike, /, axis: int | None = -1, kind: str | None = None, *, descending: bool = False, stable: bool = True
+) -> Array:
+    """The elements in order along an axis, or of the flattened array for None. The sort is always stable."""
+    rows, along = _rows(x, axis, kind)
+    return _restored(sorted_rows(rows, bool(descending)), along)
+
+
+@op
+def argsort(
+    x: ArrayLike, /, axis: int | None = -1, kind: str | None = None, *, descending: bool = False, stable: bool = True
+) -> Array:
+    """The indices that put the elements in order along an axis. Equal elements keep their order."""
+    rows, along = _rows(x, axis, kind)
+    return _restored(order_of(rows, bool(descending)), along)
+
+
+@op
+def lexsort(keys: ArrayLike | Sequence[ArrayLike], /, axis: int = -1) -> Array:
+    """The indices that sort by the last of the keys, ties by the one before it, and so on."""
+    each = [_rows(key, axis) for key in (keys if isinstance(keys, list | tuple) else unstack(keys))]
+    if len({rows.shape for rows, _ in each}) != 1:
+        raise InvalidValueError("", "needs at least one key, and all of one shape")
+    order = order_of(each[0][0])
+    for rows, _ in each[1:]:
+        order = sorting.pick(order, order_of(sorting.pick(rows, order)))
+    return _restored(order, each[0][1])
+
+
+def _partitioned_rows(x: ArrayLike, kth: int | Sequence[int], axis: int | None) -> tuple[Node, int]:
+    rows, along = _rows(x, axis)
+    for place in as_ints(kth, "kth"):
+        if rows.type.size and not -rows.shape[-1] <= place < rows.shape[-1]:
+            raise InvalidValueError("", f"kth, {place}, is out of range for an axis of size {rows.shape[-1]}")
+    return rows, along
+
+
+@op
+def partition(x: ArrayLike, /, kth: int | Sequence[int], axis: int | None = -1) -> Array:
+    """The elements with that at `kth` in its sorted place, none larger before it, and none smaller after it."""
+    rows, along = _partitioned_rows(x, kth, axis)
+    return _restored(sorted_rows(rows), along)
+
+
+@op
+def argpartition(x: ArrayLike, /, kth: int | Sequence[int], axis: int | None = -1) -> Array:
+    """The indices that give `partition(x, kth, axis)`."""
+    rows, along = _partitioned_rows(x, kth, axis)
+    return _restored(order_of(rows), along)
+
+
+@op_giving(2)
+def top_k(x: ArrayLike, /, k: int, axis: int | None = -1, *, largest: bool = True) -> tuple[Array, Array]:
+    """The `k` largest (or smallest) elements along an axis, best first, and their indices. Ties go to the first."""
+    (rows, along), count = _rows(x, axis), as_int(k, "k")
+    if not 0 <= count <= rows.shape[-1]:
+        raise InvalidValueError("", f"k must be from 0 to the size of the axis, {rows.shape[-1]}, not {count}")
+    places = order_of(rows, bool(largest), count)
+    values = sorting.pick(rows, places) if places.type.size else slice_axis(rows, rows.ndim - 1, 0, count)
+    return _restored(values, along), _restored(places, along)
+
+
+@op
+def topk(x: ArrayLike, /, k: int, axis: int | None = -1, *, largest: bool = True) -> Array:
+    """The `k` largest (or smallest) elements along an axis, best first. `top_k` gives their indices too."""
+    return top_k(x, k, axis, largest=largest)[0]

@@ -1,0 +1,38 @@
+"""The steps of running sums and their like, and the order that they are taken in on every device.
+
+Elements form groups of GROUP. Within a group, each half is scanned, and the last result of the first half is combined
+into all of the second. The groups' totals are scanned by the same rule, and each is combined into the next group.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+
+from nuvec.base.dtypes import DType
+from nuvec.scalar.arithmetic import combine
+from nuvec.scalar.code import Code, Instr, Scalar, select
+
+GROUP = 16
+
+
+def _step(kind: str, *words: Scalar) -> list[Scalar]:
+    if kind != "affine":
+        return [combine(kind, *words)]
+    # Two maps `h -> h * factor + term`, one after the other. As in all derivatives, zero times anything is zero.
+    factor, term, next_factor, next_term = words
+    factor, term = (select(x.eq(0) | next_factor.eq(0), 0, x * next_factor) for x in (factor, term))
+    return [factor, term + next_term]
+
+
+@cache
+def step_code(kind: str, dtype: DType, words: int) -> Sequence[Sequence[Instr]]:
+    """For each word of a step's result, a function of the earlier element's words and then the later one's."""
+    functions = []
+    for word in range(words):
+        code = Code()
+        code.effect(
+            "result", dtype, [_step(kind, *(code.pure("argument", dtype, (), n) for n in range(2 * words)))[word]]
+        )
+        functions.append(code.instrs)
+    return functions
