@@ -2,6 +2,7 @@
 
 from nuvec.ops.binning import *
 from nuvec.ops.closeness import *
+from nuvec.ops.convolution import *
 from nuvec.ops.creation import *
 from nuvec.ops.cumulative import *
 from nuvec.ops.dtypes import *
@@ -11,6 +12,7 @@ from nuvec.ops.indexing import *
 from nuvec.ops.joining import *
 from nuvec.ops.matrices import *
 from nuvec.ops.padding import *
+from nuvec.ops.pooling import *
 from nuvec.ops.products import *
 from nuvec.ops.quantiles import *
 from nuvec.ops.ranges import *

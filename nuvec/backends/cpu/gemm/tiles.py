@@ -73,15 +73,7 @@ class _Panel:
                 self._steps(rows, a_at, a_rows, b_at, (self.depth - turn * _LOOKAHEAD_STEPS).min(_LOOKAHEAD_STEPS))
         else:
             self._steps(rows, a_at, a_rows, b_at, self.depth)
-        sums = [total for row in rows for total in row]
-        places = [place for offset in c_rows for place in self._across(c + offset)]
-        cells = list(zip(sums, places, self.masks * len(c_rows), strict=True))
-        # A repeated row must not see its own store, so all loads come first.
-        with fn.when(self.adds.ne(0)):
-            for total, place, mask in cells:
-                total.set(place.load(element, lanes, mask) + total.get())
-        for total, place, mask in cells:
-            place.store(total.get(), mask)
+        store_sums(rows, [c + offset for offset in c_rows], self.masks, self.adds)
 
     def _steps(
         self, sums: Sequence[Sequence[Variable]], a: Variable, a_rows: Sequence[Value], b: Variable, count: Value
@@ -94,7 +86,8 @@ class _Panel:
         steps = fn.variable(count)
         with fn.forever():
             a_at, b_at = a.get(), b.get()
-            b_row = [place.load(element, lanes, mask) for place, mask in zip(self._across(b_at), masks, strict=True)]
+            places = zip(across(b_at, len(masks)), masks, strict=True)
+            b_row = [place.load(element, lanes, mask) for place, mask in places]
             if self.reach != Reach.L1:
                 for line in range(0, self.row_bytes, spacing):
                     (b_at + self.b_step * _PREFETCH_STEPS + line).prefetch()
@@ -107,5 +100,23 @@ class _Panel:
             steps.set(steps.get() - 1)
             fn.leave_if(steps.get().eq(0))
 
-    def _across(self, row: Value) -> list[Value]:
-        return [row, *(row + vector * target().vector_bytes for vector in range(1, len(self.masks)))]
+
+def across(row: Value, vectors: int) -> list[Value]:
+    return [row, *(row + vector * target().vector_bytes for vector in range(1, vectors))]
+
+
+def store_sums(
+    sums: Sequence[Sequence[Variable]], rows: Sequence[Value], masks: Sequence[Value | None], adds: Value
+) -> None:
+    """Write a tile to its rows, or add it to them unless `adds` is 0."""
+    cells = [
+        cell
+        for totals, row in zip(sums, rows, strict=True)
+        for cell in zip(totals, across(row, len(masks)), masks, strict=True)
+    ]
+    # A repeated row must not see its own store, so all loads come first.
+    with adds.fn.when(adds.ne(0)):
+        for total, place, mask in cells:
+            total.set(place.load(total.element, total.lanes, mask) + total.get())
+    for total, place, mask in cells:
+        place.store(total.get(), mask)

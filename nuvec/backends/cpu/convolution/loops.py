@@ -1,0 +1,86 @@
+"""The loops around the micro-kernel. One routine serves every dtype, shape and layout."""
+
+from __future__ import annotations
+
+from typing import Generic, NamedTuple, TypeVar
+
+from nuvec.backends.cpu.convolution.tables import SPARE_ROWS, TABLE_BYTES, A, B, C, entry, fill, next_axes
+from nuvec.backends.cpu.frame import KernelBuilder
+from nuvec.backends.cpu.gemm.arguments import call_part, divide
+from nuvec.backends.cpu.ir import Module
+from nuvec.scalar.orders import MATMUL_BLOCK
+
+Word = TypeVar("Word")
+
+PACKED_OFFSET = 3 * TABLE_BYTES  # in scratch, after the tables of rows and steps, and one for single points
+
+
+class Loops(NamedTuple, Generic[Word]):
+    """The arguments after the three addresses; then come the axes of the batch, the rows and the depth."""
+
+    rows: Word
+    depth: Word
+    columns: Word
+    a_column: Word  # strides, in bytes
+    b_column: Word
+    c_column: Word
+    task_rows: Word
+    task_columns: Word
+    row_tasks: Word
+    column_tasks: Word
+    panel_columns: Word
+    panel: Word  # routines: the micro-kernel, its variant for the last panel, and B's packer (0 to read in place)
+    last_panel: Word
+    pack: Word
+    run_bytes: Word  # the runs that make up a block of B, to prefetch the next
+    run_stride: Word
+    runs: Word
+
+
+def loops_kernel() -> Module:
+    kernel = KernelBuilder()
+    fn = kernel.fn
+    bases = [kernel.next_pointer() for _ in (A, B, C)]
+    plan = Loops(*(kernel.next_integer() for _ in Loops._fields))
+    batch_axes = kernel.args.at(len(bases) + len(plan))
+    row_axes = next_axes(batch_axes)
+    step_axes = next_axes(row_axes)
+    row_table, step_table, point, packed = (kernel.scratch + number * TABLE_BYTES for number in range(4))
+    packs, is_shallow = plan.pack.ne(0), plan.depth <= MATMUL_BLOCK
+    with fn.loop(kernel.begin, kernel.end) as task:
+        rest, column_task = divide(task, plan.column_tasks)
+        product, row_task = divide(rest, plan.row_tasks)
+        fill(point, batch_axes, product, 1)
+        a, b, c = (base + entry(point, column).load() for column, base in enumerate(bases))
+        top, left = row_task * plan.task_rows, column_task * plan.task_columns
+        rows, right = plan.task_rows.min(plan.rows - top), plan.columns.min(left + plan.task_columns)
+        with fn.when(task.eq(kernel.begin) | (plan.row_tasks > 1)):
+            fill(row_table, row_axes, top, rows)
+            for column in (A, C):
+                entry(row_table, column, rows).store(entry(row_table, column, rows - 1).load().splat(SPARE_ROWS))
+        with fn.loop(0, plan.depth, MATMUL_BLOCK) as k:
+            depth = (plan.depth - k).min(MATMUL_BLOCK)
+            with fn.when(task.eq(kernel.begin) | ~is_shallow):
+                fill(step_table, step_axes, k, depth)
+                with fn.loop(0, packs.select(depth, 0), 4) as step:
+                    entry(step_table, C, step).store(
+                        (fn.constants(range(4)) + step) * (plan.panel_columns * plan.c_column)
+                    )
+            is_last = k + depth >= plan.depth
+            with fn.when(plan.runs > 0):
+                fill(point, step_axes, is_last.select(0, k + depth), 1)
+            next_block = b + entry(point, B).load() + is_last.select(right, left) * plan.b_column
+            with fn.loop(left, right, plan.panel_columns) as first:
+                width = (right - first).min(plan.panel_columns)
+                panel = b + first * plan.b_column
+                with fn.when(packs):
+                    words = [panel, packed, entry(step_table, B), plan.b_column, plan.panel_columns * plan.c_column]
+                    call_part(kernel, plan.pack, [*words, depth, width])
+                next_panel = panel + entry(step_table, B).load() + width * plan.b_column
+                words = [
+                    *(a + first * plan.a_column, packs.select(packed, panel), c + first * plan.c_column),
+                    *(row_table, step_table, (first + width < right).select(next_panel, next_block)),
+                    *(rows, depth, width, k, plan.run_bytes, plan.run_stride, plan.runs),
+                ]
+                call_part(kernel, width.eq(plan.panel_columns).select(plan.panel, plan.last_panel), words)
+    return kernel.module

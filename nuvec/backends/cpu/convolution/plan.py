@@ -1,0 +1,158 @@
+"""Decides which axes of a contraction are rows, columns and batch, what to pack, and how to cut it into tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from math import prod
+from typing import NamedTuple
+
+from nuvec.backends.cpu.convolution.loops import PACKED_OFFSET, Loops, loops_kernel
+from nuvec.backends.cpu.convolution.tables import MAX_ROWS, Axis, axes_words
+from nuvec.backends.cpu.convolution.tiles import Tile, panel_kernel
+from nuvec.backends.cpu.frame import PARALLEL_NS, Call
+from nuvec.backends.cpu.gemm import packing
+from nuvec.backends.cpu.gemm.product import ceil_div, round_up
+from nuvec.backends.cpu.gemm.tiles import widest_tile
+from nuvec.backends.cpu.gemm.vectors import has_masked_loads, lane_count
+from nuvec.backends.cpu.ir import BYTES
+from nuvec.backends.cpu.loader import Routine, routine
+from nuvec.backends.cpu.threads import get_num_threads
+from nuvec.compiler.language import Dedicated, View
+from nuvec.primitives.contraction import Contraction
+from nuvec.primitives.convolution import Role, contractions
+from nuvec.scalar.orders import MATMUL_BLOCK
+
+import os
+
+_TASK_ROWS = int(os.environ.get("TR", 512))
+_TASK_PANELS = int(os.environ.get("TP", 2))
+_STREAMED_BYTES = int(os.environ.get("SB", 256)) << 10
+_COPY_ROWS = 48  # that repay a copy of B which only brings its rows together
+_PACK_ROWS = 12  # of arithmetic, that take as long as packing B
+_IMBALANCE = 0.2  # the part of a task's time that a thread expects to wait for the last one
+_FMAS_PER_NS = 3.5
+
+
+class _Product(NamedTuple):
+    """Vectors run along `columns`, on which the result is contiguous. B does not move along the rows."""
+
+    element: str
+    addresses: Sequence[int]
+    batch: Sequence[Axis]
+    rows: Sequence[Axis]
+    depth: Sequence[Axis]
+    columns: Axis
+
+
+def calls(step: Dedicated, start: Callable[[View], int]) -> list[Call]:
+    (wanted, slides), (out,) = step.params, step.outputs
+    a, b = step.inputs[::-1] if wanted is Role.IMAGE else step.inputs
+    found = []
+    for part in contractions(wanted, a.layout, b.layout, slides):
+        window, size = out.layout.window(part.starts, part.steps, part.shape), out.buffer.dtype.itemsize
+        offsets = (*part.offsets, window.offset - out.layout.offset)
+        addresses = [start(view) + offset * size for view, offset in zip((a, b, out), offsets, strict=True)]
+        found.append(_call(_describe(part, addresses, window.strides, size)))
+    return found
+
+
+def _describe(part: Contraction, addresses: Sequence[int], strides: Sequence[int], size: int) -> _Product:
+    free = _merged(Axis(n, a * size, b * size, c * size) for (n, a, b), c in zip(part.free, strides, strict=True))
+    depth = _merged(Axis(n, a * size, b * size, 0) for n, a, b in part.depth)
+    columns = Axis(1, 0, size, size)
+    if free and free[-1].c == size:
+        last = free[-1]
+        # With one filter, vectors run along the image, which then has B's part. Products commute, so no bit changes.
+        shares_b = last.a == size and (last.b != 0 or _count([axis for axis in free[:-1] if not axis.b]) >= _PACK_ROWS)
+        if last.a != 0 and last.b in (0, size) and not shares_b:
+            free, depth = ([Axis(n, b, a, c) for n, a, b, c in axes] for axes in (free, depth))
+            addresses = (addresses[1], addresses[0], addresses[2])
+        if free[-1].a in (0, size):
+            columns = free.pop()
+    batch, rows = _merged(axis for axis in free if axis.b), _merged(axis for axis in free if not axis.b)
+    return _Product("float" if size == 4 else "double", addresses, batch, rows, depth, columns)
+
+
+def _merged(axes: Iterable[Axis]) -> list[Axis]:
+    merged: list[Axis] = []
+    for axis in axes:
+        if merged and merged[-1][1:] == tuple(stride * axis.extent for stride in axis[1:]):
+            merged[-1] = axis._replace(extent=axis.extent * merged[-1].extent)
+        elif axis.extent != 1:
+            merged.append(axis)
+    return merged
+
+
+def _count(axes: Sequence[Axis]) -> int:
+    return prod(axis.extent for axis in axes)
+
+
+def _call(p: _Product) -> Call:
+    size, lanes = BYTES[p.element], lane_count(p.element)
+    products, rows, depth, columns = _count(p.batch), _count(p.rows), _count(p.depth), p.columns.extent
+    panel_columns = min(widest_tile() * lanes, round_up(columns, lanes))
+    nanoseconds = products * (30 + (rows + 4) * (depth + 4) * max(columns / lanes, 1.5) / _FMAS_PER_NS)
+    task_rows, task_columns = _task_shape(products, rows, columns, panel_columns, nanoseconds)
+    pack = _packer(p, task_rows, panel_columns)
+    runs = _runs(p, panel_columns) if depth * columns * size > _STREAMED_BYTES else (0, 0, 0)
+
+    def panel(width: int) -> Routine:
+        vectors = ceil_div(width, lanes)
+        height = rows if rows < 4 else 6 if vectors == widest_tile() else 8
+        tile = Tile(p.element, height, vectors, width % lanes != 0, p.columns.a != 0, pack is not None, runs[-1] > 0)
+        return routine(panel_kernel, tile)
+
+    last_panel = panel(columns % panel_columns or panel_columns)
+    parts = (panel(panel_columns) if columns > panel_columns else last_panel, last_panel, pack)
+    row_tasks, column_tasks = ceil_div(rows, task_rows), ceil_div(columns, task_columns)
+    plan = Loops(
+        *(rows, depth, *p.columns, task_rows, task_columns, row_tasks, column_tasks, panel_columns),
+        *(*(part.address if part else 0 for part in parts), *runs),
+    )
+    loops = routine(loops_kernel)
+    return Call(
+        Routine(loops.address, (loops, parts)),
+        [*p.addresses, *plan, *axes_words(p.batch), *axes_words(p.rows), *axes_words(p.depth)],
+        products * row_tasks * column_tasks,
+        nanoseconds,
+        PACKED_OFFSET + MATMUL_BLOCK * panel_columns * size,
+    )
+
+
+def _packer(p: _Product, rows: int, panel_columns: int) -> Routine | None:
+    size, lanes = BYTES[p.element], lane_count(p.element)
+    step = p.depth[-1] if p.depth else Axis(1, 0, size, 0)
+    if p.columns.b != size:
+        has_runs = step.b == size and (len(p.depth) < 2 or step.extent % lanes == 0)
+        return routine(packing.pack_columns if has_runs else packing.pack_strided, p.element, True)
+    is_scattered = rows >= _COPY_ROWS and abs(step.b) > panel_columns * size
+    if is_scattered or (p.columns.extent % lanes and not has_masked_loads()):
+        return routine(packing.pack_rows, p.element, True)
+    return None
+
+
+def _runs(p: _Product, panel_columns: int) -> tuple[int, int, int]:
+    """Bytes, stride and count of the contiguous runs in a block of B."""
+    size, step = BYTES[p.element], p.depth[-1] if p.depth else Axis(1, 0, 0, 0)
+    if p.columns.b == size:
+        return panel_columns * size, step.b, min(step.extent, MATMUL_BLOCK) if step.b > panel_columns * size else 0
+    return MATMUL_BLOCK * size, p.columns.b, panel_columns if step.b == size else 0
+
+
+def _task_shape(products: int, rows: int, columns: int, panel_columns: int, nanoseconds: float) -> tuple[int, int]:
+    """Cut for as long as the better balance between threads outweighs fetching B more often."""
+    threads, panels = get_num_threads(), ceil_div(columns, panel_columns)
+    row_tasks = ceil_div(rows, min(_TASK_ROWS, MAX_ROWS))
+    task_panels = min(panels, max(_TASK_PANELS, _TASK_ROWS // (8 * rows) if rows < 8 else 0))
+    while True:
+        tasks = products * row_tasks * ceil_div(panels, task_panels)
+        waiting = (-tasks % threads + _IMBALANCE * (threads - 1)) / tasks
+        if nanoseconds / tasks < PARALLEL_NS or waiting < 0.03:
+            break
+        if task_panels > 1:
+            task_panels //= 2
+        elif waiting > _PACK_ROWS * row_tasks / rows and rows > 8 * row_tasks:
+            row_tasks += 1
+        else:
+            break
+    return ceil_div(rows, row_tasks), task_panels * panel_columns

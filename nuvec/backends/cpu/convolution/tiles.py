@@ -1,0 +1,93 @@
+"""The micro-kernel: that of the GEMM, with each row and each step along the depth found in a table."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from nuvec.backends.cpu.convolution.tables import A, B, C, entry
+from nuvec.backends.cpu.frame import KernelBuilder
+from nuvec.backends.cpu.gemm.prefetch import Lookahead, prefetch_to_l2
+from nuvec.backends.cpu.gemm.tiles import across, store_sums
+from nuvec.backends.cpu.gemm.vectors import lane_count
+from nuvec.backends.cpu.ir import Module, Value, Variable
+from nuvec.backends.cpu.target import target
+
+_LOOKAHEAD_STEPS = 16
+
+
+class Tile(NamedTuple):
+    element: str
+    height: int
+    vectors: int
+    ragged: bool  # the last vector is partial
+    depthwise: bool  # each lane has its own element of A
+    packed: bool  # B is a copy
+    streams: bool  # the next block of B is worth prefetching
+
+
+def panel_kernel(tile: Tile) -> Module:
+    """One block of the depth for some rows of one panel. Tiles of two heights cover most counts of rows exactly."""
+    panel = _Panel(tile)
+    if tile.height < 5:
+        panel.tiles(tile.height, panel.rows)
+    else:
+        rows = panel.rows.convert("trunc", "i32")
+        missing = ((rows * (tile.height - 1)) % tile.height).convert("zext", "i64")
+        panel.tiles(tile.height, panel.rows - missing * (tile.height - 1))
+        panel.tiles(tile.height - 1, panel.rows)
+    return panel.kernel.module
+
+
+class _Panel:
+    def __init__(self, tile: Tile) -> None:
+        self.kernel = kernel = KernelBuilder()
+        self.tile, self.lanes, self.top = tile, lane_count(tile.element), kernel.fn.variable(0)
+        self.a, self.b, self.c, self.row_table, self.step_table, ahead = (
+            kernel.next_integer().convert("inttoptr", "ptr") for _ in range(6)
+        )
+        self.rows, self.depth, width, self.adds = (kernel.next_integer() for _ in range(4))
+        self.lookahead = Lookahead(ahead, *(kernel.next_integer() for _ in range(3)))
+        last = kernel.fn.first_lanes(width - (tile.vectors - 1) * self.lanes, self.lanes) if tile.ragged else None
+        self.masks = [*[None] * (tile.vectors - 1), last]
+
+    def tiles(self, height: int, stop: Value) -> None:
+        fn = self.kernel.fn
+        with fn.loop(self.top.get(), stop, height) as top:
+            self._tile(self.row_table.at(top), height)
+            self.top.set(top + height)
+
+    def _tile(self, rows: Value, height: int) -> None:
+        fn, tile = self.kernel.fn, self.tile
+        sums = [[fn.variable(fn.const(0, tile.element, self.lanes)) for _ in self.masks] for _ in range(height)]
+        a_rows = [self.a + entry(rows, A, row).load() for row in range(height)]
+        if tile.streams:
+            with fn.loop(0, self.depth, _LOOKAHEAD_STEPS) as first:
+                turn = first // _LOOKAHEAD_STEPS
+                with fn.when(turn < height):
+                    prefetch_to_l2(self.c + entry(rows, C, turn).load(), tile.vectors * target().vector_bytes)
+                self.lookahead.advance()
+                self.lookahead.advance()
+                self._steps(sums, a_rows, first, self.depth.min(first + _LOOKAHEAD_STEPS))
+        else:
+            self._steps(sums, a_rows, fn.const(0), self.depth)
+        store_sums(sums, [self.c + entry(rows, C, row).load() for row in range(height)], self.masks, self.adds)
+
+    def _steps(self, sums: list[list[Variable]], a_rows: list[Value], first: Value, stop: Value) -> None:
+        fn, tile = self.kernel.fn, self.tile
+        step, end = fn.variable(self.step_table.at(first)), self.step_table.at(stop)
+        with fn.forever():
+            a_step, b_step = (entry(step.get(), column).load() for column in (A, C if tile.packed else B))
+            b_row = self._vectors(self.b + b_step, masked=not tile.packed)
+            for row, totals in zip(a_rows, sums, strict=True):
+                if tile.depthwise:
+                    factors = self._vectors(row + a_step, masked=True)
+                else:
+                    factors = [(row + a_step).load(tile.element).splat(self.lanes)] * tile.vectors
+                for factor, vector, total in zip(factors, b_row, totals, strict=True):
+                    total.set(factor.intrinsic("fma", vector, total.get()))
+            step.set(step.get().at(1))
+            fn.leave_if(step.get().eq(end))
+
+    def _vectors(self, start: Value, *, masked: bool) -> list[Value]:
+        places = zip(across(start, self.tile.vectors), self.masks, strict=True)
+        return [place.load(self.tile.element, self.lanes, mask if masked else None) for place, mask in places]

@@ -1,0 +1,81 @@
+"""Pooling layers. The stride defaults to the kernel's size."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from nuvec import ops
+from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.failures import errors_of, named_op
+from nuvec.arrays.operands import as_node
+from nuvec.base.layout import Shape
+from nuvec.nn.module import Module
+from nuvec.ops.sliding import Padding, Pairs, Sizes, as_padding, per_axis, require_images
+from nuvec.structure.fields import define, field
+
+
+@define
+class _Pool(Module):
+    rank: ClassVar[int]
+    averages: ClassVar[bool]
+
+    kernel_size: Shape = field(skip=True)
+    stride: Shape = field(skip=True)
+    padding: Pairs | str = field(skip=True)
+
+    def __init__(self, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding | None = 0) -> None:
+        with errors_of(type(self).__name__):
+            self.kernel_size = per_axis(kernel_size, self.rank, "kernel_size")
+            self.stride = self.kernel_size if stride is None else per_axis(stride, self.rank, "stride")
+            self.padding = as_padding(0 if padding is None else padding, self.rank)
+
+    def __call__(self, x: ArrayLike) -> Array:
+        @named_op(type(self).__name__)
+        def run() -> Array:
+            node, pool = as_node(x), ops.avg_pool if self.averages else ops.max_pool
+            require_images(node, self.rank)
+            return pool(wrap(node), self.kernel_size, self.stride, self.padding)
+
+        return run()
+
+
+@define(init=False)
+class MaxPool1d(_Pool):
+    """`nv.max_pool` of (batch, length, channels)."""
+
+    rank, averages = 1, False
+
+
+@define(init=False)
+class MaxPool2d(_Pool):
+    """`nv.max_pool` of (batch, height, width, channels)."""
+
+    rank, averages = 2, False
+
+
+@define(init=False)
+class MaxPool3d(_Pool):
+    """`nv.max_pool` of (batch, depth, height, width, channels)."""
+
+    rank, averages = 3, False
+
+
+@define(init=False)
+class AvgPool1d(_Pool):
+    """`nv.avg_pool` of (batch, length, channels)."""
+
+    rank, averages = 1, True
+
+
+@define(init=False)
+class AvgPool2d(_Pool):
+    """`nv.avg_pool` of (batch, height, width, channels)."""
+
+    rank, averages = 2, True
+
+
+@define(init=False)
+class AvgPool3d(_Pool):
+    """`nv.avg_pool` of (batch, depth, height, width, channels)."""
+
+    rank, averages = 3, True

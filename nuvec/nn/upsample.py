@@ -1,0 +1,116 @@
+"""Resizing, one axis after another. Each new pixel is a weighted sum of a few old ones."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+
+import numpy as np
+
+from nuvec import ops
+from nuvec.arrays.arguments import as_shape
+from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.failures import errors_of, named_op
+from nuvec.arrays.operands import as_float, as_node
+from nuvec.base.dtypes import NumpyArray, real_dtype
+from nuvec.base.errors import InvalidValueError
+from nuvec.graph.node import Node
+from nuvec.nn.module import Module
+from nuvec.ops.sliding import require_images
+from nuvec.primitives import elementwise as ew
+from nuvec.primitives.indexing import gather
+from nuvec.primitives.views import move_axis
+from nuvec.structure.fields import define, field
+
+_RADII = {"nearest": 0, "linear": 1, "cubic": 2}
+
+
+@define
+class Upsample(Module):
+    """Resizes the spatial axes of (batch, *pixels, channels) by `scale_factor`, one number or one for each axis.
+
+    `mode` is "nearest", "linear" or "cubic". `align_corners` puts the first and last pixels' centres, rather than their
+    outer edges, on one another. `antialias` widens the filter when shrinking.
+    """
+
+    scale_factor: float | tuple[float, ...] = field(skip=True)
+    mode: str = field(skip=True)
+    align_corners: bool = field(skip=True)
+    antialias: bool = field(skip=True)
+
+    def __init__(
+        self,
+        scale_factor: float | Sequence[float],
+        mode: str = "nearest",
+        align_corners: bool = False,
+        antialias: bool = False,
+    ) -> None:
+        scales = tuple(scale_factor) if isinstance(scale_factor, Sequence) else (scale_factor,)
+        with errors_of("Upsample"):
+            if not scales or not all(isinstance(s, numbers.Real) and 0 < float(s) < math.inf for s in scales):
+                raise InvalidValueError("", f"scale_factor must be positive numbers, not {scale_factor!r}")
+            if not isinstance(mode, str) or mode not in _RADII:
+                raise InvalidValueError("", f"mode must be 'nearest', 'linear' or 'cubic', not {mode!r}")
+            if antialias and (mode == "nearest" or align_corners):
+                raise InvalidValueError("", "antialias needs the mode 'linear' or 'cubic', without align_corners")
+        self.scale_factor = tuple(map(float, scales)) if isinstance(scale_factor, Sequence) else float(scale_factor)
+        self.mode, self.align_corners, self.antialias = mode, bool(align_corners), bool(antialias)
+
+    @named_op("Upsample")
+    def __call__(self, x: ArrayLike) -> Array:
+        node = as_node(x) if self.mode == "nearest" else as_float(x)
+        scales = (
+            self.scale_factor if isinstance(self.scale_factor, tuple) else (self.scale_factor,) * max(node.ndim - 2, 1)
+        )
+        require_images(node, len(scales))
+        sizes = [int(extent * scale) for extent, scale in zip(node.shape[1:-1], scales, strict=True)]
+        as_shape((node.shape[0], *sizes, node.shape[-1]))
+        if 0 in sizes:
+            raise InvalidValueError("", f"scale_factor {self.scale_factor} leaves no pixels of shape {node.shape}")
+        result = node if self.mode == "nearest" else ew.widen(node)
+        for axis in range(len(scales), 0, -1):  # the last pass, which is the largest, then moves whole rows
+            result = self._resized(result, axis, sizes[axis - 1], scales[axis - 1])
+        return wrap(ew.cast(result, node.dtype))
+
+    def _resized(self, x: Node, axis: int, size: int, scale: float) -> Node:
+        if self.mode == "nearest":
+            if scale.is_integer():
+                return as_node(ops.repeat(wrap(x), int(scale), axis))
+            return _picked(x, axis, np.floor(np.arange(size) / scale))
+        places, weights = self._taps(x.shape[axis], size, scale)
+        shape, dtype = (size, *[1] * (x.ndim - axis - 1)), real_dtype(x.dtype)
+        terms = [
+            wrap(_picked(x, axis, place)) * wrap(as_node(weight.reshape(shape), dtype, x.device))
+            for place, weight in zip(places, weights, strict=True)
+        ]
+        return as_node(sum(terms[1:], terms[0]))
+
+    def _taps(self, extent: int, size: int, scale: float) -> tuple[NumpyArray, NumpyArray]:
+        """Old pixels and their weights, each as (taps, size)."""
+        new = np.arange(size)
+        centres = new * (extent - 1) / max(size - 1, 1) if self.align_corners else (new + 0.5) / scale - 0.5
+        stretch = max(1 / scale, 1) if self.antialias else 1
+        radius = math.ceil(_RADII[self.mode] * stretch)
+        places = np.floor(centres) + np.arange(1 - radius, radius + 1)[:, None]
+        distance = np.abs(places - centres) / stretch
+        weights = (
+            np.maximum(1 - distance, 0)
+            if self.mode == "linear"
+            else _cubic(distance, -0.5 if self.antialias else -0.75)
+        )
+        if self.antialias:  # the filter is cut off at the borders, where otherwise their pixels repeat
+            weights = weights * ((places >= 0) & (places < extent))
+            weights /= weights.sum(0)
+        return places, weights
+
+
+def _cubic(t: NumpyArray, slope: float) -> NumpyArray:
+    """Keys's cubic convolution kernel, which has this slope at 1."""
+    near, far = (t - 1) * ((slope + 2) * t * t - t - 1), slope * (t - 1) * (t - 2) * (t - 2)
+    return np.where(t < 1, near, np.where(t < 2, far, 0))
+
+
+def _picked(x: Node, axis: int, places: NumpyArray) -> Node:
+    index = as_node(np.clip(places, 0, x.shape[axis] - 1).astype(np.int64), None, x.device)
+    return move_axis(gather(x, [index], [axis]), 0, axis)
