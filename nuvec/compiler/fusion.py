@@ -178,7 +178,7 @@ def _reduction_mode(store: Store, axes: list[int]) -> tuple[Mode, list[int]]:
     kept = [axis for axis in axes if axis != reduced]
     if kept:
         read = list(layouts(store.value))
-        along, across = (sum(layout.strides[axis] == 1 for layout in read) for axis in (reduced, kept[-1]))
+        along, across = (sum(layout.strides[axis] in (1, 2) for layout in read) for axis in (reduced, kept[-1]))
         if across > along or (across == along and reduced < kept[-1]):
             return "columns", [*kept[:-1], reduced, kept[-1]]
     return "rows", [*kept, reduced]

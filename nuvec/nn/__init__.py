@@ -55,12 +55,15 @@ from nuvec.nn.activations import (
     softsign,
     step,
 )
+from nuvec.nn.convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from nuvec.nn.dropout import Dropout
 from nuvec.nn.linear import Bilinear, Embedding, Identity, Linear
 from nuvec.nn.lora import LoRA
 from nuvec.nn.module import Module
 from nuvec.nn.normalization import BatchNorm, LayerNorm
+from nuvec.nn.pooling import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
 from nuvec.nn.sequential import Sequential
+from nuvec.nn.upsample import Upsample
 from nuvec.ops import sigmoid, tanh
 
 __all__ = [
@@ -69,8 +72,17 @@ __all__ = [
     "GELU",
     "GLU",
     "SELU",
+    "AvgPool1d",
+    "AvgPool2d",
+    "AvgPool3d",
     "BatchNorm",
     "Bilinear",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
     "Dropout",
     "Embedding",
     "HardShrink",
@@ -83,6 +95,9 @@ __all__ = [
     "LoRA",
     "LogSigmoid",
     "LogSoftmax",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
     "Mish",
     "Module",
     "PReLU",
@@ -99,6 +114,7 @@ __all__ = [
     "Softsign",
     "Step",
     "Tanh",
+    "Upsample",
     "celu",
     "elu",
     "gelu",

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any, ClassVar
 
-from nuvec import ops, random
+from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike, Param
 from nuvec.arrays.failures import errors_of, named_op
 from nuvec.base.errors import InvalidValueError
 from nuvec.base.layout import Shape
 from nuvec.nn.checks import float_dtype, layer_input, positive_size, require_unstacked
+from nuvec.nn.init import fan_in_param
 from nuvec.nn.module import Module
 from nuvec.ops.sliding import Padding, Pairs, Sizes, as_padding, as_padding_mode, per_axis
 from nuvec.structure.fields import define, field
@@ -41,9 +42,8 @@ class _Filters(Module):
             (outputs, *per_axis(kernel_size, self.rank, "kernel_size"), inputs // self.groups),
             float_dtype(dtype),
         )
-        bound = 1 / math.sqrt(math.prod(shape[1:]))
-        self.weight = Param(random.uniform(-bound, bound, shape, dtype))
-        self.bias = Param(random.uniform(-bound, bound, shape[:1], dtype)) if bias else None
+        self.weight = fan_in_param(shape, math.prod(shape[1:]), dtype)
+        self.bias = fan_in_param(shape[:1], math.prod(shape[1:]), dtype) if bias else None
 
     def _filtered(self, x: Array) -> Array:
         raise NotImplementedError

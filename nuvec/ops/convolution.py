@@ -69,7 +69,7 @@ def _applied(wanted: Role, x: Node, w: Node, slides: Slides) -> Node:
 
     if is_complex(x.dtype):
         a, b, c, d = (part(z) for z in (x, w) for part in (ew.real, ew.imag))
-        y = ew.make_complex(ew.subtract(real(a, c), real(b, d)), ew.add(real(a, d), real(b, c)))
+        y = ew.make_complex(*ew.complex_product(real, a, b, c, d))
     else:
         y = ew.cast(real(ew.widen(x), ew.widen(w)), x.dtype)
     return views.reshape(y, (*y.shape[:-2], y.shape[-2] * y.shape[-1]))

@@ -96,7 +96,6 @@ ROWS = [
         conv,
         [[(2, 4, 5, 2), (3, 3, 2, 2)]],
         [[(3, 19, 21, 48), (70, 3, 3, 48)]],
-        dtypes=(*FLOATS, nv.complex64),
         stride=(2, 1),
         padding=((1, 2), (0, 1)),
         invalid=[

@@ -261,6 +261,9 @@ class _Printer:
                     self.values[i] = scalar_ops.load(pointer, instr.dtype, lanes, mask)
                 else:
                     self.values[i] = scalar_ops.load(pointer, instr.dtype)
+            elif instr.op == "store" and lanes and len(args) == 1 and self.shaping.short_steps[instr.attr] > 1:
+                start, step = self.places[instr.attr].at(column, 0), self.shaping.short_steps[instr.attr]
+                scalar_ops.store_stepped(start, step, args[0].splat(lanes), mask)
             elif instr.op == "store":
                 scalar_ops.store(self.places[instr.attr].at(column, lanes, *args[1:]), args[0].splat(lanes), mask)
             elif instr.op == "check":

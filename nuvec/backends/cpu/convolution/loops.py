@@ -58,7 +58,7 @@ def loops_kernel() -> Module:
             fill(row_table, row_axes, top, rows)
             for column in (A, C):
                 entry(row_table, column, rows).store(entry(row_table, column, rows - 1).load().splat(SPARE_ROWS))
-        with fn.loop(0, plan.depth, MATMUL_BLOCK) as k:
+        with fn.loop(0, plan.depth.max(1), MATMUL_BLOCK) as k:  # an empty sum is still stored
             depth = (plan.depth - k).min(MATMUL_BLOCK)
             with fn.when(task.eq(kernel.begin) | ~is_shallow):
                 fill(step_table, step_axes, k, depth)

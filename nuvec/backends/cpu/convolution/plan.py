@@ -22,11 +22,10 @@ from nuvec.primitives.contraction import Contraction
 from nuvec.primitives.convolution import Role, contractions
 from nuvec.scalar.orders import MATMUL_BLOCK
 
-import os
 
-_TASK_ROWS = int(os.environ.get("TR", 512))
-_TASK_PANELS = int(os.environ.get("TP", 2))
-_STREAMED_BYTES = int(os.environ.get("SB", 256)) << 10
+_TASK_ROWS = 512
+_TASK_PANELS = 2
+_STREAMED_BYTES = 256 << 10
 _COPY_ROWS = 48  # that repay a copy of B which only brings its rows together
 _PACK_ROWS = 12  # of arithmetic, that take as long as packing B
 _IMBALANCE = 0.2  # the part of a task's time that a thread expects to wait for the last one

@@ -69,7 +69,8 @@ class _Panel:
                 self.lookahead.advance()
                 self._steps(sums, a_rows, first, self.depth.min(first + _LOOKAHEAD_STEPS))
         else:
-            self._steps(sums, a_rows, fn.const(0), self.depth)
+            with fn.when(self.depth > 0):
+                self._steps(sums, a_rows, fn.const(0), self.depth)
         store_sums(sums, [self.c + entry(rows, C, row).load() for row in range(height)], self.masks, self.adds)
 
     def _steps(self, sums: list[list[Variable]], a_rows: list[Value], first: Value, stop: Value) -> None:
