@@ -2,6 +2,8 @@
 
 from math import e, inf, nan, pi
 
+from numpy import euler_gamma
+
 from nuvec import debug, linalg, nn, optim, random, testing, tree
 from nuvec.arrays.array import Array, Param
 from nuvec.arrays.failures import deferred_errors

@@ -27,6 +27,7 @@ from nuvec.base.layout import Layout
 from nuvec.base.lru import LruCache
 from nuvec.compiler.block import Block, Tables
 from nuvec.compiler.language import Buffer, Plan, View
+from nuvec.compiler.native_dtypes import stored_layout, stored_type
 from nuvec.compiler.planner import make_plan
 from nuvec.control.checkpoint import BARRIER
 from nuvec.graph.node import Node, Type
@@ -124,7 +125,9 @@ class CudaBackend:
 
 def _copy_plan(kind: Type, layout: Layout) -> Plan:
     block = Block(Tables())
-    copy = block.stored(View(Buffer(kind.dtype, kind.size, "input"), layout), kind).buffer
+    stored = stored_type(kind)
+    source = View(Buffer(stored.dtype, stored.size, "input"), stored_layout(layout, kind.dtype))
+    copy = block.stored(source, stored).buffer
     steps = block.finish([copy])
     copy.home = "output"
     return Plan(Tape((kind,), (), (0,)), steps, [kind], [1], b"", 0, ())

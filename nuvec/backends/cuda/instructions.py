@@ -199,7 +199,7 @@ _TYPED: dict[str, Callable[..., Pack]] = {"to": _cast, "bits_as": _bitcast, "poi
 OPS: dict[str, Callable[..., Any]] = {
     **{op: partial(_arithmetic, op) for op in _ARITHMETIC},
     **{op: partial(_compare, symbol) for op, symbol in _COMPARISONS.items()},
-    **{f"{op}_{dtype}": partial(emit, dtype) for op, emit in _TYPED.items() for dtype in dtypes.ALL},
+    **{f"{op}_{dtype}": partial(emit, dtype) for op, emit in _TYPED.items() for dtype in dtypes.NATIVE},
     "neg": _negate,
     "select": lambda builder, *args: Pack(args[1].dtype, [builder.select(*lane) for lane in _zipped(*args)]),
     "steps": _steps,

@@ -12,7 +12,7 @@ from typing import Any
 
 from nuvec.backends.cuda.interface import Driver
 from nuvec.base.devices import Device
-from nuvec.base.errors import DeviceError
+from nuvec.base.errors import OutOfMemoryError
 
 _SMALLEST_BLOCK = 512
 _SIZE_BITS = 4  # sizes are rounded up to this many leading bits, which wastes an eighth at most
@@ -66,7 +66,7 @@ class Queue:
             address = self.driver.allocate(size)
         if address is None:
             room = f"{size:,} bytes are needed and {self.driver.free_bytes():,} are free"
-            raise DeviceError("eval", f"{self.device} is out of memory: {room}; drop arrays or use smaller ones")
+            raise OutOfMemoryError("eval", f"{self.device} is out of memory: {room}; drop arrays or use smaller ones")
         return Block(self, address, size)
 
     def read(self, block: Block) -> None:

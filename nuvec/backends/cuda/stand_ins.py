@@ -67,7 +67,7 @@ class Machine:
 
     def ops(self) -> dict[str, Any]:
         ops = _PURE | {"shuffle_xor": self._shuffle_xor, "atomic_max": self._atomic_max}
-        for dtype in dtypes.ALL:
+        for dtype in dtypes.NATIVE:
             ops[f"to_{dtype}"] = dtype.type
             ops[f"bits_as_{dtype}"] = operator.methodcaller("view", dtype)
             ops[f"pointer_{dtype}"] = lambda *args, dtype=dtype: self._pointer(dtype, *map(int, args))

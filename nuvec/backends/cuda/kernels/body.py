@@ -156,6 +156,8 @@ def _pure(builder: Builder, instr: Instr, args: Sequence[Value]) -> Value:
             return args[0].cast(instr.dtype)
         case "bitcast":
             return builder.call(f"bits_as_{instr.dtype}", args, instr.dtype, args[0].lanes)
+        case "builtin":
+            return _function(builder, instr.attr.recipe, args)
         case "rare":
             condition, usual, *inputs = args
             result = usual.spread(max(arg.lanes for arg in args)).copy()
