@@ -20,6 +20,8 @@ EDGES = {
     "map with a ragged end": (lambda x, y: x * y + x, [(1027,), (1027,)]),
     "map of views": (lambda x: x[::-1, 1:9].T * x[:, 2:10].T + nv.arange(6), [(6, 12)]),
     "map in runs with a strided side": (lambda x, y: x.T + y + nv.arange(8), [(8, 5), (5, 8)]),
+    "map of a transpose": (lambda x, y: x.T + y, [(13, 34), (34, 13)]),
+    "map of a transpose in runs": (lambda x, y: x.mT + y, [(2, 36, 13), (13, 36)]),
     "rows within a thread": (lambda x: x.sum(-1), [(258, 3)]),
     "rows within a warp": (nv.softmax, [(33, 29)]),
     "rows of a warp": (_layer_norm, [(2, 300), (300,)]),

@@ -38,7 +38,7 @@ def choose_tile(product: Product) -> Tile:
     """The largest that is not mostly padding and leaves work for every multiprocessor."""
     shorter = min(product.a.extent, product.b.extent)
     for tile in (LARGE, MEDIUM) if product.dtype.itemsize == 4 else (MEDIUM,):
-        if 2 * shorter > tile.size and tile.count(product) >= _BUSY_BLOCKS:
+        if 2 * shorter > tile.rows.size and tile.count(product) >= _BUSY_BLOCKS:
             return tile
     return SMALL
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import prod
+from math import gcd, prod
 
 from nuvec.backends.cuda.kernels.body import Body, Site
 from nuvec.backends.cuda.kernels.source import WARP, Call, Value, ceil_div, power_of_two
@@ -13,7 +13,10 @@ from nuvec.scalar.orders import LANES
 _THREADS = 256
 _SHORT_ROW_PACK = 4
 _MAX_ROW_PACK = 16
-_COLUMN_PACK = 8
+_CHAINED_AT_ONCE = 16
+_COLUMN_PACK = 16
+_BUSY_THREADS = 1 << 16
+_ROW_THREADS = 256
 
 
 def rows_call(launch: Launch, site: Site) -> Call:
@@ -24,7 +27,10 @@ def rows_call(launch: Launch, site: Site) -> Call:
     body, (*outer, length) = Body("rows_kernel", launch, site), launch.extents
     builder, rows, padded = body.builder, prod(outer), power_of_two(length)
     team = max(1, min(WARP, padded // _SHORT_ROW_PACK), padded // _MAX_ROW_PACK)
-    teams = _THREADS // team if team <= WARP else 1
+    teams = _ROW_THREADS // team if team <= WARP else 1
+    if padded >= 8 * LANES:  # a few lengths share a kernel, and little of it is padding
+        unit = max(team, padded // 8)
+        padded = ceil_div(length, unit) * unit
     seat, member = builder.thread.divmod(team)
     row = (builder.block * teams + seat).at_most(builder.argument(rows - 1))
     columns, last = member.steps(team, padded // team), builder.argument(length - 1)
@@ -37,8 +43,10 @@ def rows_call(launch: Launch, site: Site) -> Call:
             pack = is_beyond.select(body.neutral(instr), pack) if is_beyond else pack.spread(columns.lanes)
             if team <= WARP:
                 body.values[number] = _reduce_in_warp(body, instr, pack, team)
+            elif team == LANES:
+                body.values[number] = _reduce_in_two_warps(body, instr, pack)
             else:
-                body.values[number] = _reduce_in_block(body, instr, pack, columns, padded * widest)
+                body.values[number] = _reduce_in_block(body, instr, pack, columns, padded, widest)
         elif instr.op == "store" and launch.operands[instr.attr].strides[-1] == 0:
             with builder.when(member.eq(0)):
                 body.emit([number])
@@ -69,16 +77,28 @@ def _reduce_in_warp(body: Body, reduction: Instr, pack: Value, team: int) -> Val
     return total
 
 
-def _reduce_in_block(body: Body, reduction: Instr, pack: Value, columns: Value, row_bytes: int) -> Value:
+def _reduce_in_two_warps(body: Body, reduction: Instr, pack: Value) -> Value:
+    """A thread has a lane. Both warps fold all lanes, and so both have the result."""
+    builder = body.builder
+    shared = builder.shared(LANES * 8, reduction.dtype)
+    shared.store(builder.thread, _chain(body, reduction, pack, 1).lane(0))
+    builder.barrier()
+    lanes = shared.load((builder.thread & (WARP - 1)).steps(WARP, 2))
+    builder.barrier()
+    return _reduce_in_warp(body, reduction, lanes, WARP)
+
+
+def _reduce_in_block(body: Body, reduction: Instr, pack: Value, columns: Value, padded: int, widest: int) -> Value:
     """A lane's chain cannot be split, so the row goes through shared memory to the first warp."""
-    builder, padded = body.builder, power_of_two(body.launch.extents[-1])
+    builder, row_bytes = body.builder, padded * widest
+    at_once = gcd(padded // WARP, _CHAINED_AT_ONCE)
     shared, result = builder.shared(row_bytes + 8, reduction.dtype), row_bytes // reduction.dtype.itemsize
     shared.store(columns, pack)
     builder.barrier()
     with builder.when(builder.thread < WARP):
         lanes = body.neutral(reduction).spread(LANES // WARP).copy()
-        with builder.loop(builder.thread, padded, WARP * _MAX_ROW_PACK) as start:
-            lanes.set(_chain(body, reduction, shared.load(start.steps(WARP, _MAX_ROW_PACK)), lanes.lanes, lanes))
+        with builder.loop(builder.thread, padded, WARP * at_once) as start:
+            lanes.set(_chain(body, reduction, shared.load(start.steps(WARP, at_once)), lanes.lanes, lanes))
         total = _reduce_in_warp(body, reduction, lanes, WARP)
         with builder.when(builder.thread.eq(0)):
             shared.store(result, total)
@@ -87,24 +107,27 @@ def _reduce_in_block(body: Body, reduction: Instr, pack: Value, columns: Value, 
 
 
 def columns_call(launch: Launch, site: Site) -> Call:
-    """Neighbouring threads take neighbouring columns. Up to eight threads share a column's lanes."""
+    """Neighbouring threads take neighbouring columns. The fewer there are, the more threads share a column's lanes."""
     body, (*outer, length, width) = Body("columns_kernel", launch, site), launch.extents
     builder, columns = body.builder, prod(outer) * width
     reduced, reduction = next((number, instr) for number, instr in enumerate(body.code) if instr.op == "reduce")
     lanes = min(LANES, power_of_two(length))
-    team = max(1, lanes // _COLUMN_PACK)
+    team = max(1, lanes // 8)
+    while lanes == LANES and team < WARP and team * columns < _BUSY_THREADS:
+        team *= 2
+    at_once = min(_COLUMN_PACK, power_of_two(length) // team)
     teams = min(columns, _THREADS // team)
     member, seat = builder.thread.divmod(builder.argument(teams))
     column = (builder.block * (_THREADS // team) + seat).at_most(builder.argument(columns - 1))
     *leading, across = builder.unravel(column, [*outer, width])
     totals, last = body.neutral(reduction).spread(lanes // team).copy(), builder.argument(length - 1)
-    with builder.loop(member, builder.argument(length), LANES) as start:
-        rows = start.steps(team, totals.lanes)
+    with builder.loop(member, builder.argument(length), team * at_once) as start:
+        rows = start.steps(team, at_once)
         is_beyond = last < rows
         body.go_to([*leading, is_beyond.select(last, rows), across])
         body.emit(range(reduced))
         pack = is_beyond.select(body.neutral(reduction), body.values[reduction.args[0]])
-        totals.set(body.combine(reduction, totals, pack))
+        totals.set(_chain(body, reduction, pack, totals.lanes, totals))
     total = _fold(body, reduction, totals)
     if team > 1:
         shared = builder.shared(_THREADS * reduction.dtype.itemsize, reduction.dtype)

@@ -1,5 +1,5 @@
 """The tiled GEMM. A block walks along k with two slices of each factor in shared memory: while its threads multiply
-one pair, each into a square of registers, the next pair is on its way from global memory.
+one pair, each into a rectangle of registers, the next pair is on its way from global memory.
 """
 
 from __future__ import annotations
@@ -11,22 +11,21 @@ from typing import NamedTuple
 
 from nuvec.backends.cuda.kernels.factors import RUN, Factor, Product
 from nuvec.backends.cuda.kernels.frame import Address
-from nuvec.backends.cuda.kernels.source import Builder, Call, Pointer, Value, ceil_div
+from nuvec.backends.cuda.kernels.source import WARP, Builder, Call, Pointer, Value, ceil_div
 from nuvec.scalar.orders import MATMUL_BLOCK
 
+_WARP_ROWS, _WARP_COLUMNS = 4, 8
 
-class Tile(NamedTuple):
-    size: int  # a block's outputs are size by size
-    each: int  # and a thread's each by each
-    depth: int  # of a slice, along k
 
-    @property
-    def side(self) -> int:
-        return self.size // self.each
+class Side(NamedTuple):
+    """A tile's rows, or its columns."""
+
+    size: int  # of a block
+    each: int  # of a thread
 
     @property
     def threads(self) -> int:
-        return self.side**2
+        return self.size // self.each
 
     @property
     def run(self) -> int:
@@ -39,29 +38,49 @@ class Tile(NamedTuple):
 
     @property
     def run_starts(self) -> range:
-        """A thread's rows and columns come in runs that lie apart, so that a warp reads adjacent words."""
-        return range(0, self.size, self.side * self.run)
+        """A thread's lines come in runs that lie apart, so that a warp reads adjacent words."""
+        return range(0, self.size, self.threads * self.run)
+
+
+class Tile(NamedTuple):
+    rows: Side
+    columns: Side
+    depth: int  # of a slice, along k
+    resident: int = 1  # blocks that must fit a multiprocessor's registers
+    sums_in_memory: bool = False  # each block of k is added to the output, which frees half of the registers
+    early: bool = True
+
+    @property
+    def threads(self) -> int:
+        return self.rows.threads * self.columns.threads
 
     def count(self, product: Product) -> int:
-        return prod(product.batch) * ceil_div(product.a.extent, self.size) * ceil_div(product.b.extent, self.size)
+        across = ceil_div(product.a.extent, self.rows.size) * ceil_div(product.b.extent, self.columns.size)
+        return prod(product.batch) * across
 
 
-LARGE, MEDIUM, SMALL = Tile(128, 8, 16), Tile(64, 4, 16), Tile(16, 2, 32)
+LARGE = Tile(Side(128, 8), Side(128, 8), 16)
+MEDIUM = Tile(Side(64, 4), Side(64, 4), 16)
+SMALL = Tile(Side(16, 2), Side(16, 2), 32)
 
 
 class _Loader:
     """Brings slices of one factor into shared memory, with k as the slower axis. Reads are clamped to the factor."""
 
-    def __init__(self, factor: Factor, tile: Tile, pointer: Pointer, origin: Value) -> None:
-        self._factor, self._tile, builder = factor, tile, origin.builder
+    def __init__(self, factor: Factor, tile: Tile, side: Side, pointer: Pointer, origin: Value) -> None:
+        self._factor, self._side, builder = factor, side, origin.builder
         self._along_k = abs(factor.k_stride) < abs(factor.stride)
         self._in_runs = factor.has_runs_along_k() if self._along_k else factor.has_runs_across_k()
+        self._is_ragged = factor.k % tile.depth != 0
         self._k_stride, self._k = builder.argument(factor.k_stride), builder.argument(factor.k)
+        self._last_slice = self._k - tile.depth
         stride, extent = builder.argument(factor.stride), builder.argument(factor.extent)
         self._shares: list[tuple[Pointer, Value, Value]] = []  # where it reads, its k in a slice, where it writes
         self._across: list[Value] = []
-        for first in range(0, tile.size * tile.depth // RUN, tile.threads):
-            slow, fast = (builder.thread + first).divmod((tile.depth if self._along_k else tile.size) // RUN)
+        runs_across = (tile.depth if self._along_k else side.size) // RUN
+        first_slow, fast = builder.thread.divmod(runs_across)
+        for step in range(0, side.size * tile.depth // RUN, tile.threads):
+            slow = first_slow + step // runs_across
             line, k = (slow, fast * RUN) if self._along_k else (fast * RUN, slow)
             if self._along_k:
                 start = pointer.moved((origin + line).at_most(extent - 1) * stride)
@@ -70,101 +89,147 @@ class _Loader:
             else:
                 start = pointer
                 self._across.append((origin + line).steps(1, RUN).at_most(extent - 1) * stride)
-            self._shares.append((start, k, k * tile.pitch + line))
+            self._shares.append((start, k, k * side.pitch + line))
 
     def fetch(self, k: Value) -> list[Value]:
-        packs = []
+        def inside(at: Value, length: int = 1) -> Value:
+            return at.at_most(self._k - length) if self._is_ragged else at
+
+        packs, k = [], k if self._is_ragged else k.at_most(self._last_slice)
         for number, (start, within, _) in enumerate(self._shares):
             at = k + within
             if self._along_k and self._in_runs:
-                packs.append(start.load(at.at_most(self._k - RUN), run=RUN))
+                packs.append(start.load(inside(at, RUN), run=RUN))
             elif self._along_k:
-                packs.append(start.load(at.steps(1, RUN).at_most(self._k - 1) * self._k_stride))
+                packs.append(start.load(inside(at.steps(1, RUN)) * self._k_stride))
             elif self._in_runs:
-                packs.append(start.load(at.at_most(self._k - 1) * self._k_stride, run=RUN))
+                packs.append(start.load(inside(at) * self._k_stride, run=RUN))
             else:
-                packs.append(start.moved(at.at_most(self._k - 1) * self._k_stride).load(self._across[number]))
+                packs.append(start.moved(inside(at) * self._k_stride).load(self._across[number]))
         return packs
 
     def stash(self, packs: Sequence[Value], k: Value, target: Pointer) -> None:
         for pack, (_, within, place) in zip(packs, self._shares, strict=True):
-            at = (k + within).steps(1, RUN) if self._along_k and not self._in_runs else k + within
-            padded = (at < self._k).select(pack, self._factor.padding)
+            if self._is_ragged:
+                at = (k + within).steps(1, RUN) if self._along_k and not self._in_runs else k + within
+                pack = (at < self._k).select(pack, self._factor.padding)
             if self._along_k:
-                target.moved(place).store(k.builder.index(0).steps(self._tile.pitch, RUN), padded)
+                target.moved(place).store(k.builder.index(0).steps(self._side.pitch, RUN), pack)
             else:
-                target.store(place, padded, run=RUN)
+                target.store(place, pack, run=RUN)
 
 
 def tiled_call(product: Product, tile: Tile, out: Address, splits: int) -> Call:
     """With `splits` above 1, each block of k gives a result of its own, and they follow one another in `out`."""
-    dtype, m, n = product.dtype, product.a.extent, product.b.extent
+    dtype, m, n, sides = product.dtype, product.a.extent, product.b.extent, (tile.rows, tile.columns)
     builder = Builder("tiles_kernel", max(splits * product.size, product.reach))
-    matrix, within = builder.block.divmod(builder.argument(ceil_div(m, tile.size) * ceil_div(n, tile.size)))
+    down, across = ceil_div(m, tile.rows.size), ceil_div(n, tile.columns.size)
+    matrix, within = builder.block.divmod(builder.argument(down * across))
     split, *batch = builder.unravel(matrix, [splits, *product.batch])
-    origins = [index * tile.size for index in within.divmod(builder.argument(ceil_div(n, tile.size)))]
-    corners = [index * tile.run for index in builder.thread.divmod(tile.side)]
+    origins = [index * side.size for index, side in zip(within.divmod(builder.argument(across)), sides, strict=True)]
+    corners = _corners(builder.thread, tile)
     loaders = [
-        _Loader(factor, tile, factor.pointer(builder, dtype, batch), origin)
-        for factor, origin in zip((product.a, product.b), origins, strict=True)
+        _Loader(factor, tile, side, factor.pointer(builder, dtype, batch), origin)
+        for factor, side, origin in zip((product.a, product.b), sides, origins, strict=True)
     ]
     span = builder.argument(MATMUL_BLOCK if splits > 1 else product.k)
     start = split * span
     stop = (start + span).at_most(builder.argument(product.k))
-    slice_size = tile.depth * tile.pitch
-    shared = builder.shared(4 * slice_size * dtype.itemsize, dtype)
-    slices, current = [shared, shared.moved(builder.index(2 * slice_size))], builder.index(0).copy()
+    pair_size = tile.depth * (tile.rows.pitch + tile.columns.pitch)
+    shared = builder.shared(2 * pair_size * dtype.itemsize, dtype)
+    slices, current = [shared, shared.moved(builder.index(tile.depth * tile.rows.pitch))], builder.index(0).copy()
+    target = builder.pointer(out, dtype).moved(matrix * builder.argument(m * n))
+    output = _Output(tile, target, origins[0] + corners[0], origins[1] + corners[1], m, n, out.is_aligned)
 
-    for loader, target in zip(loaders, slices, strict=True):
-        loader.stash(loader.fetch(start), start, target)
-    fetched = [loader.fetch(start + tile.depth) for loader in loaders]
+    for loader, place in zip(loaders, slices, strict=True):
+        loader.stash(loader.fetch(start), start, place)
+    if tile.early:
+        fetched = [loader.fetch(start + tile.depth) for loader in loaders]
     builder.barrier()
-    totals = builder.constant(-0.0, dtype).spread(tile.each**2)
+    totals = builder.constant(-0.0, dtype).spread(tile.rows.each * tile.columns.each)
     with builder.loop(start, stop, MATMUL_BLOCK) as block:
         chains = builder.constant(0.0, dtype).spread(totals.lanes)
         with builder.loop(block, (block + MATMUL_BLOCK).at_most(stop), tile.depth) as k:
             following = k + tile.depth
+            if not tile.early:
+                fetched = [loader.fetch(following) for loader in loaders]
             a, b = (source.moved(current + corner) for source, corner in zip(slices, corners, strict=True))
             chains.set(_multiply(tile, a, b, chains))
-            current.set(current ^ slice_size)
-            for loader, packs, target in zip(loaders, fetched, slices, strict=True):
-                loader.stash(packs, following, target.moved(current))
+            current.set(current ^ pair_size)
+            for loader, packs, place in zip(loaders, fetched, slices, strict=True):
+                loader.stash(packs, following, place.moved(current))
                 # Before the barrier, since the assembler would move a later load down to its use.
-                for pack, newer in zip(packs, loader.fetch(following + tile.depth), strict=True):
+                for pack, newer in zip(packs, loader.fetch(following + tile.depth), strict=True) if tile.early else ():
                     pack.set(newer)
             builder.barrier()
-        totals.set(totals + chains)
+        if tile.sums_in_memory:
+            with builder.when(start < block):
+                chains.set(output.read() + chains)
+            output.write(chains)
+        else:
+            totals.set(totals + chains)
+    if not tile.sums_in_memory:
+        output.write(totals)
+    return builder.finish(splits * tile.count(product), tile.threads, tile.threads, tile.resident)
 
-    target = builder.pointer(out, dtype).moved(matrix * builder.argument(m * n))
-    row, column = (origin + corner for origin, corner in zip(origins, corners, strict=True))
-    _write(tile, totals, target, row, column, m, n, in_runs=out.is_aligned and n % RUN == 0)
-    return builder.finish(splits * tile.count(product), tile.threads, tile.threads)
+
+def _corners(thread: Value, tile: Tile) -> tuple[Value, Value]:
+    """A thread's first row and column. Shared memory serves a wide load in half the time if pairs of threads that
+    differ in bit 0, or in bit 1, ask for the same words."""
+    warp, lane = thread.divmod(WARP)
+    warp_row, warp_column = warp.divmod(tile.columns.threads // _WARP_COLUMNS)
+    row = warp_row * _WARP_ROWS + ((lane >> 3 & 2) | (lane & 1))
+    column = warp_column * _WARP_COLUMNS + (lane >> 1 & 7)
+    return row * tile.rows.run, column * tile.columns.run
 
 
 def _multiply(tile: Tile, a: Pointer, b: Pointer, chains: Value) -> Value:
     for k in range(tile.depth):
         left, right = (
-            reduce(Value.join, [side.load(k * tile.pitch + start, run=tile.run) for start in tile.run_starts])
-            for side in (a, b)
+            reduce(Value.join, [lines.load(k * side.pitch + start, run=side.run) for start in side.run_starts])
+            for lines, side in ((a, tile.rows), (b, tile.columns))
         )
         chains = chains.builder.call("fma_outer", [left, right, chains], chains.dtype, chains.lanes)
     return chains
 
 
-def _write(
-    tile: Tile, totals: Value, out: Pointer, row: Value, column: Value, m: int, n: int, *, in_runs: bool
-) -> None:
-    builder = totals.builder
-    height, width = builder.argument(m), builder.argument(n)
-    starts = [column + start for start in tile.run_starts]
-    columns = reduce(Value.join, [start.steps(1, tile.run) for start in starts])
-    for number, down in enumerate(start + step for start in tile.run_starts for step in range(tile.run)):
-        here = row + down
-        builder.return_if(~(here < height))
-        line, values = out.moved(here * width), totals.part(number * tile.each, tile.each)
-        if in_runs:
-            for position, start in enumerate(starts):
-                with builder.when(start < width):
-                    line.store(start, values.part(position * tile.run, tile.run), run=tile.run)
-        else:
-            line.store(columns, values, where=columns < width)
+class _Output:
+    """One thread's rectangle of the result."""
+
+    def __init__(self, tile: Tile, out: Pointer, row: Value, column: Value, m: int, n: int, is_aligned: bool) -> None:
+        self._out, self._row, self._column, self._tile, self._builder = out, row, column, tile, row.builder
+        self._height, self._width = row.builder.argument(m), row.builder.argument(n)
+        self._in_runs = is_aligned and n % RUN == 0
+        self._is_ragged = bool(m % tile.rows.size or n % tile.columns.size)
+
+    def _rows(self) -> list[Value]:
+        rows = self._tile.rows
+        return [self._row + (start + step) for start in rows.run_starts for step in range(rows.run)]
+
+    def read(self) -> Value:
+        """Places beyond the edge give any value."""
+        packs, run = [], self._tile.columns.run
+        for row in self._rows():
+            line = self._out.moved((row.at_most(self._height - 1) if self._is_ragged else row) * self._width)
+            for start in self._tile.columns.run_starts:
+                first = self._column + start
+                if self._in_runs:
+                    packs.append(line.load(first.at_most(self._width - run) if self._is_ragged else first, run=run))
+                else:
+                    packs.append(line.load(first.steps(1, run).at_most(self._width - 1)))
+        return reduce(Value.join, packs)
+
+    def write(self, values: Value) -> None:
+        run, taken = self._tile.columns.run, 0
+        for row in self._rows():
+            line = self._out.moved(row * self._width)
+            for start in self._tile.columns.run_starts:
+                first, pack, taken = self._column + start, values.part(taken, run), taken + run
+                if not self._in_runs:
+                    columns = first.steps(1, run)
+                    line.store(columns, pack, where=(row < self._height) & (columns < self._width))
+                elif self._is_ragged:
+                    with self._builder.when((row < self._height) & (first < self._width)):
+                        line.store(first, pack, run=run)
+                else:
+                    line.store(first, pack, run=run)
