@@ -139,6 +139,7 @@ __all__ = [
     "equal",
     "erf",
     "erfinv",
+    "euler_gamma",
     "eval",
     "eval_shape",
     "exp",

@@ -62,7 +62,7 @@ _RULES: dict[Primitive, Callable[[Equation, Nodes], Node | None]] = {REDUCE: _re
 
 def can_make_nan(prim: Primitive) -> bool:
     """Whether the op computes, rather than moves or picks, its results."""
-    computes = bool(prim.scalar or prim.expand or prim.host) and prim not in (ew.SELECT, ew.BITCAST)
+    computes = bool(prim.scalar or prim.expand or prim.host or prim.kernels) and prim not in (ew.SELECT, ew.BITCAST)
     return computes or prim in (REDUCE, MATMUL, SCATTER) or prim.name == "kernel"
 
 

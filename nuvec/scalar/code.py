@@ -14,6 +14,7 @@ bitcast               between types of one size
 literal               attr: the bit pattern
 rare                  args: condition, usual value, inputs; attr: instructions that give the value where the
                       condition holds. They read `argument` (attr: its position) and end with `result`.
+builtin               args: inputs; attr: a `Builtin`, whose recipe a back end may replace by one machine instruction
 """
 
 from __future__ import annotations
@@ -29,6 +30,11 @@ class Instr(NamedTuple):
     dtype: DType
     args: tuple[int, ...] = ()  # positions of earlier instructions
     attr: Any = None
+
+
+class Builtin(NamedTuple):
+    name: str
+    recipe: tuple[Instr, ...]
 
 
 class Code:
@@ -129,7 +135,19 @@ def select(condition: Scalar, if_true: Operand, if_false: Operand) -> Scalar:
 
 def rarely(condition: Scalar, compute: Callable[..., Scalar], inputs: Sequence[Scalar], usual: Scalar) -> Scalar:
     """`select(condition, compute(*inputs), usual)`, where `compute` is skipped unless some lane needs it."""
-    inner = Code()
-    result = compute(*(inner.pure("argument", x.dtype, (), position) for position, x in enumerate(inputs)))
-    inner.effect("result", usual.dtype, (usual.like(result),))
-    return condition.code.pure("rare", usual.dtype, (condition, usual, *inputs), tuple(inner.instrs))
+    recipe = function_of(lambda *arguments: usual.like(compute(*arguments)), [x.dtype for x in inputs])
+    return condition.code.pure("rare", usual.dtype, (condition, usual, *inputs), recipe)
+
+
+def builtin(name: str, compute: Callable[[Scalar], Scalar], dtype: DType) -> Callable[[Scalar], Scalar]:
+    """`compute` on a `dtype`, under a name by which a back end can tell that its hardware gives the same bits."""
+    known = Builtin(name, function_of(compute, [dtype]))
+    return lambda x: x.code.pure("builtin", known.recipe[-1].dtype, (x,), known)
+
+
+def function_of(compute: Callable[..., Scalar], dtypes: Sequence[DType]) -> tuple[Instr, ...]:
+    """Instructions that read `argument`s and end with a `result`."""
+    code = Code()
+    result = compute(*(code.pure("argument", dtype, (), position) for position, dtype in enumerate(dtypes)))
+    code.effect("result", result.dtype, (result,))
+    return tuple(code.instrs)

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 from nuvec.base.dtypes import DType, bfloat16, float32, float64, uint16, uint32
-from nuvec.scalar.code import Scalar, select
+from nuvec.scalar.code import Scalar, builtin, select
 
 _EXPONENT_GAP = (127 - 15) << 23  # between the biases of float32 and float16
 _INFINITY = 0x7F800000
 
 
 def widened(pattern: Scalar, half: DType) -> Scalar:
-    bits = pattern.cast(uint32)
+    return (pattern.cast(uint32) << 16).bitcast(float32) if half is bfloat16 else _widen_float16(pattern)
+
+
+def narrowed(x: Scalar, half: DType) -> Scalar:
+    """A number of any native dtype, rounded once: to nearest, ties to even."""
+    x = _single(x)
     if half is bfloat16:
-        return (bits << 16).bitcast(float32)
+        return (select(x.ne(x), 0x7FC00000, _nudged(x.bitcast(uint32), 16)) >> 16).cast(uint16)
+    return _round_to_float16(x)
+
+
+def _from_float16(pattern: Scalar) -> Scalar:
+    bits = pattern.cast(uint32)
     magnitude = (bits & 0x7FFF) << 13
     normal = select(magnitude >= 0x7C00 << 13, magnitude | _INFINITY, magnitude + _EXPONENT_GAP)
     # A subnormal is given the smallest normal's exponent, and then loses the leading 1 that came with it.
@@ -20,13 +30,8 @@ def widened(pattern: Scalar, half: DType) -> Scalar:
     return (select(magnitude < 1 << 23, subnormal, normal) | (bits & 0x8000) << 16).bitcast(float32)
 
 
-def narrowed(x: Scalar, half: DType) -> Scalar:
-    """A number of any native dtype, rounded once: to nearest, ties to even."""
-    x = _single(x)
-    bits = x.bitcast(uint32)
-    if half is bfloat16:
-        return (select(x.ne(x), 0x7FC00000, _nudged(bits, 16)) >> 16).cast(uint16)
-    size = abs(x)
+def _to_float16(x: Scalar) -> Scalar:
+    bits, size = x.bitcast(uint32), abs(x)
     normal = (_nudged(size.bitcast(uint32), 13) - _EXPONENT_GAP) >> 13
     subnormal = (size + 0.5).bitcast(uint32) & 0x7FF  # the last place of 0.5 is float16's smallest subnormal
     finite = select(size < 2.0**-14, subnormal, select(size < 2.0**16, normal, 0x7C00))
@@ -51,3 +56,7 @@ def _single(x: Scalar) -> Scalar:
     bits, back = near.bitcast(uint32), near.cast(float64)
     towards_zero = select(abs(back) > abs(exact), bits - 1, bits)
     return select(back.ne(exact), towards_zero | 1, bits).bitcast(float32)
+
+
+_widen_float16 = builtin("widen_float16", _from_float16, uint16)
+_round_to_float16 = builtin("round_to_float16", _to_float16, float32)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nuvec.backends.cpu.ir import Function, Value
+from nuvec.backends.cpu.target import target
 from nuvec.base.dtypes import DType, bool_, from_bits
-from nuvec.scalar.code import Instr
+from nuvec.scalar.code import Builtin, Instr
 
 # For floats, signed integers, and unsigned integers and bool.
 _BINARY = {
@@ -98,6 +99,8 @@ def emit_op(fn: Function, instr: Instr, args: Sequence[Value], source: DType) ->
             return _cast(args[0], source, instr.dtype)
         case "rare":
             return _rare(fn, instr.attr, args[0], args[1], args[2:])
+        case "builtin":
+            return _builtin(fn, instr.attr, args[0])
     raise NotImplementedError(op)
 
 
@@ -127,6 +130,16 @@ def _cast(value: Value, source: DType, target: DType) -> Value:
     if source is bool_ or target.itemsize > source.itemsize:
         return value.convert("sext" if source.kind == "i" else "zext", element)
     return value.convert("trunc", element) if target.itemsize < source.itemsize else value
+
+
+def _builtin(fn: Function, builtin: Builtin, x: Value) -> Value:
+    """Without the hardware, LLVM would call a library for each element."""
+    if target().has("f16c") or target().has("fp-armv8"):
+        if builtin.name == "widen_float16":
+            return x.convert("bitcast", "half").convert("fpext", "float")
+        if builtin.name == "round_to_float16":
+            return x.convert("fptrunc", "half").convert("bitcast", "i16")
+    return emit_function(fn, builtin.recipe, [x])
 
 
 def _rare(fn: Function, instrs: Sequence[Instr], condition: Value, usual: Value, inputs: Sequence[Value]) -> Value:
