@@ -60,6 +60,8 @@ def padded(x, size):
 
 
 def with_nans(dtype):
+    if dtype.kind != "f":
+        return (np.array([[7, 7, -1, 2**20]], dtype),)
     return (np.array([[1, np.nan, 3, -2], [np.inf, 0, 1, 2], [4, 4, 4, 1]], dtype),)
 
 
