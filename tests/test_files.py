@@ -71,14 +71,22 @@ def test_npy_holds_one_array(tmp_path):
         nv.save(file, {"x": GRID})
 
 
-def test_half_precision_is_widened_exactly(tmp_path):
-    file = tmp_path / "half.safetensors"
-    header = {
-        "h": {"dtype": "F16", "shape": [1], "data_offsets": [0, 2]},
-        "b": {"dtype": "BF16", "shape": [1], "data_offsets": [2, 4]},
-    }
-    write_raw(file, header, np.float16(1.5).tobytes() + np.float32(-2.5).tobytes()[2:])
-    assert_equal(nv.load(file), {"h": np.float32([1.5]), "b": np.float32([-2.5])})
+@pytest.mark.parametrize("name", ["x.safetensors", "x.npz", "x.npy", "x.safetensors.index.json"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "complex64", "complex128"])
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_halves_and_complex_numbers_keep_their_bits(tmp_path, name, dtype):
+    values = np.array([[1.5, -0.0, np.inf], [3e-8, -2.25, np.nan]]) * (1 - 2j if "complex" in dtype else 1)
+    for x in (nv.array(values.astype(dtype)).T, nv.ones((), dtype), nv.ones((0, 2), dtype)):
+        nv.save(tmp_path / name, x)
+        loaded = nv.load(tmp_path / name)
+        assert_same(loaded if name == "x.npy" else loaded[""], x)
+
+
+def test_bfloat16_from_another_tool_widens_into_float32(tmp_path):
+    file, header = tmp_path / "half.safetensors", {"b": {"dtype": "BF16", "shape": [1], "data_offsets": [0, 2]}}
+    write_raw(file, header, np.float32(-2.5).tobytes()[2:])
+    assert nv.load(file)["b"].dtype == nv.bfloat16
+    assert_equal(nv.load(file, like={"b": nv.zeros(1)}), {"b": np.float32([-2.5])})
 
 
 def test_plain_values_come_back_with_their_types(path):
@@ -199,9 +207,9 @@ def test_any_damaged_byte_gives_our_error_or_a_result(path):
         ({}, 9, "1 bytes that belong to no tensor"),
         ({"shape": [3]}, 8, r"tensor 'w' is F32 of shape \(3,\), which takes 12 bytes, but its range has 8"),
         ({"shape": [-2]}, 8, "tensor 'w' lacks a valid"),
-        ({"shape": [0, 10**30], "data_offsets": [0, 0]}, 0, "tensor 'w' cannot be read"),
+        ({"shape": [0, 10**30], "data_offsets": [0, 0]}, 0, "tensor 'w' lacks a valid"),
         ({"data_offsets": [4, 12]}, 12, "tensor 'w' starts at byte 4"),
-        ({"dtype": "F8_E4M3"}, 8, "tensor 'w' has dtype F8_E4M3"),
+        ({"dtype": "F8_E4M3", "shape": [8]}, 8, "tensor 'w' has dtype F8_E4M3"),
     ],
 )
 def test_a_damaged_tensor_is_named(tmp_path, changes, size, message):
@@ -215,11 +223,11 @@ def test_a_newer_format_is_refused(path):
     nv.save(path, {"w": GRID})
     if path.suffix == ".npz":
         with zipfile.ZipFile(path, "a") as archive:
-            assert archive.comment == b"nuvec.version=1"
-            archive.comment = b"nuvec.version=2"
+            assert archive.comment == b"nuvec.version=2"
+            archive.comment = b"nuvec.version=3"
     else:
-        path.write_bytes(path.read_bytes().replace(b'"nuvec.version":"1"', b'"nuvec.version":"2"'))
-    with pytest.raises(ValueError, match=r"format version 2.*upgrade nuvec"):
+        path.write_bytes(path.read_bytes().replace(b'"nuvec.version":"2"', b'"nuvec.version":"3"'))
+    with pytest.raises(ValueError, match=r"format version 3.*upgrade nuvec"):
         nv.load(path)
 
 

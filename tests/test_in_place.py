@@ -1,6 +1,7 @@
 """A compiled step overwrites a state array only where nobody could tell."""
 
 import copy
+import gc
 import signal
 
 import numpy as np
@@ -26,7 +27,7 @@ def rebind(state, i):
 
 def several_writes(state, i):
     state["x"][4:0:-2, None] = state["x"][i].sum()
-    state["x"] = state["x"].at[nv.stack([i, i, i + 1]), 7].add(1.0)
+    state["x"].assign(state["x"].at[nv.stack([i, i, i + 1]), 7].add(1.0))
     return state["x"].sum()
 
 
@@ -125,6 +126,7 @@ def test_a_bad_index_before_between_or_after_the_writes_leaves_the_state(bad):
     with nv.deferred_errors():
         assert step(state, nv.array(bad)).is_failed()
     assert_same(state, want)
+    gc.collect()  # the tracebacks hold the value
     step(state, nv.array(3))
     assert address(state["x"]) == place
 

@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
+from nuvec.arrays.arguments import as_int
 from nuvec.arrays.failures import errors_of
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
-from nuvec.files import numpy_formats, safetensors_format
+from nuvec.files import numpy_formats, safetensors_format, shards
 from nuvec.files.contents import Contents
 from nuvec.files.disk import errors_about, replacing
 from nuvec.files.packing import pack
+from nuvec.files.renaming import Rename, renamed
 from nuvec.files.unpacking import unpack, unpack_like
 
 T = TypeVar("T")
 
+_SHARD_BYTES = 5 * 10**9
+_NAMES_IN_A_FOLDER = (f"model{shards.SUFFIX}", "model.safetensors")
+
 
 class _Format(NamedTuple):
-    write: Callable[[BinaryIO, Contents], None]
-    read: Callable[[BinaryIO], Contents]
+    write: Callable[[Path, Contents], None] | None  # None for shards
+    read: Callable[[Path, ExitStack], Contents]  # the tensors can be read until the stack closes
 
 
 _NPY = _Format(numpy_formats.write_npy, numpy_formats.read_npy)
@@ -28,6 +34,7 @@ _FORMATS = {
     ".safetensors": _Format(safetensors_format.write, safetensors_format.read),
     ".npz": _Format(numpy_formats.write_npz, numpy_formats.read_npz),
     ".npy": _NPY,
+    shards.SUFFIX: _Format(None, shards.read),
 }
 
 
@@ -35,37 +42,69 @@ def _resolved(path: Any, op_name: str) -> tuple[Path, _Format]:
     if not isinstance(path, str | os.PathLike):
         raise InvalidTypeError(op_name, f"the first argument must be the file's path, not a {type(path).__name__}")
     file = Path(path)
-    if file.suffix.lower() not in _FORMATS:
-        raise InvalidValueError(op_name, f"{file}: the name must end in .safetensors, .npz or .npy")
-    return file, _FORMATS[file.suffix.lower()]
+    if op_name == "load" and file.is_dir():
+        file = next((file / name for name in _NAMES_IN_A_FOLDER if (file / name).exists()), file / "model.safetensors")
+    for suffix, form in _FORMATS.items():
+        if file.name.lower().endswith(suffix):
+            return file, form
+    raise InvalidValueError(op_name, f"{file}: the name must end in one of {', '.join(_FORMATS)}")
 
 
-def save(path: str | os.PathLike[str], tree: Any) -> None:
+def save(path: str | os.PathLike[str], tree: Any, *, max_shard_size: int | None = None) -> None:
     """Write a tree's arrays, plain numbers, strings and ties to a .safetensors or .npz file, or one array to .npy.
 
-    An existing file is replaced only once the new one is complete.
+    A name that ends in .safetensors.index.json gives that index and shards of up to `max_shard_size` bytes (5 GB).
+    An existing checkpoint is replaced only once the new one is complete.
     """
     file, form = _resolved(path, "save")
     with errors_of("save"):
+        limit = _SHARD_BYTES if max_shard_size is None else as_int(max_shard_size, "max_shard_size")
+        if limit < 1 or (form.write and max_shard_size is not None):
+            raise InvalidValueError("", f"max_shard_size must be positive, and needs a name ending in {shards.SUFFIX}")
         contents = pack(tree)
-    with errors_about(file, "save"), replacing(file) as stream:
-        form.write(stream, contents)
+    with errors_about(file, "save"):
+        if form.write is None:
+            shards.write(file, contents, limit)
+        else:
+            with replacing(file) as partial:
+                form.write(partial, contents)
 
 
 @overload
-def load(path: str | os.PathLike[str], like: None = None, strict: bool = True) -> Any: ...
+def load(
+    path: str | os.PathLike[str],
+    like: None = None,
+    strict: bool = True,
+    *,
+    prefix: str = "",
+    rename: Rename | None = None,
+) -> Any: ...
 @overload
-def load(path: str | os.PathLike[str], like: T, strict: bool = True) -> T: ...
-def load(path: str | os.PathLike[str], like: Any = None, strict: bool = True) -> Any:
+def load(
+    path: str | os.PathLike[str], like: T, strict: bool = True, *, prefix: str = "", rename: Rename | None = None
+) -> T: ...
+def load(
+    path: str | os.PathLike[str],
+    like: Any = None,
+    strict: bool = True,
+    *,
+    prefix: str = "",
+    rename: Rename | None = None,
+) -> Any:
     """A file's entries as a dict by path (the array itself for .npy), or a new tree with the structure of `like`.
 
     With `strict`, an array that the file lacks, an entry that `like` has no place for and a dtype that would be
     narrowed are errors. Without it they keep their value, are skipped and are converted.
+
+    `prefix` takes only the part of the file under that path. `rename` then gives entries new paths, or None to leave
+    them out: it is a function of the path, or a dict whose keys also stand for all that lies under them.
     """
     file, form = _resolved(path, "load")
-    with errors_about(file, "load"):
-        with file.open("rb") as stream:
-            contents = form.read(stream)
+    with errors_about(file, "load"), ExitStack() as open_files:
+        contents = form.read(file, open_files)
+        if prefix or rename is not None:
+            contents = renamed(contents, prefix, rename)
         if like is not None:
             return unpack_like(contents, like, strict)
-        return unpack(contents)[""] if form is _NPY else unpack(contents)
+        entries = unpack(contents)
+        return entries.get("", entries) if form is _NPY else entries

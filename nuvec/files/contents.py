@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from math import prod
+from typing import Any, NamedTuple
 
 import attrs
 
-from nuvec.base.dtypes import NumpyArray
+from nuvec.base.dtypes import DType, NumpyArray
 from nuvec.base.errors import FileError
+from nuvec.base.layout import Shape
 
-VERSION = 1
+VERSION = 2
 VERSION_KEY = "nuvec.version"
 _SECTIONS = ("values", "settings", "ties")
 
@@ -20,11 +24,23 @@ def is_plain(value: Any) -> bool:
     return type(value) in (bool, int, float, str) or (type(value) is tuple and all(map(is_plain, value)))
 
 
+class Tensor(NamedTuple):
+    """Its elements are fetched only if they are wanted."""
+
+    shape: Shape
+    dtype: DType
+    read: Callable[[], NumpyArray]
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+
 @attrs.define
 class Contents:
     """Everything goes by its path in the tree."""
 
-    tensors: dict[str, NumpyArray] = attrs.Factory(dict)
+    tensors: dict[str, Tensor] = attrs.Factory(dict)
     values: dict[str, Any] = attrs.Factory(dict)  # plain numbers and strings
     settings: dict[str, Any] = attrs.Factory(dict)  # those in skip fields
     ties: dict[str, str] = attrs.Factory(dict)  # the first path of a Param or module that is met again
@@ -54,6 +70,14 @@ def _section(metadata: dict[str, Any], name: str) -> dict[str, Any]:
     except (ValueError, TypeError, AttributeError, RecursionError):
         pass
     raise FileError("", f"its metadata 'nuvec.{name}' is damaged")
+
+
+def listed_in(metadata: dict[str, str], key: str, item_type: type) -> list[Any]:
+    with suppress(ValueError, RecursionError):
+        items = json.loads(metadata.get(key, "[]"))
+        if isinstance(items, list) and all(type(item) is item_type for item in items):
+            return items
+    raise FileError("", f"its metadata '{key}' is damaged")
 
 
 def _tupled(value: Any) -> Any:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import os
 import secrets
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from nuvec.base.errors import Error, FileError
 
@@ -26,10 +24,13 @@ class ForbiddenFileError(DiskError, PermissionError):
 
 
 @contextmanager
-def errors_about(path: Path, op_name: str) -> Iterator[None]:
+def errors_about(path: Path | str, op_name: str) -> Iterator[None]:
+    """Names the file in errors that no op has claimed yet."""
     try:
         yield
-    except FileError as error:
+    except Error as error:
+        if error.op_name or not isinstance(error, FileError):
+            raise
         raise FileError(op_name, f"{path}: {error.detail}") from error.__cause__
     except OSError as error:
         kinds = {FileNotFoundError: MissingFileError, PermissionError: ForbiddenFileError}
@@ -39,18 +40,30 @@ def errors_about(path: Path, op_name: str) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` only once it is whole and on the disk."""
+def replacing(path: Path) -> Iterator[Path]:
+    """Where to write a file that takes the place of `path` only once it is whole and on the disk."""
     target = Path(os.path.realpath(path))  # a link stays a link
     partial = target.with_name(f".nuvec-{secrets.token_hex(8)}.partial")
     try:
-        with partial.open("xb") as file:
-            with suppress(OSError):  # there may be no old file, or no modes on this disk
-                shutil.copymode(target, partial)
-            yield file
-            file.flush()
+        partial.touch(exist_ok=False)
+        mode = (target if target.exists() else partial).stat().st_mode
+        _set_mode(partial, 0o600)
+        yield partial
+        with partial.open("r+b") as file:
             os.fsync(file.fileno())
+        _set_mode(partial, mode)
         os.replace(partial, target)
     finally:
         with suppress(OSError):
             partial.unlink()
+    with suppress(OSError):  # the new name reaches the disk too, where a folder can be opened
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def _set_mode(path: Path, mode: int) -> None:
+    with suppress(OSError):  # some disks have no modes
+        path.chmod(mode)

@@ -6,17 +6,19 @@ import json
 import os
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO, BinaryIO
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
 
 import numpy as np
 
-from nuvec.base.dtypes import NumpyArray
-from nuvec.base.errors import FileError
-from nuvec.files.contents import VERSION_KEY, Contents
+from nuvec.base.dtypes import NumpyArray, bfloat16, canonical
+from nuvec.base.errors import FileError, InvalidTypeError
+from nuvec.files.contents import VERSION_KEY, Contents, Tensor
 
 _METADATA = "__nuvec__.json"
 _VERSION_PREFIX = f"{VERSION_KEY}=".encode()
+_UNNAMED_HALF = np.dtype("V2")  # how NumPy and MLX store bfloat16
 
 
 @contextmanager
@@ -29,27 +31,40 @@ def _reading(what: str) -> Iterator[None]:
         raise FileError("", f"{what} cannot be read: {error}") from error
 
 
-def _read_array(file: IO[bytes], what: str) -> NumpyArray:
+def _read_array(file: IO[bytes], what: str) -> Tensor:
     with _reading(what):
         array: NumpyArray = np.lib.format.read_array(file, allow_pickle=False)
         if file.read(1):  # reaching the end also makes a zip compare its checksum
             raise FileError("", f"{what} has more bytes than its shape {array.shape} takes")
-    return array
+    if array.dtype == _UNNAMED_HALF:
+        array = array.view(bfloat16)
+    try:
+        return Tensor(array.shape, canonical(array.dtype), lambda: array)
+    except InvalidTypeError:
+        raise FileError("", f"{what} has dtype {array.dtype}, which is not supported") from None
 
 
-def write_npy(file: BinaryIO, contents: Contents) -> None:
+def _write_array(file: IO[bytes], tensor: Tensor) -> None:
+    array = tensor.read()
+    np.lib.format.write_array(
+        file, array.view(_UNNAMED_HALF) if tensor.dtype is bfloat16 else array, allow_pickle=False
+    )
+
+
+def write_npy(path: Path, contents: Contents) -> None:
     if list(contents.tensors) != [""]:
         raise FileError("", "an npy file holds one array and no tree; use .safetensors or .npz")
-    np.lib.format.write_array(file, contents.tensors[""], allow_pickle=False)
+    with path.open("wb") as file:
+        _write_array(file, contents.tensors[""])
 
 
-def read_npy(file: BinaryIO) -> Contents:
-    return Contents({"": _read_array(file, "its array")})
+def read_npy(path: Path, open_files: ExitStack) -> Contents:
+    return Contents({"": _read_array(open_files.enter_context(path.open("rb")), "its array")})
 
 
-def write_npz(file: BinaryIO, contents: Contents) -> None:
+def write_npz(path: Path, contents: Contents) -> None:
     metadata = contents.metadata()
-    with zipfile.ZipFile(file, "w") as archive:
+    with zipfile.ZipFile(path, "w") as archive:
         # With the version in the comment, NumPy sees a tree of nothing but arrays as just those.
         archive.comment = _VERSION_PREFIX + metadata.pop(VERSION_KEY).encode()
         if metadata:
@@ -59,10 +74,11 @@ def write_npz(file: BinaryIO, contents: Contents) -> None:
             if member.filename != f"{name}.npy" or not name.isprintable():
                 raise FileError("", f"a zip cannot hold the name {name!r}; rename that key, or use .safetensors")
             with archive.open(member, "w", force_zip64=True) as stream:
-                np.lib.format.write_array(stream, tensor, allow_pickle=False)
+                _write_array(stream, tensor)
 
 
-def read_npz(file: BinaryIO) -> Contents:
+def read_npz(path: Path, open_files: ExitStack) -> Contents:
+    file = open_files.enter_context(path.open("rb"))
     with _reading("its zip directory"), zipfile.ZipFile(file) as archive:
         file.seek(-len(archive.comment) - 2, os.SEEK_END)  # zipfile accepts a comment that is cut short
         if int.from_bytes(file.read(2), "little") != len(archive.comment):

@@ -12,7 +12,7 @@ from nuvec import ops, settings
 from nuvec.arrays.array import Array
 from nuvec.base.devices import CPU, Device
 from nuvec.base.errors import TreeError
-from nuvec.files.contents import Contents, is_plain
+from nuvec.files.contents import Contents, Tensor, is_plain
 from nuvec.structure.flat import Flat, leaves_within
 from nuvec.structure.kinds import EXTRA
 from nuvec.structure.nodes import Container, Same, Static, Structure, join, object_paths, shown, walk
@@ -59,5 +59,5 @@ def pack(tree: Any) -> Contents:
     require_distinct([*paths, *contents.ties], "save")
     arrays = [leaf if isinstance(leaf, Array) else ops.array(leaf, device=CPU) for leaf in flat.leaves]
     settings.eval(arrays)
-    contents.tensors = dict(zip(flat.paths, map(np.asarray, arrays), strict=True))
+    contents.tensors = {path: Tensor(x.shape, x.dtype, x._host) for path, x in zip(flat.paths, arrays, strict=True)}
     return contents

@@ -12,31 +12,22 @@ from nuvec.arrays.array import Array, Param, wrap
 from nuvec.arrays.operands import from_numpy
 from nuvec.base.context import context
 from nuvec.base.devices import Device
-from nuvec.base.dtypes import NumpyArray, canonical
-from nuvec.base.errors import FileError, InvalidTypeError
-from nuvec.files.contents import Contents, is_plain
+from nuvec.base.dtypes import is_inexact
+from nuvec.base.errors import FileError
+from nuvec.files.contents import Contents, Tensor, is_plain
 from nuvec.files.packing import require_distinct, ties_of
-from nuvec.graph.node import Node
 from nuvec.optim.optimizer import Optimizer
 from nuvec.structure.flat import Flat, build, handles, new_handle
 from nuvec.structure.kinds import EXTRA
 from nuvec.structure.nodes import Container, Leaf, Static, Structure, join, object_paths, shown
 
-_MAX_LISTED = 5
 
-
-def _node(name: str, tensor: NumpyArray, device: Device) -> Node:
-    if tensor.dtype.kind == "f" and tensor.itemsize == 2:
-        tensor = tensor.astype(np.float32)
-    try:
-        canonical(tensor.dtype)
-    except InvalidTypeError:
-        raise FileError("", f"tensor '{name}' has dtype {tensor.dtype}, which is not supported") from None
-    return from_numpy(tensor, device, copy=False)
+def _array(tensor: Tensor, device: Device) -> Array:
+    return wrap(from_numpy(tensor.read(), device, copy=False))
 
 
 def unpack(contents: Contents) -> dict[str, Any]:
-    arrays = {name: wrap(_node(name, tensor, context.settings.device)) for name, tensor in contents.tensors.items()}
+    arrays = {name: _array(tensor, context.settings.device) for name, tensor in contents.tensors.items()}
     return arrays | contents.values
 
 
@@ -57,7 +48,7 @@ def _with_slots(like: Any, contents: Contents) -> Any:
                 for name, tensor in contents.tensors.items():
                     if name.startswith(prefix):
                         key = name.removeprefix(prefix)
-                        slots[key] = known[key] if key in known else wrap(_node(name, tensor, item.step.device))
+                        slots[key] = known.get(key, ops.zeros(tensor.shape, tensor.dtype, device=item.step.device))
     return copy
 
 
@@ -71,8 +62,11 @@ def _first_path(path: str, ties: dict[str, str]) -> str:
 
 
 def _listed(names: Iterable[str]) -> str:
-    quoted = [shown(name) for name in names]
-    return ", ".join(quoted[:_MAX_LISTED]) + (f" and {len(quoted) - _MAX_LISTED} more" if quoted[_MAX_LISTED:] else "")
+    return ", ".join(map(shown, names))
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    return np.array_equal(first.read(), second.read(), equal_nan=is_inexact(first.dtype))
 
 
 class _Filler:
@@ -88,7 +82,7 @@ class _Filler:
         for name, tensor in contents.tensors.items():
             first = self._names.setdefault(_first_path(name, self._like_ties), name)
             if first != name:
-                if not np.array_equal(tensor, contents.tensors[first], equal_nan=tensor.dtype.kind == "f"):
+                if not _are_equal(tensor, contents.tensors[first]):
                     raise FileError("", f"tensors '{first}' and '{name}' differ, but `like` ties them")
                 self._used.add(name)
 
@@ -96,14 +90,30 @@ class _Filler:
         structure, paths = self._with_values(self._like.structure, ""), self._like.paths
         names = [self._name_for(path) for path in paths]
         self._used.update(name for name in names if name is not None)
-        missing = [path for path, name in zip(paths, names, strict=True) if name is None]
-        extra = [name for name in (*self._contents.tensors, *self._contents.values) if name not in self._used]
-        if self._strict and (missing or extra):
-            lacks = [f"it lacks {_listed(missing)}"] if missing else []
-            lacks += [f"`like` has no place for {_listed(extra)}"] if extra else []
-            raise FileError("", f"{', and '.join(lacks)}; pass strict=False to load what matches")
+        if problems := self._mismatches(names):
+            raise FileError("", "; ".join(problems))
         sources = zip(names, self._like.leaves, strict=True)
         return build(structure, lambda role: self._leaf(role, *next(sources)))
+
+    def _mismatches(self, names: list[str | None]) -> list[str]:
+        """All of them, found before any tensor is read."""
+        contents, missing, misshapen, narrowed = self._contents, [], [], []
+        for path, name, old in zip(self._like.paths, names, self._like.leaves, strict=True):
+            if name is None:
+                missing.append(path)
+            elif (new := contents.tensors[name]).shape != old.shape:
+                misshapen.append(f"tensor '{name}' has shape {new.shape}, but `like` has {old.shape} there")
+            elif not np.can_cast(new.dtype, old.dtype):
+                narrowed.append(f"tensor '{name}' is {new.dtype}, which does not fit the {old.dtype} in `like`")
+        extra = [name for name in (*contents.tensors, *contents.values) if name not in self._used]
+        lacks = [f"it lacks {_listed(missing)}"] if missing else []
+        lacks += [f"`like` has no place for {_listed(extra)}"] if extra else []
+        problems = list(misshapen)
+        if self._strict and lacks:
+            problems += [", and ".join(lacks), "pass rename= if the paths differ, or strict=False to load what matches"]
+        if self._strict and narrowed:
+            problems += [*narrowed, "pass strict=False to convert"]
+        return problems
 
     def _name_for(self, path: str) -> str | None:
         return self._names.get(path, self._names.get(_first_path(path, self._contents.ties)))
@@ -125,11 +135,7 @@ class _Filler:
     def _leaf(self, role: Leaf, name: str | None, old: Array) -> Array:
         if name is None:
             return old
-        loaded = wrap(_node(name, self._contents.tensors[name], old.device))
-        if loaded.shape != old.shape:
-            raise FileError("", f"tensor '{name}' has shape {loaded.shape}, but `like` has {old.shape} there")
-        if self._strict and not np.can_cast(loaded.dtype, old.dtype):
-            problem = f"tensor '{name}' is {loaded.dtype}, which does not fit the {old.dtype} in `like`"
-            raise FileError("", f"{problem}; pass strict=False to convert it")
-        handle = new_handle(role, ops.astype(loaded, old.dtype)._read())
+        if isinstance(old, Param) and name in self._params:
+            return self._params[name]
+        handle = new_handle(role, _array(self._contents.tensors[name], old.device).astype(old.dtype).eval()._read())
         return self._params.setdefault(name, handle) if isinstance(handle, Param) else handle

@@ -13,6 +13,7 @@ import numpy as np
 
 from nuvec.arrays.array import Array
 from nuvec.arrays.failures import failed_array
+from nuvec.backends.evaluate import dense_values
 from nuvec.base.context import context
 from nuvec.base.errors import (
     DeviceError,
@@ -118,12 +119,17 @@ class Compiled(FixedCallable):
             return self._function(*args, **options)
         trace.refuse_hidden_sharing(call)
         self._refuse_endless_change(trace, call)
-        program = trace.program if cached and trace.new_state is None and not context.scopes else None
+        is_kept = trace.is_reusable and self._traces.capacity
+        program = trace.program if is_kept and trace.new_state is None and not context.scopes else None
         if program is not None and program.plan.reuses:
             fast = self._use_fast_call(trace, call)
+            try:
+                dense_values(inputs)  # a value that is still to be computed is not known to be spare
+            except Error as error:
+                return self._failed_call(trace, error)
             del call, inputs  # their references would keep the step from writing in place
             if (result := fast.attempt(*args, **options)) is not UNSET:
-                self._hits, self._state_just_became = self._hits - 1, None  # both paths have counted it
+                self._hits, self._state_just_became = self._hits - 1, None  # it has been counted above
                 return result
             call = Call(self._op_name, self._names, self._parameters, args, options)
             inputs = trace.input_nodes(call)
@@ -131,7 +137,7 @@ class Compiled(FixedCallable):
             outputs = trace.compute(inputs)
         except Error as error:
             return self._failed_call(trace, error)
-        if program is not None:
+        if cached and program is not None:
             self._use_fast_call(trace, call)
         self._state_just_became = trace.new_state
         return trace.finish(call.objects, outputs)
