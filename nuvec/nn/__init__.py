@@ -55,14 +55,27 @@ from nuvec.nn.activations import (
     softsign,
     step,
 )
+from nuvec.nn.attention import MultiHeadAttention, scaled_dot_product_attention
 from nuvec.nn.convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
-from nuvec.nn.dropout import Dropout
+from nuvec.nn.dropout import Dropout, Dropout2d, Dropout3d
+from nuvec.nn.gradients import value_and_grad
+from nuvec.nn.kv_cache import KVCache
 from nuvec.nn.linear import Bilinear, Embedding, Identity, Linear
 from nuvec.nn.lora import LoRA
 from nuvec.nn.module import Module
-from nuvec.nn.normalization import BatchNorm, LayerNorm
+from nuvec.nn.normalization import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from nuvec.nn.pooling import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
+from nuvec.nn.positions import ALiBi, SinusoidalPositionalEncoding
+from nuvec.nn.recurrent import GRU, LSTM, RNN
+from nuvec.nn.rope import RoPE
 from nuvec.nn.sequential import Sequential
+from nuvec.nn.transformer import (
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
 from nuvec.nn.upsample import Upsample
 from nuvec.ops import sigmoid, tanh
 
@@ -71,7 +84,11 @@ __all__ = [
     "ELU",
     "GELU",
     "GLU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "SELU",
+    "ALiBi",
     "AvgPool1d",
     "AvgPool2d",
     "AvgPool3d",
@@ -84,11 +101,16 @@ __all__ = [
     "ConvTranspose2d",
     "ConvTranspose3d",
     "Dropout",
+    "Dropout2d",
+    "Dropout3d",
     "Embedding",
+    "GroupNorm",
     "HardShrink",
     "HardTanh",
     "Hardswish",
     "Identity",
+    "InstanceNorm",
+    "KVCache",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -100,13 +122,17 @@ __all__ = [
     "MaxPool3d",
     "Mish",
     "Module",
+    "MultiHeadAttention",
     "PReLU",
+    "RMSNorm",
     "ReLU",
     "ReLU2",
     "ReLU6",
+    "RoPE",
     "Sequential",
     "SiLU",
     "Sigmoid",
+    "SinusoidalPositionalEncoding",
     "Softmax",
     "Softmin",
     "Softplus",
@@ -114,6 +140,11 @@ __all__ = [
     "Softsign",
     "Step",
     "Tanh",
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
     "Upsample",
     "celu",
     "elu",
@@ -134,6 +165,7 @@ __all__ = [
     "relu",
     "relu2",
     "relu6",
+    "scaled_dot_product_attention",
     "selu",
     "sigmoid",
     "silu",
@@ -144,4 +176,5 @@ __all__ = [
     "softsign",
     "step",
     "tanh",
+    "value_and_grad",
 ]

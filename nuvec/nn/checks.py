@@ -9,7 +9,7 @@ from typing import Any
 from nuvec.arrays.arguments import as_dtype, as_int
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.operands import as_node
-from nuvec.base.dtypes import DType, float32, is_float
+from nuvec.base.dtypes import DType, float32, is_float, is_half
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 
 
@@ -39,14 +39,9 @@ def finite_number(value: Any, what: str) -> float:
     return float(value)
 
 
-def working_dtype(dtype: DType) -> DType:
-    """Half floats are stored narrow and computed with as float32."""
-    return float32 if is_float(dtype) and dtype.itemsize < 4 else dtype
-
-
 def widened(x: Array) -> Array:
-    dtype = working_dtype(x.dtype)
-    return x if dtype is x.dtype else x.astype(dtype)
+    """Half floats as float32. Any other array is given back itself."""
+    return x.astype(float32) if is_half(x.dtype) else x
 
 
 def layer_input(x: ArrayLike, weight: Array | None) -> Array:

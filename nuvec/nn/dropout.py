@@ -7,7 +7,9 @@ from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import errors_of, named_op
 from nuvec.arrays.operands import as_float
 from nuvec.base.dtypes import float32
-from nuvec.nn.checks import fraction
+from nuvec.base.errors import InvalidValueError
+from nuvec.base.layout import Shape
+from nuvec.nn.checks import fraction, widened
 from nuvec.nn.module import Module
 from nuvec.structure.fields import define, field
 
@@ -19,13 +21,44 @@ class Dropout(Module):
     p: float = field(skip=True)
 
     def __init__(self, p: float = 0.5) -> None:
-        with errors_of("Dropout"):
+        with errors_of(type(self).__name__):
             self.p = fraction(p, "p")
 
     @named_op("Dropout")
     def __call__(self, x: ArrayLike) -> Array:
+        value = ops.asarray(x)
+        return self._dropped(value, value.shape)
+
+    def _dropped(self, x: Array, mask_shape: Shape) -> Array:
         if not self.training or self.p == 0:
-            return ops.asarray(x)
+            return x
         value = wrap(as_float(x))
-        is_kept = random.bernoulli(ops.array(1 - self.p, float32, device=value.device), value.shape)
-        return ops.where(is_kept, value * (1 / (1 - self.p) if self.p < 1 else 0), 0)
+        is_kept = random.bernoulli(ops.array(1 - self.p, float32, device=value.device), mask_shape)
+        scaled = widened(value) * (1 / (1 - self.p) if self.p < 1 else 0)
+        return ops.where(is_kept, scaled.astype(value.dtype), 0)
+
+
+@define(init=False)
+class Dropout2d(Dropout):
+    """`Dropout` of whole channels, for (height, width, channels) or a batch of those."""
+
+    @named_op("Dropout2d")
+    def __call__(self, x: ArrayLike) -> Array:
+        value = ops.asarray(x)
+        return self._dropped(value, _per_channel(value.shape, 2))
+
+
+@define(init=False)
+class Dropout3d(Dropout):
+    """`Dropout` of whole channels, for (depth, height, width, channels) or a batch of those."""
+
+    @named_op("Dropout3d")
+    def __call__(self, x: ArrayLike) -> Array:
+        value = ops.asarray(x)
+        return self._dropped(value, _per_channel(value.shape, 3))
+
+
+def _per_channel(shape: Shape, spatial: int) -> Shape:
+    if len(shape) - spatial not in (1, 2):
+        raise InvalidValueError("", f"the input needs {spatial + 1} or {spatial + 2} axes, but its shape is {shape}")
+    return (*shape[: -spatial - 1], *(1,) * spatial, shape[-1])

@@ -13,10 +13,10 @@ from nuvec import linalg, ops, random
 from nuvec.arrays.arguments import as_dtype
 from nuvec.arrays.array import Array, ArrayLike, Param
 from nuvec.arrays.failures import errors_of, named_op
-from nuvec.base.dtypes import DType, is_float
+from nuvec.base.dtypes import DType, accumulator, is_float
 from nuvec.base.errors import InvalidValueError
 from nuvec.base.layout import Shape
-from nuvec.nn.checks import fraction, working_dtype
+from nuvec.nn.checks import fraction
 
 __all__ = [
     "constant",
@@ -37,7 +37,7 @@ Initializer: TypeAlias = Callable[..., Array]
 def fan_in_param(shape: Shape, fan_in: int, dtype: DType) -> Param:
     """How a layer's weight or bias starts: uniform within 1/sqrt(fan_in)."""
     bound = 1 / math.sqrt(fan_in)
-    return Param(random.uniform(-bound, bound, shape, working_dtype(dtype)).astype(dtype))
+    return Param(random.uniform(-bound, bound, shape, accumulator(dtype)).astype(dtype))
 
 
 def _initializer(name: str, dtype: Any, fill: Initializer) -> Initializer:
@@ -47,7 +47,7 @@ def _initializer(name: str, dtype: Any, fill: Initializer) -> Initializer:
     def initialize(a: ArrayLike, *args: Any, **options: Any) -> Array:
         like = ops.asarray(a)
         wanted = as_dtype(dtype, like.dtype if is_float(like.dtype) else None)
-        return fill(like.shape, working_dtype(wanted), *args, **options).astype(wanted).to_device(like.device)
+        return fill(like.shape, accumulator(wanted), *args, **options).astype(wanted).to_device(like.device)
 
     return initialize
 

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 from nuvec import random
 from nuvec.arrays.array import Array, ArrayLike, Param
 from nuvec.arrays.failures import errors_of, named_op
-from nuvec.base.dtypes import is_integer
+from nuvec.base.dtypes import accumulator, is_integer
 from nuvec.base.errors import InvalidTypeError
-from nuvec.nn.checks import float_dtype, layer_input, positive_size, require_features, require_unstacked, working_dtype
+from nuvec.nn.checks import float_dtype, layer_input, positive_size, require_features, require_unstacked
 from nuvec.nn.init import fan_in_param
 from nuvec.nn.module import Module
 from nuvec.ops.selection import index_array
@@ -84,7 +84,7 @@ class Embedding(Module):
         with errors_of("Embedding"):
             shape = positive_size(num_embeddings, "num_embeddings"), positive_size(dims, "dims")
             dtype = float_dtype(dtype)
-        self.weight = Param(random.normal(shape, working_dtype(dtype)).astype(dtype))
+        self.weight = Param(random.normal(shape, accumulator(dtype)).astype(dtype))
 
     @named_op("Embedding")
     def __call__(self, x: ArrayLike) -> Array:

@@ -1,23 +1,40 @@
-"""Loss functions. `reduction` is "mean" (the default), "sum" or "none"."""
+"""Loss functions. `reduction` is "mean" (the default), "sum" or "none". Half floats give a float32 loss."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
-from nuvec import ops
+from nuvec import linalg, ops
 from nuvec.arrays.arguments import as_axis, as_int
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_float, as_node, broadcast_into
 from nuvec.base.dtypes import int64, is_float, is_integer
 from nuvec.base.errors import Failure, InvalidIndexError, InvalidTypeError, InvalidValueError, user_line
-from nuvec.nn.checks import fraction
+from nuvec.nn.activations import relu
+from nuvec.nn.checks import finite_number, fraction, widened
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.views import stop_gradient
 
-__all__ = ["binary_cross_entropy", "cross_entropy", "l1_loss", "mse_loss"]
+__all__ = [
+    "binary_cross_entropy",
+    "cosine_similarity_loss",
+    "cross_entropy",
+    "gaussian_nll_loss",
+    "hinge_loss",
+    "huber_loss",
+    "kl_div_loss",
+    "l1_loss",
+    "log_cosh_loss",
+    "margin_ranking_loss",
+    "mse_loss",
+    "nll_loss",
+    "smooth_l1_loss",
+    "triplet_loss",
+]
 
 _LOG_FLOOR = -100.0  # keeps the loss of a certain, wrong probability finite
 
@@ -36,26 +53,41 @@ def _weighted(losses: Array, weights: ArrayLike | None) -> Array:
 
 def _pair(predictions: ArrayLike, targets: ArrayLike) -> tuple[Array, Array]:
     """Shapes must be equal: broadcasting (n, 1) against (n,) would give a wrong loss without a sign."""
-    predicted = wrap(as_float(predictions))
+    predicted = widened(wrap(as_float(predictions)))
     is_typed = hasattr(targets, "dtype")
     wanted = wrap(as_node(targets, None if is_typed else predicted.dtype, predicted.device))
     if predicted.shape != wanted.shape:
         shapes = f"the predictions have shape {predicted.shape}, but the targets have {wanted.shape}"
         raise InvalidValueError("", f"{shapes}; reshape one to match")
-    return predicted, wanted if is_float(wanted.dtype) else wanted.astype(predicted.dtype)
+    return predicted, widened(wanted) if is_float(wanted.dtype) else wanted.astype(predicted.dtype)
 
 
-def _label_failure(classes: int, where: str | None = None) -> Failure:
-    template = f"label {{}} is outside the classes 0 to {classes - 1}; to skip a label, pass it as ignore_index"
-    return Failure(InvalidIndexError, "cross_entropy", template, where)
-
-
-def _checked(value: Array, labels: Array, classes: int, ignore_index: int | None) -> Array:
+def _checked(name: str, value: Array, targets: Any, labels: Array, classes: int, ignore_index: int | None) -> Array:
     """`value`, which has an element for each label, and fails when it is computed if a label is no class."""
+    template = f"label {{}} is outside the classes 0 to {classes - 1}; to skip a label, pass it as ignore_index"
+    if isinstance(targets, np.ndarray):  # host data can be checked at the call
+        outside = targets[((targets < 0) | (targets >= classes)) & (targets != ignore_index)]
+        if outside.size:
+            raise Failure(InvalidIndexError, name, template, None).error(outside[0])
     is_valid = (labels >= 0) & (labels < classes)
     if ignore_index is not None:
         is_valid |= labels == ignore_index
-    return wrap(ew.check(value._read(), is_valid._read(), labels._read(), _label_failure(classes, user_line())))
+    failure = Failure(InvalidIndexError, name, template, user_line())
+    return wrap(ew.check(value._read(), is_valid._read(), labels._read(), failure))
+
+
+def _at_labels(scores: Array, labels: Array) -> Array:
+    # A mask rather than a gather: it and its derivative fuse into the row kernel.
+    is_label = ops.arange(scores.shape[-1], device=scores.device) == ops.expand_dims(labels, -1)
+    return ops.sum(ops.where(is_label, scores, 0), -1)
+
+
+def _reduced_over_kept(losses: Array, labels: Array, ignore_index: int | None, reduction: str) -> Array:
+    if ignore_index is None:
+        return _reduced(losses, reduction)
+    is_kept = labels != ignore_index
+    losses = ops.where(is_kept, losses, 0)
+    return ops.sum(losses) / ops.maximum(ops.sum(is_kept), 1) if reduction == "mean" else _reduced(losses, reduction)
 
 
 @op
@@ -74,7 +106,7 @@ def cross_entropy(
     `weights` scale each example's loss. Labels equal to `ignore_index` add nothing and do not count towards the mean;
     any other label outside the classes raises `IndexError`.
     """
-    scores = wrap(as_float(logits))
+    scores = widened(wrap(as_float(logits)))
     given, axis = wrap(as_node(targets, None, scores.device)), as_axis(axis, scores.ndim)
     share = fraction(label_smoothing, "label_smoothing")
     ignore_index = None if ignore_index is None else as_int(ignore_index, "ignore_index")
@@ -87,23 +119,30 @@ def cross_entropy(
         surprise = ops.expand_dims(log_total, -1) - shifted
         losses = ops.sum(chances * ops.where((chances == 0) & (surprise == math.inf), 0, surprise), -1)
     else:
-        if isinstance(targets, np.ndarray):  # host data can be checked at the call
-            outside = targets[((targets < 0) | (targets >= classes)) & (targets != ignore_index)]
-            if outside.size:
-                raise _label_failure(classes).error(outside[0])
+        given = given.astype(int64)
         # Both the loss and its gradient need the total, so with the check there neither can skip it.
-        log_total = ops.log(_checked(total, given, classes, ignore_index))
-        # A mask rather than a gather: it and its derivative fuse into the row kernel.
-        is_label = ops.arange(classes, device=scores.device) == ops.expand_dims(given.astype(int64), -1)
-        losses = log_total - ops.sum(ops.where(is_label, shifted, 0), -1)
+        log_total = ops.log(_checked("cross_entropy", total, targets, given, classes, ignore_index))
+        losses = log_total - _at_labels(shifted, given)
     if share:
         losses = (1 - share) * losses + share * (log_total - ops.mean(shifted, -1))
-    losses = _weighted(losses, weights)
-    if ignore_index is None:
-        return _reduced(losses, reduction)
-    is_kept = given != ignore_index
-    losses = ops.where(is_kept, losses, 0)
-    return ops.sum(losses) / ops.maximum(ops.sum(is_kept), 1) if reduction == "mean" else _reduced(losses, reduction)
+    return _reduced_over_kept(_weighted(losses, weights), given, ignore_index, reduction)
+
+
+@op
+def nll_loss(
+    inputs: ArrayLike, targets: ArrayLike, axis: int = -1, reduction: str = "mean", *, ignore_index: int | None = None
+) -> Array:
+    """Minus the log-probability that `inputs` gives each label. Labels are treated as in `cross_entropy`."""
+    scores = widened(wrap(as_float(inputs)))
+    labels, axis = wrap(as_node(targets, None, scores.device)), as_axis(axis, scores.ndim)
+    ignore_index = None if ignore_index is None else as_int(ignore_index, "ignore_index")
+    if not is_integer(labels.dtype):
+        raise InvalidTypeError("", f"needs integer labels, not {labels.dtype}")
+    _check_targets(scores, labels, axis, ignore_index)
+    labels = labels.astype(int64)
+    # The gradient needs only the labels, so the check goes on them.
+    labels = _checked("nll_loss", labels, targets, labels, scores.shape[axis], ignore_index)
+    return _reduced_over_kept(-_at_labels(ops.moveaxis(scores, axis, -1), labels), labels, ignore_index, reduction)
 
 
 def _check_targets(scores: Array, targets: Array, axis: int, ignore_index: int | None) -> None:
@@ -146,3 +185,98 @@ def mse_loss(predictions: ArrayLike, targets: ArrayLike, reduction: str = "mean"
 def l1_loss(predictions: ArrayLike, targets: ArrayLike, reduction: str = "mean") -> Array:
     """The absolute error."""
     return _reduced(ops.abs(ops.subtract(*_pair(predictions, targets))), reduction)
+
+
+@op
+def smooth_l1_loss(predictions: ArrayLike, targets: ArrayLike, beta: float = 1.0, reduction: str = "mean") -> Array:
+    """`huber_loss` with `delta=beta`, divided by `beta`; `l1_loss` for a `beta` of 0."""
+    if finite_number(beta, "beta") < 0:
+        raise InvalidValueError("", f"beta must be at least 0, not {beta}")
+    if beta == 0:
+        return l1_loss(predictions, targets, reduction)
+    return huber_loss(predictions, targets, beta, reduction) / beta
+
+
+@op
+def huber_loss(inputs: ArrayLike, targets: ArrayLike, delta: float = 1.0, reduction: str = "mean") -> Array:
+    """Half the squared error up to an error of `delta`, and a line beyond."""
+    if finite_number(delta, "delta") <= 0:
+        raise InvalidValueError("", f"delta must be above 0, not {delta}")
+    error = ops.subtract(*_pair(inputs, targets))
+    size = ops.abs(error)
+    return _reduced(ops.where(size < delta, 0.5 * ops.square(error), delta * (size - 0.5 * delta)), reduction)
+
+
+@op
+def log_cosh_loss(inputs: ArrayLike, targets: ArrayLike, reduction: str = "mean") -> Array:
+    """`log(cosh(error))` without overflow."""
+    error = ops.subtract(*_pair(inputs, targets))
+    return _reduced(ops.logaddexp(error, -error) - math.log(2), reduction)
+
+
+@op
+def gaussian_nll_loss(
+    inputs: ArrayLike,
+    targets: ArrayLike,
+    vars: ArrayLike,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Array:
+    """Minus the log density of normals with means `inputs` and variances of at least `eps`; its constant if `full`."""
+    mean, wanted = _pair(inputs, targets)
+    variance = ops.maximum(wrap(broadcast_into(as_node(vars, mean.dtype, mean.device), mean.shape)), eps)
+    losses = 0.5 * (ops.log(variance) + ops.square(mean - wanted) / variance)
+    return _reduced(losses + 0.5 * math.log(2 * math.pi) if full else losses, reduction)
+
+
+@op
+def kl_div_loss(inputs: ArrayLike, targets: ArrayLike, axis: int = -1, reduction: str = "mean") -> Array:
+    """The Kullback-Leibler divergence of `targets` from `inputs`. Both are log-probabilities along `axis`."""
+    predicted, wanted = _pair(inputs, targets)
+    terms = ops.where(wanted == -math.inf, 0, ops.exp(wanted) * (wanted - predicted))
+    return _reduced(ops.sum(terms, axis), reduction)
+
+
+@op
+def hinge_loss(inputs: ArrayLike, targets: ArrayLike, reduction: str = "mean") -> Array:
+    """`max(0, 1 - inputs * targets)`, for targets of 1 and -1."""
+    return _reduced(relu(1 - ops.multiply(*_pair(inputs, targets))), reduction)
+
+
+@op
+def margin_ranking_loss(
+    inputs1: ArrayLike, inputs2: ArrayLike, targets: ArrayLike, margin: float = 0.0, reduction: str = "mean"
+) -> Array:
+    """`max(0, margin - targets * (inputs1 - inputs2))`. A target is 1 where the first should be larger, else -1."""
+    lead = ops.subtract(*_pair(inputs1, inputs2))
+    return _reduced(relu(margin - ops.multiply(*_pair(lead, targets))), reduction)
+
+
+@op
+def triplet_loss(
+    anchors: ArrayLike,
+    positives: ArrayLike,
+    negatives: ArrayLike,
+    axis: int = -1,
+    p: float = 2,
+    margin: float = 1.0,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Array:
+    """`max(0, margin + d(anchors, positives) - d(anchors, negatives))`. `d(a, b)` is the p-norm of `a - b + eps`."""
+    near, far = (
+        linalg.vector_norm(ops.subtract(*_pair(anchors, others)) + eps, axis=axis, ord=p)
+        for others in (positives, negatives)
+    )
+    return _reduced(relu(margin + near - far), reduction)
+
+
+@op
+def cosine_similarity_loss(
+    x1: ArrayLike, x2: ArrayLike, axis: int = 1, eps: float = 1e-8, reduction: str = "mean"
+) -> Array:
+    """The cosine of the angle between vectors along `axis`, each with a norm of at least `eps`. It is not negated."""
+    first, second = _pair(x1, x2)
+    norms = [ops.maximum(linalg.vector_norm(x, axis=axis), eps) for x in (first, second)]
+    return _reduced(ops.sum(first * second, axis) / ops.multiply(*norms), reduction)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeAlias
 
-from nuvec import files, ops, tree
+from nuvec import ops, tree
 from nuvec.arrays.array import Array, ArrayLike, Param
 from nuvec.base.dtypes import DType, is_float
 from nuvec.base.errors import TreeError
@@ -137,6 +137,8 @@ class Module(ModuleBase):
         strict: bool = True,
     ) -> Self:
         """Assign the arrays from a file, a dict by path or such pairs. With `strict`, none may be missing or extra."""
+        from nuvec import files  # which imports the optimizers, and they this package
+
         if isinstance(file_or_weights, str | os.PathLike):
             return tree.assign(self, files.load(file_or_weights, like=self, strict=strict))
         weights = dict(file_or_weights)
@@ -147,6 +149,8 @@ class Module(ModuleBase):
 
     def save_weights(self, file: str | os.PathLike[str]) -> None:
         """`nv.save(file, self)`."""
+        from nuvec import files
+
         files.save(file, self)
 
 

@@ -1,25 +1,64 @@
-"""Layers that bring their input to zero mean and unit variance. Features are on the last axis."""
+"""Layers that bring their input to zero mean and unit variance. Features are on the last axis.
+
+They compute in float32 for half floats.
+"""
 
 from __future__ import annotations
 
+from functools import reduce
+from math import prod
 from typing import Any
 
+import numpy as np
+
 from nuvec import ops
-from nuvec.arrays.array import Array, ArrayLike, Param
+from nuvec.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec.arrays.failures import errors_of, named_op
+from nuvec.arrays.operands import as_float
+from nuvec.base.dtypes import DType, promote
 from nuvec.base.errors import InvalidValueError
-from nuvec.nn.checks import float_dtype, fraction, layer_input, positive_size, require_features, require_unstacked
+from nuvec.nn.checks import (
+    float_dtype,
+    fraction,
+    layer_input,
+    positive_size,
+    require_features,
+    require_unstacked,
+    widened,
+)
 from nuvec.nn.module import Module
 from nuvec.structure.fields import define, field
 from nuvec.transforms.derivatives import stop_gradient
 
 
-def _scaled(centred: Array, variance: Array, eps: float, weight: Array | None, bias: Array | None) -> Array:
-    result = centred * ops.rsqrt(variance + eps)
-    if weight is not None:
-        require_unstacked(weight, 1)
-        result = result * weight
-    return result if bias is None else result + bias
+def _input(x: ArrayLike, features: int, like: Array | None) -> Array:
+    value = wrap(as_float(layer_input(x, like)))
+    require_features(value, features)
+    return value
+
+
+def _standardized(x: Array, eps: float, *axes: int) -> Array:
+    """Averages over one axis after another, so that each pass reads along rows."""
+
+    def mean(value: Array) -> Array:
+        return reduce(lambda partial, axis: ops.mean(partial, axis, keepdims=True), axes, value)
+
+    wide = widened(x)
+    centred = wide - mean(wide)
+    return centred * ops.rsqrt(mean(ops.square(centred)) + eps)
+
+
+def _output(normal: Array, x: Array, weight: Array | None, bias: Array | None = None) -> Array:
+    """Scaled and shifted, and rounded to the dtype of the input and the weight."""
+    if weight is None:
+        return normal.astype(x.dtype)
+    require_unstacked(weight, 1)
+    result = normal * weight if bias is None else normal * weight + bias
+    return result.astype(promote(x.dtype, weight.dtype))
+
+
+def _weight_and_bias(dims: int, dtype: DType, affine: bool) -> tuple[Param, Param] | tuple[None, None]:
+    return (Param(ops.ones(dims, dtype)), Param(ops.zeros(dims, dtype))) if affine else (None, None)
 
 
 @define
@@ -41,10 +80,97 @@ class LayerNorm(Module):
 
     @named_op("LayerNorm")
     def __call__(self, x: ArrayLike) -> Array:
-        value = layer_input(x, self.weight)
-        require_features(value, self.dims)
-        centred = value - ops.mean(value, -1, keepdims=True)
-        return _scaled(centred, ops.mean(ops.square(centred), -1, keepdims=True), self.eps, self.weight, self.bias)
+        value = _input(x, self.dims, self.weight)
+        return _output(_standardized(value, self.eps, -1), value, self.weight, self.bias)
+
+
+@define
+class RMSNorm(Module):
+    """Divides by the root mean square over the last axis, then applies `weight`.
+
+    `eps` defaults to the machine epsilon of the dtype that it computes in.
+    """
+
+    weight: Param
+    dims: int = field(skip=True)
+    eps: float | None = field(skip=True)
+
+    def __init__(self, dims: int, eps: float | None = None, *, dtype: Any = None) -> None:
+        with errors_of("RMSNorm"):
+            self.dims, self.eps = positive_size(dims, "dims"), None if eps is None else fraction(eps, "eps")
+            self.weight = Param(ops.ones(dims, float_dtype(dtype)))
+
+    @named_op("RMSNorm")
+    def __call__(self, x: ArrayLike) -> Array:
+        value = _input(x, self.dims, self.weight)
+        wide = widened(value)
+        eps = float(np.finfo(wide.dtype).eps) if self.eps is None else self.eps
+        return _output(wide * ops.rsqrt(ops.mean(ops.square(wide), -1, keepdims=True) + eps), value, self.weight)
+
+
+@define
+class GroupNorm(Module):
+    """Normalizes each example of (batch, ..., dims) over all its positions and each group of features.
+
+    A group is a run of neighbours, or every `num_groups`-th feature with `pytorch_compatible=False`.
+    """
+
+    weight: Param | None
+    bias: Param | None
+    num_groups: int = field(skip=True)
+    dims: int = field(skip=True)
+    eps: float = field(skip=True)
+    pytorch_compatible: bool = field(skip=True)
+
+    def __init__(
+        self,
+        num_groups: int,
+        dims: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        pytorch_compatible: bool = True,
+        *,
+        dtype: Any = None,
+    ) -> None:
+        with errors_of("GroupNorm"):
+            self.num_groups, self.dims = positive_size(num_groups, "num_groups"), positive_size(dims, "dims")
+            if dims % num_groups:
+                raise InvalidValueError("", f"dims, {dims}, must be a multiple of num_groups, {num_groups}")
+            self.eps, self.pytorch_compatible = fraction(eps, "eps"), bool(pytorch_compatible)
+            self.weight, self.bias = _weight_and_bias(dims, float_dtype(dtype), affine)
+
+    @named_op("GroupNorm")
+    def __call__(self, x: ArrayLike) -> Array:
+        value = _input(x, self.dims, self.weight)
+        if value.ndim < 2:
+            raise InvalidValueError("", f"the input needs a batch axis, but its shape is {value.shape}")
+        rows, groups = (value.shape[0], prod(value.shape[1:-1])), (self.num_groups, self.dims // self.num_groups)
+        split, within = (groups, 3) if self.pytorch_compatible else (groups[::-1], 2)
+        normal = _standardized(value.reshape(*rows, *split), self.eps, 1, within)
+        return _output(normal.reshape(value.shape), value, self.weight, self.bias)
+
+
+@define
+class InstanceNorm(Module):
+    """Normalizes each feature of each example of (batch, ..., dims) over its positions."""
+
+    weight: Param | None
+    bias: Param | None
+    dims: int = field(skip=True)
+    eps: float = field(skip=True)
+
+    def __init__(self, dims: int, eps: float = 1e-5, affine: bool = False, *, dtype: Any = None) -> None:
+        with errors_of("InstanceNorm"):
+            self.dims, self.eps = positive_size(dims, "dims"), fraction(eps, "eps")
+            self.weight, self.bias = _weight_and_bias(dims, float_dtype(dtype), affine)
+
+    @named_op("InstanceNorm")
+    def __call__(self, x: ArrayLike) -> Array:
+        value = _input(x, self.dims, self.weight)
+        if value.ndim < 3:
+            raise InvalidValueError("", f"the input needs axes for batch and position, but its shape is {value.shape}")
+        normal = _standardized(value.reshape(value.shape[0], prod(value.shape[1:-1]), self.dims), self.eps, 1)
+        return _output(normal.reshape(value.shape), value, self.weight, self.bias)
 
 
 @define
@@ -76,25 +202,26 @@ class BatchNorm(Module):
         with errors_of("BatchNorm"):
             self.num_features, dtype = positive_size(num_features, "num_features"), float_dtype(dtype)
             self.eps, self.momentum = fraction(eps, "eps"), fraction(momentum, "momentum")
-        ones, zeros = ops.ones(num_features, dtype), ops.zeros(num_features, dtype)
-        self.weight, self.bias = (Param(ones), Param(zeros)) if affine else (None, None)
-        self.running_mean, self.running_var = (zeros, ones) if track_running_stats else (None, None)
+        self.weight, self.bias = _weight_and_bias(num_features, dtype, affine)
+        self.running_mean = ops.zeros(num_features, dtype) if track_running_stats else None
+        self.running_var = ops.ones(num_features, dtype) if track_running_stats else None
 
     @named_op("BatchNorm")
     def __call__(self, x: ArrayLike) -> Array:
-        value = layer_input(x, self.running_mean if self.weight is None else self.weight)
-        require_features(value, self.num_features)
+        value = _input(x, self.num_features, self.running_mean if self.weight is None else self.weight)
+        wide = widened(value)
         if not self.training and self.running_mean is not None and self.running_var is not None:
-            return _scaled(value - self.running_mean, self.running_var, self.eps, self.weight, self.bias)
+            normal = (wide - self.running_mean) * ops.rsqrt(widened(self.running_var) + self.eps)
+            return _output(normal, value, self.weight, self.bias)
         count, axes = value.size // self.num_features, tuple(range(value.ndim - 1))
         if count < 2:
             problem = f"batch statistics need at least two values per feature, but the input's shape is {value.shape}"
             raise InvalidValueError("", f"{problem}; pass a larger batch, or call eval() to use the running ones")
-        mean = ops.mean(value, axes)
-        centred = value - mean
+        mean = ops.mean(wide, axes)
+        centred = wide - mean
         variance = ops.mean(ops.square(centred), axes)
-        result = _scaled(centred, variance, self.eps, self.weight, self.bias)
+        result = _output(centred * ops.rsqrt(variance + self.eps), value, self.weight, self.bias)
         for running, seen in ((self.running_mean, mean), (self.running_var, variance * (count / (count - 1)))):
             if running is not None:
-                running.assign((1 - self.momentum) * running + self.momentum * stop_gradient(seen))
+                running.assign((1 - self.momentum) * widened(running) + self.momentum * stop_gradient(seen))
         return result

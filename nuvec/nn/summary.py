@@ -6,6 +6,8 @@ import reprlib
 from itertools import groupby
 from typing import Any, NamedTuple
 
+import attrs
+
 from nuvec.arrays.array import Array, Param
 from nuvec.nn.members import members
 from nuvec.structure.kinds import UNSET, ModuleBase, kind_of
@@ -25,8 +27,9 @@ def _shown(value: Any) -> str:
 def _settings(module: Any) -> list[str]:
     kind = kind_of(type(module))
     assert kind is not None
-    pairs = [(key, value) for key, value in zip(*kind.split(module), strict=True) if value is not UNSET]
-    return [f"{key}={_shown(value)}" for key, value in pairs if kind.is_static(key) and key not in kind.modes]
+    hidden = kind.modes | {field.name for field in attrs.fields(type(module)) if not field.repr}
+    pairs = [(key, value) for key, value in zip(*kind.split(module), strict=True) if kind.is_static(key)]
+    return [f"{key}={_shown(value)}" for key, value in pairs if key not in hidden and value is not UNSET]
 
 
 def _rows(module: Any, path: str, first_paths: dict[int, str]) -> list[_Row]:

@@ -1,9 +1,37 @@
 """Optimizers, learning-rate schedules and gradient clipping."""
 
-from nuvec.optim.adam import Adam, AdamW
-from nuvec.optim.clipping import clip_grad_norm
+from nuvec.optim.adafactor import Adafactor
+from nuvec.optim.adam import Adam, Adamax, AdamW, Lion
+from nuvec.optim.adaptive import AdaDelta, Adadelta, Adagrad, RMSprop
+from nuvec.optim.clipping import clip_grad_norm, clip_grad_value
+from nuvec.optim.groups import MultiOptimizer
+from nuvec.optim.muon import Muon
 from nuvec.optim.optimizer import Optimizer
-from nuvec.optim.schedules import cosine_decay, linear_schedule
+from nuvec.optim.schedules import cosine_decay, exponential_decay, join_schedules, linear_schedule, step_decay
 from nuvec.optim.sgd import SGD
+from nuvec.optim.wrappers import GradientAccumulation, MasterWeights
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "clip_grad_norm", "cosine_decay", "linear_schedule"]
+__all__ = [
+    "SGD",
+    "AdaDelta",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "GradientAccumulation",
+    "Lion",
+    "MasterWeights",
+    "MultiOptimizer",
+    "Muon",
+    "Optimizer",
+    "RMSprop",
+    "clip_grad_norm",
+    "clip_grad_value",
+    "cosine_decay",
+    "exponential_decay",
+    "join_schedules",
+    "linear_schedule",
+    "step_decay",
+]

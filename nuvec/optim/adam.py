@@ -1,15 +1,14 @@
-"""Adam, and Adam with decoupled weight decay."""
+"""Adam and its kin, which keep a running mean of the gradient."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from nuvec import ops
-from nuvec.arrays.array import ArrayLike
+from nuvec.arrays.array import Array
 from nuvec.arrays.failures import errors_of
-from nuvec.base.dtypes import float64
-from nuvec.base.errors import InvalidValueError
-from nuvec.optim.optimizer import Optimizer, Schedule, Slots, Trained, checked_number, flushed, scalar_for
+from nuvec.optim.optimizer import Optimizer, Rate, State, averaged, checked_betas, checked_number, flushed
+from nuvec.optim.updater import Slots
 from nuvec.structure.fields import define, field
 
 
@@ -25,54 +24,79 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        learning_rate: ArrayLike | Schedule,
+        learning_rate: Rate,
         betas: Sequence[float] = (0.9, 0.999),
         eps: float = 1e-8,
         bias_correction: bool = True,
+        *,
+        weight_decay: float = 0.0,
     ) -> None:
+        super().__init__(learning_rate, weight_decay)
         with errors_of(type(self).__name__):
-            if not isinstance(betas, tuple | list) or len(betas) != 2:
-                raise InvalidValueError("", f"betas must be a pair of numbers, not {betas!r}")
-            self.betas = tuple(checked_number(beta, "each beta", below=1) for beta in betas)
-            self.eps = checked_number(eps, "eps")
+            self.betas, self.eps = checked_betas(betas), checked_number(eps, "eps")
         self.bias_correction = bool(bias_correction)
-        self._start(learning_rate)
 
-    def _slots(self) -> Sequence[Slots]:
-        return self.m, self.v
+    def init_single(self, parameter: Array, state: State) -> None:
+        state.update(m=ops.zeros_like(parameter), v=ops.zeros_like(parameter))
 
-    def _apply(self, leaves: Sequence[Trained]) -> None:
-        (first, second), rate, root_scale = self.betas, self.learning_rate, None
+    def _numbers(self, count: Array) -> State:
+        if not self.bias_correction:
+            return {}
+        first, second = (1 - beta**count for beta in self.betas)
+        return {"learning_rate": self.learning_rate / first, "root_scale": ops.rsqrt(second)}
+
+    def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
+        m = averaged(state, "m", gradient, self.betas[0])
+        root = ops.sqrt(averaged(state, "v", ops.square(gradient), self.betas[1]))
         if self.bias_correction:
-            count = self.step.astype(float64)  # in float32, 1 - 0.999**1 keeps only four digits
-            rate, root_scale = rate / (1 - first**count), ops.rsqrt(1 - second**count)
-        for path, param, grad in leaves:
-            m = self.m[path].assign(flushed(first * self.m[path] + (1 - first) * grad))
-            v = self.v[path].assign(flushed(second * self.v[path] + (1 - second) * ops.square(grad)))
-            root = ops.sqrt(v) if root_scale is None else ops.sqrt(v) * scalar_for(param, root_scale)
-            param -= scalar_for(param, rate) * m / (root + self.eps)
+            root = root * state["root_scale"]
+        return parameter - state["learning_rate"] * m / (root + self.eps)
 
 
 @define
 class AdamW(Adam):
     """Adam, after shrinking each parameter by `learning_rate * weight_decay` of itself."""
 
-    weight_decay: float = field(skip=True, kw_only=True)
+    _decouples_decay = True
 
     def __init__(
         self,
-        learning_rate: ArrayLike | Schedule,
+        learning_rate: Rate,
         betas: Sequence[float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.01,
         bias_correction: bool = True,
     ) -> None:
-        super().__init__(learning_rate, betas, eps, bias_correction)
-        with errors_of("AdamW"):
-            self.weight_decay = checked_number(weight_decay, "weight_decay")
+        super().__init__(learning_rate, betas, eps, bias_correction, weight_decay=weight_decay)
 
-    def _apply(self, leaves: Sequence[Trained]) -> None:
-        kept = 1 - self.learning_rate * self.weight_decay
-        for _, param, _ in leaves:
-            param *= scalar_for(param, kept)
-        super()._apply(leaves)
+
+@define(init=False)
+class Adamax(Adam):
+    """Adam with a decaying maximum of the gradient's size in place of the root of its mean square."""
+
+    def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
+        m = averaged(state, "m", gradient, self.betas[0])
+        v = state["v"] = ops.maximum(flushed(self.betas[1] * state["v"]), ops.abs(gradient) + self.eps)
+        return parameter - state["learning_rate"] * m / v
+
+
+@define
+class Lion(Optimizer):
+    """Steps along the sign of a blend of the gradient and its running mean. Weight decay is AdamW's."""
+
+    betas: tuple[float, ...] = field(skip=True)
+    m: Slots = field(factory=dict, repr=False)
+    _decouples_decay = True
+
+    def __init__(self, learning_rate: Rate, betas: Sequence[float] = (0.9, 0.99), weight_decay: float = 0.0) -> None:
+        super().__init__(learning_rate, weight_decay)
+        with errors_of("Lion"):
+            self.betas = checked_betas(betas)
+
+    def init_single(self, parameter: Array, state: State) -> None:
+        state["m"] = ops.zeros_like(parameter)
+
+    def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
+        direction = ops.sign(self.betas[0] * state["m"] + (1 - self.betas[0]) * gradient)
+        averaged(state, "m", gradient, self.betas[1])
+        return parameter - state["learning_rate"] * direction

@@ -2,35 +2,53 @@
 
 from __future__ import annotations
 
+import numbers
+from collections.abc import Callable
 from functools import reduce
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 from nuvec import ops, tree
-from nuvec.arrays.array import Array, ArrayLike, Param
-from nuvec.base.dtypes import is_float
+from nuvec.arrays.array import Array, ArrayLike
+from nuvec.base.dtypes import is_inexact
 from nuvec.base.errors import InvalidValueError
-from nuvec.optim.optimizer import scalar_for
+from nuvec.optim.optimizer import as_reals, from_reals, scalar_for
+from nuvec.optim.updater import is_trained
 from nuvec.structure.flat import Flat
 
 T = TypeVar("T")
 
 
+def _check_limit(op_name: str, what: str, limit: Any) -> None:
+    if not isinstance(limit, Array) and not (isinstance(limit, numbers.Real | np.ndarray) and limit >= 0):
+        raise InvalidValueError(op_name, f"{what} must be at least 0, not {limit!r}")
+
+
+def _on_floats(change: Callable[[Array], Array], grads: T) -> T:
+    def changed(leaf: ArrayLike) -> Array:
+        value = ops.asarray(leaf)
+        return from_reals(change(as_reals(value)), value) if is_inexact(value.dtype) else value
+
+    return tree.map(changed, grads)
+
+
 def clip_grad_norm(grads: T, max_norm: ArrayLike) -> tuple[T, Array]:
     """The gradients, scaled so that their joint Euclidean norm is at most `max_norm`, and the norm that they had.
 
-    Plain arrays inside modules are never trained, so their gradients do not count towards the norm.
+    Frozen `Param`s and plain arrays inside modules are never trained, so their gradients do not count towards the norm.
     """
-    if not isinstance(max_norm, Array) and not max_norm >= 0:
-        raise InvalidValueError("clip_grad_norm", f"max_norm must be at least 0, not {max_norm}")
+    _check_limit("clip_grad_norm", "max_norm", max_norm)
     flat = Flat(grads, "clip_grad_norm")
     pairs = zip(flat.leaves, flat.in_module, strict=True)
-    counted = [ops.asarray(leaf) for leaf, in_module in pairs if isinstance(leaf, Param) or not in_module]
-    squares = [ops.sum(ops.square(leaf)) for leaf in counted if is_float(leaf.dtype)]
+    counted = [ops.asarray(leaf) for leaf, in_module in pairs if is_trained(leaf, in_module)]
+    squares = [ops.sum(ops.square(as_reals(leaf))) for leaf in counted]
     norm = ops.sqrt(reduce(ops.add, squares)) if squares else ops.zeros(())
     scale = ops.minimum(max_norm / (norm + 1e-6), 1)
+    return _on_floats(lambda grad: grad * scalar_for(grad, scale), grads), norm
 
-    def scaled(leaf: ArrayLike) -> Array:
-        value = ops.asarray(leaf)
-        return value * scalar_for(value, scale) if is_float(value.dtype) else value
 
-    return tree.map(scaled, grads), norm
+def clip_grad_value(grads: T, max_value: ArrayLike) -> T:
+    """The gradients, with each element clipped to between `-max_value` and `max_value`."""
+    _check_limit("clip_grad_value", "max_value", max_value)
+    return _on_floats(lambda grad: ops.clip(grad, -scalar_for(grad, max_value), scalar_for(grad, max_value)), grads)

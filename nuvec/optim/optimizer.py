@@ -1,32 +1,27 @@
-"""What all optimizers share: the step count, the learning rate, and lining up parameters, gradients and slots."""
+"""The base of the update rules: the step count, the learning rate, weight decay, slots and half precision."""
 
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from nuvec import ops
-from nuvec.arrays.array import Array, ArrayLike, Param, wrap
+from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import errors_of
 from nuvec.arrays.operands import as_node, broadcast_into
-from nuvec.base.dtypes import float64, int64, is_float
-from nuvec.base.errors import InvalidTypeError, InvalidValueError, TreeError
+from nuvec.base.dtypes import float64, int64, is_complex
+from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec.nn.checks import widened
+from nuvec.optim.updater import Slots, Trained, Updater, add_missing
+from nuvec.primitives import elementwise as ew
 from nuvec.structure.fields import define, field
-from nuvec.structure.flat import Flat
-from nuvec.structure.matching import matching_nodes
-from nuvec.structure.nodes import shown
 
 Schedule: TypeAlias = Callable[[Array], ArrayLike]
-Slots: TypeAlias = dict[str, Array]  # an array for each trained leaf, by the leaf's path
-
-
-class Trained(NamedTuple):
-    path: str
-    param: Array
-    grad: Array
+Rate: TypeAlias = ArrayLike | Schedule
+State: TypeAlias = dict[str, Array]  # one leaf's slots, and the numbers of this update, by name
 
 
 def checked_number(value: Any, what: str, below: float = float("inf")) -> float:
@@ -38,13 +33,37 @@ def checked_number(value: Any, what: str, below: float = float("inf")) -> float:
     return float(value)
 
 
-def scalar_for(param: Array, scalar: Array) -> Array:
+def scalar_for(param: Array, scalar: ArrayLike) -> Array:
     return ops.asarray(scalar, param.dtype, device=param.device)
+
+
+def as_reals(x: Array) -> Array:
+    """A new handle to compute with: half floats as float32, and complex numbers as pairs along a new last axis."""
+    if is_complex(x.dtype):
+        return ops.stack([wrap(ew.real(x._read())), wrap(ew.imag(x._read()))], axis=-1)
+    return widened(x.copy())
+
+
+def from_reals(x: Array, like: Array) -> Array:
+    whole = wrap(ew.make_complex(x[..., 0]._read(), x[..., 1]._read())) if is_complex(like.dtype) else x
+    return whole.astype(like.dtype)
+
+
+def checked_betas(betas: Any) -> tuple[float, ...]:
+    if not isinstance(betas, tuple | list) or len(betas) != 2:
+        raise InvalidValueError("", f"betas must be a pair of numbers, not {betas!r}")
+    return tuple(checked_number(beta, "each beta", below=1) for beta in betas)
 
 
 def flushed(average: Array) -> Array:
     """Without subnormals. A decaying average would stick at the smallest, and x86 computes on those very slowly."""
     return ops.where(ops.abs(average) < float(np.finfo(average.dtype).tiny), 0, average)
+
+
+def averaged(state: State, name: str, value: Array, decay: float | Array) -> Array:
+    """Move a slot, which is a running mean, towards `value`."""
+    state[name] = flushed(decay * state[name] + (1 - decay) * value)
+    return state[name]
 
 
 def _new_rate(optimizer: Optimizer, attribute: Any, rate: Any) -> Array:
@@ -61,87 +80,76 @@ def _new_rate(optimizer: Optimizer, attribute: Any, rate: Any) -> Array:
     return converted
 
 
-@define(init=False)
-class Optimizer:
+@define
+class Optimizer(Updater):
     """The base of the optimizers, which are trees. `step` counts the updates so far.
 
     `learning_rate` is an array. Assign it a number, an array, or a schedule: a function of the step.
+
+    Subclasses define `init_single` and `apply_single`, and declare each slot as `name: dict = nv.field(factory=dict)`.
     """
 
     step: Array
     learning_rate: Array = field(on_setattr=_new_rate)
     _schedule: Schedule | None = field(skip=True, repr=False)
+    weight_decay: float = field(skip=True)
+    _decouples_decay: ClassVar[bool] = False  # shrink the parameter rather than add to its gradient
+    _is_elementwise: ClassVar[bool] = True
 
-    def _start(self, learning_rate: ArrayLike | Schedule) -> None:
+    def __init__(self, learning_rate: Rate, weight_decay: float = 0.0) -> None:
+        with errors_of(type(self).__name__):
+            self.weight_decay = checked_number(weight_decay, "weight_decay")
         self.step = ops.zeros((), int64)
         self.learning_rate = learning_rate  # type: ignore[assignment]
 
-    def _slots(self) -> Sequence[Slots]:
-        raise NotImplementedError
+    def init_single(self, parameter: Array, state: State) -> None:
+        """Put the first value of each of the parameter's slots into `state`."""
 
-    def _apply(self, leaves: Sequence[Trained]) -> None:
-        """Change the parameters and slots through their handles. `step` counts this update already."""
-        raise NotImplementedError
+    def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
+        """The parameter's new value. `state` has its slots, to be replaced by their new values, and "learning_rate".
 
-    def init(self, model: Any) -> None:
-        """Make the state for the model's trainable leaves, which `update` otherwise does. Existing state stays."""
-        flat = Flat(model, f"{type(self).__name__}.init")
-        self._prepare({flat.paths[i]: flat.leaves[i] for i in _trainable(flat)}, flat.op_name)
-
-    def update(self, model: Any, grads: Any) -> None:
-        """Take one step, in place. `grads` has the model's structure; a leaf whose gradient is None is left alone.
-
-        Frozen `Param`s, non-float leaves and plain arrays inside modules are not trained.
+        Half floats arrive as float32, and complex numbers as pairs. `self.step` counts this update already.
         """
-        flat = Flat(model, f"{type(self).__name__}.update")
-        if grads is None:
-            raise TreeError(flat.op_name, "the gradient is None; pass what nv.grad gives for the model")
-        if self.step.ndim:
-            raise InvalidValueError(flat.op_name, "this optimizer is stacked; call update under nv.vmap")
-        types = [node.type for node in flat.nodes()]
-        found = matching_nodes(flat.structure, types, grads, flat.op_name, "the gradient")
-        leaves = [
-            Trained(flat.paths[i], flat.leaves[i], wrap(node))
-            for i in _trainable(flat)
-            if (node := found[i]) is not None
-        ]
-        for path, param, grad in leaves:
-            if grad.device != param.device:
-                problem = f"{shown(path)} is on {param.device}, but its gradient is on {grad.device}"
-                raise TreeError(flat.op_name, problem)
-        rate = None if self._schedule is None else self._schedule(self.step.copy())
-        self._prepare({path: param for path, param, _ in leaves}, flat.op_name)
-        if rate is not None:
-            self.learning_rate.assign(scalar_for(self.learning_rate, rate))
-        self.step.assign(self.step + 1)
-        self._apply(leaves)
+        raise NotImplementedError
 
-    def _prepare(self, params: dict[str, Array], op_name: str) -> None:
-        for path, param in params.items():
-            param.check()
-            for slots in self._slots():
-                if path in slots and slots[path]._type != param._type:
-                    problem = f"{shown(path)} is {param._type}, but the optimizer's state for it is {slots[path]._type}"
-                    raise TreeError(op_name, f"{problem}; use a new optimizer for another model")
-        for slots in self._slots():
-            slots.update({path: ops.zeros_like(param) for path, param in params.items() if path not in slots})
+    def _numbers(self, count: Array) -> State:
+        """What all leaves share in update number `count`. It is float64, in which 1 - 0.999**1 keeps its digits."""
+        return {}
+
+    def _first_slots(self, param: Array) -> list[tuple[str, Slots, Array]]:
+        if is_complex(param.dtype) and not self._is_elementwise:
+            raise InvalidTypeError("", "cannot train complex parameters; give those to another optimizer")
+        state: State = {}
+        self.init_single(param.copy(), state)
+        if missing := [name for name in state if not isinstance(getattr(self, name, None), dict)]:
+            raise InvalidTypeError("", f"declare the slot as a field, `{missing[0]}: dict = nv.field(factory=dict)`")
+        return [(name, getattr(self, name), first) for name, first in state.items()]
+
+    def _prepare(self, params: Mapping[str, Array]) -> None:
+        add_missing([(slots, path, x) for path, param in params.items() for _, slots, x in self._first_slots(param)])
         device = next((param.device for param in params.values()), self.step.device)
         if device != self.step.device:
             self.step = self.step.to_device(device)
             object.__setattr__(self, "learning_rate", self.learning_rate.to_device(device))
 
-
-def _trainable(flat: Flat) -> list[int]:
-    if not flat.leaves:
-        raise TreeError(flat.op_name, "the model holds no arrays; make its parameters with nv.Param or nv.array")
-    chosen = []
-    for number, (leaf, in_module) in enumerate(zip(flat.leaves, flat.in_module, strict=True)):
-        if is_float(leaf.dtype) and (not leaf.frozen if isinstance(leaf, Param) else not in_module):
-            if not isinstance(leaf, Array):
-                problem = f"{shown(flat.paths[number])} is NumPy data, which cannot be updated in place"
-                raise TreeError(flat.op_name, f"{problem}; use nv.array")
-            chosen.append(number)
-    if len({flat.paths[number] for number in chosen}) < len(chosen):
-        twice = next(path for path in flat.paths if flat.paths.count(path) > 1)
-        raise TreeError(flat.op_name, f"two leaves have the path {shown(twice)}; rename a key")
-    return chosen
+    def _apply(self, leaves: Sequence[Trained]) -> None:
+        if self._schedule is not None:
+            self.learning_rate.assign(scalar_for(self.learning_rate, self._schedule(self.step.copy())))
+        self.step.assign(self.step + 1)
+        shared = {"learning_rate": self.learning_rate, **self._numbers(self.step.astype(float64))}
+        if self.weight_decay and self._decouples_decay:
+            shared["kept"] = 1 - self.learning_rate * self.weight_decay
+        rounded: dict[Any, State] = {}
+        for path, handle, gradient in leaves:
+            param, grad = as_reals(handle), as_reals(gradient)
+            if (place := (param.dtype, param.device)) not in rounded:
+                rounded[place] = {name: scalar_for(param, number) for name, number in shared.items()}
+            own = {name: slots[path] for name, slots, _ in self._first_slots(handle)}
+            state = {name: as_reals(x) for name, x in (rounded[place] | own).items()}
+            if "kept" in shared:
+                state["undecayed"], param = param, param * state["kept"]
+            elif self.weight_decay:
+                grad = grad + self.weight_decay * param
+            handle.assign(from_reals(self.apply_single(grad, param, state), handle))
+            for name, slot in own.items():
+                slot.assign(from_reals(state[name], slot))

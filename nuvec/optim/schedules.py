@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from nuvec import ops
-from nuvec.arrays.arguments import as_int
+from nuvec.arrays.arguments import as_ints
 from nuvec.arrays.array import Array, ArrayLike
 from nuvec.arrays.failures import errors_of
 from nuvec.base.dtypes import float64
-from nuvec.base.errors import InvalidValueError
+from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec.nn.checks import positive_size
 from nuvec.optim.optimizer import Schedule, checked_number
 
 
@@ -26,10 +28,30 @@ class _Blend(NamedTuple):
         return left * self.start + (1 - left) * self.end
 
 
+class _Decay(NamedTuple):
+    start: float
+    factor: float
+    period: int
+
+    def __call__(self, step: ArrayLike) -> Array:
+        return self.start * self.factor ** ops.floor(ops.asarray(step, float64) / self.period)
+
+
+class _Joined(NamedTuple):
+    schedules: tuple[Schedule, ...]
+    boundaries: tuple[int, ...]
+
+    def __call__(self, step: ArrayLike) -> Array:
+        count = ops.asarray(step)
+        rate = ops.asarray(self.schedules[0](count), float64, device=count.device)
+        for schedule, boundary in zip(self.schedules[1:], self.boundaries, strict=True):
+            rate = ops.where(count < boundary, rate, schedule(count - boundary))
+        return rate
+
+
 def _blend(name: str, start: float, end: float, steps: int, *, is_cosine: bool) -> Schedule:
     with errors_of(name):
-        if (count := as_int(steps, "the number of steps")) < 1:
-            raise InvalidValueError("", f"the number of steps must be at least 1, not {count}")
+        count = positive_size(steps, "the number of steps")
         return _Blend(checked_number(start, "init"), checked_number(end, "end"), count, is_cosine)  # type: ignore[return-value]
 
 
@@ -41,3 +63,31 @@ def cosine_decay(init: float, decay_steps: int, end: float = 0.0) -> Schedule:
 def linear_schedule(init: float, end: float, steps: int) -> Schedule:
     """From `init` to `end` along a line, and `end` after `steps`."""
     return _blend("linear_schedule", init, end, steps, is_cosine=False)
+
+
+def _decay(name: str, init: float, decay_rate: float, step_size: int) -> Schedule:
+    with errors_of(name):
+        start, factor = checked_number(init, "init"), checked_number(decay_rate, "decay_rate")
+        return _Decay(start, factor, positive_size(step_size, "step_size"))
+
+
+def exponential_decay(init: float, decay_rate: float) -> Schedule:
+    """`init * decay_rate ** step`."""
+    return _decay("exponential_decay", init, decay_rate, 1)
+
+
+def step_decay(init: float, decay_rate: float, step_size: int) -> Schedule:
+    """`init`, multiplied by `decay_rate` after every `step_size` steps."""
+    return _decay("step_decay", init, decay_rate, step_size)
+
+
+def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> Schedule:
+    """One schedule after another. The next takes over at each of `boundaries`, and counts its steps from there."""
+    with errors_of("join_schedules"):
+        parts, starts = tuple(schedules), as_ints(boundaries, "each boundary")
+        if not all(map(callable, parts)):
+            raise InvalidTypeError("", "each schedule must be a function; for a constant rate use `lambda step: rate`")
+        if len(parts) != len(starts) + 1 or list(starts) != sorted(starts):
+            wanted = "one boundary fewer than schedules, in rising order"
+            raise InvalidValueError("", f"needs {wanted}, not {list(starts)} for {len(parts)} schedules")
+    return _Joined(parts, starts)

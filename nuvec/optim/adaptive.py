@@ -1,0 +1,80 @@
+"""Optimizers that divide the gradient by the root of its past squares."""
+
+from __future__ import annotations
+
+from nuvec import ops
+from nuvec.arrays.array import Array
+from nuvec.arrays.failures import errors_of
+from nuvec.optim.optimizer import Optimizer, Rate, State, averaged, checked_number
+from nuvec.optim.updater import Slots
+from nuvec.structure.fields import define, field
+
+
+@define
+class Adagrad(Optimizer):
+    """Steps along `grad / (sqrt(v) + eps)`, where `v` is the sum of the squared gradients."""
+
+    eps: float = field(skip=True)
+    v: Slots = field(factory=dict, repr=False)
+
+    def __init__(self, learning_rate: Rate, eps: float = 1e-10, *, weight_decay: float = 0.0) -> None:
+        super().__init__(learning_rate, weight_decay)
+        with errors_of("Adagrad"):
+            self.eps = checked_number(eps, "eps")
+
+    def init_single(self, parameter: Array, state: State) -> None:
+        state["v"] = ops.zeros_like(parameter)
+
+    def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
+        state["v"] += ops.square(gradient)
+        return parameter - state["learning_rate"] * gradient / (ops.sqrt(state["v"]) + self.eps)
+
+
+@define
+class RMSprop(Optimizer):
+    """Steps along `grad / (sqrt(v) + eps)`, where `v` is a running mean of the squared gradient."""
+
+    alpha: float = field(skip=True)
+    eps: float = field(skip=True)
+    v: Slots = field(factory=dict, repr=False)
+
+    def __init__(
+        self, learning_rate: Rate, alpha: float = 0.99, eps: float = 1e-8, *, weight_decay: float = 0.0
+    ) -> None:
+        super().__init__(learning_rate, weight_decay)
+        with errors_of("RMSprop"):
+            self.alpha, self.eps = checked_number(alpha, "alpha", below=1), checked_number(eps, "eps")
+
+    def init_single(self, parameter: Array, state: State) -> None:
+        state["v"] = ops.zeros_like(parameter)
+
+    def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
+        root = ops.sqrt(averaged(state, "v", ops.square(gradient), self.alpha))
+        return parameter - state["learning_rate"] * gradient / (root + self.eps)
+
+
+@define
+class Adadelta(Optimizer):
+    """Steps along `grad * sqrt((u + eps) / (v + eps))`: running means of the squared step and the squared gradient."""
+
+    rho: float = field(skip=True)
+    eps: float = field(skip=True)
+    v: Slots = field(factory=dict, repr=False)
+    u: Slots = field(factory=dict, repr=False)
+
+    def __init__(self, learning_rate: Rate, rho: float = 0.9, eps: float = 1e-6, *, weight_decay: float = 0.0) -> None:
+        super().__init__(learning_rate, weight_decay)
+        with errors_of("Adadelta"):
+            self.rho, self.eps = checked_number(rho, "rho", below=1), checked_number(eps, "eps")
+
+    def init_single(self, parameter: Array, state: State) -> None:
+        state.update(v=ops.zeros_like(parameter), u=ops.zeros_like(parameter))
+
+    def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
+        v = averaged(state, "v", ops.square(gradient), self.rho)
+        change = gradient * ops.sqrt((state["u"] + self.eps) / (v + self.eps))
+        averaged(state, "u", ops.square(change), self.rho)
+        return parameter - state["learning_rate"] * change
+
+
+AdaDelta = Adadelta

@@ -1,0 +1,64 @@
+"""Muon: momentum, made nearly orthogonal."""
+
+from __future__ import annotations
+
+import math
+
+from nuvec import ops
+from nuvec.arrays.array import Array
+from nuvec.arrays.failures import errors_of
+from nuvec.nn.checks import positive_size
+from nuvec.optim.optimizer import Optimizer, Rate, State, averaged, checked_number
+from nuvec.optim.updater import Slots
+from nuvec.structure.fields import define, field
+
+_LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315  # the odd polynomial that each step applies to the singular values
+
+
+def _orthogonalized(matrix: Array, steps: int) -> Array:
+    """Newton-Schulz steps, which bring the singular values near 1."""
+    if matrix.shape[0] > matrix.shape[1]:  # the smaller Gram matrix
+        return _orthogonalized(matrix.T, steps).T
+    x = matrix / ops.maximum(ops.sqrt(ops.sum(ops.square(matrix))), 1e-7)
+    for _ in range(steps):
+        gram = x @ x.T
+        x = _LINEAR * x + (_CUBIC * gram + _QUINTIC * (gram @ gram)) @ x
+    return x
+
+
+@define
+class Muon(Optimizer):
+    """Steps along the nearly orthogonal matrix nearest to the running mean of the gradient. Weight decay is AdamW's.
+
+    Axes after the first count as one. Vectors and scalars step along the running mean itself.
+    """
+
+    momentum: float = field(skip=True)
+    nesterov: bool = field(skip=True)
+    ns_steps: int = field(skip=True)
+    v: Slots = field(factory=dict, repr=False)
+    _decouples_decay, _is_elementwise = True, False
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        momentum: float = 0.95,
+        weight_decay: float = 0.1,
+        nesterov: bool = True,
+        ns_steps: int = 5,
+    ) -> None:
+        super().__init__(learning_rate, weight_decay)
+        with errors_of("Muon"):
+            self.momentum = checked_number(momentum, "momentum", below=1)
+            self.nesterov, self.ns_steps = bool(nesterov), positive_size(ns_steps, "ns_steps")
+
+    def init_single(self, parameter: Array, state: State) -> None:
+        state["v"] = ops.zeros_like(parameter)
+
+    def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
+        v, rate, shape = averaged(state, "v", gradient, self.momentum), state["learning_rate"], parameter.shape
+        direction = self.momentum * v + (1 - self.momentum) * gradient if self.nesterov else v
+        if len(shape) >= 2 and parameter.size:
+            direction = _orthogonalized(direction.reshape(shape[0], -1), self.ns_steps).reshape(shape)
+            rate = rate * math.sqrt(max(1, shape[-2] / shape[-1]))
+        return parameter - rate * direction

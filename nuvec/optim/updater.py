@@ -1,0 +1,118 @@
+"""What optimizers and their wrappers share: finding the trainable leaves, and lining up gradients and slots."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import attrs
+
+from nuvec.arrays.array import Array, Param, wrap
+from nuvec.arrays.failures import errors_of
+from nuvec.base.dtypes import is_inexact
+from nuvec.base.errors import InvalidTypeError, InvalidValueError, TreeError
+from nuvec.structure.flat import Flat
+from nuvec.structure.matching import matching_nodes
+from nuvec.structure.nodes import shown
+
+Slots: TypeAlias = dict[str, Array]  # an array for each trained leaf, by the leaf's path
+
+
+class Trained(NamedTuple):
+    path: str
+    param: Array
+    grad: Array
+
+
+class Updater:
+    """Anything with `init` and `update`. Subclasses see only the leaves that are trained."""
+
+    __slots__ = ()
+
+    if TYPE_CHECKING:  # fields of an optimizer, and properties of a wrapper
+        learning_rate: Any
+
+        @property
+        def step(self) -> Array: ...
+
+    def _prepare(self, params: Mapping[str, Array]) -> None:
+        """Make the state that is missing, or raise if what is there does not fit."""
+        raise NotImplementedError
+
+    def _apply(self, leaves: Sequence[Trained]) -> None:
+        """Change the parameters and the prepared state, through their handles."""
+        raise NotImplementedError
+
+    def _slots(self) -> list[Slots]:
+        """Its own dicts by path, which loading fills with what a file has."""
+        values = [getattr(self, field.name) for field in attrs.fields(type(self))]
+        return [value for value in values if isinstance(value, dict)]
+
+    def init(self, model: Any) -> None:
+        """Make the state for the model's trainable leaves, which `update` otherwise does. Existing state stays."""
+        flat = Flat(model, f"{type(self).__name__}.init")
+        with errors_of(flat.op_name):
+            self._prepare({flat.paths[i]: flat.leaves[i].check() for i in _trainable(flat)})
+
+    def update(self, model: Any, grads: Any) -> None:
+        """Take one step, in place. `grads` has the model's structure; a leaf whose gradient is None is left alone.
+
+        Frozen `Param`s, non-float leaves and plain arrays inside modules are not trained.
+        """
+        flat = Flat(model, f"{type(self).__name__}.update")
+        if self.step.ndim:
+            raise InvalidValueError(flat.op_name, "this optimizer is stacked; call update under nv.vmap")
+        leaves = _with_gradients(flat, grads)
+        with errors_of(flat.op_name):
+            self._prepare({path: param.check() for path, param, _ in leaves})
+        self._apply(leaves)
+
+
+def checked_optimizer(value: Any) -> Updater:
+    if not isinstance(value, Updater):
+        raise InvalidTypeError("", f"needs an optimizer such as optim.Adam(1e-3), not a {type(value).__name__}")
+    return value
+
+
+def add_missing(wanted: Sequence[tuple[Slots, str, Array]]) -> None:
+    """Give each path its first value in its slots, unless it has one. If one does not fit, nothing is added."""
+    for slots, path, first in wanted:
+        if path in slots and slots[path]._type != first._type:
+            problem = f"the optimizer's state for {shown(path)} is {slots[path]._type}, but should be {first._type}"
+            raise TreeError("", f"{problem}; use a new optimizer for another model")
+    for slots, path, first in wanted:
+        slots.setdefault(path, first)
+
+
+def _with_gradients(flat: Flat, grads: Any) -> list[Trained]:
+    if grads is None:
+        raise TreeError(flat.op_name, "the gradient is None; pass what nv.grad gives for the model")
+    types = [node.type for node in flat.nodes()]
+    found = matching_nodes(flat.structure, types, grads, flat.op_name, "the gradient")
+    leaves = [
+        Trained(flat.paths[i], flat.leaves[i], wrap(node)) for i in _trainable(flat) if (node := found[i]) is not None
+    ]
+    for path, param, grad in leaves:
+        if grad.device != param.device:
+            raise TreeError(flat.op_name, f"{shown(path)} is on {param.device}, but its gradient is on {grad.device}")
+    return leaves
+
+
+def is_trained(leaf: Any, in_module: bool) -> bool:
+    return is_inexact(leaf.dtype) and (not leaf.frozen if isinstance(leaf, Param) else not in_module)
+
+
+def _trainable(flat: Flat) -> list[int]:
+    if not flat.leaves:
+        raise TreeError(flat.op_name, "the model holds no arrays; make its parameters with nv.Param or nv.array")
+    chosen = []
+    for number, (leaf, in_module) in enumerate(zip(flat.leaves, flat.in_module, strict=True)):
+        if is_trained(leaf, in_module):
+            if not isinstance(leaf, Array):
+                problem = f"{shown(flat.paths[number])} is NumPy data, which cannot be updated in place"
+                raise TreeError(flat.op_name, f"{problem}; use nv.array")
+            chosen.append(number)
+    if len({flat.paths[number] for number in chosen}) < len(chosen):
+        twice = next(path for path in flat.paths if flat.paths.count(path) > 1)
+        raise TreeError(flat.op_name, f"two leaves have the path {shown(twice)}; rename a key")
+    return chosen
