@@ -1,60 +1,19 @@
 """Accuracy and special cases of the transcendental functions, against NumPy and SciPy in wider precision."""
 
+import mpmath as mp
 import numpy as np
 import pytest
 from scipy import special
+from tools.measure_accuracy import CASES, WIDE, any_floats, errors, samples
 
 import nuvec as nv
 
 SIZE = 1 << 14  # points per range; every call is padded to one length, so each function compiles once per dtype
-WIDE = {np.float32: np.float64, np.float64: np.longdouble}
-ROOT_PI = np.sqrt(4 * np.arctan(np.longdouble(1)))
 
 pytestmark = [
     pytest.mark.parametrize("dtype", [np.float32, np.float64]),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
 ]
-
-
-def erf_series(x):
-    """A series of positive terms, for |x| up to 2."""
-    term = total = x
-    for k in range(1, 45):
-        term = term * (2 * x * x) / (2 * k + 1)
-        total = total + term
-    return total * np.exp(-x * x) * 2 / ROOT_PI
-
-
-def wide_erf(x):
-    """SciPy has no long double erf. Beyond 2, its float64 erfc is exact enough."""
-    result = np.copysign(1 - special.erfc(np.abs(x).astype(np.float64)).astype(x.dtype), x)
-    small = np.abs(x) < 2
-    result[small] = erf_series(x[small])
-    return result
-
-
-def wide_erfinv(x):
-    """One Newton step from SciPy's float64 value."""
-    result = special.erfinv(np.abs(x).astype(np.float64)).astype(x.dtype)
-    inside = np.abs(x) < 1
-    size, root = np.abs(x[inside]), result[inside]
-    excess = np.where(root < 2, wide_erf(root) - size, (1 - size) - special.erfc(root.astype(np.float64)))
-    result[inside] = root - excess * np.exp(root * root) * ROOT_PI / 2
-    return np.copysign(result, x)
-
-
-# name: oracle, largest error in units of the last place, ranges that deserve dense sampling
-UNARY = {
-    "exp": (np.exp, 1.0, [(-1, 1), (-110, 95), (-750, 715)]),
-    "expm1": (np.expm1, 1.5, [(-1, 1), (-45, 95), (700, 715)]),
-    "log": (np.log, 1.0, [(0.5, 2), (0, 100)]),
-    "log1p": (np.log1p, 1.5, [(-1, 1), (0, 100)]),
-    "tanh": (np.tanh, 1.5, [(-0.6, 0.6), (-3, 3), (-21, 21)]),
-    "sin": (np.sin, 1.5, [(-7, 7), (-3e5, 3e5), (-3e12, 3e12)]),
-    "cos": (np.cos, 1.5, [(-7, 7), (-3e5, 3e5), (-3e12, 3e12)]),
-    "erf": (wide_erf, 1.5, [(-1.5, 1.5), (-7, 7)]),
-    "erfinv": (wide_erfinv, 3.0, [(-1, 1), (0.998, 1)]),
-}
 
 
 def run(name, *inputs):
@@ -67,27 +26,12 @@ def run(name, *inputs):
 def assert_accurate(name, oracle, limit, *inputs):
     """Within `limit` last places, and the very same value where the answer is NaN, infinite or a zero."""
     dtype = inputs[0].dtype.type
-    info, wide = np.finfo(dtype), WIDE[dtype]
-    if np.finfo(wide).nmant == info.nmant:
+    if np.finfo(WIDE[dtype]).nmant == np.finfo(dtype).nmant:
         limit += 3  # long double is float64 on this platform, so the oracle errs as much as we do
-    actual = run(name, *inputs)
-    exact = oracle(*(x.astype(wide) for x in inputs))
-    nearest = exact.astype(dtype)
-
-    last_place = np.ldexp(wide(1), np.maximum(np.frexp(exact)[1] - 1, info.minexp) - info.nmant)
-    ordinary = np.isfinite(nearest) & (exact != 0)
-    good = actual == nearest
-    good[ordinary] = np.abs(actual[ordinary] - exact[ordinary]) / last_place[ordinary] <= limit
-    good &= np.signbit(actual) == np.signbit(nearest)
-    good |= np.isnan(actual) & np.isnan(nearest)
-    first = np.argmin(good)
-    assert good.all(), f"{name}{tuple(x[first] for x in inputs)} gave {actual[first]!r}, not {exact[first]!r}"
-
-
-def any_floats(rng, dtype):
-    """Uniform over bit patterns, with the NaNs made quiet."""
-    x = np.frombuffer(rng.bytes(SIZE * np.dtype(dtype).itemsize), dtype)
-    return np.where(np.isnan(x), dtype(np.nan), x)
+    actual, exact = run(name, *inputs), oracle(*(x.astype(WIDE[dtype]) for x in inputs))
+    found = errors(actual, exact)
+    at = found.argmax()
+    assert found[at] <= limit, f"{name}{tuple(x[at] for x in inputs)} gave {actual[at]!r}, not {exact[at]!r}"
 
 
 def edge_values(dtype):
@@ -101,21 +45,22 @@ def with_neighbours(x):
     return np.concatenate([x, np.nextafter(x, np.inf), np.nextafter(x, -np.inf)])
 
 
-@pytest.mark.parametrize("name", UNARY)
+@pytest.mark.parametrize("name", CASES)
 def test_accuracy(name, dtype):
-    oracle, limit, ranges = UNARY[name]
-    rng = np.random.default_rng(0)
-    near_one = 1 - 2 ** rng.uniform(-54, 0, SIZE)
-    any_scale = rng.normal(size=SIZE) * 2 ** rng.uniform(-70, 70, SIZE)
-    samples = [any_floats(rng, dtype), near_one, -near_one, any_scale, *(rng.uniform(*r, SIZE) for r in ranges)]
-    assert_accurate(name, oracle, limit, np.concatenate(samples, dtype=dtype))
+    case = CASES[name]
+    size = SIZE >> 7 if case.is_slow and dtype is np.float64 else SIZE
+    assert_accurate(name, case.oracle, case.limit, *samples(case, np.random.default_rng(0), dtype, size))
 
 
-@pytest.mark.parametrize("name", UNARY)
+@pytest.mark.parametrize("name", CASES)
 def test_special_values_and_thresholds(name, dtype):
-    oracle, limit, _ = UNARY[name]
-    edges = edge_values(dtype)
-    assert_accurate(name, oracle, limit, with_neighbours(np.concatenate([edges, np.log(edges)])))
+    case, edges = CASES[name], edge_values(dtype)
+    if case.arity == 2:
+        inputs = [grid.ravel() for grid in np.meshgrid(edges, edges)]
+    else:
+        points = with_neighbours(np.concatenate([edges, np.log(edges)]))
+        inputs = [np.abs(points) if case.is_positive else points]
+    assert_accurate(name, case.oracle, case.limit, *inputs)
 
 
 def test_exact_values(dtype):
@@ -132,7 +77,7 @@ def test_saturates_at_one(name, dtype):
     assert (y[x > 20] == 1).all()
 
 
-@pytest.mark.parametrize("name", ["sin", "cos"])
+@pytest.mark.parametrize("name", ["sin", "cos", "tan"])
 def test_angles_close_to_multiples_of_half_pi(name, dtype):
     """Continued fractions give, for every exponent, a float that makes the reduction cancel the most."""
     info, scale = np.finfo(dtype), 1 << 1300
@@ -153,11 +98,11 @@ def test_angles_close_to_multiples_of_half_pi(name, dtype):
 
 def test_power_accuracy(dtype):
     rng = np.random.default_rng(0)
-    bases = [np.abs(any_floats(rng, dtype)), rng.uniform(0.5, 2, 2 * SIZE), rng.normal(1, 1e-5, SIZE)]
+    bases = [np.abs(any_floats(rng, dtype, SIZE)), rng.uniform(0.5, 2, 2 * SIZE), rng.normal(1, 1e-5, SIZE)]
     x = np.concatenate(bases, dtype=dtype)
     reach = -np.log(np.finfo(dtype).smallest_subnormal) + 2
     assert_accurate("power", np.power, 1.5, x, (rng.uniform(-reach, reach, x.size) / np.log(x)).astype(dtype))
-    assert_accurate("power", np.power, 1.5, any_floats(rng, dtype), any_floats(rng, dtype))
+    assert_accurate("power", np.power, 1.5, any_floats(rng, dtype, SIZE), any_floats(rng, dtype, SIZE))
     negative, integers = rng.uniform(-9, 0, SIZE), rng.integers(-50, 50, SIZE)
     assert_accurate("power", np.power, 1.5, negative.astype(dtype), integers.astype(dtype))
 
@@ -172,6 +117,53 @@ def test_power_is_exact_when_the_result_is_a_float(dtype):
     cases = [(b, n, b**n) for b in range(-300, 300) for n in range(54) if abs(b**n) <= 2 << info.nmant]
     cases += [(b * b, 0.5, b) for b in range(4096)]
     cases += [(2, n, 2.0**n) for n in range(info.minexp - info.nmant, info.maxexp)]
-    cases += [(x, 1, x) for x in any_floats(np.random.default_rng(0), dtype)]
+    cases += [(x, 1, x) for x in any_floats(np.random.default_rng(0), dtype, SIZE)]
     x, y, expected = np.array(cases, dtype).T
     np.testing.assert_array_equal(run("power", x, y), expected)
+
+
+def test_logarithms_are_exact_at_whole_powers(dtype):
+    info = np.finfo(dtype)
+    twos, tens = np.arange(info.minexp - info.nmant, info.maxexp), np.arange(int(np.log10(info.max)) + 1)
+    np.testing.assert_array_equal(run("log2", np.ldexp(dtype(1), twos)), twos)
+    np.testing.assert_array_equal(run("exp2", twos.astype(dtype)), np.ldexp(dtype(1), twos))
+    np.testing.assert_array_equal(run("log10", np.array([f"1e{n}" for n in tens], dtype)), tens)
+    np.testing.assert_array_equal(run("cbrt", np.arange(-200, 200, dtype=dtype) ** 3), np.arange(-200, 200))
+
+
+def test_logaddexp_where_the_sum_is_near_one(dtype):
+    rng = np.random.default_rng(0)
+    share = 2 ** rng.uniform(-30, -1, 400)
+    excess = share * rng.choice([-1, 1], 400) * 2 ** rng.uniform(-18 if dtype is np.float32 else -38, 0, 400)
+    inputs = np.log(share).astype(dtype), np.log1p(excess - share).astype(dtype)
+    assert_accurate("logaddexp", CASES["logaddexp"].oracle, 2, *inputs)
+
+
+def test_fmod_is_exact(dtype):
+    rng = np.random.default_rng(0)
+    step = rng.normal(size=SIZE).astype(dtype)
+    near_multiples = with_neighbours(step * np.rint(2 ** rng.uniform(0, 56, SIZE)).astype(dtype))
+    assert_accurate("fmod", np.fmod, 0, near_multiples, np.tile(step, 3))
+    assert_accurate("fmod", np.fmod, 0, any_floats(rng, dtype, SIZE), any_floats(rng, dtype, SIZE))
+
+
+@pytest.mark.parametrize(("name", "oracle"), [("lgamma", special.gammaln), ("digamma", special.digamma)])
+def test_gamma_functions_of_negative_numbers(name, oracle, dtype):
+    x = np.concatenate([np.random.default_rng(0).uniform(-12, 0, 300), [-0.0, -1, -2, -1e9, -1e-30]], dtype=dtype)
+    with mp.workprec(100):
+        exact = {"lgamma": lambda v: mp.log(abs(mp.gamma(v))), "digamma": mp.digamma}[name]
+        want = [oracle(v) if v == int(v) else float(exact(v)) for v in x.tolist()]
+    slack = 12 * np.finfo(dtype).eps
+    np.testing.assert_allclose(run(name, x), want, rtol=slack, atol=slack)
+
+
+@pytest.mark.parametrize("order", [1, 2, 30])
+def test_polygamma(order, dtype):
+    rng = np.random.default_rng(0)
+    x = np.concatenate([2 ** rng.uniform(-3, 9, 60), rng.integers(-6, 0, 20) + rng.uniform(0.1, 0.3, 20)], dtype=dtype)
+    with mp.workprec(100):
+        want = np.array([float(mp.psi(order, v)) for v in x.tolist()]).astype(dtype)
+    slack = (order + 3) * np.finfo(dtype).eps
+    np.testing.assert_allclose(nv.polygamma(order, x), want, rtol=slack, atol=np.finfo(dtype).tiny)
+    edges = np.array([0, -1, np.inf, np.nan], dtype)
+    np.testing.assert_array_equal(nv.polygamma(order, edges), special.polygamma(order, edges))

@@ -1,64 +1,64 @@
-"""Element-wise functions. Operands broadcast; Python numbers take the array's dtype."""
+"""Element-wise arithmetic, comparisons and logic. Operands broadcast; Python numbers take the array's dtype."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
-from nuvec.arrays.arguments import as_int
+from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import named_op, op
+from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import aligned, as_node, promoted
 from nuvec.base.devices import Device
-from nuvec.base.dtypes import bool_, extremes, float32, float64, int8, int64, is_float, is_integer, uint64
-from nuvec.base.errors import InvalidTypeError, InvalidValueError, RangeError
+from nuvec.base.dtypes import bool_, canonical, extremes, int8, is_complex, is_float, is_integer, uint64
+from nuvec.base.errors import InvalidValueError, RangeError
 from nuvec.graph.node import Node
+from nuvec.ops.pointwise import ANY, REAL, binary, described, on_each_part, operands, unary
 from nuvec.primitives import elementwise as ew
+from nuvec.primitives import transcendental
 from nuvec.primitives.sources import full
-from nuvec.primitives.views import stop_gradient
 
 __all__ = [
     "abs",
+    "absolute",
     "add",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
+    "bitwise_not",
     "bitwise_or",
     "bitwise_right_shift",
     "bitwise_xor",
-    "ceil",
     "clip",
-    "cos",
     "divide",
+    "divmod",
     "equal",
-    "erf",
-    "erfinv",
-    "exp",
-    "expm1",
-    "floor",
+    "fabs",
     "floor_divide",
+    "fmax",
+    "fmin",
+    "fmod",
     "greater",
     "greater_equal",
+    "invert",
     "isfinite",
     "isinf",
     "isnan",
+    "isneginf",
+    "isposinf",
     "left_shift",
     "less",
     "less_equal",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "logaddexp",
     "logical_and",
     "logical_not",
     "logical_or",
     "logical_xor",
     "maximum",
     "minimum",
+    "mod",
     "multiply",
     "negative",
     "not_equal",
@@ -68,75 +68,25 @@ __all__ = [
     "reciprocal",
     "remainder",
     "right_shift",
-    "round",
     "rsqrt",
-    "sigmoid",
     "sign",
-    "sin",
     "sqrt",
     "square",
     "subtract",
-    "tanh",
-    "trunc",
+    "true_divide",
     "where",
 ]
 
 _MAX_MULTIPLIED_POWER = 4  # beyond it, repeated products round worse than `power`
+_MAX_MULTIPLIED_COMPLEX_POWER = 100  # which goes through an angle, and so is never exact
 _TYPED = (Array, np.ndarray, np.generic)
-_KIND_NAMES = {"iuf": "numbers", "biu": "integers or bool", "iu": "integers"}
-
-
-def _operands(values: tuple[ArrayLike, ...], kinds: str) -> list[Node]:
-    """`kinds` are the dtype kinds that the op takes; "f" converts to float and "b" to bool."""
-    nodes = promoted(values, floating=kinds == "f")
-    if kinds == "b":
-        nodes = [ew.cast(node, bool_) for node in nodes]
-    elif nodes[0].dtype.kind not in kinds:
-        raise InvalidTypeError("", f"needs {_KIND_NAMES[kinds]}, not {nodes[0].dtype}; convert with astype")
-    return aligned(nodes) if len(nodes) > 1 else nodes
-
-
-def _matching_floats(x1: ArrayLike, x2: ArrayLike) -> tuple[Node, Node] | None:
-    """A shortcut for the usual operands, which need neither promoting nor broadcasting."""
-    if not isinstance(x1, Array):
-        swapped = _matching_floats(x2, x1) if isinstance(x2, Array) else None
-        return swapped and (swapped[1], swapped[0])
-    a = x1._read()
-    if not is_float(a.type.dtype):
-        return None
-    if type(x2) is float or (type(x2) is int and x2.bit_length() < 64):
-        return a, full(a.type, x2)
-    return (a, x2._read()) if isinstance(x2, Array) and x2._type == a.type else None
-
-
-def _described(function: Any, name: str, doc: str) -> Any:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = doc
-    return named_op(name)(function)
-
-
-def _unary(name: str, kinds: str, build: Callable[[Node], Node], doc: str) -> Callable[[ArrayLike], Array]:
-    def function(x: ArrayLike, /) -> Array:
-        return wrap(build(*_operands((x,), kinds)))
-
-    return _described(function, name, doc)  # type: ignore[no-any-return]
-
-
-def _binary(name: str, kinds: str, build: Callable[..., Node], doc: str) -> Callable[[ArrayLike, ArrayLike], Array]:
-    takes_floats = "f" in kinds
-
-    def function(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-        nodes = _matching_floats(x1, x2) if takes_floats else None
-        return wrap(build(*(nodes or _operands((x1, x2), kinds))))
-
-    return _described(function, name, doc)  # type: ignore[no-any-return]
 
 
 def _comparison(name: str, build: Callable[..., Node], doc: str) -> Callable[[ArrayLike, ArrayLike], Array]:
     def function(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         return wrap(build(*_comparable(x1, x2)))
 
-    return _described(function, name, doc)  # type: ignore[no-any-return]
+    return described(function, name, doc)  # type: ignore[no-any-return]
 
 
 def _comparable(x1: ArrayLike, x2: ArrayLike) -> list[Node]:
@@ -163,85 +113,84 @@ def _or_logical(numeric: Callable[..., Node], logical: Callable[..., Node]) -> C
     return lambda a, b: logical(a, b) if a.dtype is bool_ else numeric(a, b)
 
 
-def _floats_only(build: Callable[[Node], Node]) -> Callable[[Node], Node]:
-    return lambda x: build(x) if is_float(x.dtype) else x
-
-
 def _as_small_integers(build: Callable[..., Node]) -> Callable[..., Node]:
     """NumPy computes these on bool as int8."""
     return lambda *nodes: build(*(ew.cast(x, int8) if x.dtype is bool_ else x for x in nodes))
 
 
-def _log_add_exp(a: Node, b: Node) -> Node:
-    larger = ew.maximum(a, b)
-    is_edge = ew.invert(_is_finite(larger))
-    shift = ew.select(is_edge, 0, larger)
-    # Equal operands take the sum of exponentials, whose derivatives of every order are right there.
-    summed = ew.add(shift, ew.log(ew.add(ew.exp(ew.subtract(a, shift)), ew.exp(ew.subtract(b, shift)))))
-    accurate = ew.add(shift, ew.log1p(ew.exp(ew.subtract(ew.minimum(a, b), shift))))
-    return ew.select(is_edge, larger, ew.select(ew.equal(a, b), summed, accurate))
+def _magnitude(x: Node) -> Node:
+    if is_complex(x.dtype):
+        return transcendental.hypot(ew.real(x), ew.imag(x))
+    return x if x.dtype.kind in "bu" else ew.absolute(x)
 
 
-def _logarithm(base: int) -> Callable[[Node], Node]:
-    """Exact at whole powers of the base: float32 is computed in float64, and float64 is corrected there."""
+def _sign(x: Node) -> Node:
+    if not is_complex(x.dtype):
+        return ew.sign(x)
+    size = _magnitude(x)  # scaling keeps it from overflowing, and from losing bits among the subnormals
+    factor = ew.select(ew.less(size, 1), full(size.type, 2.0**60), 0.5)
+    scaled = on_each_part(lambda part: ew.multiply(part, factor), x)
+    length = _magnitude(scaled)
+    return on_each_part(
+        lambda part: transcendental.direction(part, length), ew.select(_is_nan(x), complex(math.nan, math.nan), scaled)
+    )
 
-    def build(x: Node) -> Node:
-        result = ew.divide(ew.log(ew.cast(x, float64)), math.log(base))
-        if x.dtype is float32:
-            return ew.cast(result, float32)
-        finite = ew.select(_is_finite(result), stop_gradient(result), 0)
-        whole = ew.rint(finite)
-        # Among subnormals, a power may round to `x` although its exponent is far from the logarithm.
-        error = ew.subtract(whole, finite)
-        is_power = ew.bitwise_and(ew.equal(ew.power(base, whole), x), ew.less(ew.absolute(error), 1e-12))
-        return ew.add(result, ew.select(is_power, error, 0))
 
-    return build
+def _is_nan(x: Node) -> Node:
+    return ew.not_equal(x, x)
+
+
+def _is_infinite(x: Node) -> Node:
+    if is_complex(x.dtype):
+        return ew.bitwise_or(_is_infinite(ew.real(x)), _is_infinite(ew.imag(x)))
+    return ew.equal(ew.absolute(x), math.inf)
 
 
 def _is_finite(x: Node) -> Node:
+    if is_complex(x.dtype):
+        return ew.bitwise_and(_is_finite(ew.real(x)), _is_finite(ew.imag(x)))
     return ew.less(ew.absolute(x), math.inf) if is_float(x.dtype) else full(x.type.with_dtype(bool_), True)
 
 
-_ANY = "biuf"
-add = _binary("add", _ANY, _or_logical(ew.add, ew.bitwise_or), "`x1 + x2`. Integers wrap.")
-subtract = _binary("subtract", "iuf", ew.subtract, "`x1 - x2`.")
-multiply = _binary("multiply", _ANY, _or_logical(ew.multiply, ew.bitwise_and), "`x1 * x2`.")
-divide = _binary("divide", "f", ew.divide, "`x1 / x2`. Integers give the default float.")
-floor_divide = _binary(
-    "floor_divide", _ANY, _as_small_integers(ew.floor_divide), "`x1 // x2`. An integer divided by 0 gives 0."
-)
-remainder = _binary("remainder", _ANY, _as_small_integers(ew.remainder), "`x1 % x2`, with the sign of `x2`.")
-maximum = _binary("maximum", _ANY, ew.maximum, "The larger, or NaN if either is. A tie shares the gradient.")
-minimum = _binary("minimum", _ANY, ew.minimum, "The smaller, or NaN if either is. A tie shares the gradient.")
-logaddexp = _binary("logaddexp", "f", _log_add_exp, "`log(exp(x1) + exp(x2))` without overflow.")
+def _skipping_nan(pick: Callable[..., Node]) -> Callable[[Node, Node], Node]:
+    return lambda a, b: ew.select(_is_nan(a), b, ew.select(_is_nan(b), a, pick(a, b)))
 
-negative = _unary("negative", "iuf", ew.negative, "`-x`.")
-positive = _unary("positive", "iuf", lambda x: x, "`+x`.")
-abs = _unary("abs", _ANY, lambda x: x if x.dtype.kind in "bu" else ew.absolute(x), "The magnitude.")
-sign = _unary("sign", "iuf", ew.sign, "-1, 0 or 1, and NaN for NaN.")
-square = _unary("square", _ANY, _as_small_integers(lambda x: ew.multiply(x, x)), "`x * x`.")
-reciprocal = _unary("reciprocal", "f", lambda x: ew.divide(1, x), "`1 / x`.")
-sqrt = _unary("sqrt", "f", ew.sqrt, "The square root.")
-rsqrt = _unary("rsqrt", "f", lambda x: ew.divide(1, ew.sqrt(x)), "`1 / sqrt(x)`.")
-exp = _unary("exp", "f", ew.exp, "e to the power of `x`.")
-expm1 = _unary("expm1", "f", ew.expm1, "`exp(x) - 1`, accurate near 0.")
-log = _unary("log", "f", ew.log, "The natural logarithm.")
-log2 = _unary("log2", "f", _logarithm(2), "The logarithm to base 2.")
-log10 = _unary("log10", "f", _logarithm(10), "The logarithm to base 10.")
-log1p = _unary("log1p", "f", ew.log1p, "`log(1 + x)`, accurate near 0.")
-tanh = _unary("tanh", "f", ew.tanh, "The hyperbolic tangent.")
-sigmoid = _unary("sigmoid", "f", ew.sigmoid, "`1 / (1 + exp(-x))`.")
-sin = _unary("sin", "f", ew.sin, "The sine of radians.")
-cos = _unary("cos", "f", ew.cos, "The cosine of radians.")
-erf = _unary("erf", "f", ew.erf, "The error function.")
-erfinv = _unary("erfinv", "f", ew.erfinv, "The inverse of the error function.")
-floor = _unary("floor", _ANY, _floats_only(ew.floor), "Round down.")
-ceil = _unary("ceil", _ANY, _floats_only(ew.ceil), "Round up.")
-trunc = _unary("trunc", _ANY, _floats_only(ew.trunc), "Round towards zero.")
-isnan = _unary("isnan", _ANY, lambda x: ew.not_equal(x, x), "Whether each element is NaN.")
-isinf = _unary("isinf", "f", lambda x: ew.equal(ew.absolute(x), math.inf), "Whether each element is infinite.")
-isfinite = _unary("isfinite", _ANY, _is_finite, "Whether each element is neither infinite nor NaN.")
+
+def _truncated_remainder(a: Node, b: Node) -> Node:
+    if is_float(a.dtype):
+        return transcendental.fmod(a, b)
+    floored = ew.remainder(a, b)
+    signs_differ = ew.bitwise_xor(ew.less(a, 0), ew.less(b, 0))
+    return ew.select(ew.bitwise_and(signs_differ, ew.not_equal(floored, 0)), ew.subtract(floored, b), floored)
+
+
+add = binary("add", ANY, _or_logical(ew.add, ew.bitwise_or), "`x1 + x2`. Integers wrap.")
+subtract = binary("subtract", "iufc", ew.subtract, "`x1 - x2`.")
+multiply = binary("multiply", ANY, _or_logical(ew.multiply, ew.bitwise_and), "`x1 * x2`.")
+divide = binary("divide", "fc", ew.divide, "`x1 / x2`. Integers give the default float.")
+floor_divide = binary(
+    "floor_divide", REAL, _as_small_integers(ew.floor_divide), "`x1 // x2`. An integer divided by 0 gives 0."
+)
+remainder = binary("remainder", REAL, _as_small_integers(ew.remainder), "`x1 % x2`, with the sign of `x2`.")
+fmod = binary("fmod", REAL, _as_small_integers(_truncated_remainder), "The remainder with the sign of `x1`.")
+fmax = binary("fmax", REAL, _skipping_nan(ew.maximum), "The larger; a NaN gives way to the other operand.")
+fmin = binary("fmin", REAL, _skipping_nan(ew.minimum), "The smaller; a NaN gives way to the other operand.")
+maximum = binary("maximum", REAL, ew.maximum, "The larger, or NaN if either is. A tie shares the gradient.")
+minimum = binary("minimum", REAL, ew.minimum, "The smaller, or NaN if either is. A tie shares the gradient.")
+
+negative = unary("negative", "iufc", ew.negative, "`-x`.")
+positive = unary("positive", "iufc", lambda x: x, "`+x`.")
+abs = unary("abs", ANY, _magnitude, "The magnitude, which is real.")
+sign = unary("sign", "iufc", _sign, "`x / abs(x)`, and 0 for 0: for real numbers -1, 0 or 1.")
+square = unary("square", ANY, _as_small_integers(lambda x: ew.multiply(x, x)), "`x * x`.")
+reciprocal = unary("reciprocal", "fc", lambda x: ew.divide(1, x), "`1 / x`.")
+sqrt = unary("sqrt", "fc", ew.sqrt, "The square root.")
+rsqrt = unary("rsqrt", "fc", lambda x: ew.cast(ew.divide(1, ew.sqrt(ew.widen(x))), x.dtype), "`1 / sqrt(x)`.")
+isnan = unary("isnan", ANY, _is_nan, "Whether each element is NaN.")
+isinf = unary("isinf", "fc", _is_infinite, "Whether each element is infinite.")
+isfinite = unary("isfinite", ANY, _is_finite, "Whether each element is neither infinite nor NaN.")
+isposinf = unary("isposinf", "f", lambda x: ew.equal(x, math.inf), "Whether each element is positive infinity.")
+isneginf = unary("isneginf", "f", lambda x: ew.equal(x, -math.inf), "Whether each element is negative infinity.")
 
 equal = _comparison("equal", ew.equal, "`x1 == x2`.")
 not_equal = _comparison("not_equal", ew.not_equal, "`x1 != x2`.")
@@ -250,31 +199,38 @@ less_equal = _comparison("less_equal", ew.less_equal, "`x1 <= x2`.")
 greater = _comparison("greater", lambda a, b: ew.less(b, a), "`x1 > x2`.")
 greater_equal = _comparison("greater_equal", lambda a, b: ew.less_equal(b, a), "`x1 >= x2`.")
 
-logical_and = _binary("logical_and", "b", ew.bitwise_and, "Whether both are nonzero.")
-logical_or = _binary("logical_or", "b", ew.bitwise_or, "Whether either is nonzero.")
-logical_xor = _binary("logical_xor", "b", ew.bitwise_xor, "Whether just one is nonzero.")
-logical_not = _unary("logical_not", "b", ew.invert, "Whether each element is zero.")
-bitwise_and = _binary("bitwise_and", "biu", ew.bitwise_and, "`x1 & x2`.")
-bitwise_or = _binary("bitwise_or", "biu", ew.bitwise_or, "`x1 | x2`.")
-bitwise_xor = _binary("bitwise_xor", "biu", ew.bitwise_xor, "`x1 ^ x2`.")
-bitwise_invert = _unary("bitwise_invert", "biu", ew.invert, "`~x`.")
-left_shift = _binary("left_shift", "iu", ew.shift_left, "`x1 << x2`. A count outside the dtype's bits gives 0.")
-right_shift = _binary("right_shift", "iu", ew.shift_right, "`x1 >> x2`, which keeps the sign.")
+logical_and = binary("logical_and", "b", ew.bitwise_and, "Whether both are nonzero.")
+logical_or = binary("logical_or", "b", ew.bitwise_or, "Whether either is nonzero.")
+logical_xor = binary("logical_xor", "b", ew.bitwise_xor, "Whether just one is nonzero.")
+logical_not = unary("logical_not", "b", ew.invert, "Whether each element is zero.")
+bitwise_and = binary("bitwise_and", "biu", ew.bitwise_and, "`x1 & x2`.")
+bitwise_or = binary("bitwise_or", "biu", ew.bitwise_or, "`x1 | x2`.")
+bitwise_xor = binary("bitwise_xor", "biu", ew.bitwise_xor, "`x1 ^ x2`.")
+bitwise_invert = unary("bitwise_invert", "biu", ew.invert, "`~x`.")
+left_shift = binary("left_shift", "iu", ew.shift_left, "`x1 << x2`. A count outside the dtype's bits gives 0.")
+right_shift = binary("right_shift", "iu", ew.shift_right, "`x1 >> x2`, which keeps the sign.")
+
+
+@op_giving(2)
+def divmod(x1: ArrayLike, x2: ArrayLike, /) -> tuple[Array, Array]:
+    """`x1 // x2` and `x1 % x2`."""
+    return floor_divide(x1, x2), remainder(x1, x2)
 
 
 @op
 def power(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`x1 ** x2`. A small whole Python exponent becomes multiplications."""
-    base, exponent = (ew.cast(x, int8) if x.dtype is bool_ else x for x in _operands((x1, x2), _ANY))
+    base, exponent = (ew.cast(x, int8) if x.dtype is bool_ else x for x in operands((x1, x2), ANY))
     if type(x2) in (int, float):
-        if x2 < 0 and not is_float(base.dtype):
+        if x2 < 0 and is_integer(base.dtype):
             raise InvalidValueError("", f"{base.dtype} has no negative powers; convert to a float with astype")
         if x2 == 0.5:
             return wrap(ew.sqrt(base))
         if x2 == -1:
             return wrap(ew.divide(1, base))
-        if x2 in range(_MAX_MULTIPLIED_POWER + 1):
-            return wrap(_multiplied(base, int(x2)))
+        most = _MAX_MULTIPLIED_COMPLEX_POWER if is_complex(base.dtype) else _MAX_MULTIPLIED_POWER
+        if 0 <= x2 <= most and x2 == int(x2):
+            return wrap(ew.cast(_multiplied(ew.widen(base), int(x2)), base.dtype))
     return wrap(ew.power(base, exponent))
 
 
@@ -286,9 +242,18 @@ def _multiplied(base: Node, exponent: int) -> Node:
     return ew.multiply(squared, base) if exponent % 2 else squared
 
 
+@overload
+def where(condition: ArrayLike, /) -> tuple[Array, ...]: ...
+@overload
+def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Array: ...
 @op
-def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    """`x1` where the condition holds, else `x2`. The side that is not picked adds zero to gradients, never NaN."""
+def where(condition: ArrayLike, x1: ArrayLike = None, x2: ArrayLike = None, /) -> Any:
+    """`x1` where the condition holds, else `x2`. The side that is not picked adds zero to gradients, never NaN.
+
+    With only a condition, this is `nonzero`.
+    """
+    if x1 is None and x2 is None:
+        return ops.nonzero(condition)
     choices = promoted((x1, x2), device=_device_of(condition))
     return wrap(ew.select(*aligned([as_node(condition, bool_, choices[0].device), *choices])))
 
@@ -297,43 +262,39 @@ def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Array:
 def clip(
     x: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None, *, a_min: ArrayLike = None, a_max: ArrayLike = None
 ) -> Array:
-    """Limit `x` to the range from `min` to `max`, which `a_min` and `a_max` also spell. Either may be None."""
+    """Limit `x` to the range from `min` to `max`, which `a_min` and `a_max` also spell. Either may be None.
+
+    The result has the dtype of `x`, unless a bound is of a higher kind, such as a float for an integer `x`.
+    """
     if (min is not None and a_min is not None) or (max is not None and a_max is not None):
         raise InvalidValueError("", "a bound is given twice; use min and max, or a_min and a_max")
     low, high = (a_min if min is None else min), (a_max if max is None else max)
-    if isinstance(x, _TYPED) and is_integer(x.dtype):  # a Python bound beyond the dtype limits nothing
-        lowest, highest = extremes(x.dtype)
-        low = None if type(low) is int and low < lowest else low
-        high = None if type(high) is int and high > highest else high
+    if isinstance(x, _TYPED):
+        low, high = _bound_for(x, low), _bound_for(x, high)
     result = x if low is None else maximum(x, low)
     return wrap(as_node(result)) if high is None else minimum(result, high)
 
 
-@op
-def round(x: ArrayLike, /, decimals: int = 0) -> Array:
-    """Round to `decimals` places, ties to even."""
-    node, places = as_node(x), as_int(decimals, "decimals")
-    if not is_float(node.dtype):
-        return wrap(node if places >= 0 else _rounded_integers(node, -places))
-    if not places:
-        return wrap(ew.rint(node))
-    scale = 10.0 ** min(max(places, -places), 38 if node.dtype is float32 else 308)
-    if places < 0:
-        return wrap(ew.multiply(ew.rint(ew.divide(node, scale)), scale))
-    scaled = ew.multiply(node, scale)  # where this overflows, there were no decimals to drop
-    return wrap(ew.select(_is_finite(scaled), ew.divide(ew.rint(scaled), scale), stop_gradient(node)))
-
-
-def _rounded_integers(x: Node, digits: int) -> Node:
-    wide, step = ew.cast(x, uint64 if x.dtype is uint64 else int64), 10 ** min(digits, 20)
-    if step > extremes(wide.dtype)[1]:
-        return full(x.type, 0)
-    below = ew.floor_divide(wide, step)
-    goes_up = ew.less(step // 2, ew.add(ew.remainder(wide, step), ew.bitwise_and(below, 1)))
-    return ew.cast(ew.multiply(ew.add(below, ew.cast(goes_up, wide.dtype)), step), x.dtype)
+def _bound_for(x: Any, bound: ArrayLike) -> ArrayLike:
+    """A bound of the same kind as `x`, as the nearest value of its dtype."""
+    dtype = canonical(x.dtype)
+    if type(bound) is int and is_integer(dtype):
+        lowest, highest = extremes(dtype)
+        return min(max(bound, lowest), highest)
+    if not isinstance(bound, _TYPED):
+        return bound
+    node = as_node(bound, None, _device_of(x))
+    if is_integer(dtype) and is_integer(node.dtype):
+        lows, highs = zip(extremes(dtype), extremes(node.dtype), strict=True)
+        return wrap(ew.cast(ew.minimum(ew.maximum(node, max(lows)), min(highs)), dtype))
+    return wrap(ew.cast(node, dtype) if is_float(dtype) and is_float(node.dtype) else node)
 
 
 # Other libraries' spellings.
+absolute = fabs = abs
+true_divide = divide
+mod = remainder
+invert = bitwise_not = bitwise_invert
 pow = power
 bitwise_left_shift = left_shift
 bitwise_right_shift = right_shift

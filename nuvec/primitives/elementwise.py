@@ -11,6 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -38,7 +39,18 @@ from nuvec.primitives.complex_parts import make_complex as make_complex
 from nuvec.primitives.complex_parts import real as real
 from nuvec.primitives.sources import CONSTANT, full
 from nuvec.primitives.views import with_batch
-from nuvec.scalar import arithmetic, code, complex_division, error_function, exponential, trigonometric
+from nuvec.scalar import (
+    arithmetic,
+    code,
+    complex_division,
+    complex_exponential,
+    complex_inverses,
+    error_function,
+    exponential,
+    hyperbolic,
+    logarithm,
+    trigonometric,
+)
 from nuvec.scalar.code import Scalar
 from nuvec.scalar.threefry import threefry as threefry_words
 
@@ -113,6 +125,19 @@ def op(
     return build
 
 
+def parts_by(name: str, recipe: Callable[..., tuple[Scalar, Scalar]]) -> Callable[..., Nodes]:
+    """An `on_parts` from a recipe that gives both parts. In one kernel, the two share their common steps."""
+    real_part = op(name, lambda *parts: recipe(*parts)[0], costly=True)
+    imag_part = op(name, lambda *parts: recipe(*parts)[1], costly=True)
+    return lambda *parts: (real_part(*parts), imag_part(*parts))
+
+
+def analytic(real_recipes: ModuleType, complex_recipes: ModuleType, name: str, slope: Callable[..., Node]) -> Builder:
+    """A function of one real or complex number, whose recipes go by its name. `slope` takes `(result, input)`."""
+    on_parts = parts_by(name, getattr(complex_recipes, name))
+    return op(name, getattr(real_recipes, name), by(slope), costly=True, on_parts=on_parts)
+
+
 def needs_real(dtype: DType) -> InvalidTypeError:
     return InvalidTypeError("", f"needs real numbers, not {dtype}; take nv.real, nv.imag or nv.abs first")
 
@@ -174,10 +199,8 @@ divide: Builder = op(
     by(lambda y, a, b: divide(1, b)),
     by(lambda y, a, b: negative(scale(y, divide(1, b)))),
     numpy=np.divide,
-    on_parts=lambda *parts: (_quotient_real(*parts), _quotient_imag(*parts)),
+    on_parts=parts_by("divide", complex_division.quotient),
 )
-_quotient_real = op("divide", lambda *parts: complex_division.quotient(*parts)[0], costly=True)
-_quotient_imag = op("divide", lambda *parts: complex_division.quotient(*parts)[1], costly=True)
 _scale: Builder = op(
     "multiply",
     arithmetic.scale,
@@ -200,17 +223,22 @@ ceil = _rounding("ceil", "ceil", np.ceil)
 rint = _rounding("round", "rint", np.rint)
 trunc = _rounding("trunc", "trunc", np.trunc)
 
-sqrt = op("sqrt", lambda x: x.unary("sqrt"), by(lambda y, x: divide(0.5, y)), numpy=np.sqrt, costly=True)
-exp = op("exp", exponential.exp, by(lambda y, x: y), costly=True)
-expm1 = op("expm1", exponential.expm1, by(lambda y, x: exp(x)), costly=True)
-log = op("log", exponential.log, by(lambda y, x: divide(1, x)), costly=True)
-log1p = op("log1p", exponential.log1p, by(lambda y, x: divide(1, add(x, 1))), costly=True)
-tanh = op("tanh", exponential.tanh, by(lambda y, x: multiply(subtract(1, y), add(1, y))), costly=True)
-sigmoid = op(
-    "sigmoid", lambda x: 1 / (1 + exponential.exp(-x)), by(lambda y, x: multiply(y, subtract(1, y))), costly=True
+sqrt = op(
+    "sqrt",
+    lambda x: x.unary("sqrt"),
+    by(lambda y, x: divide(0.5, y)),
+    numpy=np.sqrt,
+    costly=True,
+    on_parts=parts_by("sqrt", complex_inverses.sqrt),
 )
-sin = op("sin", trigonometric.sin, by(lambda y, x: cos(x)), costly=True)
-cos: Builder = op("cos", trigonometric.cos, by(lambda y, x: negative(sin(x))), costly=True)
+exp = analytic(exponential, complex_exponential, "exp", lambda y, x: y)
+expm1 = analytic(exponential, complex_exponential, "expm1", lambda y, x: exp(x))
+log = analytic(logarithm, complex_inverses, "log", lambda y, x: divide(1, x))
+log1p = analytic(logarithm, complex_inverses, "log1p", lambda y, x: divide(1, add(x, 1)))
+tanh = analytic(hyperbolic, complex_exponential, "tanh", lambda y, x: multiply(subtract(1, y), add(1, y)))
+sigmoid = op("sigmoid", exponential.sigmoid, by(lambda y, x: multiply(y, subtract(1, y))), costly=True)
+sin = analytic(trigonometric, complex_exponential, "sin", lambda y, x: cos(x))
+cos: Builder = analytic(trigonometric, complex_exponential, "cos", lambda y, x: negative(sin(x)))
 erf = op(
     "erf",
     error_function.erf,
@@ -229,6 +257,7 @@ power: Builder = op(
     by(lambda y, a, b: scale(b, power(a, subtract(b, 1)))),
     by(lambda y, a, b: scale(y, log(select(equal(a, 0), 1, a)))),
     costly=True,
+    on_parts=parts_by("power", complex_inverses.power),
 )
 
 equal: Builder = op(

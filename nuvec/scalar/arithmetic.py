@@ -1,10 +1,12 @@
-"""Recipes for the arithmetic that hardware leaves undefined at its edges. Results are NumPy's."""
+"""Recipes for the arithmetic that hardware leaves undefined at its edges. Results are the array API's, else NumPy's."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from nuvec.base.dtypes import DType, bool_, canonical, extremes, is_float, is_integer
+from nuvec.scalar.algebraic import fmod
 from nuvec.scalar.code import Scalar, rarely, select
 
 
@@ -53,12 +55,13 @@ def _rounds_the_wrong_way(rest: Scalar, b: Scalar) -> Scalar:
 
 def floor_divide(a: Scalar, b: Scalar) -> Scalar:
     if is_float(a.dtype):
-        rest = a.rem(b)
+        rest = fmod(a, b)
         quotient = (a - rest) / b
         quotient = select(_rounds_the_wrong_way(rest, b), quotient - 1, quotient)
         floored = quotient.unary("floor")
         floored = select(quotient - floored > 0.5, floored + 1, floored)
-        return select(b.eq(0), a / b, select(quotient.eq(0), copy_sign(quotient, a / b), floored))
+        at_limit = b.eq(0) | abs(a).eq(math.inf) | abs(b).eq(math.inf)
+        return select(at_limit, a / b, select(quotient.eq(0), copy_sign(quotient, a / b), floored))
     divisor = _safe_divisor(b)
     quotient = a.quot(divisor)
     if a.dtype.kind == "i":
@@ -67,7 +70,7 @@ def floor_divide(a: Scalar, b: Scalar) -> Scalar:
 
 
 def remainder(a: Scalar, b: Scalar) -> Scalar:
-    rest = a.rem(b if is_float(a.dtype) else _safe_divisor(b))
+    rest = fmod(a, b) if is_float(a.dtype) else a.rem(_safe_divisor(b))
     floored = select(_rounds_the_wrong_way(rest, b), rest + b, rest)
     return select(rest.eq(0), copy_sign(rest, b), floored) if is_float(a.dtype) else floored
 

@@ -1,13 +1,14 @@
-"""Recipes for erf and its inverse."""
+"""Recipes for erf, its complement and its inverse."""
 
 from __future__ import annotations
 
 import math
 
 from nuvec.scalar.code import Scalar, fma, rarely, select
-from nuvec.scalar.coefficients import ERF_CENTRE, ERF_TAIL, ERFINV_CENTRE, ERFINV_SLOPE_REST, ERFINV_TAIL
-from nuvec.scalar.exponential import exp_factors, log_of_normal, power_of_two
-from nuvec.scalar.float_tools import at_most, by_width, flip_sign, polynomial, sign_bit
+from nuvec.scalar.coefficients import ERF_CENTRE, ERF_TAIL, ERFC, ERFINV_CENTRE, ERFINV_SLOPE_REST, ERFINV_TAIL
+from nuvec.scalar.exponential import exp_factors, scale_over_full_range
+from nuvec.scalar.float_tools import at_most, by_width, exact_product, flip_sign, polynomial, power_of_two, sign_bit
+from nuvec.scalar.logarithm import log_of_normal
 
 
 def erf(x: Scalar) -> Scalar:
@@ -16,6 +17,17 @@ def erf(x: Scalar) -> Scalar:
     near_one, field = exp_factors(polynomial(size - 1, ERF_TAIL[x.dtype]))
     tail = fma(-near_one, power_of_two(field, x.dtype), 1)
     return flip_sign(select(size < 1, centre, tail), sign_bit(x))
+
+
+def erfc(x: Scalar) -> Scalar:
+    size = at_most(abs(x), by_width(x, 10.3, 27.5))
+    t = size / (size + 3)
+    square, square_low = exact_product(size, size)
+    near_one, field = exp_factors(-square)
+    excess = t * polynomial(t - 0.5, ERFC[x.dtype])
+    excess = fma(-square_low, 1 + excess, excess)
+    tail = scale_over_full_range(-square, fma(near_one, excess, near_one) / fma(size, 2, 1), field)
+    return select(x < 0, 2 - tail, tail)
 
 
 def erfinv(x: Scalar) -> Scalar:

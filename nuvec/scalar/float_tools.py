@@ -80,3 +80,33 @@ def exact_product(a: Scalar, b: Operand) -> tuple[Scalar, Scalar]:
     """The rounded product and its exact error."""
     product = a * b
     return product, fma(a, b, -product)
+
+
+def exact_sum(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
+    """The rounded sum and its exact error, whichever operand is larger."""
+    total = a + b
+    b_part = total - a
+    return total, (a - (total - b_part)) + (b - b_part)
+
+
+def power_of_two(field: Scalar, dtype: DType) -> Scalar:
+    """The float whose biased exponent is in the low bits of `field`."""
+    return (field << FORMATS[dtype].fraction_bits).bitcast(dtype)
+
+
+def rough_reciprocal(x: Scalar) -> Scalar:
+    """Within 13% of `1 / x` for a positive x, and closer the closer x is to a power of two."""
+    form = FORMATS[x.dtype]
+    return ((2 * form.bias << form.fraction_bits) - bits_of(x)).bitcast(x.dtype)
+
+
+def squaring_scale(size: Scalar) -> Scalar:
+    """An even power of two, times which `size` can be squared with neither overflow nor underflow."""
+    limit, step = 2.0 ** by_width(size, 50, 400), 2.0 ** by_width(size, 96, 700)
+    return select(size > limit, 1 / step, select(size < 1 / limit, step, size.like(1)))
+
+
+def by_size(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
+    """The larger and the smaller magnitude. A NaN is in one of them."""
+    swaps = abs(a) < abs(b)
+    return select(swaps, abs(b), abs(a)), select(swaps, abs(a), abs(b))

@@ -1,12 +1,14 @@
-"""Recipes for sin and cos."""
+"""Recipes for sin, cos and tan."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 from nuvec.base.dtypes import float32, float64
 from nuvec.scalar.code import Scalar, fma, rarely, select
-from nuvec.scalar.coefficients import COS, HALF_PI, SIN, TWO_OVER_PI_DIGITS
+from nuvec.scalar.coefficients import COS, HALF_PI, SIN, TAN, TWO_OVER_PI_DIGITS
 from nuvec.scalar.float_tools import FORMATS, bits_of, exact_product, flip_sign, ordered_sum, polynomial, sign_bit
 
 # From this power of two on, three floats of pi/2 are too few.
@@ -15,30 +17,51 @@ _WINDOW_WORDS = 3
 
 
 def sin(x: Scalar) -> Scalar:
-    return flip_sign(_shifted_sine(abs(x), 0), sign_bit(x))
+    return flip_sign(_after_reduction(_sine_in_quadrant, abs(x)), sign_bit(x))
 
 
 def cos(x: Scalar) -> Scalar:
-    return _shifted_sine(abs(x), 1)
+    return _after_reduction(partial(_sine_in_quadrant, quarter_turns=1), abs(x))
 
 
-def _shifted_sine(size: Scalar, quarter_turns: int) -> Scalar:
-    """sin(size + quarter_turns pi/2), for a size that is not negative."""
+def tan(x: Scalar) -> Scalar:
+    return flip_sign(_after_reduction(_tangent_in_quadrant, abs(x)), sign_bit(x))
+
+
+def sin_of_half_turns(x: Scalar) -> Scalar:
+    """sin(pi x), for a small x."""
+    return _sine_in_quadrant(*_reduce(x * math.pi))
+
+
+def tan_of_half_turns(x: Scalar) -> Scalar:
+    """tan(pi x), for a small x. At a pole it is merely huge."""
+    return _tangent_in_quadrant(*_reduce(x * math.pi))
+
+
+def _after_reduction(in_quadrant: Callable[[Scalar, Scalar, Scalar], Scalar], size: Scalar) -> Scalar:
+    """A function of the quadrant and the rest of an angle that is not negative."""
 
     def of_huge(size: Scalar) -> Scalar:
-        return select(size < math.inf, _sine_in_quadrant(*_reduce_huge(size), quarter_turns), math.nan)
+        return select(size < math.inf, in_quadrant(*_reduce_huge(size)), math.nan)
 
-    usual = _sine_in_quadrant(*_reduce(size), quarter_turns)
+    usual = in_quadrant(*_reduce(size))
     return rarely(size >= 2.0 ** _HUGE_EXPONENT[size.dtype], of_huge, [size], usual)
 
 
-def _sine_in_quadrant(quadrant: Scalar, r: Scalar, r_low: Scalar, quarter_turns: int) -> Scalar:
+def _sine_in_quadrant(quadrant: Scalar, r: Scalar, r_low: Scalar, quarter_turns: int = 0) -> Scalar:
     square = r * r
     sine = r + fma(r * square, polynomial(square, SIN[r.dtype]), r_low)
     cosine = 1 + fma(square, polynomial(square, COS[r.dtype]), -r * r_low)
     if quarter_turns:
         quadrant += quarter_turns
     return flip_sign(select((quadrant & 1).eq(0), sine, cosine), (quadrant & 2) << FORMATS[r.dtype].bits - 2)
+
+
+def _tangent_in_quadrant(quadrant: Scalar, r: Scalar, r_low: Scalar) -> Scalar:
+    square = r * r
+    t, t_low = ordered_sum(r, fma(r * square, polynomial(square, TAN[r.dtype]), fma(r_low, square, r_low)))
+    inverse = -1 / t
+    return select((quadrant & 1).eq(0), t, fma(inverse, fma(inverse, t_low, fma(inverse, t, 1)), inverse))
 
 
 def _reduce(size: Scalar) -> tuple[Scalar, Scalar, Scalar]:

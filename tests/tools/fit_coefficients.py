@@ -1,5 +1,6 @@
 """Regenerates nuvec/scalar/coefficients.py. Needs mpmath: `python tests/tools/fit_coefficients.py`."""
 
+import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,7 @@ mp.mp.dps = 90
 TARGET = Path(__file__).parents[2] / "nuvec" / "scalar" / "coefficients.py"
 PRECISION = {"float32": 24, "float64": 53}
 NODES = 200
+DIGAMMA_ROOT = mp.findroot(mp.digamma, 1.46)
 TWO_OVER_PI_WORDS = 19  # 64 bits each: enough for the largest float64 and a window of three words
 
 
@@ -74,6 +76,15 @@ def solve(fit, precision):
 def erfinv_ratio(w):
     x = mp.sqrt(-mp.expm1(-w))
     return mp.erfinv(x) / x
+
+
+def stirling_rest(x):
+    return mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2
+
+
+def scaled_erfc(t):
+    x = 3 * t / (1 - t)
+    return mp.erfc(x) * mp.exp(x * x) * (1 + 2 * x)
 
 
 def fits(dtype):
@@ -178,14 +189,87 @@ def fits(dtype):
             pick(4, 6.01) - tail_centre,
             pick(8, 28),
         ),
+        "EXP2": Fit("2^r = 1 + r P(r)", lambda r: (2**r - 1) / r, lambda r: abs(r) / 2**r, -0.5, 0.5, pick(6, 11)),
+        "TAN": Fit(
+            "tan(r) = r + r^3 P(r^2)",
+            of_root(lambda r: (mp.tan(r) - r) / r**3),
+            of_root(lambda r: r**3 / mp.tan(r)),
+            0,
+            largest_angle**2,
+            pick(7, 15),
+        ),
+        "ASIN": Fit(
+            "asin(t) = t + t^3 P(t^2)",
+            of_root(lambda t: (mp.asin(t) - t) / t**3),
+            of_root(lambda t: t**3 / mp.asin(t)),
+            0,
+            0.25,
+            pick(5, 12),
+        ),
+        "ATAN": Fit(
+            "atan(t) = t + t^3 P(t^2)",
+            of_root(lambda t: (mp.atan(t) - t) / t**3),
+            of_root(lambda t: t**3 / mp.atan(t)),
+            0,
+            1,
+            pick(9, 20),
+        ),
+        "ERFC": Fit(
+            "erfc(x) = exp(-x^2) (1 + t P(t - 1/2)) / (1 + 2 x), with t = x / (x + 3)",
+            lambda t: (scaled_erfc(t + 0.5) - 1) / (t + 0.5),
+            lambda t: t + 0.5,
+            -0.5,
+            pick(0.275, 0.402),
+            pick(10, 23),
+        ),
+        "LGAMMA": Fit(
+            "lgamma(z) = (z - 1) (z - 2) P(z - 7/4)",
+            lambda t: mp.loggamma(t + 1.75) / ((t + 0.75) * (t - 0.25)),
+            lambda t: (t + 0.75) * (t - 0.25) / mp.loggamma(t + 1.75),
+            -0.75,
+            0.75,
+            pick(11, 24),
+        ),
+        "LGAMMA_TAIL": Fit(
+            "lgamma(x) = (x - 1/2) log(x) - x + log(2 pi)/2 + P(1/x^2) / x",
+            of_root(lambda r: stirling_rest(1 / r) / r),
+            of_root(lambda r: r / 2),
+            0,
+            4.5**-2,
+            pick(2, 7),
+        ),
+        "DIGAMMA": Fit(
+            "digamma(z) = (z - root) P(z - 7/4)",
+            lambda t: mp.digamma(t + 1.75) / (t + 1.75 - DIGAMMA_ROOT),
+            lambda t: (t + 1.75 - DIGAMMA_ROOT) / mp.digamma(t + 1.75),
+            -0.75,
+            0.75,
+            pick(12, 26),
+        ),
+        "DIGAMMA_TAIL": Fit(
+            "digamma(x) = log(x) - 1/(2 x) + P(1/x^2) / x^2",
+            of_root(lambda r: (mp.digamma(1 / r) + mp.log(r) + r / 2) / r**2),
+            lambda z: z,
+            0,
+            4.5**-2,
+            pick(3, 8),
+        ),
     }
+
+
+# For float32 results that are computed in float64.
+GUARDED_FITS = {
+    "GUARDED_EXP2": Fit("2^r = P(r)", lambda r: 2**r, lambda r: 2**-r, -0.5, 0.5, 8),
+    "GUARDED_LOG1P": Fit("log(1 + u) = u P(u)", lambda u: mp.log1p(u) / u, lambda u: u / mp.log1p(u), 0, 1, 13),
+}
 
 
 def table(name, meanings, rows):
     lines = ["", *(f"# {meaning}" for meaning in dict.fromkeys(meanings)), f"{name}: Table = {{"]
     for dtype, (values, remark) in rows.items():
         lines.append(f"    {dtype}: ({remark}")
-        lines += [f"        {getattr(np, dtype)(float(value))!s}," for value in values]
+        numbers = " ".join(f"{getattr(np, dtype)(float(value))!s}," for value in values)
+        lines += textwrap.wrap(numbers, 120, initial_indent=" " * 8, subsequent_indent=" " * 8, break_on_hyphens=False)
         lines.append("    ),")
     return [*lines, "}"]
 
@@ -199,22 +283,29 @@ def main():
         "from nuvec.base.dtypes import DType, float32, float64",
         "",
         "Table: TypeAlias = dict[DType, tuple[float, ...]]",
+        "",
+        "# fmt: off",
     ]
     for name, meaning, value, parts in (
         ("LN2", "log(2)", mp.log(2), 2),
         ("TWO_THIRDS", "2/3", mp.mpf(2) / 3, 2),
         ("HALF_PI", "pi/2", mp.pi / 2, 3),
+        ("LOG2_OF_E", "1/log(2)", 1 / mp.log(2), 2),
+        ("LOG10_OF_E", "1/log(10)", 1 / mp.log(10), 2),
+        ("LOG10_OF_2", "log10(2)", mp.log10(2), 2),
+        ("DIGAMMA_ROOT", "The positive root of digamma", DIGAMMA_ROOT, 2),
         ("ERFINV_SLOPE_REST", "sqrt(pi)/2 - 7/8", mp.sqrt(mp.pi) / 2 - 0.875, 1),
     ):
         rows = {dtype: (split(value, precision, parts), "") for dtype, precision in PRECISION.items()}
         lines += table(name, [f"{meaning} as a sum" if parts > 1 else meaning], rows)
 
-    for name in fits("float32"):
+    wanted = {name: {dtype: fits(dtype)[name] for dtype in PRECISION} for name in fits("float32")}
+    for name, by_dtype in (wanted | {name: {"float64": fit} for name, fit in GUARDED_FITS.items()}).items():
         rows = {}
-        for dtype, precision in PRECISION.items():
-            coefficients, error = solve(fits(dtype)[name], precision)
+        for dtype, fit in by_dtype.items():
+            coefficients, error = solve(fit, PRECISION[dtype])
             rows[dtype] = coefficients, f"  # relative error 2^{float(mp.log(error, 2)):.1f}"
-        lines += table(name, [fits(dtype)[name].meaning for dtype in PRECISION], rows)
+        lines += table(name, [fit.meaning for fit in by_dtype.values()], rows)
 
     bits = 64 * TWO_OVER_PI_WORDS
     with mp.workprec(bits + 64):

@@ -1,0 +1,29 @@
+"""The parts of complex numbers. Real arrays count as having no imaginary part."""
+
+from __future__ import annotations
+
+from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.failures import op
+from nuvec.arrays.operands import as_float
+from nuvec.ops.pointwise import ANY, unary
+from nuvec.ops.transcendental import degrees
+from nuvec.primitives import elementwise as ew
+from nuvec.primitives.transcendental import atan2
+
+__all__ = ["angle", "conj", "conjugate", "imag", "real"]
+
+real = unary("real", ANY, ew.real, "The real part.")
+imag = unary("imag", ANY, ew.imag, "The imaginary part.")
+conj = unary("conj", ANY, ew.conj, "The complex conjugate.")
+
+
+@op
+def angle(z: ArrayLike, /, deg: bool = False) -> Array:
+    """The angle from the positive real axis, from -pi to pi, or in degrees if `deg`."""
+    node = as_float(z)
+    radians = wrap(atan2(ew.imag(node), ew.real(node)))
+    return degrees(radians) if deg else radians
+
+
+# Other libraries' spellings.
+conjugate = conj

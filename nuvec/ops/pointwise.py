@@ -1,0 +1,70 @@
+"""Makes public element-wise functions from builders of nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.failures import named_op
+from nuvec.arrays.operands import aligned, promoted
+from nuvec.base.dtypes import bool_, is_complex, is_float, kind_of
+from nuvec.base.errors import InvalidTypeError
+from nuvec.graph.node import Node
+from nuvec.primitives import elementwise as ew
+from nuvec.primitives.sources import full
+
+REAL, ANY = "biuf", "biufc"
+_KIND_NAMES = {"iuf": "numbers", "iufc": "numbers", "biu": "integers or bool", "iu": "integers"}
+
+
+def operands(values: tuple[ArrayLike, ...], kinds: str) -> list[Node]:
+    """`kinds` are the dtype kinds that the op takes; "f" and "fc" convert integers to float, and "b" all to bool."""
+    nodes = promoted(values, floating=kinds in ("f", "fc"))
+    if kinds == "b":
+        nodes = [ew.cast(node, bool_) for node in nodes]
+    elif kind_of(nodes[0].dtype) not in kinds:
+        if is_complex(nodes[0].dtype):
+            raise ew.needs_real(nodes[0].dtype)
+        raise InvalidTypeError("", f"needs {_KIND_NAMES[kinds]}, not {nodes[0].dtype}; convert with astype")
+    return aligned(nodes) if len(nodes) > 1 else nodes
+
+
+def _matching_floats(x1: ArrayLike, x2: ArrayLike) -> tuple[Node, Node] | None:
+    """A shortcut for the usual operands, which need neither promoting nor broadcasting."""
+    if not isinstance(x1, Array):
+        swapped = _matching_floats(x2, x1) if isinstance(x2, Array) else None
+        return swapped and (swapped[1], swapped[0])
+    a = x1._read()
+    if not is_float(a.type.dtype):
+        return None
+    if type(x2) is float or (type(x2) is int and x2.bit_length() < 64):
+        return a, full(a.type, x2)
+    return (a, x2._read()) if isinstance(x2, Array) and x2._type == a.type else None
+
+
+def described(function: Any, name: str, doc: str) -> Any:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return named_op(name)(function)
+
+
+def unary(name: str, kinds: str, build: Callable[[Node], Node], doc: str) -> Callable[[ArrayLike], Array]:
+    def function(x: ArrayLike, /) -> Array:
+        return wrap(build(*operands((x,), kinds)))
+
+    return described(function, name, doc)  # type: ignore[no-any-return]
+
+
+def binary(name: str, kinds: str, build: Callable[..., Node], doc: str) -> Callable[[ArrayLike, ArrayLike], Array]:
+    takes_floats = "f" in kinds
+
+    def function(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+        nodes = _matching_floats(x1, x2) if takes_floats else None
+        return wrap(build(*(nodes or operands((x1, x2), kinds))))
+
+    return described(function, name, doc)  # type: ignore[no-any-return]
+
+
+def on_each_part(build: Callable[[Node], Node], x: Node) -> Node:
+    return ew.make_complex(build(ew.real(x)), build(ew.imag(x))) if is_complex(x.dtype) else build(x)
