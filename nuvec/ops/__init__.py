@@ -2,6 +2,7 @@
 
 from nuvec.ops.binning import *
 from nuvec.ops.closeness import *
+from nuvec.ops.complex_parts import *
 from nuvec.ops.convolution import *
 from nuvec.ops.creation import *
 from nuvec.ops.cumulative import *
@@ -17,6 +18,8 @@ from nuvec.ops.products import *
 from nuvec.ops.quantiles import *
 from nuvec.ops.ranges import *
 from nuvec.ops.reductions import *
+from nuvec.ops.rounding import *
 from nuvec.ops.sets import *
 from nuvec.ops.shapes import *
 from nuvec.ops.sorting import *
+from nuvec.ops.transcendental import *

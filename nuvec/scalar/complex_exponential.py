@@ -78,7 +78,7 @@ def _times_exp(factor: Scalar, x: Scalar, constant: float = 1) -> Scalar:
     _, third_field = exponential.nearest_integer(clamped, exponential.LOG2_E / 3)
     third = power_of_two(third_field, x.dtype)
     rest = power_of_two(field - (third_field - form.bias) * 2, x.dtype)
-    return factor * third * (near_one * constant) * third * rest
+    return factor * third * third * (near_one * constant * rest)
 
 
 def _times_cosh(factor: Scalar, x: Scalar) -> Scalar:

@@ -12,16 +12,21 @@ from nuvec.scalar.arithmetic import copy_sign
 from nuvec.scalar.code import Scalar, fma, rarely, select
 from nuvec.scalar.complex_exponential import Parts, exp
 from nuvec.scalar.double_words import DoubleWord
-from nuvec.scalar.float_tools import FORMATS, bits_of, by_size, exact_product, exact_sum, squaring_scale
+from nuvec.scalar.float_tools import FORMATS, bits_of, by_size, by_width, exact_product, exact_sum, squaring_scale
 from nuvec.scalar.inverse_trigonometric import atan2
 
-_HUGE = 2.0**30  # beyond it, z^2 - 1 is z^2 in either width
+
+def _is_huge(x: Scalar, y: Scalar) -> Scalar:
+    """Whether 1 is nothing beside z. Otherwise z can be squared."""
+    limit = 2.0 ** by_width(x, 30, 60)
+    return (abs(x) > limit) | (abs(y) > limit)
 
 
 def sqrt(x: Scalar, y: Scalar) -> Parts:
     scale = squaring_scale(by_size(x, y)[0])
     large = ((abs(x) * scale + hypot(x * scale, y * scale)) * 0.5).unary("sqrt") / scale.unary("sqrt")
     small = select(abs(y).eq(math.inf), math.inf, select(large.eq(0), 0, abs(y) / (large + large)))
+    large = select(abs(y).eq(math.inf), math.inf, large)
     return select(x < 0, small, large), copy_sign(select(x < 0, large, small), y)
 
 
@@ -77,7 +82,7 @@ def acos(x: Scalar, y: Scalar) -> Parts:
 
 def _roots_and_height(x: Scalar, y: Scalar) -> tuple[Scalar, tuple[Parts, Parts], Scalar]:
     """Kahan's way, above the real axis: whether z is huge, sqrt(1 - z) and sqrt(1 + z), and asin's imaginary part."""
-    is_huge = (abs(x) > _HUGE) | (y > _HUGE)
+    is_huge = _is_huge(x, y)
     left, right = sqrt(1 - x, -y), sqrt(1 + x, y)
     usual = hyperbolic.asinh(left[0] * right[1] - left[1] * right[0])
     height = rarely(is_huge, lambda x, y: _log_modulus(x, x.like(0), y) + math.log(2), [x, y], usual)
@@ -96,9 +101,9 @@ def acosh(x: Scalar, y: Scalar) -> Parts:
 
 def atanh(x: Scalar, y: Scalar) -> Parts:
     size = abs(x)
-    gap, is_huge = 1 - size, (size > _HUGE) | (abs(y) > _HUGE)
+    gap, is_huge = 1 - size, _is_huge(x, y)
     real = 0.25 * logarithm.log1p(4 * size / fma(gap, gap, y * y))
-    real = rarely(is_huge | (gap.eq(0) & (abs(y) < 1 / _HUGE)), _atanh_real_at_extremes, [size, y], real)
+    real = rarely(is_huge | (gap.eq(0) & (abs(y) < 2.0**-30)), _atanh_real_at_extremes, [size, y], real)
     imag = 0.5 * atan2(y + y, fma(-y, y, fma(-x, x, 1)))
     return copy_sign(select(x.eq(0), x, real), x), select(is_huge & y.eq(y), copy_sign(y.like(math.pi / 2), y), imag)
 
