@@ -32,11 +32,13 @@ __all__ = [
     "bitwise_or",
     "bitwise_right_shift",
     "bitwise_xor",
+    "ceil",
     "clip",
     "divide",
     "divmod",
     "equal",
     "fabs",
+    "floor",
     "floor_divide",
     "fmax",
     "fmin",
@@ -74,6 +76,7 @@ __all__ = [
     "square",
     "subtract",
     "true_divide",
+    "trunc",
     "where",
 ]
 
@@ -111,6 +114,10 @@ def _device_of(x: ArrayLike) -> Device | None:
 
 def _or_logical(numeric: Callable[..., Node], logical: Callable[..., Node]) -> Callable[..., Node]:
     return lambda a, b: logical(a, b) if a.dtype is bool_ else numeric(a, b)
+
+
+def _floats_only(build: Callable[[Node], Node]) -> Callable[[Node], Node]:
+    return lambda x: build(x) if is_float(x.dtype) else x
 
 
 def _as_small_integers(build: Callable[..., Node]) -> Callable[..., Node]:
@@ -186,6 +193,9 @@ square = unary("square", ANY, _as_small_integers(lambda x: ew.multiply(x, x)), "
 reciprocal = unary("reciprocal", "fc", lambda x: ew.divide(1, x), "`1 / x`.")
 sqrt = unary("sqrt", "fc", ew.sqrt, "The square root.")
 rsqrt = unary("rsqrt", "fc", lambda x: ew.cast(ew.divide(1, ew.sqrt(ew.widen(x))), x.dtype), "`1 / sqrt(x)`.")
+floor = unary("floor", REAL, _floats_only(ew.floor), "Round down.")
+ceil = unary("ceil", REAL, _floats_only(ew.ceil), "Round up.")
+trunc = unary("trunc", REAL, _floats_only(ew.trunc), "Round towards zero.")
 isnan = unary("isnan", ANY, _is_nan, "Whether each element is NaN.")
 isinf = unary("isinf", "fc", _is_infinite, "Whether each element is infinite.")
 isfinite = unary("isfinite", ANY, _is_finite, "Whether each element is neither infinite nor NaN.")

@@ -1,17 +1,16 @@
-"""Rounding, and the functions that work on a float's sign, neighbours and limits."""
+"""Rounding to nearest, and the functions that work on a float's sign, neighbours and limits."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 from nuvec.arrays.arguments import as_int
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_node, broadcast_into
-from nuvec.base.dtypes import canonical, extremes, float32, float_info, int64, is_float, is_inexact, uint64
+from nuvec.base.dtypes import canonical, extremes, float32, float_info, int64, is_inexact, uint64
 from nuvec.graph.node import Node
-from nuvec.ops.pointwise import REAL, binary, on_each_part, unary
+from nuvec.ops.pointwise import binary, on_each_part, unary
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives import transcendental
 from nuvec.primitives.sources import full
@@ -19,21 +18,14 @@ from nuvec.primitives.views import stop_gradient
 
 __all__ = [
     "around",
-    "ceil",
     "copysign",
-    "floor",
     "heaviside",
     "nan_to_num",
     "nextafter",
     "rint",
     "round",
     "signbit",
-    "trunc",
 ]
-
-
-def _floats_only(build: Callable[[Node], Node]) -> Callable[[Node], Node]:
-    return lambda x: build(x) if is_float(x.dtype) else x
 
 
 def _bits(x: Node) -> Node:
@@ -54,9 +46,6 @@ def _step(x: Node, at_zero: Node) -> Node:
     return ew.select(ew.equal(x, 0), at_zero, ew.maximum(ew.sign(x), 0))
 
 
-floor = unary("floor", REAL, _floats_only(ew.floor), "Round down.")
-ceil = unary("ceil", REAL, _floats_only(ew.ceil), "Round up.")
-trunc = unary("trunc", REAL, _floats_only(ew.trunc), "Round towards zero.")
 rint = unary("rint", "fc", lambda x: on_each_part(ew.rint, x), "Round to a whole number, ties to even, as a float.")
 signbit = unary("signbit", "f", lambda x: ew.less(_bits(x), 0), "Whether the sign is negative, as that of -0.0 is.")
 copysign = binary("copysign", "f", transcendental.copysign, "The magnitude of `x1` with the sign of `x2`.")
