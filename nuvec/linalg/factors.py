@@ -1,0 +1,148 @@
+"""Factorisations into triangles: Cholesky, QR and LU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, overload
+
+import numpy as np
+
+from nuvec import ops
+from nuvec.arrays.array import Array, ArrayLike
+from nuvec.arrays.failures import op
+from nuvec.base.dtypes import int32
+from nuvec.base.errors import InvalidValueError
+from nuvec.linalg import lapack
+from nuvec.linalg.records import (
+    Use,
+    adjoint,
+    as_matrices,
+    bind,
+    hermitian_from_lower,
+    identity_like,
+    lapack_primitive,
+    narrowed,
+    several,
+)
+from nuvec.linalg.systems import right_solution, solution
+
+
+class QRResult(NamedTuple):
+    Q: Array
+    R: Array
+
+
+def _cholesky_jvp(use: Use, da: Array) -> Sequence[Array]:
+    (lower,) = use.outs
+    left = solution(lower, hermitian_from_lower(da), use.name, "lower")
+    both = right_solution(adjoint(lower), left, use.name, "upper")
+    return [lower @ ((ops.tril(both) + ops.tril(both, -1)) / 2)]
+
+
+_CHOLESKY = lapack_primitive(
+    "cholesky",
+    lapack.cholesky,
+    _cholesky_jvp,
+    problem="is not positive definite; if rounding is the cause, add a small multiple of the identity",
+)
+
+
+@op
+def cholesky(a: ArrayLike, upper: bool = False) -> Array:
+    """The lower triangular `L` with `L @ L.mT.conj() == a`, or its adjoint. Only that triangle of `a` is read."""
+    a, dtype = as_matrices(a, square=True)
+    (lower,) = bind(_CHOLESKY, [a.mT if upper else a], ("cholesky",), (a.shape[-2:], a.dtype))
+    return narrowed(lower.mT if upper else lower, dtype)
+
+
+def completed_tangent(basis: Array, tangent: Array) -> Array:
+    """Given the tangent of its first columns, that of a whole orthonormal basis. The others turn as little as they can."""
+    count = tangent.shape[-1]
+    if count == basis.shape[-1]:
+        return tangent
+    return ops.concat([tangent, -basis[..., :count] @ (adjoint(tangent) @ basis[..., count:])], -1)
+
+
+def _qr_jvp(use: Use, da: Array) -> Sequence[Array]:
+    rank = min(da.shape[-2:])
+    q, r = use.outs[0][..., :rank], use.outs[1][..., :rank, :]
+    divided = right_solution(r[..., :rank], da[..., :rank], use.name, "upper")
+    within = adjoint(q) @ divided
+    turn = (ops.tril(within) + ops.tril(within, -1)) / 2
+    turn = turn - adjoint(turn)
+    dr = ops.triu(adjoint(q) @ da - turn @ r)
+    dr = ops.concat([dr, ops.zeros_like(use.outs[1][..., rank:, :])], -2)
+    return [completed_tangent(use.outs[0], divided + q @ (turn - within)), dr]
+
+
+_QR = lapack_primitive("qr", np.linalg.qr, _qr_jvp)
+
+
+@overload
+def qr(a: ArrayLike, mode: Literal["reduced", "complete"] = ...) -> QRResult: ...
+@overload
+def qr(a: ArrayLike, mode: Literal["r"]) -> Array: ...
+def qr(a: ArrayLike, mode: str = "reduced") -> QRResult | Array:
+    """`Q` with orthonormal columns and an upper triangular `R`. Mode "complete" makes `Q` square; "r" gives only `R`."""
+
+    def parts() -> Sequence[Array]:
+        x, dtype = as_matrices(a)
+        if mode not in ("reduced", "complete", "r"):
+            raise InvalidValueError("", f"the mode is 'reduced', 'complete' or 'r', not {mode!r}")
+        rows, columns = x.shape[-2:]
+        inner, form = (rows, mode) if mode == "complete" else (min(rows, columns), "reduced")
+        factors = bind(_QR, [x], ("qr", form), ((rows, inner), x.dtype), ((inner, columns), x.dtype))
+        return [narrowed(factor, dtype) for factor in factors]
+
+    result = QRResult(*several("qr", 2, parts))
+    return result.R if mode == "r" else result
+
+
+def _triangles(packed: Array) -> tuple[Array, Array]:
+    rank = min(packed.shape[-2:])
+    left = packed[..., :rank]
+    return ops.tril(left, -1) + identity_like(left), ops.triu(packed[..., :rank, :])
+
+
+def _lu_jvp(use: Use, da: Array) -> Sequence[Array | None]:
+    packed, _, places = use.outs
+    (lower, upper), rank = _triangles(packed), min(da.shape[-2:])
+    da = ops.take_along_axis(da, ops.argsort(places, axis=-1)[..., None], -2)
+    top, left = lower[..., :rank, :], upper[..., :rank]
+    within = right_solution(left, solution(top, da[..., :rank, :rank], use.name, "lower"), use.name, "upper")
+    d_top, d_left = top @ ops.tril(within, -1), ops.triu(within) @ left
+    tangent = d_top + d_left
+    if da.shape[-2] > rank:
+        below = right_solution(left, da[..., rank:, :] - lower[..., rank:, :] @ d_left, use.name, "upper")
+        tangent = ops.concat([tangent, below], -2)
+    elif da.shape[-1] > rank:
+        beside = solution(top, da[..., rank:] - d_top @ upper[..., rank:], use.name, "lower")
+        tangent = ops.concat([tangent, beside], -1)
+    return [tangent, None, None]
+
+
+_LU = lapack_primitive("lu", lapack.lu, _lu_jvp)
+
+
+def _factored(x: ArrayLike, name: str) -> list[Array]:
+    a, dtype = as_matrices(x)
+    core = a.shape[-2:]
+    packed, pivots, places = bind(_LU, [a], (name,), (core, a.dtype), ((min(core),), int32), (core[:1], int32))
+    return [narrowed(packed, dtype), pivots, places]
+
+
+def lu_factor(a: ArrayLike) -> tuple[Array, Array]:
+    """`L` and `U` in one matrix, without the ones of `L`, and the pivots: row `i` was swapped with `pivots[i]`."""
+    packed, pivots = several("lu_factor", 2, lambda: _factored(a, "lu_factor")[:2])
+    return packed, pivots
+
+
+def lu(a: ArrayLike) -> tuple[Array, Array, Array]:
+    """Row indices `p` and triangles `L` and `U` with `L[p] @ U == a`, by partial pivoting."""
+
+    def parts() -> Sequence[Array]:
+        packed, _, places = _factored(a, "lu")
+        return [places, *_triangles(packed)]
+
+    places, lower, upper = several("lu", 3, parts)
+    return places, lower, upper

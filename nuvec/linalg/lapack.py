@@ -1,0 +1,221 @@
+"""What runs on the host: NumPy's LAPACK on stacks of matrices, on a set number of threads."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from nuvec.arrays.arguments import as_int
+from nuvec.arrays.failures import errors_of
+from nuvec.base.dtypes import NumpyArray
+from nuvec.base.errors import Error, InvalidValueError
+from nuvec.graph.node import Type
+
+_BLOCK = 32  # rows or columns that are worked on between two matrix products
+
+
+class LinAlgError(Error, np.linalg.LinAlgError):
+    """A matrix is singular or not positive definite, or an iteration did not converge."""
+
+
+@cache
+def _libraries() -> list[Any]:
+    from threadpoolctl import ThreadpoolController
+
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+class _ThreadLimit:
+    """A library's thread count belongs to the whole process, so the last call to leave gives it back."""
+
+    def __init__(self) -> None:
+        self.count = 1
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock, self._calls = threading.Lock(), 0
+        self._before: dict[Any, int] = {}
+
+    def __enter__(self) -> None:
+        with self._lock:
+            for library in _libraries():
+                if (found := library.get_num_threads()) != self.count:
+                    self._before.setdefault(library, found)
+                    library.set_num_threads(self.count)
+            self._calls += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._calls -= 1
+            while self._before and not self._calls:
+                library, count = self._before.popitem()
+                library.set_num_threads(count)
+
+
+_limit = _ThreadLimit()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_limit.reset)
+
+
+def set_num_threads(count: int) -> None:
+    """Let LAPACK use `count` threads from now on, instead of one. The last bits of its results may then change."""
+    with errors_of("linalg.set_num_threads"):
+        if as_int(count, "the number of threads") < 1:
+            raise InvalidValueError("", f"the number of threads must be at least 1, not {count}")
+    _limit.count = int(count)
+
+
+def as_host_rule(function: Callable[..., Sequence[NumpyArray]], problem: str) -> Callable[..., list[NumpyArray]]:
+    """The `host` field of a primitive whose params are the public op's name and then the options of `function`."""
+
+    def host(types: Sequence[Type], *arguments: Any) -> list[NumpyArray]:
+        if not any(kind.size for kind in types):
+            return [np.empty(kind.shape, kind.dtype) for kind in types]
+        arrays = [np.asarray(x, order="C") for x in arguments if isinstance(x, np.ndarray)]
+        name, *options = arguments[len(arrays) :]
+        with _limit, np.errstate(all="ignore"):
+            try:
+                results = function(*arrays, *options)
+            except np.linalg.LinAlgError:
+                raise LinAlgError(name, f"a matrix of shape {arrays[0].shape[-2:]} {problem}") from None
+            return [np.asarray(x, kind.dtype, order="C") for x, kind in zip(results, types, strict=True)]
+
+    return host
+
+
+def _on_finite(function: Callable[[NumpyArray], Sequence[NumpyArray]], a: NumpyArray) -> Sequence[NumpyArray]:
+    """A matrix that holds NaN or an infinity gives NaN. LAPACK never sees it, since its iterations might not end."""
+    if np.isfinite(a).all():
+        return function(a)
+    finite = np.isfinite(a).all((-2, -1))
+    results = function(np.where(finite[..., None, None], a, np.eye(*a.shape[-2:], dtype=a.dtype)))
+    return [np.where(finite.reshape(finite.shape + (1,) * (x.ndim - finite.ndim)), x, np.nan) for x in results]
+
+
+def _on_lower(function: Callable[[NumpyArray], Sequence[NumpyArray]], a: NumpyArray) -> Sequence[NumpyArray]:
+    return function(a) if np.isfinite(a).all() else _on_finite(function, np.tril(a))
+
+
+def _doubled(a: NumpyArray) -> NumpyArray:
+    return a.astype(np.result_type(a.dtype, np.float64), copy=False)
+
+
+def _adjoint(a: NumpyArray) -> NumpyArray:
+    return a.mT.conj()
+
+
+def cholesky(a: NumpyArray) -> Sequence[NumpyArray]:
+    return _on_lower(lambda a: [np.linalg.cholesky(a)], a)
+
+
+def eigh(a: NumpyArray, vectors: bool) -> Sequence[NumpyArray]:
+    return _on_lower(np.linalg.eigh if vectors else lambda a: [np.linalg.eigvalsh(a)], a)
+
+
+def eig(a: NumpyArray, vectors: bool) -> Sequence[NumpyArray]:
+    return _on_finite(np.linalg.eig if vectors else lambda a: [np.linalg.eigvals(a)], a)
+
+
+def svd(a: NumpyArray, full: bool) -> Sequence[NumpyArray]:
+    return _on_finite(lambda a: np.linalg.svd(a, full), a)
+
+
+def svdvals(a: NumpyArray) -> Sequence[NumpyArray]:
+    return _on_finite(lambda a: [np.linalg.svdvals(a)], a)
+
+
+def least_squares(a: NumpyArray, rtol: NumpyArray, b: NumpyArray | None = None) -> Sequence[NumpyArray]:
+    """`pinv(a)`, or its product with `b`, for which applying the factors in turn is more accurate."""
+    u, s, vh = svd(_doubled(a), False)
+    inverses = np.where(s <= rtol[..., None] * s[..., :1], 0, 1 / s)[..., None]
+    return [_adjoint(vh) @ (inverses * (_adjoint(u) if b is None else _adjoint(u) @ b))]
+
+
+def _substitute_back(upper: NumpyArray, x: NumpyArray) -> None:
+    """Solves in place. NumPy has no such routine, but on a small upper triangle its `solve` swaps no rows."""
+    if upper.shape[-1] <= _BLOCK:
+        x[...] = np.linalg.solve(np.triu(upper), x)
+        return
+    half = upper.shape[-1] // 2
+    _substitute_back(upper[..., half:, half:], x[..., half:, :])
+    x[..., :half, :] -= upper[..., :half, half:] @ x[..., half:, :]
+    _substitute_back(upper[..., :half, :half], x[..., :half, :])
+
+
+def _substitute_forward(lower: NumpyArray, x: NumpyArray) -> None:
+    if lower.shape[-1] <= _BLOCK:
+        _substitute_back(lower[..., ::-1, ::-1], x[..., ::-1, :])
+        return
+    half = lower.shape[-1] // 2
+    _substitute_forward(lower[..., :half, :half], x[..., :half, :])
+    x[..., half:, :] -= lower[..., half:, :half] @ x[..., :half, :]
+    _substitute_forward(lower[..., half:, half:], x[..., half:, :])
+
+
+def solve(a: NumpyArray, b: NumpyArray, part: str) -> Sequence[NumpyArray]:
+    if part == "all":
+        return [np.linalg.solve(a, b)]
+    x = b.copy()
+    (_substitute_back if part == "upper" else _substitute_forward)(a, x)
+    return [x]
+
+
+def lu(a: NumpyArray) -> Sequence[NumpyArray]:
+    """Both factors in one matrix, LAPACK's pivots from 0, and the row of the factors that each row of `a` went to."""
+    *batch, rows, columns = a.shape
+    count, steps = int(np.prod(batch)), min(rows, columns)
+    work, each = a.reshape(count, rows, columns).copy(), np.arange(count)
+    pivots, order = np.empty((count, steps), np.intp), np.tile(np.arange(rows), (count, 1))
+    for start in range(0, steps, _BLOCK):
+        stop = min(start + _BLOCK, steps)
+        for j in range(start, stop):
+            column = work[:, j:, j]
+            column -= (work[:, j:, start:j] @ work[:, start:j, j, None])[..., 0]
+            pivots[:, j] = pivot = j + (abs(column.real) + abs(column.imag)).argmax(-1)
+            for table in (work, order):
+                table[each, pivot], table[:, j] = table[:, j].copy(), table[each, pivot]
+            column[:, 1:] /= np.where(column[:, :1] == 0, 1, column[:, :1])
+            work[:, j, j + 1 :] -= (work[:, j, None, start:j] @ work[:, start:j, j + 1 :])[:, 0]
+        work[:, stop:, stop:] -= work[:, stop:, start:stop] @ work[:, start:stop, stop:]
+    return [work.reshape(a.shape), pivots.reshape(*batch, steps), order.argsort().reshape(*batch, rows)]
+
+
+def _products_of_others(s: NumpyArray) -> NumpyArray:
+    """Along the last axis, without dividing."""
+    before, after = np.ones_like(s), np.ones_like(s)
+    before[..., 1:], after[..., :-1] = np.cumprod(s[..., :-1], -1), np.cumprod(s[..., :0:-1], -1)[..., ::-1]
+    return np.asarray(before * after)
+
+
+def _cofactors_by_svd(a: NumpyArray, direction: NumpyArray | None = None) -> NumpyArray:
+    """The cofactors of a product are the product of the cofactors, and those of a diagonal matrix are plain."""
+    u, s, vh = svd(a, False)
+    identity = np.eye(a.shape[-1], dtype=bool)
+    if direction is None:
+        middle = identity * _products_of_others(s)[..., None]
+    else:
+        turned = _adjoint(u) @ direction @ _adjoint(vh)
+        without_pair = np.where(identity, 0, _products_of_others(np.where(identity, 1, s[..., None, :])))
+        middle = identity * (without_pair @ np.linalg.diagonal(turned)[..., None]) - without_pair * turned.mT
+    return np.asarray(np.linalg.det(u @ vh)[..., None, None] * (u.conj() @ middle @ vh.conj()))
+
+
+def cofactors(a: NumpyArray) -> Sequence[NumpyArray]:
+    """The gradient of the determinant. The inverse gives it accurately for all but exactly singular matrices."""
+    a = _doubled(a)
+    determinants = np.linalg.det(a)
+    regular = np.asarray(abs(determinants) >= np.finfo(a.dtype).tiny)
+    invertible = np.where(regular[..., None, None], a, np.eye(a.shape[-1]))
+    result = determinants[..., None, None] * np.linalg.inv(invertible).mT
+    if (rest := ~(regular & np.isfinite(result).all((-2, -1)))).any():
+        result[rest] = _cofactors_by_svd(a[rest])
+    return [result]
+
+
+def cofactor_slope(a: NumpyArray, direction: NumpyArray) -> Sequence[NumpyArray]:
+    return [_cofactors_by_svd(_doubled(a), direction)]

@@ -1,0 +1,121 @@
+"""Norms. They overflow only where their result does, and their gradient at zero is zero."""
+
+from __future__ import annotations
+
+import math
+from numbers import Real
+
+import numpy as np
+
+from nuvec import ops
+from nuvec.arrays.arguments import Axes, as_axes
+from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.failures import op
+from nuvec.base.dtypes import is_complex
+from nuvec.base.errors import InvalidValueError
+from nuvec.linalg.records import as_matrices, identity_like, narrowed, widened
+from nuvec.linalg.spectra import singular_values
+from nuvec.linalg.systems import inv, slogdet
+from nuvec.primitives.views import stop_gradient
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real)
+
+
+def _constant(x: Array) -> Array:
+    return wrap(stop_gradient(x._read()))
+
+
+def _extreme(sizes: Array, axes: tuple[int, ...], ord: float) -> Array:
+    if ord > 0 and not sizes.size:
+        return ops.sum(sizes, axes, keepdims=True)
+    return (ops.max if ord > 0 else ops.min)(sizes, axes, keepdims=True)
+
+
+def _length(x: Array, axes: tuple[int, ...]) -> Array:
+    """Very large and very small vectors are scaled by a power of two, which changes no other bit."""
+    parts = [ops.real(x), ops.imag(x)] if is_complex(x.dtype) else [x]
+    largest = _extreme(ops.maximum(*map(abs, parts)) if parts[1:] else abs(x), axes, 2)
+    exponents = np.finfo(largest.dtype).maxexp // 16
+    limit, factor, one = 2.0 ** (5 * exponents), 2.0 ** (11 * exponents), ops.ones_like(largest)
+    scale = ops.where(largest > limit, 1 / factor, ops.where(largest < 1 / limit, factor, one))
+    squares = [ops.square(part * scale) for part in parts]
+    return ops.sqrt(ops.sum(sum(squares[1:], squares[0]), axes, keepdims=True)) / scale
+
+
+def _over_axes(x: Array, axes: tuple[int, ...], ord: float) -> Array:
+    if not _is_number(ord) or math.isnan(ord):
+        raise InvalidValueError("", f"the order of a vector norm is a number, not {ord!r}")
+    if ord == 2:
+        return _length(x, axes)
+    sizes = abs(x)
+    if math.isinf(ord):
+        return _extreme(sizes, axes, ord)
+    if ord in (0, 1) or not x.size:
+        total = ops.sum(sizes if ord else sizes != 0, axes, keepdims=True, dtype=sizes.dtype)
+        return total if ord >= 0 else 1 / total
+    scale = _extreme(_constant(sizes), axes, ord)
+    scale = ops.where((scale > 0) & (scale < math.inf), scale, 1)
+    return ops.sum((sizes / scale) ** float(ord), axes, keepdims=True) ** (1 / float(ord)) * scale
+
+
+def _over_two_axes(x: Array, axes: tuple[int, ...], ord: float | str, name: str) -> Array:
+    if ord in ("fro", "f"):
+        return _length(x, axes)
+    if ord in (2, -2, "nuc"):
+        s = singular_values(ops.moveaxis(x, axes, (-2, -1)), name)
+        return ops.expand_dims(ops.sum(s, -1) if isinstance(ord, str) else _extreme(s, (-1,), ord)[..., 0], axes)
+    if isinstance(ord, str) or ord not in (1, -1, math.inf, -math.inf):
+        raise InvalidValueError("", f"the order of a matrix norm is 'fro', 'nuc', ±1, ±2 or ±inf, not {ord!r}")
+    return _extreme(ops.sum(abs(x), axes[abs(ord) != 1], keepdims=True), axes, ord)
+
+
+@op
+def vector_norm(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Array:
+    """`sum(abs(x) ** ord) ** (1 / ord)`. Orders `inf` and `-inf` give the extreme magnitudes, and 0 counts nonzeros."""
+    (values,), dtype = widened(x)
+    axes = as_axes(axis, values.ndim)
+    result = narrowed(_over_axes(values, axes, ord), dtype)
+    return result if keepdims else ops.squeeze(result, axes)
+
+
+@op
+def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str | None = "fro") -> Array:
+    """A norm over the last two axes: Frobenius, the sum of the singular values ("nuc"), or an extreme.
+
+    That is the largest singular value (2), column sum (1) or row sum (`inf`), or with a minus the smallest.
+    """
+    return norm(x, ord, (-2, -1), keepdims)
+
+
+@op
+def norm(x: ArrayLike, /, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False) -> Array:
+    """`vector_norm` over one axis and `matrix_norm` over two. With no order, the root of the sum of squares."""
+    (values,), dtype = widened(x)
+    axes = as_axes(axis, values.ndim)
+    if ord is None:
+        result = _length(values, axes)
+    elif len(axes) == 2:
+        result = _over_two_axes(values, axes, ord, "norm")
+    elif len(axes) == 1 and not isinstance(ord, str):
+        result = _over_axes(values, axes, ord)
+    else:
+        raise InvalidValueError("", f"there is no norm of order {ord!r} over axes {axes} of shape {values.shape}")
+    return narrowed(result if keepdims else ops.squeeze(result, axes), dtype)
+
+
+@op
+def cond(x: ArrayLike, p: float | str | None = None) -> Array:
+    """The condition number in the matrix norm `p`, by default 2. It is infinite for a singular matrix."""
+    by_singular_values = p in (None, 2, -2)
+    a, dtype = as_matrices(x, square=not by_singular_values)
+    if not min(a.shape[-2:]):
+        raise InvalidValueError("", f"matrices of shape {a.shape[-2:]} are empty and have no condition number")
+    if by_singular_values:
+        s = singular_values(a, "cond")
+        ratio = s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
+        return narrowed(ops.where(s[..., 0] == 0, math.inf, ratio), dtype)
+    singular = slogdet(a).sign == 0
+    inverse = inv(ops.where(singular[..., None, None], identity_like(a), a))
+    return narrowed(ops.where(singular, math.inf, matrix_norm(a, ord=p) * matrix_norm(inverse, ord=p)), dtype)

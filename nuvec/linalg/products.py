@@ -1,0 +1,41 @@
+"""Where `linalg` spells a product or a diagonal otherwise than `nuvec` does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from nuvec import ops
+from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.failures import op
+from nuvec.arrays.operands import promoted
+from nuvec.base.errors import InvalidValueError
+
+
+@op
+def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Array:
+    """A diagonal of the last two axes. A positive `offset` is above the main one."""
+    return ops.diagonal(x, offset, -2, -1)
+
+
+@op
+def trace(x: ArrayLike, /, *, offset: int = 0, dtype: Any = None) -> Array:
+    """The sum of a diagonal of the last two axes."""
+    return ops.sum(diagonal(x, offset=offset), -1, dtype=dtype)
+
+
+@op
+def multi_dot(arrays: Sequence[ArrayLike]) -> Array:
+    """The product of several matrices or batches, in the cheapest order. The first and last may be vectors."""
+    factors = [*map(wrap, promoted(list(arrays)))]
+    if len(factors) < 2 or min(x.ndim for x in factors) < 1 or any(x.ndim < 2 for x in factors[1:-1]):
+        shapes = [x.shape for x in factors]
+        raise InvalidValueError("", f"needs two or more matrices, or vectors at the ends, not shapes {shapes}")
+    operands: list[Any] = []
+    for place, x in enumerate(factors):
+        operands += [x, [..., place, place + 1] if x.ndim > 1 else [max(place, 1)]]
+    ends = [label for label, x in ((0, factors[0]), (len(factors), factors[-1])) if x.ndim > 1]
+    for left, right in zip(factors, factors[1:], strict=False):
+        if left.shape[-1] != right.shape[-min(right.ndim, 2)]:
+            raise InvalidValueError("", f"the inner sizes of shapes {left.shape} and {right.shape} differ")
+    return ops.einsum(*operands, [..., *ends])

@@ -1,0 +1,137 @@
+"""What the factorisations share: their primitive's record, argument checks, and small pieces of algebra.
+
+Rules are written on `Array`s. Most give only a jvp, which is linear in the tangents, so its transpose is the vjp.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from nuvec import ops
+from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.failures import named_op
+from nuvec.arrays.operands import promoted
+from nuvec.base.dtypes import DType, float32
+from nuvec.base.errors import InvalidValueError
+from nuvec.base.layout import Shape
+from nuvec.control.sparse import pick, present, spread
+from nuvec.graph.node import Type, apply_multi, outputs
+from nuvec.graph.primitive import Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
+from nuvec.graph.tape import trace
+from nuvec.linalg.lapack import as_host_rule
+from nuvec.ops.shapes import _several
+from nuvec.primitives.sources import zeros
+from nuvec.primitives.views import with_batch
+from nuvec.walks.reverse import pull_back_tape
+
+
+class Use(NamedTuple):
+    """One use of a primitive, as its rules see it. `name` is the public op, which errors go by."""
+
+    inputs: Sequence[Array]
+    outs: Sequence[Array]
+    name: str
+    options: Sequence[Any]
+
+
+Rule: TypeAlias = Callable[..., Sequence[Array | None]]  # (use, *tangents or cotangents), where None is zero
+
+
+def _apply_rule(rule: Rule, op: Applied, partials: Partials) -> Partials:
+    use = Use([*map(wrap, op.inputs)], [*map(wrap, op.outs)], op.params[0], op.params[1:])
+    return [None if x is None else x._read() for x in rule(use, *(x and wrap(x) for x in partials))]
+
+
+def _transposed(jvp: Rule, op: Applied, cotangents: Partials, wanted: Flags) -> Partials:
+    types, used = [x.type for x in pick(op.inputs, wanted)], present(cotangents)
+
+    def linear(tangents: Nodes) -> Nodes:
+        return pick(_apply_rule(jvp, op, spread(tangents, wanted)), used)
+
+    tape, fixed, _ = trace(op.params[0], types, linear)
+    flags = [True] * len(types) + [False] * len(fixed)
+    pulled = pull_back_tape(tape, [*map(zeros, types), *fixed], flags, pick(cotangents, used))
+    return spread(pulled[: len(types)], wanted)
+
+
+def lapack_primitive(
+    name: str,
+    function: Callable[..., Sequence[Any]],
+    jvp: Rule,
+    vjp: Rule | None = None,
+    *,
+    problem: str = "made the iteration fail to converge",
+    batch: Callable[[Batched], MultiBatch | None] = lambda op: None,
+) -> Primitive:
+    """Inputs and results share their leading axes. `problem` is what LAPACK's failure says about the matrix."""
+
+    def pull_back(op: Applied, cotangents: Partials, wanted: Flags) -> Partials:
+        return _apply_rule(vjp, op, cotangents) if vjp else _transposed(jvp, op, cotangents, wanted)
+
+    def stacked(op: Batched) -> MultiBatch:
+        node = apply_multi(prim, with_batch(op), op.params, [kind.stacked(op.size) for kind in op.types])
+        return MultiBatch(node, outputs(node), [True] * len(op.types))
+
+    prim = Primitive(
+        name,
+        multi=True,
+        host=as_host_rule(function, problem),
+        jvp=lambda op, tangents: _apply_rule(jvp, op, tangents),
+        vjp=pull_back,
+        batch=lambda op: batch(op) or stacked(op),
+        costly=True,
+    )
+    return prim
+
+
+def bind(prim: Primitive, inputs: Sequence[Array], params: tuple[Any, ...], *cores: tuple[Shape, DType]) -> list[Array]:
+    """`cores` are the results' shapes and dtypes for one matrix of the first input."""
+    nodes = [x._read() for x in inputs]
+    types = [Type((*nodes[0].shape[:-2], *shape), dtype, nodes[0].device) for shape, dtype in cores]
+    return [*map(wrap, outputs(apply_multi(prim, nodes, params, types)))]
+
+
+def several(name: str, count: int, compute: Callable[[], Sequence[Array]]) -> Sequence[Array]:
+    """The results of an op that has `count` of them, also when it fails inside `nv.deferred_errors()`."""
+    return _several(named_op(name)(lambda: list(compute()))(), count)
+
+
+def widened(*operands: ArrayLike) -> tuple[list[Array], DType]:
+    """The operands in one float type of at least single precision, and the dtype that results should have."""
+    arrays = [*map(wrap, promoted(operands, floating=True))]
+    dtype = arrays[0].dtype
+    return [x.astype(float32) for x in arrays] if dtype.itemsize < 4 else arrays, dtype
+
+
+def narrowed(x: Array, dtype: DType) -> Array:
+    return x.astype(dtype) if dtype.itemsize < 4 else x
+
+
+def require_matrices(a: Array, *, square: bool = False) -> None:
+    if a.ndim < 2 or (square and a.shape[-1] != a.shape[-2]):
+        raise InvalidValueError("", f"needs a {'square ' * square}matrix or a batch of them, not shape {a.shape}")
+
+
+def as_matrices(x: ArrayLike, *, square: bool = False) -> tuple[Array, DType]:
+    (a,), dtype = widened(x)
+    require_matrices(a, square=square)
+    return a, dtype
+
+
+def adjoint(a: Array) -> Array:
+    return ops.conj(a.mT)
+
+
+def diagonal_of(a: Array) -> Array:
+    return ops.diagonal(a, 0, -2, -1)
+
+
+def identity_like(a: Array) -> Array:
+    return ops.broadcast_to(ops.eye(a.shape[-2], a.shape[-1], dtype=a.dtype, device=a.device), a.shape)
+
+
+def hermitian_from_lower(a: Array) -> Array:
+    """The matrix that LAPACK takes the lower triangle to stand for."""
+    below = ops.tril(a, -1)
+    return below + adjoint(below) + ops.triu(ops.tril(ops.real(a)))

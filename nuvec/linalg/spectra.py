@@ -1,0 +1,256 @@
+"""Eigenvalues and singular values, and what is built on them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, overload
+
+import numpy as np
+
+from nuvec import ops
+from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.failures import op
+from nuvec.arrays.operands import as_node, broadcast_into, common_shape
+from nuvec.base.dtypes import complex_dtype, real_dtype
+from nuvec.base.errors import InvalidValueError
+from nuvec.linalg import lapack
+from nuvec.linalg.factors import completed_tangent
+from nuvec.linalg.products import multi_dot
+from nuvec.linalg.records import (
+    Use,
+    adjoint,
+    as_matrices,
+    bind,
+    diagonal_of,
+    hermitian_from_lower,
+    lapack_primitive,
+    narrowed,
+    require_matrices,
+    several,
+    widened,
+)
+from nuvec.linalg.systems import right_hand_sides, solution
+from nuvec.primitives.views import stop_gradient
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class SVDResult(NamedTuple):
+    U: Array
+    S: Array
+    Vh: Array
+
+
+def _inverse_or_zero(x: Array) -> Array:
+    return ops.where(x == 0, 0, 1 / ops.where(x == 0, 1, x))
+
+
+def _inverse_gaps(values: Array) -> Array:
+    """Zero for equal values: their vectors are taken not to turn into each other."""
+    return _inverse_or_zero(values[..., None, :] - values[..., None])
+
+
+def _eigh(a: Array, name: str, vectors: bool) -> list[Array]:
+    cores = [(a.shape[-1:], real_dtype(a.dtype)), (a.shape[-2:], a.dtype)]
+    return bind(_EIGH, [a], (name, vectors), *cores[: 1 + vectors])
+
+
+def _eigh_jvp(use: Use, da: Array) -> Sequence[Array]:
+    values, vectors = use.outs if use.options[0] else _eigh(use.inputs[0], use.name, True)
+    moved = hermitian_from_lower(da) @ vectors
+    d_values = ops.real(ops.sum(ops.conj(vectors) * moved, -2))
+    return [d_values, vectors @ (_inverse_gaps(values) * (adjoint(vectors) @ moved))][: len(use.outs)]
+
+
+def _eig(a: Array, name: str, vectors: bool) -> list[Array]:
+    cores = [(a.shape[-rank:], complex_dtype(a.dtype)) for rank in (1, 2)]
+    return bind(_EIG, [a], (name, vectors), *cores[: 1 + vectors])
+
+
+def _eig_jvp(use: Use, da: Array) -> Sequence[Array]:
+    values, vectors = use.outs if use.options[0] else _eig(use.inputs[0], use.name, True)
+    within = solution(vectors, da @ vectors, use.name)
+    turned = vectors @ (_inverse_gaps(values) * within)
+    stretch = ops.sum(ops.conj(vectors) * turned, -2, keepdims=True)  # the vectors keep their unit length
+    return [diagonal_of(within), turned - vectors * stretch][: len(use.outs)]
+
+
+_EIGH = lapack_primitive("eigh", lapack.eigh, _eigh_jvp)
+_EIG = lapack_primitive("eig", lapack.eig, _eig_jvp)
+
+
+def _hermitian_spectrum(x: ArrayLike, triangle: str, name: str, vectors: bool) -> list[Array]:
+    a, dtype = as_matrices(x, square=True)
+    if triangle not in ("L", "U", "l", "u"):
+        raise InvalidValueError("", f"UPLO is 'L' or 'U', not {triangle!r}")
+    return [narrowed(y, dtype) for y in _eigh(adjoint(a) if triangle in "Uu" else a, name, vectors)]
+
+
+def eigh(a: ArrayLike, UPLO: str = "L") -> EigResult:
+    """The ascending eigenvalues of a symmetric or Hermitian matrix, and its eigenvectors as columns.
+
+    Only the lower ("L") or upper ("U") triangle is read.
+    """
+    return EigResult(*several("eigh", 2, lambda: _hermitian_spectrum(a, UPLO, "eigh", True)))
+
+
+@op
+def eigvalsh(a: ArrayLike, UPLO: str = "L") -> Array:
+    """The eigenvalues of `eigh`."""
+    return _hermitian_spectrum(a, UPLO, "eigvalsh", False)[0]
+
+
+def eig(a: ArrayLike) -> EigResult:
+    """The eigenvalues of any square matrix, unordered, and its unit eigenvectors as columns. Both are complex."""
+    return EigResult(*several("eig", 2, lambda: _eig(as_matrices(a, square=True)[0], "eig", True)))
+
+
+@op
+def eigvals(a: ArrayLike) -> Array:
+    """The eigenvalues of `eig`."""
+    return _eig(as_matrices(a, square=True)[0], "eigvals", False)[0]
+
+
+def _svd(a: Array, name: str, full: bool) -> list[Array]:
+    (rows, columns), rank = a.shape[-2:], min(a.shape[-2:])
+    left, right = ((rows, rows), (columns, columns)) if full else ((rows, rank), (rank, columns))
+    return bind(_SVD, [a], (name, full), (left, a.dtype), ((rank,), real_dtype(a.dtype)), (right, a.dtype))
+
+
+def _singular_tangent(u: Array, moved: Array) -> Array:
+    return ops.real(ops.sum(ops.conj(u) * moved, -2))
+
+
+def _svd_jvp(use: Use, da: Array) -> Sequence[Array]:
+    whole_u, s, whole_v = use.outs[0], use.outs[1], adjoint(use.outs[2])
+    u, v = whole_u[..., : s.shape[-1]], whole_v[..., : s.shape[-1]]
+    moved = da @ v
+    within = adjoint(u) @ moved
+    together = (within + adjoint(within)) * _inverse_gaps(s) / 2
+    apart = (within - adjoint(within)) * _inverse_or_zero(s[..., None, :] + s[..., None]) / 2
+    du, dv = u @ (together + apart), v @ (together - apart)
+    if da.shape[-2] > da.shape[-1]:
+        du = du + (moved - u @ within) * _inverse_or_zero(s)[..., None, :]
+    elif da.shape[-2] < da.shape[-1]:
+        dv = dv + (adjoint(da) @ u - v @ adjoint(within)) * _inverse_or_zero(s)[..., None, :]
+    return [completed_tangent(whole_u, du), _singular_tangent(u, moved), adjoint(completed_tangent(whole_v, dv))]
+
+
+def _svdvals_jvp(use: Use, da: Array) -> Sequence[Array]:
+    u, _, vh = _svd(use.inputs[0], use.name, False)
+    return [_singular_tangent(u, da @ adjoint(vh))]
+
+
+_SVD = lapack_primitive("svd", lapack.svd, _svd_jvp)
+_SVDVALS = lapack_primitive("svdvals", lapack.svdvals, _svdvals_jvp)
+
+
+def singular_values(x: ArrayLike, name: str) -> Array:
+    a, dtype = as_matrices(x)
+    return narrowed(bind(_SVDVALS, [a], (name,), ((min(a.shape[-2:]),), real_dtype(a.dtype)))[0], dtype)
+
+
+@overload
+def svd(a: ArrayLike, full_matrices: bool = ..., compute_uv: Literal[True] = ..., hermitian: bool = ...) -> SVDResult: ...
+@overload
+def svd(a: ArrayLike, full_matrices: bool = ..., *, compute_uv: Literal[False], hermitian: bool = ...) -> Array: ...
+def svd(a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> SVDResult | Array:
+    """`U`, the descending singular values `S`, and `Vh`. Without `full_matrices`, `(U * S) @ Vh == a`.
+
+    Without `compute_uv` it gives only `S`. `hermitian` is a hint that changes nothing.
+    """
+
+    def parts() -> Sequence[Array]:
+        x, dtype = as_matrices(a)
+        return [narrowed(y, dtype) for y in _svd(x, "svd", bool(full_matrices))]
+
+    if compute_uv:
+        return SVDResult(*several("svd", 3, parts))
+    return several("svd", 1, lambda: [singular_values(a, "svd")])[0]
+
+
+@op
+def svdvals(a: ArrayLike) -> Array:
+    """The singular values, in descending order."""
+    return singular_values(a, "svdvals")
+
+
+def _cutoff(a: Array, *spellings: ArrayLike | None) -> Array:
+    """For each matrix, the singular value up to which all count as zero, as a fraction of the largest."""
+    given = [x for x in spellings if x is not None]
+    if len(given) > 1:
+        raise InvalidValueError("", "the tolerance has two names; give only one of them")
+    rtol = given[0] if given else max(a.shape[-2:]) * float(np.finfo(a.dtype).eps)
+    return wrap(broadcast_into(stop_gradient(as_node(rtol, real_dtype(a.dtype), a.device)), a.shape[:-2]))
+
+
+def _rank(s: Array, threshold: Array) -> Array:
+    return ops.sum(s > threshold, -1)
+
+
+def _least_squares(a: Array, rtol: Array, name: str, b: Array | None = None) -> Array:
+    """`pinv(a) @ b`, or `pinv(a)`."""
+    core = (a.shape[-1], a.shape[-2] if b is None else b.shape[-1])
+    return bind(_LEAST_SQUARES, [a, rtol] if b is None else [a, rtol, b], (name,), (core, a.dtype))[0]
+
+
+def _least_squares_jvp(use: Use, da: Array | None, d_rtol: None, db: Array | None = None) -> Sequence[Array]:
+    """At constant rank, by Golub and Pereyra's formula, which needs no gaps between the singular values."""
+    (a, rtol, *b), (x,) = use.inputs, use.outs
+    p = _least_squares(a, rtol, use.name) if b else x
+    terms = [] if db is None else [p @ db]
+    if da is not None:
+        ph, dah = adjoint(p), adjoint(da)
+        unfitted = dah @ (b[0] - a @ x) if b else dah - multi_dot([dah, a, p])
+        free = multi_dot([dah, ph, x])
+        terms += [multi_dot([p, ph, unfitted]), free - multi_dot([p, a, free]), -multi_dot([p, da, x])]
+    return [sum(terms[1:], terms[0])]
+
+
+_LEAST_SQUARES = lapack_primitive("least_squares", lapack.least_squares, _least_squares_jvp)
+
+
+@op
+def pinv(a: ArrayLike, rcond: ArrayLike = None, hermitian: bool = False, *, rtol: ArrayLike = None) -> Array:
+    """The pseudo-inverse. Singular values up to `rtol` (or `rcond`) times the largest count as zero.
+
+    That defaults to the longer side times the dtype's epsilon. `hermitian` is a hint that changes nothing.
+    """
+    a, dtype = as_matrices(a)
+    return narrowed(_least_squares(a, _cutoff(a, rcond, rtol), "pinv"), dtype)
+
+
+@op
+def matrix_rank(a: ArrayLike, tol: ArrayLike = None, hermitian: bool = False, *, rtol: ArrayLike = None) -> Array:
+    """How many singular values exceed `tol`, or else `rtol` times the largest. `rtol` defaults as in `pinv`."""
+    (a,), _ = widened(a)
+    a = a.reshape(1, a.size) if a.ndim < 2 else a
+    s, cutoff = singular_values(a, "matrix_rank"), _cutoff(a, tol, rtol)[..., None]
+    return _rank(s, cutoff * s[..., :1] if tol is None else cutoff)
+
+
+def lstsq(a: ArrayLike, b: ArrayLike, rcond: ArrayLike = None) -> tuple[Array, Array, Array, Array]:
+    """The shortest `x` that minimises `norm(a @ x - b)`, the squared residuals, and `a`'s rank and singular values.
+
+    There is a residual for each column of `b` if `a` has more rows than columns, whatever its rank, and else none.
+    """
+
+    def parts() -> Sequence[Array]:
+        (matrix, sides), dtype = widened(a, b)
+        require_matrices(matrix)
+        columns = right_hand_sides(matrix, sides)
+        batch = common_shape(matrix.shape[:-2], columns.shape[:-2])
+        matrix, columns = (ops.broadcast_to(y, batch + y.shape[-2:]) for y in (matrix, columns))
+        is_negative = isinstance(rcond, int | float) and rcond < 0  # NumPy's way to ask for epsilon
+        rtol = _cutoff(matrix, float(np.finfo(matrix.dtype).eps) if is_negative else rcond)
+        x, s = _least_squares(matrix, rtol, "lstsq", columns), singular_values(matrix, "lstsq")
+        misses = (columns - matrix @ x)[..., : None if matrix.shape[-2] > matrix.shape[-1] else 0]
+        residuals = ops.sum(ops.real(ops.conj(misses) * misses), -2)
+        x, rank = x[..., 0] if sides.ndim == 1 else x, _rank(s, rtol[..., None] * s[..., :1])
+        return [narrowed(x, dtype), narrowed(residuals, dtype), rank, narrowed(s, dtype)]
+
+    x, residuals, rank, s = several("lstsq", 4, parts)
+    return x, residuals, rank, s

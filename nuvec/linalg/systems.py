@@ -1,0 +1,259 @@
+"""Square systems: solutions, inverses and determinants."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from nuvec import ops
+from nuvec.arrays.arguments import as_int
+from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.failures import op
+from nuvec.arrays.operands import as_node, common_shape
+from nuvec.base.dtypes import real_dtype
+from nuvec.base.errors import InvalidValueError
+from nuvec.graph.primitive import Batched, MultiBatch
+from nuvec.linalg import lapack
+from nuvec.linalg.records import (
+    Use,
+    adjoint,
+    as_matrices,
+    bind,
+    identity_like,
+    lapack_primitive,
+    narrowed,
+    require_matrices,
+    several,
+    widened,
+)
+from nuvec.transforms.derivatives import jvp
+
+_SINGULAR = "is singular; linalg.lstsq and linalg.pinv take such matrices"
+_TRANSPOSED_PART = {"all": "all", "lower": "upper", "upper": "lower"}
+
+
+class SlogdetResult(NamedTuple):
+    sign: Array
+    logabsdet: Array
+
+
+def solution(a: Array, b: Array, name: str, part: str = "all") -> Array:
+    """`inv(a) @ b`, reading "all" of `a` or its "lower" or "upper" triangle. Batch axes broadcast."""
+    batch = common_shape(a.shape[:-2], b.shape[:-2])
+    b = ops.broadcast_to(b, batch + b.shape[-2:])
+    if prod(a.shape[:-2]) == 1 and prod(batch) > 1:
+        return _as_columns(a.reshape(a.shape[-2:]), b, len(batch), name, part)
+    return bind(_SOLVE, [ops.broadcast_to(a, batch + a.shape[-2:]), b], (name, part), (b.shape[-2:], b.dtype))[0]
+
+
+def right_solution(a: Array, b: Array, name: str, part: str) -> Array:
+    """`b @ inv(a)`."""
+    return solution(a.mT, b.mT, name, _TRANSPOSED_PART[part]).mT
+
+
+def _as_columns(a: Array, b: Array, count: int, name: str, part: str) -> Array:
+    """The first `count` axes of `b` join its columns, so that `a` is factorised once for all of them."""
+    moved = ops.moveaxis(b, range(count), range(-count, 0))
+    columns = moved.reshape(*a.shape[:-1], prod(moved.shape[a.ndim - 1 :]))
+    return ops.moveaxis(solution(a, columns, name, part).reshape(moved.shape), range(-count, 0), range(count))
+
+
+def _part_of(a: Array, part: str) -> Array:
+    return a if part == "all" else ops.tril(a) if part == "lower" else ops.triu(a)
+
+
+def _solve_jvp(use: Use, da: Array | None, db: Array | None) -> Sequence[Array]:
+    (a, _), (x,), (part,) = use.inputs, use.outs, use.options
+    if da is not None:
+        moved = _part_of(da, part) @ x
+        db = -moved if db is None else db - moved
+    assert db is not None
+    return [solution(a, db, use.name, part)]
+
+
+def _solve_vjp(use: Use, cotangent: Array) -> Sequence[Array]:
+    (a, _), (x,), (part,) = use.inputs, use.outs, use.options
+    pulled = solution(adjoint(a), cotangent, use.name, _TRANSPOSED_PART[part])
+    return [_part_of(-pulled @ adjoint(x), part), pulled]
+
+
+def _solve_for_one_matrix(use: Batched) -> MultiBatch | None:
+    if use.mapped[0]:
+        return None
+    a, b = map(wrap, use.inputs)
+    x = _as_columns(a, b, 1, *use.params)._read()
+    return MultiBatch(x, [x], [True])
+
+
+_SOLVE = lapack_primitive("solve", lapack.solve, _solve_jvp, _solve_vjp, problem=_SINGULAR, batch=_solve_for_one_matrix)
+_INV = lapack_primitive(
+    "inv",
+    lambda a: [np.linalg.inv(a)],
+    lambda use, da: [-use.outs[0] @ da @ use.outs[0]],
+    lambda use, cotangent: [-adjoint(use.outs[0]) @ cotangent @ adjoint(use.outs[0])],
+    problem=_SINGULAR,
+)
+
+
+def _inverse(a: Array, name: str) -> Array:
+    return bind(_INV, [a], (name,), (a.shape[-2:], a.dtype))[0]
+
+
+def right_hand_sides(a: Array, b: Array) -> Array:
+    """`b` as columns."""
+    if not b.ndim or b.shape[-min(b.ndim, 2)] != a.shape[-2]:
+        fix = f"the right-hand side must be a vector of {a.shape[-2]} or have as many rows"
+        raise InvalidValueError("", f"shapes {a.shape} and {b.shape} do not fit: {fix}")
+    return b[:, None] if b.ndim == 1 else b
+
+
+def _solved(x1: ArrayLike, x2: ArrayLike, name: str, part: str, unit_diagonal: bool = False) -> Array:
+    (a, b), dtype = widened(x1, x2)
+    require_matrices(a, square=True)
+    if unit_diagonal:
+        a = ops.where(identity_like(a) != 0, 1, a)
+    x = solution(a, right_hand_sides(a, b), name, part)
+    return narrowed(x[..., 0] if b.ndim == 1 else x, dtype)
+
+
+@op
+def solve(a: ArrayLike, b: ArrayLike) -> Array:
+    """The `x` with `a @ x == b`. `b` is a vector if it has one axis, else columns. Batch axes broadcast."""
+    return _solved(a, b, "solve", "all")
+
+
+@op
+def solve_triangular(
+    a: ArrayLike, b: ArrayLike, *, upper: bool = False, lower: bool | None = None, unit_diagonal: bool = False
+) -> Array:
+    """`solve` that reads one triangle of `a`: the lower, unless `upper=True` or `lower=False`."""
+    if upper and lower:
+        raise InvalidValueError("", "a matrix is upper or lower triangular; ask for one of them")
+    is_upper = upper if lower is None else not lower
+    return _solved(a, b, "solve_triangular", "upper" if is_upper else "lower", unit_diagonal)
+
+
+@op
+def inv(a: ArrayLike) -> Array:
+    """The inverse. `solve` is faster and more accurate than multiplying by it."""
+    a, dtype = as_matrices(a, square=True)
+    return narrowed(_inverse(a, "inv"), dtype)
+
+
+@op
+def tri_inv(a: ArrayLike, upper: bool = False) -> Array:
+    """The inverse of the lower or upper triangle of `a`."""
+    a, dtype = as_matrices(a, square=True)
+    return narrowed(solution(a, identity_like(a), "tri_inv", "upper" if upper else "lower"), dtype)
+
+
+@op
+def cholesky_inv(a: ArrayLike, upper: bool = False) -> Array:
+    """The inverse of the matrix whose Cholesky factor is `a`."""
+    a, dtype = as_matrices(a, square=True)
+    root = solution(adjoint(a) if upper else a, identity_like(a), "cholesky_inv", "lower")
+    return narrowed(adjoint(root) @ root, dtype)
+
+
+@op
+def matrix_power(a: ArrayLike, n: int) -> Array:
+    """`a` multiplied by itself `n` times, by repeated squaring. A negative `n` inverts it first."""
+    base, count = wrap(as_node(a)), as_int(n, "the exponent")
+    require_matrices(base, square=True)
+    if count < 0:
+        base, dtype = as_matrices(base)
+        return narrowed(matrix_power(_inverse(base, "matrix_power"), -count), dtype)
+    result = base if count else identity_like(base)
+    for bit in bin(count)[3:]:
+        result = result @ result @ base if bit == "1" else result @ result
+    return result
+
+
+@op
+def tensorinv(a: ArrayLike, ind: int = 2) -> Array:
+    """The inverse under `tensordot(..., ind)`: the first `ind` axes count as rows, and the others as columns."""
+    (a,), dtype = widened(a)
+    rows, columns = a.shape[: as_int(ind, "ind")], a.shape[ind:]
+    if ind < 1 or prod(rows) != prod(columns):
+        raise InvalidValueError("", f"the first {ind} axes of shape {a.shape} must hold as many elements as the rest")
+    return narrowed(_inverse(a.reshape(prod(rows), prod(rows)), "tensorinv").reshape(columns + rows), dtype)
+
+
+@op
+def tensorsolve(a: ArrayLike, b: ArrayLike, axes: Sequence[int] | None = None) -> Array:
+    """The `x` with `tensordot(a, x, x.ndim) == b`, after `axes` of `a` are moved to its end."""
+    (a, b), dtype = widened(a, b)
+    if axes is not None:
+        a = ops.moveaxis(a, axes, range(-len(axes), 0))
+    if a.shape[: b.ndim] != b.shape or a.size != b.size**2:
+        raise InvalidValueError("", f"shape {a.shape} must start with {b.shape}, and the rest hold as many elements")
+    x = solution(a.reshape(b.size, b.size), b.reshape(b.size, 1), "tensorsolve")
+    return narrowed(x.reshape(a.shape[b.ndim :]), dtype)
+
+
+def _sum_of_products(a: Array, b: Array) -> Array:
+    return ops.sum(a * b, (-2, -1))
+
+
+def _slope_of_cofactors(a: Array, direction: Array) -> Array:
+    return bind(_COFACTOR_SLOPE, [a, direction], ("det",), (a.shape[-2:], a.dtype))[0]
+
+
+def _cofactor_slope_jvp(use: Use, da: Array | None, d_direction: Array | None) -> Sequence[Array]:
+    """Third derivatives of the determinant are the first that need an invertible matrix."""
+    a, direction = use.inputs
+
+    def by_inverse(a: Array) -> Array:
+        inverse = _inverse(a, "det")
+        along = _sum_of_products(inverse.mT, direction)[..., None, None]
+        return det(a)[..., None, None] * (along * inverse - inverse @ direction @ inverse).mT
+
+    terms = [] if da is None else [jvp(by_inverse, (a,), (da,))[1]]
+    terms += [] if d_direction is None else [_slope_of_cofactors(a, d_direction)]
+    return [sum(terms[1:], terms[0])]
+
+
+def _cofactor_slope_vjp(use: Use, cotangent: Array) -> Sequence[Array]:
+    """Derivatives of any order are symmetric in their directions."""
+    turned = ops.conj(cotangent)
+    return [ops.conj(_cofactor_slope_jvp(use, *pair)[0]) for pair in ((turned, None), (None, turned))]
+
+
+def _slogdet_jvp(use: Use, da: Array) -> Sequence[Array]:
+    change = _sum_of_products(_inverse(use.inputs[0], use.name).mT, da)
+    return [use.outs[0] * (change - ops.real(change)), ops.real(change)]
+
+
+_COFACTOR_SLOPE = lapack_primitive("cofactor_slope", lapack.cofactor_slope, _cofactor_slope_jvp, _cofactor_slope_vjp)
+_COFACTORS = lapack_primitive(
+    "cofactors",
+    lapack.cofactors,
+    lambda use, da: [_slope_of_cofactors(use.inputs[0], da)],
+    lambda use, cotangent: [ops.conj(_slope_of_cofactors(use.inputs[0], ops.conj(cotangent)))],
+)
+_DET = lapack_primitive(
+    "det",
+    lambda a: [np.linalg.det(a)],
+    lambda use, da: [_sum_of_products(bind(_COFACTORS, use.inputs, ("det",), (da.shape[-2:], da.dtype))[0], da)],
+)
+_SLOGDET = lapack_primitive("slogdet", np.linalg.slogdet, _slogdet_jvp)
+
+
+@op
+def det(a: ArrayLike) -> Array:
+    """The determinant. Its first and second derivatives are right at singular matrices too."""
+    a, dtype = as_matrices(a, square=True)
+    return narrowed(bind(_DET, [a], ("det",), ((), a.dtype))[0], dtype)
+
+
+def slogdet(a: ArrayLike) -> SlogdetResult:
+    """The determinant's sign and the logarithm of its magnitude, which do not overflow where it does."""
+
+    def parts() -> Sequence[Array]:
+        x, dtype = as_matrices(a, square=True)
+        return [narrowed(y, dtype) for y in bind(_SLOGDET, [x], ("slogdet",), ((), x.dtype), ((), real_dtype(x.dtype)))]
+
+    return SlogdetResult(*several("slogdet", 2, parts))
