@@ -5,7 +5,57 @@ from nuvec.linalg.lapack import LinAlgError, set_num_threads
 from nuvec.linalg.norms import cond, matrix_norm, norm, vector_norm
 from nuvec.linalg.products import diagonal, multi_dot, trace
 from nuvec.linalg.spectra import eig, eigh, eigvals, eigvalsh, lstsq, matrix_rank, pinv, svd, svdvals
-from nuvec.linalg.systems import cholesky_inv, det, inv, matrix_power, slogdet, solve, solve_triangular, tensorinv, tensorsolve, tri_inv
+from nuvec.linalg.systems import (
+    cholesky_inv,
+    det,
+    inv,
+    matrix_power,
+    slogdet,
+    solve,
+    solve_triangular,
+    tensorinv,
+    tensorsolve,
+    tri_inv,
+)
 from nuvec.ops import cross, matmul, matrix_transpose, outer, tensordot, vecdot
 
-__all__ = ['LinAlgError', 'cholesky', 'cholesky_inv', 'cond', 'cross', 'det', 'diagonal', 'eig', 'eigh', 'eigvals', 'eigvalsh', 'inv', 'lstsq', 'lu', 'lu_factor', 'matmul', 'matrix_norm', 'matrix_power', 'matrix_rank', 'matrix_transpose', 'multi_dot', 'norm', 'outer', 'pinv', 'qr', 'set_num_threads', 'slogdet', 'solve', 'solve_triangular', 'svd', 'svdvals', 'tensordot', 'tensorinv', 'tensorsolve', 'trace', 'tri_inv', 'vecdot', 'vector_norm']
+__all__ = [
+    "LinAlgError",
+    "cholesky",
+    "cholesky_inv",
+    "cond",
+    "cross",
+    "det",
+    "diagonal",
+    "eig",
+    "eigh",
+    "eigvals",
+    "eigvalsh",
+    "inv",
+    "lstsq",
+    "lu",
+    "lu_factor",
+    "matmul",
+    "matrix_norm",
+    "matrix_power",
+    "matrix_rank",
+    "matrix_transpose",
+    "multi_dot",
+    "norm",
+    "outer",
+    "pinv",
+    "qr",
+    "set_num_threads",
+    "slogdet",
+    "solve",
+    "solve_triangular",
+    "svd",
+    "svdvals",
+    "tensordot",
+    "tensorinv",
+    "tensorsolve",
+    "trace",
+    "tri_inv",
+    "vecdot",
+    "vector_norm",
+]

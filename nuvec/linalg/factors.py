@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, overload
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike
-from nuvec.arrays.failures import op
+from nuvec.arrays.failures import op, op_giving
 from nuvec.base.dtypes import int32
 from nuvec.base.errors import InvalidValueError
 from nuvec.linalg import lapack
@@ -22,7 +22,6 @@ from nuvec.linalg.records import (
     identity_like,
     lapack_primitive,
     narrowed,
-    several,
 )
 from nuvec.linalg.systems import right_solution, solution
 
@@ -78,24 +77,16 @@ def _qr_jvp(use: Use, da: Array) -> Sequence[Array]:
 _QR = lapack_primitive("qr", np.linalg.qr, _qr_jvp)
 
 
-@overload
-def qr(a: ArrayLike, mode: Literal["reduced", "complete"] = ...) -> QRResult: ...
-@overload
-def qr(a: ArrayLike, mode: Literal["r"]) -> Array: ...
-def qr(a: ArrayLike, mode: str = "reduced") -> QRResult | Array:
+@op_giving(2, QRResult._make)
+def qr(a: ArrayLike, mode: str = "reduced") -> Any:
     """`Q` with orthonormal columns and an upper triangular `R`. Mode "complete" makes `Q` square; "r" gives only `R`."""
-
-    def parts() -> Sequence[Array]:
-        x, dtype = as_matrices(a)
-        if mode not in ("reduced", "complete", "r"):
-            raise InvalidValueError("", f"the mode is 'reduced', 'complete' or 'r', not {mode!r}")
-        rows, columns = x.shape[-2:]
-        inner, form = (rows, mode) if mode == "complete" else (min(rows, columns), "reduced")
-        factors = bind(_QR, [x], ("qr", form), ((rows, inner), x.dtype), ((inner, columns), x.dtype))
-        return [narrowed(factor, dtype) for factor in factors]
-
-    result = QRResult(*several("qr", 2, parts))
-    return result.R if mode == "r" else result
+    a, dtype = as_matrices(a)
+    if mode not in ("reduced", "complete", "r"):
+        raise InvalidValueError("", f"the mode is 'reduced', 'complete' or 'r', not {mode!r}")
+    rows, columns = a.shape[-2:]
+    inner, form = (rows, mode) if mode == "complete" else (min(rows, columns), "reduced")
+    q, r = bind(_QR, [a], ("qr", form), ((rows, inner), a.dtype), ((inner, columns), a.dtype))
+    return narrowed(r, dtype) if mode == "r" else QRResult(narrowed(q, dtype), narrowed(r, dtype))
 
 
 def _triangles(packed: Array) -> tuple[Array, Array]:
@@ -105,9 +96,9 @@ def _triangles(packed: Array) -> tuple[Array, Array]:
 
 
 def _lu_jvp(use: Use, da: Array) -> Sequence[Array | None]:
-    packed, _, places = use.outs
+    packed, _, _, order = use.outs
     (lower, upper), rank = _triangles(packed), min(da.shape[-2:])
-    da = ops.take_along_axis(da, ops.argsort(places, axis=-1)[..., None], -2)
+    da = ops.take_along_axis(da, order[..., None], -2)
     top, left = lower[..., :rank, :], upper[..., :rank]
     within = right_solution(left, solution(top, da[..., :rank, :rank], use.name, "lower"), use.name, "upper")
     d_top, d_left = top @ ops.tril(within, -1), ops.triu(within) @ left
@@ -118,7 +109,7 @@ def _lu_jvp(use: Use, da: Array) -> Sequence[Array | None]:
     elif da.shape[-1] > rank:
         beside = solution(top, da[..., rank:] - d_top @ upper[..., rank:], use.name, "lower")
         tangent = ops.concat([tangent, beside], -1)
-    return [tangent, None, None]
+    return [tangent, None, None, None]
 
 
 _LU = lapack_primitive("lu", lapack.lu, _lu_jvp)
@@ -126,23 +117,20 @@ _LU = lapack_primitive("lu", lapack.lu, _lu_jvp)
 
 def _factored(x: ArrayLike, name: str) -> list[Array]:
     a, dtype = as_matrices(x)
-    core = a.shape[-2:]
-    packed, pivots, places = bind(_LU, [a], (name,), (core, a.dtype), ((min(core),), int32), (core[:1], int32))
+    core, rows = a.shape[-2:], (a.shape[-2:-1], int32)
+    packed, pivots, places, _ = bind(_LU, [a], (name,), (core, a.dtype), ((min(core),), int32), rows, rows)
     return [narrowed(packed, dtype), pivots, places]
 
 
+@op_giving(2)
 def lu_factor(a: ArrayLike) -> tuple[Array, Array]:
     """`L` and `U` in one matrix, without the ones of `L`, and the pivots: row `i` was swapped with `pivots[i]`."""
-    packed, pivots = several("lu_factor", 2, lambda: _factored(a, "lu_factor")[:2])
+    packed, pivots, _ = _factored(a, "lu_factor")
     return packed, pivots
 
 
+@op_giving(3)
 def lu(a: ArrayLike) -> tuple[Array, Array, Array]:
     """Row indices `p` and triangles `L` and `U` with `L[p] @ U == a`, by partial pivoting."""
-
-    def parts() -> Sequence[Array]:
-        packed, _, places = _factored(a, "lu")
-        return [places, *_triangles(packed)]
-
-    places, lower, upper = several("lu", 3, parts)
-    return places, lower, upper
+    packed, _, places = _factored(a, "lu")
+    return places, *_triangles(packed)

@@ -166,7 +166,7 @@ def solve(a: NumpyArray, b: NumpyArray, part: str) -> Sequence[NumpyArray]:
 
 
 def lu(a: NumpyArray) -> Sequence[NumpyArray]:
-    """Both factors in one matrix, LAPACK's pivots from 0, and the row of the factors that each row of `a` went to."""
+    """Both factors in one matrix, LAPACK's pivots from 0, the place that each row went to, and the inverse of that."""
     *batch, rows, columns = a.shape
     count, steps = int(np.prod(batch)), min(rows, columns)
     work, each = a.reshape(count, rows, columns).copy(), np.arange(count)
@@ -182,7 +182,8 @@ def lu(a: NumpyArray) -> Sequence[NumpyArray]:
             column[:, 1:] /= np.where(column[:, :1] == 0, 1, column[:, :1])
             work[:, j, j + 1 :] -= (work[:, j, None, start:j] @ work[:, start:j, j + 1 :])[:, 0]
         work[:, stop:, stop:] -= work[:, stop:, start:stop] @ work[:, start:stop, stop:]
-    return [work.reshape(a.shape), pivots.reshape(*batch, steps), order.argsort().reshape(*batch, rows)]
+    order = order.reshape(*batch, rows)
+    return [work.reshape(a.shape), pivots.reshape(*batch, steps), order.argsort(), order]
 
 
 def _products_of_others(s: NumpyArray) -> NumpyArray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from nuvec import ops
@@ -35,7 +36,7 @@ def multi_dot(arrays: Sequence[ArrayLike]) -> Array:
     for place, x in enumerate(factors):
         operands += [x, [..., place, place + 1] if x.ndim > 1 else [max(place, 1)]]
     ends = [label for label, x in ((0, factors[0]), (len(factors), factors[-1])) if x.ndim > 1]
-    for left, right in zip(factors, factors[1:], strict=False):
+    for left, right in pairwise(factors):
         if left.shape[-1] != right.shape[-min(right.ndim, 2)]:
             raise InvalidValueError("", f"the inner sizes of shapes {left.shape} and {right.shape} differ")
     return ops.einsum(*operands, [..., *ends])

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import named_op
 from nuvec.arrays.operands import promoted
-from nuvec.base.dtypes import DType, float32
+from nuvec.base.dtypes import DType, is_half
 from nuvec.base.errors import InvalidValueError
 from nuvec.base.layout import Shape
 from nuvec.control.sparse import pick, present, spread
@@ -20,7 +19,7 @@ from nuvec.graph.node import Type, apply_multi, outputs
 from nuvec.graph.primitive import Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
 from nuvec.graph.tape import trace
 from nuvec.linalg.lapack import as_host_rule
-from nuvec.ops.shapes import _several
+from nuvec.primitives.elementwise import widen
 from nuvec.primitives.sources import zeros
 from nuvec.primitives.views import with_batch
 from nuvec.walks.reverse import pull_back_tape
@@ -40,7 +39,7 @@ Rule: TypeAlias = Callable[..., Sequence[Array | None]]  # (use, *tangents or co
 
 def _apply_rule(rule: Rule, op: Applied, partials: Partials) -> Partials:
     use = Use([*map(wrap, op.inputs)], [*map(wrap, op.outs)], op.params[0], op.params[1:])
-    return [None if x is None else x._read() for x in rule(use, *(x and wrap(x) for x in partials))]
+    return [None if x is None else x._read() for x in rule(use, *(None if x is None else wrap(x) for x in partials))]
 
 
 def _transposed(jvp: Rule, op: Applied, cotangents: Partials, wanted: Flags) -> Partials:
@@ -92,20 +91,14 @@ def bind(prim: Primitive, inputs: Sequence[Array], params: tuple[Any, ...], *cor
     return [*map(wrap, outputs(apply_multi(prim, nodes, params, types)))]
 
 
-def several(name: str, count: int, compute: Callable[[], Sequence[Array]]) -> Sequence[Array]:
-    """The results of an op that has `count` of them, also when it fails inside `nv.deferred_errors()`."""
-    return _several(named_op(name)(lambda: list(compute()))(), count)
-
-
 def widened(*operands: ArrayLike) -> tuple[list[Array], DType]:
     """The operands in one float type of at least single precision, and the dtype that results should have."""
-    arrays = [*map(wrap, promoted(operands, floating=True))]
-    dtype = arrays[0].dtype
-    return [x.astype(float32) for x in arrays] if dtype.itemsize < 4 else arrays, dtype
+    nodes = promoted(operands, floating=True)
+    return [wrap(widen(x)) for x in nodes], nodes[0].dtype
 
 
 def narrowed(x: Array, dtype: DType) -> Array:
-    return x.astype(dtype) if dtype.itemsize < 4 else x
+    return x.astype(dtype) if is_half(dtype) else x
 
 
 def require_matrices(a: Array, *, square: bool = False) -> None:

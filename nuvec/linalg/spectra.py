@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, overload
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import op
+from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import as_node, broadcast_into, common_shape
 from nuvec.base.dtypes import complex_dtype, real_dtype
 from nuvec.base.errors import InvalidValueError
@@ -26,7 +26,6 @@ from nuvec.linalg.records import (
     lapack_primitive,
     narrowed,
     require_matrices,
-    several,
     widened,
 )
 from nuvec.linalg.systems import right_hand_sides, solution
@@ -89,12 +88,13 @@ def _hermitian_spectrum(x: ArrayLike, triangle: str, name: str, vectors: bool) -
     return [narrowed(y, dtype) for y in _eigh(adjoint(a) if triangle in "Uu" else a, name, vectors)]
 
 
+@op_giving(2, EigResult._make)
 def eigh(a: ArrayLike, UPLO: str = "L") -> EigResult:
     """The ascending eigenvalues of a symmetric or Hermitian matrix, and its eigenvectors as columns.
 
     Only the lower ("L") or upper ("U") triangle is read.
     """
-    return EigResult(*several("eigh", 2, lambda: _hermitian_spectrum(a, UPLO, "eigh", True)))
+    return EigResult(*_hermitian_spectrum(a, UPLO, "eigh", True))
 
 
 @op
@@ -103,9 +103,10 @@ def eigvalsh(a: ArrayLike, UPLO: str = "L") -> Array:
     return _hermitian_spectrum(a, UPLO, "eigvalsh", False)[0]
 
 
+@op_giving(2, EigResult._make)
 def eig(a: ArrayLike) -> EigResult:
     """The eigenvalues of any square matrix, unordered, and its unit eigenvectors as columns. Both are complex."""
-    return EigResult(*several("eig", 2, lambda: _eig(as_matrices(a, square=True)[0], "eig", True)))
+    return EigResult(*_eig(as_matrices(a, square=True)[0], "eig", True))
 
 
 @op
@@ -153,23 +154,16 @@ def singular_values(x: ArrayLike, name: str) -> Array:
     return narrowed(bind(_SVDVALS, [a], (name,), ((min(a.shape[-2:]),), real_dtype(a.dtype)))[0], dtype)
 
 
-@overload
-def svd(a: ArrayLike, full_matrices: bool = ..., compute_uv: Literal[True] = ..., hermitian: bool = ...) -> SVDResult: ...
-@overload
-def svd(a: ArrayLike, full_matrices: bool = ..., *, compute_uv: Literal[False], hermitian: bool = ...) -> Array: ...
-def svd(a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> SVDResult | Array:
+@op_giving(3, SVDResult._make)
+def svd(a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
     """`U`, the descending singular values `S`, and `Vh`. Without `full_matrices`, `(U * S) @ Vh == a`.
 
     Without `compute_uv` it gives only `S`. `hermitian` is a hint that changes nothing.
     """
-
-    def parts() -> Sequence[Array]:
-        x, dtype = as_matrices(a)
-        return [narrowed(y, dtype) for y in _svd(x, "svd", bool(full_matrices))]
-
-    if compute_uv:
-        return SVDResult(*several("svd", 3, parts))
-    return several("svd", 1, lambda: [singular_values(a, "svd")])[0]
+    if not compute_uv:
+        return singular_values(a, "svd")
+    a, dtype = as_matrices(a)
+    return SVDResult._make(narrowed(x, dtype) for x in _svd(a, "svd", bool(full_matrices)))
 
 
 @op
@@ -232,25 +226,21 @@ def matrix_rank(a: ArrayLike, tol: ArrayLike = None, hermitian: bool = False, *,
     return _rank(s, cutoff * s[..., :1] if tol is None else cutoff)
 
 
+@op_giving(4)
 def lstsq(a: ArrayLike, b: ArrayLike, rcond: ArrayLike = None) -> tuple[Array, Array, Array, Array]:
     """The shortest `x` that minimises `norm(a @ x - b)`, the squared residuals, and `a`'s rank and singular values.
 
     There is a residual for each column of `b` if `a` has more rows than columns, whatever its rank, and else none.
     """
-
-    def parts() -> Sequence[Array]:
-        (matrix, sides), dtype = widened(a, b)
-        require_matrices(matrix)
-        columns = right_hand_sides(matrix, sides)
-        batch = common_shape(matrix.shape[:-2], columns.shape[:-2])
-        matrix, columns = (ops.broadcast_to(y, batch + y.shape[-2:]) for y in (matrix, columns))
-        is_negative = isinstance(rcond, int | float) and rcond < 0  # NumPy's way to ask for epsilon
-        rtol = _cutoff(matrix, float(np.finfo(matrix.dtype).eps) if is_negative else rcond)
-        x, s = _least_squares(matrix, rtol, "lstsq", columns), singular_values(matrix, "lstsq")
-        misses = (columns - matrix @ x)[..., : None if matrix.shape[-2] > matrix.shape[-1] else 0]
-        residuals = ops.sum(ops.real(ops.conj(misses) * misses), -2)
-        x, rank = x[..., 0] if sides.ndim == 1 else x, _rank(s, rtol[..., None] * s[..., :1])
-        return [narrowed(x, dtype), narrowed(residuals, dtype), rank, narrowed(s, dtype)]
-
-    x, residuals, rank, s = several("lstsq", 4, parts)
-    return x, residuals, rank, s
+    (a, b), dtype = widened(a, b)
+    require_matrices(a)
+    columns = right_hand_sides(a, b)
+    batch = common_shape(a.shape[:-2], columns.shape[:-2])
+    a, columns = (ops.broadcast_to(y, batch + y.shape[-2:]) for y in (a, columns))
+    is_negative = isinstance(rcond, int | float) and rcond < 0  # NumPy's way to ask for epsilon
+    rtol = _cutoff(a, float(np.finfo(a.dtype).eps) if is_negative else rcond)
+    x, s = _least_squares(a, rtol, "lstsq", columns), singular_values(a, "lstsq")
+    misses = (columns - a @ x)[..., : None if a.shape[-2] > a.shape[-1] else 0]
+    residuals = ops.sum(ops.real(ops.conj(misses) * misses), -2)
+    x, rank = x[..., 0] if b.ndim == 1 else x, _rank(s, rtol[..., None] * s[..., :1])
+    return narrowed(x, dtype), narrowed(residuals, dtype), rank, narrowed(s, dtype)

@@ -11,7 +11,7 @@ import numpy as np
 from nuvec import ops
 from nuvec.arrays.arguments import as_int
 from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import op
+from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import as_node, common_shape
 from nuvec.base.dtypes import real_dtype
 from nuvec.base.errors import InvalidValueError
@@ -26,7 +26,6 @@ from nuvec.linalg.records import (
     lapack_primitive,
     narrowed,
     require_matrices,
-    several,
     widened,
 )
 from nuvec.transforms.derivatives import jvp
@@ -249,11 +248,9 @@ def det(a: ArrayLike) -> Array:
     return narrowed(bind(_DET, [a], ("det",), ((), a.dtype))[0], dtype)
 
 
+@op_giving(2, SlogdetResult._make)
 def slogdet(a: ArrayLike) -> SlogdetResult:
     """The determinant's sign and the logarithm of its magnitude, which do not overflow where it does."""
-
-    def parts() -> Sequence[Array]:
-        x, dtype = as_matrices(a, square=True)
-        return [narrowed(y, dtype) for y in bind(_SLOGDET, [x], ("slogdet",), ((), x.dtype), ((), real_dtype(x.dtype)))]
-
-    return SlogdetResult(*several("slogdet", 2, parts))
+    a, dtype = as_matrices(a, square=True)
+    parts = bind(_SLOGDET, [a], ("slogdet",), ((), a.dtype), ((), real_dtype(a.dtype)))
+    return SlogdetResult._make(narrowed(x, dtype) for x in parts)

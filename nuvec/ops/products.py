@@ -2,27 +2,66 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import prod
+from typing import Any
 
+from nuvec.arrays.arguments import as_axes, as_axis, as_int
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
-from nuvec.arrays.operands import common_shape, promoted
-from nuvec.base.dtypes import bool_, is_float
-from nuvec.base.errors import InvalidValueError
-from nuvec.control.loop import build_loop, loop_of, trip_count
-from nuvec.graph.node import Node, outputs
-from nuvec.graph.primitive import Nodes
+from nuvec.arrays.operands import aligned, common_shape, promoted
+from nuvec.base.dtypes import bool_, float64, int64, is_inexact
+from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec.graph.node import Node
 from nuvec.ops.elementwise import multiply
+from nuvec.ops.joining import stack
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives import matmul as products
+from nuvec.primitives.indexing import other_axes
 from nuvec.primitives.reductions import reduce
 from nuvec.primitives.sources import zeros
-from nuvec.primitives.views import broadcast, expand, move_axis, reshape
+from nuvec.primitives.views import broadcast, expand, move_axis, reshape, swap_last, transpose
 
-__all__ = ["dot", "matmul", "outer"]
+__all__ = ["addmm", "cross", "dot", "inner", "kron", "matmul", "outer", "tensordot", "vdot", "vecdot"]
 
-_MAX_STORED_PRODUCTS = 1 << 20
-_MIN_LOOP_WIDTH = 256
+_MAX_STORED_PRODUCTS = 1 << 16
+_MIN_GEMM_SIDE = 8
+_EXACT_BITS = 53  # of a float64
+
+
+def sum_of_products(a: Node, b: Node, axes: Sequence[int]) -> Node:
+    """Of two arrays of one shape and dtype, in that dtype."""
+    times = ew.bitwise_and if a.dtype is bool_ else ew.multiply
+    return ew.cast(reduce("sum", times(ew.widen(a), ew.widen(b)), axes), a.dtype)
+
+
+def product_of_matrices(a: Node, b: Node) -> Node:
+    """Of one dtype, which may be any. Batch axes broadcast."""
+    batch = common_shape(a.shape[:-2], b.shape[:-2])
+    shape = (*batch, a.shape[-2], b.shape[-1])
+    if not is_inexact(a.dtype):
+        return _exact_product(a, b, shape)
+    if prod(b.shape[:-2]) == 1:
+        return reshape(products.matmul_rows(a, reshape(b, b.shape[-2:])), shape)
+    return products.matmul(*(broadcast(x, batch + x.shape[-2:]) for x in (a, b)))
+
+
+def _exact_product(a: Node, b: Node, shape: tuple[int, ...]) -> Node:
+    """Integers and bool. Large ones are cut into digits so short that a float64 product of them is exact."""
+    depth, rows = a.shape[-1], prod(shape[:-1]) if prod(b.shape[:-2]) == 1 else shape[-2]
+    if depth * prod(shape) <= _MAX_STORED_PRODUCTS or min(rows, shape[-1]) < _MIN_GEMM_SIDE:
+        return sum_of_products(*aligned([expand(a, a.ndim - 1), expand(swap_last(b), b.ndim - 2)]), [len(shape)])
+    width = (_EXACT_BITS - depth.bit_length()) // 2
+    shifts = range(0, 8 * a.dtype.itemsize, width)
+    left, right = (
+        [ew.cast(ew.bitwise_and(ew.shift_right(wide, shift), (1 << width) - 1), float64) for shift in shifts]
+        for wide in (ew.cast(a, int64), ew.cast(b, int64))
+    )
+    total = zeros(a.type.with_shape(shape).with_dtype(int64))
+    for i, digits in enumerate(left):
+        for j, others in enumerate(right[: len(shifts) - i]):  # the rest would be shifted out
+            total = ew.add(total, ew.shift_left(ew.cast(product_of_matrices(digits, others), int64), shifts[i + j]))
+    return ew.cast(total, a.dtype)
 
 
 @op
@@ -42,27 +81,8 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         batch = common_shape(a.shape[:-2], b.shape[:-2])
     except InvalidValueError:
         raise InvalidValueError("", f"the batch axes of {shapes} do not broadcast") from None
-    if is_float(a.dtype) and prod(b.shape[:-2]) == 1:
-        result = products.matmul_rows(a, reshape(b, b.shape[-2:]))
-    else:
-        a, b = (broadcast(x, batch + x.shape[-2:]) for x in (a, b))
-        result = products.matmul(a, b) if is_float(a.dtype) else _exact_product(a, b)
+    result = product_of_matrices(a, b)
     return wrap(reshape(result, batch + left.shape[-2:-1] + (right.shape[-1:] if right.ndim > 1 else ())))
-
-
-def _exact_product(a: Node, b: Node) -> Node:
-    """Integers and bool, as a sum of broadcast products. A large one is a loop, so that they are never all stored."""
-    times, plus = (ew.bitwise_and, ew.bitwise_or) if a.dtype is bool_ else (ew.multiply, ew.add)
-    depth, result = a.shape[-1], a.type.with_shape((*a.shape[:-1], b.shape[-1]))
-    columns, rows = expand(move_axis(a, a.ndim - 1, 0), a.ndim), expand(move_axis(b, b.ndim - 2, 0), b.ndim - 1)
-    if depth * result.size <= _MAX_STORED_PRODUCTS or result.size < _MIN_LOOP_WIDTH:
-        return reduce("sum", times(*(broadcast(x, (depth, *result.shape)) for x in (columns, rows))), [0])
-
-    def step(consts: Nodes, totals: Nodes, factors: Nodes) -> Nodes:
-        return [plus(totals[0], times(*(broadcast(x, result.shape) for x in factors)))]
-
-    loop = build_loop(loop_of(depth), trip_count(depth, a.device), [], [zeros(result)], [columns, rows], step)
-    return outputs(loop)[0]
 
 
 @op
@@ -71,11 +91,58 @@ def dot(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     a, b = promoted((x1, x2))
     if not a.ndim or not b.ndim:
         return multiply(wrap(a), wrap(b))
-    if b.ndim <= 2 or a.shape[-1] != b.shape[-2]:
-        return matmul(wrap(a), wrap(b))
-    kept = b.shape[:-2] + b.shape[-1:]
-    matrix = reshape(move_axis(b, b.ndim - 2, 0), (b.shape[-2], prod(kept)))
-    return matmul(wrap(a), wrap(matrix)).reshape(a.shape[:-1] + kept)
+    return _contracted(a, b, [a.ndim - 1], [max(b.ndim - 2, 0)])
+
+
+def _contracted(a: Node, b: Node, a_axes: Sequence[int], b_axes: Sequence[int]) -> Array:
+    depths = [a.shape[axis] for axis in a_axes]
+    if depths != [b.shape[axis] for axis in b_axes]:
+        axes = f"axes {tuple(a_axes)} of the first and {tuple(b_axes)} of the second"
+        raise InvalidValueError("", f"shapes {a.shape} and {b.shape} do not fit: {axes} must have equal sizes")
+    a, b = transpose(a, [*other_axes(a.ndim, a_axes), *a_axes]), transpose(b, [*b_axes, *other_axes(b.ndim, b_axes)])
+    rows, columns = a.shape[: a.ndim - len(depths)], b.shape[len(depths) :]
+    product = product_of_matrices(reshape(a, (prod(rows), prod(depths))), reshape(b, (prod(depths), prod(columns))))
+    return wrap(reshape(product, rows + columns))
+
+
+@op
+def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: Any = 2) -> Array:
+    """Sums products over the last `axes` axes of `x1` and the first of `x2`, or over a pair of lists of axes."""
+    a, b = promoted((x1, x2))
+    if isinstance(axes, list | tuple):
+        if len(axes) != 2:
+            raise InvalidValueError("", f"axes must be a count, or the axes of each of the two arrays, not {axes}")
+        return _contracted(a, b, as_axes(axes[0], a.ndim), as_axes(axes[1], b.ndim))
+    count = as_int(axes, "axes")
+    if not 0 <= count <= min(a.ndim, b.ndim):
+        raise InvalidValueError("", f"shapes {a.shape} and {b.shape} do not have {count} axes to sum over")
+    return _contracted(a, b, range(a.ndim - count, a.ndim), range(count))
+
+
+@op
+def inner(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """Sums products over the last axis of both. Scalars scale."""
+    a, b = promoted((x1, x2))
+    return _contracted(a, b, [a.ndim - 1], [b.ndim - 1]) if a.ndim and b.ndim else multiply(wrap(a), wrap(b))
+
+
+def _vectors(x: Node, axis: int) -> Node:
+    return move_axis(x, as_axis(axis, x.ndim), x.ndim - 1)
+
+
+@op
+def vecdot(x1: ArrayLike, x2: ArrayLike, /, axis: int = -1) -> Array:
+    """`sum(conj(x1) * x2)` over `axis` of each. The other axes broadcast."""
+    a, b = (_vectors(x, axis) for x in promoted((x1, x2)))
+    if a.shape[-1] != b.shape[-1]:
+        raise InvalidValueError("", f"vectors along axis {axis} have different sizes, {a.shape[-1]} and {b.shape[-1]}")
+    return wrap(sum_of_products(*aligned([ew.conj(a), b]), [max(a.ndim, b.ndim) - 1]))
+
+
+@op
+def vdot(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """`vecdot` of the flattened arrays."""
+    return vecdot(*(wrap(reshape(x, [x.type.size])) for x in promoted((x1, x2))))
 
 
 @op
@@ -83,3 +150,42 @@ def outer(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The product of each element of `x1` with each of `x2`, as a matrix."""
     a, b = promoted((x1, x2))
     return multiply(wrap(reshape(a, [a.type.size, 1])), wrap(reshape(b, [b.type.size])))
+
+
+@op
+def kron(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """The Kronecker product: a block of `x2` for each element of `x1`, scaled by it."""
+    a, b = promoted((x1, x2))
+    outers, inners = ((1,) * (max(a.ndim, b.ndim) - x.ndim) + x.shape for x in (a, b))
+    a, b = reshape(a, [n for size in outers for n in (size, 1)]), reshape(b, [n for size in inners for n in (1, size)])
+    return multiply(wrap(a), wrap(b)).reshape([p * q for p, q in zip(outers, inners, strict=True)])
+
+
+@op
+def cross(x1: ArrayLike, x2: ArrayLike, /, axis: int = -1) -> Array:
+    """The cross product of vectors along `axis`. Those of size 2 have a third element of zero, as in MLX."""
+    a, b = (_vectors(x, axis) for x in promoted((x1, x2)))
+    if not {a.shape[-1], b.shape[-1]} <= {2, 3}:
+        raise InvalidValueError("", f"needs vectors of size 3 or 2, not {a.shape[-1]} and {b.shape[-1]}")
+    if a.dtype is bool_:
+        raise InvalidTypeError("", "needs numbers, not bool")
+    common_shape(a.shape[:-1], b.shape[:-1])
+    p, q = ([x[..., i] if i < x.shape[-1] else x[..., 0].zeros_like() for i in range(3)] for x in _widened(a, b))
+    return stack([p[i - 2] * q[i - 1] - p[i - 1] * q[i - 2] for i in range(3)], axis).astype(a.dtype)
+
+
+def _widened(*nodes: Node) -> list[Array]:
+    return [wrap(ew.widen(node)) for node in nodes]
+
+
+@op
+def addmm(c: ArrayLike, a: ArrayLike, b: ArrayLike, /, alpha: float = 1, beta: float = 1) -> Array:
+    """`alpha * (a @ b) + beta * c`."""
+    nodes = promoted((c, a, b))
+    c, a, b = _widened(*nodes)
+    total = _scaled(matmul(a, b), alpha) + _scaled(c, beta)
+    return total.astype(nodes[0].dtype) if total.dtype is c.dtype else total
+
+
+def _scaled(x: Array, factor: ArrayLike) -> Array:
+    return x if isinstance(factor, int | float) and factor == 1 else multiply(x, factor)

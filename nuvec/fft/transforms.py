@@ -1,0 +1,193 @@
+"""The transforms along one, two and any number of axes, and their frequencies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from nuvec import ops
+from nuvec.arrays.arguments import Axes, as_axes, as_dtype, as_int, as_ints, as_shape
+from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.failures import op
+from nuvec.arrays.operands import as_float, as_node
+from nuvec.base.devices import Device
+from nuvec.base.dtypes import complex_dtype, float64, is_complex, is_float
+from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec.fft.primitive import OPPOSITE_NORM, transform
+from nuvec.graph.node import Node
+from nuvec.primitives import elementwise as ew
+from nuvec.primitives.sources import zeros
+from nuvec.primitives.views import update, window
+
+Sizes: TypeAlias = Sequence[int] | None
+Norm: TypeAlias = str | None
+
+
+def resized(x: Node, shape: Sequence[int]) -> Node:
+    """Cut or padded with zeros at the end of each axis."""
+    starts, steps = (0,) * x.ndim, (1,) * x.ndim
+    kept = window(x, starts, steps, tuple(map(min, x.shape, as_shape(shape))))
+    return update(zeros(x.type.with_shape(shape)), kept, starts, steps)
+
+
+def _checked_norm(norm: Norm) -> str:
+    if norm not in (None, *OPPOSITE_NORM):
+        raise InvalidValueError("", f"norm is 'backward', 'ortho' or 'forward', not {norm!r}")
+    return norm or "backward"
+
+
+def _along(kind: str, x: ArrayLike, n: int | None, axis: int, norm: Norm) -> Array:
+    if n is not None and as_int(n, "n") < 1:
+        raise InvalidValueError("", f"a transform needs at least one point, not n={n}")
+    return _over(kind, x, None if n is None else [n], [axis], norm)
+
+
+def _over(kind: str, x: ArrayLike, s: Sizes, axes: Axes, norm: Norm) -> Array:
+    node, scaling = ew.widen(as_float(x)), _checked_norm(norm)
+    if kind == "rfft" and is_complex(node.dtype):
+        raise InvalidTypeError("", f"needs real input, not {node.dtype}; take its real part, or use fft")
+    node = node if kind == "rfft" else ew.cast(node, complex_dtype(node.dtype))
+    sizes = None if s is None else as_ints(s, "each size")
+    chosen = as_axes(range(-len(sizes), 0) if axes is None and sizes is not None else axes, node.ndim)
+    if (sizes is not None and len(sizes) != len(chosen)) or (not chosen and "r" in kind):
+        raise InvalidValueError("", f"needs at least one axis and a size for each, not axes {chosen} and sizes {s}")
+    if not chosen:
+        return wrap(node)
+    shape, last = list(node.shape), chosen[-1]
+    if kind == "irfft" and sizes is None:
+        shape[last] = 2 * (shape[last] - 1)
+    for axis, size in zip(chosen, sizes or (), strict=False):
+        shape[axis] = shape[axis] if size == -1 else size
+    if min(shape[axis] for axis in chosen) < 1:
+        points = tuple(shape[axis] for axis in chosen)
+        raise InvalidValueError("", f"a transform needs at least one point, not {points} for shape {node.shape}")
+    length = shape[last]
+    shape[last] = length // 2 + 1 if kind == "irfft" else length
+    return wrap(transform(resized(node, shape), kind, tuple(axis - node.ndim for axis in chosen), length, scaling))
+
+
+@op
+def fft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
+    """The discrete Fourier transform along `axis`, which is first cut or padded with zeros to `n` points.
+
+    `norm` says which direction is divided by `n`: "backward" (the inverse), "forward", or "ortho" (both, by its root).
+    """
+    return _along("fft", a, n, axis, norm)
+
+
+@op
+def ifft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
+    """The inverse of `fft`."""
+    return _along("ifft", a, n, axis, norm)
+
+
+@op
+def rfft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
+    """`fft` of real input: the `n // 2 + 1` terms whose frequencies are not negative."""
+    return _along("rfft", a, n, axis, norm)
+
+
+@op
+def irfft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
+    """The inverse of `rfft`. The result has `n` points, by default an even number."""
+    return _along("irfft", a, n, axis, norm)
+
+
+@op
+def hfft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
+    """The real spectrum, of `n` points, of a Hermitian signal that is given by its first half."""
+    return irfft(ops.conj(a), n, axis, OPPOSITE_NORM[_checked_norm(norm)])
+
+
+@op
+def ihfft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
+    """The inverse of `hfft`."""
+    return ops.conj(rfft(a, n, axis, OPPOSITE_NORM[_checked_norm(norm)]))
+
+
+@op
+def fftn(a: ArrayLike, s: Sizes = None, axes: Axes = None, norm: Norm = "backward") -> Array:
+    """`fft` along each of `axes` with the sizes `s`. The axes default to all, or to the last `len(s)`."""
+    return _over("fft", a, s, axes, norm)
+
+
+@op
+def ifftn(a: ArrayLike, s: Sizes = None, axes: Axes = None, norm: Norm = "backward") -> Array:
+    """The inverse of `fftn`."""
+    return _over("ifft", a, s, axes, norm)
+
+
+@op
+def rfftn(a: ArrayLike, s: Sizes = None, axes: Axes = None, norm: Norm = "backward") -> Array:
+    """`fftn` of real input. The last of `axes` is halved, as in `rfft`."""
+    return _over("rfft", a, s, axes, norm)
+
+
+@op
+def irfftn(a: ArrayLike, s: Sizes = None, axes: Axes = None, norm: Norm = "backward") -> Array:
+    """The inverse of `rfftn`. `s` are the sizes of the result."""
+    return _over("irfft", a, s, axes, norm)
+
+
+@op
+def fft2(a: ArrayLike, s: Sizes = None, axes: Axes = (-2, -1), norm: Norm = "backward") -> Array:
+    """`fftn` over the last two axes."""
+    return fftn(a, s, axes, norm)
+
+
+@op
+def ifft2(a: ArrayLike, s: Sizes = None, axes: Axes = (-2, -1), norm: Norm = "backward") -> Array:
+    """The inverse of `fft2`."""
+    return ifftn(a, s, axes, norm)
+
+
+@op
+def rfft2(a: ArrayLike, s: Sizes = None, axes: Axes = (-2, -1), norm: Norm = "backward") -> Array:
+    """`rfftn` over the last two axes."""
+    return rfftn(a, s, axes, norm)
+
+
+@op
+def irfft2(a: ArrayLike, s: Sizes = None, axes: Axes = (-2, -1), norm: Norm = "backward") -> Array:
+    """The inverse of `rfft2`."""
+    return irfftn(a, s, axes, norm)
+
+
+def _frequencies(n: int, d: ArrayLike, dtype: Any, device: Device | None, *, halved: bool) -> Array:
+    count, result = as_int(n, "n"), as_dtype(dtype)
+    if count < 1 or not is_float(result):
+        raise InvalidValueError("", f"needs at least one point and a real float type, not n={n} and {result}")
+    steps = ops.arange(count // 2 + 1 if halved else count, device=device)
+    steps = steps if halved else ops.where(steps < (count + 1) // 2, steps, steps - count)
+    return (steps.astype(float64) / (count * wrap(as_node(d, float64, steps.device)))).astype(result)
+
+
+@op
+def fftfreq(n: int, d: ArrayLike = 1.0, *, dtype: Any = None, device: Device | None = None) -> Array:
+    """The frequency of each term of `fft`, for `n` samples that are `d` apart."""
+    return _frequencies(n, d, dtype, device, halved=False)
+
+
+@op
+def rfftfreq(n: int, d: ArrayLike = 1.0, *, dtype: Any = None, device: Device | None = None) -> Array:
+    """The frequency of each term of `rfft`."""
+    return _frequencies(n, d, dtype, device, halved=True)
+
+
+def _rolled_halfway(x: ArrayLike, axes: Axes, sign: int) -> Array:
+    values = wrap(as_node(x))
+    for axis in as_axes(axes, values.ndim):
+        values = ops.roll(values, sign * (values.shape[axis] // 2), axis)
+    return values
+
+
+@op
+def fftshift(x: ArrayLike, axes: Axes = None) -> Array:
+    """Moves frequency zero to the middle of `axes`, by default all."""
+    return _rolled_halfway(x, axes, 1)
+
+
+@op
+def ifftshift(x: ArrayLike, axes: Axes = None) -> Array:
+    """The inverse of `fftshift`."""
+    return _rolled_halfway(x, axes, -1)
