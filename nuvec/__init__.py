@@ -4,7 +4,7 @@ from math import e, inf, nan, pi
 
 from numpy import euler_gamma
 
-from nuvec import debug, linalg, nn, optim, random, testing, tree
+from nuvec import debug, fft, linalg, nn, optim, random, testing, tree
 from nuvec.arrays.array import Array, Param
 from nuvec.arrays.failures import deferred_errors
 from nuvec.backends.cpu.threads import get_num_threads, set_num_threads
@@ -136,6 +136,7 @@ __all__ = [
     "cos",
     "cosh",
     "cpu",
+    "cross",
     "cummax",
     "cummin",
     "cumprod",
@@ -209,6 +210,7 @@ __all__ = [
     "grad",
     "greater",
     "greater_equal",
+    "hadamard_transform",
     "hamming",
     "hanning",
     "heaviside",
@@ -327,6 +329,7 @@ __all__ = [
     "save",
     "scan",
     "searchsorted",
+    "segmented_mm",
     "set_default_device",
     "set_default_dtype",
     "set_default_stream",

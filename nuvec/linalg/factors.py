@@ -55,7 +55,7 @@ def cholesky(a: ArrayLike, upper: bool = False) -> Array:
 
 
 def completed_tangent(basis: Array, tangent: Array) -> Array:
-    """Given the tangent of its first columns, that of a whole orthonormal basis. The others turn as little as they can."""
+    """Given the tangent of its first columns, that of an orthonormal basis whose others turn the least."""
     count = tangent.shape[-1]
     if count == basis.shape[-1]:
         return tangent
@@ -79,7 +79,7 @@ _QR = lapack_primitive("qr", np.linalg.qr, _qr_jvp)
 
 @op_giving(2, QRResult._make)
 def qr(a: ArrayLike, mode: str = "reduced") -> Any:
-    """`Q` with orthonormal columns and an upper triangular `R`. Mode "complete" makes `Q` square; "r" gives only `R`."""
+    """`Q` with orthonormal columns and an upper triangular `R`. Mode "complete" makes `Q` square; "r" gives `R`."""
     a, dtype = as_matrices(a)
     if mode not in ("reduced", "complete", "r"):
         raise InvalidValueError("", f"the mode is 'reduced', 'complete' or 'r', not {mode!r}")
