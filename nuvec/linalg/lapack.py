@@ -30,6 +30,11 @@ def _libraries() -> list[Any]:
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
+def _set_threads(library: Any, count: int) -> None:
+    """Since 3.8, threadpoolctl's plain setter heeds only the first thread that called it, and ignores the others."""
+    getattr(library, "_real_set_num_threads", library.set_num_threads)(count)
+
+
 class _ThreadLimit:
     """A library's thread count belongs to the whole process, so the last call to leave gives it back."""
 
@@ -46,15 +51,14 @@ class _ThreadLimit:
             for library in _libraries():
                 if (found := library.get_num_threads()) != self.count:
                     self._before.setdefault(library, found)
-                    library.set_num_threads(self.count)
+                    _set_threads(library, self.count)
             self._calls += 1
 
     def __exit__(self, *error: object) -> None:
         with self._lock:
             self._calls -= 1
             while self._before and not self._calls:
-                library, count = self._before.popitem()
-                library.set_num_threads(count)
+                _set_threads(*self._before.popitem())
 
 
 _limit = _ThreadLimit()
