@@ -71,6 +71,14 @@ def test_a_write_stays_in_place_unless_the_step_needs_an_older_value(f):
     assert step.cache_info()[:2] == (4, 1)
 
 
+def test_a_write_stays_in_place_when_calls_alternate_between_traces():
+    step, state = warm(rebind)
+    place = address(state["x"])
+    for dtype in (nv.int32, nv.int64, nv.int8, nv.int32):
+        step(state, nv.array(3, dtype))
+        assert address(state["x"]) == place
+
+
 @pytest.mark.parametrize("f", [set_row, rebind])
 @pytest.mark.parametrize(
     "alias",

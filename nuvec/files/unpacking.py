@@ -16,7 +16,7 @@ from nuvec.base.dtypes import is_inexact
 from nuvec.base.errors import FileError
 from nuvec.files.contents import Contents, Tensor, is_plain
 from nuvec.files.packing import require_distinct, ties_of
-from nuvec.optim.optimizer import Optimizer
+from nuvec.optim.updater import Updater
 from nuvec.structure.flat import Flat, build, handles, new_handle
 from nuvec.structure.kinds import EXTRA
 from nuvec.structure.nodes import Container, Leaf, Static, Structure, join, object_paths, shown
@@ -41,7 +41,7 @@ def _with_slots(like: Any, contents: Contents) -> Any:
     copy = build(flat.structure, handles(flat.nodes()), objects, private=True)
     paths = dict(zip(map(id, objects), object_paths(flat.structure), strict=True))
     for item in objects:
-        if isinstance(item, Optimizer) and join(paths[id(item)], "step") in contents.tensors:
+        if isinstance(item, Updater) and paths[id(item.step)] in contents.tensors:
             for slots in item._slots():
                 prefix, known = paths[id(slots)] + ".", dict(slots)
                 slots.clear()

@@ -140,6 +140,7 @@ def _generate(trace: Trace, call: Call, vacant: Sequence[Name], owner: Any) -> C
         "    else:",
         "        owner._hits += 1",
         *(f"        {line}" for line in (*run, *finish)),
+        f"    {' = '.join(writer.held())} = None",
         f"    return missed(given({', '.join(writer.parameters)}) + rest, options)",
     ]
     scope = {**_HELPERS, **writer.constants, "owner": owner, "trace": trace}
@@ -325,6 +326,10 @@ class _Writer:
         else:
             value = f"node.value if {is_ready} else handle_value({variable}, {wanted})"
         self._inputs.append(self._bind(value))
+
+    def held(self) -> list[str]:
+        """The variables that a miss must clear, or they would keep another trace from writing in place."""
+        return ["node", *(f"v{number}" for number in range(len(self.parameters), self._count) if self._call.mutates)]
 
     def run(self) -> list[str]:
         """Runs the program and makes its results' nodes. The state is untouched if any of that raises."""
