@@ -167,7 +167,7 @@ def assign(dst: T, src: Any) -> T:
 
 
 def astype(tree: T, dtype: Any) -> T:
-    """A new tree whose float leaves have `dtype`."""
+    """A new tree whose real float leaves have `dtype`."""
     return map(lambda leaf: ops.astype(leaf, dtype) if is_float(leaf.dtype) else ops.array(leaf), tree)
 
 

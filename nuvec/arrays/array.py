@@ -7,12 +7,14 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
+from nuvec.arrays import protocols
 from nuvec.arrays.handle import Handle
 from nuvec.base.devices import Device
-from nuvec.base.errors import InvalidTypeError
+from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.graph.node import Node
 
 ArrayLike: TypeAlias = Any  # an Array, a NumPy array or scalar, a Python number, or nested lists of those
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _OPERANDS = (Handle, float, int, np.ndarray, np.generic, list, tuple, complex)
 
 
@@ -27,8 +29,12 @@ def _method(name: str) -> Callable[..., Array]:
     return method
 
 
+def _methods(names: str) -> Iterator[Callable[..., Array]]:
+    return map(_method, names.split())
+
+
 def _operator(name: str, *, swap: bool = False) -> Callable[[Array, ArrayLike], Array]:
-    def operator(self: Array, other: ArrayLike) -> Any:
+    def operator(self: Array, other: ArrayLike, /) -> Any:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
         return getattr(ops, name)(other, self) if swap else getattr(ops, name)(self, other)
@@ -38,7 +44,7 @@ def _operator(name: str, *, swap: bool = False) -> Callable[[Array, ArrayLike], 
 
 def _operators(name: str) -> tuple[Callable[[Array, ArrayLike], Array], ...]:
     def in_place(self: Array, other: ArrayLike) -> Array:
-        self._write(indexing.updated(self, name, other)._peek())
+        self._write(subscripts.updated(self, name, other)._peek())
         return self
 
     return _operator(name), _operator(name, swap=True), in_place
@@ -51,10 +57,10 @@ class Array(Handle):
     """
 
     __slots__ = ()
-    __array_priority__ = 100  # NumPy's operators give way to ours
+    __array_priority__ = 100  # the operators of libraries that predate `__array_ufunc__` give way to ours
 
-    def __init__(self, data: ArrayLike, dtype: Any = None) -> None:
-        source = ops.array(data, dtype)
+    def __init__(self, data: ArrayLike, dtype: Any = None, device: Device | None = None) -> None:
+        source = ops.array(data, dtype, device=device)
         self._node, self._born = source._node, source._born
 
     __add__, __radd__, __iadd__ = _operators("add")
@@ -73,27 +79,29 @@ class Array(Handle):
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-    __neg__, __pos__, __abs__, __invert__ = map(_method, ("negative", "positive", "abs", "bitwise_invert"))
+    __neg__, __pos__, __abs__, __invert__ = _methods("negative positive abs bitwise_invert")
     __hash__ = object.__hash__
 
-    add, subtract, multiply, divide, matmul = map(_method, ("add", "subtract", "multiply", "divide", "matmul"))
-    abs, square, sqrt, rsqrt, reciprocal = map(_method, ("abs", "square", "sqrt", "rsqrt", "reciprocal"))
-    exp, log, log1p, tanh, erf, sin, cos = map(_method, ("exp", "log", "log1p", "tanh", "erf", "sin", "cos"))
-    sum, prod, mean, var, std, max, min = map(_method, ("sum", "prod", "mean", "var", "std", "max", "min"))
-    all, any, argmax, argmin, cumsum = map(_method, ("all", "any", "argmax", "argmin", "cumsum"))
-    logsumexp, clip, round, astype = map(_method, ("logsumexp", "clip", "round", "astype"))
-    squeeze, flatten, swapaxes, moveaxis = map(_method, ("squeeze", "flatten", "swapaxes", "moveaxis"))
-    log2, log10, dot, take = map(_method, ("log2", "log10", "dot", "take"))
-    diag, diagonal, repeat, ravel = map(_method, ("diag", "diagonal", "repeat", "flatten"))
-    split, zeros_like, ones_like, copy = map(_method, ("split", "zeros_like", "ones_like", "array"))
+    add, subtract, multiply, divide, matmul, dot = _methods("add subtract multiply divide matmul dot")
+    abs, square, sqrt, rsqrt, reciprocal, sign = _methods("abs square sqrt rsqrt reciprocal sign")
+    exp, expm1, log, log1p, log2, log10, sigmoid = _methods("exp expm1 log log1p log2 log10 sigmoid")
+    sin, cos, tan, tanh, erf, conj, conjugate = _methods("sin cos tan tanh erf conj conjugate")
+    clip, round, floor, ceil, astype, view = _methods("clip round floor ceil astype view")
+    sum, prod, mean, var, std, max, min, all, any = _methods("sum prod mean var std max min all any")
+    argmax, argmin, nonzero, logsumexp, softmax = _methods("argmax argmin nonzero logsumexp softmax")
+    cumsum, cumprod, cummax, cummin, logcumsumexp = _methods("cumsum cumprod cummax cummin logcumsumexp")
+    argsort, argpartition, searchsorted, take = _methods("argsort argpartition searchsorted take")
+    squeeze, flatten, unflatten, ravel, swapaxes = _methods("squeeze flatten unflatten ravel swapaxes")
+    moveaxis, diag, diagonal, trace, repeat, split = _methods("moveaxis diag diagonal trace repeat split")
+    zeros_like, ones_like, copy = _methods("zeros_like ones_like copy")
 
-    def reshape(self, *sizes: Any, shape: Any = ()) -> Array:
+    def reshape(self, *sizes: Any, shape: Any = (), **options: Any) -> Array:
         """`x.reshape(2, 3)` or `x.reshape((2, 3))`."""
-        return ops.reshape(self, sizes[0] if len(sizes) == 1 else sizes or shape)
+        return ops.reshape(self, sizes[0] if len(sizes) == 1 else sizes or shape, **options)
 
-    def transpose(self, *order: Any, axes: Any = None) -> Array:
+    def transpose(self, *order: Any, axes: Any = None, **options: Any) -> Array:
         """`x.transpose()`, `x.transpose(1, 0)` or `x.transpose((1, 0))`."""
-        return ops.transpose(self, order[0] if len(order) == 1 else order or axes)
+        return ops.transpose(self, order[0] if len(order) == 1 else order or axes, **options)
 
     @property
     def T(self) -> Array:
@@ -103,25 +111,41 @@ class Array(Handle):
     def mT(self) -> Array:
         return ops.matrix_transpose(self)
 
+    @property
+    def real(self) -> Array:
+        return ops.real(self)
+
+    @property
+    def imag(self) -> Array:
+        return ops.imag(self)
+
     def to_device(self, device: Device, /, *, stream: Any = None) -> Array:
         """The same values on another device. Gradients flow through the move."""
         return creation.to_device(self, device)
 
     def __getitem__(self, index: Any) -> Array:
-        return indexing.get_item(self, index)
+        return subscripts.get_item(self, index)
 
     def __setitem__(self, index: Any, values: ArrayLike) -> None:
-        self._write(indexing.change_items(self, index, values, "set")._peek())
+        self._write(subscripts.change_items(self, index, values, "set")._peek())
 
     def assign(self, values: ArrayLike) -> Self:
         """Give this handle new values, broadcast and cast to its shape and dtype."""
-        self._write(indexing.assigned(self, values)._peek())
+        self._write(subscripts.assigned(self, values)._peek())
         return self
 
+    def fill(self, value: ArrayLike) -> None:
+        """Set every element, in place."""
+        self.assign(value)
+
+    def sort(self, axis: int = -1, **options: Any) -> None:
+        """Sort in place, as in NumPy. `nv.sort` gives a new array."""
+        self.assign(ops.sort(self, axis=axis, **options))
+
     @property
-    def at(self) -> _At:
-        """`x.at[index].set(v)`, `.add`, `.subtract`, `.multiply`, `.min` and `.max` give a changed copy."""
-        return _At(self)
+    def at(self) -> At:
+        """`x.at[index].set(v)`, `.add`, `.multiply`, `.min` and the like give a changed copy."""
+        return At(self)
 
     def __iter__(self) -> Iterator[Array]:
         if not self.shape:
@@ -131,17 +155,28 @@ class Array(Handle):
     def __divmod__(self, other: ArrayLike) -> tuple[Array, Array]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: ArrayLike) -> tuple[Array, Array]:
+        return other // self, other % self
+
     def __round__(self, ndigits: int = 0) -> Array:
         return ops.round(self, ndigits)
 
     def __contains__(self, value: ArrayLike) -> bool:
         return bool(ops.any(self == value))
 
-    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version is not None and api_version not in API_VERSIONS:
+            raise InvalidValueError("__array_namespace__", f"api_version {api_version!r} is not one of {API_VERSIONS}")
         return __import__("nuvec")
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
+        return protocols.apply_ufunc(ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        return protocols.apply_function(function, args, options)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Array, (np.array(self),)
+        return Array, (np.array(self), None, self.device)
 
 
 class Param(Array):
@@ -162,43 +197,11 @@ class Param(Array):
         return "frozen Param" if self.frozen else "Param"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Param, (np.array(self), self.frozen)
-
-
-class _At:
-    def __init__(self, array: Array, index: Any = ...) -> None:
-        self._array, self._index = array, index
-
-    def __getitem__(self, index: Any) -> _At:
-        if self._index is not ...:
-            raise InvalidTypeError("index", "`.at` takes one index; write x.at[i, j] instead of x.at[i][j]")
-        return _At(self._array, index)
-
-    def get(self) -> Array:
-        return self._array[self._index]
-
-    def set(self, values: ArrayLike) -> Array:
-        return indexing.change_items(self._array, self._index, values, "set")
-
-    def add(self, values: ArrayLike) -> Array:
-        return indexing.change_items(self._array, self._index, values, "sum")
-
-    def subtract(self, values: ArrayLike) -> Array:
-        return indexing.change_items(self._array, self._index, values, "subtract")
-
-    def multiply(self, values: ArrayLike) -> Array:
-        return indexing.change_items(self._array, self._index, values, "prod")
-
-    def min(self, values: ArrayLike) -> Array:
-        return indexing.change_items(self._array, self._index, values, "min")
-
-    def max(self, values: ArrayLike) -> Array:
-        return indexing.change_items(self._array, self._index, values, "max")
-
-    minimum, maximum = min, max
+        return Param, (wrap(self._peek()), self.frozen)
 
 
 wrap = Array._of
 
 from nuvec import ops  # noqa: E402
-from nuvec.ops import creation, indexing  # noqa: E402
+from nuvec.arrays.updates import At  # noqa: E402
+from nuvec.ops import creation, subscripts  # noqa: E402

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import opcode
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Self
@@ -11,14 +13,17 @@ import numpy as np
 from nuvec.backends.evaluate import evaluate, to_host
 from nuvec.base.context import context
 from nuvec.base.devices import CPU, Device
-from nuvec.base.dtypes import DType, NumpyArray, is_integer
+from nuvec.base.dlpack import DLPACK_CPU, DLPACK_CUDA, to_capsule
+from nuvec.base.dtypes import DType, NumpyArray, bfloat16, float32, is_complex, is_inexact, is_integer, uint16
 from nuvec.base.errors import Error, InvalidTypeError, InvalidValueError, TraceError, user_line
 from nuvec.base.layout import Shape
-from nuvec.graph.node import FAILED, NO_VALUE, Node, Type
-from nuvec.graph.scope import innermost_abstract, serials, still_open
+from nuvec.base.room import require_room
+from nuvec.graph.node import FAILED, NO_VALUE, OUTPUT, Node, Type
+from nuvec.graph.scope import Scope, innermost_abstract, serials, still_open
+from nuvec.primitives.views import ENTER
 
 _MAX_PENDING_KIB = 1 << 18
-_DLPACK_CPU, _DLPACK_CUDA = 1, 2
+_ASSIGNMENTS = {opcode.opmap.get(name) for name in ("STORE_SUBSCR", "STORE_SLICE")}
 
 
 class Handle:
@@ -95,6 +100,10 @@ class Handle:
     def nbytes(self) -> int:
         return self._type.nbytes
 
+    @property
+    def itemsize(self) -> int:
+        return self._type.dtype.itemsize
+
     def __len__(self) -> int:
         if not self.shape:
             raise InvalidTypeError("len", "an array with no axes has no length")
@@ -125,48 +134,85 @@ class Handle:
             raise InvalidValueError(op_name, f"needs an array of one element, not of shape {value.shape}{hint}")
         return value.item()
 
-    def item(self) -> Any:
-        """The only element, as a Python number."""
-        return self._scalar("item")
+    def item(self, *index: int) -> Any:
+        """The only element, or the one at an index (into the flattened array, if just one), as a Python number."""
+        return self._host().item(*index) if index else self._scalar("item")
 
     def tolist(self) -> Any:
         """The elements as nested lists of Python numbers."""
-        return self._host().tolist()
+        value = self._host()
+        require_room(value.size * 8)
+        return value.tolist()
+
+    def tobytes(self) -> bytes:
+        """The elements' bytes, in row-major order."""
+        return self.__array__().tobytes()
 
     def __bool__(self) -> bool:
         return bool(self._scalar("bool"))
 
+    def _number(self, op_name: str) -> Any:
+        if op_name != "complex" and is_complex(self.dtype):
+            raise InvalidTypeError(op_name, f"{self.dtype} is not real; use x.real or abs(x)")
+        # NumPy's `a[i] = x` has no protocol of its own, so only the caller's instruction tells it from `float(x)`.
+        caller = sys._getframe(1).f_back if self._node.scopes else None
+        if caller is not None and caller.f_code.co_code[caller.f_lasti] in _ASSIGNMENTS:
+            self._refuse_to_lose_derivative()
+        return self._scalar(op_name)
+
     def __float__(self) -> float:
-        return float(self._scalar("float"))
+        return float(self._number("float"))
+
+    def __complex__(self) -> complex:
+        return complex(self._number("complex"))
 
     def __int__(self) -> int:
-        return int(self._scalar("int"))
+        return int(self._number("int"))
 
     def __index__(self) -> int:
         if self.shape or not is_integer(self.dtype):
             raise InvalidTypeError("index", f"only an integer array with no axes is an index, not {self._type}")
         return int(self)
 
+    def _refuse_to_lose_derivative(self) -> None:
+        if (scope := _differentiating_scope(self._peek())) is not None:
+            raise TraceError(
+                scope.name,
+                "NumPy would get only the values of this array, and its gradient would be lost; use nuvec's functions "
+                "and arrays (`a = a + x`, not `a += x`, for a NumPy `a`), or nv.stop_gradient(x) if that is meant",
+                user_line(),
+            )
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NumpyArray:
+        self._refuse_to_lose_derivative()
         value = self._host()
         if copy is False and self.device is not CPU:
             raise InvalidValueError("asarray", f"an array on {self.device} reaches NumPy only as a copy")
-        # Behind a read-only buffer, the flag cannot be set back to writeable.
+        if copy:
+            require_room(value.nbytes)
+        # Behind a read-only buffer, the flag cannot be set back to writeable. Buffers have no format for bfloat16.
+        if value.dtype == bfloat16:
+            return np.array(np.asarray(value.view(uint16).data.toreadonly()).view(bfloat16), dtype, copy=copy)
         return np.array(value.data.toreadonly(), dtype, copy=copy)
 
-    def __dlpack__(self, *, stream: Any = None, copy: bool | None = None, **options: Any) -> Any:
+    def __dlpack__(
+        self, /, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
         """A copy, unless `copy=False` asks for a view, since some importers ignore the read-only flag."""
-        if self.device is not CPU and options.get("dl_device") != (_DLPACK_CPU, 0):
+        options = {name: value for name, value in (("max_version", max_version), ("dl_device", dl_device)) if value}
+        if self.device is not CPU and dl_device != (DLPACK_CPU, 0):
+            self._refuse_to_lose_derivative()
             return self.eval()._peek().value.export_dlpack(self._type, stream=stream, copy=copy, **options)
-        return self.__array__(copy=copy is not False).__dlpack__(**options)
+        return to_capsule(self.__array__(copy=copy is not False), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU if self.device is CPU else _DLPACK_CUDA, self.device.index
+        return DLPACK_CPU if self.device is CPU else DLPACK_CUDA, self.device.index
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self.device is CPU:
             raise AttributeError("an array on the CPU has no __cuda_array_interface__")
+        self._refuse_to_lose_derivative()
         return self.eval()._peek().value.cuda_array_interface(self._type, self)  # type: ignore[no-any-return]
 
     def __copy__(self) -> Self:
@@ -178,6 +224,10 @@ class Handle:
     def _is_traced(self) -> bool:
         return self._node.prim is NO_VALUE or any(scope.abstract for scope in self._peek().scopes)
 
+    def _is_followed(self) -> bool:
+        """Whether a transform needs to see what is done with this array."""
+        return self._is_traced() or _differentiating_scope(self._peek()) is not None
+
     def _label(self) -> str:
         return "array"
 
@@ -187,7 +237,10 @@ class Handle:
         if self._is_traced():
             return f"traced {self._label()}(shape={self.shape}, dtype={self.dtype})"
         prefix = self._label() + "("
-        text = np.array2string(self._host(), separator=", ", prefix=prefix)
+        value = self._host()
+        text = np.array2string(
+            value.astype(float32) if value.dtype == bfloat16 else value, separator=", ", prefix=prefix
+        )
         extras = ([] if self.size else [f"shape={self.shape}"]) + [f"dtype={self.dtype}"]
         return f"{prefix}{', '.join([text, *extras, *([] if self.device is CPU else [f'device={self.device}'])])})"
 
@@ -196,6 +249,22 @@ class Handle:
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
+
+
+def _differentiating_scope(root: Node) -> Scope | None:
+    """A running `grad` or the like whose derivative flows through the node. A `custom_function` shields its body."""
+    seen, stack = set(), [root]
+    while stack:
+        node = stack.pop()
+        if node in seen or not (node.scopes and is_inexact(node.dtype)):
+            continue
+        seen.add(node)
+        own = [scope for scope in node.scopes - node.inputs[0].scopes if scope.is_open] if node.prim is ENTER else []
+        if own and own[0].differentiates:
+            return own[0]
+        if not own and (node.prim.jvp is not None or node.prim is OUTPUT):
+            stack += node.inputs
+    return None
 
 
 def evaluate_early(nodes: Sequence[Node]) -> None:

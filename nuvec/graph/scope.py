@@ -19,8 +19,12 @@ serials = itertools.count(1)  # orders the births of nodes, handles and scopes
 class Scope:
     """In an abstract scope the inputs have no values. In a concrete one (`grad`) they can be read.
 
+    `differentiates` says that derivatives are taken by the scope's inputs.
+
     Ops with effects go to `on_effect`, which by default notes them in `effects`.
     """
+
+    differentiates = False
 
     def __init__(self, name: str, *, abstract: bool, on_effect: Callable[[Node], None] | None = None) -> None:
         self.name, self.abstract = name, abstract

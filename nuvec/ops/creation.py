@@ -12,16 +12,20 @@ from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_node, broadcast_into, from_numpy
 from nuvec.backends.backend import import_foreign
 from nuvec.base.devices import CPU, Device, checked_device
+from nuvec.base.dlpack import DLPACK_CPU, host_array_of
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.graph.node import Type
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives import sources
-from nuvec.primitives.views import transfer
+from nuvec.primitives.views import reshape, transfer
 
 __all__ = [
     "array",
     "asarray",
+    "ascontiguousarray",
     "astype",
+    "contiguous",
+    "copy",
     "empty",
     "empty_like",
     "from_dlpack",
@@ -33,11 +37,11 @@ __all__ = [
     "zeros_like",
 ]
 
-_DLPACK_CPU = 1
-
 
 @op
-def array(data: ArrayLike, dtype: Any = None, *, device: Device | None = None, copy: bool | None = True) -> Array:
+def array(
+    data: ArrayLike, dtype: Any = None, *, device: Device | None = None, copy: bool | None = True, ndmin: int = 0
+) -> Array:
     """A new array. Python floats give the default float and ints int64; NumPy data keeps its dtype and is copied.
 
     With `copy=False` a dense NumPy array is shared, and must not be changed afterwards.
@@ -52,17 +56,34 @@ def array(data: ArrayLike, dtype: Any = None, *, device: Device | None = None, c
         if not is_shareable or (wanted is not None and wanted != data.dtype) or as_device(device) is not CPU:
             raise InvalidValueError("", "copy=False needs a C-contiguous NumPy array of the wanted dtype, on the CPU")
         node = from_numpy(data, CPU, copy=False)
-    elif wanted is not None and isinstance(data, np.ndarray | np.generic) and data.dtype == np.float16:
-        node = as_node(data.astype(np.float32), wanted, as_device(device))
     else:
         node = as_node(data, wanted, as_device(device))
+    if ndmin > node.ndim:
+        node = reshape(node, (1,) * (ndmin - node.ndim) + node.shape)
     return wrap(transfer(node if wanted is None else ew.cast(node, wanted), as_device(device, node.device)))
 
 
 @op
 def asarray(data: ArrayLike, dtype: Any = None, *, device: Device | None = None, copy: bool | None = None) -> Array:
-    """As `array`. The result is a new handle even if `data` is an array already."""
-    return array(data, dtype, device=device, copy=copy)
+    """As `array`. Of an `Array` it gives a new handle, or with `copy=False` the very same."""
+    result = array(data, dtype, device=device, copy=copy)
+    if copy is not False or not isinstance(data, Array):
+        return result
+    if result._type != data._type:
+        raise InvalidValueError("", f"copy=False cannot turn {data._type} into {result._type}")
+    return data
+
+
+@op
+def copy(x: ArrayLike, /) -> Array:
+    """A new handle on the same values. Since values never change, nothing is copied."""
+    return array(x)
+
+
+@op
+def contiguous(x: ArrayLike, /, allow_col_major: bool = False) -> Array:
+    """As `copy`: nuvec chooses layouts by itself, and no result depends on them."""
+    return array(x)
 
 
 @op
@@ -70,10 +91,10 @@ def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = 
     """An array from any DLPack exporter. It is a copy unless `copy=False`."""
     if not hasattr(x, "__dlpack_device__"):
         raise InvalidTypeError("", f"a {type(x).__name__} does not support DLPack")
-    if isinstance(x, Array) and x.is_failed():
-        return array(x)
-    if x.__dlpack_device__()[0] == _DLPACK_CPU:
-        return array(np.from_dlpack(x), device=device or CPU, copy=copy)
+    if isinstance(x, Array):
+        return array(x, device=device)
+    if x.__dlpack_device__()[0] == DLPACK_CPU:
+        return array(host_array_of(x), device=device or CPU, copy=copy)
     return array(wrap(import_foreign(x, copy=copy is not False)), device=device)
 
 
@@ -108,22 +129,25 @@ def ones(shape: ShapeLike, dtype: Any = None, *, device: Device | None = None) -
 
 
 @op
-def full_like(x: ArrayLike, fill_value: ArrayLike, dtype: Any = None, *, device: Device | None = None) -> Array:
-    """An array with the shape, dtype and device of `x`, filled with a value."""
+def full_like(
+    x: ArrayLike, fill_value: ArrayLike, dtype: Any = None, *, device: Device | None = None, shape: Any = None
+) -> Array:
+    """An array filled with a value. Its shape, dtype and device are those of `x`, unless given."""
     like = x._type if isinstance(x, Array) and not x.is_failed() else as_node(x).type
-    return full(like.shape, fill_value, as_dtype(dtype, like.dtype), device=as_device(device, like.device))
+    extents = like.shape if shape is None else shape
+    return full(extents, fill_value, as_dtype(dtype, like.dtype), device=as_device(device, like.device))
 
 
 @op
-def zeros_like(x: ArrayLike, dtype: Any = None, *, device: Device | None = None) -> Array:
+def zeros_like(x: ArrayLike, dtype: Any = None, *, device: Device | None = None, shape: Any = None) -> Array:
     """Zeros with the shape, dtype and device of `x`."""
-    return full_like(x, 0, dtype, device=device)
+    return full_like(x, 0, dtype, device=device, shape=shape)
 
 
 @op
-def ones_like(x: ArrayLike, dtype: Any = None, *, device: Device | None = None) -> Array:
+def ones_like(x: ArrayLike, dtype: Any = None, *, device: Device | None = None, shape: Any = None) -> Array:
     """Ones with the shape, dtype and device of `x`."""
-    return full_like(x, 1, dtype, device=device)
+    return full_like(x, 1, dtype, device=device, shape=shape)
 
 
 @op
@@ -133,6 +157,10 @@ def empty(shape: ShapeLike, dtype: Any = None, *, device: Device | None = None) 
 
 
 @op
-def empty_like(x: ArrayLike, dtype: Any = None, *, device: Device | None = None) -> Array:
+def empty_like(x: ArrayLike, dtype: Any = None, *, device: Device | None = None, shape: Any = None) -> Array:
     """As `zeros_like`."""
-    return zeros_like(x, dtype, device=device)
+    return zeros_like(x, dtype, device=device, shape=shape)
+
+
+# Other libraries' spellings.
+ascontiguousarray = asarray

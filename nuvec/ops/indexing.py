@@ -1,179 +1,151 @@
-"""Reading and changing parts of an array. An index out of range raises `IndexError`, compiled too."""
+"""Functions that pick or place elements by index. An index out of range raises `IndexError`, compiled too."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from nuvec.arrays.arguments import as_axis, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import named_op, op
-from nuvec.arrays.operands import as_node, broadcast_into, common_shape, promoted
-from nuvec.base.dtypes import bool_, int64, is_float, is_integer
-from nuvec.base.errors import DeviceError, Failure, InvalidIndexError, InvalidTypeError, InvalidValueError, user_line
-from nuvec.base.layout import Shape
+from nuvec.arrays.failures import one_each, op, op_giving
+from nuvec.arrays.operands import aligned, common_shape, promoted, stacked
+from nuvec.base.errors import Error, InvalidIndexError, InvalidValueError
 from nuvec.graph.node import Node
-from nuvec.ops import elementwise
-from nuvec.ops.products import matmul
-from nuvec.ops.selection import checked_index, index_array, select, within
-from nuvec.primitives import elementwise as ew
+from nuvec.ops.creation import array
+from nuvec.ops.elementwise import maximum, where
+from nuvec.ops.joining import concat
+from nuvec.ops.searching import flatnonzero
+from nuvec.ops.selection import checked_index, index_array, integer_indices, is_mask
+from nuvec.ops.shapes import along_or_flat, moveaxis
+from nuvec.ops.subscripts import get_item, values_for
 from nuvec.primitives import views
-from nuvec.primitives.indexing import gather, other_axes, positions_along, scatter
+from nuvec.primitives.indexing import gather, positions_along, scatter
 
-__all__ = ["dynamic_slice", "dynamic_update_slice", "take", "take_along_axis"]
-
-_COMBINE: dict[str, Callable[[Array, Array], Array]] = {
-    "set": lambda old, new: new,
-    "sum": elementwise.add,
-    "prod": elementwise.multiply,
-    "max": elementwise.maximum,
-    "min": elementwise.minimum,
-}
-
-
-@named_op("index")
-def get_item(x: Array, index: Any) -> Array:
-    node = x._read()
-    chosen = select(node, index)
-    part = chosen.part(node)
-    return wrap(chosen.arranged(gather(part, chosen.indices, chosen.axes) if chosen.indices else part))
-
-
-def _values_for(values: ArrayLike, like: Node, shape: Shape) -> Node:
-    node = as_node(values, like.dtype, like.device)
-    while node.ndim > len(shape) and node.shape[0] == 1:
-        node = views.reshape(node, node.shape[1:])
-    if node.device is not like.device:
-        raise DeviceError("", f"arrays are on {like.device} and {node.device}; move one with x.to_device(device)")
-    return broadcast_into(node, shape)
-
-
-@named_op("index")
-def change_items(x: Array, index: Any, values: ArrayLike, kind: str) -> Array:
-    """`x` with `values` set at the index, or combined (sum, subtract, prod, max, min) with what is there."""
-    node = x._read()
-    if kind != "set" and not is_float(node.dtype) and is_float(promoted((x, values))[0].dtype):
-        raise InvalidTypeError("", f"floats cannot be combined into an array of {node.dtype}; convert one with astype")
-    if kind == "subtract":  # negated only in the dtype of `x`, where wrapping does no harm
-        kind, values = "sum", elementwise.negative(wrap(as_node(values, node.dtype, node.device)))
-
-    def combined(old: Node, new: Node) -> Node:
-        return _COMBINE[kind](wrap(old), wrap(new))._read()
-
-    if isinstance(index, Array) and index.dtype is bool_ and index.shape == node.shape[: index.ndim]:
-        rest = node.shape[index.ndim :]
-        if as_node(values, node.dtype, node.device).ndim <= len(rest):  # then the mask's values need not be known
-            mask = views.broadcast(views.reshape(index._read(), index.shape + (1,) * len(rest)), node.shape)
-            return wrap(ew.select(mask, combined(node, _values_for(values, node, node.shape)), node))
-    chosen = select(node, index)
-    part = chosen.part(node)
-    new = chosen.as_gathered(_values_for(values, node, chosen.shape))
-    part = scatter(kind, part, new, chosen.indices, chosen.axes) if chosen.indices else combined(part, new)
-    return wrap(chosen.with_part(node, part))
-
-
-@named_op("assign")
-def assigned(x: Array, values: ArrayLike) -> Array:
-    return wrap(_values_for(values, x._peek(), x.shape))
-
-
-def updated(x: Array, op_name: str, other: ArrayLike) -> Array:
-    """The value that an in-place operator leaves in `x`."""
-
-    @named_op(op_name)
-    def keeping_type() -> Array:
-        result = (matmul if op_name == "matmul" else getattr(elementwise, op_name))(x, other)._read()
-        if result.type == x._type:
-            return wrap(result)
-        if result.shape != x.shape:
-            raise InvalidValueError(
-                "", f"in place, shape {x.shape} cannot become {result.shape}; assign the result instead"
-            )
-        if not np.can_cast(result.dtype, x.dtype, "same_kind"):
-            raise InvalidTypeError(
-                "", f"in place, {x.dtype} cannot hold a {result.dtype} result; assign the result instead"
-            )
-        return wrap(ew.cast(result, x.dtype))
-
-    return keeping_type()
-
-
-def _integer_indices(indices: ArrayLike) -> Any:
-    found = index_array(indices)
-    if found.dtype == bool_:
-        raise InvalidIndexError("", "indices must be integers, not bool")
-    return found
+__all__ = ["choose", "compress", "delete", "insert", "ix_", "put_along_axis", "select", "take", "take_along_axis"]
 
 
 @op
-def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> Array:
-    """The slices at `indices` along an axis, or the elements of the flattened array."""
-    node = as_node(x)
-    node, along = (views.reshape(node, [node.type.size]), 0) if axis is None else (node, as_axis(axis, node.ndim))
-    places = checked_index(_integer_indices(indices), node.shape[along], along, node.device, "take")
+def take(
+    x: ArrayLike,
+    /,
+    indices: ArrayLike,
+    axis: int | None = None,
+    *,
+    mode: str | None = None,
+    fill_value: ArrayLike = None,
+) -> Array:
+    """The slices at `indices` along an axis, or the elements of the flattened array.
+
+    An index out of range raises, unless `mode` is "wrap", "fill" or "clip", which turns a negative one into 0.
+    """
+    (node, along), given = along_or_flat(x, axis), integer_indices(indices)
+    if mode == "fill":
+        return get_item(wrap(node), (slice(None),) * along + (given,), mode, fill_value)
+    given = maximum(given, 0) if mode == "clip" else given
+    places = checked_index(given, node.shape[along], along, node.device, "take", mode)
     rank, taken = places.ndim, gather(node, [places], [along])
     return wrap(views.transpose(taken, [*range(rank, rank + along), *range(rank), *range(rank + along, taken.ndim)]))
+
+
+def _along_axis(x: ArrayLike, indices: ArrayLike, axis: int | None, op_name: str) -> tuple[Node, list[Node]]:
+    """`x`, broadcast along its other axes, and an index for each axis."""
+    node, along = along_or_flat(x, axis)
+    places = checked_index(integer_indices(indices), node.shape[along], along, node.device, op_name)
+    if places.ndim != node.ndim:
+        raise InvalidValueError("", f"indices of shape {places.shape} need as many axes as shape {node.shape}")
+    shape = common_shape((*node.shape[:along], 1, *node.shape[along + 1 :]), places.shape)
+    every = [positions_along(a, shape, node.device) for a in range(node.ndim)]
+    every[along] = views.broadcast(places, shape)
+    return views.broadcast(node, (*shape[:along], node.shape[along], *shape[along + 1 :])), every
 
 
 @op
 def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) -> Array:
     """For each place on the other axes, the elements at `indices` along `axis`. None flattens `x` first."""
-    node = as_node(x)
-    node, along = (views.reshape(node, [node.type.size]), 0) if axis is None else (node, as_axis(axis, node.ndim))
-    places = checked_index(_integer_indices(indices), node.shape[along], along, node.device, "take_along_axis")
-    if places.ndim != node.ndim:
-        raise InvalidValueError("", f"indices of shape {places.shape} need as many axes as shape {node.shape}")
-    shape = common_shape((*node.shape[:along], 1, *node.shape[along + 1 :]), places.shape)
-    node = views.broadcast(node, (*shape[:along], node.shape[along], *shape[along + 1 :]))
-    every = [
-        views.broadcast(places, shape) if a == along else positions_along(a, shape, node.device)
-        for a in range(node.ndim)
-    ]
+    node, every = _along_axis(x, indices, axis, "take_along_axis")
     return wrap(gather(node, every, range(node.ndim)))
 
 
-def _window_indices(x: Node, starts: Any, sizes: Shape, op_name: str) -> tuple[list[Node], list[int]]:
-    """The indices of a window, for the axes that it does not span; a start on another axis is checked through them."""
-    is_many = isinstance(starts, list | tuple) or getattr(starts, "ndim", 0) > 0
-    each = list(starts) if is_many else [starts]
-    if len(each) != x.ndim or len(sizes) != x.ndim or any(size > n for size, n in zip(sizes, x.shape, strict=True)):
-        raise InvalidValueError("", f"{len(each)} starts and a window of shape {sizes} do not fit shape {x.shape}")
-    axes = [a for a in range(x.ndim) if sizes[a] != x.shape[a] or isinstance(each[a], Array) or each[a] != 0]
-    shape, indices = tuple(sizes[axis] for axis in axes), []
-    for position, axis in enumerate(axes):
-        start = as_node(each[axis], None, x.device)
-        if start.ndim or not is_integer(start.dtype):
-            raise InvalidTypeError("", f"each start must be one integer, not {start.type}")
-        start, is_signed = ew.cast(start, int64), start.dtype.kind == "i"
-        template = f"start {{}} puts a window of {sizes[axis]} out of range for axis {axis} with size {x.shape[axis]}"
-        failure, room = Failure(InvalidIndexError, op_name, template, user_line()), x.shape[axis] - sizes[axis] + 1
-        if not isinstance(each[axis], Array) and not 0 <= int(each[axis]) + x.shape[axis] * int(each[axis] < 0) < room:
-            raise failure._replace(where=None).error(each[axis])
-        first = ew.select(ew.less(start, 0), ew.add(start, x.shape[axis]), start) if is_signed else start
-        first = within(first, room, start, failure)
-        indices.append(ew.add(views.broadcast(first, shape), positions_along(position, shape, x.device)))
-    return indices, axes
+@op
+def put_along_axis(x: ArrayLike, /, indices: ArrayLike, values: ArrayLike, axis: int | None = None) -> Array:
+    """A copy of `x` with `values` at the places that `take_along_axis` reads. NumPy's changes `x` instead."""
+    source = array(x)
+    node, every = _along_axis(source, array(indices).ravel() if axis is None else indices, axis, "put_along_axis")
+    new = values_for(
+        array(values, node.dtype, device=node.device).ravel() if axis is None else values, node, every[0].shape
+    )
+    result = wrap(scatter("set", node, new, every, range(node.ndim)))
+    return result.reshape(source.shape) if axis is None else result
 
 
 @op
-def dynamic_slice(x: ArrayLike, start_indices: Sequence[ArrayLike], slice_sizes: Sequence[int]) -> Array:
-    """The window of `slice_sizes` at `start_indices`, which may be traced. It must lie inside `x`."""
-    node = as_node(x)
-    indices, axes = _window_indices(node, start_indices, as_shape(slice_sizes), "dynamic_slice")
-    order = [*axes, *other_axes(node.ndim, axes)]
-    return wrap(
-        views.transpose(gather(node, indices, axes), [order.index(a) for a in range(node.ndim)]) if axes else node
+def compress(condition: ArrayLike, x: ArrayLike, /, axis: int | None = None) -> Array:
+    """The slices along an axis, or the elements of the flattened array, for which a vector is true."""
+    return take(x, flatnonzero(condition), axis)
+
+
+@op
+def choose(indices: ArrayLike, choices: Sequence[ArrayLike], /, *, mode: str = "raise") -> Array:
+    """Each element from the one of `choices` that its index names. `mode` is as for `take`."""
+    options = promoted(list(choices))
+    if not options:
+        raise InvalidValueError("", "needs at least one choice")
+    given = maximum(indices, 0) if mode == "clip" else indices
+    places, *options = aligned(
+        [checked_index(integer_indices(given), len(options), 0, options[0].device, "choose", mode), *options]
+    )
+    return take_along_axis(wrap(stacked(options, 0)), wrap(places)[None], 0)[0]
+
+
+@op
+def select(condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], default: ArrayLike = 0) -> Array:
+    """Each element from the choice whose condition is the first to hold, else from `default`."""
+    if len(condlist) != len(choicelist):
+        raise InvalidValueError("", f"{len(condlist)} conditions do not fit {len(choicelist)} choices")
+    device = next((x.device for x in condlist if isinstance(x, Array)), None)
+    *choices, result = map(wrap, promoted([*choicelist, default], device=device))
+    for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
+        result = where(condition, choice, result)
+    return result
+
+
+@op_giving(one_each)
+def ix_(*vectors: ArrayLike) -> tuple[Array, ...]:
+    """Indices that pick every combination of some indices or masks, one for each axis."""
+    given = [index_array(vector) for vector in vectors]
+    if any(vector.ndim != 1 for vector in given):
+        raise InvalidValueError("", f"needs vectors, not shapes {[vector.shape for vector in given]}")
+    places = [flatnonzero(vector) if is_mask(vector) else array(vector) for vector in given]
+    return tuple(
+        p.reshape([p.size if axis == own else 1 for axis in range(len(places))]) for own, p in enumerate(places)
     )
 
 
 @op
-def dynamic_update_slice(x: ArrayLike, update: ArrayLike, start_indices: Sequence[ArrayLike]) -> Array:
-    """`x` with `update` written at `start_indices`, which may be traced. It must lie inside `x`."""
-    node = as_node(x)
-    new = as_node(update, node.dtype, node.device)
-    indices, axes = _window_indices(node, start_indices, new.shape, "dynamic_update_slice")
-    if not axes:
-        return wrap(_values_for(wrap(new), node, node.shape))
-    return wrap(scatter("set", node, views.transpose(new, [*axes, *other_axes(node.ndim, axes)]), indices, axes))
+def delete(x: ArrayLike, /, obj: Any, axis: int | None = None) -> Array:
+    """`x` without the slices that an index picks along an axis. That index cannot be traced."""
+    node, along = along_or_flat(x, axis)
+    length = node.shape[along]
+    try:
+        kept = np.delete(np.arange(length), obj if isinstance(obj, slice) else np.asarray(index_array(obj)))
+    except Error:
+        raise
+    except (IndexError, ValueError):
+        raise InvalidIndexError("", f"index {obj} does not fit axis {along} with size {length}") from None
+    return take(wrap(node), kept, along)
+
+
+@op
+def insert(x: ArrayLike, /, obj: Any, values: ArrayLike, axis: int | None = None) -> Array:
+    """`x` with `values` before the slices that an index picks along an axis. That index cannot be traced."""
+    node, along = along_or_flat(x, axis)
+    length, new = node.shape[along], array(values, node.dtype, device=node.device, ndmin=node.ndim)
+    places = np.arange(length)[obj] if isinstance(obj, slice) else np.asarray(integer_indices(obj))
+    if places.ndim > 1 or (abs(places) > length).any():
+        raise InvalidIndexError("", f"needs an integer or a vector of them, from {-length} to {length}, not {obj}")
+    new = new if places.ndim else moveaxis(new, 0, along)
+    count = new.shape[along] if places.size == 1 else places.size
+    new = wrap(values_for(new, node, (*node.shape[:along], count, *node.shape[along + 1 :])))
+    ranks = np.concatenate([np.broadcast_to(np.where(places < 0, places + length, places), count), np.arange(length)])
+    return take(concat([new, wrap(node)], along), np.argsort(ranks, kind="stable"), along)

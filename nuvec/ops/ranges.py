@@ -121,7 +121,7 @@ def linspace(
         endpoint, dtype = True, endpoint
     first, last, result = _ends(start, stop, dtype, device)
     values, step = _spaced(first, last, num, endpoint)
-    values = moveaxis(elementwise.floor(values) if is_integer(result) else values, 0, axis).astype(result)
+    values = moveaxis(values.floor() if is_integer(result) else values, 0, axis).astype(result)
     return (values, step if is_integer(result) else step.astype(result)) if retstep else values
 
 
@@ -140,7 +140,7 @@ def geomspace(start: ArrayLike, stop: ArrayLike, num: int = 50, endpoint: bool =
     first, last, result = _ends(start, stop, dtype, None)
     if any(isinstance(end, int | float) and end == 0 for end in (start, stop)):
         raise InvalidValueError("", "a geometric sequence cannot hold 0")
-    exponents, _ = _spaced(first.zeros_like(), elementwise.log10(last / first), num, endpoint)
+    exponents, _ = _spaced(first.zeros_like(), (last / first).log10(), num, endpoint)
     return _with_ends(first * 10.0**exponents, first, last, endpoint).astype(result)
 
 
@@ -174,7 +174,7 @@ def _centred(length: int) -> Array:
 
 def _cosine_window(length: int, weights: Sequence[float]) -> Array:
     angles = _centred(length) * math.pi
-    terms = (weight * elementwise.cos(angles * order) for order, weight in enumerate(weights[1:], 1))
+    terms = (weight * (angles * order).cos() for order, weight in enumerate(weights[1:], 1))
     return array(sum(terms, weights[0]), float)
 
 

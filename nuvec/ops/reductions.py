@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import builtins
 import math
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
-from nuvec.arrays.arguments import Axes, as_axes, as_axis, as_dtype
+import numpy as np
+
+from nuvec.arrays.arguments import Axes, as_axes, as_dtype
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
-from nuvec.arrays.operands import as_float, as_node
-from nuvec.base.dtypes import bool_, int64, is_float, uint64
+from nuvec.arrays.operands import as_float, as_node, broadcast_into, stacked
+from nuvec.base.dtypes import bool_, extremes, int64, is_complex, is_inexact, real_dtype, uint64
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec.base.layout import Shape
 from nuvec.graph.node import Node
 from nuvec.primitives import elementwise as ew
-from nuvec.primitives.indexing import positions_along
 from nuvec.primitives.reductions import reduce
+from nuvec.primitives.sources import full
 from nuvec.primitives.views import broadcast, reshape, stop_gradient
 
 __all__ = [
     "all",
+    "amax",
+    "amin",
     "any",
-    "argmax",
-    "argmin",
     "log_softmax",
     "logsumexp",
     "max",
@@ -37,30 +41,47 @@ __all__ = [
 ]
 
 
-def _kept(reduced: Node, x: Node, axes: tuple[int, ...]) -> Node:
+def _kept(reduced: Node, x: Node, axes: Shape) -> Node:
     return reshape(reduced, [1 if axis in axes else extent for axis, extent in enumerate(x.shape)])
 
 
-def _spread(reduced: Node, x: Node, axes: tuple[int, ...]) -> Node:
+def _spread(reduced: Node, x: Node, axes: Shape) -> Node:
     return broadcast(_kept(reduced, x, axes), x.shape)
 
 
-def _result(reduced: Node, x: Node, axes: tuple[int, ...], keepdims: bool) -> Array:
+def reduced_result(reduced: Node, x: Node, axes: Shape, keepdims: bool) -> Array:
+    if not isinstance(keepdims, int | np.bool_):  # NumPy has the dtype in its place
+        raise InvalidTypeError("", f"keepdims must be True or False, not {keepdims!r}; give a dtype by name")
     return wrap(_kept(reduced, x, axes) if keepdims else reduced)
 
 
-def _reduction(kind: str, x: Node, axis: Axes, keepdims: bool) -> Array:
-    axes = as_axes(axis, x.ndim)
-    if kind in ("max", "min"):
-        _require_elements(x, axes)
-    return _result(reduce(kind, x, axes), x, axes, keepdims)
+def _mask(where: ArrayLike, x: Node) -> Node | None:
+    return None if where is None or where is True else broadcast_into(as_node(where, bool_, x.device), x.shape)
 
 
-def _count(x: Node, axes: tuple[int, ...]) -> int:
+def _masked(x: Node, mask: Node | None, filler: Any = 0) -> Node:
+    return x if mask is None else ew.select(mask, x, filler)
+
+
+def _reduction(kind: str, x: Node, axis: Axes, keepdims: bool, where: ArrayLike, initial: ArrayLike = None) -> Array:
+    axes, mask = as_axes(axis, x.ndim), _mask(where, x)
+    neutral = extremes(x.dtype)[kind == "min"] if kind in ("max", "min") and not is_complex(x.dtype) else kind == "prod"
+    if kind in ("max", "min") and initial is None:
+        require_elements(x, axes)
+        if mask is not None:
+            raise InvalidValueError("", "`where` may leave no element, so `initial` must be given too")
+    reduced = reduce(kind, _masked(x, mask, neutral), axes)
+    if initial is not None:
+        start = broadcast_into(as_node(initial, x.dtype, x.device), reduced.shape)
+        reduced = reduce(kind, stacked([start, reduced], 0), [0]) if _count(x, axes) else start
+    return reduced_result(reduced, x, axes, keepdims)
+
+
+def _count(x: Node, axes: Shape) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
-def _require_elements(x: Node, axes: tuple[int, ...]) -> None:
+def require_elements(x: Node, axes: Shape) -> None:
     if _count(x, axes) == 0:
         raise InvalidValueError("", f"shape {x.shape} has no elements along axes {axes}, so there is no result")
 
@@ -69,105 +90,124 @@ def _widened(x: ArrayLike, dtype: Any) -> Node:
     if dtype is not None:
         return as_node(x, as_dtype(dtype))
     node = as_node(x)
-    return node if is_float(node.dtype) else ew.cast(node, uint64 if node.dtype.kind == "u" else int64)
+    return node if is_inexact(node.dtype) else ew.cast(node, uint64 if node.dtype.kind == "u" else int64)
 
 
 @op
-def sum(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, *, dtype: Any = None) -> Array:
-    """The sum. Bool and integers add up in 64 bits unless `dtype` is given."""
-    return _reduction("sum", _widened(x, dtype), axis, keepdims)
+def sum(
+    x: ArrayLike,
+    /,
+    axis: Axes = None,
+    keepdims: bool = False,
+    *,
+    dtype: Any = None,
+    initial: ArrayLike = None,
+    where: ArrayLike = None,
+) -> Array:
+    """The sum of `initial` and the elements that `where` picks. Without `dtype`, integers add up in 64 bits."""
+    return _reduction("sum", _widened(x, dtype), axis, keepdims, where, initial)
 
 
 @op
-def prod(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, *, dtype: Any = None) -> Array:
-    """The product. Bool and integers multiply in 64 bits unless `dtype` is given."""
-    return _reduction("prod", _widened(x, dtype), axis, keepdims)
+def prod(
+    x: ArrayLike,
+    /,
+    axis: Axes = None,
+    keepdims: bool = False,
+    *,
+    dtype: Any = None,
+    initial: ArrayLike = None,
+    where: ArrayLike = None,
+) -> Array:
+    """The product. The options are those of `sum`."""
+    return _reduction("prod", _widened(x, dtype), axis, keepdims, where, initial)
 
 
 @op
-def max(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Array:
+def max(
+    x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, *, initial: ArrayLike = None, where: ArrayLike = None
+) -> Array:
     """The largest element, or NaN if there is one. Ties share the gradient."""
-    return _reduction("max", as_node(x), axis, keepdims)
+    return _reduction("max", as_node(x), axis, keepdims, where, initial)
 
 
 @op
-def min(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Array:
+def min(
+    x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, *, initial: ArrayLike = None, where: ArrayLike = None
+) -> Array:
     """The smallest element, or NaN if there is one. Ties share the gradient."""
-    return _reduction("min", as_node(x), axis, keepdims)
+    return _reduction("min", as_node(x), axis, keepdims, where, initial)
 
 
 @op
-def all(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Array:
+def all(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, *, where: ArrayLike = None) -> Array:
     """Whether every element is nonzero."""
-    return _reduction("prod", as_node(x, bool_), axis, keepdims)
+    return _reduction("prod", as_node(x, bool_), axis, keepdims, where)
 
 
 @op
-def any(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Array:
+def any(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, *, where: ArrayLike = None) -> Array:
     """Whether some element is nonzero."""
-    return _reduction("sum", as_node(x, bool_), axis, keepdims)
+    return _reduction("sum", as_node(x, bool_), axis, keepdims, where)
 
 
-def _mean(x: Node, axes: tuple[int, ...]) -> Node:
-    return ew.divide(reduce("sum", x, axes), _count(x, axes))
+def _mean(x: Node, axes: Shape, mask: Node | None, correction: float = 0) -> Node:
+    total = reduce("sum", _masked(x, mask), axes)
+    if mask is None:
+        count = full(total.type.with_dtype(real_dtype(x.dtype)), builtins.max(_count(x, axes) - correction, 0))
+    else:
+        count = ew.cast(reduce("sum", ew.cast(mask, int64), axes), real_dtype(x.dtype))
+        count = ew.maximum(ew.subtract(count, correction), 0) if correction else count
+    if is_complex(x.dtype):  # a complex quotient would spread a NaN or an infinity to the other part
+        return ew.make_complex(ew.divide(ew.real(total), count), ew.divide(ew.imag(total), count))
+    return ew.divide(total, count)
 
 
 @op
-def mean(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, *, dtype: Any = None) -> Array:
+def mean(
+    x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, *, dtype: Any = None, where: ArrayLike = None
+) -> Array:
     """The mean. Integers give the default float."""
     node = as_float(x if dtype is None else wrap(as_node(x, as_dtype(dtype))))
     axes = as_axes(axis, node.ndim)
-    return _result(_mean(node, axes), node, axes, keepdims)
+    return reduced_result(ew.cast(_mean(ew.widen(node), axes, _mask(where, node)), node.dtype), node, axes, keepdims)
 
 
-@op
-def var(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, ddof: float = 0, *, correction: float = 0) -> Array:
-    """The variance: squared deviations over their count less `ddof`, which `correction` also spells."""
-    if not builtins.all(isinstance(number, Real) for number in (ddof, correction)):
-        raise InvalidTypeError("", f"ddof and correction must be numbers, not {ddof!r} and {correction!r}")
-    if ddof and correction:
-        raise InvalidValueError("", "give ddof or correction, not both")
-    node = as_float(x)
-    axes = as_axes(axis, node.ndim)
-    deviation = ew.subtract(node, _spread(_mean(node, axes), node, axes))
-    squares = reduce("sum", ew.multiply(deviation, deviation), axes)
-    return _result(ew.divide(squares, builtins.max(_count(node, axes) - ddof - correction, 0)), node, axes, keepdims)
+def _dispersion(name: str, doc: str, finish: Callable[[Node], Node]) -> Callable[..., Array]:
+    def function(
+        x: ArrayLike,
+        /,
+        axis: Axes = None,
+        keepdims: bool = False,
+        ddof: float = 0,
+        *,
+        correction: float = 0,
+        dtype: Any = None,
+        where: ArrayLike = None,
+    ) -> Array:
+        if not builtins.all(isinstance(number, Real) for number in (ddof, correction)):
+            raise InvalidTypeError("", f"ddof and correction must be numbers, not {ddof!r} and {correction!r}")
+        if ddof and correction:
+            raise InvalidValueError("", "give ddof or correction, not both")
+        node = as_float(x if dtype is None else wrap(as_node(x, as_dtype(dtype))))
+        axes, mask, wide = as_axes(axis, node.ndim), _mask(where, node), ew.widen(node)
+        deviation = ew.subtract(wide, _spread(_mean(wide, axes, mask), node, axes))
+        variance = _mean(ew.real(ew.multiply(deviation, ew.conj(deviation))), axes, mask, ddof + correction)
+        return reduced_result(ew.cast(finish(variance), real_dtype(node.dtype)), node, axes, keepdims)
+
+    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+    return op(function)
 
 
-@op
-def std(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, ddof: float = 0, *, correction: float = 0) -> Array:
-    """The standard deviation: the square root of `var`."""
-    return wrap(ew.sqrt(var(x, axis, keepdims, ddof, correction=correction)._read()))
+var = _dispersion("var", "The variance: squared deviations over their count less `ddof`, or `correction`.", lambda x: x)
+std = _dispersion("std", "The standard deviation: the square root of `var`.", ew.sqrt)
 
 
-def _first_extreme(kind: str, x: ArrayLike, axis: int | None, keepdims: bool) -> Array:
-    source = as_node(x)
-    node, along = (reshape(source, [source.type.size]), 0) if axis is None else (source, as_axis(axis, source.ndim))
-    _require_elements(node, (along,))
-    is_extreme = ew.equal(node, _spread(reduce(kind, node, [along]), node, (along,)))
-    if is_float(node.dtype):
-        is_extreme = ew.bitwise_or(is_extreme, ew.not_equal(node, node))
-    places = ew.select(is_extreme, positions_along(along, node.shape, node.device), node.shape[along])
-    return _result(reduce("min", places, [along]), source, as_axes(axis, source.ndim), keepdims)
-
-
-@op
-def argmax(x: ArrayLike, /, axis: int | None = None, keepdims: bool = False) -> Array:
-    """The index of the first largest element, or of the first NaN."""
-    return _first_extreme("max", x, axis, keepdims)
-
-
-@op
-def argmin(x: ArrayLike, /, axis: int | None = None, keepdims: bool = False) -> Array:
-    """The index of the first smallest element, or of the first NaN."""
-    return _first_extreme("min", x, axis, keepdims)
-
-
-def _shifted(x: Node, axes: tuple[int, ...]) -> tuple[Node, Node]:
+def _shifted(x: Node, axes: Shape) -> tuple[Node, Node]:
     """`x` less its maximum, so that `exp` cannot overflow, and that maximum. An infinite one is left in."""
-    largest = reduce("max", stop_gradient(x), axes)
+    largest = ew.widen(reduce("max", stop_gradient(x), axes))
     shift = ew.select(ew.less(ew.absolute(largest), math.inf), largest, 0)
-    return ew.subtract(x, _spread(shift, x, axes)), shift
+    return ew.subtract(ew.widen(x), _spread(shift, x, axes)), shift
 
 
 @op
@@ -176,16 +216,17 @@ def logsumexp(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Arr
     node = as_float(x)
     axes = as_axes(axis, node.ndim)
     shifted, shift = _shifted(node, axes)
-    return _result(ew.add(ew.log(reduce("sum", ew.exp(shifted), axes)), shift), node, axes, keepdims)
+    result = ew.add(ew.log(reduce("sum", ew.exp(shifted), axes)), shift)
+    return reduced_result(ew.cast(result, node.dtype), node, axes, keepdims)
 
 
 @op
-def softmax(x: ArrayLike, /, axis: Axes = -1) -> Array:
-    """`exp(x)` scaled to add up to 1, over the last axis by default. Elements may be `-inf`."""
+def softmax(x: ArrayLike, /, axis: Axes = -1, *, precise: bool = True) -> Array:
+    """`exp(x)` scaled to add up to 1, over the last axis by default. Elements may be `-inf`. It is always `precise`."""
     node = as_float(x)
     axes = as_axes(axis, node.ndim)
     weights = ew.exp(_shifted(node, axes)[0])
-    return wrap(ew.divide(weights, _spread(reduce("sum", weights, axes), node, axes)))
+    return wrap(ew.cast(ew.divide(weights, _spread(reduce("sum", weights, axes), node, axes)), node.dtype))
 
 
 @op
@@ -194,4 +235,9 @@ def log_softmax(x: ArrayLike, /, axis: Axes = -1) -> Array:
     node = as_float(x)
     axes = as_axes(axis, node.ndim)
     shifted, _ = _shifted(node, axes)
-    return wrap(ew.subtract(shifted, _spread(ew.log(reduce("sum", ew.exp(shifted), axes)), node, axes)))
+    total = ew.log(reduce("sum", ew.exp(shifted), axes))
+    return wrap(ew.cast(ew.subtract(shifted, _spread(total, node, axes)), node.dtype))
+
+
+# Other libraries' spellings.
+amax, amin = max, min

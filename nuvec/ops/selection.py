@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +16,17 @@ from nuvec.base.dtypes import bool_, int64, is_integer
 from nuvec.base.errors import Error, Failure, InvalidIndexError, InvalidTypeError, InvalidValueError, user_line
 from nuvec.base.layout import Shape
 from nuvec.graph.node import Node, Type
+from nuvec.ops.masks import true_places
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives import views
 from nuvec.primitives.sources import full
 
+_RAISING_MODES, _SKIPPING_MODES = (None, "raise", "promise_in_bounds"), ("fill", "drop")
+_MODES = (*_RAISING_MODES, "clip", "wrap", *_SKIPPING_MODES)
+
 
 class Selection(NamedTuple):
-    source: Shape  # the array's, with an axis of size 1 for each bool that has no axes
+    source: Shape  # the array's, with the axes of each mask merged into one
     starts: Shape
     steps: Shape
     window: Shape
@@ -27,6 +34,7 @@ class Selection(NamedTuple):
     axes: list[int]
     plain: Shape  # the result's axes that come from slices and None
     position: int  # where among those the indices' axes go
+    valid: Node | None  # in the modes that skip an index out of range: where all of them are in range
 
     @property
     def index_shape(self) -> Shape:
@@ -49,6 +57,10 @@ class Selection(NamedTuple):
     def arranged(self, gathered: Node) -> Node:
         return views.transpose(views.reshape(gathered, self.index_shape + self.plain), self._result_order())
 
+    def spread(self, per_index: Node, gathered: Node) -> Node:
+        widened = views.reshape(per_index, per_index.shape + (1,) * (gathered.ndim - per_index.ndim))
+        return views.broadcast(widened, gathered.shape)
+
     def as_gathered(self, result: Node) -> Node:
         order = self._result_order()
         rest = tuple(extent for axis, extent in enumerate(self.window) if axis not in self.axes)
@@ -57,33 +69,63 @@ class Selection(NamedTuple):
         )
 
 
-def checked_index(index: Any, length: int, axis: int, device: Device, op_name: str = "index") -> Node:
+def checked_index(
+    index: Any, length: int, axis: int, device: Device, op_name: str = "index", mode: str | None = None
+) -> Node:
     """An int64 node from 0 to `length - 1`. Host data is checked now, and arrays when they are computed."""
-    template = f"index {{}} is out of range for axis {axis} with size {length}"
-    if not isinstance(index, Array):
+    if mode not in _MODES:
+        raise InvalidValueError("", f"mode must be one of {', '.join(_MODES[1:])}, not {mode!r}")
+    template, raises = f"index {{}} is out of range for axis {axis} with size {length}", mode in _RAISING_MODES
+    if raises and not isinstance(index, Array):
         places = np.asarray(index)
-        outside = places[(places < -length) | (places >= length)]
-        if outside.size:
-            raise Failure(InvalidIndexError, op_name, template).error(outside[0])
-        wrapped = places.astype(int64) % max(length, 1)
+        lowest, highest = (int(places.min()), int(places.max())) if places.size else (0, -1)
+        if lowest < -length or highest >= length:
+            raise Failure(InvalidIndexError, op_name, template).error(highest if highest >= length else lowest)
+        wrapped = places.astype(int64) % length if lowest < 0 else places.astype(int64, order="C")
         return from_numpy(wrapped, device, copy=False) if places.ndim else full(Type((), int64, device), wrapped)
-    given = ew.cast(views.transfer(index._read(), device), int64)
+    given, place = _from_the_end(index, length, device)
     if length == 0 and given.type.size:
         raise InvalidIndexError("", f"axis {axis} has size 0, so no index is in range")
-    place = ew.select(ew.less(given, 0), ew.add(given, length), given) if index.dtype.kind == "i" else given
-    return within(place, length, given, Failure(InvalidIndexError, op_name, template, user_line()))
+    if raises:
+        return within(place, length, given, Failure(InvalidIndexError, op_name, template, user_line()))
+    return ew.remainder(given, length) if mode == "wrap" else ew.minimum(ew.maximum(place, 0), length - 1)
+
+
+def _from_the_end(index: Any, length: int, device: Device) -> tuple[Node, Node]:
+    """The index as it is given, and with negative ones counted from the end."""
+    node = views.transfer(as_node(index, None, device), device)
+    given = ew.cast(node, int64)
+    return given, ew.select(ew.less(given, 0), ew.add(given, length), given) if node.dtype.kind == "i" else given
+
+
+def _is_within(place: Node, length: int) -> Node:
+    return ew.bitwise_and(ew.less_equal(0, place), ew.less(place, length))
 
 
 def within(place: Node, length: int, culprit: Node, failure: Failure) -> Node:
-    valid = ew.bitwise_and(ew.less_equal(0, place), ew.less(place, length))
+    valid = _is_within(place, length)
     return ew.check(ew.select(valid, place, 0), valid, culprit, failure)
+
+
+def _holds_arrays(nested: Sequence[Any]) -> bool:
+    kinds = set(map(type, nested))
+    if any(issubclass(kind, Array) for kind in kinds):
+        return True
+    return bool(kinds & {list, tuple}) and any(_holds_arrays(part) for part in nested if isinstance(part, list | tuple))
+
+
+def integer_indices(indices: Any) -> Any:
+    found = index_array(indices)
+    if found.dtype == bool_:
+        raise InvalidIndexError("", "indices must be integers, not bool")
+    return found
 
 
 def index_array(item: Any) -> Any:
     """An `Array` or a NumPy array of integers or bool."""
     if not isinstance(item, Array | np.ndarray):
         try:
-            has_arrays = isinstance(item, list | tuple) and any(isinstance(part, Array) for part in item)
+            has_arrays = isinstance(item, list | tuple) and _holds_arrays(item)
             item = Array._of(as_node(item)) if has_arrays else np.asarray(item)
         except ValueError:
             raise InvalidIndexError("", "the nested index lists have different lengths") from None
@@ -101,10 +143,15 @@ def index_array(item: Any) -> Any:
 def _item(item: Any) -> Any:
     if item is None or item is ... or type(item) in (int, slice):
         return item
-    return int(item) if isinstance(item, np.integer) else index_array(item)
+    is_number = hasattr(item, "__index__") and not isinstance(item, bool | Array | np.ndarray | np.bool_)
+    return operator.index(item) if is_number and not getattr(item, "ndim", 0) else index_array(item)
 
 
-def _is_mask(item: Any) -> bool:
+def index_items(index: Any) -> list[Any]:
+    return [_item(item) for item in (index if isinstance(index, tuple) else (index,))]
+
+
+def is_mask(item: Any) -> bool:
     return isinstance(item, Array | np.ndarray) and item.dtype == bool_
 
 
@@ -122,30 +169,26 @@ def _span(item: slice, length: int) -> range:
         raise InvalidValueError("", "a slice's step must not be 0") from None
 
 
-def select(x: Node, index: Any) -> Selection:
-    items = [_item(item) for item in (index if isinstance(index, tuple) else (index,))]
-    taken = sum(item.ndim if _is_mask(item) else item is not None and item is not ... for item in items)
+def select(x: Node, items: list[Any], mode: str | None = None) -> Selection:
+    """`items` come from `index_items`. `mode` says what becomes of an integer that is out of range."""
+    taken = sum(item.ndim if is_mask(item) else item is not None and item is not ... for item in items)
     ellipses = sum(item is ... for item in items)
     if taken > x.ndim or ellipses > 1:
         problem = "there is more than one ..." if ellipses > 1 else f"{taken} axes are indexed"
         raise InvalidIndexError("", f"{problem}, for an array of shape {x.shape}")
-    has_arrays = any(isinstance(item, Array | np.ndarray) for item in items)
+    has_arrays = mode is not None or any(isinstance(item, Array | np.ndarray) for item in items)
     spans: list[range] = []
     plain: list[int] = []
     indexed: dict[int, Node] = {}
-    shapes: list[Shape] = []
+    in_range: list[Node] = []
     runs: list[int] = []  # for each run of neighbouring array indices, the plain axes before it
     in_run, source = False, x.shape
-    if not ellipses:
-        items.append(...)
-    for item in items:
+    for item in items if ellipses else [*items, ...]:
         axis = len(spans)
         is_advanced = has_arrays and item is not None and item is not ... and not isinstance(item, slice)
         if is_advanced and not in_run:
             runs.append(len(plain))
         in_run = is_advanced
-        if _is_mask(item) and not item.ndim:
-            source, item = (*source[:axis], 1, *source[axis:]), item.reshape(1)
         if item is None:
             plain.append(1)
         elif item is ... or isinstance(item, slice):
@@ -156,11 +199,18 @@ def select(x: Node, index: Any) -> Selection:
             if not -source[axis] <= item < source[axis]:
                 raise InvalidIndexError("", f"index {item} is out of range for axis {axis} with size {source[axis]}")
             spans.append(range(source[axis])[item:][:1])
+        elif is_mask(item):
+            if item.shape != (covered := source[axis : axis + item.ndim]):
+                raise InvalidIndexError("", f"a mask of shape {item.shape} does not fit axes of sizes {covered}")
+            source = (*source[:axis], item.size, *source[axis + item.ndim :])
+            indexed[axis] = true_places(item, x.device)
+            spans.append(range(item.size))
         else:
-            for along, places in enumerate(_mask_places(item, source[axis:]) if _is_mask(item) else [item], axis):
-                indexed[along] = checked_index(places, source[along], along, x.device)
-                shapes.append(indexed[along].shape)
-                spans.append(range(source[along]))
+            indexed[axis] = checked_index(item, source[axis], axis, x.device, mode=mode)
+            if mode in _SKIPPING_MODES:
+                in_range.append(_is_within(_from_the_end(item, source[axis], x.device)[1], source[axis]))
+            spans.append(range(source[axis]))
+    shapes = [node.shape for node in indexed.values()]
     try:
         index_shape = np.broadcast_shapes(*shapes) if shapes else ()
     except ValueError:
@@ -176,10 +226,5 @@ def select(x: Node, index: Any) -> Selection:
         list(indexed),
         tuple(plain),
         runs[0] if len(runs) == 1 else 0,
+        reduce(ew.bitwise_and, [views.broadcast(node, index_shape) for node in in_range]) if in_range else None,
     )
-
-
-def _mask_places(mask: Any, lengths: Shape) -> tuple[Any, ...]:
-    if mask.shape != lengths[: mask.ndim]:
-        raise InvalidIndexError("", f"a mask of shape {mask.shape} does not fit axes of sizes {lengths[: mask.ndim]}")
-    return np.nonzero(np.asarray(mask))

@@ -1,5 +1,6 @@
-"""Gather and scatter. Indices are int64, already in range, and share one shape; there is one for each of `axes`.
+"""Gather, scatter, and the strided view whose transpose is a scatter.
 
+Indices are int64, already in range, and share one shape; there is one for each of `axes`.
 What is gathered or scattered has the indices' shape followed by the axes that are not indexed.
 """
 
@@ -8,14 +9,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from nuvec.base.devices import Device
-from nuvec.base.dtypes import NumpyArray, int64, is_complex
-from nuvec.base.layout import Shape
-from nuvec.graph.node import Node, Type, apply
+from nuvec.base.dtypes import NumpyArray, bfloat16, int64, is_complex, uint16
+from nuvec.base.layout import Layout, Shape
+from nuvec.graph.node import Node, Type, apply, connect
 from nuvec.graph.primitive import Applied, Batched, Flags, Nodes, Partials, Primitive
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.sources import full, iota, or_zeros, zeros
-from nuvec.primitives.views import broadcast, move_axis, reshape, with_batch
+from nuvec.primitives.views import broadcast, move_axis, reshape, transpose, with_batch
 
 
 def other_axes(rank: int, axes: Sequence[int]) -> list[int]:
@@ -134,3 +137,45 @@ def _scatter_batch(op: Batched) -> Node:
 
 
 SCATTER = Primitive("scatter", jvp=_scatter_jvp, vjp=_scatter_vjp, batch=_scatter_batch)
+
+
+def strided(x: Node, layout: Layout) -> Node:
+    """A view of the last axis of `x`, in which elements may repeat."""
+    return connect(STRIDED, (x,), (layout,), x.type.with_shape(x.shape[:-1] + layout.shape))
+
+
+def _strided_view(source: Layout, shape: Shape, layout: Layout) -> Layout:
+    *outer, step = source.strides
+    return Layout(shape, (*outer, *(step * stride for stride in layout.strides)), source.offset + step * layout.offset)
+
+
+def _strided_numpy(result: Type, x: NumpyArray, layout: Layout) -> NumpyArray:
+    in_bytes = _strided_view(Layout(x.shape, x.strides), result.shape, layout)
+    raw = x[..., layout.offset :].view(uint16 if x.dtype == bfloat16 else x.dtype)  # as_strided cannot name bfloat16
+    return np.lib.stride_tricks.as_strided(raw, result.shape, in_bytes.strides, writeable=False).view(x.dtype)
+
+
+def _strided_vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
+    (x,), (layout,) = op.inputs, op.params
+    places, outer = full(Type(layout.shape, int64, x.device), layout.offset), x.ndim - 1
+    for axis, stride in enumerate(layout.strides):
+        places = ew.add(places, ew.multiply(positions_along(axis, layout.shape, x.device), stride))
+    return [
+        scatter(
+            "sum",
+            zeros(x.type),
+            transpose(cotangent, [*range(outer, cotangent.ndim), *range(outer)]),
+            [places],
+            [outer],
+        )
+    ]
+
+
+STRIDED = Primitive(
+    "as_strided",
+    view=_strided_view,
+    numpy=_strided_numpy,
+    jvp=lambda op, tangents: strided(tangents[0], *op.params),  # type: ignore[arg-type]
+    vjp=_strided_vjp,
+    batch=lambda op: strided(op.inputs[0], *op.params),
+)

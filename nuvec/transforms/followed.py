@@ -47,13 +47,14 @@ class Followed:
         follows: Callable[[Any, Node], bool] = is_differentiable,
         has_aux: bool = False,
         inside: Callable[[Scope], Callable[[Node], bool]] = depends_on,
-        numbers: tuple[type, ...] = (float,),
+        numbers: tuple[type, ...] = (float, complex),
     ) -> None:
         name = argument.op_name
         self.argument, self.originals = argument, argument.nodes()
         pairs = zip(argument.leaves, self.originals, strict=True)
         self.is_followed = [node.error is None and follows(leaf, node) for leaf, node in pairs]
         with Scope(name, abstract=False, on_effect=emit_effect) as scope:
+            scope.differentiates = follows is is_differentiable
             nodes = [enter(scope, x) if flag else x for x, flag in zip(self.originals, self.is_followed, strict=True)]
             copy = WorkingCopy(argument, argument.structure, nodes)
             result, aux = function(copy.tree), None

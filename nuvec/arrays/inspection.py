@@ -1,0 +1,76 @@
+"""What the namespace says about itself, and about shapes. Nothing here computes an array."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from nuvec.arrays.arguments import ShapeLike, as_axis, as_device, as_shape
+from nuvec.arrays.array import ArrayLike
+from nuvec.arrays.failures import errors_of
+from nuvec.arrays.operands import as_node, common_shape
+from nuvec.backends.backend import count_gpus
+from nuvec.base import dtypes
+from nuvec.base.context import context
+from nuvec.base.devices import CPU, Device, gpu
+from nuvec.base.dtypes import DType
+from nuvec.base.layout import Shape
+
+
+class NamespaceInfo:
+    """The array API standard's inspection namespace."""
+
+    def capabilities(self) -> dict[str, Any]:
+        """Masks and shapes that depend on values work wherever those values are not traced."""
+        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 64}
+
+    def default_device(self) -> Device:
+        return context.settings.device
+
+    def devices(self) -> tuple[Device, ...]:
+        return (CPU, *map(gpu, range(count_gpus())))
+
+    def default_dtypes(self, *, device: Device | None = None) -> dict[str, DType]:
+        with errors_of("default_dtypes"):
+            as_device(device)
+        real = context.settings.default_float
+        floats = {"real floating": real, "complex floating": dtypes.complex_dtype(real)}
+        return floats | {"integral": dtypes.int64, "indexing": dtypes.int64}
+
+    def dtypes(self, *, device: Device | None = None, kind: Any = None) -> dict[str, DType]:
+        """The standard's dtypes by name, which leaves out the 16-bit floats. Every device has them all."""
+        from nuvec.ops import isdtype
+
+        with errors_of("dtypes"):
+            as_device(device)
+        return {d.name: d for d in dtypes.ALL if not dtypes.is_half(d) and (kind is None or isdtype(d, kind))}
+
+
+def __array_namespace_info__() -> NamespaceInfo:
+    """The capabilities, devices and dtypes of this namespace."""
+    return NamespaceInfo()
+
+
+def broadcast_shapes(*shapes: ShapeLike) -> Shape:
+    """The shape to which all these broadcast."""
+    with errors_of("broadcast_shapes"):
+        return common_shape(*map(as_shape, shapes))
+
+
+def shape(x: ArrayLike, /) -> Shape:
+    """The shape of anything that can become an array."""
+    with errors_of("shape"):
+        return tuple(x.shape) if hasattr(x, "shape") else as_node(x).shape
+
+
+def ndim(x: ArrayLike, /) -> int:
+    """The number of axes of anything that can become an array."""
+    return len(shape(x))
+
+
+def size(x: ArrayLike, /, axis: int | None = None) -> int:
+    """The number of elements, in all or along one axis."""
+    extents = shape(x)
+    with errors_of("size"):
+        return int(np.prod(extents)) if axis is None else extents[as_axis(axis, len(extents))]

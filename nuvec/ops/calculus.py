@@ -1,0 +1,89 @@
+"""Differences and integrals of sampled values, and polynomials."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nuvec.arrays.arguments import Axes, as_axes, as_axis, as_int
+from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.failures import op
+from nuvec.arrays.operands import as_float, promoted
+from nuvec.base.dtypes import bool_
+from nuvec.base.errors import InvalidValueError
+from nuvec.ops.creation import array, zeros_like
+from nuvec.ops.joining import concat
+from nuvec.ops.shapes import broadcast_to, moveaxis
+
+__all__ = ["diff", "gradient", "polyval", "trapezoid"]
+
+
+def _part(x: Array, axis: int, start: int | None, stop: int | None) -> Array:
+    return x[(slice(None),) * axis + (slice(start, stop),)]
+
+
+@op
+def diff(x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None) -> Array:
+    """Each element less the one before it, `n` times over. `prepend` and `append` are first joined to the ends."""
+    parts = [wrap(node) for node in promoted([part for part in (prepend, x, append) if part is not None])]
+    shape = parts[prepend is not None].shape
+    along, times = as_axis(axis, len(shape)), as_int(n, "n")
+    if times < 0:
+        raise InvalidValueError("", f"n must not be negative, but is {n}")
+    if not times:
+        return array(x)
+    result = concat([p if p.ndim else broadcast_to(p, (*shape[:along], 1, *shape[along + 1 :])) for p in parts], along)
+    for _ in range(min(times, result.shape[along])):
+        later, earlier = _part(result, along, 1, None), _part(result, along, None, -1)
+        result = later != earlier if result.dtype is bool_ else later - earlier
+    return result
+
+
+@op
+def gradient(x: ArrayLike, /, *spacing: ArrayLike, axis: Axes = None) -> Any:
+    """Slopes by central differences, and one-sided ones at the ends. For several axes, a tuple of them.
+
+    A spacing is a number or a vector of coordinates. Give one for all axes, or one for each.
+    """
+    values = wrap(as_float(x))
+    axes = as_axes(axis, values.ndim)
+    spacings = (spacing or (1,)) * len(axes) if len(spacing) < 2 else spacing
+    if len(spacings) != len(axes):
+        raise InvalidValueError("", f"{len(spacing)} spacings do not fit {len(axes)} axes")
+    slopes = [moveaxis(_slopes(moveaxis(values, a, -1), h), -1, a) for a, h in zip(axes, spacings, strict=True)]
+    return slopes[0] if len(slopes) == 1 else tuple(slopes)
+
+
+def _slopes(y: Array, spacing: ArrayLike) -> Array:
+    h = array(spacing, y.dtype, device=y.device)
+    if y.shape[-1] < 2 or h.shape not in ((), y.shape[-1:]):
+        raise InvalidValueError(
+            "", f"needs 2 or more points, with a spacing that fits, not {y.shape[-1]} and {h.shape}"
+        )
+    if not h.ndim:
+        return concat([diff(y[..., :2]) / h, (y[..., 2:] - y[..., :-2]) / (2 * h), diff(y[..., -2:]) / h], -1)
+    h = diff(h)
+    secants = diff(y) / h
+    inner = (secants[..., :-1] * h[1:] + secants[..., 1:] * h[:-1]) / (h[1:] + h[:-1])
+    return concat([secants[..., :1], inner, secants[..., -1:]], -1)
+
+
+@op
+def trapezoid(y: ArrayLike, /, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: int = -1) -> Array:
+    """The integral by the trapezoidal rule, over coordinates `x` or steps of `dx`."""
+    heights = moveaxis(wrap(as_float(y)), axis, -1)
+    if x is not None:
+        points = array(x, device=heights.device)
+        dx = diff(points if points.ndim == 1 else moveaxis(points, axis, -1))
+    return ((heights[..., 1:] + heights[..., :-1]) * dx / 2).sum(-1)
+
+
+@op
+def polyval(p: ArrayLike, x: ArrayLike, /) -> Array:
+    """The polynomial with coefficients `p`, the highest power's first, at `x`."""
+    coefficients, points = map(wrap, promoted((p, x)))
+    if not coefficients.ndim:
+        raise InvalidValueError("", "the coefficients must have an axis")
+    result = zeros_like(points)
+    for position, coefficient in enumerate(coefficients):
+        result = (result * points if position else result) + coefficient
+    return result

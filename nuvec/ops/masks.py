@@ -1,0 +1,59 @@
+"""Where a mask is true. That is a shape which depends on values, so it cannot always be known."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from nuvec.arrays.array import Array, wrap
+from nuvec.arrays.operands import from_numpy
+from nuvec.backends.evaluate import to_host
+from nuvec.base.context import context
+from nuvec.base.devices import Device
+from nuvec.base.dtypes import int64
+from nuvec.base.errors import Failure, InvalidValueError, TraceError, user_line
+from nuvec.graph.node import Node, Type
+from nuvec.graph.scope import innermost_abstract
+from nuvec.primitives import elementwise as ew
+from nuvec.primitives.indexing import scatter
+from nuvec.primitives.sources import full, iota
+from nuvec.primitives.views import broadcast, slice_axis, transfer
+
+
+def true_places(mask: Any, device: Device) -> Node:
+    """Indices into the flattened mask, which is an `Array` or a NumPy array."""
+    if isinstance(mask, Array) and mask._is_traced() and (scope := innermost_abstract()):
+        if count := _count_outside(mask):
+            return transfer(_places_of_captured(mask, count), device)
+        raise TraceError(
+            scope.name,
+            "how many elements a traced mask selects is not known, so the result has no shape; use nv.where, "
+            "x.at[mask] with one value for all places, a reduction's where=, or nv.nonzero(mask, size=n)",
+            user_line(),
+        )
+    values = to_host(mask._read()) if isinstance(mask, Array) else mask
+    return from_numpy(np.flatnonzero(values), device, copy=False)
+
+
+def _count_outside(mask: Array) -> int:
+    """Of a mask that is traced only because a compiled function captured it."""
+    node, recorder = mask._node, context.recorder
+    is_captured = recorder is not None and recorder.latest(mask) is node and not any(s.abstract for s in node.scopes)
+    return int(np.count_nonzero(to_host(node))) if is_captured else 0
+
+
+def _places_of_captured(mask: Array, count: int) -> Node:
+    """A captured array is read at every call, so its places may move. Only their number is part of the trace."""
+    template = f"the captured mask now selects {{}} elements, but {count} when it was traced; call f.cache_clear()"
+    found, failure = mask.sum()._read(), Failure(InvalidValueError, "index", template, user_line())
+    zero = ew.check(full(found.type, 0), ew.equal(found, count), found, failure)
+    return ew.add(first_places(mask, count, 0)._read(), broadcast(zero, (count,)))
+
+
+def first_places(mask: Array, size: int, fill_value: int) -> Array:
+    """The first `size` indices into the flattened mask, filled up. The rest go to a spare slot."""
+    flat = mask.reshape(mask.size)
+    slots = ew.select(flat._read(), ew.minimum((flat.cumsum() - 1)._read(), size), size)
+    filled = full(Type((size + 1,), int64, mask.device), fill_value)
+    return wrap(slice_axis(scatter("set", filled, iota(mask.size, mask.device), [slots], [0]), 0, 0, size))

@@ -1,0 +1,168 @@
+"""Finding and counting elements."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from nuvec.arrays.arguments import Axes, ShapeLike, as_axes, as_shape
+from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.failures import op, op_giving
+from nuvec.arrays.operands import as_node
+from nuvec.base.dtypes import bool_, int64, is_complex, is_float
+from nuvec.base.errors import Failure, InvalidTypeError, InvalidValueError, user_line
+from nuvec.ops.creation import array, zeros
+from nuvec.ops.elementwise import isnan, where
+from nuvec.ops.joining import stack
+from nuvec.ops.masks import first_places, true_places
+from nuvec.ops.reductions import all, reduced_result, require_elements, sum
+from nuvec.ops.selection import checked_index, integer_indices
+from nuvec.ops.shapes import along_or_flat, on_one_device
+from nuvec.primitives import elementwise as ew
+from nuvec.primitives.searching import first_extreme
+
+__all__ = [
+    "argmax",
+    "argmin",
+    "argwhere",
+    "bincount",
+    "count_nonzero",
+    "flatnonzero",
+    "nanargmax",
+    "nanargmin",
+    "nonzero",
+    "ravel_multi_index",
+    "unravel_index",
+]
+
+
+def _first_extreme(kind: str, x: ArrayLike, axis: int | None, keepdims: bool) -> Array:
+    source = as_node(x)
+    if is_complex(source.dtype):
+        raise ew.needs_real(source.dtype)
+    node, along = along_or_flat(wrap(source), axis)
+    require_elements(node, (along,))
+    return reduced_result(first_extreme(kind, node, along), source, as_axes(axis, source.ndim), keepdims)
+
+
+@op
+def argmax(x: ArrayLike, /, axis: int | None = None, keepdims: bool = False) -> Array:
+    """The index of the first largest element, or of the first NaN."""
+    return _first_extreme("max", x, axis, keepdims)
+
+
+@op
+def argmin(x: ArrayLike, /, axis: int | None = None, keepdims: bool = False) -> Array:
+    """The index of the first smallest element, or of the first NaN."""
+    return _first_extreme("min", x, axis, keepdims)
+
+
+def _first_extreme_number(kind: str, x: Array, axis: int | None, keepdims: bool) -> Array:
+    if not is_float(x.dtype):
+        return _first_extreme(kind, x, axis, keepdims)
+    found = _first_extreme(kind, where(isnan(x), -math.inf if kind == "max" else math.inf, x), axis, keepdims)
+    return where(all(isnan(x), axis, keepdims), -1, found)
+
+
+@op
+def nanargmax(x: ArrayLike, /, axis: int | None = None, keepdims: bool = False) -> Array:
+    """`argmax` with NaN counted as `-inf`. Where there is only NaN, it gives -1."""
+    return _first_extreme_number("max", array(x), axis, keepdims)
+
+
+@op
+def nanargmin(x: ArrayLike, /, axis: int | None = None, keepdims: bool = False) -> Array:
+    """`argmin` with NaN counted as `inf`. Where there is only NaN, it gives -1."""
+    return _first_extreme_number("min", array(x), axis, keepdims)
+
+
+@op
+def count_nonzero(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Array:
+    """How many elements are not zero."""
+    return sum(_as_mask(x), axis, keepdims)
+
+
+def _as_mask(x: ArrayLike) -> Array:
+    return x if isinstance(x, Array) and x.dtype is bool_ else wrap(as_node(x, bool_))
+
+
+@op
+def flatnonzero(x: ArrayLike, /, *, size: int | None = None, fill_value: int = 0) -> Array:
+    """The indices of the nonzero elements of the flattened array. See `nonzero` for `size`."""
+    mask = _as_mask(x)
+    return wrap(true_places(mask, mask.device)) if size is None else first_places(mask, as_shape(size)[0], fill_value)
+
+
+def _rank(x: ArrayLike, **options: Any) -> int:
+    return 1 if isinstance(x, Array) and x.is_failed() else max(getattr(x, "ndim", 1), 1)
+
+
+@op_giving(_rank)
+def nonzero(x: ArrayLike, /, *, size: int | None = None, fill_value: int = 0) -> tuple[Array, ...]:
+    """The indices of the nonzero elements, one array for each axis.
+
+    Their number depends on values. Under `compile` or `vmap`, give it as `size`: the result is cut or filled to that.
+    """
+    mask = _as_mask(x)
+    if not mask.ndim:
+        raise InvalidValueError("", "needs at least one axis; use nv.atleast_1d")
+    flat = flatnonzero(mask, size=size, fill_value=-1)
+    return tuple(each if size is None else where(flat < 0, fill_value, each) for each in _unravelled(flat, mask.shape))
+
+
+@op
+def argwhere(x: ArrayLike, /, *, size: int | None = None, fill_value: int = 0) -> Array:
+    """The indices that `nonzero` gives, as a row for each element."""
+    mask = _as_mask(x)
+    return stack(nonzero(mask if mask.ndim else mask[None], size=size, fill_value=fill_value), 1)[:, : mask.ndim]
+
+
+def _unravelled(flat: Array, shape: tuple[int, ...]) -> tuple[Array, ...]:
+    places: list[Array] = []
+    for extent in reversed(shape[1:]):
+        rest = flat // max(extent, 1)
+        flat, places = rest, [flat - rest * extent, *places]
+    return (flat, *places)[: len(shape)]
+
+
+@op_giving(lambda indices, shape: len(shape) if isinstance(shape, tuple | list) else 1)
+def unravel_index(indices: ArrayLike, shape: ShapeLike) -> tuple[Array, ...]:
+    """The index along each axis of `shape`, from indices into the flattened array."""
+    flat, extents = array(indices), as_shape(shape)
+    return _unravelled(
+        wrap(checked_index(integer_indices(flat), math.prod(extents), 0, flat.device, "unravel_index")), extents
+    )
+
+
+@op
+def ravel_multi_index(multi_index: Any, dims: ShapeLike, mode: str = "raise") -> Array:
+    """Indices into the flattened array, from one for each axis of `dims`. `mode` is as for `take`."""
+    places, extents = on_one_device(list(multi_index)), as_shape(dims)
+    if len(places) != len(extents) or not places:
+        raise InvalidValueError("", f"shape {extents} needs an index for each axis, not {len(places)}")
+    flat = zeros((), int64, device=places[0].device)
+    for axis, (place, extent) in enumerate(zip(places, extents, strict=True)):
+        checked = checked_index(integer_indices(wrap(place)), extent, axis, place.device, "ravel_multi_index", mode)
+        flat = flat * extent + wrap(checked)
+    return flat
+
+
+@op
+def bincount(x: ArrayLike, /, weights: ArrayLike = None, minlength: int = 0, *, length: int | None = None) -> Array:
+    """How often each whole number from 0 up occurs in a vector, or the sum of its weights.
+
+    The result's length depends on values. Under `compile` or `vmap`, give it as `length`; larger numbers are dropped.
+    """
+    bins, amounts = map(wrap, on_one_device((x, 1 if weights is None else weights)))
+    if bins.size and bins.dtype.kind not in "biu":
+        raise InvalidTypeError("", f"needs integers, not {bins.dtype}")
+    if bins.ndim != 1 or (weights is not None and amounts.shape != bins.shape):
+        raise InvalidValueError("", f"needs a vector and as many weights, not shapes {bins.shape} and {amounts.shape}")
+    node = as_node(bins, int64)
+    failure = Failure(InvalidValueError, "bincount", "{} is negative, so it has no bin", user_line())
+    bins = wrap(ew.check(ew.maximum(node, 0), ew.less_equal(0, node), node, failure))
+    if length is None:
+        length = max(int(bins.max(initial=-1)) + 1, *as_shape(minlength))
+    amounts = sum(amounts, ())  # in the dtype of a sum
+    wide = wrap(ew.widen(amounts._read()))
+    return zeros(length, wide.dtype, device=bins.device).at[bins].add(wide, mode="drop").astype(amounts.dtype)
