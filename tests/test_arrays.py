@@ -64,7 +64,7 @@ def test_the_default_float_can_be_changed(way):
         assert {x.dtype for x in f(nv.arange(2))} == {nv.float64}
         assert f(nv.arange(2))[2].item() == 0.1
     assert {x.dtype for x in f(nv.arange(2))} == {nv.float32}
-    with pytest.raises(TypeError, match="float32 or float64"):
+    with pytest.raises(TypeError, match="real float"):
         nv.set_default_dtype(nv.int32)
 
 
