@@ -36,6 +36,17 @@ CONTINUOUS = {
     "normal": (lambda: random.normal(COUNT, loc=1, scale=3), stats.norm(1, 3)),
     "normal float64": (lambda: random.normal(COUNT, nv.float64), stats.norm()),
     "gumbel": (lambda: random.gumbel(COUNT), stats.gumbel_r()),
+    "laplace": (lambda: random.laplace(COUNT, loc=1, scale=2), stats.laplace(1, 2)),
+    "logistic": (lambda: random.logistic(COUNT, loc=1, scale=2), stats.logistic(1, 2)),
+    "cauchy": (lambda: random.cauchy(COUNT, loc=1, scale=2), stats.cauchy(1, 2)),
+    "exponential": (lambda: random.exponential(COUNT, scale=2), stats.expon(0, 2)),
+    "lognormal": (lambda: random.lognormal(COUNT, sigma=0.5), stats.lognorm(0.5)),
+    "normal float16": (lambda: random.normal(COUNT, nv.float16), stats.norm()),
+    "uniform bfloat16": (lambda: random.uniform(0, 1, COUNT, nv.bfloat16), stats.uniform()),
+    "normal complex": (lambda: nv.abs(random.normal(COUNT, nv.complex64)) ** 2, stats.expon()),
+    "chisquare": (lambda: random.chisquare(3, COUNT), stats.chi2(3)),
+    "t": (lambda: random.t(3, COUNT), stats.t(3)),
+    "dirichlet": (lambda: random.dirichlet([0.5, 2, 3], COUNT // 4)[:, 1], stats.beta(2, 3.5)),
     "truncated_normal": (lambda: random.truncated_normal(-1, 2, COUNT), stats.truncnorm(-1, 2)),
     "truncated_normal in a tail": (lambda: random.truncated_normal(5, np.inf, COUNT), stats.truncnorm(5, np.inf)),
     **{f"gamma {a}": (lambda a=a: random.gamma(a, COUNT), stats.gamma(a)) for a in (0.2, 1, 2.5, 1e4)},
@@ -47,6 +58,18 @@ LOGITS = [0.0, -np.inf, 2.0, 1.0]
 DISCRETE = {
     "bernoulli": (lambda: random.bernoulli(0.3, COUNT), stats.bernoulli(0.3)),
     "randint": (lambda: random.randint(-3, 8, COUNT), stats.randint(-3, 8)),
+    "bits": (lambda: random.bits(COUNT, nv.uint8), stats.randint(0, 256)),
+    "rademacher": (lambda: (random.rademacher(COUNT) + 1) / 2, stats.bernoulli(0.5)),
+    "geometric": (lambda: random.geometric(0.2, COUNT), stats.geom(0.2)),
+    "choice": (lambda: random.choice(np.arange(3, 9), size=COUNT), stats.randint(3, 9)),
+    "choice by weight": (
+        lambda: random.choice(4, COUNT, p=np.exp(LOGITS)),
+        stats.rv_discrete(values=(range(4), special.softmax(LOGITS))),
+    ),
+    **{
+        f"binomial {n} {p}": (lambda n=n, p=p: random.binomial(n, p, COUNT), stats.binom(n, p))
+        for n, p in [(1, 0.5), (30, 0.7), (20, 0.5), (1000, 0.9), (10**9, 1e-3)]
+    },
     "categorical": (
         lambda: random.categorical(LOGITS, num_samples=COUNT),
         stats.rv_discrete(values=(range(4), special.softmax(LOGITS))),
@@ -86,7 +109,43 @@ def test_permuting_an_array():
     assert [random.permutation(n).tolist() for n in (0, 1)] == [[], [0]]
 
 
+def test_choice_without_replacement():
+    p, keys = np.array([0.5, 0, 0.3, 0.2]), random.split(random.key(0), 6000)
+    pairs, counts = np.unique(
+        nv.vmap(lambda key: random.choice(4, 2, False, p, key=key))(keys), return_counts=True, axis=0
+    )
+    chances = p[pairs[:, 0]] * p[pairs[:, 1]] / (1 - p[pairs[:, 0]])
+    assert stats.chisquare(counts, chances * len(keys)).pvalue > SIGNIFICANCE
+    assert_same(random.choice(500, 3, False, key=keys[0]), random.permutation(500, key=keys[0])[:3])
+    assert random.choice(nv.ones((2, 5)), (3, 1), axis=1).shape == (2, 3, 1)
+
+
+@pytest.mark.parametrize(("method", "corner"), [("svd", 1), ("cholesky", 3)])
+def test_multivariate_normal(method, corner):
+    mean, cov = np.array([1.0, -2]), np.array([[4.0, -2], [-2, corner]])
+    drawn = np.asarray(random.multivariate_normal(mean, cov, (COUNT,), method=method))
+    np.testing.assert_allclose([drawn.mean(0), *np.cov(drawn.T)], [mean, *cov], atol=0.12)
+    assert random.multivariate_normal(mean, np.stack([cov] * 3), (5, 1), method=method).shape == (5, 3, 2)
+
+
+def test_a_gamma_draw_moves_with_its_quantile():
+    a, key = np.tile([0.05, 0.7, 3, 80, 9e3, 2e4], 10), random.key(4)
+    drawn, tangent = nv.jvp(lambda a: random.gamma(a, key=key), [a], [np.ones_like(a)])
+    quantile, step = special.gammainc(a, np.asarray(drawn)), 1e-6 * a
+    want = (special.gammaincinv(a + step, quantile) - special.gammaincinv(a - step, quantile)) / (2 * step)
+    np.testing.assert_allclose(tangent, want, rtol=1e-5)
+    np.testing.assert_allclose(nv.compile(nv.grad(lambda a: random.gamma(a, key=key).sum()))(a), want, rtol=1e-5)
+
+
+def test_the_gradient_of_a_beta_draw_has_the_right_mean():
+    gradients = nv.grad(lambda ab: random.beta(ab[0], ab[1], COUNT).mean())(np.array([2.0, 3.0]))
+    np.testing.assert_allclose(gradients, [3 / 25, -2 / 25], rtol=0.02)
+
+
 def test_the_ends_of_ranges():
+    assert random.uniform(0, 1, 5000, nv.bfloat16).max().item() < 1
+    assert random.binomial([7, 7, 0], [0, 1, 0.5]).tolist() == [0, 7, 0]
+    assert random.geometric(1, 3).tolist() == [1, 1, 1]
     assert set(random.uniform(1, 1 + 2**-22, 200).tolist()) == {1, 1 + 2**-23}
     assert random.bernoulli(nv.array([0.0, 1.0]), (500, 2)).sum(0).tolist() == [0, 500]
     assert random.poisson(0, 200).max().item() == 0
@@ -128,6 +187,18 @@ def test_shapes_and_dtypes_follow_the_parameters():
         ("beta", (1, np.inf), {}, ValueError),
         ("poisson", (nv.array([1, -1]),), {}, ValueError),
         ("poisson", (1,), {"dtype": nv.float32}, TypeError),
+        ("binomial", (2.5, 0.5), {}, ValueError),
+        ("binomial", (2, nv.array(1.5)), {}, ValueError),
+        ("geometric", (0,), {}, ValueError),
+        ("bits", ((), nv.int32), {}, TypeError),
+        ("rademacher", ((), nv.uint8), {}, TypeError),
+        ("dirichlet", (1.0,), {}, ValueError),
+        ("choice", (0,), {}, ValueError),
+        ("choice", (3, 4, False), {}, ValueError),
+        ("choice", (3, 2, False, [1, 0, 0]), {}, ValueError),
+        ("choice", (2,), {"p": [2, -1]}, ValueError),
+        ("choice", (2,), {"p": [1]}, ValueError),
+        ("multivariate_normal", (np.ones(2), np.eye(3)), {}, ValueError),
         ("key", (0.5,), {}, TypeError),
         ("seed", ("0",), {}, TypeError),
         ("set_state", (None,), {}, TypeError),

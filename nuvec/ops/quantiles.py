@@ -15,6 +15,7 @@ from nuvec.base.errors import Failure, InvalidValueError, user_line
 from nuvec.graph.node import Node
 from nuvec.ops import creation, elementwise
 from nuvec.ops.elementwise import ceil, floor, where
+from nuvec.ops.rounding import round
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.indexing import other_axes
 from nuvec.primitives.sorting import pick, sort
@@ -54,7 +55,7 @@ def _between(rows: Node, fractions: Array, count: Array, method: str) -> Array:
         return wrap(pick(rows, broadcast(rounded.astype(int64)._read(), (rows.shape[0], fractions.size))))
 
     if method not in (*_CONTINUOUS, "midpoint"):
-        return at({"lower": floor, "nearest": elementwise.round}.get(method, ceil)(place))
+        return at({"lower": floor, "nearest": round}.get(method, ceil)(place))
     low, high, share = at(floor(place)), at(ceil(place)), (place - floor(place)).astype(rows.dtype)
     if method == "midpoint":
         return where(elementwise.isinf(low + high), low / 2 + high / 2, (low + high) / 2)

@@ -1,31 +1,37 @@
-"""Draws that are a fixed function of random bits."""
+"""Draws of floats that are a fixed function of random bits."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from nuvec import ops
-from nuvec.arrays.arguments import ShapeLike, as_axis, as_dtype, as_shape
+from nuvec import linalg, ops
+from nuvec.arrays.arguments import ShapeLike, as_dtype, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
-from nuvec.arrays.operands import aligned, as_float, as_node, broadcast_into, common_shape, promoted
-from nuvec.base.devices import Device
-from nuvec.base.dtypes import DType, extremes, float32, float64, int64, is_float, is_integer, uint32, uint64
-from nuvec.base.errors import Failure, InvalidTypeError, InvalidValueError, RangeError, user_line
+from nuvec.arrays.operands import as_node, broadcast_into, common_shape, promoted
+from nuvec.base.dtypes import (
+    accumulator,
+    float32,
+    float64,
+    is_complex,
+    is_float,
+    real_dtype,
+    uint32,
+    uint64,
+)
+from nuvec.base.errors import Failure, InvalidTypeError, InvalidValueError, user_line
 from nuvec.graph.node import Node, Type
 from nuvec.primitives import elementwise as ew
-from nuvec.primitives.views import stop_gradient
 from nuvec.random.keys import key_words, random_bits
-from nuvec.transforms.keys import MASK
-from nuvec.transforms.loops import fori_loop
 
 
 def unit(key: ArrayLike | None, kind: Type, *, is_open: bool = False) -> Node:
-    """Uniform in [0, 1), or strictly inside and symmetric about one half."""
+    """Uniform in [0, 1), or strictly inside and symmetric about one half. Half floats are drawn as float32."""
+    kind = kind.with_dtype(accumulator(kind.dtype))
     words, (word, digits) = key_words(key, kind.device), (uint32, 24) if kind.dtype is float32 else (uint64, 53)
     kept = ew.shift_right(random_bits(words, kind.shape, word), 8 * word.itemsize - digits)
     steps = ew.bitcast(ew.bitwise_or(kept, 1) if is_open else kept, as_dtype(f"i{word.itemsize}"))
@@ -44,13 +50,25 @@ def parameters(values: Sequence[ArrayLike], shape: ShapeLike | None, dtype: Any,
     return [broadcast_into(node, extents) for node in nodes]
 
 
+def checked(
+    name: str, values: Sequence[ArrayLike], shape: Any, key: Any, is_valid: Callable[[Any], Any], rule: str
+) -> list[Array]:
+    """Float64 parameters. Host data is checked now; invalid elements of an array become 1, so that loops end."""
+    nodes = parameters(values, shape, float64, key)
+    if any(isinstance(x, int | float | np.generic | np.ndarray) and not np.all(is_valid(x)) for x in values):
+        raise InvalidValueError("", rule)
+    failure, flags = Failure(InvalidValueError, name, rule, user_line()), [is_valid(wrap(x))._read() for x in nodes]
+    return [wrap(ew.check(ew.select(ok, x, 1), ok, ok, failure)) for x, ok in zip(nodes, flags, strict=True)]
+
+
 @op
 def uniform(
     low: ArrayLike = 0.0, high: ArrayLike = 1.0, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None
 ) -> Array:
     """Floats from `low` up to but without `high`."""
     start, stop = parameters((low, high), shape, dtype, key)
-    drawn = ew.add(start, ew.multiply(ew.subtract(stop, start), unit(key, start.type)))
+    span = ew.subtract(ew.widen(stop), ew.widen(start))
+    drawn = ew.cast(ew.add(ew.widen(start), ew.multiply(span, unit(key, start.type))), start.dtype)
     return wrap(ew.select(ew.equal(drawn, stop), start, drawn))  # rounding can reach the end
 
 
@@ -58,14 +76,29 @@ def _from_erf(value: Node) -> Node:
     return ew.multiply(ew.erfinv(value), math.sqrt(2))
 
 
+def _standard_normal(key: ArrayLike | None, kind: Type) -> Node:
+    return _from_erf(ew.subtract(ew.multiply(unit(key, kind, is_open=True), 2), 1))
+
+
 @op
 def normal(
     shape: ShapeLike | None = None, dtype: Any = None, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, key: Any = None
 ) -> Array:
-    """Normal floats with mean `loc` and standard deviation `scale`."""
-    mean, deviation = parameters((0.0 if loc is None else loc, 1.0 if scale is None else scale), shape, dtype, key)
-    standard = _from_erf(ew.subtract(ew.multiply(unit(key, mean.type, is_open=True), 2), 1))
-    return wrap(ew.add(mean, ew.multiply(deviation, standard)))
+    """Normal numbers with mean `loc` and standard deviation `scale`. The parts of a complex one share its variance."""
+    result = None if dtype is None else as_dtype(dtype)
+    given = 0.0 if loc is None else loc, 1.0 if scale is None else scale
+    if result is not None and is_complex(result):
+        centre, width = (wrap(as_node(x, result, key.device if isinstance(key, Array) else None)) for x in given)
+        extents = common_shape(centre.shape, width.shape) if shape is None else as_shape(shape)
+        parts = wrap(_standard_normal(key, Type((2, *extents), real_dtype(result), centre.device))) * math.sqrt(0.5)
+        return wrap(
+            broadcast_into(
+                (centre + width * wrap(ew.make_complex(parts[0]._read(), parts[1]._read())))._read(), extents
+            )
+        )
+    mean, deviation = parameters(given, shape, result, key)
+    standard = _standard_normal(key, mean.type)
+    return wrap(ew.cast(ew.add(ew.widen(mean), ew.multiply(ew.widen(deviation), standard)), mean.dtype))
 
 
 @op
@@ -84,97 +117,83 @@ def truncated_normal(
     return wrap(ew.minimum(ew.maximum(drawn, low), high))
 
 
+def _shifted_and_scaled(
+    standard: Callable[[Array], Array], shape: ShapeLike | None, dtype: Any, loc: ArrayLike, scale: ArrayLike, key: Any
+) -> Array:
+    """`standard` maps numbers that are uniform between 0 and 1."""
+    centre, width = parameters((0.0 if loc is None else loc, 1.0 if scale is None else scale), shape, dtype, key)
+    drawn = standard(wrap(unit(key, centre.type, is_open=True)))._read()
+    return wrap(ew.cast(ew.add(ew.widen(centre), ew.multiply(ew.widen(width), drawn)), centre.dtype))
+
+
 @op
 def gumbel(shape: ShapeLike = (), dtype: Any = None, key: Any = None) -> Array:
     """Standard Gumbel floats."""
-    (like,) = parameters((0.0,), shape, dtype, key)
-    return wrap(ew.negative(ew.log(ew.negative(ew.log(unit(key, like.type, is_open=True))))))
+    return _shifted_and_scaled(lambda u: -ops.log(-ops.log(u)), shape, dtype, 0.0, 1.0, key)
 
 
 @op
-def bernoulli(p: ArrayLike = 0.5, shape: ShapeLike | None = None, key: Any = None) -> Array:
-    """Bools that are true with probability `p`."""
-    if isinstance(p, int | float) and not 0 <= p <= 1:
-        raise InvalidValueError("", f"p must be from 0 to 1, not {p}")
-    (chance,) = parameters((p,), shape, None, key)
-    return wrap(ew.less(unit(key, chance.type), chance))
-
-
-@op
-def randint(
-    low: ArrayLike, high: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None
+def laplace(
+    shape: ShapeLike | None = None, dtype: Any = None, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, key: Any = None
 ) -> Array:
-    """Integers from `low` up to but without `high`; int64 unless `dtype` is given."""
-    result, device = as_dtype(dtype, int64), next((x.device for x in (low, high, key) if isinstance(x, Array)), None)
-    if is_float(result):
-        raise InvalidTypeError("", f"draws integers, not {result}")
-    are_numbers = all(isinstance(bound, int | np.integer) for bound in (low, high))
-    start, last = _number_range(int(low), int(high), result, device) if are_numbers else _array_range(low, high, device)
-    extents = start.shape if shape is None else as_shape(shape)
-    start, span = broadcast_into(start, extents), broadcast_into(ew.add(ew.subtract(last, start), 1), extents)
-    bits = random_bits(key_words(key, start.device), extents, uint64)
-    return wrap(ew.cast(ew.add(start, ew.select(ew.equal(span, 0), bits, _scaled(bits, span))), result))  # 0 is 2**64
-
-
-def _number_range(low: int, high: int, dtype: DType, device: Device | None) -> list[Node]:
-    """The first and the last value, wrapped to uint64."""
-    if low >= high:
-        raise InvalidValueError("", f"high, {high}, must be above low, {low}")
-    if low < extremes(dtype)[0] or high - 1 > extremes(dtype)[1]:
-        raise RangeError("", f"the range from {low} to {high} does not fit {dtype}")
-    return [as_node(bound & MASK, uint64, device) for bound in (low, high - 1)]
-
-
-def _array_range(low: ArrayLike, high: ArrayLike, device: Device | None) -> list[Node]:
-    start, stop = aligned([as_node(bound, None, device) for bound in (low, high)])
-    if not (is_integer(start.dtype) and is_integer(stop.dtype)):
-        raise InvalidTypeError("", f"needs integer bounds, not {start.dtype} and {stop.dtype}")
-    failure = Failure(InvalidValueError, "randint", "high must be above low, {}", user_line())
-    first = ew.check(ew.cast(start, uint64), ops.less(wrap(start), wrap(stop))._read(), start, failure)
-    return [first, ew.subtract(ew.cast(stop, uint64), 1)]
-
-
-def _scaled(bits: Node, span: Node) -> Node:
-    """The upper 64 bits of the product: below `span`, with a bias of at most span / 2**64."""
-    (a, b), (c, d) = ([ew.shift_right(x, 32), ew.bitwise_and(x, 0xFFFFFFFF)] for x in (bits, span))
-    middle = ew.add(ew.multiply(a, d), ew.shift_right(ew.multiply(b, d), 32))
-    carried = ew.add(ew.multiply(b, c), ew.bitwise_and(middle, 0xFFFFFFFF))
-    return ew.add(ew.add(ew.multiply(a, c), ew.shift_right(middle, 32)), ew.shift_right(carried, 32))
+    """Laplace floats, whose density falls as `exp(-abs(x - loc) / scale)`."""
+    return _shifted_and_scaled(
+        lambda u: ops.copysign(ops.log(2 * ops.minimum(u, 1 - u)), u - 0.5), shape, dtype, loc, scale, key
+    )
 
 
 @op
-def categorical(
-    logits: ArrayLike, axis: int = -1, shape: ShapeLike | None = None, num_samples: int | None = None, key: Any = None
+def logistic(
+    shape: ShapeLike | None = None, dtype: Any = None, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, key: Any = None
 ) -> Array:
-    """Indices drawn with probabilities `softmax(logits, axis)`. `num_samples` adds a last axis to the result."""
-    node = stop_gradient(as_float(logits))
-    scores = ops.moveaxis(wrap(node), as_axis(axis, node.ndim), -1)
-    if shape is not None and num_samples is not None:
-        raise InvalidValueError("", "give shape or num_samples, not both")
-    if num_samples is not None:
-        scores, shape = scores[..., None, :], (*scores.shape[:-1], num_samples)
-    scores = scores if shape is None else ops.broadcast_to(scores, (*as_shape(shape), scores.shape[-1]))
-    (noise,) = parameters((scores,), None, None, key)
-    return ops.argmax(scores - ops.log(-ops.log(wrap(unit(key, noise.type, is_open=True)))), -1)
+    """Logistic floats, whose distribution function is `sigmoid((x - loc) / scale)`."""
+    return _shifted_and_scaled(lambda u: ops.log(u / (1 - u)), shape, dtype, loc, scale, key)
 
 
 @op
-def permutation(x: ArrayLike, axis: int = 0, key: Any = None) -> Array:
-    """`arange(x)` in random order for an integer, else the array shuffled along an axis."""
-    if not getattr(x, "ndim", isinstance(x, list | tuple | range)):
-        return _shuffled_range(as_shape(x)[0], key, key.device if isinstance(key, Array) else None)
-    node = as_node(x)
-    return ops.take(wrap(node), _shuffled_range(node.shape[as_axis(axis, node.ndim)], key, node.device), axis)
+def cauchy(
+    shape: ShapeLike | None = None, dtype: Any = None, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, key: Any = None
+) -> Array:
+    """Cauchy floats with median `loc`, half of which lie within `scale` of it."""
+    return _shifted_and_scaled(lambda u: ops.tan((u - 0.5) * math.pi), shape, dtype, loc, scale, key)
 
 
-def _shuffled_range(length: int, key: Any, device: Device | None) -> Array:
-    """Fisher-Yates, as a native loop that swaps in place."""
-    order = ops.arange(length, device=device)
-    partners = randint(0, order + 1, key=key)
+@op
+def exponential(shape: ShapeLike | None = None, dtype: Any = None, scale: ArrayLike = 1.0, key: Any = None) -> Array:
+    """Exponential floats with mean `scale`."""
+    return _shifted_and_scaled(lambda u: -ops.log(u), shape, dtype, 0.0, scale, key)
 
-    def swap(i: Array, order: Array) -> Array:
-        j = partners[i]
-        here, there = order[i], order[j]
-        return order.at[i].set(there).at[j].set(here)
 
-    return fori_loop(order[1], length, swap, order) if length > 1 else order
+@op
+def lognormal(
+    shape: ShapeLike | None = None, dtype: Any = None, mean: ArrayLike = 0.0, sigma: ArrayLike = 1.0, key: Any = None
+) -> Array:
+    """Floats whose logarithms are normal, with `mean` and standard deviation `sigma`."""
+    centre, width = parameters((mean, sigma), shape, dtype, key)
+    return ops.exp(normal(None, None, wrap(ew.widen(centre)), wrap(ew.widen(width)), key)).astype(centre.dtype)
+
+
+@op
+def multivariate_normal(
+    mean: ArrayLike, cov: ArrayLike, shape: ShapeLike = (), dtype: Any = None, key: Any = None, *, method: str = "svd"
+) -> Array:
+    """Normal vectors along a last axis. The other axes of `mean` and `cov` broadcast with `shape`.
+
+    "svd" takes a singular covariance too. "cholesky" is faster, and has a gradient where eigenvalues repeat.
+    """
+    given = promoted((mean, cov), floating=True, device=key.device if isinstance(key, Array) else None)
+    result = as_dtype(dtype, given[0].dtype)
+    centre, spread = (wrap(ew.widen(parameters((wrap(node),), None, result, key)[0])) for node in given)
+    if not centre.ndim or spread.shape[-2:] != centre.shape[-1:] * 2:
+        raise InvalidValueError("", f"needs shapes (..., n) and (..., n, n), not {centre.shape} and {spread.shape}")
+    if method == "svd":
+        vectors, sizes, _ = linalg.svd(spread)
+        root = vectors * ops.sqrt(sizes)[..., None, :]
+    elif method == "cholesky":
+        root = linalg.cholesky(spread)
+    else:
+        raise InvalidValueError("", f'method must be "svd" or "cholesky", not {method!r}')
+    extents = *common_shape(as_shape(shape), centre.shape[:-1], spread.shape[:-2]), centre.shape[-1]
+    noise = wrap(_standard_normal(key, centre._type.with_shape(extents)))
+    mixed = noise @ root.T if root.ndim == 2 else (noise[..., None, :] @ root.mT)[..., 0, :]
+    return (centre + mixed).astype(result)

@@ -1,0 +1,113 @@
+"""Poisson and binomial counts: by search where the mean is small, and by rejection elsewhere."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from nuvec import ops
+from nuvec.arrays.arguments import ShapeLike, as_dtype
+from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.failures import op
+from nuvec.base.dtypes import DType, float64, int64, is_integer
+from nuvec.base.errors import InvalidTypeError
+from nuvec.primitives.views import stop_gradient
+from nuvec.random.distributions import checked, parameters
+from nuvec.random.rejection import first_accepted, keys_for, open_unit
+from nuvec.transforms.loops import while_loop
+
+_MAX_RATE = 1e12  # beyond it, the acceptance test loses too many digits
+_MAX_SEARCHED_RATE = 10
+
+
+def _count_dtype(dtype: Any) -> DType:
+    result = as_dtype(dtype, int64)
+    if not is_integer(result):
+        raise InvalidTypeError("", f"draws integers, not {result}")
+    return result
+
+
+def _constant(x: Array) -> Array:
+    return wrap(stop_gradient(x._read()))
+
+
+def _by_search(first_mass: Array, growth: Callable[[Array], Array], key: Array) -> Array:
+    """Walk up the distribution function until it passes a uniform draw. Mass k + 1 is mass k * growth(k) / (k + 1)."""
+
+    def is_short(state: tuple[Array, Array, Array]) -> Array:
+        _, mass, left = state
+        return (left > mass) & (mass > 1e-30)  # rounding may leave a little that no mass covers
+
+    def step(state: tuple[Array, Array, Array]) -> tuple[Array, ...]:
+        count, mass, left = state
+        moved = count + 1, mass * growth(count) / (count + 1), left - mass
+        return tuple(ops.where(is_short(state), new, old) for new, old in zip(moved, state, strict=True))
+
+    start = ops.zeros_like(first_mass), first_mass, open_unit(key, first_mass)
+    counts: Array = while_loop(lambda state: ops.any(is_short(state)), step, start)[0]
+    return counts
+
+
+def _transformed_rejection(
+    a: Array, b: Array, centre: Array, bound: Array, most: ArrayLike, log_mass: Callable[[Array], Array], key: Array
+) -> Array:
+    """Hörmann's method (1993), with his constants for each distribution."""
+
+    def propose(first: Array, second: Array) -> tuple[Array, Array]:
+        u = open_unit(first, a) - 0.5
+        margin = 0.5 - abs(u)
+        k = ops.floor((2 * a / margin + b) * u + centre)
+        height, inside = ops.log(open_unit(second, a) * bound / (a / (margin * margin) + b)), ops.clip(k, 0, most)
+        return k, (k == inside) & (height <= log_mass(inside))
+
+    return first_accepted(propose, key, a)
+
+
+def _poisson_by_rejection(rate: Array, key: Array) -> Array:
+    b = 0.931 + 2.53 * ops.sqrt(rate)
+    a, bound = 0.02483 * b - 0.059, 1.1239 + 1.1328 / (b - 3.4)
+    return _transformed_rejection(
+        a, b, rate + 0.43, bound, math.inf, lambda k: k * ops.log(rate) - rate - ops.lgamma(k + 1), key
+    )
+
+
+@op
+def poisson(lam: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
+    """Poisson counts with mean `lam`; int64 unless `dtype` is given."""
+    result, rule = _count_dtype(dtype), f"lam must be from 0 to {_MAX_RATE:g}"
+    (rate,) = map(_constant, checked("poisson", (lam,), shape, key, lambda x: (x >= 0) & (x <= _MAX_RATE), rule))
+    is_small, (first, second) = rate < _MAX_SEARCHED_RATE, keys_for(key, rate, 2)
+    small = _by_search(ops.exp(-ops.where(is_small, rate, 0)), lambda k: rate, first)
+    large = _poisson_by_rejection(ops.where(is_small, _MAX_SEARCHED_RATE, rate), second)
+    return ops.where(is_small, small, large).astype(result)
+
+
+def _binomial_by_rejection(n: Array, p: Array, key: Array) -> Array:
+    """For means from 10 up and `p` up to one half."""
+    deviation, mode = ops.sqrt(n * p * (1 - p)), ops.floor((n + 1) * p)
+    b = 1.15 + 2.53 * deviation
+    a, bound = 0.0248 * b + 0.01 * p - 0.0873, (2.83 + 5.1 / b) * deviation
+
+    def log_mass(k: Array) -> Array:
+        return (k - mode) * ops.log(p / (1 - p)) - ops.lgamma(k + 1) - ops.lgamma(n - k + 1)
+
+    peak = log_mass(mode)
+    return _transformed_rejection(a, b, n * p + 0.5, bound, n, lambda k: log_mass(k) - peak, key)
+
+
+@op
+def binomial(n: ArrayLike, p: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
+    """The successes in `n` trials, each with probability `p`; int64 unless `dtype` is given."""
+    result, like = _count_dtype(dtype), wrap(parameters((n, p), shape, float64, key)[0])
+    first, second = keys_for(key, like, 2)
+    rule = f"n must be a whole number from 0 to {_MAX_RATE:g}"
+    (trials,) = checked("binomial", (n,), like.shape, first, lambda x: (x >= 0) & (x <= _MAX_RATE) & (x % 1 == 0), rule)
+    (chance,) = checked("binomial", (p,), like.shape, first, lambda x: (x >= 0) & (x <= 1), "p must be from 0 to 1")
+    trials, rarer = _constant(trials), _constant(ops.minimum(chance, 1 - chance))
+    is_small = trials * rarer < _MAX_SEARCHED_RATE
+    few, odds = ops.where(is_small, trials, 0), rarer / (1 - rarer)
+    small = _by_search(ops.exp(few * ops.log1p(-rarer)), lambda k: (few - k) * odds, first)
+    large = _binomial_by_rejection(ops.where(is_small, 100, trials), ops.where(is_small, 0.5, rarer), second)
+    counts = ops.where(is_small, ops.minimum(small, trials), large)
+    return ops.where(chance > 0.5, trials - counts, counts).astype(result)
