@@ -142,3 +142,58 @@ def test_a_shape_that_depends_on_traced_values_is_refused():
     with pytest.raises(TypeError, match="dynamic_slice"):
         nv.compile(lambda x, n: x[:n])(x, nv.array(2))
     assert x[: nv.array(2)].tolist() == [0, 1]
+
+
+MASK = np.array([[True, False, True], [False, False, True]])
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("index", "values"),
+    [
+        (lambda mask: mask, [[7, 8, 9]]),
+        (lambda mask: np.s_[:, mask], [[7], [8]]),
+        (lambda mask: np.s_[1, ::-1, mask[0]], [7, 8]),
+        (lambda mask: np.s_[..., None, mask[1]], 7),
+    ],
+)
+def test_a_traced_mask_can_be_written_through(way, index, values):
+    x = np.arange(18.0).reshape((2, 3, 3))[:, : 3 if index(MASK) is MASK else 2]
+    replaced, added = x.copy(), x.copy()
+    replaced[index(MASK)] = values
+    added[index(MASK)] += values
+    got = way(lambda x, mask: (x.at[index(mask)].set(values), x.at[index(mask)].add(values)))(x, MASK)
+    assert_same(got, (nv.array(replaced), nv.array(added)))
+
+
+def test_a_known_mask_can_be_read_through_when_compiled():
+    x, captured = nv.arange(3.0), nv.array(MASK[0])
+    f = nv.compile(lambda x: nv.concat([x[MASK[1]], x[nv.arange(3) < 1], x[captured]]))
+    assert [f(x).tolist() for _ in range(3)] == [[2, 0, 0, 2]] * 3
+    captured.assign([False, True, True])
+    assert f(x).tolist() == [2, 0, 1, 2]
+    captured[0] = True
+    with pytest.raises(ValueError, match="now selects 3 elements, but 2"):
+        f(x)
+
+
+@both_ways
+def test_modes_for_indices_out_of_range(way):
+    def uses(x, i):
+        reads = [x.at[i].get(mode="clip"), x.at[i].get(mode="wrap"), x.at[i].get(fill_value=-1)]
+        return [*reads, x.at[i].set([5, 6, 7], mode="drop"), x[None].at[1, i].add(1, mode="drop", unique_indices=True)]
+
+    results = way(uses)(np.float32([1, 2, 3]), np.array([3, -2, -4]))
+    assert [x.tolist() for x in results] == [[3, 2, 1], [1, 2, 3], [-1, 2, -1], [1, 6, 3], [[1, 2, 3]]]
+    assert np.isnan(nv.ones(2).at[2].get(mode="fill").item())
+    with pytest.raises(ValueError, match="mode must be"):
+        nv.ones(2).at[0].get(mode="ignore")
+
+
+def test_dividing_and_raising_at_repeated_indices():
+    x = nv.array([8.0, 2.0])
+    assert (x.at[[0, 0]].divide(2).tolist(), x.at[[1, 1]].power(2).tolist()) == ([2, 2], [8, 16])
+    with pytest.raises(TypeError, match="floats cannot"):
+        nv.arange(2).at[0].divide(2)
+    with pytest.raises(TypeError, match="complex numbers cannot"):
+        x.at[0].add(1j)

@@ -12,6 +12,7 @@ from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_node
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec.base.room import require_room
 from nuvec.graph.node import Node
 from nuvec.ops.indexing import take
 from nuvec.ops.shapes import along_or_flat
@@ -61,6 +62,7 @@ def repeat(x: ArrayLike, /, repeats: ArrayLike, axis: int | None = None) -> Arra
     if not isinstance(repeats, Sequence) and not getattr(repeats, "ndim", 0):
         return wrap(_repeated(node, along, int(whole_counts(repeats, (), "repeats")), is_whole=False))
     counts = whole_counts(repeats, (node.shape[along],), "repeats")
+    require_room(8 * int(counts.sum(dtype=float)))
     return take(wrap(node), np.repeat(np.arange(len(counts)), counts), along)
 
 

@@ -13,6 +13,7 @@ from nuvec.arrays.operands import as_node
 from nuvec.base.devices import Device
 from nuvec.base.dtypes import int64
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec.base.room import require_room
 from nuvec.graph.node import Node
 from nuvec.ops.creation import array, ones
 from nuvec.ops.reductions import sum
@@ -127,6 +128,7 @@ def triu_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Array, ...]:
 
 def _triangle(n: int, k: int, m: int | None) -> tuple[int, int, int]:
     rows, columns = as_shape((n, n if m is None else m))
+    require_room(16 * rows * columns)
     return rows, min(max(as_int(k, "k"), -rows), columns), columns
 
 

@@ -26,7 +26,7 @@ ROWS = [
         invalid=[
             (lambda: nv.array([[1], [2, 3]]), ValueError),
             (lambda: nv.array("text"), TypeError),
-            (lambda: nv.array(np.ones(2, np.complex64)), TypeError),
+            (lambda: nv.array(np.ones(2, "m8[s]")), TypeError),
             (lambda: nv.array(300, nv.int8), OverflowError),
         ],
     ),

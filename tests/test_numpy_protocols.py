@@ -1,0 +1,143 @@
+"""NumPy's functions and operators on nuvec arrays: differentiable, or a clear error. Also pickling and copying."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from helpers import assert_same, noise
+from scipy import special
+
+import nuvec as nv
+from nuvec import nn, optim
+
+WEIGHTS = np.array([1.0, -2.0, 3.0])
+
+DIFFERENTIABLE = {
+    "operator": lambda x: WEIGHTS * x + np.float64(2) / x - WEIGHTS @ x,
+    "ufunc": lambda x: np.maximum(np.exp(x), 2) + np.abs(-x),
+    "SciPy's ufunc": special.expit,
+    "reduction": lambda x: np.sum(x * x, 0, None, None, True) + np.std(x, ddof=1),
+    "joining": lambda x: np.concatenate([x, WEIGHTS, np.stack([x, x]).ravel()]) ** 2,
+    "where": lambda x: np.where(x > 1, x, np.zeros_like(x)) * np.shape(x)[0],
+    "arrays by name": lambda x: np.clip(a=x, a_min=0.7, a_max=None) * np.atleast_2d(x),
+    "linalg": np.linalg.norm,
+}
+
+
+@pytest.mark.parametrize("f", DIFFERENTIABLE.values(), ids=DIFFERENTIABLE)
+def test_numpy_calls_stay_differentiable(f):
+    x = np.array([0.5, 1.5, 2.0])
+    slopes = [(f(x + step).sum() - f(x - step).sum()) / 2e-6 for step in 1e-6 * np.eye(3)]
+    np.testing.assert_allclose(np.asarray(nv.grad(lambda x: f(x).sum())(x)), slopes, rtol=1e-6, atol=1e-8)
+    assert_same(nv.compile(lambda x: f(x))(x), f(nv.array(x)))
+
+
+def added_in_place(x):
+    total = np.zeros(3)
+    total += x
+    return total
+
+
+def assigned(index):
+    def assign(x):
+        target = np.zeros(3)
+        target[index] = x[index]
+        return target
+
+    return assign
+
+
+LOSSY = {
+    "asarray": np.asarray,
+    "array of arrays": lambda x: np.array([x[0], x[1]]),
+    "DLPack": np.from_dlpack,
+    "+=": added_in_place,
+    "out": lambda x: np.exp(x, out=np.zeros(3)),
+    "a slice assigned": assigned(slice(None)),
+    "an element assigned": assigned(0),
+    "a ufunc that nuvec lacks": special.j0,
+    "a ufunc's method": np.add.accumulate,
+    "a function that nuvec lacks": np.unwrap,
+    "an option that nuvec lacks": lambda x: np.gradient(x, edge_order=2),
+}
+
+
+@pytest.mark.parametrize("f", LOSSY.values(), ids=LOSSY)
+def test_what_would_lose_a_gradient_raises(f):
+    x = nv.array(WEIGHTS)
+    np.testing.assert_array_equal(f(x), f(WEIGHTS), strict=True)
+    for transformed in (nv.grad(lambda x: nv.sum(f(x * 2))), lambda x: nv.jvp(f, (x,), (x,))):
+        with pytest.raises(ValueError) as raised:
+            transformed(x)
+        assert "gradient would be lost" in f"{raised.value} {raised.value.__cause__}"
+
+
+def test_values_that_carry_no_gradient_can_be_read_under_grad():
+    def f(x):
+        seen = np.asarray(nv.stop_gradient(x) * 1), np.asarray(x > 0), np.asarray(x.argmax()), float(x[0]), x.tolist()
+        assert np.allclose(x, seen[0])
+        return (x * seen[0]).sum()
+
+    assert nv.grad(f)(WEIGHTS).tolist() == WEIGHTS.tolist()
+
+
+def test_a_custom_function_may_call_numpy():
+    bessel = nv.custom_function(lambda x: nv.array(special.j0(np.asarray(x))))
+    bessel.vjp(lambda x, cotangent, result: -cotangent * special.j1(x))
+    np.testing.assert_array_equal(nv.grad(lambda x: bessel(x).sum())(WEIGHTS), -special.j1(WEIGHTS))
+
+
+def test_in_place_calls_write_where_they_say():
+    host, x = np.ones(3), nv.ones(3)
+    same = host
+    host += x
+    np.multiply(x, 3, out=x)
+    assert (host is same, host.tolist(), x.tolist()) == (True, [2] * 3, [3] * 3)
+    for write in (
+        lambda: np.add.at(x, [0], 1),
+        lambda: np.copyto(x, 0),
+        lambda: np.put_along_axis(x, np.arange(1), 0, 0),
+    ):
+        with pytest.raises((TypeError, ValueError)):
+            write()
+    assert x.tolist() == [3] * 3
+
+
+def test_libraries_that_convert_get_numpy_values():
+    x = nv.ones(2)
+    assert (type(np.atleast_1d(x)), type(np.copy(x)), np.allclose(x, 1), np.iscomplexobj(x)) == (
+        np.ndarray,
+        np.ndarray,
+        True,
+        False,
+    )
+
+
+@pytest.mark.parametrize("dtype", [nv.bool_, nv.float16, nv.bfloat16, nv.complex64])
+def test_every_kind_of_dtype_travels(dtype):
+    host = np.array([[0, 1.5], [2, 0]]).astype(dtype)
+    x = nv.array(host).T
+
+    class Foreign:
+        __dlpack__, __dlpack_device__ = x.__dlpack__, x.__dlpack_device__
+
+    for other in (np.asarray(x), nv.from_dlpack(Foreign()), pickle.loads(pickle.dumps(x))):
+        assert (other.dtype, other.tolist()) == (dtype, host.T.tolist())
+    assert complex(x[1, 0]) == x.item(2) == host.item(1)
+    assert f"dtype={dtype}" in repr(x)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda tree: pickle.loads(pickle.dumps(tree))])
+def test_trees_are_cloned_with_their_ties_and_flags(clone):
+    first, second, opt = nn.Linear(2, 2), nn.Linear(2, 2), optim.Adam(0.1)
+    second.weight, first.bias.frozen = first.weight, True
+    model = nn.Sequential(first, nn.Dropout(0.5), second).eval()
+    opt.init(model)
+    tree = {"model": model, "opt": opt, "plain": noise(2, 3).T}
+    other = clone(tree)
+    assert nv.tree.structure(other) == nv.tree.structure(tree)
+    assert_same(other, tree)
+    for leaf in nv.tree.leaves(other):
+        leaf.assign(7)
+    assert all(7 not in leaf for leaf in nv.tree.leaves(tree))
