@@ -22,7 +22,6 @@ from nuvec.primitives.contraction import Contraction
 from nuvec.primitives.convolution import Role, contractions
 from nuvec.scalar.orders import MATMUL_BLOCK
 
-
 _TASK_ROWS = 512
 _TASK_PANELS = 2
 _STREAMED_BYTES = 256 << 10
