@@ -2,16 +2,65 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from nuvec import tree
 from nuvec.arrays.array import Array, Param
+from nuvec.base.context import context
 from nuvec.base.errors import InvalidTypeError
+from nuvec.graph.node import Node
 from nuvec.nn.module import Module
+from nuvec.structure.fields import define
 from nuvec.transforms import derivatives
 from nuvec.transforms.followed import require_callable
+
+
+@contextmanager
+def _holding(handle: Array, node: Node) -> Iterator[None]:
+    """The handle has this node during the block. No trace sees that as a change, nor what the block writes to it."""
+    own, writes = handle._node, {} if context.recorder is None else context.recorder.writes
+    written = writes.get(id(handle))
+    is_recorded = handle._peek() is not own
+    if is_recorded:
+        writes[id(handle)] = handle, node
+    else:
+        handle._node = node
+    try:
+        yield
+    finally:
+        handle._node = own
+        writes.pop(id(handle), None)
+        if written is not None:
+            writes[id(handle)] = written
+
+
+@define
+class _ValueAndGrad:
+    """A tree rather than a closure, so that a compiled function that names it counts the model as an argument."""
+
+    model: Module
+    fn: Callable[..., Any]
+
+    def __call__(self, *args: Any, **options: Any) -> tuple[Any, Any]:
+        def loss(followed: Module) -> tuple[Any, Any]:
+            leaves = zip(tree.leaves(self.model), tree.leaves(followed), strict=True)
+            # The model's parameters get the nodes of the followed copy, and the copy gets the model's changes.
+            lent = [
+                (own, x, (x if isinstance(own, Param) else own)._peek()) for own, x in leaves if isinstance(own, Array)
+            ]
+            with ExitStack() as stack:
+                for own, _, node in lent:
+                    stack.enter_context(_holding(own, node))
+                result = self.fn(*args, **options)
+                for own, copied, node in lent:
+                    if own._peek() is not node:
+                        copied._write(own._peek())
+            return result[0] if isinstance(result, tuple | list) else result, result
+
+        (_, result), grads = derivatives.value_and_grad(loss, has_aux=True)(self.model)
+        return result, grads
 
 
 def value_and_grad(model: Module, fn: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
@@ -22,31 +71,4 @@ def value_and_grad(model: Module, fn: Callable[..., Any]) -> Callable[..., tuple
     if not isinstance(model, Module):
         raise InvalidTypeError("nn.value_and_grad", f"takes a module and then a function, not a {type(model).__name__}")
     require_callable(fn, "nn.value_and_grad")
-
-    @functools.wraps(fn, updated=())
-    def both(*args: Any, **options: Any) -> tuple[Any, Any]:
-        def loss(followed: Module) -> tuple[Any, Any]:
-            # The model's own handles stand in for the followed copy's during the call, then pass their changes on.
-            pairs = [
-                pair for pair in zip(*map(tree.leaves, (model, followed)), strict=True) if isinstance(pair[0], Array)
-            ]
-            before = [own._peek() for own, _ in pairs]
-            lent = [stand_in._peek() if isinstance(own, Param) else own._peek() for own, stand_in in pairs]
-            try:
-                for (own, _), node in zip(pairs, lent, strict=True):
-                    if own._peek() is not node:
-                        own._write(node)
-                result = fn(*args, **options)
-                for (own, stand_in), node in zip(pairs, lent, strict=True):
-                    if own._peek() is not node:
-                        stand_in._write(own._peek())
-            finally:
-                for (own, _), node in zip(pairs, before, strict=True):
-                    if own._peek() is not node:
-                        own._write(node)
-            return result[0] if isinstance(result, tuple | list) else result, result
-
-        (_, result), grads = derivatives.value_and_grad(loss, has_aux=True)(model)
-        return result, grads
-
-    return both
+    return _ValueAndGrad(model, fn)
