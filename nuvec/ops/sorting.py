@@ -14,11 +14,14 @@ from nuvec.ops.joining import unstack
 from nuvec.ops.shapes import along_or_flat
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives import sorting
-from nuvec.primitives.views import move_axis, slice_axis
+from nuvec.primitives.cumulative import backwards
+from nuvec.primitives.indexing import positions_along, scatter
+from nuvec.primitives.views import move_axis, reshape, slice_axis, update
 
 __all__ = ["argpartition", "argsort", "lexsort", "partition", "sort", "top_k", "topk"]
 
 _KINDS = (None, "stable", "mergesort", "quicksort", "heapsort")
+_FEW = 128  # a partition sorts only one end of a row that is this many times longer
 
 
 def order_of(rows: Node, descending: bool = False, count: int | None = None) -> Node:
@@ -74,26 +77,47 @@ def lexsort(keys: ArrayLike | Sequence[ArrayLike], /, axis: int = -1) -> Array:
     return _restored(order, each[0][1])
 
 
-def _partitioned_rows(x: ArrayLike, kth: int | Sequence[int], axis: int | None) -> tuple[Node, int]:
-    rows, along = _rows(x, axis)
-    for place in as_ints(kth, "kth"):
-        if rows.type.size and not -rows.shape[-1] <= place < rows.shape[-1]:
-            raise InvalidValueError("", f"kth, {place}, is out of range for an axis of size {rows.shape[-1]}")
-    return rows, along
+def _best_first(rows: Node, descending: bool, count: int) -> Node:
+    """A permutation that starts with the `count` best. The elements that they displace move to where they were."""
+    axis, best = rows.ndim - 1, order_of(rows, descending, count)
+    places, holes = positions_along(axis, rows.shape, rows.device), sorting.sort(best)
+    front, matrix = (sorting.as_rows(x) for x in (slice_axis(places, axis, 0, count), holes))
+    is_best = ew.less(*(sorting.bisect(matrix, front, after_equals) for after_equals in (False, True)))
+    fillers = reshape(sorting.argsort(is_best, descending=True), holes.shape)
+    swapped = scatter("set", places, fillers, sorting.places_in_rows(holes), range(rows.ndim))
+    return update(swapped, best, (0,) * rows.ndim, (1,) * rows.ndim)
+
+
+def _order_near_an_end(rows: Node, kth: int | Sequence[int]) -> Node | None:
+    """The order that partitions the rows, or None where it is no faster than a sort."""
+    (*_, length), axis, places = rows.shape, rows.ndim - 1, as_ints(kth, "kth")
+    if not rows.type.size or not places:
+        return None
+    if outside := [place for place in places if not -length <= place < length]:
+        raise InvalidValueError("", f"kth, {outside[0]}, is out of range for an axis of size {length}")
+    from_start, from_end = max(place % length for place in places) + 1, max(~place % length for place in places) + 1
+    if min(from_start, from_end) * _FEW > length:
+        return None
+    return (
+        _best_first(rows, False, from_start)
+        if from_start < from_end
+        else backwards(_best_first(rows, True, from_end), axis)
+    )
 
 
 @op
 def partition(x: ArrayLike, /, kth: int | Sequence[int], axis: int | None = -1) -> Array:
     """The elements with that at `kth` in its sorted place, none larger before it, and none smaller after it."""
-    rows, along = _partitioned_rows(x, kth, axis)
-    return _restored(sorted_rows(rows), along)
+    rows, along = _rows(x, axis)
+    order = _order_near_an_end(rows, kth)
+    return _restored(sorted_rows(rows) if order is None else sorting.pick(rows, order), along)
 
 
 @op
 def argpartition(x: ArrayLike, /, kth: int | Sequence[int], axis: int | None = -1) -> Array:
     """The indices that give `partition(x, kth, axis)`."""
-    rows, along = _partitioned_rows(x, kth, axis)
-    return _restored(order_of(rows), along)
+    rows, along = _rows(x, axis)
+    return _restored(_order_near_an_end(rows, kth) or order_of(rows), along)
 
 
 @op_giving(2)
