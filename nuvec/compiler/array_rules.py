@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
+from math import prod
 
 from nuvec.base.layout import Layout, Shape
 from nuvec.compiler.expressions import (
@@ -13,6 +15,7 @@ from nuvec.compiler.expressions import (
     always_relaid,
     applied,
     cost,
+    is_uniform,
     relaid,
 )
 from nuvec.compiler.fusion import Store
@@ -25,6 +28,8 @@ from nuvec.primitives.matmul import MATMUL
 from nuvec.primitives.reductions import REDUCE
 from nuvec.primitives.sources import CONSTANT, IOTA
 from nuvec.primitives.views import BROADCAST, CONCAT, UPDATE
+
+_MIN_PADDED = 1 << 13  # elements; fewer are filled faster by one kernel than by one for each margin
 
 
 def _elementwise(lowering: Lowering, equation: Equation) -> list[Expression]:
@@ -89,11 +94,29 @@ def _concat(lowering: Lowering, equation: Equation) -> list[Expression]:
 
 def _update(lowering: Lowering, equation: Equation) -> list[Expression]:
     source, part = equation.inputs
-    result = lowering.copy_of(source)
-    starts, steps = equation.params
-    window = View(result.buffer, result.layout.window(starts, steps, lowering.type(part).shape))
-    lowering.block.store(Store(window, lowering.values[part], is_partial=True), overwrites=True)
+    (starts, steps), kind, shape = equation.params, equation.types[0], lowering.type(part).shape
+    fill = lowering.values[source]
+    # Padding writes each element once, so that the middle can fuse with whatever makes it.
+    is_padding = set(steps) == {1} and is_uniform(fill) and _MIN_PADDED <= kind.size <= 2 * prod(shape)
+    result = lowering.block.fresh(kind) if is_padding else lowering.copy_of(source)
+    window = View(result.buffer, result.layout.window(starts, steps, shape))
+    lowering.block.store(Store(window, lowering.values[part], is_partial=True), overwrites=not is_padding)
+    for corner, extents in _margins(kind.shape, starts, shape) if is_padding else ():
+        there = partial(Layout.window, starts=corner, steps=steps, shape=extents)
+        lowering.block.store(
+            Store(View(result.buffer, there(result.layout)), always_relaid(fill, there), is_partial=True)
+        )
     return [result]
+
+
+def _margins(whole: Shape, starts: Shape, shape: Shape) -> Iterator[tuple[Shape, Shape]]:
+    """The corner and the shape of each box around a window."""
+    for axis, (extent, start, inside) in enumerate(zip(whole, starts, shape, strict=True)):
+        for first, stop in ((0, start), (start + inside, extent)):
+            yield (
+                (*starts[:axis], first, *[0] * len(whole[axis + 1 :])),
+                (*shape[:axis], stop - first, *whole[axis + 1 :]),
+            )
 
 
 def indexed_view(view: View, indices: Sequence[Expression], index_shape: Shape, axes: Sequence[int]) -> Indexed:

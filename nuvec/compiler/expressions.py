@@ -54,11 +54,11 @@ def applied(prim: Primitive, params: tuple[Any, ...], args: tuple[Expression, ..
 def cost(expression: Expression) -> int:
     """The work of computing one element. Reading a row that a loop's counter picks is as free as any load."""
     if isinstance(expression, Indexed):
-        return sum(cost(index) + (not _is_uniform(index)) * COSTLY for index in expression.indices)
+        return sum(cost(index) + (not is_uniform(index)) * COSTLY for index in expression.indices)
     return expression.cost if isinstance(expression, Applied) else 0
 
 
-def _is_uniform(expression: Expression) -> bool:
+def is_uniform(expression: Expression) -> bool:
     return not any(any(layout.strides) for layout in layouts(expression))
 
 

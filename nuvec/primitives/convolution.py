@@ -45,6 +45,7 @@ def convolution(wanted: Role, a: Node, b: Node, slides: Slides) -> Node:
     if 0 in (a.type.size, b.type.size, result.size):
         return zeros(result)
     if wanted is Role.WEIGHTS:
+        a, b, slides = _padded(wanted, a, b, slides)  # before the reshape, so that the forward pass's copy serves
         axis = a.ndim - len(slides) - 3
         images, size = a.shape[axis], prod(result.shape[axis:])
         most = min(images, images * prod(s.positions for s in slides) // _SHARE_DEPTH, _SHARED_ELEMENTS // size)
@@ -90,17 +91,21 @@ def _batch(op: Batched) -> Node:
     return _bind(wanted, a, b, slides)
 
 
-def _expand(inputs: Nodes, wanted: Role, slides: Slides) -> Nodes | None:
+def _padded(wanted: Role, a: Node, b: Node, slides: Slides) -> tuple[Node, Node, Slides]:
     """Padding is an op of its own, which fuses with whatever makes the image."""
-    a, b = inputs
     first_axis = a.ndim - len(slides) - 2
     margins = [slide.position_margins() if wanted is Role.IMAGE else slide.pixel_margins() for slide in slides]
-    if any(map(any, margins)):
-        widen = Slide.with_positions if wanted is Role.IMAGE else Slide.with_pixels
-        slides = tuple(widen(slide, *pair) for slide, pair in zip(slides, margins, strict=True))
-        if wanted is Role.IMAGE:
-            return [_bind(wanted, a, with_margins(b, margins, first_axis), slides)]
-        return [_bind(wanted, with_margins(a, margins, first_axis), b, slides)]
+    widen = Slide.with_positions if wanted is Role.IMAGE else Slide.with_pixels
+    slides = tuple(widen(slide, *pair) for slide, pair in zip(slides, margins, strict=True))
+    if wanted is Role.IMAGE:
+        return a, with_margins(b, margins, first_axis), slides
+    return with_margins(a, margins, first_axis), b, slides
+
+
+def _expand(inputs: Nodes, wanted: Role, slides: Slides) -> Nodes | None:
+    a, b, inside = _padded(wanted, inputs[0], inputs[1], slides)
+    if inside != slides:
+        return [_bind(wanted, a, b, inside)]
     if a.device is CPU:
         return None
     result = zeros(_result_type(wanted, a, b, slides))

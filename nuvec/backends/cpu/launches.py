@@ -18,6 +18,7 @@ _PIECE = 2048  # elements of a long row that make one task
 _TILE = 64
 _SHORT_STEPS = (-1, 2, 3, 4)
 _COLUMN_PIECE_BYTES = 1024
+_NARROW_BYTES = 512
 _CACHED_BYTES = 1 << 21
 _HEAVY_INSTRUCTIONS = 16  # such a body has long dependency chains, which two vectors at once overlap
 
@@ -75,6 +76,7 @@ def _shaping(launch: Launch) -> Shaping:
         is_short=kernel.mode == "rows" and length <= lanes < LANES,
         prefetches=streamed * prod(launch.extents) > _CACHED_BYTES and kernel.mode in ("map", "rows") and not is_tiled,
         is_tiled=is_tiled,
+        is_narrow=kernel.mode == "columns" and length * _element_bytes(kernel) <= _NARROW_BYTES,
         short_steps=tuple(o.strides[-1] if o.strides[-1] in short else 0 for o in launch.operands),
     )
 

@@ -35,6 +35,7 @@ class Shaping(NamedTuple):
     is_short: bool = False  # a row to reduce fits one vector
     prefetches: bool = False  # the operands do not fit the core's own caches
     is_tiled: bool = False  # tasks run down a piece of all rows, so that a transposed operand's lines are used up
+    is_narrow: bool = False  # the running results of all lanes of a column reduction fit the first cache
     short_steps: tuple[int, ...] = ()  # for each operand its stride, if that is -1, 2, 3 or 4, and else 0
 
 
@@ -142,7 +143,8 @@ class _Printer:
         fn, first, length = self.fn, self.passes[0], self.extents[-2]
         (reduced,) = first.reductions
         reduction = self.kernel.code[reduced]
-        row_bytes = _row_bytes(self.extents[-1]).min(_COLUMN_ROW_BYTES)
+        vectors = (self.extents[-1] + (self.lanes - 1)) // self.lanes
+        row_bytes = (vectors * (self.lanes * reduction.dtype.itemsize)).min(_COLUMN_ROW_BYTES)
         with self._tasks(self.extents[:-2]) as (outer, start, stop):
 
             def slot(lane: Value | int, column: Value) -> Value:
@@ -162,7 +164,7 @@ class _Printer:
                 self.values[reduced] = running(0, column)
                 self._emit(range(reduced + 1, len(self.kernel.code)), column, mask)
 
-            with fn.loop(0, length.min(LANES)) as lane, fn.loop(lane, length, LANES) as row:
+            with self._rows_by_lanes(length) as (lane, row):
                 for place in self.places:
                     place.go_to_row([*outer, row])
                 self._emit(first.before)
@@ -175,6 +177,16 @@ class _Printer:
             for place in self.places:
                 place.go_to_row(outer)
             self._sweep(start, stop, finish)
+
+    @contextmanager
+    def _rows_by_lanes(self, length: Value) -> Iterator[tuple[Value, Value]]:
+        """Narrow rows are read in order. Wide ones go lane by lane, which keeps one row of results in the cache."""
+        if self.shaping.is_narrow:
+            with self.fn.loop(0, length) as row:
+                yield row & (LANES - 1), row
+        else:
+            with self.fn.loop(0, length.min(LANES)) as lane, self.fn.loop(lane, length, LANES) as row:
+                yield lane, row
 
     @contextmanager
     def _tasks(self, outer: Sequence[Value]) -> Iterator[tuple[list[Value], Value, Value]]:
