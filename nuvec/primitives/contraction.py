@@ -8,9 +8,9 @@ from math import prod
 from typing import NamedTuple
 
 from nuvec.base.layout import Layout, Shape
-from nuvec.graph.node import Node, connect
-from nuvec.graph.primitive import Primitive
+from nuvec.graph.node import Node
 from nuvec.primitives import elementwise as ew
+from nuvec.primitives.indexing import strided
 from nuvec.primitives.matmul import matmul
 from nuvec.primitives.sources import zeros
 from nuvec.primitives.views import concat, reshape, slice_axis, transpose
@@ -41,17 +41,9 @@ class Contraction(NamedTuple):
         return tuple(run.extent for run in self.free)
 
 
-def _strided_view(flat: Layout, shape: Shape, strides: Shape, offset: int) -> Layout:
-    (step,) = flat.strides
-    return Layout(shape, tuple(stride * step for stride in strides), flat.offset + offset * step)
-
-
-STRIDED = Primitive("strided", view=_strided_view)  # only expansions make it, so it needs no other rules
-
-
 def _strided(x: Node, runs: Sequence[Run], factor: int, offset: int) -> Node:
     shape, strides = (tuple(run[field] for run in runs) for field in (0, 1 + factor))
-    return connect(STRIDED, (reshape(x, [x.type.size]),), (strides, offset), x.type.with_shape(shape))
+    return strided(reshape(x, [x.type.size]), Layout(shape, strides, offset))
 
 
 def contract(a: Node, b: Node, part: Contraction) -> Node:
