@@ -14,6 +14,7 @@ from nuvec.base.errors import DeviceError, Error
 from nuvec.files import load, save
 from nuvec.ode import odeint
 from nuvec.ops import *
+from nuvec.ops.namespace import __array_api_version__, __array_namespace_info__
 from nuvec.settings import (
     async_eval,
     default_device,
