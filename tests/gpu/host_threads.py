@@ -4,29 +4,25 @@ import ctypes
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from llvmlite import binding, ir
 
 from nuvec.backends.cuda.lowering import emit_kernel
 from nuvec.backends.cuda.simulator import Simulator
+from nuvec.backends.cuda.stand_ins import Meeting
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "fmod": "frem"}
-_PATIENCE_SECONDS = 60
 _here = threading.local()
 
 
 def _barrier():
-    _here.barrier.wait()
+    _here.barrier.meet(_here.thread)
 
 
 def _shuffle(mask, mode, value, distance, clamp):
-    (values, barrier), lane = _here.warps[_here.thread // 32], _here.thread % 32
-    values[lane] = value
-    barrier.wait()
-    result = values[lane ^ distance]
-    barrier.wait()
-    return result
+    return _here.warp.meet(_here.thread, value)[_here.thread ^ distance]
 
 
 _INT = ctypes.c_int32
@@ -82,13 +78,16 @@ class HostThreads(Simulator):
 
     def launch(self, kernel, args, stream):
         (function, cooperates, _), blocks, threads = kernel
-        words, barrier = (ctypes.c_int64 * len(args))(*args), threading.Barrier(threads, None, _PATIENCE_SECONDS)
-        sizes = [min(32, threads - first) for first in range(0, threads, 32)]
-        warps = [([0] * size, threading.Barrier(size, None, _PATIENCE_SECONDS)) for size in sizes]
+        words = (ctypes.c_int64 * len(args))(*args)
 
-        def run(block, thread):
-            _here.block, _here.thread, _here.barrier, _here.warps = block, thread, barrier, warps
+        def run(block, barrier, warps, thread):
+            _here.block, _here.thread, _here.barrier, _here.warp = block, thread, barrier, warps[thread // 32]
             function(words)
+            if cooperates:
+                barrier.leave()
+                _here.warp.leave()
 
         for block in reversed(range(blocks)):  # the simulator takes the other order
-            list((self._pool.map if cooperates else map)(run, [block] * threads, reversed(range(threads))))
+            warps = [Meeting(min(32, threads - first)) for first in range(0, threads, 32)]
+            each = partial(run, block, Meeting(threads), warps)
+            list((self._pool.map if cooperates else map)(each, reversed(range(threads))))

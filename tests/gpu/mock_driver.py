@@ -115,6 +115,9 @@ class MockDriver:
         self.objects[address] = nbytes
         return real.CUdeviceptr(address)
 
+    def _cuMemHostAlloc(self, nbytes, flags):
+        return self.gpu.allocate(nbytes)
+
     def _cuMemFree(self, address):
         self.room += self.objects.pop(address)
         self.gpu.free(address)
@@ -131,7 +134,7 @@ class MockDriver:
             return STATUS.CUDA_ERROR_INVALID_VALUE
 
     def _cuMemcpyHtoDAsync(self, target, source, count, stream):
-        data = _host_bytes(source, count)
+        data = np.frombuffer(source, np.uint8) if isinstance(source, bytes) else _host_bytes(source, count)
         self.pending[stream].append(partial(self.gpu.upload, target, data if source in self.pinned else data.copy(), 0))
 
     def _cuMemcpyDtoHAsync(self, target, source, count, stream):
@@ -145,6 +148,13 @@ class MockDriver:
 
     def _cuStreamSynchronize(self, stream):
         self._finish(stream)
+
+    def _cuStreamQuery(self, stream):
+        """Each question lets the stream do one piece of work."""
+        if self.pending[stream]:
+            self.pending[stream].popleft()()
+            return STATUS.CUDA_ERROR_NOT_READY
+        return None
 
     def _cuEventCreate(self, flags):
         return self._new(real.CUevent)

@@ -45,7 +45,7 @@ def test_a_compiled_call_is_one_graph_launch_whatever_its_inputs():
         f(x)
     with _counting() as calls:
         result = f(xs[2])
-    assert calls.keys() <= {"cuCtxSetCurrent", "cuMemcpyHtoDAsync", "cuPointerGetAttribute", "cuGraphLaunch"}
+    assert calls.keys() <= {"cuCtxSetCurrent", "cuMemcpyHtoDAsync", "cuGraphLaunch"}
     assert calls["cuGraphLaunch"] == calls["cuMemcpyHtoDAsync"] == 1
     assert_same(result, _several_kernels(xs[2].to_device(nv.cpu())))
     with _counting() as calls:

@@ -19,6 +19,7 @@ from nuvec.backends.cuda.interface import Driver
 from nuvec.backends.cuda.kernels.source import Source
 from nuvec.backends.cuda.memory import Queue, pooled_size
 from nuvec.backends.cuda.program import CudaProgram
+from nuvec.backends.cuda.reports import Reports
 from nuvec.base.context import context
 from nuvec.base.devices import Device, Stream
 from nuvec.base.dtypes import NumpyArray, from_bits
@@ -38,6 +39,8 @@ from nuvec.primitives.sources import CONSTANT
 class CudaBackend:
     def __init__(self, device: Device, driver: Driver) -> None:
         self.device, self.driver = device, driver
+        driver.activate()
+        self.reports = Reports(driver)
         self._programs: LruCache[CudaProgram] = LruCache(2048)
         self._functions: dict[Source, Any] = {}
         self._lock = threading.Lock()
@@ -49,7 +52,9 @@ class CudaBackend:
         """The queue of a stream, or of this thread's default one. Makes the device current."""
         self.driver.activate()
         stream = stream or context.stream(self.device)
-        if stream not in self._queue_of:
+        try:
+            return self._queue_of[stream]
+        except KeyError:
             with self._lock:
                 if stream not in self._queue_of:
                     spare = self._spare_queues
@@ -57,7 +62,7 @@ class CudaBackend:
                         spare.pop() if spare else Queue(self.driver, self.device, self._queues)
                     )
                     weakref.finalize(stream, spare.append, queue)
-        return self._queue_of[stream]
+            return self._queue_of[stream]
 
     def function(self, source: Source) -> Any:
         if source not in self._functions:

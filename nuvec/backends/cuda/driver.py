@@ -113,6 +113,9 @@ class CudaDriver:
         answer = self._cu.cuMemAlloc(nbytes)
         return None if answer[0] == self._cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else int(_checked(answer))
 
+    def allocate_mapped(self, nbytes: int) -> int:
+        return int(_checked(self._cu.cuMemHostAlloc(nbytes, self._cu.CU_MEMHOSTALLOC_DEVICEMAP)))
+
     def free(self, address: int) -> None:
         _checked(self._cu.cuMemFree(address))
 
@@ -126,6 +129,10 @@ class CudaDriver:
         is_pageable = cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, source)[0]
         if not is_pageable:  # the driver answers with an error for memory that it does not know
             self.synchronize(stream)
+
+    def upload_words(self, address: int, words: Sequence[int], stream: int) -> None:
+        data = struct.pack(f"{len(words)}q", *words)
+        _checked(self._cu.cuMemcpyHtoDAsync(address, data, len(data), stream))
 
     def download(self, array: NumpyArray, address: int, stream: int) -> None:
         _checked(self._cu.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, stream))
@@ -148,6 +155,10 @@ class CudaDriver:
 
     def synchronize(self, stream: int | None) -> None:
         _checked(self._cu.cuCtxSynchronize() if stream is None else self._cu.cuStreamSynchronize(stream))
+
+    def is_idle(self, stream: int) -> bool:
+        answer = self._cu.cuStreamQuery(stream)
+        return answer[0] != self._cu.CUresult.CUDA_ERROR_NOT_READY and _checked(answer) is None
 
     def load(self, source: Source) -> Any:
         module = _checked(self._cu.cuModuleLoadData(toolchain.cubin(source, self._capability)))

@@ -29,12 +29,17 @@ class Driver(Protocol):
     def allocate(self, nbytes: int) -> int | None:
         """An address that is a multiple of 256, or None if there is no room."""
 
+    def allocate_mapped(self, nbytes: int) -> int:
+        """The host's memory, which kernels reach at the same address. It is never freed."""
+
     def free(self, address: int) -> None: ...
 
     def free_bytes(self) -> int: ...
 
     def upload(self, address: int, array: NumpyArray, stream: int) -> None:
         """The dense array may be changed as soon as this returns."""
+
+    def upload_words(self, address: int, words: Sequence[int], stream: int) -> None: ...
 
     def download(self, array: NumpyArray, address: int, stream: int) -> None:
         """Waits for the stream."""
@@ -48,6 +53,8 @@ class Driver(Protocol):
 
     def synchronize(self, stream: int | None) -> None:
         """Wait for a stream, or for the whole device."""
+
+    def is_idle(self, stream: int) -> bool: ...
 
     def load(self, source: Source) -> Any:
         """The function for a `Loaded`."""

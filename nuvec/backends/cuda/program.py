@@ -28,8 +28,7 @@ class _Frame:
     """A frame on the device, and the graphs that know its address. It serves one call at a time, on one stream."""
 
     def __init__(self, queue: Queue, slots: int) -> None:
-        self.words = np.zeros(frames.SLOTS + slots, np.int64)
-        self.block = queue.allocate(pooled_size(self.words.nbytes))
+        self.block = queue.allocate(pooled_size(8 * (frames.SLOTS + slots)))
         self.graphs: dict[int, Callable[[int], None]] = {}
 
 
@@ -46,33 +45,35 @@ class CudaProgram:
         self._idle_frames: defaultdict[Queue, list[_Frame]] = defaultdict(list)
 
     def run(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
-        """Returns as soon as the work is queued, unless the plan has checks or steps that need the host."""
+        """Returns as soon as the work is queued, its checks have passed, and the host has done its steps."""
         queue, constants = self._backend.queue(), self._constants
         for value in inputs if constants is None else (*inputs, constants):
             if value.block.queue is not queue:
                 queue.read(value.block)
-        arrays = [*inputs, *[DeviceArray(block, block.address) for block in map(queue.allocate, self._output_sizes)]]
+        outputs = list(map(queue.allocate, self._output_sizes))
         arena = queue.allocate(self._arena_size) if self._arena_size else None
-        slots = [arena.address if arena else 0, constants.address if constants else 0]
-        slots += [array.address for array in arrays]
-        frame = self._take_frame(queue, slots) if self._needs_frame else None
+        ticket, report = self._backend.reports.take() if self.plan.failures else (0, 0)
+        slots = [arena.address if arena else 0, constants.address if constants else 0, report]
+        slots += [array.address for array in (*inputs, *outputs)]  # type: ignore[attr-defined]
+        frame = self._take_frame(queue, ticket, slots) if self._needs_frame else None
         try:
             execution = _Execution(self, queue, slots, frame)
             execution.run(self.schedule.stages)
-            execution.raise_failure()
+            arrays = [*inputs, *[DeviceArray(block, block.address) for block in outputs]]
+            if ticket and not self._backend.reports.has_passed(ticket, queue.stream):
+                execution.raise_failure()
         finally:
             if frame is not None:
                 self._idle_frames[queue].append(frame)
         return [arrays[place] for place in self.plan.results]
 
-    def _take_frame(self, queue: Queue, slots: Sequence[int]) -> _Frame:
+    def _take_frame(self, queue: Queue, ticket: int, slots: Sequence[int]) -> _Frame:
         """The stream orders this upload after the kernels of the call before, which read the same frame."""
         try:
             frame = self._idle_frames[queue].pop()
         except IndexError:
             frame = _Frame(queue, len(slots))
-        frame.words[frames.SLOTS :] = slots
-        queue.driver.upload(frame.block.address, frame.words, queue.stream)
+        queue.driver.upload_words(frame.block.address, [*[0] * frames.TICKET, ticket, *slots], queue.stream)
         return frame
 
 

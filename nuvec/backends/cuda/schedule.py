@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from importlib import import_module
 from itertools import count, groupby
 from typing import NamedTuple, TypeAlias
 
 from nuvec.backends.cuda.cublas import Gemm
-from nuvec.backends.cuda.kernels.body import Site
+from nuvec.backends.cuda.kernels.body import Site, needs_sound_input
 from nuvec.backends.cuda.kernels.factors import Product
 from nuvec.backends.cuda.kernels.frame import RUN_ALIGNMENT, Address
 from nuvec.backends.cuda.kernels.maps import map_call
 from nuvec.backends.cuda.kernels.products import matmul_calls
 from nuvec.backends.cuda.kernels.reductions import columns_call, rows_call
 from nuvec.backends.cuda.kernels.scatters import scatter_call
-from nuvec.backends.cuda.kernels.serial import counter_call, serial_call
+from nuvec.backends.cuda.kernels.serial import counter_call, report_call, serial_call
 from nuvec.backends.cuda.kernels.source import Call
+from nuvec.backends.cuda.waves import Task, in_waves
+from nuvec.compiler.arena import aligned
 from nuvec.compiler.language import (
     Branch,
     Buffer,
@@ -30,9 +32,11 @@ from nuvec.compiler.language import (
     Step,
     View,
     While,
+    all_steps,
+    touched,
 )
 
-ARENA, CONSTANTS, FIRST_ARRAY = 0, 1, 2  # slots; the arrays are the inputs, then the outputs
+ARENA, CONSTANTS, REPORT, FIRST_ARRAY = range(4)  # slots; the arrays are the inputs, then the outputs
 
 _PRINTERS = {
     "map": map_call,
@@ -42,6 +46,8 @@ _PRINTERS = {
     "serial": serial_call,
 }
 _MAX_UNROLLED_CALLS = 1024
+_MAX_OWN_BYTES, _MAX_OWN_TOTAL = 1 << 20, 16 << 20
+_SHARED_ARENA, _SCRATCH, _STATUS = "arena", "scratch", "status"  # pieces of memory that are not one buffer
 
 
 class Run(NamedTuple):
@@ -83,13 +89,15 @@ class Schedule:
         self._launch_numbers = count(1)
         self.runs: list[Run] = []
         self.calls: list[Call] = []  # every one, in no order
-        self.arena_bytes = plan.arena_bytes
-        self.stages = self._grouped(list(self._items(plan.steps)))
+        self._own_places, self._scratch = _own_places(plan)
+        self.arena_bytes = self._scratch
+        report = [Task([report_call(Address(REPORT, 0))], [_STATUS], [])] if plan.failures else []
+        self.stages = self._grouped(list(self._items(plan.steps, report)))
 
     def address(self, buffer: Buffer, offset: int) -> Address:
         root, start = buffer.root, offset * buffer.dtype.itemsize
         if root.home in ("arena", "constants"):
-            slot, start = ARENA if root.home == "arena" else CONSTANTS, root.place + start
+            slot, start = ARENA if root.home == "arena" else CONSTANTS, self._own_places.get(root, root.place) + start
         else:
             slot = FIRST_ARRAY + root.place + (len(self._plan.tape.input_types) if root.home == "output" else 0)
         is_misaligned = root.home == "input" and root.place in self._misaligned
@@ -112,32 +120,57 @@ class Schedule:
     def _nested(self, steps: Sequence[Step]) -> list[Stage]:
         return self._grouped(list(self._items(steps)))
 
-    def _items(self, steps: Sequence[Step]) -> Iterator[Call | Stage]:
+    def _items(self, steps: Sequence[Step], last: Sequence[Task] = ()) -> Iterator[Call | Stage]:
+        tasks: list[Task] = []
         for step in steps:
-            match step:
-                case Launch():
-                    site = Site(self.address, next(self._launch_numbers) if self._plan.failures else 0)
-                    yield _PRINTERS[step.kernel.mode](step, site)
-                case Matmul():
-                    yield from self._matmul(step)
-                case Dedicated():
-                    yield from import_module(f"nuvec.backends.cuda.kernels.{step.prim.kernels}").calls(step, self.start)
-                case Repeat():
-                    yield from self._repeat(step)
-                case While():
-                    yield Conditional(step.flag, self._nested(step.body), (), repeats=True)
-                case Branch():
-                    yield Conditional(step.flag, self._nested(step.if_true), self._nested(step.if_false), repeats=False)
-                case _:
-                    yield step
+            if task := self._task(step):
+                tasks.append(task)
+            else:
+                yield from in_waves(tasks)
+                yield from self._host_items(step)
+                tasks = []
+        yield from in_waves([*tasks, *last])
 
-    def _matmul(self, step: Matmul) -> Sequence[Call | Stage]:
-        product, out = Product.of(step, self.address), self.start(step.out)
-        if step.fast and self._may_use_cublas and (gemm := Gemm.of(product)):
-            return [Library(gemm, out)]
-        calls, scratch_bytes = matmul_calls(product, out, Address(ARENA, self._plan.arena_bytes))
-        self.arena_bytes = max(self.arena_bytes, self._plan.arena_bytes + scratch_bytes)
-        return calls
+    def _task(self, step: Step) -> Task | None:
+        """The step, if it is nothing but kernels."""
+        reads, writes = ([self._piece(buffer) for buffer in buffers] for buffers in touched(step))
+        match step:
+            case Launch():
+                site = Site(self.address, next(self._launch_numbers) if self._plan.failures else 0)
+                calls = [_PRINTERS[step.kernel.mode](step, site)]
+                reads += [_STATUS] * needs_sound_input(step)
+                writes += [_STATUS] * any(instr.op == "check" for instr in step.kernel.code)
+            case Matmul() if not self._library(step):
+                product, scratch = Product.of(step, self.address), Address(ARENA, self._scratch)
+                calls, scratch_bytes = matmul_calls(product, self.start(step.out), scratch)
+                self.arena_bytes = max(self.arena_bytes, self._scratch + scratch_bytes)
+                writes += [_SCRATCH] * bool(scratch_bytes)
+            case Dedicated():
+                calls = list(import_module(f"nuvec.backends.cuda.kernels.{step.prim.kernels}").calls(step, self.start))
+            case _:
+                return None
+        return Task(calls, reads, writes)
+
+    def _piece(self, buffer: Buffer) -> Hashable:
+        root = buffer.root
+        return _SHARED_ARENA if root.home == "arena" and root not in self._own_places else root
+
+    def _library(self, step: Matmul) -> Library | None:
+        gemm = Gemm.of(Product.of(step, self.address)) if step.fast and self._may_use_cublas else None
+        return Library(gemm, self.start(step.out)) if gemm else None
+
+    def _host_items(self, step: Step) -> Iterator[Call | Stage]:
+        match step:
+            case Matmul() if library := self._library(step):
+                yield library
+            case Repeat():
+                yield from self._repeat(step)
+            case While():
+                yield Conditional(step.flag, self._nested(step.body), (), repeats=True)
+            case Branch():
+                yield Conditional(step.flag, self._nested(step.if_true), self._nested(step.if_false), repeats=False)
+            case Callback() | Foreign():
+                yield step
 
     def _repeat(self, step: Repeat) -> Sequence[Call | Stage]:
         """A short loop of known length is written out, so that it stays within the graph around it."""
@@ -155,3 +188,13 @@ class Schedule:
         if slot != CONSTANTS:
             return None
         return int.from_bytes(self._plan.constants[start : start + view.buffer.dtype.itemsize], "little", signed=True)
+
+
+def _own_places(plan: Plan) -> tuple[dict[Buffer, int], int]:
+    """Places for small buffers behind the plan's arena, where no kernel waits for room, and the end of the last."""
+    places, end = {}, aligned(plan.arena_bytes)
+    for buffer in [b.root for step in all_steps(plan.steps) for buffers in touched(step) for b in buffers]:
+        has_room = buffer.nbytes <= _MAX_OWN_BYTES and end - plan.arena_bytes < _MAX_OWN_TOTAL
+        if buffer.home == "arena" and buffer not in places and has_room:
+            places[buffer], end = end, end + aligned(buffer.nbytes)
+    return places, end

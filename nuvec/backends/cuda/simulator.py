@@ -28,6 +28,7 @@ _ENTRY = """
 def entry(*args):
     with simulated_thread():
         {name}(*args)
+    leave_warp()
 """
 
 
@@ -74,6 +75,11 @@ class Simulator:
             insort(self._starts, address)
             return address
 
+    def allocate_mapped(self, nbytes: int) -> int:
+        address = self.allocate(nbytes)
+        assert address is not None
+        return address
+
     def free(self, address: int) -> None:
         with self._lock:
             self._starts.remove(address)
@@ -84,6 +90,9 @@ class Simulator:
 
     def upload(self, address: int, array: NumpyArray, stream: int) -> None:
         self._bytes(address, array.nbytes)[:] = array.reshape(-1).view(np.uint8)
+
+    def upload_words(self, address: int, words: Sequence[int], stream: int) -> None:
+        self.upload(address, np.array(words, np.int64), stream)
 
     def download(self, array: NumpyArray, address: int, stream: int) -> None:
         array.reshape(-1).view(np.uint8)[:] = self._bytes(address, array.nbytes)
@@ -99,6 +108,9 @@ class Simulator:
 
     def synchronize(self, stream: int | None) -> None:
         """Nothing is ever pending."""
+
+    def is_idle(self, stream: int) -> bool:
+        return True
 
     def load(self, source: Source) -> Any:
         namespace = dict(self._ops)

@@ -42,14 +42,31 @@ class Pointer(NamedTuple):
         return self.elements[first : first + lanes]
 
 
-class _Warp:
-    def __init__(self, threads: int) -> None:
-        self.values: list[Any] = [None] * threads
-        self.offered: list[Any] = []
-        self.barrier = threading.Barrier(threads, self._publish, _PATIENCE_SECONDS)
+class Meeting:
+    """A barrier at which threads swap values. As on a GPU, it does not wait for those that have ended."""
 
-    def _publish(self) -> None:
-        self.offered = list(self.values)
+    def __init__(self, threads: int) -> None:
+        self._expected, self._changed = threads, threading.Condition()
+        self._offers: dict[int, Any] = {}
+
+    def meet(self, thread: int, value: Any = None) -> dict[int, Any]:
+        with self._changed:
+            offers = self._offers
+            offers[thread] = value
+            self._release_if_complete()
+            if not self._changed.wait_for(lambda: self._offers is not offers, _PATIENCE_SECONDS):
+                raise TimeoutError("some threads never reached a barrier or shuffle")
+            return offers
+
+    def leave(self) -> None:
+        with self._changed:
+            self._expected -= 1
+            self._release_if_complete()
+
+    def _release_if_complete(self) -> None:
+        if len(self._offers) == self._expected:
+            self._offers = {}
+            self._changed.notify_all()
 
 
 class Machine:
@@ -62,11 +79,12 @@ class Machine:
     def start_launch(self, threads: int) -> None:
         self._threads = threads
         self._shared: dict[int, NumpyArray] = {}
-        self._warps: dict[tuple[int, int], _Warp] = {}
+        self._warps: dict[tuple[int, int], Meeting] = {}
         self._pointers: dict[tuple[int, DType], Pointer] = {}
 
     def ops(self) -> dict[str, Any]:
         ops = _PURE | {"shuffle_xor": self._shuffle_xor, "atomic_max": self._atomic_max}
+        ops["leave_warp"] = lambda: self._warp()[0].leave()
         for dtype in dtypes.NATIVE:
             ops[f"to_{dtype}"] = dtype.type
             ops[f"bits_as_{dtype}"] = operator.methodcaller("view", dtype)
@@ -89,14 +107,17 @@ class Machine:
         thread: Any = threading.current_thread()
         return Pointer(self._shared.setdefault(thread.blockIdx.x, np.full(nbytes, GARBAGE, np.uint8)).view(dtype), 0)
 
-    def _shuffle_xor(self, value: Any, distance: int) -> Any:
+    def _warp(self) -> tuple[Meeting, int]:
+        """This thread's warp, and its lane."""
         thread: Any = threading.current_thread()
         number, lane = divmod(thread.threadIdx.x, WARP)
         key = thread.blockIdx.x, number
-        warp = self._warps.get(key) or self._warps.setdefault(key, _Warp(min(WARP, self._threads - number * WARP)))
-        warp.values[lane] = value
-        warp.barrier.wait()
-        return warp.offered[lane ^ distance]
+        size = min(WARP, self._threads - number * WARP)
+        return self._warps.get(key) or self._warps.setdefault(key, Meeting(size)), lane
+
+    def _shuffle_xor(self, value: Any, distance: int) -> Any:
+        warp, lane = self._warp()
+        return warp.meet(lane, value)[lane ^ distance]
 
     def _atomic_max(self, pointer: Pointer, index: Any, value: Any) -> None:
         with self._lock:

@@ -38,7 +38,7 @@ class Body:
         self._strides: dict[tuple[int, int], Value] = {}
         self._indices: Sequence[Value | None] = ()
         self._run = 0
-        if site.number and any(map(_needs_sound_input, self.code)):
+        if site.number and needs_sound_input(launch):
             failed = self.builder.frame().load(frame.FAILED_LAUNCH)
             self._number = self.builder.argument(site.number, int64)
             self.builder.return_if(failed.ne(0) & failed.ne(self._number))
@@ -65,7 +65,7 @@ class Body:
                 self.values[number] = _pure(self.builder, instr, args)
 
     def combine(self, reduction: Instr, a: Value, b: Value) -> Value:
-        return _function(self.builder, _combiner(reduction.attr, reduction.dtype), [a, b])
+        return emit_function(self.builder, _combiner(reduction.attr, reduction.dtype), [a, b])
 
     def neutral(self, reduction: Instr) -> Value:
         return self.builder.constant(neutral(reduction.attr, reduction.dtype), reduction.dtype)
@@ -134,9 +134,11 @@ def is_run(address: Address, strides: Sequence[int], run: int) -> bool:
     return bool(run) and strides[-1] == 1 and address.is_aligned and not any(stride % run for stride in strides[:-1])
 
 
-def _needs_sound_input(instr: Instr) -> bool:
+def needs_sound_input(launch: Launch) -> bool:
     """After a failure buffers may hold anything, which must not become an index, a trip count or another report."""
-    return instr.op in ("check", "loop") or len(instr.args) == {"load": 1, "store": 2}.get(instr.op)
+    return any(
+        i.op in ("check", "loop") or len(i.args) == {"load": 1, "store": 2}.get(i.op) for i in launch.kernel.code
+    )
 
 
 @cache
@@ -157,17 +159,17 @@ def _pure(builder: Builder, instr: Instr, args: Sequence[Value]) -> Value:
         case "bitcast":
             return builder.call(f"bits_as_{instr.dtype}", args, instr.dtype, args[0].lanes)
         case "builtin":
-            return _function(builder, instr.attr.recipe, args)
+            return emit_function(builder, instr.attr.recipe, args)
         case "rare":
             condition, usual, *inputs = args
             result = usual.spread(max(arg.lanes for arg in args)).copy()
             with builder.when(condition.any()):
-                result.set(condition.select(_function(builder, instr.attr, inputs), usual))
+                result.set(condition.select(emit_function(builder, instr.attr, inputs), usual))
             return result
     return builder.apply(_RENAMED.get(instr.op, instr.op), *args)
 
 
-def _function(builder: Builder, instrs: Sequence[Instr], inputs: Sequence[Value]) -> Value:
+def emit_function(builder: Builder, instrs: Sequence[Instr], inputs: Sequence[Value]) -> Value:
     """Instructions that read `argument`s and end with a `result`."""
     values: list[Value] = []
     for instr in instrs[:-1]:

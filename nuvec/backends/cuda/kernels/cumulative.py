@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from nuvec.backends.cuda.kernels.body import _function, is_run
+from nuvec.backends.cuda.kernels.body import emit_function, is_run
 from nuvec.backends.cuda.kernels.frame import Address
 from nuvec.backends.cuda.kernels.source import Builder, Call, Pointer, Value, ceil_div, reach
 from nuvec.compiler.language import Dedicated, View
@@ -36,7 +36,7 @@ def calls(step: Dedicated, start: Callable[[View], Address]) -> Iterator[Call]:
         )
 
     def combine(earlier: Sequence[Value], later: Sequence[Value]) -> list[Value]:
-        return [_function(builder, function, [*earlier, *later]) for function in step_code(kind, dtype, words)]
+        return [emit_function(builder, function, [*earlier, *later]) for function in step_code(kind, dtype, words)]
 
     def scanned(packs: Sequence[Value]) -> Sequence[Value]:
         if not (half := packs[0].lanes // 2):

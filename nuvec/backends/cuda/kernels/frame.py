@@ -16,7 +16,8 @@ FAILED_LAUNCH = 0  # 0, the number of the launch that failed, or SEALED
 FAILURE = 1
 CULPRIT_LOW = 2
 CULPRIT_HIGH = 3
-SLOTS = 4
+TICKET = 4  # tells this call's report from an earlier one
+SLOTS = 5
 
 SEALED = -1  # a loop has gone on since, so that even the launch that failed must not run again
 RUN_ALIGNMENT = 16  # bytes; the widest load needs it

@@ -1,4 +1,4 @@
-"""Serial kernels, with a thread for each task, and the counters of loops that span several kernels."""
+"""Serial kernels, with a thread for each task, and the single threads that count loops and report to the host."""
 
 from __future__ import annotations
 
@@ -47,4 +47,14 @@ def counter_call(counter: Address, value: int, *, adds: bool, can_fail: bool) ->
         status = builder.frame()
         with builder.when(status.load(frame.FAILED_LAUNCH).ne(0)):
             status.store(frame.FAILED_LAUNCH, builder.constant(frame.SEALED, int64))
+    return builder.finish(1, 1)
+
+
+def report_call(word: Address) -> Call:
+    """Write the call's ticket to the host's memory if every check has passed, and else its negative."""
+    builder = Builder("report_kernel")
+    status = builder.frame()
+    ticket = status.load(frame.TICKET)
+    has_passed = status.load(frame.FAILED_LAUNCH).eq(0)
+    builder.pointer(word, int64).store(0, has_passed.select(ticket, builder.apply("neg", ticket)))
     return builder.finish(1, 1)
