@@ -17,6 +17,7 @@ from nuvec.base.errors import Error, InvalidValueError
 from nuvec.graph.node import Type
 
 _BLOCK = 32  # rows or columns that are worked on between two matrix products
+_BELOW = np.tri(_BLOCK, k=-1, dtype=bool)
 
 
 class LinAlgError(Error, np.linalg.LinAlgError):
@@ -142,10 +143,10 @@ def least_squares(a: NumpyArray, rtol: NumpyArray, b: NumpyArray | None = None) 
 
 def _substitute_back(upper: NumpyArray, x: NumpyArray) -> None:
     """Solves in place. NumPy has no such routine, but on a small upper triangle its `solve` swaps no rows."""
-    if upper.shape[-1] <= _BLOCK:
-        x[...] = np.linalg.solve(np.triu(upper), x)
+    if (size := upper.shape[-1]) <= _BLOCK:
+        x[...] = np.linalg.solve(np.where(_BELOW[:size, :size], 0, upper), x)
         return
-    half = upper.shape[-1] // 2
+    half = size // 2
     _substitute_back(upper[..., half:, half:], x[..., half:, :])
     x[..., :half, :] -= upper[..., :half, half:] @ x[..., half:, :]
     _substitute_back(upper[..., :half, :half], x[..., :half, :])

@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from numbers import Real
 
-import numpy as np
-
 from nuvec import ops
 from nuvec.arrays.arguments import Axes, as_axes
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.base.dtypes import is_complex
 from nuvec.base.errors import InvalidValueError
+from nuvec.linalg.length import length
 from nuvec.linalg.records import as_matrices, identity_like, narrowed, widened
 from nuvec.linalg.spectra import singular_values
 from nuvec.linalg.systems import inv, slogdet
@@ -23,10 +22,6 @@ def _is_number(value: object) -> bool:
     return isinstance(value, Real)
 
 
-def _constant(x: Array) -> Array:
-    return wrap(stop_gradient(x._read()))
-
-
 def _extreme(sizes: Array, axes: tuple[int, ...], ord: float) -> Array:
     if ord > 0 and not sizes.size:
         return ops.sum(sizes, axes, keepdims=True)
@@ -34,14 +29,9 @@ def _extreme(sizes: Array, axes: tuple[int, ...], ord: float) -> Array:
 
 
 def _length(x: Array, axes: tuple[int, ...]) -> Array:
-    """Very large and very small vectors are scaled by a power of two, which changes no other bit."""
-    parts = [ops.real(x), ops.imag(x)] if is_complex(x.dtype) else [x]
-    largest = _extreme(ops.maximum(*map(abs, parts)) if parts[1:] else abs(x), axes, 2)
-    exponents = np.finfo(largest.dtype).maxexp // 16
-    limit, factor, one = 2.0 ** (5 * exponents), 2.0 ** (11 * exponents), ops.ones_like(largest)
-    scale = ops.where(largest > limit, 1 / factor, ops.where(largest < 1 / limit, factor, one))
-    squares = [ops.square(part * scale) for part in parts]
-    return ops.sqrt(ops.sum(sum(squares[1:], squares[0]), axes, keepdims=True)) / scale
+    if is_complex(x.dtype):
+        return _length(ops.stack([ops.real(x), ops.imag(x)], -1), (*axes, x.ndim))[..., 0]
+    return wrap(length(x._read(), axes))
 
 
 def _over_axes(x: Array, axes: tuple[int, ...], ord: float) -> Array:
@@ -55,16 +45,16 @@ def _over_axes(x: Array, axes: tuple[int, ...], ord: float) -> Array:
     if ord in (0, 1) or not x.size:
         total = ops.sum(sizes if ord else sizes != 0, axes, keepdims=True, dtype=sizes.dtype)
         return total if ord >= 0 else 1 / total
-    scale = _extreme(_constant(sizes), axes, ord)
+    scale = _extreme(wrap(stop_gradient(sizes._read())), axes, ord)
     scale = ops.where((scale > 0) & (scale < math.inf), scale, 1)
     return ops.sum((sizes / scale) ** float(ord), axes, keepdims=True) ** (1 / float(ord)) * scale
 
 
-def _over_two_axes(x: Array, axes: tuple[int, ...], ord: float | str, name: str) -> Array:
+def _over_two_axes(x: Array, axes: tuple[int, ...], ord: float | str) -> Array:
     if ord in ("fro", "f"):
         return _length(x, axes)
     if ord in (2, -2, "nuc"):
-        s = singular_values(ops.moveaxis(x, axes, (-2, -1)), name)
+        s = singular_values(ops.moveaxis(x, axes, (-2, -1)), "norm")
         return ops.expand_dims(ops.sum(s, -1) if isinstance(ord, str) else _extreme(s, (-1,), ord)[..., 0], axes)
     if isinstance(ord, str) or ord not in (1, -1, math.inf, -math.inf):
         raise InvalidValueError("", f"the order of a matrix norm is 'fro', 'nuc', ±1, ±2 or ±inf, not {ord!r}")
@@ -97,7 +87,7 @@ def norm(x: ArrayLike, /, ord: float | str | None = None, axis: Axes = None, kee
     if ord is None:
         result = _length(values, axes)
     elif len(axes) == 2:
-        result = _over_two_axes(values, axes, ord, "norm")
+        result = _over_two_axes(values, axes, ord)
     elif len(axes) == 1 and not isinstance(ord, str):
         result = _over_axes(values, axes, ord)
     else:

@@ -1,0 +1,67 @@
+"""The Euclidean length. As a primitive, it is fused when uncompiled too, and its derivative needs no scaling."""
+
+from __future__ import annotations
+
+import math
+
+from nuvec.base.dtypes import float32, float64
+from nuvec.graph.node import Node, apply
+from nuvec.graph.primitive import Applied, Flags, Nodes, Partials, Primitive
+from nuvec.primitives import elementwise as ew
+from nuvec.primitives.reductions import reduce
+from nuvec.primitives.sources import full
+from nuvec.primitives.views import broadcast, reshape
+
+# Beyond the limit or its inverse, squares could leave float64. The factor brings all such numbers back.
+_LIMIT, _FACTOR = 2.0**320, 2.0**704
+
+
+def length(x: Node, axes: tuple[int, ...]) -> Node:
+    """Of float32 or float64 vectors. The axes are kept, with size 1."""
+    return apply(LENGTH, (x,), (axes,), x.type.with_shape(_kept(x, axes)))
+
+
+def _kept(x: Node, axes: tuple[int, ...]) -> list[int]:
+    return [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+
+
+def _reduced(kind: str, x: Node, axes: tuple[int, ...]) -> Node:
+    return reshape(reduce(kind, x, axes), _kept(x, axes))
+
+
+def _expand(inputs: Nodes, axes: tuple[int, ...]) -> Nodes:
+    def plainly(x: Node) -> Node:
+        return ew.sqrt(_reduced("sum", ew.multiply(x, x), axes))
+
+    (x,) = inputs
+    if x.dtype is float32:
+        return [ew.cast(plainly(ew.cast(x, float64)), float32)]
+    largest = _reduced("max", ew.absolute(x), axes)
+    scale = ew.select(ew.less(largest, 1 / _LIMIT), _FACTOR, full(largest.type, 1))
+    scale = ew.select(ew.less(_LIMIT, largest), 1 / _FACTOR, scale)
+    return [ew.divide(plainly(ew.multiply(x, broadcast(scale, x.shape))), scale)]
+
+
+def _direction(op: Applied) -> Node:
+    """The unit vector, or zero."""
+    (x,) = op.inputs
+    return ew.divide(x, broadcast(ew.select(ew.equal(op.out, 0), math.inf, op.out), x.shape))
+
+
+def _jvp(op: Applied, tangents: Partials) -> Node:
+    assert tangents[0] is not None
+    return _reduced("sum", ew.scale(tangents[0], _direction(op)), *op.params)
+
+
+def _vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
+    return [ew.scale(broadcast(cotangent, op.inputs[0].shape), _direction(op))]
+
+
+LENGTH = Primitive(
+    "norm",
+    expand=_expand,
+    jvp=_jvp,
+    vjp=_vjp,
+    batch=lambda op: length(op.inputs[0], tuple(axis + 1 for axis in op.params[0])),
+    costly=True,
+)
