@@ -68,6 +68,11 @@ def test_large_integer_products_wrap(dtype):
     np.testing.assert_array_equal(np.asarray(nv.matmul(a, b)), a @ b, strict=True)
 
 
+def test_cross_products_in_the_plane():
+    assert nv.cross([1, 2], [3, 4]).tolist() == -2
+    assert nv.linalg.cross([1, 2], [3, 4]).tolist() == [0, 0, -2]
+
+
 def test_only_vecdot_and_vdot_conjugate():
     a, b = np.array([1 + 2j, 3j]), np.array([2 - 1j, 1 + 1j])
     for name in ("vecdot", "vdot", "dot", "inner", "matmul"):

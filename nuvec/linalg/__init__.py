@@ -3,7 +3,7 @@
 from nuvec.linalg.factors import cholesky, lu, lu_factor, qr
 from nuvec.linalg.lapack import LinAlgError, set_num_threads
 from nuvec.linalg.norms import cond, matrix_norm, norm, vector_norm
-from nuvec.linalg.products import diagonal, multi_dot, trace
+from nuvec.linalg.products import cross, diagonal, multi_dot, trace
 from nuvec.linalg.spectra import eig, eigh, eigvals, eigvalsh, lstsq, matrix_rank, pinv, svd, svdvals
 from nuvec.linalg.systems import (
     cholesky_inv,
@@ -17,7 +17,7 @@ from nuvec.linalg.systems import (
     tensorsolve,
     tri_inv,
 )
-from nuvec.ops import cross, matmul, matrix_transpose, outer, tensordot, vecdot
+from nuvec.ops import matmul, matrix_transpose, outer, tensordot, vecdot
 
 __all__ = [
     "LinAlgError",

@@ -7,10 +7,20 @@ from itertools import pairwise
 from typing import Any
 
 from nuvec import ops
+from nuvec.arrays.arguments import as_axis
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import promoted
 from nuvec.base.errors import InvalidValueError
+
+
+@op
+def cross(x1: ArrayLike, x2: ArrayLike, /, axis: int = -1) -> Array:
+    """The cross product of vectors along `axis`. Those of size 2 have a third element of zero, as in MLX."""
+    a, b = map(wrap, promoted((x1, x2)))
+    if a.shape[as_axis(axis, a.ndim)] == 2:
+        a = ops.pad(a, [(0, int(other == axis % a.ndim)) for other in range(a.ndim)])
+    return ops.cross(a, b, axis)
 
 
 @op

@@ -163,7 +163,7 @@ def kron(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 @op
 def cross(x1: ArrayLike, x2: ArrayLike, /, axis: int = -1) -> Array:
-    """The cross product of vectors along `axis`. Those of size 2 have a third element of zero, as in MLX."""
+    """The cross product of vectors along `axis`. Two of size 2 give just its third element, as in NumPy."""
     a, b = (_vectors(x, axis) for x in promoted((x1, x2)))
     if not {a.shape[-1], b.shape[-1]} <= {2, 3}:
         raise InvalidValueError("", f"needs vectors of size 3 or 2, not {a.shape[-1]} and {b.shape[-1]}")
@@ -171,7 +171,8 @@ def cross(x1: ArrayLike, x2: ArrayLike, /, axis: int = -1) -> Array:
         raise InvalidTypeError("", "needs numbers, not bool")
     common_shape(a.shape[:-1], b.shape[:-1])
     p, q = ([x[..., i] if i < x.shape[-1] else x[..., 0].zeros_like() for i in range(3)] for x in _widened(a, b))
-    return stack([p[i - 2] * q[i - 1] - p[i - 1] * q[i - 2] for i in range(3)], axis).astype(a.dtype)
+    parts = [(p[i - 2] * q[i - 1] - p[i - 1] * q[i - 2]).astype(a.dtype) for i in range(3)]
+    return parts[2] if a.shape[-1] == b.shape[-1] == 2 else stack(parts, axis)
 
 
 def _widened(*nodes: Node) -> list[Array]:

@@ -109,6 +109,7 @@ ROWS = [
     row("cond", TALL),
     not_square("cond p=1", SQUARE[:1], around=given(1), special=lambda dtype: (np.ones((2, 3, 3), dtype),)),
     *(row(f"matrix_norm ord={order}", WIDE[:1], around=given(ord=order), bad=()) for order in (2, "nuc")),
+    row("cross", [[(3, 2), (3, 1)]], around=given(axis=-2), bad=[(4, 1), (4, 1)], dtypes=(nv.float64,)),
     row("diagonal", TALL, around=given(offset=-1), bad=()),
     row("trace", TALL, around=given(offset=1), bad=()),
     row("multi_dot", [[(3,), (3, 4), (4, 2)]], around=lambda f: lambda *arrays: f(arrays), bad=[(2, 3), (2, 3)]),
