@@ -120,9 +120,15 @@ def transposed(path, weight):
     return weight.T if ".c_" in path and weight.ndim == 2 else weight
 
 
-def load_model(folder):
+def read_config(folder):
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-    as_stored = nv.eval_shape(lambda: nv.tree.map_with_path(transposed, Gpt2(config)))
+    if config.get("model_type") != "gpt2":
+        raise ValueError(f"{folder} holds a model of type {config.get('model_type')}, not gpt2")
+    return config
+
+
+def load_model(folder):
+    as_stored = nv.eval_shape(lambda: nv.tree.map_with_path(transposed, Gpt2(read_config(folder))))
     return nv.tree.map_with_path(transposed, nv.load(folder, like=as_stored, rename=our_path)).eval()
 
 

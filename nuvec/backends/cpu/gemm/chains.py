@@ -15,6 +15,7 @@ from nuvec.scalar.orders import MATMUL_BLOCK
 
 MAX_COLUMNS = 4
 _PREFETCH_BYTES = 256
+_STREAMED_BYTES = 1 << 21  # a larger matrix is not in a core's own caches
 _ARGUMENTS = 11  # before the batch
 
 # An operand is contiguous along k, or across the lanes, or neither; or all lanes share it.
@@ -28,16 +29,22 @@ class _Spec(NamedTuple):
     b: Access
     columns: int
     prefetches: bool
+    streams: bool = False  # each lane takes a run of consecutive rows, instead of each group
 
 
 def rows_call(p: Product) -> Call:
     """A lane for each row of A."""
-    return _lanes_call(p, Axis(p.m, p.a_row, 0), p.batch)
+    axis = Axis(p.m, p.a_row, 0)
+    spec = _specify(p, axis)
+    if spec.a == "along" and p.m * p.k * p.itemsize >= _STREAMED_BYTES and min(p.m, p.k) >= MATMUL_BLOCK:
+        # The hardware fetches ahead best along a few long streams.
+        spec = spec._replace(lanes=p.lanes if p.a_row % 4096 else spec.lanes, prefetches=True, streams=True)
+    return _lanes_call(p, spec, axis, p.batch)
 
 
 def dots_call(p: Product) -> Call:
     """A lane for each product in a batch of dot products."""
-    return _lanes_call(p, p.batch[-1], p.batch[:-1])
+    return _lanes_call(p, _specify(p, p.batch[-1]), p.batch[-1], p.batch[:-1])
 
 
 def long_dots_call(p: Product) -> Call:
@@ -48,9 +55,8 @@ def long_dots_call(p: Product) -> Call:
     return Call(routine(_blocks_kernel, spec), args, p.products * p.m, p.products * p.m * (20 + p.k / 2))
 
 
-def _lanes_call(p: Product, axis: Axis, batch: Sequence[Axis]) -> Call:
-    spec = _specify(p, axis)
-    groups = ceil_div(axis.extent, spec.lanes)
+def _lanes_call(p: Product, spec: _Spec, axis: Axis, batch: Sequence[Axis]) -> Call:
+    groups = ceil_div(axis.extent, spec.lanes) | spec.streams  # an odd distance spreads streams over the sets of L1
     tasks = p.products * p.m // axis.extent * groups
     return Call(routine(_lanes_kernel, spec), _arguments(p, axis, groups, batch), tasks, tasks * (20 + 2.5 * p.k))
 
@@ -80,7 +86,7 @@ class _Operand:
 
     def __init__(self, spec: _Spec, access: Access, lane_stride: Value, step: Value, count: Value) -> None:
         self.element, self.lanes, self.access = spec.element, spec.lanes, access
-        self.prefetches = spec.prefetches
+        self.prefetches, self.ahead = spec.prefetches, _PREFETCH_BYTES * (1 + spec.streams)
         self.step = step.like(BYTES[spec.element]) if access == "along" else step
         if access == "across":
             self.mask = count.fn.first_lanes(count, spec.lanes) if has_masked_loads() else None
@@ -92,7 +98,7 @@ class _Operand:
         pointer = start + k * self.step
         if self.access == "along" and steps > 1:
             for offset in self.offsets if self.prefetches else ():
-                (pointer + offset + _PREFETCH_BYTES).prefetch()
+                (pointer + offset + self.ahead).prefetch()
             return transpose([(pointer + offset).load(self.element, self.lanes) for offset in self.offsets])
         vectors = []
         for _ in range(steps):
@@ -115,11 +121,12 @@ class _Chains:
         self.extent, self.a_lane, self.b_lane, self.groups = (self.kernel.next_integer() for _ in range(4))
         self.k, self.a_step, self.b_step, self.b_column = (self.kernel.next_integer() for _ in range(4))
         self.batch = Batch(self.kernel, _ARGUMENTS)
+        self.spacing = self.groups if spec.streams else self.groups.like(1)  # in rows, between a group's lanes
 
     def sums(self, a: Value, b: Value, count: Value, start: Value, stop: Value) -> list[Value]:
         """For each column, the chains from `start` to `stop` of the `count` lanes that begin at `a` and `b`."""
         spec, fn = self.spec, self.kernel.fn
-        left = _Operand(spec, spec.a, self.a_lane, self.a_step, count)
+        left = _Operand(spec, spec.a, self.a_lane * self.spacing, self.a_step, count)
         right = _Operand(spec, spec.b, self.b_lane, self.b_step, count)
         columns = [b + self.b_column * column for column in range(spec.columns)]
         totals = [fn.variable(fn.const(0, spec.element, spec.lanes)) for _ in columns]
@@ -147,8 +154,9 @@ def _lanes_kernel(spec: _Spec) -> Module:
     with fn.loop(kernel.begin, kernel.end) as task:
         product, group = divide(task, chains.groups)
         a, b = chains.batch.locate(product, chains.a, chains.b)
-        first = group * spec.lanes
+        first = group if spec.streams else group * spec.lanes
         a, b, count = a + first * chains.a_lane, b + first * chains.b_lane, chains.extent - first
+        count = (count + chains.spacing - 1) // chains.spacing
         # Adding the first block to -0.0 changes none of its bits.
         totals = [fn.variable(fn.const(-0.0, spec.element, spec.lanes)) for _ in range(spec.columns)]
         with fn.loop(0, chains.k, MATMUL_BLOCK) as k:
@@ -156,13 +164,16 @@ def _lanes_kernel(spec: _Spec) -> Module:
                 total.set(total.get() + block)
         rows = _interleave([total.get() for total in totals])
         place = chains.out.at((product * chains.extent + first) * spec.columns, spec.element)
-        with fn.when(count >= spec.lanes):
+        is_whole = (count >= spec.lanes) & chains.spacing.eq(1)
+        with fn.when(is_whole):
             place.store(rows)
-        with fn.when(count < spec.lanes):
+        with fn.when(~is_whole):
             spilled = fn.stack(rows.type)
             spilled.store(rows)
-            with fn.loop(0, count * spec.columns) as index:
-                place.at(index, spec.element).store(spilled.at(index, spec.element).load(spec.element))
+            with fn.loop(0, count) as lane:
+                for column in range(spec.columns):
+                    result = spilled.at(lane * spec.columns + column, spec.element).load(spec.element)
+                    place.at(lane * chains.spacing * spec.columns + column, spec.element).store(result)
     return kernel.module
 
 
