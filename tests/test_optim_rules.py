@@ -158,6 +158,12 @@ def test_a_rule_of_ones_own():
     assert state[0].tolist() == [0, -1] and state[1].total[""].tolist() == [-1, 1]
 
 
+def test_apply_gradients_gives_new_parameters():
+    params, opt = {"w": nv.ones(2)}, optim.SGD(0.5, 0.9)
+    assert opt.apply_gradients({"w": nv.ones(2)}, params)["w"].tolist() == [0.5, 0.5]
+    assert params["w"].tolist() == opt.state["v.w"].tolist() == [1, 1]
+
+
 def test_schedules():
     joined = optim.join_schedules([optim.step_decay(8, 0.5, 2), optim.exponential_decay(3, 2)], [5])
     assert joined(nv.arange(7)).tolist() == [8, 8, 4, 4, 2, 3, 6]

@@ -28,7 +28,7 @@ def _activation(formula: Callable[Concatenate[Array, P], Array]) -> Callable[Con
         result = formula(wide, *args, **options)
         return result if wide is value else result.astype(value.dtype)
 
-    return op(activation)
+    return op(activation)  # type: ignore[return-value]
 
 
 @op

@@ -5,8 +5,7 @@ They compute in float32 for half floats.
 
 from __future__ import annotations
 
-from functools import reduce
-from math import prod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -37,15 +36,18 @@ def _input(x: ArrayLike, features: int, like: Array | None) -> Array:
     return value
 
 
-def _standardized(x: Array, eps: float, *axes: int) -> Array:
-    """Averages over one axis after another, so that each pass reads along rows."""
-
-    def mean(value: Array) -> Array:
-        return reduce(lambda partial, axis: ops.mean(partial, axis, keepdims=True), axes, value)
-
+def _standardized(x: Array, eps: float, mean: Callable[[Array], Array]) -> Array:
     wide = widened(x)
     centred = wide - mean(wide)
     return centred * ops.rsqrt(mean(ops.square(centred)) + eps)
+
+
+def _over_features(x: Array) -> Array:
+    return ops.mean(x, -1, keepdims=True)
+
+
+def _over_positions(x: Array) -> Array:
+    return ops.mean(x, tuple(range(1, x.ndim - 1)), keepdims=True)
 
 
 def _output(normal: Array, x: Array, weight: Array | None, bias: Array | None = None) -> Array:
@@ -81,7 +83,7 @@ class LayerNorm(Module):
     @named_op("LayerNorm")
     def __call__(self, x: ArrayLike) -> Array:
         value = _input(x, self.dims, self.weight)
-        return _output(_standardized(value, self.eps, -1), value, self.weight, self.bias)
+        return _output(_standardized(value, self.eps, _over_features), value, self.weight, self.bias)
 
 
 @define
@@ -105,7 +107,7 @@ class RMSNorm(Module):
         value = _input(x, self.dims, self.weight)
         wide = widened(value)
         eps = float(np.finfo(wide.dtype).eps) if self.eps is None else self.eps
-        return _output(wide * ops.rsqrt(ops.mean(ops.square(wide), -1, keepdims=True) + eps), value, self.weight)
+        return _output(wide * ops.rsqrt(_over_features(ops.square(wide)) + eps), value, self.weight)
 
 
 @define
@@ -144,10 +146,14 @@ class GroupNorm(Module):
         value = _input(x, self.dims, self.weight)
         if value.ndim < 2:
             raise InvalidValueError("", f"the input needs a batch axis, but its shape is {value.shape}")
-        rows, groups = (value.shape[0], prod(value.shape[1:-1])), (self.num_groups, self.dims // self.num_groups)
-        split, within = (groups, 3) if self.pytorch_compatible else (groups[::-1], 2)
-        normal = _standardized(value.reshape(*rows, *split), self.eps, 1, within)
-        return _output(normal.reshape(value.shape), value, self.weight, self.bias)
+        return _output(_standardized(value, self.eps, self._group_mean), value, self.weight, self.bias)
+
+    def _group_mean(self, x: Array) -> Array:
+        """Only the means per feature are split into groups, so that the passes over `x` keep its long rows."""
+        means, groups = _over_positions(x), (self.num_groups, self.dims // self.num_groups)
+        split, within = (groups, 2) if self.pytorch_compatible else (groups[::-1], 1)
+        grouped = means.reshape(x.shape[0], *split)
+        return ops.broadcast_to(ops.mean(grouped, within, keepdims=True), grouped.shape).reshape(means.shape)
 
 
 @define
@@ -169,8 +175,7 @@ class InstanceNorm(Module):
         value = _input(x, self.dims, self.weight)
         if value.ndim < 3:
             raise InvalidValueError("", f"the input needs axes for batch and position, but its shape is {value.shape}")
-        normal = _standardized(value.reshape(value.shape[0], prod(value.shape[1:-1]), self.dims), self.eps, 1)
-        return _output(normal.reshape(value.shape), value, self.weight, self.bias)
+        return _output(_standardized(value, self.eps, _over_positions), value, self.weight, self.bias)
 
 
 @define

@@ -16,7 +16,7 @@ from nuvec.structure.nodes import join
 
 class _Row(NamedTuple):
     text: str
-    count: int = 0
+    total: int = 0
     frozen: int = 0
 
 
@@ -54,7 +54,7 @@ def _rows(module: Any, path: str, first_paths: dict[int, str]) -> list[_Row]:
             parts.append(f"{name}={_shown(value)}")
     counted = [*own, *(rows[0] for _, rows in layers)]
     text = f"{type(module).__name__}({', '.join(parts + _settings(module))})"
-    result = [_Row(text, sum(row.count for row in counted), sum(row.frozen for row in counted))]
+    result = [_Row(text, sum(row.total for row in counted), sum(row.frozen for row in counted))]
     # Like neighbours in a list are shown once.
     for (_, (head, *rest)), run in groupby(layers, lambda layer: (layer[0].rpartition(".")[0] or layer[0], layer[1])):
         names = [name for name, _ in run]

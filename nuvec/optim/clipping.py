@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 def _check_limit(op_name: str, what: str, limit: Any) -> None:
-    if not isinstance(limit, Array) and not (isinstance(limit, numbers.Real | np.ndarray) and limit >= 0):
+    if not isinstance(limit, Array) and not (isinstance(limit, numbers.Real | np.ndarray) and float(limit) >= 0):
         raise InvalidValueError(op_name, f"{what} must be at least 0, not {limit!r}")
 
 

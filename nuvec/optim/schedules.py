@@ -68,7 +68,7 @@ def linear_schedule(init: float, end: float, steps: int) -> Schedule:
 def _decay(name: str, init: float, decay_rate: float, step_size: int) -> Schedule:
     with errors_of(name):
         start, factor = checked_number(init, "init"), checked_number(decay_rate, "decay_rate")
-        return _Decay(start, factor, positive_size(step_size, "step_size"))
+        return _Decay(start, factor, positive_size(step_size, "step_size"))  # type: ignore[return-value]
 
 
 def exponential_decay(init: float, decay_rate: float) -> Schedule:
@@ -90,4 +90,4 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> 
         if len(parts) != len(starts) + 1 or list(starts) != sorted(starts):
             wanted = "one boundary fewer than schedules, in rising order"
             raise InvalidValueError("", f"needs {wanted}, not {list(starts)} for {len(parts)} schedules")
-    return _Joined(parts, starts)
+    return _Joined(parts, starts)  # type: ignore[return-value]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import attrs
 
+from nuvec import ops, tree
 from nuvec.arrays.array import Array, Param, wrap
 from nuvec.arrays.failures import errors_of
 from nuvec.base.dtypes import is_inexact
@@ -15,6 +16,7 @@ from nuvec.structure.flat import Flat
 from nuvec.structure.matching import matching_nodes
 from nuvec.structure.nodes import shown
 
+T = TypeVar("T")
 Slots: TypeAlias = dict[str, Array]  # an array for each trained leaf, by the leaf's path
 
 
@@ -45,7 +47,7 @@ class Updater:
 
     def _slots(self) -> list[Slots]:
         """Its own dicts by path, which loading fills with what a file has."""
-        values = [getattr(self, field.name) for field in attrs.fields(type(self))]
+        values = [getattr(self, field.name) for field in attrs.fields(type(self))]  # type: ignore[arg-type]
         return [value for value in values if isinstance(value, dict)]
 
     def init(self, model: Any) -> None:
@@ -66,6 +68,17 @@ class Updater:
         with errors_of(flat.op_name):
             self._prepare({path: param.check() for path, param, _ in leaves})
         self._apply(leaves)
+
+    def apply_gradients(self, gradients: Any, parameters: T) -> T:
+        """As `update`, but `parameters` stays as it is, and a new tree has the new values."""
+        updated = tree.map(ops.array, parameters)
+        self.update(updated, gradients)
+        return updated
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """The optimizer's own arrays by path."""
+        return dict(tree.flatten(self))
 
 
 def checked_optimizer(value: Any) -> Updater:
