@@ -148,7 +148,9 @@ def orthogonal(gain: float = 1.0, dtype: Any = None) -> Initializer:
     def fill(shape: Shape, dtype: DType) -> Array:
         rows, columns = shape[:1], _fans(shape)["fan_in"]
         q, r = linalg.qr(random.normal(sorted((*rows, columns), reverse=True), dtype))
-        tall: Array = q * ops.where(ops.diagonal(r) < 0, -1, 1)  # else the factorisation's choice of signs biases the draw
+        tall: Array = q * ops.where(
+            ops.diagonal(r) < 0, -1, 1
+        )  # else the factorisation's choice of signs biases the draw
         return gain * (tall if shape[0] >= columns else tall.T).reshape(shape)
 
     return _initializer("orthogonal", dtype, fill)
