@@ -139,6 +139,37 @@ def test_logaddexp_where_the_sum_is_near_one(dtype):
     assert_accurate("logaddexp", CASES["logaddexp"].oracle, 2, *inputs)
 
 
+@pytest.mark.parametrize(
+    ("function", "at", "slope"),
+    [
+        (nv.asinh, lambda big: -big, lambda big: 1 / big),
+        (nv.acosh, lambda big: big, lambda big: 1 / big),
+        (nv.atan, lambda big: big, lambda big: 0),
+        (nv.asin, lambda big: 1, lambda big: np.inf),
+        (nv.asin, lambda big: 1 - 2**-20, lambda big: (2**-19 - 2**-40) ** -0.5),
+        (nv.acosh, lambda big: 1, lambda big: np.inf),
+        (nv.atanh, lambda big: -1, lambda big: np.inf),
+        (nv.sinc, lambda big: 0, lambda big: 0),
+        (nv.grad(nv.sinc), lambda big: 0, lambda big: -(np.pi**2) / 3),
+        (lambda x: nv.hypot(x, 4 * nv.stop_gradient(x) / 3), lambda big: big, lambda big: 0.6),
+        (lambda x: nv.hypot(x, 0), lambda big: 1 / big, lambda big: 1),
+        (lambda x: nv.hypot(x, 0), lambda big: 0, lambda big: 0),
+        (lambda x: nv.hypot(x, 1), lambda big: -np.inf, lambda big: -1),
+        (lambda x: nv.atan2(x, nv.stop_gradient(x)), lambda big: big, lambda big: 0.5 / big),
+        (lambda x: nv.atan2(x, nv.stop_gradient(x)), lambda big: 1 / big, lambda big: 0.5 * big),
+        (lambda x: nv.atan2(x, x), lambda big: 0, lambda big: 0),
+        (lambda x: nv.logaddexp(x, nv.stop_gradient(x)), lambda big: -np.inf, lambda big: 0.5),
+        (lambda x: nv.logaddexp(x, 0), lambda big: -40, lambda big: np.exp(-40)),
+        (nv.grad(nv.grad(nv.grad(nv.lgamma))), lambda big: 1, lambda big: np.pi**4 / 15),
+    ],
+)
+def test_derivatives_at_edges_and_where_a_square_would_overflow(function, at, slope, dtype):
+    big = float(np.finfo(dtype).max) ** 0.75
+    x = nv.array(at(big), dtype)
+    for got in (nv.grad(function)(x), nv.jacfwd(function)(x)):
+        np.testing.assert_allclose(got, slope(big), rtol=8 * np.finfo(dtype).eps)
+
+
 def test_fmod_is_exact(dtype):
     rng = np.random.default_rng(0)
     step = rng.normal(size=SIZE).astype(dtype)

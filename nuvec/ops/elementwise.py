@@ -235,7 +235,7 @@ def power(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         if x2 < 0 and is_integer(base.dtype):
             raise InvalidValueError("", f"{base.dtype} has no negative powers; convert to a float with astype")
         if x2 == 0.5:
-            return wrap(ew.sqrt(base))
+            return wrap(ew.sqrt(base) if is_complex(base.dtype) else transcendental.half_power(base))
         if x2 == -1:
             return wrap(ew.divide(1, base))
         most = _MAX_MULTIPLIED_COMPLEX_POWER if is_complex(base.dtype) else _MAX_MULTIPLIED_POWER

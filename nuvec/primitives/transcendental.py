@@ -109,6 +109,7 @@ logaddexp = op(
     by(lambda y, a, b: _share_of_sum(b, a)),
     costly=True,
 )
+half_power = op("power", algebraic.half_power, by(lambda y, x: divide(0.5, y)), costly=True)
 cbrt: Builder = op("cbrt", exponential.cbrt, by(lambda y, x: divide(1 / 3, multiply(y, y))), costly=True)
 erfc = op(
     "erfc",

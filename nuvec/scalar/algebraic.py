@@ -1,4 +1,4 @@
-"""Recipes for hypot and fmod."""
+"""Recipes for hypot, the power 1/2 and fmod."""
 
 from __future__ import annotations
 
@@ -19,6 +19,11 @@ def _scaled_hypot(large: Scalar, small: Scalar) -> Scalar:
     scale = squaring_scale(large)
     a, b = large * scale, small * scale
     return select(large.eq(math.inf) | small.eq(math.inf), math.inf, fma(a, a, b * b).unary("sqrt") / scale)
+
+
+def half_power(x: Scalar) -> Scalar:
+    """The square root, but for the rule that a power of -0.0 or -inf is negative only if it is odd."""
+    return select(x.eq(-math.inf), math.inf, abs(x.unary("sqrt")))
 
 
 def fmod(a: Scalar, b: Scalar) -> Scalar:

@@ -53,6 +53,12 @@ def power(base, exponent):
     return np.where((exponent < 0) & (base != 1) & (base != -1), 0, whole).astype(base.dtype)
 
 
+def floor_divide(a, b):
+    """With an infinite operand the standard gives the true quotient, unlike NumPy."""
+    floored = np.floor_divide(a, b)
+    return np.where(np.isinf(a) | np.isinf(b), a / b, floored) if floored.dtype.kind == "f" else floored
+
+
 def saturated(x, dtype):
     if x.dtype.kind != "f" or dtype.kind not in "iu":
         return x.astype(dtype)
@@ -101,7 +107,7 @@ ROWS = [
     binary("subtract", **SIGNED),
     binary("multiply"),
     binary("divide", floating=True, domain=(0.5, 3)),
-    binary("floor_divide", tolerance=1, **STEP),
+    binary("floor_divide", floor_divide, tolerance=1, **STEP),
     binary("remainder", domain=(0.5, 3)),
     binary("power", power, domain=(0.5, 3), tolerance=4),
     binary("maximum", tolerance=0.1),
@@ -139,15 +145,31 @@ ROWS = [
     pointwise("where", 3, np.where, forms=[[np.arange(15).reshape(MATRIX) % 3 == 0, MATRIX, MATRIX], *FORMS[3]]),
     pointwise("clip", 3, lambda x, low, high: np.minimum(np.maximum(x, low), high), tolerance=0.1),
     unary("clip to numbers", lambda x: np.clip(x, 1, 2), lambda x: nv.clip(x, 1, 2), dtypes=NUMBERS),
+    unary(
+        "clip to wider bounds",
+        lambda x: np.maximum(x, 1),
+        lambda x: nv.clip(x, np.int64(1), np.float64(np.inf) if x.dtype.kind == "f" else np.uint64(2**63)),
+        dtypes=(nv.int8, nv.float32),
+        large=(),
+    ),
     unary("stop_gradient", lambda x: x, invalid=(), **STEP),
     with_number("subtract from a number", lambda x: 3 - x),
     with_number("multiply by a number", lambda x: x * 3),
     with_number("divide by a number", lambda x: x / 7, floating=True),
-    with_number("floor_divide by a number", lambda x: x // 3, tolerance=1, **STEP),
+    unary(
+        "floor_divide by a number", lambda x: floor_divide(x, 3), lambda x: x // 3, dtypes=NUMBERS, tolerance=1, **STEP
+    ),
     with_number("remainder by a number", lambda x: x % 3),
     with_number("power 0", lambda x: x**0),
     with_number("power 3", lambda x: x**3, tolerance=2),
-    with_number("power 0.5", lambda x: x**0.5, floating=True, domain=(0.5, 3)),
+    unary(
+        "power 0.5",
+        lambda x: np.where(x == -np.inf, np.inf, np.sqrt(x) + 0),
+        lambda x: x**0.5,
+        dtypes=NUMBERS,
+        floating=True,
+        domain=(0.5, 3),
+    ),
     with_number("power -1", lambda x: x**-1, dtypes=FLOATS, domain=(0.5, 3)),
     with_number("power of 2", lambda x: 2**x, dtypes=FLOATS, tolerance=4),
     with_number("less than a number beyond the dtype", lambda x: x < 300, **STEP),

@@ -1,0 +1,86 @@
+"""Trigonometry, special functions, the parts of floats and of complex numbers. Accuracy has tests of its own."""
+
+import numpy as np
+from scipy import special
+
+import nuvec as nv
+from op_table.elementwise import STEP, binary, unary
+from op_table.row import FLOATS, ones
+
+# Integers become floats before any of these ops sees them, and the other element-wise rows try large shapes.
+FEW = {"dtypes": FLOATS, "large": ()}
+CLOSE = FEW | {"tolerance": 4}
+SOME_INTEGERS = {"dtypes": (nv.int32, nv.uint8, *FLOATS), "large": ()}
+INSIDE, POSITIVE = {"domain": (-0.9, 0.9)}, {"domain": (1.2, 3)}
+ANALYTIC = "sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh"
+
+
+def lgamma(x):
+    """SciPy overflows on subnormals, and gives -inf for -inf."""
+    return np.where(np.abs(x) < 1e-300, -np.log(np.abs(x)), np.where(np.isinf(x), np.inf, special.gammaln(x)))
+
+
+def in_own_dtype(name, count=1, **options):
+    """For results that depend on the dtype's limits, the reference narrows its arguments again."""
+    row = unary if count == 1 else binary
+
+    def narrowed(dtype):
+        return lambda *args: getattr(np, name)(*(x.astype(dtype) for x in args))
+
+    return [row(f"{name} of {d}", narrowed(d), getattr(nv, name), dtypes=(d,), large=(), **options) for d in FLOATS]
+
+
+def through_complex(name, function):
+    """A real function of real arrays, so that the table's checks of derivatives reach the complex op."""
+
+    def with_library(xp):
+        def parts(x, y):
+            result = function(xp, x + y * 1j)
+            return xp.real(result), xp.imag(result)
+
+        return parts
+
+    options = {"forms": [[(3, 5), (3, 5)]], "special": None, "invalid": (), "domain": (0.2, 1.2), "cancels": True}
+    return binary(f"{name} through complex", with_library(np), with_library(nv), **options, **FEW, tolerance=16)
+
+
+ROWS = [
+    *(unary(name, **CLOSE) for name in ("exp2", "atan", "sinh", "cosh", "asinh", "cbrt", "degrees", "radians")),
+    *(unary(name, **INSIDE, **CLOSE) for name in ("tan", "asin", "acos", "atanh")),
+    unary("acosh", **POSITIVE, **CLOSE),
+    binary("atan2", **CLOSE),
+    binary("hypot", **CLOSE),
+    unary("sinc", cancels=True, **CLOSE),
+    unary("erfc", special.erfc, **CLOSE),
+    unary("lgamma", lgamma, cancels=True, **POSITIVE, **CLOSE),
+    unary("digamma", special.digamma, cancels=True, **POSITIVE, **CLOSE),
+    unary(
+        "polygamma 1",
+        lambda x: special.polygamma(1, x),
+        lambda x: nv.polygamma(1, x),
+        special=lambda dtype: (np.array([0, -1, -1.5, 1e-4, 200, np.inf, np.nan], dtype),),
+        invalid=[(lambda: nv.polygamma(-1, ones(2)), ValueError), (lambda: nv.polygamma(0.5, ones(2)), TypeError)],
+        **POSITIVE,
+        **CLOSE,
+    ),
+    binary("copysign", **FEW),
+    binary("heaviside", **FEW),
+    *(unary(name, **FEW, **STEP) for name in ("signbit", "isposinf", "isneginf", "rint")),
+    *in_own_dtype("nextafter", 2),
+    *in_own_dtype("nan_to_num"),
+    unary(
+        "nan_to_num with values",
+        lambda x: np.nan_to_num(x, nan=1, posinf=2, neginf=3),
+        lambda x: nv.nan_to_num(x, 1, 2, 3),
+        invalid=[(lambda: nv.nan_to_num(ones(2), ones(3)), ValueError)],
+        **SOME_INTEGERS,
+    ),
+    binary("fmod", domain=(0.5, 3), **SOME_INTEGERS),
+    binary("divmod", dtypes=(nv.int32,), large=()),
+    *(binary(name, tolerance=0.1, **SOME_INTEGERS) for name in ("fmax", "fmin")),
+    *(unary(name, **SOME_INTEGERS) for name in ("real", "imag", "conj")),
+    unary("angle", **CLOSE),
+    *(through_complex(name, lambda xp, z, name=name: getattr(xp, name)(z)) for name in ANALYTIC.split()),
+    through_complex("power", lambda xp, z: z ** xp.conj(z)),
+    through_complex("sign", lambda xp, z: xp.sign(z) * xp.abs(z + 1) / (xp.angle(z) - z * 2j)),
+]
