@@ -65,11 +65,14 @@ _SINC_TERMS = 8  # of its series, which serves within 1/2 of 0, where the deriva
 
 
 def _sinc(x: Node) -> Node:
-    t = ew.multiply(ew.widen(x), math.pi)
+    wide = ew.widen(x)
+    t, whole = ew.multiply(wide, math.pi), ew.rint(wide)
+    half_turns = ew.select(ew.equal(ew.remainder(whole, 2), 0), ew.subtract(wide, whole), ew.subtract(whole, wide))
+    sine = ew.sin(ew.multiply(half_turns, math.pi))  # exactly 0 at the integers
     square, series = ew.multiply(t, t), full(t.type, 1)
     for k in range(_SINC_TERMS, 0, -1):
         series = ew.subtract(1, ew.multiply(series, ew.multiply(square, 1 / (2 * k * (2 * k + 1)))))
-    return ew.cast(ew.select(ew.less(ew.absolute(t), 0.5), series, ew.divide(ew.sin(t), t)), x.dtype)
+    return ew.cast(ew.select(ew.less(ew.absolute(t), 0.5), series, ew.divide(sine, t)), x.dtype)
 
 
 def _times(factor: float) -> Callable[[Node], Node]:

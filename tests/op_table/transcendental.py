@@ -50,7 +50,7 @@ ROWS = [
     unary("acosh", **POSITIVE, **CLOSE),
     binary("atan2", **CLOSE),
     binary("hypot", **CLOSE),
-    unary("sinc", cancels=True, **CLOSE),
+    unary("sinc", lambda x: np.sinc(np.where(np.isinf(x), x, np.clip(x, -1e300, 1e300))), cancels=True, **CLOSE),
     unary("erfc", special.erfc, **CLOSE),
     unary("lgamma", lgamma, cancels=True, **POSITIVE, **CLOSE),
     unary("digamma", special.digamma, cancels=True, **POSITIVE, **CLOSE),
