@@ -130,11 +130,11 @@ def histogram(
     `bins` is rising edges, or a number of equal bins over `range`, which defaults to that of the elements.
     """
     values = wrap(as_node(x))
-    if isinstance(bins, list | tuple) or getattr(bins, "ndim", 0):
+    if isinstance(bins, list | tuple) or getattr(bins, "ndim", 0) > 0:
         edges = _vector(as_node(bins, None, values.device), "bins")
-        is_valid = reductions.all(edges[:-1] <= edges[1:])._read()
+        is_valid = broadcast(reductions.all(edges[:-1] <= edges[1:])._read(), edges.shape)
         failure = Failure(InvalidValueError, "histogram", "the edges of the bins must rise", user_line())
-        edges = wrap(ew.check(edges._read(), *[broadcast(is_valid, edges.shape)] * 2, failure))
+        edges = wrap(ew.check(edges._read(), is_valid, is_valid, failure))
     else:
         edges = _even_edges(values, as_int(bins, "bins"), range).astype(as_float(values).dtype)
     amounts = creation.ones_like(values, int64)._read() if weights is None else as_node(weights, None, values.device)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import nan, prod
+from math import inf, nan, prod
 
 import numpy as np
 
@@ -38,10 +38,15 @@ _METHODS = (*_CONTINUOUS, "lower", "higher", "nearest", "midpoint", "inverted_cd
 def _fractions(name: str, q: ArrayLike, whole: int, like: Node) -> Node:
     """Host data is checked now, and arrays when they are computed."""
     given, rule = wrap(as_node(q, float64, like.device)), f"q must be from 0 to {whole}"
-    if isinstance(q, int | float | np.generic | np.ndarray) and not np.all((q >= 0) & (q <= whole)):
+    if isinstance(q, int | float | np.generic | np.ndarray) and not np.all(np.clip(q, 0, whole) == q):
         raise InvalidValueError("", f"{rule}, not {q}")
     is_valid = ((given >= 0) & (given <= whole))._read()
     return ew.check((given / whole)._read(), is_valid, is_valid, Failure(InvalidValueError, name, rule, user_line()))
+
+
+def _midpoint(low: Array, high: Array) -> Array:
+    total = low + high
+    return where(abs(total) == inf, low / 2 + high / 2, total / 2)
 
 
 def _between(rows: Node, fractions: Array, count: Array, method: str) -> Array:
@@ -58,7 +63,7 @@ def _between(rows: Node, fractions: Array, count: Array, method: str) -> Array:
         return at({"lower": floor, "nearest": round}.get(method, ceil)(place))
     low, high, share = at(floor(place)), at(ceil(place)), (place - floor(place)).astype(rows.dtype)
     if method == "midpoint":
-        return where(elementwise.isinf(low + high), low / 2 + high / 2, (low + high) / 2)
+        return _midpoint(low, high)
     line = where(share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share))
     return where(elementwise.isfinite(high - low), line, where(share == 0, low, low * (1 - share) + high * share))
 
@@ -69,16 +74,22 @@ def _quantiles(name: str, x: ArrayLike, q: ArrayLike, axis: Axes, keepdims: bool
         raise ew.needs_real(node.dtype)
     if method not in _METHODS:
         raise InvalidValueError("", f"method must be one of {', '.join(_METHODS)}, not {method!r}")
-    fractions, axes = _fractions(name, q, 100 if "percentile" in name else 1, node), as_axes(axis, node.ndim)
+    fractions = None if name == "median" else wrap(_fractions(name, q, 100 if "percentile" in name else 1, node))
+    axes = as_axes(axis, node.ndim)
     kept = other_axes(node.ndim, axes)
-    shape = *fractions.shape, *(1 if a in axes else n for a, n in enumerate(node.shape) if keepdims or a in kept)
+    shape = tuple(1 if a in axes else n for a, n in enumerate(node.shape) if keepdims or a in kept)
+    shape = shape if fractions is None else fractions.shape + shape
     if not node.type.size:
         return creation.full(shape, nan, node.dtype, device=node.device)
     length = prod(node.shape[a] for a in axes)
     rows = wrap(sort(reshape(transpose(ew.widen(node), [*kept, *axes]), (node.type.size // length, length))))
     skips_nans = name.startswith("nan")
-    count = (rows == rows).sum(1, keepdims=True) if skips_nans else creation.full((), length, device=node.device)
-    result = _between(rows._read(), wrap(fractions).reshape(-1), count.astype(float64), method)
+    if fractions is None:  # the places are known, so slices will do
+        middle = rows[:, length // 2, None]
+        result = middle if length % 2 else _midpoint(rows[:, length // 2 - 1, None], middle)
+    else:
+        count = (rows == rows).sum(1, keepdims=True) if skips_nans else creation.full((), length, device=node.device)
+        result = _between(rows._read(), fractions.reshape(-1), count.astype(float64), method)
     result = result if skips_nans else where(elementwise.isnan(rows[:, -1:]), nan, result)
     return result.T.reshape(shape).astype(node.dtype)
 

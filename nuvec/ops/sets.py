@@ -10,13 +10,15 @@ from nuvec.arrays.arguments import as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import as_node, promoted
-from nuvec.base.dtypes import int64, is_complex
+from nuvec.base.dtypes import bool_, is_complex
 from nuvec.base.errors import InvalidValueError, TraceError, user_line
-from nuvec.ops import creation, ranges, shapes, sorting
+from nuvec.ops import creation, joining, ranges, shapes, sorting
 from nuvec.ops.binning import searchsorted
 from nuvec.ops.cumulative import cumsum
 from nuvec.ops.elementwise import minimum, where
+from nuvec.ops.searching import flatnonzero
 from nuvec.primitives.cumulative import with_first
+from nuvec.primitives.indexing import gather
 
 __all__ = ["isin", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"]
 
@@ -54,15 +56,25 @@ class _Groups:
         self._sorted = sorting.sort(self._items) if node.ndim == 1 else self._items[self._order]
         later, earlier = self._sorted[1:], self._sorted[:-1]
         differs = (later != earlier) & ((later == later) | (earlier == earlier)) if equal_nan else later != earlier
-        self._numbers = cumsum(wrap(with_first(differs.any(tuple(range(1, node.ndim)))._read(), 0, 0))[:length])
-        if size is None and source._is_traced() and length > 1:
+        differs = differs.any(tuple(range(1, node.ndim)))
+        self._is_first = wrap(with_first(differs._read(), 0, True))[:length]
+        self._is_padded = size is not None
+        if size is not None:
+            self._size = as_shape(size)[0]
+            if self._size and not length and fill is None:
+                raise InvalidValueError("", f"an empty array needs a fill_value to give a size of {size}")
+            self._starts = searchsorted(self._numbers, ranges.arange(self._size + 1, device=node.device))
+        elif source._is_traced():
             hint = "the number of distinct elements depends on a traced array's values; give size="
             raise TraceError(name, hint, user_line())
-        self._size = as_shape(size)[0] if size is not None else int(self._numbers[-1]) + 1 if length > 1 else length
-        self._is_padded = size is not None
-        if self._size and not length and fill is None:
-            raise InvalidValueError("", f"an empty array needs a fill_value to give a size of {size}")
-        self._starts = searchsorted(self._numbers, ranges.arange(self._size + 1, device=node.device))
+        else:
+            self._starts = flatnonzero(joining.concat([self._is_first, creation.ones(1, bool_, device=node.device)]))
+            self._size = self._starts.size - 1
+
+    @cached_property
+    def _numbers(self) -> Array:
+        """The group of each item in sorted order."""
+        return cumsum(self._is_first) - 1
 
     @cached_property
     def _order(self) -> Array:
@@ -73,7 +85,7 @@ class _Groups:
         """Places beyond the last group hold `fill`, or else repeat the first group."""
         starts = self._starts[:-1]
         if not self._is_padded:
-            return items[starts]
+            return wrap(gather(items._read(), [starts._read()], [0]))
         if not self._length:
             return creation.full((self._size, *items.shape[1:]), fill or 0, items.dtype, device=items.device)
         exists = starts < self._length
@@ -92,7 +104,7 @@ class _Groups:
 
     def inverse(self) -> Array:
         numbers = minimum(self._numbers, max(self._size - 1, 0))
-        return creation.zeros_like(numbers, int64).at[self._order].set(numbers).reshape(self._shape)
+        return shapes.reshape(creation.zeros_like(numbers).at[self._order].set(numbers), self._shape)
 
     def counts(self) -> Array:
         return self._starts[1:] - self._starts[:-1]

@@ -196,4 +196,4 @@ def multivariate_normal(
     extents = *common_shape(as_shape(shape), centre.shape[:-1], spread.shape[:-2]), centre.shape[-1]
     noise = wrap(_standard_normal(key, centre._type.with_shape(extents)))
     mixed = noise @ root.T if root.ndim == 2 else (noise[..., None, :] @ root.mT)[..., 0, :]
-    return (centre + mixed).astype(result)
+    return ops.astype(centre + mixed, result)

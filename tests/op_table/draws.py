@@ -1,7 +1,7 @@
 """Draws from a given key, against a Threefry written in NumPy. Their distributions are tested elsewhere."""
 
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
 import nuvec as nv
 from op_table.row import FLOATS, Row
@@ -62,7 +62,41 @@ def float_rows(dtype):
     ]
 
 
+def scaled(name, law):
+    return Row(
+        f"random.{name}",
+        lambda key, scale: getattr(nv.random, name)(scale=scale, key=key),
+        lambda key, scale: scale * law(unit(key, scale.shape, nv.float64, is_open=True)),
+        [[KEY, shape] for shape in [(3, 5), (0, 3), ()]],
+        dtypes=(nv.float64,),
+        domain=(1, 3),
+        tolerance=256,
+        cancels=True,
+        invalid=[(lambda: getattr(nv.random, name)(3, nv.int32), TypeError)],
+    )
+
+
 ROWS = [
+    scaled("laplace", stats.laplace.ppf),
+    scaled("logistic", stats.logistic.ppf),
+    scaled("cauchy", stats.cauchy.ppf),
+    scaled("exponential", stats.expon.isf),
+    Row(
+        "random.permutation",
+        lambda key, x: nv.random.permutation(x, key=key),
+        lambda key, x: x[np.argsort(words(key, len(x)).view(np.int64))],
+        [[KEY, (5, 2)], [KEY, (0,)]],
+        dtypes=(nv.float32,),
+    ),
+    Row(
+        "random.choice",
+        lambda key, p: nv.random.choice(len(p), 6, p=p, key=key),
+        lambda key, p: np.searchsorted(np.cumsum(p), unit(key, 6, nv.float64) * p.sum()),
+        [[KEY, (5,)], [KEY, (1,)]],
+        dtypes=(nv.float32,),
+        domain=(0, 1),
+        invalid=[(lambda: nv.random.choice(2, 3, replace=False), ValueError)],
+    ),
     *(row for dtype in FLOATS for row in float_rows(dtype)),
     draw(
         "random.randint",
