@@ -82,7 +82,9 @@ def put_along_axis(x: ArrayLike, /, indices: ArrayLike, values: ArrayLike, axis:
 @op
 def compress(condition: ArrayLike, x: ArrayLike, /, axis: int | None = None) -> Array:
     """The slices along an axis, or the elements of the flattened array, for which a vector is true."""
-    return take(x, flatnonzero(condition), axis)
+    return take(
+        x, np.flatnonzero(condition) if isinstance(condition, list | np.ndarray) else flatnonzero(condition), axis
+    )
 
 
 @op

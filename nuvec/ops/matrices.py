@@ -71,26 +71,26 @@ def diag(x: ArrayLike, /, k: int = 0) -> Array:
     return wrap(views.reshape(flat, (side, side)))
 
 
-def _heights(node: Node) -> Node:
-    """The diagonal on which each element lies."""
+def _diagonal_and_columns(node: Node, k: int) -> tuple[Node, Node]:
+    """For each element, the column in which diagonal `k` crosses its row, and its own column."""
     if node.ndim < 2:
         raise InvalidValueError("", f"needs a matrix or a batch of them, not shape {node.shape}")
-    rows, columns = (positions_along(axis, node.shape, node.device) for axis in (node.ndim - 2, node.ndim - 1))
-    return ew.subtract(columns, rows)
+    crossings = views.expand(ew.add(iota(node.shape[-2], node.device), as_offset(k, "k")), 1)
+    return views.broadcast(crossings, node.shape), positions_along(node.ndim - 1, node.shape, node.device)
 
 
 @op
 def tril(x: ArrayLike, /, k: int = 0) -> Array:
     """`x` with zeros above diagonal `k` of its last two axes."""
     node = as_node(x)
-    return wrap(ew.select(ew.less_equal(_heights(node), as_offset(k, "k")), node, 0))
+    return wrap(ew.select(ew.less(*_diagonal_and_columns(node, k)), 0, node))
 
 
 @op
 def triu(x: ArrayLike, /, k: int = 0) -> Array:
     """`x` with zeros below diagonal `k` of its last two axes."""
     node = as_node(x)
-    return wrap(ew.select(ew.less(_heights(node), as_offset(k, "k")), 0, node))
+    return wrap(ew.select(ew.less_equal(*_diagonal_and_columns(node, k)), node, 0))
 
 
 @op
@@ -98,8 +98,8 @@ def eye(
     n: int, m: int | None = None, k: int = 0, dtype: Any = None, *, device: Device | None = None, M: int | None = None
 ) -> Array:
     """An `n` by `m` matrix with ones on diagonal `k`. NumPy spells `m` as `M`."""
-    heights = _heights(ones((n, next(size for size in (m, M, n, 0) if size is not None)), device=device)._read())
-    return wrap(ew.cast(ew.equal(heights, as_offset(k, "k")), as_dtype(dtype)))
+    like = ones((n, (n if M is None else M) if m is None else m), dtype, device=device)._read()
+    return wrap(ew.cast(ew.equal(*_diagonal_and_columns(like, k)), like.dtype))
 
 
 @op

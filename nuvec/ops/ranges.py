@@ -19,7 +19,6 @@ from nuvec.ops import elementwise
 from nuvec.ops.creation import array, zeros
 from nuvec.ops.shapes import moveaxis, on_one_device
 from nuvec.primitives import sources, views
-from nuvec.primitives.indexing import positions_along
 
 __all__ = [
     "arange",
@@ -94,14 +93,8 @@ def _spaced(first: Array, last: Array, num: int, endpoint: bool) -> tuple[Array,
     (count,) = as_shape(as_int(num, "num"))
     step = (last - first) / max(count - bool(endpoint), 1)
     positions = arange(count, device=step.device).reshape(count, *[1] * step.ndim)
-    return _with_ends(positions * step + first, first, last, endpoint), step
-
-
-def _with_ends(values: Array, first: Array, last: Array, endpoint: bool) -> Array:
-    """The ends are exact, whatever the rounding on the way."""
-    positions = wrap(positions_along(0, values.shape, values.device))
-    values = elementwise.where(positions == len(values) - 1, last, values) if endpoint else values
-    return elementwise.where(positions == 0, first, values)
+    values = positions * step + first
+    return (elementwise.where(positions == count - 1, last, values) if endpoint and count > 1 else values), step
 
 
 @op
@@ -141,7 +134,8 @@ def geomspace(start: ArrayLike, stop: ArrayLike, num: int = 50, endpoint: bool =
     if any(isinstance(end, int | float) and end == 0 for end in (start, stop)):
         raise InvalidValueError("", "a geometric sequence cannot hold 0")
     exponents, _ = _spaced(first.zeros_like(), (last / first).log10(), num, endpoint)
-    return _with_ends(first * 10.0**exponents, first, last, endpoint).astype(result)
+    values = first * 10.0**exponents
+    return (values.at[-1].set(last) if endpoint and num > 1 else values).astype(result)
 
 
 @op_giving(one_each)

@@ -9,7 +9,7 @@ from nuvec.arrays.arguments import Axes, ShapeLike, as_axes, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import as_node
-from nuvec.base.dtypes import bool_, int64, is_complex, is_float
+from nuvec.base.dtypes import bool_, int64, is_complex, is_float, uint64
 from nuvec.base.errors import Failure, InvalidTypeError, InvalidValueError, user_line
 from nuvec.ops.creation import array, zeros
 from nuvec.ops.elementwise import isnan, where
@@ -19,7 +19,10 @@ from nuvec.ops.reductions import all, reduced_result, require_elements, sum
 from nuvec.ops.selection import checked_index, integer_indices
 from nuvec.ops.shapes import along_or_flat, on_one_device
 from nuvec.primitives import elementwise as ew
+from nuvec.primitives.indexing import scatter
 from nuvec.primitives.searching import first_extreme
+from nuvec.primitives.sources import full
+from nuvec.primitives.views import broadcast
 
 __all__ = [
     "argmax",
@@ -159,10 +162,12 @@ def bincount(x: ArrayLike, /, weights: ArrayLike = None, minlength: int = 0, *, 
     if bins.ndim != 1 or (weights is not None and amounts.shape != bins.shape):
         raise InvalidValueError("", f"needs a vector and as many weights, not shapes {bins.shape} and {amounts.shape}")
     node = as_node(bins, int64)
+    (count,) = as_shape(max(int(wrap(node).max(initial=-1)) + 1, *as_shape(minlength)) if length is None else length)
+    lowest = wrap(node).min(initial=0)._read()
     failure = Failure(InvalidValueError, "bincount", "{} is negative, so it has no bin", user_line())
-    bins = wrap(ew.check(ew.maximum(node, 0), ew.less_equal(0, node), node, failure))
-    if length is None:
-        length = max(int(bins.max(initial=-1)) + 1, *as_shape(minlength))
+    zero = ew.check(full(lowest.type, 0), ew.equal(lowest, 0), lowest, failure)
+    places = ew.cast(ew.minimum(ew.cast(node, uint64), count), int64)  # what has no bin goes to a spare one
     amounts = sum(amounts, ())  # in the dtype of a sum
-    wide = wrap(ew.widen(amounts._read()))
-    return zeros(length, wide.dtype, device=bins.device).at[bins].add(wide, mode="drop").astype(amounts.dtype)
+    wide = broadcast(ew.widen(amounts._read()), node.shape)
+    totals = scatter("sum", broadcast(ew.cast(zero, wide.dtype), [count + 1]), wide, [places], [0])
+    return wrap(totals)[:count].astype(amounts.dtype)
