@@ -35,6 +35,7 @@ EDGES = {
     "scatter with several owners": (_scatter("add", 43), [(11, 3), (43, 3)]),
     "scatter where the last wins": (_scatter("set", 43), [(11,), (43,)]),
     "scatter wider than a block": (_scatter("max", 2), [(11, 259), (2, 259)]),
+    "sorted scatter": (_scatter("add", 259), [(11, 2), (259, 2)]),
     "matrix by vector": (nv.matmul, [(66, 260), (260,)]),
     "vector by matrix": (nv.matmul, [(515,), (515, 5)]),
     "batches of tiny matrices": (nv.matmul, [(2, 1, 3, 5), (3, 5, 2)], np.float64),

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from helpers import assert_same
-from op_table import ALL
 
 import nuvec as nv
 from gpu.targets import GPU, on_driver, runs_on
+from nuvec.base import dtypes
 
 
 class Exporter:
@@ -36,7 +36,7 @@ def _counting(*shape, dtype=nv.float32):
 
 @on_driver
 def test_round_trips():
-    arrays = [_counting(2, 3, dtype=dtype) for dtype in ALL] + [
+    arrays = [_counting(2, 3, dtype=dtype) for dtype in dtypes.ALL] + [
         _counting(),
         _counting(0, 2),
         _counting(4, 6)[::-1, 1::2].T,
@@ -103,7 +103,7 @@ def test_strides_are_read_and_bad_arrays_refused():
     assert nv.array(_showing(x, shape=(3, 2), strides=(4, 12))).tolist() == x.T.tolist()
     for changes, message in [
         ({"mask": x}, "masked"),
-        ({"typestr": "<c8"}, "complex64"),
+        ({"typestr": "<M8"}, "datetime64"),
         ({"strides": (6, 2)}, "aligned"),
     ]:
         with pytest.raises(nv.Error, match=message):

@@ -6,10 +6,9 @@ The NumPy arrays involved describe device memory, and must never be read or prin
 
 from __future__ import annotations
 
-import ctypes
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,21 +17,16 @@ from nuvec.backends.cuda.arrays import DeviceArray
 from nuvec.backends.cuda.backend import CudaBackend, device_of
 from nuvec.backends.cuda.memory import Block
 from nuvec.base.devices import Device, gpu
-from nuvec.base.dtypes import canonical
+from nuvec.base.dlpack import DLPACK_CPU, DLPACK_CUDA, description, from_capsule, to_capsule
+from nuvec.base.dtypes import bfloat16, canonical
 from nuvec.base.errors import DeviceError, InvalidTypeError, InvalidValueError
 from nuvec.base.layout import Layout
 from nuvec.graph.node import Node, Type, data
 
-_CPU, _CUDA, _CUDA_MANAGED = 1, 2, 13  # DLPack's device types
-_DEVICE_OFFSETS = {b"dltensor": 8, b"dltensor_versioned": 40}  # of the device in the struct behind a capsule
+_CUDA_MANAGED = 13  # one of DLPack's device types
 _LEGACY_STREAM, _NO_STREAM = 1, -1
 
 _held: dict[int, set[Block]] = {}  # by the id of the handle that showed them
-
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 class _Described:
@@ -42,18 +36,9 @@ class _Described:
         self.__array_interface__, self.owner = interface, owner
 
 
-class _Relabelled(NamedTuple):
-    """A capsule that claims to be on the CPU."""
-
-    capsule: object
-
-    def __dlpack__(self, **options: Any) -> Any:
-        return self.capsule
-
-
-def _with_device(capsule: object, device_type: int, index: int) -> object:
-    name = _capsule_name(capsule)
-    (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, name) + _DEVICE_OFFSETS[name])[:] = [device_type, index]
+def _on_device(capsule: object, device_type: int, index: int) -> object:
+    fields = description(capsule)
+    fields.device_type, fields.device_index = device_type, index
     return capsule
 
 
@@ -79,7 +64,7 @@ def export_dlpack(
     dl_device: tuple[int, int] | None = None,
 ) -> object:
     """A copy, unless `copy=False` asks for a view. That is marked read-only if the importer knows the flag."""
-    if dl_device is not None and tuple(dl_device) != (_CUDA, kind.device.index):
+    if dl_device is not None and tuple(dl_device) != (DLPACK_CUDA, kind.device.index):
         raise BufferError(f"an array on {kind.device} cannot be exported to the DLPack device {dl_device}")
     backend = _backend(kind.device)
     value = value if copy is False else backend.dense(value, kind)
@@ -89,8 +74,9 @@ def export_dlpack(
         backend.driver.order(value.block.queue.stream, stream or _LEGACY_STREAM)
     read_only = copy is False and max_version is not None and max_version[0] >= 1
     options: dict[str, Any] = {} if max_version is None else {"max_version": max_version}
-    capsule = np.asarray(_Described(_interface(value, kind, read_only=read_only), value)).__dlpack__(**options)
-    return _with_device(capsule, _CUDA, kind.device.index)
+    described = _Described(_interface(value, kind, read_only=read_only), value)
+    capsule = to_capsule(np.asarray(described).view(kind.dtype), **options)
+    return _on_device(capsule, DLPACK_CUDA, kind.device.index)
 
 
 def cuda_array_interface(value: DeviceArray, kind: Type, holder: object) -> dict[str, Any]:
@@ -132,7 +118,7 @@ def import_array(array: Any, *, copy: bool) -> Node:
 
 def _from_dlpack(array: Any) -> tuple[CudaBackend, dict[str, Any], object]:
     device_type, index = array.__dlpack_device__()
-    if device_type not in (_CUDA, _CUDA_MANAGED):
+    if device_type not in (DLPACK_CUDA, _CUDA_MANAGED):
         raise DeviceError("from_dlpack", f"DLPack device type {int(device_type)} is neither the CPU nor a CUDA GPU")
     backend = _backend(gpu(index))
     stream = backend.queue().stream
@@ -142,9 +128,9 @@ def _from_dlpack(array: Any) -> tuple[CudaBackend, dict[str, Any], object]:
         capsule = array.__dlpack__(stream=stream)
     try:
         # Wrapped at once, since a traceback that prints local variables would read the array.
-        lender = _Described({}, np.from_dlpack(_Relabelled(_with_device(capsule, _CPU, 0))))
+        lender = _Described({}, from_capsule(_on_device(capsule, DLPACK_CPU, 0)))
     except (BufferError, RuntimeError) as error:
-        raise InvalidTypeError("from_dlpack", f"{error} Use bool, an integer type, float32 or float64") from None
+        raise InvalidTypeError("from_dlpack", f"{error} Convert the array to one of nuvec's dtypes first") from None
     return backend, lender.owner.__array_interface__, lender
 
 
@@ -162,9 +148,10 @@ def _from_interface(array: Any) -> tuple[CudaBackend, dict[str, Any], object]:
 
 
 def _dtype(typestr: str) -> Any:
+    """As in PyTorch, two bytes of no stated type are a bfloat16."""
     if not np.dtype(typestr).isnative:
         raise InvalidTypeError("array", f"a GPU array must have this machine's byte order, not {typestr}")
-    return canonical(np.dtype(typestr), "array")
+    return bfloat16 if typestr == bfloat16.str else canonical(np.dtype(typestr), "array")
 
 
 def _layout(kind: Type, address: int, byte_strides: Sequence[int] | None) -> Layout:

@@ -14,7 +14,7 @@ from nuvec.backends.cuda.kernels.frame import RUN_ALIGNMENT, Address
 from nuvec.backends.cuda.kernels.maps import map_call
 from nuvec.backends.cuda.kernels.products import matmul_calls
 from nuvec.backends.cuda.kernels.reductions import columns_call, rows_call
-from nuvec.backends.cuda.kernels.scatters import scatter_call
+from nuvec.backends.cuda.kernels.scatters import scatter_calls
 from nuvec.backends.cuda.kernels.serial import counter_call, report_call, serial_call
 from nuvec.backends.cuda.kernels.source import Call
 from nuvec.backends.cuda.waves import Task, in_waves
@@ -42,7 +42,6 @@ _PRINTERS = {
     "map": map_call,
     "rows": rows_call,
     "columns": columns_call,
-    "ordered": scatter_call,
     "serial": serial_call,
 }
 _MAX_UNROLLED_CALLS = 1024
@@ -134,22 +133,24 @@ class Schedule:
     def _task(self, step: Step) -> Task | None:
         """The step, if it is nothing but kernels."""
         reads, writes = ([self._piece(buffer) for buffer in buffers] for buffers in touched(step))
+        scratch, scratch_bytes = Address(ARENA, self._scratch), 0
         match step:
             case Launch():
                 site = Site(self.address, next(self._launch_numbers) if self._plan.failures else 0)
-                calls = [_PRINTERS[step.kernel.mode](step, site)]
+                if step.kernel.mode == "ordered":
+                    calls, scratch_bytes = scatter_calls(step, site, scratch)
+                else:
+                    calls = [_PRINTERS[step.kernel.mode](step, site)]
                 reads += [_STATUS] * needs_sound_input(step)
                 writes += [_STATUS] * any(instr.op == "check" for instr in step.kernel.code)
             case Matmul() if not self._library(step):
-                product, scratch = Product.of(step, self.address), Address(ARENA, self._scratch)
-                calls, scratch_bytes = matmul_calls(product, self.start(step.out), scratch)
-                self.arena_bytes = max(self.arena_bytes, self._scratch + scratch_bytes)
-                writes += [_SCRATCH] * bool(scratch_bytes)
+                calls, scratch_bytes = matmul_calls(Product.of(step, self.address), self.start(step.out), scratch)
             case Dedicated():
                 calls = list(import_module(f"nuvec.backends.cuda.kernels.{step.prim.kernels}").calls(step, self.start))
             case _:
                 return None
-        return Task(calls, reads, writes)
+        self.arena_bytes = max(self.arena_bytes, self._scratch + scratch_bytes)
+        return Task(calls, reads, writes + [_SCRATCH] * bool(scratch_bytes))
 
     def _piece(self, buffer: Buffer) -> Hashable:
         root = buffer.root
