@@ -6,12 +6,15 @@ import attrs
 import numpy as np
 
 import nuvec as nv
+from nuvec.base.dtypes import complex_dtype, float_info, is_complex, is_float, is_half, is_inexact, real_dtype
 
 BOOL = (nv.bool_,)
 INTEGERS = (nv.int8, nv.int16, nv.int32, nv.int64, nv.uint8, nv.uint16, nv.uint32, nv.uint64)
 FLOATS = (nv.float32, nv.float64)
 NUMBERS = INTEGERS + FLOATS
 ALL = BOOL + NUMBERS
+HALVES = (nv.float16, nv.bfloat16)  # these four are tried on every row that takes floats
+COMPLEX = (nv.complex64, nv.complex128)
 
 
 def ones(*shape, dtype=nv.float32):
@@ -21,10 +24,14 @@ def ones(*shape, dtype=nv.float32):
 def special_values(dtype):
     if dtype.kind == "b":
         return np.array([False, True])
-    if dtype.kind == "f":
-        info = np.finfo(dtype)
+    if is_complex(dtype):
+        parts = [0, 0.5, 1, -1.5, -3]
+        return np.array([complex(re, im) for re in parts for im in parts], dtype)
+    if is_float(dtype):
+        info = float_info(dtype)
         sizes = [0, info.smallest_subnormal, info.tiny, 1e-4, 0.5, 1, 1.5, 2.5, 3, 30, 200, 2.0**31, info.max, np.inf]
-        return np.array([*sizes, *(-float(size) for size in sizes), np.nan], dtype)
+        with np.errstate(over="ignore"):
+            return np.array([*map(float, sizes), *(-float(size) for size in sizes), np.nan]).astype(dtype)
     info = np.iinfo(dtype)
     values = [0, 1, 2, 7, info.bits - 1, info.bits, 100, info.max - 1, info.max]
     return np.array(values + ([-1, -2, -7, info.min + 1, info.min] if info.min else []), dtype)
@@ -33,6 +40,10 @@ def special_values(dtype):
 def every_combination(dtype, count):
     """`count` flat arguments that pair each special value with each."""
     return tuple(grid.ravel() for grid in np.meshgrid(*[special_values(dtype)] * count))
+
+
+def _in_double(x, own_float):
+    return x.astype(np.complex128) if is_complex(x.dtype) else x.astype(own_float).astype(np.float64)
 
 
 @attrs.frozen(eq=False)
@@ -67,7 +78,9 @@ class Row:
         random = np.random.default_rng(7)
 
         def draw(shape):
-            if dtype.kind == "f":
+            if is_complex(dtype):
+                return np.asarray(random.uniform(*self.domain, (*shape, 2)) @ [1, 1j]).astype(dtype)
+            if is_float(dtype):
                 return random.uniform(*self.domain, shape).astype(dtype)
             return random.integers(-9 if dtype.kind == "i" else 0, 2 if dtype.kind == "b" else 10, shape).astype(dtype)
 
@@ -84,24 +97,32 @@ class Row:
 
     def expected(self, args):
         """The reference's results, as a list, in the dtypes that nuvec should give."""
-        own_float = nv.float64 if any(x.dtype == nv.float64 for x in args) else nv.float32
-        args = [x.astype(own_float).astype(np.float64) if self.floating or x.dtype.kind == "f" else x for x in args]
+        floats = [real_dtype(x.dtype) for x in args if is_inexact(x.dtype)]
+        own_float = nv.result_type(*floats, 1.0)
+        args = [_in_double(x, own_float) if self.floating or is_inexact(x.dtype) else x for x in args]
+        own = {"f": own_float, "c": complex_dtype(own_float)}
         with np.errstate(all="ignore"):
             results = self.reference(*args)
             results = [np.asarray(x) for x in (results if isinstance(results, list | tuple) else [results])]
             if self.result is not None:
                 return [x.astype(self.result) for x in results]
-            return [x.astype(own_float) if x.dtype.kind == "f" else x for x in results]
+            return [x.astype(own.get(x.dtype.kind, x.dtype)) for x in results]
 
     def assert_right(self, results, args):
         label = f"{self.name} of {', '.join(f'{x.dtype} {x.shape}' for x in args)}"
         for got, want in zip(map(np.asarray, nv.tree.leaves(results)), self.expected(args), strict=True):
             assert (got.dtype, got.shape) == (want.dtype, want.shape), label
-            if want.dtype.kind == "f" and self.tolerance:
-                info = np.finfo(want.dtype)
+            dtype, tolerance = want.dtype, self.tolerance
+            if is_half(dtype):  # float32's error is too small to see, but it can tip the one rounding
+                got, want, tolerance = got.astype(np.float64), want.astype(np.float64), min(np.ceil(tolerance), 2)
+            elif any(is_complex(x.dtype) for x in args):  # even a product takes several roundings
+                tolerance = max(tolerance, 4)
+            if is_inexact(dtype) and tolerance:
+                info = float_info(dtype)
                 floor = np.abs(want[np.isfinite(want)]).max(initial=1) if self.cancels else info.tiny
-                slack = self.tolerance * float(info.eps)
+                slack = tolerance * float(info.eps)
                 np.testing.assert_allclose(got, want, rtol=slack, atol=slack * float(floor), err_msg=label)
             else:
                 np.testing.assert_array_equal(got, want, err_msg=label)
-                assert np.array_equal(np.signbit(got[got == 0]), np.signbit(want[want == 0])), f"signs of 0 in {label}"
+                signs = [np.signbit(x.real[x == 0]) for x in (got, want)]
+                assert np.array_equal(*signs), f"signs of 0 in {label}"
