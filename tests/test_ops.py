@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import pkgutil
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -169,27 +170,38 @@ def pending_nodes(results):
     return seen
 
 
-def differentiated_primitives(row):
+def differentiated_primitives(row, args):
     """Those through which a second-order check of the row sends derivatives."""
     found = set()
 
     def value_and_pullback(*args):
         results, pullback = nv.vjp(row.function, *args)
         both = results, pullback(results)
-        found.update(node.prim for node in pending_nodes(both) if node.scopes and node.dtype.kind == "f")
+        found.update(node.prim for node in pending_nodes(both) if node.scopes and node.dtype.kind in "fc")
         return both
 
-    nv.vjp(value_and_pullback, *map(nv.array, row.smooth_sample()))
+    nv.vjp(value_and_pullback, *map(nv.array, args))
     return found
 
 
+def complex_samples():
+    for row in (row for row in ROWS if nv.float32 in row.dtypes):
+        args = row.samples(nv.complex128)[0]
+        with suppress(TypeError):
+            run(row, args)
+            yield row, args
+
+
 def test_every_primitive_is_reached_and_differentiated():
-    differentiated = {prim for row in SMOOTH for prim in differentiated_primitives(row)}
+    on_complex = list(complex_samples())
+    smooth = [(row, row.smooth_sample()) for row in SMOOTH] + [(row, x) for row, x in on_complex if row in SMOOTH]
+    differentiated = {prim for row, args in smooth for prim in differentiated_primitives(row, args)}
     samples = [(row, row.samples(dtype)[0]) for row in ROWS for dtype in {usual_dtype(row), row.dtypes[0]}]
-    reached = differentiated | {node.prim for row, args in samples for node in pending_nodes(run(row, args))}
+    reached = differentiated | {node.prim for row, args in samples + on_complex for node in pending_nodes(run(row, args))}
     # Moving takes a second device, and only the compiler makes fused multiply-adds.
     (fma,) = (cell.cell_contents for cell in elementwise.fma.__closure__ if isinstance(cell.cell_contents, Primitive))
-    records = primitives() - {views.TRANSFER, fma}
+    # Those without a batching rule are made only by expanding others.
+    records = {prim for prim in primitives() if prim.batch} - {views.TRANSFER, fma}
     assert len(records) > 50
     assert records - reached == set()
     assert {prim for prim in records if prim.jvp} - differentiated == set()

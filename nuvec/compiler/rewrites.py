@@ -72,5 +72,6 @@ def watch_for_nans(equation: Equation, results: Partials) -> None:
         return
     for result in results:
         if result is not None and is_inexact(result.dtype):
-            valid = ew.equal(result, result)
+            re, im = ew.real(result), ew.imag(result)  # it is too late for an op that must be expanded
+            valid = ew.bitwise_and(ew.equal(re, re), ew.equal(im, im)) if re is not result else ew.equal(re, re)
             keep_effect(ew.check(valid, valid, valid, equation.origin.nan_failure(equation.name)))
