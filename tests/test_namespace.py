@@ -80,7 +80,8 @@ def test_ops_take_a_stream():
     assert_same(
         (nv.sum(x, stream=nv.cpu), x.exp(stream=None), x.reshape(6, stream=nv.Stream())), (x.sum(), x.exp(), x.ravel())
     )
-    assert nv.zeros(2, stream=nv.gpu(99)).device is nv.gpu(99)
+    assert nv.zeros(2, stream=nv.new_stream(nv.gpu(99))).device is nv.gpu(99)
+    assert (nv.device_count(nv.cpu), nv.is_available(nv.cpu()), nv.is_available(nv.gpu(99))) == (1, True, False)
 
 
 X = np.random.default_rng(0).integers(-9, 9, (3, 4)).astype(np.float64)

@@ -58,7 +58,7 @@ LOSSY = {
     "an element assigned": assigned(0),
     "a ufunc that nuvec lacks": special.j0,
     "a ufunc's method": np.add.accumulate,
-    "a function that nuvec lacks": np.unwrap,
+    "a function that nuvec lacks": np.i0,
     "an option that nuvec lacks": lambda x: np.gradient(x, edge_order=2),
 }
 
@@ -102,6 +102,20 @@ def test_in_place_calls_write_where_they_say():
         with pytest.raises((TypeError, ValueError)):
             write()
     assert x.tolist() == [3] * 3
+
+
+def test_numpy_calls_keep_their_meaning():
+    def add(a, b):
+        return a - b
+
+    x = nv.ones(2)
+    assert np.zeros_like(x, dtype=float).dtype is nv.float64
+    assert np.frompyfunc(add, 2, 1)(x, x).tolist() == [0, 0]
+    for check in (np.testing.assert_equal, np.testing.assert_almost_equal, np.testing.assert_allclose):
+        check(x, [1, 1])
+        check(x[0], 1)
+        with pytest.raises(AssertionError):
+            check(x, [1, 2])
 
 
 def test_libraries_that_convert_get_numpy_values():

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 from nuvec.arrays.array import Array, wrap
 from nuvec.base.context import context
-from nuvec.base.devices import Stream, checked_device, cpu, gpu
+from nuvec.base.devices import Stream, named_device
 from nuvec.base.errors import Error, NanError, TraceError, user_line
 from nuvec.graph.node import failed
 
@@ -52,8 +52,8 @@ def named_op(name: str) -> Callable[[F], F]:
 
 def _on_stream(stream: Any) -> AbstractContextManager[None]:
     """Every op takes MLX's `stream=`. Its device is where new arrays go; those that exist stay where they are."""
-    device = stream.device if isinstance(stream, Stream) else stream() if stream in (cpu, gpu) else stream
-    return context.changed(device=context.settings.device if device is None else checked_device(device, ""))
+    device = stream.device if isinstance(stream, Stream) else stream
+    return context.changed(device=context.settings.device if device is None else named_device(device, ""))
 
 
 @contextmanager

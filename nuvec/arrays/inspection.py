@@ -13,9 +13,10 @@ from nuvec.arrays.operands import as_node, common_shape
 from nuvec.backends.backend import count_gpus
 from nuvec.base import dtypes
 from nuvec.base.context import context
-from nuvec.base.devices import CPU, Device, gpu
+from nuvec.base.devices import CPU, Device, gpu, named_device
 from nuvec.base.dtypes import DType
 from nuvec.base.layout import Shape
+from nuvec.ops.dtypes import isdtype
 
 
 class NamespaceInfo:
@@ -40,8 +41,6 @@ class NamespaceInfo:
 
     def dtypes(self, *, device: Device | None = None, kind: Any = None) -> dict[str, DType]:
         """The standard's dtypes by name, which leaves out the 16-bit floats. Every device has them all."""
-        from nuvec.ops import isdtype
-
         with errors_of("dtypes"):
             as_device(device)
         return {d.name: d for d in dtypes.ALL if not dtypes.is_half(d) and (kind is None or isdtype(d, kind))}
@@ -50,6 +49,16 @@ class NamespaceInfo:
 def __array_namespace_info__() -> NamespaceInfo:
     """The capabilities, devices and dtypes of this namespace."""
     return NamespaceInfo()
+
+
+def device_count(kind: Any, /) -> int:
+    """How many devices of this kind can be used: `nv.cpu` or `nv.gpu`, or any one such device."""
+    return 1 if named_device(kind, "device_count") is CPU else count_gpus()
+
+
+def is_available(device: Any, /) -> bool:
+    """Whether arrays on this device can be computed."""
+    return named_device(device, "is_available").index < device_count(device)
 
 
 def broadcast_shapes(*shapes: ShapeLike) -> Shape:

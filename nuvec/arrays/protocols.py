@@ -6,6 +6,7 @@ Any other call is NumPy's own, on the values. Reading those raises wherever it w
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
@@ -43,7 +44,7 @@ _NAMESAKES = {np.put_along_axis}  # NumPy's works in place
 
 
 def apply_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    ours = _op("nuvec.ops", _UFUNC_SPELLINGS.get(ufunc.__name__, ufunc.__name__))
+    ours = _op_for(ufunc)
     if ours and method == "__call__" and not options:
         return ours(*inputs)
     out = options.get("out", [None])[0]
@@ -63,6 +64,13 @@ def apply_function(function: Any, args: tuple[Any, ...], options: dict[str, Any]
     if ours and is_wanted and function not in _NAMESAKES and (call := _translated(function, ours, args, options)):
         return ours(*call.args, **call.kwargs)
     return _on_values(function, args, options)
+
+
+def _op_for(ufunc: np.ufunc) -> Callable[..., Any] | None:
+    """Anyone can make a ufunc and call it anything, so only NumPy's and SciPy's go by their names."""
+    name = ufunc.__name__
+    is_known = ufunc is getattr(np, name, None) or ufunc is getattr(sys.modules.get("scipy.special"), name, None)
+    return _op("nuvec.ops", _UFUNC_SPELLINGS.get(name, name)) if is_known else None
 
 
 @cache
@@ -93,6 +101,8 @@ def _translated(function: Any, ours: Any, args: tuple[Any, ...], options: dict[s
         for name, parameter in theirs.parameters.items():
             if name in named and named[name] is parameter.default and name not in signature.parameters:
                 del named[name]
+    if named.get("dtype") is not None:
+        named["dtype"] = np.dtype(named["dtype"])  # to NumPy, `float` is float64
     try:
         return signature.bind(*args, **named)
     except TypeError:

@@ -53,6 +53,11 @@ def checked_device(device: Any, op_name: str) -> Device:
     return device
 
 
+def named_device(device: Any, op_name: str) -> Device:
+    """MLX writes `mx.cpu` and `mx.gpu` without the call."""
+    return checked_device(device() if device is cpu or device is gpu else device, op_name)
+
+
 class Stream:
     """A queue of work on one device. `Stream(device)` makes a new one. Work on the CPU runs at once."""
 
@@ -64,3 +69,8 @@ class Stream:
 
     def __repr__(self) -> str:
         return f"Stream({self.device}, index={self.index})"
+
+
+def new_stream(device: Any) -> Stream:
+    """`Stream(device)`, as MLX spells it."""
+    return Stream(named_device(device, "new_stream"))

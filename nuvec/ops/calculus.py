@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from nuvec.arrays.arguments import Axes, as_axes, as_axis, as_int
@@ -14,7 +15,7 @@ from nuvec.ops.creation import array, zeros_like
 from nuvec.ops.joining import concat
 from nuvec.ops.shapes import broadcast_to, moveaxis
 
-__all__ = ["diff", "gradient", "polyval", "trapezoid"]
+__all__ = ["diff", "gradient", "polyval", "trapezoid", "unwrap"]
 
 
 def _part(x: Array, axis: int, start: int | None, stop: int | None) -> Array:
@@ -36,6 +37,15 @@ def diff(x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None,
         later, earlier = _part(result, along, 1, None), _part(result, along, None, -1)
         result = later != earlier if result.dtype is bool_ else later - earlier
     return result
+
+
+@op
+def unwrap(x: ArrayLike, /, discont: float | None = None, axis: int = -1, *, period: float = 2 * math.pi) -> Array:
+    """Angles with whole periods added, so that no step is larger than half a period, or than `discont`."""
+    angles = moveaxis(wrap(as_float(x)), axis, -1)
+    steps = diff(angles, prepend=angles[..., :1])
+    turns = steps.sign() * (abs(steps) / period - 0.5).ceil() * (abs(steps) >= (discont or 0))
+    return moveaxis(angles - turns.cumsum(-1) * period, -1, axis)
 
 
 @op

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from nuvec.arrays.arguments import Axes, as_axis, as_ints, as_shape
+from nuvec.arrays.arguments import Axes, ShapeLike, as_axis, as_ints, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_node
@@ -17,8 +18,9 @@ from nuvec.graph.node import Node
 from nuvec.ops.indexing import take
 from nuvec.ops.shapes import along_or_flat
 from nuvec.primitives import views
+from nuvec.primitives.sources import zeros
 
-__all__ = ["repeat", "roll", "tile"]
+__all__ = ["repeat", "resize", "roll", "tile"]
 
 
 def whole_counts(counts: Any, shape: tuple[int, ...], what: str) -> np.ndarray[Any, Any]:
@@ -53,6 +55,15 @@ def tile(x: ArrayLike, /, reps: int | Sequence[int]) -> Array:
     for axis, count in enumerate(counts, node.ndim - len(counts)):
         node = _repeated(node, axis, count, is_whole=True)
     return wrap(node)
+
+
+@op
+def resize(x: ArrayLike, /, new_shape: ShapeLike) -> Array:
+    """An array of any shape, filled with the elements of `x` again and again, or with zeros if there are none."""
+    (node, _), shape = along_or_flat(x, None), as_shape(new_shape)
+    if not node.type.size:
+        return wrap(zeros(node.type.with_shape(shape)))
+    return tile(wrap(node), -(-prod(shape) // node.type.size))[: prod(shape)].reshape(shape)
 
 
 @op

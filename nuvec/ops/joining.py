@@ -22,6 +22,7 @@ __all__ = [
     "column_stack",
     "concat",
     "concatenate",
+    "dsplit",
     "dstack",
     "hsplit",
     "hstack",
@@ -170,6 +171,12 @@ def hsplit(x: ArrayLike, /, indices_or_sections: int | Sequence[int]) -> list[Ar
 def vsplit(x: ArrayLike, /, indices_or_sections: int | Sequence[int]) -> list[Array]:
     """`split` along axis 0."""
     return _pieces(as_node(x), indices_or_sections, 0)
+
+
+@_splitting
+def dsplit(x: ArrayLike, /, indices_or_sections: int | Sequence[int]) -> list[Array]:
+    """`split` along axis 2."""
+    return _pieces(as_node(x), indices_or_sections, 2)
 
 
 # Other libraries' spellings.

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nuvec.arrays.arguments import as_axes, as_axis, as_dtype, as_int, as_offset, as_shape
+from nuvec.arrays.arguments import as_axes, as_axis, as_device, as_dtype, as_int, as_offset, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import as_node
@@ -24,6 +24,8 @@ from nuvec.primitives.sources import iota, zeros
 
 __all__ = [
     "diag",
+    "diag_indices",
+    "diagflat",
     "diagonal",
     "eye",
     "identity",
@@ -69,6 +71,19 @@ def diag(x: ArrayLike, /, k: int = 0) -> Array:
         zeros(node.type.with_shape(as_shape(side * side))), node, (_diagonal_start(shift, side),), (side + 1,)
     )
     return wrap(views.reshape(flat, (side, side)))
+
+
+@op
+def diagflat(x: ArrayLike, /, k: int = 0) -> Array:
+    """The square matrix that has the elements of `x` on diagonal `k`."""
+    return diag(array(x).ravel(), k)
+
+
+@op_giving(lambda n, ndim=2: ndim if isinstance(ndim, int) else 1)
+def diag_indices(n: int, ndim: int = 2) -> tuple[Array, ...]:
+    """The index of the main diagonal of an array with `ndim` axes of size `n`."""
+    length, rank = as_shape((n, ndim))
+    return tuple(wrap(iota(length, as_device(None))) for _ in range(rank))
 
 
 def _diagonal_and_columns(node: Node, k: int) -> tuple[Node, Node]:

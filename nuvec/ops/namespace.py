@@ -1,16 +1,29 @@
-"""The names that make `nuvec` an array API namespace, and NumPy's print options, which arrays follow."""
+"""Public names that compute no array: the standard's inspection, and NumPy's print options, which arrays follow."""
 
-from numpy import get_printoptions, printoptions, set_printoptions
+from numpy import get_printoptions, iscomplexobj, printoptions, set_printoptions
 
 from nuvec.arrays.array import API_VERSIONS
-from nuvec.arrays.inspection import __array_namespace_info__, broadcast_shapes, ndim, shape, size
+from nuvec.arrays.inspection import (
+    __array_namespace_info__,
+    broadcast_shapes,
+    device_count,
+    is_available,
+    ndim,
+    shape,
+    size,
+)
+from nuvec.base.devices import new_stream
 
 __all__ = [
     "__array_api_version__",
     "__array_namespace_info__",
     "broadcast_shapes",
+    "device_count",
     "get_printoptions",
+    "is_available",
+    "iscomplexobj",
     "ndim",
+    "new_stream",
     "printoptions",
     "set_printoptions",
     "shape",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ __all__ = [
     "arange",
     "bartlett",
     "blackman",
+    "fromfunction",
     "geomspace",
     "hamming",
     "hanning",
@@ -158,6 +159,12 @@ def indices(dimensions: ShapeLike, dtype: Any = int64, sparse: bool = False) -> 
     """Each element's index along each axis of a grid, stacked along a new first axis."""
     grids = meshgrid(*(arange(n, dtype=dtype) for n in as_shape(dimensions)), indexing="ij", sparse=sparse)
     return grids if sparse else array(grids, dtype)
+
+
+@op
+def fromfunction(function: Callable[..., ArrayLike], shape: ShapeLike, *, dtype: Any = float, **options: Any) -> Any:
+    """What `function` gives for the `indices` of a shape, one array for each axis."""
+    return function(*indices(shape, dtype), **options)
 
 
 def _centred(length: int) -> Array:

@@ -24,6 +24,7 @@ __all__ = [
     "corrcoef",
     "cov",
     "minmax",
+    "nancumprod",
     "nancumsum",
     "nanmax",
     "nanmean",
@@ -80,6 +81,13 @@ def nancumsum(x: ArrayLike, /, axis: int | None = None, *, dtype: Any = None) ->
     """`cumsum` with NaN counted as 0."""
     values = array(x)
     return where(isnan(values), False, values).cumsum(axis, dtype=dtype)
+
+
+@op
+def nancumprod(x: ArrayLike, /, axis: int | None = None, *, dtype: Any = None) -> Array:
+    """`cumprod` with NaN counted as 1."""
+    values = array(x)
+    return where(isnan(values), True, values).cumprod(axis, dtype=dtype)
 
 
 def _extreme_number(reduction: Any, loser: float, x: Array, axis: Axes, keepdims: bool) -> Array:

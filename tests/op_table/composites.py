@@ -101,6 +101,9 @@ SHAPES = [
     plain("append", forms=PAIR, errors=bad_axis("append", ones(2))),
     plain("array_split", 3, -1, errors=[lambda: nv.array_split(ones(2), 0)]),
     plain("hsplit", 2, errors=[lambda: nv.hsplit(ones(3), 2)]),
+    plain("dsplit", 2, forms=[[(2, 1, 4)], [(0, 1, 2)]], errors=[lambda: nv.dsplit(ones(2, 2), 2)]),
+    plain("resize", (2, 7), forms=ANY_RANK, errors=[lambda: nv.resize(ones(2), -1)]),
+    plain("diagflat", 1, forms=ANY_RANK, errors=[(lambda: nv.diagflat(ones(2), 0.5), TypeError)]),
     plain("vsplit", [1], errors=[lambda: nv.vsplit(ones(3, 2), 2)]),
     plain("meshgrid", forms=[[(3,), (4,)], [(0,), ()]], errors=[lambda: nv.meshgrid(ones(2), indexing="yx")]),
     plain("pad reflect", ((2, 1), (0, 3)), "reflect", forms=MATRIX[:1], errors=[lambda: nv.pad(ones(0), 1, "reflect")]),
@@ -215,7 +218,7 @@ SEARCHING = [
 STATISTICS = [
     *(
         plain(f"nan{name}", -1, errors=bad_axis(f"nan{name}"), **ROUNDED)
-        for name in ("sum", "prod", "mean", "var", "std", "max", "min", "cumsum")
+        for name in ("sum", "prod", "mean", "var", "std", "max", "min", "cumsum", "cumprod")
     ),
     row(
         "max with where",
@@ -237,6 +240,7 @@ STATISTICS = [
     plain("corrcoef", forms=[[(3, 4)]], errors=[lambda: nv.corrcoef(ones(2, 2, 2))], **ROUNDED),
     plain("trace", 1, errors=[lambda: nv.trace(ones(2))], **ROUNDED),
     plain("diff", 2, keywords={"prepend": 0.5}, forms=VECTOR, errors=[lambda: nv.diff(ones(2), -1)]),
+    plain("unwrap", keywords={"period": 2.5}, forms=VECTOR, special=None, errors=bad_axis("unwrap"), **ROUNDED),
     plain("gradient", 0.5, forms=[[(5,)], [(2,)]], errors=[lambda: nv.gradient(ones(1))]),
     plain("trapezoid", forms=[[(5,), (5,)], [(0,), (0,)]], errors=bad_axis("trapezoid"), **ROUNDED),
     plain("polyval", forms=[[(3,), (4,)], [(0,), ()]], special=None, errors=[lambda: nv.polyval(1, 1)]),
@@ -247,6 +251,8 @@ PATTERNS = [
     made("tri", 3, 4, -1, error=[1.5]),
     made("tril_indices", 3, 1, 4, error=[1.5]),
     made("triu_indices", 3, 1, 4, error=[1.5]),
+    made("diag_indices", 3, error=[1.5]),
+    made("fromfunction", lambda i, j: i * 2 - j, (2, 3), error=[abs, (1.5,)]),
     made("indices", (2, 3), error=[(1.5,)]),
     *(made(name, 6, error=[1.5], **ROUNDED) for name in ("hanning", "hamming", "blackman", "bartlett")),
     made("logspace", -1, 2, 5, error=["0", 1], tolerance=2),
