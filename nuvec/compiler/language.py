@@ -121,11 +121,19 @@ class Launch(NamedTuple):
     trips: int = 1  # for a serial kernel, a guess at how often each task runs its code
 
 
+class Shift(NamedTuple):
+    """Moves a view on by a run-time int64 times `stride` elements."""
+
+    index: View
+    stride: int
+
+
 class Matmul(NamedTuple):
     a: View
     b: View
     out: View  # dense
     fast: bool
+    shifts: tuple[Sequence[Shift], ...] = ((), ())  # of `a` and of `b`; only on the CPU
 
 
 class Dedicated(NamedTuple):
@@ -224,7 +232,7 @@ def touched(step: Step) -> tuple[list[Buffer], list[Buffer]]:
             used = [(i.op, operands[i.attr].buffer) for i in kernel.code if i.op in ("load", "store")]
             return [b for op, b in used if b and op == "load"], [b for op, b in used if b and op == "store"]
         case Matmul():
-            reads, writes = [step.a, step.b], [step.out]
+            reads, writes = [step.a, step.b, *(shift.index for each in step.shifts for shift in each)], [step.out]
         case Repeat():
             reads, writes = [step.limit], [step.counter]
         case While() | Branch():

@@ -11,7 +11,7 @@ from nuvec.backends.cpu.ir import Function, Module, Value
 
 # Words at the head of a table. After them come a record for each array to allocate (dtype, rank, extents), then code.
 SLOT_COUNT, ARENA_BYTES, CONSTANTS, SCRATCH, NEW_ARRAYS, RELEASES_GIL, POOL, ARRAY_TYPE, CODE, HEADER_WORDS = range(10)
-ARENA_SLOT, CONSTANTS_SLOT, FIRST_ARRAY_SLOT = range(3)
+ARENA_SLOT, CONSTANTS_SLOT, *SHIFTED_SLOTS, FIRST_ARRAY_SLOT = range(5)
 
 _DATA_OFFSET = object.__basicsize__  # an ndarray's data pointer follows its object header
 
@@ -46,6 +46,7 @@ class Op(IntEnum):
     REPEAT = 5  # estimated nanoseconds of the pass that ends here
     HOST = 6  # request
     JUMP = 7
+    SHIFT = 8  # slot, address, index's address, bytes: points the slot that many times the index past the address
 
 
 def driver_module() -> Module:
@@ -128,6 +129,9 @@ def _define_run_table(fn: Function) -> None:
             with fn.when(fuel.load() < 0):
                 fuel.store(frames.POLL_INTERVAL_NS)
                 fn.call("poll", [frame, scratch], "i64")
+        with fn.when(op.eq(Op.SHIFT)):
+            distance = resolve(frame, words.at(2).load()).load() * words.at(3).load()
+            frame.at(words.load() + frames.SLOTS).store(resolve(frame, words.at(1).load()) + distance)
         with fn.when(op.eq(Op.HOST)):
             fn.call("ask_host", [frame, words.load()])
 

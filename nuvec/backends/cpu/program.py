@@ -16,6 +16,7 @@ from nuvec.backends.cpu.launches import launch_call
 from nuvec.backends.cpu.memory import POOLED_BYTES, allocate
 from nuvec.backends.cpu.table import Frame, Table
 from nuvec.base.dtypes import NumpyArray, uint8
+from nuvec.base.layout import Layout
 from nuvec.compiler.language import (
     Branch,
     Buffer,
@@ -26,6 +27,7 @@ from nuvec.compiler.language import (
     Matmul,
     Plan,
     Repeat,
+    Shift,
     Step,
     View,
     While,
@@ -114,13 +116,19 @@ class CpuProgram:
     def _start(self, view: View) -> int:
         return self._address(view.buffer, view.layout.offset)
 
+    def _factor(self, table: Table, view: View, shifts: Sequence[Shift], slot: int) -> tuple[int, Layout]:
+        start = self._start(view)
+        for index, stride in shifts:
+            start = table.shift(slot, start, self._start(index), stride * view.buffer.dtype.itemsize)
+        return start, view.layout._replace(offset=0)
+
     def _add(self, table: Table, steps: Sequence[Step]) -> None:
         for step in steps:
             match step:
                 case Launch():
                     table.call(launch_call(step, self._address))
                 case Matmul():
-                    a, b = ((self._start(view), view.layout._replace(offset=0)) for view in (step.a, step.b))
+                    a, b = map(partial(self._factor, table), (step.a, step.b), step.shifts, native_driver.SHIFTED_SLOTS)
                     for call in matmul_calls(step.out.buffer.dtype, a, b, self._start(step.out)):
                         table.call(call)
                 case Dedicated():

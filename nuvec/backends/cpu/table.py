@@ -83,6 +83,11 @@ class Table:
         self._needs_gil_released |= shared or call.polls
         self.scratch_bytes = max(self.scratch_bytes, call.scratch_bytes)
 
+    def shift(self, slot: int, address: int, index: int, byte_stride: int) -> int:
+        """The address moved on by a run-time index. It holds until the slot is used again."""
+        self._instruction(Op.SHIFT, slot, address, index, byte_stride)
+        return frames.address(slot, 0)
+
     def callback(self, function: Callable[[Frame], None]) -> None:
         self._instruction(Op.HOST, len(self._host.callbacks))
         self._host.callbacks.append(function)

@@ -15,6 +15,7 @@ from nuvec.scalar.orders import MATMUL_BLOCK
 
 MAX_COLUMNS = 4
 _PREFETCH_BYTES = 256
+_PREFETCHED_BYTES = 1 << 17
 _STREAMED_BYTES = 1 << 21  # a larger matrix is not in a core's own caches
 _ARGUMENTS = 11  # before the batch
 
@@ -28,8 +29,12 @@ class _Spec(NamedTuple):
     a: Access
     b: Access
     columns: int
-    prefetches: bool
-    streams: bool = False  # each lane takes a run of consecutive rows, instead of each group
+    prefetch: Literal["near", "stream", "group"] | None  # along a row, further along a run of rows, or the next lanes
+
+    @property
+    def streams(self) -> bool:
+        """Whether each lane takes a run of consecutive rows, instead of each group."""
+        return self.prefetch == "stream"
 
 
 def rows_call(p: Product) -> Call:
@@ -38,7 +43,9 @@ def rows_call(p: Product) -> Call:
     spec = _specify(p, axis)
     if spec.a == "along" and p.m * p.k * p.itemsize >= _STREAMED_BYTES and min(p.m, p.k) >= MATMUL_BLOCK:
         # The hardware fetches ahead best along a few long streams.
-        spec = spec._replace(lanes=p.lanes if p.a_row % 4096 else spec.lanes, prefetches=True, streams=True)
+        spec = spec._replace(lanes=p.lanes if p.a_row % 4096 else spec.lanes, prefetch="stream")
+    elif spec.a == "along" and p.k < MATMUL_BLOCK and p.products * p.m * p.k * p.itemsize >= _PREFETCHED_BYTES:
+        spec = spec._replace(prefetch="group")
     return _lanes_call(p, spec, axis, p.batch)
 
 
@@ -74,7 +81,7 @@ def _specify(p: Product, axis: Axis) -> _Spec:
         return "along" if step == p.itemsize and p.k >= lanes else "strided"
 
     b: Access = "shared" if axis.b == 0 else access(axis.b, p.b_step)
-    return _Spec(p.element, lanes, access(axis.a, p.a_step), b, p.n, crowded)
+    return _Spec(p.element, lanes, access(axis.a, p.a_step), b, p.n, "near" if crowded else None)
 
 
 def _arguments(p: Product, axis: Axis, groups: int, batch: Sequence[Axis]) -> list[int]:
@@ -86,7 +93,8 @@ class _Operand:
 
     def __init__(self, spec: _Spec, access: Access, lane_stride: Value, step: Value, count: Value) -> None:
         self.element, self.lanes, self.access = spec.element, spec.lanes, access
-        self.prefetches, self.ahead = spec.prefetches, _PREFETCH_BYTES * (1 + spec.streams)
+        distances = {"near": _PREFETCH_BYTES, "stream": 2 * _PREFETCH_BYTES, "group": lane_stride * spec.lanes}
+        self.ahead = distances[spec.prefetch] if spec.prefetch else None
         self.step = step.like(BYTES[spec.element]) if access == "along" else step
         if access == "across":
             self.mask = count.fn.first_lanes(count, spec.lanes) if has_masked_loads() else None
@@ -97,7 +105,7 @@ class _Operand:
         """A vector for each of the next steps, which are one or as many as the lanes."""
         pointer = start + k * self.step
         if self.access == "along" and steps > 1:
-            for offset in self.offsets if self.prefetches else ():
+            for offset in self.offsets if self.ahead is not None else ():
                 (pointer + offset + self.ahead).prefetch()
             return transpose([(pointer + offset).load(self.element, self.lanes) for offset in self.offsets])
         vectors = []
