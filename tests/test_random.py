@@ -137,6 +137,15 @@ def test_a_gamma_draw_moves_with_its_quantile():
     np.testing.assert_allclose(nv.compile(nv.grad(lambda a: random.gamma(a, key=key).sum()))(a), want, rtol=1e-5)
 
 
+def test_the_second_derivative_of_a_gamma_draw():
+    def draw(a):
+        return random.gamma(a, key=random.key(0))
+
+    a = np.float64(2)
+    along = special.gammaincinv(a + np.array([-1e-3, 0, 1e-3]), special.gammainc(a, draw(a).item()))
+    assert nv.hessian(draw)(a).item() == pytest.approx(np.diff(along, 2)[0] / 1e-6, rel=1e-4)
+
+
 def test_the_gradient_of_a_beta_draw_has_the_right_mean():
     gradients = nv.grad(lambda ab: random.beta(ab[0], ab[1], COUNT).mean())(np.array([2.0, 3.0]))
     np.testing.assert_allclose(gradients, [3 / 25, -2 / 25], rtol=0.02)
