@@ -138,6 +138,15 @@ def test_repeated_values_give_the_right_gradient(values):
     close(nv.grad(looped)(a), 2 * a)
 
 
+def test_a_projector_has_a_gradient_where_rounding_parts_equal_values():
+    def projector(a):
+        vectors = la.eigh(a).eigenvectors[:, :3]
+        return vectors @ vectors.mT
+
+    q = np.linalg.qr(matrix(4, 4)).Q
+    nv.testing.check_gradients(projector, nv.array((q * [1, 1, 1, 3]) @ q.T), order=1)
+
+
 def test_pinv_and_the_polar_factor_need_no_gaps():
     nv.testing.check_gradients(lambda a: (la.pinv(a), polar(a)[0]), nv.eye(3, 2, dtype=nv.float64), order=1)
 

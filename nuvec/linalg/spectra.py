@@ -31,6 +31,8 @@ from nuvec.linalg.records import (
 from nuvec.linalg.systems import right_hand_sides, solution
 from nuvec.primitives.views import stop_gradient
 
+_ROUNDINGS = 8
+
 
 class EigResult(NamedTuple):
     eigenvalues: Array
@@ -48,8 +50,13 @@ def _inverse_or_zero(x: Array) -> Array:
 
 
 def _inverse_gaps(values: Array) -> Array:
-    """Zero for equal values: their vectors are taken not to turn into each other."""
-    return _inverse_or_zero(values[..., None, :] - values[..., None])
+    """Zero for values that only rounding parts: their vectors are taken not to turn into each other."""
+    gaps, sizes = values[..., None, :] - values[..., None], abs(values)
+    if not values.size:
+        return gaps
+    # LAPACK, which works in double precision, errs by a part of the largest value. Rounding adds a part of each.
+    noise = float(np.finfo(float).eps) * ops.max(sizes, -1, keepdims=True) + float(np.finfo(sizes.dtype).eps) * sizes
+    return _inverse_or_zero(ops.where(abs(gaps) <= _ROUNDINGS * noise[..., None], 0, gaps))
 
 
 def _eigh(a: Array, name: str, vectors: bool) -> list[Array]:
