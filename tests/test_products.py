@@ -40,9 +40,7 @@ def test_sublists_and_paths():
         assert_same(nv.einsum("ij, jk, kl -> il", a, b, c, optimize=optimize), a @ b @ c)
 
 
-@pytest.mark.parametrize(
-    "subscripts", ["ij->ii", "ij->k", "i", "ijk", "i1", "i,j", "ii", "i..j", "ij->i->i"]
-)
+@pytest.mark.parametrize("subscripts", ["ij->ii", "ij->k", "i", "ijk", "i1", "i,j", "ii", "i..j", "ij->i->i"])
 def test_bad_subscripts(subscripts):
     with pytest.raises(ValueError, match=r"^einsum: "):
         nv.einsum(subscripts, nv.ones((2, 3)))

@@ -87,7 +87,8 @@ def istft(
 
     def overlapped(parts: Array) -> Array:
         total = ops.zeros((*parts.shape[:-2], size + hop * (count - 1)), parts.dtype, device=parts.device)
-        return total.at[..., places].add(parts)
+        summed: Array = total.at[..., places].add(parts)
+        return summed
 
     envelope = overlapped(ops.broadcast_to(weights * weights, places.shape))
     signal = overlapped(frames) / ops.where(abs(envelope) > _MIN_ENVELOPE, envelope, 1)

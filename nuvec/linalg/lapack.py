@@ -97,7 +97,7 @@ def _on_finite(function: Callable[[NumpyArray], Sequence[NumpyArray]], a: NumpyA
     """A matrix that holds NaN or an infinity gives NaN. LAPACK never sees it, since its iterations might not end."""
     if np.isfinite(a).all():
         return function(a)
-    finite = np.isfinite(a).all((-2, -1))
+    finite = np.asarray(np.isfinite(a).all((-2, -1)))
     results = function(np.where(finite[..., None, None], a, np.eye(*a.shape[-2:], dtype=a.dtype)))
     return [np.where(finite.reshape(finite.shape + (1,) * (x.ndim - finite.ndim)), x, np.nan) for x in results]
 

@@ -14,7 +14,7 @@ from nuvec.arrays.operands import promoted
 from nuvec.base.dtypes import DType, is_half
 from nuvec.base.errors import InvalidValueError
 from nuvec.base.layout import Shape
-from nuvec.control.sparse import pick, present, spread
+from nuvec.control.sparse import filled, pick, present, spread
 from nuvec.graph.node import Type, apply_multi, outputs
 from nuvec.graph.primitive import Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
 from nuvec.graph.tape import trace
@@ -46,7 +46,7 @@ def _transposed(jvp: Rule, op: Applied, cotangents: Partials, wanted: Flags) -> 
     types, used = [x.type for x in pick(op.inputs, wanted)], present(cotangents)
 
     def linear(tangents: Nodes) -> Nodes:
-        return pick(_apply_rule(jvp, op, spread(tangents, wanted)), used)
+        return filled(_apply_rule(jvp, op, spread(tangents, wanted)), [x.type for x in op.outs], used)
 
     tape, fixed, _ = trace(op.params[0], types, linear)
     flags = [True] * len(types) + [False] * len(fixed)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 from nuvec.arrays.arguments import as_dtype, as_int
 from nuvec.arrays.array import Array, wrap
 from nuvec.arrays.failures import errors_of, op
-from nuvec.arrays.operands import aligned, promoted
+from nuvec.arrays.operands import promoted
 from nuvec.base.errors import InvalidValueError
 from nuvec.base.layout import Shape
 from nuvec.graph.node import Node
@@ -159,8 +159,8 @@ def _contracted(a: _Term, b: _Term, needed: Labels) -> _Term:
     rows, columns = _without(a.labels, shared), _without(b.labels, shared)
     if not summed or not rows + columns:
         labels = a.labels if summed else "".join(dict.fromkeys(_among(needed, a.labels + b.labels)))
-        factors = aligned([a.ordered(labels), b.ordered(labels)])
-        return _Term(sum_of_products(*factors, [*map(labels.index, summed)]), _without(labels, summed))
+        total = sum_of_products(a.ordered(labels), b.ordered(labels), [*map(labels.index, summed)])
+        return _Term(total, _without(labels, summed))
     if rows and columns and needed.index(columns[0]) < needed.index(rows[0]):  # saves transposing the result
         a, b, rows, columns = b, a, columns, rows
     depths = [q if p == 1 else p for p, q in zip(a.shape(summed), b.shape(summed), strict=True)]

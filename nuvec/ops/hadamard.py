@@ -30,7 +30,7 @@ def _hadamard(size: int) -> NumpyArray:
     core, identity = np.pad(signs, (1, 0), constant_values=1), np.eye(prime + 1, dtype=np.int8)
     if size == 20:
         return np.concatenate([core[:1], core[1:] * np.where(np.arange(size), 1, -1)])
-    return np.kron(core - identity, _PAIR) + np.kron(identity, [[1, -1], [-1, -1]])
+    return np.asarray(np.kron(core - identity, _PAIR) + np.kron(identity, [[1, -1], [-1, -1]]))
 
 
 @op

@@ -30,9 +30,9 @@ _EXACT_BITS = 53  # of a float64
 
 
 def sum_of_products(a: Node, b: Node, axes: Sequence[int]) -> Node:
-    """Of two arrays of one shape and dtype, in that dtype."""
+    """Of two arrays of one dtype, in that dtype. They broadcast."""
     times = ew.bitwise_and if a.dtype is bool_ else ew.multiply
-    return ew.cast(reduce("sum", times(ew.widen(a), ew.widen(b)), axes), a.dtype)
+    return ew.cast(reduce("sum", times(*aligned([ew.widen(a), ew.widen(b)])), axes), a.dtype)
 
 
 def product_of_matrices(a: Node, b: Node) -> Node:
@@ -43,14 +43,14 @@ def product_of_matrices(a: Node, b: Node) -> Node:
         return _exact_product(a, b, shape)
     if prod(b.shape[:-2]) == 1:
         return reshape(products.matmul_rows(a, reshape(b, b.shape[-2:])), shape)
-    return products.matmul(*(broadcast(x, batch + x.shape[-2:]) for x in (a, b)))
+    return products.matmul(broadcast(a, batch + a.shape[-2:]), broadcast(b, batch + b.shape[-2:]))
 
 
 def _exact_product(a: Node, b: Node, shape: tuple[int, ...]) -> Node:
     """Integers and bool. Large ones are cut into digits so short that a float64 product of them is exact."""
     depth, rows = a.shape[-1], prod(shape[:-1]) if prod(b.shape[:-2]) == 1 else shape[-2]
     if depth * prod(shape) <= _MAX_STORED_PRODUCTS or min(rows, shape[-1]) < _MIN_GEMM_SIDE:
-        return sum_of_products(*aligned([expand(a, a.ndim - 1), expand(swap_last(b), b.ndim - 2)]), [len(shape)])
+        return sum_of_products(expand(a, a.ndim - 1), expand(swap_last(b), b.ndim - 2), [len(shape)])
     width = (_EXACT_BITS - depth.bit_length()) // 2
     shifts = range(0, 8 * a.dtype.itemsize, width)
     left, right = (
@@ -136,13 +136,14 @@ def vecdot(x1: ArrayLike, x2: ArrayLike, /, axis: int = -1) -> Array:
     a, b = (_vectors(x, axis) for x in promoted((x1, x2)))
     if a.shape[-1] != b.shape[-1]:
         raise InvalidValueError("", f"vectors along axis {axis} have different sizes, {a.shape[-1]} and {b.shape[-1]}")
-    return wrap(sum_of_products(*aligned([ew.conj(a), b]), [max(a.ndim, b.ndim) - 1]))
+    return wrap(sum_of_products(ew.conj(a), b, [max(a.ndim, b.ndim) - 1]))
 
 
 @op
 def vdot(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`vecdot` of the flattened arrays."""
-    return vecdot(*(wrap(reshape(x, [x.type.size])) for x in promoted((x1, x2))))
+    a, b = (wrap(reshape(x, [x.type.size])) for x in promoted((x1, x2)))
+    return vecdot(a, b)
 
 
 @op
