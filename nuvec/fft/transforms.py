@@ -155,8 +155,10 @@ def irfft2(a: ArrayLike, s: Sizes = None, axes: Axes = (-2, -1), norm: Norm = "b
 
 def _frequencies(n: int, d: ArrayLike, dtype: Any, device: Device | None, *, halved: bool) -> Array:
     count, result = as_int(n, "n"), as_dtype(dtype)
-    if count < 1 or not is_float(result):
-        raise InvalidValueError("", f"needs at least one point and a real float type, not n={n} and {result}")
+    if count < 1:
+        raise InvalidValueError("", f"needs at least one point, not n={n}")
+    if not is_float(result):
+        raise InvalidTypeError("", f"frequencies need a real float type, not {result}")
     steps = ops.arange(count // 2 + 1 if halved else count, device=device)
     steps = steps if halved else ops.where(steps < (count + 1) // 2, steps, steps - count)
     return (steps.astype(float64) / (count * wrap(as_node(d, float64, steps.device)))).astype(result)

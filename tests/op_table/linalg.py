@@ -85,7 +85,7 @@ ROWS = [
     row("solve_triangular", SYSTEMS, lambda a, b: np.linalg.solve(np.tril(a), b), around=shifted(), bad=[(2, 3), (2,)]),
     not_square("inv", SQUARE, around=shifted(), special=with_nan),
     not_square("tri_inv", SQUARE, inverse_of_lower, around=shifted()),
-    not_square("cholesky_inv", SQUARE, lambda a: inverse_of_lower(a).mT @ inverse_of_lower(a), around=shifted()),
+    not_square("cholesky_inv", SQUARE, lambda a: inverse_of_lower(a).mT.conj() @ inverse_of_lower(a), around=shifted()),
     not_square("cholesky", SQUARE, around=shifted()),
     not_square("det", [*SQUARE, [(0, 0)]], special=with_nan),
     not_square("slogdet", SQUARE, dtypes=(nv.int32, nv.float64), floating=True),
