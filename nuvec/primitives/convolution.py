@@ -7,7 +7,8 @@ They are the three partial derivatives of one sum, that of `image * weights * fe
     features  (*batch, n, *positions, groups, out)
 
 So given any two, the primitive makes the third. It adds as a matmul does, along (*taps, in) for the features, along
-(*taps that meet the pixel, out) for the image, and along (n, *positions) for the weights. Padding is zeros that take part.
+(*taps that meet the pixel, out) for the image, and along (n, *positions) for the weights. Padding is zeros that
+take part. A padded image or features are never -0.0, which lets a kernel skip those zeros.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from nuvec.primitives.elementwise import add
 from nuvec.primitives.reductions import reduce
 from nuvec.primitives.sources import zeros
 from nuvec.primitives.views import reshape, update, with_batch
-from nuvec.primitives.windows import Slide, Slides, with_margins
+from nuvec.primitives.windows import Margins, Slide, Slides, with_margins
 
 # A weight gradient is summed in shares of the images, which can run side by side. Only shapes decide the shares.
 _SHARE_DEPTH, _SHARED_ELEMENTS = 1024, 1 << 19
@@ -45,7 +46,7 @@ def convolution(wanted: Role, a: Node, b: Node, slides: Slides) -> Node:
     if 0 in (a.type.size, b.type.size, result.size):
         return zeros(result)
     if wanted is Role.WEIGHTS:
-        a, b, slides = _padded(wanted, a, b, slides)  # before the reshape, so that the forward pass's copy serves
+        a, b, slides, _ = _padded(wanted, a, b, slides)  # before the reshape, so that the forward pass's copy serves
         axis = a.ndim - len(slides) - 3
         images, size = a.shape[axis], prod(result.shape[axis:])
         most = min(images, images * prod(s.positions for s in slides) // _SHARE_DEPTH, _SHARED_ELEMENTS // size)
@@ -55,8 +56,9 @@ def convolution(wanted: Role, a: Node, b: Node, slides: Slides) -> Node:
     return _bind(wanted, a, b, slides)
 
 
-def _bind(wanted: Role, a: Node, b: Node, slides: Slides) -> Node:
-    return apply(CONVOLUTION, (a, b), (wanted, slides), _result_type(wanted, a, b, slides))
+def _bind(wanted: Role, a: Node, b: Node, slides: Slides, margins: Margins = ()) -> Node:
+    """`margins` are known to hold zeros. Only the expansion gives them, after which no transform follows."""
+    return apply(CONVOLUTION, (a, b), (wanted, slides, margins), _result_type(wanted, a, b, slides))
 
 
 def _result_type(wanted: Role, a: Node, b: Node, slides: Slides) -> Type:
@@ -69,13 +71,13 @@ def _result_type(wanted: Role, a: Node, b: Node, slides: Slides) -> Type:
 
 
 def _jvp(op: Applied, tangents: Partials) -> Node:
-    (a, b), (wanted, slides) = op.inputs, op.params
+    (a, b), (wanted, slides, _) = op.inputs, op.params
     pairs = ((tangents[0], b), (a, tangents[1]))
     return fold(add, [_bind(wanted, x, y, slides) for x, y in pairs if x is not None and y is not None])
 
 
 def _vjp(op: Applied, cotangent: Node, needed: Flags) -> Partials:
-    made, slides = op.params
+    made, slides, _ = op.params
     three = [*op.inputs[:made], cotangent, *op.inputs[made:]]
 
     def partial(role: Role) -> Node:
@@ -87,25 +89,25 @@ def _vjp(op: Applied, cotangent: Node, needed: Flags) -> Partials:
 
 
 def _batch(op: Batched) -> Node:
-    (a, b), (wanted, slides) = with_batch(op), op.params
+    (a, b), (wanted, slides, _) = with_batch(op), op.params
     return _bind(wanted, a, b, slides)
 
 
-def _padded(wanted: Role, a: Node, b: Node, slides: Slides) -> tuple[Node, Node, Slides]:
+def _padded(wanted: Role, a: Node, b: Node, slides: Slides) -> tuple[Node, Node, Slides, Margins]:
     """Padding is an op of its own, which fuses with whatever makes the image."""
     first_axis = a.ndim - len(slides) - 2
-    margins = [slide.position_margins() if wanted is Role.IMAGE else slide.pixel_margins() for slide in slides]
+    margins = tuple(slide.position_margins() if wanted is Role.IMAGE else slide.pixel_margins() for slide in slides)
     widen = Slide.with_positions if wanted is Role.IMAGE else Slide.with_pixels
     slides = tuple(widen(slide, *pair) for slide, pair in zip(slides, margins, strict=True))
     if wanted is Role.IMAGE:
-        return a, with_margins(b, margins, first_axis), slides
-    return with_margins(a, margins, first_axis), b, slides
+        return a, with_margins(b, margins, first_axis), slides, margins
+    return with_margins(a, margins, first_axis), b, slides, margins
 
 
-def _expand(inputs: Nodes, wanted: Role, slides: Slides) -> Nodes | None:
-    a, b, inside = _padded(wanted, inputs[0], inputs[1], slides)
+def _expand(inputs: Nodes, wanted: Role, slides: Slides, margins: Margins) -> Nodes | None:
+    a, b, inside, added = _padded(wanted, inputs[0], inputs[1], slides)
     if inside != slides:
-        return [_bind(wanted, a, b, inside)]
+        return [_bind(wanted, a, b, inside, () if wanted is Role.WEIGHTS else added)]
     if a.device is CPU:
         return None
     result = zeros(_result_type(wanted, a, b, slides))
@@ -113,7 +115,7 @@ def _expand(inputs: Nodes, wanted: Role, slides: Slides) -> Nodes | None:
         a, b = b, a
     for part in contractions(wanted, Layout.dense(a.shape), Layout.dense(b.shape), slides):
         result = update(result, contract(a, b, part), part.starts, part.steps)
-    return [result]
+    return [add(result, 0.0) if margins else result]
 
 
 def contractions(wanted: Role, a: Layout, b: Layout, slides: Slides) -> Iterator[Contraction]:

@@ -66,6 +66,7 @@ class Slide(NamedTuple):
 
 
 Slides: TypeAlias = tuple[Slide, ...]
+Margins: TypeAlias = tuple[tuple[int, int], ...]
 
 
 def with_margins(x: Node, margins: Sequence[tuple[int, int]], first_axis: int, value: float = 0) -> Node:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from typing import Generic, NamedTuple, TypeVar
 
-from nuvec.backends.cpu.convolution.tables import SPARE_ROWS, TABLE_BYTES, A, B, C, entry, fill, next_axes
+from nuvec.backends.cpu.convolution.tables import SPARE_ROWS, TABLE_BYTES, TURN, A, B, C, entry, fill, next_axes
 from nuvec.backends.cpu.frame import KernelBuilder
 from nuvec.backends.cpu.gemm.arguments import call_part, divide
+from nuvec.backends.cpu.gemm.vectors import CACHE_LINE
 from nuvec.backends.cpu.ir import Module
 from nuvec.scalar.orders import MATMUL_BLOCK
 
 Word = TypeVar("Word")
 
-PACKED_OFFSET = 3 * TABLE_BYTES  # in scratch, after the tables of rows and steps, and one for single points
+PACKED_OFFSET = (
+    3 * TABLE_BYTES + CACHE_LINE
+)  # in scratch, after the tables of rows and steps, and one for single points
 
 
 class Loops(NamedTuple, Generic[Word]):
@@ -35,6 +38,8 @@ class Loops(NamedTuple, Generic[Word]):
     run_bytes: Word  # the runs that make up a block of B, to prefetch the next
     run_stride: Word
     runs: Word
+    row_tables: Word  # the addresses of the tables from `margins`, or 0
+    turn_bits: Word
 
 
 def loops_kernel() -> Module:
@@ -45,7 +50,8 @@ def loops_kernel() -> Module:
     batch_axes = kernel.args.at(len(bases) + len(plan))
     row_axes = next_axes(batch_axes)
     step_axes = next_axes(row_axes)
-    row_table, step_table, point, packed = (kernel.scratch + number * TABLE_BYTES for number in range(4))
+    own_rows, step_table, point = (kernel.scratch + number * TABLE_BYTES for number in range(3))
+    packed = kernel.scratch + PACKED_OFFSET
     packs, is_shallow = plan.pack.ne(0), plan.depth <= MATMUL_BLOCK
     with fn.loop(kernel.begin, kernel.end) as task:
         rest, column_task = divide(task, plan.column_tasks)
@@ -54,7 +60,9 @@ def loops_kernel() -> Module:
         a, b, c = (base + entry(point, column).load() for column, base in enumerate(bases))
         top, left = row_task * plan.task_rows, column_task * plan.task_columns
         rows, right = plan.task_rows.min(plan.rows - top), plan.columns.min(left + plan.task_columns)
-        with fn.when(task.eq(kernel.begin) | (plan.row_tasks > 1)):
+        given_rows = plan.row_tables.convert("inttoptr", "ptr") + row_task * TABLE_BYTES
+        row_table = plan.row_tables.eq(0).select(own_rows, given_rows)
+        with fn.when(plan.row_tables.eq(0) & (task.eq(kernel.begin) | (plan.row_tasks > 1))):
             fill(row_table, row_axes, top, rows)
             for column in (A, C):
                 entry(row_table, column, rows).store(entry(row_table, column, rows - 1).load().splat(SPARE_ROWS))
@@ -79,7 +87,8 @@ def loops_kernel() -> Module:
                 next_panel = panel + entry(step_table, B).load() + width * plan.b_column
                 words = [
                     *(a + first * plan.a_column, packs.select(packed, panel), c + first * plan.c_column),
-                    *(row_table, step_table, (first + width < right).select(next_panel, next_block)),
+                    *(row_table, step_table, plan.turn_bits + k // TURN * 8),
+                    (first + width < right).select(next_panel, next_block),
                     *(rows, depth, width, k, plan.run_bytes, plan.run_stride, plan.runs),
                 ]
                 call_part(kernel, width.eq(plan.panel_columns).select(plan.panel, plan.last_panel), words)

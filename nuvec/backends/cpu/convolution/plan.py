@@ -7,6 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from nuvec.backends.cpu.convolution.loops import PACKED_OFFSET, Loops, loops_kernel
+from nuvec.backends.cpu.convolution.margins import Reach, find_reach, row_tables
 from nuvec.backends.cpu.convolution.tables import MAX_ROWS, Axis, axes_words
 from nuvec.backends.cpu.convolution.tiles import Tile, panel_kernel
 from nuvec.backends.cpu.frame import PARALLEL_NS, Call
@@ -17,6 +18,7 @@ from nuvec.backends.cpu.gemm.vectors import has_masked_loads, lane_count
 from nuvec.backends.cpu.ir import BYTES
 from nuvec.backends.cpu.loader import Routine, routine
 from nuvec.backends.cpu.threads import get_num_threads
+from nuvec.base.layout import Layout
 from nuvec.compiler.language import Dedicated, View
 from nuvec.primitives.contraction import Contraction
 from nuvec.primitives.convolution import Role, contractions
@@ -40,35 +42,45 @@ class _Product(NamedTuple):
     rows: Sequence[Axis]
     depth: Sequence[Axis]
     columns: Axis
+    is_swapped: bool
 
 
 def calls(step: Dedicated, start: Callable[[View], int]) -> list[Call]:
-    (wanted, slides), (out,) = step.params, step.outputs
+    (wanted, slides, margins), (out,) = step.params, step.outputs
     a, b = step.inputs[::-1] if wanted is Role.IMAGE else step.inputs
+    pixels = a.layout.shape[-2 - len(slides) : -2]
+    by_pixel = Layout.dense((*pixels, 1)).strides[:-1]
+    spatial = Layout(a.layout.shape, (*[0] * (len(a.layout.shape) - len(pixels) - 2), *by_pixel, 0, 0))
     found = []
-    for part in contractions(wanted, a.layout, b.layout, slides):
+    for part, over_pixels in zip(
+        *(contractions(wanted, x, b.layout, slides) for x in (a.layout, spatial)), strict=True
+    ):
         window, size = out.layout.window(part.starts, part.steps, part.shape), out.buffer.dtype.itemsize
         offsets = (*part.offsets, window.offset - out.layout.offset)
         addresses = [start(view) + offset * size for view, offset in zip((a, b, out), offsets, strict=True)]
-        found.append(_call(_describe(part, addresses, window.strides, size)))
+        p, reach = _describe(part, addresses, window.strides, size), None
+        rows = prod(run.extent for run in part.free[:-2] if not run.b)
+        if margins and not (p.is_swapped or p.columns.a) and _count(p.rows) == rows >= _COPY_ROWS:
+            reach = find_reach(over_pixels, pixels, margins, rows)
+        found.append(_call(p, reach, drops_sign=bool(margins)))
     return found
 
 
 def _describe(part: Contraction, addresses: Sequence[int], strides: Sequence[int], size: int) -> _Product:
     free = _merged(Axis(n, a * size, b * size, c * size) for (n, a, b), c in zip(part.free, strides, strict=True))
     depth = _merged(Axis(n, a * size, b * size, 0) for n, a, b in part.depth)
-    columns = Axis(1, 0, size, size)
+    columns, is_swapped = Axis(1, 0, size, size), False
     if free and free[-1].c == size:
         last = free[-1]
         # With one filter, vectors run along the image, which then has B's part. Products commute, so no bit changes.
         shares_b = last.a == size and (last.b != 0 or _count([axis for axis in free[:-1] if not axis.b]) >= _PACK_ROWS)
         if last.a != 0 and last.b in (0, size) and not shares_b:
             free, depth = ([Axis(n, b, a, c) for n, a, b, c in axes] for axes in (free, depth))
-            addresses = (addresses[1], addresses[0], addresses[2])
+            addresses, is_swapped = (addresses[1], addresses[0], addresses[2]), True
         if free[-1].a in (0, size):
             columns = free.pop()
     batch, rows = _merged(axis for axis in free if axis.b), _merged(axis for axis in free if not axis.b)
-    return _Product("float" if size == 4 else "double", addresses, batch, rows, depth, columns)
+    return _Product("float" if size == 4 else "double", addresses, batch, rows, depth, columns, is_swapped)
 
 
 def _merged(axes: Iterable[Axis]) -> list[Axis]:
@@ -85,20 +97,22 @@ def _count(axes: Sequence[Axis]) -> int:
     return prod(axis.extent for axis in axes)
 
 
-def _call(p: _Product) -> Call:
+def _call(p: _Product, reach: Reach | None, *, drops_sign: bool) -> Call:
     size, lanes = BYTES[p.element], lane_count(p.element)
     products, rows, depth, columns = _count(p.batch), _count(p.rows), _count(p.depth), p.columns.extent
     panel_columns = min(widest_tile() * lanes, round_up(columns, lanes))
     nanoseconds = products * (30 + (rows + 4) * (depth + 4) * max(columns / lanes, 1.5) / _FMAS_PER_NS)
     task_rows, task_columns = _task_shape(products, rows, columns, panel_columns, nanoseconds)
-    pack = _packer(p, task_rows, panel_columns)
+    pack = _packer(p, task_rows, panel_columns, must=reach is not None)
     runs = _runs(p, panel_columns) if depth * columns * size > _STREAMED_BYTES else (0, 0, 0)
+    streams = runs[-1] > 0
+    tables = (row_tables(p.rows, reach, task_rows), reach.turns) if reach else (None, None)
 
     def panel(width: int) -> Routine:
         vectors = ceil_div(width, lanes)
         height = rows if rows < 4 else 6 if vectors == widest_tile() else 8
-        tile = Tile(p.element, height, vectors, width % lanes != 0, p.columns.a != 0, pack is not None, runs[-1] > 0)
-        return routine(panel_kernel, tile)
+        options = (p.columns.a != 0, pack is not None, streams, reach is not None, drops_sign)
+        return routine(panel_kernel, Tile(p.element, height, vectors, width % lanes != 0, *options))
 
     last_panel = panel(columns % panel_columns or panel_columns)
     parts = (panel(panel_columns) if columns > panel_columns else last_panel, last_panel, pack)
@@ -106,10 +120,11 @@ def _call(p: _Product) -> Call:
     plan = Loops(
         *(rows, depth, *p.columns, task_rows, task_columns, row_tasks, column_tasks, panel_columns),
         *(*(part.address if part else 0 for part in parts), *runs),
+        *(0 if table is None else table.ctypes.data for table in tables),
     )
     loops = routine(loops_kernel)
     return Call(
-        Routine(loops.address, (loops, parts)),
+        Routine(loops.address, (loops, parts, tables)),
         [*p.addresses, *plan, *axes_words(p.batch), *axes_words(p.rows), *axes_words(p.depth)],
         products * row_tasks * column_tasks,
         nanoseconds,
@@ -117,14 +132,14 @@ def _call(p: _Product) -> Call:
     )
 
 
-def _packer(p: _Product, rows: int, panel_columns: int) -> Routine | None:
+def _packer(p: _Product, rows: int, panel_columns: int, *, must: bool) -> Routine | None:
     size, lanes = BYTES[p.element], lane_count(p.element)
     step = p.depth[-1] if p.depth else Axis(1, 0, size, 0)
     if p.columns.b != size:
         has_runs = step.b == size and (len(p.depth) < 2 or step.extent % lanes == 0)
         return routine(packing.pack_columns if has_runs else packing.pack_strided, p.element, True)
     is_scattered = rows >= _COPY_ROWS and abs(step.b) > panel_columns * size
-    if is_scattered or (p.columns.extent % lanes and not has_masked_loads()):
+    if must or is_scattered or (p.columns.extent % lanes and not has_masked_loads()):
         return routine(packing.pack_rows, p.element, True)
     return None
 

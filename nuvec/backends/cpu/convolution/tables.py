@@ -9,6 +9,7 @@ from nuvec.backends.cpu.gemm.arguments import divide
 from nuvec.backends.cpu.ir import Function, Module, Value
 
 MAX_ROWS = 1024
+TURN = 16  # steps along the depth between two rounds of prefetching
 SPARE_ROWS = 16  # past the last row, which they repeat
 
 # A table has these columns, one after another. In a table of steps, the third has those of the packed copy of B.

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
-from nuvec.backends.cpu.convolution.tables import A, B, C, entry
+from nuvec.backends.cpu.convolution.tables import TURN, A, B, C, entry
 from nuvec.backends.cpu.frame import KernelBuilder
+from nuvec.backends.cpu.gemm.packing import NOT_FINITE
 from nuvec.backends.cpu.gemm.prefetch import Lookahead, prefetch_to_l2
 from nuvec.backends.cpu.gemm.tiles import across, store_sums
 from nuvec.backends.cpu.gemm.vectors import lane_count
 from nuvec.backends.cpu.ir import Module, Value, Variable
 from nuvec.backends.cpu.target import target
-
-_LOOKAHEAD_STEPS = 16
 
 
 class Tile(NamedTuple):
@@ -22,7 +24,9 @@ class Tile(NamedTuple):
     ragged: bool  # the last vector is partial
     depthwise: bool  # each lane has its own element of A
     packed: bool  # B is a copy
-    streams: bool  # the next block of B is worth prefetching
+    streams: bool  # the operands are worth prefetching
+    skips: bool  # turns that read only padding
+    drops_sign: bool  # of a zero
 
 
 def panel_kernel(tile: Tile) -> Module:
@@ -42,8 +46,8 @@ class _Panel:
     def __init__(self, tile: Tile) -> None:
         self.kernel = kernel = KernelBuilder()
         self.tile, self.lanes, self.top = tile, lane_count(tile.element), kernel.fn.variable(0)
-        self.a, self.b, self.c, self.row_table, self.step_table, ahead = (
-            kernel.next_integer().convert("inttoptr", "ptr") for _ in range(6)
+        self.a, self.b, self.c, self.row_table, self.step_table, self.turn_bits, ahead = (
+            kernel.next_integer().convert("inttoptr", "ptr") for _ in range(7)
         )
         self.rows, self.depth, width, self.adds = (kernel.next_integer() for _ in range(4))
         self.lookahead = Lookahead(ahead, *(kernel.next_integer() for _ in range(3)))
@@ -60,18 +64,29 @@ class _Panel:
         fn, tile = self.kernel.fn, self.tile
         sums = [[fn.variable(fn.const(0, tile.element, self.lanes)) for _ in self.masks] for _ in range(height)]
         a_rows = [self.a + entry(rows, A, row).load() for row in range(height)]
-        if tile.streams:
-            with fn.loop(0, self.depth, _LOOKAHEAD_STEPS) as first:
-                turn = first // _LOOKAHEAD_STEPS
+        if tile.streams or tile.skips:
+            self._turns(sums, rows, a_rows)
+        else:
+            with fn.when(self.depth > 0):
+                self._steps(sums, a_rows, fn.const(0), self.depth)
+        with fn.when(self.adds.eq(0)):
+            for total in (total for row in sums for total in row) if tile.drops_sign else ():
+                total.set(total.get() + 0.0)
+        store_sums(sums, [self.c + entry(rows, C, row).load() for row in range(height)], self.masks, self.adds)
+
+    def _turns(self, sums: list[list[Variable]], rows: Value, a_rows: list[Value]) -> None:
+        fn, tile, height = self.kernel.fn, self.tile, len(a_rows)
+        if tile.skips:
+            reach = reduce(or_, [entry(rows, B, row).load() for row in range(height)], self.b.at(NOT_FINITE).load())
+        with fn.loop(0, self.depth, TURN) as first:
+            turn = first // TURN
+            if tile.streams:
                 with fn.when(turn < height):
                     prefetch_to_l2(self.c + entry(rows, C, turn).load(), tile.vectors * target().vector_bytes)
                 self.lookahead.advance()
                 self.lookahead.advance()
-                self._steps(sums, a_rows, first, self.depth.min(first + _LOOKAHEAD_STEPS))
-        else:
-            with fn.when(self.depth > 0):
-                self._steps(sums, a_rows, fn.const(0), self.depth)
-        store_sums(sums, [self.c + entry(rows, C, row).load() for row in range(height)], self.masks, self.adds)
+            with fn.when((self.turn_bits.at(turn).load() & reach).ne(0)) if tile.skips else nullcontext():
+                self._steps(sums, a_rows, first, self.depth.min(first + TURN))
 
     def _steps(self, sums: list[list[Variable]], a_rows: list[Value], first: Value, stop: Value) -> None:
         fn, tile = self.kernel.fn, self.tile
