@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from math import prod
 
+from nuvec.base.devices import CPU
 from nuvec.base.layout import Layout, Shape
 from nuvec.compiler.expressions import (
     COSTLY,
@@ -19,7 +20,7 @@ from nuvec.compiler.expressions import (
     relaid,
 )
 from nuvec.compiler.fusion import Store
-from nuvec.compiler.language import Callback, Dedicated, Matmul, View
+from nuvec.compiler.language import Callback, Dedicated, Matmul, Shift, View
 from nuvec.compiler.lowering import Lowering, Rule
 from nuvec.graph.primitive import Primitive
 from nuvec.graph.tape import Equation
@@ -59,10 +60,22 @@ def _reduce(lowering: Lowering, equation: Equation) -> list[Expression]:
 
 
 def _matmul(lowering: Lowering, equation: Equation) -> list[Expression]:
-    a, b = map(lowering.in_memory, equation.inputs)
+    (a, a_shifts), (b, b_shifts) = (_factor(lowering, variable) for variable in equation.inputs)
     result = lowering.block.fresh(equation.types[0])
-    lowering.block.append(Matmul(a, b, result, *equation.params))
+    lowering.block.append(Matmul(a, b, result, equation.params[0], (a_shifts, b_shifts)))
     return [result]
+
+
+def _factor(lowering: Lowering, variable: int) -> tuple[View, list[Shift]]:
+    """The CPU reads a row that run-time scalars pick, such as a loop's counter, where it lies."""
+    value = lowering.values[variable]
+    if isinstance(value, Indexed) and cost(value) == 0 and lowering.type(variable).device is CPU:
+        shifts = [
+            Shift(i, stride) for i, stride in zip(value.indices, value.strides, strict=True) if isinstance(i, View)
+        ]
+        if len(shifts) == len(value.indices):
+            return value.view, shifts
+    return lowering.in_memory(variable), []
 
 
 def _dedicated(lowering: Lowering, equation: Equation) -> list[Expression]:
