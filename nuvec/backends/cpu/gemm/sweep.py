@@ -13,6 +13,7 @@ from nuvec.backends.cpu.loader import routine
 from nuvec.scalar.orders import MATMUL_BLOCK
 
 _ROWS_AT_ONCE = 8
+_PREFETCHED_BYTES = 1 << 17
 _SHORTEST_RUN_BYTES, _LONGEST_RUN_BYTES = 512, 4096
 
 
@@ -22,11 +23,12 @@ def sweep_call(p: Product) -> Call:
     width = round_up(ceil_div(p.n, parts), p.lanes)
     parts = ceil_div(p.n, width)
     args = [p.a, p.b, p.out, p.k, p.n, p.a_step, p.b_step, width, parts, *batch_words(p.batch)]
+    prefetches = row_bytes <= _SHORTEST_RUN_BYTES and p.products * p.k * row_bytes >= _PREFETCHED_BYTES
     nanoseconds = p.products * (20 + p.k * (2 + row_bytes / 64))
-    return Call(routine(_sweep_kernel, p.element), args, p.products * parts, nanoseconds, width * p.itemsize)
+    return Call(routine(_sweep_kernel, p.element, prefetches), args, p.products * parts, nanoseconds, width * p.itemsize)
 
 
-def _sweep_kernel(element: str) -> Module:
+def _sweep_kernel(element: str, prefetches: bool) -> Module:
     kernel, lanes = KernelBuilder(), lane_count(element)
     fn, sums = kernel.fn, kernel.scratch
     a_base, b_base, out = (kernel.next_pointer() for _ in range(3))
@@ -47,6 +49,8 @@ def _sweep_kernel(element: str) -> Module:
         def extend(column: Value, mask: Value | None) -> None:
             total = sums.at(column, element).load(element, lanes)
             for factor, row in zip(factors, rows, strict=True):
+                if prefetches:
+                    (row.at(column, element) + b_step * (2 * _ROWS_AT_ONCE)).prefetch()
                 total = factor.intrinsic("fma", row.at(column, element).load(element, lanes, mask), total)
             sums.at(column, element).store(total)
 
