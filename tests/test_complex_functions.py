@@ -151,3 +151,13 @@ def test_derivatives_on_a_cut_belong_to_the_side_that_the_zero_picks(name):
     beside = joined(*(np.where(part == 0, np.copysign(1e-30, part), part) for part in (z.real, z.imag)))
     want = (C99[name](beside + 1e-6 * along) - C99[name](beside - 1e-6 * along)) / (2e-6 * along)
     np.testing.assert_allclose(nv.jvp(getattr(nv, name), (nv.array(z),), (nv.ones_like(z),))[1], want, 1e-8)
+
+
+@pytest.mark.parametrize("name", [*C99, "expm1", "log1p", "log2", "log10"])
+def test_derivatives_are_holomorphic(name):
+    z, turn = points(np.complex128)[:SIZE], np.exp(0.7j)
+    oracle, wide, step = (C99 | OTHERS)[name], z.astype(np.clongdouble), 1e-6
+    want = (oracle(wide + step * turn) - oracle(wide - step * turn)) / (2 * step)
+    z = nv.array(np.resize(z, 8 * SIZE))
+    got = nv.jvp(getattr(nv, name), (z,), (nv.full_like(z, turn),))[1]
+    np.testing.assert_allclose(np.asarray(got)[:SIZE], want.astype(np.complex128), 1e-6, 1e-8)

@@ -308,10 +308,3 @@ invert = bitwise_not = bitwise_invert
 pow = power
 bitwise_left_shift = left_shift
 bitwise_right_shift = right_shift
-
-
-def __getattr__(name: str) -> Any:
-    """Functions that moved to other modules."""
-    if name.startswith("_"):
-        raise AttributeError(name)
-    return getattr(ops, name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -46,6 +47,7 @@ def _matching_floats(x1: ArrayLike, x2: ArrayLike) -> tuple[Node, Node] | None:
 def described(function: Any, name: str, doc: str) -> Any:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc
+    function.__module__ = sys._getframe(2).f_globals["__name__"]  # where it gets its name, and pickle will look
     return named_op(name)(function)
 
 

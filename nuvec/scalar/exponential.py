@@ -36,7 +36,10 @@ def exp2(x: Scalar) -> Scalar:
 
 def sigmoid(x: Scalar) -> Scalar:
     decayed = exp(-abs(x))
-    return select(x < 0, decayed, 1) / (1 + decayed)
+    above = select(x < 0, decayed, 1)
+    quotient = above / (1 + decayed)
+    # The residual undoes the roundings of the sum and the quotient; a rough reciprocal is enough to apply it.
+    return fma(fma(-quotient, decayed, above - quotient), fma(decayed, -0.5, 1), quotient)
 
 
 def exp_factors(x: Scalar) -> tuple[Scalar, Scalar]:

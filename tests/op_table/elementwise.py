@@ -60,6 +60,7 @@ def floor_divide(a, b):
 
 
 def saturated(x, dtype):
+    x = x.real if dtype.kind in "iuf" else x
     if x.dtype.kind != "f" or dtype.kind not in "iu":
         return x.astype(dtype)
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -79,7 +80,7 @@ def cast_row(dtype):
 
 
 def rounding(name):
-    return unary(name, lambda x: getattr(np, name)(x) if x.dtype.kind == "f" else x)
+    return unary(name, lambda x: getattr(np, name)(x) if x.dtype.kind in "fc" else x)
 
 
 def with_number(name, function, **options):
@@ -89,6 +90,8 @@ def with_number(name, function, **options):
 
 def rounded(x, decimals):
     """Python's `round` is exact, where NumPy's overflows and takes integers through floats."""
+    if x.dtype.kind == "c":
+        return rounded(x.real, decimals) + 1j * rounded(x.imag, decimals)
     values = [round(v, decimals) for v in x.ravel().tolist()]
     wrapped = np.array(values) if x.dtype.kind == "f" else np.array([v % 2**64 for v in values], np.uint64)
     return wrapped.astype(x.dtype).reshape(x.shape)

@@ -12,7 +12,6 @@ FEW = {"dtypes": FLOATS, "large": ()}
 CLOSE = FEW | {"tolerance": 4}
 SOME_INTEGERS = {"dtypes": (nv.int32, nv.uint8, *FLOATS), "large": ()}
 INSIDE, POSITIVE = {"domain": (-0.9, 0.9)}, {"domain": (1.2, 3)}
-ANALYTIC = "sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh"
 
 
 def lgamma(x):
@@ -28,20 +27,6 @@ def in_own_dtype(name, count=1, **options):
         return lambda *args: getattr(np, name)(*(x.astype(dtype) for x in args))
 
     return [row(f"{name} of {d}", narrowed(d), getattr(nv, name), dtypes=(d,), large=(), **options) for d in FLOATS]
-
-
-def through_complex(name, function):
-    """A real function of real arrays, so that the table's checks of derivatives reach the complex op."""
-
-    def with_library(xp):
-        def parts(x, y):
-            result = function(xp, x + y * 1j)
-            return xp.real(result), xp.imag(result)
-
-        return parts
-
-    options = {"forms": [[(3, 5), (3, 5)]], "special": None, "invalid": (), "domain": (0.2, 1.2), "cancels": True}
-    return binary(f"{name} through complex", with_library(np), with_library(nv), **options, **FEW, tolerance=16)
 
 
 ROWS = [
@@ -80,7 +65,4 @@ ROWS = [
     *(binary(name, tolerance=0.1, **SOME_INTEGERS) for name in ("fmax", "fmin")),
     *(unary(name, **SOME_INTEGERS) for name in ("real", "imag", "conj")),
     unary("angle", **CLOSE),
-    *(through_complex(name, lambda xp, z, name=name: getattr(xp, name)(z)) for name in ANALYTIC.split()),
-    through_complex("power", lambda xp, z: z ** xp.conj(z)),
-    through_complex("sign", lambda xp, z: xp.sign(z) * xp.abs(z + 1) / (xp.angle(z) - z * 2j)),
 ]

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/accuracy.md: `python tests/tools/measure_accuracy.py [function ...]`.
+"""Prints the table of docs/accuracy.md: `python tests/tools/measure_accuracy.py [function ...]`.
 
 The tests use the same samples and oracles, on fewer points.
 """
@@ -102,6 +102,7 @@ CASES = {
         arity=2,
         is_slow=True,
     ),
+    "power": Case(np.power, 1.5, ((0.5, 2), (0, 30), (0, 140)), arity=2),
     "hypot": Case(np.hypot, 1.5, ((-4, 4),), arity=2),
     "cbrt": Case(np.cbrt, 1, ((-9, 9),)),
     "sin": Case(np.sin, 1.5, ANGLES),
@@ -117,12 +118,12 @@ CASES = {
     "asinh": Case(np.arcsinh, 2, ((-1, 1), (-0.01, 0.01), (-50, 50))),
     "acosh": Case(np.arccosh, 2, ((1, 1.01), (1, 2), (1, 50))),
     "atanh": Case(np.arctanh, 2, ((-1, 1), (-0.3, 0.3), (-0.01, 0.01))),
-    "sigmoid": Case(lambda x: 1 / (1 + np.exp(-x)), 3, ((-5, 5), (-110, 20), (-750, 40))),
+    "sigmoid": Case(lambda x: 1 / (1 + np.exp(-x)), 2, ((-5, 5), (-110, 20), (-750, 40))),
     "erf": Case(wide_erf, 1.5, ((-1.5, 1.5), (-7, 7))),
-    "erfc": Case(wide_erfc, 4.5, ((-2, 2), (0, 11), (0, 28)), is_slow=True),
+    "erfc": Case(wide_erfc, 4, ((-2, 2), (0, 11), (0, 28)), is_slow=True),
     "erfinv": Case(wide_erfinv, 3, ((-1, 1), (0.998, 1))),
-    "lgamma": Case(wide_lgamma, 5, **GAMMA),
-    "digamma": Case(by_mpmath(special.digamma, mp.digamma), 5, **GAMMA),
+    "lgamma": Case(wide_lgamma, 4, **GAMMA),
+    "digamma": Case(by_mpmath(special.digamma, mp.digamma), 4, **GAMMA),
 }
 
 
@@ -155,11 +156,11 @@ def errors(actual, exact):
     return np.where(np.isnan(actual) & np.isnan(nearest), 0, error)
 
 
-def largest_error(name, dtype, size=1 << 17):
+def largest_error(name, dtype, size=1 << 18):
     case = CASES[name]
-    inputs = samples(case, np.random.default_rng(1), dtype, size >> 5 if case.is_slow and dtype is np.float64 else size)
+    inputs = samples(case, np.random.default_rng(1), dtype, size >> 6 if case.is_slow and dtype is np.float64 else size)
     found = errors(np.asarray(getattr(nv, name)(*inputs)), case.oracle(*(x.astype(WIDE[dtype]) for x in inputs)))
-    return f"{found.max():.2f} at {', '.join(str(x[found.argmax()]) for x in inputs)}"
+    return f"{found.max():.2f}"
 
 
 if __name__ == "__main__":
