@@ -197,3 +197,5 @@ def test_dividing_and_raising_at_repeated_indices():
         nv.arange(2).at[0].divide(2)
     with pytest.raises(TypeError, match="complex numbers cannot"):
         x.at[0].add(1j)
+    with pytest.raises(TypeError, match="cannot hold complex"):
+        x[0] = nv.array(1j)

@@ -112,10 +112,10 @@ def test_numpy_calls_keep_their_meaning():
     assert np.zeros_like(x, dtype=float).dtype is nv.float64
     assert np.frompyfunc(add, 2, 1)(x, x).tolist() == [0, 0]
     for check in (np.testing.assert_equal, np.testing.assert_almost_equal, np.testing.assert_allclose):
-        check(x, [1, 1])
+        check(x, np.ones(2))
         check(x[0], 1)
         with pytest.raises(AssertionError):
-            check(x, [1, 2])
+            check(x, np.arange(2))
 
 
 def test_libraries_that_convert_get_numpy_values():

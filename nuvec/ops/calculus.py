@@ -13,6 +13,7 @@ from nuvec.base.dtypes import bool_
 from nuvec.base.errors import InvalidValueError
 from nuvec.ops.creation import array, zeros_like
 from nuvec.ops.joining import concat
+from nuvec.ops.reductions import sum
 from nuvec.ops.shapes import broadcast_to, moveaxis
 
 __all__ = ["diff", "gradient", "polyval", "trapezoid", "unwrap"]
@@ -84,7 +85,7 @@ def trapezoid(y: ArrayLike, /, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: i
     if x is not None:
         points = array(x, device=heights.device)
         dx = diff(points if points.ndim == 1 else moveaxis(points, axis, -1))
-    return ((heights[..., 1:] + heights[..., :-1]) * dx / 2).sum(-1)
+    return sum((heights[..., 1:] + heights[..., :-1]) * dx / 2, -1)
 
 
 @op
