@@ -20,7 +20,7 @@ from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import errors_of
 from nuvec.arrays.operands import as_node, promoted
 from nuvec.base.devices import Device
-from nuvec.base.dtypes import DType, bool_, float32, float64, int64, promote
+from nuvec.base.dtypes import DType, bool_, float32, float64, int64, is_complex, is_inexact, promote, real_dtype
 from nuvec.base.errors import Error, Failure, InvalidTypeError, InvalidValueError, TreeError, user_line
 from nuvec.graph.node import Node, Type, failed
 from nuvec.primitives.elementwise import check
@@ -81,7 +81,7 @@ class _System:
         result = self._f(self._state.rebuilt(y), wrap(t), *self._args)
         found = matching_leaves(self._state.structure, result, "odeint", "the function's result, like y0,")
         with errors_of("odeint"):
-            slopes = [promoted([wrap(t), leaf])[1] for leaf in found]
+            slopes = [promoted([wrap(t), wrap(like), leaf])[2] for like, leaf in zip(y, found, strict=True)]
         for path, leaf, slope in zip(self._state.paths, y, slopes, strict=True):
             if slope.shape != leaf.shape:
                 shapes = f"y0 has shape {leaf.shape}, but the function gives {slope.shape}"
@@ -89,7 +89,7 @@ class _System:
         return slopes
 
     def result_dtype(self, y: Sequence[Node]) -> DType:
-        types = [Type((), y[0].dtype, self._device), *(leaf.type for leaf in y)]
+        types = [Type((), real_dtype(y[0].dtype), self._device), *(leaf.type for leaf in y)]
         body = trace_body("odeint", self._device, types, lambda nodes: self._slopes(nodes[1:], nodes[0]))
         return reduce(promote, (kind.dtype for kind in body.recording.tape.output_types[1:]))
 
@@ -114,7 +114,7 @@ class _Solver(NamedTuple):
         """In units of the tolerance, which is never zero, since a state may rest at zero with `atol=0`."""
         least = float(np.finfo(self.table.dtype).tiny)
         squares = [
-            ops.sum(ops.square(x / ops.maximum(self.atol + self.rtol * ops.maximum(abs(old), abs(new)), least)))
+            ops.sum(ops.square(abs(x) / ops.maximum(self.atol + self.rtol * ops.maximum(abs(old), abs(new)), least)))
             for x, old, new in zip(change, before, after, strict=True)
         ]
         return stop_gradient(reduce(add, squares) / max(1, sum(x.size for x in change)))  # type: ignore[no-any-return]
@@ -220,9 +220,9 @@ def odeint(
 ) -> Any:
     """Solve dy/dt = f(y, t, *args) from y = y0 at t[0], and give y at each time in `t`, along a new first axis.
 
-    `y0` is a tree, and the times may rise or fall. It compiles, batches, and differentiates with respect to `y0`, `t`,
-    `args` and whatever `f` captures. Each step keeps its error below `atol + rtol * abs(y)`; they default to 1e-10 and
-    1e-8 in float64, and to 1e-7 and 1e-5 in float32. No step is longer than `hmax`.
+    `y0` is a tree of real or complex arrays, and the times may rise or fall. It compiles, batches, and differentiates
+    with respect to `y0`, `t`, `args` and whatever `f` captures. Each step keeps its error below `atol + rtol * abs(y)`;
+    they default to 1e-10 and 1e-8 in float64, and to 1e-7 and 1e-5 in float32. No step is longer than `hmax`.
 
     `max_steps` bounds the steps from one time to the next, and reverse mode reserves memory for that many. The default
     is 20,000 shared among the times but at least 1,000 each, and fewer for a large state.
@@ -252,12 +252,13 @@ def _solve(
             raise InvalidValueError("odeint", f"max_steps must be at least 1, not {max_steps}")
         y = _initial_state(state, t, device)
     system = _System(f, state, args, device)
-    dtype = system.result_dtype(y)
-    if dtype not in _TOLERANCES:
-        raise InvalidTypeError("odeint", f"the state must be float32 or float64, not {dtype}")
+    state_dtype = system.result_dtype(y)
+    dtype = real_dtype(state_dtype)
     with errors_of("odeint"):
-        leaves = [wrap(as_node(leaf, dtype, device)) for leaf in state.leaves]
-        times = wrap(promoted([t, leaves[0]], device=device)[0])
+        leaves = [wrap(as_node(leaf, state_dtype, device)) for leaf in state.leaves]
+        times = wrap(promoted([t, ops.real(leaves[0])], device=device)[0])
+    if is_complex(times.dtype):
+        raise InvalidTypeError("odeint", f"the times must be real, not {times.dtype}")
     if times.ndim != 1 or not times.size:
         raise InvalidValueError("odeint", f"t must list one or more times along one axis, not have shape {times.shape}")
     rtol, atol = (b if a is None else a for a, b in zip((rtol, atol), _TOLERANCES[dtype], strict=True))
@@ -271,6 +272,6 @@ def _solve(
 
 def _initial_state(state: Flat, t: ArrayLike, device: Device) -> list[Node]:
     """The leaves in one float dtype. If none is a float array, the times have a say in it."""
-    has_floats = any(type(leaf) not in NUMBERS and leaf.dtype.kind == "f" for leaf in state.leaves)
+    has_floats = any(type(leaf) not in NUMBERS and is_inexact(leaf.dtype) for leaf in state.leaves)
     dtype = promoted([*state.leaves, *([] if has_floats else [t])], floating=True, device=device)[0].dtype
     return [as_node(leaf, promote(dtype, float32), device) for leaf in state.leaves]

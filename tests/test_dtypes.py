@@ -272,6 +272,20 @@ def test_half_gradients_keep_their_dtype(half):
     np.testing.assert_allclose(got.astype(nv.float64), want, atol=nv.finfo(half).eps / 4)
 
 
+@each_half
+def test_a_loop_adds_up_gradients_in_float32(half):
+    def loss(w):
+        return nv.scan(lambda _, i: (None, w[i] + w[1] + w.sum()), None, nv.zeros(4096, nv.int64))[1].sum()
+
+    assert_same(nv.grad(loss)(nv.zeros(3, half)), nv.array([8192, 8192, 4096], half))
+
+
 def test_a_partial_derivative_may_exceed_float16():
     gradient = nv.grad(lambda x: nv.log(x) * 2**-10)(nv.array(2.0**-20, nv.float16))
     assert gradient.item() == 2**10
+
+
+def test_odeint_follows_a_complex_state():
+    times = np.array([0.0, 1.0])
+    path = nv.odeint(lambda y, t: 2j * y, np.ones(2), times)
+    np.testing.assert_allclose(path[:, 0], np.exp(2j * times), rtol=1e-7)

@@ -4,6 +4,7 @@ import importlib
 import inspect
 import pkgutil
 from contextlib import suppress
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -140,8 +141,7 @@ def test_invalid_calls_raise_or_fail(row):
 
 def test_every_public_op_has_a_row():
     def resolved(name):
-        module, _, function = name.rpartition(".")
-        return getattr(getattr(nv, module) if module else nv, function, None)
+        return reduce(lambda owner, part: getattr(owner, part, None), name.split("."), nv)
 
     covered = {resolved(row.op) for row in ROWS}
     public = [name for name in nv.__all__ if getattr(getattr(nv, name), "__module__", "").startswith("nuvec.ops.")]
@@ -186,7 +186,7 @@ def differentiated_primitives(row, args):
 
 def complex_samples():
     for row in (row for row in ROWS if nv.float32 in row.dtypes):
-        args = row.samples(nv.complex128)[0]
+        args = row.ordinary_samples(nv.complex128)[0]
         with suppress(TypeError):
             run(row, args)
             yield row, args
@@ -197,7 +197,9 @@ def test_every_primitive_is_reached_and_differentiated():
     smooth = [(row, row.smooth_sample()) for row in SMOOTH] + [(row, x) for row, x in on_complex if row in SMOOTH]
     differentiated = {prim for row, args in smooth for prim in differentiated_primitives(row, args)}
     samples = [(row, row.samples(dtype)[0]) for row in ROWS for dtype in {usual_dtype(row), row.dtypes[0]}]
-    reached = differentiated | {node.prim for row, args in samples + on_complex for node in pending_nodes(run(row, args))}
+    reached = differentiated | {
+        node.prim for row, args in samples + on_complex for node in pending_nodes(run(row, args))
+    }
     # Moving takes a second device, and only the compiler makes fused multiply-adds.
     (fma,) = (cell.cell_contents for cell in elementwise.fma.__closure__ if isinstance(cell.cell_contents, Primitive))
     # Those without a batching rule are made only by expanding others.

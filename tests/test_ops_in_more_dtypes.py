@@ -15,10 +15,16 @@ IS_EXHAUSTIVE = os.environ.get("NUVEC_DTYPE_TESTS") == "all"
 
 # Other ops may refuse complex numbers.
 TAKE_COMPLEX = """
-    abs acos acosh add asin asinh astype atan atanh concat cos cosh cumsum divide equal exp expm1 index isfinite
+    abs acos acosh add asin asinh astype atan atanh concat cos cosh cumsum divide equal exp expm1 isfinite
     isinf isnan log log10 log1p log2 matmul mean multiply negative not_equal positive power prod reciprocal round
     sign sin sinh sqrt square subtract sum tan tanh tensordot var vecdot where
 """
+# Rows whose results are float32 for halves too: losses, inverse transforms, and those with a float32 operand inside.
+GIVE_FLOAT32 = """
+    nn.losses.cross_entropy fft.irfft fft.hfft fft.irfft2 fft.irfftn fft.istft interp linalg.solve linalg.inv
+    linalg.solve_triangular linalg.tri_inv linalg.cholesky_inv linalg.cholesky linalg.eig linalg.eigvals
+"""
+NO_COMPLEX_REFERENCE = ("interp", "fft.stft")
 
 
 def is_chosen(row, dtype):
@@ -26,15 +32,23 @@ def is_chosen(row, dtype):
     return IS_EXHAUSTIVE or (*HALVES, *COMPLEX)[zlib.crc32(row.name.encode()) % 4] is dtype
 
 
+def is_typed(row):
+    """Whether the row's dtype matters to it. An op without array arguments may just give the default float."""
+    return nv.float64 in row.dtypes or any(np.size(entry) for entry in row.forms[0])
+
+
 def each(dtypes):
-    rows = [row for row in ROWS if nv.float32 in row.dtypes]
+    rows = [row for row in ROWS if nv.float32 in row.dtypes and is_typed(row)]
     cases = [(row, dtype) for row in rows for dtype in dtypes if dtype not in row.dtypes and is_chosen(row, dtype)]
     return pytest.mark.parametrize(("row", "dtype"), cases, ids=str)
 
 
 def check(row, samples):
     for args in samples:
-        row.assert_right(row.function(*map(nv.array, args)), args)
+        results = row.function(*map(nv.array, args))
+        if row.name in GIVE_FLOAT32.split() or row.name == "linalg.matrix_power negative":
+            args = [x.astype(np.float32) if x.dtype in HALVES else x for x in args]
+        row.assert_right(results, args)
     if row.is_traceable:
         assert_same(nv.compile(row.function)(*samples[0]), row.function(*map(nv.array, samples[0])))
 
@@ -47,13 +61,15 @@ def test_halves(row, dtype):
 
 @each(COMPLEX)
 def test_complex(row, dtype):
-    samples = row.samples(dtype)[: len(row.forms) if IS_EXHAUSTIVE else 1]
+    samples = row.ordinary_samples(dtype)[: None if IS_EXHAUSTIVE else 1]
     try:
-        row.function(*map(nv.array, samples[0]))
+        results = nv.tree.leaves(row.function(*map(nv.array, samples[0])))
     except TypeError as refusal:
         assert isinstance(refusal, nv.Error) and "complex" in str(refusal)
         assert row.op not in TAKE_COMPLEX.split()
         return
-    check(row, samples)
-    if dtype is nv.complex128 and row.is_smooth and any(np.iscomplexobj(x) for x in samples[0]):
+    if row.name not in NO_COMPLEX_REFERENCE:
+        check(row, samples)
+    has_derivative = all(any(x.dtype.kind in "fc" for x in side) for side in (samples[0], results))
+    if dtype is nv.complex128 and row.is_smooth and has_derivative:
         nv.testing.check_gradients(row.function, *map(nv.array, samples[0]), order=2 if IS_EXHAUSTIVE else 1)

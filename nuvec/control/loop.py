@@ -11,12 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from nuvec.base.devices import Device
-from nuvec.base.dtypes import int64
+from nuvec.base.dtypes import accumulator, int64
 from nuvec.base.errors import TraceError
 from nuvec.control.sparse import filled, pick, present, split, spread
 from nuvec.graph.node import Node, Type, apply_multi, outputs
 from nuvec.graph.primitive import Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive, Pullback
 from nuvec.graph.tape import Tape, keep_effect, trace
+from nuvec.primitives.elementwise import cast
 from nuvec.primitives.sources import full, zeros
 from nuvec.primitives.views import move_axis
 from nuvec.walks.activity import active_outputs
@@ -178,11 +179,12 @@ def _linearize(op: Applied, wanted: Flags) -> tuple[Nodes, Pullback]:
             )
             return filled(pulled, body.input_types, active_in)
 
-        sums = [zeros(x.type) for x in pick(consts, active_consts)]
+        sums = [zeros(x.type.with_dtype(accumulator(x.dtype))) for x in pick(consts, active_consts)]
         sums += filled(of_carry, [x.type for x in carry], active_carry)
         rows = [*xs, *histories, *filled(of_ys, [y.type for y in results[loop.carries :]], live_ys)]
         backward = build_loop(loop._replace(reverse=not loop.reverse), count, consts, sums, rows, step)
-        return [None, *spread(outputs_with_effects(backward), active_in)]
+        pairs = zip(outputs_with_effects(backward), pick(operands, active_in), strict=True)
+        return [None, *spread([cast(cotangent, x.dtype) for cotangent, x in pairs], active_in)]
 
     return results, pullback
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from nuvec.graph.node import Node, outputs
 from nuvec.graph.primitive import Applied, Flags, Nodes, Partials, Pullback
 from nuvec.graph.tape import Equation, Tape
-from nuvec.primitives.elementwise import add
+from nuvec.primitives.elementwise import add, cast
 from nuvec.primitives.indexing import SCATTER, scatter
 from nuvec.primitives.sources import is_zeros
 from nuvec.primitives.views import UPDATE, update, window
@@ -72,15 +72,18 @@ class Linearized:
 
 
 def _accumulate(total: Node | None, term: Node) -> Node:
-    """`total + term`. A term that is zero but for a few places is added in just those, so indexing stays cheap."""
+    """`total + term`. A term that is zero but for a few places is added in just those, so indexing stays cheap.
+
+    The total may be float32 where the term is a 16-bit float.
+    """
     if total is None:
         return term
     if term.prim is SCATTER and term.inputs and is_zeros(term.inputs[0]) and term.params[0] == "sum":
-        return scatter("sum", total, term.inputs[1], term.inputs[2:], term.params[1])
+        return scatter("sum", total, cast(term.inputs[1], total.dtype), term.inputs[2:], term.params[1])
     if term.prim is UPDATE and term.inputs and is_zeros(term.inputs[0]):
-        (starts, steps), part = term.params, term.inputs[1]
+        (starts, steps), part = term.params, cast(term.inputs[1], total.dtype)
         return update(total, add(window(total, starts, steps, part.shape), part), starts, steps)
-    return add(total, term)
+    return add(total, cast(term, total.dtype))
 
 
 def pull_back_tape(tape: Tape, inputs: Nodes, wanted: Flags, cotangents: Partials) -> list[Node | None]:

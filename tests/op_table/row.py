@@ -87,7 +87,16 @@ class Row:
         return tuple(entry.copy() if isinstance(entry, np.ndarray) else draw(entry) for entry in form)
 
     def samples(self, dtype):
-        return [self._filled(form, dtype) for form in self.forms] + ([self.special(dtype)] if self.special else [])
+        return self.ordinary_samples(dtype) + ([self._special(dtype)] if self.special else [])
+
+    def ordinary_samples(self, dtype):
+        return [self._filled(form, dtype) for form in self.forms]
+
+    def _special(self, dtype):
+        if dtype is not nv.bfloat16 or dtype in self.dtypes:
+            return self.special(dtype)
+        with np.errstate(all="ignore"):  # it has float32's range, and NumPy does not know it for a float
+            return tuple(x.astype(dtype) if x.dtype == nv.float32 else x for x in self.special(nv.float32))
 
     def large_samples(self, dtype):
         return [self._filled(form, dtype) for form in self.large]
