@@ -11,7 +11,7 @@ from nuvec.arrays.operands import as_float, as_node, promoted
 from nuvec.base.dtypes import float64, int64, is_complex, is_inexact, promote, real_dtype
 from nuvec.base.errors import Failure, InvalidValueError, user_line
 from nuvec.graph.node import Node
-from nuvec.ops import creation, elementwise, indexing, joining, ranges, reductions, sorting
+from nuvec.ops import elementwise, indexing, joining, ranges, reductions, sorting
 from nuvec.ops.elementwise import where
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.indexing import gather, scatter
@@ -116,6 +116,22 @@ def _even_edges(x: Array, count: int, limits: tuple[ArrayLike, ArrayLike] | None
     return where(places == count, high, low + places * ((high - low) / count))
 
 
+def _counts(values: Array, edges: Array) -> Array:
+    ordered = sorting.sort(values, None)
+    below = joining.concat([searchsorted(ordered, edges[:-1]), searchsorted(ordered, edges[-1:], "right")])
+    return below[1:] - below[:-1]
+
+
+def _weights(values: Array, edges: Array, amounts: Node) -> Array:
+    if amounts.shape != values.shape:
+        raise InvalidValueError("", f"needs weights of shape {values.shape}, not {amounts.shape}")
+    exact = ew.cast(amounts, promote(amounts.dtype, float64) if is_inexact(amounts.dtype) else int64)
+    places = where(values == edges[-1], edges.size - 1, searchsorted(edges, values, "right"))
+    totals = scatter("sum", zeros(exact.type.with_shape([edges.size + 1])), exact, [places._read()], [0])
+    inside = wrap(totals)[1:-1]  # the two outer places take what lies beyond the edges
+    return inside.astype(amounts.dtype) if is_inexact(amounts.dtype) else inside
+
+
 @op_giving(2)
 def histogram(
     x: ArrayLike,
@@ -137,15 +153,12 @@ def histogram(
         edges = wrap(ew.check(edges._read(), is_valid, is_valid, failure))
     else:
         edges = _even_edges(values, as_int(bins, "bins"), range).astype(as_float(values).dtype)
-    amounts = creation.ones_like(values, int64)._read() if weights is None else as_node(weights, None, values.device)
-    if amounts.shape != values.shape or not edges.size:
-        raise InvalidValueError("", f"needs some edges, and weights of shape {values.shape}, not {amounts.shape}")
-    exact = ew.cast(amounts, int64 if not is_inexact(amounts.dtype) else promote(amounts.dtype, float64))
-    places = searchsorted(edges, values, "right")
-    places = where(values == edges[-1], edges.size - 1, places)
-    totals = scatter("sum", zeros(exact.type.with_shape([edges.size + 1])), exact, [places._read()], [0])
-    counts = wrap(totals)[1:-1]  # the two outer places take what lies beyond the edges
+    if not edges.size:
+        raise InvalidValueError("", "needs at least one edge")
+    counts = (
+        _counts(values, edges) if weights is None else _weights(values, edges, as_node(weights, None, values.device))
+    )
     if density:
         widths = wrap(as_float(edges[1:] - edges[:-1]))
         return (counts.astype(float64) / counts.sum() / widths).astype(widths.dtype), edges
-    return counts.astype(amounts.dtype) if is_inexact(amounts.dtype) else counts, edges
+    return counts, edges

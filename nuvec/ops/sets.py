@@ -19,6 +19,7 @@ from nuvec.ops.elementwise import minimum, where
 from nuvec.ops.searching import flatnonzero
 from nuvec.primitives.cumulative import with_first
 from nuvec.primitives.indexing import gather
+from nuvec.primitives.sorting import put_back
 
 __all__ = ["isin", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"]
 
@@ -104,7 +105,7 @@ class _Groups:
 
     def inverse(self) -> Array:
         numbers = minimum(self._numbers, max(self._size - 1, 0))
-        return shapes.reshape(creation.zeros_like(numbers).at[self._order].set(numbers), self._shape)
+        return shapes.reshape(wrap(put_back(numbers._read(), self._order._read())), self._shape)
 
     def counts(self) -> Array:
         return self._starts[1:] - self._starts[:-1]

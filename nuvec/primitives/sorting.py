@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from math import inf, isqrt, nan, prod
 
+from nuvec.base.devices import CPU
 from nuvec.base.dtypes import canonical, extremes, int32, int64, to_bits
 from nuvec.graph.node import Node, Type, apply, apply_multi, connect, outputs
-from nuvec.graph.primitive import Applied, Batched, Flags, Nodes, Partials, Primitive
+from nuvec.graph.primitive import Batched, Nodes, Primitive
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.indexing import gather, positions_along, scatter
 from nuvec.primitives.reductions import reduce
@@ -50,6 +51,13 @@ def places_in_rows(places: Node) -> list[Node]:
 def pick(x: Node, places: Node) -> Node:
     """From each row, the elements at that row's `places`."""
     return gather(x, places_in_rows(places), range(x.ndim))
+
+
+def put_back(x: Node, order: Node) -> Node:
+    """Undoes `pick` for a permutation. A GPU sorts it faster than it scatters."""
+    if x.device is CPU:
+        return scatter("set", zeros(x.type), x, places_in_rows(order), range(x.ndim))
+    return pick(x, argsort(order))
 
 
 def as_rows(x: Node) -> Node:
@@ -156,16 +164,11 @@ def _bisect_batch(op: Batched) -> Node:
     return reshape(bisect(ordered, values, *op.params), (op.size, *op.types[0].shape))
 
 
-def _sort_vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
-    places = places_in_rows(argsort(op.inputs[0], *op.params))
-    return [scatter("sum", zeros(cotangent.type), cotangent, places, range(cotangent.ndim))]
-
-
 SORT = Primitive(
     "sort",
     expand=_expand_sort,
     jvp=lambda op, tangents: pick(tangents[0], argsort(op.inputs[0], *op.params)),  # type: ignore[arg-type]
-    vjp=_sort_vjp,
+    vjp=lambda op, cotangent, wanted: [put_back(cotangent, argsort(op.inputs[0], *op.params))],
     batch=lambda op: sort(op.inputs[0], *op.params),
     costly=True,
 )

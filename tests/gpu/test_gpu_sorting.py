@@ -30,6 +30,11 @@ def test_sorts_within_and_across_tiles(shape, dtype):
         assert_as_on_cpu(sorts, tied(shape, dtype), uncompiled=False)
 
 
+@runs_on("simulator", "hardware")
+def test_the_gradient_of_a_sort():
+    assert_as_on_cpu(nv.grad(lambda x: (nv.sort(x) * x).sum()), tied((2, 5), "float32"), uncompiled=False)
+
+
 @pytest.mark.parametrize("shape", [(300,), (2, 32), (17, 3)])
 @on_gpu
 def test_scans(shape):
