@@ -92,6 +92,7 @@ SPELT_AS_IN_NUMPY = {
     "pad options": lambda xp, x: [xp.pad(x, 1, constant_values=((1, 2), (3, 4))), xp.pad(x, 2, "mean", stat_length=2)],
     "pad integers": lambda xp, x: [xp.pad(x.astype(xp.int64), 3, mode) for mode in ("mean", "linear_ramp")],
     "shapes": lambda xp, x: [x.reshape(2, 6, order="F"), *(xp.rot90(x, k) for k in range(4)), xp.array(x, ndmin=3)],
+    "conversions": lambda xp, x: [x.flatten("F"), xp.concat([x, x], dtype="f4"), xp.asarray(bytearray(b"ab"))],
     "take": lambda xp, x: [xp.take(x, [-20, -1, 30], mode=mode) for mode in ("clip", "wrap")],
     "insert": lambda xp, x: [
         xp.insert(x, 1, [7, 8, 9], 1),
@@ -125,6 +126,17 @@ def test_arange_reaches_the_ends_of_64_bits():
     assert nv.arange(-(2**63), 2**63 - 1, 2**63 + 1).tolist() == [-(2**63), 1]
     with pytest.raises(OverflowError):
         nv.arange(2**63, 2**63 + 1)
+
+
+def test_arange_keeps_gradients():
+    slopes = nv.grad(lambda start, step: nv.arange(start, 2, step).sum(), (0, 1))(0.0, 0.5)
+    assert [slope.item() for slope in slopes] == [4, 6]
+
+
+def test_a_traced_shift():
+    assert nv.vmap(lambda shift: nv.roll(X, shift, 1))(np.array([-1, 6])).tolist() == [
+        np.roll(X, n, 1).tolist() for n in (-1, 6)
+    ]
 
 
 def test_halves_are_reduced_in_float32():

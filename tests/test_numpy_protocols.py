@@ -84,6 +84,8 @@ def test_values_that_carry_no_gradient_can_be_read_under_grad():
 
 def test_a_custom_function_may_call_numpy():
     bessel = nv.custom_function(lambda x: nv.array(special.j0(np.asarray(x))))
+    with pytest.raises(nv.Error, match="would be lost"):  # so far it has no rule
+        nv.grad(lambda x: bessel(x).sum())(WEIGHTS)
     bessel.vjp(lambda x, cotangent, result: -cotangent * special.j1(x))
     np.testing.assert_array_equal(nv.grad(lambda x: bessel(x).sum())(WEIGHTS), -special.j1(WEIGHTS))
 
@@ -111,7 +113,7 @@ def test_numpy_calls_keep_their_meaning():
     x = nv.ones(2)
     assert np.zeros_like(x, dtype=float).dtype is nv.float64
     assert np.frompyfunc(add, 2, 1)(x, x).tolist() == [0, 0]
-    for check in (np.testing.assert_equal, np.testing.assert_almost_equal, np.testing.assert_allclose):
+    for check in (np.testing.assert_array_equal, np.testing.assert_almost_equal, np.testing.assert_allclose):
         check(x, np.ones(2))
         check(x[0], 1)
         with pytest.raises(AssertionError):

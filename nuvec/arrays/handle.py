@@ -148,6 +148,8 @@ class Handle:
         """The elements' bytes, in row-major order."""
         return self.__array__().tobytes()
 
+    __bytes__ = tobytes
+
     def __bool__(self) -> bool:
         return bool(self._scalar("bool"))
 
@@ -252,7 +254,7 @@ class Handle:
 
 
 def _differentiating_scope(root: Node) -> Scope | None:
-    """A running `grad` or the like whose derivative flows through the node. A `custom_function` shields its body."""
+    """A running `grad` or the like whose derivative flows through the node. None does behind a custom rule."""
     seen, stack = set(), [root]
     while stack:
         node = stack.pop()
@@ -262,7 +264,7 @@ def _differentiating_scope(root: Node) -> Scope | None:
         own = [scope for scope in node.scopes - node.inputs[0].scopes if scope.is_open] if node.prim is ENTER else []
         if own and own[0].differentiates:
             return own[0]
-        if not own and (node.prim.jvp is not None or node.prim is OUTPUT):
+        if not (own and own[0].has_own_rules) and (node.prim.jvp is not None or node.prim is OUTPUT):
             stack += node.inputs
     return None
 

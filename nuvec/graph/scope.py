@@ -19,12 +19,11 @@ serials = itertools.count(1)  # orders the births of nodes, handles and scopes
 class Scope:
     """In an abstract scope the inputs have no values. In a concrete one (`grad`) they can be read.
 
-    `differentiates` says that derivatives are taken by the scope's inputs.
-
     Ops with effects go to `on_effect`, which by default notes them in `effects`.
     """
 
-    differentiates = False
+    differentiates = False  # derivatives are taken by its inputs
+    has_own_rules = False  # derivatives pass it by
 
     def __init__(self, name: str, *, abstract: bool, on_effect: Callable[[Node], None] | None = None) -> None:
         self.name, self.abstract = name, abstract

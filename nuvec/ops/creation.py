@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array as StandardArray
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,16 @@ __all__ = [
 ]
 
 
+def _understood(data: Any) -> Any:
+    """Buffers, and other libraries' bfloat16, have no `__array__` that works."""
+    if isinstance(data, Array | np.ndarray | np.generic | float | int | list):
+        return data
+    if isinstance(data, bytes | bytearray | StandardArray):
+        return np.asarray(memoryview(data))
+    is_on_host = hasattr(data, "__dlpack_device__") and data.__dlpack_device__()[0] == DLPACK_CPU
+    return host_array_of(data) if is_on_host and str(getattr(data, "dtype", "")).endswith("bfloat16") else data
+
+
 @op
 def array(
     data: ArrayLike, dtype: Any = None, *, device: Device | None = None, copy: bool | None = True, ndmin: int = 0
@@ -46,7 +57,7 @@ def array(
 
     With `copy=False` a dense NumPy array is shared, and must not be changed afterwards.
     """
-    wanted = None if dtype is None else as_dtype(dtype)
+    data, wanted = _understood(data), None if dtype is None else as_dtype(dtype)
     if not isinstance(data, Array) and hasattr(data, "__cuda_array_interface__"):
         node = import_foreign(data, copy=copy is not False)
     elif copy is False and not isinstance(data, Array):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nuvec.arrays.arguments import Axes, ShapeLike, as_axis, as_ints, as_shape
+from nuvec.arrays.arguments import Axes, ShapeLike, as_axes, as_axis, as_ints, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_node
@@ -18,7 +18,7 @@ from nuvec.graph.node import Node
 from nuvec.ops.indexing import take
 from nuvec.ops.shapes import along_or_flat
 from nuvec.primitives import views
-from nuvec.primitives.sources import zeros
+from nuvec.primitives.sources import iota, zeros
 
 __all__ = ["repeat", "resize", "roll", "tile"]
 
@@ -78,10 +78,15 @@ def repeat(x: ArrayLike, /, repeats: ArrayLike, axis: int | None = None) -> Arra
 
 
 @op
-def roll(x: ArrayLike, /, shift: int | Sequence[int], axis: Axes = None) -> Array:
+def roll(x: ArrayLike, /, shift: ArrayLike, axis: Axes = None) -> Array:
     """Move elements forward along axes, or through the flattened array. Those that leave come back at the start."""
     source = as_node(x)
     node, along = along_or_flat(wrap(source), None) if axis is None else (source, axis)
+    if isinstance(shift, Array) and shift._is_traced() and not shift.ndim:
+        for position in as_axes(along, node.ndim):
+            places = wrap(iota(node.shape[position], node.device)) - shift
+            node = take(wrap(node), places, position, mode="wrap")._read()
+        return wrap(views.reshape(node, source.shape))
     shifts, axes = as_ints(shift, "each shift"), as_ints(along, "an axis")
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise InvalidValueError("", f"shift {shift} and axis {axis} differ in length")

@@ -90,7 +90,7 @@ def compress(condition: ArrayLike, x: ArrayLike, /, axis: int | None = None) -> 
 @op
 def choose(indices: ArrayLike, choices: Sequence[ArrayLike], /, *, mode: str = "raise") -> Array:
     """Each element from the one of `choices` that its index names. `mode` is as for `take`."""
-    options = promoted(list(choices))
+    options = promoted(list(choices), device=indices.device if isinstance(indices, Array) else None)
     if not options:
         raise InvalidValueError("", "needs at least one choice")
     given = maximum(indices, 0) if mode == "clip" else indices

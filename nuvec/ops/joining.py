@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from nuvec.arrays.arguments import as_axis, as_int, as_ints
+from nuvec.arrays.arguments import as_axis, as_dtype, as_int, as_ints
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import as_node, promoted, stacked
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.graph.node import Node
-from nuvec.ops.shapes import atleast_1d, atleast_2d, atleast_3d
+from nuvec.ops.shapes import atleast_1d, atleast_2d, atleast_3d, on_one_device
 from nuvec.primitives import views
+from nuvec.primitives.elementwise import cast
 
 __all__ = [
     "append",
@@ -34,20 +35,20 @@ __all__ = [
 ]
 
 
-def _parts(arrays: Sequence[ArrayLike]) -> list[Node]:
+def _parts(arrays: Sequence[ArrayLike], dtype: Any = None) -> list[Node]:
     try:
         items = list(arrays)
     except TypeError:
         raise InvalidTypeError("", f"needs a sequence of arrays, not a {type(arrays).__name__}") from None
     if not items:
         raise InvalidValueError("", "needs at least one array")
-    return promoted(items)
+    return promoted(items) if dtype is None else [cast(node, as_dtype(dtype)) for node in on_one_device(items)]
 
 
 @op
-def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0) -> Array:
+def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0, *, dtype: Any = None) -> Array:
     """Join arrays along an existing axis. With `axis=None` they are flattened first."""
-    nodes = _parts(arrays)
+    nodes = _parts(arrays, dtype)
     if axis is None:
         nodes, axis = [views.reshape(node, [node.type.size]) for node in nodes], 0
     first, along = nodes[0].shape, as_axis(axis, nodes[0].ndim)
@@ -62,9 +63,9 @@ def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0) -> Array:
 
 
 @op
-def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> Array:
+def stack(arrays: Sequence[ArrayLike], /, axis: int = 0, *, dtype: Any = None) -> Array:
     """Join arrays of one shape along a new axis."""
-    nodes = _parts(arrays)
+    nodes = _parts(arrays, dtype)
     return wrap(stacked(nodes, as_axis(axis, nodes[0].ndim + 1)))
 
 

@@ -72,6 +72,9 @@ def arange(
     )
     if values.dtype is int64:  # products may wrap, and the sum is still right
         first, stride = ((number + 2**63) % 2**64 - 2**63 for number in (first, stride))
+    elif any(isinstance(number, Array) for number in given[::2]):  # their gradients must not be lost
+        offset, scale = (array(number, float64, device=values.device).reshape(()) for number in given[::2])
+        return (values * scale + offset).astype(result)
     return (values if (first, stride) == (0, 1) else values * stride + first).astype(result)
 
 

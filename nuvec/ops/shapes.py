@@ -78,8 +78,10 @@ def unflatten(x: ArrayLike, /, axis: int, shape: ShapeLike) -> Array:
 
 
 @op
-def flatten(x: ArrayLike, /, start_axis: int = 0, end_axis: int = -1) -> Array:
-    """Merge the axes from `start_axis` to `end_axis`."""
+def flatten(x: ArrayLike, /, start_axis: int | str = 0, end_axis: int = -1, *, order: str = "C") -> Array:
+    """Merge the axes from `start_axis` to `end_axis`. Given an order, as in NumPy, it is `ravel`."""
+    if isinstance(start_axis, str) or order != "C":
+        return ravel(x, start_axis if isinstance(start_axis, str) else order)
     node = as_node(x)
     start, end = (as_axis(axis, max(node.ndim, 1)) for axis in (start_axis, end_axis))
     if start > end:

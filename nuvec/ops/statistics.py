@@ -9,7 +9,7 @@ from nuvec import ops
 from nuvec.arrays.arguments import Axes, as_axes
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
-from nuvec.arrays.operands import as_float, promoted
+from nuvec.arrays.operands import promoted
 from nuvec.base.dtypes import is_complex, is_float
 from nuvec.base.errors import InvalidValueError
 from nuvec.ops.creation import array
@@ -141,7 +141,7 @@ def average(
 
 def _covariance(x: ArrayLike, y: ArrayLike, rowvar: bool, ddof: float) -> tuple[Array, Any]:
     """The matrix, with halves widened, and the dtype of the result."""
-    parts = [wrap(as_float(part)) for part in (x, y) if part is not None]
+    parts = list(map(wrap, promoted([part for part in (x, y) if part is not None], floating=True)))
     if any(part.ndim > 2 for part in parts):
         raise InvalidValueError("", f"needs vectors or matrices, not shapes {[part.shape for part in parts]}")
     joined = concat([atleast_2d(part if rowvar else part.T) for part in parts])

@@ -80,7 +80,7 @@ class custom_function(FixedCallable):
             return self._function(*(both[:1] if len(args) == 1 else both[0]), **options)
 
         argument = Flat((given, [wrap(handle._node) for handle in named]), self._name)
-        followed = Followed(body, argument, follows=lambda *_: True)
+        followed = Followed(body, argument, follows=lambda *_: True, has_own_rules="vjp" in rules or "jvp" in rules)
         if not followed.inputs or first_failure([*followed.originals, *followed.outputs]):
             return followed.finish()[0]
         call = _Call(Flat(given, self._name), followed, rules, named)
