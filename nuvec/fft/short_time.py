@@ -7,7 +7,7 @@ from nuvec.arrays.arguments import as_int
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_float, as_node
-from nuvec.base.dtypes import is_complex, real_dtype
+from nuvec.base.dtypes import is_complex, is_half, real_dtype
 from nuvec.base.errors import InvalidValueError
 from nuvec.fft.transforms import Norm, fft, ifft, irfft, resized, rfft
 from nuvec.primitives.elementwise import widen
@@ -77,7 +77,8 @@ def istft(
     length: int | None = None,
 ) -> Array:
     """The inverse of `stft`, by adding up overlapping frames. It is cut or padded to `length`, if that is given."""
-    spectra, is_halved = wrap(widen(as_float(stft_matrix))).mT, onesided is None or onesided
+    source = as_float(stft_matrix)
+    spectra, is_halved = wrap(widen(source)).mT, onesided is None or onesided
     count, terms = spectra.shape[-2:]
     size = (2 * (terms - 1) if is_halved else terms) if n_fft is None else n_fft
     hop, weights = _framing(spectra, size, hop_length, win_length, window)
@@ -92,6 +93,7 @@ def istft(
 
     envelope = overlapped(ops.broadcast_to(weights * weights, places.shape))
     signal = overlapped(frames) / ops.where(abs(envelope) > _MIN_ENVELOPE, envelope, 1)
+    signal = signal.astype(source.dtype) if is_half(source.dtype) and is_halved else signal
     margin = size // 2 if center else 0
     points = signal.shape[-1] - 2 * margin if length is None else as_int(length, "length")
     return wrap(resized(signal[..., margin:]._read(), (*signal.shape[:-1], points)))

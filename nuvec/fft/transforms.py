@@ -11,7 +11,7 @@ from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_float, as_node
 from nuvec.base.devices import Device
-from nuvec.base.dtypes import complex_dtype, float64, is_complex, is_float
+from nuvec.base.dtypes import complex_dtype, float64, is_complex, is_float, real_dtype
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.fft.primitive import OPPOSITE_NORM, transform
 from nuvec.graph.node import Node
@@ -43,7 +43,8 @@ def _along(kind: str, x: ArrayLike, n: int | None, axis: int, norm: Norm) -> Arr
 
 
 def _over(kind: str, x: ArrayLike, s: Sizes, axes: Axes, norm: Norm) -> Array:
-    node, scaling = ew.widen(as_float(x)), _checked_norm(norm)
+    source, scaling = as_float(x), _checked_norm(norm)
+    node = ew.widen(source)
     if kind == "rfft" and is_complex(node.dtype):
         raise InvalidTypeError("", f"needs real input, not {node.dtype}; take its real part, or use fft")
     node = node if kind == "rfft" else ew.cast(node, complex_dtype(node.dtype))
@@ -63,7 +64,8 @@ def _over(kind: str, x: ArrayLike, s: Sizes, axes: Axes, norm: Norm) -> Array:
         raise InvalidValueError("", f"a transform needs at least one point, not {points} for shape {node.shape}")
     length = shape[last]
     shape[last] = length // 2 + 1 if kind == "irfft" else length
-    return wrap(transform(resized(node, shape), kind, tuple(axis - node.ndim for axis in chosen), length, scaling))
+    result = transform(resized(node, shape), kind, tuple(axis - node.ndim for axis in chosen), length, scaling)
+    return wrap(ew.cast(result, real_dtype(source.dtype)) if kind == "irfft" else result)
 
 
 @op

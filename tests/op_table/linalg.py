@@ -11,7 +11,7 @@ from op_table.row import FLOATS, Row, ones
 SQUARE = [[(2, 3, 3)], [(0, 3, 3)]]
 TALL, WIDE = [[(2, 4, 3)], [(0, 4, 3)]], [[(2, 3)], [(0, 2, 3)]]
 SYSTEMS = [[(3, 3), (3, 2)], [(2, 3, 3), (3,)], [(3, 3), (2, 3, 1)], [(3, 3), (3, 0)]]
-SHIFT = 9 * np.eye(3, dtype=np.float32)  # makes a matrix well conditioned and positive definite
+SHIFT = 9 * np.eye(3, dtype=np.int8)  # makes a matrix well conditioned and positive definite
 
 
 def with_nan(dtype):
@@ -37,7 +37,7 @@ def shifted(*args):
 
 def magnitudes(*args):
     """Signs and phases of vectors are arbitrary."""
-    return lambda f: lambda a: [abs(x) for x in f(a, *args)]
+    return lambda f: lambda a: [abs(x).astype(a.real.dtype) for x in f(a, *args)]
 
 
 def lu(a):
@@ -100,7 +100,7 @@ ROWS = [
     not_square("eigh", SQUARE, around=magnitudes("U"), more=[(lambda: nv.linalg.eigh(ones(2, 2), "X"), ValueError)]),
     not_square("eigvalsh", SQUARE),
     not_square("eig", SQUARE[:1], around=magnitudes()),
-    not_square("eigvals", SQUARE, around=lambda f: lambda a: abs(f(a))),
+    not_square("eigvals", SQUARE, around=lambda f: lambda a: abs(f(a)).astype(a.real.dtype)),
     row("svd", TALL, around=magnitudes(False)),
     row("svdvals", WIDE),
     row("pinv", WIDE),
