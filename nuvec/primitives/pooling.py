@@ -7,17 +7,18 @@ from functools import reduce
 from itertools import product
 from math import prod
 
-from nuvec.base.dtypes import extremes
+from nuvec.base.devices import Device
+from nuvec.base.dtypes import extremes, uint32
 from nuvec.base.layout import Shape
-from nuvec.graph.node import Node, apply
+from nuvec.graph.node import Node, Type, apply
 from nuvec.graph.primitive import Applied, Flags, Nodes, Partials, Primitive
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.reductions import reduce as reduce_axes
-from nuvec.primitives.sources import zeros
-from nuvec.primitives.views import reshape, update, window
+from nuvec.primitives.sources import full, iota, zeros
+from nuvec.primitives.views import broadcast, reshape, window
 from nuvec.primitives.windows import Slide, Slides, with_margins
 
-_MOST_TAPS = 32  # that one kernel reads
+_MOST_TAPS = 32  # that one kernel reads, and that have a bit each in the gradient
 
 
 def max_pool(x: Node, slides: Slides) -> Node:
@@ -87,22 +88,44 @@ def _jvp(op: Applied, tangents: Partials) -> Node:
 
 
 def _vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
-    """Each pixel gathers from the windows that it won."""
+    """Each window notes its winning taps as bits, and each pixel gathers from the windows that it won.
+
+    An axis of pixels is split into (cell, pixel in the cell), a cell being one stride, so that all is element-wise.
+    """
     (x,), (slides,) = op.inputs, op.params
-    margins, strides = [slide.position_margins() for slide in slides], [slide.stride for slide in slides]
-    best, shares = (
-        with_margins(y, margins, x.ndim - len(slides) - 1) for y in (op.out, ew.scale(cotangent, _share(op)))
-    )
-    result = zeros(x.type)
-    for phases in product(*(slide.with_positions(*pair).phases() for slide, pair in zip(slides, margins, strict=True))):
-        starts, extents = [phase.start for phase in phases], [phase.pixels for phase in phases]
-        own, terms = _part(x, starts, strides, extents), []
-        for places in product(*([p.position - j * p.position_step for j in range(len(p.taps))] for p in phases)):
-            largest, share = (_part(y, places, [1] * len(places), extents) for y in (best, shares))
-            terms.append(ew.select(ew.equal(own, largest), share, 0))
-        if terms:
-            result = update(result, reduce(ew.add, terms), _spread(x, starts, 0), _spread(x, strides, 1))
-    return [result]
+    rank, lead, ones = len(slides), x.ndim - len(slides) - 1, [1] * len(slides)
+    flags = [ew.select(wins, full(wins.type.with_dtype(uint32), 1 << tap), 0) for tap, wins in enumerate(_winners(op))]
+    reaches = [(s.taps - 1) * s.dilation // s.stride for s in slides]
+    cells = [s.positions + reach for s, reach in zip(slides, reaches, strict=True)]
+    noted = [
+        with_margins(y, [(r, r) for r in reaches], lead)
+        for y in (reduce(ew.bitwise_or, flags), ew.scale(cotangent, _share(op)))
+    ]
+    shape = _around(x, [n for count, s in zip(cells, slides, strict=True) for n in (count, s.stride)], rank)
+    terms = []
+    for lags in product(*(dict.fromkeys(tap * s.dilation // s.stride for tap in range(s.taps)) for s in slides)):
+        starts = [reach - lag for reach, lag in zip(reaches, lags, strict=True)]
+        by_cell = _around(x, [n for count in cells for n in (count, 1)], rank)
+        won, share = (broadcast(reshape(_part(y, starts, ones, cells), by_cell), shape) for y in noted)
+        terms.append(
+            ew.select(ew.equal(ew.bitwise_and(won, broadcast(_bits(slides, lags, x.device), shape)), 0), 0, share)
+        )
+    covered = [count * s.stride for count, s in zip(cells, slides, strict=True)]
+    kept = [min(count, s.pixels) for count, s in zip(covered, slides, strict=True)]
+    result = _part(reshape(reduce(ew.add, terms), _around(x, covered, rank)), [0] * rank, ones, kept)
+    return [with_margins(result, [(0, s.pixels - count) for count, s in zip(kept, slides, strict=True)], lead)]
+
+
+def _bits(slides: Slides, lags: Sequence[int], device: Device) -> Node:
+    """For each pixel of a cell, the bit of the tap that lies on it from the window `lags` cells back, or 0."""
+    shape = (*(n for slide in slides for n in (1, slide.stride)), 1)
+    bits = zeros(Type(shape, uint32, device))
+    for number, taps in enumerate(product(*(range(slide.taps) for slide in slides))):
+        places = [tap * s.dilation - lag * s.stride for tap, lag, s in zip(taps, lags, slides, strict=True)]
+        if all(0 <= place < s.stride for place, s in zip(places, slides, strict=True)):
+            flat = reduce(lambda total, pair: total * pair[1].stride + pair[0], zip(places, slides, strict=True), 0)
+            bits = ew.select(ew.equal(reshape(iota(prod(shape), device), shape), flat), 1 << number, bits)
+    return bits
 
 
 MAX_POOL = Primitive("max_pool", expand=_expand, jvp=_jvp, vjp=_vjp, batch=lambda op: _bind(op.inputs[0], *op.params))

@@ -14,7 +14,7 @@ from nuvec.backends.cpu.frame import PARALLEL_NS, Call
 from nuvec.backends.cpu.gemm import packing
 from nuvec.backends.cpu.gemm.product import ceil_div, round_up
 from nuvec.backends.cpu.gemm.tiles import widest_tile
-from nuvec.backends.cpu.gemm.vectors import has_masked_loads, lane_count
+from nuvec.backends.cpu.gemm.vectors import CACHE_LINE, has_masked_loads, lane_count
 from nuvec.backends.cpu.ir import BYTES
 from nuvec.backends.cpu.loader import Routine, routine
 from nuvec.backends.cpu.threads import get_num_threads
@@ -105,13 +105,13 @@ def _call(p: _Product, reach: Reach | None, *, drops_sign: bool) -> Call:
     task_rows, task_columns = _task_shape(products, rows, columns, panel_columns, nanoseconds)
     pack = _packer(p, task_rows, panel_columns, must=reach is not None)
     runs = _runs(p, panel_columns) if depth * columns * size > _STREAMED_BYTES else (0, 0, 0)
-    streams = runs[-1] > 0
+    streams, leaps = runs[-1] > 0, depth > MATMUL_BLOCK and abs(p.depth[-1].a) >= CACHE_LINE and not p.columns.a
     tables = (row_tables(p.rows, reach, task_rows), reach.turns) if reach else (None, None)
 
     def panel(width: int) -> Routine:
         vectors = ceil_div(width, lanes)
         height = rows if rows < 4 else 6 if vectors == widest_tile() else 8
-        options = (p.columns.a != 0, pack is not None, streams, reach is not None, drops_sign)
+        options = (p.columns.a != 0, pack is not None, streams, reach is not None, drops_sign, leaps)
         return routine(panel_kernel, Tile(p.element, height, vectors, width % lanes != 0, *options))
 
     last_panel = panel(columns % panel_columns or panel_columns)

@@ -16,6 +16,8 @@ from nuvec.backends.cpu.gemm.vectors import lane_count
 from nuvec.backends.cpu.ir import Module, Value, Variable
 from nuvec.backends.cpu.target import target
 
+_PREFETCH_STEPS = 8
+
 
 class Tile(NamedTuple):
     element: str
@@ -27,6 +29,7 @@ class Tile(NamedTuple):
     streams: bool  # the operands are worth prefetching
     skips: bool  # turns that read only padding
     drops_sign: bool  # of a zero
+    leaps: bool  # each step takes A to another cache line
 
 
 def panel_kernel(tile: Tile) -> Module:
@@ -94,6 +97,8 @@ class _Panel:
         with fn.forever():
             a_step, b_step = (entry(step.get(), column).load() for column in (A, C if tile.packed else B))
             b_row = self._vectors(self.b + b_step, masked=not tile.packed)
+            if tile.leaps:
+                (a_rows[-1] + entry(step.get(), A, _PREFETCH_STEPS).load()).prefetch()
             for row, totals in zip(a_rows, sums, strict=True):
                 if tile.depthwise:
                     factors = self._vectors(row + a_step, masked=True)
