@@ -18,7 +18,7 @@ from nuvec.primitives import elementwise, views
 TRACEABLE = [row for row in ROWS if row.is_traceable]
 SMOOTH = [row for row in ROWS if row.smooth_sample() is not None]
 # These give no arrays, and have tests of their own.
-NO_ARRAY_OPS = {"linalg.LinAlgError", "linalg.set_num_threads"}
+NO_ARRAY_OPS = {"einsum_path", "linalg.LinAlgError", "linalg.set_num_threads"}
 NO_ARRAY_OPS |= {"can_cast", "finfo", "iinfo", "isdtype", "issubdtype", "promote_types", "result_type"}
 
 

@@ -32,25 +32,26 @@ def is_chosen(row, dtype):
     return IS_EXHAUSTIVE or (*HALVES, *COMPLEX)[zlib.crc32(row.name.encode()) % 4] is dtype
 
 
-def is_typed(row):
-    """Whether the row's dtype matters to it. An op without array arguments may just give the default float."""
-    return nv.float64 in row.dtypes or any(np.size(entry) for entry in row.forms[0])
+def takes_any_float(row):
+    """Some rows are about float32 alone: by their name, or as the default float of an op without array arguments."""
+    has_arrays = any(np.size(entry) for entry in row.forms[0])
+    return "float32" not in row.name and (has_arrays or nv.float64 in row.dtypes)
 
 
 def each(dtypes):
-    rows = [row for row in ROWS if nv.float32 in row.dtypes and is_typed(row)]
+    rows = [row for row in ROWS if nv.float32 in row.dtypes and takes_any_float(row)]
     cases = [(row, dtype) for row in rows for dtype in dtypes if dtype not in row.dtypes and is_chosen(row, dtype)]
     return pytest.mark.parametrize(("row", "dtype"), cases, ids=str)
 
 
 def check(row, samples):
     for args in samples:
-        results = row.function(*map(nv.array, args))
+        results = (nv.compile(row.function) if row.is_traceable else row.function)(*map(nv.array, args))
+        if IS_EXHAUSTIVE:
+            assert_same(results, row.function(*map(nv.array, args)))
         if row.name in GIVE_FLOAT32.split() or row.name == "linalg.matrix_power negative":
             args = [x.astype(np.float32) if x.dtype in HALVES else x for x in args]
         row.assert_right(results, args)
-    if row.is_traceable:
-        assert_same(nv.compile(row.function)(*samples[0]), row.function(*map(nv.array, samples[0])))
 
 
 @each(HALVES)
