@@ -56,7 +56,7 @@ def inverse_of_lower(a):
 
 def stft(x, n_fft):
     frames = np.lib.stride_tricks.sliding_window_view(np.pad(x, n_fft // 2, "reflect"), n_fft)
-    return np.fft.rfft(frames[:: n_fft // 4]).T
+    return (np.fft.fft if np.iscomplexobj(x) else np.fft.rfft)(frames[:: n_fft // 4]).T
 
 
 def istft(spectra):
