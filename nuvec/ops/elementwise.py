@@ -139,7 +139,8 @@ def _sign(x: Node) -> Node:
     scaled = on_each_part(lambda part: ew.multiply(part, factor), x)
     length = _magnitude(scaled)
     return on_each_part(
-        lambda part: transcendental.direction(part, length), ew.select(_is_nan(x), complex(math.nan, math.nan), scaled)
+        lambda part: transcendental.direction(part, length),
+        ew.select(_is_nan(x), full(x.type, complex(math.nan, math.nan)), scaled),
     )
 
 

@@ -117,7 +117,6 @@ erfc = op(
     by(lambda y, x: multiply(ew.exp(negative(multiply(x, x))), -2 / math.sqrt(math.pi))),
     costly=True,
 )
-lgamma = op("lgamma", gamma.lgamma, by(lambda y, x: polygamma(0)(x)), costly=True)
 
 
 @cache
@@ -127,6 +126,7 @@ def polygamma(order: int) -> Builder:
     return op(name, recipe, by(lambda y, x: polygamma(order + 1)(x)), costly=True)
 
 
+lgamma = op("lgamma", gamma.lgamma, by(lambda y, x: polygamma(0)(x)), costly=True)
 copysign = op("copysign", arithmetic.copy_sign, by(lambda y, a, b: multiply(ew.sign(a), ew.sign(y))), None)
 fmod: Builder = op(
     "fmod",

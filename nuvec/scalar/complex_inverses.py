@@ -18,7 +18,7 @@ from nuvec.scalar.inverse_trigonometric import atan2
 
 def _is_huge(x: Scalar, y: Scalar) -> Scalar:
     """Whether 1 is nothing beside z. Otherwise z can be squared."""
-    limit = 2.0 ** by_width(x, 30, 60)
+    limit = by_width(x, 2.0**30, 2.0**60)
     return (abs(x) > limit) | (abs(y) > limit)
 
 

@@ -92,7 +92,7 @@ def _zeta_times_factorial(x: Scalar, order: int, direct: int, corrections: int) 
     total = _whole_power(inverse * share, order) * (tail * share)
     for k in reversed(range(direct)):
         total += _whole_power(share / (x + k), order + 1)
-    return total * (math.factorial(order) / share ** (order + 1))
+    return total * float(math.factorial(order) / share ** (order + 1))
 
 
 def _whole_power(base: Scalar, exponent: int) -> Scalar:

@@ -17,17 +17,18 @@ def log(x: Scalar) -> Scalar:
 
 def log2(x: Scalar) -> Scalar:
     exponent, mantissa = _split(_normalised_bits(x), x.dtype)
-    return _with_log_limits(x, exponent.cast(x.dtype) + _scaled_log1p(mantissa - 1, *LOG2_OF_E[x.dtype]))
+    return _with_log_limits(x, exponent.cast(x.dtype) + _scaled_log1p(mantissa - 1, LOG2_OF_E[x.dtype]))
 
 
 def log10(x: Scalar) -> Scalar:
     exponent, mantissa = _split(_normalised_bits(x), x.dtype)
     e, (high, low) = exponent.cast(x.dtype), LOG10_OF_2[x.dtype]
-    return _with_log_limits(x, fma(e, high, _scaled_log1p(mantissa - 1, *LOG10_OF_E[x.dtype], e * low)))
+    return _with_log_limits(x, fma(e, high, _scaled_log1p(mantissa - 1, LOG10_OF_E[x.dtype], e * low)))
 
 
-def _scaled_log1p(f: Scalar, high: float, low: float, addend: Scalar | None = None) -> Scalar:
-    """(high + low) log(1 + f) + addend."""
+def _scaled_log1p(f: Scalar, factor: tuple[float, ...], addend: Scalar | None = None) -> Scalar:
+    """factor log(1 + f) + addend, where the factor is a sum of two floats."""
+    high, low = factor
     slope = fma(f * high, polynomial(f, LOG[f.dtype]), low)
     return fma(f, high, f * slope if addend is None else fma(f, slope, addend))
 

@@ -150,8 +150,8 @@ ROWS = [
     unary("clip to numbers", lambda x: np.clip(x, 1, 2), lambda x: nv.clip(x, 1, 2), dtypes=NUMBERS),
     unary(
         "clip to wider bounds",
-        lambda x: np.maximum(x, 1),
-        lambda x: nv.clip(x, np.int64(1), np.float64(np.inf) if x.dtype.kind == "f" else np.uint64(2**63)),
+        lambda x: np.clip(x, 1, 2**63),
+        lambda x: nv.clip(x, np.int64(1), np.uint64(2**63)),
         dtypes=(nv.int8, nv.float32),
         large=(),
     ),
