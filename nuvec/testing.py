@@ -67,7 +67,7 @@ class _Checker:
         for higher in derived if order > 1 else ():
             self.check(higher, order - 1)
 
-    def _turned(self, x: Array) -> NumpyArray:
+    def _turned(self, x: Array) -> Any:
         """Random numbers of magnitude 1."""
         if is_complex(x.dtype):
             return np.exp(2j * np.pi * self._random.random(x.shape))
@@ -136,7 +136,7 @@ class _Checker:
         def mismatch(slope: _Slope) -> str | None:
             steps = map(_host, slope.direction)
             got = sum(np.vdot(g[step != 0], step[step != 0]).real for g, step in zip(gradients, steps, strict=True))
-            want = sum(np.vdot(w, values).real for w, values in zip(weights, slope.values, strict=True))
+            want = sum(float(np.vdot(w, values).real) for w, values in zip(weights, slope.values, strict=True))
             # Errors of random signs add up as a root sum of squares.
             squares = (
                 np.sum((np.abs(w[w != 0]) * a[w != 0]) ** 2) for w, a in zip(weights, slope.allowed, strict=True)

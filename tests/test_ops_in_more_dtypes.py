@@ -19,12 +19,8 @@ TAKE_COMPLEX = """
     isinf isnan log log10 log1p log2 matmul mean multiply negative not_equal positive power prod reciprocal round
     sign sin sinh sqrt square subtract sum tan tanh tensordot var vecdot where
 """
-# Rows whose results are float32 for halves too: losses, inverse transforms, and those with a float32 operand inside.
-GIVE_FLOAT32 = """
-    nn.losses.cross_entropy fft.irfft fft.hfft fft.irfft2 fft.irfftn fft.istft interp linalg.solve linalg.inv
-    linalg.solve_triangular linalg.tri_inv linalg.cholesky_inv linalg.cholesky linalg.eig linalg.eigvals
-"""
-NO_COMPLEX_REFERENCE = ("interp", "fft.stft")
+GIVE_FLOAT32 = ("nn.losses.cross_entropy", "interp")  # a loss stays wide, and that row has float32 knots
+NO_COMPLEX_REFERENCE = ("interp",)
 
 
 def is_chosen(row, dtype):
@@ -49,7 +45,7 @@ def check(row, samples):
         results = (nv.compile(row.function) if row.is_traceable else row.function)(*map(nv.array, args))
         if IS_EXHAUSTIVE:
             assert_same(results, row.function(*map(nv.array, args)))
-        if row.name in GIVE_FLOAT32.split() or row.name == "linalg.matrix_power negative":
+        if row.name in GIVE_FLOAT32:
             args = [x.astype(np.float32) if x.dtype in HALVES else x for x in args]
         row.assert_right(results, args)
 

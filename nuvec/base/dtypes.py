@@ -95,7 +95,7 @@ def complex_dtype(dtype: DType) -> DType:
 
 
 def float_info(dtype: DType) -> Any:
-    return ml_dtypes.finfo(dtype)
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def promote(a: DType, b: DType) -> DType:

@@ -129,7 +129,7 @@ class _Rewriter:
             )
             return list(map(self.split, stored, equation.types))
         if prim is MATMUL and is_complex(dtypes[0]):
-            return [self._matmul(*operands, *equation.params)]
+            return [self._matmul(operands[0], operands[1], *equation.params)]
         if prim is RESHAPE and operands[0] in self._whole:
             whole = reshape(self._whole[operands[0]], stored_type(equation.types[0]).shape)
             return [self.split(whole, equation.types[0])]
