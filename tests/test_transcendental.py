@@ -66,7 +66,10 @@ def test_special_values_and_thresholds(name, dtype):
 def test_exact_values(dtype):
     zero, one = np.zeros(1, dtype), np.ones(1, dtype)
     assert run("exp", zero) == run("cos", zero) == 1
-    assert run("log", one) == 0
+    assert run("log", one) == run("acos", one) == run("acosh", one) == run("lgamma", one) == run("lgamma", 2 * one) == 0
+    assert 4 * run("atan", one) == 2 * run("asin", one) == 2 * run("acos", zero) == run("acos", -one) == dtype(np.pi)
+    assert 4 * run("atan2", one, one) == run("atan2", zero, -one) == dtype(np.pi)
+    assert run("atan2", one, -one) == dtype(0.75 * np.pi)
 
 
 @pytest.mark.parametrize("name", ["tanh", "erf"])

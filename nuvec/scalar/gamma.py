@@ -84,12 +84,12 @@ def polygamma(x: Scalar, order: int) -> Scalar:
 
 def _zeta_times_factorial(x: Scalar, order: int, direct: int, corrections: int) -> Scalar:
     """Euler and Maclaurin's sum. Each power takes its share of the factorial, which keeps both in range."""
-    share = 2 ** (math.factorial(order).bit_length() // (order + 1))
+    share = 1 << (math.factorial(order).bit_length() // (order + 1))
     weights = [_bernoulli(2 * k) * math.perm(order + 2 * k - 1, 2 * k - 1) for k in range(1, corrections + 1)]
     series = [float(weight / math.factorial(2 * k + 2)) for k, weight in enumerate(weights)]
     inverse = 1 / (x + direct)
     tail = fma(fma(polynomial(inverse * inverse, series), inverse, 0.5), inverse, 1 / order)
-    total = _whole_power(inverse * share, order) * (tail * share)
+    total: Scalar = _whole_power(inverse * share, order) * (tail * share)
     for k in reversed(range(direct)):
         total += _whole_power(share / (x + k), order + 1)
     return total * float(math.factorial(order) / share ** (order + 1))

@@ -50,7 +50,8 @@ def _undefined_ratio(small: Scalar, large: Scalar) -> Scalar:
 
 def _arctangent(quarter_turns: Scalar, t: Scalar) -> Scalar:
     square = t * t
-    return _angle(quarter_turns, t, square * polynomial(square, ATAN[t.dtype]))
+    factor = square * polynomial(square, ATAN[t.dtype])
+    return _angle(quarter_turns, t, select(square.eq(1), math.pi / 4 - 1, factor))  # diagonals round to nearest
 
 
 def _angle(quarter_turns: Scalar, t: Scalar, factor: Scalar) -> Scalar:
