@@ -27,11 +27,12 @@ from nuvec.primitives.contraction import Contraction, Run, contract
 from nuvec.primitives.elementwise import add
 from nuvec.primitives.reductions import reduce
 from nuvec.primitives.sources import zeros
-from nuvec.primitives.views import reshape, update, with_batch
+from nuvec.primitives.views import reshape, transpose, update, with_batch
 from nuvec.primitives.windows import Margins, Slide, Slides, with_margins
 
 # A weight gradient is summed in shares of the images, which can run side by side. Only shapes decide the shares.
 _SHARE_DEPTH, _SHARED_ELEMENTS = 1024, 1 << 19
+_SMALL_GROUP = 4
 
 
 class Role(IntEnum):
@@ -53,6 +54,12 @@ def convolution(wanted: Role, a: Node, b: Node, slides: Slides) -> Node:
         shares = next((count for count in range(most, 1, -1) if images % count == 0), 1)
         a, b = (reshape(x, (*x.shape[:axis], shares, images // shares, *x.shape[axis + 1 :])) for x in (a, b))
         return reduce("sum", _bind(wanted, a, b, slides), [axis])
+    if wanted is Role.IMAGE and 1 < a.shape[-3] <= _SMALL_GROUP and a.shape[-2] > 1:
+        # Merging the groups with their channels lays them out as the image's, so that several share a vector.
+        order = [*range(a.ndim - 3), a.ndim - 1, a.ndim - 2, a.ndim - 3]
+        moved = transpose(a, order)
+        merged = reshape(moved, (*moved.shape[:-2], a.shape[-2] * a.shape[-3]))
+        a = transpose(reshape(merged, moved.shape), order)
     return _bind(wanted, a, b, slides)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nuvec.backends.cpu.convolution.loops import PACKED_OFFSET, Loops, loops_kernel
 from nuvec.backends.cpu.convolution.margins import Reach, find_reach, row_tables
 from nuvec.backends.cpu.convolution.tables import MAX_ROWS, Axis, axes_words
-from nuvec.backends.cpu.convolution.tiles import Tile, panel_kernel
+from nuvec.backends.cpu.convolution.tiles import Spread, Tile, panel_kernel
 from nuvec.backends.cpu.frame import PARALLEL_NS, Call
 from nuvec.backends.cpu.gemm import packing
 from nuvec.backends.cpu.gemm.product import ceil_div, round_up
@@ -17,6 +17,7 @@ from nuvec.backends.cpu.gemm.tiles import widest_tile
 from nuvec.backends.cpu.gemm.vectors import CACHE_LINE, has_masked_loads, lane_count
 from nuvec.backends.cpu.ir import BYTES
 from nuvec.backends.cpu.loader import Routine, routine
+from nuvec.backends.cpu.target import target
 from nuvec.backends.cpu.threads import get_num_threads
 from nuvec.base.layout import Layout
 from nuvec.compiler.language import Dedicated, View
@@ -29,6 +30,7 @@ _TASK_PANELS = 2
 _STREAMED_BYTES = 256 << 10
 _COPY_ROWS = 48  # that repay a copy of B which only brings its rows together
 _PACK_ROWS = 12  # of arithmetic, that take as long as packing B
+_LONGEST_SPREAD = 4
 _IMBALANCE = 0.2  # the part of a task's time that a thread expects to wait for the last one
 _FMAS_PER_NS = 3.5
 
@@ -42,6 +44,7 @@ class _Product(NamedTuple):
     rows: Sequence[Axis]
     depth: Sequence[Axis]
     columns: Axis
+    spread: Spread
     is_swapped: bool
 
 
@@ -69,18 +72,32 @@ def calls(step: Dedicated, start: Callable[[View], int]) -> list[Call]:
 def _describe(part: Contraction, addresses: Sequence[int], strides: Sequence[int], size: int) -> _Product:
     free = _merged(Axis(n, a * size, b * size, c * size) for (n, a, b), c in zip(part.free, strides, strict=True))
     depth = _merged(Axis(n, a * size, b * size, 0) for n, a, b in part.depth)
-    columns, is_swapped = Axis(1, 0, size, size), False
+    is_swapped = False
     if free and free[-1].c == size:
         last = free[-1]
         # With one filter, vectors run along the image, which then has B's part. Products commute, so no bit changes.
-        shares_b = last.a == size and (last.b != 0 or _count([axis for axis in free[:-1] if not axis.b]) >= _PACK_ROWS)
+        shares_b = 0 < last.a <= _LONGEST_SPREAD * size and (
+            last.b != 0 or _count([axis for axis in free[:-1] if not axis.b]) >= _PACK_ROWS
+        )
         if last.a != 0 and last.b in (0, size) and not shares_b:
             free, depth = ([Axis(n, b, a, c) for n, a, b, c in axes] for axes in (free, depth))
             addresses, is_swapped = (addresses[1], addresses[0], addresses[2]), True
-        if free[-1].a in (0, size):
-            columns = free.pop()
+    columns, spread = _take_columns(free, size)
     batch, rows = _merged(axis for axis in free if axis.b), _merged(axis for axis in free if not axis.b)
-    return _Product("float" if size == 4 else "double", addresses, batch, rows, depth, columns, is_swapped)
+    return _Product("float" if size == 4 else "double", addresses, batch, rows, depth, columns, spread, is_swapped)
+
+
+def _take_columns(free: list[Axis], size: int) -> tuple[Axis, Spread]:
+    """Removes the axes that vectors can run along."""
+    if not free or free[-1].c != size or not 0 <= free[-1].a <= _LONGEST_SPREAD * size:
+        return Axis(1, 0, size, size), Spread()
+    last = free.pop()
+    if free and not last.a and last.extent in (2, 4) and 2 * last.extent * size <= target().vector_bytes:
+        groups = free[-1]  # several small ones share a vector
+        if 0 < groups.a <= last.extent * size and groups[2:] == (last.b * last.extent, size * last.extent):
+            columns = last._replace(extent=free.pop().extent * last.extent, a=groups.a // last.extent)
+            return columns, Spread(groups.a // size, last.extent)
+    return last, Spread(last.a // size)
 
 
 def _merged(axes: Iterable[Axis]) -> list[Axis]:
@@ -111,7 +128,7 @@ def _call(p: _Product, reach: Reach | None, *, drops_sign: bool) -> Call:
     def panel(width: int) -> Routine:
         vectors = ceil_div(width, lanes)
         height = rows if rows < 4 else 6 if vectors == widest_tile() else 8
-        options = (p.columns.a != 0, pack is not None, streams, reach is not None, drops_sign, leaps)
+        options = (p.spread, pack is not None, streams, reach is not None, drops_sign, leaps)
         return routine(panel_kernel, Tile(p.element, height, vectors, width % lanes != 0, *options))
 
     last_panel = panel(columns % panel_columns or panel_columns)

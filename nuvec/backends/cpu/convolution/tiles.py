@@ -19,12 +19,19 @@ from nuvec.backends.cpu.target import target
 _PREFETCH_STEPS = 8
 
 
+class Spread(NamedTuple):
+    """Lane `i` multiplies element `i // repeat * stride` of A. With one group, all share the first."""
+
+    stride: int = 0
+    repeat: int = 1
+
+
 class Tile(NamedTuple):
     element: str
     height: int
     vectors: int
     ragged: bool  # the last vector is partial
-    depthwise: bool  # each lane has its own element of A
+    spread: Spread
     packed: bool  # B is a copy
     streams: bool  # the operands are worth prefetching
     skips: bool  # turns that read only padding
@@ -52,9 +59,9 @@ class _Panel:
         self.a, self.b, self.c, self.row_table, self.step_table, self.turn_bits, ahead = (
             kernel.next_integer().convert("inttoptr", "ptr") for _ in range(7)
         )
-        self.rows, self.depth, width, self.adds = (kernel.next_integer() for _ in range(4))
+        self.rows, self.depth, self.width, self.adds = (kernel.next_integer() for _ in range(4))
         self.lookahead = Lookahead(ahead, *(kernel.next_integer() for _ in range(3)))
-        last = kernel.fn.first_lanes(width - (tile.vectors - 1) * self.lanes, self.lanes) if tile.ragged else None
+        last = kernel.fn.first_lanes(self.width - (tile.vectors - 1) * self.lanes, self.lanes) if tile.ragged else None
         self.masks = [*[None] * (tile.vectors - 1), last]
 
     def tiles(self, height: int, stop: Value) -> None:
@@ -100,14 +107,24 @@ class _Panel:
             if tile.leaps:
                 (a_rows[-1] + entry(step.get(), A, _PREFETCH_STEPS).load()).prefetch()
             for row, totals in zip(a_rows, sums, strict=True):
-                if tile.depthwise:
-                    factors = self._vectors(row + a_step, masked=True)
-                else:
-                    factors = [(row + a_step).load(tile.element).splat(self.lanes)] * tile.vectors
-                for factor, vector, total in zip(factors, b_row, totals, strict=True):
+                for factor, vector, total in zip(self._factors(row + a_step), b_row, totals, strict=True):
                     total.set(factor.intrinsic("fma", vector, total.get()))
             step.set(step.get().at(1))
             fn.leave_if(step.get().eq(end))
+
+    def _factors(self, start: Value) -> list[Value]:
+        element, lanes, (stride, repeat) = self.tile.element, self.lanes, self.tile.spread
+        if not stride:
+            return [start.load(element).splat(lanes)] * self.tile.vectors
+        if stride == repeat == 1:
+            return self._vectors(start, masked=True)
+        picks = [lane // repeat * stride for lane in range(lanes)]
+        loaded, factors = max(lanes, 1 << picks[-1].bit_length()), []
+        for vector, mask in enumerate(self.masks):
+            used = picks[-1] if mask is None else (self.width - (vector * lanes + 1)) // repeat * stride
+            place = start.at(vector * lanes // repeat * stride, element)
+            factors.append(place.load(element, loaded, start.fn.first_lanes(used + 1, loaded)).shuffle(picks))
+        return factors
 
     def _vectors(self, start: Value, *, masked: bool) -> list[Value]:
         places = zip(across(start, self.tile.vectors), self.masks, strict=True)
