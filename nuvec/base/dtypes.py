@@ -1,10 +1,13 @@
-"""Dtypes are NumPy's own dtype objects, one per type, so `is` compares them."""
+"""Dtypes are NumPy's own dtype objects, one per type, so `is` compares them.
+
+Importing `ml_dtypes` can take a second, so `bfloat16` and `ALL` are made on first use. Never import them by name.
+"""
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from nuvec.base.errors import InvalidTypeError
@@ -22,15 +25,32 @@ uint16: DType = np.dtype("uint16")
 uint32: DType = np.dtype("uint32")
 uint64: DType = np.dtype("uint64")
 float16: DType = np.dtype("float16")
-bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float32: DType = np.dtype("float32")
 float64: DType = np.dtype("float64")
 complex64: DType = np.dtype("complex64")
 complex128: DType = np.dtype("complex128")
 
 NATIVE = (bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float32, float64)  # what kernels work on
-ALL = (*NATIVE, float16, bfloat16, complex64, complex128)
-_CANONICAL = {dtype: dtype for dtype in ALL}
+IN_NUMPY = (*NATIVE, float16, complex64, complex128)
+_CANONICAL = {dtype: dtype for dtype in IN_NUMPY}
+
+if TYPE_CHECKING:
+    bfloat16: DType
+    ALL: tuple[DType, ...]
+else:
+
+    def __getattr__(name):
+        if name in ("bfloat16", "ALL"):
+            return _bfloat16() if name == "bfloat16" else (*IN_NUMPY, _bfloat16())
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+@cache
+def _bfloat16() -> DType:
+    import ml_dtypes
+
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return _CANONICAL.setdefault(dtype, dtype)
 
 
 def canonical(dtype: Any, op_name: str = "dtype") -> DType:
@@ -39,6 +59,8 @@ def canonical(dtype: Any, op_name: str = "dtype") -> DType:
         return _CANONICAL[dtype]
     except (KeyError, TypeError):
         pass
+    if "bfloat16" in str(dtype):
+        _bfloat16()
     try:
         return _CANONICAL[np.dtype("O" if dtype is None else dtype).newbyteorder("=")]  # to NumPy, None is float64
     except (KeyError, TypeError, ValueError, SyntaxError):
@@ -48,18 +70,22 @@ def canonical(dtype: Any, op_name: str = "dtype") -> DType:
         ) from None
 
 
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.char == "E"
+
+
 def kind_of(dtype: DType) -> str:
     """One of "biufc". To NumPy, bfloat16 is of no numeric kind."""
-    return "f" if dtype is bfloat16 else dtype.kind
+    return "f" if is_bfloat16(dtype) else dtype.kind
 
 
 def is_float(dtype: DType) -> bool:
     """Whether this is a real float, of any width."""
-    return dtype.kind == "f" or dtype is bfloat16
+    return dtype.char in "fdeE"
 
 
 def is_half(dtype: DType) -> bool:
-    return dtype is float16 or dtype is bfloat16
+    return dtype.char in "eE"
 
 
 def is_complex(dtype: DType) -> bool:
@@ -68,7 +94,7 @@ def is_complex(dtype: DType) -> bool:
 
 def is_inexact(dtype: DType) -> bool:
     """Whether this is a float or complex type. These are the types that carry derivatives."""
-    return dtype.kind in "fc" or dtype is bfloat16
+    return dtype.char in "fdeEFD"
 
 
 def is_integer(dtype: DType) -> bool:
@@ -95,6 +121,10 @@ def complex_dtype(dtype: DType) -> DType:
 
 
 def float_info(dtype: DType) -> Any:
+    if not is_bfloat16(dtype):
+        return np.finfo(dtype)
+    import ml_dtypes
+
     return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
@@ -119,7 +149,7 @@ def extremes(dtype: DType) -> tuple[Any, Any]:
 def rounded(values: Any, dtype: DType) -> NumpyArray:
     """Numbers as a new array, rounded once. What is too large for a float type becomes infinite."""
     with np.errstate(over="ignore", invalid="ignore"):
-        if dtype is not bfloat16:
+        if not is_bfloat16(dtype):
             return np.array(values, dtype)
         # ml_dtypes goes through float32. Rounding to odd on the way keeps the second rounding right.
         exact = np.array(values, float64)

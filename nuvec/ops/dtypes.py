@@ -126,9 +126,9 @@ def can_cast(from_: Any, to: Any, /, casting: str = "safe") -> bool:
     source, target = _dtype_of(from_, "can_cast"), _dtype_of(to, "can_cast")
     if casting not in ("no", "equiv", "safe", "same_kind", "unsafe"):
         raise InvalidValueError("can_cast", f"casting must be no, equiv, safe, same_kind or unsafe, not {casting!r}")
-    if {source, target} == {float16, bfloat16}:
+    if source is not target and dtypes.is_half(source) and dtypes.is_half(target):
         return casting in ("same_kind", "unsafe")
-    source, target = (float16 if dtype is bfloat16 else dtype for dtype in (source, target))  # they compare alike
+    source, target = (float16 if dtypes.is_half(d) else d for d in (source, target))  # to others, both are alike
     return np.can_cast(source, target, casting)  # type: ignore[arg-type]
 
 
@@ -148,7 +148,7 @@ def issubdtype(arg1: Any, arg2: Any, /) -> bool:
     inner, outer = (
         x if any(x is category for category in _CATEGORIES) else _dtype_of(x, "issubdtype").type for x in (arg1, arg2)
     )
-    return inner is outer or issubclass(floating if inner is bfloat16.type else inner, outer)
+    return inner is outer or issubclass(floating if inner.__name__ == "bfloat16" else inner, outer)
 
 
 @op

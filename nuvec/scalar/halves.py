@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nuvec.base.dtypes import DType, bfloat16, float32, float64, uint16, uint32
+from nuvec.base.dtypes import DType, float32, float64, is_bfloat16, uint16, uint32
 from nuvec.scalar.code import Scalar, builtin, select
 
 _EXPONENT_GAP = (127 - 15) << 23  # between the biases of float32 and float16
@@ -10,13 +10,13 @@ _INFINITY = 0x7F800000
 
 
 def widened(pattern: Scalar, half: DType) -> Scalar:
-    return (pattern.cast(uint32) << 16).bitcast(float32) if half is bfloat16 else _widen_float16(pattern)
+    return (pattern.cast(uint32) << 16).bitcast(float32) if is_bfloat16(half) else _widen_float16(pattern)
 
 
 def narrowed(x: Scalar, half: DType) -> Scalar:
     """A number of any native dtype, rounded once: to nearest, ties to even."""
     x = _single(x)
-    if half is bfloat16:
+    if is_bfloat16(half):
         return (select(x.ne(x), 0x7FC00000, _nudged(x.bitcast(uint32), 16)) >> 16).cast(uint16)
     return _round_to_float16(x)
 

@@ -11,7 +11,7 @@ from nuvec.backends.backend import Backend, single_op_tape
 from nuvec.backends.cpu.memory import allocate, make_room
 from nuvec.backends.cpu.program import CpuProgram
 from nuvec.base.devices import Device, Stream
-from nuvec.base.dtypes import NumpyArray, bfloat16, float32, is_half
+from nuvec.base.dtypes import NumpyArray, float32, is_bfloat16, is_half
 from nuvec.base.layout import Layout
 from nuvec.base.lru import LruCache
 from nuvec.base.room import require_capacity
@@ -42,7 +42,7 @@ class CpuBackend:
             return prim.host(equation.types, *inputs, *equation.params)
         by_numpy = prim.numpy
         if prim.scalar and (is_half(types[-1].dtype) or is_half(equation.types[0].dtype)):
-            rounds_twice = prim is CAST and equation.types[0].dtype is bfloat16 and types[0].dtype is not float32
+            rounds_twice = prim is CAST and is_bfloat16(equation.types[0].dtype) and types[0].dtype is not float32
             by_numpy = None if rounds_twice or types[0].size > _HALF_ELEMENTS else by_numpy
         if by_numpy is not None and (prim.scalar or prim is GATHER) and equation.types[0].size >= _THREADED_ELEMENTS:
             self._elements_done[prim] += equation.types[0].size
