@@ -7,105 +7,138 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
 
+from bench import report
 from bench.cases import CASES
 from bench.peers import PEERS
+from bench.turns import Peer
 
 _ROOT = Path(__file__).parent.parent
-_EXTRAS = ("cold_start", "memory")
+_SIZES = [1 << bits for bits in (16, 20, 22, 24, 25)]  # bytes, for which the bandwidth is measured
+_AVX2 = {
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi,+bmi2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "OPENBLAS_CORETYPE": "Haswell",
+    "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+}
+
+
+def _set_environment(avx2):
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # they pin OpenBLAS to slower kernels, which flatters us
+        os.environ.pop(name, None)
+    cache = Path(tempfile.gettempdir(), "nuvec-bench-torch-avx2" if avx2 else "nuvec-bench-torch")
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache))
+    os.environ.update(_AVX2 if avx2 else {})
 
 
 def _python(*args, **settings):
-    # These variables pin OpenBLAS to slower kernels, which would flatter us.
-    environment = {k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
-    done = subprocess.run(
-        [sys.executable, *args], cwd=_ROOT, env=environment | settings, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, *args], cwd=_ROOT, env=os.environ | settings, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{' '.join(args)} failed:\n{done.stdout}{done.stderr}")
     return done.stdout
 
 
-def _time_peer(peer, cases, seconds):
-    """Each case's median seconds and sampled results."""
-    with tempfile.TemporaryDirectory() as folder:
-        report = Path(folder, "report.json")
-        tests = [f"bench/test_speed.py::test_speed[{case}]" for case in cases]
-        timing = [f"--benchmark-max-time={seconds}", "--benchmark-min-time=0.0005", "--benchmark-warmup=on"]
-        _python(
-            "-m",
-            "pytest",
-            "-q",
-            *tests,
-            *timing,
-            "--benchmark-warmup-iterations=200",
-            f"--benchmark-json={report}",
-            BENCH_PEER=peer,
-        )
-        entries = json.loads(report.read_text() or "{}").get("benchmarks", [])
-    return {entry["param"]: (entry["stats"]["median"], entry["extra_info"]["values"]) for entry in entries}
+def _share(case, moved, seconds, limits):
+    """The time that the nearer limit allows, over the time taken."""
+    flops_per_second, bandwidths = limits
+    arithmetic = case.flops * np.dtype(case.dtype).itemsize / 4 / flops_per_second
+    memory = moved / np.interp(np.log(moved), np.log(_SIZES), bandwidths)
+    return f"{max(arithmetic, memory) / seconds:.0%} {'fma' if arithmetic > memory else 'memory'}"
 
 
-def _duration(seconds):
-    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.{2 if seconds < 1e-5 else 0}f} µs"
-
-
-def _speed_table(peers, cases, rounds, seconds):
-    medians = {case: {} for case in cases}
-    for number in range(rounds):  # peers take turns, so that a machine that drifts treats them alike
-        results = {}
-        for peer in peers:
-            print(f"round {number + 1} of {rounds}: {peer}", file=sys.stderr)
-            for case, (median, values) in _time_peer(peer, cases, seconds).items():
-                medians[case].setdefault(peer, []).append(median)
-                first = results.setdefault(case, values)
-                np.testing.assert_allclose(values, first, 2e-3, 1e-5 * np.abs(first).max(), err_msg=f"{peer}, {case}")
-    print(f"| case | {' | '.join(peers)} | fastest peer / nuvec |\n|---|{'---:|' * (len(peers) + 1)}")
-    ratios = {}
-    for case, found in medians.items():
-        best = {peer: min(times) for peer, times in found.items()}
-        if "nuvec" in best and len(best) > 1:
-            ratios[case] = min(time for peer, time in best.items() if peer != "nuvec") / best["nuvec"]
-        cells = [_duration(best[peer]) if peer in best else "" for peer in peers]
-        print(f"| {CASES[case].title} | {' | '.join(cells)} | {f'{ratios[case]:.2f}' if case in ratios else ''} |")
-    if core := [ratio for case, ratio in ratios.items() if CASES[case].group == "core"]:
-        print(f"\nGeometric mean of the {len(core)} core ratios: {statistics.geometric_mean(core):.2f}")
-
-
-def _cold_start(rounds):
-    times = []
+def _compare(name, peers, rounds, limits):
+    """Peers take turns, so that a machine that drifts treats them alike."""
+    times, first = {}, None
     for _ in range(rounds):
+        for peer in peers:
+            if answer := peer.turn(name):
+                times.setdefault(peer.name, []).append(answer["seconds"])
+                first = first or answer
+                slack = 2e-5 * np.abs(first["values"]).max()
+                np.testing.assert_allclose(
+                    answer["values"], first["values"], 2e-4, slack, err_msg=f"{peer.name}, {name}"
+                )
+    seconds = {peer: statistics.median(found) for peer, found in times.items()}
+    if "nuvec" not in seconds:
+        return report.Row(CASES[name], seconds, None, "")
+    ratio = min((time / seconds["nuvec"] for peer, time in seconds.items() if peer != "nuvec"), default=None)
+    return report.Row(CASES[name], seconds, ratio, _share(CASES[name], first["bytes"], seconds["nuvec"], limits))
+
+
+def _speed(options, rows):
+    limits = json.loads(_python("-m", "bench.limits", *map(str, _SIZES)))
+    yield report.table_head(options.peers)
+    with ExitStack() as stack:
+        peers = [stack.enter_context(closing(Peer(name, options.seconds))) for name in options.peers]
+        for name in filter(CASES.__contains__, options.cases):
+            rows.append(_compare(name, peers, options.rounds, limits))
+            yield report.table_line(rows[-1], options.peers)
+    yield from ("", *report.means(rows))
+    rates = ", ".join(
+        f"{rate / 1e9:.0f} GB/s for {size / 2**20:.2g} MiB" for size, rate in zip(_SIZES, limits[1], strict=True)
+    )
+    yield f"Limits: {limits[0] / 1e9:.0f} GFLOP/s of float32 fma; {rates}."
+
+
+def _step_memory(options):
+    if sys.platform != "linux":
+        return
+    yield from ("", "| Peak memory of the transformer step | The step | The whole process |", "|---|---:|---:|")
+    for peer in (peer for peer in options.peers if peer != "numpy"):
+        peaks = _python("-m", "bench.step_memory", peer, MALLOC_MMAP_THRESHOLD_="65536").split()
+        yield f"| {peer} | {' | '.join(f'{int(peak) / 2**20:.0f} MiB' for peak in peaks)} |"
+    yield ""
+
+
+def _cold_start(options):
+    times = []
+    for _ in range(3):
         with tempfile.TemporaryDirectory() as cache:
             times.append([float(_python("-m", "bench.cold_start", NUVEC_CACHE_DIR=cache)) for _ in range(2)])
     cold, warm = map(statistics.median, zip(*times, strict=True))
-    print(f"First call of the 784-256-10 step: {cold:.2f} s with an empty kernel cache, {warm:.2f} s with a full one")
+    yield (f"First call of the 784-256-10 step: {cold:.2f} s with an empty kernel cache, {warm:.2f} s with a full one")
 
 
-def _memory():
+def _memory(options):
     for mode in ("compiled", "uncompiled"):
         runs = (_python("-m", "bench.checkpoint_memory", variant, mode).split() for variant in ("plain", "checkpoint"))
         (plain, plain_sum), (saved, saved_sum) = ((int(peak), float(total)) for peak, total in runs)
         np.testing.assert_allclose(saved_sum, plain_sum, 1e-5)
         peaks = f"{plain >> 20} MiB, with checkpoint {saved >> 20} MiB"
-        print(f"Peak memory of a 32-block net's gradient, {mode}: {peaks} ({saved / plain:.2f})")
+        yield (f"Peak memory of a 32-block net's gradient, {mode}: {peaks} ({saved / plain:.2f})")
+
+
+_EXTRAS = {"step_memory": _step_memory, "cold_start": _cold_start, "memory": _memory}
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--peers", nargs="+", choices=list(PEERS), default=list(PEERS))
     parser.add_argument("--cases", nargs="+", choices=[*CASES, *_EXTRAS], default=[*CASES, *_EXTRAS])
-    parser.add_argument("--rounds", type=int, default=3, help="each figure is the best of the rounds' medians")
-    parser.add_argument("--seconds", type=float, default=0.5, help="for each case, peer and round")
+    parser.add_argument("--rounds", type=int, default=5, help="each figure is the median of the rounds' medians")
+    parser.add_argument("--seconds", type=float, default=0.15, help="for each case, peer and round")
+    parser.add_argument("--avx2", action="store_true", help="hold nuvec and its peers to AVX2")
+    parser.add_argument("--write", type=Path, metavar="STEM", help="write the table to STEM.md and a plot to STEM.svg")
     options = parser.parse_args()
-    if timed := [case for case in options.cases if case in CASES]:
-        _speed_table(options.peers, timed, options.rounds, options.seconds)
-    if "cold_start" in options.cases:
-        _cold_start(options.rounds)
-    if "memory" in options.cases:
-        _memory()
+    _set_environment(options.avx2)
+    rows, lines = [], []
+    parts = [_speed(options, rows)] if CASES.keys() & options.cases else []
+    for part in [*parts, *(extra(options) for name, extra in _EXTRAS.items() if name in options.cases)]:
+        for line in part:
+            print(line, flush=True)
+            lines.append(line)
+    if options.write:
+        Path(f"{options.write}.md").write_text("\n".join([*lines, ""]), encoding="utf-8")
+        Path(f"{options.write}.svg").write_text(report.plot(rows), encoding="utf-8")
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,139 +1,150 @@
-"""The benchmarks' data, and the formulas that peers share. All of it is float32."""
+"""The benchmarks, with their data. It is float32 unless a title says otherwise."""
 
-from functools import partial
 from itertools import pairwise
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
+from bench import programs
+
 RATE, MOMENTUM = 0.01, 0.9
-ODE_STEPS, ODE_STEP_SIZE = 1000, 0.01
+
+
+class Indices(NamedTuple):
+    limit: int
+    shape: tuple
 
 
 class Case(NamedTuple):
     title: str
-    group: str  # cases of the "core" group enter the geometric mean
-    state: object  # a function from a random generator to the arrays that a step updates
-    inputs: object  # the same for one call's inputs
+    program: object
+    inputs: object  # shapes of normal draws and `Indices`, or a function of a random generator
+    flops: float = 0  # the least arithmetic, where an fma is two and a transcendental one
+    target: float | None = None  # the ratio to reach; these cases enter the geometric mean
+    weights: object = None  # a function of a random generator
+    kind: str = "formula"  # or "step", which trains the weights on the program's loss, or "per_example"
+    dtype: type = np.float32
+    peers: tuple | None = None  # if not all that can run its kind
 
 
-def _normal(*shapes):
-    return lambda rng: [rng.standard_normal(shape, np.float32) for shape in shapes]
+def _uniform(rng, shape, fan_in):
+    return rng.uniform(-1, 1, shape) / fan_in**0.5
 
 
-def _layers(*sizes):
-    """Weights as (out, in), each followed by its bias."""
-    shapes = [(shape, size_in) for size_in, size_out in pairwise(sizes) for shape in ((size_out, size_in), (size_out,))]
-    return lambda rng: [
-        rng.uniform(-1, 1, shape).astype(np.float32) / np.float32(fan_in**0.5) for shape, fan_in in shapes
-    ]
+def _layers(*shapes):
+    """Weights as (out, ..., in), each followed by its bias."""
+    return lambda rng: [_uniform(rng, size, prod(shape[1:])) for shape in shapes for size in (shape, shape[0])]
 
 
-def _labelled(batch, features, classes):
-    return lambda rng: [rng.standard_normal((batch, features), np.float32), rng.integers(0, classes, batch)]
+def _mlp(sizes, batch, target=None, kind="step"):
+    title = f"{'MLP step' if kind == 'step' else 'per-example gradients'}, {'-'.join(map(str, sizes))}, batch {batch}"
+    shapes = [(after, before) for before, after in pairwise(sizes)]
+    flops = batch * (6 * sum(map(prod, shapes)) - 2 * prod(shapes[0]))
+    inputs = [(batch, sizes[0]), Indices(sizes[-1], (batch,))]
+    return Case(title, programs.mlp_loss, inputs, flops, target, _layers(*shapes), kind)
 
 
-def _rates(rng):
-    return [np.float32([1.1, 0.9, 1.0, 1.2])]
+def _transformer_weights(rng, width=128, words=256):
+    def matrix(rows, columns):
+        return _uniform(rng, (rows, columns), rows)
+
+    norm = [np.ones(width), np.zeros(width)]
+    weights = [rng.standard_normal((words, width)), rng.standard_normal((64, width))]
+    for _ in range(2):
+        weights += [*norm, matrix(width, 3 * width), matrix(width, width), *norm]
+        weights += [matrix(width, 4 * width), np.zeros(4 * width), matrix(4 * width, width), np.zeros(width)]
+    return [*weights, *norm, matrix(width, words)]
 
 
-def _populations(rng):
-    return [rng.uniform(0.8, 1.2, 2).astype(np.float32), rng.uniform(0.5, 1.5, (ODE_STEPS, 2)).astype(np.float32)]
+def _ode(title, loss, target, peers):
+    def populations(rng):
+        return [rng.uniform(0.8, 1.2, 2), rng.uniform(0.5, 1.5, (programs.ODE_STEPS, 2))]
+
+    return Case(title, loss, populations, 1.8e5, target, lambda _: [np.array([1.1, 0.9, 1, 1.2])], "step", peers=peers)
 
 
-def _rnn_weights(rng):
-    return [x * np.float32(0.1) for x in _normal((16, 64), (64, 64), (64,))(rng)]
-
-
-_ROWS = (4096, 1024)
+_ROWS, _EDGES = (4096, 1024), Indices(10_007, (200_003,))
+_WITH_LOOPS = ("nuvec", "jax", "torch")  # torch.compile would unroll the loop
 CASES = {
-    "tiny": Case("x * y + 1, 8 elements", "core", _normal(), _normal(8, 8)),
-    "gelu": Case("tanh-GELU, 4M elements", "core", _normal(), _normal(1 << 22)),
-    "softmax": Case("softmax, 4096 x 1024", "core", _normal(), _normal(_ROWS)),
-    "layer_norm": Case("layer norm, 4096 x 1024", "core", _normal(), _normal(_ROWS, 1024, 1024)),
-    "small_mlp": Case("2-32-32-2 step, batch 32", "core", _layers(2, 32, 32, 2), _labelled(32, 2, 2)),
-    "large_mlp": Case("784-256-10 step, batch 128", "core", _layers(784, 256, 10), _labelled(128, 784, 10)),
-    "matmul": Case("matmul, 1024 x 1024", "matmul", _normal(), _normal((1024, 1024), (1024, 1024))),
-    "ode": Case("1,000 RK4 steps, gradient, update", "loops", _rates, _populations),
-    "ode_indexed_once": Case("the same, with each species indexed once", "loops", _rates, _populations),
-    "rnn": Case("RNN of 100 steps, gradient, update", "loops", _rnn_weights, _normal((100, 16, 16), (16, 64))),
-    "per_example": Case(
-        "per-example gradients, 64-128-10, batch 128", "loops", _layers(64, 128, 10), _labelled(128, 64, 10)
+    "tiny": Case("x * y + 1, 8 elements", programs.tiny, [(8,), (8,)], 16, 3),
+    "gelu": Case("tanh-GELU, 4M elements", programs.gelu, [(1 << 22,)], 9 << 22, 2),
+    "softmax": Case("softmax, 4096 x 1024", programs.softmax, [_ROWS], 5 << 22, 1.7),
+    "layer_norm": Case("layer norm, 4096 x 1024", programs.layer_norm, [_ROWS, (1024,), (1024,)], 7 << 22, 1.4),
+    "matmul": Case("matmul, 1024 x 1024", programs.matmul, [(1024, 1024)] * 2, 2 << 30, 1),
+    "small_mlp": _mlp((2, 32, 32, 2), 32, 4),
+    "large_mlp": _mlp((784, 256, 10), 128, 2),
+    "transformer": Case(
+        "transformer step, 2 layers of 128, 16 x 64 tokens",
+        programs.transformer_loss,
+        [Indices(256, (16, 64))] * 2,
+        6 * 1024 * 128 * (2 * (12 * 128 + 2 * 64) + 256),
+        2,
+        _transformer_weights,
+        "step",
+    ),
+    "cnn": Case(
+        "CNN step, 64 images of 32 x 32",
+        programs.cnn_loss,
+        [(64, 32, 32, 3), Indices(10, (64,))],
+        64 * (4 * 256 * 27 * 32 + 6 * 64 * 288 * 64 + 6 * 4096 * 10),
+        2,
+        _layers((32, 3, 3, 3), (64, 3, 3, 32), (10, 8 * 8 * 64)),
+        "step",
+    ),
+    "rnn": Case(
+        "RNN step, 100 steps, batch 16, 64 hidden",
+        programs.rnn_loss,
+        [(100, 16, 16), (16, 64)],
+        1600 * 64 * (4 * 16 + 6 * 64),
+        3,
+        lambda rng: [0.1 * rng.standard_normal(shape) for shape in ((16, 64), (64, 64), 64)],
+        "step",
+        peers=_WITH_LOOPS,
+    ),
+    "ode": _ode("ODE fit step, 1,000 RK4 steps", programs.ode_loss, 20, _WITH_LOOPS),
+    "ode_indexed_once": _ode(
+        "ODE fit step, each species indexed once", programs.ode_loss_indexed_once, None, ("nuvec", "jax")
+    ),
+    "per_example": _mlp((64, 128, 10), 128, kind="per_example"),
+    "n_body": Case(
+        "n-body forces, 1,001 bodies, float64", programs.n_body, [(1001, 3), (1001,)], 18e6, dtype=np.float64
+    ),
+    "nearest": Case("nearest of 100 centres, 5,003 points of 19", programs.nearest, [(5003, 19), (100, 19)], 28.5e6),
+    "normalize": Case("unit vectors, 1,000,003 x 3", programs.normalize, [(1_000_003, 3)], 9e6),
+    "standardize": Case("standardize columns, 50,001 x 77", programs.standardize, [(50_001, 77)], 19e6),
+    "log_sum_exp": Case("log-sum-exp over the middle of 63 x 301 x 130", programs.log_sum_exp, [(63, 301, 130)], 10e6),
+    "heat": Case("heat stencil, 1001 x 1001, float64", programs.heat, [(1001, 1001)], 7e6, dtype=np.float64),
+    "allen_cahn": Case("periodic stencil with roll, 1500 x 1500", programs.allen_cahn, [(1500, 1500)], 25e6),
+    "symmetrize": Case("(a + a.T) / 2, 1999 x 1999", programs.symmetrize, [(1999, 1999)], 8e6),
+    "embedding_bag": Case(
+        "mean of 30 embeddings of 96, 2,000 times",
+        programs.embedding_bag,
+        [(20_011, 96), Indices(20_011, (2000, 30))],
+        5.8e6,
+    ),
+    "messages": Case(
+        "gather and scatter, 200,003 edges of 48", programs.messages, [(10_007, 48), _EDGES, _EDGES, _EDGES.shape], 19e6
+    ),
+    "gram": Case("x.T @ x, 200,000 x 12, float64", programs.gram, [(200_000, 12)], 57.6e6, dtype=np.float64),
+    "attention": Case("attention, 96 heads of 100 x 40", programs.attention, [(8, 12, 100, 40)] * 3, 154e6),
+    "logistic": Case(
+        "logistic gradient, 100,003 x 30", programs.logistic_gradient, [(100_003, 30), (30,), (100_003,)], 12e6
     ),
 }
 
 
 def make_data(name, batches=4):
-    rng = np.random.default_rng(0)
-    return CASES[name].state(rng), [CASES[name].inputs(rng) for _ in range(batches)]
+    """The weights, and several calls' inputs."""
+    rng, case = np.random.default_rng(0), CASES[name]
 
+    def draw(spec):
+        return rng.integers(0, *spec) if isinstance(spec, Indices) else rng.standard_normal(spec, case.dtype)
 
-def tiny(xp, x, y):
-    return x * y + 1
+    def typed(arrays):
+        return [array.astype(case.dtype) if array.dtype.kind == "f" else array for array in arrays]
 
-
-def gelu(xp, x):
-    return 0.5 * x * (1 + xp.tanh(0.7978845608 * (x + 0.044715 * x * x * x)))
-
-
-def softmax(xp, x):
-    weights = xp.exp(x - xp.max(x, axis=-1, keepdims=True))
-    return weights / xp.sum(weights, axis=-1, keepdims=True)
-
-
-def layer_norm(xp, x, gain, bias):
-    centred = x - xp.mean(x, axis=-1, keepdims=True)
-    variance = xp.mean(centred * centred, axis=-1, keepdims=True)
-    return centred * (1 / xp.sqrt(variance + 1e-5)) * gain + bias
-
-
-def matmul(xp, a, b):
-    return a @ b
-
-
-FORMULAS = {formula.__name__: formula for formula in (tiny, gelu, softmax, layer_norm, matmul)}
-
-
-def mlp(xp, weights, x):
-    for weight, bias in zip(weights[:-2:2], weights[1:-2:2], strict=True):
-        x = xp.tanh(x @ weight.T + bias)
-    return x @ weights[-2].T + weights[-1]
-
-
-def _slope(xp, rates, y):
-    return xp.stack([rates[0] * y[0] - rates[1] * y[0] * y[1], rates[2] * y[0] * y[1] - rates[3] * y[1]])
-
-
-def _slope_indexed_once(xp, rates, y):
-    """The same maths in a loop body small enough for XLA to compile into one kernel, which makes JAX far faster."""
-    return _slope(xp, rates, (y[0], y[1]))
-
-
-def ode_loss(slope_of, xp, scan, weights, start, observed):
-    slope, h = partial(slope_of, xp, weights[0]), ODE_STEP_SIZE
-
-    def step(y, _):
-        k1 = slope(y)
-        k2 = slope(y + h / 2 * k1)
-        k3 = slope(y + h / 2 * k2)
-        k4 = slope(y + h * k3)
-        y = y + h / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
-        return y, y
-
-    return xp.mean((scan(step, start, None, length=ODE_STEPS)[1] - observed) ** 2)
-
-
-def rnn_loss(xp, scan, weights, xs, target):
-    from_input, from_hidden, bias = weights
-
-    def step(hidden, x):
-        return xp.tanh(x @ from_input + hidden @ from_hidden + bias), None
-
-    return xp.mean((scan(step, xp.zeros_like(target), xs)[0] - target) ** 2)
-
-
-LOOP_LOSSES = {
-    "ode": partial(ode_loss, _slope),
-    "ode_indexed_once": partial(ode_loss, _slope_indexed_once),
-    "rnn": rnn_loss,
-}
+    weights = typed(case.weights(rng)) if case.weights else []
+    return weights, [
+        typed(case.inputs(rng) if callable(case.inputs) else map(draw, case.inputs)) for _ in range(batches)
+    ]

@@ -1,6 +1,7 @@
 """Times one peer, named by BENCH_PEER, so that no other library's threads are in the process."""
 
 import os
+from functools import lru_cache
 from itertools import cycle
 
 import numpy as np
@@ -9,27 +10,34 @@ import pytest
 from bench import peers
 from bench.cases import CASES, make_data
 
-_SAMPLES = 256
+_SAMPLES = 1024
 
 
-def _sample(result):
-    """Values from all over a result, for comparing peers."""
-    arrays = result if isinstance(result, list) else [result]
-    values = np.concatenate([np.asarray(array).ravel() for array in arrays])
-    return values[np.linspace(0, len(values) - 1, min(_SAMPLES, len(values))).astype(int)].tolist()
+def _flat(result):
+    return np.concatenate([np.asarray(array).ravel() for array in (result if isinstance(result, list) else [result])])
+
+
+@lru_cache(1)
+def _prepared(peer, name):
+    """The call to time, values from all over its first results, and the least bytes that it must move."""
+    convert, build = peers.load(peer)
+    weights, batches = make_data(name)
+    run = build(name, [convert(array) for array in weights]) if peer in (CASES[name].peers or [peer]) else None
+    if run is None:
+        pytest.skip("not compared with this peer")
+    inputs, values = [[convert(array) for array in batch] for batch in batches], []
+    for batch in inputs:  # a step's later losses depend on its updates, so comparing them checks those too
+        result = _flat(run(*batch))
+        values += result[np.linspace(0, len(result) - 1, min(_SAMPLES, len(result))).astype(int)].tolist()
+    assert np.isfinite(values).all()
+    passes = 4 if CASES[name].kind == "step" else 1  # weights and velocities are read and written
+    moved = sum(array.nbytes for array in (result, *batches[0], *weights * passes))
+    upcoming = cycle(inputs).__next__
+    return lambda: run(*upcoming()), values, moved
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_speed(benchmark, case):
-    convert, build = peers.load(os.environ.get("BENCH_PEER", "nuvec"))
-    state, batches = make_data(case)
-    run = build(case, [convert(array) for array in state])
-    if run is None:
-        pytest.skip("not compared with this peer")
-    inputs = [[convert(array) for array in batch] for batch in batches]
-    for batch in inputs:  # a step's later losses depend on these updates, so comparing them checks those too
-        run(*batch)
-    benchmark.extra_info["values"] = values = [value for batch in inputs for value in _sample(run(*batch))]
-    assert np.isfinite(values).all()
-    upcoming = cycle(inputs).__next__
-    benchmark(lambda: run(*upcoming()))
+    call, values, moved = _prepared(os.environ.get("BENCH_PEER", "nuvec"), case)
+    benchmark(call)
+    benchmark.extra_info.update(values=values, bytes=moved)

@@ -1,9 +1,10 @@
-"""Each peer has `convert(array)` and `build(case, state)`, which gives a function of one call's inputs, or None.
+"""Each peer has `convert(array)` and `build(name, weights)`, which gives a function of one call's inputs, or None.
 
 The function finishes its work before it returns. A training step returns its loss and keeps its own state.
 """
 
 from importlib import import_module
+from types import SimpleNamespace
 
 PEERS = {
     "nuvec": ("with_nuvec", "build"),
@@ -12,8 +13,15 @@ PEERS = {
     "torch.compile": ("with_torch", "build_compiled"),
     "numpy": ("with_numpy", "build"),
 }
+_SHARED = ("arange", "exp", "log", "mean", "roll", "sqrt", "stack", "sum", "swapaxes", "tanh", "where", "zeros_like")
 
 
 def load(peer):
     module = import_module(f"bench.peers.{PEERS[peer][0]}")
     return module.convert, getattr(module, PEERS[peer][1])
+
+
+def namespace(library, **own):
+    """The `xp` of the programs. `own` has what the library does best in its own way."""
+    shared = {name: getattr(library, name) for name in (*_SHARED, "max", "min")}
+    return SimpleNamespace(**shared | {"linear": lambda x, weight, bias: x @ weight.T + bias} | own)

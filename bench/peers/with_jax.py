@@ -2,27 +2,47 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from bench import cases
+from bench.peers import namespace
 
-convert = jnp.asarray
 
-
-def _classifier_loss(weights, x, labels):
-    scores = jax.nn.log_softmax(cases.mlp(jnp, weights, x))
+def _cross_entropy(logits, labels):
+    scores = jax.nn.log_softmax(logits)
     return -jnp.mean(jnp.sum(scores * jax.nn.one_hot(labels, scores.shape[-1]), axis=-1))
 
 
-def _trainer(loss_of, weights, momentum):
-    state = weights, [jnp.zeros_like(weight) for weight in weights] if momentum else None
+def _halving_conv(x, weight, bias):
+    layouts = ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(x, weight, (2, 2), [(1, 1)] * 2, dimension_numbers=layouts) + bias
+
+
+_XP = namespace(
+    jnp,
+    scan=jax.lax.scan,
+    relu=jax.nn.relu,
+    cross_entropy=_cross_entropy,
+    halving_conv=_halving_conv,
+    segment_sum=jax.ops.segment_sum,
+)
+
+
+def convert(array):
+    with jax.enable_x64(array.dtype == np.float64):
+        return jnp.asarray(array)
+
+
+def _trainer(loss_of, weights):
+    weights = [jnp.moveaxis(weight, 0, -1) if weight.ndim == 4 else weight for weight in weights]  # XLA's own layout
+    state = weights, [jnp.zeros_like(weight) for weight in weights]
 
     @partial(jax.jit, donate_argnums=0)
     def step(state, x, y):
         weights, velocities = state
-        loss, directions = jax.value_and_grad(loss_of)(weights, x, y)
-        if momentum:
-            directions = velocities = [momentum * v + g for v, g in zip(velocities, directions, strict=True)]
-        return ([w - cases.RATE * d for w, d in zip(weights, directions, strict=True)], velocities), loss
+        loss, grads = jax.value_and_grad(loss_of)(weights, x, y)
+        velocities = [cases.MOMENTUM * v + g for v, g in zip(velocities, grads, strict=True)]
+        return ([w - cases.RATE * v for w, v in zip(weights, velocities, strict=True)], velocities), loss
 
     def run(x, y):
         nonlocal state
@@ -32,13 +52,14 @@ def _trainer(loss_of, weights, momentum):
     return run
 
 
-def build(case, state):
-    if case in cases.FORMULAS:
-        compiled = jax.jit(partial(cases.FORMULAS[case], jnp))
-        return lambda *inputs: compiled(*inputs).block_until_ready()
-    if case in cases.LOOP_LOSSES:
-        return _trainer(partial(cases.LOOP_LOSSES[case], jnp, jax.lax.scan), state, 0.0)
-    if case == "per_example":
-        gradients = jax.jit(jax.vmap(jax.grad(_classifier_loss), in_axes=(None, 0, 0)))
-        return lambda x, y: jax.block_until_ready(gradients(state, x, y))
-    return _trainer(_classifier_loss, state, cases.MOMENTUM)
+def build(name, weights):
+    case = cases.CASES[name]
+    jax.config.update("jax_enable_x64", case.dtype is np.float64)
+    program = partial(case.program, _XP)
+    if case.kind == "step":
+        return _trainer(program, weights)
+    if case.kind == "per_example":
+        gradients = jax.jit(jax.vmap(jax.grad(program), in_axes=(None, 0, 0)))
+        return lambda x, y: jax.block_until_ready(gradients(weights, x, y))
+    compiled = jax.jit(program)
+    return lambda *inputs: compiled(*inputs).block_until_ready()

@@ -2,9 +2,16 @@ from functools import partial
 
 import numpy as np
 
-from bench import cases
+from bench import cases, programs
+from bench.peers import namespace
 
 convert = np.array
+
+
+def _segment_sum(values, ids, count):
+    sums = np.zeros((count, *values.shape[1:]), values.dtype)
+    np.add.at(sums, ids, values)
+    return sums
 
 
 def _trainer(weights):
@@ -17,7 +24,7 @@ def _trainer(weights):
             scores = activations[-1] @ weights[layer].T
             scores += weights[layer + 1]
             activations.append(np.tanh(scores, out=scores) if layer + 2 < len(weights) else scores)
-        error = cases.softmax(np, activations.pop())
+        error = programs.softmax(np, activations.pop())
         loss = -np.log(error[rows, labels]).mean()
         error[rows, labels] -= 1
         error /= len(x)
@@ -35,7 +42,8 @@ def _trainer(weights):
     return step
 
 
-def build(case, state):
-    if case in cases.FORMULAS:
-        return partial(cases.FORMULAS[case], np)
-    return _trainer(state) if case.endswith("_mlp") else None
+def build(name, weights):
+    case = cases.CASES[name]
+    if case.kind == "formula":
+        return partial(case.program, namespace(np, segment_sum=_segment_sum))
+    return _trainer(weights) if (case.kind, case.program) == ("step", programs.mlp_loss) else None

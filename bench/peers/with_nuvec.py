@@ -2,17 +2,25 @@ from functools import partial
 
 import nuvec as nv
 from bench import cases
+from bench.peers import namespace
 from nuvec import nn, optim
 
-convert = nv.array
+_XP = namespace(
+    nv,
+    scan=nv.scan,
+    relu=nn.relu,
+    cross_entropy=nn.losses.cross_entropy,
+    halving_conv=lambda x, weight, bias: nv.conv2d(x, weight, 2, 1) + bias,
+    segment_sum=lambda values, ids, count: nv.zeros((count, *values.shape[1:]), values.dtype).at[ids].add(values),
+)
 
 
-def _classifier_loss(weights, x, labels):
-    return nn.losses.cross_entropy(cases.mlp(nv, weights, x), labels)
+def convert(array):
+    return nv.array(array, dtype=array.dtype)
 
 
-def _trainer(loss_of, weights, momentum):
-    state = [nv.Param(weight) for weight in weights], optim.SGD(cases.RATE, momentum=momentum)
+def _trainer(loss_of, weights):
+    state = [nv.Param(weight) for weight in weights], optim.SGD(cases.RATE, momentum=cases.MOMENTUM)
     state[1].init(state[0])
 
     @nv.compile_mut
@@ -25,11 +33,10 @@ def _trainer(loss_of, weights, momentum):
     return partial(step, state)
 
 
-def build(case, state):
-    if case in cases.FORMULAS:
-        return nv.compile(partial(cases.FORMULAS[case], nv))
-    if case in cases.LOOP_LOSSES:
-        return _trainer(partial(cases.LOOP_LOSSES[case], nv, nv.scan), state, 0.0)
-    if case == "per_example":
-        return partial(nv.compile(nv.vmap(nv.grad(_classifier_loss), in_axes=(None, 0, 0))), state)
-    return _trainer(_classifier_loss, state, cases.MOMENTUM)
+def build(name, weights):
+    """On the CPU, a compiled call has finished when it returns."""
+    case = cases.CASES[name]
+    program = partial(case.program, _XP)
+    if case.kind == "per_example":
+        return partial(nv.compile(nv.vmap(nv.grad(program), in_axes=(None, 0, 0))), weights)
+    return _trainer(program, weights) if case.kind == "step" else nv.compile(program)

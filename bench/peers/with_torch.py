@@ -1,35 +1,45 @@
 from functools import partial
-from types import SimpleNamespace
 
 import torch
 from torch.nn import functional
 
 from bench import cases
+from bench.peers import namespace
 
 convert = torch.tensor
-_NUMPY_NAMES = SimpleNamespace(
-    tanh=torch.tanh, exp=torch.exp, sqrt=torch.sqrt, max=torch.amax, sum=torch.sum, mean=torch.mean
+
+
+def _scan(step, carry, xs, length=None):
+    ys = []
+    for x in [None] * length if xs is None else xs:
+        carry, y = step(carry, x)
+        ys.append(y)
+    return carry, None if ys[0] is None else torch.stack(ys)
+
+
+def _halving_conv(x, weight, bias):
+    """The moved axes are PyTorch's channels-last format."""
+    return functional.conv2d(x.movedim(-1, 1), weight.movedim(-1, 1), bias, 2, 1).movedim(1, -1)
+
+
+_XP = namespace(
+    torch,
+    max=torch.amax,
+    min=torch.amin,
+    scan=_scan,
+    relu=torch.relu,
+    linear=functional.linear,
+    cross_entropy=functional.cross_entropy,
+    halving_conv=_halving_conv,
+    segment_sum=lambda values, ids, count: values.new_zeros((count, *values.shape[1:])).index_add_(0, ids, values),
 )
 
 
-def _classifier_loss(weights, x, labels):
-    for layer in range(0, len(weights) - 2, 2):
-        x = torch.tanh(functional.linear(x, weights[layer], weights[layer + 1]))
-    return functional.cross_entropy(functional.linear(x, *weights[-2:]), labels)
-
-
-def _formula(case):
-    return partial(cases.FORMULAS[case], _NUMPY_NAMES) if case in cases.FORMULAS else None
-
-
-def build_eager(case, state):
-    if not case.endswith("_mlp"):
-        return _formula(case)
-    weights = [weight.requires_grad_() for weight in state]
-    optimizer = torch.optim.SGD(weights, cases.RATE, cases.MOMENTUM, fused=True)
+def _trainer(loss_of, weights):
+    optimizer = torch.optim.SGD([weight.requires_grad_() for weight in weights], cases.RATE, cases.MOMENTUM, fused=True)
 
     def step(x, y):
-        loss = _classifier_loss(weights, x, y)
+        loss = loss_of(weights, x, y)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -38,19 +48,27 @@ def build_eager(case, state):
     return step
 
 
-def build_compiled(case, state):
-    """The whole step, update included, is one graph."""
-    torch.compiler.reset()
-    if not case.endswith("_mlp"):
-        formula = _formula(case)
-        return formula and torch.compile(formula, dynamic=False, fullgraph=True)
-    velocities = [torch.zeros_like(weight) for weight in state]
+def _functional_trainer(loss_of, weights):
+    velocities = [torch.zeros_like(weight) for weight in weights]
 
-    @torch.compile(dynamic=False, fullgraph=True)
     def step(x, y):
-        grads, loss = torch.func.grad_and_value(_classifier_loss)(state, x, y)
-        for weight, velocity, grad in zip(state, velocities, grads, strict=True):
+        grads, loss = torch.func.grad_and_value(loss_of)(weights, x, y)
+        for weight, velocity, grad in zip(weights, velocities, grads, strict=True):
             weight.sub_(velocity.mul_(cases.MOMENTUM).add_(grad), alpha=cases.RATE)
         return loss
 
     return step
+
+
+def build_eager(name, weights, trainer=_trainer):
+    case = cases.CASES[name]
+    program = partial(case.program, _XP)
+    if case.kind == "per_example":
+        return partial(torch.func.vmap(torch.func.grad(program), (None, 0, 0)), weights)
+    return trainer(program, weights) if case.kind == "step" else program
+
+
+def build_compiled(name, weights):
+    """A whole step, update included, is one graph."""
+    torch.compiler.reset()
+    return torch.compile(build_eager(name, weights, _functional_trainer), dynamic=False, fullgraph=True)
