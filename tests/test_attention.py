@@ -90,6 +90,21 @@ def test_decoding_with_a_cache_has_the_bits_of_the_whole_sequence_and_one_trace_
     assert_same(step(cache, x[:, :5]), parts[0])
 
 
+@pytest.mark.parametrize("way", [nv.compile_mut, lambda f: f])
+def test_a_write_does_not_copy_the_cache(way):
+    step, cache = way(lambda cache, x: attention(x, x, x, cache=cache)), KVCache(1, 2, 1000, 8)
+    places = set()
+    for seed in range(4):
+        step(cache, noise(1, 2, 1, 8, seed=seed)).eval()
+        places.add((np.asarray(cache.keys).ctypes.data, np.asarray(cache.values).ctypes.data))
+    assert len(places) == 1 and cache.offset == 4
+
+
+def test_halves_are_computed_in_float32():
+    q, k, v = (x.astype(nv.bfloat16) for x in inputs(5, 7))
+    assert_same(attention(q, k, v), attention(*(x.astype(nv.float32) for x in (q, k, v))).astype(nv.bfloat16))
+
+
 def test_a_mask_hides_padding_in_a_cache():
     q, k, v = inputs(1, 7)
     cache, mask = KVCache(2, 2, 200, 8, 6), np.arange(7) > 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from nuvec import ops
@@ -13,18 +14,29 @@ from nuvec.nn.blockwise import padded_length
 from nuvec.nn.checks import float_dtype, positive_size
 from nuvec.primitives.elementwise import check
 from nuvec.structure.fields import define, field
+from nuvec.transforms.compiling.compiled import compile_mut
 
 
 class CacheFullError(InvalidIndexError, ValueError):
     """More tokens were written than a cache has room for."""
 
 
+@compile_mut
+def _write(arrays: Sequence[Array], parts: Sequence[Array], start: Array) -> None:
+    """Compiled, so that it works in place for a caller that is not."""
+    for whole, part in zip(arrays, parts, strict=True):
+        whole.assign(ops.dynamic_update_slice(whole, part, (0, 0, start, 0)))
+
+
+_write._has_warned = True  # a trace for each length of prompt is nothing that the caller could mend
+
+
 @define
 class KVCache:
     """Room for the keys and values of `capacity` tokens, of which the first `offset` are filled.
 
-    Its shapes never change and `offset` is an array, so a step is traced once. In the state of `nv.compile_mut`,
-    a write does not copy it. `keys` and `values` are (batch, heads, at least `capacity`, head_dims).
+    Its shapes never change and `offset` is an array, so a step is traced once. A write does not copy it, uncompiled or
+    in the state of `nv.compile_mut`. `keys` and `values` are (batch, heads, at least `capacity`, head_dims).
     """
 
     keys: Array
@@ -64,8 +76,7 @@ class KVCache:
         if count > self.capacity or not (fits._is_traced() or fits):  # before anything changes
             raise failure.error("up to all" if fits._is_traced() else self.offset.item())
         start = wrap(check(ops.where(fits, self.offset, 0)._read(), fits._read(), self.offset._read(), failure))
-        for part, whole in zip(new, (self.keys, self.values), strict=True):
-            whole.assign(ops.dynamic_update_slice(whole, part, (0, 0, start, 0)))
+        _write((self.keys, self.values), new, start)
         self.offset.assign(start + count)
 
     def reset(self) -> None:

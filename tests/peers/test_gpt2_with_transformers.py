@@ -1,5 +1,6 @@
 """The GPT-2 example on the published weights, which are downloaded once."""
 
+import copy
 import runpy
 from itertools import islice
 from pathlib import Path
@@ -14,6 +15,19 @@ import nuvec as nv
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 gpt2 = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "docs" / "examples" / "gpt2.py")))
 PROMPT = "The lighthouse keeper climbed the stairs and"
+STORY = (
+    f"{PROMPT} lit the lamp, as he had done every evening for thirty years. Far below, the tide was turning, and the "
+    "last fishing boats were making for the harbour. He wrote the time and the weather in his book, put the kettle on "
+    "the stove, and sat down by the window to wait for the storm that the radio had promised. "
+    "It came a little after midnight. First the wind rose, then rain began to strike the glass, and soon he could no "
+    "longer see the rocks at all. Around two o'clock he noticed a small green light to the north, where no ship should "
+    "have been. He called the coast guard, who told him that a yacht with three people on board had been missing since "
+    "noon. For an hour he gave them its bearing every five minutes, until the lifeboat reported that it had a rope "
+    "across. By morning the sky was clear and the gulls were back on the railing. His sister arrived with the post and "
+    "a basket of eggs, and asked whether anything had happened during the night. He thought about it while he cut the "
+    "bread, and said that one of the shutters had come loose and would need a new hinge before winter. She promised to "
+    "bring one from the village on Friday, if the road was open by then."
+)
 
 
 @pytest.fixture(scope="module")
@@ -40,10 +54,20 @@ def tokenizer(folder):
 
 
 def test_the_logits_of_a_long_text_agree(model, peer, tokenizer):
-    tokens = [tokenizer.encode(Path(gpt2.__file__).read_text()).ids[:270]]
-    np.testing.assert_allclose(
-        nv.compile(model)(np.array(tokens)), peer(torch.tensor(tokens)).logits, rtol=0, atol=1e-3
-    )
+    tokens = [tokenizer.encode(STORY).ids]
+    assert len(tokens[0]) > 256  # so that attention runs in a loop
+    error = np.abs(np.asarray(nv.compile(model)(np.array(tokens))) - peer(torch.tensor(tokens)).logits.numpy()).max()
+    print("largest difference of the logits:", error)
+    assert error < 1e-3
+
+
+def test_where_float32_is_unstable_the_error_is_of_the_size_of_pytorchs(model, peer, tokenizer):
+    """On a text that repeats, PyTorch's own logits are more than 1e-3 from those in float64."""
+    tokens = torch.tensor([tokenizer.encode(STORY).ids[:75] * 2])
+    exact = copy.deepcopy(peer).double()(tokens).logits.numpy()
+    ours, theirs = np.asarray(nv.compile(model)(tokens.numpy())), peer(tokens).logits.numpy()
+    print("errors:", np.abs(ours - exact).max(), np.abs(theirs - exact).max())
+    assert np.std(ours - exact) < 4 * np.std(theirs - exact)
 
 
 def test_fifty_greedy_tokens_are_the_same(model, peer, tokenizer):

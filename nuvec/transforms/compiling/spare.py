@@ -7,7 +7,7 @@ from sys import getrefcount
 from typing import Any
 
 from nuvec.arrays.array import Array
-from nuvec.backends.cpu.memory import _Block
+from nuvec.backends.cpu.memory import owns_memory
 from nuvec.graph.node import Node
 from nuvec.structure.changes import Changes
 from nuvec.structure.nodes import Container, Leaf, Same, Structure, walk
@@ -41,7 +41,7 @@ def is_spare(handle: Array) -> bool:
     return (
         getrefcount(handle._node) == getrefcount(handle._node.value) == _HELD_ONCE
         and handle._node.ready is not None
-        and (handle._node.value.base is None or type(handle._node.value.base) is _Block)
+        and owns_memory(handle._node.value)
     )
 
 

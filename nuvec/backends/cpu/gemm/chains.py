@@ -30,6 +30,7 @@ class _Spec(NamedTuple):
     b: Access
     columns: int
     prefetch: Literal["near", "stream", "group"] | None  # along a row, further along a run of rows, or the next lanes
+    transposes_result: bool = False
 
     @property
     def streams(self) -> bool:
@@ -39,14 +40,26 @@ class _Spec(NamedTuple):
 
 def rows_call(p: Product) -> Call:
     """A lane for each row of A."""
+    if is_streamed(p):
+        return streamed_call(p)
     axis = Axis(p.m, p.a_row, 0)
     spec = _specify(p, axis)
-    if spec.a == "along" and p.m * p.k * p.itemsize >= _STREAMED_BYTES and min(p.m, p.k) >= MATMUL_BLOCK:
-        # The hardware fetches ahead best along a few long streams.
-        spec = spec._replace(lanes=p.lanes if p.a_row % 4096 else spec.lanes, prefetch="stream")
-    elif spec.a == "along" and p.k < MATMUL_BLOCK and p.products * p.m * p.k * p.itemsize >= _PREFETCHED_BYTES:
+    if spec.a == "along" and p.k < MATMUL_BLOCK and p.products * p.m * p.k * p.itemsize >= _PREFETCHED_BYTES:
         spec = spec._replace(prefetch="group")
     return _lanes_call(p, spec, axis, p.batch)
+
+
+def is_streamed(p: Product) -> bool:
+    """Whether the time goes into reading a large A, with contiguous rows, from memory."""
+    is_large = p.m * p.k * p.itemsize >= _STREAMED_BYTES and min(p.m, p.k) >= MATMUL_BLOCK
+    return is_large and p.a_step == p.itemsize != p.a_row and 2 * p.n <= p.lanes
+
+
+def streamed_call(p: Product, *, transposes_result: bool = False) -> Call:
+    """A lane for each run of rows, since the hardware fetches ahead best along a few long streams."""
+    axis = Axis(p.m, p.a_row, 0)
+    spec = _specify(p, axis)._replace(prefetch="stream", transposes_result=transposes_result)
+    return _lanes_call(p, spec._replace(lanes=p.lanes) if p.a_row % 4096 else spec, axis, p.batch)
 
 
 def dots_call(p: Product) -> Call:
@@ -170,18 +183,20 @@ def _lanes_kernel(spec: _Spec) -> Module:
         with fn.loop(0, chains.k, MATMUL_BLOCK) as k:
             for total, block in zip(totals, chains.sums(a, b, count, k, chains.k.min(k + MATMUL_BLOCK)), strict=True):
                 total.set(total.get() + block)
-        rows = _interleave([total.get() for total in totals])
-        place = chains.out.at((product * chains.extent + first) * spec.columns, spec.element)
-        is_whole = (count >= spec.lanes) & chains.spacing.eq(1)
-        with fn.when(is_whole):
-            place.store(rows)
+        out = chains.out.at(product * chains.extent * spec.columns, spec.element)
+        columns = [total.get() for total in totals]
+        is_whole = fn.const(0, "i1") if spec.streams else count >= spec.lanes
+        if not spec.streams:
+            with fn.when(is_whole):
+                out.at(first * spec.columns, spec.element).store(_interleave(columns))
         with fn.when(~is_whole):
-            spilled = fn.stack(rows.type)
-            spilled.store(rows)
-            with fn.loop(0, count) as lane:
-                for column in range(spec.columns):
-                    result = spilled.at(lane * spec.columns + column, spec.element).load(spec.element)
-                    place.at(lane * chains.spacing * spec.columns + column, spec.element).store(result)
+            for number, column in enumerate(columns):
+                spilled = fn.stack(column.type)
+                spilled.store(column)
+                with fn.loop(0, count) as lane:
+                    row = first + lane * chains.spacing
+                    place = row + chains.extent * number if spec.transposes_result else row * spec.columns + number
+                    out.at(place, spec.element).store(spilled.at(lane, spec.element).load(spec.element))
     return kernel.module
 
 
