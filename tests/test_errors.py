@@ -13,6 +13,9 @@ import nuvec as nv
 
 # Their rows ask the argument for its dtype or device themselves.
 READ_ONLY_A_TYPE = {"zeros", "ones", "full", "empty", "arange", "linspace", "eye", "to_device"}
+READ_ONLY_A_TYPE |= {"identity", "tri", "tril_indices", "triu_indices", "diag_indices", "indices", "fromfunction"}
+READ_ONLY_A_TYPE |= {"hanning", "hamming", "blackman", "bartlett", "logspace", "geomspace"}
+READ_ONLY_A_TYPE |= {"fft.fftfreq", "fft.rfftfreq"}
 
 
 def failed():
