@@ -1,50 +1,82 @@
-"""Arrays, gradients and compiled training steps in pure Python, accelerated by Numba."""
+"""Arrays, gradients and compiled training steps in pure Python, accelerated by Numba.
+
+A name is imported when it is first used, so that a program waits only for the parts that it needs.
+"""
 
 from math import e, inf, nan, pi
+from typing import TYPE_CHECKING
 
 from numpy import euler_gamma
 
-from nuvec import debug, fft, linalg, nn, optim, random, testing, tree
-from nuvec.arrays.array import Array, Param
-from nuvec.arrays.failures import deferred_errors
-from nuvec.backends.cpu.threads import get_num_threads, set_num_threads
+import nuvec.base.lazy as _lazy
 from nuvec.base.devices import Device, Stream, cpu, gpu
 from nuvec.base.dtypes import bool_, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
 from nuvec.base.errors import DeviceError, Error
-from nuvec.files import load, save
-from nuvec.ode import odeint
-from nuvec.ops import *
-from nuvec.ops.namespace import __array_api_version__, __array_namespace_info__
-from nuvec.settings import (
-    async_eval,
-    default_device,
-    default_dtype,
-    default_stream,
-    devices,
-    eval,
-    fast_matmul,
-    set_default_device,
-    set_default_dtype,
-    set_default_stream,
-    stream,
-    synchronize,
-)
-from nuvec.structure.fields import define, field
-from nuvec.transforms.branches import cond
-from nuvec.transforms.checkpoints import checkpoint
-from nuvec.transforms.compiling.compiled import compile, compile_flat, compile_mut
-from nuvec.transforms.custom import custom_function
-from nuvec.transforms.derivatives import grad, hessian, jacfwd, jacrev, jvp, stop_gradient, value_and_grad, vjp
-from nuvec.transforms.loops import fori_loop, scan, while_loop
-from nuvec.transforms.mapping import vmap
-from nuvec.transforms.shapes import eval_shape
-from nuvec.transforms.user_kernels import kernel
+
+if TYPE_CHECKING:
+    from nuvec import debug, fft, linalg, nn, optim, random, testing, tree
+    from nuvec.arrays.array import Array, Param
+    from nuvec.arrays.failures import deferred_errors
+    from nuvec.backends.cpu.threads import get_num_threads, set_num_threads
+    from nuvec.base.dtypes import bfloat16
+    from nuvec.files import load, save
+    from nuvec.ode import odeint
+    from nuvec.ops import *
+    from nuvec.ops.namespace import __array_api_version__, __array_namespace_info__
+    from nuvec.settings import (
+        async_eval,
+        default_device,
+        default_dtype,
+        default_stream,
+        devices,
+        eval,
+        fast_matmul,
+        set_default_device,
+        set_default_dtype,
+        set_default_stream,
+        stream,
+        synchronize,
+    )
+    from nuvec.structure.fields import define, field
+    from nuvec.transforms.branches import cond
+    from nuvec.transforms.checkpoints import checkpoint
+    from nuvec.transforms.compiling.compiled import compile, compile_flat, compile_mut
+    from nuvec.transforms.custom import custom_function
+    from nuvec.transforms.derivatives import grad, hessian, jacfwd, jacrev, jvp, stop_gradient, value_and_grad, vjp
+    from nuvec.transforms.loops import fori_loop, scan, while_loop
+    from nuvec.transforms.mapping import vmap
+    from nuvec.transforms.shapes import eval_shape
+    from nuvec.transforms.user_kernels import kernel
 
 __version__ = "0.1.0"
 
 # Other libraries' spellings.
 bool = bool_
 newaxis = None
+
+_SUBMODULES = ("debug", "fft", "linalg", "nn", "optim", "random", "testing", "tree")
+_NAMES_BY_MODULE = {  # all others are in `ops`
+    "arrays.array": "Array Param",
+    "arrays.failures": "deferred_errors",
+    "backends.cpu.threads": "get_num_threads set_num_threads",
+    "base.dtypes": "bfloat16",
+    "files": "load save",
+    "ode": "odeint",
+    "settings": "async_eval default_device default_dtype default_stream devices eval fast_matmul set_default_device "
+    "set_default_dtype set_default_stream stream synchronize",
+    "structure.fields": "define field",
+    "transforms.branches": "cond",
+    "transforms.checkpoints": "checkpoint",
+    "transforms.compiling.compiled": "compile compile_flat compile_mut",
+    "transforms.custom": "custom_function",
+    "transforms.derivatives": "grad hessian jacfwd jacrev jvp stop_gradient value_and_grad vjp",
+    "transforms.loops": "fori_loop scan while_loop",
+    "transforms.mapping": "vmap",
+    "transforms.shapes": "eval_shape",
+    "transforms.user_kernels": "kernel",
+}
+if not TYPE_CHECKING:  # a type checker would take it to allow every name
+    __getattr__, __dir__ = _lazy.lazy_names(globals(), _SUBMODULES, _NAMES_BY_MODULE, "ops")
 
 __all__ = [
     "Array",

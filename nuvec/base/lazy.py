@@ -1,0 +1,26 @@
+"""Lets a package import each of its public names when that is first used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from importlib import import_module
+from typing import Any
+
+
+def lazy_names(
+    package: dict[str, Any], submodules: Collection[str], names_by_module: Mapping[str, str], default_module: str
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """The `__getattr__` and `__dir__` of the package with these globals. Names are separated by spaces."""
+    homes = {name: module for module, names in names_by_module.items() for name in names.split()}
+
+    def find(name: str) -> Any:
+        if name not in package["__all__"]:
+            raise AttributeError(f"module {package['__name__']!r} has no attribute {name!r}")
+        # Arrays and ops import each other. Threads that all come in by this door cannot deadlock over them.
+        import_module("nuvec.arrays")
+        module = import_module(
+            f"{package['__name__']}.{name if name in submodules else homes.get(name, default_module)}"
+        )
+        return package.setdefault(name, module if name in submodules else getattr(module, name))
+
+    return find, lambda: list({*package["__all__"], *(name for name in package if name.startswith("__"))})
