@@ -139,6 +139,13 @@ def test_upsample():
         np.testing.assert_allclose(layer(x).reshape(-1), want, atol=1e-6)
 
 
+@pytest.mark.parametrize("layer", [nn.Upsample(2, "linear"), nn.Upsample(0.3, "cubic"), nn.Upsample(20, "linear")])
+def test_upsample_has_derivatives_and_maps(layer):
+    (x,) = draw((2, 1, 8, 2), dtype=np.float64)
+    nv.testing.check_gradients(layer, nv.array(x[0]), order=2)
+    assert_same(nv.compile(nv.vmap(layer))(x)[1], layer(x[1]))
+
+
 def test_layers_pass_on_their_options():
     (x,) = draw((2, 6, 5, 4), dtype=np.float64)
     layer = nn.Conv2d(4, 6, (3, 2), 2, 1, groups=2, padding_mode="circular", dtype=nv.float64)

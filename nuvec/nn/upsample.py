@@ -22,8 +22,10 @@ from nuvec.primitives import elementwise as ew
 from nuvec.primitives.indexing import gather
 from nuvec.primitives.views import move_axis
 from nuvec.structure.fields import define, field
+from nuvec.transforms.custom import custom_function
 
 _RADII = {"nearest": 0, "linear": 1, "cubic": 2}
+_MOST_GATHERED = 32
 
 
 @define
@@ -79,12 +81,12 @@ class Upsample(Module):
                 return as_node(ops.repeat(wrap(x), int(scale), axis))
             return _picked(x, axis, np.floor(np.arange(size) / scale))
         places, weights = self._taps(x.shape[axis], size, scale)
-        shape, dtype = (size, *[1] * (x.ndim - axis - 1)), real_dtype(x.dtype)
-        terms = [
-            wrap(_picked(x, axis, place)) * wrap(as_node(weight.reshape(shape), dtype, x.device))
-            for place, weight in zip(places, weights, strict=True)
-        ]
-        return as_node(sum(terms[1:], terms[0]))
+        places = np.clip(places, 0, x.shape[axis] - 1).astype(np.int64)
+        blend = custom_function(lambda y: _blended(y, axis, places, weights))
+        if np.bincount(places.ravel()).max() <= _MOST_GATHERED:  # gathers fuse and use all threads; scatters do not
+            back = _transposed(places, weights, x.shape[axis])
+            blend.vjp(lambda y, cotangent, result: _blended(cotangent, axis, *back))
+        return as_node(blend(wrap(x)))
 
     def _taps(self, extent: int, size: int, scale: float) -> tuple[NumpyArray, NumpyArray]:
         """Old pixels and their weights, each as (taps, size)."""
@@ -109,6 +111,25 @@ def _cubic(t: NumpyArray, slope: float) -> NumpyArray:
     """Keys's cubic convolution kernel, which has this slope at 1."""
     near, far = (t - 1) * ((slope + 2) * t * t - t - 1), slope * (t - 1) * (t - 2) * (t - 2)
     return np.where(t < 1, near, np.where(t < 2, far, 0))
+
+
+def _blended(x: Array, axis: int, places: NumpyArray, weights: NumpyArray) -> Array:
+    node, shape = as_node(x), (-1, *[1] * (x.ndim - axis - 1))
+    terms = [
+        wrap(_picked(node, axis, place)) * wrap(as_node(weight.reshape(shape), real_dtype(x.dtype), x.device))
+        for place, weight in zip(places, weights, strict=True)
+    ]
+    return sum(terms[1:], terms[0])
+
+
+def _transposed(places: NumpyArray, weights: NumpyArray, extent: int) -> tuple[NumpyArray, NumpyArray]:
+    """The band of new pixels that each old one goes into, and its weights in them."""
+    new = np.broadcast_to(np.arange(places.shape[1]), places.shape)
+    first = np.full(extent, places.shape[1] - 1)
+    np.minimum.at(first, places, new)
+    band = np.zeros(((new - first[places]).max() + 1, extent))
+    np.add.at(band, (new - first[places], places), weights)
+    return first + np.arange(len(band))[:, None], band
 
 
 def _picked(x: Node, axis: int, places: NumpyArray) -> Node:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Number
 from typing import Any, TypeAlias
 
 from nuvec.arrays.arguments import as_ints, as_shape
@@ -58,7 +59,7 @@ def as_padding_mode(mode: Any, value: Any) -> str:
     """The mode's name in `pad`."""
     if not isinstance(mode, str) or mode not in PADDING_MODES:
         raise InvalidValueError("", f"padding_mode must be one of {', '.join(map(repr, PADDING_MODES))}, not {mode!r}")
-    if mode != "constant" and not (isinstance(value, int | float) and value == 0):
+    if mode != "constant" and (not isinstance(value, Number) or bool(value)):
         raise InvalidValueError("", f"padding_value needs padding_mode='constant', not {mode!r}")
     return PADDING_MODES[mode]
 
@@ -85,4 +86,5 @@ def slides_over(pixels: Shape, taps: Shape, strides: Shape, dilations: Shape, pa
         problem = f"the window spans {spanned}, which is more than the padded input's {padded}"
         raise InvalidValueError("", f"{problem}; channels go last, as in (batch, height, width, channels)")
     positions = [(extent - span) // stride + 1 for extent, span, stride in zip(padded, spanned, strides, strict=True)]
-    return tuple(map(Slide, pixels, taps, positions, strides, dilations, [before for before, _ in pairs]))
+    steps = map(min, strides, padded)  # a longer stride finds the same one position
+    return tuple(map(Slide, pixels, taps, positions, steps, dilations, [before for before, _ in pairs]))
