@@ -23,6 +23,8 @@ def matmul_calls(dtype: DType, a: tuple[int, Layout], b: tuple[int, Layout], out
         return [_dot_call(p)]
     if 1 in (p.m, p.n):
         return [_matrix_vector_call(p if p.n == 1 else p.transposed())]
+    if chains.is_streamed(p.transposed()):  # a linear layer on a small batch
+        return [chains.streamed_call(p.transposed(), transposes_result=True)]
     return [chains.rows_call(p) if _is_narrow(p) else blocked_call(p)]
 
 
