@@ -12,7 +12,7 @@ from typing import IO
 
 import numpy as np
 
-from nuvec.base.dtypes import NumpyArray, bfloat16, canonical
+from nuvec.base.dtypes import NumpyArray, canonical, is_bfloat16
 from nuvec.base.errors import FileError, InvalidTypeError
 from nuvec.files.contents import VERSION_KEY, Contents, Tensor
 
@@ -37,7 +37,7 @@ def _read_array(file: IO[bytes], what: str) -> Tensor:
         if file.read(1):  # reaching the end also makes a zip compare its checksum
             raise FileError("", f"{what} has more bytes than its shape {array.shape} takes")
     if array.dtype == _UNNAMED_HALF:
-        array = array.view(bfloat16)
+        array = array.view(canonical("bfloat16"))
     try:
         return Tensor(array.shape, canonical(array.dtype), lambda: array)
     except InvalidTypeError:
@@ -47,7 +47,7 @@ def _read_array(file: IO[bytes], what: str) -> Tensor:
 def _write_array(file: IO[bytes], tensor: Tensor) -> None:
     array = tensor.read()
     np.lib.format.write_array(
-        file, array.view(_UNNAMED_HALF) if tensor.dtype is bfloat16 else array, allow_pickle=False
+        file, array.view(_UNNAMED_HALF) if is_bfloat16(tensor.dtype) else array, allow_pickle=False
     )
 
 

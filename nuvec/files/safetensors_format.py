@@ -20,10 +20,10 @@ from nuvec.files.contents import Contents, Tensor, listed_in
 
 _METADATA = "__metadata__"
 _ORDER, _COMPLEX128 = "nuvec.order", "nuvec.complex128"  # the library sorts tensors, and lacks that dtype
-_DTYPES: dict[str, DType] = {
-    {"bool": "BOOL", "bfloat16": "BF16"}.get(dtype.name, f"{dtype.kind.upper()}{8 * dtype.itemsize}"): dtype
-    for dtype in dtypes.ALL
-}
+_DTYPES = {
+    "BOOL" if dtype.kind == "b" else f"{dtype.kind.upper()}{8 * dtype.itemsize}": dtype.name
+    for dtype in dtypes.IN_NUMPY
+} | {"BF16": "bfloat16"}
 
 
 def write(path: Path, contents: Contents) -> None:
@@ -52,7 +52,7 @@ def read(path: Path, open_files: ExitStack) -> Contents:
     path.open("rb").close()  # the library reports every reason for failing here as a missing file
     try:
         # A memory map would count as a second copy, and kill the process if the file shrank.
-        file = open_files.enter_context(safe_open(path, "numpy", backend="pread"))  # type: ignore[no-untyped-call]
+        file = open_files.enter_context(safe_open(path, "numpy", backend="pread"))
     except SafetensorError as error:
         raise FileError("", _fault(path) or f"it is damaged or no safetensors file ({error})") from error
     metadata, names = file.metadata() or {}, file.offset_keys()
@@ -75,7 +75,9 @@ def read(path: Path, open_files: ExitStack) -> Contents:
             code, shape = "C128", shape[:-1]
         if code not in _DTYPES:
             raise FileError("", f"tensor '{name}' has dtype {code}, which is not supported")
-        contents.tensors[name] = Tensor(shape, _DTYPES[code], partial(elements, name, shape, _DTYPES[code]))
+        contents.tensors[name] = Tensor(
+            shape, dtypes.canonical(_DTYPES[code]), partial(elements, name, shape, dtypes.canonical(_DTYPES[code]))
+        )
     return contents
 
 
@@ -106,7 +108,7 @@ def _entry_fault(entry: dict[str, Any]) -> str | None:
         return "lacks a valid shape or byte range"
     if code not in _DTYPES:
         return f"has dtype {code}, which is not supported"
-    needed, given = math.prod(shape) * _DTYPES[code].itemsize, offsets[1] - offsets[0]
+    needed, given = math.prod(shape) * dtypes.canonical(_DTYPES[code]).itemsize, offsets[1] - offsets[0]
     if needed != given:
         return f"is {code} of shape {tuple(shape)}, which takes {needed} bytes, but its range has {given}"
     return None

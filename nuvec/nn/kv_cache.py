@@ -70,11 +70,13 @@ class KVCache:
         for name, part, whole in zip(("keys", "values"), new, (self.keys, self.values), strict=True):
             if part.shape != (wanted := (*whole.shape[:-2], count, whole.shape[-1])):
                 raise InvalidValueError("KVCache", f"it takes {name} of shape {wanted}, not {part.shape}")
+        if count > self.capacity:
+            raise CacheFullError("KVCache", f"the cache is full at {self.capacity} tokens, and cannot take {count}")
         problem = f"the cache is full: it holds {{}} of {self.capacity} tokens, and cannot take {count} more"
         failure = Failure(CacheFullError, "KVCache", f"{problem}; make a larger one, or reset it", user_line())
         fits = (self.offset >= 0) & (self.offset <= self.capacity - count)
-        if count > self.capacity or not (fits._is_traced() or fits):  # before anything changes
-            raise failure.error("up to all" if fits._is_traced() else self.offset.item())
+        if not (fits._is_traced() or fits):  # before anything changes
+            raise failure.error(self.offset.item())
         start = wrap(check(ops.where(fits, self.offset, 0)._read(), fits._read(), self.offset._read(), failure))
         _write((self.keys, self.values), new, start)
         self.offset.assign(start + count)

@@ -35,7 +35,7 @@ class Frame:
         if 0 in shape:
             return np.empty(shape, dtype)
         memory = ctypes.c_char * (prod(shape) * dtype.itemsize)
-        return np.frombuffer(memory.from_address(self.words[frames.SLOTS + slot] + offset), dtype).reshape(shape)
+        return np.ndarray(shape, dtype, memoryview(memory.from_address(self.words[frames.SLOTS + slot] + offset)))
 
 
 class _Host:

@@ -106,8 +106,8 @@ class _Operand:
 
     def __init__(self, spec: _Spec, access: Access, lane_stride: Value, step: Value, count: Value) -> None:
         self.element, self.lanes, self.access = spec.element, spec.lanes, access
-        distances = {"near": _PREFETCH_BYTES, "stream": 2 * _PREFETCH_BYTES, "group": lane_stride * spec.lanes}
-        self.ahead = distances[spec.prefetch] if spec.prefetch else None
+        self.prefetches = spec.prefetch is not None
+        self.ahead = lane_stride * spec.lanes if spec.prefetch == "group" else _PREFETCH_BYTES * (1 + spec.streams)
         self.step = step.like(BYTES[spec.element]) if access == "along" else step
         if access == "across":
             self.mask = count.fn.first_lanes(count, spec.lanes) if has_masked_loads() else None
@@ -118,7 +118,7 @@ class _Operand:
         """A vector for each of the next steps, which are one or as many as the lanes."""
         pointer = start + k * self.step
         if self.access == "along" and steps > 1:
-            for offset in self.offsets if self.ahead is not None else ():
+            for offset in self.offsets if self.prefetches else ():
                 (pointer + offset + self.ahead).prefetch()
             return transpose([(pointer + offset).load(self.element, self.lanes) for offset in self.offsets])
         vectors = []
