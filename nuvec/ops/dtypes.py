@@ -12,14 +12,13 @@ from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_node, promoted_dtype
 from nuvec.base import dtypes
-from nuvec.base.dtypes import DType, bfloat16, canonical, complex64, complex128, float16, is_complex, kind_of
+from nuvec.base.dtypes import DType, canonical, complex64, complex128, float16, is_complex, kind_of
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.graph.node import Node
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.views import concat, expand, reshape, slice_axis
 
 __all__ = [
-    "bfloat16",
     "can_cast",
     "complex64",
     "complex128",
