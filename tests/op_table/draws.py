@@ -90,7 +90,7 @@ ROWS = [
     ),
     Row(
         "random.choice",
-        lambda key, p: nv.random.choice(len(p), 6, p=p, key=key),
+        lambda key, p: nv.random.choice(nv.cumsum(nv.ones_like(p, nv.int64)) - 1, 6, p=p, key=key),
         lambda key, p: np.searchsorted(np.cumsum(p), unit(key, 6, nv.float64) * p.sum()),
         [[KEY, (5,)], [KEY, (1,)]],
         dtypes=(nv.float32,),

@@ -31,13 +31,22 @@ def given(*args, **options):
     return lambda f: lambda *arrays: f(*arrays, *args, **options)
 
 
+def is_failed(x):
+    """Such an array has no shape or dtype for an adapter to ask for."""
+    return isinstance(x, nv.Array) and x.is_failed()
+
+
+def real_size(x, like):
+    return x if is_failed(x) else abs(x).astype(like.real.dtype)
+
+
 def shifted(*args):
-    return lambda f: lambda a, *rest: f(a + SHIFT if a.shape[-2:] == (3, 3) else a, *rest, *args)
+    return lambda f: lambda a, *rest: f(a + SHIFT if not is_failed(a) and a.shape[-2:] == (3, 3) else a, *rest, *args)
 
 
 def magnitudes(*args):
     """Signs and phases of vectors are arbitrary."""
-    return lambda f: lambda a: [abs(x).astype(a.real.dtype) for x in f(a, *args)]
+    return lambda f: lambda a: [real_size(x, a) for x in f(a, *args)]
 
 
 def lu(a):
@@ -100,7 +109,7 @@ ROWS = [
     not_square("eigh", SQUARE, around=magnitudes("U"), more=[(lambda: nv.linalg.eigh(ones(2, 2), "X"), ValueError)]),
     not_square("eigvalsh", SQUARE),
     not_square("eig", SQUARE[:1], around=magnitudes()),
-    not_square("eigvals", SQUARE, around=lambda f: lambda a: abs(f(a)).astype(a.real.dtype)),
+    not_square("eigvals", SQUARE, around=lambda f: lambda a: real_size(f(a), a)),
     row("svd", TALL, around=magnitudes(False)),
     row("svdvals", WIDE),
     row("pinv", WIDE),
