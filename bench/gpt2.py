@@ -46,7 +46,7 @@ def with_torch(folder, *, linear=False, compiled=False):
         while True:
             token = result.logits[:, -1].argmax(-1, keepdim=True)
             yield token.item()
-            result = forward(token, past_key_values=result.past_key_values, use_cache=True)
+            result = forward(token, result.past_key_values, use_cache=True)
 
     return stream
 

@@ -75,9 +75,8 @@ def read(path: Path, open_files: ExitStack) -> Contents:
             code, shape = "C128", shape[:-1]
         if code not in _DTYPES:
             raise FileError("", f"tensor '{name}' has dtype {code}, which is not supported")
-        contents.tensors[name] = Tensor(
-            shape, dtypes.canonical(_DTYPES[code]), partial(elements, name, shape, dtypes.canonical(_DTYPES[code]))
-        )
+        dtype = dtypes.canonical(_DTYPES[code])
+        contents.tensors[name] = Tensor(shape, dtype, partial(elements, name, shape, dtype))
     return contents
 
 

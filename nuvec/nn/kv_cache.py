@@ -5,11 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import errors_of
-from nuvec.base.dtypes import int64
+from nuvec.base.context import context
+from nuvec.base.devices import CPU
+from nuvec.base.dtypes import DType, int64
 from nuvec.base.errors import Failure, InvalidIndexError, InvalidValueError, user_line
+from nuvec.base.layout import Shape
+from nuvec.graph.node import host_data
 from nuvec.nn.blockwise import padded_length
 from nuvec.nn.checks import float_dtype, positive_size
 from nuvec.primitives.elementwise import check
@@ -29,6 +35,12 @@ def _write(arrays: Sequence[Array], parts: Sequence[Array], start: Array) -> Non
 
 
 _write._has_warned = True  # a trace for each length of prompt is nothing that the caller could mend
+
+
+def _empty(shape: Shape, dtype: DType, device: Any) -> Array:
+    """NumPy's zeros take memory only where they are written, so the unfilled part of a cache is free."""
+    zeros = ops.zeros(shape, dtype, device=device)
+    return wrap(host_data(np.zeros(shape, dtype), dtype)) if zeros.device is CPU and not context.scopes else zeros
 
 
 @define
@@ -60,7 +72,7 @@ class KVCache:
             rows = positive_size(batch_size, "batch_size"), positive_size(num_heads, "num_heads")
             widths = head_dims, head_dims if value_head_dims is None else value_head_dims
             shapes = [(*rows, padded_length(self.capacity), positive_size(width, "head_dims")) for width in widths]
-            self.keys, self.values = (ops.zeros(shape, float_dtype(dtype), device=device) for shape in shapes)
+            self.keys, self.values = (_empty(shape, float_dtype(dtype), device) for shape in shapes)
         self.offset = ops.zeros((), int64, device=device)
 
     def append(self, keys: ArrayLike, values: ArrayLike) -> None:

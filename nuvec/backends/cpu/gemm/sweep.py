@@ -25,7 +25,8 @@ def sweep_call(p: Product) -> Call:
     args = [p.a, p.b, p.out, p.k, p.n, p.a_step, p.b_step, width, parts, *batch_words(p.batch)]
     prefetches = row_bytes <= _SHORTEST_RUN_BYTES and p.products * p.k * row_bytes >= _PREFETCHED_BYTES
     nanoseconds = p.products * (20 + p.k * (2 + row_bytes / 64))
-    return Call(routine(_sweep_kernel, p.element, prefetches), args, p.products * parts, nanoseconds, width * p.itemsize)
+    code = routine(_sweep_kernel, p.element, prefetches)
+    return Call(code, args, p.products * parts, nanoseconds, width * p.itemsize)
 
 
 def _sweep_kernel(element: str, prefetches: bool) -> Module:
