@@ -14,7 +14,7 @@ from nuvec.backends.evaluate import evaluate, to_host
 from nuvec.base.context import context
 from nuvec.base.devices import CPU, Device
 from nuvec.base.dlpack import DLPACK_CPU, DLPACK_CUDA, to_capsule
-from nuvec.base.dtypes import DType, NumpyArray, bfloat16, float32, is_complex, is_inexact, is_integer, uint16
+from nuvec.base.dtypes import DType, NumpyArray, float32, is_bfloat16, is_complex, is_inexact, is_integer, uint16
 from nuvec.base.errors import Error, InvalidTypeError, InvalidValueError, TraceError, user_line
 from nuvec.base.layout import Shape
 from nuvec.base.room import require_room
@@ -193,8 +193,8 @@ class Handle:
         if copy:
             require_room(value.nbytes)
         # Behind a read-only buffer, the flag cannot be set back to writeable. Buffers have no format for bfloat16.
-        if value.dtype == bfloat16:
-            return np.array(np.asarray(value.view(uint16).data.toreadonly()).view(bfloat16), dtype, copy=copy)
+        if is_bfloat16(value.dtype):
+            return np.array(np.asarray(value.view(uint16).data.toreadonly()).view(value.dtype), dtype, copy=copy)
         return np.array(value.data.toreadonly(), dtype, copy=copy)
 
     def __dlpack__(
@@ -241,7 +241,7 @@ class Handle:
         prefix = self._label() + "("
         value = self._host()
         text = np.array2string(
-            value.astype(float32) if value.dtype == bfloat16 else value, separator=", ", prefix=prefix
+            value.astype(float32) if is_bfloat16(value.dtype) else value, separator=", ", prefix=prefix
         )
         extras = ([] if self.size else [f"shape={self.shape}"]) + [f"dtype={self.dtype}"]
         return f"{prefix}{', '.join([text, *extras, *([] if self.device is CPU else [f'device={self.device}'])])})"

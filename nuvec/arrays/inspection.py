@@ -43,7 +43,7 @@ class NamespaceInfo:
         """The standard's dtypes by name, which leaves out the 16-bit floats. Every device has them all."""
         with errors_of("dtypes"):
             as_device(device)
-        return {d.name: d for d in dtypes.ALL if not dtypes.is_half(d) and (kind is None or isdtype(d, kind))}
+        return {d.name: d for d in dtypes.IN_NUMPY if not dtypes.is_half(d) and (kind is None or isdtype(d, kind))}
 
 
 def __array_namespace_info__() -> NamespaceInfo:

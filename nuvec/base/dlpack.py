@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nuvec.base.dtypes import NumpyArray, bfloat16, uint16
+from nuvec.base import dtypes
+from nuvec.base.dtypes import NumpyArray, is_bfloat16, uint16
 
 DLPACK_CPU, DLPACK_CUDA = 1, 2
 _UNSIGNED, _BFLOAT = 1, 4  # type codes
@@ -43,7 +44,7 @@ def description(capsule: object) -> Description:
 
 
 def to_capsule(array: NumpyArray, **options: Any) -> object:
-    if array.dtype != bfloat16:
+    if not is_bfloat16(array.dtype):
         return array.__dlpack__(**options)
     capsule = array.view(uint16).__dlpack__(**options)
     description(capsule).type_code = _BFLOAT
@@ -55,7 +56,7 @@ def from_capsule(capsule: object) -> NumpyArray:
     if is_bfloat := fields.type_code == _BFLOAT:
         fields.type_code = _UNSIGNED
     array = np.from_dlpack(_Exporter(capsule))
-    return array.view(bfloat16) if is_bfloat else array
+    return array.view(dtypes.bfloat16) if is_bfloat else array
 
 
 def host_array_of(exporter: Any) -> NumpyArray:

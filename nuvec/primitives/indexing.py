@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nuvec.base.devices import Device
-from nuvec.base.dtypes import NumpyArray, bfloat16, int64, is_complex, uint16
+from nuvec.base.dtypes import NumpyArray, int64, is_bfloat16, is_complex, uint16
 from nuvec.base.layout import Layout, Shape
 from nuvec.graph.node import Node, Type, apply, connect
 from nuvec.graph.primitive import Applied, Batched, Flags, Nodes, Partials, Primitive
@@ -151,7 +151,7 @@ def _strided_view(source: Layout, shape: Shape, layout: Layout) -> Layout:
 
 def _strided_numpy(result: Type, x: NumpyArray, layout: Layout) -> NumpyArray:
     in_bytes = _strided_view(Layout(x.shape, x.strides), result.shape, layout)
-    raw = x[..., layout.offset :].view(uint16 if x.dtype == bfloat16 else x.dtype)  # as_strided cannot name bfloat16
+    raw = x[..., layout.offset :].view(uint16 if is_bfloat16(x.dtype) else x.dtype)  # as_strided cannot name bfloat16
     return np.lib.stride_tricks.as_strided(raw, result.shape, in_bytes.strides, writeable=False).view(x.dtype)
 
 
