@@ -37,7 +37,7 @@ def test_the_number_of_threads_changes_no_bit():
     try:
         nv.set_num_threads(1)
         want = f(x)
-        for count in (2, 3, 7):
+        for count in (2, 3, 7, 64):
             nv.set_num_threads(count)
             assert nv.get_num_threads() == count
             assert_same(f(x), want)

@@ -28,7 +28,7 @@ RAISED = -1  # a Python exception is pending
 START_WORKERS = -1  # the request that is not a callback's number
 POLL_INTERVAL_NS = 20_000_000
 MAX_SCRATCH_BYTES = 4 << 20
-PARALLEL_NS = 8_000  # less work than this is not worth sharing
+PARALLEL_NS = 8_000  # less work than this is not worth sharing, and each further thread needs half as much again
 
 _OFFSET_BITS = 42
 _BIAS = 1 << (_OFFSET_BITS - 1)  # an input with a negative stride has elements before its first

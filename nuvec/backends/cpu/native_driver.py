@@ -32,6 +32,7 @@ PYTHON_SYMBOLS = (
     "PyTuple_SetItem",
     "Py_DecRef",
     "Py_IncRef",
+    native_pool.CLOCK_SYMBOL,
 )
 
 
@@ -39,7 +40,7 @@ class Op(IntEnum):
     """An instruction is its op, the position of the instruction to run next, and the words listed here."""
 
     STOP = 0
-    CALL = 1  # kernel, tasks, whether to share them, arguments
+    CALL = 1  # kernel, tasks, the most threads to share them, arguments
     UNLESS = 2  # where to go instead if the flag is false, the flag's address
     REWIND = 3  # counter's address, count's address, step: puts the counter just before its first value
     ADVANCE = 4  # the same, and where to go when the counter leaves the range from 0 to count
@@ -140,10 +141,10 @@ def _emit_call(words: Value, pool: Value, frame: Value, scratch: Value) -> None:
     fn = words.fn
     kernel, tasks, args = words.load("ptr"), words.at(1).load(), words.at(3)
     done = fn.variable(fn.const(0, "i1"))
-    with fn.when(words.at(2).load().ne(0)):
+    with fn.when(words.at(2).load() > 1):
         with fn.when(pool.at(native_pool.STARTED).load() < pool.at(native_pool.WANTED).load()):
             fn.call("ask_host", [frame, frames.START_WORKERS])
-        done.set(fn.call("share", [pool, kernel, args, frame, tasks, scratch], "i1"))
+        done.set(fn.call("share", [pool, kernel, args, frame, tasks, words.at(2).load(), scratch], "i1"))
     with fn.when(~done.get()):
         native_pool.call_kernel(kernel, args, frame, fn.const(0), tasks, scratch)
 

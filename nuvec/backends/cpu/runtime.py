@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
@@ -35,11 +36,20 @@ def _python_symbols(names: Iterable[str]) -> dict[str, int]:
     return {name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in names}
 
 
+def _yield_address() -> int:
+    """The system's function that offers this thread's core to others."""
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
 @cache
 def driver() -> Any:
     numpy_api = ctypes.cast(_capsule_pointer(_multiarray_umath._ARRAY_API, None), ctypes.POINTER(ctypes.c_void_p))
     imports = _python_symbols(native_driver.PYTHON_SYMBOLS) | {"PyArray_NewFromDescr": numpy_api[_NEW_FROM_DESCR]}
-    library = link(native_driver.driver_module(), ["entry", "worker"], imports)
+    library = link(native_driver.driver_module(), ["entry", "worker"], imports | {"yield": _yield_address()})
     keep_forever(library)  # workers run this code until the process ends
     return library
 

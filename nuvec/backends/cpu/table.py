@@ -76,11 +76,11 @@ class Table:
         return position
 
     def call(self, call: Call) -> None:
-        shared = call.tasks > 1 and call.nanoseconds >= frames.PARALLEL_NS
-        self._instruction(Op.CALL, call.routine.address, call.tasks, shared, *call.args)
+        most_threads = int(min(call.tasks, 2 * call.nanoseconds / frames.PARALLEL_NS))
+        self._instruction(Op.CALL, call.routine.address, call.tasks, most_threads, *call.args)
         self._host.owned.append(call.routine)
         self._nanoseconds += call.nanoseconds + _CALL_NS
-        self._needs_gil_released |= shared or call.polls
+        self._needs_gil_released |= most_threads > 1 or call.polls
         self.scratch_bytes = max(self.scratch_bytes, call.scratch_bytes)
 
     def shift(self, slot: int, address: int, index: int, byte_stride: int) -> int:
