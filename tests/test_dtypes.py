@@ -129,6 +129,15 @@ def test_python_numbers_follow_the_default_dtype():
             call()
 
 
+def test_ml_dtypes_is_imported_only_for_bfloat16():
+    source = """
+        import sys, nuvec as nv
+        nv.compile(nv.grad(lambda x: nv.sum(x * x)))(nv.ones(3, nv.float16)).tolist(), nv.load, nv.nn.Linear
+        print("ml_dtypes" in sys.modules, nv.ones(3, "bfloat16").dtype is nv.bfloat16)
+    """
+    assert run_python(source).split() == ["False", "True"]
+
+
 def test_questions_about_dtypes():
     for dtype in (nv.float16, nv.float32, nv.complex128):
         ours, theirs = nv.finfo(nv.zeros(1, dtype)), np.finfo(dtype)
