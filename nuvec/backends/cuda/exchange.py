@@ -18,7 +18,7 @@ from nuvec.backends.cuda.backend import CudaBackend, device_of
 from nuvec.backends.cuda.memory import Block
 from nuvec.base.devices import Device, gpu
 from nuvec.base.dlpack import DLPACK_CPU, DLPACK_CUDA, description, from_capsule, to_capsule
-from nuvec.base.dtypes import bfloat16, canonical
+from nuvec.base.dtypes import canonical
 from nuvec.base.errors import DeviceError, InvalidTypeError, InvalidValueError
 from nuvec.base.layout import Layout
 from nuvec.graph.node import Node, Type, data
@@ -151,7 +151,7 @@ def _dtype(typestr: str) -> Any:
     """As in PyTorch, two bytes of no stated type are a bfloat16."""
     if not np.dtype(typestr).isnative:
         raise InvalidTypeError("array", f"a GPU array must have this machine's byte order, not {typestr}")
-    return bfloat16 if typestr == bfloat16.str else canonical(np.dtype(typestr), "array")
+    return canonical("bfloat16" if typestr == "<V2" else np.dtype(typestr), "array")
 
 
 def _layout(kind: Type, address: int, byte_strides: Sequence[int] | None) -> Layout:
