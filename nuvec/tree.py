@@ -17,6 +17,7 @@ from nuvec.arrays.array import Array, ArrayLike
 from nuvec.base.devices import Device
 from nuvec.base.dtypes import is_float
 from nuvec.base.errors import InvalidValueError, TreeError
+from nuvec.ops import creation
 from nuvec.structure import nodes
 from nuvec.structure.flat import NUMPY_LEAVES, Flat, build, new_handle
 from nuvec.structure.kinds import kind_of, register
@@ -173,7 +174,7 @@ def astype(tree: T, dtype: Any) -> T:
 
 def to_device(tree: T, device: Device) -> T:
     """A new tree on `device`."""
-    return map(lambda leaf: leaf.to_device(device), tree)
+    return map(lambda leaf: creation.to_device(leaf, device), tree)
 
 
 def stack(trees: Sequence[T], axis: int = 0) -> T:
