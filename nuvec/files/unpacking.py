@@ -19,7 +19,7 @@ from nuvec.files.packing import require_distinct, ties_of
 from nuvec.optim.updater import Updater
 from nuvec.structure.flat import Flat, build, handles, new_handle
 from nuvec.structure.kinds import EXTRA
-from nuvec.structure.nodes import Container, Leaf, Static, Structure, join, object_paths, shown
+from nuvec.structure.nodes import ARRAY, Container, Leaf, Static, Structure, join, object_paths, shown
 
 
 def _array(tensor: Tensor, device: Device) -> Array:
@@ -137,5 +137,6 @@ class _Filler:
             return old
         if isinstance(old, Param) and name in self._params:
             return self._params[name]
-        handle = new_handle(role, _array(self._contents.tensors[name], old.device).astype(old.dtype).eval()._read())
+        node = _array(self._contents.tensors[name], old.device).astype(old.dtype).eval()._read()
+        handle = old._like(node) if role is ARRAY else new_handle(role, node)  # a variable stays one
         return self._params.setdefault(name, handle) if isinstance(handle, Param) else handle
