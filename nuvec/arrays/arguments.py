@@ -35,7 +35,9 @@ def as_offset(value: Any, what: str) -> int:
 
 
 def as_ints(values: Any, what: str) -> tuple[int, ...]:
-    is_many = isinstance(values, list | tuple | range) or getattr(values, "ndim", 0) > 0
+    if type(values) is int:
+        return (values,)
+    is_many = isinstance(values, (list, tuple, range)) or getattr(values, "ndim", 0) > 0
     return tuple([as_int(value, what) for value in (values if is_many else [values])])
 
 
@@ -61,6 +63,8 @@ def as_axes(axes: Axes, rank: int) -> tuple[int, ...]:
     """None means all."""
     if axes is None:
         return tuple(range(rank))
+    if type(axes) is int:
+        return (as_axis(axes, rank),)
     positions = tuple([as_axis(axis, rank) for axis in as_ints(axes, "an axis")])
     if len(set(positions)) < len(positions):
         raise InvalidValueError("", f"axes {axes} name an axis twice")

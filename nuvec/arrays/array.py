@@ -20,7 +20,7 @@ _OPERANDS = (Handle, float, int, np.ndarray, np.generic, list, tuple, complex)
 
 def _method(name: str) -> Callable[..., Array]:
     def method(self: Array, *args: Any, **options: Any) -> Any:
-        for unset in ("out", "dtype"):  # np.sum(x) and its kin pass these
+        for unset in ("out", "dtype") if options else ():  # np.sum(x) and its kin pass these
             if options.get(unset, ...) is None:
                 del options[unset]
         return getattr(ops, name)(self, *args, **options)

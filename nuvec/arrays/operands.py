@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from itertools import chain
 from typing import Any
 
@@ -139,6 +139,14 @@ def as_float(x: ArrayLike) -> Node:
 
 def promoted(operands: Sequence[ArrayLike], *, floating: bool = False, device: Device | None = None) -> list[Node]:
     """The operands in one dtype, which is a float or complex if `floating`."""
+    alike: list[Node] = []  # the usual operands are arrays of one dtype
+    for x in operands:
+        if not isinstance(x, Handle) or (alike and x._node.type.dtype is not alike[0].type.dtype):
+            break
+        alike.append(x._read())
+    else:
+        if alike and (not floating or is_inexact(alike[0].type.dtype)):
+            return alike
     nodes = [x._read() if isinstance(x, Handle) else None for x in operands]
     device = next((node.type.device for node in nodes if node is not None), device or context.settings.device)
     kinds: list[type | None] = [float] if floating else []
@@ -157,6 +165,7 @@ def promoted_dtype(typed: Sequence[DType], weak_kinds: Sequence[type | None]) ->
     return _with_weak(reduce(dtypes.promote, inexact or typed) if typed else None, weak_kinds)
 
 
+@lru_cache(1024)
 def common_shape(*shapes: Shape) -> Shape:
     distinct = {shape for shape in shapes if shape}
     if len(distinct) <= 1:

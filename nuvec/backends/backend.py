@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from nuvec.base.devices import CPU, Device, Stream
 from nuvec.base.dtypes import NumpyArray
 from nuvec.compiler.language import Plan
 from nuvec.graph.node import Node, Type
 from nuvec.graph.tape import Equation, Tape
+
+Runner: TypeAlias = Callable[..., Any]
 
 
 class Program(Protocol):
@@ -24,8 +26,11 @@ class Program(Protocol):
 class Backend(Protocol):
     def compile(self, tape: Tape) -> Program: ...
 
-    def apply(self, equation: Equation, inputs: Sequence[Any], types: Sequence[Type]) -> Sequence[Any]:
-        """The results of one op, uncompiled, on inputs of the given types. Neither need be dense."""
+    def prepare(self, equation: Equation, types: Sequence[Type]) -> Runner:
+        """One op, uncompiled, as a function of values of the given types. Neither they nor its result need be dense.
+
+        For a `multi` primitive it gives a sequence.
+        """
 
     def is_dense(self, value: Any) -> bool: ...
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Iterable, Sequence
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from nuvec.backends.backend import backend_for
+from nuvec.backends.backend import Runner, backend_for
 from nuvec.base.devices import CPU
 from nuvec.base.dtypes import NumpyArray, is_inexact
 from nuvec.base.errors import DeviceError, Error, TraceError, user_line
@@ -21,6 +22,14 @@ from nuvec.graph.scope import NO_SCOPES, innermost_abstract, still_open
 from nuvec.graph.tape import Equation, Tape
 from nuvec.primitives.sources import CONSTANT
 from nuvec.primitives.views import TRANSFER
+
+_SERIAL = itemgetter(0)
+_MAX_RUNNERS = 2048
+_runners: dict[tuple[Any, ...], tuple[Runner, int]] = {}  # by op and types, with the weight of the result
+
+# Running in a copy of this context keeps NumPy from warning, at a tenth of the cost of `np.errstate`.
+_silent = contextvars.Context()
+_silent.run(np.seterr, all="ignore")
 
 
 def require_readable(node: Node) -> None:
@@ -36,17 +45,18 @@ def require_readable(node: Node) -> None:
 
 def evaluate(roots: Iterable[Node]) -> None:
     """Give the nodes their values. A failure sticks to every pending node that depends on it, and is raised."""
-    wanted = [root for root in roots if root.value is None]
-    for root in wanted:
-        require_readable(root)
-        if root.type.device is CPU:
-            require_capacity(root.type.nbytes)
+    wanted = []
+    for root in roots:
+        if root.value is None:
+            wanted.append(root)
+            if root.scopes:
+                require_readable(root)
+            if root.type.device is CPU:
+                require_capacity(root.type.nbytes)
     pending = _pending(wanted)
-    if pending:
-        with np.errstate(all="ignore"):
-            while pending:
-                _, node, inputs = pending.pop()
-                _settle(node, inputs)
+    while pending:
+        _, node, inputs = pending.pop()
+        _settle(node, inputs)
     for root in wanted:
         if root.error is not None:
             raise root.error.fresh()
@@ -54,39 +64,51 @@ def evaluate(roots: Iterable[Node]) -> None:
 
 def _pending(roots: Sequence[Node]) -> list[tuple[int, Node, tuple[Node, ...]]]:
     """Last made first. Inputs are noted here because another thread may evaluate a node and drop them."""
-    found, seen, stack = [], set(), list(roots)
+    found: dict[Node, tuple[int, Node, tuple[Node, ...]]] = {}
+    stack = [*roots]
     while stack:
         node = stack.pop()
         inputs = node.inputs
-        if node.value is None and node.error is None and node not in seen:
-            seen.add(node)
-            found.append((node.serial, node, inputs))
-            stack += inputs
-    found.sort(key=itemgetter(0), reverse=True)
-    return found
+        if node.value is None and node.error is None and node not in found:
+            found[node] = node.serial, node, inputs
+            for source in inputs:
+                if source.value is None:
+                    stack.append(source)
+    return sorted(found.values(), key=_SERIAL, reverse=True) if len(found) > 1 else [*found.values()]
 
 
 def _settle(node: Node, inputs: tuple[Node, ...]) -> None:
+    values, signature = [], [node.prim, node.params, node.type]
     for source in inputs:
         if source.error is not None:
             node.error = source.error
             return
+        values.append(source.value)
+        signature.append(source.type)
+    key = tuple(signature)
     try:
-        node.value = _compute(node, inputs)
+        known = None if node.prim.multi else _runners.get(key)
+        if known is not None and node.origin is None:
+            node.value, node.weight = _silent.copy().run(known[0], *values), known[1]
+        else:
+            node.value, node.weight = _compute(node, inputs, key), node.type.nbytes >> 10
     except DeviceError:
         raise  # says nothing about the value: there may be room next time
     except Error as error:
         node.error = error.fresh()
         return
-    node.weight, node.weighed = node.type.nbytes >> 10, False
-    if node.prim is not CONSTANT and not (node.scopes and still_open(node.scopes)):  # `grad` still needs the inputs
+    node.weighed = False
+    if not node.scopes:
+        node.inputs = ()
+    elif node.prim is not CONSTANT and not still_open(node.scopes):  # `grad` still needs the inputs
         node.inputs, node.scopes = (), NO_SCOPES
 
 
-def _compute(node: Node, inputs: tuple[Node, ...]) -> Any:
-    prim = node.prim
+def _compute(node: Node, inputs: tuple[Node, ...], key: tuple[Any, ...]) -> Any:
+    """An op that is new, is watched for NaN, or needs more than a runner."""
+    prim, values = node.prim, [source.value for source in inputs]
     if prim is OUTPUT:
-        return inputs[0].value[node.params[0]]
+        return values[0][node.params[0]]
     if prim is NO_VALUE:
         raise TraceError("eval_shape", "its results have a shape and a dtype, but no value")
     if prim is TRANSFER:
@@ -95,16 +117,24 @@ def _compute(node: Node, inputs: tuple[Node, ...]) -> Any:
         node.params[0](*(np.array(to_host(source)) for source in inputs))
         return ()
     if prim.inlined:
-        return interpret(node.params[0], [source.value for source in inputs])
+        return interpret(node.params[0], values)
     types = node.types if prim.multi else (node.type,)
     equation = Equation(prim, (), node.params, types, None, prim.multi and has_effects(node))
     backend = backend_for(node.type.device)
-    results = backend.apply(equation, [source.value for source in inputs], [source.type for source in inputs])
+    runner = backend.prepare(equation, [source.type for source in inputs])
+    if prim.multi:  # it may call back to code that needs the caller's context
+        with np.errstate(all="ignore"):
+            results = tuple(runner(*values))
+    else:
+        if len(_runners) >= _MAX_RUNNERS:
+            _runners.clear()
+        _runners[key] = runner, node.type.nbytes >> 10
+        results = (_silent.copy().run(runner, *values),)
     if node.origin is not None and can_make_nan(prim):
         for value, kind in zip(results, types, strict=True):
             if is_inexact(kind.dtype) and np.isnan(backend.to_host(value, kind)).any():
                 raise node.origin.nan_failure(equation.name).error(0)
-    return tuple(results) if prim.multi else results[0]
+    return results if prim.multi else results[0]
 
 
 def emit_effect(node: Node) -> None:

@@ -5,7 +5,7 @@ Importing `ml_dtypes` can take a second, so `bfloat16` and `ALL` are made on fir
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -160,8 +160,15 @@ def rounded(values: Any, dtype: DType) -> NumpyArray:
 
 def to_bits(value: Any, dtype: DType) -> int:
     """`value` rounded to `dtype`, as its bit pattern: unlike floats, patterns tell -0.0 from 0.0 and equal NaN."""
+    return _number_bits(value, dtype) if type(value) in (float, int) and value else _bits(value, dtype)
+
+
+def _bits(value: Any, dtype: DType) -> int:
     is_plain = -3e38 < float(value) < 3e38 if dtype is float32 else is_native(dtype)
     return int.from_bytes((dtype.type(value) if is_plain else rounded(value, dtype)).tobytes(), "little")
+
+
+_number_bits = lru_cache(256, typed=True)(_bits)  # not for zeros, since -0.0 would find 0.0
 
 
 def from_bits(bits: int, dtype: DType) -> Any:

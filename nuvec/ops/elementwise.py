@@ -16,7 +16,7 @@ from nuvec.base.devices import Device
 from nuvec.base.dtypes import bool_, canonical, extremes, int8, is_complex, is_float, is_integer, uint64
 from nuvec.base.errors import InvalidValueError, RangeError
 from nuvec.graph.node import Node
-from nuvec.ops.pointwise import ANY, REAL, binary, described, on_each_part, operands, unary
+from nuvec.ops.pointwise import ANY, REAL, binary, described, matching, on_each_part, operands, unary
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives import transcendental
 from nuvec.primitives.sources import full
@@ -87,7 +87,7 @@ _TYPED = (Array, np.ndarray, np.generic)
 
 def _comparison(name: str, build: Callable[..., Node], doc: str) -> Callable[[ArrayLike, ArrayLike], Array]:
     def function(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-        return wrap(build(*_comparable(x1, x2)))
+        return wrap(build(*(matching(x1, x2, REAL) or _comparable(x1, x2))))
 
     return described(function, name, doc)  # type: ignore[no-any-return]
 

@@ -9,7 +9,7 @@ from typing import Any
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import named_op
 from nuvec.arrays.operands import aligned, promoted
-from nuvec.base.dtypes import bool_, is_complex, is_float, kind_of
+from nuvec.base.dtypes import bool_, is_complex, kind_of
 from nuvec.base.errors import InvalidTypeError
 from nuvec.graph.node import Node
 from nuvec.primitives import elementwise as ew
@@ -31,17 +31,22 @@ def operands(values: tuple[ArrayLike, ...], kinds: str) -> list[Node]:
     return aligned(nodes) if len(nodes) > 1 else nodes
 
 
-def _matching_floats(x1: ArrayLike, x2: ArrayLike) -> tuple[Node, Node] | None:
+def matching(x1: ArrayLike, x2: ArrayLike, kinds: str) -> tuple[Node, Node] | None:
     """A shortcut for the usual operands, which need neither promoting nor broadcasting."""
     if not isinstance(x1, Array):
-        swapped = _matching_floats(x2, x1) if isinstance(x2, Array) else None
+        swapped = matching(x2, x1, kinds) if isinstance(x2, Array) else None
         return swapped and (swapped[1], swapped[0])
     a = x1._read()
-    if not is_float(a.type.dtype):
+    kind = a.type.dtype.kind
+    if kind not in kinds:
         return None
-    if type(x2) is float or (type(x2) is int and x2.bit_length() < 64):
-        return a, full(a.type, x2)
-    return (a, x2._read()) if isinstance(x2, Array) and x2._type == a.type else None
+    if isinstance(x2, Array):
+        b = x2._read()
+        return (a, b) if b.type == a.type else None
+    if type(x2) is float:
+        return (a, full(a.type, x2)) if kind == "f" else None
+    fits_every_number = type(x2) is int and (0 <= x2 < 128 or (kind == "f" and x2.bit_length() < 64))
+    return (a, full(a.type, x2)) if fits_every_number and kind in "iuf" else None
 
 
 def described(function: Any, name: str, doc: str) -> Any:
@@ -53,17 +58,15 @@ def described(function: Any, name: str, doc: str) -> Any:
 
 def unary(name: str, kinds: str, build: Callable[[Node], Node], doc: str) -> Callable[[ArrayLike], Array]:
     def function(x: ArrayLike, /) -> Array:
-        return wrap(build(*operands((x,), kinds)))
+        node = x._read() if isinstance(x, Array) else None
+        return wrap(build(node if node and node.type.dtype.kind in kinds else operands((x,), kinds)[0]))
 
     return described(function, name, doc)  # type: ignore[no-any-return]
 
 
 def binary(name: str, kinds: str, build: Callable[..., Node], doc: str) -> Callable[[ArrayLike, ArrayLike], Array]:
-    takes_floats = "f" in kinds
-
     def function(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-        nodes = _matching_floats(x1, x2) if takes_floats else None
-        return wrap(build(*(nodes or operands((x1, x2), kinds))))
+        return wrap(build(*(matching(x1, x2, kinds) or operands((x1, x2), kinds))))
 
     return described(function, name, doc)  # type: ignore[no-any-return]
 

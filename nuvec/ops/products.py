@@ -68,6 +68,8 @@ def _exact_product(a: Node, b: Node, shape: tuple[int, ...]) -> Node:
 def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`x1 @ x2`, for vectors, matrices and broadcast batches of matrices. A row has the same bits in any batch."""
     left, right = promoted((x1, x2))
+    if left.ndim == right.ndim == 2 and left.shape[1] == right.shape[0] and is_inexact(left.dtype):
+        return wrap(products.matmul(left, right))
     shapes = f"shapes {left.shape} and {right.shape}"
     if not left.ndim or not right.ndim:
         raise InvalidValueError("", f"{shapes} include a scalar; use * to scale")

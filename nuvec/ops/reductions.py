@@ -50,7 +50,7 @@ def _spread(reduced: Node, x: Node, axes: Shape) -> Node:
 
 
 def reduced_result(reduced: Node, x: Node, axes: Shape, keepdims: bool) -> Array:
-    if not isinstance(keepdims, int | np.bool_):  # NumPy has the dtype in its place
+    if not isinstance(keepdims, (int, np.bool_)):  # NumPy has the dtype in its place
         raise InvalidTypeError("", f"keepdims must be True or False, not {keepdims!r}; give a dtype by name")
     return wrap(_kept(reduced, x, axes) if keepdims else reduced)
 
@@ -65,12 +65,16 @@ def _masked(x: Node, mask: Node | None, filler: Any = 0) -> Node:
 
 def _reduction(kind: str, x: Node, axis: Axes, keepdims: bool, where: ArrayLike, initial: ArrayLike = None) -> Array:
     axes, mask = as_axes(axis, x.ndim), _mask(where, x)
-    neutral = extremes(x.dtype)[kind == "min"] if kind in ("max", "min") and not is_complex(x.dtype) else kind == "prod"
-    if kind in ("max", "min") and initial is None:
+    is_extreme = kind in ("max", "min")
+    if is_extreme and initial is None:
         require_elements(x, axes)
         if mask is not None:
             raise InvalidValueError("", "`where` may leave no element, so `initial` must be given too")
-    reduced = reduce(kind, _masked(x, mask, neutral), axes)
+    if mask is not None:
+        x = _masked(
+            x, mask, extremes(x.dtype)[kind == "min"] if is_extreme and not is_complex(x.dtype) else kind == "prod"
+        )
+    reduced = reduce(kind, x, axes)
     if initial is not None:
         start = broadcast_into(as_node(initial, x.dtype, x.device), reduced.shape)
         reduced = reduce(kind, stacked([start, reduced], 0), [0]) if _count(x, axes) else start
@@ -82,7 +86,7 @@ def _count(x: Node, axes: Shape) -> int:
 
 
 def require_elements(x: Node, axes: Shape) -> None:
-    if _count(x, axes) == 0:
+    if 0 in x.shape and _count(x, axes) == 0:
         raise InvalidValueError("", f"shape {x.shape} has no elements along axes {axes}, so there is no result")
 
 

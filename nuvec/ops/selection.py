@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,10 +19,11 @@ from nuvec.graph.node import Node, Type
 from nuvec.ops.masks import true_places
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives import views
-from nuvec.primitives.sources import full
+from nuvec.primitives.sources import full, zeros
 
 _RAISING_MODES, _SKIPPING_MODES = (None, "raise", "promise_in_bounds"), ("fill", "drop")
 _MODES = (*_RAISING_MODES, "clip", "wrap", *_SKIPPING_MODES)
+_PLAIN_TYPES = frozenset((int, type(None), type(...)))
 
 
 class Selection(NamedTuple):
@@ -167,6 +168,24 @@ def _span(item: slice, length: int) -> range:
         raise InvalidTypeError("", f"the bounds of {item} must be integers or None") from None
     except ValueError:
         raise InvalidValueError("", "a slice's step must not be 0") from None
+
+
+def plain_part(x: Node, index: Any) -> Node | None:
+    """`x[index]`, if the index has only Python integers, slices of those, None and `...`. Programs repeat these."""
+    spelled = []
+    for item in index if type(index) is tuple else (index,):
+        bounds = (item.start, item.stop, item.step) if type(item) is slice else (item,)  # a slice has no hash
+        if not _PLAIN_TYPES.issuperset(map(type, bounds)):
+            return None
+        spelled.append(bounds)
+    starts, steps, window, shape = _plain_selection(x.type, *spelled)
+    return views.reshape(views.window(x, starts, steps, window), shape)
+
+
+@lru_cache(4096)
+def _plain_selection(kind: Type, *spelled: tuple[Any, ...]) -> tuple[Shape, Shape, Shape, Shape]:
+    chosen = select(zeros(kind), [slice(*bounds) if len(bounds) > 1 else bounds[0] for bounds in spelled])
+    return chosen.starts, chosen.steps, chosen.window, chosen.shape
 
 
 def select(x: Node, items: list[Any], mode: str | None = None) -> Selection:

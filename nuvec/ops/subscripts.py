@@ -17,7 +17,7 @@ from nuvec.base.errors import DeviceError, InvalidTypeError, InvalidValueError
 from nuvec.base.layout import Shape
 from nuvec.graph.node import Node
 from nuvec.ops import elementwise
-from nuvec.ops.selection import Selection, index_items, is_mask, select
+from nuvec.ops.selection import Selection, index_items, is_mask, plain_part, select
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives import views
 from nuvec.primitives.indexing import gather, scatter
@@ -34,6 +34,8 @@ _COMBINE: dict[str, Callable[[Array, Array], Array]] = {
 @named_op("index")
 def get_item(x: Array, index: Any, mode: str | None = None, fill_value: ArrayLike = None) -> Array:
     node = x._read()
+    if mode is None and (plain := plain_part(node, index)) is not None:
+        return wrap(plain)
     chosen = select(node, index_items(index), mode)
     part = chosen.part(node)
     found = gather(part, chosen.indices, chosen.axes) if chosen.indices else part

@@ -119,8 +119,11 @@ def op(
         prim = on_complex if model.dtype.kind == "c" else on_reals
         if prim is None:
             raise needs_real(model.dtype)
-        inputs = tuple([x if type(x) is Node else full(model, x) for x in operands])
-        return apply(prim, inputs, (), model if dtype is None else model.with_dtype(dtype))
+        for operand in operands:
+            if type(operand) is not Node:
+                operands = tuple([x if type(x) is Node else full(model, x) for x in operands])
+                break
+        return apply(prim, operands, (), model if dtype is None else model.with_dtype(dtype))
 
     return build
 

@@ -15,6 +15,9 @@ from nuvec.primitives.views import broadcast, concat, expand, reshape, slice_axi
 
 def reduce(kind: str, x: Node, axes: Sequence[int]) -> Node:
     """The sum, prod, max or min over `axes`. Neighbouring axes count as one, and the last run goes first."""
+    if len(axes) == 1 and x.type.shape[axes[0]] > 1 and not is_complex(x.type.dtype):
+        shape, (axis,) = x.type.shape, axes
+        return connect(REDUCE, (x,), (kind, axis), x.type.with_shape(shape[:axis] + shape[axis + 1 :]))
     remaining = sorted(axes)
     is_scattered = bool(remaining) and remaining[-1] - remaining[0] >= len(remaining)
     if kind in ("max", "min") and is_complex(x.dtype):

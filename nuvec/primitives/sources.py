@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from nuvec.base.devices import Device
+from nuvec.base.devices import CPU, Device
 from nuvec.base.dtypes import NumpyArray, int64, to_bits
 from nuvec.graph.node import Node, Type, connect
 from nuvec.graph.primitive import Primitive
+
+_MAX_READY_ELEMENTS = 1 << 16
 
 
 def _filled(result: Type, bits: int) -> NumpyArray:
@@ -21,8 +24,20 @@ CONSTANT = Primitive("constant", numpy=_filled, is_source=True)
 IOTA = Primitive("iota", numpy=lambda result: np.arange(result.shape[0], dtype=int64), is_source=True)
 
 
+@lru_cache(256)
+def _ready_value(result: Type, bits: int) -> NumpyArray | None:
+    """The numbers in a program come again and again, and this spares each the cost of an op."""
+    return _filled(result, bits) if result.device is CPU and result.size <= _MAX_READY_ELEMENTS else None
+
+
+def constant(result: Type, bits: int) -> Node:
+    node = connect(CONSTANT, (), (bits,), result)
+    node.value = _ready_value(result, bits)
+    return node
+
+
 def full(result: Type, value: Any) -> Node:
-    return connect(CONSTANT, (), (to_bits(value, result.dtype),), result)
+    return constant(result, to_bits(value, result.dtype))
 
 
 def zeros(result: Type) -> Node:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ from nuvec.base.room import CHECKED_BYTES, require_room
 from nuvec.graph.node import Node, Type, apply, connect
 from nuvec.graph.primitive import Applied, Batched, Flags, Partials, Primitive
 from nuvec.graph.scope import Scope
-from nuvec.primitives.sources import CONSTANT, or_zeros, zeros
+from nuvec.primitives.sources import CONSTANT, constant, or_zeros, zeros
+
+_MAX_COPIED_BROADCAST = 1 << 10  # elements; NumPy copies this many faster than it makes the view
 
 
 def _view(
@@ -39,12 +42,12 @@ def _view(
 def _viewed(prim: Primitive, x: Node, shape: Shape, *params: Any) -> Node:
     result = x.type.with_shape(shape)
     if x.prim is CONSTANT:
-        return connect(CONSTANT, (), x.params, result)
+        return constant(result, x.params[0])
     return connect(prim, (x,), params, result)
 
 
 def reshape(x: Node, shape: Sequence[int]) -> Node:
-    return x if x.shape == tuple(shape) else _viewed(RESHAPE, x, tuple(shape))
+    return x if x.type.shape == tuple(shape) else _viewed(RESHAPE, x, tuple(shape))
 
 
 def expand(x: Node, axis: int) -> Node:
@@ -52,9 +55,9 @@ def expand(x: Node, axis: int) -> Node:
 
 
 def transpose(x: Node, axes: Sequence[int]) -> Node:
-    if list(axes) == sorted(axes):
+    if [*axes] == sorted(axes):
         return x
-    return _viewed(TRANSPOSE, x, tuple(x.shape[axis] for axis in axes), tuple(axes))
+    return _viewed(TRANSPOSE, x, tuple([x.type.shape[axis] for axis in axes]), tuple(axes))
 
 
 def move_axis(x: Node, source: int, destination: int) -> Node:
@@ -68,7 +71,7 @@ def swap_last(x: Node) -> Node:
 
 
 def broadcast(x: Node, shape: Sequence[int]) -> Node:
-    return x if x.shape == tuple(shape) else _viewed(BROADCAST, x, tuple(shape))
+    return x if x.type.shape == tuple(shape) else _viewed(BROADCAST, x, tuple(shape))
 
 
 def window(x: Node, starts: Shape, steps: Shape, shape: Shape) -> Node:
@@ -88,6 +91,7 @@ def with_batch(op: Batched) -> list[Node]:
     return [x if mapped else broadcast(x, (op.size, *x.shape)) for x, mapped in zip(op.inputs, op.mapped, strict=True)]
 
 
+@lru_cache(1024)
 def _slices(starts: Shape, steps: Shape, shape: Shape) -> tuple[Any, ...]:
     stops = (start + step * extent for start, step, extent in zip(starts, steps, shape, strict=True))
     return (*map(slice, starts, (stop if stop >= 0 else None for stop in stops), steps), ...)
@@ -97,6 +101,14 @@ def _reshape_numpy(result: Type, x: NumpyArray) -> NumpyArray:
     if x.nbytes >= CHECKED_BYTES and Layout(x.shape, x.strides).reshape(result.shape) is None:
         require_room(x.nbytes)
     return x.reshape(result.shape)
+
+
+def _broadcast_numpy(result: Type, x: NumpyArray) -> NumpyArray:
+    if result.size > _MAX_COPIED_BROADCAST:
+        return np.broadcast_to(x, result.shape)
+    copy = np.empty(result.shape, x.dtype)
+    copy[...] = x
+    return copy
 
 
 def _unbroadcast(cotangent: Node, x: Node) -> Node:
@@ -124,7 +136,7 @@ TRANSPOSE = _view(
 BROADCAST = _view(
     "broadcast",
     Layout.broadcast,
-    lambda result, x: np.broadcast_to(x, result.shape),
+    _broadcast_numpy,
     _unbroadcast,
     lambda x, shape: broadcast(reshape(x, (shape[0], *(1,) * (len(shape) - x.ndim), *x.shape[1:])), shape),
 )

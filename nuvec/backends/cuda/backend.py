@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from nuvec.backends.backend import Backend, single_op_tape
+from nuvec.backends.backend import Backend, Runner, single_op_tape
 from nuvec.backends.cuda import driver
 from nuvec.backends.cuda.arrays import DeviceArray
 from nuvec.backends.cuda.interface import Driver
@@ -78,7 +78,11 @@ class CudaBackend:
     def compile(self, tape: Tape) -> CudaProgram:
         return CudaProgram(self, make_plan(tape))
 
-    def apply(self, equation: Equation, inputs: Sequence[DeviceArray], types: Sequence[Type]) -> Sequence[DeviceArray]:
+    def prepare(self, equation: Equation, types: Sequence[Type]) -> Runner:
+        wanted = slice(None) if equation.prim.multi else 0
+        return lambda *inputs: self._apply(equation, inputs, types)[wanted]
+
+    def _apply(self, equation: Equation, inputs: Sequence[DeviceArray], types: Sequence[Type]) -> Sequence[DeviceArray]:
         prim, params = equation.prim, equation.params
         if prim is BARRIER:
             return inputs
