@@ -98,15 +98,6 @@ def _step_memory(options):
     yield ""
 
 
-def _cold_start(options):
-    times = []
-    for _ in range(3):
-        with tempfile.TemporaryDirectory() as cache:
-            times.append([float(_python("-m", "bench.cold_start", NUVEC_CACHE_DIR=cache)) for _ in range(2)])
-    cold, warm = map(statistics.median, zip(*times, strict=True))
-    yield (f"First call of the 784-256-10 step: {cold:.2f} s with an empty kernel cache, {warm:.2f} s with a full one")
-
-
 def _memory(options):
     for mode in ("compiled", "uncompiled"):
         runs = (_python("-m", "bench.checkpoint_memory", variant, mode).split() for variant in ("plain", "checkpoint"))
@@ -116,7 +107,7 @@ def _memory(options):
         yield (f"Peak memory of a 32-block net's gradient, {mode}: {peaks} ({saved / plain:.2f})")
 
 
-_EXTRAS = {"step_memory": _step_memory, "cold_start": _cold_start, "memory": _memory}
+_EXTRAS = {"step_memory": _step_memory, "memory": _memory}
 
 
 def main():

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Sequence
 from math import prod
 
 from nuvec.base.devices import CPU
@@ -17,20 +16,29 @@ from nuvec.compiler.expressions import (
     applied,
     cost,
     is_uniform,
+    parts,
     relaid,
+    window_along,
 )
 from nuvec.compiler.fusion import Store
 from nuvec.compiler.language import Callback, Dedicated, Matmul, Shift, View
 from nuvec.compiler.lowering import Lowering, Rule
+from nuvec.compiler.pieces import falls_into_boxes, has_pieces, joined
+from nuvec.compiler.recomputing import is_huge_broadcast
+from nuvec.graph.node import Type
 from nuvec.graph.primitive import Primitive
 from nuvec.graph.tape import Equation
+from nuvec.primitives import elementwise as ew
 from nuvec.primitives.indexing import GATHER, SCATTER, other_axes
 from nuvec.primitives.matmul import MATMUL
 from nuvec.primitives.reductions import REDUCE
-from nuvec.primitives.sources import CONSTANT, IOTA
+from nuvec.primitives.sources import CONSTANT, IOTA, zeros
 from nuvec.primitives.views import BROADCAST, CONCAT, UPDATE
+from nuvec.scalar.orders import reduce_in_order
 
-_MIN_PADDED = 1 << 13  # elements; fewer are filled faster by one kernel than by one for each margin
+_MIN_PIECED = 1 << 13  # elements; fewer are filled faster by one kernel than by one for each box
+_MAX_PADDING = 4  # times the size of what is padded
+_SHORT_AXIS = 4
 
 
 def _elementwise(lowering: Lowering, equation: Equation) -> list[Expression]:
@@ -40,11 +48,15 @@ def _elementwise(lowering: Lowering, equation: Equation) -> list[Expression]:
 def _view(lowering: Lowering, equation: Equation) -> list[Expression]:
     (source,), shape, view = equation.inputs, equation.types[0].shape, equation.prim.view
     assert view is not None
-    is_cheap_scalar = lowering.type(source).size == 1 and cost(lowering.values[source]) < COSTLY
-    if equation.prim is BROADCAST and not is_cheap_scalar:
-        lowering.free_to_read(source)
-    result = relaid(lowering.values[source], lambda layout: view(layout, shape, *equation.params))
-    if result is None:  # a reshape that strides cannot express
+    value, kind = lowering.values[source], lowering.type(source)
+    if equation.prim is BROADCAST:
+        reads_nothing = not any(isinstance(part, View | Indexed) for part in parts(value)) and not has_pieces(value)
+        is_cheap = cost(value) < COSTLY if kind.size == 1 else cost(value) <= 2 and reads_nothing
+        # Such an axis is unrolled, so its elements share the work.
+        is_shared = kind.shape == (*shape[:-1], 1) and shape[-1] <= _SHORT_AXIS and is_huge_broadcast(value, kind)
+        value = value if is_cheap or is_shared else lowering.free_to_read(source)
+    result = relaid(value, lambda layout: view(layout, shape, *equation.params))
+    if result is None or not falls_into_boxes(result):  # a reshape that strides cannot express
         buffer, layout = lowering.in_memory(source, dense=True)
         result = View(buffer, Layout.dense(shape)._replace(offset=layout.offset))
     return [result]
@@ -52,11 +64,24 @@ def _view(lowering: Lowering, equation: Equation) -> list[Expression]:
 
 def _reduce(lowering: Lowering, equation: Equation) -> list[Expression]:
     (source,), (kind, axis) = equation.inputs, equation.params
+    value, shape = lowering.in_one_piece(source), lowering.type(source).shape
+    if kind == "sum" and shape[axis] <= _SHORT_AXIS and is_huge_broadcast(value, equation.types[0]):
+        return [_written_out_sum(value, axis, shape[axis], equation.types[0])]
     result = lowering.block.fresh(equation.types[0])
     strides = result.layout.strides
-    spread = Layout(lowering.type(source).shape, (*strides[:axis], 0, *strides[axis:]))
-    lowering.block.store(Store(View(result.buffer, spread), lowering.values[source], reduces=kind))
+    spread = Layout(shape, (*strides[:axis], 0, *strides[axis:]))
+    lowering.block.store(Store(View(result.buffer, spread), value, reduces=kind))
     return [result]
+
+
+def _written_out_sum(value: Expression, axis: int, length: int, kind: Type) -> Expression:
+    """As an expression, which needs no buffer."""
+    add, others = ew.add(zeros(kind), zeros(kind)).prim, other_axes(len(kind.shape) + 1, [axis])
+
+    def term(index: int) -> Expression:
+        return always_relaid(value, lambda layout: window_along(layout, axis, index, index + 1).pick(others))
+
+    return reduce_in_order(list(map(term, range(length))), lambda a, b: applied(add, (), (a, b)))
 
 
 def _matmul(lowering: Lowering, equation: Equation) -> list[Expression]:
@@ -94,7 +119,11 @@ def _on_host(lowering: Lowering, equation: Equation) -> list[Expression]:
 
 
 def _concat(lowering: Lowering, equation: Equation) -> list[Expression]:
-    (axis,), result = equation.params, lowering.block.fresh(equation.types[0])
+    (axis,), kind = equation.params, equation.types[0]
+    if kind.size >= _MIN_PIECED and len(equation.inputs) <= _SHORT_AXIS:
+        extents = [lowering.type(part).shape[axis] for part in equation.inputs]
+        return [joined([lowering.values[part] for part in equation.inputs], extents, axis, kind.shape)]
+    result = lowering.block.fresh(kind)
     offset, strides = 0, result.layout.strides
     for part in equation.inputs:
         shape = lowering.type(part).shape
@@ -109,27 +138,21 @@ def _update(lowering: Lowering, equation: Equation) -> list[Expression]:
     source, part = equation.inputs
     (starts, steps), kind, shape = equation.params, equation.types[0], lowering.type(part).shape
     fill = lowering.values[source]
-    # Padding writes each element once, so that the middle can fuse with whatever makes it.
-    is_padding = set(steps) == {1} and is_uniform(fill) and _MIN_PADDED <= kind.size <= 2 * prod(shape)
-    result = lowering.block.fresh(kind) if is_padding else lowering.copy_of(source)
+    if set(steps) == {1} and is_uniform(fill) and kind.size >= _MIN_PIECED and kind.size <= _MAX_PADDING * prod(shape):
+        return [_padded(lowering.values[part], shape, fill, starts, kind.shape)]
+    result = lowering.copy_of(source)
     window = View(result.buffer, result.layout.window(starts, steps, shape))
-    lowering.block.store(Store(window, lowering.values[part], is_partial=True), overwrites=not is_padding)
-    for corner, extents in _margins(kind.shape, starts, shape) if is_padding else ():
-        there = partial(Layout.window, starts=corner, steps=steps, shape=extents)
-        lowering.block.store(
-            Store(View(result.buffer, there(result.layout)), always_relaid(fill, there), is_partial=True)
-        )
+    lowering.block.store(Store(window, lowering.values[part], is_partial=True), overwrites=True)
     return [result]
 
 
-def _margins(whole: Shape, starts: Shape, shape: Shape) -> Iterator[tuple[Shape, Shape]]:
-    """The corner and the shape of each box around a window."""
-    for axis, (extent, start, inside) in enumerate(zip(whole, starts, shape, strict=True)):
-        for first, stop in ((0, start), (start + inside, extent)):
-            yield (
-                (*starts[:axis], first, *[0] * len(whole[axis + 1 :])),
-                (*shape[:axis], stop - first, *whole[axis + 1 :]),
-            )
+def _padded(value: Expression, shape: Shape, fill: Expression, starts: Shape, whole: Shape) -> Expression:
+    for axis in reversed(range(len(shape))):
+        extents = starts[axis], shape[axis], whole[axis] - starts[axis] - shape[axis]
+        if shape[axis] != whole[axis]:
+            shape = (*shape[:axis], *whole[axis:])
+            value = joined([fill, value, fill], extents, axis, shape)
+    return value
 
 
 def indexed_view(view: View, indices: Sequence[Expression], index_shape: Shape, axes: Sequence[int]) -> Indexed:
@@ -146,7 +169,7 @@ def indexed_view(view: View, indices: Sequence[Expression], index_shape: Shape, 
 
 def _gather(lowering: Lowering, equation: Equation) -> list[Expression]:
     source, *indices = equation.inputs
-    places = [lowering.values[index] for index in indices]
+    places = list(map(lowering.in_one_piece, indices))
     return [indexed_view(lowering.in_memory(source), places, lowering.type(indices[0]).shape, *equation.params)]
 
 
@@ -156,8 +179,8 @@ def _scatter(lowering: Lowering, equation: Equation) -> list[Expression]:
     if cost(lowering.values[values]) >= COSTLY:  # the scatter itself runs in order, on one thread
         lowering.in_memory(values)
     result = lowering.copy_of(source)
-    target = indexed_view(result, [lowering.values[index] for index in indices], index_shape, axes)
-    store = Store(target, lowering.values[values], combines=kind, is_partial=True)
+    target = indexed_view(result, list(map(lowering.in_one_piece, indices)), index_shape, axes)
+    store = Store(target, lowering.in_one_piece(values), combines=kind, is_partial=True)
     lowering.block.store(store, overwrites=True, ordered_axes=len(index_shape))
     return [result]
 

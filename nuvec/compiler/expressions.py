@@ -11,6 +11,7 @@ from nuvec.base.dtypes import DType
 from nuvec.base.layout import Layout
 from nuvec.compiler.language import View
 from nuvec.graph.primitive import Primitive
+from nuvec.primitives.views import CONCAT
 
 
 class Constant(NamedTuple):
@@ -39,6 +40,7 @@ class Applied:
     params: tuple[Any, ...]
     args: tuple[Expression, ...]
     cost: int
+    has_pieces: bool  # holds a concatenation; see `pieces`
 
 
 Expression: TypeAlias = View | Constant | Position | Indexed | Applied
@@ -48,7 +50,8 @@ COSTLY = 8  # in units of one cheap op
 
 def applied(prim: Primitive, params: tuple[Any, ...], args: tuple[Expression, ...]) -> Applied:
     distinct = {id(arg): arg for arg in args}.values()
-    return Applied(prim, params, args, (COSTLY if prim.costly else 1) + sum(map(cost, distinct)))
+    has_pieces = prim is CONCAT or any(isinstance(arg, Applied) and arg.has_pieces for arg in args)
+    return Applied(prim, params, args, (COSTLY if prim.costly else 1) + sum(map(cost, distinct)), has_pieces)
 
 
 def cost(expression: Expression) -> int:
@@ -73,7 +76,9 @@ def relaid(expression: Expression, change: Callable[[Layout], Layout | None]) ->
     def visit(part: Expression) -> Any:
         if id(part) not in done:
             if isinstance(part, Applied):
-                done[id(part)] = Applied(part.prim, part.params, tuple(map(visit, part.args)), part.cost)
+                done[id(part)] = Applied(
+                    part.prim, part.params, tuple(map(visit, part.args)), part.cost, part.has_pieces
+                )
             elif isinstance(part, Indexed):
                 done[id(part)] = Indexed(visit(part.view), tuple(map(visit, part.indices)), part.strides)
             elif isinstance(part, Constant):
@@ -94,6 +99,11 @@ def always_relaid(expression: Expression, change: Callable[[Layout], Layout]) ->
     result = relaid(expression, change)
     assert result is not None
     return result
+
+
+def window_along(layout: Layout, axis: int, start: int, stop: int) -> Layout:
+    shape = (*layout.shape[:axis], stop - start, *layout.shape[axis + 1 :])
+    return Layout(shape, layout.strides, layout.offset + start * layout.strides[axis])
 
 
 def parts(expression: Expression) -> Iterator[Expression]:

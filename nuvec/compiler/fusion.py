@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from math import prod
 from typing import NamedTuple, TypeAlias
 
 import attrs
 
 from nuvec.base.layout import Layout, Shape
-from nuvec.compiler.expressions import Expression, Indexed, cost, layouts, parts, relaid
+from nuvec.compiler.expressions import Expression, Indexed, cost, layouts, parts, relaid, window_along
 from nuvec.compiler.language import Buffer, Mode, Step, View, all_steps, touched
+from nuvec.compiler.pieces import all_cuts, has_pieces, resolved
 
 _MAX_COST = 256  # beyond these, compile time and register spills outweigh the saved traffic
 _MAX_BUFFERS = 24
@@ -45,6 +47,19 @@ class Store(NamedTuple):
         """The same store on another domain, or None if strides cannot express that."""
         target, value = relaid(self.target, change), relaid(self.value, change)
         return self._replace(target=target, value=value) if isinstance(target, View | Indexed) and value else None
+
+
+def _boxes(store: Store) -> Iterator[Store]:
+    """The store in parts that hold no concatenation."""
+    store, shape = store._replace(value=resolved(store.value)), store.view.layout.shape
+    if not has_pieces(store.value):
+        yield store
+        return
+    axis, cut = min(all_cuts(store.value))
+    for start, stop in ((0, cut), (cut, shape[axis])):
+        part = store._replace(is_partial=True).relaid(partial(window_along, axis=axis, start=start, stop=stop))
+        assert part is not None
+        yield from _boxes(part)
 
 
 def _once_a_row(layout: Layout, shape: Shape) -> Layout | None:
@@ -136,6 +151,10 @@ class Schedule:
         """`overwrites` says that earlier stores to the same buffer must come first."""
         shape = store.view.layout.shape
         if 0 in shape:
+            return
+        if has_pieces(store.value):
+            for box in _boxes(store):
+                self.store(box, overwrites=overwrites)
             return
         axes = [axis for axis, extent in enumerate(shape) if extent != 1]
         ordered_axes = sum(axis < ordered_axes for axis in axes)

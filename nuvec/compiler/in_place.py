@@ -72,7 +72,7 @@ def _save(lowering: Lowering, equation: Equation) -> tuple[Buffer, Buffer]:
     if equation.prim is UPDATE:
         region = View(whole.buffer, whole.layout.window(equation.params[0], equation.params[1], kind.shape))
     else:
-        chosen = [lowering.values[index] for index in indices]
+        chosen = list(map(lowering.in_one_piece, indices))
         region = indexed_view(whole, chosen, lowering.type(indices[0]).shape, equation.params[1])
     old, places = block.stored(region, kind), block.fresh(kind.with_dtype(int64))
     block.store(Store(places, _places(block, region, kind.with_dtype(int64))), overwrites=True)  # after `old`

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -13,20 +13,21 @@ from nuvec.compiler.expressions import (
     Indexed,
     always_relaid,
     cost,
-    layouts,
 )
 from nuvec.compiler.language import View
-from nuvec.compiler.serial import SerialWriter
+from nuvec.compiler.pieces import MAX_BOXES, count_boxes, has_pieces
+from nuvec.compiler.recomputing import is_worth_recomputing
+from nuvec.compiler.serial import MAX_ELEMENTS, SerialWriter
 from nuvec.control.loop import sub_tapes
 from nuvec.graph.node import Type
 from nuvec.graph.primitive import Primitive
 from nuvec.graph.tape import Equation, Tape
 from nuvec.primitives.elementwise import CHECK
 from nuvec.primitives.indexing import GATHER, SCATTER
+from nuvec.primitives.matmul import MATMUL
 from nuvec.primitives.views import BROADCAST, SLICE, UPDATE
 
 _MAX_INLINE_COST = 64
-_RECOMPUTED_COST = 2
 _SERIAL_INSTRUCTIONS_PER_OP = 48  # about what launching a vector kernel would cost
 _MAX_SERIAL_INSTRUCTIONS = 6000
 
@@ -40,7 +41,10 @@ def count_ops(tape: Tape) -> int:
 class Lowering:
     def __init__(self, block: Block, tape: Tape, inputs: Sequence[Expression], rule_for: Callable[[Primitive], Rule]):
         self.block, self.tape, self.values, self._rule_for = block, tape, list(inputs), rule_for
-        self._users = Counter(v for equation in tape.equations for v in set(equation.inputs)) + Counter(tape.outputs)
+        self._users: defaultdict[int, list[Equation | None]] = defaultdict(list)  # None stands for an output
+        for user, variables in [*((e, set(e.inputs)) for e in tape.equations), (None, tape.outputs)]:
+            for variable in variables:
+                self._users[variable].append(user)
         self._overwritten = {e.inputs[0] for e in tape.equations if e.prim in (UPDATE, SCATTER)}
 
     def run(self) -> Lowering:
@@ -66,12 +70,18 @@ class Lowering:
         if equation.prim in (GATHER, SLICE) and equation.inputs[0] in self._overwritten:
             # Reading the part now lets the later update work in place.
             return 2 * kind.size <= self.type(equation.inputs[0]).size
-        if cost(value) > _MAX_INLINE_COST:
+        if cost(value) > _MAX_INLINE_COST or count_boxes(value) > MAX_BOXES:
             return True
-        if self._users[variable] < 2 or cost(value) == 0 or equation.prim is BROADCAST:
+        users = self._users[variable]
+        if len(users) < 2 or cost(value) == 0 or equation.prim is BROADCAST:
             return False
-        reads_little = all(0 in layout.strides for layout in layouts(value))
-        return not (reads_little and cost(value) <= _RECOMPUTED_COST)
+        slices = [user.types[0].size for user in users if user and user.prim is SLICE]
+        if len(slices) == len(users) and sum(slices) <= kind.size and kind.size > MAX_ELEMENTS:
+            return False  # each takes a part of its own
+        is_stored_anyway = any(
+            not user or user.prim is MATMUL or user.prim.kernels or user.prim.multi for user in users
+        )
+        return is_stored_anyway or not is_worth_recomputing(value, kind, sum(slices) / kind.size)
 
     def type(self, variable: int) -> Type:
         return self.tape.types[variable]
@@ -94,6 +104,9 @@ class Lowering:
     def free_to_read(self, variable: int) -> Expression:
         """The value in a form that takes no work to read again and again."""
         return self.in_memory(variable) if cost(self.values[variable]) else self.values[variable]
+
+    def in_one_piece(self, variable: int) -> Expression:
+        return self.in_memory(variable) if has_pieces(self.values[variable]) else self.values[variable]
 
     def simple(self, variable: int) -> View | Constant:
         value = self.values[variable]

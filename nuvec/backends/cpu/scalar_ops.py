@@ -48,25 +48,9 @@ def load(pointer: Value, dtype: DType, lanes: int = 0, mask: Value | None = None
     return value.ne(0) if dtype is bool_ else value
 
 
-def load_stepped(pointer: Value, step: int, dtype: DType, lanes: int, mask: Value | None) -> Value:
-    """Every `step`th element, by one masked load and a shuffle, which is several times faster than a gather."""
-    if step < 0:
-        backwards = range(lanes - 1, -1, -1)
-        start = pointer.at(1 - lanes, memory_type(dtype))
-        return load(start, dtype, lanes, None if mask is None else mask.shuffle(backwards)).shuffle(backwards)
-    spread = _stepped_mask(pointer.fn, step, lanes, mask)
-    return load(pointer, dtype, lanes * step, spread).shuffle(range(0, lanes * step, step))
-
-
-def store_stepped(pointer: Value, step: int, value: Value, mask: Value | None) -> None:
-    """To every `step`th element, such as the real parts of complex numbers, by a shuffle and one masked store."""
-    spread = value.shuffle([i // step for i in range(value.lanes * step)])
-    store(pointer, spread, _stepped_mask(pointer.fn, step, value.lanes, mask))
-
-
-def _stepped_mask(fn: Function, step: int, lanes: int, mask: Value | None) -> Value:
-    wanted, unwanted = fn.const(1, "i1", lanes) if mask is None else mask, fn.const(0, "i1", lanes)
-    return wanted.shuffle([lanes if i % step else i // step for i in range(lanes * step)], unwanted)
+def load_backwards(pointer: Value, dtype: DType, lanes: int, mask: Value | None) -> Value:
+    backwards, last = range(lanes - 1, -1, -1), pointer.at(1 - lanes, memory_type(dtype))
+    return load(last, dtype, lanes, None if mask is None else mask.shuffle(backwards)).shuffle(backwards)
 
 
 def store(pointer: Value, value: Value, mask: Value | None = None) -> None:

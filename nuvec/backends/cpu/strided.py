@@ -15,6 +15,6 @@ def known_step(stride: int) -> int | None:
 def load_along(pointer: Value, stride: Value, known: int | None, dtype: DType, mask: Value) -> Value:
     element = scalar_ops.memory_type(dtype)
     if known == -1:
-        return scalar_ops.load_stepped(pointer, known, dtype, mask.lanes, mask)
+        return scalar_ops.load_backwards(pointer, dtype, mask.lanes, mask)
     places = pointer if known else pointer.at(pointer.fn.constants(range(mask.lanes)) * stride, element)
     return places.load(element, mask.lanes, mask)

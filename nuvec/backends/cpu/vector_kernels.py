@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -9,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from nuvec.backends.cpu import scalar_ops
 from nuvec.backends.cpu.frame import KernelBuilder
+from nuvec.backends.cpu.interleaving import Strand, load_strands, store_strands
 from nuvec.backends.cpu.ir import Module, Value, Variable
 from nuvec.backends.cpu.operands import read_arguments
 from nuvec.backends.cpu.passes import Level, Pass, split_passes
@@ -22,6 +24,7 @@ from nuvec.scalar.orders import LANES
 _COLUMN_ROW_BYTES = 2048  # room for one lane's running results
 
 _PREFETCH_BYTES, _LINE_BYTES = 2048, 64
+_DIRECT = (("load", 0), ("store", 1))  # ops with their counts of arguments when they have no offset
 _Count = TypeVar("_Count", int, Value)
 
 
@@ -36,7 +39,7 @@ class Shaping(NamedTuple):
     prefetches: bool = False  # the operands do not fit the core's own caches
     is_tiled: bool = False  # tasks run down a piece of all rows, so that a transposed operand's lines are used up
     is_narrow: bool = False  # the running results of all lanes of a column reduction fit the first cache
-    short_steps: tuple[int, ...] = ()  # for each operand its stride, if that is -1, 2, 3 or 4, and else 0
+    strands: tuple[Strand | None, ...] = ()  # by operand
 
 
 def scratch_bytes(kernel: Kernel, length: int) -> int:
@@ -258,14 +261,19 @@ class _Printer:
         """Without a column, the instructions are the same for the whole row."""
         code, lanes = self.kernel.code, 0 if column is None else self.lanes
         column = self.fn.const(0) if column is None else column
+        bundles = defaultdict(list)
+        for i in indices:
+            if strand := self._strand(i):
+                bundles[code[i].op, strand.first].append(i)
         for i in indices:
             instr = code[i]
             args = [self.values[arg] for arg in instr.args]
             if instr.op == "position":
                 self.values[i] = self.places[instr.attr].at(column, lanes)
-            elif instr.op == "load" and lanes and not args and self.shaping.short_steps[instr.attr]:
-                start, step = self.places[instr.attr].at(column, 0), self.shaping.short_steps[instr.attr]
-                self.values[i] = scalar_ops.load_stepped(start, step, instr.dtype, lanes, mask)
+            elif lanes and (strand := self._strand(i)):
+                bundle = bundles[instr.op, strand.first]
+                if i == bundle[0 if instr.op == "load" else -1]:
+                    self._move_strands(bundle, column, mask)
             elif instr.op == "load":
                 place = self.places[instr.attr]
                 pointer = place.at(column, lanes, *args)
@@ -273,15 +281,30 @@ class _Printer:
                     self.values[i] = scalar_ops.load(pointer, instr.dtype, lanes, mask)
                 else:
                     self.values[i] = scalar_ops.load(pointer, instr.dtype)
-            elif instr.op == "store" and lanes and len(args) == 1 and self.shaping.short_steps[instr.attr] > 1:
-                start, step = self.places[instr.attr].at(column, 0), self.shaping.short_steps[instr.attr]
-                scalar_ops.store_stepped(start, step, args[0].splat(lanes), mask)
             elif instr.op == "store":
                 scalar_ops.store(self.places[instr.attr].at(column, lanes, *args[1:]), args[0].splat(lanes), mask)
             elif instr.op == "check":
                 self._check(*args, mask=mask)
             else:
                 self.values[i] = scalar_ops.emit_op(self.fn, instr, args, scalar_ops.source_dtype(code, instr))
+
+    def _strand(self, index: int) -> Strand | None:
+        op, _, args, operand = self.kernel.code[index]
+        strand = self.shaping.strands[operand] if self.shaping.strands and (op, len(args)) in _DIRECT else None
+        return None if strand and op == "store" and strand.step < 0 else strand
+
+    def _move_strands(self, bundle: Sequence[int], column: Value, mask: Value | None) -> None:
+        instrs = [self.kernel.code[i] for i in bundle]
+        strands = [strand for strand in map(self._strand, bundle) if strand]
+        step, phases = strands[0].step, [strand.phase for strand in strands]
+        start = self.places[strands[0].first].at(column, 0)
+        if instrs[0].op == "load":
+            self.values.update(
+                zip(bundle, load_strands(start, step, phases, instrs[0].dtype, self.lanes, mask), strict=True)
+            )
+        else:
+            values = [self.values[instr.args[0]].splat(self.lanes) for instr in instrs]
+            store_strands(start, step, dict(zip(phases, values, strict=True)), mask)
 
     def _check(self, valid: Value, culprit: Value, number: Value, *, mask: Value | None) -> None:
         invalid = (~valid if mask is None else ~valid & mask).splat(culprit.lanes)

@@ -1,0 +1,98 @@
+"""What the compiler does only to large arrays changes no bit, and stores no more than it should."""
+
+import re
+
+import numpy as np
+import pytest
+from helpers import assert_same, noise
+from test_fusion import sum_in_documented_order
+
+import nuvec as nv
+
+
+def check_exactly(f, *shapes, dtype=np.float32):
+    """`f(xp, ...)` gives a list, and uses only exactly rounded ops."""
+    rng = np.random.default_rng(0)
+    inputs = [(rng.standard_normal(shape) * 30).astype(dtype) for shape in shapes]
+    got = nv.compile(lambda *arrays: f(nv, *arrays))(*inputs)
+    for ours, wanted in zip(got, f(np, *inputs), strict=True):
+        np.testing.assert_array_equal(ours, wanted, strict=True)
+
+
+def temporary_bytes(f, *args):
+    return int(re.search(r"with (\d+) bytes of temporaries", nv.compile(f).explain(*args))[1])
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(2, np.float64), (3, np.float32), (3, np.int8), (7, np.float32)])
+def test_short_last_axes(width, dtype):
+    def f(xp, x, row, column):
+        picked = x[:, ::-1] - xp.max(x, axis=1, keepdims=True)
+        return [x * row + column, picked, xp.stack([x[:, 1], x[:, 0] * x[:, -1]], axis=1), x.T + column.T]
+
+    check_exactly(f, (4099, width), (width,), (4099, 1), dtype=dtype)
+
+
+@pytest.mark.parametrize("shape", [(2801, 3), (901, 11), (5, 2003), (3, 40, 70), (9001, 5), (130, 300)])
+def test_sums_over_and_beside_short_axes_keep_their_order(shape):
+    x = np.asarray(noise(*shape))
+    for axis in range(x.ndim):
+        assert_same(nv.compile(nv.sum)(x, axis=axis), nv.array(sum_in_documented_order(np.moveaxis(x, axis, -1))))
+
+
+def test_an_unrolled_kernel_may_work_in_place_and_fail():
+    x, row = noise(3001, 3), nv.array([1.0, 2.0, -1.0])
+    assert_same(nv.fori_loop(0, 2, lambda _, x: x * row, x), nv.array(np.asarray(x) * np.float32([1, 4, 1])))
+    places = np.zeros((3001, 4), np.int64)
+    places[2999, 1] = 77
+    with pytest.raises(IndexError, match="77"):
+        nv.compile(lambda places: row[places[:, :3]])(places)
+
+
+def test_rolls_pads_and_concatenations_are_read_where_they_lie():
+    def f(xp, u):
+        padded, joined = xp.pad(u, ((1, 2), (0, 3)), constant_values=2), xp.concatenate([u, u[:0], u[:7] * 2])
+        return [
+            xp.roll(u, 1, 0) - xp.roll(u, (-2, 5), (0, 1)) * u,
+            padded[::-3, 1::2] + 1,
+            joined[::-1].T - 1,
+            xp.concatenate([u, -u], axis=1).reshape(90, 4, 50) * 2,
+            xp.max(xp.roll(u, 3, 1) + u, axis=1),
+            xp.pad(u, 1)[0] + xp.pad(u, 2)[2, 2:],
+            u[xp.roll(u > 0, 1, 1).astype(xp.int32), 0],
+        ]
+
+    check_exactly(f, (90, 100))
+
+    def laplacian(u):
+        padded = nv.pad(u, 1)
+        return padded[2:, 1:-1] + padded[:-2, 1:-1] + nv.roll(u, 1, 1) + nv.roll(u, -1, 1) - 4 * u
+
+    assert temporary_bytes(laplacian, noise(300, 300)) == 0
+
+
+def test_many_shifts_at_once_make_few_boxes():
+    def f(xp, u):
+        return [sum(xp.roll(u, (shift, shift), (0, 1)) for shift in range(-4, 5))]
+
+    check_exactly(f, (95, 95))
+
+
+def test_pairs_of_points_are_never_stored():
+    def forces(points):
+        apart = points[None] - points[:, None]
+        squared = (apart * apart).sum(-1, keepdims=True) + 0.01
+        return (apart / (squared * nv.sqrt(squared))).sum(1)
+
+    points = noise(520, 3)
+    assert temporary_bytes(forces, points) == 0
+    assert_same(nv.compile(forces)(points), forces(points))
+
+
+def test_cheap_values_are_computed_again_rather_than_stored():
+    def standardize(x):
+        centred = x - x.mean(0)
+        return centred / nv.sqrt((centred * centred).mean(0))
+
+    x = noise(5001, 20)
+    assert temporary_bytes(standardize, x) < x.nbytes / 10
+    assert_same(nv.compile(standardize)(x), standardize(x))
