@@ -176,7 +176,8 @@ def _gather(lowering: Lowering, equation: Equation) -> list[Expression]:
 def _scatter(lowering: Lowering, equation: Equation) -> list[Expression]:
     (source, values, *indices), (kind, axes) = equation.inputs, equation.params
     index_shape = lowering.type(indices[0]).shape
-    if cost(lowering.values[values]) >= COSTLY:  # the scatter itself runs in order, on one thread
+    by_rows = len(lowering.type(values).shape) > len(index_shape)
+    if cost(lowering.values[values]) >= COSTLY * (2 if by_rows else 1):  # single elements go one by one, in order
         lowering.in_memory(values)
     result = lowering.copy_of(source)
     target = indexed_view(result, list(map(lowering.in_one_piece, indices)), index_shape, axes)

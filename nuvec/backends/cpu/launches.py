@@ -6,43 +6,100 @@ from collections.abc import Callable
 from math import prod
 
 from nuvec.backends.cpu.frame import Call
-from nuvec.backends.cpu.interleaving import find_strands
+from nuvec.backends.cpu.gemm.product import ceil_div, round_up
 from nuvec.backends.cpu.loader import routine
-from nuvec.backends.cpu.passes import Level, split_passes
 from nuvec.backends.cpu.serial_kernels import serial_module
 from nuvec.backends.cpu.target import target
-from nuvec.backends.cpu.unrolling import unrolled
-from nuvec.backends.cpu.vector_kernels import Shaping, scratch_bytes, vector_module
+from nuvec.backends.cpu.threads import get_num_threads
+from nuvec.backends.cpu.vectors import scatters, tiles
+from nuvec.backends.cpu.vectors.columns import columns_module, columns_scratch_bytes
+from nuvec.backends.cpu.vectors.interleaving import find_strands
+from nuvec.backends.cpu.vectors.passes import Level, row_offset_code, split_passes
+from nuvec.backends.cpu.vectors.printer import Shaping
+from nuvec.backends.cpu.vectors.rows import rows_module, rows_scratch_bytes
+from nuvec.backends.cpu.vectors.unrolling import unrolled
 from nuvec.compiler.language import Buffer, Kernel, Launch, Stride
 from nuvec.scalar.orders import LANES
 
 _PIECE = 2048  # elements of a long row that make one task
-_TILE = 64
-_COLUMN_PIECE_BYTES = 1024
+_COLUMN_PIECE_BYTES = (256, 4096)  # the least and the most
 _NARROW_BYTES = 512
 _CACHED_BYTES = 1 << 21
+_DISTANT_BYTES = 1 << 19
 _HEAVY_INSTRUCTIONS = 16  # such a body has long dependency chains, which two vectors at once overlap
 _LONG_INSTRUCTIONS = 200  # but this one would run out of registers
+_MIN_TILED, _MAX_TILES = 1 << 11, 8
+_MIN_SHARED_SCATTER = 1 << 15
 
 
 def launch_call(launch: Launch, address: Callable[[Buffer, int], int]) -> Call:
-    if _shuffles() and launch.kernel.mode != "serial":
-        launch = unrolled(launch, target().vector_bytes // _element_bytes(launch.kernel))
-    kernel, extents = launch.kernel, launch.extents
-    args = list(extents)
-    for (buffer, strides, offset), access in zip(launch.operands, kernel.accesses, strict=True):
+    if launch.kernel.mode == "serial":
+        tasks, kernel = launch.extents[0], launch.kernel
+        nanoseconds = tasks * launch.trips * len(kernel.code) * 0.3
+        args = _arguments(launch, address)
+        return Call(routine(serial_module, kernel), args, tasks, nanoseconds, polls="loop" in launch.ops)
+    launch, transposed = _turned(unrolled(launch, _native_lanes(launch.kernel)) if _shuffles() else launch)
+    kernel, (*outer, length) = launch.kernel, launch.extents
+    piece = tiles.TILE_COLUMNS if transposed else _piece(launch)
+    shaping = _shaping(launch, bool(piece), transposed)
+    args, pieces = _arguments(launch, address) + [piece] * shaping.is_cut, ceil_div(length, piece or length)
+    if kernel.mode == "ordered":
+        return _scatter_call(launch, shaping, args)
+    if kernel.mode == "columns":
+        module, rows, scratch = columns_module, prod(outer[:-1]), columns_scratch_bytes(shaping, piece or length)
+    elif transposed:
+        rows = prod(outer[:-1]) * ceil_div(outer[-1], tiles.TILE_ROWS)
+        module, scratch = tiles.tiles_module, len(transposed) * tiles.TILE_BYTES
+    else:
+        module, rows, scratch = rows_module, prod(outer), rows_scratch_bytes(kernel, length)
+    return Call(routine(module, kernel, shaping), args, rows * pieces, _time(launch), scratch)
+
+
+def _arguments(launch: Launch, address: Callable[[Buffer, int], int]) -> list[int]:
+    args = list(launch.extents)
+    for (buffer, strides, offset), access in zip(launch.operands, launch.kernel.accesses, strict=True):
         args.append(offset if buffer is None else address(buffer, offset))
         args += strides[:-1] if access.moves_outer else ()
         args += strides[-1:] if access.inner is Stride.ANY else ()
-    if kernel.mode == "serial":
-        nanoseconds = extents[0] * launch.trips * len(kernel.code) * 0.3
-        return Call(routine(serial_module, kernel), args, extents[0], nanoseconds, polls="loop" in launch.ops)
-    shaping = _shaping(launch)
-    tasks = prod(extents[: -2 if kernel.mode == "columns" else -1]) * (
-        -(-extents[-1] // (shaping.piece or extents[-1]))
-    )
-    code = routine(vector_module, kernel, shaping)
-    return Call(code, args, 1 if kernel.mode == "ordered" else tasks, _time(launch), scratch_bytes(kernel, extents[-1]))
+    return args
+
+
+def _scatter_call(launch: Launch, shaping: Shaping, args: list[int]) -> Call:
+    kernel = launch.kernel
+    if prod(launch.extents) < _MIN_SHARED_SCATTER or not scatters.can_share(kernel):
+        return Call(
+            routine(scatters.single_scatter_module, kernel, shaping._replace(distant=())), args, 1, _time(launch)
+        )
+    written, tasks = launch.operands[kernel.code[-1].attr].buffer, get_num_threads()
+    assert written is not None
+    code = routine(scatters.shared_scatter_module, kernel, shaping)
+    return Call(code, [*args, ceil_div(written.size, tasks)], tasks, _time(launch))
+
+
+def _turned(launch: Launch) -> tuple[Launch, tuple[int, ...]]:
+    """The launch with the axis along which its transposed operands are contiguous last but one, and those operands."""
+    kernel, extents, operands = launch.kernel, launch.extents, launch.operands
+    if kernel.mode != "map" or prod(extents) < _MIN_TILED or extents[-1] <= 4:
+        return launch, ()
+    loads = {instr.attr for instr in kernel.code if instr.op == "load" and instr.dtype.itemsize >= 4}
+    others = {instr.attr for instr in kernel.code if instr.op == "store" or (instr.op == "load" and instr.args)}
+    far = sorted(number for number in loads - others if abs(operands[number].strides[-1]) > 4)
+    for axis in reversed(range(kernel.rank - 1)):
+        if extents[axis] > 4 and (found := [number for number in far if operands[number].strides[axis] == 1]):
+            order = [*range(axis), *range(axis + 1, kernel.rank - 1), axis, -1]
+            moved = tuple(o._replace(strides=tuple(o.strides[a] for a in order)) for o in operands)
+            return launch._replace(extents=tuple(extents[a] for a in order), operands=moved), tuple(found[:_MAX_TILES])
+    return launch, ()
+
+
+def _piece(launch: Launch) -> int:
+    """The length of the tasks that rows are cut into, or 0."""
+    kernel, length = launch.kernel, launch.extents[-1]
+    if kernel.mode == "columns" and length * _element_bytes(kernel) > _NARROW_BYTES:
+        least, most = (size // _element_bytes(kernel) for size in _COLUMN_PIECE_BYTES)
+        per_row = ceil_div(get_num_threads(), prod(launch.extents[:-2]))
+        return max(least, round_up(ceil_div(length, round_up(ceil_div(length, most), per_row)), LANES // 4))
+    return _PIECE if kernel.mode == "map" and length > 1 and (kernel.rank == 1 or length > 2 * _PIECE) else 0
 
 
 def _shuffles() -> bool:
@@ -58,39 +115,53 @@ def _element_bytes(kernel: Kernel) -> int:
     return max([4, *(floats or (instr.dtype.itemsize for instr in kernel.code if instr.op == "store"))])
 
 
-def _shaping(launch: Launch) -> Shaping:
+def _native_lanes(kernel: Kernel) -> int:
+    return target().vector_bytes // _element_bytes(kernel)
+
+
+def _shaping(launch: Launch, is_cut: bool, transposed: tuple[int, ...]) -> Shaping:
     kernel, length = launch.kernel, launch.extents[-1]
     if length == 1 or kernel.ordered_axes == kernel.rank:
-        return Shaping(0, has_body=True, has_tail=False, piece=0)
-    native = target().vector_bytes // _element_bytes(kernel)
-    lanes, piece, is_tiled = native, 0, False
-    strands = find_strands(launch) if _shuffles() else ()
+        return Shaping(0)
+    lanes = native = _native_lanes(kernel)
+    strands = find_strands(launch, transposed) if _shuffles() else ()
     interleaves = any(strand and strand.step > 1 for strand in strands)
     is_long = interleaves or len(kernel.code) > _LONG_INSTRUCTIONS
     if kernel.mode == "rows":
         while lanes < min(length, LANES, native if is_long else 4 * native):
             lanes *= 2
-    elif kernel.mode == "columns":
-        piece = _COLUMN_PIECE_BYTES // _element_bytes(kernel)
-    elif kernel.mode == "map":
-        is_tiled = length > 8 * _TILE and any(o.strides[-2:-1] == (1,) and o.strides[-1] > 1 for o in launch.operands)
-        piece = _TILE if is_tiled else _PIECE if kernel.rank == 1 or length > 2 * _PIECE else 0
-        if len(kernel.code) > _HEAVY_INSTRUCTIONS and length >= 16 * native and not is_long:
-            lanes *= 2
+    elif kernel.mode == "map" and len(kernel.code) > _HEAVY_INSTRUCTIONS and length >= 16 * native and not is_long:
+        lanes *= 2
     has_tail = length % lanes != 0
-    streamed = sum(a.dtype.itemsize for a in kernel.accesses if a.dtype and a.inner is Stride.UNIT)
-    masks_are_free = target().has("avx512bw") and not interleaves
+    streamed = sum(o.buffer.nbytes for o in launch.operands if o.buffer and o.strides[-1] == 1 and 0 not in o.strides)
     return Shaping(
         lanes,
-        has_body=not has_tail or (length > lanes and not masks_are_free),
+        has_body=not has_tail or (length > lanes and (interleaves or not target().has("avx512bw"))),  # masks are free
         has_tail=has_tail,
-        piece=piece,
+        is_cut=is_cut,
         is_short=kernel.mode == "rows" and length <= lanes < LANES,
-        prefetches=streamed * prod(launch.extents) > _CACHED_BYTES and kernel.mode in ("map", "rows") and not is_tiled,
-        is_tiled=is_tiled,
-        is_narrow=kernel.mode == "columns" and length * _element_bytes(kernel) <= _NARROW_BYTES,
+        prefetches=min(streamed, prod(launch.extents) * 4 * len(launch.operands)) > _CACHED_BYTES,
+        is_narrow=kernel.mode == "columns" and not is_cut,
         strands=strands,
+        transposed=transposed,
+        distant=() if transposed else _distant_loads(launch),
     )
+
+
+def _distant_loads(launch: Launch) -> tuple[int, ...]:
+    """Those of rows that a varying index picks from an array that is not in the core's caches."""
+    found = []
+    for i, instr in enumerate(launch.kernel.code):
+        if instr.op == "load" and instr.args and launch.kernel.rank > 1:
+            buffer, strides, _ = launch.operands[instr.attr]
+            if (
+                buffer
+                and buffer.nbytes > _DISTANT_BYTES
+                and strides[-2:] == (0, 1)
+                and row_offset_code(launch.kernel, i)
+            ):
+                found.append(i)
+    return tuple(found)
 
 
 def _time(launch: Launch) -> float:

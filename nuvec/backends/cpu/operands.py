@@ -16,7 +16,7 @@ class Place:
     def __init__(self, builder: KernelBuilder, access: Access, rank: int) -> None:
         self.access = access
         self.base = builder.next_integer() if access.dtype is None else builder.next_pointer()
-        self._outer = [builder.next_integer() for _ in range(rank - 1)] if access.moves_outer else []
+        self.outer = [builder.next_integer() for _ in range(rank - 1)] if access.moves_outer else []
         self.step = builder.next_integer() if access.inner is Stride.ANY else builder.fn.const(access.inner)
         self.row = self.base
 
@@ -26,7 +26,7 @@ class Place:
 
     def go_to_row(self, indices: Sequence[Value]) -> None:
         self.row = self.base
-        for index, stride in zip(indices, self._outer, strict=False):
+        for index, stride in zip(indices, self.outer, strict=False):
             self.row = self.moved(self.row, index * stride)
 
     def at(self, column: Value, lanes: int, offset: Value | None = None) -> Value:

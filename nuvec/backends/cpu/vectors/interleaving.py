@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from nuvec.backends.cpu import scalar_ops
 from nuvec.backends.cpu.ir import Value
-from nuvec.backends.cpu.unrolling import MAX_STEP
+from nuvec.backends.cpu.vectors.unrolling import MAX_STEP
 from nuvec.base.dtypes import DType
 from nuvec.compiler.language import Launch
 
@@ -23,13 +23,15 @@ class Strand(NamedTuple):
     phase: int
 
 
-def find_strands(launch: Launch) -> tuple[Strand | None, ...]:
+def find_strands(launch: Launch, skipped: Collection[int]) -> tuple[Strand | None, ...]:
     """By operand. Those that interleave, like the x, y and z of points, have the same `first`."""
     alike, strands = defaultdict(list), {}
     for number, (buffer, strides, offset) in enumerate(launch.operands):
-        if buffer is not None and strides[-1] == -1:
+        if buffer is None or number in skipped:
+            continue
+        if strides[-1] == -1:
             strands[number] = Strand(-1, number, 0)
-        elif buffer is not None and 1 < strides[-1] <= MAX_STEP:
+        elif 1 < strides[-1] <= MAX_STEP:
             alike[buffer, strides].append((offset, number))
     for (_, (*_, step)), places in alike.items():
         places.sort()

@@ -69,6 +69,20 @@ def split_passes(kernel: Kernel) -> Passes:
     return Passes(levels, passes, remembered)
 
 
+def row_offset_code(kernel: Kernel, access: int) -> list[int] | None:
+    """The instructions that give the offset of a load or store, if they run once a row and are safe to run early."""
+    code, levels = kernel.code, split_passes(kernel).levels
+    needed, pending = set(), [code[access].args[-1]]
+    while pending:
+        i = pending.pop()
+        if levels[i] is Level.ELEMENT or code[i].op == "reduce" or (code[i].op == "load" and code[i].args):
+            return None
+        if levels[i] is Level.ROW and i not in needed:
+            needed.add(i)
+            pending += code[i].args
+    return sorted(needed)
+
+
 def _work(kernel: Kernel, levels: list[Level], root: int) -> int:
     seen, pending, work = set(), [root], 0
     while pending and work <= _RECOMPUTED_INSTRUCTIONS:

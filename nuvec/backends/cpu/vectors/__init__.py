@@ -1,0 +1,1 @@
+"""Prints map, row, column and scatter kernels as loops over explicit vectors."""
