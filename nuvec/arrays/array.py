@@ -9,6 +9,7 @@ import numpy as np
 
 from nuvec.arrays import protocols
 from nuvec.arrays.handle import Handle
+from nuvec.arrays.trainable import Trainable
 from nuvec.base.devices import Device
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.graph.node import Node
@@ -147,6 +148,11 @@ class Array(Handle):
         """`x.at[index].set(v)`, `.add`, `.multiply`, `.min` and the like give a changed copy."""
         return At(self)
 
+    def backward(self, *args: Any, **options: Any) -> None:
+        """Only a `Variable` has a graph to go back through."""
+        fix = "compute it from nuvec.autograd.tracked(x) or trained(x), outside no_grad(), or use nv.grad"
+        raise InvalidValueError("backward", f"this array is a constant, which has no gradient; {fix}")
+
     def __iter__(self) -> Iterator[Array]:
         if not self.shape:
             raise InvalidTypeError("iter", "an array with no axes cannot be iterated over")
@@ -179,7 +185,7 @@ class Array(Handle):
         return Array, (np.array(self), None, self.device)
 
 
-class Param(Array):
+class Param(Trainable, Array):
     """A trainable array. One `Param` in two places of a tree is one parameter. A frozen one gets zero gradients."""
 
     __slots__ = ("frozen",)

@@ -19,7 +19,7 @@ from nuvec.base.errors import Error, InvalidTypeError, InvalidValueError, TraceE
 from nuvec.base.layout import Shape
 from nuvec.base.room import require_room
 from nuvec.graph.node import FAILED, NO_VALUE, OUTPUT, Node, Type
-from nuvec.graph.scope import Scope, innermost_abstract, serials, still_open
+from nuvec.graph.scope import VARIABLES, Scope, innermost_abstract, serials, still_open
 from nuvec.primitives.views import ENTER
 
 _MAX_PENDING_KIB = 1 << 18
@@ -35,6 +35,8 @@ class Handle:
     def _of(cls, node: Node) -> Self:
         handle = object.__new__(cls)
         handle._node, handle._born = node, next(serials)
+        if node.scopes and VARIABLES in node.scopes:
+            VARIABLES.on_new(handle)
         if node.weight > _MAX_PENDING_KIB or node.origin is not None:
             evaluate_early([node])
         return handle
@@ -58,6 +60,8 @@ class Handle:
         scope = innermost_abstract() if context.scopes else None
         if scope is None or getattr(self, "_born", 0) > scope.start:
             self._node = node
+            if node.scopes and VARIABLES in node.scopes:
+                VARIABLES.on_write(self)
         elif context.recorder is not None and context.recorder.scope is scope:
             context.recorder.write(self, node)
         else:

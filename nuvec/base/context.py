@@ -35,6 +35,7 @@ class Context(threading.local):
     origin: Any = None  # stands in for the user's line while a transform rewrites an op
     random: Any = None  # the source of keys
     defer_errors = False
+    no_grad = False  # variables and Params read as plain values
 
     def __init__(self) -> None:
         self.streams: dict[Device, Stream] = {}

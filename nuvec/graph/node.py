@@ -13,7 +13,7 @@ from nuvec.base.dtypes import DType, NumpyArray, float32
 from nuvec.base.errors import DeviceError, Error, Failure, NanError, user_line
 from nuvec.base.layout import Shape
 from nuvec.graph.primitive import Primitive
-from nuvec.graph.scope import NO_SCOPES, Scope, Scopes, serials, still_open
+from nuvec.graph.scope import NO_SCOPES, VARIABLES, Scope, Scopes, serials, still_open
 
 DATA = Primitive("data")
 FAILED = Primitive("failed")
@@ -21,6 +21,7 @@ NO_VALUE = Primitive("no_value")  # a result of `eval_shape`
 PLACEHOLDER = Primitive("placeholder")
 OUTPUT = Primitive("output")  # picks one result of a `multi` primitive
 
+BY_VALUE, BY_GRADIENT = 1, 2  # how a node depends on a Param
 NODE_WEIGHT = 64  # weights estimate the KiB that a pending graph holds on to
 
 
@@ -79,6 +80,18 @@ class Node:
     weighed = False
     error: Error | None = None
     origin: Origin | None = None
+    # The rest is for graphs of variables: see `graph.variables`.
+    from_param = 0
+    owner: Any = None  # a weak reference to the Param whose value this is
+    is_draw = False  # a position of the global random key
+    twin: Node | None = None  # what stands for this plain node among variables
+    leaf: Any = None  # what this node is one use of
+    is_stopped = False  # it depends on variables only through `stop_gradient`
+    is_replayed = False  # `forward()` changes its value, or that of an input
+    is_freed = False
+    on_forward: Any = None  # (function, nodes): a layer's change of state, which `forward()` repeats
+    history: Any = None  # of a root
+    gradient: Any = None
 
     @property
     def shape(self) -> Shape:
@@ -108,8 +121,10 @@ def apply(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], re
 
 
 def connect(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], result: Type) -> Node:
-    scopes, fresh_weight, largest_weight = NO_SCOPES, 0, 0
+    scopes, fresh_weight, largest_weight, from_param = NO_SCOPES, 0, 0, 0
     for source in inputs:
+        if source.from_param > from_param:
+            from_param = source.from_param
         if source.scopes and source.scopes is not scopes:
             scopes = scopes | source.scopes if scopes else source.scopes
         if not source.weighed:  # a shared input counts once, or weights would grow exponentially
@@ -121,8 +136,12 @@ def connect(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], 
     node.type, node.prim, node.inputs, node.params, node.serial = result, prim, inputs, params, next(serials)
     node.value = node.ready = None
     node.weight = (fresh_weight if fresh_weight > largest_weight else largest_weight) + NODE_WEIGHT
+    if from_param:
+        node.from_param = from_param if prim.jvp or prim is OUTPUT else BY_VALUE
     if scopes:
         node.scopes = still_open(scopes)
+        if VARIABLES in scopes:
+            VARIABLES.on_node(node)
     if context.settings.watch_nans:
         node.origin = context.origin or Origin(user_line())
     return node

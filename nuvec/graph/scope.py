@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from types import TracebackType
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from nuvec.base.context import context
 from nuvec.base.errors import TraceError, user_line
@@ -13,7 +13,7 @@ from nuvec.base.errors import TraceError, user_line
 if TYPE_CHECKING:
     from nuvec.graph.node import Node
 
-serials = itertools.count(1)  # orders the births of nodes, handles and scopes
+serials = itertools.count(2, 2)  # orders the births of nodes, handles and scopes; a use takes the gap after its value
 
 
 class Scope:
@@ -41,6 +41,17 @@ class Scope:
         self.is_open = False
         context.set_scopes(context.scopes[:-1])
 
+
+class _Variables(Scope):
+    """Never ends, so what is computed from a variable keeps its inputs. The layers above fill in the hooks."""
+
+    on_node: Callable[[Node], None]
+    on_new: Callable[[Any], None]  # a handle was made on a node of this scope
+    on_write: Callable[[Any], None]  # a handle was given such a node
+
+
+VARIABLES = _Variables("autograd", abstract=False)
+VARIABLES.is_open = True
 
 Scopes: TypeAlias = frozenset[Scope]
 NO_SCOPES: Scopes = frozenset()

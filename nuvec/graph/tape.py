@@ -115,12 +115,16 @@ class Recording(NamedTuple):
     values: list[Node]  # the node behind each variable
 
 
-def record(inputs: Nodes, results: Nodes, inside: Callable[[Node], bool], effects: Nodes = ()) -> Recording:
-    """Freeze the nodes between `inputs` and `results` for which `inside` holds, in the order they were made."""
-    seen, roots = set(inputs), set(effects)
-    captured: list[Node] = []
-    body: list[Node] = []
-    projections: dict[Node, list[Node]] = {}
+class Region(NamedTuple):
+    body: list[Node]  # in the order they were made
+    captured: list[Node]
+    projections: dict[Node, list[Node]]  # the results that were picked from each `multi` node
+
+
+def region(inputs: Nodes, results: Nodes, inside: Callable[[Node], bool], effects: Nodes = ()) -> Region:
+    """The nodes between `inputs` and `results` for which `inside` holds."""
+    seen, roots, found = set(inputs), set(effects), Region([], [], {})
+    body, captured, projections = found
     pending = [*reversed(results), *effects]
     while pending:
         node = pending.pop()
@@ -135,14 +139,17 @@ def record(inputs: Nodes, results: Nodes, inside: Callable[[Node], bool], effect
             captured.append(node)
             continue
         pending += reversed(node.inputs)
-    values = [*inputs, *captured]
-    number = {node: variable for variable, node in enumerate(values)}
-    input_types = tuple(node.type for node in values)
-    equations = []
-    for node in sorted(body, key=attrgetter("serial")):
+    body.sort(key=attrgetter("serial"))
+    return found
+
+
+def frozen(found: Region, values: list[Node], number: dict[Node, int], results: Nodes, effects: Nodes = ()) -> Tape:
+    """`values` has the node behind each input, and `number` the variable of each node. Both gain the rest."""
+    input_types, roots, equations = tuple(node.type for node in values), set(effects), []
+    for node in found.body:
         arguments = tuple([number[source] for source in node.inputs])
         if node.prim.multi:
-            number.update((picked, len(values) + picked.params[0]) for picked in projections.get(node, ()))
+            number.update((picked, len(values) + picked.params[0]) for picked in found.projections.get(node, ()))
             values += outputs(node)
         else:
             number[node] = len(values)
@@ -150,7 +157,15 @@ def record(inputs: Nodes, results: Nodes, inside: Callable[[Node], bool], effect
         types = node.types if node.prim.multi else (node.type,)
         params = _without_effects(node.params) if node.prim.multi and node not in roots else node.params
         equations.append(Equation(node.prim, arguments, params, types, node.origin, node in roots))
-    return Recording(Tape(input_types, tuple(equations), tuple(number[node] for node in results)), captured, values)
+    return Tape(input_types, tuple(equations), tuple(number[node] for node in results))
+
+
+def record(inputs: Nodes, results: Nodes, inside: Callable[[Node], bool], effects: Nodes = ()) -> Recording:
+    """Freeze the nodes between `inputs` and `results` for which `inside` holds, in the order they were made."""
+    found = region(inputs, results, inside, effects)
+    values = [*inputs, *found.captured]
+    tape = frozen(found, values, {node: variable for variable, node in enumerate(values)}, results, effects)
+    return Recording(tape, found.captured, values)
 
 
 def depends_on(scope: Scope) -> Callable[[Node], bool]:
@@ -164,7 +179,8 @@ def made_in(scope: Scope) -> Callable[[Node], bool]:
         if scope in node.scopes or node.prim.is_source:
             return True
         is_pending = node.serial > scope.start and node.value is None and bool(node.inputs)
-        return is_pending and all(source.device is node.device for source in node.inputs)
+        is_leaf = node.owner is not None or node.leaf is not None
+        return is_pending and not is_leaf and all(source.device is node.device for source in node.inputs)
 
     return inside
 

@@ -6,12 +6,16 @@ from nuvec import ops, random
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import errors_of, named_op
 from nuvec.arrays.operands import as_float
-from nuvec.base.dtypes import float32
+from nuvec.base.context import context
+from nuvec.base.dtypes import float32, is_inexact
 from nuvec.base.errors import InvalidValueError
 from nuvec.base.layout import Shape
+from nuvec.control.modes import by_mode, tied
+from nuvec.graph.variables import Draws, is_variable, use
 from nuvec.nn.checks import fraction, widened
 from nuvec.nn.module import Module
 from nuvec.structure.fields import define, field
+from nuvec.transforms.keys import STEP, KeySource, key_source
 
 
 @define
@@ -30,9 +34,23 @@ class Dropout(Module):
         return self._dropped(value, value.shape)
 
     def _dropped(self, x: Array, mask_shape: Shape) -> Array:
-        if not self.training or self.p == 0:
+        is_switchable = is_variable(x._read()) and is_inexact(x.dtype)
+        if self.p == 0 or not (self.training or is_switchable):
             return x
-        value = wrap(as_float(x))
+        value = as_float(x)
+        if not value.scopes:
+            return self._masked(wrap(value), mask_shape)
+        # A graph of variables holds both modes, and where its masks come from.
+        keys = key_source()
+        position = keys.position(value.device)
+        is_own = is_switchable and position.is_draw
+        start = use(Draws(STEP, self.training), position) if is_own else tied(position, value)
+        with context.holding("random", KeySource(start, 0, keys.start)):
+            dropped = self._masked(wrap(value), mask_shape)
+        keys.advance(STEP if self.training else 0)
+        return wrap(by_mode(self.training, dropped._read(), value))
+
+    def _masked(self, value: Array, mask_shape: Shape) -> Array:
         is_kept = random.bernoulli(ops.array(1 - self.p, float32, device=value.device), mask_shape)
         scaled = widened(value) * (1 / (1 - self.p) if self.p < 1 else 0)
         return ops.where(is_kept, scaled.astype(value.dtype), 0)

@@ -22,7 +22,7 @@ def _holding(handle: Array, node: Node) -> Iterator[None]:
     """The handle has this node during the block. No trace sees that as a change, nor what the block writes to it."""
     own, writes = handle._node, {} if context.recorder is None else context.recorder.writes
     written = writes.get(id(handle))
-    is_recorded = handle._peek() is not own
+    is_recorded = Array._peek(handle) is not own
     if is_recorded:
         writes[id(handle)] = handle, node
     else:

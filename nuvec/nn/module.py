@@ -12,6 +12,7 @@ from nuvec.base.dtypes import DType, is_float
 from nuvec.base.errors import TreeError
 from nuvec.nn.members import members, replaced
 from nuvec.nn.summary import summary
+from nuvec.nn.survey import survey_of
 from nuvec.structure.fields import define, field
 from nuvec.structure.kinds import ModuleBase
 
@@ -98,6 +99,12 @@ class Module(ModuleBase):
         """Let the `Param`s inside be trained. The arguments are those of `freeze`."""
         for param in _selected(self, "Module.unfreeze", recurse, keys, strict):
             param.frozen = False
+        return self
+
+    def zero_grad(self) -> Self:
+        """Set the gradients that `backward()` left in the parameters to zeros."""
+        for store in survey_of(self, "Module.zero_grad", self).stores:
+            store._zero_grad()
         return self
 
     def apply(

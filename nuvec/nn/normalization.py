@@ -6,6 +6,7 @@ They compute in float32 for half floats.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,11 @@ from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec.arrays.failures import errors_of, named_op
 from nuvec.arrays.operands import as_float
+from nuvec.arrays.trainable import plain
 from nuvec.base.dtypes import DType, promote
 from nuvec.base.errors import InvalidValueError
+from nuvec.control.modes import by_mode
+from nuvec.graph.variables import is_variable, use
 from nuvec.nn.checks import (
     float_dtype,
     fraction,
@@ -214,11 +218,24 @@ class BatchNorm(Module):
     @named_op("BatchNorm")
     def __call__(self, x: ArrayLike) -> Array:
         value = _input(x, self.num_features, self.running_mean if self.weight is None else self.weight)
-        wide = widened(value)
-        if not self.training and self.running_mean is not None and self.running_var is not None:
-            normal = (wide - self.running_mean) * ops.rsqrt(widened(self.running_var) + self.eps)
-            return _output(normal, value, self.weight, self.bias)
-        count, axes = value.size // self.num_features, tuple(range(value.ndim - 1))
+        if self.running_mean is None or self.running_var is None:
+            return self._by_batch(value)[0]
+        running = self.running_mean, self.running_var
+        if is_variable(value._read()) and value.size > self.num_features:
+            return self._in_both_modes(value, running)
+        if not self.training:
+            return self._by_statistics(value, *running)
+        result, *seen = self._by_batch(value)
+        _move_towards(running, self.momentum, *stop_gradient(seen))
+        return result
+
+    def _by_statistics(self, value: Array, mean: Array, variance: Array) -> Array:
+        normal = (widened(value) - mean) * ops.rsqrt(widened(variance) + self.eps)
+        return _output(normal, value, self.weight, self.bias)
+
+    def _by_batch(self, value: Array) -> tuple[Array, Array, Array]:
+        """The result, and the batch's mean and unbiased variance."""
+        wide, count, axes = widened(value), value.size // self.num_features, tuple(range(value.ndim - 1))
         if count < 2:
             problem = f"batch statistics need at least two values per feature, but the input's shape is {value.shape}"
             raise InvalidValueError("", f"{problem}; pass a larger batch, or call eval() to use the running ones")
@@ -226,7 +243,20 @@ class BatchNorm(Module):
         centred = wide - mean
         variance = ops.mean(ops.square(centred), axes)
         result = _output(centred * ops.rsqrt(variance + self.eps), value, self.weight, self.bias)
-        for running, seen in ((self.running_mean, mean), (self.running_var, variance * (count / (count - 1)))):
-            if running is not None:
-                running.assign((1 - self.momentum) * widened(running) + self.momentum * stop_gradient(seen))
-        return result
+        return result, mean, variance * (count / (count - 1))
+
+    def _in_both_modes(self, value: Array, running: tuple[Array, Array]) -> Array:
+        """In a graph of variables, whose `forward()` reads and moves the running statistics anew."""
+        trained, *seen = self._by_batch(value)
+        evaluated = self._by_statistics(value, *(wrap(use(x, plain(x._read()))) for x in running))
+        result = by_mode(self.training, trained._read(), evaluated._read())
+        result.on_forward = partial(_move_towards, running, self.momentum), [x._read() for x in seen]
+        if self.training:
+            _move_towards(running, self.momentum, *(wrap(plain(x._read())) for x in seen))
+        return wrap(result)
+
+
+def _move_towards(running: tuple[Array, Array], momentum: float, *seen: Array) -> None:
+    for average, statistic in zip(running, seen, strict=True):
+        old = widened(wrap(plain(average._read())))
+        average.assign((1 - momentum) * old + momentum * statistic)

@@ -161,7 +161,7 @@ def enter(scope: Scope, x: Node) -> Node:
 
 
 def stop_gradient(x: Node) -> Node:
-    return connect(STOP_GRADIENT, (x,), (), x.type) if x.scopes else x
+    return connect(STOP_GRADIENT, (x,), (), x.type) if x.scopes or x.from_param else x
 
 
 def update(x: Node, values: Node, starts: Shape, steps: Shape) -> Node:

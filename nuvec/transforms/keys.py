@@ -43,7 +43,9 @@ class KeySource:
         self._refuse_unmapped()
         self.was_read = True
         if self.base is None:
-            return full(position_type(device), self.offset)
+            node = full(position_type(device), self.offset)
+            node.is_draw = True
+            return node
         return transfer(add(self.base, self.offset) if self.offset else self.base, device)
 
     def draw(self, device: Device) -> Node:

@@ -1,0 +1,55 @@
+"""Two primitives that give their first input. With them a built graph can switch its dropout, and draw new masks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nuvec.control.loop import Loop
+from nuvec.graph.node import Node, apply
+from nuvec.graph.primitive import Primitive
+from nuvec.graph.tape import Equation, Tape
+from nuvec.primitives.views import with_batch
+
+
+def _first_of_two(name: str) -> Primitive:
+    prim: Primitive = Primitive(
+        name,
+        numpy=lambda result, first, *rest: first,
+        expand=lambda inputs, *params: inputs[:1],
+        jvp=lambda op, tangents: tangents[0],
+        vjp=lambda op, cotangent, wanted: [cotangent, None],
+        batch=lambda op: apply(prim, tuple(with_batch(op)), op.params, op.types[0].stacked(op.size)),
+    )
+    return prim
+
+
+MODE = _first_of_two("mode")  # inputs: the result in the present mode, and in the other. params: (training,)
+TIE = _first_of_two("tie")
+
+
+def by_mode(training: bool, if_training: Node, otherwise: Node) -> Node:
+    inputs = (if_training, otherwise) if training else (otherwise, if_training)
+    return apply(MODE, inputs, (bool(training),), if_training.type)
+
+
+def tied(position: Node, x: Node) -> Node:
+    """A random position that counts as computed from `x`, and so joins the graph of variables if `x` is in it."""
+    return apply(TIE, (position, x), (), position.type)
+
+
+def in_mode(op: Node | Equation, training: bool) -> tuple[Any, tuple[Any, ...]]:
+    """The op's inputs and params in that mode."""
+    if op.prim is MODE:
+        return op.inputs if op.params[0] == training else op.inputs[::-1], (training,)
+    return op.inputs, tuple([_param_in_mode(param, training) for param in op.params])
+
+
+def tape_in_mode(tape: Tape, training: bool) -> Tape:
+    equations = (Equation(op.prim, *in_mode(op, training), *op[3:]) for op in tape.equations)
+    return Tape(tape.input_types, tuple(equations), tape.outputs)
+
+
+def _param_in_mode(param: Any, training: bool) -> Any:
+    if isinstance(param, Loop):
+        return param._replace(body=tape_in_mode(param.body, training))
+    return tape_in_mode(param, training) if isinstance(param, Tape) else param
