@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 import attrs
 
 from nuvec import ops, tree
-from nuvec.arrays.array import Array, Param, wrap
+from nuvec.arrays.array import Array, wrap
 from nuvec.arrays.failures import errors_of
+from nuvec.arrays.trainable import plain, store_of
 from nuvec.base.dtypes import is_inexact
 from nuvec.base.errors import InvalidTypeError, InvalidValueError, TreeError
 from nuvec.structure.flat import Flat
@@ -17,6 +18,7 @@ from nuvec.structure.matching import matching_nodes
 from nuvec.structure.nodes import shown
 
 T = TypeVar("T")
+_STORED: Any = object()
 Slots: TypeAlias = dict[str, Array]  # an array for each trained leaf, by the leaf's path
 
 
@@ -54,18 +56,24 @@ class Updater:
         """Make the state for the model's trainable leaves, which `update` otherwise does. Existing state stays."""
         flat = Flat(model, f"{type(self).__name__}.init")
         with errors_of(flat.op_name):
-            self._prepare({flat.paths[i]: flat.leaves[i].check() for i in _trainable(flat)})
+            self._prepare({path: param.check() for _, path, param in trainable(flat)})
 
-    def update(self, model: Any, grads: Any) -> None:
+    def update(self, model: Any, grads: Any = _STORED) -> None:
         """Take one step, in place. `grads` has the model's structure; a leaf whose gradient is None is left alone.
 
-        Frozen `Param`s, non-float leaves and plain arrays inside modules are not trained.
+        Without `grads`, it takes those that `backward()` left in the parameters. Frozen `Param`s, non-float leaves and
+        plain arrays inside modules are not trained.
         """
-        flat = Flat(model, f"{type(self).__name__}.update")
+        if grads is _STORED:
+            stored.update(self, model)
+        else:
+            flat = Flat(model, f"{type(self).__name__}.update")
+            self._step(flat.op_name, _with_gradients(flat, grads))
+
+    def _step(self, op_name: str, leaves: Sequence[Trained]) -> None:
         if self.step.ndim:
-            raise InvalidValueError(flat.op_name, "this optimizer is stacked; call update under nv.vmap")
-        leaves = _with_gradients(flat, grads)
-        with errors_of(flat.op_name):
+            raise InvalidValueError(op_name, "this optimizer is stacked; call update under nv.vmap")
+        with errors_of(op_name):
             self._prepare({path: param.check() for path, param, _ in leaves})
         self._apply(leaves)
 
@@ -102,9 +110,7 @@ def _with_gradients(flat: Flat, grads: Any) -> list[Trained]:
         raise TreeError(flat.op_name, "the gradient is None; pass what nv.grad gives for the model")
     types = [node.type for node in flat.nodes()]
     found = matching_nodes(flat.structure, types, grads, flat.op_name, "the gradient")
-    leaves = [
-        Trained(flat.paths[i], flat.leaves[i], wrap(node)) for i in _trainable(flat) if (node := found[i]) is not None
-    ]
+    leaves = [Trained(path, param, wrap(plain(node))) for i, path, param in trainable(flat) if (node := found[i])]
     for path, param, grad in leaves:
         if grad.device != param.device:
             raise TreeError(flat.op_name, f"{shown(path)} is on {param.device}, but its gradient is on {grad.device}")
@@ -112,10 +118,12 @@ def _with_gradients(flat: Flat, grads: Any) -> list[Trained]:
 
 
 def is_trained(leaf: Any, in_module: bool) -> bool:
-    return is_inexact(leaf.dtype) and (not leaf.frozen if isinstance(leaf, Param) else not in_module)
+    store = store_of(leaf)
+    return is_inexact(leaf.dtype) and not (in_module if store is None else store.frozen)
 
 
-def _trainable(flat: Flat) -> list[int]:
+def trainable(flat: Flat) -> list[tuple[int, str, Array]]:
+    """The number, the path and the handle to write of each leaf that is trained."""
     if not flat.leaves:
         raise TreeError(flat.op_name, "the model holds no arrays; make its parameters with nv.Param or nv.array")
     chosen = []
@@ -128,4 +136,11 @@ def _trainable(flat: Flat) -> list[int]:
     if len({flat.paths[number] for number in chosen}) < len(chosen):
         twice = next(path for path in flat.paths if flat.paths.count(path) > 1)
         raise TreeError(flat.op_name, f"two leaves have the path {shown(twice)}; rename a key")
-    return chosen
+    stores = {number: store_of(flat.leaves[number]) for number in chosen}
+    found = {
+        id(x): (n, flat.paths[n], x) for n in reversed(chosen) if (x := stores[n]) is not None
+    }  # a tie counts once
+    return sorted([*found.values(), *((n, flat.paths[n], flat.leaves[n]) for n in chosen if stores[n] is None)])
+
+
+from nuvec.optim import stored  # noqa: E402

@@ -1,0 +1,217 @@
+"""`Graph`: a computation with its weights, apart from the code that built it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from copy import copy
+from pathlib import Path
+from typing import Any, Self
+
+from nuvec import ops
+from nuvec.arrays.array import Array, ArrayLike, Param, wrap
+from nuvec.arrays.trainable import plain, store_of
+from nuvec.autograd import drawing
+from nuvec.autograd.blueprint import Blueprint, Port
+from nuvec.autograd.history import History, is_trainable
+from nuvec.autograd.variable import Leaf, Variable, fitted, refuse_transforms
+from nuvec.base.context import context
+from nuvec.base.devices import Device, checked_device
+from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec.files.disk import errors_about
+from nuvec.graph.node import Node
+from nuvec.graph.scope import VARIABLES
+from nuvec.graph.tape import trace
+from nuvec.graph.variables import Draws, adopted, use
+from nuvec.structure.fields import define, field
+from nuvec.structure.flat import build, handles
+from nuvec.structure.kinds import ModuleBase
+from nuvec.structure.statics import FixedCallable
+from nuvec.transforms.compiling.calls import Call, parameter_names
+from nuvec.transforms.compiling.names import direct_names
+from nuvec.transforms.compiling.tracing import Trace
+from nuvec.transforms.followed import require_callable
+
+
+class _Variables(FixedCallable):
+    """A graph's leaves and roots. A copy of the graph, as a transform makes one, shares them."""
+
+    def __init__(self, inputs: Sequence[Any], weights: Sequence[Any], outputs: Sequence[Any] | None) -> None:
+        self.inputs, self.weights, self.outputs = inputs, weights, outputs
+
+
+@define(repr=False)
+class Graph(ModuleBase):
+    """The function from some variables to others. The leaves that are not among `inputs` are its `weights`.
+
+    `inputs` and `outputs` are each a variable, or a list or tuple of them. The graph shares its weights with the
+    variables, and is a tree, so optimizers and transforms take it.
+    """
+
+    weights: list[Array] = field(repr=False)
+    _blueprint: Blueprint = field(skip=True, repr=False)
+    _variables: _Variables = field(skip=True, repr=False)
+
+    def __init__(self, inputs: Variable | Sequence[Variable], outputs: Variable | Sequence[Variable]) -> None:
+        refuse_transforms("Graph")
+        sources, results = _listed(inputs, "inputs"), _listed(outputs, "outputs")
+        if not results or len(set(sources)) < len(sources):
+            raise InvalidValueError("Graph", "needs at least one output, and no input may be given twice")
+        with context.holding("no_grad", False):
+            cuts = {x._read(): x for x in sources if not isinstance(x, Leaf)}
+            history = History("Graph", [adopted(x._read()) for x in results], list(cuts))
+        pairs = list(zip(history.leaves, history.values, strict=False))
+        owners = [cuts[x] if x in cuts else Param(wrap(x), True) if leaf is None else leaf for leaf, x in pairs]
+        known = {*sources, *(leaves := history.handles())}
+        others = dict.fromkeys(x for x in owners if isinstance(x, Array) and x not in known)
+        weights, draws = [*(x for x in leaves if x not in set(sources)), *others], _draws_among(owners)
+        places = {owner: place for place, owner in enumerate([*sources, *weights, *draws])}
+        types = {owner: node.type for owner, (_, node) in zip(owners, pairs, strict=True)}
+        kinds = [types.get(owner) or owner._type for owner in places]
+        tape = trace("Graph", kinds, lambda nodes: history.tape.replay([nodes[places[x]] for x in owners])).tape
+        ports = [[Port(getattr(x, "name", None), kinds[places[x]]) for x in part] for part in (sources, weights)]
+        form = None if isinstance(outputs, Array) else list if isinstance(outputs, list) else tuple
+        self._hold(Blueprint(tape, ports[0], ports[1], list(map(copy, draws)), [], form), sources, weights, results)
+
+    def _hold(self, blueprint: Blueprint, inputs: Sequence[Any], weights: Sequence[Any], outputs: Any) -> None:
+        self.weights = [x if (store := store_of(x)) is None else store for x in weights]
+        self._blueprint, self._variables = blueprint, _Variables(inputs, weights, outputs)
+
+    @classmethod
+    def trace(cls, f: Callable[..., Any], *inputs: ArrayLike) -> Self:
+        """The graph of a function or a model, for inputs like these. The `Param`s that it reads are trainable.
+
+        As under `nv.compile`, `f` cannot read values. It returns an array, or a list or tuple of them.
+        """
+        require_callable(f, "Graph.trace")
+        refuse_transforms("Graph.trace")
+        with context.holding("no_grad", False):
+            sources = [Leaf(x, False, getattr(x, "name", None) if isinstance(x, Leaf) else None) for x in inputs]
+            call = Call("Graph.trace", direct_names(f), parameter_names(f), sources, {})
+            traced = Trace(f, call)
+            if traced.tape.has_effects:
+                raise InvalidValueError("Graph.trace", "the function has a callback, which a graph cannot hold")
+            nodes = traced.input_nodes(call)
+            if traced.draws:
+                place = len(nodes) - len(traced.constants) - 1
+                nodes[place] = use(Draws(traced.distance), nodes[place])
+            result = build(traced.result, handles(traced.tape.replay(nodes)))
+        return cls(sources, result)
+
+    @property
+    def inputs(self) -> list[Variable]:
+        """The input variables, which can be fed. Those of a loaded graph start as zeros."""
+        return list(self._variables.inputs)
+
+    @property
+    def outputs(self) -> list[Variable]:
+        """The output variables, for `forward()` and `backward()`."""
+        if self._variables.outputs is None:
+            with context.holding("no_grad", False):
+                self._variables.outputs = _listed(self(*self.inputs), "outputs")
+        return list(self._variables.outputs)
+
+    def _leaves(self) -> list[Any]:
+        """The weights, as the variables that they belong to."""
+        pairs = zip(self._variables.weights, self.weights, strict=True)
+        return [leaf if store_of(leaf) is weight else weight for leaf, weight in pairs]
+
+    def parameters(self) -> list[Any]:
+        """The trainable weights."""
+        return [leaf for leaf in self._leaves() if is_trainable(leaf)]
+
+    def zero_grad(self) -> Self:
+        """Set the gradients that `backward()` left in the weights to zeros."""
+        for leaf in self.parameters():
+            store_of(leaf)._zero_grad()
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        """Put dropout and batch normalization in training mode, or out of it, for later calls and `save`."""
+        self._blueprint = self._blueprint.in_mode(bool(mode))
+        return self
+
+    def eval_mode(self) -> Self:
+        """`train(False)`."""
+        return self.train(False)
+
+    def __call__(self, *inputs: ArrayLike) -> Any:
+        """The outputs for new inputs of the same shapes, as variables. Under `no_grad()` they are plain arrays."""
+        blueprint, ports = self._blueprint, self._blueprint.inputs
+        if len(inputs) == 1 and _is_packed(inputs[0], ports):
+            inputs = tuple(inputs[0])
+        if len(inputs) != len(ports):
+            raise InvalidTypeError("Graph", f"the graph takes {len(ports)} inputs, not {len(inputs)}")
+        nodes = [fitted("Graph", f"input {i}", x, ports[i].type) for i, x in enumerate(inputs)]
+        weights = [fitted("Graph", f"weight {i}", x, blueprint.weights[i].type) for i, x in enumerate(self._leaves())]
+        if not (context.no_grad or context.scopes):
+            nodes = [_tracked(adopted(x)) for x in nodes]
+            weights = list(map(adopted, weights))
+        results = list(map(wrap, blueprint([*nodes, *weights])))
+        return results[0] if blueprint.form is None else blueprint.form(results)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the graph and the present values of its weights. The file is replaced only once it is whole."""
+        from nuvec.autograd.saved import container
+
+        pairs = zip(self.weights, self._blueprint.weights, strict=True)
+        weights = [plain(fitted("Graph.save", "a weight", x, port.type)) for x, port in pairs]
+        with errors_about(path := _as_path(path, "Graph.save"), "Graph.save"):
+            container.write(path, self._blueprint, weights, list(map(is_trainable, self.weights)))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, device: Device | None = None) -> Self:
+        """The graph in a file, on `device` or the default one. Only users' `Op`s need their code."""
+        from nuvec.autograd.saved import container
+
+        refuse_transforms("Graph.load")
+        device = context.settings.device if device is None else checked_device(device, "Graph.load")
+        with errors_about(path := _as_path(path, "Graph.load"), "Graph.load"):
+            blueprint, nodes, trainable = container.read(path, device)
+        inputs = [Leaf(ops.zeros(*kind[:2], device=device), False, name) for name, kind in blueprint.inputs]
+        stored = zip(nodes, trainable, blueprint.weights, strict=True)
+        graph = object.__new__(cls)
+        graph._hold(blueprint, inputs, [Leaf(wrap(x), flag, port.name) for x, flag, port in stored], None)
+        return graph
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's DOT language."""
+        return drawing.as_dot(drawing.boxes(self._blueprint, list(map(is_trainable, self.weights))))
+
+    def _repr_svg_(self) -> str:
+        return drawing.as_svg(drawing.boxes(self._blueprint, list(map(is_trainable, self.weights))))
+
+    def __repr__(self) -> str:
+        tape, values = self._blueprint.tape, sum(leaf.size for leaf in self.parameters())
+        inputs, outputs = ([*map(str, x)] for x in (tape.input_types[: len(self.inputs)], tape.output_types))
+        return f"Graph(({', '.join(inputs)}) -> ({', '.join(outputs)}), {values} trainable values)"
+
+
+def _listed(given: Any, what: str) -> list[Any]:
+    items = list(given) if isinstance(given, list | tuple) else [given]
+    for item in items:
+        if not isinstance(item, Variable if what == "inputs" else Array):
+            fix = "make them with tracked(x), or use Graph.trace(f, *inputs) for a function"
+            raise InvalidTypeError("Graph", f"the {what} must be variables, not a {type(item).__name__}; {fix}")
+    return items
+
+
+def _draws_among(owners: Sequence[Any]) -> list[Draws]:
+    return list(dict.fromkeys(owner for owner in owners if isinstance(owner, Draws)))
+
+
+def _tracked(node: Node) -> Node:
+    return node if VARIABLES in node.scopes else Leaf(wrap(node), False)._read()
+
+
+def _is_packed(given: Any, ports: Sequence[Port]) -> bool:
+    """Whether a list holds the inputs, rather than the rows of one."""
+    if not isinstance(given, list | tuple) or len(given) != len(ports):
+        return False
+    return len(ports) != 1 or getattr(given[0], "shape", None) == ports[0].type.shape
+
+
+def _as_path(path: Any, op_name: str) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise InvalidTypeError(op_name, f"needs a path, not {path!r}")
+    return Path(path)

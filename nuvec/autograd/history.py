@@ -1,0 +1,86 @@
+"""All that some variables were computed from, as a tape."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from nuvec.arrays.trainable import store_of
+from nuvec.base.dtypes import is_inexact
+from nuvec.base.errors import InvalidValueError
+from nuvec.graph.node import Node
+from nuvec.graph.primitive import Nodes
+from nuvec.graph.scope import VARIABLES
+from nuvec.graph.tape import frozen, region
+from nuvec.graph.variables import Draws
+from nuvec.primitives import elementwise as ew
+from nuvec.transforms.keys import MASK, STEP, key_source
+
+
+def _is_computed(node: Node) -> bool:
+    return node.leaf is None and not node.is_freed and (VARIABLES in node.scopes or node.prim.is_source)
+
+
+def freed_graph(op_name: str) -> InvalidValueError:
+    fix = "build it again, keep it with retain_graph=True, or cut it off with detach()"
+    return InvalidValueError(op_name, f"the graph was freed by backward(retain_graph=False); {fix}")
+
+
+class History:
+    """The tape's inputs are the `given` nodes, the leaves' values and constants.
+
+    `uses` has the nodes that each of those stands for, and `leaves` its leaf or None. With `changes`, the outputs are
+    followed by what the layers' `on_forward` functions take.
+    """
+
+    def __init__(self, op_name: str, roots: Nodes, given: Nodes = (), *, changes: bool = False) -> None:
+        found = region(given, roots, _is_computed)
+        self.stateful = [node for node in found.body if node.on_forward] if changes else []
+        if self.stateful:
+            roots = [*roots, *(x for node in self.stateful for x in node.on_forward[1])]
+            found = region(given, roots, _is_computed)
+        groups: dict[Any, list[Node]] = {node: [node] for node in given}
+        for node in sorted(found.captured, key=lambda node: node.leaf is None):
+            if node.is_freed:
+                raise freed_graph(op_name)
+            groups.setdefault(node if node.leaf is None else (id(node.leaf), node.inputs[0]), []).append(node)
+        self.uses = list(groups.values())
+        self.leaves = [None if i < len(given) else uses[0].leaf for i, uses in enumerate(self.uses)]
+        self.numbers = {node: number for number, uses in enumerate(self.uses) for node in uses}
+        self.values = [uses[0] for uses in self.uses]  # the node behind each variable
+        self.tape = frozen(found, self.values, self.numbers, roots)
+        picked = [node for nodes in found.projections.values() for node in nodes]
+        self.computed = [node for node in (*found.body, *picked) if VARIABLES in node.scopes]
+
+    def handles(self) -> list[Any]:
+        """The variables and `Param`s among the leaves, each once, in the order of their first use."""
+        first_uses = {v: i for i, op in reversed(list(enumerate(self.tape.equations))) for v in op.inputs}
+        ordered = sorted(range(len(self.leaves)), key=lambda variable: first_uses.get(variable, 0))
+        leaves = (self.leaves[variable] for variable in ordered)
+        return list({id(leaf): leaf for leaf in leaves if store_of(leaf) is not None}.values())
+
+
+def is_trainable(leaf: Any) -> bool:
+    store = store_of(leaf)
+    return store is not None and not store.frozen and is_inexact(store._node.type.dtype)
+
+
+def source_of(node: Node) -> Node:
+    """The plain node behind an input of a history."""
+    return node if node.leaf is None else node.inputs[0]
+
+
+def fresh_positions(draws: Sequence[Draws], kinds: Sequence[Any]) -> list[Node]:
+    """Where each of the draws starts this time. The global key moves past them."""
+    keys, positions = key_source(), []
+    for leaf, kind in zip(draws, kinds, strict=True):
+        if leaf.distance is None:  # a run of any length starts at a random place, where it meets no other
+            positions.append(_scattered(keys.draw(kind.device)))
+        else:
+            positions.append(keys.position(kind.device))
+            keys.advance(0 if leaf.training is False else leaf.distance)
+    return positions
+
+
+def _scattered(position: Node) -> Node:
+    return ew.multiply(ew.bitwise_xor(position, ew.shift_right(position, 32)), STEP * STEP & MASK)

@@ -1,0 +1,104 @@
+"""Runs a graph's tape forwards and backwards. Graphs with equal tapes share their compiled programs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any, TypeAlias
+
+from nuvec.backends.backend import backend_for
+from nuvec.backends.evaluate import dense_values, emit_effect, interpret
+from nuvec.base.context import context
+from nuvec.base.errors import TraceError
+from nuvec.base.lru import LruCache
+from nuvec.control.sparse import filled, split
+from nuvec.graph.node import Node, Type, data, shared_type
+from nuvec.graph.primitive import Flags, Nodes
+from nuvec.graph.scope import Scope
+from nuvec.graph.tape import Tape, trace
+from nuvec.primitives.sources import full
+from nuvec.walks.reverse import Linearized
+
+Runner: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]  # from dense values to dense values
+
+MAX_COMPILED_OPS = 4000  # a longer tape runs op by op: planning it would take seconds
+_REBUILDS_BEFORE_COMPILING = 8
+
+
+def runner(tape: Tape) -> Runner:
+    devices = {kind.device for kind in tape.types}
+    if len(devices) == 1 and len(tape.equations) <= 4 * MAX_COMPILED_OPS:
+        return backend_for(devices.pop()).compile(tape).run
+    return partial(_interpreted, tape)
+
+
+def _interpreted(tape: Tape, values: Sequence[Any]) -> Sequence[Any]:
+    nodes = list(map(data, interpret(tape, values), tape.output_types))
+    for node in nodes:
+        node.ready = None  # it may not be dense
+    return dense_values(nodes)
+
+
+def pulled_back(tape: Tape, values: Nodes, wanted: Flags, seed: Node | None) -> list[Node]:
+    """The gradients of the wanted inputs, and then the tape's first output."""
+    with Scope("derivative", abstract=False, on_effect=emit_effect), context.holding("no_grad", False):
+        linear = Linearized(tape.with_outputs(tape.outputs[:1]), values, wanted)
+        pulled = linear.pull_back([full(linear.outputs[0].type, 1) if seed is None else seed])
+    return [*filled(pulled, tape.input_types, wanted), linear.outputs[0]]
+
+
+class Programs:
+    """The first output of the tape is the root. Going forwards also gives the `saved` variables, for the way back."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape, self.is_small = tape, len(tape.equations) <= MAX_COMPILED_OPS
+        self.input_types = list(map(shared_type, tape.input_types))
+        costly = (results[0] for op, results in tape.numbered() if op.prim.costly and not op.prim.multi)
+        self.saved = [variable for variable in costly if variable not in tape.outputs]
+        self._uses = 0
+        self._backward: dict[tuple[Any, ...], tuple[Runner, list[Node]] | None] = {}
+
+    @cached_property
+    def forward(self) -> Runner:
+        tape = self.tape.with_outputs([*self.tape.outputs, *self.saved])
+        return runner(tape) if self.is_small else partial(_interpreted, tape)
+
+    def is_worth_compiling(self) -> bool:
+        """Asked once for each `backward()` of a graph that was never replayed."""
+        self._uses += 1
+        return self._uses > _REBUILDS_BEFORE_COMPILING
+
+    def backward(self, wanted: tuple[bool, ...], has_saved: bool, has_seed: bool) -> tuple[Runner, list[Node]] | None:
+        """A program from the inputs, saved values, seed and the given constants to what `pulled_back` gives.
+
+        The root is left out if the saved values are given. None if the derivative cannot be traced.
+        """
+        key = wanted, has_saved, has_seed
+        if key not in self._backward:
+            self._backward[key] = self._compiled_backward(*key) if self.is_small else None
+        return self._backward[key]
+
+    def _compiled_backward(self, wanted: Flags, has_saved: bool, has_seed: bool) -> tuple[Runner, list[Node]] | None:
+        tape, saved = self.tape, self.saved if has_saved else []
+
+        def gradients(nodes: list[Node]) -> Nodes:
+            inputs, known, seed = split(nodes, len(wanted), len(saved))
+            values = tape.run(inputs, known=dict(zip(saved, known, strict=True)))
+            return pulled_back(tape, values, wanted, seed[0] if seed else None)[: sum(wanted) + (not has_saved)]
+
+        types: list[Type] = [*tape.input_types, *(tape.types[v] for v in saved), *tape.output_types[:has_seed]]
+        try:
+            derivative, captured, _ = trace("backward", types, gradients)
+        except TraceError:  # a user's rule reads values; any other fault comes up again when it runs op by op
+            return None
+        is_fixed = not any(node.scopes or node.from_param for node in captured)
+        return (runner(derivative), captured) if is_fixed else None
+
+
+_recent: LruCache[Programs] = LruCache(64)
+
+
+def programs_for(tape: Tape) -> Programs:
+    if len(tape.equations) > MAX_COMPILED_OPS:
+        return Programs(tape)
+    return _recent.get(tape) or _recent.put(tape, Programs(tape))

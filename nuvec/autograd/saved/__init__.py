@@ -1,0 +1,1 @@
+"""Graph files, which docs/graph-format.md describes."""

@@ -1,0 +1,124 @@
+"""The file itself: a signature, a JSON header, and the weights' bytes."""
+
+from __future__ import annotations
+
+import json
+import os
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from nuvec.arrays.operands import from_numpy
+from nuvec.autograd.blueprint import Blueprint, Port
+from nuvec.autograd.saved.bodies import built, described
+from nuvec.autograd.saved.fields import Fields, require
+from nuvec.backends.cpu.memory import allocate
+from nuvec.backends.evaluate import to_host
+from nuvec.base.context import context
+from nuvec.base.devices import CPU, Device
+from nuvec.base.dtypes import bool_, is_inexact, uint8
+from nuvec.base.errors import FileError
+from nuvec.files.disk import replacing
+from nuvec.graph.node import Node, Type
+from nuvec.graph.tape import trace
+from nuvec.graph.variables import Draws
+from nuvec.transforms.keys import MASK, position_type
+
+SIGNATURE, VERSION = b"\x89nvgraph", 1
+MAX_HEADER_BYTES = 1 << 26
+_FORMS = {"array": None, "list": list, "tuple": tuple}
+
+
+def write(path: Path, blueprint: Blueprint, weights: Sequence[Node], trainable: Sequence[bool]) -> None:
+    def port(name: str | None, kind: Type) -> dict[str, Any]:
+        return {"name": name, "dtype": kind.dtype.name, "shape": kind.shape}
+
+    body = described(blueprint.tape)
+    contents = [np.ascontiguousarray(to_host(node)).reshape(-1).view(uint8) for node in weights]
+    stored = zip(blueprint.weights, trainable, contents, strict=True)
+    header = {
+        "version": VERSION,
+        "inputs": [port(*x) for x in blueprint.inputs],
+        "weights": [port(*x) | {"trainable": flag, "crc32": zlib.crc32(raw.data)} for x, flag, raw in stored],
+        "draws": [{"distance": leaf.distance, "training": leaf.training} for leaf in blueprint.draws],
+        "returns": next(name for name, form in _FORMS.items() if form is blueprint.form),
+        "body": body,
+    }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    _require_header_size(len(text))
+    _blueprint(_parsed(text), CPU)  # never write what could not be read
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.writelines([SIGNATURE, len(text).to_bytes(8, "little"), text, *(raw.data for raw in contents)])
+
+
+def read(path: Path, device: Device) -> tuple[Blueprint, list[Node], list[bool]]:
+    with path.open("rb") as file:
+        start, size = file.read(16), os.fstat(file.fileno()).st_size
+        require(SIGNATURE.startswith(start[:8]), "it is no graph file; nv.load reads files of arrays")
+        require(len(start) == 16, "it is cut short, before its header")
+        _require_header_size(length := int.from_bytes(start[8:], "little"))
+        require(16 + length <= size, "it is cut short, within its header")
+        blueprint, trainable, checksums = _blueprint(_parsed(file.read(length)), device)
+        needed, present = sum(port.type.nbytes for port in blueprint.weights), size - 16 - length
+        require(present >= needed, f"it is cut short: its weights take {needed} bytes, but {present} follow the header")
+        require(present == needed, f"it has {present - needed} bytes that belong to no weight")
+        pairs = zip(blueprint.weights, checksums, strict=True)
+        return blueprint, [_weight(file, port.type, checksum) for port, checksum in pairs], trainable
+
+
+def _require_header_size(length: int) -> None:
+    require(length <= MAX_HEADER_BYTES, f"its header of {length} bytes is past the limit of {MAX_HEADER_BYTES}")
+
+
+def _parsed(text: bytes) -> Any:
+    try:
+        return json.loads(text.decode())
+    except (ValueError, RecursionError) as error:
+        raise FileError("", f"its header is damaged: {error}") from None
+
+
+def _port(fields: Fields, device: Device) -> Port:
+    port = Port(None if fields.is_null("name") else fields.text("name"), Type(fields.shape(), fields.dtype(), device))
+    fields.finish()
+    return port
+
+
+def _draws(fields: Fields) -> Draws:
+    distance = None if fields.is_null("distance") else fields.integer("distance", 0, MASK)
+    leaf = Draws(distance, None if fields.is_null("training") else fields.flag("training"))
+    fields.finish()
+    return leaf
+
+
+def _blueprint(header: Any, device: Device) -> tuple[Blueprint, list[bool], list[int]]:
+    """With each weight's flag and checksum."""
+    fields = Fields(header)
+    version = fields.integer("version", 1)
+    require(version <= VERSION, f"it has format version {version}, and this nuvec reads up to {VERSION}; upgrade nuvec")
+    given, stored, drawn = ([*map(Fields, fields.take(name, list))] for name in ("inputs", "weights", "draws"))
+    trainable, checksums = [x.flag("trainable") for x in stored], [x.integer("crc32") for x in stored]
+    inputs, weights = ([_port(x, device) for x in part] for part in (given, stored))
+    form, body = _FORMS[fields.choice("returns", _FORMS)], fields.take("body", dict)
+    fields.finish()
+    for port, flag in zip(weights, trainable, strict=True):
+        require(is_inexact(port.type.dtype) or not flag, f"a weight of {port.type.dtype} cannot be trainable")
+    types = [*(port.type for port in (*inputs, *weights)), *[position_type(device)] * len(drawn)]
+    try:
+        with context.changed(device=device, watch_nans=False):
+            tape, captured, _ = trace("Graph.load", types, lambda nodes: built(body, nodes))
+    except RecursionError:
+        raise FileError("", "its header is nested too deeply") from None
+    require(tape.outputs and (form or len(tape.outputs) == 1), f"it cannot return {len(tape.outputs)} arrays that way")
+    return Blueprint(tape, inputs, weights, [*map(_draws, drawn)], captured, form), trainable, checksums
+
+
+def _weight(file: BinaryIO, kind: Type, checksum: int) -> Node:
+    values = allocate(kind.shape, kind.dtype)
+    raw = values.reshape(-1).view(uint8)
+    require(file.readinto(raw.data) == raw.size, "it is cut short")  # type: ignore[attr-defined]
+    require(zlib.crc32(raw.data) == checksum, "a weight is damaged: its checksum is wrong")
+    require(kind.dtype is not bool_ or raw.max(initial=0) <= 1, "a weight of bools has a byte above 1")
+    return from_numpy(values, kind.device, copy=False)

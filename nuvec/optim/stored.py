@@ -1,0 +1,80 @@
+"""`opt.update(model)` with the gradients that `backward()` left in the parameters. It soon runs compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from nuvec.arrays.array import Array
+from nuvec.arrays.trainable import plain
+from nuvec.base.context import context
+from nuvec.base.errors import TraceError, TreeError, user_line
+from nuvec.nn.survey import survey_of
+from nuvec.optim import updater
+from nuvec.structure.flat import Flat
+from nuvec.structure.nodes import Static, walk
+from nuvec.transforms.compiling.compiled import compile_mut
+
+_UNCOMPILED_STEPS = 2
+_new = object.__new__
+
+
+def update(optimizer: updater.Updater, model: Any) -> None:
+    survey = survey_of(model, "update", optimizer)
+    grads = [None if store.frozen else store.grad for store in survey.stores]
+    present = [grad is not None for grad in grads]
+    if survey.notes is None or survey.notes.present != present:
+        survey.notes = _Step(f"{type(optimizer).__name__}.update", model, survey.stores, present)
+    survey.notes.take(optimizer, grads)
+
+
+class _Step:
+    def __init__(self, op_name: str, model: Any, stores: Sequence[Array], present: list[bool]) -> None:
+        self.present, self._op_name, self._count = present, op_name, 0
+        places = {id(store): place for place, store in enumerate(stores) if present[place]}
+        leaves = [leaf for leaf in updater.trainable(Flat(model, op_name)) if id(leaf[2]) in places]
+        if not leaves:
+            fix = "call loss.backward() first, on a loss of tracked inputs, or pass what nv.grad gives"
+            raise TreeError(op_name, f"no parameter has a gradient; {fix}")
+        self._places, self._params = [places[id(param)] for _, _, param in leaves], [param for _, _, param in leaves]
+        paths = [path for _, path, _ in leaves]
+
+        def step(state: tuple[updater.Updater, list[Array]], *grads: Array) -> None:
+            state[0]._step(op_name, list(map(updater.Trained, paths, state[1], grads)))
+
+        def checked_step(state: tuple[updater.Updater, list[Array]], *grads: Array) -> None:
+            _refuse_users_code(state[0])
+            step(state, *grads)
+
+        self._step, self._compiled = step, compile_mut(checked_step)
+        self._compiled._has_warned = True  # nobody asked for it to be compiled
+
+    def take(self, optimizer: updater.Updater, grads: Sequence[Any]) -> None:
+        if context.scopes:
+            problem = f"the gradients from backward() cannot be used inside {context.scopes[-1].name}"
+            raise TraceError(self._op_name, f"{problem}; pass what nv.grad gives", user_line())
+        arrays = []
+        for place in self._places:
+            node = grads[place]._node
+            arrays.append(array := _new(Array))  # a compiled call is quickest on this very class
+            array._node = plain(node) if node.scopes else node
+        self._count += 1
+        if self._count > _UNCOMPILED_STEPS:
+            try:
+                self._compiled((optimizer, self._params), *arrays)
+                return
+            except (TraceError, TreeError):  # nothing has changed, and a true fault comes up again below
+                self._count = -(1 << 62)
+        self._step((optimizer, self._params), *arrays)
+
+
+def _refuse_users_code(optimizer: updater.Updater) -> None:
+    """A user's rule or schedule may keep Python state, which a trace would read only once."""
+    flat = Flat(optimizer, "update")
+    pending = [*flat.objects, *(part.value for _, part in walk(flat.structure) if isinstance(part, Static))]
+    while pending:
+        item = pending.pop()
+        pending += item if isinstance(item, tuple) else ()
+        is_code = callable(item) or isinstance(item, updater.Updater)
+        if is_code and not (getattr(item, "__module__", None) or "").startswith("nuvec."):
+            raise TraceError("update", "the optimizer holds code from outside nuvec")
