@@ -1,0 +1,321 @@
+"""Trainable functions, built from combinators.
+
+>>> model = Input((3, 3)).using(Weight(w)).map(lambda x, w: x @ w).add_square_loss()
+>>> loss = model.apply_gradient_step(-0.01, [(x, target)])
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from nuvec import ops, settings, tree
+from nuvec.arrays.arguments import ShapeLike, as_shape
+from nuvec.arrays.array import Array, ArrayLike, Param
+from nuvec.arrays.failures import errors_of
+from nuvec.base.dtypes import is_inexact
+from nuvec.base.errors import InvalidTypeError, InvalidValueError, TraceError, TreeError
+from nuvec.base.layout import Shape
+from nuvec.control.sparse import pick
+from nuvec.optim.updater import is_trained
+from nuvec.structure.fields import define, field
+from nuvec.structure.flat import Flat
+from nuvec.structure.kinds import kind_of
+from nuvec.transforms.compiling.compiled import Compiled, compile
+from nuvec.transforms.derivatives import value_and_grad
+from nuvec.transforms.followed import require_callable
+from nuvec.transforms.shapes import eval_shape
+
+__all__ = ["Constant", "Input", "Net", "Weight"]
+
+
+class Net:
+    """A tree that maps an input to an output. A subclass defines `__call__`, and its float arrays are its weights.
+
+    As for the optimizers, frozen `Param`s and the buffers of `nn` modules inside are no weights.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "__attrs_attrs__" not in vars(cls):
+            tree.register(cls, _attributes, lambda names, values: _with_attributes(cls, names, values))
+
+    def __call__(self, x: Any) -> Any:
+        raise InvalidTypeError(type(self).__name__, "a net must define __call__(self, x)")
+
+    def using(self, other: Callable[[Any], Any]) -> Net:
+        """A net that gives the pair of both nets' outputs for one input."""
+        require_callable(other, "using")
+        return _Using(self, other)
+
+    def then(self, other: Callable[[Any], Any]) -> Net:
+        """A net that passes this one's output to `other`: a net, a layer or a function."""
+        require_callable(other, "then")
+        return _Then(self, other)
+
+    def map(self, f: Callable[..., Any]) -> Net:
+        """A net that gives `f` of this one's output. A pair is passed as two arguments."""
+        require_callable(f, "map")
+        return _Map(self, f)
+
+    def add_square_loss(self) -> Net:
+        """A net from a pair of input and target to the sum of the squared errors. It has the same weights."""
+        return _SquareLoss(self)
+
+    def evaluate(self, x: Any = None, *rest: Any) -> Any:
+        """The output. A net with a loss takes an input and a target, or the pair of them."""
+        result = self(_arrays((x, *rest) if rest else x))
+        settings.eval(result)
+        return result
+
+    def check(self, x: Any = None, *rest: Any) -> Any:
+        """The shape of the output, or the shapes, for an input or an input's shape. Nothing is computed."""
+        return _shapes(eval_shape(type(self).__call__, self, _arrays((x, *rest) if rest else x, takes_shapes=True)))
+
+    def apply_gradient_step(self, rate: ArrayLike, samples: Iterable[Any]) -> float:
+        """Add `rate` times the gradient, summed over the pairs of input and target, and give the summed loss.
+
+        A negative rate descends. If a sample is invalid, no weight changes.
+        """
+        weights, total, step = self._weights(), None, _compiled_step
+        if not weights:
+            raise InvalidValueError("apply_gradient_step", "the net has no weights; give it a Weight")
+        for sample in samples:
+            if not isinstance(sample, tuple | list) or len(sample) != 2:
+                found = type(sample).__name__
+                raise InvalidTypeError("apply_gradient_step", f"a sample is a pair of input and target, not a {found}")
+            pair = _arrays(tuple(sample))
+            try:
+                total = step(self, pair, total)
+            except (TraceError, TreeError):  # it reads values or has state; a true fault comes up again
+                total = (step := _add_sample)(self, pair, total)
+        if total is None:
+            return 0.0
+        loss = np.float64(total[0].item())
+        self._assign(_compiled_move(weights, total[1:], ops.asarray(rate, np.float64)))
+        return loss
+
+    def get_weights(self) -> list[Array]:
+        """The weights' present values, in the order of the tree."""
+        return [ops.array(weight) for weight in self._weights()]
+
+    def set_weights(self, weights: Any) -> Self:
+        """Take the values from a list or tree of arrays, or from the dict that `nv.load` gives for a saved one."""
+        return self._assign(self._matched("set_weights", weights))
+
+    def update_weights(self, delta: Any) -> Self:
+        """Add to the weights. `delta` is as for `set_weights`."""
+        pairs = zip(self._weights(), self._matched("update_weights", delta), strict=True)
+        return self._assign([weight + change for weight, change in pairs])
+
+    def _weights(self) -> list[Array]:
+        flat = Flat(self, type(self).__name__)
+        if all(isinstance(leaf, Array) for leaf in flat.leaves):
+            return pick(flat.leaves, _are_weights(flat))
+        kind = kind_of(type(self))  # NumPy data could not be updated in place
+        assert kind is not None
+        converted = tree.unflatten(self, [x if isinstance(x, Array) else ops.array(x) for x in flat.leaves])
+        kind.refill(self, *kind.split(converted))
+        return self._weights()
+
+    def _matched(self, op_name: str, given: Any) -> list[Array]:
+        own = self._weights()
+        if isinstance(given, Net):
+            given = given.get_weights()
+        elif isinstance(given, Mapping) and set(given) == set(map(str, range(len(given)))):
+            given = [given[str(place)] for place in range(len(given))]
+        with errors_of(op_name):
+            values = [ops.array(x) for x in tree.leaves(given) or given]
+        if len(values) != len(own):
+            raise TreeError(op_name, f"the net has {len(own)} weights, but {len(values)} were given")
+        for place, (weight, value) in enumerate(zip(own, values, strict=True)):
+            if weight.shape != value.shape:
+                raise TreeError(
+                    op_name, f"weight {place} has shape {weight.shape}, but the given one has {value.shape}"
+                )
+        return [ops.array(value, weight.dtype, device=weight.device) for weight, value in zip(own, values, strict=True)]
+
+    def _assign(self, values: list[Array]) -> Self:
+        settings.eval(values)
+        for weight, value in zip(self._weights(), values, strict=True):
+            weight.assign(value)
+        return self
+
+
+def _attributes(net: Net) -> tuple[list[Any], tuple[str, ...]]:
+    slots = (item.name for item in getattr(net, "__attrs_attrs__", ()) if hasattr(net, item.name))
+    names = tuple(dict.fromkeys([*slots, *vars(net)]))
+    return [getattr(net, name) for name in names], names
+
+
+def _with_attributes(cls: type, names: tuple[str, ...], values: list[Any]) -> Any:
+    net: Any = object.__new__(cls)
+    for name, value in zip(names, values, strict=True):
+        object.__setattr__(net, name, value)
+    return net
+
+
+def _are_weights(flat: Flat) -> list[bool]:
+    return list(map(is_trained, flat.leaves, flat.in_module))
+
+
+def _arrays(x: Any, *, takes_shapes: bool = False) -> Any:
+    """Tuples and dicts hold several inputs. Anything else is one array."""
+    if takes_shapes and type(x) is tuple and all(type(size) is int for size in x):
+        return ops.zeros(x)
+    if type(x) is tuple and not all(isinstance(item, int | float) for item in x):
+        return tuple(_arrays(item, takes_shapes=takes_shapes) for item in x)
+    if isinstance(x, dict):
+        return {key: _arrays(item, takes_shapes=takes_shapes) for key, item in x.items()}
+    return x if x is None or isinstance(x, Array) else ops.array(x)
+
+
+def _shapes(output: Any) -> Any:
+    if isinstance(output, dict):
+        return {key: _shapes(item) for key, item in output.items()}
+    return tuple(map(_shapes, output)) if isinstance(output, tuple | list) else np.shape(output)
+
+
+def _add_sample(net: Net, sample: Any, total: list[Array] | None) -> list[Array]:
+    """The loss and the weights' gradients, added to those so far."""
+
+    def loss_of(net: Net) -> Any:
+        loss = net(sample)
+        if not isinstance(loss, Array) or loss.shape:
+            raise InvalidValueError("apply_gradient_step", "the net must give a loss; see add_square_loss()")
+        return loss
+
+    flat = Flat(net, "apply_gradient_step")
+
+    def by_leaves(leaves: list[Any]) -> Any:  # Python floats in the net are settings, and get no gradient
+        copy = flat.rebuilt([leaf._peek() for leaf in leaves])
+        loss = loss_of(copy)
+        for leaf, after in zip(leaves, tree.leaves(copy), strict=True):
+            if after._peek() is not leaf._peek():
+                leaf._write(after._peek())
+        return loss
+
+    loss, grads = value_and_grad(by_leaves)(flat.leaves)
+    terms = [loss, *map(ops.array, pick(grads, _are_weights(flat)))]
+    return terms if total is None else [before + term for before, term in zip(total, terms, strict=True)]
+
+
+def _moved(weights: list[Array], grads: list[Array], rate: Array) -> list[Array]:
+    return [w + ops.asarray(rate, w.dtype, device=w.device) * g for w, g in zip(weights, grads, strict=True)]
+
+
+def _quietly_compiled(f: Callable[..., Any]) -> Compiled:
+    compiled = compile(f)
+    compiled._has_warned = True  # all nets share it, so many traces are no sign of a fault
+    return compiled
+
+
+_compiled_step, _compiled_move = _quietly_compiled(_add_sample), _quietly_compiled(_moved)
+
+
+@define
+class Input(Net):
+    """Gives its input, which must have this shape."""
+
+    shape: Shape = field(skip=True)
+
+    def __init__(self, shape: ShapeLike) -> None:
+        with errors_of("Input"):
+            self.shape = as_shape(shape)
+
+    def __call__(self, x: Any) -> Array:
+        if x is None or isinstance(x, tuple):
+            fix = "to train on pairs, see add_square_loss()"
+            raise InvalidTypeError("Input", f"takes one array of shape {self.shape}, not a {type(x).__name__}; {fix}")
+        value = ops.asarray(x)
+        if value.shape != self.shape:
+            raise InvalidValueError("Input", f"the input must have shape {self.shape}, not {value.shape}")
+        return value
+
+
+@define
+class Weight(Net):
+    """Gives a trainable array, whatever the input. Python integers become floats."""
+
+    value: Param
+
+    def __init__(self, array: ArrayLike) -> None:
+        value = array if isinstance(array, Param) else Param(array)
+        if not is_inexact(value.dtype) and hasattr(array, "dtype"):
+            raise InvalidTypeError("Weight", f"{value.dtype} has no gradient; convert the array with astype")
+        self.value = value if is_inexact(value.dtype) else Param(value * 1.0)
+
+    def __call__(self, x: Any = None) -> Array:
+        return ops.asarray(self.value)
+
+
+@define
+class Constant(Net):
+    """Gives an array that is not trained, whatever the input."""
+
+    value: Param
+
+    def __init__(self, array: ArrayLike) -> None:
+        self.value = Param(array, frozen=True)
+
+    def __call__(self, x: Any = None) -> Array:
+        return ops.asarray(self.value)
+
+
+@define
+class _Using(Net):
+    first: Net
+    second: Callable[[Any], Any]
+
+    def __call__(self, x: Any) -> tuple[Any, Any]:
+        return self.first(x), self.second(x)
+
+
+@define
+class _Then(Net):
+    first: Net
+    second: Callable[[Any], Any]
+
+    def __call__(self, x: Any) -> Any:
+        return self.second(self.first(x))
+
+
+@define
+class _Map(Net):
+    net: Net
+    f: Callable[..., Any]
+
+    def __call__(self, x: Any) -> Any:
+        output = self.net(x)
+        arguments = output if type(output) is tuple else (output,)
+        while type(arguments[0]) is tuple and not _takes(self.f, len(arguments)):  # a.using(b).using(c)
+            arguments = (*arguments[0], *arguments[1:])
+        return self.f(*arguments)
+
+
+def _takes(f: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(f).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # it has no signature
+        pass
+    return True
+
+
+@define
+class _SquareLoss(Net):
+    net: Net
+
+    def __call__(self, sample: Any) -> Any:
+        """Without a target, it gives the inner net's output."""
+        if type(sample) is not tuple or len(sample) != 2:
+            return self.net(sample)
+        output, target = self.net(sample[0]), ops.asarray(sample[1])
+        if not isinstance(output, Array) or output.shape != target.shape:
+            problem = f"the output has shape {_shapes(output)}, but the target has {target.shape}"
+            raise InvalidValueError("add_square_loss", problem)
+        return ops.sum(ops.square(ops.abs(output - target)))
