@@ -96,3 +96,54 @@ def test_cheap_values_are_computed_again_rather_than_stored():
     x = noise(5001, 20)
     assert temporary_bytes(standardize, x) < x.nbytes / 10
     assert_same(nv.compile(standardize)(x), standardize(x))
+
+
+def test_large_windows_are_set_and_added_to():
+    def relax(u):
+        return u.at[1:-1, 1:-1].set(u[2:, 1:-1] + u[1:-1, :-2])
+
+    u = noise(300, 301)
+    wanted = np.array(u)
+    wanted[1:-1, 1:-1] = wanted[2:, 1:-1] + wanted[1:-1, :-2]
+    assert_same(nv.compile(relax)(u), nv.array(wanted))
+    assert_same(nv.fori_loop(0, 2, lambda _, u: relax(u), u), relax(relax(u)))
+    gradient = nv.grad(lambda u: ((u[2:, 1:-1] - u[:-2, 1:-1] + u[1:-1, 2:]) ** 2).sum())
+    assert_same(nv.compile(gradient)(u), gradient(u))
+    signed = nv.compile(lambda u: u.at[1:].set(u[1:] + u[:-1]))(nv.full((300, 301), -0.0))
+    assert np.signbit(signed).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_transposed_tiles(dtype):
+    def f(xp, x, y):
+        return [x + xp.swapaxes(y, 0, 2), xp.swapaxes(x, 1, 2)[:, 1:] - xp.swapaxes(x, 1, 2)[:, :-1]]
+
+    check_exactly(f, (70, 9, 131), (131, 9, 70), dtype=dtype)
+
+
+def test_extremes_over_axes_that_lie_apart():
+    def f(xp, x, long):
+        return [xp.max(x, axis=(1, 3)), xp.min(x.T, axis=(0, 2, 3)), xp.max(long, axis=(0, 2))]
+
+    check_exactly(f, (6, 2, 7, 3, 20), (4100, 2, 3))
+
+
+def test_a_shared_scatter_keeps_its_order():
+    rng = np.random.default_rng(0)
+    table, sources, places = noise(7001, 20), rng.integers(0, 7001, 3000), rng.zipf(1.3, 3000) % 7001
+    added, replaced = np.array(table), np.array(table)
+    np.add.at(added, places, added[sources])
+    for source, place in zip(sources, places, strict=True):
+        replaced[place] = np.asarray(table)[source]
+    both = nv.compile(lambda x, i, j: [x.at[j].add(x[i]), x.at[j].set(x[i]), x[i.reshape(100, 30)].max(1)])
+    largest = np.asarray(table)[sources.reshape(100, 30)].max(1)
+    assert_same(both(table, sources, places), [nv.array(x) for x in (added, replaced, largest)])
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(1, 70_001, 1), (1, 4096, 30), (12, 2500, 12)])
+def test_a_deep_product_adds_its_blocks_in_order(m, k, n):
+    a, b = noise(2, m, k), noise(2, k, n)
+    wanted = np.asarray(a[..., :256] @ b[:, :256])
+    for start in range(256, k, 256):
+        wanted = wanted + np.asarray(a[..., start : start + 256] @ b[:, start : start + 256])
+    assert_same(nv.compile(nv.matmul)(a, b), nv.array(wanted))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
 
 from nuvec.base.devices import CPU
 from nuvec.base.layout import Layout, Shape
@@ -23,7 +22,7 @@ from nuvec.compiler.expressions import (
 from nuvec.compiler.fusion import Store
 from nuvec.compiler.language import Callback, Dedicated, Matmul, Shift, View
 from nuvec.compiler.lowering import Lowering, Rule
-from nuvec.compiler.pieces import falls_into_boxes, has_pieces, joined
+from nuvec.compiler.pieces import MIN_PIECED, falls_into_boxes, fills_much_of, has_pieces, inset, joined
 from nuvec.compiler.recomputing import is_huge_broadcast
 from nuvec.graph.node import Type
 from nuvec.graph.primitive import Primitive
@@ -36,8 +35,6 @@ from nuvec.primitives.sources import CONSTANT, IOTA, zeros
 from nuvec.primitives.views import BROADCAST, CONCAT, UPDATE
 from nuvec.scalar.orders import reduce_in_order
 
-_MIN_PIECED = 1 << 13  # elements; fewer are filled faster by one kernel than by one for each box
-_MAX_PADDING = 4  # times the size of what is padded
 _SHORT_AXIS = 4
 
 
@@ -120,7 +117,7 @@ def _on_host(lowering: Lowering, equation: Equation) -> list[Expression]:
 
 def _concat(lowering: Lowering, equation: Equation) -> list[Expression]:
     (axis,), kind = equation.params, equation.types[0]
-    if kind.size >= _MIN_PIECED and len(equation.inputs) <= _SHORT_AXIS:
+    if kind.size >= MIN_PIECED and len(equation.inputs) <= _SHORT_AXIS:
         extents = [lowering.type(part).shape[axis] for part in equation.inputs]
         return [joined([lowering.values[part] for part in equation.inputs], extents, axis, kind.shape)]
     result = lowering.block.fresh(kind)
@@ -137,22 +134,20 @@ def _concat(lowering: Lowering, equation: Equation) -> list[Expression]:
 def _update(lowering: Lowering, equation: Equation) -> list[Expression]:
     source, part = equation.inputs
     (starts, steps), kind, shape = equation.params, equation.types[0], lowering.type(part).shape
-    fill = lowering.values[source]
-    if set(steps) == {1} and is_uniform(fill) and kind.size >= _MIN_PIECED and kind.size <= _MAX_PADDING * prod(shape):
-        return [_padded(lowering.values[part], shape, fill, starts, kind.shape)]
+    around, value = lowering.values[source], lowering.values[part]
+    if fills_much_of(kind.shape, shape, steps) and not _may_overwrite(around, value):
+        return [inset(value, shape, around, starts, kind.shape)]
     result = lowering.copy_of(source)
     window = View(result.buffer, result.layout.window(starts, steps, shape))
-    lowering.block.store(Store(window, lowering.values[part], is_partial=True), overwrites=True)
+    lowering.block.store(Store(window, value, is_partial=True), overwrites=True)
     return [result]
 
 
-def _padded(value: Expression, shape: Shape, fill: Expression, starts: Shape, whole: Shape) -> Expression:
-    for axis in reversed(range(len(shape))):
-        extents = starts[axis], shape[axis], whole[axis] - starts[axis] - shape[axis]
-        if shape[axis] != whole[axis]:
-            shape = (*shape[:axis], *whole[axis:])
-            value = joined([fill, value, fill], extents, axis, shape)
-    return value
+def _may_overwrite(old: Expression, new: Expression) -> bool:
+    """Whether an update has a chance to work in place."""
+    if not isinstance(old, View) or is_uniform(old):
+        return False
+    return not any(isinstance(read, View) and read.buffer is old.buffer for read in parts(new))
 
 
 def indexed_view(view: View, indices: Sequence[Expression], index_shape: Shape, axes: Sequence[int]) -> Indexed:

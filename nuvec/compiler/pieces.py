@@ -10,12 +10,19 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from math import prod
+from operator import mul
 
 from nuvec.base.layout import Layout, Shape
 from nuvec.compiler.expressions import Applied, Expression, Position, always_relaid, applied, parts
 from nuvec.primitives.views import CONCAT
 
+MIN_PIECED = 1 << 13  # elements; fewer are filled faster by one kernel than by one for each box
 MAX_BOXES = 27  # a stencil in three dimensions
+
+
+def fills_much_of(whole: Shape, shape: Shape, steps: Shape) -> bool:
+    """Whether a window is worth writing together with what lies around it."""
+    return set(steps) == {1} and MIN_PIECED <= prod(whole) <= 4 * prod(shape)
 
 
 def joined(values: Sequence[Expression], extents: Sequence[int], axis: int, shape: Shape) -> Expression:
@@ -23,8 +30,23 @@ def joined(values: Sequence[Expression], extents: Sequence[int], axis: int, shap
         return always_relaid(value, lambda old: Layout(shape, old.strides, old.offset - start * old.strides[axis]))
 
     starts = [0, *accumulate(extents[:-1])]
-    position = Position(Layout(shape, tuple(int(other == axis) for other in range(len(shape)))))
-    return applied(CONCAT, tuple(starts[1:]), (position, *map(stretched, values, starts)))
+    return applied(CONCAT, tuple(starts[1:]), (_counting(shape, axis), *map(stretched, values, starts)))
+
+
+def inset(value: Expression, shape: Shape, around: Expression, starts: Shape, whole: Shape) -> Expression:
+    """`around` with `value` in the window of that shape."""
+    value = always_relaid(
+        value, lambda old: Layout(whole, old.strides, old.offset - sum(map(mul, starts, old.strides)))
+    )
+    for axis in reversed(range(len(whole))):
+        if shape[axis] != whole[axis]:
+            bounds = starts[axis], starts[axis] + shape[axis]
+            value = applied(CONCAT, bounds, (_counting(whole, axis), around, value, around))
+    return value
+
+
+def _counting(shape: Shape, axis: int) -> Position:
+    return Position(Layout(shape, tuple(int(other == axis) for other in range(len(shape)))))
 
 
 def has_pieces(value: Expression) -> bool:

@@ -15,7 +15,8 @@ _BATCH_ROWS = 512
 
 
 def can_share(kernel: Kernel) -> bool:
-    return (kernel.rank, kernel.ordered_axes) == (2, 1) and row_offset_code(kernel, len(kernel.code) - 1) is not None
+    """Whether its points are rows that go to varying places."""
+    return (kernel.rank, kernel.ordered_axes) == (2, 1) and bool(row_offset_code(kernel, len(kernel.code) - 1))
 
 
 def single_scatter_module(kernel: Kernel, shaping: Shaping) -> Module:
