@@ -14,7 +14,7 @@ from nuvec.base.dtypes import bool_, float32, float64, int8, int16, int32, int64
 from nuvec.base.errors import DeviceError, Error
 
 if TYPE_CHECKING:
-    from nuvec import debug, fft, linalg, nn, optim, random, testing, tree
+    from nuvec import autograd, debug, fft, linalg, net, nn, optim, random, testing, tree
     from nuvec.arrays.array import Array, Param
     from nuvec.arrays.failures import deferred_errors
     from nuvec.backends.cpu.threads import get_num_threads, set_num_threads
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from nuvec.ode import odeint
     from nuvec.ops import *
     from nuvec.ops.namespace import __array_api_version__, __array_namespace_info__
+    from nuvec.profiling import profile
     from nuvec.settings import (
         async_eval,
         default_device,
@@ -54,7 +55,7 @@ __version__ = "0.1.0"
 bool = bool_
 newaxis = None
 
-_SUBMODULES = ("debug", "fft", "linalg", "nn", "optim", "random", "testing", "tree")
+_SUBMODULES = ("autograd", "debug", "fft", "linalg", "net", "nn", "optim", "random", "testing", "tree")
 _NAMES_BY_MODULE = {  # all others are in `ops`
     "arrays.array": "Array Param",
     "arrays.failures": "deferred_errors",
@@ -62,6 +63,7 @@ _NAMES_BY_MODULE = {  # all others are in `ops`
     "base.dtypes": "bfloat16",
     "files": "load save",
     "ode": "odeint",
+    "profiling": "profile",
     "settings": "async_eval default_device default_dtype default_stream devices eval fast_matmul set_default_device "
     "set_default_dtype set_default_stream stream synchronize",
     "structure.fields": "define field",
@@ -130,6 +132,7 @@ __all__ = [
     "atleast_1d",
     "atleast_2d",
     "atleast_3d",
+    "autograd",
     "average",
     "avg_pool",
     "bartlett",
@@ -364,6 +367,7 @@ __all__ = [
     "nanvar",
     "ndim",
     "negative",
+    "net",
     "new_stream",
     "newaxis",
     "nextafter",
@@ -389,6 +393,7 @@ __all__ = [
     "power",
     "printoptions",
     "prod",
+    "profile",
     "promote_types",
     "ptp",
     "put_along_axis",

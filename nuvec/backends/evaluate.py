@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from nuvec.backends.backend import Runner, backend_for
+from nuvec.base.context import context, profiling_threads
 from nuvec.base.devices import CPU
 from nuvec.base.dtypes import NumpyArray, is_inexact
 from nuvec.base.errors import DeviceError, Error, TraceError, user_line
@@ -21,7 +22,7 @@ from nuvec.graph.node import NO_VALUE, OUTPUT, Node, data, shared_type
 from nuvec.graph.scope import NO_SCOPES, innermost_abstract, still_open
 from nuvec.graph.tape import Equation, Tape
 from nuvec.primitives.sources import CONSTANT
-from nuvec.primitives.views import TRANSFER
+from nuvec.primitives.views import ENTER, TRANSFER
 
 _SERIAL = itemgetter(0)
 _MAX_RUNNERS = 2048
@@ -53,10 +54,14 @@ def evaluate(roots: Iterable[Node]) -> None:
                 require_readable(root)
             if root.type.device is CPU:
                 require_capacity(root.type.nbytes)
-    pending = _pending(wanted)
+    pending, timings = _pending(wanted), context.timings if profiling_threads else None
     while pending:
         _, node, inputs = pending.pop()
-        _settle(node, inputs)
+        if timings is None or node.prim is OUTPUT or node.prim is ENTER:
+            _settle(node, inputs)
+        else:
+            with timings.uncompiled(_describe(node, inputs), node.line):
+                _settle(node, inputs)
     for root in wanted:
         if root.error is not None:
             raise root.error.fresh()
@@ -75,6 +80,10 @@ def _pending(roots: Sequence[Node]) -> list[tuple[int, Node, tuple[Node, ...]]]:
                 if source.value is None:
                     stack.append(source)
     return sorted(found.values(), key=_SERIAL, reverse=True) if len(found) > 1 else [*found.values()]
+
+
+def _describe(node: Node, inputs: tuple[Node, ...]) -> str:
+    return f"{node.prim.describe(node.params)} of {' and '.join(str(x.shape) for x in inputs[:3] or [node])}"
 
 
 def _settle(node: Node, inputs: tuple[Node, ...]) -> None:

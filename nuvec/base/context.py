@@ -22,8 +22,9 @@ class Settings(NamedTuple):
 
 DEFAULTS = Settings()
 _interned = {DEFAULTS: DEFAULTS}
-# The threads that are tracing or have other settings. While there are none, nobody need read a thread-local.
+# The threads that trace, profile or have other settings. While there are none, nobody need read a thread-local.
 unusual_threads: set[int] = set()
+profiling_threads: set[int] = set()
 
 
 class Context(threading.local):
@@ -33,6 +34,9 @@ class Context(threading.local):
     scopes: tuple[Any, ...] = ()  # the open scopes, outermost first
     recorder: Any = None  # stands between a compile trace and the arrays that it captures
     origin: Any = None  # stands in for the user's line while a transform rewrites an op
+    line: str | None = None  # the same for the line that the profiler shows
+    notes_lines = False  # while tracing, since a profile may come later, and while profiling
+    timings: Any = None  # of the innermost `nv.profile` block
     random: Any = None  # the source of keys
     defer_errors = False
     no_grad = False  # variables and Params read as plain values
@@ -47,7 +51,14 @@ class Context(threading.local):
 
     def set_scopes(self, scopes: tuple[Any, ...]) -> None:
         self.scopes, self.untraced = scopes, None if scopes else self.settings
-        (unusual_threads.discard if self.untraced is DEFAULTS else unusual_threads.add)(threading.get_ident())
+        self.notes_lines = self.timings is not None or any(scope.abstract for scope in scopes)
+        is_usual = self.untraced is DEFAULTS and self.timings is None
+        (unusual_threads.discard if is_usual else unusual_threads.add)(threading.get_ident())
+
+    def set_timings(self, timings: Any) -> None:
+        self.timings = timings
+        (profiling_threads.discard if timings is None else profiling_threads.add)(threading.get_ident())
+        self.set_scopes(self.scopes)
 
     def stream(self, device: Device) -> Stream:
         if device not in self.streams:

@@ -39,7 +39,7 @@ _SHORT_AXIS = 4
 
 
 def _elementwise(lowering: Lowering, equation: Equation) -> list[Expression]:
-    return [applied(equation.prim, equation.params, tuple(lowering.values[v] for v in equation.inputs))]
+    return [applied(equation.prim, equation.params, tuple(lowering.values[v] for v in equation.inputs), equation.line)]
 
 
 def _view(lowering: Lowering, equation: Equation) -> list[Expression]:

@@ -9,9 +9,9 @@ from nuvec.base.errors import Failure
 from nuvec.base.layout import Layout
 from nuvec.compiler.copies import elide_copies
 from nuvec.compiler.expressions import Constant, Expression
-from nuvec.compiler.fusion import Copy, Group, Schedule, Store, item_touches
+from nuvec.compiler.fusion import Copy, Group, Item, Schedule, Store, item_touches
 from nuvec.compiler.kernels import write_kernel
-from nuvec.compiler.language import Buffer, Step, View
+from nuvec.compiler.language import Buffer, Step, View, Work
 from nuvec.graph.node import Type
 
 _CONSTANT_BYTES = 8
@@ -42,6 +42,15 @@ class Block(Schedule):
         super().__init__()
         self.tables = tables
         self.local: set[Buffer] = set()
+        self.line = ""  # of the op that is being lowered
+
+    def append(self, item: Item) -> None:
+        super().append(
+            item._replace(lines=(self.line,)) if self.line and isinstance(item, Work) and not item.lines else item
+        )
+
+    def store(self, store: Store, *, overwrites: bool = False, ordered_axes: int = 0) -> None:
+        super().store(store._replace(line=self.line), overwrites=overwrites, ordered_axes=ordered_axes)
 
     def fresh(self, kind: Type) -> View:
         view = View.fresh(kind)

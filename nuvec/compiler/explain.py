@@ -51,14 +51,14 @@ def _arguments(equation: Equation) -> list[str]:
 
 def _step_lines(steps: Sequence[Step], indent: str) -> Iterator[str]:
     for step in steps:
-        yield indent + _describe(step)
+        yield indent + describe_step(step)
         for number, body in enumerate(bodies(step)):
             if number:
                 yield indent + "else"
             yield from _step_lines(body, indent + "    ")
 
 
-def _describe(step: Step) -> str:
+def describe_step(step: Step) -> str:
     if isinstance(step, Launch):
         return f"{_MODES[step.kernel.mode]} over {step.extents}: {', '.join(step.ops) or 'copy'}"
     if isinstance(step, Matmul):

@@ -41,6 +41,7 @@ class Applied:
     args: tuple[Expression, ...]
     cost: int
     has_pieces: bool  # holds a concatenation; see `pieces`
+    line: str
 
 
 Expression: TypeAlias = View | Constant | Position | Indexed | Applied
@@ -48,10 +49,10 @@ Expression: TypeAlias = View | Constant | Position | Indexed | Applied
 COSTLY = 8  # in units of one cheap op
 
 
-def applied(prim: Primitive, params: tuple[Any, ...], args: tuple[Expression, ...]) -> Applied:
+def applied(prim: Primitive, params: tuple[Any, ...], args: tuple[Expression, ...], line: str = "") -> Applied:
     distinct = {id(arg): arg for arg in args}.values()
     has_pieces = prim is CONCAT or any(isinstance(arg, Applied) and arg.has_pieces for arg in args)
-    return Applied(prim, params, args, (COSTLY if prim.costly else 1) + sum(map(cost, distinct)), has_pieces)
+    return Applied(prim, params, args, (COSTLY if prim.costly else 1) + sum(map(cost, distinct)), has_pieces, line)
 
 
 def cost(expression: Expression) -> int:
@@ -77,7 +78,7 @@ def relaid(expression: Expression, change: Callable[[Layout], Layout | None]) ->
         if id(part) not in done:
             if isinstance(part, Applied):
                 done[id(part)] = Applied(
-                    part.prim, part.params, tuple(map(visit, part.args)), part.cost, part.has_pieces
+                    part.prim, part.params, tuple(map(visit, part.args)), part.cost, part.has_pieces, part.line
                 )
             elif isinstance(part, Indexed):
                 done[id(part)] = Indexed(visit(part.view), tuple(map(visit, part.indices)), part.strides)

@@ -27,6 +27,7 @@ class Store(NamedTuple):
     reduces: str | None = None
     combines: str | None = None  # with what the target holds
     is_partial: bool = False  # other stores fill the rest of the buffer
+    line: str = ""  # of the op that asks for it
 
     @property
     def view(self) -> View:

@@ -25,6 +25,7 @@ class KernelWriter:
         self.code, self.rank, self._number_failure = Code(), rank, number_failure
         self.operands: list[Operand] = []
         self.ops: dict[str, None] = {}
+        self.lines: dict[str, None] = {}
         self._numbers: dict[Operand, int] = {}
 
     def operand(self, buffer: Buffer | None, strides: Shape, offset: int) -> int:
@@ -55,7 +56,7 @@ class KernelWriter:
     def launch(self, mode: Mode, extents: Shape, ordered_axes: int = 0, trips: int = 1) -> Launch:
         accesses = tuple(operand.access() for operand in self.operands)
         kernel = Kernel(mode, self.rank, accesses, tuple(self.code.instrs), ordered_axes)
-        return Launch(kernel, extents, tuple(self.operands), tuple(self.ops), trips)
+        return Launch(kernel, extents, tuple(self.operands), tuple(self.ops), trips, tuple(filter(None, self.lines)))
 
 
 def write_kernel(group: Group, needed: Collection[Buffer], number_failure: Callable[[Failure], int]) -> Launch:
@@ -75,6 +76,8 @@ class _GroupWriter(KernelWriter):
         pending = []
         for store in self._group.stores:
             value, offset = self._stored_value(store)
+            if store.reduces or store.combines or not isinstance(store.value, Applied):
+                self.lines[store.line] = None
             if store.is_partial or store.view.buffer in needed:
                 pending.append((store.view, value, offset))
             if not store.is_partial:
@@ -122,7 +125,9 @@ class _GroupWriter(KernelWriter):
                 self.ops["gather"] = None
                 return self._load(expression.view, [self._offset(expression)])
             case Applied():
-                return self.apply(expression.prim, expression.params, [self._value(arg) for arg in expression.args])
+                args = [self._value(arg) for arg in expression.args]
+                self.lines[expression.line] = None
+                return self.apply(expression.prim, expression.params, args)
 
 
 def _merge_axes(group: Group) -> tuple[list[int], Shape, int]:

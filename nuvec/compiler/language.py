@@ -40,6 +40,7 @@ from nuvec.graph.tape import Tape
 from nuvec.scalar.code import Instr
 
 Mode: TypeAlias = Literal["map", "rows", "columns", "ordered", "serial"]
+Lines: TypeAlias = tuple[str, ...]  # of the user's source, for the profiler
 
 
 @attrs.define(eq=False)
@@ -119,6 +120,7 @@ class Launch(NamedTuple):
     operands: tuple[Operand, ...]
     ops: tuple[str, ...]  # for people
     trips: int = 1  # for a serial kernel, a guess at how often each task runs its code
+    lines: Lines = ()
 
 
 class Shift(NamedTuple):
@@ -134,6 +136,7 @@ class Matmul(NamedTuple):
     out: View  # dense
     fast: bool
     shifts: tuple[Sequence[Shift], ...] = ((), ())  # of `a` and of `b`; only on the CPU
+    lines: Lines = ()
 
 
 class Dedicated(NamedTuple):
@@ -143,6 +146,7 @@ class Dedicated(NamedTuple):
     params: tuple[Any, ...]
     inputs: Sequence[View]  # in any layout
     outputs: Sequence[View]  # dense
+    lines: Lines = ()
 
 
 class Repeat(NamedTuple):
@@ -170,6 +174,7 @@ class Callback(NamedTuple):
     inputs: Sequence[View]  # dense
     outputs: Sequence[View] = ()
     name: str = "callback"
+    lines: Lines = ()
 
     def stored(self, results: Any) -> list[NumpyArray]:
         """What the function gave, as the outputs' memory must hold it."""
@@ -183,9 +188,11 @@ class Foreign(NamedTuple):
     kernel: UserKernel
     inputs: Sequence[View]  # dense
     outputs: Sequence[View]
+    lines: Lines = ()
 
 
-Step: TypeAlias = Launch | Matmul | Dedicated | Repeat | While | Branch | Callback | Foreign
+Work: TypeAlias = Launch | Matmul | Dedicated | Callback | Foreign
+Step: TypeAlias = Work | Repeat | While | Branch
 
 
 class Reuse(NamedTuple):

@@ -49,6 +49,7 @@ class Lowering:
 
     def run(self) -> Lowering:
         for equation, results in self.tape.numbered():
+            self.block.line = equation.line
             if equation.effect:
                 self.block.fence()
             if not equation.effect and not any(result.size for result in equation.types):

@@ -33,6 +33,7 @@ from nuvec.primitives.sources import CONSTANT
 from nuvec.primitives.views import RESHAPE, TRANSPOSE, concat, expand, reshape, slice_axis, transpose, window
 from nuvec.scalar import arithmetic, halves
 from nuvec.scalar.code import Scalar
+from nuvec.walks.activity import on_behalf_of
 
 Parts: TypeAlias = tuple[Node, ...]  # one node, or the real and the imaginary one
 
@@ -46,7 +47,7 @@ def with_native_dtypes(tape: Tape) -> Tape:
         rewriter = _Rewriter()
         return list(map(rewriter.joined, rewriter.replay(tape, map(rewriter.split, inputs, tape.input_types))))
 
-    with context.changed(watch_nans=False):
+    with context.changed(watch_nans=False), context.holding("line", ""):
         return simplify(trace("compile", list(map(stored_type, tape.input_types)), replay).tape)
 
 
@@ -111,7 +112,8 @@ class _Rewriter:
         values = list(inputs)
         for equation in tape.equations:
             operands, types = ([of[variable] for variable in equation.inputs] for of in (values, tape.types))
-            values += self._results(equation, operands, types)  # type: ignore[arg-type]
+            with on_behalf_of(equation):
+                values += self._results(equation, operands, types)  # type: ignore[arg-type]
         return [values[variable] for variable in tape.outputs]
 
     def _results(self, equation: Equation, operands: Sequence[Parts], types: Sequence[Type]) -> list[Parts]:

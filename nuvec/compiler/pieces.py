@@ -104,7 +104,7 @@ def resolved(value: Expression) -> Expression:
             if part.prim is CONCAT and not _cuts(part):
                 done[id(part)] = visit(part.args[1 + bisect_right(part.params, _position(part)[0].offset)])
             else:
-                done[id(part)] = applied(part.prim, part.params, tuple(map(visit, part.args)))
+                done[id(part)] = applied(part.prim, part.params, tuple(map(visit, part.args)), part.line)
         return done[id(part)]
 
     return visit(value)

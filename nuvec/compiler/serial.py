@@ -139,6 +139,7 @@ class SerialWriter(KernelWriter):
     def _run(self, tape: Tape, inputs: Sequence[Unrolled]) -> list[Unrolled]:
         values = list(inputs)
         for equation in tape.equations:
+            self.lines[equation.line] = None
             values += self._equation(equation, [values[variable] for variable in equation.inputs])
             if len(self.code.instrs) > self._budget:
                 raise TooLarge

@@ -19,6 +19,7 @@ from nuvec.graph.tape import Equation, Tape, keep_effect, record, trace
 from nuvec.primitives.elementwise import CHECK, cast, widen
 from nuvec.primitives.sources import zeros
 from nuvec.primitives.views import ENTER, STOP_GRADIENT
+from nuvec.walks.activity import on_behalf_of
 from nuvec.walks.batching import example_types
 
 # These may fail or never end, so they must not leave a loop that might not run.
@@ -26,7 +27,7 @@ _PINNED = (CHECK, LOOP, BRANCH, USER_KERNEL)
 
 
 def simplify(tape: Tape) -> Tape:
-    with context.changed(watch_nans=False):
+    with context.changed(watch_nans=False), context.holding("line", ""):
         used = [True] * len(tape.outputs)
         return trace("compile", tape.input_types, lambda inputs: _Rebuilder().rebuild(tape, inputs, used)).tape
 
@@ -56,6 +57,10 @@ class _Rebuilder:
         return pick([values[variable] for variable in tape.outputs], used_outputs)
 
     def _emit(self, equation: Equation, inputs: Sequence[Any], used: Flags) -> Sequence[Node | None]:
+        with on_behalf_of(equation):
+            return self._rewritten(equation, inputs, used)
+
+    def _rewritten(self, equation: Equation, inputs: Sequence[Any], used: Flags) -> Sequence[Node | None]:
         prim = equation.prim
         if prim is ENTER or prim is STOP_GRADIENT:
             return inputs

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from nuvec.base.context import context
+from nuvec.base.context import context, unusual_threads
 from nuvec.base.devices import CPU, Device
 from nuvec.base.dtypes import DType, NumpyArray, float32
 from nuvec.base.errors import DeviceError, Error, Failure, NanError, user_line
@@ -31,7 +32,7 @@ class Type(NamedTuple):
     device: Device
 
     def with_shape(self, shape: Sequence[int]) -> Type:
-        return Type(tuple(shape), self.dtype, self.device)
+        return tuple.__new__(Type, (tuple(shape), self.dtype, self.device))  # twice as fast as `Type(...)`
 
     def with_dtype(self, dtype: DType) -> Type:
         return self if dtype is self.dtype else Type(self.shape, dtype, self.device)
@@ -80,6 +81,7 @@ class Node:
     weighed = False
     error: Error | None = None
     origin: Origin | None = None
+    line = ""  # the user's file and line, for the profiler
     # The rest is for graphs of variables: see `graph.variables`.
     from_param = 0
     owner: Any = None  # a weak reference to the Param whose value this is
@@ -93,17 +95,12 @@ class Node:
     history: Any = None  # of a root
     gradient: Any = None
 
-    @property
-    def shape(self) -> Shape:
-        return self.type.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self.type.dtype
-
-    @property
-    def device(self) -> Device:
-        return self.type.device
+    if TYPE_CHECKING:
+        shape: Shape
+        dtype: DType
+        device: Device
+    else:  # getters in C, since every op reads these many times
+        shape, dtype, device = (property(attrgetter(f"type.{name}")) for name in Type._fields)
 
     @property
     def ndim(self) -> int:
@@ -142,8 +139,11 @@ def connect(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], 
         node.scopes = still_open(scopes)
         if VARIABLES in scopes:
             VARIABLES.on_node(node)
-    if context.settings.watch_nans:
-        node.origin = context.origin or Origin(user_line())
+    if unusual_threads:
+        if context.settings.watch_nans:
+            node.origin = context.origin or Origin(user_line())
+        if context.notes_lines:
+            node.line = user_line() if context.line is None else context.line
     return node
 
 

@@ -22,6 +22,7 @@ class Equation(NamedTuple):
     types: tuple[Type, ...]
     origin: Origin | None = None
     effect: bool = False  # runs, in order, even if nothing uses its results
+    line: str = ""
 
     @property
     def name(self) -> str:
@@ -35,6 +36,8 @@ class Equation(NamedTuple):
             node = connect(self.prim, tuple(inputs), self.params, self.types[0])
         if self.origin is not None:
             node.origin = self.origin
+        if self.line:
+            node.line = self.line
         return node
 
 
@@ -156,7 +159,7 @@ def frozen(found: Region, values: list[Node], number: dict[Node, int], results: 
             values.append(node)
         types = node.types if node.prim.multi else (node.type,)
         params = _without_effects(node.params) if node.prim.multi and node not in roots else node.params
-        equations.append(Equation(node.prim, arguments, params, types, node.origin, node in roots))
+        equations.append(Equation(node.prim, arguments, params, types, node.origin, node in roots, node.line))
     return Tape(input_types, tuple(equations), tuple(number[node] for node in results))
 
 

@@ -136,7 +136,7 @@ def _copy(node: Node, inputs: tuple[Node, ...]) -> Node:
     copy = Node()
     copy.type, copy.value, copy.ready = node.type, None, None
     copy.prim, copy.inputs, copy.params, copy.serial = node.prim, inputs, node.params, node.serial
-    copy.types, copy.origin = node.types, node.origin
+    copy.types, copy.origin, copy.line = node.types, node.origin, node.line
     return copy
 
 

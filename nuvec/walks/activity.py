@@ -1,15 +1,11 @@
-"""What the derivative walks share: which variables carry a derivative, and whose line gets the blame for a NaN."""
+"""What the derivative walks share: which variables carry a derivative, and whose line new nodes get."""
 
 from __future__ import annotations
-
-from contextlib import AbstractContextManager, nullcontext
 
 from nuvec.base.context import context
 from nuvec.base.dtypes import is_inexact
 from nuvec.graph.primitive import Flags
 from nuvec.graph.tape import Equation, Tape
-
-_UNWATCHED = nullcontext()
 
 
 def active_variables(tape: Tape, active_inputs: Flags) -> list[bool]:
@@ -25,11 +21,18 @@ def active_outputs(tape: Tape, active_inputs: Flags) -> list[bool]:
     return [active[variable] for variable in tape.outputs]
 
 
-def on_behalf_of(equation: Equation, derivative_pass: str | None = None) -> AbstractContextManager[None]:
-    """Nodes made in this block have the equation's origin."""
-    origin = equation.origin
-    if origin is None:
-        return _UNWATCHED
-    if derivative_pass and origin.derivative is None:
-        origin = origin._replace(derivative=(equation.name, derivative_pass))
-    return context.holding("origin", origin)
+class on_behalf_of:
+    """Nodes made in this block have the equation's origin and line. A generator would cost more than many ops."""
+
+    def __init__(self, equation: Equation, derivative_pass: str | None = None) -> None:
+        origin = equation.origin
+        if origin and derivative_pass and origin.derivative is None:
+            origin = origin._replace(derivative=(equation.name, derivative_pass))
+        self._origin, self._line = origin, equation.line
+
+    def __enter__(self) -> None:
+        self._before = origin, line = context.origin, context.line
+        context.origin, context.line = self._origin or origin, self._line or line
+
+    def __exit__(self, *error: object) -> None:
+        context.origin, context.line = self._before

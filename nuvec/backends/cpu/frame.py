@@ -22,10 +22,11 @@ HOST = 4  # the Python callable that serves requests
 REQUEST = 5
 CALLER_SCRATCH = 6  # tells the calling thread from the workers
 FUEL = 7  # estimated nanoseconds left until the next poll
-SLOTS = 8
+COUNTERS = 8  # while profiling: for each instruction, at its place, its nanoseconds and then its count
+SLOTS = 9
 
 RAISED = -1  # a Python exception is pending
-START_WORKERS = -1  # the request that is not a callback's number
+START_WORKERS, FIND_COUNTERS = -1, -2  # the requests that are not a callback's number
 POLL_INTERVAL_NS = 20_000_000
 MAX_SCRATCH_BYTES = 4 << 20
 PARALLEL_NS = 8_000  # less work than this is not worth sharing, and each further thread needs half as much again

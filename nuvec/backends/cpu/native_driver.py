@@ -10,7 +10,8 @@ from nuvec.backends.cpu.frame import KernelBuilder, resolve
 from nuvec.backends.cpu.ir import Function, Module, Value
 
 # Words at the head of a table. After them come a record for each array to allocate (dtype, rank, extents), then code.
-SLOT_COUNT, ARENA_BYTES, CONSTANTS, SCRATCH, NEW_ARRAYS, RELEASES_GIL, POOL, ARRAY_TYPE, CODE, HEADER_WORDS = range(10)
+SLOT_COUNT, ARENA_BYTES, CONSTANTS, SCRATCH, NEW_ARRAYS, RELEASES_GIL, POOL, ARRAY_TYPE, CODE = range(9)
+PROFILERS, HEADER_WORDS = 9, 10  # the set of threads that are profiling
 ARENA_SLOT, CONSTANTS_SLOT, *SHIFTED_SLOTS, FIRST_ARRAY_SLOT = range(5)
 
 _DATA_OFFSET = object.__basicsize__  # an ndarray's data pointer follows its object header
@@ -24,6 +25,7 @@ PYTHON_SYMBOLS = (
     "PyMem_RawFree",
     "PyMem_RawMalloc",
     "PyObject_CallOneArg",
+    "PySet_Size",
     "PyThread_acquire_lock",
     "PyThread_acquire_lock_timed",
     "PyThread_release_lock",
@@ -108,8 +110,11 @@ def _define_run_table(fn: Function) -> None:
     table, frame, scratch = fn.params
     pool = table.at(POOL).load("ptr")
     position = fn.variable(table.at(CODE).load())
+    counters, since = frame.at(frames.COUNTERS).load("ptr"), fn.variable(0)
+    with fn.when(counters.ne(0)):
+        since.set(native_pool.clock(fn))
     with fn.forever():
-        here = table.at(position.get())
+        here, counter_pair = table.at(position.get()), counters.at(position.get())
         op, words = here.load(), here.at(2)
         fn.leave_if(op.eq(Op.STOP) | frame.at(frames.STATUS).load().ne(0))
         position.set(here.at(1).load())
@@ -135,6 +140,11 @@ def _define_run_table(fn: Function) -> None:
             frame.at(words.load() + frames.SLOTS).store(resolve(frame, words.at(1).load()) + distance)
         with fn.when(op.eq(Op.HOST)):
             fn.call("ask_host", [frame, words.load()])
+        with fn.when(counters.ne(0)):
+            now = native_pool.clock(fn)
+            counter_pair.store(counter_pair.load() + (now - since.get()))
+            counter_pair.at(1).store(counter_pair.at(1).load() + 1)
+            since.set(now)
 
 
 def _emit_call(words: Value, pool: Value, frame: Value, scratch: Value) -> None:
@@ -186,6 +196,10 @@ def _define_entry(fn: Function) -> None:
     frame.at(frames.POLL).store(Value(fn, "ptr", 0, "@poll"))
     frame.at(frames.HOST).store(fn.call("PyTuple_GetItem", [bound, 1], "ptr"))
     frame.at(frames.FUEL).store(frames.POLL_INTERVAL_NS)
+    frame.at(frames.COUNTERS).store(0)
+    with fn.when(fn.call("PySet_Size", [table.at(PROFILERS).load("ptr")], "i64").ne(0) & status.load().eq(0)):
+        frame.at(frames.REQUEST).store(frames.FIND_COUNTERS)
+        _call_host(frame)
     releases_gil = table.at(RELEASES_GIL).load().ne(0)
     with fn.when(releases_gil):
         _release_gil(frame)

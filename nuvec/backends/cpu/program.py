@@ -31,6 +31,7 @@ from nuvec.compiler.language import (
     Step,
     View,
     While,
+    Work,
 )
 from nuvec.control.sparse import split
 
@@ -125,15 +126,6 @@ class CpuProgram:
     def _add(self, table: Table, steps: Sequence[Step]) -> None:
         for step in steps:
             match step:
-                case Launch():
-                    table.call(launch_call(step, self._address))
-                case Matmul():
-                    a, b = map(partial(self._factor, table), (step.a, step.b), step.shifts, native_driver.SHIFTED_SLOTS)
-                    for call in matmul_calls(step.out.buffer.dtype, a, b, self._start(step.out)):
-                        table.call(call)
-                case Dedicated():
-                    for call in import_module(f"nuvec.backends.cpu.{step.prim.kernels}").calls(step, self._start):
-                        table.call(call)
                 case Repeat():
                     with table.repeat(self._start(step.counter), self._start(step.limit), -1 if step.reverse else 1):
                         self._add(table, step.body)
@@ -143,14 +135,27 @@ class CpuProgram:
                 case Branch():
                     sides = (partial(self._add, table, body) for body in (step.if_true, step.if_false))
                     table.branch(self._start(step.flag), *sides)
-                case Callback():
-                    table.callback(
-                        partial(_call_back, step, [self._start(view) for view in (*step.inputs, *step.outputs)])
-                    )
-                case Foreign():
-                    from nuvec.backends.cpu.user_kernels import foreign_call  # imports Numba
+                case _:
+                    with table.step(step):
+                        self._add_work(table, step)
 
-                    table.call(foreign_call(step, self._start))
+    def _add_work(self, table: Table, step: Work) -> None:
+        match step:
+            case Launch():
+                table.call(launch_call(step, self._address))
+            case Matmul():
+                a, b = map(partial(self._factor, table), (step.a, step.b), step.shifts, native_driver.SHIFTED_SLOTS)
+                for call in matmul_calls(step.out.buffer.dtype, a, b, self._start(step.out)):
+                    table.call(call)
+            case Dedicated():
+                for call in import_module(f"nuvec.backends.cpu.{step.prim.kernels}").calls(step, self._start):
+                    table.call(call)
+            case Callback():
+                table.callback(partial(_call_back, step, [self._start(view) for view in (*step.inputs, *step.outputs)]))
+            case Foreign():
+                from nuvec.backends.cpu.user_kernels import foreign_call  # imports Numba
+
+                table.call(foreign_call(step, self._start))
 
 
 def _call_back(step: Callback, addresses: Sequence[int], frame: Frame) -> None:

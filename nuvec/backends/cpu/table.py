@@ -15,9 +15,13 @@ from nuvec.backends.cpu.frame import Call
 from nuvec.backends.cpu.loader import Routine
 from nuvec.backends.cpu.native_driver import Op
 from nuvec.backends.cpu.runtime import bind_table
+from nuvec.backends.timing import Label, Span
+from nuvec.base.context import context, profiling_threads
 from nuvec.base.dtypes import DType, NumpyArray
 from nuvec.base.errors import Failure
 from nuvec.base.layout import Shape
+from nuvec.compiler.explain import describe_step
+from nuvec.compiler.language import Work
 
 _HOLD_GIL_NS = 20_000  # releasing the GIL costs more than a shorter program would give to other threads
 _CALL_NS = 20
@@ -45,6 +49,8 @@ class _Host:
         self.callbacks: list[Callable[[Frame], None]] = []
         self.failures: Sequence[Failure] = ()
         self.owned: list[Routine | NumpyArray] = []
+        self.steps: list[tuple[Work, list[int]]] = []  # with the places of their instructions
+        self.table_words = 0
 
     def __call__(self, pointer: int) -> None:
         frame = Frame(pointer)
@@ -52,8 +58,13 @@ class _Host:
             raise self.failures[status - 1].error(frame.words[frames.CULPRIT])
         if (request := frame.words[frames.REQUEST]) == frames.START_WORKERS:
             threads.start_workers()
-        else:
+        elif request != frames.FIND_COUNTERS:
             self.callbacks[request](frame)
+        elif context.timings is not None:
+            frame.words[frames.COUNTERS] = context.timings.counters(self, self.table_words, self._spans).ctypes.data
+
+    def _spans(self) -> list[Span]:
+        return [Span(Label(describe_step(step), step.lines), places) for step, places in self.steps if places]
 
 
 class Table:
@@ -69,11 +80,20 @@ class Table:
         self._host = _Host()
         self._nanoseconds = 0.0
         self._needs_gil_released = False
+        self._places: list[int] = []
 
     def _instruction(self, op: Op, *words: int) -> int:
         position = len(self.words)
         self.words += [op, position + 2 + len(words), *words]
+        self._places.append(position)
         return position
+
+    @contextmanager
+    def step(self, step: Work) -> Iterator[None]:
+        """The profiler counts the instructions that are added in this block for the step."""
+        first = len(self._places)
+        yield
+        self._host.steps.append((step, self._places[first:]))
 
     def call(self, call: Call) -> None:
         most_threads = int(min(call.tasks, 2 * call.nanoseconds / frames.PARALLEL_NS))
@@ -137,9 +157,10 @@ class Table:
             native_driver.RELEASES_GIL: self._needs_gil_released or self._nanoseconds >= _HOLD_GIL_NS,
             native_driver.POOL: threads.pool().ctypes.data,
             native_driver.ARRAY_TYPE: id(np.ndarray),
+            native_driver.PROFILERS: id(profiling_threads),
         }
         for word, value in header.items():
             self.words[word] = value
         self._host.owned.append(constants)
-        self._host.failures = failures
+        self._host.failures, self._host.table_words = failures, len(self.words)
         return bind_table(np.array(self.words, np.int64), self._host)

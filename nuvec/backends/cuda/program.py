@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,8 +17,11 @@ from nuvec.backends.cuda.kernels.source import Call
 from nuvec.backends.cuda.memory import Queue, pooled_size
 from nuvec.backends.cuda.schedule import CONSTANTS, Conditional, Counted, Library, Run, Schedule, Stage
 from nuvec.backends.cuda.user_kernels import launch_user_kernel
+from nuvec.backends.timing import Label
+from nuvec.base.context import context, profiling_threads
 from nuvec.base.dtypes import NumpyArray
-from nuvec.compiler.language import Callback, Foreign, Plan, View
+from nuvec.compiler.explain import describe_step
+from nuvec.compiler.language import Callback, Foreign, Plan, View, Work, all_steps
 from nuvec.graph.node import Type
 
 if TYPE_CHECKING:
@@ -46,6 +50,20 @@ class CudaProgram:
 
     def run(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
         """Returns as soon as the work is queued, its checks have passed, and the host has done its steps."""
+        if not profiling_threads or context.timings is None:
+            return self._queue_call(inputs)
+        with context.timings.timing(self._label, lambda: self._backend.synchronize(None)):
+            return self._queue_call(inputs)
+
+    @cached_property
+    def _label(self) -> Label:
+        """The profiler times whole calls, since their kernels run as one graph."""
+        steps = [step for step in all_steps(self.plan.steps) if isinstance(step, Work)]
+        name = describe_step(steps[0]) if len(steps) == 1 else f"a whole call of {len(steps)} kernels"
+        lines = dict.fromkeys(line for step in steps for line in step.lines)
+        return Label(f"{name}, on {self._backend.device}", tuple(lines))
+
+    def _queue_call(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
         queue, constants = self._backend.queue(), self._constants
         for value in inputs if constants is None else (*inputs, constants):
             if value.block.queue is not queue:
