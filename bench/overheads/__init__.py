@@ -1,0 +1,1 @@
+"""What nuvec costs besides its kernels. Each part gives the lines of a Markdown table."""

@@ -1,0 +1,28 @@
+"""Measures start-up, compile time, uncompiled ops, and processes that share a machine."""
+
+import argparse
+
+from bench.overheads import crowding, starting, tapes, uncompiled
+
+PARTS = {
+    "import": starting.imports,
+    "first_call": starting.first_calls,
+    "torch_compile": starting.torch_first_calls,
+    "tapes": tapes.table,
+    "small_ops": uncompiled.small,
+    "large_ops": uncompiled.large,
+    "crowding": crowding.table,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m bench.overheads", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=list(PARTS), default=[p for p in PARTS if p != "torch_compile"])
+    for part in parser.parse_args().parts:
+        for line in PARTS[part]():
+            print(line, flush=True)
+        print()
+
+
+if __name__ == "__main__":
+    main()
