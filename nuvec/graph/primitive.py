@@ -24,6 +24,7 @@ class Applied(NamedTuple):
     inputs: Nodes
     outs: Nodes
     params: tuple[Any, ...]
+    used: Flags = ()  # in forward mode, the results that the tape goes on to use
 
     @property
     def out(self) -> Node:

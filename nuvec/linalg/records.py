@@ -32,13 +32,14 @@ class Use(NamedTuple):
     outs: Sequence[Array]
     name: str
     options: Sequence[Any]
+    used: Flags  # for a jvp, the results whose tangents something needs
 
 
 Rule: TypeAlias = Callable[..., Sequence[Array | None]]  # (use, *tangents or cotangents), where None is zero
 
 
 def _apply_rule(rule: Rule, op: Applied, partials: Partials) -> Partials:
-    use = Use([*map(wrap, op.inputs)], [*map(wrap, op.outs)], op.params[0], op.params[1:])
+    use = Use([*map(wrap, op.inputs)], [*map(wrap, op.outs)], op.params[0], op.params[1:], op.used)
     return [None if x is None else x._read() for x in rule(use, *(None if x is None else wrap(x) for x in partials))]
 
 
@@ -46,7 +47,9 @@ def _transposed(jvp: Rule, op: Applied, cotangents: Partials, wanted: Flags) -> 
     types, used = [x.type for x in pick(op.inputs, wanted)], present(cotangents)
 
     def linear(tangents: Nodes) -> Nodes:
-        return filled(_apply_rule(jvp, op, spread(tangents, wanted)), [x.type for x in op.outs], used)
+        return filled(
+            _apply_rule(jvp, op._replace(used=used), spread(tangents, wanted)), [x.type for x in op.outs], used
+        )
 
     tape, fixed, _ = trace(op.params[0], types, linear)
     flags = [True] * len(types) + [False] * len(fixed)

@@ -21,17 +21,15 @@ from nuvec.linalg.records import (
     adjoint,
     as_matrices,
     bind,
-    diagonal_of,
     hermitian_from_lower,
     lapack_primitive,
     narrowed,
     require_matrices,
     widened,
 )
+from nuvec.linalg.repeats import inverse_gaps, inverse_or_zero, tangent_of_values, tangents
 from nuvec.linalg.systems import right_hand_sides, solution
 from nuvec.primitives.views import stop_gradient
-
-_ROUNDINGS = 8
 
 
 class EigResult(NamedTuple):
@@ -45,20 +43,6 @@ class SVDResult(NamedTuple):
     Vh: Array
 
 
-def _inverse_or_zero(x: Array) -> Array:
-    return ops.where(x == 0, 0, 1 / ops.where(x == 0, 1, x))
-
-
-def _inverse_gaps(values: Array) -> Array:
-    """Zero for values that only rounding parts: their vectors are taken not to turn into each other."""
-    gaps, sizes = values[..., None, :] - values[..., None], abs(values)
-    if not values.size:
-        return gaps
-    # LAPACK, which works in double precision, errs by a part of the largest value. Rounding adds a part of each.
-    noise = float(np.finfo(float).eps) * ops.max(sizes, -1, keepdims=True) + float(np.finfo(sizes.dtype).eps) * sizes
-    return _inverse_or_zero(ops.where(abs(gaps) <= _ROUNDINGS * noise[..., None], 0, gaps))
-
-
 def _eigh(a: Array, name: str, vectors: bool) -> list[Array]:
     cores = [(a.shape[-1:], real_dtype(a.dtype)), (a.shape[-2:], a.dtype)]
     return bind(_EIGH, [a], (name, vectors), *cores[: 1 + vectors])
@@ -66,9 +50,15 @@ def _eigh(a: Array, name: str, vectors: bool) -> list[Array]:
 
 def _eigh_jvp(use: Use, da: Array) -> Sequence[Array]:
     values, vectors = use.outs if use.options[0] else _eigh(use.inputs[0], use.name, True)
-    moved = hermitian_from_lower(da) @ vectors
-    d_values = ops.real(ops.sum(ops.conj(vectors) * moved, -2))
-    return [d_values, vectors @ (_inverse_gaps(values) * (adjoint(vectors) @ moved))][: len(use.outs)]
+
+    def rotate(x: Array) -> Array:
+        return adjoint(vectors) @ (hermitian_from_lower(x) @ vectors)
+
+    if not use.options[0]:
+        return [ops.real(tangent_of_values(use.outs[0], rotate, use.inputs[0], da))]
+    within = rotate(da)
+    d_values, d_vectors = tangents(values, within, [vectors @ (inverse_gaps(values) * within)], all(use.used))
+    return [ops.real(d_values), d_vectors]
 
 
 def _eig(a: Array, name: str, vectors: bool) -> list[Array]:
@@ -78,10 +68,16 @@ def _eig(a: Array, name: str, vectors: bool) -> list[Array]:
 
 def _eig_jvp(use: Use, da: Array) -> Sequence[Array]:
     values, vectors = use.outs if use.options[0] else _eig(use.inputs[0], use.name, True)
-    within = solution(vectors, da @ vectors, use.name)
-    turned = vectors @ (_inverse_gaps(values) * within)
+
+    def rotate(x: Array) -> Array:
+        return solution(vectors, x @ vectors, use.name)
+
+    if not use.options[0]:
+        return [tangent_of_values(use.outs[0], rotate, use.inputs[0], da)]
+    within = rotate(da)
+    turned = vectors @ (inverse_gaps(values) * within)
     stretch = ops.sum(ops.conj(vectors) * turned, -2, keepdims=True)  # the vectors keep their unit length
-    return [diagonal_of(within), turned - vectors * stretch][: len(use.outs)]
+    return tangents(values, within, [turned - vectors * stretch], all(use.used))
 
 
 _EIGH = lapack_primitive("eigh", lapack.eigh, _eigh_jvp)
@@ -128,28 +124,25 @@ def _svd(a: Array, name: str, full: bool) -> list[Array]:
     return bind(_SVD, [a], (name, full), (left, a.dtype), ((rank,), real_dtype(a.dtype)), (right, a.dtype))
 
 
-def _singular_tangent(u: Array, moved: Array) -> Array:
-    return ops.real(ops.sum(ops.conj(u) * moved, -2))
-
-
 def _svd_jvp(use: Use, da: Array) -> Sequence[Array]:
     whole_u, s, whole_v = use.outs[0], use.outs[1], adjoint(use.outs[2])
     u, v = whole_u[..., : s.shape[-1]], whole_v[..., : s.shape[-1]]
     moved = da @ v
     within = adjoint(u) @ moved
-    together = (within + adjoint(within)) * _inverse_gaps(s) / 2
-    apart = (within - adjoint(within)) * _inverse_or_zero(s[..., None, :] + s[..., None]) / 2
+    together = (within + adjoint(within)) * inverse_gaps(s) / 2
+    apart = (within - adjoint(within)) * inverse_or_zero(s[..., None, :] + s[..., None]) / 2
     du, dv = u @ (together + apart), v @ (together - apart)
     if da.shape[-2] > da.shape[-1]:
-        du = du + (moved - u @ within) * _inverse_or_zero(s)[..., None, :]
+        du = du + (moved - u @ within) * inverse_or_zero(s)[..., None, :]
     elif da.shape[-2] < da.shape[-1]:
-        dv = dv + (adjoint(da) @ u - v @ adjoint(within)) * _inverse_or_zero(s)[..., None, :]
-    return [completed_tangent(whole_u, du), _singular_tangent(u, moved), adjoint(completed_tangent(whole_v, dv))]
+        dv = dv + (adjoint(da) @ u - v @ adjoint(within)) * inverse_or_zero(s)[..., None, :]
+    ds, du, dv = tangents(s, within, [du, dv], use.used[1] and (use.used[0] or use.used[2]))
+    return [completed_tangent(whole_u, du), ops.real(ds), adjoint(completed_tangent(whole_v, dv))]
 
 
 def _svdvals_jvp(use: Use, da: Array) -> Sequence[Array]:
     u, _, vh = _svd(use.inputs[0], use.name, False)
-    return [_singular_tangent(u, da @ adjoint(vh))]
+    return [ops.real(tangent_of_values(use.outs[0], lambda x: adjoint(u) @ (x @ adjoint(vh)), use.inputs[0], da))]
 
 
 _SVD = lapack_primitive("svd", lapack.svd, _svd_jvp)
