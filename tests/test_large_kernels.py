@@ -147,3 +147,14 @@ def test_a_deep_product_adds_its_blocks_in_order(m, k, n):
     for start in range(256, k, 256):
         wanted = wanted + np.asarray(a[..., start : start + 256] @ b[:, start : start + 256])
     assert_same(nv.compile(nv.matmul)(a, b), nv.array(wanted))
+
+
+@pytest.mark.parametrize("width", [5, 19])
+def test_distances_are_summed_term_by_term_in_the_usual_order(width):
+    def distances(x, y):
+        return ((x[:, None] - y) ** 2).sum(-1)
+
+    x, y = noise(301, width), noise(190, width)
+    wanted = sum_in_documented_order(np.square(np.asarray(x)[:, None] - np.asarray(y)))
+    assert_same(nv.compile(distances)(x, y), nv.array(wanted))
+    assert temporary_bytes(lambda x, y: distances(x, y).min(1), x, y) < 2 * y.nbytes

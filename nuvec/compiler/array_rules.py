@@ -17,25 +17,22 @@ from nuvec.compiler.expressions import (
     is_uniform,
     parts,
     relaid,
-    window_along,
 )
-from nuvec.compiler.fusion import Store
+from nuvec.compiler.fusion import SHORT_AXIS, Store
 from nuvec.compiler.language import Callback, Dedicated, Matmul, Shift, View
 from nuvec.compiler.lowering import Lowering, Rule
+from nuvec.compiler.pairwise import is_pairwise_sum, written_out_sum
 from nuvec.compiler.pieces import MIN_PIECED, falls_into_boxes, fills_much_of, has_pieces, inset, joined
 from nuvec.compiler.recomputing import is_huge_broadcast
-from nuvec.graph.node import Type
 from nuvec.graph.primitive import Primitive
 from nuvec.graph.tape import Equation
-from nuvec.primitives import elementwise as ew
 from nuvec.primitives.indexing import GATHER, SCATTER, other_axes
 from nuvec.primitives.matmul import MATMUL
 from nuvec.primitives.reductions import REDUCE
-from nuvec.primitives.sources import CONSTANT, IOTA, zeros
+from nuvec.primitives.sources import CONSTANT, IOTA
 from nuvec.primitives.views import BROADCAST, CONCAT, UPDATE
-from nuvec.scalar.orders import reduce_in_order
 
-_SHORT_AXIS = 4
+_MAX_JOINED = 4
 
 
 def _elementwise(lowering: Lowering, equation: Equation) -> list[Expression]:
@@ -50,7 +47,7 @@ def _view(lowering: Lowering, equation: Equation) -> list[Expression]:
         reads_nothing = not any(isinstance(part, View | Indexed) for part in parts(value)) and not has_pieces(value)
         is_cheap = cost(value) < COSTLY if kind.size == 1 else cost(value) <= 2 and reads_nothing
         # Such an axis is unrolled, so its elements share the work.
-        is_shared = kind.shape == (*shape[:-1], 1) and shape[-1] <= _SHORT_AXIS and is_huge_broadcast(value, kind)
+        is_shared = kind.shape == (*shape[:-1], 1) and shape[-1] <= SHORT_AXIS and is_huge_broadcast(value, kind)
         value = value if is_cheap or is_shared else lowering.free_to_read(source)
     result = relaid(value, lambda layout: view(layout, shape, *equation.params))
     if result is None or not falls_into_boxes(result):  # a reshape that strides cannot express
@@ -62,23 +59,13 @@ def _view(lowering: Lowering, equation: Equation) -> list[Expression]:
 def _reduce(lowering: Lowering, equation: Equation) -> list[Expression]:
     (source,), (kind, axis) = equation.inputs, equation.params
     value, shape = lowering.in_one_piece(source), lowering.type(source).shape
-    if kind == "sum" and shape[axis] <= _SHORT_AXIS and is_huge_broadcast(value, equation.types[0]):
-        return [_written_out_sum(value, axis, shape[axis], equation.types[0])]
+    if kind == "sum" and is_pairwise_sum(value, lowering.type(source), axis):
+        return [written_out_sum(lowering.block, value, lowering.type(source), axis)]
     result = lowering.block.fresh(equation.types[0])
     strides = result.layout.strides
     spread = Layout(shape, (*strides[:axis], 0, *strides[axis:]))
     lowering.block.store(Store(View(result.buffer, spread), value, reduces=kind))
     return [result]
-
-
-def _written_out_sum(value: Expression, axis: int, length: int, kind: Type) -> Expression:
-    """As an expression, which needs no buffer."""
-    add, others = ew.add(zeros(kind), zeros(kind)).prim, other_axes(len(kind.shape) + 1, [axis])
-
-    def term(index: int) -> Expression:
-        return always_relaid(value, lambda layout: window_along(layout, axis, index, index + 1).pick(others))
-
-    return reduce_in_order(list(map(term, range(length))), lambda a, b: applied(add, (), (a, b)))
 
 
 def _matmul(lowering: Lowering, equation: Equation) -> list[Expression]:
@@ -117,7 +104,7 @@ def _on_host(lowering: Lowering, equation: Equation) -> list[Expression]:
 
 def _concat(lowering: Lowering, equation: Equation) -> list[Expression]:
     (axis,), kind = equation.params, equation.types[0]
-    if kind.size >= MIN_PIECED and len(equation.inputs) <= _SHORT_AXIS:
+    if kind.size >= MIN_PIECED and len(equation.inputs) <= _MAX_JOINED:
         extents = [lowering.type(part).shape[axis] for part in equation.inputs]
         return [joined([lowering.values[part] for part in equation.inputs], extents, axis, kind.shape)]
     result = lowering.block.fresh(kind)

@@ -14,6 +14,7 @@ from nuvec.compiler.expressions import Expression, Indexed, cost, layouts, parts
 from nuvec.compiler.language import Buffer, Mode, Step, View, all_steps, touched
 from nuvec.compiler.pieces import all_cuts, has_pieces, resolved
 
+SHORT_AXIS = 4
 _MAX_COST = 256  # beyond these, compile time and register spills outweigh the saved traffic
 _MAX_BUFFERS = 24
 _LOOK_BACK = 8
@@ -199,6 +200,7 @@ def _reduction_mode(store: Store, axes: list[int]) -> tuple[Mode, list[int]]:
     if kept:
         read = list(layouts(store.value))
         along, across = (sum(layout.strides[axis] in (1, 2) for layout in read) for axis in (reduced, kept[-1]))
-        if across > along or (across == along and reduced < kept[-1]):
+        is_short = across and store.view.layout.shape[kept[-1]] <= SHORT_AXIS  # its results share one pass
+        if across > along or ((across == along or is_short) and reduced < kept[-1]):
             return "columns", [*kept[:-1], reduced, kept[-1]]
     return "rows", [*kept, reduced]

@@ -28,6 +28,7 @@ _CACHED_BYTES = 1 << 21
 _DISTANT_BYTES = 1 << 19
 _HEAVY_INSTRUCTIONS = 16  # such a body has long dependency chains, which two vectors at once overlap
 _LONG_INSTRUCTIONS = 200  # but this one would run out of registers
+_PADDING = 1.1  # what wider vectors may add to a row
 _MIN_TILED, _MAX_TILES = 1 << 11, 8
 _MIN_SHARED_SCATTER = 1 << 15
 
@@ -129,6 +130,8 @@ def _shaping(launch: Launch, is_cut: bool, transposed: tuple[int, ...]) -> Shapi
     is_long = interleaves or len(kernel.code) > _LONG_INSTRUCTIONS
     if kernel.mode == "rows":
         while lanes < min(length, LANES, native if is_long else 4 * native):
+            if round_up(length, 2 * lanes) > _PADDING * round_up(length, native):
+                break
             lanes *= 2
     elif kernel.mode == "map" and len(kernel.code) > _HEAVY_INSTRUCTIONS and length >= 16 * native and not is_long:
         lanes *= 2

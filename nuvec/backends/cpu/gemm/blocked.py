@@ -58,6 +58,7 @@ def blocked_kernel() -> Module:
         rest, inner = divide(task, plan.inner_tasks)
         product, outer = divide(rest, plan.outer_tasks)
         a, b = batch.locate(product, a_base, b_base)
+        a_next, b_next = batch.locate(product + 1, a_base, b_base)
         top = plan.columns_outermost.ne(0).select(inner, outer) * plan.task_rows
         left = plan.columns_outermost.ne(0).select(outer, inner) * plan.task_columns
         bottom, right = plan.m.min(top + plan.task_rows), plan.n.min(left + plan.task_columns)
@@ -67,7 +68,8 @@ def blocked_kernel() -> Module:
             with fn.when(packs_a):
                 words = [strip, packed_a, plan.a_row, plan.a_step, plan.packed_a_row, rows, depth]
                 call_part(kernel, plan.pack_a, words)
-            next_block = a + top * plan.a_row + (k + MATMUL_BLOCK) * plan.a_step
+            goes_on = k + MATMUL_BLOCK < plan.k
+            next_block = goes_on.select(a + (k + MATMUL_BLOCK) * plan.a_step, a_next) + top * plan.a_row
             a_ahead = fn.variable((row + rows < bottom).select(strip + rows * plan.a_row, next_block))
             with fn.loop(left, right, plan.panel_columns) as column:
                 width = (right - column).min(plan.panel_columns)
@@ -76,7 +78,7 @@ def blocked_kernel() -> Module:
                 with fn.when(packs_b & row.eq(top)):
                     words = [panel, packed_b, plan.b_step, plan.b_column, panel_bytes, depth, width]
                     call_part(kernel, plan.pack_b, words)
-                next_block = b + (k + MATMUL_BLOCK) * plan.b_step + left * plan.b_column
+                next_block = goes_on.select(b + (k + MATMUL_BLOCK) * plan.b_step, b_next) + left * plan.b_column
                 b_ahead = (column + width < right).select(panel + width * plan.b_column, next_block)
                 b_lookahead = (b_ahead, plan.b_run_bytes, plan.b_run_stride, plan.b_runs)
                 a_lookahead = (a_ahead.get(), plan.a_run_bytes, plan.a_run_stride, plan.a_runs)

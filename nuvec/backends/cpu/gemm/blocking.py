@@ -15,10 +15,12 @@ from nuvec.scalar.orders import MATMUL_BLOCK
 
 _L1_BYTES = 32 << 10
 _L2_SHARE_BYTES = 448 << 10  # what one operand can count on keeping in a core's L2
+_CROWDING_BYTES = 1024  # rows a multiple of this apart fall into few of a cache's sets
 _PACKED_B_BYTES = 256 << 10
 _STRIP_ROWS, _PACKED_STRIP_ROWS = 48, 64
 _TASK_ROWS = 1024
 _ROW_UNIT = 16
+_PREFETCHED_WORK = 1 << 15  # enough multiplications to hide fetching the next product of a batch
 _L1_WORK = 1 << 17  # a product with fewer multiplications finds its operands in L1
 _L2_TOTAL_BYTES = 2 << 20  # of two cores
 _FMAS_PER_NS = 3.5
@@ -82,9 +84,10 @@ def _strip_rows(p: Product, rows: int, many_panels: bool, packs_a: bool) -> int:
 
 
 def _reach(p: Product) -> Reach:
-    if p.m * p.k * p.n < _L1_WORK:
-        return Reach.L1
-    return Reach.L2 if (p.m * p.k + p.k * p.n + p.m * p.n) * p.itemsize <= _L2_TOTAL_BYTES else Reach.MEMORY
+    work, size = p.m * p.k * p.n, (p.m * p.k + p.k * p.n + p.m * p.n) * p.itemsize
+    if work >= _PREFETCHED_WORK and p.products * size > _L2_TOTAL_BYTES:
+        return Reach.MEMORY
+    return Reach.L1 if work < _L1_WORK else Reach.L2
 
 
 def _runs(p: Product, step: int, stride: int, width: int, shares: int) -> tuple[int, ...]:
@@ -107,7 +110,8 @@ def _span(p: Product, step: int) -> int:
 
 def _a_packer(p: Product, panel_columns: int) -> Routine | None:
     """A is read in place unless each step is a cache miss, and enough panels share the cost of a copy."""
-    if _span(p, p.a_step) <= _L1_BYTES or p.n <= 2 * panel_columns or p.m < _ROW_UNIT:
+    panels = 1 if p.a_step % _CROWDING_BYTES == 0 else 2
+    if _span(p, p.a_step) <= _L1_BYTES or p.n <= panels * panel_columns or p.m < _ROW_UNIT:
         return None
     return routine(packing.pack_columns if p.a_row == p.itemsize else packing.pack_strided, p.element)
 

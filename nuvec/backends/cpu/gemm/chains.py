@@ -152,20 +152,27 @@ class _Chains:
         columns = [b + self.b_column * column for column in range(spec.columns)]
         totals = [fn.variable(fn.const(0, spec.element, spec.lanes)) for _ in columns]
         transposes = "along" in (spec.a, spec.b) and "strided" not in (spec.a, spec.b)
-        for steps in (spec.lanes, 1) if transposes else (1,):
-            end = start + ((stop - start) & -steps)
-            with fn.loop(start, end, steps) as k:
-                factors = left.read(a, k, steps)
-                for total, column in zip(totals, columns, strict=True):
-                    _extend(total, factors, right.read(column, k, steps))
-            start = end
+        steps = spec.lanes if transposes else 1
+
+        def extend(k: Value, skipped: Value | None = None) -> None:
+            factors = left.read(a, k, steps)
+            for total, column in zip(totals, columns, strict=True):
+                _extend(total, factors, right.read(column, k, steps), skipped)
+
+        end = start + ((stop - start) & -steps)
+        with fn.loop(start, end, steps) as k:
+            extend(k)
+        if transposes:
+            with fn.when(end < stop):  # the last steps overlap the others
+                extend(stop - steps, end + steps - stop)
         return [total.get() for total in totals]
 
 
-def _extend(chain: Variable, left: Sequence[Value], right: Sequence[Value]) -> None:
+def _extend(chain: Variable, left: Sequence[Value], right: Sequence[Value], skipped: Value | None) -> None:
     total = chain.get()
-    for x, y in zip(left, right, strict=True):
-        total = x.intrinsic("fma", y, total)
+    for step, (x, y) in enumerate(zip(left, right, strict=True)):
+        longer = x.intrinsic("fma", y, total)
+        total = longer if skipped is None else (skipped <= step).splat(total.lanes).select(longer, total)
     chain.set(total)
 
 

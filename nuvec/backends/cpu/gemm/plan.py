@@ -43,11 +43,13 @@ def _matrix_vector_call(p: Product) -> Call:
 
 
 def _is_tiny(p: Product) -> bool:
-    deepest = p.lanes - 1 if p.m == p.n == 1 else tiny.MAX_DEPTH
-    return p.products >= _LARGE_BATCH and max(p.m, p.n) <= tiny.MAX_EXTENT and p.k <= deepest
+    is_long_vector = p.n == 1 and p.m > tiny.MAX_EXTENT and p.a_row != p.itemsize
+    deepest = p.lanes - 1 if p.m == p.n == 1 or is_long_vector else tiny.MAX_DEPTH
+    longest = tiny.MAX_EXTENT * (2 if is_long_vector else 1)
+    return p.products >= _LARGE_BATCH and max(p.m, p.n) <= longest and p.k <= deepest
 
 
 def _is_narrow(p: Product) -> bool:
     """Whether vectors are better filled with rows of the result than with its columns."""
-    loads_vectors = p.a_row == p.itemsize or (p.a_step == p.itemsize and p.k % p.lanes * 4 <= p.k)
+    loads_vectors = p.a_row == p.itemsize or (p.a_step == p.itemsize and p.k >= p.lanes)
     return p.n <= min(chains.MAX_COLUMNS, p.lanes // 2) and p.m >= p.lanes and loads_vectors

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from math import prod
 
+from nuvec.backends.cpu.vectors.passes import Level, split_passes
 from nuvec.compiler.language import Kernel, Launch, Mode, Operand
 from nuvec.scalar.arithmetic import combine
 from nuvec.scalar.code import Code, Scalar
@@ -12,7 +13,7 @@ from nuvec.scalar.orders import reduce_in_order
 
 MAX_STEP = 12  # elements this far apart are loaded together and shuffled into their vectors
 _MIN_POINTS = 1 << 13  # fewer do not repay a kernel for this one extent
-_MAX_INSTRUCTIONS = 1200
+_POINTS_PER_INSTRUCTION, _INSTRUCTIONS = 64, (300, 1500)  # more work repays more code, within these bounds
 _MAX_ROWS = 16
 
 
@@ -28,11 +29,12 @@ def _short_axis(launch: Launch, lanes: int) -> int | None:
     if kernel.mode not in ("map", "rows", "columns") or kernel.rank < 2 or prod(extents) < _MIN_POINTS:
         return None
     *_, rows, length = extents
-    longest = max(4, lanes * 3 // 4 if kernel.mode == "rows" else lanes // 2)
-    fits = length <= longest and rows > 2 * length and length * len(kernel.code) <= _MAX_INSTRUCTIONS
-    if fits and _loads_across_rows(launch):
+    budget = min(max(_INSTRUCTIONS[0], prod(extents) // _POINTS_PER_INSTRUCTION), _INSTRUCTIONS[1])
+    repeated = split_passes(kernel).levels.count(Level.ELEMENT)
+    longest = max(8, lanes * 3 // 4) if kernel.mode == "rows" else max(4, lanes // 2)
+    if length <= longest and rows > 2 * length and length * repeated <= budget and _loads_across_rows(launch):
         return kernel.rank - 1
-    if kernel.mode == "columns" and rows <= _MAX_ROWS and rows * len(kernel.code) <= _MAX_INSTRUCTIONS // 4:
+    if kernel.mode == "columns" and rows <= _MAX_ROWS and rows * repeated <= _INSTRUCTIONS[0]:
         return kernel.rank - 2
     return None
 
