@@ -80,7 +80,8 @@ class Net:
 
         A negative rate descends. If a sample is invalid, no weight changes.
         """
-        weights, total, step = self._weights(), None, _compiled_step
+        weights, total = self._weights(), None
+        step: Callable[..., Any] = _compiled_step
         if not weights:
             raise InvalidValueError("apply_gradient_step", "the net has no weights; give it a Weight")
         for sample in samples:

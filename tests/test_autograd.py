@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import sys
+import warnings
 import weakref
 
 import numpy as np
@@ -299,10 +300,21 @@ def test_gradients_flow_through_transforms(f):
 
 def test_a_compiled_function_sees_a_captured_variable():
     holder = type("Holder", (), {"w": trained(2.0)})
-    f = nv.compile(lambda x: x * holder.w)
-    for _ in range(3):
-        f(nv.array(3.0)).backward()
-    assert holder.w.grad.item() == 9
+    w = holder.w
+    for f in (nv.compile(lambda x: x * holder.w), nv.compile(lambda x: x * w)):
+        for _ in range(3):
+            f(nv.array(3.0)).backward()
+    assert w.grad.item() == 18
+
+
+def test_a_mask_follows_what_is_fed_or_raises():
+    x = trained([1.0, -2.0, 3.0])
+    z = x[x > 0].sum()
+    x.feed([-1.0, 2.0, 5.0])
+    assert z.forward().item() == 7
+    x.feed([1.0, 1.0, 1.0])
+    with pytest.raises(ValueError, match="now selects 3 elements"):
+        z.forward()
 
 
 def test_params_are_told_apart_and_frozen_ones_left_out():
@@ -318,8 +330,12 @@ def test_params_are_told_apart_and_frozen_ones_left_out():
 
 def test_a_gradient_that_is_out_of_reach_is_reported():
     w = nv.Param([1.0, 2.0])
-    with pytest.warns(RuntimeWarning, match="no gradient flows"):
-        (w * w).eval() + tracked(1.0)
+    square = nv.compile(nv.square)
+    for make in [lambda w: (w * w).eval()] + [square] * 3:
+        with pytest.warns(RuntimeWarning, match="no gradient flows"):
+            make(w) + tracked(1.0)
+        with warnings.catch_warnings(action="error"):
+            no_grad()(make)(w) + nv.stop_gradient(make(w)).eval() * tracked(1.0) + tracked(1.0)
     x = trained(1.0)
     for inside in (lambda y: x.backward(), lambda y: tracked(y), lambda y: x.feed(y), lambda y: x.assign(y)):
         with pytest.raises(nv.Error, match=r"inside compile|changes"):

@@ -150,6 +150,7 @@ class Array(Handle):
 
     def backward(self, *args: Any, **options: Any) -> None:
         """Only a `Variable` has a graph to go back through."""
+        self.check()
         fix = "compute it from nuvec.autograd.tracked(x) or trained(x), outside no_grad(), or use nv.grad"
         raise InvalidValueError("backward", f"this array is a constant, which has no gradient; {fix}")
 

@@ -33,6 +33,12 @@ def freed_gradient(op_name: str) -> InvalidValueError:
     return InvalidValueError(op_name, "the gradient was freed by no_grad(); call with_grad() to restore its storage")
 
 
+def unless_failed(node: Node) -> Node:
+    if node.error is not None:
+        raise node.error.fresh(inherited=True)
+    return node
+
+
 def plain(node: Node) -> Node:
     """The node's value, outside any graph of variables. A variable is evaluated, since `forward()` could change it."""
     if not is_variable(node):
@@ -101,10 +107,7 @@ class Trainable(Handle):
         return own
 
     def _read(self) -> Node:
-        node = self._peek()
-        if node.error is not None:
-            raise node.error.fresh(inherited=True)
-        return node
+        return unless_failed(self._peek())
 
     @property
     def grad(self) -> Any:

@@ -66,8 +66,8 @@ class Graph(ModuleBase):
         others = dict.fromkeys(x for x in owners if isinstance(x, Array) and x not in known)
         weights, draws = [*(x for x in leaves if x not in set(sources)), *others], _draws_among(owners)
         places = {owner: place for place, owner in enumerate([*sources, *weights, *draws])}
-        types = {owner: node.type for owner, (_, node) in zip(owners, pairs, strict=True)}
-        kinds = [types.get(owner) or owner._type for owner in places]
+        types = {x: x._type for x in sources} | dict(zip(owners, history.tape.input_types, strict=True))
+        kinds = [types[owner] for owner in places]
         tape = trace("Graph", kinds, lambda nodes: history.tape.replay([nodes[places[x]] for x in owners])).tape
         ports = [[Port(getattr(x, "name", None), kinds[places[x]]) for x in part] for part in (sources, weights)]
         form = None if isinstance(outputs, Array) else list if isinstance(outputs, list) else tuple

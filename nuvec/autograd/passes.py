@@ -78,11 +78,12 @@ class Passes:
         self._inner = [node for node in history.computed if node is not root]
         self._numbers = {id(node): number for node, number in history.numbers.items()}
         self._saved = [history.values[variable] for variable in self._programs.saved]
-        self._stateful = [(None if node is root else node, *node.on_forward) for node in history.stateful]
+        self._stateful = [None if node is root else node for node in history.stateful]
         self._draws = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Draws)}
         self._holders = [store if (store := store_of(leaf)) is not None else leaf for leaf in leaves]
         pairs = zip(map(store_of, leaves), history.tape.input_types, strict=True)
         self._stores = [store if is_inexact(kind.dtype) else None for store, kind in pairs]
+        self.handles: list[Any] = []  # the leaves, once somebody has asked
         self._replayed: tuple[int, list[Node], list[Any]] | None = None  # the last forward pass: when, inputs, values
 
     @classmethod
@@ -128,9 +129,10 @@ class Passes:
 
     def _change_state(self, root: Node, values: Sequence[Any]) -> None:
         remaining = iter(values)
-        for node, function, arguments in self._stateful:
+        for node in (node or root for node in self._stateful):
+            function, arguments = node.on_forward
             seen = [wrap(data(next(remaining), argument.type)) for argument in arguments]
-            if (node or root).params[0]:  # it is in training mode
+            if node.params[0]:  # it is in training mode
                 function(*seen)
 
     def _wanted(self, root: Node) -> tuple[bool, ...]:

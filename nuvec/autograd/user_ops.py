@@ -90,7 +90,8 @@ class _Method:
             if result is None or isinstance(result, tuple):
                 raise InvalidTypeError(op.name, f"run must return one array, not a {type(result).__name__}")
             return [as_node(result, None, device)]
-        found = op.derive(*arrays[:-1], grad=arrays[-1]) if _has_keyword_grad(op.derive) else op.derive(*arrays)
+        derive: Callable[..., Any] = op.derive
+        found = derive(*arrays[:-1], grad=arrays[-1]) if _has_keyword_grad(derive) else derive(*arrays)
         found = found if isinstance(found, tuple | list) else [found]
         if len(found) != len(inputs) - 1:
             raise InvalidValueError(op.name, f"derive must return {len(inputs) - 1} gradients, not {len(found)}")

@@ -12,7 +12,7 @@ from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec.arrays.failures import errors_of
 from nuvec.arrays.operands import as_node
-from nuvec.arrays.trainable import Stored, freed_gradient, plain, store_of
+from nuvec.arrays.trainable import Stored, freed_gradient, plain, store_of, unless_failed
 from nuvec.autograd.history import History, freed_graph, is_trainable
 from nuvec.autograd.passes import Pass, Passes, set_mode
 from nuvec.backends.evaluate import evaluate
@@ -67,7 +67,8 @@ class Variable(Array):
             node.is_freed = True
         return node
 
-    _read = Param._read
+    def _read(self) -> Node:
+        return unless_failed(self._peek())
 
     def _refuse_to_lose_derivative(self) -> None:
         if context.scopes:  # reading a variable is fine, and must not cost a walk over its graph
@@ -168,11 +169,13 @@ class Variable(Array):
 
     def inputs(self) -> list[Any]:
         """All leaves of the graph: tracked and trained variables, and `Param`s."""
-        return self._history("inputs").handles()
+        passes = Passes.of("inputs", self._root("inputs"))
+        passes.handles = passes.handles or self._history("inputs").handles()
+        return list(passes.handles)
 
     def parameters(self) -> list[Any]:
         """The leaves that get a gradient."""
-        return [leaf for leaf in self._history("parameters").handles() if is_trainable(leaf)]
+        return [leaf for leaf in self.inputs() if is_trainable(leaf)]
 
     def statistics(self) -> Statistics:
         """The numbers of nodes, ops, gradients, variables and trainable values in the graph."""
@@ -243,7 +246,7 @@ class Leaf(Variable):
     def feed(self, values: ArrayLike) -> Self:
         kind = self._node.type
         refuse_transforms("feed")
-        if type(values) is np.ndarray and kind == (values.shape, values.dtype, CPU):
+        if type(values) is np.ndarray and (values.shape, values.dtype, CPU) == kind[:]:
             node = Node()
             node.type = node.ready = kind
             node.value = values.copy()

@@ -45,7 +45,8 @@ def in_mode(op: Node | Equation, training: bool) -> tuple[Any, tuple[Any, ...]]:
 
 
 def tape_in_mode(tape: Tape, training: bool) -> Tape:
-    equations = (Equation(op.prim, *in_mode(op, training), *op[3:]) for op in tape.equations)
+    switched = ((op, *in_mode(op, training)) for op in tape.equations)
+    equations = (op._replace(inputs=inputs, params=params) for op, inputs, params in switched)
     return Tape(tape.input_types, tuple(equations), tape.outputs)
 
 

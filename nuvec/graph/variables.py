@@ -83,6 +83,8 @@ def _may_lead_to_leaf(node: Node) -> bool:
 
 def adopted(root: Node) -> Node:
     """What stands for a node among variables. That is the node itself if it leads to no leaf."""
+    if (known := _adopted_alone(root)) is not None:
+        return known
     done: dict[Node, Node] = {}
     stack = [root]
     while stack:
@@ -112,8 +114,9 @@ def _adopted_alone(node: Node) -> Node | None:
         return None
     if node.from_param == BY_GRADIENT and is_inexact(node.dtype):
         warnings.warn(
-            "an array that was computed from a Param was evaluated before it met a variable, so no gradient flows "
-            f"through it; read it later, or compute it under no_grad() if that is meant (at {user_line()})",
+            "an array that was computed from a Param was evaluated, or came from a compiled function, before it met "
+            "a variable, so no gradient flows through it; compute it from a variable, read it later, or use no_grad() "
+            f"if that is meant (at {user_line()})",
             RuntimeWarning,
             stacklevel=2,
         )

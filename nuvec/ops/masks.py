@@ -14,7 +14,7 @@ from nuvec.base.devices import Device
 from nuvec.base.dtypes import int64
 from nuvec.base.errors import Failure, InvalidValueError, TraceError, user_line
 from nuvec.graph.node import Node, Type
-from nuvec.graph.scope import innermost_abstract
+from nuvec.graph.scope import VARIABLES, innermost_abstract
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.indexing import scatter
 from nuvec.primitives.sources import full, iota
@@ -25,7 +25,8 @@ def true_places(mask: Any, device: Device) -> Node:
     """Indices into the flattened mask, which is an `Array` or a NumPy array."""
     if isinstance(mask, Array) and mask._is_traced() and (scope := innermost_abstract()):
         if count := _count_outside(mask):
-            return transfer(_places_of_captured(mask, count), device)
+            problem = f"the captured mask now selects {{}} elements, but {count} when it was traced"
+            return transfer(_moving_places(mask, count, f"{problem}; call f.cache_clear()"), device)
         raise TraceError(
             scope.name,
             "how many elements a traced mask selects is not known, so the result has no shape; use nv.where, "
@@ -33,6 +34,10 @@ def true_places(mask: Any, device: Device) -> Node:
             user_line(),
         )
     values = to_host(mask._read()) if isinstance(mask, Array) else mask
+    if isinstance(mask, Array) and VARIABLES in mask._read().scopes:
+        count = int(np.count_nonzero(values))
+        problem = f"the mask now selects {{}} elements, but {count} when the graph was built"
+        return transfer(_moving_places(mask, count, f"{problem}; build it again, or use nv.where"), device)
     return from_numpy(np.flatnonzero(values), device, copy=False)
 
 
@@ -43,9 +48,8 @@ def _count_outside(mask: Array) -> int:
     return int(np.count_nonzero(to_host(node))) if is_captured else 0
 
 
-def _places_of_captured(mask: Array, count: int) -> Node:
-    """A captured array is read at every call, so its places may move. Only their number is part of the trace."""
-    template = f"the captured mask now selects {{}} elements, but {count} when it was traced; call f.cache_clear()"
+def _moving_places(mask: Array, count: int, template: str) -> Node:
+    """Of a mask that is read again, by each compiled call or `forward()`. Only their number is fixed."""
     found, failure = mask.sum()._read(), Failure(InvalidValueError, "index", template, user_line())
     zero = ew.check(full(found.type, 0), ew.equal(found, count), found, failure)
     return ew.add(first_places(mask, count, 0)._read(), broadcast(zero, (count,)))

@@ -214,7 +214,9 @@ def _convolution(fields: Fields, a: Node, b: Node) -> Node:
     require(a.dtype is b.dtype and a.ndim == b.ndim >= len(slides) + 3, f"it cannot take {a.type} and {b.type}")
     require(a.type.size and b.type.size, "an input is empty")
     result = convolution._bind(wanted, a, b, slides)
-    image, weights, features = (*(a.shape, b.shape)[:wanted], result.shape, *(a.shape, b.shape)[wanted:])
+    shapes = [a.shape, b.shape]
+    shapes.insert(wanted, result.shape)
+    image, weights, features = shapes
     lead, (inputs, groups, outputs) = image[: -len(slides) - 2], weights[-3:]
 
     def around(pixels: Sequence[int], positions: Sequence[int]) -> tuple[Shape, Shape]:

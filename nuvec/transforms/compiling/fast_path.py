@@ -21,7 +21,7 @@ from nuvec.backends.evaluate import dense_values
 from nuvec.base.context import DEFAULTS, context, unusual_threads
 from nuvec.base.devices import CPU
 from nuvec.base.errors import Error
-from nuvec.graph.node import Node, Type, shared_type
+from nuvec.graph.node import BY_GRADIENT, Node, Type, shared_type
 from nuvec.graph.scope import still_open
 from nuvec.structure.flat import NUMPY_LEAVES
 from nuvec.structure.kinds import UNSET, RecordKind
@@ -369,6 +369,9 @@ class _Writer:
         trace, changes = self._trace, self._trace.changes
         results, changed = iter(self._nodes[: trace.result_leaves]), iter(self._nodes[trace.result_leaves :])
         self._lines += [f"{self._objects[number]}._node = {next(changed)}" for number in changes.written]
+        if trace.hides_params and self._nodes:
+            marked = "".join(f"{node}.from_param = " for node in self._nodes)
+            self._lines.append(f"if not context.no_grad: {marked}{BY_GRADIENT}")
         known = list(self._objects)
         for number, part in changes.refilled:
             values = ", ".join([self._build(child, changed, known) for child in part.children])

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
+from nuvec.arrays.array import Param
 from nuvec.arrays.handle import Handle
 from nuvec.backends.backend import Program, backend_for
 from nuvec.backends.cpu.program import CpuProgram
@@ -15,7 +16,7 @@ from nuvec.base.devices import CPU
 from nuvec.base.errors import TraceError
 from nuvec.compiler.planner import make_plan
 from nuvec.control.sparse import split
-from nuvec.graph.node import Node, data, placeholder
+from nuvec.graph.node import BY_GRADIENT, Node, data, placeholder
 from nuvec.graph.primitive import Nodes
 from nuvec.graph.scope import Scope, still_open
 from nuvec.graph.tape import made_in, record
@@ -56,6 +57,9 @@ class Trace:
         self.has_failed = any(self.errors)
         outside = [*(handle._node for handle, _ in read), *self.constants]
         self.is_reusable = not any(still_open(node.scopes) for node in outside)
+        # The results of a native call have no history, which a graph of variables must be able to tell.
+        leaves = [*call.leaves, *(handle for handle, _ in read)]
+        self.hides_params = not call.mutates and any(isinstance(x, Param) and not x.frozen for x in leaves)
         self.spare = spare_inputs(call, self.changes)
         self.fast_calls: dict[Hashable, Any] = {}
 
@@ -135,6 +139,9 @@ class Trace:
         values = dense_values(inputs)
         results = interpret(self.tape, values) if self.program is None else self.program.run(values)
         nodes = list(map(data, results, self.tape.output_types))
+        if self.hides_params and not context.no_grad:
+            for node in nodes:
+                node.from_param = BY_GRADIENT
         if self.program is None:
             for node in nodes:
                 node.ready = None  # it may not be dense
