@@ -84,7 +84,7 @@ def test_pairs_of_points_are_never_stored():
         return (apart / (squared * nv.sqrt(squared))).sum(1)
 
     points = noise(520, 3)
-    assert temporary_bytes(forces, points) == 0
+    assert temporary_bytes(forces, points) < 2 * points.nbytes  # a transposed copy of the points
     assert_same(nv.compile(forces)(points), forces(points))
 
 
