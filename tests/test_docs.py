@@ -1,6 +1,7 @@
 """The manual's Python blocks run, its links lead somewhere, and the reference lists what is exported."""
 
 import re
+from inspect import ismodule
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import nuvec as nv
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MODULES = [nv, nv.tree, nv.random, nv.linalg, nv.debug, nv.testing, nv.nn, nv.nn.losses, nv.optim]
+MODULES = [nv, nv.nn.init, nv.nn.losses, *(value for name in nv.__all__ if ismodule(value := getattr(nv, name)))]
 
 
 def python_blocks(page):
