@@ -70,3 +70,13 @@ def test_alternating_keys_keep_their_results_counts_and_eviction_order():
     assert (f.runs, compiled.cache_info().hits) == (4, 13)
     compiled(pairs[2])
     assert f.runs == 5
+
+
+def test_a_result_that_is_still_held_is_never_used_again():
+    double, inputs = nv.compile(lambda x: x * 2), [nv.full(4, float(n)).eval() for n in range(12)]
+    holders = [lambda y: y, np.asarray, lambda y: y[1:].eval(), lambda y: y + 0, lambda y: memoryview(np.asarray(y))]
+    held = []
+    for number, x in enumerate(inputs):
+        double(inputs[-1])
+        held.append(holders[number % len(holders)](double(x)))
+    assert [float(np.asarray(y)[-1]) for y in held] == [2.0 * n for n in range(12)]

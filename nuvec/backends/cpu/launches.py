@@ -128,9 +128,11 @@ def _shaping(launch: Launch, is_cut: bool, transposed: tuple[int, ...]) -> Shapi
     strands = find_strands(launch, transposed) if _shuffles() else ()
     interleaves = any(strand and strand.step > 1 for strand in strands)
     is_long = interleaves or len(kernel.code) > _LONG_INSTRUCTIONS
+    if kernel.rank == 1 and length <= _PIECE:  # it is often the batch, and one form serves all these lengths
+        length = LANES + 1
     if kernel.mode == "rows":
         while lanes < min(length, LANES, native if is_long else 4 * native):
-            if round_up(length, 2 * lanes) > _PADDING * round_up(length, native):
+            if kernel.rank > 1 and round_up(length, 2 * lanes) > _PADDING * round_up(length, native):
                 break
             lanes *= 2
     elif kernel.mode == "map" and len(kernel.code) > _HEAVY_INSTRUCTIONS and length >= 16 * native and not is_long:

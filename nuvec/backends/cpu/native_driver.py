@@ -9,7 +9,8 @@ from nuvec.backends.cpu import native_pool
 from nuvec.backends.cpu.frame import KernelBuilder, resolve
 from nuvec.backends.cpu.ir import Function, Module, Value
 
-# Words at the head of a table. After them come a record for each array to allocate (dtype, rank, extents), then code.
+# Words at the head of a table. After them come a record for each array to allocate, then code. A record has the
+# spare to replace next (or -1 to keep none), the dtype, the rank and the extents.
 SLOT_COUNT, ARENA_BYTES, CONSTANTS, SCRATCH, NEW_ARRAYS, RELEASES_GIL, POOL, ARRAY_TYPE, CODE = range(9)
 PROFILERS, HEADER_WORDS = 9, 10  # the set of threads that are profiling
 ARENA_SLOT, CONSTANTS_SLOT, *SHIFTED_SLOTS, FIRST_ARRAY_SLOT = range(5)
@@ -21,6 +22,8 @@ PYTHON_SYMBOLS = (
     "PyErr_NoMemory",
     "PyEval_RestoreThread",
     "PyEval_SaveThread",
+    "PyList_GetItem",
+    "PyList_SetItem",
     "PyLong_FromVoidPtr",
     "PyMem_RawFree",
     "PyMem_RawMalloc",
@@ -159,8 +162,29 @@ def _emit_call(words: Value, pool: Value, frame: Value, scratch: Value) -> None:
         native_pool.call_kernel(kernel, args, frame, fn.const(0), tasks, scratch)
 
 
+def _result_array(table: Value, record: Value, spares: Value, index: Value) -> Value:
+    """A new reference, or null. Making an ndarray takes longer than a tiny program, so two of each small result are
+    kept in the list `spares`, and one that nothing else holds any more is used again.
+    """
+    fn, null = table.fn, table.fn.const(0, "ptr")
+    turn, dtype, rank, found = record.load(), record.at(1).load("ptr"), record.at(2).load(), fn.variable(null)
+    with fn.loop(0, (turn >= 0).select(2, 0)) as which:
+        spare = fn.call("PyList_GetItem", [spares, index * 2 + which], "ptr")
+        found.set(spare.load().eq(1).select(spare, null))  # an object starts with its count of references
+        fn.leave_if(found.get().ne(0))
+    fn.call("Py_IncRef", [found.get().eq(0).select(dtype, found.get())])  # the constructor steals a reference
+    with fn.when(found.get().eq(0)):
+        description = [table.at(ARRAY_TYPE).load("ptr"), dtype, rank.convert("trunc", "i32"), record.at(3)]
+        found.set(fn.call("PyArray_NewFromDescr", [*description, null, null, fn.const(0, "i32"), null], "ptr"))
+        with fn.when(found.get().ne(0) & (turn >= 0)):
+            record.store(turn ^ 1)
+            fn.call("Py_IncRef", [found.get()])
+            fn.call("PyList_SetItem", [spares, index * 2 + turn, found.get()], "i32")
+    return found.get()
+
+
 def _define_entry(fn: Function) -> None:
-    """A METH_FASTCALL function. Its `self` is (table, host); it takes ndarrays and gives a tuple of new ones."""
+    """A METH_FASTCALL function. Its `self` is (table, host, spares); it takes ndarrays and gives a tuple of new ones."""
     bound, arrays, count = fn.params
     null = fn.const(0, "ptr")
 
@@ -178,14 +202,11 @@ def _define_entry(fn: Function) -> None:
     status = frame.at(frames.STATUS)
     results = fn.call("PyTuple_New", [table.at(NEW_ARRAYS).load()], "ptr")
     status.store(results.eq(0).select(frames.RAISED, 0))
-    record = fn.variable(table.at(HEADER_WORDS))
+    record, spares = fn.variable(table.at(HEADER_WORDS)), fn.call("PyTuple_GetItem", [bound, 2], "ptr")
     with fn.loop(0, table.at(NEW_ARRAYS).load()) as index:
         fn.leave_if(status.load().ne(0))
-        dtype, rank, extents = record.get().load("ptr"), record.get().at(1).load(), record.get().at(2)
-        record.set(extents.at(rank))
-        fn.call("Py_IncRef", [dtype])  # the constructor steals a reference
-        description = [table.at(ARRAY_TYPE).load("ptr"), dtype, rank.convert("trunc", "i32"), extents]
-        array = fn.call("PyArray_NewFromDescr", [*description, null, null, fn.const(0, "i32"), null], "ptr")
+        array = _result_array(table, record.get(), spares, index)
+        record.set(record.get().at(record.get().at(2).load() + 3))
         status.store(array.eq(0).select(frames.RAISED, 0))
         fn.leave_if(array.eq(0))
         slots.at(index + count + FIRST_ARRAY_SLOT).store(array_data(array))

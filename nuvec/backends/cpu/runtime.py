@@ -71,7 +71,8 @@ def _definition(code: int, flags: int) -> int:
 
 def bind_table(table: NumpyArray, host: Callable[[int], None]) -> Callable[..., tuple[NumpyArray, ...]]:
     """A built-in function that runs `table`. It takes dense, aligned arrays and checks nothing."""
-    return _new_builtin(_definition(driver()["entry"], _METH_FASTCALL), (table, host), None)  # type: ignore[no-any-return]
+    bound = table, host, [None] * (2 * int(table[native_driver.NEW_ARRAYS]))
+    return _new_builtin(_definition(driver()["entry"], _METH_FASTCALL), bound, None)  # type: ignore[no-any-return]
 
 
 def bind_direct(description: NumpyArray, *referenced: Any) -> Callable[..., Any]:

@@ -24,6 +24,7 @@ from nuvec.compiler.explain import describe_step
 from nuvec.compiler.language import Work
 
 _HOLD_GIL_NS = 20_000  # releasing the GIL costs more than a shorter program would give to other threads
+_SPARE_BYTES = 1024  # of a result that is worth keeping for the next call
 _CALL_NS = 20
 
 
@@ -74,7 +75,7 @@ class Table:
         self.words = [0] * native_driver.HEADER_WORDS
         self.words[native_driver.NEW_ARRAYS] = len(new_arrays)
         for shape, dtype in new_arrays:
-            self.words += [id(dtype), len(shape), *shape]
+            self.words += [0 if prod(shape) * dtype.itemsize <= _SPARE_BYTES else -1, id(dtype), len(shape), *shape]
         self.words[native_driver.CODE] = len(self.words)
         self.scratch_bytes = 0
         self._host = _Host()
