@@ -6,7 +6,6 @@ from helpers import assert_same
 
 import nuvec as nv
 from nuvec import nn
-from nuvec.backends.cpu.backend import CpuBackend
 from nuvec.backends.cpu.program import CpuProgram
 from nuvec.net import Constant, Input, Net, Weight
 
@@ -49,7 +48,7 @@ def test_a_net_learns_an_inverse(make, tmp_path, monkeypatch):
     np.testing.assert_allclose(fresh.evaluate(MATRIX), IDENTITY, atol=0.01)
     nv.save(tmp_path / "net.safetensors", fresh)
     assert_same(nv.load(tmp_path / "net.safetensors", like=make(nv.ones((3, 3)))).get_weights(), net.get_weights())
-    monkeypatch.delattr(CpuBackend, "apply")
+    monkeypatch.delattr("nuvec.backends.evaluate._settle")
     monkeypatch.delattr(CpuProgram, "__init__")
     assert fresh.check(MATRIX) == fresh.check((3, 3)) == (3, 3) and net.check((MATRIX, IDENTITY)) == ()
 

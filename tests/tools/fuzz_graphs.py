@@ -62,10 +62,14 @@ def edited(contents, change):
     return contents[:8] + len(text).to_bytes(8, "little") + text + contents[end:]
 
 
+def _entries(item):
+    return item.items() if isinstance(item, dict) else enumerate(item) if isinstance(item, list) else ()
+
+
 def _places(item):
-    for key in item if isinstance(item, dict) else range(len(item)) if isinstance(item, list) else ():
+    for key, value in _entries(item):
         yield item, key
-        yield from _places(item[key])
+        yield from _places(value)
 
 
 def _mutate(rng, header):
@@ -76,6 +80,11 @@ def _mutate(rng, header):
         del holder[key]
     elif way < 0.25:
         holder[key] = copy.deepcopy(rng.choice(ODD_VALUES))
+    elif way < 0.6 and (key == "dtype" or type(old) is int):  # everywhere at once, which often still fits together
+        new = rng.choice(sorted(DTYPES)) if key == "dtype" else rng.choice([0, 1, 2, 5, 17])
+        extents = [(other[name], i) for other, name in places if name == "shape" for i, _ in _entries(other[name])]
+        for other, name in places if key == "dtype" else extents:
+            other[name] = new if other[name] == old else other[name]
     elif type(old) is int:
         holder[key] = old + rng.choice([-3, -2, -1, 1, 2, 3])
     elif key in ("op", "dtype"):
