@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from nuvec.backends.evaluate import evaluate, to_host
+from nuvec.backends.evaluate import evaluate, evaluate_one, to_host
 from nuvec.base.context import context
 from nuvec.base.devices import CPU, Device
 from nuvec.base.dlpack import DLPACK_CPU, DLPACK_CUDA, to_capsule
@@ -125,7 +125,7 @@ class Handle:
 
     def eval(self) -> Self:
         """Compute the value now, and return this array."""
-        evaluate([self._peek()])
+        evaluate_one(self._peek())
         return self
 
     def _host(self) -> NumpyArray:

@@ -55,6 +55,10 @@ def _leaves(nested: Sequence[Any]) -> list[Any]:
 
 def _weak_kind(x: Any) -> type | None:
     """The widest type of a Python number, or of nested lists of nothing else. They take their dtype from others."""
+    if type(x) in (float, int):
+        return type(x)
+    if isinstance(x, np.ndarray):
+        return None
     kinds = set(map(type, _leaves(x))) if isinstance(x, _SEQUENCES) else {type(x)}
     if any(issubclass(kind, np.generic) or not issubclass(kind, int | float | complex) for kind in kinds):
         return None
@@ -152,7 +156,7 @@ def promoted(operands: Sequence[ArrayLike], *, floating: bool = False, device: D
     kinds: list[type | None] = [float] if floating else []
     for position, x in enumerate(operands):
         if nodes[position] is None:
-            kinds.append(type(x) if type(x) in (float, int) else _weak_kind(x))
+            kinds.append(_weak_kind(x))
             if kinds[-1] is None:
                 nodes[position] = _typed_node(x, device)
     dtype = promoted_dtype([node.type.dtype for node in nodes if node is not None], kinds)
@@ -161,8 +165,13 @@ def promoted(operands: Sequence[ArrayLike], *, floating: bool = False, device: D
 
 
 def promoted_dtype(typed: Sequence[DType], weak_kinds: Sequence[type | None]) -> DType:
+    return _with_weak(_promote_all(*typed) if typed else None, weak_kinds)
+
+
+@lru_cache(256)
+def _promote_all(*typed: DType) -> DType:
     inexact = [dtype for dtype in typed if is_inexact(dtype)]
-    return _with_weak(reduce(dtypes.promote, inexact or typed) if typed else None, weak_kinds)
+    return reduce(dtypes.promote, inexact or typed)
 
 
 @lru_cache(1024)
@@ -180,7 +189,7 @@ def common_shape(*shapes: Shape) -> Shape:
 
 def aligned(nodes: Sequence[Node]) -> list[Node]:
     shape = common_shape(*[node.type.shape for node in nodes])
-    return [broadcast(node, shape) for node in nodes]
+    return [node if node.type.shape == shape else broadcast(node, shape) for node in nodes]
 
 
 def broadcast_into(node: Node, shape: Shape) -> Node:

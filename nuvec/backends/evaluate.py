@@ -14,7 +14,7 @@ from nuvec.base.context import context, profiling_threads
 from nuvec.base.devices import CPU
 from nuvec.base.dtypes import NumpyArray, is_inexact
 from nuvec.base.errors import DeviceError, Error, TraceError, user_line
-from nuvec.base.room import require_capacity
+from nuvec.base.room import CHECKED_BYTES, require_capacity
 from nuvec.compiler.rewrites import can_make_nan
 from nuvec.control.foreign import CALLBACK
 from nuvec.control.loop import has_effects
@@ -65,6 +65,18 @@ def evaluate(roots: Iterable[Node]) -> None:
     for root in wanted:
         if root.error is not None:
             raise root.error.fresh()
+
+
+def evaluate_one(node: Node) -> None:
+    """`evaluate([node])`, without the walk and the checks if all that is left to do is this small, plain op."""
+    inputs = node.inputs
+    is_plain = bool(inputs) and node.value is None and node.error is None and not (node.scopes or profiling_threads)
+    for source in inputs:
+        is_plain = is_plain and source.value is not None
+    if is_plain and node.type.nbytes < CHECKED_BYTES:
+        _settle(node, inputs)
+    if node.value is None:
+        evaluate([node])
 
 
 def _pending(roots: Sequence[Node]) -> list[tuple[int, Node, tuple[Node, ...]]]:
@@ -165,7 +177,7 @@ def interpret(tape: Tape, inputs: Sequence[Any]) -> tuple[Any, ...]:
 def to_host(node: Node) -> NumpyArray:
     """The node's value as a NumPy array that must not be written."""
     if node.value is None:
-        evaluate([node])
+        evaluate_one(node)
     return node.value if node.device is CPU else backend_for(node.device).to_host(node.value, node.type)
 
 

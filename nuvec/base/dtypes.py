@@ -160,7 +160,7 @@ def rounded(values: Any, dtype: DType) -> NumpyArray:
 
 def to_bits(value: Any, dtype: DType) -> int:
     """`value` rounded to `dtype`, as its bit pattern: unlike floats, patterns tell -0.0 from 0.0 and equal NaN."""
-    return _number_bits(value, dtype) if type(value) in (float, int) and value else _bits(value, dtype)
+    return (_number_bits if type(value) is int or (type(value) is float and value) else _bits)(value, dtype)
 
 
 def _bits(value: Any, dtype: DType) -> int:
@@ -168,7 +168,7 @@ def _bits(value: Any, dtype: DType) -> int:
     return int.from_bytes((dtype.type(value) if is_plain else rounded(value, dtype)).tobytes(), "little")
 
 
-_number_bits = lru_cache(256, typed=True)(_bits)  # not for zeros, since -0.0 would find 0.0
+_number_bits = lru_cache(256, typed=True)(_bits)  # not for 0.0, which equals -0.0
 
 
 def from_bits(bits: int, dtype: DType) -> Any:

@@ -35,7 +35,7 @@ class Type(NamedTuple):
         return tuple.__new__(Type, (tuple(shape), self.dtype, self.device))  # twice as fast as `Type(...)`
 
     def with_dtype(self, dtype: DType) -> Type:
-        return self if dtype is self.dtype else Type(self.shape, dtype, self.device)
+        return self if dtype is self.dtype else tuple.__new__(Type, (self.shape, dtype, self.device))
 
     def stacked(self, length: int) -> Type:
         return Type((length, *self.shape), self.dtype, self.device)

@@ -231,7 +231,9 @@ def divmod(x1: ArrayLike, x2: ArrayLike, /) -> tuple[Array, Array]:
 @op
 def power(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`x1 ** x2`. A small whole Python exponent becomes multiplications."""
-    base, exponent = (ew.cast(x, int8) if x.dtype is bool_ else x for x in operands((x1, x2), ANY))
+    base, exponent = matching(x1, x2, "iufc") or (
+        ew.cast(x, int8) if x.dtype is bool_ else x for x in operands((x1, x2), ANY)
+    )
     if type(x2) in (int, float):
         if x2 < 0 and is_integer(base.dtype):
             raise InvalidValueError("", f"{base.dtype} has no negative powers; convert to a float with astype")
@@ -265,7 +267,7 @@ def where(condition: ArrayLike, x1: ArrayLike = None, x2: ArrayLike = None, /) -
     """
     if x1 is None and x2 is None:
         return ops.nonzero(condition)
-    choices = promoted((x1, x2), device=_device_of(condition))
+    choices = matching(x1, x2, ANY) or promoted((x1, x2), device=_device_of(condition))
     return wrap(ew.select(*aligned([as_node(condition, bool_, choices[0].device), *choices])))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -138,9 +139,13 @@ def assigned(x: Array, values: ArrayLike) -> Array:
 
 def updated(x: Array, op_name: str, other: ArrayLike) -> Array:
     """The value that an in-place operator leaves in `x`."""
+    return _keeping_type(op_name)(x, other)
 
+
+@cache
+def _keeping_type(op_name: str) -> Callable[[Array, ArrayLike], Array]:
     @named_op(op_name)
-    def keeping_type() -> Array:
+    def keeping_type(x: Array, other: ArrayLike) -> Array:
         result = getattr(ops, op_name)(x, other)._read()
         if result.type == x._type:
             return wrap(result)
@@ -154,4 +159,4 @@ def updated(x: Array, op_name: str, other: ArrayLike) -> Array:
             )
         return wrap(ew.cast(result, x.dtype))
 
-    return keeping_type()
+    return keeping_type

@@ -291,8 +291,8 @@ SELECT = _primitive(
 
 
 def select(condition: Node, if_true: Node | float, if_false: Node | float) -> Node:
-    model = next(x.type for x in (if_true, if_false) if isinstance(x, Node))
-    a, b = (x if isinstance(x, Node) else full(model, x) for x in (if_true, if_false))
+    model = (if_true if isinstance(if_true, Node) else if_false).type  # type: ignore[union-attr]
+    a, b = [x if isinstance(x, Node) else full(model, x) for x in (if_true, if_false)]
     return apply(SELECT, (condition, a, b), (), model)
 
 

@@ -222,7 +222,7 @@ CONCAT = Primitive(
 
 
 def transfer(x: Node, device: Device) -> Node:
-    if x.device is device:
+    if x.type.device is device:
         return x
     result = Type(x.shape, x.dtype, device)
     return connect(CONSTANT, (), x.params, result) if x.prim is CONSTANT else connect(TRANSFER, (x,), (), result)
