@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 
 from nuvec.base.devices import CPU
 from nuvec.base.layout import Layout, Shape
@@ -14,6 +15,7 @@ from nuvec.compiler.expressions import (
     always_relaid,
     applied,
     cost,
+    gathered_elements,
     is_uniform,
     parts,
     relaid,
@@ -61,6 +63,9 @@ def _reduce(lowering: Lowering, equation: Equation) -> list[Expression]:
     value, shape = lowering.in_one_piece(source), lowering.type(source).shape
     if kind == "sum" and is_pairwise_sum(value, lowering.type(source), axis):
         return [written_out_sum(lowering.block, value, lowering.type(source), axis)]
+    long_axes = [other for other, extent in enumerate(shape) if extent > SHORT_AXIS]
+    if prod(shape) >= MIN_PIECED and all(gathered_elements(value, a) >= prod(shape) for a in (axis, *long_axes[-2:])):
+        value = lowering.block.stored(value, lowering.type(source)) if cost(value) else value  # a map transposes tiles
     result = lowering.block.fresh(equation.types[0])
     strides = result.layout.strides
     spread = Layout(shape, (*strides[:axis], 0, *strides[axis:]))

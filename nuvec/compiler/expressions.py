@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
@@ -46,6 +47,7 @@ class Applied:
 
 Expression: TypeAlias = View | Constant | Position | Indexed | Applied
 
+_FAR = 12  # elements
 COSTLY = 8  # in units of one cheap op
 
 
@@ -124,3 +126,12 @@ def layouts(expression: Expression) -> Iterator[Layout]:
             yield part.layout
         elif isinstance(part, Indexed):
             yield part.view.layout
+
+
+def distinct_elements(layout: Layout) -> int:
+    return prod(extent for extent, stride in zip(layout.shape, layout.strides, strict=True) if stride)
+
+
+def gathered_elements(expression: Expression, axis: int) -> int:
+    """How many elements vectors along that axis would have to collect from far apart."""
+    return sum(distinct_elements(layout) for layout in layouts(expression) if abs(layout.strides[axis]) > _FAR)

@@ -10,7 +10,16 @@ from typing import NamedTuple, TypeAlias
 import attrs
 
 from nuvec.base.layout import Layout, Shape
-from nuvec.compiler.expressions import Expression, Indexed, cost, layouts, parts, relaid, window_along
+from nuvec.compiler.expressions import (
+    Expression,
+    Indexed,
+    cost,
+    gathered_elements,
+    layouts,
+    parts,
+    relaid,
+    window_along,
+)
 from nuvec.compiler.language import Buffer, Mode, Step, View, all_steps, touched
 from nuvec.compiler.pieces import all_cuts, has_pieces, resolved
 
@@ -182,7 +191,8 @@ class Schedule:
             shares_data = any(
                 buffer in group.written or (buffer in group.reads and buffer.size > 1) for buffer in reads
             )
-            fitted = group.fitted(store, mode, shape) if shares_data or not shape else None
+            interleaves = store.view.buffer in group.written and shape and _shares_lines(store.view.layout)
+            fitted = group.fitted(store, mode, shape) if shares_data or interleaves or not shape else None
             if fitted is not None:
                 group.add(fitted)
                 group.mode = "rows" if mode == "rows" else group.mode
@@ -192,15 +202,22 @@ class Schedule:
         return False
 
 
+def _shares_lines(part: Layout) -> bool:
+    """Whether a buffer's other parts lie in the same cache lines, so that they are best written together."""
+    return part.strides[-1] > 1 or part.shape[-1] <= SHORT_AXIS
+
+
 def _reduction_mode(store: Store, axes: list[int]) -> tuple[Mode, list[int]]:
     """Whether vectors should run along the reduced axis or across it, and the order of axes for that."""
     strides = store.view.layout.strides
     reduced = next(axis for axis in axes if strides[axis] == 0)
     kept = [axis for axis in axes if axis != reduced]
     if kept:
-        read = list(layouts(store.value))
+        read, shape = list(layouts(store.value)), store.view.layout.shape
         along, across = (sum(layout.strides[axis] in (1, 2) for layout in read) for axis in (reduced, kept[-1]))
-        is_short = across and store.view.layout.shape[kept[-1]] <= SHORT_AXIS  # its results share one pass
-        if across > along or ((across == along or is_short) and reduced < kept[-1]):
+        is_short = across and shape[kept[-1]] <= SHORT_AXIS  # its results share one pass
+        saved = gathered_elements(store.value, reduced) - gathered_elements(store.value, kept[-1])
+        is_better = across > along or ((across == along or is_short) and reduced < kept[-1])
+        if saved > 0 or (is_better and not saved):
             return "columns", [*kept[:-1], reduced, kept[-1]]
     return "rows", [*kept, reduced]

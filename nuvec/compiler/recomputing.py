@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-from math import prod
-
-from nuvec.base.layout import Layout
-from nuvec.compiler.expressions import Applied, Expression, Indexed, cost, is_uniform, layouts, parts
+from nuvec.compiler.expressions import Applied, Expression, Indexed, cost, distinct_elements, is_uniform, layouts, parts
 from nuvec.compiler.language import View
+from nuvec.compiler.pieces import has_pieces
 from nuvec.graph.node import Type
+from nuvec.primitives.views import CONCAT
 
-_FREE_COST = 2
-_LARGE_BYTES, _LARGE_COST = 1 << 18, 24  # such a value leaves the core's caches, and fetching it costs this much
-_HUGE_BYTES = 1 << 20
+_LARGE_BYTES, _HUGE_BYTES = 1 << 18, 1 << 20
+_GATHER = 1000
+_FREE_COST, _LARGE_COST, _HUGE_COST = 2, 7, 14  # what it is worth not to fetch an element of a value of that size
 
 
 def is_worth_recomputing(value: Expression, kind: Type, shifts: float = 1) -> bool:
     """`shifts` is the number of slices that read each element, which even one kernel would compute separately."""
     if cost(value) <= _FREE_COST and all(0 in layout.strides for layout in layouts(value)):
         return True
+    if has_pieces(value) and all(part.prim is CONCAT for part in parts(value) if isinstance(part, Applied)):
+        return _full_reads(value, kind) < _GATHER
     if kind.nbytes < _LARGE_BYTES:
         return False
     if shifts <= 1 and is_huge_broadcast(value, kind):
         return True
-    return cost(value) * max(shifts, 1) <= _LARGE_COST and _full_reads(value, kind) <= 1
+    limit = _HUGE_COST if kind.nbytes >= _HUGE_BYTES else _LARGE_COST
+    return cost(value) * max(shifts, 1) <= limit and _full_reads(value, kind) <= 1
 
 
 def is_huge_broadcast(value: Expression, kind: Type) -> bool:
@@ -31,14 +33,10 @@ def is_huge_broadcast(value: Expression, kind: Type) -> bool:
 
 
 def _full_reads(value: Expression, kind: Type) -> int:
-    """How many arrays of about its own size the value reads. A gather is worse than any one."""
+    """How many arrays of about its own size the value reads. A gather counts as very many."""
     if any(isinstance(part, Indexed) and not all(map(is_uniform, part.indices)) for part in parts(value)):
-        return 2
+        return _GATHER
     views = {
         part.view if isinstance(part, Indexed) else part for part in parts(value) if isinstance(part, View | Indexed)
     }
-    return sum(8 * _distinct_elements(view.layout) > kind.size for view in views)
-
-
-def _distinct_elements(layout: Layout) -> int:
-    return prod(extent for extent, stride in zip(layout.shape, layout.strides, strict=True) if stride)
+    return sum(8 * distinct_elements(view.layout) > kind.size for view in views)

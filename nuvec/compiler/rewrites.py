@@ -32,7 +32,7 @@ from nuvec.primitives.views import (
 )
 from nuvec.scalar.orders import MATMUL_BLOCK, REDUCE_BLOCK
 
-_FEW_RESULTS, _SHARED_WORK = 64 * 64, 1 << 16
+_MIN_BLOCKS, _FEW_RESULTS, _SHARED_WORK = 4, (64 * 64, 128 * 128), 1 << 16
 _MIN_ADDED = 1 << 16  # elements; fewer do not repay the kernels for all the edges
 
 
@@ -89,7 +89,8 @@ def _product(equation: Equation, inputs: Nodes) -> Node | None:
     depth = a.shape[-1]
     if depth == 1:
         return ew.fma(broadcast(a, result.shape), broadcast(b, result.shape), zeros(result))
-    is_deep = depth >= 8 * MATMUL_BLOCK and 0 < result.size <= _FEW_RESULTS and depth * result.size >= _SHARED_WORK
+    is_deep = depth >= _MIN_BLOCKS * MATMUL_BLOCK and depth * result.size >= _SHARED_WORK
+    is_deep = is_deep and result.size <= min(max(_FEW_RESULTS[0], 4 * depth), _FEW_RESULTS[1])
     return _product_by_blocks(equation, a, b) if is_deep and result.device is CPU else None
 
 
