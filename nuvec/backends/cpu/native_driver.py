@@ -184,7 +184,7 @@ def _result_array(table: Value, record: Value, spares: Value, index: Value) -> V
 
 
 def _define_entry(fn: Function) -> None:
-    """A METH_FASTCALL function. Its `self` is (table, host, spares); it takes ndarrays and gives a tuple of new ones."""
+    """A METH_FASTCALL function. Its `self` is (table, host, spares); it takes ndarrays and gives a tuple of them."""
     bound, arrays, count = fn.params
     null = fn.const(0, "ptr")
 
