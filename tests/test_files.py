@@ -289,3 +289,20 @@ def test_a_missing_file_and_swapped_arguments_are_named(path):
         nv.load(path)
     with pytest.raises(TypeError, match="first argument must be the file's path"):
         nv.save({"w": GRID}, path)
+
+
+def test_numpy_and_mlx_ways_to_save(tmp_path):
+    from nuvec.files import save_safetensors, savez, savez_compressed
+
+    for save in (savez, savez_compressed):
+        save(tmp_path / save.__name__, GRID, zeros=nv.zeros(1000), file=[1, 2])
+        with np.load(tmp_path / f"{save.__name__}.npz") as found:
+            assert found.files == ["arr_0", "zeros", "file"] and found["file"].tolist() == [1, 2]
+    assert (tmp_path / "savez_compressed.npz").stat().st_size < 1000 < (tmp_path / "savez.npz").stat().st_size
+    save_safetensors(tmp_path / "weights", {"w": GRID}, {"licence": "MIT"})
+    arrays, metadata = nv.load(tmp_path / "weights.safetensors", return_metadata=True)
+    assert arrays["w"].tolist() == GRID.tolist() and metadata == {"format": "pt", "licence": "MIT"}
+    with pytest.raises(ValueError, match="arr_0"):
+        savez(tmp_path / "twice", GRID, arr_0=GRID)
+    with pytest.raises(ValueError, match="reserved"):
+        save_safetensors(tmp_path / "weights", {}, {"nuvec.ties": "{}"})

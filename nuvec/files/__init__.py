@@ -1,5 +1,6 @@
 """Saving trees to files and loading them."""
 
 from nuvec.files.checkpoints import load, save
+from nuvec.files.spellings import save_safetensors, savez, savez_compressed
 
-__all__ = ["load", "save"]
+__all__ = ["load", "save", "save_safetensors", "savez", "savez_compressed"]

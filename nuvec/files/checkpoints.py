@@ -38,10 +38,14 @@ _FORMATS = {
 }
 
 
-def _resolved(path: Any, op_name: str) -> tuple[Path, _Format]:
+def as_path(path: Any, op_name: str) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InvalidTypeError(op_name, f"the first argument must be the file's path, not a {type(path).__name__}")
-    file = Path(path)
+    return Path(path)
+
+
+def _resolved(path: Any, op_name: str) -> tuple[Path, _Format]:
+    file = as_path(path, op_name)
     if op_name == "load" and file.is_dir():
         file = next((file / name for name in _NAMES_IN_A_FOLDER if (file / name).exists()), file / "model.safetensors")
     for suffix, form in _FORMATS.items():
@@ -78,6 +82,7 @@ def load(
     *,
     prefix: str = "",
     rename: Rename | None = None,
+    return_metadata: bool = False,
 ) -> Any: ...
 @overload
 def load(
@@ -90,6 +95,7 @@ def load(
     *,
     prefix: str = "",
     rename: Rename | None = None,
+    return_metadata: bool = False,
 ) -> Any:
     """A file's entries as a dict by path (the array itself for .npy), or a new tree with the structure of `like`.
 
@@ -98,13 +104,18 @@ def load(
 
     `prefix` takes only the part of the file under that path. `rename` then gives entries new paths, or None to leave
     them out: it is a function of the path, or a dict whose keys also stand for all that lies under them.
+
+    `return_metadata` gives a pair: the result, and the strings in a safetensors file's header.
     """
     file, form = _resolved(path, "load")
     with errors_about(file, "load"), ExitStack() as open_files:
         contents = form.read(file, open_files)
+        notes = contents.notes
         if prefix or rename is not None:
             contents = renamed(contents, prefix, rename)
         if like is not None:
-            return unpack_like(contents, like, strict)
-        entries = unpack(contents)
-        return entries.get("", entries) if form is _NPY else entries
+            result = unpack_like(contents, like, strict)
+        else:
+            entries = unpack(contents)
+            result = entries.get("", entries) if form is _NPY else entries
+        return (result, notes) if return_metadata else result

@@ -44,6 +44,7 @@ class Contents:
     values: dict[str, Any] = attrs.Factory(dict)  # plain numbers and strings
     settings: dict[str, Any] = attrs.Factory(dict)  # those in skip fields
     ties: dict[str, str] = attrs.Factory(dict)  # the first path of a Param or module that is met again
+    notes: dict[str, str] = attrs.Factory(dict)  # a user's or another tool's metadata, in safetensors only
 
     def metadata(self) -> dict[str, str]:
         sections = {f"nuvec.{name}": json.dumps(part) for name in _SECTIONS if (part := getattr(self, name))}

@@ -62,7 +62,7 @@ def read_npy(path: Path, open_files: ExitStack) -> Contents:
     return Contents({"": _read_array(open_files.enter_context(path.open("rb")), "its array")})
 
 
-def write_npz(path: Path, contents: Contents) -> None:
+def write_npz(path: Path, contents: Contents, compressed: bool = False) -> None:
     metadata = contents.metadata()
     with zipfile.ZipFile(path, "w") as archive:
         # With the version in the comment, NumPy sees a tree of nothing but arrays as just those.
@@ -71,6 +71,7 @@ def write_npz(path: Path, contents: Contents) -> None:
             archive.writestr(zipfile.ZipInfo(_METADATA), json.dumps(metadata))
         for name, tensor in contents.tensors.items():
             member = zipfile.ZipInfo(f"{name}.npy")
+            member.compress_type = zipfile.ZIP_DEFLATED if compressed else zipfile.ZIP_STORED
             if member.filename != f"{name}.npy" or not name.isprintable():
                 raise FileError("", f"a zip cannot hold the name {name!r}; rename that key, or use .safetensors")
             with archive.open(member, "w", force_zip64=True) as stream:

@@ -34,7 +34,9 @@ def write(path: Path, contents: Contents) -> None:
         raise FileError("", f"the format reserves the name '{_METADATA}'; rename that key")
     arrays = {name: np.asarray(tensor.read(), order="C") for name, tensor in contents.tensors.items()}
     ranks = {name: rank for rank, name in enumerate(sorted(arrays))}
-    metadata = contents.metadata() | {"format": "pt", _ORDER: json.dumps([ranks[name] for name in arrays])}
+    metadata = (
+        {"format": "pt"} | contents.notes | contents.metadata() | {_ORDER: json.dumps([ranks[name] for name in arrays])}
+    )
     if paired := [name for name, array in arrays.items() if array.dtype == dtypes.complex128]:
         arrays |= {name: arrays[name][..., None].view(np.float64) for name in paired}
         metadata[_COMPLEX128] = json.dumps(paired)
@@ -57,6 +59,7 @@ def read(path: Path, open_files: ExitStack) -> Contents:
         raise FileError("", _fault(path) or f"it is damaged or no safetensors file ({error})") from error
     metadata, names = file.metadata() or {}, file.offset_keys()
     contents, paired = Contents.from_metadata(metadata), set(listed_in(metadata, _COMPLEX128, str))
+    contents.notes = {key: text for key, text in metadata.items() if not key.startswith("nuvec.")}
     order = listed_in(metadata, _ORDER, int)
     if sorted(order) == list(range(len(names))):  # else another tool has added or dropped tensors
         names = list(map(sorted(names).__getitem__, order))

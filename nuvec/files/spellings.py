@@ -1,0 +1,58 @@
+"""NumPy's and MLX's ways to save. They add a missing suffix, and are atomic like `save`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from nuvec.arrays.array import ArrayLike
+from nuvec.arrays.failures import errors_of
+from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec.files import numpy_formats, safetensors_format
+from nuvec.files.checkpoints import as_path
+from nuvec.files.contents import Contents
+from nuvec.files.disk import errors_about, replacing
+from nuvec.files.packing import pack
+from nuvec.ops import asarray
+
+
+def _write(op_name: str, path: Any, suffix: str, write: Callable[[Path, Contents], None], contents: Contents) -> None:
+    file = as_path(path, op_name)
+    file = file if file.name.lower().endswith(suffix) else Path(f"{file}{suffix}")
+    with errors_about(file, op_name), replacing(file) as unfinished:
+        write(unfinished, contents)
+
+
+def _zip(op_name: str, file: Any, args: tuple[ArrayLike, ...], named: dict[str, ArrayLike], compressed: bool) -> None:
+    numbered = {f"arr_{number}": x for number, x in enumerate(args)}
+    if taken := numbered.keys() & named.keys():
+        raise InvalidValueError(op_name, f"the name {min(taken)!r} belongs to a positional array; choose another")
+    with errors_of(op_name):
+        contents = pack({name: asarray(x) for name, x in (numbered | named).items()})
+    _write(op_name, file, ".npz", partial(numpy_formats.write_npz, compressed=compressed), contents)
+
+
+def savez(file: str | os.PathLike[str], /, *args: ArrayLike, **named: ArrayLike) -> None:
+    """Write arrays to an npz file. Those without a name are called `arr_0`, `arr_1` and so on."""
+    _zip("savez", file, args, named, False)
+
+
+def savez_compressed(file: str | os.PathLike[str], /, *args: ArrayLike, **named: ArrayLike) -> None:
+    """`savez` with compression."""
+    _zip("savez_compressed", file, args, named, True)
+
+
+def save_safetensors(file: str | os.PathLike[str], arrays: Any, metadata: Mapping[str, str] | None = None) -> None:
+    """Write a dict of arrays, or any tree, to a safetensors file, with strings of your own in its header."""
+    notes = {} if metadata is None else metadata
+    if not isinstance(notes, Mapping) or not all(isinstance(text, str) for text in (*notes, *notes.values())):
+        raise InvalidTypeError("save_safetensors", "metadata must be a dict from strings to strings")
+    if reserved := [key for key in notes if key.startswith("nuvec.")]:
+        raise InvalidValueError("save_safetensors", f"the metadata key {reserved[0]!r} is reserved; rename it")
+    with errors_of("save_safetensors"):
+        contents = pack(arrays)
+    contents.notes = dict(notes)
+    _write("save_safetensors", file, ".safetensors", safetensors_format.write, contents)
