@@ -298,3 +298,24 @@ def test_odeint_follows_a_complex_state():
     times = np.array([0.0, 1.0])
     path = nv.odeint(lambda y, t: 2j * y, np.ones(2), times)
     np.testing.assert_allclose(path[:, 0], np.exp(2j * times), rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        lambda x, z: nv.dynamic_update_slice(x, z, [0]),
+        lambda x, z: nv.insert(x, 0, z),
+        lambda x, z: nv.pad(x, 1, constant_values=z[0]),
+        lambda x, z: nv.full_like(x, z[0]),
+        lambda x, z: nv.sum(x, initial=z[0]),
+        lambda x, z: nv.interp(z, x, x),
+        lambda x, z: nv.tree.assign([x], [z]),
+        lambda x, z: nv.jvp(nv.sin, [x], [z]),
+        lambda x, z: nv.optim.SGD(0.1).update([x], [z]),
+    ],
+)
+def test_only_astype_drops_an_imaginary_part(store):
+    x, z = nv.arange(2.0), nv.array([1 + 2j, 3j])
+    with pytest.raises(nv.Error, match="complex"):
+        store(x, z)
+    assert z.astype(x.dtype).tolist() == [1, 0]

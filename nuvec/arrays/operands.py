@@ -122,7 +122,10 @@ def stacked(nodes: Sequence[Node], axis: int) -> Node:
 
 
 def as_node(x: ArrayLike, dtype: DType | None = None, device: Device | None = None) -> Node:
-    """`device` is for what has none yet. Python numbers are rounded straight to `dtype`."""
+    """`device` is for what has none yet. Python numbers are rounded straight to `dtype`.
+
+    Only `astype` may drop an imaginary part.
+    """
     if isinstance(x, Handle):
         node = x._read()
     elif (kind := _weak_kind(x)) is not None:
@@ -133,7 +136,11 @@ def as_node(x: ArrayLike, dtype: DType | None = None, device: Device | None = No
         return stacked([as_node(item, dtype, device) for item in x], 0)
     else:
         node = _typed_node(x, device or context.settings.device)
-    return node if dtype is None else cast(node, dtype)
+    if dtype is None:
+        return node
+    if is_complex(node.dtype) and not (is_complex(dtype) or dtype is bool_):
+        raise InvalidTypeError("", f"an array of {dtype} cannot hold complex numbers; take their real part first")
+    return cast(node, dtype)
 
 
 def as_float(x: ArrayLike) -> Node:

@@ -112,7 +112,8 @@ def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = 
 @op
 def astype(x: ArrayLike, dtype: Any, *, copy: bool = True, device: Device | None = None) -> Array:
     """Convert to `dtype`. From float to integer this truncates and saturates, and NaN gives 0."""
-    node = as_node(x, as_dtype(dtype))
+    wanted = as_dtype(dtype)
+    node = ew.cast(as_node(x, None if isinstance(x, Array | np.ndarray | np.generic) else wanted), wanted)
     return wrap(transfer(node, as_device(device, node.device)))
 
 

@@ -51,14 +51,8 @@ def _missing(dtype: DType) -> Any:
     return math.nan if is_inexact(dtype) else extremes(dtype)[dtype.kind != "i"]
 
 
-def _converted(values: ArrayLike, like: Node) -> Node:
-    if isinstance(values, Array | np.ndarray | np.generic) and is_complex(values.dtype) and not is_complex(like.dtype):
-        raise InvalidTypeError("", f"an array of {like.dtype} cannot hold complex numbers; take their real part first")
-    return as_node(values, like.dtype, like.device)
-
-
 def values_for(values: ArrayLike, like: Node, shape: Shape) -> Node:
-    node = _converted(values, like)
+    node = as_node(values, like.dtype, like.device)
     while node.ndim > len(shape) and node.shape[0] == 1:
         node = views.reshape(node, node.shape[1:])
     if node.device is not like.device:
@@ -72,7 +66,7 @@ def change_items(x: Array, index: Any, values: ArrayLike, kind: str, mode: str |
     node, items = x._read(), index_items(index)
     if kind != "set":
         _refuse_narrowing(node.dtype, promoted((x, values), floating=kind == "divide")[0].dtype)
-    new = _converted(values, node)
+    new = as_node(values, node.dtype, node.device)
     if kind == "subtract":  # negated only in the dtype of `x`, where wrapping does no harm
         kind, new = "sum", elementwise.negative(wrap(new))._read()
     if kind in ("divide", "power"):
