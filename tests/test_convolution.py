@@ -173,3 +173,10 @@ def test_layers_name_themselves_and_the_cause(name, call, cause):
     with pytest.raises(ValueError, match=cause) as raised:
         call()
     assert raised.value.op_name == name
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.uint8, np.int64])
+def test_convolve_of_integers_is_exact_and_wraps(dtype):
+    values = np.random.default_rng(0).integers(-(2**62), 2**62, 13)
+    a, v = np.split(values > 2**60 if dtype is np.bool_ else values.astype(dtype), [9])
+    assert_same(nv.convolve(a, v), np.convolve(a, v))

@@ -9,7 +9,7 @@ from nuvec.arrays.arguments import as_int, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_node, promoted
-from nuvec.base.dtypes import float64, is_complex, is_inexact
+from nuvec.base.dtypes import float64, int64, is_complex, is_inexact
 from nuvec.base.errors import InvalidValueError
 from nuvec.graph.node import Node
 from nuvec.ops.padding import pad
@@ -265,7 +265,17 @@ def convolve(a: ArrayLike, v: ArrayLike, /, mode: str = "full") -> Array:
     pairs = {"full": (taps - 1, taps - 1), "same": (taps // 2, (taps - 1) // 2), "valid": (0, 0)}
     if not isinstance(mode, str) or mode not in pairs:
         raise InvalidValueError("", f"mode must be 'full', 'same' or 'valid', not {mode!r}")
-    x, w = (ew.cast(z, dtype if is_inexact(dtype) else float64) for z in (signal, window))
-    x, w = views.reshape(x, (1, x.type.size, 1, 1)), _flipped(views.reshape(w, (1, 1, taps, 1)))
-    y = _forward(x, w, 1, [pairs[mode]], 1, "zeros", 0)
-    return wrap(ew.cast(views.reshape(y, y.shape[1:2]), dtype))
+
+    def summed_over_columns(x: Array, w: Array) -> Array:
+        image, flipped = x[None, :, None]._read(), _flipped(w[None, None]._read())
+        return wrap(_forward(image, flipped, 1, [pairs[mode]], 1, "zeros", 0)).ravel()
+
+    x, w = (wrap(z).reshape(-1, 1) for z in (signal, window))
+    if is_inexact(dtype):
+        return summed_over_columns(x, w)
+    # Integers are exact and wrap: they go digit by digit, with digits so short that float64 holds every sum.
+    bits = 16 if taps < 2**19 else 8
+    shifts = range(0, 8 * dtype.itemsize, bits)
+    x, w = ((z.astype(int64) >> list(shifts) & (2**bits - 1)).astype(float64) for z in (x, w))
+    sums = [summed_over_columns(x[:, : i + 1], w[:, i::-1]).astype(int64) << shift for i, shift in enumerate(shifts)]
+    return sum(sums[1:], sums[0]).astype(dtype)
