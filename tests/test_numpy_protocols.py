@@ -157,3 +157,12 @@ def test_trees_are_cloned_with_their_ties_and_flags(clone):
     for leaf in nv.tree.leaves(other):
         leaf.assign(7)
     assert all(7 not in leaf for leaf in nv.tree.leaves(tree))
+
+
+def test_numpy_computes_what_our_op_refuses_unless_a_gradient_is_at_stake():
+    assert np.histogram(nv.array(WEIGHTS), "auto")[0].tolist() == np.histogram(WEIGHTS, "auto")[0].tolist()
+    assert np.tril(nv.array(WEIGHTS)).tolist() == np.tril(WEIGHTS).tolist()
+    with pytest.raises(nv.Error, match="tril"):
+        nv.grad(lambda x: np.tril(x).sum())(WEIGHTS)
+    with pytest.raises(nv.Error, match="reshape"):
+        np.reshape(nv.ones(3), (2, 2))

@@ -124,3 +124,7 @@ def test_interp_with_a_period_and_one_point():
     args = np.array([-200.0, 10, 355]), np.array([190.0, -10, 30]), np.array([1.0, 5, 2])
     np.testing.assert_allclose(nv.interp(*args, period=360), np.interp(*args, period=360), rtol=1e-14)
     assert_same(nv.interp([0, 1, 2], [1], [7], left=3), nv.array([3.0, 7, 7]))
+
+
+def test_isin_takes_numbers_that_the_dtype_cannot_hold():
+    assert nv.isin(nv.array([200, 3], nv.uint8), [-56, 3, 456]).tolist() == [False, True]

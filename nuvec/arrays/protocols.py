@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from nuvec.arrays.handle import Handle
+from nuvec.base.errors import InvalidTypeError, InvalidValueError
 
 _NAMESPACES = {"numpy": "nuvec.ops", "numpy.linalg": "nuvec.linalg", "numpy.fft": "nuvec.fft"}
 _UFUNC_SPELLINGS = {
@@ -62,7 +64,12 @@ def apply_function(function: Any, args: tuple[Any, ...], options: dict[str, Any]
     ours = _op(_NAMESPACES[function.__module__], function.__name__) if function.__module__ in _NAMESPACES else None
     is_wanted = function not in _CONVERTING or any(isinstance(x, Handle) and x._is_followed() for x in args)
     if ours and is_wanted and function not in _NAMESAKES and (call := _translated(function, ours, args, options)):
-        return ours(*call.args, **call.kwargs)
+        try:
+            return ours(*call.args, **call.kwargs)
+        except (InvalidTypeError, InvalidValueError):  # NumPy may know an option's value that we do not
+            with suppress(Exception):  # our error says more
+                return _on_values(function, args, options)
+            raise
     return _on_values(function, args, options)
 
 

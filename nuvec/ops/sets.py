@@ -6,12 +6,14 @@ from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nuvec.arrays.arguments import as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import as_node, promoted
 from nuvec.base.dtypes import bool_, is_complex
-from nuvec.base.errors import InvalidValueError, TraceError, user_line
+from nuvec.base.errors import InvalidValueError, RangeError, TraceError, user_line
 from nuvec.ops import creation, joining, ranges, shapes, sorting
 from nuvec.ops.binning import searchsorted
 from nuvec.ops.cumulative import cumsum
@@ -166,7 +168,10 @@ def unique(
 @op
 def isin(x1: ArrayLike, x2: ArrayLike, /, assume_unique: bool = False, invert: bool = False) -> Array:
     """Whether each element of `x1` equals some element of `x2`, or with `invert` none."""
-    elements, candidates = map(wrap, promoted((x1, x2)))
+    try:
+        elements, candidates = map(wrap, promoted((x1, x2)))
+    except RangeError:  # a number that a narrow dtype cannot hold is merely absent from it
+        elements, candidates = map(wrap, promoted((x1, x2, np.int64(0)))[:2])
     candidates = candidates.reshape(candidates.size)
     if candidates.size <= _MAX_COMPARED or is_complex(elements.dtype):
         found = (candidates.reshape(candidates.size, *[1] * elements.ndim) == elements).any(0)
