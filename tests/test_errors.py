@@ -170,3 +170,16 @@ def test_a_call_without_a_result_raises_even_when_deferred():
         ]:
             with pytest.raises(nv.Error):
                 call(argument)
+
+
+def test_failure_passes_through_transformers_clipping_and_tangents():
+    with nv.deferred_errors():
+        bad = nv.ones(2) + nv.ones(3)
+    results = [
+        nv.nn.TransformerEncoder(1, 4, 2)(bad),
+        nv.optim.clip_grad_norm([nv.ones(2), bad], 1.0),
+        nv.optim.clip_grad_value([bad], 1.0),
+        nv.jvp(nv.sin, [bad], [nv.ones(2)]),
+        nv.jvp(nv.sin, [nv.ones(2)], [bad])[1],
+    ]
+    assert all(x.is_failed() for x in nv.tree.leaves(results))

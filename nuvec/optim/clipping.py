@@ -28,7 +28,8 @@ def _check_limit(op_name: str, what: str, limit: Any) -> None:
 def _on_floats(change: Callable[[Array], Array], grads: T) -> T:
     def changed(leaf: ArrayLike) -> Array:
         value = ops.asarray(leaf)
-        return from_reals(change(as_reals(value)), value) if is_inexact(value.dtype) else value
+        is_kept = value.is_failed() or not is_inexact(value.dtype)
+        return value if is_kept else from_reals(change(as_reals(value)), value)
 
     return tree.map(changed, grads)
 
@@ -41,6 +42,8 @@ def clip_grad_norm(grads: T, max_norm: ArrayLike) -> tuple[T, Array]:
     _check_limit("clip_grad_norm", "max_norm", max_norm)
     flat = Flat(grads, "clip_grad_norm")
     pairs = zip(flat.leaves, flat.in_module, strict=True)
+    if failed := [leaf for leaf in flat.leaves if isinstance(leaf, Array) and leaf.is_failed()]:
+        return tree.map(lambda _: failed[0].copy(), grads), failed[0].copy()
     counted = [ops.asarray(leaf) for leaf, in_module in pairs if is_trained(leaf, in_module)]
     squares = [ops.sum(ops.square(as_reals(leaf))) for leaf in counted]
     norm = ops.sqrt(reduce(ops.add, squares)) if squares else ops.zeros(())

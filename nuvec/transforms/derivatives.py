@@ -145,7 +145,10 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: b
     require_callable(f, "jvp")
     followed = _follow("jvp", f, range(len(primals)), has_aux, primals, {})
     types = [node.type for node in followed.originals]
-    pushed = _push(followed, matching_nodes(followed.argument.structure, types, tangents, "jvp", "the tangent"))
+    if error := first_failure([*followed.originals, *Flat(tangents, "jvp").nodes()]):
+        pushed = [failed(error)] * len(followed.results)
+    else:
+        pushed = _push(followed, matching_nodes(followed.argument.structure, types, tangents, "jvp", "the tangent"))
     value, aux = followed.finish()
     return (value, followed.result.rebuilt(pushed), aux)[: 2 + has_aux]
 
