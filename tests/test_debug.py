@@ -228,6 +228,14 @@ def test_nans_ignores_infinities_and_branches_not_taken(compiled):
         assert f(nv.ones(2))[0].item() == np.inf
 
 
+def test_nans_finds_none_inside_an_op_whose_result_has_none():
+    x = nv.array([-np.inf, -np.inf, 0, 1])
+    with nv.debug.nans():
+        assert nv.logcumsumexp(x)[1] == nv.quantile(x, 0.1) == -np.inf
+        assert nv.sinc(x[2]) == 1 and nv.nn.losses.kl_div_loss(x, x) == 0
+        assert nv.linalg.cond(nv.zeros((2, 2))) == np.inf
+
+
 def test_defaults_belong_to_their_thread_and_blocks_restore_them():
     def defaults():
         return nv.array(1.0).dtype, nv.array(1.0).device

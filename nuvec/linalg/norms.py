@@ -104,7 +104,8 @@ def cond(x: ArrayLike, p: float | str | None = None) -> Array:
         raise InvalidValueError("", f"matrices of shape {a.shape[-2:]} are empty and have no condition number")
     if by_singular_values:
         s = singular_values(a, "cond")
-        ratio = s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
+        largest = ops.where(s[..., 0] == 0, 1, s[..., 0])
+        ratio = s[..., -1] / largest if p == -2 else largest / s[..., -1]
         return narrowed(ops.where(s[..., 0] == 0, math.inf, ratio), dtype)
     singular = slogdet(a).sign == 0
     inverse = inv(ops.where(singular[..., None, None], identity_like(a), a))

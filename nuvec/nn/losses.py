@@ -234,7 +234,8 @@ def gaussian_nll_loss(
 def kl_div_loss(inputs: ArrayLike, targets: ArrayLike, axis: int = -1, reduction: str = "mean") -> Array:
     """The Kullback-Leibler divergence of `targets` from `inputs`. Both are log-probabilities along `axis`."""
     predicted, wanted = _pair(inputs, targets)
-    terms = ops.where(wanted == -math.inf, 0, ops.exp(wanted) * (wanted - predicted))
+    never = wanted == -math.inf
+    terms = ops.exp(wanted) * (ops.where(never, 0, wanted) - ops.where(never, 0, predicted))
     return _reduced(ops.sum(terms, axis), reduction)
 
 

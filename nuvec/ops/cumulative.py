@@ -110,7 +110,7 @@ def _log_sums(axis: int, x: Node) -> Node:
 
     def relative(value: Node) -> Node:
         both_infinite = ew.bitwise_and(ew.equal(value, largest), ew.equal(ew.absolute(value), inf))
-        return ew.exp(ew.select(both_infinite, 0, ew.subtract(value, largest)))
+        return ew.exp(ew.subtract(ew.select(both_infinite, 0, value), ew.select(both_infinite, 0, largest)))
 
     sums = accumulate("affine", axis, relative(delayed(largest, axis, -inf)), relative(wide))
     return ew.cast(ew.add(largest, ew.log(sums)), x.dtype)

@@ -64,8 +64,11 @@ def _between(rows: Node, fractions: Array, count: Array, method: str) -> Array:
     low, high, share = at(floor(place)), at(ceil(place)), (place - floor(place)).astype(rows.dtype)
     if method == "midpoint":
         return _midpoint(low, high)
-    line = where(share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share))
-    return where(elementwise.isfinite(high - low), line, where(share == 0, low, low * (1 - share) + high * share))
+    span = where(elementwise.isinf(low), 0, high) - low  # no NaN is made on the way, which `debug.nans` would report
+    is_finite = elementwise.isfinite(span)
+    span = where(is_finite, span, 0)
+    line = where(share < 0.5, low + span * share, high - span * (1 - share))
+    return where(is_finite, line, low * (1 - share) + where(share == 0, 0, high) * share)
 
 
 def _quantiles(name: str, x: ArrayLike, q: ArrayLike, axis: Axes, keepdims: bool, method: str) -> Array:

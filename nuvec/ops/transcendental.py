@@ -72,7 +72,8 @@ def _sinc(x: Node) -> Node:
     square, series = ew.multiply(t, t), full(t.type, 1)
     for k in range(_SINC_TERMS, 0, -1):
         series = ew.subtract(1, ew.multiply(series, ew.multiply(square, 1 / (2 * k * (2 * k + 1)))))
-    return ew.cast(ew.select(ew.less(ew.absolute(t), 0.5), series, ew.divide(sine, t)), x.dtype)
+    is_small = ew.less(ew.absolute(t), 0.5)
+    return ew.cast(ew.select(is_small, series, ew.divide(sine, ew.select(is_small, 1, t))), x.dtype)
 
 
 def _times(factor: float) -> Callable[[Node], Node]:
