@@ -22,6 +22,13 @@ def test_a_warm_cache_needs_no_numba_and_a_damaged_one_heals(tmp_path):
     assert (run(), run()) == (COMPILED, LOADED)
 
 
+def test_a_new_kernel_needs_no_numba_once_the_shell_is_on_disk(tmp_path):
+    assert run_python(PROGRAM, NUVEC_CACHE_DIR=str(tmp_path)) == COMPILED
+    before = len(list(tmp_path.iterdir()))
+    assert run_python(PROGRAM.replace("(x * x)", "abs(x * x)"), NUVEC_CACHE_DIR=str(tmp_path)) == LOADED
+    assert len(list(tmp_path.iterdir())) > before
+
+
 def test_another_cpu_gets_its_own_code(tmp_path):
     assert run_python(PROGRAM, NUVEC_CACHE_DIR=str(tmp_path)) == COMPILED
     assert run_python(PROGRAM, NUVEC_CACHE_DIR=str(tmp_path), NUMBA_CPU_NAME="generic") == COMPILED

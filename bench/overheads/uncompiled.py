@@ -65,6 +65,16 @@ def small():
             lambda op=op: [op(np, *theirs) for _ in range(_BATCH)],
         ]
         yield f"| `{name}` | {' | '.join(f'{seconds / _BATCH * 1e6:.1f}' for seconds in _best_seconds(ways, 30))} |"
+    ways = [lambda: _chain(nv, *ours[:2]).eval(), lambda: _chain(np, *theirs[:2])]
+    np.testing.assert_allclose(*(way() for way in ways), atol=1e-4)
+    own, other = (seconds / _BATCH * 1e6 for seconds in _best_seconds(ways, 100))
+    yield f"| a chain: `x = tanh(x * y + x) - y` | | {own:.1f} | {other:.1f} |"
+
+
+def _chain(xp, x, y):
+    for _ in range(_BATCH // 4):
+        x = xp.tanh(x * y + x) - y
+    return x
 
 
 def large():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import TypeAlias
 
 BYTES = {"i1": 1, "i8": 1, "i16": 2, "i32": 4, "i64": 8, "float": 4, "double": 8, "ptr": 8}
@@ -15,6 +16,17 @@ Operand: TypeAlias = "Value | float"
 
 def _vector(element: str, lanes: int) -> str:
     return f"<{lanes} x {element}>" if lanes else element
+
+
+def _number_text(number: float, element: str) -> str:
+    if element in _FLOATS:
+        return "0x" + struct.pack(">d", number).hex()  # a float constant is spelled as the double it equals
+    return "null" if element == "ptr" else str(int(number) & 1 if element == "i1" else int(number))
+
+
+@lru_cache(256)
+def _vector_text(element: str, *numbers: int) -> str:
+    return f"<{', '.join([f'{element} {_number_text(number, element)}' for number in numbers])}>"
 
 
 def _arithmetic(integer_op: str, float_op: str = "") -> Callable[[Value, Operand], Value]:
@@ -34,20 +46,17 @@ def _comparison(integer_test: str, float_test: str) -> Callable[[Value, Operand]
 class Value:
     """A scalar (`lanes` is 0) or a vector. Operators treat integers as signed; `pointer + n` moves n bytes."""
 
-    __slots__ = ("element", "fn", "lanes", "name")
+    __slots__ = ("element", "fn", "lanes", "name", "type")
 
     def __init__(self, fn: Function, element: str, lanes: int, name: str) -> None:
         self.fn, self.element, self.lanes, self.name = fn, element, lanes, name
+        self.type = _vector(element, lanes)
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
     def __bool__(self) -> bool:
         raise TypeError("generated code cannot branch in Python; use Function.when")
-
-    @property
-    def type(self) -> str:
-        return _vector(self.element, self.lanes)
 
     @property
     def is_float(self) -> bool:
@@ -218,14 +227,10 @@ class Function:
         return Value(self, element, lanes, name)
 
     def const(self, number: float, element: str = "i64", lanes: int = 0) -> Value:
-        if element in _FLOATS:
-            text = "0x" + struct.pack(">d", number).hex()  # a float constant is spelled as the double it equals
-        else:
-            text = "null" if element == "ptr" else str(int(number) & 1 if element == "i1" else int(number))
-        return Value(self, element, 0, text).splat(lanes)
+        return Value(self, element, 0, _number_text(number, element)).splat(lanes)
 
-    def constants(self, numbers: Sequence[float], element: str = "i64") -> Value:
-        return Value(self, element, len(numbers), f"<{', '.join(str(self.const(n, element)) for n in numbers)}>")
+    def constants(self, numbers: Sequence[int], element: str = "i64") -> Value:
+        return Value(self, element, len(numbers), _vector_text(element, *numbers))
 
     def integer(self, value: Operand) -> Value:
         return value if isinstance(value, Value) else self.const(value)

@@ -7,14 +7,13 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from nuvec.backends.cpu.codegen import compile_object, toolchain
 from nuvec.backends.cpu.ir import Module
-from nuvec.backends.cpu.target import target
-from nuvec.backends.disk_cache import cached_code, package_version
+from nuvec.backends.disk_cache import cached_code
 from nuvec.base.lru import LruCache
 
 
@@ -44,26 +43,15 @@ def routine(generate: Callable[..., Module], *spec: Hashable) -> Routine:
 def link(module: Module, exports: Sequence[str], imports: Mapping[str, int]) -> Any:
     """Load a module. The result maps exported names to addresses."""
     source = str(module)
-
-    def build() -> bytes:
-        from nuvec.backends.cpu.njit import compile_object  # a warm cache never imports Numba
-
-        return compile_object(source)
-
     with _lock:
-        builder = llvm.JITLibraryBuilder().add_object_img(cached_code([source, *_toolchain()], build))
+        code = cached_code([source, *toolchain()], lambda: compile_object(source))
+        builder = llvm.JITLibraryBuilder().add_object_img(code)
         builder.add_current_process()
         for name, address in imports.items():
             builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)
         return builder.link(_engine(), f"nuvec{next(_serial)}")
-
-
-@cache
-def _toolchain() -> tuple[str, ...]:
-    pipeline = Path(__file__).with_name("njit.py").read_text()
-    return (*target(), package_version("numba"), package_version("llvmlite"), pipeline)
 
 
 @cache

@@ -1,24 +1,20 @@
-"""Compiles a kernel as an `@njit` function around vector IR.
+"""The `@njit` function around each kernel's vector IR.
 
 Numba's usual contexts load every NumPy and container implementation, which takes longer than compiling a whole
-training step, and its engine never frees code. So the pipeline here has bare contexts and stops at object code.
+training step, and its engine never frees code. So the pipeline here has bare contexts and stops at IR.
 This is private API, as is some in `user_kernels` and `user_signatures`; hence the narrow range of Numba versions.
 """
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
-import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
 from numba.core import codegen, compiler, cpu, typed_passes, types, typing, untyped_passes
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import PassManager
 from numba.extending import lower_builtin, type_callable
-
-from nuvec.backends.cpu.target import target
 
 _SIGNATURE = (types.int64,) * 5
 _PASSES = (
@@ -85,32 +81,13 @@ class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
 
 _TYPING = _BareTyping()
 _TARGET = _BareTarget(_TYPING, "cpu")
-_MACHINE = llvm.Target.from_triple(target().triple).create_target_machine(
-    cpu=target().cpu, features=target().features, opt=2, codemodel="jitdefault", jit=True
-)
 _KERNEL = numba.njit(pipeline_class=_Pipeline, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)(kernel)
 
 
-@cache
-def _shell() -> Any:
-    """The `@njit` function is the same around every body, so Numba lowers it once."""
+def shell_bitcode() -> bytes:
+    """A module that defines `kernel`, which calls `body`."""
     with global_compiler_lock:
         result = _KERNEL._compiler.compile(_SIGNATURE, None)
     module = result.library._final_module
     module.get_function(result.fndesc.llvm_func_name).name = "kernel"
-    return module
-
-
-def compile_object(source: str) -> bytes:
-    """Object code that exports `kernel`, in Numba's calling convention, and the module's own functions."""
-    module, body = _shell().clone(), llvm.parse_assembly(source)
-    body.data_layout = module.data_layout
-    module.link_in(body)
-    module.get_function("body").linkage = "internal"
-    module.verify()
-    # The loops are already vectorised and unrolled as they should be.
-    options = llvm.create_pipeline_tuning_options(speed_level=1)
-    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-    builder = llvm.create_pass_builder(_MACHINE, options)
-    builder.getModulePassManager().run(module, builder)
-    return bytes(_MACHINE.emit_object(module))
+    return bytes(module.as_bitcode())
