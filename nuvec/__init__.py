@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from nuvec.arrays.failures import deferred_errors
     from nuvec.backends.cpu.threads import get_num_threads, set_num_threads
     from nuvec.base.dtypes import bfloat16
-    from nuvec.files import load, save
+    from nuvec.files import load, save, save_safetensors, savez, savez_compressed
     from nuvec.ode import odeint
     from nuvec.ops import *
     from nuvec.ops.namespace import __array_api_version__, __array_namespace_info__
@@ -61,7 +61,7 @@ _NAMES_BY_MODULE = {  # all others are in `ops`
     "arrays.failures": "deferred_errors",
     "backends.cpu.threads": "get_num_threads set_num_threads",
     "base.dtypes": "bfloat16",
-    "files": "load save",
+    "files": "load save save_safetensors savez savez_compressed",
     "ode": "odeint",
     "profiling": "profile",
     "settings": "async_eval default_device default_dtype default_stream devices eval fast_matmul set_default_device "
@@ -417,6 +417,9 @@ __all__ = [
     "round",
     "rsqrt",
     "save",
+    "save_safetensors",
+    "savez",
+    "savez_compressed",
     "scan",
     "searchsorted",
     "segmented_mm",
