@@ -71,7 +71,7 @@ def canonical(dtype: Any, op_name: str = "dtype") -> DType:
 
 
 def is_bfloat16(dtype: DType) -> bool:
-    return dtype.char == "E"
+    return dtype.char in "E"  # NumPy's type hints know only its own codes
 
 
 def kind_of(dtype: DType) -> str:

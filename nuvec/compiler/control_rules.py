@@ -42,7 +42,7 @@ def _user_kernel(lowering: Lowering, equation: Equation) -> list[Expression]:
     inputs = [lowering.in_memory(variable, dense=True) for variable in equation.inputs]
     results = [block.fresh(kind) for kind in equation.types]
     seen = list(map(_seen_as, [*inputs, *results], true_types)) or [*inputs, *results]
-    block.append(Foreign(kernel, *split(seen, len(inputs))))
+    block.append(Foreign(kernel, seen[: len(inputs)], seen[len(inputs) :]))
     return list(results)
 
 

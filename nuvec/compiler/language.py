@@ -126,7 +126,7 @@ class Launch(NamedTuple):
 class Shift(NamedTuple):
     """Moves a view on by a run-time int64 times `stride` elements."""
 
-    index: View
+    steps: View
     stride: int
 
 
@@ -239,7 +239,7 @@ def touched(step: Step) -> tuple[list[Buffer], list[Buffer]]:
             used = [(i.op, operands[i.attr].buffer) for i in kernel.code if i.op in ("load", "store")]
             return [b for op, b in used if b and op == "load"], [b for op, b in used if b and op == "store"]
         case Matmul():
-            reads, writes = [step.a, step.b, *(shift.index for each in step.shifts for shift in each)], [step.out]
+            reads, writes = [step.a, step.b, *(shift.steps for each in step.shifts for shift in each)], [step.out]
         case Repeat():
             reads, writes = [step.limit], [step.counter]
         case While() | Branch():
