@@ -177,6 +177,15 @@ def test_a_known_mask_can_be_read_through_when_compiled():
         f(x)
 
 
+def test_a_captured_mask_may_select_nothing():
+    captured = nv.zeros(3, bool)
+    f = nv.compile(lambda x: x[captured].sum())
+    assert [f(nv.ones(3)).item() for _ in range(3)] == [0] * 3
+    captured[0] = True
+    with pytest.raises(ValueError, match="now selects 1 elements, but 0"):
+        f(nv.ones(3))
+
+
 @both_ways
 def test_modes_for_indices_out_of_range(way):
     def uses(x, i):

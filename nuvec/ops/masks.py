@@ -8,7 +8,7 @@ import numpy as np
 
 from nuvec.arrays.array import Array, wrap
 from nuvec.arrays.operands import from_numpy
-from nuvec.backends.evaluate import to_host
+from nuvec.backends.evaluate import emit_effect, to_host
 from nuvec.base.context import context
 from nuvec.base.devices import Device
 from nuvec.base.dtypes import int64
@@ -24,7 +24,7 @@ from nuvec.primitives.views import broadcast, slice_axis, transfer
 def true_places(mask: Any, device: Device) -> Node:
     """Indices into the flattened mask, which is an `Array` or a NumPy array."""
     if isinstance(mask, Array) and mask._is_traced() and (scope := innermost_abstract()):
-        if count := _count_outside(mask):
+        if (count := _count_outside(mask)) is not None:
             problem = f"the captured mask now selects {{}} elements, but {count} when it was traced"
             return transfer(_moving_places(mask, count, f"{problem}; call f.cache_clear()"), device)
         raise TraceError(
@@ -41,17 +41,19 @@ def true_places(mask: Any, device: Device) -> Node:
     return from_numpy(np.flatnonzero(values), device, copy=False)
 
 
-def _count_outside(mask: Array) -> int:
+def _count_outside(mask: Array) -> int | None:
     """Of a mask that is traced only because a compiled function captured it."""
     node, recorder = mask._node, context.recorder
     is_captured = recorder is not None and recorder.latest(mask) is node and not any(s.abstract for s in node.scopes)
-    return int(np.count_nonzero(to_host(node))) if is_captured else 0
+    return int(np.count_nonzero(to_host(node))) if is_captured else None
 
 
 def _moving_places(mask: Array, count: int, template: str) -> Node:
     """Of a mask that is read again, by each compiled call or `forward()`. Only their number is fixed."""
     found, failure = mask.sum()._read(), Failure(InvalidValueError, "index", template, user_line())
     zero = ew.check(full(found.type, 0), ew.equal(found, count), found, failure)
+    if not count:  # nothing would read the check
+        emit_effect(zero)
     return ew.add(first_places(mask, count, 0)._read(), broadcast(zero, (count,)))
 
 
