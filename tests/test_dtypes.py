@@ -319,3 +319,8 @@ def test_only_astype_drops_an_imaginary_part(store):
     with pytest.raises(nv.Error, match="complex"):
         store(x, z)
     assert z.astype(x.dtype).tolist() == [1, 0]
+
+
+def test_slopes_and_integrals_of_float16_overflow_only_if_the_result_does():
+    assert_same(nv.gradient(np.float16([-6e4, 0, 6e4])), np.float16([6e4] * 3))
+    assert_same(nv.trapezoid(np.float16([6e4, 6e4]), dx=0.5), np.float16(3e4))

@@ -15,6 +15,7 @@ from nuvec.ops.creation import array, zeros_like
 from nuvec.ops.joining import concat
 from nuvec.ops.reductions import sum
 from nuvec.ops.shapes import broadcast_to, moveaxis
+from nuvec.primitives.elementwise import widen
 
 __all__ = ["diff", "gradient", "polyval", "trapezoid", "unwrap"]
 
@@ -55,13 +56,14 @@ def gradient(x: ArrayLike, /, *spacing: ArrayLike, axis: Axes = None) -> Any:
 
     A spacing is a number or a vector of coordinates. Give one for all axes, or one for each.
     """
-    values = wrap(as_float(x))
+    node = as_float(x)
+    values = wrap(widen(node))
     axes = as_axes(axis, values.ndim)
     spacings = (spacing or (1,)) * len(axes) if len(spacing) < 2 else spacing
     if len(spacings) != len(axes):
         raise InvalidValueError("", f"{len(spacing)} spacings do not fit {len(axes)} axes")
     slopes = [moveaxis(_slopes(moveaxis(values, a, -1), h), -1, a) for a, h in zip(axes, spacings, strict=True)]
-    return slopes[0] if len(slopes) == 1 else tuple(slopes)
+    return slopes[0].astype(node.dtype) if len(slopes) == 1 else tuple(slope.astype(node.dtype) for slope in slopes)
 
 
 def _slopes(y: Array, spacing: ArrayLike) -> Array:
@@ -85,7 +87,8 @@ def trapezoid(y: ArrayLike, /, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: i
     if x is not None:
         points = array(x, device=heights.device)
         dx = diff(points if points.ndim == 1 else moveaxis(points, axis, -1))
-    return sum((heights[..., 1:] + heights[..., :-1]) * dx / 2, -1)
+    wide = wrap(widen(heights._read()))
+    return sum((wide[..., 1:] + wide[..., :-1]) * dx / 2, -1).astype(promoted((heights, dx))[0].dtype)
 
 
 @op
