@@ -301,3 +301,10 @@ def test_vmap_refuses_an_unmapped_global_key(way):
     with pytest.raises(nv.Error, match=r"nv\.random\.split"):
         way(nv.vmap(lambda x: x + random.normal()))(nv.zeros(3))
     assert_same(random.get_state(), state)
+
+
+def test_multivariate_normal_has_derivatives_where_eigenvalues_repeat():
+    def draws(cov):
+        return nv.random.multivariate_normal(np.zeros(3), cov, (2,), key=nv.random.key(0))
+
+    nv.testing.check_gradients(draws, nv.array(np.diag([2.0, 2, 5])))

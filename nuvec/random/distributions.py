@@ -25,6 +25,7 @@ from nuvec.base.dtypes import (
 )
 from nuvec.base.errors import Failure, InvalidTypeError, InvalidValueError, user_line
 from nuvec.graph.node import Node, Type
+from nuvec.linalg.roots import symmetric_root
 from nuvec.primitives import elementwise as ew
 from nuvec.random.keys import key_words, random_bits
 
@@ -179,7 +180,7 @@ def multivariate_normal(
 ) -> Array:
     """Normal vectors along a last axis. The other axes of `mean` and `cov` broadcast with `shape`.
 
-    "svd" takes a singular covariance too. "cholesky" is faster, and has a gradient where eigenvalues repeat.
+    "svd" takes a singular covariance too. "cholesky" is faster.
     """
     given = promoted((mean, cov), floating=True, device=key.device if isinstance(key, Array) else None)
     result = as_dtype(dtype, given[0].dtype)
@@ -187,8 +188,7 @@ def multivariate_normal(
     if not centre.ndim or spread.shape[-2:] != centre.shape[-1:] * 2:
         raise InvalidValueError("", f"needs shapes (..., n) and (..., n, n), not {centre.shape} and {spread.shape}")
     if method == "svd":
-        vectors, sizes, _ = linalg.svd(spread)
-        root = vectors * ops.sqrt(sizes)[..., None, :]
+        root = symmetric_root(spread, "multivariate_normal")
     elif method == "cholesky":
         root = linalg.cholesky(spread)
     else:
