@@ -119,9 +119,9 @@ def test_a_consumed_graph_lets_go_and_raises(is_replayed):
     held = nv.exp(x)
     z = nv.tanh(nv.tanh(held)).sum()
     (z.forward() if is_replayed else z).eval()
-    inner = weakref.ref(z._node.inputs[0].value)
+    inner, alone = z._node.inputs[0], object()
     z.backward(retain_graph=False)
-    assert inner() is None
+    assert sys.getrefcount(inner) == sys.getrefcount(alone) and not inner.inputs
     assert_same([x.grad, held], [nv.grad(lambda x: nv.tanh(nv.tanh(nv.exp(x))).sum())(noise(5)), nv.exp(noise(5))])
     for call in (z.backward, z.forward, (held * 2).backward):
         with pytest.raises(nv.Error, match="freed"):
@@ -435,6 +435,19 @@ def test_training_holds_memory_flat(rebuilds, steps):
     finally:
         gc.enable()
     assert blocks[1] - blocks[0] < 50
+
+
+def test_a_model_and_its_optimizer_are_not_kept_alive():
+    model, optimizer = mlp(), optim.Adam(0.1)
+    for _ in range(4):
+        loss_of(model, tracked(noise(5, 3))).backward()
+        optimizer.update(model)
+        model.zero_grad()
+    held = [weakref.ref(x) for x in (model, optimizer, model.layers[0].weight)]
+    del model, optimizer
+    gc.collect()
+    gc.collect()  # the compiled step goes after its optimizer
+    assert [ref() for ref in held] == [None] * 3
 
 
 def test_rebuilt_graphs_share_one_program(monkeypatch):

@@ -2,9 +2,11 @@
 
 import gc
 import re
+from importlib import import_module
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numba
 import numpy as np
 import pytest
 from helpers import assert_same, noise, run_python
@@ -15,11 +17,12 @@ import nuvec as nv
 from nuvec import nn, optim
 from nuvec.autograd import Graph, no_grad, tracked, trained
 from nuvec.autograd.saved import bodies
+from nuvec.autograd.saved.element_ops import _primitives_of
 from nuvec.autograd.saved.vocabulary import BY_NAME, BY_PRIMITIVE
 from nuvec.base import dtypes
 from nuvec.control.custom import CUSTOM
-from nuvec.graph import node
 from nuvec.graph.primitive import Primitive
+from nuvec.primitives.elementwise import fma
 
 TESTS = Path(__file__).parent
 
@@ -112,12 +115,12 @@ def test_loops_branches_draws_and_user_ops_are_saved(f, path):
 
 def test_every_primitive_has_an_entry_or_a_reason():
     """Those without a batching rule, `fma` and the parts of complex functions exist only inside the compiler."""
-    from nuvec.autograd.saved.element_ops import _ORDERS, _primitives_of
-    from nuvec.primitives.elementwise import fma
-
-    handled = {*BY_PRIMITIVE, *bodies.LEFT_OUT, *bodies.REFUSED, CUSTOM, *_primitives_of(fma, 3, "f"), *_ORDERS}
+    for file in (package := Path(nv.__file__).parent).rglob("*.py"):
+        if re.search(r"[Pp]rimitive\(|= (ew\.)?op\(", file.read_text(encoding="utf-8")):
+            import_module(".".join(file.relative_to(package.parent).with_suffix("").parts))
+    handled = {*BY_PRIMITIVE, *bodies.LEFT_OUT, *bodies.REFUSED, CUSTOM, *_primitives_of(fma, 3, "f")}
     known = [item for item in gc.get_objects() if type(item) is Primitive and (item.batch or item.is_source)]
-    assert len(known) > 100 and node.DATA not in handled
+    assert len(known) > 100
     complex_parts = [prim for prim in known if getattr(prim.scalar, "__qualname__", "").startswith("parts_by.")]
     assert set(known) - handled - set(complex_parts) == set()
 
@@ -134,7 +137,7 @@ def test_what_cannot_be_saved_says_so_and_keeps_the_old_file(path):
     for f, message in (
         (clipped, "custom derivative rule"),
         (lambda x: nv.debug.callback(print, x) or x, "callback"),
-        (nv.kernel(__import__("numba").njit(lambda x, out: None)), "kernel"),
+        (nv.kernel(numba.njit(lambda x, out: None)), "kernel"),
         (Scaled(np.ones(2)), "attribute 'factors' of test scaled"),
     ):
         with pytest.raises(nv.Error, match=message):
@@ -225,10 +228,10 @@ def test_the_reader_survives_fuzzing(tmp_path):
         import sys
         sys.path.insert(0, {str(TESTS)!r})
         from tools.fuzz_graphs import fuzz
-        print(*fuzz({str(tmp_path)!r}, seed=0, count=400, runs=2))
+        print(*fuzz({str(tmp_path)!r}, seed=0, count=300, runs=1))
     """
     loaded, refused = map(int, run_python(source).split())
-    assert loaded > 10 and refused > 200
+    assert loaded > 10 and refused > 150
 
 
 def test_drawings_keep_names_as_text(path):

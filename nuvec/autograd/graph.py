@@ -14,7 +14,8 @@ from nuvec.arrays.trainable import plain, store_of
 from nuvec.autograd import drawing
 from nuvec.autograd.blueprint import Blueprint, Port
 from nuvec.autograd.history import History, is_trainable
-from nuvec.autograd.variable import Leaf, Variable, fitted, refuse_transforms
+from nuvec.autograd.leaves import Leaf
+from nuvec.autograd.variable import Variable, fitted, refuse_transforms
 from nuvec.base.context import context
 from nuvec.base.devices import Device, checked_device
 from nuvec.base.errors import InvalidTypeError, InvalidValueError

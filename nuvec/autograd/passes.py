@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -26,6 +28,18 @@ from nuvec.primitives.sources import is_zeros
 from nuvec.walks.activity import active_variables
 
 _new, _multiplied, _added = object.__new__, at_once(np.multiply), at_once(np.add)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Nodes form no cycles, and searching a long graph for some again and again would double the time of a pass."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Gradient(Array):
@@ -90,7 +104,8 @@ class Passes:
     def of(cls, op_name: str, root: Node) -> Passes:
         passes: Passes | None = root.history
         if passes is None or passes._version != cls.changes[0]:
-            passes = cls(op_name, root)
+            with _collector_paused():
+                passes = cls(op_name, root)
             root.history = passes if root.leaf is None else None
         return passes
 
@@ -173,6 +188,7 @@ class Passes:
         for store, node in zip(pick(self._stores, wanted), gradients, strict=True):
             _add_gradient(store, node)
 
+    @_collector_paused()
     def _op_by_op(self, root: Node, done: Pass, retain_graph: bool) -> list[Node]:
         saved = zip(self._programs.saved, self._saved, strict=True)
         known = {variable: alias(node) for variable, node in saved if node.value is not None}
@@ -190,6 +206,7 @@ class Passes:
             root.inputs = ()
         return [alias(plain(node)) for node in gradients]
 
+    @_collector_paused()
     def backward_as_graph(self, root: Node, seed: Node | None) -> None:
         """The gradients are variables of the same graph."""
         self._wanted(root)
