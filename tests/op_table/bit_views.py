@@ -8,7 +8,7 @@ from op_table.row import Row, ones
 
 def view_row(source, target):
     def reference(x):
-        return np.ascontiguousarray(x.astype(source)).view(target)
+        return x.astype(source, order="C").view(target)
 
     return Row(
         f"view {source} as {target}",

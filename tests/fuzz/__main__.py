@@ -1,0 +1,61 @@
+"""Checks random programs, and prints each fault, shrunk, and then what was tried."""
+
+import argparse
+import sys
+import time
+import traceback
+from collections import Counter
+
+import hypothesis
+from hypothesis.stateful import run_state_machine_as_test
+from op_table import ROWS
+
+from fuzz.checks import check, shrunk
+from fuzz.histories import Histories
+from fuzz.recipes import SETTINGS, drawn_recipes
+
+
+def run_programs(count, seed, seconds):
+    counts = Counter()
+    for recipe in drawn_recipes(count, seed):
+        if time.process_time() > seconds:
+            break
+        counts["programs"] += 1
+        start = time.process_time()
+        try:
+            counts += check(recipe).counts
+        except Exception as error:
+            counts["faults"] += 1
+            print("=" * 80, "".join(traceback.format_exception(shrunk(recipe, error), limit=-4, chain=False)), sep="\n", flush=True)
+        if time.process_time() - start > 6: print("SLOW", time.process_time() - start, recipe, flush=True)
+    counts[f"of the op table's {len(ROWS)} rows"] = sum(name.startswith("row ") for name in counts)
+    return counts
+
+
+def run_histories(count, seed):
+    machine = hypothesis.seed(seed)(Histories)
+    run_state_machine_as_test(machine, settings=hypothesis.settings(SETTINGS, max_examples=count, stateful_step_count=20))
+    return Histories.counts
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m fuzz", description=__doc__)
+    parser.add_argument("count", type=int, help="how many to run")
+    parser.add_argument("--histories", action="store_true", help="of a compiled step, in place of programs")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this much processor time")
+    parser.add_argument("--details", action="store_true", help="count each row, kind of step and refusal too")
+    options = parser.parse_args()
+    if options.histories:
+        counts = run_histories(options.count, options.seed)
+    else:
+        counts = run_programs(options.count, options.seed, options.seconds)
+    for name, count in sorted(counts.items()):
+        if options.details or name.split()[0] not in ("row", "step", "refused"):
+            print(f"{count:8} {name}")
+    print(f"{time.process_time():8.0f} seconds of processor time, {counts['faults']} faults")
+    return bool(counts["faults"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,99 @@
+"""Runs a program in every way that must give one answer."""
+
+from contextlib import contextmanager, suppress
+from unittest import mock
+
+import numpy as np
+from helpers import assert_same
+
+import nuvec as nv
+from fuzz.oracles import WrongValue, derivatives_agree
+from fuzz.recipes import smaller, write
+from fuzz.writer import FLAVOURS
+
+
+@contextmanager
+def threads(count):
+    before = nv.get_num_threads()
+    nv.set_num_threads(count)
+    try:
+        yield
+    finally:
+        nv.set_num_threads(before)
+
+
+def _outcome(f, inputs):
+    """The results, the random key afterwards, and the arguments, which must not have changed."""
+    nv.random.seed(0)
+    arrays = [nv.array(x) for x in inputs]
+    results = f(*arrays)
+    nv.eval(results)
+    return {"results": results, "key": nv.random.get_state(), "arguments": arrays}
+
+
+def _compare_bits(program):
+    """Kernels take far longer to compile than to run, so each program runs on every flavour of data."""
+    f = program.function()
+    compiled, threaded = nv.compile(f), nv.compile(f)
+    for flavour in (None, *FLAVOURS):
+        inputs = program.other_inputs(flavour) if flavour else program.inputs
+        try:
+            with threads(1), mock.patch.object(nv, "compile", lambda f: f):
+                want = _outcome(f, inputs)
+        except nv.Error:
+            if flavour is None and "lapack" not in program.traits:
+                raise
+            continue  # such as a singular matrix
+        ways = {"compiled": (1, compiled), "compiled, on 3 threads": (3, threaded)}
+        for way, (count, g) in (ways if flavour else {"on 3 threads": (3, f)} | ways).items():
+            try:
+                with threads(count):
+                    assert_same(_outcome(g, inputs), want)
+            except Exception as error:
+                error.add_note(f"{way}, with {flavour or 'its own'} inputs")
+                raise
+            program.counts["runs compared bit for bit"] += 1
+
+
+def _compare_derivatives(program):
+    inputs, f = [nv.array(x) for x in program.other_inputs("ordinary")], program.function()
+    moved = [place for place, x in enumerate(inputs) if _is_double(x) and not program.is_fixed[place]]
+
+    def of_doubles(*point):
+        nv.random.seed(0)
+        given = dict(zip(moved, point, strict=True))
+        return [y for y in f(*(given.get(place, x) for place, x in enumerate(inputs))) if _is_double(y)]
+
+    if moved and "rough" not in program.traits:
+        with suppress(nv.linalg.LinAlgError), np.errstate(all="ignore"):
+            is_judged = derivatives_agree(of_doubles, [inputs[place] for place in moved], np.random.default_rng(2))
+            program.counts["programs judged by finite differences"] += is_judged
+
+
+def _is_double(x):
+    return x.dtype in (nv.float64, nv.complex128)
+
+
+def check(recipe):
+    """Raises on a fault, with the program's source in a note."""
+    with threads(1):
+        program = write(recipe)
+        try:
+            _compare_bits(program)
+            _compare_derivatives(program)
+        except Exception as error:
+            error.add_note(program.source)
+            raise
+    return program
+
+
+def shrunk(recipe, error):
+    """A recipe that fails with no step to spare. Hypothesis would try other seeds too, each with new kernels."""
+    for steps in () if isinstance(error, WrongValue) else smaller(recipe.steps):
+        try:
+            check(candidate := recipe._replace(steps=steps))
+        except Exception as other:
+            if type(other) is type(error):
+                return shrunk(candidate, other)
+    error.add_note(f"To repeat it: check({recipe})")
+    return error
