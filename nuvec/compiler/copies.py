@@ -29,6 +29,8 @@ def elide_copies(items: Sequence[Item], local: Collection[Buffer], needed_after:
         if source not in local or not writes[source]:
             return False
         born, end = writes[source][0], len(items) + 1
+        if all(between(reads[buffer], len(items), end) for buffer in (source, target)):
+            return False  # each result has a buffer of its own
         if between(writes[source], position, end) or between(writes[target], born, position):
             return False
         if between(reads[source], position + 1, end) and between(writes[target], position + 1, end):

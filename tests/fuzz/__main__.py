@@ -1,6 +1,7 @@
 """Checks random programs, and prints each fault, shrunk, and then what was tried."""
 
 import argparse
+import faulthandler
 import sys
 import time
 import traceback
@@ -14,6 +15,8 @@ from fuzz.checks import check, shrunk
 from fuzz.histories import Histories
 from fuzz.recipes import SETTINGS, drawn_recipes
 
+_PATIENCE = 60  # seconds, after which a program shows where it is stuck
+
 
 def run_programs(count, seed, seconds):
     counts = Counter()
@@ -21,13 +24,13 @@ def run_programs(count, seed, seconds):
         if time.process_time() > seconds:
             break
         counts["programs"] += 1
-        start = time.process_time()
+        faulthandler.dump_traceback_later(_PATIENCE)
         try:
             counts += check(recipe).counts
         except Exception as error:
             counts["faults"] += 1
             print("=" * 80, "".join(traceback.format_exception(shrunk(recipe, error), limit=-4, chain=False)), sep="\n", flush=True)
-        if time.process_time() - start > 6: print("SLOW", time.process_time() - start, recipe, flush=True)
+    faulthandler.cancel_dump_traceback_later()
     counts[f"of the op table's {len(ROWS)} rows"] = sum(name.startswith("row ") for name in counts)
     return counts
 
