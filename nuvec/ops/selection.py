@@ -81,7 +81,8 @@ def checked_index(
         places = np.asarray(index)
         lowest, highest = (int(places.min()), int(places.max())) if places.size else (0, -1)
         if lowest < -length or highest >= length:
-            raise Failure(InvalidIndexError, op_name, template).error(highest if highest >= length else lowest)
+            first = next(place for place in map(int, places.flat) if not -length <= place < length)  # as kernels report
+            raise Failure(InvalidIndexError, op_name, template).error(first)
         wrapped = places.astype(int64) % length if lowest < 0 else places.astype(int64, order="C")
         return from_numpy(wrapped, device, copy=False) if places.ndim else full(Type((), int64, device), wrapped)
     given, place = _from_the_end(index, length, device)
