@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from nuvec.backends.evaluate import evaluate, evaluate_one, to_host
-from nuvec.base.context import context
+from nuvec.base.context import context, unusual_threads
 from nuvec.base.devices import CPU, Device
 from nuvec.base.dlpack import DLPACK_CPU, DLPACK_CUDA, to_capsule
 from nuvec.base.dtypes import DType, NumpyArray, float32, is_bfloat16, is_complex, is_inexact, is_integer, uint16
@@ -37,7 +37,7 @@ class Handle:
         handle._node, handle._born = node, next(serials)
         if node.scopes and VARIABLES in node.scopes:
             VARIABLES.on_new(handle)
-        if node.weight > _MAX_PENDING_KIB or node.origin is not None:
+        if node.weight > _MAX_PENDING_KIB or (unusual_threads and node.origin is not None):
             evaluate_early([node])
         return handle
 

@@ -107,6 +107,9 @@ class Trainable(Handle):
         return own
 
     def _read(self) -> Node:
+        node = self._node
+        if node.owner and node.owner() is self and not (node.error or unusual_threads or context.no_grad):
+            return node  # as `_peek` would, sooner
         return unless_failed(self._peek())
 
     @property

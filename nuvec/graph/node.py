@@ -109,10 +109,11 @@ class Node:
 
 def apply(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], result: Type) -> Node:
     """A new node on the device of its inputs."""
+    device = result.device
     for source in inputs:
-        if source.type.device is not result.device:
+        if source.type.device is not device:
             raise DeviceError(
-                prim.name, f"arrays are on {result.device} and {source.device}; move one with x.to_device(device)"
+                prim.name, f"arrays are on {device} and {source.device}; move one with x.to_device(device)"
             )
     return connect(prim, inputs, params, result)
 
