@@ -10,7 +10,7 @@ from nuvec.primitives.views import CONCAT
 
 _LARGE_BYTES, _HUGE_BYTES = 1 << 18, 1 << 20
 _GATHER = 1000
-_FREE_COST, _LARGE_COST, _HUGE_COST = 2, 7, 14  # what it is worth not to fetch an element of a value of that size
+_FREE_COST, _LARGE_COST, _HUGE_COST = 2, 7, 20  # what it is worth not to keep an element of a value of that size
 
 
 def is_worth_recomputing(value: Expression, kind: Type, shifts: float = 1) -> bool:

@@ -26,13 +26,13 @@ class _Block(np.ndarray[Any, Any]):
     NumPy bases a view on the first owner of another type, so every view keeps that array alive, not just the block.
     """
 
-    pool: _Pool  # the module's own name for it is gone when the interpreter exits
     start: int
     lease: weakref.ref[NumpyArray] | None
 
     def release(self, lease: object) -> None:
         self.lease = None
-        self.pool.take_back(self)
+        if _pool is not None:  # an array may outlive this module's names when the interpreter exits
+            _pool.take_back(self)
 
 
 class _Pool:
@@ -59,7 +59,7 @@ class _Pool:
             block = _Block(size, np.uint8)
         except MemoryError:
             raise OutOfMemoryError("allocate", f"the system refused {size:,} bytes; work in smaller pieces") from None
-        block.pool, block.start = self, -block.ctypes.data % _ALIGNMENT
+        block.start = -block.ctypes.data % _ALIGNMENT
         return block
 
     def make_room(self, size: int) -> None:
