@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 
 from nuvec.arrays.array import wrap
 from nuvec.autograd.saved.fields import Fields, require
-from nuvec.autograd.saved.vocabulary import entry, require_kind, require_type
+from nuvec.autograd.saved.vocabulary import entry, require_alike, require_kind, require_type
 from nuvec.base.dtypes import DType, complex_dtype, int32, real_dtype
 from nuvec.base.layout import Shape
 from nuvec.fft.primitive import FFT, OPPOSITE_NORM, transform
 from nuvec.graph.node import Node
 from nuvec.graph.primitive import Nodes, Primitive
-from nuvec.linalg import factors, spectra, systems
+from nuvec.linalg import factors, roots, spectra, systems
 from nuvec.linalg.length import LENGTH, length
 from nuvec.linalg.records import bind
 
@@ -98,6 +98,18 @@ def _least_squares(fields: Fields, a: Node, rtol: Node, *b: Node) -> Nodes:
 def _cofactor_slope(fields: Fields, a: Node, direction: Node) -> Nodes:
     require_type(direction, a.type)
     return _bound(systems._COFACTOR_SLOPE, [a, direction], ("det",), [(_matrix(a, square=True), a.dtype)])
+
+
+@entry("symmetric_root", roots._ROOT, 1, "_")
+def _symmetric_root(fields: Fields, a: Node) -> Nodes:
+    require_kind(a.dtype, "F")
+    return _bound(roots._ROOT, [a], ("symmetric_root",), [(_matrix(a, square=True), a.dtype)])
+
+
+@entry("sylvester", roots._SYLVESTER, 2, "_")
+def _sylvester(fields: Fields, root: Node, b: Node) -> Nodes:
+    require_alike([root, b], "F")
+    return _bound(roots._SYLVESTER, [root, b], ("symmetric_root",), [(_matrix(b, square=True), b.dtype)])
 
 
 @entry("norm", LENGTH, 1, "axes")
