@@ -5,34 +5,8 @@ import re
 import numpy as np
 import pytest
 from helpers import assert_same, noise
-from random_programs import Numpy, Nuvec, make_inputs, run_program
 
 import nuvec as nv
-
-TINY, VECTORS = (1, 2, 3), (1, 3, 16, 17, 70)
-
-
-def check_program(seed, extents):
-    inputs = make_inputs(seed, extents)
-    arrays = [nv.array(x) for x in inputs]
-
-    def program(*args):
-        return run_program(Nuvec, seed, args)
-
-    plain = program(*arrays)
-    for got, want in zip(plain, run_program(Numpy, seed, [x.astype(np.float64) for x in inputs]), strict=True):
-        np.testing.assert_allclose(got, want, 1e-3, 1e-4 * (1 + np.abs(want).max()))
-    assert_same(nv.compile(program)(*arrays), plain)
-    if seed % 3 == 0:
-        gradient = nv.grad(lambda args: sum((x * x).sum() for x in program(*args)))
-        assert_same(nv.compile(gradient)(arrays), gradient(arrays))
-    assert_same(arrays, [nv.array(x) for x in inputs])
-
-
-@pytest.mark.parametrize("extents", [TINY, VECTORS], ids=["tiny", "vectors"])
-@pytest.mark.parametrize("seed", range(24))
-def test_random_programs_match_numpy_and_keep_their_bits(seed, extents):
-    check_program(seed, extents)
 
 
 def sum_in_documented_order(x):

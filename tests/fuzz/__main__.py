@@ -1,11 +1,12 @@
-"""Checks random programs, and prints each fault, shrunk, and then what was tried."""
+"""Checks random programs, and prints each fault, shrunk, and then what was tried. Ctrl-C ends it early."""
 
 import argparse
-import faulthandler
 import sys
 import time
 import traceback
 from collections import Counter
+from contextlib import suppress
+from itertools import takewhile
 
 import hypothesis
 from hypothesis.stateful import run_state_machine_as_test
@@ -15,29 +16,28 @@ from fuzz.checks import check, shrunk
 from fuzz.histories import Histories
 from fuzz.recipes import SETTINGS, drawn_recipes
 
-_PATIENCE = 60  # seconds, after which a program shows where it is stuck
-
 
 def run_programs(count, seed, seconds):
     counts = Counter()
-    for recipe in drawn_recipes(count, seed):
-        if time.process_time() > seconds:
-            break
-        counts["programs"] += 1
-        faulthandler.dump_traceback_later(_PATIENCE)
-        try:
-            counts += check(recipe).counts
-        except Exception as error:
-            counts["faults"] += 1
-            print("=" * 80, "".join(traceback.format_exception(shrunk(recipe, error), limit=-4, chain=False)), sep="\n", flush=True)
-    faulthandler.cancel_dump_traceback_later()
+    with suppress(KeyboardInterrupt):
+        for recipe in takewhile(lambda _: time.process_time() < seconds, drawn_recipes(count, seed)):
+            try:
+                counts += check(recipe).counts
+            except Exception as error:
+                counts["faults"] += 1
+                print("=" * 80)
+                traceback.print_exception(shrunk(recipe, error), limit=-4, file=sys.stdout, chain=False)
+                sys.stdout.flush()
+            counts["programs"] += 1
     counts[f"of the op table's {len(ROWS)} rows"] = sum(name.startswith("row ") for name in counts)
     return counts
 
 
 def run_histories(count, seed):
     machine = hypothesis.seed(seed)(Histories)
-    run_state_machine_as_test(machine, settings=hypothesis.settings(SETTINGS, max_examples=count, stateful_step_count=20))
+    run_state_machine_as_test(
+        machine, settings=hypothesis.settings(SETTINGS, max_examples=count, stateful_step_count=20)
+    )
     return Histories.counts
 
 

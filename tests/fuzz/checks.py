@@ -9,7 +9,7 @@ from helpers import assert_same
 import nuvec as nv
 from fuzz.oracles import WrongValue, derivatives_agree
 from fuzz.recipes import smaller, write
-from fuzz.writer import FLAVOURS
+from fuzz.writer import FLAVOURS, is_double
 
 
 @contextmanager
@@ -57,21 +57,17 @@ def _compare_bits(program):
 
 def _compare_derivatives(program):
     inputs, f = [nv.array(x) for x in program.other_inputs("ordinary")], program.function()
-    moved = [place for place, x in enumerate(inputs) if _is_double(x) and not program.is_fixed[place]]
+    moved = [place for place, x in enumerate(inputs) if is_double(x) and not program.is_fixed[place]]
 
     def of_doubles(*point):
         nv.random.seed(0)
         given = dict(zip(moved, point, strict=True))
-        return [y for y in f(*(given.get(place, x) for place, x in enumerate(inputs))) if _is_double(y)]
+        return [y for y in f(*(given.get(place, x) for place, x in enumerate(inputs))) if is_double(y)]
 
     if moved and "rough" not in program.traits:
         with suppress(nv.linalg.LinAlgError), np.errstate(all="ignore"):
             is_judged = derivatives_agree(of_doubles, [inputs[place] for place in moved], np.random.default_rng(2))
             program.counts["programs judged by finite differences"] += is_judged
-
-
-def _is_double(x):
-    return x.dtype in (nv.float64, nv.complex128)
 
 
 def check(recipe):

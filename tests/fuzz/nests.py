@@ -62,7 +62,9 @@ def scan(w, body):
     with w.function("scan", xs.array[0], *(y.array for y in carry)) as (f, _):
         rows = _results(w, body)
         w.lines.append(f"return {_like(w, carry)}, {rows}")
-    _as_in_python(w, f"xp.scan(lambda carry, row: {f}(row, *carry), {carry}, {xs}, reverse={w.chance(0.3)})", xs, *carry)
+    _as_in_python(
+        w, f"xp.scan(lambda carry, row: {f}(row, *carry), {carry}, {xs}, reverse={w.chance(0.3)})", xs, *carry
+    )
 
 
 def while_loop(w, body):

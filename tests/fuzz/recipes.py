@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import nuvec as nv
 from fuzz.nests import NESTS
 from fuzz.oracles import WrongValue
-from fuzz.steps import STEPS
+from fuzz.steps import PLAIN_STEPS, STEPS
 from fuzz.writer import DTYPES, FLAVOURS, NAMES, Refused, Writer, filled, indented
 
 # Tiny arrays make scalar kernels, the middling cross the edges of vectors, and the large are shared between threads.
@@ -40,15 +40,15 @@ class Recipe(NamedTuple):
     steps: tuple
 
 
-def _steps(depth, least, most):
+def _steps(simple, depth, least, most):
     def kinds(functions):
         return st.sampled_from([f.__name__ for f in functions])
 
     seeds = st.integers(0, 255)
-    step = plain = st.builds(Step, kinds(STEPS), seeds, st.just(()))
+    step = plain = st.builds(Step, kinds(simple), seeds, st.just(()))
     if depth:
-        nest = st.builds(Step, kinds(NESTS), seeds, _steps(depth - 1, 1, 4))
-        step = st.sampled_from([plain] * 5 + [nest]).flatmap(lambda chosen: chosen)
+        nest = st.builds(Step, kinds(NESTS), seeds, _steps(simple, depth - 1, 1, 4))
+        step = st.sampled_from([plain] * (5 if simple is STEPS else 3) + [nest]).flatmap(lambda chosen: chosen)
     return st.integers(least, most).flatmap(lambda count: st.tuples(*[step] * count))
 
 
@@ -58,7 +58,7 @@ RECIPES = st.builds(
     st.sampled_from(["float32"] * 10 + ["float64"] * 8 + ["float16", "bfloat16", *map(str, DTYPES)]),
     st.sampled_from(["tiny", "tiny", "vectors", "vectors", "vectors", "large", "large", "empty"]),
     st.sampled_from([*FLAVOURS, "ordinary"]),
-    _steps(3, 3, 9),
+    _steps(STEPS, 3, 3, 9) | _steps(PLAIN_STEPS, 2, 3, 8),
 )
 
 

@@ -242,3 +242,5 @@ def draw(w):
 
 STEPS = [table] * 7 + [pointwise, arithmetic, view, reduction, update] * 3
 STEPS += [retype, retype, product, product, along_axis, join, gather, window, draw]
+# These share their few kernels, so they test fusion and the planning of memory at a fraction of the cost.
+PLAIN_STEPS = [arithmetic, view, update] * 2 + [reduction, join, gather, product]

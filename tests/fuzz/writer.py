@@ -153,7 +153,7 @@ class Writer:
         self.lines.append(f"{results} = leaves({expression})  # {types}")
         self.values += results
         self.used.update(operands)
-        if any(map(_is_double, operands)) and any(is_inexact(x.dtype) and not _is_double(x) for x in results):
+        if any(map(is_double, operands)) and any(is_inexact(x.dtype) and not is_double(x) for x in results):
             self.traits.add("rough")  # finite differences would see the rounding
         return results
 
@@ -180,7 +180,7 @@ class Writer:
 
     def loose_ends(self, since=0):
         """The values that nothing uses, and a few that something does."""
-        return [x for x in self.values[since:-1] if x not in self.used or self.chance(0.1)] + self.values[-1:]
+        return [x for x in self.values[since:-1] if x not in self.used or self.chance(0.2)] + self.values[-1:]
 
 
 def indented(name, parameters, lines):
@@ -191,5 +191,5 @@ def _broadcasts(small, large):
     return all(a in (1, b) for a, b in zip(small[::-1], large[::-1], strict=False))
 
 
-def _is_double(x):
+def is_double(x):
     return x.dtype in (nv.float64, nv.complex128)
