@@ -96,9 +96,11 @@ def _turned(launch: Launch) -> tuple[Launch, tuple[int, ...]]:
 def _piece(launch: Launch) -> int:
     """The length of the tasks that rows are cut into, or 0."""
     kernel, length = launch.kernel, launch.extents[-1]
-    if kernel.mode == "columns" and length * _element_bytes(kernel) > _NARROW_BYTES:
+    if kernel.mode == "columns":
         least, most = (size // _element_bytes(kernel) for size in _COLUMN_PIECE_BYTES)
         per_row = ceil_div(get_num_threads(), prod(launch.extents[:-2]))
+        if length * _element_bytes(kernel) <= _NARROW_BYTES * (2 if per_row == 1 else 1):
+            return 0
         return max(least, round_up(ceil_div(length, round_up(ceil_div(length, most), per_row)), LANES // 4))
     return _PIECE if kernel.mode == "map" and length > 1 and (kernel.rank == 1 or length > 2 * _PIECE) else 0
 
