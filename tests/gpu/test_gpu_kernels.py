@@ -4,7 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from random_programs import Nuvec, make_inputs, run_program
+from fuzz.recipes import Recipe, Step, write
 
 import nuvec as nv
 from gpu.shapes import EDGES, FULL_SIZE, arguments
@@ -70,8 +70,11 @@ def test_a_view_that_is_not_aligned():
 @on_driver
 def test_random_programs(first):
     for seed in range(first, first + 4):
-        inputs = make_inputs(seed, [1, 2, 3, 5, 8])
-        assert_as_on_cpu(lambda *xs, seed=seed: run_program(Nuvec, seed, xs), *inputs)
+        kinds = ("arithmetic", "view", "reduction", "update", "join", "pointwise", "product", "gather")
+        steps = [Step(kind, seed) for kind in kinds]
+        nest = Step(("scan", "while_loop", "cond", "grad")[seed % 4], seed, tuple(steps[:4]))
+        program = write(Recipe(seed, "float32", "tiny", "ordinary", (*steps[seed % 2 :: 2], nest, *steps[2:5])))
+        assert_as_on_cpu(program.function(), *program.inputs)
 
 
 @pytest.mark.parametrize(("tile", "m", "k", "n"), [("LARGE", 132, 276, 68), ("MEDIUM", 35, 275, 65)])
