@@ -155,7 +155,7 @@ def test_a_fault_does_not_stick_to_the_array():
     [
         ("ctypes.CDLL = without(ctypes.CDLL, 'cuda', OSError)", "no GPU driver; install NVIDIA's driver"),
         (
-            "ctypes.CDLL = lambda name: None; metadata.version = without(metadata.version, 'cuda', MISSING)",
+            "driver.ctypes = SimpleNamespace(CDLL=str); metadata.version = without(metadata.version, 'cuda', MISSING)",
             "pip install '.[cuda]'",
         ),
     ],
@@ -165,7 +165,9 @@ def test_an_absent_gpu_is_cheap_and_says_what_to_install(setup, advice):
     source = f"""
         import ctypes, sys
         from importlib import metadata
+        from types import SimpleNamespace
         import nuvec as nv
+        from nuvec.backends.cuda import driver
 
         def without(function, word, error):
             def changed(name, *args, **options):

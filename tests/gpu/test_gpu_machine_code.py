@@ -14,7 +14,7 @@ from helpers import run_python
 import nuvec as nv
 from gpu.shapes import EDGES, FULL_SIZE, arguments
 from gpu.table_cases import IS_EXHAUSTIVE, PIECES, cases
-from gpu.targets import is_hardware, needs_extra
+from gpu.targets import GPU, is_hardware, needs_extra
 from nuvec.arrays.array import wrap
 from nuvec.backends.cuda import toolchain
 from nuvec.backends.cuda.kernels import source as kernel_source
@@ -30,8 +30,9 @@ _checked = set()
 
 
 def sources(f, arrays):
-    types = [Type(x.shape, x.dtype, nv.cpu()) for x in arrays]
-    tape = trace("test", types, lambda nodes: [y._read() for y in nv.tree.leaves(f(*map(wrap, nodes)))]).tape
+    types = [Type(x.shape, x.dtype, GPU) for x in arrays]
+    with nv.stream(GPU):
+        tape = trace("test", types, lambda nodes: [y._read() for y in nv.tree.leaves(f(*map(wrap, nodes)))]).tape
     return [call.source for call in Schedule(make_plan(tape)).calls]
 
 
