@@ -29,6 +29,7 @@ class Refused(Exception):
 def changed(x, index, how, values):
     if isinstance(x, nv.Array):
         return getattr(x.at[index], how)(values)
+    values = np.broadcast_to(values, x[index].shape)  # `ufunc.at` reads past the end of a row that it should repeat
     return assigned(x, index, values) if how == "set" else combined(how, x, index, values)
 
 
