@@ -65,6 +65,29 @@ def test_a_loop_of_known_length_never_waits(steps, graphs):
     assert result.tolist() == [steps + 1] * 20
 
 
+@on_mock
+def test_independent_kernels_share_a_launch():
+    def f(xs):
+        return [(x @ x.T).sum(0) for x in xs]
+
+    xs, kernels = arguments([(5, 7), (9, 40), (3, 2)]), []
+    for inputs in (xs[:1], xs):
+        with nv.stream(GPU), _counting() as calls:
+            results = nv.compile(f)(inputs)
+        kernels.append(calls["cuGraphAddKernelNode"])
+        assert_same(results, f(list(map(nv.array, inputs))))
+    assert kernels == [2, 2]
+
+
+@on_mock
+def test_a_call_returns_once_its_checks_have_passed():
+    f, (x,), rows = nv.compile(lambda x, rows: _several_kernels(x[rows])), arguments([(25, 7)]), np.arange(20)
+    with nv.stream(GPU), _counting() as calls:
+        result = f(x, rows)
+    assert any(_mock().pending.values()) and not calls["cuStreamSynchronize"]
+    assert_same(result, _several_kernels(nv.array(x[rows])))
+
+
 @on_driver
 def test_streams_wait_for_each_other():
     producer, consumer, f = nv.Stream(GPU), nv.Stream(GPU), nv.compile(_several_kernels)

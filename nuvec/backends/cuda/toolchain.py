@@ -47,7 +47,7 @@ def numba_cuda() -> Any:
 
 def cubin(source: Source, capability: Capability) -> bytes:
     """Machine code whose one kernel is `source.name`."""
-    key = ["cubin", *_versions(), str(capability), str((source.max_threads, source.resident)), source.text]
+    key = ["cubin", *_versions(), str(capability), str(source.max_threads), source.text]
     return cached_code(key, lambda: assemble([ptx(source, capability)], capability))
 
 
@@ -56,8 +56,7 @@ def ptx(source: Source, capability: Capability) -> str:
     try:
         signature = (cuda.types.UniTuple(cuda.int64, source.parameters),)  # each item becomes a parameter
         kernel, target = _shell(source), min(capability, _NEWEST_PTX_TARGET)
-        bounds = (source.max_threads, source.resident) if source.resident > 1 else source.max_threads
-        text: str = cuda.compile_ptx(kernel, signature, cc=target, launch_bounds=bounds)[0]
+        text: str = cuda.compile_ptx(kernel, signature, cc=target, launch_bounds=source.max_threads)[0]
     except Exception as error:
         raise _mismatch("Numba and NVVM could not compile a kernel", error) from error
     (mangled,) = re.findall(r"\.entry ([\w$]+)", text)

@@ -10,7 +10,7 @@ from functools import partial
 
 from nuvec.backends.cuda.kernels.source import Call, Source
 
-_MAX_BLOCKS = 1024
+_MAX_BLOCKS, _MAX_THREADS = 1024, 256
 _MAX_LINES = 700  # a long kernel has many registers, which would slow its neighbours down
 _MAX_PARTS = 8
 _SHARED = re.compile(r"(shared_\w+)\((\d+)\)")
@@ -26,9 +26,7 @@ def merged_calls(calls: Sequence[Call]) -> list[Call]:
 
 
 def _is_small(call: Call) -> bool:
-    source = call.source
-    is_short = source.text.count("\n") <= _MAX_LINES and source.resident == 1
-    return is_short and call.blocks <= _MAX_BLOCKS and call.threads <= 256
+    return call.source.text.count("\n") <= _MAX_LINES and call.blocks <= _MAX_BLOCKS and call.threads <= _MAX_THREADS
 
 
 def _merged(calls: Sequence[Call]) -> Call:
@@ -50,5 +48,5 @@ def _merged(calls: Sequence[Call]) -> Call:
         ]
     text = "".join(header) + "\n".join([f"def merged_kernel({', '.join(parameters)}):", *lines, ""])
     shared_bytes = max((int(size) for _, size in _SHARED.findall(text)), default=0)
-    source = Source("merged_kernel", _SHARED.sub(rf"\1({shared_bytes})", text), 256, len(parameters))
+    source = Source("merged_kernel", _SHARED.sub(rf"\1({shared_bytes})", text), _MAX_THREADS, len(parameters))
     return Call(source, blocks, max(call.threads for call in calls), tuple(args))

@@ -16,7 +16,6 @@ _MAX_ROW_PACK = 16
 _CHAINED_AT_ONCE = 16
 _COLUMN_PACK = 16
 _BUSY_THREADS = 1 << 16
-_ROW_THREADS = 256
 
 
 def rows_call(launch: Launch, site: Site) -> Call:
@@ -27,7 +26,7 @@ def rows_call(launch: Launch, site: Site) -> Call:
     body, (*outer, length) = Body("rows_kernel", launch, site), launch.extents
     builder, rows, padded = body.builder, prod(outer), power_of_two(length)
     team = max(1, min(WARP, padded // _SHORT_ROW_PACK), padded // _MAX_ROW_PACK)
-    teams = _ROW_THREADS // team if team <= WARP else 1
+    teams = _THREADS // team if team <= WARP else 1
     if padded >= 8 * LANES:  # a few lengths share a kernel, and little of it is padding
         unit = max(team, padded // 8)
         padded = ceil_div(length, unit) * unit
@@ -43,8 +42,6 @@ def rows_call(launch: Launch, site: Site) -> Call:
             pack = is_beyond.select(body.neutral(instr), pack) if is_beyond else pack.spread(columns.lanes)
             if team <= WARP:
                 body.values[number] = _reduce_in_warp(body, instr, pack, team)
-            elif team == LANES:
-                body.values[number] = _reduce_in_two_warps(body, instr, pack)
             else:
                 body.values[number] = _reduce_in_block(body, instr, pack, columns, padded, widest)
         elif instr.op == "store" and launch.operands[instr.attr].strides[-1] == 0:
@@ -75,17 +72,6 @@ def _reduce_in_warp(body: Body, reduction: Instr, pack: Value, team: int) -> Val
     while team := team // 2:
         total = body.combine(reduction, total, body.builder.call("shuffle_xor", [total, team], total.dtype))
     return total
-
-
-def _reduce_in_two_warps(body: Body, reduction: Instr, pack: Value) -> Value:
-    """A thread has a lane. Both warps fold all lanes, and so both have the result."""
-    builder = body.builder
-    shared = builder.shared(LANES * 8, reduction.dtype)
-    shared.store(builder.thread, _chain(body, reduction, pack, 1).lane(0))
-    builder.barrier()
-    lanes = shared.load((builder.thread & (WARP - 1)).steps(WARP, 2))
-    builder.barrier()
-    return _reduce_in_warp(body, reduction, lanes, WARP)
 
 
 def _reduce_in_block(body: Body, reduction: Instr, pack: Value, columns: Value, padded: int, widest: int) -> Value:

@@ -37,7 +37,6 @@ class Source(NamedTuple):
     text: str
     max_threads: int
     parameters: int
-    resident: int = 1  # blocks that must fit a multiprocessor's registers
 
 
 class Call(NamedTuple):
@@ -163,12 +162,11 @@ class Builder:
         self.thread = self._early(f"to_{self.index_dtype}(cuda.threadIdx.x)", self.index_dtype)
         self.block = self._early(f"to_{self.index_dtype}(cuda.blockIdx.x)", self.index_dtype)
 
-    def finish(self, blocks: int, threads: int, max_threads: int = 256, resident: int = 1) -> Call:
+    def finish(self, blocks: int, threads: int, max_threads: int = 256) -> Call:
         header = [f"{value} = literal('{dtype}', {bits:#x})" for (dtype, bits), value in self._constants.items()]
         parameters = ", ".join(["frame", *(f"p{number}" for number in range(len(self._args)))])
         text = "\n".join([*header, f"def {self.name}({parameters}):", *self._prologue, *self._lines, ""])
-        source = Source(self.name, text, max_threads, 1 + len(self._args), resident)
-        return Call(source, blocks, threads, tuple(self._args))
+        return Call(Source(self.name, text, max_threads, 1 + len(self._args)), blocks, threads, tuple(self._args))
 
     def literal(self, bits: int, dtype: DType) -> Value:
         return self._constants.setdefault((dtype, bits), Value(self, f"c{len(self._constants)}", dtype))

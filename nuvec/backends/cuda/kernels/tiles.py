@@ -46,9 +46,6 @@ class Tile(NamedTuple):
     rows: Side
     columns: Side
     depth: int  # of a slice, along k
-    resident: int = 1  # blocks that must fit a multiprocessor's registers
-    sums_in_memory: bool = False  # each block of k is added to the output, which frees half of the registers
-    early: bool = True
 
     @property
     def threads(self) -> int:
@@ -138,39 +135,31 @@ def tiled_call(product: Product, tile: Tile, out: Address, splits: int) -> Call:
     pair_size = tile.depth * (tile.rows.pitch + tile.columns.pitch)
     shared = builder.shared(2 * pair_size * dtype.itemsize, dtype)
     slices, current = [shared, shared.moved(builder.index(tile.depth * tile.rows.pitch))], builder.index(0).copy()
-    target = builder.pointer(out, dtype).moved(matrix * builder.argument(m * n))
-    output = _Output(tile, target, origins[0] + corners[0], origins[1] + corners[1], m, n, out.is_aligned)
 
     for loader, place in zip(loaders, slices, strict=True):
         loader.stash(loader.fetch(start), start, place)
-    if tile.early:
-        fetched = [loader.fetch(start + tile.depth) for loader in loaders]
+    fetched = [loader.fetch(start + tile.depth) for loader in loaders]
     builder.barrier()
     totals = builder.constant(-0.0, dtype).spread(tile.rows.each * tile.columns.each)
     with builder.loop(start, stop, MATMUL_BLOCK) as block:
         chains = builder.constant(0.0, dtype).spread(totals.lanes)
         with builder.loop(block, (block + MATMUL_BLOCK).at_most(stop), tile.depth) as k:
             following = k + tile.depth
-            if not tile.early:
-                fetched = [loader.fetch(following) for loader in loaders]
             a, b = (source.moved(current + corner) for source, corner in zip(slices, corners, strict=True))
             chains.set(_multiply(tile, a, b, chains))
             current.set(current ^ pair_size)
             for loader, packs, place in zip(loaders, fetched, slices, strict=True):
                 loader.stash(packs, following, place.moved(current))
                 # Before the barrier, since the assembler would move a later load down to its use.
-                for pack, newer in zip(packs, loader.fetch(following + tile.depth), strict=True) if tile.early else ():
+                for pack, newer in zip(packs, loader.fetch(following + tile.depth), strict=True):
                     pack.set(newer)
             builder.barrier()
-        if tile.sums_in_memory:
-            with builder.when(start < block):
-                chains.set(output.read() + chains)
-            output.write(chains)
-        else:
-            totals.set(totals + chains)
-    if not tile.sums_in_memory:
-        output.write(totals)
-    return builder.finish(splits * tile.count(product), tile.threads, tile.threads, tile.resident)
+        totals.set(totals + chains)
+
+    target = builder.pointer(out, dtype).moved(matrix * builder.argument(m * n))
+    row, column = (origin + corner for origin, corner in zip(origins, corners, strict=True))
+    _write(tile, totals, target, row, column, m, n, in_runs=out.is_aligned and n % RUN == 0)
+    return builder.finish(splits * tile.count(product), tile.threads, tile.threads)
 
 
 def _corners(thread: Value, tile: Tile) -> tuple[Value, Value]:
@@ -193,43 +182,20 @@ def _multiply(tile: Tile, a: Pointer, b: Pointer, chains: Value) -> Value:
     return chains
 
 
-class _Output:
-    """One thread's rectangle of the result."""
-
-    def __init__(self, tile: Tile, out: Pointer, row: Value, column: Value, m: int, n: int, is_aligned: bool) -> None:
-        self._out, self._row, self._column, self._tile, self._builder = out, row, column, tile, row.builder
-        self._height, self._width = row.builder.argument(m), row.builder.argument(n)
-        self._in_runs = is_aligned and n % RUN == 0
-        self._is_ragged = bool(m % tile.rows.size or n % tile.columns.size)
-
-    def _rows(self) -> list[Value]:
-        rows = self._tile.rows
-        return [self._row + (start + step) for start in rows.run_starts for step in range(rows.run)]
-
-    def read(self) -> Value:
-        """Places beyond the edge give any value."""
-        packs, run = [], self._tile.columns.run
-        for row in self._rows():
-            line = self._out.moved((row.at_most(self._height - 1) if self._is_ragged else row) * self._width)
-            for start in self._tile.columns.run_starts:
-                first = self._column + start
-                if self._in_runs:
-                    packs.append(line.load(first.at_most(self._width - run) if self._is_ragged else first, run=run))
-                else:
-                    packs.append(line.load(first.steps(1, run).at_most(self._width - 1)))
-        return reduce(Value.join, packs)
-
-    def write(self, values: Value) -> None:
-        run, taken = self._tile.columns.run, 0
-        for row in self._rows():
-            line = self._out.moved(row * self._width)
-            for start in self._tile.columns.run_starts:
-                first, pack, taken = self._column + start, values.part(taken, run), taken + run
-                if not self._in_runs:
-                    columns = first.steps(1, run)
-                    line.store(columns, pack, where=(row < self._height) & (columns < self._width))
-                elif self._is_ragged:
-                    with self._builder.when((row < self._height) & (first < self._width)):
-                        line.store(first, pack, run=run)
-                else:
-                    line.store(first, pack, run=run)
+def _write(
+    tile: Tile, totals: Value, out: Pointer, row: Value, column: Value, m: int, n: int, *, in_runs: bool
+) -> None:
+    builder, (rows, columns, _) = totals.builder, tile
+    height, width = builder.argument(m), builder.argument(n)
+    starts = [column + start for start in columns.run_starts]
+    places = reduce(Value.join, [start.steps(1, columns.run) for start in starts])
+    for number, down in enumerate(start + step for start in rows.run_starts for step in range(rows.run)):
+        here = row + down
+        builder.return_if(~(here < height))
+        line, values = out.moved(here * width), totals.part(number * columns.each, columns.each)
+        if in_runs:
+            for position, start in enumerate(starts):
+                with builder.when(start < width):
+                    line.store(start, values.part(position * columns.run, columns.run), run=columns.run)
+        else:
+            line.store(places, values, where=places < width)
