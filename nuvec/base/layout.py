@@ -72,3 +72,7 @@ class Layout(NamedTuple):
             left //= extent
             step *= extent
         return Layout(shape, tuple(reversed(strides)), self.offset)
+
+
+def ceil_div(count: int, unit: int) -> int:
+    return -(-count // unit)

@@ -10,13 +10,13 @@ from typing import NamedTuple, TypeAlias
 
 from nuvec.backends.cpu.frame import Call, KernelBuilder
 from nuvec.backends.cpu.gemm.arguments import divide
-from nuvec.backends.cpu.gemm.product import ceil_div
 from nuvec.backends.cpu.ir import Module, Value
 from nuvec.backends.cpu.loader import routine
 from nuvec.backends.cpu.scalar_ops import emit_function, memory_type
 from nuvec.backends.cpu.strided import known_step, load_along
 from nuvec.backends.cpu.target import target
 from nuvec.base.dtypes import DType
+from nuvec.base.layout import ceil_div
 from nuvec.compiler.language import Dedicated, View
 from nuvec.scalar.running import GROUP, step_code
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from nuvec.backends.cpu.frame import Call, KernelBuilder
 from nuvec.backends.cpu.gemm.arguments import divide
-from nuvec.backends.cpu.gemm.product import ceil_div, round_up
+from nuvec.backends.cpu.gemm.product import round_up
 from nuvec.backends.cpu.ir import Module, Value
 from nuvec.backends.cpu.loader import routine
 from nuvec.backends.cpu.networks import Items, merge_vectors, precedes, sort_vectors
@@ -19,6 +19,7 @@ from nuvec.backends.cpu.scalar_ops import memory_type
 from nuvec.backends.cpu.strided import known_step, load_along
 from nuvec.backends.cpu.target import target
 from nuvec.base.dtypes import DType, extremes
+from nuvec.base.layout import ceil_div
 from nuvec.compiler.language import Dedicated, View
 
 _BLOCK_BYTES = 1 << 18

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from nuvec.backends.cuda.interface import DenseArray
-from nuvec.backends.cuda.kernels.source import ceil_div
 from nuvec.backends.cuda.memory import Queue
 from nuvec.base.errors import Error, InvalidValueError
+from nuvec.base.layout import ceil_div
 from nuvec.control.foreign import UserKernel
 
 _THREADS = 256

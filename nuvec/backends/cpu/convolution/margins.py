@@ -14,9 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nuvec.backends.cpu.convolution.tables import COLUMN_BYTES, TURN, Axis
-from nuvec.backends.cpu.gemm.product import ceil_div
 from nuvec.base.dtypes import NumpyArray
-from nuvec.base.layout import Shape
+from nuvec.base.layout import Shape, ceil_div
 from nuvec.primitives.contraction import Contraction
 from nuvec.primitives.windows import Margins
 

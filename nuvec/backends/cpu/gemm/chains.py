@@ -7,10 +7,11 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from nuvec.backends.cpu.frame import Call, KernelBuilder
 from nuvec.backends.cpu.gemm.arguments import Batch, batch_words, divide
-from nuvec.backends.cpu.gemm.product import Axis, Product, ceil_div
+from nuvec.backends.cpu.gemm.product import Axis, Product
 from nuvec.backends.cpu.gemm.vectors import clamped_offsets, has_masked_loads, load_strided, transpose
 from nuvec.backends.cpu.ir import BYTES, Module, Value, Variable
 from nuvec.backends.cpu.loader import routine
+from nuvec.base.layout import ceil_div
 from nuvec.scalar.orders import MATMUL_BLOCK
 
 MAX_COLUMNS = 4

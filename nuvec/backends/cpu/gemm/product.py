@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nuvec.backends.cpu.gemm.vectors import lane_count
 from nuvec.backends.cpu.ir import BYTES
 from nuvec.base.dtypes import DType
-from nuvec.base.layout import Layout
+from nuvec.base.layout import Layout, ceil_div
 
 
 class Axis(NamedTuple):
@@ -76,10 +76,6 @@ def _merged(axes: list[Axis]) -> list[Axis]:
             axis = axis._replace(extent=axis.extent * merged.pop().extent)
         merged.append(axis)
     return merged
-
-
-def ceil_div(count: int, unit: int) -> int:
-    return -(-count // unit)
 
 
 def round_up(count: int, unit: int) -> int:

@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 from nuvec.backends.cpu.frame import Call, KernelBuilder
 from nuvec.backends.cpu.gemm.arguments import Batch, batch_words, divide
-from nuvec.backends.cpu.gemm.product import Product, ceil_div, round_up
+from nuvec.backends.cpu.gemm.product import Product, round_up
 from nuvec.backends.cpu.gemm.vectors import lane_count
 from nuvec.backends.cpu.ir import Module, Value
 from nuvec.backends.cpu.loader import routine
+from nuvec.base.layout import ceil_div
 from nuvec.scalar.orders import MATMUL_BLOCK
 
 _ROWS_AT_ONCE = 8

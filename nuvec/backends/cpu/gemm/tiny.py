@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from nuvec.backends.cpu.frame import Call, KernelBuilder
 from nuvec.backends.cpu.gemm.arguments import Batch, batch_words, divide
-from nuvec.backends.cpu.gemm.product import Product, ceil_div
+from nuvec.backends.cpu.gemm.product import Product
 from nuvec.backends.cpu.gemm.vectors import load_strided
 from nuvec.backends.cpu.ir import Module
 from nuvec.backends.cpu.loader import routine
+from nuvec.base.layout import ceil_div
 
 MAX_EXTENT = 8
 MAX_DEPTH = 32

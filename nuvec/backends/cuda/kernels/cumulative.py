@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from nuvec.backends.cuda.kernels.body import emit_function, is_run
 from nuvec.backends.cuda.kernels.frame import Address
-from nuvec.backends.cuda.kernels.source import Builder, Call, Pointer, Value, ceil_div, reach
+from nuvec.backends.cuda.kernels.source import Builder, Call, Pointer, Value, reach
+from nuvec.base.layout import ceil_div
 from nuvec.compiler.language import Dedicated, View
 from nuvec.scalar.running import GROUP, step_code
 

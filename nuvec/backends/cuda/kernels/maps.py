@@ -5,7 +5,8 @@ from __future__ import annotations
 from math import prod
 
 from nuvec.backends.cuda.kernels.body import Body, Site, is_run
-from nuvec.backends.cuda.kernels.source import WARP, Call, ceil_div
+from nuvec.backends.cuda.kernels.source import WARP, Call
+from nuvec.base.layout import ceil_div
 from nuvec.compiler.language import Launch
 
 _THREADS = 256

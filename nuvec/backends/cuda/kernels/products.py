@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from nuvec.backends.cuda.kernels.factors import RUN, Factor, Product
 from nuvec.backends.cuda.kernels.frame import Address
-from nuvec.backends.cuda.kernels.source import Builder, Call, Pointer, Value, ceil_div
+from nuvec.backends.cuda.kernels.source import Builder, Call, Pointer, Value
 from nuvec.backends.cuda.kernels.tiles import LARGE, MEDIUM, SMALL, Tile, tiled_call
+from nuvec.base.layout import ceil_div
 from nuvec.scalar.orders import MATMUL_BLOCK
 
 _THREADS = 128

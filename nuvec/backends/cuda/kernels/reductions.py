@@ -5,7 +5,8 @@ from __future__ import annotations
 from math import gcd, prod
 
 from nuvec.backends.cuda.kernels.body import Body, Site
-from nuvec.backends.cuda.kernels.source import WARP, Call, Value, ceil_div, power_of_two
+from nuvec.backends.cuda.kernels.source import WARP, Call, Value, power_of_two
+from nuvec.base.layout import ceil_div
 from nuvec.compiler.language import Launch
 from nuvec.scalar.code import Instr
 from nuvec.scalar.orders import LANES

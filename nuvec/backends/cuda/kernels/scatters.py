@@ -12,9 +12,9 @@ from math import prod
 from nuvec.backends.cuda.kernels import sorting
 from nuvec.backends.cuda.kernels.body import Body, Site
 from nuvec.backends.cuda.kernels.frame import Address
-from nuvec.backends.cuda.kernels.source import WARP, Call, Value, ceil_div
+from nuvec.backends.cuda.kernels.source import WARP, Call, Value
 from nuvec.base.dtypes import int64, uint32
-from nuvec.base.layout import Layout
+from nuvec.base.layout import Layout, ceil_div
 from nuvec.compiler.arena import aligned
 from nuvec.compiler.language import Buffer, Dedicated, Launch, View
 from nuvec.control.sparse import split

@@ -5,8 +5,9 @@ from __future__ import annotations
 from nuvec.backends.cuda.kernels import frame
 from nuvec.backends.cuda.kernels.body import Body, Site
 from nuvec.backends.cuda.kernels.frame import Address
-from nuvec.backends.cuda.kernels.source import Builder, Call, ceil_div
+from nuvec.backends.cuda.kernels.source import Builder, Call
 from nuvec.base.dtypes import int64
+from nuvec.base.layout import ceil_div
 from nuvec.compiler.language import Launch
 
 _THREADS = 64

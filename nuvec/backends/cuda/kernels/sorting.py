@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from nuvec.backends.cuda.kernels.frame import Address
-from nuvec.backends.cuda.kernels.source import Builder, Call, Pointer, Value, ceil_div, power_of_two, reach
+from nuvec.backends.cuda.kernels.source import Builder, Call, Pointer, Value, power_of_two, reach
 from nuvec.base.dtypes import DType, extremes
+from nuvec.base.layout import ceil_div
 from nuvec.compiler.language import Dedicated, View
 
 _THREADS = 256

@@ -268,10 +268,6 @@ def _stored(dtype: DType) -> DType:
     return canonical("u1") if dtype is bool_ else dtype
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from nuvec.backends.cuda.kernels.factors import RUN, Factor, Product
 from nuvec.backends.cuda.kernels.frame import Address
-from nuvec.backends.cuda.kernels.source import WARP, Builder, Call, Pointer, Value, ceil_div
+from nuvec.backends.cuda.kernels.source import WARP, Builder, Call, Pointer, Value
+from nuvec.base.layout import ceil_div
 from nuvec.scalar.orders import MATMUL_BLOCK
 
 _WARP_ROWS, _WARP_COLUMNS = 4, 8
