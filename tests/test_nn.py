@@ -257,3 +257,11 @@ def test_bad_input_names_its_cause(call, kind, message):
     with pytest.raises(kind, match=message) as caught:
         call()
     assert isinstance(caught.value, nv.Error)
+
+
+def test_complex_inputs_give_a_real_squared_error_and_are_not_normalized():
+    z = nv.array([3 + 4j, 1j])
+    assert nn.losses.mse_loss(z, nv.zeros(2), reduction="none").tolist() == [25, 1]
+    for layer in (nn.LayerNorm(2), nn.RMSNorm(2), nn.GroupNorm(1, 2), nn.InstanceNorm(2), nn.BatchNorm(2)):
+        with pytest.raises(TypeError, match="complex"):
+            layer(nv.broadcast_to(z, (3, 4, 2)))

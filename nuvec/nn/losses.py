@@ -177,8 +177,9 @@ def binary_cross_entropy(
 
 @op
 def mse_loss(predictions: ArrayLike, targets: ArrayLike, reduction: str = "mean") -> Array:
-    """The squared error."""
-    return _reduced(ops.square(ops.subtract(*_pair(predictions, targets))), reduction)
+    """The squared error; for complex numbers, its squared magnitude."""
+    error = ops.subtract(*_pair(predictions, targets))
+    return _reduced(ops.real(error * ops.conj(error)), reduction)
 
 
 @op
