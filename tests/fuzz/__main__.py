@@ -34,10 +34,9 @@ def run_programs(count, seed, seconds):
 
 
 def run_histories(count, seed):
-    machine = hypothesis.seed(seed)(Histories)
-    run_state_machine_as_test(
-        machine, settings=hypothesis.settings(SETTINGS, max_examples=count, stateful_step_count=20)
-    )
+    settings = hypothesis.settings(SETTINGS, max_examples=count, stateful_step_count=20)
+    with suppress(KeyboardInterrupt):
+        run_state_machine_as_test(hypothesis.seed(seed)(Histories), settings=settings)
     return Histories.counts
 
 
@@ -46,7 +45,7 @@ def main():
     parser.add_argument("count", type=int, help="how many to run")
     parser.add_argument("--histories", action="store_true", help="of a compiled step, in place of programs")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this much processor time")
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="start no program after this much CPU time")
     parser.add_argument("--details", action="store_true", help="count each row, kind of step and refusal too")
     options = parser.parse_args()
     if options.histories:

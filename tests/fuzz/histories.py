@@ -66,7 +66,7 @@ REPLACEMENTS = {
     "a reversed view": lambda y: y[::-1].eval(),
     "a broadcast": lambda y: nv.broadcast_to(y[0], y.shape).eval(),
     "a Param": nv.Param,
-    "its export": lambda y: nv.asarray(np.asarray(y), copy=False),
+    "its export": lambda y: nv.asarray(np.ascontiguousarray(y), copy=False),
 }
 
 _NAMES, _PLACES = st.sampled_from("ab"), st.sampled_from([0, 1, 2, 3, 5, 38])
@@ -191,7 +191,7 @@ class Histories(RuleBasedStateMachine):
     @rule(name=_NAMES)
     def borrow_numpy_memory(self, name):
         for world in self.worlds:
-            world.held.append(np.array(world.state[name]))
+            world.held.append(np.array(world.state[name], order="C"))
             world.state[name] = nv.asarray(world.held[-1], copy=False)
         self._call(2, 1, None, False)
 
