@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 
 import nuvec as nv
-from nuvec.base.dtypes import float_info, is_inexact
+from nuvec.base.dtypes import float_info, is_half, is_inexact
 
 _MAX_REFERENCE_SIZE = 40_000  # some references loop in Python
 
@@ -52,7 +52,8 @@ def agrees_with_numpy(row, operands, results):
             if any(other.shape != want.shape for other in others):
                 return False
             if is_inexact(got.dtype):
-                wrong = _far(row, got, want.astype(got.dtype), others, is_exact)
+                dtype = want.dtype if is_half(want.dtype) else got.dtype  # the coarser, where the op sets its own
+                wrong = _far(row, got.astype(dtype), want.astype(dtype), others, is_exact)
             else:
                 wrong = (got != want) & all(np.array_equal(other, want) for other in others)
             if wrong.any():
