@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from nuvec.arrays.arguments import Axes, ShapeLike, as_axes, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
@@ -93,7 +95,9 @@ def _as_mask(x: ArrayLike) -> Array:
 def flatnonzero(x: ArrayLike, /, *, size: int | None = None, fill_value: int = 0) -> Array:
     """The indices of the nonzero elements of the flattened array. See `nonzero` for `size`."""
     mask = _as_mask(x)
-    return wrap(true_places(mask, mask.device)) if size is None else first_places(mask, as_shape(size)[0], fill_value)
+    if size is not None:
+        return first_places(mask, as_shape(size)[0], fill_value)
+    return wrap(true_places(x if isinstance(x, np.ndarray) else mask, mask.device))  # host data need not visit a GPU
 
 
 def _rank(x: ArrayLike, **options: Any) -> int:

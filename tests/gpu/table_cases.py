@@ -10,11 +10,12 @@ IS_EXHAUSTIVE = os.environ.get("NUVEC_GPU_TESTS") == "all"
 PIECES = range(96 if IS_EXHAUSTIVE else 12)
 
 
-def cases(piece, *, large=False, edges=True):
+def cases(piece, *, large=False, edges=True, every_edge=True):
     """Pairs of a row and its arguments. Neighbouring rows share most kernels, so a piece takes a run of them.
 
     `edges` are the samples after the first: empty and 0-d shapes, broadcasting and special values. Without
-    them, most rows that only move or reduce elements are taken in one dtype.
+    them, most rows that only move or reduce elements are taken in one dtype. Without `every_edge`, a row gets its special
+    values, or else one of its edges.
     """
     for number, row in enumerate(ROWS):
         if number * len(PIECES) // len(ROWS) != piece:
@@ -22,7 +23,9 @@ def cases(piece, *, large=False, edges=True):
         main = nv.float32 if nv.float32 in row.dtypes else row.dtypes[number % len(row.dtypes)]
         others = [dtype for dtype in row.dtypes if dtype is not main]
         for dtype in row.dtypes if IS_EXHAUSTIVE else [main]:
-            samples = row.samples(dtype)[: None if edges else 1] + (row.large_samples(dtype) if large else [])
-            yield from ((row, args) for args in samples)
+            first, *rest = row.samples(dtype)[: None if edges else 1]
+            if rest and not every_edge:
+                rest = [rest[-1 if row.special else number % len(rest)]]
+            yield from ((row, args) for args in [first, *rest, *(row.large_samples(dtype) if large else [])])
         if others and not IS_EXHAUSTIVE and (edges or row.special or number % 4 == 0):
             yield row, row.samples(others[number % len(others)])[-1 if row.special and edges else 0]

@@ -25,7 +25,7 @@ def test_the_ir_of_the_op_table_has_the_cpus_bits(piece):
 
 def _check(piece):
     done = set()
-    for row, args in cases(piece, large=is_hardware()):
+    for row, args in cases(piece, large=is_hardware(), every_edge=IS_EXHAUSTIVE or is_hardware()):
         if not is_hardware() and row.name in _TOO_LARGE_TO_SIMULATE:
             continue
         if not is_hardware() and all(x.ndim == 1 and x.size > _MAX_SIMULATED for x in args):
