@@ -161,3 +161,8 @@ def test_derivatives_are_holomorphic(name):
     z = nv.array(np.resize(z, 8 * SIZE))
     got = nv.jvp(getattr(nv, name), (z,), (nv.full_like(z, turn),))[1]
     np.testing.assert_allclose(np.asarray(got)[:SIZE], want.astype(np.complex128), 1e-6, 1e-8)
+
+
+def test_the_sign_of_any_complex_zero_is_positive_zero():
+    zeros = np.array([complex(re, im) for re in (0.0, -0.0) for im in (0.0, -0.0)])
+    assert np.asarray(nv.sign(zeros)).tobytes() == bytes(zeros.nbytes)

@@ -139,7 +139,7 @@ def _sign(x: Node) -> Node:
     scaled = on_each_part(lambda part: ew.multiply(part, factor), x)
     length = _magnitude(scaled)
     return on_each_part(
-        lambda part: transcendental.direction(part, length),
+        lambda part: ew.select(ew.equal(length, 0), 0, transcendental.direction(part, length)),
         ew.select(_is_nan(x), full(x.type, complex(math.nan, math.nan)), scaled),
     )
 

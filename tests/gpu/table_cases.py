@@ -14,8 +14,8 @@ def cases(piece, *, large=False, edges=True, every_edge=True):
     """Pairs of a row and its arguments. Neighbouring rows share most kernels, so a piece takes a run of them.
 
     `edges` are the samples after the first: empty and 0-d shapes, broadcasting and special values. Without
-    them, most rows that only move or reduce elements are taken in one dtype. Without `every_edge`, a row gets its special
-    values, or else one of its edges.
+    them, most rows that only move or reduce elements are taken in one dtype. Without `every_edge`, a row gets its
+    special values, or else one of its edges.
     """
     for number, row in enumerate(ROWS):
         if number * len(PIECES) // len(ROWS) != piece:
