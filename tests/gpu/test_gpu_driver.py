@@ -70,7 +70,7 @@ def test_independent_kernels_share_a_launch():
     def f(xs):
         return [(x @ x.T).sum(0) for x in xs]
 
-    xs, kernels = arguments([(5, 7), (9, 40), (3, 2)]), []
+    xs, kernels = arguments([(5, 7), (16, 40), (3, 2)]), []
     for inputs in (xs[:1], xs):
         with nv.stream(GPU), _counting() as calls:
             results = nv.compile(f)(inputs)

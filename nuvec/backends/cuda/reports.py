@@ -32,5 +32,5 @@ class Reports:
             for _ in _LOOKS:
                 if words[place] == ticket:
                     return True
-            if self._driver.is_idle(stream):
+            if abs(words[place]) >= ticket or self._driver.is_idle(stream):  # other threads may keep it busy
                 return bool(words[place] == ticket)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from functools import partial
 
-from nuvec.backends.cuda.kernels.source import Call, Source
+from nuvec.backends.cuda.kernels.source import WARP, Call, Source
 
 _MAX_BLOCKS, _MAX_THREADS = 1024, 256
 _MAX_LINES = 700  # a long kernel has many registers, which would slow its neighbours down
@@ -18,15 +18,19 @@ _SHARED = re.compile(r"(shared_\w+)\((\d+)\)")
 
 def merged_calls(calls: Sequence[Call]) -> list[Call]:
     """In an order that makes equal waves share their machine code."""
-    small = sorted(filter(_is_small, calls), key=lambda call: call.source.text)
+    small = sorted(filter(_can_merge, calls), key=lambda call: call.source.text)
     groups = [small[first : first + _MAX_PARTS] for first in range(0, len(small), _MAX_PARTS)]
-    return [call for call in calls if not _is_small(call)] + [
+    return [call for call in calls if not _can_merge(call)] + [
         _merged(group) if len(group) > 1 else group[0] for group in groups
     ]
 
 
-def _is_small(call: Call) -> bool:
-    return call.source.text.count("\n") <= _MAX_LINES and call.blocks <= _MAX_BLOCKS and call.threads <= _MAX_THREADS
+def _can_merge(call: Call) -> bool:
+    """Spare threads of a merged launch end at once, which is safe beside barriers and shuffles only for whole warps."""
+    text = call.source.text
+    if call.threads % WARP and ("syncthreads" in text or "shuffle" in text):
+        return False
+    return text.count("\n") <= _MAX_LINES and call.blocks <= _MAX_BLOCKS and call.threads <= _MAX_THREADS
 
 
 def _merged(calls: Sequence[Call]) -> Call:
