@@ -1,6 +1,15 @@
+import os
+
 import pytest
 
 import nuvec as nv
+
+
+def pytest_collection_modifyitems(items):
+    if os.environ.get("NUVEC_LONG_TESTS") != "1":
+        for item in items:
+            if item.get_closest_marker("long"):
+                item.add_marker(pytest.mark.skip(reason="set NUVEC_LONG_TESTS=1"))
 
 
 @pytest.fixture(autouse=True)
