@@ -3,6 +3,7 @@
   python run.py train   train a classifier on handwritten digits
   python run.py test    run the tests on all cores
   python run.py bench   time nuvec beside JAX, PyTorch and NumPy
+  python run.py docs    build the manual as a site, in build/site
 
 Further arguments go to the job. The environment is .venv, or the folder that NUVEC_VENV names.
 """
@@ -20,6 +21,7 @@ JOBS = {  # the extra that each needs, and the arguments of python
     "train": ("demo", ["-m", "nuvec.demo"]),
     "test": ("test", ["-m", "pytest", "--numprocesses=logical"]),
     "bench": ("bench", ["-m", "bench"]),
+    "docs": ("docs", ["-m", "mkdocs", "build"]),
 }
 
 

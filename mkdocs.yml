@@ -1,0 +1,77 @@
+# `python run.py docs` builds the manual into build/site.
+site_name: nuvec
+site_description: Arrays, gradients and compiled training steps in pure Python, accelerated by Numba
+site_dir: build/site
+use_directory_urls: false  # so that it also opens from a folder, with no server
+strict: true
+validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
+exclude_docs: |
+  /site/*.py
+  /tutorials/*.py
+  __pycache__/
+hooks: [docs/site/hooks.py]
+extra_css: [site/style.css]
+
+theme:
+  name: material
+  font: false  # nothing comes from another host
+  features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs, search.highlight]
+  palette:
+    - {media: "(prefers-color-scheme: light)", scheme: default, primary: blue grey}
+    - {media: "(prefers-color-scheme: dark)", scheme: slate, primary: blue grey}
+
+markdown_extensions:
+  - attr_list
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+
+nav:
+  - Start:
+      - index.md
+  - Topics:
+      - Arrays:
+          - arrays.md
+          - dtypes.md
+          - random.md
+          - linalg.md
+          - sorting.md
+          - standard.md
+      - Transforms:
+          - trees.md
+          - transforms.md
+          - compile.md
+          - profiling.md
+          - kernels.md
+      - Models:
+          - training.md
+          - layers.md
+          - convolution.md
+          - attention.md
+          - autograd.md
+          - files.md
+          - science.md
+      - Hardware:
+          - gpu.md
+          - performance.md
+      - Numbers:
+          - accuracy.md
+  - Examples:
+      - examples/hare_and_lynx.py
+      - examples/hamiltonian_monte_carlo.py
+      - examples/ensemble.py
+      - examples/gpt2.py
+      - examples/resnet.py
+  - Reference:
+      - api.md
+  - Internals:
+      - architecture.md
+      - fuzzing.md
+      - graph-format.md
