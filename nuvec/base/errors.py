@@ -76,6 +76,13 @@ class OutOfMemoryError(DeviceError, MemoryError):
     """An array does not fit the device's memory. It may fit later, so this does not stick to the array."""
 
 
+def refused_memory(op_name: str, error: MemoryError) -> Error:
+    """Our error for a `MemoryError` that NumPy or Python raised."""
+    if isinstance(error, Error):
+        return error
+    return OutOfMemoryError(op_name, f"{str(error) or 'the system refused more memory'}; free some, or work in pieces")
+
+
 class TooLargeError(Error, ValueError, MemoryError):
     """A shape is too large for any memory."""
 

@@ -16,11 +16,12 @@ def lazy_names(
     def find(name: str) -> Any:
         if name not in package["__all__"]:
             raise AttributeError(f"module {package['__name__']!r} has no attribute {name!r}")
+        from nuvec.base.interrupts import uninterrupted
+
         # Arrays and ops import each other. Threads that all come in by this door cannot deadlock over them.
-        import_module("nuvec.arrays")
-        module = import_module(
-            f"{package['__name__']}.{name if name in submodules else homes.get(name, default_module)}"
-        )
+        uninterrupted(import_module, "nuvec.arrays")
+        home = name if name in submodules else homes.get(name, default_module)
+        module = uninterrupted(import_module, f"{package['__name__']}.{home}")
         return package.setdefault(name, module if name in submodules else getattr(module, name))
 
     return find, lambda: list({*package["__all__"], *(name for name in package if name.startswith("__"))})

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from nuvec.arrays.array import Array, Param
 from nuvec.base.errors import TreeError
+from nuvec.base.interrupts import completed
 from nuvec.graph.node import Node
 from nuvec.structure.flat import Flattener, build, handles
 from nuvec.structure.kinds import Keys, Kind, kind_of
@@ -27,15 +28,51 @@ class Changes(NamedTuple):
         return [*self.written, *(number for number, _ in (*self.refilled, *self.frozen))]
 
     def apply(self, objects: Sequence[Any], nodes: Sequence[Node]) -> None:
+        if self.written or self.refilled or self.frozen:
+            completed(self.writer(objects, nodes))
+
+    def writer(self, objects: Sequence[Any], nodes: Sequence[Node]) -> Callable[[], None]:
+        """Builds all that is new. The function that it gives only puts that in place, and may be repeated."""
         known, next_leaf = list(objects), handles(nodes[len(self.written) :])
         contents = [[build(child, next_leaf, known, private=True) for child in c.children] for _, c in self.refilled]
-        for number, node in zip(self.written, nodes, strict=False):
-            if isinstance(objects[number], Array):  # else it became an array only on the way in
-                objects[number]._write(node)
-        for (number, container), values in zip(self.refilled, contents, strict=True):
-            container.kind.refill(objects[number], container.keys, values)
-        for number, flag in self.frozen:
-            objects[number].frozen = flag
+
+        def write() -> None:
+            for number, node in zip(self.written, nodes, strict=False):
+                if isinstance(objects[number], Array):  # else it became an array only on the way in
+                    objects[number]._write(node)
+            for (number, container), values in zip(self.refilled, contents, strict=True):
+                container.kind.refill(objects[number], container.keys, values)
+            for number, flag in self.frozen:
+                objects[number].frozen = flag
+
+        return write
+
+
+def write_all(targets: Sequence[Array], nodes: Sequence[Node]) -> None:
+    """Give each handle its node. An interrupt leaves all of them old or all new."""
+    Changes(range(len(targets)), (), (), len(nodes)).apply(targets, nodes)
+
+
+def undone_on_failure(action: Callable[[], object], *trees: Any) -> None:
+    """If the action raises or is interrupted, the trees' handles and containers go back to what they held."""
+    nodes, contents, pending = {}, {}, list(trees)
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Array):
+            nodes[id(item)] = item, item._node
+        elif (kind := kind_of(type(item))) is not None and id(item) not in contents:
+            keys, values = kind.split(item)
+            contents[id(item)] = item, kind, keys, tuple(values)
+            pending += values
+    try:
+        action()
+    except BaseException:
+        for handle, node in nodes.values():
+            handle._node = node
+        for container, kind, keys, values in contents.values():
+            if kind.is_mutable and list(map(id, kind.split(container)[1])) != list(map(id, values)):
+                kind.refill(container, keys, values)
+        raise
 
 
 class _Contents(NamedTuple):
