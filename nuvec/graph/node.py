@@ -14,7 +14,7 @@ from nuvec.base.dtypes import DType, NumpyArray, float32
 from nuvec.base.errors import DeviceError, Error, Failure, NanError, user_line
 from nuvec.base.layout import Shape
 from nuvec.graph.primitive import Primitive
-from nuvec.graph.scope import NO_SCOPES, VARIABLES, Scope, Scopes, serials, still_open
+from nuvec.graph.scope import NO_SCOPES, VARIABLES, Scope, Scopes, innermost_abstract, serials, still_open
 
 DATA = Primitive("data")
 FAILED = Primitive("failed")
@@ -152,6 +152,9 @@ def apply_multi(prim: Primitive, inputs: Sequence[Node], params: tuple[Any, ...]
     device = inputs[0].device if inputs else results[0].device if results else context.settings.device
     node = apply(prim, tuple(inputs), params, Type((), float32, device))
     node.types = tuple(results)
+    if prim.once:  # it belongs to the trace that is being made, and derivatives take its results as constants
+        node.scopes = frozenset(scope for scope in (*node.scopes, innermost_abstract()) if scope and scope.abstract)
+        node.from_param = 0
     return node
 
 

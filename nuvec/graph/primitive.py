@@ -76,6 +76,7 @@ class Primitive:
     is_source: bool = False  # needs no inputs and next to no time, so every tape gets its own
     costly: bool = False  # worth storing rather than recomputing
     inlined: bool = False  # stands for the tape in params[0]
+    once: bool = False  # an effect with results, which no transform may compute again: see `control.once`
 
     def describe(self, params: tuple[Any, ...]) -> str:
         """The op's name for users: a reduction goes by its kind."""
