@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from nuvec.backends.timing import Label, Timings
 from nuvec.base.context import context
-from nuvec.base.errors import InvalidValueError
+from nuvec.base.errors import InvalidValueError, shown_line
 
 _PRINTED_ROWS, _PRINTED_LINES, _NAME_WIDTH = 20, 3, 100
 
@@ -102,7 +102,7 @@ def _rows(record: KernelRecord, total: float) -> list[str]:
 def _with_source(line: str) -> str:
     path, _, number = line.rpartition(":")
     source = linecache.getline(path, int(number)).strip() if number.isdecimal() else ""
-    return f"{os.path.basename(line)}  {source[:_NAME_WIDTH]}".rstrip()
+    return f"{os.path.basename(shown_line(line))}  {source[:_NAME_WIDTH]}".rstrip()
 
 
 def _duration(seconds: float) -> str:

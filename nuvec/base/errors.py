@@ -20,7 +20,7 @@ class Error(Exception):
         self.op_name, self.detail, self.where = op_name, detail, where
 
     def __str__(self) -> str:
-        return f"{self.op_name}: {self.detail}" + (f" (at {self.where})" if self.where else "")
+        return f"{self.op_name}: {self.detail}" + (f" (at {shown_line(self.where)})" if self.where else "")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.op_name, self.detail, self.where)
@@ -108,3 +108,12 @@ def user_line() -> str:
             return f"{filename}:{frame.f_lineno}"
         frame = frame.f_back
     return "an unknown line"
+
+
+def shown_line(line: str) -> str:
+    """A `user_line` for people. A notebook's cell goes by the name that tracebacks give it, not by its hidden file."""
+    path, _, number = line.rpartition(":")
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    name_of = getattr(getattr(shell, "compile", None), "format_code_name", None)  # old versions lack it
+    cell = name_of and name_of(path)
+    return f"{' '.join(cell)}, line {number}" if cell else line
