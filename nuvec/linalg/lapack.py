@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from nuvec.base.errors import Error, InvalidValueError
 from nuvec.graph.node import Type
 
 _BLOCK = 32  # rows or columns that are worked on between two matrix products
+_MAX_BATCH_AXES = 24  # more are merged, since parts of NumPy stop at 32
 _BELOW = np.tri(_BLOCK, k=-1, dtype=bool)
 
 
@@ -83,12 +85,15 @@ def as_host_rule(function: Callable[..., Sequence[NumpyArray]], problem: str) ->
             return [np.empty(kind.shape, kind.dtype) for kind in types]
         arrays = [np.asarray(x, order="C") for x in arguments if isinstance(x, np.ndarray)]
         name, *options = arguments[len(arrays) :]
+        if len(batch := arrays[0].shape[:-2]) > _MAX_BATCH_AXES:
+            arrays = [x.reshape(prod(batch), *x.shape[len(batch) :]) if x.ndim else x for x in arrays]
         with _limit, np.errstate(all="ignore"):
             try:
                 results = function(*arrays, *options)
             except np.linalg.LinAlgError:
                 raise LinAlgError(name, f"a matrix of shape {arrays[0].shape[-2:]} {problem}") from None
-            return [np.asarray(x, kind.dtype, order="C") for x, kind in zip(results, types, strict=True)]
+            pairs = zip(results, types, strict=True)
+            return [np.asarray(x, kind.dtype, order="C").reshape(kind.shape) for x, kind in pairs]
 
     return host
 

@@ -10,7 +10,7 @@ import numpy as np
 from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import errors_of, named_op, op
-from nuvec.arrays.operands import as_float, promoted
+from nuvec.arrays.operands import as_float, common_shape, promoted
 from nuvec.base.dtypes import accumulator, bool_, is_float
 from nuvec.base.errors import Failure, InvalidTypeError, InvalidValueError, user_line
 from nuvec.base.layout import Shape
@@ -75,7 +75,7 @@ def _batch_shape(q: Array, k: Array, v: Array) -> Shape:
         if shared and q.ndim > 2 and shared[-1] and q.shape[-3] % shared[-1] == 0:
             shared = (*shared[:-1], 1)
         try:
-            return np.broadcast_shapes(q.shape[:-2], shared)
+            return common_shape(q.shape[:-2], shared)
         except ValueError:
             pass
     wanted = "(..., heads, queries, dims), (..., kv_heads, keys, dims) and (..., kv_heads, keys, value_dims)"

@@ -44,7 +44,9 @@ def _repeated(node: Node, axis: int, count: int, *, is_whole: bool) -> Node:
     before, length, after = node.shape[:axis], node.shape[axis], node.shape[axis + 1 :]
     shape = as_shape((*before, length * count, *after))
     pair = (count, length) if is_whole else (length, count)
-    return views.reshape(views.broadcast(views.expand(node, axis + (not is_whole)), (*before, *pair, *after)), shape)
+    before, after = (tuple(size for size in part if size != 1) for part in (before, after))  # room for the pair
+    single = views.reshape(node, (*before, *((1, length) if is_whole else (length, 1)), *after))
+    return views.reshape(views.broadcast(single, (*before, *pair, *after)), shape)
 
 
 @op

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nuvec.arrays.array import Array
-from nuvec.arrays.operands import as_node, from_numpy
+from nuvec.arrays.operands import as_node, common_shape, from_numpy
 from nuvec.base.devices import Device
 from nuvec.base.dtypes import bool_, int64, is_integer
 from nuvec.base.errors import Error, Failure, InvalidIndexError, InvalidTypeError, InvalidValueError, user_line
@@ -81,7 +81,7 @@ def checked_index(
         places = np.asarray(index)
         lowest, highest = (int(places.min()), int(places.max())) if places.size else (0, -1)
         if lowest < -length or highest >= length:
-            first = next(place for place in map(int, places.flat) if not -length <= place < length)  # as kernels report
+            first = next(at for at in map(int, places.ravel()) if not -length <= at < length)  # as kernels report
             raise Failure(InvalidIndexError, op_name, template).error(first)
         wrapped = places.astype(int64) % length if lowest < 0 else places.astype(int64, order="C")
         return from_numpy(wrapped, device, copy=False) if places.ndim else full(Type((), int64, device), wrapped)
@@ -232,7 +232,7 @@ def select(x: Node, items: list[Any], mode: str | None = None) -> Selection:
             spans.append(range(source[axis]))
     shapes = [node.shape for node in indexed.values()]
     try:
-        index_shape = np.broadcast_shapes(*shapes) if shapes else ()
+        index_shape = common_shape(*shapes)
     except ValueError:
         raise InvalidIndexError(
             "", f"index arrays of shapes {' and '.join(map(str, shapes))} do not broadcast"
