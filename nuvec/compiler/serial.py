@@ -107,7 +107,8 @@ class SerialWriter(KernelWriter):
         return _table(array.layout.shape, lambda index: load([self._offset(array, index)]))
 
     def _store(self, target: _InMemory, value: Unrolled) -> None:
-        for index, cell in np.ndenumerate(self._cells(value)):
+        cells = self._cells(value)
+        for index, cell in zip(np.ndindex(cells.shape), cells.ravel(), strict=True):  # `flat` stops at 32 axes
             self.code.effect("store", cell.dtype, (cell, self._offset(target, index)), target.operand)
 
     def _picked(self, array: Unrolled, indices: Sequence[Scalar], axes: Sequence[int]) -> Unrolled:
@@ -229,7 +230,7 @@ class SerialWriter(KernelWriter):
 
     def _set(self, variables: Sequence[Cells], values: Sequence[Unrolled]) -> None:
         for targets, sources in zip(variables, map(self._cells, values), strict=True):
-            for target, source in zip(targets.flat, sources.flat, strict=True):
+            for target, source in zip(targets.ravel(), sources.ravel(), strict=True):
                 self.code.effect("set", source.dtype, (target, source))
 
     def _branch(self, equation: Equation, args: Sequence[Unrolled]) -> list[Cells]:
