@@ -27,7 +27,7 @@ _COLUMN_PIECE_BYTES = (256, 4096)  # the least and the most
 _NARROW_BYTES = 512
 _CACHED_BYTES = 1 << 21
 _DISTANT_BYTES = 1 << 19
-_HEAVY_INSTRUCTIONS = 16  # such a body has long dependency chains, which two vectors at once overlap
+_HEAVY_INSTRUCTIONS = 16  # such a body has long dependency chains, which several vectors at once overlap
 _LONG_INSTRUCTIONS = 200  # but this one would run out of registers
 _PADDING = 1.1  # what wider vectors may add to a row
 _MIN_TILED, _MAX_TILES = 1 << 11, 8
@@ -139,7 +139,7 @@ def _shaping(launch: Launch, is_cut: bool, transposed: tuple[int, ...]) -> Shapi
                 break
             lanes *= 2
     elif kernel.mode == "map" and len(kernel.code) > _HEAVY_INSTRUCTIONS and length >= 16 * native and not is_long:
-        lanes *= 2
+        lanes *= target().vector_registers // 8
     has_tail = length % lanes != 0
     streamed = sum(o.buffer.nbytes for o in launch.operands if o.buffer and o.strides[-1] == 1 and 0 not in o.strides)
     return Shaping(
