@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from nuvec.ode import odeint
     from nuvec.ops import *
     from nuvec.ops.namespace import __array_api_version__, __array_namespace_info__
-    from nuvec.profiling import profile
+    from nuvec.profiling import Profile, profile
     from nuvec.settings import (
         async_eval,
         default_device,
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from nuvec.structure.fields import define, field
     from nuvec.transforms.branches import cond
     from nuvec.transforms.checkpoints import checkpoint
-    from nuvec.transforms.compiling.compiled import compile, compile_flat, compile_mut
+    from nuvec.transforms.compiling.compiled import Compiled, compile, compile_flat, compile_mut
     from nuvec.transforms.custom import custom_function
     from nuvec.transforms.derivatives import grad, hessian, jacfwd, jacrev, jvp, stop_gradient, value_and_grad, vjp
     from nuvec.transforms.loops import fori_loop, scan, while_loop
@@ -63,13 +63,13 @@ _NAMES_BY_MODULE = {  # all others are in `ops`
     "base.dtypes": "bfloat16",
     "files": "load save save_safetensors savez savez_compressed",
     "ode": "odeint",
-    "profiling": "profile",
+    "profiling": "Profile profile",
     "settings": "async_eval default_device default_dtype default_stream devices eval fast_matmul set_default_device "
     "set_default_dtype set_default_stream stream synchronize",
     "structure.fields": "define field",
     "transforms.branches": "cond",
     "transforms.checkpoints": "checkpoint",
-    "transforms.compiling.compiled": "compile compile_flat compile_mut",
+    "transforms.compiling.compiled": "Compiled compile compile_flat compile_mut",
     "transforms.custom": "custom_function",
     "transforms.derivatives": "grad hessian jacfwd jacrev jvp stop_gradient value_and_grad vjp",
     "transforms.loops": "fori_loop scan while_loop",
@@ -82,10 +82,14 @@ if not TYPE_CHECKING:  # a type checker would take it to allow every name
 
 __all__ = [
     "Array",
+    "ArrayLike",
+    "Compiled",
     "Device",
     "DeviceError",
+    "Dtype",
     "Error",
     "Param",
+    "Profile",
     "Stream",
     "__array_api_version__",
     "__array_namespace_info__",

@@ -19,6 +19,7 @@ from nuvec.transforms.bodies import body_device, leaf_nodes
 from nuvec.transforms.followed import require_callable
 
 __all__ = ["callback", "nans", "print"]
+__dir__ = __all__.copy
 
 
 def callback(f: Callable[..., Any], /, *args: Any, ordered: bool = True, **options: Any) -> None:

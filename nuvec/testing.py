@@ -18,6 +18,7 @@ from nuvec.transforms.followed import is_differentiable, require_callable
 from nuvec.transforms.keys import key_source
 
 __all__ = ["GradientError", "check_gradients"]
+__dir__ = __all__.copy
 
 _NAME = "check_gradients"
 _MODES = {"forward": "forward", "fwd": "forward", "reverse": "reverse", "rev": "reverse"}

@@ -25,6 +25,7 @@ from nuvec.structure.matching import matching_leaves
 from nuvec.structure.nodes import ARRAY, Leaf, shown
 
 __all__ = [
+    "Structure",
     "assign",
     "astype",
     "flatten",
@@ -41,6 +42,7 @@ __all__ = [
     "unflatten",
     "unstack",
 ]
+__dir__ = __all__.copy
 
 T = TypeVar("T")
 

@@ -21,7 +21,6 @@ from nuvec.base.errors import InvalidTypeError, InvalidValueError
 _NAMESPACES = {"numpy": "nuvec.ops", "numpy.linalg": "nuvec.linalg", "numpy.fft": "nuvec.fft"}
 _UFUNC_SPELLINGS = {
     "absolute": "abs",
-    "fabs": "abs",
     "rint": "round",
     "invert": "bitwise_invert",
     "expit": "sigmoid",

@@ -6,3 +6,4 @@ from nuvec.autograd.user_ops import Op
 from nuvec.autograd.variable import Variable, no_grad
 
 __all__ = ["Graph", "Op", "Variable", "no_grad", "tracked", "trained"]
+__dir__ = __all__.copy

@@ -44,3 +44,4 @@ __all__ = [
     "rfftn",
     "stft",
 ]
+__dir__ = __all__.copy

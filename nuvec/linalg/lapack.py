@@ -69,12 +69,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_limit.reset)
 
 
-def set_num_threads(count: int) -> None:
-    """Let LAPACK use `count` threads from now on, instead of one. The last bits of its results may then change."""
+def set_num_threads(n: int) -> None:
+    """Let LAPACK use `n` threads from now on, instead of one. The last bits of its results may then change."""
     with errors_of("linalg.set_num_threads"):
-        if as_int(count, "the number of threads") < 1:
-            raise InvalidValueError("", f"the number of threads must be at least 1, not {count}")
-    _limit.count = int(count)
+        if as_int(n, "the number of threads") < 1:
+            raise InvalidValueError("", f"the number of threads must be at least 1, not {n}")
+    _limit.count = int(n)
 
 
 def as_host_rule(function: Callable[..., Sequence[NumpyArray]], problem: str) -> Callable[..., list[NumpyArray]]:

@@ -40,7 +40,6 @@ from nuvec.nn.activations import (
     hardswish,
     leaky_relu,
     log_sigmoid,
-    log_softmax,
     mish,
     prelu,
     relu,
@@ -48,7 +47,6 @@ from nuvec.nn.activations import (
     relu6,
     selu,
     silu,
-    softmax,
     softmin,
     softplus,
     softshrink,
@@ -77,7 +75,7 @@ from nuvec.nn.transformer import (
     TransformerEncoderLayer,
 )
 from nuvec.nn.upsample import Upsample
-from nuvec.ops import sigmoid, tanh
+from nuvec.ops import log_softmax, sigmoid, softmax, tanh
 
 __all__ = [
     "CELU",
@@ -178,3 +176,4 @@ __all__ = [
     "tanh",
     "value_and_grad",
 ]
+__dir__ = __all__.copy

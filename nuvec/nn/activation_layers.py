@@ -185,7 +185,7 @@ class GLU(_Activation):
 class Softmax(_Activation):
     """`softmax` as a layer."""
 
-    _function, _arguments = activations.softmax, ("axis",)
+    _function, _arguments = ops.softmax, ("axis",)
     axis: int = field(skip=True, default=-1)
 
 
@@ -193,7 +193,7 @@ class Softmax(_Activation):
 class LogSoftmax(_Activation):
     """`log_softmax` as a layer."""
 
-    _function, _arguments = activations.log_softmax, ("axis",)
+    _function, _arguments = ops.log_softmax, ("axis",)
     axis: int = field(skip=True, default=-1)
 
 

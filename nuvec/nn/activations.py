@@ -171,18 +171,6 @@ def glu(x: Array, axis: int = -1) -> Array:
 
 
 @_activation
-def softmax(x: Array, axis: int = -1) -> Array:
-    """`exp(x)` scaled to add up to 1 along `axis`."""
-    return ops.softmax(x, axis)
-
-
-@_activation
-def log_softmax(x: Array, axis: int = -1) -> Array:
-    """The logarithm of `softmax`, without its underflow."""
-    return ops.log_softmax(x, axis)
-
-
-@_activation
 def softmin(x: Array, axis: int = -1) -> Array:
     """`softmax(-x)`."""
     return ops.softmax(-x, axis)

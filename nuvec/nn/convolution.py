@@ -21,7 +21,7 @@ from nuvec.structure.fields import define, field
 class _Filters(Module):
     """Weight and bias start uniform within 1/sqrt of the size of one filter."""
 
-    rank: ClassVar[int]
+    _rank: ClassVar[int]
 
     weight: Param
     bias: Param | None
@@ -31,15 +31,15 @@ class _Filters(Module):
     groups: int = field(skip=True)
 
     def _set_window(self, stride: Sizes, padding: Padding, dilation: Sizes, groups: int) -> None:
-        self.stride, self.dilation = per_axis(stride, self.rank, "stride"), per_axis(dilation, self.rank, "dilation")
-        self.padding, self.groups = as_padding(padding, self.rank), positive_size(groups, "groups")
+        self.stride, self.dilation = per_axis(stride, self._rank, "stride"), per_axis(dilation, self._rank, "dilation")
+        self.padding, self.groups = as_padding(padding, self._rank), positive_size(groups, "groups")
 
     def _draw(self, in_channels: int, out_channels: int, kernel_size: Sizes, bias: bool, dtype: Any) -> None:
         inputs, outputs = positive_size(in_channels, "in_channels"), positive_size(out_channels, "out_channels")
         if inputs % self.groups or outputs % self.groups:
             raise InvalidValueError("", f"groups={self.groups} must divide both {inputs} and {outputs} channels")
         shape, dtype = (
-            (outputs, *per_axis(kernel_size, self.rank, "kernel_size"), inputs // self.groups),
+            (outputs, *per_axis(kernel_size, self._rank, "kernel_size"), inputs // self.groups),
             float_dtype(dtype),
         )
         self.weight = fan_in_param(shape, math.prod(shape[1:]), dtype)
@@ -51,7 +51,7 @@ class _Filters(Module):
     def __call__(self, x: ArrayLike) -> Array:
         @named_op(type(self).__name__)
         def run() -> Array:
-            require_unstacked(self.weight, self.rank + 2)
+            require_unstacked(self.weight, self._rank + 2)
             y = self._filtered(layer_input(x, self.weight))
             return y if self.bias is None else y + self.bias
 
@@ -85,7 +85,7 @@ class _Conv(_Filters):
             self._draw(in_channels, out_channels, kernel_size, bias, dtype)
 
     def _filtered(self, x: Array) -> Array:
-        conv = (ops.conv1d, ops.conv2d, ops.conv3d)[self.rank - 1]
+        conv = (ops.conv1d, ops.conv2d, ops.conv3d)[self._rank - 1]
         window = (self.stride, self.padding, self.dilation, self.groups)
         return conv(x, self.weight, *window, padding_mode=self.padding_mode, padding_value=self.padding_value)
 
@@ -109,12 +109,12 @@ class _ConvTranspose(_Filters):
         dtype: Any = None,
     ) -> None:
         with errors_of(type(self).__name__):
-            self.output_padding = per_axis(output_padding, self.rank, "output_padding", 0)
+            self.output_padding = per_axis(output_padding, self._rank, "output_padding", 0)
             self._set_window(stride, padding, dilation, groups)
             self._draw(in_channels, out_channels, kernel_size, bias, dtype)
 
     def _filtered(self, x: Array) -> Array:
-        conv = (ops.conv_transpose1d, ops.conv_transpose2d, ops.conv_transpose3d)[self.rank - 1]
+        conv = (ops.conv_transpose1d, ops.conv_transpose2d, ops.conv_transpose3d)[self._rank - 1]
         return conv(x, self.weight, self.stride, self.padding, self.dilation, self.output_padding, self.groups)
 
 
@@ -122,39 +122,39 @@ class _ConvTranspose(_Filters):
 class Conv1d(_Conv):
     """`nv.conv1d` of (batch, length, in_channels), plus a bias."""
 
-    rank = 1
+    _rank = 1
 
 
 @define(init=False)
 class Conv2d(_Conv):
     """`nv.conv2d` of (batch, height, width, in_channels), plus a bias."""
 
-    rank = 2
+    _rank = 2
 
 
 @define(init=False)
 class Conv3d(_Conv):
     """`nv.conv3d` of (batch, depth, height, width, in_channels), plus a bias."""
 
-    rank = 3
+    _rank = 3
 
 
 @define(init=False)
 class ConvTranspose1d(_ConvTranspose):
     """`nv.conv_transpose1d` of (batch, length, in_channels), plus a bias."""
 
-    rank = 1
+    _rank = 1
 
 
 @define(init=False)
 class ConvTranspose2d(_ConvTranspose):
     """`nv.conv_transpose2d` of (batch, height, width, in_channels), plus a bias."""
 
-    rank = 2
+    _rank = 2
 
 
 @define(init=False)
 class ConvTranspose3d(_ConvTranspose):
     """`nv.conv_transpose3d` of (batch, depth, height, width, in_channels), plus a bias."""
 
-    rank = 3
+    _rank = 3

@@ -16,7 +16,7 @@ from nuvec.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec.arrays.failures import errors_of, named_op
 from nuvec.arrays.operands import as_float
 from nuvec.arrays.trainable import plain
-from nuvec.base.dtypes import DType, is_complex, promote
+from nuvec.base.dtypes import DType, promote
 from nuvec.base.errors import InvalidValueError
 from nuvec.control.modes import by_mode
 from nuvec.graph.variables import is_variable, use
@@ -30,15 +30,13 @@ from nuvec.nn.checks import (
     widened,
 )
 from nuvec.nn.module import Module
-from nuvec.primitives.elementwise import needs_real
+from nuvec.ops.pointwise import real_only
 from nuvec.structure.fields import define, field
 from nuvec.transforms.derivatives import stop_gradient
 
 
 def _input(x: ArrayLike, features: int, like: Array | None) -> Array:
-    value = wrap(as_float(layer_input(x, like)))
-    if is_complex(value.dtype):
-        raise needs_real(value.dtype)
+    value = wrap(real_only(as_float(layer_input(x, like))))
     require_features(value, features)
     return value
 

@@ -16,8 +16,8 @@ from nuvec.structure.fields import define, field
 
 @define
 class _Pool(Module):
-    rank: ClassVar[int]
-    averages: ClassVar[bool]
+    _rank: ClassVar[int]
+    _averages: ClassVar[bool]
 
     kernel_size: Shape = field(skip=True)
     stride: Shape = field(skip=True)
@@ -25,15 +25,15 @@ class _Pool(Module):
 
     def __init__(self, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding | None = 0) -> None:
         with errors_of(type(self).__name__):
-            self.kernel_size = per_axis(kernel_size, self.rank, "kernel_size")
-            self.stride = self.kernel_size if stride is None else per_axis(stride, self.rank, "stride")
-            self.padding = as_padding(0 if padding is None else padding, self.rank)
+            self.kernel_size = per_axis(kernel_size, self._rank, "kernel_size")
+            self.stride = self.kernel_size if stride is None else per_axis(stride, self._rank, "stride")
+            self.padding = as_padding(0 if padding is None else padding, self._rank)
 
     def __call__(self, x: ArrayLike) -> Array:
         @named_op(type(self).__name__)
         def run() -> Array:
-            node, pool = as_node(x), ops.avg_pool if self.averages else ops.max_pool
-            require_images(node, self.rank)
+            node, pool = as_node(x), ops.avg_pool if self._averages else ops.max_pool
+            require_images(node, self._rank)
             return pool(wrap(node), self.kernel_size, self.stride, self.padding)
 
         return run()
@@ -43,39 +43,39 @@ class _Pool(Module):
 class MaxPool1d(_Pool):
     """`nv.max_pool` of (batch, length, channels)."""
 
-    rank, averages = 1, False
+    _rank, _averages = 1, False
 
 
 @define(init=False)
 class MaxPool2d(_Pool):
     """`nv.max_pool` of (batch, height, width, channels)."""
 
-    rank, averages = 2, False
+    _rank, _averages = 2, False
 
 
 @define(init=False)
 class MaxPool3d(_Pool):
     """`nv.max_pool` of (batch, depth, height, width, channels)."""
 
-    rank, averages = 3, False
+    _rank, _averages = 3, False
 
 
 @define(init=False)
 class AvgPool1d(_Pool):
     """`nv.avg_pool` of (batch, length, channels)."""
 
-    rank, averages = 1, True
+    _rank, _averages = 1, True
 
 
 @define(init=False)
 class AvgPool2d(_Pool):
     """`nv.avg_pool` of (batch, height, width, channels)."""
 
-    rank, averages = 2, True
+    _rank, _averages = 2, True
 
 
 @define(init=False)
 class AvgPool3d(_Pool):
     """`nv.avg_pool` of (batch, depth, height, width, channels)."""
 
-    rank, averages = 3, True
+    _rank, _averages = 3, True

@@ -1,8 +1,9 @@
 """The functions on arrays. Each module lists its public ones, and `nuvec` exports them all."""
 
 from nuvec.ops.binning import *
+from nuvec.ops.bit_views import *
 from nuvec.ops.calculus import *
-from nuvec.ops.closeness import *
+from nuvec.ops.comparisons import *
 from nuvec.ops.complex_parts import *
 from nuvec.ops.contraction import *
 from nuvec.ops.convolution import *
@@ -14,8 +15,11 @@ from nuvec.ops.extending import *
 from nuvec.ops.hadamard import *
 from nuvec.ops.indexing import *
 from nuvec.ops.joining import *
+from nuvec.ops.log_space import *
+from nuvec.ops.logic import *
 from nuvec.ops.matrices import *
 from nuvec.ops.namespace import *
+from nuvec.ops.nan_skipping import *
 from nuvec.ops.padding import *
 from nuvec.ops.partial_products import *
 from nuvec.ops.pooling import *
@@ -27,6 +31,7 @@ from nuvec.ops.rounding import *
 from nuvec.ops.searching import *
 from nuvec.ops.sets import *
 from nuvec.ops.shapes import *
+from nuvec.ops.signals import *
 from nuvec.ops.sorting import *
 from nuvec.ops.statistics import *
 from nuvec.ops.transcendental import *

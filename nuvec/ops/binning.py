@@ -13,6 +13,7 @@ from nuvec.base.errors import Failure, InvalidValueError, user_line
 from nuvec.graph.node import Node
 from nuvec.ops import elementwise, indexing, joining, ranges, reductions, sorting
 from nuvec.ops.elementwise import where
+from nuvec.ops.pointwise import real_only
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.indexing import gather, scatter
 from nuvec.primitives.sorting import bisect
@@ -40,8 +41,7 @@ def searchsorted(x1: ArrayLike, x2: ArrayLike, /, side: str = "left", sorter: Ar
     `sorter` holds indices that sort `x1`. Rows of an `x1` with several axes are searched for the same rows of `x2`.
     """
     ordered, values = promoted((x1, x2))
-    if is_complex(ordered.dtype):
-        raise ew.needs_real(ordered.dtype)
+    real_only(ordered)
     if side not in ("left", "right"):
         raise InvalidValueError("", f'side must be "left" or "right", not {side!r}')
     if not ordered.ndim or (ordered.ndim > 1 and ordered.shape[:-1] != values.shape[:-1]):

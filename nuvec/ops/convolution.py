@@ -9,7 +9,7 @@ from nuvec.arrays.arguments import as_int, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_node, promoted
-from nuvec.base.dtypes import float64, int64, is_complex, is_inexact
+from nuvec.base.dtypes import is_complex
 from nuvec.base.errors import InvalidValueError
 from nuvec.graph.node import Node
 from nuvec.ops.padding import pad
@@ -28,16 +28,7 @@ from nuvec.primitives import views
 from nuvec.primitives.convolution import Role, convolution
 from nuvec.primitives.windows import Slide, Slides
 
-__all__ = [
-    "conv1d",
-    "conv2d",
-    "conv3d",
-    "conv_general",
-    "conv_transpose1d",
-    "conv_transpose2d",
-    "conv_transpose3d",
-    "convolve",
-]
+__all__ = ["conv1d", "conv2d", "conv3d", "conv_general", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
 
 
 def _operands(input: ArrayLike, weight: ArrayLike, rank: int | None, groups: Any) -> tuple[Node, Node]:
@@ -75,7 +66,7 @@ def _applied(wanted: Role, x: Node, w: Node, slides: Slides) -> Node:
     return views.reshape(y, (*y.shape[:-2], y.shape[-2] * y.shape[-1]))
 
 
-def _forward(x: Node, w: Node, stride: Sizes, padding: Padding, dilation: Sizes, mode: Any, value: Any) -> Node:
+def convolved(x: Node, w: Node, stride: Sizes, padding: Padding, dilation: Sizes, mode: Any, value: Any) -> Node:
     rank, taps = x.ndim - 3, w.shape[2:-1]
     strides, dilations = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
     pairs, pad_mode = (
@@ -104,7 +95,7 @@ def _transposed(x: Node, w: Node, stride: Sizes, padding: Padding, dilation: Siz
     return _applied(Role.IMAGE, x, w, slides)
 
 
-def _flipped(w: Node) -> Node:
+def flipped_window(w: Node) -> Node:
     window = w.shape[2:-1]
     return views.window(w, (0, 0, *(taps - 1 for taps in window), 0), (1, 1, *[-1] * len(window), 1), w.shape)
 
@@ -123,7 +114,7 @@ def conv1d(
     padding_value: ArrayLike = 0,
 ) -> Array:
     """As `conv2d`, for an input (batch, length, in) and a weight (out, length, in / groups)."""
-    return wrap(_forward(*_operands(input, weight, 1, groups), stride, padding, dilation, padding_mode, padding_value))
+    return wrap(convolved(*_operands(input, weight, 1, groups), stride, padding, dilation, padding_mode, padding_value))
 
 
 @op
@@ -144,7 +135,7 @@ def conv2d(
     `padding` is an integer, an integer or a pair (before, after) for each axis, "valid" or "same". `padding_mode` is
     "zeros", "constant" (with `padding_value`), "reflect", "replicate" or "circular".
     """
-    return wrap(_forward(*_operands(input, weight, 2, groups), stride, padding, dilation, padding_mode, padding_value))
+    return wrap(convolved(*_operands(input, weight, 2, groups), stride, padding, dilation, padding_mode, padding_value))
 
 
 @op
@@ -161,7 +152,7 @@ def conv3d(
     padding_value: ArrayLike = 0,
 ) -> Array:
     """As `conv2d`, with three spatial axes: depth, height and width."""
-    return wrap(_forward(*_operands(input, weight, 3, groups), stride, padding, dilation, padding_mode, padding_value))
+    return wrap(convolved(*_operands(input, weight, 3, groups), stride, padding, dilation, padding_mode, padding_value))
 
 
 @op
@@ -238,7 +229,9 @@ def conv_general(
     gaps, dilations = per_axis(input_dilation, rank, "input_dilation"), per_axis(kernel_dilation, rank, "dilation")
     spanned = spans(taps, dilations)
     if max(gaps) == 1:
-        return wrap(_forward(x, _flipped(w) if flip else w, stride, padding, dilations, padding_mode, padding_value))
+        return wrap(
+            convolved(x, flipped_window(w) if flip else w, stride, padding, dilations, padding_mode, padding_value)
+        )
     as_padding_mode(padding_mode, padding_value)
     if padding_mode != "zeros":
         raise InvalidValueError("", f"with input_dilation the padding is zeros, not {padding_mode!r}")
@@ -249,33 +242,7 @@ def conv_general(
         Slide((s.positions - 1) * s.stride + 1, s.taps, count, gap, s.dilation, span - 1 - s.before)
         for s, count, gap, span in zip(outer, x.shape[1:-2], gaps, spanned, strict=True)
     )
-    y = _applied(Role.IMAGE, x, w if flip else _flipped(w), slides)
+    y = _applied(Role.IMAGE, x, w if flip else flipped_window(w), slides)
     return wrap(
         views.window(y, (0,) * y.ndim, (1, *strides, 1), (y.shape[0], *(s.positions for s in outer), y.shape[-1]))
     )
-
-
-@op
-def convolve(a: ArrayLike, v: ArrayLike, /, mode: str = "full") -> Array:
-    """The convolution of two vectors: "full", "same" (as long as the longer one) or "valid" (where they overlap)."""
-    signal, window = sorted(promoted([a, v]), key=lambda x: -x.type.size)
-    if max(signal.ndim, window.ndim) > 1 or not window.type.size:
-        raise InvalidValueError("", f"needs two vectors that are not empty, not {signal.shape} and {window.shape}")
-    taps, dtype = window.type.size, signal.dtype
-    pairs = {"full": (taps - 1, taps - 1), "same": (taps // 2, (taps - 1) // 2), "valid": (0, 0)}
-    if not isinstance(mode, str) or mode not in pairs:
-        raise InvalidValueError("", f"mode must be 'full', 'same' or 'valid', not {mode!r}")
-
-    def summed_over_columns(x: Array, w: Array) -> Array:
-        image, flipped = x[None, :, None]._read(), _flipped(w[None, None]._read())
-        return wrap(_forward(image, flipped, 1, [pairs[mode]], 1, "zeros", 0)).ravel()
-
-    x, w = (wrap(z).reshape(-1, 1) for z in (signal, window))
-    if is_inexact(dtype):
-        return summed_over_columns(x, w)
-    # Integers are exact and wrap: they go digit by digit, with digits so short that float64 holds every sum.
-    bits = 16 if taps < 2**19 else 8
-    shifts = range(0, 8 * dtype.itemsize, bits)
-    x, w = ((z.astype(int64) >> list(shifts) & (2**bits - 1)).astype(float64) for z in (x, w))
-    sums = [summed_over_columns(x[:, : i + 1], w[:, i::-1]).astype(int64) << shift for i, shift in enumerate(shifts)]
-    return sum(sums[1:], sums[0]).astype(dtype)

@@ -98,6 +98,12 @@ def contiguous(x: ArrayLike, /, allow_col_major: bool = False) -> Array:
 
 
 @op
+def ascontiguousarray(x: ArrayLike, /, dtype: Any = None) -> Array:
+    """As `contiguous`, with at least one axis, as in NumPy."""
+    return array(x, dtype, ndmin=1)
+
+
+@op
 def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = None) -> Array:
     """An array from any DLPack exporter. It is a copy unless `copy=False`."""
     if not hasattr(x, "__dlpack_device__"):
@@ -172,7 +178,3 @@ def empty(shape: ShapeLike, dtype: Any = None, *, device: Device | None = None) 
 def empty_like(x: ArrayLike, dtype: Any = None, *, device: Device | None = None, shape: Any = None) -> Array:
     """As `zeros_like`."""
     return zeros_like(x, dtype, device=device, shape=shape)
-
-
-# Other libraries' spellings.
-ascontiguousarray = asarray

@@ -17,6 +17,7 @@ from nuvec.base.dtypes import extremes, float64, is_complex
 from nuvec.base.errors import InvalidValueError
 from nuvec.graph.node import Node
 from nuvec.ops import reductions
+from nuvec.ops.pointwise import real_only
 from nuvec.ops.shapes import along_or_flat
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.cumulative import accumulate, backwards, delayed, with_first
@@ -83,24 +84,17 @@ def cumprod(
     return _running(_products, _summable(x, dtype), axis, reverse, inclusive, 1)
 
 
-def _real(x: ArrayLike) -> Node:
-    node = as_node(x)
-    if is_complex(node.dtype):
-        raise ew.needs_real(node.dtype)
-    return node
-
-
 @op
 def cummax(x: ArrayLike, /, axis: int | None = None, *, reverse: bool = False, inclusive: bool = True) -> Array:
     """Running maxima, which are NaN from the first NaN on. Ties share the gradient."""
-    node = _real(x)
+    node = real_only(as_node(x))
     return _running(partial(accumulate, "max"), node, axis, reverse, inclusive, extremes(node.dtype)[0])
 
 
 @op
 def cummin(x: ArrayLike, /, axis: int | None = None, *, reverse: bool = False, inclusive: bool = True) -> Array:
     """Running minima, which are NaN from the first NaN on. Ties share the gradient."""
-    node = _real(x)
+    node = real_only(as_node(x))
     return _running(partial(accumulate, "min"), node, axis, reverse, inclusive, extremes(node.dtype)[1])
 
 
@@ -119,7 +113,7 @@ def _log_sums(axis: int, x: Node) -> Node:
 @op
 def logcumsumexp(x: ArrayLike, /, axis: int | None = None, *, reverse: bool = False, inclusive: bool = True) -> Array:
     """`log(cumsum(exp(x)))` without overflow. Elements may be `-inf`."""
-    return _running(_log_sums, as_float(wrap(_real(x))), axis, reverse, inclusive, -inf)
+    return _running(_log_sums, real_only(as_float(x)), axis, reverse, inclusive, -inf)
 
 
 def _standard(scan: Callable[[int, Node], Node], x: Node, axis: int | None, initial: float | None) -> Array:

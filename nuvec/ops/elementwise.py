@@ -1,4 +1,4 @@
-"""Element-wise arithmetic, comparisons and logic. Operands broadcast; Python numbers take the array's dtype."""
+"""Element-wise arithmetic. Operands broadcast; Python numbers take the array's dtype."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import aligned, as_node, promoted
-from nuvec.base.devices import Device
-from nuvec.base.dtypes import bool_, canonical, extremes, int8, is_complex, is_float, is_integer, uint64
-from nuvec.base.errors import InvalidValueError, RangeError
+from nuvec.base.dtypes import bool_, canonical, extremes, int8, is_complex, is_float, is_integer
+from nuvec.base.errors import InvalidValueError
 from nuvec.graph.node import Node
-from nuvec.ops.pointwise import ANY, REAL, binary, described, matching, on_each_part, operands, unary
+from nuvec.ops.placement import device_of
+from nuvec.ops.pointwise import ANY, REAL, binary, matching, on_each_part, operands, unary
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives import transcendental
 from nuvec.primitives.sources import full
@@ -25,51 +25,31 @@ __all__ = [
     "abs",
     "absolute",
     "add",
-    "bitwise_and",
-    "bitwise_invert",
-    "bitwise_left_shift",
-    "bitwise_not",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
     "ceil",
     "clip",
     "divide",
     "divmod",
-    "equal",
     "fabs",
     "floor",
     "floor_divide",
     "fmax",
     "fmin",
     "fmod",
-    "greater",
-    "greater_equal",
-    "invert",
     "isfinite",
     "isinf",
     "isnan",
     "isneginf",
     "isposinf",
-    "left_shift",
-    "less",
-    "less_equal",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
     "maximum",
     "minimum",
     "mod",
     "multiply",
     "negative",
-    "not_equal",
     "positive",
     "pow",
     "power",
     "reciprocal",
     "remainder",
-    "right_shift",
     "rsqrt",
     "sign",
     "sqrt",
@@ -82,34 +62,7 @@ __all__ = [
 
 _MAX_MULTIPLIED_POWER = 4  # beyond it, repeated products round worse than `power`
 _MAX_MULTIPLIED_COMPLEX_POWER = 100  # which goes through an angle, and so is never exact
-_TYPED = (Array, np.ndarray, np.generic)
-
-
-def _comparison(name: str, build: Callable[..., Node], doc: str) -> Callable[[ArrayLike, ArrayLike], Array]:
-    def function(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-        return wrap(build(*(matching(x1, x2, REAL) or _comparable(x1, x2))))
-
-    return described(function, name, doc)  # type: ignore[no-any-return]
-
-
-def _comparable(x1: ArrayLike, x2: ArrayLike) -> list[Node]:
-    """Operands of one dtype that compare as the given ones do, even where no dtype holds both."""
-    dtypes = [x.dtype for x in (x1, x2) if isinstance(x, _TYPED)]
-    if uint64 in dtypes and any(dtype.kind == "i" for dtype in dtypes):
-        a, b = aligned([as_node(x1, None, _device_of(x2)), as_node(x2, None, _device_of(x1))])
-        is_negative = ew.less(a if a.dtype.kind == "i" else b, 0)
-        return [ew.select(is_negative, x.dtype.kind == "u", ew.cast(x, uint64)) for x in (a, b)]
-    try:
-        return aligned(promoted((x1, x2)))
-    except RangeError:
-        if (type(x1) is int) == (type(x2) is int):
-            raise
-    # The number is beyond every element, so only its sign matters.
-    return aligned(promoted([(math.inf if x > 0 else -math.inf) if type(x) is int else x for x in (x1, x2)]))
-
-
-def _device_of(x: ArrayLike) -> Device | None:
-    return x.device if isinstance(x, Array) else None
+TYPED = (Array, np.ndarray, np.generic)
 
 
 def _or_logical(numeric: Callable[..., Node], logical: Callable[..., Node]) -> Callable[..., Node]:
@@ -189,6 +142,7 @@ minimum = binary("minimum", REAL, ew.minimum, "The smaller, or NaN if either is.
 negative = unary("negative", "iufc", ew.negative, "`-x`.")
 positive = unary("positive", "iufc", lambda x: x, "`+x`.")
 abs = unary("abs", ANY, _magnitude, "The magnitude, which is real.")
+fabs = unary("fabs", "f", ew.absolute, "The magnitude of real numbers, as a float.")
 sign = unary("sign", "iufc", _sign, "`x / abs(x)`, and 0 for 0: for real numbers -1, 0 or 1.")
 square = unary("square", ANY, _as_small_integers(lambda x: ew.multiply(x, x)), "`x * x`.")
 reciprocal = unary("reciprocal", "fc", lambda x: ew.divide(1, x), "`1 / x`.")
@@ -202,24 +156,6 @@ isinf = unary("isinf", "fc", _is_infinite, "Whether each element is infinite.")
 isfinite = unary("isfinite", ANY, _is_finite, "Whether each element is neither infinite nor NaN.")
 isposinf = unary("isposinf", "f", lambda x: ew.equal(x, math.inf), "Whether each element is positive infinity.")
 isneginf = unary("isneginf", "f", lambda x: ew.equal(x, -math.inf), "Whether each element is negative infinity.")
-
-equal = _comparison("equal", ew.equal, "`x1 == x2`.")
-not_equal = _comparison("not_equal", ew.not_equal, "`x1 != x2`.")
-less = _comparison("less", ew.less, "`x1 < x2`.")
-less_equal = _comparison("less_equal", ew.less_equal, "`x1 <= x2`.")
-greater = _comparison("greater", lambda a, b: ew.less(b, a), "`x1 > x2`.")
-greater_equal = _comparison("greater_equal", lambda a, b: ew.less_equal(b, a), "`x1 >= x2`.")
-
-logical_and = binary("logical_and", "b", ew.bitwise_and, "Whether both are nonzero.")
-logical_or = binary("logical_or", "b", ew.bitwise_or, "Whether either is nonzero.")
-logical_xor = binary("logical_xor", "b", ew.bitwise_xor, "Whether just one is nonzero.")
-logical_not = unary("logical_not", "b", ew.invert, "Whether each element is zero.")
-bitwise_and = binary("bitwise_and", "biu", ew.bitwise_and, "`x1 & x2`.")
-bitwise_or = binary("bitwise_or", "biu", ew.bitwise_or, "`x1 | x2`.")
-bitwise_xor = binary("bitwise_xor", "biu", ew.bitwise_xor, "`x1 ^ x2`.")
-bitwise_invert = unary("bitwise_invert", "biu", ew.invert, "`~x`.")
-left_shift = binary("left_shift", "iu", ew.shift_left, "`x1 << x2`. A count outside the dtype's bits gives 0.")
-right_shift = binary("right_shift", "iu", ew.shift_right, "`x1 >> x2`, which keeps the sign.")
 
 
 @op_giving(2)
@@ -267,7 +203,7 @@ def where(condition: ArrayLike, x1: ArrayLike = None, x2: ArrayLike = None, /) -
     """
     if x1 is None and x2 is None:
         return ops.nonzero(condition)
-    choices = matching(x1, x2, ANY) or promoted((x1, x2), device=_device_of(condition))
+    choices = matching(x1, x2, ANY) or promoted((x1, x2), device=device_of(condition))
     return wrap(ew.select(*aligned([as_node(condition, bool_, choices[0].device), *choices])))
 
 
@@ -282,7 +218,7 @@ def clip(
     if (min is not None and a_min is not None) or (max is not None and a_max is not None):
         raise InvalidValueError("", "a bound is given twice; use min and max, or a_min and a_max")
     low, high = (a_min if min is None else min), (a_max if max is None else max)
-    if isinstance(x, _TYPED):
+    if isinstance(x, TYPED):
         low, high = _bound_for(x, low), _bound_for(x, high)
     result = x if low is None else maximum(x, low)
     return wrap(as_node(result)) if high is None else minimum(result, high)
@@ -294,9 +230,9 @@ def _bound_for(x: Any, bound: ArrayLike) -> ArrayLike:
     if type(bound) is int and is_integer(dtype):
         lowest, highest = extremes(dtype)
         return min(max(bound, lowest), highest)
-    if not isinstance(bound, _TYPED):
+    if not isinstance(bound, TYPED):
         return bound
-    node = as_node(bound, None, _device_of(x))
+    node = as_node(bound, None, device_of(x))
     if is_integer(dtype) and is_integer(node.dtype):
         lows, highs = zip(extremes(dtype), extremes(node.dtype), strict=True)
         return wrap(ew.cast(ew.minimum(ew.maximum(node, max(lows)), min(highs)), dtype))
@@ -304,10 +240,7 @@ def _bound_for(x: Any, bound: ArrayLike) -> ArrayLike:
 
 
 # Other libraries' spellings.
-absolute = fabs = abs
+absolute = abs
 true_divide = divide
 mod = remainder
-invert = bitwise_not = bitwise_invert
 pow = power
-bitwise_left_shift = left_shift
-bitwise_right_shift = right_shift

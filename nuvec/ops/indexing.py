@@ -15,6 +15,7 @@ from nuvec.graph.node import Node
 from nuvec.ops.creation import array
 from nuvec.ops.elementwise import maximum, where
 from nuvec.ops.joining import concat
+from nuvec.ops.placement import device_of
 from nuvec.ops.searching import flatnonzero
 from nuvec.ops.selection import checked_index, index_array, integer_indices, is_mask
 from nuvec.ops.shapes import along_or_flat, moveaxis
@@ -61,7 +62,7 @@ def _along_axis(x: ArrayLike, indices: ArrayLike, axis: int | None, op_name: str
 
 
 @op
-def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) -> Array:
+def take_along_axis(x: ArrayLike, /, indices: ArrayLike, axis: int | None = -1) -> Array:
     """For each place on the other axes, the elements at `indices` along `axis`. None flattens `x` first."""
     node, every = _along_axis(x, indices, axis, "take_along_axis")
     return wrap(gather(node, every, range(node.ndim)))
@@ -90,7 +91,7 @@ def compress(condition: ArrayLike, x: ArrayLike, /, axis: int | None = None) -> 
 @op
 def choose(indices: ArrayLike, choices: Sequence[ArrayLike], /, *, mode: str = "raise") -> Array:
     """Each element from the one of `choices` that its index names. `mode` is as for `take`."""
-    options = promoted(list(choices), device=indices.device if isinstance(indices, Array) else None)
+    options = promoted(list(choices), device=device_of(indices))
     if not options:
         raise InvalidValueError("", "needs at least one choice")
     given = maximum(indices, 0) if mode == "clip" else indices
@@ -105,8 +106,7 @@ def select(condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], defau
     """Each element from the choice whose condition is the first to hold, else from `default`."""
     if len(condlist) != len(choicelist):
         raise InvalidValueError("", f"{len(condlist)} conditions do not fit {len(choicelist)} choices")
-    device = next((x.device for x in condlist if isinstance(x, Array)), None)
-    *choices, result = map(wrap, promoted([*choicelist, default], device=device))
+    *choices, result = map(wrap, promoted([*choicelist, default], device=device_of(*condlist)))
     for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
         result = where(condition, choice, result)
     return result

@@ -12,7 +12,8 @@ from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import as_node, promoted, stacked
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.graph.node import Node
-from nuvec.ops.shapes import atleast_1d, atleast_2d, atleast_3d, on_one_device
+from nuvec.ops.placement import on_one_device
+from nuvec.ops.shapes import atleast_1d, atleast_2d, atleast_3d
 from nuvec.primitives import views
 from nuvec.primitives.elementwise import cast
 
@@ -79,28 +80,28 @@ def unstack(x: ArrayLike, /, axis: int = 0) -> tuple[Array, ...]:
 
 
 @op
-def hstack(arrays: Sequence[ArrayLike], /) -> Array:
+def hstack(arrays: Sequence[ArrayLike], /, *, dtype: Any = None) -> Array:
     """Join along axis 1, or along the only axis of vectors."""
-    parts = [atleast_1d(wrap(node)) for node in _parts(arrays)]
+    parts = [atleast_1d(wrap(node)) for node in _parts(arrays, dtype)]
     return concat(parts, min(parts[0].ndim - 1, 1))
 
 
 @op
-def vstack(arrays: Sequence[ArrayLike], /) -> Array:
+def vstack(arrays: Sequence[ArrayLike], /, *, dtype: Any = None) -> Array:
     """Join along axis 0, with vectors as rows."""
-    return concat([atleast_2d(wrap(node)) for node in _parts(arrays)], 0)
+    return concat([atleast_2d(wrap(node)) for node in _parts(arrays, dtype)], 0)
 
 
 @op
-def dstack(arrays: Sequence[ArrayLike], /) -> Array:
+def dstack(arrays: Sequence[ArrayLike], /, *, dtype: Any = None) -> Array:
     """Join along axis 2, after `atleast_3d`."""
-    return concat([atleast_3d(wrap(node)) for node in _parts(arrays)], 2)
+    return concat([atleast_3d(wrap(node)) for node in _parts(arrays, dtype)], 2)
 
 
 @op
-def column_stack(arrays: Sequence[ArrayLike], /) -> Array:
+def column_stack(arrays: Sequence[ArrayLike], /, *, dtype: Any = None) -> Array:
     """Join along axis 1, with vectors as columns."""
-    return concat([x if x.ndim > 1 else atleast_2d(x).T for x in map(wrap, _parts(arrays))], 1)
+    return concat([x if x.ndim > 1 else atleast_2d(x).T for x in map(wrap, _parts(arrays, dtype))], 1)
 
 
 @op

@@ -108,12 +108,16 @@ def triu(x: ArrayLike, /, k: int = 0) -> Array:
     return wrap(ew.select(ew.less_equal(*_diagonal_and_columns(node, k)), node, 0))
 
 
+def _sides(n: int, *spellings: int | None) -> tuple[int, int]:
+    return n, next((m for m in spellings if m is not None), n)
+
+
 @op
 def eye(
     n: int, m: int | None = None, k: int = 0, dtype: Any = None, *, device: Device | None = None, M: int | None = None
 ) -> Array:
     """An `n` by `m` matrix with ones on diagonal `k`. NumPy spells `m` as `M`."""
-    like = ones((n, (n if M is None else M) if m is None else m), dtype, device=device)._read()
+    like = ones(_sides(n, m, M), dtype, device=device)._read()
     return wrap(ew.cast(ew.equal(*_diagonal_and_columns(like, k)), like.dtype))
 
 
@@ -124,9 +128,11 @@ def identity(n: int, dtype: Any = None, *, device: Device | None = None) -> Arra
 
 
 @op
-def tri(n: int, m: int | None = None, k: int = 0, dtype: Any = None, *, device: Device | None = None) -> Array:
-    """An `n` by `m` matrix with ones on and below diagonal `k`."""
-    return tril(ones((n, n if m is None else m), dtype, device=device), k)
+def tri(
+    n: int, m: int | None = None, k: int = 0, dtype: Any = None, *, device: Device | None = None, M: int | None = None
+) -> Array:
+    """An `n` by `m` matrix with ones on and below diagonal `k`. NumPy spells `m` as `M`."""
+    return tril(ones(_sides(n, m, M), dtype, device=device), k)
 
 
 @op_giving(2)
@@ -142,7 +148,7 @@ def triu_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Array, ...]:
 
 
 def _triangle(n: int, k: int, m: int | None) -> tuple[int, int, int]:
-    rows, columns = as_shape((n, n if m is None else m))
+    rows, columns = as_shape(_sides(n, m))
     require_room(16 * rows * columns)
     return rows, min(max(as_int(k, "k"), -rows), columns), columns
 

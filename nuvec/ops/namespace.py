@@ -1,8 +1,9 @@
 """Public names that compute no array: the standard's inspection, and NumPy's print options, which arrays follow."""
 
+from numpy import dtype as Dtype
 from numpy import get_printoptions, iscomplexobj, printoptions, set_printoptions
 
-from nuvec.arrays.array import API_VERSIONS
+from nuvec.arrays.array import API_VERSIONS, ArrayLike
 from nuvec.arrays.inspection import (
     __array_namespace_info__,
     broadcast_shapes,
@@ -15,6 +16,8 @@ from nuvec.arrays.inspection import (
 from nuvec.base.devices import new_stream
 
 __all__ = [
+    "ArrayLike",
+    "Dtype",
     "__array_api_version__",
     "__array_namespace_info__",
     "broadcast_shapes",

@@ -19,14 +19,19 @@ REAL, ANY = "biuf", "biufc"
 _KIND_NAMES = {"iuf": "numbers", "iufc": "numbers", "biu": "integers or bool", "iu": "integers"}
 
 
+def real_only(x: Node) -> Node:
+    if is_complex(x.dtype):
+        raise ew.needs_real(x.dtype)
+    return x
+
+
 def operands(values: tuple[ArrayLike, ...], kinds: str) -> list[Node]:
     """`kinds` are the dtype kinds that the op takes; "f" and "fc" convert integers to float, and "b" all to bool."""
     nodes = promoted(values, floating=kinds in ("f", "fc"))
     if kinds == "b":
         nodes = [ew.cast(node, bool_) for node in nodes]
     elif kind_of(nodes[0].dtype) not in kinds:
-        if is_complex(nodes[0].dtype):
-            raise ew.needs_real(nodes[0].dtype)
+        real_only(nodes[0])
         raise InvalidTypeError("", f"needs {_KIND_NAMES[kinds]}, not {nodes[0].dtype}; convert with astype")
     return aligned(nodes) if len(nodes) > 1 else nodes
 

@@ -7,8 +7,8 @@ from math import prod
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_float, as_node
-from nuvec.base.dtypes import is_complex
 from nuvec.graph.node import Node
+from nuvec.ops.pointwise import real_only
 from nuvec.ops.sliding import Padding, Sizes, padding_pairs, per_axis, require_images, slides_over
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives import pooling, views
@@ -22,8 +22,7 @@ __all__ = ["avg_pool", "max_pool"]
 def _slides(x: Node, kernel_size: Sizes, stride: Sizes | None, padding: Padding) -> Slides:
     rank, pixels = max(x.ndim - 2, 1), x.shape[1:-1]
     require_images(x, rank)
-    if is_complex(x.dtype):
-        raise ew.needs_real(x.dtype)
+    real_only(x)
     taps = per_axis(kernel_size, rank, "kernel_size")
     strides = taps if stride is None else per_axis(stride, rank, "stride")
     return slides_over(pixels, taps, strides, (1,) * rank, padding_pairs(padding, pixels, taps, strides))

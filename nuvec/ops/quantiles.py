@@ -10,11 +10,12 @@ from nuvec.arrays.arguments import Axes, as_axes
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_float, as_node
-from nuvec.base.dtypes import float64, int64, is_complex
+from nuvec.base.dtypes import float64, int64
 from nuvec.base.errors import Failure, InvalidValueError, user_line
 from nuvec.graph.node import Node
 from nuvec.ops import creation, elementwise
 from nuvec.ops.elementwise import ceil, floor, where
+from nuvec.ops.pointwise import real_only
 from nuvec.ops.rounding import round
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.indexing import other_axes
@@ -72,9 +73,7 @@ def _between(rows: Node, fractions: Array, count: Array, method: str) -> Array:
 
 
 def _quantiles(name: str, x: ArrayLike, q: ArrayLike, axis: Axes, keepdims: bool, method: str) -> Array:
-    node = as_float(x)
-    if is_complex(node.dtype):
-        raise ew.needs_real(node.dtype)
+    node = real_only(as_float(x))
     if method not in _METHODS:
         raise InvalidValueError("", f"method must be one of {', '.join(_METHODS)}, not {method!r}")
     fractions = None if name == "median" else wrap(_fractions(name, q, 100 if "percentile" in name else 1, node))

@@ -1,9 +1,9 @@
-"""Evenly spaced values, grids and window functions."""
+"""Evenly spaced values, and grids."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,22 +17,11 @@ from nuvec.base.dtypes import float64, int64, is_integer
 from nuvec.base.errors import InvalidTypeError, InvalidValueError, RangeError
 from nuvec.ops import elementwise
 from nuvec.ops.creation import array, zeros
-from nuvec.ops.shapes import moveaxis, on_one_device
+from nuvec.ops.placement import on_one_device
+from nuvec.ops.shapes import moveaxis
 from nuvec.primitives import sources, views
 
-__all__ = [
-    "arange",
-    "bartlett",
-    "blackman",
-    "fromfunction",
-    "geomspace",
-    "hamming",
-    "hanning",
-    "indices",
-    "linspace",
-    "logspace",
-    "meshgrid",
-]
+__all__ = ["arange", "fromfunction", "geomspace", "indices", "linspace", "logspace", "meshgrid"]
 
 
 def _number(value: Any) -> float:
@@ -124,22 +113,39 @@ def linspace(
 
 @op
 def logspace(
-    start: ArrayLike, stop: ArrayLike, num: int = 50, endpoint: bool = True, base: ArrayLike = 10.0, dtype: Any = None
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: int = 50,
+    endpoint: bool = True,
+    base: ArrayLike = 10.0,
+    dtype: Any = None,
+    *,
+    axis: int = 0,
+    device: Device | None = None,
 ) -> Array:
     """`base` to the power of `linspace`."""
-    first, last, result = _ends(start, stop, dtype, None)
-    return elementwise.power(base, _spaced(first, last, num, endpoint)[0]).astype(result)
+    first, last, result = _ends(start, stop, dtype, device)
+    return moveaxis(elementwise.power(base, _spaced(first, last, num, endpoint)[0]), 0, axis).astype(result)
 
 
 @op
-def geomspace(start: ArrayLike, stop: ArrayLike, num: int = 50, endpoint: bool = True, dtype: Any = None) -> Array:
+def geomspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: int = 50,
+    endpoint: bool = True,
+    dtype: Any = None,
+    *,
+    axis: int = 0,
+    device: Device | None = None,
+) -> Array:
     """`num` values with a constant ratio, from `start` to `stop`. The two must be nonzero and of one sign."""
-    first, last, result = _ends(start, stop, dtype, None)
+    first, last, result = _ends(start, stop, dtype, device)
     if any(isinstance(end, int | float) and end == 0 for end in (start, stop)):
         raise InvalidValueError("", "a geometric sequence cannot hold 0")
     exponents, _ = _spaced(first.zeros_like(), (last / first).log10(), num, endpoint)
     values = first * 10.0**exponents
-    return (values.at[-1].set(last) if endpoint and num > 1 else values).astype(result)
+    return moveaxis(values.at[-1].set(last) if endpoint and num > 1 else values, 0, axis).astype(result)
 
 
 @op_giving(one_each)
@@ -158,49 +164,16 @@ def meshgrid(*arrays: ArrayLike, indexing: str = "xy", sparse: bool = False, cop
 
 
 @op
-def indices(dimensions: ShapeLike, dtype: Any = int64, sparse: bool = False) -> Any:
-    """Each element's index along each axis of a grid, stacked along a new first axis."""
-    grids = meshgrid(*(arange(n, dtype=dtype) for n in as_shape(dimensions)), indexing="ij", sparse=sparse)
+def indices(dimensions: ShapeLike, dtype: Any = None, sparse: bool = False, *, device: Device | None = None) -> Any:
+    """Each element's index along each axis of a grid, stacked along a new first axis; int64 by default."""
+    dtype = as_dtype(dtype, int64)
+    grids = meshgrid(
+        *(arange(n, dtype=dtype, device=device) for n in as_shape(dimensions)), indexing="ij", sparse=sparse
+    )
     return grids if sparse else array(grids, dtype)
 
 
 @op
-def fromfunction(function: Callable[..., ArrayLike], shape: ShapeLike, *, dtype: Any = float, **options: Any) -> Any:
-    """What `function` gives for the `indices` of a shape, one array for each axis."""
-    return function(*indices(shape, dtype), **options)
-
-
-def _centred(length: int) -> Array:
-    """From -1 to 1, and exactly symmetric."""
-    count = max(as_int(length, "the length"), 0)
-    return arange(1 - count, count, 2, float64) / max(count - 1, 1)
-
-
-def _cosine_window(length: int, weights: Sequence[float]) -> Array:
-    angles = _centred(length) * math.pi
-    terms = (weight * (angles * order).cos() for order, weight in enumerate(weights[1:], 1))
-    return array(sum(terms, weights[0]), float)
-
-
-@op
-def hanning(M: int) -> Array:
-    """The Hann window of `M` points."""
-    return _cosine_window(M, (0.5, 0.5))
-
-
-@op
-def hamming(M: int) -> Array:
-    """The Hamming window of `M` points."""
-    return _cosine_window(M, (0.54, 0.46))
-
-
-@op
-def blackman(M: int) -> Array:
-    """The Blackman window of `M` points."""
-    return _cosine_window(M, (0.42, 0.5, 0.08))
-
-
-@op
-def bartlett(M: int) -> Array:
-    """The triangular window of `M` points."""
-    return array(1 - abs(_centred(M)), float)
+def fromfunction(function: Callable[..., ArrayLike], shape: ShapeLike, *, dtype: Any = None, **options: Any) -> Any:
+    """What `function` gives for the `indices` of a shape, one array for each axis, by default of floats."""
+    return function(*indices(shape, as_dtype(dtype)), **options)

@@ -21,31 +21,16 @@ from nuvec.graph.node import Node
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.reductions import reduce
 from nuvec.primitives.sources import full
-from nuvec.primitives.views import broadcast, reshape, stop_gradient
+from nuvec.primitives.views import broadcast, reshape
 
-__all__ = [
-    "all",
-    "amax",
-    "amin",
-    "any",
-    "log_softmax",
-    "logsumexp",
-    "max",
-    "mean",
-    "min",
-    "prod",
-    "softmax",
-    "std",
-    "sum",
-    "var",
-]
+__all__ = ["all", "amax", "amin", "any", "max", "mean", "min", "prod", "std", "sum", "var"]
 
 
 def _kept(reduced: Node, x: Node, axes: Shape) -> Node:
     return reshape(reduced, [1 if axis in axes else extent for axis, extent in enumerate(x.shape)])
 
 
-def _spread(reduced: Node, x: Node, axes: Shape) -> Node:
+def spread_back(reduced: Node, x: Node, axes: Shape) -> Node:
     return broadcast(_kept(reduced, x, axes), x.shape)
 
 
@@ -177,70 +162,54 @@ def mean(
     return reduced_result(ew.cast(_mean(ew.widen(node), axes, _mask(where, node)), node.dtype), node, axes, keepdims)
 
 
-def _dispersion(name: str, doc: str, finish: Callable[[Node], Node]) -> Callable[..., Array]:
-    def function(
-        x: ArrayLike,
-        /,
-        axis: Axes = None,
-        keepdims: bool = False,
-        ddof: float = 0,
-        *,
-        correction: float = 0,
-        dtype: Any = None,
-        where: ArrayLike = None,
-    ) -> Array:
-        if not builtins.all(isinstance(number, Real) for number in (ddof, correction)):
-            raise InvalidTypeError("", f"ddof and correction must be numbers, not {ddof!r} and {correction!r}")
-        if ddof and correction:
-            raise InvalidValueError("", "give ddof or correction, not both")
-        node = as_float(x if dtype is None else wrap(as_node(x, as_dtype(dtype))))
-        axes, mask, wide = as_axes(axis, node.ndim), _mask(where, node), ew.widen(node)
-        deviation = ew.subtract(wide, _spread(_mean(wide, axes, mask), node, axes))
-        variance = _mean(ew.real(ew.multiply(deviation, ew.conj(deviation))), axes, mask, ddof + correction)
-        return reduced_result(ew.cast(finish(variance), real_dtype(node.dtype)), node, axes, keepdims)
-
-    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
-    return op(function)
+def _dispersion(
+    finish: Callable[[Node], Node], x: ArrayLike, axis: Axes, keepdims: bool, ddof: float, dtype: Any, where: ArrayLike
+) -> Array:
+    node = as_float(x if dtype is None else wrap(as_node(x, as_dtype(dtype))))
+    axes, mask, wide = as_axes(axis, node.ndim), _mask(where, node), ew.widen(node)
+    deviation = ew.subtract(wide, spread_back(_mean(wide, axes, mask), node, axes))
+    variance = _mean(ew.real(ew.multiply(deviation, ew.conj(deviation))), axes, mask, ddof)
+    return reduced_result(ew.cast(finish(variance), real_dtype(node.dtype)), node, axes, keepdims)
 
 
-var = _dispersion("var", "The variance: squared deviations over their count less `ddof`, or `correction`.", lambda x: x)
-std = _dispersion("std", "The standard deviation: the square root of `var`.", ew.sqrt)
-
-
-def _shifted(x: Node, axes: Shape) -> tuple[Node, Node]:
-    """`x` less its maximum, so that `exp` cannot overflow, and that maximum. An infinite one is left in."""
-    largest = ew.widen(reduce("max", stop_gradient(x), axes))
-    shift = ew.select(ew.less(ew.absolute(largest), math.inf), largest, 0)
-    return ew.subtract(ew.widen(x), _spread(shift, x, axes)), shift
+def _either(ddof: float, correction: float) -> float:
+    if not builtins.all(isinstance(number, Real) for number in (ddof, correction)):
+        raise InvalidTypeError("", f"ddof and correction must be numbers, not {ddof!r} and {correction!r}")
+    if ddof and correction:
+        raise InvalidValueError("", "give ddof or correction, not both")
+    return ddof + correction
 
 
 @op
-def logsumexp(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Array:
-    """`log(sum(exp(x)))` without overflow. Elements may be `-inf`."""
-    node = as_float(x)
-    axes = as_axes(axis, node.ndim)
-    shifted, shift = _shifted(node, axes)
-    result = ew.add(ew.log(reduce("sum", ew.exp(shifted), axes)), shift)
-    return reduced_result(ew.cast(result, node.dtype), node, axes, keepdims)
+def var(
+    x: ArrayLike,
+    /,
+    axis: Axes = None,
+    keepdims: bool = False,
+    ddof: float = 0,
+    *,
+    correction: float = 0,
+    dtype: Any = None,
+    where: ArrayLike = None,
+) -> Array:
+    """The variance: squared deviations over their count less `ddof`, or `correction`."""
+    return _dispersion(lambda variance: variance, x, axis, keepdims, _either(ddof, correction), dtype, where)
 
 
 @op
-def softmax(x: ArrayLike, /, axis: Axes = -1, *, precise: bool = True) -> Array:
-    """`exp(x)` scaled to add up to 1, over the last axis by default. Elements may be `-inf`. It is always `precise`."""
-    node = as_float(x)
-    axes = as_axes(axis, node.ndim)
-    weights = ew.exp(_shifted(node, axes)[0])
-    return wrap(ew.cast(ew.divide(weights, _spread(reduce("sum", weights, axes), node, axes)), node.dtype))
-
-
-@op
-def log_softmax(x: ArrayLike, /, axis: Axes = -1) -> Array:
-    """The logarithm of `softmax`, without its underflow."""
-    node = as_float(x)
-    axes = as_axes(axis, node.ndim)
-    shifted, _ = _shifted(node, axes)
-    total = ew.log(reduce("sum", ew.exp(shifted), axes))
-    return wrap(ew.cast(ew.subtract(shifted, _spread(total, node, axes)), node.dtype))
+def std(
+    x: ArrayLike,
+    /,
+    axis: Axes = None,
+    keepdims: bool = False,
+    ddof: float = 0,
+    *,
+    correction: float = 0,
+    dtype: Any = None,
+    where: ArrayLike = None,
+) -> Array:
+    """The standard deviation: the square root of `var`."""
+    return _dispersion(ew.sqrt, x, axis, keepdims, _either(ddof, correction), dtype, where)
 
 
 # Other libraries' spellings.

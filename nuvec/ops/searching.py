@@ -11,15 +11,17 @@ from nuvec.arrays.arguments import Axes, ShapeLike, as_axes, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import as_node
-from nuvec.base.dtypes import bool_, int64, is_complex, is_float, uint64
+from nuvec.base.dtypes import bool_, int64, is_float, uint64
 from nuvec.base.errors import Failure, InvalidTypeError, InvalidValueError, user_line
 from nuvec.ops.creation import array, zeros
 from nuvec.ops.elementwise import isnan, where
 from nuvec.ops.joining import stack
 from nuvec.ops.masks import first_places, true_places
+from nuvec.ops.placement import on_one_device
+from nuvec.ops.pointwise import real_only
 from nuvec.ops.reductions import all, reduced_result, require_elements, sum
 from nuvec.ops.selection import checked_index, integer_indices
-from nuvec.ops.shapes import along_or_flat, on_one_device
+from nuvec.ops.shapes import along_or_flat
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.indexing import scatter
 from nuvec.primitives.searching import first_extreme
@@ -42,9 +44,7 @@ __all__ = [
 
 
 def _first_extreme(kind: str, x: ArrayLike, axis: int | None, keepdims: bool) -> Array:
-    source = as_node(x)
-    if is_complex(source.dtype):
-        raise ew.needs_real(source.dtype)
+    source = real_only(as_node(x))
     node, along = along_or_flat(wrap(source), axis)
     require_elements(node, (along,))
     return reduced_result(first_extreme(kind, node, along), source, as_axes(axis, source.ndim), keepdims)

@@ -13,6 +13,7 @@ from nuvec.arrays.operands import aligned, as_node, broadcast_into
 from nuvec.base.errors import InvalidValueError
 from nuvec.base.layout import Shape
 from nuvec.graph.node import Node
+from nuvec.ops.placement import on_one_device
 from nuvec.primitives import views
 from nuvec.primitives.sources import zeros
 
@@ -155,12 +156,6 @@ def broadcast_to(x: ArrayLike, /, shape: ShapeLike) -> Array:
 def broadcast_arrays(*arrays: ArrayLike) -> tuple[Array, ...]:
     """The arrays in their common shape, each in its own dtype."""
     return tuple(map(wrap, aligned(on_one_device(arrays))))
-
-
-def on_one_device(arrays: Sequence[ArrayLike]) -> list[Node]:
-    """Each in its own dtype. Those that have no device yet go where the others are."""
-    device = next((x.device for x in arrays if isinstance(x, Array)), None)
-    return [as_node(x, None, device) for x in arrays]
 
 
 @op

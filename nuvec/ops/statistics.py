@@ -1,8 +1,7 @@
-"""Reductions that skip NaN, weighted means, ranges and covariances."""
+"""Weighted means, ranges and covariances."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from nuvec import ops
@@ -10,102 +9,15 @@ from nuvec.arrays.arguments import Axes, as_axes
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import promoted
-from nuvec.base.dtypes import is_complex, is_float
+from nuvec.base.dtypes import is_complex
 from nuvec.base.errors import InvalidValueError
 from nuvec.ops.creation import array
-from nuvec.ops.elementwise import isnan, where
 from nuvec.ops.joining import concat
-from nuvec.ops.reductions import all, max, mean, min, prod, std, sum, var
+from nuvec.ops.reductions import max, mean, min, sum
 from nuvec.ops.shapes import atleast_2d, broadcast_to, moveaxis
 from nuvec.primitives.elementwise import widen
 
-__all__ = [
-    "average",
-    "corrcoef",
-    "cov",
-    "minmax",
-    "nancumprod",
-    "nancumsum",
-    "nanmax",
-    "nanmean",
-    "nanmin",
-    "nanprod",
-    "nanstd",
-    "nansum",
-    "nanvar",
-    "ptp",
-]
-
-
-def _skipping_nan(reduction: Any, x: ArrayLike, *args: Any, **options: Any) -> Array:
-    values = array(x)
-    return reduction(values, *args, where=values == values, **options)  # type: ignore[no-any-return]
-
-
-@op
-def nansum(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, *, dtype: Any = None) -> Array:
-    """`sum` of the elements that are not NaN."""
-    return _skipping_nan(sum, x, axis, keepdims, dtype=dtype)
-
-
-@op
-def nanprod(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, *, dtype: Any = None) -> Array:
-    """`prod` of the elements that are not NaN."""
-    return _skipping_nan(prod, x, axis, keepdims, dtype=dtype)
-
-
-@op
-def nanmean(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, *, dtype: Any = None) -> Array:
-    """`mean` of the elements that are not NaN."""
-    return _skipping_nan(mean, x, axis, keepdims, dtype=dtype)
-
-
-@op
-def nanvar(
-    x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, ddof: float = 0, *, correction: float = 0
-) -> Array:
-    """`var` of the elements that are not NaN."""
-    return _skipping_nan(var, x, axis, keepdims, ddof, correction=correction)
-
-
-@op
-def nanstd(
-    x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, ddof: float = 0, *, correction: float = 0
-) -> Array:
-    """`std` of the elements that are not NaN."""
-    return _skipping_nan(std, x, axis, keepdims, ddof, correction=correction)
-
-
-@op
-def nancumsum(x: ArrayLike, /, axis: int | None = None, *, dtype: Any = None) -> Array:
-    """`cumsum` with NaN counted as 0."""
-    values = array(x)
-    return where(isnan(values), False, values).cumsum(axis, dtype=dtype)
-
-
-@op
-def nancumprod(x: ArrayLike, /, axis: int | None = None, *, dtype: Any = None) -> Array:
-    """`cumprod` with NaN counted as 1."""
-    values = array(x)
-    return where(isnan(values), True, values).cumprod(axis, dtype=dtype)
-
-
-def _extreme_number(reduction: Any, loser: float, x: Array, axis: Axes, keepdims: bool) -> Array:
-    if not is_float(x.dtype):
-        return reduction(x, axis, keepdims)  # type: ignore[no-any-return]
-    return where(all(isnan(x), axis, keepdims), math.nan, reduction(where(isnan(x), loser, x), axis, keepdims))
-
-
-@op
-def nanmax(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Array:
-    """`max` of the elements that are not NaN, or NaN if all are."""
-    return _extreme_number(max, -math.inf, array(x), axis, keepdims)
-
-
-@op
-def nanmin(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Array:
-    """`min` of the elements that are not NaN, or NaN if all are."""
-    return _extreme_number(min, math.inf, array(x), axis, keepdims)
+__all__ = ["average", "corrcoef", "cov", "minmax", "ptp"]
 
 
 @op_giving(2)

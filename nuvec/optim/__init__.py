@@ -9,6 +9,7 @@ from nuvec.optim.muon import Muon
 from nuvec.optim.optimizer import Optimizer
 from nuvec.optim.schedules import cosine_decay, exponential_decay, join_schedules, linear_schedule, step_decay
 from nuvec.optim.sgd import SGD
+from nuvec.optim.updater import Updater
 from nuvec.optim.wrappers import GradientAccumulation, MasterWeights
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Muon",
     "Optimizer",
     "RMSprop",
+    "Updater",
     "clip_grad_norm",
     "clip_grad_value",
     "cosine_decay",
@@ -35,3 +37,4 @@ __all__ = [
     "linear_schedule",
     "step_decay",
 ]
+__dir__ = __all__.copy

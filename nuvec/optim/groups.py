@@ -19,8 +19,7 @@ Filter: TypeAlias = str | Callable[[str, Array], bool]
 class MultiOptimizer(Updater):
     """Gives each leaf to the optimizer of the first filter that takes it, and what is left to the last optimizer.
 
-    A filter is a pattern for the path, such as "*.bias", or a function of the path and the parameter. `step` and
-    `learning_rate` are the first optimizer's, and assigning a rate sets it in all.
+    A filter is a pattern for the path, such as "*.bias", or a function of the path and the parameter.
     """
 
     optimizers: list[Updater]
@@ -41,10 +40,12 @@ class MultiOptimizer(Updater):
 
     @property
     def step(self) -> Array:
+        """That of the first optimizer."""
         return self.optimizers[0].step
 
     @property
     def learning_rate(self) -> Any:
+        """That of the first optimizer. Assigning a rate sets it in all."""
         return self.optimizers[0].learning_rate
 
     @learning_rate.setter

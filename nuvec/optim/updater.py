@@ -18,7 +18,6 @@ from nuvec.structure.matching import matching_nodes
 from nuvec.structure.nodes import shown
 
 T = TypeVar("T")
-_STORED: Any = object()
 Slots: TypeAlias = dict[str, Array]  # an array for each trained leaf, by the leaf's path
 
 
@@ -29,7 +28,7 @@ class Trained(NamedTuple):
 
 
 class Updater:
-    """Anything with `init` and `update`. Subclasses see only the leaves that are trained."""
+    """What every optimizer and every wrapper of one is. For an update rule of your own, subclass `Optimizer`."""
 
     __slots__ = ()
 
@@ -58,13 +57,13 @@ class Updater:
         with errors_of(flat.op_name):
             self._prepare({path: param.check() for _, path, param in trainable(flat)})
 
-    def update(self, model: Any, grads: Any = _STORED) -> None:
+    def update(self, model: Any, grads: Any = ...) -> None:
         """Take one step, in place. `grads` has the model's structure; a leaf whose gradient is None is left alone.
 
         Without `grads`, it takes those that `backward()` left in the parameters. Frozen `Param`s, non-float leaves and
         plain arrays inside modules are not trained.
         """
-        if grads is _STORED:
+        if grads is ...:
             stored.update(self, model)
         else:
             flat = Flat(model, f"{type(self).__name__}.update")
@@ -137,9 +136,8 @@ def trainable(flat: Flat) -> list[tuple[int, str, Array]]:
         twice = next(path for path in flat.paths if flat.paths.count(path) > 1)
         raise TreeError(flat.op_name, f"two leaves have the path {shown(twice)}; rename a key")
     stores = {number: store_of(flat.leaves[number]) for number in chosen}
-    found = {
-        id(x): (n, flat.paths[n], x) for n in reversed(chosen) if (x := stores[n]) is not None
-    }  # a tie counts once
+    # A tie counts once.
+    found = {id(x): (n, flat.paths[n], x) for n in reversed(chosen) if (x := stores[n]) is not None}
     return sorted([*found.values(), *((n, flat.paths[n], flat.leaves[n]) for n in chosen if stores[n] is None)])
 
 

@@ -26,10 +26,12 @@ class _Wrapper(Updater):
 
     @property
     def step(self) -> Array:
+        """That of `optimizer`."""
         return self.optimizer.step
 
     @property
     def learning_rate(self) -> Any:
+        """That of `optimizer`. It can be assigned."""
         return self.optimizer.learning_rate
 
     @learning_rate.setter

@@ -52,3 +52,4 @@ __all__ = [
     "uniform",
     "using",
 ]
+__dir__ = __all__.copy

@@ -25,6 +25,7 @@ from nuvec.base.dtypes import (
 )
 from nuvec.base.errors import Failure, InvalidTypeError, InvalidValueError, RangeError, user_line
 from nuvec.graph.node import Node
+from nuvec.ops.placement import device_of
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.sources import full
 from nuvec.primitives.views import stop_gradient
@@ -33,21 +34,18 @@ from nuvec.random.keys import key_words, random_bits
 from nuvec.transforms.keys import MASK
 
 
-def _device(*values: Any) -> Device | None:
-    return next((x.device for x in values if isinstance(x, Array)), None)
-
-
 @op
-def bits(shape: ShapeLike = (), dtype: Any = None, key: Any = None) -> Array:
+def bits(shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """Unsigned integers whose bits are all random; uint32 unless `dtype` is given."""
     result = as_dtype(dtype, uint32)
     if result.kind != "u":
         raise InvalidTypeError("", f"draws unsigned integers, not {result}")
-    return wrap(ew.cast(random_bits(key_words(key), as_shape(shape), uint64 if result is uint64 else uint32), result))
+    extents = () if shape is None else as_shape(shape)
+    return wrap(ew.cast(random_bits(key_words(key), extents, uint64 if result is uint64 else uint32), result))
 
 
 @op
-def rademacher(shape: ShapeLike = (), dtype: Any = None, key: Any = None) -> Array:
+def rademacher(shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """1 or -1, each as likely; int64 unless `dtype` is given."""
     result = as_dtype(dtype, int64)
     if result.kind in "bu":
@@ -69,7 +67,7 @@ def randint(
     low: ArrayLike, high: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None
 ) -> Array:
     """Integers from `low` up to but without `high`; int64 unless `dtype` is given."""
-    result, device = as_dtype(dtype, int64), _device(low, high, key)
+    result, device = as_dtype(dtype, int64), device_of(low, high, key)
     if is_inexact(result):
         raise InvalidTypeError("", f"draws integers, not {result}")
     are_numbers = all(isinstance(bound, int | np.integer) for bound in (low, high))
@@ -133,8 +131,8 @@ def geometric(p: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, k
 def _population(x: ArrayLike, axis: int, key: Any) -> tuple[Array | None, int, Device | None]:
     """The array, or None for an integer that stands for a range, with its length and device."""
     if not getattr(x, "ndim", isinstance(x, list | tuple | range)):
-        return None, as_shape(x)[0], _device(key)
-    node = as_node(x, None, _device(key))
+        return None, as_shape(x)[0], device_of(key)
+    node = as_node(x, None, device_of(key))
     return wrap(node), node.shape[as_axis(axis, node.ndim)], node.device
 
 

@@ -26,6 +26,7 @@ from nuvec.base.dtypes import (
 from nuvec.base.errors import Failure, InvalidTypeError, InvalidValueError, user_line
 from nuvec.graph.node import Node, Type
 from nuvec.linalg.roots import symmetric_root
+from nuvec.ops.placement import device_of
 from nuvec.primitives import elementwise as ew
 from nuvec.random.keys import key_words, random_bits
 
@@ -41,7 +42,7 @@ def unit(key: ArrayLike | None, kind: Type, *, is_open: bool = False) -> Node:
 
 def parameters(values: Sequence[ArrayLike], shape: ShapeLike | None, dtype: Any, key: Any) -> list[Node]:
     """A distribution's parameters, in the draw's dtype and shape."""
-    device = next((x.device for x in (*values, key) if isinstance(x, Array)), None)
+    device = device_of(*values, key)
     if dtype is None:
         dtype = promoted(values, floating=True, device=device)[0].dtype
     if not is_float(as_dtype(dtype)):
@@ -89,7 +90,7 @@ def normal(
     result = None if dtype is None else as_dtype(dtype)
     given = 0.0 if loc is None else loc, 1.0 if scale is None else scale
     if result is not None and is_complex(result):
-        centre, width = (wrap(as_node(x, result, key.device if isinstance(key, Array) else None)) for x in given)
+        centre, width = (wrap(as_node(x, result, device_of(key))) for x in given)
         extents = common_shape(centre.shape, width.shape) if shape is None else as_shape(shape)
         parts = wrap(_standard_normal(key, Type((2, *extents), real_dtype(result), centre.device))) * math.sqrt(0.5)
         return wrap(
@@ -128,7 +129,7 @@ def _shifted_and_scaled(
 
 
 @op
-def gumbel(shape: ShapeLike = (), dtype: Any = None, key: Any = None) -> Array:
+def gumbel(shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """Standard Gumbel floats."""
     return _shifted_and_scaled(lambda u: -ops.log(-ops.log(u)), shape, dtype, 0.0, 1.0, key)
 
@@ -176,13 +177,19 @@ def lognormal(
 
 @op
 def multivariate_normal(
-    mean: ArrayLike, cov: ArrayLike, shape: ShapeLike = (), dtype: Any = None, key: Any = None, *, method: str = "svd"
+    mean: ArrayLike,
+    cov: ArrayLike,
+    shape: ShapeLike | None = None,
+    dtype: Any = None,
+    key: Any = None,
+    *,
+    method: str = "svd",
 ) -> Array:
     """Normal vectors along a last axis. The other axes of `mean` and `cov` broadcast with `shape`.
 
     "svd" takes a singular covariance too. "cholesky" is faster.
     """
-    given = promoted((mean, cov), floating=True, device=key.device if isinstance(key, Array) else None)
+    given = promoted((mean, cov), floating=True, device=device_of(key))
     result = as_dtype(dtype, given[0].dtype)
     centre, spread = (wrap(ew.widen(parameters((wrap(node),), None, result, key)[0])) for node in given)
     if not centre.ndim or spread.shape[-2:] != centre.shape[-1:] * 2:
@@ -193,7 +200,8 @@ def multivariate_normal(
         root = linalg.cholesky(spread)
     else:
         raise InvalidValueError("", f'method must be "svd" or "cholesky", not {method!r}')
-    extents = *common_shape(as_shape(shape), centre.shape[:-1], spread.shape[:-2]), centre.shape[-1]
+    batch = () if shape is None else as_shape(shape)
+    extents = *common_shape(batch, centre.shape[:-1], spread.shape[:-2]), centre.shape[-1]
     noise = wrap(_standard_normal(key, centre._type.with_shape(extents)))
     mixed = noise @ root.T if root.ndim == 2 else (noise[..., None, :] @ root.mT)[..., 0, :]
     return ops.astype(centre + mixed, result)

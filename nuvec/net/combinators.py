@@ -1,8 +1,4 @@
-"""Trainable functions, built from combinators.
-
->>> model = Input((3, 3)).using(Weight(w)).map(lambda x, w: x @ w).add_square_loss()
->>> loss = model.apply_gradient_step(-0.01, [(x, target)])
-"""
+"""`Net`, and the nets that its methods build from others."""
 
 from __future__ import annotations
 
@@ -13,23 +9,16 @@ from typing import Any, Self
 import numpy as np
 
 from nuvec import ops, settings, tree
-from nuvec.arrays.arguments import ShapeLike, as_shape
-from nuvec.arrays.array import Array, ArrayLike, Param
+from nuvec.arrays.array import Array, ArrayLike
 from nuvec.arrays.failures import errors_of
-from nuvec.base.dtypes import is_inexact
 from nuvec.base.errors import InvalidTypeError, InvalidValueError, TraceError, TreeError
-from nuvec.base.layout import Shape
 from nuvec.control.sparse import pick
-from nuvec.optim.updater import is_trained
-from nuvec.structure.fields import define, field
+from nuvec.net.steps import add_sample, are_weights, compiled_move, compiled_step
+from nuvec.structure.fields import define
 from nuvec.structure.flat import Flat
 from nuvec.structure.kinds import kind_of
-from nuvec.transforms.compiling.compiled import Compiled, compile
-from nuvec.transforms.derivatives import value_and_grad
 from nuvec.transforms.followed import require_callable
 from nuvec.transforms.shapes import eval_shape
-
-__all__ = ["Constant", "Input", "Net", "Weight"]
 
 
 class Net:
@@ -81,7 +70,7 @@ class Net:
         A negative rate descends. If a sample is invalid, no weight changes.
         """
         weights, total = self._weights(), None
-        step: Callable[..., Any] = _compiled_step
+        step: Callable[..., Any] = compiled_step
         if not weights:
             raise InvalidValueError("apply_gradient_step", "the net has no weights; give it a Weight")
         for sample in samples:
@@ -92,11 +81,11 @@ class Net:
             try:
                 total = step(self, pair, total)
             except (TraceError, TreeError):  # it reads values or has state; a true fault comes up again
-                total = (step := _add_sample)(self, pair, total)
+                total = (step := add_sample)(self, pair, total)
         if total is None:
             return 0.0
         loss = np.float64(total[0].item())
-        self._assign(_compiled_move(weights, total[1:], ops.asarray(rate, np.float64)))
+        self._assign(compiled_move(weights, total[1:], ops.asarray(rate, np.float64)))
         return loss
 
     def get_weights(self) -> list[Array]:
@@ -115,7 +104,7 @@ class Net:
     def _weights(self) -> list[Array]:
         flat = Flat(self, type(self).__name__)
         if all(isinstance(leaf, Array) for leaf in flat.leaves):
-            return pick(flat.leaves, _are_weights(flat))
+            return pick(flat.leaves, are_weights(flat))
         kind = kind_of(type(self))  # NumPy data could not be updated in place
         assert kind is not None
         converted = tree.unflatten(self, [x if isinstance(x, Array) else ops.array(x) for x in flat.leaves])
@@ -159,10 +148,6 @@ def _with_attributes(cls: type, names: tuple[str, ...], values: list[Any]) -> An
     return net
 
 
-def _are_weights(flat: Flat) -> list[bool]:
-    return list(map(is_trained, flat.leaves, flat.in_module))
-
-
 def _arrays(x: Any, *, takes_shapes: bool = False) -> Any:
     """Tuples and dicts hold several inputs. Anything else is one array."""
     if takes_shapes and type(x) is tuple and all(type(size) is int for size in x):
@@ -178,92 +163,6 @@ def _shapes(output: Any) -> Any:
     if isinstance(output, dict):
         return {key: _shapes(item) for key, item in output.items()}
     return tuple(map(_shapes, output)) if isinstance(output, tuple | list) else np.shape(output)
-
-
-def _add_sample(net: Net, sample: Any, total: list[Array] | None) -> list[Array]:
-    """The loss and the weights' gradients, added to those so far."""
-
-    def loss_of(net: Net) -> Any:
-        loss = net(sample)
-        if not isinstance(loss, Array) or loss.shape:
-            raise InvalidValueError("apply_gradient_step", "the net must give a loss; see add_square_loss()")
-        return loss
-
-    flat = Flat(net, "apply_gradient_step")
-
-    def by_leaves(leaves: list[Any]) -> Any:  # Python floats in the net are settings, and get no gradient
-        copy = flat.rebuilt([leaf._peek() for leaf in leaves])
-        loss = loss_of(copy)
-        for leaf, after in zip(leaves, tree.leaves(copy), strict=True):
-            if after._peek() is not leaf._peek():
-                leaf._write(after._peek())
-        return loss
-
-    loss, grads = value_and_grad(by_leaves)(flat.leaves)
-    terms = [loss, *map(ops.array, pick(grads, _are_weights(flat)))]
-    return terms if total is None else [before + term for before, term in zip(total, terms, strict=True)]
-
-
-def _moved(weights: list[Array], grads: list[Array], rate: Array) -> list[Array]:
-    return [w + ops.asarray(rate, w.dtype, device=w.device) * g for w, g in zip(weights, grads, strict=True)]
-
-
-def _quietly_compiled(f: Callable[..., Any]) -> Compiled:
-    compiled = compile(f)
-    compiled._has_warned = True  # all nets share it, so many traces are no sign of a fault
-    return compiled
-
-
-_compiled_step, _compiled_move = _quietly_compiled(_add_sample), _quietly_compiled(_moved)
-
-
-@define
-class Input(Net):
-    """Gives its input, which must have this shape."""
-
-    shape: Shape = field(skip=True)
-
-    def __init__(self, shape: ShapeLike) -> None:
-        with errors_of("Input"):
-            self.shape = as_shape(shape)
-
-    def __call__(self, x: Any) -> Array:
-        if x is None or isinstance(x, tuple):
-            fix = "to train on pairs, see add_square_loss()"
-            raise InvalidTypeError("Input", f"takes one array of shape {self.shape}, not a {type(x).__name__}; {fix}")
-        value = ops.asarray(x)
-        if value.shape != self.shape:
-            raise InvalidValueError("Input", f"the input must have shape {self.shape}, not {value.shape}")
-        return value
-
-
-@define
-class Weight(Net):
-    """Gives a trainable array, whatever the input. Python integers become floats."""
-
-    value: Param
-
-    def __init__(self, array: ArrayLike) -> None:
-        value = array if isinstance(array, Param) else Param(array)
-        if not is_inexact(value.dtype) and hasattr(array, "dtype"):
-            raise InvalidTypeError("Weight", f"{value.dtype} has no gradient; convert the array with astype")
-        self.value = value if is_inexact(value.dtype) else Param(value * 1.0)
-
-    def __call__(self, x: Any = None) -> Array:
-        return ops.asarray(self.value)
-
-
-@define
-class Constant(Net):
-    """Gives an array that is not trained, whatever the input."""
-
-    value: Param
-
-    def __init__(self, array: ArrayLike) -> None:
-        self.value = Param(array, frozen=True)
-
-    def __call__(self, x: Any = None) -> Array:
-        return ops.asarray(self.value)
 
 
 @define

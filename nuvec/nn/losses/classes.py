@@ -1,4 +1,4 @@
-"""Loss functions. `reduction` is "mean" (the default), "sum" or "none". Half floats give a float32 loss."""
+"""Losses for predictions of classes, as logits or probabilities."""
 
 from __future__ import annotations
 
@@ -7,59 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from nuvec import linalg, ops
+from nuvec import ops
 from nuvec.arrays.arguments import as_axis, as_int
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
-from nuvec.arrays.operands import as_float, as_node, broadcast_into
+from nuvec.arrays.operands import as_float, as_node
 from nuvec.base.dtypes import int64, is_float, is_integer
 from nuvec.base.errors import Failure, InvalidIndexError, InvalidTypeError, InvalidValueError, user_line
-from nuvec.nn.activations import relu
-from nuvec.nn.checks import finite_number, fraction, widened
+from nuvec.nn.checks import fraction, widened
+from nuvec.nn.losses.terms import paired, reduced, weighted
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.views import stop_gradient
 
-__all__ = [
-    "binary_cross_entropy",
-    "cosine_similarity_loss",
-    "cross_entropy",
-    "gaussian_nll_loss",
-    "hinge_loss",
-    "huber_loss",
-    "kl_div_loss",
-    "l1_loss",
-    "log_cosh_loss",
-    "margin_ranking_loss",
-    "mse_loss",
-    "nll_loss",
-    "smooth_l1_loss",
-    "triplet_loss",
-]
-
 _LOG_FLOOR = -100.0  # keeps the loss of a certain, wrong probability finite
-
-
-def _reduced(losses: Array, reduction: str) -> Array:
-    if reduction not in ("mean", "sum", "none"):
-        raise InvalidValueError("", f'reduction must be "mean", "sum" or "none", not {reduction!r}')
-    return losses if reduction == "none" else ops.sum(losses) if reduction == "sum" else ops.mean(losses)
-
-
-def _weighted(losses: Array, weights: ArrayLike | None) -> Array:
-    if weights is None:
-        return losses
-    return losses * wrap(broadcast_into(as_node(weights, losses.dtype, losses.device), losses.shape))
-
-
-def _pair(predictions: ArrayLike, targets: ArrayLike) -> tuple[Array, Array]:
-    """Shapes must be equal: broadcasting (n, 1) against (n,) would give a wrong loss without a sign."""
-    predicted = widened(wrap(as_float(predictions)))
-    is_typed = hasattr(targets, "dtype")
-    wanted = wrap(as_node(targets, None if is_typed else predicted.dtype, predicted.device))
-    if predicted.shape != wanted.shape:
-        shapes = f"the predictions have shape {predicted.shape}, but the targets have {wanted.shape}"
-        raise InvalidValueError("", f"{shapes}; reshape one to match")
-    return predicted, widened(wanted) if is_float(wanted.dtype) else wanted.astype(predicted.dtype)
 
 
 def _checked(name: str, value: Array, targets: Any, labels: Array, classes: int, ignore_index: int | None) -> Array:
@@ -84,10 +44,10 @@ def _at_labels(scores: Array, labels: Array) -> Array:
 
 def _reduced_over_kept(losses: Array, labels: Array, ignore_index: int | None, reduction: str) -> Array:
     if ignore_index is None:
-        return _reduced(losses, reduction)
+        return reduced(losses, reduction)
     is_kept = labels != ignore_index
     losses = ops.where(is_kept, losses, 0)
-    return ops.sum(losses) / ops.maximum(ops.sum(is_kept), 1) if reduction == "mean" else _reduced(losses, reduction)
+    return ops.sum(losses) / ops.maximum(ops.sum(is_kept), 1) if reduction == "mean" else reduced(losses, reduction)
 
 
 @op
@@ -125,7 +85,7 @@ def cross_entropy(
         losses = log_total - _at_labels(shifted, given)
     if share:
         losses = (1 - share) * losses + share * (log_total - ops.mean(shifted, -1))
-    return _reduced_over_kept(_weighted(losses, weights), given, ignore_index, reduction)
+    return _reduced_over_kept(weighted(losses, weights), given, ignore_index, reduction)
 
 
 @op
@@ -165,120 +125,20 @@ def binary_cross_entropy(
     reduction: str = "mean",
 ) -> Array:
     """The cross entropy of yes-or-no predictions: logits, or probabilities with `with_logits=False`."""
-    x, wanted = _pair(inputs, targets)
+    x, wanted = paired(inputs, targets)
     if with_logits:
         losses = ops.logaddexp(x, 0) - x * wanted
     else:
         log_yes = ops.maximum(ops.where(x == 0, _LOG_FLOOR, ops.log(x)), _LOG_FLOOR)
         log_no = ops.where(x == 1, _LOG_FLOOR, ops.log1p(-x))
         losses = (wanted - 1) * log_no - wanted * log_yes
-    return _reduced(_weighted(losses, weights), reduction)
-
-
-@op
-def mse_loss(predictions: ArrayLike, targets: ArrayLike, reduction: str = "mean") -> Array:
-    """The squared error; for complex numbers, its squared magnitude."""
-    error = ops.subtract(*_pair(predictions, targets))
-    return _reduced(ops.real(error * ops.conj(error)), reduction)
-
-
-@op
-def l1_loss(predictions: ArrayLike, targets: ArrayLike, reduction: str = "mean") -> Array:
-    """The absolute error."""
-    return _reduced(ops.abs(ops.subtract(*_pair(predictions, targets))), reduction)
-
-
-@op
-def smooth_l1_loss(predictions: ArrayLike, targets: ArrayLike, beta: float = 1.0, reduction: str = "mean") -> Array:
-    """`huber_loss` with `delta=beta`, divided by `beta`; `l1_loss` for a `beta` of 0."""
-    if finite_number(beta, "beta") < 0:
-        raise InvalidValueError("", f"beta must be at least 0, not {beta}")
-    if beta == 0:
-        return l1_loss(predictions, targets, reduction)
-    return huber_loss(predictions, targets, beta, reduction) / beta
-
-
-@op
-def huber_loss(inputs: ArrayLike, targets: ArrayLike, delta: float = 1.0, reduction: str = "mean") -> Array:
-    """Half the squared error up to an error of `delta`, and a line beyond."""
-    if finite_number(delta, "delta") <= 0:
-        raise InvalidValueError("", f"delta must be above 0, not {delta}")
-    error = ops.subtract(*_pair(inputs, targets))
-    size = ops.abs(error)
-    return _reduced(ops.where(size < delta, 0.5 * ops.square(error), delta * (size - 0.5 * delta)), reduction)
-
-
-@op
-def log_cosh_loss(inputs: ArrayLike, targets: ArrayLike, reduction: str = "mean") -> Array:
-    """`log(cosh(error))` without overflow."""
-    error = ops.subtract(*_pair(inputs, targets))
-    return _reduced(ops.logaddexp(error, -error) - math.log(2), reduction)
-
-
-@op
-def gaussian_nll_loss(
-    inputs: ArrayLike,
-    targets: ArrayLike,
-    vars: ArrayLike,
-    full: bool = False,
-    eps: float = 1e-6,
-    reduction: str = "mean",
-) -> Array:
-    """Minus the log density of normals with means `inputs` and variances of at least `eps`; its constant if `full`."""
-    mean, wanted = _pair(inputs, targets)
-    variance = ops.maximum(wrap(broadcast_into(as_node(vars, mean.dtype, mean.device), mean.shape)), eps)
-    losses = 0.5 * (ops.log(variance) + ops.square(mean - wanted) / variance)
-    return _reduced(losses + 0.5 * math.log(2 * math.pi) if full else losses, reduction)
+    return reduced(weighted(losses, weights), reduction)
 
 
 @op
 def kl_div_loss(inputs: ArrayLike, targets: ArrayLike, axis: int = -1, reduction: str = "mean") -> Array:
     """The Kullback-Leibler divergence of `targets` from `inputs`. Both are log-probabilities along `axis`."""
-    predicted, wanted = _pair(inputs, targets)
+    predicted, wanted = paired(inputs, targets)
     never = wanted == -math.inf
     terms = ops.exp(wanted) * (ops.where(never, 0, wanted) - ops.where(never, 0, predicted))
-    return _reduced(ops.sum(terms, axis), reduction)
-
-
-@op
-def hinge_loss(inputs: ArrayLike, targets: ArrayLike, reduction: str = "mean") -> Array:
-    """`max(0, 1 - inputs * targets)`, for targets of 1 and -1."""
-    return _reduced(relu(1 - ops.multiply(*_pair(inputs, targets))), reduction)
-
-
-@op
-def margin_ranking_loss(
-    inputs1: ArrayLike, inputs2: ArrayLike, targets: ArrayLike, margin: float = 0.0, reduction: str = "mean"
-) -> Array:
-    """`max(0, margin - targets * (inputs1 - inputs2))`. A target is 1 where the first should be larger, else -1."""
-    lead = ops.subtract(*_pair(inputs1, inputs2))
-    return _reduced(relu(margin - ops.multiply(*_pair(lead, targets))), reduction)
-
-
-@op
-def triplet_loss(
-    anchors: ArrayLike,
-    positives: ArrayLike,
-    negatives: ArrayLike,
-    axis: int = -1,
-    p: float = 2,
-    margin: float = 1.0,
-    eps: float = 1e-6,
-    reduction: str = "mean",
-) -> Array:
-    """`max(0, margin + d(anchors, positives) - d(anchors, negatives))`. `d(a, b)` is the p-norm of `a - b + eps`."""
-    near, far = (
-        linalg.vector_norm(ops.subtract(*_pair(anchors, others)) + eps, axis=axis, ord=p)
-        for others in (positives, negatives)
-    )
-    return _reduced(relu(margin + near - far), reduction)
-
-
-@op
-def cosine_similarity_loss(
-    x1: ArrayLike, x2: ArrayLike, axis: int = 1, eps: float = 1e-8, reduction: str = "mean"
-) -> Array:
-    """The cosine of the angle between vectors along `axis`, each with a norm of at least `eps`. It is not negated."""
-    first, second = _pair(x1, x2)
-    norms = [ops.maximum(linalg.vector_norm(x, axis=axis), eps) for x in (first, second)]
-    return _reduced(ops.sum(first * second, axis) / ops.multiply(*norms), reduction)
+    return reduced(ops.sum(terms, axis), reduction)

@@ -1,0 +1,114 @@
+"""Losses that measure a distance or a margin."""
+
+from __future__ import annotations
+
+import math
+
+from nuvec import linalg, ops
+from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.failures import op
+from nuvec.arrays.operands import as_node, broadcast_into
+from nuvec.base.errors import InvalidValueError
+from nuvec.nn.activations import relu
+from nuvec.nn.checks import finite_number
+from nuvec.nn.losses.terms import paired, reduced
+
+
+@op
+def mse_loss(predictions: ArrayLike, targets: ArrayLike, reduction: str = "mean") -> Array:
+    """The squared error; for complex numbers, its squared magnitude."""
+    error = ops.subtract(*paired(predictions, targets))
+    return reduced(ops.real(error * ops.conj(error)), reduction)
+
+
+@op
+def l1_loss(predictions: ArrayLike, targets: ArrayLike, reduction: str = "mean") -> Array:
+    """The absolute error."""
+    return reduced(ops.abs(ops.subtract(*paired(predictions, targets))), reduction)
+
+
+@op
+def smooth_l1_loss(predictions: ArrayLike, targets: ArrayLike, beta: float = 1.0, reduction: str = "mean") -> Array:
+    """`huber_loss` with `delta=beta`, divided by `beta`; `l1_loss` for a `beta` of 0."""
+    if finite_number(beta, "beta") < 0:
+        raise InvalidValueError("", f"beta must be at least 0, not {beta}")
+    if beta == 0:
+        return l1_loss(predictions, targets, reduction)
+    return huber_loss(predictions, targets, beta, reduction) / beta
+
+
+@op
+def huber_loss(inputs: ArrayLike, targets: ArrayLike, delta: float = 1.0, reduction: str = "mean") -> Array:
+    """Half the squared error up to an error of `delta`, and a line beyond."""
+    if finite_number(delta, "delta") <= 0:
+        raise InvalidValueError("", f"delta must be above 0, not {delta}")
+    error = ops.subtract(*paired(inputs, targets))
+    size = ops.abs(error)
+    return reduced(ops.where(size < delta, 0.5 * ops.square(error), delta * (size - 0.5 * delta)), reduction)
+
+
+@op
+def log_cosh_loss(inputs: ArrayLike, targets: ArrayLike, reduction: str = "mean") -> Array:
+    """`log(cosh(error))` without overflow."""
+    error = ops.subtract(*paired(inputs, targets))
+    return reduced(ops.logaddexp(error, -error) - math.log(2), reduction)
+
+
+@op
+def gaussian_nll_loss(
+    inputs: ArrayLike,
+    targets: ArrayLike,
+    vars: ArrayLike,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Array:
+    """Minus the log density of normals with means `inputs` and variances of at least `eps`; its constant if `full`."""
+    mean, wanted = paired(inputs, targets)
+    variance = ops.maximum(wrap(broadcast_into(as_node(vars, mean.dtype, mean.device), mean.shape)), eps)
+    losses = 0.5 * (ops.log(variance) + ops.square(mean - wanted) / variance)
+    return reduced(losses + 0.5 * math.log(2 * math.pi) if full else losses, reduction)
+
+
+@op
+def hinge_loss(inputs: ArrayLike, targets: ArrayLike, reduction: str = "mean") -> Array:
+    """`max(0, 1 - inputs * targets)`, for targets of 1 and -1."""
+    return reduced(relu(1 - ops.multiply(*paired(inputs, targets))), reduction)
+
+
+@op
+def margin_ranking_loss(
+    inputs1: ArrayLike, inputs2: ArrayLike, targets: ArrayLike, margin: float = 0.0, reduction: str = "mean"
+) -> Array:
+    """`max(0, margin - targets * (inputs1 - inputs2))`. A target is 1 where the first should be larger, else -1."""
+    lead = ops.subtract(*paired(inputs1, inputs2))
+    return reduced(relu(margin - ops.multiply(*paired(lead, targets))), reduction)
+
+
+@op
+def triplet_loss(
+    anchors: ArrayLike,
+    positives: ArrayLike,
+    negatives: ArrayLike,
+    axis: int = -1,
+    p: float = 2,
+    margin: float = 1.0,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Array:
+    """`max(0, margin + d(anchors, positives) - d(anchors, negatives))`. `d(a, b)` is the p-norm of `a - b + eps`."""
+    near, far = (
+        linalg.vector_norm(ops.subtract(*paired(anchors, others)) + eps, axis=axis, ord=p)
+        for others in (positives, negatives)
+    )
+    return reduced(relu(margin + near - far), reduction)
+
+
+@op
+def cosine_similarity_loss(
+    x1: ArrayLike, x2: ArrayLike, axis: int = 1, eps: float = 1e-8, reduction: str = "mean"
+) -> Array:
+    """The cosine of the angle between vectors along `axis`, each with a norm of at least `eps`. It is not negated."""
+    first, second = paired(x1, x2)
+    norms = [ops.maximum(linalg.vector_norm(x, axis=axis), eps) for x in (first, second)]
+    return reduced(ops.sum(first * second, axis) / ops.multiply(*norms), reduction)

@@ -1,0 +1,84 @@
+"""Comparing elements, exactly or within a tolerance, and whole arrays. Results are arrays, so they can be traced."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.failures import op
+from nuvec.arrays.operands import aligned, as_node, promoted
+from nuvec.base.dtypes import (
+    bool_,
+    float64,
+    is_inexact,
+    uint64,
+)
+from nuvec.base.errors import RangeError
+from nuvec.graph.node import Node
+from nuvec.ops.creation import zeros_like
+from nuvec.ops.elementwise import TYPED, add, isfinite, isnan, multiply, where
+from nuvec.ops.placement import device_of
+from nuvec.ops.pointwise import REAL, described, matching
+from nuvec.ops.reductions import all
+from nuvec.primitives import elementwise as ew
+from nuvec.primitives.elementwise import cast, widen
+
+__all__ = ["allclose", "array_equal", "equal", "greater", "greater_equal", "isclose", "less", "less_equal", "not_equal"]
+
+
+def _comparison(name: str, build: Callable[..., Node], doc: str) -> Callable[[ArrayLike, ArrayLike], Array]:
+    def function(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+        return wrap(build(*(matching(x1, x2, REAL) or _comparable(x1, x2))))
+
+    return described(function, name, doc)  # type: ignore[no-any-return]
+
+
+def _comparable(x1: ArrayLike, x2: ArrayLike) -> list[Node]:
+    """Operands of one dtype that compare as the given ones do, even where no dtype holds both."""
+    dtypes = [x.dtype for x in (x1, x2) if isinstance(x, TYPED)]
+    if uint64 in dtypes and any(dtype.kind == "i" for dtype in dtypes):
+        a, b = aligned([as_node(x1, None, device_of(x2)), as_node(x2, None, device_of(x1))])
+        is_negative = ew.less(a if a.dtype.kind == "i" else b, 0)
+        return [ew.select(is_negative, x.dtype.kind == "u", ew.cast(x, uint64)) for x in (a, b)]
+    try:
+        return aligned(promoted((x1, x2)))
+    except RangeError:
+        if (type(x1) is int) == (type(x2) is int):
+            raise
+    # The number is beyond every element, so only its sign matters.
+    return aligned(promoted([(math.inf if x > 0 else -math.inf) if type(x) is int else x for x in (x1, x2)]))
+
+
+equal = _comparison("equal", ew.equal, "`x1 == x2`.")
+not_equal = _comparison("not_equal", ew.not_equal, "`x1 != x2`.")
+less = _comparison("less", ew.less, "`x1 < x2`.")
+less_equal = _comparison("less_equal", ew.less_equal, "`x1 <= x2`.")
+greater = _comparison("greater", lambda a, b: ew.less(b, a), "`x1 > x2`.")
+greater_equal = _comparison("greater_equal", lambda a, b: ew.less_equal(b, a), "`x1 >= x2`.")
+
+
+def _equal(a: ArrayLike, b: ArrayLike, equal_nan: bool) -> Array:
+    return equal(a, b) | (isnan(a) & isnan(b)) if equal_nan else equal(a, b)
+
+
+@op
+def isclose(a: ArrayLike, b: ArrayLike, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Array:
+    """Whether `abs(a - b) <= atol + rtol * abs(b)`. An infinity is close to itself only."""
+    x, y = (wrap(widen(node) if is_inexact(node.dtype) else cast(node, float64)) for node in promoted((a, b)))
+    is_finite = isfinite(y)
+    finite = where(is_finite, y, 0)
+    return (is_finite & (abs(x - finite) <= add(multiply(abs(finite), rtol), atol))) | _equal(x, y, equal_nan)
+
+
+@op
+def allclose(a: ArrayLike, b: ArrayLike, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Array:
+    """Whether `isclose` holds everywhere."""
+    return all(isclose(a, b, rtol, atol, equal_nan))
+
+
+@op
+def array_equal(a: ArrayLike, b: ArrayLike, /, equal_nan: bool = False) -> Array:
+    """Whether the shapes and all values are equal. The dtypes may differ."""
+    x, y = (wrap(as_node(value, bool_)) for value in (a, b))  # for their shapes and device only
+    return all(_equal(a, b, equal_nan)) if x.shape == y.shape else zeros_like(all(x))

@@ -1,0 +1,126 @@
+"""Reductions and running results that skip NaN."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from nuvec import ops
+from nuvec.arrays.arguments import Axes
+from nuvec.arrays.array import Array, ArrayLike
+from nuvec.arrays.failures import op
+from nuvec.base.dtypes import is_float
+from nuvec.ops.creation import array
+from nuvec.ops.elementwise import isnan
+from nuvec.ops.elementwise import where as select
+from nuvec.ops.reductions import all, max, mean, min, prod, std, sum, var
+
+__all__ = ["nancumprod", "nancumsum", "nanmax", "nanmean", "nanmin", "nanprod", "nanstd", "nansum", "nanvar"]
+
+
+def _skipping_nan(reduction: Any, x: ArrayLike, where: ArrayLike, *args: Any, **options: Any) -> Array:
+    values = array(x)
+    counted = values == values if where is None else ops.logical_and(values == values, where)
+    return reduction(values, *args, where=counted, **options)  # type: ignore[no-any-return]
+
+
+@op
+def nansum(
+    x: ArrayLike,
+    /,
+    axis: Axes = None,
+    keepdims: bool = False,
+    *,
+    dtype: Any = None,
+    initial: ArrayLike = None,
+    where: ArrayLike = None,
+) -> Array:
+    """`sum` of the elements that are not NaN."""
+    return _skipping_nan(sum, x, where, axis, keepdims, dtype=dtype, initial=initial)
+
+
+@op
+def nanprod(
+    x: ArrayLike,
+    /,
+    axis: Axes = None,
+    keepdims: bool = False,
+    *,
+    dtype: Any = None,
+    initial: ArrayLike = None,
+    where: ArrayLike = None,
+) -> Array:
+    """`prod` of the elements that are not NaN."""
+    return _skipping_nan(prod, x, where, axis, keepdims, dtype=dtype, initial=initial)
+
+
+@op
+def nanmean(
+    x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, *, dtype: Any = None, where: ArrayLike = None
+) -> Array:
+    """`mean` of the elements that are not NaN."""
+    return _skipping_nan(mean, x, where, axis, keepdims, dtype=dtype)
+
+
+@op
+def nanvar(
+    x: ArrayLike,
+    /,
+    axis: Axes = None,
+    keepdims: bool = False,
+    ddof: float = 0,
+    *,
+    correction: float = 0,
+    dtype: Any = None,
+    where: ArrayLike = None,
+) -> Array:
+    """`var` of the elements that are not NaN."""
+    return _skipping_nan(var, x, where, axis, keepdims, ddof, correction=correction, dtype=dtype)
+
+
+@op
+def nanstd(
+    x: ArrayLike,
+    /,
+    axis: Axes = None,
+    keepdims: bool = False,
+    ddof: float = 0,
+    *,
+    correction: float = 0,
+    dtype: Any = None,
+    where: ArrayLike = None,
+) -> Array:
+    """`std` of the elements that are not NaN."""
+    return _skipping_nan(std, x, where, axis, keepdims, ddof, correction=correction, dtype=dtype)
+
+
+@op
+def nancumsum(x: ArrayLike, /, axis: int | None = None, dtype: Any = None) -> Array:
+    """`cumsum` with NaN counted as 0."""
+    values = array(x)
+    return select(isnan(values), False, values).cumsum(axis, dtype=dtype)
+
+
+@op
+def nancumprod(x: ArrayLike, /, axis: int | None = None, dtype: Any = None) -> Array:
+    """`cumprod` with NaN counted as 1."""
+    values = array(x)
+    return select(isnan(values), True, values).cumprod(axis, dtype=dtype)
+
+
+def _extreme_number(reduction: Any, loser: float, x: Array, axis: Axes, keepdims: bool) -> Array:
+    if not is_float(x.dtype):
+        return reduction(x, axis, keepdims)  # type: ignore[no-any-return]
+    return select(all(isnan(x), axis, keepdims), math.nan, reduction(select(isnan(x), loser, x), axis, keepdims))
+
+
+@op
+def nanmax(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Array:
+    """`max` of the elements that are not NaN, or NaN if all are."""
+    return _extreme_number(max, -math.inf, array(x), axis, keepdims)
+
+
+@op
+def nanmin(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Array:
+    """`min` of the elements that are not NaN, or NaN if all are."""
+    return _extreme_number(min, math.inf, array(x), axis, keepdims)
