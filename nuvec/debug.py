@@ -26,6 +26,11 @@ def callback(f: Callable[..., Any], /, *args: Any, ordered: bool = True, **optio
     """Call `f(*args, **options)` each time the program gets here, with NumPy arrays in place of the arrays.
 
     `ordered` is accepted as in JAX; calls are always in order.
+
+    >>> seen = []
+    >>> nv.compile(lambda x: nv.debug.callback(seen.append, x * 2))(nv.ones(2))
+    >>> seen
+    [array([2., 2.], dtype=float32)]
     """
     require_callable(f, "debug.callback")
     flat = Flat((args, options), "debug.callback")
@@ -64,5 +69,12 @@ def nans(enabled: bool = True) -> AbstractContextManager[None]:
     """In this block the first op to give a NaN raises `FloatingPointError`, with its name and your line.
 
     It covers derivatives, compiled code and loops. Every op is checked, so it is slow.
+
+    >>> try:
+    ...     with nv.debug.nans():
+    ...         nv.sqrt(nv.array(-1.0))
+    ... except FloatingPointError as error:
+    ...     print(error.op_name)
+    sqrt
     """
     return context.changed(watch_nans=bool(enabled))

@@ -115,5 +115,11 @@ def profile() -> Profile:
 
     `print(p)` shows the most costly with their lines of source, and `p.records` has them all. Nothing is retraced,
     and results keep their bits.
+
+    >>> step = nv.compile(lambda x: nv.exp(x) + 1)
+    >>> with nv.profile() as p:
+    ...     nv.eval(step(nv.array([1.0, 2.0])))
+    >>> [record.calls for record in p.records]
+    [1]
     """
     return Profile()

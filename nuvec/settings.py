@@ -24,42 +24,79 @@ def _float_dtype(dtype: Any, op_name: str) -> DType:
 
 
 def set_default_dtype(dtype: Any) -> None:
-    """Set the float type of Python floats, layers and draws."""
+    """Set the float type of Python floats, layers and draws.
+
+    >>> nv.set_default_dtype(nv.float64)
+    >>> nn.Linear(2, 3).weight.dtype
+    dtype('float64')
+    >>> nv.set_default_dtype(nv.float32)
+    """
     context.change(default_float=_float_dtype(dtype, "set_default_dtype"))
 
 
 def default_dtype(dtype: Any) -> AbstractContextManager[None]:
-    """`set_default_dtype` for the length of a `with` block."""
+    """`set_default_dtype` for the length of a `with` block.
+
+    >>> with nv.default_dtype(nv.float64):
+    ...     x = nv.array(0.1)
+    >>> x
+    array(0.1, dtype=float64)
+    """
     return context.changed(default_float=_float_dtype(dtype, "default_dtype"))
 
 
 def fast_matmul(enabled: bool = True) -> AbstractContextManager[None]:
-    """In this block a GPU may use cuBLAS with TF32: faster, but with other bits than the CPU's."""
+    """In this block a GPU may use cuBLAS with TF32: faster, but with other bits than the CPU's.
+
+    >>> with nv.fast_matmul():
+    ...     y = nv.ones((2, 2)) @ nv.ones((2, 2))
+    """
     return context.changed(fast_matmul=bool(enabled))
 
 
 def devices() -> list[Device]:
-    """The CPU, and then every GPU that can be used."""
+    """The CPU, and then every GPU that can be used.
+
+    >>> nv.devices()[0]
+    cpu()
+    """
     return [CPU, *map(gpu, range(count_gpus()))]
 
 
 def default_device() -> Device:
-    """Where new arrays go."""
+    """Where new arrays go.
+
+    >>> nv.default_device()
+    cpu()
+    """
     return context.settings.device
 
 
 def set_default_device(device: Device) -> None:
-    """Put new arrays on `device`. An absent one raises `DeviceError` only when something is evaluated there."""
+    """Put new arrays on `device`. An absent one raises `DeviceError` only when something is evaluated there.
+
+    >>> nv.set_default_device(nv.gpu(0))
+    >>> nv.ones(2).device
+    gpu(0)
+    >>> nv.set_default_device(nv.cpu())
+    """
     context.change(device=checked_device(device, "set_default_device"))
 
 
 def default_stream(device: Device | None = None) -> Stream:
-    """The stream on which work for `device`, or for the default device, is queued."""
+    """The stream on which work for `device`, or for the default device, is queued.
+
+    >>> nv.default_stream(nv.cpu()).device
+    cpu()
+    """
     return context.stream(checked_device(device or default_device(), "default_stream"))
 
 
 def set_default_stream(stream: Stream) -> None:
-    """Queue work on `stream`, and make its device the default."""
+    """Queue work on `stream`, and make its device the default.
+
+    >>> nv.set_default_stream(nv.default_stream(nv.cpu()))
+    """
     if not isinstance(stream, Stream):
         raise InvalidTypeError("set_default_stream", f"needs a Stream, not {stream!r}; see nv.default_stream(device)")
     context.streams[stream.device] = stream
@@ -68,7 +105,13 @@ def set_default_stream(stream: Stream) -> None:
 
 @contextmanager
 def stream(stream_or_device: Stream | Device) -> Iterator[None]:
-    """Make a stream, or a device's default stream, the default for the length of a `with` block."""
+    """Make a stream, or a device's default stream, the default for the length of a `with` block.
+
+    >>> with nv.stream(nv.gpu(0)):
+    ...     x = nv.ones(2)
+    >>> x.device
+    gpu(0)
+    """
     chosen = stream_or_device
     if not isinstance(chosen, Stream):
         chosen = default_stream(checked_device(chosen, "stream"))
@@ -82,12 +125,20 @@ def stream(stream_or_device: Stream | Device) -> Iterator[None]:
 
 
 def async_eval(*trees: Any) -> None:
-    """Start computing every array in the trees. On the CPU the work is done when this returns."""
+    """Start computing every array in the trees. On the CPU the work is done when this returns.
+
+    >>> x = nv.ones(2) * 2
+    >>> nv.async_eval(x)
+    """
     evaluate([leaf._peek() for leaf in leaves_within(trees)])
 
 
 def eval(*trees: Any) -> None:
-    """Compute every array in the trees, and wait for them."""
+    """Compute every array in the trees, and wait for them.
+
+    >>> model = nn.Linear(2, 3)
+    >>> nv.eval(model, [nv.ones(2) * 2])
+    """
     arrays: list[Array] = leaves_within(trees)
     evaluate([array._peek() for array in arrays])
     for device in {array.device for array in arrays} - {CPU}:
@@ -95,7 +146,10 @@ def eval(*trees: Any) -> None:
 
 
 def synchronize(stream: Stream | Device | None = None) -> None:
-    """Wait for the work on a stream, on a device, or else on the default stream."""
+    """Wait for the work on a stream, on a device, or else on the default stream.
+
+    >>> nv.synchronize(nv.cpu())
+    """
     if isinstance(stream, Device):
         backend_for(stream).synchronize(None)
     elif stream is None or isinstance(stream, Stream):

@@ -49,6 +49,8 @@ T = TypeVar("T")
 
 @attrs.frozen(repr=False)
 class Structure:
+    """What `structure` gives. It can be compared, hashed and printed."""
+
     _root: nodes.Structure
 
     def __repr__(self) -> str:
@@ -57,23 +59,39 @@ class Structure:
 
 
 def paths(tree: Any) -> list[str]:
-    """The dotted path of each leaf, such as "layers.0.weight"."""
+    """The dotted path of each leaf, such as "layers.0.weight".
+
+    >>> nv.tree.paths({"layers": [nn.Linear(2, 3)], "name": "static"})
+    ['layers.0.weight', 'layers.0.bias']
+    """
     return Flat(tree, "tree.paths").paths
 
 
 def leaves(tree: Any) -> list[Any]:
-    """The tree's own handles, in order."""
+    """The tree's own handles, in order.
+
+    >>> nv.tree.leaves({"a": nv.ones(1), "b": (None, nv.zeros(1))})
+    [array([1.], dtype=float32), array([0.], dtype=float32)]
+    """
     return Flat(tree, "tree.leaves").leaves
 
 
 def flatten(tree: Any) -> list[tuple[str, Any]]:
-    """Pairs of path and leaf."""
+    """Pairs of path and leaf.
+
+    >>> nv.tree.flatten({"a": [nv.ones(1)]})
+    [('a.0', array([1.], dtype=float32))]
+    """
     flat = Flat(tree, "tree.flatten")
     return list(zip(flat.paths, flat.leaves, strict=True))
 
 
 def structure(tree: Any) -> Structure:
-    """A hashable value for the tree's classes, paths, static values, modes, frozen flags and ties."""
+    """A hashable value for the tree's classes, paths, static values, modes, frozen flags and ties.
+
+    >>> nv.tree.structure([nv.ones(2), "relu"]) == nv.tree.structure([nv.zeros(5), "relu"])
+    True
+    """
     flat = Flat(tree, "tree.structure")
     flat.refuse_opaque()
     return Structure(flat.structure)
@@ -93,7 +111,11 @@ def _filled(flat: Flat, values: Iterable[Any]) -> Any:
 
 
 def unflatten(like: T, leaves: Iterable[Any]) -> T:
-    """A new tree with the structure of `like` and the given leaves."""
+    """A new tree with the structure of `like` and the given leaves.
+
+    >>> nv.tree.unflatten({"a": nv.ones(1)}, [nv.zeros(2)])
+    {'a': array([0., 0.], dtype=float32)}
+    """
     flat, values = Flat(like, "tree.unflatten"), list(leaves)
     if len(values) != len(flat.leaves):
         raise TreeError("tree.unflatten", f"the tree has {len(flat.leaves)} leaves, but {len(values)} were given")
@@ -105,19 +127,31 @@ def _columns(flat: Flat, others: Sequence[Any]) -> list[list[Any]]:
 
 
 def map(f: Callable[..., Any], tree: T, *rest: Any) -> T:
-    """A new tree of `f(leaf, *other_leaves)`, with the same classes, static fields and `Param` flags."""
+    """A new tree of `f(leaf, *other_leaves)`, with the same classes, static fields and `Param` flags.
+
+    >>> nv.tree.map(lambda w, g: w - g, {"w": nv.array(3.0)}, {"w": nv.array(1.0)})
+    {'w': array(2., dtype=float32)}
+    """
     flat = Flat(tree, "tree.map")
     return _filled(flat, builtins.map(f, flat.leaves, *_columns(flat, rest)))  # type: ignore[no-any-return]
 
 
 def map_with_path(f: Callable[..., Any], tree: T, *rest: Any) -> T:
-    """As `map`, with the path as the first argument."""
+    """As `map`, with the path as the first argument.
+
+    >>> nv.tree.map_with_path(lambda path, x: path.upper(), {"a": [nv.ones(1)]})
+    {'a': ['A.0']}
+    """
     flat = Flat(tree, "tree.map_with_path")
     return _filled(flat, builtins.map(f, flat.paths, flat.leaves, *_columns(flat, rest)))  # type: ignore[no-any-return]
 
 
 def set_mode(tree: T, training: bool) -> T:
-    """Set every mode field in the tree, in place, and return the tree."""
+    """Set every mode field in the tree, in place, and return the tree.
+
+    >>> nv.tree.set_mode([nn.Dropout()], False)[0].training
+    False
+    """
     for item in Flat(tree, "tree.set_mode").objects:
         kind = kind_of(type(item))
         for name in kind.modes if kind else ():
@@ -129,6 +163,12 @@ def ravel(tree: T) -> tuple[Array, Callable[[ArrayLike], T]]:
     """All leaves as one vector, and the function that makes such a vector a tree of the old shapes and dtypes again.
 
     Python floats count as leaves, as they do for `grad`.
+
+    >>> vector, unravel = nv.tree.ravel({"a": nv.array([1.0, 2.0]), "b": nv.array(3.0)})
+    >>> vector
+    array([1., 2., 3.], dtype=float32)
+    >>> unravel(vector * 2)["b"]
+    array(6., dtype=float32)
     """
     flat = Flat(tree, "tree.ravel", numbers=(float,))
     arrays = [ops.array(leaf) for leaf in flat.leaves]
@@ -151,7 +191,13 @@ def ravel(tree: T) -> tuple[Array, Callable[[ArrayLike], T]]:
 
 
 def assign(dst: T, src: Any) -> T:
-    """Give the handles of `dst` the values in `src`, in place. If any does not fit, none changes."""
+    """Give the handles of `dst` the values in `src`, in place. If any does not fit, none changes.
+
+    >>> w = nv.zeros(2)
+    >>> _ = nv.tree.assign({"w": w}, {"w": nv.ones(2)})
+    >>> w
+    array([1., 1.], dtype=float32)
+    """
     flat = Flat(dst, "tree.assign")
     values = []
     for path, leaf, value in zip(flat.paths, flat.leaves, *_columns(flat, [src]), strict=True):
@@ -170,17 +216,29 @@ def assign(dst: T, src: Any) -> T:
 
 
 def astype(tree: T, dtype: Any) -> T:
-    """A new tree whose real float leaves have `dtype`."""
+    """A new tree whose real float leaves have `dtype`.
+
+    >>> nv.tree.astype([nv.ones(1), nv.arange(1)], nv.float16)
+    [array([1.], dtype=float16), array([0], dtype=int64)]
+    """
     return map(lambda leaf: ops.astype(leaf, dtype) if is_float(leaf.dtype) else ops.array(leaf), tree)
 
 
 def to_device(tree: T, device: Device) -> T:
-    """A new tree on `device`."""
+    """A new tree on `device`.
+
+    >>> nv.tree.to_device(nn.Linear(2, 3), nv.gpu(0)).weight.device
+    gpu(0)
+    """
     return map(lambda leaf: creation.to_device(leaf, device), tree)
 
 
 def stack(trees: Sequence[T], axis: int = 0) -> T:
-    """One tree whose leaves are those of `trees`, stacked. The trees must have one structure."""
+    """One tree whose leaves are those of `trees`, stacked. The trees must have one structure.
+
+    >>> nv.tree.stack([nn.Linear(2, 3) for _ in range(5)]).weight.shape
+    (5, 3, 2)
+    """
     flats = [Flat(tree, "tree.stack") for tree in trees]
     if not flats:
         raise TreeError("tree.stack", "needs at least one tree")
@@ -198,7 +256,11 @@ def stack(trees: Sequence[T], axis: int = 0) -> T:
 
 
 def unstack(tree: T, axis: int = 0) -> list[T]:
-    """The inverse of `stack`."""
+    """The inverse of `stack`.
+
+    >>> nv.tree.unstack({"a": nv.arange(2)})
+    [{'a': array(0, dtype=int64)}, {'a': array(1, dtype=int64)}]
+    """
     flat = Flat(tree, "tree.unstack")
     columns = [ops.unstack(leaf, axis) for leaf in flat.leaves]
     for path, column in zip(flat.paths, columns, strict=True):

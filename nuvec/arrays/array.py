@@ -55,6 +55,12 @@ class Array(Handle):
     """A lazy array: a mutable handle on an immutable value. Make one with `nv.array`.
 
     In-place syntax (`x += y`, `x[i] = v`, `x.assign(v)`) changes this handle only, and keeps its shape and dtype.
+
+    >>> x = nv.array([1.0, 2.0, 3.0])
+    >>> head = x[:2]
+    >>> x[0] = 9
+    >>> x, head
+    (array([9., 2., 3.], dtype=float32), array([1., 2.], dtype=float32))
     """
 
     __slots__ = ()
@@ -106,22 +112,30 @@ class Array(Handle):
 
     @property
     def T(self) -> Array:
+        """With the order of the axes reversed."""
         return ops.transpose(self)
 
     @property
     def mT(self) -> Array:
+        """With the last two axes swapped."""
         return ops.matrix_transpose(self)
 
     @property
     def real(self) -> Array:
+        """The real part."""
         return ops.real(self)
 
     @property
     def imag(self) -> Array:
+        """The imaginary part."""
         return ops.imag(self)
 
     def to_device(self, device: Device, /, *, stream: Any = None) -> Array:
-        """The same values on another device. Gradients flow through the move."""
+        """The same values on another device. Gradients flow through the move.
+
+        >>> nv.ones(2).to_device(nv.gpu(0)).device
+        gpu(0)
+        """
         return creation.to_device(self, device)
 
     def __getitem__(self, index: Any) -> Array:
@@ -131,7 +145,11 @@ class Array(Handle):
         self._write(subscripts.change_items(self, index, values, "set")._peek())
 
     def assign(self, values: ArrayLike) -> Self:
-        """Give this handle new values, broadcast and cast to its shape and dtype."""
+        """Give this handle new values, broadcast and cast to its shape and dtype.
+
+        >>> nv.zeros(2).assign(7)
+        array([7., 7.], dtype=float32)
+        """
         self._write(subscripts.assigned(self, values)._peek())
         return self
 
@@ -145,7 +163,11 @@ class Array(Handle):
 
     @property
     def at(self) -> At:
-        """`x.at[index].set(v)`, `.add`, `.multiply`, `.min` and the like give a changed copy."""
+        """`x.at[index].set(v)`, `.add`, `.multiply`, `.min` and the like give a changed copy.
+
+        >>> nv.zeros(3).at[[0, 0, 2]].add(1)
+        array([2., 0., 1.], dtype=float32)
+        """
         return At(self)
 
     def backward(self, *args: Any, **options: Any) -> None:
@@ -187,7 +209,13 @@ class Array(Handle):
 
 
 class Param(Trainable, Array):
-    """A trainable array. One `Param` in two places of a tree is one parameter. A frozen one gets zero gradients."""
+    """A trainable array. One `Param` in two places of a tree is one parameter. A frozen one gets zero gradients.
+
+    >>> params = {"w": nv.Param([1.0]), "b": nv.Param([1.0], frozen=True)}
+    >>> grads = nv.grad(lambda p: nv.sum(3 * p["w"] + p["b"]))(params)
+    >>> grads["w"].tolist(), grads["b"].tolist()
+    ([3.0], [0.0])
+    """
 
     __slots__ = ("frozen",)
 

@@ -17,7 +17,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def deferred_errors() -> AbstractContextManager[None]:
-    """In this block an invalid op gives a failed array, which remembers the op and the line, instead of raising."""
+    """In this block an invalid op gives a failed array, which remembers the op and the line, instead of raising.
+
+    >>> with nv.deferred_errors():
+    ...     x = nv.ones(2) + nv.ones(3)
+    >>> (x * 2).is_failed()
+    True
+    """
     return context.holding("defer_errors", True)
 
 

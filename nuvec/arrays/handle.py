@@ -82,30 +82,37 @@ class Handle:
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis."""
         return self._type.shape
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements, such as `nv.float32`."""
         return self._type.dtype
 
     @property
     def device(self) -> Device:
+        """Where the array lives."""
         return self._type.device
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._type.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self._type.size
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the elements take."""
         return self._type.nbytes
 
     @property
     def itemsize(self) -> int:
+        """The bytes of one element."""
         return self._type.dtype.itemsize
 
     def __len__(self) -> int:
@@ -139,11 +146,19 @@ class Handle:
         return value.item()
 
     def item(self, *index: int) -> Any:
-        """The only element, or the one at an index (into the flattened array, if just one), as a Python number."""
+        """The only element, or the one at an index (into the flattened array, if just one), as a Python number.
+
+        >>> nv.array([2.5]).item()
+        2.5
+        """
         return self._host().item(*index) if index else self._scalar("item")
 
     def tolist(self) -> Any:
-        """The elements as nested lists of Python numbers."""
+        """The elements as nested lists of Python numbers.
+
+        >>> nv.eye(2).tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
+        """
         value = self._host()
         require_room(value.size * 8)
         return value.tolist()

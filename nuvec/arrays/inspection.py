@@ -47,39 +47,67 @@ class NamespaceInfo:
 
 
 def __array_namespace_info__() -> NamespaceInfo:
-    """The capabilities, devices and dtypes of this namespace."""
+    """The capabilities, devices and dtypes of this namespace.
+
+    >>> nv.__array_namespace_info__().default_dtypes()["indexing"]
+    dtype('int64')
+    """
     return NamespaceInfo()
 
 
 def device_count(kind: Any, /) -> int:
-    """How many devices of this kind can be used: `nv.cpu` or `nv.gpu`, or any one such device."""
+    """How many devices of this kind can be used: `nv.cpu` or `nv.gpu`, or any one such device.
+
+    >>> nv.device_count(nv.cpu)
+    1
+    """
     return 1 if named_device(kind, "device_count") is CPU else count_gpus()
 
 
 def is_available(device: Any, /) -> bool:
-    """Whether arrays on this device can be computed."""
+    """Whether arrays on this device can be computed.
+
+    >>> nv.is_available(nv.cpu())
+    True
+    """
     return named_device(device, "is_available").index < device_count(device)
 
 
 def broadcast_shapes(*shapes: ShapeLike) -> Shape:
-    """The shape to which all these broadcast."""
+    """The shape to which all these broadcast.
+
+    >>> nv.broadcast_shapes((3, 1), (2,))
+    (3, 2)
+    """
     with errors_of("broadcast_shapes"):
         return common_shape(*map(as_shape, shapes))
 
 
 def shape(x: ArrayLike, /) -> Shape:
-    """The shape of anything that can become an array."""
+    """The shape of anything that can become an array.
+
+    >>> nv.shape([[1, 2, 3]])
+    (1, 3)
+    """
     with errors_of("shape"):
         return tuple(x.shape) if hasattr(x, "shape") else as_node(x).shape
 
 
 def ndim(x: ArrayLike, /) -> int:
-    """The number of axes of anything that can become an array."""
+    """The number of axes of anything that can become an array.
+
+    >>> nv.ndim([[1, 2, 3]])
+    2
+    """
     return len(shape(x))
 
 
 def size(x: ArrayLike, /, axis: int | None = None) -> int:
-    """The number of elements, in all or along one axis."""
+    """The number of elements, in all or along one axis.
+
+    >>> nv.size([[1, 2, 3]])
+    3
+    """
     extents = shape(x)
     with errors_of("size"):
         return int(np.prod(extents)) if axis is None else extents[as_axis(axis, len(extents))]

@@ -47,6 +47,11 @@ class Graph(ModuleBase):
 
     `inputs` and `outputs` are each a variable, or a list or tuple of them. The graph shares its weights with the
     variables, and is a tree, so optimizers and transforms take it.
+
+    >>> x, w = nv.autograd.tracked([1.0, 2.0]), nv.autograd.trained([3.0, 4.0])
+    >>> nv.autograd.Graph(x, x * w).save("scale.nvgraph")
+    >>> nv.autograd.Graph.load("scale.nvgraph")(nv.array([2.0, 2.0])).tolist()
+    [6.0, 8.0]
     """
 
     weights: list[Array] = field(repr=False)
@@ -83,6 +88,10 @@ class Graph(ModuleBase):
         """The graph of a function or a model, for inputs like these. The `Param`s that it reads are trainable.
 
         As under `nv.compile`, `f` cannot read values. It returns an array, or a list or tuple of them.
+
+        >>> graph = nv.autograd.Graph.trace(nn.Linear(2, 3), nv.ones(2))
+        >>> sorted(weight.shape for weight in graph.parameters())
+        [(3,), (3, 2)]
         """
         require_callable(f, "Graph.trace")
         refuse_transforms("Graph.trace")

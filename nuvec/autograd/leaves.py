@@ -104,14 +104,20 @@ class Leaf(Variable):
 
 
 def tracked(x: ArrayLike, *, name: str | None = None) -> Variable:
-    """An input of a graph, which can be fed and has no gradient. `name` shows in drawings."""
+    """An input of a graph, which can be fed and has no gradient. `name` shows in drawings.
+
+    >>> model = nn.Linear(2, 1)
+    >>> model(nv.autograd.tracked([3.0, 4.0])).sum().backward()
+    >>> model.weight.grad
+    array([[3., 4.]], dtype=float32)
+    """
     return Leaf(x, False, name)
 
 
 def trained(x: ArrayLike, *, name: str | None = None) -> Variable:
     """A parameter, whose gradient `backward()` adds up in `.grad`. Python integers become floats.
 
-    >>> x = trained([3, 5])
+    >>> x = nv.autograd.trained([3, 5])
     >>> (x * x + 2).backward()
     >>> x.grad
     array([ 6., 10.], dtype=float32)

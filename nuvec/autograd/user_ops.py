@@ -36,6 +36,17 @@ class Op:
 
     A subclass is registered under its `name`, by default that of the class. A saved graph holds that name and the
     instance's attributes, which must be numbers, strings or tuples of those.
+
+    >>> class Cube(nv.autograd.Op):
+    ...     def run(self, x):
+    ...         return x**3
+    ...
+    ...     def derive(self, x, grad):
+    ...         return 3 * x**2 * grad
+    >>> x = nv.autograd.trained(2.0)
+    >>> Cube()(x).backward()
+    >>> x.grad
+    array(12., dtype=float32)
     """
 
     name: ClassVar[str]

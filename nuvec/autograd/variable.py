@@ -36,7 +36,13 @@ class Statistics(NamedTuple):
 
 @contextmanager
 def no_grad() -> Iterator[None]:
-    """In this block, or decorated function, variables and `Param`s are plain arrays, and no graph is kept."""
+    """In this block, or decorated function, variables and `Param`s are plain arrays, and no graph is kept.
+
+    >>> with nv.autograd.no_grad():
+    ...     y = nv.autograd.trained([1.0]) * 2
+    >>> isinstance(y, nv.autograd.Variable)
+    False
+    """
     with context.holding("no_grad", True):
         yield
 
@@ -98,6 +104,11 @@ class Variable(Array):
 
         Without `retain_graph`, the graph is freed on the way. With `create_graph` it stays, and the gradients are
         variables in it, which can be differentiated again.
+
+        >>> x = nv.autograd.trained([3.0, 5.0])
+        >>> (x * x).backward([1.0, 10.0])
+        >>> x.grad
+        array([  6., 100.], dtype=float32)
         """
         root = self._root("backward")
         passes = Passes.of("backward", root)
@@ -108,7 +119,14 @@ class Variable(Array):
             passes.backward(root, start and plain(start), retain_graph)
 
     def forward(self) -> Self:
-        """Compute the graph again from the present values of its leaves, with fresh dropout masks."""
+        """Compute the graph again from the present values of its leaves, with fresh dropout masks.
+
+        >>> x = nv.autograd.tracked([1.0, 2.0])
+        >>> y = x * x
+        >>> _ = x.feed([3.0, 4.0])
+        >>> y.forward().tolist()
+        [9.0, 16.0]
+        """
         root = self._root("forward")
         Passes.of("forward", root).forward(root)
         return self
@@ -175,7 +193,11 @@ class Variable(Array):
         return [leaf for leaf in self.inputs() if is_trainable(leaf)]
 
     def statistics(self) -> Statistics:
-        """The numbers of nodes, ops, gradients, variables and trainable values in the graph."""
+        """The numbers of nodes, ops, gradients, variables and trainable values in the graph.
+
+        >>> (nv.autograd.trained([1.0, 2.0]) * nv.autograd.tracked([3.0, 4.0])).statistics()
+        Statistics(nodes=3, ops=1, gradients=2, variables=2, trainable_values=2)
+        """
         history = self._history("statistics")
         leaves, active = history.handles(), active_variables(history.tape, list(map(is_trainable, history.leaves)))
         trainable = [leaf for leaf in leaves if is_trainable(leaf)]

@@ -35,12 +35,22 @@ CPU = Device("cpu")
 
 
 def cpu() -> Device:
-    """The CPU."""
+    """The CPU.
+
+    >>> nv.ones(2).device is nv.cpu()
+    True
+    """
     return CPU
 
 
 def gpu(index: int = 0) -> Device:
-    """An NVIDIA GPU, by its CUDA index."""
+    """An NVIDIA GPU, by its CUDA index.
+
+    Choosing an absent one succeeds; evaluating on it raises `DeviceError`.
+
+    >>> nv.ones(2, device=nv.gpu(0)).device
+    gpu(0)
+    """
     try:
         return Device("gpu", operator.index(index))
     except TypeError:
@@ -59,7 +69,11 @@ def named_device(device: Any, op_name: str) -> Device:
 
 
 class Stream:
-    """A queue of work on one device. `Stream(device)` makes a new one. Work on the CPU runs at once."""
+    """A queue of work on one device. `Stream(device)` makes a new one. Work on the CPU runs at once.
+
+    >>> nv.Stream(nv.gpu(0)).device
+    gpu(0)
+    """
 
     __slots__ = ("__weakref__", "device", "index")
     _indices = itertools.count()
@@ -72,5 +86,9 @@ class Stream:
 
 
 def new_stream(device: Any) -> Stream:
-    """`Stream(device)`, as MLX spells it."""
+    """`Stream(device)`, as MLX spells it.
+
+    >>> nv.new_stream(nv.cpu).device
+    cpu()
+    """
     return Stream(named_device(device, "new_stream"))

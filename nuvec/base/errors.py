@@ -11,7 +11,16 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Error(Exception):
-    """The base of all nuvec errors. `op_name` is the op or transform that failed."""
+    """The base of all nuvec errors, each of which is also the built-in that NumPy would raise.
+
+    `op_name` is the op or transform that failed. The other attributes, and the wording of messages, are internal.
+
+    >>> try:
+    ...     nv.ones(2) + nv.ones(3)
+    ... except nv.Error as error:
+    ...     print(error.op_name, isinstance(error, ValueError))
+    add True
+    """
 
     is_inherited = False  # raised by using a failed array, so the op's result is failed too
 

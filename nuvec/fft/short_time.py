@@ -52,6 +52,9 @@ def stft(
 
     Frames have `n_fft` points and start `hop_length` apart, by default a quarter of that. `center` pads both ends by
     half a frame. The window defaults to `win_length` ones, and `onesided` to whether `x` is real.
+
+    >>> nv.fft.stft(nv.ones(64), n_fft=16, window=nv.hanning(16)).shape
+    (9, 17)
     """
     signal = wrap(widen(as_float(x)))
     hop, weights = _framing(signal, n_fft, hop_length, win_length, window)
@@ -76,7 +79,11 @@ def istft(
     onesided: bool | None = None,
     length: int | None = None,
 ) -> Array:
-    """The inverse of `stft`, by adding up overlapping frames. It is cut or padded to `length`, if that is given."""
+    """The inverse of `stft`, by adding up overlapping frames. It is cut or padded to `length`, if that is given.
+
+    >>> nv.fft.istft(nv.fft.stft(nv.ones(64), n_fft=16)).shape
+    (64,)
+    """
     source = as_float(stft_matrix)
     spectra, is_halved = wrap(widen(source)).mT, onesided is None or onesided
     count, terms = spectra.shape[-2:]

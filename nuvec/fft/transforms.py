@@ -73,85 +73,142 @@ def fft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backwa
     """The discrete Fourier transform along `axis`, which is first cut or padded with zeros to `n` points.
 
     `norm` says which direction is divided by `n`: "backward" (the inverse), "forward", or "ortho" (both, by its root).
+
+    >>> nv.fft.fft([1.0, 1.0, 1.0, 1.0]).real
+    array([4., 0., 0., 0.], dtype=float32)
     """
     return _along("fft", a, n, axis, norm)
 
 
 @op
 def ifft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
-    """The inverse of `fft`."""
+    """The inverse of `fft`.
+
+    >>> nv.fft.ifft([4.0, 0.0, 0.0, 0.0]).real
+    array([1., 1., 1., 1.], dtype=float32)
+    """
     return _along("ifft", a, n, axis, norm)
 
 
 @op
 def rfft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
-    """`fft` of real input: the `n // 2 + 1` terms whose frequencies are not negative."""
+    """`fft` of real input: the `n // 2 + 1` terms whose frequencies are not negative.
+
+    >>> nv.fft.rfft([1.0, 0.0, -1.0, 0.0]).real
+    array([0., 2., 0.], dtype=float32)
+    """
     return _along("rfft", a, n, axis, norm)
 
 
 @op
 def irfft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
-    """The inverse of `rfft`. The result has `n` points, by default an even number."""
+    """The inverse of `rfft`. The result has `n` points, by default an even number.
+
+    >>> nv.fft.irfft([4.0, 0.0, 0.0])
+    array([1., 1., 1., 1.], dtype=float32)
+    """
     return _along("irfft", a, n, axis, norm)
 
 
 @op
 def hfft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
-    """The real spectrum, of `n` points, of a Hermitian signal that is given by its first half."""
+    """The real spectrum, of `n` points, of a Hermitian signal that is given by its first half.
+
+    >>> nv.fft.hfft([1.0, 0.0, 0.0])
+    array([1., 1., 1., 1.], dtype=float32)
+    """
     return irfft(ops.conj(a), n, axis, OPPOSITE_NORM[_checked_norm(norm)])
 
 
 @op
 def ihfft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
-    """The inverse of `hfft`."""
+    """The inverse of `hfft`.
+
+    >>> nv.fft.ihfft(nv.ones(8)).shape
+    (5,)
+    """
     return ops.conj(rfft(a, n, axis, OPPOSITE_NORM[_checked_norm(norm)]))
 
 
 @op
 def fftn(a: ArrayLike, s: Sizes = None, axes: Axes = None, norm: Norm = "backward") -> Array:
-    """`fft` along each of `axes` with the sizes `s`. The axes default to all, or to the last `len(s)`."""
+    """`fft` along each of `axes` with the sizes `s`. The axes default to all, or to the last `len(s)`.
+
+    >>> nv.fft.fftn(nv.ones((2, 3, 4)), s=(8, 8)).shape
+    (2, 8, 8)
+    """
     return _over("fft", a, s, axes, norm)
 
 
 @op
 def ifftn(a: ArrayLike, s: Sizes = None, axes: Axes = None, norm: Norm = "backward") -> Array:
-    """The inverse of `fftn`."""
+    """The inverse of `fftn`.
+
+    >>> nv.fft.ifftn(nv.ones((2, 3, 4)), axes=(0, 1)).shape
+    (2, 3, 4)
+    """
     return _over("ifft", a, s, axes, norm)
 
 
 @op
 def rfftn(a: ArrayLike, s: Sizes = None, axes: Axes = None, norm: Norm = "backward") -> Array:
-    """`fftn` of real input. The last of `axes` is halved, as in `rfft`."""
+    """`fftn` of real input. The last of `axes` is halved, as in `rfft`.
+
+    >>> nv.fft.rfftn(nv.ones((2, 3, 8))).shape
+    (2, 3, 5)
+    """
     return _over("rfft", a, s, axes, norm)
 
 
 @op
 def irfftn(a: ArrayLike, s: Sizes = None, axes: Axes = None, norm: Norm = "backward") -> Array:
-    """The inverse of `rfftn`. `s` are the sizes of the result."""
+    """The inverse of `rfftn`. `s` are the sizes of the result.
+
+    >>> nv.fft.irfftn(nv.ones((2, 3, 5))).shape
+    (2, 3, 8)
+    """
     return _over("irfft", a, s, axes, norm)
 
 
 @op
 def fft2(a: ArrayLike, s: Sizes = None, axes: Axes = (-2, -1), norm: Norm = "backward") -> Array:
-    """`fftn` over the last two axes."""
+    """`fftn` over the last two axes.
+
+    >>> nv.fft.fft2(nv.ones((2, 2))).real
+    array([[4., 0.],
+           [0., 0.]], dtype=float32)
+    """
     return fftn(a, s, axes, norm)
 
 
 @op
 def ifft2(a: ArrayLike, s: Sizes = None, axes: Axes = (-2, -1), norm: Norm = "backward") -> Array:
-    """The inverse of `fft2`."""
+    """The inverse of `fft2`.
+
+    >>> nv.fft.ifft2([[4.0, 0.0], [0.0, 0.0]]).real
+    array([[1., 1.],
+           [1., 1.]], dtype=float32)
+    """
     return ifftn(a, s, axes, norm)
 
 
 @op
 def rfft2(a: ArrayLike, s: Sizes = None, axes: Axes = (-2, -1), norm: Norm = "backward") -> Array:
-    """`rfftn` over the last two axes."""
+    """`rfftn` over the last two axes.
+
+    >>> nv.fft.rfft2(nv.ones((8, 8))).shape
+    (8, 5)
+    """
     return rfftn(a, s, axes, norm)
 
 
 @op
 def irfft2(a: ArrayLike, s: Sizes = None, axes: Axes = (-2, -1), norm: Norm = "backward") -> Array:
-    """The inverse of `rfft2`."""
+    """The inverse of `rfft2`.
+
+    >>> nv.fft.irfft2(nv.ones((8, 5)), s=(8, 9)).shape
+    (8, 9)
+    """
     return irfftn(a, s, axes, norm)
 
 
@@ -168,13 +225,21 @@ def _frequencies(n: int, d: ArrayLike, dtype: Any, device: Device | None, *, hal
 
 @op
 def fftfreq(n: int, d: ArrayLike = 1.0, *, dtype: Any = None, device: Device | None = None) -> Array:
-    """The frequency of each term of `fft`, for `n` samples that are `d` apart."""
+    """The frequency of each term of `fft`, for `n` samples that are `d` apart.
+
+    >>> nv.fft.fftfreq(4, 0.25)
+    array([ 0.,  1., -2., -1.], dtype=float32)
+    """
     return _frequencies(n, d, dtype, device, halved=False)
 
 
 @op
 def rfftfreq(n: int, d: ArrayLike = 1.0, *, dtype: Any = None, device: Device | None = None) -> Array:
-    """The frequency of each term of `rfft`."""
+    """The frequency of each term of `rfft`.
+
+    >>> nv.fft.rfftfreq(4, 0.25)
+    array([0., 1., 2.], dtype=float32)
+    """
     return _frequencies(n, d, dtype, device, halved=True)
 
 
@@ -187,11 +252,19 @@ def _rolled_halfway(x: ArrayLike, axes: Axes, sign: int) -> Array:
 
 @op
 def fftshift(x: ArrayLike, axes: Axes = None) -> Array:
-    """Moves frequency zero to the middle of `axes`, by default all."""
+    """Moves frequency zero to the middle of `axes`, by default all.
+
+    >>> nv.fft.fftshift([0, 1, 2, -2, -1])
+    array([-2, -1,  0,  1,  2], dtype=int64)
+    """
     return _rolled_halfway(x, axes, 1)
 
 
 @op
 def ifftshift(x: ArrayLike, axes: Axes = None) -> Array:
-    """The inverse of `fftshift`."""
+    """The inverse of `fftshift`.
+
+    >>> nv.fft.ifftshift([-2, -1, 0, 1, 2])
+    array([ 0,  1,  2, -2, -1], dtype=int64)
+    """
     return _rolled_halfway(x, axes, -1)

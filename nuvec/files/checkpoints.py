@@ -59,6 +59,10 @@ def save(path: str | os.PathLike[str], tree: Any, *, max_shard_size: int | None 
 
     A name that ends in .safetensors.index.json gives that index and shards of up to `max_shard_size` bytes (5 GB).
     An existing checkpoint is replaced only once the new one is complete.
+
+    >>> nv.save("run.safetensors", {"w": nv.ones(2), "epoch": 3})
+    >>> nv.load("run.safetensors")["epoch"]
+    3
     """
     file, form = _resolved(path, "save")
     with errors_of("save"):
@@ -106,6 +110,12 @@ def load(
     them out: it is a function of the path, or a dict whose keys also stand for all that lies under them.
 
     `return_metadata` gives a pair: the result, and the strings in a safetensors file's header.
+
+    >>> nv.save("linear.safetensors", nn.Linear(2, 3))
+    >>> sorted(nv.load("linear.safetensors"))
+    ['bias', 'weight']
+    >>> nv.load("linear.safetensors", like=nn.Linear(2, 3)).weight.shape
+    (3, 2)
     """
     file, form = _resolved(path, "load")
     with errors_about(file, "load"), ExitStack() as open_files:

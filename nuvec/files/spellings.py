@@ -36,17 +36,32 @@ def _zip(op_name: str, file: Any, args: tuple[ArrayLike, ...], named: dict[str, 
 
 
 def savez(file: str | os.PathLike[str], /, *args: ArrayLike, **named: ArrayLike) -> None:
-    """Write arrays to an npz file. Those without a name are called `arr_0`, `arr_1` and so on."""
+    """Write arrays to an npz file. Those without a name are called `arr_0`, `arr_1` and so on.
+
+    >>> nv.savez("arrays.npz", nv.ones(2), w=nv.zeros(2))
+    >>> sorted(nv.load("arrays.npz"))
+    ['arr_0', 'w']
+    """
     _zip("savez", file, args, named, False)
 
 
 def savez_compressed(file: str | os.PathLike[str], /, *args: ArrayLike, **named: ArrayLike) -> None:
-    """`savez` with compression."""
+    """`savez` with compression.
+
+    >>> nv.savez_compressed("arrays.npz", w=nv.zeros(2))
+    >>> nv.load("arrays.npz")["w"]
+    array([0., 0.], dtype=float32)
+    """
     _zip("savez_compressed", file, args, named, True)
 
 
 def save_safetensors(file: str | os.PathLike[str], arrays: Any, metadata: Mapping[str, str] | None = None) -> None:
-    """Write a dict of arrays, or any tree, to a safetensors file, with strings of your own in its header."""
+    """Write a dict of arrays, or any tree, to a safetensors file, with strings of your own in its header.
+
+    >>> nv.save_safetensors("w.safetensors", {"w": nv.ones(2)}, {"note": "first"})
+    >>> nv.load("w.safetensors", return_metadata=True)[1]["note"]
+    'first'
+    """
     notes = {} if metadata is None else metadata
     if not isinstance(notes, Mapping) or not all(isinstance(text, str) for text in (*notes, *notes.values())):
         raise InvalidTypeError("save_safetensors", "metadata must be a dict from strings to strings")

@@ -48,7 +48,12 @@ _CHOLESKY = lapack_primitive(
 
 @op
 def cholesky(a: ArrayLike, upper: bool = False) -> Array:
-    """The lower triangular `L` with `L @ L.mT.conj() == a`, or its adjoint. Only that triangle of `a` is read."""
+    """The lower triangular `L` with `L @ L.mT.conj() == a`, or its adjoint. Only that triangle of `a` is read.
+
+    >>> nv.linalg.cholesky([[4.0, 2.0], [2.0, 10.0]])
+    array([[2., 0.],
+           [1., 3.]], dtype=float32)
+    """
     a, dtype = as_matrices(a, square=True)
     (lower,) = bind(_CHOLESKY, [a.mT if upper else a], ("cholesky",), (a.shape[-2:], a.dtype))
     return narrowed(lower.mT if upper else lower, dtype)
@@ -79,7 +84,12 @@ _QR = lapack_primitive("qr", np.linalg.qr, _qr_jvp)
 
 @op_giving(2, QRResult._make)
 def qr(a: ArrayLike, mode: str = "reduced") -> Any:
-    """`Q` with orthonormal columns and an upper triangular `R`. Mode "complete" makes `Q` square; "r" gives `R`."""
+    """`Q` with orthonormal columns and an upper triangular `R`. Mode "complete" makes `Q` square; "r" gives `R`.
+
+    >>> q, r = nv.linalg.qr(nv.ones((3, 2)))
+    >>> q.shape, r.shape
+    ((3, 2), (2, 2))
+    """
     a, dtype = as_matrices(a)
     if mode not in ("reduced", "complete", "r"):
         raise InvalidValueError("", f"the mode is 'reduced', 'complete' or 'r', not {mode!r}")
@@ -124,13 +134,23 @@ def _factored(x: ArrayLike, name: str) -> list[Array]:
 
 @op_giving(2)
 def lu_factor(a: ArrayLike) -> tuple[Array, Array]:
-    """`L` and `U` in one matrix, without the ones of `L`, and the pivots: row `i` was swapped with `pivots[i]`."""
+    """`L` and `U` in one matrix, without the ones of `L`, and the pivots: row `i` was swapped with `pivots[i]`.
+
+    >>> nv.linalg.lu_factor([[1.0, 2.0], [2.0, 6.0]])[1]
+    array([1, 1], dtype=int32)
+    """
     packed, pivots, _ = _factored(a, "lu_factor")
     return packed, pivots
 
 
 @op_giving(3)
 def lu(a: ArrayLike) -> tuple[Array, Array, Array]:
-    """Row indices `p` and triangles `L` and `U` with `L[p] @ U == a`, by partial pivoting."""
+    """Row indices `p` and triangles `L` and `U` with `L[p] @ U == a`, by partial pivoting.
+
+    >>> p, lower, upper = nv.linalg.lu([[1.0, 2.0], [2.0, 6.0]])
+    >>> lower[p] @ upper
+    array([[1., 2.],
+           [2., 6.]], dtype=float32)
+    """
     packed, _, places = _factored(a, "lu")
     return places, *_triangles(packed)

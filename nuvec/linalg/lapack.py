@@ -70,7 +70,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def set_num_threads(n: int) -> None:
-    """Let LAPACK use `n` threads from now on, instead of one. The last bits of its results may then change."""
+    """Let LAPACK use `n` threads from now on, instead of one. The last bits of its results may then change.
+
+    >>> nv.linalg.set_num_threads(1)
+    """
     with errors_of("linalg.set_num_threads"):
         if as_int(n, "the number of threads") < 1:
             raise InvalidValueError("", f"the number of threads must be at least 1, not {n}")

@@ -63,7 +63,11 @@ def _over_two_axes(x: Array, axes: tuple[int, ...], ord: float | str) -> Array:
 
 @op
 def vector_norm(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Array:
-    """`sum(abs(x) ** ord) ** (1 / ord)`. Orders `inf` and `-inf` give the extreme magnitudes, and 0 counts nonzeros."""
+    """`sum(abs(x) ** ord) ** (1 / ord)`. Orders `inf` and `-inf` give the extreme magnitudes, and 0 counts nonzeros.
+
+    >>> nv.linalg.vector_norm([3.0, -4.0], ord=1)
+    array(7., dtype=float32)
+    """
     (values,), dtype = widened(x)
     axes = as_axes(axis, values.ndim)
     result = narrowed(_over_axes(values, axes, ord), dtype)
@@ -75,13 +79,20 @@ def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str | N
     """A norm over the last two axes: Frobenius, the sum of the singular values ("nuc"), or an extreme.
 
     That is the largest singular value (2), column sum (1) or row sum (`inf`), or with a minus the smallest.
+
+    >>> nv.linalg.matrix_norm([[1.0, 2.0], [3.0, 4.0]], ord=1)
+    array(6., dtype=float32)
     """
     return norm(x, ord, (-2, -1), keepdims)
 
 
 @op
 def norm(x: ArrayLike, /, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False) -> Array:
-    """`vector_norm` over one axis and `matrix_norm` over two. With no order, the root of the sum of squares."""
+    """`vector_norm` over one axis and `matrix_norm` over two. With no order, the root of the sum of squares.
+
+    >>> nv.linalg.norm([3.0, 4.0])
+    array(5., dtype=float32)
+    """
     (values,), dtype = widened(x)
     axes = as_axes(axis, values.ndim)
     if ord is None:
@@ -97,7 +108,11 @@ def norm(x: ArrayLike, /, ord: float | str | None = None, axis: Axes = None, kee
 
 @op
 def cond(x: ArrayLike, p: float | str | None = None) -> Array:
-    """The condition number in the matrix norm `p`, by default 2. It is infinite for a singular matrix."""
+    """The condition number in the matrix norm `p`, by default 2. It is infinite for a singular matrix.
+
+    >>> nv.linalg.cond([[4.0, 0.0], [0.0, 2.0]])
+    array(2., dtype=float32)
+    """
     by_singular_values = p in (None, 2, -2)
     a, dtype = as_matrices(x, square=not by_singular_values)
     if not min(a.shape[-2:]):

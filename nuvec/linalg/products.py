@@ -16,7 +16,11 @@ from nuvec.base.errors import InvalidValueError
 
 @op
 def cross(x1: ArrayLike, x2: ArrayLike, /, axis: int = -1) -> Array:
-    """The cross product of vectors along `axis`. Those of size 2 have a third element of zero, as in MLX."""
+    """The cross product of vectors along `axis`. Those of size 2 have a third element of zero, as in MLX.
+
+    >>> nv.linalg.cross([1, 0], [0, 1])
+    array([0, 0, 1], dtype=int64)
+    """
     a, b = map(wrap, promoted((x1, x2)))
     if a.shape[as_axis(axis, a.ndim)] == 2:
         a = ops.pad(a, [(0, int(other == axis % a.ndim)) for other in range(a.ndim)])
@@ -25,19 +29,31 @@ def cross(x1: ArrayLike, x2: ArrayLike, /, axis: int = -1) -> Array:
 
 @op
 def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Array:
-    """A diagonal of the last two axes. A positive `offset` is above the main one."""
+    """A diagonal of the last two axes. A positive `offset` is above the main one.
+
+    >>> nv.linalg.diagonal(nv.ones((5, 3, 3))).shape
+    (5, 3)
+    """
     return ops.diagonal(x, offset, -2, -1)
 
 
 @op
 def trace(x: ArrayLike, /, *, offset: int = 0, dtype: Any = None) -> Array:
-    """The sum of a diagonal of the last two axes."""
+    """The sum of a diagonal of the last two axes.
+
+    >>> nv.linalg.trace([[1.0, 2.0], [3.0, 4.0]])
+    array(5., dtype=float32)
+    """
     return ops.sum(diagonal(x, offset=offset), -1, dtype=dtype)
 
 
 @op
 def multi_dot(arrays: Sequence[ArrayLike]) -> Array:
-    """The product of several matrices or batches, in the cheapest order. The first and last may be vectors."""
+    """The product of several matrices or batches, in the cheapest order. The first and last may be vectors.
+
+    >>> nv.linalg.multi_dot([nv.ones((2, 9)), nv.ones((9, 9)), nv.ones(9)]).shape
+    (2,)
+    """
     factors = [*map(wrap, promoted(list(arrays)))]
     if len(factors) < 2 or min(x.ndim for x in factors) < 1 or any(x.ndim < 2 for x in factors[1:-1]):
         shapes = [x.shape for x in factors]

@@ -96,25 +96,40 @@ def eigh(a: ArrayLike, UPLO: str = "L") -> EigResult:
     """The ascending eigenvalues of a symmetric or Hermitian matrix, and its eigenvectors as columns.
 
     Only the lower ("L") or upper ("U") triangle is read.
+
+    >>> nv.linalg.eigh([[2.0, 1.0], [1.0, 2.0]]).eigenvalues
+    array([1., 3.], dtype=float32)
     """
     return EigResult(*_hermitian_spectrum(a, UPLO, "eigh", True))
 
 
 @op
 def eigvalsh(a: ArrayLike, UPLO: str = "L") -> Array:
-    """The eigenvalues of `eigh`."""
+    """The eigenvalues of `eigh`.
+
+    >>> nv.linalg.eigvalsh([[2.0, 1.0], [1.0, 2.0]])
+    array([1., 3.], dtype=float32)
+    """
     return _hermitian_spectrum(a, UPLO, "eigvalsh", False)[0]
 
 
 @op_giving(2, EigResult._make)
 def eig(a: ArrayLike) -> EigResult:
-    """The eigenvalues of any square matrix, unordered, and its unit eigenvectors as columns. Both are complex."""
+    """The eigenvalues of any square matrix, unordered, and its unit eigenvectors as columns. Both are complex.
+
+    >>> nv.linalg.eig([[2.0, 1.0], [0.0, 3.0]]).eigenvalues
+    array([2.+0.j, 3.+0.j], dtype=complex64)
+    """
     return EigResult(*_eig(as_matrices(a, square=True)[0], "eig", True))
 
 
 @op
 def eigvals(a: ArrayLike) -> Array:
-    """The eigenvalues of `eig`."""
+    """The eigenvalues of `eig`.
+
+    >>> nv.linalg.eigvals([[2.0, 1.0], [0.0, 3.0]])
+    array([2.+0.j, 3.+0.j], dtype=complex64)
+    """
     return _eig(as_matrices(a, square=True)[0], "eigvals", False)[0]
 
 
@@ -159,6 +174,10 @@ def svd(a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, hermi
     """`U`, the descending singular values `S`, and `Vh`. Without `full_matrices`, `(U * S) @ Vh == a`.
 
     Without `compute_uv` it gives only `S`. `hermitian` is a hint that changes nothing.
+
+    >>> u, s, vh = nv.linalg.svd(nv.ones((5, 3)), full_matrices=False)
+    >>> u.shape, s.shape, vh.shape
+    ((5, 3), (3,), (3, 3))
     """
     if not compute_uv:
         return singular_values(a, "svd")
@@ -168,7 +187,11 @@ def svd(a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, hermi
 
 @op
 def svdvals(a: ArrayLike) -> Array:
-    """The singular values, in descending order."""
+    """The singular values, in descending order.
+
+    >>> nv.linalg.svdvals([[2.0, 0.0], [0.0, -3.0]])
+    array([3., 2.], dtype=float32)
+    """
     return singular_values(a, "svdvals")
 
 
@@ -212,6 +235,10 @@ def pinv(a: ArrayLike, rcond: ArrayLike = None, hermitian: bool = False, *, rtol
     """The pseudo-inverse. Singular values up to `rtol` (or `rcond`) times the largest count as zero.
 
     That defaults to the longer side times the dtype's epsilon. `hermitian` is a hint that changes nothing.
+
+    >>> nv.linalg.pinv([[3.0, 4.0]])
+    array([[0.12],
+           [0.16]], dtype=float32)
     """
     a, dtype = as_matrices(a)
     return narrowed(_least_squares(a, _cutoff(a, rcond, rtol), "pinv"), dtype)
@@ -219,7 +246,11 @@ def pinv(a: ArrayLike, rcond: ArrayLike = None, hermitian: bool = False, *, rtol
 
 @op
 def matrix_rank(a: ArrayLike, tol: ArrayLike = None, hermitian: bool = False, *, rtol: ArrayLike = None) -> Array:
-    """How many singular values exceed `tol`, or else `rtol` times the largest. `rtol` defaults as in `pinv`."""
+    """How many singular values exceed `tol`, or else `rtol` times the largest. `rtol` defaults as in `pinv`.
+
+    >>> nv.linalg.matrix_rank([[1.0, 2.0], [2.0, 4.0]])
+    array(1, dtype=int64)
+    """
     (a,), _ = widened(a)
     a = a.reshape(1, a.size) if a.ndim < 2 else a
     s, cutoff = singular_values(a, "matrix_rank"), _cutoff(a, tol, rtol)[..., None]
@@ -231,6 +262,9 @@ def lstsq(a: ArrayLike, b: ArrayLike, rcond: ArrayLike = None) -> tuple[Array, A
     """The shortest `x` that minimises `norm(a @ x - b)`, the squared residuals, and `a`'s rank and singular values.
 
     There is a residual for each column of `b` if `a` has more rows than columns, whatever its rank, and else none.
+
+    >>> nv.linalg.lstsq([[0.0, 1.0], [1.0, 1.0], [2.0, 1.0]], [1.0, 3.0, 5.0])[0]
+    array([2., 1.], dtype=float32)
     """
     (a, b), dtype = widened(a, b)
     require_matrices(a)

@@ -120,7 +120,11 @@ def _solved(x1: ArrayLike, x2: ArrayLike, name: str, part: str, unit_diagonal: b
 
 @op
 def solve(a: ArrayLike, b: ArrayLike) -> Array:
-    """The `x` with `a @ x == b`. `b` is a vector if it has one axis, else columns. Batch axes broadcast."""
+    """The `x` with `a @ x == b`. `b` is a vector if it has one axis, else columns. Batch axes broadcast.
+
+    >>> nv.linalg.solve([[2.0, 1.0], [1.0, 3.0]], [4.0, 7.0])
+    array([1., 2.], dtype=float32)
+    """
     return _solved(a, b, "solve", "all")
 
 
@@ -128,7 +132,11 @@ def solve(a: ArrayLike, b: ArrayLike) -> Array:
 def solve_triangular(
     a: ArrayLike, b: ArrayLike, *, upper: bool = False, lower: bool | None = None, unit_diagonal: bool = False
 ) -> Array:
-    """`solve` that reads one triangle of `a`: the lower, unless `upper=True` or `lower=False`."""
+    """`solve` that reads one triangle of `a`: the lower, unless `upper=True` or `lower=False`.
+
+    >>> nv.linalg.solve_triangular([[2.0, 0.0], [1.0, 1.0]], [2.0, 3.0])
+    array([1., 2.], dtype=float32)
+    """
     if upper and lower:
         raise InvalidValueError("", "a matrix is upper or lower triangular; ask for one of them")
     is_upper = upper if lower is None else not lower
@@ -137,21 +145,36 @@ def solve_triangular(
 
 @op
 def inv(a: ArrayLike) -> Array:
-    """The inverse. `solve` is faster and more accurate than multiplying by it."""
+    """The inverse. `solve` is faster and more accurate than multiplying by it.
+
+    >>> nv.linalg.inv([[2.0, 1.0], [1.0, 1.0]])
+    array([[ 1., -1.],
+           [-1.,  2.]], dtype=float32)
+    """
     a, dtype = as_matrices(a, square=True)
     return narrowed(_inverse(a, "inv"), dtype)
 
 
 @op
 def tri_inv(a: ArrayLike, upper: bool = False) -> Array:
-    """The inverse of the lower or upper triangle of `a`."""
+    """The inverse of the lower or upper triangle of `a`.
+
+    >>> nv.linalg.tri_inv([[2.0, 0.0], [1.0, 1.0]])
+    array([[ 0.5,  0. ],
+           [-0.5,  1. ]], dtype=float32)
+    """
     a, dtype = as_matrices(a, square=True)
     return narrowed(solution(a, identity_like(a), "tri_inv", "upper" if upper else "lower"), dtype)
 
 
 @op
 def cholesky_inv(a: ArrayLike, upper: bool = False) -> Array:
-    """The inverse of the matrix whose Cholesky factor is `a`."""
+    """The inverse of the matrix whose Cholesky factor is `a`.
+
+    >>> nv.linalg.cholesky_inv([[1.0, 0.0], [1.0, 1.0]])
+    array([[ 2., -1.],
+           [-1.,  1.]], dtype=float32)
+    """
     a, dtype = as_matrices(a, square=True)
     root = solution(adjoint(a) if upper else a, identity_like(a), "cholesky_inv", "lower")
     return narrowed(adjoint(root) @ root, dtype)
@@ -159,7 +182,12 @@ def cholesky_inv(a: ArrayLike, upper: bool = False) -> Array:
 
 @op
 def matrix_power(a: ArrayLike, n: int) -> Array:
-    """`a` multiplied by itself `n` times, by repeated squaring. A negative `n` inverts it first."""
+    """`a` multiplied by itself `n` times, by repeated squaring. A negative `n` inverts it first.
+
+    >>> nv.linalg.matrix_power([[1.0, 1.0], [1.0, 0.0]], 5)
+    array([[8., 5.],
+           [5., 3.]], dtype=float32)
+    """
     base, count = wrap(as_node(a)), as_int(n, "the exponent")
     require_matrices(base, square=True)
     if count < 0:
@@ -173,7 +201,11 @@ def matrix_power(a: ArrayLike, n: int) -> Array:
 
 @op
 def tensorinv(a: ArrayLike, ind: int = 2) -> Array:
-    """The inverse under `tensordot(..., ind)`: the first `ind` axes count as rows, and the others as columns."""
+    """The inverse under `tensordot(..., ind)`: the first `ind` axes count as rows, and the others as columns.
+
+    >>> nv.linalg.tensorinv(nv.eye(6).reshape(2, 3, 6)).shape
+    (6, 2, 3)
+    """
     (a,), dtype = widened(a)
     rows, columns = a.shape[: as_int(ind, "ind")], a.shape[ind:]
     if ind < 1 or prod(rows) != prod(columns):
@@ -183,7 +215,11 @@ def tensorinv(a: ArrayLike, ind: int = 2) -> Array:
 
 @op
 def tensorsolve(a: ArrayLike, b: ArrayLike, axes: Sequence[int] | None = None) -> Array:
-    """The `x` with `tensordot(a, x, x.ndim) == b`, after `axes` of `a` are moved to its end."""
+    """The `x` with `tensordot(a, x, x.ndim) == b`, after `axes` of `a` are moved to its end.
+
+    >>> nv.linalg.tensorsolve(nv.eye(6).reshape(6, 2, 3), nv.ones(6)).shape
+    (2, 3)
+    """
     (a, b), dtype = widened(a, b)
     if axes is not None:
         a = ops.moveaxis(a, axes, range(-len(axes), 0))
@@ -243,14 +279,22 @@ _SLOGDET = lapack_primitive("slogdet", np.linalg.slogdet, _slogdet_jvp)
 
 @op
 def det(a: ArrayLike) -> Array:
-    """The determinant. Its first and second derivatives are right at singular matrices too."""
+    """The determinant. Its first and second derivatives are right at singular matrices too.
+
+    >>> nv.linalg.det([[1.0, 2.0], [3.0, 4.0]])
+    array(-2., dtype=float32)
+    """
     a, dtype = as_matrices(a, square=True)
     return narrowed(bind(_DET, [a], ("det",), ((), a.dtype))[0], dtype)
 
 
 @op_giving(2, SlogdetResult._make)
 def slogdet(a: ArrayLike) -> SlogdetResult:
-    """The determinant's sign and the logarithm of its magnitude, which do not overflow where it does."""
+    """The determinant's sign and the logarithm of its magnitude, which do not overflow where it does.
+
+    >>> nv.linalg.slogdet([[0.0, 1.0], [1.0, 0.0]])
+    SlogdetResult(sign=array(-1., dtype=float32), logabsdet=array(0., dtype=float32))
+    """
     a, dtype = as_matrices(a, square=True)
     parts = bind(_SLOGDET, [a], ("slogdet",), ((), a.dtype), ((), real_dtype(a.dtype)))
     return SlogdetResult._make(narrowed(x, dtype) for x in parts)

@@ -25,6 +25,15 @@ class Net:
     """A tree that maps an input to an output. A subclass defines `__call__`, and its float arrays are its weights.
 
     As for the optimizers, frozen `Param`s and the buffers of `nn` modules inside are no weights.
+
+    >>> @nv.define
+    ... class Scale(nv.net.Net):
+    ...     factor: nv.Array
+    ...
+    ...     def __call__(self, x):
+    ...         return self.factor * x
+    >>> Scale(nv.array(2.0)).evaluate([1.0, 3.0])
+    array([2., 6.], dtype=float32)
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -36,12 +45,20 @@ class Net:
         raise InvalidTypeError(type(self).__name__, "a net must define __call__(self, x)")
 
     def using(self, other: Callable[[Any], Any]) -> Net:
-        """A net that gives the pair of both nets' outputs for one input."""
+        """A net that gives the pair of both nets' outputs for one input.
+
+        >>> nv.net.Input(()).using(nv.net.Weight(2.0)).map(lambda x, w: x * w).evaluate(3.0)
+        array(6., dtype=float32)
+        """
         require_callable(other, "using")
         return _Using(self, other)
 
     def then(self, other: Callable[[Any], Any]) -> Net:
-        """A net that passes this one's output to `other`: a net, a layer or a function."""
+        """A net that passes this one's output to `other`: a net, a layer or a function.
+
+        >>> nv.net.Input((2,)).then(nn.relu).evaluate([-1.0, 2.0])
+        array([0., 2.], dtype=float32)
+        """
         require_callable(other, "then")
         return _Then(self, other)
 
@@ -51,17 +68,25 @@ class Net:
         return _Map(self, f)
 
     def add_square_loss(self) -> Net:
-        """A net from a pair of input and target to the sum of the squared errors. It has the same weights."""
+        """A net from a pair of input and target to the sum of the squared errors. It has the same weights.
+
+        >>> nv.net.Input((2,)).add_square_loss().evaluate([1.0, 2.0], [0.0, 0.0])
+        array(5., dtype=float32)
+        """
         return _SquareLoss(self)
 
     def evaluate(self, x: Any = None, *rest: Any) -> Any:
         """The output. A net with a loss takes an input and a target, or the pair of them."""
-        result = self(_arrays((x, *rest) if rest else x))
+        result = self(tuple(map(_arrays, (x, *rest))) if rest else _arrays(x))
         settings.eval(result)
         return result
 
     def check(self, x: Any = None, *rest: Any) -> Any:
-        """The shape of the output, or the shapes, for an input or an input's shape. Nothing is computed."""
+        """The shape of the output, or the shapes, for an input or an input's shape. Nothing is computed.
+
+        >>> nv.net.Input((8, 2)).then(nn.Linear(2, 3)).check((8, 2))
+        (8, 3)
+        """
         return _shapes(eval_shape(type(self).__call__, self, _arrays((x, *rest) if rest else x, takes_shapes=True)))
 
     def apply_gradient_step(self, rate: ArrayLike, samples: Iterable[Any]) -> float:
@@ -77,7 +102,7 @@ class Net:
             if not isinstance(sample, tuple | list) or len(sample) != 2:
                 found = type(sample).__name__
                 raise InvalidTypeError("apply_gradient_step", f"a sample is a pair of input and target, not a {found}")
-            pair = _arrays(tuple(sample))
+            pair = tuple(map(_arrays, sample))
             try:
                 total = step(self, pair, total)
             except (TraceError, TreeError):  # it reads values or has state; a true fault comes up again
@@ -93,11 +118,19 @@ class Net:
         return [ops.array(weight) for weight in self._weights()]
 
     def set_weights(self, weights: Any) -> Self:
-        """Take the values from a list or tree of arrays, or from the dict that `nv.load` gives for a saved one."""
+        """Take the values from a list or tree of arrays, or from the dict that `nv.load` gives for a saved one.
+
+        >>> nv.net.Weight([1.0]).set_weights([nv.array([5.0])]).evaluate()
+        array([5.], dtype=float32)
+        """
         return self._assign(self._matched("set_weights", weights))
 
     def update_weights(self, delta: Any) -> Self:
-        """Add to the weights. `delta` is as for `set_weights`."""
+        """Add to the weights. `delta` is as for `set_weights`.
+
+        >>> nv.net.Weight([1.0]).update_weights([nv.array([5.0])]).evaluate()
+        array([6.], dtype=float32)
+        """
         pairs = zip(self._weights(), self._matched("update_weights", delta), strict=True)
         return self._assign([weight + change for weight, change in pairs])
 

@@ -17,7 +17,11 @@ from nuvec.structure.fields import define, field
 
 @define
 class Input(Net):
-    """Gives its input, which must have this shape."""
+    """Gives its input, which must have this shape.
+
+    >>> nv.net.Input((2,)).evaluate([1.0, 2.0])
+    array([1., 2.], dtype=float32)
+    """
 
     shape: Shape = field(skip=True)
 
@@ -37,7 +41,11 @@ class Input(Net):
 
 @define
 class Weight(Net):
-    """Gives a trainable array, whatever the input. Python integers become floats."""
+    """Gives a trainable array, whatever the input. Python integers become floats.
+
+    >>> nv.net.Weight([1, 2]).get_weights()
+    [array([1., 2.], dtype=float32)]
+    """
 
     value: Param
 
@@ -53,7 +61,11 @@ class Weight(Net):
 
 @define
 class Constant(Net):
-    """Gives an array that is not trained, whatever the input."""
+    """Gives an array that is not trained, whatever the input.
+
+    >>> nv.net.Constant([1.0, 2.0]).get_weights()
+    []
+    """
 
     value: Param
 

@@ -34,7 +34,11 @@ class _Activation(Module):
 
 @define
 class ReLU(_Activation):
-    """`relu` as a layer."""
+    """`relu` as a layer.
+
+    >>> nn.ReLU()([-1.0, 2.0])
+    array([0., 2.], dtype=float32)
+    """
 
     _function = activations.relu
 
@@ -55,7 +59,11 @@ class ReLU6(_Activation):
 
 @define
 class LeakyReLU(_Activation):
-    """`leaky_relu` as a layer."""
+    """`leaky_relu` as a layer.
+
+    >>> nn.LeakyReLU(0.25)([-1.0, 2.0])
+    array([-0.25,  2.  ], dtype=float32)
+    """
 
     _function, _arguments = activations.leaky_relu, ("negative_slope",)
     negative_slope: float = field(skip=True, default=0.01)
@@ -63,7 +71,11 @@ class LeakyReLU(_Activation):
 
 @define
 class ELU(_Activation):
-    """`elu` as a layer."""
+    """`elu` as a layer.
+
+    >>> nn.ELU(2.0)([-20.0, 2.0])
+    array([-2.,  2.], dtype=float32)
+    """
 
     _function, _arguments = activations.elu, ("alpha",)
     alpha: float = field(skip=True, default=1.0)
@@ -71,7 +83,11 @@ class ELU(_Activation):
 
 @define
 class CELU(_Activation):
-    """`celu` as a layer."""
+    """`celu` as a layer.
+
+    >>> nn.CELU(2.0)([-50.0, 2.0])
+    array([-2.,  2.], dtype=float32)
+    """
 
     _function, _arguments = activations.celu, ("alpha",)
     alpha: float = field(skip=True, default=1.0)
@@ -128,7 +144,11 @@ class Tanh(_Activation):
 
 @define
 class HardTanh(_Activation):
-    """`hard_tanh` as a layer."""
+    """`hard_tanh` as a layer.
+
+    >>> nn.HardTanh(0.0, 2.0)([-1.0, 3.0])
+    array([0., 2.], dtype=float32)
+    """
 
     _function, _arguments = activations.hard_tanh, ("min_val", "max_val")
     min_val: float = field(skip=True, default=-1.0)
@@ -151,7 +171,11 @@ class Softsign(_Activation):
 
 @define
 class Softshrink(_Activation):
-    """`softshrink` as a layer."""
+    """`softshrink` as a layer.
+
+    >>> nn.Softshrink(1.0)([0.5, 3.0])
+    array([0., 2.], dtype=float32)
+    """
 
     _function, _arguments = activations.softshrink, ("lambd",)
     lambd: float = field(skip=True, default=0.5)
@@ -159,7 +183,11 @@ class Softshrink(_Activation):
 
 @define
 class HardShrink(_Activation):
-    """`hard_shrink` as a layer."""
+    """`hard_shrink` as a layer.
+
+    >>> nn.HardShrink(1.0)([0.5, 3.0])
+    array([0., 3.], dtype=float32)
+    """
 
     _function, _arguments = activations.hard_shrink, ("lambd",)
     lambd: float = field(skip=True, default=0.5)
@@ -167,7 +195,11 @@ class HardShrink(_Activation):
 
 @define
 class Step(_Activation):
-    """`step` as a layer."""
+    """`step` as a layer.
+
+    >>> nn.Step(1.0)([0.5, 3.0])
+    array([0., 1.], dtype=float32)
+    """
 
     _function, _arguments = activations.step, ("threshold",)
     threshold: float = field(skip=True, default=0.0)
@@ -175,7 +207,11 @@ class Step(_Activation):
 
 @define
 class GLU(_Activation):
-    """`glu` as a layer."""
+    """`glu` as a layer.
+
+    >>> nn.GLU()(nv.ones((3, 8))).shape
+    (3, 4)
+    """
 
     _function, _arguments = activations.glu, ("axis",)
     axis: int = field(skip=True, default=-1)
@@ -183,7 +219,11 @@ class GLU(_Activation):
 
 @define
 class Softmax(_Activation):
-    """`softmax` as a layer."""
+    """`softmax` as a layer.
+
+    >>> nn.Softmax()([1.0, 1.0])
+    array([0.5, 0.5], dtype=float32)
+    """
 
     _function, _arguments = ops.softmax, ("axis",)
     axis: int = field(skip=True, default=-1)
@@ -207,7 +247,11 @@ class Softmin(_Activation):
 
 @define
 class GELU(Module):
-    """`gelu` as a layer; `gelu_approx` with `approx="tanh"` or "precise"; `gelu_fast_approx` with "fast"."""
+    """`gelu` as a layer; `gelu_approx` with `approx="tanh"` or "precise"; `gelu_fast_approx` with "fast".
+
+    >>> nn.GELU("tanh")([0.0, 1.0])
+    array([0.      , 0.841192], dtype=float32)
+    """
 
     approx: str = field(skip=True, default="none")
 
@@ -221,7 +265,11 @@ class GELU(Module):
 
 @define
 class PReLU(Module):
-    """`prelu` with a trained slope: one for all features, or one for each."""
+    """`prelu` with a trained slope: one for all features, or one for each.
+
+    >>> nn.PReLU()([-1.0, 2.0])
+    array([-0.25,  2.  ], dtype=float32)
+    """
 
     weight: Param
 

@@ -41,6 +41,11 @@ def scaled_dot_product_attention(
     `mask` broadcasts to (..., heads, queries, keys), and is added, or is bool and true where a key counts. With
     `mask="causal"`, or `causal=True` beside a mask, the queries are the last tokens and see no later key. A query that
     sees no key gives zeros. With a `cache`, `k` and `v` are appended to it, and the queries see all that it holds.
+
+    >>> zeros, values = nv.zeros((2, 1)), nv.array([[2.0], [4.0]])
+    >>> nn.scaled_dot_product_attention(zeros, zeros, values, mask="causal")
+    array([[2.],
+           [3.]], dtype=float32)
     """
     queries, keys, values = (wrap(as_float(wrap(x))) for x in promoted((q, k, v)))
     batch, dtype = _batch_shape(queries, keys, values), queries.dtype
@@ -120,6 +125,9 @@ class MultiHeadAttention(Module):
     """Projects inputs of shape (..., tokens, features), attends with `num_heads` heads, and projects the result.
 
     With `num_kv_heads`, groups of heads share their keys and values. `rope` rotates the queries and keys.
+
+    >>> nn.MultiHeadAttention(16, num_heads=4)(nv.ones((2, 5, 16)), mask="causal").shape
+    (2, 5, 16)
     """
 
     query_proj: Linear
@@ -184,14 +192,23 @@ class MultiHeadAttention(Module):
         return self.out_proj(heads.reshape(*heads.shape[:-2], self.num_heads * heads.shape[-1]))
 
     def make_cache(self, batch_size: int, capacity: int) -> KVCache:
-        """An empty cache for this layer, in the dtype and on the device of its weights."""
+        """An empty cache for this layer, in the dtype and on the device of its weights.
+
+        >>> nn.MultiHeadAttention(16, num_heads=4).make_cache(batch_size=2, capacity=10).keys.shape
+        (2, 4, 10, 4)
+        """
         weight = next(iter(self.key_proj.parameters().values()))
         sizes = batch_size, self.num_kv_heads, capacity, *self.head_dims
         return KVCache(*sizes, dtype=weight.dtype, device=weight.device)
 
     @staticmethod
     def create_additive_causal_mask(N: int, dtype: Any = None) -> Array:
-        """An (N, N) mask that is -inf above the diagonal. `mask="causal"` does the same with less work."""
+        """An (N, N) mask that is -inf above the diagonal. `mask="causal"` does the same with less work.
+
+        >>> nn.MultiHeadAttention.create_additive_causal_mask(2)
+        array([[  0., -inf],
+               [  0.,   0.]], dtype=float32)
+        """
         places = ops.arange(N)
         return ops.where(places[:, None] < places, -np.inf, ops.zeros((), float_dtype(dtype)))
 

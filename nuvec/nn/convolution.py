@@ -120,41 +120,65 @@ class _ConvTranspose(_Filters):
 
 @define(init=False)
 class Conv1d(_Conv):
-    """`nv.conv1d` of (batch, length, in_channels), plus a bias."""
+    """`nv.conv1d` of (batch, length, in_channels), plus a bias.
+
+    >>> nn.Conv1d(3, 16, kernel_size=3)(nv.ones((8, 10, 3))).shape
+    (8, 8, 16)
+    """
 
     _rank = 1
 
 
 @define(init=False)
 class Conv2d(_Conv):
-    """`nv.conv2d` of (batch, height, width, in_channels), plus a bias."""
+    """`nv.conv2d` of (batch, height, width, in_channels), plus a bias.
+
+    >>> nn.Conv2d(3, 16, kernel_size=3, stride=2, padding=1)(nv.ones((8, 32, 32, 3))).shape
+    (8, 16, 16, 16)
+    """
 
     _rank = 2
 
 
 @define(init=False)
 class Conv3d(_Conv):
-    """`nv.conv3d` of (batch, depth, height, width, in_channels), plus a bias."""
+    """`nv.conv3d` of (batch, depth, height, width, in_channels), plus a bias.
+
+    >>> nn.Conv3d(3, 16, kernel_size=2).weight.shape
+    (16, 2, 2, 2, 3)
+    """
 
     _rank = 3
 
 
 @define(init=False)
 class ConvTranspose1d(_ConvTranspose):
-    """`nv.conv_transpose1d` of (batch, length, in_channels), plus a bias."""
+    """`nv.conv_transpose1d` of (batch, length, in_channels), plus a bias.
+
+    >>> nn.ConvTranspose1d(3, 5, kernel_size=2, stride=2)(nv.ones((1, 4, 3))).shape
+    (1, 8, 5)
+    """
 
     _rank = 1
 
 
 @define(init=False)
 class ConvTranspose2d(_ConvTranspose):
-    """`nv.conv_transpose2d` of (batch, height, width, in_channels), plus a bias."""
+    """`nv.conv_transpose2d` of (batch, height, width, in_channels), plus a bias.
+
+    >>> nn.ConvTranspose2d(3, 5, kernel_size=2, stride=2)(nv.ones((1, 4, 4, 3))).shape
+    (1, 8, 8, 5)
+    """
 
     _rank = 2
 
 
 @define(init=False)
 class ConvTranspose3d(_ConvTranspose):
-    """`nv.conv_transpose3d` of (batch, depth, height, width, in_channels), plus a bias."""
+    """`nv.conv_transpose3d` of (batch, depth, height, width, in_channels), plus a bias.
+
+    >>> nn.ConvTranspose3d(3, 5, kernel_size=2).weight.shape
+    (5, 2, 2, 2, 3)
+    """
 
     _rank = 3

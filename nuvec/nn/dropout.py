@@ -20,7 +20,14 @@ from nuvec.transforms.keys import STEP, KeySource, key_source
 
 @define
 class Dropout(Module):
-    """In training, zeroes each element with probability `p` and scales the rest by `1 / (1 - p)`."""
+    """In training, zeroes each element with probability `p` and scales the rest by `1 / (1 - p)`.
+
+    >>> dropout = nn.Dropout(0.5)
+    >>> dropout(nv.ones(100)).max()
+    array(2., dtype=float32)
+    >>> dropout.eval()(nv.ones(2))
+    array([1., 1.], dtype=float32)
+    """
 
     p: float = field(skip=True)
 
@@ -58,7 +65,11 @@ class Dropout(Module):
 
 @define(init=False)
 class Dropout2d(Dropout):
-    """`Dropout` of whole channels, for (height, width, channels) or a batch of those."""
+    """`Dropout` of whole channels, for (height, width, channels) or a batch of those.
+
+    >>> nn.Dropout2d(0.1)(nv.ones((4, 4, 3))).shape
+    (4, 4, 3)
+    """
 
     @named_op("Dropout2d")
     def __call__(self, x: ArrayLike) -> Array:
@@ -68,7 +79,11 @@ class Dropout2d(Dropout):
 
 @define(init=False)
 class Dropout3d(Dropout):
-    """`Dropout` of whole channels, for (depth, height, width, channels) or a batch of those."""
+    """`Dropout` of whole channels, for (depth, height, width, channels) or a batch of those.
+
+    >>> nn.Dropout3d(0.1)(nv.ones((4, 4, 4, 3))).shape
+    (4, 4, 4, 3)
+    """
 
     @named_op("Dropout3d")
     def __call__(self, x: ArrayLike) -> Array:

@@ -67,6 +67,11 @@ def value_and_grad(model: Module, fn: Callable[..., Any]) -> Callable[..., tuple
     """A function that gives `fn(*args)` and its gradient for the trainable parameters of `model`, as a like model.
 
     `fn` gets at the model as an argument or a closure variable. It returns the loss, or a tuple that starts with it.
+
+    >>> model = nn.Linear(2, 1)
+    >>> loss, grads = nn.value_and_grad(model, lambda x: model(x).sum())(nv.array([3.0, 4.0]))
+    >>> grads.weight
+    Param([[3., 4.]], dtype=float32)
     """
     if not isinstance(model, Module):
         raise InvalidTypeError("nn.value_and_grad", f"takes a module and then a function, not a {type(model).__name__}")

@@ -62,7 +62,11 @@ def _constant(value: ArrayLike, shape: Shape, dtype: DType) -> Array:
 
 
 def constant(value: ArrayLike, dtype: Any = None) -> Initializer:
-    """Every element is `value`."""
+    """Every element is `value`.
+
+    >>> nn.init.constant(0.5)(nv.zeros(2))
+    array([0.5, 0.5], dtype=float32)
+    """
     return _initializer("constant", dtype, _constant, value)
 
 
@@ -71,12 +75,20 @@ def _normal(mean: float, std: float, shape: Shape, dtype: DType) -> Array:
 
 
 def normal(mean: float = 0.0, std: float = 1.0, dtype: Any = None) -> Initializer:
-    """Normal draws."""
+    """Normal draws.
+
+    >>> nn.init.normal(std=0.02)(nv.zeros((2, 3))).shape
+    (2, 3)
+    """
     return _initializer("normal", dtype, _normal, mean, std)
 
 
 def uniform(low: float = 0.0, high: float = 1.0, dtype: Any = None) -> Initializer:
-    """Uniform draws from `low` to `high`."""
+    """Uniform draws from `low` to `high`.
+
+    >>> nn.init.uniform(-1, 1, nv.float16)(nv.zeros(2)).dtype
+    dtype('float16')
+    """
     return _initializer("uniform", dtype, random.uniform, low, high)
 
 
@@ -87,7 +99,12 @@ def _identity(shape: Shape, dtype: DType) -> Array:
 
 
 def identity(dtype: Any = None) -> Initializer:
-    """The identity, for a square matrix."""
+    """The identity, for a square matrix.
+
+    >>> nn.init.identity()(nv.zeros((2, 2)))
+    array([[1., 0.],
+           [0., 1.]], dtype=float32)
+    """
     return _initializer("identity", dtype, _identity)
 
 
@@ -116,22 +133,39 @@ def _he(is_normal: bool, shape: Shape, dtype: DType, mode: str = "fan_in", gain:
 
 
 def glorot_normal(dtype: Any = None) -> Initializer:
-    """Normal with deviation `gain * sqrt(2 / (fan_in + fan_out))`. The function takes `(a, gain=1.0)`."""
+    """Normal with deviation `gain * sqrt(2 / (fan_in + fan_out))`. The function takes `(a, gain=1.0)`.
+
+    >>> nn.init.glorot_normal()(nv.zeros((2, 3)), gain=2.0).shape
+    (2, 3)
+    """
     return _initializer("glorot_normal", dtype, _glorot, True)
 
 
 def glorot_uniform(dtype: Any = None) -> Initializer:
-    """Uniform, with the deviation and arguments of `glorot_normal`."""
+    """Uniform, with the deviation and arguments of `glorot_normal`.
+
+    >>> layer = nn.Linear(3, 2)
+    >>> layer.weight.assign(nn.init.glorot_uniform()(layer.weight)).shape
+    (2, 3)
+    """
     return _initializer("glorot_uniform", dtype, _glorot, False)
 
 
 def he_normal(dtype: Any = None) -> Initializer:
-    """Normal with deviation `gain / sqrt(fan)`. The function takes `(a, mode="fan_in", gain=sqrt(2))`."""
+    """Normal with deviation `gain / sqrt(fan)`. The function takes `(a, mode="fan_in", gain=sqrt(2))`.
+
+    >>> nn.init.he_normal()(nv.zeros((2, 3)), mode="fan_out").shape
+    (2, 3)
+    """
     return _initializer("he_normal", dtype, _he, True)
 
 
 def he_uniform(dtype: Any = None) -> Initializer:
-    """Uniform, with the deviation and arguments of `he_normal`."""
+    """Uniform, with the deviation and arguments of `he_normal`.
+
+    >>> nn.init.he_uniform()(nv.zeros((2, 3))).shape
+    (2, 3)
+    """
     return _initializer("he_uniform", dtype, _he, False)
 
 
@@ -143,7 +177,11 @@ def _sparse(sparsity: float, mean: float, std: float, shape: Shape, dtype: DType
 
 
 def sparse(sparsity: float, mean: float = 0.0, std: float = 1.0, dtype: Any = None) -> Initializer:
-    """A normal matrix, in each row of which a random share `sparsity` of the elements, rounded up, is zero."""
+    """A normal matrix, in each row of which a random share `sparsity` of the elements, rounded up, is zero.
+
+    >>> nv.count_nonzero(nn.init.sparse(0.75)(nv.zeros((2, 4))), axis=1)
+    array([1, 1], dtype=int64)
+    """
     with errors_of("sparse"):
         return _initializer("sparse", dtype, _sparse, fraction(sparsity, "sparsity"), mean, std)
 
@@ -156,5 +194,10 @@ def _orthogonal(gain: float, shape: Shape, dtype: DType) -> Array:
 
 
 def orthogonal(gain: float = 1.0, dtype: Any = None) -> Initializer:
-    """`gain` times a random matrix with orthonormal rows or columns. Axes after the first count as one."""
+    """`gain` times a random matrix with orthonormal rows or columns. Axes after the first count as one.
+
+    >>> q = nn.init.orthogonal()(nv.zeros((2, 3)))
+    >>> nv.allclose(q @ q.T, nv.eye(2), atol=1e-5)
+    array(True, dtype=bool)
+    """
     return _initializer("orthogonal", dtype, _orthogonal, gain)

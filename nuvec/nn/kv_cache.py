@@ -49,6 +49,11 @@ class KVCache:
 
     Its shapes never change and `offset` is an array, so a step is traced once. A write does not copy it, uncompiled or
     in the state of `nv.compile_mut`. `keys` and `values` are (batch, heads, at least `capacity`, head_dims).
+
+    >>> cache = nn.KVCache(batch_size=1, num_heads=2, capacity=8, head_dims=4)
+    >>> cache.append(nv.ones((1, 2, 3, 4)), nv.ones((1, 2, 3, 4)))
+    >>> cache.offset
+    array(3, dtype=int64)
     """
 
     keys: Array

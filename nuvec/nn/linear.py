@@ -20,7 +20,11 @@ T = TypeVar("T")
 
 @define
 class Linear(Module):
-    """`x @ weight.T + bias`. The weight is (output_dims, input_dims); both start uniform within 1/sqrt(input_dims)."""
+    """`x @ weight.T + bias`. The weight is (output_dims, input_dims); both start uniform within 1/sqrt(input_dims).
+
+    >>> nn.Linear(3, 4)(nv.ones((8, 3))).shape
+    (8, 4)
+    """
 
     weight: Param
     bias: Param | None
@@ -39,7 +43,11 @@ class Linear(Module):
 
 @define
 class Bilinear(Module):
-    """`x2 @ weight[i] @ x1 + bias[i]` for each output i. The weight is (output_dims, input2_dims, input1_dims)."""
+    """`x2 @ weight[i] @ x1 + bias[i]` for each output i. The weight is (output_dims, input2_dims, input1_dims).
+
+    >>> nn.Bilinear(2, 3, 4)(nv.ones((8, 2)), nv.ones((8, 3))).shape
+    (8, 4)
+    """
 
     weight: Param
     bias: Param | None
@@ -65,7 +73,11 @@ class Bilinear(Module):
 
 @define
 class Identity(Module):
-    """Returns its input. It ignores its arguments, so that it can stand in for any layer."""
+    """Returns its input. It ignores its arguments, so that it can stand in for any layer.
+
+    >>> nn.Identity()(nv.ones(2))
+    array([1., 1.], dtype=float32)
+    """
 
     def __init__(self, *args: Any, **options: Any) -> None:
         pass
@@ -76,7 +88,11 @@ class Identity(Module):
 
 @define
 class Embedding(Module):
-    """A table of `num_embeddings` vectors, looked up by integer. It starts standard normal."""
+    """A table of `num_embeddings` vectors, looked up by integer. It starts standard normal.
+
+    >>> nn.Embedding(100, 8)([[5, 7, 5]]).shape
+    (1, 3, 8)
+    """
 
     weight: Param
 
@@ -96,7 +112,11 @@ class Embedding(Module):
 
     @named_op("Embedding")
     def as_linear(self, x: ArrayLike) -> Array:
-        """`x @ weight.T`: the table as an output layer."""
+        """`x @ weight.T`: the table as an output layer.
+
+        >>> nn.Embedding(100, 8).as_linear(nv.ones(8)).shape
+        (100,)
+        """
         return affine(x, self.weight)
 
 

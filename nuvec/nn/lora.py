@@ -23,6 +23,12 @@ class LoRA(Module):
     """`linear(x) + alpha / rank * dropout(x) @ lora_a @ lora_b`. It freezes `linear`, and starts equal to it.
 
     `alpha` defaults to `rank`, and `dtype`, which is that of the two factors, to the weight's.
+
+    >>> layer = nn.LoRA(nn.Linear(64, 32), rank=4)
+    >>> list(layer.trainable_parameters())
+    ['lora_a', 'lora_b']
+    >>> layer.merge().weight.shape
+    (32, 64)
     """
 
     linear: Linear

@@ -21,7 +21,21 @@ Keys: TypeAlias = str | Iterable[str] | None
 
 @define
 class Module(ModuleBase):
-    """A tree whose `Param`s are trained and whose plain arrays are buffers. Decorate subclasses with `@nv.define`."""
+    """A tree whose `Param`s are trained and whose plain arrays are buffers. Decorate subclasses with `@nv.define`.
+
+    >>> @nv.define
+    ... class Mlp(nn.Module):
+    ...     hidden: nn.Linear
+    ...     out: nn.Linear
+    ...
+    ...     def __call__(self, x):
+    ...         return self.out(nv.tanh(self.hidden(x)))
+    >>> model = Mlp(nn.Linear(4, 8), nn.Linear(8, 2, bias=False))
+    >>> list(model.parameters())
+    ['hidden.weight', 'hidden.bias', 'out.weight']
+    >>> model(nv.ones(4)).shape
+    (2,)
+    """
 
     training: bool = field(mode=True, default=True, kw_only=True, repr=False)
 
@@ -45,7 +59,11 @@ class Module(ModuleBase):
         return {path: item for path, item in members(self, deep=False) if isinstance(item, Module)}
 
     def named_modules(self) -> list[tuple[str, Module]]:
-        """This module, at the path "", and all inside it, parents first. A shared one is listed at its first path."""
+        """This module, at the path "", and all inside it, parents first. A shared one is listed at its first path.
+
+        >>> [path for path, _ in nn.Sequential(nn.Linear(2, 3), nn.ReLU()).named_modules()]
+        ['', 'layers.0', 'layers.1']
+        """
         found: dict[int, tuple[str, Module]] = {id(self): ("", self)}
         for path, item in members(self):
             if isinstance(item, Module):
@@ -67,7 +85,11 @@ class Module(ModuleBase):
         return self
 
     def update_modules(self, modules: Any, strict: bool = True) -> Self:
-        """Replace modules by those in a dict by path, or in nested dicts and lists. `strict` refuses other paths."""
+        """Replace modules by those in a dict by path, or in nested dicts and lists. `strict` refuses other paths.
+
+        >>> nn.Sequential(nn.ReLU()).update_modules({"layers.0": nn.Tanh()}).layers
+        [Tanh()]
+        """
         new = dict(members(modules, deep=False))
         own = {path: item for path, item in members(self) if isinstance(item, Module)}
         if wrong := [path for path, item in new.items() if not isinstance(item, Module)]:
@@ -79,7 +101,11 @@ class Module(ModuleBase):
         return self
 
     def train(self, mode: bool = True) -> Self:
-        """Put this module and all inside it in training mode, or out of it."""
+        """Put this module and all inside it in training mode, or out of it.
+
+        >>> nn.Dropout().train(False).training
+        False
+        """
         return tree.set_mode(self, mode)
 
     def eval(self) -> Self:
@@ -90,13 +116,20 @@ class Module(ModuleBase):
         """Keep the `Param`s inside from being trained: all, or those with one of `keys` ("bias") in their path.
 
         Without `recurse`, only this module's own fields count. With `strict`, a key that matches nothing raises.
+
+        >>> list(nn.Linear(2, 3).freeze(keys="bias").trainable_parameters())
+        ['weight']
         """
         for param in _selected(self, "Module.freeze", recurse, keys, strict):
             param.frozen = True
         return self
 
     def unfreeze(self, *, recurse: bool = True, keys: Keys = None, strict: bool = False) -> Self:
-        """Let the `Param`s inside be trained. The arguments are those of `freeze`."""
+        """Let the `Param`s inside be trained. The arguments are those of `freeze`.
+
+        >>> list(nn.Linear(2, 3).freeze().unfreeze(keys="bias").trainable_parameters())
+        ['bias']
+        """
         for param in _selected(self, "Module.unfreeze", recurse, keys, strict):
             param.frozen = False
         return self
@@ -110,7 +143,11 @@ class Module(ModuleBase):
     def apply(
         self, map_fn: Callable[[Array], ArrayLike], filter_fn: Callable[[Module, str, Array], bool] | None = None
     ) -> Self:
-        """Give each `Param` and buffer for which `filter_fn(module, name, array)` holds the value `map_fn(array)`."""
+        """Give each `Param` and buffer for which `filter_fn(module, name, array)` holds the value `map_fn(array)`.
+
+        >>> nn.Linear(2, 1).apply(nv.zeros_like).weight
+        Param([[0., 0.]], dtype=float32)
+        """
         chosen = {
             id(leaf): leaf
             for _, module in self.named_modules()
@@ -122,13 +159,20 @@ class Module(ModuleBase):
         return self
 
     def set_dtype(self, dtype: Any, predicate: Callable[[DType], bool] | None = is_float) -> Self:
-        """Convert, in place, the arrays whose dtype meets `predicate`: by default the floats."""
+        """Convert, in place, the arrays whose dtype meets `predicate`: by default the floats.
+
+        >>> nn.Linear(2, 1).set_dtype(nv.float16).weight.dtype
+        dtype('float16')
+        """
         return Module.apply(self, lambda x: x.astype(dtype), lambda _, __, x: predicate is None or predicate(x.dtype))
 
     def update(self, parameters: Any, strict: bool = True) -> Self:
         """Assign some of the arrays, from a dict by path or a tree of the same paths. Shapes and dtypes stay.
 
         `strict` refuses paths that the model lacks. If a value does not fit, nothing changes.
+
+        >>> nn.Linear(2, 1).update({"bias": nv.ones(1)}).bias
+        Param([1.], dtype=float32)
         """
         own = {path: leaf for path, leaf in members(self) if isinstance(leaf, Array)}
         given = dict(tree.flatten(parameters) if isinstance(parameters, Module) else members(parameters))
@@ -143,7 +187,12 @@ class Module(ModuleBase):
         file_or_weights: str | os.PathLike[str] | Mapping[str, ArrayLike] | Iterable[tuple[str, ArrayLike]],
         strict: bool = True,
     ) -> Self:
-        """Assign the arrays from a file, a dict by path or such pairs. With `strict`, none may be missing or extra."""
+        """Assign the arrays from a file, a dict by path or such pairs. With `strict`, none may be missing or extra.
+
+        >>> nn.Linear(2, 1).update({"bias": nv.ones(1)}).save_weights("linear.safetensors")
+        >>> nn.Linear(2, 1).load_weights("linear.safetensors").bias
+        Param([1.], dtype=float32)
+        """
         from nuvec import files  # which imports the optimizers, and they this package
 
         if isinstance(file_or_weights, str | os.PathLike):

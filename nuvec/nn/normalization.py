@@ -70,7 +70,11 @@ def _weight_and_bias(dims: int, dtype: DType, affine: bool) -> tuple[Param, Para
 
 @define
 class LayerNorm(Module):
-    """Normalizes over the last axis, then applies `weight` and `bias`."""
+    """Normalizes over the last axis, then applies `weight` and `bias`.
+
+    >>> nn.LayerNorm(2, eps=0.0)([1.0, 3.0])
+    array([-1.,  1.], dtype=float32)
+    """
 
     weight: Param | None
     bias: Param | None
@@ -96,6 +100,9 @@ class RMSNorm(Module):
     """Divides by the root mean square over the last axis, then applies `weight`.
 
     `eps` defaults to the machine epsilon of the dtype that it computes in.
+
+    >>> nn.RMSNorm(2, eps=0.0)([2.0, -2.0])
+    array([ 1., -1.], dtype=float32)
     """
 
     weight: Param
@@ -120,6 +127,9 @@ class GroupNorm(Module):
     """Normalizes each example of (batch, ..., dims) over all its positions and each group of features.
 
     A group is a run of neighbours, or every `num_groups`-th feature with `pytorch_compatible=False`.
+
+    >>> nn.GroupNorm(2, 4, eps=0.0)([[1.0, 3.0, 10.0, 14.0]])
+    array([[-1.,  1., -1.,  1.]], dtype=float32)
     """
 
     weight: Param | None
@@ -163,7 +173,11 @@ class GroupNorm(Module):
 
 @define
 class InstanceNorm(Module):
-    """Normalizes each feature of each example of (batch, ..., dims) over its positions."""
+    """Normalizes each feature of each example of (batch, ..., dims) over its positions.
+
+    >>> nn.InstanceNorm(3)(nv.ones((8, 5, 5, 3))).shape
+    (8, 5, 5, 3)
+    """
 
     weight: Param | None
     bias: Param | None
@@ -189,6 +203,12 @@ class BatchNorm(Module):
 
     Training uses the batch's statistics, and moves the running ones towards them by `momentum`; evaluation uses the
     running ones.
+
+    >>> norm = nn.BatchNorm(1, eps=0.0)
+    >>> norm([[1.0], [3.0]]).ravel()
+    array([-1.,  1.], dtype=float32)
+    >>> norm.running_mean
+    array([0.2], dtype=float32)
     """
 
     weight: Param | None

@@ -41,41 +41,65 @@ class _Pool(Module):
 
 @define(init=False)
 class MaxPool1d(_Pool):
-    """`nv.max_pool` of (batch, length, channels)."""
+    """`nv.max_pool` of (batch, length, channels).
+
+    >>> nn.MaxPool1d(2)(nv.ones((1, 8, 3))).shape
+    (1, 4, 3)
+    """
 
     _rank, _averages = 1, False
 
 
 @define(init=False)
 class MaxPool2d(_Pool):
-    """`nv.max_pool` of (batch, height, width, channels)."""
+    """`nv.max_pool` of (batch, height, width, channels).
+
+    >>> nn.MaxPool2d(3, stride=2, padding=1)(nv.ones((1, 8, 8, 3))).shape
+    (1, 4, 4, 3)
+    """
 
     _rank, _averages = 2, False
 
 
 @define(init=False)
 class MaxPool3d(_Pool):
-    """`nv.max_pool` of (batch, depth, height, width, channels)."""
+    """`nv.max_pool` of (batch, depth, height, width, channels).
+
+    >>> nn.MaxPool3d(2)(nv.ones((1, 8, 8, 8, 3))).shape
+    (1, 4, 4, 4, 3)
+    """
 
     _rank, _averages = 3, False
 
 
 @define(init=False)
 class AvgPool1d(_Pool):
-    """`nv.avg_pool` of (batch, length, channels)."""
+    """`nv.avg_pool` of (batch, length, channels).
+
+    >>> nn.AvgPool1d(2)(nv.ones((1, 8, 3))).shape
+    (1, 4, 3)
+    """
 
     _rank, _averages = 1, True
 
 
 @define(init=False)
 class AvgPool2d(_Pool):
-    """`nv.avg_pool` of (batch, height, width, channels)."""
+    """`nv.avg_pool` of (batch, height, width, channels).
+
+    >>> nn.AvgPool2d(2)(nv.ones((1, 8, 8, 3))).shape
+    (1, 4, 4, 3)
+    """
 
     _rank, _averages = 2, True
 
 
 @define(init=False)
 class AvgPool3d(_Pool):
-    """`nv.avg_pool` of (batch, depth, height, width, channels)."""
+    """`nv.avg_pool` of (batch, depth, height, width, channels).
+
+    >>> nn.AvgPool3d(2)(nv.ones((1, 8, 8, 8, 3))).shape
+    (1, 4, 4, 4, 3)
+    """
 
     _rank, _averages = 3, True

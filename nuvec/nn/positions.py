@@ -22,6 +22,9 @@ class SinusoidalPositionalEncoding(Module):
     """Adds a last axis to positions: their sines and then cosines at frequencies from `max_freq` down to `min_freq`.
 
     `scale` defaults to `sqrt(2 / dims)`. With `full_turns`, frequencies are in turns rather than radians.
+
+    >>> nn.SinusoidalPositionalEncoding(4, scale=1.0)(0)
+    array([0., 0., 1., 1.], dtype=float32)
     """
 
     dims: int = field(skip=True)
@@ -68,6 +71,9 @@ class ALiBi(Module):
     """Lowers attention scores (..., heads, queries, keys) by each head's slope times the distance of query and key.
 
     The first query is at position `offset`, which may be traced. `mask` is added, or if bool, true where keys are seen.
+
+    >>> nn.ALiBi()(nv.zeros((8, 1, 3)))[0]
+    array([[ 0. , -0.5, -1. ]], dtype=float32)
     """
 
     @named_op("ALiBi")

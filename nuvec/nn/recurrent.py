@@ -56,7 +56,11 @@ def _unrolled(
 
 @define
 class RNN(Module):
-    """`hidden = nonlinearity(x @ Wxh.T + hidden @ Whh.T + bias)`, by default with tanh."""
+    """`hidden = nonlinearity(x @ Wxh.T + hidden @ Whh.T + bias)`, by default with tanh.
+
+    >>> nn.RNN(3, 8)(nv.ones((2, 5, 3))).shape
+    (2, 5, 8)
+    """
 
     Wxh: Param
     Whh: Param
@@ -87,7 +91,11 @@ class RNN(Module):
 
 @define
 class GRU(Module):
-    """A gated recurrent unit, with gates in the order reset, update, new. `bhn` is inside the reset gate's product."""
+    """A gated recurrent unit, with gates in the order reset, update, new. `bhn` is inside the reset gate's product.
+
+    >>> nn.GRU(3, 8)(nv.ones((2, 5, 3))).shape
+    (2, 5, 8)
+    """
 
     Wx: Param
     Wh: Param
@@ -112,7 +120,12 @@ class GRU(Module):
 
 @define
 class LSTM(Module):
-    """A long short-term memory, with gates in the order input, forget, cell, output. It gives (hidden, cell)."""
+    """A long short-term memory, with gates in the order input, forget, cell, output. It gives (hidden, cell).
+
+    >>> hidden, cell = nn.LSTM(3, 8)(nv.ones((2, 5, 3)))
+    >>> hidden[:, -1].shape
+    (2, 8)
+    """
 
     Wx: Param
     Wh: Param

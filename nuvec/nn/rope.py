@@ -19,6 +19,9 @@ class RoPE(Module):
 
     Feature i pairs with i + dims / 2, or with its neighbour if `traditional`. Pair i turns by
     `position * scale * base ** (-2 * i / dims)`.
+
+    >>> nn.RoPE(2)([[1.0, 0.0]], offset=1)
+    array([[0.5403023 , 0.84147096]], dtype=float32)
     """
 
     dims: int = field(skip=True)

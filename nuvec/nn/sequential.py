@@ -12,7 +12,11 @@ from nuvec.structure.fields import define
 
 @define
 class Sequential(Module):
-    """Calls each of its `layers`, which are modules or plain functions, on the result of the one before."""
+    """Calls each of its `layers`, which are modules or plain functions, on the result of the one before.
+
+    >>> nn.Sequential(nn.Linear(3, 8), nn.relu, nn.Linear(8, 2))(nv.ones(3)).shape
+    (2,)
+    """
 
     layers: list[Callable[[Any], Any]]
 

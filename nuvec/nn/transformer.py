@@ -44,7 +44,11 @@ def _feed_forward(dims: int, mlp_dims: int | None, activation: Any, dtype: Any) 
 
 @define
 class TransformerEncoderLayer(Module):
-    """Self-attention and a two-layer MLP, by default `4 * dims` wide, each with a residual and a `LayerNorm`."""
+    """Self-attention and a two-layer MLP, by default `4 * dims` wide, each with a residual and a `LayerNorm`.
+
+    >>> nn.TransformerEncoderLayer(16, num_heads=4)(nv.ones((2, 5, 16)), mask="causal").shape
+    (2, 5, 16)
+    """
 
     attention: MultiHeadAttention
     ln1: LayerNorm
@@ -80,7 +84,11 @@ class TransformerEncoderLayer(Module):
 
 @define
 class TransformerDecoderLayer(Module):
-    """As `TransformerEncoderLayer`, with attention to `memory` between the two parts."""
+    """As `TransformerEncoderLayer`, with attention to `memory` between the two parts.
+
+    >>> nn.TransformerDecoderLayer(16, num_heads=4)(nv.ones((2, 5, 16)), memory=nv.ones((2, 7, 16))).shape
+    (2, 5, 16)
+    """
 
     self_attention: MultiHeadAttention
     cross_attention: MultiHeadAttention
@@ -170,7 +178,11 @@ class _Stack(Module):
 
 @define(init=False)
 class TransformerEncoder(_Stack):
-    """`num_layers` of `TransformerEncoderLayer` and a `LayerNorm`. `checkpoint` has gradients redo each layer."""
+    """`num_layers` of `TransformerEncoderLayer` and a `LayerNorm`. `checkpoint` has gradients redo each layer.
+
+    >>> nn.TransformerEncoder(2, dims=16, num_heads=4)(nv.ones((2, 5, 16))).shape
+    (2, 5, 16)
+    """
 
     _layer = TransformerEncoderLayer
 
@@ -184,7 +196,11 @@ class TransformerEncoder(_Stack):
 
 @define(init=False)
 class TransformerDecoder(_Stack):
-    """As `TransformerEncoder`, of `TransformerDecoderLayer`."""
+    """As `TransformerEncoder`, of `TransformerDecoderLayer`.
+
+    >>> nn.TransformerDecoder(2, dims=16, num_heads=4)(nv.ones((2, 5, 16)), nv.ones((2, 7, 16))).shape
+    (2, 5, 16)
+    """
 
     _layer = TransformerDecoderLayer
 
@@ -205,7 +221,11 @@ class TransformerDecoder(_Stack):
 
 @define
 class Transformer(Module):
-    """An encoder for `src`, and a decoder for `tgt` that attends to the encoder's result."""
+    """An encoder for `src`, and a decoder for `tgt` that attends to the encoder's result.
+
+    >>> nn.Transformer(16, 4, 1, 1)(nv.ones((2, 7, 16)), nv.ones((2, 5, 16)), tgt_mask="causal").shape
+    (2, 5, 16)
+    """
 
     encoder: Callable[..., Array]
     decoder: Callable[..., Array]

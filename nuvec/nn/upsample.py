@@ -34,6 +34,9 @@ class Upsample(Module):
 
     `mode` is "nearest", "linear" or "cubic". `align_corners` puts the first and last pixels' centres, rather than their
     outer edges, on one another. `antialias` widens the filter when shrinking.
+
+    >>> nn.Upsample(2, "linear")(nv.array([0.0, 4.0]).reshape(1, 2, 1)).ravel()
+    array([0., 1., 3., 4.], dtype=float32)
     """
 
     scale_factor: float | tuple[float, ...] = field(skip=True)

@@ -39,6 +39,9 @@ def searchsorted(x1: ArrayLike, x2: ArrayLike, /, side: str = "left", sorter: Ar
     """Where each of `x2` would go in the sorted `x1`: before its equals, or after them for the "right" side.
 
     `sorter` holds indices that sort `x1`. Rows of an `x1` with several axes are searched for the same rows of `x2`.
+
+    >>> nv.searchsorted([1, 3, 3, 5], [3, 4])
+    array([1, 3], dtype=int64)
     """
     ordered, values = promoted((x1, x2))
     real_only(ordered)
@@ -59,7 +62,11 @@ def searchsorted(x1: ArrayLike, x2: ArrayLike, /, side: str = "left", sorter: Ar
 
 @op
 def digitize(x: ArrayLike, /, bins: ArrayLike, right: bool = False) -> Array:
-    """The number of each element's bin, for edges that rise or fall. With `right`, a bin holds its right edge."""
+    """The number of each element's bin, for edges that rise or fall. With `right`, a bin holds its right edge.
+
+    >>> nv.digitize([0.5, 1.0, 2.5], [1.0, 2.0])
+    array([0, 1, 2], dtype=int64)
+    """
     values, given = promoted((x, bins))
     edges = _vector(given, "bins")
     is_falling = reductions.any(edges[:1] > edges[-1:])
@@ -79,6 +86,9 @@ def interp(
     """The line through the points `(xp, fp)`, at `x`. `xp` must rise, unless `x` wraps around with a `period`.
 
     Beyond the ends the result is `left` and `right`, which default to the end values.
+
+    >>> nv.interp([0.5, 3.0], [0.0, 1.0], [10.0, 20.0])
+    array([15., 20.], dtype=float32)
     """
     *_, heights = promoted((x, xp, fp), floating=True)
     points, knots = (ew.widen(as_node(given, real_dtype(heights.dtype), heights.device)) for given in (x, xp))
@@ -144,6 +154,9 @@ def histogram(
     """How many elements, or how much weight, each bin holds, and the bins' edges. The last bin holds both its edges.
 
     `bins` is rising edges, or a number of equal bins over `range`, which defaults to that of the elements.
+
+    >>> nv.histogram([0.0, 1.0, 1.5, 2.0], bins=2)
+    (array([1, 3], dtype=int64), array([0., 1., 2.], dtype=float32))
     """
     values = wrap(as_node(x))
     if isinstance(bins, list | tuple) or getattr(bins, "ndim", 0) > 0:

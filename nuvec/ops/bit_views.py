@@ -24,6 +24,9 @@ def view(x: ArrayLike, /, dtype: Any) -> Array:
     """The same bytes as another dtype. If its size differs, the last axis grows or shrinks.
 
     Gradients flow only between a complex type and the type of its parts.
+
+    >>> nv.view([1.0], nv.uint32)
+    array([1065353216], dtype=uint32)
     """
     node, target = as_node(x), as_dtype(dtype)
     if node.dtype is target:

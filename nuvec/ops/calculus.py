@@ -26,7 +26,11 @@ def _part(x: Array, axis: int, start: int | None, stop: int | None) -> Array:
 
 @op
 def diff(x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None) -> Array:
-    """Each element less the one before it, `n` times over. `prepend` and `append` are first joined to the ends."""
+    """Each element less the one before it, `n` times over. `prepend` and `append` are first joined to the ends.
+
+    >>> nv.diff([1, 4, 9, 16])
+    array([3, 5, 7], dtype=int64)
+    """
     parts = [wrap(node) for node in promoted([part for part in (prepend, x, append) if part is not None])]
     shape = parts[prepend is not None].shape
     along, times = as_axis(axis, len(shape)), as_int(n, "n")
@@ -43,7 +47,11 @@ def diff(x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None,
 
 @op
 def unwrap(x: ArrayLike, /, discont: float | None = None, axis: int = -1, *, period: float = 2 * math.pi) -> Array:
-    """Angles with whole periods added, so that no step is larger than half a period, or than `discont`."""
+    """Angles with whole periods added, so that no step is larger than half a period, or than `discont`.
+
+    >>> nv.unwrap([0.0, 350.0, 20.0], period=360)
+    array([  0., -10.,  20.], dtype=float32)
+    """
     angles = moveaxis(wrap(as_float(x)), axis, -1)
     steps = diff(angles, prepend=angles[..., :1])
     turns = steps.sign() * (abs(steps) / period - 0.5).ceil() * (abs(steps) >= (discont or 0))
@@ -55,6 +63,9 @@ def gradient(x: ArrayLike, /, *spacing: ArrayLike, axis: Axes = None) -> Any:
     """Slopes by central differences, and one-sided ones at the ends. For several axes, a tuple of them.
 
     A spacing is a number or a vector of coordinates. Give one for all axes, or one for each.
+
+    >>> nv.gradient([1.0, 4.0, 9.0])
+    array([3., 4., 5.], dtype=float32)
     """
     node = as_float(x)
     values = wrap(widen(node))
@@ -82,7 +93,11 @@ def _slopes(y: Array, spacing: ArrayLike) -> Array:
 
 @op
 def trapezoid(y: ArrayLike, /, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: int = -1) -> Array:
-    """The integral by the trapezoidal rule, over coordinates `x` or steps of `dx`."""
+    """The integral by the trapezoidal rule, over coordinates `x` or steps of `dx`.
+
+    >>> nv.trapezoid([1.0, 2.0, 3.0], dx=0.5)
+    array(2., dtype=float32)
+    """
     heights = moveaxis(wrap(as_float(y)), axis, -1)
     if x is not None:
         points = array(x, device=heights.device)
@@ -93,7 +108,11 @@ def trapezoid(y: ArrayLike, /, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: i
 
 @op
 def polyval(p: ArrayLike, x: ArrayLike, /) -> Array:
-    """The polynomial with coefficients `p`, the highest power's first, at `x`."""
+    """The polynomial with coefficients `p`, the highest power's first, at `x`.
+
+    >>> nv.polyval([1, 0, -1], [2, 3])
+    array([3, 8], dtype=int64)
+    """
     coefficients, points = map(wrap, promoted((p, x)))
     if not coefficients.ndim:
         raise InvalidValueError("", "the coefficients must have an axis")

@@ -64,7 +64,11 @@ def _equal(a: ArrayLike, b: ArrayLike, equal_nan: bool) -> Array:
 
 @op
 def isclose(a: ArrayLike, b: ArrayLike, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Array:
-    """Whether `abs(a - b) <= atol + rtol * abs(b)`. An infinity is close to itself only."""
+    """Whether `abs(a - b) <= atol + rtol * abs(b)`. An infinity is close to itself only.
+
+    >>> nv.isclose([1.0, 2.0], [1.000001, 2.1])
+    array([ True, False], dtype=bool)
+    """
     x, y = (wrap(widen(node) if is_inexact(node.dtype) else cast(node, float64)) for node in promoted((a, b)))
     is_finite = isfinite(y)
     finite = where(is_finite, y, 0)
@@ -73,12 +77,20 @@ def isclose(a: ArrayLike, b: ArrayLike, /, rtol: float = 1e-5, atol: float = 1e-
 
 @op
 def allclose(a: ArrayLike, b: ArrayLike, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Array:
-    """Whether `isclose` holds everywhere."""
+    """Whether `isclose` holds everywhere.
+
+    >>> nv.allclose([1.0, 2.0], [1.0, 2.1], atol=0.2)
+    array(True, dtype=bool)
+    """
     return all(isclose(a, b, rtol, atol, equal_nan))
 
 
 @op
 def array_equal(a: ArrayLike, b: ArrayLike, /, equal_nan: bool = False) -> Array:
-    """Whether the shapes and all values are equal. The dtypes may differ."""
+    """Whether the shapes and all values are equal. The dtypes may differ.
+
+    >>> nv.array_equal([1, 2], [1.0, 2.0])
+    array(True, dtype=bool)
+    """
     x, y = (wrap(as_node(value, bool_)) for value in (a, b))  # for their shapes and device only
     return all(_equal(a, b, equal_nan)) if x.shape == y.shape else zeros_like(all(x))

@@ -12,14 +12,36 @@ from nuvec.primitives.transcendental import atan2
 
 __all__ = ["angle", "conj", "conjugate", "imag", "real"]
 
-real = unary("real", ANY, ew.real, "The real part.")
-imag = unary("imag", ANY, ew.imag, "The imaginary part.")
+real = unary(
+    "real",
+    ANY,
+    ew.real,
+    """The real part.
+
+    >>> nv.real([1 + 2j])
+    array([1.], dtype=float32)
+    """,
+)
+imag = unary(
+    "imag",
+    ANY,
+    ew.imag,
+    """The imaginary part.
+
+    >>> nv.imag([1 + 2j])
+    array([2.], dtype=float32)
+    """,
+)
 conj = unary("conj", ANY, ew.conj, "The complex conjugate.")
 
 
 @op
 def angle(z: ArrayLike, /, deg: bool = False) -> Array:
-    """The angle from the positive real axis, from -pi to pi, or in degrees if `deg`."""
+    """The angle from the positive real axis, from -pi to pi, or in degrees if `deg`.
+
+    >>> nv.angle([1j, -1], deg=True)
+    array([ 90., 180.], dtype=float32)
+    """
     node = as_float(z)
     radians = wrap(atan2(ew.imag(node), ew.real(node)))
     return degrees(radians) if deg else radians

@@ -179,6 +179,9 @@ def einsum(*operands: Any, optimize: Any = True, dtype: Any = None) -> Array:
 
     Three or more arrays are multiplied in the cheapest order, which depends on their sizes and decides the last bits.
     `optimize=False` goes from left to right, and a path from `einsum_path` is followed.
+
+    >>> nv.einsum("ij,j->i", [[1.0, 2.0], [3.0, 4.0]], [1.0, 1.0])
+    array([3., 7.], dtype=float32)
     """
     subscripts, nodes = _arguments(operands)
     nodes = nodes if dtype is None else [cast(node, as_dtype(dtype)) for node in nodes]
@@ -195,7 +198,11 @@ def einsum(*operands: Any, optimize: Any = True, dtype: Any = None) -> Array:
 
 
 def einsum_path(*operands: Any, optimize: Any = True) -> tuple[list[tuple[int, ...]], str]:
-    """The order in which `einsum` multiplies, as positions in a shrinking list of arrays, and a report of its cost."""
+    """The order in which `einsum` multiplies, as positions in a shrinking list of arrays, and a report of its cost.
+
+    >>> nv.einsum_path("ij,jk,k->i", nv.ones((9, 9)), nv.ones((9, 9)), nv.ones(9))[0]
+    [(1, 2), (0, 1)]
+    """
     with errors_of("einsum_path"):
         subscripts, nodes = _arguments(operands)
         shapes = tuple(node.shape for node in nodes)

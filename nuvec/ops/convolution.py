@@ -113,7 +113,11 @@ def conv1d(
     padding_mode: str = "zeros",
     padding_value: ArrayLike = 0,
 ) -> Array:
-    """As `conv2d`, for an input (batch, length, in) and a weight (out, length, in / groups)."""
+    """As `conv2d`, for an input (batch, length, in) and a weight (out, length, in / groups).
+
+    >>> nv.conv1d(nv.ones((8, 10, 3)), nv.ones((16, 3, 3))).shape
+    (8, 8, 16)
+    """
     return wrap(convolved(*_operands(input, weight, 1, groups), stride, padding, dilation, padding_mode, padding_value))
 
 
@@ -134,6 +138,9 @@ def conv2d(
 
     `padding` is an integer, an integer or a pair (before, after) for each axis, "valid" or "same". `padding_mode` is
     "zeros", "constant" (with `padding_value`), "reflect", "replicate" or "circular".
+
+    >>> nv.conv2d(nv.ones((8, 32, 32, 3)), nv.ones((16, 3, 3, 3)), stride=2, padding=1).shape
+    (8, 16, 16, 16)
     """
     return wrap(convolved(*_operands(input, weight, 2, groups), stride, padding, dilation, padding_mode, padding_value))
 
@@ -151,7 +158,11 @@ def conv3d(
     padding_mode: str = "zeros",
     padding_value: ArrayLike = 0,
 ) -> Array:
-    """As `conv2d`, with three spatial axes: depth, height and width."""
+    """As `conv2d`, with three spatial axes: depth, height and width.
+
+    >>> nv.conv3d(nv.ones((1, 4, 4, 4, 3)), nv.ones((5, 3, 3, 3, 3)), padding="same").shape
+    (1, 4, 4, 4, 5)
+    """
     return wrap(convolved(*_operands(input, weight, 3, groups), stride, padding, dilation, padding_mode, padding_value))
 
 
@@ -166,7 +177,11 @@ def conv_transpose1d(
     output_padding: Sizes = 0,
     groups: int = 1,
 ) -> Array:
-    """As `conv_transpose2d`, with one spatial axis."""
+    """As `conv_transpose2d`, with one spatial axis.
+
+    >>> nv.conv_transpose1d(nv.ones((1, 4, 3)), nv.ones((5, 2, 3)), stride=2).shape
+    (1, 8, 5)
+    """
     return wrap(_transposed(*_operands(input, weight, 1, groups), stride, padding, dilation, output_padding))
 
 
@@ -184,6 +199,9 @@ def conv_transpose2d(
     """Each input pixel adds a copy of the weight (out, height, width, in / groups) to the result, `stride` apart.
 
     `padding` crops the result, "same" to `stride` times the input's size, and `output_padding` extends its far ends.
+
+    >>> nv.conv_transpose2d(nv.ones((1, 4, 4, 3)), nv.ones((5, 2, 2, 3)), stride=2).shape
+    (1, 8, 8, 5)
     """
     return wrap(_transposed(*_operands(input, weight, 2, groups), stride, padding, dilation, output_padding))
 
@@ -199,7 +217,11 @@ def conv_transpose3d(
     output_padding: Sizes = 0,
     groups: int = 1,
 ) -> Array:
-    """As `conv_transpose2d`, with three spatial axes."""
+    """As `conv_transpose2d`, with three spatial axes.
+
+    >>> nv.conv_transpose3d(nv.ones((1, 4, 4, 4, 3)), nv.ones((5, 2, 2, 2, 3))).shape
+    (1, 5, 5, 5, 5)
+    """
     return wrap(_transposed(*_operands(input, weight, 3, groups), stride, padding, dilation, output_padding))
 
 
@@ -221,6 +243,9 @@ def conv_general(
     """As `conv2d`, with any number of spatial axes. `input_dilation` spreads the pixels; `flip` reverses the window.
 
     Two sequences as `padding` are all the axes' padding before, and all after.
+
+    >>> nv.conv_general(nv.ones((1, 4, 3)), nv.ones((5, 2, 3)), input_dilation=2).shape
+    (1, 6, 5)
     """
     x, w = _operands(input, weight, None, groups)
     rank, taps = x.ndim - 3, w.shape[2:-1]

@@ -56,6 +56,11 @@ def array(
     """A new array. Python floats give the default float and ints int64; NumPy data keeps its dtype and is copied.
 
     With `copy=False` a dense NumPy array is shared, and must not be changed afterwards.
+
+    >>> nv.array([1.5, 2])
+    array([1.5, 2. ], dtype=float32)
+    >>> nv.array(np.zeros(2))
+    array([0., 0.], dtype=float64)
     """
     data, wanted = _understood(data), None if dtype is None else as_dtype(dtype)
     if not isinstance(data, Array) and hasattr(data, "__cuda_array_interface__"):
@@ -76,7 +81,11 @@ def array(
 
 @op
 def asarray(data: ArrayLike, dtype: Any = None, *, device: Device | None = None, copy: bool | None = None) -> Array:
-    """As `array`. Of an `Array` it gives a new handle, or with `copy=False` the very same."""
+    """As `array`. Of an `Array` it gives a new handle, or with `copy=False` the very same.
+
+    >>> nv.asarray([1, 2], nv.float32)
+    array([1., 2.], dtype=float32)
+    """
     result = array(data, dtype, device=device, copy=copy)
     if copy is not False or not isinstance(data, Array):
         return result
@@ -87,25 +96,44 @@ def asarray(data: ArrayLike, dtype: Any = None, *, device: Device | None = None,
 
 @op
 def copy(x: ArrayLike, /) -> Array:
-    """A new handle on the same values. Since values never change, nothing is copied."""
+    """A new handle on the same values. Since values never change, nothing is copied.
+
+    >>> x = nv.zeros(2)
+    >>> y = nv.copy(x)
+    >>> y += 1
+    >>> x
+    array([0., 0.], dtype=float32)
+    """
     return array(x)
 
 
 @op
 def contiguous(x: ArrayLike, /, allow_col_major: bool = False) -> Array:
-    """As `copy`: nuvec chooses layouts by itself, and no result depends on them."""
+    """As `copy`: nuvec chooses layouts by itself, and no result depends on them.
+
+    >>> nv.contiguous([1, 2])
+    array([1, 2], dtype=int64)
+    """
     return array(x)
 
 
 @op
 def ascontiguousarray(x: ArrayLike, /, dtype: Any = None) -> Array:
-    """As `contiguous`, with at least one axis, as in NumPy."""
+    """As `contiguous`, with at least one axis, as in NumPy.
+
+    >>> nv.ascontiguousarray(3)
+    array([3], dtype=int64)
+    """
     return array(x, dtype, ndmin=1)
 
 
 @op
 def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = None) -> Array:
-    """An array from any DLPack exporter. It is a copy unless `copy=False`."""
+    """An array from any DLPack exporter. It is a copy unless `copy=False`.
+
+    >>> nv.from_dlpack(np.arange(3))
+    array([0, 1, 2], dtype=int64)
+    """
     if not hasattr(x, "__dlpack_device__"):
         raise InvalidTypeError("", f"a {type(x).__name__} does not support DLPack")
     if isinstance(x, Array):
@@ -117,7 +145,11 @@ def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = 
 
 @op
 def astype(x: ArrayLike, dtype: Any, *, copy: bool = True, device: Device | None = None) -> Array:
-    """Convert to `dtype`. From float to integer this truncates and saturates, and NaN gives 0."""
+    """Convert to `dtype`. From float to integer this truncates and saturates, and NaN gives 0.
+
+    >>> nv.astype(nv.array([-1.7, 300.0]), nv.int8)
+    array([ -1, 127], dtype=int8)
+    """
     wanted = as_dtype(dtype)
     node = ew.cast(as_node(x, None if isinstance(x, Array | np.ndarray | np.generic) else wanted), wanted)
     return wrap(transfer(node, as_device(device, node.device)))
@@ -130,19 +162,32 @@ def to_device(x: ArrayLike, device: Device) -> Array:
 
 @op
 def full(shape: ShapeLike, fill_value: ArrayLike, dtype: Any = None, *, device: Device | None = None) -> Array:
-    """An array filled with a value, or with an array that broadcasts to `shape`."""
+    """An array filled with a value, or with an array that broadcasts to `shape`.
+
+    >>> nv.full(3, 7)
+    array([7, 7, 7], dtype=int64)
+    """
     return wrap(broadcast_into(array(fill_value, dtype, device=device)._read(), as_shape(shape)))
 
 
 @op
 def zeros(shape: ShapeLike, dtype: Any = None, *, device: Device | None = None) -> Array:
-    """An array of zeros, in the default float unless `dtype` is given."""
+    """An array of zeros, in the default float unless `dtype` is given.
+
+    >>> nv.zeros((2, 3))
+    array([[0., 0., 0.],
+           [0., 0., 0.]], dtype=float32)
+    """
     return wrap(sources.zeros(Type(as_shape(shape), as_dtype(dtype), as_device(device))))
 
 
 @op
 def ones(shape: ShapeLike, dtype: Any = None, *, device: Device | None = None) -> Array:
-    """An array of ones, in the default float unless `dtype` is given."""
+    """An array of ones, in the default float unless `dtype` is given.
+
+    >>> nv.ones(2, nv.int32)
+    array([1, 1], dtype=int32)
+    """
     return full(shape, 1, as_dtype(dtype), device=device)
 
 
@@ -150,7 +195,11 @@ def ones(shape: ShapeLike, dtype: Any = None, *, device: Device | None = None) -
 def full_like(
     x: ArrayLike, fill_value: ArrayLike, dtype: Any = None, *, device: Device | None = None, shape: Any = None
 ) -> Array:
-    """An array filled with a value. Its shape, dtype and device are those of `x`, unless given."""
+    """An array filled with a value. Its shape, dtype and device are those of `x`, unless given.
+
+    >>> nv.full_like([1.0, 2.0], 7)
+    array([7., 7.], dtype=float32)
+    """
     like = x._type if isinstance(x, Array) and not x.is_failed() else as_node(x).type
     extents = like.shape if shape is None else shape
     return full(extents, fill_value, as_dtype(dtype, like.dtype), device=as_device(device, like.device))
@@ -158,23 +207,39 @@ def full_like(
 
 @op
 def zeros_like(x: ArrayLike, dtype: Any = None, *, device: Device | None = None, shape: Any = None) -> Array:
-    """Zeros with the shape, dtype and device of `x`."""
+    """Zeros with the shape, dtype and device of `x`.
+
+    >>> nv.zeros_like([1, 2])
+    array([0, 0], dtype=int64)
+    """
     return full_like(x, 0, dtype, device=device, shape=shape)
 
 
 @op
 def ones_like(x: ArrayLike, dtype: Any = None, *, device: Device | None = None, shape: Any = None) -> Array:
-    """Ones with the shape, dtype and device of `x`."""
+    """Ones with the shape, dtype and device of `x`.
+
+    >>> nv.ones_like([1.0, 2.0])
+    array([1., 1.], dtype=float32)
+    """
     return full_like(x, 1, dtype, device=device, shape=shape)
 
 
 @op
 def empty(shape: ShapeLike, dtype: Any = None, *, device: Device | None = None) -> Array:
-    """As `zeros`: no array holds undefined values."""
+    """As `zeros`: no array holds undefined values.
+
+    >>> nv.empty(2)
+    array([0., 0.], dtype=float32)
+    """
     return zeros(shape, dtype, device=device)
 
 
 @op
 def empty_like(x: ArrayLike, dtype: Any = None, *, device: Device | None = None, shape: Any = None) -> Array:
-    """As `zeros_like`."""
+    """As `zeros_like`.
+
+    >>> nv.empty_like([1, 2])
+    array([0, 0], dtype=int64)
+    """
     return zeros_like(x, dtype, device=device, shape=shape)

@@ -72,7 +72,13 @@ def _products(axis: int, x: Node) -> Node:
 def cumsum(
     x: ArrayLike, /, axis: int | None = None, dtype: Any = None, *, reverse: bool = False, inclusive: bool = True
 ) -> Array:
-    """Running sums. Bool and integers add up in 64 bits unless `dtype` is given."""
+    """Running sums. Bool and integers add up in 64 bits unless `dtype` is given.
+
+    >>> nv.cumsum([1.0, 2.0, 3.0])
+    array([1., 3., 6.], dtype=float32)
+    >>> nv.cumsum([1.0, 2.0, 3.0], reverse=True, inclusive=False)
+    array([5., 3., 0.], dtype=float32)
+    """
     return _running(_sums, _summable(x, dtype), axis, reverse, inclusive, 0)
 
 
@@ -80,20 +86,32 @@ def cumsum(
 def cumprod(
     x: ArrayLike, /, axis: int | None = None, dtype: Any = None, *, reverse: bool = False, inclusive: bool = True
 ) -> Array:
-    """Running products. Bool and integers multiply in 64 bits unless `dtype` is given."""
+    """Running products. Bool and integers multiply in 64 bits unless `dtype` is given.
+
+    >>> nv.cumprod([1.0, 2.0, 3.0])
+    array([1., 2., 6.], dtype=float32)
+    """
     return _running(_products, _summable(x, dtype), axis, reverse, inclusive, 1)
 
 
 @op
 def cummax(x: ArrayLike, /, axis: int | None = None, *, reverse: bool = False, inclusive: bool = True) -> Array:
-    """Running maxima, which are NaN from the first NaN on. Ties share the gradient."""
+    """Running maxima, which are NaN from the first NaN on. Ties share the gradient.
+
+    >>> nv.cummax([1.0, 3.0, 2.0])
+    array([1., 3., 3.], dtype=float32)
+    """
     node = real_only(as_node(x))
     return _running(partial(accumulate, "max"), node, axis, reverse, inclusive, extremes(node.dtype)[0])
 
 
 @op
 def cummin(x: ArrayLike, /, axis: int | None = None, *, reverse: bool = False, inclusive: bool = True) -> Array:
-    """Running minima, which are NaN from the first NaN on. Ties share the gradient."""
+    """Running minima, which are NaN from the first NaN on. Ties share the gradient.
+
+    >>> nv.cummin([2.0, 1.0, 3.0])
+    array([2., 1., 1.], dtype=float32)
+    """
     node = real_only(as_node(x))
     return _running(partial(accumulate, "min"), node, axis, reverse, inclusive, extremes(node.dtype)[1])
 
@@ -112,7 +130,11 @@ def _log_sums(axis: int, x: Node) -> Node:
 
 @op
 def logcumsumexp(x: ArrayLike, /, axis: int | None = None, *, reverse: bool = False, inclusive: bool = True) -> Array:
-    """`log(cumsum(exp(x)))` without overflow. Elements may be `-inf`."""
+    """`log(cumsum(exp(x)))` without overflow. Elements may be `-inf`.
+
+    >>> nv.logcumsumexp([-nv.inf, 1000.0, 0.0])
+    array([ -inf, 1000., 1000.], dtype=float32)
+    """
     return _running(_log_sums, real_only(as_float(x)), axis, reverse, inclusive, -inf)
 
 
@@ -127,7 +149,11 @@ def _standard(scan: Callable[[int, Node], Node], x: Node, axis: int | None, init
 def cumulative_sum(
     x: ArrayLike, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Array:
-    """The standard's `cumsum`. `include_initial` puts a 0 in front."""
+    """The standard's `cumsum`. `include_initial` puts a 0 in front.
+
+    >>> nv.cumulative_sum([1.0, 2.0, 3.0], include_initial=True)
+    array([0., 1., 3., 6.], dtype=float32)
+    """
     return _standard(_sums, _summable(x, dtype), axis, 0 if include_initial else None)
 
 
@@ -135,5 +161,9 @@ def cumulative_sum(
 def cumulative_prod(
     x: ArrayLike, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Array:
-    """The standard's `cumprod`. `include_initial` puts a 1 in front."""
+    """The standard's `cumprod`. `include_initial` puts a 1 in front.
+
+    >>> nv.cumulative_prod([1.0, 2.0, 3.0], include_initial=True)
+    array([1., 1., 2., 6.], dtype=float32)
+    """
     return _standard(_products, _summable(x, dtype), axis, 1 if include_initial else None)

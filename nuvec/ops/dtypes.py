@@ -82,7 +82,11 @@ def _dtype_of(x: Any, op_name: str) -> DType:
 
 
 def finfo(type: Any, /) -> FloatInfo:
-    """The limits of a float dtype or array. A complex type has those of its parts."""
+    """The limits of a float dtype or array. A complex type has those of its parts.
+
+    >>> nv.finfo(nv.float16).max
+    65504.0
+    """
     dtype = dtypes.real_dtype(_dtype_of(type, "finfo"))
     if not dtypes.is_float(dtype):
         raise InvalidTypeError("finfo", f"needs a float or complex type, not {dtype}; see nv.iinfo")
@@ -92,7 +96,11 @@ def finfo(type: Any, /) -> FloatInfo:
 
 
 def iinfo(type: Any, /) -> IntegerInfo:
-    """The limits of an integer dtype or array."""
+    """The limits of an integer dtype or array.
+
+    >>> nv.iinfo(nv.int8).min
+    -128
+    """
     dtype = _dtype_of(type, "iinfo")
     if not dtypes.is_integer(dtype):
         raise InvalidTypeError("iinfo", f"needs an integer type, not {dtype}; see nv.finfo")
@@ -101,7 +109,11 @@ def iinfo(type: Any, /) -> IntegerInfo:
 
 
 def result_type(*arrays_and_dtypes: Any) -> DType:
-    """The dtype that an op on these arrays, dtypes and Python numbers gives. Python numbers are weak."""
+    """The dtype that an op on these arrays, dtypes and Python numbers gives. Python numbers are weak.
+
+    >>> nv.result_type(nv.float16, nv.int64, 1.0)
+    dtype('float16')
+    """
     if not arrays_and_dtypes:
         raise InvalidValueError("result_type", "needs at least one array, dtype or number")
     weak = (bool, int, float, complex)
@@ -110,12 +122,20 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
 
 
 def promote_types(type1: Any, type2: Any, /) -> DType:
-    """The dtype that an op on arrays of these two dtypes gives."""
+    """The dtype that an op on arrays of these two dtypes gives.
+
+    >>> nv.promote_types(nv.int8, nv.uint8)
+    dtype('int16')
+    """
     return dtypes.promote(_dtype_of(type1, "promote_types"), _dtype_of(type2, "promote_types"))
 
 
 def can_cast(from_: Any, to: Any, /, casting: str = "safe") -> bool:
-    """Whether `to` holds the values of a dtype or array, by NumPy's rule of that name."""
+    """Whether `to` holds the values of a dtype or array, by NumPy's rule of that name.
+
+    >>> nv.can_cast(nv.float64, nv.float32)
+    False
+    """
     source, target = _dtype_of(from_, "can_cast"), _dtype_of(to, "can_cast")
     if casting not in ("no", "equiv", "safe", "same_kind", "unsafe"):
         raise InvalidValueError("can_cast", f"casting must be no, equiv, safe, same_kind or unsafe, not {casting!r}")
@@ -126,7 +146,11 @@ def can_cast(from_: Any, to: Any, /, casting: str = "safe") -> bool:
 
 
 def isdtype(dtype: Any, kind: Any) -> bool:
-    """Whether `dtype` is of a kind: a dtype, a name such as "integral" or "real floating", or a tuple of those."""
+    """Whether `dtype` is of a kind: a dtype, a name such as "integral" or "real floating", or a tuple of those.
+
+    >>> nv.isdtype(nv.uint8, "integral")
+    True
+    """
     if isinstance(kind, tuple):
         return any(isdtype(dtype, one) for one in kind)
     if not isinstance(kind, str):
@@ -137,7 +161,11 @@ def isdtype(dtype: Any, kind: Any) -> bool:
 
 
 def issubdtype(arg1: Any, arg2: Any, /) -> bool:
-    """Whether a dtype or category is, or lies within, another: `nv.issubdtype(nv.bfloat16, nv.floating)`."""
+    """Whether a dtype or category is, or lies within, another.
+
+    >>> nv.issubdtype(nv.bfloat16, nv.floating)
+    True
+    """
     inner, outer = (
         x if any(x is category for category in _CATEGORIES) else _dtype_of(x, "issubdtype").type for x in (arg1, arg2)
     )

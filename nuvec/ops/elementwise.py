@@ -125,25 +125,96 @@ def _truncated_remainder(a: Node, b: Node) -> Node:
     return ew.select(ew.bitwise_and(signs_differ, ew.not_equal(floored, 0)), ew.subtract(floored, b), floored)
 
 
-add = binary("add", ANY, _or_logical(ew.add, ew.bitwise_or), "`x1 + x2`. Integers wrap.")
+add = binary(
+    "add",
+    ANY,
+    _or_logical(ew.add, ew.bitwise_or),
+    """`x1 + x2`. Integers wrap.
+
+    >>> nv.add([[0], [10]], [1, 2])
+    array([[ 1,  2],
+           [11, 12]], dtype=int64)
+    """,
+)
 subtract = binary("subtract", "iufc", ew.subtract, "`x1 - x2`.")
 multiply = binary("multiply", ANY, _or_logical(ew.multiply, ew.bitwise_and), "`x1 * x2`.")
-divide = binary("divide", "fc", ew.divide, "`x1 / x2`. Integers give the default float.")
-floor_divide = binary(
-    "floor_divide", REAL, _as_small_integers(ew.floor_divide), "`x1 // x2`. An integer divided by 0 gives 0."
+divide = binary(
+    "divide",
+    "fc",
+    ew.divide,
+    """`x1 / x2`. Integers give the default float.
+
+    >>> nv.divide([1, 3], 2)
+    array([0.5, 1.5], dtype=float32)
+    """,
 )
-remainder = binary("remainder", REAL, _as_small_integers(ew.remainder), "`x1 % x2`, with the sign of `x2`.")
-fmod = binary("fmod", REAL, _as_small_integers(_truncated_remainder), "The remainder with the sign of `x1`.")
-fmax = binary("fmax", REAL, _skipping_nan(ew.maximum), "The larger; a NaN gives way to the other operand.")
+floor_divide = binary(
+    "floor_divide",
+    REAL,
+    _as_small_integers(ew.floor_divide),
+    """`x1 // x2`. An integer divided by 0 gives 0.
+
+    >>> nv.floor_divide([7, -7], 2)
+    array([ 3, -4], dtype=int64)
+    """,
+)
+remainder = binary(
+    "remainder",
+    REAL,
+    _as_small_integers(ew.remainder),
+    """`x1 % x2`, with the sign of `x2`.
+
+    >>> nv.remainder([7, -7], 3)
+    array([1, 2], dtype=int64)
+    """,
+)
+fmod = binary(
+    "fmod",
+    REAL,
+    _as_small_integers(_truncated_remainder),
+    """The remainder with the sign of `x1`.
+
+    >>> nv.fmod([7, -7], 3)
+    array([ 1, -1], dtype=int64)
+    """,
+)
+fmax = binary(
+    "fmax",
+    REAL,
+    _skipping_nan(ew.maximum),
+    """The larger; a NaN gives way to the other operand.
+
+    >>> nv.fmax([1.0, nv.nan], 2.0)
+    array([2., 2.], dtype=float32)
+    """,
+)
 fmin = binary("fmin", REAL, _skipping_nan(ew.minimum), "The smaller; a NaN gives way to the other operand.")
-maximum = binary("maximum", REAL, ew.maximum, "The larger, or NaN if either is. A tie shares the gradient.")
+maximum = binary(
+    "maximum",
+    REAL,
+    ew.maximum,
+    """The larger, or NaN if either is. A tie shares the gradient.
+
+    >>> nv.maximum([1.0, nv.nan], 2.0)
+    array([ 2., nan], dtype=float32)
+    """,
+)
 minimum = binary("minimum", REAL, ew.minimum, "The smaller, or NaN if either is. A tie shares the gradient.")
 
 negative = unary("negative", "iufc", ew.negative, "`-x`.")
 positive = unary("positive", "iufc", lambda x: x, "`+x`.")
 abs = unary("abs", ANY, _magnitude, "The magnitude, which is real.")
 fabs = unary("fabs", "f", ew.absolute, "The magnitude of real numbers, as a float.")
-sign = unary("sign", "iufc", _sign, "`x / abs(x)`, and 0 for 0: for real numbers -1, 0 or 1.")
+sign = unary(
+    "sign",
+    "iufc",
+    _sign,
+    """`x / abs(x)`, and 0 for 0: for real numbers -1, 0 or 1.
+
+    >>> nv.sign([-2.0, 0.0, 3.0])
+    array([-1.,  0.,  1.], dtype=float32)
+    """,
+)
 square = unary("square", ANY, _as_small_integers(lambda x: ew.multiply(x, x)), "`x * x`.")
 reciprocal = unary("reciprocal", "fc", lambda x: ew.divide(1, x), "`1 / x`.")
 sqrt = unary("sqrt", "fc", ew.sqrt, "The square root.")
@@ -160,13 +231,21 @@ isneginf = unary("isneginf", "f", lambda x: ew.equal(x, -math.inf), "Whether eac
 
 @op_giving(2)
 def divmod(x1: ArrayLike, x2: ArrayLike, /) -> tuple[Array, Array]:
-    """`x1 // x2` and `x1 % x2`."""
+    """`x1 // x2` and `x1 % x2`.
+
+    >>> nv.divmod(7, 2)
+    (array(3, dtype=int64), array(1, dtype=int64))
+    """
     return floor_divide(x1, x2), remainder(x1, x2)
 
 
 @op
 def power(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    """`x1 ** x2`. A small whole Python exponent becomes multiplications."""
+    """`x1 ** x2`. A small whole Python exponent becomes multiplications.
+
+    >>> nv.power([2.0, 3.0], 2)
+    array([4., 9.], dtype=float32)
+    """
     base, exponent = matching(x1, x2, "iufc") or (
         ew.cast(x, int8) if x.dtype is bool_ else x for x in operands((x1, x2), ANY)
     )
@@ -200,6 +279,9 @@ def where(condition: ArrayLike, x1: ArrayLike = None, x2: ArrayLike = None, /) -
     """`x1` where the condition holds, else `x2`. The side that is not picked adds zero to gradients, never NaN.
 
     With only a condition, this is `nonzero`.
+
+    >>> nv.where([True, False], [1.0, 2.0], 0)
+    array([1., 0.], dtype=float32)
     """
     if x1 is None and x2 is None:
         return ops.nonzero(condition)
@@ -214,6 +296,9 @@ def clip(
     """Limit `x` to the range from `min` to `max`, which `a_min` and `a_max` also spell. Either may be None.
 
     The result has the dtype of `x`, unless a bound is of a higher kind, such as a float for an integer `x`.
+
+    >>> nv.clip([-2.0, 0.5, 3.0], 0, 1)
+    array([0. , 0.5, 1. ], dtype=float32)
     """
     if (min is not None and a_min is not None) or (max is not None and a_max is not None):
         raise InvalidValueError("", "a bound is given twice; use min and max, or a_min and a_max")

@@ -51,7 +51,11 @@ def _repeated(node: Node, axis: int, count: int, *, is_whole: bool) -> Node:
 
 @op
 def tile(x: ArrayLike, /, reps: int | Sequence[int]) -> Array:
-    """Copies of `x` side by side, `reps` of them along its last axes."""
+    """Copies of `x` side by side, `reps` of them along its last axes.
+
+    >>> nv.tile([1, 2], 2)
+    array([1, 2, 1, 2], dtype=int64)
+    """
     node, counts = as_node(x), as_shape(reps)
     node = views.reshape(node, (1,) * (len(counts) - node.ndim) + node.shape)
     for axis, count in enumerate(counts, node.ndim - len(counts)):
@@ -61,7 +65,11 @@ def tile(x: ArrayLike, /, reps: int | Sequence[int]) -> Array:
 
 @op
 def resize(x: ArrayLike, /, new_shape: ShapeLike) -> Array:
-    """An array of any shape, filled with the elements of `x` again and again, or with zeros if there are none."""
+    """An array of any shape, filled with the elements of `x` again and again, or with zeros if there are none.
+
+    >>> nv.resize([1, 2], 5)
+    array([1, 2, 1, 2, 1], dtype=int64)
+    """
     (node, _), shape = along_or_flat(x, None), as_shape(new_shape)
     if not node.type.size:
         return wrap(zeros(node.type.with_shape(shape)))
@@ -70,7 +78,11 @@ def resize(x: ArrayLike, /, new_shape: ShapeLike) -> Array:
 
 @op
 def repeat(x: ArrayLike, /, repeats: ArrayLike, axis: int | None = None) -> Array:
-    """Repeat each slice along an axis, or each element of the flattened array. `repeats` is one count, or one each."""
+    """Repeat each slice along an axis, or each element of the flattened array. `repeats` is one count, or one each.
+
+    >>> nv.repeat([1, 2], [2, 3])
+    array([1, 1, 2, 2, 2], dtype=int64)
+    """
     node, along = along_or_flat(x, axis)
     if not isinstance(repeats, Sequence) and not getattr(repeats, "ndim", 0):
         return wrap(_repeated(node, along, int(whole_counts(repeats, (), "repeats")), is_whole=False))
@@ -81,7 +93,11 @@ def repeat(x: ArrayLike, /, repeats: ArrayLike, axis: int | None = None) -> Arra
 
 @op
 def roll(x: ArrayLike, /, shift: ArrayLike, axis: Axes = None) -> Array:
-    """Move elements forward along axes, or through the flattened array. Those that leave come back at the start."""
+    """Move elements forward along axes, or through the flattened array. Those that leave come back at the start.
+
+    >>> nv.roll([1, 2, 3], 1)
+    array([3, 1, 2], dtype=int64)
+    """
     source = as_node(x)
     node, along = along_or_flat(wrap(source), None) if axis is None else (source, axis)
     if isinstance(shift, Array) and shift._is_traced() and not shift.ndim:

@@ -38,6 +38,9 @@ def hadamard_transform(x: ArrayLike, /, scale: float | None = None) -> Array:
     """The Walsh-Hadamard transform of the last axis, whose size is a power of two times 1, 12, 20 or 28.
 
     The default `scale` makes it orthonormal.
+
+    >>> nv.hadamard_transform([1.0, 1.0, 1.0, 1.0])
+    array([2., 0., 0., 0.], dtype=float32)
     """
     node = as_float(x)
     size = node.shape[-1] if node.ndim else 0

@@ -39,6 +39,9 @@ def take(
     """The slices at `indices` along an axis, or the elements of the flattened array.
 
     An index out of range raises, unless `mode` is "wrap", "fill" or "clip", which turns a negative one into 0.
+
+    >>> nv.take([10, 20, 30], [2, 0])
+    array([30, 10], dtype=int64)
     """
     (node, along), given = along_or_flat(x, axis), integer_indices(indices)
     if mode == "fill":
@@ -63,14 +66,24 @@ def _along_axis(x: ArrayLike, indices: ArrayLike, axis: int | None, op_name: str
 
 @op
 def take_along_axis(x: ArrayLike, /, indices: ArrayLike, axis: int | None = -1) -> Array:
-    """For each place on the other axes, the elements at `indices` along `axis`. None flattens `x` first."""
+    """For each place on the other axes, the elements at `indices` along `axis`. None flattens `x` first.
+
+    >>> nv.take_along_axis([[1, 2], [3, 4]], [[1], [0]], axis=1)
+    array([[2],
+           [3]], dtype=int64)
+    """
     node, every = _along_axis(x, indices, axis, "take_along_axis")
     return wrap(gather(node, every, range(node.ndim)))
 
 
 @op
 def put_along_axis(x: ArrayLike, /, indices: ArrayLike, values: ArrayLike, axis: int | None = None) -> Array:
-    """A copy of `x` with `values` at the places that `take_along_axis` reads. NumPy's changes `x` instead."""
+    """A copy of `x` with `values` at the places that `take_along_axis` reads. NumPy's changes `x` instead.
+
+    >>> nv.put_along_axis([[1, 2], [3, 4]], [[1], [0]], 0, axis=1)
+    array([[1, 0],
+           [0, 4]], dtype=int64)
+    """
     source = array(x)
     node, every = _along_axis(source, array(indices).ravel() if axis is None else indices, axis, "put_along_axis")
     new = values_for(
@@ -82,7 +95,11 @@ def put_along_axis(x: ArrayLike, /, indices: ArrayLike, values: ArrayLike, axis:
 
 @op
 def compress(condition: ArrayLike, x: ArrayLike, /, axis: int | None = None) -> Array:
-    """The slices along an axis, or the elements of the flattened array, for which a vector is true."""
+    """The slices along an axis, or the elements of the flattened array, for which a vector is true.
+
+    >>> nv.compress([True, False, True], [1, 2, 3])
+    array([1, 3], dtype=int64)
+    """
     return take(
         x, np.flatnonzero(condition) if isinstance(condition, list | np.ndarray) else flatnonzero(condition), axis
     )
@@ -90,7 +107,11 @@ def compress(condition: ArrayLike, x: ArrayLike, /, axis: int | None = None) -> 
 
 @op
 def choose(indices: ArrayLike, choices: Sequence[ArrayLike], /, *, mode: str = "raise") -> Array:
-    """Each element from the one of `choices` that its index names. `mode` is as for `take`."""
+    """Each element from the one of `choices` that its index names. `mode` is as for `take`.
+
+    >>> nv.choose([1, 0], [[1, 2], [10, 20]])
+    array([10,  2], dtype=int64)
+    """
     options = promoted(list(choices), device=device_of(indices))
     if not options:
         raise InvalidValueError("", "needs at least one choice")
@@ -103,7 +124,11 @@ def choose(indices: ArrayLike, choices: Sequence[ArrayLike], /, *, mode: str = "
 
 @op
 def select(condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], default: ArrayLike = 0) -> Array:
-    """Each element from the choice whose condition is the first to hold, else from `default`."""
+    """Each element from the choice whose condition is the first to hold, else from `default`.
+
+    >>> nv.select([[True, False, False], [True, True, False]], [1, 2], default=-1)
+    array([ 1,  2, -1], dtype=int64)
+    """
     if len(condlist) != len(choicelist):
         raise InvalidValueError("", f"{len(condlist)} conditions do not fit {len(choicelist)} choices")
     *choices, result = map(wrap, promoted([*choicelist, default], device=device_of(*condlist)))
@@ -114,7 +139,12 @@ def select(condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], defau
 
 @op_giving(one_each)
 def ix_(*vectors: ArrayLike) -> tuple[Array, ...]:
-    """Indices that pick every combination of some indices or masks, one for each axis."""
+    """Indices that pick every combination of some indices or masks, one for each axis.
+
+    >>> nv.arange(9).reshape(3, 3)[nv.ix_([0, 2], [0, 1])]
+    array([[0, 1],
+           [6, 7]], dtype=int64)
+    """
     given = [index_array(vector) for vector in vectors]
     if any(vector.ndim != 1 for vector in given):
         raise InvalidValueError("", f"needs vectors, not shapes {[vector.shape for vector in given]}")
@@ -126,7 +156,11 @@ def ix_(*vectors: ArrayLike) -> tuple[Array, ...]:
 
 @op
 def delete(x: ArrayLike, /, obj: Any, axis: int | None = None) -> Array:
-    """`x` without the slices that an index picks along an axis. That index cannot be traced."""
+    """`x` without the slices that an index picks along an axis. That index cannot be traced.
+
+    >>> nv.delete([1, 2, 3], 1)
+    array([1, 3], dtype=int64)
+    """
     node, along = along_or_flat(x, axis)
     length = node.shape[along]
     try:
@@ -140,7 +174,11 @@ def delete(x: ArrayLike, /, obj: Any, axis: int | None = None) -> Array:
 
 @op
 def insert(x: ArrayLike, /, obj: Any, values: ArrayLike, axis: int | None = None) -> Array:
-    """`x` with `values` before the slices that an index picks along an axis. That index cannot be traced."""
+    """`x` with `values` before the slices that an index picks along an axis. That index cannot be traced.
+
+    >>> nv.insert([1, 3], 1, 2)
+    array([1, 2, 3], dtype=int64)
+    """
     node, along = along_or_flat(x, axis)
     length, new = node.shape[along], array(values, node.dtype, device=node.device, ndmin=node.ndim)
     places = np.arange(length)[obj] if isinstance(obj, slice) else np.asarray(integer_indices(obj))

@@ -48,7 +48,11 @@ def _parts(arrays: Sequence[ArrayLike], dtype: Any = None) -> list[Node]:
 
 @op
 def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0, *, dtype: Any = None) -> Array:
-    """Join arrays along an existing axis. With `axis=None` they are flattened first."""
+    """Join arrays along an existing axis. With `axis=None` they are flattened first.
+
+    >>> nv.concat([[1, 2], [3]])
+    array([1, 2, 3], dtype=int64)
+    """
     nodes = _parts(arrays, dtype)
     if axis is None:
         nodes, axis = [views.reshape(node, [node.type.size]) for node in nodes], 0
@@ -65,14 +69,23 @@ def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0, *, dtype: Any =
 
 @op
 def stack(arrays: Sequence[ArrayLike], /, axis: int = 0, *, dtype: Any = None) -> Array:
-    """Join arrays of one shape along a new axis."""
+    """Join arrays of one shape along a new axis.
+
+    >>> nv.stack([[1, 2], [3, 4]], axis=1)
+    array([[1, 3],
+           [2, 4]], dtype=int64)
+    """
     nodes = _parts(arrays, dtype)
     return wrap(stacked(nodes, as_axis(axis, nodes[0].ndim + 1)))
 
 
 @op
 def unstack(x: ArrayLike, /, axis: int = 0) -> tuple[Array, ...]:
-    """The slices of `x` along an axis."""
+    """The slices of `x` along an axis.
+
+    >>> nv.unstack([[1, 2], [3, 4]])
+    (array([1, 2], dtype=int64), array([3, 4], dtype=int64))
+    """
     node = as_node(x)
     along = as_axis(axis, node.ndim)
     shape = node.shape[:along] + node.shape[along + 1 :]
@@ -81,32 +94,52 @@ def unstack(x: ArrayLike, /, axis: int = 0) -> tuple[Array, ...]:
 
 @op
 def hstack(arrays: Sequence[ArrayLike], /, *, dtype: Any = None) -> Array:
-    """Join along axis 1, or along the only axis of vectors."""
+    """Join along axis 1, or along the only axis of vectors.
+
+    >>> nv.hstack([[1, 2], [3]])
+    array([1, 2, 3], dtype=int64)
+    """
     parts = [atleast_1d(wrap(node)) for node in _parts(arrays, dtype)]
     return concat(parts, min(parts[0].ndim - 1, 1))
 
 
 @op
 def vstack(arrays: Sequence[ArrayLike], /, *, dtype: Any = None) -> Array:
-    """Join along axis 0, with vectors as rows."""
+    """Join along axis 0, with vectors as rows.
+
+    >>> nv.vstack([nv.ones(3), nv.ones((2, 3))]).shape
+    (3, 3)
+    """
     return concat([atleast_2d(wrap(node)) for node in _parts(arrays, dtype)], 0)
 
 
 @op
 def dstack(arrays: Sequence[ArrayLike], /, *, dtype: Any = None) -> Array:
-    """Join along axis 2, after `atleast_3d`."""
+    """Join along axis 2, after `atleast_3d`.
+
+    >>> nv.dstack([nv.ones(3), nv.ones(3)]).shape
+    (1, 3, 2)
+    """
     return concat([atleast_3d(wrap(node)) for node in _parts(arrays, dtype)], 2)
 
 
 @op
 def column_stack(arrays: Sequence[ArrayLike], /, *, dtype: Any = None) -> Array:
-    """Join along axis 1, with vectors as columns."""
+    """Join along axis 1, with vectors as columns.
+
+    >>> nv.column_stack([nv.ones(3), nv.ones(3)]).shape
+    (3, 2)
+    """
     return concat([x if x.ndim > 1 else atleast_2d(x).T for x in map(wrap, _parts(arrays, dtype))], 1)
 
 
 @op
 def block(arrays: Any, /) -> Array:
-    """Assemble nested lists of arrays. The innermost lists are joined along the last axis, and so on outwards."""
+    """Assemble nested lists of arrays. The innermost lists are joined along the last axis, and so on outwards.
+
+    >>> nv.block([[nv.eye(2), nv.ones((2, 1))], [nv.zeros((1, 3))]]).shape
+    (3, 3)
+    """
     return _assembled(arrays)[0]
 
 
@@ -124,7 +157,11 @@ def _assembled(nested: Any) -> tuple[Array, int]:
 
 @op
 def append(x: ArrayLike, /, values: ArrayLike, axis: int | None = None) -> Array:
-    """`concat` of two arrays, which by default are flattened."""
+    """`concat` of two arrays, which by default are flattened.
+
+    >>> nv.append([1, 2], 3)
+    array([1, 2, 3], dtype=int64)
+    """
     return concat((x, values), axis)
 
 
@@ -152,32 +189,52 @@ def _pieces(node: Node, indices_or_sections: Any, axis: int, *, equal: bool = Tr
 
 @_splitting
 def split(x: ArrayLike, /, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Array]:
-    """Cut along an axis, into equal sections or at the given indices."""
+    """Cut along an axis, into equal sections or at the given indices.
+
+    >>> nv.split([1, 2, 3], [1])
+    [array([1], dtype=int64), array([2, 3], dtype=int64)]
+    """
     return _pieces(as_node(x), indices_or_sections, axis)
 
 
 @_splitting
 def array_split(x: ArrayLike, /, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Array]:
-    """As `split`, but the first sections may be one longer than the rest."""
+    """As `split`, but the first sections may be one longer than the rest.
+
+    >>> nv.array_split([1, 2, 3], 2)
+    [array([1, 2], dtype=int64), array([3], dtype=int64)]
+    """
     return _pieces(as_node(x), indices_or_sections, axis, equal=False)
 
 
 @_splitting
 def hsplit(x: ArrayLike, /, indices_or_sections: int | Sequence[int]) -> list[Array]:
-    """`split` along axis 1, or along the only axis of a vector."""
+    """`split` along axis 1, or along the only axis of a vector.
+
+    >>> nv.hsplit(nv.ones((2, 6)), 3)[0].shape
+    (2, 2)
+    """
     node = as_node(x)
     return _pieces(node, indices_or_sections, int(node.ndim > 1))
 
 
 @_splitting
 def vsplit(x: ArrayLike, /, indices_or_sections: int | Sequence[int]) -> list[Array]:
-    """`split` along axis 0."""
+    """`split` along axis 0.
+
+    >>> nv.vsplit(nv.ones((2, 6)), 2)[0].shape
+    (1, 6)
+    """
     return _pieces(as_node(x), indices_or_sections, 0)
 
 
 @_splitting
 def dsplit(x: ArrayLike, /, indices_or_sections: int | Sequence[int]) -> list[Array]:
-    """`split` along axis 2."""
+    """`split` along axis 2.
+
+    >>> nv.dsplit(nv.ones((1, 2, 6)), 2)[0].shape
+    (1, 2, 3)
+    """
     return _pieces(as_node(x), indices_or_sections, 2)
 
 

@@ -27,7 +27,11 @@ def _shifted(x: Node, axes: Shape) -> tuple[Node, Node]:
 
 @op
 def logsumexp(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Array:
-    """`log(sum(exp(x)))` without overflow. Elements may be `-inf`."""
+    """`log(sum(exp(x)))` without overflow. Elements may be `-inf`.
+
+    >>> nv.logsumexp([1000.0, -nv.inf])
+    array(1000., dtype=float32)
+    """
     node = as_float(x)
     axes = as_axes(axis, node.ndim)
     shifted, shift = _shifted(node, axes)
@@ -37,7 +41,11 @@ def logsumexp(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Arr
 
 @op
 def softmax(x: ArrayLike, /, axis: Axes = -1, *, precise: bool = True) -> Array:
-    """`exp(x)` scaled to add up to 1, over the last axis by default. Elements may be `-inf`. It is always `precise`."""
+    """`exp(x)` scaled to add up to 1, over the last axis by default. Elements may be `-inf`. It is always `precise`.
+
+    >>> nv.softmax([0.0, 0.0, -nv.inf])
+    array([0.5, 0.5, 0. ], dtype=float32)
+    """
     node = as_float(x)
     axes = as_axes(axis, node.ndim)
     weights = ew.exp(_shifted(node, axes)[0])
@@ -46,7 +54,11 @@ def softmax(x: ArrayLike, /, axis: Axes = -1, *, precise: bool = True) -> Array:
 
 @op
 def log_softmax(x: ArrayLike, /, axis: Axes = -1) -> Array:
-    """The logarithm of `softmax`, without its underflow."""
+    """The logarithm of `softmax`, without its underflow.
+
+    >>> nv.log_softmax([0.0, -1000.0])
+    array([    0., -1000.], dtype=float32)
+    """
     node = as_float(x)
     axes = as_axes(axis, node.ndim)
     shifted, _ = _shifted(node, axes)

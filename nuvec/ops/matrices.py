@@ -47,7 +47,11 @@ def _diagonal_start(offset: int, columns: int) -> int:
 
 @op
 def diagonal(x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
-    """The diagonal over two axes, as a new last axis. A positive `offset` is above the main one."""
+    """The diagonal over two axes, as a new last axis. A positive `offset` is above the main one.
+
+    >>> nv.diagonal([[1, 2], [3, 4]])
+    array([1, 4], dtype=int64)
+    """
     node, shift = as_node(x), as_offset(offset, "offset")
     axes = as_axes((axis1, axis2), node.ndim)
     node = views.transpose(node, [*other_axes(node.ndim, axes), *axes])
@@ -60,7 +64,12 @@ def diagonal(x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -
 
 @op
 def diag(x: ArrayLike, /, k: int = 0) -> Array:
-    """Diagonal `k` of a matrix, or the square matrix that has a vector there."""
+    """Diagonal `k` of a matrix, or the square matrix that has a vector there.
+
+    >>> nv.diag([1, 2])
+    array([[1, 0],
+           [0, 2]], dtype=int64)
+    """
     node, shift = as_node(x), as_offset(k, "k")
     if node.ndim == 2:
         return diagonal(wrap(node), shift)
@@ -75,13 +84,21 @@ def diag(x: ArrayLike, /, k: int = 0) -> Array:
 
 @op
 def diagflat(x: ArrayLike, /, k: int = 0) -> Array:
-    """The square matrix that has the elements of `x` on diagonal `k`."""
+    """The square matrix that has the elements of `x` on diagonal `k`.
+
+    >>> nv.diagflat([[1, 2], [3, 4]]).shape
+    (4, 4)
+    """
     return diag(array(x).ravel(), k)
 
 
 @op_giving(lambda n, ndim=2: ndim if isinstance(ndim, int) else 1)
 def diag_indices(n: int, ndim: int = 2) -> tuple[Array, ...]:
-    """The index of the main diagonal of an array with `ndim` axes of size `n`."""
+    """The index of the main diagonal of an array with `ndim` axes of size `n`.
+
+    >>> nv.diag_indices(2)
+    (array([0, 1], dtype=int64), array([0, 1], dtype=int64))
+    """
     length, rank = as_shape((n, ndim))
     return tuple(wrap(iota(length, as_device(None))) for _ in range(rank))
 
@@ -96,14 +113,24 @@ def _diagonal_and_columns(node: Node, k: int) -> tuple[Node, Node]:
 
 @op
 def tril(x: ArrayLike, /, k: int = 0) -> Array:
-    """`x` with zeros above diagonal `k` of its last two axes."""
+    """`x` with zeros above diagonal `k` of its last two axes.
+
+    >>> nv.tril([[1, 2], [3, 4]])
+    array([[1, 0],
+           [3, 4]], dtype=int64)
+    """
     node = as_node(x)
     return wrap(ew.select(ew.less(*_diagonal_and_columns(node, k)), 0, node))
 
 
 @op
 def triu(x: ArrayLike, /, k: int = 0) -> Array:
-    """`x` with zeros below diagonal `k` of its last two axes."""
+    """`x` with zeros below diagonal `k` of its last two axes.
+
+    >>> nv.triu([[1, 2], [3, 4]])
+    array([[1, 2],
+           [0, 4]], dtype=int64)
+    """
     node = as_node(x)
     return wrap(ew.select(ew.less_equal(*_diagonal_and_columns(node, k)), node, 0))
 
@@ -116,14 +143,24 @@ def _sides(n: int, *spellings: int | None) -> tuple[int, int]:
 def eye(
     n: int, m: int | None = None, k: int = 0, dtype: Any = None, *, device: Device | None = None, M: int | None = None
 ) -> Array:
-    """An `n` by `m` matrix with ones on diagonal `k`. NumPy spells `m` as `M`."""
+    """An `n` by `m` matrix with ones on diagonal `k`. NumPy spells `m` as `M`.
+
+    >>> nv.eye(2, 3, k=1)
+    array([[0., 1., 0.],
+           [0., 0., 1.]], dtype=float32)
+    """
     like = ones(_sides(n, m, M), dtype, device=device)._read()
     return wrap(ew.cast(ew.equal(*_diagonal_and_columns(like, k)), like.dtype))
 
 
 @op
 def identity(n: int, dtype: Any = None, *, device: Device | None = None) -> Array:
-    """The `n` by `n` identity matrix."""
+    """The `n` by `n` identity matrix.
+
+    >>> nv.identity(2)
+    array([[1., 0.],
+           [0., 1.]], dtype=float32)
+    """
     return eye(n, dtype=dtype, device=device)
 
 
@@ -131,19 +168,32 @@ def identity(n: int, dtype: Any = None, *, device: Device | None = None) -> Arra
 def tri(
     n: int, m: int | None = None, k: int = 0, dtype: Any = None, *, device: Device | None = None, M: int | None = None
 ) -> Array:
-    """An `n` by `m` matrix with ones on and below diagonal `k`. NumPy spells `m` as `M`."""
+    """An `n` by `m` matrix with ones on and below diagonal `k`. NumPy spells `m` as `M`.
+
+    >>> nv.tri(2)
+    array([[1., 0.],
+           [1., 1.]], dtype=float32)
+    """
     return tril(ones(_sides(n, m, M), dtype, device=device), k)
 
 
 @op_giving(2)
 def tril_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Array, ...]:
-    """The rows and the columns of the elements on and below diagonal `k` of an `n` by `m` matrix."""
+    """The rows and the columns of the elements on and below diagonal `k` of an `n` by `m` matrix.
+
+    >>> nv.tril_indices(2)
+    (array([0, 1, 1], dtype=int64), array([0, 0, 1], dtype=int64))
+    """
     return tuple(map(array, np.tril_indices(*_triangle(n, k, m))))
 
 
 @op_giving(2)
 def triu_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Array, ...]:
-    """The rows and the columns of the elements on and above diagonal `k` of an `n` by `m` matrix."""
+    """The rows and the columns of the elements on and above diagonal `k` of an `n` by `m` matrix.
+
+    >>> nv.triu_indices(2)
+    (array([0, 0, 1], dtype=int64), array([0, 1, 1], dtype=int64))
+    """
     return tuple(map(array, np.triu_indices(*_triangle(n, k, m))))
 
 
@@ -155,13 +205,22 @@ def _triangle(n: int, k: int, m: int | None) -> tuple[int, int, int]:
 
 @op
 def trace(x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Array:
-    """The sum of `diagonal`."""
+    """The sum of `diagonal`.
+
+    >>> nv.trace([[1.0, 2.0], [3.0, 4.0]])
+    array(5., dtype=float32)
+    """
     return sum(diagonal(x, offset, axis1, axis2), -1, dtype=dtype)
 
 
 @op
 def vander(x: ArrayLike, /, N: int | None = None, increasing: bool = False) -> Array:
-    """The Vandermonde matrix: `N` columns of powers of a vector, by default the highest first."""
+    """The Vandermonde matrix: `N` columns of powers of a vector, by default the highest first.
+
+    >>> nv.vander([2.0, 3.0], 3)
+    array([[4., 2., 1.],
+           [9., 3., 1.]], dtype=float32)
+    """
     vector = array(x)
     if vector.ndim != 1:
         raise InvalidValueError("", f"needs a vector, not shape {vector.shape}")
@@ -172,7 +231,12 @@ def vander(x: ArrayLike, /, N: int | None = None, increasing: bool = False) -> A
 
 @op
 def one_hot(x: ArrayLike, /, num_classes: int, dtype: Any = None, *, axis: int = -1) -> Array:
-    """A new axis of zeros, with a one at each label. A label outside the classes gives only zeros."""
+    """A new axis of zeros, with a one at each label. A label outside the classes gives only zeros.
+
+    >>> nv.one_hot([2, 0], 3)
+    array([[0., 0., 1.],
+           [1., 0., 0.]], dtype=float32)
+    """
     labels = as_node(x)
     if labels.dtype.kind not in "biu":
         raise InvalidTypeError("", f"labels must be integers, not {labels.dtype}")

@@ -35,7 +35,11 @@ def nansum(
     initial: ArrayLike = None,
     where: ArrayLike = None,
 ) -> Array:
-    """`sum` of the elements that are not NaN."""
+    """`sum` of the elements that are not NaN.
+
+    >>> nv.nansum([1.0, nv.nan, 3.0])
+    array(4., dtype=float32)
+    """
     return _skipping_nan(sum, x, where, axis, keepdims, dtype=dtype, initial=initial)
 
 
@@ -50,7 +54,11 @@ def nanprod(
     initial: ArrayLike = None,
     where: ArrayLike = None,
 ) -> Array:
-    """`prod` of the elements that are not NaN."""
+    """`prod` of the elements that are not NaN.
+
+    >>> nv.nanprod([2.0, nv.nan, 3.0])
+    array(6., dtype=float32)
+    """
     return _skipping_nan(prod, x, where, axis, keepdims, dtype=dtype, initial=initial)
 
 
@@ -58,7 +66,11 @@ def nanprod(
 def nanmean(
     x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, *, dtype: Any = None, where: ArrayLike = None
 ) -> Array:
-    """`mean` of the elements that are not NaN."""
+    """`mean` of the elements that are not NaN.
+
+    >>> nv.nanmean([1.0, nv.nan, 3.0])
+    array(2., dtype=float32)
+    """
     return _skipping_nan(mean, x, where, axis, keepdims, dtype=dtype)
 
 
@@ -74,7 +86,11 @@ def nanvar(
     dtype: Any = None,
     where: ArrayLike = None,
 ) -> Array:
-    """`var` of the elements that are not NaN."""
+    """`var` of the elements that are not NaN.
+
+    >>> nv.nanvar([1.0, nv.nan, 5.0])
+    array(4., dtype=float32)
+    """
     return _skipping_nan(var, x, where, axis, keepdims, ddof, correction=correction, dtype=dtype)
 
 
@@ -90,20 +106,32 @@ def nanstd(
     dtype: Any = None,
     where: ArrayLike = None,
 ) -> Array:
-    """`std` of the elements that are not NaN."""
+    """`std` of the elements that are not NaN.
+
+    >>> nv.nanstd([1.0, nv.nan, 5.0])
+    array(2., dtype=float32)
+    """
     return _skipping_nan(std, x, where, axis, keepdims, ddof, correction=correction, dtype=dtype)
 
 
 @op
 def nancumsum(x: ArrayLike, /, axis: int | None = None, dtype: Any = None) -> Array:
-    """`cumsum` with NaN counted as 0."""
+    """`cumsum` with NaN counted as 0.
+
+    >>> nv.nancumsum([1.0, nv.nan, 3.0])
+    array([1., 1., 4.], dtype=float32)
+    """
     values = array(x)
     return select(isnan(values), False, values).cumsum(axis, dtype=dtype)
 
 
 @op
 def nancumprod(x: ArrayLike, /, axis: int | None = None, dtype: Any = None) -> Array:
-    """`cumprod` with NaN counted as 1."""
+    """`cumprod` with NaN counted as 1.
+
+    >>> nv.nancumprod([2.0, nv.nan, 3.0])
+    array([2., 2., 6.], dtype=float32)
+    """
     values = array(x)
     return select(isnan(values), True, values).cumprod(axis, dtype=dtype)
 
@@ -116,11 +144,19 @@ def _extreme_number(reduction: Any, loser: float, x: Array, axis: Axes, keepdims
 
 @op
 def nanmax(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Array:
-    """`max` of the elements that are not NaN, or NaN if all are."""
+    """`max` of the elements that are not NaN, or NaN if all are.
+
+    >>> nv.nanmax([1.0, nv.nan, 3.0])
+    array(3., dtype=float32)
+    """
     return _extreme_number(max, -math.inf, array(x), axis, keepdims)
 
 
 @op
 def nanmin(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Array:
-    """`min` of the elements that are not NaN, or NaN if all are."""
+    """`min` of the elements that are not NaN, or NaN if all are.
+
+    >>> nv.nanmin([1.0, nv.nan, 3.0])
+    array(1., dtype=float32)
+    """
     return _extreme_number(min, math.inf, array(x), axis, keepdims)

@@ -35,6 +35,9 @@ def gather_mm(
     """`a[lhs_indices] @ b[rhs_indices]`, where indices count through the flattened batch axes.
 
     `sorted_indices` is a hint that changes nothing.
+
+    >>> nv.gather_mm(nv.ones((5, 2, 3)), nv.ones((7, 3, 4)), [0, 4], [6, 6]).shape
+    (2, 2, 4)
     """
 
     def gathered(x: Array, indices: ArrayLike) -> Array:
@@ -64,7 +67,12 @@ def block_masked_mm(
     mask_lhs: ArrayLike = None,
     mask_rhs: ArrayLike = None,
 ) -> Array:
-    """`a @ b`, where each square block of the factors and the result is scaled by one element of its mask."""
+    """`a @ b`, where each square block of the factors and the result is scaled by one element of its mask.
+
+    >>> nv.block_masked_mm(nv.ones((2, 2)), nv.ones((2, 2)), 1, mask_out=[[True, False], [False, True]])
+    array([[2., 0.],
+           [0., 2.]], dtype=float32)
+    """
     (a, b), side = _matrices(a, b), as_int(block_size, "block_size")
     if side < 1:
         raise InvalidValueError("", f"block_size must be positive, not {side}")
@@ -73,7 +81,11 @@ def block_masked_mm(
 
 @op
 def segmented_mm(a: ArrayLike, b: ArrayLike, /, segments: ArrayLike) -> Array:
-    """`a[:, start:stop] @ b[start:stop]` for each pair `(start, stop)` along the last axis of `segments`."""
+    """`a[:, start:stop] @ b[start:stop]` for each pair `(start, stop)` along the last axis of `segments`.
+
+    >>> nv.segmented_mm(nv.ones((2, 5)), nv.ones((5, 3)), [[0, 2], [2, 5]]).shape
+    (2, 2, 3)
+    """
     a, b = _matrices(a, b)
     ends = wrap(as_node(segments, None, a.device))
     if a.ndim + b.ndim != 4 or ends.shape[-1:] != (2,) or not is_integer(ends.dtype):

@@ -30,14 +30,22 @@ def _slides(x: Node, kernel_size: Sizes, stride: Sizes | None, padding: Padding)
 
 @op
 def max_pool(x: ArrayLike, /, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0) -> Array:
-    """The largest value in each window over (batch, *pixels, channels). `stride` defaults to `kernel_size`."""
+    """The largest value in each window over (batch, *pixels, channels). `stride` defaults to `kernel_size`.
+
+    >>> nv.max_pool(nv.array([1.0, 3.0, 2.0, 0.0]).reshape(1, 4, 1), 2).ravel()
+    array([3., 2.], dtype=float32)
+    """
     node = as_node(x)
     return wrap(pooling.max_pool(node, _slides(node, kernel_size, stride, padding)))
 
 
 @op
 def avg_pool(x: ArrayLike, /, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0) -> Array:
-    """The mean of each window over (batch, *pixels, channels). Padding counts, as zeros."""
+    """The mean of each window over (batch, *pixels, channels). Padding counts, as zeros.
+
+    >>> nv.avg_pool(nv.array([1.0, 3.0, 2.0, 0.0]).reshape(1, 4, 1), 2).ravel()
+    array([2., 1.], dtype=float32)
+    """
     node = as_float(x)
     slides, wide = _slides(node, kernel_size, stride, padding), ew.widen(node)
     taps = [slide.taps for slide in slides]

@@ -66,7 +66,11 @@ def _exact_product(a: Node, b: Node, shape: tuple[int, ...]) -> Node:
 
 @op
 def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    """`x1 @ x2`, for vectors, matrices and broadcast batches of matrices. A row has the same bits in any batch."""
+    """`x1 @ x2`, for vectors, matrices and broadcast batches of matrices. A row has the same bits in any batch.
+
+    >>> nv.matmul([[1.0, 2.0], [3.0, 4.0]], [1.0, 1.0])
+    array([3., 7.], dtype=float32)
+    """
     left, right = promoted((x1, x2))
     if left.ndim == right.ndim == 2 and left.shape[1] == right.shape[0] and is_inexact(left.dtype):
         return wrap(products.matmul(left, right))
@@ -89,7 +93,11 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 @op
 def dot(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    """NumPy's `dot`: sums over the last axis of `x1` and the last but one of `x2`, or its only one. Scalars scale."""
+    """NumPy's `dot`: sums over the last axis of `x1` and the last but one of `x2`, or its only one. Scalars scale.
+
+    >>> nv.dot([1.0, 2.0], [3.0, 4.0])
+    array(11., dtype=float32)
+    """
     a, b = promoted((x1, x2))
     if not a.ndim or not b.ndim:
         return multiply(wrap(a), wrap(b))
@@ -109,7 +117,11 @@ def _contracted(a: Node, b: Node, a_axes: Sequence[int], b_axes: Sequence[int]) 
 
 @op
 def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: Any = 2) -> Array:
-    """Sums products over the last `axes` axes of `x1` and the first of `x2`, or over a pair of lists of axes."""
+    """Sums products over the last `axes` axes of `x1` and the first of `x2`, or over a pair of lists of axes.
+
+    >>> nv.tensordot(nv.ones((2, 3, 4)), nv.ones((3, 4, 5))).shape
+    (2, 5)
+    """
     a, b = promoted((x1, x2))
     if isinstance(axes, list | tuple):
         if len(axes) != 2:
@@ -123,7 +135,11 @@ def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: Any = 2) -> Array:
 
 @op
 def inner(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    """Sums products over the last axis of both. Scalars scale."""
+    """Sums products over the last axis of both. Scalars scale.
+
+    >>> nv.inner(nv.ones((2, 3)), nv.ones((4, 3))).shape
+    (2, 4)
+    """
     a, b = promoted((x1, x2))
     return _contracted(a, b, [a.ndim - 1], [b.ndim - 1]) if a.ndim and b.ndim else multiply(wrap(a), wrap(b))
 
@@ -134,7 +150,11 @@ def _vectors(x: Node, axis: int) -> Node:
 
 @op
 def vecdot(x1: ArrayLike, x2: ArrayLike, /, axis: int = -1) -> Array:
-    """`sum(conj(x1) * x2)` over `axis` of each. The other axes broadcast."""
+    """`sum(conj(x1) * x2)` over `axis` of each. The other axes broadcast.
+
+    >>> nv.vecdot([[1.0, 2.0], [3.0, 4.0]], [1.0, 1.0])
+    array([3., 7.], dtype=float32)
+    """
     a, b = (_vectors(x, axis) for x in promoted((x1, x2)))
     if a.shape[-1] != b.shape[-1]:
         raise InvalidValueError("", f"vectors along axis {axis} have different sizes, {a.shape[-1]} and {b.shape[-1]}")
@@ -143,21 +163,34 @@ def vecdot(x1: ArrayLike, x2: ArrayLike, /, axis: int = -1) -> Array:
 
 @op
 def vdot(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    """`vecdot` of the flattened arrays."""
+    """`vecdot` of the flattened arrays.
+
+    >>> nv.vdot([[1.0, 2.0]], [[3.0], [4.0]])
+    array(11., dtype=float32)
+    """
     a, b = (wrap(reshape(x, [x.type.size])) for x in promoted((x1, x2)))
     return vecdot(a, b)
 
 
 @op
 def outer(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    """The product of each element of `x1` with each of `x2`, as a matrix."""
+    """The product of each element of `x1` with each of `x2`, as a matrix.
+
+    >>> nv.outer([1, 2], [1, 10])
+    array([[ 1, 10],
+           [ 2, 20]], dtype=int64)
+    """
     a, b = promoted((x1, x2))
     return multiply(wrap(reshape(a, [a.type.size, 1])), wrap(reshape(b, [b.type.size])))
 
 
 @op
 def kron(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    """The Kronecker product: a block of `x2` for each element of `x1`, scaled by it."""
+    """The Kronecker product: a block of `x2` for each element of `x1`, scaled by it.
+
+    >>> nv.kron([1, 10], [1, 2])
+    array([ 1,  2, 10, 20], dtype=int64)
+    """
     a, b = promoted((x1, x2))
     outers, inners = ((1,) * (max(a.ndim, b.ndim) - x.ndim) + x.shape for x in (a, b))
     a, b = reshape(a, [n for size in outers for n in (size, 1)]), reshape(b, [n for size in inners for n in (1, size)])
@@ -166,7 +199,11 @@ def kron(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 @op
 def cross(x1: ArrayLike, x2: ArrayLike, /, axis: int = -1) -> Array:
-    """The cross product of vectors along `axis`. Two of size 2 give just its third element, as in NumPy."""
+    """The cross product of vectors along `axis`. Two of size 2 give just its third element, as in NumPy.
+
+    >>> nv.cross([1, 0, 0], [0, 1, 0])
+    array([0, 0, 1], dtype=int64)
+    """
     a, b = (_vectors(x, axis) for x in promoted((x1, x2)))
     if not {a.shape[-1], b.shape[-1]} <= {2, 3}:
         raise InvalidValueError("", f"needs vectors of size 3 or 2, not {a.shape[-1]} and {b.shape[-1]}")
@@ -184,7 +221,11 @@ def _widened(*nodes: Node) -> list[Array]:
 
 @op
 def addmm(c: ArrayLike, a: ArrayLike, b: ArrayLike, /, alpha: float = 1, beta: float = 1) -> Array:
-    """`alpha * (a @ b) + beta * c`."""
+    """`alpha * (a @ b) + beta * c`.
+
+    >>> nv.addmm([1.0, 1.0], [[1.0, 2.0], [3.0, 4.0]], [1.0, 1.0], alpha=2)
+    array([ 7., 15.], dtype=float32)
+    """
     nodes = promoted((c, a, b))
     c, a, b = _widened(*nodes)
     total = _scaled(matmul(a, b), alpha) + _scaled(c, beta)

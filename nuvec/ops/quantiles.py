@@ -98,13 +98,21 @@ def _quantiles(name: str, x: ArrayLike, q: ArrayLike, axis: Axes, keepdims: bool
 
 @op
 def median(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Array:
-    """The middle element, or the mean of the middle two. It is NaN if any element is."""
+    """The middle element, or the mean of the middle two. It is NaN if any element is.
+
+    >>> nv.median([4.0, 1.0, 2.0, 3.0])
+    array(2.5, dtype=float32)
+    """
     return _quantiles("median", x, 0.5, axis, keepdims, "midpoint")
 
 
 @op
 def nanmedian(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Array:
-    """The median of the elements that are not NaN."""
+    """The median of the elements that are not NaN.
+
+    >>> nv.nanmedian([1.0, nv.nan, 3.0])
+    array(2., dtype=float32)
+    """
     return _quantiles("nanmedian", x, 0.5, axis, keepdims, "midpoint")
 
 
@@ -112,7 +120,11 @@ def nanmedian(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Arr
 def quantile(
     x: ArrayLike, /, q: ArrayLike, axis: Axes = None, *, method: str = "linear", keepdims: bool = False
 ) -> Array:
-    """The values below which the fractions `q` of the elements lie. The axes of `q` come first in the result."""
+    """The values below which the fractions `q` of the elements lie. The axes of `q` come first in the result.
+
+    >>> nv.quantile([1.0, 2.0, 3.0], [0.25, 0.5])
+    array([1.5, 2. ], dtype=float32)
+    """
     return _quantiles("quantile", x, q, axis, keepdims, method)
 
 
@@ -120,7 +132,11 @@ def quantile(
 def nanquantile(
     x: ArrayLike, /, q: ArrayLike, axis: Axes = None, *, method: str = "linear", keepdims: bool = False
 ) -> Array:
-    """`quantile` of the elements that are not NaN."""
+    """`quantile` of the elements that are not NaN.
+
+    >>> nv.nanquantile([1.0, nv.nan, 3.0], 0.25)
+    array(1.5, dtype=float32)
+    """
     return _quantiles("nanquantile", x, q, axis, keepdims, method)
 
 
@@ -128,7 +144,11 @@ def nanquantile(
 def percentile(
     x: ArrayLike, /, q: ArrayLike, axis: Axes = None, *, method: str = "linear", keepdims: bool = False
 ) -> Array:
-    """`quantile`, with `q` from 0 to 100."""
+    """`quantile`, with `q` from 0 to 100.
+
+    >>> nv.percentile([1.0, 2.0, 3.0], 25)
+    array(1.5, dtype=float32)
+    """
     return _quantiles("percentile", x, q, axis, keepdims, method)
 
 
@@ -136,5 +156,9 @@ def percentile(
 def nanpercentile(
     x: ArrayLike, /, q: ArrayLike, axis: Axes = None, *, method: str = "linear", keepdims: bool = False
 ) -> Array:
-    """`percentile` of the elements that are not NaN."""
+    """`percentile` of the elements that are not NaN.
+
+    >>> nv.nanpercentile([1.0, nv.nan, 3.0], 25)
+    array(1.5, dtype=float32)
+    """
     return _quantiles("nanpercentile", x, q, axis, keepdims, method)

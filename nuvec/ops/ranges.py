@@ -43,7 +43,11 @@ def arange(
     *,
     device: Device | None = None,
 ) -> Array:
-    """Evenly spaced values from `start` up to but without `stop`. `arange(n)` starts at 0."""
+    """Evenly spaced values from `start` up to but without `stop`. `arange(n)` starts at 0.
+
+    >>> nv.arange(1, 10, 3)
+    array([1, 4, 7], dtype=int64)
+    """
     given = (*((0, start) if stop is None else (start, stop)), 1 if step is None else step)
     first, last, stride = map(_number, given)
     if max(first, last - 1) >= 2**63 and dtype is None and isinstance(first + last + stride, int):
@@ -102,7 +106,11 @@ def linspace(
     axis: int = 0,
     device: Device | None = None,
 ) -> Any:
-    """`num` evenly spaced values from `start` to `stop`, which may be arrays. `retstep` gives the step as well."""
+    """`num` evenly spaced values from `start` to `stop`, which may be arrays. `retstep` gives the step as well.
+
+    >>> nv.linspace(0, 1, 3)
+    array([0. , 0.5, 1. ], dtype=float32)
+    """
     if isinstance(endpoint, np.dtype | type):  # older MLX has the dtype here
         endpoint, dtype = True, endpoint
     first, last, result = _ends(start, stop, dtype, device)
@@ -123,7 +131,11 @@ def logspace(
     axis: int = 0,
     device: Device | None = None,
 ) -> Array:
-    """`base` to the power of `linspace`."""
+    """`base` to the power of `linspace`.
+
+    >>> nv.logspace(0, 2, 3)
+    array([  1.,  10., 100.], dtype=float32)
+    """
     first, last, result = _ends(start, stop, dtype, device)
     return moveaxis(elementwise.power(base, _spaced(first, last, num, endpoint)[0]), 0, axis).astype(result)
 
@@ -139,7 +151,11 @@ def geomspace(
     axis: int = 0,
     device: Device | None = None,
 ) -> Array:
-    """`num` values with a constant ratio, from `start` to `stop`. The two must be nonzero and of one sign."""
+    """`num` values with a constant ratio, from `start` to `stop`. The two must be nonzero and of one sign.
+
+    >>> nv.geomspace(1, 8, 4)
+    array([1., 2., 4., 8.], dtype=float32)
+    """
     first, last, result = _ends(start, stop, dtype, device)
     if any(isinstance(end, int | float) and end == 0 for end in (start, stop)):
         raise InvalidValueError("", "a geometric sequence cannot hold 0")
@@ -150,7 +166,13 @@ def geomspace(
 
 @op_giving(one_each)
 def meshgrid(*arrays: ArrayLike, indexing: str = "xy", sparse: bool = False, copy: bool = True) -> tuple[Array, ...]:
-    """Coordinate arrays from vectors. With "xy" the first two axes are swapped; `sparse` leaves them unbroadcast."""
+    """Coordinate arrays from vectors. With "xy" the first two axes are swapped; `sparse` leaves them unbroadcast.
+
+    >>> x, y = nv.meshgrid([1, 2, 3], [10, 20])
+    >>> x + y
+    array([[11, 12, 13],
+           [21, 22, 23]], dtype=int64)
+    """
     if indexing not in ("xy", "ij"):
         raise InvalidValueError("", f"indexing must be 'xy' or 'ij', not {indexing!r}")
     axes = list(range(len(arrays)))
@@ -165,7 +187,11 @@ def meshgrid(*arrays: ArrayLike, indexing: str = "xy", sparse: bool = False, cop
 
 @op
 def indices(dimensions: ShapeLike, dtype: Any = None, sparse: bool = False, *, device: Device | None = None) -> Any:
-    """Each element's index along each axis of a grid, stacked along a new first axis; int64 by default."""
+    """Each element's index along each axis of a grid, stacked along a new first axis; int64 by default.
+
+    >>> nv.indices((2, 3)).shape
+    (2, 2, 3)
+    """
     dtype = as_dtype(dtype, int64)
     grids = meshgrid(
         *(arange(n, dtype=dtype, device=device) for n in as_shape(dimensions)), indexing="ij", sparse=sparse
@@ -175,5 +201,10 @@ def indices(dimensions: ShapeLike, dtype: Any = None, sparse: bool = False, *, d
 
 @op
 def fromfunction(function: Callable[..., ArrayLike], shape: ShapeLike, *, dtype: Any = None, **options: Any) -> Any:
-    """What `function` gives for the `indices` of a shape, one array for each axis, by default of floats."""
+    """What `function` gives for the `indices` of a shape, one array for each axis, by default of floats.
+
+    >>> nv.fromfunction(lambda i, j: 10 * i + j, (2, 2))
+    array([[ 0.,  1.],
+           [10., 11.]], dtype=float32)
+    """
     return function(*indices(shape, as_dtype(dtype)), **options)

@@ -93,7 +93,13 @@ def sum(
     initial: ArrayLike = None,
     where: ArrayLike = None,
 ) -> Array:
-    """The sum of `initial` and the elements that `where` picks. Without `dtype`, integers add up in 64 bits."""
+    """The sum of `initial` and the elements that `where` picks. Without `dtype`, integers add up in 64 bits.
+
+    >>> nv.sum([[1.0, 2.0], [3.0, 4.0]], axis=0)
+    array([4., 6.], dtype=float32)
+    >>> nv.sum([1.0, 2.0, 3.0], where=[True, False, True])
+    array(4., dtype=float32)
+    """
     return _reduction("sum", _widened(x, dtype), axis, keepdims, where, initial)
 
 
@@ -108,7 +114,11 @@ def prod(
     initial: ArrayLike = None,
     where: ArrayLike = None,
 ) -> Array:
-    """The product. The options are those of `sum`."""
+    """The product. The options are those of `sum`.
+
+    >>> nv.prod([2.0, 3.0])
+    array(6., dtype=float32)
+    """
     return _reduction("prod", _widened(x, dtype), axis, keepdims, where, initial)
 
 
@@ -116,7 +126,11 @@ def prod(
 def max(
     x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, *, initial: ArrayLike = None, where: ArrayLike = None
 ) -> Array:
-    """The largest element, or NaN if there is one. Ties share the gradient."""
+    """The largest element, or NaN if there is one. Ties share the gradient.
+
+    >>> nv.max([[1.0, 4.0], [3.0, 2.0]], axis=1)
+    array([4., 3.], dtype=float32)
+    """
     return _reduction("max", as_node(x), axis, keepdims, where, initial)
 
 
@@ -124,19 +138,31 @@ def max(
 def min(
     x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, *, initial: ArrayLike = None, where: ArrayLike = None
 ) -> Array:
-    """The smallest element, or NaN if there is one. Ties share the gradient."""
+    """The smallest element, or NaN if there is one. Ties share the gradient.
+
+    >>> nv.min([[1.0, 4.0], [3.0, 2.0]], axis=1)
+    array([1., 2.], dtype=float32)
+    """
     return _reduction("min", as_node(x), axis, keepdims, where, initial)
 
 
 @op
 def all(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, *, where: ArrayLike = None) -> Array:
-    """Whether every element is nonzero."""
+    """Whether every element is nonzero.
+
+    >>> nv.all([1, 0])
+    array(False, dtype=bool)
+    """
     return _reduction("prod", as_node(x, bool_), axis, keepdims, where)
 
 
 @op
 def any(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, *, where: ArrayLike = None) -> Array:
-    """Whether some element is nonzero."""
+    """Whether some element is nonzero.
+
+    >>> nv.any([1, 0])
+    array(True, dtype=bool)
+    """
     return _reduction("sum", as_node(x, bool_), axis, keepdims, where)
 
 
@@ -156,7 +182,11 @@ def _mean(x: Node, axes: Shape, mask: Node | None, correction: float = 0) -> Nod
 def mean(
     x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, *, dtype: Any = None, where: ArrayLike = None
 ) -> Array:
-    """The mean. Integers give the default float."""
+    """The mean. Integers give the default float.
+
+    >>> nv.mean([1, 2])
+    array(1.5, dtype=float32)
+    """
     node = as_float(x if dtype is None else wrap(as_node(x, as_dtype(dtype))))
     axes = as_axes(axis, node.ndim)
     return reduced_result(ew.cast(_mean(ew.widen(node), axes, _mask(where, node)), node.dtype), node, axes, keepdims)
@@ -192,7 +222,11 @@ def var(
     dtype: Any = None,
     where: ArrayLike = None,
 ) -> Array:
-    """The variance: squared deviations over their count less `ddof`, or `correction`."""
+    """The variance: squared deviations over their count less `ddof`, or `correction`.
+
+    >>> nv.var([1.0, 3.0], ddof=1)
+    array(2., dtype=float32)
+    """
     return _dispersion(lambda variance: variance, x, axis, keepdims, _either(ddof, correction), dtype, where)
 
 
@@ -208,7 +242,11 @@ def std(
     dtype: Any = None,
     where: ArrayLike = None,
 ) -> Array:
-    """The standard deviation: the square root of `var`."""
+    """The standard deviation: the square root of `var`.
+
+    >>> nv.std([1.0, 3.0])
+    array(1., dtype=float32)
+    """
     return _dispersion(ew.sqrt, x, axis, keepdims, _either(ddof, correction), dtype, where)
 
 

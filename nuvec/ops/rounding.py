@@ -46,18 +46,49 @@ def _step(x: Node, at_zero: Node) -> Node:
     return ew.select(ew.equal(x, 0), at_zero, ew.maximum(ew.sign(x), 0))
 
 
-rint = unary("rint", "fc", lambda x: on_each_part(ew.rint, x), "Round to a whole number, ties to even, as a float.")
+rint = unary(
+    "rint",
+    "fc",
+    lambda x: on_each_part(ew.rint, x),
+    """Round to a whole number, ties to even, as a float.
+
+    >>> nv.rint([0.5, 1.5, 2.5])
+    array([0., 2., 2.], dtype=float32)
+    """,
+)
 signbit = unary("signbit", "f", lambda x: ew.less(_bits(x), 0), "Whether the sign is negative, as that of -0.0 is.")
-copysign = binary("copysign", "f", transcendental.copysign, "The magnitude of `x1` with the sign of `x2`.")
+copysign = binary(
+    "copysign",
+    "f",
+    transcendental.copysign,
+    """The magnitude of `x1` with the sign of `x2`.
+
+    >>> nv.copysign([1.0, 2.0], [-0.0, 5.0])
+    array([-1.,  2.], dtype=float32)
+    """,
+)
 nextafter = binary(
     "nextafter", "f", _next_after, "The next float from `x1` towards `x2`. Its derivative is that of `x1`."
 )
-heaviside = binary("heaviside", "f", _step, "0 where `x1` is negative, 1 where it is positive, and `x2` where it is 0.")
+heaviside = binary(
+    "heaviside",
+    "f",
+    _step,
+    """0 where `x1` is negative, 1 where it is positive, and `x2` where it is 0.
+
+    >>> nv.heaviside([-1.0, 0.0, 2.0], 0.5)
+    array([0. , 0.5, 1. ], dtype=float32)
+    """,
+)
 
 
 @op
 def nan_to_num(x: ArrayLike, /, nan: ArrayLike = 0.0, posinf: ArrayLike = None, neginf: ArrayLike = None) -> Array:
-    """Replace NaN and the infinities, the latter by default with the largest finite numbers of their signs."""
+    """Replace NaN and the infinities, the latter by default with the largest finite numbers of their signs.
+
+    >>> nv.nan_to_num([nv.nan, nv.inf], posinf=9.0)
+    array([0., 9.], dtype=float32)
+    """
 
     def replaced(part: Node) -> Node:
         largest, result = float(float_info(part.dtype).max), part
@@ -75,7 +106,11 @@ def nan_to_num(x: ArrayLike, /, nan: ArrayLike = 0.0, posinf: ArrayLike = None, 
 
 @op
 def round(x: ArrayLike, /, decimals: int = 0) -> Array:
-    """Round to `decimals` places, ties to even."""
+    """Round to `decimals` places, ties to even.
+
+    >>> nv.round([0.25, 0.37], 1)
+    array([0.2, 0.4], dtype=float32)
+    """
     node, places = as_node(x), as_int(decimals, "decimals")
     if not is_inexact(node.dtype):
         return wrap(node if places >= 0 else _rounded_integers(node, -places))

@@ -52,13 +52,21 @@ def _first_extreme(kind: str, x: ArrayLike, axis: int | None, keepdims: bool) ->
 
 @op
 def argmax(x: ArrayLike, /, axis: int | None = None, keepdims: bool = False) -> Array:
-    """The index of the first largest element, or of the first NaN."""
+    """The index of the first largest element, or of the first NaN.
+
+    >>> nv.argmax([1.0, 3.0, 3.0])
+    array(1, dtype=int64)
+    """
     return _first_extreme("max", x, axis, keepdims)
 
 
 @op
 def argmin(x: ArrayLike, /, axis: int | None = None, keepdims: bool = False) -> Array:
-    """The index of the first smallest element, or of the first NaN."""
+    """The index of the first smallest element, or of the first NaN.
+
+    >>> nv.argmin([2.0, 1.0, 1.0])
+    array(1, dtype=int64)
+    """
     return _first_extreme("min", x, axis, keepdims)
 
 
@@ -71,19 +79,31 @@ def _first_extreme_number(kind: str, x: Array, axis: int | None, keepdims: bool)
 
 @op
 def nanargmax(x: ArrayLike, /, axis: int | None = None, keepdims: bool = False) -> Array:
-    """`argmax` with NaN counted as `-inf`. Where there is only NaN, it gives -1."""
+    """`argmax` with NaN counted as `-inf`. Where there is only NaN, it gives -1.
+
+    >>> nv.nanargmax([1.0, nv.nan, 3.0])
+    array(2, dtype=int64)
+    """
     return _first_extreme_number("max", array(x), axis, keepdims)
 
 
 @op
 def nanargmin(x: ArrayLike, /, axis: int | None = None, keepdims: bool = False) -> Array:
-    """`argmin` with NaN counted as `inf`. Where there is only NaN, it gives -1."""
+    """`argmin` with NaN counted as `inf`. Where there is only NaN, it gives -1.
+
+    >>> nv.nanargmin([1.0, nv.nan, 3.0])
+    array(0, dtype=int64)
+    """
     return _first_extreme_number("min", array(x), axis, keepdims)
 
 
 @op
 def count_nonzero(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Array:
-    """How many elements are not zero."""
+    """How many elements are not zero.
+
+    >>> nv.count_nonzero([0, 5, 7])
+    array(2, dtype=int64)
+    """
     return sum(_as_mask(x), axis, keepdims)
 
 
@@ -93,7 +113,11 @@ def _as_mask(x: ArrayLike) -> Array:
 
 @op
 def flatnonzero(x: ArrayLike, /, *, size: int | None = None, fill_value: int = 0) -> Array:
-    """The indices of the nonzero elements of the flattened array. See `nonzero` for `size`."""
+    """The indices of the nonzero elements of the flattened array. See `nonzero` for `size`.
+
+    >>> nv.flatnonzero([0, 5, 7])
+    array([1, 2], dtype=int64)
+    """
     mask = _as_mask(x)
     if size is not None:
         return first_places(mask, as_shape(size)[0], fill_value)
@@ -109,6 +133,11 @@ def nonzero(x: ArrayLike, /, *, size: int | None = None, fill_value: int = 0) ->
     """The indices of the nonzero elements, one array for each axis.
 
     Their number depends on values. Under `compile` or `vmap`, give it as `size`: the result is cut or filled to that.
+
+    >>> nv.nonzero([0, 5, 7])
+    (array([1, 2], dtype=int64),)
+    >>> nv.nonzero([0, 5, 7], size=3, fill_value=-1)
+    (array([ 1,  2, -1], dtype=int64),)
     """
     mask = _as_mask(x)
     if not mask.ndim:
@@ -119,7 +148,12 @@ def nonzero(x: ArrayLike, /, *, size: int | None = None, fill_value: int = 0) ->
 
 @op
 def argwhere(x: ArrayLike, /, *, size: int | None = None, fill_value: int = 0) -> Array:
-    """The indices that `nonzero` gives, as a row for each element."""
+    """The indices that `nonzero` gives, as a row for each element.
+
+    >>> nv.argwhere([[0, 5], [7, 0]])
+    array([[0, 1],
+           [1, 0]], dtype=int64)
+    """
     mask = _as_mask(x)
     return stack(nonzero(mask if mask.ndim else mask[None], size=size, fill_value=fill_value), 1)[:, : mask.ndim]
 
@@ -134,7 +168,11 @@ def _unravelled(flat: Array, shape: tuple[int, ...]) -> tuple[Array, ...]:
 
 @op_giving(lambda indices, shape: len(shape) if isinstance(shape, tuple | list) else 1)
 def unravel_index(indices: ArrayLike, shape: ShapeLike) -> tuple[Array, ...]:
-    """The index along each axis of `shape`, from indices into the flattened array."""
+    """The index along each axis of `shape`, from indices into the flattened array.
+
+    >>> nv.unravel_index(5, (2, 3))
+    (array(1, dtype=int64), array(2, dtype=int64))
+    """
     flat, extents = array(indices), as_shape(shape)
     return _unravelled(
         wrap(checked_index(integer_indices(flat), math.prod(extents), 0, flat.device, "unravel_index")), extents
@@ -143,7 +181,11 @@ def unravel_index(indices: ArrayLike, shape: ShapeLike) -> tuple[Array, ...]:
 
 @op
 def ravel_multi_index(multi_index: Any, dims: ShapeLike, mode: str = "raise") -> Array:
-    """Indices into the flattened array, from one for each axis of `dims`. `mode` is as for `take`."""
+    """Indices into the flattened array, from one for each axis of `dims`. `mode` is as for `take`.
+
+    >>> nv.ravel_multi_index((1, 2), (2, 3))
+    array(5, dtype=int64)
+    """
     places, extents = on_one_device(list(multi_index)), as_shape(dims)
     if len(places) != len(extents) or not places:
         raise InvalidValueError("", f"shape {extents} needs an index for each axis, not {len(places)}")
@@ -159,6 +201,9 @@ def bincount(x: ArrayLike, /, weights: ArrayLike = None, minlength: int = 0, *, 
     """How often each whole number from 0 up occurs in a vector, or the sum of its weights.
 
     The result's length depends on values. Under `compile` or `vmap`, give it as `length`; larger numbers are dropped.
+
+    >>> nv.bincount([0, 2, 2])
+    array([1, 0, 2], dtype=int64)
     """
     bins, amounts = map(wrap, on_one_device((x, 1 if weights is None else weights)))
     if bins.size and bins.dtype.kind not in "biu":

@@ -115,27 +115,43 @@ class _Groups:
 
 @op
 def unique_values(x: ArrayLike, /, *, size: int | None = None, fill_value: Any = None) -> Array:
-    """The distinct elements; no NaN equals another. `size` cuts them short, or pads them with `fill_value`."""
+    """The distinct elements; no NaN equals another. `size` cuts them short, or pads them with `fill_value`.
+
+    >>> nv.unique_values([3.0, 1.0, 3.0])
+    array([1., 3.], dtype=float32)
+    """
     return _Groups("unique_values", x, size, fill_value).values()
 
 
 @op_giving(2, UniqueCounts._make)
 def unique_counts(x: ArrayLike, /, *, size: int | None = None, fill_value: Any = None) -> UniqueCounts:
-    """`unique_values`, and how often each occurs."""
+    """`unique_values`, and how often each occurs.
+
+    >>> nv.unique_counts([3.0, 1.0, 3.0]).counts
+    array([1, 2], dtype=int64)
+    """
     groups = _Groups("unique_counts", x, size, fill_value)
     return UniqueCounts(groups.values(), groups.counts())
 
 
 @op_giving(2, UniqueInverse._make)
 def unique_inverse(x: ArrayLike, /, *, size: int | None = None, fill_value: Any = None) -> UniqueInverse:
-    """`unique_values`, and the indices into them that rebuild `x`."""
+    """`unique_values`, and the indices into them that rebuild `x`.
+
+    >>> nv.unique_inverse([3.0, 1.0, 3.0]).inverse_indices
+    array([1, 0, 1], dtype=int64)
+    """
     groups = _Groups("unique_inverse", x, size, fill_value)
     return UniqueInverse(groups.values(), groups.inverse())
 
 
 @op_giving(4, UniqueAll._make)
 def unique_all(x: ArrayLike, /, *, size: int | None = None, fill_value: Any = None) -> UniqueAll:
-    """`unique_values`, where each first occurs in the flattened array, the indices that rebuild `x`, and the counts."""
+    """`unique_values`, where each first occurs in the flattened array, the indices that rebuild `x`, and the counts.
+
+    >>> nv.unique_all([3.0, 1.0, 3.0]).indices
+    array([1, 0], dtype=int64)
+    """
     groups = _Groups("unique_all", x, size, fill_value)
     return UniqueAll(groups.values(), groups.indices(), groups.inverse(), groups.counts())
 
@@ -156,6 +172,9 @@ def unique(
     """The distinct elements, or slices along an axis, followed by the other results of `unique_all` that are asked for.
 
     All NaNs count as one unless `equal_nan` is false. An integer in place of `return_index` is the `size`, as in MLX.
+
+    >>> nv.unique([3.0, 1.0, 3.0], return_counts=True)
+    (array([1., 3.], dtype=float32), array([1, 2], dtype=int64))
     """
     if type(return_index) is int and size is None:
         size, return_index = return_index, False
@@ -167,7 +186,11 @@ def unique(
 
 @op
 def isin(x1: ArrayLike, x2: ArrayLike, /, assume_unique: bool = False, invert: bool = False) -> Array:
-    """Whether each element of `x1` equals some element of `x2`, or with `invert` none."""
+    """Whether each element of `x1` equals some element of `x2`, or with `invert` none.
+
+    >>> nv.isin([1, 2, 3], [3, 1])
+    array([ True, False,  True], dtype=bool)
+    """
     try:
         elements, candidates = map(wrap, promoted((x1, x2)))
     except RangeError:  # a number that a narrow dtype cannot hold is merely absent from it

@@ -32,31 +32,51 @@ def _cosine_window(length: int, weights: Sequence[float]) -> Array:
 
 @op
 def hanning(M: int) -> Array:
-    """The Hann window of `M` points."""
+    """The Hann window of `M` points.
+
+    >>> nv.hanning(3)
+    array([0., 1., 0.], dtype=float32)
+    """
     return _cosine_window(M, (0.5, 0.5))
 
 
 @op
 def hamming(M: int) -> Array:
-    """The Hamming window of `M` points."""
+    """The Hamming window of `M` points.
+
+    >>> nv.hamming(3)
+    array([0.08, 1.  , 0.08], dtype=float32)
+    """
     return _cosine_window(M, (0.54, 0.46))
 
 
 @op
 def blackman(M: int) -> Array:
-    """The Blackman window of `M` points."""
+    """The Blackman window of `M` points.
+
+    >>> nv.blackman(5)[1:4]
+    array([0.34, 1.  , 0.34], dtype=float32)
+    """
     return _cosine_window(M, (0.42, 0.5, 0.08))
 
 
 @op
 def bartlett(M: int) -> Array:
-    """The triangular window of `M` points."""
+    """The triangular window of `M` points.
+
+    >>> nv.bartlett(5)
+    array([0. , 0.5, 1. , 0.5, 0. ], dtype=float32)
+    """
     return array(1 - abs(_centred(M)), float)
 
 
 @op
 def convolve(a: ArrayLike, v: ArrayLike, /, mode: str = "full") -> Array:
-    """The convolution of two vectors: "full", "same" (as long as the longer one) or "valid" (where they overlap)."""
+    """The convolution of two vectors: "full", "same" (as long as the longer one) or "valid" (where they overlap).
+
+    >>> nv.convolve([1.0, 2.0, 3.0], [1.0, 1.0])
+    array([1., 3., 5., 3.], dtype=float32)
+    """
     signal, window = sorted(promoted([a, v]), key=lambda x: -x.type.size)
     if max(signal.ndim, window.ndim) > 1 or not window.type.size:
         raise InvalidValueError("", f"needs two vectors that are not empty, not {signal.shape} and {window.shape}")

@@ -51,7 +51,11 @@ def _restored(rows: Node, axis: int) -> Array:
 def sort(
     x: ArrayLike, /, axis: int | None = -1, kind: str | None = None, *, descending: bool = False, stable: bool = True
 ) -> Array:
-    """The elements in order along an axis, or of the flattened array for None. The sort is always stable."""
+    """The elements in order along an axis, or of the flattened array for None. The sort is always stable.
+
+    >>> nv.sort([3.0, 1.0, 2.0], descending=True)
+    array([3., 2., 1.], dtype=float32)
+    """
     rows, along = _rows(x, axis, kind)
     return _restored(sorted_rows(rows, bool(descending)), along)
 
@@ -60,14 +64,22 @@ def sort(
 def argsort(
     x: ArrayLike, /, axis: int | None = -1, kind: str | None = None, *, descending: bool = False, stable: bool = True
 ) -> Array:
-    """The indices that put the elements in order along an axis. Equal elements keep their order."""
+    """The indices that put the elements in order along an axis. Equal elements keep their order.
+
+    >>> nv.argsort([3.0, 1.0, 2.0])
+    array([1, 2, 0], dtype=int64)
+    """
     rows, along = _rows(x, axis, kind)
     return _restored(order_of(rows, bool(descending)), along)
 
 
 @op
 def lexsort(keys: ArrayLike | Sequence[ArrayLike], /, axis: int = -1) -> Array:
-    """The indices that sort by the last of the keys, ties by the one before it, and so on."""
+    """The indices that sort by the last of the keys, ties by the one before it, and so on.
+
+    >>> nv.lexsort([[3.0, 2.0, 1.0], [1.0, 0.0, 1.0]])
+    array([1, 2, 0], dtype=int64)
+    """
     each = [_rows(key, axis) for key in (keys if isinstance(keys, list | tuple) else unstack(keys))]
     if len({rows.shape for rows, _ in each}) != 1:
         raise InvalidValueError("", "needs at least one key, and all of one shape")
@@ -107,7 +119,11 @@ def _order_near_an_end(rows: Node, kth: int | Sequence[int]) -> Node | None:
 
 @op
 def partition(x: ArrayLike, /, kth: int | Sequence[int], axis: int | None = -1) -> Array:
-    """The elements with that at `kth` in its sorted place, none larger before it, and none smaller after it."""
+    """The elements with that at `kth` in its sorted place, none larger before it, and none smaller after it.
+
+    >>> nv.partition([3.0, 1.0, 2.0], 1)
+    array([1., 2., 3.], dtype=float32)
+    """
     rows, along = _rows(x, axis)
     order = _order_near_an_end(rows, kth)
     return _restored(sorted_rows(rows) if order is None else sorting.pick(rows, order), along)
@@ -115,14 +131,22 @@ def partition(x: ArrayLike, /, kth: int | Sequence[int], axis: int | None = -1) 
 
 @op
 def argpartition(x: ArrayLike, /, kth: int | Sequence[int], axis: int | None = -1) -> Array:
-    """The indices that give `partition(x, kth, axis)`."""
+    """The indices that give `partition(x, kth, axis)`.
+
+    >>> nv.argpartition([3.0, 1.0, 2.0], 1)
+    array([1, 2, 0], dtype=int64)
+    """
     rows, along = _rows(x, axis)
     return _restored(_order_near_an_end(rows, kth) or order_of(rows), along)
 
 
 @op_giving(2)
 def top_k(x: ArrayLike, /, k: int, axis: int | None = -1, *, largest: bool = True) -> tuple[Array, Array]:
-    """The `k` largest (or smallest) elements along an axis, best first, and their indices. Ties go to the first."""
+    """The `k` largest (or smallest) elements along an axis, best first, and their indices. Ties go to the first.
+
+    >>> nv.top_k([3.0, 1.0, 2.0], 2)
+    (array([3., 2.], dtype=float32), array([0, 2], dtype=int64))
+    """
     (rows, along), count = _rows(x, axis), as_int(k, "k")
     if not 0 <= count <= rows.shape[-1]:
         raise InvalidValueError("", f"k must be from 0 to the size of the axis, {rows.shape[-1]}, not {count}")
@@ -133,5 +157,9 @@ def top_k(x: ArrayLike, /, k: int, axis: int | None = -1, *, largest: bool = Tru
 
 @op
 def topk(x: ArrayLike, /, k: int, axis: int | None = -1, *, largest: bool = True) -> Array:
-    """The `k` largest (or smallest) elements along an axis, best first. `top_k` gives their indices too."""
+    """The `k` largest (or smallest) elements along an axis, best first. `top_k` gives their indices too.
+
+    >>> nv.topk([3.0, 1.0, 2.0], 2)
+    array([3., 2.], dtype=float32)
+    """
     return top_k(x, k, axis, largest=largest)[0]

@@ -22,14 +22,22 @@ __all__ = ["average", "corrcoef", "cov", "minmax", "ptp"]
 
 @op_giving(2)
 def minmax(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> tuple[Array, Array]:
-    """`min` and `max`."""
+    """`min` and `max`.
+
+    >>> nv.minmax([2.0, 1.0, 3.0])
+    (array(1., dtype=float32), array(3., dtype=float32))
+    """
     values = array(x)
     return min(values, axis, keepdims), max(values, axis, keepdims)
 
 
 @op
 def ptp(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Array:
-    """The range of the values: `max` less `min`."""
+    """The range of the values: `max` less `min`.
+
+    >>> nv.ptp([2.0, 1.0, 3.0])
+    array(2., dtype=float32)
+    """
     low, high = minmax(x, axis, keepdims)
     return high - low
 
@@ -38,7 +46,11 @@ def ptp(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Array:
 def average(
     x: ArrayLike, /, axis: Axes = None, weights: ArrayLike = None, returned: bool = False, *, keepdims: bool = False
 ) -> Any:
-    """The weighted mean. `weights` have the shape of `x` or of its axes in `axis`. `returned` gives their sum too."""
+    """The weighted mean. `weights` have the shape of `x` or of its axes in `axis`. `returned` gives their sum too.
+
+    >>> nv.average([1.0, 5.0], weights=[3.0, 1.0])
+    array(2., dtype=float32)
+    """
     nodes = promoted((x, 1 if weights is None else weights), floating=True)
     values, shares = (wrap(widen(node)) for node in nodes)
     axes = as_axes(axis, values.ndim)
@@ -66,14 +78,24 @@ def _covariance(x: ArrayLike, y: ArrayLike, rowvar: bool, ddof: float) -> tuple[
 def cov(
     x: ArrayLike, /, y: ArrayLike = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None
 ) -> Array:
-    """The covariance matrix of the rows of `x` and `y`, or of their columns without `rowvar`."""
+    """The covariance matrix of the rows of `x` and `y`, or of their columns without `rowvar`.
+
+    >>> nv.cov([1.0, 2.0, 3.0], [6.0, 4.0, 2.0])
+    array([[ 1., -2.],
+           [-2.,  4.]], dtype=float32)
+    """
     matrix, dtype = _covariance(x, y, rowvar, int(not bias) if ddof is None else ddof)
     return matrix.squeeze().astype(dtype)
 
 
 @op
 def corrcoef(x: ArrayLike, /, y: ArrayLike = None, rowvar: bool = True) -> Array:
-    """Pearson's correlation coefficients, arranged as by `cov`."""
+    """Pearson's correlation coefficients, arranged as by `cov`.
+
+    >>> nv.corrcoef([1.0, 2.0, 3.0], [6.0, 4.0, 2.0])
+    array([[ 1., -1.],
+           [-1.,  1.]], dtype=float32)
+    """
     matrix, dtype = _covariance(x, y, rowvar, 1)
     spread = matrix.diagonal().real.sqrt()
     matrix = matrix / spread[:, None] / spread

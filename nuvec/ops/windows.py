@@ -50,7 +50,11 @@ def _window_indices(x: Node, starts: Any, sizes: Shape, op_name: str) -> tuple[l
 
 @op
 def dynamic_slice(x: ArrayLike, start_indices: Sequence[ArrayLike], slice_sizes: Sequence[int]) -> Array:
-    """The window of `slice_sizes` at `start_indices`, which may be traced. It must lie inside `x`."""
+    """The window of `slice_sizes` at `start_indices`, which may be traced. It must lie inside `x`.
+
+    >>> nv.dynamic_slice(nv.arange(5), [nv.array(1)], [2])
+    array([1, 2], dtype=int64)
+    """
     node = as_node(x)
     indices, axes = _window_indices(node, start_indices, as_shape(slice_sizes), "dynamic_slice")
     order = [*axes, *other_axes(node.ndim, axes)]
@@ -61,7 +65,11 @@ def dynamic_slice(x: ArrayLike, start_indices: Sequence[ArrayLike], slice_sizes:
 
 @op
 def dynamic_update_slice(x: ArrayLike, update: ArrayLike, start_indices: Sequence[ArrayLike]) -> Array:
-    """`x` with `update` written at `start_indices`, which may be traced. It must lie inside `x`."""
+    """`x` with `update` written at `start_indices`, which may be traced. It must lie inside `x`.
+
+    >>> nv.dynamic_update_slice(nv.arange(5), [9, 9], [nv.array(1)])
+    array([0, 9, 9, 3, 4], dtype=int64)
+    """
     node = as_node(x)
     new = as_node(update, node.dtype, node.device)
     indices, axes = _window_indices(node, start_indices, new.shape, "dynamic_update_slice")
@@ -79,14 +87,22 @@ def _every_start(x: Node, start_indices: ArrayLike, axes: Sequence[int]) -> list
 
 @op
 def slice(x: ArrayLike, start_indices: ArrayLike, axes: Sequence[int], slice_size: Sequence[int]) -> Array:
-    """`dynamic_slice` with starts for `axes` only. The others start at 0."""
+    """`dynamic_slice` with starts for `axes` only. The others start at 0.
+
+    >>> nv.slice([[1, 2, 3], [4, 5, 6]], [1], axes=[1], slice_size=(1, 2))
+    array([[2, 3]], dtype=int64)
+    """
     node = as_node(x)
     return dynamic_slice(wrap(node), _every_start(node, start_indices, axes), slice_size)
 
 
 @op
 def slice_update(x: ArrayLike, update: ArrayLike, start_indices: ArrayLike, axes: Sequence[int]) -> Array:
-    """`dynamic_update_slice` with starts for `axes` only. The others start at 0."""
+    """`dynamic_update_slice` with starts for `axes` only. The others start at 0.
+
+    >>> nv.slice_update([[1, 2, 3]], [0, 0], [1], axes=[1])
+    array([[1, 0, 0]], dtype=int64)
+    """
     node = as_node(x)
     new = as_node(update, node.dtype, node.device)
     new = views.reshape(new, (1,) * (node.ndim - new.ndim) + new.shape)
@@ -97,7 +113,11 @@ def slice_update(x: ArrayLike, update: ArrayLike, start_indices: ArrayLike, axes
 def as_strided(
     x: ArrayLike, /, shape: ShapeLike | None = None, strides: Sequence[int] | None = None, offset: int = 0
 ) -> Array:
-    """The array whose element `i` is element `offset + sum(i * strides)` of the flattened `x`."""
+    """The array whose element `i` is element `offset + sum(i * strides)` of the flattened `x`.
+
+    >>> nv.as_strided(nv.arange(6), (3,), (2,), offset=1)
+    array([1, 3, 5], dtype=int64)
+    """
     node, start = as_node(x), as_int(offset, "offset")
     extents = node.shape if shape is None else as_shape(shape)
     steps = Layout.dense(extents).strides if strides is None else as_ints(strides, "each stride")
@@ -112,7 +132,12 @@ def as_strided(
 
 @op
 def sliding_window_view(x: ArrayLike, /, window_shape: ShapeLike, axis: Axes = None) -> Array:
-    """Every window of that shape over the given axes, else over all. The windows' own axes come last."""
+    """Every window of that shape over the given axes, else over all. The windows' own axes come last.
+
+    >>> nv.sliding_window_view([1, 2, 3], 2)
+    array([[1, 2],
+           [2, 3]], dtype=int64)
+    """
     node, sizes = as_node(x), as_shape(window_shape)
     axes = range(node.ndim) if axis is None else [as_axis(a, node.ndim) for a in as_ints(axis, "an axis")]
     shape, strides = list(node.shape), Layout.dense(node.shape).strides

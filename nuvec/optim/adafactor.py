@@ -27,6 +27,11 @@ class Adafactor(Optimizer):
     With `relative_step` the rate is `min(learning_rate, 1 / sqrt(step))`, where `warmup_init` puts `1e-6 * step` for
     `learning_rate`. With `scale_parameter` it is multiplied by the parameter's root mean square, at least `eps[1]`.
     `eps[0]`, by default the machine epsilon, is a floor for the divisor. `beta_1` adds momentum.
+
+    >>> opt = optim.Adafactor()
+    >>> opt.init({"w": nv.ones((100, 30))})
+    >>> opt.exp_avg_sq_row["w"].shape, opt.exp_avg_sq_col["w"].shape
+    ((100,), (30,))
     """
 
     eps: tuple[float | None, float] = field(skip=True)

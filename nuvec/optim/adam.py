@@ -14,7 +14,11 @@ from nuvec.structure.fields import define, field
 
 @define
 class Adam(Optimizer):
-    """Steps along `m / (sqrt(v) + eps)`: running means of the gradient and its square, corrected for their bias."""
+    """Steps along `m / (sqrt(v) + eps)`: running means of the gradient and its square, corrected for their bias.
+
+    >>> optim.Adam(0.1).apply_gradients(nv.array([8.0]), nv.array([1.0])).round(3)
+    array([0.9], dtype=float32)
+    """
 
     betas: tuple[float, ...] = field(skip=True)
     eps: float = field(skip=True)
@@ -55,7 +59,11 @@ class Adam(Optimizer):
 
 @define
 class AdamW(Adam):
-    """Adam, after shrinking each parameter by `learning_rate * weight_decay` of itself."""
+    """Adam, after shrinking each parameter by `learning_rate * weight_decay` of itself.
+
+    >>> optim.AdamW(0.1, weight_decay=0.5).apply_gradients(nv.array([8.0]), nv.array([1.0])).round(3)
+    array([0.85], dtype=float32)
+    """
 
     _decouples_decay = True
 
@@ -72,7 +80,11 @@ class AdamW(Adam):
 
 @define(init=False)
 class Adamax(Adam):
-    """Adam with a decaying maximum of the gradient's size in place of the root of its mean square."""
+    """Adam with a decaying maximum of the gradient's size in place of the root of its mean square.
+
+    >>> optim.Adamax(0.1).apply_gradients(nv.array([8.0]), nv.array([1.0])).round(3)
+    array([0.9], dtype=float32)
+    """
 
     def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
         m = averaged(state, "m", gradient, self.betas[0])
@@ -82,7 +94,11 @@ class Adamax(Adam):
 
 @define
 class Lion(Optimizer):
-    """Steps along the sign of a blend of the gradient and its running mean. Weight decay is AdamW's."""
+    """Steps along the sign of a blend of the gradient and its running mean. Weight decay is AdamW's.
+
+    >>> optim.Lion(0.25).apply_gradients(nv.array([8.0]), nv.array([1.0]))
+    array([0.75], dtype=float32)
+    """
 
     betas: tuple[float, ...] = field(skip=True)
     m: Slots = field(factory=dict, repr=False)

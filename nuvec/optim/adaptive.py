@@ -12,7 +12,11 @@ from nuvec.structure.fields import define, field
 
 @define
 class Adagrad(Optimizer):
-    """Steps along `grad / (sqrt(v) + eps)`, where `v` is the sum of the squared gradients."""
+    """Steps along `grad / (sqrt(v) + eps)`, where `v` is the sum of the squared gradients.
+
+    >>> optim.Adagrad(0.25).apply_gradients(nv.array([8.0]), nv.array([1.0]))
+    array([0.75], dtype=float32)
+    """
 
     eps: float = field(skip=True)
     v: Slots = field(factory=dict, repr=False)
@@ -32,7 +36,11 @@ class Adagrad(Optimizer):
 
 @define
 class RMSprop(Optimizer):
-    """Steps along `grad / (sqrt(v) + eps)`, where `v` is a running mean of the squared gradient."""
+    """Steps along `grad / (sqrt(v) + eps)`, where `v` is a running mean of the squared gradient.
+
+    >>> optim.RMSprop(0.25, alpha=0.75).apply_gradients(nv.array([8.0]), nv.array([1.0]))
+    array([0.5], dtype=float32)
+    """
 
     alpha: float = field(skip=True)
     eps: float = field(skip=True)
@@ -55,7 +63,11 @@ class RMSprop(Optimizer):
 
 @define
 class Adadelta(Optimizer):
-    """Steps along `grad * sqrt((u + eps) / (v + eps))`: running means of the squared step and the squared gradient."""
+    """Steps along `grad * sqrt((u + eps) / (v + eps))`: running means of the squared step and the squared gradient.
+
+    >>> optim.Adadelta(1.0).apply_gradients(nv.array([8.0]), nv.array([1.0])).round(3)
+    array([0.997], dtype=float32)
+    """
 
     rho: float = field(skip=True)
     eps: float = field(skip=True)

@@ -38,6 +38,10 @@ def clip_grad_norm(grads: T, max_norm: ArrayLike) -> tuple[T, Array]:
     """The gradients, scaled so that their joint Euclidean norm is at most `max_norm`, and the norm that they had.
 
     Frozen `Param`s and plain arrays inside modules are never trained, so their gradients do not count towards the norm.
+
+    >>> clipped, norm = optim.clip_grad_norm({"w": nv.array([3.0, 4.0])}, 1.0)
+    >>> clipped["w"].round(3), norm
+    (array([0.6, 0.8], dtype=float32), array(5., dtype=float32))
     """
     _check_limit("clip_grad_norm", "max_norm", max_norm)
     flat = Flat(grads, "clip_grad_norm")
@@ -52,6 +56,10 @@ def clip_grad_norm(grads: T, max_norm: ArrayLike) -> tuple[T, Array]:
 
 
 def clip_grad_value(grads: T, max_value: ArrayLike) -> T:
-    """The gradients, with each element clipped to between `-max_value` and `max_value`."""
+    """The gradients, with each element clipped to between `-max_value` and `max_value`.
+
+    >>> optim.clip_grad_value(nv.array([-3.0, 0.5]), 1.0)
+    array([-1. ,  0.5], dtype=float32)
+    """
     _check_limit("clip_grad_value", "max_value", max_value)
     return _on_floats(lambda grad: ops.clip(grad, -scalar_for(grad, max_value), scalar_for(grad, max_value)), grads)

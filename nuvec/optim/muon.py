@@ -31,6 +31,12 @@ class Muon(Optimizer):
     """Steps along the nearly orthogonal matrix nearest to the running mean of the gradient. Weight decay is AdamW's.
 
     Axes after the first count as one. Vectors and scalars step along the running mean itself.
+
+    >>> model = nn.Linear(2, 3)
+    >>> opt = optim.MultiOptimizer([optim.Muon(0.02), optim.AdamW(1e-3)], [lambda path, p: p.ndim >= 2])
+    >>> opt.init(model)
+    >>> list(opt.optimizers[0].v)
+    ['weight']
     """
 
     momentum: float = field(skip=True)

@@ -87,6 +87,13 @@ class Optimizer(Updater):
     `learning_rate` is an array. Assign it a number, an array, or a schedule: a function of the step.
 
     Subclasses define `init_single` and `apply_single`, and declare each slot as `name: dict = nv.field(factory=dict)`.
+
+    >>> @nv.define(init=False)
+    ... class SignDescent(optim.Optimizer):
+    ...     def apply_single(self, gradient, parameter, state):
+    ...         return parameter - state["learning_rate"] * nv.sign(gradient)
+    >>> SignDescent(0.25).apply_gradients(nv.array([8.0]), nv.array([1.0]))
+    array([0.75], dtype=float32)
     """
 
     step: Array

@@ -56,12 +56,20 @@ def _blend(name: str, start: float, end: float, steps: int, *, is_cosine: bool) 
 
 
 def cosine_decay(init: float, decay_steps: int, end: float = 0.0) -> Schedule:
-    """From `init` to `end` along half a cosine wave, and `end` after `decay_steps`."""
+    """From `init` to `end` along half a cosine wave, and `end` after `decay_steps`.
+
+    >>> optim.cosine_decay(1.0, 100)([0, 50, 200])
+    array([1. , 0.5, 0. ], dtype=float64)
+    """
     return _blend("cosine_decay", init, end, decay_steps, is_cosine=True)
 
 
 def linear_schedule(init: float, end: float, steps: int) -> Schedule:
-    """From `init` to `end` along a line, and `end` after `steps`."""
+    """From `init` to `end` along a line, and `end` after `steps`.
+
+    >>> optim.linear_schedule(0.0, 1.0, 100)([0, 25, 200])
+    array([0.  , 0.25, 1.  ], dtype=float64)
+    """
     return _blend("linear_schedule", init, end, steps, is_cosine=False)
 
 
@@ -72,17 +80,30 @@ def _decay(name: str, init: float, decay_rate: float, step_size: int) -> Schedul
 
 
 def exponential_decay(init: float, decay_rate: float) -> Schedule:
-    """`init * decay_rate ** step`."""
+    """`init * decay_rate ** step`.
+
+    >>> optim.exponential_decay(1.0, 0.5)([0, 1, 2])
+    array([1.  , 0.5 , 0.25], dtype=float64)
+    """
     return _decay("exponential_decay", init, decay_rate, 1)
 
 
 def step_decay(init: float, decay_rate: float, step_size: int) -> Schedule:
-    """`init`, multiplied by `decay_rate` after every `step_size` steps."""
+    """`init`, multiplied by `decay_rate` after every `step_size` steps.
+
+    >>> optim.step_decay(1.0, 0.5, 10)([9, 10, 25])
+    array([1.  , 0.5 , 0.25], dtype=float64)
+    """
     return _decay("step_decay", init, decay_rate, step_size)
 
 
 def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> Schedule:
-    """One schedule after another. The next takes over at each of `boundaries`, and counts its steps from there."""
+    """One schedule after another. The next takes over at each of `boundaries`, and counts its steps from there.
+
+    >>> warm_up, decay = optim.linear_schedule(0.0, 1.0, 10), optim.cosine_decay(1.0, 100)
+    >>> optim.join_schedules([warm_up, decay], [10])([5, 10, 60])
+    array([0.5, 1. , 0.5], dtype=float64)
+    """
     with errors_of("join_schedules"):
         parts, starts = tuple(schedules), as_ints(boundaries, "each boundary")
         if not all(map(callable, parts)):

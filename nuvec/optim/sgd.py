@@ -13,7 +13,14 @@ from nuvec.structure.fields import define, field
 
 @define
 class SGD(Optimizer):
-    """`v = momentum * v + grad`, then `param -= learning_rate * v`. Without momentum it keeps no `v`."""
+    """`v = momentum * v + grad`, then `param -= learning_rate * v`. Without momentum it keeps no `v`.
+
+    >>> w, opt = nv.array([1.0]), optim.SGD(0.25, momentum=0.5)
+    >>> for _ in range(2):
+    ...     opt.update(w, nv.array([1.0]))
+    >>> w
+    array([0.375], dtype=float32)
+    """
 
     momentum: float = field(skip=True)
     dampening: float = field(skip=True)

@@ -52,7 +52,13 @@ class Updater:
         return [value for value in values if isinstance(value, dict)]
 
     def init(self, model: Any) -> None:
-        """Make the state for the model's trainable leaves, which `update` otherwise does. Existing state stays."""
+        """Make the state for the model's trainable leaves, which `update` otherwise does. Existing state stays.
+
+        >>> opt = optim.Adam(1e-3)
+        >>> opt.init(nn.Linear(2, 3, bias=False))
+        >>> list(opt.state)
+        ['step', 'learning_rate', 'm.weight', 'v.weight']
+        """
         flat = Flat(model, f"{type(self).__name__}.init")
         with errors_of(flat.op_name):
             self._prepare({path: param.check() for _, path, param in trainable(flat)})
@@ -62,6 +68,11 @@ class Updater:
 
         Without `grads`, it takes those that `backward()` left in the parameters. Frozen `Param`s, non-float leaves and
         plain arrays inside modules are not trained.
+
+        >>> w = nv.array([1.0, 2.0])
+        >>> optim.SGD(0.25).update(w, nv.grad(lambda w: nv.sum(w * w))(w))
+        >>> w
+        array([0.5, 1. ], dtype=float32)
         """
         if grads is ...:
             stored.update(self, model)

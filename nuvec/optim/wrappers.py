@@ -44,6 +44,11 @@ class MasterWeights(_Wrapper):
     """Has `optimizer` train a float32 copy of each half-float parameter, which then gets the rounded copy.
 
     Gradients are divided by `loss_scale`, by which the caller multiplies the loss so that they do not underflow.
+
+    >>> model, opt = nn.Linear(2, 3, dtype=nv.bfloat16), optim.MasterWeights(optim.Adam(1e-3))
+    >>> opt.init(model)
+    >>> opt.master["weight"].dtype
+    dtype('float32')
     """
 
     loss_scale: float = field(skip=True)
@@ -80,6 +85,12 @@ class GradientAccumulation(_Wrapper):
     """Adds up gradients, and on every `steps`-th update gives `optimizer` their mean, clipped to `max_norm` if given.
 
     `pending` counts the gradients in the sum. `step`, and so a schedule, counts only the updates that were applied.
+
+    >>> w, opt = nv.zeros(1), optim.GradientAccumulation(optim.SGD(1.0), steps=2)
+    >>> for gradient in (1.0, 3.0):
+    ...     opt.update(w, nv.array([gradient]))
+    >>> w
+    array([-2.], dtype=float32)
     """
 
     steps: int = field(skip=True)

@@ -74,7 +74,11 @@ def _poisson_by_rejection(rate: Array, key: Array) -> Array:
 
 @op
 def poisson(lam: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
-    """Poisson counts with mean `lam`; int64 unless `dtype` is given."""
+    """Poisson counts with mean `lam`; int64 unless `dtype` is given.
+
+    >>> nv.random.poisson([0.0, 4.0], shape=(5, 2)).shape
+    (5, 2)
+    """
     result, rule = _count_dtype(dtype), f"lam must be from 0 to {_MAX_RATE:g}"
     (rate,) = map(_constant, checked("poisson", (lam,), shape, key, lambda x: (x >= 0) & (x <= _MAX_RATE), rule))
     is_small, (first, second) = rate < _MAX_SEARCHED_RATE, keys_for(key, rate, 2)
@@ -98,7 +102,11 @@ def _binomial_by_rejection(n: Array, p: Array, key: Array) -> Array:
 
 @op
 def binomial(n: ArrayLike, p: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
-    """The successes in `n` trials, each with probability `p`; int64 unless `dtype` is given."""
+    """The successes in `n` trials, each with probability `p`; int64 unless `dtype` is given.
+
+    >>> nv.random.binomial(10, 0.5, shape=(3,)).shape
+    (3,)
+    """
     result, like = _count_dtype(dtype), wrap(parameters((n, p), shape, float64, key)[0])
     first, second = keys_for(key, like, 2)
     rule = f"n must be a whole number from 0 to {_MAX_RATE:g}"

@@ -36,7 +36,11 @@ from nuvec.transforms.keys import MASK
 
 @op
 def bits(shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
-    """Unsigned integers whose bits are all random; uint32 unless `dtype` is given."""
+    """Unsigned integers whose bits are all random; uint32 unless `dtype` is given.
+
+    >>> nv.random.bits((3,), nv.uint8).dtype
+    dtype('uint8')
+    """
     result = as_dtype(dtype, uint32)
     if result.kind != "u":
         raise InvalidTypeError("", f"draws unsigned integers, not {result}")
@@ -46,7 +50,11 @@ def bits(shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> 
 
 @op
 def rademacher(shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
-    """1 or -1, each as likely; int64 unless `dtype` is given."""
+    """1 or -1, each as likely; int64 unless `dtype` is given.
+
+    >>> nv.random.rademacher((3,)).abs()
+    array([1, 1, 1], dtype=int64)
+    """
     result = as_dtype(dtype, int64)
     if result.kind in "bu":
         raise InvalidTypeError("", f"{result} cannot hold -1")
@@ -55,7 +63,11 @@ def rademacher(shape: ShapeLike | None = None, dtype: Any = None, key: Any = Non
 
 @op
 def bernoulli(p: ArrayLike = 0.5, shape: ShapeLike | None = None, key: Any = None) -> Array:
-    """Bools that are true with probability `p`."""
+    """Bools that are true with probability `p`.
+
+    >>> nv.random.bernoulli([0.0, 1.0])
+    array([False,  True], dtype=bool)
+    """
     if isinstance(p, int | float) and not 0 <= p <= 1:
         raise InvalidValueError("", f"p must be from 0 to 1, not {p}")
     (chance,) = parameters((p,), shape, None, key)
@@ -66,7 +78,11 @@ def bernoulli(p: ArrayLike = 0.5, shape: ShapeLike | None = None, key: Any = Non
 def randint(
     low: ArrayLike, high: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None
 ) -> Array:
-    """Integers from `low` up to but without `high`; int64 unless `dtype` is given."""
+    """Integers from `low` up to but without `high`; int64 unless `dtype` is given.
+
+    >>> nv.random.randint(1, 7, shape=(2, 3)).shape
+    (2, 3)
+    """
     result, device = as_dtype(dtype, int64), device_of(low, high, key)
     if is_inexact(result):
         raise InvalidTypeError("", f"draws integers, not {result}")
@@ -108,7 +124,11 @@ def _scaled(drawn: Node, span: Node) -> Node:
 def categorical(
     logits: ArrayLike, axis: int = -1, shape: ShapeLike | None = None, num_samples: int | None = None, key: Any = None
 ) -> Array:
-    """Indices drawn with probabilities `softmax(logits, axis)`. `num_samples` adds a last axis to the result."""
+    """Indices drawn with probabilities `softmax(logits, axis)`. `num_samples` adds a last axis to the result.
+
+    >>> nv.random.categorical([-nv.inf, 0.0, -nv.inf], num_samples=3)
+    array([1, 1, 1], dtype=int64)
+    """
     node = stop_gradient(ew.widen(as_float(logits)))
     scores = ops.moveaxis(wrap(node), as_axis(axis, node.ndim), -1)
     if shape is not None and num_samples is not None:
@@ -122,7 +142,11 @@ def categorical(
 
 @op
 def geometric(p: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
-    """How many trials it takes to get the first success, each with probability `p`; int64 unless `dtype` is given."""
+    """How many trials it takes to get the first success, each with probability `p`; int64 unless `dtype` is given.
+
+    >>> nv.random.geometric(0.25, shape=(3,)).shape
+    (3,)
+    """
     (chance,) = checked("geometric", (p,), shape, key, lambda x: (x > 0) & (x <= 1), "p must be above 0 and at most 1")
     failures = ops.log(wrap(unit(key, chance._type, is_open=True))) / ops.log1p(-chance)
     return (ops.floor(failures) + 1).astype(as_dtype(dtype, int64))
@@ -138,7 +162,11 @@ def _population(x: ArrayLike, axis: int, key: Any) -> tuple[Array | None, int, D
 
 @op
 def permutation(x: ArrayLike, axis: int = 0, key: Any = None) -> Array:
-    """`arange(x)` in random order for an integer, else the array shuffled along an axis."""
+    """`arange(x)` in random order for an integer, else the array shuffled along an axis.
+
+    >>> nv.random.permutation(4).sum()
+    array(6, dtype=int64)
+    """
     items, length, device = _population(x, axis, key)
     order = _shuffled_range(length, length, key, device)
     return order if items is None else ops.take(items, order, axis)
@@ -165,6 +193,9 @@ def choice(
     """Slices of an array along an axis, or numbers below an integer, with chances in proportion to `p`.
 
     `size` is NumPy's word for `shape`.
+
+    >>> nv.random.choice([10, 20, 30], shape=(2,), p=[0.0, 1.0, 0.0])
+    array([20, 20], dtype=int64)
     """
     if shape is not None and size is not None:
         raise InvalidValueError("", "give shape or size, not both")

@@ -67,7 +67,12 @@ def checked(
 def uniform(
     low: ArrayLike = 0.0, high: ArrayLike = 1.0, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None
 ) -> Array:
-    """Floats from `low` up to but without `high`."""
+    """Floats from `low` up to but without `high`.
+
+    >>> x = nv.random.uniform(2, 3, shape=(100,))
+    >>> nv.all((x >= 2) & (x < 3))
+    array(True, dtype=bool)
+    """
     start, stop = parameters((low, high), shape, dtype, key)
     span = ew.subtract(ew.widen(stop), ew.widen(start))
     drawn = ew.cast(ew.add(ew.widen(start), ew.multiply(span, unit(key, start.type))), start.dtype)
@@ -86,7 +91,12 @@ def _standard_normal(key: ArrayLike | None, kind: Type) -> Node:
 def normal(
     shape: ShapeLike | None = None, dtype: Any = None, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, key: Any = None
 ) -> Array:
-    """Normal numbers with mean `loc` and standard deviation `scale`. The parts of a complex one share its variance."""
+    """Normal numbers with mean `loc` and standard deviation `scale`. The parts of a complex one share its variance.
+
+    >>> key = nv.random.key(0)
+    >>> nv.random.normal((2,), key=key) == nv.random.normal((2,), key=key)
+    array([ True,  True], dtype=bool)
+    """
     result = None if dtype is None else as_dtype(dtype)
     given = 0.0 if loc is None else loc, 1.0 if scale is None else scale
     if result is not None and is_complex(result):
@@ -107,7 +117,11 @@ def normal(
 def truncated_normal(
     lower: ArrayLike, upper: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None
 ) -> Array:
-    """Standard normal floats between `lower` and `upper`. A range beyond 7 or -7 is resolved only coarsely."""
+    """Standard normal floats between `lower` and `upper`. A range beyond 7 or -7 is resolved only coarsely.
+
+    >>> nv.random.truncated_normal(-2, 2, shape=(3,)).shape
+    (3,)
+    """
     low, high = parameters((lower, upper), shape, dtype, key)
     if isinstance(lower, int | float) and isinstance(upper, int | float) and not lower <= upper:
         raise InvalidValueError("", f"lower, {lower}, must not be above upper, {upper}")
@@ -130,7 +144,11 @@ def _shifted_and_scaled(
 
 @op
 def gumbel(shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
-    """Standard Gumbel floats."""
+    """Standard Gumbel floats.
+
+    >>> nv.random.gumbel((3,)).shape
+    (3,)
+    """
     return _shifted_and_scaled(lambda u: -ops.log(-ops.log(u)), shape, dtype, 0.0, 1.0, key)
 
 
@@ -138,7 +156,11 @@ def gumbel(shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -
 def laplace(
     shape: ShapeLike | None = None, dtype: Any = None, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, key: Any = None
 ) -> Array:
-    """Laplace floats, whose density falls as `exp(-abs(x - loc) / scale)`."""
+    """Laplace floats, whose density falls as `exp(-abs(x - loc) / scale)`.
+
+    >>> nv.random.laplace(loc=[0.0, 10.0]).shape
+    (2,)
+    """
     return _shifted_and_scaled(
         lambda u: ops.copysign(ops.log(2 * ops.minimum(u, 1 - u)), u - 0.5), shape, dtype, loc, scale, key
     )
@@ -148,7 +170,11 @@ def laplace(
 def logistic(
     shape: ShapeLike | None = None, dtype: Any = None, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, key: Any = None
 ) -> Array:
-    """Logistic floats, whose distribution function is `sigmoid((x - loc) / scale)`."""
+    """Logistic floats, whose distribution function is `sigmoid((x - loc) / scale)`.
+
+    >>> nv.random.logistic((3,), scale=2.0).shape
+    (3,)
+    """
     return _shifted_and_scaled(lambda u: ops.log(u / (1 - u)), shape, dtype, loc, scale, key)
 
 
@@ -156,13 +182,21 @@ def logistic(
 def cauchy(
     shape: ShapeLike | None = None, dtype: Any = None, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, key: Any = None
 ) -> Array:
-    """Cauchy floats with median `loc`, half of which lie within `scale` of it."""
+    """Cauchy floats with median `loc`, half of which lie within `scale` of it.
+
+    >>> nv.random.cauchy((3,), loc=1.0).shape
+    (3,)
+    """
     return _shifted_and_scaled(lambda u: ops.tan((u - 0.5) * math.pi), shape, dtype, loc, scale, key)
 
 
 @op
 def exponential(shape: ShapeLike | None = None, dtype: Any = None, scale: ArrayLike = 1.0, key: Any = None) -> Array:
-    """Exponential floats with mean `scale`."""
+    """Exponential floats with mean `scale`.
+
+    >>> nv.random.exponential((3,), scale=2.0).shape
+    (3,)
+    """
     return _shifted_and_scaled(lambda u: -ops.log(u), shape, dtype, 0.0, scale, key)
 
 
@@ -170,7 +204,11 @@ def exponential(shape: ShapeLike | None = None, dtype: Any = None, scale: ArrayL
 def lognormal(
     shape: ShapeLike | None = None, dtype: Any = None, mean: ArrayLike = 0.0, sigma: ArrayLike = 1.0, key: Any = None
 ) -> Array:
-    """Floats whose logarithms are normal, with `mean` and standard deviation `sigma`."""
+    """Floats whose logarithms are normal, with `mean` and standard deviation `sigma`.
+
+    >>> nv.random.lognormal((3,), sigma=0.5).shape
+    (3,)
+    """
     centre, width = parameters((mean, sigma), shape, dtype, key)
     return ops.exp(normal(None, None, wrap(ew.widen(centre)), wrap(ew.widen(width)), key)).astype(centre.dtype)
 
@@ -188,6 +226,9 @@ def multivariate_normal(
     """Normal vectors along a last axis. The other axes of `mean` and `cov` broadcast with `shape`.
 
     "svd" takes a singular covariance too. "cholesky" is faster.
+
+    >>> nv.random.multivariate_normal(nv.zeros(2), nv.eye(2), shape=(5,)).shape
+    (5, 2)
     """
     given = promoted((mean, cov), floating=True, device=device_of(key))
     result = as_dtype(dtype, given[0].dtype)

@@ -77,21 +77,33 @@ def _result_dtype(values: Sequence[ArrayLike], dtype: Any) -> DType:
 
 @op
 def gamma(a: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
-    """Gamma floats with shape parameter `a` and scale 1."""
+    """Gamma floats with shape parameter `a` and scale 1.
+
+    >>> nv.random.gamma([0.5, 2.0]).shape
+    (2,)
+    """
     result = _result_dtype((a,), dtype)
     return ops.exp(_log_gammas("gamma", (a,), shape, key)[0]).astype(result)
 
 
 @op
 def beta(a: ArrayLike, b: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
-    """Beta floats with shape parameters `a` and `b`."""
+    """Beta floats with shape parameters `a` and `b`.
+
+    >>> nv.random.beta(2.0, 5.0, shape=(3,)).shape
+    (3,)
+    """
     result, (first, second) = _result_dtype((a, b), dtype), _log_gammas("beta", (a, b), shape, key)
     return ops.sigmoid(first - second).astype(result)
 
 
 @op
 def dirichlet(alpha: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
-    """Vectors that add up to 1, along a last axis like that of `alpha`. `shape` is that of the other axes."""
+    """Vectors that add up to 1, along a last axis like that of `alpha`. `shape` is that of the other axes.
+
+    >>> nv.random.dirichlet([1.0, 2.0, 3.0], shape=(5,)).shape
+    (5, 3)
+    """
     result, own = _result_dtype((alpha,), dtype), as_node(alpha).shape
     if not own:
         raise InvalidValueError("", "alpha needs at least one axis")
@@ -101,14 +113,22 @@ def dirichlet(alpha: ArrayLike, shape: ShapeLike | None = None, dtype: Any = Non
 
 @op
 def chisquare(df: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
-    """Chi-squared floats with `df` degrees of freedom."""
+    """Chi-squared floats with `df` degrees of freedom.
+
+    >>> nv.random.chisquare(4, shape=(3,)).shape
+    (3,)
+    """
     result = _result_dtype((df,), dtype)
     return (2 * ops.exp(_log_gammas("chisquare", (df,), shape, key, halved=True)[0])).astype(result)
 
 
 @op
 def t(df: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
-    """Floats of Student's t distribution with `df` degrees of freedom."""
+    """Floats of Student's t distribution with `df` degrees of freedom.
+
+    >>> nv.random.t(4, shape=(3,)).shape
+    (3,)
+    """
     result, freedom = _result_dtype((df,), dtype), wrap(parameters((df,), shape, float64, key)[0])
     first, second = keys_for(key, freedom, 2)
     (logs,) = _log_gammas("t", (df,), shape, first, halved=True)

@@ -63,26 +63,46 @@ def _word(value: ArrayLike, what: str, device: Device) -> Node:
 
 @op
 def key(seed: ArrayLike) -> Array:
-    """The key for an integer seed."""
+    """The key for an integer seed.
+
+    >>> nv.random.key(7)
+    array([0, 7], dtype=uint32)
+    """
     return _as_key(_word(seed, "the seed", seed.device if isinstance(seed, Array) else context.settings.device))
 
 
 @op
 def split(key: ArrayLike, num: int = 2) -> Array:
-    """`num` new keys, as an array of shape (num, 2)."""
+    """`num` new keys, as an array of shape (num, 2).
+
+    >>> first, second = nv.random.split(nv.random.key(0))
+    >>> nv.random.normal(key=first) == nv.random.normal(key=second)
+    array(False, dtype=bool)
+    """
     return _as_key(random_bits(key_words(key), as_shape(num), uint64, _SPLIT))
 
 
 @op
 def fold_in(key: ArrayLike, data: ArrayLike) -> Array:
-    """A new key from a key and an integer, such as a step number."""
+    """A new key from a key and an integer, such as a step number.
+
+    >>> nv.random.fold_in(nv.random.key(0), 12).shape
+    (2,)
+    """
     words = key_words(key)
     high, low = _halves(_word(data, "data", words[0].device))
     return _as_key(ew.threefry(*words, low, ew.bitwise_xor(high, _FOLD_IN), uint64))
 
 
 def seed(seed: int) -> None:
-    """Restart this thread's global key."""
+    """Restart this thread's global key.
+
+    >>> nv.random.seed(1)
+    >>> first = nv.random.normal()
+    >>> nv.random.seed(1)
+    >>> nv.random.normal() == first
+    array(True, dtype=bool)
+    """
     source = key_source()
     with errors_of("seed"):
         source.base, source.offset = None, as_int(seed, "the seed") & MASK
@@ -90,18 +110,33 @@ def seed(seed: int) -> None:
 
 @op
 def next_key() -> Array:
-    """A fresh key from the global key, which moves on."""
+    """A fresh key from the global key, which moves on.
+
+    >>> nv.random.next_key().shape
+    (2,)
+    """
     return _as_key(key_source().draw(context.settings.device))
 
 
 @op
 def get_state() -> Array:
-    """The global key, for `set_state`."""
+    """The global key, for `set_state`.
+
+    >>> nv.random.get_state().shape
+    (2,)
+    """
     return _as_key(key_source().position(context.settings.device))
 
 
 def set_state(key: ArrayLike) -> None:
-    """Go back to a state that `get_state` gave."""
+    """Go back to a state that `get_state` gave.
+
+    >>> state = nv.random.get_state()
+    >>> first = nv.random.normal()
+    >>> nv.random.set_state(state)
+    >>> nv.random.normal() == first
+    array(True, dtype=bool)
+    """
     with errors_of("set_state"):
         high, low = (ew.cast(word, uint64) for word in key_words(wrap(as_node(key))))
     key_source().move_to(ew.bitwise_or(ew.shift_left(high, 32), low))
@@ -109,7 +144,14 @@ def set_state(key: ArrayLike) -> None:
 
 @contextmanager
 def using(key: ArrayLike) -> Iterator[None]:
-    """In this block, draws without a key of their own (layers, dropout) come from `key`, which may be mapped."""
+    """In this block, draws without a key of their own (layers, dropout) come from `key`, which may be mapped.
+
+    >>> def make_layer(key):
+    ...     with nv.random.using(key):
+    ...         return nn.Linear(2, 3)
+    >>> nv.vmap(make_layer)(nv.random.split(nv.random.key(0), 5)).weight.shape
+    (5, 3, 2)
+    """
     with errors_of("using"):
         start = random_bits(key_words(key), (), uint64, _USING)
     with context.holding("random", KeySource(start, 0, next(serials))):

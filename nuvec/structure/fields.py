@@ -16,7 +16,15 @@ C = TypeVar("C", bound=type)
 
 
 def field(*, skip: bool = False, mode: bool = False, **options: Any) -> Any:
-    """`attrs.field`. A `skip` field is static whatever it holds; a `mode` field is the flag that `train()` sets."""
+    """`attrs.field`. A `skip` field is static whatever it holds; a `mode` field is the flag that `train()` sets.
+
+    >>> @nv.define
+    ... class Scaled:
+    ...     weight: nv.Array
+    ...     scale: float = nv.field(skip=True, default=2.0)
+    >>> nv.tree.map(nv.zeros_like, Scaled(nv.ones(2))).scale
+    2.0
+    """
     if skip and mode:
         raise InvalidValueError("field", "a mode field is static already; drop skip=True")
     marks = {name: True for name, is_set in ((SKIP, skip), (MODE, mode)) if is_set}
@@ -29,7 +37,15 @@ def define(cls: C, /) -> C: ...
 def define(**options: Any) -> Callable[[C], C]: ...
 @dataclass_transform(eq_default=False, field_specifiers=(field, attrs.field))
 def define(cls: Any = None, /, **options: Any) -> Any:
-    """`attrs.define` with `eq=False`. A hand-written `__init__` finds the fields' defaults already set."""
+    """`attrs.define` with `eq=False`. A hand-written `__init__` finds the fields' defaults already set.
+
+    >>> @nv.define
+    ... class Line:
+    ...     slope: nv.Array
+    ...     offset: nv.Array
+    >>> nv.grad(lambda line: line.slope * 3 + line.offset)(Line(nv.array(2.0), nv.array(0.0))).slope
+    array(3., dtype=float32)
+    """
     if cls is None:
         return functools.partial(define, **options)
     has_own_init = "__init__" in vars(cls)

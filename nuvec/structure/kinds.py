@@ -167,7 +167,15 @@ def kind_of(cls: type) -> Kind | None:
 
 
 def register(cls: type, flatten: Callable[[Any], Any], unflatten: Callable[[Any, Any], Any]) -> None:
-    """Make a class a tree: `flatten(obj)` gives `(children, static)` and `unflatten(static, children)` undoes it."""
+    """Make a class a tree: `flatten(obj)` gives `(children, static)` and `unflatten(static, children)` undoes it.
+
+    >>> class Box:
+    ...     def __init__(self, item):
+    ...         self.item = item
+    >>> nv.tree.register(Box, lambda box: ([box.item], None), lambda _, items: Box(*items))
+    >>> nv.tree.map(nv.negative, Box(nv.ones(1))).item
+    array([-1.], dtype=float32)
+    """
     if not isinstance(cls, type) or cls in (tuple, list, dict):
         raise TreeError("tree.register", f"needs a class of your own, not {cls!r}")
     _kinds[cls] = RegisteredKind(cls, flatten, unflatten)

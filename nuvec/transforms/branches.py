@@ -58,6 +58,9 @@ def cond(pred: ArrayLike, true_fun: Callable[..., Any], false_fun: Callable[...,
     """`true_fun(*operands)` if `pred` holds, else `false_fun(*operands)`.
 
     Both are traced, each on its own copy of the operands, and only one runs, for each example under `vmap` too.
+
+    >>> nv.cond(nv.array(True), lambda x: x + 1, lambda x: x - 1, nv.array(5.0))
+    array(6., dtype=float32)
     """
     require_callable(true_fun, "cond")
     require_callable(false_fun, "cond")

@@ -14,7 +14,11 @@ from nuvec.transforms.followed import Followed, first_failure, require_callable
 
 
 def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
-    """`f`, whose intermediate values the backward pass recomputes instead of keeping, with the same random draws."""
+    """`f`, whose intermediate values the backward pass recomputes instead of keeping, with the same random draws.
+
+    >>> nv.grad(nv.checkpoint(lambda x: x * x * x))(2.0)
+    array(12., dtype=float32)
+    """
     require_callable(f, "checkpoint")
 
     def call(arguments: Any) -> Any:

@@ -113,6 +113,9 @@ def value_and_grad(f: Function, argnums: ArgNums = 0, has_aux: bool = False) -> 
 
     Frozen, integer and bool leaves get zeros. A complex leaf gets the direction of steepest ascent, as in PyTorch.
     With `has_aux`, `f` returns (value, aux) and this ((value, aux), grad).
+
+    >>> nv.value_and_grad(lambda x: nv.sum(x * x))(nv.array([1.0, 2.0]))
+    (array(5., dtype=float32), array([2., 4.], dtype=float32))
     """
 
     @_like(f, "value_and_grad")
@@ -139,7 +142,11 @@ def grad(f: Function, argnums: ArgNums = 0, has_aux: bool = False) -> Function:
 
 
 def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False) -> tuple[Any, ...]:
-    """`f(*primals)` and its derivative along `tangents`; then aux, with `has_aux`."""
+    """`f(*primals)` and its derivative along `tangents`; then aux, with `has_aux`.
+
+    >>> nv.jvp(lambda x: x * x, (3.0,), (1.0,))
+    (array(9., dtype=float32), array(6., dtype=float32))
+    """
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise InvalidTypeError("jvp", "primals and tangents must be tuples or lists, with an entry for each argument")
     require_callable(f, "jvp")
@@ -154,7 +161,12 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: b
 
 
 def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """`f(*primals)` and a function from its cotangent to a tuple of the primals'; then aux, with `has_aux`."""
+    """`f(*primals)` and a function from its cotangent to a tuple of the primals'; then aux, with `has_aux`.
+
+    >>> y, pullback = nv.vjp(lambda x: x * x, nv.array([1.0, 2.0]))
+    >>> pullback(nv.array([1.0, 10.0]))
+    (array([ 2., 40.], dtype=float32),)
+    """
     require_callable(f, "vjp")
     followed = _follow("vjp", f, range(len(primals)), has_aux, primals, {})
     reverse, types = _Reverse(followed), [node.type for node in followed.results]
@@ -225,23 +237,42 @@ def _rotated(x: Node, leading: int) -> Node:
 
 
 def jacfwd(f: Function, argnums: ArgNums = 0, has_aux: bool = False) -> Function:
-    """The Jacobian by forward mode, for few inputs. Each block has the output's axes and then the input's."""
+    """The Jacobian by forward mode, for few inputs. Each block has the output's axes and then the input's.
+
+    >>> nv.jacfwd(lambda x: x * x[0])(nv.array([1.0, 2.0]))
+    array([[2., 0.],
+           [2., 1.]], dtype=float32)
+    """
     return _jacobian("jacfwd", f, argnums, has_aux)
 
 
 def jacrev(f: Function, argnums: ArgNums = 0, has_aux: bool = False) -> Function:
-    """The Jacobian by reverse mode, for few outputs. Each block has the output's axes and then the input's."""
+    """The Jacobian by reverse mode, for few outputs. Each block has the output's axes and then the input's.
+
+    >>> nv.jacrev(lambda x: x * x[0])(nv.array([1.0, 2.0]))
+    array([[2., 0.],
+           [2., 1.]], dtype=float32)
+    """
     return _jacobian("jacrev", f, argnums, has_aux)
 
 
 def hessian(f: Function, argnums: ArgNums = 0, has_aux: bool = False) -> Function:
-    """The second derivatives, as `jacfwd(jacrev(f))`."""
+    """The second derivatives, as `jacfwd(jacrev(f))`.
+
+    >>> nv.hessian(lambda x: x[0] ** 2 * x[1])(nv.array([1.0, 2.0]))
+    array([[4., 2.],
+           [2., 0.]], dtype=float32)
+    """
     require_callable(f, "hessian")
     return jacfwd(jacrev(f, argnums, has_aux), argnums, has_aux)
 
 
 def stop_gradient(x: ArrayLike) -> Any:
-    """The same array or tree, through which no derivative flows."""
+    """The same array or tree, through which no derivative flows.
+
+    >>> nv.grad(lambda x: x * nv.stop_gradient(x))(3.0)
+    array(3., dtype=float32)
+    """
     flat = Flat(x, "stop_gradient")
     nodes = [node if node.error else views.stop_gradient(node) for node in flat.nodes()]
     return flat.rebuilt(nodes)

@@ -200,6 +200,9 @@ def while_loop(
     """Run `value = body_fun(value)` while `cond_fun(value)` holds.
 
     Reverse mode needs `max_steps`, and reserves memory for that many. A loop that would take more raises an error.
+
+    >>> nv.while_loop(lambda x: x < 100, lambda x: x * 2, 1.0)
+    array(128., dtype=float32)
     """
     require_callable(cond_fun, "while_loop")
     require_callable(body_fun, "while_loop")
@@ -224,6 +227,9 @@ def fori_loop(
     """Run `value = body_fun(i, value)` for each `i` from `lower` up to but without `upper`.
 
     If a bound is an array, this is a `while_loop`, and reverse mode needs `max_steps`.
+
+    >>> nv.fori_loop(0, 4, lambda i, total: total + i, 0)
+    array(6, dtype=int64)
     """
     require_callable(body_fun, "fori_loop")
     try:

@@ -32,6 +32,9 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
 
     `in_axes` and `out_axes` are an axis, None for unmapped, or a tree of those that stops at any depth. Keyword
     arguments are mapped over axis 0. What `f` changes in mapped arguments is written back.
+
+    >>> nv.vmap(lambda row, scale: row.sum() * scale, in_axes=(0, None))(nv.array([[1.0, 2.0], [3.0, 4.0]]), 10)
+    array([30., 70.], dtype=float32)
     """
     require_callable(f, "vmap")
 

@@ -17,6 +17,9 @@ def eval_shape(f: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     """The tree that `f(*args, **options)` would give, with arrays that have a shape and dtype but no value.
 
     Nothing is computed, drawn or changed. Such arrays may be passed to `eval_shape` again.
+
+    >>> nv.eval_shape(nv.matmul, nv.ones((2, 3)), nv.ones((3, 4))).shape
+    (2, 4)
     """
     require_callable(f, "eval_shape")
     trace = Trace(f, Call("eval_shape", direct_names(f), parameter_names(f), args, options))

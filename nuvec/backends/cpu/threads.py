@@ -26,7 +26,14 @@ _starting = threading.Lock()
 
 
 def set_num_threads(n: int) -> None:
-    """Use `n` threads for CPU kernels, in the whole process. Results do not depend on it."""
+    """Use `n` threads for CPU kernels, in the whole process. Results do not depend on it.
+
+    >>> before = nv.get_num_threads()
+    >>> nv.set_num_threads(1)
+    >>> nv.get_num_threads()
+    1
+    >>> nv.set_num_threads(before)
+    """
     try:
         count = operator.index(n)
     except TypeError:

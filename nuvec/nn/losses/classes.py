@@ -65,6 +65,9 @@ def cross_entropy(
 
     `weights` scale each example's loss. Labels equal to `ignore_index` add nothing and do not count towards the mean;
     any other label outside the classes raises `IndexError`.
+
+    >>> nn.losses.cross_entropy([[0.0, 0.0], [0.0, 0.0]], [0, 1])
+    array(0.6931472, dtype=float32)
     """
     scores = widened(wrap(as_float(logits)))
     given, axis = wrap(as_node(targets, None, scores.device)), as_axis(axis, scores.ndim)
@@ -92,7 +95,11 @@ def cross_entropy(
 def nll_loss(
     inputs: ArrayLike, targets: ArrayLike, axis: int = -1, reduction: str = "mean", *, ignore_index: int | None = None
 ) -> Array:
-    """Minus the log-probability that `inputs` gives each label. Labels are treated as in `cross_entropy`."""
+    """Minus the log-probability that `inputs` gives each label. Labels are treated as in `cross_entropy`.
+
+    >>> nn.losses.nll_loss([[-1.0, -2.0], [-3.0, -4.0]], [1, 0], reduction="none")
+    array([2., 3.], dtype=float32)
+    """
     scores = widened(wrap(as_float(inputs)))
     labels, axis = wrap(as_node(targets, None, scores.device)), as_axis(axis, scores.ndim)
     ignore_index = None if ignore_index is None else as_int(ignore_index, "ignore_index")
@@ -124,7 +131,11 @@ def binary_cross_entropy(
     with_logits: bool = True,
     reduction: str = "mean",
 ) -> Array:
-    """The cross entropy of yes-or-no predictions: logits, or probabilities with `with_logits=False`."""
+    """The cross entropy of yes-or-no predictions: logits, or probabilities with `with_logits=False`.
+
+    >>> nn.losses.binary_cross_entropy([0.0], [1.0])
+    array(0.6931472, dtype=float32)
+    """
     x, wanted = paired(inputs, targets)
     if with_logits:
         losses = ops.logaddexp(x, 0) - x * wanted
@@ -137,7 +148,11 @@ def binary_cross_entropy(
 
 @op
 def kl_div_loss(inputs: ArrayLike, targets: ArrayLike, axis: int = -1, reduction: str = "mean") -> Array:
-    """The Kullback-Leibler divergence of `targets` from `inputs`. Both are log-probabilities along `axis`."""
+    """The Kullback-Leibler divergence of `targets` from `inputs`. Both are log-probabilities along `axis`.
+
+    >>> nn.losses.kl_div_loss(nv.log([0.5, 0.5]), nv.log([1.0, 0.0]))
+    array(0.6931472, dtype=float32)
+    """
     predicted, wanted = paired(inputs, targets)
     never = wanted == -math.inf
     terms = ops.exp(wanted) * (ops.where(never, 0, wanted) - ops.where(never, 0, predicted))

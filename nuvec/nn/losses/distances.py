@@ -16,20 +16,32 @@ from nuvec.nn.losses.terms import paired, reduced
 
 @op
 def mse_loss(predictions: ArrayLike, targets: ArrayLike, reduction: str = "mean") -> Array:
-    """The squared error; for complex numbers, its squared magnitude."""
+    """The squared error; for complex numbers, its squared magnitude.
+
+    >>> nn.losses.mse_loss([1.0, 2.0], [1.0, 4.0])
+    array(2., dtype=float32)
+    """
     error = ops.subtract(*paired(predictions, targets))
     return reduced(ops.real(error * ops.conj(error)), reduction)
 
 
 @op
 def l1_loss(predictions: ArrayLike, targets: ArrayLike, reduction: str = "mean") -> Array:
-    """The absolute error."""
+    """The absolute error.
+
+    >>> nn.losses.l1_loss([1.0, 2.0], [1.0, 4.0])
+    array(1., dtype=float32)
+    """
     return reduced(ops.abs(ops.subtract(*paired(predictions, targets))), reduction)
 
 
 @op
 def smooth_l1_loss(predictions: ArrayLike, targets: ArrayLike, beta: float = 1.0, reduction: str = "mean") -> Array:
-    """`huber_loss` with `delta=beta`, divided by `beta`; `l1_loss` for a `beta` of 0."""
+    """`huber_loss` with `delta=beta`, divided by `beta`; `l1_loss` for a `beta` of 0.
+
+    >>> nn.losses.smooth_l1_loss([1.0, 4.0], [0.0, 0.0], beta=2.0, reduction="none")
+    array([0.25, 3.  ], dtype=float32)
+    """
     if finite_number(beta, "beta") < 0:
         raise InvalidValueError("", f"beta must be at least 0, not {beta}")
     if beta == 0:
@@ -39,7 +51,11 @@ def smooth_l1_loss(predictions: ArrayLike, targets: ArrayLike, beta: float = 1.0
 
 @op
 def huber_loss(inputs: ArrayLike, targets: ArrayLike, delta: float = 1.0, reduction: str = "mean") -> Array:
-    """Half the squared error up to an error of `delta`, and a line beyond."""
+    """Half the squared error up to an error of `delta`, and a line beyond.
+
+    >>> nn.losses.huber_loss([0.5, 4.0], [0.0, 0.0], reduction="none")
+    array([0.125, 3.5  ], dtype=float32)
+    """
     if finite_number(delta, "delta") <= 0:
         raise InvalidValueError("", f"delta must be above 0, not {delta}")
     error = ops.subtract(*paired(inputs, targets))
@@ -49,7 +65,11 @@ def huber_loss(inputs: ArrayLike, targets: ArrayLike, delta: float = 1.0, reduct
 
 @op
 def log_cosh_loss(inputs: ArrayLike, targets: ArrayLike, reduction: str = "mean") -> Array:
-    """`log(cosh(error))` without overflow."""
+    """`log(cosh(error))` without overflow.
+
+    >>> nn.losses.log_cosh_loss([100.0], [0.0])
+    array(99.306854, dtype=float32)
+    """
     error = ops.subtract(*paired(inputs, targets))
     return reduced(ops.logaddexp(error, -error) - math.log(2), reduction)
 
@@ -63,7 +83,11 @@ def gaussian_nll_loss(
     eps: float = 1e-6,
     reduction: str = "mean",
 ) -> Array:
-    """Minus the log density of normals with means `inputs` and variances of at least `eps`; its constant if `full`."""
+    """Minus the log density of normals with means `inputs` and variances of at least `eps`; its constant if `full`.
+
+    >>> nn.losses.gaussian_nll_loss([0.0], [2.0], vars=[1.0])
+    array(2., dtype=float32)
+    """
     mean, wanted = paired(inputs, targets)
     variance = ops.maximum(wrap(broadcast_into(as_node(vars, mean.dtype, mean.device), mean.shape)), eps)
     losses = 0.5 * (ops.log(variance) + ops.square(mean - wanted) / variance)
@@ -72,7 +96,11 @@ def gaussian_nll_loss(
 
 @op
 def hinge_loss(inputs: ArrayLike, targets: ArrayLike, reduction: str = "mean") -> Array:
-    """`max(0, 1 - inputs * targets)`, for targets of 1 and -1."""
+    """`max(0, 1 - inputs * targets)`, for targets of 1 and -1.
+
+    >>> nn.losses.hinge_loss([0.5, 2.0], [1.0, 1.0], reduction="none")
+    array([0.5, 0. ], dtype=float32)
+    """
     return reduced(relu(1 - ops.multiply(*paired(inputs, targets))), reduction)
 
 
@@ -80,7 +108,11 @@ def hinge_loss(inputs: ArrayLike, targets: ArrayLike, reduction: str = "mean") -
 def margin_ranking_loss(
     inputs1: ArrayLike, inputs2: ArrayLike, targets: ArrayLike, margin: float = 0.0, reduction: str = "mean"
 ) -> Array:
-    """`max(0, margin - targets * (inputs1 - inputs2))`. A target is 1 where the first should be larger, else -1."""
+    """`max(0, margin - targets * (inputs1 - inputs2))`. A target is 1 where the first should be larger, else -1.
+
+    >>> nn.losses.margin_ranking_loss([1.0, 1.0], [3.0, 3.0], [1.0, -1.0], reduction="none")
+    array([2., 0.], dtype=float32)
+    """
     lead = ops.subtract(*paired(inputs1, inputs2))
     return reduced(relu(margin - ops.multiply(*paired(lead, targets))), reduction)
 
@@ -96,7 +128,11 @@ def triplet_loss(
     eps: float = 1e-6,
     reduction: str = "mean",
 ) -> Array:
-    """`max(0, margin + d(anchors, positives) - d(anchors, negatives))`. `d(a, b)` is the p-norm of `a - b + eps`."""
+    """`max(0, margin + d(anchors, positives) - d(anchors, negatives))`. `d(a, b)` is the p-norm of `a - b + eps`.
+
+    >>> nn.losses.triplet_loss([[0.0, 0.0]], [[3.0, 4.0]], [[0.0, 2.0]], eps=0.0)
+    array(4., dtype=float32)
+    """
     near, far = (
         linalg.vector_norm(ops.subtract(*paired(anchors, others)) + eps, axis=axis, ord=p)
         for others in (positives, negatives)
@@ -108,7 +144,11 @@ def triplet_loss(
 def cosine_similarity_loss(
     x1: ArrayLike, x2: ArrayLike, axis: int = 1, eps: float = 1e-8, reduction: str = "mean"
 ) -> Array:
-    """The cosine of the angle between vectors along `axis`, each with a norm of at least `eps`. It is not negated."""
+    """The cosine of the angle between vectors along `axis`, each with a norm of at least `eps`. It is not negated.
+
+    >>> nn.losses.cosine_similarity_loss([[3.0, 4.0]], [[1.0, 0.0]])
+    array(0.6, dtype=float32)
+    """
     first, second = paired(x1, x2)
     norms = [ops.maximum(linalg.vector_norm(x, axis=axis), eps) for x in (first, second)]
     return reduced(ops.sum(first * second, axis) / ops.multiply(*norms), reduction)

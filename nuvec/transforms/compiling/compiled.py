@@ -50,7 +50,7 @@ class CacheInfo(NamedTuple):
 
 
 class Compiled(FixedCallable):
-    """What `nv.compile` and `nv.compile_mut` return. `last_retrace` says why the latest retrace happened."""
+    """What `compile`, `compile_mut` and `compile_flat` give. Call it as the function itself."""
 
     # As a slot, `__call__` is looked up on the instance, so that it can be the generated code itself.
     __slots__ = ("__call__", "__dict__", "__weakref__", "_hits")
@@ -69,12 +69,14 @@ class Compiled(FixedCallable):
         self.cache_clear()
 
     def cache_info(self) -> CacheInfo:
+        """The `hits`, `misses`, `maxsize` and `currsize` of the cache of traces, as on `functools.lru_cache`."""
         return CacheInfo(self._count_hits(), self._misses, self._traces.capacity, len(self._traces.entries))
 
     def _count_hits(self) -> int:
         return self._hits + int(self._direct_hits[0])
 
     def cache_clear(self) -> None:
+        """Forget all traces, so that the next call reads Python state again."""
         self.__call__ = self._first_call
         self._traces.entries.clear()
         self._hits = self._misses = 0
@@ -242,6 +244,14 @@ def compile(f: Any = None, *, cache_capacity: int = 64) -> Any:
 
     The results have the bits that `f` itself gives. Python scalars are static, and captured arrays are read at every
     call. To change arguments in place, use `compile_mut`.
+
+    >>> f = nv.compile(lambda x, y: x * y + 1)
+    >>> f(nv.array([1.0, 2.0]), nv.array([3.0, 4.0]))
+    array([4., 9.], dtype=float32)
+    >>> f(nv.array([0.0, 1.0]), nv.array([5.0, 5.0]))
+    array([1., 6.], dtype=float32)
+    >>> f.cache_info().misses
+    1
     """
     return (
         functools.partial(compile, cache_capacity=cache_capacity)
@@ -255,14 +265,28 @@ def compile_mut(f: Callable[..., Any], *, cache_capacity: int = 64) -> Compiled:
 @overload
 def compile_mut(*, cache_capacity: int = 64) -> Callable[[Callable[..., Any]], Compiled]: ...
 def compile_mut(f: Any = None, *, cache_capacity: int = 64) -> Any:
-    """As `compile`, for `f(state, *inputs)` that changes `state` in place. A step that raises changes nothing."""
+    """As `compile`, for `f(state, *inputs)` that changes `state` in place. A step that raises changes nothing.
+
+    >>> @nv.compile_mut
+    ... def step(state, x):
+    ...     state["total"] += x.sum()
+    >>> state = {"total": nv.array(0.0)}
+    >>> for _ in range(2):
+    ...     step(state, nv.array([1.0, 2.0]))
+    >>> state["total"]
+    array(6., dtype=float32)
+    """
     if f is None:
         return functools.partial(compile_mut, cache_capacity=cache_capacity)
     return Compiled("compile_mut", f, cache_capacity)
 
 
 def compile_flat(f: Callable[[list[Array]], Sequence[Array]], *, cache_capacity: int = 64) -> Compiled:
-    """As `compile`, for a function from a list of arrays to a list of arrays."""
+    """As `compile`, for a function from a list of arrays to a list of arrays.
+
+    >>> nv.compile_flat(lambda xs: [xs[0] * xs[1] + 1])([nv.array([1.0, 2.0]), nv.array([3.0, 4.0])])
+    [array([4., 9.], dtype=float32)]
+    """
     require_callable(f, "compile_flat")
 
     @functools.wraps(f, updated=())
