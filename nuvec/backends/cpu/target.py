@@ -23,6 +23,10 @@ class Target(NamedTuple):
         return self.triple.startswith("x86")
 
     @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
 
@@ -38,6 +42,8 @@ def target() -> Target:
     if features is None:
         features = "" if cpu == "generic" else llvm.get_host_cpu_features().flatten()
     found = Target(llvm.get_process_triple(), cpu, features)
+    if found.is_arm and not features:  # LLVM lists none on macOS, but every 64-bit ARM has these
+        return found._replace(features="+fp-armv8,+neon")
     if found.is_x86 and not found.has("fma"):
         warnings.warn(
             "nuvec: this CPU has no fused multiply-add. Results keep their bits, but matmul and transcendental "
