@@ -9,7 +9,7 @@ from helpers import assert_same
 import nuvec as nv
 from fuzz.oracles import WrongValue, derivatives_agree
 from fuzz.recipes import smaller, write
-from fuzz.writer import FLAVOURS, is_double
+from fuzz.writer import FLAVOURS, is_double, is_refusal
 
 
 @contextmanager
@@ -40,8 +40,8 @@ def _compare_bits(program):
         try:
             with threads(1), mock.patch.object(nv, "compile", lambda f: f):
                 want = _outcome(f, inputs)
-        except nv.Error:
-            if flavour is None and "lapack" not in program.traits:
+        except nv.Error as error:
+            if not is_refusal(error) or (flavour is None and "lapack" not in program.traits):
                 raise
             continue  # such as a singular matrix
         ways = {"compiled": (1, compiled), "compiled, on 3 threads": (3, threaded)}

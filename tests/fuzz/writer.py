@@ -26,6 +26,11 @@ class Refused(Exception):
     """The step does not fit the values at hand."""
 
 
+def is_refusal(error):
+    """Whether nuvec blames the program. The checked mode and a lack of memory do not."""
+    return isinstance(error, nv.Error) and not isinstance(error, nv.DeviceError)
+
+
 def changed(x, index, how, values):
     if isinstance(x, nv.Array):
         return getattr(x.at[index], how)(values)
@@ -139,7 +144,7 @@ class Writer:
             nv.eval(results)
         except Exception as error:
             origin = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
-            if isinstance(error, nv.Error) or origin.parent.name == "op_table":
+            if is_refusal(error) or origin.parent.name == "op_table":
                 raise Refused(str(error)) from error
             if not isinstance(error, Refused):
                 self.lines.append(expression)

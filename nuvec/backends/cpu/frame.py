@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from nuvec.backends.cpu.checked import CHECKED, SCRATCH_TAG, TAG_SHIFT
 from nuvec.backends.cpu.ir import Module, Value
 from nuvec.backends.cpu.loader import Routine
 
@@ -23,7 +24,8 @@ REQUEST = 5
 CALLER_SCRATCH = 6  # tells the calling thread from the workers
 FUEL = 7  # estimated nanoseconds left until the next poll
 COUNTERS = 8  # while profiling: for each instruction, at its place, its nanoseconds and then its count
-SLOTS = 9
+ARRAYS, BOUNDS, REACH = 9, 10, 11  # for the checked mode: the call's ndarrays, and see `checked.bounds`
+SLOTS = 12
 
 RAISED = -1  # a Python exception is pending
 START_WORKERS, FIND_COUNTERS = -1, -2  # the requests that are not a callback's number
@@ -62,12 +64,18 @@ class Call(NamedTuple):
 class KernelBuilder:
     """A module with the function that a kernel's `@njit` shell inlines."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_checked: bool = CHECKED) -> None:
         self.module = Module()
+        if is_checked:
+            from nuvec.backends.cpu.checked.guards import GuardedModule
+
+            self.module = GuardedModule(REACH)
         self.fn = self.module.function("body", ["i64"] * 5, attributes="alwaysinline")
         args, frame, self.begin, self.end, scratch = self.fn.params
         self.args, self.frame, self.scratch = (word.convert("inttoptr", "ptr") for word in (args, frame, scratch))
-        self._taken = 0
+        self._thread, self._taken = self.scratch, 0
+        if is_checked:
+            self.scratch = (scratch | (SCRATCH_TAG << TAG_SHIFT)).convert("inttoptr", "ptr")
 
     def next_integer(self) -> Value:
         self._taken += 1
@@ -75,6 +83,10 @@ class KernelBuilder:
 
     def next_pointer(self) -> Value:
         return resolve(self.frame, self.next_integer())
+
+    def poll(self) -> Value:
+        """Let Python see signals, and give the call's status."""
+        return self.fn.call(self.frame.at(POLL).load("ptr"), [self.frame, self._thread], "i64")
 
     def fail(self, number: Value, culprit: Value) -> None:
         """Report a failed check, unless the call has failed already."""

@@ -306,6 +306,9 @@ class Module:
         self.functions[name] = Function(self, name, params, result, attributes)
         return self.functions[name]
 
+    def definitions(self) -> list[str]:
+        return [str(function) for function in self.functions.values()]
+
     def __str__(self) -> str:
         imports = [text for name, text in self.declared.items() if name not in self.functions]
-        return "\n".join([*imports, *map(str, self.functions.values())])
+        return "\n".join([*imports, *self.definitions()])

@@ -6,6 +6,7 @@ from enum import IntEnum
 
 from nuvec.backends.cpu import frame as frames
 from nuvec.backends.cpu import native_pool
+from nuvec.backends.cpu.checked import CHECKED
 from nuvec.backends.cpu.frame import KernelBuilder, resolve
 from nuvec.backends.cpu.ir import Function, Module, Value
 
@@ -56,7 +57,7 @@ class Op(IntEnum):
 
 
 def driver_module() -> Module:
-    builder = KernelBuilder()
+    builder = KernelBuilder(is_checked=False)
     module = builder.module
     builder.fn.call("run_table", [builder.args, builder.frame, builder.scratch])
     native_pool.define_pool(module)
@@ -218,6 +219,8 @@ def _define_entry(fn: Function) -> None:
     frame.at(frames.HOST).store(fn.call("PyTuple_GetItem", [bound, 1], "ptr"))
     frame.at(frames.FUEL).store(frames.POLL_INTERVAL_NS)
     frame.at(frames.COUNTERS).store(0)
+    if CHECKED:
+        frame.at(frames.ARRAYS).store(arrays)
     with fn.when(fn.call("PySet_Size", [table.at(PROFILERS).load("ptr")], "i64").ne(0) & status.load().eq(0)):
         frame.at(frames.REQUEST).store(frames.FIND_COUNTERS)
         _call_host(frame)

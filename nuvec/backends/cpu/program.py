@@ -10,6 +10,7 @@ from itertools import chain
 import numpy as np
 
 from nuvec.backends.cpu import native_driver
+from nuvec.backends.cpu.checked import CHECKED
 from nuvec.backends.cpu.frame import address
 from nuvec.backends.cpu.gemm import matmul_calls
 from nuvec.backends.cpu.launches import launch_call
@@ -101,7 +102,13 @@ class CpuProgram:
             self._arena_slot = native_driver.FIRST_ARRAY_SLOT + self._output_places[-1]
 
     def _assemble(self, small: list[int]) -> Table:
-        table = Table([self.plan.outputs[number][:2] for number in small])
+        new_arrays = [self.plan.outputs[number][:2] for number in small]
+        if CHECKED:
+            from nuvec.backends.cpu.checked.table import CheckedTable
+
+            table: Table = CheckedTable(new_arrays, self.plan, self._arguments + len(self.pooled))
+        else:
+            table = Table(new_arrays)
         self._add(table, self.plan.steps)
         return table
 
@@ -116,12 +123,6 @@ class CpuProgram:
 
     def _start(self, view: View) -> int:
         return self._address(view.buffer, view.layout.offset)
-
-    def _factor(self, table: Table, view: View, shifts: Sequence[Shift], slot: int) -> tuple[int, Layout]:
-        start = self._start(view)
-        for index, stride in shifts:
-            start = table.shift(slot, start, self._start(index), stride * view.buffer.dtype.itemsize)
-        return start, view.layout._replace(offset=0)
 
     def _add(self, table: Table, steps: Sequence[Step]) -> None:
         for step in steps:
@@ -140,22 +141,33 @@ class CpuProgram:
                         self._add_work(table, step)
 
     def _add_work(self, table: Table, step: Work) -> None:
+        locate = table.addressing(step, self._address)
+
+        def start(view: View) -> int:
+            return locate(view.buffer, view.layout.offset)
+
+        def factor(view: View, shifts: Sequence[Shift], slot: int) -> tuple[int, Layout]:
+            first = start(view)
+            for index, stride in shifts:
+                first = table.shift(slot, first, self._start(index), stride * view.buffer.dtype.itemsize)
+            return first, view.layout._replace(offset=0)
+
         match step:
             case Launch():
-                table.call(launch_call(step, self._address))
+                table.call(launch_call(step, locate))
             case Matmul():
-                a, b = map(partial(self._factor, table), (step.a, step.b), step.shifts, native_driver.SHIFTED_SLOTS)
-                for call in matmul_calls(step.out.buffer.dtype, a, b, self._start(step.out)):
+                a, b = map(factor, (step.a, step.b), step.shifts, native_driver.SHIFTED_SLOTS)
+                for call in matmul_calls(step.out.buffer.dtype, a, b, start(step.out)):
                     table.call(call)
             case Dedicated():
-                for call in import_module(f"nuvec.backends.cpu.{step.prim.kernels}").calls(step, self._start):
+                for call in import_module(f"nuvec.backends.cpu.{step.prim.kernels}").calls(step, start):
                     table.call(call)
             case Callback():
-                table.callback(partial(_call_back, step, [self._start(view) for view in (*step.inputs, *step.outputs)]))
+                table.callback(partial(_call_back, step, [start(view) for view in (*step.inputs, *step.outputs)]))
             case Foreign():
                 from nuvec.backends.cpu.user_kernels import foreign_call  # imports Numba
 
-                table.call(foreign_call(step, self._start))
+                table.call(foreign_call(step, start))
 
 
 def _call_back(step: Callback, addresses: Sequence[int], frame: Frame) -> None:

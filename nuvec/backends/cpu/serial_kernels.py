@@ -26,8 +26,7 @@ def serial_module(kernel: Kernel) -> Module:
         fuel.set(fuel.get() - 1)
         with fn.when(fuel.get().eq(0).intrinsic("expect", 0)):
             fuel.set(passes_between_polls)
-            status = fn.call(builder.frame.at(frames.POLL).load("ptr"), [builder.frame, builder.scratch], "i64")
-            with fn.when(status.ne(0)):
+            with fn.when(builder.poll().ne(0)):
                 fn.give()
 
     with fn.loop(builder.begin, builder.end) as task:

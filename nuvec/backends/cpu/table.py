@@ -21,7 +21,7 @@ from nuvec.base.dtypes import DType, NumpyArray
 from nuvec.base.errors import Failure
 from nuvec.base.layout import Shape
 from nuvec.compiler.explain import describe_step
-from nuvec.compiler.language import Work
+from nuvec.compiler.language import Buffer, Work
 
 _HOLD_GIL_NS = 20_000  # releasing the GIL costs more than a shorter program would give to other threads
 _SPARE_BYTES = 1024  # of a result that is worth keeping for the next call
@@ -95,6 +95,10 @@ class Table:
         first = len(self._places)
         yield
         self._host.steps.append((step, self._places[first:]))
+
+    def addressing(self, step: Work, address: Callable[[Buffer, int], int]) -> Callable[[Buffer, int], int]:
+        """How the calls of this step are to name an element of a buffer."""
+        return address
 
     def call(self, call: Call) -> None:
         most_threads = int(min(call.tasks, 2 * call.nanoseconds / frames.PARALLEL_NS))
