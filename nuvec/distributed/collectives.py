@@ -1,0 +1,189 @@
+"""The ops that communicate. They raise at the call even where errors are deferred, since other ranks are waiting."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from nuvec.arrays.arguments import ShapeLike, as_dtype, as_int, as_shape
+from nuvec.arrays.array import Array, ArrayLike, Param, wrap
+from nuvec.arrays.failures import errors_of
+from nuvec.arrays.handle import _differentiating_scope
+from nuvec.arrays.operands import as_node
+from nuvec.base.context import context
+from nuvec.base.devices import Device, Stream, named_device
+from nuvec.base.dtypes import is_complex, is_inexact
+from nuvec.base.errors import InvalidValueError
+from nuvec.distributed.exchange import Exchange
+from nuvec.distributed.groups import Group, as_group
+from nuvec.distributed.primitive import exchanged, no_derivative, without_derivative
+from nuvec.graph.node import Node, Type
+from nuvec.graph.primitive import Flags
+from nuvec.primitives.elementwise import needs_real
+from nuvec.primitives.views import reshape
+from nuvec.structure.flat import Flat
+
+T = TypeVar("T")
+Place = Stream | Device | None
+
+_BUCKET_BYTES = 32 << 20
+_NUMBERS = (bool, int, float, complex)
+
+
+@contextmanager
+def _op(name: str, stream: Place) -> Iterator[None]:
+    """As for other ops, the stream's device is where new arrays go."""
+    with errors_of(name), context.holding("defer_errors", False):
+        device = stream.device if isinstance(stream, Stream) else stream
+        with context.changed(device=context.settings.device if device is None else named_device(device, "")):
+            yield
+
+
+def _collective(kind: str, name: str, x: Node, group: Group | None) -> Array:
+    group = as_group(group)
+    if kind in ("max", "min") and is_complex(x.dtype):
+        raise needs_real(x.dtype)
+    return wrap(x if group.size() == 1 else exchanged(Exchange(kind, name, group), [x])[0])
+
+
+def all_sum(x: ArrayLike, *, group: Group | None = None, stream: Place = None) -> Array:
+    """The sum of the ranks' `x`, in `x`'s dtype and with the same bits on every rank.
+
+    >>> nv.distributed.all_sum(nv.array([1.0, 2.0]))
+    array([1., 2.], dtype=float32)
+    """
+    with _op("all_sum", stream):
+        return _collective("sum", "all_sum", as_node(x), group)
+
+
+def all_max(x: ArrayLike, *, group: Group | None = None, stream: Place = None) -> Array:
+    """The largest of the ranks' `x`, element by element. A NaN wins."""
+    with _op("all_max", stream):
+        return _collective("max", "all_max", as_node(x), group)
+
+
+def all_min(x: ArrayLike, *, group: Group | None = None, stream: Place = None) -> Array:
+    """The smallest of the ranks' `x`, element by element. A NaN wins."""
+    with _op("all_min", stream):
+        return _collective("min", "all_min", as_node(x), group)
+
+
+def all_gather(x: ArrayLike, *, group: Group | None = None, stream: Place = None) -> Array:
+    """The ranks' `x`, joined along the first axis in the order of the ranks. Shape () counts as (1,).
+
+    >>> nv.distributed.all_gather(nv.distributed.init().rank())
+    array([0], dtype=int64)
+    """
+    with _op("all_gather", stream):
+        node = as_node(x)
+        return _collective("gather", "all_gather", node if node.shape else reshape(node, (1,)), group)
+
+
+def sum_scatter(x: ArrayLike, *, group: Group | None = None, stream: Place = None) -> Array:
+    """This rank's part of `all_sum(x)`, which is cut along its first axis into equal parts."""
+    with _op("sum_scatter", stream):
+        node, size = as_node(x), as_group(group).size()
+        if not node.shape or node.shape[0] % size:
+            raise InvalidValueError("", f"the first axis of shape {node.shape} cannot be cut into {size} equal parts")
+        return _collective("scatter", "sum_scatter", node, group)
+
+
+def _rank_in(group: Group, rank: int, what: str) -> int:
+    number = as_int(rank, what)
+    if not 0 <= number < group.size():
+        raise InvalidValueError("", f"{what}={number} is no rank of a group of {group.size()}")
+    return number
+
+
+def _between_two(kind: str, group: Group | None, rank: int, what: str) -> Exchange:
+    group = as_group(group)
+    if (peer := _rank_in(group, rank, what)) == group.rank():
+        raise InvalidValueError("", f"{what}={peer} is this rank itself, in a group of {group.size()}")
+    return Exchange(kind, kind, group, peer)
+
+
+def send(x: ArrayLike, dst: int, *, group: Group | None = None, stream: Place = None) -> Array:
+    """Send `x` to the rank `dst`, and give `x`. It waits until that rank calls `recv`, or `send`."""
+    with _op("send", stream):
+        node = as_node(x)
+        if _differentiating_scope(node) is not None:
+            raise no_derivative()
+        exchanged(_between_two("send", group, dst, "dst"), [node], [])
+        return wrap(without_derivative(node))
+
+
+def recv(shape: ShapeLike, dtype: Any, src: int, *, group: Group | None = None, stream: Place = None) -> Array:
+    """The next array that the rank `src` sends, which must have this shape and dtype."""
+    with _op("recv", stream):
+        kind = Type(as_shape(shape), as_dtype(dtype), context.settings.device)
+        return wrap(exchanged(_between_two("recv", group, src, "src"), [], [kind])[0])
+
+
+def recv_like(x: ArrayLike, src: int, *, group: Group | None = None, stream: Place = None) -> Array:
+    """`recv` with the shape, dtype and device of `x`. Under `vmap` it is mapped if `x` is."""
+    with _op("recv_like", stream):
+        node = as_node(x)
+        like = [node] if any(scope.abstract for scope in node.scopes) else []
+        return wrap(exchanged(_between_two("recv", group, src, "src"), like, [node.type])[0])
+
+
+def broadcast(x: T, root: int = 0, *, group: Group | None = None, stream: Place = None) -> T:
+    """A copy of the array or tree `x` that has the arrays of the rank `root`.
+
+    Every rank passes a tree of the same structure, shapes and dtypes, with the same Python numbers and strings.
+    """
+    with _op("broadcast", stream):
+        group, tree = as_group(group), wrap(as_node(x)) if isinstance(x, _NUMBERS) and type(x) in _NUMBERS else x
+        flat, every = Flat(tree, "broadcast"), Flat(tree, "broadcast", numbers=(*_NUMBERS, str))
+        pairs = zip(every.paths, every.leaves, strict=True)
+        fixed = tuple(f"{path} = {leaf!r}" for path, leaf in pairs if type(leaf) in every.numbers)
+        exchange = Exchange("broadcast", "broadcast", group, _rank_in(group, root, "root"), remarks=fixed)
+        return _over_tree(exchange, flat, [True] * len(flat.leaves), _BUCKET_BYTES)  # type: ignore[no-any-return]
+
+
+def average_gradients(
+    gradients: T, group: Group | None = None, all_reduce_size: int = _BUCKET_BYTES, communication_stream: Place = None
+) -> T:
+    """A like tree with the mean over the ranks of each float array. Frozen, integer and bool leaves stay as they are.
+
+    Arrays travel together in buckets of up to `all_reduce_size` bytes, which changes no bit of the result.
+
+    >>> nv.distributed.average_gradients({"w": nv.ones(2)})
+    {'w': array([1., 1.], dtype=float32)}
+    """
+    with _op("average_gradients", communication_stream):
+        flat, limit = Flat(gradients, "average_gradients"), as_int(all_reduce_size, "all_reduce_size")
+        chosen = [is_inexact(as_node(x).dtype) and not (isinstance(x, Param) and x.frozen) for x in flat.leaves]
+        exchange = Exchange("mean", "average_gradients", as_group(group))
+        return _over_tree(exchange, flat, chosen, limit)  # type: ignore[no-any-return]
+
+
+def _over_tree(exchange: Exchange, flat: Flat, chosen: Flags, limit: int) -> Any:
+    nodes = [as_node(leaf) for leaf in flat.leaves]
+    if exchange.group.size() > 1:
+        buckets = _buckets(nodes, chosen, limit)
+        remarks = (*exchange.remarks, f"a tree of {sum(chosen)} arrays in {len(buckets)} buckets")
+        if not buckets:  # the other ranks' trees may not be empty
+            exchanged(exchange._replace(paths=("no arrays, only",), remarks=remarks), [as_node(0.0)])
+        for places in buckets:
+            bucket = exchange._replace(paths=tuple(flat.paths[place] for place in places), remarks=remarks)
+            for place, result in zip(places, exchanged(bucket, [nodes[place] for place in places]), strict=True):
+                nodes[place] = result
+    return flat.rebuilt(nodes)
+
+
+def _buckets(nodes: Sequence[Node], chosen: Flags, limit: int) -> list[list[int]]:
+    """Places of arrays with one dtype and device. An array above the limit goes alone."""
+    buckets: list[list[int]] = []
+    latest: dict[Type, tuple[list[int], int]] = {}
+    for place, node in enumerate(nodes):
+        if chosen[place]:
+            sort = node.type.with_shape(())
+            bucket, nbytes = latest.get(sort, ([], 0))
+            if not bucket or nbytes + node.type.nbytes > limit:
+                bucket, nbytes = [], 0
+                buckets.append(bucket)
+            bucket.append(place)
+            latest[sort] = bucket, nbytes + node.type.nbytes
+    return buckets

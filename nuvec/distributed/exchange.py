@@ -1,0 +1,126 @@
+"""What a collective does with NumPy arrays.
+
+MPI only moves bytes. Each rank combines one shard of the elements, in the order of `scalar.orders`, and sends it to the
+others, so the bits depend on neither the library nor the size of a message.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from nuvec.backends.cpu.memory import allocate
+from nuvec.base.dtypes import NumpyArray, accumulator, is_half, real_dtype
+from nuvec.base.errors import TraceError
+from nuvec.distributed import job
+from nuvec.distributed.groups import Group, members_of, peers_of, titled
+from nuvec.distributed.link import Header, Link
+from nuvec.graph.node import Type
+from nuvec.scalar.orders import reduce_in_order
+
+_COMBINE: dict[str, Callable[[NumpyArray, NumpyArray], NumpyArray]] = {
+    "max": lambda a, b: np.where((a > b) | (a != a), a, b),  # `np.maximum` leaves the sign of a zero to the CPU
+    "min": lambda a, b: np.where((a < b) | (a != a), a, b),
+}
+_CACHED_ELEMENTS = 1 << 15  # partial sums stay in the cache
+
+
+class Exchange(NamedTuple):
+    """One collective, on arrays of one dtype."""
+
+    kind: str  # sum, mean, max, min, broadcast, gather, scatter, send or recv
+    name: str  # for users
+    group: Group
+    peer: int = 0  # the root, source or destination, by its rank in the group
+    axis: int = 0  # along which to gather or scatter
+    paths: tuple[str, ...] = ()  # of the arrays in their tree
+    remarks: tuple[str, ...] = ()  # what else the ranks must agree on
+    is_copy: bool = False
+
+    def without_effects(self) -> Exchange:
+        """For a transform that copies the op. The copy must never run."""
+        return self._replace(is_copy=True)
+
+
+def run(types: Sequence[Type], values: Sequence[NumpyArray], exchange: Exchange) -> list[NumpyArray]:
+    kind, group, link = exchange.kind, exchange.group, job.joined()
+    if exchange.is_copy:
+        raise TraceError(exchange.name, "this transform would have to communicate again; call the op outside of it")
+    described: Sequence[Type | NumpyArray] = types if kind == "recv" else values
+    dtype, paths = str(described[0].dtype), exchange.paths or [""] * len(described)
+    lines = [f"{path} {dtype} {x.shape}".lstrip() for path, x in zip(paths, described, strict=True)]
+    if kind in ("gather", "scatter"):
+        values = [np.moveaxis(values[0], exchange.axis, 0)]
+    peer = members_of(group)[exchange.peer]
+    with link.turn(exchange.name):
+        if kind == "send":
+            link.send(peer, lines, _packed(values))
+            return []
+        if kind == "recv":
+            link.receive(peer, lines, whole := allocate((types[0].size,), types[0].dtype))
+            return _unpacked(whole, types)
+        title = f"{exchange.name} from rank {peer}" if kind == "broadcast" else exchange.name
+        link.meet(peers_of(group), Header(titled(title, group), [*lines, *exchange.remarks]))
+        whole = _collected(link, exchange, _packed(values), sum(result.size for result in types))
+    if kind in ("gather", "scatter"):
+        shape = (types[0].shape[exchange.axis], *values[0].shape[1:])
+        return [np.moveaxis(whole.reshape(shape), 0, exchange.axis)]
+    return _unpacked(whole, types)
+
+
+def _collected(link: Link, exchange: Exchange, given: NumpyArray, size: int) -> NumpyArray:
+    kind, members, rank = exchange.kind, members_of(exchange.group), exchange.group.rank()
+    others, whole = [place for place in range(len(members)) if place != rank], allocate((size,), given.dtype)
+    parts, shards = _shards(given, len(members)), _shards(whole, len(members))
+    own, receivers = whole if kind == "scatter" else shards[rank], others
+    if kind == "gather":
+        own[...] = given
+    elif kind == "broadcast" and rank == exchange.peer:
+        link.swap([(members[n], parts[n]) for n in others], [])
+        link.swap([(members[n], parts[rank]) for n in others], [])
+        whole[...] = given
+        return whole
+    elif kind == "broadcast":  # each rank passes on a shard, so that the root's line is no bottleneck
+        link.swap([], [(members[exchange.peer], own)])
+        receivers = [n for n in others if n != exchange.peer]
+    else:
+        terms = [parts[rank] if n == rank else allocate(own.shape, own.dtype) for n in range(len(members))]
+        link.swap([(members[n], parts[n]) for n in others], [(members[n], terms[n]) for n in others])
+        _reduce(kind, terms, own)
+    if kind != "scatter":
+        link.swap([(members[n], own) for n in receivers], [(members[n], shards[n]) for n in others])
+    return whole
+
+
+def _reduce(kind: str, terms: Sequence[NumpyArray], out: NumpyArray) -> None:
+    """16-bit floats are combined in float32 and rounded once."""
+    wide = accumulator(out.dtype) if is_half(out.dtype) else out.dtype
+    with np.errstate(all="ignore"):
+        for start in range(0, out.size, _CACHED_ELEMENTS):
+            run = slice(start, start + _CACHED_ELEMENTS)
+            total = reduce_in_order([term[run].astype(wide, copy=False) for term in terms], _COMBINE.get(kind, np.add))
+            if kind == "mean":
+                parts = total.view(real_dtype(wide))
+                parts /= len(terms)
+            out[run] = total
+
+
+def _shards(vector: NumpyArray, count: int) -> list[NumpyArray]:
+    return [vector[vector.size * n // count : vector.size * (n + 1) // count] for n in range(count)]
+
+
+def _packed(values: Sequence[NumpyArray]) -> NumpyArray:
+    if len(values) == 1 and values[0].flags.c_contiguous:
+        return values[0].reshape(-1)
+    vector = allocate((sum(x.size for x in values),), values[0].dtype)
+    for part, x in zip(_unpacked(vector, values), values, strict=True):
+        part[...] = x
+    return vector
+
+
+def _unpacked(vector: NumpyArray, like: Sequence[Type | NumpyArray]) -> list[NumpyArray]:
+    ends = pairwise(accumulate((x.size for x in like), initial=0))
+    return [vector[start:stop].reshape(x.shape) for (start, stop), x in zip(ends, like, strict=True)]

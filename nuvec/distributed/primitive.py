@@ -1,0 +1,112 @@
+"""The one primitive behind every collective. Reverse mode gives the gradient of the sum of all ranks' losses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nuvec.backends.evaluate import emit_effect
+from nuvec.base.errors import TraceError
+from nuvec.control.once import Derivative, with_derivative
+from nuvec.control.sparse import filled, present, spread
+from nuvec.distributed.exchange import Exchange, run
+from nuvec.graph.node import Node, Type, apply_multi, outputs
+from nuvec.graph.primitive import Batched, Flags, MultiBatch, Nodes, Partials, Primitive
+from nuvec.primitives import elementwise as ew
+from nuvec.primitives.sources import full
+
+_ADJOINTS = {"gather": "scatter", "scatter": "gather", "broadcast": "sum"}  # the others are their own
+
+
+def exchanged(exchange: Exchange, inputs: Nodes, types: Sequence[Type] | None = None) -> list[Node]:
+    """Runs now, or in its turn in the trace that is being made."""
+    node = apply_multi(EXCHANGE, inputs, (exchange,), _result_types(exchange, inputs) if types is None else types)
+    emit_effect(node)
+    results = outputs(node)
+    if types is not None or not any(x.scopes or x.from_param for x in inputs):
+        return results
+    return outputs(with_derivative(_Derivative(exchange), inputs, results))
+
+
+def _result_types(exchange: Exchange, inputs: Nodes) -> list[Type]:
+    if exchange.kind not in ("gather", "scatter"):
+        return [x.type for x in inputs]
+    shape, axis, size = list(inputs[0].shape), exchange.axis, exchange.group.size()
+    shape[axis] = shape[axis] * size if exchange.kind == "gather" else shape[axis] // size
+    return [inputs[0].type.with_shape(shape)]
+
+
+class _Derivative(NamedTuple):
+    """Its collectives have names of their own, so that one rank's is never paired with another's next op."""
+
+    exchange: Exchange
+
+    def _apply(self, kind: str, which_pass: str, partials: Partials) -> Partials:
+        flags, name = present(partials), f"{which_pass} of {self.exchange.name}"
+        paths = tuple(path for path, flag in zip(self.exchange.paths, flags, strict=False) if flag)
+        exchange = self.exchange._replace(kind=kind, name=name, paths=paths, remarks=())
+        return spread(exchanged(exchange, [x for x in partials if x is not None]) if any(flags) else [], flags)
+
+    def jvp(self, inputs: Nodes, results: Nodes, tangents: Partials) -> Partials:
+        if self.exchange.kind not in ("max", "min"):
+            return self._apply(self.exchange.kind, "the forward-mode derivative", tangents)
+        (tangent,), won = filled(tangents, [inputs[0].type], [True]), _won(inputs[0], results[0])
+        return [self._shared("the forward-mode derivative", ew.scale(ew.widen(tangent), won), won, tangent)]
+
+    def vjp(self, inputs: Nodes, results: Nodes, cotangents: Partials, wanted: Flags) -> Partials:
+        kind = self.exchange.kind
+        cotangents = [x if flag else None for x, flag in zip(cotangents, wanted, strict=True)]
+        if kind in ("max", "min"):
+            (cotangent,), won = filled(cotangents, [inputs[0].type], [True]), _won(inputs[0], results[0])
+            share = self._shared("the backward pass", ew.widen(cotangent), won, cotangent)
+            return [ew.scale(share, ew.cast(won, share.dtype))]
+        pulled = self._apply(_ADJOINTS.get(kind, kind), "the backward pass", cotangents)
+        return [None] * len(pulled) if kind == "broadcast" and self.exchange.group.rank() != self.exchange.peer else pulled
+
+    def _shared(self, which_pass: str, partial: Node, won: Node, like: Node) -> Node:
+        """The sum over ranks, split evenly among those that tie, as `nv.max` does."""
+        total, winners = filled(self._apply("sum", which_pass, [partial, won]), [won.type] * 2, [True] * 2)
+        return ew.cast(ew.divide(total, winners), like.dtype)
+
+    def batched(self, inputs: Flags, results: Flags, size: int) -> tuple[Derivative, Flags, Flags]:
+        mapped = [a or b for a, b in zip(inputs, results, strict=True)]
+        return _Derivative(self.exchange._replace(axis=self.exchange.axis + 1)), mapped, mapped
+
+
+def _won(x: Node, result: Node) -> Node:
+    """1 where this rank holds the result, which a NaN does, and else 0."""
+    x, result = ew.widen(x), ew.widen(result)
+    return ew.select(ew.bitwise_or(ew.equal(x, result), ew.not_equal(x, x)), full(x.type, 1), 0)
+
+
+def _batch(op: Batched) -> MultiBatch:
+    exchange: Exchange = op.params[0]._replace(axis=op.params[0].axis + 1)
+    mapped = list(op.mapped[: len(op.types)])
+    types = [kind.stacked(op.size) if flag else kind for kind, flag in zip(op.types, mapped, strict=True)]
+    node = apply_multi(EXCHANGE, op.inputs, (exchange,), types)
+    return MultiBatch(node, outputs(node), mapped)
+
+
+class _NoDerivative(NamedTuple):
+    def jvp(self, *arguments: object) -> Partials:
+        raise no_derivative()
+
+    vjp = jvp
+
+    def batched(self, inputs: Flags, results: Flags, size: int) -> tuple[Derivative, Flags, Flags]:
+        return self, inputs, results
+
+
+def no_derivative() -> TraceError:
+    fix = "send nv.stop_gradient(x), or send outside of the transform and pass what comes back to nv.vjp's pullback"
+    return TraceError("send", f"no derivative flows to another rank; {fix}")
+
+
+def without_derivative(x: Node) -> Node:
+    return outputs(with_derivative(_NoDerivative(), [x], [x]))[0] if x.scopes else x
+
+
+# params: (an Exchange,). The input of a `recv`, if it has one, only tells `vmap` whether it is mapped.
+EXCHANGE = Primitive(
+    "exchange", multi=True, once=True, batch=_batch, host=lambda types, *rest: run(types, rest[:-1], rest[-1])
+)
