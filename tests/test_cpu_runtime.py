@@ -83,12 +83,14 @@ def test_four_threads_share_one_compiled_function(digest):
 @posix_only
 def test_a_forked_child_computes_in_parallel_too(digest):
     source = """
-        import os, threading
+        import _thread, os, threading
 
         def fork():
             child = os.fork()
             if not child:
-                os._exit(0 if digest() == want and threading.active_count() > 1 else 1)
+                started, start = [], _thread.start_new_thread
+                _thread.start_new_thread = lambda *args: started.append(start(*args))
+                os._exit(0 if digest() == want and started else 1)
             statuses.append(os.waitpid(child, 0)[1])
 
         want, statuses = digest(), []

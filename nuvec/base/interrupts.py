@@ -1,7 +1,7 @@
 """Keeps Ctrl-C from leaving a change half made.
 
 Python runs a signal's handler only on entering a function, after a call and at the end of a loop's pass. So a run of
-plain assignments is never cut, but a `finally` that calls something can be, and so can `__exit__` before its first line.
+plain assignments is never cut, but a `finally` that calls something can be, and so can `__exit__` as it starts.
 """
 
 from __future__ import annotations

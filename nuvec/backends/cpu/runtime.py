@@ -55,11 +55,11 @@ def driver() -> Any:
 
 
 @cache
-def _direct() -> int:
+def _direct() -> Any:
     imports = _python_symbols(native_direct.PYTHON_SYMBOLS) | {"entry": driver()["entry"]}
-    library = link(native_direct.direct_module(), ["direct"], imports)
+    library = link(native_direct.direct_module(), ["to_nodes", "to_handles"], imports)
     keep_forever(library)
-    return int(library["direct"])
+    return library
 
 
 @cache
@@ -75,7 +75,7 @@ def bind_table(table: NumpyArray, host: Callable[[int], None]) -> Callable[..., 
     return _new_builtin(_definition(driver()["entry"], _METH_FASTCALL), bound, None)  # type: ignore[no-any-return]
 
 
-def bind_direct(description: NumpyArray, *referenced: Any) -> Callable[..., Any]:
-    """A built-in function as `native_direct` describes. It keeps alive the objects that the description points to."""
-    definition = _definition(_direct(), _METH_FASTCALL | _METH_KEYWORDS)
+def bind_direct(name: str, description: NumpyArray, *referenced: Any) -> Callable[..., Any]:
+    """A built-in function of `native_direct`. It keeps alive the objects that the description points to."""
+    definition = _definition(_direct()[name], _METH_FASTCALL | (_METH_KEYWORDS if name == "to_handles" else 0))
     return _new_builtin(definition, (description, *referenced), None)  # type: ignore[no-any-return]

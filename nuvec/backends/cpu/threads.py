@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import _thread
 import ctypes
 import math
 import operator
 import os
 import threading
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +23,8 @@ from nuvec.base.errors import InvalidTypeError, InvalidValueError
 _allocate_lock = python_api("PyThread_allocate_lock", ctypes.c_void_p)
 _acquire_lock = python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
 _starting = threading.Lock()
+_pools: list[NumpyArray] = []
+_is_chosen = False
 
 
 def set_num_threads(n: int) -> None:
@@ -34,11 +36,19 @@ def set_num_threads(n: int) -> None:
     1
     >>> nv.set_num_threads(before)
     """
+    global _is_chosen
     try:
         count = operator.index(n)
     except TypeError:
         raise InvalidTypeError("set_num_threads", f"needs an integer, not {n!r}") from None
     pool()[native_pool.WANTED] = _checked(count, "set_num_threads")
+    _is_chosen = True
+
+
+def limit_default_threads(count: int) -> None:
+    """For a process that shares its cores. A number that the user chose stands."""
+    if not (_is_chosen or os.environ.get("NUVEC_NUM_THREADS", "").strip()):
+        pool()[native_pool.WANTED] = max(1, min(count, default_thread_count()))
 
 
 def get_num_threads() -> int:
@@ -71,41 +81,52 @@ def container_quota(cgroup: Path) -> int | None:
     return None
 
 
-@cache
 def pool() -> NumpyArray:
-    words = aligned_bytes(8 * native_pool.POOL_WORDS).view(np.int64)
-    keep_forever(words)
-    _reset(words, default_thread_count())
-    if hasattr(os, "register_at_fork"):  # workers do not survive a fork; the child starts its own
-        os.register_at_fork(after_in_child=lambda: _reset(words, int(words[native_pool.WANTED])))
-    return words
+    if not _pools:
+        words = aligned_bytes(8 * native_pool.POOL_WORDS).view(np.int64)
+        keep_forever(words)
+        _reset(words, default_thread_count())
+        _pools.append(words)
+    return _pools[0]  # if threads race to make it, the first counts
 
 
 def _reset(words: NumpyArray, wanted: int) -> None:
-    global _starting
-    _starting = threading.Lock()
     words[:] = 0
     words[[native_pool.WANTED, native_pool.STARTED, native_pool.NAP_LOCK]] = wanted, 1, _held_lock()
 
 
 def _held_lock() -> int:
-    lock = _allocate_lock()
+    if not (lock := _allocate_lock()):
+        raise MemoryError
     _acquire_lock(lock, 1)
     return int(lock)
 
 
 def start_workers() -> None:
+    """If the system allows no more threads, it makes do with fewer, which give the same results."""
     words = pool()
     work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(driver()["worker"])
     with _starting:
         for thread in range(words[native_pool.STARTED], words[native_pool.WANTED]):
-            scratch = aligned_bytes(MAX_SCRATCH_BYTES)
-            keep_forever(scratch)
-            words[native_pool.record_word(thread, native_pool.WAKE_LOCK)] = _held_lock()
-            args = (words.ctypes.data, thread, scratch.ctypes.data)
             try:
-                threading.Thread(target=work, args=args, name=f"nuvec-worker-{thread}", daemon=True).start()
-            except RuntimeError:  # the system allows no more threads; results are the same with fewer
-                words[native_pool.WANTED] = thread
+                scratch = aligned_bytes(MAX_SCRATCH_BYTES)
+                words[native_pool.record_word(thread, native_pool.WAKE_LOCK)] = _held_lock()
+                args = (words.ctypes.data, thread, scratch.ctypes.data)
+                keep_forever(scratch)
+                words[native_pool.STARTED] = thread + 1  # first, so that Ctrl-C cannot lead to two with one number
+                _thread.start_new_thread(work, args)  # `threading` would wait for ever for one that fails to start
+            except (RuntimeError, MemoryError):
+                words[native_pool.WANTED] = words[native_pool.STARTED] = thread
                 return
-            words[native_pool.STARTED] = thread + 1
+
+
+def _forget_workers() -> None:
+    """They do not survive a fork. The child starts its own."""
+    global _starting
+    _starting = threading.Lock()
+    for words in _pools[:1]:
+        _reset(words, int(words[native_pool.WANTED]))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_workers)

@@ -23,6 +23,8 @@ from nuvec.base.errors import (
     NanError,
     TraceError,
     TreeError,
+    refused_memory,
+    shown_line,
     user_line,
 )
 from nuvec.base.lru import LruCache
@@ -34,7 +36,7 @@ from nuvec.structure.nodes import Structure, difference, shown
 from nuvec.structure.statics import BoundCallable, FixedCallable
 from nuvec.transforms.compiling import fast_path
 from nuvec.transforms.compiling.calls import Call, Key, parameter_names
-from nuvec.transforms.compiling.names import direct_names, noting_numpy
+from nuvec.transforms.compiling.names import Name, direct_names, noting_numpy
 from nuvec.transforms.compiling.tracing import Trace
 from nuvec.transforms.followed import first_failure, require_callable
 
@@ -79,6 +81,7 @@ class Compiled(FixedCallable):
         """Forget all traces, so that the next call reads Python state again."""
         self.__call__ = self._first_call
         self._traces.entries.clear()
+        self._tied: tuple[Name, ...] = ()  # `Param`s that were passed in and also reached by no name
         self._hits = self._misses = 0
         self._direct_hits = np.zeros(1, np.int64)  # counted by native code
         self._last_key: Key | None = None
@@ -86,9 +89,12 @@ class Compiled(FixedCallable):
         self._state_just_became: Structure | None = None
         self.last_retrace: str | None = None
 
+    def _call(self, args: Sequence[Any], options: dict[str, Any], tied: Sequence[Name]) -> Call:
+        return Call(self._op_name, [*self._names, *tied], self._parameters, args, options)
+
     def explain(self, /, *args: Any, **options: Any) -> str:
         """The tape and the fused kernels for these arguments. Nothing runs."""
-        call = Call(self._op_name, self._names, self._parameters, args, options)
+        call = self._call(args, options, self._tied)
         trace = self._traces.entries.get(call.key) or Trace(self._function, call)
         return describe_plan(
             make_plan(trace.tape, spare_inputs=trace.spare), call.key.leaf_paths()[call.named_leaves :]
@@ -107,7 +113,13 @@ class Compiled(FixedCallable):
                 return result
         if self._last_key is None:
             self._names = noting_numpy(self._names)
-        call = Call(self._op_name, self._names, self._parameters, args, options)
+        try:
+            return self._keyed_call(args, options, self._tied)
+        except MemoryError as error:
+            raise refused_memory(self._op_name, error) from None
+
+    def _keyed_call(self, args: Sequence[Any], options: dict[str, Any], tied: tuple[Name, ...]) -> Any:
+        call = self._call(args, options, tied)
         if call.has_failed_input:
             return self._function(*args, **options)
         self.__call__ = self._first_call  # the generated code may serve only the most recently used trace
@@ -120,6 +132,10 @@ class Compiled(FixedCallable):
         if trace.has_failed or first_failure(inputs):
             return self._function(*args, **options)
         trace.refuse_hidden_sharing(call)
+        if params := trace.hidden_ties(call):  # as named captures, their ties are in the key
+            tied = (*tied, Name(f"captured Params {len(tied)}", (tuple(params),)))
+            self._tied, self._recent = tied if self._traces.capacity else (), ()
+            return self._keyed_call(args, options, tied)
         self._refuse_endless_change(trace, call)
         is_kept = trace.is_reusable and self._traces.capacity
         program = trace.program if is_kept and trace.new_state is None and not context.scopes else None
@@ -133,7 +149,7 @@ class Compiled(FixedCallable):
             if (result := fast.attempt(*args, **options)) is not UNSET:
                 self._hits, self._state_just_became = self._hits - 1, None  # it has been counted above
                 return result
-            call = Call(self._op_name, self._names, self._parameters, args, options)
+            call = self._call(args, options, tied)
             inputs = trace.input_nodes(call)
         try:
             outputs = trace.compute(inputs)
@@ -163,8 +179,10 @@ class Compiled(FixedCallable):
                 self._has_warned = True
                 name = getattr(self, "__qualname__", "a compiled function")
                 advice = "pass values that change as arrays of one shape"
-                message = f"{name} retraces again and again: {self.last_retrace}; {advice} (at {user_line()})"
-                warnings.warn(message, RuntimeWarning, stacklevel=4)
+                message = (
+                    f"{name} retraces again and again: {self.last_retrace}; {advice} (at {shown_line(user_line())})"
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=5)
         return trace
 
     def _refuse_endless_change(self, trace: Trace, call: Call) -> None:
@@ -175,7 +193,9 @@ class Compiled(FixedCallable):
             detail = f"{shown(path)} goes from {before} to {after}, and a value that changes must be an array"
             raise TreeError(self._op_name, f"state structure keeps changing; call opt.init(model): {detail}")
 
-    def _failed_call(self, trace: Trace, error: Error) -> Any:
+    def _failed_call(self, trace: Trace, error: Error | MemoryError) -> Any:
+        if not isinstance(error, Error):
+            raise refused_memory(self._op_name, error) from None
         if not (context.defer_errors and trace.result_leaves) or isinstance(error, DeviceError | NanError | TraceError):
             raise error
         return build(trace.result, lambda role: failed_array(error))

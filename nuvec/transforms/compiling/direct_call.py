@@ -1,9 +1,9 @@
-"""Leaves Python out of the simplest compiled calls: plain arrays in, and a small array or a tuple of them out."""
+"""Leaves Python out of making a call's small results, and out of the whole of the simplest calls."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -15,35 +15,56 @@ from nuvec.backends.cpu.program import CpuProgram
 from nuvec.backends.cpu.runtime import bind_direct
 from nuvec.base.context import DEFAULTS, unusual_threads
 from nuvec.base.dtypes import NumpyArray
-from nuvec.graph.node import Node, shared_type
+from nuvec.graph.node import Node, Type, data, shared_type
 from nuvec.structure.nodes import ARRAY, Container
 from nuvec.transforms.compiling.tracing import Trace
+
+_SPARE_BYTES = 1024  # a spare node keeps its last value alive
+
+
+def giving_nodes(program: CpuProgram) -> Callable[..., tuple[Node, ...]]:
+    """`program.native`, but with a node for each array that it gives."""
+    return _bound("to_nodes", program, {}, (), ())
 
 
 def direct_call(trace: Trace, fallback: Callable[..., Any], hits: NumpyArray) -> Callable[..., Any]:
     """A native function that counts in `hits` and passes other calls to `fallback`, or else `fallback` itself."""
-    program, tape = trace.program, trace.tape
+    program = trace.program
     if not isinstance(program, CpuProgram) or not _is_simple(trace, program):
         return fallback
-    types = [shared_type(kind) for kind in (*tape.input_types, *tape.output_types)]
-    bound_program = program.native.__self__  # type: ignore[attr-defined]
-    description = {
-        native.PROGRAM: id(bound_program),
+    header = {
         native.FALLBACK: id(fallback),
         native.BLOCKERS: id(unusual_threads),
         native.HITS: hits.ctypes.data,
-        native.ARGUMENTS: len(tape.input_types),
-        native.RESULTS: len(tape.outputs),
+        native.ARGUMENTS: len(trace.tape.input_types),
         native.GIVES_TUPLE: trace.result is not ARRAY,
         native.HANDLE_CLASS: id(Array),
-        native.NODE_CLASS: id(Node),
         native.NODE_SLOT: _slot_offset(Array, "_node"),
+    }
+    return _bound("to_handles", program, header, trace.tape.input_types, (fallback, hits))
+
+
+def _bound(
+    name: str, program: CpuProgram, header: dict[int, int], arguments: Sequence[Type], referenced: Sequence[Any]
+) -> Callable[..., Any]:
+    tape, bound_program = program.plan.tape, program.native.__self__  # type: ignore[attr-defined]
+    types, first = dict(zip(program.results, tape.output_types, strict=True)), len(tape.input_types)
+    objects: list[Any] = []
+    for place in range(program.returned):
+        kind = shared_type(types[first + len(program.pooled) + place])
+        spares = [data(None, kind) if kind.nbytes <= _SPARE_BYTES else None for _ in range(native.SPARE_NODES)]
+        objects += [kind, *spares]
+    objects += map(shared_type, arguments)
+    header = header | {
+        native.PROGRAM: id(bound_program),
+        native.RESULTS: program.returned,
+        native.NODE_CLASS: id(Node),
         native.TYPE_SLOT: _slot_offset(Node, "type"),
         native.READY_SLOT: _slot_offset(Node, "ready"),
         native.VALUE_SLOT: _slot_offset(Node, "value"),
     }
-    words = np.array([*(description[word] for word in range(native.TYPES)), *map(id, types)], np.int64)
-    return bind_direct(words, bound_program, fallback, hits, types)
+    words = np.array([*(header.get(word, 0) for word in range(native.HEADER_WORDS)), *map(id, objects)], np.int64)
+    return bind_direct(name, words, bound_program, objects, referenced)
 
 
 def _is_simple(trace: Trace, program: CpuProgram) -> bool:

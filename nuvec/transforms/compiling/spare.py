@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from sys import getrefcount
 from typing import Any
 
-from nuvec.arrays.array import Array
 from nuvec.backends.cpu.memory import owns_memory
 from nuvec.graph.node import Node
 from nuvec.structure.changes import Changes
@@ -36,12 +35,12 @@ def spare_inputs(call: Call, changes: Changes) -> dict[int, tuple[int, tuple[int
     return {place: (number, dropped) for place, (number, dropped) in found if dropped is not None}
 
 
-def is_spare(handle: Array) -> bool:
-    """Whether no other handle, pending op, view or export has the value."""
+def is_spare(holder: Any) -> bool:
+    """Whether no handle, pending op, view or export has the value of `holder.lender`. One variable has it."""
     return (
-        getrefcount(handle._node) == getrefcount(handle._node.value) == _HELD_ONCE
-        and handle._node.ready is not None
-        and owns_memory(handle._node.value)
+        getrefcount(holder.lender) == getrefcount(holder.lender.value) - 1 == _HELD_ONCE
+        and holder.lender.ready is not None
+        and owns_memory(holder.lender.value)
     )
 
 

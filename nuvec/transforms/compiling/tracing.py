@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
 from typing import Any
 
 from nuvec.arrays.array import Param
@@ -11,9 +10,11 @@ from nuvec.arrays.handle import Handle
 from nuvec.backends.backend import Program, backend_for
 from nuvec.backends.cpu.program import CpuProgram
 from nuvec.backends.evaluate import dense_values, emit_effect, interpret
+from nuvec.base.cached import cached_property
 from nuvec.base.context import context
 from nuvec.base.devices import CPU
 from nuvec.base.errors import TraceError
+from nuvec.base.interrupts import completed
 from nuvec.compiler.planner import make_plan
 from nuvec.control.sparse import split
 from nuvec.graph.node import BY_GRADIENT, Node, data, placeholder
@@ -26,7 +27,7 @@ from nuvec.structure.nodes import Structure, difference, shown
 from nuvec.transforms.compiling.calls import Call
 from nuvec.transforms.compiling.recorder import Recorder
 from nuvec.transforms.compiling.spare import spare_inputs
-from nuvec.transforms.keys import KeySource, key_source, position_type
+from nuvec.transforms.keys import MASK, KeySource, key_source, position_type
 
 
 class Trace:
@@ -80,9 +81,11 @@ class Trace:
                 self.state_change = difference(call.state.structure, after, exact=False, path=key.labels[key.named])
                 self.new_state = after if self.state_change else None
             outputs = [*result.nodes(), *changed]
-        finally:
             watch.restore_containers()
             bypassed = originals.restore_containers()
+        except BaseException:
+            originals.restore_containers()
+            raise
         if bypassed and call.op_name != "eval_shape":
             path, fix = shown(key.object_paths()[bypassed[0]]), "reach it through the argument only"
             raise TraceError(call.op_name, f"{path} is also captured, and the function changes it that way; {fix}")
@@ -114,6 +117,10 @@ class Trace:
                 raise TraceError(
                     call.op_name, f"{path} is in the state, which the step changes, and is also captured; {fix}"
                 )
+
+    def hidden_ties(self, call: Call) -> list[Param]:
+        """The call's `Param`s that the trace also read through their handles, and so took for other parameters."""
+        return [x for x, _ in self._hidden if isinstance(x, Param) and id(x) in call.numbered]
 
     def fits_captures(self) -> bool:
         """Whether the handles that no key covers still have the types they were traced with."""
@@ -149,9 +156,16 @@ class Trace:
 
     def finish(self, objects: Sequence[Any], outputs: Nodes) -> Any:
         results, changed, position = split(outputs, self.result_leaves, self.changes.leaf_count)
-        if self.distance is None:
-            key_source().move_to(position[0])
-        elif self.distance:
-            key_source().advance(self.distance)
-        self.changes.apply(objects, changed)
-        return build(self.result, handles(results), private=True)
+        result, write_state = build(self.result, handles(results), private=True), self.changes.writer(objects, changed)
+        keys = key_source()
+        offset = (keys.offset + (self.distance or 0)) & MASK
+
+        def write() -> None:
+            if self.distance is None:
+                keys.move_to(position[0])
+            else:
+                keys.offset = offset
+            write_state()
+
+        completed(write)
+        return result

@@ -1,0 +1,173 @@
+"""Generates the checks that a call has a trace's key. Field names reach the source only as plain identifiers."""
+
+from __future__ import annotations
+
+import keyword
+from collections.abc import Sequence
+from typing import Any
+
+from nuvec.arrays.array import Array, Param
+from nuvec.base.context import DEFAULTS, context, unusual_threads
+from nuvec.structure.flat import NUMPY_LEAVES
+from nuvec.structure.kinds import UNSET, RecordKind
+from nuvec.structure.nodes import ARRAY, FROZEN_PARAM, Container, Leaf, Same, Static, Structure
+from nuvec.structure.statics import freeze, is_immutable
+from nuvec.transforms.compiling.calls import Call, NumpyCapture, numpy_snapshot
+from nuvec.transforms.compiling.names import Name
+from nuvec.transforms.compiling.source import Source
+from nuvec.transforms.compiling.spare import are_unshared
+from nuvec.transforms.compiling.tracing import Trace
+
+_STAND_IN_CONTAINERS = (list, dict, tuple)
+
+
+class Miss(Exception):
+    """A guard failed, so the general path decides."""
+
+
+def may_become_array(name: Name) -> bool:
+    """Whether the name holds a stand-in, which is worth a guard: None, a number, or an empty container."""
+    value = name.value()
+    if type(value) in _STAND_IN_CONTAINERS:
+        return not value
+    return not isinstance(name.holder, tuple) and (value is None or isinstance(value, int | float))
+
+
+class Guards:
+    """`vacant` are the names that hold no array yet. The lines leave each leaf and container in a variable."""
+
+    def __init__(self, source: Source, trace: Trace, call: Call, vacant: Sequence[Name]) -> None:
+        source.names |= {"Array": Array, "Param": Param, "Miss": Miss, "UNSET": UNSET, "freeze": freeze}
+        source.names |= {"context": context, "unusual_threads": unusual_threads}
+        self._source, self._constant, self._trace, self._call = source, source.constant, trace, call
+        self.in_state = {id(item) for item in call.state.objects} if call.mutates else set()
+        self.parameters = source.fresh(call.key.positional)
+        self.objects: list[str] = []  # the variable of each leaf and container, by number
+        self.leaves: list[tuple[str, Leaf]] = []
+        self._guard_key(vacant)
+        self._guard_handles()
+        self.spare = self._find_spare()
+        self._guard_distinct()
+
+    def _miss_if(self, condition: str) -> None:
+        self._source.add(f"if {condition}: raise Miss")
+
+    def _guard_key(self, vacant: Sequence[Name]) -> None:
+        call, key = self._call, self._call.key
+        differ = f"tuple(options) != {self._constant(tuple(call.options))}" if call.options else "options"
+        is_unusual = "unusual_threads and " * (key.settings is DEFAULTS)
+        self._miss_if(f"{differ} or rest or ({is_unusual}context.untraced is not {self._constant(key.settings)})")
+        for name in vacant:  # a name that comes to hold an array starts to count
+            value, cls = self._read(name), type(name.value())
+            is_filled = f" or {value}" if cls in _STAND_IN_CONTAINERS else ""
+            self._miss_if(f"type({value}) is not {self._constant(cls)}{is_filled}")
+        values = [self._source.bind(self._read(name)) for name in call.names] + self.parameters
+        values += self._source.unpack("options.values()", len(call.options)) if call.options else []
+        for variable, part in zip(values, key.parts, strict=True):
+            self._guard(variable, part)
+
+    def _read(self, name: Name) -> str:
+        holder = self._constant(name.holder)
+        if isinstance(name.holder, tuple | dict):
+            return f"{holder}[{0 if isinstance(name.holder, tuple) else self._constant(name.label)}]"
+        return f"{holder}.cell_contents"
+
+    def _guard(self, variable: str, part: Structure) -> None:
+        if isinstance(part, Same):
+            self._miss_if(f"{variable} is not {self.objects[part.number]}")
+        elif isinstance(part, NumpyCapture):
+            self._miss_if(f"type({variable}) is not {self._constant(type(part.value))}")
+            self._miss_if(f"{self._constant(numpy_snapshot)}({variable}) != {self._constant(part.snapshot)}")
+        elif isinstance(part, Static):
+            is_other = f"{variable} is not {self._constant(part.value)} and " if is_immutable(part.value) else ""
+            self._miss_if(f"{is_other}freeze({variable}, []) != {self._constant(part.snapshot)}")
+        elif isinstance(part, Leaf):
+            self.objects.append(variable)
+            self.leaves.append((variable, part))
+            if part is not ARRAY:
+                self._miss_if(f"type({variable}) is not Param or {'not ' * (part is FROZEN_PARAM)}{variable}.frozen")
+        else:
+            instance = self._call.objects[len(self.objects)]
+            self.objects.append(variable)
+            self._miss_if(f"type({variable}) is not {self._constant(part.kind.cls)}")
+            for child_variable, child in zip(self._children(variable, part, instance), part.children, strict=True):
+                self._guard(child_variable, child)
+
+    def _children(self, variable: str, part: Container, instance: Any) -> list[str]:
+        kind, count = part.kind, len(part.keys)
+        if issubclass(kind.cls, tuple | list) and not isinstance(kind, RecordKind):
+            return self._source.unpack(variable, count)
+        if isinstance(kind, RecordKind):
+            if hasattr(instance, "__dict__"):
+                self._miss_if(f"len({variable}.__dict__) != {len(vars(instance))}")
+            return [self._source.bind(self._field(variable, key, hasattr(instance, str(key)))) for key in part.keys]
+        keys, values = f"tuple({variable})", f"{variable}.values()"
+        if kind.cls is not dict:
+            keys, values = self._source.unpack(f"{self._constant(kind.split)}({variable})", 2)
+        if part.key_snapshot is None:
+            self._miss_if(f"{keys} != {self._constant(part.keys)}")
+        else:
+            self._miss_if(f"freeze({keys}, []) != {self._constant(part.key_snapshot)}")
+        return self._source.unpack(values, count)
+
+    def _field(self, variable: str, name: Any, is_set: bool) -> str:
+        if is_set and name.isidentifier() and name.isascii() and not keyword.iskeyword(name):
+            return f"{variable}.{name}"
+        return f"getattr({variable}, {self._constant(name)}, UNSET)"
+
+    def _guard_handles(self) -> None:
+        """Only inputs may be NumPy data. A captured array that is not read may still have lent its shape."""
+        call, read = self._call, {capture for capture in self._trace.captures if isinstance(capture, int)}
+        read_variables = {self.objects[number] for number in read}
+        for position, ((variable, role), leaf) in enumerate(zip(self.leaves, call.leaves, strict=True)):
+            if role is ARRAY and (id(leaf) in self.in_state or position < call.named_leaves):
+                self._miss_if(f"type({variable}) is not Array")
+            if position < call.named_leaves and variable not in read_variables:
+                self._miss_if(f"{variable}._node.type != {self._constant(call.key.types[position])}")
+
+    def _find_spare(self) -> list[tuple[str, str]]:
+        """For each write that could be in place: the handle, and whether nothing else holds what is dropped with it.
+
+        It counts references, so it comes before any further variable holds a handle.
+        """
+        assert self._trace.program is not None
+        found = []
+        for reuse in self._trace.program.plan.reuses:
+            handle, dropped = self._trace.spare[reuse.input]
+            holders = "".join(f"{self.objects[number]}, " for number in dropped)
+            test = f"{self._constant(are_unshared)}(({holders}))"
+            found.append((self.objects[handle], self._source.bind(test) if dropped else "True"))
+        return found
+
+    def _guard_distinct(self) -> None:
+        """Objects whose sharing is in the key must still be distinct, also from what the trace holds by handle."""
+        call, constant = self._call, self._constant
+        held = [handle for handle in self._trace.captures if not isinstance(handle, int)]
+        hidden = [handle for handle in held if call.mutates or isinstance(handle, Param)]
+        for handle in hidden:
+            if id(handle) in call.numbered:
+                self._miss_if(f"{self.objects[call.numbered[id(handle)]]} is not {constant(handle)}")
+        is_covered = call.numbered.keys() <= call.named_ties.keys() and not (call.mutates or hidden)
+        for ties in [call.named_ties] if is_covered else [call.named_ties, call.numbered]:
+            members = [self._identity(number) for number in ties.values()]
+            members += [constant(handle) for handle in hidden if ties is call.numbered and id(handle) not in ties]
+            if members if call.mutates else ties and len(members) > 1:
+                tracked = self._source.bind(f"{{{', '.join(members)}}}")
+                self._miss_if(f"len({tracked}) != {len(members)}")
+                self._guard_apart(tracked, ties)
+
+    def _guard_apart(self, tracked: str, ties: dict[int, int]) -> None:
+        """No input may be an object of the state."""
+        if not self._call.mutates:
+            return
+        for number, item in enumerate(self._call.objects):
+            variable = self.objects[number]
+            if id(item) not in ties and isinstance(item, (Array, *NUMPY_LEAVES)):
+                self._miss_if(f"type({variable}) is Array and {variable} in {tracked}")
+            elif id(item) not in ties and not isinstance(item, tuple):
+                self._miss_if(f"id({variable}) in {tracked}")
+
+    def _identity(self, number: int) -> str:
+        """Handles hash by identity already."""
+        variable = self.objects[number]
+        return variable if isinstance(self._call.objects[number], Array) else f"id({variable})"

@@ -1,0 +1,59 @@
+"""Generates the lines that build a call's result and put its changes in the state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from nuvec.backends.evaluate import to_host
+from nuvec.graph.node import BY_GRADIENT
+from nuvec.structure.nodes import ARRAY, FROZEN_PARAM, Leaf, Same, Static, Structure
+from nuvec.structure.statics import is_immutable, private_copy
+from nuvec.transforms.compiling.source import Source
+from nuvec.transforms.compiling.tracing import Trace
+from nuvec.transforms.keys import MASK, key_source
+
+
+def write_back(source: Source, trace: Trace, objects: Sequence[str], nodes: Sequence[str]) -> tuple[list[str], str]:
+    """Adds the lines that build all that is new. Gives those that put it in place, which may be repeated, and the
+    result's expression.
+    """
+    changes, known = trace.changes, list(objects)
+    results, changed = iter(nodes[: trace.result_leaves]), iter(nodes[trace.result_leaves :])
+    if trace.hides_params and nodes:
+        marked = "".join(f"{node}.from_param = " for node in nodes)
+        source.add(f"{marked}0 if context.no_grad else {BY_GRADIENT}")
+    writes = [f"{objects[number]}._node = {next(changed)}" for number in changes.written]
+    for number, part in changes.refilled:
+        values = source.bind(f"[{', '.join([_build(source, child, changed, known) for child in part.children])}]")
+        writes.append(f"{source.constant(part.kind.refill)}({objects[number]}, {source.constant(part.keys)}, {values})")
+    writes += [f"{objects[number]}.frozen = {flag}" for number, flag in changes.frozen]
+    if trace.distance != 0:
+        keys = source.bind(f"{source.constant(key_source)}()")
+        if trace.distance is None:
+            position = source.bind(f"int({source.constant(to_host)}({nodes[-1]}))")
+            writes.append(f"{keys}.base, {keys}.offset = None, {position}")
+        else:
+            writes.append(f"{keys}.offset = {source.bind(f'({keys}.offset + {trace.distance}) & {MASK}')}")
+    return writes, source.bind(_build(source, trace.result, results, []))
+
+
+def _build(source: Source, part: Structure, nodes: Iterator[str], known: list[str]) -> str:
+    if isinstance(part, Same):
+        return known[part.number]
+    if isinstance(part, Static):
+        value = source.constant(part.value)
+        return value if is_immutable(part.value) else f"{source.constant(private_copy)}({value})"
+    if isinstance(part, Leaf):
+        known.append(
+            handle := source.bind(f"{source.constant(object.__new__)}({'Array' if part is ARRAY else 'Param'})")
+        )
+        source.add(f"{handle}._node = {next(nodes)}")
+        if part is not ARRAY:
+            source.add(f"{handle}.frozen = {part is FROZEN_PARAM}")
+        return handle
+    number = len(known)
+    known.append("")
+    values = "".join([f"{_build(source, child, nodes, known)}, " for child in part.children])
+    general = f"{source.constant(part.kind.build)}({source.constant(part.keys)}, [{values}])"
+    known[number] = source.bind(f"({values})" if part.kind.cls is tuple else general)
+    return known[number]
