@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 from nuvec.arrays.array import Array, wrap
 from nuvec.base.context import context
 from nuvec.base.devices import Stream, named_device
-from nuvec.base.errors import Error, NanError, TraceError, user_line
+from nuvec.base.errors import Error, NanError, TraceError, refused_memory, user_line
 from nuvec.graph.node import failed
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -50,6 +50,8 @@ def named_op(name: str) -> Callable[[F], F]:
                 if not (error.is_inherited or defers):
                     raise
                 return failed_array(error)
+            except MemoryError as error:
+                raise refused_memory(name, error) from None
 
         return cast(F, guarded)
 
@@ -70,6 +72,8 @@ def errors_of(name: str) -> Iterator[None]:
     except Error as error:
         error.op_name = error.op_name or name
         raise
+    except MemoryError as error:
+        raise refused_memory(name, error) from None
 
 
 def op(function: F) -> F:

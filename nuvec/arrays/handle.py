@@ -15,7 +15,7 @@ from nuvec.base.context import context, unusual_threads
 from nuvec.base.devices import CPU, Device
 from nuvec.base.dlpack import DLPACK_CPU, DLPACK_CUDA, to_capsule
 from nuvec.base.dtypes import DType, NumpyArray, float32, is_bfloat16, is_complex, is_inexact, is_integer, uint16
-from nuvec.base.errors import Error, InvalidTypeError, InvalidValueError, TraceError, user_line
+from nuvec.base.errors import Error, InvalidTypeError, InvalidValueError, TraceError, refused_memory, user_line
 from nuvec.base.layout import Shape
 from nuvec.base.room import require_room
 from nuvec.graph.node import FAILED, NO_VALUE, OUTPUT, Node, Type
@@ -161,7 +161,10 @@ class Handle:
         """
         value = self._host()
         require_room(value.size * 8)
-        return value.tolist()
+        try:
+            return value.tolist()
+        except MemoryError as error:
+            raise refused_memory("tolist", error) from None
 
     def tobytes(self) -> bytes:
         """The elements' bytes, in row-major order."""

@@ -102,8 +102,10 @@ class Trainable(Handle):
         is_copy = context.scopes and getattr(self, "_born", 0) > context.scopes[0].start  # a transform's working copy
         if is_copy or node.error or node.prim is NO_VALUE or VARIABLES in node.scopes or is_transformed(node):
             return node
-        self._node = own = alias(node)
+        own = alias(node)
         own.owner, own.from_param = weakref.ref(self), BY_GRADIENT
+        if self._node is node:  # else another thread has just written it, and that must not be lost
+            self._node = own
         return own
 
     def _read(self) -> Node:

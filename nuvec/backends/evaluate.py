@@ -13,7 +13,7 @@ from nuvec.backends.backend import Runner, backend_for
 from nuvec.base.context import context, profiling_threads
 from nuvec.base.devices import CPU
 from nuvec.base.dtypes import NumpyArray, is_inexact
-from nuvec.base.errors import DeviceError, Error, TraceError, user_line
+from nuvec.base.errors import DeviceError, Error, TraceError, refused_memory, user_line
 from nuvec.base.room import CHECKED_BYTES, require_capacity
 from nuvec.compiler.rewrites import can_make_nan
 from nuvec.control.foreign import CALLBACK
@@ -118,6 +118,8 @@ def _settle(node: Node, inputs: tuple[Node, ...]) -> None:
     except Error as error:
         node.error = error.fresh()
         return
+    except MemoryError as error:
+        raise refused_memory(node.prim.name, error) from None
     node.weighed = False
     if not node.scopes:
         node.inputs = ()

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ContextDecorator
+from functools import partial
 from typing import Any, NamedTuple
 
 from nuvec.base.devices import CPU, Device, Stream
 from nuvec.base.dtypes import DType, float32
+from nuvec.base.interrupts import sure_exit
 
 
 class Settings(NamedTuple):
@@ -65,23 +67,36 @@ class Context(threading.local):
             self.streams[device] = _first_streams.setdefault(device, Stream(device))
         return self.streams[device]
 
-    @contextmanager
-    def changed(self, **changes: Any) -> Iterator[None]:
-        before = {name: getattr(self.settings, name) for name in changes}
-        self.change(**changes)
-        try:
-            yield
-        finally:
-            self.change(**before)
+    def changed(self, **changes: Any) -> Block:
+        return Block(
+            lambda: {name: getattr(self.settings, name) for name in changes}, lambda new: self.change(**new), changes
+        )
 
-    @contextmanager
-    def holding(self, name: str, value: Any) -> Iterator[None]:
-        before = getattr(self, name)
-        setattr(self, name, value)
+    def holding(self, name: str, value: Any) -> Block:
+        return Block(partial(getattr, self, name), partial(setattr, self, name), value)
+
+
+class Block(ContextDecorator):
+    """Writes a value for the length of a `with` block, and then what it read before, wherever Ctrl-C strikes."""
+
+    def __init__(self, read: Callable[[], Any], write: Callable[[Any], object], value: Any) -> None:
+        self._read, self._write, self._value = read, write, value
+
+    def _recreate_cm(self) -> Block:
+        """For each call of a decorated function."""
+        return Block(self._read, self._write, self._value)
+
+    def __enter__(self) -> None:
+        self._before = self._read()
         try:
-            yield
-        finally:
-            setattr(self, name, before)
+            self._write(self._value)
+        except BaseException:
+            self._write(self._before)
+            raise
+
+    @sure_exit
+    def __exit__(self, *error: object) -> None:
+        self._write(self._before)
 
 
 _first_streams: dict[Device, Stream] = {}

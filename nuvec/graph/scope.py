@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from nuvec.base.context import context
 from nuvec.base.errors import TraceError, user_line
+from nuvec.base.interrupts import sure_exit
 
 if TYPE_CHECKING:
     from nuvec.graph.node import Node
@@ -33,13 +33,18 @@ class Scope:
         self.on_effect = on_effect or self.effects.append
 
     def __enter__(self) -> Scope:
-        self.is_open = True
-        context.set_scopes((*context.scopes, self))
+        self.is_open, self._outer = True, context.scopes
+        try:
+            context.set_scopes((*self._outer, self))
+        except BaseException:  # Ctrl-C
+            self.__exit__()
+            raise
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    @sure_exit
+    def __exit__(self, *error: object) -> None:
         self.is_open = False
-        context.set_scopes(context.scopes[:-1])
+        context.set_scopes(self._outer)
 
 
 class _Variables(Scope):
