@@ -136,15 +136,20 @@ def test_tying_and_untying_are_seen():
         agree(compiled, gradient, pair)
 
 
-def test_an_argument_stays_tied_to_a_captured_param():
+@pytest.mark.parametrize("transform", [nv.compile, nv.compile_mut, nv.compile(cache_capacity=0)])
+@pytest.mark.parametrize("order", [(0, 1, 0), (1, 0, 1)])
+@pytest.mark.parametrize("by_name", [True, False])
+def test_an_argument_stays_tied_to_a_captured_param(transform, order, by_name):
     captured, other = nv.Param(noise(3)), nv.Param(noise(3, seed=1))
+    gradient = nv.grad(lambda pair: (pair[0] * pair[1]).sum())
 
-    def f(given):
-        return nv.grad(lambda pair: (pair[0] * pair[1]).sum())((given, captured))
+    def helper():
+        return captured
 
-    compiled = nv.compile(f)
-    for given in (other, captured, other):
-        agree(compiled, f, given)
+    f = (lambda given: gradient((given, captured))) if by_name else (lambda given: gradient((given, helper())))
+    compiled = transform(f)
+    for number in order:
+        agree(compiled, f, (other, captured)[number])
 
 
 @pytest.mark.parametrize("wrap", [lambda value: value, lambda value: affine(shift=(value,))], ids=["bare", "field"])
