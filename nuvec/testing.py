@@ -9,6 +9,7 @@ import numpy as np
 
 from nuvec import ops
 from nuvec.arrays.array import Array, wrap
+from nuvec.base.checks import as_list, as_number
 from nuvec.base.dtypes import NumpyArray, is_complex, is_inexact, real_dtype
 from nuvec.base.errors import Error, InvalidTypeError, InvalidValueError
 from nuvec.control.sparse import pick
@@ -216,14 +217,17 @@ def check_gradients(
     >>> nv.testing.check_gradients(lambda x, y: nv.sin(x) * y, nv.array([0.5, 2.0]), 3.0)
     """
     require_callable(f, _NAME)
-    names = [modes] if isinstance(modes, str) else list(modes)
-    if not names or any(name not in _MODES for name in names):
+    names = [modes] if isinstance(modes, str) else as_list(modes, "modes", _NAME)
+    if not names or any(name not in tuple(_MODES) for name in names):
         raise InvalidValueError(_NAME, f"modes must name 'forward', 'reverse' or both, not {modes!r}")
     if not isinstance(order, int) or order < 1:
         raise InvalidValueError(_NAME, f"order must be a whole number from 1 up, not {order!r}")
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise InvalidValueError(_NAME, f"seed must be a whole number from 0 up, not {seed!r}")
     problem, value = _floats_to_floats(f, args)
     rounding, step, tolerance = _DEFAULTS[min(real_dtype(x.dtype).itemsize for x in (*problem.point, *value))]
-    eps, rtol, atol = (b if a is None else a for a, b in ((eps, step), (rtol, tolerance), (atol, tolerance)))
+    options = ("eps", eps, step), ("rtol", rtol, tolerance), ("atol", atol, tolerance)
+    eps, rtol, atol = (b if a is None else as_number(a, name, _NAME) for name, a, b in options)
     if not (eps > 0 and rtol >= 0 and atol >= 0):
         raise InvalidValueError(_NAME, f"needs eps > 0, rtol >= 0 and atol >= 0, not {eps}, {rtol} and {atol}")
     _Checker([_MODES[name] for name in names], rounding, eps, rtol, atol, seed).check(problem, order)

@@ -108,7 +108,16 @@ SPELT_AS_IN_NUMPY = {
         xp.corrcoef(x, rowvar=False),
     ],
     "complex": lambda xp, x: [f(x + 1j * x[::-1]) for f in (xp.mean, xp.var, xp.cov)],
+    "magnitudes": lambda xp, x: [xp.fabs(x), xp.tri(2, M=3, dtype="f8"), xp.hstack([x, x], dtype="f4")],
+    "skipping NaN": lambda xp, x: [
+        xp.nansum(holed := xp.where(x > 5, np.nan, x), 1, where=x != -9, initial=2),
+        xp.nanprod(holed, 0, where=x > 0, initial=2),
+        *(f(holed, where=x != 0) for f in (xp.nanmean, xp.nanvar, xp.nanstd)),
+        xp.nancumsum(holed, 0, np.float32),
+    ],
     "ranges": lambda xp, x: [
+        xp.logspace(x[0] / 9, 1, 3, axis=1),
+        xp.geomspace(abs(x[0]) + 1, 20, 3, axis=-1),
         *xp.linspace(x[0], 1, 3, retstep=True, axis=1),
         *xp.meshgrid(x[0], x[1], x[2], sparse=True),
     ],

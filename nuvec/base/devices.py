@@ -10,7 +10,11 @@ from nuvec.base.errors import InvalidTypeError, InvalidValueError
 
 
 class Device:
-    """Where an array lives: `nv.cpu()` or `nv.gpu(index)`. There is one object per device."""
+    """Where an array lives: `nv.cpu()` or `nv.gpu(index)`. There is one object per device.
+
+    >>> nv.Device("gpu", 1) is nv.gpu(1)
+    True
+    """
 
     __slots__ = ("index", "kind")
     _known: ClassVar[dict[tuple[str, int], Device]] = {}
@@ -18,8 +22,8 @@ class Device:
     index: int
 
     def __new__(cls, kind: str, index: int = 0) -> Device:
-        if kind not in ("cpu", "gpu") or index < 0 or (kind == "cpu" and index):
-            raise InvalidValueError("Device", f"there is no device {kind!r} {index}; use nv.cpu() or nv.gpu(0)")
+        if kind not in ("cpu", "gpu") or not isinstance(index, int) or index < 0 or (kind == "cpu" and index):
+            raise InvalidValueError("Device", f"there is no device {kind!r} {index!r}; use nv.cpu() or nv.gpu(0)")
         device = object.__new__(cls)
         device.kind, device.index = kind, index
         return cls._known.setdefault((kind, index), device)

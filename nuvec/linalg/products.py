@@ -11,6 +11,7 @@ from nuvec.arrays.arguments import as_axis
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import promoted
+from nuvec.base.checks import as_list
 from nuvec.base.errors import InvalidValueError
 
 
@@ -54,7 +55,7 @@ def multi_dot(arrays: Sequence[ArrayLike]) -> Array:
     >>> nv.linalg.multi_dot([nv.ones((2, 9)), nv.ones((9, 9)), nv.ones(9)]).shape
     (2,)
     """
-    factors = [*map(wrap, promoted(list(arrays)))]
+    factors = [*map(wrap, promoted(as_list(arrays, "the arrays")))]
     if len(factors) < 2 or min(x.ndim for x in factors) < 1 or any(x.ndim < 2 for x in factors[1:-1]):
         shapes = [x.shape for x in factors]
         raise InvalidValueError("", f"needs two or more matrices, or vectors at the ends, not shapes {shapes}")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nuvec import ops
-from nuvec.arrays.arguments import as_int
+from nuvec.arrays.arguments import as_int, as_ints
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import as_node, common_shape
@@ -222,7 +222,7 @@ def tensorsolve(a: ArrayLike, b: ArrayLike, axes: Sequence[int] | None = None) -
     """
     (a, b), dtype = widened(a, b)
     if axes is not None:
-        a = ops.moveaxis(a, axes, range(-len(axes), 0))
+        a = ops.moveaxis(a, axes, range(-len(as_ints(axes, "an axis")), 0))
     if a.shape[: b.ndim] != b.shape or a.size != b.size**2:
         raise InvalidValueError("", f"shape {a.shape} must start with {b.shape}, and the rest hold as many elements")
     x = solution(a.reshape(b.size, b.size), b.reshape(b.size, 1), "tensorsolve")

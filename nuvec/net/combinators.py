@@ -11,6 +11,7 @@ import numpy as np
 from nuvec import ops, settings, tree
 from nuvec.arrays.array import Array, ArrayLike
 from nuvec.arrays.failures import errors_of
+from nuvec.base.checks import as_iterable, as_list
 from nuvec.base.errors import InvalidTypeError, InvalidValueError, TraceError, TreeError
 from nuvec.control.sparse import pick
 from nuvec.net.steps import add_sample, are_weights, compiled_move, compiled_step
@@ -93,12 +94,18 @@ class Net:
         """Add `rate` times the gradient, summed over the pairs of input and target, and give the summed loss.
 
         A negative rate descends. If a sample is invalid, no weight changes.
+
+        >>> model = nv.net.Input(()).using(nv.net.Weight(0.0)).map(lambda x, w: x * w).add_square_loss()
+        >>> print(model.apply_gradient_step(-0.25, [(1.0, 2.0)]))
+        4.0
+        >>> model.get_weights()
+        [array(1., dtype=float32)]
         """
         weights, total = self._weights(), None
         step: Callable[..., Any] = compiled_step
         if not weights:
             raise InvalidValueError("apply_gradient_step", "the net has no weights; give it a Weight")
-        for sample in samples:
+        for sample in as_iterable(samples, "samples", "apply_gradient_step"):
             if not isinstance(sample, tuple | list) or len(sample) != 2:
                 found = type(sample).__name__
                 raise InvalidTypeError("apply_gradient_step", f"a sample is a pair of input and target, not a {found}")
@@ -151,7 +158,7 @@ class Net:
         elif isinstance(given, Mapping) and set(given) == set(map(str, range(len(given)))):
             given = [given[str(place)] for place in range(len(given))]
         with errors_of(op_name):
-            values = [ops.array(x) for x in tree.leaves(given) or given]
+            values = [ops.array(x) for x in tree.leaves(given) or as_list(given, "the weights")]
         if len(values) != len(own):
             raise TreeError(op_name, f"the net has {len(own)} weights, but {len(values)} were given")
         for place, (weight, value) in enumerate(zip(own, values, strict=True)):

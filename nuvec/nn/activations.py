@@ -70,7 +70,7 @@ def hard_tanh(x: ArrayLike, min_val: float = -1.0, max_val: float = 1.0) -> Arra
     array([-1. ,  0.5], dtype=float32)
     """
     value = ops.asarray(x)
-    return ops.where(value <= min_val, min_val, ops.where(value >= max_val, max_val, value))
+    return ops.where(ops.less_equal(value, min_val), min_val, ops.where(ops.less_equal(max_val, value), max_val, value))
 
 
 @_activation
@@ -80,7 +80,7 @@ def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
     >>> nn.leaky_relu([-1.0, 2.0], 0.25)
     array([-0.25,  2.  ], dtype=float32)
     """
-    return ops.where(x > 0, x, negative_slope * x)
+    return ops.where(x > 0, x, ops.multiply(negative_slope, x))
 
 
 @op
@@ -91,7 +91,7 @@ def prelu(x: ArrayLike, alpha: ArrayLike) -> Array:
     array([-0.5, -2. ], dtype=float32)
     """
     value = wrap(as_float(x))
-    return ops.where(value > 0, value, value * alpha)
+    return ops.where(value > 0, value, ops.multiply(value, alpha))
 
 
 @_activation
@@ -101,7 +101,7 @@ def elu(x: Array, alpha: float = 1.0) -> Array:
     >>> nn.elu([-20.0, 2.0])
     array([-1.,  2.], dtype=float32)
     """
-    return ops.where(x > 0, x, alpha * ops.expm1(x))
+    return ops.where(x > 0, x, ops.multiply(alpha, ops.expm1(x)))
 
 
 @_activation
@@ -111,7 +111,7 @@ def celu(x: Array, alpha: float = 1.0) -> Array:
     >>> nn.celu([-50.0, 2.0], alpha=2.0)
     array([-2.,  2.], dtype=float32)
     """
-    return ops.where(x > 0, x, alpha * ops.expm1(x / alpha))
+    return ops.where(x > 0, x, ops.multiply(alpha, ops.expm1(ops.divide(x, alpha))))
 
 
 @_activation
@@ -221,7 +221,7 @@ def softshrink(x: Array, lambd: float = 0.5) -> Array:
     >>> nn.softshrink([0.25, 2.0])
     array([0. , 1.5], dtype=float32)
     """
-    return ops.where(ops.abs(x) <= lambd, 0, x - lambd * ops.sign(x))
+    return ops.where(ops.less_equal(ops.abs(x), lambd), 0, x - lambd * ops.sign(x))
 
 
 @_activation
@@ -231,7 +231,7 @@ def hard_shrink(x: Array, lambd: float = 0.5) -> Array:
     >>> nn.hard_shrink([0.25, 2.0])
     array([0., 2.], dtype=float32)
     """
-    return ops.where(ops.abs(x) <= lambd, 0, x)
+    return ops.where(ops.less_equal(ops.abs(x), lambd), 0, x)
 
 
 @op
@@ -242,7 +242,7 @@ def step(x: ArrayLike, threshold: float = 0.0) -> Array:
     array([0., 1.], dtype=float32)
     """
     value = ops.asarray(x)
-    return (value >= threshold).astype(value.dtype)
+    return ops.greater_equal(value, threshold).astype(value.dtype)
 
 
 @_activation

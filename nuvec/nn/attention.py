@@ -55,6 +55,7 @@ def scaled_dot_product_attention(
         if mask != "causal":
             raise InvalidValueError("", f"the mask must be an array or 'causal', not {mask!r}")
         mask, causal = None, True
+    _check_cache(cache)
     count, length = queries.shape[-2], keys.shape[-2]
     allowed = None if mask is None else _checked_mask(mask, queries, (*batch, count), None if cache else length)
     visible = Visible(length, causal, allowed)
@@ -66,11 +67,16 @@ def scaled_dot_product_attention(
         return ops.zeros((*batch, count, values.shape[-1]), dtype, device=queries.device)
     queries = queries.astype(accumulator(dtype))
     factor = 1 / math.sqrt(max(queries.shape[-1], 1)) if scale is None else scale
-    queries = ops.broadcast_to((queries * factor).astype(queries.dtype), (*batch, *queries.shape[-2:]))
+    queries = ops.broadcast_to(queries.multiply(factor).astype(queries.dtype), (*batch, *queries.shape[-2:]))
     if keys.ndim > 2 and 1 < (groups := keys.shape[-3]) < batch[-1]:
         queries, keys, values = (_grouped(x, groups) for x in (queries, keys, values))
         visible = visible._replace(mask=None if visible.mask is None else _grouped(visible.mask, groups))
     return attend(queries, keys, values, visible).reshape(*batch, count, values.shape[-1]).astype(dtype)
+
+
+def _check_cache(cache: Any) -> None:
+    if not isinstance(cache, KVCache | None):
+        raise InvalidTypeError("", f"cache must be an nn.KVCache, not a {type(cache).__name__}")
 
 
 def _batch_shape(q: Array, k: Array, v: Array) -> Shape:
@@ -182,6 +188,7 @@ class MultiHeadAttention(Module):
         causal: bool = False,
     ) -> Array:
         """`keys` default to the queries and `values` to the keys. The rest is as in `scaled_dot_product_attention`."""
+        _check_cache(cache)
         keys = queries if keys is None else keys
         q = _split_heads(self.query_proj(queries), self.num_heads)
         k = _split_heads(self.key_proj(keys), self.num_kv_heads)

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeAlias
 
 from nuvec import ops, tree
 from nuvec.arrays.array import Array, ArrayLike, Param
+from nuvec.base.checks import as_list, require_function
 from nuvec.base.dtypes import DType, is_float
 from nuvec.base.errors import TreeError
 from nuvec.nn.members import members, replaced
@@ -80,6 +81,7 @@ class Module(ModuleBase):
 
     def apply_to_modules(self, apply_fn: Callable[[str, Module], Any]) -> Self:
         """Call `apply_fn(path, module)` for each of `named_modules`."""
+        require_function(apply_fn, "apply_fn", "Module.apply_to_modules")
         for path, module in self.named_modules():
             apply_fn(path, module)
         return self
@@ -148,6 +150,9 @@ class Module(ModuleBase):
         >>> nn.Linear(2, 1).apply(nv.zeros_like).weight
         Param([[0., 0.]], dtype=float32)
         """
+        require_function(map_fn, "map_fn", "Module.apply")
+        if filter_fn is not None:
+            require_function(filter_fn, "filter_fn", "Module.apply")
         chosen = {
             id(leaf): leaf
             for _, module in self.named_modules()
@@ -164,6 +169,8 @@ class Module(ModuleBase):
         >>> nn.Linear(2, 1).set_dtype(nv.float16).weight.dtype
         dtype('float16')
         """
+        if predicate is not None:
+            require_function(predicate, "predicate", "Module.set_dtype")
         return Module.apply(self, lambda x: x.astype(dtype), lambda _, __, x: predicate is None or predicate(x.dtype))
 
     def update(self, parameters: Any, strict: bool = True) -> Self:
@@ -197,7 +204,11 @@ class Module(ModuleBase):
 
         if isinstance(file_or_weights, str | os.PathLike):
             return tree.assign(self, files.load(file_or_weights, like=self, strict=strict))
-        weights = dict(file_or_weights)
+        try:
+            weights = dict(file_or_weights)
+        except (TypeError, ValueError):
+            found = type(file_or_weights).__name__
+            raise TreeError("Module.load_weights", f"needs a file, a dict by path or pairs, not a {found}") from None
         given = {id(leaf) for path, leaf in members(self) if path in weights}
         if strict and (missing := [path for path, leaf in tree.flatten(self) if id(leaf) not in given]):
             raise TreeError("Module.load_weights", f"the weights lack {missing}; pass strict=False to load a part")
@@ -217,7 +228,7 @@ def _selected(module: Module, op_name: str, recurse: bool, keys: Keys, strict: b
     if keys is None:
         return [param for _, param in params]
     chosen = []
-    for key in [keys] if isinstance(keys, str) else keys:
+    for key in [keys] if isinstance(keys, str) else as_list(keys, "keys", op_name):
         matches = [param for path, param in params if (f".{key}." in path if recurse else path.startswith(f".{key}."))]
         if strict and not matches:
             raise TreeError(op_name, f"no parameter has {key!r} in its path; see parameters()")

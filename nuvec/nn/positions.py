@@ -82,7 +82,7 @@ class ALiBi(Module):
         if scores.ndim < 3:
             raise InvalidValueError("", f"scores must be (..., heads, queries, keys), but have shape {scores.shape}")
         wide, (heads, queries, keys), device = widened(scores), scores.shape[-3:], scores.device
-        distance = ops.abs((ops.arange(queries, device=device) + offset)[:, None] - ops.arange(keys, device=device))
+        distance = ops.abs(ops.arange(queries, device=device).add(offset)[:, None] - ops.arange(keys, device=device))
         result = wide - _slopes(ops.arange(heads, device=device)).astype(wide.dtype)[:, None, None] * distance
         if mask is not None:
             given = ops.asarray(mask, device=device)

@@ -8,7 +8,7 @@ from nuvec.arrays.failures import errors_of, named_op
 from nuvec.arrays.operands import as_float
 from nuvec.base.dtypes import accumulator, float64
 from nuvec.base.errors import InvalidValueError
-from nuvec.nn.checks import positive_size
+from nuvec.nn.checks import finite_number, positive_size
 from nuvec.nn.module import Module
 from nuvec.structure.fields import define, field
 
@@ -31,10 +31,10 @@ class RoPE(Module):
 
     def __init__(self, dims: int, traditional: bool = False, base: float = 10000, scale: float = 1.0) -> None:
         with errors_of("RoPE"):
-            self.dims = positive_size(dims, "dims")
+            self.dims, self.traditional = positive_size(dims, "dims"), bool(traditional)
+            self.base, self.scale = finite_number(base, "base"), finite_number(scale, "scale")
         if self.dims % 2 or not base > 0:
             raise InvalidValueError("RoPE", f"dims must be even and base positive, not {dims} and {base}")
-        self.traditional, self.base, self.scale = bool(traditional), float(base), float(scale)
 
     @named_op("RoPE")
     def __call__(self, x: ArrayLike, offset: ArrayLike = 0) -> Array:

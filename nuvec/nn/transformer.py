@@ -28,7 +28,8 @@ Mask: TypeAlias = ArrayLike | str | None
 
 def _residual(x: ArrayLike, norm: LayerNorm, norm_first: bool, *branch: Activation) -> Array:
     """`x` plus what the functions of `branch` make of it, normalized before the branch or after the sum."""
-    value = x if isinstance(x, Array) else layer_input(x, norm.weight)
+    with errors_of("Transformer"):
+        value = x if isinstance(x, Array) else layer_input(x, norm.weight)
     change = norm(value) if norm_first else value
     for function in branch:
         change = function(change)

@@ -8,6 +8,7 @@ from nuvec.arrays.arguments import as_int
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import as_float, as_node, promoted
+from nuvec.base.checks import as_list
 from nuvec.base.dtypes import float64, int64, is_complex, is_inexact, promote, real_dtype
 from nuvec.base.errors import Failure, InvalidValueError, user_line
 from nuvec.graph.node import Node
@@ -116,8 +117,10 @@ def interp(
 def _even_edges(x: Array, count: int, limits: tuple[ArrayLike, ArrayLike] | None) -> Array:
     if count < 1:
         raise InvalidValueError("", f"needs at least 1 bin, not {count}")
-    limits = limits if limits is not None else (x.min(), x.max()) if x.size else (0, 1)
-    low, high = (wrap(stop_gradient(as_node(limit, float64, x.device))) for limit in limits)
+    ends = as_list(limits, "range") if limits is not None else (x.min(), x.max()) if x.size else (0, 1)
+    if len(ends) != 2:
+        raise InvalidValueError("", f"range must be a pair, not {limits!r}")
+    low, high = (wrap(stop_gradient(as_node(limit, float64, x.device))) for limit in ends)
     is_valid = (elementwise.isfinite(high - low) & (low <= high))._read()
     failure = Failure(InvalidValueError, "histogram", "the range must be finite, with its low end first", user_line())
     margin = wrap(ew.check((low == high).astype(float64)._read(), is_valid, is_valid, failure)) / 2

@@ -11,7 +11,9 @@ from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_float, promoted
 from nuvec.base.dtypes import bool_
 from nuvec.base.errors import InvalidValueError
+from nuvec.ops.comparisons import greater_equal
 from nuvec.ops.creation import array, zeros_like
+from nuvec.ops.elementwise import divide, multiply
 from nuvec.ops.joining import concat
 from nuvec.ops.reductions import sum
 from nuvec.ops.shapes import broadcast_to, moveaxis
@@ -24,6 +26,10 @@ def _part(x: Array, axis: int, start: int | None, stop: int | None) -> Array:
     return x[(slice(None),) * axis + (slice(start, stop),)]
 
 
+def _given(part: ArrayLike) -> list[ArrayLike]:
+    return [] if part is None else [part]
+
+
 @op
 def diff(x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None) -> Array:
     """Each element less the one before it, `n` times over. `prepend` and `append` are first joined to the ends.
@@ -31,7 +37,7 @@ def diff(x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None,
     >>> nv.diff([1, 4, 9, 16])
     array([3, 5, 7], dtype=int64)
     """
-    parts = [wrap(node) for node in promoted([part for part in (prepend, x, append) if part is not None])]
+    parts = [wrap(node) for node in promoted([*_given(prepend), x, *_given(append)])]
     shape = parts[prepend is not None].shape
     along, times = as_axis(axis, len(shape)), as_int(n, "n")
     if times < 0:
@@ -54,7 +60,7 @@ def unwrap(x: ArrayLike, /, discont: float | None = None, axis: int = -1, *, per
     """
     angles = moveaxis(wrap(as_float(x)), axis, -1)
     steps = diff(angles, prepend=angles[..., :1])
-    turns = steps.sign() * (abs(steps) / period - 0.5).ceil() * (abs(steps) >= (discont or 0))
+    turns = steps.sign() * (divide(abs(steps), period) - 0.5).ceil() * greater_equal(abs(steps), discont or 0)
     return moveaxis(angles - turns.cumsum(-1) * period, -1, axis)
 
 
@@ -103,7 +109,7 @@ def trapezoid(y: ArrayLike, /, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: i
         points = array(x, device=heights.device)
         dx = diff(points if points.ndim == 1 else moveaxis(points, axis, -1))
     wide = wrap(widen(heights._read()))
-    return sum((wide[..., 1:] + wide[..., :-1]) * dx / 2, -1).astype(promoted((heights, dx))[0].dtype)
+    return sum(multiply(wide[..., 1:] + wide[..., :-1], dx) / 2, -1).astype(promoted((heights, dx))[0].dtype)
 
 
 @op

@@ -12,26 +12,8 @@ from nuvec.primitives.transcendental import atan2
 
 __all__ = ["angle", "conj", "conjugate", "imag", "real"]
 
-real = unary(
-    "real",
-    ANY,
-    ew.real,
-    """The real part.
-
-    >>> nv.real([1 + 2j])
-    array([1.], dtype=float32)
-    """,
-)
-imag = unary(
-    "imag",
-    ANY,
-    ew.imag,
-    """The imaginary part.
-
-    >>> nv.imag([1 + 2j])
-    array([2.], dtype=float32)
-    """,
-)
+real = unary("real", ANY, ew.real, "The real part.")
+imag = unary("imag", ANY, ew.imag, "The imaginary part.")
 conj = unary("conj", ANY, ew.conj, "The complex conjugate.")
 
 

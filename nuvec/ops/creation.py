@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nuvec.arrays.arguments import ShapeLike, as_device, as_dtype, as_shape
+from nuvec.arrays.arguments import ShapeLike, as_device, as_dtype, as_int, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_node, broadcast_into, from_numpy
@@ -74,7 +74,7 @@ def array(
         node = from_numpy(data, CPU, copy=False)
     else:
         node = as_node(data, wanted, as_device(device))
-    if ndmin > node.ndim:
+    if as_int(ndmin, "ndmin") > node.ndim:
         node = reshape(node, (1,) * (ndmin - node.ndim) + node.shape)
     return wrap(transfer(node if wanted is None else ew.cast(node, wanted), as_device(device, node.device)))
 

@@ -125,96 +125,25 @@ def _truncated_remainder(a: Node, b: Node) -> Node:
     return ew.select(ew.bitwise_and(signs_differ, ew.not_equal(floored, 0)), ew.subtract(floored, b), floored)
 
 
-add = binary(
-    "add",
-    ANY,
-    _or_logical(ew.add, ew.bitwise_or),
-    """`x1 + x2`. Integers wrap.
-
-    >>> nv.add([[0], [10]], [1, 2])
-    array([[ 1,  2],
-           [11, 12]], dtype=int64)
-    """,
-)
+add = binary("add", ANY, _or_logical(ew.add, ew.bitwise_or), "`x1 + x2`. Integers wrap.")
 subtract = binary("subtract", "iufc", ew.subtract, "`x1 - x2`.")
 multiply = binary("multiply", ANY, _or_logical(ew.multiply, ew.bitwise_and), "`x1 * x2`.")
-divide = binary(
-    "divide",
-    "fc",
-    ew.divide,
-    """`x1 / x2`. Integers give the default float.
-
-    >>> nv.divide([1, 3], 2)
-    array([0.5, 1.5], dtype=float32)
-    """,
-)
+divide = binary("divide", "fc", ew.divide, "`x1 / x2`. Integers give the default float.")
 floor_divide = binary(
-    "floor_divide",
-    REAL,
-    _as_small_integers(ew.floor_divide),
-    """`x1 // x2`. An integer divided by 0 gives 0.
-
-    >>> nv.floor_divide([7, -7], 2)
-    array([ 3, -4], dtype=int64)
-    """,
+    "floor_divide", REAL, _as_small_integers(ew.floor_divide), "`x1 // x2`. An integer divided by 0 gives 0."
 )
-remainder = binary(
-    "remainder",
-    REAL,
-    _as_small_integers(ew.remainder),
-    """`x1 % x2`, with the sign of `x2`.
-
-    >>> nv.remainder([7, -7], 3)
-    array([1, 2], dtype=int64)
-    """,
-)
-fmod = binary(
-    "fmod",
-    REAL,
-    _as_small_integers(_truncated_remainder),
-    """The remainder with the sign of `x1`.
-
-    >>> nv.fmod([7, -7], 3)
-    array([ 1, -1], dtype=int64)
-    """,
-)
-fmax = binary(
-    "fmax",
-    REAL,
-    _skipping_nan(ew.maximum),
-    """The larger; a NaN gives way to the other operand.
-
-    >>> nv.fmax([1.0, nv.nan], 2.0)
-    array([2., 2.], dtype=float32)
-    """,
-)
+remainder = binary("remainder", REAL, _as_small_integers(ew.remainder), "`x1 % x2`, with the sign of `x2`.")
+fmod = binary("fmod", REAL, _as_small_integers(_truncated_remainder), "The remainder with the sign of `x1`.")
+fmax = binary("fmax", REAL, _skipping_nan(ew.maximum), "The larger; a NaN gives way to the other operand.")
 fmin = binary("fmin", REAL, _skipping_nan(ew.minimum), "The smaller; a NaN gives way to the other operand.")
-maximum = binary(
-    "maximum",
-    REAL,
-    ew.maximum,
-    """The larger, or NaN if either is. A tie shares the gradient.
-
-    >>> nv.maximum([1.0, nv.nan], 2.0)
-    array([ 2., nan], dtype=float32)
-    """,
-)
+maximum = binary("maximum", REAL, ew.maximum, "The larger, or NaN if either is. A tie shares the gradient.")
 minimum = binary("minimum", REAL, ew.minimum, "The smaller, or NaN if either is. A tie shares the gradient.")
 
 negative = unary("negative", "iufc", ew.negative, "`-x`.")
 positive = unary("positive", "iufc", lambda x: x, "`+x`.")
 abs = unary("abs", ANY, _magnitude, "The magnitude, which is real.")
 fabs = unary("fabs", "f", ew.absolute, "The magnitude of real numbers, as a float.")
-sign = unary(
-    "sign",
-    "iufc",
-    _sign,
-    """`x / abs(x)`, and 0 for 0: for real numbers -1, 0 or 1.
-
-    >>> nv.sign([-2.0, 0.0, 3.0])
-    array([-1.,  0.,  1.], dtype=float32)
-    """,
-)
+sign = unary("sign", "iufc", _sign, "`x / abs(x)`, and 0 for 0: for real numbers -1, 0 or 1.")
 square = unary("square", ANY, _as_small_integers(lambda x: ew.multiply(x, x)), "`x * x`.")
 reciprocal = unary("reciprocal", "fc", lambda x: ew.divide(1, x), "`1 / x`.")
 sqrt = unary("sqrt", "fc", ew.sqrt, "The square root.")

@@ -10,6 +10,7 @@ import numpy as np
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import one_each, op, op_giving
 from nuvec.arrays.operands import aligned, common_shape, promoted, stacked
+from nuvec.base.checks import as_list
 from nuvec.base.errors import Error, InvalidIndexError, InvalidValueError
 from nuvec.graph.node import Node
 from nuvec.ops.creation import array
@@ -112,7 +113,7 @@ def choose(indices: ArrayLike, choices: Sequence[ArrayLike], /, *, mode: str = "
     >>> nv.choose([1, 0], [[1, 2], [10, 20]])
     array([10,  2], dtype=int64)
     """
-    options = promoted(list(choices), device=device_of(indices))
+    options = promoted(as_list(choices, "choices"), device=device_of(indices))
     if not options:
         raise InvalidValueError("", "needs at least one choice")
     given = maximum(indices, 0) if mode == "clip" else indices
@@ -129,6 +130,7 @@ def select(condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], defau
     >>> nv.select([[True, False, False], [True, True, False]], [1, 2], default=-1)
     array([ 1,  2, -1], dtype=int64)
     """
+    condlist, choicelist = as_list(condlist, "condlist"), as_list(choicelist, "choicelist")
     if len(condlist) != len(choicelist):
         raise InvalidValueError("", f"{len(condlist)} conditions do not fit {len(choicelist)} choices")
     *choices, result = map(wrap, promoted([*choicelist, default], device=device_of(*condlist)))

@@ -10,7 +10,8 @@ from nuvec.arrays.arguments import as_axis, as_dtype, as_int, as_ints
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import as_node, promoted, stacked
-from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec.base.checks import as_list
+from nuvec.base.errors import InvalidValueError
 from nuvec.graph.node import Node
 from nuvec.ops.placement import on_one_device
 from nuvec.ops.shapes import atleast_1d, atleast_2d, atleast_3d
@@ -37,10 +38,7 @@ __all__ = [
 
 
 def _parts(arrays: Sequence[ArrayLike], dtype: Any = None) -> list[Node]:
-    try:
-        items = list(arrays)
-    except TypeError:
-        raise InvalidTypeError("", f"needs a sequence of arrays, not a {type(arrays).__name__}") from None
+    items = as_list(arrays, "the arrays")
     if not items:
         raise InvalidValueError("", "needs at least one array")
     return promoted(items) if dtype is None else [cast(node, as_dtype(dtype)) for node in on_one_device(items)]

@@ -12,6 +12,7 @@ from nuvec.arrays.arguments import ShapeLike, as_device, as_dtype, as_int, as_sh
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import one_each, op, op_giving
 from nuvec.arrays.operands import aligned
+from nuvec.base.checks import require_function
 from nuvec.base.devices import Device
 from nuvec.base.dtypes import float64, int64, is_integer
 from nuvec.base.errors import InvalidTypeError, InvalidValueError, RangeError
@@ -207,4 +208,5 @@ def fromfunction(function: Callable[..., ArrayLike], shape: ShapeLike, *, dtype:
     array([[ 0.,  1.],
            [10., 11.]], dtype=float32)
     """
+    require_function(function, "the first argument")
     return function(*indices(shape, as_dtype(dtype)), **options)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import math
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from nuvec.arrays.arguments import Axes, as_axes, as_dtype
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_float, as_node, broadcast_into, stacked
+from nuvec.base.checks import as_number
 from nuvec.base.dtypes import bool_, extremes, int64, is_complex, is_inexact, real_dtype, uint64
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.base.layout import Shape
@@ -203,8 +203,7 @@ def _dispersion(
 
 
 def _either(ddof: float, correction: float) -> float:
-    if not builtins.all(isinstance(number, Real) for number in (ddof, correction)):
-        raise InvalidTypeError("", f"ddof and correction must be numbers, not {ddof!r} and {correction!r}")
+    ddof, correction = as_number(ddof, "ddof"), as_number(correction, "correction")
     if ddof and correction:
         raise InvalidValueError("", "give ddof or correction, not both")
     return ddof + correction

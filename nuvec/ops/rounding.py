@@ -46,40 +46,13 @@ def _step(x: Node, at_zero: Node) -> Node:
     return ew.select(ew.equal(x, 0), at_zero, ew.maximum(ew.sign(x), 0))
 
 
-rint = unary(
-    "rint",
-    "fc",
-    lambda x: on_each_part(ew.rint, x),
-    """Round to a whole number, ties to even, as a float.
-
-    >>> nv.rint([0.5, 1.5, 2.5])
-    array([0., 2., 2.], dtype=float32)
-    """,
-)
+rint = unary("rint", "fc", lambda x: on_each_part(ew.rint, x), "Round to a whole number, ties to even, as a float.")
 signbit = unary("signbit", "f", lambda x: ew.less(_bits(x), 0), "Whether the sign is negative, as that of -0.0 is.")
-copysign = binary(
-    "copysign",
-    "f",
-    transcendental.copysign,
-    """The magnitude of `x1` with the sign of `x2`.
-
-    >>> nv.copysign([1.0, 2.0], [-0.0, 5.0])
-    array([-1.,  2.], dtype=float32)
-    """,
-)
+copysign = binary("copysign", "f", transcendental.copysign, "The magnitude of `x1` with the sign of `x2`.")
 nextafter = binary(
     "nextafter", "f", _next_after, "The next float from `x1` towards `x2`. Its derivative is that of `x1`."
 )
-heaviside = binary(
-    "heaviside",
-    "f",
-    _step,
-    """0 where `x1` is negative, 1 where it is positive, and `x2` where it is 0.
-
-    >>> nv.heaviside([-1.0, 0.0, 2.0], 0.5)
-    array([0. , 0.5, 1. ], dtype=float32)
-    """,
-)
+heaviside = binary("heaviside", "f", _step, "0 where `x1` is negative, 1 where it is positive, and `x2` where it is 0.")
 
 
 @op

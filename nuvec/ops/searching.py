@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from nuvec.arrays.arguments import Axes, ShapeLike, as_axes, as_shape
+from nuvec.arrays.arguments import Axes, ShapeLike, as_axes, as_int, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import as_node
+from nuvec.base.checks import as_list
 from nuvec.base.dtypes import bool_, int64, is_float, uint64
 from nuvec.base.errors import Failure, InvalidTypeError, InvalidValueError, user_line
 from nuvec.ops.creation import array, zeros
@@ -120,7 +121,7 @@ def flatnonzero(x: ArrayLike, /, *, size: int | None = None, fill_value: int = 0
     """
     mask = _as_mask(x)
     if size is not None:
-        return first_places(mask, as_shape(size)[0], fill_value)
+        return first_places(mask, as_shape(size)[0], as_int(fill_value, "fill_value"))
     return wrap(true_places(x if isinstance(x, np.ndarray) else mask, mask.device))  # host data need not visit a GPU
 
 
@@ -186,7 +187,7 @@ def ravel_multi_index(multi_index: Any, dims: ShapeLike, mode: str = "raise") ->
     >>> nv.ravel_multi_index((1, 2), (2, 3))
     array(5, dtype=int64)
     """
-    places, extents = on_one_device(list(multi_index)), as_shape(dims)
+    places, extents = on_one_device(as_list(multi_index, "multi_index")), as_shape(dims)
     if len(places) != len(extents) or not places:
         raise InvalidValueError("", f"shape {extents} needs an index for each axis, not {len(places)}")
     flat = zeros((), int64, device=places[0].device)

@@ -9,6 +9,7 @@ from nuvec.arrays.arguments import Axes, as_axes
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import promoted
+from nuvec.base.checks import as_number
 from nuvec.base.dtypes import is_complex
 from nuvec.base.errors import InvalidValueError
 from nuvec.ops.creation import array
@@ -84,7 +85,7 @@ def cov(
     array([[ 1., -2.],
            [-2.,  4.]], dtype=float32)
     """
-    matrix, dtype = _covariance(x, y, rowvar, int(not bias) if ddof is None else ddof)
+    matrix, dtype = _covariance(x, y, rowvar, int(not bias) if ddof is None else as_number(ddof, "ddof"))
     return matrix.squeeze().astype(dtype)
 
 

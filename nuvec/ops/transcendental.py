@@ -80,62 +80,17 @@ def _times(factor: float) -> Callable[[Node], Node]:
     return lambda x: ew.cast(ew.multiply(ew.widen(x), factor), x.dtype)
 
 
-exp = unary(
-    "exp",
-    "fc",
-    ew.exp,
-    """e to the power of `x`.
-
-    >>> nv.exp([0.0, -nv.inf])
-    array([1., 0.], dtype=float32)
-    """,
-)
+exp = unary("exp", "fc", ew.exp, "e to the power of `x`.")
 exp2 = unary("exp2", "fc", tr.exp2, "2 to the power of `x`.")
 expm1 = unary("expm1", "fc", ew.expm1, "`exp(x) - 1`, accurate near 0.")
 log = unary("log", "fc", ew.log, "The natural logarithm.")
-log2 = unary(
-    "log2",
-    "fc",
-    tr.log2,
-    """The logarithm to base 2.
-
-    >>> nv.log2([1, 8])
-    array([0., 3.], dtype=float32)
-    """,
-)
+log2 = unary("log2", "fc", tr.log2, "The logarithm to base 2.")
 log10 = unary("log10", "fc", tr.log10, "The logarithm to base 10.")
 log1p = unary("log1p", "fc", ew.log1p, "`log(1 + x)`, accurate near 0.")
-logaddexp = binary(
-    "logaddexp",
-    "f",
-    tr.logaddexp,
-    """`log(exp(x1) + exp(x2))` without overflow.
-
-    >>> nv.logaddexp(1000.0, 0.0)
-    array(1000., dtype=float32)
-    """,
-)
-sigmoid = unary(
-    "sigmoid",
-    "f",
-    ew.sigmoid,
-    """`1 / (1 + exp(-x))`.
-
-    >>> nv.sigmoid([0.0, nv.inf])
-    array([0.5, 1. ], dtype=float32)
-    """,
-)
+logaddexp = binary("logaddexp", "f", tr.logaddexp, "`log(exp(x1) + exp(x2))` without overflow.")
+sigmoid = unary("sigmoid", "f", ew.sigmoid, "`1 / (1 + exp(-x))`.")
 cbrt = unary("cbrt", "f", tr.cbrt, "The real cube root.")
-hypot = binary(
-    "hypot",
-    "f",
-    tr.hypot,
-    """`sqrt(x1**2 + x2**2)` without overflow. Its gradient at the origin is 0.
-
-    >>> nv.hypot(3, 4)
-    array(5., dtype=float32)
-    """,
-)
+hypot = binary("hypot", "f", tr.hypot, "`sqrt(x1**2 + x2**2)` without overflow. Its gradient at the origin is 0.")
 
 sin = unary("sin", "fc", ew.sin, "The sine of radians.")
 cos = unary("cos", "fc", ew.cos, "The cosine of radians.")
@@ -143,26 +98,8 @@ tan = unary("tan", "fc", tr.tan, "The tangent of radians.")
 asin = unary("asin", "fc", tr.asin, "The inverse sine, from -pi/2 to pi/2.")
 acos = unary("acos", "fc", tr.acos, "The inverse cosine, from 0 to pi.")
 atan = unary("atan", "fc", tr.atan, "The inverse tangent, from -pi/2 to pi/2.")
-atan2 = binary(
-    "atan2",
-    "f",
-    tr.atan2,
-    """The angle, from -pi to pi, of the point `x2` across and `x1` up.
-
-    >>> nv.atan2(1, 0)
-    array(1.5707964, dtype=float32)
-    """,
-)
-sinc = unary(
-    "sinc",
-    "f",
-    _sinc,
-    """`sin(pi x) / (pi x)`, and 1 at 0.
-
-    >>> nv.sinc([0.0, 2.0])
-    array([1., 0.], dtype=float32)
-    """,
-)
+atan2 = binary("atan2", "f", tr.atan2, "The angle, from -pi to pi, of the point `x2` across and `x1` up.")
+sinc = unary("sinc", "f", _sinc, "`sin(pi x) / (pi x)`, and 1 at 0.")
 degrees = unary("degrees", "f", _times(180 / math.pi), "From radians to degrees.")
 radians = unary("radians", "f", _times(math.pi / 180), "From degrees to radians.")
 

@@ -10,6 +10,7 @@ from nuvec import ops
 from nuvec.arrays.arguments import as_ints
 from nuvec.arrays.array import Array, ArrayLike
 from nuvec.arrays.failures import errors_of
+from nuvec.base.checks import as_list
 from nuvec.base.dtypes import float64
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.nn.checks import positive_size
@@ -105,7 +106,7 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> 
     array([0.5, 1. , 0.5], dtype=float64)
     """
     with errors_of("join_schedules"):
-        parts, starts = tuple(schedules), as_ints(boundaries, "each boundary")
+        parts, starts = tuple(as_list(schedules, "schedules")), as_ints(boundaries, "each boundary")
         if not all(map(callable, parts)):
             raise InvalidTypeError("", "each schedule must be a function; for a constant rate use `lambda step: rate`")
         if len(parts) != len(starts) + 1 or list(starts) != sorted(starts):

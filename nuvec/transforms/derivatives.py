@@ -157,7 +157,7 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: b
     else:
         pushed = _push(followed, matching_nodes(followed.argument.structure, types, tangents, "jvp", "the tangent"))
     value, aux = followed.finish()
-    return (value, followed.result.rebuilt(pushed), aux)[: 2 + has_aux]
+    return (value, followed.result.rebuilt(pushed), aux)[: 2 + bool(has_aux)]
 
 
 def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -175,7 +175,7 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
         nodes = matching_nodes(followed.result.structure, types, cotangent, "vjp", "the cotangent")
         return followed.argument.rebuilt(reverse.pull(nodes))
 
-    return (reverse.value, pullback, reverse.aux)[: 2 + has_aux]
+    return (reverse.value, pullback, reverse.aux)[: 2 + bool(has_aux)]
 
 
 def _along_basis(linear: Callable[[Partials], Nodes], sources: Nodes, index: int, *, is_reverse: bool) -> list[Node]:

@@ -83,6 +83,7 @@ def bad_axis(name, *args):
 
 SHAPES = [
     plain("copy", forms=ANY_RANK),
+    plain("ascontiguousarray", forms=ANY_RANK),
     plain("contiguous", forms=ANY_RANK, reference=np.copy),
     plain("ravel", "F", forms=ANY_RANK, errors=[lambda: nv.ravel(ones(2), "K")]),
     plain(

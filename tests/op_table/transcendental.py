@@ -39,6 +39,7 @@ ROWS = [
         **POSITIVE,
         **CLOSE,
     ),
+    unary("fabs", **FEW),
     binary("copysign", **FEW),
     binary("heaviside", **FEW),
     *(unary(name, **FEW, **STEP) for name in ("signbit", "isposinf", "isneginf", "rint")),

@@ -114,7 +114,7 @@ def margin_ranking_loss(
     array([2., 0.], dtype=float32)
     """
     lead = ops.subtract(*paired(inputs1, inputs2))
-    return reduced(relu(margin - ops.multiply(*paired(lead, targets))), reduction)
+    return reduced(relu(ops.subtract(margin, ops.multiply(*paired(lead, targets)))), reduction)
 
 
 @op
@@ -134,10 +134,10 @@ def triplet_loss(
     array(4., dtype=float32)
     """
     near, far = (
-        linalg.vector_norm(ops.subtract(*paired(anchors, others)) + eps, axis=axis, ord=p)
+        linalg.vector_norm(ops.subtract(*paired(anchors, others)).add(eps), axis=axis, ord=p)
         for others in (positives, negatives)
     )
-    return reduced(relu(margin + near - far), reduction)
+    return reduced(relu(ops.add(margin, near) - far), reduction)
 
 
 @op

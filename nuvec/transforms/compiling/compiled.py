@@ -52,7 +52,10 @@ class CacheInfo(NamedTuple):
 
 
 class Compiled(FixedCallable):
-    """What `compile`, `compile_mut` and `compile_flat` give. Call it as the function itself."""
+    """What `compile`, `compile_mut` and `compile_flat` give. Call it as the function itself.
+
+    `last_retrace` says which path changed, and how, when it last had to trace again.
+    """
 
     # As a slot, `__call__` is looked up on the instance, so that it can be the generated code itself.
     __slots__ = ("__call__", "__dict__", "__weakref__", "_hits")
