@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from nuvec import tree
 from nuvec.arrays.array import Array, Param
-from nuvec.base.context import context
+from nuvec.base.context import Block, context
 from nuvec.base.errors import InvalidTypeError
 from nuvec.graph.node import Node
 from nuvec.nn.module import Module
@@ -17,23 +16,19 @@ from nuvec.transforms import derivatives
 from nuvec.transforms.followed import require_callable
 
 
-@contextmanager
-def _holding(handle: Array, node: Node) -> Iterator[None]:
-    """The handle has this node during the block. No trace sees that as a change, nor what the block writes to it."""
-    own, writes = handle._node, {} if context.recorder is None else context.recorder.writes
-    written = writes.get(id(handle))
-    is_recorded = Array._peek(handle) is not own
-    if is_recorded:
-        writes[id(handle)] = handle, node
-    else:
-        handle._node = node
-    try:
-        yield
-    finally:
-        handle._node = own
-        writes.pop(id(handle), None)
-        if written is not None:
-            writes[id(handle)] = written
+def _holding(nodes: list[tuple[Array, Node]]) -> Block:
+    """The handles have these nodes during the block. No trace sees that as a change, nor what the block writes."""
+    writes = {} if context.recorder is None else context.recorder.writes
+
+    def write(states: list[tuple[Array, Node, Any]]) -> None:
+        for handle, own, written in states:
+            handle._node = own
+            writes.pop(id(handle), None)
+            if written is not None:
+                writes[id(handle)] = written
+
+    lent = [(x, node, None) if Array._peek(x) is x._node else (x, x._node, (x, node)) for x, node in nodes]
+    return Block(lambda: [(x, x._node, writes.get(id(x))) for x, _ in nodes], write, lent)
 
 
 @define
@@ -50,9 +45,7 @@ class _ValueAndGrad:
             lent = [
                 (own, x, (x if isinstance(own, Param) else own)._peek()) for own, x in leaves if isinstance(own, Array)
             ]
-            with ExitStack() as stack:
-                for own, _, node in lent:
-                    stack.enter_context(_holding(own, node))
+            with _holding([(own, node) for own, _, node in lent]):
                 result = self.fn(*args, **options)
                 for own, copied, node in lent:
                     if own._peek() is not node:

@@ -14,6 +14,7 @@ from nuvec.base.errors import TreeError
 from nuvec.nn.members import members, replaced
 from nuvec.nn.summary import summary
 from nuvec.nn.survey import survey_of
+from nuvec.structure.changes import write_all
 from nuvec.structure.fields import define, field
 from nuvec.structure.kinds import ModuleBase
 
@@ -159,8 +160,7 @@ class Module(ModuleBase):
             for name, leaf in members(module, deep=False)
             if isinstance(leaf, Array) and (filter_fn is None or filter_fn(module, name, leaf))
         }
-        for leaf, node in [(leaf, ops.asarray(map_fn(leaf))._read()) for leaf in chosen.values()]:
-            leaf._write(node)
+        write_all(list(chosen.values()), [ops.asarray(map_fn(leaf))._read() for leaf in chosen.values()])
         return self
 
     def set_dtype(self, dtype: Any, predicate: Callable[[DType], bool] | None = is_float) -> Self:

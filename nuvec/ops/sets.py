@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from nuvec.arrays.arguments import as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import as_node, promoted
+from nuvec.base.cached import cached_property
 from nuvec.base.dtypes import bool_, is_complex
 from nuvec.base.errors import InvalidValueError, RangeError, TraceError, user_line
 from nuvec.ops import creation, joining, ranges, shapes, sorting

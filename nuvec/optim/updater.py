@@ -13,6 +13,7 @@ from nuvec.arrays.failures import errors_of
 from nuvec.arrays.trainable import plain, store_of
 from nuvec.base.dtypes import is_inexact
 from nuvec.base.errors import InvalidTypeError, InvalidValueError, TreeError
+from nuvec.structure.changes import undone_on_failure
 from nuvec.structure.flat import Flat
 from nuvec.structure.matching import matching_nodes
 from nuvec.structure.nodes import shown
@@ -83,9 +84,13 @@ class Updater:
     def _step(self, op_name: str, leaves: Sequence[Trained]) -> None:
         if self.step.ndim:
             raise InvalidValueError(op_name, "this optimizer is stacked; call update under nv.vmap")
-        with errors_of(op_name):
-            self._prepare({path: param.check() for path, param, _ in leaves})
-        self._apply(leaves)
+
+        def step() -> None:
+            with errors_of(op_name):
+                self._prepare({path: param.check() for path, param, _ in leaves})
+            self._apply(leaves)
+
+        undone_on_failure(step, self, *(param for _, param, _ in leaves))
 
     def apply_gradients(self, gradients: Any, parameters: T) -> T:
         """As `update`, but `parameters` stays as it is, and a new tree has the new values."""
