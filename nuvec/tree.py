@@ -19,6 +19,7 @@ from nuvec.base.dtypes import is_float
 from nuvec.base.errors import InvalidValueError, TreeError
 from nuvec.ops import creation
 from nuvec.structure import nodes
+from nuvec.structure.changes import write_all
 from nuvec.structure.flat import NUMPY_LEAVES, Flat, build, new_handle
 from nuvec.structure.kinds import kind_of, register
 from nuvec.structure.matching import matching_leaves
@@ -210,8 +211,7 @@ def assign(dst: T, src: Any) -> T:
             raise TreeError(
                 "tree.assign", f"{shown(path)} has shape {leaf.shape}, but the new value has {values[-1].shape}"
             )
-    for leaf, value in zip(flat.leaves, values, strict=True):
-        leaf._write(value._read())
+    write_all(flat.leaves, [value._read() for value in values])
     return dst
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import attrs
 
+from nuvec.base.cached import cached_property
 from nuvec.base.context import context
 from nuvec.graph.node import OUTPUT, Node, Origin, Type, apply_multi, connect, outputs, placeholder
 from nuvec.graph.primitive import Nodes, Primitive

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import mmap
 import os
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -14,7 +16,12 @@ import llvmlite.binding as llvm
 from nuvec.backends.cpu.codegen import compile_object, toolchain
 from nuvec.backends.cpu.ir import Module
 from nuvec.backends.disk_cache import cached_code
+from nuvec.base.errors import OutOfMemoryError
+from nuvec.base.interrupts import uninterrupted
 from nuvec.base.lru import LruCache
+
+_LLVM_BYTES = 32 << 20
+_LIBRARIES_PER_ENGINE = 64
 
 
 class Routine:
@@ -24,6 +31,17 @@ class Routine:
         self.address, self.owner = address, owner
 
 
+class _Library:
+    def __init__(self, addresses: dict[str, int]) -> None:
+        self._addresses = addresses
+
+    def __getitem__(self, name: str) -> int:
+        return self._addresses[name]
+
+
+# Dead code is unloaded by the next `link`. A destructor could be cut by Ctrl-C or a fork while it holds LLVM's lock.
+_loaded: dict[weakref.ref[_Library], tuple[Any, Any]] = {}  # its code, and the engine that must outlive that
+_dead: list[weakref.ref[_Library]] = []
 _routines: LruCache[Routine] = LruCache(2048)
 _serial = itertools.count()
 _lock = threading.RLock()
@@ -42,8 +60,18 @@ def routine(generate: Callable[..., Module], *spec: Hashable) -> Routine:
 
 def link(module: Module, exports: Sequence[str], imports: Mapping[str, int]) -> Any:
     """Load a module. The result maps exported names to addresses."""
-    source = str(module)
+    return uninterrupted(_link, str(module), exports, imports)
+
+
+def _link(source: str, exports: Sequence[str], imports: Mapping[str, int]) -> _Library:
     with _lock:
+        while _dead:
+            tracker, engine = _loaded.pop(_dead.pop())
+            tracker.close()
+        try:
+            mmap.mmap(-1, _LLVM_BYTES).close()  # LLVM ends the process if it is refused memory
+        except OSError:
+            raise OutOfMemoryError("compile", "too little memory is left to compile a kernel; free some") from None
         code = cached_code([source, *toolchain()], lambda: compile_object(source))
         builder = llvm.JITLibraryBuilder().add_object_img(code)
         builder.add_current_process()
@@ -51,11 +79,17 @@ def link(module: Module, exports: Sequence[str], imports: Mapping[str, int]) -> 
             builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)
-        return builder.link(_engine(), f"nuvec{next(_serial)}")
+        number = next(_serial)
+        engine = _engine(number // _LIBRARIES_PER_ENGINE)
+        tracker = builder.link(engine, f"nuvec{number}")
+        library = _Library({name: tracker[name] for name in exports})
+        _loaded[weakref.ref(library, _dead.append)] = tracker, engine
+        return library
 
 
-@cache
-def _engine() -> Any:
+@lru_cache(1)
+def _engine(generation: int) -> Any:
+    """An engine keeps 9 KiB of each library that it ever held, so it is replaced, and goes with its last library."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler()

@@ -58,6 +58,8 @@ class _Pool:
         try:
             block = _Block(size, np.uint8)
         except MemoryError:
+            if self._trim(0, 0):
+                return self._fresh(size)
             raise OutOfMemoryError("allocate", f"the system refused {size:,} bytes; work in smaller pieces") from None
         block.start = -block.ctypes.data % _ALIGNMENT
         return block
@@ -76,12 +78,15 @@ class _Pool:
         if self._idle_bytes > (spare := max(_SPARE_BYTES, self._used_bytes)):
             self._trim(block.size, spare)
 
-    def _trim(self, wanted_size: int, spare: int) -> None:
-        """Blocks of the size just used go last."""
+    def _trim(self, wanted_size: int, spare: int) -> bool:
+        """Whether it freed any. Blocks of the size just used go last."""
+        has_freed = False
         for size in sorted(self._idle, key=wanted_size.__eq__):
             with suppress(IndexError):
                 while self._idle_bytes > spare:
                     self._idle_bytes -= self._idle[size].pop(0).size
+                    has_freed = True
+        return has_freed
 
 
 _pool = _Pool()
