@@ -14,6 +14,7 @@ import attrs
 
 from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike
+from nuvec.base.checks import as_list, require_function
 from nuvec.base.devices import Device
 from nuvec.base.dtypes import is_float
 from nuvec.base.errors import InvalidValueError, TreeError
@@ -117,7 +118,7 @@ def unflatten(like: T, leaves: Iterable[Any]) -> T:
     >>> nv.tree.unflatten({"a": nv.ones(1)}, [nv.zeros(2)])
     {'a': array([0., 0.], dtype=float32)}
     """
-    flat, values = Flat(like, "tree.unflatten"), list(leaves)
+    flat, values = Flat(like, "tree.unflatten"), as_list(leaves, "leaves", "tree.unflatten")
     if len(values) != len(flat.leaves):
         raise TreeError("tree.unflatten", f"the tree has {len(flat.leaves)} leaves, but {len(values)} were given")
     return _filled(flat, values)  # type: ignore[no-any-return]
@@ -133,6 +134,7 @@ def map(f: Callable[..., Any], tree: T, *rest: Any) -> T:
     >>> nv.tree.map(lambda w, g: w - g, {"w": nv.array(3.0)}, {"w": nv.array(1.0)})
     {'w': array(2., dtype=float32)}
     """
+    require_function(f, "f", "tree.map")
     flat = Flat(tree, "tree.map")
     return _filled(flat, builtins.map(f, flat.leaves, *_columns(flat, rest)))  # type: ignore[no-any-return]
 
@@ -143,6 +145,7 @@ def map_with_path(f: Callable[..., Any], tree: T, *rest: Any) -> T:
     >>> nv.tree.map_with_path(lambda path, x: path.upper(), {"a": [nv.ones(1)]})
     {'a': ['A.0']}
     """
+    require_function(f, "f", "tree.map_with_path")
     flat = Flat(tree, "tree.map_with_path")
     return _filled(flat, builtins.map(f, flat.paths, flat.leaves, *_columns(flat, rest)))  # type: ignore[no-any-return]
 
@@ -239,7 +242,7 @@ def stack(trees: Sequence[T], axis: int = 0) -> T:
     >>> nv.tree.stack([nn.Linear(2, 3) for _ in range(5)]).weight.shape
     (5, 3, 2)
     """
-    flats = [Flat(tree, "tree.stack") for tree in trees]
+    flats = [Flat(tree, "tree.stack") for tree in as_list(trees, "trees", "tree.stack")]
     if not flats:
         raise TreeError("tree.stack", "needs at least one tree")
     for number, flat in enumerate(flats):

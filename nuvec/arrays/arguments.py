@@ -12,12 +12,12 @@ from nuvec.base.devices import Device, checked_device
 from nuvec.base.dtypes import DType, canonical, complex_dtype
 from nuvec.base.errors import AxisError, Error, InvalidTypeError, InvalidValueError, TooLargeError
 from nuvec.base.layout import Shape
+from nuvec.base.limits import MAX_AXES, too_many_axes
 
 Axes: TypeAlias = int | Sequence[int] | None
 ShapeLike: TypeAlias = int | Sequence[int]
 
 _MAX_ELEMENTS = 1 << 40
-_MAX_AXES = 64
 
 
 def as_int(value: Any, what: str) -> int:
@@ -45,8 +45,8 @@ def as_shape(shape: ShapeLike) -> Shape:
     extents = as_ints(shape, "each size")
     if any(extent < 0 for extent in extents):
         raise InvalidValueError("", f"shape {extents} has a negative size")
-    if len(extents) > _MAX_AXES:
-        raise InvalidValueError("", f"shape {extents} is too large: an array has at most {_MAX_AXES} axes")
+    if len(extents) > MAX_AXES:
+        raise too_many_axes("", len(extents))
     if prod(filter(None, extents)) > _MAX_ELEMENTS:
         raise TooLargeError("", f"shape {extents} is too large")
     return extents

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache, reduce
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from nuvec.base.dtypes import (
 )
 from nuvec.base.errors import InvalidTypeError, InvalidValueError, RangeError
 from nuvec.base.layout import Shape
+from nuvec.base.limits import MAX_AXES
 from nuvec.graph.node import Node, Type, host_data
 from nuvec.primitives.elementwise import cast
 from nuvec.primitives.sources import full
@@ -46,11 +47,17 @@ def from_numpy(array: NumpyArray, device: Device, *, copy: bool = True) -> Node:
     return transfer(host_data(own, dtype), device)
 
 
-def _leaves(nested: Sequence[Any]) -> list[Any]:
-    items = list(nested)
-    while any(issubclass(kind, _SEQUENCES) for kind in set(map(type, items))):
-        items = list(chain.from_iterable(item if isinstance(item, _SEQUENCES) else [item] for item in items))
-    return items
+def _leaf_types(nested: Sequence[Any]) -> set[type]:
+    found: set[type] = set()
+    items = nested
+    for _ in range(MAX_AXES):
+        kinds = set(map(type, items))
+        found.update(kind for kind in kinds if not issubclass(kind, _SEQUENCES))
+        if kinds <= found:
+            return found
+        rows = {id(item): item for item in items if isinstance(item, _SEQUENCES)}  # or a cycle would multiply
+        items = list(chain.from_iterable(rows.values()))
+    raise InvalidValueError("", f"the lists contain themselves or nest too deep: an array has at most {MAX_AXES} axes")
 
 
 def _weak_kind(x: Any) -> type | None:
@@ -59,7 +66,7 @@ def _weak_kind(x: Any) -> type | None:
         return type(x)
     if isinstance(x, np.ndarray):
         return None
-    kinds = set(map(type, _leaves(x))) if isinstance(x, _SEQUENCES) else {type(x)}
+    kinds = _leaf_types(x) if isinstance(x, _SEQUENCES) else {type(x)}
     if any(issubclass(kind, np.generic) or not issubclass(kind, int | float | complex) for kind in kinds):
         return None
     if kinds == {bool}:
@@ -101,7 +108,7 @@ def _typed_node(x: Any, device: Device) -> Node:
     if isinstance(x, np.generic):
         return full(Type((), canonical(x.dtype), device), x)
     if isinstance(x, _SEQUENCES):
-        if any(not isinstance(leaf, np.generic | np.ndarray) for leaf in _leaves(x)):
+        if any(not issubclass(kind, np.generic | np.ndarray) for kind in _leaf_types(x)):
             return stacked(promoted(x, device=device), 0)
         try:
             return from_numpy(np.array(x), device, copy=False)
@@ -186,12 +193,13 @@ def common_shape(*shapes: Shape) -> Shape:
     distinct = {shape for shape in shapes if shape}
     if len(distinct) <= 1:
         return distinct.pop() if distinct else ()
-    try:
-        return np.broadcast_shapes(*distinct)
-    except ValueError:
+    # np.broadcast_shapes stops at 32 axes.
+    columns = [set(sizes) - {1} or {1} for sizes in zip_longest(*map(reversed, distinct), fillvalue=1)]
+    if any(len(sizes) > 1 for sizes in columns):
         listed = " and ".join(map(str, shapes))
         hint = "from the last axis back, sizes must be equal or 1"
-        raise InvalidValueError("", f"shapes {listed} do not broadcast; {hint}") from None
+        raise InvalidValueError("", f"shapes {listed} do not broadcast; {hint}")
+    return tuple(sizes.pop() for sizes in reversed(columns))
 
 
 def aligned(nodes: Sequence[Node]) -> list[Node]:

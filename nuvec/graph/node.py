@@ -13,8 +13,9 @@ from nuvec.base.devices import CPU, Device
 from nuvec.base.dtypes import DType, NumpyArray, float32
 from nuvec.base.errors import DeviceError, Error, Failure, NanError, user_line
 from nuvec.base.layout import Shape
+from nuvec.base.limits import MAX_AXES, too_many_axes
 from nuvec.graph.primitive import Primitive
-from nuvec.graph.scope import NO_SCOPES, VARIABLES, Scope, Scopes, innermost_abstract, serials, still_open
+from nuvec.graph.scope import NO_SCOPES, VARIABLES, Scope, Scopes, innermost_abstract, serials, still_open, too_many_ops
 
 DATA = Primitive("data")
 FAILED = Primitive("failed")
@@ -119,6 +120,8 @@ def apply(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], re
 
 
 def connect(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], result: Type) -> Node:
+    if len(result.shape) > MAX_AXES:
+        raise too_many_axes(prim.name, len(result.shape))
     scopes, fresh_weight, largest_weight, from_param = NO_SCOPES, 0, 0, 0
     for source in inputs:
         if source.from_param > from_param:
@@ -141,6 +144,11 @@ def connect(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], 
         if VARIABLES in scopes:
             VARIABLES.on_node(node)
     if unusual_threads:
+        if inputs and context.scopes:  # an abstract scope also records ops that depend on none
+            for scope in node.scopes or [outer for outer in context.scopes if outer.abstract][-1:]:
+                scope.ops_left -= 1
+                if scope.ops_left < 0:
+                    raise too_many_ops(scope)
         if context.settings.watch_nans:
             node.origin = context.origin or Origin(user_line())
         if context.notes_lines:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from nuvec.base.context import context
 from nuvec.base.errors import TraceError, user_line
 from nuvec.base.interrupts import sure_exit
+from nuvec.base.limits import MAX_NESTED_TRANSFORMS, MAX_TRACED_OPS
 
 if TYPE_CHECKING:
     from nuvec.graph.node import Node
@@ -24,6 +26,7 @@ class Scope:
 
     differentiates = False  # derivatives are taken by its inputs
     has_own_rules = False  # derivatives pass it by
+    ops_left = sys.maxsize
 
     def __init__(self, name: str, *, abstract: bool, on_effect: Callable[[Node], None] | None = None) -> None:
         self.name, self.abstract = name, abstract
@@ -45,6 +48,24 @@ class Scope:
     def __exit__(self, *error: object) -> None:
         self.is_open = False
         context.set_scopes(self._outer)
+
+
+class UserScope(Scope):
+    """Runs a user's function, which might never stop making ops or calling itself."""
+
+    ops_left = MAX_TRACED_OPS
+
+    def __enter__(self) -> Scope:
+        outer = context.scopes
+        if len(outer) >= MAX_NESTED_TRANSFORMS <= sum(isinstance(scope, UserScope) for scope in outer):
+            problem = f"transforms, loops and branches nest at most {MAX_NESTED_TRANSFORMS} deep"
+            raise TraceError(self.name, f"{problem}; write a recursion with nv.while_loop or nv.scan", user_line())
+        return super().__enter__()
+
+
+def too_many_ops(scope: Scope) -> TraceError:
+    fix = "a Python loop is unrolled, so write it with nv.scan, nv.fori_loop or nv.while_loop"
+    return TraceError(scope.name, f"a transform follows at most {MAX_TRACED_OPS:,} ops; {fix}", user_line())
 
 
 class _Variables(Scope):

@@ -14,6 +14,7 @@ import numpy as np
 from nuvec.base.devices import Device
 from nuvec.base.dtypes import NumpyArray, int64, is_bfloat16, is_complex, uint16
 from nuvec.base.layout import Layout, Shape
+from nuvec.base.limits import MAX_AXES
 from nuvec.graph.node import Node, Type, apply, connect
 from nuvec.graph.primitive import Applied, Batched, Flags, Nodes, Partials, Primitive
 from nuvec.primitives import elementwise as ew
@@ -44,7 +45,11 @@ def positions_along(axis: int, shape: Shape, device: Device) -> Node:
 
 def _gather_numpy(result: Type, x: NumpyArray, *rest: Any) -> Any:
     *indices, axes = rest
-    return x.transpose(*axes, *other_axes(x.ndim, axes))[(*indices, ...)]
+    x = x.transpose(*axes, *other_axes(x.ndim, axes))
+    if len(indices) == MAX_AXES:  # one more than NumPy takes
+        indices[:2] = [indices[0] * x.shape[1] + indices[1]]
+        x = x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])
+    return x[(*indices, ...)]
 
 
 def _gather_batch(op: Batched) -> Node:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, dataclass_transform, overload
 
 import attrs
 
-from nuvec.base.errors import InvalidValueError
+from nuvec.base.errors import InvalidTypeError, InvalidValueError
 
 SKIP, MODE = "nuvec.skip", "nuvec.mode"
 
@@ -48,6 +48,8 @@ def define(cls: Any = None, /, **options: Any) -> Any:
     """
     if cls is None:
         return functools.partial(define, **options)
+    if not isinstance(cls, type):
+        raise InvalidTypeError("define", f"needs a class, not a {type(cls).__name__}")
     has_own_init = "__init__" in vars(cls)
     defined = attrs.define(cls, **{"eq": False, **options})
     if has_own_init and not options.get("init"):

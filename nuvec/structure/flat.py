@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,11 @@ import numpy as np
 from nuvec.arrays.array import Array, Param, wrap
 from nuvec.arrays.handle import evaluate_early
 from nuvec.arrays.operands import as_node
+from nuvec.base.cached import cached_property
 from nuvec.base.errors import TreeError
+from nuvec.base.limits import MAX_TREE_DEPTH
 from nuvec.graph.node import Node
-from nuvec.structure.kinds import DictKind, Kind, ModuleBase, RecordKind, kind_of
+from nuvec.structure.kinds import EXTRA, DictKind, Kind, ModuleBase, RecordKind, kind_of
 from nuvec.structure.nodes import (
     ARRAY,
     FROZEN_PARAM,
@@ -27,10 +29,11 @@ from nuvec.structure.nodes import (
     leaf_paths,
     shown,
 )
-from nuvec.structure.statics import freeze, private_copy
+from nuvec.structure.statics import NestingError, freeze, private_copy
 
 NUMPY_LEAVES = (np.ndarray, np.generic)
 _PLAIN = frozenset((bool, int, float, str))
+_WRAPPING_LEVELS = 4  # a tuple at the top may be a call's arguments or results, and each of those may have full depth
 
 
 def role_of(leaf: Any) -> Leaf:
@@ -50,6 +53,7 @@ class Flattener:
         self._trail: list[Hashable] = []
         self._inside: set[int] = set()
         self._module_depth = 0
+        self._room = MAX_TREE_DEPTH  # for further levels
 
     def visit(self, item: Any) -> Structure:
         if (number := self.numbered.get(id(item))) is not None and id(item) not in self._inside:
@@ -66,12 +70,26 @@ class Flattener:
 
     def static(self, value: Any) -> Static:
         opaque: list[Any] = []
-        try:
-            snapshot = freeze(value, opaque)
-        except RecursionError:
-            raise TreeError(self.op_name, f"the static value at {shown(self._path())} contains itself") from None
+        snapshot = self._snapshot(value, opaque, self._room)
         self.opaque += [(self._path(), part) for part in opaque]
         return Static(value, snapshot)
+
+    def _snapshot(self, value: Any, opaque: list[Any], room: int) -> Hashable:
+        try:
+            return freeze(value, opaque, room)
+        except NestingError as error:
+            raise self._nesting_error(error.steps) from None
+
+    def _nesting_error(self, steps: Iterable[tuple[Any, Hashable]]) -> TreeError:
+        """For containers that lead on from the present path, each with the key of the next."""
+        trail, inside = list(self._trail), set(self._inside)
+        for holder, key in steps:
+            if id(holder) in inside:
+                return TreeError(self.op_name, f"the tree contains itself at {shown(reduce(join, trail, ''))}")
+            inside.add(id(holder))
+            trail.append(key)
+        problem = f"the tree nests more than {MAX_TREE_DEPTH} levels deep at '{reduce(join, trail[:8], '')}...'"
+        return TreeError(self.op_name, f"{problem}; keep a long chain in one list")
 
     def children(self, item: Any, kind: Kind) -> Container:
         keys, values = kind.split(item)
@@ -84,11 +102,14 @@ class Flattener:
             children.append(self.static(value) if kind.is_static(key) else self.visit(value))
             self._trail.pop()
         has_odd_keys = isinstance(kind, DictKind) and any(type(key) is not str for key in keys)
-        return Container(kind, keys, tuple(children), freeze(keys, []) if has_odd_keys else None)
+        key_snapshot = self._snapshot(keys, [], MAX_TREE_DEPTH) if has_odd_keys else None
+        return Container(kind, keys, tuple(children), key_snapshot)
 
     def _container(self, item: Any, kind: Kind) -> Container:
-        if id(item) in self._inside:
-            raise TreeError(self.op_name, f"the tree contains itself at {shown(self._path())}")
+        room = self._room
+        if room <= 0 or id(item) in self._inside:
+            raise self._nesting_error([(item, EXTRA)])
+        self._room += _WRAPPING_LEVELS - 1 if not self._inside and type(item) is tuple else -1
         number, leaves, is_module = len(self.objects), len(self.leaves), isinstance(item, ModuleBase)
         self.objects.append(item)
         self._inside.add(id(item))
@@ -96,6 +117,7 @@ class Flattener:
         structure = self.children(item, kind)
         self._module_depth -= is_module
         self._inside.remove(id(item))
+        self._room = room
         if (self.sharing and kind.is_mutable) or (is_module and len(self.leaves) > leaves):
             self.numbered[id(item)] = number
         return structure
@@ -139,13 +161,13 @@ class Flat(Flattener):
 
 def leaves_within(item: Any, classes: tuple[type, ...] = (Array,)) -> list[Any]:
     """The arrays anywhere inside, in no order, whatever else is there."""
-    found, pending, seen = [], [item], set()
+    found, pending, seen = [], [item], {}
     while pending:
         item = pending.pop()
         if isinstance(item, classes):
             found.append(item)
         elif (kind := kind_of(type(item))) is not None and id(item) not in seen:
-            seen.add(id(item))
+            seen[id(item)] = item  # kept, since a registered class may make its children anew
             values = kind.split(item)[1]
             if not _PLAIN.issuperset(map(type, values)):
                 pending += values

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
+from nuvec.base.checks import require_function
 from nuvec.base.errors import TreeError
 from nuvec.structure.fields import MODE, SKIP
 
@@ -178,4 +179,6 @@ def register(cls: type, flatten: Callable[[Any], Any], unflatten: Callable[[Any,
     """
     if not isinstance(cls, type) or cls in (tuple, list, dict):
         raise TreeError("tree.register", f"needs a class of your own, not {cls!r}")
+    require_function(flatten, "flatten", "tree.register")
+    require_function(unflatten, "unflatten", "tree.register")
     _kinds[cls] = RegisteredKind(cls, flatten, unflatten)

@@ -11,7 +11,7 @@ from nuvec.base.dtypes import is_inexact
 from nuvec.base.errors import Error, TreeError
 from nuvec.graph.node import Node, Type
 from nuvec.structure.kinds import EXTRA, DictKind, kind_of
-from nuvec.structure.nodes import Container, Leaf, Same, Static, Structure, describe, join, shown
+from nuvec.structure.nodes import Container, Leaf, Same, Static, Structure, describe, join, shown, told_apart
 
 _SEQUENCES = (tuple, list)
 
@@ -41,6 +41,7 @@ def match(
         wanted = [key for key in structure.keys if not own.is_static(key)]
         if kind is None or set(wanted) != {key for key in found if not own.is_static(key)}:
             got = f"a {type(other).__name__}" + (f" with keys {[k for k in found if k is not EXTRA]}" if found else "")
+            got = told_apart(describe(structure), got)
             raise TreeError(op_name, f"{what} should have {describe(structure)} at {shown(path)}, but has {got}")
         values = [found.get(key) for key in structure.keys]
     for key, child, value in zip(structure.keys, structure.children, values, strict=True):

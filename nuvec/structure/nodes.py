@@ -100,4 +100,10 @@ def difference(old: Structure, new: Structure, *, exact: bool = True, path: str 
         return None
     if old == new or (not exact and isinstance(old, Leaf) and isinstance(new, Leaf)):
         return None
-    return path, describe(old), describe(new)
+    return path, describe(old), told_apart(describe(old), describe(new))
+
+
+def told_apart(first: str, second: str) -> str:
+    """`second`, for two descriptions of what is not the same."""
+    hint = "if a definition ran again, as in a notebook, make the older object again"
+    return second if first != second else f"another one that reads the same ({hint})"

@@ -10,13 +10,16 @@ import functools
 import pathlib
 import struct
 import types
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from nuvec.base.devices import Device, Stream
-from nuvec.structure.kinds import kind_of
+from nuvec.base.errors import TreeError
+from nuvec.base.limits import MAX_TREE_DEPTH
+from nuvec.structure.kinds import EXTRA, kind_of
 
 _BY_VALUE = (int, str, bytes, range, np.dtype, pathlib.PurePath, fractions.Fraction, datetime.date, datetime.timedelta)
 _BY_IDENTITY = (
@@ -37,6 +40,9 @@ class FixedCallable:
     """Marks callables, such as compiled functions, that are static by identity as plain functions are."""
 
     __slots__ = ()
+
+
+_IMMUTABLE = (*_BY_VALUE, *_BY_IDENTITY, float, complex, np.generic, FixedCallable)
 
 
 class BoundCallable:
@@ -63,13 +69,26 @@ class Identity:
 
 def is_immutable(value: Any) -> bool:
     """Whether the same object is sure to be the same static value."""
-    if isinstance(value, tuple | frozenset) and not hasattr(value, "__dict__"):
-        return all(map(is_immutable, value))
-    return isinstance(value, (*_BY_VALUE, *_BY_IDENTITY, float, complex, np.generic, FixedCallable))
+    parts = [value]
+    for part in parts:
+        if isinstance(part, tuple | frozenset) and not hasattr(part, "__dict__"):
+            parts += part
+        elif not isinstance(part, _IMMUTABLE):
+            return False
+    return True
 
 
-def freeze(value: Any, opaque: list[Any]) -> Hashable:
-    """A hashable snapshot. Parts that could change unseen go by identity, and are added to `opaque`."""
+class NestingError(TreeError):
+    """`steps` leads from the value that was frozen to the depth at which that stopped: containers, with a key each."""
+
+    steps: tuple[tuple[Any, Hashable], ...] = ()
+
+
+def freeze(value: Any, opaque: list[Any], room: int = MAX_TREE_DEPTH) -> Hashable:
+    """A hashable snapshot. Parts that could change unseen go by identity, and are added to `opaque`.
+
+    `room` is how many levels of containers it may have.
+    """
     cls: Any = type(value)
     if isinstance(value, (*_BY_IDENTITY, FixedCallable)):
         return Identity(value)
@@ -80,18 +99,35 @@ def freeze(value: Any, opaque: list[Any]) -> Hashable:
     if isinstance(value, complex | np.generic | decimal.Decimal):
         return cls, repr(value)
     if cls in (set, frozenset):
-        return cls, frozenset(freeze(item, opaque) for item in value)
+        return cls, frozenset(_frozen_parts(value, repeat(EXTRA), value, opaque, room))
     if cls is types.BuiltinFunctionType:
         return cls, value
     if isinstance(value, types.MethodType | BoundCallable):
-        return cls, value.__func__, Identity(value.__self__), freeze(value.__self__, [])
+        instance = value.__self__
+        return cls, value.__func__, Identity(instance), _frozen_parts(value, ["__self__"], [instance], [], room)
     if cls is slice or cls is functools.partial:
-        parts = (value.start, value.stop, value.step) if cls is slice else (value.func, value.args, value.keywords)
-        return cls, freeze(parts, opaque)
+        names = ("start", "stop", "step") if cls is slice else ("func", "args", "keywords")
+        return cls, _frozen_parts(value, names, [getattr(value, name) for name in names], opaque, room)
     if (kind := kind_of(cls)) is not None:
-        return cls, tuple(tuple(freeze(item, opaque) for item in part) for part in kind.split(value))
+        keys, items = kind.split(value)
+        return cls, _frozen_parts(value, keys, items, opaque, room), _frozen_parts(value, keys, keys, opaque, room)
     opaque.append(value)
     return Identity(value)
+
+
+def _frozen_parts(
+    holder: Any, keys: Iterable[Hashable], parts: Iterable[Any], opaque: list[Any], room: int
+) -> tuple[Hashable, ...]:
+    if room <= 0:
+        raise NestingError("compile", f"a static value contains itself or nests more than {MAX_TREE_DEPTH} deep")
+    snapshots = []
+    for key, part in zip(keys, parts, strict=False):
+        try:
+            snapshots.append(freeze(part, opaque, room - 1))
+        except NestingError as error:
+            error.steps = ((holder, key), *error.steps)
+            raise
+    return tuple(snapshots)
 
 
 def private_copy(value: Any) -> Any:
