@@ -15,6 +15,7 @@ import llvmlite.binding as llvm
 
 from nuvec.backends.cpu.codegen import compile_object, toolchain
 from nuvec.backends.cpu.ir import Module
+from nuvec.backends.cpu.target import target
 from nuvec.backends.disk_cache import cached_code
 from nuvec.base.errors import OutOfMemoryError
 from nuvec.base.interrupts import uninterrupted
@@ -92,4 +93,5 @@ def _engine(generation: int) -> Any:
     """An engine keeps 9 KiB of each library that it ever held, so it is replaced, and goes with its last library."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # ARM code reaches data within 4 GiB, and only JITLink keeps the two together. Windows does not have it.
+    return llvm.create_lljit_compiler(use_jit_link=target().is_arm and os.name != "nt")
