@@ -51,7 +51,7 @@ def call_kernel(kernel: Value, args: Value, frame: Value, begin: Value, end: Val
 def _pause(fn: Function) -> None:
     if target().is_x86:
         fn.call("llvm.x86.sse2.pause", [])
-    elif target().triple.startswith(("aarch64", "arm64")):
+    elif target().is_arm:
         fn.call("llvm.aarch64.isb", [fn.const(15, "i32")])
 
 
@@ -111,6 +111,8 @@ def _define_worker(fn: Function) -> None:
             seen.set(epoch)
             pool.at(ACTIVE).atomic("add", 1)
             with fn.when(pool.at(EPOCH).atomic_load().eq(epoch) & (thread < pool.at(THREADS).atomic_load())):
+                if target().is_arm:  # its pause also drops instructions fetched before another core loaded this kernel
+                    _pause(fn)
                 fn.call("drain", [pool, thread, scratch])
             pool.at(ACTIVE).atomic("sub", 1)
             idle_since.set(clock(fn))
