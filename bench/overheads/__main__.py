@@ -10,6 +10,7 @@ PARTS = {
     "torch_compile": starting.torch_first_calls,
     "tapes": tapes.table,
     "small_ops": uncompiled.small,
+    "gradients": uncompiled.gradients,
     "large_ops": uncompiled.large,
     "crowding": crowding.table,
 }

@@ -139,7 +139,8 @@ class Array(Handle):
         return creation.to_device(self, device)
 
     def __getitem__(self, index: Any) -> Array:
-        return subscripts.get_item(self, index)
+        item = plain_item(self, index)
+        return subscripts.get_item(self, index) if item is None else item
 
     def __setitem__(self, index: Any, values: ArrayLike) -> None:
         self._write(subscripts.change_items(self, index, values, "set")._peek())
@@ -238,5 +239,6 @@ class Param(Trainable, Array):
 wrap = Array._of
 
 from nuvec import ops  # noqa: E402
+from nuvec.arrays.recipes import plain_item  # noqa: E402
 from nuvec.arrays.updates import At  # noqa: E402
 from nuvec.ops import creation, subscripts  # noqa: E402

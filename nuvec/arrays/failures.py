@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar, cast
 
 from nuvec.arrays.array import Array, wrap
+from nuvec.arrays.recipes import remembering
 from nuvec.base.context import context
 from nuvec.base.devices import Stream, named_device
 from nuvec.base.errors import Error, NanError, TraceError, refused_memory, user_line
@@ -27,8 +28,11 @@ def deferred_errors() -> AbstractContextManager[None]:
     return context.holding("defer_errors", True)
 
 
-def named_op(name: str) -> Callable[[F], F]:
-    """Errors from the function, and from the checks and ops that it calls, go by this name."""
+def named_op(name: str, *, any_number: bool = False) -> Callable[[F], F]:
+    """Errors from the function, and from the checks and ops that it calls, go by this name.
+
+    For `any_number`, see `recipes.remembering`.
+    """
 
     def decorate(function: F) -> F:
         @functools.wraps(function)
@@ -53,7 +57,7 @@ def named_op(name: str) -> Callable[[F], F]:
             except MemoryError as error:
                 raise refused_memory(name, error) from None
 
-        return cast(F, guarded)
+        return cast(F, remembering(guarded, any_number=any_number))
 
     return decorate
 

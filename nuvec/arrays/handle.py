@@ -47,11 +47,10 @@ class Handle:
 
     def _peek(self) -> Node:
         """The node, failed or not."""
-        recorder = context.recorder
-        return self._node if recorder is None else recorder.read(self)
+        return context.recorder.read(self) if unusual_threads and context.recorder else self._node
 
     def _read(self) -> Node:
-        node = self._node if context.recorder is None else context.recorder.read(self)
+        node = context.recorder.read(self) if unusual_threads and context.recorder else self._node
         if node.error is not None:
             raise node.error.fresh(inherited=True)
         return node
@@ -139,7 +138,7 @@ class Handle:
         return to_host(self._peek())
 
     def _scalar(self, op_name: str) -> Any:
-        value = self._host()
+        value = to_host(self._peek())
         if value.size != 1:
             hint = "; use .any() or .all()" if op_name == "bool" else ""
             raise InvalidValueError(op_name, f"needs an array of one element, not of shape {value.shape}{hint}")
@@ -208,16 +207,23 @@ class Handle:
             )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NumpyArray:
-        self._refuse_to_lose_derivative()
-        value = self._host()
-        if copy is False and self.device is not CPU:
-            raise InvalidValueError("asarray", f"an array on {self.device} reaches NumPy only as a copy")
+        node = self._peek()
+        if node.scopes:
+            self._refuse_to_lose_derivative()
+        value = to_host(node)
+        if copy is False and node.device is not CPU:
+            raise InvalidValueError("asarray", f"an array on {node.device} reaches NumPy only as a copy")
         if copy:
             require_room(value.nbytes)
         # Behind a read-only buffer, the flag cannot be set back to writeable. Buffers have no format for bfloat16.
         if is_bfloat16(value.dtype):
-            return np.array(np.asarray(value.view(uint16).data.toreadonly()).view(value.dtype), dtype, copy=copy)
-        return np.array(value.data.toreadonly(), dtype, copy=copy)
+            shared: Any = np.asarray(value.view(uint16).data.toreadonly()).view(value.dtype)
+        else:
+            shared = value.data.toreadonly()
+        try:
+            return np.array(shared, dtype, copy=copy)
+        except MemoryError as error:
+            raise refused_memory("asarray", error) from None
 
     def __dlpack__(
         self, /, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None

@@ -11,7 +11,7 @@ import numpy as np
 
 from nuvec.arrays.array import ArrayLike
 from nuvec.arrays.handle import Handle
-from nuvec.backends.cpu.memory import allocate
+from nuvec.backends.cpu.memory import POOLED_BYTES, allocate
 from nuvec.base import dtypes
 from nuvec.base.context import context
 from nuvec.base.devices import Device
@@ -39,11 +39,13 @@ _SEQUENCES = (list, tuple, range)
 
 def from_numpy(array: NumpyArray, device: Device, *, copy: bool = True) -> Node:
     dtype = canonical(array.dtype, "array")
-    if copy or not (array.flags.c_contiguous and array.flags.aligned and array.dtype is dtype):
+    if not copy and array.flags.c_contiguous and array.flags.aligned and array.dtype is dtype:
+        own = np.asarray(array).view()  # the caller may reshape theirs
+    elif array.nbytes < POOLED_BYTES:
+        own = np.array(array, dtype, order="C")
+    else:
         own = allocate(array.shape, dtype)
         own[...] = array
-    else:
-        own = np.asarray(array).view()  # the caller may reshape theirs
     return transfer(host_data(own, dtype), device)
 
 

@@ -9,7 +9,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any
 
@@ -72,6 +72,7 @@ def apply_function(function: Any, args: tuple[Any, ...], options: dict[str, Any]
     return _on_values(function, args, options)
 
 
+@lru_cache(256)
 def _op_for(ufunc: np.ufunc) -> Callable[..., Any] | None:
     """Anyone can make a ufunc and call it anything, so only NumPy's and SciPy's go by their names."""
     name = ufunc.__name__

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Iterable, Sequence
-from operator import itemgetter
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from nuvec.graph.tape import Equation, Tape
 from nuvec.primitives.sources import CONSTANT
 from nuvec.primitives.views import ENTER, TRANSFER
 
-_SERIAL = itemgetter(0)
+_SERIAL = attrgetter("serial")
 _MAX_RUNNERS = 2048
 _runners: dict[tuple[Any, ...], tuple[Runner, int]] = {}  # by op and types, with the weight of the result
 
@@ -52,11 +52,13 @@ def evaluate(roots: Iterable[Node]) -> None:
             wanted.append(root)
             if root.scopes:
                 require_readable(root)
-            if root.type.device is CPU:
+            if root.runner is None and root.type.device is CPU:
                 require_capacity(root.type.nbytes)
     pending, timings = _pending(wanted), context.timings if profiling_threads else None
-    while pending:
-        _, node, inputs = pending.pop()
+    order = sorted(pending, key=_SERIAL, reverse=True)
+    while order:
+        node = order.pop()
+        inputs = pending.pop(node)
         if timings is None or node.prim is OUTPUT or node.prim is ENTER:
             _settle(node, inputs)
         else:
@@ -70,28 +72,26 @@ def evaluate(roots: Iterable[Node]) -> None:
 def evaluate_one(node: Node) -> None:
     """`evaluate([node])`, without the walk and the checks if all that is left to do is this small, plain op."""
     inputs = node.inputs
-    is_plain = bool(inputs) and node.value is None and node.error is None and not (node.scopes or profiling_threads)
-    for source in inputs:
-        is_plain = is_plain and source.value is not None
-    if is_plain and node.type.nbytes < CHECKED_BYTES:
+    is_plain = inputs and node.value is None and node.error is None and not (node.scopes or profiling_threads)
+    if is_plain and (node.runner is not None or node.type.nbytes < CHECKED_BYTES):
         _settle(node, inputs)
     if node.value is None:
         evaluate([node])
 
 
-def _pending(roots: Sequence[Node]) -> list[tuple[int, Node, tuple[Node, ...]]]:
-    """Last made first. Inputs are noted here because another thread may evaluate a node and drop them."""
-    found: dict[Node, tuple[int, Node, tuple[Node, ...]]] = {}
+def _pending(roots: Sequence[Node]) -> dict[Node, tuple[Node, ...]]:
+    """Inputs are noted here because another thread may evaluate a node and drop them."""
+    found: dict[Node, tuple[Node, ...]] = {}
     stack = [*roots]
     while stack:
         node = stack.pop()
         inputs = node.inputs
         if node.value is None and node.error is None and node not in found:
-            found[node] = node.serial, node, inputs
+            found[node] = inputs
             for source in inputs:
                 if source.value is None:
                     stack.append(source)
-    return sorted(found.values(), key=_SERIAL, reverse=True) if len(found) > 1 else [*found.values()]
+    return found
 
 
 def _describe(node: Node, inputs: tuple[Node, ...]) -> str:
@@ -99,20 +99,27 @@ def _describe(node: Node, inputs: tuple[Node, ...]) -> str:
 
 
 def _settle(node: Node, inputs: tuple[Node, ...]) -> None:
-    values, signature = [], [node.prim, node.params, node.type]
+    """Gives the node its value or its error, unless an input is still pending."""
+    values = []
     for source in inputs:
-        if source.error is not None:
-            node.error = source.error
+        if (value := source.value) is None:
+            if source.error is not None:
+                node.error = source.error
             return
-        values.append(source.value)
-        signature.append(source.type)
-    key = tuple(signature)
+        values.append(value)
+    runner, weight = node.runner, 0
+    if runner is None:
+        signature = [node.prim, node.params, node.type]
+        for source in inputs:
+            signature.append(source.type)
+        key = tuple(signature)
+        if not node.prim.multi and node.origin is None:
+            runner, weight = _runners.get(key, (None, 0))
     try:
-        known = None if node.prim.multi else _runners.get(key)
-        if known is not None and node.origin is None:
-            node.value, node.weight = _silent.copy().run(known[0], *values), known[1]
-        else:
+        if runner is None:
             node.value, node.weight = _compute(node, inputs, key), node.type.nbytes >> 10
+        else:
+            node.value, node.weight = _silent.copy().run(runner, *values), weight
     except DeviceError:
         raise  # says nothing about the value: there may be room next time
     except Error as error:
@@ -180,7 +187,7 @@ def to_host(node: Node) -> NumpyArray:
     """The node's value as a NumPy array that must not be written."""
     if node.value is None:
         evaluate_one(node)
-    return node.value if node.device is CPU else backend_for(node.device).to_host(node.value, node.type)
+    return node.value if node.type.device is CPU else backend_for(node.device).to_host(node.value, node.type)
 
 
 def dense_values(nodes: Sequence[Node]) -> list[Any]:

@@ -22,6 +22,7 @@ FAILED = Primitive("failed")
 NO_VALUE = Primitive("no_value")  # a result of `eval_shape`
 PLACEHOLDER = Primitive("placeholder")
 OUTPUT = Primitive("output")  # picks one result of a `multi` primitive
+JOINED = Primitive("joined")  # all of a small op that no transform follows: it has a runner, and its name as a param
 
 BY_VALUE, BY_GRADIENT = 1, 2  # how a node depends on a Param
 NODE_WEIGHT = 64  # weights estimate the KiB that a pending graph holds on to
@@ -82,6 +83,7 @@ class Node:
     weighed = False
     error: Error | None = None
     origin: Origin | None = None
+    runner: Any = None  # if known: the function that gives this small value from those of the inputs
     line = ""  # the user's file and line, for the profiler
     # The rest is for graphs of variables: see `graph.variables`.
     from_param = 0
@@ -106,6 +108,12 @@ class Node:
     @property
     def ndim(self) -> int:
         return len(self.type.shape)
+
+
+class _Op(Node):
+    """What `connect` makes. Python reads and writes a slot several times as fast as a field with a default."""
+
+    __slots__ = ("error", "from_param", "inputs", "params", "prim", "runner", "scopes", "serial", "weighed", "weight")
 
 
 def apply(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], result: Type) -> Node:
@@ -133,16 +141,15 @@ def connect(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], 
             fresh_weight += source.weight
         elif source.weight > largest_weight and source.value is None:
             largest_weight = source.weight
-    node = Node()
-    node.type, node.prim, node.inputs, node.params, node.serial = result, prim, inputs, params, next(serials)
-    node.value = node.ready = None
+    node = _Op()
+    node.type, node.prim, node.inputs = result, prim, inputs
+    node.params, node.serial, node.weighed = params, next(serials), False
+    node.value = node.ready = node.error = node.runner = None
     node.weight = (fresh_weight if fresh_weight > largest_weight else largest_weight) + NODE_WEIGHT
-    if from_param:
-        node.from_param = from_param if prim.jvp or prim is OUTPUT else BY_VALUE
-    if scopes:
-        node.scopes = still_open(scopes)
-        if VARIABLES in scopes:
-            VARIABLES.on_node(node)
+    node.from_param = from_param and (from_param if prim.jvp or prim is OUTPUT else BY_VALUE)
+    node.scopes = scopes and still_open(scopes)
+    if scopes and VARIABLES in scopes:
+        VARIABLES.on_node(node)
     if unusual_threads:
         if inputs and context.scopes:  # an abstract scope also records ops that depend on none
             for scope in node.scopes or [outer for outer in context.scopes if outer.abstract][-1:]:
@@ -153,6 +160,24 @@ def connect(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], 
             node.origin = context.origin or Origin(user_line())
         if context.notes_lines:
             node.line = user_line() if context.line is None else context.line
+    return node
+
+
+def joined(runner: Any, inputs: tuple[Node, ...], name: tuple[str], result: Type) -> Node:
+    """`connect` for a `JOINED` node, whose inputs depend on no scope and no `Param`."""
+    fresh_weight = largest_weight = 0
+    for source in inputs:
+        if not source.weighed:
+            source.weighed = True
+            fresh_weight += source.weight
+        elif source.value is None and source.weight > largest_weight:
+            largest_weight = source.weight
+    node = _Op()
+    node.type, node.prim, node.inputs = result, JOINED, inputs
+    node.params, node.serial, node.runner = name, next(serials), runner
+    node.value = node.ready = node.error = None
+    node.scopes, node.from_param, node.weighed = NO_SCOPES, 0, False
+    node.weight = (fresh_weight if fresh_weight > largest_weight else largest_weight) + NODE_WEIGHT
     return node
 
 
@@ -183,12 +208,15 @@ def data(value: Any, result: Type) -> Node:
     """A node for a dense value on a device."""
     node = Node()
     node.type = node.ready = shared_type(result)
-    node.value, node.weight = value, result.nbytes >> 10
+    node.value, node.weight = value, prod(result.shape) * result.dtype.itemsize >> 10
     return node
 
 
 def host_data(value: NumpyArray, dtype: DType) -> Node:
-    return data(value, Type(value.shape, dtype, CPU))
+    node = Node()
+    node.type = node.ready = shared_type(tuple.__new__(Type, (value.shape, dtype, CPU)))
+    node.value, node.weight = value, value.nbytes >> 10
+    return node
 
 
 def placeholder(scope: Scope, result: Type) -> Node:

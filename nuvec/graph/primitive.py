@@ -80,7 +80,7 @@ class Primitive:
 
     def describe(self, params: tuple[Any, ...]) -> str:
         """The op's name for users: a reduction goes by its kind."""
-        return str(params[0]) if self.name == "reduce" else self.name
+        return str(params[0]) if self.name in ("reduce", "joined") else self.name
 
     def __repr__(self) -> str:
         return self.name

@@ -10,7 +10,7 @@ import attrs
 
 from nuvec.base.cached import cached_property
 from nuvec.base.context import context
-from nuvec.graph.node import OUTPUT, Node, Origin, Type, apply_multi, connect, outputs, placeholder
+from nuvec.graph.node import JOINED, OUTPUT, Node, Origin, Type, apply_multi, connect, outputs, placeholder
 from nuvec.graph.primitive import Nodes, Primitive
 from nuvec.graph.scope import Scope
 
@@ -182,7 +182,7 @@ def made_in(scope: Scope) -> Callable[[Node], bool]:
         if scope in node.scopes or node.prim.is_source:
             return True
         is_pending = node.serial > scope.start and node.value is None and bool(node.inputs)
-        is_leaf = node.owner is not None or node.leaf is not None
+        is_leaf = node.owner is not None or node.leaf is not None or node.prim is JOINED
         return is_pending and not is_leaf and all(source.device is node.device for source in node.inputs)
 
     return inside

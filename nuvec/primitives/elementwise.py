@@ -115,13 +115,13 @@ def op(
         on_complex = _primitive(name, None, rules, numpy=exact, costly=costly, expand=from_parts)
 
     def build(*operands: Any) -> Node:
-        model = operands[0].type if type(operands[0]) is Node else operands[1].type
+        model = operands[0].type if isinstance(operands[0], Node) else operands[1].type
         prim = on_complex if model.dtype.kind == "c" else on_reals
         if prim is None:
             raise needs_real(model.dtype)
         for operand in operands:
-            if type(operand) is not Node:
-                operands = tuple([x if type(x) is Node else full(model, x) for x in operands])
+            if not isinstance(operand, Node):
+                operands = tuple([x if isinstance(x, Node) else full(model, x) for x in operands])
                 break
         return apply(prim, operands, (), model if dtype is None else model.with_dtype(dtype))
 

@@ -16,7 +16,11 @@ _MAX_READY_ELEMENTS = 1 << 16
 
 
 def _filled(result: Type, bits: int) -> NumpyArray:
-    element = np.frombuffer(bits.to_bytes(result.dtype.itemsize, "little"), result.dtype).copy()
+    return repeated(bytearray(bits.to_bytes(result.dtype.itemsize, "little")), result)
+
+
+def repeated(element: Any, result: Type) -> NumpyArray:
+    """An array all of whose elements are the one in this buffer."""
     return np.ndarray(result.shape, result.dtype, element, 0, (0,) * len(result.shape))
 
 

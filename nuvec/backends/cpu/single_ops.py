@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from nuvec.backends.backend import Runner, single_op_tape
 from nuvec.backends.cpu.memory import POOLED_BYTES, allocate, make_room
 from nuvec.backends.cpu.program import CpuProgram
 from nuvec.base.dtypes import NumpyArray, float32, is_bfloat16, is_half
-from nuvec.base.layout import Layout
+from nuvec.base.layout import Layout, Shape
 from nuvec.base.lru import LruCache
 from nuvec.base.room import require_capacity
 from nuvec.compiler.planner import make_plan
@@ -27,7 +28,7 @@ from nuvec.primitives.views import CONCAT
 # A large op that NumPy could do moves to our threaded kernels once it has taken about as long as a compile would.
 _THREADED_ELEMENTS, _ELEMENTS_PER_COMPILE = 1 << 17, 1 << 24
 _HALF_ELEMENTS = 1 << 11  # NumPy computes 16-bit floats one at a time
-_MAX_KERNEL_INPUTS = 16
+_MAX_KERNEL_INPUTS, _MAX_LAYOUTS = 16, 4
 
 _programs: LruCache[CpuProgram] = LruCache(2048)
 _elements_done: Counter[Primitive] = Counter()
@@ -66,11 +67,13 @@ def _suits_numpy(equation: Equation, types: Sequence[Type]) -> bool:
 def _by_numpy(equation: Equation) -> Runner:
     prim, params, result = equation.prim, equation.params, equation.types[0]
     rule: Any = prim.numpy
-    is_simple = bool(result.shape) and result.nbytes < POOLED_BYTES  # with no axes, NumPy would give a scalar
+    is_small = result.nbytes < POOLED_BYTES
     if isinstance(rule, np.ufunc):
-        return rule if is_simple else lambda *values: rule(*values, out=allocate(result.shape, result.dtype))
-    if is_simple:
-        return lambda *values: rule(result, *values, *params)
+        if not is_small:
+            return lambda *values: rule(*values, out=allocate(result.shape, result.dtype))
+        return rule if result.shape else lambda *values: np.asarray(rule(*values))  # NumPy would give a scalar
+    if is_small and result.shape:
+        return (lambda *values: rule(result, *values, *params)) if params else partial(rule, result)
 
     def run(*values: NumpyArray) -> Any:
         if prim is CONSTANT:  # it takes no memory, but would be walked for hours
@@ -83,27 +86,42 @@ def _by_numpy(equation: Equation) -> Runner:
     return run
 
 
+class _ByStrides(dict[Any, Runner]):
+    """An op's programs, by the strides of its inputs."""
+
+    def __init__(self, equation: Equation, types: Sequence[Type]) -> None:
+        self._equation, self._types = equation, types
+
+    def __missing__(self, strides: tuple[Shape, ...]) -> Runner:
+        if len(self) >= _MAX_LAYOUTS:
+            self.clear()
+        found = self[strides] = _bound(_program(self._equation, self._types, strides), self._equation.prim.multi)
+        return found
+
+
 def _by_kernels(equation: Equation, types: Sequence[Type]) -> Runner:
-    latest: tuple[Any, Runner] | None = None  # an op mostly meets the strides that it met last
-
-    def run(*values: NumpyArray) -> Any:
-        nonlocal latest
-        strides, known = [value.strides for value in values], latest
-        if known is None or known[0] != strides:
-            known = latest = strides, _bound(_program(equation, types, values), equation.prim.multi)
-        results = known[1](*values)
-        return results if equation.prim.multi else results[0]
-
-    return run
+    calls, wanted = _ByStrides(equation, types), slice(None) if equation.prim.multi else 0
+    if len(types) == 1:  # spelled out, these take half the time
+        return lambda x: calls[x.strides,](x)[wanted]
+    if len(types) == 2:
+        return lambda x, y: calls[x.strides, y.strides](x, y)[wanted]
+    return lambda *values: calls[tuple([value.strides for value in values])](*values)[wanted]
 
 
-def _program(equation: Equation, types: Sequence[Type], values: Sequence[NumpyArray]) -> CpuProgram:
-    key = (equation, *types, *[value.strides for value in values])
+def _program(equation: Equation, types: Sequence[Type], strides: Sequence[Shape]) -> CpuProgram:
+    key = (equation, *types, *strides)
     program = _programs.get(key)
     if program is None:
-        layouts = [Layout(x.shape, tuple(stride // x.itemsize for stride in x.strides)) for x in values]
+        layouts = list(map(_layout, types, strides))
         program = _programs.put(key, CpuProgram(make_plan(single_op_tape(equation, types), layouts)))
     return program
+
+
+def _layout(kind: Type, strides: Shape) -> Layout:
+    """A value with no axes stands for its element, repeated."""
+    if not strides:
+        return Layout.uniform(kind.shape)
+    return Layout(kind.shape, tuple(stride // kind.dtype.itemsize for stride in strides))
 
 
 def _bound(program: CpuProgram, is_multi: bool) -> Runner:

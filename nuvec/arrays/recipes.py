@@ -1,0 +1,253 @@
+"""Remembers what a public op builds from operands of given types, so that a repeated call checks nothing again.
+
+An op that keeps coming with the same types and plain arguments is traced, as `compile` would trace it. Later calls
+replay that tape. If the arrays are small and no transform looks on, they make one node that stands for all of it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from nuvec.arrays.array import Array, Param, wrap
+from nuvec.arrays.operands import from_numpy
+from nuvec.backends.recipe import Recipe
+from nuvec.base.context import context, unusual_threads
+from nuvec.base.devices import CPU, Device
+from nuvec.base.dtypes import NumpyArray, canonical, to_bits
+from nuvec.base.errors import Failure, user_line
+from nuvec.graph.node import NODE_WEIGHT, Node, Type, joined, shared_type
+from nuvec.graph.tape import Tape, trace
+from nuvec.primitives.sources import CONSTANT, repeated
+
+CALLS_BEFORE_TRACING = 8  # a trace costs about as much as this many calls
+_MAX_RECIPES, _MAX_ITEMS, _WORD = 2048, 16, 1 << 63
+_PURE_MODULES = ("nuvec.ops.", "nuvec.nn.activations", "nuvec.nn.losses")  # they keep no state and draw nothing
+_COMPARED_BY_VALUE = {bool, str, type, type(...), Device}
+_BOUNDS = (int, type(None))
+_NUMBER = object()
+_BY_LINE = object()  # the op's run-time errors name the caller's line, so that is part of the key
+
+_recipes: dict[tuple[Any, ...], Any] = {}  # None for a call that cannot be remembered
+_calls: dict[tuple[Any, ...], int] = {}
+
+
+def remembering(op: Callable[..., Any], *, any_number: bool = False) -> Callable[..., Any]:
+    """With `any_number`, the op turns a Python number that fits into a constant, and does not look at its value."""
+    if not op.__module__.startswith(_PURE_MODULES):
+        return op
+    name = (op.__name__,)
+
+    @functools.wraps(op)
+    def remembered(*args: Any, **options: Any) -> Any:
+        spelled: list[Any] = [op, context.settings] if unusual_threads else [op]
+        is_unwatched = not unusual_threads or _is_unwatched()
+        operands: list[Any] = []  # those that need no more than a look are here as their nodes
+        number, are_nodes = None, is_unwatched
+        for x in args:
+            kind = type(x)
+            if kind is Array:
+                node = x._node
+                spelled.append(node.type)
+                if is_unwatched and not (node.scopes or node.from_param or node.error):
+                    operands.append(node)
+                else:
+                    operands.append(x)
+                    are_nodes = False
+            elif any_number and number is None and (kind is float or (kind is int and -_WORD <= x < _WORD)):
+                number = x  # its sign and its bits tell which dtypes hold an integer
+                spelled += (_NUMBER, kind is float or (x.bit_length() + 2 if x >= 0 else ~(~x).bit_length()))
+            elif kind is int:
+                spelled.append(x)
+            else:
+                count = len(operands)
+                if not _spell(x, spelled, operands):
+                    return op(*args, **options)
+                are_nodes = are_nodes and len(operands) == count
+        if options:
+            count = len(operands)
+            for option in options:
+                spelled.append(option)
+                if not _spell(options[option], spelled, operands):
+                    return op(*args, **options)
+            are_nodes = are_nodes and len(operands) == count
+        key = tuple(spelled)
+        recipe = _recipes.get(key)
+        if type(recipe) is not Recipe and (recipe := _learned(key, args, options, operands, number)) is None:
+            return op(*args, **options)
+        runner = recipe.runner
+        if not are_nodes:
+            for place, x in enumerate(operands):
+                if type(x) is ndarray:
+                    operands[place] = _copied(x, recipe.tape.input_types[place])
+                elif not isinstance(x, Node):
+                    node = operands[place] = x._peek()
+                    if node.error is not None:
+                        return op(*args, **options)
+                    if node.scopes or node.from_param:
+                        runner = None
+        if runner is not None and is_unwatched:
+            runner = runner if number is None else functools.partial(runner, number)
+            return wrap(joined(runner, tuple(operands), name, recipe.type))
+        for node in operands:
+            if node.prim is CONSTANT:  # the op may fold it
+                return op(*args, **options)
+        return wrap(recipe.replay(operands, number)[recipe.tape.outputs[0]])
+
+    return remembered
+
+
+def _copied(array: NumpyArray, kind: Type) -> Node:
+    """`from_numpy`, sooner."""
+    if array.nbytes >> 10 >= NODE_WEIGHT or array.dtype is not kind.dtype:
+        return from_numpy(array, CPU)
+    node = Node()
+    node.type = node.ready = kind
+    node.value = array.copy()
+    return node
+
+
+def _is_unwatched() -> bool:
+    """Whether nothing in this thread needs to see each primitive."""
+    return not (context.scopes or context.notes_lines or context.settings.watch_nans)
+
+
+def plain_item(x: Array, index: Any) -> Array | None:
+    """`x[index]` as one node, if NumPy can give it as a small view. Indices vary too much to be remembered."""
+    node, items = x._node, index if type(index) is tuple else (index,)
+    if type(x) is not Array or node.scopes or node.from_param or node.prim is CONSTANT or node.error is not None:
+        return None
+    if node.type.device is not CPU or (unusual_threads and not _is_unwatched()):
+        return None
+    has_ellipsis = False
+    for item in items:
+        if item is ...:
+            has_ellipsis = True
+        elif not (type(item) is int or item is None or (type(item) is slice and _is_plain_slice(item))):
+            return None
+    runner = itemgetter(items if has_ellipsis else (*items, ...))  # without `...`, NumPy would give a scalar
+    try:
+        view = runner(_stand_in(node.type))
+    except (IndexError, ValueError, OverflowError):
+        return None
+    if view.nbytes >> 10 >= NODE_WEIGHT:
+        return None
+    return wrap(joined(runner, (node,), ("index",), node.type.with_shape(view.shape)))
+
+
+def _is_plain_slice(item: slice) -> bool:
+    return type(item.start) in _BOUNDS and type(item.stop) in _BOUNDS and type(item.step) in _BOUNDS
+
+
+@functools.lru_cache(256)
+def _stand_in(kind: Type) -> NumpyArray:
+    return repeated(np.zeros((), kind.dtype), kind)
+
+
+def _spell(x: Any, spelled: list[Any], operands: list[Any]) -> bool:
+    """Adds the argument to the key, if it can be part of one. A class before each value tells 1 from 1.0 and True."""
+    kind = type(x)
+    if kind is Array or kind is Param:
+        operands.append(x)
+        spelled.append(x._node.type)
+    elif kind is ndarray:
+        operands.append(x)
+        spelled += (kind, x.shape, x.dtype)
+    elif kind is float:
+        spelled += (kind, x or str(x))  # -0.0 equals 0.0
+    elif kind is int or x is None:
+        spelled.append(x)
+    elif kind is tuple or kind is list:
+        spelled += (kind, len(x))
+        if len(x) > _MAX_ITEMS:
+            return False
+        for item in x:
+            if not _spell(item, spelled, operands):
+                return False
+    elif kind is slice:
+        spelled += (kind, x.start, x.stop, x.step)
+        return _is_plain_slice(x)
+    elif kind in _COMPARED_BY_VALUE or isinstance(x, np.dtype):
+        spelled += (kind, x)
+    elif isinstance(x, np.number):
+        spelled += (kind, x.tobytes())
+    else:
+        return False
+    return True
+
+
+def _learned(key: tuple[Any, ...], args: Any, options: Any, operands: list[Any], number: Any) -> Recipe | None:
+    """Counts the call, and traces it once it has come often enough."""
+    if not operands:
+        return None
+    is_by_line = _recipes.get(key) is _BY_LINE
+    if is_by_line:
+        key = (*key, user_line())
+    if key in _recipes:
+        return _recipes[key]  # type: ignore[no-any-return]
+    calls = _calls.get(key, 0)
+    if calls < CALLS_BEFORE_TRACING:
+        if len(_calls) >= _MAX_RECIPES:
+            _calls.clear()
+        _calls[key] = calls + 1
+        return None
+    recipe = _traced(key[0], args, options, operands, number)
+    if len(_recipes) >= _MAX_RECIPES:
+        _recipes.clear()
+    _calls.pop(key, None)
+    _recipes[key] = _BY_LINE if recipe and not is_by_line and _can_fail(recipe) else recipe
+    return recipe
+
+
+def _can_fail(recipe: Recipe) -> bool:
+    return any(type(param) is Failure for equation in recipe.tape.equations for param in equation.params)
+
+
+def _traced(op: Callable[..., Any], args: Any, options: Any, operands: list[Any], number: Any) -> Recipe | None:
+    """None unless the op gives one new array on the CPU, from all its operands and nothing else."""
+
+    def call(placeholders: list[Node]) -> list[Node]:
+        handles = list(map(wrap, placeholders))
+        positional, named = _with_operands((args, [*options.values()]), iter(handles))
+        result = op(*positional, **dict(zip(options, named, strict=True)))
+        is_new = type(result) is Array and not any(result is handle for handle in handles)
+        return [result._read()] if is_new else []
+
+    try:
+        tape, captured, _ = trace(op.__name__, list(map(_type_of, operands)), call)
+    except Exception:  # it reads values, or it is invalid, which the call itself will report
+        return None
+    if captured or not tape.outputs or context.settings.watch_nans or not Recipe.suits(tape):
+        return None
+    used = {*tape.outputs, *(variable for equation in tape.equations for variable in equation.inputs)}
+    if not used.issuperset(range(len(operands))):  # asking for a type is no read of a captured array
+        return None
+    if number is not None and not _has_only(tape, number):
+        return None
+    recipe = Recipe(tape, takes_number=number is not None)
+    # NumPy's arrays go to the default device, are checked at the call, and may be shared.
+    tells_numpy_apart = context.settings.device is not CPU or _can_fail(recipe) or "copy" in options
+    return None if tells_numpy_apart and ndarray in map(type, operands) else recipe
+
+
+def _type_of(x: Any) -> Type:
+    if type(x) is ndarray:
+        return shared_type(Type(x.shape, canonical(x.dtype), CPU))
+    return x.type if isinstance(x, Node) else x._type  # type: ignore[no-any-return]
+
+
+def _has_only(tape: Tape, number: Any) -> bool:
+    """Whether the number is the tape's one constant."""
+    constants = [equation for equation in tape.equations if equation.prim is CONSTANT]
+    return len(constants) == 1 and constants[0].params == (to_bits(number, constants[0].types[0].dtype),)
+
+
+def _with_operands(x: Any, operands: Iterator[Array]) -> Any:
+    if type(x) in (tuple, list):
+        return type(x)([_with_operands(item, operands) for item in x])
+    return next(operands) if type(x) in (Array, Param, ndarray) else x

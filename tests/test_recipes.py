@@ -1,0 +1,224 @@
+"""An op that is repeated is replayed from a tape. No call can tell whether it is the first or the thousandth."""
+
+import math
+import threading
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from helpers import assert_same, noise
+from op_table import ROWS
+
+import nuvec as nv
+from nuvec import autograd, nn
+from nuvec.arrays import recipes
+from nuvec.backends import recipe
+from nuvec.base.errors import NanError
+from nuvec.graph.node import JOINED
+
+_QUICK = {"add", "divide", "less", "where", "maximum", "sum", "mean", "matmul", "concat", "reshape", "take", "power"}
+
+
+@pytest.fixture
+def both_ways(monkeypatch):
+    """Calls a function with nothing remembered, and then twice with every op remembered at once."""
+
+    def run(function):
+        monkeypatch.setattr(recipes, "_recipes", {})
+        results = []
+        for calls in (math.inf, 0, 0):
+            monkeypatch.setattr(recipes, "CALLS_BEFORE_TRACING", calls)
+            results.append(function())
+        return results
+
+    return run
+
+
+class Raised(NamedTuple):
+    when: str
+    kind: type
+    message: str
+
+
+def outcome(function):
+    when = "at the call"
+    try:
+        result, when = function(), "when read"
+        nv.eval(result)
+    except Exception as error:
+        return Raised(when, type(error), str(error))
+    return result
+
+
+def assert_same_outcome(got, want):
+    if isinstance(want, Raised) or isinstance(got, Raised):
+        assert got == want
+    else:
+        assert_same(got, want)
+
+
+def assert_alike(both_ways, function):
+    first, *later = both_ways(lambda: outcome(function))
+    for result in later:
+        assert_same_outcome(result, first)
+    return later[-1]
+
+
+def check_row(row, both_ways):
+    dtype = next(dtype for dtype in (nv.float32, nv.int32, *row.dtypes) if dtype in row.dtypes)
+    for first, rest in ((nv.array, nv.array), (nv.Param, nv.Param), (nv.array, np.array), (np.array, np.array)):
+        for args in row.samples(dtype):
+            operands = [first(args[0]), *map(rest, args[1:])]
+            assert_alike(both_ways, lambda operands=operands: row.function(*operands))
+    for call, _ in row.invalid:
+        assert_alike(both_ways, call)
+
+
+@pytest.mark.parametrize("row", [row for row in ROWS if row.name in _QUICK], ids=repr)
+def test_an_op_gives_the_same_when_remembered(row, both_ways):
+    check_row(row, both_ways)
+
+
+@pytest.mark.long
+def test_every_op_gives_the_same_when_remembered(both_ways):
+    for row in ROWS:
+        check_row(row, both_ways)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "uint64", "float16", "bfloat16", "float32", "complex64"])
+def test_one_recipe_serves_all_numbers_that_fit(dtype, both_ways):
+    x = nv.array([[0, 1, 3]]).astype(dtype)
+    numbers = [0, 1, -1, 127, 128, -128, -129, 255, 256, 2**24 + 1, 2**63 - 1, -(2**63), 2**63, 2**1024]
+    numbers += [0.0, -0.0, 0.1, 1 + 2**-8 + 2**-30, 1e-45, 1e39, math.inf, math.nan, True, np.float32(-0.0)]
+    calls = [lambda n: x * n, lambda n: n < x, lambda n: x == n, lambda n: nv.Param(x) + n]
+    first, _, last = both_ways(lambda: [outcome(lambda: f(n)) for f in calls for n in numbers])  # noqa: B023
+    for got, want in zip(last, first, strict=True):
+        assert_same_outcome(got, want)
+
+
+def test_a_kernel_takes_a_changing_number(both_ways):
+    x = noise(3, 5)
+    for n, result in enumerate(both_ways(lambda: [nv.maximum(x, n / 4) for n in range(3)])[-1]):
+        np.testing.assert_array_equal(result, np.maximum(np.asarray(x), np.float32(n / 4)))
+
+
+def test_arguments_that_compare_equal_are_told_apart(both_ways):
+    x = nv.array([1, 0])
+    calls = [lambda v=v: nv.where(x, x, v) for v in (0, 0.0, -0.0, False, np.int8(0), np.float64(0), np.float64(-0.0))]
+    assert_alike(both_ways, lambda: [call() for call in calls])
+
+
+def test_a_remembered_op_is_one_lazy_node(both_ways):
+    x = noise(4, 4)
+    y = both_ways(lambda: x.mean(1, keepdims=True))[-1]
+    assert y._node.prim is JOINED and y._node.value is None
+    np.testing.assert_allclose(y, np.asarray(x).mean(1, keepdims=True), rtol=1e-5)
+
+
+def test_settings_are_part_of_the_key(both_ways):
+    x = nv.arange(3)
+
+    def halves():
+        with nv.default_dtype(nv.float64):
+            wide = x / 2
+        return wide, x / 2
+
+    assert [half.dtype for half in assert_alike(both_ways, halves)] == [nv.float64, nv.float32]
+
+
+def test_numpy_operands_are_copied_or_shared_as_asked(both_ways):
+    x = nv.array([1.0, 2.0])
+
+    def changed_afterwards():
+        given = np.ones(2, np.float32)
+        results = x + given, nv.array(given), nv.asarray(given, copy=False)
+        given[:] = 5
+        return [result.tolist() for result in results]
+
+    assert both_ways(changed_afterwards) == [[[2, 3], [1, 1], [5, 5]]] * 3
+
+
+def test_a_bad_index_names_its_own_line(both_ways):
+    x, good, bad = noise(4), nv.array([0, 3]), nv.array([0, 4])
+
+    def one():
+        return x[good], x[bad]
+
+    def other():
+        return x[bad]
+
+    messages = {assert_alike(both_ways, call)[2] for call in (one, other, lambda: x[np.array([0, 4])])}
+    first, _, last = both_ways(lambda: [outcome(one), outcome(other)])
+    assert len(messages) == 3 and last == first
+
+
+def test_failures_and_nans_are_found_when_remembered(both_ways):
+    x = nv.array(1.0)
+    with nv.deferred_errors():
+        failure = nv.ones(2) + nv.ones(3)
+    assert all(y.is_failed() for y in both_ways(lambda: (x + x) + failure))
+
+    def watched():
+        zero = x - x
+        with nv.debug.nans():
+            return zero / zero
+
+    assert assert_alike(both_ways, watched)[:2] == ("at the call", NanError)
+
+
+def test_transforms_and_variables_see_every_primitive(both_ways):
+    x, layer = noise(3, 4), nn.Linear(4, 4)
+
+    def loss(layer, x):
+        return (nv.tanh(layer(x)) * 0.5 + x[0]).mean()
+
+    def by_variables():
+        layer.zero_grad()
+        loss(layer, autograd.tracked(x)).backward()
+        return nv.array(layer.weight.grad)
+
+    want = nv.compile(nv.grad(loss))(layer, x)
+    assert_same(assert_alike(both_ways, lambda: nv.grad(loss)(layer, x)), want)
+    assert_same(assert_alike(both_ways, lambda: nv.compile(nv.grad(loss))(layer, x)), want)
+    assert_alike(both_ways, by_variables)
+    assert_alike(both_ways, lambda: nv.vmap(lambda row: row.sum() * 2)(x))
+
+
+def test_a_much_used_recipe_becomes_one_program(both_ways, monkeypatch):
+    monkeypatch.setattr(recipe, "_STEPS_PER_COMPILE", 0)
+    x, places = noise(4, 4), [nv.array([0, -1]), nv.array([0, 4])]
+    assert_alike(both_ways, lambda: [nv.mean(view).eval() for view in (x, x.T, x[::-1])])
+    first, _, last = both_ways(lambda: [outcome(lambda i=i: x[i]) for i in places])
+    assert_same(last[0], first[0])
+    assert last[1] == first[1]
+
+
+def test_a_trace_may_capture_a_joined_node_of_another_thread(both_ways):
+    x = noise(3)
+
+    def f(y):
+        made = []
+        thread = threading.Thread(target=lambda: made.append(x * 2))
+        thread.start()
+        thread.join()
+        return y + made[0]
+
+    assert_alike(both_ways, lambda: nv.compile(f)(x))
+
+
+_INDICES = [(), 1, -2, None, ..., (1, 2), (..., 0), (None, -1, None), np.s_[::-1, 1:], np.s_[5:2], np.s_[: 1 << 70]]
+_INDICES += [2, (0, 3), (0, 0, 0), (..., ...), np.s_[::0], 1 << 70, np.s_[:1.5], True, (None,) * 64]
+
+
+@pytest.mark.parametrize("index", _INDICES, ids=lambda index: repr(index)[:30])
+def test_plain_indices_give_the_same_as_one_node(index):
+    x = noise(2, 3)
+    got, want = (outcome(lambda array=array: array[index]) for array in (x, nv.Param(x)))
+    assert_same_outcome(got, want)
+
+
+def test_what_is_remembered_is_bounded(both_ways, monkeypatch):
+    monkeypatch.setattr(recipes, "_MAX_RECIPES", 8)
+    monkeypatch.setattr(recipes, "_calls", {})
+    both_ways(lambda: [nv.array(np.ones(size)) for size in range(20)])
+    assert 0 < len(recipes._recipes) <= 8 and len(recipes._calls) <= 8
