@@ -14,7 +14,9 @@ from nuvec import autograd, nn
 from nuvec.arrays import recipes
 from nuvec.backends import recipe
 from nuvec.base.errors import NanError
+from nuvec.base.lru import LruCache
 from nuvec.graph.node import JOINED
+from nuvec.transforms import pullbacks
 
 _QUICK = {"add", "divide", "less", "where", "maximum", "sum", "mean", "matmul", "concat", "reshape", "take", "power"}
 
@@ -28,6 +30,9 @@ def both_ways(monkeypatch):
         results = []
         for calls in (math.inf, 0, 0):
             monkeypatch.setattr(recipes, "CALLS_BEFORE_TRACING", calls)
+            monkeypatch.setattr(pullbacks, "CALLS_BEFORE_TRACING", calls)
+            if calls or len(results) == 1:
+                monkeypatch.setattr(pullbacks, "_known", LruCache(32))
             results.append(function())
         return results
 
@@ -64,12 +69,16 @@ def assert_alike(both_ways, function):
     return later[-1]
 
 
+@np.errstate(all="ignore")  # some rows are NumPy's own operators when all operands are
 def check_row(row, both_ways):
     dtype = next(dtype for dtype in (nv.float32, nv.int32, *row.dtypes) if dtype in row.dtypes)
     for first, rest in ((nv.array, nv.array), (nv.Param, nv.Param), (nv.array, np.array), (np.array, np.array)):
         for args in row.samples(dtype):
             operands = [first(args[0]), *map(rest, args[1:])]
             assert_alike(both_ways, lambda operands=operands: row.function(*operands))
+    if (smooth := row.smooth_sample()) is not None:
+        gradient = nv.grad(lambda args: sum(nv.real(y).sum() for y in nv.tree.leaves(row.function(*args))))
+        assert_alike(both_ways, lambda: gradient([*map(nv.array, smooth)]))
     for call, _ in row.invalid:
         assert_alike(both_ways, call)
 
@@ -182,6 +191,20 @@ def test_transforms_and_variables_see_every_primitive(both_ways):
     assert_same(assert_alike(both_ways, lambda: nv.compile(nv.grad(loss))(layer, x)), want)
     assert_alike(both_ways, by_variables)
     assert_alike(both_ways, lambda: nv.vmap(lambda row: row.sum() * 2)(x))
+
+
+def test_a_remembered_backward_pass_takes_new_values(both_ways):
+    def loss(pair, scale, rate):
+        pair[1] += 1
+        return (pair[0] * scale * rate).sum(), pair[0] * 2
+
+    def steps():
+        pair, step = [nv.array([1.0, 2.0]), nv.array([3.0])], nv.value_and_grad(loss, has_aux=True)
+        return [step(pair, nv.array([n, -n]), rate) for n in (1.0, 2.0) for rate in (0.0, -0.0, 3.0)], pair
+
+    results, pair = assert_alike(both_ways, steps)
+    assert [x.tolist() for x in results[-1][1]] == [[6, -6], [0]] and pair[1].item() == 9
+    assert assert_alike(both_ways, lambda: nv.grad(nv.grad(lambda x: x**3))(2.0)).item() == 12
 
 
 def test_a_much_used_recipe_becomes_one_program(both_ways, monkeypatch):

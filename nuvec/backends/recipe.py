@@ -18,7 +18,7 @@ from nuvec.graph.tape import Equation, Tape
 from nuvec.primitives.sources import CONSTANT, constant, full, repeated
 from nuvec.primitives.views import BROADCAST
 
-_MAX_EQUATIONS, _FEWEST_FUSED, _STEPS_PER_COMPILE = 512, 3, 1 << 13
+_MAX_EQUATIONS, _FEWEST_FUSED, _STEPS_PER_COMPILE = 2048, 3, 1 << 13
 _SPREADING = (BROADCAST, CONSTANT)
 
 
@@ -59,8 +59,12 @@ class Recipe:
 
     @staticmethod
     def suits(tape: Tape) -> bool:
-        is_plain = not any(equation.prim.multi or equation.origin for equation in tape.equations)
-        return is_plain and len(tape.equations) <= _MAX_EQUATIONS and all(kind.device is CPU for kind in tape.types)
+        if len(tape.equations) > _MAX_EQUATIONS:
+            return False
+        for equation in tape.equations:
+            if equation.prim.multi or equation.origin or equation.types[0].device is not CPU:
+                return False
+        return all(kind.device is CPU for kind in tape.input_types)
 
     def replay(self, nodes: list[Node], number: Any = None) -> list[Node]:
         """Adds a node for each equation to those of the inputs, as `Tape.run` would."""

@@ -22,6 +22,7 @@ from nuvec.structure.flat import Flat, build
 from nuvec.structure.matching import matching_nodes
 from nuvec.structure.nodes import Leaf, describe, shown
 from nuvec.transforms.followed import Followed, first_failure, require_callable
+from nuvec.transforms.pullbacks import remembered_gradients
 from nuvec.walks.batching import map_function
 from nuvec.walks.forward import push_forward
 from nuvec.walks.reverse import Linearized
@@ -73,8 +74,12 @@ class _Reverse:
         if error := first_failure([*followed.results, *followed.originals]):
             return [failed(error)] * len(followed.originals)
         with _running_rules():
-            pulled = spread(self._linear.pull_back(followed.padded(cotangents))[: self._count], followed.is_followed)
-        return [or_zeros(node, x.type) for node, x in zip(pulled, followed.originals, strict=True)]
+            return _for_all_leaves(followed, self._linear.pull_back(followed.padded(cotangents))[: self._count])
+
+
+def _for_all_leaves(followed: Followed, gradients: Partials) -> list[Node]:
+    pairs = zip(spread(gradients, followed.is_followed), followed.originals, strict=True)
+    return [or_zeros(node, x.type) for node, x in pairs]
 
 
 def _push(followed: Followed, tangents: Partials) -> list[Node]:
@@ -104,6 +109,8 @@ def _value_and_grad(name: str, f: Function, argnums: ArgNums, has_aux: bool, arg
         kind = InvalidValueError if loss.shape else InvalidTypeError
         fix = "reduce it with sum or mean, or use nv.jacrev" if loss.shape else "use astype, nv.real or nv.abs"
         raise kind(name, f"the function must return a float of shape (), not {loss.type}; {fix}")
+    if not first_failure([loss, *followed.originals]) and (known := remembered_gradients(followed)) is not None:
+        return *followed.finish(), followed.argument.rebuilt(_for_all_leaves(followed, known))
     reverse = _Reverse(followed)
     return reverse.value, reverse.aux, followed.argument.rebuilt(reverse.pull([full(loss.type, 1)]))
 
