@@ -107,7 +107,7 @@ def test_one_recipe_serves_all_numbers_that_fit(dtype, both_ways):
 
 def test_a_kernel_takes_a_changing_number(both_ways):
     x = noise(3, 5)
-    for n, result in enumerate(both_ways(lambda: [nv.maximum(x, n / 4) for n in range(3)])[-1]):
+    for n, result in enumerate(both_ways(lambda: [nv.maximum(x, low) for low in (0.0, 0.25, 0.5)])[-1]):
         np.testing.assert_array_equal(result, np.maximum(np.asarray(x), np.float32(n / 4)))
 
 

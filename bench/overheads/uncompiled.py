@@ -64,7 +64,8 @@ def _row(title, seconds, count):
 
 
 def small():
-    yield f"| Op on 8 x 8, µs | `.eval()` | `np.asarray` | {_BATCH} evaluated together | NumPy |\n|---|---:|---:|---:|---:|"
+    yield f"| Op on 8 x 8, µs | `.eval()` | `np.asarray` | {_BATCH} evaluated together | NumPy |"
+    yield "|---|---:|---:|---:|---:|"
     theirs, ours = _operands(_SMALL)
     for source in SMALL:
         _check(source, theirs, ours)

@@ -15,7 +15,15 @@ from nuvec.base.context import context, unusual_threads
 from nuvec.base.devices import CPU, Device
 from nuvec.base.dlpack import DLPACK_CPU, DLPACK_CUDA, to_capsule
 from nuvec.base.dtypes import DType, NumpyArray, float32, is_bfloat16, is_complex, is_inexact, is_integer, uint16
-from nuvec.base.errors import Error, InvalidTypeError, InvalidValueError, TraceError, refused_memory, user_line
+from nuvec.base.errors import (
+    Error,
+    InvalidIndexError,
+    InvalidTypeError,
+    InvalidValueError,
+    TraceError,
+    refused_memory,
+    user_line,
+)
 from nuvec.base.layout import Shape
 from nuvec.base.room import require_room
 from nuvec.graph.node import FAILED, NO_VALUE, OUTPUT, Node, Type
@@ -150,7 +158,13 @@ class Handle:
         >>> nv.array([2.5]).item()
         2.5
         """
-        return self._host().item(*index) if index else self._scalar("item")
+        if not index:
+            return self._scalar("item")
+        value = self._host()
+        try:
+            return value.item(*index)
+        except (IndexError, TypeError, ValueError):
+            raise InvalidIndexError("item", f"{index} is no index of one element of shape {self.shape}") from None
 
     def tolist(self) -> Any:
         """The elements as nested lists of Python numbers.

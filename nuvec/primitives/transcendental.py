@@ -25,6 +25,7 @@ from nuvec.scalar import (
     logarithm,
     trigonometric,
 )
+from nuvec.scalar.constants import LOG_2, LOG_10
 from nuvec.scalar.log_add_exp import log_add_exp
 
 
@@ -69,9 +70,9 @@ def _share_of_sum(own: Node, other: Node) -> Node:
     return ew.sigmoid(ew.select(are_infinite, 0, subtract(own, other)))
 
 
-exp2 = analytic(exponential, complex_exponential, "exp2", lambda y, x: multiply(y, math.log(2)))
-log2 = analytic(logarithm, complex_inverses, "log2", lambda y, x: divide(1 / math.log(2), x))
-log10 = analytic(logarithm, complex_inverses, "log10", lambda y, x: divide(1 / math.log(10), x))
+exp2 = analytic(exponential, complex_exponential, "exp2", lambda y, x: multiply(y, LOG_2))
+log2 = analytic(logarithm, complex_inverses, "log2", lambda y, x: divide(1 / LOG_2, x))
+log10 = analytic(logarithm, complex_inverses, "log10", lambda y, x: divide(1 / LOG_10, x))
 tan = analytic(trigonometric, complex_exponential, "tan", lambda y, x: add(1, multiply(y, y)))
 sinh: Builder = analytic(hyperbolic, complex_exponential, "sinh", lambda y, x: cosh(x))
 cosh: Builder = analytic(hyperbolic, complex_exponential, "cosh", lambda y, x: sinh(x))

@@ -20,7 +20,7 @@ _known: LruCache[list[Any]] = LruCache(32)  # the calls so far, and then the rec
 
 
 def remembered_gradients(followed: Followed) -> list[Node] | None:
-    """Those of the first result, by the followed leaves. None unless this tape has come often and has only plain ops."""
+    """Those of the first result, by the followed leaves. None unless this tape has come often and is plain."""
     tape, count = followed.tape, sum(followed.is_followed)
     if not count or context.notes_lines or not Recipe.suits(tape):
         return None
