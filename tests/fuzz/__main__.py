@@ -1,6 +1,7 @@
 """Checks random programs, and prints each fault, shrunk, and then what was tried. Ctrl-C ends it early."""
 
 import argparse
+import gc
 import sys
 import time
 import traceback
@@ -14,7 +15,7 @@ from op_table import ROWS
 
 from fuzz.checks import check, shrunk
 from fuzz.histories import Histories
-from fuzz.recipes import SETTINGS, drawn_recipes
+from fuzz.recipes import SETTINGS, drawn_recipes, without_source_constants
 
 
 def run_programs(count, seed, seconds):
@@ -35,7 +36,7 @@ def run_programs(count, seed, seconds):
 
 def run_histories(count, seed):
     settings = hypothesis.settings(SETTINGS, max_examples=count, stateful_step_count=20)
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt), without_source_constants():
         run_state_machine_as_test(hypothesis.seed(seed)(Histories), settings=settings)
     return Histories.counts
 
@@ -48,6 +49,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no program after this much CPU time")
     parser.add_argument("--details", action="store_true", help="count each row, kind of step and refusal too")
     options = parser.parse_args()
+    gc.freeze()  # walking all that is imported, again and again, would take a twentieth of the time
     if options.histories:
         counts = run_histories(options.count, options.seed)
     else:

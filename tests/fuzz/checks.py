@@ -22,19 +22,25 @@ def threads(count):
         nv.set_num_threads(before)
 
 
-def _outcome(f, inputs):
+def _strided(x):
+    """The same values in another layout."""
+    return nv.array(np.flip(x).T.copy()).T[(slice(None, None, -1),) * x.ndim].eval()
+
+
+def _outcome(f, inputs, as_array=nv.array):
     """The results, the random key afterwards, and the arguments, which must not have changed."""
     nv.random.seed(0)
-    arrays = [nv.array(x) for x in inputs]
+    arrays = [as_array(x) for x in inputs]
     results = f(*arrays)
     nv.eval(results)
     return {"results": results, "key": nv.random.get_state(), "arguments": arrays}
 
 
-def _compare_bits(program):
+def _compare_bits(program, is_tiny):
     """Kernels take far longer to compile than to run, so each program runs on every flavour of data."""
     f = program.function()
-    compiled, threaded = nv.compile(f), nv.compile(f)
+    compiled = nv.compile(f)
+    threaded = compiled if is_tiny else nv.compile(f)  # a program is cut into tasks for the threads of its first call
     for flavour in (None, *FLAVOURS):
         inputs = program.other_inputs(flavour) if flavour else program.inputs
         try:
@@ -44,11 +50,11 @@ def _compare_bits(program):
             if not is_refusal(error) or (flavour is None and "lapack" not in program.traits):
                 raise
             continue  # such as a singular matrix
-        ways = {"compiled": (1, compiled), "compiled, on 3 threads": (3, threaded)}
-        for way, (count, g) in (ways if flavour else {"on 3 threads": (3, f)} | ways).items():
+        ways = {"compiled": (1, compiled, nv.array), "compiled, on 3 threads, on views": (3, threaded, _strided)}
+        for way, (count, g, as_array) in (ways if flavour else {"on 3 threads": (3, f, nv.array)} | ways).items():
             try:
                 with threads(count):
-                    assert_same(_outcome(g, inputs), want)
+                    assert_same(_outcome(g, inputs, as_array), want)
             except Exception as error:
                 error.add_note(f"{way}, with {flavour or 'its own'} inputs")
                 raise
@@ -75,7 +81,7 @@ def check(recipe):
     with threads(1):
         program = write(recipe)
         try:
-            _compare_bits(program)
+            _compare_bits(program, recipe.extents in ("tiny", "empty"))
             _compare_derivatives(program)
         except Exception as error:
             error.add_note(program.source)

@@ -131,6 +131,11 @@ class Histories(RuleBasedStateMachine):
         self.worlds = self.plain, self.compiled = World(step), World(nv.compile_mut(step, cache_capacity=capacity))
         self.counts["histories"] += 1
 
+    def teardown(self):
+        if hasattr(self, "compiled"):
+            info = self.compiled.step.cache_info()
+            self.counts["histories that evicted"] += info.misses > info.maxsize == info.currsize
+
     def _call(self, *args):
         try:
             self.plain.call(copy.deepcopy(self.plain.state), *args)  # a plain step that raises leaves half its work
@@ -198,6 +203,7 @@ class Histories(RuleBasedStateMachine):
     @rule(shape=st.sampled_from(SHAPES), dtype=st.sampled_from(["float32", "float32", "float64", "bfloat16"]))
     def change_types(self, shape, dtype):
         self.let_go()
+        self.counts["changes of shape or dtype"] += 1
         for world in self.worlds:
             world.state.update(_arrays(shape, dtype))
 
@@ -211,6 +217,7 @@ class Histories(RuleBasedStateMachine):
                 world.state["opt"].learning_rate = 0.02
             else:
                 getattr(first if "freeze" in change else world.state["model"], change)()
+        self.counts[f"changes of the model: {change}"] += 1
         self._call(0, 1, None, False)
 
     @rule()

@@ -76,6 +76,16 @@ def while_loop(w, body):
     _as_in_python(w, f"xp.while_loop({test}, lambda s: {f}(*s), [nv.array(0), *{carry}], max_steps=4)", truth, *carry)
 
 
+def fori_loop(w, body):
+    carry, truth, start = _carry(w), _truth(w), w.choose([0, 1, -1])
+    with w.function("fori_loop", nv.array(start), *(y.array for y in carry)) as (f, _):
+        body()
+        w.lines.append(f"return {_like(w, carry)}")
+    stop, most = w.choose([(1, None), (3, None), (f"1 + 2 * {truth}", 4)])
+    loop = f"xp.fori_loop({start}, {stop}, lambda i, s: {f}(i, *s), {carry}, max_steps={most})"
+    _as_in_python(w, loop, truth, *carry)
+
+
 def cond(w, body):
     operands, truth = _carry(w), _truth(w)
     with w.function("cond", *(x.array for x in operands)) as (f, _):
@@ -130,4 +140,5 @@ def jvp(w, body):
     w.line(f"xp.jvp({f}, {operands}, {tangents})", *operands)
 
 
-NESTS = [grad, grad, grad, jvp, vmap, vmap, scan, scan, while_loop, cond, _wrapped("compile"), _wrapped("checkpoint")]
+NESTS = [grad, grad, grad, jvp, vmap, vmap, scan, scan, while_loop, fori_loop, cond]
+NESTS += [_wrapped("compile"), _wrapped("checkpoint")]

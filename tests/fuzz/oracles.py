@@ -98,6 +98,12 @@ class InPython:
         return value
 
     @staticmethod
+    def fori_loop(start, stop, body, value, max_steps):
+        for i in range(start, int(stop)):
+            value = body(nv.array(i), value)
+        return value
+
+    @staticmethod
     def vmap(f, in_axes):
         def example(args, i):
             return [x if axis is None else nv.take(x, i, axis=axis) for x, axis in zip(args, in_axes, strict=True)]

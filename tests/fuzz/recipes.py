@@ -1,7 +1,9 @@
 """Recipes for programs: how Hypothesis draws them, how they become source, and their smaller neighbours."""
 
 from collections import Counter
+from contextlib import nullcontext
 from typing import NamedTuple
+from unittest import mock
 
 import hypothesis
 import numpy as np
@@ -62,19 +64,28 @@ RECIPES = st.builds(
 )
 
 
+def without_source_constants():
+    """Hypothesis mixes numbers from the imported source into its draws, so any edit would change what a seed gives."""
+    try:
+        from hypothesis.internal.conjecture import providers
+
+        return mock.patch.multiple(
+            providers, _get_local_constants=providers.Constants, CONSTANTS_CACHE=type(providers.CONSTANTS_CACHE)(1024)
+        )
+    except (ImportError, AttributeError):  # a version that does it otherwise, or not at all
+        return nullcontext()
+
+
 def drawn_recipes(count, seed):
-    """Hypothesis follows each new example with several near copies, which would find little for their kernels' cost."""
-    for batch in range(0, count, 100):
-        drawn = []
-
-        @hypothesis.seed(seed << 32 | batch)
-        @hypothesis.settings(SETTINGS, max_examples=6 * min(100, count - batch))
-        @hypothesis.given(RECIPES)
-        def collect(recipe):
-            drawn.append(recipe)  # noqa: B023
-
-        collect()
-        yield from drawn[::-6]
+    """After ten examples, Hypothesis follows each with near copies, which would find little for their kernels' cost."""
+    drawn = []
+    with without_source_constants():
+        while len(drawn) < count:
+            batch = []
+            collect = hypothesis.given(RECIPES)(lambda recipe: batch.append(recipe))  # noqa: B023
+            hypothesis.seed(seed << 32 | len(drawn))(hypothesis.settings(SETTINGS, max_examples=9)(collect))()
+            drawn += batch[1:]  # the first is always the simplest
+    return drawn[:count]
 
 
 class Program(NamedTuple):

@@ -1,7 +1,9 @@
 """Steps without a body: any row of the op table, and ops with random axes, indices and sizes."""
 
+from functools import partial
+
 import numpy as np
-from op_table import ROWS
+from op_table import ROWS, convolution
 from op_table.elementwise import FORMS
 from op_table.row import COMPLEX, HALVES, Row
 
@@ -224,11 +226,17 @@ def window(w):
     x, stride, padding = w.fitted(x, shape, x.dtype), w.choose([1, 1, 2, 3]), w.choose([0, 1, 2])
     size = [w.choose([1, 2, 3]) for _ in range(rank)]
     if w.chance(0.3):
-        w.line(f"xp.{w.choose(['max', 'avg'])}_pool({x}, {tuple(size)}, {stride}, {padding // 2})", x)
-        return
-    y = w.fresh((groups * w.choose([1, 2, 16, 19]), *size, channels), x.dtype)
-    op = f"conv{w.choose(['', '', '_transpose'])}{rank}d"
-    w.line(f"xp.{op}({x}, {y}, {stride=}, {padding=}, dilation={w.choose([1, 1, 2])}, {groups=})", x, y)
+        op, operands = w.choose(["max_pool", "avg_pool"]), [x]
+        name, options = op, {"kernel_size": tuple(size), "stride": stride, "padding": padding // 2}
+    else:
+        op = w.choose(["conv", "conv", "conv_transpose"])
+        operands = [x, w.fresh((groups * w.choose([1, 2, 16, 19]), *size, channels), x.dtype)]
+        name = f"{op}{rank}d"
+        options = {"stride": stride, "padding": padding, "dilation": w.choose([1, 1, 2]), "groups": groups}
+    expression = f"xp.{name}({', '.join(map(str, operands))}, **{options})"
+    _judged(
+        w, Row(expression, None, partial(getattr(convolution, op), **options), (), **_SUMMED), expression, *operands
+    )
 
 
 def draw(w):

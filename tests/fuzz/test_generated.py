@@ -9,7 +9,7 @@ from hypothesis.stateful import run_state_machine_as_test
 import nuvec as nv
 from fuzz.checks import check, shrunk
 from fuzz.histories import Histories
-from fuzz.recipes import SETTINGS, Recipe, Step, drawn_recipes
+from fuzz.recipes import SETTINGS, Recipe, Step, drawn_recipes, without_source_constants
 from fuzz.writer import NAMES
 
 
@@ -22,8 +22,9 @@ def test_programs_have_one_answer():
 
 
 def test_a_compiled_step_does_what_the_plain_one_does():
-    settings = hypothesis.settings(SETTINGS, derandomize=True, max_examples=6, stateful_step_count=15)
-    run_state_machine_as_test(Histories, settings=settings)
+    settings = hypothesis.settings(SETTINGS, max_examples=6, stateful_step_count=15)
+    with without_source_constants():
+        run_state_machine_as_test(hypothesis.seed(0)(Histories), settings=settings)
     assert Histories.counts["arrays written in place"]
 
 

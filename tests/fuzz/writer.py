@@ -58,7 +58,8 @@ def filled(rng, shape, dtype, flavour):
     values = np.array(values).astype(dtype)
     if flavour == "special":  # few enough that most rows of a reduction have none
         chosen = rng.random(shape) < 1.5 / (2 + values.size**0.5)
-        values[chosen] = rng.choice(special_values(dtype), np.sum(chosen))
+        for part in (values.real, values.imag) if dtype.kind == "c" else (values,):
+            part[chosen] = rng.choice(special_values(part.dtype), np.sum(chosen))
     return values
 
 
