@@ -9,7 +9,7 @@ exclude_docs: |
   /site/*.py
   /tutorials/*.py
   __pycache__/
-hooks: [docs/site/hooks.py]
+hooks: [docs/site/reference.py, docs/site/hooks.py]
 extra_css: [site/style.css]
 
 theme:
@@ -32,6 +32,17 @@ plugins:
       handlers:
         python:
           paths: [.]
+          options:
+            extensions: [docs/site/reference.py]
+            docstring_style: null
+            filters: []
+            members_order: alphabetical
+            group_by_category: false
+            merge_init_into_class: true
+            separate_signature: true
+            show_if_no_docstring: true
+            show_root_heading: true
+            show_source: false
 
 nav:
   - Start:
@@ -71,6 +82,28 @@ nav:
       - examples/resnet.py
   - Reference:
       - api.md
+      - reference/array.md
+      - reference/dtypes.md
+      - reference/creation.md
+      - reference/elementwise.md
+      - reference/reductions.md
+      - reference/sorting.md
+      - reference/shapes.md
+      - reference/products.md
+      - reference/runtime.md
+      - reference/transforms.md
+      - reference/files.md
+      - reference/tree.md
+      - reference/random.md
+      - reference/linalg.md
+      - reference/fft.md
+      - reference/debug.md
+      - reference/nn.md
+      - reference/init.md
+      - reference/losses.md
+      - reference/optim.md
+      - reference/autograd.md
+      - reference/net.md
   - Internals:
       - architecture.md
       - fuzzing.md

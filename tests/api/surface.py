@@ -9,7 +9,7 @@ import nuvec as nv
 
 PINNED = Path(__file__).with_name("pinned.txt")
 HEADING = "# Every public name and signature. `python tests/api/surface.py` rewrites this file.\n"
-_MADE_BY_NUVEC = (nv.Error, nv.Compiled, nv.Profile, nv.tree.Structure, nv.autograd.Variable, nv.optim.Updater)
+_MADE_BY_NUVEC = (nv.Compiled, nv.Profile, nv.tree.Structure, nv.autograd.Variable, nv.optim.Updater)
 _SET_LATER = {  # the class itself lacks these attributes
     nv.Error: ["op_name"],
     nv.Compiled: ["last_retrace"],
@@ -30,6 +30,16 @@ def exported(module=nv):
 
 def is_ours(value):
     return (getattr(value, "__module__", None) or "").startswith("nuvec")
+
+
+def is_made_by_nuvec(cls):
+    """Whether its constructor is internal."""
+    return issubclass(cls, Exception) or cls in _MADE_BY_NUVEC
+
+
+def is_forwarded(method):
+    """Whether it only passes an array and its arguments to the op of its name."""
+    return (method.__doc__ or "").endswith("` of this array.")
 
 
 CLASSES = {value: name for name, value in exported() if isinstance(value, type) and is_ours(value)}
@@ -82,12 +92,17 @@ class _Verbatim(str):
     __repr__ = str.__str__
 
 
-def _signature(function, skipped=0):
+def plain_signature(function, skipped=0):
+    """Without annotations, and with defaults that print alike in every process."""
     plain = [
         p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else _Verbatim(_shown(p.default)))
         for p in list(inspect.signature(function).parameters.values())[skipped:]
     ]
-    return str(inspect.Signature(plain))
+    return inspect.Signature(plain)
+
+
+def method_signature(cls, name):
+    return plain_signature(getattr(cls, name), skipped=inspect.isfunction(inspect.getattr_static(cls, name)))
 
 
 def _member_lines(name, cls):
@@ -95,14 +110,12 @@ def _member_lines(name, cls):
         yield from (f"{name}.{field} is item {place}" for place, field in enumerate(cls._fields))
         return
     for member, value in members(cls):
-        takes_self = inspect.isfunction(inspect.getattr_static(cls, member, None))
         has_own_signature = inspect.isroutine(value) and (member == "__call__" or not member.startswith("__"))
-        yield f"{name}.{member}{_signature(value, takes_self) if has_own_signature else ''}"
+        yield f"{name}.{member}{method_signature(cls, member) if has_own_signature else ''}"
 
 
 def _class_lines(name, cls):
-    is_made_for_users = issubclass(cls, Exception) or cls in _MADE_BY_NUVEC
-    yield name if is_made_for_users else name + _signature(cls)
+    yield name if is_made_by_nuvec(cls) else f"{name}{plain_signature(cls)}"
     for base in cls.__mro__[1:]:
         if base in CLASSES or (issubclass(base, Exception) and not is_ours(base)):
             yield f"{name} is a {CLASSES.get(base) or f'{base.__module__}.{base.__name__}'.removeprefix('builtins.')}"
@@ -116,7 +129,7 @@ def _lines(name, value):
         return [f"{name} = {_shown(value)}"]
     if not is_ours(value):  # its signature is NumPy's business
         return [f"{name} = numpy.{value.__name__}"]
-    return _class_lines(name, value) if isinstance(value, type) else [name + _signature(value)]
+    return _class_lines(name, value) if isinstance(value, type) else [f"{name}{plain_signature(value)}"]
 
 
 def present_lines():

@@ -4,10 +4,12 @@ import ast
 import inspect
 import pickle
 import re
+from pathlib import Path
 
 import pytest
 
 import nuvec as nv
+from api.index import INDEX, names_by_page
 from api.surface import CLASSES, PINNED, exported, is_ours, members, present_lines
 
 _CALLABLE = re.compile(r"((?:[\w.]|\(\)\.|\[\])+)\((.*)\)")
@@ -76,6 +78,18 @@ def test_modules_show_only_their_api():
     for module in [nv, *(value for _, value in exported() if inspect.ismodule(value))]:
         shown = {name for name in dir(module) if not name.startswith("__")}
         assert shown == {name for name in module.__all__ if not name.startswith("__")}, module.__name__
+
+
+def test_the_index_gives_each_name_one_page_of_the_reference():
+    pages = names_by_page()
+    assert sorted(name for names in pages.values() for name in names) == sorted(dict(exported()))
+    assert sorted(pages.pop(None)) == sorted(name for name, value in exported() if inspect.ismodule(value))
+    assert set(pages) == {f"reference/{page.name}" for page in (INDEX.parent / "reference").glob("*.md")}
+
+
+def test_the_index_lists_every_environment_variable():
+    sources = "".join(file.read_text(encoding="utf-8") for file in Path(nv.__file__).parent.rglob("*.py"))
+    assert set(re.findall(r"NUVEC_\w+", sources)) == set(re.findall(r"NUVEC_\w+", INDEX.read_text(encoding="utf-8")))
 
 
 def test_no_signature_has_a_private_parameter_or_an_opaque_default():
