@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cache
 
 import numpy as np
@@ -52,4 +53,4 @@ def hadamard_transform(x: ArrayLike, /, scale: float | None = None) -> Array:
         factor = factor if left == size and factor > 1 else min(left, _MAX_FACTOR)
         matrix = wrap(as_node(_hadamard(factor).T, values.dtype, node.device))
         values, left = values.reshape(*node.shape[:-1], factor, size // factor).mT @ matrix, left // factor
-    return values.reshape(node.shape).multiply(size**-0.5 if scale is None else scale).astype(node.dtype)
+    return values.reshape(node.shape).multiply(math.sqrt(1 / size) if scale is None else scale).astype(node.dtype)

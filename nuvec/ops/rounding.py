@@ -93,7 +93,7 @@ def round(x: ArrayLike, /, decimals: int = 0) -> Array:
 def _rounded_floats(x: Node, places: int) -> Node:
     if not places:
         return ew.rint(x)
-    scale = 10.0 ** min(abs(places), 38 if x.dtype is float32 else 308)
+    scale = float(10 ** min(abs(places), 38 if x.dtype is float32 else 308))
     if places < 0:
         return ew.multiply(ew.rint(ew.divide(x, scale)), scale)
     scaled = ew.multiply(x, scale)  # where this has no fraction, there were no decimals to drop

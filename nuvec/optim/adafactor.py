@@ -96,7 +96,7 @@ class Adafactor(Optimizer):
             columns = averaged(state, "exp_avg_sq_col", ops.mean(squares, -2), state["decay"])
             shares = rows / ops.maximum(ops.mean(rows, -1, keepdims=True), max(floor, tiny))
             estimate = shares[..., None] * columns[..., None, :]
-        return ops.maximum(estimate, max(floor**2, tiny))
+        return ops.maximum(estimate, max(floor * floor, tiny))
 
     def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
         direction, rate = gradient * ops.rsqrt(self._mean_square(gradient, state)), state["learning_rate"]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from nuvec import linalg, ops
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
@@ -12,6 +10,7 @@ from nuvec.base.errors import InvalidValueError
 from nuvec.nn.activations import relu
 from nuvec.nn.checks import finite_number
 from nuvec.nn.losses.terms import paired, reduced
+from nuvec.scalar.constants import LOG_2, LOG_2PI
 
 
 @op
@@ -71,7 +70,7 @@ def log_cosh_loss(inputs: ArrayLike, targets: ArrayLike, reduction: str = "mean"
     array(99.306854, dtype=float32)
     """
     error = ops.subtract(*paired(inputs, targets))
-    return reduced(ops.logaddexp(error, -error) - math.log(2), reduction)
+    return reduced(ops.logaddexp(error, -error) - LOG_2, reduction)
 
 
 @op
@@ -91,7 +90,7 @@ def gaussian_nll_loss(
     mean, wanted = paired(inputs, targets)
     variance = ops.maximum(wrap(broadcast_into(as_node(vars, mean.dtype, mean.device), mean.shape)), eps)
     losses = 0.5 * (ops.log(variance) + ops.square(mean - wanted) / variance)
-    return reduced(losses + 0.5 * math.log(2 * math.pi) if full else losses, reduction)
+    return reduced(losses + 0.5 * LOG_2PI if full else losses, reduction)
 
 
 @op
