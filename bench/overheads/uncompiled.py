@@ -16,12 +16,13 @@ SMALL = (
     *("x.max(1)", "x.argmax()", "x @ y", "x @ row", "xp.concatenate([x, y])", "x + a", "a * x", "x @ a"),
 )
 LARGE = (
-    *("x + y", "x * 0.5", "x + row", "x - y[:, :1]", "x + y.T", "x > 0", "-x", "abs(x)", "x / y", "x ** 2"),
+    *("x + y", "x * 0.5", "x + row", "x - y[:, :1]", "x.T + y.T", "x > 0", "-x", "abs(x)", "x / y", "x ** 2"),
     *("xp.maximum(x, y)", "xp.clip(x, -1, 1)", "xp.where(mask, x, y)", "xp.tanh(x)", "xp.exp(x)", "xp.sin(x)"),
     *("xp.isnan(x)", "x.astype(xp.int32)", "x.sum()", "x.sum(0)", "x.sum(1)", "x.mean(0)", "x.var(1)", "x.max(1)"),
     *("x.min()", "x.argmax()", "x.argmax(1)", "x.argmin(0)", "mask.sum()", "mask.any(1)", "x.cumsum(1)", "x.cumsum(0)"),
     *("xp.concatenate([x, y])", "xp.concatenate([x, y], 1)", "xp.stack([x, y], -1)", "x.T.reshape(-1)", "x[places]"),
     *("x[mask]", "xp.roll(x, 1, 1)", "xp.pad(x, 1)", "xp.sort(x)", "x + a"),
+    *("xp.partition(x, x.shape[1] // 2)[:, x.shape[1] // 2]", "xp.median(x)", "x[:20].argmax()"),
 )
 LARGE_TYPES = (((2048, 2048), "float32"), ((1001, 777), "float64"), ((300_007, 3), "float32"))
 _SMALL, _BATCH = (8, 8), 100
