@@ -158,3 +158,17 @@ def test_distances_are_summed_term_by_term_in_the_usual_order(width):
     wanted = sum_in_documented_order(np.square(np.asarray(x)[:, None] - np.asarray(y)))
     assert_same(nv.compile(distances)(x, y), nv.array(wanted))
     assert temporary_bytes(lambda x, y: distances(x, y).min(1), x, y) < 2 * y.nbytes
+
+
+@pytest.mark.parametrize("shape", [(2, 5), (16, 16), (35, 37), (3, 17, 130)])
+def test_blocks_of_short_rows_give_what_each_row_gives_alone(shape):
+    def f(x, shift):
+        largest = x.max(-1, keepdims=True)
+        weights = nv.exp(x - largest) + shift * 2
+        total = weights.sum(-1, keepdims=True)
+        return weights / (nv.sqrt(total) + shift), (x > largest / 2).sum(-1), (weights > total).any(-1)
+
+    x, shift = noise(*shape), abs(noise(*shape[:-1], 1))
+    together, one = nv.compile(f)(x, shift), nv.compile(f)
+    for index in np.ndindex(shape[:-1]):
+        assert_same([result[index] for result in together], list(one(x[index], shift[index])))

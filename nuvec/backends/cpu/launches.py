@@ -16,6 +16,7 @@ from nuvec.backends.cpu.vectors.columns import columns_module, columns_scratch_b
 from nuvec.backends.cpu.vectors.interleaving import find_strands
 from nuvec.backends.cpu.vectors.passes import Level, row_offset_code, split_passes
 from nuvec.backends.cpu.vectors.printer import Shaping
+from nuvec.backends.cpu.vectors.row_blocks import row_blocks_module
 from nuvec.backends.cpu.vectors.rows import rows_module, rows_scratch_bytes
 from nuvec.backends.cpu.vectors.unrolling import unrolled
 from nuvec.base.layout import ceil_div
@@ -25,6 +26,7 @@ from nuvec.scalar.orders import LANES
 _PIECE = 2048  # elements of a long row that make one task
 _COLUMN_PIECE_BYTES = (256, 4096)  # the least and the most
 _NARROW_BYTES = 512
+_BLOCKED_ROW = 160  # elements; a longer row has enough independent work
 _CACHED_BYTES = 1 << 21
 _DISTANT_BYTES = 1 << 19
 _HEAVY_INSTRUCTIONS = 16  # such a body has long dependency chains, which several vectors at once overlap
@@ -52,6 +54,9 @@ def launch_call(launch: Launch, address: Callable[[Buffer, int], int]) -> Call:
     elif transposed:
         rows = prod(outer[:-1]) * ceil_div(outer[-1], tiles.TILE_ROWS)
         module, scratch = tiles.tiles_module, len(transposed) * tiles.TILE_BYTES
+    elif height := shaping.block_rows:
+        rows = prod(outer[:-1]) * ceil_div(outer[-1], height)
+        module, scratch = row_blocks_module, height * rows_scratch_bytes(kernel, length)
     else:
         module, rows, scratch = rows_module, prod(outer), rows_scratch_bytes(kernel, length)
     return Call(routine(module, kernel, shaping), args, rows * pieces, _time(launch), scratch)
@@ -148,6 +153,7 @@ def _shaping(launch: Launch, is_cut: bool, transposed: tuple[int, ...]) -> Shapi
         has_tail=has_tail,
         is_cut=is_cut,
         is_short=kernel.mode == "rows" and length <= lanes < LANES,
+        block_rows=native if kernel.mode == "rows" and kernel.rank > 1 and length <= _BLOCKED_ROW else 0,
         prefetches=min(streamed, prod(launch.extents) * 4 * len(launch.operands)) > _CACHED_BYTES,
         is_narrow=kernel.mode == "columns" and not is_cut,
         strands=strands,

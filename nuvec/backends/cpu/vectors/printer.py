@@ -34,6 +34,7 @@ class Shaping(NamedTuple):
     has_tail: bool = False  # a loop over masked ones
     is_cut: bool = False  # rows are cut into tasks, whose length is the last argument
     is_short: bool = False  # a row to reduce fits one vector
+    block_rows: int = 0  # so many rows are reduced together
     prefetches: bool = False  # the operands do not fit the core's own caches
     is_narrow: bool = False  # the running results of all lanes of a column reduction fit the first cache
     strands: tuple[Strand | None, ...] = ()  # by operand
