@@ -26,3 +26,10 @@ def test_rows_that_run_time_indices_pick():
     assert_same_bits(product(a, b, np.int64(2), np.int64(-1)), ordered_matmul(a[2, -1], b[-1]))
     with pytest.raises(IndexError):
         product(a, b, np.int64(3), np.int64(0))
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(2, 523, 1013), (13, 523, 1013), (19, 515, 1024), (1003, 600, 9)])
+def test_a_thin_matrix_and_a_large_one(m, k, n):
+    a, b = normal((m, k)), normal((k, n))
+    assert_same_bits(multiply(a, b), ordered_matmul(a, b))
+    assert_same_bits(multiply(a, b, "transposed", "window"), ordered_matmul(a, b))

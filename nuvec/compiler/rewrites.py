@@ -91,6 +91,8 @@ def _product(equation: Equation, inputs: Nodes) -> Node | None:
         return ew.fma(broadcast(a, result.shape), broadcast(b, result.shape), zeros(result))
     is_deep = depth >= _MIN_BLOCKS * MATMUL_BLOCK and depth * result.size >= _SHARED_WORK
     is_deep = is_deep and result.size <= min(max(_FEW_RESULTS[0], 4 * depth), _FEW_RESULTS[1])
+    has_long_rows = (b.shape[-1] == 1 and a.prim is not TRANSPOSE) or (a.shape[-2] == 1 and b.prim is TRANSPOSE)
+    is_deep = is_deep and not (has_long_rows and result.size >= MATMUL_BLOCK)  # those are best read from end to end
     return _product_by_blocks(equation, a, b) if is_deep and result.device is CPU else None
 
 

@@ -68,6 +68,7 @@ def blocked_kernel() -> Module:
             with fn.when(packs_a):
                 words = [strip, packed_a, plan.a_row, plan.a_step, plan.packed_a_row, rows, depth]
                 call_part(kernel, plan.pack_a, words)
+            fetches_b = row.eq(top) & plan.b_runs.ne(0)
             goes_on = k + MATMUL_BLOCK < plan.k
             next_block = goes_on.select(a + (k + MATMUL_BLOCK) * plan.a_step, a_next) + top * plan.a_row
             a_ahead = fn.variable((row + rows < bottom).select(strip + rows * plan.a_row, next_block))
@@ -91,7 +92,7 @@ def blocked_kernel() -> Module:
                     packs_a.select(plan.itemsize, plan.a_step),
                     packs_b.select(panel_bytes, plan.b_step),
                     *(c_row, rows, depth, width, k),
-                    *map(row.eq(top).select, b_lookahead, a_lookahead),  # the first strip is the one that fetches B
+                    *map(fetches_b.select, b_lookahead, a_lookahead),
                 ]
                 call_part(kernel, width.eq(plan.panel_columns).select(plan.panel, plan.last_panel), words)
     return kernel.module

@@ -52,7 +52,7 @@ def blocked_call(p: Product) -> Call:
 
     last_panel = _panel_routine(p, p.n % panel_columns or panel_columns)
     parts = (_panel_routine(p, panel_columns) if p.n > panel_columns else last_panel, last_panel, pack_a, pack_b)
-    b_runs = _runs(p, p.b_step, p.b_column, panel_columns, 1)
+    b_runs = (0, 0, 0) if _is_read_once(p, panel_columns) else _runs(p, p.b_step, p.b_column, panel_columns, 1)
     a_runs = _runs(p, p.a_step, p.a_row, strip_rows, columns // panel_columns)
     blocking = Blocking(
         *(p.m, p.k, p.n, p.itemsize, p.a_row, p.a_step, p.b_step, p.b_column, rows, columns),
@@ -133,6 +133,8 @@ def _task_shape(p: Product, panel_columns: int, packs_a: bool, packs_b: bool) ->
     depth_bytes = min(p.k, MATMUL_BLOCK) * p.itemsize
     widest = max(panel_columns, (_PACKED_B_BYTES if packs_b else _L2_SHARE_BYTES) // max(depth_bytes, 256))
     rows, columns = _even_part(p.m, _TASK_ROWS, _ROW_UNIT), _even_part(p.n, widest, panel_columns)
+    if _is_read_once(p, panel_columns) and not packs_b:
+        return _ROW_UNIT, columns
     a_cost = _PACKED_COST if packs_a else _DISTANT_A_COST if _reach(p) == Reach.MEMORY else _CACHED_COST
     b_cost = _PACKED_COST if packs_b else _DISTANT_B_COST if p.k * p.n * p.itemsize > _L2_SHARE_BYTES else _CACHED_COST
     nanoseconds, imbalance = _nanoseconds(p), _IMBALANCE * max(get_num_threads() - 1, 1)
@@ -146,6 +148,12 @@ def _task_shape(p: Product, panel_columns: int, packs_a: bool, packs_b: bool) ->
         if not options or nanoseconds / tasks < PARALLEL_NS or min(options)[0] > imbalance / tasks:
             return rows, columns
         _, rows, columns = min(options)
+
+
+def _is_read_once(p: Product, panel_columns: int) -> bool:
+    """Whether a large A meets one small panel. Its rows are then best read from end to end, a few at a time."""
+    is_small = p.n <= panel_columns and p.k * round_up(p.n, p.lanes) * p.itemsize <= _L2_SHARE_BYTES
+    return is_small and p.a_step == p.itemsize and p.k > MATMUL_BLOCK and _reach(p) == Reach.MEMORY
 
 
 def _even_part(extent: int, limit: int, unit: int) -> int:

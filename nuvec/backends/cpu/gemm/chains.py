@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from nuvec.backends.cpu.frame import Call, KernelBuilder
 from nuvec.backends.cpu.gemm.arguments import Batch, batch_words, divide
-from nuvec.backends.cpu.gemm.product import Axis, Product
+from nuvec.backends.cpu.gemm.product import STREAMED_BYTES, Axis, Product
 from nuvec.backends.cpu.gemm.vectors import clamped_offsets, has_masked_loads, load_strided, transpose
 from nuvec.backends.cpu.ir import BYTES, Module, Value, Variable
 from nuvec.backends.cpu.loader import routine
@@ -17,7 +17,6 @@ from nuvec.scalar.orders import MATMUL_BLOCK
 MAX_COLUMNS = 4
 _PREFETCH_BYTES = 256
 _PREFETCHED_BYTES = 1 << 17
-_STREAMED_BYTES = 1 << 21  # a larger matrix is not in a core's own caches
 _ARGUMENTS = 11  # before the batch
 
 # An operand is contiguous along k, or across the lanes, or neither; or all lanes share it.
@@ -52,7 +51,7 @@ def rows_call(p: Product) -> Call:
 
 def is_streamed(p: Product) -> bool:
     """Whether the time goes into reading a large A, with contiguous rows, from memory."""
-    is_large = p.m * p.k * p.itemsize >= _STREAMED_BYTES and min(p.m, p.k) >= MATMUL_BLOCK
+    is_large = p.m * p.k * p.itemsize >= STREAMED_BYTES and min(p.m, p.k) >= MATMUL_BLOCK
     return is_large and p.a_step == p.itemsize != p.a_row and 2 * p.n <= p.lanes
 
 

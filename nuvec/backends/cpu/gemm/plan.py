@@ -6,7 +6,7 @@ from nuvec.backends.cpu.frame import Call
 from nuvec.backends.cpu.gemm import chains, tiny
 from nuvec.backends.cpu.gemm.blocking import blocked_call
 from nuvec.backends.cpu.gemm.product import Product, describe
-from nuvec.backends.cpu.gemm.sweep import sweep_call
+from nuvec.backends.cpu.gemm.sweep import is_swept, sweep_call
 from nuvec.base.dtypes import DType
 from nuvec.base.layout import Layout
 from nuvec.scalar.orders import MATMUL_BLOCK
@@ -25,6 +25,8 @@ def matmul_calls(dtype: DType, a: tuple[int, Layout], b: tuple[int, Layout], out
         return [_matrix_vector_call(p if p.n == 1 else p.transposed())]
     if chains.is_streamed(p.transposed()):  # a linear layer on a small batch
         return [chains.streamed_call(p.transposed(), transposes_result=True)]
+    if is_swept(p):
+        return [sweep_call(p)]
     return [chains.rows_call(p) if _is_narrow(p) else blocked_call(p)]
 
 

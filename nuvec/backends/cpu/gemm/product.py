@@ -10,6 +10,8 @@ from nuvec.backends.cpu.ir import BYTES
 from nuvec.base.dtypes import DType
 from nuvec.base.layout import Layout, ceil_div
 
+STREAMED_BYTES = 1 << 21  # a larger matrix is not in a core's own caches
+
 
 class Axis(NamedTuple):
     """An extent, with the strides of both operands along it."""

@@ -69,7 +69,8 @@ class _Panel:
             with fn.loop(0, (self.depth + (_LOOKAHEAD_STEPS - 1)) // _LOOKAHEAD_STEPS) as turn:
                 with fn.when(turn < len(c_rows)):
                     prefetch_to_l2(c + turn * self.c_row, self.row_bytes)
-                self.lookahead.advance()
+                for _ in range(2 if len(self.masks) == 1 else 1):  # the narrowest tile uses up A the fastest
+                    self.lookahead.advance()
                 self._steps(rows, a_at, a_rows, b_at, (self.depth - turn * _LOOKAHEAD_STEPS).min(_LOOKAHEAD_STEPS))
         else:
             self._steps(rows, a_at, a_rows, b_at, self.depth)

@@ -52,7 +52,9 @@ class _BlockPrinter(RowPrinter):
     def _emit_across(self, index: int) -> bool:
         """Compute a value for all rows at once, if it needs nothing but others of that kind."""
         instr = self.kernel.code[index]
-        if instr.op in _BY_PLACE or any(self.levels[arg] is Level.ROW and arg not in self._across for arg in instr.args):
+        if instr.op in _BY_PLACE or any(
+            self.levels[arg] is Level.ROW and arg not in self._across for arg in instr.args
+        ):
             return False
         args = [self._across[arg] if arg in self._across else self.values[arg] for arg in instr.args]
         self._keep(index, scalar_ops.emit_op(self.fn, instr, args, scalar_ops.source_dtype(self.kernel.code, instr)))
