@@ -172,3 +172,23 @@ def test_blocks_of_short_rows_give_what_each_row_gives_alone(shape):
     together, one = nv.compile(f)(x, shift), nv.compile(f)
     for index in np.ndindex(shape[:-1]):
         assert_same([result[index] for result in together], list(one(x[index], shift[index])))
+
+
+@pytest.mark.parametrize("steps", [0, 1, 2, 5])
+def test_a_carry_that_cannot_change_in_place_takes_turns_between_two_buffers(steps):
+    def step(xp, now, before):
+        return xp.roll(now, 1, 0) - now[::-1] + before, now
+
+    def run(now, before, count):
+        def twice(_, carry):
+            return nv.fori_loop(0, count, lambda _, carry: step(nv, *carry), carry)
+
+        counted = nv.while_loop(lambda c: c[0] < count, lambda c: (c[0] + 1, *step(nv, *c[1:])), (0, now, before))
+        return nv.fori_loop(0, 2, twice, (now, before)), counted[1:]
+
+    states = [(np.asarray(noise(50, 60)), np.ones((50, 60), np.float32))]
+    for _ in range(2 * steps):
+        states.append(step(np, *states[-1]))
+    nested, counted = nv.compile(run)(*states[0], np.int64(steps))
+    np.testing.assert_array_equal(nested, states[-1])
+    np.testing.assert_array_equal(counted, states[steps])
