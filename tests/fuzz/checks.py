@@ -1,6 +1,6 @@
 """Runs a program in every way that must give one answer."""
 
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from unittest import mock
 
 import numpy as np
@@ -10,6 +10,8 @@ import nuvec as nv
 from fuzz.oracles import WrongValue, derivatives_agree
 from fuzz.recipes import smaller, write
 from fuzz.writer import FLAVOURS, is_double, is_refusal
+from nuvec.arrays import recipes
+from nuvec.transforms import pullbacks
 
 
 @contextmanager
@@ -20,6 +22,13 @@ def threads(count):
         yield
     finally:
         nv.set_num_threads(before)
+
+
+@contextmanager
+def _remembering_at_once():
+    """Uncompiled ops and gradients take a shorter way once they have come more often than a check runs them."""
+    with mock.patch.object(recipes, "CALLS_BEFORE_TRACING", 0), mock.patch.object(pullbacks, "CALLS_BEFORE_TRACING", 0):
+        yield
 
 
 def _strided(x):
@@ -78,7 +87,7 @@ def _compare_derivatives(program):
 
 def check(recipe):
     """Raises on a fault, with the program's source in a note."""
-    with threads(1):
+    with threads(1), _remembering_at_once() if recipe.seed % 2 else nullcontext():
         program = write(recipe)
         try:
             _compare_bits(program, recipe.extents in ("tiny", "empty"))
