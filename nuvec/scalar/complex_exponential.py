@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from nuvec.scalar import exponential, hyperbolic, trigonometric
 from nuvec.scalar.code import Scalar, fma, select
+from nuvec.scalar.constants import LOG_2
 from nuvec.scalar.float_tools import FORMATS, at_least, at_most, by_width, flip_sign, power_of_two, sign_bit
 
 Parts: TypeAlias = tuple[Scalar, Scalar]
@@ -18,7 +19,7 @@ def exp(x: Scalar, y: Scalar) -> Parts:
 
 
 def exp2(x: Scalar, y: Scalar) -> Parts:
-    return exp(x * math.log(2), y * math.log(2))
+    return exp(x * LOG_2, y * LOG_2)
 
 
 def expm1(x: Scalar, y: Scalar) -> Parts:

@@ -11,6 +11,7 @@ from nuvec.scalar.algebraic import hypot
 from nuvec.scalar.arithmetic import copy_sign
 from nuvec.scalar.code import Scalar, fma, rarely, select
 from nuvec.scalar.complex_exponential import Parts, exp
+from nuvec.scalar.constants import LOG_2, LOG_10
 from nuvec.scalar.double_words import DoubleWord
 from nuvec.scalar.float_tools import FORMATS, bits_of, by_size, by_width, exact_product, exact_sum, squaring_scale
 from nuvec.scalar.inverse_trigonometric import atan2
@@ -39,12 +40,12 @@ def log1p(x: Scalar, y: Scalar) -> Parts:
     return _log_modulus(total, error, y), atan2(y, total)
 
 
-def _log_to_base(base: int, x: Scalar, y: Scalar) -> Parts:
+def _log_to_base(log_of_base: float, x: Scalar, y: Scalar) -> Parts:
     real, imag = log(x, y)
-    return real / math.log(base), imag / math.log(base)
+    return real / log_of_base, imag / log_of_base
 
 
-log2, log10 = partial(_log_to_base, 2), partial(_log_to_base, 10)
+log2, log10 = partial(_log_to_base, LOG_2), partial(_log_to_base, LOG_10)
 
 
 def _log_modulus(x: Scalar, x_low: Scalar, y: Scalar) -> Scalar:
@@ -54,7 +55,7 @@ def _log_modulus(x: Scalar, x_low: Scalar, y: Scalar) -> Scalar:
     real, imag = DoubleWord(x, x_low).scaled(scale), y * scale
     square = real.times(real).plus(DoubleWord(*exact_product(imag, imag)))
     exponent = ((bits_of(scale) >> form.fraction_bits) - form.bias).cast(x.dtype)
-    usual = fma(exponent, -math.log(2), 0.5 * logarithm.log_of_sum(*square))
+    usual = fma(exponent, -LOG_2, 0.5 * logarithm.log_of_sum(*square))
     return rarely(~(square.high > 0), lambda x, y: logarithm.log(hypot(x, y)), [x, y], usual)
 
 
@@ -85,7 +86,7 @@ def _roots_and_height(x: Scalar, y: Scalar) -> tuple[Scalar, tuple[Parts, Parts]
     is_huge = _is_huge(x, y)
     left, right = sqrt(1 - x, -y), sqrt(1 + x, y)
     usual = hyperbolic.asinh(left[0] * right[1] - left[1] * right[0])
-    height = rarely(is_huge, lambda x, y: _log_modulus(x, x.like(0), y) + math.log(2), [x, y], usual)
+    height = rarely(is_huge, lambda x, y: _log_modulus(x, x.like(0), y) + LOG_2, [x, y], usual)
     return is_huge, (left, right), height
 
 
@@ -112,7 +113,7 @@ def _atanh_real_at_extremes(size: Scalar, y: Scalar) -> Scalar:
     """Far from 0 it is that of 1/z, and next to 1 a logarithm of the distance. Squares would leave the range."""
     half = hypot(size * 0.5, y * 0.5)
     far = select(half.eq(math.inf), 0, size * 0.25 / half / half)
-    return select(half < 1, 0.5 * (math.log(2) - logarithm.log(abs(y))), far)
+    return select(half < 1, 0.5 * (LOG_2 - logarithm.log(abs(y))), far)
 
 
 def atan(x: Scalar, y: Scalar) -> Parts:

@@ -36,7 +36,7 @@ def erfinv(x: Scalar) -> Scalar:
     gap = fma(-x, x, 1)
     w = -log_of_normal(gap)
     centre = fma(x, 0.875, x * fma(w, polynomial(w - 3, ERFINV_CENTRE[x.dtype]), slope_rest))
-    return rarely(gap < math.exp(-6.25), _erfinv_tail, [x, w], centre)
+    return rarely(gap < 0.0019304541362277093, _erfinv_tail, [x, w], centre)  # where w > 6.25
 
 
 def _erfinv_tail(x: Scalar, w: Scalar) -> Scalar:

@@ -6,6 +6,7 @@ import math
 
 from nuvec.scalar.code import Scalar, fma, rarely, select
 from nuvec.scalar.coefficients import EXP, EXP2, EXPM1, LN2
+from nuvec.scalar.constants import LOG_2
 from nuvec.scalar.float_tools import (
     FORMATS,
     at_least,
@@ -21,7 +22,7 @@ from nuvec.scalar.float_tools import (
 )
 from nuvec.scalar.logarithm import double_word_log, log2
 
-LOG2_E = 1 / math.log(2)
+LOG2_E = 1 / LOG_2
 
 
 def exp(x: Scalar) -> Scalar:
@@ -31,7 +32,7 @@ def exp(x: Scalar) -> Scalar:
 def exp2(x: Scalar) -> Scalar:
     n, field = nearest_integer(x, 1)
     r = x - n
-    return scale_over_full_range(x * math.log(2), fma(polynomial(r, EXP2[x.dtype]), r, 1), field)
+    return scale_over_full_range(x * LOG_2, fma(polynomial(r, EXP2[x.dtype]), r, 1), field)
 
 
 def sigmoid(x: Scalar) -> Scalar:

@@ -9,6 +9,7 @@ from functools import cache
 from nuvec.base.dtypes import float32, float64
 from nuvec.scalar.code import Scalar, fma, rarely, select
 from nuvec.scalar.coefficients import DIGAMMA, DIGAMMA_ROOT, DIGAMMA_TAIL, LGAMMA, LGAMMA_TAIL
+from nuvec.scalar.constants import LOG_2PI
 from nuvec.scalar.float_tools import at_most, bits_of, polynomial
 from nuvec.scalar.logarithm import log
 from nuvec.scalar.trigonometric import sin_of_half_turns, tan_of_half_turns
@@ -33,7 +34,7 @@ def lgamma(x: Scalar) -> Scalar:
     series = (size - (steps + 2)) * polynomial(size - (steps + 1.75), LGAMMA[x.dtype])
     near = fma(size - (steps + 1), series, select(size < 1, -logarithm, logarithm))
     inverse = 1 / at_most(size, 2.0**30)
-    rest = fma(inverse, polynomial(inverse * inverse, LGAMMA_TAIL[x.dtype]), math.log(2 * math.pi) / 2 - 0.5)
+    rest = fma(inverse, polynomial(inverse * inverse, LGAMMA_TAIL[x.dtype]), LOG_2PI / 2 - 0.5)
     of_size = select(is_large, fma(size - 0.5, logarithm - 1, rest), near)
     return rarely(x < -_TINY, _reflected_lgamma, [x, of_size], of_size)
 

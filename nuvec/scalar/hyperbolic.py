@@ -7,6 +7,7 @@ import math
 from nuvec.base.dtypes import float32
 from nuvec.scalar.code import Scalar, fma, rarely, select
 from nuvec.scalar.coefficients import EXPM1, LN2, TANH
+from nuvec.scalar.constants import LOG_2
 from nuvec.scalar.double_words import DoubleWord
 from nuvec.scalar.exponential import LOG2_E, nearest_integer
 from nuvec.scalar.float_tools import (
@@ -94,7 +95,7 @@ def _log_with_root(high: Scalar, low: Scalar, root: Scalar, residual: Scalar) ->
 
 
 def _log_of_twice(x: Scalar) -> Scalar:
-    return log(x) + math.log(2)
+    return log(x) + LOG_2
 
 
 def atanh(x: Scalar) -> Scalar:
