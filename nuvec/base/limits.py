@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from nuvec.base.errors import InvalidValueError
+from math import prod
+
+from nuvec.base.errors import InvalidValueError, TooLargeError
+from nuvec.base.layout import Shape
 
 MAX_AXES = 64  # NumPy's own
+MAX_ELEMENTS = 1 << 48  # of any value, stored or not, so that no count of bytes or tasks overflows
 MAX_TREE_DEPTH = 100
 MAX_NESTED_TRANSFORMS = 32
 MAX_TRACED_OPS = 1_000_000
@@ -15,3 +19,11 @@ def too_many_axes(op_name: str, rank: int) -> InvalidValueError:
     return InvalidValueError(
         op_name, f"needs {rank} axes, but an array has at most {MAX_AXES} axes, those that vmap adds too; {fix}"
     )
+
+
+def require_shape(op_name: str, shape: Shape) -> None:
+    """An empty array's other axes count too, since its strides depend on them."""
+    if len(shape) > MAX_AXES:
+        raise too_many_axes(op_name, len(shape))
+    if prod(filter(None, shape)) > MAX_ELEMENTS:
+        raise TooLargeError(op_name, f"shape {shape} is too large; check the shapes that are broadcast")

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from nuvec.backends.cpu.checked import CHECKED, SCRATCH_TAG, TAG_SHIFT
 from nuvec.backends.cpu.ir import Module, Value
 from nuvec.backends.cpu.loader import Routine
+from nuvec.base.errors import TooLargeError
 
 # Words of a frame.
 STATUS = 0  # 0, the number of the check that failed, or RAISED
@@ -39,6 +40,8 @@ _BIAS = 1 << (_OFFSET_BITS - 1)  # an input with a negative stride has elements 
 
 def address(slot: int, byte_offset: int) -> int:
     """One argument word that names a place in a buffer."""
+    if not -_BIAS <= byte_offset < _BIAS:
+        raise TooLargeError("allocate", f"a buffer needs over {_BIAS >> 40} TiB; check the shapes that are broadcast")
     return (slot << _OFFSET_BITS) + _BIAS + byte_offset
 
 

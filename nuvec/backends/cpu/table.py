@@ -145,7 +145,7 @@ class Table:
     def _loop(self) -> Iterator[int]:
         top, before = len(self.words), self._nanoseconds
         yield top
-        back = self._instruction(Op.REPEAT, int(self._nanoseconds - before) + _CALL_NS)
+        back = self._instruction(Op.REPEAT, int(min(self._nanoseconds - before, frames.POLL_INTERVAL_NS)) + _CALL_NS)
         self.words[back + 1] = top
         self._needs_gil_released = True
 
