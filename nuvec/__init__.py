@@ -4,6 +4,7 @@ A name is imported when it is first used, so that a program waits only for the p
 """
 
 from math import e, inf, nan, pi
+from os import environ as _environ
 from typing import TYPE_CHECKING
 
 from numpy import euler_gamma
@@ -14,7 +15,7 @@ from nuvec.base.dtypes import bool_, float32, float64, int8, int16, int32, int64
 from nuvec.base.errors import DeviceError, Error
 
 if TYPE_CHECKING:
-    from nuvec import autograd, debug, fft, linalg, net, nn, optim, random, testing, tree
+    from nuvec import autograd, debug, distributed, fft, linalg, net, nn, optim, random, testing, tree
     from nuvec.arrays.array import Array, Param
     from nuvec.arrays.failures import deferred_errors
     from nuvec.backends.cpu.threads import get_num_threads, set_num_threads
@@ -55,7 +56,7 @@ __version__ = "0.1.0"
 bool = bool_
 newaxis = None
 
-_SUBMODULES = ("autograd", "debug", "fft", "linalg", "net", "nn", "optim", "random", "testing", "tree")
+_SUBMODULES = ("autograd", "debug", "distributed", "fft", "linalg", "net", "nn", "optim", "random", "testing", "tree")
 _NAMES_BY_MODULE = {  # all others are in `ops`
     "arrays.array": "Array Param",
     "arrays.failures": "deferred_errors",
@@ -79,6 +80,12 @@ _NAMES_BY_MODULE = {  # all others are in `ops`
 }
 if not TYPE_CHECKING:  # a type checker would take it to allow every name
     __getattr__, __dir__ = _lazy.lazy_names(globals(), _SUBMODULES, _NAMES_BY_MODULE, "ops")
+
+if "PMI_FD" in _environ:  # a rank of an MPI job, for which the others would wait if it failed before joining them
+    import nuvec.base.launcher as _launcher
+
+    if _launcher.is_overlooked():
+        _launcher.end_job_on_exception()
 
 __all__ = [
     "Array",
@@ -219,6 +226,7 @@ __all__ = [
     "diff",
     "digamma",
     "digitize",
+    "distributed",
     "divide",
     "divmod",
     "dot",

@@ -19,6 +19,7 @@ from nuvec.autograd.variable import Variable, fitted, refuse_transforms
 from nuvec.base.context import context
 from nuvec.base.devices import Device, checked_device
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec.control.once import refuse_to_replay
 from nuvec.files.disk import errors_about
 from nuvec.graph.node import Node
 from nuvec.graph.scope import VARIABLES
@@ -66,6 +67,7 @@ class Graph(ModuleBase):
         with context.holding("no_grad", False):
             cuts = {x._read(): x for x in sources if not isinstance(x, Leaf)}
             history = History("Graph", [adopted(x._read()) for x in results], list(cuts))
+        refuse_to_replay("Graph", history.tape)
         pairs = list(zip(history.leaves, history.values, strict=False))
         owners = [cuts[x] if x in cuts else Param(wrap(x), True) if leaf is None else leaf for leaf, x in pairs]
         known = {*sources, *(leaves := history.handles())}
@@ -100,7 +102,7 @@ class Graph(ModuleBase):
             call = Call("Graph.trace", direct_names(f), parameter_names(f), sources, {})
             traced = Trace(f, call)
             if traced.tape.has_effects:
-                raise InvalidValueError("Graph.trace", "the function has a callback, which a graph cannot hold")
+                raise InvalidValueError("Graph.trace", "the function has a callback or a collective, which a graph cannot hold")
             nodes = traced.input_nodes(call)
             if traced.draws:
                 place = len(nodes) - len(traced.constants) - 1

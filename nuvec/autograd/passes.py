@@ -17,6 +17,7 @@ from nuvec.backends.evaluate import dense_values, evaluate
 from nuvec.base.dtypes import is_inexact
 from nuvec.base.errors import InvalidValueError
 from nuvec.control.modes import in_mode
+from nuvec.control.once import refuse_to_replay
 from nuvec.control.sparse import pick
 from nuvec.graph.node import Node, data
 from nuvec.graph.primitive import Nodes
@@ -111,6 +112,8 @@ class Passes:
 
     def forward(self, root: Node) -> None:
         programs = self._programs
+        if self._replayed is None:
+            refuse_to_replay("forward", programs.tape)
         inputs = self._current_inputs()
         values = [
             node.value if node.ready is kind else _checked_value(node, kind)

@@ -1,4 +1,4 @@
-"""What the launcher of an MPI job tells a process, before MPI has started."""
+"""What the launcher of an MPI job tells a process, and how to end the job, even before MPI has started."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Callable
+import traceback
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "MV2_COMM_WORLD_RANK", "SLURM_PROCID")
@@ -37,30 +37,6 @@ def is_child_of_rank() -> bool:
     return os.environ.get(_RANK_PROCESS, str(os.getpid())) != str(os.getpid())
 
 
-def end_job_on_exception(end: Callable[[], None]) -> None:
-    """Call `end` once an uncaught exception has been shown."""
-    show, process = sys.excepthook, os.getpid()
-
-    def show_and_end(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-        try:
-            show(kind, error, trace)
-        finally:
-            if os.getpid() == process:
-                announce_end(f"{kind.__name__}: {error}".removesuffix(": "))
-                end()
-
-    sys.excepthook = show_and_end
-
-
-def announce_end(reason: str) -> None:
-    with suppress(OSError, ValueError, AttributeError):
-        sys.stdout.flush()
-    with suppress(OSError, ValueError, AttributeError):
-        sys.stderr.write(f"nuvec: rank {_number(_RANKS) or 0} ends the job: {reason}\n")
-        sys.stderr.flush()
-    time.sleep(_SECONDS_TO_FORWARD_OUTPUT)
-
-
 def _pmi_socket() -> tuple[int, int] | None:
     """The descriptor and the inode of this process's line to MPICH's launcher."""
     with suppress(OSError, KeyError, ValueError):
@@ -70,18 +46,44 @@ def _pmi_socket() -> tuple[int, int] | None:
     return None
 
 
-def is_unwatched() -> bool:
+_line = _pmi_socket()
+
+
+def is_overlooked() -> bool:
     """MPICH's launcher overlooks a process that ends before it starts MPI, and the others wait for it for ever."""
-    return _pmi_socket() is not None and not is_child_of_rank() and (announced_size() or 1) > 1
+    return _line is not None and _line == _pmi_socket() and not is_child_of_rank() and (announced_size() or 1) > 1
 
 
-def watch_until_mpi_starts() -> None:
-    if not is_unwatched():
-        return
-    line = _pmi_socket()
+def running_mpi() -> Any:
+    """mpi4py's module, if MPI has started and not yet ended."""
+    mpi: Any = sys.modules.get("mpi4py.MPI")
+    return mpi if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() else None
 
-    def abort() -> None:
-        if line is not None and line == _pmi_socket():
-            os.write(line[0], b"cmd=abort exitcode=1\n")
 
-    end_job_on_exception(abort)
+def end_job(reason: str) -> NoReturn:
+    """Stop every rank."""
+    with suppress(OSError, ValueError, AttributeError):
+        sys.stdout.flush()
+    with suppress(OSError, ValueError, AttributeError, KeyboardInterrupt):
+        sys.stderr.write(f"nuvec: rank {_number(_RANKS) or 0} ends the job: {reason}\n")
+        sys.stderr.flush()
+        time.sleep(_SECONDS_TO_FORWARD_OUTPUT)
+    if (mpi := running_mpi()) is not None:
+        mpi.COMM_WORLD.Abort(1)
+    elif _line is not None and is_overlooked():
+        with suppress(OSError):
+            os.write(_line[0], b"cmd=abort exitcode=1\n")
+    os._exit(1)  # MPICH may return from an abort
+
+
+def end_job_on_exception() -> None:
+    show, process = sys.excepthook, os.getpid()
+
+    def show_and_end(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        try:
+            show(kind, error, trace)
+        finally:
+            if os.getpid() == process:
+                end_job("".join(traceback.format_exception_only(error)).strip())
+
+    sys.excepthook = show_and_end

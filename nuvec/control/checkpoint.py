@@ -7,7 +7,7 @@ from nuvec.control.derived import jvp_tape
 from nuvec.control.sparse import present, split, spread
 from nuvec.graph.node import Node, apply_multi, outputs
 from nuvec.graph.primitive import Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
-from nuvec.graph.tape import Tape
+from nuvec.graph.tape import Tape, keep_effect
 from nuvec.walks.batching import batch_tape
 from nuvec.walks.reverse import pull_back_tape
 
@@ -20,6 +20,8 @@ def _jvp(op: Applied, tangents: Partials) -> Partials:
     floats = [is_inexact(out.dtype) for out in op.outs]
     tape, captured, _ = jvp_tape(op.params[0], present(tangents), floats)
     operands = [*op.inputs, *(tangent for tangent in tangents if tangent is not None), *captured]
+    if tape.has_effects:  # they must run once, in their turn
+        return spread(tape.replay(operands, keep_effect), floats)
     return spread(outputs(bind_checkpoint(tape, operands)), floats)
 
 

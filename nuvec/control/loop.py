@@ -92,14 +92,15 @@ def sub_tapes(params: tuple[object, ...]) -> list[Tape]:
 
 
 def has_effects(node: Node) -> bool:
-    return (node.prim.multi and not node.types) or any(tape.has_effects for tape in sub_tapes(node.params))
+    is_effect = node.prim.once or (node.prim.multi and not node.types)
+    return is_effect or any(tape.has_effects for tape in sub_tapes(node.params))
 
 
 def outputs_with_effects(node: Node) -> list[Node]:
-    """The node's results. A derivative has effects where a custom rule calls back."""
-    if has_effects(node):
-        keep_effect(node)
-    return outputs(node)
+    """The node's results. A derivative has effects where a custom rule calls back, or ranks communicate."""
+    from nuvec.control.once import results_in_order  # it builds loops itself
+
+    return results_in_order(node, keep_effect)
 
 
 def _settled(loop: Loop, flags: Flags, propagate: Callable[[Flags], Flags]) -> tuple[list[bool], list[bool]]:

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 
 from nuvec.base.errors import TraceError
 from nuvec.control.branch import BRANCH
-from nuvec.control.loop import Loop, bind_loop, sub_tapes
+from nuvec.control.loop import Loop, bind_loop, has_effects, sub_tapes
 from nuvec.control.sparse import split
 from nuvec.graph.node import Node, Type, apply_multi, outputs
 from nuvec.graph.primitive import Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
@@ -99,7 +99,9 @@ class _Unbounded(NamedTuple):
 
 
 def results_in_order(node: Node, on_effect: Callable[[Node], None]) -> list[Node]:
-    """Give a loop or branch that has effects its turn."""
+    """The node's results. If it has effects, `on_effect` gives it its turn."""
+    if not has_effects(node):
+        return outputs(node)
     is_once = any(equation.prim.once for tape in sub_tapes(node.params) for equation in tape.equations)
     if not is_once or not (node.scopes or node.from_param or innermost_abstract()):
         on_effect(node)
@@ -123,6 +125,16 @@ def results_in_order(node: Node, on_effect: Callable[[Node], None]) -> list[Node
         inputs[0] = results[1]  # the steps that it took
     tape = trace(node.prim.name, [x.type for x in inputs], reading).tape
     return outputs(with_derivative(_OfTape(tape), inputs, results))
+
+
+def refuse_to_replay(op_name: str, tape: Tape) -> None:
+    """A graph of variables holds what its collectives gave as constants, which new inputs would not change."""
+    for equation in tape.equations:
+        if equation.prim is KNOWN:
+            fix = "build it again for each input, or use nv.compile"
+            raise TraceError(op_name, f"a graph in which ranks communicate cannot be replayed; {fix}")
+        for inner in sub_tapes(equation.params):
+            refuse_to_replay(op_name, inner)
 
 
 def _logged(tape: Tape) -> list[int]:

@@ -10,51 +10,37 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from fractions import Fraction
-from functools import cache
 from pathlib import Path
-from typing import Any
 
 from nuvec.backends.cpu.threads import container_quota, limit_default_threads
 from nuvec.base import launcher
 from nuvec.distributed.link import Header, JobError, Link
 
-_joining, _process = threading.Lock(), os.getpid()
+_joining, _importer = threading.Lock(), os.getpid()
 _links: list[Link] = []
 
 
-def has_job() -> bool:
+def exists() -> bool:
     """Whether a launcher started this process, or the program has itself started MPI among several."""
-    if _links:
-        return True
-    mpi: Any = sys.modules.get("mpi4py.MPI")
-    is_running = mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.Get_size() > 1
+    is_running = (mpi := launcher.running_mpi()) is not None and mpi.COMM_WORLD.Get_size() > 1
     return (is_running or launcher.was_launched()) and not launcher.is_child_of_rank()
 
 
-@cache
-def why_mpi_is_missing() -> str | None:
-    """Loads the library without starting it."""
-    try:
-        import mpi4py
-
-        before, mpi4py.rc.initialize = mpi4py.rc.initialize, False
-        try:
-            from mpi4py import MPI  # noqa: F401
-        finally:
-            mpi4py.rc.initialize = before
-    except (ImportError, OSError, RuntimeError) as error:
-        return str(error)
-    return None
-
-
-def link() -> Link | None:
+def join() -> Link | None:
     """None for a process that is alone."""
-    if not _links and has_job() and launcher.announced_size() != 1:
+    if not _links and exists() and launcher.announced_size() != 1:
         with _joining:
             if not _links:
                 _join()
     return _links[0] if _links else None
+
+
+def joined() -> Link:
+    if (link := join()) is None:
+        raise JobError("distributed", "the group belongs to a job of which this process is no rank")
+    return link
 
 
 def _join() -> None:
@@ -66,28 +52,26 @@ def _join() -> None:
         raise JobError("distributed.init", f"{problem}; install it with `pip install 'nuvec[mpi]'`") from None
     if not MPI.Is_initialized():
         MPI.Init_thread()
+        atexit.register(lambda: launcher.running_mpi() and MPI.Finalize())
     if size is not None and MPI.COMM_WORLD.Get_size() == 1:
         problem = f"the launcher started {size} processes, but MPI sees only this one"
         raise JobError("distributed.init", f"{problem}; use the mpiexec of the MPI library that mpi4py loads")
-    joined = Link(MPI)
-    _links.append(joined)
     launcher.claim_rank()
-    if not launcher.is_watching():
-        launcher.end_job_on_exception(lambda: MPI.COMM_WORLD.Abort(1))
+    launcher.end_job_on_exception()
+    _links.append(link := Link(MPI))
     # MPI deletes this attribute first of all if the program calls `MPI.Finalize()` itself.
-    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: _leave(joined, MPI)), None)
-    _share_cores(joined)
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: _leave(link)), None)
+    _share_cores(link)
 
 
-def _share_cores(joined: Link) -> None:
+def _share_cores(link: Link) -> None:
     cores = sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
-    host, peers = platform.node(), [peer for peer in range(joined.size) if peer != joined.rank]
-    with joined.turn("distributed.init"):
-        notes = joined.meet(peers, Header("init", note=json.dumps([host, cores])))
-        joined.swap([], [])
+    host, peers = platform.node(), [peer for peer in range(link.size) if peer != link.rank]
+    with link.turn("distributed.init"):
+        notes = link.meet(peers, Header("init", note=json.dumps([host, cores])))
     neighbours = [theirs for where, theirs in map(json.loads, notes.values()) if where == host]
     share = share_of_cores(cores, neighbours, container_quota(Path("/sys/fs/cgroup")))
-    joined.is_crowded = share < 1
+    link.is_crowded = share < 1
     limit_default_threads(int(share))
 
 
@@ -98,30 +82,23 @@ def share_of_cores(own: Collection[int], neighbours: Sequence[Collection[int]], 
     return share if quota is None else min(share, Fraction(quota, len(neighbours) + 1))
 
 
-def _leave(joined: Link, mpi: Any) -> None:
-    reason = "it ends after an op that it left halfway" if joined.is_broken else None
-    if senders := joined.unreceived():
-        reason = f"it ends without a recv for what rank {senders[0]} sent"
+def _leave(link: Link) -> None:
+    if link.process != os.getpid():
+        return
+    if link.is_broken:
+        launcher.end_job("it has ended after an op that it left halfway")
+    if senders := link.unreceived():
+        launcher.end_job(f"it has ended without a recv for what rank {senders[0]} sent")
     try:
-        if reason is None:
-            joined.leave()
-            return
+        link.leave()
     except KeyboardInterrupt:
-        reason = "KeyboardInterrupt"
-    launcher.announce_end(reason)
-    mpi.COMM_WORLD.Abort(1)
+        launcher.end_job("KeyboardInterrupt")
 
 
 @atexit.register
 def _at_exit() -> None:
-    if os.getpid() != _process and not (_links and _links[0].process == os.getpid()):
-        return
-    if not _links and launcher.is_unwatched() and why_mpi_is_missing() is None and not _is_finalized():
-        link()  # only to say that it has ended
-    if _links and not _is_finalized():
-        mpi: Any = sys.modules["mpi4py.MPI"]
-        _leave(_links[0], mpi)
-
-
-def _is_finalized() -> bool:
-    return bool(sys.modules["mpi4py.MPI"].Is_finalized())
+    if not _links and os.getpid() == _importer and launcher.is_overlooked() and "mpi4py.MPI" not in sys.modules:
+        with suppress(JobError):
+            join()  # only to say that it has ended
+    if _links and launcher.running_mpi() is not None:
+        _leave(_links[0])

@@ -6,6 +6,7 @@ last header. So a rank never waits for data that will not come, and never takes 
 
 from __future__ import annotations
 
+import json
 import os
 import threading
 import time
@@ -32,11 +33,8 @@ class JobError(Error, RuntimeError):
 
 class Header(NamedTuple):
     op: str  # with all that the ranks must agree on, but for the arrays
-    arrays: str = ""  # a line for each
+    arrays: list[str] = []  # noqa: RUF012 (it is never changed)
     note: str = ""  # this may differ
-
-    def encoded(self) -> bytes:
-        return "\0".join(self).encode(errors="backslashreplace")
 
 
 class _Held(NamedTuple):
@@ -55,7 +53,7 @@ class Link:
         self.size: int = self._world.Get_size()
         self.is_crowded = False  # there are more ranks than cores
         self.is_broken = False  # an op was left halfway
-        self._is_over, self._process = False, os.getpid()
+        self.process, self._is_over = os.getpid(), False
         self._inbox: defaultdict[int, deque[Header]] = defaultdict(deque)
         self._held: defaultdict[int, deque[_Held]] = defaultdict(deque)
         self._requests: list[Any] = []  # each keeps its buffer alive
@@ -63,7 +61,7 @@ class Link:
     @contextmanager
     def turn(self, name: str) -> Iterator[None]:
         """One op. After a disagreement that all of its ranks have seen, the next op can run."""
-        if os.getpid() != self._process or self._is_over:
+        if os.getpid() != self.process or self._is_over:
             raise JobError(name, "this process has left the job, or is a forked copy of a rank")
         with self._lock:
             if self.is_broken:
@@ -90,6 +88,7 @@ class Link:
             if answer[:2] != header[:2]:
                 self.is_broken = len(answers) < len(peers)
                 raise _disagreement({self.rank: header, peer: answer})
+        self._complete()
         return {peer: answer.note for peer, answer in answers.items()}
 
     def swap(self, outgoing: Iterable[tuple[int, NumpyArray]], incoming: Iterable[tuple[int, NumpyArray]]) -> None:
@@ -100,7 +99,7 @@ class Link:
             self._requests += self._start(self._world.Isend, peer, vector)
         self._complete()
 
-    def send(self, peer: int, arrays: str, vector: NumpyArray) -> None:
+    def send(self, peer: int, arrays: list[str], vector: NumpyArray) -> None:
         """Returns when the peer has the data. A rank that waits here holds what others send it, so a ring can turn."""
         header = Header(_SEND, arrays, str(vector.nbytes))
         self._announce([peer], header)
@@ -118,7 +117,7 @@ class Link:
             raise _disagreement({self.rank: header, peer: answer})
         self.swap([(peer, vector)], [])
 
-    def receive(self, peer: int, arrays: str, vector: NumpyArray) -> None:
+    def receive(self, peer: int, arrays: list[str], vector: NumpyArray) -> None:
         header, held = Header(_RECV, arrays), self._held[peer].popleft() if self._held[peer] else None
         if held is None:
             self._announce([peer], header)
@@ -147,7 +146,7 @@ class Link:
         return [peer for peer, held in self._held.items() if held]
 
     def _announce(self, peers: Sequence[int], header: Header) -> None:
-        encoded = header.encoded()
+        encoded = json.dumps(header).encode()
         self._requests += [self._world.Isend(encoded, peer, _HEADER_TAG) for peer in peers]
 
     def _next(self, peer: int, own: Header) -> Header:
@@ -171,7 +170,7 @@ class Link:
             while (message := self._world.Improbe(self._mpi.ANY_SOURCE, _HEADER_TAG, status)) is not None:
                 encoded = bytearray(status.Get_count())
                 message.Recv(encoded)
-                self._inbox[status.Get_source()].append(Header(*encoded.decode().split("\0")))
+                self._inbox[status.Get_source()].append(Header(*json.loads(encoded)))
             return is_done()
 
         _wait(poll, _CROWDED_BUSY_SECONDS if self.is_crowded else _BUSY_SECONDS)
@@ -193,12 +192,12 @@ def _wait(is_done: Callable[[], bool], busy_seconds: float) -> None:
 
 def _disagreement(headers: dict[int, Header]) -> InvalidValueError:
     """Names the first array in which the two differ."""
-    lines = [header.arrays.split("\n") for header in headers.values()]
+    lines = [header.arrays for header in headers.values()]
     place = next((n for n, (a, b) in enumerate(zip(*lines, strict=False)) if a != b), None)
     if place is None:
         place = 0 if len(lines[0]) == len(lines[1]) else min(map(len, lines))
     sides = [
-        f"rank {rank} is in {header.op} with {own[place] if place < len(own) else 'no further array'}"
+        f"rank {rank} is in {header.op}" + (f" with {own[place]}" if place < len(own) else "")
         for (rank, header), own in sorted(zip(headers.items(), lines, strict=True))
     ]
     return InvalidValueError("", f"the ranks disagree: {sides[0]}, but {sides[1]}")

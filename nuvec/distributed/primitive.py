@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nuvec.backends.evaluate import emit_effect
+from nuvec.base.dtypes import bool_
 from nuvec.base.errors import TraceError
 from nuvec.control.once import Derivative, with_derivative
 from nuvec.control.sparse import filled, present, spread
@@ -61,7 +62,11 @@ class _Derivative(NamedTuple):
             share = self._shared("the backward pass", ew.widen(cotangent), won, cotangent)
             return [ew.scale(share, ew.cast(won, share.dtype))]
         pulled = self._apply(_ADJOINTS.get(kind, kind), "the backward pass", cotangents)
-        return [None] * len(pulled) if kind == "broadcast" and self.exchange.group.rank() != self.exchange.peer else pulled
+        if kind != "broadcast":
+            return pulled
+        is_root = self.exchange.group.rank() == self.exchange.peer
+        # The other ranks keep the sum in their graphs, since a further derivative must find it on every rank.
+        return [x and ew.select(full(x.type.with_dtype(bool_), is_root), x, 0) for x in pulled]
 
     def _shared(self, which_pass: str, partial: Node, won: Node, like: Node) -> Node:
         """The sum over ranks, split evenly among those that tie, as `nv.max` does."""

@@ -181,6 +181,8 @@ def made_in(scope: Scope) -> Callable[[Node], bool]:
     def inside(node: Node) -> bool:
         if scope in node.scopes or node.prim.is_source:
             return True
+        if node.prim.once:  # a checkpoint takes its results as inputs
+            return False
         is_pending = node.serial > scope.start and node.value is None and bool(node.inputs)
         is_leaf = node.owner is not None or node.leaf is not None or node.prim is JOINED
         return is_pending and not is_leaf and all(source.device is node.device for source in node.inputs)

@@ -1,5 +1,7 @@
 """Modules, layers, activations, losses and initialisers."""
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from nuvec.nn import init, losses
 from nuvec.nn.activation_layers import (
     CELU,
@@ -77,6 +79,18 @@ from nuvec.nn.transformer import (
 from nuvec.nn.upsample import Upsample
 from nuvec.ops import log_softmax, sigmoid, softmax, tanh
 
+if _TYPE_CHECKING:
+    from nuvec.distributed import average_gradients
+else:
+
+    def __getattr__(name):
+        if name != "average_gradients":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from nuvec.distributed import average_gradients  # a process that imports this takes part in the job
+
+        return average_gradients
+
+
 __all__ = [
     "CELU",
     "ELU",
@@ -144,6 +158,7 @@ __all__ = [
     "TransformerEncoder",
     "TransformerEncoderLayer",
     "Upsample",
+    "average_gradients",
     "celu",
     "elu",
     "gelu",

@@ -14,8 +14,9 @@ from nuvec.base.devices import Device
 from nuvec.base.dtypes import DType, bool_
 from nuvec.base.dtypes import kind_of as kind_of_dtype
 from nuvec.base.errors import DeviceError, Error, InvalidValueError, TraceError, TreeError
-from nuvec.control.loop import has_effects, sub_tapes
-from nuvec.graph.node import Node, Type, failed, outputs, placeholder
+from nuvec.control.loop import sub_tapes
+from nuvec.control.once import results_in_order
+from nuvec.graph.node import Node, Type, failed, placeholder
 from nuvec.graph.primitive import Nodes
 from nuvec.graph.scope import Scope
 from nuvec.graph.tape import Recording, made_in, record
@@ -54,9 +55,7 @@ def results_of(node: Node) -> list[Node]:
         if others := {kind.device for kind in tape.types} - {node.device}:
             fix = "move the arrays before it, and make new ones with device="
             raise DeviceError(node.prim.name, f"the body has arrays on {node.device} and {others.pop()}; {fix}")
-    if has_effects(node):
-        emit_effect(node)
-    return outputs(node)
+    return results_in_order(node, emit_effect)
 
 
 def body_device(trees: Any) -> Device:

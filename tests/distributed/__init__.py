@@ -1,0 +1,1 @@
+"""Real jobs of local ranks. The other modules here are what the ranks run."""
