@@ -71,6 +71,7 @@ nav:
           - science.md
       - Hardware:
           - gpu.md
+          - distributed.md
           - performance.md
       - Numbers:
           - accuracy.md
@@ -78,6 +79,7 @@ nav:
       - examples/hare_and_lynx.py
       - examples/hamiltonian_monte_carlo.py
       - examples/ensemble.py
+      - examples/data_parallel.py
       - examples/gpt2.py
       - examples/resnet.py
   - Reference:

@@ -239,6 +239,7 @@ __all__ = [
     "einsum_path",
     "empty",
     "empty_like",
+    "environ",
     "equal",
     "erf",
     "erfc",

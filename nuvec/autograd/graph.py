@@ -102,7 +102,7 @@ class Graph(ModuleBase):
             call = Call("Graph.trace", direct_names(f), parameter_names(f), sources, {})
             traced = Trace(f, call)
             if traced.tape.has_effects:
-                raise InvalidValueError("Graph.trace", "the function has a callback or a collective, which a graph cannot hold")
+                raise InvalidValueError("Graph.trace", "a graph cannot hold the function's callback or collective")
             nodes = traced.input_nodes(call)
             if traced.draws:
                 place = len(nodes) - len(traced.constants) - 1

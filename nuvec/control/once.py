@@ -54,7 +54,9 @@ def _vjp(op: Applied, cotangents: Partials, wanted: Flags) -> Partials:
 def _batch_known(op: Batched) -> MultiBatch:
     count = len(op.inputs) - len(op.types)
     derivative, mapped_in, mapped_out = op.params[1].batched(*split(op.mapped, count), op.size)
-    node = with_derivative(derivative, *split(made_mapped(op.inputs, op.mapped, [*mapped_in, *mapped_out], op.size), count))
+    node = with_derivative(
+        derivative, *split(made_mapped(op.inputs, op.mapped, [*mapped_in, *mapped_out], op.size), count)
+    )
     return MultiBatch(node, outputs(node), mapped_out)
 
 
@@ -165,7 +167,12 @@ def _logging_branch(node: Node, inputs: Nodes) -> Nodes:
     def logging(tape: Tape, before: Sequence[Type], after: Sequence[Type]) -> Tape:
         def replay(nodes: list[Node]) -> Nodes:
             results = tape.with_outputs([*tape.outputs, *_logged(tape)]).replay(nodes, keep_effect)
-            return [*results[: len(tape.outputs)], *map(zeros, before), *results[len(tape.outputs) :], *map(zeros, after)]
+            return [
+                *results[: len(tape.outputs)],
+                *map(zeros, before),
+                *results[len(tape.outputs) :],
+                *map(zeros, after),
+            ]
 
         return trace("cond", tape.input_types, replay).tape
 

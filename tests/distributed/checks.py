@@ -151,11 +151,11 @@ POINT = everyones((4,), nv.float32) / 200
 POINT[:, 0] = 0.25  # a tie
 
 
-def assert_like_oracle(transform, real, oracle):
-    """`transform` takes a function and its argument. The ranks are on the last axis but one of its result."""
-    want = np.asarray(transform(oracle, nv.array(POINT)))[..., RANK : RANK + 1, :]
-    got = transform(real, nv.array(POINT[RANK : RANK + 1]))
-    np.testing.assert_allclose(got, want, rtol=2e-4, atol=2e-5)
+def assert_like_oracle(name, real, oracle, way=lambda f: f):
+    """The ranks are on the last axis but one of a transform's result."""
+    want = np.asarray(TRANSFORMS[name](oracle, nv.array(POINT)))[..., RANK : RANK + 1, :]
+    got = way(TRANSFORMS[name])(real, nv.array(POINT[RANK : RANK + 1]))
+    np.testing.assert_allclose(got, want, rtol=2e-4, atol=2e-5, err_msg=name)
 
 
 def loss_of(f):
@@ -171,14 +171,14 @@ TRANSFORMS = {
 }
 
 
+def of_squares(ops, name):
+    return lambda x: getattr(ops, name)(nv.tile(x * x, (1, SIZE if name == "scatter" else 1)))
+
+
 def check_derivatives_of_each_op():
     for name in vars(REAL):
-        for transform in TRANSFORMS.values():
-            real, oracle = (
-                lambda x, op=getattr(ops, name), n=SIZE if name == "scatter" else 1: op(nv.tile(x * x, (1, n)))
-                for ops in (REAL, ORACLE)
-            )
-            assert_like_oracle(transform, real, oracle)
+        for transform in TRANSFORMS:
+            assert_like_oracle(transform, of_squares(REAL, name), of_squares(ORACLE, name))
 
 
 def spellings(ops):
@@ -213,12 +213,7 @@ def assert_nothing_communicates_twice(names, way):
         for name in names:
             ran.clear()
             real = spellings(REAL)[spelling if RANK else "plain"]
-            transform = TRANSFORMS[name]
-            if RANK:
-                transform = way(transform)
-            want = np.asarray(TRANSFORMS[name](spellings(ORACLE)["plain"], nv.array(POINT)))[..., RANK : RANK + 1, :]
-            got = transform(real, nv.array(POINT[RANK : RANK + 1]))
-            np.testing.assert_allclose(got, want, rtol=2e-4, atol=2e-5, err_msg=f"{name} of {spelling}")
+            assert_like_oracle(name, real, spellings(ORACLE)["plain"], way if RANK else lambda f: f)
             assert ran.count("all_sum") == 2, (name, spelling, ran)
 
 
@@ -293,7 +288,7 @@ def check_disagreements():
     fails(lambda: dist.average_gradients([x] * (1 + odd), all_reduce_size=0), "1 arrays", "2 arrays")
     fails(lambda: dist.average_gradients([x] * odd), "no arrays", "(2, 3)")
     fails(lambda: WORLD.split(0) if odd else dist.all_sum(x), "split", "all_sum")
-    backward = nv.vjp(dist.all_sum, (x,))[1]
+    backward = nv.vjp(dist.all_sum, x)[1]
     fails(lambda: backward(x) if odd else dist.all_sum(x), "in the backward pass of all_sum", "in all_sum")
     if SIZE == 2:
         fails(lambda: dist.send(x, 0) if odd else dist.recv((6,), nv.float32, 1), "(2, 3)", "(6,)")
@@ -303,16 +298,16 @@ def check_disagreements():
 
 def gpu_check():
     every = everyones((2, 3), nv.float32)
-    x = nv.array(every[RANK], device=nv.gpu)
+    x = nv.array(every[RANK], device=nv.gpu())
 
     def ops(x):
         dist.send(x, AFTER)
         return dist.recv_like(x, BEFORE), dist.all_sum(x), nv.grad(lambda x: nv.sum(dist.all_gather(x)))(x)
 
     results = (nv.compile(ops) if RANK else ops)(x)
-    assert all(y.device == x.device != nv.cpu for y in results)
-    assert_same(nv.tree.to_device(results, nv.cpu), (every[BEFORE], in_order(every), np.full_like(every[0], SIZE)))
-    assert [y.device for y in dist.average_gradients([x, nv.ones(2)])] == [x.device, nv.cpu]
+    assert all(y.device == x.device != nv.cpu() for y in results)
+    assert_same(nv.tree.to_device(results, nv.cpu()), (every[BEFORE], in_order(every), np.full_like(every[0], SIZE)))
+    assert [y.device for y in dist.average_gradients([x, nv.ones(2)])] == [x.device, nv.cpu()]
 
 
 def long_check_past_two_gibibytes():

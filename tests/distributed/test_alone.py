@@ -23,7 +23,7 @@ def test_a_process_without_a_launcher_is_a_group_of_one_and_loads_no_mpi():
 def test_collectives_give_their_argument():
     x = noise(2, 3)
     for op in (dist.all_sum, dist.all_max, dist.all_min, dist.all_gather, dist.sum_scatter):
-        assert_same(op(x, stream=nv.cpu), x)
+        assert_same(op(x, stream=nv.cpu()), x)
         assert_same(nv.grad(lambda x, op=op: nv.sum(op(x)))(x), nv.ones_like(x))
     model = nn.Linear(2, 2)
     for op in (dist.broadcast, nn.average_gradients):

@@ -121,10 +121,13 @@ def test_one_rank_ends_the_job(name):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [("raise OSError('no data')", "rank 1 ends the job: OSError: no data"), ("nv.distributed, exit()", "rank 1 has ended")],
+    [
+        ("raise OSError('no data')", "rank 1 ends the job: OSError: no data"),
+        ("nv.distributed, exit()", "rank 1 has ended"),
+    ],
 )
 def test_a_rank_that_never_joins_ends_the_job(line, message):
-    script = f"import os, nuvec as nv\nif os.environ['PMI_RANK'] == '1': {line}\nnv.distributed.init()"
+    script = f"import os, nuvec as nv\nif os.environ['PMI_RANK'] == '1': {line}\nnv.distributed.all_sum(1)"
     assert message in output_of(2, "-c", script, fails=True)
 
 
