@@ -13,6 +13,7 @@ import nuvec as nv
 from nuvec import autograd, nn
 from nuvec.arrays import recipes
 from nuvec.backends import recipe
+from nuvec.backends.cpu import single_ops
 from nuvec.base.errors import NanError
 from nuvec.base.lru import LruCache
 from nuvec.graph.node import JOINED
@@ -214,6 +215,22 @@ def test_a_much_used_recipe_becomes_one_program(both_ways, monkeypatch):
     first, _, last = both_ways(lambda: [outcome(lambda i=i: x[i]) for i in places])
     assert_same(last[0], first[0])
     assert last[1] == first[1]
+
+
+def test_large_ops_give_the_same_when_fused(both_ways):
+    x = noise(150, 130)
+    assert_alike(both_ways, lambda: [nv.clip(x, -1, 1), nv.clip(x.T, -1, 1), nv.pad(x, 1), (x > 0).sum()])
+    assert both_ways(lambda: nv.clip(x, -1, 1))[-1]._node.prim.name == "clip"
+
+
+def test_large_transposed_operands(monkeypatch):
+    monkeypatch.setattr(single_ops, "_THREADED_ELEMENTS", 16)
+    x, y = noise(5, 7), noise(7, 5, seed=1)
+    a, b = np.asarray(x), np.asarray(y)
+    for elements in (math.inf, 0):
+        monkeypatch.setattr(single_ops, "_ELEMENTS_PER_COMPILE", elements)
+        for program in (lambda x, y: x.T * x.T - 2, lambda x, y: x.T + y, lambda x, y: x.T.reshape(-1)):
+            np.testing.assert_array_equal(program(x, y), program(a, b))
 
 
 def test_a_trace_may_capture_a_joined_node_of_another_thread(both_ways):

@@ -22,7 +22,8 @@ LARGE = (
     *("x.min()", "x.argmax()", "x.argmax(1)", "x.argmin(0)", "mask.sum()", "mask.any(1)", "x.cumsum(1)", "x.cumsum(0)"),
     *("xp.concatenate([x, y])", "xp.concatenate([x, y], 1)", "xp.stack([x, y], -1)", "x.T.reshape(-1)", "x[places]"),
     *("x[mask]", "xp.roll(x, 1, 1)", "xp.pad(x, 1)", "xp.sort(x)", "x + a"),
-    *("xp.partition(x, x.shape[1] // 2)[:, x.shape[1] // 2]", "xp.median(x)", "x[:20].argmax()"),
+    *("xp.median(x)", "xp.partition(x, x.shape[1] // 2)[:, x.shape[1] // 2]"),
+    "xp.partition(x.reshape(-1), x.size // 2)[x.size // 2]",
 )
 LARGE_TYPES = (((2048, 2048), "float32"), ((1001, 777), "float64"), ((300_007, 3), "float32"))
 _SMALL, _BATCH = (8, 8), 100

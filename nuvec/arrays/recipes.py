@@ -21,7 +21,7 @@ from nuvec.base.context import context, unusual_threads
 from nuvec.base.devices import CPU, Device
 from nuvec.base.dtypes import NumpyArray, canonical, to_bits
 from nuvec.base.errors import Failure, user_line
-from nuvec.graph.node import NODE_WEIGHT, Node, Type, joined, shared_type
+from nuvec.graph.node import NODE_WEIGHT, Node, Type, connect, joined, shared_type
 from nuvec.graph.tape import Tape, trace
 from nuvec.primitives.sources import CONSTANT, repeated
 
@@ -80,7 +80,7 @@ def remembering(op: Callable[..., Any], *, any_number: bool = False) -> Callable
         recipe = _recipes.get(key)
         if type(recipe) is not Recipe and (recipe := _learned(key, args, options, operands, number)) is None:
             return op(*args, **options)
-        runner = recipe.runner
+        is_plain = is_unwatched
         if not are_nodes:
             for place, x in enumerate(operands):
                 if type(x) is ndarray:
@@ -90,10 +90,12 @@ def remembering(op: Callable[..., Any], *, any_number: bool = False) -> Callable
                     if node.error is not None:
                         return op(*args, **options)
                     if node.scopes or node.from_param:
-                        runner = None
-        if runner is not None and is_unwatched:
+                        is_plain = False
+        if is_plain and (runner := recipe.runner) is not None:
             runner = runner if number is None else functools.partial(runner, number)
             return wrap(joined(runner, tuple(operands), name, recipe.type))
+        if is_plain and recipe.fused is not None:
+            return wrap(connect(recipe.fused, tuple(operands), (), recipe.type))
         for node in operands:
             if node.prim is CONSTANT:  # the op may fold it
                 return op(*args, **options)
@@ -194,7 +196,7 @@ def _learned(key: tuple[Any, ...], args: Any, options: Any, operands: list[Any],
     if calls < CALLS_BEFORE_TRACING:
         if len(_calls) >= _MAX_RECIPES:
             _calls.clear()
-        _calls[key] = calls + 1
+        _calls[key] = calls + 1 + (_first_bytes(operands) >> 20)  # fusing pays sooner on large arrays
         return None
     recipe = _traced(key[0], args, options, operands, number)
     if len(_recipes) >= _MAX_RECIPES:
@@ -202,6 +204,11 @@ def _learned(key: tuple[Any, ...], args: Any, options: Any, operands: list[Any],
     _calls.pop(key, None)
     _recipes[key] = _BY_LINE if recipe and not is_by_line and _can_fail(recipe) else recipe
     return recipe
+
+
+def _first_bytes(operands: list[Any]) -> int:
+    first = operands[0]
+    return first.nbytes if type(first) is ndarray else getattr(first, "_node", first).type.nbytes  # type: ignore[no-any-return]
 
 
 def _can_fail(recipe: Recipe) -> bool:
@@ -229,7 +236,7 @@ def _traced(op: Callable[..., Any], args: Any, options: Any, operands: list[Any]
         return None
     if number is not None and not _has_only(tape, number):
         return None
-    recipe = Recipe(tape, takes_number=number is not None)
+    recipe = Recipe(op.__name__, tape, takes_number=number is not None)
     # NumPy's arrays go to the default device, are checked at the call, and may be shared.
     tells_numpy_apart = context.settings.device is not CPU or _can_fail(recipe) or "copy" in options
     return None if tells_numpy_apart and ndarray in map(type, operands) else recipe

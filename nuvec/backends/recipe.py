@@ -26,33 +26,35 @@ class Recipe:
     """If all that the tape computes is small, `runner` gives its first output from the values of its inputs.
 
     With `takes_number`, the tape's one constant stands for any Python number, which `runner` takes first.
+    If the tape would go over large arrays more than once, one node of `fused` does it in one program.
     """
 
-    __slots__ = ("_steps", "runner", "takes_number", "tape", "type")
+    __slots__ = ("_steps", "fused", "runner", "takes_number", "tape", "type")
 
-    def __init__(self, tape: Tape, *, takes_number: bool = False) -> None:
+    def __init__(self, name: str, tape: Tape, *, takes_number: bool = False) -> None:
         self.tape, self.type, self.takes_number = tape, tape.output_types[0], takes_number
         runners = [_runner(equation, tape) for equation in tape.equations]
         self._steps = [
             (equation.prim, _picker(equation.inputs), equation.params, equation.types[0], runner)
             for equation, runner in zip(tape.equations, runners, strict=True)
         ]
+        whole = Primitive(name, expand=tape.replay)
+        self.fused = whole if not takes_number and _gains_by_fusing(tape) else None
         self.runner: Runner | None = None
         if len(tape.outputs) == 1 and runners and all(runners):
             self.runner = _joined(tape, runners, takes_number)
             if len(runners) >= _FEWEST_FUSED and not takes_number:
-                self.runner = self._until_worth_compiling(self.runner)
+                self.runner = self._until_worth_compiling(self.runner, whole)
 
-    def _until_worth_compiling(self, by_steps: Runner) -> Runner:
+    def _until_worth_compiling(self, by_steps: Runner, whole: Primitive) -> Runner:
         """One program takes over once the steps have taken about as long as a compile would."""
         calls_left = _STEPS_PER_COMPILE // len(self._steps)
-        whole = Equation(Primitive("recipe", expand=self.tape.replay), (), (), (self.type,))
 
         def run(*values: Any) -> Any:
             nonlocal calls_left
             calls_left -= 1
             if calls_left < 0 and self.runner is run:
-                self.runner = backend_for(CPU).prepare(whole, self.tape.input_types)
+                self.runner = backend_for(CPU).prepare(Equation(whole, (), (), (self.type,)), self.tape.input_types)
             return by_steps(*values)
 
         return run
@@ -81,6 +83,12 @@ class Recipe:
 def is_small(result: Type) -> bool:
     """Whether it takes no more memory than any pending node is reckoned to hold, and so need not be weighed."""
     return result.nbytes >> 10 < NODE_WEIGHT
+
+
+def _gains_by_fusing(tape: Tape) -> bool:
+    """Whether it stores a large array only to read it again. A program would also write out a broadcast."""
+    steps = [equation for equation in tape.equations if not (equation.prim.view or equation.prim.is_source)]
+    return any(not is_small(step.types[0]) for step in steps[:-1]) and tape.equations[-1].prim is not BROADCAST
 
 
 def _runner(equation: Equation, tape: Tape) -> Runner | None:

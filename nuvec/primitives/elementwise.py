@@ -1,18 +1,10 @@
-"""Element-wise primitives. Inputs share one shape; Python numbers become constants.
-
-Each input of a differentiable op has one chain rule, `(incoming, result, *inputs)`. The Jacobian is diagonal, so the
-same rule carries tangents forward and cotangents back. On complex numbers a rule is that of a holomorphic function, and
-reverse mode conjugates it: a cotangent is the derivative by the real part plus i times that by the imaginary part.
-"""
+"""The element-wise primitives that the rest of nuvec is built on. Inputs share one shape; numbers become constants."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
-from functools import reduce
-from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -30,15 +22,15 @@ from nuvec.base.dtypes import (
     uint32,
     uint64,
 )
-from nuvec.base.errors import Failure, InvalidTypeError
+from nuvec.base.errors import Failure
 from nuvec.graph.node import Node, Type, apply
-from nuvec.graph.primitive import Applied, Batched, Flags, Nodes, Partials, Primitive
 from nuvec.primitives.complex_parts import conj as conj
 from nuvec.primitives.complex_parts import imag as imag
 from nuvec.primitives.complex_parts import make_complex as make_complex
 from nuvec.primitives.complex_parts import real as real
+from nuvec.primitives.diagonal import Builder, analytic, by, op, parts_by, primitive, unchanged
+from nuvec.primitives.diagonal import needs_real as needs_real
 from nuvec.primitives.sources import CONSTANT, full
-from nuvec.primitives.views import with_batch
 from nuvec.scalar import (
     arithmetic,
     code,
@@ -54,111 +46,12 @@ from nuvec.scalar import (
 from nuvec.scalar.code import Scalar
 from nuvec.scalar.threefry import threefry as threefry_words
 
-ChainRule: TypeAlias = Callable[..., Node] | None
-Builder: TypeAlias = Callable[..., Node]
-
-
-def _primitive(
-    name: str, scalar: Callable[..., Scalar] | None, rules: Sequence[ChainRule] = (), **fields: Any
-) -> Primitive:
-    def chained(rule: Callable[..., Node], incoming: Node, op: Applied) -> Node:
-        nodes = [incoming, op.out, *op.inputs]
-        # A partial derivative of several steps could overflow a 16-bit float although the result fits.
-        return rule(*map(widen, nodes)) if prim.costly or name == "divide" else rule(*nodes)
-
-    def jvp(op: Applied, tangents: Partials) -> Node | None:
-        pairs = zip(rules, tangents, strict=True)
-        terms = [chained(rule, tangent, op) for rule, tangent in pairs if rule and tangent is not None]
-        return cast(reduce(add, terms), op.out.dtype) if terms else None
-
-    def vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
-        def pulled(rule: Callable[..., Node]) -> Node:
-            return cotangent if rule is _same else conj(chained(rule, conj(cotangent), op))
-
-        return [
-            cast(pulled(rule), x.dtype) if rule and is_wanted else None
-            for rule, x, is_wanted in zip(rules, op.inputs, wanted, strict=True)
-        ]
-
-    def batch(op: Batched) -> Node:
-        return apply(prim, tuple(with_batch(op)), op.params, op.types[0].stacked(op.size))
-
-    derivatives: dict[str, Any] = {"jvp": jvp, "vjp": vjp} if rules else {}
-    prim = Primitive(name, scalar=scalar, batch=batch, **derivatives, **fields)
-    return prim
-
-
-def op(
-    name: str,
-    scalar: Callable[..., Scalar] | None,
-    *rules: ChainRule,
-    numpy: Any = None,
-    costly: bool = False,
-    dtype: DType | None = None,
-    expand: Callable[..., Nodes | None] | None = None,
-    on_parts: Callable[..., Node | Nodes] | None = None,
-) -> Builder:
-    """The builder of an op's nodes. It takes complex operands if it has `expand` or `on_parts`.
-
-    `on_parts` maps the real and imaginary part of each operand to those of the result, or to a real result.
-    """
-
-    def from_parts(inputs: Nodes) -> Nodes:
-        assert on_parts is not None
-        result = on_parts(*(part(z) for z in inputs for part in (real, imag)))
-        return [result if isinstance(result, Node) else make_complex(*result)]
-
-    on_reals = _primitive(name, scalar, rules, numpy=numpy, costly=costly, expand=expand)
-    on_complex = on_reals if expand else None
-    if on_parts is not None:
-        exact = numpy if numpy in (np.add, np.subtract, np.negative, np.equal, np.not_equal) else None
-        on_complex = _primitive(name, None, rules, numpy=exact, costly=costly, expand=from_parts)
-
-    def build(*operands: Any) -> Node:
-        model = operands[0].type if isinstance(operands[0], Node) else operands[1].type
-        prim = on_complex if model.dtype.kind == "c" else on_reals
-        if prim is None:
-            raise needs_real(model.dtype)
-        for operand in operands:
-            if not isinstance(operand, Node):
-                operands = tuple([x if isinstance(x, Node) else full(model, x) for x in operands])
-                break
-        return apply(prim, operands, (), model if dtype is None else model.with_dtype(dtype))
-
-    return build
-
-
-def parts_by(name: str, recipe: Callable[..., tuple[Scalar, Scalar]]) -> Callable[..., Nodes]:
-    """An `on_parts` from a recipe that gives both parts. In one kernel, the two share their common steps."""
-    real_part = op(name, lambda *parts: recipe(*parts)[0], costly=True)
-    imag_part = op(name, lambda *parts: recipe(*parts)[1], costly=True)
-    return lambda *parts: (real_part(*parts), imag_part(*parts))
-
-
-def analytic(real_recipes: ModuleType, complex_recipes: ModuleType, name: str, slope: Callable[..., Node]) -> Builder:
-    """A function of one real or complex number, whose recipes go by its name. `slope` takes `(result, input)`."""
-    on_parts = parts_by(name, getattr(complex_recipes, name))
-    return op(name, getattr(real_recipes, name), by(slope), costly=True, on_parts=on_parts)
-
-
-def needs_real(dtype: DType) -> InvalidTypeError:
-    return InvalidTypeError("", f"needs real numbers, not {dtype}; take nv.real, nv.imag or nv.abs first")
-
-
-def by(partial: Callable[..., Any]) -> ChainRule:
-    """The chain rule of a partial derivative `(result, *inputs)`."""
-    return lambda incoming, *nodes: scale(incoming, partial(*nodes))
-
 
 def scale(a: Node, b: Node) -> Node:
     """The product that derivatives use: zero times anything is zero, so a branch that `where` drops adds no NaN."""
     if any(x.prim is CONSTANT and 0 < abs(from_bits(x.params[0], x.dtype)) < math.inf for x in (a, b)):
         return multiply(a, b)
     return _scale(a, b)
-
-
-def _same(incoming: Node, *nodes: Node) -> Node:
-    return incoming
 
 
 def _negated(incoming: Node, *nodes: Node) -> Node:
@@ -179,11 +72,13 @@ def _rounding(name: str, instruction: str, numpy: np.ufunc) -> Builder:
     return op(name, lambda x: x.unary(instruction), numpy=numpy)
 
 
-add: Builder = op("add", operator.add, _same, _same, numpy=np.add, on_parts=lambda a, b, c, d: (add(a, c), add(b, d)))
+add: Builder = op(
+    "add", operator.add, unchanged, unchanged, numpy=np.add, on_parts=lambda a, b, c, d: (add(a, c), add(b, d))
+)
 subtract: Builder = op(
     "subtract",
     operator.sub,
-    _same,
+    unchanged,
     _negated,
     numpy=np.subtract,
     on_parts=lambda a, b, c, d: (subtract(a, c), subtract(b, d)),
@@ -220,7 +115,9 @@ sign: Builder = op("sign", arithmetic.sign)
 maximum = op("maximum", arithmetic.maximum, by(lambda y, a, b: _share(a, b, y)), by(lambda y, a, b: _share(b, a, y)))
 minimum = op("minimum", arithmetic.minimum, by(lambda y, a, b: _share(a, b, y)), by(lambda y, a, b: _share(b, a, y)))
 floor_divide = op("floor_divide", arithmetic.floor_divide, costly=True)
-remainder = op("remainder", arithmetic.remainder, _same, by(lambda y, a, b: negative(floor_divide(a, b))), costly=True)
+remainder = op(
+    "remainder", arithmetic.remainder, unchanged, by(lambda y, a, b: negative(floor_divide(a, b))), costly=True
+)
 floor = _rounding("floor", "floor", np.floor)
 ceil = _rounding("ceil", "ceil", np.ceil)
 rint = _rounding("round", "rint", np.rint)
@@ -282,7 +179,7 @@ invert = op("invert", operator.invert, numpy=np.invert)
 shift_left = op("left_shift", arithmetic.shift_left, numpy=np.left_shift)
 shift_right = op("right_shift", arithmetic.shift_right, numpy=np.right_shift)
 
-SELECT = _primitive(
+SELECT = primitive(
     "where",
     code.select,
     (None, lambda incoming, y, c, a, b: select(c, incoming, 0), lambda incoming, y, c, a, b: select(c, 0, incoming)),
@@ -296,9 +193,9 @@ def select(condition: Node, if_true: Node | float, if_false: Node | float) -> No
     return apply(SELECT, (condition, a, b), (), model)
 
 
-CAST = _primitive("astype", arithmetic.convert, (_same,), numpy=lambda result, x, dtype: x.astype(dtype, order="C"))
-SATURATE = _primitive("astype", arithmetic.convert)
-BITCAST = _primitive("bitcast", Scalar.bitcast, numpy=lambda result, x, dtype: x.view(dtype))
+CAST = primitive("astype", arithmetic.convert, (unchanged,), numpy=lambda result, x, dtype: x.astype(dtype, order="C"))
+SATURATE = primitive("astype", arithmetic.convert)
+BITCAST = primitive("bitcast", Scalar.bitcast, numpy=lambda result, x, dtype: x.view(dtype))
 
 
 def cast(x: Node, dtype: DType) -> Node:
@@ -327,7 +224,7 @@ def _random_bits(key0: Scalar, key1: Scalar, counter0: Scalar, counter1: Scalar,
     return high if dtype is uint32 else (high.cast(uint64) << 32) | low.cast(uint64)
 
 
-THREEFRY = _primitive("threefry", _random_bits, costly=True)
+THREEFRY = primitive("threefry", _random_bits, costly=True)
 
 
 def threefry(key0: Node, key1: Node, counter0: Node, counter1: Node, dtype: DType) -> Node:
@@ -341,7 +238,7 @@ def _check_numpy(result: Type, value: NumpyArray, valid: NumpyArray, culprit: Nu
     return value
 
 
-CHECK = _primitive("check", lambda value, valid, culprit, failure: value, (_same, None, None), numpy=_check_numpy)
+CHECK = primitive("check", lambda value, valid, culprit, failure: value, (unchanged, None, None), numpy=_check_numpy)
 
 
 def check(value: Node, valid: Node, culprit: Node, failure: Failure) -> Node:

@@ -53,5 +53,6 @@ def _by_blocks(kind: str, x: Node, axis: int) -> Node:
 FIRST_EXTREME = Primitive(
     "first_extreme",
     expand=_expanded,
+    numpy=lambda result, x, kind, axis: x.argmax(axis) if kind == "max" else x.argmin(axis),
     batch=lambda op: first_extreme(op.params[0], op.inputs[0], op.params[1] + 1),
 )

@@ -97,8 +97,13 @@ def _slices(starts: Shape, steps: Shape, shape: Shape) -> tuple[Any, ...]:
     return (*map(slice, starts, (stop if stop >= 0 else None for stop in stops), steps), ...)
 
 
+def is_view(x: NumpyArray, shape: Shape) -> bool:
+    """Whether reshaping takes no copy."""
+    return x.flags.c_contiguous or Layout(x.shape, x.strides).reshape(shape) is not None
+
+
 def _reshape_numpy(result: Type, x: NumpyArray) -> NumpyArray:
-    if x.nbytes >= CHECKED_BYTES and Layout(x.shape, x.strides).reshape(result.shape) is None:
+    if x.nbytes >= CHECKED_BYTES and not is_view(x, result.shape):
         require_room(x.nbytes)
     return x.reshape(result.shape)
 

@@ -46,4 +46,4 @@ def _traced(tape: Tape, count: int, constants: tuple[int | None, ...]) -> Recipe
         seeds = [full(tape.output_types[0], 1), *(None for _ in tape.outputs[1:])]
         pulled = Linearized(tape, values, [True] * count + [False] * len(constants)).pull_back(seeds)
         backward, captured, _ = record(values, [*map(or_zeros, pulled[:count], tape.input_types)], made_in(scope))
-    return Recipe(backward) if not captured and Recipe.suits(backward) else None
+    return Recipe("derivative", backward) if not captured and Recipe.suits(backward) else None

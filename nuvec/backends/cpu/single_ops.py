@@ -12,7 +12,7 @@ import numpy as np
 from nuvec.backends.backend import Runner, single_op_tape
 from nuvec.backends.cpu.memory import POOLED_BYTES, allocate, make_room
 from nuvec.backends.cpu.program import CpuProgram
-from nuvec.base.dtypes import NumpyArray, float32, is_bfloat16, is_half
+from nuvec.base.dtypes import NumpyArray, float32, is_bfloat16, is_half, is_native
 from nuvec.base.layout import Layout, Shape
 from nuvec.base.lru import LruCache
 from nuvec.base.room import require_capacity
@@ -20,15 +20,18 @@ from nuvec.compiler.planner import make_plan
 from nuvec.graph.node import Type
 from nuvec.graph.primitive import Primitive
 from nuvec.graph.tape import Equation
-from nuvec.primitives.elementwise import CAST
+from nuvec.primitives.elementwise import CAST, CHECK
 from nuvec.primitives.indexing import GATHER
+from nuvec.primitives.searching import FIRST_EXTREME
 from nuvec.primitives.sources import CONSTANT
-from nuvec.primitives.views import CONCAT
+from nuvec.primitives.views import CONCAT, RESHAPE, is_view
 
 # A large op that NumPy could do moves to our threaded kernels once it has taken about as long as a compile would.
 _THREADED_ELEMENTS, _ELEMENTS_PER_COMPILE = 1 << 17, 1 << 24
 _HALF_ELEMENTS = 1 << 11  # NumPy computes 16-bit floats one at a time
 _MAX_KERNEL_INPUTS, _MAX_LAYOUTS = 16, 4
+_MAX_SEARCHED_ROWS = 64  # NumPy starts its search anew for each
+_COPYING = (GATHER, CONCAT, RESHAPE)
 
 _programs: LruCache[CpuProgram] = LruCache(2048)
 _elements_done: Counter[Primitive] = Counter()
@@ -39,15 +42,39 @@ def runner(equation: Equation, types: Sequence[Type]) -> Runner:
     if (host := prim.host) is not None:
         wanted = slice(None) if prim.multi else 0
         return lambda *values: host(equation.types, *values, *equation.params)[wanted]
+    chosen = _chosen(equation, types)
+    if prim.scalar and prim is not CHECK and len(types[0].shape) > 1 and types[0].size >= _THREADED_ELEMENTS:
+        return _in_memory_order(chosen, equation, types)
+    return chosen
+
+
+def _in_memory_order(by_rows: Runner, equation: Equation, types: Sequence[Type]) -> Runner:
+    """Transposed operands give a transposed result, which spares turning them."""
+    result, *operands = (kind.with_shape(kind.shape[::-1]) for kind in (*equation.types, *types))
+    by_columns = _chosen(equation._replace(types=(result,)), operands)
+
+    def run(*values: NumpyArray) -> Any:
+        layouts = [value.flags for value in values if any(value.strides)]
+        if layouts and all(flags.f_contiguous and not flags.c_contiguous for flags in layouts):
+            return by_columns(*[value.T for value in values]).T
+        return by_rows(*values)
+
+    return run
+
+
+def _chosen(equation: Equation, types: Sequence[Type]) -> Runner:
+    prim = equation.prim
     if not _suits_numpy(equation, types):
         return _by_kernels(equation, types)
     by_numpy = _by_numpy(equation)
-    has_kernel = (prim.scalar or prim is GATHER or prim is CONCAT) and len(types) <= _MAX_KERNEL_INPUTS
+    has_kernel = (prim.scalar or prim in _COPYING) and len(types) <= _MAX_KERNEL_INPUTS
     if not has_kernel or (size := equation.types[0].size) < _THREADED_ELEMENTS:
         return by_numpy
     by_kernels = _by_kernels(equation, types)
 
     def by_either(*values: NumpyArray) -> Any:
+        if prim is RESHAPE and is_view(values[0], equation.types[0].shape):
+            return by_numpy(*values)
         _elements_done[prim] += size
         return (by_numpy if _elements_done[prim] < _ELEMENTS_PER_COMPILE else by_kernels)(*values)
 
@@ -58,6 +85,9 @@ def _suits_numpy(equation: Equation, types: Sequence[Type]) -> bool:
     prim = equation.prim
     if prim.numpy is None:
         return False
+    if prim is FIRST_EXTREME:
+        is_small = types[0].size < _THREADED_ELEMENTS and equation.types[0].size <= _MAX_SEARCHED_ROWS
+        return is_small and is_native(types[0].dtype) and equation.params[1] == len(types[0].shape) - 1
     if not (prim.scalar and (is_half(types[-1].dtype) or is_half(equation.types[0].dtype))):
         return True
     rounds_twice = prim is CAST and is_bfloat16(equation.types[0].dtype) and types[0].dtype is not float32

@@ -1,0 +1,126 @@
+"""Makes the records of element-wise primitives, and the functions that build their nodes.
+
+Each input of a differentiable op has one chain rule, `(incoming, result, *inputs)`. The Jacobian is diagonal, so the
+same rule carries tangents forward and cotangents back. On complex numbers a rule is that of a holomorphic function, and
+reverse mode conjugates it: a cotangent is the derivative by the real part plus i times that by the imaginary part.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from nuvec.base.dtypes import DType
+from nuvec.base.errors import InvalidTypeError
+from nuvec.graph.node import Node, apply
+from nuvec.graph.primitive import Applied, Batched, Flags, Nodes, Partials, Primitive
+from nuvec.primitives.complex_parts import conj, imag, make_complex, real
+from nuvec.primitives.sources import full
+from nuvec.primitives.views import with_batch
+from nuvec.scalar.code import Scalar
+
+ChainRule: TypeAlias = Callable[..., Node] | None
+Builder: TypeAlias = Callable[..., Node]
+
+
+def primitive(
+    name: str, scalar: Callable[..., Scalar] | None, rules: Sequence[ChainRule] = (), **fields: Any
+) -> Primitive:
+    def chained(rule: Callable[..., Node], incoming: Node, op: Applied) -> Node:
+        nodes = [incoming, op.out, *op.inputs]
+        # A partial derivative of several steps could overflow a 16-bit float although the result fits.
+        return rule(*map(ew.widen, nodes)) if prim.costly or name == "divide" else rule(*nodes)
+
+    def jvp(op: Applied, tangents: Partials) -> Node | None:
+        pairs = zip(rules, tangents, strict=True)
+        terms = [chained(rule, tangent, op) for rule, tangent in pairs if rule and tangent is not None]
+        return ew.cast(reduce(ew.add, terms), op.out.dtype) if terms else None
+
+    def vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
+        def pulled(rule: Callable[..., Node]) -> Node:
+            return cotangent if rule is unchanged else conj(chained(rule, conj(cotangent), op))
+
+        return [
+            ew.cast(pulled(rule), x.dtype) if rule and is_wanted else None
+            for rule, x, is_wanted in zip(rules, op.inputs, wanted, strict=True)
+        ]
+
+    def batch(op: Batched) -> Node:
+        return apply(prim, tuple(with_batch(op)), op.params, op.types[0].stacked(op.size))
+
+    derivatives: dict[str, Any] = {"jvp": jvp, "vjp": vjp} if rules else {}
+    prim = Primitive(name, scalar=scalar, batch=batch, **derivatives, **fields)
+    return prim
+
+
+def op(
+    name: str,
+    scalar: Callable[..., Scalar] | None,
+    *rules: ChainRule,
+    numpy: Any = None,
+    costly: bool = False,
+    dtype: DType | None = None,
+    expand: Callable[..., Nodes | None] | None = None,
+    on_parts: Callable[..., Node | Nodes] | None = None,
+) -> Builder:
+    """The builder of an op's nodes. It takes complex operands if it has `expand` or `on_parts`.
+
+    `on_parts` maps the real and imaginary part of each operand to those of the result, or to a real result.
+    """
+
+    def from_parts(inputs: Nodes) -> Nodes:
+        assert on_parts is not None
+        result = on_parts(*(part(z) for z in inputs for part in (real, imag)))
+        return [result if isinstance(result, Node) else make_complex(*result)]
+
+    on_reals = primitive(name, scalar, rules, numpy=numpy, costly=costly, expand=expand)
+    on_complex = on_reals if expand else None
+    if on_parts is not None:
+        exact = numpy if numpy in (np.add, np.subtract, np.negative, np.equal, np.not_equal) else None
+        on_complex = primitive(name, None, rules, numpy=exact, costly=costly, expand=from_parts)
+
+    def build(*operands: Any) -> Node:
+        model = operands[0].type if isinstance(operands[0], Node) else operands[1].type
+        prim = on_complex if model.dtype.kind == "c" else on_reals
+        if prim is None:
+            raise needs_real(model.dtype)
+        for operand in operands:
+            if not isinstance(operand, Node):
+                operands = tuple([x if isinstance(x, Node) else full(model, x) for x in operands])
+                break
+        return apply(prim, operands, (), model if dtype is None else model.with_dtype(dtype))
+
+    return build
+
+
+def parts_by(name: str, recipe: Callable[..., tuple[Scalar, Scalar]]) -> Callable[..., Nodes]:
+    """An `on_parts` from a recipe that gives both parts. In one kernel, the two share their common steps."""
+    real_part = op(name, lambda *parts: recipe(*parts)[0], costly=True)
+    imag_part = op(name, lambda *parts: recipe(*parts)[1], costly=True)
+    return lambda *parts: (real_part(*parts), imag_part(*parts))
+
+
+def analytic(real_recipes: ModuleType, complex_recipes: ModuleType, name: str, slope: Callable[..., Node]) -> Builder:
+    """A function of one real or complex number, whose recipes go by its name. `slope` takes `(result, input)`."""
+    on_parts = parts_by(name, getattr(complex_recipes, name))
+    return op(name, getattr(real_recipes, name), by(slope), costly=True, on_parts=on_parts)
+
+
+def needs_real(dtype: DType) -> InvalidTypeError:
+    return InvalidTypeError("", f"needs real numbers, not {dtype}; take nv.real, nv.imag or nv.abs first")
+
+
+def by(partial: Callable[..., Any]) -> ChainRule:
+    """The chain rule of a partial derivative `(result, *inputs)`."""
+    return lambda incoming, *nodes: ew.scale(incoming, partial(*nodes))
+
+
+def unchanged(incoming: Node, *nodes: Node) -> Node:
+    return incoming
+
+
+from nuvec.primitives import elementwise as ew  # noqa: E402  # derivatives are made of the ops that are made here
