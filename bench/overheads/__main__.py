@@ -1,14 +1,15 @@
-"""Measures start-up, compile time, uncompiled ops, and processes that share a machine."""
+"""Measures start-up, compile time, new batch sizes, uncompiled ops, and processes that share a machine."""
 
 import argparse
 
-from bench.overheads import crowding, starting, tapes, uncompiled
+from bench.overheads import batches, crowding, starting, tapes, uncompiled
 
 PARTS = {
     "import": starting.imports,
     "first_call": starting.first_calls,
     "torch_compile": starting.torch_first_calls,
     "tapes": tapes.table,
+    "batches": batches.table,
     "small_ops": uncompiled.small,
     "gradients": uncompiled.gradients,
     "large_ops": uncompiled.large,

@@ -13,7 +13,7 @@ from nuvec.base.devices import CPU, Device
 from nuvec.base.dtypes import DType, NumpyArray, float32
 from nuvec.base.errors import DeviceError, Error, Failure, NanError, user_line
 from nuvec.base.layout import Shape
-from nuvec.base.limits import MAX_AXES, too_many_axes
+from nuvec.base.limits import MAX_AXES, MAX_ELEMENTS, require_shape
 from nuvec.graph.primitive import Primitive
 from nuvec.graph.scope import NO_SCOPES, VARIABLES, Scope, Scopes, innermost_abstract, serials, still_open, too_many_ops
 
@@ -128,8 +128,8 @@ def apply(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], re
 
 
 def connect(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], result: Type) -> Node:
-    if len(result.shape) > MAX_AXES:
-        raise too_many_axes(prim.name, len(result.shape))
+    if len(result.shape) > MAX_AXES or not 0 < prod(result.shape) <= MAX_ELEMENTS:
+        require_shape(prim.name, result.shape)
     scopes, fresh_weight, largest_weight, from_param = NO_SCOPES, 0, 0, 0
     for source in inputs:
         if source.from_param > from_param:
