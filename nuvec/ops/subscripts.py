@@ -23,13 +23,7 @@ from nuvec.primitives import elementwise as ew
 from nuvec.primitives import views
 from nuvec.primitives.indexing import gather, scatter
 
-_COMBINE: dict[str, Callable[[Array, Array], Array]] = {
-    "set": lambda old, new: new,
-    "sum": elementwise.add,
-    "prod": elementwise.multiply,
-    "max": elementwise.maximum,
-    "min": elementwise.minimum,
-}
+_COMBINING_OPS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
 @named_op("index")
@@ -87,7 +81,7 @@ def _refuse_narrowing(own: DType, result: DType) -> None:
 
 
 def _combined(kind: str, old: Node, new: Node) -> Node:
-    return _COMBINE[kind](wrap(old), wrap(new))._read()
+    return new if kind == "set" else as_node(getattr(elementwise, _COMBINING_OPS[kind])(wrap(old), wrap(new)))
 
 
 def _scattered(kind: str, part: Node, new: Node, chosen: Selection) -> Node:
