@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from nuvec.backends.cuda.memory import Queue, pooled_size
 from nuvec.backends.cuda.schedule import CONSTANTS, Conditional, Counted, Library, Run, Schedule, Stage
 from nuvec.backends.cuda.user_kernels import launch_user_kernel
 from nuvec.backends.timing import Label
+from nuvec.base.cached import cached_property
 from nuvec.base.context import context, profiling_threads
 from nuvec.base.dtypes import NumpyArray
 from nuvec.compiler.explain import describe_step
