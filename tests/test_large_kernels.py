@@ -62,6 +62,7 @@ def test_rolls_pads_and_concatenations_are_read_where_they_lie():
         ]
 
     check_exactly(f, (90, 100))
+    check_exactly(lambda xp, a, b: [xp.concatenate([a, b * 2, a[:, ::-2]], axis=1) - 1], (3001, 3), (3001, 2))
 
     def laplacian(u):
         padded = nv.pad(u, 1)

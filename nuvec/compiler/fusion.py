@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from math import prod
 from typing import NamedTuple, TypeAlias
 
@@ -27,6 +28,7 @@ SHORT_AXIS = 4
 _MAX_COST = 256  # beyond these, compile time and register spills outweigh the saved traffic
 _MAX_BUFFERS = 24
 _LOOK_BACK = 8
+_NARROW = 12
 
 
 class Store(NamedTuple):
@@ -67,7 +69,10 @@ def _boxes(store: Store) -> Iterator[Store]:
         yield store
         return
     axis, cut = min(all_cuts(store.value))
-    for start, stop in ((0, cut), (cut, shape[axis])):
+    bounds: Sequence[int] = (0, cut, shape[axis])
+    if 0 < axis == len(shape) - 1 and shape[axis] <= _NARROW and shape[axis] * cost(store.value) <= _MAX_COST // 2:
+        bounds = range(shape[axis] + 1)  # single columns have one shape, so one kernel can write them all
+    for start, stop in pairwise(bounds):
         part = store._replace(is_partial=True).relaid(partial(window_along, axis=axis, start=start, stop=stop))
         assert part is not None
         yield from _boxes(part)

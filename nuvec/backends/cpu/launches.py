@@ -143,7 +143,7 @@ def _shaping(launch: Launch, is_cut: bool, transposed: tuple[int, ...]) -> Shapi
             if kernel.rank > 1 and round_up(length, 2 * lanes) > _PADDING * round_up(length, native):
                 break
             lanes *= 2
-    elif kernel.mode == "map" and len(kernel.code) > _HEAVY_INSTRUCTIONS and length >= 16 * native and not is_long:
+    elif kernel.mode == "map" and _is_heavy(kernel) and length >= 16 * native and not is_long:
         lanes *= target().vector_registers // 8
     has_tail = length % lanes != 0
     streamed = sum(o.buffer.nbytes for o in launch.operands if o.buffer and o.strides[-1] == 1 and 0 not in o.strides)
@@ -160,6 +160,12 @@ def _shaping(launch: Launch, is_cut: bool, transposed: tuple[int, ...]) -> Shapi
         transposed=transposed,
         distant=() if transposed else _distant_loads(launch),
     )
+
+
+def _is_heavy(kernel: Kernel) -> bool:
+    levels = split_passes(kernel).levels
+    gathers = any(op == "load" and args and levels[args[0]] is Level.ELEMENT for op, _, args, _ in kernel.code)
+    return gathers or len(kernel.code) > _HEAVY_INSTRUCTIONS
 
 
 def _distant_loads(launch: Launch) -> tuple[int, ...]:
@@ -183,5 +189,5 @@ def _time(launch: Launch) -> float:
     kernel = launch.kernel
     per_vector = 0.25 * len(kernel.code)
     per_vector += sum({Stride.ZERO: 0, Stride.UNIT: 1, Stride.ANY: 8}[a.inner] for a in kernel.accesses if a.dtype)
-    vectors = -(-launch.extents[-1] * _element_bytes(kernel) // target().vector_bytes)
+    vectors = ceil_div(launch.extents[-1] * _element_bytes(kernel), target().vector_bytes)
     return prod(launch.extents[:-1]) * (vectors * per_vector + 3)

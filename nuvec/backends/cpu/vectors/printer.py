@@ -23,6 +23,7 @@ from nuvec.scalar.code import Code, Instr
 LINE_BYTES = 64
 ROWS_AHEAD = 8  # of the row whose gathered operands are prefetched
 _GATHERED_BYTES = 512  # by then the hardware has seen where a row lies
+_GATHERED_AT_ONCE = 4
 _DIRECT = (("load", 0), ("store", 1))  # ops with their counts of arguments when they have no offset
 
 
@@ -47,6 +48,11 @@ def _combiner(kind: str, dtype: DType) -> Sequence[Instr]:
     code = Code()
     code.effect("result", dtype, [combine(kind, *(code.pure("argument", dtype, (), n) for n in range(2)))])
     return code.instrs
+
+
+def _as_bits(mask: Value) -> Value:
+    bits = mask.fn.assign(f"bitcast {mask} to i{mask.lanes}", f"i{mask.lanes}")
+    return bits if mask.lanes == 64 else bits.convert("zext", "i64")
 
 
 class Printer:
@@ -172,7 +178,9 @@ class Printer:
             elif instr.op == "load":
                 place = self.places[instr.attr]
                 pointer = place.at(column, lanes, *args)
-                if pointer.lanes or place.access.inner is Stride.UNIT:
+                if pointer.lanes > target().vector_bytes // 4:
+                    self.values[i] = self._gather(pointer, instr.dtype, mask)
+                elif pointer.lanes or place.access.inner is Stride.UNIT:
                     self.values[i] = scalar_ops.load(pointer, instr.dtype, lanes, mask)
                 else:
                     self.values[i] = scalar_ops.load(pointer, instr.dtype)
@@ -182,6 +190,27 @@ class Printer:
                 self._check(*args, mask=mask)
             else:
                 self.values[i] = scalar_ops.emit_op(self.fn, instr, args, scalar_ops.source_dtype(code, instr))
+
+    def _gather(self, pointers: Value, dtype: DType, mask: Value | None) -> Value:
+        """Lane by lane, which beats the gather instruction over several vectors. A mask holds the first lanes."""
+        fn, lanes, element = self.fn, pointers.lanes, scalar_ops.memory_type(dtype)
+        zeros, count = fn.const(0, element, lanes), fn.const(lanes)
+        places, gathered = fn.stack(pointers.type), fn.stack(zeros.type)
+        places.store(pointers)
+
+        def fetch(lane: Value) -> None:
+            gathered.at(lane, element).store(places.at(lane).load("ptr").load(element))
+
+        if mask is not None:
+            gathered.store(zeros)
+            count = _as_bits(mask).intrinsic("ctpop")
+        whole = count & -_GATHERED_AT_ONCE
+        with fn.loop(0, whole, _GATHERED_AT_ONCE) as first:
+            for lane in range(_GATHERED_AT_ONCE):
+                fetch(first + lane)
+        with fn.loop(whole, count) as rest:
+            fetch(rest)
+        return scalar_ops.load(gathered, dtype, lanes)
 
     def _strand(self, index: int) -> Strand | None:
         op, _, args, operand = self.kernel.code[index]
@@ -205,8 +234,7 @@ class Printer:
         invalid = (~valid if mask is None else ~valid & mask).splat(culprit.lanes)
         with self.fn.when(invalid.any()):
             if culprit.lanes:
-                bits = self.fn.assign(f"bitcast {invalid} to i{invalid.lanes}", f"i{invalid.lanes}")
                 culprit = culprit.lane(
-                    self.fn.call(f"llvm.cttz.{bits.suffix}", [bits, self.fn.const(0, "i1")], bits.element)
+                    self.fn.call("llvm.cttz.i64", [_as_bits(invalid), self.fn.const(0, "i1")], "i64")
                 )
             self.builder.fail(number, culprit)
