@@ -51,7 +51,7 @@ def define(cls: Any = None, /, **options: Any) -> Any:
     if not isinstance(cls, type):
         raise InvalidTypeError("define", f"needs a class, not a {type(cls).__name__}")
     has_own_init = "__init__" in vars(cls)
-    defined = attrs.define(cls, **{"eq": False, **options})
+    defined: Any = attrs.define(cls, **{"eq": False, **options})
     if has_own_init and not options.get("init"):
         defined.__init__ = _with_defaults(defined.__init__)
     return defined

@@ -8,6 +8,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from types import MemberDescriptorType
 from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
 
 import attrs
 
@@ -150,21 +151,29 @@ class RegisteredKind(Kind):
             object.__setattr__(container, name, getattr(source, name))
 
 
-_kinds: dict[type, Kind | None] = {tuple: Kind(tuple), list: ListKind(list)}
-_kinds |= {cls: DictKind(cls) for cls in (dict, OrderedDict, defaultdict)}
+_registered: dict[type, Kind] = {tuple: Kind(tuple), list: ListKind(list)}
+_registered |= {cls: DictKind(cls) for cls in (dict, OrderedDict, defaultdict)}
+# Kinds compare by identity, so a class keeps its own while any structure has it. No table holds a class for good.
+_in_use: WeakValueDictionary[type, Kind] = WeakValueDictionary()
+_recent: dict[type, Kind | None] = {}
+_MAX_RECENT = 1024
 
 
 def kind_of(cls: type) -> Kind | None:
     """None for a class whose instances are no containers."""
     try:
-        return _kinds[cls]
+        return _recent[cls]
     except KeyError:
-        kind: Kind | None = None
-        if attrs.has(cls) or dataclasses.is_dataclass(cls) or issubclass(cls, ModuleBase):
-            kind = RecordKind(cls)
-        elif issubclass(cls, tuple) and hasattr(cls, "_fields"):
-            kind = Kind(cls)
-        return _kinds.setdefault(cls, kind)
+        kind = _registered.get(cls) or _in_use.get(cls)
+    if kind is None and (attrs.has(cls) or dataclasses.is_dataclass(cls) or issubclass(cls, ModuleBase)):
+        kind = RecordKind(cls)
+    elif kind is None and issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        kind = Kind(cls)
+    if len(_recent) >= _MAX_RECENT:
+        _recent.clear()
+    if (kind := _recent.setdefault(cls, kind)) is not None:
+        _in_use[cls] = kind
+    return kind
 
 
 def register(cls: type, flatten: Callable[[Any], Any], unflatten: Callable[[Any, Any], Any]) -> None:
@@ -181,4 +190,4 @@ def register(cls: type, flatten: Callable[[Any], Any], unflatten: Callable[[Any,
         raise TreeError("tree.register", f"needs a class of your own, not {cls!r}")
     require_function(flatten, "flatten", "tree.register")
     require_function(unflatten, "unflatten", "tree.register")
-    _kinds[cls] = RegisteredKind(cls, flatten, unflatten)
+    _registered[cls] = _recent[cls] = RegisteredKind(cls, flatten, unflatten)
