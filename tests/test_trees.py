@@ -296,3 +296,10 @@ def test_stack_and_unstack_name_what_differs():
         nv.tree.stack([Block(param(1.0)), Block(param(1.0, 2.0))])
     with pytest.raises(nv.Error, match="2 at '0' and 3 at '1'"):
         nv.tree.unstack([nv.ones(2), nv.ones(3)])
+
+
+def test_a_class_that_was_defined_again_is_told_from_the_old_one():
+    old, new = (collections.namedtuple("Pair", "a b")(nv.ones(1), nv.ones(1)) for _ in range(2))
+    for call in (lambda: nv.tree.map(nv.add, old, new), lambda: nv.tree.stack([old, new])):
+        with pytest.raises(nv.Error, match=r"a Pair with keys.*another one that reads the same"):
+            call()

@@ -26,7 +26,7 @@ from nuvec.base.dtypes import (
     is_inexact,
     is_integer,
 )
-from nuvec.base.errors import InvalidTypeError, InvalidValueError, RangeError
+from nuvec.base.errors import Error, InvalidTypeError, InvalidValueError, RangeError
 from nuvec.base.layout import Shape
 from nuvec.base.limits import MAX_AXES
 from nuvec.graph.node import Node, Type, host_data
@@ -49,7 +49,7 @@ def from_numpy(array: NumpyArray, device: Device, *, copy: bool = True) -> Node:
     return transfer(host_data(own, dtype), device)
 
 
-def _leaf_types(nested: Sequence[Any]) -> set[type]:
+def leaf_types(nested: Sequence[Any]) -> set[type]:
     found: set[type] = set()
     items = nested
     for _ in range(MAX_AXES):
@@ -68,7 +68,7 @@ def _weak_kind(x: Any) -> type | None:
         return type(x)
     if isinstance(x, np.ndarray):
         return None
-    kinds = _leaf_types(x) if isinstance(x, _SEQUENCES) else {type(x)}
+    kinds = leaf_types(x) if isinstance(x, _SEQUENCES) else {type(x)}
     if any(issubclass(kind, np.generic) or not issubclass(kind, int | float | complex) for kind in kinds):
         return None
     if kinds == {bool}:
@@ -110,12 +110,13 @@ def _typed_node(x: Any, device: Device) -> Node:
     if isinstance(x, np.generic):
         return full(Type((), canonical(x.dtype), device), x)
     if isinstance(x, _SEQUENCES):
-        if any(not issubclass(kind, np.generic | np.ndarray) for kind in _leaf_types(x)):
-            return stacked(promoted(x, device=device), 0)
-        try:
-            return from_numpy(np.array(x), device, copy=False)
-        except ValueError:
-            raise InvalidValueError("", "the nested arrays have different shapes") from None
+        if all(issubclass(kind, np.generic | np.ndarray) for kind in leaf_types(x)):
+            try:
+                return from_numpy(np.array(x), device, copy=False)
+            except ValueError as error:
+                if isinstance(error, Error):  # else stacking them says what is wrong
+                    raise
+        return stacked(promoted(x, device=device), 0)
     if hasattr(x, "__array__") or isinstance(x, memoryview):
         return from_numpy(np.asarray(x), device)
     raise InvalidTypeError("", f"needs an array or a number, not a {type(x).__name__}")

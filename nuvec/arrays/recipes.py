@@ -166,7 +166,7 @@ def _spell(x: Any, spelled: list[Any], operands: list[Any]) -> bool:
         spelled.append(x)
     elif kind is tuple or kind is list:
         spelled += (kind, len(x))
-        if len(x) > _MAX_ITEMS:
+        if len(x) > _MAX_ITEMS or len(spelled) > _MAX_ITEMS**2:  # lists may nest without end
             return False
         for item in x:
             if not _spell(item, spelled, operands):

@@ -10,6 +10,7 @@ from nuvec.base.layout import Shape
 MAX_AXES = 64  # NumPy's own
 MAX_ELEMENTS = 1 << 48  # of any value, stored or not, so that no count of bytes or tasks overflows
 MAX_TREE_DEPTH = 100
+WRAPPING_LEVELS = 4  # more, for a tuple at the top: it may be a call's arguments or results, each of full depth
 MAX_NESTED_TRANSFORMS = 32
 MAX_TRACED_OPS = 1_000_000
 

@@ -9,7 +9,7 @@ from typing import Any
 from nuvec.arrays.arguments import as_axis, as_dtype, as_int, as_ints
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
-from nuvec.arrays.operands import as_node, promoted, stacked
+from nuvec.arrays.operands import as_node, leaf_types, promoted, stacked
 from nuvec.base.checks import as_list
 from nuvec.base.errors import InvalidValueError
 from nuvec.graph.node import Node
@@ -138,6 +138,8 @@ def block(arrays: Any, /) -> Array:
     >>> nv.block([[nv.eye(2), nv.ones((2, 1))], [nv.zeros((1, 3))]]).shape
     (3, 3)
     """
+    if isinstance(arrays, list):
+        leaf_types(arrays)  # refuses lists that nest too deep
     return _assembled(arrays)[0]
 
 

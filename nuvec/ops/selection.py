@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nuvec.arrays.array import Array
-from nuvec.arrays.operands import as_node, common_shape, from_numpy
+from nuvec.arrays.operands import as_node, common_shape, from_numpy, leaf_types
 from nuvec.base.devices import Device
 from nuvec.base.dtypes import bool_, int64, is_integer
 from nuvec.base.errors import Error, Failure, InvalidIndexError, InvalidTypeError, InvalidValueError, user_line
@@ -109,13 +108,6 @@ def within(place: Node, length: int, culprit: Node, failure: Failure) -> Node:
     return ew.check(ew.select(valid, place, 0), valid, culprit, failure)
 
 
-def _holds_arrays(nested: Sequence[Any]) -> bool:
-    kinds = set(map(type, nested))
-    if any(issubclass(kind, Array) for kind in kinds):
-        return True
-    return bool(kinds & {list, tuple}) and any(_holds_arrays(part) for part in nested if isinstance(part, list | tuple))
-
-
 def integer_indices(indices: Any) -> Any:
     found = index_array(indices)
     if found.dtype == bool_:
@@ -126,8 +118,8 @@ def integer_indices(indices: Any) -> Any:
 def index_array(item: Any) -> Any:
     """An `Array` or a NumPy array of integers or bool."""
     if not isinstance(item, Array | np.ndarray):
+        has_arrays = isinstance(item, list | tuple) and any(issubclass(kind, Array) for kind in leaf_types(item))
         try:
-            has_arrays = isinstance(item, list | tuple) and _holds_arrays(item)
             item = Array._of(as_node(item)) if has_arrays else np.asarray(item)
         except ValueError:
             raise InvalidIndexError("", "the nested index lists have different lengths") from None

@@ -13,7 +13,7 @@ from nuvec.arrays.handle import evaluate_early
 from nuvec.arrays.operands import as_node
 from nuvec.base.cached import cached_property
 from nuvec.base.errors import TreeError
-from nuvec.base.limits import MAX_TREE_DEPTH
+from nuvec.base.limits import MAX_TREE_DEPTH, WRAPPING_LEVELS
 from nuvec.graph.node import Node
 from nuvec.structure.kinds import EXTRA, DictKind, Kind, ModuleBase, RecordKind, kind_of
 from nuvec.structure.nodes import (
@@ -29,11 +29,10 @@ from nuvec.structure.nodes import (
     leaf_paths,
     shown,
 )
-from nuvec.structure.statics import NestingError, freeze, private_copy
+from nuvec.structure.statics import NestingError, freeze_within, private_copy
 
 NUMPY_LEAVES = (np.ndarray, np.generic)
 _PLAIN = frozenset((bool, int, float, str))
-_WRAPPING_LEVELS = 4  # a tuple at the top may be a call's arguments or results, and each of those may have full depth
 
 
 def role_of(leaf: Any) -> Leaf:
@@ -76,7 +75,7 @@ class Flattener:
 
     def _snapshot(self, value: Any, opaque: list[Any], room: int) -> Hashable:
         try:
-            return freeze(value, opaque, room)
+            return freeze_within(value, opaque, room)
         except NestingError as error:
             raise self._nesting_error(error.steps) from None
 
@@ -109,7 +108,7 @@ class Flattener:
         room = self._room
         if room <= 0 or id(item) in self._inside:
             raise self._nesting_error([(item, EXTRA)])
-        self._room += _WRAPPING_LEVELS - 1 if not self._inside and type(item) is tuple else -1
+        self._room += WRAPPING_LEVELS - 1 if not self._inside and type(item) is tuple else -1
         number, leaves, is_module = len(self.objects), len(self.leaves), isinstance(item, ModuleBase)
         self.objects.append(item)
         self._inside.add(id(item))

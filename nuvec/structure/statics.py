@@ -17,8 +17,7 @@ from typing import Any
 import numpy as np
 
 from nuvec.base.devices import Device, Stream
-from nuvec.base.errors import TreeError
-from nuvec.base.limits import MAX_TREE_DEPTH
+from nuvec.base.limits import MAX_TREE_DEPTH, WRAPPING_LEVELS
 from nuvec.structure.kinds import EXTRA, kind_of
 
 _BY_VALUE = (int, str, bytes, range, np.dtype, pathlib.PurePath, fractions.Fraction, datetime.date, datetime.timedelta)
@@ -78,17 +77,22 @@ def is_immutable(value: Any) -> bool:
     return True
 
 
-class NestingError(TreeError):
+class NestingError(Exception):
     """`steps` leads from the value that was frozen to the depth at which that stopped: containers, with a key each."""
 
     steps: tuple[tuple[Any, Hashable], ...] = ()
 
 
-def freeze(value: Any, opaque: list[Any], room: int = MAX_TREE_DEPTH) -> Hashable:
-    """A hashable snapshot. Parts that could change unseen go by identity, and are added to `opaque`.
+def freeze(value: Any, opaque: list[Any]) -> Hashable:
+    """A hashable snapshot. Parts that could change unseen go by identity, and are added to `opaque`."""
+    try:
+        return freeze_within(value, opaque, MAX_TREE_DEPTH + WRAPPING_LEVELS)
+    except NestingError:
+        return object()  # it counts as changed, and flattening it then names the path
 
-    `room` is how many levels of containers it may have.
-    """
+
+def freeze_within(value: Any, opaque: list[Any], room: int) -> Hashable:
+    """Raises if the value has more than `room` levels of containers."""
     cls: Any = type(value)
     if isinstance(value, (*_BY_IDENTITY, FixedCallable)):
         return Identity(value)
@@ -119,11 +123,11 @@ def _frozen_parts(
     holder: Any, keys: Iterable[Hashable], parts: Iterable[Any], opaque: list[Any], room: int
 ) -> tuple[Hashable, ...]:
     if room <= 0:
-        raise NestingError("compile", f"a static value contains itself or nests more than {MAX_TREE_DEPTH} deep")
+        raise NestingError
     snapshots = []
     for key, part in zip(keys, parts, strict=False):
         try:
-            snapshots.append(freeze(part, opaque, room - 1))
+            snapshots.append(freeze_within(part, opaque, room - 1))
         except NestingError as error:
             error.steps = ((holder, key), *error.steps)
             raise

@@ -18,7 +18,7 @@ from nuvec.control.loop import sub_tapes
 from nuvec.control.once import results_in_order
 from nuvec.graph.node import Node, Type, failed, placeholder
 from nuvec.graph.primitive import Nodes
-from nuvec.graph.scope import Scope
+from nuvec.graph.scope import UserScope
 from nuvec.graph.tape import Recording, made_in, record
 from nuvec.structure.flat import Flat, leaves_within
 from nuvec.structure.kinds import kind_of
@@ -39,7 +39,7 @@ class Body(NamedTuple):
 
 
 def trace_body(name: str, device: Device, types: Sequence[Type], function: Callable[[list[Node]], Nodes]) -> Body:
-    with Scope(name, abstract=True) as scope:
+    with UserScope(name, abstract=True) as scope:
         inputs = [placeholder(scope, kind) for kind in (position_type(device), *types)]
         keys = KeySource(inputs[0], 0, key_source().start)
         with context.holding("random", keys):

@@ -159,7 +159,7 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: b
     require_callable(f, "jvp")
     followed = _follow("jvp", f, range(len(primals)), has_aux, primals, {})
     types = [node.type for node in followed.originals]
-    if error := first_failure([*followed.originals, *Flat(tangents, "jvp").nodes()]):
+    if error := first_failure([*followed.originals, *Flat(tuple(tangents), "jvp").nodes()]):
         pushed = [failed(error)] * len(followed.results)
     else:
         pushed = _push(followed, matching_nodes(followed.argument.structure, types, tangents, "jvp", "the tangent"))

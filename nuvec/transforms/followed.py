@@ -12,7 +12,7 @@ from nuvec.base.errors import Error, InvalidTypeError
 from nuvec.control.sparse import pick, split
 from nuvec.graph.node import Node
 from nuvec.graph.primitive import Nodes
-from nuvec.graph.scope import NO_SCOPES, Scope, still_open
+from nuvec.graph.scope import NO_SCOPES, Scope, UserScope, still_open
 from nuvec.graph.tape import depends_on, record
 from nuvec.primitives.views import enter, stop_gradient
 from nuvec.structure.changes import WorkingCopy
@@ -54,7 +54,7 @@ class Followed:
         self.argument, self.originals = argument, argument.nodes()
         pairs = zip(argument.leaves, self.originals, strict=True)
         self.is_followed = [node.error is None and follows(leaf, node) for leaf, node in pairs]
-        with Scope(name, abstract=False, on_effect=emit_effect) as scope:
+        with UserScope(name, abstract=False, on_effect=emit_effect) as scope:
             scope.differentiates, scope.has_own_rules = follows is is_differentiable, has_own_rules
             nodes = [enter(scope, x) if flag else x for x, flag in zip(self.originals, self.is_followed, strict=True)]
             copy = WorkingCopy(argument, argument.structure, nodes)

@@ -13,7 +13,7 @@ from nuvec.backends.evaluate import emit_effect
 from nuvec.base.errors import AxisError, InvalidValueError, TraceError, TreeError
 from nuvec.control.sparse import pick, present, split
 from nuvec.graph.node import Node, failed, placeholder
-from nuvec.graph.scope import Scope
+from nuvec.graph.scope import UserScope
 from nuvec.graph.tape import depends_on, record
 from nuvec.primitives.views import broadcast, move_axis
 from nuvec.structure.changes import Changes, WorkingCopy
@@ -102,7 +102,7 @@ class _MappedCall:
             for x, (path, axis) in zip(nodes, self._leaves, strict=True)
         ]
         size = self._size(pick(batches, is_mapped), pick(self._leaves, is_mapped))
-        with Scope("vmap", abstract=True) as scope:
+        with UserScope("vmap", abstract=True) as scope:
             types = example_types(batches, is_mapped)
             examples = [
                 placeholder(scope, kind) if flag else x for x, kind, flag in zip(nodes, types, is_mapped, strict=True)
