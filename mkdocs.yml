@@ -106,6 +106,7 @@ nav:
       - reference/optim.md
       - reference/autograd.md
       - reference/net.md
+      - reference/distributed.md
   - Internals:
       - architecture.md
       - fuzzing.md

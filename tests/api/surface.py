@@ -9,7 +9,14 @@ import nuvec as nv
 
 PINNED = Path(__file__).with_name("pinned.txt")
 HEADING = "# Every public name and signature. `python tests/api/surface.py` rewrites this file.\n"
-_MADE_BY_NUVEC = (nv.Compiled, nv.Profile, nv.tree.Structure, nv.autograd.Variable, nv.optim.Updater)
+_MADE_BY_NUVEC = (
+    nv.Compiled,
+    nv.Profile,
+    nv.tree.Structure,
+    nv.autograd.Variable,
+    nv.optim.Updater,
+    nv.distributed.Group,
+)
 _SET_LATER = {  # the class itself lacks these attributes
     nv.Error: ["op_name"],
     nv.Compiled: ["last_retrace"],

@@ -89,7 +89,7 @@ def test_the_index_gives_each_name_one_page_of_the_reference():
 
 def test_the_index_lists_every_environment_variable():
     sources = "".join(file.read_text(encoding="utf-8") for file in Path(nv.__file__).parent.rglob("*.py"))
-    assert set(re.findall(r"NUVEC_\w+", sources)) == set(re.findall(r"NUVEC_\w+", INDEX.read_text(encoding="utf-8")))
+    assert set(re.findall(r"\bNUVEC_\w+", sources)) == set(re.findall(r"NUVEC_\w+", INDEX.read_text(encoding="utf-8")))
 
 
 def test_no_signature_has_a_private_parameter_or_an_opaque_default():
