@@ -3,8 +3,8 @@
 A name is imported when it is first used, so that a program waits only for the parts that it needs.
 """
 
+import os as _os
 from math import e, inf, nan, pi
-from os import environ as _environ
 from typing import TYPE_CHECKING
 
 from numpy import euler_gamma
@@ -81,7 +81,7 @@ _NAMES_BY_MODULE = {  # all others are in `ops`
 if not TYPE_CHECKING:  # a type checker would take it to allow every name
     __getattr__, __dir__ = _lazy.lazy_names(globals(), _SUBMODULES, _NAMES_BY_MODULE, "ops")
 
-if "PMI_FD" in _environ:  # a rank of an MPI job, for which the others would wait if it failed before joining them
+if "PMI_FD" in _os.environ:  # a rank of an MPI job, for which the others would wait if it failed before joining them
     import nuvec.base.launcher as _launcher
 
     if _launcher.is_overlooked():
@@ -239,7 +239,6 @@ __all__ = [
     "einsum_path",
     "empty",
     "empty_like",
-    "environ",
     "equal",
     "erf",
     "erfc",
