@@ -152,12 +152,12 @@ def test_a_bad_index_names_its_own_line(both_ways):
     x, good, bad = noise(4), nv.array([0, 3]), nv.array([0, 4])
 
     def one():
-        return x[good], x[bad]
+        return x[good, None], x[bad, None]
 
     def other():
-        return x[bad]
+        return x[bad, None]
 
-    messages = {assert_alike(both_ways, call)[2] for call in (one, other, lambda: x[np.array([0, 4])])}
+    messages = {assert_alike(both_ways, call)[2] for call in (one, other, lambda: x[np.array([0, 4]), None])}
     first, _, last = both_ways(lambda: [outcome(one), outcome(other)])
     assert len(messages) == 3 and last == first
 
@@ -212,7 +212,7 @@ def test_a_much_used_recipe_becomes_one_program(both_ways, monkeypatch):
     monkeypatch.setattr(recipe, "_STEPS_PER_COMPILE", 0)
     x, places = noise(4, 4), [nv.array([0, -1]), nv.array([0, 4])]
     assert_alike(both_ways, lambda: [nv.mean(view).eval() for view in (x, x.T, x[::-1])])
-    first, _, last = both_ways(lambda: [outcome(lambda i=i: x[i]) for i in places])
+    first, _, last = both_ways(lambda: [outcome(lambda i=i: nv.take(x, i, 0)) for i in places])
     assert_same(last[0], first[0])
     assert last[1] == first[1]
 
@@ -248,13 +248,22 @@ def test_a_trace_may_capture_a_joined_node_of_another_thread(both_ways):
 
 _INDICES = [(), 1, -2, None, ..., (1, 2), (..., 0), (None, -1, None), np.s_[::-1, 1:], np.s_[5:2], np.s_[: 1 << 70]]
 _INDICES += [2, (0, 3), (0, 0, 0), (..., ...), np.s_[::0], 1 << 70, np.s_[:1.5], True, (None,) * 64]
+_INDICES += [np.array(places) for places in ([1, -2], [[0], [1]], 1, [0, 2, -3], [True, False], np.zeros(0, int))]
 
 
 @pytest.mark.parametrize("index", _INDICES, ids=lambda index: repr(index)[:30])
 def test_plain_indices_give_the_same_as_one_node(index):
     x = noise(2, 3)
-    got, want = (outcome(lambda array=array: array[index]) for array in (x, nv.Param(x)))
-    assert_same_outcome(got, want)
+    for given in (index, nv.array(index)) if isinstance(index, np.ndarray) else (index,):
+        got, want = (outcome(lambda array=array, given=given: array[given]) for array in (x, nv.Param(x)))
+        assert_same_outcome(got, want)
+
+
+def test_a_numpy_index_is_copied():
+    places = np.array([0, 1])
+    picked = nv.array([5, 6])[places]
+    places[:] = 7
+    assert picked.tolist() == [5, 6]
 
 
 def test_what_is_remembered_is_bounded(both_ways, monkeypatch):

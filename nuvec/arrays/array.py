@@ -239,6 +239,6 @@ class Param(Trainable, Array):
 wrap = Array._of
 
 from nuvec import ops  # noqa: E402
-from nuvec.arrays.recipes import plain_item  # noqa: E402
+from nuvec.arrays.plain_items import plain_item  # noqa: E402
 from nuvec.arrays.updates import At  # noqa: E402
 from nuvec.ops import creation, subscripts  # noqa: E402

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -21,9 +20,9 @@ from nuvec.base.context import context, unusual_threads
 from nuvec.base.devices import CPU, Device
 from nuvec.base.dtypes import NumpyArray, canonical, to_bits
 from nuvec.base.errors import Failure, user_line
-from nuvec.graph.node import NODE_WEIGHT, Node, Type, connect, joined, shared_type
+from nuvec.graph.node import SMALL_BYTES, Node, Type, connect, joined, shared_type
 from nuvec.graph.tape import Tape, trace
-from nuvec.primitives.sources import CONSTANT, repeated
+from nuvec.primitives.sources import CONSTANT
 
 CALLS_BEFORE_TRACING = 8  # a trace costs about as much as this many calls
 _MAX_RECIPES, _MAX_ITEMS, _WORD = 2048, 16, 1 << 63
@@ -46,7 +45,7 @@ def remembering(op: Callable[..., Any], *, any_number: bool = False) -> Callable
     @functools.wraps(op)
     def remembered(*args: Any, **options: Any) -> Any:
         spelled: list[Any] = [op, context.settings] if unusual_threads else [op]
-        is_unwatched = not unusual_threads or _is_unwatched()
+        is_unwatched = not unusual_threads or nothing_watches()
         operands: list[Any] = []  # those that need no more than a look are here as their nodes
         number, are_nodes = None, is_unwatched
         for x in args:
@@ -106,7 +105,7 @@ def remembering(op: Callable[..., Any], *, any_number: bool = False) -> Callable
 
 def _copied(array: NumpyArray, kind: Type) -> Node:
     """`from_numpy`, sooner."""
-    if array.nbytes >> 10 >= NODE_WEIGHT or array.dtype is not kind.dtype:
+    if array.nbytes >= SMALL_BYTES or array.dtype is not kind.dtype:
         return from_numpy(array, CPU)
     node = Node()
     node.type = node.ready = kind
@@ -114,41 +113,13 @@ def _copied(array: NumpyArray, kind: Type) -> Node:
     return node
 
 
-def _is_unwatched() -> bool:
+def nothing_watches() -> bool:
     """Whether nothing in this thread needs to see each primitive."""
     return not (context.scopes or context.notes_lines or context.settings.watch_nans)
 
 
-def plain_item(x: Array, index: Any) -> Array | None:
-    """`x[index]` as one node, if NumPy can give it as a small view. Indices vary too much to be remembered."""
-    node, items = x._node, index if type(index) is tuple else (index,)
-    if type(x) is not Array or node.scopes or node.from_param or node.prim is CONSTANT or node.error is not None:
-        return None
-    if node.type.device is not CPU or (unusual_threads and not _is_unwatched()):
-        return None
-    has_ellipsis = False
-    for item in items:
-        if item is ...:
-            has_ellipsis = True
-        elif not (type(item) is int or item is None or (type(item) is slice and _is_plain_slice(item))):
-            return None
-    runner = itemgetter(items if has_ellipsis else (*items, ...))  # without `...`, NumPy would give a scalar
-    try:
-        view = runner(_stand_in(node.type))
-    except (IndexError, ValueError, OverflowError):
-        return None
-    if view.nbytes >> 10 >= NODE_WEIGHT:
-        return None
-    return wrap(joined(runner, (node,), ("index",), node.type.with_shape(view.shape)))
-
-
-def _is_plain_slice(item: slice) -> bool:
+def is_plain_slice(item: slice) -> bool:
     return type(item.start) in _BOUNDS and type(item.stop) in _BOUNDS and type(item.step) in _BOUNDS
-
-
-@functools.lru_cache(256)
-def _stand_in(kind: Type) -> NumpyArray:
-    return repeated(np.zeros((), kind.dtype), kind)
 
 
 def _spell(x: Any, spelled: list[Any], operands: list[Any]) -> bool:
@@ -173,7 +144,7 @@ def _spell(x: Any, spelled: list[Any], operands: list[Any]) -> bool:
                 return False
     elif kind is slice:
         spelled += (kind, x.start, x.stop, x.step)
-        return _is_plain_slice(x)
+        return is_plain_slice(x)
     elif kind in _COMPARED_BY_VALUE or isinstance(x, np.dtype):
         spelled += (kind, x)
     elif isinstance(x, np.number):
@@ -208,7 +179,7 @@ def _learned(key: tuple[Any, ...], args: Any, options: Any, operands: list[Any],
 
 def _first_bytes(operands: list[Any]) -> int:
     first = operands[0]
-    return first.nbytes if type(first) is ndarray else getattr(first, "_node", first).type.nbytes  # type: ignore[no-any-return]
+    return first.nbytes if type(first) is ndarray else getattr(first, "_node", first).type.nbytes
 
 
 def _can_fail(recipe: Recipe) -> bool:
@@ -245,7 +216,7 @@ def _traced(op: Callable[..., Any], args: Any, options: Any, operands: list[Any]
 def _type_of(x: Any) -> Type:
     if type(x) is ndarray:
         return shared_type(Type(x.shape, canonical(x.dtype), CPU))
-    return x.type if isinstance(x, Node) else x._type  # type: ignore[no-any-return]
+    return x.type if isinstance(x, Node) else x._type
 
 
 def _has_only(tape: Tape, number: Any) -> bool:

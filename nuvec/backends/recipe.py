@@ -12,7 +12,7 @@ import numpy as np
 from nuvec.backends.backend import Runner, backend_for
 from nuvec.base.devices import CPU
 from nuvec.base.dtypes import is_bfloat16, rounded
-from nuvec.graph.node import NODE_WEIGHT, Node, Type, connect
+from nuvec.graph.node import SMALL_BYTES, Node, Type, connect
 from nuvec.graph.primitive import Primitive
 from nuvec.graph.tape import Equation, Tape
 from nuvec.primitives.sources import CONSTANT, constant, full, repeated
@@ -80,19 +80,14 @@ class Recipe:
         return nodes
 
 
-def is_small(result: Type) -> bool:
-    """Whether it takes no more memory than any pending node is reckoned to hold, and so need not be weighed."""
-    return result.nbytes >> 10 < NODE_WEIGHT
-
-
 def _gains_by_fusing(tape: Tape) -> bool:
     """Whether it stores a large array only to read it again. A program would also write out a broadcast."""
     steps = [equation for equation in tape.equations if not (equation.prim.view or equation.prim.is_source)]
-    return any(not is_small(step.types[0]) for step in steps[:-1]) and tape.equations[-1].prim is not BROADCAST
+    return any(step.types[0].nbytes >= SMALL_BYTES for step in steps[:-1]) and tape.equations[-1].prim is not BROADCAST
 
 
 def _runner(equation: Equation, tape: Tape) -> Runner | None:
-    if not is_small(equation.types[0]):
+    if equation.types[0].nbytes >= SMALL_BYTES:
         return None
     return backend_for(CPU).prepare(equation._replace(inputs=(), line=""), [tape.types[v] for v in equation.inputs])
 
@@ -108,7 +103,8 @@ def _joined(tape: Tape, runners: Sequence[Any], takes_number: bool) -> Runner:
     count, (output,) = len(tape.input_types), tape.outputs
     if len(runners) == 1 and tape.equations[0].inputs == tuple(range(count)):
         return runners[0]  # type: ignore[no-any-return]
-    parts, lines, unspread = [], [], _unspread(tape, runners)
+    parts: list[Any] = []
+    lines, unspread = [], _unspread(tape, runners)
     for variable, (equation, runner) in enumerate(zip(tape.equations, runners, strict=True), count):
         part, inputs, result = f"part{len(parts)}", ", ".join(f"v{v}" for v in equation.inputs), equation.types[0]
         if equation.prim is not CONSTANT:

@@ -26,6 +26,7 @@ JOINED = Primitive("joined")  # all of a small op that no transform follows: it 
 
 BY_VALUE, BY_GRADIENT = 1, 2  # how a node depends on a Param
 NODE_WEIGHT = 64  # weights estimate the KiB that a pending graph holds on to
+SMALL_BYTES = NODE_WEIGHT << 10  # a smaller value is no more than its node is reckoned to hold, so it is not weighed
 
 
 class Type(NamedTuple):

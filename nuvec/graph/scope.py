@@ -85,19 +85,14 @@ NO_SCOPES: Scopes = frozenset()
 
 def still_open(scopes: Scopes) -> Scopes:
     """Drop the concrete scopes that have ended. An abstract one that has ended means a leak."""
+    kept = scopes
     for scope in scopes:
         if not scope.is_open:
-            break
-    else:
-        return scopes
-    for scope in scopes:
-        if scope.abstract and not scope.is_open:
-            raise TraceError(
-                scope.name,
-                "a traced array was used after its trace ended; return it from the function instead of storing it",
-                user_line(),
-            )
-    return frozenset(scope for scope in scopes if scope.is_open)
+            if scope.abstract:
+                fix = "return it from the function instead of storing it"
+                raise TraceError(scope.name, f"a traced array was used after its trace ended; {fix}", user_line())
+            kept = kept - {scope} if len(kept) > 1 else NO_SCOPES
+    return kept
 
 
 def innermost_abstract() -> Scope | None:

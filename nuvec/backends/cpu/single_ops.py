@@ -24,14 +24,14 @@ from nuvec.primitives.elementwise import CAST, CHECK
 from nuvec.primitives.indexing import GATHER
 from nuvec.primitives.searching import FIRST_EXTREME
 from nuvec.primitives.sources import CONSTANT
-from nuvec.primitives.views import CONCAT, RESHAPE, is_view
+from nuvec.primitives.views import CONCAT, RESHAPE, UPDATE, is_view
 
 # A large op that NumPy could do moves to our threaded kernels once it has taken about as long as a compile would.
 _THREADED_ELEMENTS, _ELEMENTS_PER_COMPILE = 1 << 17, 1 << 24
 _HALF_ELEMENTS = 1 << 11  # NumPy computes 16-bit floats one at a time
 _MAX_KERNEL_INPUTS, _MAX_LAYOUTS = 16, 4
 _MAX_SEARCHED_ROWS = 64  # NumPy starts its search anew for each
-_COPYING = (GATHER, CONCAT, RESHAPE)
+_COPYING = (GATHER, CONCAT, RESHAPE, UPDATE)
 
 _programs: LruCache[CpuProgram] = LruCache(2048)
 _elements_done: Counter[Primitive] = Counter()
@@ -104,6 +104,8 @@ def _by_numpy(equation: Equation) -> Runner:
         return rule if result.shape else lambda *values: np.asarray(rule(*values))  # NumPy would give a scalar
     if is_small and result.shape:
         return (lambda *values: rule(result, *values, *params)) if params else partial(rule, result)
+    if is_small and not prim.multi:
+        return lambda *values: np.asarray(rule(result, *values, *params))
 
     def run(*values: NumpyArray) -> Any:
         if prim is CONSTANT:  # it takes no memory, but would be walked for hours
