@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from copy import copy
-from functools import cached_property
 from typing import NamedTuple
 
 from nuvec.autograd.history import fresh_positions
 from nuvec.autograd.programs import Runner, runner
 from nuvec.backends.evaluate import dense_values
+from nuvec.base.cached import cached_property
 from nuvec.base.context import context
 from nuvec.control.modes import tape_in_mode
 from nuvec.graph.node import Node, Type, data

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeAlias
 
 from nuvec.backends.backend import backend_for
 from nuvec.backends.evaluate import dense_values, emit_effect, interpret
+from nuvec.base.cached import cached_property
 from nuvec.base.context import context
 from nuvec.base.errors import TraceError
 from nuvec.base.lru import LruCache

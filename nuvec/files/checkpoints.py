@@ -13,9 +13,10 @@ from nuvec.arrays.failures import errors_of
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.files import numpy_formats, safetensors_format, shards
 from nuvec.files.contents import Contents
-from nuvec.files.disk import errors_about, replacing
+from nuvec.files.disk import errors_about
 from nuvec.files.packing import pack
 from nuvec.files.renaming import Rename, renamed
+from nuvec.files.staging import replacing
 from nuvec.files.unpacking import unpack, unpack_like
 
 T = TypeVar("T")

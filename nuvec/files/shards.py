@@ -12,7 +12,8 @@ from typing import Any
 from nuvec.base.errors import FileError
 from nuvec.files import safetensors_format
 from nuvec.files.contents import VERSION_KEY, Contents, Tensor
-from nuvec.files.disk import errors_about, replacing
+from nuvec.files.disk import errors_about
+from nuvec.files.staging import part_of, replacing
 
 SUFFIX = ".safetensors.index.json"
 
@@ -26,17 +27,10 @@ def write(index: Path, contents: Contents, max_bytes: int) -> None:
     shards = {start + ending: group for ending, group in zip(endings, groups, strict=True)}
     metadata = {"total_size": sum(tensor.nbytes for tensor in contents.tensors.values()), **contents.metadata()}
     weight_map = {name: shard for shard, group in shards.items() for name in group}
-    candidates = {*_own_shards(index, stem), *shards}
-    try:
+    with replacing(index, [index.with_name(shard) for shard in _own_shards(index, stem) - shards.keys()]) as new:
         for shard, group in shards.items():
-            with replacing(index.with_name(shard)) as partial:
-                safetensors_format.write(partial, Contents(group))
-        with replacing(index) as partial:
-            partial.write_text(json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2))
-    finally:
-        for shard in candidates - _own_shards(index, stem):  # the old ones, or after a failure the new
-            with suppress(OSError):
-                index.with_name(shard).unlink()
+            safetensors_format.write(part_of(new, shard), Contents(group))
+        new.write_text(json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2))
 
 
 def _groups(tensors: dict[str, Tensor], max_bytes: int) -> list[dict[str, Tensor]]:

@@ -14,8 +14,9 @@ from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.files import numpy_formats, safetensors_format
 from nuvec.files.checkpoints import as_path
 from nuvec.files.contents import Contents
-from nuvec.files.disk import errors_about, replacing
+from nuvec.files.disk import errors_about
 from nuvec.files.packing import pack
+from nuvec.files.staging import replacing
 from nuvec.ops import asarray
 
 

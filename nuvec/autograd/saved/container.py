@@ -21,7 +21,7 @@ from nuvec.base.context import context
 from nuvec.base.devices import CPU, Device
 from nuvec.base.dtypes import bool_, is_inexact, uint8
 from nuvec.base.errors import FileError
-from nuvec.files.disk import replacing
+from nuvec.files.staging import replacing
 from nuvec.graph.node import Node, Type
 from nuvec.graph.tape import trace
 from nuvec.graph.variables import Draws

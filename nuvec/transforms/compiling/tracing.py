@@ -19,7 +19,7 @@ from nuvec.compiler.planner import make_plan
 from nuvec.control.sparse import split
 from nuvec.graph.node import BY_GRADIENT, Node, data, placeholder
 from nuvec.graph.primitive import Nodes
-from nuvec.graph.scope import Scope, still_open
+from nuvec.graph.scope import UserScope, still_open
 from nuvec.graph.tape import made_in, record
 from nuvec.structure.changes import Watch
 from nuvec.structure.flat import Flat, build, handles
@@ -38,7 +38,7 @@ class Trace:
     def __init__(self, f: Callable[..., Any], call: Call) -> None:
         self.key = key = call.key
         self.new_state: Structure | None = None  # if the call changes the state's structure
-        with Scope(call.op_name, abstract=True) as scope:
+        with UserScope(call.op_name, abstract=True) as scope:
             recorder, start = Recorder(scope), placeholder(scope, position_type(key.settings.device))
             keys = KeySource(start, 0, scope.start)
             with context.holding("recorder", recorder), context.holding("random", keys):
