@@ -46,7 +46,16 @@ plugins:
 
 nav:
   - Start:
-      - index.md
+      - Overview: index.md
+      - getting-started.md
+      - coming-from.md
+  - Tutorials:
+      - tutorials/1-arrays.ipynb
+      - tutorials/2-training.ipynb
+      - tutorials/3-compile.ipynb
+      - tutorials/4-ode.ipynb
+      - tutorials/5-backward.ipynb
+      - tutorials/6-gpt2.ipynb
   - Topics:
       - Arrays:
           - arrays.md
