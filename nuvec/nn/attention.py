@@ -11,6 +11,7 @@ from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import errors_of, named_op, op
 from nuvec.arrays.operands import as_float, common_shape, promoted
+from nuvec.base.checks import require_function
 from nuvec.base.dtypes import accumulator, bool_, is_float
 from nuvec.base.errors import Failure, InvalidTypeError, InvalidValueError, user_line
 from nuvec.base.layout import Shape
@@ -166,6 +167,8 @@ class MultiHeadAttention(Module):
             value_dims, dtype = positive_size(value_dims or dims, "value_dims"), float_dtype(dtype)
             if dims % heads or value_dims % heads:
                 raise InvalidValueError("", f"{heads} heads must divide dims {dims} and value_dims {value_dims}")
+            if rope is not None:
+                require_function(rope, "rope")
             if heads % shared:
                 raise InvalidValueError("", f"num_kv_heads {shared} must divide num_heads {heads}")
         self.num_heads, self.num_kv_heads, self.rope = heads, shared, rope

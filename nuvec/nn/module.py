@@ -16,7 +16,7 @@ from nuvec.nn.summary import summary
 from nuvec.nn.survey import survey_of
 from nuvec.structure.changes import write_all
 from nuvec.structure.fields import define, field
-from nuvec.structure.kinds import ModuleBase
+from nuvec.structure.kinds import ModuleBase, kind_of
 
 Keys: TypeAlias = str | Iterable[str] | None
 
@@ -93,6 +93,7 @@ class Module(ModuleBase):
         >>> nn.Sequential(nn.ReLU()).update_modules({"layers.0": nn.Tanh()}).layers
         [Tanh()]
         """
+        _require_container(modules, "Module.update_modules")
         new = dict(members(modules, deep=False))
         own = {path: item for path, item in members(self) if isinstance(item, Module)}
         if wrong := [path for path, item in new.items() if not isinstance(item, Module)]:
@@ -181,6 +182,7 @@ class Module(ModuleBase):
         >>> nn.Linear(2, 1).update({"bias": nv.ones(1)}).bias
         Param([1.], dtype=float32)
         """
+        _require_container(parameters, "Module.update")
         own = {path: leaf for path, leaf in members(self) if isinstance(leaf, Array)}
         given = dict(tree.flatten(parameters) if isinstance(parameters, Module) else members(parameters))
         if strict and (unknown := [path for path in given if path not in own]):
@@ -219,6 +221,12 @@ class Module(ModuleBase):
         from nuvec import files
 
         files.save(file, self)
+
+
+def _require_container(given: Any, op_name: str) -> None:
+    """Anything else has no members, so nothing would change and nothing be said."""
+    if kind_of(type(given)) is None:
+        raise TreeError(op_name, f"needs a dict by path or a tree, not a {type(given).__name__}")
 
 
 def _selected(module: Module, op_name: str, recurse: bool, keys: Keys, strict: bool) -> list[Param]:

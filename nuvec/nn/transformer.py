@@ -10,6 +10,7 @@ from typing import Any, ClassVar, TypeAlias
 
 from nuvec.arrays.array import Array, ArrayLike
 from nuvec.arrays.failures import errors_of
+from nuvec.base.checks import require_function
 from nuvec.base.errors import InvalidTypeError
 from nuvec.nn.activations import relu
 from nuvec.nn.attention import MultiHeadAttention
@@ -248,6 +249,8 @@ class Transformer(Module):
         bias: bool = False,
         dtype: Any = None,
     ) -> None:
+        for custom in filter(None, (custom_encoder, custom_decoder)):
+            require_function(custom, "a custom encoder or decoder", "Transformer")
         settings = dims, num_heads, mlp_dims, dropout, activation, norm_first, checkpoint
         self.encoder = custom_encoder or TransformerEncoder(num_encoder_layers, *settings, bias=bias, dtype=dtype)
         self.decoder = custom_decoder or TransformerDecoder(num_decoder_layers, *settings, bias=bias, dtype=dtype)

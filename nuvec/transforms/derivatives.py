@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike
 from nuvec.backends.evaluate import emit_effect
+from nuvec.base.checks import as_list
 from nuvec.base.dtypes import is_complex, is_float, is_inexact
 from nuvec.base.errors import InvalidTypeError, InvalidValueError, TreeError
 from nuvec.control.sparse import pick, spread
@@ -33,7 +34,7 @@ ArgNums: TypeAlias = int | Sequence[int]
 
 def _follow(name: str, f: Function, argnums: ArgNums, has_aux: bool, args: Sequence[Any], options: Any) -> Followed:
     is_one = isinstance(argnums, int)
-    chosen = [argnums] if isinstance(argnums, int) else list(argnums)
+    chosen = [argnums] if isinstance(argnums, int) else as_list(argnums, "argnums", name)
     if any(not isinstance(number, int) or not -len(args) <= number < len(args) for number in chosen):
         raise InvalidValueError(name, f"argnums={argnums} does not fit a call with {len(args)} positional arguments")
     chosen = [number % len(args) for number in chosen]

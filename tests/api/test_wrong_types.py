@@ -8,6 +8,8 @@ import inspect
 import traceback
 from contextlib import AbstractContextManager
 
+import pytest
+
 import nuvec as nv
 from api.examples import EXAMPLES, parsed
 from api.surface import exported, is_forwarded, is_made_by_nuvec, is_ours
@@ -93,3 +95,20 @@ def test_wrong_types_get_our_errors(tmp_path, monkeypatch):
         found += [f"{name}({change}): {text}" for change, text in complaints if text]
     assert len(calls) > 500
     assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize(
+    ("op_name", "call"),
+    [
+        ("grad", lambda: nv.grad(nv.sum, None)(1.0)),
+        ("MultiHeadAttention", lambda: nv.nn.MultiHeadAttention(4, 2, rope=True)),
+        ("Transformer", lambda: nv.nn.Transformer(4, 2, 1, 1, custom_encoder="text")),
+        ("Module.update", lambda: nv.nn.Linear(1, 1).update("weights.npz")),
+        ("Module.update_modules", lambda: nv.nn.Linear(1, 1).update_modules(None)),
+        ("he_normal", lambda: nv.nn.init.he_normal()(nv.eye(2), gain=None)),
+    ],
+)
+def test_wrong_types_that_would_show_later_or_never(op_name, call):
+    with pytest.raises(TypeError) as caught:
+        call()
+    assert caught.value.op_name == op_name
