@@ -11,7 +11,8 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
-_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "MV2_COMM_WORLD_RANK", "SLURM_PROCID")
+_SIZELESS = ("PMIX_RANK", "PMI_RANK", "PMI_PORT")  # other signs of a launcher
+_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PMI_ID", "MV2_COMM_WORLD_RANK", "SLURM_PROCID")
 _RANK_PROCESS = "_NUVEC_RANK_PROCESS"
 _SECONDS_TO_FORWARD_OUTPUT = 0.2
 
@@ -24,8 +25,9 @@ def announced_size() -> int | None:
     return _number(_SIZES)
 
 
-def was_launched() -> bool:
-    return announced_size() is not None or "PMIX_RANK" in os.environ
+def sign_of_launch() -> str | None:
+    """The variable that shows that a launcher started this process."""
+    return next((f"{name}={os.environ[name]}" for name in (*_SIZES, *_SIZELESS) if os.environ.get(name)), None)
 
 
 def claim_rank() -> None:

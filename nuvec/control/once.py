@@ -9,7 +9,7 @@ which reads the log. The compiler drops a log that nothing reads.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, NoReturn, Protocol
 
 from nuvec.base.errors import TraceError
 from nuvec.control.branch import BRANCH
@@ -90,14 +90,23 @@ class _OfTape(NamedTuple):
         return _OfTape(tape), inputs, mapped
 
 
-class _Unbounded(NamedTuple):
-    def jvp(self, *arguments: object) -> Partials:
-        raise TraceError("while_loop", "a derivative must store what each step's collectives gave: pass max_steps=n")
+class Refusal(NamedTuple):
+    """For what has no derivative."""
 
-    vjp = jvp
+    op_name: str
+    detail: str
+
+    def jvp(self, *arguments: object) -> NoReturn:
+        raise TraceError(*self)
+
+    def vjp(self, *arguments: object) -> NoReturn:
+        raise TraceError(*self)
 
     def batched(self, inputs: Flags, results: Flags, size: int) -> tuple[Derivative, Flags, Flags]:
-        return self, inputs, [any(inputs) or flag for flag in results]
+        return self, inputs, results
+
+
+_UNBOUNDED = Refusal("while_loop", "a derivative must store what each step's collectives gave: pass max_steps=n")
 
 
 def results_in_order(node: Node, on_effect: Callable[[Node], None]) -> list[Node]:
@@ -105,7 +114,7 @@ def results_in_order(node: Node, on_effect: Callable[[Node], None]) -> list[Node
     if not has_effects(node):
         return outputs(node)
     is_once = any(equation.prim.once for tape in sub_tapes(node.params) for equation in tape.equations)
-    if not is_once or not (node.scopes or node.from_param or innermost_abstract()):
+    if not is_once or not (node.scopes or innermost_abstract()):
         on_effect(node)
         return outputs(node)
 
@@ -121,7 +130,7 @@ def results_in_order(node: Node, on_effect: Callable[[Node], None]) -> list[Node
         return outputs(_reading_branch(node, *parts) if node.prim is BRANCH else _reading_loop(node.params[0], *parts))
 
     if node.prim is not BRANCH and node.params[0].length is None:
-        return outputs(with_derivative(_Unbounded(), node.inputs, results))
+        return outputs(with_derivative(_UNBOUNDED, node.inputs, results))
     inputs = [*node.inputs, *log]
     if node.prim is not BRANCH and node.params[0].is_while:
         inputs[0] = results[1]  # the steps that it took

@@ -29,3 +29,4 @@ __all__ = [
     "send",
     "sum_scatter",
 ]
+__dir__ = __all__.copy

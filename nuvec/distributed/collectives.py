@@ -14,21 +14,27 @@ from nuvec.arrays.operands import as_node
 from nuvec.base.context import context
 from nuvec.base.devices import Device, Stream, named_device
 from nuvec.base.dtypes import is_complex, is_inexact
-from nuvec.base.errors import InvalidValueError
+from nuvec.base.errors import InvalidValueError, TraceError
+from nuvec.control.once import Refusal, with_derivative
 from nuvec.distributed.exchange import Exchange
 from nuvec.distributed.groups import Group, as_group
-from nuvec.distributed.primitive import exchanged, no_derivative, without_derivative
-from nuvec.graph.node import Node, Type
+from nuvec.distributed.primitive import exchanged
+from nuvec.graph.node import Node, Type, outputs
 from nuvec.graph.primitive import Flags
 from nuvec.primitives.elementwise import needs_real
 from nuvec.primitives.views import reshape
 from nuvec.structure.flat import Flat
+from nuvec.transforms.bodies import NUMBERS
 
 T = TypeVar("T")
 Place = Stream | Device | None
 
 _BUCKET_BYTES = 32 << 20
-_NUMBERS = (bool, int, float, complex)
+_NOT_ACROSS_RANKS = Refusal(
+    "send",
+    "no derivative flows to another rank; send nv.stop_gradient(x), or send outside of the transform and pass what "
+    "comes back to nv.vjp's pullback",
+)
 
 
 @contextmanager
@@ -58,13 +64,21 @@ def all_sum(x: ArrayLike, *, group: Group | None = None, stream: Place = None) -
 
 
 def all_max(x: ArrayLike, *, group: Group | None = None, stream: Place = None) -> Array:
-    """The largest of the ranks' `x`, element by element. A NaN wins."""
+    """The largest of the ranks' `x`, element by element. A NaN wins.
+
+    >>> nv.distributed.all_max(nv.array([1, 5]))
+    array([1, 5], dtype=int64)
+    """
     with _op("all_max", stream):
         return _collective("max", "all_max", as_node(x), group)
 
 
 def all_min(x: ArrayLike, *, group: Group | None = None, stream: Place = None) -> Array:
-    """The smallest of the ranks' `x`, element by element. A NaN wins."""
+    """The smallest of the ranks' `x`, element by element. A NaN wins.
+
+    >>> nv.distributed.all_min(nv.array([1, 5]))
+    array([1, 5], dtype=int64)
+    """
     with _op("all_min", stream):
         return _collective("min", "all_min", as_node(x), group)
 
@@ -81,7 +95,11 @@ def all_gather(x: ArrayLike, *, group: Group | None = None, stream: Place = None
 
 
 def sum_scatter(x: ArrayLike, *, group: Group | None = None, stream: Place = None) -> Array:
-    """This rank's part of `all_sum(x)`, which is cut along its first axis into equal parts."""
+    """This rank's part of `all_sum(x)`, which is cut along its first axis into equal parts.
+
+    >>> nv.distributed.sum_scatter(nv.ones((6, 2))).shape  # (2, 2) on each of three ranks
+    (6, 2)
+    """
     with _op("sum_scatter", stream):
         node, size = as_node(x), as_group(group).size()
         if not node.shape or node.shape[0] % size:
@@ -108,9 +126,9 @@ def send(x: ArrayLike, dst: int, *, group: Group | None = None, stream: Place = 
     with _op("send", stream):
         node = as_node(x)
         if _differentiating_scope(node) is not None:
-            raise no_derivative()
+            raise TraceError(*_NOT_ACROSS_RANKS)
         exchanged(_between_two("send", group, dst, "dst"), [node], [])
-        return wrap(without_derivative(node))
+        return wrap(outputs(with_derivative(_NOT_ACROSS_RANKS, [node], [node]))[0] if node.scopes else node)
 
 
 def recv(shape: ShapeLike, dtype: Any, src: int, *, group: Group | None = None, stream: Place = None) -> Array:
@@ -132,12 +150,13 @@ def broadcast(x: T, root: int = 0, *, group: Group | None = None, stream: Place 
     """A copy of the array or tree `x` that has the arrays of the rank `root`.
 
     Every rank passes a tree of the same structure, shapes and dtypes, with the same Python numbers and strings.
+
+    >>> nv.distributed.broadcast({"step": nv.array(7)}, root=0)
+    {'step': array(7, dtype=int64)}
     """
     with _op("broadcast", stream):
-        group, tree = as_group(group), wrap(as_node(x)) if isinstance(x, _NUMBERS) and type(x) in _NUMBERS else x
-        flat, every = Flat(tree, "broadcast"), Flat(tree, "broadcast", numbers=(*_NUMBERS, str))
-        pairs = zip(every.paths, every.leaves, strict=True)
-        fixed = tuple(f"{path} = {leaf!r}" for path, leaf in pairs if type(leaf) in every.numbers)
+        group, flat = as_group(group), _flat(x, "broadcast")
+        fixed = _python_values(x, (*NUMBERS, str), in_modules=True)
         exchange = Exchange("broadcast", "broadcast", group, _rank_in(group, root, "root"), remarks=fixed)
         return _over_tree(exchange, flat, [True] * len(flat.leaves), _BUCKET_BYTES)  # type: ignore[no-any-return]
 
@@ -153,17 +172,30 @@ def average_gradients(
     {'w': array([1., 1.], dtype=float32)}
     """
     with _op("average_gradients", communication_stream):
-        flat, limit = Flat(gradients, "average_gradients"), as_int(all_reduce_size, "all_reduce_size")
+        flat, limit = _flat(gradients, "average_gradients"), as_int(all_reduce_size, "all_reduce_size")
         chosen = [is_inexact(as_node(x).dtype) and not (isinstance(x, Param) and x.frozen) for x in flat.leaves]
-        exchange = Exchange("mean", "average_gradients", as_group(group))
+        fixed = _python_values(gradients, (float, complex), in_modules=False)
+        exchange = Exchange("mean", "average_gradients", as_group(group), remarks=fixed)
         return _over_tree(exchange, flat, chosen, limit)  # type: ignore[no-any-return]
+
+
+def _flat(tree: Any, op_name: str) -> Flat:
+    return Flat(wrap(as_node(tree)) if type(tree) in NUMBERS else tree, op_name)
+
+
+def _python_values(tree: Any, kinds: tuple[type, ...], *, in_modules: bool) -> tuple[str, ...]:
+    """Those inside a tree do not travel, so ranks that differ in them must be told."""
+    flat = Flat(tree, "", numbers=kinds)
+    leaves = zip(flat.paths, flat.leaves, flat.in_module, strict=True)
+    found = [(path, x) for path, x, is_inside in leaves if type(x) in kinds and (in_modules or not is_inside)]
+    return tuple(f"the Python value {path} = {x!r}" for path, x in found if x is not tree)
 
 
 def _over_tree(exchange: Exchange, flat: Flat, chosen: Flags, limit: int) -> Any:
     nodes = [as_node(leaf) for leaf in flat.leaves]
     if exchange.group.size() > 1:
         buckets = _buckets(nodes, chosen, limit)
-        remarks = (*exchange.remarks, f"a tree of {sum(chosen)} arrays in {len(buckets)} buckets")
+        remarks = (*exchange.remarks, f"a tree of {sum(chosen)} array(s) in {len(buckets)} bucket(s)")
         if not buckets:  # the other ranks' trees may not be empty
             exchanged(exchange._replace(paths=("no arrays, only",), remarks=remarks), [as_node(0.0)])
         for places in buckets:

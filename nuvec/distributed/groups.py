@@ -87,6 +87,9 @@ def init(strict: bool = False, backend: str = "any") -> Group:
     """Join the job that `mpiexec` started, and give the group of all its processes. Later calls give an equal group.
 
     A process that no launcher started is a group of one, or with `strict` an error. `backend` is "any" or "mpi".
+
+    >>> nv.distributed.init()
+    Group(rank=0, size=1)
     """
     if backend not in _BACKENDS:
         raise InvalidValueError("distributed.init", f"backend must be 'any' or 'mpi', not {backend!r}")

@@ -22,15 +22,18 @@ _joining, _importer = threading.Lock(), os.getpid()
 _links: list[Link] = []
 
 
+def _is_among_several() -> bool:
+    """Whether the program has itself started MPI."""
+    return (mpi := launcher.running_mpi()) is not None and mpi.COMM_WORLD.Get_size() > 1
+
+
 def exists() -> bool:
-    """Whether a launcher started this process, or the program has itself started MPI among several."""
-    is_running = (mpi := launcher.running_mpi()) is not None and mpi.COMM_WORLD.Get_size() > 1
-    return (is_running or launcher.was_launched()) and not launcher.is_child_of_rank()
+    return (launcher.sign_of_launch() is not None or _is_among_several()) and not launcher.is_child_of_rank()
 
 
 def join() -> Link | None:
     """None for a process that is alone."""
-    if not _links and exists() and launcher.announced_size() != 1:
+    if not _links and exists() and (launcher.announced_size() != 1 or _is_among_several()):
         with _joining:
             if not _links:
                 _join()
@@ -44,17 +47,17 @@ def joined() -> Link:
 
 
 def _join() -> None:
-    size = launcher.announced_size()
+    size, sign = launcher.announced_size(), launcher.sign_of_launch()
     try:
         from mpi4py import MPI
     except (ImportError, OSError, RuntimeError) as error:
-        problem = f"this process is one of {size or 'several'} in a job, but MPI cannot be loaded ({error})"
+        problem = f"this process is a rank of a job ({sign}), but MPI cannot be loaded ({error})"
         raise JobError("distributed.init", f"{problem}; install it with `pip install 'nuvec[mpi]'`") from None
     if not MPI.Is_initialized():
         MPI.Init_thread()
-        atexit.register(lambda: launcher.running_mpi() and MPI.Finalize())
+        atexit.register(_finalize)
     if size is not None and MPI.COMM_WORLD.Get_size() == 1:
-        problem = f"the launcher started {size} processes, but MPI sees only this one"
+        problem = f"the launcher started {size} processes ({sign}), but MPI sees only this one"
         raise JobError("distributed.init", f"{problem}; use the mpiexec of the MPI library that mpi4py loads")
     launcher.claim_rank()
     launcher.end_job_on_exception()
@@ -93,6 +96,11 @@ def _leave(link: Link) -> None:
         link.leave()
     except KeyboardInterrupt:
         launcher.end_job("KeyboardInterrupt")
+
+
+def _finalize() -> None:
+    if _links and _links[0].process == os.getpid() and (mpi := launcher.running_mpi()) is not None:
+        mpi.Finalize()
 
 
 @atexit.register

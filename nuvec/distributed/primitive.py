@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from nuvec.backends.evaluate import emit_effect
 from nuvec.base.dtypes import bool_
-from nuvec.base.errors import TraceError
 from nuvec.control.once import Derivative, with_derivative
 from nuvec.control.sparse import filled, present, spread
 from nuvec.distributed.exchange import Exchange, run
@@ -90,25 +89,6 @@ def _batch(op: Batched) -> MultiBatch:
     types = [kind.stacked(op.size) if flag else kind for kind, flag in zip(op.types, mapped, strict=True)]
     node = apply_multi(EXCHANGE, op.inputs, (exchange,), types)
     return MultiBatch(node, outputs(node), mapped)
-
-
-class _NoDerivative(NamedTuple):
-    def jvp(self, *arguments: object) -> Partials:
-        raise no_derivative()
-
-    vjp = jvp
-
-    def batched(self, inputs: Flags, results: Flags, size: int) -> tuple[Derivative, Flags, Flags]:
-        return self, inputs, results
-
-
-def no_derivative() -> TraceError:
-    fix = "send nv.stop_gradient(x), or send outside of the transform and pass what comes back to nv.vjp's pullback"
-    return TraceError("send", f"no derivative flows to another rank; {fix}")
-
-
-def without_derivative(x: Node) -> Node:
-    return outputs(with_derivative(_NoDerivative(), [x], [x]))[0] if x.scopes else x
 
 
 # params: (an Exchange,). The input of a `recv`, if it has one, only tells `vmap` whether it is mapped.

@@ -83,7 +83,7 @@ if _TYPE_CHECKING:
     from nuvec.distributed import average_gradients
 else:
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         if name != "average_gradients":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from nuvec.distributed import average_gradients  # a process that imports this takes part in the job

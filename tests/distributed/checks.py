@@ -87,7 +87,7 @@ def check_trees_in_buckets():
         assert len(ran) == calls and mean["none"] is None and mean["frozen"].frozen
         for name, x in every.items():
             assert_same(mean[name], x[RANK] if name == "d" else (in_order(x) / SIZE).astype(x.dtype))
-    assert dist.average_gradients([]) == []
+    assert dist.average_gradients([]) == [] and dist.average_gradients(float(RANK)).item() == (SIZE - 1) / 2
     models = [nv.random.seed(rank) or nn.Linear(3, 2) for rank in range(SIZE)]
     copy = dist.broadcast({"model": models[RANK], "rate": 0.1}, 1)
     assert_same(copy["model"].weight, models[1].weight)
@@ -227,6 +227,14 @@ def long_check_higher_derivatives():
         assert_nothing_communicates_twice(TRANSFORMS, way)
 
 
+def check_a_loop_whose_condition_communicates():
+    def grown(x):
+        return nv.while_loop(lambda x: dist.all_max(x) < 4, dist.all_sum, x, max_steps=5)
+
+    value, slope = nv.value_and_grad(grown)(1.0)
+    assert value.item() == slope.item() == SIZE**2
+
+
 def check_a_custom_rule_may_communicate():
     enter = nv.custom_function(lambda x: x)
     enter.vjp(lambda x, cotangent, result: dist.all_sum(cotangent))
@@ -251,6 +259,16 @@ def check_variables():
     for replay in (loss.forward, lambda: autograd.Graph(x, loss)):
         with pytest.raises(nv.Error, match="cannot be replayed"):
             replay()
+
+
+def check_a_broadcast_model_is_a_leaf_of_its_graph():
+    first = nn.Linear(2, 1)
+    model, x = dist.broadcast(first), autograd.tracked(nv.full((1, 2), RANK + 1.0))
+    loss = nv.sum(model(x))
+    loss.forward()
+    loss.backward()
+    assert dist.average_gradients(model.weight.grad).tolist() == [[(SIZE + 1) / 2] * 2]
+    assert first.weight.grad is None or not nv.any(first.weight.grad)
 
 
 def check_vmap():
@@ -285,8 +303,9 @@ def check_disagreements():
     fails(lambda: dist.broadcast(x, int(odd)), "from rank 0", "from rank 1")
     fails(lambda: dist.broadcast({"x": x, "step": int(odd)}), "step = 0", "step = 1")
     fails(lambda: dist.average_gradients({"a": x, "b": x} if odd else {"b": x, "a": x}), "a float32", "b float32")
-    fails(lambda: dist.average_gradients([x] * (1 + odd), all_reduce_size=0), "1 arrays", "2 arrays")
+    fails(lambda: dist.average_gradients([x] * (1 + odd), all_reduce_size=0), "of 1 array", "of 2 array")
     fails(lambda: dist.average_gradients([x] * odd), "no arrays", "(2, 3)")
+    fails(lambda: dist.average_gradients({"x": x, "loss": odd / 2}), "loss = 0.0", "loss = 0.5")
     fails(lambda: WORLD.split(0) if odd else dist.all_sum(x), "split", "all_sum")
     backward = nv.vjp(dist.all_sum, x)[1]
     fails(lambda: backward(x) if odd else dist.all_sum(x), "in the backward pass of all_sum", "in all_sum")

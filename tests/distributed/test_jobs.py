@@ -1,5 +1,6 @@
 import os
 import re
+import runpy
 import shutil
 import signal
 import subprocess
@@ -31,7 +32,7 @@ rank = dist.init().rank()
 
 @contextmanager
 def started(ranks, *arguments, **environment):
-    command = [*([MPIEXEC, "-n", str(ranks)] if ranks else []), sys.executable, *map(str, arguments)]
+    command = [MPIEXEC, "-n", str(ranks), sys.executable, *map(str, arguments)]
     inherited = {name: value for name, value in os.environ.items() if name != "NUVEC_NUM_THREADS"}
     inherited["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), inherited.get("PYTHONPATH")]))
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
@@ -58,9 +59,18 @@ def assert_checks_pass(ranks, *names, **environment):
     assert sorted(re.findall(r"rank (\d) passed", output)) == list(map(str, range(ranks))), output
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_collectives(ranks):
-    assert_checks_pass(ranks)
+def test_two_ranks():
+    assert_checks_pass(2)
+
+
+def test_three_ranks():
+    names = ["every_dtype_and_size", "trees_in_buckets", "groups", "program_order", "derivatives_of_each_op"]
+    assert_checks_pass(3, *(f"check_{name}" for name in [*names, "disagreements"]))
+
+
+@pytest.mark.long
+def test_every_check_on_three_ranks():
+    assert_checks_pass(3)
 
 
 @pytest.mark.long
@@ -78,19 +88,19 @@ def test_training_matches_one_process_and_resumes(tmp_path):
     def train(ranks, steps, name):
         output = output_of(ranks, EXAMPLE, "--steps", steps, "--checkpoint", tmp_path / f"{name}.safetensors")
         checksums = output.partition("state:")[2].split()
-        assert len(checksums) == (ranks or 1) and len(set(checksums)) == 1, output
+        assert len(checksums) == ranks and len(set(checksums)) == 1, output
         return nv.load(tmp_path / f"{name}.safetensors"), dict(re.findall(r"step (\d+): loss (\S+)", output))
 
-    alone, losses = train(0, 41, "alone")
+    alone = runpy.run_path(str(EXAMPLE))["train"](41, None)
+    (two, losses), (three, _) = train(2, 41, "two"), train(3, 41, "three")
     assert float(losses["40"]) < 0.6 * float(losses["0"])
-    two, three = train(2, 41, "two")[0], train(3, 41, "three")[0]
-    for path, want in alone.items():
+    for path, want in nv.tree.flatten(alone):
         np.testing.assert_allclose(two[path], want, atol=1e-4, err_msg=path)
         np.testing.assert_allclose(three[path], want, atol=1e-4, err_msg=path)
-    train(3, 25, "resumed")
-    resumed, losses = train(3, 41, "resumed")
+    train(2, 25, "resumed")
+    resumed, losses = train(2, 41, "resumed")
     assert list(losses) == ["40"]
-    assert_same(resumed, three)
+    assert_same(resumed, two)
 
 
 ENDINGS = {
@@ -155,7 +165,7 @@ def test_a_waiting_rank_sleeps_and_can_be_interrupted():
 
 def test_a_job_without_mpi4py_is_an_error():
     output = output_of(2, *source("import sys; sys.modules['mpi4py'] = None", JOINED, "print('ran')"), fails=True)
-    assert "one of 2 in a job, but MPI cannot be loaded" in output and "nuvec[mpi]" in output and "ran\n" not in output
+    assert "(PMI_SIZE=2), but MPI cannot be loaded" in output and "nuvec[mpi]" in output and "ran\n" not in output
 
 
 def test_ranks_share_the_cores_and_the_kernel_cache(tmp_path):
