@@ -87,14 +87,20 @@ def complaint(f, bound):
         return None if is_users else repr(error)
 
 
+def _settings():
+    return nv.zeros(()).dtype, nv.default_device(), nv.default_stream(), nv.get_num_threads()
+
+
 def test_wrong_types_get_our_errors(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    before = _settings()
     calls, found = valid_calls(), []
     for name, (f, args, options) in calls.items():
         complaints = ((change, complaint(f, bound)) for change, bound in spoilt(f, args, options))
         found += [f"{name}({change}): {text}" for change, text in complaints if text]
     assert len(calls) > 500
     assert not found, "\n".join(found)
+    assert _settings() == before
 
 
 @pytest.mark.parametrize(
@@ -109,6 +115,6 @@ def test_wrong_types_get_our_errors(tmp_path, monkeypatch):
     ],
 )
 def test_wrong_types_that_would_show_later_or_never(op_name, call):
-    with pytest.raises(TypeError) as caught:
+    with pytest.raises(nv.Error) as caught:
         call()
     assert caught.value.op_name == op_name
