@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Callable, Collection, Mapping
 from importlib import import_module
 from typing import Any
+
+from nuvec.base import forks  # noqa: F401 (its hook must be there before any thread starts an import)
 
 
 def lazy_names(
@@ -27,14 +27,3 @@ def lazy_names(
         return package.setdefault(name, module if name in submodules else getattr(module, name))
 
     return find, lambda: list({*package["__all__"], *(name for name in package if name.startswith("__"))})
-
-
-def _await_imports() -> None:
-    """A forked child would wait for ever for a module that another thread was importing."""
-    for name in list(sys.modules):
-        if name.startswith("nuvec."):
-            import_module(name)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_await_imports)

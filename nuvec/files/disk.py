@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from nuvec.base.errors import Error, FileError, refused_memory
+from nuvec.base.errors import Error, FileError, OutOfMemoryError
 
 
 class DiskError(Error, OSError):
@@ -36,4 +36,4 @@ def errors_about(path: Path | str, op_name: str) -> Iterator[None]:
         named.errno = error.errno
         raise named from error
     except MemoryError as error:
-        raise refused_memory(op_name, error) from None
+        raise OutOfMemoryError(op_name, f"{path}: {str(error) or 'the system refused more memory'}") from None

@@ -27,6 +27,8 @@ def _reading(what: str) -> Iterator[None]:
         yield
     except FileError:
         raise
+    except MemoryError as error:
+        raise MemoryError(f"{what} is damaged or does not fit in memory") from error
     except Exception as error:  # on damaged input, zipfile, zlib and NumPy's parser raise a dozen unrelated types
         raise FileError("", f"{what} cannot be read: {error}") from error
 
