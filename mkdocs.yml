@@ -82,6 +82,7 @@ nav:
           - gpu.md
           - distributed.md
           - performance.md
+          - limits.md
       - Numbers:
           - accuracy.md
   - Examples:

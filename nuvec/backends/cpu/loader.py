@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import mmap
 import os
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
@@ -18,6 +17,7 @@ from nuvec.backends.cpu.ir import Module
 from nuvec.backends.cpu.target import target
 from nuvec.backends.disk_cache import cached_code
 from nuvec.base.errors import OutOfMemoryError
+from nuvec.base.forks import compiling
 from nuvec.base.interrupts import uninterrupted
 from nuvec.base.lru import LruCache
 
@@ -45,9 +45,6 @@ _loaded: dict[weakref.ref[_Library], tuple[Any, Any]] = {}  # its code, and the 
 _dead: list[weakref.ref[_Library]] = []
 _routines: LruCache[Routine] = LruCache(2048)
 _serial = itertools.count()
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a compile
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def routine(generate: Callable[..., Module], *spec: Hashable) -> Routine:
@@ -65,7 +62,7 @@ def link(module: Module, exports: Sequence[str], imports: Mapping[str, int]) -> 
 
 
 def _link(source: str, exports: Sequence[str], imports: Mapping[str, int]) -> _Library:
-    with _lock:
+    with compiling:
         while _dead:
             tracker, engine = _loaded.pop(_dead.pop())
             tracker.close()
