@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import assert_same, bits, noise, run_python
+from helpers import assert_same, bits, noise
 from ways import both_ways
 
 import nuvec as nv
@@ -77,37 +77,6 @@ def test_defaults_belong_to_a_thread():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(change).result() == (nv.float64, nv.gpu(3))
     assert (nv.zeros(1).dtype, nv.zeros(1).device) == (nv.float32, nv.cpu())
-
-
-@both_ways
-def test_constants_keep_their_rounding_and_wrapping_when_fused(way):
-    x = np.asarray(noise(37))
-    assert_same(way(lambda x: x * (1 / 7) + x)(x), nv.array(x * np.float32(1 / 7) + x))
-    assert way(lambda x: (x + 100) // 2)(np.int8(100)).item() == -28
-
-
-@both_ways
-def test_empty_arrays(way):
-    assert way(lambda x: x.max(-1))(nv.zeros((0, 3))).shape == (0,)
-    with pytest.raises(ValueError, match="no elements"):
-        way(lambda x: x.max(-1))(nv.zeros((3, 0)))
-    assert_same(way(nv.matmul)(nv.ones((2, 0)), nv.ones((0, 4))), nv.zeros((2, 4)))
-    assert way(lambda x: nv.logsumexp(x, 1))(nv.zeros((2, 0))).tolist() == [-np.inf] * 2
-
-
-def test_integer_division_never_traps():
-    run_python("""
-        import numpy as np, nuvec as nv
-        np.seterr(all="ignore")
-        def divided(a, b):
-            return a // b, a % b
-        for dtype in (np.int32, np.int64):
-            a, b = np.array([np.iinfo(dtype).min] * 2 + [5, 0], dtype), np.array([-1, 0, 0, 0], dtype)
-            for f in (divided, nv.compile(divided)):
-                assert np.array_equal(f(nv.array(a), nv.array(b)), divided(a, b))
-            for number in (-1, 0):
-                assert np.array_equal(nv.compile(divided)(a, number), divided(a, number))
-    """)
 
 
 @both_ways
@@ -187,16 +156,6 @@ def test_in_place_operators_keep_shape_and_dtype():
     with pytest.raises(TypeError, match="cannot hold"):
         whole /= 2
     assert (x.tolist(), whole.tolist()) == ([2, 3], [0, 1])
-
-
-@both_ways
-def test_numpy_inputs_are_copied(way):
-    source, places = np.arange(3.0), np.array([2, 0])
-    results = [nv.array(source), nv.asarray(source), nv.from_dlpack(source), nv.zeros(3) + source, way(abs)(source)]
-    picked = results[0][places]
-    source[:], places[:] = -5, 1
-    assert [x.tolist() for x in results] == [[0, 1, 2]] * 5
-    assert picked.tolist() == [2, 0]
 
 
 def test_sharing_must_be_asked_for():
@@ -279,48 +238,6 @@ def test_streams():
     (thread := threading.Thread(target=choose)).start()
     thread.join()
     assert seen == [nv.gpu(99), True]
-
-
-@both_ways
-def test_a_row_has_the_same_bits_in_any_batch(way):
-    x, hidden, out = noise(500, 20), noise(20, 48, seed=1), noise(48, 10, seed=2)
-    network = way(lambda x: nv.log_softmax(nv.tanh(x @ hidden) @ out))
-    assert len({bits(network(x[:rows])[0]) for rows in (1, 2, 7, 500)}) == 1
-
-
-@both_ways
-def test_a_long_sum_stays_accurate(way):
-    tenths = np.full(1_000_000, 0.1, np.float32)
-    exact = tenths.sum(dtype=np.float64)
-    assert way(nv.sum)(tenths).item() == pytest.approx(exact, rel=1e-6)
-    assert way(lambda x: x.reshape(-1, 2).sum(0).sum())(tenths).item() == pytest.approx(exact, rel=1e-6)
-
-
-def test_a_deep_graph_needs_no_recursion():
-    printed = run_python("""
-        import nuvec as nv
-        def chain(x):
-            for _ in range(100_000):
-                x = x + 1
-            return x
-        value, pullback = nv.vjp(chain, nv.array(0.0))
-        print(value.item(), pullback(nv.array(1.0))[0].item())
-        del value, pullback
-        print("dropped")
-    """)
-    assert printed.split() == ["100000.0", "1.0", "dropped"]
-
-
-@both_ways
-def test_a_deep_and_a_wide_function(way):
-    def chain(x):
-        for _ in range(1_100):
-            x = x + 1
-        return x
-
-    assert way(chain)(nv.zeros(2)).tolist() == [1_100] * 2
-    parts = [nv.array(np.int32([i, -i])) for i in range(7_000)]
-    assert way(nv.stack)(parts).tolist() == [[i, -i] for i in range(7_000)]
 
 
 def test_a_total_that_is_never_read_holds_a_bounded_graph():

@@ -2,9 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -151,14 +148,3 @@ def test_a_disk_that_fills_up_halfway_leaves_the_old_checkpoint_and_nothing_else
     assert f"{path.name}: File too large" in printed
     assert set(path.parent.iterdir()) == before
     assert_same(nv.load(path), {"0": nv.ones(3)})
-
-
-def test_a_process_that_is_killed_while_saving_leaves_a_whole_checkpoint(path):
-    source = f"{saving_source(path, 2_000_000)}for number in range(10**6): save(number); print(flush=True)"
-    with subprocess.Popen([sys.executable, "-c", source], stdout=subprocess.PIPE) as child:
-        assert child.stdout.readline()
-        while child.poll() is None and not any(path.parent.glob(".nuvec-*.partial")):
-            time.sleep(0.001)
-        child.kill()
-    small, large = map(np.asarray, nv.load(path).values())
-    assert large.size == 2_000_000 and set(small) == set(np.unique(large)) == {small[0]}

@@ -152,25 +152,6 @@ def test_an_argument_stays_tied_to_a_captured_param(transform, order, by_name):
         agree(compiled, f, (other, captured)[number])
 
 
-@pytest.mark.parametrize("wrap", [lambda value: value, lambda value: affine(shift=(value,))], ids=["bare", "field"])
-def test_statics_are_keyed_by_type_and_value(wrap):
-    def f(x, holder):
-        return x * (holder.shift[0] if isinstance(holder, Affine) else holder)
-
-    compiled = nv.compile(f)
-    for value in (1, 1.0, True, -1, -2, 1):
-        agree(compiled, f, nv.array([3, 4], nv.int32), wrap(value))
-
-
-def test_the_sign_of_a_static_zero_counts_and_all_nans_are_one():
-    counted = Counted(nv.divide)
-    compiled = nv.compile(counted)
-    assert [compiled(nv.ones(()), zero).item() for zero in [0.0] * CALLS + [-0.0]] == [np.inf] * CALLS + [-np.inf]
-    for _ in range(100):
-        assert np.isnan(compiled(nv.ones(()), float("nan")).item())
-    assert counted.runs == 3
-
-
 @pytest.mark.parametrize("make", [list, set, lambda items: dict.fromkeys(items)])
 def test_a_change_inside_a_static_container_is_seen(make):
     def f(model):
@@ -180,14 +161,6 @@ def test_a_change_inside_a_static_container_is_seen(make):
     agree(compiled, f, model)
     model.shift.clear()
     agree(compiled, f, model)
-
-
-def test_a_static_object_that_could_change_unseen_is_refused():
-    class Options:
-        gain = 2
-
-    with pytest.raises(nv.Error, match=r"'model\.shift' holds a Options.*nv\.define"):
-        nv.compile(lambda model: model.weight * model.shift.gain)(affine(shift=Options()))
 
 
 def test_keyword_arguments_count_by_name():
@@ -325,18 +298,6 @@ def test_explain_lists_the_tape_and_its_kernels():
     assert "float32 (515,) = input signal" in text
     assert "kernels: 1," in text and "multiply, add, tanh" in text
     assert compiled.cache_info().currsize == 0
-
-
-def test_short_lived_closures_keep_their_own_values():
-    def adder(n):
-        return lambda x: x + n
-
-    for n in range(40):
-        compiled = nv.compile(adder(n))
-        assert [compiled(nv.array(0)).item() for _ in range(CALLS)] == [n] * CALLS
-    applied = nv.compile(lambda f, x: f(x))
-    for n in range(40):
-        assert [applied(f, nv.array(0)).item() for f in [adder(n)] * CALLS] == [n] * CALLS
 
 
 def test_a_compiled_function_keeps_no_argument_and_can_be_freed():

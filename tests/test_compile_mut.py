@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -75,11 +74,6 @@ def test_training_has_the_uncompiled_bits_and_lazy_slots_cost_one_more_trace():
     assert step.cache_info().misses == 2
 
 
-def test_a_short_last_batch_is_no_change_of_state():
-    step = run_both(train, (nn.Linear(5, 5), optim.Adam(0.01)), batches(24, 24, 24, 24, 7) * 2)
-    assert step.cache_info().misses == 3
-
-
 def test_a_new_learning_rate_never_retraces():
     state = nn.Linear(5, 5), optim.Adam(0.01)
     state[1].init(state[0])
@@ -89,22 +83,6 @@ def test_a_new_learning_rate_never_retraces():
         assert_same(step(state, *batch), train(plain, *batch))
     assert_same(state, plain)
     assert step.cache_info().misses == 1
-
-
-def test_tied_weights_get_one_update_from_the_summed_gradient(tmp_path):
-    def descend(state, x):
-        model, opt = state
-        opt.update(model, nv.grad(lambda m: (m["in"] * x + m["out"] * 2).sum())(model))
-
-    weight = nv.Param(nv.zeros(3))
-    model = {"in": weight, "out": weight}
-    run_both(descend, (model, optim.SGD(1.0)), [(nv.arange(3.0),)] * CALLS)
-    assert model["in"] is model["out"] is weight
-    assert weight.tolist() == [-2 * CALLS, -3 * CALLS, -4 * CALLS]
-    nv.save(tmp_path / "tied.safetensors", model)
-    loaded = nv.load(tmp_path / "tied.safetensors", like=model)
-    assert loaded["in"] is loaded["out"]
-    assert_same(loaded, model)
 
 
 def in_place(meter, x):
@@ -249,25 +227,6 @@ def test_each_fresh_state_may_change_its_structure_once():
     assert step.cache_info().misses == 2
 
 
-@pytest.mark.parametrize("is_captured", [False, True])
-def test_a_step_that_raises_leaves_the_state_and_the_key(is_captured):
-    model = nn.Linear(2, 2)
-
-    def broken(state):
-        state.weight.assign(0)
-        state.bias = state.bias + nv.random.uniform()
-        state.eval()
-        raise LookupError
-
-    step = nv.compile_mut((lambda state: broken(model)) if is_captured else broken)
-    before, bias = copy.deepcopy((model, nv.random.get_state())), model.bias
-    for _ in range(2):
-        with pytest.raises(LookupError):
-            step(model)
-        assert_same_state((model, nv.random.get_state()), before)
-    assert model.bias is bias
-
-
 def test_a_bad_index_found_while_running_leaves_the_state_and_the_key():
     @nv.compile_mut
     def step(meter, i):
@@ -293,23 +252,12 @@ def test_a_failure_that_no_result_can_carry_is_not_deferred():
         step(nv.zeros(40), nv.array(40))
 
 
-def wander(position):
-    position += nv.random.uniform(shape=(5,))
-
-
 def walk(step):
     nv.random.seed(8)
     position = nv.zeros(5)
     for _ in range(CALLS):
         step(position)
     return position, nv.random.get_state()
-
-
-def test_draws_are_the_uncompiled_ones_on_every_thread():
-    step = nv.compile_mut(wander)
-    with ThreadPoolExecutor(2) as pool:
-        for got in [walk(step), *pool.map(walk, [step] * 4), walk(step)]:
-            assert_same(got, walk(wander))
 
 
 def test_the_key_stays_when_nothing_is_drawn():

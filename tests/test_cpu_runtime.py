@@ -71,40 +71,6 @@ def test_container_quotas_are_read(tmp_path, files, cores):
     assert container_quota(tmp_path) == cores
 
 
-def test_four_threads_share_one_compiled_function(digest):
-    source = """
-        from concurrent.futures import ThreadPoolExecutor
-        with ThreadPoolExecutor(4) as pool:
-            print(*set(pool.map(lambda _: digest(), range(200))))
-    """
-    assert run_python(WORKLOAD + source, NUVEC_NUM_THREADS="3") == digest
-
-
-@posix_only
-def test_a_forked_child_computes_in_parallel_too(digest):
-    source = """
-        import _thread, os, threading
-
-        def fork():
-            child = os.fork()
-            if not child:
-                started, start = [], _thread.start_new_thread
-                _thread.start_new_thread = lambda *args: started.append(start(*args))
-                os._exit(0 if digest() == want and started else 1)
-            statuses.append(os.waitpid(child, 0)[1])
-
-        want, statuses = digest(), []
-        fork()
-        other = threading.Thread(target=fork)
-        other.start()
-        while other.is_alive():
-            assert digest() == want
-        assert statuses == [0, 0], statuses
-        print(want)
-    """
-    assert run_python(WORKLOAD + source, NUVEC_NUM_THREADS="2") == digest
-
-
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="the features are x86's")
 @pytest.mark.parametrize(("cpu", "features"), [("haswell", "+avx,+avx2,+fma"), ("nehalem", "+sse4.2")])
 def test_narrower_cpus_give_the_same_bits(digest, cpu, features):

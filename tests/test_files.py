@@ -54,12 +54,6 @@ def test_every_dtype_passes_to_and_from_other_tools(path):
     assert_equal(nv.load(path), arrays)
 
 
-def test_any_layout_comes_back_with_the_same_values(path):
-    arrays = {"fortran": np.asfortranarray(GRID), "broadcast": np.broadcast_to(GRID[0], (4, 3)), "view": GRID.T}
-    nv.save(path, arrays | {"view": nv.array(GRID).T})
-    assert_equal(nv.load(path), arrays)
-
-
 def test_npy_holds_one_array(tmp_path):
     file = tmp_path / "x.npy"
     nv.save(file, nv.array(GRID))

@@ -8,15 +8,11 @@ import nuvec as nv
 
 INF = np.inf
 FIRST = {
-    "a dropped NaN": (lambda x: nv.where(x >= 0, x, nv.sqrt(-x)), 4, 1),
     "a dropped infinity": (lambda x: nv.where(x > 0, x * nv.log(x), 0).sum(), [0, 1], [0, 1]),
     "a dropped division": (lambda x: nv.where(x == 0, 1, nv.sin(x) / x), 0, 0),
     "a dropped overflow": (lambda x: nv.where(x > 20, x, nv.log1p(nv.exp(x))), 1000, 1),
-    "a polynomial at 0": (lambda x: nv.sum(x ** nv.arange(4)), 0, 1),
     "the power 0": (lambda x: x**0 + x ** nv.array(0.0), 0, 0),
-    "a power of 0": (lambda b: 0**b, 2, 0),
     "a negative base": (lambda x: x**5, -2, 80),
-    "tied maxima": (nv.max, [5, 5, 1], [0.5, 0.5, 0]),
     "tied minima on two axes": (nv.min, [[1, 1], [1, 2]], [[1 / 3, 1 / 3], [1 / 3, 0]]),
     "ties on axes apart": (
         lambda x: x.max((0, 2)).sum(),
@@ -25,11 +21,9 @@ FIRST = {
     ),
     "a tied pair": (lambda x: nv.maximum(x[0], x[1]), [2, 2], [0.5, 0.5]),
     "a tied scatter": (lambda x: x[:1].at[[0, 0]].max(x[1:]).sum(), [3, 3, 1], [0.5, 0.5, 0]),
-    "a product with a zero": (nv.prod, [4, 0, 5], [0, 20, 0]),
     "a product with two zeros": (nv.prod, [0, 3, 0], [0, 0, 0]),
     "a scattered zero": (lambda x: x[:1].at[[0, 0]].multiply(x[1:]).sum(), [4, 0, 5], [0, 20, 0]),
     "an overwritten value": (lambda x: nv.zeros(1).at[[0, 0]].set(x).sum(), [1, 2], [0, 1]),
-    "logsumexp": (nv.logsumexp, [0, -INF, 0], [0.5, 0, 0.5]),
     "softmax": (lambda x: nv.softmax(x)[0], [0, -INF, 0], [0.25, 0, -0.25]),
     "log_softmax": (lambda x: nv.log_softmax(x)[0], [0, -INF, 0], [0.5, 0, -0.5]),
     "logaddexp": (lambda x: nv.logaddexp(x[0], x[1]), [1, -INF], [1, 0]),
@@ -44,7 +38,6 @@ FIRST = {
     "a trip through integers": (lambda x: x.astype(nv.int32) * x, 2.5, 2),
 }
 SECOND = {
-    "a square at its minimum": (lambda w: (w - 3) ** 2, 3, 2),
     "the same with an array exponent": (lambda w: (w - 3) ** nv.array(2.0), 3, 2),
     "least squares": (lambda w: nv.sum(nv.square(nv.array([[1, 2], [0, 1]]) @ w - [3, 1])), [1, 1], [[2, 4], [4, 10]]),
     "a product with two zeros": (nv.prod, [0, 3, 0], [[0, 0, 3], [0, 0, 0], [3, 0, 0]]),

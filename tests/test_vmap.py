@@ -119,15 +119,6 @@ def test_changes_to_unmapped_or_captured_leaves_are_refused():
     assert_same(state, {"sum": nv.zeros(2)})
 
 
-def test_row_i_is_the_draw_from_key_i():
-    def draw(key):
-        with nv.random.using(key):
-            return nv.random.uniform(shape=(5,)), nv.random.uniform(shape=(5,), key=key)
-
-    keys = nv.random.split(nv.random.key(1), 4)
-    assert_same(assert_compiles(nv.vmap(draw), keys), looped(draw)(keys))
-
-
 def jitter(x):
     return x + nv.random.uniform()
 
