@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from helpers import run_python
 
+import nuvec as nv
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

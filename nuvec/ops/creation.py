@@ -15,6 +15,7 @@ from nuvec.backends.backend import import_foreign
 from nuvec.base.devices import CPU, Device, checked_device
 from nuvec.base.dlpack import DLPACK_CPU, host_array_of
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec.base.limits import MAX_AXES, too_many_axes
 from nuvec.graph.node import Type
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives import sources
@@ -74,7 +75,9 @@ def array(
         node = from_numpy(data, CPU, copy=False)
     else:
         node = as_node(data, wanted, as_device(device))
-    if as_int(ndmin, "ndmin") > node.ndim:
+    if as_int(ndmin, "ndmin") > MAX_AXES:
+        raise too_many_axes("", ndmin)
+    if ndmin > node.ndim:
         node = reshape(node, (1,) * (ndmin - node.ndim) + node.shape)
     return wrap(transfer(node if wanted is None else ew.cast(node, wanted), as_device(device, node.device)))
 

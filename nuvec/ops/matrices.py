@@ -13,6 +13,7 @@ from nuvec.arrays.operands import as_node
 from nuvec.base.devices import Device
 from nuvec.base.dtypes import int64
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec.base.limits import MAX_AXES, too_many_axes
 from nuvec.base.room import require_room
 from nuvec.graph.node import Node
 from nuvec.ops.creation import array, ones
@@ -92,7 +93,7 @@ def diagflat(x: ArrayLike, /, k: int = 0) -> Array:
     return diag(array(x).ravel(), k)
 
 
-@op_giving(lambda n, ndim=2: ndim if isinstance(ndim, int) else 1)
+@op_giving(lambda n, ndim=2: min(ndim, MAX_AXES) if isinstance(ndim, int) else 1)
 def diag_indices(n: int, ndim: int = 2) -> tuple[Array, ...]:
     """The index of the main diagonal of an array with `ndim` axes of size `n`.
 
@@ -100,6 +101,8 @@ def diag_indices(n: int, ndim: int = 2) -> tuple[Array, ...]:
     (array([0, 1], dtype=int64), array([0, 1], dtype=int64))
     """
     length, rank = as_shape((n, ndim))
+    if rank > MAX_AXES:
+        raise too_many_axes("", rank)
     return tuple(wrap(iota(length, as_device(None))) for _ in range(rank))
 
 
