@@ -84,6 +84,7 @@ nav:
           - performance.md
           - limits.md
       - Numbers:
+          - promise.md
           - accuracy.md
   - Examples:
       - examples/hare_and_lynx.py
@@ -120,4 +121,5 @@ nav:
   - Internals:
       - architecture.md
       - fuzzing.md
+      - releasing.md
       - graph-format.md
