@@ -54,7 +54,13 @@ def refuse_transforms(op_name: str) -> None:
 
 
 class Variable(Array):
-    """An array that remembers how it was computed. `tracked` and `trained` make the leaves, and ops the rest."""
+    """An array that remembers how it was computed. `tracked` and `trained` make the leaves, and ops the rest.
+
+    >>> x = nv.autograd.trained([3.0, 5.0])
+    >>> z = x * x + 2
+    >>> isinstance(z, nv.autograd.Variable), z.tolist()
+    (True, [11.0, 27.0])
+    """
 
     __slots__ = ()
 

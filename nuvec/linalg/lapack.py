@@ -23,7 +23,16 @@ _BELOW = np.tri(_BLOCK, k=-1, dtype=bool)
 
 
 class LinAlgError(Error, np.linalg.LinAlgError):
-    """A matrix is singular or not positive definite, or an iteration did not converge."""
+    """A matrix is singular or not positive definite, or an iteration did not converge.
+
+    It is raised when the result is evaluated.
+
+    >>> try:
+    ...     nv.linalg.inv(nv.zeros((2, 2))).eval()
+    ... except nv.linalg.LinAlgError as error:
+    ...     print(error.op_name)
+    inv
+    """
 
 
 @cache

@@ -45,14 +45,22 @@ class ReLU(_Activation):
 
 @define
 class ReLU2(_Activation):
-    """`relu2` as a layer."""
+    """`relu2` as a layer.
+
+    >>> nn.ReLU2()([-1.0, 3.0])
+    array([0., 9.], dtype=float32)
+    """
 
     _function = activations.relu2
 
 
 @define
 class ReLU6(_Activation):
-    """`relu6` as a layer."""
+    """`relu6` as a layer.
+
+    >>> nn.ReLU6()([-1.0, 7.0])
+    array([0., 6.], dtype=float32)
+    """
 
     _function = activations.relu6
 
@@ -95,49 +103,77 @@ class CELU(_Activation):
 
 @define
 class SELU(_Activation):
-    """`selu` as a layer."""
+    """`selu` as a layer.
+
+    >>> nn.SELU()([0.0, 1.0])
+    array([0.      , 1.050701], dtype=float32)
+    """
 
     _function = activations.selu
 
 
 @define
 class SiLU(_Activation):
-    """`silu` as a layer."""
+    """`silu` as a layer.
+
+    >>> nn.SiLU()([0.0, 1.0])
+    array([0.       , 0.7310586], dtype=float32)
+    """
 
     _function = activations.silu
 
 
 @define
 class Hardswish(_Activation):
-    """`hardswish` as a layer."""
+    """`hardswish` as a layer.
+
+    >>> nn.Hardswish()([1.5, 4.0])
+    array([1.125, 4.   ], dtype=float32)
+    """
 
     _function = activations.hardswish
 
 
 @define
 class Mish(_Activation):
-    """`mish` as a layer."""
+    """`mish` as a layer.
+
+    >>> nn.Mish()([0.0, 1.0])
+    array([0.        , 0.86509836], dtype=float32)
+    """
 
     _function = activations.mish
 
 
 @define
 class Sigmoid(_Activation):
-    """`sigmoid` as a layer."""
+    """`sigmoid` as a layer.
+
+    >>> nn.Sigmoid()([0.0, nv.inf])
+    array([0.5, 1. ], dtype=float32)
+    """
 
     _function = ops.sigmoid
 
 
 @define
 class LogSigmoid(_Activation):
-    """`log_sigmoid` as a layer."""
+    """`log_sigmoid` as a layer.
+
+    >>> nn.LogSigmoid()([-500.0, -200.0])
+    array([-500., -200.], dtype=float32)
+    """
 
     _function = activations.log_sigmoid
 
 
 @define
 class Tanh(_Activation):
-    """`tanh` as a layer."""
+    """`tanh` as a layer.
+
+    >>> nn.Tanh()([0.0, nv.inf])
+    array([0., 1.], dtype=float32)
+    """
 
     _function = ops.tanh
 
@@ -157,14 +193,22 @@ class HardTanh(_Activation):
 
 @define
 class Softplus(_Activation):
-    """`softplus` as a layer."""
+    """`softplus` as a layer.
+
+    >>> nn.Softplus()([-1000.0, 1000.0])
+    array([   0., 1000.], dtype=float32)
+    """
 
     _function = activations.softplus
 
 
 @define
 class Softsign(_Activation):
-    """`softsign` as a layer."""
+    """`softsign` as a layer.
+
+    >>> nn.Softsign()([-1.0, 3.0])
+    array([-0.5 ,  0.75], dtype=float32)
+    """
 
     _function = activations.softsign
 
@@ -231,7 +275,11 @@ class Softmax(_Activation):
 
 @define
 class LogSoftmax(_Activation):
-    """`log_softmax` as a layer."""
+    """`log_softmax` as a layer.
+
+    >>> nn.LogSoftmax()([0.0, -200.0])
+    array([   0., -200.], dtype=float32)
+    """
 
     _function, _arguments = ops.log_softmax, ("axis",)
     axis: int = field(skip=True, default=-1)
@@ -239,7 +287,11 @@ class LogSoftmax(_Activation):
 
 @define
 class Softmin(_Activation):
-    """`softmin` as a layer."""
+    """`softmin` as a layer.
+
+    >>> nn.Softmin()([0.0, nv.inf])
+    array([1., 0.], dtype=float32)
+    """
 
     _function, _arguments = activations.softmin, ("axis",)
     axis: int = field(skip=True, default=-1)
