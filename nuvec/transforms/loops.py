@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -168,7 +169,7 @@ def _while(
     """`test` and `body` take the number of steps so far, and the carry."""
     name, device = carry.name, carry.device
     with errors_of(name):
-        max_steps = None if max_steps is None else as_int(max_steps, "max_steps")
+        max_steps = None if max_steps is None else min(as_int(max_steps, "max_steps"), sys.maxsize)
     if max_steps is not None and max_steps < 0:
         raise InvalidValueError(name, f"max_steps must not be negative, but is {max_steps}")
     counter = Type((), int64, device)
@@ -258,5 +259,5 @@ def _fori(
 
     if isinstance(lower, Array) or isinstance(upper, Array):
         return _while(carry, lambda n, _: index(n) < wrap(stop), lambda n, value: body(index(n), value), max_steps)
-    like = loop_of(max(operator.index(upper) - operator.index(lower), 0))
+    like = loop_of(min(max(operator.index(upper) - operator.index(lower), 0), sys.maxsize))
     return _run_loop(carry, like, lambda: [start], [start.type], [], step)[0]

@@ -16,6 +16,7 @@ from op_table import ROWS
 from fuzz.checks import check, shrunk
 from fuzz.histories import Histories
 from fuzz.recipes import SETTINGS, drawn_recipes, without_source_constants
+from nuvec.backends.cpu.checked import CHECKED
 
 
 def run_programs(count, seed, seconds):
@@ -30,6 +31,7 @@ def run_programs(count, seed, seconds):
                 traceback.print_exception(shrunk(recipe, error), limit=-4, file=sys.stdout, chain=False)
                 sys.stdout.flush()
             counts["programs"] += 1
+    counts["programs in the checked mode"] = counts["programs"] * CHECKED
     counts[f"of the op table's {len(ROWS)} rows"] = sum(name.startswith("row ") for name in counts)
     return counts
 

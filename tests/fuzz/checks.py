@@ -45,12 +45,13 @@ def _outcome(f, inputs, as_array=nv.array):
     return {"results": results, "key": nv.random.get_state(), "arguments": arrays}
 
 
-def _compare_bits(program, is_tiny):
+def _compare_bits(program, recipe):
     """Kernels take far longer to compile than to run, so each program runs on every flavour of data."""
     f = program.function()
     compiled = nv.compile(f)
-    threaded = compiled if is_tiny else nv.compile(f)  # a program is cut into tasks for the threads of its first call
-    for flavour in (None, *FLAVOURS):
+    # A program is cut into tasks for the threads of its first call.
+    threaded = compiled if recipe.extents in ("tiny", "empty") else nv.compile(f)
+    for flavour in (None, *(flavour for flavour in FLAVOURS if flavour != recipe.flavour)):
         inputs = program.other_inputs(flavour) if flavour else program.inputs
         try:
             with threads(1), mock.patch.object(nv, "compile", lambda f: f):
@@ -71,18 +72,19 @@ def _compare_bits(program, is_tiny):
 
 
 def _compare_derivatives(program):
+    moved = [place for place, x in enumerate(program.inputs) if is_double(x) and not program.is_fixed[place]]
+    if not moved or "rough" in program.traits:
+        return
     inputs, f = [nv.array(x) for x in program.other_inputs("ordinary")], program.function()
-    moved = [place for place, x in enumerate(inputs) if is_double(x) and not program.is_fixed[place]]
 
     def of_doubles(*point):
         nv.random.seed(0)
         given = dict(zip(moved, point, strict=True))
         return [y for y in f(*(given.get(place, x) for place, x in enumerate(inputs))) if is_double(y)]
 
-    if moved and "rough" not in program.traits:
-        with suppress(nv.linalg.LinAlgError), np.errstate(all="ignore"):
-            is_judged = derivatives_agree(of_doubles, [inputs[place] for place in moved], np.random.default_rng(2))
-            program.counts["programs judged by finite differences"] += is_judged
+    with suppress(nv.linalg.LinAlgError), np.errstate(all="ignore"):
+        is_judged = derivatives_agree(of_doubles, [inputs[place] for place in moved], np.random.default_rng(2))
+        program.counts["programs judged by finite differences"] += is_judged
 
 
 def check(recipe):
@@ -90,7 +92,7 @@ def check(recipe):
     with threads(1), _remembering_at_once() if recipe.seed % 2 else nullcontext():
         program = write(recipe)
         try:
-            _compare_bits(program, recipe.extents in ("tiny", "empty"))
+            _compare_bits(program, recipe)
             _compare_derivatives(program)
         except Exception as error:
             error.add_note(program.source)

@@ -47,6 +47,8 @@ def agrees_with_numpy(row, operands, results):
         except (ArithmeticError, LookupError, TypeError, ValueError):
             return False
         for got, want, *others in zip(map(np.asarray, results), wanted, *nearby, strict=True):
+            if row.op == "linalg.lstsq" and not want.size:  # for a deficient matrix, NumPy leaves out the residuals
+                return False
             if got.shape != want.shape:
                 raise WrongValue(f"shape {got.shape}, but NumPy gives {want.shape}")
             if any(other.shape != want.shape for other in others):
@@ -135,6 +137,7 @@ def derivatives_agree(f, point, rng):
         cotangents.append(np.where(is_settled, direction(y), 0))
         terms = (np.conj(cotangents[-1]) * slope)[is_settled].real
         total, size, is_judged = total + terms.sum(), size + np.abs(terms).sum(), is_judged or terms.any()
+        size += 1e-8 * np.abs(slope[np.isfinite(slope)]).max(initial=0)  # near a pole, rounding errors grow as much
     gradients = nv.vjp(f, *point)[1]([nv.array(c).astype(y.dtype) for c, y in zip(cotangents, values, strict=True)])
     got = sum(np.vdot(wide(g), d).real for g, d in zip(gradients, tangents, strict=True))
     assert not np.isfinite(got) or abs(got - total) <= 1e-5 * (1 + size), f"vjp gives {got}, but jvp gives {total}"

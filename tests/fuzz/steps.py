@@ -20,6 +20,8 @@ _SUMMED = {"tolerance": 16, "cancels": True}
 
 def _judged(w, row, expression, *operands):
     results = w.line(expression, *operands)
+    if "conv_transpose" in expression and not nv.isfinite(operands[1].array).all():  # it meets zeros at the borders
+        return results
     w.counts["lines judged by NumPy"] += agrees_with_numpy(row, *([x.array for x in xs] for xs in (operands, results)))
     return results
 
@@ -234,9 +236,8 @@ def window(w):
         name = f"{op}{rank}d"
         options = {"stride": stride, "padding": padding, "dilation": w.choose([1, 1, 2]), "groups": groups}
     expression = f"xp.{name}({', '.join(map(str, operands))}, **{options})"
-    _judged(
-        w, Row(expression, None, partial(getattr(convolution, op), **options), (), **_SUMMED), expression, *operands
-    )
+    row = Row(expression, None, partial(getattr(convolution, op), **options), (), **_SUMMED)
+    _judged(w, row, expression, *operands)
 
 
 def draw(w):

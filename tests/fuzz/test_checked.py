@@ -1,14 +1,23 @@
-"""The checked mode is chosen when nuvec is imported, so `wrong_plans.py` runs in a child process."""
+"""The checked mode is chosen when nuvec is imported, so these run in child processes."""
 
 from pathlib import Path
 
 from helpers import run_python
 
 
-def test_right_plans_pass_and_wrong_ones_are_caught():
+def run_checked(module, *arguments):
     source = f"""
         import runpy, sys
         sys.path.insert(0, {str(Path(__file__).parents[1])!r})
-        runpy.run_module("fuzz.wrong_plans", run_name="__main__")
+        sys.argv[1:] = {list(arguments)}
+        runpy.run_module({module!r}, run_name="__main__")
     """
-    assert run_python(source, NUVEC_CHECKED="1", timeout=600).strip() == "done"
+    return run_python(source, NUVEC_CHECKED="1", timeout=900)
+
+
+def test_right_plans_pass_and_wrong_ones_are_caught():
+    assert run_checked("fuzz.wrong_plans").strip() == "done"
+
+
+def test_random_programs_stay_inside_their_buffers():
+    assert "6 programs in the checked mode" in run_checked("fuzz", "6", "--seed", "1")
