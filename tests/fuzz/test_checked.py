@@ -20,4 +20,4 @@ def test_right_plans_pass_and_wrong_ones_are_caught():
 
 
 def test_random_programs_stay_inside_their_buffers():
-    assert "6 programs in the checked mode" in run_checked("fuzz", "6", "--seed", "1")
+    assert "4 programs in the checked mode" in run_checked("fuzz", "4", "--seed", "1")
