@@ -75,6 +75,7 @@ def table(names=PROGRAMS):
     columns = " | ".join(f"about {size:,} ops" for size in SIZES)
     yield f"| Trace and compile, µs an op | {columns} | Growth |\n|---|---:|---:|---:|"
     for name in names:
-        _first_calls_seconds(PROGRAMS[name], SIZES[0])  # machine code is not what grows
-        short, long = (_first_calls_seconds(PROGRAMS[name], size) / size * 1e6 for size in SIZES)
+        # The better of two turns, since the first at each size may compile machine code, which is not what grows.
+        turns = [[_first_calls_seconds(PROGRAMS[name], size) / size * 1e6 for size in SIZES] for _ in range(2)]
+        short, long = map(min, *turns)
         yield f"| {name} | {short:.0f} | {long:.0f} | {long / short:.2f} |"

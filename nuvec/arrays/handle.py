@@ -181,7 +181,10 @@ class Handle:
 
     def tobytes(self) -> bytes:
         """The elements' bytes, in row-major order."""
-        return self.__array__().tobytes()
+        try:
+            return self.__array__().tobytes()
+        except MemoryError as error:
+            raise refused_memory("tobytes", error) from None
 
     __bytes__ = tobytes
 
