@@ -50,8 +50,8 @@ def blocked_call(p: Product) -> Call:
     a_row = depth * p.itemsize + CACHE_LINE  # the padding spreads the rows over the cache's sets
     a_bytes = round_up(strip_rows, p.lanes) * a_row if pack_a else 0
 
-    last_panel = _panel_routine(p, p.n % panel_columns or panel_columns)
-    parts = (_panel_routine(p, panel_columns) if p.n > panel_columns else last_panel, last_panel, pack_a, pack_b)
+    widths = (min(p.n, panel_columns), p.n % panel_columns or panel_columns)
+    parts = (*(_panel_routine(p, width, bool(pack_a), bool(pack_b)) for width in widths), pack_a, pack_b)
     b_runs = (0, 0, 0) if _is_read_once(p, panel_columns) else _runs(p, p.b_step, p.b_column, panel_columns, 1)
     a_runs = _runs(p, p.a_step, p.a_row, strip_rows, columns // panel_columns)
     blocking = Blocking(
@@ -70,8 +70,11 @@ def blocked_call(p: Product) -> Call:
     )
 
 
-def _panel_routine(p: Product, width: int) -> Routine:
-    return routine(tiles.panel_kernel, p.element, ceil_div(width, p.lanes), width % p.lanes != 0, _reach(p))
+def _panel_routine(p: Product, width: int, packs_a: bool = False, packs_b: bool = False) -> Routine:
+    form = tiles.PanelForm(p.element, ceil_div(width, p.lanes), width % p.lanes != 0, _reach(p))
+    if width == tiles.widest_tile() * p.lanes and form.reach != Reach.L1 and (packs_a or p.a_step == p.itemsize):
+        form = form._replace(unit_a=True, dense_b=packs_b)
+    return routine(tiles.panel_kernel, form)
 
 
 def _strip_rows(p: Product, rows: int, many_panels: bool, packs_a: bool) -> int:
