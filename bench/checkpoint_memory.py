@@ -3,6 +3,7 @@
 Arguments: "plain" or "checkpoint", then "compiled" or "uncompiled".
 """
 
+import os
 import resource
 import sys
 
@@ -22,6 +23,7 @@ def peak_bytes():
 
 
 def main(variant, mode):
+    os.environ["NUVEC_CACHE_SIZE"] = "0"  # so that the warm-up below really compiles
     apply = nv.checkpoint(block) if variant == "checkpoint" else block
 
     def loss(net, x):
