@@ -193,3 +193,10 @@ def test_a_carry_that_cannot_change_in_place_takes_turns_between_two_buffers(ste
     nested, counted = nv.compile(run)(*states[0], np.int64(steps))
     np.testing.assert_array_equal(nested, states[-1])
     np.testing.assert_array_equal(counted, states[steps])
+
+
+def test_a_map_writes_over_its_dead_operand_only_element_by_element():
+    x, w = noise(100, 80), noise(80, 80)
+    assert temporary_bytes(lambda x, w: abs(x @ w) @ w, x, w) == x.nbytes
+    for mix in (lambda y: y * 2, lambda y: y[::-1] * 2, lambda y: y + y[::-1], lambda y: y - y[0]):
+        assert_same(nv.compile(lambda x, w: mix(x @ w) @ w)(x, w), mix(x @ w) @ w)  # noqa: B023

@@ -6,36 +6,57 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 
-from nuvec.compiler.language import Buffer, Step, bodies, touched
+from nuvec.base.layout import ceil_div
+from nuvec.compiler.language import Buffer, Launch, Step, bodies, touched
 
 ALIGNMENT = 64
+_MIN_REPLACED_BYTES = 1 << 14
 
 
 def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+    return ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
 def plan_arena(steps: Sequence[Step]) -> int:
     """Sets each arena buffer's place, and gives the arena's size."""
     born: defaultdict[int, list[Buffer]] = defaultdict(list)
     dead: defaultdict[int, list[Buffer]] = defaultdict(list)
-    for buffer, (first, last) in _Lifetimes(steps).spans.items():
+    lifetimes = _Lifetimes(steps)
+    for buffer, (first, last) in lifetimes.spans.items():
         if buffer.home == "arena" and buffer.size:
             born[first].append(buffer)
             dead[last].append(buffer)
     arena = _Arena()
     for time in sorted({*born, *dead}):
         for buffer in born[time]:
-            buffer.place = arena.take(aligned(buffer.nbytes))
+            older = (other for other in dead[time] if lifetimes.spans[other][0] < time)
+            if replaced := next((other for other in older if _may_replace(lifetimes.steps[time], buffer, other)), None):
+                buffer.place = replaced.place
+                dead[time].remove(replaced)
+            else:
+                buffer.place = arena.take(aligned(buffer.nbytes))
         for buffer in dead[time]:
             arena.give_back(buffer.place, aligned(buffer.nbytes))
     return arena.size
 
 
+def _may_replace(step: Step, new: Buffer, old: Buffer) -> bool:
+    """Whether each element of `new` can be written over the element of `old` that it comes from, while in cache."""
+    if not isinstance(step, Launch) or step.kernel.mode != "map" or new.nbytes < _MIN_REPLACED_BYTES:
+        return False
+    places = set()
+    for op, dtype, args, number in step.kernel.code:
+        if op in ("load", "store") and (buffer := step.operands[number].buffer) and buffer.root in (new, old):
+            if len(args) > (op == "store") or (op == "store") != (buffer.root is new):
+                return False
+            places.add((dtype.itemsize, buffer.root.nbytes, *step.operands[number][1:]))
+    return len(places) == 1
+
+
 class _Lifetimes:
     def __init__(self, steps: Sequence[Step]) -> None:
         self.spans: dict[Buffer, tuple[int, int]] = {}
-        self._time = 0
+        self.steps: list[Step] = []  # by time
         nested = self._walk(steps)
         # A buffer that is also used outside a loop must last through all of it.
         for start, end, used in nested:
@@ -44,8 +65,12 @@ class _Lifetimes:
                 if first <= start or last >= end:
                     self.spans[buffer] = min(first, start), max(last, end)
 
+    @property
+    def _time(self) -> int:
+        return len(self.steps) - 1
+
     def _touch(self, step: Step) -> set[Buffer]:
-        self._time += 1
+        self.steps.append(step)
         used = {buffer.root: None for buffers in touched(step) for buffer in buffers}
         for buffer in used:
             self.spans[buffer] = self.spans.get(buffer, (self._time,))[0], self._time
