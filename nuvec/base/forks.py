@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import time
-from _thread import RLock, get_ident  # type: ignore[attr-defined]
+from _thread import RLock, get_ident
 from types import FrameType
 
 compiling = RLock()  # held while LLVM compiles or loads a kernel
