@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -21,7 +22,8 @@ from nuvec.base.context import context, unusual_threads
 
 X = noise(2, 2)
 # The code that changes something which outlasts a call. The long tests strike in all files.
-STATEFUL = ("<nuvec", "compiled.py", "tracing.py", "changes.py", "context.py", "scope.py", "interrupts.py", "loans.py")
+STATEFUL = ("<nuvec", "compiled.py", "tracing.py", "changes.py", "context.py", "scope.py", "loans.py")
+STATEFUL += ("base/interrupts.py", "test_interrupts.py")
 
 
 def snapshot(state):
@@ -31,6 +33,12 @@ def snapshot(state):
 def thread_state():
     names = ("settings", "untraced", "scopes", "recorder", "origin", "line", "random", "defer_errors", "no_grad")
     return [getattr(context, name) for name in names], threading.get_ident() in unusual_threads
+
+
+def call_and_go_on(call):
+    """The last point comes after the call, which shows that none was lost on the way."""
+    call()
+    thread_state()
 
 
 def strike_everywhere(prepare, points):
@@ -47,7 +55,7 @@ def strike_everywhere(prepare, points):
     new, outcomes = snapshot(state), set()
     while True:
         state, call = start()
-        has_struck, error = interrupted(call, points.next_run())  # a notebook would keep the error too
+        has_struck, error = interrupted(partial(call_and_go_on, call), points.next_run())  # notebooks keep errors too
         if not has_struck:
             break
         found = snapshot(state)
