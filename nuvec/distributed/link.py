@@ -20,9 +20,9 @@ import numpy as np
 from nuvec.base.dtypes import NumpyArray, uint8
 from nuvec.base.errors import Error, InvalidValueError
 
-PIECE_BYTES = 1 << 24  # MPI counts in 32 bits
+PIECE_BYTES = 1 << 22  # MPI counts in 32 bits
 _HEADER_TAG, _DATA_TAG = 1, 2
-_BUSY_SECONDS, _CROWDED_BUSY_SECONDS, _LONGEST_NAP = 0.02, 0.0002, 0.002
+_SPIN_SECONDS, _BUSY_SECONDS, _LONGEST_NAP = 0.001, 0.02, 0.002
 _SEND, _RECV, _HELD, _ENDED = "send", "recv", "held", "ended"
 _give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
 
@@ -173,21 +173,25 @@ class Link:
                 self._inbox[status.Get_source()].append(Header(*json.loads(encoded)))
             return is_done()
 
-        _wait(poll, _CROWDED_BUSY_SECONDS if self.is_crowded else _BUSY_SECONDS)
+        _wait(poll, 0, _SPIN_SECONDS if self.is_crowded else _BUSY_SECONDS)
 
     def _complete(self) -> None:
-        for request in self._requests:
-            _wait(request.Test, _BUSY_SECONDS)  # the peers are here, and data moves only while both sides poll
+        for request in self._requests:  # the peers are here, and data moves only while both sides poll
+            _wait(request.Test, _SPIN_SECONDS, _BUSY_SECONDS)
         self._requests.clear()
 
 
-def _wait(is_done: Callable[[], bool], busy_seconds: float) -> None:
-    start = time.monotonic()
+def _wait(is_done: Callable[[], bool], spin_seconds: float, busy_seconds: float) -> None:
+    """Poll in bursts of `spin_seconds`. Between them give way to other processes, and after `busy_seconds` sleep."""
+    start = burst = time.monotonic()
     while not is_done():
-        if (waited := time.monotonic() - start) < busy_seconds:
+        if (now := time.monotonic()) - burst < spin_seconds:
+            continue
+        if now - start < busy_seconds:
             _give_way()
         else:
-            time.sleep(min(waited / 32, _LONGEST_NAP))
+            time.sleep(min((now - start) / 32, _LONGEST_NAP))
+        burst = time.monotonic()
 
 
 def _disagreement(headers: dict[int, Header]) -> InvalidValueError:

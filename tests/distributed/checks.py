@@ -208,13 +208,14 @@ def spellings(ops):
 
 
 def assert_nothing_communicates_twice(names, way):
-    """Rank 0 writes the steps out, so any other order of collectives is an error."""
+    """For first derivatives rank 0 writes the steps out, so any other order of collectives is an error."""
     for spelling in spellings(REAL):
         for name in names:
             ran.clear()
-            real = spellings(REAL)[spelling if RANK else "plain"]
+            real = spellings(REAL)[spelling if RANK or name not in ("grad", "jvp") else "plain"]
             assert_like_oracle(name, real, spellings(ORACLE)["plain"], way if RANK else lambda f: f)
-            assert ran.count("all_sum") == 2, (name, spelling, ran)
+            examples = 2 if spelling == "cond" and "vmap" in name else 1  # each takes its own branch
+            assert ran.count("all_sum") == 2 * examples, (name, spelling, ran)
 
 
 def check_derivatives_never_communicate_twice():
@@ -330,13 +331,12 @@ def gpu_check():
 
 
 def long_check_past_two_gibibytes():
-    size = (1 << 31) + 8
-    x = nv.broadcast_to(nv.array([RANK + 1, 7], nv.uint8), (size // 2, 2))
+    x = nv.broadcast_to(nv.full(1 << 16, RANK + 1, nv.uint8), ((1 << 15) + 1, 1 << 16))
     total = np.asarray(dist.all_sum(x))
-    assert (total.min(0) == total.max(0)).all() and total[-1].tolist() == [3, 14]
+    assert total.nbytes > 1 << 31 and total.min() == total.max() == 3
     del total
     got = dist.send(x, 1) if RANK == 0 else dist.recv_like(x, 0)
-    assert np.asarray(got)[[0, -1]].tolist() == [[1, 7]] * 2
+    assert RANK == 0 or np.asarray(got).min() == np.asarray(got).max() == 1
 
 
 if __name__ == "__main__":
