@@ -40,7 +40,7 @@ def named_op(name: str, *, any_number: bool = False) -> Callable[[F], F]:
             defers = context.defer_errors
             try:
                 if options and "stream" in options:
-                    with _on_stream(options.pop("stream")):
+                    with on_stream(options.pop("stream")):
                         return guarded(*args, **options)
                 if defers:  # the ops inside must raise, or the failure would get one of their names
                     with context.holding("defer_errors", False):
@@ -62,7 +62,7 @@ def named_op(name: str, *, any_number: bool = False) -> Callable[[F], F]:
     return decorate
 
 
-def _on_stream(stream: Any) -> AbstractContextManager[None]:
+def on_stream(stream: Any) -> AbstractContextManager[None]:
     """Every op takes MLX's `stream=`. Its device is where new arrays go; those that exist stay where they are."""
     device = stream.device if isinstance(stream, Stream) else stream
     return context.changed(device=context.settings.device if device is None else named_device(device, ""))

@@ -215,7 +215,7 @@ class Handle:
         return int(self)
 
     def _refuse_to_lose_derivative(self) -> None:
-        if (scope := _differentiating_scope(self._peek())) is not None:
+        if (scope := differentiating_scope(self._peek())) is not None:
             raise TraceError(
                 scope.name,
                 "NumPy would get only the values of this array, and its gradient would be lost; use nuvec's functions "
@@ -273,7 +273,7 @@ class Handle:
 
     def _is_followed(self) -> bool:
         """Whether a transform needs to see what is done with this array."""
-        return self._is_traced() or _differentiating_scope(self._peek()) is not None
+        return self._is_traced() or differentiating_scope(self._peek()) is not None
 
     def _label(self) -> str:
         return "array"
@@ -298,7 +298,7 @@ class Handle:
         return format(self.item(), spec) if spec else str(self)
 
 
-def _differentiating_scope(root: Node) -> Scope | None:
+def differentiating_scope(root: Node) -> Scope | None:
     """A running `grad` or the like whose derivative flows through the node. None does behind a custom rule."""
     seen, stack = set(), [root]
     while stack:

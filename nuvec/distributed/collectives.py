@@ -8,17 +8,17 @@ from typing import Any, TypeVar
 
 from nuvec.arrays.arguments import ShapeLike, as_dtype, as_int, as_shape
 from nuvec.arrays.array import Array, ArrayLike, Param, wrap
-from nuvec.arrays.failures import errors_of
-from nuvec.arrays.handle import _differentiating_scope
+from nuvec.arrays.failures import errors_of, on_stream
+from nuvec.arrays.handle import differentiating_scope
 from nuvec.arrays.operands import as_node
 from nuvec.base.context import context
-from nuvec.base.devices import Device, Stream, named_device
+from nuvec.base.devices import Device, Stream
 from nuvec.base.dtypes import is_complex, is_inexact
 from nuvec.base.errors import InvalidValueError, TraceError
 from nuvec.control.once import Refusal, with_derivative
+from nuvec.distributed.derivatives import exchanged
 from nuvec.distributed.exchange import Exchange
 from nuvec.distributed.groups import Group, as_group
-from nuvec.distributed.primitive import exchanged
 from nuvec.graph.node import Node, Type, outputs
 from nuvec.graph.primitive import Flags
 from nuvec.primitives.elementwise import needs_real
@@ -39,11 +39,8 @@ _NOT_ACROSS_RANKS = Refusal(
 
 @contextmanager
 def _op(name: str, stream: Place) -> Iterator[None]:
-    """As for other ops, the stream's device is where new arrays go."""
-    with errors_of(name), context.holding("defer_errors", False):
-        device = stream.device if isinstance(stream, Stream) else stream
-        with context.changed(device=context.settings.device if device is None else named_device(device, "")):
-            yield
+    with errors_of(name), context.holding("defer_errors", False), on_stream(stream):
+        yield
 
 
 def _collective(kind: str, name: str, x: Node, group: Group | None) -> Array:
@@ -125,7 +122,7 @@ def send(x: ArrayLike, dst: int, *, group: Group | None = None, stream: Place = 
     """Send `x` to the rank `dst`, and give `x`. It waits until that rank calls `recv`, or `send`."""
     with _op("send", stream):
         node = as_node(x)
-        if _differentiating_scope(node) is not None:
+        if differentiating_scope(node) is not None:
             raise TraceError(*_NOT_ACROSS_RANKS)
         exchanged(_between_two("send", group, dst, "dst"), [node], [])
         return wrap(outputs(with_derivative(_NOT_ACROSS_RANKS, [node], [node]))[0] if node.scopes else node)

@@ -44,8 +44,14 @@ class Exchange(NamedTuple):
         """For a transform that copies the op. The copy must never run."""
         return self._replace(is_copy=True)
 
+    def batched(self) -> Exchange:
+        return self._replace(axis=self.axis + 1)
 
-def run(types: Sequence[Type], values: Sequence[NumpyArray], exchange: Exchange) -> list[NumpyArray]:
+    def run(self, types: Sequence[Type], values: Sequence[NumpyArray]) -> list[NumpyArray]:
+        return _run(types, values, self)
+
+
+def _run(types: Sequence[Type], values: Sequence[NumpyArray], exchange: Exchange) -> list[NumpyArray]:
     kind, group, link = exchange.kind, exchange.group, job.joined()
     if exchange.is_copy:
         raise TraceError(exchange.name, "this transform would have to communicate again; call the op outside of it")

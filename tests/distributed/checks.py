@@ -11,7 +11,8 @@ from helpers import assert_same
 import nuvec as nv
 from nuvec import autograd, nn
 from nuvec import distributed as dist
-from nuvec.distributed import link, primitive
+from nuvec.distributed import link
+from nuvec.distributed.exchange import Exchange
 
 WORLD = dist.init(strict=True)
 RANK, SIZE = WORLD.rank(), WORLD.size()
@@ -21,8 +22,8 @@ EXACT = [nv.bool_, nv.int8, nv.uint8, nv.int16, nv.uint16, nv.int32, nv.uint32, 
 DTYPES = [*EXACT, *HALVES, nv.float32, nv.float64, nv.complex64, nv.complex128]
 
 ran = []  # the names of the collectives that have run
-_run = primitive.run
-primitive.run = lambda types, values, exchange: ran.append(exchange.name) or _run(types, values, exchange)
+_run = Exchange.run
+Exchange.run = lambda self, *arguments: ran.append(self.name) or _run(self, *arguments)
 
 
 def everyones(shape, dtype):

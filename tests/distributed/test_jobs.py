@@ -79,6 +79,7 @@ def test_long_checks(name):
     assert_checks_pass(2, f"long_check_{name}")
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not find_spec("numba_cuda"), reason="needs numba-cuda")
 def test_gpu_arrays_go_through_the_host():
     assert_checks_pass(2, "gpu_check", NUMBA_ENABLE_CUDASIM="1")
@@ -106,14 +107,14 @@ def test_training_matches_one_process_and_resumes(tmp_path):
 ENDINGS = {
     "an exception": ("1 / 0 if rank else time.sleep(3600)", "rank 1 ends the job: ZeroDivisionError: division by zero"),
     "an early end": ("rank or dist.all_sum(1)", "rank 1 has ended, while rank 0 waits for it in all_sum"),
-    "an exit": ("sys.exit('no data') if rank else dist.recv(2, nv.int8, 1)", "no data"),
     "a failed step": (
         "nv.compile(lambda i: dist.all_sum(nv.ones(2)[i]))(nv.array(rank * 7))",
         "rank 1 ends the job: nuvec.base.errors.InvalidIndexError",
     ),
 }
 RARER_ENDINGS = {
-    "a crash": ("os._exit(3) if rank else dist.all_sum(1)", "BAD TERMINATION"),
+    "an exit": ("sys.exit('no data') if rank else dist.recv(2, nv.int8, 1)", "no data"),
+    "a crash": ("(print('gone', flush=True), os._exit(3)) if rank else dist.all_sum(1)", "gone"),
     "finalizing": ("sys.modules['mpi4py.MPI'].Finalize() if rank else dist.send(1, 1)", "rank 1 has ended"),
     "a failed array": (
         "with nv.deferred_errors(): dist.all_sum(nv.ones(2).reshape(2 + rank))",

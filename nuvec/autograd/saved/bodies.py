@@ -27,8 +27,9 @@ from nuvec.base.errors import Error, FileError, InvalidValueError
 from nuvec.control.branch import BRANCH, bind_branch
 from nuvec.control.checkpoint import BARRIER, CHECKPOINT, bind_checkpoint
 from nuvec.control.custom import CUSTOM
-from nuvec.control.foreign import CALLBACK, USER_KERNEL
+from nuvec.control.foreign import CALLBACK, EXCHANGE, USER_KERNEL
 from nuvec.control.loop import LOOP, Loop, build_loop, loop_of, trip_count
+from nuvec.control.once import KNOWN, ONCE
 from nuvec.control.sparse import split
 from nuvec.files.contents import _tupled, is_plain
 from nuvec.graph.node import Node, Type, apply_multi, outputs
@@ -41,6 +42,7 @@ from nuvec.random import gamma_family
 MAX_DEPTH = 16
 LEFT_OUT = (ALIAS, ENTER, GUARD, TRANSFER)  # they give their input, and a file has no devices
 REFUSED = {CALLBACK: "a callback", USER_KERNEL: "a kernel", user_ops.PYTHON: "the derivative of a NumPy Op"}
+REFUSED |= dict.fromkeys((EXCHANGE, KNOWN, ONCE), "a collective")
 _depth: ContextVar[int] = ContextVar("bodies being read", default=0)
 
 

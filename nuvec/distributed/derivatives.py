@@ -1,4 +1,4 @@
-"""The one primitive behind every collective. Reverse mode gives the gradient of the sum of all ranks' losses."""
+"""A collective's nodes. Reverse mode gives the gradient of the sum of all ranks' losses."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from nuvec.backends.evaluate import emit_effect
 from nuvec.base.dtypes import bool_
+from nuvec.control.foreign import EXCHANGE
 from nuvec.control.once import Derivative, with_derivative
 from nuvec.control.sparse import filled, present, spread
-from nuvec.distributed.exchange import Exchange, run
+from nuvec.distributed.exchange import Exchange
 from nuvec.graph.node import Node, Type, apply_multi, outputs
-from nuvec.graph.primitive import Batched, Flags, MultiBatch, Nodes, Partials, Primitive
+from nuvec.graph.primitive import Flags, Nodes, Partials
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.sources import full
 
@@ -74,24 +75,10 @@ class _Derivative(NamedTuple):
 
     def batched(self, inputs: Flags, results: Flags, size: int) -> tuple[Derivative, Flags, Flags]:
         mapped = [a or b for a, b in zip(inputs, results, strict=True)]
-        return _Derivative(self.exchange._replace(axis=self.exchange.axis + 1)), mapped, mapped
+        return _Derivative(self.exchange.batched()), mapped, mapped
 
 
 def _won(x: Node, result: Node) -> Node:
     """1 where this rank holds the result, which a NaN does, and else 0."""
     x, result = ew.widen(x), ew.widen(result)
     return ew.select(ew.bitwise_or(ew.equal(x, result), ew.not_equal(x, x)), full(x.type, 1), 0)
-
-
-def _batch(op: Batched) -> MultiBatch:
-    exchange: Exchange = op.params[0]._replace(axis=op.params[0].axis + 1)
-    mapped = list(op.mapped[: len(op.types)])
-    types = [kind.stacked(op.size) if flag else kind for kind, flag in zip(op.types, mapped, strict=True)]
-    node = apply_multi(EXCHANGE, op.inputs, (exchange,), types)
-    return MultiBatch(node, outputs(node), mapped)
-
-
-# params: (an Exchange,). The input of a `recv`, if it has one, only tells `vmap` whether it is mapped.
-EXCHANGE = Primitive(
-    "exchange", multi=True, once=True, batch=_batch, host=lambda types, *rest: run(types, rest[:-1], rest[-1])
-)
