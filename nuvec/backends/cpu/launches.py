@@ -136,8 +136,8 @@ def _shaping(launch: Launch, is_cut: bool, transposed: tuple[int, ...]) -> Shapi
     strands = find_strands(launch, transposed) if _shuffles() else ()
     interleaves = any(strand and strand.step > 1 for strand in strands)
     is_long = interleaves or len(kernel.code) > _LONG_INSTRUCTIONS
-    if kernel.rank == 1 and length <= _PIECE:  # it is often the batch, and one form serves all these lengths
-        length = LANES + 1
+    if (kernel.rank == 1 or kernel.mode == "ordered") and length <= _PIECE:
+        length = LANES + 1  # it often follows the batch, and one form serves all these lengths
     if kernel.mode == "rows":
         while lanes < min(length, LANES, native if is_long else 4 * native):
             if kernel.rank > 1 and round_up(length, 2 * lanes) > _PADDING * round_up(length, native):

@@ -14,7 +14,7 @@ from nuvec.scalar.orders import reduce_in_order
 MAX_STEP = 12  # elements this far apart are loaded together and shuffled into their vectors
 _MIN_POINTS = 1 << 13  # fewer do not repay a kernel for this one extent
 _POINTS_PER_INSTRUCTION, _INSTRUCTIONS = 64, (300, 1500)  # more work repays more code, within these bounds
-_MAX_ROWS = 16
+_FEW_ROWS, _MAX_ROWS, _MANY_POINTS = 3, 16, 1 << 19
 
 
 def unrolled(launch: Launch, lanes: int) -> Launch:
@@ -34,7 +34,8 @@ def _short_axis(launch: Launch, lanes: int) -> int | None:
     longest = max(8, lanes * 3 // 4) if kernel.mode == "rows" else max(4, lanes // 2)
     if length <= longest and rows > 2 * length and length * repeated <= budget and _loads_across_rows(launch):
         return kernel.rank - 1
-    if kernel.mode == "columns" and rows <= _MAX_ROWS and rows * repeated <= _INSTRUCTIONS[0]:
+    is_few = rows <= (_MAX_ROWS if prod(extents) >= _MANY_POINTS else _FEW_ROWS)  # such a count often follows the batch
+    if kernel.mode == "columns" and is_few and rows * repeated <= _INSTRUCTIONS[0]:
         return kernel.rank - 2
     return None
 
