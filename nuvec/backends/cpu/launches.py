@@ -29,7 +29,7 @@ _NARROW_BYTES = 512
 _BLOCKED_ROW = 160  # elements; a longer row has enough independent work
 _CACHED_BYTES = 1 << 21
 _DISTANT_BYTES = 1 << 19
-_HEAVY_INSTRUCTIONS = 16  # such a body has long dependency chains, which several vectors at once overlap
+_HEAVY_INSTRUCTIONS = 16  # such a body has long dependency chains
 _LONG_INSTRUCTIONS = 200  # but this one would run out of registers
 _PADDING = 1.1  # what wider vectors may add to a row
 _MIN_TILED, _MAX_TILES = 1 << 11, 8
@@ -132,19 +132,13 @@ def _shaping(launch: Launch, is_cut: bool, transposed: tuple[int, ...]) -> Shapi
     kernel, length = launch.kernel, launch.extents[-1]
     if length == 1 or kernel.ordered_axes == kernel.rank:
         return Shaping(0)
-    lanes = native = _native_lanes(kernel)
+    native = _native_lanes(kernel)
     strands = find_strands(launch, transposed) if _shuffles() else ()
     interleaves = any(strand and strand.step > 1 for strand in strands)
     is_long = interleaves or len(kernel.code) > _LONG_INSTRUCTIONS
     if (kernel.rank == 1 or kernel.mode == "ordered") and length <= _PIECE:
         length = LANES + 1  # it often follows the batch, and one form serves all these lengths
-    if kernel.mode == "rows":
-        while lanes < min(length, LANES, native if is_long else 4 * native):
-            if kernel.rank > 1 and round_up(length, 2 * lanes) > _PADDING * round_up(length, native):
-                break
-            lanes *= 2
-    elif kernel.mode == "map" and _is_heavy(kernel) and length >= 16 * native and not is_long:
-        lanes *= target().vector_registers // 8
+    lanes = native if is_long else _widened(kernel, length, native)
     has_tail = length % lanes != 0
     streamed = sum(o.buffer.nbytes for o in launch.operands if o.buffer and o.strides[-1] == 1 and 0 not in o.strides)
     return Shaping(
@@ -160,6 +154,20 @@ def _shaping(launch: Launch, is_cut: bool, transposed: tuple[int, ...]) -> Shapi
         transposed=transposed,
         distant=() if transposed else _distant_loads(launch),
     )
+
+
+def _widened(kernel: Kernel, length: int, native: int) -> int:
+    """The lanes of several vectors at once, whose chains of dependent steps overlap, if the row can fill them."""
+    if kernel.mode == "rows":
+        most, may_pad = min(LANES, 4 * native), kernel.rank == 1
+    elif kernel.mode == "map" and _is_heavy(kernel):
+        most, may_pad = native * target().vector_registers // 8, length >= 16 * native
+    else:
+        return native
+    lanes = native
+    while lanes < min(length, most) and (may_pad or round_up(length, 2 * lanes) <= _PADDING * round_up(length, native)):
+        lanes *= 2
+    return lanes
 
 
 def _is_heavy(kernel: Kernel) -> bool:
