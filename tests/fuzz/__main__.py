@@ -15,14 +15,14 @@ from op_table import ROWS
 
 from fuzz.checks import check, shrunk
 from fuzz.histories import Histories
-from fuzz.recipes import SETTINGS, drawn_recipes, without_source_constants
+from fuzz.recipes import RECIPES, SETTINGS, drawn_recipes, without_source_constants
 from nuvec.backends.cpu.checked import CHECKED
 
 
-def run_programs(count, seed, seconds):
+def run_programs(count, seed, size, seconds):
     counts = Counter()
     with suppress(KeyboardInterrupt):
-        for recipe in takewhile(lambda _: time.process_time() < seconds, drawn_recipes(count, seed)):
+        for recipe in takewhile(lambda _: time.process_time() < seconds, drawn_recipes(count, seed, size)):
             try:
                 counts += check(recipe).counts
             except Exception as error:
@@ -48,6 +48,7 @@ def main():
     parser.add_argument("count", type=int, help="how many to run")
     parser.add_argument("--histories", action="store_true", help="of a compiled step, in place of programs")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--size", choices=RECIPES, default="full", help="short programs have fewer steps")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no program after this much CPU time")
     parser.add_argument("--details", action="store_true", help="count each row, kind of step and refusal too")
     options = parser.parse_args()
@@ -55,7 +56,7 @@ def main():
     if options.histories:
         counts = run_histories(options.count, options.seed)
     else:
-        counts = run_programs(options.count, options.seed, options.seconds)
+        counts = run_programs(options.count, options.seed, options.size, options.seconds)
     for name, count in sorted(counts.items()):
         if options.details or name.split()[0] not in ("row", "step", "refused"):
             print(f"{count:8} {name}")

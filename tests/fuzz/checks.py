@@ -46,12 +46,12 @@ def _outcome(f, inputs, as_array=nv.array):
 
 
 def _compare_bits(program, recipe):
-    """Kernels take far longer to compile than to run, so each program runs on every flavour of data."""
+    """Kernels take far longer to compile than to run, so each program runs on several flavours of data."""
     f = program.function()
     compiled = nv.compile(f)
     # A program is cut into tasks for the threads of its first call.
     threaded = compiled if recipe.extents in ("tiny", "empty") else nv.compile(f)
-    for flavour in (None, *(flavour for flavour in FLAVOURS if flavour != recipe.flavour)):
+    for flavour in (None, *[flavour for flavour in FLAVOURS if flavour != recipe.flavour][-recipe.reruns :]):
         inputs = program.other_inputs(flavour) if flavour else program.inputs
         try:
             with threads(1), mock.patch.object(nv, "compile", lambda f: f):

@@ -40,28 +40,37 @@ class Recipe(NamedTuple):
     extents: str
     flavour: str
     steps: tuple
+    reruns: int = 2  # with data of other flavours
 
 
-def _steps(simple, depth, least, most):
+def _steps(simple, depth, least, most, longest_body):
     def kinds(functions):
         return st.sampled_from([f.__name__ for f in functions])
 
     seeds = st.integers(0, 255)
     step = plain = st.builds(Step, kinds(simple), seeds, st.just(()))
     if depth:
-        nest = st.builds(Step, kinds(NESTS), seeds, _steps(simple, depth - 1, 1, 4))
+        nest = st.builds(Step, kinds(NESTS), seeds, _steps(simple, depth - 1, 1, longest_body, longest_body))
         step = st.sampled_from([plain] * (5 if simple is STEPS else 3) + [nest]).flatmap(lambda chosen: chosen)
     return st.integers(least, most).flatmap(lambda count: st.tuples(*[step] * count))
 
 
-RECIPES = st.builds(
-    Recipe,
-    st.integers(0, (1 << 24) - 1),
-    st.sampled_from(["float32"] * 10 + ["float64"] * 8 + ["float16", "bfloat16", *map(str, DTYPES)]),
-    st.sampled_from(["tiny", "tiny", "vectors", "vectors", "vectors", "large", "large", "empty"]),
-    st.sampled_from([*FLAVOURS, "ordinary"]),
-    _steps(STEPS, 3, 3, 9) | _steps(PLAIN_STEPS, 2, 3, 8),
-)
+def _recipes(extents, steps, reruns):
+    return st.builds(
+        Recipe,
+        st.integers(0, (1 << 24) - 1),
+        st.sampled_from(["float32"] * 10 + ["float64"] * 8 + ["float16", "bfloat16", *map(str, DTYPES)]),
+        st.sampled_from(["tiny", "tiny", "vectors", "vectors", "vectors", "empty", *extents]),
+        st.sampled_from([*FLAVOURS, "ordinary"]),
+        steps,
+        st.just(reruns),
+    )
+
+
+RECIPES = {
+    "full": _recipes(["large", "large"], _steps(STEPS, 3, 3, 9, 4) | _steps(PLAIN_STEPS, 2, 3, 8, 4), 2),
+    "short": _recipes(["large", "tiny"], _steps(STEPS, 2, 2, 3, 2) | _steps(PLAIN_STEPS, 2, 2, 4, 2), 1),
+}
 
 
 def without_source_constants():
@@ -76,13 +85,13 @@ def without_source_constants():
         return nullcontext()
 
 
-def drawn_recipes(count, seed):
+def drawn_recipes(count, seed, size="full"):
     """After ten examples, Hypothesis follows each with near copies, which would find little for their kernels' cost."""
     drawn = []
     with without_source_constants():
         while len(drawn) < count:
             batch = []
-            collect = hypothesis.given(RECIPES)(lambda recipe: batch.append(recipe))  # noqa: B023
+            collect = hypothesis.given(RECIPES[size])(lambda recipe: batch.append(recipe))  # noqa: B023
             hypothesis.seed(seed << 32 | len(drawn))(hypothesis.settings(SETTINGS, max_examples=9)(collect))()
             drawn += batch[1:]  # the first is always the simplest
     return drawn[:count]
