@@ -82,4 +82,4 @@ if __name__ == "__main__":
     if distributed.init().size() == 1:
         mpiexec = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or "mpiexec"
         sys.exit(subprocess.run([mpiexec, "-n", "2", sys.executable, "-m", __spec__.name, *sys.argv[1:]]).returncode)
-    _measure(distributed.init(), int(sys.argv[1]) if sys.argv[1:] else 40)
+    _measure(distributed.init(), int(sys.argv[1]) if sys.argv[1:] else 20)
