@@ -38,7 +38,7 @@ class Recipe:
             (equation.prim, _picker(equation.inputs), equation.params, equation.types[0], runner)
             for equation, runner in zip(tape.equations, runners, strict=True)
         ]
-        whole = Primitive(name, expand=tape.replay)
+        whole = Primitive(name, expand=tape.replay, widens=False)
         self.fused = whole if not takes_number and _gains_by_fusing(tape) else None
         self.runner: Runner | None = None
         if len(tape.outputs) == 1 and runners and all(runners):

@@ -85,7 +85,8 @@ def _expansion(equation: Equation, inputs: Sequence[Node]) -> Tape:
 
     def rounded_once(operands: list[Node]) -> list[Node]:
         assert equation.prim.expand is not None
-        results = equation.prim.expand(list(map(widen, operands)), *equation.params) or ()
+        operands = list(map(widen, operands)) if equation.prim.widens else operands
+        results = equation.prim.expand(operands, *equation.params) or ()
         return [cast(result, kind.dtype) for result, kind in zip(results, equation.types, strict=False)]
 
     return trace(equation.name, [x.type for x in inputs], rounded_once).tape

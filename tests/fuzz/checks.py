@@ -11,6 +11,7 @@ from fuzz.oracles import WrongValue, derivatives_agree
 from fuzz.recipes import smaller, write
 from fuzz.writer import FLAVOURS, is_double, is_refusal
 from nuvec.arrays import recipes
+from nuvec.backends import recipe as backends_recipe
 from nuvec.transforms import pullbacks
 
 
@@ -25,9 +26,13 @@ def threads(count):
 
 
 @contextmanager
-def _remembering_at_once():
-    """Uncompiled ops and gradients take a shorter way once they have come more often than a check runs them."""
-    with mock.patch.object(recipes, "CALLS_BEFORE_TRACING", 0), mock.patch.object(pullbacks, "CALLS_BEFORE_TRACING", 0):
+def remembering_at_once(*, compiles):
+    """Uncompiled ops and gradients take shorter ways once they have come more often than a check runs them."""
+    with (
+        mock.patch.object(recipes, "CALLS_BEFORE_TRACING", 0),
+        mock.patch.object(pullbacks, "CALLS_BEFORE_TRACING", 0),
+        mock.patch.object(backends_recipe, "_STEPS_PER_COMPILE", 0) if compiles else nullcontext(),
+    ):
         yield
 
 
@@ -89,7 +94,7 @@ def _compare_derivatives(program):
 
 def check(recipe):
     """Raises on a fault, with the program's source in a note."""
-    with threads(1), _remembering_at_once() if recipe.seed % 2 else nullcontext():
+    with threads(1), remembering_at_once(compiles=recipe.seed % 8 == 1) if recipe.seed % 2 else nullcontext():
         program = write(recipe)
         try:
             _compare_bits(program, recipe)

@@ -4,6 +4,7 @@ import pytest
 from helpers import assert_same, noise
 
 import nuvec as nv
+from fuzz.checks import remembering_at_once
 
 
 def carried_unchanged(x):
@@ -22,3 +23,16 @@ def test_results_that_are_copies_of_one_value_are_each_filled(untouched):
 
     x = noise(20, 20)
     assert_same(nv.compile(f)(x), f(x))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("rows", [3, 4097], ids=["small", "large"])
+def test_a_repeated_op_on_halves_keeps_its_bits_once_it_is_one_program(dtype, rows):
+    def f(x):
+        return [nv.block([[x, x], [x, x]]), nv.diff(x, 3)]
+
+    x = noise(rows, 5).astype(dtype).eval()
+    want = [y.eval() for y in f(x)]
+    with remembering_at_once(compiles=True):
+        for _ in range(3):
+            assert_same(f(x), want)
