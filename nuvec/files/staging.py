@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import json
 import os
-import platform
 import secrets
 import shutil
+import socket
 import sys
 import time
 import zlib
@@ -65,7 +65,7 @@ def part_of(new: Path, name: str) -> Path:
 
 
 def _prefix() -> str:
-    return f".nuvec-{zlib.crc32(ascii(platform.node()).encode()):08x}-"
+    return f".nuvec-{zlib.crc32(ascii(socket.gethostname()).encode()):08x}-"
 
 
 def _new_stage(folder: Path) -> tuple[Path, BinaryIO]:
