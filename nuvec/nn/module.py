@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from nuvec import ops, tree
 from nuvec.arrays.array import Array, ArrayLike, Param
 from nuvec.base.checks import as_list, require_function
 from nuvec.base.dtypes import DType, is_float
 from nuvec.base.errors import TreeError
+from nuvec.nn.declared import keeping_params, warn_of_shared_params
 from nuvec.nn.members import members, replaced
 from nuvec.nn.summary import summary
 from nuvec.nn.survey import survey_of
@@ -24,6 +25,8 @@ Keys: TypeAlias = str | Iterable[str] | None
 @define
 class Module(ModuleBase):
     """A tree whose `Param`s are trained and whose plain arrays are buffers. Decorate subclasses with `@nv.define`.
+
+    An array becomes a `Param` when it is given to a field that holds one, or is declared as one.
 
     >>> @nv.define
     ... class Mlp(nn.Module):
@@ -44,6 +47,13 @@ class Module(ModuleBase):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls.__repr__ = cls.__repr__  # type: ignore[method-assign]  # attrs replaces one that is only inherited
+        if "__attrs_attrs__" not in vars(cls):  # attrs makes each class a second time, with slots
+            warn_of_shared_params(cls)
+        elif vars(cls).get("__attrs_own_setattr__"):  # for validators and converters; it bypasses the inherited one
+            cls.__setattr__ = keeping_params(cls.__setattr__)  # type: ignore[method-assign, assignment]
+
+    if not TYPE_CHECKING:  # which would then allow any attribute
+        __setattr__ = keeping_params(object.__setattr__)
 
     def __repr__(self) -> str:
         return summary(self)

@@ -18,6 +18,7 @@ from nuvec.nn.checks import widened
 from nuvec.optim.updater import Slots, Trained, Updater, add_missing
 from nuvec.primitives import elementwise as ew
 from nuvec.structure.fields import define, field
+from nuvec.structure.kinds import ModuleBase
 
 Schedule: TypeAlias = Callable[[Array], ArrayLike]
 Rate: TypeAlias = ArrayLike | Schedule
@@ -97,7 +98,7 @@ class Optimizer(Updater):
     """
 
     step: Array
-    learning_rate: Array = field(on_setattr=_new_rate)
+    learning_rate: Any = field(on_setattr=_new_rate)  # an Array, to which any `Rate` may be assigned
     _schedule: Schedule | None = field(skip=True, repr=False)
     weight_decay: float = field(skip=True)
     _decouples_decay: ClassVar[bool] = False  # shrink the parameter rather than add to its gradient
@@ -105,9 +106,11 @@ class Optimizer(Updater):
 
     def __init__(self, learning_rate: Rate, weight_decay: float = 0.0) -> None:
         with errors_of(type(self).__name__):
+            if isinstance(learning_rate, Mapping | ModuleBase):
+                raise InvalidTypeError("", "takes the learning rate first; the model goes to opt.update(model, grads)")
             self.weight_decay = checked_number(weight_decay, "weight_decay")
         self.step = ops.zeros((), int64)
-        self.learning_rate = learning_rate  # type: ignore[assignment]
+        self.learning_rate = learning_rate
 
     def init_single(self, parameter: Array, state: State) -> None:
         """Put the first value of each of the parameter's slots into `state`."""

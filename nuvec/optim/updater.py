@@ -148,10 +148,17 @@ def trainable(flat: Flat) -> list[tuple[int, str, Array]]:
                 problem = f"{shown(flat.paths[number])} is NumPy data, which cannot be updated in place"
                 raise TreeError(flat.op_name, f"{problem}; use nv.array")
             chosen.append(number)
+    if not chosen and any(flat.in_module) and all(store_of(leaf) is None for leaf in flat.leaves):
+        raise TreeError(flat.op_name, "the model holds only buffers; declare the fields to train as nv.Param")
     if len({flat.paths[number] for number in chosen}) < len(chosen):
         twice = next(path for path in flat.paths if flat.paths.count(path) > 1)
         raise TreeError(flat.op_name, f"two leaves have the path {shown(twice)}; rename a key")
     stores = {number: store_of(flat.leaves[number]) for number in chosen}
+    first: dict[int, int] = {}
+    for n in chosen:
+        if stores[n] is None and (other := first.setdefault(id(flat.leaves[n]), n)) != n:
+            problem = f"{shown(flat.paths[other])} and {shown(flat.paths[n])} are one array, which gets both updates"
+            raise TreeError(flat.op_name, f"{problem}; copy it, or make it an nv.Param to tie them")
     # A tie counts once.
     found = {id(x): (n, flat.paths[n], x) for n in reversed(chosen) if (x := stores[n]) is not None}
     return sorted([*found.values(), *((n, flat.paths[n], flat.leaves[n]) for n in chosen if stores[n] is None)])

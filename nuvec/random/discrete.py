@@ -30,11 +30,11 @@ from nuvec.primitives import elementwise as ew
 from nuvec.primitives.sources import full
 from nuvec.primitives.views import stop_gradient
 from nuvec.random.distributions import checked, parameters, unit
-from nuvec.random.keys import key_words, random_bits
+from nuvec.random.keys import draw, key_words, random_bits
 from nuvec.transforms.keys import MASK
 
 
-@op
+@draw
 def bits(shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """Unsigned integers whose bits are all random; uint32 unless `dtype` is given.
 
@@ -48,7 +48,7 @@ def bits(shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> 
     return wrap(ew.cast(random_bits(key_words(key), extents, uint64 if result is uint64 else uint32), result))
 
 
-@op
+@draw
 def rademacher(shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """1 or -1, each as likely; int64 unless `dtype` is given.
 
@@ -61,7 +61,7 @@ def rademacher(shape: ShapeLike | None = None, dtype: Any = None, key: Any = Non
     return ops.where(bits(shape, key=key) < 1 << 31, 1, -1).astype(result)
 
 
-@op
+@draw
 def bernoulli(p: ArrayLike = 0.5, shape: ShapeLike | None = None, key: Any = None) -> Array:
     """Bools that are true with probability `p`.
 
@@ -120,7 +120,7 @@ def _scaled(drawn: Node, span: Node) -> Node:
     return ew.add(ew.add(ew.multiply(a, c), ew.shift_right(middle, 32)), ew.shift_right(carried, 32))
 
 
-@op
+@draw
 def categorical(
     logits: ArrayLike, axis: int = -1, shape: ShapeLike | None = None, num_samples: int | None = None, key: Any = None
 ) -> Array:
@@ -140,7 +140,7 @@ def categorical(
     return ops.argmax(scores - ops.log(-ops.log(wrap(unit(key, noise.type, is_open=True)))), -1)
 
 
-@op
+@draw
 def geometric(p: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """How many trials it takes to get the first success, each with probability `p`; int64 unless `dtype` is given.
 

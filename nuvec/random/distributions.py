@@ -11,7 +11,6 @@ import numpy as np
 from nuvec import linalg, ops
 from nuvec.arrays.arguments import ShapeLike, as_dtype, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_node, broadcast_into, common_shape, promoted
 from nuvec.base.dtypes import (
     accumulator,
@@ -28,7 +27,7 @@ from nuvec.graph.node import Node, Type
 from nuvec.linalg.roots import symmetric_root
 from nuvec.ops.placement import device_of
 from nuvec.primitives import elementwise as ew
-from nuvec.random.keys import key_words, random_bits
+from nuvec.random.keys import draw, key_words, random_bits
 
 
 def unit(key: ArrayLike | None, kind: Type, *, is_open: bool = False) -> Node:
@@ -63,7 +62,7 @@ def checked(
     return [wrap(ew.check(ew.select(ok, x, 1), ok, ok, failure)) for x, ok in zip(nodes, flags, strict=True)]
 
 
-@op
+@draw
 def uniform(
     low: ArrayLike = 0.0, high: ArrayLike = 1.0, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None
 ) -> Array:
@@ -73,6 +72,9 @@ def uniform(
     >>> nv.all((x >= 2) & (x < 3))
     array(True, dtype=bool)
     """
+    is_shape = isinstance(low, tuple | list) and low and all(type(size) is int and size > 0 for size in low)
+    if is_shape and shape is None and isinstance(high, float) and high == 1:
+        raise InvalidValueError("", f"the bounds come first, and low={low} is not below high=1; write shape={low}")
     start, stop = parameters((low, high), shape, dtype, key)
     span = ew.subtract(ew.widen(stop), ew.widen(start))
     drawn = ew.cast(ew.add(ew.widen(start), ew.multiply(span, unit(key, start.type))), start.dtype)
@@ -87,7 +89,7 @@ def _standard_normal(key: ArrayLike | None, kind: Type) -> Node:
     return _from_erf(ew.subtract(ew.multiply(unit(key, kind, is_open=True), 2), 1))
 
 
-@op
+@draw
 def normal(
     shape: ShapeLike | None = None, dtype: Any = None, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, key: Any = None
 ) -> Array:
@@ -113,7 +115,7 @@ def normal(
     return wrap(ew.cast(ew.add(ew.widen(mean), ew.multiply(ew.widen(deviation), standard)), mean.dtype))
 
 
-@op
+@draw
 def truncated_normal(
     lower: ArrayLike, upper: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None
 ) -> Array:
@@ -142,7 +144,7 @@ def _shifted_and_scaled(
     return wrap(ew.cast(ew.add(ew.widen(centre), ew.multiply(ew.widen(width), drawn)), centre.dtype))
 
 
-@op
+@draw
 def gumbel(shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """Standard Gumbel floats.
 
@@ -152,7 +154,7 @@ def gumbel(shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -
     return _shifted_and_scaled(lambda u: -ops.log(-ops.log(u)), shape, dtype, 0.0, 1.0, key)
 
 
-@op
+@draw
 def laplace(
     shape: ShapeLike | None = None, dtype: Any = None, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, key: Any = None
 ) -> Array:
@@ -166,7 +168,7 @@ def laplace(
     )
 
 
-@op
+@draw
 def logistic(
     shape: ShapeLike | None = None, dtype: Any = None, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, key: Any = None
 ) -> Array:
@@ -178,7 +180,7 @@ def logistic(
     return _shifted_and_scaled(lambda u: ops.log(u / (1 - u)), shape, dtype, loc, scale, key)
 
 
-@op
+@draw
 def cauchy(
     shape: ShapeLike | None = None, dtype: Any = None, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, key: Any = None
 ) -> Array:
@@ -190,7 +192,7 @@ def cauchy(
     return _shifted_and_scaled(lambda u: ops.tan((u - 0.5) * math.pi), shape, dtype, loc, scale, key)
 
 
-@op
+@draw
 def exponential(shape: ShapeLike | None = None, dtype: Any = None, scale: ArrayLike = 1.0, key: Any = None) -> Array:
     """Exponential floats with mean `scale`.
 
@@ -200,7 +202,7 @@ def exponential(shape: ShapeLike | None = None, dtype: Any = None, scale: ArrayL
     return _shifted_and_scaled(lambda u: -ops.log(u), shape, dtype, 0.0, scale, key)
 
 
-@op
+@draw
 def lognormal(
     shape: ShapeLike | None = None, dtype: Any = None, mean: ArrayLike = 0.0, sigma: ArrayLike = 1.0, key: Any = None
 ) -> Array:
@@ -213,7 +215,7 @@ def lognormal(
     return ops.exp(normal(None, None, wrap(ew.widen(centre)), wrap(ew.widen(width)), key)).astype(centre.dtype)
 
 
-@op
+@draw
 def multivariate_normal(
     mean: ArrayLike,
     cov: ArrayLike,

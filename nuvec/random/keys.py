@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, cast
 
 from nuvec.arrays.arguments import as_int, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import errors_of, op
+from nuvec.arrays.failures import F, errors_of, op
 from nuvec.arrays.operands import as_node, stacked
 from nuvec.base.context import context
 from nuvec.base.devices import Device
@@ -43,6 +45,18 @@ def key_words(key: ArrayLike | None, device: Device | None = None) -> tuple[Node
         raise InvalidTypeError("", f"a key is a uint32 array of shape (2,), not {node.type}; {hint}")
     node = transfer(node, device or node.device)
     return reshape(slice_axis(node, 0, 0, 1), ()), reshape(slice_axis(node, 0, 1, 2), ())
+
+
+def draw(function: F) -> F:
+    """`op`, for a draw that would mistake a key in JAX's place for its shape or its first parameter."""
+
+    @functools.wraps(function)
+    def checked(*args: Any, **options: Any) -> Any:
+        if args and isinstance(args[0], Array) and args[0].dtype is uint32 and args[0].shape == (2,):
+            raise InvalidTypeError("", "the first argument looks like a key; pass that by name, as key=key")
+        return function(*args, **options)
+
+    return op(cast(F, checked))
 
 
 def random_bits(words: tuple[Node, Node], shape: Shape, dtype: DType, use: int = _DRAW) -> Node:

@@ -120,9 +120,11 @@ def _scan_length(length: Any, flat: Flat, nodes: Nodes) -> int:
         if not node.shape:
             raise InvalidValueError("scan", f"xs has shape () at {shown(path)}, so there is no axis to scan")
         lengths[f"xs at {shown(path)}"] = node.shape[0]
+    if not lengths:
+        raise InvalidValueError("scan", "give xs or length; a list or range of numbers counts only as nv.array(xs)")
     if len(set(lengths.values())) != 1:
         found = ", ".join(f"{where} is {size}" for where, size in lengths.items())
-        raise InvalidValueError("scan", f"the lengths must agree, but {found}" if lengths else "give xs or length")
+        raise InvalidValueError("scan", f"the lengths must agree, but {found}")
     return next(iter(lengths.values()))
 
 

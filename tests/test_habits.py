@@ -1,0 +1,105 @@
+"""Habits from other frameworks either work or are refused. None silently gives another result."""
+
+import copy
+import typing
+
+import attrs
+import numpy as np
+import pytest
+from helpers import assert_same
+
+import nuvec as nv
+from nuvec import nn, optim, random
+
+
+@nv.define
+class Declared(nn.Module):
+    plain: nv.Param
+    optional: nv.Param | None
+    quoted: "nv.Param"
+    older: typing.Optional[nv.Param]  # noqa: UP045
+    buffer: nv.Array
+
+
+@nv.define
+class Validated(nn.Linear):
+    size: int = nv.field(skip=True, default=1, validator=attrs.validators.gt(0))
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+
+
+def test_a_field_that_is_declared_as_a_param_gets_one():
+    model = Declared(*[nv.ones(2)] * 5)
+    assert list(model.parameters()) == ["plain", "optional", "quoted", "older"]
+    model.optional = None
+    model.optional, model.buffer = np.ones(2), nv.zeros(2)
+    assert type(model.optional) is nv.Param and type(model.buffer) is nv.Array
+
+
+@pytest.mark.parametrize("cls", [nn.Linear, Validated])
+def test_an_assigned_weight_is_still_trained_or_frozen(cls):
+    layer = cls(2, 1).freeze(keys="bias")
+    layer.weight, layer.bias = nv.ones((1, 2)), np.zeros(1, np.float32)
+    optim.SGD(0.25).update(layer, nv.grad(lambda layer: layer(nv.ones(2)).sum())(layer))
+    assert layer.weight.tolist() == [[0.75, 0.75]] and layer.bias.tolist() == [0] and layer.bias.frozen
+
+
+def test_an_assigned_weight_keeps_its_gradient_and_its_trace():
+    def halve(layer):
+        layer.weight = layer.weight / 2
+
+    def generated(weight):
+        layer = nn.Linear(2, 1)
+        layer.weight = weight * 3
+        return layer(nv.ones(2)).sum()
+
+    assert nv.grad(generated)(nv.ones((1, 2))).tolist() == [[3, 3]]
+    layer, step = nn.Linear(2, 1), nv.compile_mut(halve)
+    twin = copy.deepcopy(layer)
+    for _ in range(12):
+        step(layer), halve(twin)
+    assert_same(layer.weight, twin.weight)
+    assert type(layer.weight) is nv.Param and step.cache_info().misses == 1
+
+
+def test_layers_in_a_class_body_get_a_warning():
+    with pytest.warns(RuntimeWarning, match="all instances share") as caught:
+
+        @nv.define
+        class Block(nn.Module):
+            norm: nn.LayerNorm = nn.LayerNorm(2)
+            heads = (nn.Linear(2, 1),)
+            activation: nn.Module = nn.ReLU()
+            out: nn.Linear = nv.field(factory=lambda: nn.Linear(2, 1))
+
+    assert [str(warning.message).split()[0] for warning in caught] == ["Block.norm", "Block.heads"]
+    assert caught[0].filename == __file__
+
+
+def test_one_plain_array_is_not_trained_as_two():
+    zeros = nv.zeros(2)
+    params, grads = {"mean": zeros, "scale": zeros}, {"mean": nv.ones(2), "scale": -nv.ones(2)}
+    with pytest.raises(nv.Error, match="'mean' and 'scale' are one array"):
+        optim.SGD(1).update(params, grads)
+    with pytest.raises(nv.Error, match="'mean' and 'scale' are one array"):
+        nv.compile_mut(lambda state: state[1].update(state[0], grads))((params, optim.SGD(1)))
+    assert optim.SGD(1).apply_gradients(grads, params)["scale"].tolist() == [1, 1] and zeros.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda: optim.Adam(nn.Linear(2, 1).parameters()), "Adam: takes the learning rate first"),
+        (lambda: optim.SGD(nn.Linear(2, 1)), "SGD: takes the learning rate first"),
+        (lambda: optim.SGD(1).init(Declared(None, None, None, None, nv.ones(2))), "only buffers"),
+        (lambda: random.uniform(random.key(0), (2,)), "uniform: .* key=key"),
+        (lambda: random.normal(random.key(0)), "normal: .* key=key"),
+        (lambda: nv.vmap(random.bernoulli)(random.key(0)[None]), "bernoulli: .* key=key"),
+        (lambda: random.uniform((2, 3)), r"shape=\(2, 3\)"),
+        (lambda: nv.scan(lambda total, x: (total + x, x), 0, range(3)), r"nv.array\(xs\)"),
+    ],
+)
+def test_the_error_gives_the_spelling(call, message):
+    with pytest.raises(nv.Error, match=message):
+        call()
