@@ -1,6 +1,7 @@
 """Habits from other frameworks either work or are refused. None silently gives another result."""
 
 import copy
+import dataclasses
 import typing
 
 import attrs
@@ -35,6 +36,15 @@ def test_a_field_that_is_declared_as_a_param_gets_one():
     model.optional = None
     model.optional, model.buffer = np.ones(2), nv.zeros(2)
     assert type(model.optional) is nv.Param and type(model.buffer) is nv.Array
+
+
+@pytest.mark.parametrize("define", [nv.define(frozen=True), nv.define(slots=False), dataclasses.dataclass])
+def test_so_does_that_of_another_kind_of_class(define):
+    @define
+    class Scale(nn.Module):
+        gain: nv.Param
+
+    assert list(Scale(nv.ones(2)).parameters()) == ["gain"]
 
 
 @pytest.mark.parametrize("cls", [nn.Linear, Validated])
@@ -93,6 +103,7 @@ def test_one_plain_array_is_not_trained_as_two():
         (lambda: optim.Adam(nn.Linear(2, 1).parameters()), "Adam: takes the learning rate first"),
         (lambda: optim.SGD(nn.Linear(2, 1)), "SGD: takes the learning rate first"),
         (lambda: optim.SGD(1).init(Declared(None, None, None, None, nv.ones(2))), "only buffers"),
+        (lambda: nn.LSTM(3, 4, 2), "bias must be a bool"),
         (lambda: random.uniform(random.key(0), (2,)), "uniform: .* key=key"),
         (lambda: random.normal(random.key(0)), "normal: .* key=key"),
         (lambda: nv.vmap(random.bernoulli)(random.key(0)[None]), "bernoulli: .* key=key"),

@@ -33,8 +33,19 @@ def keeping_params(store: Setter) -> Setter:
     return __setattr__
 
 
+store_field = keeping_params(object.__setattr__)
+
+
+def make_params(module: Any) -> None:
+    """For attrs' `__init__`, which bypasses `__setattr__` if the class is frozen or has validators or converters."""
+    for field in attrs.fields(type(module)):
+        if hasattr(module, field.name):
+            store_field(module, field.name, getattr(module, field.name))
+
+
 def _is_declared_param(cls: type, name: str) -> bool:
-    declared = getattr(attrs.fields_dict(cls).get(name), "type", None)
+    fields = attrs.fields_dict(cls) | getattr(cls, "__dataclass_fields__", {})
+    declared = getattr(fields.get(name), "type", None)
     return declared is Param or re.fullmatch(_PARAM_TYPE, str(declared)) is not None
 
 

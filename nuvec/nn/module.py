@@ -11,7 +11,7 @@ from nuvec.arrays.array import Array, ArrayLike, Param
 from nuvec.base.checks import as_list, require_function
 from nuvec.base.dtypes import DType, is_float
 from nuvec.base.errors import TreeError
-from nuvec.nn.declared import keeping_params, warn_of_shared_params
+from nuvec.nn.declared import keeping_params, make_params, store_field, warn_of_shared_params
 from nuvec.nn.members import members, replaced
 from nuvec.nn.summary import summary
 from nuvec.nn.survey import survey_of
@@ -53,7 +53,10 @@ class Module(ModuleBase):
             cls.__setattr__ = keeping_params(cls.__setattr__)  # type: ignore[method-assign, assignment]
 
     if not TYPE_CHECKING:  # which would then allow any attribute
-        __setattr__ = keeping_params(object.__setattr__)
+        __setattr__ = store_field
+
+    def __attrs_post_init__(self) -> None:
+        make_params(self)
 
     def __repr__(self) -> str:
         return summary(self)

@@ -30,6 +30,8 @@ def _weights(
     with errors_of(name):
         inputs, size = positive_size(input_size, "input_size"), positive_size(hidden_size, "hidden_size")
         dtype = float_dtype(dtype)
+        if bias not in (True, False, None):
+            raise InvalidTypeError("", f"bias must be a bool, not {bias!r}; for more layers, make more of these")
     rows = gates * size
     for_input, for_state = fan_in_param((rows, inputs), size, dtype), fan_in_param((rows, size), size, dtype)
     return for_input, for_state, fan_in_param((rows,), size, dtype) if bias else None
