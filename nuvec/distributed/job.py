@@ -52,9 +52,7 @@ def _join() -> None:
         from mpi4py import MPI
     except (ImportError, OSError, RuntimeError) as error:
         problem = f"this process is a rank of a job ({sign}), but MPI cannot be loaded ({error})"
-        raise JobError(
-            "distributed.init", f"{problem}; the extra nuvec[mpi] installs it"
-        ) from None
+        raise JobError("distributed.init", f"{problem}; the extra nuvec[mpi] installs it") from None
     if not MPI.Is_initialized():
         MPI.Init_thread()
         atexit.register(_finalize)
