@@ -50,7 +50,7 @@ class Module(ModuleBase):
         if "__attrs_attrs__" not in vars(cls):  # attrs makes each class a second time, with slots
             warn_of_shared_params(cls)
         elif vars(cls).get("__attrs_own_setattr__"):  # for validators and converters; it bypasses the inherited one
-            cls.__setattr__ = keeping_params(cls.__setattr__)  # type: ignore[method-assign, assignment]
+            cls.__setattr__ = keeping_params(cls.__setattr__)  # type: ignore[method-assign]
 
     if not TYPE_CHECKING:  # which would then allow any attribute
         __setattr__ = store_field
