@@ -40,10 +40,10 @@ def arm_assembly(sources):
     """By nuvec's own pipeline, with another machine at its end."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    machine, shell = codegen._machine.__wrapped__(), codegen._shell().clone()
+    machine, shell = codegen._machine.__wrapped__(), llvm.parse_bitcode(codegen._shell())
     machine.emit_object = lambda module: machine.emit_assembly(module).encode()
     shell.triple, shell.data_layout = TRIPLE, str(machine.target_data)
-    with mock.patch.multiple(codegen, _machine=lambda: machine, _shell=lambda: shell):
+    with mock.patch.multiple(codegen, _machine=lambda: machine, _shell=shell.as_bitcode):
         return [codegen.compile_object(source).decode() for source in sources]
 
 

@@ -4,6 +4,7 @@ import gc
 import linecache
 import weakref
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
@@ -11,7 +12,7 @@ import nuvec as nv
 from nuvec import nn
 from nuvec.arrays import recipes
 from nuvec.backends import evaluate
-from nuvec.backends.cpu import loader, memory, single_ops
+from nuvec.backends.cpu import codegen, loader, memory, single_ops
 from nuvec.graph.node import Node
 from nuvec.structure import kinds
 from nuvec.transforms.compiling.tracing import Trace
@@ -74,10 +75,14 @@ def test_classes_that_are_made_and_dropped_go_but_structures_stay_equal(monkeypa
     assert reference() is None and nv.tree.structure(kept) == structure
 
 
-def test_code_and_its_engine_go_when_nothing_refers_to_them(monkeypatch):
+def some_kernel():
     nv.exp(nv.arange(99.0)).eval()
     generate, spec = next(iter(loader._routines.entries))
-    module, engines = generate(*spec), weakref.WeakValueDictionary()
+    return generate(*spec)
+
+
+def test_code_and_its_engine_go_when_nothing_refers_to_them(monkeypatch):
+    module, engines = some_kernel(), weakref.WeakValueDictionary()
     monkeypatch.setattr(loader, "_LIBRARIES_PER_ENGINE", 1)
     for number in range(6):
         assert loader.link(module, ["kernel"], {})["kernel"]
@@ -93,3 +98,14 @@ def test_the_pool_keeps_few_sizes_and_little_that_is_idle(monkeypatch):
         memory.allocate((size,), nv.uint8)
         assert sum(block.size for blocks in pool._idle.values() for block in blocks) <= 1 << 20
     assert len(pool._idle) <= 4 * 8 + 1
+
+
+def test_a_compile_frees_llvms_passes_and_context(monkeypatch):
+    def counted(cls):
+        dispose = cls._dispose
+        monkeypatch.setattr(cls, "_dispose", lambda self: freed.append(cls) or dispose(self))
+        return cls
+
+    freed, source = [], str(some_kernel())
+    wanted = [counted(llvm.newpassmanagers.NewPassManager), counted(llvm.ContextRef)]
+    assert codegen.compile_object(source) and freed == wanted

@@ -20,7 +20,7 @@ def toolchain() -> tuple[str, ...]:
 
 
 @cache
-def _shell() -> Any:
+def _shell() -> bytes:
     """It is the same around every body, and kept on disk, since importing Numba takes as long as ten kernels."""
 
     def build() -> bytes:
@@ -28,7 +28,7 @@ def _shell() -> Any:
 
         return shell_bitcode()
 
-    return llvm.parse_bitcode(cached_code(["shell", *toolchain()], build))
+    return cached_code(["shell", *toolchain()], build)
 
 
 @cache
@@ -42,14 +42,23 @@ def _machine() -> Any:
 
 def compile_object(source: str) -> bytes:
     """Object code that exports `kernel`, in Numba's calling convention, and the module's own functions."""
-    module, body = _shell().clone(), llvm.parse_assembly(source)
-    body.data_layout = module.data_layout
-    module.link_in(body)
-    module.get_function("body").linkage = "internal"
-    module.verify()
+    # A context of its own, since the global one keeps every constant and type that it has seen.
+    with llvm.create_context() as context, llvm.parse_bitcode(_shell(), context) as module:
+        with llvm.parse_assembly(source, context) as body:
+            body.data_layout = module.data_layout
+            module.link_in(body)
+        module.get_function("body").linkage = "internal"
+        module.verify()
+        _optimise(module)
+        return bytes(_machine().emit_object(module))
+
+
+def _optimise(module: Any) -> None:
     # The loops are already vectorised and unrolled as they should be.
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
     builder = llvm.create_pass_builder(_machine(), options)
-    builder.getModulePassManager().run(module, builder)
-    return bytes(_machine().emit_object(module))
+    passes = builder.getModulePassManager()
+    passes.run(module, builder)
+    llvm.newpassmanagers.NewPassManager._dispose(passes)  # its own `close` frees nothing, which leaks 55 KiB
+    passes.detach()
