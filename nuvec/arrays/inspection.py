@@ -16,6 +16,7 @@ from nuvec.base.context import context
 from nuvec.base.devices import CPU, Device, gpu, named_device
 from nuvec.base.dtypes import DType
 from nuvec.base.layout import Shape
+from nuvec.base.limits import MAX_AXES
 from nuvec.ops.dtypes import isdtype
 
 
@@ -24,7 +25,7 @@ class NamespaceInfo:
 
     def capabilities(self) -> dict[str, Any]:
         """Masks and shapes that depend on values work wherever those values are not traced."""
-        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 64}
+        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_AXES}
 
     def default_device(self) -> Device:
         return context.settings.device

@@ -76,3 +76,16 @@ class Layout(NamedTuple):
 
 def ceil_div(count: int, unit: int) -> int:
     return -(-count // unit)
+
+
+def round_up(count: int, unit: int) -> int:
+    return ceil_div(count, unit) * unit
+
+
+def size_class(nbytes: int) -> int:
+    """The size of the pooled block for a request. It has four leading bits, so it wastes an eighth at most."""
+    return round_up(nbytes, 1 << max(0, nbytes.bit_length() - 4))
+
+
+def next_power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 
-from nuvec.base.layout import ceil_div
+from nuvec.base.layout import round_up
 from nuvec.compiler.language import Buffer, Launch, Step, bodies, touched
 
 ALIGNMENT = 64
@@ -14,7 +14,7 @@ _MIN_REPLACED_BYTES = 1 << 14
 
 
 def aligned(size: int) -> int:
-    return ceil_div(size, ALIGNMENT) * ALIGNMENT
+    return round_up(size, ALIGNMENT)
 
 
 def plan_arena(steps: Sequence[Step]) -> int:

@@ -28,9 +28,8 @@ from enum import IntEnum
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
-import numpy as np
 
-from nuvec.base.dtypes import DType, NumpyArray
+from nuvec.base.dtypes import DType
 from nuvec.base.errors import Failure
 from nuvec.base.layout import Layout, Shape
 from nuvec.control.foreign import UserKernel
@@ -175,11 +174,6 @@ class Callback(NamedTuple):
     outputs: Sequence[View] = ()
     name: str = "callback"
     lines: Lines = ()
-
-    def stored(self, results: Any) -> list[NumpyArray]:
-        """What the function gave, as the outputs' memory must hold it."""
-        pairs = zip(self.outputs, results if self.outputs else (), strict=True)
-        return [np.ascontiguousarray(result, view.buffer.dtype).reshape(view.layout.shape) for view, result in pairs]
 
 
 class Foreign(NamedTuple):

@@ -17,7 +17,7 @@ from nuvec.compiler.expressions import (
 from nuvec.compiler.language import View
 from nuvec.compiler.pieces import MAX_BOXES, count_boxes, has_pieces
 from nuvec.compiler.recomputing import is_worth_recomputing
-from nuvec.compiler.serial import MAX_ELEMENTS, SerialWriter
+from nuvec.compiler.serial import MAX_UNROLLED, SerialWriter
 from nuvec.control.loop import sub_tapes
 from nuvec.graph.node import Type
 from nuvec.graph.primitive import Primitive
@@ -77,7 +77,7 @@ class Lowering:
         if len(users) < 2 or cost(value) == 0 or equation.prim is BROADCAST:
             return False
         slices = [user.types[0].size for user in users if user and user.prim is SLICE]
-        if len(slices) == len(users) and sum(slices) <= kind.size and kind.size > MAX_ELEMENTS:
+        if len(slices) == len(users) and sum(slices) <= kind.size and kind.size > MAX_UNROLLED:
             return False  # each takes a part of its own
         is_stored_anyway = any(
             not user or user.prim is MATMUL or user.prim.kernels or user.prim.multi for user in users

@@ -14,7 +14,7 @@ from nuvec.compiler.in_place import drop_copy, find_chains, saving
 from nuvec.compiler.language import Buffer, Plan, Reuse, View
 from nuvec.compiler.lowering import Lowering, Rule, count_ops
 from nuvec.compiler.native_dtypes import stored_layout, with_native_dtypes
-from nuvec.compiler.serial import MAX_ELEMENTS, TooLarge
+from nuvec.compiler.serial import MAX_UNROLLED, TooLarge
 from nuvec.compiler.simplify import simplify
 from nuvec.graph.node import Type
 from nuvec.graph.primitive import Primitive
@@ -82,7 +82,7 @@ def _lower(
     block: Block, tape: Tape, inputs: Sequence[View], rule_for: Callable[[Primitive], Rule]
 ) -> Sequence[Expression]:
     lowering = Lowering(block, tape, inputs, rule_for)
-    if count_ops(tape) >= _MIN_SERIAL_OPS and all(kind.size <= MAX_ELEMENTS for kind in tape.output_types):
+    if count_ops(tape) >= _MIN_SERIAL_OPS and all(kind.size <= MAX_UNROLLED for kind in tape.output_types):
         try:
             results = [block.fresh(kind) for kind in tape.output_types]
             block.append(lowering.serial_writer(tape, _MAX_SERIAL_INSTRUCTIONS).write_tape(tape, inputs, results))

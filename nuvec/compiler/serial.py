@@ -31,7 +31,7 @@ from nuvec.scalar.arithmetic import combine
 from nuvec.scalar.code import Scalar, fma, select
 from nuvec.scalar.orders import reduce_in_order
 
-MAX_ELEMENTS = 16  # of a computed array; vectors win beyond that
+MAX_UNROLLED = 16  # elements of a computed array; vectors win beyond that
 _MAX_READ = 64  # elements that one op may read
 _WHILE_TRIPS = 64
 
@@ -158,7 +158,7 @@ class SerialWriter(KernelWriter):
                 return [args[0]._replace(layout=layout)]
         if prim is GATHER and all(index.ndim == 0 for index in map(self._cells, args[1:])):
             return [self._picked(args[0], [self._cells(index)[()] for index in args[1:]], *params)]
-        if prim.view is None and any(not 0 < result.size <= MAX_ELEMENTS for result in equation.types):
+        if prim.view is None and any(not 0 < result.size <= MAX_UNROLLED for result in equation.types):
             raise TooLarge
         if prim is LOOP and len(equation.types) == params[0].carries:
             return self._loop(params[0], args, [])
@@ -221,7 +221,7 @@ class SerialWriter(KernelWriter):
         self.code.known = known
 
     def _each(self, op: str, arrays: Sequence[Unrolled]) -> list[Cells]:
-        if any(cells.size > MAX_ELEMENTS for cells in map(self._cells, arrays)):
+        if any(cells.size > MAX_UNROLLED for cells in map(self._cells, arrays)):
             raise TooLarge
         return [
             _table(cells.shape, lambda at: self.code.effect(op, cells[at].dtype, [cells[at]]))  # noqa: B023
@@ -246,7 +246,7 @@ class SerialWriter(KernelWriter):
         self.ops["loop"] = None
         self._trips *= _WHILE_TRIPS if loop.is_while else loop.length or 1
         for const in consts:  # read small ones before the loop; the back end drops the loads that nothing uses
-            if isinstance(const, _InMemory) and const.layout.size <= MAX_ELEMENTS:
+            if isinstance(const, _InMemory) and const.layout.size <= MAX_UNROLLED:
                 self._cells(const)
         variables = self._each("variable", carry)
         count = self._cells(args[0])[()]

@@ -14,6 +14,7 @@ import numpy as np
 from nuvec import ops
 from nuvec.arrays.array import Array, wrap
 from nuvec.base.dtypes import bool_, int64
+from nuvec.base.layout import ceil_div, round_up
 from nuvec.control.loop import build_loop, loop_of
 from nuvec.graph.node import outputs
 from nuvec.graph.primitive import Nodes
@@ -35,7 +36,7 @@ class Visible(NamedTuple):
 
 def padded_length(length: int) -> int:
     """The number of keys at which attention need not copy them into whole blocks."""
-    return length if length <= BLOCK else -(-length // BLOCK) * BLOCK
+    return length if length <= BLOCK else round_up(length, BLOCK)
 
 
 def attend(q: Array, k: Array, v: Array, visible: Visible) -> Array:
@@ -50,7 +51,7 @@ def attend(q: Array, k: Array, v: Array, visible: Visible) -> Array:
         return [_attend_rows(blocks[0], k, v, blocks[1], own)]
 
     by_rows = [q, places, *([mask] if mask is not None and mask.shape[-2] > 1 else [])]
-    (stacked,) = _loop(rows, [], [_blocks(x, -2) for x in by_rows], -(-count // BLOCK))
+    (stacked,) = _loop(rows, [], [_blocks(x, -2) for x in by_rows], ceil_div(count, BLOCK))
     return ops.moveaxis(stacked, 0, -3).reshape(*q.shape[:-2], len(stacked) * BLOCK, v.shape[-1])[..., :count, :]
 
 

@@ -13,6 +13,7 @@ from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_node
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec.base.layout import ceil_div
 from nuvec.base.room import require_room
 from nuvec.graph.node import Node
 from nuvec.ops.indexing import take
@@ -73,7 +74,7 @@ def resize(x: ArrayLike, /, new_shape: ShapeLike) -> Array:
     (node, _), shape = along_or_flat(x, None), as_shape(new_shape)
     if not node.type.size:
         return wrap(zeros(node.type.with_shape(shape)))
-    return tile(wrap(node), -(-prod(shape) // node.type.size))[: prod(shape)].reshape(shape)
+    return tile(wrap(node), ceil_div(prod(shape), node.type.size))[: prod(shape)].reshape(shape)
 
 
 @op

@@ -11,6 +11,7 @@ from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_node, promoted
 from nuvec.base.dtypes import bool_, is_integer
 from nuvec.base.errors import InvalidValueError
+from nuvec.base.layout import ceil_div
 
 __all__ = ["block_masked_mm", "gather_mm", "segmented_mm"]
 
@@ -50,7 +51,7 @@ def _masked(x: Array, mask: ArrayLike, side: int) -> Array:
     if mask is None:
         return x
     blocks, (rows, columns) = wrap(as_node(mask, None, x.device)), x.shape[-2:]
-    needed = (-(-rows // side), -(-columns // side))
+    needed = (ceil_div(rows, side), ceil_div(columns, side))
     if blocks.shape[-2:] != needed:
         raise InvalidValueError("", f"the mask of shape {x.shape} must end in {needed}, unlike {blocks.shape}")
     each = ops.repeat(ops.repeat(blocks, side, -2), side, -1)[..., :rows, :columns]

@@ -36,3 +36,8 @@ def step_code(kind: str, dtype: DType, words: int) -> Sequence[Sequence[Instr]]:
         )
         functions.append(code.instrs)
     return functions
+
+
+def combine_code(kind: str, dtype: DType) -> Sequence[Instr]:
+    """One step of a reduction, as a function of two elements."""
+    return step_code(kind, dtype, 1)[0]

@@ -1,4 +1,4 @@
-"""Streams, pooled device memory, and the arrays that lie in it.
+"""Streams and their pools of device memory.
 
 Each block belongs to the stream that fills it, and goes back to that stream's pool. Work on one stream runs in order,
 so the next owner may take the block at once, while earlier kernels are still to read it.
@@ -13,14 +13,13 @@ from typing import Any
 from nuvec.backends.cuda.interface import Driver
 from nuvec.base.devices import Device
 from nuvec.base.errors import OutOfMemoryError
+from nuvec.base.layout import round_up, size_class
 
 _SMALLEST_BLOCK = 512
-_SIZE_BITS = 4  # sizes are rounded up to this many leading bits, which wastes an eighth at most
 
 
 def pooled_size(nbytes: int) -> int:
-    unit = max(_SMALLEST_BLOCK, 1 << max(0, nbytes.bit_length() - _SIZE_BITS))
-    return max(unit, -(-nbytes // unit) * unit)
+    return size_class(round_up(max(nbytes, 1), _SMALLEST_BLOCK))
 
 
 class Block:

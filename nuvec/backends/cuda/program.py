@@ -68,16 +68,15 @@ class CudaProgram:
         for value in inputs if constants is None else (*inputs, constants):
             if value.block.queue is not queue:
                 queue.read(value.block)
-        outputs = list(map(queue.allocate, self._output_sizes))
+        arrays = [*inputs, *[DeviceArray(block, block.address) for block in map(queue.allocate, self._output_sizes)]]
         arena = queue.allocate(self._arena_size) if self._arena_size else None
         ticket, report = self._backend.reports.take() if self.plan.failures else (0, 0)
         slots = [arena.address if arena else 0, constants.address if constants else 0, report]
-        slots += [array.address for array in (*inputs, *outputs)]  # type: ignore[attr-defined]
+        slots += [array.address for array in arrays]
         frame = self._take_frame(queue, ticket, slots) if self._needs_frame else None
         try:
             execution = _Execution(self, queue, slots, frame)
             execution.run(self.schedule.stages)
-            arrays = [*inputs, *[DeviceArray(block, block.address) for block in outputs]]
             if ticket and not self._backend.reports.has_passed(ticket, queue.stream):
                 execution.raise_failure()
         finally:
@@ -137,9 +136,10 @@ class _Execution:
     def _call_back(self, step: Callback) -> None:
         results = step.function(*map(self._download, step.inputs))
         self._queue.driver.activate()
-        for view, result in zip(step.outputs, step.stored(results), strict=True):
-            if result.size:
-                self._queue.driver.upload(self._dense(view).address, result, self._queue.stream)
+        for view, result in zip(step.outputs, results if step.outputs else (), strict=True):
+            stored = np.ascontiguousarray(result, view.buffer.dtype).reshape(view.layout.shape)
+            if stored.size:
+                self._queue.driver.upload(self._dense(view).address, stored, self._queue.stream)
 
     def _run_calls(self, run: Run) -> None:
         if len(run.calls) == 1:

@@ -122,11 +122,12 @@ class Schedule:
     def _items(self, steps: Sequence[Step], last: Sequence[Task] = ()) -> Iterator[Call | Stage]:
         tasks: list[Task] = []
         for step in steps:
-            if task := self._task(step):
+            library = self._library(step) if isinstance(step, Matmul) else None
+            if library is None and (task := self._task(step)):
                 tasks.append(task)
             else:
                 yield from in_waves(tasks)
-                yield from self._host_items(step)
+                yield from [library] if library else self._host_items(step)
                 tasks = []
         yield from in_waves([*tasks, *last])
 
@@ -143,7 +144,7 @@ class Schedule:
                     calls = [_PRINTERS[step.kernel.mode](step, site)]
                 reads += [_STATUS] * needs_sound_input(step)
                 writes += [_STATUS] * any(instr.op == "check" for instr in step.kernel.code)
-            case Matmul() if not self._library(step):
+            case Matmul():
                 calls, scratch_bytes = matmul_calls(Product.of(step, self.address), self.start(step.out), scratch)
             case Dedicated():
                 calls = list(import_module(f"nuvec.backends.cuda.kernels.{step.prim.kernels}").calls(step, self.start))
@@ -162,8 +163,6 @@ class Schedule:
 
     def _host_items(self, step: Step) -> Iterator[Call | Stage]:
         match step:
-            case Matmul() if library := self._library(step):
-                yield library
             case Repeat():
                 yield from self._repeat(step)
             case While():

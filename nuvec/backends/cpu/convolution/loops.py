@@ -13,9 +13,8 @@ from nuvec.scalar.orders import MATMUL_BLOCK
 
 Word = TypeVar("Word")
 
-PACKED_OFFSET = (
-    3 * TABLE_BYTES + CACHE_LINE
-)  # in scratch, after the tables of rows and steps, and one for single points
+# In scratch, after the tables of rows and steps, and one for single points.
+PACKED_OFFSET = 3 * TABLE_BYTES + CACHE_LINE
 
 
 class Loops(NamedTuple, Generic[Word]):

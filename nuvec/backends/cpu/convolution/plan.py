@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from nuvec.backends.cpu.convolution.tables import MAX_ROWS, Axis, axes_words
 from nuvec.backends.cpu.convolution.tiles import Spread, Tile, panel_kernel
 from nuvec.backends.cpu.frame import PARALLEL_NS, Call
 from nuvec.backends.cpu.gemm import packing
-from nuvec.backends.cpu.gemm.product import round_up
+from nuvec.backends.cpu.gemm.product import merged_axes, round_up
 from nuvec.backends.cpu.gemm.tiles import widest_tile
 from nuvec.backends.cpu.gemm.vectors import CACHE_LINE, has_masked_loads, lane_count
 from nuvec.backends.cpu.ir import BYTES
@@ -70,8 +70,8 @@ def calls(step: Dedicated, start: Callable[[View], int]) -> list[Call]:
 
 
 def _describe(part: Contraction, addresses: Sequence[int], strides: Sequence[int], size: int) -> _Product:
-    free = _merged(Axis(n, a * size, b * size, c * size) for (n, a, b), c in zip(part.free, strides, strict=True))
-    depth = _merged(Axis(n, a * size, b * size, 0) for n, a, b in part.depth)
+    free = merged_axes(Axis(n, a * size, b * size, c * size) for (n, a, b), c in zip(part.free, strides, strict=True))
+    depth = merged_axes(Axis(n, a * size, b * size, 0) for n, a, b in part.depth)
     is_swapped = False
     if free and free[-1].c == size:
         last = free[-1]
@@ -83,7 +83,7 @@ def _describe(part: Contraction, addresses: Sequence[int], strides: Sequence[int
             free, depth = ([Axis(n, b, a, c) for n, a, b, c in axes] for axes in (free, depth))
             addresses, is_swapped = (addresses[1], addresses[0], addresses[2]), True
     columns, spread = _take_columns(free, size)
-    batch, rows = _merged(axis for axis in free if axis.b), _merged(axis for axis in free if not axis.b)
+    batch, rows = merged_axes(axis for axis in free if axis.b), merged_axes(axis for axis in free if not axis.b)
     return _Product("float" if size == 4 else "double", addresses, batch, rows, depth, columns, spread, is_swapped)
 
 
@@ -98,16 +98,6 @@ def _take_columns(free: list[Axis], size: int) -> tuple[Axis, Spread]:
             columns = last._replace(extent=free.pop().extent * last.extent, a=groups.a // last.extent)
             return columns, Spread(groups.a // size, last.extent)
     return last, Spread(last.a // size)
-
-
-def _merged(axes: Iterable[Axis]) -> list[Axis]:
-    merged: list[Axis] = []
-    for axis in axes:
-        if merged and merged[-1][1:] == tuple(stride * axis.extent for stride in axis[1:]):
-            merged[-1] = axis._replace(extent=axis.extent * merged[-1].extent)
-        elif axis.extent != 1:
-            merged.append(axis)
-    return merged
 
 
 def _count(axes: Sequence[Axis]) -> int:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from nuvec.backends.cpu.gemm.arguments import divide
 from nuvec.backends.cpu.ir import Function, Module, Value
+from nuvec.base.limits import MAX_AXES
 
 MAX_ROWS = 1024
 TURN = 16  # steps along the depth between two rounds of prefetching
@@ -18,7 +19,6 @@ COLUMN_BYTES = (MAX_ROWS + SPARE_ROWS + 8) * 8
 TABLE_BYTES = 3 * COLUMN_BYTES
 
 _LANES = 4
-_MAX_AXES = 64
 
 
 class Axis(NamedTuple):
@@ -55,7 +55,7 @@ def fill(table: Value, axes: Value, first: Value, count: Value | int) -> None:
 def _define_fill(module: Module) -> None:
     fn = module.function("fill", ["ptr", "ptr", "i64", "i64"], attributes="noinline")
     table, axes, first, count = fn.params
-    rank, counters = axes.load(), fn.stack(f"[{_MAX_AXES} x i64]")
+    rank, counters = axes.load(), fn.stack(f"[{MAX_AXES} x i64]")
     offsets = [fn.variable(0) for _ in (A, B, C)]
 
     def extent(axis: Value | int) -> Value:

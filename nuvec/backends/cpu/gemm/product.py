@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from nuvec.backends.cpu.gemm.vectors import lane_count
 from nuvec.backends.cpu.ir import BYTES
@@ -54,6 +55,21 @@ class Product(NamedTuple):
         return Product(self.element, self.b, self.a, self.out, batch, self.n, self.k, self.m, *strides)
 
 
+AnyAxis = TypeVar("AnyAxis", bound=tuple[int, ...])
+
+
+def merged_axes(axes: Iterable[AnyAxis]) -> list[AnyAxis]:
+    """Joins neighbours that every operand walks as one, and drops those of extent 1. Strides follow the extent."""
+    merged: list[AnyAxis] = []
+    for axis in axes:
+        extent, *strides = axis
+        if merged and merged[-1][1:] == tuple(stride * extent for stride in strides):
+            merged[-1] = type(axis)(extent * merged[-1][0], *strides)  # type: ignore[arg-type]
+        elif extent != 1:
+            merged.append(axis)
+    return merged
+
+
 def describe(dtype: DType, a: tuple[int, Layout], b: tuple[int, Layout], out: int) -> Product:
     """The product with as few batch axes as its strides allow. Matrices that share `b` become one tall matrix."""
     size = dtype.itemsize
@@ -61,23 +77,12 @@ def describe(dtype: DType, a: tuple[int, Layout], b: tuple[int, Layout], out: in
     n = b[1].shape[-1]
     *a_batch, a_row, a_step = (stride * size for stride in a[1].strides)
     *b_batch, b_step, b_column = (stride * size for stride in b[1].strides)
-    batch = _merged([*map(Axis, extents, a_batch, b_batch), Axis(m, a_row, 0)])
+    batch = merged_axes([*map(Axis, extents, a_batch, b_batch), Axis(m, a_row, 0)])
     m, a_row, _ = batch.pop() if batch and batch[-1].b == 0 else Axis(1, size, 0)
     if n == 1:
         b_column = size
     element = "float" if size == 4 else "double"
     return Product(element, a[0], b[0], out, tuple(batch), m, k, n, a_row, a_step, b_step, b_column)
-
-
-def _merged(axes: list[Axis]) -> list[Axis]:
-    merged: list[Axis] = []
-    for axis in axes:
-        if axis.extent == 1:
-            continue
-        if merged and (merged[-1].a, merged[-1].b) == (axis.a * axis.extent, axis.b * axis.extent):
-            axis = axis._replace(extent=axis.extent * merged.pop().extent)
-        merged.append(axis)
-    return merged
 
 
 def round_up(count: int, unit: int) -> int:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from typing import NamedTuple
 
 from nuvec.backends.cpu import scalar_ops
 from nuvec.backends.cpu.frame import KernelBuilder
+from nuvec.backends.cpu.gemm.vectors import CACHE_LINE
 from nuvec.backends.cpu.ir import Value, Variable
 from nuvec.backends.cpu.operands import Place, read_arguments
 from nuvec.backends.cpu.target import target
@@ -17,10 +17,10 @@ from nuvec.backends.cpu.vectors.interleaving import Strand, load_strands, store_
 from nuvec.backends.cpu.vectors.passes import Level, row_offset_code, split_passes
 from nuvec.base.dtypes import DType
 from nuvec.compiler.language import Kernel, Stride
-from nuvec.scalar.arithmetic import combine, neutral
-from nuvec.scalar.code import Code, Instr
+from nuvec.scalar.arithmetic import neutral
+from nuvec.scalar.code import Instr
+from nuvec.scalar.running import combine_code
 
-LINE_BYTES = 64
 ROWS_AHEAD = 8  # of the row whose gathered operands are prefetched
 _GATHERED_BYTES = 512  # by then the hardware has seen where a row lies
 _GATHERED_AT_ONCE = 4
@@ -41,13 +41,6 @@ class Shaping(NamedTuple):
     strands: tuple[Strand | None, ...] = ()  # by operand
     transposed: tuple[int, ...] = ()  # operands that are contiguous along the last axis but one
     distant: tuple[int, ...] = ()  # loads of rows that an index picks from a large array
-
-
-@cache
-def _combiner(kind: str, dtype: DType) -> Sequence[Instr]:
-    code = Code()
-    code.effect("result", dtype, [combine(kind, *(code.pure("argument", dtype, (), n) for n in range(2)))])
-    return code.instrs
 
 
 def _as_bits(mask: Value) -> Value:
@@ -118,7 +111,7 @@ class Printer:
             _, dtype, (offset,), operand = self.kernel.code[load]
             self.emit(row_offset_code(self.kernel, load) or ())
             first = self.places[operand].at(start, 0, self.values[offset])
-            with self.fn.loop(0, ((stop - start) * dtype.itemsize).min(_GATHERED_BYTES), LINE_BYTES) as line:
+            with self.fn.loop(0, ((stop - start) * dtype.itemsize).min(_GATHERED_BYTES), CACHE_LINE) as line:
                 (first + line).prefetch()
 
     def prefetch_ahead(self, column: Value, distance: Callable[[Place], Value]) -> None:
@@ -127,7 +120,7 @@ class Printer:
             dtype, inner, moves_outer = place.access
             if dtype is not None and inner is Stride.UNIT and (moves_outer or self.kernel.rank == 1):
                 ahead = place.at(column + distance(place), 0)
-                for line in range(0, self.lanes * dtype.itemsize, LINE_BYTES):
+                for line in range(0, self.lanes * dtype.itemsize, CACHE_LINE):
                     (ahead + line).prefetch()
 
     def sweep(self, start: Value, stop: Value, body: Callable[[Value, Value | None], None]) -> None:
@@ -156,7 +149,7 @@ class Printer:
         return self.fn.const(neutral(reduction.attr, reduction.dtype), element, self.lanes)
 
     def combine(self, reduction: Instr, a: Value, b: Value) -> Value:
-        return scalar_ops.emit_function(self.fn, _combiner(reduction.attr, reduction.dtype), [a, b])
+        return scalar_ops.emit_function(self.fn, combine_code(reduction.attr, reduction.dtype), [a, b])
 
     def emit(self, indices: Sequence[int], column: Value | None = None, mask: Value | None = None) -> None:
         """Without a column, the instructions are the same for the whole row."""

@@ -76,15 +76,11 @@ class RowPrinter(Printer):
         """Hardware stops fetching at each page, and idles while later passes work in the cache. So the longest pass
         fetches the next row of every operand.
         """
+        if self.shaping.transposed:
+            return self.piece
         assert place.access.dtype is not None
         least = self.fn.const(_PREFETCH_BYTES // place.access.dtype.itemsize)
-        return (
-            self.piece
-            if self.shaping.transposed
-            else least.max(self.extents[-1])
-            if self.kernel.mode == "rows"
-            else least
-        )
+        return least.max(self.extents[-1]) if self.kernel.mode == "rows" else least
 
     def _accumulate(self, reduction: Instr, accumulators: Sequence[Variable], mask: Value | None) -> None:
         oldest, *others = (accumulator.get() for accumulator in accumulators)

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nuvec.backends.cpu import scalar_ops
-from nuvec.backends.cpu.gemm.vectors import clamped_offsets, lane_count, load_up_to, transpose
+from nuvec.backends.cpu.gemm.vectors import CACHE_LINE, clamped_offsets, lane_count, load_up_to, transpose
 from nuvec.backends.cpu.ir import BYTES, Module, Value
 from nuvec.backends.cpu.operands import Place
-from nuvec.backends.cpu.vectors.printer import LINE_BYTES, Shaping
+from nuvec.backends.cpu.vectors.printer import Shaping
 from nuvec.backends.cpu.vectors.rows import RowPrinter
 from nuvec.compiler.language import Kernel, Stride
 
 TILE_ROWS, TILE_COLUMNS = 64, 64
-TILE_BYTES = TILE_ROWS * (TILE_COLUMNS * 8 + LINE_BYTES)
+TILE_BYTES = TILE_ROWS * (TILE_COLUMNS * 8 + CACHE_LINE)
 
 
 class _Tile(Place):
@@ -24,7 +24,7 @@ class _Tile(Place):
         self.access, self.step = source.access._replace(inner=Stride.UNIT), memory.fn.const(1)
         self._source, self._memory, self._top, self._left = source, memory, top, left
         self._element = scalar_ops.memory_type(source.access.dtype)
-        self._row_bytes = TILE_COLUMNS * BYTES[self._element] + LINE_BYTES  # the padding spreads rows over cache sets
+        self._row_bytes = TILE_COLUMNS * BYTES[self._element] + CACHE_LINE  # the padding spreads rows over cache sets
 
     def fill(self, outer: Sequence[Value], bottom: Value, right: Value, prefetches: bool) -> None:
         fn, element, lanes = bottom.fn, self._element, lane_count(self._element)

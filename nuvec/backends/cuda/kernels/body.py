@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, reduce
+from functools import reduce
 from math import prod
 from operator import add
 from typing import NamedTuple
@@ -11,10 +11,11 @@ from typing import NamedTuple
 from nuvec.backends.cuda.kernels import frame
 from nuvec.backends.cuda.kernels.frame import Address
 from nuvec.backends.cuda.kernels.source import Builder, Pointer, Value, reach
-from nuvec.base.dtypes import DType, int64, uint32, uint64
+from nuvec.base.dtypes import int64, uint32, uint64
 from nuvec.compiler.language import Buffer, Launch
-from nuvec.scalar.arithmetic import combine, neutral
-from nuvec.scalar.code import Code, Instr
+from nuvec.scalar.arithmetic import neutral
+from nuvec.scalar.code import Instr
+from nuvec.scalar.running import combine_code
 
 _RENAMED = {"and": "and_", "or": "or_", "not": "not_", "abs": "absolute"}  # Python has these names
 
@@ -65,7 +66,7 @@ class Body:
                 self.values[number] = _pure(self.builder, instr, args)
 
     def combine(self, reduction: Instr, a: Value, b: Value) -> Value:
-        return emit_function(self.builder, _combiner(reduction.attr, reduction.dtype), [a, b])
+        return emit_function(self.builder, combine_code(reduction.attr, reduction.dtype), [a, b])
 
     def neutral(self, reduction: Instr) -> Value:
         return self.builder.constant(neutral(reduction.attr, reduction.dtype), reduction.dtype)
@@ -139,13 +140,6 @@ def needs_sound_input(launch: Launch) -> bool:
     return any(
         i.op in ("check", "loop") or len(i.args) == {"load": 1, "store": 2}.get(i.op) for i in launch.kernel.code
     )
-
-
-@cache
-def _combiner(kind: str, dtype: DType) -> Sequence[Instr]:
-    code = Code()
-    code.effect("result", dtype, [combine(kind, *(code.pure("argument", dtype, (), n) for n in range(2)))])
-    return code.instrs
 
 
 def _pure(builder: Builder, instr: Instr, args: Sequence[Value]) -> Value:

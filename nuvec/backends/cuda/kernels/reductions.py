@@ -5,8 +5,8 @@ from __future__ import annotations
 from math import gcd, prod
 
 from nuvec.backends.cuda.kernels.body import Body, Site
-from nuvec.backends.cuda.kernels.source import WARP, Call, Value, power_of_two
-from nuvec.base.layout import ceil_div
+from nuvec.backends.cuda.kernels.source import WARP, Call, Value
+from nuvec.base.layout import ceil_div, next_power_of_two, round_up
 from nuvec.compiler.language import Launch
 from nuvec.scalar.code import Instr
 from nuvec.scalar.orders import LANES
@@ -16,6 +16,7 @@ _SHORT_ROW_PACK = 4
 _MAX_ROW_PACK = 16
 _CHAINED_AT_ONCE = 16
 _COLUMN_PACK = 16
+_MAX_COLUMN_LANES = 8  # whose running results one thread keeps
 _BUSY_THREADS = 1 << 16
 
 
@@ -25,12 +26,11 @@ def rows_call(launch: Launch, site: Site) -> Call:
     Lanes and teams beyond the end repeat the last element. That is harmless, since no row kernel works in place.
     """
     body, (*outer, length) = Body("rows_kernel", launch, site), launch.extents
-    builder, rows, padded = body.builder, prod(outer), power_of_two(length)
+    builder, rows, padded = body.builder, prod(outer), next_power_of_two(length)
     team = max(1, min(WARP, padded // _SHORT_ROW_PACK), padded // _MAX_ROW_PACK)
     teams = _THREADS // team if team <= WARP else 1
     if padded >= 8 * LANES:  # a few lengths share a kernel, and little of it is padding
-        unit = max(team, padded // 8)
-        padded = ceil_div(length, unit) * unit
+        padded = round_up(length, max(team, padded // 8))
     seat, member = builder.thread.divmod(team)
     row = (builder.block * teams + seat).at_most(builder.argument(rows - 1))
     columns, last = member.steps(team, padded // team), builder.argument(length - 1)
@@ -98,11 +98,11 @@ def columns_call(launch: Launch, site: Site) -> Call:
     body, (*outer, length, width) = Body("columns_kernel", launch, site), launch.extents
     builder, columns = body.builder, prod(outer) * width
     reduced, reduction = next((number, instr) for number, instr in enumerate(body.code) if instr.op == "reduce")
-    lanes = min(LANES, power_of_two(length))
-    team = max(1, lanes // 8)
+    lanes = min(LANES, next_power_of_two(length))
+    team = max(1, lanes // _MAX_COLUMN_LANES)
     while lanes == LANES and team < WARP and team * columns < _BUSY_THREADS:
         team *= 2
-    at_once = min(_COLUMN_PACK, power_of_two(length) // team)
+    at_once = min(_COLUMN_PACK, next_power_of_two(length) // team)
     teams = min(columns, _THREADS // team)
     member, seat = builder.thread.divmod(builder.argument(teams))
     column = (builder.block * (_THREADS // team) + seat).at_most(builder.argument(columns - 1))

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from nuvec.backends.cuda.kernels.frame import Address
-from nuvec.backends.cuda.kernels.source import Builder, Call, Pointer, Value, power_of_two, reach
+from nuvec.backends.cuda.kernels.source import Builder, Call, Pointer, Value, reach
 from nuvec.base.dtypes import DType, extremes
-from nuvec.base.layout import ceil_div
+from nuvec.base.layout import ceil_div, next_power_of_two, round_up
 from nuvec.compiler.language import Dedicated, View
 
 _THREADS = 256
@@ -20,7 +20,7 @@ _TILE = _THREADS * _PACK
 
 def calls(step: Dedicated, start: Callable[[View], Address]) -> Iterator[Call]:
     (rows, length), words = step.inputs[0].layout.shape, len(step.inputs)
-    run = min(power_of_two(length), _TILE)
+    run = min(next_power_of_two(length), _TILE)
     passes = (ceil_div(length, run) - 1).bit_length()
     results, spares = ([start(view) for view in views] for views in (step.outputs[:words], step.outputs[words:]))
     written, other = (spares, results) if passes % 2 else (results, spares)
@@ -33,8 +33,8 @@ def calls(step: Dedicated, start: Callable[[View], Address]) -> Iterator[Call]:
 def _tiles_call(inputs: Sequence[View], start: Callable[[View], Address], results: Sequence[Address], run: int) -> Call:
     """Rows are padded to a whole number of runs, with items that sort last."""
     (rows, length), dtype = inputs[0].layout.shape, inputs[0].buffer.dtype
-    span = ceil_div(length, run) * run
-    tile = max(_PACK, min(power_of_two(rows * span), _TILE))
+    span = round_up(length, run)
+    tile = max(_PACK, min(next_power_of_two(rows * span), _TILE))
     builder = Builder("sort_kernel", max(rows * span, *(reach(*view.layout[:2]) for view in inputs)))
     memory = builder.shared(_TILE * len(inputs) * dtype.itemsize, dtype)
     shared = [memory.moved(builder.index(word * _TILE)) for word in range(len(inputs))]

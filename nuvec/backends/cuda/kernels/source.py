@@ -268,10 +268,6 @@ def _stored(dtype: DType) -> DType:
     return canonical("u1") if dtype is bool_ else dtype
 
 
-def power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
-
-
 def reach(extents: Sequence[int], strides: Sequence[int]) -> int:
     """How far from its first element a strided array goes, at most."""
     return sum(extent * abs(stride) for extent, stride in zip(extents, strides, strict=True))
