@@ -42,7 +42,8 @@ if TYPE_CHECKING:
     from nuvec.structure.fields import define, field
     from nuvec.transforms.branches import cond
     from nuvec.transforms.checkpoints import checkpoint
-    from nuvec.transforms.compiling.compiled import Compiled, compile, compile_flat, compile_mut
+    from nuvec.transforms.compiling.compiled import Compiled
+    from nuvec.transforms.compiling.decorators import compile, compile_flat, compile_mut
     from nuvec.transforms.custom import custom_function
     from nuvec.transforms.derivatives import grad, hessian, jacfwd, jacrev, jvp, stop_gradient, value_and_grad, vjp
     from nuvec.transforms.loops import fori_loop, scan, while_loop
@@ -70,7 +71,8 @@ _NAMES_BY_MODULE = {  # all others are in `ops`
     "structure.fields": "define field",
     "transforms.branches": "cond",
     "transforms.checkpoints": "checkpoint",
-    "transforms.compiling.compiled": "Compiled compile compile_flat compile_mut",
+    "transforms.compiling.compiled": "Compiled",
+    "transforms.compiling.decorators": "compile compile_flat compile_mut",
     "transforms.custom": "custom_function",
     "transforms.derivatives": "grad hessian jacfwd jacrev jvp stop_gradient value_and_grad vjp",
     "transforms.loops": "fori_loop scan while_loop",

@@ -10,7 +10,7 @@ import pytest
 
 import nuvec as nv
 from nuvec import nn
-from nuvec.arrays import recipes
+from nuvec.arrays import shortcuts
 from nuvec.backends import evaluate
 from nuvec.backends.cpu import codegen, loader, memory, single_ops
 from nuvec.graph.node import Node
@@ -53,12 +53,12 @@ def test_a_total_that_is_never_read_keeps_a_bounded_graph():
 
 def test_the_tables_of_uncompiled_ops_are_bounded(monkeypatch):
     monkeypatch.setattr(evaluate, "_MAX_RUNNERS", 8)
-    monkeypatch.setattr(recipes, "_MAX_RECIPES", 8)
+    monkeypatch.setattr(shortcuts, "_MAX_SHORTCUTS", 8)
     monkeypatch.setattr(single_ops._programs, "capacity", 8)
     for size in range(1_001, 1_031):
         x = nv.array(np.zeros(size, np.float32))
         assert [nv.exp(x).sum().item() for _ in range(12)] == [size] * 12
-    assert max(map(len, (evaluate._runners, recipes._recipes, recipes._calls, single_ops._programs.entries))) <= 8
+    assert max(map(len, (evaluate._runners, shortcuts._shortcuts, shortcuts._calls, single_ops._programs.entries))) <= 8
 
 
 def test_classes_that_are_made_and_dropped_go_but_structures_stay_equal(monkeypatch):

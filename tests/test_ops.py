@@ -12,7 +12,7 @@ from helpers import assert_same
 from op_table import ROWS
 
 import nuvec as nv
-from nuvec.arrays import recipes
+from nuvec.arrays import shortcuts
 from nuvec.graph.primitive import Primitive
 from nuvec.primitives import elementwise, views
 
@@ -194,8 +194,8 @@ def complex_samples():
 
 
 def test_every_primitive_is_reached_and_differentiated(monkeypatch):
-    monkeypatch.setattr(recipes, "_recipes", {})  # a remembered op hides its primitives in one node
-    monkeypatch.setattr(recipes, "CALLS_BEFORE_TRACING", np.inf)
+    monkeypatch.setattr(shortcuts, "_shortcuts", {})  # a remembered op hides its primitives in one node
+    monkeypatch.setattr(shortcuts, "CALLS_BEFORE_TRACING", np.inf)
     on_complex = list(complex_samples())
     smooth = [(row, row.smooth_sample()) for row in SMOOTH] + [(row, x) for row, x in on_complex if row in SMOOTH]
     differentiated = {prim for row, args in smooth for prim in differentiated_primitives(row, args)}

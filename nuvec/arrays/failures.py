@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar, cast
 
 from nuvec.arrays.array import Array, wrap
-from nuvec.arrays.recipes import remembering
+from nuvec.arrays.shortcuts import remembering
 from nuvec.base.context import context
 from nuvec.base.devices import Stream, named_device
 from nuvec.base.errors import Error, NanError, TraceError, refused_memory, user_line
@@ -31,7 +31,7 @@ def deferred_errors() -> AbstractContextManager[None]:
 def named_op(name: str, *, any_number: bool = False) -> Callable[[F], F]:
     """Errors from the function, and from the checks and ops that it calls, go by this name.
 
-    For `any_number`, see `recipes.remembering`.
+    For `any_number`, see `shortcuts.remembering`.
     """
 
     def decorate(function: F) -> F:

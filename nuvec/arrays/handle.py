@@ -14,7 +14,7 @@ from nuvec.backends.evaluate import evaluate, evaluate_one, to_host
 from nuvec.base.context import context, unusual_threads
 from nuvec.base.devices import CPU, Device
 from nuvec.base.dlpack import DLPACK_CPU, DLPACK_CUDA, to_capsule
-from nuvec.base.dtypes import DType, NumpyArray, float32, is_bfloat16, is_complex, is_inexact, is_integer, uint16
+from nuvec.base.dtypes import DType, NumpyArray, float32, is_bfloat16, is_complex, is_integer, uint16
 from nuvec.base.errors import (
     Error,
     InvalidIndexError,
@@ -26,9 +26,9 @@ from nuvec.base.errors import (
 )
 from nuvec.base.layout import Shape
 from nuvec.base.room import require_room
-from nuvec.graph.node import FAILED, NO_VALUE, OUTPUT, Node, Type
-from nuvec.graph.scope import VARIABLES, Scope, innermost_abstract, serials, still_open
-from nuvec.primitives.views import ENTER
+from nuvec.graph.node import FAILED, NO_VALUE, Node, Type
+from nuvec.graph.scope import VARIABLES, innermost_abstract, serials, still_open
+from nuvec.walks.activity import differentiating_scope
 
 _MAX_PENDING_KIB = 1 << 18
 _ASSIGNMENTS = {opcode.opmap.get(name) for name in ("STORE_SUBSCR", "STORE_SLICE")}
@@ -296,22 +296,6 @@ class Handle:
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
-
-
-def differentiating_scope(root: Node) -> Scope | None:
-    """A running `grad` or the like whose derivative flows through the node. None does behind a custom rule."""
-    seen, stack = set(), [root]
-    while stack:
-        node = stack.pop()
-        if node in seen or not (node.scopes and is_inexact(node.dtype)):
-            continue
-        seen.add(node)
-        own = [scope for scope in node.scopes - node.inputs[0].scopes if scope.is_open] if node.prim is ENTER else []
-        if own and own[0].differentiates:
-            return own[0]
-        if not (own and own[0].has_own_rules) and (node.prim.jvp is not None or node.prim is OUTPUT):
-            stack += node.inputs
-    return None
 
 
 def evaluate_early(nodes: Sequence[Node]) -> None:

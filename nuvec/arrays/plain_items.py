@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nuvec.arrays.array import Array, wrap
-from nuvec.arrays.recipes import is_plain_slice, nothing_watches
+from nuvec.arrays.shortcuts import is_plain_slice, nothing_watches
 from nuvec.base.context import unusual_threads
 from nuvec.base.devices import CPU
 from nuvec.base.dtypes import DType, NumpyArray

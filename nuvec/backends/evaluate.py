@@ -15,7 +15,7 @@ from nuvec.base.devices import CPU
 from nuvec.base.dtypes import NumpyArray, is_inexact
 from nuvec.base.errors import DeviceError, Error, TraceError, refused_memory, user_line
 from nuvec.base.room import CHECKED_BYTES, require_capacity
-from nuvec.compiler.rewrites import can_make_nan
+from nuvec.compiler.nan_checks import can_make_nan
 from nuvec.control.foreign import CALLBACK
 from nuvec.control.loop import has_effects
 from nuvec.graph.node import NO_VALUE, OUTPUT, Node, data, shared_type

@@ -7,7 +7,8 @@ from typing import Any
 
 from nuvec.base.context import context
 from nuvec.compiler.liveness import live_in_loop, live_variables
-from nuvec.compiler.rewrites import rewrite, watch_for_nans
+from nuvec.compiler.nan_checks import watch_for_nans
+from nuvec.compiler.rewrites import rewrite
 from nuvec.control.branch import BRANCH, bind_branch
 from nuvec.control.foreign import USER_KERNEL
 from nuvec.control.loop import LOOP, Loop, bind_loop, captured_first, has_effects

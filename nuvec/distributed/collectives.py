@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 from nuvec.arrays.arguments import ShapeLike, as_dtype, as_int, as_shape
 from nuvec.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec.arrays.failures import errors_of, on_stream
-from nuvec.arrays.handle import differentiating_scope
 from nuvec.arrays.operands import as_node
 from nuvec.base.context import context
 from nuvec.base.devices import Device, Stream
@@ -25,6 +24,7 @@ from nuvec.primitives.elementwise import needs_real
 from nuvec.primitives.views import reshape
 from nuvec.structure.flat import Flat
 from nuvec.transforms.bodies import NUMBERS
+from nuvec.walks.activity import differentiating_scope
 
 T = TypeVar("T")
 Place = Stream | Device | None

@@ -65,7 +65,7 @@ class Contents:
 
 def _section(metadata: dict[str, Any], name: str) -> dict[str, Any]:
     try:
-        section = {path: _tupled(value) for path, value in json.loads(metadata.get(f"nuvec.{name}", "{}")).items()}
+        section = {path: tupled(value) for path, value in json.loads(metadata.get(f"nuvec.{name}", "{}")).items()}
         if all(isinstance(value, str) if name == "ties" else is_plain(value) for value in section.values()):
             return section
     except (ValueError, TypeError, AttributeError, RecursionError):
@@ -81,5 +81,5 @@ def listed_in(metadata: dict[str, str], key: str, item_type: type) -> list[Any]:
     raise FileError("", f"its metadata '{key}' is damaged")
 
 
-def _tupled(value: Any) -> Any:
-    return tuple(map(_tupled, value)) if isinstance(value, list) else value
+def tupled(value: Any) -> Any:
+    return tuple(map(tupled, value)) if isinstance(value, list) else value

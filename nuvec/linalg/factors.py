@@ -38,7 +38,7 @@ def _cholesky_jvp(use: Use, da: Array) -> Sequence[Array]:
     return [lower @ ((ops.tril(both) + ops.tril(both, -1)) / 2)]
 
 
-_CHOLESKY = lapack_primitive(
+CHOLESKY = lapack_primitive(
     "cholesky",
     lapack.cholesky,
     _cholesky_jvp,
@@ -55,7 +55,7 @@ def cholesky(a: ArrayLike, upper: bool = False) -> Array:
            [1., 3.]], dtype=float32)
     """
     a, dtype = as_matrices(a, square=True)
-    (lower,) = bind(_CHOLESKY, [a.mT if upper else a], ("cholesky",), (a.shape[-2:], a.dtype))
+    (lower,) = bind(CHOLESKY, [a.mT if upper else a], ("cholesky",), (a.shape[-2:], a.dtype))
     return narrowed(lower.mT if upper else lower, dtype)
 
 
@@ -79,7 +79,7 @@ def _qr_jvp(use: Use, da: Array) -> Sequence[Array]:
     return [completed_tangent(use.outs[0], divided + q @ (turn - within)), dr]
 
 
-_QR = lapack_primitive("qr", np.linalg.qr, _qr_jvp)
+QR = lapack_primitive("qr", np.linalg.qr, _qr_jvp)
 
 
 @op_giving(2, QRResult._make)
@@ -95,7 +95,7 @@ def qr(a: ArrayLike, mode: str = "reduced") -> Any:
         raise InvalidValueError("", f"the mode is 'reduced', 'complete' or 'r', not {mode!r}")
     rows, columns = a.shape[-2:]
     inner, form = (rows, mode) if mode == "complete" else (min(rows, columns), "reduced")
-    q, r = bind(_QR, [a], ("qr", form), ((rows, inner), a.dtype), ((inner, columns), a.dtype))
+    q, r = bind(QR, [a], ("qr", form), ((rows, inner), a.dtype), ((inner, columns), a.dtype))
     return narrowed(r, dtype) if mode == "r" else QRResult(narrowed(q, dtype), narrowed(r, dtype))
 
 
@@ -122,13 +122,13 @@ def _lu_jvp(use: Use, da: Array) -> Sequence[Array | None]:
     return [tangent, None, None, None]
 
 
-_LU = lapack_primitive("lu", lapack.lu, _lu_jvp)
+LU = lapack_primitive("lu", lapack.lu, _lu_jvp)
 
 
 def _factored(x: ArrayLike, name: str) -> list[Array]:
     a, dtype = as_matrices(x)
     core, rows = a.shape[-2:], (a.shape[-2:-1], int32)
-    packed, pivots, places, _ = bind(_LU, [a], (name,), (core, a.dtype), ((min(core),), int32), rows, rows)
+    packed, pivots, places, _ = bind(LU, [a], (name,), (core, a.dtype), ((min(core),), int32), rows, rows)
     return [narrowed(packed, dtype), pivots, places]
 
 

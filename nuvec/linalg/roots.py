@@ -26,7 +26,7 @@ def _sylvester_on_host(root: NumpyArray, b: NumpyArray) -> Sequence[NumpyArray]:
 
 def _sylvester(root: Array, b: Array, name: str) -> Array:
     """The `x` with `root @ x + x @ root == b`."""
-    return bind(_SYLVESTER, [root, b], (name,), (b.shape[-2:], b.dtype))[0]
+    return bind(SYLVESTER, [root, b], (name,), (b.shape[-2:], b.dtype))[0]
 
 
 def _sylvester_jvp(use: Use, d_root: Array | None, db: Array | None) -> Sequence[Array]:
@@ -40,9 +40,9 @@ def _sylvester_vjp(use: Use, cotangent: Array) -> Sequence[Array]:
     return [-(pulled @ x.mT + x.mT @ pulled), pulled]
 
 
-_SYLVESTER = lapack_primitive("sylvester", _sylvester_on_host, _sylvester_jvp, _sylvester_vjp)
-_ROOT = lapack_primitive("symmetric_root", _root_on_host, lambda use, da: [_sylvester(use.outs[0], da, use.name)])
+SYLVESTER = lapack_primitive("sylvester", _sylvester_on_host, _sylvester_jvp, _sylvester_vjp)
+ROOT = lapack_primitive("symmetric_root", _root_on_host, lambda use, da: [_sylvester(use.outs[0], da, use.name)])
 
 
 def symmetric_root(a: Array, name: str) -> Array:
-    return bind(_ROOT, [(a + a.mT) / 2], (name,), (a.shape[-2:], a.dtype))[0]
+    return bind(ROOT, [(a + a.mT) / 2], (name,), (a.shape[-2:], a.dtype))[0]

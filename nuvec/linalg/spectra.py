@@ -45,7 +45,7 @@ class SVDResult(NamedTuple):
 
 def _eigh(a: Array, name: str, vectors: bool) -> list[Array]:
     cores = [(a.shape[-1:], real_dtype(a.dtype)), (a.shape[-2:], a.dtype)]
-    return bind(_EIGH, [a], (name, vectors), *cores[: 1 + vectors])
+    return bind(EIGH, [a], (name, vectors), *cores[: 1 + vectors])
 
 
 def _eigh_jvp(use: Use, da: Array) -> Sequence[Array]:
@@ -63,7 +63,7 @@ def _eigh_jvp(use: Use, da: Array) -> Sequence[Array]:
 
 def _eig(a: Array, name: str, vectors: bool) -> list[Array]:
     cores = [(a.shape[-rank:], complex_dtype(a.dtype)) for rank in (1, 2)]
-    return bind(_EIG, [a], (name, vectors), *cores[: 1 + vectors])
+    return bind(EIG, [a], (name, vectors), *cores[: 1 + vectors])
 
 
 def _eig_jvp(use: Use, da: Array) -> Sequence[Array]:
@@ -80,8 +80,8 @@ def _eig_jvp(use: Use, da: Array) -> Sequence[Array]:
     return tangents(values, within, [turned - vectors * stretch], all(use.used))
 
 
-_EIGH = lapack_primitive("eigh", lapack.eigh, _eigh_jvp)
-_EIG = lapack_primitive("eig", lapack.eig, _eig_jvp)
+EIGH = lapack_primitive("eigh", lapack.eigh, _eigh_jvp)
+EIG = lapack_primitive("eig", lapack.eig, _eig_jvp)
 
 
 def _hermitian_spectrum(x: ArrayLike, triangle: str, name: str, vectors: bool) -> list[Array]:
@@ -136,7 +136,7 @@ def eigvals(a: ArrayLike) -> Array:
 def _svd(a: Array, name: str, full: bool) -> list[Array]:
     (rows, columns), rank = a.shape[-2:], min(a.shape[-2:])
     left, right = ((rows, rows), (columns, columns)) if full else ((rows, rank), (rank, columns))
-    return bind(_SVD, [a], (name, full), (left, a.dtype), ((rank,), real_dtype(a.dtype)), (right, a.dtype))
+    return bind(SVD, [a], (name, full), (left, a.dtype), ((rank,), real_dtype(a.dtype)), (right, a.dtype))
 
 
 def _svd_jvp(use: Use, da: Array) -> Sequence[Array]:
@@ -160,13 +160,13 @@ def _svdvals_jvp(use: Use, da: Array) -> Sequence[Array]:
     return [ops.real(tangent_of_values(use.outs[0], lambda x: adjoint(u) @ (x @ adjoint(vh)), use.inputs[0], da))]
 
 
-_SVD = lapack_primitive("svd", lapack.svd, _svd_jvp)
-_SVDVALS = lapack_primitive("svdvals", lapack.svdvals, _svdvals_jvp)
+SVD = lapack_primitive("svd", lapack.svd, _svd_jvp)
+SVDVALS = lapack_primitive("svdvals", lapack.svdvals, _svdvals_jvp)
 
 
 def singular_values(x: ArrayLike, name: str) -> Array:
     a, dtype = as_matrices(x)
-    return narrowed(bind(_SVDVALS, [a], (name,), ((min(a.shape[-2:]),), real_dtype(a.dtype)))[0], dtype)
+    return narrowed(bind(SVDVALS, [a], (name,), ((min(a.shape[-2:]),), real_dtype(a.dtype)))[0], dtype)
 
 
 @op_giving(3, SVDResult._make)
@@ -211,7 +211,7 @@ def _rank(s: Array, threshold: Array) -> Array:
 def _least_squares(a: Array, rtol: Array, name: str, b: Array | None = None) -> Array:
     """`pinv(a) @ b`, or `pinv(a)`."""
     core = (a.shape[-1], a.shape[-2] if b is None else b.shape[-1])
-    return bind(_LEAST_SQUARES, [a, rtol] if b is None else [a, rtol, b], (name,), (core, a.dtype))[0]
+    return bind(LEAST_SQUARES, [a, rtol] if b is None else [a, rtol, b], (name,), (core, a.dtype))[0]
 
 
 def _least_squares_jvp(use: Use, da: Array | None, d_rtol: None, db: Array | None = None) -> Sequence[Array]:
@@ -227,7 +227,7 @@ def _least_squares_jvp(use: Use, da: Array | None, d_rtol: None, db: Array | Non
     return [sum(terms[1:], terms[0])]
 
 
-_LEAST_SQUARES = lapack_primitive("least_squares", lapack.least_squares, _least_squares_jvp)
+LEAST_SQUARES = lapack_primitive("least_squares", lapack.least_squares, _least_squares_jvp)
 
 
 @op

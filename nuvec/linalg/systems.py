@@ -45,7 +45,7 @@ def solution(a: Array, b: Array, name: str, part: str = "all") -> Array:
     b = ops.broadcast_to(b, batch + b.shape[-2:])
     if prod(a.shape[:-2]) == 1 and prod(batch) > 1:
         return _as_columns(a.reshape(a.shape[-2:]), b, len(batch), name, part)
-    return bind(_SOLVE, [ops.broadcast_to(a, batch + a.shape[-2:]), b], (name, part), (b.shape[-2:], b.dtype))[0]
+    return bind(SOLVE, [ops.broadcast_to(a, batch + a.shape[-2:]), b], (name, part), (b.shape[-2:], b.dtype))[0]
 
 
 def right_solution(a: Array, b: Array, name: str, part: str) -> Array:
@@ -87,8 +87,8 @@ def _solve_for_one_matrix(use: Batched) -> MultiBatch | None:
     return MultiBatch(x, [x], [True])
 
 
-_SOLVE = lapack_primitive("solve", lapack.solve, _solve_jvp, _solve_vjp, problem=_SINGULAR, batch=_solve_for_one_matrix)
-_INV = lapack_primitive(
+SOLVE = lapack_primitive("solve", lapack.solve, _solve_jvp, _solve_vjp, problem=_SINGULAR, batch=_solve_for_one_matrix)
+INV = lapack_primitive(
     "inv",
     lambda a: [np.linalg.inv(a)],
     lambda use, da: [-use.outs[0] @ da @ use.outs[0]],
@@ -98,7 +98,7 @@ _INV = lapack_primitive(
 
 
 def _inverse(a: Array, name: str) -> Array:
-    return bind(_INV, [a], (name,), (a.shape[-2:], a.dtype))[0]
+    return bind(INV, [a], (name,), (a.shape[-2:], a.dtype))[0]
 
 
 def right_hand_sides(a: Array, b: Array) -> Array:
@@ -234,7 +234,7 @@ def _sum_of_products(a: Array, b: Array) -> Array:
 
 
 def _slope_of_cofactors(a: Array, direction: Array) -> Array:
-    return bind(_COFACTOR_SLOPE, [a, direction], ("det",), (a.shape[-2:], a.dtype))[0]
+    return bind(COFACTOR_SLOPE, [a, direction], ("det",), (a.shape[-2:], a.dtype))[0]
 
 
 def _cofactor_slope_jvp(use: Use, da: Array | None, d_direction: Array | None) -> Sequence[Array]:
@@ -262,19 +262,19 @@ def _slogdet_jvp(use: Use, da: Array) -> Sequence[Array]:
     return [use.outs[0] * (change - ops.real(change)), ops.real(change)]
 
 
-_COFACTOR_SLOPE = lapack_primitive("cofactor_slope", lapack.cofactor_slope, _cofactor_slope_jvp, _cofactor_slope_vjp)
-_COFACTORS = lapack_primitive(
+COFACTOR_SLOPE = lapack_primitive("cofactor_slope", lapack.cofactor_slope, _cofactor_slope_jvp, _cofactor_slope_vjp)
+COFACTORS = lapack_primitive(
     "cofactors",
     lapack.cofactors,
     lambda use, da: [_slope_of_cofactors(use.inputs[0], da)],
     lambda use, cotangent: [ops.conj(_slope_of_cofactors(use.inputs[0], ops.conj(cotangent)))],
 )
-_DET = lapack_primitive(
+DET = lapack_primitive(
     "det",
     lambda a: [np.linalg.det(a)],
-    lambda use, da: [_sum_of_products(bind(_COFACTORS, use.inputs, ("det",), (da.shape[-2:], da.dtype))[0], da)],
+    lambda use, da: [_sum_of_products(bind(COFACTORS, use.inputs, ("det",), (da.shape[-2:], da.dtype))[0], da)],
 )
-_SLOGDET = lapack_primitive("slogdet", np.linalg.slogdet, _slogdet_jvp)
+SLOGDET = lapack_primitive("slogdet", np.linalg.slogdet, _slogdet_jvp)
 
 
 @op
@@ -285,7 +285,7 @@ def det(a: ArrayLike) -> Array:
     array(-2., dtype=float32)
     """
     a, dtype = as_matrices(a, square=True)
-    return narrowed(bind(_DET, [a], ("det",), ((), a.dtype))[0], dtype)
+    return narrowed(bind(DET, [a], ("det",), ((), a.dtype))[0], dtype)
 
 
 @op_giving(2, SlogdetResult._make)
@@ -296,5 +296,5 @@ def slogdet(a: ArrayLike) -> SlogdetResult:
     SlogdetResult(sign=array(-1., dtype=float32), logabsdet=array(0., dtype=float32))
     """
     a, dtype = as_matrices(a, square=True)
-    parts = bind(_SLOGDET, [a], ("slogdet",), ((), a.dtype), ((), real_dtype(a.dtype)))
+    parts = bind(SLOGDET, [a], ("slogdet",), ((), a.dtype), ((), real_dtype(a.dtype)))
     return SlogdetResult._make(narrowed(x, dtype) for x in parts)

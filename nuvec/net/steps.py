@@ -11,7 +11,8 @@ from nuvec.base.errors import InvalidValueError
 from nuvec.control.sparse import pick
 from nuvec.optim.updater import is_trained
 from nuvec.structure.flat import Flat
-from nuvec.transforms.compiling.compiled import Compiled, compile
+from nuvec.transforms.compiling.compiled import Compiled
+from nuvec.transforms.compiling.decorators import compile
 from nuvec.transforms.derivatives import value_and_grad
 
 

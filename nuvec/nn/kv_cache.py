@@ -20,7 +20,7 @@ from nuvec.nn.blockwise import padded_length
 from nuvec.nn.checks import float_dtype, positive_size
 from nuvec.primitives.elementwise import check
 from nuvec.structure.fields import define, field
-from nuvec.transforms.compiling.compiled import compile_mut
+from nuvec.transforms.compiling.decorators import compile_mut
 
 
 class CacheFullError(InvalidIndexError, ValueError):

@@ -13,7 +13,7 @@ from nuvec.nn.survey import survey_of
 from nuvec.optim import updater
 from nuvec.structure.flat import Flat
 from nuvec.structure.nodes import Static, walk
-from nuvec.transforms.compiling.compiled import compile_mut
+from nuvec.transforms.compiling.decorators import compile_mut
 
 _UNCOMPILED_STEPS = 2
 _new = object.__new__

@@ -53,17 +53,17 @@ def convolution(wanted: Role, a: Node, b: Node, slides: Slides) -> Node:
         most = min(images, images * prod(s.positions for s in slides) // _SHARE_DEPTH, _SHARED_ELEMENTS // size)
         shares = next((count for count in range(most, 1, -1) if images % count == 0), 1)
         a, b = (reshape(x, (*x.shape[:axis], shares, images // shares, *x.shape[axis + 1 :])) for x in (a, b))
-        return reduce("sum", _bind(wanted, a, b, slides), [axis])
+        return reduce("sum", bind_convolution(wanted, a, b, slides), [axis])
     if wanted is Role.IMAGE and 1 < a.shape[-3] <= _SMALL_GROUP and a.shape[-2] > 1:
         # Merging the groups with their channels lays them out as the image's, so that several share a vector.
         order = [*range(a.ndim - 3), a.ndim - 1, a.ndim - 2, a.ndim - 3]
         moved = transpose(a, order)
         merged = reshape(moved, (*moved.shape[:-2], a.shape[-2] * a.shape[-3]))
         a = transpose(reshape(merged, moved.shape), order)
-    return _bind(wanted, a, b, slides)
+    return bind_convolution(wanted, a, b, slides)
 
 
-def _bind(wanted: Role, a: Node, b: Node, slides: Slides, margins: Margins = ()) -> Node:
+def bind_convolution(wanted: Role, a: Node, b: Node, slides: Slides, margins: Margins = ()) -> Node:
     """`margins` are known to hold zeros. Only the expansion gives them, after which no transform follows."""
     return apply(CONVOLUTION, (a, b), (wanted, slides, margins), _result_type(wanted, a, b, slides))
 
@@ -80,7 +80,7 @@ def _result_type(wanted: Role, a: Node, b: Node, slides: Slides) -> Type:
 def _jvp(op: Applied, tangents: Partials) -> Node:
     (a, b), (wanted, slides, _) = op.inputs, op.params
     pairs = ((tangents[0], b), (a, tangents[1]))
-    return fold(add, [_bind(wanted, x, y, slides) for x, y in pairs if x is not None and y is not None])
+    return fold(add, [bind_convolution(wanted, x, y, slides) for x, y in pairs if x is not None and y is not None])
 
 
 def _vjp(op: Applied, cotangent: Node, needed: Flags) -> Partials:
@@ -97,7 +97,7 @@ def _vjp(op: Applied, cotangent: Node, needed: Flags) -> Partials:
 
 def _batch(op: Batched) -> Node:
     (a, b), (wanted, slides, _) = with_batch(op), op.params
-    return _bind(wanted, a, b, slides)
+    return bind_convolution(wanted, a, b, slides)
 
 
 def _padded(wanted: Role, a: Node, b: Node, slides: Slides) -> tuple[Node, Node, Slides, Margins]:
@@ -114,7 +114,7 @@ def _padded(wanted: Role, a: Node, b: Node, slides: Slides) -> tuple[Node, Node,
 def _expand(inputs: Nodes, wanted: Role, slides: Slides, margins: Margins) -> Nodes | None:
     a, b, inside, added = _padded(wanted, inputs[0], inputs[1], slides)
     if inside != slides:
-        return [_bind(wanted, a, b, inside, () if wanted is Role.WEIGHTS else added)]
+        return [bind_convolution(wanted, a, b, inside, () if wanted is Role.WEIGHTS else added)]
     if a.device is CPU:
         return None
     result = zeros(_result_type(wanted, a, b, slides))

@@ -51,7 +51,7 @@ def scale(a: Node, b: Node) -> Node:
     """The product that derivatives use: zero times anything is zero, so a branch that `where` drops adds no NaN."""
     if any(x.prim is CONSTANT and 0 < abs(from_bits(x.params[0], x.dtype)) < math.inf for x in (a, b)):
         return multiply(a, b)
-    return _scale(a, b)
+    return guarded_multiply(a, b)
 
 
 def _negated(incoming: Node, *nodes: Node) -> Node:
@@ -99,12 +99,12 @@ divide: Builder = op(
     numpy=np.divide,
     on_parts=parts_by("divide", complex_division.quotient),
 )
-_scale: Builder = op(
+guarded_multiply: Builder = op(
     "multiply",
     arithmetic.scale,
     by(lambda y, a, b: b),
     by(lambda y, a, b: a),
-    on_parts=lambda *parts: complex_product(_scale, *parts),
+    on_parts=lambda *parts: complex_product(guarded_multiply, *parts),
 )
 fma = op("matmul", code.fma)
 negative: Builder = op(

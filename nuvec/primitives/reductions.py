@@ -55,7 +55,8 @@ def _product_by_halves(x: Node, axis: int) -> Node:
     return x
 
 
-def _spread(reduced: Node, x: Node, axis: int) -> Node:
+def unreduced(reduced: Node, x: Node, axis: int) -> Node:
+    """Repeated along the axis of `x` that it lacks."""
     return broadcast(expand(reduced, axis), x.shape)
 
 
@@ -80,9 +81,9 @@ def _weighted(incoming: Node, op: Applied) -> Node:
     wide = ew.widen(incoming)
     if kind == "prod":
         return ew.cast(ew.scale(wide, _product_of_others(ew.widen(x), axis)), x.dtype)
-    is_winner = ew.equal(x, _spread(op.out, x, axis))
+    is_winner = ew.equal(x, unreduced(op.out, x, axis))
     share = ew.divide(1, reduce("sum", ew.cast(is_winner, wide.dtype), [axis]))
-    return ew.cast(ew.scale(wide, ew.select(is_winner, _spread(share, x, axis), 0)), x.dtype)
+    return ew.cast(ew.scale(wide, ew.select(is_winner, unreduced(share, x, axis), 0)), x.dtype)
 
 
 def _jvp(op: Applied, tangents: Partials) -> Node:
@@ -90,7 +91,7 @@ def _jvp(op: Applied, tangents: Partials) -> Node:
 
 
 def _vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
-    return [_weighted(_spread(cotangent, op.inputs[0], op.params[1]), op)]
+    return [_weighted(unreduced(cotangent, op.inputs[0], op.params[1]), op)]
 
 
 REDUCE = Primitive(

@@ -7,8 +7,8 @@ from nuvec.graph.node import Node, Type, connect
 from nuvec.graph.primitive import Nodes, Primitive
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.indexing import gather, positions_along
-from nuvec.primitives.reductions import reduce
-from nuvec.primitives.views import broadcast, concat, expand, move_axis, reshape, slice_axis
+from nuvec.primitives.reductions import reduce, unreduced
+from nuvec.primitives.views import concat, expand, move_axis, reshape, slice_axis
 
 _BLOCK = 1024
 
@@ -24,12 +24,8 @@ def _expanded(inputs: Nodes, kind: str, axis: int) -> Nodes:
     return [_by_blocks(kind, x, axis) if x.shape[axis] >= 8 * _BLOCK else _directly(kind, x, axis)]
 
 
-def _spread(reduced: Node, x: Node, axis: int) -> Node:
-    return broadcast(expand(reduced, axis), x.shape)
-
-
 def _directly(kind: str, x: Node, axis: int) -> Node:
-    is_extreme = ew.equal(x, _spread(reduce(kind, x, [axis]), x, axis))
+    is_extreme = ew.equal(x, unreduced(reduce(kind, x, [axis]), x, axis))
     if is_float(x.dtype):
         is_extreme = ew.bitwise_or(is_extreme, ew.not_equal(x, x))
     positions = ew.cast(positions_along(axis, x.shape, x.device), int32)
@@ -45,7 +41,7 @@ def _by_blocks(kind: str, x: Node, axis: int) -> Node:
     start = ew.minimum(ew.multiply(block, _BLOCK), length - _BLOCK)
     shape = (*before, *after, _BLOCK)
     places = [positions_along(a, shape, x.device) for a in range(x.ndim)]
-    places[-1] = ew.add(places[-1], _spread(start, places[-1], x.ndim - 1))
+    places[-1] = ew.add(places[-1], unreduced(start, places[-1], x.ndim - 1))
     found = gather(move_axis(x, axis, x.ndim - 1), places, range(x.ndim))
     return ew.add(start, _directly(kind, found, x.ndim - 1))
 

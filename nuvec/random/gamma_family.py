@@ -54,12 +54,12 @@ def _log_slope(a: Array, log_x: Array) -> Array:
 
 
 @custom_function
-def _following(a: Array, log_x: Array) -> Array:
+def following_shape(a: Array, log_x: Array) -> Array:
     return log_x
 
 
-_following.jvp(lambda primals, tangents: tangents[0] * _log_slope(primals[0], _following(*primals)))
-_following.vjp(lambda primals, cotangent, log_x: (cotangent * _log_slope(primals[0], log_x), None))
+following_shape.jvp(lambda primals, tangents: tangents[0] * _log_slope(primals[0], following_shape(*primals)))
+following_shape.vjp(lambda primals, cotangent, log_x: (cotangent * _log_slope(primals[0], log_x), None))
 
 
 def _log_gammas(name: str, values: Sequence[ArrayLike], shape: Any, key: Any, *, halved: bool = False) -> list[Array]:
@@ -68,7 +68,7 @@ def _log_gammas(name: str, values: Sequence[ArrayLike], shape: Any, key: Any, *,
     alphas = checked(name, values, shape, key, lambda x: (x > 0) & (x < math.inf), rule)
     alphas = [a / 2 for a in alphas] if halved else alphas
     pairs = zip(alphas, keys_for(key, alphas[0], len(alphas)), strict=True)
-    return [_following(a, _by_rejection(wrap(stop_gradient(a._read())), own)) for a, own in pairs]
+    return [following_shape(a, _by_rejection(wrap(stop_gradient(a._read())), own)) for a, own in pairs]
 
 
 def _result_dtype(values: Sequence[ArrayLike], dtype: Any) -> DType:

@@ -7,11 +7,11 @@ into all of the second. The groups' totals are scanned by the same rule, and eac
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 
 from nuvec.base.dtypes import DType
 from nuvec.scalar.arithmetic import combine
-from nuvec.scalar.code import Code, Instr, Scalar, select
+from nuvec.scalar.code import Instr, Scalar, function_of, select
 
 GROUP = 16
 
@@ -25,17 +25,14 @@ def _step(kind: str, *words: Scalar) -> list[Scalar]:
     return [factor, term + next_term]
 
 
+def _word_of_step(kind: str, word: int, *words: Scalar) -> Scalar:
+    return _step(kind, *words)[word]
+
+
 @cache
 def step_code(kind: str, dtype: DType, words: int) -> Sequence[Sequence[Instr]]:
     """For each word of a step's result, a function of the earlier element's words and then the later one's."""
-    functions = []
-    for word in range(words):
-        code = Code()
-        code.effect(
-            "result", dtype, [_step(kind, *(code.pure("argument", dtype, (), n) for n in range(2 * words)))[word]]
-        )
-        functions.append(code.instrs)
-    return functions
+    return [function_of(partial(_word_of_step, kind, word), [dtype] * 2 * words) for word in range(words)]
 
 
 def combine_code(kind: str, dtype: DType) -> Sequence[Instr]:

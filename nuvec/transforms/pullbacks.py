@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from nuvec.backends.recipe import Recipe
+from nuvec.backends.shortcut import Shortcut
 from nuvec.base.context import context
 from nuvec.base.lru import LruCache
 from nuvec.graph.node import Node, placeholder
@@ -16,13 +16,13 @@ from nuvec.walks.reverse import Linearized
 
 CALLS_BEFORE_TRACING = 2
 
-_known: LruCache[list[Any]] = LruCache(32)  # the calls so far, and then the recipe
+_known: LruCache[list[Any]] = LruCache(32)  # the calls so far, and then the shortcut
 
 
 def remembered_gradients(followed: Followed) -> list[Node] | None:
     """Those of the first result, by the followed leaves. None unless this tape has come often and is plain."""
     tape, count = followed.tape, sum(followed.is_followed)
-    if not count or context.notes_lines or not Recipe.suits(tape):
+    if not count or context.notes_lines or not Shortcut.suits(tape):
         return None
     constants = tuple([node.params[0] if node.prim is CONSTANT else None for node in followed.captured])
     key = tape, constants, context.settings
@@ -30,13 +30,13 @@ def remembered_gradients(followed: Followed) -> list[Node] | None:
     known[0] += 1
     if known[0] == CALLS_BEFORE_TRACING + 1:
         known[1] = _traced(tape, count, constants)
-    if (recipe := known[1]) is None:
+    if (shortcut := known[1]) is None:
         return None
-    nodes = recipe.replay([*followed.values])
-    return [nodes[variable] for variable in recipe.tape.outputs]
+    nodes = shortcut.replay([*followed.values])
+    return [nodes[variable] for variable in shortcut.tape.outputs]
 
 
-def _traced(tape: Tape, count: int, constants: tuple[int | None, ...]) -> Recipe | None:
+def _traced(tape: Tape, count: int, constants: tuple[int | None, ...]) -> Shortcut | None:
     """From every variable of the tape to the gradients. Derivative rules look at constants, so those are given."""
     if any(equation.prim.linearize for equation in tape.equations):
         return None
@@ -46,4 +46,4 @@ def _traced(tape: Tape, count: int, constants: tuple[int | None, ...]) -> Recipe
         seeds = [full(tape.output_types[0], 1), *(None for _ in tape.outputs[1:])]
         pulled = Linearized(tape, values, [True] * count + [False] * len(constants)).pull_back(seeds)
         backward, captured, _ = record(values, [*map(or_zeros, pulled[:count], tape.input_types)], made_in(scope))
-    return Recipe("derivative", backward) if not captured and Recipe.suits(backward) else None
+    return Shortcut("derivative", backward) if not captured and Shortcut.suits(backward) else None

@@ -1,11 +1,14 @@
-"""What the derivative walks share: which variables carry a derivative, and whose line new nodes get."""
+"""Which variables and nodes carry a derivative, and whose line the nodes that a walk makes get."""
 
 from __future__ import annotations
 
 from nuvec.base.context import context
 from nuvec.base.dtypes import is_inexact
+from nuvec.graph.node import OUTPUT, Node
 from nuvec.graph.primitive import Flags
+from nuvec.graph.scope import Scope
 from nuvec.graph.tape import Equation, Tape
+from nuvec.primitives.views import ENTER
 
 
 def active_variables(tape: Tape, active_inputs: Flags) -> list[bool]:
@@ -36,3 +39,19 @@ class on_behalf_of:
 
     def __exit__(self, *error: object) -> None:
         context.origin, context.line = self._before
+
+
+def differentiating_scope(root: Node) -> Scope | None:
+    """A running `grad` or the like whose derivative flows through the node. None does behind a custom rule."""
+    seen, stack = set(), [root]
+    while stack:
+        node = stack.pop()
+        if node in seen or not (node.scopes and is_inexact(node.dtype)):
+            continue
+        seen.add(node)
+        own = [scope for scope in node.scopes - node.inputs[0].scopes if scope.is_open] if node.prim is ENTER else []
+        if own and own[0].differentiates:
+            return own[0]
+        if not (own and own[0].has_own_rules) and (node.prim.jvp is not None or node.prim is OUTPUT):
+            stack += node.inputs
+    return None

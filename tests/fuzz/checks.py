@@ -10,7 +10,7 @@ import nuvec as nv
 from fuzz.oracles import WrongValue, derivatives_agree
 from fuzz.recipes import smaller, write
 from fuzz.writer import FLAVOURS, is_double, is_refusal
-from nuvec.arrays import recipes
+from nuvec.arrays import shortcuts
 from nuvec.backends import recipe as backends_recipe
 from nuvec.transforms import pullbacks
 
@@ -29,7 +29,7 @@ def threads(count):
 def remembering_at_once(*, compiles):
     """Uncompiled ops and gradients take shorter ways once they have come more often than a check runs them."""
     with (
-        mock.patch.object(recipes, "CALLS_BEFORE_TRACING", 0),
+        mock.patch.object(shortcuts, "CALLS_BEFORE_TRACING", 0),
         mock.patch.object(pullbacks, "CALLS_BEFORE_TRACING", 0),
         mock.patch.object(backends_recipe, "_STEPS_PER_COMPILE", 0) if compiles else nullcontext(),
     ):

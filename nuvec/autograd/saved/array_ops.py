@@ -213,7 +213,7 @@ def _convolution(fields: Fields, a: Node, b: Node) -> Node:
     require_kind(a.dtype, "f")
     require(a.dtype is b.dtype and a.ndim == b.ndim >= len(slides) + 3, f"it cannot take {a.type} and {b.type}")
     require(a.type.size and b.type.size, "an input is empty")
-    result = convolution._bind(wanted, a, b, slides)
+    result = convolution.bind_convolution(wanted, a, b, slides)
     shapes = [a.shape, b.shape]
     shapes.insert(wanted, result.shape)
     image, weights, features = shapes

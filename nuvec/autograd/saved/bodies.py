@@ -31,7 +31,7 @@ from nuvec.control.foreign import CALLBACK, EXCHANGE, USER_KERNEL
 from nuvec.control.loop import LOOP, Loop, build_loop, loop_of, trip_count
 from nuvec.control.once import KNOWN, ONCE
 from nuvec.control.sparse import split
-from nuvec.files.contents import _tupled, is_plain
+from nuvec.files.contents import is_plain, tupled
 from nuvec.graph.node import Node, Type, apply_multi, outputs
 from nuvec.graph.primitive import Nodes
 from nuvec.graph.tape import Equation, Tape, trace
@@ -181,7 +181,11 @@ def _custom_fields(op: Equation, inputs: list[int]) -> tuple[str, list[int], dic
         if odd := [key for key, value in settings.items() if not (value is None or is_plain(value))]:
             raise _cannot_save(f"the attribute {odd[0]!r} of {rules.name}, a {type(settings[odd[0]]).__name__}")
         return "user", inputs[: rules.arguments], {"name": rules.name, "attributes": settings}
-    if rules.name == gamma_family._following._name and tape.outputs == (1,) and rules.arguments == len(inputs) == 2:
+    if (
+        rules.name == gamma_family.following_shape._name
+        and tape.outputs == (1,)
+        and rules.arguments == len(inputs) == 2
+    ):
         return "log_gamma_draw", inputs, {}
     if rules.jvp or rules.vjp:
         described(tape)  # names a kernel inside
@@ -192,12 +196,12 @@ def _custom_fields(op: Equation, inputs: list[int]) -> tuple[str, list[int], dic
 @entry("log_gamma_draw", (), 2)
 def _log_gamma_draw(fields: Fields, alpha: Node, drawn: Node) -> Node:
     require_alike([alpha, drawn], "F")
-    return gamma_family._following(wrap(alpha), wrap(drawn))._read()  # type: ignore[no-any-return]
+    return gamma_family.following_shape(wrap(alpha), wrap(drawn))._read()  # type: ignore[no-any-return]
 
 
 @entry("user", (), range(1, MANY))
 def _user(fields: Fields, *inputs: Node) -> Node:
-    name, settings = fields.text("name"), {key: _tupled(x) for key, x in fields.take("attributes", dict).items()}
+    name, settings = fields.text("name"), {key: tupled(x) for key, x in fields.take("attributes", dict).items()}
     fix = "import the module that defines this autograd.Op before loading"
     require(name in user_ops.registered, f"{reprlib.repr(name)} is an unknown op; {fix}")
     op = object.__new__(user_ops.registered[name])

@@ -39,14 +39,13 @@ _PLAIN = (
     (2, "biu", "bitwise_and bitwise_or bitwise_xor"),
     (2, "iu", "shift_left shift_right"),
 )
-_SPELLED = {"scale": ew._scale}
+_SPELLED = {"scale": ew.guarded_multiply}
 
 
 def _primitives_of(build: Callable[..., Node], count: int, kinds: str) -> list[Primitive]:
     """An op has one for real numbers and one for complex ones."""
-    samples = [dtypes.complex64] * ("c" in kinds) + [dtypes.float32 if "u" not in kinds else dtypes.int32] * (
-        kinds != "c"
-    )
+    real = dtypes.int32 if "u" in kinds else dtypes.float32
+    samples = [dtypes.complex64] * ("c" in kinds) + [real] * (kinds != "c")
     return [build(*[connect(PLACEHOLDER, (), (), Type((), dtype, CPU))] * count).prim for dtype in samples]
 
 

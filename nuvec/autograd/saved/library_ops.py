@@ -50,25 +50,25 @@ def _lu_cores(m: int, n: int, dtype: DType) -> Cores:
     return [((m, n), dtype), ((min(m, n),), int32), ((m,), int32), ((m,), int32)]
 
 
-_of_one_matrix("cholesky", factors._CHOLESKY, lambda m, n, t: [((m, n), t)])
-_of_one_matrix("lu", factors._LU, _lu_cores, square=False)
-_of_one_matrix("inv", systems._INV, lambda m, n, t: [((m, n), t)])
-_of_one_matrix("det", systems._DET, lambda m, n, t: [((), t)])
-_of_one_matrix("slogdet", systems._SLOGDET, lambda m, n, t: [((), t), ((), real_dtype(t))])
-_of_one_matrix("cofactors", systems._COFACTORS, lambda m, n, t: [((m, n), t)])
-_of_one_matrix("eigh", spectra._EIGH, lambda m, n, t, v: [((n,), real_dtype(t)), ((n, n), t)][: 1 + v], "vectors")
+_of_one_matrix("cholesky", factors.CHOLESKY, lambda m, n, t: [((m, n), t)])
+_of_one_matrix("lu", factors.LU, _lu_cores, square=False)
+_of_one_matrix("inv", systems.INV, lambda m, n, t: [((m, n), t)])
+_of_one_matrix("det", systems.DET, lambda m, n, t: [((), t)])
+_of_one_matrix("slogdet", systems.SLOGDET, lambda m, n, t: [((), t), ((), real_dtype(t))])
+_of_one_matrix("cofactors", systems.COFACTORS, lambda m, n, t: [((m, n), t)])
+_of_one_matrix("eigh", spectra.EIGH, lambda m, n, t, v: [((n,), real_dtype(t)), ((n, n), t)][: 1 + v], "vectors")
 _of_one_matrix(
-    "eig", spectra._EIG, lambda m, n, t, v: [((n,) * r, complex_dtype(t)) for r in (1, 2)][: 1 + v], "vectors"
+    "eig", spectra.EIG, lambda m, n, t, v: [((n,) * r, complex_dtype(t)) for r in (1, 2)][: 1 + v], "vectors"
 )
-_of_one_matrix("svd", spectra._SVD, _svd_cores, "full", square=False)
-_of_one_matrix("svdvals", spectra._SVDVALS, lambda m, n, t: [((min(m, n),), real_dtype(t))], square=False)
+_of_one_matrix("svd", spectra.SVD, _svd_cores, "full", square=False)
+_of_one_matrix("svdvals", spectra.SVDVALS, lambda m, n, t: [((min(m, n),), real_dtype(t))], square=False)
 
 
-@entry("qr", factors._QR, 1, "_ mode")
+@entry("qr", factors.QR, 1, "_ mode")
 def _qr(fields: Fields, a: Node) -> Nodes:
     (rows, columns), mode = _matrix(a, square=False), fields.choice("mode", ("reduced", "complete"))
     inner = rows if mode == "complete" else min(rows, columns)
-    return _bound(factors._QR, [a], ("qr", mode), [((rows, inner), a.dtype), ((inner, columns), a.dtype)])
+    return _bound(factors.QR, [a], ("qr", mode), [((rows, inner), a.dtype), ((inner, columns), a.dtype)])
 
 
 def _require_right_side(a: Node, b: Node) -> None:
@@ -76,40 +76,40 @@ def _require_right_side(a: Node, b: Node) -> None:
     require_type(b, a.type.with_shape((*a.shape[:-1], b.shape[-1])))
 
 
-@entry("solve", systems._SOLVE, 2, "_ part")
+@entry("solve", systems.SOLVE, 2, "_ part")
 def _solve(fields: Fields, a: Node, b: Node) -> Nodes:
     _matrix(a, square=True)
     _require_right_side(a, b)
     part = fields.choice("part", ("all", "lower", "upper"))
-    return _bound(systems._SOLVE, [a, b], ("solve", part), [(b.shape[-2:], b.dtype)])
+    return _bound(systems.SOLVE, [a, b], ("solve", part), [(b.shape[-2:], b.dtype)])
 
 
-@entry("least_squares", spectra._LEAST_SQUARES, range(2, 4), "_")
+@entry("least_squares", spectra.LEAST_SQUARES, range(2, 4), "_")
 def _least_squares(fields: Fields, a: Node, rtol: Node, *b: Node) -> Nodes:
     rows, columns = _matrix(a, square=False)
     require_type(rtol, a.type.with_shape(a.shape[:-2]).with_dtype(real_dtype(a.dtype)))
     if b:
         _require_right_side(a, b[0])
     core = (columns, b[0].shape[-1] if b else rows)
-    return _bound(spectra._LEAST_SQUARES, [a, rtol, *b], ("lstsq",), [(core, a.dtype)])
+    return _bound(spectra.LEAST_SQUARES, [a, rtol, *b], ("lstsq",), [(core, a.dtype)])
 
 
-@entry("cofactor_slope", systems._COFACTOR_SLOPE, 2, "_")
+@entry("cofactor_slope", systems.COFACTOR_SLOPE, 2, "_")
 def _cofactor_slope(fields: Fields, a: Node, direction: Node) -> Nodes:
     require_type(direction, a.type)
-    return _bound(systems._COFACTOR_SLOPE, [a, direction], ("det",), [(_matrix(a, square=True), a.dtype)])
+    return _bound(systems.COFACTOR_SLOPE, [a, direction], ("det",), [(_matrix(a, square=True), a.dtype)])
 
 
-@entry("symmetric_root", roots._ROOT, 1, "_")
+@entry("symmetric_root", roots.ROOT, 1, "_")
 def _symmetric_root(fields: Fields, a: Node) -> Nodes:
     require_kind(a.dtype, "F")
-    return _bound(roots._ROOT, [a], ("symmetric_root",), [(_matrix(a, square=True), a.dtype)])
+    return _bound(roots.ROOT, [a], ("symmetric_root",), [(_matrix(a, square=True), a.dtype)])
 
 
-@entry("sylvester", roots._SYLVESTER, 2, "_")
+@entry("sylvester", roots.SYLVESTER, 2, "_")
 def _sylvester(fields: Fields, root: Node, b: Node) -> Nodes:
     require_alike([root, b], "F")
-    return _bound(roots._SYLVESTER, [root, b], ("symmetric_root",), [(_matrix(b, square=True), b.dtype)])
+    return _bound(roots.SYLVESTER, [root, b], ("symmetric_root",), [(_matrix(b, square=True), b.dtype)])
 
 
 @entry("norm", LENGTH, 1, "axes")

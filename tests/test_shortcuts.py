@@ -11,8 +11,8 @@ from op_table import ROWS
 
 import nuvec as nv
 from nuvec import autograd, nn
-from nuvec.arrays import recipes
-from nuvec.backends import recipe
+from nuvec.arrays import shortcuts
+from nuvec.backends import shortcut
 from nuvec.backends.cpu import single_ops
 from nuvec.base.errors import NanError
 from nuvec.base.lru import LruCache
@@ -27,10 +27,10 @@ def both_ways(monkeypatch):
     """Calls a function with nothing remembered, and then twice with every op remembered at once."""
 
     def run(function):
-        monkeypatch.setattr(recipes, "_recipes", {})
+        monkeypatch.setattr(shortcuts, "_shortcuts", {})
         results = []
         for calls in (math.inf, 0, 0):
-            monkeypatch.setattr(recipes, "CALLS_BEFORE_TRACING", calls)
+            monkeypatch.setattr(shortcuts, "CALLS_BEFORE_TRACING", calls)
             monkeypatch.setattr(pullbacks, "CALLS_BEFORE_TRACING", calls)
             if calls or len(results) == 1:
                 monkeypatch.setattr(pullbacks, "_known", LruCache(32))
@@ -96,7 +96,7 @@ def test_every_op_gives_the_same_when_remembered(both_ways):
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "uint64", "float16", "bfloat16", "float32", "complex64"])
-def test_one_recipe_serves_all_numbers_that_fit(dtype, both_ways):
+def test_one_shortcut_serves_all_numbers_that_fit(dtype, both_ways):
     x = nv.array([[0, 1, 3]]).astype(dtype)
     numbers = [0, 1, -1, 127, 128, -128, -129, 255, 256, 2**24 + 1, 2**63 - 1, -(2**63), 2**63, 2**1024]
     numbers += [0.0, -0.0, 0.1, 1 + 2**-8 + 2**-30, 1e-45, 1e39, math.inf, math.nan, True, np.float32(-0.0)]
@@ -208,8 +208,8 @@ def test_a_remembered_backward_pass_takes_new_values(both_ways):
     assert assert_alike(both_ways, lambda: nv.grad(nv.grad(lambda x: x**3))(2.0)).item() == 12
 
 
-def test_a_much_used_recipe_becomes_one_program(both_ways, monkeypatch):
-    monkeypatch.setattr(recipe, "_STEPS_PER_COMPILE", 0)
+def test_a_much_used_shortcut_becomes_one_program(both_ways, monkeypatch):
+    monkeypatch.setattr(shortcut, "_STEPS_PER_COMPILE", 0)
     x, places = noise(4, 4), [nv.array([0, -1]), nv.array([0, 4])]
     assert_alike(both_ways, lambda: [nv.mean(view).eval() for view in (x, x.T, x[::-1])])
     first, _, last = both_ways(lambda: [outcome(lambda i=i: nv.take(x, i, 0)) for i in places])
@@ -267,7 +267,7 @@ def test_a_numpy_index_is_copied():
 
 
 def test_what_is_remembered_is_bounded(both_ways, monkeypatch):
-    monkeypatch.setattr(recipes, "_MAX_RECIPES", 8)
-    monkeypatch.setattr(recipes, "_calls", {})
+    monkeypatch.setattr(shortcuts, "_MAX_SHORTCUTS", 8)
+    monkeypatch.setattr(shortcuts, "_calls", {})
     both_ways(lambda: [nv.array(np.ones(size)) for size in range(20)])
-    assert 0 < len(recipes._recipes) <= 8 and len(recipes._calls) <= 8
+    assert 0 < len(shortcuts._shortcuts) <= 8 and len(shortcuts._calls) <= 8

@@ -22,7 +22,7 @@ _MAX_EQUATIONS, _FEWEST_FUSED, _STEPS_PER_COMPILE = 2048, 3, 1 << 13
 _SPREADING = (BROADCAST, CONSTANT)
 
 
-class Recipe:
+class Shortcut:
     """If all that the tape computes is small, `runner` gives its first output from the values of its inputs.
 
     With `takes_number`, the tape's one constant stands for any Python number, which `runner` takes first.
@@ -145,5 +145,5 @@ def _maker(count: int, definition: str) -> Callable[..., Runner]:
     """Straight-line code takes a fifth of the time of a loop over the steps. Its text holds only numbered names."""
     names: dict[str, Any] = {}
     source = f"def make({', '.join(f'part{n}' for n in range(count))}):\n  {definition}\n  return run"
-    exec(compile(source, "<nuvec recipe>", "exec"), names)
+    exec(compile(source, "<nuvec shortcut>", "exec"), names)
     return names["make"]  # type: ignore[no-any-return]

@@ -15,7 +15,7 @@ from numpy import ndarray
 
 from nuvec.arrays.array import Array, Param, wrap
 from nuvec.arrays.operands import from_numpy
-from nuvec.backends.recipe import Recipe
+from nuvec.backends.shortcut import Shortcut
 from nuvec.base.context import context, unusual_threads
 from nuvec.base.devices import CPU, Device
 from nuvec.base.dtypes import NumpyArray, canonical, to_bits
@@ -25,14 +25,14 @@ from nuvec.graph.tape import Tape, trace
 from nuvec.primitives.sources import CONSTANT
 
 CALLS_BEFORE_TRACING = 8  # a trace costs about as much as this many calls
-_MAX_RECIPES, _MAX_ITEMS, _WORD = 2048, 16, 1 << 63
+_MAX_SHORTCUTS, _MAX_ITEMS, _WORD = 2048, 16, 1 << 63
 _PURE_MODULES = ("nuvec.ops.", "nuvec.nn.activations", "nuvec.nn.losses")  # they keep no state and draw nothing
 _COMPARED_BY_VALUE = {bool, str, type, type(...), Device}
 _BOUNDS = (int, type(None))
 _NUMBER = object()
 _BY_LINE = object()  # the op's run-time errors name the caller's line, so that is part of the key
 
-_recipes: dict[tuple[Any, ...], Any] = {}  # None for a call that cannot be remembered
+_shortcuts: dict[tuple[Any, ...], Any] = {}  # None for a call that cannot be remembered
 _calls: dict[tuple[Any, ...], int] = {}
 
 
@@ -76,29 +76,29 @@ def remembering(op: Callable[..., Any], *, any_number: bool = False) -> Callable
                     return op(*args, **options)
             are_nodes = are_nodes and len(operands) == count
         key = tuple(spelled)
-        recipe = _recipes.get(key)
-        if type(recipe) is not Recipe and (recipe := _learned(key, args, options, operands, number)) is None:
+        shortcut = _shortcuts.get(key)
+        if type(shortcut) is not Shortcut and (shortcut := _learned(key, args, options, operands, number)) is None:
             return op(*args, **options)
         is_plain = is_unwatched
         if not are_nodes:
             for place, x in enumerate(operands):
                 if type(x) is ndarray:
-                    operands[place] = _copied(x, recipe.tape.input_types[place])
+                    operands[place] = _copied(x, shortcut.tape.input_types[place])
                 elif not isinstance(x, Node):
                     node = operands[place] = x._peek()
                     if node.error is not None:
                         return op(*args, **options)
                     if node.scopes or node.from_param:
                         is_plain = False
-        if is_plain and (runner := recipe.runner) is not None:
+        if is_plain and (runner := shortcut.runner) is not None:
             runner = runner if number is None else functools.partial(runner, number)
-            return wrap(joined(runner, tuple(operands), name, recipe.type))
-        if is_plain and recipe.fused is not None:
-            return wrap(connect(recipe.fused, tuple(operands), (), recipe.type))
+            return wrap(joined(runner, tuple(operands), name, shortcut.type))
+        if is_plain and shortcut.fused is not None:
+            return wrap(connect(shortcut.fused, tuple(operands), (), shortcut.type))
         for node in operands:
             if node.prim is CONSTANT:  # the op may fold it
                 return op(*args, **options)
-        return wrap(recipe.replay(operands, number)[recipe.tape.outputs[0]])
+        return wrap(shortcut.replay(operands, number)[shortcut.tape.outputs[0]])
 
     return remembered
 
@@ -154,27 +154,27 @@ def _spell(x: Any, spelled: list[Any], operands: list[Any]) -> bool:
     return True
 
 
-def _learned(key: tuple[Any, ...], args: Any, options: Any, operands: list[Any], number: Any) -> Recipe | None:
+def _learned(key: tuple[Any, ...], args: Any, options: Any, operands: list[Any], number: Any) -> Shortcut | None:
     """Counts the call, and traces it once it has come often enough."""
     if not operands:
         return None
-    is_by_line = _recipes.get(key) is _BY_LINE
+    is_by_line = _shortcuts.get(key) is _BY_LINE
     if is_by_line:
         key = (*key, user_line())
-    if key in _recipes:
-        return _recipes[key]  # type: ignore[no-any-return]
+    if key in _shortcuts:
+        return _shortcuts[key]  # type: ignore[no-any-return]
     calls = _calls.get(key, 0)
     if calls < CALLS_BEFORE_TRACING:
-        if len(_calls) >= _MAX_RECIPES:
+        if len(_calls) >= _MAX_SHORTCUTS:
             _calls.clear()
         _calls[key] = calls + 1 + (_first_bytes(operands) >> 20)  # fusing pays sooner on large arrays
         return None
-    recipe = _traced(key[0], args, options, operands, number)
-    if len(_recipes) >= _MAX_RECIPES:
-        _recipes.clear()
+    shortcut = _traced(key[0], args, options, operands, number)
+    if len(_shortcuts) >= _MAX_SHORTCUTS:
+        _shortcuts.clear()
     _calls.pop(key, None)
-    _recipes[key] = _BY_LINE if recipe and not is_by_line and _can_fail(recipe) else recipe
-    return recipe
+    _shortcuts[key] = _BY_LINE if shortcut and not is_by_line and _can_fail(shortcut) else shortcut
+    return shortcut
 
 
 def _first_bytes(operands: list[Any]) -> int:
@@ -182,11 +182,11 @@ def _first_bytes(operands: list[Any]) -> int:
     return first.nbytes if type(first) is ndarray else getattr(first, "_node", first).type.nbytes
 
 
-def _can_fail(recipe: Recipe) -> bool:
-    return any(type(param) is Failure for equation in recipe.tape.equations for param in equation.params)
+def _can_fail(shortcut: Shortcut) -> bool:
+    return any(type(param) is Failure for equation in shortcut.tape.equations for param in equation.params)
 
 
-def _traced(op: Callable[..., Any], args: Any, options: Any, operands: list[Any], number: Any) -> Recipe | None:
+def _traced(op: Callable[..., Any], args: Any, options: Any, operands: list[Any], number: Any) -> Shortcut | None:
     """None unless the op gives one new array on the CPU, from all its operands and nothing else."""
 
     def call(placeholders: list[Node]) -> list[Node]:
@@ -200,17 +200,17 @@ def _traced(op: Callable[..., Any], args: Any, options: Any, operands: list[Any]
         tape, captured, _ = trace(op.__name__, list(map(_type_of, operands)), call)
     except Exception:  # it reads values, or it is invalid, which the call itself will report
         return None
-    if captured or not tape.outputs or context.settings.watch_nans or not Recipe.suits(tape):
+    if captured or not tape.outputs or context.settings.watch_nans or not Shortcut.suits(tape):
         return None
     used = {*tape.outputs, *(variable for equation in tape.equations for variable in equation.inputs)}
     if not used.issuperset(range(len(operands))):  # asking for a type is no read of a captured array
         return None
     if number is not None and not _has_only(tape, number):
         return None
-    recipe = Recipe(op.__name__, tape, takes_number=number is not None)
+    shortcut = Shortcut(op.__name__, tape, takes_number=number is not None)
     # NumPy's arrays go to the default device, are checked at the call, and may be shared.
-    tells_numpy_apart = context.settings.device is not CPU or _can_fail(recipe) or "copy" in options
-    return None if tells_numpy_apart and ndarray in map(type, operands) else recipe
+    tells_numpy_apart = context.settings.device is not CPU or _can_fail(shortcut) or "copy" in options
+    return None if tells_numpy_apart and ndarray in map(type, operands) else shortcut
 
 
 def _type_of(x: Any) -> Type:
