@@ -11,7 +11,7 @@ from fuzz.oracles import WrongValue, derivatives_agree
 from fuzz.recipes import smaller, write
 from fuzz.writer import FLAVOURS, is_double, is_refusal
 from nuvec.arrays import shortcuts
-from nuvec.backends import recipe as backends_recipe
+from nuvec.backends import shortcut
 from nuvec.transforms import pullbacks
 
 
@@ -31,7 +31,7 @@ def remembering_at_once(*, compiles):
     with (
         mock.patch.object(shortcuts, "CALLS_BEFORE_TRACING", 0),
         mock.patch.object(pullbacks, "CALLS_BEFORE_TRACING", 0),
-        mock.patch.object(backends_recipe, "_STEPS_PER_COMPILE", 0) if compiles else nullcontext(),
+        mock.patch.object(shortcut, "_STEPS_PER_COMPILE", 0) if compiles else nullcontext(),
     ):
         yield
 
