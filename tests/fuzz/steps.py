@@ -8,7 +8,7 @@ from op_table.elementwise import FORMS
 from op_table.row import COMPLEX, HALVES, Row
 
 import nuvec as nv
-from fuzz.oracles import agrees_with_numpy
+from fuzz.oracles import agrees_with_numpy, wide
 from fuzz.writer import DTYPES, NAMES, Refused
 from nuvec.base.dtypes import is_inexact
 
@@ -74,7 +74,14 @@ def _call_row(w, row, operands):
     else:
         w.line(expression, *operands)
     w.traits.update(["rough"] * (row.op in _WITHOUT_TRUE_DERIVATIVE), ["lapack"] * row.op.startswith("linalg."))
+    if row.op == "linalg.qr" and not _has_full_rank(operands[0]):  # it has no derivative there
+        w.traits.add("rough")
     w.counts[f"row {row.name}"] += 1
+
+
+def _has_full_rank(x):
+    leading = wide(x.array)[..., : x.shape[-2]]
+    return leading.size and np.isfinite(leading).all() and (np.linalg.matrix_rank(leading) == leading.shape[-1]).all()
 
 
 def _has_reference(row, operands):
