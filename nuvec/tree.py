@@ -179,7 +179,7 @@ def ravel(tree: T) -> tuple[Array, Callable[[ArrayLike], T]]:
     types, ends = [x._type for x in arrays], [0, *accumulate(x.size for x in arrays)]
     rows = [[leaf] if type(leaf) is float else ops.flatten(leaf) for leaf in flat.leaves]
     vector = ops.concat(rows) if rows else ops.zeros(0)
-    shape, is_number = flat.structure, [type(leaf) is float for leaf in flat.leaves]
+    root, is_number = flat.structure, [type(leaf) is float for leaf in flat.leaves]
 
     def unravel(vector: ArrayLike) -> T:
         whole = ops.array(vector)
@@ -189,7 +189,7 @@ def ravel(tree: T) -> tuple[Array, Callable[[ArrayLike], T]]:
             whole[start:stop].reshape(kind.shape) for start, stop, kind in zip(ends, ends[1:], types, strict=False)
         )
         typed = (x if weak else x.astype(kind.dtype) for x, kind, weak in zip(parts, types, is_number, strict=True))
-        return build(shape, lambda role: new_handle(role, next(typed)._peek()))  # type: ignore[no-any-return]
+        return build(root, lambda role: new_handle(role, next(typed)._peek()))  # type: ignore[no-any-return]
 
     return vector, unravel
 

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import opcode
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
 
-from nuvec.backends.evaluate import evaluate, evaluate_one, to_host
+from nuvec.backends.evaluate import MAX_PENDING_KIB, evaluate_early, evaluate_one, to_host
 from nuvec.base.context import context, unusual_threads
 from nuvec.base.devices import CPU, Device
 from nuvec.base.dlpack import DLPACK_CPU, DLPACK_CUDA, to_capsule
 from nuvec.base.dtypes import DType, NumpyArray, float32, is_bfloat16, is_complex, is_integer, uint16
 from nuvec.base.errors import (
-    Error,
     InvalidIndexError,
     InvalidTypeError,
     InvalidValueError,
@@ -27,10 +24,9 @@ from nuvec.base.errors import (
 from nuvec.base.layout import Shape
 from nuvec.base.room import require_room
 from nuvec.graph.node import FAILED, NO_VALUE, Node, Type
-from nuvec.graph.scope import VARIABLES, innermost_abstract, serials, still_open
+from nuvec.graph.scope import VARIABLES, innermost_abstract, serials
 from nuvec.walks.activity import differentiating_scope
 
-_MAX_PENDING_KIB = 1 << 18
 _ASSIGNMENTS = {opcode.opmap.get(name) for name in ("STORE_SUBSCR", "STORE_SLICE")}
 
 
@@ -45,7 +41,7 @@ class Handle:
         handle._node, handle._born = node, next(serials)
         if node.scopes and VARIABLES in node.scopes:
             VARIABLES.on_new(handle)
-        if node.weight > _MAX_PENDING_KIB or (unusual_threads and node.origin is not None):
+        if node.weight > MAX_PENDING_KIB or (unusual_threads and node.origin is not None):
             evaluate_early([node])
         return handle
 
@@ -296,20 +292,3 @@ class Handle:
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
-
-
-def evaluate_early(nodes: Sequence[Node]) -> None:
-    """Find a NaN at the line that made it, and keep a graph that nobody reads from growing without bound.
-
-    A tree's nodes go together, since one of them alone would leave the others holding all that they share.
-    """
-    if innermost_abstract() is not None:
-        return
-    if context.settings.watch_nans:
-        evaluate([node for node in nodes if node.origin is not None and node.error is None])
-    if any(node.weight > _MAX_PENDING_KIB and node.value is None for node in nodes):
-        pending = [node for node in nodes if node.value is None and not still_open(node.scopes)]
-        for node in pending:
-            node.weight = 0
-        with suppress(Error):  # it sticks to the node, or comes back, and is raised when the value is read
-            evaluate(pending)

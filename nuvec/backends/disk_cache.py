@@ -18,6 +18,7 @@ from pathlib import Path
 
 from nuvec.backends.cache_folder import is_trusted, private_folder, warn_once
 from nuvec.base.errors import InvalidValueError
+from nuvec.base.layout import ceil_div
 
 _MAGIC = b"nuvec kernel 1\n"
 _OUR_NAMES = re.compile(r"[0-9a-f]{40}\.(kernel|partial)")
@@ -78,7 +79,7 @@ def _sealed(key: str, code: bytes) -> bytes:
 
 
 def _blocks(size: int) -> int:
-    return max(1, -(-size // _BLOCK))
+    return max(1, ceil_div(size, _BLOCK))
 
 
 def _opener(path: str, flags: int) -> int:

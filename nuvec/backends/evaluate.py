@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
@@ -24,6 +25,7 @@ from nuvec.graph.tape import Equation, Tape
 from nuvec.primitives.sources import CONSTANT
 from nuvec.primitives.views import ENTER, TRANSFER
 
+MAX_PENDING_KIB = 1 << 18
 _SERIAL = attrgetter("serial")
 _MAX_RUNNERS = 2048
 _runners: dict[tuple[Any, ...], tuple[Runner, int]] = {}  # by op and types, with the weight of the result
@@ -201,3 +203,20 @@ def dense_values(nodes: Sequence[Node]) -> list[Any]:
         if not still_open(node.scopes):
             node.ready = shared_type(node.type)
     return [node.value for node in nodes]
+
+
+def evaluate_early(nodes: Sequence[Node]) -> None:
+    """Find a NaN at the line that made it, and keep a graph that nobody reads from growing without bound.
+
+    A tree's nodes go together, since one of them alone would leave the others holding all that they share.
+    """
+    if innermost_abstract() is not None:
+        return
+    if context.settings.watch_nans:
+        evaluate([node for node in nodes if node.origin is not None and node.error is None])
+    if any(node.weight > MAX_PENDING_KIB and node.value is None for node in nodes):
+        pending = [node for node in nodes if node.value is None and not still_open(node.scopes)]
+        for node in pending:
+            node.weight = 0
+        with suppress(Error):  # it sticks to the node, or comes back, and is raised when the value is read
+            evaluate(pending)

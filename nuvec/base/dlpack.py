@@ -15,7 +15,7 @@ _UNSIGNED, _BFLOAT = 1, 4  # type codes
 _DEVICE_OFFSETS = {b"dltensor": 8, b"dltensor_versioned": 40}  # in the struct behind a capsule
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
@@ -40,7 +40,7 @@ class _Exporter(NamedTuple):
 
 def description(capsule: object) -> Description:
     name = _capsule_name(capsule)
-    return Description.from_address(_capsule_pointer(capsule, name) + _DEVICE_OFFSETS[name])
+    return Description.from_address(capsule_pointer(capsule, name) + _DEVICE_OFFSETS[name])
 
 
 def to_capsule(array: NumpyArray, **options: Any) -> object:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from nuvec.arrays.array import Array, Param, wrap
-from nuvec.arrays.handle import evaluate_early
 from nuvec.arrays.operands import as_node
+from nuvec.backends.evaluate import evaluate_early
 from nuvec.base.cached import cached_property
 from nuvec.base.errors import TreeError
 from nuvec.base.limits import MAX_TREE_DEPTH, WRAPPING_LEVELS

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from math import prod
 
 from nuvec.backends.cpu.frame import Call
-from nuvec.backends.cpu.gemm.product import round_up
 from nuvec.backends.cpu.loader import routine
 from nuvec.backends.cpu.serial_kernels import serial_module
 from nuvec.backends.cpu.target import target
@@ -19,7 +18,7 @@ from nuvec.backends.cpu.vectors.printer import Shaping
 from nuvec.backends.cpu.vectors.row_blocks import row_blocks_module
 from nuvec.backends.cpu.vectors.rows import rows_module, rows_scratch_bytes
 from nuvec.backends.cpu.vectors.unrolling import unrolled
-from nuvec.base.layout import ceil_div
+from nuvec.base.layout import ceil_div, round_up
 from nuvec.compiler.language import Buffer, Kernel, Launch, Stride
 from nuvec.scalar.orders import LANES
 

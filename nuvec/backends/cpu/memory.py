@@ -12,7 +12,7 @@ import numpy as np
 
 from nuvec.base.dtypes import DType, NumpyArray
 from nuvec.base.errors import OutOfMemoryError
-from nuvec.base.layout import Shape
+from nuvec.base.layout import Shape, size_class
 from nuvec.base.room import require_capacity, require_room
 
 POOLED_BYTES = 1 << 16
@@ -108,8 +108,7 @@ def allocate(shape: Shape, dtype: DType) -> NumpyArray:
     size = prod(shape) * dtype.itemsize
     if size < POOLED_BYTES:
         return np.empty(shape, dtype)
-    granule = 1 << (size.bit_length() - 4)
-    block = _pool.lend(-(-size // granule) * granule + _ALIGNMENT)
+    block = _pool.lend(size_class(size) + _ALIGNMENT)
     array: NumpyArray = np.ndarray(shape, dtype, block, block.start)
     block.lease = weakref.ref(array, block.release)
     return array

@@ -54,13 +54,14 @@ class CpuProgram:
         small = sorted(set(range(len(plan.outputs))) - set(large))
         self.pooled = [plan.outputs[number][:2] for number in large]
         self.returned = len(small)
-        self._place_outputs(large, small, pooled_arena=False)
-        table = self._assemble(small)
+        # The kernels' scratch memory counts too, but only a table tells how much that is.
+        is_pooled = plan.arena_bytes > _MALLOC_ARENA_BYTES
+        table = self._assemble(large, small, pooled_arena=is_pooled)
         arena_bytes = plan.arena_bytes + table.scratch_bytes
         if arena_bytes > _MALLOC_ARENA_BYTES:
+            table = table if is_pooled else self._assemble(large, small, pooled_arena=True)
             self.pooled.append(((arena_bytes,), uint8))
-            self._place_outputs(large, small, pooled_arena=True)
-            table, arena_bytes = self._assemble(small), 0
+            arena_bytes = 0
         slots = native_driver.FIRST_ARRAY_SLOT + self._arguments + len(self.pooled) + len(small)
         constants, scratch = np.frombuffer(plan.constants, uint8).copy(), address(self._arena_slot, plan.arena_bytes)
         self.native = table.bind(slots, arena_bytes, scratch, constants, plan.failures)
@@ -101,12 +102,13 @@ class CpuProgram:
         if pooled_arena:
             self._arena_slot = native_driver.FIRST_ARRAY_SLOT + self._output_places[-1]
 
-    def _assemble(self, small: list[int]) -> Table:
+    def _assemble(self, large: list[int], small: list[int], *, pooled_arena: bool) -> Table:
+        self._place_outputs(large, small, pooled_arena=pooled_arena)
         new_arrays = [self.plan.outputs[number][:2] for number in small]
         if CHECKED:
             from nuvec.backends.cpu.checked.table import CheckedTable
 
-            table: Table = CheckedTable(new_arrays, self.plan, self._arguments + len(self.pooled))
+            table: Table = CheckedTable(new_arrays, self.plan, self._arguments + len(large) + pooled_arena)
         else:
             table = Table(new_arrays)
         self._add(table, self.plan.steps)

@@ -12,6 +12,7 @@ from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from nuvec.backends.cpu import native_direct, native_driver
 from nuvec.backends.cpu.loader import link
+from nuvec.base.dlpack import capsule_pointer
 from nuvec.base.dtypes import NumpyArray
 
 _METH_FASTCALL, _METH_KEYWORDS = 0x80, 0x02
@@ -28,7 +29,6 @@ def python_api(name: str, result: Any, *params: Any) -> Callable[..., Any]:
 
 
 _new_builtin = python_api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-_capsule_pointer = python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 keep_forever = python_api("Py_IncRef", None, ctypes.py_object)
 
 
@@ -47,7 +47,7 @@ def _yield_address() -> int:
 
 @cache
 def driver() -> Any:
-    numpy_api = ctypes.cast(_capsule_pointer(_multiarray_umath._ARRAY_API, None), ctypes.POINTER(ctypes.c_void_p))
+    numpy_api = ctypes.cast(capsule_pointer(_multiarray_umath._ARRAY_API, None), ctypes.POINTER(ctypes.c_void_p))
     imports = _python_symbols(native_driver.PYTHON_SYMBOLS) | {"PyArray_NewFromDescr": numpy_api[_NEW_FROM_DESCR]}
     library = link(native_driver.driver_module(), ["entry", "worker"], imports | {"yield": _yield_address()})
     keep_forever(library)  # workers run this code until the process ends

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from nuvec.backends.cpu.frame import Call, KernelBuilder
 from nuvec.backends.cpu.gemm.arguments import divide
-from nuvec.backends.cpu.gemm.product import round_up
 from nuvec.backends.cpu.ir import Module, Value
 from nuvec.backends.cpu.loader import routine
 from nuvec.backends.cpu.networks import Items, merge_vectors, precedes, sort_vectors
@@ -19,7 +18,7 @@ from nuvec.backends.cpu.scalar_ops import memory_type
 from nuvec.backends.cpu.strided import known_step, load_along
 from nuvec.backends.cpu.target import target
 from nuvec.base.dtypes import DType, extremes
-from nuvec.base.layout import ceil_div
+from nuvec.base.layout import ceil_div, next_power_of_two, round_up
 from nuvec.compiler.language import Dedicated, View
 
 _BLOCK_BYTES = 1 << 18
@@ -68,7 +67,7 @@ class _Form(NamedTuple):
 def calls(step: Dedicated, start: Callable[[View], int]) -> Iterator[Call]:
     (rows, length), dtype, words = step.inputs[0].layout.shape, step.inputs[0].buffer.dtype, len(step.inputs)
     lanes, item_bytes = target().vector_bytes // dtype.itemsize, words * dtype.itemsize
-    padded = max(8, 1 << (length - 1).bit_length())
+    padded = max(8, next_power_of_two(length))
     vectors = max(2, min(padded // lanes, target().vector_registers // (2 * words)))
     network = _Form(dtype, words, min(lanes, padded // 2), vectors)
     merging = _Form(dtype, words, lanes, 2) if length > network.size else None

@@ -12,14 +12,14 @@ from nuvec.backends.cpu.convolution.tables import MAX_ROWS, Axis, axes_words
 from nuvec.backends.cpu.convolution.tiles import Spread, Tile, panel_kernel
 from nuvec.backends.cpu.frame import PARALLEL_NS, Call
 from nuvec.backends.cpu.gemm import packing
-from nuvec.backends.cpu.gemm.product import merged_axes, round_up
+from nuvec.backends.cpu.gemm.product import merged_axes
 from nuvec.backends.cpu.gemm.tiles import widest_tile
 from nuvec.backends.cpu.gemm.vectors import CACHE_LINE, has_masked_loads, lane_count
 from nuvec.backends.cpu.ir import BYTES
 from nuvec.backends.cpu.loader import Routine, routine
 from nuvec.backends.cpu.target import target
 from nuvec.backends.cpu.threads import get_num_threads
-from nuvec.base.layout import Layout, ceil_div
+from nuvec.base.layout import Layout, ceil_div, round_up
 from nuvec.compiler.language import Dedicated, View
 from nuvec.primitives.contraction import Contraction
 from nuvec.primitives.convolution import Role, contractions

@@ -7,11 +7,11 @@ from nuvec.backends.cpu.gemm import packing, tiles
 from nuvec.backends.cpu.gemm.arguments import batch_words
 from nuvec.backends.cpu.gemm.blocked import Blocking, blocked_kernel
 from nuvec.backends.cpu.gemm.prefetch import Reach
-from nuvec.backends.cpu.gemm.product import Product, round_up
+from nuvec.backends.cpu.gemm.product import Product
 from nuvec.backends.cpu.gemm.vectors import CACHE_LINE, has_masked_loads
 from nuvec.backends.cpu.loader import Routine, routine
 from nuvec.backends.cpu.threads import get_num_threads
-from nuvec.base.layout import ceil_div
+from nuvec.base.layout import ceil_div, round_up
 from nuvec.scalar.orders import MATMUL_BLOCK
 
 _L1_BYTES = 32 << 10

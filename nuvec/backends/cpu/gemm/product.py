@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from nuvec.backends.cpu.gemm.vectors import lane_count
 from nuvec.backends.cpu.ir import BYTES
 from nuvec.base.dtypes import DType
-from nuvec.base.layout import Layout, ceil_div
+from nuvec.base.layout import Layout
 
 STREAMED_BYTES = 1 << 21  # a larger matrix is not in a core's own caches
 
@@ -83,7 +83,3 @@ def describe(dtype: DType, a: tuple[int, Layout], b: tuple[int, Layout], out: in
         b_column = size
     element = "float" if size == 4 else "double"
     return Product(element, a[0], b[0], out, tuple(batch), m, k, n, a_row, a_step, b_step, b_column)
-
-
-def round_up(count: int, unit: int) -> int:
-    return ceil_div(count, unit) * unit

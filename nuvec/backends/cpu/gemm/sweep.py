@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 from nuvec.backends.cpu.frame import Call, KernelBuilder
 from nuvec.backends.cpu.gemm.arguments import Batch, batch_words, divide
-from nuvec.backends.cpu.gemm.product import STREAMED_BYTES, Product, round_up
+from nuvec.backends.cpu.gemm.product import STREAMED_BYTES, Product
 from nuvec.backends.cpu.gemm.vectors import CACHE_LINE
 from nuvec.backends.cpu.ir import BYTES, Module, Value
 from nuvec.backends.cpu.loader import routine
 from nuvec.backends.cpu.target import target
 from nuvec.backends.cpu.threads import get_num_threads
-from nuvec.base.layout import ceil_div
+from nuvec.base.layout import ceil_div, round_up
 from nuvec.scalar.orders import MATMUL_BLOCK
 
 _ROWS_AT_ONCE = 8
