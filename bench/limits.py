@@ -8,10 +8,10 @@ from itertools import cycle
 import numpy as np
 
 import nuvec as nv
-from nuvec.backends.cpu.frame import Call, KernelBuilder, address
 from nuvec.backends.cpu.loader import routine
-from nuvec.backends.cpu.native_driver import ARENA_SLOT, FIRST_ARRAY_SLOT
-from nuvec.backends.cpu.table import Table
+from nuvec.backends.cpu.runtime.frame import Call, KernelBuilder, address
+from nuvec.backends.cpu.runtime.native_driver import ARENA_SLOT, FIRST_ARRAY_SLOT
+from nuvec.backends.cpu.runtime.table import Table
 from nuvec.backends.cpu.target import target
 
 _CHAINS, _STEPS = 12, 20_000

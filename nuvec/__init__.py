@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from nuvec import autograd, debug, distributed, fft, linalg, net, nn, optim, random, testing, tree
     from nuvec.arrays.array import Array, Param
     from nuvec.arrays.failures import deferred_errors
-    from nuvec.backends.cpu.threads import get_num_threads, set_num_threads
+    from nuvec.backends.cpu.runtime.threads import get_num_threads, set_num_threads
     from nuvec.base.dtypes import bfloat16
     from nuvec.files import load, save, save_safetensors, savez, savez_compressed
     from nuvec.ode import odeint
@@ -61,7 +61,7 @@ _SUBMODULES = ("autograd", "debug", "distributed", "fft", "linalg", "net", "nn",
 _NAMES_BY_MODULE = {  # all others are in `ops`
     "arrays.array": "Array Param",
     "arrays.failures": "deferred_errors",
-    "backends.cpu.threads": "get_num_threads set_num_threads",
+    "backends.cpu.runtime.threads": "get_num_threads set_num_threads",
     "base.dtypes": "bfloat16",
     "files": "load save save_safetensors savez savez_compressed",
     "ode": "odeint",

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from nuvec.backends.evaluate import emit_effect
+from nuvec.base.checks import require_callable
 from nuvec.base.context import context
 from nuvec.base.dtypes import NumpyArray
 from nuvec.base.errors import InvalidValueError
@@ -16,7 +17,6 @@ from nuvec.graph.node import apply_multi
 from nuvec.primitives.views import stop_gradient
 from nuvec.structure.flat import Flat, build
 from nuvec.transforms.bodies import body_device, leaf_nodes
-from nuvec.transforms.followed import require_callable
 
 __all__ = ["callback", "nans", "print"]
 __dir__ = __all__.copy

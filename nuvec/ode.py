@@ -19,6 +19,7 @@ from nuvec.arrays.arguments import as_int
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import errors_of
 from nuvec.arrays.operands import as_node, promoted
+from nuvec.base.checks import require_callable
 from nuvec.base.devices import Device
 from nuvec.base.dtypes import DType, bool_, float32, float64, int64, is_complex, is_inexact, promote, real_dtype
 from nuvec.base.errors import Error, Failure, InvalidTypeError, InvalidValueError, TreeError, user_line
@@ -29,7 +30,6 @@ from nuvec.structure.matching import matching_leaves
 from nuvec.structure.nodes import shown
 from nuvec.transforms.bodies import NUMBERS, body_device, trace_body
 from nuvec.transforms.derivatives import stop_gradient
-from nuvec.transforms.followed import require_callable
 from nuvec.transforms.loops import scan, while_loop
 
 Leaves: TypeAlias = list[Array]

@@ -9,13 +9,13 @@ import numpy as np
 
 from nuvec import ops
 from nuvec.arrays.array import Array, wrap
-from nuvec.base.checks import as_list, as_number
+from nuvec.base.checks import as_list, as_number, require_callable
 from nuvec.base.dtypes import NumpyArray, is_complex, is_inexact, real_dtype
 from nuvec.base.errors import Error, InvalidTypeError, InvalidValueError
-from nuvec.control.sparse import pick
+from nuvec.control.lists import pick
 from nuvec.structure.flat import Flat
 from nuvec.transforms.derivatives import jvp, vjp
-from nuvec.transforms.followed import is_differentiable, require_callable
+from nuvec.transforms.followed import is_differentiable
 from nuvec.transforms.keys import key_source
 
 __all__ = ["GradientError", "check_gradients"]

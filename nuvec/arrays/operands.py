@@ -11,7 +11,7 @@ import numpy as np
 
 from nuvec.arrays.array import ArrayLike
 from nuvec.arrays.handle import Handle
-from nuvec.backends.cpu.memory import POOLED_BYTES, allocate
+from nuvec.backends.cpu.runtime.memory import POOLED_BYTES, allocate
 from nuvec.base import dtypes
 from nuvec.base.context import context
 from nuvec.base.devices import Device

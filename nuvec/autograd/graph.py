@@ -16,6 +16,7 @@ from nuvec.autograd.blueprint import Blueprint, Port
 from nuvec.autograd.history import History, is_trainable
 from nuvec.autograd.leaves import Leaf
 from nuvec.autograd.variable import Variable, fitted, refuse_transforms
+from nuvec.base.checks import require_callable
 from nuvec.base.context import context
 from nuvec.base.devices import Device, checked_device
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
@@ -32,7 +33,6 @@ from nuvec.structure.statics import FixedCallable
 from nuvec.transforms.compiling.calls import Call, parameter_names
 from nuvec.transforms.compiling.names import direct_names
 from nuvec.transforms.compiling.tracing import Trace
-from nuvec.transforms.followed import require_callable
 
 
 class _Variables(FixedCallable):

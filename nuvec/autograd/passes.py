@@ -16,9 +16,9 @@ from nuvec.autograd.programs import programs_for, pulled_back
 from nuvec.backends.evaluate import dense_values, evaluate
 from nuvec.base.dtypes import is_inexact
 from nuvec.base.errors import InvalidValueError
+from nuvec.control.lists import pick
 from nuvec.control.modes import in_mode
 from nuvec.control.once import refuse_to_replay
-from nuvec.control.sparse import pick
 from nuvec.graph.node import Node, data
 from nuvec.graph.primitive import Nodes
 from nuvec.graph.scope import NO_SCOPES, serials

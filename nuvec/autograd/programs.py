@@ -12,7 +12,7 @@ from nuvec.base.cached import cached_property
 from nuvec.base.context import context
 from nuvec.base.errors import TraceError
 from nuvec.base.lru import LruCache
-from nuvec.control.sparse import filled, split
+from nuvec.control.lists import filled, split
 from nuvec.graph.node import Node, Type, data, shared_type
 from nuvec.graph.primitive import Flags, Nodes
 from nuvec.graph.scope import Scope

@@ -21,12 +21,11 @@ from nuvec.base.errors import InvalidTypeError, InvalidValueError, TraceError
 from nuvec.control.custom import Rules, bind_custom
 from nuvec.control.loop import map_examples
 from nuvec.control.transposed import with_transposed_rule
-from nuvec.graph.node import Node, Type, apply_multi, failed, outputs
+from nuvec.graph.node import Node, Type, apply_multi, failed, first_failure, outputs
 from nuvec.graph.primitive import Nodes, Primitive
 from nuvec.graph.tape import Recording, trace
 from nuvec.primitives.sources import zeros
 from nuvec.structure.statics import freeze
-from nuvec.transforms.followed import first_failure
 
 registered: dict[str, type[Op]] = {}
 

@@ -33,3 +33,8 @@ def as_number(value: Any, what: str, op_name: str = "") -> float:
     if not isinstance(value, Real):
         raise InvalidTypeError(op_name, f"{what} must be a number, not {value!r}")
     return float(value)
+
+
+def require_callable(f: Any, op_name: str) -> None:
+    if not callable(f):
+        raise InvalidTypeError(op_name, f"needs a function, not a {type(f).__name__}")

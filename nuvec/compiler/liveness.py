@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from nuvec.control.branch import BRANCH
+from nuvec.control.lists import split
 from nuvec.control.loop import LOOP, Loop
-from nuvec.control.sparse import split
 from nuvec.graph.primitive import Flags
 from nuvec.graph.tape import Equation, Tape
 

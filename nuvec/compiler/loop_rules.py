@@ -13,8 +13,8 @@ from nuvec.compiler.fusion import Copy, Store
 from nuvec.compiler.language import Branch, Repeat, Step, View, While
 from nuvec.compiler.lowering import Lowering
 from nuvec.compiler.serial import TooLarge
+from nuvec.control.lists import split
 from nuvec.control.loop import Loop
-from nuvec.control.sparse import split
 from nuvec.graph.tape import Equation
 from nuvec.primitives.matmul import MATMUL
 

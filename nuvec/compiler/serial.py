@@ -18,8 +18,8 @@ from nuvec.compiler.kernels import KernelWriter
 from nuvec.compiler.language import Buffer, Launch, View
 from nuvec.control.branch import BRANCH
 from nuvec.control.checkpoint import BARRIER
+from nuvec.control.lists import split
 from nuvec.control.loop import LOOP, Loop
-from nuvec.control.sparse import split
 from nuvec.graph.node import Type
 from nuvec.graph.tape import Equation, Tape
 from nuvec.primitives.indexing import GATHER, SCATTER, other_axes

@@ -11,8 +11,8 @@ from nuvec.compiler.nan_checks import watch_for_nans
 from nuvec.compiler.rewrites import rewrite
 from nuvec.control.branch import BRANCH, bind_branch
 from nuvec.control.foreign import USER_KERNEL
+from nuvec.control.lists import pick, spread
 from nuvec.control.loop import LOOP, Loop, bind_loop, captured_first, has_effects
-from nuvec.control.sparse import pick, spread
 from nuvec.graph.node import Node, outputs, placeholder
 from nuvec.graph.primitive import Flags
 from nuvec.graph.scope import Scope

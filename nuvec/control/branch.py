@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from nuvec.base.dtypes import is_inexact
 from nuvec.control.derived import jvp_tape, vjp_tape
+from nuvec.control.lists import present, spread
 from nuvec.control.loop import map_examples, outputs_with_effects
-from nuvec.control.sparse import present, spread
 from nuvec.graph.node import Node, apply_multi, outputs
 from nuvec.graph.primitive import Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
 from nuvec.graph.tape import Recording, Tape, keep_effect, trace

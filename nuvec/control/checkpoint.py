@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from nuvec.base.dtypes import is_inexact
 from nuvec.control.derived import jvp_tape
-from nuvec.control.sparse import present, split, spread
+from nuvec.control.lists import present, split, spread
 from nuvec.graph.node import Node, apply_multi, outputs
 from nuvec.graph.primitive import Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
 from nuvec.graph.tape import Tape, keep_effect

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import attrs
 
 from nuvec.base.errors import TraceError
-from nuvec.control.sparse import present, split
+from nuvec.control.lists import present, split
 from nuvec.graph.node import Node, apply_multi, outputs
 from nuvec.graph.primitive import Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
 from nuvec.graph.tape import Tape, trace

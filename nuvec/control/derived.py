@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nuvec.control.sparse import filled, pick, split, spread
+from nuvec.control.lists import filled, pick, split, spread
 from nuvec.graph.node import Node
 from nuvec.graph.primitive import Flags, Nodes
 from nuvec.graph.tape import Recording, Tape, trace

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 from nuvec.base.devices import Device
 from nuvec.base.dtypes import accumulator, int64
 from nuvec.base.errors import TraceError
-from nuvec.control.sparse import filled, pick, present, split, spread
+from nuvec.control.lists import filled, pick, present, split, spread
 from nuvec.graph.node import Node, Type, apply_multi, outputs
 from nuvec.graph.primitive import Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive, Pullback
 from nuvec.graph.tape import Tape, keep_effect, trace

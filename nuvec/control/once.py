@@ -13,8 +13,8 @@ from typing import NamedTuple, NoReturn, Protocol
 
 from nuvec.base.errors import TraceError
 from nuvec.control.branch import BRANCH
+from nuvec.control.lists import split
 from nuvec.control.loop import Loop, bind_loop, has_effects, sub_tapes
-from nuvec.control.sparse import split
 from nuvec.graph.node import Node, Type, apply_multi, outputs
 from nuvec.graph.primitive import Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
 from nuvec.graph.scope import innermost_abstract

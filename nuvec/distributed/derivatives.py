@@ -8,8 +8,8 @@ from typing import NamedTuple
 from nuvec.backends.evaluate import emit_effect
 from nuvec.base.dtypes import bool_
 from nuvec.control.foreign import EXCHANGE
+from nuvec.control.lists import filled, present, spread
 from nuvec.control.once import Derivative, with_derivative
-from nuvec.control.sparse import filled, present, spread
 from nuvec.distributed.exchange import Exchange
 from nuvec.graph.node import Node, Type, apply_multi, outputs
 from nuvec.graph.primitive import Flags, Nodes, Partials

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nuvec.backends.cpu.memory import allocate
+from nuvec.backends.cpu.runtime.memory import allocate
 from nuvec.base.dtypes import NumpyArray, accumulator, is_half, real_dtype
 from nuvec.base.errors import TraceError
 from nuvec.distributed import job

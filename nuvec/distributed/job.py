@@ -14,7 +14,7 @@ from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 
-from nuvec.backends.cpu.threads import container_quota, limit_default_threads
+from nuvec.backends.cpu.runtime.threads import container_quota, limit_default_threads
 from nuvec.base import launcher
 from nuvec.distributed.link import Header, JobError, Link
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nuvec.backends.cpu.memory import allocate
+from nuvec.backends.cpu.runtime.memory import allocate
 from nuvec.base.dtypes import NumpyArray, complex_dtype, float32, real_dtype
 from nuvec.graph.node import Node, Type, apply
 from nuvec.graph.primitive import Applied, Flags, Partials, Primitive

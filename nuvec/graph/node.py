@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from math import prod
 from operator import attrgetter
@@ -232,3 +232,7 @@ def failed(error: Error) -> Node:
     node.type, node.prim, node.error = Type((), float32, CPU), FAILED, error.fresh()
     node.value = node.ready = None
     return node
+
+
+def first_failure(nodes: Iterable[Node]) -> Error | None:
+    return next((node.error for node in nodes if node.error is not None), None)

@@ -14,7 +14,7 @@ from nuvec.arrays.operands import promoted
 from nuvec.base.dtypes import DType, is_half
 from nuvec.base.errors import InvalidValueError
 from nuvec.base.layout import Shape
-from nuvec.control.sparse import filled, pick, present, spread
+from nuvec.control.lists import filled, pick, present, spread
 from nuvec.graph.node import Type, apply_multi, outputs
 from nuvec.graph.primitive import Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
 from nuvec.graph.tape import trace

@@ -11,14 +11,13 @@ import numpy as np
 from nuvec import ops, settings, tree
 from nuvec.arrays.array import Array, ArrayLike
 from nuvec.arrays.failures import errors_of
-from nuvec.base.checks import as_iterable, as_list
+from nuvec.base.checks import as_iterable, as_list, require_callable
 from nuvec.base.errors import InvalidTypeError, InvalidValueError, TraceError, TreeError
-from nuvec.control.sparse import pick
+from nuvec.control.lists import pick
 from nuvec.net.steps import add_sample, are_weights, compiled_move, compiled_step
 from nuvec.structure.fields import define
 from nuvec.structure.flat import Flat
 from nuvec.structure.kinds import kind_of
-from nuvec.transforms.followed import require_callable
 from nuvec.transforms.shapes import eval_shape
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from nuvec import ops, tree
 from nuvec.arrays.array import Array
 from nuvec.base.errors import InvalidValueError
-from nuvec.control.sparse import pick
+from nuvec.control.lists import pick
 from nuvec.optim.updater import is_trained
 from nuvec.structure.flat import Flat
 from nuvec.transforms.compiling.compiled import Compiled

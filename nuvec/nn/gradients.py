@@ -7,13 +7,13 @@ from typing import Any
 
 from nuvec import tree
 from nuvec.arrays.array import Array, Param
+from nuvec.base.checks import require_callable
 from nuvec.base.context import Block, context
 from nuvec.base.errors import InvalidTypeError
 from nuvec.graph.node import Node
 from nuvec.nn.module import Module
 from nuvec.structure.fields import define
 from nuvec.transforms import derivatives
-from nuvec.transforms.followed import require_callable
 
 
 def _holding(nodes: list[tuple[Array, Node]]) -> Block:

@@ -28,8 +28,8 @@ from nuvec.primitives.complex_parts import conj as conj
 from nuvec.primitives.complex_parts import imag as imag
 from nuvec.primitives.complex_parts import make_complex as make_complex
 from nuvec.primitives.complex_parts import real as real
-from nuvec.primitives.diagonal import Builder, analytic, by, op, parts_by, primitive, unchanged
-from nuvec.primitives.diagonal import needs_real as needs_real
+from nuvec.primitives.elementwise_records import Builder, analytic, by, op, parts_by, primitive, unchanged
+from nuvec.primitives.elementwise_records import needs_real as needs_real
 from nuvec.primitives.sources import CONSTANT, full
 from nuvec.scalar import (
     arithmetic,

@@ -11,8 +11,8 @@ from functools import cache, partial
 from nuvec.base.dtypes import is_complex
 from nuvec.graph.node import Node
 from nuvec.primitives import elementwise as ew
-from nuvec.primitives.diagonal import Builder, analytic, by, op
 from nuvec.primitives.elementwise import add, divide, multiply, negative, subtract
+from nuvec.primitives.elementwise_records import Builder, analytic, by, op
 from nuvec.scalar import (
     algebraic,
     arithmetic,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nuvec.arrays.array import ArrayLike
+from nuvec.base.checks import require_callable
 from nuvec.base.devices import Device
 from nuvec.base.dtypes import DType
 from nuvec.base.errors import Error
@@ -27,7 +28,6 @@ from nuvec.transforms.bodies import (
     results_of,
     trace_body,
 )
-from nuvec.transforms.followed import require_callable
 from nuvec.transforms.keys import key_source, position_type
 from nuvec.transforms.shapes import eval_shape
 

@@ -6,11 +6,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from nuvec.base.checks import require_callable
 from nuvec.control.checkpoint import bind_checkpoint
-from nuvec.graph.node import outputs
+from nuvec.graph.node import first_failure, outputs
 from nuvec.graph.tape import made_in
 from nuvec.structure.flat import Flat
-from nuvec.transforms.followed import Followed, first_failure, require_callable
+from nuvec.transforms.followed import Followed
 
 
 def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,10 +9,11 @@ from typing import Any, Self
 
 from nuvec.arrays.array import Array, wrap
 from nuvec.arrays.operands import as_node
+from nuvec.base.checks import require_callable
 from nuvec.base.errors import InvalidTypeError, TreeError
 from nuvec.control.custom import Rules, bind_custom
-from nuvec.control.sparse import split
-from nuvec.graph.node import Node, Type, outputs
+from nuvec.control.lists import split
+from nuvec.graph.node import Node, Type, first_failure, outputs
 from nuvec.graph.primitive import Flags, Nodes
 from nuvec.graph.tape import Tape
 from nuvec.primitives.sources import or_zeros, zeros
@@ -21,7 +22,7 @@ from nuvec.structure.flat import Flat, build, handles
 from nuvec.structure.matching import matching_leaves, matching_nodes
 from nuvec.structure.nodes import Structure, leaf_paths, shown
 from nuvec.structure.statics import FixedCallable
-from nuvec.transforms.followed import Followed, first_failure, require_callable
+from nuvec.transforms.followed import Followed
 from nuvec.transforms.mapping import checked_axis, leaf_axes
 from nuvec.transforms.rule_captures import standing_in, traced_captures
 

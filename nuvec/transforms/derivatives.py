@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike
 from nuvec.backends.evaluate import emit_effect
-from nuvec.base.checks import as_list
+from nuvec.base.checks import as_list, require_callable
 from nuvec.base.dtypes import is_complex, is_float, is_inexact
 from nuvec.base.errors import InvalidTypeError, InvalidValueError, TreeError
-from nuvec.control.sparse import pick, spread
-from nuvec.graph.node import Node, failed
+from nuvec.control.lists import pick, spread
+from nuvec.graph.node import Node, failed, first_failure
 from nuvec.graph.primitive import Nodes, Partials
 from nuvec.graph.scope import Scope
 from nuvec.primitives import elementwise as ew
@@ -22,7 +22,7 @@ from nuvec.primitives.sources import full, or_zeros
 from nuvec.structure.flat import Flat, build
 from nuvec.structure.matching import matching_nodes
 from nuvec.structure.nodes import Leaf, describe, shown
-from nuvec.transforms.followed import Followed, first_failure, require_callable
+from nuvec.transforms.followed import Followed
 from nuvec.transforms.pullbacks import remembered_gradients
 from nuvec.walks.batching import map_function
 from nuvec.walks.forward import push_forward

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from nuvec.arrays.array import Param
 from nuvec.backends.evaluate import emit_effect
 from nuvec.base.dtypes import is_inexact
-from nuvec.base.errors import Error, InvalidTypeError
-from nuvec.control.sparse import pick, split
+from nuvec.base.errors import InvalidTypeError
+from nuvec.control.lists import pick, split
 from nuvec.graph.node import Node
 from nuvec.graph.primitive import Nodes
 from nuvec.graph.scope import NO_SCOPES, Scope, UserScope, still_open
@@ -21,15 +21,6 @@ from nuvec.structure.flat import Flat
 
 def is_differentiable(leaf: Any, node: Node) -> bool:
     return is_inexact(node.dtype) and not (isinstance(leaf, Param) and leaf.frozen)
-
-
-def first_failure(nodes: Iterable[Node]) -> Error | None:
-    return next((node.error for node in nodes if node.error is not None), None)
-
-
-def require_callable(f: Any, op_name: str) -> None:
-    if not callable(f):
-        raise InvalidTypeError(op_name, f"needs a function, not a {type(f).__name__}")
 
 
 class Followed:

@@ -12,11 +12,12 @@ from nuvec.arrays.arguments import as_int, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import errors_of
 from nuvec.arrays.operands import as_node, promoted
+from nuvec.base.checks import require_callable
 from nuvec.base.devices import Device
 from nuvec.base.dtypes import DType, bool_, int64, is_integer, promote
 from nuvec.base.errors import Error, Failure, InvalidTypeError, InvalidValueError, user_line
+from nuvec.control.lists import split
 from nuvec.control.loop import Loop, bind_loop, captured_first, loop_of, trip_count
-from nuvec.control.sparse import split
 from nuvec.graph.node import Node, Type
 from nuvec.graph.primitive import Nodes
 from nuvec.graph.tape import Tape
@@ -37,7 +38,6 @@ from nuvec.transforms.bodies import (
     results_of,
     trace_body,
 )
-from nuvec.transforms.followed import require_callable
 from nuvec.transforms.keys import key_source, position_type
 from nuvec.transforms.shapes import eval_shape
 from nuvec.walks.batching import example_types

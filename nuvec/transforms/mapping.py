@@ -10,9 +10,10 @@ import numpy as np
 
 from nuvec.arrays.array import Array
 from nuvec.backends.evaluate import emit_effect
+from nuvec.base.checks import require_callable
 from nuvec.base.errors import AxisError, InvalidValueError, TraceError, TreeError
-from nuvec.control.sparse import pick, present, split
-from nuvec.graph.node import Node, failed, placeholder
+from nuvec.control.lists import pick, present, split
+from nuvec.graph.node import Node, failed, first_failure, placeholder
 from nuvec.graph.scope import UserScope
 from nuvec.graph.tape import depends_on, record
 from nuvec.primitives.views import broadcast, move_axis
@@ -21,7 +22,6 @@ from nuvec.structure.flat import Flat, Flattener
 from nuvec.structure.kinds import Kind
 from nuvec.structure.matching import match
 from nuvec.structure.nodes import Container, Leaf, Same, Structure, join, leaf_paths, shown
-from nuvec.transforms.followed import first_failure, require_callable
 from nuvec.walks.batching import example_types, replay_batched
 
 _AXIS = (int, np.integer, type(None))

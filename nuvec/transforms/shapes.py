@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from nuvec.base.checks import require_callable
 from nuvec.graph.node import NO_VALUE, Node, Type, connect, failed
 from nuvec.structure.flat import build, handles
 from nuvec.transforms.compiling.calls import Call, parameter_names
 from nuvec.transforms.compiling.names import direct_names
 from nuvec.transforms.compiling.tracing import Trace
-from nuvec.transforms.followed import require_callable
 
 
 def eval_shape(f: Callable[..., Any], /, *args: Any, **options: Any) -> Any:

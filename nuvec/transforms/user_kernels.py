@@ -107,13 +107,13 @@ class Kernel(custom_function):
             fix = "pass only the inputs, and describe the outputs with out="
             raise InvalidTypeError("", f"the function has parameters ({names}), but the call needs {found}; {fix}")
         if not self._is_cuda:  # compiling now puts a typing error at the call
-            from nuvec.backends.cpu.user_signatures import Form, specialized  # imports Numba
+            from nuvec.backends.cpu.kernels.user_signatures import Form, specialized  # imports Numba
 
             forms = [Form(x.dtype, len(x.shape)) for x in (*(node.type for node in inputs), *types)]
             specialized(self._filling, forms[: len(inputs)], forms[len(inputs) :])
 
     def _returned(self, inputs: Nodes, declared: tuple[list[Type], bool] | None) -> tuple[list[Type], bool]:
-        from nuvec.backends.cpu.user_signatures import Form, returned_forms  # imports Numba
+        from nuvec.backends.cpu.kernels.user_signatures import Form, returned_forms  # imports Numba
 
         forms, is_tuple = returned_forms(self._returning, [Form(x.dtype, x.ndim) for x in inputs])
         if declared is None:

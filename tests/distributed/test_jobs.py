@@ -171,7 +171,7 @@ def test_a_job_without_mpi4py_is_an_error():
 
 def test_ranks_share_the_cores_and_the_kernel_cache(tmp_path):
     script = """
-        from nuvec.backends.cpu.threads import default_thread_count
+        from nuvec.backends.cpu.runtime.threads import default_thread_count
         assert nv.get_num_threads() == (5 if rank else max(1, default_thread_count() // 2))
         assert rank == 0 or dist.recv((), nv.float32, 0).item() == 1
         result = nv.compile(lambda x: nv.sum(nv.exp(x)))(nv.zeros(1))

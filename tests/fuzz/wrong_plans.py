@@ -8,8 +8,8 @@ import pytest
 import nuvec as nv
 from nuvec.backends.cpu import program
 from nuvec.backends.cpu.checked import CHECKED
-from nuvec.backends.cpu.frame import Call, KernelBuilder
 from nuvec.backends.cpu.loader import routine
+from nuvec.backends.cpu.runtime.frame import Call, KernelBuilder
 from nuvec.compiler.language import Dedicated, Launch, Matmul, touched
 
 X = np.arange(16 * 48, dtype=np.float32).reshape(16, 48) % 7

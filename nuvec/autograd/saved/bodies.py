@@ -28,9 +28,9 @@ from nuvec.control.branch import BRANCH, bind_branch
 from nuvec.control.checkpoint import BARRIER, CHECKPOINT, bind_checkpoint
 from nuvec.control.custom import CUSTOM
 from nuvec.control.foreign import CALLBACK, EXCHANGE, USER_KERNEL
+from nuvec.control.lists import split
 from nuvec.control.loop import LOOP, Loop, build_loop, loop_of, trip_count
 from nuvec.control.once import KNOWN, ONCE
-from nuvec.control.sparse import split
 from nuvec.files.contents import is_plain, tupled
 from nuvec.graph.node import Node, Type, apply_multi, outputs
 from nuvec.graph.primitive import Nodes

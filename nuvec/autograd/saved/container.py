@@ -15,7 +15,7 @@ from nuvec.arrays.operands import from_numpy
 from nuvec.autograd.blueprint import Blueprint, Port
 from nuvec.autograd.saved.bodies import built, described
 from nuvec.autograd.saved.fields import Fields, require
-from nuvec.backends.cpu.memory import allocate
+from nuvec.backends.cpu.runtime.memory import allocate
 from nuvec.backends.evaluate import to_host
 from nuvec.base.context import context
 from nuvec.base.devices import CPU, Device

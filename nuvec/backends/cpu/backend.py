@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nuvec.backends.backend import Backend, Runner
-from nuvec.backends.cpu.memory import allocate
 from nuvec.backends.cpu.program import CpuProgram
+from nuvec.backends.cpu.runtime.memory import allocate
 from nuvec.backends.cpu.single_ops import runner
 from nuvec.base.devices import Device, Stream
 from nuvec.base.dtypes import NumpyArray

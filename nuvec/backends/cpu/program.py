@@ -9,13 +9,13 @@ from itertools import chain
 
 import numpy as np
 
-from nuvec.backends.cpu import native_driver
 from nuvec.backends.cpu.checked import CHECKED
-from nuvec.backends.cpu.frame import address
-from nuvec.backends.cpu.gemm import matmul_calls
-from nuvec.backends.cpu.launches import launch_call
-from nuvec.backends.cpu.memory import POOLED_BYTES, allocate
-from nuvec.backends.cpu.table import Frame, Table
+from nuvec.backends.cpu.kernels.gemm import matmul_calls
+from nuvec.backends.cpu.kernels.launches import launch_call
+from nuvec.backends.cpu.runtime import native_driver
+from nuvec.backends.cpu.runtime.frame import address
+from nuvec.backends.cpu.runtime.memory import POOLED_BYTES, allocate
+from nuvec.backends.cpu.runtime.table import Frame, Table
 from nuvec.base.dtypes import NumpyArray, uint8
 from nuvec.base.layout import Layout
 from nuvec.compiler.language import (
@@ -34,7 +34,7 @@ from nuvec.compiler.language import (
     While,
     Work,
 )
-from nuvec.control.sparse import split
+from nuvec.control.lists import split
 
 _MALLOC_ARENA_BYTES = 120 << 10  # below the size at which malloc maps fresh pages
 _NOT_WRITTEN = -1  # a call stops only between kernels, so the first place speaks for all
@@ -162,12 +162,12 @@ class CpuProgram:
                 for call in matmul_calls(step.out.buffer.dtype, a, b, start(step.out)):
                     table.call(call)
             case Dedicated():
-                for call in import_module(f"nuvec.backends.cpu.{step.prim.kernels}").calls(step, start):
+                for call in import_module(f"nuvec.backends.cpu.kernels.{step.prim.kernels}").calls(step, start):
                     table.call(call)
             case Callback():
                 table.callback(partial(_call_back, step, [start(view) for view in (*step.inputs, *step.outputs)]))
             case Foreign():
-                from nuvec.backends.cpu.user_kernels import foreign_call  # imports Numba
+                from nuvec.backends.cpu.kernels.user_kernels import foreign_call  # imports Numba
 
                 table.call(foreign_call(step, start))
 

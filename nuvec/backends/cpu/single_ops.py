@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from nuvec.backends.backend import Runner, single_op_tape
-from nuvec.backends.cpu.memory import POOLED_BYTES, allocate, make_room
 from nuvec.backends.cpu.program import CpuProgram
+from nuvec.backends.cpu.runtime.memory import POOLED_BYTES, allocate, make_room
 from nuvec.base.dtypes import NumpyArray, float32, is_bfloat16, is_half, is_native
 from nuvec.base.layout import Layout, Shape
 from nuvec.base.lru import LruCache

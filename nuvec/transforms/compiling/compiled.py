@@ -13,6 +13,7 @@ import numpy as np
 
 from nuvec.arrays.failures import failed_array
 from nuvec.backends.evaluate import dense_values
+from nuvec.base.checks import require_callable
 from nuvec.base.context import context
 from nuvec.base.errors import (
     DeviceError,
@@ -28,6 +29,7 @@ from nuvec.base.errors import (
 from nuvec.base.lru import LruCache
 from nuvec.compiler.explain import describe_plan
 from nuvec.compiler.planner import make_plan
+from nuvec.graph.node import first_failure
 from nuvec.structure.flat import build
 from nuvec.structure.kinds import UNSET, kind_of
 from nuvec.structure.nodes import Structure, difference, shown
@@ -36,7 +38,6 @@ from nuvec.transforms.compiling import fast_path
 from nuvec.transforms.compiling.calls import Call, Key, parameter_names
 from nuvec.transforms.compiling.names import Name, direct_names, noting_numpy
 from nuvec.transforms.compiling.tracing import Trace
-from nuvec.transforms.followed import first_failure, require_callable
 
 _RETRACES_BEFORE_WARNING = 8
 _RECENT_TRACES = 4

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 from nuvec.arrays.array import Array
+from nuvec.base.checks import require_callable
 from nuvec.base.errors import InvalidTypeError
 from nuvec.transforms.compiling.compiled import Compiled
-from nuvec.transforms.followed import require_callable
 
 
 @overload

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from nuvec.arrays.array import Array
-from nuvec.backends.cpu import native_direct as native
 from nuvec.backends.cpu.program import CpuProgram
-from nuvec.backends.cpu.runtime import bind_direct
+from nuvec.backends.cpu.runtime import native_direct as native
+from nuvec.backends.cpu.runtime.binding import bind_direct
 from nuvec.base.context import DEFAULTS, unusual_threads
 from nuvec.base.dtypes import NumpyArray
 from nuvec.graph.node import Node, Type, data, shared_type

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from nuvec.backends.cpu.memory import allocate
 from nuvec.backends.cpu.program import CpuProgram
+from nuvec.backends.cpu.runtime.memory import allocate
 from nuvec.base.errors import Error
 from nuvec.graph.node import Node, Type, shared_type
 from nuvec.structure.kinds import UNSET

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from sys import getrefcount
 from typing import Any
 
-from nuvec.backends.cpu.memory import owns_memory
+from nuvec.backends.cpu.runtime.memory import owns_memory
 from nuvec.graph.node import Node
 from nuvec.structure.changes import Changes
 from nuvec.structure.nodes import Container, Leaf, Same, Structure, walk

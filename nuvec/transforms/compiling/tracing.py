@@ -16,7 +16,7 @@ from nuvec.base.devices import CPU
 from nuvec.base.errors import TraceError
 from nuvec.base.interrupts import completed
 from nuvec.compiler.planner import make_plan
-from nuvec.control.sparse import split
+from nuvec.control.lists import split
 from nuvec.graph.node import BY_GRADIENT, Node, data, placeholder
 from nuvec.graph.primitive import Nodes
 from nuvec.graph.scope import UserScope, still_open

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from nuvec.backends.cpu import frame as frames
 from nuvec.backends.cpu.checked import FIRST_BUFFER_TAG, SCRATCH_TAG, TAG_SHIFT, UNTAGGED, guards
-from nuvec.backends.cpu.frame import KernelBuilder, resolve
 from nuvec.backends.cpu.ir import Function, Module, Value
-from nuvec.backends.cpu.native_driver import array_data
+from nuvec.backends.cpu.runtime import frame as frames
+from nuvec.backends.cpu.runtime.frame import KernelBuilder, resolve
+from nuvec.backends.cpu.runtime.native_driver import array_data
 
 # The kernel's arguments. Then come a `Region` for each buffer, and the start and the bytes of each constant table.
 FIRST_SLOT, FIRST_FAILURE, SINK, SCRATCH_BYTES, ARGS_BYTES, BUFFERS, TABLES, HEADER_WORDS = range(8)

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from nuvec.backends.cpu import frame as frames
 from nuvec.backends.cpu.checked.bounds import SINK_BYTES, SLOTS_PER_BUFFER, Region, bounds_module
-from nuvec.backends.cpu.frame import Call
 from nuvec.backends.cpu.loader import Routine, routine
-from nuvec.backends.cpu.native_driver import FIRST_ARRAY_SLOT
-from nuvec.backends.cpu.table import Table
+from nuvec.backends.cpu.runtime import frame as frames
+from nuvec.backends.cpu.runtime.frame import Call
+from nuvec.backends.cpu.runtime.native_driver import FIRST_ARRAY_SLOT
+from nuvec.backends.cpu.runtime.table import Table
 from nuvec.base.dtypes import DType, NumpyArray
 from nuvec.base.errors import DeviceError, Failure
 from nuvec.base.layout import Shape

@@ -17,7 +17,7 @@ from nuvec.base.dtypes import int64, uint32
 from nuvec.base.layout import Layout, ceil_div
 from nuvec.compiler.arena import aligned
 from nuvec.compiler.language import Buffer, Dedicated, Launch, View
-from nuvec.control.sparse import split
+from nuvec.control.lists import split
 from nuvec.primitives.sorting import SORT_WORDS
 from nuvec.scalar.code import Instr
 

@@ -1,0 +1,60 @@
+"""The examples in the docs run, and what they print is right."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+from helpers import assert_same
+from scipy.integrate import solve_ivp
+from scipy.optimize import least_squares
+
+import nuvec as nv
+
+EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
+
+
+def run(name):
+    return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+
+def test_the_hare_and_lynx_fit_agrees_with_one_by_scipy_alone(capsys):
+    example = run("hare_and_lynx.py")
+    years, pelts = example["YEARS"], example["PELTS"]
+    values, errors = (np.array([float(x) for x in example[name].values()]) for name in ("values", "errors"))
+
+    def residuals(logs):
+        a, b, c, d, *first = np.exp(logs)
+
+        def growth(t, y):
+            return [(a - b * y[1]) * y[0], (d * y[0] - c) * y[1]]
+
+        path = solve_ivp(growth, years[[0, -1]], first, "DOP853", years, rtol=1e-10, atol=1e-10).y.T
+        return np.log(path / pelts).ravel()
+
+    found = least_squares(residuals, np.log([0.5, 0.025, 0.8, 0.025, 30, 5]), diff_step=1e-6, ftol=1e-12)
+    noise = np.sqrt(np.mean(found.fun**2))
+    np.testing.assert_allclose(values, [*np.exp(found.x), noise], rtol=1e-4)
+    # The Gauss-Newton covariance leaves out the curvature of the residuals, which is small here.
+    relative = noise * np.sqrt(np.diag(np.linalg.inv(found.jac.T @ found.jac)))
+    np.testing.assert_allclose((errors / values)[:-1], relative, rtol=0.1)
+    np.testing.assert_allclose(errors[-1], noise / np.sqrt(2 * pelts.size), rtol=1e-3)
+    assert "hare_birth      0.5402 +- 0.0548" in capsys.readouterr().out
+
+
+def test_hamiltonian_monte_carlo_finds_the_exact_posterior():
+    example = run("hamiltonian_monte_carlo.py")
+    whitened = np.linalg.solve(np.linalg.cholesky(example["covariance"]), (example["draws"] - example["mean"]).T)
+    assert whitened.shape == (3, 16_000) and 0.8 < example["acceptance"] < 1
+    np.testing.assert_allclose(whitened.mean(1), 0, atol=0.05)
+    np.testing.assert_allclose(np.cov(whitened), np.eye(3), atol=0.07)
+
+
+def test_each_model_of_the_ensemble_learns_as_it_would_alone():
+    example = run("ensemble.py")
+    models, losses = example["models"], np.asarray(example["losses"])
+    assert losses.shape == (32, 500) and len(set(losses[:, 0])) == 32
+    assert losses[:, -50:].mean(1).max() < 0.02 < losses[:, 0].min()
+    alone, _ = example["train"](nv.random.split(nv.random.key(0), 32)[5])
+    assert_same(nv.tree.unstack(models)[5], alone)
+    x = np.linspace(-2, 2, 9, dtype=np.float32)
+    np.testing.assert_allclose(example["predict"](models, x)[0], np.sin(2 * x), atol=0.05)
