@@ -19,7 +19,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 JOBS = {  # the extra that each needs, and the arguments of python
     "train": ("demo", ["-m", "nuvec.demo"]),
-    "test": ("test", ["-m", "pytest", "--numprocesses=logical"]),
+    "test": ("test", ["-m", "pytest", "--numprocesses=logical", "--dist=worksteal"]),
     "bench": ("bench", ["-m", "bench"]),
     "docs": ("docs", ["-m", "mkdocs", "build"]),
 }

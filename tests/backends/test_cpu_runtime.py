@@ -107,6 +107,7 @@ def test_ctrl_c_stops_a_compiled_loop(call):
     assert run_python(source, timeout=60, NUVEC_NUM_THREADS="2") == "stopped [-1.0, -1.0]\n"
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
     ("statement", "rounds"),

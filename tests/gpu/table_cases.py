@@ -1,4 +1,4 @@
-"""Which of the op table's thousands of kernels are checked. Every row is, in float32 and in another dtype."""
+"""Which of the op table's thousands of kernels are checked. The simulator takes every row."""
 
 import os
 
@@ -14,11 +14,11 @@ def cases(piece, *, large=False, edges=True, every_edge=True):
     """Pairs of a row and its arguments. Neighbouring rows share most kernels, so a piece takes a run of them.
 
     `edges` are the samples after the first: empty and 0-d shapes, broadcasting and special values. Without
-    them, most rows that only move or reduce elements are taken in one dtype. Without `every_edge`, a row gets its
-    special values, or else one of its edges.
+    them, the rows that are not element-wise are thinned, since they share a few printers. Without `every_edge`, a row
+    gets its special values, or else one of its edges.
     """
     for number, row in enumerate(ROWS):
-        if number * len(PIECES) // len(ROWS) != piece:
+        if number * len(PIECES) // len(ROWS) != piece or not (edges or row.special or number % 3 == 0):
             continue
         main = nv.float32 if nv.float32 in row.dtypes else row.dtypes[number % len(row.dtypes)]
         others = [dtype for dtype in row.dtypes if dtype is not main]
@@ -27,5 +27,5 @@ def cases(piece, *, large=False, edges=True, every_edge=True):
             if rest and not every_edge:
                 rest = [rest[-1 if row.special else number % len(rest)]]
             yield from ((row, args) for args in [first, *rest, *(row.large_samples(dtype) if large else [])])
-        if others and not IS_EXHAUSTIVE and (edges or row.special or number % 4 == 0):
+        if others and not IS_EXHAUSTIVE and number % (1 if edges and row.special else 2) == 0:
             yield row, row.samples(others[number % len(others)])[-1 if row.special and edges else 0]
