@@ -126,6 +126,12 @@ CASES = {
     "messages": Case(
         "gather and scatter, 200,003 edges of 48", programs.messages, [(10_007, 48), _EDGES, _EDGES, _EDGES.shape], 19e6
     ),
+    "histogram": Case(
+        "1M weights added into 1,000 bins", programs.histogram, [Indices(programs.BINS, (10**6,)), (10**6,)], 1e6
+    ),
+    "lookup": Case("2M lookups in a table of 100,000", programs.lookup, [(10**5,), Indices(10**5, (2 * 10**6,))], 2e6),
+    "few_rows": Case("matmul, 8 x 2048 by 2048 x 4096", programs.matmul, [(8, 2048), (2048, 4096)], 2**27),
+    "small_products": Case("10,000 matmuls of 8 x 8", programs.matmul, [(10_000, 8, 8)] * 2, 10.24e6),
     "gram": Case("x.T @ x, 200,000 x 12, float64", programs.gram, [(200_000, 12)], 57.6e6, dtype=np.float64),
     "attention": Case("attention, 96 heads of 100 x 40", programs.attention, [(8, 12, 100, 40)] * 3, 154e6),
     "logistic": Case(

@@ -2,6 +2,7 @@
 
 ODE_STEPS, ODE_STEP_SIZE = 1000, 0.01
 HEADS = 4
+BINS = 1000
 
 
 def tiny(xp, x, y):
@@ -71,6 +72,14 @@ def embedding_bag(xp, table, words):
 
 def messages(xp, features, senders, receivers, weights):
     return xp.segment_sum(features[senders] * weights[:, None], receivers, len(features))
+
+
+def histogram(xp, bins, weights):
+    return xp.segment_sum(weights, bins, BINS)
+
+
+def lookup(xp, table, places):
+    return 2 * table[places]
 
 
 def gram(xp, x):
