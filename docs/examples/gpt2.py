@@ -4,8 +4,8 @@
     python docs/examples/gpt2.py finetune letters.txt --adapter letters.safetensors
     python docs/examples/gpt2.py generate "Dear" --adapter letters.safetensors
 
-It needs the packages huggingface_hub and tokenizers. `--model` names a model on the hub, or a folder with config.json,
-tokenizer.json and safetensors weights.
+It needs huggingface_hub and tokenizers 0.x, which nuvec's `models` extra has. `--model` names a model on the hub, or a
+folder with config.json, tokenizer.json and safetensors weights.
 """
 
 import argparse
