@@ -38,6 +38,8 @@ def agrees_with_numpy(row, operands, results):
     is_exact = not row.tolerance and all(x.dtype.kind != "c" for x in args)
     if any(x.size > _MAX_REFERENCE_SIZE for x in args):
         return False
+    if row.op == "linalg.cholesky" and not np.isfinite(wide(args[0])).all():  # NumPy gives a part of the factor
+        return False
     with warnings.catch_warnings(action="ignore"):
         if not (is_exact or all(map(_is_tame, args))):
             return False

@@ -36,3 +36,9 @@ def test_a_repeated_op_on_halves_keeps_its_bits_once_it_is_one_program(dtype, ro
     with remembering_at_once(compiles=True):
         for _ in range(3):
             assert_same(f(x), want)
+
+
+def test_a_nan_spoils_the_whole_of_its_own_cholesky_factor():
+    factors = nv.linalg.cholesky(nv.array([[[4.0, 0.0], [0.0, float("nan")]], [[4.0, 0.0], [0.0, 9.0]]]))
+    assert nv.isnan(nv.tril(factors[0])).sum() == 3
+    assert factors[1].tolist() == [[2, 0], [0, 3]]
