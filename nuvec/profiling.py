@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 from nuvec.backends.timing import Label, Timings
 from nuvec.base.context import context
 from nuvec.base.errors import InvalidValueError, shown_line
+from nuvec.base.interrupts import sure_exit
 
 _PRINTED_ROWS, _PRINTED_LINES, _NAME_WIDTH = 20, 3, 100
 
@@ -37,11 +38,18 @@ class Profile:
         if self._start is not None or self._elapsed:
             raise InvalidValueError("profile", "a profile serves one block; make another with nv.profile()")
         self._outer, self._start = context.timings, time.perf_counter()
-        context.set_timings(self._timings)
+        try:
+            context.set_timings(self._timings)
+        except BaseException:
+            context.set_timings(self._outer)
+            raise
         return self
 
+    @sure_exit
     def __exit__(self, *error: object) -> None:
         context.set_timings(self._outer)
+        if self._start is None:  # it has run already
+            return
         self._elapsed, self._start = self.wall_seconds, None
         if self._outer is not None:
             for entry in self._timings.entries():

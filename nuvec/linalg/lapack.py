@@ -55,7 +55,7 @@ class _ThreadLimit:
         self.reset()
 
     def reset(self) -> None:
-        self._lock, self._calls = threading.Lock(), 0
+        self._lock, self._callers = threading.Lock(), set[int]()  # unlike a count, this heals after Ctrl-C
         self._before: dict[Any, int] = {}
 
     def __enter__(self) -> None:
@@ -64,12 +64,12 @@ class _ThreadLimit:
                 if (found := library.get_num_threads()) != self.count:
                     self._before.setdefault(library, found)
                     _set_threads(library, self.count)
-            self._calls += 1
+            self._callers.add(threading.get_ident())
 
     def __exit__(self, *error: object) -> None:
         with self._lock:
-            self._calls -= 1
-            while self._before and not self._calls:
+            self._callers.discard(threading.get_ident())
+            while self._before and not self._callers:
                 _set_threads(*self._before.popitem())
 
 

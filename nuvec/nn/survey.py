@@ -49,6 +49,6 @@ def survey_of(model: Any, op_name: str, owner: Any) -> Survey:
     survey = Survey(model, op_name)
     with suppress(TypeError):  # the owner takes no weak references
         if known is None:
-            weakref.finalize(owner, _surveys.pop, id(owner))
+            weakref.finalize(owner, _surveys.pop, id(owner), None)
         _surveys[id(owner)] = survey
     return survey

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from nuvec.base.context import context
 from nuvec.base.dtypes import is_inexact
+from nuvec.base.interrupts import sure_exit
 from nuvec.graph.node import OUTPUT, Node
 from nuvec.graph.primitive import Flags
 from nuvec.graph.scope import Scope
@@ -25,7 +26,7 @@ def active_outputs(tape: Tape, active_inputs: Flags) -> list[bool]:
 
 
 class on_behalf_of:
-    """Nodes made in this block have the equation's origin and line. A generator would cost more than many ops."""
+    """Nodes made in this block have the equation's origin and line."""
 
     def __init__(self, equation: Equation, derivative_pass: str | None = None) -> None:
         origin = equation.origin
@@ -37,6 +38,7 @@ class on_behalf_of:
         self._before = origin, line = context.origin, context.line
         context.origin, context.line = self._origin or origin, self._line or line
 
+    @sure_exit
     def __exit__(self, *error: object) -> None:
         context.origin, context.line = self._before
 

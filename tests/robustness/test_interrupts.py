@@ -23,7 +23,7 @@ from nuvec.base.context import context, unusual_threads
 X = noise(2, 2)
 # The code that changes something which outlasts a call. The long tests strike in all files.
 STATEFUL = ("<nuvec", "compiled.py", "tracing.py", "changes.py", "context.py", "scope.py", "loans.py")
-STATEFUL += ("base/interrupts.py", "test_interrupts.py")
+STATEFUL += ("activity.py", "profiling.py", "base/interrupts.py", "test_interrupts.py")
 
 
 def snapshot(state):
@@ -32,7 +32,7 @@ def snapshot(state):
 
 def thread_state():
     names = ("settings", "untraced", "scopes", "recorder", "origin", "line", "random", "defer_errors", "no_grad")
-    return [getattr(context, name) for name in names], threading.get_ident() in unusual_threads
+    return [getattr(context, name) for name in (*names, "timings")], threading.get_ident() in unusual_threads
 
 
 def call_and_go_on(call):
@@ -222,6 +222,11 @@ def ones(model):
     return {path: np.ones(x.shape, "f") for path, x in nv.tree.flatten(model)}
 
 
+def profiled():
+    with nv.profile():
+        pass
+
+
 UNCOMPILED = {
     "update": lazy_adam,
     "update by a wrapper": accumulating,
@@ -231,6 +236,7 @@ UNCOMPILED = {
     "set_dtype": lambda model: (model, lambda: model.set_dtype(nv.float64)),
     "a change under grad": running_statistics,
     "nn.value_and_grad": lambda model: (model, lambda: nn.value_and_grad(model, lambda: model(X).sum())()),
+    "profile": lambda model: (model, profiled),
     "vmap and scan": lambda model: (model, lambda: nv.vmap(lambda x: nv.scan(lambda a, b: (a + b, a), x[0], x))(X)),
 }
 WRITING = (*STATEFUL, "updater.py", "optimizer.py", "wrappers.py", "tree.py", "module.py", "gradients.py")
