@@ -42,3 +42,12 @@ def test_a_nan_spoils_the_whole_of_its_own_cholesky_factor():
     factors = nv.linalg.cholesky(nv.array([[[4.0, 0.0], [0.0, float("nan")]], [[4.0, 0.0], [0.0, 9.0]]]))
     assert nv.isnan(nv.tril(factors[0])).sum() == 3
     assert factors[1].tolist() == [[2, 0], [0, 3]]
+
+
+def test_many_tiny_ops_may_give_only_empty_results():
+    def f(x):
+        empty = nv.resize(x.reshape(8, 2), (0,))
+        return [empty, *nv.meshgrid(empty, nv.resize(x, ())), *(empty.reshape(0, n) for n in range(2, 14))]
+
+    shapes = [(0,), (1, 0), (1, 0), *((0, n) for n in range(2, 14))]
+    assert [y.shape for y in nv.compile(f)(noise(2, 8))] == shapes

@@ -16,7 +16,7 @@ def serial_module(kernel: Kernel) -> Module:
     builder = KernelBuilder()
     fn, code = builder.fn, kernel.code
     _, places = read_arguments(builder, kernel)
-    passes_between_polls = max(1, frames.POLL_INTERVAL_NS // len(code))
+    passes_between_polls = max(1, frames.POLL_INTERVAL_NS // max(len(code), 1))
     fuel = fn.variable(passes_between_polls)
     values: dict[int, Value] = {}
     variables: dict[int, Variable] = {}
