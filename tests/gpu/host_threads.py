@@ -1,6 +1,7 @@
 """Runs the IR that is meant for NVVM on this CPU, which checks its meaning as the simulator checks the source's."""
 
 import ctypes
+import gc
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -90,4 +91,8 @@ class HostThreads(Simulator):
         for block in reversed(range(blocks)):  # the simulator takes the other order
             warps = [Meeting(min(32, threads - first)) for first in range(0, threads, 32)]
             each = partial(run, block, Meeting(threads), warps)
-            list((self._pool.map if cooperates else map)(each, reversed(range(threads))))
+            gc.disable()  # a finaliser in one of these threads would wait for the driver, which waits for them
+            try:
+                list((self._pool.map if cooperates else map)(each, reversed(range(threads))))
+            finally:
+                gc.enable()
