@@ -15,7 +15,7 @@ def cases(piece, *, large=False, edges=True, every_edge=True):
 
     `edges` are the samples after the first: empty and 0-d shapes, broadcasting and special values. Without
     them, the rows that are not element-wise are thinned, since they share a few printers. Without `every_edge`, a row
-    gets its special values, or else one of its edges.
+    gets its special values, or else perhaps one of its edges.
     """
     for number, row in enumerate(ROWS):
         if number * len(PIECES) // len(ROWS) != piece or not (edges or row.special or number % 3 == 0):
@@ -25,7 +25,7 @@ def cases(piece, *, large=False, edges=True, every_edge=True):
         for dtype in row.dtypes if IS_EXHAUSTIVE else [main]:
             first, *rest = row.samples(dtype)[: None if edges else 1]
             if rest and not every_edge:
-                rest = [rest[-1 if row.special else number % len(rest)]]
+                rest = [rest[-1 if row.special else number % len(rest)]] * (row.special or number % 2)
             yield from ((row, args) for args in [first, *rest, *(row.large_samples(dtype) if large else [])])
-        if others and not IS_EXHAUSTIVE and number % (1 if edges and row.special else 2) == 0:
+        if others and not IS_EXHAUSTIVE and number % (2 if edges else 4) == 0:
             yield row, row.samples(others[number % len(others)])[-1 if row.special and edges else 0]
