@@ -25,7 +25,7 @@ def cases(piece, *, large=False, edges=True, every_edge=True):
         for dtype in row.dtypes if IS_EXHAUSTIVE else [main]:
             first, *rest = row.samples(dtype)[: None if edges else 1]
             if rest and not every_edge:
-                rest = [rest[-1 if row.special else number % len(rest)]] * (row.special or number % 2)
+                rest = [rest[-1 if row.special else number % len(rest)]] if row.special or number % 2 else []
             yield from ((row, args) for args in [first, *rest, *(row.large_samples(dtype) if large else [])])
         if others and not IS_EXHAUSTIVE and number % (2 if edges else 4) == 0:
             yield row, row.samples(others[number % len(others)])[-1 if row.special and edges else 0]
