@@ -141,8 +141,16 @@ class Handle:
     def _host(self) -> NumpyArray:
         return to_host(self._peek())
 
+    def _values(self, how: str) -> NumpyArray:
+        """The values for Python to compute with. A graph of variables cannot replay that, so it is told."""
+        node = self._peek()
+        value = to_host(node)
+        if node.scopes and VARIABLES in node.scopes:
+            VARIABLES.on_read(node, how)
+        return value
+
     def _scalar(self, op_name: str) -> Any:
-        value = to_host(self._peek())
+        value = self._host() if op_name == "format" else self._values(op_name)
         if value.size != 1:
             hint = "; use .any() or .all()" if op_name == "bool" else ""
             raise InvalidValueError(op_name, f"needs an array of one element, not of shape {value.shape}{hint}")
@@ -156,7 +164,7 @@ class Handle:
         """
         if not index:
             return self._scalar("item")
-        value = self._host()
+        value = self._values("item")
         try:
             return value.item(*index)
         except (IndexError, TypeError, ValueError):
@@ -168,7 +176,7 @@ class Handle:
         >>> nv.eye(2).tolist()
         [[1.0, 0.0], [0.0, 1.0]]
         """
-        value = self._host()
+        value = self._values("tolist")
         require_room(value.size * 8)
         try:
             return value.tolist()
@@ -223,7 +231,7 @@ class Handle:
         node = self._peek()
         if node.scopes:
             self._refuse_to_lose_derivative()
-        value = to_host(node)
+        value = self._values("asarray")
         if copy is False and node.device is not CPU:
             raise InvalidValueError("asarray", f"an array on {node.device} reaches NumPy only as a copy")
         if copy:
@@ -291,4 +299,4 @@ class Handle:
         return repr(self.check())
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else str(self)
+        return format(self._scalar("format"), spec) if spec else str(self)
