@@ -10,6 +10,7 @@ from nuvec.arrays.array import Array, Param
 from nuvec.base.errors import TreeError
 from nuvec.base.interrupts import completed
 from nuvec.graph.node import Node
+from nuvec.structure import commits
 from nuvec.structure.flat import Flattener, build, handles
 from nuvec.structure.kinds import Keys, Kind, kind_of
 from nuvec.structure.nodes import Container, Structure, object_paths, shown
@@ -29,7 +30,8 @@ class Changes(NamedTuple):
 
     def apply(self, objects: Sequence[Any], nodes: Sequence[Node]) -> None:
         if self.written or self.refilled or self.frozen:
-            completed(self.writer(objects, nodes))
+            write = self.writer(objects, nodes)
+            commits.claiming([objects[number] for number in self.numbers()], lambda: completed(write))
 
     def writer(self, objects: Sequence[Any], nodes: Sequence[Node]) -> Callable[[], None]:
         """Builds all that is new. The function that it gives only puts that in place, and may be repeated."""
@@ -54,25 +56,35 @@ def write_all(targets: Sequence[Array], nodes: Sequence[Node]) -> None:
 
 
 def undone_on_failure(action: Callable[[], object], *trees: Any) -> None:
-    """If the action raises or is interrupted, the trees' handles and containers go back to what they held."""
-    nodes, contents, pending = {}, {}, list(trees)
+    """If the action raises or is interrupted, the trees' handles and containers go back to what they held.
+
+    Other threads' changes to the trees come wholly before it or after it.
+    """
+    objects: dict[int, Any] = {}
+    pending = list(trees)
     while pending:
         item = pending.pop()
         if isinstance(item, Array):
-            nodes[id(item)] = item, item._node
-        elif (kind := kind_of(type(item))) is not None and id(item) not in contents:
-            keys, values = kind.split(item)
-            contents[id(item)] = item, kind, keys, tuple(values)
-            pending += values
-    try:
-        action()
-    except BaseException:
-        for handle, node in nodes.values():
-            handle._node = node
-        for container, kind, keys, values in contents.values():
-            if kind.is_mutable and list(map(id, kind.split(container)[1])) != list(map(id, values)):
-                kind.refill(container, keys, values)
-        raise
+            objects[id(item)] = item
+        elif (kind := kind_of(type(item))) is not None and id(item) not in objects:
+            objects[id(item)] = item
+            pending += kind.split(item)[1]
+
+    def attempt() -> None:
+        nodes = [(item, item._node) for item in objects.values() if isinstance(item, Array)]
+        kinds = [(item, kind) for item in objects.values() if (kind := kind_of(type(item))) and kind.is_mutable]
+        contents = [(item, kind, *map(tuple, kind.split(item))) for item, kind in kinds]
+        try:
+            action()
+        except BaseException:
+            for handle, node in nodes:
+                handle._node = node
+            for container, kind, keys, values in contents:
+                if list(map(id, kind.split(container)[1])) != list(map(id, values)):
+                    kind.refill(container, keys, values)
+            raise
+
+    commits.claiming([item for item in objects.values() if not isinstance(item, tuple)], attempt)
 
 
 class _Contents(NamedTuple):
