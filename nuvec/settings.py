@@ -1,7 +1,8 @@
-"""Default dtype, device and stream, and waiting for work. All defaults are per thread."""
+"""Default dtype, device and stream, and waiting for work. A `with` block holds for its own thread only."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -24,18 +25,18 @@ def _float_dtype(dtype: Any, op_name: str) -> DType:
 
 
 def set_default_dtype(dtype: Any) -> None:
-    """Set the float type of Python floats, layers and draws.
+    """Set the float type of Python floats, layers and draws, for all threads.
 
     >>> nv.set_default_dtype(nv.float64)
     >>> nn.Linear(2, 3).weight.dtype
     dtype('float64')
     >>> nv.set_default_dtype(nv.float32)
     """
-    context.change(default_float=_float_dtype(dtype, "set_default_dtype"))
+    context.set_default("default_float", _float_dtype(dtype, "set_default_dtype"))
 
 
 def default_dtype(dtype: Any) -> AbstractContextManager[None]:
-    """`set_default_dtype` for the length of a `with` block.
+    """`set_default_dtype` for the length of a `with` block, and for this thread only.
 
     >>> with nv.default_dtype(nv.float64):
     ...     x = nv.array(0.1)
@@ -75,12 +76,18 @@ def default_device() -> Device:
 def set_default_device(device: Device) -> None:
     """Put new arrays on `device`. An absent one raises `DeviceError` only when something is evaluated there.
 
+    The main thread chooses for all threads. Any other chooses for itself, so that each can drive its own GPU.
+
     >>> nv.set_default_device(nv.gpu(0))
     >>> nv.ones(2).device
     gpu(0)
     >>> nv.set_default_device(nv.cpu())
     """
-    context.change(device=checked_device(device, "set_default_device"))
+    device = checked_device(device, "set_default_device")
+    if threading.current_thread() is threading.main_thread():
+        context.set_default("device", device)
+    else:
+        context.override({"device": device})
 
 
 def default_stream(device: Device | None = None) -> Stream:

@@ -1,4 +1,4 @@
-"""Everything that is set per thread."""
+"""The process's settings, and everything that is set per thread."""
 
 from __future__ import annotations
 
@@ -26,10 +26,18 @@ DEFAULTS = Settings()
 _interned = {DEFAULTS: DEFAULTS}
 # The threads that trace, profile or have other settings. While there are none, nobody need read a thread-local.
 unusual_threads: set[int] = set()
+_EVERY_THREAD = -1  # in `unusual_threads` while the process's own settings are not `DEFAULTS`
 profiling_threads: set[int] = set()
 
 
+def _replaced(settings: Settings, changes: dict[str, Any]) -> Settings:
+    settings = settings._replace(**changes)
+    return _interned.setdefault(settings, settings)
+
+
 class Context(threading.local):
+    """The class holds the process's settings. A thread has a copy while it overrides one, or traces."""
+
     settings: Settings = DEFAULTS
     # The settings while no transform is tracing, else None: a compiled call's fast path tests both with one `is`.
     untraced: Settings | None = DEFAULTS
@@ -45,16 +53,30 @@ class Context(threading.local):
 
     def __init__(self) -> None:
         self.streams: dict[Device, Stream] = {}
+        self._overrides: dict[str, Any] = {}
 
-    def change(self, **changes: Any) -> None:
-        settings = self.settings._replace(**changes)
-        self.settings = _interned.setdefault(settings, settings)
+    def set_default(self, name: str, value: Any) -> None:
+        """Change a setting of the process, and of this thread even if it overrides it."""
+        unusual_threads.add(_EVERY_THREAD)
+        Context.settings = Context.untraced = _replaced(Context.settings, {name: value})
+        if Context.settings is DEFAULTS:
+            unusual_threads.discard(_EVERY_THREAD)
+        self.override({name: value if name in self._overrides else None})
+
+    def override(self, changes: dict[str, Any]) -> None:
+        """Change settings of this thread alone. None goes back to the process's."""
+        values = {name: getattr(Context.settings, name) if new is None else new for name, new in changes.items()}
+        self._overrides = {name: value for name, value in (self._overrides | changes).items() if value is not None}
+        self.settings = _replaced(self.settings, values)
         self.set_scopes(self.scopes)
 
     def set_scopes(self, scopes: tuple[Any, ...]) -> None:
-        self.scopes, self.untraced = scopes, None if scopes else self.settings
+        has_copy = bool(scopes or self._overrides)
+        self.scopes, self.settings, self.untraced = scopes, self.settings, None if scopes else self.settings
+        if not has_copy:
+            del self.settings, self.untraced
         self.notes_lines = self.timings is not None or any(scope.abstract for scope in scopes)
-        is_usual = self.untraced is DEFAULTS and self.timings is None
+        is_usual = self.timings is None and (not has_copy or self.untraced is DEFAULTS)
         (unusual_threads.discard if is_usual else unusual_threads.add)(threading.get_ident())
 
     def set_timings(self, timings: Any) -> None:
@@ -68,9 +90,7 @@ class Context(threading.local):
         return self.streams[device]
 
     def changed(self, **changes: Any) -> Block:
-        return Block(
-            lambda: {name: getattr(self.settings, name) for name in changes}, lambda new: self.change(**new), changes
-        )
+        return Block(lambda: {name: self._overrides.get(name) for name in changes}, self.override, changes)
 
     def holding(self, name: str, value: Any) -> Block:
         return Block(partial(getattr, self, name), partial(setattr, self, name), value)

@@ -109,7 +109,7 @@ def fold_in(key: ArrayLike, data: ArrayLike) -> Array:
 
 
 def seed(seed: int) -> None:
-    """Restart this thread's global key.
+    """Restart the global key. Other threads and forked processes get keys of their own from it.
 
     >>> nv.random.seed(1)
     >>> first = nv.random.normal()
@@ -117,9 +117,8 @@ def seed(seed: int) -> None:
     >>> nv.random.normal() == first
     array(True, dtype=bool)
     """
-    source = key_source()
     with errors_of("seed"):
-        source.base, source.offset = None, as_int(seed, "the seed") & MASK
+        key_source().seed(as_int(seed, "the seed") & MASK)
 
 
 @op
@@ -153,7 +152,7 @@ def set_state(key: ArrayLike) -> None:
     """
     with errors_of("set_state"):
         high, low = (ew.cast(word, uint64) for word in key_words(wrap(as_node(key))))
-    key_source().move_to(ew.bitwise_or(ew.shift_left(high, 32), low))
+    key_source().restore(ew.bitwise_or(ew.shift_left(high, 32), low))
 
 
 @contextmanager

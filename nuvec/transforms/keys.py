@@ -2,11 +2,18 @@
 
 The state is one 64-bit position. Each draw moves it by a fixed odd step and uses it as its Threefry key. So a trace
 that draws n times moves the position by a known amount, and needs no kernel and no output for that.
+
+Each thread has a position of its own. Those of other threads, and of forked processes, are hashed from the seed.
 """
 
 from __future__ import annotations
 
+import hashlib
+import itertools
+import os
 import secrets
+import threading
+from weakref import WeakKeyDictionary, WeakSet
 
 from nuvec.backends.evaluate import to_host
 from nuvec.base.context import context
@@ -29,6 +36,9 @@ def position_type(device: Device) -> Type:
 
 class KeySource:
     """The position is `base + offset`. A `vmap` that starts after `start` would give all examples the same draws."""
+
+    is_stale = False  # the thread takes a new source at its next draw
+    forks = (0, 0)  # the offset at the latest fork, and the number of forks there
 
     def __init__(self, base: Node | None, offset: int, start: int) -> None:
         self.base, self.offset, self.start = base, offset, start
@@ -64,8 +74,92 @@ class KeySource:
         else:
             self.base, self.offset = position, 0
 
+    def restore(self, position: Node) -> None:
+        """`move_to`, at the user's request: forks from here on repeat too."""
+        self.move_to(position)
+        self.forks = (0, 0)
+
+    def seed(self, seed: int) -> None:
+        self.base, self.offset, self.forks = None, seed, (0, 0)
+
+
+class _ThreadSource(KeySource):
+    """A thread's global key, unlike the source of a trace or of a `using` block."""
+
+    is_chosen = False  # by the thread itself, so the main thread's seed leaves it alone
+
+    def restore(self, position: Node) -> None:
+        super().restore(position)
+        self.is_chosen = True
+
+    def seed(self, seed: int) -> None:
+        global _threads
+        super().seed(seed)
+        self.is_chosen, _threads = True, _ThreadSeeds(seed)
+        if threading.current_thread() is threading.main_thread():
+            for thread in threading.enumerate():
+                if source := _sources.get(thread):
+                    source.is_stale = not source.is_chosen
+
+
+class _ThreadSeeds:
+    """Gives each thread its first position after a seed."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed, self._count, self._lock = seed, itertools.count(), threading.Lock()
+        self._earlier = WeakSet(threading.enumerate())
+        self._numbers: WeakKeyDictionary[threading.Thread, int] = WeakKeyDictionary()
+
+    def take(self) -> int:
+        """Later threads are numbered in the order they started, since the order of their first draws is a race."""
+        current = threading.current_thread()
+        with self._lock:
+            if current not in self._earlier:
+                for thread in itertools.takewhile(lambda thread: thread is not current, threading.enumerate()):
+                    # Libraries start daemon threads at any time, which must not shift the numbers of the user's.
+                    if thread.daemon == current.daemon and not (thread in self._earlier or thread in self._numbers):
+                        self._numbers[thread] = next(self._count)
+            if current not in self._numbers:
+                self._numbers[current] = next(self._count)
+            return _hashed("thread", self._seed, self._numbers[current])
+
+
+def _hashed(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
+
+
+_threads = _ThreadSeeds(secrets.randbits(64))
+_sources: WeakKeyDictionary[threading.Thread, _ThreadSource] = WeakKeyDictionary()
+
+
+def _thread_source() -> _ThreadSource:
+    source = _sources.get(threading.current_thread())
+    if source is None or source.is_stale:
+        source = _sources[threading.current_thread()] = _ThreadSource(None, _threads.take(), 0)
+    return source
+
 
 def key_source() -> KeySource:
-    if context.random is None:
-        context.random = KeySource(None, secrets.randbits(64), 0)
-    return context.random  # type: ignore[no-any-return]
+    source: KeySource | None = context.random
+    if source is None or source.is_stale:
+        source = context.random = _thread_source()
+    return source
+
+
+def _count_fork() -> None:
+    """The parent's position stays, so that its draws do not depend on the number of workers."""
+    for source in {key_source(), _thread_source()}:  # they differ in a `using` block
+        offset, count = source.forks
+        source.forks = source.offset, count + 1 if offset == source.offset else 1
+
+
+def _reseed_child() -> None:
+    global _threads
+    own = _sources[threading.current_thread()]
+    for source in {context.random, own}:
+        source.offset = _hashed("fork", *source.forks)
+    _threads = _ThreadSeeds(own.offset)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_fork, after_in_child=_reseed_child)

@@ -3,7 +3,6 @@
 import copy
 import pickle
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -66,17 +65,6 @@ def test_the_default_float_can_be_changed(way):
     assert {x.dtype for x in f(nv.arange(2))} == {nv.float32}
     with pytest.raises(TypeError, match="real float"):
         nv.set_default_dtype(nv.int32)
-
-
-def test_defaults_belong_to_a_thread():
-    def change():
-        nv.set_default_dtype(nv.float64)
-        nv.set_default_device(nv.gpu(3))
-        return nv.zeros(1).dtype, nv.zeros(1).device
-
-    with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(change).result() == (nv.float64, nv.gpu(3))
-    assert (nv.zeros(1).dtype, nv.zeros(1).device) == (nv.float32, nv.cpu())
 
 
 @both_ways
