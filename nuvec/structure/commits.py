@@ -51,8 +51,7 @@ def claiming(objects: Iterable[Any], action: Callable[[], object]) -> None:
                     wait_for(rival)
             action()
         finally:
-            if own in claims:  # no call here, which Ctrl-C could cut
-                del claims[own]
+            claims.pop(own, None)
 
 
 def wait_for(claim: Claim) -> None:
