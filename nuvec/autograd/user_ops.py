@@ -20,7 +20,6 @@ from nuvec.base.devices import CPU
 from nuvec.base.errors import InvalidTypeError, InvalidValueError, TraceError
 from nuvec.control.custom import Rules, bind_custom
 from nuvec.control.loop import map_examples
-from nuvec.control.transposed import with_transposed_rule
 from nuvec.graph.node import Node, Type, apply_multi, failed, first_failure, outputs
 from nuvec.graph.primitive import Nodes, Primitive
 from nuvec.graph.tape import Recording, trace
@@ -185,7 +184,5 @@ def bind_op(op: Op, inputs: Nodes) -> Node:
     op = copy.copy(op)  # `derive` runs later, when the caller may have changed theirs
     key = type(op), freeze(settings_of(op), [])
     tape, captured, _ = _traced_or_called(_Method(op, key, False), inputs)
-    rules = Rules(op.name, len(inputs), vjp=partial(_pull_back, _Method(op, key, True)))
-    rules = with_transposed_rule(rules, tape, captured, type(op))
-    own = OpRules(op.name, len(inputs), rules.jvp, rules.vjp, op=op, key=key)
-    return outputs(bind_custom(tape, own, [*inputs, *captured]))[0]
+    rules = OpRules(op.name, len(inputs), type(op), vjp=partial(_pull_back, _Method(op, key, True)), op=op, key=key)
+    return outputs(bind_custom(tape, rules, [*inputs, *captured]))[0]

@@ -1,14 +1,19 @@
-"""A tape with the user's own derivative or batching rules. A missing rule falls back on the tape."""
+"""A tape with the user's own derivative or batching rules.
+
+One derivative rule serves both modes. With neither, and without a batching rule, transforms go through the tape.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import attrs
 
 from nuvec.base.errors import TraceError
 from nuvec.control.lists import present, split
+from nuvec.control.transposed import transposed
 from nuvec.graph.node import Node, apply_multi, outputs
 from nuvec.graph.primitive import Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
 from nuvec.graph.tape import Tape, trace
@@ -25,6 +30,7 @@ class Rules:
 
     name: str
     arguments: int
+    owner: object  # the user's function or class
     jvp: Callable[[Nodes, Nodes], Nodes] | None = None  # (arguments, tangents)
     vjp: Callable[[Nodes, Nodes, Nodes], Nodes] | None = None  # (arguments, cotangents, results)
     vmap: Callable[[Nodes, Flags, int], tuple[Nodes, Flags]] | None = None
@@ -50,21 +56,34 @@ def _refuse_captured(rules: Rules, carries_derivative: Flags) -> None:
 
 def _jvp(op: Applied, tangents: Partials) -> Partials:
     tape, rules = _Custom(*op.params)
-    if rules.jvp is None:
+    if not (rules.jvp or rules.vjp):
         return push_forward(tape, tape.run(op.inputs), tangents)
     _refuse_captured(rules, present(tangents))
-    arguments = op.inputs[: rules.arguments]
-    return rules.jvp(arguments, [or_zeros(tangent, x.type) for tangent, x in zip(tangents, arguments, strict=False)])
+    arguments, tangents = op.inputs[: rules.arguments], tangents[: rules.arguments]
+    if rules.jvp:
+        return rules.jvp(arguments, [or_zeros(tangent, x.type) for tangent, x in zip(tangents, arguments, strict=True)])
+    vjp = rules.vjp
+    assert vjp is not None
+    return transposed(
+        rules.name, rules.owner, "vjp", lambda bars: vjp(arguments, bars, op.outs), tape.output_types, tangents
+    )
 
 
 def _vjp(op: Applied, cotangents: Partials, wanted: Flags) -> Partials:
     tape, rules = _Custom(*op.params)
-    if rules.vjp is None:
+    if not (rules.jvp or rules.vjp):
         return pull_back_tape(tape, op.inputs, wanted, cotangents)
     _refuse_captured(rules, wanted)
     arguments, captured = split(op.inputs, rules.arguments)
-    dense = [or_zeros(cotangent, out.type) for cotangent, out in zip(cotangents, op.outs, strict=True)]
-    return [*rules.vjp(arguments, dense, op.outs), *(None for _ in captured)]
+    pulled: Partials
+    if rules.vjp:
+        dense = [or_zeros(cotangent, out.type) for cotangent, out in zip(cotangents, op.outs, strict=True)]
+        pulled = rules.vjp(arguments, dense, op.outs)
+    else:
+        assert rules.jvp is not None
+        types = [x.type for x in arguments]
+        pulled = transposed(rules.name, rules.owner, "jvp", partial(rules.jvp, arguments), types, cotangents)
+    return [*pulled, *(None for _ in captured)]
 
 
 def _batched_rules(rules: Rules, mapped: Flags, size: int) -> Rules:
@@ -81,7 +100,7 @@ def _batched_rules(rules: Rules, mapped: Flags, size: int) -> Rules:
         each = map_function(lambda nodes: vjp(*split(nodes, count, len(results))), inputs, flags, size)
         return [node if flag else reduce("sum", node, [0]) for node, flag in zip(each, mapped, strict=True)]
 
-    return Rules(rules.name, count, jvp and batched_jvp, vjp and batched_vjp)
+    return Rules(rules.name, count, rules.owner, jvp and batched_jvp, vjp and batched_vjp)
 
 
 def _batch(op: Batched) -> MultiBatch:

@@ -15,10 +15,10 @@ from nuvec.control.custom import Rules, bind_custom
 from nuvec.control.lists import split
 from nuvec.graph.node import Node, Type, first_failure, outputs
 from nuvec.graph.primitive import Flags, Nodes
-from nuvec.graph.tape import Tape
 from nuvec.primitives.sources import or_zeros, zeros
 from nuvec.primitives.views import move_axis
 from nuvec.structure.flat import Flat, build, handles
+from nuvec.structure.hidden import refuse_hidden_arrays
 from nuvec.structure.matching import matching_leaves, matching_nodes
 from nuvec.structure.nodes import Structure, leaf_paths, shown
 from nuvec.structure.statics import FixedCallable
@@ -30,7 +30,7 @@ Rule = Callable[..., Any]
 
 
 class custom_function(FixedCallable):
-    """A function with rules of its own. A transform that has no rule goes through the function's body.
+    """A function with rules of its own. A `vjp` or `jvp` rule alone serves both modes, by transposition.
 
     Rules see `primals`, the positional argument or a tuple of several, and also get the keyword arguments.
 
@@ -65,10 +65,6 @@ class custom_function(FixedCallable):
         """`rule(primals, axes)` gives (output, its axes). An axis is None for what is not mapped."""
         return self._set("vmap", rule)
 
-    def _complete(self, rules: Rules, tape: Tape, captured: Nodes) -> Rules:
-        """Lets `nv.kernel`, whose tape cannot be differentiated, fill in a missing rule."""
-        return rules
-
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """On a method, the instance is the first of the primals."""
         return self if instance is None else MethodType(self, instance)
@@ -82,11 +78,12 @@ class custom_function(FixedCallable):
 
         argument = Flat((given, [wrap(handle._node) for handle in named]), self._name)
         followed = Followed(body, argument, follows=lambda *_: True, has_own_rules="vjp" in rules or "jvp" in rules)
+        refuse_hidden_arrays(followed.result)
         if not followed.inputs or first_failure([*followed.originals, *followed.outputs]):
             return followed.finish()[0]
         call = _Call(Flat(given, self._name), followed, rules, named)
         tape = followed.tape.with_outputs(followed.tape.outputs[: len(followed.results)])
-        results = outputs(bind_custom(tape, self._complete(call.rules(), tape, followed.captured), followed.inputs))
+        results = outputs(bind_custom(tape, call.rules(self), followed.inputs))
         return followed.finish([*results, *followed.outputs[len(results) :]])[0]
 
 
@@ -101,9 +98,9 @@ class _Call:
         self._given, self._count = given.structure, len(given.leaves)
         self._result, self._result_types = followed.result.structure, [node.type for node in followed.results]
 
-    def rules(self) -> Rules:
+    def rules(self, owner: custom_function) -> Rules:
         present: dict[str, Any] = {kind: getattr(self, f"_{kind}") for kind in self._rules}
-        return Rules(self._name, self._count + len(self._named), **present)
+        return Rules(self._name, self._count + len(self._named), owner, **present)
 
     def _apply(self, kind: str, arguments: Nodes, *rest: Any, hidden: Flags = ()) -> Any:
         stand_ins = [None if i < len(hidden) and hidden[i] else node for i, node in enumerate(arguments)]

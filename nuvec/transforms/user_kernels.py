@@ -16,12 +16,9 @@ from nuvec.base.context import context
 from nuvec.base.devices import CPU
 from nuvec.base.dtypes import canonical, float64
 from nuvec.base.errors import DeviceError, InvalidTypeError, InvalidValueError
-from nuvec.control.custom import Rules
 from nuvec.control.foreign import USER_KERNEL, UserKernel
-from nuvec.control.transposed import with_transposed_rule
 from nuvec.graph.node import Type, apply_multi, outputs
 from nuvec.graph.primitive import Nodes
-from nuvec.graph.tape import Tape
 from nuvec.transforms.custom import custom_function
 
 _ARRAYS = (Array, np.ndarray, np.generic)
@@ -56,9 +53,6 @@ class Kernel(custom_function):
         if options:
             raise InvalidTypeError(self._name, f"a kernel takes its inputs by position, not as {next(iter(options))}=")
         return super().__call__(*args)
-
-    def _complete(self, rules: Rules, tape: Tape, captured: Nodes) -> Rules:
-        return with_transposed_rule(rules, tape, captured, self._filling)
 
     def _apply(self, *args: Any) -> Any:
         inputs = self._inputs(args)

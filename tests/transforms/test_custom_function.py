@@ -73,10 +73,48 @@ def test_rules_hold_inside_every_transform(around):
     assert [x.item() for x in assert_compiles(all_modes, nv.array(1.0))] == [2, 3, 3, 5, 5]
 
 
-def test_a_missing_rule_falls_back_on_the_body():
-    only_reverse = nv.custom_function(lambda x: x * 2).vjp(lambda x, cotangent, output: cotangent * 3)
-    only_forward = nv.custom_function(lambda x: x * 2).jvp(lambda x, tangent: tangent * 5)
-    assert nv.jvp(only_reverse, [1.0], [1.0])[1].item() == nv.grad(only_forward)(1.0).item() == 2
+def one_sided(mode):
+    """`w * sin(x)`, whose body has no slope at all."""
+    f = nv.custom_function(lambda w, x: nv.stop_gradient(product.__wrapped__(w, x)))
+    return getattr(f, mode)(product._rules[mode])
+
+
+@pytest.mark.parametrize("mode", ["jvp", "vjp"])
+def test_one_rule_serves_both_modes(mode):
+    nv.testing.check_gradients(one_sided(mode), *ARGS, order=2)
+    nv.testing.check_gradients(nv.vmap(one_sided(mode), (None, 0)), ARGS[0], wide(3, 70), order=2)
+
+
+@pytest.mark.parametrize("mode", ["jvp", "vjp"])
+def test_one_rule_serves_both_modes_in_a_loop_that_it_captures_from(mode):
+    def step(x, w):
+        rules = {"jvp": lambda x, tangent: tangent * w, "vjp": lambda x, cotangent, y: cotangent * w}
+        return getattr(nv.custom_function(lambda x: nv.round(x * w)), mode)(rules[mode])(x), None
+
+    def repeated(x):
+        return nv.scan(step, x, nv.array([3.0, 4.0]))[0]
+
+    assert [nv.compile(derivative(repeated))(nv.array(1.0)).item() for derivative in (nv.grad, nv.jacfwd)] == [12, 12]
+
+
+@pytest.mark.parametrize(
+    "bend",
+    [lambda g: nv.clip(g, -1, 1), lambda g: 2 * nv.sign(g), lambda g: nv.where(g > 0, g, 0), lambda g: g * g, nv.tanh],
+)
+def test_a_rule_that_is_not_linear_is_not_transposed(bend):
+    with pytest.raises(nv.Error, match=r"no jvp rule.*not linear.*\.jvp"):
+        nv.jacfwd(nv.custom_function(lambda x: x).vjp(lambda x, cotangent, y: bend(cotangent)))(1.0)
+    with pytest.raises(nv.Error, match=r"no vjp rule.*not linear.*\.vjp"):
+        nv.grad(nv.custom_function(lambda x: x).jvp(lambda x, tangent: bend(tangent)))(1.0)
+
+
+def test_a_rule_may_be_made_by_a_transform():
+    def smooth(x):
+        return nv.scan(lambda c, _: (nv.tanh(c) * c / 2, None), nv.maximum(x, 0.1), None, length=2)[0] ** 2
+
+    forward = nv.custom_function(smooth).jvp(lambda x, tangent: nv.jvp(smooth, [x], [tangent])[1])
+    reverse = nv.custom_function(smooth).vjp(lambda x, cotangent, y: nv.vjp(smooth, x)[1](cotangent))
+    np.testing.assert_allclose([nv.grad(forward)(2.0), nv.jacfwd(reverse)(2.0)], nv.grad(smooth)(2.0), 1e-5)
 
 
 def test_a_rule_may_use_the_output_at_any_order():

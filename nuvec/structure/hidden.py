@@ -1,0 +1,63 @@
+"""Finds arrays inside objects that are no trees. A transform would pass those through as if they were constants."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import types
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from nuvec.arrays.array import Array, Param
+from nuvec.base.dtypes import is_inexact
+from nuvec.base.errors import TreeError
+from nuvec.structure.flat import Flat
+from nuvec.structure.kinds import ModuleBase
+from nuvec.structure.nodes import Container, Static, Structure, join, shown
+from nuvec.structure.statics import FixedCallable
+
+_CODE = (type, types.FunctionType, types.MethodType, types.ModuleType, types.FrameType, FixedCallable)
+
+
+def refuse_hidden_arrays(flat: Flat) -> None:
+    """Fields with `skip=True`, and what functions capture, are constants by the user's choice."""
+    for path, value, in_module in _static_entries(flat.structure, "", False) if flat.opaque else ():
+        if _holds_differentiable(value, in_module, flat.numbers):
+            name = type(value).__name__
+            problem = f"{shown(path)} is a {name}, which is no tree, so derivatives would miss the values in it"
+            fix = f"use a plain tuple, list or dict, or make {name} a tree with @nv.define or nv.tree.register"
+            raise TreeError(flat.op_name, f"{problem}; {fix}")
+
+
+def _static_entries(part: Structure, path: str, in_module: bool) -> Iterator[tuple[str, Any, bool]]:
+    if isinstance(part, Static):
+        yield path, part.value, in_module
+    elif isinstance(part, Container):
+        in_module = in_module or issubclass(part.kind.cls, ModuleBase)
+        for key, child in zip(part.keys, part.children, strict=True):
+            if not part.kind.is_static(key):
+                yield from _static_entries(child, join(path, key), in_module)
+
+
+def _holds_differentiable(root: Any, in_module: bool, numbers: tuple[type, ...]) -> bool:
+    """Only `Param`s count in a module or a `partial`. Python floats count in collections, which are no settings."""
+    only_params = in_module or isinstance(root, functools.partial)
+    pending, seen = [(root, True)], set()
+    while pending:
+        item, in_collections = pending.pop()
+        if isinstance(item, Param):
+            if not item.frozen:
+                return True
+        elif isinstance(item, Array | np.ndarray | np.generic):
+            if not only_params and is_inexact(item.dtype):
+                return True
+        elif type(item) in numbers:
+            if in_collections and not only_params:
+                return True
+        elif id(item) not in seen and not isinstance(item, _CODE):
+            seen.add(id(item))
+            in_collections = in_collections and isinstance(item, Collection)
+            pending += [(part, in_collections) for part in gc.get_referents(item)]
+    return False
