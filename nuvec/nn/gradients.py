@@ -13,7 +13,7 @@ from nuvec.base.errors import InvalidTypeError
 from nuvec.graph.node import Node
 from nuvec.nn.module import Module
 from nuvec.structure.fields import define
-from nuvec.transforms import derivatives
+from nuvec.transforms.derivatives import value_aux_and_grad
 
 
 def _holding(nodes: list[tuple[Array, Node]]) -> Block:
@@ -52,7 +52,8 @@ class _ValueAndGrad:
                         copied._write(own._peek())
             return result[0] if isinstance(result, tuple | list) else result, result
 
-        (_, result), grads = derivatives.value_and_grad(loss, has_aux=True)(self.model)
+        # A module's Python floats are its settings, so they stay as they are in the gradient.
+        _, result, grads = value_aux_and_grad("nn.value_and_grad", loss, 0, True, [self.model], {}, numbers=())
         return result, grads
 
 

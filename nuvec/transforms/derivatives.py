@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike
+from nuvec.arrays.parameters import mark_as_parameters
 from nuvec.backends.evaluate import emit_effect
 from nuvec.base.checks import as_list, require_callable
 from nuvec.base.dtypes import is_complex, is_float, is_inexact
@@ -20,8 +21,10 @@ from nuvec.primitives import elementwise as ew
 from nuvec.primitives import views
 from nuvec.primitives.sources import full, or_zeros
 from nuvec.structure.flat import Flat, build
+from nuvec.structure.hidden import refuse_hidden_arrays
 from nuvec.structure.matching import matching_nodes
 from nuvec.structure.nodes import Leaf, describe, shown
+from nuvec.transforms.bypassed import refuse_bypassed_argument
 from nuvec.transforms.followed import Followed
 from nuvec.transforms.pullbacks import remembered_gradients
 from nuvec.walks.batching import map_function
@@ -31,8 +34,18 @@ from nuvec.walks.reverse import Linearized
 Function: TypeAlias = Callable[..., Any]
 ArgNums: TypeAlias = int | Sequence[int]
 
+_FLOATS = (float, complex)
 
-def _follow(name: str, f: Function, argnums: ArgNums, has_aux: bool, args: Sequence[Any], options: Any) -> Followed:
+
+def _follow(
+    name: str,
+    f: Function,
+    argnums: ArgNums,
+    has_aux: bool,
+    args: Sequence[Any],
+    options: Any,
+    numbers: tuple[type, ...] = _FLOATS,
+) -> Followed:
     is_one = isinstance(argnums, int)
     chosen = [argnums] if isinstance(argnums, int) else as_list(argnums, "argnums", name)
     if any(not isinstance(number, int) or not -len(args) <= number < len(args) for number in chosen):
@@ -40,9 +53,8 @@ def _follow(name: str, f: Function, argnums: ArgNums, has_aux: bool, args: Seque
     chosen = [number % len(args) for number in chosen]
     if len(set(chosen)) < len(chosen):
         raise InvalidValueError(name, f"argnums={argnums} names an argument twice")
-    argument = Flat(
-        args[chosen[0]] if is_one else tuple(args[number] for number in chosen), name, numbers=(float, complex)
-    )
+    argument = Flat(args[chosen[0]] if is_one else tuple(args[number] for number in chosen), name, numbers=numbers)
+    refuse_hidden_arrays(argument)
     if not any(map(_may_be_float, argument.leaves)):
         raise InvalidTypeError(name, "the argument holds no float array or Python float, so nothing is differentiable")
 
@@ -50,7 +62,10 @@ def _follow(name: str, f: Function, argnums: ArgNums, has_aux: bool, args: Seque
         replaced = dict(zip(chosen, [tree] if is_one else tree, strict=True))
         return f(*(replaced.get(number, arg) for number, arg in enumerate(args)), **options)
 
-    return Followed(call, argument, has_aux=has_aux)
+    followed = Followed(call, argument, has_aux=has_aux)
+    refuse_hidden_arrays(followed.result)
+    refuse_bypassed_argument(followed)
+    return followed
 
 
 def _may_be_float(leaf: Any) -> bool:
@@ -97,8 +112,18 @@ def _like(f: Function, name: str) -> Callable[[Function], Function]:
     return functools.wraps(f, updated=())
 
 
-def _value_and_grad(name: str, f: Function, argnums: ArgNums, has_aux: bool, args: Any, options: Any) -> Any:
-    followed = _follow(name, f, argnums, has_aux, args, options)
+def value_aux_and_grad(
+    name: str,
+    f: Function,
+    argnums: ArgNums,
+    has_aux: bool,
+    args: Any,
+    options: Any,
+    numbers: tuple[type, ...] = _FLOATS,
+) -> Any:
+    """Python numbers in the argument are differentiated if their type is among `numbers`."""
+    followed = _follow(name, f, argnums, has_aux, args, options, numbers)
+    mark_as_parameters(followed.argument.leaves)
     if not isinstance(followed.result.structure, Leaf):
         shapes = [
             f"{shown(p)} of shape {x.shape}" for p, x in zip(followed.result.paths, followed.results, strict=True)
@@ -128,7 +153,7 @@ def value_and_grad(f: Function, argnums: ArgNums = 0, has_aux: bool = False) -> 
 
     @_like(f, "value_and_grad")
     def both(*args: Any, **options: Any) -> Any:
-        value, aux, gradient = _value_and_grad("value_and_grad", f, argnums, has_aux, args, options)
+        value, aux, gradient = value_aux_and_grad("value_and_grad", f, argnums, has_aux, args, options)
         return (value, aux) if has_aux else value, gradient
 
     return both
@@ -143,7 +168,7 @@ def grad(f: Function, argnums: ArgNums = 0, has_aux: bool = False) -> Function:
 
     @_like(f, "grad")
     def gradient(*args: Any, **options: Any) -> Any:
-        _, aux, result = _value_and_grad("grad", f, argnums, has_aux, args, options)
+        _, aux, result = value_aux_and_grad("grad", f, argnums, has_aux, args, options)
         return (result, aux) if has_aux else result
 
     return gradient
@@ -282,5 +307,6 @@ def stop_gradient(x: ArrayLike) -> Any:
     array(3., dtype=float32)
     """
     flat = Flat(x, "stop_gradient")
+    refuse_hidden_arrays(flat)
     nodes = [node if node.error else views.stop_gradient(node) for node in flat.nodes()]
     return flat.rebuilt(nodes)

@@ -46,6 +46,7 @@ class Followed:
         pairs = zip(argument.leaves, self.originals, strict=True)
         self.is_followed = [node.error is None and follows(leaf, node) for leaf, node in pairs]
         with UserScope(name, abstract=False, on_effect=emit_effect) as scope:
+            self.scope = scope
             scope.differentiates, scope.has_own_rules = follows is is_differentiable, has_own_rules
             nodes = [enter(scope, x) if flag else x for x, flag in zip(self.originals, self.is_followed, strict=True)]
             copy = WorkingCopy(argument, argument.structure, nodes)
