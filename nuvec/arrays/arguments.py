@@ -13,6 +13,7 @@ from nuvec.base.dtypes import DType, canonical, complex_dtype
 from nuvec.base.errors import AxisError, Error, InvalidTypeError, InvalidValueError, TooLargeError
 from nuvec.base.layout import Shape
 from nuvec.base.limits import MAX_AXES, too_many_axes
+from nuvec.base.room import require_room
 
 Axes: TypeAlias = int | Sequence[int] | None
 ShapeLike: TypeAlias = int | Sequence[int]
@@ -34,10 +35,17 @@ def as_offset(value: Any, what: str) -> int:
     return max(-_MAX_ELEMENTS, min(as_int(value, what), _MAX_ELEMENTS))
 
 
+def length_of(items: Sequence[Any]) -> int:
+    """`len`, which fails on a range of more than 2**63 numbers."""
+    return items.index(items[-1]) + 1 if type(items) is range and items else len(items)
+
+
 def as_ints(values: Any, what: str) -> tuple[int, ...]:
     if type(values) is int:
         return (values,)
     is_many = isinstance(values, (list, tuple, range)) or getattr(values, "ndim", 0) > 0
+    if is_many and type(values) is not tuple:  # a range or a broadcast array may have any length
+        require_room(length_of(values) * 8)
     return tuple([as_int(value, what) for value in (values if is_many else [values])])
 
 

@@ -16,7 +16,13 @@ from nuvec.graph.node import Node
 
 ArrayLike: TypeAlias = Any  # an Array, a NumPy array or scalar, a Python number, or nested lists of those
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
-_OPERANDS = (Handle, float, int, np.ndarray, np.generic, list, tuple, complex)
+_PLAIN_OPERANDS = (Handle, float, int)
+_OPERANDS = (np.ndarray, np.generic, list, tuple, complex)
+
+
+def _is_foreign(operand: Any) -> bool:
+    """Whether it does its own arithmetic (NEP 13), as a NumPy array with units does."""
+    return type(operand) is not np.ndarray and protocols.overrides(type(operand), "__array_ufunc__")
 
 
 def _method(name: str) -> Callable[..., Array]:
@@ -36,7 +42,7 @@ def _methods(names: str) -> Iterator[Callable[..., Array]]:
 
 def _operator(name: str, *, swap: bool = False) -> Callable[[Array, ArrayLike], Array]:
     def operator(self: Array, other: ArrayLike, /) -> Any:
-        if not isinstance(other, _OPERANDS):
+        if not isinstance(other, _PLAIN_OPERANDS) and (not isinstance(other, _OPERANDS) or _is_foreign(other)):
             return NotImplemented
         return getattr(ops, name)(other, self) if swap else getattr(ops, name)(self, other)
 
@@ -45,6 +51,8 @@ def _operator(name: str, *, swap: bool = False) -> Callable[[Array, ArrayLike], 
 
 def _operators(name: str) -> tuple[Callable[[Array, ArrayLike], Array], ...]:
     def in_place(self: Array, other: ArrayLike) -> Array:
+        if not isinstance(other, _PLAIN_OPERANDS) and _is_foreign(other):
+            raise InvalidTypeError(name, f"a {type(other).__name__} does its own arithmetic, which is not in place")
         self._write(subscripts.updated(self, name, other)._peek())
         return self
 
@@ -203,7 +211,7 @@ class Array(Handle):
         return protocols.apply_ufunc(ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        return protocols.apply_function(function, args, options)
+        return protocols.apply_function(function, types, args, options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Array, (np.array(self), None, self.device)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import opcode
-import sys
+from itertools import accumulate
+from operator import mul
 from typing import Any, Self
 
 import numpy as np
 
-from nuvec.backends.evaluate import MAX_PENDING_KIB, evaluate_early, evaluate_one, to_host
+from nuvec.backends.evaluate import MAX_PENDING_KIB, dense_values, evaluate_early, evaluate_one, to_host
 from nuvec.base.context import context, unusual_threads
 from nuvec.base.devices import CPU, Device
-from nuvec.base.dlpack import DLPACK_CPU, DLPACK_CUDA, to_capsule
+from nuvec.base.dlpack import DLPACK_CPU, DLPACK_CUDA, ExportError, to_capsule
 from nuvec.base.dtypes import DType, NumpyArray, float32, is_bfloat16, is_complex, is_integer, uint16
 from nuvec.base.errors import (
     InvalidIndexError,
@@ -27,13 +27,27 @@ from nuvec.graph.node import FAILED, NO_VALUE, Node, Type
 from nuvec.graph.scope import VARIABLES, innermost_abstract, serials
 from nuvec.walks.activity import differentiating_scope
 
-_ASSIGNMENTS = {opcode.opmap.get(name) for name in ("STORE_SUBSCR", "STORE_SLICE")}
+_STEP_FUNCTIONS = ("bool", "int")  # their slope is zero, so reading by them drops no gradient
+
+
+def lost_gradient(op_name: str, how: str) -> TraceError:
+    """For reading the values of an array that carries a gradient. `how` is "float", "item", "asarray" and so on."""
+    if how in ("asarray", "export"):
+        reader = "NumPy" if how == "asarray" else "another library"
+        problem = f"{reader} would get only the values of this array"
+        fix = "use nuvec's functions and arrays (`a = a + x`, not `a += x`, for a NumPy `a`)"
+    else:
+        call = f".{how}()" if how in ("item", "tolist") else f"{how}(x), which `math` and `%` formats call too,"
+        problem, fix = f"{call} would give only the value of this array", "compute with nuvec's functions"
+    way_out = "or read nv.stop_gradient(x) if that is meant"
+    return TraceError(op_name, f"{problem}, and its gradient would be lost; {fix}, {way_out}", user_line())
 
 
 class Handle:
-    __slots__ = ("__weakref__", "_born", "_node")
+    __slots__ = ("__weakref__", "_born", "_in_place", "_node")
     _node: Node
     _born: int  # unset on a compiled call's results, which are older than any open scope
+    _in_place: Any  # true if `+=` changes this handle though it has no axes; else, or if unset, it is a scalar
 
     @classmethod
     def _of(cls, node: Node) -> Self:
@@ -141,13 +155,20 @@ class Handle:
     def _host(self) -> NumpyArray:
         return to_host(self._peek())
 
-    def _values(self, how: str) -> NumpyArray:
-        """The values for Python to compute with. A graph of variables cannot replay that, so it is told."""
+    def _released(self, how: str) -> Node:
+        """The evaluated node, for code that derivatives cannot follow and a graph of variables cannot replay."""
         node = self._peek()
-        value = to_host(node)
-        if node.scopes and VARIABLES in node.scopes:
-            VARIABLES.on_read(node, how)
-        return value
+        if node.value is None:
+            evaluate_one(node)
+        if node.scopes:
+            if context.scopes and how not in _STEP_FUNCTIONS and (scope := differentiating_scope(node)) is not None:
+                raise lost_gradient(scope.name, how)
+            if VARIABLES in node.scopes:
+                VARIABLES.on_read(node, how)
+        return node
+
+    def _values(self, how: str) -> NumpyArray:
+        return to_host(self._released(how))
 
     def _scalar(self, op_name: str) -> Any:
         value = self._host() if op_name == "format" else self._values(op_name)
@@ -177,7 +198,7 @@ class Handle:
         [[1.0, 0.0], [0.0, 1.0]]
         """
         value = self._values("tolist")
-        require_room(value.size * 8)
+        require_room(8 * max(accumulate(value.shape, mul), default=1))  # an empty array may have many rows
         try:
             return value.tolist()
         except MemoryError as error:
@@ -198,10 +219,6 @@ class Handle:
     def _number(self, op_name: str) -> Any:
         if op_name != "complex" and is_complex(self.dtype):
             raise InvalidTypeError(op_name, f"{self.dtype} is not real; use x.real or abs(x)")
-        # NumPy's `a[i] = x` has no protocol of its own, so only the caller's instruction tells it from `float(x)`.
-        caller = sys._getframe(1).f_back if self._node.scopes else None
-        if caller is not None and caller.f_code.co_code[caller.f_lasti] in _ASSIGNMENTS:
-            self._refuse_to_lose_derivative()
         return self._scalar(op_name)
 
     def __float__(self) -> float:
@@ -218,22 +235,10 @@ class Handle:
             raise InvalidTypeError("index", f"only an integer array with no axes is an index, not {self._type}")
         return int(self)
 
-    def _refuse_to_lose_derivative(self) -> None:
-        if (scope := differentiating_scope(self._peek())) is not None:
-            raise TraceError(
-                scope.name,
-                "NumPy would get only the values of this array, and its gradient would be lost; use nuvec's functions "
-                "and arrays (`a = a + x`, not `a += x`, for a NumPy `a`), or nv.stop_gradient(x) if that is meant",
-                user_line(),
-            )
-
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NumpyArray:
-        node = self._peek()
-        if node.scopes:
-            self._refuse_to_lose_derivative()
         value = self._values("asarray")
-        if copy is False and node.device is not CPU:
-            raise InvalidValueError("asarray", f"an array on {node.device} reaches NumPy only as a copy")
+        if copy is False and self.device is not CPU:
+            raise InvalidValueError("asarray", f"an array on {self.device} reaches NumPy only as a copy")
         if copy:
             require_room(value.nbytes)
         # Behind a read-only buffer, the flag cannot be set back to writeable. Buffers have no format for bfloat16.
@@ -250,11 +255,18 @@ class Handle:
         self, /, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
     ) -> Any:
         """A copy, unless `copy=False` asks for a view, since some importers ignore the read-only flag."""
-        options = {name: value for name, value in (("max_version", max_version), ("dl_device", dl_device)) if value}
+        node = self._released("export")
+        if copy is False and any(stride < 0 for stride in node.value.strides or ()):
+            dense_values([node])  # negative strides abort PyTorch, so this array gets memory of its own first
         if self.device is not CPU and dl_device != (DLPACK_CPU, 0):
-            self._refuse_to_lose_derivative()
-            return self.eval()._peek().value.export_dlpack(self._type, stream=stream, copy=copy, **options)
-        return to_capsule(self.__array__(copy=copy is not False), **options)
+            options = {"stream": stream, "max_version": max_version, "dl_device": dl_device, "copy": copy}
+            return node.value.export_dlpack(self._type, **options)
+        if stream is not None or dl_device not in (None, (DLPACK_CPU, 0)):
+            asked = f"stream={stream}, dl_device={dl_device}"
+            raise ExportError("dlpack", f"an export to the CPU cannot have {asked}; move it with x.to_device(device)")
+        if copy is False and self.device is not CPU:
+            raise ExportError("dlpack", f"an array on {self.device} reaches the CPU only as a copy; drop copy=False")
+        return to_capsule(self.__array__(copy=copy is not False), max_version, is_copy=copy is not False)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return DLPACK_CPU if self.device is CPU else DLPACK_CUDA, self.device.index
@@ -263,8 +275,7 @@ class Handle:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self.device is CPU:
             raise AttributeError("an array on the CPU has no __cuda_array_interface__")
-        self._refuse_to_lose_derivative()
-        return self.eval()._peek().value.cuda_array_interface(self._type, self)  # type: ignore[no-any-return]
+        return self._released("export").value.cuda_array_interface(self._type, self)  # type: ignore[no-any-return]
 
     def __copy__(self) -> Self:
         return self._like(self._peek())

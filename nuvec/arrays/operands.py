@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from nuvec.arrays.arguments import length_of
 from nuvec.arrays.array import ArrayLike
 from nuvec.arrays.handle import Handle
 from nuvec.backends.cpu.runtime.memory import POOLED_BYTES, allocate
@@ -29,6 +30,7 @@ from nuvec.base.dtypes import (
 from nuvec.base.errors import Error, InvalidTypeError, InvalidValueError, RangeError
 from nuvec.base.layout import Shape
 from nuvec.base.limits import MAX_AXES
+from nuvec.base.room import require_room
 from nuvec.graph.node import Node, Type, host_data
 from nuvec.primitives.elementwise import cast
 from nuvec.primitives.sources import full
@@ -37,7 +39,16 @@ from nuvec.primitives.views import broadcast, concat, expand, transfer
 _SEQUENCES = (list, tuple, range)
 
 
+def refuse_masked(x: Any) -> None:
+    """Our arrays have no mask, so the hidden values would count."""
+    if type(x) is not np.ndarray and isinstance(x, np.ndarray) and np.ma.is_masked(x):
+        fix = "pass x.filled(value) or x.compressed(), and the mask as an array of its own"
+        raise InvalidTypeError("array", f"a NumPy masked array would lose its mask; {fix}")
+
+
 def from_numpy(array: NumpyArray, device: Device, *, copy: bool = True) -> Node:
+    if type(array) is not np.ndarray:
+        refuse_masked(array)
     dtype = canonical(array.dtype, "array")
     if not copy and array.flags.c_contiguous and array.flags.aligned and array.dtype is dtype:
         own = np.asarray(array).view()  # the caller may reshape theirs
@@ -51,15 +62,32 @@ def from_numpy(array: NumpyArray, device: Device, *, copy: bool = True) -> Node:
 
 def leaf_types(nested: Sequence[Any]) -> set[type]:
     found: set[type] = set()
-    items = nested
+    _require_room_for(nested)
+    items = _samples(nested)
     for _ in range(MAX_AXES):
         kinds = set(map(type, items))
         found.update(kind for kind in kinds if not issubclass(kind, _SEQUENCES))
         if kinds <= found:
             return found
         rows = {id(item): item for item in items if isinstance(item, _SEQUENCES)}  # or a cycle would multiply
-        items = list(chain.from_iterable(rows.values()))
+        items = list(chain.from_iterable(map(_samples, rows.values())))
     raise InvalidValueError("", f"the lists contain themselves or nest too deep: an array has at most {MAX_AXES} axes")
+
+
+def _samples(items: Sequence[Any]) -> Sequence[Any]:
+    """Enough of the items to show their types."""
+    return items[:1] if type(items) is range else items
+
+
+def _require_room_for(nested: Any) -> None:
+    """Ranges, and lists that repeat one row, can stand for far more numbers than memory holds."""
+    count = 1
+    for _ in range(MAX_AXES):
+        if not (isinstance(nested, _SEQUENCES) and nested):
+            require_room(count * 8)  # NumPy first turns them into lists
+            return
+        count *= length_of(nested)
+        nested = nested[0]
 
 
 def _weak_kind(x: Any) -> type | None:
@@ -110,7 +138,7 @@ def _typed_node(x: Any, device: Device) -> Node:
     if isinstance(x, np.generic):
         return full(Type((), canonical(x.dtype), device), x)
     if isinstance(x, _SEQUENCES):
-        if all(issubclass(kind, np.generic | np.ndarray) for kind in leaf_types(x)):
+        if all(kind is np.ndarray or issubclass(kind, np.generic) for kind in leaf_types(x)):
             try:
                 return from_numpy(np.array(x), device, copy=False)
             except ValueError as error:
@@ -118,7 +146,7 @@ def _typed_node(x: Any, device: Device) -> Node:
                     raise
         return stacked(promoted(x, device=device), 0)
     if hasattr(x, "__array__") or isinstance(x, memoryview):
-        return from_numpy(np.asarray(x), device)
+        return from_numpy(np.asanyarray(x), device)
     raise InvalidTypeError("", f"needs an array or a number, not a {type(x).__name__}")
 
 

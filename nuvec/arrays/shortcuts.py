@@ -26,6 +26,7 @@ from nuvec.primitives.sources import CONSTANT
 
 CALLS_BEFORE_TRACING = 8  # a trace costs about as much as this many calls
 _MAX_SHORTCUTS, _MAX_ITEMS, _WORD = 2048, 16, 1 << 63
+_EXACT = 2.0**53  # float64 holds every smaller integer
 _PURE_MODULES = ("nuvec.ops.", "nuvec.nn.activations", "nuvec.nn.losses")  # they keep no state and draw nothing
 _COMPARED_BY_VALUE = {bool, str, type, type(...), Device}
 _BOUNDS = (int, type(None))
@@ -59,8 +60,11 @@ def remembering(op: Callable[..., Any], *, any_number: bool = False) -> Callable
                     operands.append(x)
                     are_nodes = False
             elif any_number and number is None and (kind is float or (kind is int and -_WORD <= x < _WORD)):
-                number = x  # its sign and its bits tell which dtypes hold an integer
-                spelled += (_NUMBER, kind is float or (x.bit_length() + 2 if x >= 0 else ~(~x).bit_length()))
+                number = x  # its size tells which dtypes hold an integer, and whether a float compares exactly with one
+                if kind is float:
+                    spelled += (_NUMBER, -_EXACT < x < _EXACT)
+                else:
+                    spelled += (_NUMBER, x.bit_length() + 2 if x >= 0 else ~(~x).bit_length())
             elif kind is int:
                 spelled.append(x)
             else:

@@ -10,10 +10,10 @@ import numpy as np
 from nuvec.arrays.arguments import ShapeLike, as_device, as_dtype, as_int, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
-from nuvec.arrays.operands import as_node, broadcast_into, from_numpy
+from nuvec.arrays.operands import as_node, broadcast_into, from_numpy, refuse_masked
 from nuvec.backends.backend import import_foreign
 from nuvec.base.devices import CPU, Device, checked_device
-from nuvec.base.dlpack import DLPACK_CPU, host_array_of
+from nuvec.base.dlpack import host_array_of, is_on_host
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.base.limits import MAX_AXES, too_many_axes
 from nuvec.graph.node import Type
@@ -46,8 +46,7 @@ def _understood(data: Any) -> Any:
         return data
     if isinstance(data, bytes | bytearray | StandardArray):
         return np.asarray(memoryview(data))
-    is_on_host = hasattr(data, "__dlpack_device__") and data.__dlpack_device__()[0] == DLPACK_CPU
-    return host_array_of(data) if is_on_host and str(getattr(data, "dtype", "")).endswith("bfloat16") else data
+    return host_array_of(data) if is_on_host(data) and str(getattr(data, "dtype", "")).endswith("bfloat16") else data
 
 
 @op
@@ -140,10 +139,11 @@ def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = 
     if not hasattr(x, "__dlpack_device__"):
         raise InvalidTypeError("", f"a {type(x).__name__} does not support DLPack")
     if isinstance(x, Array):
-        return array(x, device=device)
-    if x.__dlpack_device__()[0] == DLPACK_CPU:
+        return array(asarray(x, device=device, copy=copy))
+    if is_on_host(x):
+        refuse_masked(x)
         return array(host_array_of(x), device=device or CPU, copy=copy)
-    return array(wrap(import_foreign(x, copy=copy is not False)), device=device)
+    return asarray(wrap(import_foreign(x, copy=copy is not False)), device=device, copy=copy)
 
 
 @op

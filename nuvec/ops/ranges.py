@@ -26,8 +26,10 @@ __all__ = ["arange", "fromfunction", "geomspace", "indices", "linspace", "logspa
 
 
 def _number(value: Any) -> float:
+    if isinstance(value, Array):  # it only gives the length, which has no slope
+        value = wrap(views.stop_gradient(value._read()))
     is_scalar = isinstance(value, Array | np.generic | np.ndarray) and value.size == 1
-    plain = (wrap(value._read()) if isinstance(value, Array) else value).item() if is_scalar else value
+    plain = value.item() if is_scalar else value
     if not isinstance(plain, int | float):
         raise InvalidTypeError("", f"needs real numbers, not {value!r}")
     if not math.isfinite(plain):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import operator
 from functools import lru_cache, reduce
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nuvec.arrays.array import Array
-from nuvec.arrays.operands import as_node, common_shape, from_numpy, leaf_types
+from nuvec.arrays.operands import as_node, common_shape, from_numpy, leaf_types, refuse_masked
 from nuvec.base.devices import Device
 from nuvec.base.dtypes import bool_, int64, is_integer
 from nuvec.base.errors import Error, Failure, InvalidIndexError, InvalidTypeError, InvalidValueError, user_line
@@ -118,13 +119,14 @@ def integer_indices(indices: Any) -> Any:
 def index_array(item: Any) -> Any:
     """An `Array` or a NumPy array of integers or bool."""
     if not isinstance(item, Array | np.ndarray):
-        has_arrays = isinstance(item, list | tuple) and any(issubclass(kind, Array) for kind in leaf_types(item))
+        has_arrays = isinstance(item, list | tuple | range) and any(issubclass(k, Array) for k in leaf_types(item))
         try:
             item = Array._of(as_node(item)) if has_arrays else np.asarray(item)
         except ValueError:
             raise InvalidIndexError("", "the nested index lists have different lengths") from None
         if item.size == 0 and isinstance(item, np.ndarray):
             item = item.astype(int64)
+    refuse_masked(item)
     if isinstance(item, Array):
         item._read()  # an earlier failure comes before any complaint about the index
     if item.dtype != bool_ and not is_integer(item.dtype):
@@ -212,11 +214,12 @@ def select(x: Node, items: list[Any], mode: str | None = None) -> Selection:
                 raise InvalidIndexError("", f"index {item} is out of range for axis {axis} with size {source[axis]}")
             spans.append(range(source[axis])[item:][:1])
         elif is_mask(item):
-            if item.shape != (covered := source[axis : axis + item.ndim]):
+            covered = source[axis : axis + item.ndim]
+            if any(own not in (0, size) for own, size in zip(item.shape, covered, strict=True)):  # as in NumPy
                 raise InvalidIndexError("", f"a mask of shape {item.shape} does not fit axes of sizes {covered}")
-            source = (*source[:axis], item.size, *source[axis + item.ndim :])
+            source = (*source[:axis], prod(covered), *source[axis + item.ndim :])
             indexed[axis] = true_places(item, x.device)
-            spans.append(range(item.size))
+            spans.append(range(source[axis]))
         else:
             indexed[axis] = checked_index(item, source[axis], axis, x.device, mode=mode)
             if mode in _SKIPPING_MODES:

@@ -183,3 +183,21 @@ def test_failure_passes_through_transformers_clipping_and_tangents():
         nv.jvp(nv.sin, [nv.ones(2)], [bad])[1],
     ]
     assert all(x.is_failed() for x in nv.tree.leaves(results))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: nv.array(range(10**15)),
+        lambda: nv.array([range(10**30)]),
+        lambda: nv.sum([[[0.0] * 10**5] * 10**5] * 10**5),
+        lambda: nv.ones(2)[range(10**15)],
+        lambda: nv.zeros(range(10**15)),
+        lambda: nv.ones(2).transpose(range(10**15)),
+        lambda: nv.zeros((10**12, 0)).tolist(),
+    ],
+)
+def test_sequences_that_cannot_fit_are_refused_before_they_are_walked(call):
+    with pytest.raises(MemoryError) as raised:
+        call()
+    assert isinstance(raised.value, nv.Error)

@@ -208,3 +208,12 @@ def test_dividing_and_raising_at_repeated_indices():
         x.at[0].add(1j)
     with pytest.raises(TypeError, match="cannot hold complex"):
         x[0] = nv.array(1j)
+
+
+@pytest.mark.parametrize("shape", [(0,), (0, 3), (4, 0), (0, 0)])
+@pytest.mark.parametrize("as_mask", [np.asarray, nv.array])
+def test_an_empty_mask_fits_any_axis(shape, as_mask):
+    x, mask = nv.ones((4, 3, 2)), np.zeros(shape, bool)
+    assert x[as_mask(mask)].eval().shape == np.ones((4, 3, 2))[mask].shape
+    x[as_mask(mask)] = 0
+    assert x.tolist() == np.ones((4, 3, 2)).tolist()

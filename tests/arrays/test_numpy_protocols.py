@@ -1,7 +1,10 @@
 """NumPy's functions and operators on nuvec arrays: differentiable, or a clear error. Also pickling and copying."""
 
 import copy
+import math
 import pickle
+import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -52,6 +55,16 @@ LOSSY = {
     "asarray": np.asarray,
     "array of arrays": lambda x: np.array([x[0], x[1]]),
     "DLPack": np.from_dlpack,
+    "float": lambda x: float(x[0]),
+    "complex": lambda x: complex(x[0]),
+    "math": lambda x: math.exp(x[0]),
+    "item": lambda x: x[0].item(),
+    "item at an index": lambda x: x.item(1),
+    "tolist": lambda x: x.tolist(),
+    "a NumPy scalar": lambda x: np.float64(x[0]),
+    "tobytes": lambda x: np.frombuffer(x.tobytes()),
+    "pickle": lambda x: pickle.loads(pickle.dumps(x)),
+    "SciPy": special.logsumexp,
     "+=": added_in_place,
     "out": lambda x: np.exp(x, out=np.zeros(3)),
     "a slice assigned": assigned(slice(None)),
@@ -67,15 +80,16 @@ LOSSY = {
 def test_what_would_lose_a_gradient_raises(f):
     x = nv.array(WEIGHTS)
     np.testing.assert_array_equal(f(x), f(WEIGHTS), strict=True)
-    for transformed in (nv.grad(lambda x: nv.sum(f(x * 2))), lambda x: nv.jvp(f, (x,), (x,))):
+    for transformed in (nv.grad(lambda x: nv.sum(f(x * 2))), lambda x: nv.jvp(f, (x,), (x,)), partial(nv.vjp, f)):
         with pytest.raises(ValueError) as raised:
             transformed(x)
-        assert "gradient would be lost" in f"{raised.value} {raised.value.__cause__}"
+        assert re.search("gradient would be lost.*nv.stop_gradient", f"{raised.value} {raised.value.__cause__}")
 
 
 def test_values_that_carry_no_gradient_can_be_read_under_grad():
     def f(x):
-        seen = np.asarray(nv.stop_gradient(x) * 1), np.asarray(x > 0), np.asarray(x.argmax()), float(x[0]), x.tolist()
+        seen = np.asarray(nv.stop_gradient(x) * 1), np.asarray(x > 0), np.asarray(x.argmax()), int(x[0]), bool(x[0])
+        assert (f"{x[0]:.1f}", str(x), x.argmax().item()) == ("1.0", str(nv.array(WEIGHTS)), 2)
         assert np.allclose(x, seen[0])
         return (x * seen[0]).sum()
 
@@ -166,3 +180,100 @@ def test_numpy_computes_what_our_op_refuses_unless_a_gradient_is_at_stake():
         nv.grad(lambda x: np.tril(x).sum())(WEIGHTS)
     with pytest.raises(nv.Error, match="reshape"):
         np.reshape(nv.ones(3), (2, 2))
+
+
+ON_INTEGERS = {
+    "a ufunc": np.log,
+    "SciPy's ufunc": special.gammaln,
+    "with a Python float": lambda n: np.subtract(n, 1700000000.5),
+    "with float32": lambda n: np.hypot(n, np.float32([1, 2, 3])),
+    "a quotient": lambda n: np.divide(n, 3),
+    "mean": np.mean,
+    "std": np.std,
+    "of bools": lambda n: np.mean(n > 1700000001),
+    "norm": np.linalg.norm,
+    "a product with float32": lambda n: np.dot(n, np.float32([1, -1, 0])),
+    "joined with float32": lambda n: np.concatenate([n, np.float32([1])], axis=np.int64(0)),
+    "staying integers": lambda n: np.maximum(np.cumsum(n), 5),
+}
+
+
+@pytest.mark.parametrize("f", ON_INTEGERS.values(), ids=ON_INTEGERS)
+def test_numpy_keeps_its_precision_on_integers(f):
+    n = np.array([1700000001, 1700000003, 1700000010])
+    for got in (f(nv.array(n)), nv.compile(lambda n: f(n))(n)):
+        np.testing.assert_allclose(np.asarray(got), f(n), rtol=1e-9, strict=True)
+
+
+def test_an_operator_promotes_alike_from_either_side():
+    a, n = np.ones(2, np.float32), nv.arange(2)
+    assert (a * n).dtype == (n * a).dtype == np.where(n > 0, 1.0, 0.0).dtype == nv.float32
+
+
+def test_an_out_of_integers_takes_no_floats():
+    n = nv.arange(2)
+    with pytest.raises(nv.Error, match="cannot hold"):
+        np.add(n, 0.5, out=n)
+    assert n.tolist() == [0, 1]
+
+
+class Overriding:
+    def __array_ufunc__(self, ufunc, method, *inputs, **options):
+        return "theirs"
+
+    def __array_function__(self, function, types, args, options):
+        return "theirs"
+
+    def __array__(self, dtype=None, copy=None):
+        return np.ones(2)
+
+
+class WithUnits(Overriding, np.ndarray):
+    pass
+
+
+class Refusing(np.ndarray):
+    __array_ufunc__ = None
+
+    def __rmul__(self, other):
+        return "theirs"
+
+
+def test_other_libraries_get_their_turn():
+    x, with_units, refusing = nv.ones(2), np.ones(2).view(WithUnits), np.ones(2).view(Refusing)
+    for other in (Overriding(), with_units):
+        assert np.add(x, other) == np.add(x, 1, out=(other,)) == np.concatenate([x, other]) == "theirs"
+    assert x * with_units == x * refusing == "theirs"
+    for other in (with_units, refusing):
+        with pytest.raises(nv.Error, match="its own arithmetic"):
+            x *= other
+
+
+MASKED = {
+    "array": nv.array,
+    "shared": lambda m: nv.asarray(m, copy=False),
+    "DLPack": nv.from_dlpack,
+    "in a list": lambda m: nv.array([m, m]),
+    "the masked constant": lambda m: nv.array([1.0, m[1]]),
+    "an operand": lambda m: nv.ones(2) + m,
+    "a ufunc": lambda m: np.add(m, nv.ones(2)),
+    "a function": lambda m: np.concatenate([nv.ones(2), m]),
+    "assigned": lambda m: nv.ones(2).assign(m),
+    "an index": lambda m: nv.ones(200)[m.astype(int)],
+    "a mask": lambda m: nv.ones(2)[m > 0],
+    "differentiated": nv.grad(nv.sum),
+    "mapped": nv.vmap(nv.sin),
+}
+
+
+@pytest.mark.parametrize("f", MASKED.values(), ids=MASKED)
+def test_a_masked_array_never_loses_its_mask(f):
+    for _ in range(12):  # repeated calls take other paths
+        f(np.array([1.0, 100.0]))
+    f(np.ma.array([1.0, 100.0]))
+    with pytest.raises(nv.Error, match="lose its mask"):
+        f(np.ma.array([1.0, 100.0], mask=[False, True]))
+
+
+def test_a_masked_array_on_the_left_keeps_its_mask():
+    assert (np.ma.array([1.0, 100.0], mask=[False, True]) * nv.full(2, 3.0)).tolist() == [3, None]

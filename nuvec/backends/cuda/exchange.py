@@ -17,7 +17,7 @@ from nuvec.backends.cuda.arrays import DeviceArray
 from nuvec.backends.cuda.backend import CudaBackend, device_of
 from nuvec.backends.cuda.memory import Block
 from nuvec.base.devices import Device, gpu
-from nuvec.base.dlpack import DLPACK_CPU, DLPACK_CUDA, description, from_capsule, to_capsule
+from nuvec.base.dlpack import DLPACK_CPU, DLPACK_CUDA, ExportError, description, from_capsule, to_capsule
 from nuvec.base.dtypes import canonical
 from nuvec.base.errors import DeviceError, InvalidTypeError, InvalidValueError
 from nuvec.base.layout import Layout
@@ -63,19 +63,17 @@ def export_dlpack(
     max_version: tuple[int, int] | None = None,
     dl_device: tuple[int, int] | None = None,
 ) -> object:
-    """A copy, unless `copy=False` asks for a view. That is marked read-only if the importer knows the flag."""
+    """A copy, unless `copy=False` asks for a view. That is marked read-only."""
     if dl_device is not None and tuple(dl_device) != (DLPACK_CUDA, kind.device.index):
-        raise BufferError(f"an array on {kind.device} cannot be exported to the DLPack device {dl_device}")
+        raise ExportError("dlpack", f"an array on {kind.device} cannot be exported to the DLPack device {dl_device}")
     backend = _backend(kind.device)
     value = value if copy is False else backend.dense(value, kind)
     value.block.is_exported = True
     if stream != _NO_STREAM:
         backend.driver.activate()
         backend.driver.order(value.block.queue.stream, stream or _LEGACY_STREAM)
-    read_only = copy is False and max_version is not None and max_version[0] >= 1
-    options: dict[str, Any] = {} if max_version is None else {"max_version": max_version}
-    described = _Described(_interface(value, kind, read_only=read_only), value)
-    capsule = to_capsule(np.asarray(described).view(kind.dtype), **options)
+    described = _Described(_interface(value, kind, read_only=copy is False), value)
+    capsule = to_capsule(np.asarray(described).view(kind.dtype), max_version, is_copy=copy is not False)
     return _on_device(capsule, DLPACK_CUDA, kind.device.index)
 
 
