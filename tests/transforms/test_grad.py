@@ -91,7 +91,7 @@ def test_python_control_flow_on_values_works_to_any_order():
     def f(x):
         while x < 10:
             x = x * x
-        return x if x.item() < 50 else -x
+        return x if int(x) < 50 else -x
 
     assert [nv.grad(f)(x).item() for x in (2.0, 3.0)] == [32, -108]
     assert nv.grad(nv.grad(f))(2.0).item() == 48
