@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from nuvec.arrays.failures import deferred_errors
     from nuvec.backends.cpu.runtime.threads import get_num_threads, set_num_threads
     from nuvec.base.dtypes import bfloat16
-    from nuvec.files import load, save, save_safetensors, savez, savez_compressed
+    from nuvec.files import PartialLoadWarning, load, save, save_safetensors, savez, savez_compressed
     from nuvec.ode import odeint
     from nuvec.ops import *
     from nuvec.ops.namespace import __array_api_version__, __array_namespace_info__
@@ -63,7 +63,7 @@ _NAMES_BY_MODULE = {  # all others are in `ops`
     "arrays.failures": "deferred_errors",
     "backends.cpu.runtime.threads": "get_num_threads set_num_threads",
     "base.dtypes": "bfloat16",
-    "files": "load save save_safetensors savez savez_compressed",
+    "files": "PartialLoadWarning load save save_safetensors savez savez_compressed",
     "ode": "odeint",
     "profiling": "Profile profile",
     "settings": "async_eval default_device default_dtype default_stream devices eval fast_matmul set_default_device "
@@ -98,6 +98,7 @@ __all__ = [
     "Dtype",
     "Error",
     "Param",
+    "PartialLoadWarning",
     "Profile",
     "Stream",
     "__array_api_version__",

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from copy import copy
-from pathlib import Path
 from typing import Any, Self
 
 from nuvec import ops
@@ -21,7 +20,7 @@ from nuvec.base.context import context
 from nuvec.base.devices import Device, checked_device
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.control.once import refuse_to_replay
-from nuvec.files.disk import errors_about
+from nuvec.files.disk import as_path, errors_about
 from nuvec.graph.node import Node
 from nuvec.graph.scope import VARIABLES
 from nuvec.graph.tape import trace
@@ -29,6 +28,7 @@ from nuvec.graph.variables import Draws, adopted, use
 from nuvec.structure.fields import define, field
 from nuvec.structure.flat import build, handles
 from nuvec.structure.kinds import ModuleBase
+from nuvec.structure.snapshot import snapshot
 from nuvec.structure.statics import FixedCallable
 from nuvec.transforms.compiling.calls import Call, parameter_names
 from nuvec.transforms.compiling.names import direct_names
@@ -166,9 +166,9 @@ class Graph(ModuleBase):
         """Write the graph and the present values of its weights. The file is replaced only once it is whole."""
         from nuvec.autograd.saved import container
 
-        pairs = zip(self.weights, self._blueprint.weights, strict=True)
+        pairs = zip(snapshot(list(self.weights), "Graph.save"), self._blueprint.weights, strict=True)
         weights = [plain(fitted("Graph.save", "a weight", x, port.type)) for x, port in pairs]
-        with errors_about(path := _as_path(path, "Graph.save"), "Graph.save"):
+        with errors_about(path := as_path(path, "Graph.save"), "Graph.save"):
             container.write(path, self._blueprint, weights, list(map(is_trainable, self.weights)))
 
     @classmethod
@@ -178,7 +178,7 @@ class Graph(ModuleBase):
 
         refuse_transforms("Graph.load")
         device = context.settings.device if device is None else checked_device(device, "Graph.load")
-        with errors_about(path := _as_path(path, "Graph.load"), "Graph.load"):
+        with errors_about(path := as_path(path, "Graph.load"), "Graph.load"):
             blueprint, nodes, trainable = container.read(path, device)
         inputs = [Leaf(ops.zeros(*kind[:2], device=device), False, name) for name, kind in blueprint.inputs]
         stored = zip(nodes, trainable, blueprint.weights, strict=True)
@@ -221,9 +221,3 @@ def _is_packed(given: Any, ports: Sequence[Port]) -> bool:
     if not isinstance(given, list | tuple) or len(given) != len(ports):
         return False
     return len(ports) != 1 or getattr(given[0], "shape", None) == ports[0].type.shape
-
-
-def _as_path(path: Any, op_name: str) -> Path:
-    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
-        raise InvalidTypeError(op_name, f"needs a path, not {path!r}")
-    return Path(path)

@@ -1,12 +1,14 @@
-"""Names the file in errors."""
+"""Takes paths from users, and names the file in errors."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from nuvec.base.errors import Error, FileError, OutOfMemoryError
+from nuvec.base.errors import Error, FileError, InvalidTypeError, InvalidValueError, OutOfMemoryError
 
 
 class DiskError(Error, OSError):
@@ -19,6 +21,14 @@ class MissingFileError(DiskError, FileNotFoundError):
 
 class ForbiddenFileError(DiskError, PermissionError):
     """A file may not be read or written."""
+
+
+def as_path(path: Any, op_name: str) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidTypeError(op_name, f"the first argument must be the file's path, not a {type(path).__name__}")
+    if "\0" in (text := os.fsdecode(path)):
+        raise InvalidValueError(op_name, f"a path cannot hold a NUL character, but {text!r} does")
+    return Path(os.path.expanduser(text))
 
 
 @contextmanager

@@ -13,11 +13,13 @@ from nuvec.arrays.array import Array
 from nuvec.base.devices import CPU, Device
 from nuvec.base.errors import TreeError
 from nuvec.files.contents import Contents, Tensor, is_plain
+from nuvec.files.optimizers import is_optimizer, scheduled_fields
 from nuvec.structure.flat import Flat, leaves_within
-from nuvec.structure.kinds import EXTRA
+from nuvec.structure.kinds import EXTRA, RecordKind, kind_of
 from nuvec.structure.nodes import Container, Same, Static, Structure, join, object_paths, shown, walk
+from nuvec.structure.snapshot import snapshot
 
-_CODE_LIKE = (type(None), np.dtype, Device, enum.Enum)  # like functions, these come from `like` on loading
+_CODE_LIKE = (np.dtype, Device)  # like functions, these come from `like` on loading
 
 
 def static_values(structure: Structure) -> Iterator[tuple[str, Any, bool]]:
@@ -44,12 +46,31 @@ def require_distinct(paths: list[str], op_name: str) -> None:
         seen.add(path)
 
 
+def as_python(value: Any) -> Any:
+    """A NumPy scalar in a skip field is a setting like any other number."""
+    return value.item() if isinstance(value, np.integer | np.floating | np.bool_) else value
+
+
+def _record_classes(flat: Flat, contents: Contents) -> None:
+    objects = zip(object_paths(flat.structure), flat.objects, strict=True)
+    records = [(path, item) for path, item in objects if isinstance(kind_of(type(item)), RecordKind)]
+    require_distinct([path for path, _ in records], "save")
+    for path, item in records:
+        contents.classes[path] = type(item).__name__
+        if is_optimizer(item) and (fields := scheduled_fields(item)):
+            contents.schedules[path] = fields
+
+
 def pack(tree: Any) -> Contents:
-    flat = Flat(tree, "save")
+    flat = Flat(snapshot(tree), "save")
     contents, paths = Contents(ties=ties_of(flat.structure)), list(flat.paths)
-    for path, value, is_setting in static_values(flat.structure):
-        if is_plain(value):
+    for path, static, is_setting in static_values(flat.structure):
+        value = as_python(static)
+        if value is None or is_plain(value):
             (contents.settings if is_setting else contents.values)[path] = value
+            paths.append(path)
+        elif isinstance(value, enum.Enum):
+            contents.enums[path] = str(value.name)
             paths.append(path)
         elif is_setting and leaves_within(value, (Array, np.ndarray)):
             raise TreeError("save", f"{shown(path)} holds an array in a skip field; move it to an ordinary field")
@@ -57,7 +78,8 @@ def pack(tree: Any) -> Contents:
             fix = "convert it to an array, number or string, or put it in a skip field to leave it out"
             raise TreeError("save", f"{shown(path)} is a {type(value).__name__}, which a file cannot hold; {fix}")
     require_distinct([*paths, *contents.ties], "save")
+    _record_classes(flat, contents)
     arrays = [leaf if isinstance(leaf, Array) else ops.array(leaf, device=CPU) for leaf in flat.leaves]
     settings.eval(arrays)
-    contents.tensors = {path: Tensor(x.shape, x.dtype, x._host) for path, x in zip(flat.paths, arrays, strict=True)}
+    contents.tensors = {path: Tensor.of(x) for path, x in zip(flat.paths, arrays, strict=True)}
     return contents

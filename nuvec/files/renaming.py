@@ -32,12 +32,22 @@ def _new_path(path: str, prefix: str, rename: Rename | None) -> str | None:
     return _moved(inner, old, new) if isinstance(new, str) else new
 
 
+def _containers_moved(old: str, new: str) -> dict[str, str]:
+    """A container moves with an entry that keeps its path within it."""
+    moved = {}
+    while old and new and old.rpartition(".")[2] == new.rpartition(".")[2]:
+        old, new = old.rpartition(".")[0], new.rpartition(".")[0]
+        moved[new] = old
+    return moved
+
+
 def renamed(contents: Contents, prefix: str, rename: Rename | None) -> Contents:
     """An entry that is tied stays if any one of its paths does."""
     if not isinstance(prefix, str) or not (rename is None or callable(rename) or isinstance(rename, Mapping)):
         raise InvalidTypeError("load", "prefix must be a string, and rename a dict or a function of the path")
     result, sources, prefix = Contents(), dict[str, str](), prefix.removesuffix(".")
-    for section in ("tensors", "values", "settings"):
+    containers: dict[str, str] = {}  # the old path of each new one
+    for section in ("tensors", "values", "settings", "enums"):
         entries: dict[str, Any] = getattr(contents, section)
         origins, placed = {path: path for path in entries}, dict[str, str]()
         for alias, first in contents.ties.items():
@@ -48,11 +58,16 @@ def renamed(contents: Contents, prefix: str, rename: Rename | None) -> Contents:
             if not isinstance(new, str):
                 raise InvalidTypeError("load", f"rename must give a string or None, but gives {new!r} for '{path}'")
             if sources.setdefault(new, origin) != origin:
+                if entries[origin] is None:  # a field that was empty makes way
+                    continue
                 raise FileError("", f"'{sources[new]}' and '{path}' are both renamed to '{new}'")
+            containers |= _containers_moved(origin, new)
             if placed.setdefault(origin, new) == new:
                 getattr(result, section)[new] = entries[origin]
             else:
                 result.ties[new] = placed[origin]
     if prefix and not sources:
         raise FileError("", f"it has nothing under the prefix '{prefix}'")
+    result.classes = {new: contents.classes[old] for new, old in containers.items() if old in contents.classes}
+    result.schedules = {new: contents.schedules[old] for new, old in containers.items() if old in contents.schedules}
     return result

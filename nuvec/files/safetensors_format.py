@@ -1,116 +1,104 @@
-"""The safetensors format, through its library."""
+"""The safetensors format. Its library writes files and parses headers, but gives NumPy no 8-bit floats."""
 
 from __future__ import annotations
 
 import json
-import math
 import os
 import re
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from nuvec.base import dtypes
-from nuvec.base.dtypes import DType, NumpyArray
+from nuvec.base.dtypes import NumpyArray
 from nuvec.base.errors import FileError
-from nuvec.files.contents import Contents, Tensor, listed_in
+from nuvec.base.layout import Shape
+from nuvec.base.limits import MAX_AXES
+from nuvec.files import checksums
+from nuvec.files.contents import Contents, listed_in, time_stamp
+from nuvec.files.safetensors_dtypes import code_of, decoded, stored_bytes
+from nuvec.files.safetensors_faults import METADATA, fault
 
-_METADATA = "__metadata__"
 _ORDER, _COMPLEX128 = "nuvec.order", "nuvec.complex128"  # the library sorts tensors, and lacks that dtype
-_DTYPES = {
-    "BOOL" if dtype.kind == "b" else f"{dtype.kind.upper()}{8 * dtype.itemsize}": dtype.name
-    for dtype in dtypes.IN_NUMPY
-} | {"BF16": "bfloat16"}
+
+
+class _Entry(NamedTuple):
+    code: str
+    shape: Shape
+    start: int  # in the file
 
 
 def write(path: Path, contents: Contents) -> None:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
-    if _METADATA in contents.tensors:
-        raise FileError("", f"the format reserves the name '{_METADATA}'; rename that key")
+    if METADATA in contents.tensors:
+        raise FileError("", f"the format reserves the name '{METADATA}'; rename that key")
     arrays = {name: np.asarray(tensor.read(), order="C") for name, tensor in contents.tensors.items()}
     ranks = {name: rank for rank, name in enumerate(sorted(arrays))}
-    metadata = (
-        {"format": "pt"} | contents.notes | contents.metadata() | {_ORDER: json.dumps([ranks[name] for name in arrays])}
-    )
+    metadata = contents.notes | contents.metadata() | time_stamp()
+    metadata[_ORDER] = json.dumps([ranks[name] for name in arrays])
     if paired := [name for name, array in arrays.items() if array.dtype == dtypes.complex128]:
+        if full := [name for name in paired if arrays[name].ndim == MAX_AXES]:
+            raise FileError("", f"tensor '{full[0]}' needs one axis more than {MAX_AXES}, as complex128; use .npz")
         arrays |= {name: arrays[name][..., None].view(np.float64) for name in paired}
         metadata[_COMPLEX128] = json.dumps(paired)
+    sums = {name: checksums.of_tensor(code_of(x.dtype), x.shape, x) for name, x in arrays.items()}
     try:
-        save_file(arrays, path, metadata)
+        save_file(arrays, path, {"format": "pt", **metadata, checksums.KEY: checksums.recorded(metadata, sums)})
     except (SafetensorError, UnicodeError) as error:
         if found := re.search(r"\(os error (\d+)\)", str(error)):
             raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
         raise FileError("", f"it cannot be written: {error}") from error
 
 
-def read(path: Path, open_files: ExitStack) -> Contents:
-    from safetensors import SafetensorError, safe_open
-
-    path.open("rb").close()  # the library reports every reason for failing here as a missing file
-    try:
-        # A memory map would count as a second copy, and kill the process if the file shrank.
-        file = open_files.enter_context(safe_open(path, "numpy", backend="pread"))
-    except SafetensorError as error:
-        raise FileError("", _fault(path) or f"it is damaged or no safetensors file ({error})") from error
-    metadata, names = file.metadata() or {}, file.offset_keys()
+def read(path: Path, open_files: ExitStack, verify: bool) -> Contents:
+    file = open_files.enter_context(path.open("rb"))
+    metadata, entries = _header(path, file)
+    if not os.path.samestat(os.fstat(file.fileno()), path.stat()):  # a save replaced it before the library opened it
+        return read(path, open_files, verify)
     contents, paired = Contents.from_metadata(metadata), set(listed_in(metadata, _COMPLEX128, str))
     contents.notes = {key: text for key, text in metadata.items() if not key.startswith("nuvec.")}
-    order = listed_in(metadata, _ORDER, int)
-    if sorted(order) == list(range(len(names))):  # else another tool has added or dropped tensors
+    sums = checksums.verified(metadata.get(checksums.KEY), metadata) if verify else {}
+    # Damage can change a name. Only a tool can add or drop a tensor and leave a valid file.
+    if (lost := sums.keys() - entries.keys()) and (new := entries.keys() - sums.keys()):
+        raise checksums.mismatch(f"it holds tensor '{min(new)}', and not '{min(lost)}', which has a checksum")
+    names, order = list(entries), listed_in(metadata, _ORDER, int)
+    if sorted(order) == list(range(len(names))):
         names = list(map(sorted(names).__getitem__, order))
-
-    def elements(name: str, shape: tuple[int, ...], dtype: DType) -> NumpyArray:
-        try:
-            array: NumpyArray = file.get_tensor(name).reshape(-1)
-            return (array.view(np.uint8) != 0 if dtype is dtypes.bool_ else array.view(dtype)).reshape(shape)
-        except (SafetensorError, ValueError, OverflowError) as error:
-            raise FileError("", f"tensor '{name}' cannot be read in shape {shape}: {error}") from error
-
     for name in names:
-        part = file.get_slice(name)
-        code, shape = part.get_dtype(), tuple(part.get_shape())
+        code, shape, _ = entry = entries[name]
         if name in paired and (code, shape[-1:]) == ("F64", (2,)):
             code, shape = "C128", shape[:-1]
-        if code not in _DTYPES:
-            raise FileError("", f"tensor '{name}' has dtype {code}, which is not supported")
-        dtype = dtypes.canonical(_DTYPES[code])
-        contents.tensors[name] = Tensor(shape, dtype, partial(elements, name, shape, dtype))
+        contents.tensors[name] = decoded(name, code, shape, partial(_read_bytes, file, name, entry, sums.get(name)))
     return contents
 
 
-def _fault(path: Path) -> str | None:
-    """Which tensor made the library refuse a file. Its own errors seldom say."""
-    with path.open("rb") as file, suppress(ValueError, TypeError, AttributeError, KeyError, RecursionError):
-        length = int.from_bytes(file.read(8), "little")
-        if (available := os.fstat(file.fileno()).st_size - 8 - length) < 0:
-            return "it does not hold a whole header, so it is cut short or no safetensors file"
-        entries = {name: entry for name, entry in json.loads(file.read(length)).items() if name != _METADATA}
-        for name, entry in entries.items():
-            if problem := _entry_fault(entry):
-                return f"tensor '{name}' {problem}"
-        end = 0
-        for (start, stop), name in sorted((entry["data_offsets"], name) for name, entry in entries.items()):
-            if start != end:
-                return f"tensor '{name}' starts at byte {start} of the data, but should start at {end}"
-            if (end := stop) > available:
-                return f"it is cut short: tensor '{name}' ends at byte {stop} of the data, of {available}"
-        if end < available:
-            return f"it has {available - end} bytes that belong to no tensor"
-    return None
+def _header(path: Path, file: BinaryIO) -> tuple[dict[str, str], dict[str, _Entry]]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy", backend="pread") as opened:
+            metadata, parts = opened.metadata() or {}, {name: opened.get_slice(name) for name in opened.offset_keys()}
+            types = {name: (part.get_dtype(), tuple(part.get_shape())) for name, part in parts.items()}
+    except SafetensorError as error:
+        raise FileError("", fault(file) or f"it is damaged or no safetensors file ({error})") from error
+    start, entries = 8 + int.from_bytes(file.read(8), "little"), {}
+    for name, (code, shape) in types.items():  # the library has checked that they follow the header without gaps
+        entries[name] = _Entry(code, shape, start)
+        start += stored_bytes(code, shape)
+    return metadata, entries
 
 
-def _entry_fault(entry: dict[str, Any]) -> str | None:
-    code, shape, offsets = (entry.get(key, [None]) for key in ("dtype", "shape", "data_offsets"))
-    if len(offsets) != 2 or not all(type(size) is int and 0 <= size < 2**64 for size in (*shape, *offsets)):
-        return "lacks a valid shape or byte range"
-    if code not in _DTYPES:
-        return f"has dtype {code}, which is not supported"
-    needed, given = math.prod(shape) * dtypes.canonical(_DTYPES[code]).itemsize, offsets[1] - offsets[0]
-    if needed != given:
-        return f"is {code} of shape {tuple(shape)}, which takes {needed} bytes, but its range has {given}"
-    return None
+def _read_bytes(file: BinaryIO, name: str, entry: _Entry, checksum: int | None) -> NumpyArray:
+    """A memory map would count as a second copy, and kill the process if the file shrank."""
+    raw = np.empty(stored_bytes(entry.code, entry.shape), np.uint8)
+    file.seek(entry.start)
+    if file.readinto(raw.data) != raw.size:  # type: ignore[attr-defined]
+        raise FileError("", f"it is cut short, within tensor '{name}'")
+    if checksum is not None and checksums.of_tensor(entry.code, entry.shape, raw) != checksum:
+        raise checksums.mismatch(f"tensor '{name}' does not match its checksum")
+    return raw

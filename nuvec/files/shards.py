@@ -6,31 +6,41 @@ import json
 import re
 import secrets
 from contextlib import ExitStack, suppress
-from pathlib import Path, PureWindowsPath
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from nuvec.base.errors import FileError
-from nuvec.files import safetensors_format
-from nuvec.files.contents import VERSION_KEY, Contents, Tensor
+from nuvec.base.dtypes import NumpyArray
+from nuvec.base.errors import Error, FileError
+from nuvec.files import checksums, safetensors_format
+from nuvec.files.contents import VERSION_KEY, Contents, Tensor, time_stamp
 from nuvec.files.disk import errors_about
 from nuvec.files.staging import part_of, replacing
 
 SUFFIX = ".safetensors.index.json"
+_MAX_OPEN = 100  # an open shard outlives a save that deletes it, but a process may have as few as 256 open files
+
+
+class _Index(NamedTuple):
+    metadata: dict[str, Any]
+    weight_map: dict[str, str]
+    checksums: Any
 
 
 def write(index: Path, contents: Contents, max_bytes: int) -> None:
-    """New shards never take the names of old ones, so replacing the index switches to all of them at once."""
-    stem, groups = index.name[: -len(SUFFIX)], _groups(contents.tensors, max_bytes)
-    endings = [f"-{number + 1:05}-of-{len(groups):05}.safetensors" for number in range(len(groups))]
-    is_taken = any(index.with_name(stem + ending).exists() for ending in endings)
-    start = f"{stem}-{secrets.token_hex(4)}" if is_taken else stem
-    shards = {start + ending: group for ending, group in zip(endings, groups, strict=True)}
-    metadata = {"total_size": sum(tensor.nbytes for tensor in contents.tensors.values()), **contents.metadata()}
-    weight_map = {name: shard for shard, group in shards.items() for name in group}
-    with replacing(index, [index.with_name(shard) for shard in _own_shards(index, stem) - shards.keys()]) as new:
+    """Each save gives its shards new names, so replacing the index switches to all of them at once."""
+    start, groups = f"{index.name[: -len(SUFFIX)]}-{secrets.token_hex(8)}", _groups(contents.tensors, max_bytes)
+    shards = {f"{start}-{number:05}-of-{len(groups):05}.safetensors": group for number, group in enumerate(groups, 1)}
+    metadata = contents.metadata() | time_stamp()
+    document = {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor in contents.tensors.values()), **metadata},
+        "weight_map": {name: shard for shard, group in shards.items() for name in group},
+        checksums.KEY: checksums.recorded(metadata, {}),  # outside the metadata, so that its loss shows
+    }
+    with replacing(index, partial(_obsolete_shards, index)) as new:
         for shard, group in shards.items():
             safetensors_format.write(part_of(new, shard), Contents(group))
-        new.write_text(json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2))
+        new.write_text(json.dumps(document, indent=2))
 
 
 def _groups(tensors: dict[str, Tensor], max_bytes: int) -> list[dict[str, Tensor]]:
@@ -44,38 +54,66 @@ def _groups(tensors: dict[str, Tensor], max_bytes: int) -> list[dict[str, Tensor
     return groups
 
 
-def _own_shards(index: Path, stem: str) -> set[str]:
-    """The files that we wrote for this index. Those of other tools are never deleted."""
+def _obsolete_shards(index: Path) -> list[Path]:
+    """Those that we wrote for this index, unless a copy of it needs them. Those of other tools are never deleted."""
     try:
-        metadata, weight_map = _read_index(index)
+        old = _read_index(index)
     except (FileNotFoundError, FileError):
-        return set()
-    pattern = re.escape(stem) + r"(-[0-9a-f]{8})?-\d+-of-\d+\.safetensors"
-    return {shard for shard in weight_map.values() if VERSION_KEY in metadata and re.fullmatch(pattern, shard)}
+        return []
+    stems = r"[^/\\]*-[0-9a-f]{16}|" + re.escape(index.name[: -len(SUFFIX)]) + "(-[0-9a-f]{8})?"  # or version 2's
+    pattern = re.compile(rf"({stems})-\d+-of-\d+\.safetensors")
+    shards = set(filter(pattern.fullmatch, old.weight_map.values())) if VERSION_KEY in old.metadata else set()
+    for other in index.parent.iterdir():
+        if other.name.lower().endswith(SUFFIX) and other.is_file() and other.resolve() != index.resolve():
+            with suppress(OSError, FileError):
+                shards -= set(_read_index(other).weight_map.values())
+    return [index.with_name(shard) for shard in shards]
 
 
-def _read_index(index: Path) -> tuple[dict[str, Any], dict[str, str]]:
+def _read_index(index: Path) -> _Index:
     with suppress(ValueError, TypeError, AttributeError, KeyError, RecursionError):
         found = json.loads(index.read_bytes())
         if all(isinstance(shard, str) for shard in found["weight_map"].values()):
-            return dict(found.get("metadata") or {}), found["weight_map"]
+            return _Index(dict(found.get("metadata") or {}), found["weight_map"], found.get(checksums.KEY))
     raise FileError("", "it is cut short, damaged or no index: it should be JSON with a 'weight_map'")
 
 
-def read(index: Path, open_files: ExitStack) -> Contents:
-    metadata, weight_map = _read_index(index)
-    contents, shards = Contents.from_metadata(metadata), dict[str, dict[str, Tensor]]()
-    for name, shard in weight_map.items():
-        if shard not in shards:
-            parts = PureWindowsPath(shard)  # which knows both kinds of slash
-            if parts.anchor or ".." in parts.parts or not shard.isprintable():
-                raise FileError("", f"it names the shard {shard!r}, which is not in its folder")
-            with errors_about(f"{index}: its shard {shard}", "load"):
-                shards[shard] = safetensors_format.read(index.parent / shard, open_files).tensors
-        if name not in shards[shard]:
-            raise FileError("", f"its shard {shard} lacks tensor '{name}'")
-        contents.tensors[name] = shards[shard].pop(name)
-    for shard, unlisted in shards.items():
-        if unlisted:
-            raise FileError("", f"its shard {shard} holds {list(unlisted)}, which it does not list there")
+def read(index: Path, open_files: ExitStack, verify: bool) -> Contents:
+    found = _read_index(index)
+    contents, listed = Contents.from_metadata(found.metadata), dict[str, list[str]]()
+    if verify:
+        checksums.verified(found.checksums, found.metadata)
+    for name, shard in found.weight_map.items():
+        listed.setdefault(shard, []).append(name)
+    tensors: dict[str, Tensor] = {}
+    for number, (shard, names) in enumerate(listed.items()):
+        if Path(shard).anchor or ".." in Path(shard).parts or "\0" in shard:
+            raise FileError("", f"it names the shard {shard!r}, which is not in its folder")
+        with ExitStack() as briefly:
+            try:
+                held = _read_shard(index, shard, open_files if number < _MAX_OPEN else briefly, verify)
+            except Error as error:
+                if _read_index(index).weight_map != found.weight_map:  # a save has just replaced these shards
+                    open_files.close()
+                    return read(index, open_files, verify)
+                tensors |= dict.fromkeys(names, Tensor.unreadable(error))
+                continue
+        if lacking := [name for name in names if name not in held]:
+            raise FileError("", f"its shard {shard} lacks tensor '{lacking[0]}'")
+        if unlisted := [name for name in held if found.weight_map.get(name) != shard]:
+            raise FileError("", f"its shard {shard} holds {unlisted}, which it does not list there")
+        for name, tensor in held.items():
+            reopened = partial(_reopened, index, shard, name, verify)
+            tensors[name] = tensor if number < _MAX_OPEN else tensor._replace(read=reopened)
+    contents.tensors = {name: tensors[name] for name in found.weight_map}
     return contents
+
+
+def _read_shard(index: Path, shard: str, open_files: ExitStack, verify: bool) -> dict[str, Tensor]:
+    with errors_about(f"{index}: its shard {shard}", "load"):
+        return safetensors_format.read(index.parent / shard, open_files, verify).tensors
+
+
+def _reopened(index: Path, shard: str, name: str, verify: bool) -> NumpyArray:
+    with ExitStack() as open_files:
+        return _read_shard(index, shard, open_files, verify)[name].read()

@@ -8,16 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nuvec.arrays.array import ArrayLike
+from nuvec.arrays.array import Array, ArrayLike
 from nuvec.arrays.failures import errors_of
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.files import numpy_formats, safetensors_format
-from nuvec.files.checkpoints import as_path
 from nuvec.files.contents import Contents
-from nuvec.files.disk import errors_about
+from nuvec.files.disk import as_path, errors_about
 from nuvec.files.packing import pack
 from nuvec.files.staging import replacing
 from nuvec.ops import asarray
+from nuvec.structure.snapshot import snapshot
 
 
 def _write(op_name: str, path: Any, suffix: str, write: Callable[[Path, Contents], None], contents: Contents) -> None:
@@ -32,7 +32,8 @@ def _zip(op_name: str, file: Any, args: tuple[ArrayLike, ...], named: dict[str, 
     if taken := numbered.keys() & named.keys():
         raise InvalidValueError(op_name, f"the name {min(taken)!r} belongs to a positional array; choose another")
     with errors_of(op_name):
-        contents = pack({name: asarray(x) for name, x in (numbered | named).items()})
+        arrays = snapshot({name: x for name, x in (numbered | named).items() if isinstance(x, Array)}, op_name)
+        contents = pack({name: asarray(x) for name, x in (numbered | named | arrays).items()})
     _write(op_name, file, ".npz", partial(numpy_formats.write_npz, compressed=compressed), contents)
 
 

@@ -13,21 +13,23 @@ import socket
 import sys
 import time
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
 _NEW, _PARTS, _JOURNAL, _LOCK = "new", "parts", "journal", "lock"
 _FOREIGN_SECONDS = 24 * 3600  # on a shared disk, another machine's lock may not show
+_TURN_SECONDS = 30  # a save's turn is a few renames, so a lock that lasts longer is another program's
 
 
 @contextmanager
-def replacing(path: Path, obsolete: Sequence[Path] = ()) -> Iterator[Path]:
+def replacing(path: Path, obsolete: Callable[[], Sequence[Path]] | None = None) -> Iterator[Path]:
     """Where to write a file that takes the place of `path` only once it is whole and on the disk.
 
-    What is written at `part_of(...)` arrives beside `path` just before, and the `obsolete` files go just after.
+    What is written at `part_of(...)` arrives beside `path` just before, and the files that `obsolete` lists go just
+    after. Such saves take turns, so that each lists the files of the very one that it replaces.
     """
     target = Path(os.path.realpath(path))  # a link stays a link
     _sweep(target.parent, os.getpid())
@@ -40,15 +42,15 @@ def replacing(path: Path, obsolete: Sequence[Path] = ()) -> Iterator[Path]:
         parts = {part: path.with_name(part.name) for part in (stage / _PARTS).glob("*")}
         for part in parts:
             _seal(part, default_mode)
-        if parts or obsolete:
-            arriving = [_entry(stage, place, part) for part, place in parts.items()]
-            leaving = [_entry(stage, old, old) for old in obsolete if old.exists()]
-            (stage / _JOURNAL).write_text(json.dumps([arriving, leaving]))
-        for part, place in parts.items():
-            shutil.move(part, place)
-        if parts:
-            _sync_folder(path.parent)
-        os.replace(new, target)
+        with _turn(target.parent) if obsolete else nullcontext():
+            if obsolete:
+                arriving = [_entry(stage, place, part) for part, place in parts.items()]
+                leaving = [_entry(stage, old, old) for old in obsolete() if old.exists()]
+                (stage / _JOURNAL).write_text(json.dumps([arriving, leaving]))
+                for part, place in parts.items():
+                    shutil.move(part, place)
+                _sync_folder(path.parent)
+            os.replace(new, target)
         _sync_folder(target.parent)
     finally:
         with lock, suppress(OSError):
@@ -62,6 +64,25 @@ def part_of(new: Path, name: str) -> Path:
     """Where to write a file of this name that `new` refers to."""
     new.with_name(_PARTS).mkdir(exist_ok=True)
     return new.with_name(_PARTS) / name
+
+
+@contextmanager
+def _turn(folder: Path) -> Iterator[None]:
+    """Locks the folder itself, where the system can, which leaves no file behind."""
+    with ExitStack() as held:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):  # some disks have no locks
+                descriptor, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + _TURN_SECONDS
+                held.callback(os.close, descriptor)
+                while time.monotonic() < deadline:
+                    with suppress(BlockingIOError):
+                        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child may keep it open
+                        break
+                    time.sleep(0.002)
+        yield
 
 
 def _prefix() -> str:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+from http import HTTPMethod
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +32,11 @@ def test_a_sample_of_each_version_loads(name):
         if version >= 2:
             want |= {"half": nv.array([1.5, -2], nv.bfloat16), "wave": nv.array([1 + 2j], nv.complex128)}
         like = nv.tree.map(nv.zeros_like, want) | {"tied": nv.Param(weight * 0), "dropout": nn.Dropout()}
+        if version >= 3:
+            want["opt"], like["opt"] = optim.SGD(optim.linear_schedule(1, 0, 4)), optim.SGD(lambda step: 5.0)
+            like |= {"best": 1.0, "method": HTTPMethod.GET}
         loaded = nv.load(FIXTURES / f"version{version}.{name}", like=like | {"epoch": 0, "note": ""})
+        assert version < 3 or (loaded["best"], loaded["method"]) == (None, HTTPMethod.PUT)
         assert_same(loaded, want)
         assert (loaded["epoch"], loaded["note"], loaded["dropout"].p) == (3, "é", 0.25)
 
@@ -102,7 +108,8 @@ def save_shards(folder, seed=0):
 def test_shards_keep_to_their_size_and_saving_again_leaves_only_the_new_ones(tmp_path):
     save_shards(tmp_path)
     index = json.loads((tmp_path / INDEX).read_text())
-    assert list(index["weight_map"].values()) == [f"model-0000{n}-of-00003.safetensors" for n in (1, 1, 2, 3)]
+    for shard, number in zip(index["weight_map"].values(), (1, 1, 2, 3), strict=True):
+        assert re.fullmatch(rf"model-\w+-0000{number}-of-00003\.safetensors", shard)
     assert index["metadata"]["total_size"] == 128
     for seed in (1, 2):
         tree = save_shards(tmp_path, seed)
@@ -117,17 +124,18 @@ def test_shards_keep_to_their_size_and_saving_again_leaves_only_the_new_ones(tmp
     [
         ({"a": "../x.safetensors"}, "not in its folder"),
         ({"a": "/x.safetensors"}, "not in its folder"),
-        ({"a": "C:x.safetensors"}, "not in its folder"),
+        ({"a": "C:x.safetensors"}, "not in its folder" if os.name == "nt" else "No such file"),
         ({"a": "absent.safetensors"}, r"its shard absent\.safetensors: No such file"),
         ({"a": INDEX}, "its shard .* no safetensors file"),
-        ({"a": "model-00001-of-00003.safetensors"}, "00003.safetensors lacks tensor 'a'"),
+        ({"a": "d"}, "00003.safetensors lacks tensor 'a'"),
         ({"a": 1}, "damaged or no index"),
         ({"d": None}, r"holds \['d'\], which it does not list"),
     ],
 )
 def test_an_index_that_disagrees_with_its_shards_is_named(tmp_path, changes, message):
     save_shards(tmp_path)
-    weight_map = json.loads((tmp_path / INDEX).read_text())["weight_map"] | changes
+    weight_map = json.loads((tmp_path / INDEX).read_text())["weight_map"]
+    weight_map |= {name: weight_map.get(shard, shard) for name, shard in changes.items()}  # or another tensor's shard
     (tmp_path / INDEX).write_text(json.dumps({"weight_map": {k: v for k, v in weight_map.items() if v}}))
     with pytest.raises(nv.Error, match=f"{INDEX}: .*{message}"):
         nv.load(tmp_path / INDEX)

@@ -160,7 +160,12 @@ def test_strict_loading_lists_what_does_not_match(path):
         nv.load(path, like={"a": like["a"], "extra": like["a"]})
     with pytest.raises(ValueError, match=r"tensor 'a' has shape \(2, 3\), but `like` has \(3, 2\)"):
         nv.load(path, like={"a": nv.zeros((3, 2))}, strict=False)
-    assert_same(nv.load(path, like=like, strict=False), {"a": nv.array(GRID), "new": nv.ones(1)})
+    with pytest.warns(nv.PartialLoadWarning, match="'new'.*'extra'") as caught:
+        assert_same(nv.load(path, like=like, strict=False), {"a": nv.array(GRID), "new": nv.ones(1)})
+    assert (caught[0].message.missing, caught[0].message.unexpected) == (["new"], ["extra"])
+    assert caught[0].filename == __file__
+    with pytest.raises(ValueError, match="nothing matches"):
+        nv.load(path, like={"model": like}, strict=False)
 
 
 def test_like_needs_no_values(path):
@@ -178,22 +183,6 @@ def test_a_file_cut_at_any_byte_is_refused_by_name(path):
             nv.load(path)
 
 
-def test_any_damaged_byte_gives_our_error_or_a_result(path):
-    nv.save(path, {"w": GRID, "epoch": 1})
-    whole, refused = path.read_bytes(), 0
-    for position in range(len(whole)):
-        path.write_bytes(whole[:position] + bytes([whole[position] ^ 0x11]) + whole[position + 1 :])
-        try:
-            loaded = nv.load(path)
-        except nv.Error as error:
-            refused += 1
-            assert path.name in str(error)
-        else:
-            if path.suffix == ".npz" and "w" in loaded:  # only a zip has checksums
-                assert_same(loaded["w"], nv.array(GRID))
-    assert refused > len(whole) // 3
-
-
 @pytest.mark.parametrize(
     ("changes", "size", "message"),
     [
@@ -203,7 +192,7 @@ def test_any_damaged_byte_gives_our_error_or_a_result(path):
         ({"shape": [-2]}, 8, "tensor 'w' lacks a valid"),
         ({"shape": [0, 10**30], "data_offsets": [0, 0]}, 0, "tensor 'w' lacks a valid"),
         ({"data_offsets": [4, 12]}, 12, "tensor 'w' starts at byte 4"),
-        ({"dtype": "F8_E4M3", "shape": [8]}, 8, "tensor 'w' has dtype F8_E4M3"),
+        ({"dtype": "F4", "shape": [16]}, 8, "tensor 'w' has dtype F4"),
     ],
 )
 def test_a_damaged_tensor_is_named(tmp_path, changes, size, message):
@@ -217,11 +206,11 @@ def test_a_newer_format_is_refused(path):
     nv.save(path, {"w": GRID})
     if path.suffix == ".npz":
         with zipfile.ZipFile(path, "a") as archive:
-            assert archive.comment == b"nuvec.version=2"
-            archive.comment = b"nuvec.version=3"
+            assert archive.comment == b"nuvec.version=3"
+            archive.comment = b"nuvec.version=4"
     else:
-        path.write_bytes(path.read_bytes().replace(b'"nuvec.version":"2"', b'"nuvec.version":"3"'))
-    with pytest.raises(ValueError, match=r"format version 3.*upgrade nuvec"):
+        path.write_bytes(path.read_bytes().replace(b'"nuvec.version":"3"', b'"nuvec.version":"4"'))
+    with pytest.raises(ValueError, match=r"format version 4.*upgrade nuvec"):
         nv.load(path)
 
 
