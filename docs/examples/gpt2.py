@@ -11,6 +11,7 @@ folder with config.json, tokenizer.json and safetensors weights.
 import argparse
 import json
 import math
+import os
 import sys
 from itertools import islice
 from pathlib import Path
@@ -21,6 +22,12 @@ import nuvec as nv
 from nuvec import nn, optim
 
 MODEL = "openai-community/gpt2"
+SUPPORTED = {  # what this code takes for granted of a config.json
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "tie_word_embeddings": (True,),
+}
 PROMPT_CHUNK = 32  # a prompt goes in this many tokens at a time, so that its length needs no new trace
 
 
@@ -99,9 +106,20 @@ class Gpt2(nn.Module):
         return [nn.KVCache(batch_size, heads, self.context, dims // heads) for _ in self.h]
 
 
+def user_path(text):
+    return Path(os.path.expanduser(text))
+
+
+def read_text(file):
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is not UTF-8 text ({error.reason} at byte {error.start}); save it as UTF-8") from None
+
+
 def find_folder(model=MODEL):
-    if Path(model).is_dir():
-        return Path(model)
+    if user_path(model).is_dir():
+        return user_path(model)
     from huggingface_hub import hf_hub_download
 
     for name in ("config.json", "tokenizer.json", "model.safetensors"):
@@ -121,9 +139,12 @@ def transposed(path, weight):
 
 
 def read_config(folder):
-    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    config = json.loads(read_text(folder / "config.json"))
     if config.get("model_type") != "gpt2":
         raise ValueError(f"{folder} holds a model of type {config.get('model_type')}, not gpt2")
+    for name, choices in SUPPORTED.items():
+        if config.get(name, choices[0]) not in choices:
+            raise ValueError(f"{folder} holds a model with {name}={config[name]}, and only {choices[0]} is supported")
     return config
 
 
@@ -176,7 +197,21 @@ def add_lora(model, rank):
     return model.update_modules({path: nn.LoRA(layer, rank, alpha=2 * rank) for path, layer in layers.items()})
 
 
+def check_destination(file):
+    """An adapter may replace another adapter, but never a model."""
+    if file.suffix not in (".safetensors", ".npz") or not file.parent.is_dir():
+        raise ValueError(f"{file} must be a .safetensors or .npz file in a folder that exists")
+    if file.stem.lower() == "model" and file.with_name("config.json").exists():
+        raise ValueError(f"{file} would take the place of the model in its folder; give the adapter another name")
+    paths = []
+    if file.exists():
+        nv.load(file, rename=paths.append)  # lists the entries, and reads none
+    if not all(path.endswith(("lora_a", "lora_b")) for path in paths):
+        raise ValueError(f"{file} exists and is no adapter, so it is not overwritten; give the adapter another name")
+
+
 def save_adapter(model, file):
+    check_destination(user_path(file))
     nv.save(file, model.trainable_parameters())
 
 
@@ -221,11 +256,10 @@ def run_generate(options, model, tokenizer):
 
 
 def run_finetune(options, model, tokenizer):
-    tokens = tokenizer.encode(options.text.read_text(encoding="utf-8")).ids
+    tokens = tokenizer.encode(read_text(options.text)).ids
     if len(tokens) < 2:
         sys.exit(f"{options.text} has too little text to learn from")
-    if options.adapter.suffix not in (".safetensors", ".npz") or not options.adapter.parent.is_dir():
-        sys.exit(f"{options.adapter} must be a .safetensors or .npz file in a folder that exists")
+    check_destination(options.adapter)  # before the time is spent
     add_lora(model, options.rank)
     losses = finetune(model, tokens, options.steps, options.batch_size, options.length, options.learning_rate)
     for number, loss in enumerate(losses, 1):
@@ -248,10 +282,10 @@ def main(arguments=None):
     generate.add_argument("--tokens", type=positive, default=100)
     generate.add_argument("--temperature", type=float, default=0.8, help="0 always takes the likeliest token")
     generate.add_argument("--top-k", type=positive, default=40)
-    generate.add_argument("--adapter", type=Path, help="a file that finetune saved")
+    generate.add_argument("--adapter", type=user_path, help="a file that finetune saved")
     train = commands.add_parser("finetune", help="train a LoRA adapter on a text file")
-    train.add_argument("text", type=Path)
-    train.add_argument("--adapter", type=Path, default=Path("adapter.safetensors"), help="where to save it")
+    train.add_argument("text", type=user_path)
+    train.add_argument("--adapter", type=user_path, default="adapter.safetensors", help="where to save it")
     for name, default in (("--steps", 100), ("--batch-size", 2), ("--length", 128), ("--rank", 8)):
         train.add_argument(name, type=positive, default=default)
     train.add_argument("--learning-rate", type=float, default=1e-3)
@@ -266,7 +300,7 @@ def main(arguments=None):
     nv.random.seed(options.seed)
     try:
         folder = find_folder(options.model)
-        tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8"))
+        tokenizer = Tokenizer.from_str(read_text(folder / "tokenizer.json"))
         options.run(options, load_model(folder), tokenizer)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")

@@ -69,3 +69,36 @@ def test_an_adapter_learns_a_text_and_loads_into_the_untouched_model(folder):
     np.testing.assert_allclose(
         gpt2.load_adapter(fresh, folder / "adapter.safetensors")(tokens), model(tokens), atol=1e-4
     )
+
+
+def finetune(folder, text, adapter):
+    """Gives the text that reached the tokenizer."""
+    (folder / "text.txt").write_bytes(text)
+    seen, sizes = [], {"rank": 2, "steps": 1, "batch_size": 2, "length": 10, "learning_rate": 0.02}
+    tokenizer = SimpleNamespace(encode=lambda text: seen.append(text) or SimpleNamespace(ids=[3, 1, 4, 15, 9] * 10))
+    options = SimpleNamespace(text=folder / "text.txt", adapter=folder / adapter, **sizes)
+    gpt2.run_finetune(options, gpt2.load_model(folder), tokenizer)
+    return seen[0]
+
+
+@pytest.mark.parametrize("adapter", ["model.safetensors", "model.npz", "copy.safetensors"])
+def test_an_adapter_never_takes_the_place_of_a_model(folder, adapter):
+    weights = (folder / "model.safetensors").read_bytes()
+    (folder / "copy.safetensors").write_bytes(weights)
+    with pytest.raises(ValueError, match="give the adapter another name"):
+        finetune(folder, b"text", adapter)
+    assert [file.read_bytes() for file in folder.iterdir() if file.stem in ("model", "copy")] == [weights] * 2
+
+
+def test_text_is_utf8_with_or_without_a_byte_order_mark(folder):
+    for encoding in ("utf-8", "utf-8-sig"):  # the second adapter replaces the first
+        assert finetune(folder, "café au lait".encode(encoding), "adapter.npz") == "café au lait"
+    for encoding in ("cp1252", "utf-16"):
+        with pytest.raises(ValueError, match=r"text\.txt is not UTF-8"):
+            finetune(folder, "café au lait".encode(encoding), "adapter.npz")
+
+
+def test_a_config_that_asks_for_another_model_is_refused(folder):
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"model_type": "gpt2", "activation_function": "relu"}))
+    with pytest.raises(ValueError, match="activation_function=relu"):
+        gpt2.load_model(folder)
