@@ -26,8 +26,12 @@ class ForbiddenFileError(DiskError, PermissionError):
 def as_path(path: Any, op_name: str) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InvalidTypeError(op_name, f"the first argument must be the file's path, not a {type(path).__name__}")
-    if "\0" in (text := os.fsdecode(path)):
-        raise InvalidValueError(op_name, f"a path cannot hold a NUL character, but {text!r} does")
+    text = os.fsdecode(path)
+    try:
+        if b"\0" in os.fsencode(text):
+            raise ValueError("it holds a NUL character")
+    except ValueError as error:
+        raise InvalidValueError(op_name, f"{text!r} is no path: {error}") from None
     return Path(os.path.expanduser(text))
 
 

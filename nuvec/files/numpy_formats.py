@@ -70,7 +70,7 @@ def _write_array(file: IO[bytes], tensor: Tensor) -> None:
 
 
 def write_npy(path: Path, contents: Contents) -> None:
-    if list(contents.tensors) != [""]:
+    if list(contents.tensors) != [""] or contents.values or contents.enums:
         raise FileError("", "an npy file holds one array and no tree; use .safetensors or .npz")
     with path.open("wb") as file:
         _write_array(file, contents.tensors[""])

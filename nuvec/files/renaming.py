@@ -51,7 +51,8 @@ def renamed(contents: Contents, prefix: str, rename: Rename | None) -> Contents:
         entries: dict[str, Any] = getattr(contents, section)
         origins, placed = {path: path for path in entries}, dict[str, str]()
         for alias, first in contents.ties.items():
-            origins |= {new: origin for path, origin in origins.items() if (new := _moved(path, first, alias))}
+            moved = ((_moved(path, first, alias), origin) for path, origin in origins.items())
+            origins |= {new: origin for new, origin in moved if new and new not in entries}
         for path, origin in origins.items():
             if (new := _new_path(path, prefix, rename)) is None:
                 continue

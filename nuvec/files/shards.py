@@ -37,7 +37,7 @@ def write(index: Path, contents: Contents, max_bytes: int) -> None:
         "weight_map": {name: shard for shard, group in shards.items() for name in group},
         checksums.KEY: checksums.recorded(metadata, {}),  # outside the metadata, so that its loss shows
     }
-    with replacing(index, partial(_obsolete_shards, index)) as new:
+    with replacing(index, _obsolete_shards) as new:
         for shard, group in shards.items():
             safetensors_format.write(part_of(new, shard), Contents(group))
         new.write_text(json.dumps(document, indent=2))
@@ -64,7 +64,7 @@ def _obsolete_shards(index: Path) -> list[Path]:
     pattern = re.compile(rf"({stems})-\d+-of-\d+\.safetensors")
     shards = set(filter(pattern.fullmatch, old.weight_map.values())) if VERSION_KEY in old.metadata else set()
     for other in index.parent.iterdir():
-        if other.name.lower().endswith(SUFFIX) and other.is_file() and other.resolve() != index.resolve():
+        if other.name.lower().endswith(SUFFIX) and other.is_file() and other.resolve() != index:
             with suppress(OSError, FileError):
                 shards -= set(_read_index(other).weight_map.values())
     return [index.with_name(shard) for shard in shards]
@@ -111,7 +111,9 @@ def read(index: Path, open_files: ExitStack, verify: bool) -> Contents:
 
 def _read_shard(index: Path, shard: str, open_files: ExitStack, verify: bool) -> dict[str, Tensor]:
     with errors_about(f"{index}: its shard {shard}", "load"):
-        return safetensors_format.read(index.parent / shard, open_files, verify).tensors
+        # Shards lie beside the file that a link leads to, but in Hugging Face's cache beside the link.
+        folder = index.parent if (index.parent / shard).exists() else index.resolve().parent
+        return safetensors_format.read(folder / shard, open_files, verify).tensors
 
 
 def _reopened(index: Path, shard: str, name: str, verify: bool) -> NumpyArray:

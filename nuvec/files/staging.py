@@ -25,10 +25,10 @@ _TURN_SECONDS = 30  # a save's turn is a few renames, so a lock that lasts longe
 
 
 @contextmanager
-def replacing(path: Path, obsolete: Callable[[], Sequence[Path]] | None = None) -> Iterator[Path]:
+def replacing(path: Path, obsolete: Callable[[Path], Sequence[Path]] | None = None) -> Iterator[Path]:
     """Where to write a file that takes the place of `path` only once it is whole and on the disk.
 
-    What is written at `part_of(...)` arrives beside `path` just before, and the files that `obsolete` lists go just
+    What is written at `part_of(...)` arrives beside it just before, and the files that `obsolete` lists go just
     after. Such saves take turns, so that each lists the files of the very one that it replaces.
     """
     target = Path(os.path.realpath(path))  # a link stays a link
@@ -39,17 +39,17 @@ def replacing(path: Path, obsolete: Callable[[], Sequence[Path]] | None = None) 
         default_mode = new.stat().st_mode
         yield new
         _seal(new, target.stat().st_mode if target.exists() else default_mode)
-        parts = {part: path.with_name(part.name) for part in (stage / _PARTS).glob("*")}
+        parts = {part: target.with_name(part.name) for part in (stage / _PARTS).glob("*")}
         for part in parts:
             _seal(part, default_mode)
         with _turn(target.parent) if obsolete else nullcontext():
             if obsolete:
-                arriving = [_entry(stage, place, part) for part, place in parts.items()]
-                leaving = [_entry(stage, old, old) for old in obsolete() if old.exists()]
+                arriving = [(part.name, _signature(part)) for part in parts]
+                leaving = [(old.name, _signature(old)) for old in obsolete(target) if old.exists()]
                 (stage / _JOURNAL).write_text(json.dumps([arriving, leaving]))
                 for part, place in parts.items():
-                    shutil.move(part, place)
-                _sync_folder(path.parent)
+                    os.replace(part, place)
+                _sync_folder(target.parent)
             os.replace(new, target)
         _sync_folder(target.parent)
     finally:
@@ -139,11 +139,6 @@ def _clear_unless_locked(stage: Path, is_old: bool) -> None:
             if not is_old:
                 return
         _clear(stage)
-
-
-def _entry(stage: Path, place: Path, file: Path) -> tuple[str, list[int]]:
-    is_beside = place.parent.resolve() == stage.parent
-    return place.name if is_beside else str(place.absolute()), _signature(file)
 
 
 def _signature(file: Path) -> list[int]:

@@ -83,8 +83,8 @@ class _Filler:
         self._used.update(name for name in names if name is not None)
         self._missing += [path for path, name in zip(like.paths, names, strict=True) if name is None]
         structure = like.structure if arrays_only else self._with_values(like.structure, "", is_required=True)
-        entries = list(contents.tensors)
-        entries += [name for name, value in contents.values.items() if value is not None and not arrays_only]
+        values = [name for name, value in (contents.values | contents.enums).items() if value is not None]
+        entries = [*contents.tensors, *([] if arrays_only else values)]
         extra = [name for name in entries if name not in self._used]
         if problems := self._mismatches(names, extra, matches_nothing=extra == entries):
             raise FileError("", "; ".join(problems))
@@ -146,8 +146,10 @@ class _Filler:
         return old if isinstance(old, np.generic) and repr(old.item()) == repr(new) else new
 
     def _member(self, old: enum.Enum, path: str) -> enum.Enum:
-        name = self._saved(path, self._contents.enums)
-        if name is None or (saved := self._contents.enums[name]) == str(old.name):
+        if (name := self._saved(path, self._contents.enums)) is None:
+            return old
+        self._used.add(name)
+        if (saved := self._contents.enums[name]) == str(old.name):  # flags that are combined are no members
             return old
         if saved not in type(old).__members__:
             raise FileError("", f"{shown(path)} was saved as {saved}, which is no member of {type(old).__name__}")

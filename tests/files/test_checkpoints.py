@@ -84,6 +84,12 @@ def test_a_part_loads_by_prefix_even_if_it_was_saved_as_a_tie(path):
         nv.load(path, prefix="fir")
 
 
+def test_a_key_with_a_dot_is_not_taken_for_part_of_a_tie(path):
+    tied = nv.Param(noise(2))
+    nv.save(path, {"run": (tree := {"a": tied, "b": tied, "a.x": noise(1), "b.x": noise(1, seed=1)})})
+    assert_same(nv.load(path, like=nv.tree.map(nv.zeros_like, tree), prefix="run"), tree)
+
+
 def test_paths_are_renamed_by_a_dict_or_a_function(path):
     tied = nv.Param(noise(2))
     nv.save(path, {"a": {"w": tied, "b": noise(3)}, "ab": noise(4), "head": tied})

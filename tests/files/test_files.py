@@ -257,6 +257,8 @@ def test_odd_keys_stay_text(path):
         ("x.npz", {"seen": {1, 2}}, TypeError, "'seen' is a set"),
         ("x.npz", {"a\0b": GRID}, ValueError, "cannot hold the name"),
         ("x.safetensors", {"__metadata__": GRID}, ValueError, "reserves the name"),
+        ("x.npy", {"": GRID, "epoch": 1}, ValueError, "one array and no tree"),
+        ("x\0.npz", GRID, ValueError, "is no path"),
         ("x.pkl", GRID, ValueError, "must end in"),
         ("absent/x.npz", GRID, FileNotFoundError, "x.npz"),
     ],

@@ -64,15 +64,26 @@ def test_shard_names_are_never_reused(tmp_path):
     assert len(set(names)) == len(names) == 8
 
 
-def test_a_copy_of_an_index_keeps_its_shards_until_it_is_replaced(tmp_path):
+@pytest.mark.parametrize("copy", [shutil.copy, os.link])
+def test_a_copy_of_an_index_keeps_its_shards_until_it_is_replaced(tmp_path, copy):
     last, best = tmp_path / INDEX, tmp_path / f"best-{INDEX}"
     save_shards(last, 0)
-    shutil.copy(last, best)
+    copy(last, best)
     for number in (1, 2):
         save_shards(last, number)
     assert (number_in(best), number_in(last)) == (0, 2)
     save_shards(best, 3)
     assert len(os.listdir(tmp_path)) == 6
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs links")
+def test_saving_through_a_link_keeps_the_shards_with_their_index(tmp_path):
+    link, index = tmp_path / f"latest-{INDEX}", tmp_path / "run" / INDEX
+    index.parent.mkdir()
+    save_shards(index, 0)
+    link.symlink_to(index)
+    save_shards(link, 1)
+    assert number_in(link) == number_in(index) == 1 and len(list(tmp_path.rglob("*.safetensors"))) == 2
 
 
 def test_a_save_that_another_overtakes_removes_that_ones_shards(tmp_path, monkeypatch):

@@ -103,6 +103,8 @@ def test_an_enum_comes_back_as_the_saved_member(path):
     assert nv.load(path, like={"phase": phase.WARM_UP}) == {"phase": phase.TUNE}
     with pytest.raises(ValueError, match="saved as TUNE, which is no member of Other"):
         nv.load(path, like={"phase": other.ONLY})
+    with pytest.raises(ValueError, match="no place for 'phase'"):
+        nv.load(path, like={"phase": None})
 
 
 def test_a_strict_load_does_not_round_integers(path):
