@@ -9,7 +9,7 @@ from nuvec import ops, tree
 from nuvec.arrays.array import Array
 from nuvec.base.errors import InvalidValueError
 from nuvec.control.lists import pick
-from nuvec.optim.updater import is_trained
+from nuvec.optim.leaves import is_trained
 from nuvec.structure.flat import Flat
 from nuvec.transforms.compiling.compiled import Compiled
 from nuvec.transforms.compiling.decorators import compile

@@ -1,9 +1,9 @@
-"""Keeps what a module declares as a parameter from silently going untrained."""
+"""Keeps what a module declares as a parameter from silently going untrained, or being shared."""
 
 from __future__ import annotations
 
+import dataclasses
 import re
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -11,7 +11,11 @@ import attrs
 import numpy as np
 
 from nuvec.arrays.array import Array, Param
-from nuvec.nn.members import members
+from nuvec.arrays.parameters import mark_as_parameters
+from nuvec.base.errors import TreeError
+from nuvec.structure.defaults import FACTORY_FIX, own_copy, refuse_params, unshared_init
+from nuvec.structure.flat import leaves_within
+from nuvec.structure.kinds import ModuleBase
 
 Setter: TypeAlias = Callable[[Any, str, Any], None]
 
@@ -22,12 +26,16 @@ def keeping_params(store: Setter) -> Setter:
     """A `__setattr__` that makes a `Param` of a plain array, for a field that holds one or is declared to."""
 
     def __setattr__(module: Any, name: str, value: Any) -> None:
+        if isinstance(value, ModuleBase | Array) and value is getattr(_field(type(module), name), "default", None):
+            value = own_copy(value)  # in a class of plain attrs or dataclasses
         if type(value) is Array or isinstance(value, np.ndarray):
             old = getattr(module, name, None)
             if isinstance(old, Param):
                 value = Param(value, old.frozen)
             elif _is_declared_param(type(module), name):
                 value = Param(value)
+        if isinstance(value, Param):
+            mark_as_parameters([value])
         store(module, name, value)
 
     return __setattr__
@@ -43,20 +51,26 @@ def make_params(module: Any) -> None:
             store_field(module, field.name, getattr(module, field.name))
 
 
+def _field(cls: type, name: str) -> Any:
+    return getattr(cls, "__dataclass_fields__", {}).get(name) or attrs.fields_dict(cls).get(name)
+
+
 def _is_declared_param(cls: type, name: str) -> bool:
-    fields = attrs.fields_dict(cls) | getattr(cls, "__dataclass_fields__", {})
-    declared = getattr(fields.get(name), "type", None)
+    declared = getattr(_field(cls, name), "type", None)
     return declared is Param or re.fullmatch(_PARAM_TYPE, str(declared)) is not None
 
 
-def warn_of_shared_params(cls: type) -> None:
-    """As a field's default they would be tied between instances, and as a class attribute never trained."""
+def refuse_shared_params(cls: Any) -> None:
+    """For a class as it was written, whatever decorator it gets."""
     for name, value in vars(cls).items():
-        if any(isinstance(item, Param) for _, item in members([value])):
-            warnings.warn(
-                f"{cls.__name__}.{name} makes parameters in the class's body, so all instances share them, and unless "
-                f"it is a field they are never trained; write `{name}: {type(value).__name__} = "
-                "nv.field(factory=lambda: ...)`, or make them in __init__",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+        refuse_params(value.default if isinstance(value, dataclasses.Field) else value, f"{cls.__name__}.{name}")
+    if "__init__" in vars(cls):
+        cls.__init__ = unshared_init(cls.__init__)
+
+
+def refuse_shared_layers(cls: type) -> None:
+    """For a class that has its fields. A layer outside them is out of reach of `eval()`."""
+    for name, value in vars(cls).items():
+        if leaves_within(value, (ModuleBase,)):
+            problem = f"{cls.__name__}.{name} is no field, so all instances would share that layer"
+            raise TreeError("define", f"{problem}, and eval() would miss it; {FACTORY_FIX}")

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 from nuvec import ops, tree
+from nuvec.arrays.arguments import as_dtype
 from nuvec.arrays.array import Array, ArrayLike, Param
+from nuvec.arrays.failures import errors_of
 from nuvec.base.checks import as_list, require_function
-from nuvec.base.dtypes import DType, is_float
+from nuvec.base.dtypes import DType, accumulator, is_float
 from nuvec.base.errors import TreeError
-from nuvec.nn.declared import keeping_params, make_params, store_field, warn_of_shared_params
+from nuvec.nn.declared import keeping_params, make_params, refuse_shared_layers, refuse_shared_params, store_field
 from nuvec.nn.members import members, replaced
 from nuvec.nn.summary import summary
 from nuvec.nn.survey import survey_of
@@ -43,13 +45,16 @@ class Module(ModuleBase):
     """
 
     training: bool = field(mode=True, default=True, kw_only=True, repr=False)
+    _statistics: ClassVar[tuple[str, ...]] = ()  # running averages, whose small steps a half float would lose
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls.__repr__ = cls.__repr__  # type: ignore[method-assign]  # attrs replaces one that is only inherited
         if "__attrs_attrs__" not in vars(cls):  # attrs makes each class a second time, with slots
-            warn_of_shared_params(cls)
-        elif vars(cls).get("__attrs_own_setattr__"):  # for validators and converters; it bypasses the inherited one
+            refuse_shared_params(cls)
+            return
+        refuse_shared_layers(cls)
+        if vars(cls).get("__attrs_own_setattr__"):  # for validators and converters; it bypasses the inherited one
             cls.__setattr__ = keeping_params(cls.__setattr__)  # type: ignore[method-assign]
 
     if not TYPE_CHECKING:  # which would then allow any attribute
@@ -113,6 +118,8 @@ class Module(ModuleBase):
             raise TreeError("Module.update_modules", f"the values at {wrong} are no modules")
         if strict and (unknown := [path for path in new if path not in own]):
             raise TreeError("Module.update_modules", f"the model has no modules at {unknown}; see named_modules()")
+        if not new.keys() & own.keys():
+            raise TreeError("Module.update_modules", "nothing would be replaced; see named_modules() for the paths")
         by_identity = {id(own[path]): item for path, item in new.items() if path in own}  # a shared one stays shared
         replaced(self, {path: by_identity[id(item)] for path, item in own.items() if id(item) in by_identity})
         return self
@@ -129,10 +136,10 @@ class Module(ModuleBase):
         """Put this module and all inside it in evaluation mode."""
         return self.train(False)
 
-    def freeze(self, *, recurse: bool = True, keys: Keys = None, strict: bool = False) -> Self:
+    def freeze(self, *, recurse: bool = True, keys: Keys = None, strict: bool = True) -> Self:
         """Keep the `Param`s inside from being trained: all, or those with one of `keys` ("bias") in their path.
 
-        Without `recurse`, only this module's own fields count. With `strict`, a key that matches nothing raises.
+        Without `recurse`, only this module's own fields count. A key that matches nothing raises, if `strict`.
 
         >>> list(nn.Linear(2, 3).freeze(keys="bias").trainable_parameters())
         ['weight']
@@ -141,7 +148,7 @@ class Module(ModuleBase):
             param.frozen = True
         return self
 
-    def unfreeze(self, *, recurse: bool = True, keys: Keys = None, strict: bool = False) -> Self:
+    def unfreeze(self, *, recurse: bool = True, keys: Keys = None, strict: bool = True) -> Self:
         """Let the `Param`s inside be trained. The arguments are those of `freeze`.
 
         >>> list(nn.Linear(2, 3).freeze().unfreeze(keys="bias").trainable_parameters())
@@ -169,23 +176,34 @@ class Module(ModuleBase):
         if filter_fn is not None:
             require_function(filter_fn, "filter_fn", "Module.apply")
         chosen = {
-            id(leaf): leaf
-            for _, module in self.named_modules()
-            for name, leaf in members(module, deep=False)
-            if isinstance(leaf, Array) and (filter_fn is None or filter_fn(module, name, leaf))
+            id(leaf): leaf for module, name, leaf in _arrays(self) if filter_fn is None or filter_fn(module, name, leaf)
         }
+        if filter_fn is not None and not chosen:
+            raise TreeError("Module.apply", "filter_fn takes no array; its `name` is the field's, such as 'weight'")
         write_all(list(chosen.values()), [ops.asarray(map_fn(leaf))._read() for leaf in chosen.values()])
         return self
 
     def set_dtype(self, dtype: Any, predicate: Callable[[DType], bool] | None = is_float) -> Self:
         """Convert, in place, the arrays whose dtype meets `predicate`: by default the floats.
 
+        Running statistics stay at least float32.
+
         >>> nn.Linear(2, 1).set_dtype(nv.float16).weight.dtype
         dtype('float16')
         """
         if predicate is not None:
             require_function(predicate, "predicate", "Module.set_dtype")
-        return Module.apply(self, lambda x: x.astype(dtype), lambda _, __, x: predicate is None or predicate(x.dtype))
+        with errors_of("Module.set_dtype"):
+            wanted = as_dtype(dtype)
+        chosen = {
+            id(leaf): (leaf, accumulator(wanted) if name in module._statistics else wanted)
+            for module, name, leaf in _arrays(self)
+            if predicate is None or predicate(leaf.dtype)
+        }
+        if not chosen and predicate not in (None, is_float):
+            raise TreeError("Module.set_dtype", "the predicate takes no array; it is given each array's dtype")
+        write_all([leaf for leaf, _ in chosen.values()], [leaf.astype(new)._read() for leaf, new in chosen.values()])
+        return self
 
     def update(self, parameters: Any, strict: bool = True) -> Self:
         """Assign some of the arrays, from a dict by path or a tree of the same paths. Shapes and dtypes stay.
@@ -201,6 +219,9 @@ class Module(ModuleBase):
         if strict and (unknown := [path for path in given if path not in own]):
             raise TreeError("Module.update", f"the model has no arrays at {unknown}; pass strict=False to skip them")
         paths = [path for path in given if path in own]
+        if own and not paths:
+            found = f"its paths begin {list(own)[:3]}, and those given {list(given)[:3]}"
+            raise TreeError("Module.update", f"nothing matches the model; {found}")
         tree.assign({path: own[path] for path in paths}, {path: given[path] for path in paths})
         return self
 
@@ -211,29 +232,44 @@ class Module(ModuleBase):
     ) -> Self:
         """Assign the arrays from a file, a dict by path or such pairs. With `strict`, none may be missing or extra.
 
+        Without it, an `nv.PartialLoadWarning` lists those that are. If no path matches, it raises.
+
         >>> nn.Linear(2, 1).update({"bias": nv.ones(1)}).save_weights("linear.safetensors")
         >>> nn.Linear(2, 1).load_weights("linear.safetensors").bias
         Param([1.], dtype=float32)
         """
-        from nuvec import files  # which imports the optimizers, and they this package
+        from nuvec.files.checkpoints import load_arrays  # here, since most programs start without that package
+        from nuvec.files.partial import report_partial_load
 
         if isinstance(file_or_weights, str | os.PathLike):
-            return tree.assign(self, files.load(file_or_weights, like=self, strict=strict))
+            loaded, missing, unexpected = load_arrays(file_or_weights, self, strict)
+            report_partial_load("Module.load_weights", missing, unexpected)
+            return tree.assign(self, loaded)
         try:
             weights = dict(file_or_weights)
         except (TypeError, ValueError):
             found = type(file_or_weights).__name__
             raise TreeError("Module.load_weights", f"needs a file, a dict by path or pairs, not a {found}") from None
-        given = {id(leaf) for path, leaf in members(self) if path in weights}
-        if strict and (missing := [path for path, leaf in tree.flatten(self) if id(leaf) not in given]):
+        own = {path: leaf for path, leaf in members(self) if isinstance(leaf, Array)}
+        given = {id(leaf) for path, leaf in own.items() if path in weights}
+        missing = [path for path, leaf in tree.flatten(self) if id(leaf) not in given]
+        if strict and missing:
             raise TreeError("Module.load_weights", f"the weights lack {missing}; pass strict=False to load a part")
-        return Module.update(self, weights, strict)
+        Module.update(self, weights, strict)
+        report_partial_load("Module.load_weights", missing, [path for path in weights if path not in own])
+        return self
 
     def save_weights(self, file: str | os.PathLike[str]) -> None:
         """`nv.save(file, self)`."""
         from nuvec import files
 
         files.save(file, self)
+
+
+def _arrays(model: Module) -> list[tuple[Module, str, Array]]:
+    """Each `Param` and buffer, with the module that holds it and its name there."""
+    found = ((module, *member) for module in Module.modules(model) for member in members(module, deep=False))
+    return [(module, name, leaf) for module, name, leaf in found if isinstance(leaf, Array)]
 
 
 def _require_container(given: Any, op_name: str) -> None:
@@ -248,10 +284,12 @@ def _selected(module: Module, op_name: str, recurse: bool, keys: Keys, strict: b
     params = [(f".{path}.", item) for path, item in found if isinstance(item, Param)]
     if keys is None:
         return [param for _, param in params]
-    chosen = []
-    for key in [keys] if isinstance(keys, str) else as_list(keys, "keys", op_name):
+    chosen, listed = [], [keys] if isinstance(keys, str) else as_list(keys, "keys", op_name)
+    if strict and not listed:
+        raise TreeError(op_name, "the list of keys is empty, so it matches nothing; leave it out to take all")
+    for key in listed:
         matches = [param for path, param in params if (f".{key}." in path if recurse else path.startswith(f".{key}."))]
         if strict and not matches:
-            raise TreeError(op_name, f"no parameter has {key!r} in its path; see parameters()")
+            raise TreeError(op_name, f"no parameter has {key!r} in its path; see parameters(), or pass strict=False")
         chosen += matches
     return chosen

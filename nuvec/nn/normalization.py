@@ -1,6 +1,6 @@
 """Layers that bring their input to zero mean and unit variance. Features are on the last axis.
 
-They compute in float32 for half floats.
+They compute in float32 for half floats, and give NaN where the squares of the input leave that range.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from nuvec.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec.arrays.failures import errors_of, named_op
 from nuvec.arrays.operands import as_float
 from nuvec.arrays.trainable import plain
-from nuvec.base.dtypes import DType, promote
+from nuvec.base.dtypes import DType, accumulator, promote
 from nuvec.base.errors import InvalidValueError
 from nuvec.control.modes import by_mode
 from nuvec.graph.variables import is_variable, use
@@ -31,6 +31,7 @@ from nuvec.nn.checks import (
 )
 from nuvec.nn.module import Module
 from nuvec.ops.pointwise import real_only
+from nuvec.ops.squares import inverse_deviation
 from nuvec.structure.fields import define, field
 from nuvec.transforms.derivatives import stop_gradient
 
@@ -44,7 +45,7 @@ def _input(x: ArrayLike, features: int, like: Array | None) -> Array:
 def _standardized(x: Array, eps: float, mean: Callable[[Array], Array]) -> Array:
     wide = widened(x)
     centred = wide - mean(wide)
-    return centred * ops.rsqrt(mean(ops.square(centred)) + eps)
+    return centred * inverse_deviation(mean(ops.square(centred)), eps)
 
 
 def _over_features(x: Array) -> Array:
@@ -56,12 +57,13 @@ def _over_positions(x: Array) -> Array:
 
 
 def _output(normal: Array, x: Array, weight: Array | None, bias: Array | None = None) -> Array:
-    """Scaled and shifted, and rounded to the dtype of the input and the weight."""
-    if weight is None:
-        return normal.astype(x.dtype)
-    require_unstacked(weight, 1)
-    result = normal * weight if bias is None else normal * weight + bias
-    return result.astype(promote(x.dtype, weight.dtype))
+    """Scaled and shifted, and rounded to the dtype of the input and the parameters."""
+    dtype = x.dtype
+    for param, apply in ((weight, ops.multiply), (bias, ops.add)):
+        if param is not None:
+            require_unstacked(param, 1)
+            normal, dtype = apply(normal, param), promote(dtype, param.dtype)
+    return normal.astype(dtype)
 
 
 def _weight_and_bias(dims: int, dtype: DType, affine: bool) -> tuple[Param, Param] | tuple[None, None]:
@@ -119,7 +121,7 @@ class RMSNorm(Module):
         value = _input(x, self.dims, self.weight)
         wide = widened(value)
         eps = float(np.finfo(wide.dtype).eps) if self.eps is None else self.eps
-        return _output(wide * ops.rsqrt(_over_features(ops.square(wide)) + eps), value, self.weight)
+        return _output(wide * inverse_deviation(_over_features(ops.square(wide)), eps), value, self.weight)
 
 
 @define
@@ -202,7 +204,7 @@ class BatchNorm(Module):
     """Normalizes each feature over all other axes, then applies `weight` and `bias`.
 
     Training uses the batch's statistics, and moves the running ones towards them by `momentum`; evaluation uses the
-    running ones.
+    running ones. Those are at least float32.
 
     >>> norm = nn.BatchNorm(1, eps=0.0)
     >>> norm([[1.0], [3.0]]).ravel()
@@ -218,6 +220,7 @@ class BatchNorm(Module):
     num_features: int = field(skip=True)
     eps: float = field(skip=True)
     momentum: float = field(skip=True)
+    _statistics = "running_mean", "running_var"
 
     def __init__(
         self,
@@ -233,8 +236,8 @@ class BatchNorm(Module):
             self.num_features, dtype = positive_size(num_features, "num_features"), float_dtype(dtype)
             self.eps, self.momentum = fraction(eps, "eps"), fraction(momentum, "momentum")
         self.weight, self.bias = _weight_and_bias(num_features, dtype, affine)
-        self.running_mean = ops.zeros(num_features, dtype) if track_running_stats else None
-        self.running_var = ops.ones(num_features, dtype) if track_running_stats else None
+        self.running_mean = ops.zeros(num_features, accumulator(dtype)) if track_running_stats else None
+        self.running_var = ops.ones(num_features, accumulator(dtype)) if track_running_stats else None
 
     @named_op("BatchNorm")
     def __call__(self, x: ArrayLike) -> Array:
@@ -251,7 +254,7 @@ class BatchNorm(Module):
         return result
 
     def _by_statistics(self, value: Array, mean: Array, variance: Array) -> Array:
-        normal = (widened(value) - mean) * ops.rsqrt(widened(variance) + self.eps)
+        normal = (widened(value) - mean) * inverse_deviation(widened(variance), self.eps)
         return _output(normal, value, self.weight, self.bias)
 
     def _by_batch(self, value: Array) -> tuple[Array, Array, Array]:
@@ -263,7 +266,7 @@ class BatchNorm(Module):
         mean = ops.mean(wide, axes)
         centred = wide - mean
         variance = ops.mean(ops.square(centred), axes)
-        result = _output(centred * ops.rsqrt(variance + self.eps), value, self.weight, self.bias)
+        result = _output(centred * inverse_deviation(variance, self.eps), value, self.weight, self.bias)
         return result, mean, variance * (count / (count - 1))
 
     def _in_both_modes(self, value: Array, running: tuple[Array, Array]) -> Array:
@@ -278,6 +281,9 @@ class BatchNorm(Module):
 
 
 def _move_towards(running: tuple[Array, Array], momentum: float, *seen: Array) -> None:
+    """A feature that overflowed is left alone, as the optimizer skips that step; the batch's result shows the NaN."""
+    is_finite = ops.isfinite(seen[1])
     for average, statistic in zip(running, seen, strict=True):
-        old = widened(wrap(plain(average._read())))
-        average.assign((1 - momentum) * old + momentum * statistic)
+        old = widened(wrap(plain(average._read())))  # and it stays wide, if a conversion of the whole tree narrowed it
+        moved = ((1 - momentum) * old + momentum * statistic).astype(old.dtype)
+        average._write(ops.where(is_finite, moved, old)._read())

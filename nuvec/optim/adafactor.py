@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,13 +12,14 @@ from nuvec.arrays.array import Array
 from nuvec.arrays.failures import errors_of
 from nuvec.base.errors import InvalidValueError
 from nuvec.nn.checks import finite_number
-from nuvec.optim.optimizer import Optimizer, Rate, State, averaged, checked_number
-from nuvec.optim.updater import Slots
+from nuvec.ops.squares import nan_if_infinite
+from nuvec.optim.leaves import Slots
+from nuvec.optim.optimizer import Optimizer, Rate, State, averaged, checked_number, euclidean_norm
 from nuvec.structure.fields import define, field
 
 
 def _root_mean_square(x: Array) -> Array:
-    return ops.sqrt(ops.mean(ops.square(x)))
+    return nan_if_infinite(euclidean_norm(x)) / math.sqrt(x.size or 1)
 
 
 @define
@@ -94,9 +96,9 @@ class Adafactor(Optimizer):
         else:
             rows = averaged(state, "exp_avg_sq_row", ops.mean(squares, -1), state["decay"])
             columns = averaged(state, "exp_avg_sq_col", ops.mean(squares, -2), state["decay"])
-            shares = rows / ops.maximum(ops.mean(rows, -1, keepdims=True), max(floor, tiny))
+            shares = rows / ops.maximum(nan_if_infinite(ops.mean(rows, -1, keepdims=True)), max(floor, tiny))
             estimate = shares[..., None] * columns[..., None, :]
-        return ops.maximum(estimate, max(floor * floor, tiny))
+        return ops.maximum(nan_if_infinite(estimate), max(floor * floor, tiny))
 
     def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
         direction, rate = gradient * ops.rsqrt(self._mean_square(gradient, state)), state["learning_rate"]

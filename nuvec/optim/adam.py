@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from nuvec import ops
 from nuvec.arrays.array import Array
 from nuvec.arrays.failures import errors_of
-from nuvec.optim.optimizer import Optimizer, Rate, State, averaged, checked_betas, checked_number, flushed
-from nuvec.optim.updater import Slots
+from nuvec.optim.leaves import Slots
+from nuvec.optim.optimizer import Optimizer, Rate, State, averaged, checked_betas, checked_number, flushed, mean_square
 from nuvec.structure.fields import define, field
 
 
@@ -43,6 +43,9 @@ class Adam(Optimizer):
     def init_single(self, parameter: Array, state: State) -> None:
         state.update(m=ops.zeros_like(parameter), v=ops.zeros_like(parameter))
 
+    def _counts_steps(self) -> bool:
+        return self.bias_correction
+
     def _numbers(self, count: Array) -> State:
         if not self.bias_correction:
             return {}
@@ -51,7 +54,7 @@ class Adam(Optimizer):
 
     def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
         m = averaged(state, "m", gradient, self.betas[0])
-        root = ops.sqrt(averaged(state, "v", ops.square(gradient), self.betas[1]))
+        root = ops.sqrt(mean_square(state, "v", gradient, self.betas[1]))
         if self.bias_correction:
             root = root * state["root_scale"]
         return parameter - state["learning_rate"] * m / (root + self.eps)
@@ -111,6 +114,9 @@ class Lion(Optimizer):
 
     def init_single(self, parameter: Array, state: State) -> None:
         state["m"] = ops.zeros_like(parameter)
+
+    def _counts_steps(self) -> bool:
+        return False
 
     def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
         direction = ops.sign(self.betas[0] * state["m"] + (1 - self.betas[0]) * gradient)

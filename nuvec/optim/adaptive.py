@@ -5,8 +5,9 @@ from __future__ import annotations
 from nuvec import ops
 from nuvec.arrays.array import Array
 from nuvec.arrays.failures import errors_of
-from nuvec.optim.optimizer import Optimizer, Rate, State, averaged, checked_number
-from nuvec.optim.updater import Slots
+from nuvec.ops.squares import nan_if_infinite
+from nuvec.optim.leaves import Slots
+from nuvec.optim.optimizer import Optimizer, Rate, State, checked_number, mean_square
 from nuvec.structure.fields import define, field
 
 
@@ -29,8 +30,11 @@ class Adagrad(Optimizer):
     def init_single(self, parameter: Array, state: State) -> None:
         state["v"] = ops.zeros_like(parameter)
 
+    def _counts_steps(self) -> bool:
+        return False
+
     def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
-        state["v"] += ops.square(gradient)
+        state["v"] = nan_if_infinite(state["v"] + ops.square(gradient))
         return parameter - state["learning_rate"] * gradient / (ops.sqrt(state["v"]) + self.eps)
 
 
@@ -56,8 +60,11 @@ class RMSprop(Optimizer):
     def init_single(self, parameter: Array, state: State) -> None:
         state["v"] = ops.zeros_like(parameter)
 
+    def _counts_steps(self) -> bool:
+        return False
+
     def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
-        root = ops.sqrt(averaged(state, "v", ops.square(gradient), self.alpha))
+        root = ops.sqrt(mean_square(state, "v", gradient, self.alpha))
         return parameter - state["learning_rate"] * gradient / (root + self.eps)
 
 
@@ -82,10 +89,13 @@ class Adadelta(Optimizer):
     def init_single(self, parameter: Array, state: State) -> None:
         state.update(v=ops.zeros_like(parameter), u=ops.zeros_like(parameter))
 
+    def _counts_steps(self) -> bool:
+        return False
+
     def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
-        v = averaged(state, "v", ops.square(gradient), self.rho)
+        v = mean_square(state, "v", gradient, self.rho)
         change = gradient * ops.sqrt((state["u"] + self.eps) / (v + self.eps))
-        averaged(state, "u", ops.square(change), self.rho)
+        mean_square(state, "u", change, self.rho)
         return parameter - state["learning_rate"] * change
 
 

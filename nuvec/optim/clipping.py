@@ -11,13 +11,16 @@ import numpy as np
 
 from nuvec import ops, tree
 from nuvec.arrays.array import Array, ArrayLike
-from nuvec.base.dtypes import is_inexact
+from nuvec.base.dtypes import float32, float64, is_inexact, promote
 from nuvec.base.errors import InvalidValueError
-from nuvec.optim.optimizer import as_reals, from_reals, scalar_for
-from nuvec.optim.updater import is_trained
+from nuvec.ops.squares import nan_if_infinite, times_both, wide_sum_of_squares
+from nuvec.optim.leaves import is_trained
+from nuvec.optim.optimizer import as_reals, euclidean_norm, from_reals, scalar_for
 from nuvec.structure.flat import Flat
 
 T = TypeVar("T")
+
+_TINY = 2.0**-100  # a smaller scale is applied in two factors, each of which float32 holds
 
 
 def _check_limit(op_name: str, what: str, limit: Any) -> None:
@@ -34,6 +37,14 @@ def _on_floats(change: Callable[[Array], Array], grads: T) -> T:
     return tree.map(changed, grads)
 
 
+def _joint_norm(grads: list[Array]) -> Array:
+    """In float64, since the norm of float32 gradients may lie beyond float32."""
+    squares = [wide_sum_of_squares(x) for x in grads if x.dtype == float32]
+    norms = [ops.sqrt(reduce(ops.add, squares))] if squares else []
+    norms += [euclidean_norm(x) for x in grads if x.dtype == float64]
+    return norms[0] if len(norms) == 1 else euclidean_norm(ops.stack(norms))
+
+
 def clip_grad_norm(grads: T, max_norm: ArrayLike) -> tuple[T, Array]:
     """The gradients, scaled so that their joint Euclidean norm is at most `max_norm`, and the norm that they had.
 
@@ -48,11 +59,15 @@ def clip_grad_norm(grads: T, max_norm: ArrayLike) -> tuple[T, Array]:
     pairs = zip(flat.leaves, flat.in_module, strict=True)
     if failed := [leaf for leaf in flat.leaves if isinstance(leaf, Array) and leaf.is_failed()]:
         return tree.map(lambda _: failed[0].copy(), grads), failed[0].copy()
-    counted = [ops.asarray(leaf) for leaf, in_module in pairs if is_trained(leaf, in_module)]
-    squares = [ops.sum(ops.square(as_reals(leaf))) for leaf in counted]
-    norm = ops.sqrt(reduce(ops.add, squares)) if squares else ops.zeros(())
-    scale = ops.minimum(max_norm / (norm + 1e-6), 1)
-    return _on_floats(lambda grad: grad * scalar_for(grad, scale), grads), norm
+    counted = [as_reals(ops.asarray(leaf)) for leaf, in_module in pairs if is_trained(leaf, in_module)]
+    norm = _joint_norm(counted or [ops.zeros(())])
+    limit = scalar_for(norm, max_norm)
+    margin = 1e-6 * ops.minimum(norm, 1)  # PyTorch's, but no more than that share of a small norm
+    scale = ops.where(norm <= limit, 1, limit / nan_if_infinite(norm + margin))
+    first = ops.where(scale < _TINY, scalar_for(scale, _TINY), 1)
+    second = scale / first
+    clipped = _on_floats(lambda grad: times_both(grad, scalar_for(grad, first), scalar_for(grad, second)), grads)
+    return clipped, norm.astype(reduce(promote, (x.dtype for x in counted), float32))
 
 
 def clip_grad_value(grads: T, max_value: ArrayLike) -> T:

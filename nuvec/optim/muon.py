@@ -8,8 +8,9 @@ from nuvec import ops
 from nuvec.arrays.array import Array
 from nuvec.arrays.failures import errors_of
 from nuvec.nn.checks import positive_size
-from nuvec.optim.optimizer import Optimizer, Rate, State, averaged, checked_number
-from nuvec.optim.updater import Slots
+from nuvec.ops.squares import nan_if_infinite
+from nuvec.optim.leaves import Slots
+from nuvec.optim.optimizer import Optimizer, Rate, State, averaged, checked_number, euclidean_norm
 from nuvec.structure.fields import define, field
 
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315  # the odd polynomial that each step applies to the singular values
@@ -19,7 +20,7 @@ def _orthogonalized(matrix: Array, steps: int) -> Array:
     """Newton-Schulz steps, which bring the singular values near 1."""
     if matrix.shape[0] > matrix.shape[1]:  # the smaller Gram matrix
         return _orthogonalized(matrix.T, steps).T
-    x = matrix / ops.maximum(ops.sqrt(ops.sum(ops.square(matrix))), 1e-7)
+    x = matrix / ops.maximum(nan_if_infinite(euclidean_norm(matrix)), 1e-7)
     for _ in range(steps):
         gram = x @ x.T
         x = _LINEAR * x + (_CUBIC * gram + _QUINTIC * (gram @ gram)) @ x
@@ -60,6 +61,9 @@ class Muon(Optimizer):
 
     def init_single(self, parameter: Array, state: State) -> None:
         state["v"] = ops.zeros_like(parameter)
+
+    def _counts_steps(self) -> bool:
+        return False
 
     def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
         v, rate, shape = averaged(state, "v", gradient, self.momentum), state["learning_rate"], parameter.shape

@@ -12,10 +12,13 @@ from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import errors_of
 from nuvec.arrays.operands import as_node, broadcast_into
-from nuvec.base.dtypes import float64, int64, is_complex
+from nuvec.base.dtypes import DType, float64, int64, is_complex, is_half
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.nn.checks import widened
-from nuvec.optim.updater import Slots, Trained, Updater, add_missing
+from nuvec.ops.squares import running_mean_square
+from nuvec.optim.leaves import Slots, Trained, add_missing
+from nuvec.optim.precision import add_masters, apply_to_masters
+from nuvec.optim.updater import Updater
 from nuvec.primitives import elementwise as ew
 from nuvec.structure.fields import define, field
 from nuvec.structure.kinds import ModuleBase
@@ -23,6 +26,9 @@ from nuvec.structure.kinds import ModuleBase
 Schedule: TypeAlias = Callable[[Array], ArrayLike]
 Rate: TypeAlias = ArrayLike | Schedule
 State: TypeAlias = dict[str, Array]  # one leaf's slots, and the numbers of this update, by name
+
+_OWN = ("master", "skipped", "missed")  # the dicts that are no slots of the rule
+_ALL = "*"  # in `missed`, for an optimizer that took steps before it had any parameter
 
 
 def checked_number(value: Any, what: str, below: float = float("inf")) -> float:
@@ -67,16 +73,32 @@ def averaged(state: State, name: str, value: Array, decay: float | Array) -> Arr
     return state[name]
 
 
-def _new_rate(optimizer: Optimizer, attribute: Any, rate: Any) -> Array:
-    """The rate as an array of the type that it had, so that a compiled step need not trace again."""
-    schedule = rate if callable(rate) else None
+def mean_square(state: State, name: str, x: Array, decay: float) -> Array:
+    """Move a slot, which is a running mean of squares, towards those of `x`."""
+    state[name] = running_mean_square(state[name], x, decay)
+    return state[name]
+
+
+def euclidean_norm(x: Array) -> Array:
+    from nuvec.linalg import vector_norm  # here, since most programs start without that package
+
+    return vector_norm(x)
+
+
+def checked_rate(rate: ArrayLike, dtype: DType, step: Array) -> Array:
     with errors_of("learning_rate"):
         if isinstance(rate, numbers.Real):
             checked_number(rate, "learning_rate")
+        return wrap(broadcast_into(as_node(rate, dtype, step.device), step.shape)).to_device(step.device)
+
+
+def _new_rate(optimizer: Optimizer, attribute: Any, rate: Any) -> Array:
+    """The rate as an array of the type that it had, so that a compiled step need not trace again."""
+    schedule = rate if callable(rate) else None
+    old, step = getattr(optimizer, "learning_rate", None), optimizer.step
+    with errors_of("learning_rate"):
         # float64 holds a Python float exactly, so each leaf sees it rounded once, to its own dtype.
-        old, step = getattr(optimizer, "learning_rate", None), optimizer.step
-        value = as_node(schedule(step) if schedule else rate, float64 if old is None else old.dtype, step.device)
-        converted = wrap(broadcast_into(value, step.shape)).to_device(step.device)
+        converted = checked_rate(schedule(step) if schedule else rate, float64 if old is None else old.dtype, step)
     optimizer._schedule = schedule
     return converted
 
@@ -101,6 +123,11 @@ class Optimizer(Updater):
     learning_rate: Any = field(on_setattr=_new_rate)  # an Array, to which any `Rate` may be assigned
     _schedule: Schedule | None = field(skip=True, repr=False)
     weight_decay: float = field(skip=True)
+    # These are empty while all parameters are float32 or wider, and take part in every update.
+    master: Slots = field(factory=dict, init=False, repr=False)  # float32 copies of half-float parameters
+    skipped: Slots = field(factory=dict, init=False, repr=False)  # counts updates that overflowed
+    missed: Slots = field(factory=dict, init=False, repr=False)  # how many updates each parameter took no part in
+    rounds_steps: bool = field(skip=True, default=False, init=False, repr=False)  # see `_upgrade`
     _decouples_decay: ClassVar[bool] = False  # shrink the parameter rather than add to its gradient
     _is_elementwise: ClassVar[bool] = True
 
@@ -118,48 +145,94 @@ class Optimizer(Updater):
     def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
         """The parameter's new value. `state` has its slots, to be replaced by their new values, and "learning_rate".
 
-        Half floats arrive as float32, and complex numbers as pairs. `self.step` counts this update already.
+        Half floats arrive as float32, and complex numbers as pairs. `self.step` counts the optimizer's updates and
+        `state["step"]` this parameter's own, as a bias correction needs. Both count this one already.
         """
         raise NotImplementedError
 
     def _numbers(self, count: Array) -> State:
-        """What all leaves share in update number `count`. It is float64, in which 1 - 0.999**1 keeps its digits."""
+        """The numbers for a parameter's update number `count`: a float64, in which 1 - 0.999**1 keeps its digits."""
         return {}
 
-    def _first_slots(self, param: Array) -> list[tuple[str, Slots, Array]]:
+    def _counts_steps(self) -> bool:
+        """Whether the rule depends on how many updates a parameter has had."""
+        return True
+
+    def _rule_slots(self) -> dict[str, Slots]:
+        """The slots that the update rule has made, by name."""
+        found = self._named_slots().items()
+        return {name: x for name, x in found if name not in _OWN and isinstance(next(iter(x.values()), None), Array)}
+
+    def _first_slots(self, param: Array) -> list[tuple[Slots, Array]]:
         if is_complex(param.dtype) and not self._is_elementwise:
             raise InvalidTypeError("", "cannot train complex parameters; give those to another optimizer")
         state: State = {}
         self.init_single(param.copy(), state)
         if missing := [name for name in state if not isinstance(getattr(self, name, None), dict)]:
             raise InvalidTypeError("", f"declare the slot as a field, `{missing[0]}: dict = nv.field(factory=dict)`")
-        return [(name, getattr(self, name), first) for name, first in state.items()]
+        return [(getattr(self, name), first) for name, first in state.items()]
+
+    def _upgrade(self, saved: dict[str, Any]) -> None:
+        """A run with half-float slots rounded every step. To stay on its course, it still rounds the large ones."""
+        if halves := {key: widened(x) for key, x in saved.items() if isinstance(x, Array) and is_half(x.dtype)}:
+            saved.update(halves, rounds_steps=True)
+        super()._upgrade(saved)
 
     def _prepare(self, params: Mapping[str, Array]) -> None:
-        add_missing([(slots, path, x) for path, param in params.items() for _, slots, x in self._first_slots(param)])
+        wide = add_masters(self.master, params)
+        wanted = [(slots, path, x) for path, param in wide.items() for slots, x in self._first_slots(param)]
         device = next((param.device for param in params.values()), self.step.device)
         if device != self.step.device:
             self.step = self.step.to_device(device)
             object.__setattr__(self, "learning_rate", self.learning_rate.to_device(device))
+        if self._counts_steps() and (wanted or not params):
+            self._prepare_counts(dict.fromkeys(path for _, path, _ in wanted))
+        add_missing(wanted)
+
+    def _prepare_counts(self, used: Mapping[str, None]) -> None:
+        """Once one parameter joins late or sits an update out, all get a count, so the structure changes only once."""
+        known = {path: None for slots in self._rule_slots().values() for path in slots}
+        if not known and not used:
+            self.missed.setdefault(_ALL, ops.zeros_like(self.step))
+        elif self.missed or (known and known != used):
+            if not known:
+                self.missed.clear()
+            self.missed |= {path: ops.zeros_like(self.step) for path in known if path not in self.missed}
+            self.missed |= {path: self.step.copy() for path in used if path not in known}
 
     def _apply(self, leaves: Sequence[Trained]) -> None:
         if self._schedule is not None:
             self.learning_rate.assign(scalar_for(self.learning_rate, self._schedule(self.step.copy())))
         self.step.assign(self.step + 1)
-        shared = {"learning_rate": self.learning_rate, **self._numbers(self.step.astype(float64))}
-        if self.weight_decay and self._decouples_decay:
-            shared["kept"] = 1 - self.learning_rate * self.weight_decay
-        rounded: dict[Any, State] = {}
-        for path, handle, gradient in leaves:
+        apply_to_masters(self.master, leaves, self._apply_rule, self.rounds_steps)
+        used = {leaf.path: leaf.is_used for leaf in leaves}
+        for path, missed in self.missed.items():
+            if path not in used:
+                missed.assign(missed + 1)
+            elif (is_used := used[path]) is not None:
+                missed.assign(ops.where(is_used, missed, missed + 1))
+
+    def _apply_rule(self, leaves: Sequence[Trained]) -> None:
+        numbers: dict[Any, State] = {}
+        rule_slots = self._rule_slots()
+        for path, handle, gradient, is_used in leaves:
             param, grad = as_reals(handle), as_reals(gradient)
-            if (place := (param.dtype, param.device)) not in rounded:
-                rounded[place] = {name: scalar_for(param, number) for name, number in shared.items()}
-            own = {name: slots[path] for name, slots, _ in self._first_slots(handle)}
-            state = {name: as_reals(x) for name, x in (rounded[place] | own).items()}
-            if "kept" in shared:
+            is_apart = path in self.missed
+            if (key := (param.dtype, param.device, path if is_apart else None)) not in numbers:
+                numbers[key] = self._numbers_for(param, self.step - self.missed[path] if is_apart else self.step)
+            own = {name: slots[path] for name, slots in rule_slots.items() if path in slots}
+            state = {name: as_reals(x) for name, x in (numbers[key] | own).items()}
+            if self.weight_decay and self._decouples_decay:
                 state["undecayed"], param = param, param * state["kept"]
             elif self.weight_decay:
                 grad = grad + self.weight_decay * param
-            handle.assign(from_reals(self.apply_single(grad, param, state), handle))
-            for name, slot in own.items():
-                slot.assign(from_reals(state[name], slot))
+            changes = [(handle, self.apply_single(grad, param, state)), *((x, state[name]) for name, x in own.items())]
+            for target, reals in changes:
+                value = from_reals(reals, target)
+                target.assign(value if is_used is None else ops.where(is_used, value, target))
+
+    def _numbers_for(self, param: Array, count: Array) -> State:
+        numbers = {"learning_rate": self.learning_rate, **self._numbers(count.astype(float64))}
+        if self.weight_decay and self._decouples_decay:
+            numbers["kept"] = 1 - self.learning_rate * self.weight_decay
+        return {name: scalar_for(param, number) for name, number in numbers.items()} | {"step": count}

@@ -50,6 +50,19 @@ class _Joined(NamedTuple):
         return rate
 
 
+class _Scaled(NamedTuple):
+    schedule: Schedule
+    factor: float
+
+    def __call__(self, step: ArrayLike) -> Array:
+        count = ops.asarray(step)
+        return self.factor * ops.asarray(self.schedule(count), float64, device=count.device)
+
+
+def scaled(schedule: Schedule, factor: float) -> Schedule:
+    return schedule if factor == 1 else _Scaled(schedule, factor)
+
+
 def _blend(name: str, start: float, end: float, steps: int, *, is_cosine: bool) -> Schedule:
     with errors_of(name):
         count = positive_size(steps, "the number of steps")

@@ -6,8 +6,8 @@ from nuvec import ops
 from nuvec.arrays.array import Array
 from nuvec.arrays.failures import errors_of
 from nuvec.base.errors import InvalidValueError
+from nuvec.optim.leaves import Slots
 from nuvec.optim.optimizer import Optimizer, Rate, State, checked_number, flushed
-from nuvec.optim.updater import Slots
 from nuvec.structure.fields import define, field
 
 
@@ -46,6 +46,9 @@ class SGD(Optimizer):
     def init_single(self, parameter: Array, state: State) -> None:
         if self.momentum:
             state["v"] = ops.zeros_like(parameter)
+
+    def _counts_steps(self) -> bool:
+        return bool(self.momentum and self.dampening)
 
     def _numbers(self, count: Array) -> State:
         # The first step starts the velocity at the whole gradient.

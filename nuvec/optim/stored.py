@@ -11,6 +11,7 @@ from nuvec.base.context import context
 from nuvec.base.errors import TraceError, TreeError, user_line
 from nuvec.nn.survey import survey_of
 from nuvec.optim import updater
+from nuvec.optim.leaves import trainable
 from nuvec.structure.flat import Flat
 from nuvec.structure.nodes import Static, walk
 from nuvec.transforms.compiling.decorators import compile_mut
@@ -24,23 +25,29 @@ def update(optimizer: updater.Updater, model: Any) -> None:
     grads = [None if store.frozen else store.grad for store in survey.stores]
     present = [grad is not None for grad in grads]
     if survey.notes is None or survey.notes.present != present:
-        survey.notes = _Step(f"{type(optimizer).__name__}.update", model, survey.stores, present)
+        survey.notes = _Step(optimizer, model, survey.stores, present)
     survey.notes.take(optimizer, grads)
 
 
 class _Step:
-    def __init__(self, op_name: str, model: Any, stores: Sequence[Array], present: list[bool]) -> None:
+    def __init__(self, optimizer: updater.Updater, model: Any, stores: Sequence[Array], present: list[bool]) -> None:
+        op_name = f"{type(optimizer).__name__}.update"
         self.present, self._op_name, self._count = present, op_name, 0
         places = {id(store): place for place, store in enumerate(stores) if present[place]}
-        leaves = [leaf for leaf in updater.trainable(Flat(model, op_name)) if id(leaf[2]) in places]
-        if not leaves:
+        flat = Flat(model, op_name)
+        leaves = [(path, x) for _, path, x in trainable(flat) if id(x) in places or optimizer._accumulates(path)]
+        used = [path for path, param in leaves if id(param) in places]
+        if not used:
             fix = "call loss.backward() first, on a loss of tracked inputs, or pass what nv.grad gives"
             raise TreeError(op_name, f"no parameter has a gradient; {fix}")
-        self._places, self._params = [places[id(param)] for _, _, param in leaves], [param for _, _, param in leaves]
-        paths = [path for _, path, _ in leaves]
+        optimizer._check_model(flat)
+        self._params = [param for _, param in leaves]
+        self._places = [places[id(param)] for param in self._params if id(param) in places]
+        paths = [path for path, _ in leaves]
 
         def step(state: tuple[updater.Updater, list[Array]], *grads: Array) -> None:
-            state[0]._step(op_name, list(map(updater.Trained, paths, state[1], grads)))
+            by_path = dict(zip(used, grads, strict=True))
+            state[0]._step(op_name, [(path, x, by_path.get(path)) for path, x in zip(paths, state[1], strict=True)])
 
         def checked_step(state: tuple[updater.Updater, list[Array]], *grads: Array) -> None:
             _refuse_users_code(state[0])

@@ -1,31 +1,26 @@
-"""What optimizers and their wrappers share: finding the trainable leaves, and lining up gradients and slots."""
+"""What optimizers and their wrappers share: the public methods, and the course of one update."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 
 from nuvec import ops, tree
-from nuvec.arrays.array import Array, wrap
+from nuvec.arrays.array import Array, ArrayLike
 from nuvec.arrays.failures import errors_of
-from nuvec.arrays.trainable import plain, store_of
-from nuvec.base.dtypes import is_inexact
-from nuvec.base.errors import InvalidTypeError, InvalidValueError, TreeError
+from nuvec.arrays.parameters import mark_as_parameters
+from nuvec.base.dtypes import bool_, is_half
+from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec.nn.checks import widened
+from nuvec.optim.leaves import Given, Slots, Trained, add_missing, parameters, refuse_swapped, trainable, with_gradients
+from nuvec.optim.precision import has_overflowed, undone_if
 from nuvec.structure.changes import undone_on_failure
-from nuvec.structure.flat import Flat
-from nuvec.structure.matching import matching_nodes
-from nuvec.structure.nodes import shown
+from nuvec.structure.fields import SKIP
+from nuvec.structure.flat import Flat, leaves_within
 
 T = TypeVar("T")
-Slots: TypeAlias = dict[str, Array]  # an array for each trained leaf, by the leaf's path
-
-
-class Trained(NamedTuple):
-    path: str
-    param: Array
-    grad: Array
 
 
 class Updater:
@@ -33,24 +28,73 @@ class Updater:
 
     __slots__ = ()
 
-    if TYPE_CHECKING:  # fields of an optimizer, and properties of a wrapper
+    if TYPE_CHECKING:  # fields of an optimizer, and fields or properties of a wrapper
         learning_rate: Any
+        skipped: Slots
 
         @property
         def step(self) -> Array: ...
 
     def _prepare(self, params: Mapping[str, Array]) -> None:
-        """Make the state that is missing, or raise if what is there does not fit."""
+        """Make the state that is missing for an update of just these parameters, or raise if it does not fit."""
         raise NotImplementedError
 
     def _apply(self, leaves: Sequence[Trained]) -> None:
         """Change the parameters and the prepared state, through their handles."""
         raise NotImplementedError
 
+    def _wrapped(self) -> Sequence[Updater]:
+        return ()
+
+    def _check_filters(self, params: Mapping[str, Array]) -> None:
+        """Raise for a filter that takes none of the model's parameters, frozen ones included."""
+        for inner in self._wrapped():
+            inner._check_filters(params)
+
+    def _accumulates(self, path: str) -> bool:
+        """Whether it may hold a gradient for this path from an earlier update."""
+        return any(inner._accumulates(path) for inner in self._wrapped())
+
+    def _skips_overflow(self, params: Sequence[Array]) -> bool:
+        return any(is_half(x.dtype) for x in params) or any(inner._skips_overflow(()) for inner in self._wrapped())
+
+    def _adapt(self, overflowed: Array) -> None:
+        """Called after each update that could have been skipped."""
+
+    def _scale(self) -> float | Array:
+        """What the gradients are divided by."""
+        return 1.0
+
+    def _named_slots(self) -> dict[str, Slots]:
+        fields = attrs.fields(type(self))  # type: ignore[arg-type]
+        values = {field.name: getattr(self, field.name) for field in fields if SKIP not in field.metadata}
+        return {name: value for name, value in values.items() if isinstance(value, dict)}
+
     def _slots(self) -> list[Slots]:
         """Its own dicts by path, which loading fills with what a file has."""
-        values = [getattr(self, field.name) for field in attrs.fields(type(self))]  # type: ignore[arg-type]
-        return [value for value in values if isinstance(value, dict)]
+        return list(self._named_slots().values())
+
+    def _upgrade(self, saved: dict[str, Any]) -> None:
+        """Add to an older file's entries what `init` has made since, so that the loaded state fits a `scan` carry."""
+        for name in ("master", "skipped"):  # a master copy of zeros gives way to the weight
+            for key, x in getattr(self, name, {}).items():
+                saved.setdefault(f"{name}.{key}", ops.zeros_like(x))
+
+    def _prepare_all(self, params: Mapping[str, Array]) -> None:
+        """`_prepare`, for the outermost of the optimizers that take or skip a step together."""
+        self._prepare(params)
+        if self._skips_overflow(list(params.values())):
+            add_missing([(self.skipped, "in_a_row", ops.zeros_like(self.step))])
+
+    def _apply_all(self, leaves: Sequence[Trained]) -> None:
+        """`_apply`, likewise. In half precision, a gradient that is not finite leaves everything as it was."""
+        params = [leaf.param for leaf in leaves]
+        if not leaves or not self._skips_overflow(params):
+            self._apply(leaves)
+            return
+        overflowed = has_overflowed([leaf.grad for leaf in leaves], self.skipped["in_a_row"])
+        undone_if(overflowed, lambda: self._apply(leaves), [*params, *leaves_within(self)])
+        self._adapt(overflowed)
 
     def init(self, model: Any) -> None:
         """Make the state for the model's trainable leaves, which `update` otherwise does. Existing state stays.
@@ -62,7 +106,9 @@ class Updater:
         """
         flat = Flat(model, f"{type(self).__name__}.init")
         with errors_of(flat.op_name):
-            self._prepare({path: param.check() for _, path, param in trainable(flat)})
+            params = {path: param.check() for _, path, param in trainable(flat)}
+            self._check_model(flat)
+            undone_on_failure(lambda: self._prepare_all(params), self)
 
     def update(self, model: Any, grads: Any = ...) -> None:
         """Take one step, in place. `grads` has the model's structure; a leaf whose gradient is None is left alone.
@@ -79,24 +125,51 @@ class Updater:
             stored.update(self, model)
         else:
             flat = Flat(model, f"{type(self).__name__}.update")
-            self._step(flat.op_name, _with_gradients(flat, grads))
+            refuse_swapped(flat.op_name, flat.leaves, grads, "update(model, grads)")
+            given = with_gradients(flat, grads)
+            self._check_model(flat)
+            self._step(flat.op_name, given)
 
-    def _step(self, op_name: str, leaves: Sequence[Trained]) -> None:
+    def _check_model(self, flat: Flat) -> None:
+        if self._wrapped():
+            with errors_of(flat.op_name):
+                self._check_filters(parameters(flat))
+        mark_as_parameters(flat.leaves)
+
+    def _step(self, op_name: str, given: Sequence[Given]) -> None:
         if self.step.ndim:
             raise InvalidValueError(op_name, "this optimizer is stacked; call update under nv.vmap")
+        leaves = [Trained(path, param, widened(grad)) for path, param, grad in given if grad is not None]
+        used = {leaf.path: leaf.param for leaf in leaves}
+        for path, param, grad in given:
+            if grad is None and self._accumulates(path):
+                zeros = ops.zeros_like(widened(param))
+                leaves.append(Trained(path, param, zeros, ops.zeros((), bool_, device=param.device)))
 
         def step() -> None:
             with errors_of(op_name):
-                self._prepare({path: param.check() for path, param, _ in leaves})
-            self._apply(leaves)
+                self._prepare_all({path: param.check() for path, param in used.items()})
+            self._apply_all(leaves)
 
-        undone_on_failure(step, self, *(param for _, param, _ in leaves))
+        undone_on_failure(step, self, *(leaf.param for leaf in leaves))
 
     def apply_gradients(self, gradients: Any, parameters: T) -> T:
         """As `update`, but `parameters` stays as it is, and a new tree has the new values."""
+        op_name = f"{type(self).__name__}.apply_gradients"
+        refuse_swapped(op_name, parameters, gradients, "apply_gradients(gradients, parameters)")
         updated = tree.map(ops.array, parameters)
+        mark_as_parameters(tree.leaves(updated))
         self.update(updated, gradients)
         return updated
+
+    def scale_loss(self, loss: ArrayLike) -> Array:
+        """The loss times the present loss scale of `MasterWeights`, or times 1, in at least float32.
+
+        >>> optim.MasterWeights(optim.SGD(0.1), loss_scale=8.0).scale_loss(nv.array(0.5, nv.float16))
+        array(4., dtype=float32)
+        """
+        with errors_of("scale_loss"):
+            return widened(ops.asarray(loss)) * self._scale()
 
     @property
     def state(self) -> dict[str, Array]:
@@ -108,60 +181,6 @@ def checked_optimizer(value: Any) -> Updater:
     if not isinstance(value, Updater):
         raise InvalidTypeError("", f"needs an optimizer such as optim.Adam(1e-3), not a {type(value).__name__}")
     return value
-
-
-def add_missing(wanted: Sequence[tuple[Slots, str, Array]]) -> None:
-    """Give each path its first value in its slots, unless it has one. If one does not fit, nothing is added."""
-    for slots, path, first in wanted:
-        if path in slots and slots[path]._type != first._type:
-            problem = f"the optimizer's state for {shown(path)} is {slots[path]._type}, but should be {first._type}"
-            raise TreeError("", f"{problem}; use a new optimizer for another model")
-    for slots, path, first in wanted:
-        slots.setdefault(path, first)
-
-
-def _with_gradients(flat: Flat, grads: Any) -> list[Trained]:
-    if grads is None:
-        raise TreeError(flat.op_name, "the gradient is None; pass what nv.grad gives for the model")
-    types = [node.type for node in flat.nodes()]
-    found = matching_nodes(flat.structure, types, grads, flat.op_name, "the gradient")
-    leaves = [Trained(path, param, wrap(plain(node))) for i, path, param in trainable(flat) if (node := found[i])]
-    for path, param, grad in leaves:
-        if grad.device != param.device:
-            raise TreeError(flat.op_name, f"{shown(path)} is on {param.device}, but its gradient is on {grad.device}")
-    return leaves
-
-
-def is_trained(leaf: Any, in_module: bool) -> bool:
-    store = store_of(leaf)
-    return is_inexact(leaf.dtype) and not (in_module if store is None else store.frozen)
-
-
-def trainable(flat: Flat) -> list[tuple[int, str, Array]]:
-    """The number, the path and the handle to write of each leaf that is trained."""
-    if not flat.leaves:
-        raise TreeError(flat.op_name, "the model holds no arrays; make its parameters with nv.Param or nv.array")
-    chosen = []
-    for number, (leaf, in_module) in enumerate(zip(flat.leaves, flat.in_module, strict=True)):
-        if is_trained(leaf, in_module):
-            if not isinstance(leaf, Array):
-                problem = f"{shown(flat.paths[number])} is NumPy data, which cannot be updated in place"
-                raise TreeError(flat.op_name, f"{problem}; use nv.array")
-            chosen.append(number)
-    if not chosen and any(flat.in_module) and all(store_of(leaf) is None for leaf in flat.leaves):
-        raise TreeError(flat.op_name, "the model holds only buffers; declare the fields to train as nv.Param")
-    if len({flat.paths[number] for number in chosen}) < len(chosen):
-        twice = next(path for path in flat.paths if flat.paths.count(path) > 1)
-        raise TreeError(flat.op_name, f"two leaves have the path {shown(twice)}; rename a key")
-    stores = {number: store_of(flat.leaves[number]) for number in chosen}
-    first: dict[int, int] = {}
-    for n in chosen:
-        if stores[n] is None and (other := first.setdefault(id(flat.leaves[n]), n)) != n:
-            problem = f"{shown(flat.paths[other])} and {shown(flat.paths[n])} are one array, which gets both updates"
-            raise TreeError(flat.op_name, f"{problem}; copy it, or make it an nv.Param to tie them")
-    # A tie counts once.
-    found = {id(x): (n, flat.paths[n], x) for n in reversed(chosen) if (x := stores[n]) is not None}
-    return sorted([*found.values(), *((n, flat.paths[n], flat.leaves[n]) for n in chosen if stores[n] is None)])
 
 
 from nuvec.optim import stored  # noqa: E402

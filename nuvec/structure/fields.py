@@ -39,6 +39,8 @@ def define(**options: Any) -> Callable[[C], C]: ...
 def define(cls: Any = None, /, **options: Any) -> Any:
     """`attrs.define` with `eq=False`. A hand-written `__init__` finds the fields' defaults already set.
 
+    Each instance gets its own copy of a default array, container or layer. A default that holds `Param`s raises.
+
     >>> @nv.define
     ... class Line:
     ...     slope: nv.Array
@@ -50,11 +52,30 @@ def define(cls: Any = None, /, **options: Any) -> Any:
         return functools.partial(define, **options)
     if not isinstance(cls, type):
         raise InvalidTypeError("define", f"needs a class, not a {type(cls).__name__}")
+    from nuvec.structure import defaults  # which takes trees apart, and so imports this module
+
+    transform = options.pop("field_transformer", None) or (lambda cls, fields: fields)
+
+    def unshared(cls: type, fields: Any) -> list[Any]:
+        return [defaults.unshared_field(cls, field) for field in transform(cls, fields)]
+
     has_own_init = "__init__" in vars(cls)
-    defined: Any = attrs.define(cls, **{"eq": False, **options})
+    defined: Any = attrs.define(cls, **{"eq": False, "field_transformer": unshared, **options})
     if has_own_init and not options.get("init"):
-        defined.__init__ = _with_defaults(defined.__init__)
+        defined.__init__ = _with_defaults(defaults.unshared_init(defined.__init__))
+    if "__setstate__" in vars(defined):
+        defined.__setstate__ = _filling_in(defined.__setstate__)
     return defined
+
+
+def _filling_in(restore: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    """A pickle from before a field was added gets that field's default."""
+
+    def __setstate__(self: Any, state: Any) -> None:
+        restore(self, state)
+        _set_defaults(self, from_self=False)
+
+    return __setstate__
 
 
 def _with_defaults(init: Callable[..., None]) -> Callable[..., None]:

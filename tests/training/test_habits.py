@@ -73,20 +73,6 @@ def test_an_assigned_weight_keeps_its_gradient_and_its_trace():
     assert type(layer.weight) is nv.Param and step.cache_info().misses == 1
 
 
-def test_layers_in_a_class_body_get_a_warning():
-    with pytest.warns(RuntimeWarning, match="all instances share") as caught:
-
-        @nv.define
-        class Block(nn.Module):
-            norm: nn.LayerNorm = nn.LayerNorm(2)
-            heads = (nn.Linear(2, 1),)
-            activation: nn.Module = nn.ReLU()
-            out: nn.Linear = nv.field(factory=lambda: nn.Linear(2, 1))
-
-    assert [str(warning.message).split()[0] for warning in caught] == ["Block.norm", "Block.heads"]
-    assert caught[0].filename == __file__
-
-
 def test_one_plain_array_is_not_trained_as_two():
     zeros = nv.zeros(2)
     params, grads = {"mean": zeros, "scale": zeros}, {"mean": nv.ones(2), "scale": -nv.ones(2)}

@@ -71,7 +71,7 @@ def test_modules_are_listed_and_replaced_by_path():
         ({"keys": "bias"}, ["blocks.0.bias", "blocks.1.bias", "out.bias"]),
         ({"keys": ["out.weight", "blocks.1"]}, ["embed.weight", "blocks.1.weight", "blocks.1.bias"]),
         ({"recurse": False}, ["gain"]),
-        ({"recurse": False, "keys": ["bias", "embed"]}, ["embed.weight"]),
+        ({"recurse": False, "keys": ["bias", "embed"], "strict": False}, ["embed.weight"]),
     ],
 )
 def test_freezing_a_part(options, frozen):
@@ -89,7 +89,8 @@ def test_weights_are_loaded_in_place_and_only_if_all_fit(tmp_path):
     assert_same(model.load_weights(tmp_path / "model.safetensors"), source)
     assert_same(model.load_weights(nv.tree.flatten(before)), before)
     assert_same(model.update(source), source)
-    model.load_weights({"out.weight": np.zeros((300, 4)), "other": 1}, strict=False)
+    with pytest.warns(nv.PartialLoadWarning):
+        model.load_weights({"out.weight": np.zeros((300, 4)), "other": 1}, strict=False)
     assert model.out.weight is weight and weight.dtype == nv.float32 and not np.asarray(weight).any()
 
 

@@ -56,7 +56,7 @@ def test_the_first_step_matches_numpy_and_later_ones_have_the_same_bits_compiled
 
 def everything():
     schedule = optim.join_schedules([optim.linear_schedule(0.01, 0.1, 1), optim.exponential_decay(0.1, 0.5)], [1])
-    groups = optim.MultiOptimizer([optim.Lion(0.01), optim.AdamW(schedule)], ["b*"])
+    groups = optim.MultiOptimizer([optim.Lion(0.01), optim.AdamW(schedule)], ["*b*"])
     return optim.GradientAccumulation(optim.MasterWeights(groups), 2, max_norm=1.0)
 
 
@@ -89,25 +89,20 @@ def test_accumulation_applies_the_mean_on_every_third_call():
 
 
 @pytest.mark.parametrize("dtype", [nv.bfloat16, nv.float16])
-def test_master_weights_keep_steps_that_a_half_float_loses(dtype):
-    plain, state = (
-        (nv.ones(2, dtype), optim.SGD(2**-13)),
-        (nv.ones(2, dtype), optim.MasterWeights(optim.SGD(2**-13), 4)),
-    )
+def test_master_weights_keep_small_steps_and_follow_an_assignment(dtype):
+    state = nv.ones(2, dtype), optim.MasterWeights(optim.SGD(2**-13), 4)
     for _ in range(32):
-        update(plain, nv.ones(2))
         update(state, nv.full(2, 4.0))
-    assert plain[0].tolist() == [1, 1]
     assert_same(state[0], nv.full(2, 1 - 2**-8, dtype))
     state[0][0] = 0.5
     update(state, nv.full(2, 4.0))
     assert state[1].master[""].tolist() == [0.5 - 2**-13, 1 - 33 * 2**-13]
 
 
-def test_half_floats_keep_their_dtype_in_slots_and_eps_does_not_underflow():
+def test_half_floats_have_float32_slots_and_eps_does_not_underflow():
     state = nv.ones(2, nv.float16), optim.Adam(0.25)
     update(state, nv.array([0, 1e-4], nv.float16))
-    assert state[0].tolist() == [1, 0.75] and state[1].v[""].dtype == nv.float16
+    assert state[0].tolist() == [1, 0.75] and state[1].v[""].dtype == nv.float32
 
 
 def test_groups_go_by_pattern_or_function_and_each_has_only_its_own_slots():
@@ -118,7 +113,7 @@ def test_groups_go_by_pattern_or_function_and_each_has_only_its_own_slots():
     assert [list(inner.v) for inner in opt.optimizers] == groups
     assert model.layers[1].weight.tolist() == model.layers[1].bias.tolist() == [0, 0]
     opt.learning_rate = 0.5
-    assert [inner.learning_rate.item() for inner in opt.optimizers] == [0.5] * 3
+    assert [inner.learning_rate.item() for inner in opt.optimizers] == [0, 0.5, 1]
 
 
 @pytest.mark.parametrize("make", [lambda: optim.AdamW(0.1), everything])
@@ -187,6 +182,8 @@ def test_clipping_by_value_and_of_half_and_complex_gradients():
         (lambda: optim.MultiOptimizer([optim.SGD(1), optim.SGD(1)]), "a filter for each optimizer but the last"),
         (lambda: optim.MultiOptimizer([optim.SGD(1)] * 2, ["*"]), "given twice"),
         (lambda: optim.MasterWeights(optim.Adam), "MasterWeights: needs an optimizer"),
+        (lambda: optim.MasterWeights(optim.SGD(1), "auto"), 'unless it is "dynamic", must be a number'),
+        (lambda: optim.MultiOptimizer([optim.MasterWeights(optim.SGD(1), "dynamic")]), "serves the whole model"),
         (lambda: optim.GradientAccumulation(optim.SGD(1), 0), "steps must be at least 1"),
         (lambda: optim.join_schedules([optim.cosine_decay(1, 1)], [3]), "one boundary fewer"),
         (lambda: optim.join_schedules([0.1], []), "must be a function"),
