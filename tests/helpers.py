@@ -16,7 +16,7 @@ def noise(*shape, seed=0, dtype=np.float32):
 
 def bits(x):
     """The bytes of an array, with every NaN made the same."""
-    values = np.array(x)
+    values = np.array(x.detach() if hasattr(x, "feed") else x)  # a variable keeps its gradient from NumPy
     if values.dtype == nv.bfloat16:
         values = values.astype(np.float32)
     if values.dtype.kind == "c":

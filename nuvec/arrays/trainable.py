@@ -15,7 +15,7 @@ from nuvec.base.context import context, unusual_threads
 from nuvec.base.devices import CPU
 from nuvec.base.dtypes import float32, float64
 from nuvec.base.errors import InvalidValueError
-from nuvec.graph.node import BY_GRADIENT, NO_VALUE, Node
+from nuvec.graph.node import BY_GRADIENT, BY_VALUE, NO_VALUE, Node
 from nuvec.graph.scope import VARIABLES
 from nuvec.graph.variables import alias, is_transformed, is_variable
 
@@ -82,6 +82,7 @@ def _in_place(name: str, ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
 
 class Trainable(Handle):
     __slots__ = ("_grad",)
+    frozen: bool
     _grad: Any  # unset or None until a `backward()` reaches it
 
     __iadd__, __isub__ = _in_place("__iadd__", np.add), _in_place("__isub__", np.subtract)
@@ -97,13 +98,17 @@ class Trainable(Handle):
         node = self._node
         if context.no_grad:
             return alias(node) if node.from_param and not is_transformed(node) else plain(node)
+        mark = BY_VALUE if self.frozen else BY_GRADIENT
         if node.owner is not None and node.owner() is self:
+            node.from_param = mark
             return node
         is_copy = context.scopes and getattr(self, "_born", 0) > context.scopes[0].start  # a transform's working copy
         if is_copy or node.error or node.prim is NO_VALUE or VARIABLES in node.scopes or is_transformed(node):
             return node
         own = alias(node)
-        own.owner, own.from_param = weakref.ref(self), BY_GRADIENT
+        own.owner, own.from_param = weakref.ref(self), mark
+        if node.version:
+            own.version = node.version
         if self._node is node:  # else another thread has just written it, and that must not be lost
             self._node = own
         return own
@@ -111,6 +116,7 @@ class Trainable(Handle):
     def _read(self) -> Node:
         node = self._node
         if node.owner and node.owner() is self and not (node.error or unusual_threads or context.no_grad):
+            node.from_param = BY_VALUE if self.frozen else BY_GRADIENT
             return node  # as `_peek` would, sooner
         return unless_failed(self._peek())
 
@@ -122,6 +128,8 @@ class Trainable(Handle):
             if grad is Stored.FREED:
                 raise freed_gradient("grad")
             grad = self._grad = self.zeros_like()  # type: ignore[attr-defined]
+        if grad is not None:
+            grad._in_place = True
         return grad
 
     @grad.setter

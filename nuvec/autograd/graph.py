@@ -12,6 +12,7 @@ from nuvec.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec.arrays.trainable import plain, store_of
 from nuvec.autograd import drawing
 from nuvec.autograd.blueprint import Blueprint, Port
+from nuvec.autograd.guards import Guards
 from nuvec.autograd.history import History, is_trainable
 from nuvec.autograd.leaves import Leaf
 from nuvec.autograd.variable import Variable, fitted, refuse_transforms
@@ -66,7 +67,10 @@ class Graph(ModuleBase):
             raise InvalidValueError("Graph", "needs at least one output, and no input may be given twice")
         with context.holding("no_grad", False):
             cuts = {x._read(): x for x in sources if not isinstance(x, Leaf)}
-            history = History("Graph", [adopted(x._read()) for x in results], list(cuts))
+            roots = [adopted(x._read()) for x in results]
+            history = History("Graph", roots, list(cuts))
+            if (guards := Guards.of(history, list(cuts))) is not None:
+                history = History("Graph", guards.checked_outputs(roots, sources, history), list(cuts))
         refuse_to_replay("Graph", history.tape)
         pairs = list(zip(history.leaves, history.values, strict=False))
         owners = [cuts[x] if x in cuts else Param(wrap(x), True) if leaf is None else leaf for leaf, x in pairs]

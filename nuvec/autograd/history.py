@@ -8,13 +8,15 @@ from typing import Any
 from nuvec.arrays.trainable import store_of
 from nuvec.base.dtypes import is_inexact
 from nuvec.base.errors import InvalidValueError
-from nuvec.graph.node import Node
+from nuvec.graph.node import OUTPUT, Node
 from nuvec.graph.primitive import Nodes
 from nuvec.graph.scope import VARIABLES
 from nuvec.graph.tape import frozen, region
-from nuvec.graph.variables import Draws
+from nuvec.graph.variables import Draws, LostHistory
 from nuvec.primitives import elementwise as ew
+from nuvec.primitives.views import ENTER
 from nuvec.transforms.keys import MASK, STEP, key_source
+from nuvec.walks.activity import active_outputs
 
 
 def _is_computed(node: Node) -> bool:
@@ -51,6 +53,17 @@ class History:
         self.tape = frozen(found, self.values, self.numbers, roots)
         picked = [node for nodes in found.projections.values() for node in nodes]
         self.computed = [node for node in (*found.body, *picked) if VARIABLES in node.scopes]
+        self._refuse_lost_history(op_name)
+
+    def _refuse_lost_history(self, op_name: str) -> None:
+        lost = [leaf for leaf in self.leaves if type(leaf) is LostHistory]
+        if lost and any(active_outputs(self.tape, [type(leaf) is LostHistory for leaf in self.leaves])):
+            problem = (
+                "the graph holds an array that was computed from a Param, but was evaluated or came from a compiled "
+                "function before it met a variable, so its history is gone"
+            )
+            fix = "compute it from tracked(x), or use no_grad() or nv.stop_gradient if it is meant as a constant"
+            raise InvalidValueError(op_name, f"{problem}; {fix}", lost[0].where)
 
     def handles(self) -> list[Any]:
         """The variables and `Param`s among the leaves, each once, in the order of their first use."""
@@ -63,6 +76,22 @@ class History:
 def is_trainable(leaf: Any) -> bool:
     store = store_of(leaf)
     return store is not None and not store.frozen and is_inexact(store._node.type.dtype)
+
+
+def carries_gradient(root: Node) -> bool:
+    """Whether `backward()` would reach a leaf through the node. In a custom function's body its rule does that."""
+    seen, stack = set(), [root]
+    while stack:
+        node = stack.pop()
+        if node in seen or VARIABLES not in node.scopes or not is_inexact(node.dtype):
+            continue
+        seen.add(node)
+        if is_trainable(node.leaf):
+            return True
+        entered = node.scopes - node.inputs[0].scopes if node.prim is ENTER else ()
+        if (node.prim.jvp or node.prim is OUTPUT) and not any(x.has_own_rules and x.is_open for x in entered):
+            stack += node.inputs
+    return False
 
 
 def source_of(node: Node) -> Node:

@@ -10,6 +10,7 @@ from nuvec.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec.arrays.failures import errors_of
 from nuvec.arrays.operands import as_node
 from nuvec.arrays.trainable import plain
+from nuvec.autograd.reads import note_write
 from nuvec.autograd.variable import Variable, fitted, refuse_transforms
 from nuvec.base.context import context
 from nuvec.base.devices import CPU
@@ -23,9 +24,10 @@ from nuvec.graph.variables import ONLY_VARIABLES, alias, use
 class Leaf(Variable):
     """A `Param` inside holds its value and gradient. Its own node only tells its type, and that it is a variable."""
 
-    __slots__ = ("_param", "name")
+    __slots__ = ("_is_replayed", "_param", "name")
     _param: Param
     name: str | None
+    _is_replayed: bool  # unset until a `forward()` reads it
 
     def __init__(self, values: ArrayLike, trainable: bool, name: str | None = None) -> None:
         op_name = "trained" if trainable else "tracked"
@@ -37,7 +39,7 @@ class Leaf(Variable):
                 raise InvalidTypeError(op_name, f"{node.dtype} has no gradient; convert the array with astype")
             node = as_node(values, context.settings.default_float)
         self._param, self._born, self.name = Param._of(node), next(serials), name if name is None else str(name)
-        self._param.frozen = not trainable
+        self._param.frozen, self._in_place = not trainable, True
         self._mark(node)
 
     def _mark(self, value: Node) -> None:
@@ -58,6 +60,7 @@ class Leaf(Variable):
             if node.type != self._node.type:
                 self._mark(node)
             self._param._node = plain(node)
+            note_write(self)
 
     def _root(self, op_name: str) -> Node:
         super()._root(op_name)
@@ -65,10 +68,12 @@ class Leaf(Variable):
 
     def __iadd__(self, other: ArrayLike) -> Self:
         self._param += other
+        note_write(self)
         return self
 
     def __isub__(self, other: ArrayLike) -> Self:
         self._param -= other
+        note_write(self)
         return self
 
     def feed(self, values: ArrayLike) -> Self:
@@ -83,6 +88,7 @@ class Leaf(Variable):
         else:
             node = plain(fitted("feed", "the value", values, kind))
         self._param._node = node
+        note_write(self)
         return self
 
     @property

@@ -11,8 +11,10 @@ import numpy as np
 
 from nuvec.arrays.array import Array, wrap
 from nuvec.arrays.trainable import Stored, at_once, freed_gradient, plain, store_of
+from nuvec.autograd.guards import Guards
 from nuvec.autograd.history import History, fresh_positions, is_trainable, source_of
 from nuvec.autograd.programs import programs_for, pulled_back
+from nuvec.autograd.reads import log_of, reads_in_force
 from nuvec.backends.evaluate import dense_values, evaluate
 from nuvec.base.dtypes import is_inexact
 from nuvec.base.errors import InvalidValueError
@@ -98,6 +100,7 @@ class Passes:
         self._holders = [store if (store := store_of(leaf)) is not None else leaf for leaf in leaves]
         pairs = zip(map(store_of, leaves), history.tape.input_types, strict=True)
         self._stores = [store if is_inexact(kind.dtype) else None for store, kind in pairs]
+        self._guards: Guards | None = None
         self.handles: list[Any] = []  # the leaves, once somebody has asked
         self._replayed: tuple[int, list[Node], list[Any]] | None = None  # the last forward pass: when, inputs, values
 
@@ -113,8 +116,11 @@ class Passes:
     def forward(self, root: Node) -> None:
         programs = self._programs
         if self._replayed is None:
-            refuse_to_replay("forward", programs.tape)
+            self._prepare_replay(root)
         inputs = self._current_inputs()
+        if (guards := self._guards) is not None:
+            positions = {leaf: inputs[place] for place, leaf in self._draws.items()}
+            guards.check(positions)
         values = [
             node.value if node.ready is kind else _checked_value(node, kind)
             for node, kind in zip(inputs, programs.input_types, strict=True)
@@ -135,6 +141,16 @@ class Passes:
         self._replayed = self.changes[1], inputs, [*values, *results[count:]]
         if self._stateful:
             self._change_state(root, results[1:count])
+        if guards is not None:
+            guards.call_back(positions)
+
+    def _prepare_replay(self, root: Node) -> None:
+        refuse_to_replay("forward", self._programs.tape)
+        history = History("forward", [root], changes=True)
+        self._guards = Guards.of(history)
+        for leaf in history.leaves:
+            if hasattr(type(leaf), "_is_replayed"):
+                leaf._is_replayed = True
 
     def _current_inputs(self) -> list[Node]:
         pairs = zip(self._holders, self._uses, strict=True)
@@ -218,9 +234,12 @@ class Passes:
         gradients = pulled_back(history.tape, history.values, wanted, seed)[:-1]
         numbers = {id(node): number for node, number in history.numbers.items()}
         self._finish(root, Pass(history.tape, numbers, history.values[: len(wanted)], wanted, seed, True), True)
+        log = log_of(reads_in_force(node.reads for node in history.computed if node.reads))  # not what was read since
         for store, node in zip(map(store_of, pick(history.leaves, wanted)), gradients, strict=True):
-            old = _held_gradient(store)
-            store._grad = wrap(node if old is None else add(old, node))
+            total = node if (old := _held_gradient(store)) is None else add(old, node)
+            if total.serial > root.serial:
+                total.reads = log
+            store._grad = wrap(total)
 
     def reset(self, root: Node) -> None:
         for store in self._stores:
@@ -272,6 +291,8 @@ def set_mode(op_name: str, root: Node, training: bool) -> None:
     for node in history.computed:
         node.inputs, node.params = in_mode(node, training)
         node.value = node.error = None
+        if node.step is not None:
+            node.step.inputs, node.step.params = in_mode(node.step, training)
     for leaf in history.leaves:
         if isinstance(leaf, Draws) and leaf.training is not None:
             leaf.training = training

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple, Self
 from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec.arrays.failures import errors_of
+from nuvec.arrays.handle import lost_gradient
 from nuvec.arrays.operands import as_node
 from nuvec.arrays.trainable import Stored, freed_gradient, plain, store_of, unless_failed
-from nuvec.autograd.history import History, freed_graph, is_trainable
+from nuvec.autograd.history import History, carries_gradient, freed_graph, is_trainable
 from nuvec.autograd.passes import Pass, Passes, set_mode
+from nuvec.autograd.reads import attach_log, expect_updates, note_read
 from nuvec.backends.evaluate import evaluate
 from nuvec.base.context import context
 from nuvec.base.dtypes import is_complex, is_inexact
@@ -79,10 +81,6 @@ class Variable(Array):
     def _read(self) -> Node:
         return unless_failed(self._peek())
 
-    def _refuse_to_lose_derivative(self) -> None:
-        if context.scopes:  # reading a variable is fine, and must not cost a walk over its graph
-            super()._refuse_to_lose_derivative()
-
     def _like(self, node: Node) -> Any:
         leaf = self._node.leaf
         return leaf._like(node) if isinstance(leaf, Variable) and not node.scopes else wrap(node)
@@ -119,6 +117,7 @@ class Variable(Array):
         root = self._root("backward")
         passes = Passes.of("backward", root)
         start = None if seed is None else fitted("backward", "the seed", seed, root.type, spreads=True)
+        expect_updates()
         if create_graph:
             passes.backward_as_graph(root, start)
         else:
@@ -126,6 +125,8 @@ class Variable(Array):
 
     def forward(self) -> Self:
         """Compute the graph again from the present values of its leaves, with fresh dropout masks.
+
+        It raises if a value that Python read while the graph was built, as by `if` or `.item()`, has changed.
 
         >>> x = nv.autograd.tracked([1.0, 2.0])
         >>> y = x * x
@@ -232,6 +233,7 @@ def fitted(op_name: str, what: str, values: ArrayLike, like: Type, *, spreads: b
 def _on_new(handle: Array) -> None:
     if not isinstance(handle, Variable | Param):
         handle.__class__ = Variable
+    attach_log(handle._node)
     if handle._node.is_replayed and not context.scopes:  # later, it would see the values of another forward pass
         with suppress(Error):  # it sticks to the node
             evaluate([handle._node])
@@ -242,8 +244,17 @@ def _on_write(handle: Array) -> None:
     node = handle._node
     if is_variable(node) and (isinstance(handle, Param) or (node.is_stopped and not isinstance(handle, Variable))):
         handle._node = plain(node)
+        if not isinstance(handle, Param):
+            note_read(node, "write")
     else:
         _on_new(handle)
 
 
-VARIABLES.on_new, VARIABLES.on_write = _on_new, _on_write
+def _on_read(node: Node, how: str) -> None:
+    """`.item()` and `.tolist()` are how a loss is logged. `math` and NumPy get the values without being asked to."""
+    if how in ("float", "complex", "asarray", "export") and carries_gradient(node):
+        raise lost_gradient("autograd", how)
+    note_read(node, how)
+
+
+VARIABLES.on_new, VARIABLES.on_write, VARIABLES.on_read = _on_new, _on_write, _on_read

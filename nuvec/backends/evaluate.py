@@ -20,7 +20,8 @@ from nuvec.compiler.nan_checks import can_make_nan
 from nuvec.control.foreign import CALLBACK
 from nuvec.control.loop import has_effects
 from nuvec.graph.node import NO_VALUE, OUTPUT, Node, data, shared_type
-from nuvec.graph.scope import NO_SCOPES, innermost_abstract, still_open
+from nuvec.graph.param_history import note_history
+from nuvec.graph.scope import NO_SCOPES, VARIABLES, innermost_abstract, still_open
 from nuvec.graph.tape import Equation, Tape
 from nuvec.primitives.sources import CONSTANT
 from nuvec.primitives.views import ENTER, TRANSFER
@@ -131,6 +132,8 @@ def _settle(node: Node, inputs: tuple[Node, ...]) -> None:
         raise refused_memory(node.prim.name, error) from None
     node.weighed = False
     if not node.scopes:
+        if node.from_param:
+            note_history(node, inputs)
         node.inputs = ()
     elif node.prim is not CONSTANT and not still_open(node.scopes):  # `grad` still needs the inputs
         node.inputs, node.scopes = (), NO_SCOPES
@@ -174,6 +177,8 @@ def emit_effect(node: Node) -> None:
     scope = innermost_abstract()
     if scope is None:
         evaluate([node])
+        if VARIABLES in node.scopes:
+            VARIABLES.on_read(node, "callback")
     else:
         scope.effects.append(node)
 

@@ -97,6 +97,10 @@ class Node:
     is_freed = False
     on_forward: Any = None  # (function, nodes): a layer's change of state, which `forward()` repeats
     history: Any = None  # of a root
+    note: Any = None  # how this evaluated node came from Params: see `graph.param_history`
+    version = 0  # of a leaf's value
+    reads: Any = None  # what Python had read when this op was made: see `autograd.reads`
+    step: Node | None = None  # its copy in recipes
     gradient: Any = None
 
     if TYPE_CHECKING:

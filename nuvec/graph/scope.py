@@ -74,9 +74,7 @@ class _Variables(Scope):
     on_node: Callable[[Node], None]
     on_new: Callable[[Any], None]  # a handle was made on a node of this scope
     on_write: Callable[[Any], None]  # a handle was given such a node
-
-    def on_read(self, node: Node, how: str) -> None:
-        """Python read the value of a node of this scope, by "bool", "item", "int" and so on."""
+    on_read: Callable[[Node, str], None]  # Python read its value, by "bool", "item", "int" and so on
 
 
 VARIABLES = _Variables("autograd", abstract=False)

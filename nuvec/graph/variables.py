@@ -1,7 +1,8 @@
 """How nodes join a graph of variables, which is the part of the lazy graph that has the scope `VARIABLES`.
 
-Its leaves are *uses*: nodes whose `leaf` is a variable, a `Param` or `Draws`, and whose input is its plain value.
-`forward()` gives uses new inputs, so here alone a node's value can change. Plain nodes never lead to one of these.
+Its leaves are *uses*: nodes whose `leaf` is a variable, a `Param`, `Draws` or `LostHistory`, and whose input is its
+plain value. `forward()` gives uses new inputs, so here alone a node's value can change. Plain nodes never lead to one
+of these.
 
 A `Param` reads as a plain node, and so does `weight.T`. When such a node meets a variable, the ops between it and its
 `Param`s are copied into the graph.
@@ -9,7 +10,6 @@ A `Param` reads as a plain node, and so does `weight.T`. When such a node meets 
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import attrs
@@ -17,6 +17,7 @@ import attrs
 from nuvec.base.dtypes import is_inexact, uint64
 from nuvec.base.errors import user_line
 from nuvec.graph.node import BY_GRADIENT, Node
+from nuvec.graph.param_history import pending_again
 from nuvec.graph.primitive import Primitive
 from nuvec.graph.scope import VARIABLES, serials
 
@@ -30,6 +31,13 @@ class Draws:
 
     distance: int | None
     training: bool | None = None  # for dropout, which moves the key only in training
+
+
+@attrs.frozen(eq=False)
+class LostHistory:
+    """The leaf behind a value that came from `Param`s by ops that are no longer known."""
+
+    where: str  # the line at which it met a variable
 
 
 def is_variable(node: Node) -> bool:
@@ -112,15 +120,11 @@ def _adopted_alone(node: Node) -> Node | None:
         return node.twin
     if node.inputs:
         return None
-    if node.from_param == BY_GRADIENT and is_inexact(node.dtype):
-        warnings.warn(
-            "an array that was computed from a Param was evaluated, or came from a compiled function, before it met "
-            "a variable, so no gradient flows through it; compute it from a variable, read it later, or use no_grad() "
-            f"if that is meant (at {user_line()})",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    return node
+    if (pending := pending_again(node)) is not None:
+        node.twin = adopted(pending)
+        return node.twin
+    is_lost = node.from_param == BY_GRADIENT and is_inexact(node.dtype)
+    return use(LostHistory(user_line()), node) if is_lost else node
 
 
 def _with_inputs(node: Node, inputs: tuple[Node, ...]) -> Node:

@@ -2,9 +2,9 @@
 
 import copy
 import gc
+import math
 import pickle
 import sys
-import warnings
 import weakref
 
 import numpy as np
@@ -14,7 +14,7 @@ from op_table import ROWS
 
 import nuvec as nv
 from nuvec import nn, optim
-from nuvec.autograd import Op, Variable, no_grad, programs, tracked, trained
+from nuvec.autograd import Graph, Op, Variable, no_grad, programs, tracked, trained
 
 
 def mlp(*middle):
@@ -71,7 +71,7 @@ def test_a_third_derivative():
         y = x.grad
     for at in (np.array([0.3, 1.1]), np.array([2.0, -1.0])):
         x.feed(at)
-        np.testing.assert_allclose(y.forward(), -3 * np.sin(at) - at * np.cos(at), rtol=1e-14)
+        np.testing.assert_allclose(y.forward().detach(), -3 * np.sin(at) - at * np.cos(at), rtol=1e-14)
 
 
 def test_leaves_add_up_and_the_others_are_overwritten():
@@ -236,7 +236,7 @@ def test_dropout_draws_anew_and_switches(wrapper):
     x = trained(nv.ones(200))
     out = wrapper(nn.Dropout(0.5))(x)
     total = out.sum()
-    masks = [np.array(out), *(np.array(total.forward() is total and out) for _ in range(2))]
+    masks = [np.array(out.detach()), *(np.array(total.forward() is total and out.detach()) for _ in range(2))]
     assert len({mask.tobytes() for mask in masks}) == 3
     total.backward()
     np.testing.assert_array_equal(x.grad, masks[-1])
@@ -328,14 +328,58 @@ def test_params_are_told_apart_and_frozen_ones_left_out():
     assert model.layers[0].weight.grad is None and set(grads_of(twin).values()) == {None}
 
 
-def test_a_gradient_that_is_out_of_reach_is_reported():
-    w = nv.Param([1.0, 2.0])
+def test_an_op_on_params_keeps_its_history_when_it_is_read():
+    w, b, x = nv.Param([1.0, 2.0]), nv.Param(3.0), tracked(2.0)
+    penalty = 0.5 * (w * w).sum().eval() + nv.linalg.norm(b[None])
+    assert penalty.item() == 5.5
+    loss = x * penalty
+    loss.backward()
+    assert (w.grad.tolist(), b.grad.item()) == ([2, 4], 2)
+    w *= 2
+    assert loss.forward().item() == 26
+
+
+def test_a_gradient_that_is_out_of_reach_is_refused():
+    w, x = nv.Param([1.0, 2.0]), trained(1.0)
     square = nv.compile(nv.square)
-    for make in [lambda w: (w * w).eval()] + [square] * 3:
-        with pytest.warns(RuntimeWarning, match="no gradient flows"):
-            make(w) + tracked(1.0)
-        with warnings.catch_warnings(action="error"):
-            no_grad()(make)(w) + nv.stop_gradient(make(w)).eval() * tracked(1.0) + tracked(1.0)
+    for make in [lambda w: (w * nv.array([1.0, 2.0])).eval()] + [square] * 3:
+        loss = (make(w) * x).sum()
+        for call in (loss.backward, loss.forward, lambda loss=loss: Graph([], loss)):
+            with pytest.raises(nv.Error, match=r"history is gone.*stop_gradient.*test_autograd\.py"):
+                call()
+        frozen = nv.Param(w, frozen=True)
+        for constant in (no_grad()(make)(w), nv.stop_gradient(make(w)).eval(), make(frozen)):
+            x.grad = None
+            (constant * x).sum().backward()
+            assert x.grad.item() == 5 and w.grad is None
+
+
+def test_plain_loops_over_params_keep_no_history():
+    w, average, seen = nv.Param(noise(3)), nv.zeros(()), []
+    for _ in range(200):
+        average = (0.9 * average + 0.1 * w.sum()).eval()
+        seen.append((w * w).eval())
+        old = weakref.ref(w._node.value)
+        w -= 0.1
+        w.eval()
+        assert old() is None
+    assert average._node.note is None
+
+
+def test_numbers_that_would_drop_a_gradient_are_refused():
+    w, x = trained(2.0), tracked(3.0)
+    for read in (float, math.exp, np.asarray, lambda v: np.array([v])):
+        for v in (w, w * x, nv.Param(1.0) * x):
+            with pytest.raises(nv.Error, match="gradient would be lost"):
+                read(v)
+    assert [float(v) for v in (x * 2, nv.stop_gradient(w * x), (w * x).detach(), (w > 0) * x)] == [6, 6, 6, 3]
+    assert ((w * x).item(), f"{w * x:.1f}", int(w), bool(w)) == (6, "6.0", 2, True)
+    by_numpy = nv.custom_function(lambda v: nv.array(np.square(np.asarray(v)))).vjp(lambda v, g, y: 2 * v * g)
+    by_numpy(w).backward()
+    assert w.grad.item() == 4
+
+
+def test_graphs_are_not_built_or_run_inside_a_transform():
     x = trained(1.0)
     for inside in (lambda y: x.backward(), lambda y: tracked(y), lambda y: x.feed(y), lambda y: x.assign(y)):
         with pytest.raises(nv.Error, match=r"inside compile|changes"):

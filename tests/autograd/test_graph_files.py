@@ -147,9 +147,8 @@ def test_what_cannot_be_saved_says_so_and_keeps_the_old_file(path):
 
 def test_version_1_still_opens():
     graph, x = Graph.load(TESTS / "fixtures" / "version1.nvgraph"), nv.linspace(-1, 1, 12).reshape(4, 3)
-    nv.tree.map(
-        lambda a, b: np.testing.assert_allclose(a, b, 1e-5), graph.eval_mode()(x), sample_graph().eval_mode()(x)
-    )
+    for got, want in zip(graph.eval_mode()(x), sample_graph().eval_mode()(x), strict=True):
+        np.testing.assert_allclose(got.detach(), want.detach(), 1e-5)
 
 
 def first(header, name):

@@ -1,0 +1,149 @@
+"""Checks that a replay would read what Python read while the graph was built, and repeats its callbacks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from nuvec.autograd.history import History
+from nuvec.autograd.reads import Read, reads_in_force
+from nuvec.autograd.recipes import Dependencies, Source, Step, recipe_of, value_of
+from nuvec.backends.evaluate import evaluate
+from nuvec.base.dtypes import bool_, is_float
+from nuvec.base.errors import Failure, InvalidValueError
+from nuvec.graph.node import Node
+from nuvec.graph.primitive import Nodes
+from nuvec.graph.tape import Tape, record
+from nuvec.graph.variables import alias
+from nuvec.primitives import elementwise as ew
+from nuvec.primitives.reductions import reduce
+from nuvec.primitives.sources import full, zeros
+from nuvec.primitives.views import broadcast, stop_gradient, transfer
+
+_READERS = {"bool": "branched on", "write": "wrote to a plain array"}
+
+
+class Guards:
+    """The reads that could have shaped a history's ops. `given` are the nodes that the history was cut at."""
+
+    def __init__(self, history: History, reads: Sequence[Read], given: Nodes = ()) -> None:
+        self._cuts = {recipe_of(node)[0]: node for node in given}
+        self._found = found = Dependencies((read.recipe for read in reads), self._cuts)
+        own = set(map(id, history.leaves))
+        self._foreign = found.where(lambda source: id(source.handle()) not in own or source.handle() is None)
+        self._inputs = found.where(lambda source: source.is_input)
+        self._reads = [read for read in reads if not read.recipe.prim.multi]
+        ops = {node.serial for node in history.computed}
+        start = min(ops)
+        self._callbacks = [
+            recipe
+            for serial, recipe, *_ in reads
+            if type(recipe) is Step and recipe.prim.multi and not found.masks[recipe] & self._foreign
+            if serial > start or recipe.next_op in ops
+        ]
+        self._tapes: dict[tuple[Any, ...], tuple[Tape, list[Node]]] = {}
+
+    @classmethod
+    def of(cls, history: History, given: Nodes = ()) -> Guards | None:
+        reads = reads_in_force(node.reads for node in history.computed if node.reads)
+        return cls(history, reads, given) if reads else None
+
+    def _concerned(self, is_fed: Callable[[Source, Read], bool]) -> list[Read]:
+        """Leaves out the reads of other graphs: those with a leaf that is replayed there, or an input that stays."""
+        found = self._found
+        replayed = found.where(lambda source: getattr(source.handle(), "_is_replayed", False))
+        kept = []
+        for read in self._reads:
+            inputs = (mask := found.masks[read.recipe]) & self._inputs
+            if (inputs or mask) & self._foreign & replayed:
+                continue
+            if inputs & self._foreign and not inputs & found.where(lambda source, read=read: is_fed(source, read)):  # type: ignore[misc]
+                continue
+            kept.append(read)
+        return kept
+
+    def _lost(self) -> int:
+        return self._found.where(lambda x: (leaf := x.handle()) is None or value_of(leaf).type != x.type)
+
+    def check(self, positions: Mapping[Any, Node]) -> None:
+        """Raises if the leaves' present values give another read. `positions` has those of the fresh draws."""
+        found, lost, repeatable = self._found, self._lost(), []
+        for read in self._concerned(lambda source, read: source.changed > read.serial):
+            mask = found.masks[read.recipe]
+            if read.value is not None and not mask & lost:
+                repeatable.append(read)
+            elif any(_has_changed(node, read, positions) for node in found.leaves_of(mask)):
+                raise _failure("forward", read, "may have changed").error(None)
+        values = self._replay([read.recipe for read in repeatable], (), lambda node: _present(node, positions))
+        evaluate([_checked("forward", read, value) for read, value in zip(repeatable, values, strict=True)])
+
+    def call_back(self, positions: Mapping[Any, Node]) -> None:
+        if self._callbacks:
+            self._replay([], self._callbacks, lambda node: _present(node, positions))
+
+    def checked_outputs(self, outputs: Nodes, inputs: Collection[Any], history: History) -> list[Node]:
+        """For a `Graph`: variables with the outputs' values, that raise where a read would differ."""
+        found, fed, lost = self._found, set(map(id, inputs)), self._lost()
+        uses = {
+            id(leaf): nodes[0] for leaf, nodes in zip(history.leaves, history.uses, strict=True) if leaf is not None
+        }
+        own = {}
+        for node in found.leaves:
+            leaf = node.handle() if type(node) is Source else node.leaf
+            if use := self._cuts.get(node) or uses.get(id(leaf)) or (leaf._read() if id(leaf) in fed else None):
+                own[node] = use
+        shared = found.union(own)
+        concerned = self._concerned(lambda source, read: id(source.handle()) in fed)
+        reads = [read for read in concerned if found.masks[read.recipe] & shared]
+        for read in reads:
+            if read.value is None or found.masks[read.recipe] & lost:
+                raise _failure("Graph", read, "cannot be checked for new inputs").error(None)
+        values = self._replay([read.recipe for read in reads], (), lambda node: own.get(node) or _present(node, {}))
+        for read, value in zip(reads, values, strict=True):
+            valid = _checked("Graph", read, stop_gradient(value))
+            outputs = [ew.select(broadcast(transfer(valid, x.device), x.shape), x, zeros(x.type)) for x in outputs]
+        return list(outputs)
+
+    def _replay(self, recipes: Nodes, effects: Nodes, value: Callable[[Node], Node]) -> list[Node]:
+        leaves = self._found.leaves_of(self._found.union([*recipes, *effects]))
+        if (key := (*recipes, *effects)) not in self._tapes:
+            self._tapes[key] = record(leaves, recipes, lambda node: type(node) is Step, effects)[:2]
+        tape, constants = self._tapes[key]
+        return tape.replay([*map(value, leaves), *constants], lambda node: evaluate([node]))
+
+
+def _present(node: Node, positions: Mapping[Any, Node]) -> Node:
+    """The plain value of a recipe's leaf."""
+    if type(node) is not Source:
+        return positions.get(node.leaf, node.inputs[0])
+    leaf = node.handle()
+    assert leaf is not None
+    return alias(value_of(leaf))
+
+
+def _has_changed(node: Node, read: Read, positions: Mapping[Any, Node]) -> bool:
+    if type(node) is not Source:
+        return node.leaf in positions
+    return node.changed > read.serial or (
+        (leaf := node.handle()) is not None and value_of(leaf).version != node.version
+    )
+
+
+def _checked(op_name: str, read: Read, now: Node) -> Node:
+    """A true scalar, or a failure. A branch and an `int` see less than the whole value."""
+    assert read.value is not None
+    pair = [read.value, now]
+    if read.how == "bool":
+        pair = [ew.cast(x, bool_) for x in pair]
+    elif read.how == "int" and is_float(now.dtype):
+        pair = list(map(ew.trunc, pair))
+    are_nan = ew.bitwise_and(*(ew.not_equal(x, x) for x in pair))
+    same = ew.bitwise_or(ew.equal(*pair), are_nan)
+    valid = reduce("min", same, range(same.ndim)) if same.type.size else full(same.type.with_shape(()), True)
+    return ew.check(valid, valid, valid, _failure(op_name, read, "has changed"))
+
+
+def _failure(op_name: str, read: Read, news: str) -> Failure:
+    problem = f"a value that Python {_READERS.get(read.how, 'read')} while the graph was built {news}"
+    fix = "build the graph again, use nv.where or nv.cond, or read x.detach() if the graph does not depend on it"
+    return Failure(InvalidValueError, op_name, f"{problem}, and a replay repeats only ops; {fix}", read.where)

@@ -1,0 +1,155 @@
+"""Logs the values that Python reads from variables, since they may shape the ops that follow.
+
+Each new variable points to the log as it then stands, and `autograd.guards` checks those reads on a replay.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
+from typing import NamedTuple, TypeAlias
+
+from nuvec.arrays.handle import Handle
+from nuvec.autograd import recipes
+from nuvec.autograd.recipes import Dependencies, Source, Step
+from nuvec.base.errors import user_line
+from nuvec.graph.node import Node, data
+from nuvec.graph.param_history import version_of
+from nuvec.graph.scope import serials
+
+_KIB_BEFORE_PRUNING, _MAX_KEPT_KIB = 256, 4096  # an entry counts as 1 KiB
+
+
+class Read(NamedTuple):
+    serial: int
+    recipe: Node
+    value: Node | None  # None for a callback, and for merged reads, whose recipe only lists their leaves
+    how: str
+    where: str
+
+
+class Change(NamedTuple):
+    """Once a leaf has another value, the earlier reads of it are past data, like any other constant."""
+
+    serial: int
+    source: Source
+
+
+Log: TypeAlias = "tuple[Read | Change, Log] | tuple[()]"  # a linked list, newest first
+
+
+class _State(threading.local):
+    log: Log = ()
+    last_read = 0
+    should_poll = False
+    room = _KIB_BEFORE_PRUNING
+
+
+_state = _State()
+
+
+def note_read(node: Node, how: str) -> None:
+    _poll()
+    recipe, added = recipes.recipe_of(node)
+    value = None if node.prim.multi else data(node.value, node.type)
+    if value is not None:
+        value.ready = None  # it may not be dense
+    _state.last_read, _state.should_poll = next(serials), True
+    _append(Read(_state.last_read, recipe, value, how, user_line()), added + recipes.kib_of(node))
+
+
+def note_write(leaf: Handle) -> None:
+    if (source := recipes.sources.get(id(leaf))) is not None:
+        source.version = version_of(recipes.value_of(leaf))
+        _note_change(source)
+
+
+def expect_updates() -> None:
+    """Optimizers write parameters without telling, so those are polled after a read or a backward pass."""
+    _state.should_poll = True
+
+
+def attach_log(node: Node) -> None:
+    """For the node of a new variable, which is an old one if an op gave its argument back."""
+    if _state.log and node.reads is None and node.serial > _state.last_read:
+        if _state.should_poll:
+            if isinstance(last := _state.log[0], Read) and type(last.recipe) is Step:
+                last.recipe.next_op = last.recipe.next_op or node.serial
+            _poll()
+        node.reads = _state.log
+
+
+def _poll() -> None:
+    _state.should_poll = False
+    for source in list(recipes.parameters.values()):
+        if (leaf := source.handle()) is not None and (version := version_of(recipes.value_of(leaf))) != source.version:
+            source.version = version
+            _note_change(source)
+
+
+def _note_change(source: Source) -> None:
+    source.changed = next(serials)
+    if _state.log:
+        _append(Change(source.changed, source), 0)
+
+
+def _append(entry: Read | Change, kib: int) -> None:
+    _state.log = entry, _state.log
+    _state.room -= 1 + kib
+    if _state.room < 0:
+        _prune()
+
+
+def log_of(reads: Iterable[Read]) -> Log:
+    log: Log = ()
+    for read in reads:
+        log = read, log
+    return log
+
+
+def reads_in_force(logs: Iterable[Log]) -> list[Read]:
+    """Oldest first, the reads whose leaves still had the same values when one of the logs was attached."""
+    heads, entries = set(), {}
+    seen: set[int] = set()
+    for log in filter(None, logs):
+        heads.add(log[0].serial)
+        entries.update((entry.serial, entry) for entry in _entries(log, seen))
+    ordered = sorted(entries.values(), key=attrgetter("serial"), reverse=True)
+    masks = Dependencies(entry.recipe for entry in ordered if isinstance(entry, Read)).masks
+    found, changed = [], 0
+    for entry in ordered:
+        if entry.serial in heads:
+            changed = 0
+        if isinstance(entry, Change):
+            changed |= masks.get(entry.source, 0)
+        elif not changed & masks[entry.recipe]:
+            found.append(entry)
+    return found[::-1]
+
+
+def _entries(log: Log, seen: set[int]) -> Iterator[Read | Change]:
+    while log and id(log) not in seen:
+        seen.add(id(log))
+        entry, log = log
+        yield entry
+
+
+def _prune() -> None:
+    """Drops the reads that can shape no more ops, and merges the older ones if they hold too much."""
+    reads = reads_in_force([_state.log])
+    found = Dependencies(read.recipe for read in reads)
+    inputs, alive = found.where(attrgetter("is_input")), found.where(lambda source: source.handle() is not None)
+    reads = [read for read in reads if (found.masks[read.recipe] & inputs or found.masks[read.recipe]) & alive]
+    kib = _kib_of(reads)
+    if kib - _kib_of(reads[-1:]) > _MAX_KEPT_KIB:
+        merged = Step()
+        merged.inputs = tuple(found.leaves_of(found.union(read.recipe for read in reads[:-1]) & alive))
+        reads = [reads[-2]._replace(recipe=merged, value=None, how="merged"), reads[-1]]
+        kib = _kib_of(reads)
+    _state.log, _state.room = log_of(reads), max(_KIB_BEFORE_PRUNING, kib)
+
+
+def _kib_of(reads: Sequence[Read]) -> int:
+    values = sum(1 + (recipes.kib_of(read.value) if read.value else 0) for read in reads)
+    return values + Dependencies(read.recipe for read in reads).kib
