@@ -10,6 +10,7 @@ import numpy as np
 from nuvec.arrays import protocols
 from nuvec.arrays.handle import Handle
 from nuvec.arrays.trainable import Trainable
+from nuvec.arrays.unread_writes import Watched, used
 from nuvec.base.devices import Device
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.graph.node import Node
@@ -17,6 +18,7 @@ from nuvec.graph.node import Node
 ArrayLike: TypeAlias = Any  # an Array, a NumPy array or scalar, a Python number, or nested lists of those
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _PLAIN_OPERANDS = (Handle, float, int)
+_PLAIN_INDICES = (int, slice)
 _OPERANDS = (np.ndarray, np.generic, list, tuple, complex)
 
 
@@ -53,7 +55,7 @@ def _operators(name: str) -> tuple[Callable[[Array, ArrayLike], Array], ...]:
     def in_place(self: Array, other: ArrayLike) -> Array:
         if not isinstance(other, _PLAIN_OPERANDS) and _is_foreign(other):
             raise InvalidTypeError(name, f"a {type(other).__name__} does its own arithmetic, which is not in place")
-        self._write(subscripts.updated(self, name, other)._peek())
+        self._write(subscripts.updated(views.current(self), name, other)._peek())
         return self
 
     return _operator(name), _operator(name, swap=True), in_place
@@ -76,7 +78,7 @@ class Array(Handle):
 
     def __init__(self, data: ArrayLike, dtype: Any = None, device: Device | None = None) -> None:
         source = ops.array(data, dtype, device=device)
-        self._node, self._born = source._node, source._born
+        self._node, self._born, self._base, self._in_place = source._node, source._born, None, not source._node.shape
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
@@ -148,10 +150,19 @@ class Array(Handle):
 
     def __getitem__(self, index: Any) -> Array:
         item = plain_item(self, index)
-        return subscripts.get_item(self, index) if item is None else item
+        if item is None:
+            return views.link_item(subscripts.get_item(self, index), self, index)
+        if type(index) in _PLAIN_INDICES or (type(index) is tuple and ... not in index):
+            return views.link(item, self, views.ITEM, index)
+        return views.link_item(item, self, index)
 
     def __setitem__(self, index: Any, values: ArrayLike) -> None:
-        self._write(subscripts.change_items(self, index, values, "set")._peek())
+        if isinstance(values, Watched):  # `x[i] += v` ends here, and `x` need not learn of it
+            used(values)
+        self._write(subscripts.change_items(views.current(self), index, values, "set")._peek())
+
+    def _note_write(self) -> None:
+        views.note_write(self)
 
     def assign(self, values: ArrayLike) -> Self:
         """Give this handle new values, broadcast and cast to its shape and dtype.
@@ -159,7 +170,7 @@ class Array(Handle):
         >>> nv.zeros(2).assign(7)
         array([7., 7.], dtype=float32)
         """
-        self._write(subscripts.assigned(self, values)._peek())
+        self._write(subscripts.assigned(views.current(self), values)._peek())
         return self
 
     def fill(self, value: ArrayLike) -> None:
@@ -168,7 +179,7 @@ class Array(Handle):
 
     def sort(self, axis: int = -1, **options: Any) -> None:
         """Sort in place, as in NumPy. `nv.sort` gives a new array."""
-        self.assign(ops.sort(self, axis=axis, **options))
+        self.assign(ops.sort(views.current(self), axis=axis, **options))
 
     @property
     def at(self) -> At:
@@ -188,7 +199,8 @@ class Array(Handle):
     def __iter__(self) -> Iterator[Array]:
         if not self.shape:
             raise InvalidTypeError("iter", "an array with no axes cannot be iterated over")
-        return iter(ops.unstack(self))
+        self._read()
+        return views.rows(self)
 
     def __divmod__(self, other: ArrayLike) -> tuple[Array, Array]:
         return self // other, self % other
@@ -247,6 +259,7 @@ class Param(Trainable, Array):
 wrap = Array._of
 
 from nuvec import ops  # noqa: E402
+from nuvec.arrays import views  # noqa: E402
 from nuvec.arrays.plain_items import plain_item  # noqa: E402
 from nuvec.arrays.updates import At  # noqa: E402
 from nuvec.ops import creation, subscripts  # noqa: E402

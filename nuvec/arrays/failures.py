@@ -9,10 +9,12 @@ from typing import Any, TypeVar, cast
 
 from nuvec.arrays.array import Array, wrap
 from nuvec.arrays.shortcuts import remembering
+from nuvec.arrays.views import linking
 from nuvec.base.context import context
 from nuvec.base.devices import Stream, named_device
 from nuvec.base.errors import Error, NanError, TraceError, refused_memory, user_line
 from nuvec.graph.node import failed
+from nuvec.graph.scope import serials
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,15 +39,16 @@ def named_op(name: str, *, any_number: bool = False) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         @functools.wraps(function)
         def guarded(*args: Any, **options: Any) -> Any:
-            defers = context.defer_errors
+            defers, start = context.defer_errors, next(serials)
             try:
                 if options and "stream" in options:
                     with on_stream(options.pop("stream")):
                         return guarded(*args, **options)
                 if defers:  # the ops inside must raise, or the failure would get one of their names
                     with context.holding("defer_errors", False):
-                        return function(*args, **options)
-                return function(*args, **options)
+                        result = function(*args, **options)
+                else:
+                    result = function(*args, **options)
             except (TraceError, NanError):
                 raise
             except Error as error:
@@ -56,8 +59,11 @@ def named_op(name: str, *, any_number: bool = False) -> Callable[[F], F]:
                 return failed_array(error)
             except MemoryError as error:
                 raise refused_memory(name, error) from None
+            if isinstance(result, Array) and getattr(result, "_born", 0) > start:
+                result._base = result._in_place = None  # whichever op came last, it is a value of its own
+            return result
 
-        return cast(F, remembering(guarded, any_number=any_number))
+        return cast(F, linking(remembering(guarded, any_number=any_number), name))
 
     return decorate
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from nuvec.arrays.unread_writes import check_overdue, overdue
 from nuvec.backends.evaluate import MAX_PENDING_KIB, dense_values, evaluate_early, evaluate_one, to_host
 from nuvec.base.context import context, unusual_threads
 from nuvec.base.devices import CPU, Device
@@ -44,15 +45,16 @@ def lost_gradient(op_name: str, how: str) -> TraceError:
 
 
 class Handle:
-    __slots__ = ("__weakref__", "_born", "_in_place", "_node")
+    __slots__ = ("__weakref__", "_base", "_born", "_in_place", "_node", "_watchers")
     _node: Node
     _born: int  # unset on a compiled call's results, which are older than any open scope
     _in_place: Any  # true if `+=` changes this handle though it has no axes; else, or if unset, it is a scalar
+    _base: Any  # the `views.Link` of a view; else None, or unset
 
     @classmethod
     def _of(cls, node: Node) -> Self:
         handle = object.__new__(cls)
-        handle._node, handle._born = node, next(serials)
+        handle._node, handle._born, handle._base = node, next(serials), None
         if node.scopes and VARIABLES in node.scopes:
             VARIABLES.on_new(handle)
         if node.weight > MAX_PENDING_KIB or (unusual_threads and node.origin is not None):
@@ -61,13 +63,20 @@ class Handle:
 
     def _like(self, node: Node) -> Self:
         """A new handle with this one's class and flags."""
-        return self._of(node)
+        handle = self._of(node)
+        if not node.type.shape:
+            handle._in_place = getattr(self, "_in_place", None)
+        return handle
 
     def _peek(self) -> Node:
         """The node, failed or not."""
+        if overdue:
+            check_overdue()
         return context.recorder.read(self) if unusual_threads and context.recorder else self._node
 
     def _read(self) -> Node:
+        if overdue:
+            check_overdue()
         node = context.recorder.read(self) if unusual_threads and context.recorder else self._node
         if node.error is not None:
             raise node.error.fresh(inherited=True)
@@ -79,6 +88,8 @@ class Handle:
             self._node = node
             if node.scopes and VARIABLES in node.scopes:
                 VARIABLES.on_write(self)
+            if getattr(self, "_base", None) is not None:
+                self._note_write()
         elif context.recorder is not None and context.recorder.scope is scope:
             context.recorder.write(self, node)
         else:
@@ -87,6 +98,10 @@ class Handle:
                 "the function changes an array from outside in place; pass the array in and return its new value",
                 user_line(),
             )
+
+    def _note_write(self) -> None:
+        """For a view that has just been written."""
+        raise NotImplementedError
 
     @property
     def _type(self) -> Type:
@@ -153,11 +168,16 @@ class Handle:
         return self
 
     def _host(self) -> NumpyArray:
-        return to_host(self._peek())
+        node = self._peek()
+        if overdue:
+            check_overdue(is_final=True)
+        return to_host(node)
 
     def _released(self, how: str) -> Node:
         """The evaluated node, for code that derivatives cannot follow and a graph of variables cannot replay."""
         node = self._peek()
+        if overdue:
+            check_overdue(is_final=True)
         if node.value is None:
             evaluate_one(node)
         if node.scopes:

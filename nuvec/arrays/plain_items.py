@@ -27,6 +27,11 @@ def plain_item(x: Array, index: Any) -> Array | None:
     """`x[index]`, or None unless it is valid and small, and no transform follows it."""
     if (node := _plain_node(x)) is None or (unusual_threads and not nothing_watches()):
         return None
+    if type(index) is int:
+        shape = node.type.shape
+        if not (shape and -shape[0] <= index < shape[0] and (row := _row_type(node.type))):
+            return None
+        return wrap(joined(itemgetter((index, ...)), (node,), _NAME, row))
     if type(index) is Array:
         return _rows(node, _plain_node(index))
     kind, items, has_ellipsis = node.type, index if type(index) is tuple else (index,), False
@@ -53,6 +58,12 @@ def _plain_node(x: Array) -> Node | None:
     if type(x) is not Array or node.scopes or node.from_param or node.error or node.prim is CONSTANT:
         return None
     return node if node.type.device is CPU else None
+
+
+@lru_cache(256)
+def _row_type(kind: Type) -> Type | None:
+    row = kind.with_shape(kind.shape[1:])
+    return row if row.nbytes < SMALL_BYTES else None
 
 
 @lru_cache(256)

@@ -15,6 +15,7 @@ from numpy import ndarray
 
 from nuvec.arrays.array import Array, Param, wrap
 from nuvec.arrays.operands import from_numpy
+from nuvec.arrays.unread_writes import Watched, used
 from nuvec.backends.shortcut import Shortcut
 from nuvec.base.context import context, unusual_threads
 from nuvec.base.devices import CPU, Device
@@ -153,6 +154,8 @@ def _spell(x: Any, spelled: list[Any], operands: list[Any]) -> bool:
         spelled += (kind, x)
     elif isinstance(x, np.number):
         spelled += (kind, x.tobytes())
+    elif isinstance(x, Watched):
+        return _spell(used(x), spelled, operands)
     else:
         return False
     return True

@@ -70,7 +70,7 @@ class Origin(NamedTuple):
 class Node:
     """Class-level defaults describe plain data, so that a compiled call makes a result with three assignments."""
 
-    __slots__ = ("__dict__", "ready", "type", "value")  # native code reads and writes these three
+    __slots__ = ("__dict__", "__weakref__", "ready", "type", "value")  # native code reads and writes these three
     type: Type
     value: Any  # None until evaluated
     ready: Type | None  # the type, once the value is dense and no transform follows the node
