@@ -47,7 +47,9 @@ def _over_axes(x: Array, axes: tuple[int, ...], ord: float) -> Array:
         return total if ord >= 0 else 1 / total
     scale = _extreme(wrap(stop_gradient(sizes._read())), axes, ord)
     scale = ops.where((scale > 0) & (scale < math.inf), scale, 1)
-    return ops.sum((sizes / scale) ** float(ord), axes, keepdims=True) ** (1 / float(ord)) * scale
+    powers = ops.where(sizes == 0, 0 if ord > 0 else math.inf, (sizes / scale) ** float(ord))
+    total = ops.sum(powers, axes, keepdims=True)
+    return ops.where(total == (0 if ord > 0 else math.inf), 0, total ** (1 / float(ord)) * scale)
 
 
 def _over_two_axes(x: Array, axes: tuple[int, ...], ord: float | str) -> Array:

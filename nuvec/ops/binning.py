@@ -7,13 +7,14 @@ from math import prod
 from nuvec.arrays.arguments import as_int
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
-from nuvec.arrays.operands import as_float, as_node, promoted
+from nuvec.arrays.operands import as_float, as_node
 from nuvec.base.checks import as_list
 from nuvec.base.dtypes import float64, int64, is_complex, is_inexact, promote, real_dtype
 from nuvec.base.errors import Failure, InvalidValueError, user_line
 from nuvec.graph.node import Node
 from nuvec.ops import elementwise, indexing, joining, ranges, reductions, sorting
 from nuvec.ops.elementwise import where
+from nuvec.ops.mixed import rounds_integers, saturated, unrounded, wide_floats
 from nuvec.ops.pointwise import real_only
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.indexing import gather, scatter
@@ -44,7 +45,7 @@ def searchsorted(x1: ArrayLike, x2: ArrayLike, /, side: str = "left", sorter: Ar
     >>> nv.searchsorted([1, 3, 3, 5], [3, 4])
     array([1, 3], dtype=int64)
     """
-    ordered, values = promoted((x1, x2))
+    ordered, values = unrounded(x1, x2)
     real_only(ordered)
     if side not in ("left", "right"):
         raise InvalidValueError("", f'side must be "left" or "right", not {side!r}')
@@ -58,7 +59,17 @@ def searchsorted(x1: ArrayLike, x2: ArrayLike, /, side: str = "left", sorter: Ar
         ordered = indexing.take_along_axis(wrap(ordered), wrap(order), -1)._read()
     rows, leading = prod(ordered.shape[:-1]), ordered.ndim - 1
     matrices = [reshape(x, (rows, prod(x.shape[leading:]))) for x in (ordered, values)]
-    return wrap(reshape(bisect(matrices[0], matrices[1], side == "right"), values.shape))
+    return wrap(reshape(_places(matrices[0], matrices[1], side == "right"), values.shape))
+
+
+def _places(ordered: Node, values: Node, after_equals: bool) -> Node:
+    if ordered.dtype is values.dtype:
+        return bisect(ordered, values, after_equals)
+    # No element lies between a value and its neighbour in their dtype, so the side settles what the cast lost.
+    near, given = wrap(saturated(values, ordered.dtype)), wrap(values)
+    before, after = (wrap(bisect(ordered, near._read(), side)) for side in (False, True))
+    places = where(near <= given if after_equals else near < given, after, before)
+    return where(given == given, places, ordered.shape[1])._read()
 
 
 @op
@@ -68,7 +79,7 @@ def digitize(x: ArrayLike, /, bins: ArrayLike, right: bool = False) -> Array:
     >>> nv.digitize([0.5, 1.0, 2.5], [1.0, 2.0])
     array([0, 1, 2], dtype=int64)
     """
-    values, given = promoted((x, bins))
+    values, given = unrounded(x, bins)
     edges = _vector(given, "bins")
     is_falling = reductions.any(edges[:1] > edges[-1:])
     places = searchsorted(where(is_falling, edges[::-1], edges), wrap(values), "left" if right else "right")
@@ -91,9 +102,9 @@ def interp(
     >>> nv.interp([0.5, 3.0], [0.0, 1.0], [10.0, 20.0])
     array([15., 20.], dtype=float32)
     """
-    *_, heights = promoted((x, xp, fp), floating=True)
-    points, knots = (ew.widen(as_node(given, real_dtype(heights.dtype), heights.device)) for given in (x, xp))
-    at, xs, ys = wrap(points), _vector(knots, "xp"), _vector(ew.widen(heights), "fp")
+    (*_, heights), dtype = wide_floats((x, xp, fp))
+    points, knots = (as_node(given, real_dtype(heights.dtype), heights.device) for given in (x, xp))
+    at, xs, ys = wrap(points), _vector(knots, "xp"), _vector(heights, "fp")
     if xs.size != ys.size or not xs.size:
         raise InvalidValueError("", f"xp and fp need the same size, of at least 1, not {xs.size} and {ys.size}")
     if period is not None:
@@ -111,7 +122,7 @@ def interp(
         line = where(elementwise.isnan(line) & ((at == x0) | (y0 == y1)) & (at == at), y0, line)
     line = where((at == x1) & (line != y1), y1, line)
     line = where(at > xs[-1], ys[-1] if right is None else right, line)
-    return where(at < xs[0], ys[0] if left is None else left, line).astype(heights.dtype)
+    return where(at < xs[0], ys[0] if left is None else left, line).astype(dtype)
 
 
 def _even_edges(x: Array, count: int, limits: tuple[ArrayLike, ArrayLike] | None) -> Array:
@@ -163,18 +174,25 @@ def histogram(
     """
     values = wrap(as_node(x))
     if isinstance(bins, list | tuple) or getattr(bins, "ndim", 0) > 0:
-        edges = _vector(as_node(bins, None, values.device), "bins")
+        dtype = as_node(bins).dtype
+        wide = dtype
+        if is_inexact(dtype) and not hasattr(bins, "dtype"):  # Python's floats keep the precision of the values
+            dtype = promote(dtype, real_dtype(values.dtype))
+            wide = dtype if is_inexact(values.dtype) else float64
+        edges = _vector(as_node(bins, wide, values.device), "bins")
         is_valid = broadcast(reductions.all(edges[:-1] <= edges[1:])._read(), edges.shape)
         failure = Failure(InvalidValueError, "histogram", "the edges of the bins must rise", user_line())
         edges = wrap(ew.check(edges._read(), is_valid, is_valid, failure))
     else:
-        edges = _even_edges(values, as_int(bins, "bins"), range).astype(as_float(values).dtype)
+        dtype = as_float(values).dtype
+        values = values.astype(float64 if rounds_integers([values], dtype) else dtype)
+        edges = _even_edges(values, as_int(bins, "bins"), range).astype(values.dtype)
     if not edges.size:
         raise InvalidValueError("", "needs at least one edge")
     counts = (
         _counts(values, edges) if weights is None else _weights(values, edges, as_node(weights, None, values.device))
     )
     if density:
-        widths = wrap(as_float(edges[1:] - edges[:-1]))
-        return (counts.astype(float64) / counts.sum() / widths).astype(widths.dtype), edges
-    return counts, edges
+        widths = edges[1:].astype(float64) - edges[:-1].astype(float64)
+        counts = (counts.astype(float64) / counts.sum() / widths).astype(as_float(edges.astype(dtype)).dtype)
+    return counts, edges.astype(dtype)

@@ -8,16 +8,16 @@ from typing import Any
 from nuvec.arrays.arguments import Axes, as_axes, as_axis, as_int
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
-from nuvec.arrays.operands import as_float, promoted
-from nuvec.base.dtypes import bool_
+from nuvec.arrays.operands import promoted
+from nuvec.base.dtypes import bool_, float64, is_inexact, promote
 from nuvec.base.errors import InvalidValueError
 from nuvec.ops.comparisons import greater_equal
 from nuvec.ops.creation import array, zeros_like
 from nuvec.ops.elementwise import divide, multiply
 from nuvec.ops.joining import concat
+from nuvec.ops.mixed import wide_floats
 from nuvec.ops.reductions import sum
 from nuvec.ops.shapes import broadcast_to, moveaxis
-from nuvec.primitives.elementwise import widen
 
 __all__ = ["diff", "gradient", "polyval", "trapezoid", "unwrap"]
 
@@ -37,7 +37,10 @@ def diff(x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None,
     >>> nv.diff([1, 4, 9, 16])
     array([3, 5, 7], dtype=int64)
     """
-    parts = [wrap(node) for node in promoted([*_given(prepend), x, *_given(append)])]
+    given = [*_given(prepend), x, *_given(append)]
+    nodes = promoted(given)
+    dtype = nodes[0].dtype
+    parts = list(map(wrap, wide_floats(given)[0] if is_inexact(dtype) else nodes))
     shape = parts[prepend is not None].shape
     along, times = as_axis(axis, len(shape)), as_int(n, "n")
     if times < 0:
@@ -48,7 +51,7 @@ def diff(x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None,
     for _ in range(min(times, result.shape[along])):
         later, earlier = _part(result, along, 1, None), _part(result, along, None, -1)
         result = later != earlier if result.dtype is bool_ else later - earlier
-    return result
+    return result.astype(dtype)
 
 
 @op
@@ -58,10 +61,11 @@ def unwrap(x: ArrayLike, /, discont: float | None = None, axis: int = -1, *, per
     >>> nv.unwrap([0.0, 350.0, 20.0], period=360)
     array([  0., -10.,  20.], dtype=float32)
     """
-    angles = moveaxis(wrap(as_float(x)), axis, -1)
+    (node,), dtype = wide_floats([x])
+    angles = moveaxis(wrap(node), axis, -1)
     steps = diff(angles, prepend=angles[..., :1])
     turns = steps.sign() * (divide(abs(steps), period) - 0.5).ceil() * greater_equal(abs(steps), discont or 0)
-    return moveaxis(angles - turns.cumsum(-1) * period, -1, axis)
+    return moveaxis(angles - turns.cumsum(-1) * period, -1, axis).astype(dtype)
 
 
 @op
@@ -73,14 +77,20 @@ def gradient(x: ArrayLike, /, *spacing: ArrayLike, axis: Axes = None) -> Any:
     >>> nv.gradient([1.0, 4.0, 9.0])
     array([3., 4., 5.], dtype=float32)
     """
-    node = as_float(x)
-    values = wrap(widen(node))
+    (node,), dtype = wide_floats([x])
+    values = wrap(node)
     axes = as_axes(axis, values.ndim)
     spacings = (spacing or (1,)) * len(axes) if len(spacing) < 2 else spacing
     if len(spacings) != len(axes):
         raise InvalidValueError("", f"{len(spacing)} spacings do not fit {len(axes)} axes")
     slopes = [moveaxis(_slopes(moveaxis(values, a, -1), h), -1, a) for a, h in zip(axes, spacings, strict=True)]
-    return slopes[0].astype(node.dtype) if len(slopes) == 1 else tuple(slope.astype(node.dtype) for slope in slopes)
+    return slopes[0].astype(dtype) if len(slopes) == 1 else tuple(slope.astype(dtype) for slope in slopes)
+
+
+def _steps(coordinates: ArrayLike, y: Array, axis: int) -> Array:
+    """The differences of coordinates, along the last axis. They may be far smaller than the coordinates are."""
+    points = array(coordinates, promote(array(coordinates).dtype, float64), device=y.device)
+    return diff(points if points.ndim == 1 else moveaxis(points, axis, -1))
 
 
 def _slopes(y: Array, spacing: ArrayLike) -> Array:
@@ -91,7 +101,7 @@ def _slopes(y: Array, spacing: ArrayLike) -> Array:
         )
     if not h.ndim:
         return concat([diff(y[..., :2]) / h, (y[..., 2:] - y[..., :-2]) / (2 * h), diff(y[..., -2:]) / h], -1)
-    h = diff(h)
+    h = _steps(spacing, y, -1).astype(y.dtype)
     secants = diff(y) / h
     inner = (secants[..., :-1] * h[1:] + secants[..., 1:] * h[:-1]) / (h[1:] + h[:-1])
     return concat([secants[..., :1], inner, secants[..., -1:]], -1)
@@ -104,12 +114,11 @@ def trapezoid(y: ArrayLike, /, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: i
     >>> nv.trapezoid([1.0, 2.0, 3.0], dx=0.5)
     array(2., dtype=float32)
     """
-    heights = moveaxis(wrap(as_float(y)), axis, -1)
+    dtype = promoted((y, dx if x is None else x), floating=True)[0].dtype
+    heights = moveaxis(wrap(wide_floats([y])[0][0]), axis, -1)
     if x is not None:
-        points = array(x, device=heights.device)
-        dx = diff(points if points.ndim == 1 else moveaxis(points, axis, -1))
-    wide = wrap(widen(heights._read()))
-    return sum(multiply(wide[..., 1:] + wide[..., :-1], dx) / 2, -1).astype(promoted((heights, dx))[0].dtype)
+        dx = _steps(x, heights, axis).astype(promote(heights.dtype, dtype))
+    return sum(multiply(heights[..., 1:] + heights[..., :-1], dx) / 2, -1).astype(dtype)
 
 
 @op

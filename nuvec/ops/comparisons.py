@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
-from nuvec.arrays.operands import aligned, as_node, promoted
+from nuvec.arrays.operands import as_node
 from nuvec.base.dtypes import (
     bool_,
     float64,
     is_inexact,
-    uint64,
+    is_integer,
 )
-from nuvec.base.errors import RangeError
 from nuvec.graph.node import Node
 from nuvec.ops.creation import zeros_like
-from nuvec.ops.elementwise import TYPED, add, isfinite, isnan, multiply, where
-from nuvec.ops.placement import device_of
+from nuvec.ops.elementwise import add, isfinite, isnan, multiply, where
+from nuvec.ops.mixed import comparable, holds, two_floats, unrounded
 from nuvec.ops.pointwise import REAL, described, matching
 from nuvec.ops.reductions import all
 from nuvec.primitives import elementwise as ew
@@ -29,25 +27,12 @@ __all__ = ["allclose", "array_equal", "equal", "greater", "greater_equal", "iscl
 
 def _comparison(name: str, build: Callable[..., Node], doc: str) -> Callable[[ArrayLike, ArrayLike], Array]:
     def function(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-        return wrap(build(*(matching(x1, x2, REAL) or _comparable(x1, x2))))
+        pair = matching(x1, x2, REAL)
+        if pair and pair[0].dtype.kind == "f" and type(number := x2 if isinstance(x1, Array) else x1) is int:
+            pair = pair if holds(pair[0].dtype, number) else None
+        return wrap(build(*(pair or comparable(x1, x2))))
 
     return described(function, name, doc)  # type: ignore[no-any-return]
-
-
-def _comparable(x1: ArrayLike, x2: ArrayLike) -> list[Node]:
-    """Operands of one dtype that compare as the given ones do, even where no dtype holds both."""
-    dtypes = [x.dtype for x in (x1, x2) if isinstance(x, TYPED)]
-    if uint64 in dtypes and any(dtype.kind == "i" for dtype in dtypes):
-        a, b = aligned([as_node(x1, None, device_of(x2)), as_node(x2, None, device_of(x1))])
-        is_negative = ew.less(a if a.dtype.kind == "i" else b, 0)
-        return [ew.select(is_negative, x.dtype.kind == "u", ew.cast(x, uint64)) for x in (a, b)]
-    try:
-        return aligned(promoted((x1, x2)))
-    except RangeError:
-        if (type(x1) is int) == (type(x2) is int):
-            raise
-    # The number is beyond every element, so only its sign matters.
-    return aligned(promoted([(math.inf if x > 0 else -math.inf) if type(x) is int else x for x in (x1, x2)]))
 
 
 equal = _comparison("equal", ew.equal, "`x1 == x2`.")
@@ -69,10 +54,15 @@ def isclose(a: ArrayLike, b: ArrayLike, /, rtol: float = 1e-5, atol: float = 1e-
     >>> nv.isclose([1.0, 2.0], [1.000001, 2.1])
     array([ True, False], dtype=bool)
     """
-    x, y = (wrap(widen(node) if is_inexact(node.dtype) else cast(node, float64)) for node in promoted((a, b)))
+    nodes = unrounded(a, b)
+    x, y = (wrap(widen(node) if is_inexact(node.dtype) else cast(node, float64)) for node in nodes)
     is_finite = isfinite(y)
     finite = where(is_finite, y, 0)
-    return (is_finite & (abs(x - finite) <= add(multiply(abs(finite), rtol), atol))) | _equal(x, y, equal_nan)
+    gap = x - finite
+    if any(is_integer(node.dtype) for node in nodes):
+        gap = gap + (wrap(two_floats(nodes[0])[1]) - wrap(two_floats(nodes[1])[1]))
+    is_near = is_finite & (abs(gap) <= add(multiply(abs(finite), rtol), atol))
+    return is_near | _equal(wrap(nodes[0]), wrap(nodes[1]), equal_nan)
 
 
 @op

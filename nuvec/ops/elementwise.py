@@ -6,15 +6,14 @@ import math
 from collections.abc import Callable
 from typing import Any, overload
 
-import numpy as np
-
 from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import aligned, as_node, promoted
-from nuvec.base.dtypes import bool_, canonical, extremes, int8, is_complex, is_float, is_integer
+from nuvec.base.dtypes import bool_, canonical, extremes, float64, int8, is_complex, is_float, is_integer
 from nuvec.base.errors import InvalidValueError
 from nuvec.graph.node import Node
+from nuvec.ops.mixed import TYPED, saturated
 from nuvec.ops.placement import device_of
 from nuvec.ops.pointwise import ANY, REAL, binary, matching, on_each_part, operands, unary
 from nuvec.primitives import elementwise as ew
@@ -62,7 +61,6 @@ __all__ = [
 
 _MAX_MULTIPLIED_POWER = 4  # beyond it, repeated products round worse than `power`
 _MAX_MULTIPLIED_COMPLEX_POWER = 100  # which goes through an angle, and so is never exact
-TYPED = (Array, np.ndarray, np.generic)
 
 
 def _or_logical(numeric: Callable[..., Node], logical: Callable[..., Node]) -> Callable[..., Node]:
@@ -125,15 +123,16 @@ def _truncated_remainder(a: Node, b: Node) -> Node:
     return ew.select(ew.bitwise_and(signs_differ, ew.not_equal(floored, 0)), ew.subtract(floored, b), floored)
 
 
-add = binary("add", ANY, _or_logical(ew.add, ew.bitwise_or), "`x1 + x2`. Integers wrap.")
-subtract = binary("subtract", "iufc", ew.subtract, "`x1 - x2`.")
+# Sums and remainders cancel leading digits, so long integers meet floats in float64.
+add = binary("add", ANY, _or_logical(ew.add, ew.bitwise_or), "`x1 + x2`. Integers wrap.", float64)
+subtract = binary("subtract", "iufc", ew.subtract, "`x1 - x2`.", float64)
 multiply = binary("multiply", ANY, _or_logical(ew.multiply, ew.bitwise_and), "`x1 * x2`.")
 divide = binary("divide", "fc", ew.divide, "`x1 / x2`. Integers give the default float.")
 floor_divide = binary(
-    "floor_divide", REAL, _as_small_integers(ew.floor_divide), "`x1 // x2`. An integer divided by 0 gives 0."
+    "floor_divide", REAL, _as_small_integers(ew.floor_divide), "`x1 // x2`. An integer divided by 0 gives 0.", float64
 )
-remainder = binary("remainder", REAL, _as_small_integers(ew.remainder), "`x1 % x2`, with the sign of `x2`.")
-fmod = binary("fmod", REAL, _as_small_integers(_truncated_remainder), "The remainder with the sign of `x1`.")
+remainder = binary("remainder", REAL, _as_small_integers(ew.remainder), "`x1 % x2`, with the sign of `x2`.", float64)
+fmod = binary("fmod", REAL, _as_small_integers(_truncated_remainder), "The remainder with the sign of `x1`.", float64)
 fmax = binary("fmax", REAL, _skipping_nan(ew.maximum), "The larger; a NaN gives way to the other operand.")
 fmin = binary("fmin", REAL, _skipping_nan(ew.minimum), "The smaller; a NaN gives way to the other operand.")
 maximum = binary("maximum", REAL, ew.maximum, "The larger, or NaN if either is. A tie shares the gradient.")
@@ -247,10 +246,8 @@ def _bound_for(x: Any, bound: ArrayLike) -> ArrayLike:
     if not isinstance(bound, TYPED):
         return bound
     node = as_node(bound, None, device_of(x))
-    if is_integer(dtype) and is_integer(node.dtype):
-        lows, highs = zip(extremes(dtype), extremes(node.dtype), strict=True)
-        return wrap(ew.cast(ew.minimum(ew.maximum(node, max(lows)), min(highs)), dtype))
-    return wrap(ew.cast(node, dtype) if is_float(dtype) and is_float(node.dtype) else node)
+    is_alike = is_integer(node.dtype) if is_integer(dtype) else is_float(dtype) and is_float(node.dtype)
+    return wrap(saturated(node, dtype) if is_alike else node)
 
 
 # Other libraries' spellings.

@@ -7,9 +7,9 @@ import math
 from nuvec.arrays.arguments import Axes, as_axes
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
-from nuvec.arrays.operands import as_float
 from nuvec.base.layout import Shape
 from nuvec.graph.node import Node
+from nuvec.ops.mixed import wide_floats
 from nuvec.ops.reductions import reduced_result, spread_back
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.reductions import reduce
@@ -20,9 +20,17 @@ __all__ = ["log_softmax", "logsumexp", "softmax"]
 
 def _shifted(x: Node, axes: Shape) -> tuple[Node, Node]:
     """`x` less its maximum, so that `exp` cannot overflow, and that maximum. An infinite one is left in."""
-    largest = ew.widen(reduce("max", stop_gradient(x), axes))
+    largest = reduce("max", stop_gradient(x), axes)
     shift = ew.select(ew.less(ew.absolute(largest), math.inf), largest, 0)
-    return ew.subtract(ew.widen(x), spread_back(shift, x, axes)), shift
+    return ew.subtract(x, spread_back(shift, x, axes)), shift
+
+
+def _log_total(shifted: Node, axes: Shape) -> Node:
+    """`log(sum(exp(shifted)))`. The 1 of each maximum is kept apart, or it would round away the small terms."""
+    ones = ew.cast(ew.equal(shifted, 0), shifted.dtype)
+    rest = reduce("sum", ew.subtract(ew.exp(shifted), ones), axes)
+    excess = ew.add(rest, ew.subtract(reduce("sum", ones, axes), 1))
+    return ew.select(ew.equal(excess, -1), -math.inf, ew.log1p(excess))
 
 
 @op
@@ -32,11 +40,11 @@ def logsumexp(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Arr
     >>> nv.logsumexp([1000.0, -nv.inf])
     array(1000., dtype=float32)
     """
-    node = as_float(x)
+    (node,), dtype = wide_floats([x])
     axes = as_axes(axis, node.ndim)
     shifted, shift = _shifted(node, axes)
-    result = ew.add(ew.log(reduce("sum", ew.exp(shifted), axes)), shift)
-    return reduced_result(ew.cast(result, node.dtype), node, axes, keepdims)
+    result = ew.add(_log_total(shifted, axes), shift)
+    return reduced_result(ew.cast(result, dtype), node, axes, keepdims)
 
 
 @op
@@ -46,10 +54,10 @@ def softmax(x: ArrayLike, /, axis: Axes = -1, *, precise: bool = True) -> Array:
     >>> nv.softmax([0.0, 0.0, -nv.inf])
     array([0.5, 0.5, 0. ], dtype=float32)
     """
-    node = as_float(x)
+    (node,), dtype = wide_floats([x])
     axes = as_axes(axis, node.ndim)
     weights = ew.exp(_shifted(node, axes)[0])
-    return wrap(ew.cast(ew.divide(weights, spread_back(reduce("sum", weights, axes), node, axes)), node.dtype))
+    return wrap(ew.cast(ew.divide(weights, spread_back(reduce("sum", weights, axes), node, axes)), dtype))
 
 
 @op
@@ -59,8 +67,7 @@ def log_softmax(x: ArrayLike, /, axis: Axes = -1) -> Array:
     >>> nv.log_softmax([0.0, -1000.0])
     array([    0., -1000.], dtype=float32)
     """
-    node = as_float(x)
+    (node,), dtype = wide_floats([x])
     axes = as_axes(axis, node.ndim)
     shifted, _ = _shifted(node, axes)
-    total = ew.log(reduce("sum", ew.exp(shifted), axes))
-    return wrap(ew.cast(ew.subtract(shifted, spread_back(total, node, axes)), node.dtype))
+    return wrap(ew.cast(ew.subtract(shifted, spread_back(_log_total(shifted, axes), node, axes)), dtype))

@@ -8,10 +8,11 @@ from typing import Any
 
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import named_op
-from nuvec.arrays.operands import aligned, promoted
-from nuvec.base.dtypes import bool_, is_complex, kind_of
+from nuvec.arrays.operands import aligned, as_node, promoted
+from nuvec.base.dtypes import DType, bool_, float32, is_complex, is_inexact, kind_of, promote
 from nuvec.base.errors import InvalidTypeError
 from nuvec.graph.node import Node
+from nuvec.ops.mixed import rounds_integers
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.sources import full
 
@@ -61,17 +62,32 @@ def described(function: Any, name: str, doc: str) -> Any:
     return named_op(name, any_number=True)(function)
 
 
-def unary(name: str, kinds: str, build: Callable[[Node], Node], doc: str) -> Callable[[ArrayLike], Array]:
+def _promoting(build: Callable[..., Node], values: tuple[ArrayLike, ...], kinds: str, wide: DType | None) -> Node:
+    """If promotion would round integers, the op works in at least the float `wide`, and its result is rounded."""
+    nodes = operands(values, kinds)
+    dtype = nodes[0].dtype
+    if wide is None or not is_inexact(dtype) or promote(dtype, wide) is dtype or not rounds_integers(values, dtype):
+        return build(*nodes)
+    result = build(*aligned([as_node(x, promote(dtype, wide), nodes[0].device) for x in values]))
+    return ew.cast(result, dtype) if is_inexact(result.dtype) else result
+
+
+def unary(
+    name: str, kinds: str, build: Callable[[Node], Node], doc: str, wide: DType | None = float32
+) -> Callable[[ArrayLike], Array]:
     def function(x: ArrayLike, /) -> Array:
         node = x._read() if isinstance(x, Array) else None
-        return wrap(build(node if node and node.type.dtype.kind in kinds else operands((x,), kinds)[0]))
+        return wrap(build(node) if node and node.type.dtype.kind in kinds else _promoting(build, (x,), kinds, wide))
 
     return described(function, name, doc)  # type: ignore[no-any-return]
 
 
-def binary(name: str, kinds: str, build: Callable[..., Node], doc: str) -> Callable[[ArrayLike, ArrayLike], Array]:
+def binary(
+    name: str, kinds: str, build: Callable[..., Node], doc: str, wide: DType | None = float32
+) -> Callable[[ArrayLike, ArrayLike], Array]:
     def function(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-        return wrap(build(*(matching(x1, x2, kinds) or operands((x1, x2), kinds))))
+        pair = matching(x1, x2, kinds)
+        return wrap(build(*pair) if pair else _promoting(build, (x1, x2), kinds, wide))
 
     return described(function, name, doc)  # type: ignore[no-any-return]
 

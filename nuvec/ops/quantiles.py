@@ -9,12 +9,13 @@ import numpy as np
 from nuvec.arrays.arguments import Axes, as_axes
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
-from nuvec.arrays.operands import as_float, as_node
+from nuvec.arrays.operands import as_node
 from nuvec.base.dtypes import float64, int64
 from nuvec.base.errors import Failure, InvalidValueError, user_line
 from nuvec.graph.node import Node
 from nuvec.ops import creation, elementwise
 from nuvec.ops.elementwise import ceil, floor, where
+from nuvec.ops.mixed import wide_floats
 from nuvec.ops.pointwise import real_only
 from nuvec.ops.rounding import round
 from nuvec.primitives import elementwise as ew
@@ -73,7 +74,8 @@ def _between(rows: Node, fractions: Array, count: Array, method: str) -> Array:
 
 
 def _quantiles(name: str, x: ArrayLike, q: ArrayLike, axis: Axes, keepdims: bool, method: str) -> Array:
-    node = real_only(as_float(x))
+    (node,), dtype = wide_floats([x])
+    real_only(node)
     if method not in _METHODS:
         raise InvalidValueError("", f"method must be one of {', '.join(_METHODS)}, not {method!r}")
     fractions = None if name == "median" else wrap(_fractions(name, q, 100 if "percentile" in name else 1, node))
@@ -82,9 +84,9 @@ def _quantiles(name: str, x: ArrayLike, q: ArrayLike, axis: Axes, keepdims: bool
     shape = tuple(1 if a in axes else n for a, n in enumerate(node.shape) if keepdims or a in kept)
     shape = shape if fractions is None else fractions.shape + shape
     if not node.type.size:
-        return creation.full(shape, nan, node.dtype, device=node.device)
+        return creation.full(shape, nan, dtype, device=node.device)
     length = prod(node.shape[a] for a in axes)
-    rows = wrap(sort(reshape(transpose(ew.widen(node), [*kept, *axes]), (node.type.size // length, length))))
+    rows = wrap(sort(reshape(transpose(node, [*kept, *axes]), (node.type.size // length, length))))
     skips_nans = name.startswith("nan")
     if fractions is None:  # the places are known, so slices will do
         middle = rows[:, length // 2, None]
@@ -93,7 +95,7 @@ def _quantiles(name: str, x: ArrayLike, q: ArrayLike, axis: Axes, keepdims: bool
         count = (rows == rows).sum(1, keepdims=True) if skips_nans else creation.full((), length, device=node.device)
         result = _between(rows._read(), fractions.reshape(-1), count.astype(float64), method)
     result = result if skips_nans else where(elementwise.isnan(rows[:, -1:]), nan, result)
-    return result.T.reshape(shape).astype(node.dtype)
+    return result.T.reshape(shape).astype(dtype)
 
 
 @op

@@ -14,16 +14,35 @@ from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_float, as_node, broadcast_into, stacked
 from nuvec.base.checks import as_number
-from nuvec.base.dtypes import bool_, extremes, int64, is_complex, is_inexact, real_dtype, uint64
+from nuvec.base.dtypes import (
+    DType,
+    bool_,
+    extremes,
+    float64,
+    int64,
+    is_complex,
+    is_inexact,
+    is_integer,
+    promote,
+    real_dtype,
+    uint64,
+)
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.base.layout import Shape
 from nuvec.graph.node import Node
+from nuvec.ops.mixed import exact_node, rounds_integers
+from nuvec.ops.pointwise import on_each_part
+from nuvec.ops.scaling import leading_power
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.reductions import reduce
 from nuvec.primitives.sources import full
+from nuvec.primitives.transcendental import nudged
 from nuvec.primitives.views import broadcast, reshape
 
 __all__ = ["all", "amax", "amin", "any", "max", "mean", "min", "prod", "std", "sum", "var"]
+
+# Scaled by a power of two in this range, any float64's deviations have squares, and slopes, that a float64 holds.
+_SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-600, 2.0**540
 
 
 def _kept(reduced: Node, x: Node, axes: Shape) -> Node:
@@ -178,6 +197,16 @@ def _mean(x: Node, axes: Shape, mask: Node | None, correction: float = 0) -> Nod
     return ew.divide(total, count)
 
 
+def _samples(x: ArrayLike, dtype: Any) -> tuple[Node, DType]:
+    """Widened floats, or long integers that are not rounded yet, and the dtype of their mean."""
+    if dtype is not None and not is_inexact(as_dtype(dtype)):
+        x, dtype = wrap(as_node(x, as_dtype(dtype))), None
+    floats = as_float(x) if dtype is None else as_node(x, as_dtype(dtype))
+    if rounds_integers([x], floats.dtype):
+        return exact_node(x, floats.device), floats.dtype
+    return ew.widen(floats), floats.dtype
+
+
 @op
 def mean(
     x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, *, dtype: Any = None, where: ArrayLike = None
@@ -187,19 +216,53 @@ def mean(
     >>> nv.mean([1, 2])
     array(1.5, dtype=float32)
     """
-    node = as_float(x if dtype is None else wrap(as_node(x, as_dtype(dtype))))
-    axes = as_axes(axis, node.ndim)
-    return reduced_result(ew.cast(_mean(ew.widen(node), axes, _mask(where, node)), node.dtype), node, axes, keepdims)
+    node, result = _samples(x, dtype)
+    axes, wide = as_axes(axis, node.ndim), ew.cast(node, float64) if is_integer(node.dtype) else node
+    return reduced_result(ew.cast(_mean(wide, axes, _mask(where, node)), result), node, axes, keepdims)
+
+
+def deviations(x: Node, axes: Shape, mask: Node | None = None) -> Node:
+    """`x` less its mean. Integers give float64, and lose their common part first, which is exact."""
+    if is_integer(x.dtype):
+        if x.dtype.itemsize == 8 and x.type.size:
+            lowest = reduce("min", _masked(x, mask, extremes(x.dtype)[1]), axes)
+            x = ew.cast(ew.subtract(x, spread_back(lowest, x, axes)), uint64)
+        x = ew.cast(x, float64)
+    return _masked(ew.subtract(x, spread_back(_mean(x, axes, mask), x, axes)), mask)
+
+
+def _mean_square(x: Node, axes: Shape, mask: Node | None, ddof: float) -> Node:
+    return _mean(ew.real(ew.multiply(x, ew.conj(x))), axes, mask, ddof)
+
+
+def _variance(x: Node, axes: Shape, mask: Node | None, ddof: float) -> Node:
+    """A sum of squares can overflow although their mean fits. A second sum, scaled down, then gives the value."""
+    apart, scale = deviations(x, axes, mask), 2.0 ** (_count(x, axes).bit_length() // 2 + 1)
+    plain = _mean_square(apart, axes, mask, ddof)
+    shrunk = _mean_square(on_each_part(lambda part: ew.multiply(part, 1 / scale), apart), axes, mask, ddof)
+    return nudged(plain, ew.select(ew.equal(plain, math.inf), ew.multiply(shrunk, scale * scale), plain))
+
+
+def _standard_deviation(x: Node, axes: Shape, mask: Node | None, ddof: float) -> Node:
+    def plainly(x: Node) -> Node:
+        variance = _mean_square(deviations(x, axes, mask), axes, mask, ddof)
+        return ew.select(ew.equal(variance, 0), 0, ew.sqrt(variance))  # the slope at 0 is 0, like that of `abs`
+
+    if real_dtype(x.dtype) is not float64:  # float64 holds the squares of every narrower type
+        return plainly(x if is_integer(x.dtype) else ew.cast(x, promote(x.dtype, float64)))
+    scale = ew.minimum(ew.maximum(leading_power(_masked(x, mask), axes), _SMALLEST_SCALE), _LARGEST_SCALE)
+    inverse = broadcast(ew.divide(1, scale), x.shape)
+    root = plainly(on_each_part(lambda part: ew.multiply(part, inverse), x))
+    return ew.multiply(root, reshape(scale, root.shape))
 
 
 def _dispersion(
-    finish: Callable[[Node], Node], x: ArrayLike, axis: Axes, keepdims: bool, ddof: float, dtype: Any, where: ArrayLike
+    measure: Callable[..., Node], x: ArrayLike, axis: Axes, keepdims: bool, ddof: float, dtype: Any, where: ArrayLike
 ) -> Array:
-    node = as_float(x if dtype is None else wrap(as_node(x, as_dtype(dtype))))
-    axes, mask, wide = as_axes(axis, node.ndim), _mask(where, node), ew.widen(node)
-    deviation = ew.subtract(wide, spread_back(_mean(wide, axes, mask), node, axes))
-    variance = _mean(ew.real(ew.multiply(deviation, ew.conj(deviation))), axes, mask, ddof)
-    return reduced_result(ew.cast(finish(variance), real_dtype(node.dtype)), node, axes, keepdims)
+    node, result = _samples(x, dtype)
+    axes = as_axes(axis, node.ndim)
+    spread = measure(node, axes, _mask(where, node), ddof)
+    return reduced_result(ew.cast(spread, real_dtype(result)), node, axes, keepdims)
 
 
 def _either(ddof: float, correction: float) -> float:
@@ -226,7 +289,7 @@ def var(
     >>> nv.var([1.0, 3.0], ddof=1)
     array(2., dtype=float32)
     """
-    return _dispersion(lambda variance: variance, x, axis, keepdims, _either(ddof, correction), dtype, where)
+    return _dispersion(_variance, x, axis, keepdims, _either(ddof, correction), dtype, where)
 
 
 @op
@@ -246,7 +309,7 @@ def std(
     >>> nv.std([1.0, 3.0])
     array(1., dtype=float32)
     """
-    return _dispersion(ew.sqrt, x, axis, keepdims, _either(ddof, correction), dtype, where)
+    return _dispersion(_standard_deviation, x, axis, keepdims, _either(ddof, correction), dtype, where)
 
 
 # Other libraries' spellings.

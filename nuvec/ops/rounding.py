@@ -50,7 +50,7 @@ rint = unary("rint", "fc", lambda x: on_each_part(ew.rint, x), "Round to a whole
 signbit = unary("signbit", "f", lambda x: ew.less(_bits(x), 0), "Whether the sign is negative, as that of -0.0 is.")
 copysign = binary("copysign", "f", transcendental.copysign, "The magnitude of `x1` with the sign of `x2`.")
 nextafter = binary(
-    "nextafter", "f", _next_after, "The next float from `x1` towards `x2`. Its derivative is that of `x1`."
+    "nextafter", "f", _next_after, "The next float from `x1` towards `x2`. Its derivative is that of `x1`.", None
 )
 heaviside = binary("heaviside", "f", _step, "0 where `x1` is negative, 1 where it is positive, and `x2` where it is 0.")
 

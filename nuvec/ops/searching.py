@@ -18,6 +18,7 @@ from nuvec.ops.creation import array, zeros
 from nuvec.ops.elementwise import isnan, where
 from nuvec.ops.joining import stack
 from nuvec.ops.masks import first_places, true_places
+from nuvec.ops.nan_skipping import nanmax, nanmin
 from nuvec.ops.placement import on_one_device
 from nuvec.ops.pointwise import real_only
 from nuvec.ops.reductions import all, reduced_result, require_elements, sum
@@ -74,13 +75,13 @@ def argmin(x: ArrayLike, /, axis: int | None = None, keepdims: bool = False) -> 
 def _first_extreme_number(kind: str, x: Array, axis: int | None, keepdims: bool) -> Array:
     if not is_float(x.dtype):
         return _first_extreme(kind, x, axis, keepdims)
-    found = _first_extreme(kind, where(isnan(x), -math.inf if kind == "max" else math.inf, x), axis, keepdims)
+    found = _first_extreme("max", x == (nanmax if kind == "max" else nanmin)(x, axis, True), axis, keepdims)
     return where(all(isnan(x), axis, keepdims), -1, found)
 
 
 @op
 def nanargmax(x: ArrayLike, /, axis: int | None = None, keepdims: bool = False) -> Array:
-    """`argmax` with NaN counted as `-inf`. Where there is only NaN, it gives -1.
+    """`argmax` of the elements that are not NaN. Where there is only NaN, it gives -1.
 
     >>> nv.nanargmax([1.0, nv.nan, 3.0])
     array(2, dtype=int64)
@@ -90,7 +91,7 @@ def nanargmax(x: ArrayLike, /, axis: int | None = None, keepdims: bool = False) 
 
 @op
 def nanargmin(x: ArrayLike, /, axis: int | None = None, keepdims: bool = False) -> Array:
-    """`argmin` with NaN counted as `inf`. Where there is only NaN, it gives -1.
+    """`argmin` of the elements that are not NaN. Where there is only NaN, it gives -1.
 
     >>> nv.nanargmin([1.0, nv.nan, 3.0])
     array(0, dtype=int64)

@@ -5,19 +5,18 @@ from __future__ import annotations
 from math import prod
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from nuvec.arrays.arguments import as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
-from nuvec.arrays.operands import as_node, promoted
+from nuvec.arrays.operands import as_node
 from nuvec.base.cached import cached_property
 from nuvec.base.dtypes import bool_, is_complex
-from nuvec.base.errors import InvalidValueError, RangeError, TraceError, user_line
+from nuvec.base.errors import InvalidValueError, TraceError, user_line
 from nuvec.ops import creation, joining, ranges, shapes, sorting
 from nuvec.ops.binning import searchsorted
 from nuvec.ops.cumulative import cumsum
 from nuvec.ops.elementwise import minimum, where
+from nuvec.ops.mixed import unrounded
 from nuvec.ops.searching import flatnonzero
 from nuvec.primitives.cumulative import with_first
 from nuvec.primitives.indexing import gather
@@ -191,10 +190,7 @@ def isin(x1: ArrayLike, x2: ArrayLike, /, assume_unique: bool = False, invert: b
     >>> nv.isin([1, 2, 3], [3, 1])
     array([ True, False,  True], dtype=bool)
     """
-    try:
-        elements, candidates = map(wrap, promoted((x1, x2)))
-    except RangeError:  # a number that a narrow dtype cannot hold is merely absent from it
-        elements, candidates = map(wrap, promoted((x1, x2, np.int64(0)))[:2])
+    elements, candidates = map(wrap, unrounded(x1, x2))
     candidates = candidates.reshape(candidates.size)
     if candidates.size <= _MAX_COMPARED or is_complex(elements.dtype):
         found = (candidates.reshape(candidates.size, *[1] * elements.ndim) == elements).any(0)

@@ -10,11 +10,13 @@ from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import promoted
 from nuvec.base.checks import as_number
-from nuvec.base.dtypes import is_complex
+from nuvec.base.dtypes import accumulator, is_complex
 from nuvec.base.errors import InvalidValueError
 from nuvec.ops.creation import array
 from nuvec.ops.joining import concat
-from nuvec.ops.reductions import max, mean, min, sum
+from nuvec.ops.mixed import exact_node, rounds_integers, wide_floats
+from nuvec.ops.reductions import deviations, max, min, sum
+from nuvec.ops.scaling import leading_power
 from nuvec.ops.shapes import atleast_2d, broadcast_to, moveaxis
 from nuvec.primitives.elementwise import widen
 
@@ -52,27 +54,40 @@ def average(
     >>> nv.average([1.0, 5.0], weights=[3.0, 1.0])
     array(2., dtype=float32)
     """
-    nodes = promoted((x, 1 if weights is None else weights), floating=True)
-    values, shares = (wrap(widen(node)) for node in nodes)
+    nodes, dtype = wide_floats((x, 1 if weights is None else weights))
+    values, shares = map(wrap, nodes)
     axes = as_axes(axis, values.ndim)
     if weights is not None and shares.shape != values.shape:
         if shares.shape != tuple(values.shape[a] for a in axes):
             raise InvalidValueError("", f"weights of shape {shares.shape} do not fit axes {axes} of {values.shape}")
         shares = moveaxis(shares.reshape(shares.shape + (1,) * (values.ndim - len(axes))), range(len(axes)), axes)
-    total = sum(broadcast_to(shares, values.shape), axes, keepdims)
-    result = (sum(values * shares, axes, keepdims) / total).astype(nodes[0].dtype)
-    return (result, total.astype(result.dtype)) if returned else result
+    shares = broadcast_to(shares, values.shape)
+    scale = 1 if weights is None else wrap(leading_power(shares._read(), axes))
+    shares = shares / scale
+    total = sum(shares, axes, True)
+    results = [sum(values * shares, axes, True) / total, total * scale]
+    result, total = ((each if keepdims else each.squeeze(axes)).astype(dtype) for each in results)
+    return (result, total) if returned else result
 
 
-def _covariance(x: ArrayLike, y: ArrayLike, rowvar: bool, ddof: float) -> tuple[Array, Any]:
-    """The matrix, with halves widened, and the dtype of the result."""
-    parts = list(map(wrap, promoted([part for part in (x, y) if part is not None], floating=True)))
-    if any(part.ndim > 2 for part in parts):
-        raise InvalidValueError("", f"needs vectors or matrices, not shapes {[part.shape for part in parts]}")
-    joined = concat([atleast_2d(part if rowvar else part.T) for part in parts])
-    rows = wrap(widen(joined._read()))
-    centred = rows - mean(rows, 1, keepdims=True)
-    return centred @ centred.T.conj() / (rows.shape[1] - ddof if rows.shape[1] > ddof else 0), joined.dtype
+def _centred(x: ArrayLike, y: ArrayLike, rowvar: bool) -> tuple[Array, Any]:
+    """A row of deviations for each variable, with halves widened, and the dtype of the result."""
+    given = [part for part in (x, y) if part is not None]
+    floats = promoted(given, floating=True)
+    if any(part.ndim > 2 for part in floats):
+        raise InvalidValueError("", f"needs vectors or matrices, not shapes {[part.shape for part in floats]}")
+    rows, dtype = [], floats[0].dtype
+    for part, node in zip(given, floats, strict=True):
+        values = wrap(exact_node(part, node.device) if rounds_integers([part], dtype) else widen(node))
+        rows.append(wrap(deviations(atleast_2d(values if rowvar else values.T)._read(), (1,))))
+    return concat([row.astype(accumulator(dtype)) for row in rows]), dtype
+
+
+def _covariance(rows: Array, ddof: float) -> tuple[Array, Array]:
+    """That of the rows once each is divided by a scale, and those scales as a column."""
+    scales = wrap(leading_power(rows._read(), (1,)))
+    rows = rows / scales
+    return rows @ rows.T.conj() / (rows.shape[1] - ddof if rows.shape[1] > ddof else 0), scales
 
 
 @op
@@ -85,8 +100,9 @@ def cov(
     array([[ 1., -2.],
            [-2.,  4.]], dtype=float32)
     """
-    matrix, dtype = _covariance(x, y, rowvar, int(not bias) if ddof is None else as_number(ddof, "ddof"))
-    return matrix.squeeze().astype(dtype)
+    rows, dtype = _centred(x, y, rowvar)
+    matrix, scales = _covariance(rows, int(not bias) if ddof is None else as_number(ddof, "ddof"))
+    return (matrix * ops.minimum(scales, scales.T) * ops.maximum(scales, scales.T)).squeeze().astype(dtype)
 
 
 @op
@@ -97,7 +113,8 @@ def corrcoef(x: ArrayLike, /, y: ArrayLike = None, rowvar: bool = True) -> Array
     array([[ 1., -1.],
            [-1.,  1.]], dtype=float32)
     """
-    matrix, dtype = _covariance(x, y, rowvar, 1)
+    rows, dtype = _centred(x, y, rowvar)
+    matrix, _ = _covariance(rows, 1)
     spread = matrix.diagonal().real.sqrt()
     matrix = matrix / spread[:, None] / spread
     if not is_complex(dtype):  # rounding may step outside

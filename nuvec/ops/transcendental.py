@@ -8,6 +8,7 @@ from collections.abc import Callable
 from nuvec.arrays.arguments import as_int
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
+from nuvec.base.dtypes import float64
 from nuvec.base.errors import InvalidValueError
 from nuvec.graph.node import Node
 from nuvec.ops.pointwise import binary, operands, unary
@@ -92,9 +93,9 @@ sigmoid = unary("sigmoid", "f", ew.sigmoid, "`1 / (1 + exp(-x))`.")
 cbrt = unary("cbrt", "f", tr.cbrt, "The real cube root.")
 hypot = binary("hypot", "f", tr.hypot, "`sqrt(x1**2 + x2**2)` without overflow. Its gradient at the origin is 0.")
 
-sin = unary("sin", "fc", ew.sin, "The sine of radians.")
-cos = unary("cos", "fc", ew.cos, "The cosine of radians.")
-tan = unary("tan", "fc", tr.tan, "The tangent of radians.")
+sin = unary("sin", "fc", ew.sin, "The sine of radians.", float64)
+cos = unary("cos", "fc", ew.cos, "The cosine of radians.", float64)
+tan = unary("tan", "fc", tr.tan, "The tangent of radians.", float64)
 asin = unary("asin", "fc", tr.asin, "The inverse sine, from -pi/2 to pi/2.")
 acos = unary("acos", "fc", tr.acos, "The inverse cosine, from 0 to pi.")
 atan = unary("atan", "fc", tr.atan, "The inverse tangent, from -pi/2 to pi/2.")
