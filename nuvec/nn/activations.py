@@ -17,6 +17,8 @@ from nuvec.nn.checks import widened
 
 P = ParamSpec("P")
 
+_SATURATED = 1000.0  # beyond it, every gate is exactly 0 or 1, in float64 too
+
 
 def _activation(formula: Callable[Concatenate[Array, P], Array]) -> Callable[Concatenate[ArrayLike, P], Array]:
     """An op on floats from its formula. Half floats are rounded once, at the end."""
@@ -29,6 +31,12 @@ def _activation(formula: Callable[Concatenate[Array, P], Array]) -> Callable[Con
         return result if wide is value else result.astype(value.dtype)
 
     return op(activation)  # type: ignore[return-value]
+
+
+def _gated(x: Array, gate: Callable[[Array], Array]) -> Array:
+    """`x * gate(x)`. An infinite `x` must not meet the gate's 0, or its slope's."""
+    low = ops.where(x < -_SATURATED, -_SATURATED, x)
+    return low * gate(ops.where(low > _SATURATED, _SATURATED, low))
 
 
 @op
@@ -131,7 +139,7 @@ def gelu(x: Array) -> Array:
     >>> nn.gelu([0.0, 1.0])
     array([0.       , 0.8413447], dtype=float32)
     """
-    return 0.5 * x * (1 + ops.erf(x * math.sqrt(0.5)))
+    return _gated(x, lambda x: 0.5 * ops.erfc(x * -math.sqrt(0.5)))  # 1 + erf would cancel below 0
 
 
 @_activation
@@ -141,7 +149,8 @@ def gelu_approx(x: Array) -> Array:
     >>> nn.gelu_approx([0.0, 1.0])
     array([0.      , 0.841192], dtype=float32)
     """
-    return 0.5 * x * (1 + ops.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    # (1 + tanh(u)) / 2 is sigmoid(2 * u), which does not cancel below 0.
+    return _gated(x, lambda x: ops.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)))
 
 
 @_activation
@@ -151,7 +160,7 @@ def gelu_fast_approx(x: Array) -> Array:
     >>> nn.gelu_fast_approx([0.0, 1.0])
     array([0.        , 0.84579575], dtype=float32)
     """
-    return x * ops.sigmoid(1.702 * x)
+    return _gated(x, lambda x: ops.sigmoid(1.702 * x))
 
 
 @_activation
@@ -161,7 +170,7 @@ def silu(x: Array) -> Array:
     >>> nn.silu([0.0, 1.0])
     array([0.       , 0.7310586], dtype=float32)
     """
-    return x * ops.sigmoid(x)
+    return _gated(x, ops.sigmoid)
 
 
 @_activation
@@ -171,7 +180,7 @@ def hardswish(x: Array) -> Array:
     >>> nn.hardswish([1.5, 4.0])
     array([1.125, 4.   ], dtype=float32)
     """
-    return x * relu6(x + 3) / 6
+    return _gated(x, lambda x: relu6(x + 3) / 6)
 
 
 @_activation
@@ -181,7 +190,7 @@ def mish(x: Array) -> Array:
     >>> nn.mish([0.0, 1.0])
     array([0.        , 0.86509836], dtype=float32)
     """
-    return x * ops.tanh(softplus(x))
+    return _gated(x, lambda x: ops.tanh(softplus(x)))
 
 
 @_activation
@@ -211,7 +220,9 @@ def softsign(x: Array) -> Array:
     >>> nn.softsign([-1.0, 3.0])
     array([-0.5 ,  0.75], dtype=float32)
     """
-    return x / (1 + ops.abs(x))
+    size, sign = ops.abs(x), ops.sign(x)
+    part = ops.where(size > 1, sign, x) / (1 + size)  # far out, the quotient rule for x / (1 + size) would cancel
+    return ops.where(size > 1, sign - part, part)
 
 
 @_activation

@@ -112,7 +112,7 @@ ROWS = [
     *logit_rows("log_softmax", special.log_softmax),
     *(norm_row("norm", ord=order, axis=-1) for order in (None, 1, 3, 0, np.inf, -np.inf)),
     *(norm_row("norm", ord=order, axis=(2, 0), keepdims=True) for order in ("fro", 1, -np.inf)),
-    Row(  # the one function that sends derivatives through a check
+    Row(
         "nn.losses.cross_entropy",
         nn.losses.cross_entropy,
         lambda logits, labels: -special.log_softmax(logits, -1)[np.arange(len(labels)), labels].mean(),

@@ -191,6 +191,15 @@ ROWS = [
     quantiles("nanmedian", axis=0, keepdims=True),
     quantiles("quantile", [0.1, 0.6], axis=-1, dtypes=FLOATS),
     quantiles("nanquantile", 0.3),
+    Row(  # it sends derivatives through a check
+        "quantile by q",
+        nv.quantile,
+        np.quantile,
+        [[(3,), (2,)]],
+        dtypes=FLOATS,
+        domain=(0.55, 0.95),
+        tolerance=4,
+    ),
     quantiles("percentile", 30, axis=(0, 1), keepdims=True),
     quantiles("nanpercentile", 60, axis=1, method="nearest"),
 ]

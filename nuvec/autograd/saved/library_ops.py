@@ -1,4 +1,4 @@
-"""The entries of the factorisations, norms and Fourier transforms."""
+"""The entries of the factorisations, norms, losses and Fourier transforms."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from nuvec.arrays.array import wrap
 from nuvec.autograd.saved.fields import Fields, require
 from nuvec.autograd.saved.vocabulary import entry, require_alike, require_kind, require_type
-from nuvec.base.dtypes import DType, complex_dtype, int32, real_dtype
+from nuvec.base.dtypes import DType, complex_dtype, int32, int64, real_dtype
 from nuvec.base.layout import Shape
 from nuvec.fft.primitive import FFT, OPPOSITE_NORM, transform
 from nuvec.graph.node import Node
@@ -16,6 +16,7 @@ from nuvec.graph.primitive import Nodes, Primitive
 from nuvec.linalg import factors, roots, spectra, systems
 from nuvec.linalg.length import LENGTH, length
 from nuvec.linalg.records import bind
+from nuvec.primitives.cross_entropy import CROSS_ENTROPY, cross_entropy
 
 Cores: TypeAlias = Sequence[tuple[Shape, DType]]  # the results for one matrix
 
@@ -116,6 +117,14 @@ def _sylvester(fields: Fields, root: Node, b: Node) -> Nodes:
 def _norm(fields: Fields, x: Node) -> Node:
     require_kind(x.dtype, "F")
     return length(x, fields.axes("axes", x.ndim))
+
+
+@entry("cross_entropy", CROSS_ENTROPY, 2)
+def _cross_entropy(fields: Fields, logits: Node, labels: Node) -> Node:
+    require_kind(logits.dtype, "F")
+    require(logits.ndim and logits.shape[-1], f"shape {logits.shape} has no classes")
+    require_type(labels, logits.type.with_shape(logits.shape[:-1]).with_dtype(int64))
+    return cross_entropy(logits, labels)
 
 
 @entry("fft", FFT, 1, "kind axes length norm")

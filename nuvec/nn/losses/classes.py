@@ -16,14 +16,16 @@ from nuvec.base.dtypes import int64, is_float, is_integer
 from nuvec.base.errors import Failure, InvalidIndexError, InvalidTypeError, InvalidValueError, user_line
 from nuvec.nn.checks import fraction, widened
 from nuvec.nn.losses.terms import paired, reduced, weighted
+from nuvec.ops.pointwise import real_only
+from nuvec.primitives import cross_entropy as fused
 from nuvec.primitives import elementwise as ew
-from nuvec.primitives.views import stop_gradient
 
-_LOG_FLOOR = -100.0  # keeps the loss of a certain, wrong probability finite
+_LOG_OF_ZERO = -100.0  # as in PyTorch, which keeps the loss of a certain, wrong probability finite
 
 
-def _checked(name: str, value: Array, targets: Any, labels: Array, classes: int, ignore_index: int | None) -> Array:
-    """`value`, which has an element for each label, and fails when it is computed if a label is no class."""
+def _checked(name: str, targets: Any, labels: Array, classes: int, ignore_index: int | None) -> Array:
+    """The labels as int64. They fail when they are computed if one is no class."""
+    labels = labels.astype(int64)
     template = f"label {{}} is outside the classes 0 to {classes - 1}; to skip a label, pass it as ignore_index"
     if isinstance(targets, np.ndarray):  # host data can be checked at the call
         outside = targets[((targets < 0) | (targets >= classes)) & (targets != ignore_index)]
@@ -33,13 +35,12 @@ def _checked(name: str, value: Array, targets: Any, labels: Array, classes: int,
     if ignore_index is not None:
         is_valid |= labels == ignore_index
     failure = Failure(InvalidIndexError, name, template, user_line())
-    return wrap(ew.check(value._read(), is_valid._read(), labels._read(), failure))
+    return wrap(ew.check(labels._read(), is_valid._read(), labels._read(), failure))
 
 
-def _at_labels(scores: Array, labels: Array) -> Array:
-    # A mask rather than a gather: it and its derivative fuse into the row kernel.
-    is_label = ops.arange(scores.shape[-1], device=scores.device) == ops.expand_dims(labels, -1)
-    return ops.sum(ops.where(is_label, scores, 0), -1)
+def _expected(chance: Array, cost: Array) -> Array:
+    """`chance * cost`, where what never happens costs nothing."""
+    return chance * ops.where((chance == 0) & (cost == math.inf), 0, cost)
 
 
 def _reduced_over_kept(losses: Array, labels: Array, ignore_index: int | None, reduction: str) -> Array:
@@ -69,25 +70,22 @@ def cross_entropy(
     >>> nn.losses.cross_entropy([[0.0, 0.0], [0.0, 0.0]], [0, 1])
     array(0.6931472, dtype=float32)
     """
-    scores = widened(wrap(as_float(logits)))
+    scores = widened(wrap(real_only(as_float(logits))))
     given, axis = wrap(as_node(targets, None, scores.device)), as_axis(axis, scores.ndim)
     share = fraction(label_smoothing, "label_smoothing")
     ignore_index = None if ignore_index is None else as_int(ignore_index, "ignore_index")
     _check_targets(scores, given, axis, ignore_index)
     scores = ops.moveaxis(scores, axis, -1)
-    shifted = scores - ops.max(wrap(stop_gradient(scores._read())), -1, keepdims=True)
-    total, classes = ops.sum(ops.exp(shifted), -1), scores.shape[-1]
     if is_float(given.dtype):
-        chances, log_total = ops.moveaxis(given, axis, -1), ops.log(total)
-        surprise = ops.expand_dims(log_total, -1) - shifted
-        losses = ops.sum(chances * ops.where((chances == 0) & (surprise == math.inf), 0, surprise), -1)
+        chances = widened(ops.moveaxis(given, axis, -1))
+        chances = (1 - share) * chances + share / scores.shape[-1] if share else chances
+        losses = ops.sum(_expected(chances, -ops.log_softmax(scores)), -1)
     else:
-        given = given.astype(int64)
-        # Both the loss and its gradient need the total, so with the check there neither can skip it.
-        log_total = ops.log(_checked("cross_entropy", total, targets, given, classes, ignore_index))
-        losses = log_total - _at_labels(shifted, given)
-    if share:
-        losses = (1 - share) * losses + share * (log_total - ops.mean(shifted, -1))
+        given = _checked("cross_entropy", targets, given, scores.shape[-1], ignore_index)
+        losses = wrap(fused.cross_entropy(scores._read(), given._read()))
+        if share:
+            on_average = -ops.mean(ops.log_softmax(scores), -1)
+            losses = (1 - share) * losses + share * on_average if share < 1 else on_average
     return _reduced_over_kept(weighted(losses, weights), given, ignore_index, reduction)
 
 
@@ -106,10 +104,11 @@ def nll_loss(
     if not is_integer(labels.dtype):
         raise InvalidTypeError("", f"needs integer labels, not {labels.dtype}")
     _check_targets(scores, labels, axis, ignore_index)
-    labels = labels.astype(int64)
-    # The gradient needs only the labels, so the check goes on them.
-    labels = _checked("nll_loss", labels, targets, labels, scores.shape[axis], ignore_index)
-    return _reduced_over_kept(-_at_labels(ops.moveaxis(scores, axis, -1), labels), labels, ignore_index, reduction)
+    labels = _checked("nll_loss", targets, labels, scores.shape[axis], ignore_index)
+    # A mask rather than a gather: it and its derivative fuse into the row kernel.
+    is_label = ops.arange(scores.shape[axis], device=scores.device) == ops.expand_dims(labels, -1)
+    losses = -ops.sum(ops.where(is_label, ops.moveaxis(scores, axis, -1), 0), -1)
+    return _reduced_over_kept(losses, labels, ignore_index, reduction)
 
 
 def _check_targets(scores: Array, targets: Array, axis: int, ignore_index: int | None) -> None:
@@ -133,15 +132,19 @@ def binary_cross_entropy(
 ) -> Array:
     """The cross entropy of yes-or-no predictions: logits, or probabilities with `with_logits=False`.
 
+    As in PyTorch, a probability of exactly 0 for what happened costs 100.
+
     >>> nn.losses.binary_cross_entropy([0.0], [1.0])
     array(0.6931472, dtype=float32)
     """
     x, wanted = paired(inputs, targets)
     if with_logits:
-        losses = ops.logaddexp(x, 0) - x * wanted
+        # Both terms are positive, so nothing cancels. Unlike `abs`, the `where` has a slope at 0.
+        size, miss = ops.where(x > 0, x, -x), ops.where(x > 0, 1 - wanted, wanted)
+        losses = ops.log1p(ops.exp(-size)) + _expected(miss, size)
     else:
-        log_yes = ops.maximum(ops.where(x == 0, _LOG_FLOOR, ops.log(x)), _LOG_FLOOR)
-        log_no = ops.where(x == 1, _LOG_FLOOR, ops.log1p(-x))
+        log_yes = ops.where(x == 0, _LOG_OF_ZERO, ops.log(x))
+        log_no = ops.where(x == 1, _LOG_OF_ZERO, ops.log1p(-x))
         losses = (wanted - 1) * log_no - wanted * log_yes
     return reduced(weighted(losses, weights), reduction)
 
@@ -155,5 +158,7 @@ def kl_div_loss(inputs: ArrayLike, targets: ArrayLike, axis: int = -1, reduction
     """
     predicted, wanted = paired(inputs, targets)
     never = wanted == -math.inf
-    terms = ops.exp(wanted) * (ops.where(never, 0, wanted) - ops.where(never, 0, predicted))
+    surprise = ops.where(never, 0, wanted) - ops.where(never, 0, predicted)
+    chance = ops.exp(wanted)
+    terms = ops.where((chance == 0) & (surprise == math.inf), math.inf, chance * surprise)  # the chance underflowed
     return reduced(ops.sum(terms, axis), reduction)

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from nuvec import linalg, ops
+from nuvec.arrays.arguments import as_axes
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_node, broadcast_into
 from nuvec.base.errors import InvalidValueError
 from nuvec.nn.activations import relu
 from nuvec.nn.checks import finite_number
-from nuvec.nn.losses.terms import paired, reduced
+from nuvec.nn.losses.terms import difference, paired, reduced
+from nuvec.ops.scaling import leading_power
 from nuvec.scalar.constants import LOG_2, LOG_2PI
+
+_STRAIGHT_FROM = 20  # where log(cosh(x)) is abs(x) - log(2) to the last bit
 
 
 @op
@@ -20,7 +24,7 @@ def mse_loss(predictions: ArrayLike, targets: ArrayLike, reduction: str = "mean"
     >>> nn.losses.mse_loss([1.0, 2.0], [1.0, 4.0])
     array(2., dtype=float32)
     """
-    error = ops.subtract(*paired(predictions, targets))
+    error = difference(predictions, targets)
     return reduced(ops.real(error * ops.conj(error)), reduction)
 
 
@@ -31,7 +35,7 @@ def l1_loss(predictions: ArrayLike, targets: ArrayLike, reduction: str = "mean")
     >>> nn.losses.l1_loss([1.0, 2.0], [1.0, 4.0])
     array(1., dtype=float32)
     """
-    return reduced(ops.abs(ops.subtract(*paired(predictions, targets))), reduction)
+    return reduced(ops.abs(difference(predictions, targets)), reduction)
 
 
 @op
@@ -45,7 +49,9 @@ def smooth_l1_loss(predictions: ArrayLike, targets: ArrayLike, beta: float = 1.0
         raise InvalidValueError("", f"beta must be at least 0, not {beta}")
     if beta == 0:
         return l1_loss(predictions, targets, reduction)
-    return huber_loss(predictions, targets, beta, reduction) / beta
+    error = difference(predictions, targets)
+    size = ops.abs(error)
+    return reduced(ops.where(size < beta, 0.5 * error * (error / beta), size - 0.5 * beta), reduction)
 
 
 @op
@@ -57,7 +63,7 @@ def huber_loss(inputs: ArrayLike, targets: ArrayLike, delta: float = 1.0, reduct
     """
     if finite_number(delta, "delta") <= 0:
         raise InvalidValueError("", f"delta must be above 0, not {delta}")
-    error = ops.subtract(*paired(inputs, targets))
+    error = difference(inputs, targets)
     size = ops.abs(error)
     return reduced(ops.where(size < delta, 0.5 * ops.square(error), delta * (size - 0.5 * delta)), reduction)
 
@@ -69,8 +75,9 @@ def log_cosh_loss(inputs: ArrayLike, targets: ArrayLike, reduction: str = "mean"
     >>> nn.losses.log_cosh_loss([100.0], [0.0])
     array(99.306854, dtype=float32)
     """
-    error = ops.subtract(*paired(inputs, targets))
-    return reduced(ops.logaddexp(error, -error) - LOG_2, reduction)
+    error = difference(inputs, targets)
+    size, curve = ops.abs(error), ops.log1p(2 * ops.square(ops.sinh(0.5 * error)))
+    return reduced(ops.where(size < _STRAIGHT_FROM, curve, size - LOG_2), reduction)
 
 
 @op
@@ -87,9 +94,10 @@ def gaussian_nll_loss(
     >>> nn.losses.gaussian_nll_loss([0.0], [2.0], vars=[1.0])
     array(2., dtype=float32)
     """
-    mean, wanted = paired(inputs, targets)
-    variance = ops.maximum(wrap(broadcast_into(as_node(vars, mean.dtype, mean.device), mean.shape)), eps)
-    losses = 0.5 * (ops.log(variance) + ops.square(mean - wanted) / variance)
+    error = difference(inputs, targets)
+    variance = ops.maximum(wrap(broadcast_into(as_node(vars, error.dtype, error.device), error.shape)), eps)
+    distance = error / ops.sqrt(variance)  # the square of the error itself could overflow
+    losses = 0.5 * ops.log(variance) + 0.5 * distance * distance
     return reduced(losses + 0.5 * LOG_2PI if full else losses, reduction)
 
 
@@ -112,7 +120,7 @@ def margin_ranking_loss(
     >>> nn.losses.margin_ranking_loss([1.0, 1.0], [3.0, 3.0], [1.0, -1.0], reduction="none")
     array([2., 0.], dtype=float32)
     """
-    lead = ops.subtract(*paired(inputs1, inputs2))
+    lead = difference(inputs1, inputs2)
     return reduced(relu(ops.subtract(margin, ops.multiply(*paired(lead, targets)))), reduction)
 
 
@@ -133,8 +141,7 @@ def triplet_loss(
     array(4., dtype=float32)
     """
     near, far = (
-        linalg.vector_norm(ops.subtract(*paired(anchors, others)).add(eps), axis=axis, ord=p)
-        for others in (positives, negatives)
+        linalg.vector_norm(difference(anchors, others).add(eps), axis=axis, ord=p) for others in (positives, negatives)
     )
     return reduced(relu(ops.add(margin, near) - far), reduction)
 
@@ -148,6 +155,10 @@ def cosine_similarity_loss(
     >>> nn.losses.cosine_similarity_loss([[3.0, 4.0]], [[1.0, 0.0]])
     array(0.6, dtype=float32)
     """
-    first, second = paired(x1, x2)
-    norms = [ops.maximum(linalg.vector_norm(x, axis=axis), eps) for x in (first, second)]
-    return reduced(ops.sum(first * second, axis) / ops.multiply(*norms), reduction)
+
+    def direction(x: Array) -> Array:
+        scale = wrap(leading_power(x._read(), as_axes(axis, x.ndim)))
+        x = x / scale
+        return x / ops.maximum(linalg.vector_norm(x, axis=axis, keepdims=True), ops.divide(eps, scale))
+
+    return reduced(ops.sum(ops.multiply(*map(direction, paired(x1, x2))), axis), reduction)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.operands import as_float, as_node, broadcast_into
-from nuvec.base.dtypes import is_float
+from nuvec.base.dtypes import is_float, promote
 from nuvec.base.errors import InvalidValueError
 from nuvec.nn.checks import widened
+from nuvec.ops.mixed import rounds_integers, wide_floats
 
 
 def reduced(losses: Array, reduction: str) -> Array:
@@ -31,3 +32,12 @@ def paired(predictions: ArrayLike, targets: ArrayLike) -> tuple[Array, Array]:
         shapes = f"the predictions have shape {predicted.shape}, but the targets have {wanted.shape}"
         raise InvalidValueError("", f"{shapes}; reshape one to match")
     return predicted, widened(wanted) if is_float(wanted.dtype) else wanted.astype(predicted.dtype)
+
+
+def difference(predictions: ArrayLike, targets: ArrayLike) -> Array:
+    """That of `paired` operands. Integers are subtracted before they are rounded."""
+    predicted, wanted = paired(predictions, targets)
+    if not rounds_integers((predictions, targets), predicted.dtype):
+        return predicted - wanted
+    first, second = (wrap(node) for node in wide_floats((predictions, targets))[0])
+    return (first - second).astype(promote(predicted.dtype, wanted.dtype))

@@ -1,0 +1,61 @@
+"""The cross entropy of rows of logits for integer labels.
+
+The loss and its slopes come from the sum over the other classes, so they stay precise where the label's probability
+rounds to 1. As a primitive, it is fused when uncompiled too.
+"""
+
+from __future__ import annotations
+
+import math
+
+from nuvec.graph.node import Node, apply
+from nuvec.graph.primitive import Applied, Flags, Nodes, Partials, Primitive
+from nuvec.primitives import elementwise as ew
+from nuvec.primitives.indexing import positions_along
+from nuvec.primitives.reductions import reduce, unreduced
+from nuvec.primitives.views import stop_gradient, with_batch
+
+
+def cross_entropy(logits: Node, labels: Node) -> Node:
+    """Logits are float32 or float64, with the classes last. The int64 labels have the shape of the other axes."""
+    return apply(CROSS_ENTROPY, (logits, labels), (), logits.type.with_shape(labels.shape))
+
+
+def _terms(logits: Node, labels: Node) -> tuple[Node, Node, Node, Node]:
+    """Where the labels are, the exponentials, their sum over the other classes, and the label's shifted logit."""
+    last = logits.ndim - 1
+    top = reduce("max", stop_gradient(logits), [last])
+    shifted = ew.select(ew.equal(logits, math.inf), 0, ew.subtract(logits, unreduced(top, logits, last)))
+    # A mask rather than a gather: it fuses into the row kernel.
+    is_label = ew.equal(positions_along(last, logits.shape, logits.device), unreduced(labels, logits, last))
+    weights = ew.exp(shifted)
+    others, own = (reduce("sum", x, [last]) for x in (ew.select(is_label, 0, weights), ew.select(is_label, shifted, 0)))
+    is_tied = ew.bitwise_and(ew.equal(top, math.inf), ew.less(ew.cast(ew.less(own, 0), own.dtype), others))
+    return is_label, weights, ew.select(is_tied, math.nan, others), own  # several infinities have unknown shares
+
+
+def _expand(inputs: Nodes) -> Nodes:
+    _, _, others, own = _terms(*inputs)
+    return [ew.subtract(ew.log1p(ew.add(others, ew.expm1(own))), own)]
+
+
+def _slopes(logits: Node, labels: Node) -> tuple[Node, Node]:
+    """The softmax less 1 at the label, as numerators and each row's denominator."""
+    is_label, weights, others, own = _terms(logits, labels)
+    at_label = unreduced(ew.negative(others), logits, labels.ndim)
+    return ew.select(is_label, at_label, weights), ew.add(others, ew.exp(own))
+
+
+def _jvp(op: Applied, tangents: Partials) -> Node:
+    slopes, total = _slopes(*op.inputs)
+    return ew.divide(reduce("sum", ew.multiply(tangents[0], slopes), [total.ndim]), total)
+
+
+def _vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
+    slopes, total = _slopes(*op.inputs)
+    return [ew.multiply(slopes, unreduced(ew.divide(cotangent, total), slopes, total.ndim)), None]
+
+
+CROSS_ENTROPY = Primitive(
+    "cross_entropy", expand=_expand, jvp=_jvp, vjp=_vjp, batch=lambda op: cross_entropy(*with_batch(op)), costly=True
+)
