@@ -10,8 +10,9 @@ from nuvec import ops
 from nuvec.arrays.arguments import ShapeLike, as_dtype
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
-from nuvec.base.dtypes import DType, float64, int64, is_integer
-from nuvec.base.errors import InvalidTypeError
+from nuvec.base.dtypes import DType, extremes, float64, int64, is_integer
+from nuvec.base.errors import Failure, InvalidTypeError, RangeError, user_line
+from nuvec.primitives.elementwise import check
 from nuvec.primitives.views import stop_gradient
 from nuvec.random.distributions import checked, parameters
 from nuvec.random.rejection import first_accepted, keys_for, open_unit
@@ -26,6 +27,15 @@ def _count_dtype(dtype: Any) -> DType:
     if not is_integer(result):
         raise InvalidTypeError("", f"draws integers, not {result}")
     return result
+
+
+def _as_counts(name: str, counts: Array, dtype: DType) -> Array:
+    """A cast alone would silently saturate."""
+    if dtype.itemsize == 8:
+        return counts.astype(dtype)
+    failure = Failure(RangeError, name, f"it drew {{}}, which does not fit {dtype}; use a wider dtype", user_line())
+    fits = counts <= extremes(dtype)[1]
+    return wrap(check(counts.astype(dtype)._read(), fits._read(), counts._read(), failure))
 
 
 def _constant(x: Array) -> Array:
@@ -84,7 +94,7 @@ def poisson(lam: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, k
     is_small, (first, second) = rate < _MAX_SEARCHED_RATE, keys_for(key, rate, 2)
     small = _by_search(ops.exp(-ops.where(is_small, rate, 0)), lambda k: rate, first)
     large = _poisson_by_rejection(ops.where(is_small, _MAX_SEARCHED_RATE, rate), second)
-    return ops.where(is_small, small, large).astype(result)
+    return _as_counts("poisson", ops.where(is_small, small, large), result)
 
 
 def _binomial_by_rejection(n: Array, p: Array, key: Array) -> Array:
@@ -118,4 +128,4 @@ def binomial(n: ArrayLike, p: ArrayLike, shape: ShapeLike | None = None, dtype: 
     small = _by_search(ops.exp(few * ops.log1p(-rarer)), lambda k: (few - k) * odds, first)
     large = _binomial_by_rejection(ops.where(is_small, 100, trials), ops.where(is_small, 0.5, rarer), second)
     counts = ops.where(is_small, ops.minimum(small, trials), large)
-    return ops.where(chance > 0.5, trials - counts, counts).astype(result)
+    return _as_counts("binomial", ops.where(chance > 0.5, trials - counts, counts), result)

@@ -19,6 +19,7 @@ from nuvec.base.dtypes import (
     is_complex,
     is_float,
     real_dtype,
+    rounded,
     uint32,
     uint64,
 )
@@ -27,7 +28,9 @@ from nuvec.graph.node import Node, Type
 from nuvec.linalg.roots import symmetric_root
 from nuvec.ops.placement import device_of
 from nuvec.primitives import elementwise as ew
+from nuvec.primitives.sources import full
 from nuvec.random.keys import draw, key_words, random_bits
+from nuvec.random.normal_tail import TAIL_FROM, tail_quantile
 
 
 def unit(key: ArrayLike | None, kind: Type, *, is_open: bool = False) -> Node:
@@ -76,9 +79,20 @@ def uniform(
     if is_shape and shape is None and isinstance(high, float) and high == 1:
         raise InvalidValueError("", f"the bounds come first, and low={low} is not below high=1; write shape={low}")
     start, stop = parameters((low, high), shape, dtype, key)
-    span = ew.subtract(ew.widen(stop), ew.widen(start))
-    drawn = ew.cast(ew.add(ew.widen(start), ew.multiply(span, unit(key, start.type))), start.dtype)
-    return wrap(ew.select(ew.equal(drawn, stop), start, drawn))  # rounding can reach the end
+    share, ends = unit(key, start.type), [ew.widen(start), ew.widen(stop)]
+    if isinstance(low, int | float) and isinstance(high, int | float) and abs(high - low) < 1e38:
+        drawn = _between(*ends, share)
+        last = full(start.type, np.nextafter(*rounded([high, low], start.dtype)))
+    else:  # the span may overflow, though half of it cannot
+        scale = ew.select(ew.equal(ew.absolute(ew.subtract(*ends)), math.inf), 0.5, full(share.type, 1))
+        drawn = ew.divide(_between(*(ew.multiply(end, scale) for end in ends), share), scale)
+        last = ops.nextafter(wrap(stop), wrap(start))._read()
+    drawn = ew.cast(drawn, start.dtype)
+    return wrap(ew.select(ew.equal(drawn, stop), last, drawn))  # rounding can reach the end
+
+
+def _between(start: Node, stop: Node, share: Node) -> Node:
+    return ew.add(start, ew.multiply(ew.subtract(stop, start), share))
 
 
 def _from_erf(value: Node) -> Node:
@@ -119,20 +133,33 @@ def normal(
 def truncated_normal(
     lower: ArrayLike, upper: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None
 ) -> Array:
-    """Standard normal floats between `lower` and `upper`. A range beyond 7 or -7 is resolved only coarsely.
+    """Standard normal floats between `lower` and `upper`.
 
     >>> nv.random.truncated_normal(-2, 2, shape=(3,)).shape
     (3,)
     """
     low, high = parameters((lower, upper), shape, dtype, key)
-    if isinstance(lower, int | float) and isinstance(upper, int | float) and not lower <= upper:
+    are_numbers = isinstance(lower, int | float) and isinstance(upper, int | float)
+    if are_numbers and not lower <= upper:
         raise InvalidValueError("", f"lower, {lower}, must not be above upper, {upper}")
-    # In float32, erf is 1 from 5.4 standard deviations on, and coarse long before.
-    start, stop = (ew.erf(ew.divide(ew.cast(bound, float64), math.sqrt(2))) for bound in (low, high))
-    inner = ew.add(start, ew.multiply(ew.subtract(stop, start), unit(key, start.type, is_open=True)))
+    a, b = (wrap(ew.cast(bound, float64)) for bound in (low, high))  # in float32, erf is coarse long before the tail
+    share = wrap(unit(key, a._type, is_open=True))
+    start, stop = (ops.erf(bound / math.sqrt(2)) for bound in (a, b))
     below_one = 1 - 2.0**-53
-    drawn = ew.cast(_from_erf(ew.minimum(ew.maximum(inner, -below_one), below_one)), low.dtype)
-    return wrap(ew.minimum(ew.maximum(drawn, low), high))
+    drawn = wrap(_from_erf(ops.clip(start + (stop - start) * share, -below_one, below_one)._read()))
+    if not are_numbers or max(lower, -upper) >= TAIL_FROM:
+        is_left = b <= -TAIL_FROM
+        is_tail = is_left | (a >= TAIL_FROM)
+        near = ops.where(is_tail, ops.where(is_left, -b, a), TAIL_FROM)
+        far = ops.where(is_tail, ops.where(is_left, -a, b), math.inf)
+        size = tail_quantile(near, far, ops.where(is_left, 1 - share, share))
+        drawn = ops.where(is_tail, ops.where(is_left, -size, size), drawn)
+    result = ops.where(a == b, a / 2 + b / 2, ops.clip(drawn, a, b)).astype(low.dtype)._read()
+    if are_numbers:
+        return wrap(result)
+    failure = Failure(InvalidValueError, "truncated_normal", "lower must not be above upper", user_line())
+    is_valid = (~(a > b))._read()
+    return wrap(ew.check(result, is_valid, is_valid, failure))
 
 
 def _shifted_and_scaled(
