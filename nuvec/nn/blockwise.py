@@ -42,6 +42,8 @@ def padded_length(length: int) -> int:
 def attend(q: Array, k: Array, v: Array, visible: Visible) -> Array:
     """`softmax(q @ k.mT) @ v`, in the dtype of `q`, whose batch axes are the result's."""
     count, mask = q.shape[-2], visible.mask
+    if mask is not None and not isinstance(visible.length, Array):  # a cache is too large to copy
+        k, v = _only(_is_seen(mask, k), k, v)
     places = ops.arange(count, device=q.device)[:, None] + (visible.length - count)
     if count <= BLOCK or k.shape[-2] <= _UNROLLED_BLOCKS * BLOCK:
         return _attend_rows(q, k, v, places, visible)
@@ -53,6 +55,18 @@ def attend(q: Array, k: Array, v: Array, visible: Visible) -> Array:
     by_rows = [q, places, *([mask] if mask is not None and mask.shape[-2] > 1 else [])]
     (stacked,) = _loop(rows, [], [_blocks(x, -2) for x in by_rows], ceil_div(count, BLOCK))
     return ops.moveaxis(stacked, 0, -3).reshape(*q.shape[:-2], len(stacked) * BLOCK, v.shape[-1])[..., :count, :]
+
+
+def _is_seen(mask: Array, keys: Array) -> Array:
+    """Whether the mask shows each key to any query that it serves."""
+    shown = (mask if mask.dtype is bool_ else mask != -np.inf).any(-2)
+    sizes = (1,) * (mask.ndim - keys.ndim) + keys.shape[-mask.ndim : -2]
+    return shown.any([axis for axis, size in enumerate(sizes) if size == 1], keepdims=True)
+
+
+def _only(is_used: Array, keys: Array, values: Array) -> list[Array]:
+    """Zeros for the other tokens. A weight of 0 would not hide NaN, which padding and dropped tokens may hold."""
+    return [ops.where(is_used[..., None], x, 0) for x in (keys, values)]
 
 
 def _attend_rows(q: Array, k: Array, v: Array, places: Array, visible: Visible) -> Array:
@@ -75,18 +89,29 @@ def _attend_rows(q: Array, k: Array, v: Array, places: Array, visible: Visible) 
         shrink = ops.exp(carry[0] - top)
         return top, carry[1] * shrink + total, carry[2] * shrink + result
 
+    def last_step(carry: Arrays, blocks: Arrays) -> Arrays:
+        """Only this block of a cache reaches past the filled places."""
+        keys, values, columns, *masks = blocks
+        return step(carry, [*_only(columns < length, keys, values), columns, *masks])
+
     lowest = float(np.finfo(q.dtype).min)  # not -inf, so that a row with no visible key gives zeros
     by_keys = [_blocks(k, -2), _blocks(v, -2), _blocks(ops.arange(padded_length(size), device=q.device), -1)]
     by_keys += [_blocks(mask, -1)] if mask is not None and mask.shape[-1] > 1 else []
     carry: Arrays = ()
-    if size <= (BLOCK if isinstance(length, Array) else _UNROLLED_BLOCKS * BLOCK):
+    if isinstance(length, Array) and size <= BLOCK:
+        carry = last_step(carry, [x[0] for x in by_keys])
+    elif not isinstance(length, Array) and size <= _UNROLLED_BLOCKS * BLOCK:
         for number in range(len(by_keys[0])):
             carry = step(carry, [x[number] for x in by_keys])
     else:
         starts = ((1, lowest), (1, 0), (v.shape[-1], 0))
         carry = [ops.full((*q.shape[:-1], width), value, q.dtype, device=q.device) for width, value in starts]
         end = ops.maximum(places.max() + 1, 0) if causal else length
-        carry = _loop(step, carry, by_keys, (end + (BLOCK - 1)) // BLOCK)
+        if isinstance(length, Array):
+            last = ops.clip((end - 1) // BLOCK, 0, len(by_keys[0]) - 1)
+            carry = last_step(_loop(step, carry, by_keys, last), [x[last] for x in by_keys])
+        else:
+            carry = _loop(step, carry, by_keys, (end + (BLOCK - 1)) // BLOCK)
     _, total, result = carry
     return (result + 0.0) / ops.where(total == 0, 1, total)  # a masked block may or may not have turned -0.0 to 0.0
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 
@@ -26,6 +27,7 @@ from nuvec.transforms.custom import custom_function
 
 _RADII = {"nearest": 0, "linear": 1, "cubic": 2}
 _MOST_GATHERED = 32
+_LARGEST_DENOMINATOR = 10**6
 
 
 @define
@@ -82,7 +84,10 @@ class Upsample(Module):
         if self.mode == "nearest":
             if scale.is_integer():
                 return as_node(ops.repeat(wrap(x), int(scale), axis))
-            return _picked(x, axis, np.floor(np.arange(size) / scale))
+            # The fraction that the float stands for: 33 / 1.1 is 30, but in floats just below.
+            meant = Fraction(scale).limit_denominator(max(x.shape[axis], _LARGEST_DENOMINATOR))
+            new, (over, under) = np.arange(size), meant.as_integer_ratio()
+            return _picked(x, axis, new * under // over if over / under == scale else new / scale)
         places, weights = self._taps(x.shape[axis], size, scale)
         places = np.clip(places, 0, x.shape[axis] - 1).astype(np.int64)
         blend = custom_function(lambda y: _blended(y, axis, places, weights))

@@ -12,6 +12,7 @@ from nuvec.arrays.operands import as_node, promoted
 from nuvec.base.dtypes import is_complex
 from nuvec.base.errors import InvalidValueError
 from nuvec.graph.node import Node
+from nuvec.ops.infinite_weights import transposed_convolution
 from nuvec.ops.padding import pad
 from nuvec.ops.sliding import (
     Padding,
@@ -55,7 +56,7 @@ def _applied(wanted: Role, x: Node, w: Node, slides: Slides) -> Node:
 
     def real(x: Node, w: Node) -> Node:
         if wanted is Role.IMAGE:
-            return convolution(wanted, views.transpose(w, (*window, 1, 0, last)), x, slides)
+            return transposed_convolution(views.transpose(w, (*window, 1, 0, last)), x, slides)
         return convolution(wanted, x, views.transpose(w, (*window, last, 0, 1)), slides)
 
     if is_complex(x.dtype):

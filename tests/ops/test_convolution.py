@@ -180,3 +180,26 @@ def test_convolve_of_integers_is_exact_and_wraps(dtype):
     values = np.random.default_rng(0).integers(-(2**62), 2**62, 13)
     a, v = np.split(values > 2**60 if dtype is np.bool_ else values.astype(dtype), [9])
     assert_same(nv.convolve(a, v), np.convolve(a, v))
+
+
+@pytest.mark.parametrize(("over", "under"), [(11, 10), (7, 3), (7, 100), (27, 10)])
+def test_nearest_upsampling_by_a_fraction(over, under):
+    got = nn.Upsample(over / under)(nv.arange(300).reshape(1, 300, 1)).ravel().tolist()
+    assert len(got) >= 21 and got == [place * under // over for place in range(len(got))]
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_transposed_weight_that_is_not_finite_reaches_only_its_own_pixels(stride):
+    x = np.array([[1, -2, 0, 3], [2, 1, np.inf, 1]], np.float32)
+    w = np.array([[np.inf, 1, 2], [1, 2, -np.inf], [np.inf, 1, -np.inf], [np.nan, 1, 1], [1, 2, 3]], np.float32)
+    want = np.zeros((2, 3 * stride + 3, 5), np.float32)
+    with np.errstate(invalid="ignore"):
+        for place in range(4):
+            want[:, place * stride : place * stride + 3] += x[:, place, None, None] * w.T
+
+    def transposed(x, w):
+        return nv.conv_transpose1d(x[..., None], w[..., None], stride)
+
+    np.testing.assert_array_equal(transposed(nv.array(x), nv.array(w)), want)
+    by_filter = nv.compile(nv.vmap(transposed, (None, 0), -1))(x, w[:, None])
+    np.testing.assert_array_equal(by_filter[:, :, 0], want)

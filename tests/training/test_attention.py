@@ -151,3 +151,32 @@ def test_rope_multiplies_pairs_by_complex_phases(traditional):
 def test_misuse_is_named(call, message):
     with pytest.raises(nv.Error, match=message):
         call()
+
+
+@pytest.mark.parametrize(("capacity", "kept"), [(8, 2), (300, 127), (300, 130)])
+def test_dropped_tokens_leave_nothing_behind(capacity, kept):
+    q, k, v = (noise(1, 2, kept + 1, 4, seed=seed) for seed in range(3))
+    cache = KVCache(1, 2, capacity, 4)
+    cache.append(k[:, :, :kept], v[:, :, :kept])
+    cache.append(nv.full((1, 2, 5, 4), np.nan), nv.full((1, 2, 5, 4), np.inf))
+    cache.offset -= 5
+
+    def last_token(cache, q):
+        return attention(q, k[:, :, kept:], v[:, :, kept:], mask="causal", cache=cache)
+
+    def with_slope(cache, q):
+        return nv.value_and_grad(lambda pair: last_token(*pair).sum())((cache, q))
+
+    total, (_, slope) = nv.compile_mut(with_slope)(cache, q[:, :, kept:])
+    np.testing.assert_allclose(total, dense_attention(q[:, :, kept:], k, v).sum(), atol=1e-5)
+    np.testing.assert_allclose(slope, nv.grad(lambda q: attention(q, k, v).sum())(q[:, :, kept:]), atol=1e-5)
+
+
+@pytest.mark.parametrize("is_additive", [False, True])
+def test_masked_padding_may_hold_nan(is_additive):
+    q, k, v = noise(2, 4, 3, 4), noise(2, 2, 5, 4, seed=1), noise(2, 2, 5, 4, seed=2)
+    shown = (np.arange(5) < np.array([[3], [4]]))[:, None, None]
+    mask = np.where(shown, 0, -np.inf).astype(np.float32) if is_additive else shown
+    padded = [nv.where(shown.mT, x, np.nan) for x in (k, v)]
+    got = nv.compile(lambda *given: attention(*given, mask=mask))(q, *padded)
+    np.testing.assert_allclose(got, dense_attention(q, k, v, mask), atol=1e-5)
