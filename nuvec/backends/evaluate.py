@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from nuvec.backends.backend import Runner, backend_for
-from nuvec.base.context import context, profiling_threads
+from nuvec.backends.overwriting import PARTIAL_OPS, compute_part, detach
+from nuvec.backends.unread import overdue
+from nuvec.base.context import context, profiling_threads, unusual_threads
 from nuvec.base.devices import CPU
 from nuvec.base.dtypes import NumpyArray, is_inexact
 from nuvec.base.errors import DeviceError, Error, TraceError, refused_memory, user_line
@@ -19,14 +21,14 @@ from nuvec.base.room import CHECKED_BYTES, require_capacity
 from nuvec.compiler.nan_checks import can_make_nan
 from nuvec.control.foreign import CALLBACK
 from nuvec.control.loop import has_effects
-from nuvec.graph.node import NO_VALUE, OUTPUT, Node, data, shared_type
+from nuvec.graph.node import LARGE_WEIGHT, NO_VALUE, OUTPUT, Node, data, shared_type
 from nuvec.graph.param_history import note_history
 from nuvec.graph.scope import NO_SCOPES, VARIABLES, innermost_abstract, still_open
 from nuvec.graph.tape import Equation, Tape
 from nuvec.primitives.sources import CONSTANT
 from nuvec.primitives.views import ENTER, TRANSFER
 
-MAX_PENDING_KIB = 1 << 18
+MAX_PENDING_KIB = LARGE_WEIGHT
 _SERIAL = attrgetter("serial")
 _MAX_RUNNERS = 2048
 _runners: dict[tuple[Any, ...], tuple[Runner, int]] = {}  # by op and types, with the weight of the result
@@ -110,19 +112,21 @@ def _settle(node: Node, inputs: tuple[Node, ...]) -> None:
                 node.error = source.error
             return
         values.append(value)
-    runner, weight = node.runner, 0
-    if runner is None:
-        signature = [node.prim, node.params, node.type]
-        for source in inputs:
-            signature.append(source.type)
-        key = tuple(signature)
-        if not node.prim.multi and node.origin is None:
-            runner, weight = _runners.get(key, (None, 0))
     try:
-        if runner is None:
-            node.value, node.weight = _compute(node, inputs, key), node.type.nbytes >> 10
+        if (runner := node.runner) is not None:
+            node.value = value = _silent.copy().run(runner, *values)
+            node.weight = value.nbytes
+        elif node.prim in PARTIAL_OPS and compute_part(node, inputs, values):
+            node.weight = node.type.nbytes
         else:
-            node.value, node.weight = _silent.copy().run(runner, *values), weight
+            signature = [node.prim, node.params, node.type]
+            for source in inputs:
+                signature.append(source.type)
+            key = tuple(signature)
+            if node.prim.multi or node.origin is not None or (known := _runners.get(key)) is None:
+                node.value, node.weight = _compute(node, inputs, key), node.type.nbytes
+            else:
+                node.value, node.weight = _silent.copy().run(known[0], *values), known[1]
     except DeviceError:
         raise  # says nothing about the value: there may be room next time
     except Error as error:
@@ -163,7 +167,7 @@ def _compute(node: Node, inputs: tuple[Node, ...], key: tuple[Any, ...]) -> Any:
     else:
         if len(_runners) >= _MAX_RUNNERS:
             _runners.clear()
-        _runners[key] = runner, node.type.nbytes >> 10
+        _runners[key] = runner, node.type.nbytes
         results = (_silent.copy().run(runner, *values),)
     if node.origin is not None and can_make_nan(prim):
         for value, kind in zip(results, types, strict=True):
@@ -211,17 +215,14 @@ def dense_values(nodes: Sequence[Node]) -> list[Any]:
 
 
 def evaluate_early(nodes: Sequence[Node]) -> None:
-    """Find a NaN at the line that made it, and keep a graph that nobody reads from growing without bound.
+    """For new results: find a NaN at the line that made it, and free what only unread results keep alive.
 
     A tree's nodes go together, since one of them alone would leave the others holding all that they share.
     """
-    if innermost_abstract() is not None:
-        return
-    if context.settings.watch_nans:
+    if unusual_threads and context.settings.watch_nans and innermost_abstract() is None:
         evaluate([node for node in nodes if node.origin is not None and node.error is None])
-    if any(node.weight > MAX_PENDING_KIB and node.value is None for node in nodes):
-        pending = [node for node in nodes if node.value is None and not still_open(node.scopes)]
-        for node in pending:
-            node.weight = 0
+    if due := overdue(nodes):
         with suppress(Error):  # it sticks to the node, or comes back, and is raised when the value is read
-            evaluate(pending)
+            evaluate(due)
+        for node in due:
+            detach(node)

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from nuvec.backends.backend import Runner, backend_for
+from nuvec.backends.overwriting import WRITES
 from nuvec.base.devices import CPU
 from nuvec.base.dtypes import is_bfloat16, rounded
 from nuvec.graph.node import SMALL_BYTES, Node, Type, connect
 from nuvec.graph.primitive import Primitive
 from nuvec.graph.tape import Equation, Tape
 from nuvec.primitives.sources import CONSTANT, constant, full, repeated
-from nuvec.primitives.views import BROADCAST
+from nuvec.primitives.views import BROADCAST, SLICE
 
 _MAX_EQUATIONS, _FEWEST_FUSED, _STEPS_PER_COMPILE = 2048, 3, 1 << 13
 _SPREADING = (BROADCAST, CONSTANT)
@@ -34,9 +35,13 @@ class Shortcut:
     def __init__(self, name: str, tape: Tape, *, takes_number: bool = False) -> None:
         self.tape, self.type, self.takes_number = tape, tape.output_types[0], takes_number
         runners = [_runner(equation, tape) for equation in tape.equations]
+        replayed = [
+            None if equation.prim is SLICE and tape.types[equation.inputs[0]].nbytes >= SMALL_BYTES else runner
+            for equation, runner in zip(tape.equations, runners, strict=True)
+        ]  # `overwriting` may want such a slice copied
         self._steps = [
             (equation.prim, _picker(equation.inputs), equation.params, equation.types[0], runner)
-            for equation, runner in zip(tape.equations, runners, strict=True)
+            for equation, runner in zip(tape.equations, replayed, strict=True)
         ]
         whole = Primitive(name, expand=tape.replay, widens=False)
         self.fused = whole if not takes_number and _gains_by_fusing(tape) else None
@@ -82,6 +87,9 @@ class Shortcut:
 
 def _gains_by_fusing(tape: Tape) -> bool:
     """Whether it stores a large array only to read it again. A program would also write out a broadcast."""
+    last = tape.equations[-1] if tape.equations else None
+    if last and last.prim in WRITES and 2 * tape.types[last.inputs[1]].size <= last.types[0].size:
+        return False  # by itself, the write may work in place
     steps = [equation for equation in tape.equations if not (equation.prim.view or equation.prim.is_source)]
     return any(step.types[0].nbytes >= SMALL_BYTES for step in steps[:-1]) and tape.equations[-1].prim is not BROADCAST
 

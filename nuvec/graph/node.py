@@ -8,6 +8,7 @@ from math import prod
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from nuvec.base.cached import cached_property
 from nuvec.base.context import context, unusual_threads
 from nuvec.base.devices import CPU, Device
 from nuvec.base.dtypes import DType, NumpyArray, float32
@@ -25,8 +26,10 @@ OUTPUT = Primitive("output")  # picks one result of a `multi` primitive
 JOINED = Primitive("joined")  # all of a small op that no transform follows: it has a runner, and its name as a param
 
 BY_VALUE, BY_GRADIENT = 1, 2  # how a node depends on a Param
-NODE_WEIGHT = 64  # weights estimate the KiB that a pending graph holds on to
-SMALL_BYTES = NODE_WEIGHT << 10  # a smaller value is no more than its node is reckoned to hold, so it is not weighed
+NODE_WEIGHT = 512  # a node's weight estimates the bytes that it keeps alive: its value, or its pending graph
+LARGE_WEIGHT = 1 << 15  # `backends.unread` looks at the nodes that weigh more
+_LARGE_SIZE = 1 << 14  # elements; such a node counts as large while pending, since its users will keep its value
+SMALL_BYTES = 1 << 16  # an op on a smaller value takes about as long as making its node
 
 
 class Type(NamedTuple):
@@ -80,7 +83,6 @@ class Node:
     params: tuple[Any, ...] = ()
     scopes: Scopes = NO_SCOPES
     serial = 0
-    weight = 0
     weighed = False
     error: Error | None = None
     origin: Origin | None = None
@@ -114,6 +116,10 @@ class Node:
     def ndim(self) -> int:
         return len(self.type.shape)
 
+    @cached_property
+    def weight(self) -> int:
+        return self.type.nbytes
+
 
 class _Op(Node):
     """What `connect` makes. Python reads and writes a slot several times as fast as a field with a default."""
@@ -133,9 +139,10 @@ def apply(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], re
 
 
 def connect(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], result: Type) -> Node:
-    if len(result.shape) > MAX_AXES or not 0 < prod(result.shape) <= MAX_ELEMENTS:
+    if not 0 < (size := prod(result.shape)) <= MAX_ELEMENTS or len(result.shape) > MAX_AXES:
         require_shape(prim.name, result.shape)
-    scopes, fresh_weight, largest_weight, from_param = NO_SCOPES, 0, 0, 0
+    scopes, fresh_weight, from_param = NO_SCOPES, 0, 0
+    largest_weight = 0 if size < _LARGE_SIZE or prim.view else LARGE_WEIGHT
     for source in inputs:
         if source.from_param > from_param:
             from_param = source.from_param
@@ -144,7 +151,7 @@ def connect(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], 
         if not source.weighed:  # a shared input counts once, or weights would grow exponentially
             source.weighed = True
             fresh_weight += source.weight
-        elif source.weight > largest_weight and source.value is None:
+        elif source.weight > largest_weight:
             largest_weight = source.weight
     node = _Op()
     node.type, node.prim, node.inputs = result, prim, inputs
@@ -154,6 +161,7 @@ def connect(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], 
     node.from_param = from_param and (from_param if prim.jvp or prim is OUTPUT else BY_VALUE)
     node.scopes = scopes and still_open(scopes)
     if scopes and VARIABLES in scopes:
+        node.weight = 0  # evaluating it would free nothing
         VARIABLES.on_node(node)
     if unusual_threads:
         if inputs and context.scopes:  # an abstract scope also records ops that depend on none
@@ -175,7 +183,7 @@ def joined(runner: Any, inputs: tuple[Node, ...], name: tuple[str], result: Type
         if not source.weighed:
             source.weighed = True
             fresh_weight += source.weight
-        elif source.value is None and source.weight > largest_weight:
+        elif source.weight > largest_weight:
             largest_weight = source.weight
     node = _Op()
     node.type, node.prim, node.inputs = result, JOINED, inputs
@@ -213,14 +221,14 @@ def data(value: Any, result: Type) -> Node:
     """A node for a dense value on a device."""
     node = Node()
     node.type = node.ready = shared_type(result)
-    node.value, node.weight = value, prod(result.shape) * result.dtype.itemsize >> 10
+    node.value, node.weight = value, prod(result.shape) * result.dtype.itemsize
     return node
 
 
 def host_data(value: NumpyArray, dtype: DType) -> Node:
     node = Node()
     node.type = node.ready = shared_type(tuple.__new__(Type, (value.shape, dtype, CPU)))
-    node.value, node.weight = value, value.nbytes >> 10
+    node.value, node.weight = value, value.nbytes
     return node
 
 

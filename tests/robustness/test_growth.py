@@ -2,6 +2,7 @@
 
 import gc
 import linecache
+import tracemalloc
 import weakref
 
 import llvmlite.binding as llvm
@@ -11,7 +12,7 @@ import pytest
 import nuvec as nv
 from nuvec import nn
 from nuvec.arrays import shortcuts
-from nuvec.backends import evaluate
+from nuvec.backends import evaluate, unread
 from nuvec.backends.cpu import codegen, loader, single_ops
 from nuvec.backends.cpu.runtime import memory
 from nuvec.graph.node import Node
@@ -50,6 +51,48 @@ def test_a_total_that_is_never_read_keeps_a_bounded_graph():
     for _ in range(15_000):
         total += 1
     assert alive(Node) < before + 10_000 and total.tolist() == [15_000] * 2
+
+
+def read_first(batch):
+    assert all(batch[row].sum().item() >= 0 for row in range(3))
+    return batch.mean()
+
+
+def evaluated_later(batch):
+    mean = (made := nv.full(batch.shape, batch[0, 0].item()) + 0).mean()
+    made.eval()
+    return mean
+
+
+ONE, double = nv.Param(1.0), nv.compile(lambda x: x * 2)
+UNREAD = {
+    "mean": nv.mean,
+    "element": lambda batch: batch[0, 0],
+    "product": lambda batch: batch[0] @ nv.ones(128) / 128,
+    "of a compiled result": lambda batch: double(batch).max() / 2,
+    "value beside a gradient": lambda batch: nv.value_and_grad(lambda w: (batch * w).mean())(1.0)[0],
+    "with a parameter": lambda batch: (batch * ONE).mean(),
+    "of a batch that was read": read_first,
+    "of a batch that is evaluated later": evaluated_later,
+}
+
+
+@pytest.mark.parametrize("case", UNREAD)
+def test_unread_results_keep_a_bounded_part_of_their_inputs(case, monkeypatch):
+    def results(count):
+        return [UNREAD[case](nv.array(np.full((128, 128), i, np.float32))) for i in range(count)]
+
+    for name in ("MAX_QUEUED_BYTES", "MAX_EXEMPT_BYTES"):
+        monkeypatch.setattr(unread, name, 1 << 19)
+    monkeypatch.setattr(unread, "_exempt", unread.deque())
+    nv.eval(results(12))  # which compiles the kernels
+    monkeypatch.setattr(memory, "_pool", memory._Pool())
+    tracemalloc.start()
+    try:
+        kept, peak = results(300), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 100 * 128 * 128 * 4 and [result.item() for result in kept] == list(range(300))
 
 
 def test_the_tables_of_uncompiled_ops_are_bounded(monkeypatch):

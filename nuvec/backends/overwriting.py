@@ -1,0 +1,108 @@
+"""Lets an uncompiled write to a small part of a large array reuse the array's memory, if nothing can see the old value.
+
+A write in place is one assignment that may be repeated, so Ctrl-C, a fork or a second thread that evaluates the same
+node finds nothing half done.
+"""
+
+from __future__ import annotations
+
+from sys import getrefcount
+from typing import Any
+
+import numpy as np
+
+from nuvec.backends.backend import backend_for
+from nuvec.backends.cpu.runtime.memory import HELD_ONCE, owns_memory
+from nuvec.base.devices import CPU
+from nuvec.base.dtypes import NumpyArray, int64
+from nuvec.base.limits import MAX_AXES
+from nuvec.graph.node import SMALL_BYTES, Node, Type
+from nuvec.graph.scope import still_open
+from nuvec.graph.tape import Equation
+from nuvec.primitives.indexing import SCATTER, other_axes
+from nuvec.primitives.sources import CONSTANT
+from nuvec.primitives.views import SLICE, UPDATE
+
+WRITES = frozenset((UPDATE, SCATTER))
+PARTIAL_OPS = WRITES | {SLICE}
+_MIN_RATIO = 8  # of an array's size to that of a small part
+_MAX_VIEWS = 4
+_BYTES_PER_INDEX, _MIN_SCATTERED_BYTES = 512, 1 << 18  # copying this much takes as long as finding repeated indices
+_window: Any = SLICE.numpy
+
+
+def compute_part(node: Node, inputs: tuple[Node, ...], values: list[Any]) -> bool:
+    """Gives the node its value, and says so, if it writes or slices a small part of a large array."""
+    source = inputs[0]
+    if (size := source.type.nbytes) < SMALL_BYTES or source.type.device is not CPU or node.origin is not None:
+        return False
+    if node.prim is SLICE:
+        if _MIN_RATIO * node.type.nbytes > size or not (source.prim in WRITES or source.from_param):
+            return False
+        node.value = _window(node.type, values[0], *node.params).copy()
+        return True
+    del source  # it would count as a holder
+    if node.prim is UPDATE:
+        if not _is_donatable(node, inputs, values):
+            return False
+        _window(inputs[1].type, values[0], *node.params)[...] = values[1]
+        node.value = values[0]
+        return True
+    is_few = size >= max(_MIN_SCATTERED_BYTES, _MIN_RATIO * values[1].nbytes + _BYTES_PER_INDEX * values[2].size)
+    if not is_few or inputs[0].prim is CONSTANT or len(node.params[1]) == MAX_AXES:  # one more than NumPy takes
+        return False
+    _scatter(node, inputs, values)
+    return True
+
+
+def _scatter(node: Node, inputs: tuple[Node, ...], values: list[Any]) -> None:
+    axes = node.params[1]
+    order = (*axes, *other_axes(node.ndim, axes))
+    places = tuple(index.reshape(-1) for index in values[2:])
+    # A sum must not be added twice, so the new rows stay with the node until it has its value.
+    rows = vars(node).setdefault("rows", _new_rows(node, values[0].transpose(order), places, values[1]))
+    if node.value is None:
+        target = values[0] if _is_donatable(node, inputs, values) else backend_for(CPU).dense(values[0], node.type)
+        target.transpose(order)[places] = rows
+        node.value = target
+    vars(node).pop("rows", None)
+
+
+def _new_rows(node: Node, old: NumpyArray, places: tuple[Any, ...], changes: NumpyArray) -> NumpyArray:
+    """What each index leaves in its place. The op's own kernel runs on a copy of just those rows."""
+    kind, rows = node.params[0], old[places]
+    changes = changes.reshape(rows.shape)
+    if kind == "set" and len(rows) == 1:
+        return changes
+    flat = np.ravel_multi_index(places, old.shape[: len(places)])
+    _, firsts, repeats = np.unique(flat, return_index=True, return_inverse=True)
+    slots, part = firsts[repeats], node.type.with_shape(rows.shape)
+    equation = Equation(SCATTER, (), (kind, (0,)), (part,))
+    runner = backend_for(CPU).prepare(equation, [part, part, Type(slots.shape, int64, CPU)])
+    return runner(rows, changes, slots)[slots]  # type: ignore[no-any-return]
+
+
+def _is_donatable(node: Node, inputs: tuple[Node, ...], values: list[Any]) -> bool:
+    """Whether only `inputs` has the old node, only that node and `values` have its value, and no view of it exists."""
+    is_unshared = getrefcount(inputs[0]) == getrefcount(values[0]) - 1 == HELD_ONCE
+    return is_unshared and owns_memory(values[0]) and not still_open(node.scopes)  # `grad` keeps the inputs
+
+
+def is_read_of_written(node: Node) -> bool:
+    """Whether the node's first operand is a large array, or a view of one, that came from a write to a part."""
+    for _ in range(_MAX_VIEWS):
+        if not (inputs := node.inputs):
+            return False
+        node = inputs[0]
+        if node.prim in WRITES:
+            return node.type.nbytes >= SMALL_BYTES and node.type.device is CPU
+        if node.prim.view is None:
+            return False
+    return False
+
+
+def detach(node: Node) -> None:
+    """Replaces a value that is a small view of a large array by a copy, so that it does not keep the array."""
+    value = node.value
+    if type(value) is np.ndarray and getattr(value.base, "nbytes", 0) >= _MIN_RATIO * value.nbytes:
+        node.value = value.copy()
