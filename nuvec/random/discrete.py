@@ -23,15 +23,16 @@ from nuvec.base.dtypes import (
     uint32,
     uint64,
 )
-from nuvec.base.errors import Failure, InvalidTypeError, InvalidValueError, RangeError, user_line
+from nuvec.base.errors import Error, Failure, InvalidTypeError, InvalidValueError, RangeError, user_line
 from nuvec.graph.node import Node
 from nuvec.ops.placement import device_of
 from nuvec.primitives import elementwise as ew
-from nuvec.primitives.sources import full
-from nuvec.primitives.views import stop_gradient
-from nuvec.random.distributions import checked, parameters, unit
+from nuvec.primitives.views import reshape, slice_axis, stop_gradient
+from nuvec.random.distributions import checked, unit
 from nuvec.random.keys import draw, key_words, random_bits
 from nuvec.transforms.keys import MASK
+
+_CHANCE_BITS = 62  # with the 24 of a float32 draw, no chance could be below 6e-8
 
 
 @draw
@@ -68,10 +69,16 @@ def bernoulli(p: ArrayLike = 0.5, shape: ShapeLike | None = None, key: Any = Non
     >>> nv.random.bernoulli([0.0, 1.0])
     array([False,  True], dtype=bool)
     """
-    if isinstance(p, int | float) and not 0 <= p <= 1:
+    if not isinstance(p, int | float):
+        (chance,) = checked("bernoulli", (p,), None, key, lambda x: (x >= 0) & (x <= 1), "p must be from 0 to 1")
+        bound = ops.ceil(chance * 2.0**_CHANCE_BITS).astype(int64)._read()
+    elif 0 <= p <= 1:
+        bound = as_node(math.ceil(p * 2.0**_CHANCE_BITS), int64, device_of(key))
+    else:
         raise InvalidValueError("", f"p must be from 0 to 1, not {p}")
-    (chance,) = parameters((p,), shape, None, key)
-    return wrap(ew.less(unit(key, chance.type), ew.widen(chance)))
+    bound = bound if shape is None else broadcast_into(bound, as_shape(shape))
+    drawn = ew.shift_right(random_bits(key_words(key, bound.device), bound.shape, uint64), 64 - _CHANCE_BITS)
+    return wrap(ew.less(ew.bitcast(drawn, int64), bound))
 
 
 @op
@@ -87,15 +94,16 @@ def randint(
     if is_inexact(result):
         raise InvalidTypeError("", f"draws integers, not {result}")
     are_numbers = all(isinstance(bound, int | np.integer) for bound in (low, high))
-    start, last = _number_range(int(low), int(high), result, device) if are_numbers else _array_range(low, high, device)
+    start, last = (_number_range if are_numbers else _array_range)(low, high, result, device)
     extents = start.shape if shape is None else as_shape(shape)
     start, span = broadcast_into(start, extents), broadcast_into(ew.add(ew.subtract(last, start), 1), extents)
-    drawn = random_bits(key_words(key, start.device), extents, uint64)
-    return wrap(ew.cast(ew.add(start, ew.select(ew.equal(span, 0), drawn, _scaled(drawn, span))), result))  # 0 is 2**64
+    widest = int(high) - int(low) if are_numbers else 1 << 8 * result.itemsize
+    return wrap(ew.cast(ew.add(start, _below(span, widest, key)), result))
 
 
-def _number_range(low: int, high: int, dtype: DType, device: Device | None) -> list[Node]:
+def _number_range(low: ArrayLike, high: ArrayLike, dtype: DType, device: Device | None) -> list[Node]:
     """The first and the last value, wrapped to uint64."""
+    low, high = int(low), int(high)
     if low >= high:
         raise InvalidValueError("", f"high, {high}, must be above low, {low}")
     if low < extremes(dtype)[0] or high - 1 > extremes(dtype)[1]:
@@ -103,13 +111,31 @@ def _number_range(low: int, high: int, dtype: DType, device: Device | None) -> l
     return [as_node(bound & MASK, uint64, device) for bound in (low, high - 1)]
 
 
-def _array_range(low: ArrayLike, high: ArrayLike, device: Device | None) -> list[Node]:
+def _array_range(low: ArrayLike, high: ArrayLike, dtype: DType, device: Device | None) -> list[Node]:
     start, stop = aligned([as_node(bound, None, device) for bound in (low, high)])
     if not (is_integer(start.dtype) and is_integer(stop.dtype)):
         raise InvalidTypeError("", f"needs integer bounds, not {start.dtype} and {stop.dtype}")
     failure = Failure(InvalidValueError, "randint", "high must be above low, {}", user_line())
     first = ew.check(ew.cast(start, uint64), ops.less(wrap(start), wrap(stop))._read(), start, failure)
-    return [first, ew.subtract(ew.cast(stop, uint64), 1)]
+    last, (least, most) = wrap(stop) - 1, extremes(dtype)
+    fits = (wrap(start) >= max(least, extremes(start.dtype)[0])) & (last <= min(most, extremes(stop.dtype)[1]))
+    return [
+        first,
+        _required(last, fits, RangeError, "randint", f"the range does not fit {dtype}").astype(uint64)._read(),
+    ]
+
+
+def _below(span: Node, widest: int, key: Any) -> Node:
+    """Integers below `span`, which is at most `widest`, and where 0 stands for 2**64."""
+    words = key_words(key, span.device)
+    if widest <= 1 << 32:
+        return _scaled(random_bits(words, span.shape, uint64), span)
+    # With one word, some values of a wide span would be twice as likely as others. A second one carries into it.
+    both = random_bits(words, (2, *span.shape), uint64)
+    upper, lower = (reshape(slice_axis(both, 0, part, part + 1), span.shape) for part in (0, 1))
+    fraction = ew.multiply(upper, span)
+    carry = ew.cast(ew.less(ew.add(fraction, _scaled(lower, span)), fraction), uint64)
+    return ew.select(ew.equal(span, 0), upper, ew.add(_scaled(upper, span), carry))
 
 
 def _scaled(drawn: Node, span: Node) -> Node:
@@ -129,15 +155,49 @@ def categorical(
     >>> nv.random.categorical([-nv.inf, 0.0, -nv.inf], num_samples=3)
     array([1, 1, 1], dtype=int64)
     """
-    node = stop_gradient(ew.widen(as_float(logits)))
-    scores = ops.moveaxis(wrap(node), as_axis(axis, node.ndim), -1)
+    node = stop_gradient(ew.cast(as_float(logits), float64))
     if shape is not None and num_samples is not None:
         raise InvalidValueError("", "give shape or num_samples, not both")
+    scores = _below_highest(ops.moveaxis(wrap(node), as_axis(axis, node.ndim), -1))
+    *rows, classes = scores.shape
     if num_samples is not None:
-        scores, shape = scores[..., None, :], (*scores.shape[:-1], num_samples)
-    scores = scores if shape is None else ops.broadcast_to(scores, (*as_shape(shape), scores.shape[-1]))
-    (noise,) = parameters((scores,), None, None, key)
-    return ops.argmax(scores - ops.log(-ops.log(wrap(unit(key, noise.type, is_open=True)))), -1)
+        scores, shape = scores[..., None, :], (*rows, num_samples)
+    extents = tuple(rows) if shape is None else as_shape(shape)
+    spread = wrap(broadcast_into(scores._read(), (*extents, classes)))
+    if spread.size <= scores.size:  # at most one draw from each row
+        return ops.argmax(_with_gumbel_noise(spread, key), -1)
+    own = (1,) * (spread.ndim - scores.ndim) + scores.shape[:-1]
+    order = sorted(range(len(extents)), key=lambda place: own[place] == 1)  # the axes of the rows, then the samples
+    shares = wrap(unit(key, node.type.with_shape(extents))).transpose(order)
+    places = _by_inversion(ops.exp(scores).reshape(-1, classes), shares.reshape(math.prod(own), -1))
+    return places.reshape(shares.shape).transpose([order.index(place) for place in range(len(order))])
+
+
+def _below_highest(logits: Array) -> Array:
+    """Each row less its highest logit, which may be infinite."""
+    if not logits.shape[-1]:
+        raise InvalidValueError("", "needs at least one class")
+    highest = ops.max(logits, -1, keepdims=True)
+    rule = "each row of logits needs one that is above -inf, and none may be NaN"
+    highest = _required(highest, highest > -math.inf, InvalidValueError, "categorical", rule)
+    return ops.where(logits == highest, 0, logits - highest)
+
+
+def _with_gumbel_noise(logits: Array, key: Any) -> Array:
+    """Their order is then that of draws without replacement."""
+    return logits - ops.log(-ops.log(wrap(unit(key, logits._type, is_open=True))))
+
+
+def _by_inversion(weights: Array, shares: Array) -> Array:
+    """The places at which each row's running sum passes these shares of its total."""
+    # Rounding must not open a step in the distribution function where the weight is 0.
+    steps = ops.cummax(ops.where(weights > 0, ops.cumsum(weights, -1), 0), -1)
+    return ops.searchsorted(steps[..., :-1], shares * steps[..., -1:], "right")
+
+
+def _required(x: Array, is_valid: Array, error: type[Error], name: str, rule: str) -> Array:
+    valid = broadcast_into(is_valid._read(), x.shape)
+    return wrap(ew.check(x._read(), valid, valid, Failure(error, name, rule, user_line())))
 
 
 @draw
@@ -149,7 +209,11 @@ def geometric(p: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, k
     """
     (chance,) = checked("geometric", (p,), shape, key, lambda x: (x > 0) & (x <= 1), "p must be above 0 and at most 1")
     failures = ops.log(wrap(unit(key, chance._type, is_open=True))) / ops.log1p(-chance)
-    return (ops.floor(failures) + 1).astype(as_dtype(dtype, int64))
+    trials, result = ops.floor(failures) + 1, as_dtype(dtype, int64)
+    if not is_inexact(result):  # a cast alone would saturate
+        rule = f"a draw does not fit {result}; use a wider dtype, or float64"
+        trials = _required(trials, trials < float(extremes(result)[1] + 1), RangeError, "geometric", rule)
+    return trials.astype(result)
 
 
 def _population(x: ArrayLike, axis: int, key: Any) -> tuple[Array | None, int, Device | None]:
@@ -206,8 +270,8 @@ def choice(
     if p is not None and count:
         places = _weighted_places(as_node(p, float64, device), length, count, replace, key)
     elif replace:
-        drawn = random_bits(key_words(key, device), (count,), uint64)
-        places = wrap(ew.cast(_scaled(drawn, full(drawn.type, length)), int64))
+        span = broadcast_into(as_node(length, uint64, device), (count,))
+        places = wrap(ew.cast(_below(span, length, key), int64))
     else:
         places = _shuffled_range(length, count, key, device)
     return places.reshape(extents) if items is None else ops.take(items, places.reshape(extents), axis)
@@ -217,12 +281,9 @@ def _weighted_places(p: Node, length: int, count: int, replace: bool, key: Any) 
     if p.shape != (length,):
         raise InvalidValueError("", f"p needs shape ({length},), not {p.shape}")
     needed, weights = 1 if replace else count, wrap(stop_gradient(p))
-    is_valid = (ops.all((weights >= 0) & (weights < math.inf)) & (ops.sum(weights > 0) >= needed))._read()
+    is_valid = ops.all((weights >= 0) & (weights < math.inf)) & (ops.sum(weights > 0) >= needed)
     rule = f"p must be finite and not negative, and at least {needed} of it above 0"
-    valid = broadcast_into(is_valid, p.shape)
-    weights = wrap(ew.check(weights._read(), valid, valid, Failure(InvalidValueError, "choice", rule, user_line())))
-    if not replace:  # the first to arrive, when each waits an exponential time at its own rate
-        return ops.top_k(weights / -ops.log(wrap(unit(key, p.type, is_open=True))), count)[1]
-    # Rounding must not open a step in the distribution function where the weight is 0.
-    steps = ops.cummax(ops.where(weights > 0, ops.cumsum(weights), 0))
-    return ops.searchsorted(steps[:-1], wrap(unit(key, p.type.with_shape([count]))) * steps[-1], "right")
+    weights = _required(weights, is_valid, InvalidValueError, "choice", rule)
+    if not replace:
+        return ops.top_k(_with_gumbel_noise(ops.log(weights), key), count)[1]
+    return _by_inversion(weights / ops.max(weights), wrap(unit(key, p.type.with_shape([count]))))  # or sums overflow
