@@ -8,7 +8,17 @@ from nuvec import ops
 from nuvec.arrays.array import Array
 from nuvec.arrays.failures import errors_of
 from nuvec.optim.leaves import Slots
-from nuvec.optim.optimizer import Optimizer, Rate, State, averaged, checked_betas, checked_number, flushed, mean_square
+from nuvec.optim.optimizer import (
+    Optimizer,
+    Rate,
+    State,
+    averaged,
+    checked_betas,
+    checked_number,
+    flushed,
+    mean_square,
+    with_eps,
+)
 from nuvec.structure.fields import define, field
 
 
@@ -57,7 +67,7 @@ class Adam(Optimizer):
         root = ops.sqrt(mean_square(state, "v", gradient, self.betas[1]))
         if self.bias_correction:
             root = root * state["root_scale"]
-        return parameter - state["learning_rate"] * m / (root + self.eps)
+        return parameter - state["learning_rate"] * m / with_eps(root, self.eps, gradient)
 
 
 @define

@@ -7,7 +7,7 @@ from nuvec.arrays.array import Array
 from nuvec.arrays.failures import errors_of
 from nuvec.ops.squares import nan_if_infinite
 from nuvec.optim.leaves import Slots
-from nuvec.optim.optimizer import Optimizer, Rate, State, checked_number, mean_square
+from nuvec.optim.optimizer import Optimizer, Rate, State, checked_number, mean_square, with_eps
 from nuvec.structure.fields import define, field
 
 
@@ -35,7 +35,7 @@ class Adagrad(Optimizer):
 
     def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
         state["v"] = nan_if_infinite(state["v"] + ops.square(gradient))
-        return parameter - state["learning_rate"] * gradient / (ops.sqrt(state["v"]) + self.eps)
+        return parameter - state["learning_rate"] * gradient / with_eps(ops.sqrt(state["v"]), self.eps, gradient)
 
 
 @define
@@ -65,7 +65,7 @@ class RMSprop(Optimizer):
 
     def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
         root = ops.sqrt(mean_square(state, "v", gradient, self.alpha))
-        return parameter - state["learning_rate"] * gradient / (root + self.eps)
+        return parameter - state["learning_rate"] * gradient / with_eps(root, self.eps, gradient)
 
 
 @define

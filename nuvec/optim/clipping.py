@@ -63,7 +63,8 @@ def clip_grad_norm(grads: T, max_norm: ArrayLike) -> tuple[T, Array]:
     norm = _joint_norm(counted or [ops.zeros(())])
     limit = scalar_for(norm, max_norm)
     margin = 1e-6 * ops.minimum(norm, 1)  # PyTorch's, but no more than that share of a small norm
-    scale = ops.where(norm <= limit, 1, limit / nan_if_infinite(norm + margin))
+    fits = norm <= limit
+    scale = ops.where(fits, 1, limit / ops.where(fits, 1, nan_if_infinite(norm + margin)))
     first = ops.where(scale < _TINY, scalar_for(scale, _TINY), 1)
     second = scale / first
     clipped = _on_floats(lambda grad: times_both(grad, scalar_for(grad, first), scalar_for(grad, second)), grads)

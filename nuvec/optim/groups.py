@@ -40,8 +40,8 @@ class _GroupRate(Array):
 class MultiOptimizer(Updater):
     """Gives each leaf to the optimizer of the first filter that takes it, and what is left to the last optimizer.
 
-    A filter is a pattern for the path, such as "*.bias", or a function of the path and the parameter. One
-    that takes nothing raises.
+    A filter is a pattern for the path, such as "*.bias", or a function of the path and the parameter.
+    One that takes nothing raises.
 
     >>> params, grads = {"w": nv.ones(1), "b": nv.ones(1)}, {"w": nv.ones(1), "b": nv.ones(1)}
     >>> optim.MultiOptimizer([optim.SGD(0.5), optim.SGD(0.25)], ["b"]).update(params, grads)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
@@ -79,6 +80,13 @@ def mean_square(state: State, name: str, x: Array, decay: float) -> Array:
     return state[name]
 
 
+def with_eps(root: Array, eps: float, gradient: Array) -> Array:
+    """`root + eps`, or NaN if the squares under the root underflowed and `eps` is too small to stand in for them."""
+    if eps > 100 * float(np.finfo(root.dtype).tiny) ** 0.5:
+        return root + eps
+    return ops.where((root == 0) & (ops.abs(gradient) > eps), math.nan, root + eps)
+
+
 def euclidean_norm(x: Array) -> Array:
     from nuvec.linalg import vector_norm  # here, since most programs start without that package
 
@@ -123,7 +131,7 @@ class Optimizer(Updater):
     learning_rate: Any = field(on_setattr=_new_rate)  # an Array, to which any `Rate` may be assigned
     _schedule: Schedule | None = field(skip=True, repr=False)
     weight_decay: float = field(skip=True)
-    # These are empty while all parameters are float32 or wider, and take part in every update.
+    # These stay empty as long as no parameter is a half float and all take part in every update.
     master: Slots = field(factory=dict, init=False, repr=False)  # float32 copies of half-float parameters
     skipped: Slots = field(factory=dict, init=False, repr=False)  # counts updates that overflowed
     missed: Slots = field(factory=dict, init=False, repr=False)  # how many updates each parameter took no part in

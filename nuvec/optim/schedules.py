@@ -60,7 +60,7 @@ class _Scaled(NamedTuple):
 
 
 def scaled(schedule: Schedule, factor: float) -> Schedule:
-    return schedule if factor == 1 else _Scaled(schedule, factor)
+    return schedule if factor == 1 else _Scaled(schedule, factor)  # type: ignore[return-value]
 
 
 def _blend(name: str, start: float, end: float, steps: int, *, is_cosine: bool) -> Schedule:

@@ -14,7 +14,7 @@ from nuvec.arrays.parameters import mark_as_parameters
 from nuvec.base.dtypes import bool_, is_half
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.nn.checks import widened
-from nuvec.optim.leaves import Given, Slots, Trained, add_missing, parameters, refuse_swapped, trainable, with_gradients
+from nuvec.optim.leaves import Given, Slots, Trained, parameters, refuse_swapped, trainable, with_gradients
 from nuvec.optim.precision import has_overflowed, undone_if
 from nuvec.structure.changes import undone_on_failure
 from nuvec.structure.fields import SKIP
@@ -84,7 +84,9 @@ class Updater:
         """`_prepare`, for the outermost of the optimizers that take or skip a step together."""
         self._prepare(params)
         if self._skips_overflow(list(params.values())):
-            add_missing([(self.skipped, "in_a_row", ops.zeros_like(self.step))])
+            count = self.skipped.setdefault("in_a_row", ops.zeros_like(self.step))
+            if count.device != self.step.device:
+                self.skipped["in_a_row"] = count.to_device(self.step.device)
 
     def _apply_all(self, leaves: Sequence[Trained]) -> None:
         """`_apply`, likewise. In half precision, a gradient that is not finite leaves everything as it was."""
@@ -169,7 +171,8 @@ class Updater:
         array(4., dtype=float32)
         """
         with errors_of("scale_loss"):
-            return widened(ops.asarray(loss)) * self._scale()
+            value, scale = widened(ops.asarray(loss)), self._scale()
+            return value * (scale.to_device(value.device) if isinstance(scale, Array) else scale)
 
     @property
     def state(self) -> dict[str, Array]:

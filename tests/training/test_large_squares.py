@@ -77,3 +77,11 @@ def test_update_rules(kind):
         must_be_right = size < 1e18 or kind in (optim.Adamax, optim.Muon) or (kind is optim.Adam and size < 1e20)
         for narrow, wide in zip(params[:2], params[2:], strict=True):
             assert_right_or_not_finite(narrow, wide, must_be_right=must_be_right)
+
+
+@pytest.mark.parametrize("kind", [optim.Adam, optim.RMSprop, optim.Adagrad])
+@pytest.mark.parametrize("eps", [1e-8, 1e-30])
+def test_update_rules_on_tiny_gradients(kind, eps):
+    narrow, wide = nv.zeros(4), nv.zeros(4, nv.float64)
+    kind(0.1, eps=eps).update([narrow, wide], [X[0] * 1e-25] * 2)
+    assert_right_or_not_finite(narrow, wide, must_be_right=eps == 1e-8)
