@@ -13,16 +13,16 @@ from nuvec.arrays.trainable import plain, store_of
 from nuvec.autograd import drawing
 from nuvec.autograd.blueprint import Blueprint, Port
 from nuvec.autograd.guards import Guards
-from nuvec.autograd.history import History, is_trainable
+from nuvec.autograd.history import History, is_trainable, move_statistics
 from nuvec.autograd.leaves import Leaf
 from nuvec.autograd.variable import Variable, fitted, refuse_transforms
 from nuvec.base.checks import require_callable
 from nuvec.base.context import context
 from nuvec.base.devices import Device, checked_device
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
-from nuvec.control.once import refuse_to_replay
 from nuvec.files.disk import as_path, errors_about
 from nuvec.graph.node import Node
+from nuvec.graph.primitive import Nodes
 from nuvec.graph.scope import VARIABLES
 from nuvec.graph.tape import trace
 from nuvec.graph.variables import Draws, adopted, use
@@ -68,10 +68,7 @@ class Graph(ModuleBase):
         with context.holding("no_grad", False):
             cuts = {x._read(): x for x in sources if not isinstance(x, Leaf)}
             roots = [adopted(x._read()) for x in results]
-            history = History("Graph", roots, list(cuts))
-            if (guards := Guards.of(history, list(cuts))) is not None:
-                history = History("Graph", guards.checked_outputs(roots, sources, history), list(cuts))
-        refuse_to_replay("Graph", history.tape)
+            history, norms = _history(roots, sources, list(cuts))
         pairs = list(zip(history.leaves, history.values, strict=False))
         owners = [cuts[x] if x in cuts else Param(wrap(x), True) if leaf is None else leaf for leaf, x in pairs]
         known = {*sources, *(leaves := history.handles())}
@@ -83,7 +80,9 @@ class Graph(ModuleBase):
         tape = trace("Graph", kinds, lambda nodes: history.tape.replay([nodes[places[x]] for x in owners])).tape
         ports = [[Port(getattr(x, "name", None), kinds[places[x]]) for x in part] for part in (sources, weights)]
         form = None if isinstance(outputs, Array) else list if isinstance(outputs, list) else tuple
-        self._hold(Blueprint(tape, ports[0], ports[1], list(map(copy, draws)), [], form), sources, weights, results)
+        layers = [(tuple(places[x] - len(sources) for x in running), momentum) for running, momentum, _ in norms]
+        blueprint = Blueprint(tape, ports[0], ports[1], list(map(copy, draws)), [], form, layers)
+        self._hold(blueprint, sources, weights, results)
 
     def _hold(self, blueprint: Blueprint, inputs: Sequence[Any], weights: Sequence[Any], outputs: Any) -> None:
         self.weights = [x if (store := store_of(x)) is None else store for x in weights]
@@ -124,7 +123,7 @@ class Graph(ModuleBase):
         """The output variables, for `forward()` and `backward()`."""
         if self._variables.outputs is None:
             with context.holding("no_grad", False):
-                self._variables.outputs = _listed(self(*self.inputs), "outputs")
+                self._variables.outputs = self._run(self.inputs, moves_statistics=False)
         return list(self._variables.outputs)
 
     def _leaves(self) -> list[Any]:
@@ -152,19 +151,36 @@ class Graph(ModuleBase):
         return self.train(False)
 
     def __call__(self, *inputs: ArrayLike) -> Any:
-        """The outputs for new inputs of the same shapes, as variables. Under `no_grad()` they are plain arrays."""
+        """The outputs for new inputs of the same shapes, as variables. Under `no_grad()` they are plain arrays.
+
+        In training mode it moves the running statistics of its `BatchNorm`s.
+        """
         blueprint, ports = self._blueprint, self._blueprint.inputs
         if len(inputs) == 1 and _is_packed(inputs[0], ports):
             inputs = tuple(inputs[0])
         if len(inputs) != len(ports):
             raise InvalidTypeError("Graph", f"the graph takes {len(ports)} inputs, not {len(inputs)}")
-        nodes = [fitted("Graph", f"input {i}", x, ports[i].type) for i, x in enumerate(inputs)]
-        weights = [fitted("Graph", f"weight {i}", x, blueprint.weights[i].type) for i, x in enumerate(self._leaves())]
-        if not (context.no_grad or context.scopes):
+        results = self._run(inputs, moves_statistics=True)
+        return results[0] if blueprint.form is None else blueprint.form(results)
+
+    def _run(self, inputs: Sequence[ArrayLike], *, moves_statistics: bool) -> list[Array]:
+        blueprint, leaves = self._blueprint, self._leaves()
+        nodes = [fitted("Graph", f"input {i}", x, blueprint.inputs[i].type) for i, x in enumerate(inputs)]
+        weights = [fitted("Graph", f"weight {i}", x, blueprint.weights[i].type) for i, x in enumerate(leaves)]
+        if keeps_graph := not (context.no_grad or context.scopes):
             nodes = [_tracked(adopted(x)) for x in nodes]
             weights = list(map(adopted, weights))
-        results = list(map(wrap, blueprint([*nodes, *weights])))
-        return results[0] if blueprint.form is None else blueprint.form(results)
+            for place in (place for layer in blueprint.statistics for place in layer.weights):
+                if VARIABLES not in weights[place].scopes:  # so that `forward()` reads it anew
+                    weights[place] = use(leaves[place], weights[place])
+        values = blueprint([*nodes, *weights])
+        for layer in blueprint.statistics:
+            running = tuple(leaves[place] for place in layer.weights)
+            if keeps_graph:
+                values[layer.result].on_forward = running, layer.momentum, [values[v] for v in layer.seen]
+            if moves_statistics and blueprint.modes[layer.result]:
+                move_statistics(running, layer.momentum, [values[v] for v in layer.seen])
+        return [wrap(values[variable]) for variable in blueprint.tape.outputs]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph and the present values of its weights. The file is replaced only once it is whole."""
@@ -201,6 +217,18 @@ class Graph(ModuleBase):
         tape, values = self._blueprint.tape, sum(leaf.size for leaf in self.parameters())
         inputs, outputs = ([*map(str, x)] for x in (tape.input_types[: len(self.inputs)], tape.output_types))
         return f"Graph(({', '.join(inputs)}) -> ({', '.join(outputs)}), {values} trainable values)"
+
+
+def _history(roots: Nodes, inputs: Sequence[Any], cuts: Nodes) -> tuple[History, list[Any]]:
+    """Of the roots with their guards, and of each `BatchNorm`'s result and statistics. With their `on_forward`s."""
+    history = History("Graph", roots, cuts, changes=True)
+    history.refuse_to_replay("Graph")
+    if (guards := Guards.of(history, cuts)) is not None:
+        roots = guards.checked_outputs(roots, inputs, history)
+    if not (guards or history.stateful):
+        return history, []
+    statistics = (x for node in history.stateful for x in (node, *node.on_forward[2]))
+    return History("Graph", [*roots, *statistics], cuts), [node.on_forward for node in history.stateful]
 
 
 def _listed(given: Any, what: str) -> list[Any]:

@@ -5,16 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from nuvec.arrays.trainable import store_of
+from nuvec.arrays.array import wrap
+from nuvec.arrays.trainable import plain, store_of
+from nuvec.backends.evaluate import evaluate
+from nuvec.base.context import context
 from nuvec.base.dtypes import is_inexact
 from nuvec.base.errors import InvalidValueError
+from nuvec.control.modes import refuse_unmoved_statistics
+from nuvec.control.once import refuse_to_replay
+from nuvec.graph.drawn import has_unheld_draw
 from nuvec.graph.node import OUTPUT, Node
 from nuvec.graph.primitive import Nodes
 from nuvec.graph.scope import VARIABLES
 from nuvec.graph.tape import frozen, region
 from nuvec.graph.variables import Draws, LostHistory
 from nuvec.primitives import elementwise as ew
-from nuvec.primitives.views import ENTER
+from nuvec.primitives.views import ENTER, stop_gradient
 from nuvec.transforms.keys import MASK, STEP, key_source
 from nuvec.walks.activity import active_outputs
 
@@ -32,14 +38,14 @@ class History:
     """The tape's inputs are the `given` nodes, the leaves' values and constants.
 
     `uses` has the nodes that each of those stands for, and `leaves` its leaf or None. With `changes`, the outputs are
-    followed by what the layers' `on_forward` functions take.
+    followed by the batch statistics of the `stateful` nodes.
     """
 
     def __init__(self, op_name: str, roots: Nodes, given: Nodes = (), *, changes: bool = False) -> None:
         found = region(given, roots, _is_computed)
         self.stateful = [node for node in found.body if node.on_forward] if changes else []
         if self.stateful:
-            roots = [*roots, *(x for node in self.stateful for x in node.on_forward[1])]
+            roots = [*roots, *(x for node in self.stateful for x in node.on_forward[2])]
             found = region(given, roots, _is_computed)
         groups: dict[Any, list[Node]] = {node: [node] for node in given}
         for node in sorted(found.captured, key=lambda node: node.leaf is None):
@@ -64,6 +70,20 @@ class History:
             )
             fix = "compute it from tracked(x), or use no_grad() or nv.stop_gradient if it is meant as a constant"
             raise InvalidValueError(op_name, f"{problem}; {fix}", lost[0].where)
+
+    def refuse_to_replay(self, op_name: str) -> None:
+        """Raises if the tape lacks something that building the graph again would do."""
+        refuse_to_replay(op_name, self.tape)
+        refuse_unmoved_statistics(op_name, self.tape)
+        drawn = [
+            nodes[0] for leaf, nodes in zip(self.leaves, self.uses, strict=True) if leaf is None and nodes[0].drawn
+        ]
+        evaluate(drawn)
+        start = min((leaf._born for leaf in self.leaves if hasattr(leaf, "_param")), default=0)
+        if has_unheld_draw((node.drawn for node in drawn), start):
+            problem = "the graph holds a random draw as a constant, so every replay would have the same numbers"
+            fix = "feed the noise to a tracked variable, or call .eval() on the draw if it is meant to stay"
+            raise InvalidValueError(op_name, f"{problem}; {fix}")
 
     def handles(self) -> list[Any]:
         """The variables and `Param`s among the leaves, each once, in the order of their first use."""
@@ -97,6 +117,12 @@ def carries_gradient(root: Node) -> bool:
 def source_of(node: Node) -> Node:
     """The plain node behind an input of a history."""
     return node if node.leaf is None else node.inputs[0]
+
+
+def move_statistics(running: tuple[Any, ...], momentum: float, seen: Nodes) -> None:
+    from nuvec.nn.normalization import move_towards  # only a graph that has such a layer should pay for importing `nn`
+
+    move_towards(running, momentum, *(wrap(stop_gradient(x) if context.scopes else plain(x)) for x in seen))
 
 
 def fresh_positions(draws: Sequence[Draws], kinds: Sequence[Any]) -> list[Node]:

@@ -12,15 +12,14 @@ import numpy as np
 from nuvec.arrays.array import Array, wrap
 from nuvec.arrays.trainable import Stored, at_once, freed_gradient, plain, store_of
 from nuvec.autograd.guards import Guards
-from nuvec.autograd.history import History, fresh_positions, is_trainable, source_of
+from nuvec.autograd.history import History, fresh_positions, is_trainable, move_statistics, source_of
 from nuvec.autograd.programs import programs_for, pulled_back
 from nuvec.autograd.reads import log_of, reads_in_force
 from nuvec.backends.evaluate import dense_values, evaluate
 from nuvec.base.dtypes import is_inexact
 from nuvec.base.errors import InvalidValueError
 from nuvec.control.lists import pick
-from nuvec.control.modes import in_mode
-from nuvec.control.once import refuse_to_replay
+from nuvec.control.modes import in_mode, refuse_to_switch
 from nuvec.graph.node import Node, data
 from nuvec.graph.primitive import Nodes
 from nuvec.graph.scope import NO_SCOPES, serials
@@ -145,8 +144,8 @@ class Passes:
             guards.call_back(positions)
 
     def _prepare_replay(self, root: Node) -> None:
-        refuse_to_replay("forward", self._programs.tape)
         history = History("forward", [root], changes=True)
+        history.refuse_to_replay("forward")
         self._guards = Guards.of(history)
         for leaf in history.leaves:
             if hasattr(type(leaf), "_is_replayed"):
@@ -164,10 +163,10 @@ class Passes:
     def _change_state(self, root: Node, values: Sequence[Any]) -> None:
         remaining = iter(values)
         for node in (node or root for node in self._stateful):
-            function, arguments = node.on_forward
-            seen = [wrap(data(next(remaining), argument.type)) for argument in arguments]
+            running, momentum, arguments = node.on_forward
+            seen = [data(next(remaining), argument.type) for argument in arguments]
             if node.params[0]:  # it is in training mode
-                function(*seen)
+                move_statistics(running, momentum, seen)
 
     def _wanted(self, root: Node) -> tuple[bool, ...]:
         wanted = tuple([store is not None and not store.frozen for store in self._stores])
@@ -288,6 +287,7 @@ def _add_gradient(store: Any, node: Node) -> None:
 
 def set_mode(op_name: str, root: Node, training: bool) -> None:
     history = History(op_name, [root], changes=True)
+    refuse_to_switch(op_name, history.tape, training)
     for node in history.computed:
         node.inputs, node.params = in_mode(node, training)
         node.value = node.error = None

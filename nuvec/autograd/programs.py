@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
+from nuvec.autograd.rule_traces import are_same, ops_with_rules, traced_rule
 from nuvec.backends.backend import backend_for
 from nuvec.backends.evaluate import dense_values, emit_effect, interpret
 from nuvec.base.cached import cached_property
@@ -16,7 +17,7 @@ from nuvec.control.lists import filled, split
 from nuvec.graph.node import Node, Type, data, shared_type
 from nuvec.graph.primitive import Flags, Nodes
 from nuvec.graph.scope import Scope
-from nuvec.graph.tape import Tape, trace
+from nuvec.graph.tape import Recording, Tape, trace
 from nuvec.primitives.sources import full
 from nuvec.walks.reverse import Linearized
 
@@ -58,6 +59,9 @@ class Programs:
         self.saved = [variable for variable in costly if variable not in tape.outputs]
         self._uses = 0
         self._backward: dict[tuple[Any, ...], tuple[Runner, list[Node]] | None] = {}
+        self._rule_ops = list(ops_with_rules(tape)) if self.is_small else []
+        self._rules: list[Recording | None] | None = None  # as they were last traced
+        self._unsettled = 0  # the passes left until rules that have changed count as stable again
 
     @cached_property
     def forward(self) -> Runner:
@@ -72,12 +76,23 @@ class Programs:
     def backward(self, wanted: tuple[bool, ...], has_saved: bool, has_seed: bool) -> tuple[Runner, list[Node]] | None:
         """A program from the inputs, saved values, seed and the given constants to what `pulled_back` gives.
 
-        The root is left out if the saved values are given. None if the derivative cannot be traced.
+        The root is left out if the saved values are given. None if the derivative cannot be traced, or keeps changing.
         """
+        if self._rule_ops and not self._are_rules_stable():
+            return None
         key = wanted, has_saved, has_seed
         if key not in self._backward:
             self._backward[key] = self._compiled_backward(*key) if self.is_small else None
         return self._backward[key]
+
+    def _are_rules_stable(self) -> bool:
+        """Rules may read any Python state, so each pass traces them again."""
+        before, self._rules = self._rules, [traced_rule(*op) for op in self._rule_ops]
+        if before is not None and not are_same(before, self._rules):
+            self._backward, self._unsettled = {}, _REBUILDS_BEFORE_COMPILING
+        elif self._unsettled:
+            self._unsettled -= 1
+        return not self._unsettled
 
     def _compiled_backward(self, wanted: Flags, has_saved: bool, has_seed: bool) -> tuple[Runner, list[Node]] | None:
         tape, saved = self.tape, self.saved if has_saved else []

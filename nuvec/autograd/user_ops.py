@@ -24,7 +24,7 @@ from nuvec.graph.node import Node, Type, apply_multi, failed, first_failure, out
 from nuvec.graph.primitive import Nodes, Primitive
 from nuvec.graph.tape import Recording, trace
 from nuvec.primitives.sources import zeros
-from nuvec.structure.statics import freeze
+from nuvec.structure.statics import freeze, is_immutable
 
 registered: dict[str, type[Op]] = {}
 
@@ -90,15 +90,19 @@ class _Method:
     op: Op = attrs.field(eq=False)
     key: Any
     derives: bool
+    saved: set[str] = attrs.field(eq=False)  # the attributes that `run` sets
 
     def __call__(self, inputs: Nodes) -> list[Node]:
-        op, device = self.op, inputs[0].device
+        op, device = copy.copy(self.op), inputs[0].device  # one call's attributes must not reach another
         arrays = list(map(wrap, inputs))
         if not self.derives:
-            result = op.run(*arrays)
+            result, before = op.run(*arrays), settings_of(self.op)
+            self.saved.update(name for name, value in settings_of(op).items() if before.get(name, op) is not value)
             if result is None or isinstance(result, tuple):
                 raise InvalidTypeError(op.name, f"run must return one array, not a {type(result).__name__}")
             return [as_node(result, None, device)]
+        if self.saved:
+            op.run(*map(wrap, inputs[:-1]))
         derive: Callable[..., Any] = op.derive
         found = derive(*arrays[:-1], grad=arrays[-1]) if _has_keyword_grad(derive) else derive(*arrays)
         found = found if isinstance(found, tuple | list) else [found]
@@ -182,7 +186,11 @@ class OpRules(Rules):
 
 def bind_op(op: Op, inputs: Nodes) -> Node:
     op = copy.copy(op)  # `derive` runs later, when the caller may have changed theirs
-    key = type(op), freeze(settings_of(op), [])
-    tape, captured, _ = _traced_or_called(_Method(op, key, False), inputs)
-    rules = OpRules(op.name, len(inputs), type(op), vjp=partial(_pull_back, _Method(op, key, True)), op=op, key=key)
+    settings = settings_of(op)
+    # Equal ops stand in for each other later, so they must share whatever could change until then.
+    key = type(op), freeze(settings, []), *(id(value) for value in settings.values() if not is_immutable(value))
+    run = _Method(op, key, False, set())
+    tape, captured, _ = _traced_or_called(run, inputs)
+    vjp = partial(_pull_back, attrs.evolve(run, derives=True))
+    rules = OpRules(op.name, len(inputs), type(op), vjp=vjp, op=op, key=key)
     return outputs(bind_custom(tape, rules, [*inputs, *captured]))[0]

@@ -182,7 +182,8 @@ class Variable(Array):
 
     def train(self, mode: bool = True) -> Self:
         """Put the graph's dropout and batch normalization in training mode, or out of it."""
-        set_mode("train", self._root("train"), bool(mode))
+        op_name = "train" if mode else "eval_mode"
+        set_mode(op_name, self._root(op_name), bool(mode))
         return self
 
     def eval_mode(self) -> Self:

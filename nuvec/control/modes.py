@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from nuvec.control.loop import Loop
+from nuvec.base.errors import InvalidValueError
+from nuvec.control.loop import Loop, sub_tapes
 from nuvec.graph.node import Node, apply
 from nuvec.graph.primitive import Primitive
 from nuvec.graph.tape import Equation, Tape
@@ -30,6 +31,33 @@ TIE = _first_of_two("tie")
 def by_mode(training: bool, if_training: Node, otherwise: Node) -> Node:
     inputs = (if_training, otherwise) if training else (otherwise, if_training)
     return apply(MODE, inputs, (bool(training),), if_training.type)
+
+
+def in_fixed_mode(training: bool, result: Node) -> Node:
+    """For a layer that ran in one mode only, where it may end up in a graph, which must not pretend to switch it."""
+    return by_mode(training, result, result) if result.scopes else result
+
+
+def fixed_modes(tape: Tape) -> set[bool]:
+    found = set()
+    for op in tape.equations:
+        if op.prim is MODE and op.inputs[0] == op.inputs[1]:
+            found.add(op.params[0])
+        elif op.prim.multi:
+            found.update(*map(fixed_modes, sub_tapes(op.params)))
+    return found
+
+
+def refuse_to_switch(op_name: str, tape: Tape, training: bool) -> None:
+    if (not training) in fixed_modes(tape):
+        problem = f"a layer of this graph was traced in {'evaluation' if training else 'training'} mode only"
+        raise InvalidValueError(op_name, f"{problem}; switch the model itself, and build the graph again")
+
+
+def refuse_unmoved_statistics(op_name: str, tape: Tape) -> None:
+    if True in fixed_modes(tape):
+        problem = "a BatchNorm trained inside a transform, where a replay cannot move its running statistics"
+        raise InvalidValueError(op_name, f"{problem}; call it outside, or build the graph again for each batch")
 
 
 def tied(position: Node, x: Node) -> Node:

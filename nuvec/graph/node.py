@@ -97,11 +97,12 @@ class Node:
     is_stopped = False  # it depends on variables only through `stop_gradient`
     is_replayed = False  # `forward()` changes its value, or that of an input
     is_freed = False
-    on_forward: Any = None  # (function, nodes): a layer's change of state, which `forward()` repeats
+    on_forward: Any = None  # (running statistics, momentum, the batch's), which `forward()` moves as BatchNorm did
     history: Any = None  # of a root
     note: Any = None  # how this evaluated node came from Params: see `graph.param_history`
     version = 0  # of a leaf's value
     reads: Any = None  # what Python had read when this op was made: see `autograd.reads`
+    drawn: Any = None  # its `graph.drawn.Path`, or False if it has none
     step: Node | None = None  # its copy in recipes
     gradient: Any = None
 

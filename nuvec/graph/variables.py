@@ -16,6 +16,7 @@ import attrs
 
 from nuvec.base.dtypes import is_inexact, uint64
 from nuvec.base.errors import user_line
+from nuvec.graph.drawn import path_to_draws
 from nuvec.graph.node import BY_GRADIENT, Node
 from nuvec.graph.param_history import pending_again
 from nuvec.graph.primitive import Primitive
@@ -68,7 +69,7 @@ def use(leaf: Any, source: Node) -> Node:
 
 def _join(node: Node) -> None:
     """For a new node with a variable among its inputs."""
-    is_stopped, has_guests = True, False
+    is_stopped, has_guests, has_pending = True, False, False
     for source in node.inputs:
         if VARIABLES in source.scopes:
             is_stopped = is_stopped and source.is_stopped
@@ -76,12 +77,25 @@ def _join(node: Node) -> None:
                 node.is_replayed = True
         elif _may_lead_to_leaf(source):
             has_guests = True
+        elif source.inputs:
+            has_pending = True
     if has_guests:
         node.inputs = tuple(map(adopted, node.inputs))
+    if has_pending:
+        node.inputs = tuple(map(_noting_draws, node.inputs))
     if (is_stopped and not has_guests) or node.prim.name == "stop_gradient":
         node.is_stopped = True
     if node.from_param:
         node.from_param = 0
+
+
+def _noting_draws(node: Node) -> Node:
+    """An alias of a constant that was drawn, so that only the user's arrays keep the constant itself alive."""
+    if node.scopes or (path := path_to_draws(node)) is None:
+        return node
+    other = alias(node)
+    other.drawn = path
+    return other
 
 
 def _may_lead_to_leaf(node: Node) -> bool:
@@ -133,7 +147,7 @@ def _with_inputs(node: Node, inputs: tuple[Node, ...]) -> Node:
     if is_transformed(node):  # the transform knows it by its identity
         node.inputs, node.scopes, node.from_param = inputs, node.scopes | ONLY_VARIABLES, 0
         return node
-    node.twin = twin = _copy(node, inputs)
+    node.twin = twin = _copy(node, tuple(map(_noting_draws, inputs)))
     twin.scopes = ONLY_VARIABLES
     return twin
 

@@ -10,7 +10,7 @@ from nuvec.base.context import context
 from nuvec.base.dtypes import float32, is_inexact
 from nuvec.base.errors import InvalidValueError
 from nuvec.base.layout import Shape
-from nuvec.control.modes import by_mode, tied
+from nuvec.control.modes import by_mode, in_fixed_mode, tied
 from nuvec.graph.variables import Draws, is_variable, use
 from nuvec.nn.checks import fraction, widened
 from nuvec.nn.module import Module
@@ -42,8 +42,10 @@ class Dropout(Module):
 
     def _dropped(self, x: Array, mask_shape: Shape) -> Array:
         is_switchable = is_variable(x._read()) and is_inexact(x.dtype)
-        if self.p == 0 or not (self.training or is_switchable):
+        if self.p == 0:
             return x
+        if not (self.training or is_switchable):
+            return wrap(in_fixed_mode(False, x._read())) if x._node.scopes and is_inexact(x.dtype) else x
         value = as_float(x)
         if not value.scopes:
             return self._masked(wrap(value), mask_shape)

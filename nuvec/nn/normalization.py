@@ -6,7 +6,6 @@ They compute in float32 for half floats, and give NaN where the squares of the i
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,9 +15,10 @@ from nuvec.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec.arrays.failures import errors_of, named_op
 from nuvec.arrays.operands import as_float
 from nuvec.arrays.trainable import plain
+from nuvec.base.context import context
 from nuvec.base.dtypes import DType, accumulator, promote
 from nuvec.base.errors import InvalidValueError
-from nuvec.control.modes import by_mode
+from nuvec.control.modes import by_mode, in_fixed_mode
 from nuvec.graph.variables import is_variable, use
 from nuvec.nn.checks import (
     float_dtype,
@@ -245,13 +245,14 @@ class BatchNorm(Module):
         if self.running_mean is None or self.running_var is None:
             return self._by_batch(value)[0]
         running = self.running_mean, self.running_var
-        if is_variable(value._read()) and value.size > self.num_features:
+        if is_variable(value._read()) and value.size > self.num_features and not context.scopes:
             return self._in_both_modes(value, running)
-        if not self.training:
-            return self._by_statistics(value, *running)
-        result, *seen = self._by_batch(value)
-        _move_towards(running, self.momentum, *stop_gradient(seen))
-        return result
+        if self.training:
+            result, *seen = self._by_batch(value)
+            move_towards(running, self.momentum, *stop_gradient(seen))
+        else:
+            result = self._by_statistics(value, *running)
+        return wrap(in_fixed_mode(self.training, result._read()))
 
     def _by_statistics(self, value: Array, mean: Array, variance: Array) -> Array:
         normal = (widened(value) - mean) * inverse_deviation(widened(variance), self.eps)
@@ -274,13 +275,13 @@ class BatchNorm(Module):
         trained, *seen = self._by_batch(value)
         evaluated = self._by_statistics(value, *(wrap(use(x, plain(x._read()))) for x in running))
         result = by_mode(self.training, trained._read(), evaluated._read())
-        result.on_forward = partial(_move_towards, running, self.momentum), [x._read() for x in seen]
+        result.on_forward = running, self.momentum, [x._read() for x in seen]
         if self.training:
-            _move_towards(running, self.momentum, *(wrap(plain(x._read())) for x in seen))
+            move_towards(running, self.momentum, *(wrap(plain(x._read())) for x in seen))
         return wrap(result)
 
 
-def _move_towards(running: tuple[Array, Array], momentum: float, *seen: Array) -> None:
+def move_towards(running: tuple[Array, Array], momentum: float, *seen: Array) -> None:
     """A feature that overflowed is left alone, as the optimizer skips that step; the batch's result shows the NaN."""
     is_finite = ops.isfinite(seen[1])
     for average, statistic in zip(running, seen, strict=True):

@@ -10,7 +10,7 @@ from helpers import noise
 
 import nuvec as nv
 from nuvec import nn, optim
-from nuvec.autograd import Graph, no_grad, tracked, trained
+from nuvec.autograd import Graph, Op, no_grad, tracked, trained
 
 CHANGED = r"while the graph was built (has|may have) changed.*nv\.where"
 
@@ -151,3 +151,120 @@ def test_forward_repeats_callbacks(wrapper):
     y = wrapper(f)(x) + 1
     x.feed(3.0)
     assert y.forward().item() == 10 and seen == [2, 2, 6]
+
+
+def test_noise_that_a_replay_would_repeat_is_refused():
+    early = nv.random.normal((3,)) * 2
+    x, w = tracked(nv.ones(3)), nv.Param(nv.ones(3))
+    data = nv.random.normal((3,))
+    for y in (x * early, x + data, x + 2 * data, x + nv.random.normal((3,)).eval(), nn.Linear(3, 3)(x)):
+        assert y.tolist() == y.forward().tolist()
+    for y in (x + nv.random.normal((3,)), x * (data + nv.random.uniform(shape=(3,))), x @ (w + nv.random.normal((3,)))):
+        for run in (y.forward, lambda y=y: Graph(x, y)):
+            with pytest.raises(nv.Error, match=r"random draw as a constant.*feed"):
+                run()
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_graph_moves_running_statistics_as_its_layer_does(is_loaded, tmp_path):
+    x, batches = tracked(noise(5, 2)), [noise(5, 2, seed=seed) * 3 + 1 for seed in range(5)]
+    ours, theirs = nn.BatchNorm(2, momentum=0.3), nn.BatchNorm(2, momentum=0.3)
+    graph = Graph(x, ours(2 * ours(x)))
+    if is_loaded:
+        graph.save(tmp_path / "norm.nvgraph")
+        graph = Graph.load(tmp_path / "norm.nvgraph")
+    graph(batches[0])
+    no_grad()(graph)(batches[1])
+    nv.grad(lambda graph: graph(batches[2]).sum())(graph)
+    nv.compile_mut(lambda graph, x: graph(x))(graph, batches[3])
+    graph.inputs[0].feed(batches[4])
+    graph.outputs[0].forward()
+    for batch in (noise(5, 2), *batches):
+        theirs(2 * theirs(batch))
+    want = theirs.eval()(2 * theirs(batches[0]))
+    for _ in range(2):
+        np.testing.assert_allclose(no_grad()(graph.eval_mode())(batches[0]), want, 1e-5)
+        np.testing.assert_allclose(graph(batches[0]).detach(), want, 1e-5)
+
+
+@pytest.mark.parametrize("wrapper", [nv.checkpoint, lambda f: lambda m, x: nv.vjp(f, m, x)[0], nv.compile_mut])
+def test_layers_inside_a_transform_never_keep_their_state_unseen(wrapper):
+    x, call = tracked(noise(5, 2)), wrapper(lambda layer, x: layer(x))
+    out = call(nn.BatchNorm(2), x)
+    for run, message in ((out.forward, "cannot move its running statistics"), (out.eval_mode, "training mode only")):
+        with pytest.raises(nv.Error, match=message):
+            run()
+    with pytest.raises(nv.Error, match="evaluation mode only"):
+        call(nn.BatchNorm(2).eval(), x).forward().eval_mode().train()
+    with pytest.raises(nv.Error, match="evaluation mode only"):
+        Graph.trace(nn.Dropout(0.5).eval(), x).train()
+
+
+def test_a_buffer_that_took_a_value_of_the_graph_is_checked():
+    x, centre = tracked([1.0, 3.0]), nv.zeros(1)
+    centre[:] = nv.stop_gradient(x.mean())
+    y = x - centre
+    x.feed([5.0, 7.0])
+    with pytest.raises(nv.Error, match=CHANGED):
+        y.forward()
+
+
+STRENGTH = {"number": 1.0, "numpy": np.ones((), np.float32)}
+
+
+class Reversed(Op):
+    def run(self, x):
+        return x
+
+    def derive(self, x, grad):
+        return -STRENGTH["number"] * grad * STRENGTH["numpy"]
+
+
+@pytest.mark.parametrize("is_replayed", [False, True])
+@pytest.mark.parametrize(
+    "op", [Reversed(), nv.custom_function(lambda x: x).vjp(lambda x, g, y: Reversed().derive(x, g))]
+)
+def test_rules_see_python_state_as_it_is(op, is_replayed, monkeypatch):
+    w = trained(1.0)
+    y = op(w) * 2
+    for step in range(40):
+        monkeypatch.setitem(STRENGTH, "number", 1.0 + step // 12)
+        monkeypatch.setitem(STRENGTH, "numpy", np.array(1 + step // 35, np.float32))
+        w.grad = None
+        (y.forward() if is_replayed else op(w) * 2).backward()
+        assert w.grad.item() == -2 * STRENGTH["number"] * STRENGTH["numpy"]
+
+
+@pytest.mark.parametrize("array", [nv.asarray, np.asarray])
+def test_what_run_saves_reaches_its_own_derive(array):
+    class Relu(Op):
+        def run(self, x):
+            self.is_kept = array(x) > 0
+            return array(x) * self.is_kept
+
+        def derive(self, x, grad):
+            return array(grad) * self.is_kept
+
+    for step in range(12):
+        w = trained([(-1.0) ** step, 1.0])
+        Relu()(w).backward()
+        assert w.grad.tolist() == [1 - step % 2, 1]
+    assert nv.grad(lambda x: nv.vmap(Relu())(x).sum())(nv.array([-1.0, 1.0])).tolist() == [0, 1]
+
+
+def test_an_op_is_not_served_by_one_that_was_equal_to_it():
+    class Scale(Op):
+        def __init__(self, factors):
+            self.factors = factors
+
+        def run(self, x):
+            return x
+
+        def derive(self, x, grad):
+            return grad * self.factors[0]
+
+    first, w = Scale([2.0]), trained(1.0)
+    first(w).backward()
+    first.factors[0] = 100.0
+    Scale([2.0])(w).backward()
+    assert w.grad.item() == 4

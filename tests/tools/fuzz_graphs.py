@@ -110,7 +110,7 @@ def _run(graph):
     inputs = [np.ones(x.shape, x.dtype) for x in graph.inputs]
     with suppress(nv.Error):
         results = nv.tree.leaves(graph(*inputs))
-        assert [np.asarray(x).shape for x in results] == [x.shape for x in results]
+        assert [np.asarray(x.detach()).shape for x in results] == [x.shape for x in results]
         nv.eval(no_grad()(graph)(*inputs))
         nv.eval(nv.vjp(graph, *inputs)[1](graph._blueprint.form(results)))
 

@@ -19,7 +19,7 @@ from nuvec.backends.cpu.runtime.memory import allocate
 from nuvec.backends.evaluate import to_host
 from nuvec.base.context import context
 from nuvec.base.devices import CPU, Device
-from nuvec.base.dtypes import bool_, is_inexact, uint8
+from nuvec.base.dtypes import bool_, is_float, is_inexact, uint8
 from nuvec.base.errors import FileError
 from nuvec.files.staging import replacing
 from nuvec.graph.node import Node, Type
@@ -36,7 +36,7 @@ def write(path: Path, blueprint: Blueprint, weights: Sequence[Node], trainable: 
     def port(name: str | None, kind: Type) -> dict[str, Any]:
         return {"name": name, "dtype": kind.dtype.name, "shape": kind.shape}
 
-    body = described(blueprint.tape)
+    body = described(blueprint.whole_tape)
     contents = [np.ascontiguousarray(to_host(node)).reshape(-1).view(uint8) for node in weights]
     stored = zip(blueprint.weights, trainable, contents, strict=True)
     header = {
@@ -47,6 +47,8 @@ def write(path: Path, blueprint: Blueprint, weights: Sequence[Node], trainable: 
         "returns": next(name for name, form in _FORMS.items() if form is blueprint.form),
         "body": body,
     }
+    if blueprint.statistics:
+        header["statistics"] = [{"weights": x.weights, "momentum": float(x.momentum)} for x in blueprint.statistics]
     text = json.dumps(header, separators=(",", ":")).encode()
     _require_header_size(len(text))
     _blueprint(_parsed(text), CPU)  # never write what could not be read
@@ -102,6 +104,9 @@ def _blueprint(header: Any, device: Device) -> tuple[Blueprint, list[bool], list
     trainable, checksums = [x.flag("trainable") for x in stored], [x.integer("crc32") for x in stored]
     inputs, weights = ([_port(x, device) for x in part] for part in (given, stored))
     form, body = _FORMS[fields.choice("returns", _FORMS)], fields.take("body", dict)
+    layers = [
+        _layer(Fields(x), len(weights)) for x in (fields.take("statistics", list) if "statistics" in header else ())
+    ]
     fields.finish()
     for port, flag in zip(weights, trainable, strict=True):
         require(is_inexact(port.type.dtype) or not flag, f"a weight of {port.type.dtype} cannot be trainable")
@@ -111,8 +116,21 @@ def _blueprint(header: Any, device: Device) -> tuple[Blueprint, list[bool], list
             tape, captured, _ = trace("Graph.load", types, lambda nodes: built(body, nodes))
     except RecursionError:
         raise FileError("", "its header is nested too deeply") from None
-    require(tape.outputs and (form or len(tape.outputs) == 1), f"it cannot return {len(tape.outputs)} arrays that way")
-    return Blueprint(tape, inputs, weights, [*map(_draws, drawn)], captured, form), trainable, checksums
+    count = len(tape.outputs) - 3 * len(layers)
+    require(count > 0 and (form or count == 1), f"it cannot return {count} arrays that way")
+    blueprint = Blueprint(tape, inputs, weights, [*map(_draws, drawn)], captured, form, layers)
+    for layer in blueprint.statistics:
+        kinds = [*(weights[place].type for place in layer.weights), *(tape.types[v] for v in layer.seen)]
+        fits = all(kind.shape == kinds[0].shape and is_float(kind.dtype) for kind in kinds)
+        require(fits and layer.result in blueprint.modes, "its running statistics do not fit its outputs")
+    return blueprint, trainable, checksums
+
+
+def _layer(fields: Fields, weights: int) -> tuple[tuple[int, ...], float]:
+    places, momentum = fields.integers("weights", 2, 0, weights - 1), fields.take("momentum", float)
+    require(0 <= momentum <= 1, f"a momentum of {momentum} is not from 0 to 1")
+    fields.finish()
+    return places, momentum
 
 
 def _weight(file: BinaryIO, kind: Type, checksum: int) -> Node:
