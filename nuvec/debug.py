@@ -41,6 +41,7 @@ def callback(f: Callable[..., Any], /, *args: Any, ordered: bool = True, **optio
         positional, named = build(structure, lambda role: next(values))
         f(*positional, **named)
 
+    call.__wrapped__ = f  # type: ignore[attr-defined]  # so that `compile` does not guard what it reads
     nodes = leaf_nodes(flat, body_device(flat.leaves))
     emit_effect(apply_multi(CALLBACK, list(map(stop_gradient, nodes)), (call,), []))
 

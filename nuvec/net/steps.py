@@ -11,7 +11,6 @@ from nuvec.base.errors import InvalidValueError
 from nuvec.control.lists import pick
 from nuvec.optim.leaves import is_trained
 from nuvec.structure.flat import Flat
-from nuvec.transforms.compiling.compiled import Compiled
 from nuvec.transforms.compiling.decorators import compile
 from nuvec.transforms.derivatives import value_and_grad
 
@@ -48,10 +47,4 @@ def _moved(weights: list[Array], grads: list[Array], rate: Array) -> list[Array]
     return [w + ops.asarray(rate, w.dtype, device=w.device) * g for w, g in zip(weights, grads, strict=True)]
 
 
-def _quietly_compiled(f: Callable[..., Any]) -> Compiled:
-    compiled = compile(f)
-    compiled._has_warned = True  # all nets share it, so many traces are no sign of a fault
-    return compiled
-
-
-compiled_step, compiled_move = _quietly_compiled(add_sample), _quietly_compiled(_moved)
+compiled_step, compiled_move = compile(add_sample)._unasked(), compile(_moved)._unasked()

@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from nuvec.arrays.trainable import store_of
 from nuvec.base.errors import InvalidValueError
+from nuvec.structure.flat import Flat
+from nuvec.structure.kinds import Kind
 
 
 class Claim(NamedTuple):
@@ -23,9 +26,53 @@ LOCK = threading.RLock()  # never held while an array is computed
 claims: dict[int, Claim] = {}  # by thread
 
 
-def conflict(op_name: str) -> InvalidValueError:
+def _conflict() -> InvalidValueError:
     problem = "another thread or a callback changed the state while this step ran, so the step was not applied"
-    return InvalidValueError(op_name, f"{problem}; give each thread its own state, or hold a lock around the step")
+    return InvalidValueError(
+        "compile_mut", f"{problem}; give each thread its own state, or hold a lock around the step"
+    )
+
+
+def require_values(handles: Sequence[Any], values: Sequence[Any], loan: object = None) -> None:
+    """Raise unless each handle still has the value that the step read, or has lent it to the step."""
+    for handle, value in zip(handles, values, strict=True):
+        node = handle._node
+        if (node.loan is not loan) if is_lent(node) else (value is None or node.value is not value):
+            raise _conflict()
+    if claims and rival_claim(handles) is not None:
+        raise _conflict()
+
+
+def require_children(container: Any, kind: Kind, children: Sequence[Any]) -> None:
+    """Raise unless the container still holds the arrays and containers that the step read."""
+    now = kind.split(container)[1]
+    if len(now) != len(children) or any(
+        old is not None and new is not old for new, old in zip(now, children, strict=True)
+    ):
+        raise _conflict()
+
+
+def is_lent(node: Any) -> bool:
+    """Whether the node stands in for an array that a step is writing in place. Reading it waits for that step."""
+    return hasattr(node, "loan")
+
+
+class AsRead:
+    """A state's handles and nodes, as a step is about to read them."""
+
+    def __init__(self, state: Flat) -> None:
+        self._leaves = state.leaves
+        self._stores = [leaf if (store := store_of(leaf)) is None else store for leaf in state.leaves]
+        self._nodes = [store._peek() and store._node for store in self._stores]  # a first read renews a Param's node
+
+    def require_in(self, state: Any) -> None:
+        """Raise if the state has changed since."""
+        if list(map(id, Flat(state, "compile_mut").leaves)) != list(map(id, self._leaves)):
+            raise _conflict()
+        moved = [(store, old) for store, old in zip(self._stores, self._nodes, strict=True) if store._node is not old]
+        require_values([store for store, _ in moved], [None if is_lent(old) else old.value for _, old in moved])
+        if claims and rival_claim(self._stores) is not None:
+            raise _conflict()
 
 
 def rival_claim(objects: Iterable[Any]) -> Claim | None:

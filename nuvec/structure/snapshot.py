@@ -26,7 +26,7 @@ def snapshot(tree: Any, op_name: str = "save") -> Any:
         if rival is not None:
             commits.wait_for(rival)
             continue
-        lent = [(store, node) for store, node in zip(stores, nodes, strict=True) if node and hasattr(node, "lender")]
+        lent = [(store, node) for store, node in zip(stores, nodes, strict=True) if node and commits.is_lent(node)]
         read += [node for _, node in lent if node.value is not None]  # waits for the step that writes it in place
         if all(store._node is node for store, node in lent):  # only inside that step, where it has the old value
             break

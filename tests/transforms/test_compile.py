@@ -429,17 +429,6 @@ def test_captured_numpy_data_retraces_when_it_changes():
     assert compiled.cache_info().misses == 4
 
 
-def test_other_python_state_is_read_while_tracing_only():
-    def f(x):
-        return x + bias
-
-    bias, compiled = 1.0, nv.compile(f)
-    agree(compiled, f, noise(3))
-    bias = 2
-    for _ in range(CALLS):
-        assert compiled(nv.zeros(3)).tolist() == [1.0] * 3
-
-
 def test_a_method_of_a_tree_shares_traces_between_instances():
     Affine.compiled.cache_clear()
     for model in (affine(), affine(1), affine(2).eval()):
@@ -601,7 +590,7 @@ def test_changing_an_array_that_is_captured_indirectly_is_refused():
     def bump():
         count.assign(count + 1)
 
-    with pytest.raises(nv.Error, match=r"captured array.*compile_mut"):
+    with pytest.raises(nv.Error, match=r"changes 'count'.*compile_mut"):
         nv.compile(lambda: bump())()
     assert count.item() == 0
 

@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from nuvec.arrays.array import Array, Param
 from nuvec.base.context import Settings, context
-from nuvec.base.dtypes import NumpyArray
 from nuvec.base.errors import InvalidTypeError, TreeError
 from nuvec.graph.node import Type
+from nuvec.structure.commits import AsRead
 from nuvec.structure.flat import NUMPY_LEAVES, Flat, Flattener, leaves_within
 from nuvec.structure.kinds import ModuleBase
-from nuvec.structure.nodes import Static, Structure, difference, join, leaf_paths, object_paths, shown
-from nuvec.structure.statics import Identity
-from nuvec.transforms.compiling.names import Name
-
-_COMPARED_BYTES = 1 << 16
+from nuvec.structure.nodes import Structure, difference, join, leaf_paths, object_paths, shown
+from nuvec.transforms.captures.places import Place
 
 
 class Key(NamedTuple):
@@ -61,17 +56,10 @@ def _under(label: str, path: str) -> str:
     return join(label, path) if path else label
 
 
-def numpy_snapshot(array: NumpyArray | np.generic) -> Hashable:
-    """A captured NumPy array may have been used in any way, so a change retraces. Large ones go by identity."""
-    return array.shape, array.dtype, array.tobytes() if array.nbytes <= _COMPARED_BYTES else Identity(array)
-
-
-def counts_as_argument(name: Name) -> bool:
+def _counts_as_argument(name: Place) -> bool:
     """Not a list, say, into which an earlier trace leaked its arrays."""
-    value = name.value()
-    arrays = leaves_within(value)
-    leaked = (scope.abstract and not scope.is_open for array in arrays for scope in array._node.scopes)
-    return isinstance(value, NUMPY_LEAVES) or ((bool(arrays) or name.held_numpy) and not any(leaked))
+    arrays = leaves_within(name.value())
+    return bool(arrays) and not any(scope.abstract and not scope.is_open for x in arrays for scope in x._node.scopes)
 
 
 def parameter_names(f: Any) -> list[str]:
@@ -88,14 +76,14 @@ class Call(Flattener):
     def __init__(
         self,
         op_name: str,
-        names: Sequence[Name],
+        names: Sequence[Place],
         parameters: Sequence[str],
         args: Sequence[Any],
         options: dict[str, Any],
     ) -> None:
         super().__init__(op_name)
         self.args, self.options, self.mutates = args, options, op_name == "compile_mut"
-        self.names = [name for name in names if counts_as_argument(name)]
+        self.names = [name for name in names if _counts_as_argument(name)]
         self._in_captures = self.sharing = True
         parts = [self._part(name.label, name.value()) for name in self.names]
         self._in_captures, self.opaque = False, []
@@ -114,6 +102,7 @@ class Call(Flattener):
         if self.mutates:
             self.state = Flat(args[0], op_name)
             self._refuse_numpy_state(labels[0])
+            self.state_as_read = AsRead(self.state)
         self.argument_nodes = self.nodes(self.named_leaves)
         nodes = [*(leaf._node for leaf in self.leaves[: self.named_leaves]), *self.argument_nodes]
         self.has_failed_input = any(node.error is not None for node in nodes)
@@ -121,6 +110,7 @@ class Call(Flattener):
         self.key = Key(
             all_labels, tuple(parts), len(self.names), len(args), tuple(x.type for x in nodes), context.settings
         )
+        self.key_hash = hash(self.key)
 
     def _part(self, label: str, value: Any) -> Structure:
         self._trail = [label]
@@ -128,7 +118,7 @@ class Call(Flattener):
 
     def visit(self, item: Any) -> Structure:
         if self._in_captures and isinstance(item, NUMPY_LEAVES):
-            return NumpyCapture(item, numpy_snapshot(item))
+            return self.static(item)  # it may have been used in any way, so it is no input
         return super().visit(item)
 
     def _refuse_numpy_state(self, label: str) -> None:
@@ -138,10 +128,3 @@ class Call(Flattener):
                 raise TreeError(
                     self.op_name, f"the state has NumPy data at {path}, which could not be written back; use nv.array"
                 )
-
-
-class NumpyCapture(Static):
-    __slots__ = ()
-
-    def __repr__(self) -> str:
-        return f"a NumPy array of shape {self.value.shape} (pass it as an argument if its values change)"

@@ -34,9 +34,12 @@ from nuvec.structure.flat import build
 from nuvec.structure.kinds import UNSET, kind_of
 from nuvec.structure.nodes import Structure, difference, shown
 from nuvec.structure.statics import BoundCallable, FixedCallable
+from nuvec.transforms.captures.checks import first_change
+from nuvec.transforms.captures.places import Place, fixed
 from nuvec.transforms.compiling import fast_path
-from nuvec.transforms.compiling.calls import Call, Key, parameter_names
-from nuvec.transforms.compiling.names import Name, direct_names, noting_numpy
+from nuvec.transforms.compiling.calls import Call, parameter_names
+from nuvec.transforms.compiling.guarded import guarded_trace
+from nuvec.transforms.compiling.names import direct_names
 from nuvec.transforms.compiling.tracing import Trace
 
 _RETRACES_BEFORE_WARNING = 8
@@ -48,6 +51,21 @@ class CacheInfo(NamedTuple):
     misses: int
     maxsize: int
     currsize: int
+
+
+class _Calls:
+    """One call's arguments, taken apart once for each set of captures that a trace takes with them."""
+
+    def __init__(self, op_name: str, parameters: Sequence[str], args: Sequence[Any], options: dict[str, Any]) -> None:
+        self._op_name, self._rest = op_name, (parameters, args, options)
+        self.made: dict[int, Call] = {}
+        self._names: list[Sequence[Place]] = []  # so that their ids stay theirs
+
+    def __getitem__(self, names: Sequence[Place]) -> Call:
+        if id(names) not in self.made:
+            self._names.append(names)
+            self.made[id(names)] = Call(self._op_name, names, *self._rest)
+        return self.made[id(names)]
 
 
 class Compiled(FixedCallable):
@@ -66,9 +84,9 @@ class Compiled(FixedCallable):
             raise InvalidValueError(op_name, f"cache_capacity must be a whole number from 0, not {cache_capacity!r}")
         functools.update_wrapper(self, f, updated=())
         self._op_name, self._function = op_name, f
-        self._names, self._parameters = direct_names(f), parameter_names(f)
+        self._names, self._parameters = tuple(direct_names(f)), parameter_names(f)
         self._traces: LruCache[Trace] = LruCache(cache_capacity)
-        self._has_warned = False
+        self._has_warned = self._is_unasked = False
         self._attribute = ""
         self.cache_clear()
 
@@ -80,24 +98,25 @@ class Compiled(FixedCallable):
         return self._hits + int(self._direct_hits[0])
 
     def cache_clear(self) -> None:
-        """Forget all traces, so that the next call reads Python state again."""
+        """Forget all traces, and free what they hold."""
         self.__call__ = self._first_call
         self._traces.entries.clear()
-        self._tied: tuple[Name, ...] = ()  # `Param`s that were passed in and also reached by no name
         self._hits = self._misses = 0
         self._direct_hits = np.zeros(1, np.int64)  # counted by native code
-        self._last_key: Key | None = None
+        self._last: Trace | None = None  # the one that was used most recently
         self._recent: tuple[fast_path.FastCall, ...] = ()
         self._state_just_became: Structure | None = None
         self.last_retrace: str | None = None
 
-    def _call(self, args: Sequence[Any], options: dict[str, Any], tied: Sequence[Name]) -> Call:
-        return Call(self._op_name, [*self._names, *tied], self._parameters, args, options)
+    def _unasked(self) -> Compiled:
+        """For what nuvec compiles by itself: retraces draw no warning, and a function that keeps state is refused."""
+        self._has_warned = self._is_unasked = True
+        return self
 
     def explain(self, /, *args: Any, **options: Any) -> str:
         """The tape and the fused kernels for these arguments. Nothing runs."""
-        call = self._call(args, options, self._tied)
-        trace = self._traces.entries.get(call.key) or Trace(self._function, call)
+        calls = _Calls(self._op_name, self._parameters, args, options)
+        trace, call = self._cached(calls) or self._new_trace(calls, calls[self._names])
         return describe_plan(
             make_plan(trace.tape, spare_inputs=trace.spare), call.key.leaf_paths()[call.named_leaves :]
         )
@@ -110,34 +129,41 @@ class Compiled(FixedCallable):
             return self._function(*args, **options)
         for fast in self._recent:  # calls often alternate between a few keys, such as training and evaluation
             if fast.call is not self.__call__ and (result := fast.attempt(*args, **options)) is not UNSET:
-                self._traces.get(fast.trace.key)
-                self.__call__, self._last_key, self._state_just_became = fast.call, fast.trace.key, None
+                self._traces.get(fast.trace)
+                self.__call__, self._last, self._state_just_became = fast.call, fast.trace, None
                 return result
-        if self._last_key is None:
-            self._names = noting_numpy(self._names)
         try:
-            return self._keyed_call(args, options, self._tied)
+            return self._keyed_call(args, options)
         except MemoryError as error:
             raise refused_memory(self._op_name, error) from None
 
-    def _keyed_call(self, args: Sequence[Any], options: dict[str, Any], tied: tuple[Name, ...]) -> Any:
-        call = self._call(args, options, tied)
+    def _cached(self, calls: _Calls) -> tuple[Trace, Call] | None:
+        """Several traces may have one key, if the Python state that they read differs."""
+        for trace in reversed(list(self._traces.entries.values())):
+            known = calls.made.get(id(trace.names))
+            if (known is None or known.key_hash == trace.key_hash) and first_change(trace.checks) is None:
+                call = calls[trace.names]
+                if call.key_hash == trace.key_hash and call.key == trace.key and trace.fits_captures(call):
+                    return trace, call
+        return None
+
+    def _keyed_call(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        calls = _Calls(self._op_name, self._parameters, args, options)
+        cached = self._cached(calls)
+        call = cached[1] if cached else calls[self._names]
         if call.has_failed_input:
             return self._function(*args, **options)
         self.__call__ = self._first_call  # the generated code may serve only the most recently used trace
-        cached = self._traces.get(call.key)
-        cached = cached if cached and cached.fits_captures() else None
-        self._hits += cached is not None
-        trace = cached or self._trace(call)
-        self._last_key = call.key
+        is_cached = cached is not None
+        self._hits += is_cached
+        trace, call = cached or self._trace(calls, call)
+        del calls, cached
+        self._traces.get(trace)
+        self._last = trace if trace.is_reusable else None  # else it would keep a transform's graph alive
         inputs = trace.input_nodes(call)
         if trace.has_failed or first_failure(inputs):
             return self._function(*args, **options)
         trace.refuse_hidden_sharing(call)
-        if params := trace.hidden_ties(call):  # as named captures, their ties are in the key
-            tied = (*tied, Name(f"captured Params {len(tied)}", (tuple(params),)))
-            self._tied, self._recent = tied if self._traces.capacity else (), ()
-            return self._keyed_call(args, options, tied)
         self._refuse_endless_change(trace, call)
         is_kept = trace.is_reusable and self._traces.capacity
         program = trace.program if is_kept and trace.new_state is None and not context.scopes else None
@@ -151,31 +177,44 @@ class Compiled(FixedCallable):
             if (result := fast.attempt(*args, **options)) is not UNSET:
                 self._hits, self._state_just_became = self._hits - 1, None  # it has been counted above
                 return result
-            call = self._call(args, options, tied)
+            call = Call(self._op_name, trace.names, self._parameters, args, options)
             inputs = trace.input_nodes(call)
         try:
             outputs = trace.compute(inputs)
         except Error as error:
             return self._failed_call(trace, error)
-        if cached and program is not None:
+        if is_cached and program is not None:
             self._use_fast_call(trace, call)
         self._state_just_became = trace.new_state
-        return trace.finish(call.objects, outputs)
+        return trace.finish(call, outputs)
 
     def _use_fast_call(self, trace: Trace, call: Call) -> fast_path.FastCall:
-        fast = fast_path.fast_call(trace, call, self._names, self)
+        fast = fast_path.fast_call(trace, call, self)
         self.__call__ = fast.call
         self._recent = (fast, *(other for other in self._recent if other is not fast))[:_RECENT_TRACES]
         return fast
 
-    def _trace(self, call: Call) -> Trace:
+    def _new_trace(self, calls: _Calls, call: Call) -> tuple[Trace, Call]:
+        while True:
+            trace, full = guarded_trace(self._function, call, calls.__getitem__, may_write=not self._is_unasked)
+            if not (params := trace.hidden_ties(full)):
+                return trace, full
+            # As named captures, their ties are in the key.
+            call = calls[(*call.names, fixed(tuple(params), f"captured Params {len(call.names)}"))]
+
+    def _trace(self, calls: _Calls, call: Call) -> tuple[Trace, Call]:
         self._misses += 1
         self._recent = ()  # one of them may be evicted
-        if self._last_key is not None:
-            self.last_retrace = call.key.change_from(self._last_key)
-        trace = Trace(self._function, call)
+        if (last := self._last) is not None:
+            change = first_change(last.checks)
+            self.last_retrace = change.change() if change else calls[last.names].key.change_from(last.key)
+            if change and change.is_of_numpy:  # its old values will hardly come back, and the trace holds a copy
+                self._traces.entries.pop(last, None)
+        trace, call = self._new_trace(calls, call)
         if trace.is_reusable and not trace.has_failed:
-            self._traces.put(call.key, trace)
+            known = (other.names for other in list(self._traces.entries.values()) if other.names == trace.names)
+            trace.names = next(known, trace.names)  # so that one call serves to compare the keys of both
+            self._traces.put(trace, trace)
             is_thrashing = self._misses > max(_RETRACES_BEFORE_WARNING, self._count_hits()) and self._traces.capacity
             if is_thrashing and not self._has_warned:
                 self._has_warned = True
@@ -185,12 +224,12 @@ class Compiled(FixedCallable):
                     f"{name} retraces again and again: {self.last_retrace}; {advice} (at {shown_line(user_line())})"
                 )
                 warnings.warn(message, RuntimeWarning, stacklevel=5)
-        return trace
+        return trace, call
 
     def _refuse_endless_change(self, trace: Trace, call: Call) -> None:
         if trace.new_state is None or self._state_just_became is None or trace.state_change is None:
             return
-        if difference(self._state_just_became, call.state.structure, exact=False) is None:
+        if difference(self._state_just_became, call.state.structure) is None:
             path, before, after = trace.state_change
             detail = f"{shown(path)} goes from {before} to {after}, and a value that changes must be an array"
             raise TreeError(self._op_name, f"state structure keeps changing; call opt.init(model): {detail}")

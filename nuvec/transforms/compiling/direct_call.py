@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -16,9 +17,13 @@ from nuvec.backends.cpu.runtime.binding import bind_direct
 from nuvec.base.context import DEFAULTS, unusual_threads
 from nuvec.base.dtypes import NumpyArray
 from nuvec.graph.node import Node, Type, data, shared_type
+from nuvec.structure.kinds import UNSET
 from nuvec.structure.nodes import ARRAY, Container
+from nuvec.transforms.captures.checks import Check, first_change
+from nuvec.transforms.captures.places import Access, Place
 from nuvec.transforms.compiling.tracing import Trace
 
+_MARK = sys.intern("from_param")
 _SPARE_BYTES = 1024  # a spare node keeps its last value alive
 
 
@@ -32,6 +37,10 @@ def direct_call(trace: Trace, fallback: Callable[..., Any], hits: NumpyArray) ->
     program = trace.program
     if not isinstance(program, CpuProgram) or not _is_simple(trace, program):
         return fallback
+    if (reads := _reads(trace.checks)) is None:
+        return fallback
+    records = [(place.access is Access.KEY, id(holder), id(place.key), id(value)) for place, holder, value in reads]
+    table = np.array([len(records), *(word for record in records for word in record)], np.int64)
     header = {
         native.FALLBACK: id(fallback),
         native.BLOCKERS: id(unusual_threads),
@@ -40,8 +49,23 @@ def direct_call(trace: Trace, fallback: Callable[..., Any], hits: NumpyArray) ->
         native.GIVES_TUPLE: trace.result is not ARRAY,
         native.HANDLE_CLASS: id(Array),
         native.NODE_SLOT: _slot_offset(Array, "_node"),
+        native.READS: table.ctypes.data,
+        native.ABSENT: id(UNSET),
+        native.MARK_NAME: id(_MARK),
+        native.NO_MARK: id(Node.from_param),
     }
-    return _bound("to_handles", program, header, trace.tape.input_types, (fallback, hits))
+    return _bound("to_handles", program, header, trace.tape.input_types, (fallback, hits, table, reads))
+
+
+def _reads(checks: Sequence[Check]) -> list[tuple[Place, Any, Any]] | None:
+    """Places with their holders and values, if all checks pass while each still has that very value. Else None."""
+    if not all(check.is_by_identity or check.view is type for check in checks):
+        return None
+    places = {place: None for check in checks for place in (*check.place.ancestors(), check.place)}
+    reads = [(place, place.parent.value(), place.value()) for place in places if place.parent is not None]
+    reads += [(c.place.attribute("__class__"), c.place.value(), c.expected) for c in checks if c.view is type]
+    is_plain = (p.access is Access.ATTRIBUTE or (p.access is Access.KEY and type(held) is dict) for p, held, _ in reads)
+    return reads if all(is_plain) and first_change(checks) is None else None
 
 
 def _bound(

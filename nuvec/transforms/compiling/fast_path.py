@@ -13,16 +13,16 @@ from nuvec.backends.cpu.program import CpuProgram
 from nuvec.backends.cpu.runtime.memory import allocate
 from nuvec.base.errors import Error
 from nuvec.graph.node import Node, Type, shared_type
+from nuvec.structure import commits
 from nuvec.structure.kinds import UNSET
 from nuvec.transforms.compiling.calls import Call
 from nuvec.transforms.compiling.direct_call import direct_call, giving_nodes
-from nuvec.transforms.compiling.guards import Guards, may_become_array
-from nuvec.transforms.compiling.inputs import read_inputs
+from nuvec.transforms.compiling.guards import Guards
+from nuvec.transforms.compiling.inputs import Input, read_inputs
 from nuvec.transforms.compiling.loans import Loan
-from nuvec.transforms.compiling.names import Name
 from nuvec.transforms.compiling.source import Source, indented
 from nuvec.transforms.compiling.tracing import Trace
-from nuvec.transforms.compiling.write_back import write_back
+from nuvec.transforms.compiling.write_back import conflict_checks, write_back
 
 _HELPERS = {
     "Node": Node,
@@ -38,23 +38,19 @@ class FastCall(NamedTuple):
     attempt: Callable[..., Any]  # gives UNSET for a miss
 
 
-def fast_call(trace: Trace, call: Call, names: Sequence[Name], owner: Any) -> FastCall:
+def fast_call(trace: Trace, call: Call, owner: Any) -> FastCall:
     """`owner` has `_hits`, `_direct_hits`, `_general_call(args, options)` and `_failed_call(trace, error)`."""
-    counted = {id(name) for name in call.names}
-    vacant = {i: name for i, name in enumerate(names) if id(name) not in counted and may_become_array(name)}
-    variant: Any = tuple((i, type(name.value())) for i, name in vacant.items())
-    if variant not in trace.fast_calls:
-        attempt = _generate(trace, call, list(vacant.values()), owner)
+    if trace.fast_call is None:
+        attempt = _generate(trace, call, owner)
         scope = attempt.__globals__ | {"missed": owner._general_call}
         general = FunctionType(attempt.__code__.replace(), scope, None, attempt.__defaults__)
-        entry = general if vacant else direct_call(trace, general, owner._direct_hits)
-        trace.fast_calls[variant] = FastCall(trace, entry, attempt)
-    return trace.fast_calls[variant]  # type: ignore[no-any-return]
+        trace.fast_call = FastCall(trace, direct_call(trace, general, owner._direct_hits), attempt)
+    return trace.fast_call  # type: ignore[no-any-return]
 
 
-def _generate(trace: Trace, call: Call, vacant: Sequence[Name], owner: Any) -> Callable[..., Any]:
+def _generate(trace: Trace, call: Call, owner: Any) -> Callable[..., Any]:
     source = Source()
-    guards = Guards(source, trace, call, vacant)
+    guards = Guards(source, trace, call)
     inputs = read_inputs(source, trace, call, guards)
     checks, parameters = source.take_lines(), guards.parameters
     # A miss clears these, or they would keep another trace from writing in place.
@@ -62,7 +58,7 @@ def _generate(trace: Trace, call: Call, vacant: Sequence[Name], owner: Any) -> C
     named = "".join(f"{name}=UNSET, " for name in parameters) + "/, " * bool(parameters)
     body = [
         *_reporting_errors(checks),
-        "except (Miss, AttributeError, KeyError, ValueError):",
+        "except (Miss, AttributeError, LookupError, TypeError, ValueError):",
         "    pass",
         "else:",
         *indented(["owner._hits += 1", *_step(source, trace, guards, inputs)]),
@@ -75,16 +71,20 @@ def _generate(trace: Trace, call: Call, vacant: Sequence[Name], owner: Any) -> C
     return scope["call"]  # type: ignore[no-any-return]
 
 
-def _step(source: Source, trace: Trace, guards: Guards, inputs: Sequence[str]) -> list[str]:
+def _step(source: Source, trace: Trace, guards: Guards, inputs: Sequence[Input]) -> list[str]:
     """All that can fail comes before the first write to the state. Once that is made, so are the others."""
-    nodes = _run(source, trace, guards, inputs)
-    writes, result = write_back(source, trace, guards.objects, nodes)
+    nodes = _run(source, trace, guards, [x.value for x in inputs])
+    writes, result = write_back(source, trace, guards, inputs, nodes)
     if trace.changes.refilled:  # these writes are calls, which Ctrl-C can cut
         writes = _on_any_exception(writes, *writes)
+    if trace.changes.numbers():
+        ending = ["loan.lent = loan.arrays = ()"] if guards.spare else []
+        commit = [*conflict_checks(source, trace, guards, inputs), *ending, *writes]
+        writes = [f"with {source.constant(commits.LOCK)}:", *indented(commit)]
     if not guards.spare:
         return [*_reporting_errors(source.take_lines()), *writes, f"return {result}"]
-    run = _on_any_exception(_reporting_errors(source.take_lines(), "loan.cancel()"), "loan.cancel()")
-    locked = indented([*run, "loan.lent = loan.arrays = ()", *writes, f"return {result}"])
+    run = _on_any_exception([*_reporting_errors(source.take_lines(), "loan.cancel()"), *writes], "loan.cancel()")
+    locked = indented([*run, f"return {result}"])
     return ["node = None", f"loan = {source.constant(Loan)}(trace.program)", "with loan.lock:", *locked]
 
 

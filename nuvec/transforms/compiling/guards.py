@@ -1,9 +1,7 @@
-"""Generates the checks that a call has a trace's key. Field names reach the source only as plain identifiers."""
+"""Generates the checks that a call has a trace's key, and that the Python state which it read is the same."""
 
 from __future__ import annotations
 
-import keyword
-from collections.abc import Sequence
 from typing import Any
 
 from nuvec.arrays.array import Array, Param
@@ -12,31 +10,21 @@ from nuvec.structure.flat import NUMPY_LEAVES
 from nuvec.structure.kinds import UNSET, RecordKind
 from nuvec.structure.nodes import ARRAY, FROZEN_PARAM, Container, Leaf, Same, Static, Structure
 from nuvec.structure.statics import freeze, is_immutable
-from nuvec.transforms.compiling.calls import Call, NumpyCapture, numpy_snapshot
-from nuvec.transforms.compiling.names import Name
+from nuvec.transforms.captures.checks import Check
+from nuvec.transforms.compiling.calls import Call
 from nuvec.transforms.compiling.source import Source
 from nuvec.transforms.compiling.spare import are_unshared
 from nuvec.transforms.compiling.tracing import Trace
-
-_STAND_IN_CONTAINERS = (list, dict, tuple)
 
 
 class Miss(Exception):
     """A guard failed, so the general path decides."""
 
 
-def may_become_array(name: Name) -> bool:
-    """Whether the name holds a stand-in, which is worth a guard: None, a number, or an empty container."""
-    value = name.value()
-    if type(value) in _STAND_IN_CONTAINERS:
-        return not value
-    return not isinstance(name.holder, tuple) and (value is None or isinstance(value, int | float))
-
-
 class Guards:
-    """`vacant` are the names that hold no array yet. The lines leave each leaf and container in a variable."""
+    """The lines leave each leaf and container in a variable."""
 
-    def __init__(self, source: Source, trace: Trace, call: Call, vacant: Sequence[Name]) -> None:
+    def __init__(self, source: Source, trace: Trace, call: Call) -> None:
         source.names |= {"Array": Array, "Param": Param, "Miss": Miss, "UNSET": UNSET, "freeze": freeze}
         source.names |= {"context": context, "unusual_threads": unusual_threads}
         self._source, self._constant, self._trace, self._call = source, source.constant, trace, call
@@ -44,7 +32,8 @@ class Guards:
         self.parameters = source.fresh(call.key.positional)
         self.objects: list[str] = []  # the variable of each leaf and container, by number
         self.leaves: list[tuple[str, Leaf]] = []
-        self._guard_key(vacant)
+        self.children: dict[int, list[str]] = {}  # of each container, with "None" for a static value
+        self._guard_key()
         self._guard_handles()
         self.spare = self._find_spare()
         self._guard_distinct()
@@ -52,32 +41,30 @@ class Guards:
     def _miss_if(self, condition: str) -> None:
         self._source.add(f"if {condition}: raise Miss")
 
-    def _guard_key(self, vacant: Sequence[Name]) -> None:
+    def _guard_key(self) -> None:
         call, key = self._call, self._call.key
         differ = f"tuple(options) != {self._constant(tuple(call.options))}" if call.options else "options"
         is_unusual = "unusual_threads and " * (key.settings is DEFAULTS)
         self._miss_if(f"{differ} or rest or ({is_unusual}context.untraced is not {self._constant(key.settings)})")
-        for name in vacant:  # a name that comes to hold an array starts to count
-            value, cls = self._read(name), type(name.value())
-            is_filled = f" or {value}" if cls in _STAND_IN_CONTAINERS else ""
-            self._miss_if(f"type({value}) is not {self._constant(cls)}{is_filled}")
-        values = [self._source.bind(self._read(name)) for name in call.names] + self.parameters
+        for check in self._trace.checks:
+            self._check(check)
+        values = [*map(self._source.read, call.names), *self.parameters]
         values += self._source.unpack("options.values()", len(call.options)) if call.options else []
         for variable, part in zip(values, key.parts, strict=True):
             self._guard(variable, part)
 
-    def _read(self, name: Name) -> str:
-        holder = self._constant(name.holder)
-        if isinstance(name.holder, tuple | dict):
-            return f"{holder}[{0 if isinstance(name.holder, tuple) else self._constant(name.label)}]"
-        return f"{holder}.cell_contents"
+    def _check(self, check: Check) -> None:
+        value, constant = self._source.read(check.place), self._constant
+        if check.view is type:
+            self._miss_if(f"type({value}) is not {constant(check.expected)}")
+        elif check.is_by_identity:
+            self._miss_if(f"{value} is not {constant(check.held)} and not {constant(check.passes)}({value})")
+        else:
+            self._miss_if(f"{constant(check.expected)} != {constant(check.view)}({value})")
 
     def _guard(self, variable: str, part: Structure) -> None:
         if isinstance(part, Same):
             self._miss_if(f"{variable} is not {self.objects[part.number]}")
-        elif isinstance(part, NumpyCapture):
-            self._miss_if(f"type({variable}) is not {self._constant(type(part.value))}")
-            self._miss_if(f"{self._constant(numpy_snapshot)}({variable}) != {self._constant(part.snapshot)}")
         elif isinstance(part, Static):
             is_other = f"{variable} is not {self._constant(part.value)} and " if is_immutable(part.value) else ""
             self._miss_if(f"{is_other}freeze({variable}, []) != {self._constant(part.snapshot)}")
@@ -88,9 +75,12 @@ class Guards:
                 self._miss_if(f"type({variable}) is not Param or {'not ' * (part is FROZEN_PARAM)}{variable}.frozen")
         else:
             instance = self._call.objects[len(self.objects)]
+            number = len(self.objects)
             self.objects.append(variable)
             self._miss_if(f"type({variable}) is not {self._constant(part.kind.cls)}")
-            for child_variable, child in zip(self._children(variable, part, instance), part.children, strict=True):
+            children = list(zip(self._children(variable, part, instance), part.children, strict=True))
+            self.children[number] = ["None" if isinstance(child, Static) else name for name, child in children]
+            for child_variable, child in children:
                 self._guard(child_variable, child)
 
     def _children(self, variable: str, part: Container, instance: Any) -> list[str]:
@@ -100,7 +90,8 @@ class Guards:
         if isinstance(kind, RecordKind):
             if hasattr(instance, "__dict__"):
                 self._miss_if(f"len({variable}.__dict__) != {len(vars(instance))}")
-            return [self._source.bind(self._field(variable, key, hasattr(instance, str(key)))) for key in part.keys]
+            fields = (self._source.attribute(variable, key, hasattr(instance, str(key))) for key in part.keys)
+            return list(map(self._source.bind, fields))
         keys, values = f"tuple({variable})", f"{variable}.values()"
         if kind.cls is not dict:
             keys, values = self._source.unpack(f"{self._constant(kind.split)}({variable})", 2)
@@ -109,11 +100,6 @@ class Guards:
         else:
             self._miss_if(f"freeze({keys}, []) != {self._constant(part.key_snapshot)}")
         return self._source.unpack(values, count)
-
-    def _field(self, variable: str, name: Any, is_set: bool) -> str:
-        if is_set and name.isidentifier() and name.isascii() and not keyword.iskeyword(name):
-            return f"{variable}.{name}"
-        return f"getattr({variable}, {self._constant(name)}, UNSET)"
 
     def _guard_handles(self) -> None:
         """Only inputs may be NumPy data. A captured array that is not read may still have lent its shape."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,30 +22,39 @@ from nuvec.transforms.compiling.tracing import Trace
 from nuvec.transforms.keys import key_source
 
 
-def read_inputs(source: Source, trace: Trace, call: Call, guards: Guards) -> list[str]:
-    """The variable or constant of each of the tape's inputs."""
+class Input(NamedTuple):
+    """The variables of one of the tape's inputs."""
+
+    value: str
+    handle: str = ""
+    node: str = ""  # only for an array of the state that is not written in place, which a reference would prevent
+
+
+def read_inputs(source: Source, trace: Trace, call: Call, guards: Guards) -> list[Input]:
     assert trace.program is not None
     source.names |= {"handle_value": _handle_value, "argument_value": _argument_value}
-    inputs: list[str] = []
+    inputs: list[Input] = []
     types, passed_through = iter(trace.tape.input_types), set(trace.program.plan.results)
+    written = {guards.objects[number] for number in trace.changes.written} - {handle for handle, _ in guards.spare}
+
+    def read(handle: str, may_be_numpy: bool = False) -> None:
+        wanted, node = source.constant(shared_type(next(types))), source.fresh(1)[0] if handle in written else ""
+        name = node or "node"
+        is_ready = f"(({name} := {handle}._node).ready is {wanted} or {name}.ready == {wanted})"
+        if may_be_numpy:
+            otherwise = f"argument_value({handle}, {wanted}, {len(inputs) in passed_through})"
+            value = f"{name}.value if type({handle}) is Array and {is_ready} else {otherwise}"
+        else:
+            value = f"{name}.value if {is_ready} else handle_value({handle}, {wanted})"
+        inputs.append(Input(source.bind(value), handle, node))
+
     for (variable, role), leaf in list(zip(guards.leaves, call.leaves, strict=True))[call.named_leaves :]:
-        may_be_numpy = role is ARRAY and id(leaf) not in guards.in_state
-        inputs.append(_read(source, variable, next(types), may_be_numpy, len(inputs) in passed_through))
+        read(variable, role is ARRAY and id(leaf) not in guards.in_state)
     for capture in trace.captures:
-        handle = guards.objects[capture] if isinstance(capture, int) else source.constant(capture)
-        inputs.append(_read(source, handle, next(types)))
+        read(guards.objects[capture] if isinstance(capture, int) else source.constant(capture))
     if trace.draws:
-        inputs.append(source.bind(f"{source.constant(_position_value)}({source.constant(next(types))})"))
-    return [*inputs, *map(source.constant, dense_values(trace.constants))]
-
-
-def _read(source: Source, variable: str, kind: Type, may_be_numpy: bool = False, must_copy: bool = False) -> str:
-    wanted = source.constant(shared_type(kind))
-    is_ready = f"((node := {variable}._node).ready is {wanted} or node.ready == {wanted})"
-    if may_be_numpy:
-        otherwise = f"argument_value({variable}, {wanted}, {must_copy})"
-        return source.bind(f"node.value if type({variable}) is Array and {is_ready} else {otherwise}")
-    return source.bind(f"node.value if {is_ready} else handle_value({variable}, {wanted})")
+        inputs.append(Input(source.bind(f"{source.constant(_position_value)}({source.constant(next(types))})")))
+    return [*inputs, *(Input(source.constant(value)) for value in dense_values(trace.constants))]
 
 
 def _handle_value(handle: Any, kind: Type) -> Any:

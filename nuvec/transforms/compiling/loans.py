@@ -67,15 +67,15 @@ class Loan:
 class _Lent(Node):
     """`value` and `ready` stay unset until someone asks."""
 
-    __slots__ = ("_loan", "lender")
+    __slots__ = ("lender", "loan")
     lender: Node
 
     def __init__(self, loan: Loan) -> None:
-        self._loan = loan
+        self.loan = loan
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("value", "ready"):
             raise AttributeError(name)
-        self.value = self._loan.read(self.lender.value)
+        self.value = self.loan.read(self.lender.value)
         self.ready = self.lender.ready
         return getattr(self, name)

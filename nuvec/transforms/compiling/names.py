@@ -1,38 +1,20 @@
-"""The variables that a function names directly. Those that hold arrays count as its arguments."""
+"""The variables that a function names directly. A tree of arrays in one counts, whole, as an argument."""
 
 from __future__ import annotations
 
-import dis
 import functools
 import types
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
-import numpy as np
-
-from nuvec.structure.flat import leaves_within
-from nuvec.structure.kinds import UNSET, kind_of
-
-
-class Name(NamedTuple):
-    """`holder` is a closure cell, a mapping with `label` as its key, or a 1-tuple of a fixed value."""
-
-    label: str
-    holder: types.CellType | Mapping[str, Any] | tuple[Any]
-    held_numpy: bool = False  # at the first call
-
-    def value(self) -> Any:
-        if isinstance(self.holder, tuple):
-            return self.holder[0]
-        try:
-            return self.holder.cell_contents if isinstance(self.holder, types.CellType) else self.holder[self.label]
-        except (KeyError, ValueError):
-            return UNSET
+from nuvec.structure.kinds import kind_of
+from nuvec.transforms.captures.bytecode import attribute_names, global_names
+from nuvec.transforms.captures.places import Place, cell_places, fixed, global_place
 
 
-def direct_names(f: Any) -> list[Name]:
+def direct_names(f: Any) -> list[Place]:
     """Looks through transforms, `partial`, `__wrapped__` and methods."""
-    names: list[Name] = []
+    names: list[Place] = []
     pending, seen = [f], set()
     while pending:
         f = pending.pop()
@@ -40,8 +22,8 @@ def direct_names(f: Any) -> list[Name]:
             continue
         seen.add(id(f))
         if isinstance(f, functools.partial):
-            names += [Name(f"partial argument {i}", (arg,)) for i, arg in enumerate(f.args)]
-            names += [Name(label, f.keywords) for label in f.keywords]
+            names += [fixed(arg, f"partial argument {i}") for i, arg in enumerate(f.args)]
+            names += [fixed(f, "partial").attribute("keywords").item(label, label) for label in f.keywords]
             pending.append(f.func)
         elif isinstance(f, types.MethodType):
             names += _of_instance(f.__self__, f.__func__)
@@ -51,38 +33,24 @@ def direct_names(f: Any) -> list[Name]:
         elif not hasattr(f, "__wrapped__") and isinstance(type(f).__call__, types.FunctionType):
             pending.append(types.MethodType(type(f).__call__, f))
         elif kind_of(type(f)) is not None:
-            names.append(Name("self", (f,)))
+            names.append(fixed(f, "self"))
         if not isinstance(f, types.MethodType) and hasattr(f, "__wrapped__"):
             pending.append(f.__wrapped__)
     return names
 
 
-def noting_numpy(names: Sequence[Name]) -> list[Name]:
-    """A tree that gains its first NumPy array only later is a callback's log rather than an input."""
-    return [name._replace(held_numpy=bool(leaves_within(name.value(), (np.ndarray,)))) for name in names]
-
-
-def _of_function(f: types.FunctionType) -> Iterator[Name]:
+def _of_function(f: types.FunctionType) -> Iterator[Place]:
     if f.__globals__.get("__name__", "").startswith("nuvec.transforms"):
         return
-    yield from map(Name, f.__code__.co_freevars, f.__closure__ or ())
-    yield from (Name(label, f.__globals__) for label in _loaded(f.__code__, "LOAD_GLOBAL"))
+    yield from cell_places(f).values()
+    yield from (global_place(f, name) for name in global_names(f.__code__))
     defaults = (*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values())
-    yield from (Name(f"default {i}", (default,)) for i, default in enumerate(defaults))
+    yield from (fixed(default, f"default {i}") for i, default in enumerate(defaults))
 
 
-def _of_instance(instance: Any, method: Any) -> Iterator[Name]:
+def _of_instance(instance: Any, method: Any) -> Iterator[Place]:
     """A tree counts whole. Of any other object, the attributes that the method reads count."""
     if kind_of(type(instance)) is not None:
-        yield Name("self", (instance,))
+        yield fixed(instance, "self")
     elif isinstance(method, types.FunctionType) and isinstance(getattr(instance, "__dict__", None), dict):
-        yield from (Name(label, vars(instance)) for label in _loaded(method.__code__, "LOAD_ATTR", "LOAD_METHOD"))
-
-
-@functools.lru_cache(256)
-def _loaded(code: types.CodeType, *opnames: str) -> tuple[str, ...]:
-    own = [instruction.argval for instruction in dis.get_instructions(code) if instruction.opname in opnames]
-    nested = [
-        name for const in code.co_consts if isinstance(const, types.CodeType) for name in _loaded(const, *opnames)
-    ]
-    return tuple(dict.fromkeys([*own, *nested]))
+        yield from map(fixed(instance, "self").member, attribute_names(method.__code__))

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from nuvec.arrays.array import Param
 from nuvec.arrays.handle import Handle
+from nuvec.arrays.parameters import is_parameter, mark_as_parameters
 from nuvec.backends.backend import Program, backend_for
 from nuvec.backends.cpu.program import CpuProgram
 from nuvec.backends.evaluate import dense_values, emit_effect, interpret
 from nuvec.base.cached import cached_property
 from nuvec.base.context import context
 from nuvec.base.devices import CPU
+from nuvec.base.dtypes import is_inexact
 from nuvec.base.errors import TraceError
 from nuvec.base.interrupts import completed
 from nuvec.compiler.planner import make_plan
@@ -21,9 +23,11 @@ from nuvec.graph.node import BY_GRADIENT, Node, data, placeholder
 from nuvec.graph.primitive import Nodes
 from nuvec.graph.scope import UserScope, still_open
 from nuvec.graph.tape import made_in, record
+from nuvec.structure import commits
 from nuvec.structure.changes import Watch
 from nuvec.structure.flat import Flat, build, handles
 from nuvec.structure.nodes import Structure, difference, shown
+from nuvec.transforms.captures.checks import Check
 from nuvec.transforms.compiling.calls import Call
 from nuvec.transforms.compiling.recorder import Recorder
 from nuvec.transforms.compiling.spare import spare_inputs
@@ -37,6 +41,8 @@ class Trace:
 
     def __init__(self, f: Callable[..., Any], call: Call) -> None:
         self.key = key = call.key
+        self.key_hash, self.names = call.key_hash, tuple(call.names)
+        self.checks: Sequence[Check] = ()  # of the Python state that the function could read
         self.new_state: Structure | None = None  # if the call changes the state's structure
         with UserScope(call.op_name, abstract=True) as scope:
             recorder, start = Recorder(scope), placeholder(scope, position_type(key.settings.device))
@@ -60,9 +66,18 @@ class Trace:
         self.is_reusable = not any(still_open(node.scopes) for node in outside)
         # The results of a native call have no history, which a graph of variables must be able to tell.
         leaves = [*call.leaves, *(handle for handle, _ in read)]
-        self.hides_params = not call.mutates and any(isinstance(x, Param) and not x.frozen for x in leaves)
+        stepped = {id(call.objects[number]) for number in self.changes.written}  # their old values are constants
+        self.hides_params = any(isinstance(x, Param) and not x.frozen and id(x) not in stepped for x in leaves)
+        in_state = {id(leaf) for leaf in call.state.leaves} if call.mutates else set()
+        given = zip([*call.leaves[call.named_leaves :], *(handle for handle, _ in read)], inputs, strict=False)
+        # The inputs that may have been computed from a Param.
+        self.plain_inputs = [
+            place
+            for place, (leaf, node) in enumerate(given)
+            if is_inexact(node.dtype) and not isinstance(leaf, Param) and id(leaf) not in in_state
+        ]
         self.spare = spare_inputs(call, self.changes)
-        self.fast_calls: dict[Hashable, Any] = {}
+        self.fast_call: Any = None
 
     def _run(self, f: Callable[..., Any], call: Call, inputs: Nodes, recorder: Recorder) -> list[Node]:
         key, objects, next_leaf = call.key, call.objects[: call.named_objects], handles(inputs)
@@ -72,6 +87,7 @@ class Trace:
         watch, originals = Watch(objects, recorder.latest), Watch(call.objects, recorder.latest)
         try:
             result = Flat(f(*args, **dict(zip(call.options, named, strict=True))), call.op_name)
+            mark_as_parameters(own for own, copy in zip(call.objects, objects, strict=True) if is_parameter(copy))
             self.result, self.result_leaves = result.structure, len(result.leaves)
             self.changes, changed = watch.changes(call.op_name)
             if call.op_name != "eval_shape":
@@ -122,9 +138,10 @@ class Trace:
         """The call's `Param`s that the trace also read through their handles, and so took for other parameters."""
         return [x for x, _ in self._hidden if isinstance(x, Param) and id(x) in call.numbered]
 
-    def fits_captures(self) -> bool:
-        """Whether the handles that no key covers still have the types they were traced with."""
-        return all(handle._node.type == kind or handle.is_failed() for handle, kind in self._hidden)
+    def fits_captures(self, call: Call) -> bool:
+        """Whether the handles that no key covers still have the types they were traced with, and no new ties."""
+        is_typed_so = all(handle._node.type == kind or handle.is_failed() for handle, kind in self._hidden)
+        return is_typed_so and not self.hidden_ties(call)
 
     @cached_property
     def program(self) -> Program | None:
@@ -146,15 +163,17 @@ class Trace:
         values = dense_values(inputs)
         results = interpret(self.tape, values) if self.program is None else self.program.run(values)
         nodes = list(map(data, results, self.tape.output_types))
-        if self.hides_params and not context.no_grad:
-            for node in nodes:
+        is_from_param = self.hides_params or any(inputs[n].from_param == BY_GRADIENT for n in self.plain_inputs)
+        if is_from_param and not context.no_grad:
+            for node in nodes[: self.result_leaves]:
                 node.from_param = BY_GRADIENT
         if self.program is None:
             for node in nodes:
                 node.ready = None  # it may not be dense
         return nodes
 
-    def finish(self, objects: Sequence[Any], outputs: Nodes) -> Any:
+    def finish(self, call: Call, outputs: Nodes) -> Any:
+        objects = call.objects
         results, changed, position = split(outputs, self.result_leaves, self.changes.leaf_count)
         result, write_state = build(self.result, handles(results), private=True), self.changes.writer(objects, changed)
         keys = key_source()
@@ -167,5 +186,8 @@ class Trace:
                 keys.offset = offset
             write_state()
 
-        completed(write)
+        with commits.LOCK:
+            if self.changes.numbers():
+                call.state_as_read.require_in(call.args[0])
+            completed(write)
         return result

@@ -6,22 +6,30 @@ from collections.abc import Iterator, Sequence
 
 from nuvec.backends.evaluate import to_host
 from nuvec.graph.node import BY_GRADIENT
+from nuvec.structure import commits
 from nuvec.structure.nodes import ARRAY, FROZEN_PARAM, Leaf, Same, Static, Structure
 from nuvec.structure.statics import is_immutable, private_copy
-from nuvec.transforms.compiling.source import Source
+from nuvec.transforms.compiling.guards import Guards
+from nuvec.transforms.compiling.inputs import Input
+from nuvec.transforms.compiling.source import Source, indented
 from nuvec.transforms.compiling.tracing import Trace
 from nuvec.transforms.keys import MASK, key_source
 
 
-def write_back(source: Source, trace: Trace, objects: Sequence[str], nodes: Sequence[str]) -> tuple[list[str], str]:
+def write_back(
+    source: Source, trace: Trace, guards: Guards, inputs: Sequence[Input], nodes: Sequence[str]
+) -> tuple[list[str], str]:
     """Adds the lines that build all that is new. Gives those that put it in place, which may be repeated, and the
     result's expression.
     """
-    changes, known = trace.changes, list(objects)
+    objects, changes, known = guards.objects, trace.changes, list(guards.objects)
     results, changed = iter(nodes[: trace.result_leaves]), iter(nodes[trace.result_leaves :])
-    if trace.hides_params and nodes:
-        marked = "".join(f"{node}.from_param = " for node in nodes)
-        source.add(f"{marked}0 if context.no_grad else {BY_GRADIENT}")
+    if trace.result_leaves and (trace.hides_params or trace.plain_inputs):  # a node may be used again, so each is set
+        handles = [inputs[place].handle for place in trace.plain_inputs]
+        tests = [f"type({handle}) is Array and {handle}._node.from_param == {BY_GRADIENT}" for handle in handles]
+        is_from_param = "True" if trace.hides_params else " or ".join(tests)
+        marked = "".join(f"{node}.from_param = " for node in nodes[: trace.result_leaves])
+        source.add(f"{marked}{BY_GRADIENT} if ({is_from_param}) and not context.no_grad else 0")
     writes = [f"{objects[number]}._node = {next(changed)}" for number in changes.written]
     for number, part in changes.refilled:
         values = source.bind(f"[{', '.join([_build(source, child, changed, known) for child in part.children])}]")
@@ -35,6 +43,21 @@ def write_back(source: Source, trace: Trace, objects: Sequence[str], nodes: Sequ
         else:
             writes.append(f"{keys}.offset = {source.bind(f'({keys}.offset + {trace.distance}) & {MASK}')}")
     return writes, source.bind(_build(source, trace.result, results, []))
+
+
+def conflict_checks(source: Source, trace: Trace, guards: Guards, inputs: Sequence[Input]) -> list[str]:
+    """The lines that raise if another thread has changed what the step is about to replace."""
+    lent = {handle for handle, _ in guards.spare}
+    replaced = [x for x in inputs if x.node or x.handle in lent]
+    handles, values = ", ".join(x.handle for x in replaced), ", ".join(x.value for x in replaced)
+    lines = [f"{source.constant(commits.require_values)}([{handles}], [{values}], {'loan' if lent else None})"]
+    if not lent:
+        moved = [f"{x.handle}._node is not {x.node}" for x in replaced]
+        lines = [f"if {' or '.join([*moved, source.constant(commits.claims)])}:", *indented(lines)]
+    for number, part in trace.changes.refilled:
+        given = f"{guards.objects[number]}, {source.constant(part.kind)}, [{', '.join(guards.children[number])}]"
+        lines.append(f"{source.constant(commits.require_children)}({given})")
+    return lines
 
 
 def _build(source: Source, part: Structure, nodes: Iterator[str], known: list[str]) -> str:

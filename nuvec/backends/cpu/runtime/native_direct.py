@@ -13,13 +13,19 @@ from nuvec.backends.cpu.runtime.native_driver import array_data
 
 # Words of a description. After them come a record for each result, and then the `Type` of each argument.
 PROGRAM, RESULTS, NODE_CLASS, TYPE_SLOT, READY_SLOT, VALUE_SLOT = range(6)
-FALLBACK, BLOCKERS, HITS, ARGUMENTS, GIVES_TUPLE, HANDLE_CLASS, NODE_SLOT, HEADER_WORDS = range(6, 14)
+FALLBACK, BLOCKERS, HITS, ARGUMENTS, GIVES_TUPLE, HANDLE_CLASS, NODE_SLOT = range(6, 13)
+READS, ABSENT, MARK_NAME, NO_MARK, HEADER_WORDS = range(13, 18)
+# READS points to a count, and then to these words for each piece of Python state that must be the same object.
+_IS_ITEM, _HOLDER, _KEY, _EXPECTED, _READ_WORDS = range(5)
 # A result's record has its `Type` and then its spare nodes. One that nothing else holds is used again.
 SPARE_NODES = 2
 _RECORD_WORDS = 1 + SPARE_NODES
 
 MAX_ARGUMENTS = 16
 PYTHON_SYMBOLS = (
+    "PyDict_GetItem",
+    "PyErr_Clear",
+    "PyObject_GetAttr",
     "PyObject_Vectorcall",
     "PySet_Size",
     "PyTuple_GetItem",
@@ -101,7 +107,8 @@ def _define_to_nodes(fn: Function) -> None:
 def _define_to_handles(fn: Function) -> None:
     """A METH_FASTCALL | METH_KEYWORDS function from handles to a handle or a tuple of them.
 
-    It takes ready handles of the described types while the set of blockers is empty. Other calls go to the fallback.
+    It takes ready handles of the described types while the set of blockers is empty and the Python state that was read
+    is the same. Other calls go to the fallback, as do arrays that were computed from a `Param`.
     """
     bound, args, count, keywords = fn.params
     call = _Description(bound)
@@ -110,8 +117,26 @@ def _define_to_handles(fn: Function) -> None:
         with fn.when(condition):
             fn.give(fn.call("PyObject_Vectorcall", [call.pointer(FALLBACK), args, count, keywords], "ptr"))
 
+    def attribute(holder: Value, name: Value) -> Value:
+        """Its address, which is only compared."""
+        found = fn.call("PyObject_GetAttr", [holder, name], "ptr")
+        with fn.when(found.eq(0)):
+            fn.call("PyErr_Clear", [])
+        fn.call("Py_DecRef", [found])
+        return found
+
     fall_back_if(keywords.ne(0) | count.ne(call.number(ARGUMENTS)))
     fall_back_if(fn.call("PySet_Size", [call.pointer(BLOCKERS)], "i64").ne(0))
+    reads = call.pointer(READS)
+    with fn.loop(0, reads.load()) as index:
+        is_item, holder, key, expected = (
+            reads.at(index * _READ_WORDS + word + 1) for word in (_IS_ITEM, _HOLDER, _KEY, _EXPECTED)
+        )
+        with fn.when(is_item.load().ne(0)):
+            item = fn.call("PyDict_GetItem", [holder.load("ptr"), key.load("ptr")], "ptr")
+            fall_back_if(item.eq(0).select(call.pointer(ABSENT), item).ne(expected.load("ptr")))
+        with fn.when(is_item.load().eq(0)):
+            fall_back_if(attribute(holder.load("ptr"), key.load("ptr")).ne(expected.load("ptr")))
     values, types = fn.stack(f"[{MAX_ARGUMENTS} x ptr]"), call.record(call.number(RESULTS))
     with fn.loop(0, count) as index:
         handle = args.at(index).load("ptr")
@@ -119,6 +144,7 @@ def _define_to_handles(fn: Function) -> None:
         node = call.slot(handle, NODE_SLOT).load("ptr")
         fall_back_if(node.eq(0))
         fall_back_if(call.slot(node, READY_SLOT).load("ptr").ne(call.pointer(index + types)))
+        fall_back_if(attribute(node, call.pointer(MARK_NAME)).ne(call.pointer(NO_MARK)))
         values.at(index).store(call.slot(node, VALUE_SLOT).load("ptr"))
     call.pointer(HITS).store(call.pointer(HITS).load() + 1)
 

@@ -1,0 +1,66 @@
+"""Traces a call together with the checks on the Python state that it could read."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+from nuvec.arrays.array import Array
+from nuvec.base.errors import TraceError
+from nuvec.control.foreign import CALLBACK
+from nuvec.control.loop import sub_tapes
+from nuvec.graph.tape import Tape
+from nuvec.structure.nodes import Container, Static, walk
+from nuvec.structure.statics import is_immutable
+from nuvec.transforms.captures.checks import Before
+from nuvec.transforms.captures.discovery import Discovery
+from nuvec.transforms.captures.host_random import without_host_draws
+from nuvec.transforms.captures.places import Place
+from nuvec.transforms.captures.views import ATOMS
+from nuvec.transforms.compiling.calls import Call
+from nuvec.transforms.compiling.tracing import Trace
+
+
+def guarded_trace(
+    f: Callable[..., Any], call: Call, with_names: Callable[[Sequence[Place]], Call], *, may_write: bool
+) -> tuple[Trace, Call]:
+    """`call` has the trees that `f` names directly. The one that comes back also has the arrays that it can reach."""
+    found, direct = discover(f, call), call
+    fixed = {id(name.value()) for name in call.names if name.parent is None}
+    further = [p for p in found.arrays if p not in call.names and not (p.parent is None and id(p.value()) in fixed)]
+    if further:
+        call = with_names([*call.names, *further])
+    before = Before(found)
+    trace = without_host_draws(call.op_name, found, lambda: Trace(f, call))
+    written, deferred = before.written(), set(_callback_code(trace.tape))
+    if written and not may_write:
+        raise TraceError(call.op_name, f"the function keeps state: {written[0].change()}")
+    if written or deferred or found.may_grow:
+        trace.checks = before.without(written, discover(f, direct, deferred))
+    else:
+        trace.checks = list(before.checks.values())
+    return trace, call
+
+
+def discover(f: Callable[..., Any], call: Call, deferred: Collection[types.CodeType] = ()) -> Discovery:
+    """Besides `f`, the functions and classes in the call's trees may run."""
+    labelled = zip(call.key.labels, call.key.parts, strict=True)
+    parts = [found for label, part in labelled for found in walk(part, label)]
+    statics = [(path, part.value) for path, part in parts if isinstance(part, Static) and type(part.value) not in ATOMS]
+    classes = dict.fromkeys(part.kind.cls for _, part in parts if isinstance(part, Container))
+    whole = [*call.objects[: call.named_objects], *(call.state.objects if call.mutates else ())]
+    keyed = {id(item) for item in whole if not isinstance(item, Array) and not is_immutable(item)}
+    return Discovery(keyed, deferred).run([("self", f), *statics], classes)
+
+
+def _callback_code(tape: Tape) -> Iterator[types.CodeType]:
+    """A callback reads Python state each time that it runs, and not while it is traced."""
+    tapes = [tape] if tape.has_effects else []
+    for equation in (equation for each in tapes for equation in each.equations):
+        tapes += sub_tapes(equation.params)
+        if equation.prim is CALLBACK:
+            function = getattr(equation.params[0], "__wrapped__", None)
+            function = getattr(function, "func", function)  # of a `partial`
+            if code := getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None):
+                yield code
