@@ -12,9 +12,9 @@ from nuvec import ops, settings, tree
 from nuvec.arrays.array import Array, ArrayLike
 from nuvec.arrays.failures import errors_of
 from nuvec.base.checks import as_iterable, as_list, require_callable
-from nuvec.base.errors import InvalidTypeError, InvalidValueError, TraceError, TreeError
+from nuvec.base.errors import InvalidTypeError, InvalidValueError, TreeError
 from nuvec.control.lists import pick
-from nuvec.net.steps import add_sample, are_weights, compiled_move, compiled_step
+from nuvec.net.steps import are_weights, compiled_move, sample_adder
 from nuvec.structure.fields import define
 from nuvec.structure.flat import Flat
 from nuvec.structure.kinds import kind_of
@@ -101,18 +101,14 @@ class Net:
         [array(1., dtype=float32)]
         """
         weights, total = self._weights(), None
-        step: Callable[..., Any] = compiled_step
+        add_sample = sample_adder(self)
         if not weights:
             raise InvalidValueError("apply_gradient_step", "the net has no weights; give it a Weight")
         for sample in as_iterable(samples, "samples", "apply_gradient_step"):
             if not isinstance(sample, tuple | list) or len(sample) != 2:
                 found = type(sample).__name__
                 raise InvalidTypeError("apply_gradient_step", f"a sample is a pair of input and target, not a {found}")
-            pair = tuple(map(_arrays, sample))
-            try:
-                total = step(self, pair, total)
-            except (TraceError, TreeError):  # it reads values or has state; a true fault comes up again
-                total = (step := add_sample)(self, pair, total)
+            total = add_sample(tuple(map(_arrays, sample)), total)
         if total is None:
             return 0.0
         loss = np.float64(total[0].item())

@@ -7,10 +7,14 @@ from typing import Any
 
 from nuvec import ops, tree
 from nuvec.arrays.array import Array
-from nuvec.base.errors import InvalidValueError
+from nuvec.base.errors import InvalidValueError, TraceError, TreeError
+from nuvec.base.lru import LruCache
 from nuvec.control.lists import pick
 from nuvec.optim.leaves import is_trained
 from nuvec.structure.flat import Flat
+from nuvec.transforms.captures.checks import Before
+from nuvec.transforms.captures.discovery import Discovery
+from nuvec.transforms.compiling.compiled import Compiled
 from nuvec.transforms.compiling.decorators import compile
 from nuvec.transforms.derivatives import value_and_grad
 
@@ -47,4 +51,32 @@ def _moved(weights: list[Array], grads: list[Array], rate: Array) -> list[Array]
     return [w + ops.asarray(rate, w.dtype, device=w.device) * g for w, g in zip(weights, grads, strict=True)]
 
 
-compiled_step, compiled_move = compile(add_sample)._unasked(), compile(_moved)._unasked()
+def _quietly_compiled(f: Callable[..., Any]) -> Compiled:
+    compiled = compile(f)
+    compiled._has_warned = True  # all nets share it, so many traces are no sign of a fault
+    return compiled
+
+
+_compiled_step, compiled_move = _quietly_compiled(add_sample), _quietly_compiled(_moved)
+_stateless: LruCache[bool] = LruCache(64)  # by the structure of a net
+
+
+def sample_adder(net: Callable[[Any], Any]) -> Callable[[Any, list[Array] | None], list[Array]]:
+    """`add_sample`, compiled once a plain run has shown that the net keeps no Python state, such as a counter."""
+    structure, may_compile = Flat(net, "apply_gradient_step").structure, True
+
+    def add(sample: Any, total: list[Array] | None) -> list[Array]:
+        nonlocal may_compile
+        if may_compile and not _stateless.get(structure):
+            before = Before(Discovery().run([("net", net)]))
+            total = add_sample(net, sample, total)
+            may_compile = _stateless.put(structure, not before.written())
+            return total
+        if may_compile:
+            try:
+                return _compiled_step(net, sample, total)  # type: ignore[no-any-return]
+            except (TraceError, TreeError):  # it reads values or changes itself; a true fault comes up again
+                may_compile = False
+        return add_sample(net, sample, total)
+
+    return add

@@ -22,6 +22,7 @@ from nuvec.structure.flat import Flat, Flattener
 from nuvec.structure.kinds import Kind
 from nuvec.structure.matching import match
 from nuvec.structure.nodes import Container, Leaf, Same, Structure, join, leaf_paths, shown
+from nuvec.transforms.captures.host_random import traced_once
 from nuvec.walks.batching import example_types, replay_batched
 
 _AXIS = (int, np.integer, type(None))
@@ -109,7 +110,8 @@ class _MappedCall:
             ]
             copy = WorkingCopy(self._flat, self._structure, examples)
             args, named = split(copy.tree, len(copy.tree) - len(self._names))
-            result = _Result(f(*args, **dict(zip(self._names, named, strict=True))), "vmap", numbers=(bool, int, float))
+            call = functools.partial(f, *args, **dict(zip(self._names, named, strict=True)))
+            result = _Result(traced_once("vmap", f, self._flat.objects, call), "vmap", numbers=(bool, int, float))
             changes, changed = copy.changes()
             tape, captured, _ = record(
                 pick(examples, is_mapped), [*result.nodes(), *changed], depends_on(scope), scope.effects

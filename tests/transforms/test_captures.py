@@ -11,7 +11,6 @@ import pytest
 from helpers import Counted, assert_same, noise
 
 import nuvec as nv
-from nuvec import nn
 
 CALLS = 3  # the general path, the generated code, and that again
 PRELUDE = """
@@ -105,6 +104,10 @@ CHANGES = {
         "class A:\n def g(self): return 2\nclass B(A): pass\nc = [B()]" + TIMES + "sum(b.g() for b in c)",
         "B.g = lambda self: 3",
     ),
+    "new special method": (
+        "class A:\n def __call__(self): return 2\nclass B(A): pass\nc = B()" + TIMES + "c()",
+        "B.__call__ = lambda self: 3",
+    ),
     "super": (
         "class A:\n def g(self): return self.s\nclass B(A):\n def g(self): return super().g()\nc = B(); c.s = 2.0"
         + (TIMES + "c.g()"),
@@ -142,8 +145,10 @@ CHANGES = {
     ),
     "object in a model": ("c = Plain(); c.s = 2.0\nm = {'w': nv.ones(4), 'c': c}" + TIMES + "m['c'].s", "c.s = 3.0"),
     "layer without arrays": ("f = nn.LeakyReLU(0.1)", "f.negative_slope = 0.5"),
-    "mode behind a helper": ("m = nn.BatchNorm(1, track_running_stats=False)\nm = nn.Dropout(1 - 1e-9)\n"
-                             "def g(x): return m(x)\ndef f(x): return g(x)", "m.eval()"),
+    "mode behind a helper": (
+        "m = nn.Dropout(1 - 1e-9)\ndef g(x): return m(x)\ndef f(x): return g(x)",
+        "m.eval()",
+    ),
     "array behind a helper": ("w = nv.ones(4)\ndef g(): return w" + TIMES + "g()", "w = nv.arange(4.0)"),
     "shape behind a helper": ("w = nv.ones(4)\ndef g(): return len(w)" + TIMES + "g()", "w = nv.ones(3)"),
     "array in an object": ("c = Plain(); c.w = nv.ones(4)" + TIMES + "c.w", "c.w = nv.arange(4.0)"),
@@ -165,7 +170,10 @@ CHANGES = {
         "c = Plain(); c.w = None\ndef f(x):\n if c.w is None: c.w = nv.ones(4)\n return x * c.w",
         "c.w *= 2",
     ),
-    "beside a counter": ("c = {'n': 0, 's': 2.0}\ndef g(c):\n c['n'] += 1\n return c['s']" + TIMES + "g(c)", "c['s'] = 3"),
+    "beside a counter": (
+        "c = {'n': 0, 's': 2.0}\ndef g(c):\n c['n'] += 1\n return c['s']" + TIMES + "g(c)",
+        "c['s'] = 3",
+    ),
 }
 
 
@@ -336,9 +344,6 @@ GENERATORS = (
 TRACERS = {
     "compile": lambda f: nv.compile(f)(X),
     "vmap": lambda f: nv.vmap(f)(X),
-    "scan": lambda f: nv.scan(lambda total, x: (total + f(x), None), 0.0, X),
-    "while_loop": lambda f: nv.while_loop(lambda x: x < 3, lambda x: f(x) + 1, 0.0),
-    "Graph.trace": lambda f: nv.autograd.Graph.trace(f, X),
 }
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -304,7 +305,7 @@ def test_a_state_that_is_also_captured_by_name_behaves_as_uncompiled():
     assert_same(*outcomes)
 
 
-def test_a_changed_handle_that_is_also_captured_indirectly_is_refused():
+def test_a_changed_handle_may_also_be_captured_indirectly():
     shared = nv.array(0)
 
     def peek():
@@ -317,20 +318,18 @@ def test_a_changed_handle_that_is_also_captured_indirectly_is_refused():
 
     for other in (nv.array(5), shared):
         for _ in range(CALLS):
-            assert step([nv.array(0), other]).item() == 0
-        with pytest.raises(nv.Error, match=r"'state\.0' is in the state.*also captured"):
-            step([shared, nv.array(5)])
-    assert shared.item() == 0
+            assert step([nv.array(0), other]).item() == 2 * shared.item()
+        before = shared.item()
+        assert step([shared, nv.array(5)]).item() == 2 * shared.item() == 2 * before + 2
 
 
-def test_changing_the_state_through_an_indirect_capture_is_refused():
+def test_a_change_through_a_way_that_cannot_be_followed_is_refused():
     meter = Meter(nv.array(1))
-
-    def behind_its_back():
-        meter.value = meter.value + 1
-
+    count, meters = itertools.repeat(meter.value), itertools.repeat(meter)
     with pytest.raises(nv.Error, match="'state' is also captured"):
-        nv.compile_mut(lambda state: behind_its_back())(meter)
+        nv.compile_mut(lambda state: setattr(next(meters), "value", state.value + 1))(meter)
+    with pytest.raises(nv.Error, match=r"'state\.value' is in the state.*also captured"):
+        nv.compile_mut(lambda state: state.value.assign(5) + next(count))(meter)
     assert meter.value.item() == 1
 
 

@@ -17,8 +17,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from importlib.util import resolve_name
+from random import Random
 from typing import Any, NamedTuple
-from weakref import ReferenceType
+from weakref import ReferenceType, WeakKeyDictionary
 
 import numpy as np
 
@@ -45,8 +46,8 @@ _NEVER_CALLED = frozenset(["__del__", "__repr__", "__init_subclass__", "__annota
 _RECORD_METHODS = frozenset(["__eq__", "__ne__", "__hash__", "__getstate__", "__setstate__", "__setattr__"])
 _OWN = re.compile(r"__.*__|_+|_i*\d*|_[iod]h|In|Out")  # Python's globals, and a notebook's record of its cells
 _BY_VALUE = (list, tuple, set, np.ndarray, functools.partial, types.MethodType)
-_GENERATORS = ("Generator", "RandomState", "BitGenerator")
 _CALLABLES = (types.FunctionType, types.MethodType, functools.partial, FixedCallable, BoundCallable, ModuleBase)
+_known_slots: WeakKeyDictionary[type, list[str]] = WeakKeyDictionary()
 
 
 class _Namespace(NamedTuple):
@@ -55,6 +56,7 @@ class _Namespace(NamedTuple):
     unseen: dict[str, Place]
     absent: Place | None  # the dict in which further attributes could appear
     is_users: bool  # so that `getattr` or `vars` may be meant for it
+    inherited: Collection[str] = ()  # what a class could come to override
 
 
 class Discovery:
@@ -85,9 +87,8 @@ class Discovery:
             self._pending.popleft()()
         for namespace in self._namespaces:
             if (place := namespace.absent) is not None:
-                self._probe(
-                    place, len if self._is_read_whole(namespace) else views.Lacks(self._attributes, place.value())
-                )
+                names = self._attributes.union(namespace.inherited)
+                self._probe(place, len if self._is_read_whole(namespace) else views.Lacks(names, place.value()))
         return self
 
     def _is_first(self, *key: Any) -> bool:
@@ -367,7 +368,7 @@ class Discovery:
 
     def _open_class(self, cls: type, *, is_made: bool = False) -> None:
         """The class of an instance that has escaped, or one that has itself and may make instances."""
-        if not self._is_first("class", cls, is_made):
+        if owner_of_class(cls) is not Owner.USER or not self._is_first("class", cls, is_made):
             return
         skipped = _NEVER_CALLED | (set() if is_made else _MAKERS)
         if isinstance(kind_of(cls), RecordKind):
@@ -386,7 +387,8 @@ class Discovery:
                 elif not _is_dunder(name):
                     unseen[name] = _class_place(base, name)
             if self._is_first("class attributes", base):
-                self._namespaces.append(_Namespace(unseen, fixed(base, base.__name__).namespace(), True))
+                inherited = [name for other in base.__mro__ for name, member in vars(other).items() if callable(member)]
+                self._namespaces.append(_Namespace(unseen, fixed(base, base.__name__).namespace(), True, inherited))
 
     def _is_read_whole(self, namespace: _Namespace) -> bool:
         return namespace.is_users and not _REFLECTION.isdisjoint(self.mentions)
@@ -437,8 +439,11 @@ def _class_place(cls: type, name: str) -> Place:
 
 
 def _slots(cls: type) -> list[str]:
-    members = (item for base in cls.__mro__ for item in vars(base).items())
-    return [name for name, member in members if isinstance(member, types.MemberDescriptorType) and name != "__dict__"]
+    if (names := _known_slots.get(cls)) is None:
+        members = (item for base in cls.__mro__ for item in vars(base).items())
+        names = [name for name, member in members if type(member) is types.MemberDescriptorType and name != "__dict__"]
+        _known_slots[cls] = names
+    return names
 
 
 def _is_users(f: types.FunctionType) -> bool:
@@ -452,9 +457,9 @@ def _is_exported(f: types.FunctionType) -> bool:
 
 
 def _is_generator(value: Any) -> bool:
-    modules = sys.modules.get("numpy.random"), sys.modules.get("random")
-    classes = [getattr(module, name, None) for module in modules for name in (*_GENERATORS, "Random")]
-    return isinstance(value, tuple(filter(None, classes)))
+    if (module := sys.modules.get("numpy.random")) is not None and hasattr(module, "RandomState"):
+        return isinstance(value, (Random, module.Generator, module.RandomState, module.BitGenerator))
+    return isinstance(value, Random)
 
 
 def _is_dunder(name: str) -> bool:

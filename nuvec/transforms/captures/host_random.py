@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import random
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, TypeVar
+
+import numpy as np
 
 from nuvec.base.errors import TraceError, user_line
 from nuvec.transforms.captures.discovery import Discovery
@@ -42,8 +45,18 @@ def without_host_draws(op_name: str, found: Discovery, trace: Callable[[], T]) -
     return result
 
 
+def traced_once(op_name: str, f: Any, arguments: Iterable[Any], trace: Callable[[], T]) -> T:
+    """`without_host_draws` for a loop's body or a mapped function, given the leaves and containers that it gets."""
+    return without_host_draws(op_name, Discovery().run([("self", f)], dict.fromkeys(map(type, arguments))), trace)
+
+
 def _state(generator: Any) -> Any:
-    return None if type(generator).__name__ == "SystemRandom" else pickled(generator)
+    if isinstance(generator, random.Random):
+        return None if isinstance(generator, random.SystemRandom) else generator.getstate()
+    if isinstance(generator, np.random.RandomState):  # which pickles slowly
+        state = generator.get_state(legacy=False)
+        return pickled((state["state"], state["has_gauss"]))
+    return pickled(generator)
 
 
 def _is_entropy(frame: FrameType | None, event: str, called: Any) -> bool:

@@ -9,6 +9,7 @@ import sysconfig
 import types
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 _HEAP_TYPE = 1 << 9
 
@@ -20,12 +21,21 @@ class Owner(enum.Enum):
     THIRD_PARTY = enum.auto()
 
 
+_classes: WeakKeyDictionary[type, Owner] = WeakKeyDictionary()
+
+
 def owner_of_module(namespace: Mapping[str, Any]) -> Owner:
     name, file = namespace.get("__name__"), namespace.get("__file__")
     return _owner(name.partition(".")[0], str(file or "")) if isinstance(name, str) else Owner.USER
 
 
 def owner_of_class(cls: type) -> Owner:
+    if (owner := _classes.get(cls)) is None:
+        owner = _classes[cls] = _find_owner(cls)
+    return owner
+
+
+def _find_owner(cls: type) -> Owner:
     """A class that was made at run time may claim any module."""
     module = sys.modules.get(str(cls.__module__))
     owner = owner_of_module(getattr(module, "__dict__", {}))

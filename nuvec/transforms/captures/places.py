@@ -12,7 +12,7 @@ from nuvec.structure.kinds import UNSET
 from nuvec.structure.statics import Identity
 
 
-class Access(enum.Enum):
+class Access(enum.IntEnum):
     FIXED = enum.auto()
     KEY = enum.auto()  # of a mapping
     INDEX = enum.auto()

@@ -86,7 +86,7 @@ class Compiled(FixedCallable):
         self._op_name, self._function = op_name, f
         self._names, self._parameters = tuple(direct_names(f)), parameter_names(f)
         self._traces: LruCache[Trace] = LruCache(cache_capacity)
-        self._has_warned = self._is_unasked = False
+        self._has_warned = False
         self._attribute = ""
         self.cache_clear()
 
@@ -107,11 +107,6 @@ class Compiled(FixedCallable):
         self._recent: tuple[fast_path.FastCall, ...] = ()
         self._state_just_became: Structure | None = None
         self.last_retrace: str | None = None
-
-    def _unasked(self) -> Compiled:
-        """For what nuvec compiles by itself: retraces draw no warning, and a function that keeps state is refused."""
-        self._has_warned = self._is_unasked = True
-        return self
 
     def explain(self, /, *args: Any, **options: Any) -> str:
         """The tape and the fused kernels for these arguments. Nothing runs."""
@@ -196,7 +191,7 @@ class Compiled(FixedCallable):
 
     def _new_trace(self, calls: _Calls, call: Call) -> tuple[Trace, Call]:
         while True:
-            trace, full = guarded_trace(self._function, call, calls.__getitem__, may_write=not self._is_unasked)
+            trace, full = guarded_trace(self._function, call, calls.__getitem__)
             if not (params := trace.hidden_ties(full)):
                 return trace, full
             # As named captures, their ties are in the key.

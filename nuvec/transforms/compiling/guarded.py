@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from nuvec.arrays.array import Array
-from nuvec.base.errors import TraceError
 from nuvec.control.foreign import CALLBACK
 from nuvec.control.loop import sub_tapes
 from nuvec.graph.tape import Tape
@@ -23,10 +22,10 @@ from nuvec.transforms.compiling.tracing import Trace
 
 
 def guarded_trace(
-    f: Callable[..., Any], call: Call, with_names: Callable[[Sequence[Place]], Call], *, may_write: bool
+    f: Callable[..., Any], call: Call, with_names: Callable[[Sequence[Place]], Call]
 ) -> tuple[Trace, Call]:
     """`call` has the trees that `f` names directly. The one that comes back also has the arrays that it can reach."""
-    found, direct = discover(f, call), call
+    found, direct = _discover(f, call), call
     fixed = {id(name.value()) for name in call.names if name.parent is None}
     further = [p for p in found.arrays if p not in call.names and not (p.parent is None and id(p.value()) in fixed)]
     if further:
@@ -34,16 +33,14 @@ def guarded_trace(
     before = Before(found)
     trace = without_host_draws(call.op_name, found, lambda: Trace(f, call))
     written, deferred = before.written(), set(_callback_code(trace.tape))
-    if written and not may_write:
-        raise TraceError(call.op_name, f"the function keeps state: {written[0].change()}")
     if written or deferred or found.may_grow:
-        trace.checks = before.without(written, discover(f, direct, deferred))
+        trace.checks = before.without(written, _discover(f, direct, deferred))
     else:
         trace.checks = list(before.checks.values())
     return trace, call
 
 
-def discover(f: Callable[..., Any], call: Call, deferred: Collection[types.CodeType] = ()) -> Discovery:
+def _discover(f: Callable[..., Any], call: Call, deferred: Collection[types.CodeType] = ()) -> Discovery:
     """Besides `f`, the functions and classes in the call's trees may run."""
     labelled = zip(call.key.labels, call.key.parts, strict=True)
     parts = [found for label, part in labelled for found in walk(part, label)]

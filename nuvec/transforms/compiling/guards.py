@@ -92,6 +92,9 @@ class Guards:
                 self._miss_if(f"len({variable}.__dict__) != {len(vars(instance))}")
             fields = (self._source.attribute(variable, key, hasattr(instance, str(key))) for key in part.keys)
             return list(map(self._source.bind, fields))
+        if kind.cls is dict and not count:
+            self._miss_if(variable)
+            return []
         keys, values = f"tuple({variable})", f"{variable}.values()"
         if kind.cls is not dict:
             keys, values = self._source.unpack(f"{self._constant(kind.split)}({variable})", 2)
