@@ -1,4 +1,4 @@
-"""A state machine: whatever is done to a state between calls, `compile_mut` of a step does what the step does."""
+"""A state machine: `compile_mut` of a step does what the step does, whatever changes between calls."""
 
 import copy
 import warnings
@@ -46,6 +46,48 @@ OTHERS = [
     "out.append(train(s['model'], s['opt'], nv.random.normal((2, 4))))",
     "if raises: raise KeyError",
 ]
+# The Python state that the lines of READS capture. Each world runs this in a namespace of its own.
+CAPTURES = """
+class Settings:
+    def __init__(self):
+        self.gain, self.calls = 1.5, 0
+
+    def scaled(self, x):
+        self.calls += 1
+        return x * self.gain * SCALE
+
+def shifted(x):
+    return x + config["shift"] + bias
+
+def dropped(x):
+    return drop(x.astype("float32")).astype(x.dtype)
+
+SCALE, config, settings = 2.0, {"shift": 1, "flip": False}, Settings()
+table, bias, drop = np.ones(20_000), nv.zeros((), "bfloat16"), nn.Dropout(0.5)
+"""
+READS = [
+    "out.append(settings.scaled({x}[j]))",
+    "{x}[i] = shifted({y}[j])",
+    "{x}[j] = -{y}[i] if config['flip'] else {y}[i] * float(table[::777].sum())",
+    "out.append(dropped({x}[i]))",
+]
+CHANGES = [
+    "SCALE = {n}.0",
+    "SCALE = {n}",
+    "config['shift'] = {n}",
+    "config = dict(config, flip=not config['flip'])",
+    "settings.gain = {n} / 4",
+    "settings = Settings()",
+    "Settings.scaled = lambda self, x: x - {n} * self.gain",
+    "def shifted(x): return x * {n} - bias",
+    "table[777 * {n}] += 1",
+    "table = table * {n}",
+    "bias += {n}",
+    "bias = nv.full((), {n}, 'bfloat16')",
+    "drop.eval()",
+    "drop.train()",
+    "drop.p = {n} / 4",
+]
 HOLDERS = {
     "the handle": lambda x: x,
     "a copy": copy.copy,
@@ -76,7 +118,11 @@ def _lines(templates):
     return st.builds(lambda text, x, y: text.format(x=f"s[{x!r}]", y=f"s[{y!r}]"), templates, _NAMES, _NAMES)
 
 
-_SCRIPTS = st.lists(_lines(st.sampled_from(WRITES * 2 + OTHERS)), min_size=1, max_size=4)
+_SCRIPTS = st.builds(
+    list.__add__,
+    st.lists(_lines(st.sampled_from(WRITES * 2 + OTHERS)), min_size=1, max_size=4),
+    st.lists(_lines(st.sampled_from(READS)), max_size=3),
+)
 
 
 def train(model, opt, x):
@@ -86,7 +132,8 @@ def train(model, opt, x):
 
 
 def step_of(script):
-    names = {"nv": nv, "copy": copy, "train": train}
+    names = {"np": np, "nv": nv, "nn": nn, "copy": copy, "train": train}
+    exec(CAPTURES, names)
     exec("\n    ".join(["def step(s, i, j, given, raises):", "out = []", *script, "return out"]), names)
     return names["step"]
 
@@ -99,11 +146,12 @@ def _arrays(shape, dtype):
 class World:
     """A state, its random key, and all that was taken from it and must keep its meaning."""
 
-    def __init__(self, step):
+    def __init__(self, step, transform):
         nv.random.seed(0)
         model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm(4), nn.Dropout(0.25), nn.Linear(4, 4))
         self.state = _arrays(SHAPES[0], "float32") | {"model": model, "opt": optim.SGD(0.01, momentum=0.5)}
-        self.step, self.key, self.held = step, nv.random.get_state(), []
+        self.step, self.captures = transform(step), step.__globals__
+        self.key, self.held = nv.random.get_state(), []
 
     def call(self, state, i, j, given, raises):
         nv.random.set_state(self.key)
@@ -127,8 +175,8 @@ class Histories(RuleBasedStateMachine):
 
     @initialize(script=_SCRIPTS, capacity=st.sampled_from([64, 64, 64, 2, 1, 0]))
     def start(self, script, capacity):
-        step = step_of(script)
-        self.worlds = self.plain, self.compiled = World(step), World(nv.compile_mut(step, cache_capacity=capacity))
+        transforms = (lambda step: step), nv.compile_mut(cache_capacity=capacity)
+        self.worlds = self.plain, self.compiled = [World(step_of(script), transform) for transform in transforms]
         self.counts["histories"] += 1
 
     def teardown(self):
@@ -219,6 +267,15 @@ class Histories(RuleBasedStateMachine):
                 getattr(first if "freeze" in change else world.state["model"], change)()
         self.counts[f"changes of the model: {change}"] += 1
         self._call(0, 1, None, False)
+
+    @rule(changes=st.lists(st.sampled_from(CHANGES), min_size=1, max_size=3), n=st.integers(1, 3))
+    def change_what_is_captured(self, changes, n):
+        for change in changes:
+            self._call(2, 3, None, False)
+            for world in self.worlds:
+                exec(change.format(n=n), world.captures)
+            self.counts["changes of captured state"] += 1
+            self._call(2, 3, None, False)
 
     @rule()
     def let_go(self):

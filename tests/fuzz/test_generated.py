@@ -25,7 +25,7 @@ def test_a_compiled_step_does_what_the_plain_one_does():
     settings = hypothesis.settings(SETTINGS, max_examples=6, stateful_step_count=15)
     with without_source_constants():
         run_state_machine_as_test(hypothesis.seed(0)(Histories), settings=settings)
-    assert Histories.counts["arrays written in place"]
+    assert Histories.counts["arrays written in place"] and Histories.counts["changes of captured state"]
 
 
 def is_traced(x):

@@ -156,6 +156,15 @@ CHANGES = {
         "m = nn.Sequential(nn.Linear(4, 4))\ndef g(x): return m(x)\ndef f(x): return g(x)",
         "m.layers[0].bias = None",
     ),
+    "stored gradient": (
+        "m = nn.Linear(4, 1)\ndef back(v): m(nv.autograd.tracked(nv.full(4, v))).backward()\nback(1.0)"
+        + (TIMES + "m.weight.grad"),
+        "m.zero_grad(); back(2.0)",
+    ),
+    "one of two names": (
+        "m = nn.Linear(4, 4); g = nv.checkpoint(m)\ndef f(x): return m(x) + g(x)",
+        "m = nn.Linear(4, 4)",
+    ),
     "number becomes an array": ("s = 2.0\ndef g(): return s" + TIMES + "g()", "s = nv.arange(4.0)"),
     "large NumPy array": ("a = np.ones(100_000, 'f')" + TIMES + "a.sum()", "a[77_777] = 9"),
     "NumPy view": ("a = np.ones((9, 9), 'f'); v = a.T; w = a[::2]" + TIMES + "(v.sum() + w.sum())", "a[2, 1] = 9"),

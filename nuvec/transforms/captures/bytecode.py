@@ -10,7 +10,7 @@ import dis
 import enum
 import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 
@@ -39,7 +39,7 @@ class Summary(NamedTuple):
     """Of one code object, without those nested in it."""
 
     paths: tuple[Path, ...]
-    attributes: frozenset[str]  # all that it may read of any object: its attribute names and strings
+    attributes: frozenset[str]  # those that it reads outside its paths, and its strings, which may name one
     imports: tuple[tuple[str, int], ...]  # with the level of a relative import
     nested: tuple[types.CodeType, ...]
 
@@ -81,7 +81,7 @@ def _instructions(code: types.CodeType) -> Iterator[_Instruction]:
 class _Reader:
     def __init__(self, code: types.CodeType) -> None:
         self.code = list(_instructions(code))
-        self.resolved: set[int] = set()  # the places of `getattr` and `hasattr` whose attribute is a constant
+        self.resolved: set[int] = set()  # the attributes in paths, and `getattr` or `hasattr` of a constant
 
     def at(self, place: int) -> _Instruction:
         return self.code[place] if 0 <= place < len(self.code) else _END
@@ -103,6 +103,7 @@ class _Reader:
                 steps += [GET, Step(False, following.arg)]
             elif here.op == "attribute":
                 steps.append(Step(True, here.arg))
+                self.resolved.add(place)
                 place += 1
                 continue
             elif self.ops(place, 2) == ["constant", "item"]:
@@ -136,13 +137,18 @@ def summary_of(code: types.CodeType) -> Summary:
     numbered = list(enumerate(reader.code))
     paths = {place: reader.path(place) for place, (op, _) in numbered if op in ("global", "variable")}
     constants = [part for c in code.co_consts for part in (c if isinstance(c, tuple | frozenset) else (c,))]
-    attributes = {arg for op, arg in reader.code if op in ("attribute", "IMPORT_FROM", "LOAD_SUPER_ATTR")}
+    loose = [instruction for place, instruction in numbered if place not in reader.resolved]
+    attributes = {arg for op, arg in loose if op in ("attribute", "IMPORT_FROM", "LOAD_SUPER_ATTR")}
     return Summary(
         tuple(path for place, path in paths.items() if place not in reader.resolved),
         frozenset(attributes | {c for c in constants if isinstance(c, str) and c.isidentifier()}),
         tuple((arg, reader.at(place - 2).arg or 0) for place, (op, arg) in numbered if op == "IMPORT_NAME"),
         tuple(c for c in code.co_consts if isinstance(c, types.CodeType)),
     )
+
+
+def attributes_in(steps: Iterable[Step]) -> set[str]:
+    return {step.key for step in steps if step.is_attribute}
 
 
 def global_names(code: types.CodeType) -> list[str]:
@@ -155,4 +161,5 @@ def global_names(code: types.CodeType) -> list[str]:
 def attribute_names(code: types.CodeType) -> list[str]:
     """Those of nested functions too, in a fixed order."""
     summary = summary_of(code)
-    return sorted(summary.attributes.union(*map(attribute_names, summary.nested)))
+    in_paths = [attributes_in(path.steps) for path in summary.paths]
+    return sorted(summary.attributes.union(*in_paths, *map(attribute_names, summary.nested)))

@@ -24,14 +24,16 @@ from weakref import ReferenceType, WeakKeyDictionary
 import numpy as np
 
 from nuvec.arrays.array import Array
+from nuvec.arrays.trainable import store_of
 from nuvec.structure.kinds import UNSET, ModuleBase, RecordKind, kind_of
 from nuvec.structure.statics import BoundCallable, FixedCallable, Identity, is_immutable
 from nuvec.transforms.captures import views
-from nuvec.transforms.captures.bytecode import GET, Step, Use, summary_of
+from nuvec.transforms.captures.bytecode import GET, Step, Use, attributes_in, summary_of
 from nuvec.transforms.captures.libraries import Owner, owner_of_class, owner_of_module
 from nuvec.transforms.captures.places import Place, cell_places, fixed, global_place
 
 View = Callable[[Any], Any]
+Labelled = Iterable[tuple[str, Any]]
 
 _MAX_ITEMS = 256  # plain data with more is compared in one piece
 _MAX_DEPTH = 32  # of a place; a container that lies deeper goes by identity
@@ -77,8 +79,10 @@ class Discovery:
         self._namespaces: list[_Namespace] = []
         self._foreign = 0
 
-    def run(self, values: Iterable[tuple[str, Any]], classes: Iterable[type] = ()) -> Discovery:
+    def run(self, values: Labelled, classes: Iterable[type] = (), keyed_arrays: Labelled = ()) -> Discovery:
         """The values escape, and so do instances of the classes."""
+        for label, handle in keyed_arrays:
+            self._open_array(fixed(handle, label))
         for label, value in values:
             self._escape(fixed(value, label))
         for cls in classes:
@@ -122,8 +126,9 @@ class Discovery:
             self._attributes |= summary.attributes
             self.mentions |= summary.attributes | named
             for is_global, name, steps, use in summary.paths:
-                if (root := global_place(f, name) if is_global else known.get(name)) is not None:
-                    self._follow(root, steps, use)
+                root = global_place(f, name) if is_global else known.get(name)
+                self._attributes |= attributes_in(steps if root is None else self._follow(root, steps, use))
+                self.mentions |= attributes_in(steps)
             if not named.isdisjoint(("super", "locals", "eval", "exec")):
                 for place in known.values():
                     self._escape(place)
@@ -143,29 +148,30 @@ class Discovery:
             for known in filter(sys.modules.get, {name, name.partition(".")[0]}):
                 self._escape(fixed(sys.modules[known], known))
 
-    def _follow(self, place: Place, steps: Sequence[Step], use: Use) -> None:
-        for step in steps:
+    def _follow(self, place: Place, steps: Sequence[Step], use: Use) -> Sequence[Step]:
+        """Gives the steps that could not be followed."""
+        for number, step in enumerate(steps):
             if (holder := self._guard(place)) is None:
-                return
+                return steps[number:]
             value = holder.value()
             if step is GET and _is_plain_mapping(value):
                 continue
             if step.is_attribute and step.key in _WRITERS and type(value) in (list, set, dict, deque):
-                return
+                return ()
             found = self._attribute(holder, value, step.key) if step.is_attribute else _item(holder, value, step.key)
             if found is None:
                 self._escape(holder)
-                return
+                return steps[number:]
             place = found
-        if (holder := self._guard(place)) is None:
-            return
-        cls = type(holder.value())
-        if use is Use.LENGTH and cls in (list, tuple, dict, set):
-            self._probe(holder, len)
-        elif use is Use.LENGTH and cls is np.ndarray:
-            self._guard(holder.attribute("shape"))
-        elif use is not Use.STORE or _has_own_setter(cls):
-            self._escape(holder)
+        if (holder := self._guard(place)) is not None:
+            cls = type(holder.value())
+            if use is Use.LENGTH and cls in (list, tuple, dict, set):
+                self._probe(holder, len)
+            elif use is Use.LENGTH and cls is np.ndarray:
+                self._guard(holder.attribute("shape"))
+            elif use is not Use.STORE or _has_own_setter(cls):
+                self._escape(holder)
+        return ()
 
     def _guard(self, place: Place) -> Place | None:
         """Pins down what is there, but not its parts. Gives the place to go on from, or None if the key covers it.
@@ -177,6 +183,7 @@ class Discovery:
         value, onward = place.value(), None
         if isinstance(value, Array) or id(value) in self._keyed:
             self.arrays[place] = None
+            self._open_array(place)
         elif place.parent is None:
             onward = place
         elif (type(value) not in _BY_VALUE and kind_of(type(value)) is None) or is_immutable(value):
@@ -265,6 +272,11 @@ class Discovery:
             self._open_items(place, value)
             if cls not in (list, tuple, dict, set, frozenset):
                 self._open_object(place, value)
+
+    def _open_array(self, place: Place) -> None:
+        """`backward()` gives a parameter's `grad` a new handle."""
+        if isinstance(value := place.value(), Array) and store_of(value) is not None:
+            self._namespaces.append(_Namespace({"grad": place.attribute("grad")}, None, False))
 
     def _open_function(self, place: Place, f: types.FunctionType) -> None:
         if _is_users(f):

@@ -46,9 +46,10 @@ def _discover(f: Callable[..., Any], call: Call, deferred: Collection[types.Code
     parts = [found for label, part in labelled for found in walk(part, label)]
     statics = [(path, part.value) for path, part in parts if isinstance(part, Static) and type(part.value) not in ATOMS]
     classes = dict.fromkeys(part.kind.cls for _, part in parts if isinstance(part, Container))
+    leaves = zip(call.key.leaf_paths(), call.leaves[: call.named_leaves], strict=False)
     whole = [*call.objects[: call.named_objects], *(call.state.objects if call.mutates else ())]
     keyed = {id(item) for item in whole if not isinstance(item, Array) and not is_immutable(item)}
-    return Discovery(keyed, deferred).run([("self", f), *statics], classes)
+    return Discovery(keyed, deferred).run([("self", f), *statics], classes, leaves)
 
 
 def _callback_code(tape: Tape) -> Iterator[types.CodeType]:
