@@ -33,6 +33,7 @@ def known_to_an_optimizer(params):
         (lambda: nn.Linear(2, 1), nv.compile(nv.grad(loss))),
         (lambda: copy.deepcopy(nn.BatchNorm(2)), nv.grad(loss)),
         (plain_params, nv.grad(loss)),
+        (plain_params, nv.compile(nv.grad(loss))),
         (plain_params, lambda params: optim.clip_grad_norm(nv.grad(loss)(params), 1.0)[0]),
         (plain_params, known_to_an_optimizer),
         (lambda: nv.ones(2), nv.grad(loss)),
