@@ -108,8 +108,11 @@ def _nanoseconds(p: Product) -> float:
 
 
 def _span(p: Product, step: int) -> int:
-    """The bytes that one k-block of an operand is spread over."""
-    return min(p.k, MATMUL_BLOCK) * abs(step)
+    """The bytes that one k-block of an operand is spread over.
+
+    In a weight's gradient k is the batch size, so it is rounded up to a power of two: nearby sizes then share kernels.
+    """
+    return min(1 << (p.k - 1).bit_length(), MATMUL_BLOCK) * abs(step)
 
 
 def _a_packer(p: Product, panel_columns: int) -> Routine | None:
