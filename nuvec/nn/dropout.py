@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nuvec import ops, random
+from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import errors_of, named_op
 from nuvec.arrays.operands import as_float
@@ -11,9 +11,11 @@ from nuvec.base.dtypes import float32, is_inexact
 from nuvec.base.errors import InvalidValueError
 from nuvec.base.layout import Shape
 from nuvec.control.modes import by_mode, in_fixed_mode, tied
+from nuvec.graph.node import Type
 from nuvec.graph.variables import Draws, is_variable, use
 from nuvec.nn.checks import fraction, widened
 from nuvec.nn.module import Module
+from nuvec.random.distributions import unit
 from nuvec.structure.fields import define, field
 from nuvec.transforms.keys import STEP, KeySource, key_source
 
@@ -60,7 +62,8 @@ class Dropout(Module):
         return wrap(by_mode(self.training, dropped._read(), value))
 
     def _masked(self, value: Array, mask_shape: Shape) -> Array:
-        is_kept = random.bernoulli(ops.array(1 - self.p, float32, device=value.device), mask_shape)
+        # 24 random bits are enough here, and faster than the 62 of `bernoulli`.
+        is_kept = wrap(unit(None, Type(mask_shape, float32, value.device))) < 1 - self.p
         scaled = widened(value) * (1 / (1 - self.p) if self.p < 1 else 0)
         return ops.where(is_kept, scaled.astype(value.dtype), 0)
 
