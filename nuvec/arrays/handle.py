@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from nuvec.arrays.unread_writes import check_overdue, overdue
-from nuvec.backends.evaluate import MAX_PENDING_KIB, dense_values, evaluate_early, evaluate_one, to_host
+from nuvec.backends.evaluate import dense_values, evaluate_early, evaluate_one, to_host
 from nuvec.base.context import context, unusual_threads
 from nuvec.base.devices import CPU, Device
 from nuvec.base.dlpack import DLPACK_CPU, DLPACK_CUDA, ExportError, to_capsule
@@ -24,7 +24,7 @@ from nuvec.base.errors import (
 )
 from nuvec.base.layout import Shape
 from nuvec.base.room import require_room
-from nuvec.graph.node import FAILED, NO_VALUE, Node, Type
+from nuvec.graph.node import FAILED, LARGE_WEIGHT, NO_VALUE, Node, Type
 from nuvec.graph.scope import VARIABLES, innermost_abstract, serials
 from nuvec.walks.activity import differentiating_scope
 
@@ -57,7 +57,7 @@ class Handle:
         handle._node, handle._born, handle._base = node, next(serials), None
         if node.scopes and VARIABLES in node.scopes:
             VARIABLES.on_new(handle)
-        if node.weight > MAX_PENDING_KIB or (unusual_threads and node.origin is not None):
+        if (node.weight > LARGE_WEIGHT and not node.scopes) or (unusual_threads and node.origin is not None):
             evaluate_early([node])
         return handle
 

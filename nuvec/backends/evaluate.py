@@ -21,14 +21,13 @@ from nuvec.base.room import CHECKED_BYTES, require_capacity
 from nuvec.compiler.nan_checks import can_make_nan
 from nuvec.control.foreign import CALLBACK
 from nuvec.control.loop import has_effects
-from nuvec.graph.node import LARGE_WEIGHT, NO_VALUE, OUTPUT, Node, data, shared_type
+from nuvec.graph.node import NO_VALUE, OUTPUT, Node, data, shared_type
 from nuvec.graph.param_history import note_history
 from nuvec.graph.scope import NO_SCOPES, VARIABLES, innermost_abstract, still_open
 from nuvec.graph.tape import Equation, Tape
 from nuvec.primitives.sources import CONSTANT
 from nuvec.primitives.views import ENTER, TRANSFER
 
-MAX_PENDING_KIB = LARGE_WEIGHT
 _SERIAL = attrgetter("serial")
 _MAX_RUNNERS = 2048
 _runners: dict[tuple[Any, ...], tuple[Runner, int]] = {}  # by op and types, with the weight of the result
