@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any, TypeVar
 
 from nuvec.base.errors import Error, InvalidTypeError
+from nuvec.base.room import require_arrays
 
 T = TypeVar("T")
 
@@ -26,7 +27,10 @@ def as_iterable(values: Iterable[T], what: str, op_name: str = "") -> Iterable[T
 
 
 def as_list(values: Iterable[T], what: str, op_name: str = "") -> list[T]:
-    return list(as_iterable(values, what, op_name))
+    items = as_iterable(values, what, op_name)
+    if shape := getattr(values, "shape", None):  # each row becomes an array
+        require_arrays(shape[0])
+    return list(items)
 
 
 def as_number(value: Any, what: str, op_name: str = "") -> float:

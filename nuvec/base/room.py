@@ -12,6 +12,7 @@ from pathlib import Path
 from nuvec.base.errors import OutOfMemoryError
 
 CHECKED_BYTES = 1 << 26  # asking the system costs as much as filling about a megabyte
+_ARRAY_BYTES = 1 << 10  # the Python objects of one slice
 # For control groups of version 2 and 1: the limit, the use, and the line of memory.stat that the system can reclaim.
 _GROUP_FILES = (
     ("memory.max", "memory.current", "file"),
@@ -31,8 +32,15 @@ def require_capacity(nbytes: int) -> None:
         raise _too_large(nbytes, f"this machine has {_size(_capacity())}")
 
 
-def _too_large(nbytes: int, room: str) -> OutOfMemoryError:
-    fix = "check the shapes that are broadcast, or work in pieces"
+def require_arrays(count: int) -> None:
+    """For a list of separate arrays, each of which takes memory even if it has no elements."""
+    if (nbytes := count * _ARRAY_BYTES) >= CHECKED_BYTES and nbytes > (free := host_memory()[1]):
+        raise _too_large(nbytes, f"{_size(free)} is free", f"{count:,} separate arrays are too many; keep them in one")
+
+
+def _too_large(
+    nbytes: int, room: str, fix: str = "check the shapes that are broadcast, or work in pieces"
+) -> OutOfMemoryError:
     return OutOfMemoryError("allocate", f"needs {_size(nbytes)} of memory, but {room}; {fix}")
 
 

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from nuvec.arrays.arguments import as_axis, as_dtype, as_int, as_ints
+from nuvec.arrays.arguments import as_axis, as_dtype, as_int, as_ints, length_of
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import as_node, leaf_types, promoted, stacked
 from nuvec.base.checks import as_list
 from nuvec.base.errors import InvalidValueError
+from nuvec.base.room import require_arrays
 from nuvec.graph.node import Node
 from nuvec.ops.placement import on_one_device
 from nuvec.ops.shapes import atleast_1d, atleast_2d, atleast_3d
@@ -86,6 +87,7 @@ def unstack(x: ArrayLike, /, axis: int = 0) -> tuple[Array, ...]:
     """
     node = as_node(x)
     along = as_axis(axis, node.ndim)
+    require_arrays(node.shape[along])
     shape = node.shape[:along] + node.shape[along + 1 :]
     return tuple(wrap(views.reshape(views.slice_axis(node, along, i, i + 1), shape)) for i in range(node.shape[along]))
 
@@ -167,7 +169,9 @@ def append(x: ArrayLike, /, values: ArrayLike, axis: int | None = None) -> Array
 
 def _count_pieces(x: ArrayLike, indices_or_sections: Any, *rest: Any, **options: Any) -> int:
     cuts = indices_or_sections
-    return len(cuts) + 1 if isinstance(cuts, Sequence) else max(cuts, 1) if isinstance(cuts, int) else 1
+    count = length_of(cuts) + 1 if isinstance(cuts, Sequence) else max(cuts, 1) if isinstance(cuts, int) else 1
+    require_arrays(count)
+    return count
 
 
 _splitting = op_giving(_count_pieces, list)
@@ -177,11 +181,13 @@ def _pieces(node: Node, indices_or_sections: Any, axis: int, *, equal: bool = Tr
     along = as_axis(axis, node.ndim)
     length = node.shape[along]
     if isinstance(indices_or_sections, Sequence) or getattr(indices_or_sections, "ndim", 0) > 0:
+        require_arrays(length_of(indices_or_sections) + 1)
         cuts = [0, *as_ints(indices_or_sections, "each index"), length]
     else:
         sections = as_int(indices_or_sections, "the number of sections")
         if sections < 1 or (equal and length % sections):
             raise InvalidValueError("", f"axis {along} of shape {node.shape} has no {sections} equal sections")
+        require_arrays(sections)
         cuts = [length // sections * section + min(section, length % sections) for section in range(sections + 1)]
     spans = (range(length)[start:stop] for start, stop in pairwise(cuts))
     return [wrap(views.slice_axis(node, along, span.start, span.start + len(span))) for span in spans]

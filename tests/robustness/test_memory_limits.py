@@ -28,6 +28,11 @@ def test_too_large_an_array_raises_a_memory_error():
             lambda: nv.concat([x] * 10**4)[0],
             lambda: x[None][nv.zeros(10**4, nv.int64)][0],
             lambda: nv.triu_indices(10**4),
+            lambda: nv.split(nv.zeros(0), 10**6),
+            lambda: nv.array_split(x, range(10**6)),
+            lambda: nv.unstack(nv.zeros((10**6, 0))),
+            lambda: nv.concat(nv.zeros((10**6, 0))),
+            lambda: nv.deferred_errors()(nv.split)(x, 10**6 + 1),
             lambda: nv.compile(lambda x: x[:, None] * x)(x),
             lambda: nv.compile(lambda x, y: (x[:, None] * y, x[:, None] + y))(x, half),
         ]
