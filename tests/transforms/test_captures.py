@@ -220,6 +220,14 @@ HARMLESS = {
         "step, log = 0, []\ndef f(x):\n nv.debug.callback(lambda v: log.append((step, len(log))), x)\n return x",
         "step += 1",
     ),
+    "a partial as a callback": (
+        "log = []\nnote = functools.partial(list.append, log)\ndef f(x):\n nv.debug.callback(note, x)\n return x",
+        "pass",
+    ),
+    "a library's method as a callback": (
+        "log = collections.UserList()\ndef f(x):\n nv.debug.callback(log.append, x)\n return x",
+        "pass",
+    ),
     "new values behind a helper": (
         "p = {'w': nv.ones(4)}\ndef g(): return sum(p.values())" + TIMES + "g()",
         "p = {'w': p['w'] + 1}",

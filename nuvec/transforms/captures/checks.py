@@ -28,7 +28,7 @@ class Check(NamedTuple):
             return True
         try:
             return bool(self.expected == self.view(value))
-        except TypeError:  # it has become something that has no such view
+        except (TypeError, ValueError):  # it has become something that has no such view
             return False
 
     def holds(self) -> bool:

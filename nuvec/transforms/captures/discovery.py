@@ -8,18 +8,16 @@ from __future__ import annotations
 
 import array
 import functools
-import gc
 import re
 import sys
 import types
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from importlib.util import resolve_name
-from random import Random
 from typing import Any, NamedTuple
-from weakref import ReferenceType, WeakKeyDictionary
+from weakref import ReferenceType
 
 import numpy as np
 
@@ -27,7 +25,7 @@ from nuvec.arrays.array import Array
 from nuvec.arrays.trainable import store_of
 from nuvec.structure.kinds import UNSET, ModuleBase, RecordKind, kind_of
 from nuvec.structure.statics import BoundCallable, FixedCallable, Identity, is_immutable
-from nuvec.transforms.captures import views
+from nuvec.transforms.captures import objects, views
 from nuvec.transforms.captures.bytecode import GET, Step, Use, attributes_in, summary_of
 from nuvec.transforms.captures.libraries import Owner, owner_of_class, owner_of_module
 from nuvec.transforms.captures.places import Place, cell_places, fixed, global_place
@@ -48,8 +46,8 @@ _NEVER_CALLED = frozenset(["__del__", "__repr__", "__init_subclass__", "__annota
 _RECORD_METHODS = frozenset(["__eq__", "__ne__", "__hash__", "__getstate__", "__setstate__", "__setattr__"])
 _OWN = re.compile(r"__.*__|_+|_i*\d*|_[iod]h|In|Out")  # Python's globals, and a notebook's record of its cells
 _BY_VALUE = (list, tuple, set, np.ndarray, functools.partial, types.MethodType)
+_METHODS = (types.MethodType, types.BuiltinMethodType)
 _CALLABLES = (types.FunctionType, types.MethodType, functools.partial, FixedCallable, BoundCallable, ModuleBase)
-_known_slots: WeakKeyDictionary[type, list[str]] = WeakKeyDictionary()
 
 
 class _Namespace(NamedTuple):
@@ -62,15 +60,20 @@ class _Namespace(NamedTuple):
 
 
 class Discovery:
-    """`keyed` has the ids of the containers that are part of the call's key. The `deferred` code does not run yet."""
+    """`keyed` has the ids of the containers that are part of the call's key.
 
-    def __init__(self, keyed: Collection[int] = (), deferred: Collection[types.CodeType] = ()) -> None:
+    The `callbacks` read Python state each time that they run, and not while they are traced, so they do not count.
+    """
+
+    def __init__(self, keyed: Collection[int] = (), callbacks: Sequence[Any] = ()) -> None:
         self.probes: dict[tuple[Place, Any], View] = {}  # what to compare, by place and kind of view
         self.arrays: dict[Place, None] = {}  # the places of nuvec's arrays, and of keyed containers
         self.generators: dict[int, tuple[str, Any]] = {}  # of NumPy and Python, with their labels
         self.mentions: set[str] = set()  # the globals and attributes that reachable code names
         self.may_grow = False  # running the function may make more reachable, as an import does
-        self._keyed, self._deferred = keyed, deferred
+        self._keyed, self._callbacks = keyed, set(map(id, callbacks))
+        self._deferred = set(map(objects.code_of, callbacks))
+        self._deferred_methods = {(id(f.__self__), f.__name__) for f in callbacks if isinstance(f, _METHODS)}
         self._attributes = set(_WRAPPED)
         self._pending: deque[Callable[[], None]] = deque()  # so that no walk is recursive
         self._done: set[Any] = set()
@@ -154,9 +157,11 @@ class Discovery:
             if (holder := self._guard(place)) is None:
                 return steps[number:]
             value = holder.value()
-            if step is GET and _is_plain_mapping(value):
+            if step is GET and objects.is_plain_mapping(value):
                 continue
             if step.is_attribute and step.key in _WRITERS and type(value) in (list, set, dict, deque):
+                return ()
+            if step.is_attribute and (id(value), step.key) in self._deferred_methods:
                 return ()
             found = self._attribute(holder, value, step.key) if step.is_attribute else _item(holder, value, step.key)
             if found is None:
@@ -169,7 +174,7 @@ class Discovery:
                 self._probe(holder, len)
             elif use is Use.LENGTH and cls is np.ndarray:
                 self._guard(holder.attribute("shape"))
-            elif use is not Use.STORE or _has_own_setter(cls):
+            elif use is not Use.STORE or objects.has_own_setter(cls):
                 self._escape(holder)
         return ()
 
@@ -209,13 +214,13 @@ class Discovery:
                     getattr(value, name)  # a lazy import
             return place.member(name) if name in vars(value) or "__getattr__" not in vars(value) else None
         if isinstance(value, type):
-            member = _inherited(value, name)
+            member = objects.inherited(value, name)
             return None if member is UNSET or hasattr(type(member), "__get__") else self._class_member(value, name)
         if cls is np.ndarray and name in ("shape", "dtype", "ndim", "size"):
             return place.attribute(name)
         if isinstance(cls.__getattribute__, types.FunctionType):
             return None
-        member, has_dict = _inherited(cls, name), isinstance(getattr(value, "__dict__", None), dict)
+        member, has_dict = objects.inherited(cls, name), isinstance(getattr(value, "__dict__", None), dict)
         if isinstance(member, types.MemberDescriptorType):
             return place.attribute(name)
         if has_dict and not hasattr(type(member), "__set__"):
@@ -223,11 +228,11 @@ class Discovery:
                 return place.member(name)
             self._guard(place.member(name))
         method = member.fget if type(member) is property else member
-        if not _is_plain_function(method) and (member is UNSET or hasattr(type(member), "__get__")):
+        if not objects.is_plain_function(method) and (member is UNSET or hasattr(type(member), "__get__")):
             return None
         self._probe(place, type)
         found = self._class_member(cls, name)
-        if not _is_plain_function(method):
+        if not objects.is_plain_function(method):
             return found
         self._guard(found)
         self._pending.append(functools.partial(self._read_code, method, place))
@@ -255,6 +260,8 @@ class Discovery:
         cls = type(value)
         if cls in views.ATOMS or value is UNSET or isinstance(value, np.generic | np.dtype | np.ufunc):
             return
+        if id(value) in self._callbacks:
+            return
         self._visits[id(value)] += 1
         if isinstance(value, types.FunctionType):
             self._open_function(place, value)
@@ -262,11 +269,11 @@ class Discovery:
             self._open_globals(vars(value), place.label)
         elif isinstance(value, type):
             self._open_class(value, is_made=True)
-        elif isinstance(value, types.MethodType | BoundCallable | types.BuiltinMethodType):
+        elif isinstance(value, (*_METHODS, BoundCallable)):
             self._open_method(place, value)
         elif isinstance(value, np.ndarray):
             self._probe(place, views.of_numpy(value))
-        elif _is_generator(value):
+        elif objects.is_generator(value):
             self.generators[id(value)] = place.label, value
         else:
             self._open_items(place, value)
@@ -279,10 +286,10 @@ class Discovery:
             self._namespaces.append(_Namespace({"grad": place.attribute("grad")}, None, False))
 
     def _open_function(self, place: Place, f: types.FunctionType) -> None:
-        if _is_users(f):
+        if objects.is_users(f):
             self._read_code(f)
             self._namespaces.append(_Namespace({name: place.member(name) for name in vars(f)}, None, True))
-        elif not _is_exported(f):
+        elif not objects.is_exported(f):
             self._open_held([getattr(f, "__wrapped__", None), *(cell.value() for cell in cell_places(f).values())])
 
     def _open_held(self, held: list[Any]) -> None:
@@ -302,10 +309,10 @@ class Discovery:
             fixed(getattr(method, name), label) if place.parent is None else place.attribute(name, label)
             for name, label in (("__func__", place.label), ("__self__", "self"))
         )
-        if _is_plain_function(method.__func__):
+        if objects.is_plain_function(method.__func__):
             self._guard(function)
             self._read_code(method.__func__, instance)
-        elif _is_generator(method.__self__):
+        elif objects.is_generator(method.__self__):
             self.generators[id(method.__self__)] = place.label, method.__self__
         else:
             self._escape(function)
@@ -331,7 +338,7 @@ class Discovery:
         elif isinstance(value, set | frozenset):
             self._probe(place, frozenset)
             self._open_keys(place, value)
-        elif (isinstance(value, dict) or _is_plain_mapping(value)) and value is not sys.modules:
+        elif (isinstance(value, dict) or objects.is_plain_mapping(value)) and value is not sys.modules:
             self._probe(place, tuple)
             self._open_keys(place, value)
             for key in list(value):
@@ -353,7 +360,7 @@ class Discovery:
             self._escape(place.referent())
         elif isinstance(value, functools._lru_cache_wrapper):  # it gives the same mutable objects again
             self.may_grow = True
-            for result in _cached_results(value):
+            for result in objects.cached_results(value):
                 self._escape(fixed(result, f"a result of {place.label}"))
         if Owner.USER in owners:
             self._probe(place, type)
@@ -362,7 +369,7 @@ class Discovery:
             self._probe(place, views.pickled)
             return
         own = vars(value) if isinstance(getattr(value, "__dict__", None), dict) else None
-        members = {name: place.attribute(name) for name in _slots(cls)}
+        members = {name: place.attribute(name) for name in objects.slots(cls)}
         members |= {name: place.member(name) for name in list(own or ()) if isinstance(name, str)}
         if Owner.USER not in owners and (isinstance(value, FixedCallable) or "__wrapped__" in members):
             members, own = {name: members[name] for name in members if name in _WRAPPED}, None
@@ -394,9 +401,9 @@ class Discovery:
                 if name in skipped or isinstance(member, types.MemberDescriptorType):
                     continue
                 # Python itself calls special methods, and a library those that its own class has.
-                if callable(member) if _is_dunder(name) else any(name in vars(other) for other in library):
+                if callable(member) if objects.is_dunder(name) else any(name in vars(other) for other in library):
                     self._escape(_class_place(base, name))
-                elif not _is_dunder(name):
+                elif not objects.is_dunder(name):
                     unseen[name] = _class_place(base, name)
             if self._is_first("class attributes", base):
                 inherited = [name for other in base.__mro__ for name, member in vars(other).items() if callable(member)]
@@ -414,65 +421,12 @@ class Discovery:
         return bool(self._pending)
 
 
-def _is_plain_mapping(value: Any) -> bool:
-    """Whether `get` reads it without running the user's code or a library's."""
-    return isinstance(value, Mapping) and owner_of_class(type(value)) is Owner.STANDARD_LIBRARY
-
-
 def _item(place: Place, value: Any, key: Any) -> Place | None:
-    if _is_plain_mapping(value) and isinstance(key, str | int) and (key in value or not hasattr(value, "__missing__")):
+    is_keyed = objects.is_plain_mapping(value) and isinstance(key, str | int)
+    if is_keyed and (key in value or not hasattr(value, "__missing__")):
         return place.item(key)
     return place.index(key) if type(value) in (list, tuple) and type(key) is int else None
 
 
-def _inherited(cls: type, name: str) -> Any:
-    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), UNSET)
-
-
-def _has_own_setter(cls: type) -> bool:
-    return any(_is_plain_function(_inherited(cls, name)) for name in ("__setattr__", "__setitem__"))
-
-
-def _is_plain_function(value: Any) -> bool:
-    """One of the user's that has no attributes, and so nothing to it but its code and what that names."""
-    return isinstance(value, types.FunctionType) and _is_users(value) and not vars(value)
-
-
-def _cached_results(cached: Any) -> list[Any]:
-    """An `lru_cache` shows its results only to the garbage collector: before its dict if it is bounded, else in it."""
-    held = [item for item in gc.get_referents(cached) if item is not vars(cached)]
-    last = max((place for place, item in enumerate(held) if type(item) is dict), default=None)
-    found = [] if last is None else [*held[:last], *held[last].values()]
-    return [item for item in found if not is_immutable(item)]
-
-
 def _class_place(cls: type, name: str) -> Place:
     return fixed(cls, cls.__name__).member(name)
-
-
-def _slots(cls: type) -> list[str]:
-    if (names := _known_slots.get(cls)) is None:
-        members = (item for base in cls.__mro__ for item in vars(base).items())
-        names = [name for name, member in members if type(member) is types.MemberDescriptorType and name != "__dict__"]
-        _known_slots[cls] = names
-    return names
-
-
-def _is_users(f: types.FunctionType) -> bool:
-    return owner_of_module(f.__globals__) is Owner.USER
-
-
-def _is_exported(f: types.FunctionType) -> bool:
-    """Whether it is one of a library's own functions, and not one that a library made of the user's."""
-    names = getattr(sys.modules.get(str(f.__module__)), "__dict__", {})
-    return names.get(f.__name__) is f and owner_of_module(names) is not Owner.USER
-
-
-def _is_generator(value: Any) -> bool:
-    if (module := sys.modules.get("numpy.random")) is not None and hasattr(module, "RandomState"):
-        return isinstance(value, (Random, module.Generator, module.RandomState, module.BitGenerator))
-    return isinstance(value, Random)
-
-
-def _is_dunder(name: str) -> bool:
-    return name.startswith("__") and name.endswith("__")

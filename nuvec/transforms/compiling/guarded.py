@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import types
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from nuvec.arrays.array import Array
@@ -32,15 +31,15 @@ def guarded_trace(
         call = with_names([*call.names, *further])
     before = Before(found)
     trace = without_host_draws(call.op_name, found, lambda: Trace(f, call))
-    written, deferred = before.written(), set(_callback_code(trace.tape))
-    if written or deferred or found.may_grow:
-        trace.checks = before.without(written, _discover(f, direct, deferred))
+    written, callbacks = before.written(), list(_callbacks(trace.tape))
+    if written or callbacks or found.may_grow:
+        trace.checks = before.without(written, _discover(f, direct, callbacks))
     else:
         trace.checks = list(before.checks.values())
     return trace, call
 
 
-def _discover(f: Callable[..., Any], call: Call, deferred: Collection[types.CodeType] = ()) -> Discovery:
+def _discover(f: Callable[..., Any], call: Call, callbacks: Sequence[Any] = ()) -> Discovery:
     """Besides `f`, the functions and classes in the call's trees may run."""
     labelled = zip(call.key.labels, call.key.parts, strict=True)
     parts = [found for label, part in labelled for found in walk(part, label)]
@@ -49,16 +48,12 @@ def _discover(f: Callable[..., Any], call: Call, deferred: Collection[types.Code
     leaves = zip(call.key.leaf_paths(), call.leaves[: call.named_leaves], strict=False)
     whole = [*call.objects[: call.named_objects], *(call.state.objects if call.mutates else ())]
     keyed = {id(item) for item in whole if not isinstance(item, Array) and not is_immutable(item)}
-    return Discovery(keyed, deferred).run([("self", f), *statics], classes, leaves)
+    return Discovery(keyed, callbacks).run([("self", f), *statics], classes, leaves)
 
 
-def _callback_code(tape: Tape) -> Iterator[types.CodeType]:
-    """A callback reads Python state each time that it runs, and not while it is traced."""
+def _callbacks(tape: Tape) -> Iterator[Any]:
     tapes = [tape] if tape.has_effects else []
     for equation in (equation for each in tapes for equation in each.equations):
         tapes += sub_tapes(equation.params)
         if equation.prim is CALLBACK:
-            function = getattr(equation.params[0], "__wrapped__", None)
-            function = getattr(function, "func", function)  # of a `partial`
-            if code := getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None):
-                yield code
+            yield getattr(equation.params[0], "__wrapped__", None)
