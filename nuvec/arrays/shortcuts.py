@@ -28,6 +28,7 @@ from nuvec.primitives.sources import CONSTANT
 CALLS_BEFORE_TRACING = 8  # a trace costs about as much as this many calls
 _MAX_SHORTCUTS, _MAX_ITEMS, _WORD = 2048, 16, 1 << 63
 _EXACT = 2.0**53  # float64 holds every smaller integer
+_HALF_TINY, _HALF_MAX = 2.0**-14, 65504.0  # the normal range of float16
 _PURE_MODULES = ("nuvec.ops.", "nuvec.nn.activations", "nuvec.nn.losses")  # they keep no state and draw nothing
 _COMPARED_BY_VALUE = {bool, str, type, type(...), Device}
 _BOUNDS = (int, type(None))
@@ -61,9 +62,9 @@ def remembering(op: Callable[..., Any], *, any_number: bool = False) -> Callable
                     operands.append(x)
                     are_nodes = False
             elif any_number and number is None and (kind is float or (kind is int and -_WORD <= x < _WORD)):
-                number = x  # its size tells which dtypes hold an integer, and whether a float compares exactly with one
+                number = x  # its size tells which dtypes hold it, and whether a float compares exactly with integers
                 if kind is float:
-                    spelled += (_NUMBER, -_EXACT < x < _EXACT)
+                    spelled += (_NUMBER, None if _HALF_TINY <= abs(x) <= _HALF_MAX else -_EXACT < x < _EXACT)
                 else:
                     spelled += (_NUMBER, x.bit_length() + 2 if x >= 0 else ~(~x).bit_length())
             elif kind is int:

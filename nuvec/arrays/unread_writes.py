@@ -68,7 +68,7 @@ class Watched:
             own.repeat(self)
 
     def __del__(self) -> None:
-        if (own := own_write(self)) is not None:
+        if not sys.is_finalizing() and (own := own_write(self)) is not None:
             own.drop_view(self)
 
 
@@ -208,6 +208,8 @@ class UnreadWrite:
             return
         if self.error is None and is_final and _is_read_later(self.view_id):
             overdue.pop(self, None)
+            for base in self._bases:  # its next use asks again
+                _watch(base, self)
         elif self.error is not None or is_final:
             self.report()
 
@@ -219,16 +221,27 @@ def check_overdue(*, is_final: bool = False) -> None:
 
 
 def _is_read_later(view_id: int | None) -> bool:
-    """Whether running code goes on to load a name of the view. A wrong yes only puts the error off."""
+    """Whether running code is about to read the view by a name. A wrong yes only puts the error off."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         names = {name for name, value in frame.f_locals.items() if id(value) == view_id}
-        for step in dis.get_instructions(frame.f_code) if names else ():
-            is_name = step.opcode in dis.hasname or step.opcode in dis.haslocal or step.opcode in dis.hasfree
-            mentioned = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-            if step.offset > frame.f_lasti and is_name and names.intersection(mentioned):
-                if "LOAD" in step.opname:
-                    return True
-                break
+        if names and _loads_next(frame, names):
+            return True
         frame = frame.f_back
     return False
+
+
+def _loads_next(frame: FrameType, names: set[str]) -> bool:
+    """Whether the next mention of a name is a load. So is one in the running expression, as in `print(x, y)`."""
+    steps = list(dis.get_instructions(frame.f_code))
+    running = _start(next(step for step in reversed(steps) if step.offset <= frame.f_lasti))
+    for step in steps:
+        is_name = step.opcode in dis.hasname or step.opcode in dis.haslocal or step.opcode in dis.hasfree
+        mentioned = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+        if is_name and names.intersection(mentioned) and (step.offset > frame.f_lasti or _start(step) >= running):
+            return "LOAD" in step.opname
+    return False
+
+
+def _start(step: dis.Instruction) -> tuple[int, int]:
+    return (step.positions.lineno or 0, step.positions.col_offset or 0) if step.positions else (0, 0)

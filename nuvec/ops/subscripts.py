@@ -57,7 +57,10 @@ def values_for(values: ArrayLike, like: Node, shape: Shape) -> Node:
 @named_op("index")
 def change_items(x: Array, index: Any, values: ArrayLike, kind: str, mode: str | None = None) -> Array:
     """`x` with `values` set at the index, or combined with what is there: `kind` is sum, prod, max and so on."""
-    node, items = x._read(), index_items(index)
+    node = x._read()
+    if kind == "set" and mode is None and (changed := _set_at_integers(node, index, values)) is not None:
+        return wrap(changed)
+    items = index_items(index)
     if kind != "set":
         _refuse_narrowing(node.dtype, promoted((x, values), floating=kind == "divide")[0].dtype)
     new = as_node(values, node.dtype, node.device)
@@ -72,6 +75,18 @@ def change_items(x: Array, index: Any, values: ArrayLike, kind: str, mode: str |
     return wrap(
         chosen.with_part(node, _scattered(kind, part, new, chosen) if chosen.indices else _combined(kind, part, new))
     )
+
+
+def _set_at_integers(x: Node, index: Any, values: ArrayLike) -> Node | None:
+    """The usual write of a loop, whose index never repeats. None unless the index is Python integers in range."""
+    places, shape = index if type(index) is tuple else (index,), x.shape
+    pairs = list(zip(places, shape, strict=False))
+    if len(places) > len(shape) or not all(type(place) is int and -size <= place < size for place, size in pairs):
+        return None
+    rest = shape[len(places) :]
+    starts = (*[place % size for place, size in pairs], *(0,) * len(rest))
+    part = views.reshape(values_for(values, x, rest), (1,) * len(places) + rest)
+    return views.update(x, part, starts, (1,) * len(shape))
 
 
 def _refuse_narrowing(own: DType, result: DType) -> None:

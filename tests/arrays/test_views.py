@@ -140,6 +140,24 @@ def test_a_view_that_the_program_goes_on_to_use_is_its_own():
     assert unpacking(x).tolist() == ((START[0] + START[1]) * START[2]).tolist()
 
 
+def test_a_view_may_be_printed_after_its_base(capsys):
+    x = nv.zeros(2)
+    head = x[:1]
+    head[0] = 1
+    print(x, head)
+    assert capsys.readouterr().out == "array([0., 0.], dtype=float32) array([1.], dtype=float32)\n"
+
+
+def test_a_read_that_never_comes_only_puts_the_error_off():
+    x = nv.zeros(2)
+    head = x[:1]
+    head += 1
+    if x.sum() > 0:
+        print(head)
+    with pytest.raises(nv.Error, match=LOST):
+        x.tolist()
+
+
 def test_gradients_flow_through_a_write_to_a_view():
     def f(w):
         x = nv.zeros((2, 2))
