@@ -9,8 +9,9 @@ import numpy as np
 
 from nuvec.arrays import protocols
 from nuvec.arrays.handle import Handle
+from nuvec.arrays.scalars import mark_of, replaced
 from nuvec.arrays.trainable import Trainable
-from nuvec.arrays.unread_writes import Watched, used
+from nuvec.arrays.unread_writes import Watched, node_of, used
 from nuvec.base.devices import Device
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.graph.node import Node
@@ -55,6 +56,8 @@ def _operators(name: str) -> tuple[Callable[[Array, ArrayLike], Array], ...]:
     def in_place(self: Array, other: ArrayLike) -> Array:
         if not isinstance(other, _PLAIN_OPERANDS) and _is_foreign(other):
             raise InvalidTypeError(name, f"a {type(other).__name__} does its own arithmetic, which is not in place")
+        if not ((node_of(self) if isinstance(self, Watched) else self._node).type.shape or mark_of(self)):
+            return replaced(self, getattr(ops, name)(self, other), name)  # type: ignore[no-any-return]
         self._write(subscripts.updated(views.current(self), name, other)._peek())
         return self
 
@@ -65,6 +68,7 @@ class Array(Handle):
     """A lazy array: a mutable handle on an immutable value. Make one with `nv.array`.
 
     In-place syntax (`x += y`, `x[i] = v`, `x.assign(v)`) changes this handle only, and keeps its shape and dtype.
+    As in NumPy, `+=` on an element or a computed number gives a new one.
 
     >>> x = nv.array([1.0, 2.0, 3.0])
     >>> head = x[:2]
@@ -226,7 +230,8 @@ class Array(Handle):
         return protocols.apply_function(function, types, args, options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Array, (np.array(self), None, self.device)
+        arguments = np.array(self), None, self.device
+        return (Array, arguments) if self.shape or mark_of(self) else (Array, arguments, (None, {"_in_place": False}))
 
 
 class Param(Trainable, Array):

@@ -161,7 +161,8 @@ class UnreadWrite:
             return
         if self.view_id == id(handle):
             self._settle()
-            handle._base = handle._base[:2] + _NO_WAY_BACK + handle._base[4:]
+            link = getattr(handle, "_base", None)
+            handle._base = link and link[:2] + _NO_WAY_BACK + link[4:]
         else:
             overdue[self], self._is_base_used = None, True
 

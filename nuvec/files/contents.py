@@ -13,6 +13,7 @@ import attrs
 
 from nuvec.arrays.array import Array, wrap
 from nuvec.arrays.operands import from_numpy
+from nuvec.arrays.scalars import marking
 from nuvec.base.devices import Device
 from nuvec.base.dtypes import DType, NumpyArray, uint8
 from nuvec.base.errors import Error, FileError
@@ -64,6 +65,7 @@ class Tensor(NamedTuple):
         fix = f"leave it out with rename={{{name!r}: None}}"
         return cls.unreadable(FileError("", f"tensor '{name}' has dtype {dtype}, which is not supported; {fix}"))
 
+    @marking
     def as_array(self, device: Device) -> Array:
         return wrap(from_numpy(self.read(), device, copy=False))
 

@@ -37,7 +37,7 @@ def scheduled_fields(optimizer: Optimizer) -> tuple[str, ...]:
 def with_saved_slots(like: Any, contents: Contents) -> Any:
     """A copy of `like` whose optimizers have just the slots that the saved ones had. It may upgrade `contents`."""
     flat, objects = Flat(like, "load"), list[Any]()
-    copy = build(flat.structure, handles(flat.nodes()), objects, private=True)
+    copy = build(flat.structure, handles(flat.nodes(), flat.marks()), objects, private=True)
     paths, taken = dict(zip(map(id, objects), object_paths(flat.structure), strict=True)), set(flat.paths)
     for item in objects:
         if is_optimizer(item) and paths[id(item.step)] in contents.tensors:

@@ -11,6 +11,7 @@ from nuvec.arrays.arguments import ShapeLike, as_device, as_dtype, as_int, as_sh
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_node, broadcast_into, from_numpy, refuse_masked
+from nuvec.arrays.scalars import keeping_mark, marking
 from nuvec.backends.backend import import_foreign
 from nuvec.base.devices import CPU, Device, checked_device
 from nuvec.base.dlpack import host_array_of, is_on_host
@@ -49,6 +50,7 @@ def _understood(data: Any) -> Any:
     return host_array_of(data) if is_on_host(data) and str(getattr(data, "dtype", "")).endswith("bfloat16") else data
 
 
+@marking
 @op
 def array(
     data: ArrayLike, dtype: Any = None, *, device: Device | None = None, copy: bool | None = True, ndmin: int = 0
@@ -81,6 +83,7 @@ def array(
     return wrap(transfer(node if wanted is None else ew.cast(node, wanted), as_device(device, node.device)))
 
 
+@marking
 @op
 def asarray(data: ArrayLike, dtype: Any = None, *, device: Device | None = None, copy: bool | None = None) -> Array:
     """As `array`. Of an `Array` it gives a new handle, or with `copy=False` the very same.
@@ -96,6 +99,7 @@ def asarray(data: ArrayLike, dtype: Any = None, *, device: Device | None = None,
     return data
 
 
+@keeping_mark
 @op
 def copy(x: ArrayLike, /) -> Array:
     """A new handle on the same values. Since values never change, nothing is copied.
@@ -109,6 +113,7 @@ def copy(x: ArrayLike, /) -> Array:
     return array(x)
 
 
+@keeping_mark
 @op
 def contiguous(x: ArrayLike, /, allow_col_major: bool = False) -> Array:
     """As `copy`: nuvec chooses layouts by itself, and no result depends on them.
@@ -129,6 +134,7 @@ def ascontiguousarray(x: ArrayLike, /, dtype: Any = None) -> Array:
     return array(x, dtype, ndmin=1)
 
 
+@marking
 @op
 def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = None) -> Array:
     """An array from any DLPack exporter. It is a copy unless `copy=False`.
@@ -146,6 +152,7 @@ def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = 
     return asarray(wrap(import_foreign(x, copy=copy is not False)), device=device, copy=copy)
 
 
+@keeping_mark
 @op
 def astype(x: ArrayLike, dtype: Any, *, copy: bool = True, device: Device | None = None) -> Array:
     """Convert to `dtype`. From float to integer this truncates and saturates, and NaN gives 0.
@@ -158,11 +165,13 @@ def astype(x: ArrayLike, dtype: Any, *, copy: bool = True, device: Device | None
     return wrap(transfer(node, as_device(device, node.device)))
 
 
+@keeping_mark
 @op
 def to_device(x: ArrayLike, device: Device) -> Array:
     return wrap(transfer(as_node(x, None, checked_device(device, "")), device))
 
 
+@marking
 @op
 def full(shape: ShapeLike, fill_value: ArrayLike, dtype: Any = None, *, device: Device | None = None) -> Array:
     """An array filled with a value, or with an array that broadcasts to `shape`.
@@ -173,6 +182,7 @@ def full(shape: ShapeLike, fill_value: ArrayLike, dtype: Any = None, *, device: 
     return wrap(broadcast_into(array(fill_value, dtype, device=device)._read(), as_shape(shape)))
 
 
+@marking
 @op
 def zeros(shape: ShapeLike, dtype: Any = None, *, device: Device | None = None) -> Array:
     """An array of zeros, in the default float unless `dtype` is given.
@@ -184,6 +194,7 @@ def zeros(shape: ShapeLike, dtype: Any = None, *, device: Device | None = None) 
     return wrap(sources.zeros(Type(as_shape(shape), as_dtype(dtype), as_device(device))))
 
 
+@marking
 @op
 def ones(shape: ShapeLike, dtype: Any = None, *, device: Device | None = None) -> Array:
     """An array of ones, in the default float unless `dtype` is given.
@@ -194,6 +205,7 @@ def ones(shape: ShapeLike, dtype: Any = None, *, device: Device | None = None) -
     return full(shape, 1, as_dtype(dtype), device=device)
 
 
+@marking
 @op
 def full_like(
     x: ArrayLike, fill_value: ArrayLike, dtype: Any = None, *, device: Device | None = None, shape: Any = None
@@ -208,6 +220,7 @@ def full_like(
     return full(extents, fill_value, as_dtype(dtype, like.dtype), device=as_device(device, like.device))
 
 
+@marking
 @op
 def zeros_like(x: ArrayLike, dtype: Any = None, *, device: Device | None = None, shape: Any = None) -> Array:
     """Zeros with the shape, dtype and device of `x`.
@@ -218,6 +231,7 @@ def zeros_like(x: ArrayLike, dtype: Any = None, *, device: Device | None = None,
     return full_like(x, 0, dtype, device=device, shape=shape)
 
 
+@marking
 @op
 def ones_like(x: ArrayLike, dtype: Any = None, *, device: Device | None = None, shape: Any = None) -> Array:
     """Ones with the shape, dtype and device of `x`.
@@ -228,6 +242,7 @@ def ones_like(x: ArrayLike, dtype: Any = None, *, device: Device | None = None, 
     return full_like(x, 1, dtype, device=device, shape=shape)
 
 
+@marking
 @op
 def empty(shape: ShapeLike, dtype: Any = None, *, device: Device | None = None) -> Array:
     """As `zeros`: no array holds undefined values.
@@ -238,6 +253,7 @@ def empty(shape: ShapeLike, dtype: Any = None, *, device: Device | None = None) 
     return zeros(shape, dtype, device=device)
 
 
+@marking
 @op
 def empty_like(x: ArrayLike, dtype: Any = None, *, device: Device | None = None, shape: Any = None) -> Array:
     """As `zeros_like`.

@@ -13,6 +13,7 @@ from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import errors_of
 from nuvec.arrays.operands import as_node, broadcast_into
+from nuvec.arrays.scalars import marking
 from nuvec.base.dtypes import DType, float64, int64, is_complex, is_half
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.nn.checks import widened
@@ -93,6 +94,7 @@ def euclidean_norm(x: Array) -> Array:
     return vector_norm(x)
 
 
+@marking
 def checked_rate(rate: ArrayLike, dtype: DType, step: Array) -> Array:
     with errors_of("learning_rate"):
         if isinstance(rate, numbers.Real):

@@ -24,6 +24,7 @@ class Changes(NamedTuple):
     refilled: Sequence[tuple[int, Container]]
     frozen: Sequence[tuple[int, bool]]
     leaf_count: int
+    marks: Sequence[Any] = ()  # of the new leaves
 
     def numbers(self) -> list[int]:
         return [*self.written, *(number for number, _ in (*self.refilled, *self.frozen))]
@@ -35,7 +36,7 @@ class Changes(NamedTuple):
 
     def writer(self, objects: Sequence[Any], nodes: Sequence[Node]) -> Callable[[], None]:
         """Builds all that is new. The function that it gives only puts that in place, and may be repeated."""
-        known, next_leaf = list(objects), handles(nodes[len(self.written) :])
+        known, next_leaf = list(objects), handles(nodes[len(self.written) :], self.marks)
         contents = [[build(child, next_leaf, known, private=True) for child in c.children] for _, c in self.refilled]
 
         def write() -> None:
@@ -131,7 +132,7 @@ class Watch:
         frozen = [(number, not flag) for number, flag in self._frozen.items() if objects[number].frozen != flag]
         nodes = [self._read(objects[number]) for number in written]
         nodes += flattener.nodes()
-        return Changes(written, refilled, frozen, len(nodes)), nodes
+        return Changes(written, refilled, frozen, len(nodes), flattener.marks()), nodes
 
     def restore_containers(self) -> list[int]:
         """Undo the changes to containers and frozen flags, and give the numbers of the containers."""
@@ -149,7 +150,7 @@ class WorkingCopy:
     def __init__(self, flat: Flattener, structure: Structure, nodes: Sequence[Node]) -> None:
         self._flat, self._structure = flat, structure
         objects: list[Any] = []
-        self.tree = build(structure, handles(nodes), objects)
+        self.tree = build(structure, handles(nodes, flat.marks()), objects)
         self._watch = Watch(objects)
 
     def changes(self) -> tuple[Changes, list[Node]]:

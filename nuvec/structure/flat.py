@@ -10,6 +10,7 @@ import numpy as np
 
 from nuvec.arrays.array import Array, Param, wrap
 from nuvec.arrays.operands import as_node
+from nuvec.arrays.scalars import mark_of
 from nuvec.backends.evaluate import evaluate_early
 from nuvec.base.cached import cached_property
 from nuvec.base.errors import TreeError
@@ -125,6 +126,10 @@ class Flattener:
         """The leaves' nodes, failed ones too."""
         return [leaf._peek() if isinstance(leaf, Array) else as_node(leaf) for leaf in self.leaves[start:]]
 
+    def marks(self, start: int = 0) -> list[Any]:
+        """For each leaf with no axes, whether `+=` changes it in place."""
+        return list(map(mark_of, self.leaves[start:]))
+
     def _path(self) -> str:
         return reduce(join, self._trail, "")
 
@@ -155,7 +160,7 @@ class Flat(Flattener):
 
     def rebuilt(self, nodes: Iterable[Node]) -> Any:
         """A tree of the same structure, with new handles on the given nodes."""
-        return build(self.structure, handles(nodes))
+        return build(self.structure, handles(nodes, self.marks()))
 
 
 def leaves_within(item: Any, classes: tuple[type, ...] = (Array,)) -> list[Any]:
@@ -181,11 +186,18 @@ def new_handle(role: Leaf, node: Node) -> Array:
     return param
 
 
-def handles(nodes: Iterable[Node]) -> Callable[[Leaf], Array]:
+def handles(nodes: Iterable[Node], marks: Iterable[Any] = ()) -> Callable[[Leaf], Array]:
     listed = list(nodes)
     evaluate_early(listed)
-    source = iter(listed)
-    return lambda role: new_handle(role, next(source))
+    source, pending_marks = iter(listed), iter(marks)
+
+    def next_leaf(role: Leaf) -> Array:
+        handle = new_handle(role, next(source))
+        if (mark := next(pending_marks, None)) is not None and not handle._node.type.shape:
+            handle._in_place = mark
+        return handle
+
+    return next_leaf
 
 
 def build(

@@ -263,6 +263,7 @@ MASKED = {
     "a mask": lambda m: nv.ones(2)[m > 0],
     "differentiated": nv.grad(nv.sum),
     "mapped": nv.vmap(nv.sin),
+    "compiled": nv.compile(nv.sum),
 }
 
 

@@ -268,3 +268,35 @@ def test_random_writes_to_views_that_are_never_read_reach_the_base_or_raise():
             answered += 1
             assert got == written(program, START, np).tolist(), program
     assert answered > 250
+
+
+def test_a_step_on_a_view_writes_through():
+    @nv.compile_mut
+    def step(row):
+        row += 1
+
+    x = nv.zeros((4, 2))
+    for _ in range(3):
+        step(nv.zeros(2))
+    for i in range(4):
+        step(x[i])
+    for row in x:
+        step(row)
+    assert x.tolist() == [[2, 2]] * 4
+
+
+def test_an_optimizer_writes_through_to_a_view():
+    x, opt = nv.zeros((20, 2)), nv.optim.SGD(1.0)
+    for i in range(20):
+        opt.update(x[i], nv.ones(2))
+    assert x.tolist() == [[-1, -1]] * 20
+
+
+def test_a_changed_view_of_a_living_array_keeps_the_generated_call(monkeypatch):
+    data = nv.ones((2, 2))
+    w, slope = data[0], nv.compile(lambda w, data: data @ w)
+    for step in range(5):
+        w -= slope(w, data) / 4
+        if step == 2:
+            monkeypatch.setattr(type(slope), "_keyed_call", None)
+    assert w.tolist() == [1 / 32] * 2

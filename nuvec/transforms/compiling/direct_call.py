@@ -100,6 +100,7 @@ def _is_simple(trace: Trace, program: CpuProgram) -> bool:
         and all(part is ARRAY for part in (*key.parts, *leaves))
         and list(program.results) == list(range(arguments, arguments + len(leaves)))
         and not (program.pooled or program.plan.failures or trace.tape.has_effects)
+        and not (trace.leaf_marks or any(trace.result_marks))
     )
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from nuvec.arrays.array import Array, Param
+from nuvec.arrays.scalars import mark_of
+from nuvec.arrays.unread_writes import used
 from nuvec.base.context import DEFAULTS, context, unusual_threads
 from nuvec.structure.flat import NUMPY_LEAVES
 from nuvec.structure.kinds import UNSET, RecordKind
@@ -21,12 +23,17 @@ class Miss(Exception):
     """A guard failed, so the general path decides."""
 
 
+def _is_not(variable: str, cls: str) -> str:
+    """A watched handle gets its own class back once it is used."""
+    return f"(type({variable}) is not {cls} and type(used({variable})) is not {cls})"
+
+
 class Guards:
     """The lines leave each leaf and container in a variable."""
 
     def __init__(self, source: Source, trace: Trace, call: Call) -> None:
         source.names |= {"Array": Array, "Param": Param, "Miss": Miss, "UNSET": UNSET, "freeze": freeze}
-        source.names |= {"context": context, "unusual_threads": unusual_threads}
+        source.names |= {"context": context, "unusual_threads": unusual_threads, "used": used}
         self._source, self._constant, self._trace, self._call = source, source.constant, trace, call
         self.in_state = {id(item) for item in call.state.objects} if call.mutates else set()
         self.parameters = source.fresh(call.key.positional)
@@ -72,7 +79,7 @@ class Guards:
             self.objects.append(variable)
             self.leaves.append((variable, part))
             if part is not ARRAY:
-                self._miss_if(f"type({variable}) is not Param or {'not ' * (part is FROZEN_PARAM)}{variable}.frozen")
+                self._miss_if(f"{_is_not(variable, 'Param')} or {'not ' * (part is FROZEN_PARAM)}{variable}.frozen")
         else:
             instance = self._call.objects[len(self.objects)]
             number = len(self.objects)
@@ -110,7 +117,10 @@ class Guards:
         read_variables = {self.objects[number] for number in read}
         for position, ((variable, role), leaf) in enumerate(zip(self.leaves, call.leaves, strict=True)):
             if role is ARRAY and (id(leaf) in self.in_state or position < call.named_leaves):
-                self._miss_if(f"type({variable}) is not Array")
+                self._miss_if(_is_not(variable, "Array"))
+            if role is ARRAY and (mark := self._trace.leaf_marks.get(position)) is not None:
+                own = f"getattr({variable}, '_in_place', None) if type({variable}) is Array"
+                self._miss_if(f"{'not ' * mark}({own} else {self._constant(mark_of)}({variable}))")
             if position < call.named_leaves and variable not in read_variables:
                 self._miss_if(f"{variable}._node.type != {self._constant(call.key.types[position])}")
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nuvec.arrays.array import Array
+from nuvec.arrays.operands import refuse_masked
+from nuvec.arrays.unread_writes import used
 from nuvec.backends.backend import backend_for
 from nuvec.backends.evaluate import dense_values
 from nuvec.base.context import context
@@ -35,7 +37,8 @@ def read_inputs(source: Source, trace: Trace, call: Call, guards: Guards) -> lis
     source.names |= {"handle_value": _handle_value, "argument_value": _argument_value}
     inputs: list[Input] = []
     types, passed_through = iter(trace.tape.input_types), set(trace.program.plan.results)
-    written = {guards.objects[number] for number in trace.changes.written} - {handle for handle, _ in guards.spare}
+    changed = {guards.objects[number] for number in trace.changes.written}
+    written = changed - {handle for handle, _ in guards.spare}
 
     def read(handle: str, may_be_numpy: bool = False) -> None:
         wanted, node = source.constant(shared_type(next(types))), source.fresh(1)[0] if handle in written else ""
@@ -45,7 +48,7 @@ def read_inputs(source: Source, trace: Trace, call: Call, guards: Guards) -> lis
             otherwise = f"argument_value({handle}, {wanted}, {len(inputs) in passed_through})"
             value = f"{name}.value if type({handle}) is Array and {is_ready} else {otherwise}"
         else:
-            value = f"{name}.value if {is_ready} else handle_value({handle}, {wanted})"
+            value = f"{name}.value if {is_ready} else handle_value({handle}, {wanted}, {handle in changed})"
         inputs.append(Input(source.bind(value), handle, node))
 
     for (variable, role), leaf in list(zip(guards.leaves, call.leaves, strict=True))[call.named_leaves :]:
@@ -57,9 +60,9 @@ def read_inputs(source: Source, trace: Trace, call: Call, guards: Guards) -> lis
     return [*inputs, *(Input(source.constant(value)) for value in dense_values(trace.constants))]
 
 
-def _handle_value(handle: Any, kind: Type) -> Any:
+def _handle_value(handle: Any, kind: Type, is_written: bool = False) -> Any:
     """The value of an array that is not evaluated or not dense yet."""
-    if not isinstance(handle, Array):
+    if not isinstance(handle, Array) or (is_written and getattr(handle, "_base", None)):  # `_write` tells a view's base
         raise Miss
     node = handle._node
     if node.type != kind or node.error is not None or still_open(node.scopes):
@@ -69,13 +72,14 @@ def _handle_value(handle: Any, kind: Type) -> Any:
 
 def _argument_value(leaf: Any, kind: Type, must_copy: bool) -> Any:
     """NumPy data is read where it lies, since the call ends before the caller can change it."""
-    if type(leaf) is Array:
+    if type(used(leaf)) is Array:
         return _handle_value(leaf, kind)
     if not isinstance(leaf, NUMPY_LEAVES) or leaf.shape != kind.shape or leaf.dtype != kind.dtype:
         raise Miss
     if kind.device is not context.settings.device:
         raise Miss
     if must_copy or type(leaf) is not np.ndarray or not (leaf.flags.c_contiguous and leaf.flags.aligned):
+        refuse_masked(leaf)
         leaf = np.array(leaf, order="C")
     return leaf if kind.device is CPU else backend_for(kind.device).from_host(leaf, kind)
 

@@ -8,6 +8,7 @@ from typing import Any
 from nuvec.arrays.array import Param
 from nuvec.arrays.handle import Handle
 from nuvec.arrays.parameters import is_parameter, mark_as_parameters
+from nuvec.arrays.scalars import Assumption, mark_of
 from nuvec.backends.backend import Program, backend_for
 from nuvec.backends.cpu.program import CpuProgram
 from nuvec.backends.evaluate import dense_values, emit_effect, interpret
@@ -26,12 +27,22 @@ from nuvec.graph.tape import made_in, record
 from nuvec.structure import commits
 from nuvec.structure.changes import Watch
 from nuvec.structure.flat import Flat, build, handles
-from nuvec.structure.nodes import Structure, difference, shown
+from nuvec.structure.nodes import Structure, difference, join, shown
 from nuvec.transforms.captures.checks import Check
 from nuvec.transforms.compiling.calls import Call
 from nuvec.transforms.compiling.recorder import Recorder
 from nuvec.transforms.compiling.spare import spare_inputs
 from nuvec.transforms.keys import MASK, KeySource, key_source, position_type
+
+
+def _refuse_replaced_scalars(state: Flat, marks: Sequence[Assumption | None], label: str) -> None:
+    replaced = {id(scalar) for mark in marks if mark is not None for scalar in mark.replaced}
+    for position, leaf in enumerate(state.leaves if replaced else ()):
+        if id(leaf) in replaced:
+            path = shown(join(label, state.paths[position]) if state.paths[position] else label)
+            problem = f"{path} is an element or a computed number, which `+=` replaces, so the state would not change"
+            fix = "make it with nv.array(...), or write `t = t + ...` if that is meant"
+            raise TraceError(state.op_name, f"{problem}; {fix}")
 
 
 class Trace:
@@ -80,7 +91,8 @@ class Trace:
         self.fast_call: Any = None
 
     def _run(self, f: Callable[..., Any], call: Call, inputs: Nodes, recorder: Recorder) -> list[Node]:
-        key, objects, next_leaf = call.key, call.objects[: call.named_objects], handles(inputs)
+        marks = [None if mark is None else Assumption(mark) for mark in call.marks(call.named_leaves)]
+        key, objects, next_leaf = call.key, call.objects[: call.named_objects], handles(inputs, marks)
         args, named = split(
             [build(part, next_leaf, objects, private=True) for part in key.parts[key.named :]], key.positional
         )
@@ -90,10 +102,17 @@ class Trace:
             mark_as_parameters(own for own, copy in zip(call.objects, objects, strict=True) if is_parameter(copy))
             self.result, self.result_leaves = result.structure, len(result.leaves)
             self.changes, changed = watch.changes(call.op_name)
+            self.changes = self.changes._replace(marks=list(map(bool, self.changes.marks)))
+            self.result_marks = list(map(bool, result.marks()))
+            numbered = enumerate(marks, call.named_leaves)
+            # The leaves with no axes for which it mattered whether `+=` changes them in place.
+            self.leaf_marks = {n: bool(x.mark) for n, x in numbered if x is not None and x.was_asked}
             if call.op_name != "eval_shape":
                 self._refuse_changes(call, recorder)
             if call.mutates:
-                after = Flat(args[0], call.op_name).structure
+                state = Flat(args[0], call.op_name)
+                _refuse_replaced_scalars(state, marks, key.labels[key.named])
+                after = state.structure
                 self.state_change = difference(call.state.structure, after, exact=False, path=key.labels[key.named])
                 self.new_state = after if self.state_change else None
             outputs = [*result.nodes(), *changed]
@@ -141,7 +160,8 @@ class Trace:
     def fits_captures(self, call: Call) -> bool:
         """Whether the handles that no key covers still have the types they were traced with, and no new ties."""
         is_typed_so = all(handle._node.type == kind or handle.is_failed() for handle, kind in self._hidden)
-        return is_typed_so and not self.hidden_ties(call)
+        is_marked_so = all(bool(mark_of(call.leaves[n])) is mark for n, mark in self.leaf_marks.items())
+        return is_typed_so and is_marked_so and not self.hidden_ties(call)
 
     @cached_property
     def program(self) -> Program | None:
@@ -175,7 +195,8 @@ class Trace:
     def finish(self, call: Call, outputs: Nodes) -> Any:
         objects = call.objects
         results, changed, position = split(outputs, self.result_leaves, self.changes.leaf_count)
-        result, write_state = build(self.result, handles(results), private=True), self.changes.writer(objects, changed)
+        result = build(self.result, handles(results, self.result_marks), private=True)
+        write_state = self.changes.writer(objects, changed)
         keys = key_source()
         offset = (keys.offset + (self.distance or 0)) & MASK
 

@@ -23,14 +23,15 @@ def write_back(
     result's expression.
     """
     objects, changes, known = guards.objects, trace.changes, list(guards.objects)
-    results, changed = iter(nodes[: trace.result_leaves]), iter(nodes[trace.result_leaves :])
+    results = zip(nodes, trace.result_marks, strict=False)
+    changed = zip(nodes[trace.result_leaves :], [*(False for _ in changes.written), *changes.marks], strict=False)
     if trace.result_leaves and (trace.hides_params or trace.plain_inputs):  # a node may be used again, so each is set
         handles = [inputs[place].handle for place in trace.plain_inputs]
         tests = [f"type({handle}) is Array and {handle}._node.from_param == {BY_GRADIENT}" for handle in handles]
         is_from_param = "True" if trace.hides_params else " or ".join(tests)
         marked = "".join(f"{node}.from_param = " for node in nodes[: trace.result_leaves])
         source.add(f"{marked}{BY_GRADIENT} if ({is_from_param}) and not context.no_grad else 0")
-    writes = [f"{objects[number]}._node = {next(changed)}" for number in changes.written]
+    writes = [f"{objects[number]}._node = {next(changed)[0]}" for number in changes.written]
     for number, part in changes.refilled:
         values = source.bind(f"[{', '.join([_build(source, child, changed, known) for child in part.children])}]")
         writes.append(f"{source.constant(part.kind.refill)}({objects[number]}, {source.constant(part.keys)}, {values})")
@@ -60,7 +61,7 @@ def conflict_checks(source: Source, trace: Trace, guards: Guards, inputs: Sequen
     return lines
 
 
-def _build(source: Source, part: Structure, nodes: Iterator[str], known: list[str]) -> str:
+def _build(source: Source, part: Structure, nodes: Iterator[tuple[str, bool]], known: list[str]) -> str:
     if isinstance(part, Same):
         return known[part.number]
     if isinstance(part, Static):
@@ -70,7 +71,8 @@ def _build(source: Source, part: Structure, nodes: Iterator[str], known: list[st
         known.append(
             handle := source.bind(f"{source.constant(object.__new__)}({'Array' if part is ARRAY else 'Param'})")
         )
-        source.add(f"{handle}._node = {next(nodes)}")
+        node, is_marked = next(nodes)
+        source.add(f"{handle}._node = {node}", *[f"{handle}._in_place = True"] * is_marked)
         if part is not ARRAY:
             source.add(f"{handle}.frozen = {part is FROZEN_PARAM}")
         return handle
