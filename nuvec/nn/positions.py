@@ -9,7 +9,7 @@ from nuvec import ops
 from nuvec.arrays.arguments import as_dtype
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import errors_of, named_op
-from nuvec.arrays.operands import as_float
+from nuvec.arrays.operands import as_float, as_node
 from nuvec.base.dtypes import float64
 from nuvec.base.errors import InvalidValueError
 from nuvec.nn.checks import finite_number, float_dtype, positive_size, widened
@@ -56,12 +56,11 @@ class SinusoidalPositionalEncoding(Module):
 
     @named_op("SinusoidalPositionalEncoding")
     def __call__(self, x: ArrayLike) -> Array:
-        positions, count = wrap(as_float(x)), self.dims // 2
-        dtype = as_dtype(self.dtype, positions.dtype)
-        wide = widened(positions if dtype.itemsize <= positions.dtype.itemsize else ops.asarray(x, dtype))
+        dtype, count = as_dtype(self.dtype, as_float(x).dtype), self.dims // 2
+        wide = wrap(as_node(x, float64))  # in float32, the angles are off by 0.004 at position 100,000
         steps = ops.arange(count, dtype=float64, device=wide.device) / max(count - 1, 1)
         frequencies = self.max_freq * (self.min_freq / self.max_freq) ** steps * (math.tau if self.full_turns else 1)
-        angles = wide[..., None] * frequencies.astype(wide.dtype)
+        angles = wide[..., None] * frequencies
         waves = [ops.cos(angles), ops.sin(angles)] if self.cos_first else [ops.sin(angles), ops.cos(angles)]
         return (ops.concat(waves, axis=-1) * self.scale).astype(dtype)
 

@@ -46,6 +46,7 @@ def test_truncated_normal_refuses_crossed_bounds():
 def test_uniform_over_every_float():
     for high in (3e38, nv.array(3e38)):
         assert follows(random.uniform(-3e38, high, (COUNT,), key=KEY), stats.uniform(-3e38, 6e38).cdf)
+    assert nv.isnan(random.uniform(0, 1e5, (4,), nv.float16, key=KEY)).all()  # the end is no float16
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -60,6 +61,7 @@ def test_a_draw_that_rounds_to_the_end_stays_near_it(dtype):
     ("name", "oracle", "cases"),
     [
         ("gamma", stats.gamma, [(0.02,), (1e14,)]),
+        ("chisquare", stats.chi2, [(0.05,), (1e14,)]),
         ("beta", stats.beta, [(0.02, 1e6), (1e9, 1e9)]),
         ("t", stats.t, [(0.05,), (1e12,)]),
         ("poisson", stats.poisson, [(1e12,)]),
@@ -86,6 +88,17 @@ def test_extreme_scales(dtype, scale):
     draws = nv.compile(lambda key: [getattr(random, name)((COUNT,), dtype, scale=scale, key=key) for name in oracles])
     for draw, oracle in zip(draws(KEY), oracles.values(), strict=True):
         assert follows(draw, getattr(stats, oracle)(scale=scale).cdf), oracle
+
+
+def test_draws_in_log_space():
+    def drawn(key):
+        tiny = nv.array([1e-300, 3e-300], nv.float64)
+        wide = random.lognormal((COUNT,), sigma=20.0, key=key)
+        return wide, random.gumbel((COUNT,), key=key), random.dirichlet(tiny, (COUNT,), key=key)
+
+    wide, gumbel, corners = map(np.asarray, nv.compile(drawn)(KEY))
+    assert follows(wide, stats.lognorm(20).cdf) and follows(gumbel, stats.gumbel_r.cdf)
+    assert set(corners.ravel()) == {0, 1} and corners[:, 0].mean() == pytest.approx(0.25, abs=0.04)
 
 
 def test_a_count_that_its_dtype_cannot_hold():

@@ -166,7 +166,7 @@ def test_binary_cross_entropy_is_smooth_at_zero():
 
 def test_binary_cross_entropy_of_tiny_probabilities():
     loss = partial(losses.binary_cross_entropy, targets=[1.0, 0.0, 0.0, 1.0], with_logits=False, reduction="sum")
-    value, slopes = nv.value_and_grad(loss)(nv.array([1e-200, 1e-200, 0, 1], nv.float64))
+    value, slopes = nv.value_and_grad(loss)(nv.array([1e-200, 1e-320, 0, 1], nv.float64))
     assert value.item() == pytest.approx(200 * math.log(10))
     np.testing.assert_allclose(slopes, [-1e200, 1, 1, -1])
 
@@ -186,6 +186,12 @@ def test_rows_that_say_nothing_about_their_label():
 def test_derivatives_of_cross_entropy_in_every_mode():
     logits, labels = nv.array([[0.5, -1.0, 2.0], [3.0, 0.0, 0.0]], nv.float64), nv.array([1, 0])
     nv.testing.check_gradients(lambda x: nv.vmap(losses.cross_entropy)(x, labels), logits, order=2)
+
+
+def test_sinusoids_at_a_late_position():
+    got = nn.SinusoidalPositionalEncoding(4, min_freq=0.3, scale=1.0)(nv.array(20_000_001))
+    angles = 20_000_001 * np.array([1, 0.3])
+    np.testing.assert_allclose(got, [*np.sin(angles), *np.cos(angles)], atol=1e-6)
 
 
 def test_triplets_far_apart_and_together():

@@ -12,13 +12,14 @@ from nuvec.arrays.arguments import as_axis, as_int
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_float, as_node
-from nuvec.base.dtypes import int64, is_float, is_integer
+from nuvec.base.dtypes import float_info, int64, is_float, is_integer
 from nuvec.base.errors import Failure, InvalidIndexError, InvalidTypeError, InvalidValueError, user_line
 from nuvec.nn.checks import fraction, widened
 from nuvec.nn.losses.terms import paired, reduced, weighted
 from nuvec.ops.pointwise import real_only
 from nuvec.primitives import cross_entropy as fused
 from nuvec.primitives import elementwise as ew
+from nuvec.primitives.views import stop_gradient
 
 _LOG_OF_ZERO = -100.0  # as in PyTorch, which keeps the loss of a certain, wrong probability finite
 
@@ -144,6 +145,9 @@ def binary_cross_entropy(
         losses = ops.log1p(ops.exp(-size)) + _expected(miss, size)
     else:
         log_yes = ops.where(x == 0, _LOG_OF_ZERO, ops.log(x))
+        # The slope 1 / x of a subnormal overflows, and must not meet a target of 0.
+        is_idle = (wanted == 0) & (x < float(float_info(x.dtype).tiny))
+        log_yes = ops.where(is_idle, wrap(stop_gradient(log_yes._read())), log_yes)
         log_no = ops.where(x == 1, _LOG_OF_ZERO, ops.log1p(-x))
         losses = (wanted - 1) * log_no - wanted * log_yes
     return reduced(weighted(losses, weights), reduction)
