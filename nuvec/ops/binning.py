@@ -117,7 +117,8 @@ def interp(
     before = searchsorted(xs[1:-1], at, "right")
     after = before + min(1, xs.size - 1)
     (x0, x1), (y0, y1) = ((_at(known, before), _at(known, after)) for known in (xs, ys))
-    line = y0 + (at - x0) / where(x1 == x0, 1, x1 - x0) * (y1 - y0)
+    scale = where(elementwise.isinf(x1 - x0), 0.5, 1.0).astype(xs.dtype)  # half of a span cannot overflow
+    line = y0 + (at * scale - x0 * scale) / where(x1 == x0, 1, x1 * scale - x0 * scale) * (y1 - y0)
     if not is_complex(ys.dtype):  # infinite heights, and rounding at the far end
         line = where(elementwise.isnan(line) & ((at == x0) | (y0 == y1)) & (at == at), y0, line)
     line = where((at == x1) & (line != y1), y1, line)

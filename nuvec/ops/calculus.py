@@ -9,13 +9,13 @@ from nuvec.arrays.arguments import Axes, as_axes, as_axis, as_int
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import promoted
-from nuvec.base.dtypes import bool_, float64, is_inexact, promote
+from nuvec.base.dtypes import DType, bool_, float64, is_inexact, promote
 from nuvec.base.errors import InvalidValueError
 from nuvec.ops.comparisons import greater_equal
 from nuvec.ops.creation import array, zeros_like
 from nuvec.ops.elementwise import divide, multiply
 from nuvec.ops.joining import concat
-from nuvec.ops.mixed import wide_floats
+from nuvec.ops.mixed import rounds_integers, wide_floats
 from nuvec.ops.reductions import sum
 from nuvec.ops.shapes import broadcast_to, moveaxis
 
@@ -30,6 +30,15 @@ def _given(part: ArrayLike) -> list[ArrayLike]:
     return [] if part is None else [part]
 
 
+def _common(given: list[ArrayLike]) -> tuple[list[Array], DType]:
+    """Operands in one dtype to compute in, and that of the result. Integers alone stay integers."""
+    nodes = promoted(given)
+    dtype = nodes[0].dtype
+    if is_inexact(dtype) and rounds_integers(given, dtype):
+        nodes, _ = wide_floats(given)
+    return list(map(wrap, nodes)), dtype
+
+
 @op
 def diff(x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None) -> Array:
     """Each element less the one before it, `n` times over. `prepend` and `append` are first joined to the ends.
@@ -37,10 +46,7 @@ def diff(x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None,
     >>> nv.diff([1, 4, 9, 16])
     array([3, 5, 7], dtype=int64)
     """
-    given = [*_given(prepend), x, *_given(append)]
-    nodes = promoted(given)
-    dtype = nodes[0].dtype
-    parts = list(map(wrap, wide_floats(given)[0] if is_inexact(dtype) else nodes))
+    parts, dtype = _common([*_given(prepend), x, *_given(append)])
     shape = parts[prepend is not None].shape
     along, times = as_axis(axis, len(shape)), as_int(n, "n")
     if times < 0:
@@ -128,10 +134,10 @@ def polyval(p: ArrayLike, x: ArrayLike, /) -> Array:
     >>> nv.polyval([1, 0, -1], [2, 3])
     array([3, 8], dtype=int64)
     """
-    coefficients, points = map(wrap, promoted((p, x)))
+    (coefficients, points), dtype = _common([p, x])
     if not coefficients.ndim:
         raise InvalidValueError("", "the coefficients must have an axis")
     result = zeros_like(points)
     for position, coefficient in enumerate(coefficients):
         result = (result * points if position else result) + coefficient
-    return result
+    return result.astype(dtype)

@@ -124,8 +124,10 @@ def _log_sums(axis: int, x: Node) -> Node:
         both_infinite = ew.bitwise_and(ew.equal(value, largest), ew.equal(ew.absolute(value), inf))
         return ew.exp(ew.subtract(ew.select(both_infinite, 0, value), ew.select(both_infinite, 0, largest)))
 
-    sums = accumulate("affine", axis, relative(delayed(largest, axis, -inf)), relative(wide))
-    return ew.cast(ew.add(largest, ew.log(sums)), x.dtype)
+    # The sums leave out the 1 of their maximum, which would round away the small terms.
+    shrink, own = relative(delayed(largest, axis, -inf)), relative(wide)
+    terms = ew.select(ew.equal(own, 1), ew.add(shrink, ew.subtract(own, 1)), ew.add(own, ew.subtract(shrink, 1)))
+    return ew.cast(ew.add(largest, ew.log1p(accumulate("affine", axis, shrink, terms))), x.dtype)
 
 
 @op

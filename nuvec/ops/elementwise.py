@@ -13,9 +13,9 @@ from nuvec.arrays.operands import aligned, as_node, promoted
 from nuvec.base.dtypes import bool_, canonical, extremes, float64, int8, is_complex, is_float, is_integer
 from nuvec.base.errors import InvalidValueError
 from nuvec.graph.node import Node
-from nuvec.ops.mixed import TYPED, saturated
+from nuvec.ops.mixed import TYPED, rounds_integers, saturated
 from nuvec.ops.placement import device_of
-from nuvec.ops.pointwise import ANY, REAL, binary, matching, on_each_part, operands, unary
+from nuvec.ops.pointwise import ANY, REAL, binary, matching, on_each_part, operands, promoting, unary
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives import transcendental
 from nuvec.primitives.sources import full
@@ -187,6 +187,8 @@ def power(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         most = _MAX_MULTIPLIED_COMPLEX_POWER if is_complex(base.dtype) else _MAX_MULTIPLIED_POWER
         if 0 <= x2 <= most and x2 == int(x2):
             return wrap(ew.cast(_multiplied(ew.widen(base), int(x2)), base.dtype))
+    if is_float(base.dtype) and rounds_integers([x2], base.dtype):  # rounding could make an odd exponent even
+        return wrap(promoting(ew.power, (x1, x2), ANY, float64))
     return wrap(ew.power(base, exponent))
 
 

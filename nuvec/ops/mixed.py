@@ -16,6 +16,8 @@ from nuvec.base.dtypes import (
     DType,
     accumulator,
     extremes,
+    float16,
+    float32,
     float64,
     float_info,
     is_inexact,
@@ -41,6 +43,11 @@ def _digits(dtype: DType) -> int:
 def holds(dtype: DType, number: int) -> bool:
     """Whether a float dtype holds every integer of this one's length. A shortcut tells numbers apart by no more."""
     return (number if number >= 0 else ~number).bit_length() <= _digits(dtype)
+
+
+def leaves_float16(x: ArrayLike) -> bool:
+    """Whether this is a Python number that float16 could turn into 0 or infinity. Shortcuts tell these apart too."""
+    return not holds(float16, x) if type(x) is int else type(x) is float and not 2.0**-14 <= abs(x) <= 65504
 
 
 def exact_node(x: ArrayLike, device: Device | None) -> Node:
@@ -83,7 +90,10 @@ def unrounded(x1: ArrayLike, x2: ArrayLike) -> list[Node]:
     nodes = [exact_node(x, device) for x in given]
     floats = [place for place, node in enumerate(nodes) if is_inexact(node.dtype)]
     if len(floats) == 2:
-        return promoted(given)
+        common = promoted(given)
+        if common[0].dtype is float16 and any(map(leaves_float16, given)):
+            return [as_node(x, float32, device) for x in given]
+        return common
     if not floats:
         with suppress(RangeError):
             if not is_inexact((common := promoted(given))[0].dtype):

@@ -9,10 +9,10 @@ from typing import Any
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import named_op
 from nuvec.arrays.operands import aligned, as_node, promoted
-from nuvec.base.dtypes import DType, bool_, float32, is_complex, is_inexact, kind_of, promote
+from nuvec.base.dtypes import DType, bool_, float16, float32, is_complex, is_inexact, kind_of, promote
 from nuvec.base.errors import InvalidTypeError
 from nuvec.graph.node import Node
-from nuvec.ops.mixed import rounds_integers
+from nuvec.ops.mixed import leaves_float16, rounds_integers
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.sources import full
 
@@ -49,6 +49,8 @@ def matching(x1: ArrayLike, x2: ArrayLike, kinds: str) -> tuple[Node, Node] | No
     if isinstance(x2, Array):
         b = x2._read()
         return (a, b) if b.type == a.type else None
+    if a.type.dtype is float16 and leaves_float16(x2):
+        return None
     if type(x2) is float:
         return (a, full(a.type, x2)) if kind == "f" else None
     fits_every_number = type(x2) is int and (0 <= x2 < 128 or (kind == "f" and x2.bit_length() < 64))
@@ -62,12 +64,16 @@ def described(function: Any, name: str, doc: str) -> Any:
     return named_op(name, any_number=True)(function)
 
 
-def _promoting(build: Callable[..., Node], values: tuple[ArrayLike, ...], kinds: str, wide: DType | None) -> Node:
-    """If promotion would round integers, the op works in at least the float `wide`, and its result is rounded."""
+def promoting(build: Callable[..., Node], values: tuple[ArrayLike, ...], kinds: str, wide: DType | None) -> Node:
+    """If promotion would spoil an operand, the op works in at least the float `wide`, and its result is rounded."""
     nodes = operands(values, kinds)
     dtype = nodes[0].dtype
-    if wide is None or not is_inexact(dtype) or promote(dtype, wide) is dtype or not rounds_integers(values, dtype):
+    if wide is None or not is_inexact(dtype) or promote(dtype, wide) is dtype:
         return build(*nodes)
+    if not rounds_integers(values, dtype):
+        if dtype is not float16 or not any(map(leaves_float16, values)):
+            return build(*nodes)
+        wide = float32
     result = build(*aligned([as_node(x, promote(dtype, wide), nodes[0].device) for x in values]))
     return ew.cast(result, dtype) if is_inexact(result.dtype) else result
 
@@ -77,7 +83,7 @@ def unary(
 ) -> Callable[[ArrayLike], Array]:
     def function(x: ArrayLike, /) -> Array:
         node = x._read() if isinstance(x, Array) else None
-        return wrap(build(node) if node and node.type.dtype.kind in kinds else _promoting(build, (x,), kinds, wide))
+        return wrap(build(node) if node and node.type.dtype.kind in kinds else promoting(build, (x,), kinds, wide))
 
     return described(function, name, doc)  # type: ignore[no-any-return]
 
@@ -87,7 +93,7 @@ def binary(
 ) -> Callable[[ArrayLike, ArrayLike], Array]:
     def function(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         pair = matching(x1, x2, kinds)
-        return wrap(build(*pair) if pair else _promoting(build, (x1, x2), kinds, wide))
+        return wrap(build(*pair) if pair else promoting(build, (x1, x2), kinds, wide))
 
     return described(function, name, doc)  # type: ignore[no-any-return]
 

@@ -80,14 +80,14 @@ def uniform(
     if is_shape and shape is None and isinstance(high, float) and high == 1:
         raise InvalidValueError("", f"the bounds come first, and low={low} is not below high=1; write shape={low}")
     start, stop = parameters((low, high), shape, dtype, key)
-    share, ends = unit(key, start.type), [ew.widen(start), ew.widen(stop)]
+    share, a, b = unit(key, start.type), ew.widen(start), ew.widen(stop)
     limit = float(float_info(start.dtype).max) / 2
     if all(isinstance(end, int | float) and abs(end) < limit for end in (low, high)):
-        drawn = _between(*ends, share)
+        drawn = _between(a, b, share)
         last = full(start.type, np.nextafter(*rounded([high, low], start.dtype)))
     else:  # the span may overflow, though half of it cannot
-        scale = ew.select(ew.equal(ew.absolute(ew.subtract(*ends)), math.inf), 0.5, full(share.type, 1))
-        drawn = ew.divide(_between(*(ew.multiply(end, scale) for end in ends), share), scale)
+        scale = ew.select(ew.equal(ew.absolute(ew.subtract(b, a)), math.inf), 0.5, full(share.type, 1))
+        drawn = ew.divide(_between(ew.multiply(a, scale), ew.multiply(b, scale), share), scale)
         last = ops.where(ops.isinf(wrap(stop)), math.nan, ops.nextafter(wrap(stop), wrap(start)))._read()
     drawn = ew.cast(drawn, start.dtype)
     return wrap(ew.select(ew.equal(drawn, stop), last, drawn))  # rounding can reach the end

@@ -87,6 +87,8 @@ CASES = {
     "subtract": lambda xp, t: t - 1700000000.5,
     "add": lambda xp, t: xp.add(np.float32(-1.7e9), t),
     "remainder": lambda xp, t: t % 2.5,
+    "power": lambda xp, t: (-1.0) ** t,
+    "polyval": lambda xp, t: xp.polyval([1.0, -1700000000.5], t),
     "sin": lambda xp, t: xp.sin(t),
     "mean": lambda xp, t: xp.mean(t * [1, -1, 1, -1]),
     "var": lambda xp, t: xp.var(t, ddof=1),
@@ -118,6 +120,15 @@ def test_spread_of_integers_beyond_float64(way):
 
 def test_integers_beyond_a_half_float():
     assert (nv.array(35000, nv.float16) / nv.array(70000)).item() == pytest.approx(0.5, rel=1e-3)
+
+
+def test_python_numbers_beyond_float16():
+    x = nv.array([0, 2**-10, 512], nv.float16)
+    for number in [*range(3, 15), *np.linspace(2, 3, 12).tolist(), 70000, 1e5, 1e-8]:  # the first ones get remembered
+        with np.errstate(over="ignore"):
+            for apply in (operator.truediv, operator.mul, operator.lt):
+                want = apply(np.asarray(x).astype(np.float64), number).astype(np.float16)
+                np.testing.assert_allclose(np.asarray(apply(x, number)).astype(np.float16), want, rtol=2e-3)
 
 
 def test_losses_and_softmax_of_long_integers():

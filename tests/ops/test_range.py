@@ -57,5 +57,14 @@ def test_nan_that_is_skipped_does_not_reach_the_slopes():
     np.testing.assert_allclose(gradient, [0.5, 0, -0.5])
 
 
+def test_interpolation_across_every_float():
+    assert nv.interp(0.0, [-3e38, 3e38], [0.0, 1.0]).item() == 0.5
+
+
+def test_running_log_sums_near_zero():
+    x = np.array([-60.0, 0, -50, -40])
+    np.testing.assert_allclose(nv.logcumsumexp(x), np.logaddexp.accumulate(x), rtol=1e-13)
+
+
 def test_nan_never_wins_against_an_infinity():
     assert nv.nanargmax([math.nan, -math.inf]).item() == nv.nanargmin([math.nan, math.inf]).item() == 1
