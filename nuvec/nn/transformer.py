@@ -12,6 +12,7 @@ from nuvec.arrays.array import Array, ArrayLike
 from nuvec.arrays.failures import errors_of
 from nuvec.base.checks import require_function
 from nuvec.base.errors import InvalidTypeError
+from nuvec.base.room import require_arrays
 from nuvec.nn.activations import relu
 from nuvec.nn.attention import MultiHeadAttention
 from nuvec.nn.checks import layer_input, positive_size
@@ -165,6 +166,7 @@ class _Stack(Module):
     ) -> None:
         with errors_of(type(self).__name__):
             count = positive_size(num_layers, "num_layers")
+            require_arrays(count)
         settings = dims, num_heads, mlp_dims, dropout, activation, norm_first
         self.layers = [type(self)._layer(*settings, bias=bias, dtype=dtype) for _ in range(count)]
         self.ln, self.checkpoint = LayerNorm(dims, dtype=dtype), bool(checkpoint)

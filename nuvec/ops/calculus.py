@@ -11,6 +11,7 @@ from nuvec.arrays.failures import op
 from nuvec.arrays.operands import promoted
 from nuvec.base.dtypes import DType, bool_, float64, is_inexact, promote
 from nuvec.base.errors import InvalidValueError
+from nuvec.base.room import require_arrays
 from nuvec.ops.comparisons import greater_equal
 from nuvec.ops.creation import array, zeros_like
 from nuvec.ops.elementwise import divide, multiply
@@ -137,6 +138,7 @@ def polyval(p: ArrayLike, x: ArrayLike, /) -> Array:
     (coefficients, points), dtype = _common([p, x])
     if not coefficients.ndim:
         raise InvalidValueError("", "the coefficients must have an axis")
+    require_arrays(len(coefficients))
     result = zeros_like(points)
     for position, coefficient in enumerate(coefficients):
         result = (result * points if position else result) + coefficient

@@ -19,7 +19,7 @@ GROUP = 16
 def _step(kind: str, *words: Scalar) -> list[Scalar]:
     if kind != "affine":
         return [combine(kind, *words)]
-    # Two maps `h -> h * factor + term`, one after the other. As in all derivatives, zero times anything is zero.
+    # Two maps `h -> h * factor + term`, one after the other. A zero factor cuts off all before it, infinities too.
     factor, term, next_factor, next_term = words
     factor, term = (select(x.eq(0) | next_factor.eq(0), 0, x * next_factor) for x in (factor, term))
     return [factor, term + next_term]

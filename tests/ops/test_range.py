@@ -66,5 +66,11 @@ def test_running_log_sums_near_zero():
     np.testing.assert_allclose(nv.logcumsumexp(x), np.logaddexp.accumulate(x), rtol=1e-13)
 
 
+def test_sizes_that_cannot_fit_are_refused():
+    for call in (lambda: nv.polyval(nv.zeros(10**12), 1.0), lambda: nn.TransformerEncoder(10**12, 4, 1)):
+        with pytest.raises(nv.Error, match="separate arrays|memory"):
+            call()
+
+
 def test_nan_never_wins_against_an_infinity():
     assert nv.nanargmax([math.nan, -math.inf]).item() == nv.nanargmin([math.nan, math.inf]).item() == 1
