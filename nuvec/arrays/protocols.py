@@ -120,7 +120,7 @@ def _in_numpys_precision(ufunc: np.ufunc, inputs: tuple[Any, ...]) -> tuple[Any,
 
 
 def _dtype_of(x: Any) -> Any:
-    return x.dtype if isinstance(x, _TYPED) else _op("nuvec.ops", "asarray")(x).dtype
+    return x.dtype if isinstance(x, _TYPED) else import_module("nuvec.ops").asarray(x).dtype
 
 
 def _widened(x: Any) -> Any:

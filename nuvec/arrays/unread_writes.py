@@ -78,7 +78,7 @@ def _watched_class(cls: type) -> type:
 
 
 def _watch(handle: Any, write: UnreadWrite) -> None:
-    cls = type(handle)
+    cls: Any = type(handle)
     if issubclass(cls, Watched):
         handle._watchers = (*getattr(handle, "_watchers", ()), write)
     else:
@@ -88,7 +88,7 @@ def _watch(handle: Any, write: UnreadWrite) -> None:
 def _unwatch(handle: Any, write: UnreadWrite) -> None:
     cls = type(handle)
     if issubclass(cls, Watched):
-        watchers = getattr(handle, "_watchers", ())
+        watchers: Any = getattr(handle, "_watchers", ())
         if len(watchers) == 1 and watchers[0] is write:
             handle._watchers, handle.__class__ = (), cls._unwatched_class
         else:
@@ -111,11 +111,12 @@ def used(handle: Any) -> Any:
 
 def node_of(handle: Any) -> Any:
     """A watched handle's node, without counting as a use."""
-    return super(Watched, handle)._node  # type: ignore[misc]
+    return super(Watched, handle)._node
 
 
 def own_write(handle: Any) -> UnreadWrite | None:
-    for write in getattr(handle, "_watchers", ()) if isinstance(handle, Watched) else ():
+    watchers: tuple[UnreadWrite, ...] = getattr(handle, "_watchers", ())
+    for write in watchers:
         if write.view_id == id(handle):
             return write
     return None

@@ -17,6 +17,7 @@ from nuvec import ops
 from nuvec.arrays.array import Array, wrap
 from nuvec.arrays.unread_writes import UnreadWrite, Watched, node_of, own_write
 from nuvec.base.dtypes import is_complex, is_integer
+from nuvec.graph.node import LARGE_WEIGHT, Node
 from nuvec.primitives.elementwise import make_complex
 
 _MAX_DEPTH = 8  # of a chain of views, which `x = x[1:]` in a loop would grow without end
@@ -30,10 +31,10 @@ class Way(NamedTuple):
 
 
 class Link(NamedTuple):
-    """What a view has in `_base`, as a plain tuple, which is quicker to make. It keeps no array alive."""
+    """What a view has in `_base`, as a plain tuple, which is quicker to make. It keeps no large array alive."""
 
     base: Callable[[], Array | None]
-    base_node: Callable[[], Any]  # tells whether the base has been changed since
+    base_node: Any  # or a weak reference to it; tells whether the base has been changed since
     way: Way | None  # None if a write cannot go back
     arguments: Any
     above: Any  # the base's own link, for when the base is gone
@@ -46,7 +47,8 @@ def link(view: Array, base: Any, way: Way | None, arguments: Any) -> Array:
         nearest = next((step for step in _chain(above) if step.base() is not None), None)
         above, depth = nearest and (nearest.base, nearest.base_node, None, None, None, 0), 1
     node = base._node if type(base) is Array else _stored_node(base)
-    view._base = ref(base), ref(node), way, arguments, above, depth
+    is_small_data = type(node) is Node and node.weight < LARGE_WEIGHT  # compiled calls reuse those that nothing holds
+    view._base = ref(base), node if is_small_data else ref(node), way, arguments, above, depth
     return view
 
 
@@ -67,7 +69,7 @@ def current(x: Array) -> Array:
     """The value for an update in place, which does not count as reading a view."""
     fields = getattr(x, "_base", None)
     if fields is not None and fields[2] is ROW and (base := fields[0]()) is not None:
-        return current(base)[fields[3]]  # type: ignore[no-any-return]
+        return current(base)[fields[3]]
     return _unseen(x) if isinstance(x, Watched) else x
 
 
@@ -99,7 +101,8 @@ def _write_back(view: Array) -> bool:
         if (base := step.base()) is not None:
             break
     assert base is not None
-    if step.way is not ROW and step.base_node() is not _stored_node(base):
+    node_then = step.base_node if isinstance(step.base_node, Node) else step.base_node()
+    if step.way is not ROW and node_then is not _stored_node(base):
         return False
     olds = [current(base)]
     for way, step in reversed(steps[1:]):

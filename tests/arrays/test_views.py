@@ -285,6 +285,23 @@ def test_a_step_on_a_view_writes_through():
     assert x.tolist() == [[2, 2]] * 4
 
 
+def test_a_stale_view_never_overwrites_later_steps():
+    @nv.compile_mut
+    def step(x):
+        x += 1
+
+    x = nv.zeros((2, 2))
+    for steps in (5, 1, 2, 3, 4):  # a generated call takes turns between its nodes
+        row = x[0].eval()
+        for _ in range(steps):
+            step(x)
+        row[1] = 0
+        del row
+        with pytest.raises(nv.Error, match=LOST):
+            x.tolist()
+    assert x.tolist() == [[15, 15]] * 2
+
+
 def test_an_optimizer_writes_through_to_a_view():
     x, opt = nv.zeros((20, 2)), nv.optim.SGD(1.0)
     for i in range(20):
