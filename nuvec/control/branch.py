@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nuvec.base.dtypes import is_inexact
-from nuvec.control.derived import jvp_tape, vjp_tape
-from nuvec.control.lists import present, spread
+from nuvec.control.derived import given_nodes, jvp_tape, vjp_tape
+from nuvec.control.lists import unpacked
 from nuvec.control.loop import map_examples, outputs_with_effects
 from nuvec.graph.node import Node, apply_multi, outputs
-from nuvec.graph.primitive import Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
+from nuvec.graph.primitive import Applied, Batched, Flags, MarkedPartials, MultiBatch, Needs, Nodes, Primitive
 from nuvec.graph.tape import Recording, Tape, keep_effect, trace
 from nuvec.walks.batching import batch_tape
+from nuvec.walks.zeros import worst_hazard
 
 
 def bind_branch(predicate: Node, operands: Nodes, branches: Sequence[Recording]) -> Node:
@@ -30,19 +31,20 @@ def bind_branch(predicate: Node, operands: Nodes, branches: Sequence[Recording])
     return apply_multi(BRANCH, [predicate, *operands, *captured], tapes, tapes[0].output_types)
 
 
-def _derivative(op: Applied, partials: Partials, branches: Sequence[Recording], wanted: Flags) -> Partials:
-    operands = [*op.inputs[1:], *(node for node in partials if node is not None)]
-    return spread(outputs_with_effects(bind_branch(op.inputs[0], operands, branches)), wanted)
+def _derivative(
+    op: Applied, derive: Callable[..., Recording], partials: MarkedPartials, wanted: Flags, needs: Needs
+) -> MarkedPartials:
+    branches = [derive(tape, partials, wanted, needs) for tape in op.params]
+    node = bind_branch(op.inputs[0], [*op.inputs[1:], *given_nodes(partials)], branches)
+    return unpacked(outputs_with_effects(node), wanted, needs)
 
 
-def _jvp(op: Applied, tangents: Partials) -> Partials:
-    floats = [is_inexact(out.dtype) for out in op.outs]
-    return _derivative(op, tangents[1:], [jvp_tape(t, present(tangents[1:]), floats) for t in op.params], floats)
+def _jvp(op: Applied, tangents: MarkedPartials) -> MarkedPartials:
+    return _derivative(op, jvp_tape, tangents[1:], [is_inexact(out.dtype) for out in op.outs], op.needs)
 
 
-def _vjp(op: Applied, cotangents: Partials, wanted: Flags) -> Partials:
-    branches = [vjp_tape(tape, present(cotangents), wanted[1:]) for tape in op.params]
-    return [None, *_derivative(op, cotangents, branches, wanted[1:])]
+def _vjp(op: Applied, cotangents: MarkedPartials, wanted: Flags) -> MarkedPartials:
+    return [None, *_derivative(op, vjp_tape, cotangents, wanted[1:], op.needs[1:])]
 
 
 def _batch(op: Batched) -> MultiBatch:
@@ -55,4 +57,4 @@ def _batch(op: Batched) -> MultiBatch:
     return MultiBatch(node, outputs(node), mapped)
 
 
-BRANCH = Primitive("cond", multi=True, jvp=_jvp, vjp=_vjp, batch=_batch)
+BRANCH = Primitive("cond", multi=True, jvp=_jvp, vjp=_vjp, takes_marks=True, hazard=worst_hazard, batch=_batch)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from nuvec.base.dtypes import is_inexact
-from nuvec.control.derived import jvp_tape
-from nuvec.control.lists import present, split, spread
+from nuvec.control.derived import given_nodes, jvp_tape
+from nuvec.control.lists import marks_of, present, split, unpacked
 from nuvec.graph.node import Node, apply_multi, outputs
-from nuvec.graph.primitive import Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
+from nuvec.graph.primitive import Applied, Batched, Flags, MarkedPartials, MultiBatch, Nodes, Primitive
 from nuvec.graph.tape import Tape, keep_effect
 from nuvec.walks.batching import batch_tape
 from nuvec.walks.reverse import pull_back_tape
@@ -16,19 +16,19 @@ def bind_checkpoint(tape: Tape, inputs: Nodes) -> Node:
     return apply_multi(CHECKPOINT, inputs, (tape,), tape.output_types)
 
 
-def _jvp(op: Applied, tangents: Partials) -> Partials:
+def _jvp(op: Applied, tangents: MarkedPartials) -> MarkedPartials:
     floats = [is_inexact(out.dtype) for out in op.outs]
-    tape, captured, _ = jvp_tape(op.params[0], present(tangents), floats)
-    operands = [*op.inputs, *(tangent for tangent in tangents if tangent is not None), *captured]
+    tape, captured, _ = jvp_tape(op.params[0], tangents, floats, op.needs)
+    operands = [*op.inputs, *given_nodes(tangents), *captured]
     if tape.has_effects:  # they must run once, in their turn
-        return spread(tape.replay(operands, keep_effect), floats)
-    return spread(outputs(bind_checkpoint(tape, operands)), floats)
+        return unpacked(tape.replay(operands, keep_effect), floats, op.needs)
+    return unpacked(outputs(bind_checkpoint(tape, operands)), floats, op.needs)
 
 
-def _vjp(op: Applied, cotangents: Partials, wanted: Flags) -> Partials:
-    held = outputs(_barrier([*op.inputs, *(cotangent for cotangent in cotangents if cotangent is not None)]))
-    inputs, arrived = split(held, len(op.inputs))
-    return pull_back_tape(op.params[0], inputs, wanted, spread(arrived, present(cotangents)))
+def _vjp(op: Applied, cotangents: MarkedPartials, wanted: Flags) -> MarkedPartials:
+    inputs, arrived = split(outputs(_barrier([*op.inputs, *given_nodes(cotangents)])), len(op.inputs))
+    held = unpacked(arrived, present(cotangents), marks_of(cotangents))
+    return pull_back_tape(op.params[0], inputs, wanted, held, op.needs)
 
 
 def _batch(op: Batched) -> MultiBatch:
@@ -47,12 +47,13 @@ def _barrier_batch(op: Batched) -> MultiBatch:
     return MultiBatch(node, outputs(node), op.mapped)
 
 
-CHECKPOINT = Primitive("checkpoint", multi=True, jvp=_jvp, vjp=_vjp, batch=_batch, inlined=True)
+CHECKPOINT = Primitive("checkpoint", multi=True, jvp=_jvp, vjp=_vjp, takes_marks=True, batch=_batch, inlined=True)
 BARRIER = Primitive(
     "barrier",
     multi=True,
     numpy=lambda result, *values: values,
     jvp=lambda op, tangents: tangents,
     vjp=lambda op, cotangents, wanted: cotangents,
+    takes_marks=True,
     batch=_barrier_batch,
 )

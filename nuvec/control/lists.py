@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from nuvec.graph.node import Node, Type
-from nuvec.graph.primitive import Flags, Partials
+from nuvec.graph.primitive import Flags, MarkedPartials, Needs, Partials
 from nuvec.primitives.sources import or_zeros
+from nuvec.primitives.zeros import Marked, Partial, marked, unmarked
 
 T = TypeVar("T")
 
@@ -29,6 +30,21 @@ def present(items: Iterable[object]) -> list[bool]:
 def filled(partials: Partials, types: Sequence[Type], flags: Flags) -> list[Node]:
     """The flagged tangents or cotangents, with zeros for missing ones."""
     return [or_zeros(node, kind) for node, kind, flag in zip(partials, types, flags, strict=True) if flag]
+
+
+def marks_of(partials: MarkedPartials) -> list[bool]:
+    return [isinstance(partial, Marked) for partial in partials]
+
+
+def packed(partials: MarkedPartials, types: Sequence[Type], flags: Flags, marks: Needs) -> list[Node]:
+    """`filled`, for passing into or out of a tape. Those with a true entry in `marks` are all marked."""
+    rows = zip(partials, types, flags, marks, strict=True)
+    return [marked(x or kind).node if mark else unmarked(x or kind) for x, kind, flag, mark in rows if flag]
+
+
+def unpacked(nodes: Iterable[Node], flags: Flags, marks: Needs) -> list[Partial | None]:
+    """The inverse of `packed`."""
+    return [Marked(x) if x and mark else x for x, mark in zip(spread(nodes, flags), marks, strict=True)]
 
 
 def split(items: Sequence[T], *lengths: int) -> list[list[T]]:

@@ -13,17 +13,30 @@ from typing import NamedTuple, TypeVar
 from nuvec.base.devices import Device
 from nuvec.base.dtypes import accumulator, int64
 from nuvec.base.errors import TraceError
-from nuvec.control.lists import filled, pick, present, split, spread
+from nuvec.control.lists import marks_of, packed, pick, present, split, unpacked
 from nuvec.graph.node import Node, Type, apply_multi, outputs
-from nuvec.graph.primitive import Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive, Pullback
+from nuvec.graph.primitive import (
+    HARMLESS,
+    STEEP,
+    Applied,
+    Batched,
+    Flags,
+    MarkedPartials,
+    MultiBatch,
+    Needs,
+    Nodes,
+    Primitive,
+    Pullback,
+)
 from nuvec.graph.tape import Tape, keep_effect, trace
 from nuvec.primitives.elementwise import cast
-from nuvec.primitives.sources import full, zeros
+from nuvec.primitives.sources import full
 from nuvec.primitives.views import move_axis
-from nuvec.walks.activity import active_outputs
+from nuvec.walks.activity import active_outputs, active_variables
 from nuvec.walks.batching import batch_tape, example_types, made_mapped
 from nuvec.walks.forward import push_forward
 from nuvec.walks.reverse import Linearized
+from nuvec.walks.zeros import forward_needs, inputs_of_lossy_ops, reverse_needs, worst_hazard
 
 T = TypeVar("T")
 
@@ -114,23 +127,38 @@ def _settled(loop: Loop, flags: Flags, propagate: Callable[[Flags], Flags]) -> t
         carry = merged
 
 
-def _jvp(op: Applied, tangents: Partials) -> Partials:
+def _settled_needs(needs: Needs, first: int, of_next_step: Callable[[Needs], Needs]) -> list[int]:
+    """The needs, once those of the carry, which starts at `first`, cover what all further steps need."""
+    settled = list(needs)
+    while True:
+        before = list(settled)
+        for place, need in enumerate(of_next_step(before), first):
+            settled[place] = max(settled[place], need)
+        if settled == before:
+            return settled
+
+
+def _jvp(op: Applied, tangents: MarkedPartials) -> MarkedPartials:
     (count, *operands), (loop,), body = op.inputs, op.params, op.params[0].body
     active_in, active_out = _settled(loop, present(tangents[1:]), lambda flags: active_outputs(body, flags))
+    active, carried = active_variables(body, active_in), slice(loop.consts, loop.consts + loop.carries)
+    needs = _settled_needs(op.needs, 0, lambda found: forward_needs(body, active, found)[carried])
+    marks: list[int] = [*marks_of(tangents[1:])]
+    marks[carried] = needs[: loop.carries]
     primal_parts = loop.parts(operands)
-    tangent_parts = [
-        filled(part, [x.type for x in primals], flags)
-        for part, primals, flags in zip(loop.parts(tangents[1:]), primal_parts, loop.parts(active_in), strict=True)
-    ]
+    columns = (tangents[1:], [x.type for x in operands], active_in, marks)
+    tangent_parts = [packed(*part) for part in zip(*map(loop.parts, columns), strict=True)]
 
     def step(*parts: Nodes) -> Nodes:
         halves = [split(part, len(primals)) for part, primals in zip(parts, primal_parts, strict=True)]
         values = body.run([node for primals, _ in halves for node in primals])
-        pushed = push_forward(body, values, spread((node for _, dots in halves for node in dots), active_in))
-        return [*(values[v] for v in body.outputs[: loop.carries]), *filled(pushed, body.output_types, active_out)]
+        pushed = push_forward(body, values, unpacked((x for _, dots in halves for x in dots), active_in, marks), needs)
+        carry = [values[variable] for variable in body.outputs[: loop.carries]]
+        return [*carry, *packed(pushed, body.output_types, active_out, needs)]
 
     consts, carry, xs = (primals + dots for primals, dots in zip(primal_parts, tangent_parts, strict=True))
-    return spread(outputs_with_effects(build_loop(loop, count, consts, carry, xs, step))[loop.carries :], active_out)
+    results = outputs_with_effects(build_loop(loop, count, consts, carry, xs, step))
+    return unpacked(results[loop.carries :], active_out, needs)
 
 
 def _saved_variables(loop: Loop) -> list[int]:
@@ -146,7 +174,21 @@ def _saved_variables(loop: Loop) -> list[int]:
     return saved
 
 
-def _needs_max_steps(cotangents: Partials) -> Partials:
+def _cotangent_needs(loop: Loop, active_inputs: Flags, outside: Needs) -> list[int]:
+    """For the body's inputs. Marking the cotangent that a matmul gives would take a further kernel in each step."""
+    body = loop.body
+    active = active_variables(body, active_inputs)
+
+    def of_next_step(needs: Needs) -> Needs:
+        inner = reverse_needs(body, active, needs)
+        return [inner[variable] for variable in body.outputs[: loop.carries]]
+
+    lossy = inputs_of_lossy_ops(body, active)
+    needs = _settled_needs(outside, loop.consts, of_next_step)
+    return [HARMLESS if variable in lossy and need != STEEP else need for variable, need in enumerate(needs)]
+
+
+def _needs_max_steps(cotangents: MarkedPartials) -> MarkedPartials:
     raise TraceError(
         "while_loop",
         "reverse mode must store every step, so it needs a bound: pass max_steps=n (to fori_loop too, if its bounds "
@@ -166,8 +208,10 @@ def _linearize(op: Applied, wanted: Flags) -> tuple[Nodes, Pullback]:
     results, histories = split(outputs(bind_loop(saving, count, operands)), len(op.outs))
     consts, carry, xs = loop.parts(operands)
     active_consts, active_carry, _ = loop.parts(active_in)
+    needs = _cotangent_needs(loop, active_in, op.needs[1:])
+    const_needs, carry_needs, _ = loop.parts(needs)
 
-    def pullback(cotangents: Partials) -> Partials:
+    def pullback(cotangents: MarkedPartials) -> MarkedPartials:
         of_carry, of_ys = split(cotangents, loop.carries)
         live_ys = [flag and y is not None for flag, y in zip(active_out[loop.carries :], of_ys, strict=True)]
 
@@ -175,17 +219,19 @@ def _linearize(op: Applied, wanted: Flags) -> tuple[Nodes, Pullback]:
             totals, carried = split(sums, sum(active_consts))
             x_rows, history, y_rows = split(rows, len(xs), len(saved))
             values = body.run([*fixed, *history[: loop.carries], *x_rows], known=dict(zip(saved, history, strict=True)))
-            pulled = Linearized(body, values, active_in).pull_back(
-                [*spread(carried, active_carry), *spread(y_rows, live_ys)], spread(totals, active_consts)
+            pulled = Linearized(body, values, active_in, needs).pull_back(
+                [*unpacked(carried, active_carry, carry_needs), *unpacked(y_rows, live_ys, marks_of(of_ys))],
+                unpacked(totals, active_consts, const_needs),
             )
-            return filled(pulled, body.input_types, active_in)
+            return packed(pulled, body.input_types, active_in, needs)
 
-        sums = [zeros(x.type.with_dtype(accumulator(x.dtype))) for x in pick(consts, active_consts)]
-        sums += filled(of_carry, [x.type for x in carry], active_carry)
-        rows = [*xs, *histories, *filled(of_ys, [y.type for y in results[loop.carries :]], live_ys)]
+        wide = [x.type.with_dtype(accumulator(x.dtype)) for x in consts]
+        sums = packed([None] * len(consts), wide, active_consts, const_needs)
+        sums += packed(of_carry, [x.type for x in carry], active_carry, carry_needs)
+        rows = [*xs, *histories, *packed(of_ys, [y.type for y in results[loop.carries :]], live_ys, marks_of(of_ys))]
         backward = build_loop(loop._replace(reverse=not loop.reverse), count, consts, sums, rows, step)
         pairs = zip(outputs_with_effects(backward), pick(operands, active_in), strict=True)
-        return [None, *spread([cast(cotangent, x.dtype) for cotangent, x in pairs], active_in)]
+        return [None, *unpacked([cast(cotangent, x.dtype) for cotangent, x in pairs], active_in, needs)]
 
     return results, pullback
 
@@ -206,4 +252,12 @@ def _batch(op: Batched) -> MultiBatch:
     return MultiBatch(node, results, mapped_out)
 
 
-LOOP = Primitive("loop", multi=True, jvp=_jvp, linearize=_linearize, batch=_batch)
+LOOP = Primitive(
+    "loop",
+    multi=True,
+    jvp=_jvp,
+    linearize=_linearize,
+    takes_marks=True,
+    hazard=lambda loop: worst_hazard(loop.body),
+    batch=_batch,
+)

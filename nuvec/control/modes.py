@@ -19,6 +19,7 @@ def _first_of_two(name: str) -> Primitive:
         expand=lambda inputs, *params: inputs[:1],
         jvp=lambda op, tangents: tangents[0],
         vjp=lambda op, cotangent, wanted: [cotangent, None],
+        takes_marks=True,
         batch=lambda op: apply(prim, tuple(with_batch(op)), op.params, op.types[0].stacked(op.size)),
     )
     return prim

@@ -16,11 +16,12 @@ from nuvec.control.branch import BRANCH
 from nuvec.control.lists import split
 from nuvec.control.loop import Loop, bind_loop, has_effects, sub_tapes
 from nuvec.graph.node import Node, Type, apply_multi, outputs
-from nuvec.graph.primitive import Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
+from nuvec.graph.primitive import Applied, Batched, Flags, MarkedPartials, MultiBatch, Nodes, Partials, Primitive
 from nuvec.graph.scope import innermost_abstract
 from nuvec.graph.tape import Tape, keep_effect, trace
 from nuvec.primitives.indexing import scatter
 from nuvec.primitives.sources import zeros
+from nuvec.primitives.zeros import unmarked
 from nuvec.walks.batching import batch_tape, made_mapped
 from nuvec.walks.forward import push_forward
 from nuvec.walks.reverse import pull_back_tape
@@ -41,14 +42,15 @@ def with_derivative(derivative: Derivative, inputs: Nodes, results: Nodes) -> No
     return apply_multi(KNOWN, [*inputs, *results], (passing_on, derivative), passing_on.output_types)
 
 
-def _jvp(op: Applied, tangents: Partials) -> Partials:
+def _jvp(op: Applied, tangents: MarkedPartials) -> Partials:
     derivative, count = op.params[1], len(op.inputs) - len(op.outs)
-    return list(derivative.jvp(op.inputs[:count], op.outs, tangents[:count]))
+    return list(derivative.jvp(op.inputs[:count], op.outs, [x and unmarked(x) for x in tangents[:count]]))
 
 
-def _vjp(op: Applied, cotangents: Partials, wanted: Flags) -> Partials:
+def _vjp(op: Applied, cotangents: MarkedPartials, wanted: Flags) -> Partials:
     derivative, count = op.params[1], len(op.inputs) - len(op.outs)
-    return [*derivative.vjp(op.inputs[:count], op.outs, cotangents, wanted[:count]), *(None for _ in op.outs)]
+    plain = [x and unmarked(x) for x in cotangents]
+    return [*derivative.vjp(op.inputs[:count], op.outs, plain, wanted[:count]), *(None for _ in op.outs)]
 
 
 def _batch_known(op: Batched) -> MultiBatch:
@@ -70,8 +72,8 @@ def _batch_once(op: Batched) -> MultiBatch:
     return MultiBatch(node, outputs(node), mapped)
 
 
-# params: (a tape that gives its last inputs, a Derivative).
-KNOWN = Primitive("collective", multi=True, jvp=_jvp, vjp=_vjp, batch=_batch_known, inlined=True)
+# params: (a tape that gives its last inputs, a Derivative). Marks end here, since other ranks add to a zero.
+KNOWN = Primitive("collective", multi=True, jvp=_jvp, vjp=_vjp, takes_marks=True, batch=_batch_known, inlined=True)
 # params: (a tape of one loop or branch,).
 ONCE = Primitive("collectives", multi=True, batch=_batch_once, inlined=True, once=True)
 

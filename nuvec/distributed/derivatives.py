@@ -52,7 +52,9 @@ class _Derivative(NamedTuple):
         if self.exchange.kind not in ("max", "min"):
             return self._apply(self.exchange.kind, "the forward-mode derivative", tangents)
         (tangent,), won = filled(tangents, [inputs[0].type], [True]), _won(inputs[0], results[0])
-        return [self._shared("the forward-mode derivative", ew.scale(ew.widen(tangent), won), won, tangent)]
+        return [
+            self._shared("the forward-mode derivative", ew.select(ew.equal(won, 0), 0, ew.widen(tangent)), won, tangent)
+        ]
 
     def vjp(self, inputs: Nodes, results: Nodes, cotangents: Partials, wanted: Flags) -> Partials:
         kind = self.exchange.kind
@@ -60,7 +62,7 @@ class _Derivative(NamedTuple):
         if kind in ("max", "min"):
             (cotangent,), won = filled(cotangents, [inputs[0].type], [True]), _won(inputs[0], results[0])
             share = self._shared("the backward pass", ew.widen(cotangent), won, cotangent)
-            return [ew.scale(share, ew.cast(won, share.dtype))]
+            return [ew.select(ew.equal(won, 0), 0, share)]
         pulled = self._apply(_ADJOINTS.get(kind, kind), "the backward pass", cotangents)
         if kind != "broadcast":
             return pulled

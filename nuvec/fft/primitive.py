@@ -74,7 +74,7 @@ def _vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
 FFT = Primitive(
     "fft",
     host=_on_host,
-    jvp=lambda op, tangents: transform(tangents[0], *op.params),  # type: ignore[arg-type]
+    jvp=lambda op, tangents: transform(tangents[0], *op.params),
     vjp=_vjp,
     batch=lambda op: transform(op.inputs[0], *op.params),
     costly=True,

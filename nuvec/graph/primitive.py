@@ -14,8 +14,20 @@ if TYPE_CHECKING:
 
 Nodes: TypeAlias = Sequence["Node"]
 Partials: TypeAlias = Sequence["Node | None"]  # tangents or cotangents; None is zero
+MarkedPartials: TypeAlias = Sequence["Node | Marked | None"]
 Flags: TypeAlias = Sequence[bool]
-Pullback: TypeAlias = Callable[[Partials], Partials]
+Pullback: TypeAlias = Callable[[MarkedPartials], MarkedPartials]
+
+# Hazards: what a derivative rule could do to a structural zero. It moves it; or it multiplies it by a slope, which is
+# finite unless a value is not; or, like a root, it has an infinite slope at a finite value.
+HARMLESS, MULTIPLIES, STEEP = range(3)
+Needs: TypeAlias = Sequence[int]  # for each of some tangents or cotangents, the worst hazard that it goes on to meet
+
+
+class Marked(NamedTuple):
+    """A tangent or cotangent in which -0.0 is a structural zero: see `primitives.zeros`."""
+
+    node: Node
 
 
 class Applied(NamedTuple):
@@ -25,6 +37,8 @@ class Applied(NamedTuple):
     outs: Nodes
     params: tuple[Any, ...]
     used: Flags = ()  # in forward mode, the results that the tape goes on to use
+    needs: Needs = ()  # of the derivatives that the rule gives
+    marks: Flags = ()  # for a vjp that takes no marks, the cotangents that had them
 
     @property
     def out(self) -> Node:
@@ -69,10 +83,12 @@ class Primitive:
     expand: Callable[..., Nodes | None] | None = None
     widens: bool = True  # `expand` is given float32 for 16-bit floats, and its results are rounded once
     kernels: str | None = None  # the module of the op's own kernels, in each back end's `kernels`
-    jvp: Callable[[Applied, Partials], Any] | None = None
-    vjp: Callable[[Applied, Any, Flags], Partials] | None = None  # the flags say which cotangents are wanted
+    jvp: Callable[[Applied, Any], Any] | None = None
+    vjp: Callable[[Applied, Any, Flags], Sequence[Any]] | None = None  # the flags say which cotangents are wanted
     # Instead of `vjp`: redoes the op so that it saves what its pullback needs.
     linearize: Callable[[Applied, Flags], tuple[Nodes, Pullback]] | None = None
+    takes_marks: bool = False  # the derivative rules take and give `Marked` arrays as well as nodes
+    hazard: int | Callable[..., int] = HARMLESS  # or a function of the params
     batch: Callable[[Batched], Any] | None = None
     is_source: bool = False  # needs no inputs and next to no time, so every tape gets its own
     costly: bool = False  # worth storing rather than recomputing

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -67,12 +67,14 @@ class Tape:
         kept = (e._replace(params=_without_effects(e.params), effect=False) for e in self.equations if e.types)
         return Tape(self.input_types, tuple(kept), self.outputs)
 
-    def numbered(self) -> Iterator[tuple[Equation, range]]:
+    def numbered(self) -> Sequence[tuple[Equation, range]]:
         """Each equation with the variables that it defines."""
+        return self._numbered
+
+    @cached_property
+    def _numbered(self) -> list[tuple[Equation, range]]:
         first = len(self.input_types)
-        for equation in self.equations:
-            yield equation, range(first, first + len(equation.types))
-            first += len(equation.types)
+        return [(equation, range(first, first := first + len(equation.types))) for equation in self.equations]
 
     def with_outputs(self, variables: Iterable[int]) -> Tape:
         return Tape(self.input_types, self.equations, tuple(variables))

@@ -6,11 +6,12 @@ import math
 
 from nuvec.base.dtypes import float32, float64
 from nuvec.graph.node import Node, apply
-from nuvec.graph.primitive import Applied, Flags, Nodes, Partials, Primitive
+from nuvec.graph.primitive import MULTIPLIES, Applied, Flags, MarkedPartials, Nodes, Primitive
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.reductions import reduce
 from nuvec.primitives.sources import full
 from nuvec.primitives.views import broadcast, reshape
+from nuvec.primitives.zeros import Partial, moved
 
 # Beyond the limit or its inverse, squares could leave float64. The factor brings all such numbers back.
 _LIMIT, _FACTOR = 2.0**320, 2.0**704
@@ -48,13 +49,13 @@ def _direction(op: Applied) -> Node:
     return ew.divide(x, broadcast(ew.select(ew.equal(op.out, 0), math.inf, op.out), x.shape))
 
 
-def _jvp(op: Applied, tangents: Partials) -> Node:
+def _jvp(op: Applied, tangents: MarkedPartials) -> Partial:
     assert tangents[0] is not None
-    return _reduced("sum", ew.scale(tangents[0], _direction(op)), *op.params)
+    return moved(lambda x: _reduced("sum", x, *op.params), ew.chain(tangents[0], _direction(op), op.needs[0]))
 
 
-def _vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
-    return [ew.scale(broadcast(cotangent, op.inputs[0].shape), _direction(op))]
+def _vjp(op: Applied, cotangent: Partial, wanted: Flags) -> MarkedPartials:
+    return [ew.chain(moved(lambda x: broadcast(x, op.inputs[0].shape), cotangent), _direction(op), op.needs[0])]
 
 
 LENGTH = Primitive(
@@ -62,6 +63,8 @@ LENGTH = Primitive(
     expand=_expand,
     jvp=_jvp,
     vjp=_vjp,
+    takes_marks=True,
+    hazard=MULTIPLIES,
     batch=lambda op: length(op.inputs[0], tuple(axis + 1 for axis in op.params[0])),
     costly=True,
 )

@@ -16,12 +16,13 @@ from nuvec.base.errors import InvalidValueError
 from nuvec.base.layout import Shape
 from nuvec.control.lists import filled, pick, present, spread
 from nuvec.graph.node import Type, apply_multi, outputs
-from nuvec.graph.primitive import Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
+from nuvec.graph.primitive import HARMLESS, Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
 from nuvec.graph.tape import trace
 from nuvec.linalg.lapack import as_host_rule
 from nuvec.primitives.elementwise import widen
 from nuvec.primitives.sources import zeros
 from nuvec.primitives.views import with_batch
+from nuvec.primitives.zeros import Marked, is_structural
 from nuvec.walks.reverse import pull_back_tape
 
 
@@ -33,13 +34,16 @@ class Use(NamedTuple):
     name: str
     options: Sequence[Any]
     used: Flags  # for a jvp, the results whose tangents something needs
+    counts: Sequence[Array | None]  # for a vjp, where each cotangent is no structural zero; None is everywhere
 
 
 Rule: TypeAlias = Callable[..., Sequence[Array | None]]  # (use, *tangents or cotangents), where None is zero
 
 
 def _apply_rule(rule: Rule, op: Applied, partials: Partials) -> Partials:
-    use = Use([*map(wrap, op.inputs)], [*map(wrap, op.outs)], op.params[0], op.params[1:], op.used)
+    pairs = zip(partials, op.marks or [False] * len(partials), strict=True)
+    counts = [~wrap(is_structural(Marked(x))) if x and is_marked else None for x, is_marked in pairs]
+    use = Use([*map(wrap, op.inputs)], [*map(wrap, op.outs)], op.params[0], op.params[1:], op.used, counts)
     return [None if x is None else x._read() for x in rule(use, *(None if x is None else wrap(x) for x in partials))]
 
 
@@ -48,7 +52,9 @@ def _transposed(jvp: Rule, op: Applied, cotangents: Partials, wanted: Flags) -> 
 
     def linear(tangents: Nodes) -> Nodes:
         return filled(
-            _apply_rule(jvp, op._replace(used=used), spread(tangents, wanted)), [x.type for x in op.outs], used
+            _apply_rule(jvp, op._replace(used=used, marks=()), spread(tangents, wanted)),
+            [x.type for x in op.outs],
+            used,
         )
 
     tape, fixed, _ = trace(op.params[0], types, linear)
@@ -64,6 +70,7 @@ def lapack_primitive(
     vjp: Rule | None = None,
     *,
     problem: str = "made the iteration fail to converge",
+    hazard: int = HARMLESS,
     batch: Callable[[Batched], MultiBatch | None] = lambda op: None,
 ) -> Primitive:
     """Inputs and results share their leading axes. `problem` is what LAPACK's failure says about the matrix."""
@@ -81,6 +88,7 @@ def lapack_primitive(
         host=as_host_rule(function, problem),
         jvp=lambda op, tangents: _apply_rule(jvp, op, tangents),
         vjp=pull_back,
+        hazard=hazard,
         batch=lambda op: batch(op) or stacked(op),
         costly=True,
     )

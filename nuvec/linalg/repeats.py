@@ -1,70 +1,156 @@
-"""Derivatives where eigenvalues or singular values repeat.
+"""Derivatives where eigenvalues or singular values repeat, or nearly do.
 
-The vectors of a repeated value are taken not to turn into each other. That is right for a function of the values
-alone, or of the space that the vectors span. One that needs both, like `(v * exp(w)) @ v.mT`, also has a term that no
-rule for the decomposition can know. The zeros added here turn into NaN wherever that term would count.
+The derivatives of the vectors are quotients by the gaps between the values. Where a gap is too small to divide by, the
+two vectors are taken not to turn into each other. That is right for a function of the values alone, or of the space
+that the vectors span. One that needs both, like `(v * exp(w)) @ v.mT`, has a term that no rule for the decomposition
+can know: reverse mode raises, and forward mode, which cannot see what becomes of a tangent, gives NaN.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from nuvec import ops
 from nuvec.arrays.array import Array, wrap
-from nuvec.linalg.records import diagonal_of
-from nuvec.primitives.elementwise import scale
-from nuvec.transforms.derivatives import stop_gradient
+from nuvec.base.errors import Failure
+from nuvec.linalg.lapack import LinAlgError
+from nuvec.linalg.length import length
+from nuvec.primitives import elementwise as ew
 
 _ROUNDINGS = 8
+_WELL_CONDITIONED = 8
+
+_REPEATED = (
+    "the gradient needs the vectors of values that repeat, or nearly do, and cannot be computed from them; add a "
+    "little noise to the matrix, use float64, or give the whole matrix function a rule with nv.custom_function"
+)
+_DEFECTIVE = (
+    "the matrix is defective, or nearly so, and the gradient cannot be computed from its eigenvectors; add a little "
+    "noise to the matrix, or use float64"
+)
 
 
-def inverse_or_zero(x: Array) -> Array:
-    return ops.where(x == 0, 0, 1 / ops.where(x == 0, 1, x))
+def _eps(x: Array) -> float:
+    return float(np.finfo(x.dtype).eps)
 
 
-def _gaps(values: Array) -> Array:
-    """Zero for values that only rounding parts."""
-    gaps, sizes = values[..., None, :] - values[..., None], abs(values)
-    if not values.size:
-        return gaps
-    # LAPACK, which works in double precision, errs by a part of the largest value. Rounding adds a part of each.
-    noise = float(np.finfo(float).eps) * ops.max(sizes, -1, keepdims=True) + float(np.finfo(sizes.dtype).eps) * sizes
-    return ops.where(abs(gaps) <= _ROUNDINGS * noise[..., None], 0, gaps)
+def _tolerance(x: Array) -> float:
+    """The relative error that a derivative may have. A quotient by a relative gap of its square has that error."""
+    return float(_eps(x) ** (1 / 3))
 
 
-def inverse_gaps(values: Array) -> Array:
-    return inverse_or_zero(_gaps(values))
+def _largest(values: Array) -> Array:
+    return ops.max(abs(values), -1)[..., None, None] if values.shape[-1] else abs(values)[..., None]
 
 
-def _pairs(values: Array) -> Array:
-    return (_gaps(values) == 0) & ~ops.eye(values.shape[-1], dtype=bool, device=values.device)
+def norm(x: Array, *axes: int) -> Array:
+    """The axes are kept."""
+    return (
+        wrap(length(abs(x)._read(), tuple(axis % x.ndim for axis in axes))) if x.size else ops.sum(abs(x), axes, True)
+    )
 
 
-def _times(a: Array, b: Array) -> Array:
-    """Zero times NaN is zero here, so what a derivative does not touch cannot spoil it."""
-    return wrap(scale(*(x._read() for x in ops.broadcast_arrays(a.astype(b.dtype), b))))
+class Cotangent(NamedTuple):
+    array: Array
+    counts: Array  # false for a structural zero
 
 
-def _spoiled(where: Array, tangent: Array) -> Array:
-    return _times(ops.where(where, np.nan, 0), tangent)
+class Flow(NamedTuple):
+    """What the cotangents say about each value and its vectors. Each field is a row, with a column for each value."""
+
+    of_values: Array
+    values_count: Array
+    vector_sizes: Array
+    vectors_count: Array
+
+    @staticmethod
+    def of(values: Array, of_values: Cotangent | None, *of_vectors: Cotangent | None) -> Flow:
+        """The vectors are columns, of which those beyond the values' are left out."""
+        nothing, count = ops.zeros_like(ops.real(values))[..., None, :], values.shape[-1]
+        given = [cotangent for cotangent in of_vectors if cotangent is not None]
+        sizes = sum((norm(cotangent.array, -2) for cotangent in given), nothing)
+        columns = (ops.any(cotangent.counts[..., :count], -2, keepdims=True) for cotangent in given)
+        array, counts = (x[..., None, :] for x in of_values) if of_values else (nothing, nothing != 0)
+        return Flow(array, counts, sizes, reduce(ops.logical_or, columns, sizes > 0))
 
 
-def tangents(values: Array, within: Array, turns: Sequence[Array], both_used: bool) -> list[Array]:
-    """Those of the values and of each matrix of vectors. `within` is the tangent in the basis of the vectors."""
-    if not both_used:
-        return [diagonal_of(within), *turns]
-    pairs = _pairs(values)
-    mixed, repeated = _spoiled(pairs, within), ops.any(pairs, -2, keepdims=True)
-    by_column = ops.sum(mixed + mixed.mT, -2, keepdims=True)
-    return [
-        diagonal_of(within) + ops.sum(mixed - mixed.mT, -2),  # equal cotangents for equal values cancel
-        *(turn + _spoiled(repeated, ops.broadcast_to(by_column, turn.shape)) for turn in turns),
-    ]
+class Gaps(NamedTuple):
+    """A matrix or row of divisors, and which of them are lost in rounding or may be too small."""
+
+    sizes: Array
+    noise: Array
+    is_lost: Array
+    is_small: Array
+    is_unused: Array
+
+    @staticmethod
+    def between(values: Array) -> Gaps:
+        gaps = Gaps.of(values[..., None, :] - values[..., None], values, skips_diagonal=True)
+        return gaps._replace(is_small=(abs(gaps.sizes) <= _tolerance(values) ** 2 * _largest(values)) & ~gaps.is_unused)
+
+    @staticmethod
+    def of(sizes: Array, values: Array, *, skips_diagonal: bool = False) -> Gaps:
+        # LAPACK, which works in double precision, errs by a part of the largest value. Rounding adds a part of each.
+        own = abs(values)[..., None, :]
+        own = ops.maximum(own, own.mT) if sizes.shape[-2] > 1 else own
+        noise = float(np.finfo(float).eps) * _largest(values) + _eps(values) * own
+        is_unused = ops.eye(sizes.shape[-2], sizes.shape[-1], dtype=bool, device=sizes.device) & skips_diagonal
+        is_lost = (abs(sizes) <= _ROUNDINGS * noise) & ~is_unused
+        return Gaps(sizes, noise, is_lost, is_lost, is_unused)
+
+    def _quotients(self, numerators: Array, is_zero: Array) -> Array:
+        return ops.where(is_zero, 0, numerators / ops.where(is_zero, 1, self.sizes))
+
+    def divide_tangent(self, numerators: Array) -> Array:
+        quotients = self._quotients(numerators, self.is_lost | self.is_unused)
+        return ops.where(self.is_small & ~self.is_lost & (numerators != 0), np.nan, quotients)
+
+    def hides_a_term(self, numerators: Array) -> Array:
+        """For each value, whether a function of both it and its vectors misses a part of the tangent."""
+        return ops.any(self.is_lost & (numerators != 0), -2)
+
+    def divide_cotangent(self, numerators: Array, values: Array, flow: Flow, name: str) -> Array:
+        """Keeps the quotients that rounding leaves accurate, and drops those whose numerator is only rounding."""
+        is_matrix = self.sizes.shape[-2] > 1
+        sizes = flow.vector_sizes + flow.vector_sizes.mT if is_matrix else flow.vector_sizes
+        both = (flow.values_count, flow.vectors_count)
+        values_count, vectors_count = (x | x.mT if is_matrix else x for x in both)
+        quotients, tolerance = abs(self._quotients(numerators, self.is_lost | self.is_unused)), _tolerance(values)
+        scale = norm(quotients, -2, -1) + norm(flow.of_values, -1) + norm(flow.vector_sizes, -1) / _largest(values)
+        errors = _eps(values) * sizes + (quotients if is_matrix else 0) * self.noise
+        is_unknown = self.is_lost | (self.is_small & (errors > tolerance * scale * abs(self.sizes)))
+        counts = (values_count & vectors_count) | (abs(numerators) > tolerance**2 * sizes)
+        is_dropped = _refusing(is_unknown | self.is_unused, ops.any(is_unknown & counts), name, _REPEATED)
+        return self._quotients(numerators, is_dropped)
 
 
-def tangent_of_values(values: Array, rotate: Callable[[Array], Array], a: Array, da: Array) -> Array:
-    """For values that come alone, whose second derivative needs both. `rotate` goes to the basis of the vectors."""
-    within, second = rotate(da), _spoiled(_pairs(values), rotate(a - stop_gradient(a)))
-    return diagonal_of(within) + ops.sum(_times(second + second.mT, within + within.mT), -2)
+def _refusing(x: Array, is_bad: Array, name: str, problem: str) -> Array:
+    """`x`, which is real, and fails when it is computed if `is_bad`."""
+    valid = ops.broadcast_to(~is_bad, x.shape)._read()
+    return wrap(ew.check(x._read(), valid, valid, Failure(LinAlgError, name, problem)))
+
+
+def tied(partials: Array, values: Array) -> Array:
+    """The same tangents or cotangents of values. They hold the vectors, and this makes them hold the values too.
+
+    A second derivative then sees that it needs both.
+    """
+    return partials * (1 + 0 * values)
+
+
+def ill_conditioned(values: Array, inverse_vectors: Array) -> tuple[Array, Array]:
+    """Which values, and which vectors, of a matrix that is not symmetric lose their derivatives to rounding."""
+    conditions, gaps, tolerance = norm(inverse_vectors, -1), Gaps.between(values), _tolerance(values)
+    shared = ops.minimum(conditions, conditions.mT)
+    is_close = abs(gaps.sizes) <= tolerance**2 * _largest(values) * shared
+    of_values = _eps(values) * conditions[..., 0] > tolerance
+    return of_values, of_values | ops.any(is_close & (shared > _WELL_CONDITIONED) & ~gaps.is_unused, -2)
+
+
+def unless_defective(x: Array, values: Array, inverse_vectors: Array, flow: Flow, name: str) -> Array:
+    of_values, of_vectors = (flags[..., None, :] for flags in ill_conditioned(values, inverse_vectors))
+    is_bad = ops.any((of_values & flow.values_count) | (of_vectors & flow.vectors_count))
+    return ops.where(_refusing(is_bad, is_bad, name, _DEFECTIVE), np.nan, x)

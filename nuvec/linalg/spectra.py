@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +12,9 @@ from nuvec import ops
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op, op_giving
 from nuvec.arrays.operands import as_node, broadcast_into, common_shape
-from nuvec.base.dtypes import complex_dtype, real_dtype
+from nuvec.base.dtypes import complex_dtype, is_complex, real_dtype
 from nuvec.base.errors import InvalidValueError
+from nuvec.graph.primitive import MULTIPLIES
 from nuvec.linalg import lapack
 from nuvec.linalg.factors import completed_tangent
 from nuvec.linalg.products import multi_dot
@@ -21,13 +23,15 @@ from nuvec.linalg.records import (
     adjoint,
     as_matrices,
     bind,
+    diagonal_of,
     hermitian_from_lower,
+    identity_like,
     lapack_primitive,
     narrowed,
     require_matrices,
     widened,
 )
-from nuvec.linalg.repeats import inverse_gaps, inverse_or_zero, tangent_of_values, tangents
+from nuvec.linalg.repeats import Cotangent, Flow, Gaps, ill_conditioned, tied, unless_defective
 from nuvec.linalg.systems import right_hand_sides, solution
 from nuvec.primitives.views import stop_gradient
 
@@ -43,6 +47,33 @@ class SVDResult(NamedTuple):
     Vh: Array
 
 
+def _cotangent(use: Use, index: int, array: Array | None) -> Cotangent | None:
+    """That of one of the results."""
+    if array is None:
+        return None
+    counts = use.counts[index]
+    return Cotangent(array, ops.ones_like(array, bool) if counts is None else counts)
+
+
+def _diagonal(values: Array, flow: Flow) -> Array:
+    return tied(flow.of_values, ops.where(flow.values_count, values[..., None, :], 0))
+
+
+def _with_diagonal(x: Array, values: Array, flow: Flow) -> Array:
+    """`x` plus a diagonal of the values' cotangents."""
+    return ops.where(identity_like(x) != 0, x + _diagonal(values, flow), x)
+
+
+def _from_values(left: Array, values: Array, right: Array, flow: Flow) -> Array:
+    return (left * _diagonal(values, flow)) @ adjoint(right)
+
+
+def _values_tangent(use: Use, values: Array, within: Array, hides_a_term: Array) -> Array:
+    """`within` is the tangent in the basis of the vectors."""
+    tangent = tied(diagonal_of(within), values)
+    return ops.where(hides_a_term, np.nan, tangent) if sum(use.used) > 1 else tangent
+
+
 def _eigh(a: Array, name: str, vectors: bool) -> list[Array]:
     cores = [(a.shape[-1:], real_dtype(a.dtype)), (a.shape[-2:], a.dtype)]
     return bind(EIGH, [a], (name, vectors), *cores[: 1 + vectors])
@@ -50,15 +81,21 @@ def _eigh(a: Array, name: str, vectors: bool) -> list[Array]:
 
 def _eigh_jvp(use: Use, da: Array) -> Sequence[Array]:
     values, vectors = use.outs if use.options[0] else _eigh(use.inputs[0], use.name, True)
+    within, gaps = adjoint(vectors) @ (hermitian_from_lower(da) @ vectors), Gaps.between(values)
+    d_values = ops.real(_values_tangent(use, values, within, gaps.hides_a_term(within)))
+    return [d_values, vectors @ gaps.divide_tangent(within)] if use.options[0] else [d_values]
 
-    def rotate(x: Array) -> Array:
-        return adjoint(vectors) @ (hermitian_from_lower(x) @ vectors)
 
-    if not use.options[0]:
-        return [ops.real(tangent_of_values(use.outs[0], rotate, use.inputs[0], da))]
-    within = rotate(da)
-    d_values, d_vectors = tangents(values, within, [vectors @ (inverse_gaps(values) * within)], all(use.used))
-    return [ops.real(d_values), d_vectors]
+def _eigh_vjp(use: Use, of_values: Array | None, of_vectors: Array | None = None) -> Sequence[Array]:
+    values, vectors = use.outs if use.options[0] else _eigh(use.inputs[0], use.name, True)
+    flow = Flow.of(values, _cotangent(use, 0, of_values), _cotangent(use, 1, of_vectors))
+    if of_vectors is None:
+        whole = _from_values(vectors, values, vectors, flow)
+    else:
+        turns = adjoint(vectors) @ of_vectors
+        within = Gaps.between(values).divide_cotangent((turns - adjoint(turns)) / 2, values, flow, use.name)
+        whole = vectors @ _with_diagonal(within, values, flow) @ adjoint(vectors)
+    return [ops.tril(whole + adjoint(whole), -1) + ops.triu(ops.tril(ops.real(whole)))]
 
 
 def _eig(a: Array, name: str, vectors: bool) -> list[Array]:
@@ -68,20 +105,35 @@ def _eig(a: Array, name: str, vectors: bool) -> list[Array]:
 
 def _eig_jvp(use: Use, da: Array) -> Sequence[Array]:
     values, vectors = use.outs if use.options[0] else _eig(use.inputs[0], use.name, True)
-
-    def rotate(x: Array) -> Array:
-        return solution(vectors, x @ vectors, use.name)
-
+    inverse, gaps = solution(vectors, identity_like(vectors), use.name), Gaps.between(values)
+    within, (bad_values, bad_vectors) = inverse @ (da @ vectors), ill_conditioned(values, inverse)
+    d_values = ops.where(bad_values, np.nan, _values_tangent(use, values, within, gaps.hides_a_term(within)))
     if not use.options[0]:
-        return [tangent_of_values(use.outs[0], rotate, use.inputs[0], da)]
-    within = rotate(da)
-    turned = vectors @ (inverse_gaps(values) * within)
-    stretch = ops.sum(ops.conj(vectors) * turned, -2, keepdims=True)  # the vectors keep their unit length
-    return tangents(values, within, [turned - vectors * stretch], all(use.used))
+        return [d_values]
+    turned = ops.where(bad_vectors[..., None, :], np.nan, vectors @ gaps.divide_tangent(within))
+    return [d_values, _without_stretch(vectors, turned)]
 
 
-EIGH = lapack_primitive("eigh", lapack.eigh, _eigh_jvp)
-EIG = lapack_primitive("eig", lapack.eig, _eig_jvp)
+def _without_stretch(vectors: Array, change: Array) -> Array:
+    """The vectors keep their unit length."""
+    return change - vectors * ops.sum(ops.conj(vectors) * change, -2, keepdims=True)
+
+
+def _eig_vjp(use: Use, of_values: Array | None, of_vectors: Array | None = None) -> Sequence[Array]:
+    values, vectors = use.outs if use.options[0] else _eig(use.inputs[0], use.name, True)
+    flow = Flow.of(values, _cotangent(use, 0, of_values), _cotangent(use, 1, of_vectors))
+    inverse, within = solution(vectors, identity_like(vectors), use.name), ops.zeros_like(vectors)
+    if of_vectors is not None:
+        turns = adjoint(vectors) @ _without_stretch(vectors, of_vectors)
+        within = Gaps.between(ops.conj(values)).divide_cotangent(turns, values, flow, use.name)
+    within = unless_defective(_with_diagonal(within, values, flow), values, inverse, flow, use.name)
+    whole = adjoint(inverse) @ within @ adjoint(vectors)
+    return [whole if is_complex(use.inputs[0].dtype) else ops.real(whole)]
+
+
+# The hazard makes cotangents mark their structural zeros, which tell the values and vectors that a loss leaves out.
+EIGH = lapack_primitive("eigh", lapack.eigh, _eigh_jvp, _eigh_vjp, hazard=MULTIPLIES)
+EIG = lapack_primitive("eig", lapack.eig, _eig_jvp, _eig_vjp, hazard=MULTIPLIES)
 
 
 def _hermitian_spectrum(x: ArrayLike, triangle: str, name: str, vectors: bool) -> list[Array]:
@@ -139,29 +191,73 @@ def _svd(a: Array, name: str, full: bool) -> list[Array]:
     return bind(SVD, [a], (name, full), (left, a.dtype), ((rank,), real_dtype(a.dtype)), (right, a.dtype))
 
 
+def _sums(s: Array, a: Array) -> Gaps:
+    """The divisors of turns that take left and right vectors opposite ways. Complex ones turn in place too."""
+    return Gaps.of(s[..., None, :] + s[..., None], s, skips_diagonal=not is_complex(a.dtype))
+
+
 def _svd_jvp(use: Use, da: Array) -> Sequence[Array]:
     whole_u, s, whole_v = use.outs[0], use.outs[1], adjoint(use.outs[2])
     u, v = whole_u[..., : s.shape[-1]], whole_v[..., : s.shape[-1]]
     moved = da @ v
     within = adjoint(u) @ moved
-    together = (within + adjoint(within)) * inverse_gaps(s) / 2
-    apart = (within - adjoint(within)) * inverse_or_zero(s[..., None, :] + s[..., None]) / 2
-    du, dv = u @ (together + apart), v @ (together - apart)
-    if da.shape[-2] > da.shape[-1]:
-        du = du + (moved - u @ within) * inverse_or_zero(s)[..., None, :]
-    elif da.shape[-2] < da.shape[-1]:
-        dv = dv + (adjoint(da) @ u - v @ adjoint(within)) * inverse_or_zero(s)[..., None, :]
-    ds, du, dv = tangents(s, within, [du, dv], use.used[1] and (use.used[0] or use.used[2]))
-    return [completed_tangent(whole_u, du), ops.real(ds), adjoint(completed_tangent(whole_v, dv))]
+    parts = [(Gaps.between(s), (within + adjoint(within)) / 2), (_sums(s, da), (within - adjoint(within)) / 2)]
+    if da.shape[-2] != da.shape[-1]:  # the longer vectors also turn out of the space that they span
+        outwards = moved - u @ within if da.shape[-2] > da.shape[-1] else adjoint(da) @ u - v @ adjoint(within)
+        parts.append((Gaps.of(s[..., None, :], s), outwards))
+    together, apart, *outwards_too = (gaps.divide_tangent(x) for gaps, x in parts)
+    du = sum(outwards_too * (da.shape[-2] > da.shape[-1]), u @ (together + apart))
+    dv = sum(outwards_too * (da.shape[-2] < da.shape[-1]), v @ (together - apart))
+    hides_a_term = reduce(ops.logical_or, [gaps.hides_a_term(x) for gaps, x in parts])
+    ds = ops.real(_values_tangent(use, s, within, hides_a_term))
+    return [completed_tangent(whole_u, du), ds, adjoint(completed_tangent(whole_v, dv))]
+
+
+def _of_first_columns(basis: Array, cotangent: Array | None, count: int) -> Array:
+    """The transpose of `completed_tangent`."""
+    if cotangent is None:
+        return ops.zeros_like(basis[..., :count])
+    if count == basis.shape[-1]:
+        return cotangent
+    return cotangent[..., :count] - basis[..., count:] @ (adjoint(cotangent[..., count:]) @ basis[..., :count])
+
+
+def _svd_vjp(use: Use, of_whole_u: Array | None, of_s: Array | None, of_vh: Array | None) -> Sequence[Array]:
+    (a,), (whole_u, s, vh), count = use.inputs, use.outs, use.outs[1].shape[-1]
+    u, v = whole_u[..., :count], adjoint(vh)[..., :count]
+    of_u = _of_first_columns(whole_u, of_whole_u, count)
+    of_v = _of_first_columns(adjoint(vh), None if of_vh is None else adjoint(of_vh), count)
+    of_left, of_right = _cotangent(use, 0, of_whole_u), _cotangent(use, 2, of_vh)
+    columns = of_left and Cotangent(of_u, of_left.counts), of_right and Cotangent(of_v, of_right.counts.mT)
+    flow = Flow.of(s, _cotangent(use, 1, of_s), *columns)
+    if not any(columns):
+        return [_from_values(u, s, v, flow)]
+
+    def divided(gaps: Gaps, numerators: Array) -> Array:
+        return gaps.divide_cotangent(numerators, s, flow, use.name)
+
+    left, right = adjoint(u) @ of_u, adjoint(v) @ of_v
+    together, apart = ((x - adjoint(x)) / 2 for x in (left + right, left - right))
+    whole = u @ _with_diagonal(divided(Gaps.between(s), together) + divided(_sums(s, a), apart), s, flow) @ adjoint(v)
+    if a.shape[-2] > a.shape[-1]:
+        return [whole + divided(Gaps.of(s[..., None, :], s), of_u - u @ left) @ adjoint(v)]
+    if a.shape[-2] < a.shape[-1]:
+        return [whole + u @ adjoint(divided(Gaps.of(s[..., None, :], s), of_v - v @ right))]
+    return [whole]
 
 
 def _svdvals_jvp(use: Use, da: Array) -> Sequence[Array]:
-    u, _, vh = _svd(use.inputs[0], use.name, False)
-    return [ops.real(tangent_of_values(use.outs[0], lambda x: adjoint(u) @ (x @ adjoint(vh)), use.inputs[0], da))]
+    u, s, vh = _svd(use.inputs[0], use.name, False)
+    return [ops.real(tied(diagonal_of(adjoint(u) @ (da @ adjoint(vh))), s))]
 
 
-SVD = lapack_primitive("svd", lapack.svd, _svd_jvp)
-SVDVALS = lapack_primitive("svdvals", lapack.svdvals, _svdvals_jvp)
+def _svdvals_vjp(use: Use, of_s: Array) -> Sequence[Array]:
+    u, s, vh = _svd(use.inputs[0], use.name, False)
+    return [_from_values(u, s, adjoint(vh), Flow.of(s, _cotangent(use, 0, of_s)))]
+
+
+SVD = lapack_primitive("svd", lapack.svd, _svd_jvp, _svd_vjp, hazard=MULTIPLIES)
+SVDVALS = lapack_primitive("svdvals", lapack.svdvals, _svdvals_jvp, _svdvals_vjp, hazard=MULTIPLIES)
 
 
 def singular_values(x: ArrayLike, name: str) -> Array:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from nuvec.base.dtypes import NumpyArray, complex_dtype, is_complex, real_dtype
 from nuvec.graph.node import Node, Type, apply
-from nuvec.graph.primitive import Applied, Partials, Primitive
+from nuvec.graph.primitive import Applied, Flags, MarkedPartials, Nodes, Primitive
 from nuvec.primitives.sources import or_zeros, zeros
 from nuvec.primitives.views import with_batch
+from nuvec.primitives.zeros import Partial, marked_like, unmarked
 
 
 def real(z: Node) -> Node:
@@ -31,17 +33,19 @@ def make_complex(re: Node, im: Node | None = None) -> Node:
     return apply(COMPLEX, (re, or_zeros(im, re.type)), (), re.type.with_dtype(complex_dtype(re.dtype)))
 
 
-def _linear(name: str, build: Callable[..., Node], numpy: Any, transposed: Callable[[Node], Partials]) -> Primitive:
-    def jvp(op: Applied, tangents: Partials) -> Node:
-        return build(*(or_zeros(tangent, x.type) for tangent, x in zip(tangents, op.inputs, strict=True)))
+def _linear(name: str, build: Callable[..., Node], numpy: Any, transposed: Callable[[Node], Nodes]) -> Primitive:
+    def jvp(op: Applied, tangents: MarkedPartials) -> Partial:
+        from nuvec.primitives.elementwise import added  # it is built on this module
 
-    return Primitive(
-        name,
-        numpy=numpy,
-        jvp=jvp,
-        vjp=lambda op, cotangent, wanted: transposed(cotangent),
-        batch=lambda op: build(*with_batch(op)),
-    )
+        result = build(*(unmarked(tangent or x.type) for tangent, x in zip(tangents, op.inputs, strict=True)))
+        given = [tangent for tangent in tangents if tangent is not None]
+        return marked_like(reduce(added, given), result) if op.needs[0] else result
+
+    def vjp(op: Applied, cotangent: Partial, wanted: Flags) -> MarkedPartials:
+        pairs = zip(transposed(unmarked(cotangent)), op.needs, strict=True)
+        return [marked_like(cotangent, result) if need else result for result, need in pairs]
+
+    return Primitive(name, numpy=numpy, jvp=jvp, vjp=vjp, takes_marks=True, batch=lambda op: build(*with_batch(op)))
 
 
 def _complex_numpy(result: Type, re: NumpyArray, im: NumpyArray) -> NumpyArray:

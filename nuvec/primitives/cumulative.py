@@ -6,17 +6,19 @@ so derivatives of every order are right at zeros.
 
 from __future__ import annotations
 
+from functools import partial
 from functools import reduce as fold
 from math import inf, prod
 
 from nuvec.base.dtypes import int32
 from nuvec.graph.node import Node, apply, apply_multi, outputs
-from nuvec.graph.primitive import Applied, Flags, Nodes, Partials, Primitive
+from nuvec.graph.primitive import Applied, Flags, MarkedPartials, Nodes, Primitive
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.indexing import positions_along
-from nuvec.primitives.reductions import reduce
+from nuvec.primitives.reductions import hazard_by_kind, loses, reduce, tie_share
 from nuvec.primitives.sources import full
 from nuvec.primitives.views import broadcast, concat, expand, reshape, slice_axis, window, with_batch
+from nuvec.primitives.zeros import Marked, Partial, is_structural, moved, unmarked
 from nuvec.scalar.running import GROUP
 
 
@@ -69,40 +71,57 @@ def _expand(inputs: Nodes, kind: str, axis: int) -> Nodes:
     return [reshape(result, shape)]
 
 
-def _linearized(op: Applied) -> tuple[Node | None, list[Node | None], Node | None]:
-    """Factors, weights and a divisor such that `d[i] = d[i - 1] * factors[i] + sum(weights[i] * tangents[i])`,
-    divided by the divisor, is the result's tangent. None is 1."""
-    (kind, axis), x = op.params, op.inputs[0]
-    if kind == "sum":
-        return None, [None], None
-    if kind == "prod":
-        return x, [delayed(op.out, axis, 1)], None
-    if kind == "affine":
-        return x, [delayed(op.out, axis, 0), None], None
-    stays, wins = (ew.cast(ew.equal(op.out, other), x.dtype) for other in (delayed(op.out, axis, 0), x))
-    return stays, [wins], ew.maximum(accumulate("affine", axis, stays, wins), 1)  # ties share
+def _factors(op: Applied) -> Node | None:
+    """Tangents follow `d[i] = d[i - 1] * factors[i] + terms[i]`, before ties share them. None is 1."""
+    kind, axis = op.params
+    if kind in ("max", "min"):
+        return ew.cast(ew.invert(loses(kind, delayed(op.out, axis, 0), op.out)), op.out.dtype)
+    return None if kind == "sum" else op.inputs[0]
 
 
-def _weighted(x: Node, weight: Node | None) -> Node:
-    return x if weight is None else ew.scale(x, weight)
+def _term(op: Applied, index: int, incoming: Partial, need: int) -> Partial:
+    """`incoming` times the slope of a step's result by one of its inputs."""
+    kind, axis = op.params
+    if kind in ("max", "min"):
+        return ew.dropped(loses(kind, op.inputs[0], op.out), incoming, need)
+    if kind == "sum" or index == 1:
+        return incoming
+    return ew.chain(incoming, delayed(op.out, axis, kind == "prod"), need)
 
 
-def _jvp(op: Applied, tangents: Partials) -> Node:
-    (factors, weights, divisor), axis = _linearized(op), op.params[1]
-    terms = fold(ew.add, [_weighted(x, weight) for x, weight in zip(tangents, weights, strict=True) if x is not None])
-    total = accumulate("sum", axis, terms) if factors is None else accumulate("affine", axis, factors, terms)
-    return total if divisor is None else ew.divide(total, divisor)
+def _shared(op: Applied, incoming: Partial, need: int) -> Partial:
+    """Split among the elements that tie for a running maximum or minimum."""
+    kind, axis = op.params
+    if kind not in ("max", "min") or (stays := _factors(op)) is None:
+        return incoming
+    wins = ew.cast(ew.invert(loses(kind, op.inputs[0], op.out)), stays.dtype)
+    return ew.chain(incoming, tie_share(op.out, accumulate("affine", axis, stays, wins)), need)
 
 
-def _vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
-    (factors, weights, divisor), axis = _linearized(op), op.params[1]
-    terms = backwards(cotangent if divisor is None else ew.divide(cotangent, divisor), axis)
+def _recurrence(op: Applied, factors: Node | None, terms: Partial, need: int) -> Partial:
+    kind, axis = op.params
     if factors is None:
-        total = accumulate("sum", axis, terms)
-    else:
-        total = accumulate("affine", axis, delayed(backwards(factors, axis), axis, 0), terms)
-    pairs = zip(weights, wanted, strict=True)
-    return [_weighted(backwards(total, axis), weight) if is_wanted else None for weight, is_wanted in pairs]
+        return moved(lambda x: accumulate("sum", axis, x), terms)
+    total = accumulate("affine", axis, factors, unmarked(terms))
+    if not (need and isinstance(terms, Marked)):
+        return total
+    live = ew.select(is_structural(terms), 0, full(total.type, 1))
+    reached = accumulate("affine", axis, factors, live) if kind in ("max", "min") else accumulate("max", axis, live)
+    return ew.dropped(ew.equal(reached, 0), total, need)
+
+
+def _jvp(op: Applied, tangents: MarkedPartials) -> Partial:
+    (need,) = op.needs
+    terms = fold(ew.added, [_term(op, index, x, need) for index, x in enumerate(tangents) if x is not None])
+    return _shared(op, _recurrence(op, _factors(op), terms, need), need)
+
+
+def _vjp(op: Applied, cotangent: Partial, wanted: Flags) -> MarkedPartials:
+    (kind, axis), factors = op.params, _factors(op)
+    need, turn = max(hazard_by_kind(kind), *op.needs), partial(backwards, axis=axis)
+    terms = moved(turn, _shared(op, cotangent, need))
+    total = moved(turn, _recurrence(op, factors and delayed(turn(factors), axis, 0), terms, need))
+    return [_term(op, index, total, op.needs[index]) if flag else None for index, flag in enumerate(wanted)]
 
 
 ACCUMULATE = Primitive(
@@ -110,6 +129,8 @@ ACCUMULATE = Primitive(
     expand=_expand,
     jvp=_jvp,
     vjp=_vjp,
+    takes_marks=True,
+    hazard=hazard_by_kind,
     batch=lambda op: accumulate(op.params[0], op.params[1] + 1, *with_batch(op)),
     costly=True,
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ from nuvec.base.dtypes import (
     NumpyArray,
     accumulator,
     bool_,
-    from_bits,
     int64,
     is_complex,
     is_float,
@@ -24,13 +24,15 @@ from nuvec.base.dtypes import (
 )
 from nuvec.base.errors import Failure
 from nuvec.graph.node import Node, Type, apply
+from nuvec.graph.primitive import HARMLESS, MULTIPLIES, STEEP
 from nuvec.primitives.complex_parts import conj as conj
 from nuvec.primitives.complex_parts import imag as imag
 from nuvec.primitives.complex_parts import make_complex as make_complex
 from nuvec.primitives.complex_parts import real as real
 from nuvec.primitives.elementwise_records import Builder, analytic, by, op, parts_by, primitive, unchanged
 from nuvec.primitives.elementwise_records import needs_real as needs_real
-from nuvec.primitives.sources import CONSTANT, full
+from nuvec.primitives.sources import full
+from nuvec.primitives.zeros import Marked, Partial, is_structural, marked_like, moved, unmarked
 from nuvec.scalar import (
     arithmetic,
     code,
@@ -47,20 +49,63 @@ from nuvec.scalar.code import Scalar
 from nuvec.scalar.threefry import threefry as threefry_words
 
 
-def scale(a: Node, b: Node) -> Node:
-    """The product that derivatives use: zero times anything is zero, so a branch that `where` drops adds no NaN."""
-    if any(x.prim is CONSTANT and 0 < abs(from_bits(x.params[0], x.dtype)) < math.inf for x in (a, b)):
-        return multiply(a, b)
-    return guarded_multiply(a, b)
+def chain(incoming: Partial, slope: Node, need: int) -> Partial:
+    """A tangent or cotangent times a slope. Structural zeros stay zero, whatever the slope."""
+    if not isinstance(incoming, Marked):
+        return multiply(incoming, slope)
+    if is_complex(slope.dtype):
+        return dropped(is_structural(incoming), multiply(incoming.node, slope), need)
+    product = marked_product(incoming.node, slope, slope.dtype.name if need else "")
+    return Marked(product) if need else product
 
 
-def _negated(incoming: Node, *nodes: Node) -> Node:
-    return negative(incoming)
+def dropped(condition: Node, partial: Partial, need: int) -> Partial:
+    """A tangent or cotangent with structural zeros where `condition` holds."""
+    return moved(lambda x, zero: select(condition, zero, x), partial, unmarked(partial).type, need=need)
 
 
-def _share(own: Node, other: Node, result: Node) -> Node:
-    """The derivative of a maximum or minimum; a tie splits it."""
-    return select(equal(own, result), select(equal(other, result), full(own.type, 0.5), 1), 0)
+def picked(condition: Node, partial: Partial, need: int) -> Partial:
+    """With structural zeros where `condition` does not hold."""
+    return moved(lambda x, zero: select(condition, x, zero), partial, unmarked(partial).type, need=need)
+
+
+def added(a: Partial, b: Partial) -> Partial:
+    total = add(unmarked(a), unmarked(b))
+    return Marked(total) if isinstance(a, Marked) and isinstance(b, Marked) else total
+
+
+def converted(partial: Partial, dtype: DType) -> Partial:
+    """`cast` for a tangent or cotangent, in which a tiny number must not round to a mark."""
+    if not isinstance(partial, Marked):
+        return cast(partial, dtype)
+    x = partial.node
+    if x.dtype is dtype or x.dtype.itemsize < dtype.itemsize:
+        return Marked(cast(x, dtype))
+    if is_complex(dtype):
+        return marked_like(partial, cast(x, dtype))
+    return Marked(cast(marked_product(x, full(x.type, 1), dtype.name), dtype))
+
+
+def _negated(incoming: Partial, need: int, *nodes: Node) -> Partial:
+    if isinstance(incoming, Marked) and need:
+        return chain(incoming, full(incoming.node.type, -1), need)
+    return negative(unmarked(incoming))
+
+
+def _share(result: Node, a: Node, b: Node) -> Node:
+    """The derivative of a maximum or minimum by a side that does not lose; a tie splits it."""
+    return select(equal(a, b), full(a.type, 0.5), 1)
+
+
+def _slope_by_base(y: Node, a: Node, b: Node) -> Node:
+    return multiply(b, power(select(_is_flat_in_base(y, a, b), 1, a), subtract(b, 1)))
+
+
+def _is_flat_in_base(y: Node, a: Node, b: Node) -> Node:
+    """`a ** 0` where `1 / a` is not finite. Elsewhere the slope is a computed zero, whose derivative by `b` counts."""
+    inverse = divide(1, a)
+    parts = [real(inverse), imag(inverse)] if is_complex(a.dtype) else [inverse]
+    return bitwise_and(equal(b, 0), invert(reduce(bitwise_and, [less(absolute(x), math.inf) for x in parts])))
 
 
 def complex_product(times: Builder, a: Node, b: Node, c: Node, d: Node) -> tuple[Node, Node]:
@@ -73,7 +118,13 @@ def _rounding(name: str, instruction: str, numpy: np.ufunc) -> Builder:
 
 
 add: Builder = op(
-    "add", operator.add, unchanged, unchanged, numpy=np.add, on_parts=lambda a, b, c, d: (add(a, c), add(b, d))
+    "add",
+    operator.add,
+    unchanged,
+    unchanged,
+    numpy=np.add,
+    hazard=HARMLESS,
+    on_parts=lambda a, b, c, d: (add(a, c), add(b, d)),
 )
 subtract: Builder = op(
     "subtract",
@@ -81,6 +132,7 @@ subtract: Builder = op(
     unchanged,
     _negated,
     numpy=np.subtract,
+    hazard=HARMLESS,
     on_parts=lambda a, b, c, d: (subtract(a, c), subtract(b, d)),
 )
 multiply: Builder = op(
@@ -95,25 +147,35 @@ divide: Builder = op(
     "divide",
     operator.truediv,
     by(lambda y, a, b: divide(1, b)),
-    by(lambda y, a, b: negative(scale(y, divide(1, b)))),
+    by(lambda y, a, b: negative(multiply(y, divide(1, b)))),
     numpy=np.divide,
     on_parts=parts_by("divide", complex_division.quotient),
 )
-guarded_multiply: Builder = op(
-    "multiply",
-    arithmetic.scale,
-    by(lambda y, a, b: b),
-    by(lambda y, a, b: a),
-    on_parts=lambda *parts: complex_product(guarded_multiply, *parts),
-)
 fma = op("matmul", code.fma)
 negative: Builder = op(
-    "negative", operator.neg, _negated, numpy=np.negative, on_parts=lambda a, b: (negative(a), negative(b))
+    "negative",
+    operator.neg,
+    _negated,
+    numpy=np.negative,
+    hazard=HARMLESS,
+    on_parts=lambda a, b: (negative(a), negative(b)),
 )
 absolute = op("abs", arithmetic.absolute, by(lambda y, x: sign(x)), numpy=np.absolute)
 sign: Builder = op("sign", arithmetic.sign)
-maximum = op("maximum", arithmetic.maximum, by(lambda y, a, b: _share(a, b, y)), by(lambda y, a, b: _share(b, a, y)))
-minimum = op("minimum", arithmetic.minimum, by(lambda y, a, b: _share(a, b, y)), by(lambda y, a, b: _share(b, a, y)))
+maximum = op(
+    "maximum",
+    arithmetic.maximum,
+    by(_share, lambda y, a, b: less(a, b)),
+    by(_share, lambda y, a, b: less(b, a)),
+    hazard=HARMLESS,
+)
+minimum = op(
+    "minimum",
+    arithmetic.minimum,
+    by(_share, lambda y, a, b: less(b, a)),
+    by(_share, lambda y, a, b: less(a, b)),
+    hazard=HARMLESS,
+)
 floor_divide = op("floor_divide", arithmetic.floor_divide, costly=True)
 remainder = op(
     "remainder", arithmetic.remainder, unchanged, by(lambda y, a, b: negative(floor_divide(a, b))), costly=True
@@ -129,11 +191,12 @@ sqrt = op(
     by(lambda y, x: divide(0.5, y)),
     numpy=np.sqrt,
     costly=True,
+    hazard=STEEP,
     on_parts=parts_by("sqrt", complex_inverses.sqrt),
 )
 exp = analytic(exponential, complex_exponential, "exp", lambda y, x: y)
 expm1 = analytic(exponential, complex_exponential, "expm1", lambda y, x: exp(x))
-log = analytic(logarithm, complex_inverses, "log", lambda y, x: divide(1, x))
+log = analytic(logarithm, complex_inverses, "log", lambda y, x: divide(1, x), STEEP)
 log1p = analytic(logarithm, complex_inverses, "log1p", lambda y, x: divide(1, add(x, 1)))
 tanh = analytic(hyperbolic, complex_exponential, "tanh", lambda y, x: multiply(subtract(1, y), add(1, y)))
 sigmoid = op("sigmoid", exponential.sigmoid, by(lambda y, x: multiply(y, subtract(1, y))), costly=True)
@@ -154,9 +217,10 @@ erfinv = op(
 power: Builder = op(
     "power",
     lambda a, b: exponential.power(a, b) if is_float(a.dtype) else arithmetic.integer_power(a, b),
-    by(lambda y, a, b: scale(b, power(a, subtract(b, 1)))),
-    by(lambda y, a, b: scale(y, log(select(equal(a, 0), 1, a)))),
+    by(_slope_by_base, _is_flat_in_base),
+    by(lambda y, a, b: multiply(y, log(select(equal(a, 0), 1, a))), lambda y, a, b: equal(a, 0)),
     costly=True,
+    hazard=STEEP,
     on_parts=parts_by("power", complex_inverses.power),
 )
 
@@ -170,7 +234,7 @@ not_equal: Builder = op(
     dtype=bool_,
     on_parts=lambda a, b, c, d: bitwise_or(not_equal(a, c), not_equal(b, d)),
 )
-less = op("less", operator.lt, numpy=np.less, dtype=bool_)
+less: Builder = op("less", operator.lt, numpy=np.less, dtype=bool_)
 less_equal = op("less_equal", operator.le, numpy=np.less_equal, dtype=bool_)
 bitwise_and: Builder = op("bitwise_and", operator.and_, numpy=np.bitwise_and)
 bitwise_or: Builder = op("bitwise_or", operator.or_, numpy=np.bitwise_or)
@@ -182,7 +246,11 @@ shift_right = op("right_shift", arithmetic.shift_right, numpy=np.right_shift)
 SELECT = primitive(
     "where",
     code.select,
-    (None, lambda incoming, y, c, a, b: select(c, incoming, 0), lambda incoming, y, c, a, b: select(c, 0, incoming)),
+    (
+        None,
+        lambda incoming, need, y, c, a, b: picked(c, incoming, need),
+        lambda incoming, need, y, c, a, b: dropped(c, incoming, need),
+    ),
     numpy=lambda result, *values: np.where(*values),
 )
 
@@ -191,6 +259,22 @@ def select(condition: Node, if_true: Node | float, if_false: Node | float) -> No
     model = (if_true if isinstance(if_true, Node) else if_false).type  # type: ignore[union-attr]
     a, b = [x if isinstance(x, Node) else full(model, x) for x in (if_true, if_false)]
     return apply(SELECT, (condition, a, b), (), model)
+
+
+def _is_dropped(y: Node, partial: Node, slope: Node) -> Node:
+    return is_structural(Marked(partial))
+
+
+MARKED_PRODUCT = primitive(
+    "multiply",
+    arithmetic.marked_product,
+    (by(lambda y, a, b: b, _is_dropped), by(lambda y, a, b: a, _is_dropped)),
+    hazard=MULTIPLIES,
+)
+
+
+def marked_product(partial: Node, slope: Node, stored_as: str) -> Node:
+    return apply(MARKED_PRODUCT, (partial, slope), (stored_as,), partial.type)
 
 
 CAST = primitive("astype", arithmetic.convert, (unchanged,), numpy=lambda result, x, dtype: x.astype(dtype, order="C"))

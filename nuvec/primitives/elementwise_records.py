@@ -1,8 +1,8 @@
 """Makes the records of element-wise primitives, and the functions that build their nodes.
 
-Each input of a differentiable op has one chain rule, `(incoming, result, *inputs)`. The Jacobian is diagonal, so the
-same rule carries tangents forward and cotangents back. On complex numbers a rule is that of a holomorphic function, and
-reverse mode conjugates it: a cotangent is the derivative by the real part plus i times that by the imaginary part.
+Each input of a differentiable op has one chain rule, `(incoming, need, result, *inputs)`. The Jacobian is diagonal, so
+the same rule carries tangents forward and cotangents back. On complex numbers a rule is that of a holomorphic function,
+and reverse mode conjugates it: a cotangent is the derivative by the real part plus i times that by the imaginary part.
 """
 
 from __future__ import annotations
@@ -14,45 +14,51 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from nuvec.base.dtypes import DType
+from nuvec.base.dtypes import DType, is_complex, is_half
 from nuvec.base.errors import InvalidTypeError
 from nuvec.graph.node import Node, apply
-from nuvec.graph.primitive import Applied, Batched, Flags, Nodes, Partials, Primitive
+from nuvec.graph.primitive import MULTIPLIES, Applied, Batched, Flags, MarkedPartials, Nodes, Primitive
 from nuvec.primitives.complex_parts import conj, imag, make_complex, real
 from nuvec.primitives.sources import full
 from nuvec.primitives.views import with_batch
+from nuvec.primitives.zeros import Partial, moved
 from nuvec.scalar.code import Scalar
 
-ChainRule: TypeAlias = Callable[..., Node] | None
+ChainRule: TypeAlias = Callable[..., Partial] | None
 Builder: TypeAlias = Callable[..., Node]
 
 
 def primitive(
     name: str, scalar: Callable[..., Scalar] | None, rules: Sequence[ChainRule] = (), **fields: Any
 ) -> Primitive:
-    def chained(rule: Callable[..., Node], incoming: Node, op: Applied) -> Node:
-        nodes = [incoming, op.out, *op.inputs]
+    def chained(rule: Callable[..., Partial], incoming: Partial, need: int, op: Applied) -> Partial:
         # A partial derivative of several steps could overflow a 16-bit float although the result fits.
-        return rule(*map(ew.widen, nodes)) if prim.costly or name == "divide" else rule(*nodes)
+        if (prim.costly or name == "divide") and is_half(op.out.dtype):
+            return rule(moved(ew.widen, incoming), need, *map(ew.widen, [op.out, *op.inputs]))
+        return rule(incoming, need, op.out, *op.inputs)
 
-    def jvp(op: Applied, tangents: Partials) -> Node | None:
+    def jvp(op: Applied, tangents: MarkedPartials) -> Partial | None:
         pairs = zip(rules, tangents, strict=True)
-        terms = [chained(rule, tangent, op) for rule, tangent in pairs if rule and tangent is not None]
-        return ew.cast(reduce(ew.add, terms), op.out.dtype) if terms else None
+        terms = [chained(rule, tangent, op.needs[0], op) for rule, tangent in pairs if rule and tangent is not None]
+        return ew.converted(reduce(ew.added, terms), op.out.dtype) if terms else None
 
-    def vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
-        def pulled(rule: Callable[..., Node]) -> Node:
-            return cotangent if rule is unchanged else conj(chained(rule, conj(cotangent), op))
+    def vjp(op: Applied, cotangent: Partial, wanted: Flags) -> MarkedPartials:
+        def pulled(rule: Callable[..., Partial], need: int) -> Partial:
+            if rule is unchanged:
+                return cotangent
+            if is_complex(op.out.dtype):
+                return moved(conj, chained(rule, moved(conj, cotangent), need, op))
+            return chained(rule, cotangent, need, op)
 
         return [
-            ew.cast(pulled(rule), x.dtype) if rule and is_wanted else None
-            for rule, x, is_wanted in zip(rules, op.inputs, wanted, strict=True)
+            ew.converted(pulled(rule, need), x.dtype) if rule and is_wanted else None
+            for rule, x, is_wanted, need in zip(rules, op.inputs, wanted, op.needs, strict=True)
         ]
 
     def batch(op: Batched) -> Node:
         return apply(prim, tuple(with_batch(op)), op.params, op.types[0].stacked(op.size))
 
-    derivatives: dict[str, Any] = {"jvp": jvp, "vjp": vjp} if rules else {}
+    derivatives: dict[str, Any] = {"jvp": jvp, "vjp": vjp, "takes_marks": True} if rules else {}
     prim = Primitive(name, scalar=scalar, batch=batch, **derivatives, **fields)
     return prim
 
@@ -63,6 +69,7 @@ def op(
     *rules: ChainRule,
     numpy: Any = None,
     costly: bool = False,
+    hazard: int = MULTIPLIES,
     dtype: DType | None = None,
     expand: Callable[..., Nodes | None] | None = None,
     on_parts: Callable[..., Node | Nodes] | None = None,
@@ -77,11 +84,11 @@ def op(
         result = on_parts(*(part(z) for z in inputs for part in (real, imag)))
         return [result if isinstance(result, Node) else make_complex(*result)]
 
-    on_reals = primitive(name, scalar, rules, numpy=numpy, costly=costly, expand=expand)
+    on_reals = primitive(name, scalar, rules, numpy=numpy, costly=costly, hazard=hazard, expand=expand)
     on_complex = on_reals if expand else None
     if on_parts is not None:
         exact = numpy if numpy in (np.add, np.subtract, np.negative, np.equal, np.not_equal) else None
-        on_complex = primitive(name, None, rules, numpy=exact, costly=costly, expand=from_parts)
+        on_complex = primitive(name, None, rules, numpy=exact, costly=costly, hazard=hazard, expand=from_parts)
 
     def build(*operands: Any) -> Node:
         model = operands[0].type if isinstance(operands[0], Node) else operands[1].type
@@ -104,22 +111,33 @@ def parts_by(name: str, recipe: Callable[..., tuple[Scalar, Scalar]]) -> Callabl
     return lambda *parts: (real_part(*parts), imag_part(*parts))
 
 
-def analytic(real_recipes: ModuleType, complex_recipes: ModuleType, name: str, slope: Callable[..., Node]) -> Builder:
+def analytic(
+    real_recipes: ModuleType,
+    complex_recipes: ModuleType,
+    name: str,
+    slope: Callable[..., Node],
+    hazard: int = MULTIPLIES,
+) -> Builder:
     """A function of one real or complex number, whose recipes go by its name. `slope` takes `(result, input)`."""
     on_parts = parts_by(name, getattr(complex_recipes, name))
-    return op(name, getattr(real_recipes, name), by(slope), costly=True, on_parts=on_parts)
+    return op(name, getattr(real_recipes, name), by(slope), costly=True, hazard=hazard, on_parts=on_parts)
 
 
 def needs_real(dtype: DType) -> InvalidTypeError:
     return InvalidTypeError("", f"needs real numbers, not {dtype}; take nv.real, nv.imag or nv.abs first")
 
 
-def by(partial: Callable[..., Any]) -> ChainRule:
-    """The chain rule of a partial derivative `(result, *inputs)`."""
-    return lambda incoming, *nodes: ew.scale(incoming, partial(*nodes))
+def by(slope: Callable[..., Node], zero_if: Callable[..., Node] | None = None) -> ChainRule:
+    """The chain rule of a partial derivative, and where it is a structural zero. Both take `(result, *inputs)`."""
+
+    def rule(incoming: Partial, need: int, *nodes: Node) -> Partial:
+        product = ew.chain(incoming, slope(*nodes), need)
+        return product if zero_if is None else ew.dropped(zero_if(*nodes), product, need)
+
+    return rule
 
 
-def unchanged(incoming: Node, *nodes: Node) -> Node:
+def unchanged(incoming: Partial, need: int, *nodes: Node) -> Partial:
     return incoming
 
 

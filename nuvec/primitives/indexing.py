@@ -16,10 +16,12 @@ from nuvec.base.dtypes import NumpyArray, int64, is_bfloat16, is_complex, uint16
 from nuvec.base.layout import Layout, Shape
 from nuvec.base.limits import MAX_AXES
 from nuvec.graph.node import Node, Type, apply, connect
-from nuvec.graph.primitive import Applied, Batched, Flags, Nodes, Partials, Primitive
+from nuvec.graph.primitive import Applied, Batched, Flags, MarkedPartials, Nodes, Primitive
 from nuvec.primitives import elementwise as ew
-from nuvec.primitives.sources import full, iota, or_zeros, zeros
+from nuvec.primitives.reductions import hazard_by_kind, loses, tie_share
+from nuvec.primitives.sources import full, iota, zeros
 from nuvec.primitives.views import broadcast, move_axis, reshape, transpose, with_batch
+from nuvec.primitives.zeros import Partial, moved
 
 
 def other_axes(rank: int, axes: Sequence[int]) -> list[int]:
@@ -63,20 +65,31 @@ def _gather_batch(op: Batched) -> Node:
     return gather(x, [positions_along(0, indices[0].shape, x.device), *indices], [0, *shifted])
 
 
+def _gathered(x: Partial, indices: Nodes, axes: Sequence[int]) -> Partial:
+    return moved(lambda node: gather(node, indices, axes), x)
+
+
+def _scattered(
+    kind: str, x: Partial | Type, values: Partial | Type, indices: Nodes, axes: Sequence[int], need: int
+) -> Partial:
+    return moved(lambda a, b: scatter(kind, a, b, indices, axes), x, values, need=need)
+
+
 GATHER = Primitive(
     "gather",
     numpy=_gather_numpy,
-    jvp=lambda op, tangents: gather(tangents[0], op.inputs[1:], *op.params),  # type: ignore[arg-type]
+    jvp=lambda op, tangents: _gathered(tangents[0], op.inputs[1:], *op.params),
     vjp=lambda op, cotangent, wanted: [
-        scatter("sum", zeros(op.inputs[0].type), cotangent, op.inputs[1:], *op.params),
+        _scattered("sum", op.inputs[0].type, cotangent, op.inputs[1:], op.params[0], op.needs[0]),
         *(None for _ in op.inputs[1:]),
     ],
+    takes_marks=True,
     batch=_gather_batch,
 )
 
 
-def _scatter_partials(op: Applied) -> tuple[Node, Node]:
-    """For prod, max and min: the derivative of each result by its element of `x`, and by each of its values."""
+def _scatter_slopes(op: Applied) -> list[tuple[Node, Node | None]]:
+    """For prod, max and min: each result's slope by its element of `x` and by its values, and which of those lose."""
     (x, values, *indices), (kind, axes) = op.inputs, op.params
 
     def at_values(per_place: Node) -> Node:
@@ -97,19 +110,24 @@ def _scatter_partials(op: Applied) -> tuple[Node, Node]:
         zero_factors = ew.select(is_zero, values, 0)
         lone_zero = ew.subtract(at_values(scatter("sum", zeros(x.type), zero_factors, indices, axes)), zero_factors)
         with_zeros = ew.select(ew.equal(other_zeros, 1), ew.multiply(others, lone_zero), 0)
-        return product(values), ew.select(ew.equal(other_zeros, 0), others, with_zeros)
-    x_wins, value_wins = ew.equal(x, op.out), ew.equal(values, at_values(op.out))
-    share = ew.divide(1, count(ew.cast(x_wins, x.dtype), value_wins))
-    return ew.select(x_wins, share, 0), ew.select(value_wins, at_values(share), 0)
+        return [(product(values), None), (ew.select(ew.equal(other_zeros, 0), others, with_zeros), None)]
+    x_loses, value_loses = loses(kind, x, op.out), loses(kind, values, at_values(op.out))
+    share = tie_share(op.out, count(ew.cast(ew.invert(x_loses), x.dtype), ew.invert(value_loses)))
+    return [(share, x_loses), (at_values(share), value_loses)]
 
 
-def _scatter_jvp(op: Applied, tangents: Partials) -> Node:
-    (x, values, *indices), (kind, axes) = op.inputs, op.params
-    of_x, of_values = or_zeros(tangents[0], x.type), or_zeros(tangents[1], values.type)
-    if kind in ("set", "sum"):
-        return scatter(kind, of_x, of_values, indices, axes)
-    by_x, by_values = _scatter_partials(op)
-    return scatter("sum", ew.scale(of_x, by_x), ew.scale(of_values, by_values), indices, axes)
+def _weighted(incoming: Partial, slope: Node, is_loser: Node | None, need: int) -> Partial:
+    product = ew.chain(incoming, slope, need)
+    return product if is_loser is None else ew.dropped(is_loser, product, need)
+
+
+def _scatter_jvp(op: Applied, tangents: MarkedPartials) -> Partial:
+    (x, values, *indices), (kind, axes), (need,) = op.inputs, op.params, op.needs
+    of_x, of_values = tangents[:2]
+    if kind not in ("set", "sum"):
+        pairs = zip((of_x, of_values), _scatter_slopes(op), strict=True)
+        kind, (of_x, of_values) = "sum", (tangent and _weighted(tangent, *slope, need) for tangent, slope in pairs)
+    return _scattered(kind, of_x or x.type, of_values or values.type, indices, axes, need)
 
 
 def _is_last_write(x: Node, indices: Nodes, axes: Sequence[int], shape: Shape) -> Node:
@@ -120,16 +138,16 @@ def _is_last_write(x: Node, indices: Nodes, axes: Sequence[int], shape: Shape) -
     return broadcast(reshape(is_last, (*order.shape, *(1,) * (len(shape) - order.ndim))), shape)
 
 
-def _scatter_vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
+def _scatter_vjp(op: Applied, cotangent: Partial, wanted: Flags) -> MarkedPartials:
     (x, values, *indices), (kind, axes) = op.inputs, op.params
-    to_x, to_values = cotangent, gather(cotangent, indices, axes)
+    to_x, to_values = cotangent, _gathered(cotangent, indices, axes)
     if kind == "set":
-        to_x = scatter("set", cotangent, zeros(values.type), indices, axes)
+        to_x = _scattered("set", cotangent, values.type, indices, axes, op.needs[0])
         if indices[0].type.size > 1:
-            to_values = ew.select(_is_last_write(x, indices, axes, values.shape), to_values, 0)
+            to_values = ew.picked(_is_last_write(x, indices, axes, values.shape), to_values, op.needs[1])
     elif kind != "sum":
-        by_x, by_values = _scatter_partials(op)
-        to_x, to_values = ew.scale(to_x, ew.conj(by_x)), ew.scale(to_values, ew.conj(by_values))
+        terms = zip((to_x, to_values), _scatter_slopes(op), op.needs, strict=False)
+        to_x, to_values = (_weighted(term, ew.conj(slope), loser, need) for term, (slope, loser), need in terms)
     return [to_x, to_values, *(None for _ in indices)]
 
 
@@ -141,7 +159,9 @@ def _scatter_batch(op: Batched) -> Node:
     return scatter(kind, x, values, [positions_along(0, indices[0].shape, x.device), *indices], [0, *shifted])
 
 
-SCATTER = Primitive("scatter", jvp=_scatter_jvp, vjp=_scatter_vjp, batch=_scatter_batch)
+SCATTER = Primitive(
+    "scatter", jvp=_scatter_jvp, vjp=_scatter_vjp, takes_marks=True, hazard=hazard_by_kind, batch=_scatter_batch
+)
 
 
 def strided(x: Node, layout: Layout) -> Node:
@@ -160,27 +180,21 @@ def _strided_numpy(result: Type, x: NumpyArray, layout: Layout) -> NumpyArray:
     return np.lib.stride_tricks.as_strided(raw, result.shape, in_bytes.strides, writeable=False).view(x.dtype)
 
 
-def _strided_vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
+def _strided_vjp(op: Applied, cotangent: Partial, wanted: Flags) -> MarkedPartials:
     (x,), (layout,) = op.inputs, op.params
     places, outer = full(Type(layout.shape, int64, x.device), layout.offset), x.ndim - 1
     for axis, stride in enumerate(layout.strides):
         places = ew.add(places, ew.multiply(positions_along(axis, layout.shape, x.device), stride))
-    return [
-        scatter(
-            "sum",
-            zeros(x.type),
-            transpose(cotangent, [*range(outer, cotangent.ndim), *range(outer)]),
-            [places],
-            [outer],
-        )
-    ]
+    values = moved(lambda y: transpose(y, [*range(outer, y.ndim), *range(outer)]), cotangent)
+    return [_scattered("sum", x.type, values, [places], [outer], op.needs[0])]
 
 
 STRIDED = Primitive(
     "as_strided",
     view=_strided_view,
     numpy=_strided_numpy,
-    jvp=lambda op, tangents: strided(tangents[0], *op.params),  # type: ignore[arg-type]
+    jvp=lambda op, tangents: moved(lambda x: strided(x, *op.params), tangents[0]),
     vjp=_strided_vjp,
+    takes_marks=True,
     batch=lambda op: strided(op.inputs[0], *op.params),
 )

@@ -11,12 +11,14 @@ from nuvec.base.devices import Device
 from nuvec.base.dtypes import extremes, uint32
 from nuvec.base.layout import Shape
 from nuvec.graph.node import Node, Type, apply
-from nuvec.graph.primitive import Applied, Flags, Nodes, Partials, Primitive
+from nuvec.graph.primitive import Applied, Flags, MarkedPartials, Nodes, Primitive
 from nuvec.primitives import elementwise as ew
+from nuvec.primitives.reductions import loses, tie_share
 from nuvec.primitives.reductions import reduce as reduce_axes
 from nuvec.primitives.sources import full, iota, zeros
 from nuvec.primitives.views import broadcast, reshape, window
 from nuvec.primitives.windows import Slide, Slides, with_margins
+from nuvec.primitives.zeros import Marked, Partial, marked, moved, unmarked
 
 _MOST_TAPS = 32  # that one kernel reads, and that have a bit each in the gradient
 
@@ -73,34 +75,41 @@ def _expand(inputs: Nodes, slides: Slides) -> Nodes:
     return [reduce(ew.maximum, _taps(inputs[0], slides))]
 
 
-def _winners(op: Applied) -> list[Node]:
-    return [ew.equal(tap, op.out) for tap in _taps(op.inputs[0], *op.params)]
+def _losers(op: Applied) -> list[Node]:
+    return [loses("max", tap, op.out) for tap in _taps(op.inputs[0], *op.params)]
 
 
-def _share(op: Applied) -> Node:
-    return ew.divide(1, reduce(ew.add, [ew.cast(wins, op.out.dtype) for wins in _winners(op)]))
+def _shared(incoming: Partial, op: Applied) -> Partial:
+    winners = reduce(ew.add, [ew.select(lost, 0, full(op.out.type, 1)) for lost in _losers(op)])
+    return ew.chain(incoming, tie_share(op.out, winners), op.needs[0])
 
 
-def _jvp(op: Applied, tangents: Partials) -> Node:
-    assert tangents[0] is not None
-    pairs = zip(_winners(op), _taps(tangents[0], *op.params), strict=True)
-    return ew.scale(reduce(ew.add, [ew.select(wins, tangent, 0) for wins, tangent in pairs]), _share(op))
+def _jvp(op: Applied, tangents: Sequence[Partial]) -> Partial:
+    def total(tangent: Node, zero: Node) -> Node:
+        pairs = zip(_losers(op), _taps(tangent, *op.params), strict=True)
+        return reduce(ew.add, [ew.select(lost, zero, tap) for lost, tap in pairs])
+
+    return _shared(moved(total, tangents[0], op.out.type, need=op.needs[0]), op)
 
 
-def _vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
+def _vjp(op: Applied, cotangent: Partial, wanted: Flags) -> MarkedPartials:
+    shares = _shared(cotangent, op)
+    if op.needs[0]:
+        return [Marked(_to_winners(op, marked(shares).node, -0.0))]
+    return [_to_winners(op, unmarked(shares), 0.0)]
+
+
+def _to_winners(op: Applied, shares: Node, zero: float) -> Node:
     """Each window notes its winning taps as bits, and each pixel gathers from the windows that it won.
 
     An axis of pixels is split into (cell, pixel in the cell), a cell being one stride, so that all is element-wise.
     """
     (x,), (slides,) = op.inputs, op.params
     rank, lead, ones = len(slides), x.ndim - len(slides) - 1, [1] * len(slides)
-    flags = [ew.select(wins, full(wins.type.with_dtype(uint32), 1 << tap), 0) for tap, wins in enumerate(_winners(op))]
+    flags = [ew.select(lost, 0, full(lost.type.with_dtype(uint32), 1 << tap)) for tap, lost in enumerate(_losers(op))]
     reaches = [(s.taps - 1) * s.dilation // s.stride for s in slides]
     cells = [s.positions + reach for s, reach in zip(slides, reaches, strict=True)]
-    noted = [
-        with_margins(y, [(r, r) for r in reaches], lead)
-        for y in (reduce(ew.bitwise_or, flags), ew.scale(cotangent, _share(op)))
-    ]
+    noted = [with_margins(y, [(r, r) for r in reaches], lead) for y in (reduce(ew.bitwise_or, flags), shares)]
     shape = _around(x, [n for count, s in zip(cells, slides, strict=True) for n in (count, s.stride)], rank)
     terms = []
     for lags in product(*(dict.fromkeys(tap * s.dilation // s.stride for tap in range(s.taps)) for s in slides)):
@@ -108,12 +117,12 @@ def _vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
         by_cell = _around(x, [n for count in cells for n in (count, 1)], rank)
         won, share = (broadcast(reshape(_part(y, starts, ones, cells), by_cell), shape) for y in noted)
         terms.append(
-            ew.select(ew.equal(ew.bitwise_and(won, broadcast(_bits(slides, lags, x.device), shape)), 0), 0, share)
+            ew.select(ew.equal(ew.bitwise_and(won, broadcast(_bits(slides, lags, x.device), shape)), 0), zero, share)
         )
     covered = [count * s.stride for count, s in zip(cells, slides, strict=True)]
     kept = [min(count, s.pixels) for count, s in zip(covered, slides, strict=True)]
     result = _part(reshape(reduce(ew.add, terms), _around(x, covered, rank)), [0] * rank, ones, kept)
-    return [with_margins(result, [(0, s.pixels - count) for count, s in zip(kept, slides, strict=True)], lead)]
+    return with_margins(result, [(0, s.pixels - count) for count, s in zip(kept, slides, strict=True)], lead, zero)
 
 
 def _bits(slides: Slides, lags: Sequence[int], device: Device) -> Node:
@@ -128,4 +137,6 @@ def _bits(slides: Slides, lags: Sequence[int], device: Device) -> Node:
     return bits
 
 
-MAX_POOL = Primitive("max_pool", expand=_expand, jvp=_jvp, vjp=_vjp, batch=lambda op: _bind(op.inputs[0], *op.params))
+MAX_POOL = Primitive(
+    "max_pool", expand=_expand, jvp=_jvp, vjp=_vjp, takes_marks=True, batch=lambda op: _bind(op.inputs[0], *op.params)
+)

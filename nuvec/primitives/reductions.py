@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
+from math import nan, prod
 
 from nuvec.base.dtypes import is_complex, is_half
 from nuvec.graph.node import Node, connect
-from nuvec.graph.primitive import Applied, Flags, Partials, Primitive
+from nuvec.graph.primitive import HARMLESS, MULTIPLIES, Applied, Flags, MarkedPartials, Primitive
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.sources import full
 from nuvec.primitives.views import broadcast, concat, expand, reshape, slice_axis, transpose
+from nuvec.primitives.zeros import Partial, moved
 
 
 def reduce(kind: str, x: Node, axes: Sequence[int]) -> Node:
@@ -73,27 +74,46 @@ def _product_of_others(x: Node, axis: int) -> Node:
     return slice_axis(concat([ew.multiply(others, high), ew.multiply(others, low)], axis), axis, 0, length)
 
 
-def _weighted(incoming: Node, op: Applied) -> Node:
+def loses(kind: str, x: Node, extreme: Node) -> Node:
+    """Whether `x` has no part in its "max" or "min". Nothing loses to NaN, so a derivative does not hide one."""
+    return ew.less(x, extreme) if kind == "max" else ew.less(extreme, x)
+
+
+def tie_share(extreme: Node, winners: Node) -> Node:
+    return ew.select(ew.equal(extreme, extreme), ew.divide(1, winners), nan)
+
+
+def hazard_by_kind(kind: str, *params: object) -> int:
+    return MULTIPLIES if kind in ("prod", "affine") else HARMLESS
+
+
+def _weighted(incoming: Partial, op: Applied) -> Partial:
     """`incoming`, which has the input's shape, times each element's partial derivative."""
-    (x,), (kind, axis) = op.inputs, op.params
+    (x,), (kind, axis), (need,) = op.inputs, op.params, op.needs
     if kind == "sum":
         return incoming
-    wide = ew.widen(incoming)
+    wide = moved(ew.widen, incoming)
     if kind == "prod":
-        return ew.cast(ew.scale(wide, _product_of_others(ew.widen(x), axis)), x.dtype)
-    is_winner = ew.equal(x, unreduced(op.out, x, axis))
-    share = ew.divide(1, reduce("sum", ew.cast(is_winner, wide.dtype), [axis]))
-    return ew.cast(ew.scale(wide, ew.select(is_winner, unreduced(share, x, axis), 0)), x.dtype)
+        return ew.converted(ew.chain(wide, _product_of_others(ew.widen(x), axis), need), x.dtype)
+    is_loser = loses(kind, x, unreduced(op.out, x, axis))
+    share = tie_share(op.out, reduce("sum", ew.select(is_loser, 0, full(ew.widen(x).type, 1)), [axis]))
+    return ew.converted(ew.dropped(is_loser, ew.chain(wide, unreduced(share, x, axis), need), need), x.dtype)
 
 
-def _jvp(op: Applied, tangents: Partials) -> Node:
-    return reduce("sum", _weighted(tangents[0], op), [op.params[1]])  # type: ignore[arg-type]
+def _jvp(op: Applied, tangents: Sequence[Partial]) -> Partial:
+    return moved(lambda x: reduce("sum", x, [op.params[1]]), _weighted(tangents[0], op))
 
 
-def _vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
-    return [_weighted(unreduced(cotangent, op.inputs[0], op.params[1]), op)]
+def _vjp(op: Applied, cotangent: Partial, wanted: Flags) -> MarkedPartials:
+    return [_weighted(moved(lambda x: unreduced(x, op.inputs[0], op.params[1]), cotangent), op)]
 
 
 REDUCE = Primitive(
-    "reduce", jvp=_jvp, vjp=_vjp, batch=lambda op: reduce(op.params[0], op.inputs[0], [op.params[1] + 1]), costly=True
+    "reduce",
+    jvp=_jvp,
+    vjp=_vjp,
+    takes_marks=True,
+    hazard=hazard_by_kind,
+    batch=lambda op: reduce(op.params[0], op.inputs[0], [op.params[1] + 1]),
+    costly=True,
 )

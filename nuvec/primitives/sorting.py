@@ -17,6 +17,7 @@ from nuvec.primitives.indexing import gather, positions_along, scatter
 from nuvec.primitives.reductions import reduce
 from nuvec.primitives.sources import zeros
 from nuvec.primitives.views import broadcast, concat, expand, reshape, slice_axis, with_batch
+from nuvec.primitives.zeros import moved
 
 _SMALLEST_GROUP = 8
 
@@ -167,8 +168,9 @@ def _bisect_batch(op: Batched) -> Node:
 SORT = Primitive(
     "sort",
     expand=_expand_sort,
-    jvp=lambda op, tangents: pick(tangents[0], argsort(op.inputs[0], *op.params)),  # type: ignore[arg-type]
-    vjp=lambda op, cotangent, wanted: [put_back(cotangent, argsort(op.inputs[0], *op.params))],
+    jvp=lambda op, tangents: moved(lambda x: pick(x, argsort(op.inputs[0], *op.params)), tangents[0]),
+    vjp=lambda op, cotangent, wanted: [moved(lambda x: put_back(x, argsort(op.inputs[0], *op.params)), cotangent)],
+    takes_marks=True,
     batch=lambda op: sort(op.inputs[0], *op.params),
     costly=True,
 )

@@ -10,9 +10,10 @@ from functools import cache, partial
 
 from nuvec.base.dtypes import is_complex
 from nuvec.graph.node import Node
+from nuvec.graph.primitive import STEEP
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.elementwise import add, divide, multiply, negative, subtract
-from nuvec.primitives.elementwise_records import Builder, analytic, by, op
+from nuvec.primitives.elementwise_records import Builder, analytic, by, op, unchanged
 from nuvec.scalar import (
     algebraic,
     arithmetic,
@@ -72,13 +73,13 @@ def _share_of_sum(own: Node, other: Node) -> Node:
 
 
 exp2 = analytic(exponential, complex_exponential, "exp2", lambda y, x: multiply(y, LOG_2))
-log2 = analytic(logarithm, complex_inverses, "log2", lambda y, x: divide(1 / LOG_2, x))
-log10 = analytic(logarithm, complex_inverses, "log10", lambda y, x: divide(1 / LOG_10, x))
+log2 = analytic(logarithm, complex_inverses, "log2", lambda y, x: divide(1 / LOG_2, x), STEEP)
+log10 = analytic(logarithm, complex_inverses, "log10", lambda y, x: divide(1 / LOG_10, x), STEEP)
 tan = analytic(trigonometric, complex_exponential, "tan", lambda y, x: add(1, multiply(y, y)))
 sinh: Builder = analytic(hyperbolic, complex_exponential, "sinh", lambda y, x: cosh(x))
 cosh: Builder = analytic(hyperbolic, complex_exponential, "cosh", lambda y, x: sinh(x))
-asin = analytic(inverse_trigonometric, complex_inverses, "asin", lambda y, x: _asin_slope(x))
-acos = analytic(inverse_trigonometric, complex_inverses, "acos", lambda y, x: negative(_asin_slope(x)))
+asin = analytic(inverse_trigonometric, complex_inverses, "asin", lambda y, x: _asin_slope(x), STEEP)
+acos = analytic(inverse_trigonometric, complex_inverses, "acos", lambda y, x: negative(_asin_slope(x)), STEEP)
 atan = analytic(
     inverse_trigonometric,
     complex_inverses,
@@ -91,7 +92,7 @@ asinh = analytic(
     "asinh",
     lambda y, x: _asin_slope(_times_i(x)) if is_complex(x.dtype) else divide(1, hypot(x, 1)),
 )
-acosh = analytic(hyperbolic, complex_inverses, "acosh", lambda y, x: _over_roots(subtract(x, 1), _plus_one(x)))
+acosh = analytic(hyperbolic, complex_inverses, "acosh", lambda y, x: _over_roots(subtract(x, 1), _plus_one(x)), STEEP)
 atanh = analytic(hyperbolic, complex_inverses, "atanh", lambda y, x: _atanh_slope(x))
 
 atan2 = op(
@@ -111,8 +112,8 @@ logaddexp = op(
     by(lambda y, a, b: _share_of_sum(b, a)),
     costly=True,
 )
-half_power = op("power", algebraic.half_power, by(lambda y, x: divide(0.5, y)), costly=True)
-cbrt: Builder = op("cbrt", exponential.cbrt, by(lambda y, x: divide(1 / 3, multiply(y, y))), costly=True)
+half_power = op("power", algebraic.half_power, by(lambda y, x: divide(0.5, y)), costly=True, hazard=STEEP)
+cbrt: Builder = op("cbrt", exponential.cbrt, by(lambda y, x: divide(1 / 3, multiply(y, y))), costly=True, hazard=STEEP)
 erfc = op(
     "erfc",
     error_function.erfc,
@@ -133,9 +134,9 @@ copysign = op("copysign", arithmetic.copy_sign, by(lambda y, a, b: multiply(ew.s
 fmod: Builder = op(
     "fmod",
     algebraic.fmod,
-    lambda incoming, y, a, b: incoming,
+    unchanged,
     by(lambda y, a, b: ew.rint(divide(subtract(y, a), b))),
     costly=True,
 )
 # The second operand's value, with the first one's derivative.
-nudged = op("nextafter", lambda x, value: value, lambda incoming, y, x, value: incoming, None)
+nudged = op("nextafter", lambda x, value: value, unchanged, None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,10 @@ from nuvec.base.dtypes import NumpyArray
 from nuvec.base.layout import Layout, Shape
 from nuvec.base.room import CHECKED_BYTES, require_room
 from nuvec.graph.node import Node, Type, apply, connect
-from nuvec.graph.primitive import Applied, Batched, Flags, Partials, Primitive
+from nuvec.graph.primitive import Applied, Batched, Flags, MarkedPartials, Primitive
 from nuvec.graph.scope import Scope
-from nuvec.primitives.sources import CONSTANT, constant, or_zeros, zeros
+from nuvec.primitives.sources import CONSTANT, constant
+from nuvec.primitives.zeros import Partial, moved
 
 _MAX_COPIED_BROADCAST = 1 << 10  # elements; NumPy copies this many faster than it makes the view
 
@@ -32,8 +33,9 @@ def _view(
         name,
         view=view,
         numpy=numpy,
-        jvp=lambda op, tangents: _viewed(prim, tangents[0], op.out.shape, *op.params),  # type: ignore[arg-type]
-        vjp=lambda op, cotangent, wanted: [transposed(cotangent, op.inputs[0], *op.params)],
+        jvp=lambda op, tangents: moved(lambda x: _viewed(prim, x, op.out.shape, *op.params), tangents[0]),
+        vjp=lambda op, cotangent, wanted: [moved(lambda x: transposed(x, op.inputs[0], *op.params), cotangent)],
+        takes_marks=True,
         batch=lambda op: batch(op.inputs[0], (op.size, *op.types[0].shape), *op.params),
     )
     return prim
@@ -145,12 +147,14 @@ BROADCAST = _view(
     _unbroadcast,
     lambda x, shape: broadcast(reshape(x, (shape[0], *(1,) * (len(shape) - x.ndim), *x.shape[1:])), shape),
 )
-SLICE = _view(
+SLICE: Primitive = Primitive(
     "slice",
-    lambda layout, shape, starts, steps: layout.window(starts, steps, shape),
-    lambda result, x, starts, steps: x[_slices(starts, steps, result.shape)],
-    lambda cotangent, x, starts, steps: update(zeros(x.type), cotangent, starts, steps),
-    lambda x, shape, starts, steps: window(x, (0, *starts), (1, *steps), shape),
+    view=lambda layout, shape, starts, steps: layout.window(starts, steps, shape),
+    numpy=lambda result, x, starts, steps: x[_slices(starts, steps, result.shape)],
+    jvp=lambda op, tangents: moved(lambda x: _viewed(SLICE, x, op.out.shape, *op.params), tangents[0]),
+    vjp=lambda op, cotangent, wanted: [_updated(op, op.inputs[0].type, cotangent, op.needs[0])],
+    takes_marks=True,
+    batch=lambda op: window(op.inputs[0], (0, *op.params[0]), (1, *op.params[1]), (op.size, *op.types[0].shape)),
 )
 ENTER = _view("enter", lambda layout, shape: layout, lambda result, x: x, lambda cotangent, x: cotangent, reshape)
 STOP_GRADIENT = Primitive(
@@ -182,13 +186,19 @@ def _update_numpy(result: Type, x: NumpyArray, values: NumpyArray, starts: Shape
     return changed
 
 
-def _update_jvp(op: Applied, tangents: Partials) -> Node:
-    return update(or_zeros(tangents[0], op.out.type), or_zeros(tangents[1], op.inputs[1].type), *op.params)
+def _updated(op: Applied, around: Partial | Type, part: Partial | Type, need: int) -> Partial:
+    starts, steps = op.params
+    return moved(lambda x, values: update(x, values, starts, steps), around, part, need=need)
 
 
-def _update_vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
+def _update_jvp(op: Applied, tangents: MarkedPartials) -> Partial:
+    return _updated(op, tangents[0] or op.out.type, tangents[1] or op.inputs[1].type, op.needs[0])
+
+
+def _update_vjp(op: Applied, cotangent: Partial, wanted: Flags) -> MarkedPartials:
     (starts, steps), values = op.params, op.inputs[1]
-    return update(cotangent, zeros(values.type), starts, steps), window(cotangent, starts, steps, values.shape)
+    part = moved(lambda x: window(x, starts, steps, values.shape), cotangent)
+    return _updated(op, cotangent, values.type, op.needs[0]), part
 
 
 def _update_batch(op: Batched) -> Node:
@@ -196,7 +206,9 @@ def _update_batch(op: Batched) -> Node:
     return update(x, values, (0, *starts), (1, *steps))
 
 
-UPDATE = Primitive("update", numpy=_update_numpy, jvp=_update_jvp, vjp=_update_vjp, batch=_update_batch)
+UPDATE = Primitive(
+    "update", numpy=_update_numpy, jvp=_update_jvp, vjp=_update_vjp, takes_marks=True, batch=_update_batch
+)
 
 
 def concat(parts: Sequence[Node], axis: int) -> Node:
@@ -207,10 +219,16 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
     return apply(CONCAT, tuple(parts), (axis,), parts[0].type.with_shape(shape))
 
 
-def _concat_vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
+def _concat_jvp(op: Applied, tangents: MarkedPartials) -> Partial:
+    parts = [tangent or x.type for tangent, x in zip(tangents, op.inputs, strict=True)]
+    return moved(lambda *nodes: concat(nodes, *op.params), *parts, need=op.needs[0])
+
+
+def _concat_vjp(op: Applied, cotangent: Partial, wanted: Flags) -> MarkedPartials:
     (axis,), start, pieces = op.params, 0, []
     for part, is_wanted in zip(op.inputs, wanted, strict=True):
-        pieces.append(slice_axis(cotangent, axis, start, start + part.shape[axis]) if is_wanted else None)
+        cut = partial(slice_axis, axis=axis, start=start, stop=start + part.shape[axis])
+        pieces.append(moved(cut, cotangent) if is_wanted else None)
         start += part.shape[axis]
     return pieces
 
@@ -218,10 +236,9 @@ def _concat_vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
 CONCAT = Primitive(
     "concat",
     numpy=lambda result, *args: np.concatenate(args[:-1], args[-1]),
-    jvp=lambda op, tangents: concat(
-        [or_zeros(t, x.type) for t, x in zip(tangents, op.inputs, strict=True)], *op.params
-    ),
+    jvp=_concat_jvp,
     vjp=_concat_vjp,
+    takes_marks=True,
     batch=lambda op: concat(with_batch(op), op.params[0] + 1),
 )
 
@@ -235,7 +252,8 @@ def transfer(x: Node, device: Device) -> Node:
 
 TRANSFER = Primitive(
     "to_device",
-    jvp=lambda op, tangents: transfer(tangents[0], op.out.device),  # type: ignore[arg-type]
-    vjp=lambda op, cotangent, wanted: [transfer(cotangent, op.inputs[0].device)],
+    jvp=lambda op, tangents: moved(lambda x: transfer(x, op.out.device), tangents[0]),
+    vjp=lambda op, cotangent, wanted: [moved(lambda x: transfer(x, op.inputs[0].device), cotangent)],
+    takes_marks=True,
     batch=lambda op: transfer(op.inputs[0], op.types[0].device),
 )

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from nuvec.base.dtypes import DType, bool_, canonical, extremes, is_float, is_integer
+from nuvec.base.dtypes import DType, bool_, canonical, extremes, from_bits, is_float, is_integer
 from nuvec.scalar.algebraic import fmod
-from nuvec.scalar.code import Scalar, rarely, select
+from nuvec.scalar.code import Scalar, select
 
 
 def maximum(a: Scalar, b: Scalar) -> Scalar:
@@ -33,10 +33,19 @@ def sign(x: Scalar) -> Scalar:
     return positive if x.dtype.kind == "u" else select(x < 0, -1, positive)
 
 
-def scale(a: Scalar, b: Scalar) -> Scalar:
-    """`a * b`, except that zero times anything is zero."""
-    product = a * b
-    return rarely(product.ne(product), lambda a, b: select(a.eq(0) | b.eq(0), 0, a * b), [a, b], product)
+def marked_product(partial: Scalar, slope: Scalar, stored_as: str) -> Scalar:
+    """`partial * slope`, but zero where `partial` is -0.0.
+
+    With the name of a dtype, that zero is -0.0, and no other result is, even once it is rounded to that dtype.
+    """
+    word = canonical(f"i{partial.dtype.itemsize}")
+    is_structural, product = partial.bitcast(word).eq(extremes(word)[0]), partial * slope
+    if not stored_as:
+        return select(is_structural, 0, product)
+    if stored_as == partial.dtype.name:
+        return select(is_structural, -0.0, product + 0.0)
+    underflows = abs(product) <= float(from_bits(1, canonical(stored_as))) / 2
+    return select(is_structural, -0.0, select(underflows, 0, product))
 
 
 def copy_sign(magnitude: Scalar, signed: Scalar) -> Scalar:

@@ -15,7 +15,7 @@ from nuvec.base.dtypes import is_complex, is_float, is_inexact
 from nuvec.base.errors import InvalidTypeError, InvalidValueError, TreeError
 from nuvec.control.lists import pick, spread
 from nuvec.graph.node import Node, failed, first_failure
-from nuvec.graph.primitive import Nodes, Partials
+from nuvec.graph.primitive import MarkedPartials, Nodes, Partials
 from nuvec.graph.scope import Scope
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives import views
@@ -85,7 +85,7 @@ class _Reverse:
         )
         self.value, self.aux = followed.finish(self._linear.outputs)
 
-    def pull(self, cotangents: Partials) -> list[Node]:
+    def pull(self, cotangents: MarkedPartials) -> list[Node]:
         followed = self.followed
         if error := first_failure([*followed.results, *followed.originals]):
             return [failed(error)] * len(followed.originals)
@@ -98,7 +98,7 @@ def _for_all_leaves(followed: Followed, gradients: Partials) -> list[Node]:
     return [or_zeros(node, x.type) for node, x in pairs]
 
 
-def _push(followed: Followed, tangents: Partials) -> list[Node]:
+def _push(followed: Followed, tangents: MarkedPartials) -> list[Node]:
     if error := first_failure([*followed.results, *followed.originals]):
         return [failed(error)] * len(followed.results)
     given = [*pick(tangents, followed.is_followed), *(None for _ in followed.captured)]
@@ -211,7 +211,9 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     return (reverse.value, pullback, reverse.aux)[: 2 + bool(has_aux)]
 
 
-def _along_basis(linear: Callable[[Partials], Nodes], sources: Nodes, index: int, *, is_reverse: bool) -> list[Node]:
+def _along_basis(
+    linear: Callable[[MarkedPartials], Nodes], sources: Nodes, index: int, *, is_reverse: bool
+) -> list[Node]:
     """A linear map of each unit vector of one source. The results have that source's axes first.
 
     A complex source has imaginary units too. They make both modes give the same Jacobian.
@@ -222,7 +224,12 @@ def _along_basis(linear: Callable[[Partials], Nodes], sources: Nodes, index: int
 
     def column(unit: list[Node]) -> Nodes:
         def along(direction: Node) -> Nodes:
-            return linear([direction if i == index and is_inexact(dtype) else None for i in range(len(sources))])
+            if not is_inexact(dtype):
+                return linear([None] * len(sources))
+            # Its zeros are structural, so an infinite slope spoils no other entry. Adding 0 takes their marks away.
+            seed = ew.dropped(ew.equal(direction, 0), direction, need=size > 1)
+            found = linear([seed if i == index else None for i in range(len(sources))])
+            return [ew.add(x, 0) if size > 1 and is_inexact(x.dtype) else x for x in found]
 
         if not is_complex(dtype):
             return along(unit[0])

@@ -37,7 +37,7 @@ def remembered_gradients(followed: Followed) -> list[Node] | None:
 
 
 def _traced(tape: Tape, count: int, constants: tuple[int | None, ...]) -> Shortcut | None:
-    """From every variable of the tape to the gradients. Derivative rules look at constants, so those are given."""
+    """From every variable of the tape to the gradients. Constants are given, so that views of them fold."""
     if any(equation.prim.linearize for equation in tape.equations):
         return None
     with Scope("derivative", abstract=True) as scope:

@@ -13,10 +13,12 @@ from nuvec.primitives.views import ENTER
 
 
 def active_variables(tape: Tape, active_inputs: Flags) -> list[bool]:
-    active = [flag and is_inexact(kind.dtype) for flag, kind in zip(active_inputs, tape.input_types, strict=True)]
+    active = [bool(flag) and is_inexact(kind.dtype) for flag, kind in zip(active_inputs, tape.input_types, strict=True)]
+    is_active = active.__getitem__
     for equation in tape.equations:
-        flows = equation.prim.jvp is not None and any(active[variable] for variable in equation.inputs)
-        active += [flows and is_inexact(result.dtype) for result in equation.types]
+        flows = equation.prim.jvp is not None and True in map(is_active, equation.inputs)
+        for result in equation.types:
+            active.append(flows and is_inexact(result.dtype))
     return active
 
 

@@ -2,26 +2,45 @@
 
 from __future__ import annotations
 
-from nuvec.base.dtypes import is_inexact
-from nuvec.graph.node import Node
-from nuvec.graph.primitive import Applied, Nodes, Partials
-from nuvec.graph.tape import Tape
-from nuvec.walks.activity import on_behalf_of
+from typing import Any
+
+from nuvec.graph.primitive import HARMLESS, Applied, MarkedPartials, Needs, Nodes
+from nuvec.graph.tape import Equation, Tape
+from nuvec.primitives.zeros import Marked, unmarked
+from nuvec.walks.activity import active_variables, on_behalf_of
+from nuvec.walks.zeros import forward_needs, remarked
 
 
-def push_forward(tape: Tape, values: Nodes, input_tangents: Partials) -> list[Node | None]:
-    """The tangents of the tape's outputs. `values` has a node for each of its variables."""
-    tangents = list(input_tangents)
-    read = {*tape.outputs, *(variable for equation in tape.equations for variable in equation.inputs)}
+def push_forward(tape: Tape, values: Nodes, input_tangents: MarkedPartials, output_needs: Needs = ()) -> list[Any]:
+    """The tangents of the tape's outputs. `values` has a node for each of its variables.
+
+    Each is None, a node, or, if it has a need, maybe `Marked`.
+    """
+    active = active_variables(tape, [tangent is not None for tangent in input_tangents])
+    needs, tangents = forward_needs(tape, active, output_needs), [*input_tangents]
+    read = {*tape.outputs, *(v for equation in tape.equations if equation.prim.jvp for v in equation.inputs)}
     for equation, results in tape.numbered():
-        rule, incoming = equation.prim.jvp, [tangents[variable] for variable in equation.inputs]
-        floats = [is_inexact(result.dtype) for result in equation.types]
-        if rule is None or not any(floats) or all(tangent is None for tangent in incoming):
+        incoming, own = [tangents[variable] for variable in equation.inputs], slice(results.start, results.stop)
+        if True not in active[own] or not any(incoming):
             tangents += [None] * len(results)
             continue
-        inputs, outs = [values[variable] for variable in equation.inputs], values[results.start : results.stop]
-        op = Applied(inputs, outs, equation.params, [variable in read for variable in results])
+        inputs, used = [values[variable] for variable in equation.inputs], [variable in read for variable in results]
         with on_behalf_of(equation, "forward-mode derivative"):
-            outgoing = rule(op, incoming) if equation.prim.multi else [rule(op, incoming)]
-        tangents += [tangent if keep else None for tangent, keep in zip(outgoing, floats, strict=True)]
-    return [tangents[variable] for variable in tape.outputs]
+            outgoing = _pushed(equation, Applied(inputs, values[own], equation.params, used, needs[own]), incoming)
+        for variable, tangent in zip(results, outgoing, strict=True):
+            tangents.append(_as_needed(tangent, needs[variable]) if active[variable] else None)
+    pairs = zip(tape.outputs, output_needs or [HARMLESS] * len(tape.outputs), strict=True)
+    return [_as_needed(tangents[variable], need) for variable, need in pairs]
+
+
+def _pushed(equation: Equation, op: Applied, incoming: MarkedPartials) -> MarkedPartials:
+    prim = equation.prim
+    assert prim.jvp is not None
+    is_stripped = not prim.takes_marks and Marked in map(type, incoming)
+    result = prim.jvp(op, [x and unmarked(x) for x in incoming] if is_stripped else incoming)
+    outgoing = result if prim.multi else [result]
+    return remarked(equation, incoming, outgoing, op.needs, is_reverse=False) if is_stripped else outgoing
+
+
+def _as_needed(tangent: Any, need: int) -> Any:
+    return tangent.node if type(tangent) is Marked and not need else tangent

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
-from nuvec.graph.node import Node, outputs
-from nuvec.graph.primitive import Applied, Flags, Nodes, Partials, Pullback
+from nuvec.graph.node import outputs
+from nuvec.graph.primitive import Applied, Flags, MarkedPartials, Needs, Nodes, Pullback
 from nuvec.graph.tape import Equation, Tape
-from nuvec.primitives.elementwise import add, cast
-from nuvec.primitives.indexing import SCATTER, scatter
-from nuvec.primitives.sources import is_zeros
-from nuvec.primitives.views import UPDATE, update, window
+from nuvec.primitives.views import UPDATE
+from nuvec.primitives.zeros import Marked, unmarked
 from nuvec.walks.activity import active_variables, on_behalf_of
+from nuvec.walks.cotangents import CotangentSum
+from nuvec.walks.zeros import remarked, reverse_needs
 
 
 class Linearized:
@@ -21,13 +22,14 @@ class Linearized:
     should take the tape's results from `outputs`, or the loops will run twice.
     """
 
-    def __init__(self, tape: Tape, values: Nodes, active_inputs: Flags) -> None:
+    def __init__(self, tape: Tape, values: Nodes, active_inputs: Flags, input_needs: Needs = ()) -> None:
         self._tape, self._values = tape, list(values)
         self._active = active_variables(tape, active_inputs)
+        self._needs = reverse_needs(tape, self._active, input_needs)
         self._steps: list[tuple[Equation, range, Pullback | None]] = []
         redone: set[int] = set()
         for equation, results in tape.numbered():
-            is_active = any(self._active[results.start : results.stop])
+            is_active = True in self._active[results.start : results.stop]
             pullback, fresh = None, None
             if is_active and equation.prim.linearize is not None:
                 with on_behalf_of(equation):
@@ -43,50 +45,68 @@ class Linearized:
 
     def _applied(self, equation: Equation, results: range) -> Applied:
         inputs = [self._values[variable] for variable in equation.inputs]
-        return Applied(inputs, self._values[results.start : results.stop], equation.params)
+        needs = [self._needs[variable] for variable in equation.inputs]
+        return Applied(inputs, self._values[results.start : results.stop], equation.params, (), needs)
 
     def _wanted(self, equation: Equation) -> list[bool]:
         return [self._active[variable] for variable in equation.inputs]
 
-    def pull_back(self, output_cotangents: Partials, totals: Partials = ()) -> list[Node | None]:
-        """The cotangents of the tape's inputs, added to `totals` for as many inputs as that has."""
-        cotangents = {variable: total for variable, total in enumerate(totals) if total is not None}
+    def pull_back(self, output_cotangents: MarkedPartials, totals: MarkedPartials = ()) -> list[Any]:
+        """The cotangents of the tape's inputs, added to `totals` for as many inputs as that has.
 
-        def send(variables: Sequence[int], incoming: Partials) -> None:
-            for variable, cotangent in zip(variables, incoming, strict=True):
-                if cotangent is not None and self._active[variable]:
-                    cotangents[variable] = _accumulate(cotangents.get(variable), cotangent)
+        Each is None, a node, or, if it has a need, maybe `Marked`.
+        """
+        found: dict[int, Any] = {}  # a variable's first term, and from the second on a `CotangentSum`
+        active, needs = self._active, self._needs
 
+        def summed(variable: int) -> CotangentSum:
+            if type(found[variable]) is not CotangentSum:
+                found[variable] = CotangentSum(found[variable])
+            return found[variable]  # type: ignore[no-any-return]
+
+        def taken(variable: int) -> Any:
+            total = found.pop(variable, None)
+            return total.total() if type(total) is CotangentSum else total
+
+        def send(variables: Sequence[int], terms: MarkedPartials) -> None:
+            for variable, term in zip(variables, terms, strict=True):
+                if term is not None and active[variable]:
+                    needed = term.node if type(term) is Marked and not needs[variable] else term
+                    if variable in found:
+                        summed(variable).add(needed)
+                    else:
+                        found[variable] = needed
+
+        send(range(len(totals)), totals)
         send(self._tape.outputs, output_cotangents)
         for equation, results, pullback in reversed(self._steps):
-            incoming = [cotangents.pop(variable, None) for variable in results]
-            if all(cotangent is None for cotangent in incoming):
+            if found.keys().isdisjoint(results):
                 continue
             with on_behalf_of(equation, "backward pass"):
-                if pullback is not None:
-                    send(equation.inputs, pullback(incoming))
-                elif (rule := equation.prim.vjp) is not None:
-                    op, wanted = self._applied(equation, results), self._wanted(equation)
-                    send(equation.inputs, rule(op, incoming if equation.prim.multi else incoming[0], wanted))
-        return [cotangents.get(variable) for variable in range(len(self._tape.input_types))]
+                if equation.prim is UPDATE and active[source := equation.inputs[0]] and source not in found:
+                    # The sum goes on to the older array as it is, so that a run of writes does not copy it each time.
+                    found[source], shape = found.pop(results.start), self._values[equation.inputs[1]].shape
+                    starts, steps = equation.params
+                    send(equation.inputs[1:], [summed(source).take(starts, steps, shape, needs[source])])
+                else:
+                    incoming = [*map(taken, results)]
+                    send(equation.inputs, pullback(incoming) if pullback else self._pulled(equation, results, incoming))
+        return [*map(taken, range(len(self._tape.input_types)))]
+
+    def _pulled(self, equation: Equation, results: range, incoming: MarkedPartials) -> MarkedPartials:
+        prim, op, wanted = equation.prim, self._applied(equation, results), self._wanted(equation)
+        if prim.vjp is None:
+            return [None] * len(equation.inputs)
+        if prim.takes_marks or Marked not in map(type, incoming):
+            return prim.vjp(op, incoming if prim.multi else incoming[0], wanted)
+        op, given = op._replace(marks=[type(x) is Marked for x in incoming]), [x and unmarked(x) for x in incoming]
+        outgoing = prim.vjp(op, given if prim.multi else given[0], wanted)
+        return remarked(equation, incoming, outgoing, op.needs, is_reverse=True)
 
 
-def _accumulate(total: Node | None, term: Node) -> Node:
-    """`total + term`. A term that is zero but for a few places is added in just those, so indexing stays cheap.
-
-    The total may be float32 where the term is a 16-bit float.
-    """
-    if total is None:
-        return term
-    if term.prim is SCATTER and term.inputs and is_zeros(term.inputs[0]) and term.params[0] == "sum":
-        return scatter("sum", total, cast(term.inputs[1], total.dtype), term.inputs[2:], term.params[1])
-    if term.prim is UPDATE and term.inputs and is_zeros(term.inputs[0]):
-        (starts, steps), part = term.params, cast(term.inputs[1], total.dtype)
-        return update(total, add(window(total, starts, steps, part.shape), part), starts, steps)
-    return add(total, cast(term, total.dtype))
-
-
-def pull_back_tape(tape: Tape, inputs: Nodes, wanted: Flags, cotangents: Partials) -> list[Node | None]:
+def pull_back_tape(
+    tape: Tape, inputs: Nodes, wanted: Flags, cotangents: MarkedPartials, input_needs: Needs = ()
+) -> list[Any]:
     """Recompute a tape and pull cotangents back through it."""
     tape = tape.without_effects()
-    return Linearized(tape, tape.run(inputs), wanted).pull_back(cotangents)
+    return Linearized(tape, tape.run(inputs), wanted, input_needs).pull_back(cotangents)

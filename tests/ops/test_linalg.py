@@ -147,25 +147,6 @@ def test_a_projector_has_a_gradient_where_rounding_parts_equal_values():
     nv.testing.check_gradients(projector, nv.array((q * [1, 1, 1, 3]) @ q.T), order=1)
 
 
-def exponential(a):
-    values, vectors = la.eigh(a)
-    return (vectors * nv.exp(values)) @ vectors.mT
-
-
-def rebuilt(a):
-    u, s, vh = la.svd(a)
-    return (u * s) @ vh
-
-
-@pytest.mark.parametrize("mode", [nv.jacfwd, nv.jacrev])
-def test_a_term_that_repeated_values_hide_is_nan(mode):
-    a = np.diag([2.0, 2, 5])
-    assert nv.isnan(mode(lambda a: exponential(a)[1, 0])(a)[1, 0])
-    assert nv.isnan(mode(lambda a: rebuilt(a)[1, 0])(a)[1, 0])
-    for values in (la.eigvalsh, la.svdvals, lambda a: la.eigh(a)[0]):
-        assert nv.isnan(mode(nv.grad(lambda a, values=values: (values(a) ** 3).sum()))(a)[1, 0, 1, 0])
-
-
 def test_repeated_values_that_a_loss_does_not_tell_apart_stay_harmless():
     def leading(a):
         values, vectors = la.eigh(a)

@@ -133,7 +133,7 @@ def test_stop_gradient_takes_trees_and_holds_at_every_order():
         (lambda x: nv.where(x > 0, nv.log(x), 0), 0.0, 0),
         (lambda x: (x ** nv.arange(4)).sum(), 0.0, 1),
         (lambda b: 0**b, 2.0, 0),
-        (lambda x: nv.sqrt((x * x).sum()), [0.0, 0.0, 0.0], [0, 0, 0]),
+        (nv.linalg.norm, [0.0, 0.0, 0.0], [0, 0, 0]),
         (nv.max, [5.0, 5.0, 1.0], [0.5, 0.5, 0]),
         (nv.prod, [4.0, 0.0, 5.0], [0, 20, 0]),
         (nv.logsumexp, [0.0, -np.inf, 0.0], [0.5, 0, 0.5]),

@@ -20,7 +20,7 @@ from nuvec.primitives import transcendental
 _MAX_ORDER = 32
 _ERRORS = {"value": InvalidValueError, "index": InvalidIndexError}
 
-# The number of inputs, the kinds of dtype, and the names. Each is also that of its builder, unless `_SPELLED` has it.
+# The number of inputs, the kinds of dtype, and the names. Each is also that of its builder.
 _PLAIN = (
     (1, "iufc", "negative"),
     (1, "if", "absolute"),
@@ -30,7 +30,7 @@ _PLAIN = (
     (1, "fc", "sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh"),
     (1, "c", "real imag conj"),
     (2, "iufc", "add subtract multiply power"),
-    (2, "fc", "divide scale"),
+    (2, "fc", "divide"),
     (2, "iuf", "floor_divide remainder"),
     (2, "f", "atan2 hypot logaddexp copysign fmod nudged"),
     (2, "F", "make_complex"),
@@ -39,7 +39,6 @@ _PLAIN = (
     (2, "biu", "bitwise_and bitwise_or bitwise_xor"),
     (2, "iu", "shift_left shift_right"),
 )
-_SPELLED = {"scale": ew.guarded_multiply}
 
 
 def _primitives_of(build: Callable[..., Node], count: int, kinds: str) -> list[Primitive]:
@@ -50,7 +49,7 @@ def _primitives_of(build: Callable[..., Node], count: int, kinds: str) -> list[P
 
 
 def _add_plain(name: str, count: int, kinds: str) -> None:
-    build = _SPELLED.get(name) or getattr(ew, name, None) or getattr(transcendental, name)
+    build: Callable[..., Node] = getattr(ew if hasattr(ew, name) else transcendental, name)
 
     @entry(name, _primitives_of(build, count, kinds), count)
     def checked(fields: Fields, *inputs: Node) -> Node:
@@ -69,6 +68,28 @@ _ORDERS = {_primitives_of(transcendental.polygamma(order), 1, "f")[0]: order for
 def _polygamma(fields: Fields, x: Node) -> Node:
     require_kind(x.dtype, "f")
     return transcendental.polygamma(fields.integer("order", 0, _MAX_ORDER))(x)
+
+
+@entry("scale", (), 2)
+def _scale(fields: Fields, a: Node, b: Node) -> Node:
+    """A product in which zero times anything is zero. Only older files hold it."""
+    require_alike((a, b), "fc")
+
+    def times(x: Node, y: Node) -> Node:
+        product = ew.multiply(x, y)
+        has_zero = ew.bitwise_or(ew.equal(x, 0), ew.equal(y, 0))
+        return ew.select(ew.bitwise_and(has_zero, ew.not_equal(product, product)), 0, product)
+
+    if not dtypes.is_complex(a.dtype):
+        return times(a, b)
+    return ew.make_complex(*ew.complex_product(times, ew.real(a), ew.imag(a), ew.real(b), ew.imag(b)))
+
+
+@entry("marked_product", ew.MARKED_PRODUCT, 2, "stored_as")
+def _marked_product(fields: Fields, partial: Node, slope: Node) -> Node:
+    require_alike((partial, slope), "f")
+    stored_as = fields.choice("stored_as", ("", "float16", "bfloat16", "float32", "float64"))
+    return ew.marked_product(partial, slope, stored_as)
 
 
 @entry("where", ew.SELECT, 3)
