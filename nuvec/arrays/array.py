@@ -11,7 +11,7 @@ from nuvec.arrays import protocols
 from nuvec.arrays.handle import Handle
 from nuvec.arrays.scalars import mark_of, replaced
 from nuvec.arrays.trainable import Trainable
-from nuvec.arrays.unread_writes import Watched, node_of, used
+from nuvec.arrays.unread_writes import Watched, used
 from nuvec.base.devices import Device
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.graph.node import Node
@@ -56,9 +56,10 @@ def _operators(name: str) -> tuple[Callable[[Array, ArrayLike], Array], ...]:
     def in_place(self: Array, other: ArrayLike) -> Array:
         if not isinstance(other, _PLAIN_OPERANDS) and _is_foreign(other):
             raise InvalidTypeError(name, f"a {type(other).__name__} does its own arithmetic, which is not in place")
-        if not ((node_of(self) if isinstance(self, Watched) else self._node).type.shape or mark_of(self)):
+        x = self if getattr(self, "_base", None) is None else views.current(self)
+        if not (x._node.type.shape or mark_of(self)):
             return replaced(self, getattr(ops, name)(self, other), name)  # type: ignore[no-any-return]
-        self._write(subscripts.updated(views.current(self), name, other)._peek())
+        self._write(subscripts.updated(x, name, other)._peek())
         return self
 
     return _operator(name), _operator(name, swap=True), in_place

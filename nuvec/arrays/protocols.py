@@ -61,12 +61,17 @@ def overrides(kind: type, protocol: str) -> bool:
 
 
 def apply_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    has_integers = False
     for x in (*inputs, *options.get("out", ()), options.get("where")) if options else inputs:
-        if type(x) is not np.ndarray and not isinstance(x, Handle) and overrides(type(x), "__array_ufunc__"):
+        if isinstance(x, Handle):
+            has_integers |= x._node.type.dtype.kind in "biu"
+        elif type(x) is not np.ndarray and overrides(type(x), "__array_ufunc__"):
             return NotImplemented
+        elif isinstance(x, _TYPED):
+            has_integers |= x.dtype.kind in "biu"
     ours = _op_for(ufunc)
     if ours and method == "__call__" and not options:
-        return ours(*(_in_numpys_precision(ufunc, inputs) if any(map(_is_integral, inputs)) else inputs))
+        return ours(*(_in_numpys_precision(ufunc, inputs) if has_integers else inputs))
     out = options.get("out", [None])[0]
     if isinstance(out, Handle) and ufunc.nout == 1 and "where" not in options:
         del options["out"]
