@@ -9,11 +9,12 @@ from __future__ import annotations
 import math
 
 from nuvec.graph.node import Node, apply
-from nuvec.graph.primitive import Applied, Flags, Nodes, Partials, Primitive
+from nuvec.graph.primitive import MULTIPLIES, Applied, Flags, MarkedPartials, Nodes, Primitive
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives.indexing import positions_along
 from nuvec.primitives.reductions import reduce, unreduced
 from nuvec.primitives.views import stop_gradient, with_batch
+from nuvec.primitives.zeros import Partial, moved
 
 
 def cross_entropy(logits: Node, labels: Node) -> Node:
@@ -46,16 +47,26 @@ def _slopes(logits: Node, labels: Node) -> tuple[Node, Node]:
     return ew.select(is_label, at_label, weights), ew.add(others, ew.exp(own))
 
 
-def _jvp(op: Applied, tangents: Partials) -> Node:
-    slopes, total = _slopes(*op.inputs)
-    return ew.divide(reduce("sum", ew.multiply(tangents[0], slopes), [total.ndim]), total)
+def _jvp(op: Applied, tangents: MarkedPartials) -> Partial:
+    assert tangents[0] is not None
+    (slopes, total), need = _slopes(*op.inputs), op.needs[0]
+    summed = moved(lambda x: reduce("sum", x, [total.ndim]), ew.chain(tangents[0], slopes, MULTIPLIES))
+    return ew.chain(summed, ew.divide(1, total), need)
 
 
-def _vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
+def _vjp(op: Applied, cotangent: Partial, wanted: Flags) -> MarkedPartials:
     slopes, total = _slopes(*op.inputs)
-    return [ew.multiply(slopes, unreduced(ew.divide(cotangent, total), slopes, total.ndim)), None]
+    by_rows = ew.chain(cotangent, ew.divide(1, total), MULTIPLIES)
+    return [ew.chain(moved(lambda x: unreduced(x, slopes, total.ndim), by_rows), slopes, op.needs[0]), None]
 
 
 CROSS_ENTROPY = Primitive(
-    "cross_entropy", expand=_expand, jvp=_jvp, vjp=_vjp, batch=lambda op: cross_entropy(*with_batch(op)), costly=True
+    "cross_entropy",
+    expand=_expand,
+    jvp=_jvp,
+    vjp=_vjp,
+    takes_marks=True,
+    hazard=MULTIPLIES,
+    batch=lambda op: cross_entropy(*with_batch(op)),
+    costly=True,
 )

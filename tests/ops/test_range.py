@@ -68,7 +68,7 @@ def test_running_log_sums_near_zero():
 
 def test_sizes_that_cannot_fit_are_refused():
     for call in (lambda: nv.polyval(nv.zeros(10**12), 1.0), lambda: nn.TransformerEncoder(10**12, 4, 1)):
-        with pytest.raises(nv.Error, match="separate arrays|memory"):
+        with pytest.raises(nv.Error, match="separate arrays"):
             call()
 
 

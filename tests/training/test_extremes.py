@@ -144,6 +144,7 @@ def test_values_and_slopes(name, dtype):
     points = np.asarray(given).astype(np.float64)
     kept = (points != 0) & (np.isfinite(points) | (name in CASES))
     x, value, slope = points[kept], np.asarray(f(given))[kept], np.asarray(nv.grad(lambda x: f(x).sum())(given))[kept]
+    forward = np.asarray(nv.jvp(f, (given,), (nv.ones_like(given),))[1])[kept]
     values, slopes, curves = np.array([exactly(name, point) for point in x]).T
     eps = 4 * float(nv.finfo("float64" if dtype == "float64" else "float32").eps)
     with np.errstate(over="ignore", invalid="ignore"):
@@ -152,6 +153,7 @@ def test_values_and_slopes(name, dtype):
             eps = float(nv.finfo(dtype).eps)
         error = abs(x * curves) + (name in ABSOLUTE_SLOPES) + (name in SIGMOID_GATES) * np.clip(x, 0, 40)
         assert_near(slope, slopes, eps * error, x)
+        assert_near(forward, slopes, eps * error, x)
 
 
 def test_the_sweep_has_every_activation():
@@ -179,8 +181,11 @@ def test_divergence_at_impossible_classes():
 def test_rows_that_say_nothing_about_their_label():
     logits = nv.array([[math.inf, math.inf], [-math.inf, -math.inf], [math.nan, 0], [0, 0]])
     assert nv.isnan(losses.cross_entropy(logits, [0] * 4, reduction="none")).tolist() == [True, True, True, False]
-    value, slopes = nv.value_and_grad(losses.cross_entropy)(logits, [9, 9, 9, 0], ignore_index=9)
-    assert value.item() == pytest.approx(math.log(2)) and slopes[3].tolist() == [-0.5, 0.5]
+    for share in (0, 0.5):
+        loss = partial(losses.cross_entropy, targets=[9, 9, 9, 0], label_smoothing=share, ignore_index=9)
+        value, slopes = nv.value_and_grad(loss)(logits)
+        assert value.item() == pytest.approx(math.log(2))
+        assert slopes.tolist() == [[0, 0]] * 3 + [[(share - 1) / 2, (1 - share) / 2]]
 
 
 def test_derivatives_of_cross_entropy_in_every_mode():
