@@ -48,7 +48,7 @@ class Guards:
         reads = reads_in_force(node.reads for node in history.computed if node.reads)
         return cls(history, reads, given) if reads else None
 
-    def _concerned(self, is_fed: Callable[[Source, Read], bool]) -> list[Read]:
+    def _concerned(self, fed_since: Callable[[int], int]) -> list[Read]:
         """Leaves out the reads of other graphs: those with a leaf that is replayed there, or an input that stays."""
         found = self._found
         replayed = found.where(lambda source: getattr(source.handle(), "_is_replayed", False))
@@ -57,7 +57,7 @@ class Guards:
             inputs = (mask := found.masks[read.recipe]) & self._inputs
             if (inputs or mask) & self._foreign & replayed:
                 continue
-            if inputs & self._foreign and not inputs & found.where(lambda source, read=read: is_fed(source, read)):  # type: ignore[misc]
+            if inputs & self._foreign and not inputs & fed_since(read.serial):
                 continue
             kept.append(read)
         return kept
@@ -68,7 +68,7 @@ class Guards:
     def check(self, positions: Mapping[Any, Node]) -> None:
         """Raises if the leaves' present values give another read. `positions` has those of the fresh draws."""
         found, lost, repeatable = self._found, self._lost(), []
-        for read in self._concerned(lambda source, read: source.changed > read.serial):
+        for read in self._concerned(found.changes()):
             mask = found.masks[read.recipe]
             if read.value is not None and not mask & lost:
                 repeatable.append(read)
@@ -93,7 +93,8 @@ class Guards:
             if use := self._cuts.get(node) or uses.get(id(leaf)) or (leaf._read() if id(leaf) in fed else None):
                 own[node] = use
         shared = found.union(own)
-        concerned = self._concerned(lambda source, read: id(source.handle()) in fed)
+        fed_mask = found.where(lambda source: id(source.handle()) in fed)
+        concerned = self._concerned(lambda serial: fed_mask)
         reads = [read for read in concerned if found.masks[read.recipe] & shared]
         for read in reads:
             if read.value is None or found.masks[read.recipe] & lost:
@@ -124,9 +125,8 @@ def _present(node: Node, positions: Mapping[Any, Node]) -> Node:
 def _has_changed(node: Node, read: Read, positions: Mapping[Any, Node]) -> bool:
     if type(node) is not Source:
         return node.leaf in positions
-    return node.changed > read.serial or (
-        (leaf := node.handle()) is not None and value_of(leaf).version != node.version
-    )
+    store = None if node.is_input else node.store()
+    return node.changed > read.serial or (store is not None and store._node.version != node.version)
 
 
 def _checked(op_name: str, read: Read, now: Node) -> Node:

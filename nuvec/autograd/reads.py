@@ -14,9 +14,10 @@ from nuvec.arrays.handle import Handle
 from nuvec.autograd import recipes
 from nuvec.autograd.recipes import Dependencies, Source, Step
 from nuvec.base.errors import user_line
-from nuvec.graph.node import Node, data
+from nuvec.graph.node import DATA, Node
 from nuvec.graph.param_history import version_of
 from nuvec.graph.scope import serials
+from nuvec.graph.variables import alias
 
 _KIB_BEFORE_PRUNING, _MAX_KEPT_KIB = 256, 4096  # an entry counts as 1 KiB
 
@@ -27,13 +28,14 @@ class Read(NamedTuple):
     value: Node | None  # None for a callback, and for merged reads, whose recipe only lists their leaves
     how: str
     where: str
+    some_sources: Sequence[Source]  # enough to tell without a walk, mostly, that it can be dropped
 
 
 class Change(NamedTuple):
     """Once a leaf has another value, the earlier reads of it are past data, like any other constant."""
 
     serial: int
-    source: Source
+    sources: Sequence[Source]
 
 
 Log: TypeAlias = "tuple[Read | Change, Log] | tuple[()]"  # a linked list, newest first
@@ -41,7 +43,8 @@ Log: TypeAlias = "tuple[Read | Change, Log] | tuple[()]"  # a linked list, newes
 
 class _State(threading.local):
     log: Log = ()
-    last_read = 0
+    only_read: Read | None = None  # if the log has no other
+    last_read = 0  # its serial
     should_poll = False
     room = _KIB_BEFORE_PRUNING
 
@@ -50,19 +53,21 @@ _state = _State()
 
 
 def note_read(node: Node, how: str) -> None:
+    recipe, met, added = recipes.recipe_of(node)
+    if how != "callback" and (only := _state.only_read) is not None and only.recipe is recipe and only.how == how:
+        _state.log, _state.room = (), _KIB_BEFORE_PRUNING  # so a loop that logs one loss keeps one entry
     _poll()
-    recipe, added = recipes.recipe_of(node)
-    value = None if node.prim.multi else data(node.value, node.type)
-    if value is not None:
-        value.ready = None  # it may not be dense
-    _state.last_read, _state.should_poll = next(serials), True
-    _append(Read(_state.last_read, recipe, value, how, user_line()), added + recipes.kib_of(node))
+    value = None if node.prim.multi else alias(node)
+    read = Read(next(serials), recipe, value, how, user_line(), met)
+    _state.only_read, _state.last_read, _state.should_poll = None if _state.log else read, read.serial, True
+    _append(read, added + recipes.kib_of(node))
 
 
 def note_write(leaf: Handle) -> None:
     if (source := recipes.sources.get(id(leaf))) is not None:
-        source.version = version_of(recipes.value_of(leaf))
-        _note_change(source)
+        if not source.is_input:  # or the next poll would note it again
+            source.version = version_of(recipes.value_of(leaf))
+        _note_change([source])
 
 
 def expect_updates() -> None:
@@ -82,16 +87,21 @@ def attach_log(node: Node) -> None:
 
 def _poll() -> None:
     _state.should_poll = False
+    changed = []
     for source in list(recipes.parameters.values()):
-        if (leaf := source.handle()) is not None and (version := version_of(recipes.value_of(leaf))) != source.version:
+        if (store := source.store()) is not None and (version := version_of(store._node)) != source.version:
             source.version = version
-            _note_change(source)
+            changed.append(source)
+    if changed:
+        _note_change(changed)
 
 
-def _note_change(source: Source) -> None:
-    source.changed = next(serials)
+def _note_change(sources: Sequence[Source]) -> None:
+    serial = next(serials)
+    for source in sources:
+        source.changed = serial
     if _state.log:
-        _append(Change(source.changed, source), 0)
+        _append(Change(serial, sources), 0)
 
 
 def _append(entry: Read | Change, kib: int) -> None:
@@ -122,7 +132,8 @@ def reads_in_force(logs: Iterable[Log]) -> list[Read]:
         if entry.serial in heads:
             changed = 0
         if isinstance(entry, Change):
-            changed |= masks.get(entry.source, 0)
+            for source in entry.sources:
+                changed |= masks.get(source, 0)
         elif not changed & masks[entry.recipe]:
             found.append(entry)
     return found[::-1]
@@ -137,17 +148,26 @@ def _entries(log: Log, seen: set[int]) -> Iterator[Read | Change]:
 
 def _prune() -> None:
     """Drops the reads that can shape no more ops, and merges the older ones if they hold too much."""
-    reads = reads_in_force([_state.log])
+    entries = [entry for entry in _entries(_state.log, set()) if isinstance(entry, Read)]
+    reads = [x for x in reversed(entries) if all(source.changed < x.serial for source in x.some_sources)]
     found = Dependencies(read.recipe for read in reads)
     inputs, alive = found.where(attrgetter("is_input")), found.where(lambda source: source.handle() is not None)
-    reads = [read for read in reads if (found.masks[read.recipe] & inputs or found.masks[read.recipe]) & alive]
+    changed_since = found.changes()
+
+    def is_open(read: Read) -> bool:
+        mask = found.masks[read.recipe]
+        return bool((mask & inputs or mask) & alive) and not mask & changed_since(read.serial)
+
+    reads = list(filter(is_open, reads))
     kib = _kib_of(reads)
     if kib - _kib_of(reads[-1:]) > _MAX_KEPT_KIB:
         merged = Step()
+        merged.prim, merged.serial = DATA, 0
         merged.inputs = tuple(found.leaves_of(found.union(read.recipe for read in reads[:-1]) & alive))
-        reads = [reads[-2]._replace(recipe=merged, value=None, how="merged"), reads[-1]]
+        reads = [reads[-2]._replace(recipe=merged, value=None, some_sources=()), reads[-1]]
         kib = _kib_of(reads)
     _state.log, _state.room = log_of(reads), max(_KIB_BEFORE_PRUNING, kib)
+    _state.only_read = reads[0] if len(reads) == 1 else None
 
 
 def _kib_of(reads: Sequence[Read]) -> int:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import weakref
+from bisect import bisect
 from collections.abc import Callable, Iterable
 from functools import reduce
+from itertools import accumulate
 from operator import attrgetter, or_
 
 from nuvec.arrays.handle import Handle
@@ -21,6 +23,7 @@ parameters: dict[int, Source] = {}  # those that are no inputs
 class Step(Node):
     """An op of a recipe. Its inputs are steps, `Source`s and constants."""
 
+    __slots__ = ("inputs", "params", "prim", "serial")
     next_op = 0  # of a callback: the serial of the first variable that was made after it
 
 
@@ -32,6 +35,7 @@ class Source(Node):
         self.type, self.value, self.ready = kind, None, None
         self.is_input = store is not None and store is not leaf and store.frozen
         self.handle = weakref.ref(leaf, lambda _: (sources.pop(key, None), parameters.pop(key, None)))
+        self.store = weakref.ref(leaf if store is None else store)
         self.version, self.changed = version_of(value_of(leaf)), 0  # `changed` is the serial of the last new value
         sources[key] = self
         if not self.is_input:
@@ -46,29 +50,32 @@ def kib_of(node: Node) -> int:
     return 0 if node.prim.is_source else node.type.nbytes >> 10
 
 
-def recipe_of(root: Node) -> tuple[Node, int]:
-    """With the KiB that it added, counting 1 for a step. Nodes remember their steps, so each is copied once."""
-    fresh, stack, added = [], [root], 0
+def recipe_of(root: Node) -> tuple[Node, list[Source], int]:
+    """Nodes remember their steps, so each is copied once. Also gives the new steps' `Source`s, and the KiB added."""
+    fresh: set[Node] = set()
+    met, stack, added = [], [root], 0
     while stack:
         node = stack.pop()
-        if node.step is not None:
+        if node.step is not None or node in fresh:
             continue
         if VARIABLES not in node.scopes or node.is_freed:
             added += kib_of(node)
-        elif isinstance(node.leaf, Handle):
-            known = sources.get(id(node.leaf))
-            node.step = known if known is not None and known.type == node.type else Source(node.leaf, node.type)
+        elif (leaf := node.leaf) is not None and isinstance(leaf, Handle):
+            source = sources.get(id(leaf))
+            node.step = source = source if source is not None and source.type == node.type else Source(leaf, node.type)
+            met.append(source)
         else:
-            node.step = step = Step()
-            step.type, step.value, step.ready = node.type, None, None
-            step.prim, step.params, step.serial = node.prim, node.params, node.serial
-            if node.prim.multi or node.leaf is not None:
-                step.types, step.leaf = node.types, node.leaf
-            fresh.append((step, node.inputs))
+            fresh.add(node)
             stack += node.inputs
-    for step, inputs in fresh:
-        step.inputs = tuple([source.step or source for source in inputs])
-    return root.step or root, added + len(fresh)
+    for node in sorted(fresh, key=attrgetter("serial")):
+        step = Step()
+        step.type, step.prim, step.params = node.type, node.prim, node.params
+        step.serial, step.value, step.ready = node.serial, None, None
+        step.inputs = tuple([source.step or source for source in node.inputs])
+        if node.leaf is not None or node.prim.multi:
+            step.types, step.leaf = node.types, node.leaf
+        node.step = step
+    return root.step or root, met, added + len(fresh)
 
 
 class Dependencies:
@@ -100,6 +107,12 @@ class Dependencies:
     def where(self, test: Callable[[Source], object]) -> int:
         """The mask of the `Source`s that pass."""
         return sum(1 << bit for bit, node in enumerate(self.leaves) if type(node) is Source and test(node))
+
+    def changes(self) -> Callable[[int], int]:
+        """From a serial to the mask of the `Source`s that have got a new value since."""
+        newest_first = sorted((-x.changed, self.masks[x]) for x in self.leaves if type(x) is Source and x.changed)
+        masks = [*accumulate((mask for _, mask in newest_first), or_, initial=0)]
+        return lambda serial: masks[bisect(newest_first, (-serial, 0))]
 
     def union(self, nodes: Iterable[Node]) -> int:
         return reduce(or_, map(self.masks.__getitem__, nodes), 0)

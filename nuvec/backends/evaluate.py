@@ -135,9 +135,11 @@ def _settle(node: Node, inputs: tuple[Node, ...]) -> None:
         raise refused_memory(node.prim.name, error) from None
     node.weighed = False
     if not node.scopes:
-        if node.from_param:
+        if not node.from_param:
+            node.inputs = ()
+        elif not (node.prim.view and inputs[0].owner):  # a view of a Param keeps its memory alive anyway
             note_history(node, inputs)
-        node.inputs = ()
+            node.inputs = ()
     elif node.prim is not CONSTANT and not still_open(node.scopes):  # `grad` still needs the inputs
         node.inputs, node.scopes = (), NO_SCOPES
 

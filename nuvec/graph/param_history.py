@@ -30,7 +30,7 @@ def note_history(node: Node, inputs: tuple[Node, ...]) -> None:
     for source in inputs:
         if source.owner is not None:
             note = param = 0, 0, source.owner, source.version or version_of(source)
-        elif (note := source.note) is not None:
+        elif note := source.note or (source.inputs and _noted(source)):
             if _current(param := note[2]) is None:  # or a running average of a Param would grow without bound
                 return
             depth = note[1] if note[1] > depth else depth
@@ -41,6 +41,13 @@ def note_history(node: Node, inputs: tuple[Node, ...]) -> None:
         notes.append(note)
     if param is not None and depth < MAX_DEPTH:
         node.note = node.serial, depth + 1, param, notes, node.prim, node.params, node.type, node.types
+
+
+def _noted(view: Node) -> Any:
+    """Of a view of a `Param`, which keeps its input and gets a note only when one is needed."""
+    if view.inputs[0].owner is not None:
+        note_history(view, view.inputs)
+    return view.note
 
 
 def _current(note: tuple[Any, ...]) -> Node | None:

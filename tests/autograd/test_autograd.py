@@ -330,7 +330,7 @@ def test_params_are_told_apart_and_frozen_ones_left_out():
 
 def test_an_op_on_params_keeps_its_history_when_it_is_read():
     w, b, x = nv.Param([1.0, 2.0]), nv.Param(3.0), tracked(2.0)
-    penalty = 0.5 * (w * w).sum().eval() + nv.linalg.norm(b[None])
+    penalty = 0.5 * (w[None] * w).sum().eval() + nv.linalg.norm(b[None])
     assert penalty.item() == 5.5
     loss = x * penalty
     loss.backward()
