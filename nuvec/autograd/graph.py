@@ -31,6 +31,7 @@ from nuvec.structure.flat import build, handles
 from nuvec.structure.kinds import ModuleBase
 from nuvec.structure.snapshot import snapshot
 from nuvec.structure.statics import FixedCallable
+from nuvec.transforms.captures.host_random import traced_once
 from nuvec.transforms.compiling.calls import Call, parameter_names
 from nuvec.transforms.compiling.names import direct_names
 from nuvec.transforms.compiling.tracing import Trace
@@ -103,7 +104,7 @@ class Graph(ModuleBase):
         with context.holding("no_grad", False):
             sources = [Leaf(x, False, getattr(x, "name", None) if isinstance(x, Leaf) else None) for x in inputs]
             call = Call("Graph.trace", direct_names(f), parameter_names(f), sources, {})
-            traced = Trace(f, call)
+            traced = traced_once("Graph.trace", f, [], lambda: Trace(f, call))
             if traced.tape.has_effects:
                 raise InvalidValueError("Graph.trace", "a graph cannot hold the function's callback or collective")
             nodes = traced.input_nodes(call)
@@ -163,7 +164,7 @@ class Graph(ModuleBase):
         results = self._run(inputs, moves_statistics=True)
         return results[0] if blueprint.form is None else blueprint.form(results)
 
-    def _run(self, inputs: Sequence[ArrayLike], *, moves_statistics: bool) -> list[Array]:
+    def _run(self, inputs: Sequence[ArrayLike], *, moves_statistics: bool) -> list[Any]:
         blueprint, leaves = self._blueprint, self._leaves()
         nodes = [fitted("Graph", f"input {i}", x, blueprint.inputs[i].type) for i, x in enumerate(inputs)]
         weights = [fitted("Graph", f"weight {i}", x, blueprint.weights[i].type) for i, x in enumerate(leaves)]

@@ -20,6 +20,7 @@ from nuvec.primitives.reductions import reduce
 from nuvec.primitives.sources import full, zeros
 from nuvec.primitives.views import broadcast, stop_gradient, transfer
 
+_STEERING = ("bool", "int", "callback")  # the last is how the count of an empty mask is read
 _READERS = {"bool": "branched on", "write": "wrote to a plain array"}
 
 
@@ -49,13 +50,16 @@ class Guards:
         return cls(history, reads, given) if reads else None
 
     def _concerned(self, fed_since: Callable[[int], int]) -> list[Read]:
-        """Leaves out the reads of other graphs: those with a leaf that is replayed there, or an input that stays."""
+        """Leaves out the reads that belong to other graphs, by a leaf that this one lacks.
+
+        Those are the numbers logged from a graph that is itself replayed, and results for inputs that stay as they are.
+        """
         found = self._found
         replayed = found.where(lambda source: getattr(source.handle(), "_is_replayed", False))
         kept = []
         for read in self._reads:
             inputs = (mask := found.masks[read.recipe]) & self._inputs
-            if (inputs or mask) & self._foreign & replayed:
+            if (inputs or mask) & self._foreign & replayed and read.how not in _STEERING:
                 continue
             if inputs & self._foreign and not inputs & fed_since(read.serial):
                 continue
@@ -89,7 +93,7 @@ class Guards:
         }
         own = {}
         for node in found.leaves:
-            leaf = node.handle() if type(node) is Source else node.leaf
+            leaf: Any = node.handle() if type(node) is Source else node.leaf
             if use := self._cuts.get(node) or uses.get(id(leaf)) or (leaf._read() if id(leaf) in fed else None):
                 own[node] = use
         shared = found.union(own)

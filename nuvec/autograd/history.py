@@ -79,7 +79,7 @@ class History:
             nodes[0] for leaf, nodes in zip(self.leaves, self.uses, strict=True) if leaf is None and nodes[0].drawn
         ]
         evaluate(drawn)
-        start = min((leaf._born for leaf in self.leaves if hasattr(leaf, "_param")), default=0)
+        start = min((leaf._born for leaf in self.leaves if leaf is not None and hasattr(leaf, "_param")), default=0)
         if has_unheld_draw((node.drawn for node in drawn), start):
             problem = "the graph holds a random draw as a constant, so every replay would have the same numbers"
             fix = "feed the noise to a tracked variable, or call .eval() on the draw if it is meant to stay"

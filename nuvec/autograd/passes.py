@@ -15,6 +15,7 @@ from nuvec.autograd.guards import Guards
 from nuvec.autograd.history import History, fresh_positions, is_trainable, move_statistics, source_of
 from nuvec.autograd.programs import programs_for, pulled_back
 from nuvec.autograd.reads import log_of, reads_in_force
+from nuvec.autograd.retracing import TracedRuns
 from nuvec.backends.evaluate import dense_values, evaluate
 from nuvec.base.dtypes import is_inexact
 from nuvec.base.errors import InvalidValueError
@@ -100,6 +101,7 @@ class Passes:
         pairs = zip(map(store_of, leaves), history.tape.input_types, strict=True)
         self._stores = [store if is_inexact(kind.dtype) else None for store, kind in pairs]
         self._guards: Guards | None = None
+        self._runs: TracedRuns | None = None
         self.handles: list[Any] = []  # the leaves, once somebody has asked
         self._replayed: tuple[int, list[Node], list[Any]] | None = None  # the last forward pass: when, inputs, values
 
@@ -116,6 +118,8 @@ class Passes:
         programs = self._programs
         if self._replayed is None:
             self._prepare_replay(root)
+        if self._runs is not None:
+            self._runs.check()
         inputs = self._current_inputs()
         if (guards := self._guards) is not None:
             positions = {leaf: inputs[place] for place, leaf in self._draws.items()}
@@ -147,8 +151,9 @@ class Passes:
         history = History("forward", [root], changes=True)
         history.refuse_to_replay("forward")
         self._guards = Guards.of(history)
+        self._runs = TracedRuns(self._programs.rule_ops) if self._programs.rule_ops else None
         for leaf in history.leaves:
-            if hasattr(type(leaf), "_is_replayed"):
+            if leaf is not None and hasattr(leaf, "_param"):
                 leaf._is_replayed = True
 
     def _current_inputs(self) -> list[Node]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from nuvec.autograd.rule_traces import are_same, ops_with_rules, traced_rule
+from nuvec.autograd.retracing import Outline, is_same, ops_with_rules, traced_rule
 from nuvec.backends.backend import backend_for
 from nuvec.backends.evaluate import dense_values, emit_effect, interpret
 from nuvec.base.cached import cached_property
@@ -17,7 +17,7 @@ from nuvec.control.lists import filled, split
 from nuvec.graph.node import Node, Type, data, shared_type
 from nuvec.graph.primitive import Flags, Nodes
 from nuvec.graph.scope import Scope
-from nuvec.graph.tape import Recording, Tape, trace
+from nuvec.graph.tape import Tape, trace
 from nuvec.primitives.sources import full
 from nuvec.walks.reverse import Linearized
 
@@ -59,8 +59,8 @@ class Programs:
         self.saved = [variable for variable in costly if variable not in tape.outputs]
         self._uses = 0
         self._backward: dict[tuple[Any, ...], tuple[Runner, list[Node]] | None] = {}
-        self._rule_ops = list(ops_with_rules(tape)) if self.is_small else []
-        self._rules: list[Recording | None] | None = None  # as they were last traced
+        self.rule_ops = list(ops_with_rules(tape))
+        self._rules: list[Outline] | None = None  # as they were last traced
         self._unsettled = 0  # the passes left until rules that have changed count as stable again
 
     @cached_property
@@ -78,17 +78,17 @@ class Programs:
 
         The root is left out if the saved values are given. None if the derivative cannot be traced, or keeps changing.
         """
-        if self._rule_ops and not self._are_rules_stable():
+        if not self.is_small or (self.rule_ops and not self._are_rules_stable()):
             return None
         key = wanted, has_saved, has_seed
         if key not in self._backward:
-            self._backward[key] = self._compiled_backward(*key) if self.is_small else None
+            self._backward[key] = self._compiled_backward(*key)
         return self._backward[key]
 
     def _are_rules_stable(self) -> bool:
         """Rules may read any Python state, so each pass traces them again."""
-        before, self._rules = self._rules, [traced_rule(*op) for op in self._rule_ops]
-        if before is not None and not are_same(before, self._rules):
+        before, self._rules = self._rules, [traced_rule(op) for op in self.rule_ops]
+        if before is not None and not all(map(is_same, before, self._rules)):
             self._backward, self._unsettled = {}, _REBUILDS_BEFORE_COMPILING
         elif self._unsettled:
             self._unsettled -= 1

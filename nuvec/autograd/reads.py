@@ -120,10 +120,10 @@ def log_of(reads: Iterable[Read]) -> Log:
 
 def reads_in_force(logs: Iterable[Log]) -> list[Read]:
     """Oldest first, the reads whose leaves still had the same values when one of the logs was attached."""
-    heads, entries = set(), {}
-    seen: set[int] = set()
-    for log in filter(None, logs):
-        heads.add(log[0].serial)
+    entries: dict[int, Read | Change] = {}
+    heads, seen = set(), set[int]()
+    for log in logs:
+        heads.add(log[0].serial if log else 0)
         entries.update((entry.serial, entry) for entry in _entries(log, seen))
     ordered = sorted(entries.values(), key=attrgetter("serial"), reverse=True)
     masks = Dependencies(entry.recipe for entry in ordered if isinstance(entry, Read)).masks

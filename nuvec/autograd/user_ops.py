@@ -15,7 +15,7 @@ from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import errors_of
 from nuvec.arrays.operands import as_node
 from nuvec.backends.evaluate import to_host
-from nuvec.base.context import context
+from nuvec.base.context import Settings, context
 from nuvec.base.devices import CPU
 from nuvec.base.errors import InvalidTypeError, InvalidValueError, TraceError
 from nuvec.control.custom import Rules, bind_custom
@@ -25,6 +25,8 @@ from nuvec.graph.primitive import Nodes, Primitive
 from nuvec.graph.tape import Recording, trace
 from nuvec.primitives.sources import zeros
 from nuvec.structure.statics import freeze, is_immutable
+from nuvec.transforms.captures.host_random import traced_once
+from nuvec.transforms.keys import key_source
 
 registered: dict[str, type[Op]] = {}
 
@@ -102,7 +104,7 @@ class _Method:
                 raise InvalidTypeError(op.name, f"run must return one array, not a {type(result).__name__}")
             return [as_node(result, None, device)]
         if self.saved:
-            op.run(*map(wrap, inputs[:-1]))
+            _run_again(op, inputs[:-1])
         derive: Callable[..., Any] = op.derive
         found = derive(*arrays[:-1], grad=arrays[-1]) if _has_keyword_grad(derive) else derive(*arrays)
         found = found if isinstance(found, tuple | list) else [found]
@@ -117,6 +119,15 @@ class _Method:
                     op.name, f"derive gave shape {grad.shape} for input {place}, of shape {x.shape}"
                 )
         return grads
+
+
+def _run_again(op: Op, inputs: Nodes) -> None:
+    """Gives `derive` the attributes that `run` sets. Drawn ones would differ from those of the first run."""
+    keys = key_source()
+    position = keys.offset, keys.base
+    traced_once(op.name, op.run, [], lambda: op.run(*map(wrap, inputs)))
+    if (keys.offset, keys.base) != position:
+        raise InvalidValueError(op.name, "run draws random numbers and keeps them for derive; pass them as an input")
 
 
 def _has_keyword_grad(method: Callable[..., Any]) -> bool:
@@ -174,14 +185,14 @@ def _pull_back(method: _Method, arguments: Nodes, cotangents: Nodes, results: No
 class OpRules(Rules):
     """Equal for equal ops."""
 
-    op: Op = attrs.field(kw_only=True)
-    key: Any = attrs.field(kw_only=True)
+    run: _Method = attrs.field(kw_only=True)
+    settings: Settings = attrs.field(kw_only=True)  # under which `run` was traced
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, OpRules) and (self.key, self.arguments) == (other.key, other.arguments)
+        return isinstance(other, OpRules) and (self.run, self.arguments) == (other.run, other.arguments)
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        return hash(self.run)
 
 
 def bind_op(op: Op, inputs: Nodes) -> Node:
@@ -192,5 +203,5 @@ def bind_op(op: Op, inputs: Nodes) -> Node:
     run = _Method(op, key, False, set())
     tape, captured, _ = _traced_or_called(run, inputs)
     vjp = partial(_pull_back, attrs.evolve(run, derives=True))
-    rules = OpRules(op.name, len(inputs), type(op), vjp=vjp, op=op, key=key)
+    rules = OpRules(op.name, len(inputs), type(op), vjp=vjp, run=run, settings=context.settings)
     return outputs(bind_custom(tape, rules, [*inputs, *captured]))[0]

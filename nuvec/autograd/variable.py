@@ -215,6 +215,9 @@ class Variable(Array):
             len(leaves) + count, count, len(trainable) + flowing, len(leaves), sum(x.size for x in trainable)
         )
 
+    def __reduce__(self) -> Any:
+        return self.detach().__reduce__()
+
     def _label(self) -> str:
         return "computed Variable"
 

@@ -27,6 +27,7 @@ def note_history(node: Node, inputs: tuple[Node, ...]) -> None:
     That of a `Param` is (0, 0, a weak reference, its version), and that of a constant is its node.
     """
     notes, depth, param = [], 0, None
+    note: Any
     for source in inputs:
         if source.owner is not None:
             note = param = 0, 0, source.owner, source.version or version_of(source)

@@ -401,6 +401,7 @@ def test_variables_are_copied_and_saved(tmp_path):
     for other in (copy.deepcopy(x), pickle.loads(pickle.dumps(x))):
         (other * other).backward()
         assert other.grad.tolist() == [2, 4] and x.grad is None
+    assert_same(pickle.loads(pickle.dumps(x * 2)), nv.array([2.0, 4.0]))
     nv.save(tmp_path / "x.safetensors", {"x": x, "y": x * 2})
     loaded = nv.load(tmp_path / "x.safetensors", like={"x": trained([0.0, 0.0]), "y": nv.zeros(2)})
     (loaded["x"] * loaded["y"]).backward()

@@ -79,10 +79,12 @@ def test_a_branch_on_a_replayed_value_is_checked():
     h.item()
     x.feed(2.0)
     y = h + 1 if h.forward() > 3 else h
-    assert y.forward().item() == 5
+    apart = trained(1.0) * (2 if h > 3 else 3)
+    assert (y.forward().item(), apart.forward().item()) == (5, 2)
     x.feed(1.0)
-    with pytest.raises(nv.Error, match=CHANGED):
-        y.forward()
+    for root in (y, apart):
+        with pytest.raises(nv.Error, match=CHANGED):
+            root.forward()
 
 
 def test_logging_stops_no_replay():
@@ -268,3 +270,36 @@ def test_an_op_is_not_served_by_one_that_was_equal_to_it():
     first.factors[0] = 100.0
     Scale([2.0])(w).backward()
     assert w.grad.item() == 4
+
+
+@pytest.mark.parametrize("factor", [lambda: STRENGTH["number"], nv.random.uniform, lambda: np.random.rand(1)])
+def test_a_run_that_would_give_another_result_is_not_replayed(factor, monkeypatch):
+    class Scale(Op):
+        def run(self, x):
+            return x * factor()
+
+    class Steady(Op):
+        def run(self, x):
+            return nv.custom_function(nv.sin)(x) * np.ones(1, np.float32)
+
+    x = tracked([1.0])
+    y, steady = Scale()(x), Steady()(x)
+    monkeypatch.setitem(STRENGTH, "number", 2.0)
+    x.feed([0.0])
+    assert steady.forward().item() == 0
+    with pytest.raises(nv.Error, match=r"Scale\.run draws random numbers, or reads Python state that has changed"):
+        y.forward()
+
+
+@pytest.mark.parametrize("draw", [nv.random.uniform, np.random.rand])
+def test_a_mask_that_run_draws_is_never_another_in_derive(draw):
+    class Noisy(Op):
+        def run(self, x):
+            self.factor = draw()
+            return x * self.factor
+
+        def derive(self, x, grad):
+            return grad * self.factor
+
+    with pytest.raises(nv.Error, match="draws"):
+        Noisy()(trained(1.0)).backward()

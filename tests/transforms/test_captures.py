@@ -361,6 +361,7 @@ GENERATORS = (
 TRACERS = {
     "compile": lambda f: nv.compile(f)(X),
     "vmap": lambda f: nv.vmap(f)(X),
+    "graph": lambda f: nv.autograd.Graph.trace(f, X),
 }
 
 

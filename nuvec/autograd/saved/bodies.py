@@ -177,7 +177,7 @@ def _loop(fields: Fields, count: Node, *operands: Node) -> Nodes:
 def _custom_fields(op: Equation, inputs: list[int]) -> tuple[str, list[int], dict[str, Any]]:
     tape, rules = op.params
     if isinstance(rules, user_ops.OpRules):
-        settings = user_ops.settings_of(rules.op)
+        settings = user_ops.settings_of(rules.run.op)
         if odd := [key for key, value in settings.items() if not (value is None or is_plain(value))]:
             raise _cannot_save(f"the attribute {odd[0]!r} of {rules.name}, a {type(settings[odd[0]]).__name__}")
         return "user", inputs[: rules.arguments], {"name": rules.name, "attributes": settings}
