@@ -12,6 +12,7 @@ from nuvec.arrays.failures import errors_of
 from nuvec.arrays.handle import lost_gradient
 from nuvec.arrays.operands import as_node
 from nuvec.arrays.trainable import Stored, freed_gradient, plain, store_of, unless_failed
+from nuvec.arrays.views import ITEM, link
 from nuvec.autograd.history import History, carries_gradient, freed_graph, is_trainable
 from nuvec.autograd.passes import Pass, Passes, set_mode
 from nuvec.autograd.reads import attach_log, expect_updates, note_read
@@ -101,7 +102,7 @@ class Variable(Array):
     def detach(self) -> Array:
         """The present value as a plain array."""
         node = self._read()
-        return wrap(stop_gradient(node) if is_transformed(node) else plain(node))
+        return link(wrap(stop_gradient(node) if is_transformed(node) else plain(node)), self, ITEM, ...)
 
     def backward(self, seed: ArrayLike = None, retain_graph: bool = True, create_graph: bool = False) -> None:
         """Add the gradient of `sum(self * seed)` to each leaf's `grad`, and make it that of the other variables.

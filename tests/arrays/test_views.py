@@ -217,6 +217,12 @@ def test_parameters_are_written_through(make):
     assert w.tolist() == [[2, 1], [2, 0]]
 
 
+def test_a_detached_variable_is_a_view():
+    w = trained([1.0, 2.0])
+    w.detach()[0] = 5
+    assert w.tolist() == [5, 2]
+
+
 def test_a_view_keeps_neither_its_base_nor_a_chain_of_links():
     x = nv.zeros(3000)
     rest, gone = x[1:], weakref.ref(x)
