@@ -20,7 +20,7 @@ from nuvec.primitives import elementwise as ew
 from nuvec.primitives.indexing import gather, scatter
 from nuvec.primitives.sorting import bisect
 from nuvec.primitives.sources import zeros
-from nuvec.primitives.views import broadcast, reshape, stop_gradient
+from nuvec.primitives.views import broadcast, reshape
 
 __all__ = ["digitize", "histogram", "interp", "searchsorted"]
 
@@ -132,7 +132,7 @@ def _even_edges(x: Array, count: int, limits: tuple[ArrayLike, ArrayLike] | None
     ends = as_list(limits, "range") if limits is not None else (x.min(), x.max()) if x.size else (0, 1)
     if len(ends) != 2:
         raise InvalidValueError("", f"range must be a pair, not {limits!r}")
-    low, high = (wrap(stop_gradient(as_node(limit, float64, x.device))) for limit in ends)
+    low, high = (wrap(as_node(limit, float64, x.device)) for limit in ends)
     is_valid = (elementwise.isfinite(high - low) & (low <= high))._read()
     failure = Failure(InvalidValueError, "histogram", "the range must be finite, with its low end first", user_line())
     margin = wrap(ew.check((low == high).astype(float64)._read(), is_valid, is_valid, failure)) / 2

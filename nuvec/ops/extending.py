@@ -11,7 +11,7 @@ import numpy as np
 from nuvec.arrays.arguments import Axes, ShapeLike, as_axes, as_axis, as_ints, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
-from nuvec.arrays.operands import as_node
+from nuvec.arrays.operands import as_node, refuse_masked
 from nuvec.base.errors import InvalidTypeError, InvalidValueError
 from nuvec.base.layout import ceil_div
 from nuvec.base.room import require_room
@@ -26,6 +26,7 @@ __all__ = ["repeat", "resize", "roll", "tile"]
 
 def whole_counts(counts: Any, shape: tuple[int, ...], what: str) -> np.ndarray[Any, Any]:
     """Whole numbers from 0 up, broadcast to `shape`."""
+    refuse_masked(counts)
     try:
         given = np.asarray(counts)
         spread = np.broadcast_to(given, shape)

@@ -10,6 +10,7 @@ from nuvec import ops
 from nuvec.arrays.arguments import ShapeLike, as_dtype
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
+from nuvec.arrays.scalars import marking
 from nuvec.base.dtypes import DType, extremes, float64, int64, is_integer
 from nuvec.base.errors import Failure, InvalidTypeError, RangeError, user_line
 from nuvec.primitives.elementwise import check
@@ -82,6 +83,7 @@ def _poisson_by_rejection(rate: Array, key: Array) -> Array:
     )
 
 
+@marking
 @op
 def poisson(lam: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """Poisson counts with mean `lam`; int64 unless `dtype` is given.
@@ -110,6 +112,7 @@ def _binomial_by_rejection(n: Array, p: Array, key: Array) -> Array:
     return _transformed_rejection(a, b, n * p + 0.5, bound, n, lambda k: log_mass(k) - peak, key)
 
 
+@marking
 @op
 def binomial(n: ArrayLike, p: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """The successes in `n` trials, each with probability `p`; int64 unless `dtype` is given.

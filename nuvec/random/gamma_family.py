@@ -11,6 +11,7 @@ from nuvec.arrays.arguments import ShapeLike, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_node
+from nuvec.arrays.scalars import marking
 from nuvec.base.dtypes import DType, float64
 from nuvec.base.errors import InvalidValueError
 from nuvec.primitives.views import stop_gradient
@@ -75,6 +76,7 @@ def _result_dtype(values: Sequence[ArrayLike], dtype: Any) -> DType:
     return parameters(values, None, dtype, None)[0].dtype
 
 
+@marking
 @op
 def gamma(a: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """Gamma floats with shape parameter `a` and scale 1.
@@ -86,6 +88,7 @@ def gamma(a: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: 
     return ops.exp(_log_gammas("gamma", (a,), shape, key)[0]).astype(result)
 
 
+@marking
 @op
 def beta(a: ArrayLike, b: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """Beta floats with shape parameters `a` and `b`.
@@ -97,6 +100,7 @@ def beta(a: ArrayLike, b: ArrayLike, shape: ShapeLike | None = None, dtype: Any 
     return ops.sigmoid(first - second).astype(result)
 
 
+@marking
 @op
 def dirichlet(alpha: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """Vectors that add up to 1, along a last axis like that of `alpha`. `shape` is that of the other axes.
@@ -111,6 +115,7 @@ def dirichlet(alpha: ArrayLike, shape: ShapeLike | None = None, dtype: Any = Non
     return ops.softmax(logs).astype(result)
 
 
+@marking
 @op
 def chisquare(df: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """Chi-squared floats with `df` degrees of freedom.
@@ -122,6 +127,7 @@ def chisquare(df: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, 
     return (2 * ops.exp(_log_gammas("chisquare", (df,), shape, key, halved=True)[0])).astype(result)
 
 
+@marking
 @op
 def t(df: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """Floats of Student's t distribution with `df` degrees of freedom.

@@ -131,6 +131,11 @@ def test_python_numbers_beyond_float16():
                 np.testing.assert_allclose(np.asarray(apply(x, number)).astype(np.float16), want, rtol=2e-3)
 
 
+def test_masked_counts_are_refused():
+    with pytest.raises(nv.Error, match="mask"):
+        nv.repeat(nv.arange(2), np.ma.array([1, 9], mask=[False, True]))
+
+
 def test_losses_and_softmax_of_long_integers():
     assert nn.losses.mse_loss(nv.array(TIMES[:2]), nv.array(TIMES[2:])).item() == 49
     np.testing.assert_allclose(nv.softmax(TIMES[:2]), [1 / (1 + math.e**2), 1 / (1 + math.e**-2)], rtol=1e-6)

@@ -101,6 +101,12 @@ def test_draws_in_log_space():
     assert set(corners.ravel()) == {0, 1} and corners[:, 0].mean() == pytest.approx(0.25, abs=0.04)
 
 
+def test_a_drawn_count_is_an_array_that_changes_in_place():
+    count = alias = nv.random.poisson(0.0, key=KEY)
+    count += 1
+    assert alias.item() == 1
+
+
 def test_a_count_that_its_dtype_cannot_hold():
     with pytest.raises(nv.Error, match="does not fit int8"):
         nv.compile(lambda key: random.poisson(1000.0, (COUNT,), nv.int8, key=key))(KEY).tolist()

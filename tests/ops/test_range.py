@@ -72,5 +72,9 @@ def test_sizes_that_cannot_fit_are_refused():
             call()
 
 
+def test_the_edges_of_a_histogram_move_with_the_range():
+    assert nv.grad(lambda x: nv.histogram(x, 2)[1].sum())(nv.array([1.0, 2.0, 5.0])).tolist() == [1.5, 0, 1.5]
+
+
 def test_nan_never_wins_against_an_infinity():
     assert nv.nanargmax([math.nan, -math.inf]).item() == nv.nanargmin([math.nan, math.inf]).item() == 1
