@@ -1,6 +1,5 @@
 """Threads, forks, signals, other CPUs and memory. What could crash or hang runs in a child process."""
 
-import platform
 import sys
 
 import pytest
@@ -8,6 +7,7 @@ from helpers import assert_same, noise, run_python
 
 import nuvec as nv
 from nuvec.backends.cpu.runtime.threads import container_quota
+from nuvec.backends.cpu.target import target
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and signals")
 
@@ -71,9 +71,10 @@ def test_container_quotas_are_read(tmp_path, files, cores):
     assert container_quota(tmp_path) == cores
 
 
-@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="the features are x86's")
 @pytest.mark.parametrize(("cpu", "features"), [("haswell", "+avx,+avx2,+fma"), ("nehalem", "+sse4.2")])
 def test_narrower_cpus_give_the_same_bits(digest, cpu, features):
+    if not all(map(target().has, features.replace("+", "").split(","))):
+        pytest.skip(f"this CPU lacks {features}")
     assert run_python(WORKLOAD + "        print(digest())", NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features) == digest
 
 
