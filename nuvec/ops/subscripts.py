@@ -21,9 +21,10 @@ from nuvec.ops import elementwise
 from nuvec.ops.selection import Selection, index_items, is_mask, plain_part, select
 from nuvec.primitives import elementwise as ew
 from nuvec.primitives import views
-from nuvec.primitives.indexing import gather, scatter
+from nuvec.primitives.indexing import gather, other_axes, scatter
 
 _COMBINING_OPS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+_WITHOUT_SCATTER = ("divide", "power")
 
 
 @named_op("index")
@@ -66,15 +67,35 @@ def change_items(x: Array, index: Any, values: ArrayLike, kind: str, mode: str |
     new = as_node(values, node.dtype, node.device)
     if kind == "subtract":  # negated only in the dtype of `x`, where wrapping does no harm
         kind, new = "sum", elementwise.negative(wrap(new))._read()
-    if kind in ("divide", "power"):
+    if kind in _WITHOUT_SCATTER and any(is_mask(item) or getattr(item, "ndim", 0) for item in items):
         return getattr(elementwise, kind)(x, change_items(x.ones_like(), index, wrap(new), "prod", mode))  # type: ignore[no-any-return]
     if (masked := _changed_under_mask(node, items, new, kind)) is not None:
         return wrap(masked)
     chosen = select(node, items, mode)
     part, new = chosen.part(node), chosen.as_gathered(values_for(wrap(new), node, chosen.shape))
-    return wrap(
-        chosen.with_part(node, _scattered(kind, part, new, chosen) if chosen.indices else _combined(kind, part, new))
-    )
+    if not chosen.indices:
+        return wrap(chosen.with_part(node, _combined(kind, part, new)))
+    if not chosen.index_shape and (kind in _WITHOUT_SCATTER or _scatter_copies_more_than_a_row(chosen)):
+        return wrap(_changed_in_one_row(kind, node, new, chosen))
+    return wrap(chosen.with_part(node, _scattered(kind, part, new, chosen)))
+
+
+def _scatter_copies_more_than_a_row(chosen: Selection) -> bool:
+    """A scatter works in place only on the whole array, and with no index to skip."""
+    row = math.prod(chosen.source[axis] for axis in other_axes(len(chosen.source), chosen.axes))
+    return (chosen.valid is not None or chosen.window != chosen.source) and row < math.prod(chosen.window)
+
+
+def _changed_in_one_row(kind: str, x: Node, new: Node, chosen: Selection) -> Node:
+    """For indices with no axes, which name one row."""
+    rest = other_axes(x.ndim, chosen.axes)
+    starts, steps = (tuple(each[axis] for axis in rest) for each in (chosen.starts, chosen.steps))
+    row = gather(x, chosen.indices, chosen.axes)
+    old = views.window(row, starts, steps, new.shape)
+    new = _combined(kind, old, new)
+    if chosen.valid is not None:
+        new = ew.select(chosen.spread(chosen.valid, old), new, old)
+    return scatter("set", x, views.update(row, new, starts, steps), chosen.indices, chosen.axes)
 
 
 def _set_at_integers(x: Node, index: Any, values: ArrayLike) -> Node | None:
@@ -96,7 +117,7 @@ def _refuse_narrowing(own: DType, result: DType) -> None:
 
 
 def _combined(kind: str, old: Node, new: Node) -> Node:
-    return new if kind == "set" else as_node(getattr(elementwise, _COMBINING_OPS[kind])(wrap(old), wrap(new)))
+    return new if kind == "set" else as_node(getattr(elementwise, _COMBINING_OPS.get(kind, kind))(wrap(old), wrap(new)))
 
 
 def _scattered(kind: str, part: Node, new: Node, chosen: Selection) -> Node:

@@ -42,12 +42,26 @@ def by_at(x, i, xp):
     return assigned(x, i, xp) if xp is np else x.at[i].set(ROW + i)
 
 
+def part_by_an_array(x, i, xp):
+    x[xp.asarray(i), 9:3:-2] = x[xp.asarray(i - 1), :3]
+
+
+def divided(x, i, xp):
+    return np.divide.at(x, i, ROW + 1) if xp is np else x.at[i].divide(ROW + 1)
+
+
+def unless_out_of_range(x, i, xp):
+    place = i if i % 2 else len(x) + i
+    return (np.add.at(x, i, ROW) if i % 2 else None) if xp is np else x.at[place].add(ROW, mode="drop")
+
+
 def with_repeats(x, i, xp):
     places = xp.asarray([i, 0, i])
     return np.add.at(x, places, ROW) if xp is np else x.at[places].add(ROW)
 
 
 WRITES = [assigned, added, recurrent, moved, one_element, by_an_array, by_at, with_repeats]
+WRITES += [part_by_an_array, divided, unless_out_of_range]
 
 
 def filled(holder, write, xp, rows):
