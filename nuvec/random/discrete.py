@@ -12,6 +12,7 @@ from nuvec.arrays.arguments import ShapeLike, as_axis, as_dtype, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import aligned, as_float, as_node, broadcast_into
+from nuvec.arrays.scalars import marking
 from nuvec.base.devices import Device
 from nuvec.base.dtypes import (
     DType,
@@ -81,6 +82,7 @@ def bernoulli(p: ArrayLike = 0.5, shape: ShapeLike | None = None, key: Any = Non
     return wrap(ew.less(ew.bitcast(drawn, int64), bound))
 
 
+@marking
 @op
 def randint(
     low: ArrayLike, high: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None
@@ -243,6 +245,7 @@ def _shuffled_range(length: int, count: int, key: Any, device: Device | None) ->
     return (ops.sort(tagged) if count == length else ops.topk(tagged, count, largest=False)) & low
 
 
+@marking
 @op
 def choice(
     a: ArrayLike,
