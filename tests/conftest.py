@@ -4,6 +4,8 @@ import pytest
 
 import nuvec as nv
 
+os.environ.setdefault("NUVEC_NUM_THREADS", "2")  # plans depend on it, and tests must not depend on the host's cores
+
 
 def pytest_collection_modifyitems(items):
     if os.environ.get("NUVEC_LONG_TESTS") != "1":
