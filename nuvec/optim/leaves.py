@@ -12,8 +12,8 @@ from nuvec.base.dtypes import accumulator, is_inexact
 from nuvec.base.errors import TreeError
 from nuvec.nn.checks import widened
 from nuvec.structure.flat import Flat, leaves_within
-from nuvec.structure.matching import matching_nodes
-from nuvec.structure.nodes import shown
+from nuvec.structure.matching import match, matching_nodes
+from nuvec.structure.nodes import Static, shown
 
 Slots: TypeAlias = dict[str, Array]  # an array for each trained leaf, by the leaf's path
 Given: TypeAlias = tuple[str, Array, Array | None]  # a trainable leaf's path, its handle, and its gradient if any
@@ -52,6 +52,7 @@ def refuse_swapped(op_name: str, model: Any, grads: Any, order: str) -> None:
 def with_gradients(flat: Flat, grads: Any) -> list[Given]:
     if grads is None:
         raise TreeError(flat.op_name, "the gradient is None; pass what nv.grad gives for the model")
+    _refuse_trained_numbers(flat, grads)
     types = [node.type.with_dtype(accumulator(node.dtype)) for node in flat.nodes()]
     found = matching_nodes(flat.structure, types, grads, flat.op_name, "the gradient")
     leaves = [(path, param, wrap(plain(node)) if (node := found[i]) else None) for i, path, param in trainable(flat)]
@@ -59,6 +60,15 @@ def with_gradients(flat: Flat, grads: Any) -> list[Given]:
         if grad is not None and grad.device != param.device:
             raise TreeError(flat.op_name, f"{shown(path)} is on {param.device}, but its gradient is on {grad.device}")
     return leaves
+
+
+def _refuse_trained_numbers(flat: Flat, grads: Any) -> None:
+    """`nv.grad` gives a Python float a gradient too. In a module or a class's field, such a number is a setting."""
+    if not any(flat.in_module):
+        for path, part, grad in match(flat.structure, grads, flat.op_name, "the gradient", spreads=(type(None),)):
+            if isinstance(part, Static) and type(part.value) in (float, complex) and isinstance(grad, Array):
+                problem = f"{shown(path)} is a Python number, which has a gradient but cannot be updated in place"
+                raise TreeError(flat.op_name, f"{problem}; make it an nv.array, or its gradient None")
 
 
 def parameters(flat: Flat) -> dict[str, Array]:

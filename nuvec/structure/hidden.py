@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import gc
 import types
-from collections.abc import Collection, Iterator
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from nuvec.arrays.array import Array, Param
 from nuvec.base.dtypes import is_inexact
 from nuvec.base.errors import TreeError
-from nuvec.structure.flat import Flat
+from nuvec.structure.flat import Flat, leaves_within
 from nuvec.structure.kinds import ModuleBase
 from nuvec.structure.nodes import Container, Static, Structure, join, shown
 from nuvec.structure.statics import FixedCallable
@@ -25,10 +26,21 @@ def refuse_hidden_arrays(flat: Flat) -> None:
     """Fields with `skip=True`, and what functions capture, are constants by the user's choice."""
     for path, value, in_module in _static_entries(flat.structure, "", False) if flat.opaque else ():
         if _holds_differentiable(value, in_module, flat.numbers):
-            name = type(value).__name__
-            problem = f"{shown(path)} is a {name}, which is no tree, so derivatives would miss the values in it"
-            fix = f"use a plain tuple, list or dict, or make {name} a tree with @nv.define or nv.tree.register"
-            raise TreeError(flat.op_name, f"{problem}; {fix}")
+            raise _no_tree(flat.op_name, path, value, "derivatives would miss the values in it")
+
+
+def refuse_hidden_batch(path: str, value: Any) -> None:
+    """For a static value that `vmap` is told to map. Any other object is passed whole, as a model or a setting."""
+    if isinstance(value, Mapping | tuple | list | deque):
+        items = value.values() if isinstance(value, Mapping) else value
+        if leaves_within(list(items), (Array, np.ndarray)):
+            raise _no_tree("vmap", path, value, "its arrays would not be mapped")
+
+
+def _no_tree(op_name: str, path: str, value: Any, consequence: str) -> TreeError:
+    name = type(value).__name__
+    fix = f"use a plain tuple, list or dict, or make {name} a tree with @nv.define or nv.tree.register"
+    return TreeError(op_name, f"{shown(path)} is a {name}, which is no tree, so {consequence}; {fix}")
 
 
 def _static_entries(part: Structure, path: str, in_module: bool) -> Iterator[tuple[str, Any, bool]]:

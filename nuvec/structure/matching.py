@@ -10,8 +10,8 @@ from nuvec.arrays.operands import as_node
 from nuvec.base.dtypes import is_inexact
 from nuvec.base.errors import Error, TreeError
 from nuvec.graph.node import Node, Type
-from nuvec.structure.kinds import EXTRA, DictKind, kind_of
-from nuvec.structure.nodes import Container, Leaf, Same, Static, Structure, describe, join, shown, told_apart
+from nuvec.structure.kinds import EXTRA, DictKind, RecordKind, kind_of
+from nuvec.structure.nodes import Container, Leaf, Static, Structure, describe, join, shown, told_apart
 
 _SEQUENCES = (tuple, list)
 
@@ -19,13 +19,11 @@ _SEQUENCES = (tuple, list)
 def match(
     structure: Structure, other: Any, op_name: str, what: str, *, spreads: tuple[type, ...] = (), path: str = ""
 ) -> Iterator[tuple[str, Structure, Any]]:
-    """Each part of the structure but static ones, with its path and what `other` has there.
+    """Each part of the structure, with its path and what `other` has there. Of static ones, only a collection's items.
 
     A value whose type is in `spreads` stands for a whole subtree. Tuples and lists match each other, and dicts match
     in any order.
     """
-    if isinstance(structure, Static):
-        return
     yield path, structure, other
     if not isinstance(structure, Container):
         return
@@ -45,6 +43,8 @@ def match(
             raise TreeError(op_name, f"{what} should have {describe(structure)} at {shown(path)}, but has {got}")
         values = [found.get(key) for key in structure.keys]
     for key, child, value in zip(structure.keys, structure.children, values, strict=True):
+        if isinstance(child, Static) and (key is EXTRA or isinstance(structure.kind, RecordKind)):
+            continue
         yield from match(child, value, op_name, what, spreads=spreads, path=join(path, key))
 
 
@@ -57,7 +57,7 @@ def matching_nodes(
 ) -> list[Node | None]:
     """The tangents or cotangents in `other`, in the dtypes of `types`. None stands for zeros."""
     found = match(structure, other, op_name, what, spreads=(type(None),))
-    pairs = [(path, value) for path, part, value in found if not isinstance(part, Container | Same)]
+    pairs = [(path, value) for path, part, value in found if isinstance(part, Leaf)]
     nodes: list[Node | None] = []
     for (path, value), kind in zip(pairs, types, strict=True):
         if value is None or not is_inexact(kind.dtype):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from nuvec.arrays.array import Param
+from nuvec.base.context import context
 from nuvec.base.errors import TraceError, user_line
 from nuvec.control.lists import pick
 from nuvec.graph.node import BY_GRADIENT, OUTPUT, Node
 from nuvec.structure.nodes import shown
+from nuvec.transforms.compiling.recorder import Recorder
 from nuvec.transforms.followed import Followed
 from nuvec.walks.activity import active_variables, differentiating_scope
 
@@ -29,7 +31,9 @@ def refuse_bypassed_argument(followed: Followed) -> None:
         if variable not in used and (is_param or (uses_none and differentiating_scope(node) is None)):
             suspects[node if node.leaf is None else id(node.leaf)] = place
     params = [place for place in suspects.values() if isinstance(followed.argument.leaves[place], Param)]
-    for node in _sources(followed) if suspects else ():
+    twins = context.recorder.as_arguments() if isinstance(context.recorder, Recorder) else {}
+    for source in _sources(followed) if suspects else ():
+        node = twins.get(source, source)
         place = suspects.get(node if node.leaf is None else id(node.leaf), -1)
         if place < 0 and uses_none and params and _lost_its_history(node, followed.scope.start):
             place = params[0]

@@ -19,9 +19,10 @@ from nuvec.graph.tape import depends_on, record
 from nuvec.primitives.views import broadcast, move_axis
 from nuvec.structure.changes import Changes, WorkingCopy
 from nuvec.structure.flat import Flat, Flattener
+from nuvec.structure.hidden import refuse_hidden_batch
 from nuvec.structure.kinds import Kind
 from nuvec.structure.matching import match
-from nuvec.structure.nodes import Container, Leaf, Same, Structure, join, leaf_paths, shown
+from nuvec.structure.nodes import Container, Leaf, Same, Static, Structure, join, leaf_paths, shown
 from nuvec.transforms.captures.host_random import traced_once
 from nuvec.walks.batching import example_types, replay_batched
 
@@ -87,8 +88,10 @@ class _MappedCall:
         self._structure = Container(Kind(tuple), (*range(len(args)), *options), tuple(parts))
         self._leaves = leaf_axes(self._structure, each, "in_axes")
         matched = list(match(self._structure, each, "vmap", "in_axes", spreads=_AXIS))
-        self._objects = [(path, axes) for path, part, axes in matched if not isinstance(part, Same)]
+        self._objects = [(path, axes) for path, part, axes in matched if isinstance(part, Leaf | Container)]
         for path, part, axes in matched:
+            if isinstance(part, Static) and axes is not None:
+                refuse_hidden_batch(path, part.value)
             if isinstance(part, Same) and axes != self._objects[part.number][1]:
                 raise TreeError(
                     "vmap", f"{shown(path)} is tied to {shown(self._objects[part.number][0])} but has another axis"

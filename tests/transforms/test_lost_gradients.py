@@ -22,7 +22,7 @@ def test_a_loss_that_reads_the_global_model_is_refused(derivative):
         with pytest.raises(nv.Error, match=r"ignores 'layers\.\d\.\w+' of its argument.*stop_gradient"):
             derivative(loss)(model)
     with pytest.raises(nv.Error, match="ignores 'w' of its argument"):
-        nv.grad(lambda p: (params["w"] * X).sum())(params)
+        derivative(lambda p: (params["w"] * X).sum())(params)
 
 
 def test_constants_that_are_meant_stay_constants():
@@ -89,3 +89,22 @@ def test_a_modules_float_field_is_not_trained(wrapper):
     _, grads = wrapper(nn.value_and_grad(model, lambda: model.layer(X).sum() * model.scale))()
     optim.SGD(1.0).update(model, grads)
     assert type(model.scale) is float and model.scale == 0.5 and grads.layer.weight.tolist() == [[1.5, 2]]
+
+
+def test_vmap_refuses_to_pass_by_arrays_in_a_collection_that_is_no_tree():
+    class Row(tuple):
+        pass
+
+    arguments = nv.ones(2), Row([nv.arange(2)])
+    with pytest.raises(nv.Error, match=r"'1' is a Row, which is no tree"):
+        nv.vmap(lambda x, row: x * row[0])(*arguments)
+    assert nv.vmap(lambda x, row: x * row[0], in_axes=(0, None))(*arguments).tolist() == [[0, 1], [0, 1]]
+
+
+def test_the_gradient_of_a_python_float_is_not_dropped_by_an_optimizer():
+    params = {"w": nv.ones(2), "b": 0.5}
+    grads = nv.grad(lambda p: (p["w"] * p["b"]).sum())(params)
+    with pytest.raises(nv.Error, match=r"'b' is a Python number.*nv\.array"):
+        optim.SGD(1.0).update(params, grads)
+    optim.SGD(1.0).update(params, grads | {"b": None})
+    assert params["w"].tolist() == [0.5, 0.5]

@@ -11,6 +11,7 @@ class Recorder:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self.inputs: dict[int, tuple[Handle, Node]] = {}  # by the handle's id
+        self.arguments: dict[int, Node] = {}  # the placeholders of the arguments, likewise
         self.writes: dict[int, tuple[Handle, Node]] = {}
 
     def read(self, handle: Handle) -> Node:
@@ -23,6 +24,10 @@ class Recorder:
 
     def write(self, handle: Handle, node: Node) -> None:
         self.writes[id(handle)] = handle, node
+
+    def as_arguments(self) -> dict[Node, Node]:
+        """For each captured array that this call also got as an argument, the argument's placeholder."""
+        return {node: self.arguments[key] for key, (_, node) in self.inputs.items() if key in self.arguments}
 
     def latest(self, handle: Handle) -> Node:
         """Changes exactly when the handle is written, and counts as no read."""

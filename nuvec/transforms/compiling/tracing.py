@@ -60,6 +60,7 @@ class Trace:
             keys = KeySource(start, 0, scope.start)
             with context.holding("recorder", recorder), context.holding("random", keys):
                 inputs = [placeholder(scope, node.type) for node in call.argument_nodes]
+                recorder.arguments = dict(zip(map(id, call.leaves[call.named_leaves :]), inputs, strict=True))
                 outputs = self._run(f, call, inputs, recorder)
                 self.draws = keys.was_read or keys.base is not start
                 self.distance = keys.offset if keys.base is start else None
