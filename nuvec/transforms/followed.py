@@ -80,6 +80,7 @@ class Followed:
 
     def finish(self, outputs: Nodes | None = None, *, detach: bool = True) -> tuple[Any, Any]:
         """Write the changes back, and give the result and the auxiliary result."""
+        self.values = []  # the results may be evaluated now, and should be free to drop what they no longer need
         results, aux, changed = split(outputs or self.outputs, len(self.result.leaves), len(self.aux.leaves))
         self._changes.apply(self.argument.objects, [stop_gradient(node) if detach else node for node in changed])
         return self.result.rebuilt(results), self.aux.rebuilt(aux)

@@ -8,7 +8,9 @@ from typing import Any
 from nuvec.graph.node import outputs
 from nuvec.graph.primitive import Applied, Flags, MarkedPartials, Needs, Nodes, Pullback
 from nuvec.graph.tape import Equation, Tape
-from nuvec.primitives.views import UPDATE
+from nuvec.primitives.indexing import GATHER, SCATTER
+from nuvec.primitives.sources import zeros
+from nuvec.primitives.views import RESHAPE, SLICE, TRANSPOSE, UPDATE
 from nuvec.primitives.zeros import Marked, unmarked
 from nuvec.walks.activity import active_variables, on_behalf_of
 from nuvec.walks.cotangents import CotangentSum
@@ -42,6 +44,32 @@ class Linearized:
             if is_active:
                 self._steps.append((equation, results, pullback))
         self.outputs = [self._values[variable] for variable in tape.outputs]
+        self._forget_written()
+        self._share_views()
+
+    def _forget_written(self) -> None:
+        """Lets go of the versions of an array whose rules need only its type, so that writes can reuse its memory."""
+        written = {results.start for equation, results, _ in self._steps if _is_write(equation)}
+        for equation, _, _ in self._steps if written else ():
+            if not (_is_write(equation) or equation.prim is SLICE or equation.prim is GATHER):
+                written.difference_update(equation.inputs)
+        for variable in written:
+            self._values[variable] = zeros(self._values[variable].type)
+
+    def _share_views(self) -> None:
+        """A loop over `x.T[i]` makes the same view each time. Its parts all send their cotangents to the first."""
+        first: dict[int, int] = {}
+        known: dict[Equation, int] = {}
+        for place, (equation, results, pullback) in enumerate(self._steps):
+            prim = equation.prim
+            if prim is RESHAPE or prim is TRANSPOSE:
+                source = first.get(equation.inputs[0], equation.inputs[0])
+                first[results.start] = known.setdefault(
+                    Equation(prim, (source,), equation.params, equation.types), results.start
+                )
+            elif (prim is SLICE or prim is GATHER) and equation.inputs[0] in first:
+                inputs = (first[equation.inputs[0]], *equation.inputs[1:])
+                self._steps[place] = equation._replace(inputs=inputs), results, pullback
 
     def _applied(self, equation: Equation, results: range) -> Applied:
         inputs = [self._values[variable] for variable in equation.inputs]
@@ -102,6 +130,10 @@ class Linearized:
         op, given = op._replace(marks=[type(x) is Marked for x in incoming]), [x and unmarked(x) for x in incoming]
         outgoing = prim.vjp(op, given if prim.multi else given[0], wanted)
         return remarked(equation, incoming, outgoing, op.needs, is_reverse=True)
+
+
+def _is_write(equation: Equation) -> bool:
+    return equation.prim is UPDATE or (equation.prim is SCATTER and equation.params[0] in ("set", "sum"))
 
 
 def pull_back_tape(

@@ -1,5 +1,7 @@
 """The gradient of a Python loop that reads or writes parts of an array is right, and its size is linear."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -28,6 +30,7 @@ LOOPS = {
     "rows": lambda x: sum((x[i] ** 2).sum() for i in range(len(x))),
     "iteration": lambda x: sum((row**2).sum() for row in nv.sin(x)),
     "elements": lambda x: sum(x[i, 0] * x[-1 - i, 1] for i in range(len(x))),
+    "columns": lambda x: sum((x.T[:, i] ** 2).sum() for i in range(len(x))),
     "windows": lambda x: sum((x[i : i + 3] ** 2).sum() for i in range(len(x) - 2)),
     "array indices": lambda x: sum((x[nv.array([i, 0])] ** 2).sum() for i in range(len(x))),
     "a recurrence": recurrence,
@@ -93,6 +96,18 @@ def test_random_reads_and_writes_against_numpy(seed):
     # Where the slope is 0 the element was dropped, so an infinite slope before that does no harm.
     x = np.where(slopes == 0, 0.0, 0.25)
     np.testing.assert_allclose(nv.grad(lambda x: linear(nv.sqrt(x)))(x), slopes)
+
+
+def test_the_versions_of_a_written_array_are_not_kept():
+    x = nv.ones((128, 256)).eval()
+    nv.grad(recurrence)(x[:16]).eval()
+    tracemalloc.start()
+    try:
+        _, pullback = nv.vjp(recurrence, x)
+        pullback(1.0)[0].eval()
+        assert tracemalloc.get_traced_memory()[1] < 64 * x.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 def test_compiled():

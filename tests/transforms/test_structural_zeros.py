@@ -101,6 +101,11 @@ KEPT = {
     "a scattered maximum": (lambda x: nv.sqrt(x[:1]).at[[0, 0]].max(nv.sqrt(x[1:])).sum(), [0, 4, 0], [0, 0.25, 0]),
     "a slice": (lambda x: nv.sqrt(x)[1:].sum(), [0, 4], [0, 0.25]),
     "an index": (lambda x: nv.log(x)[[1, 1]].sum(), [0, 4], [0, 0.5]),
+    "a view that is made twice": (
+        lambda x: (y := nv.sqrt(x)).T[0, 1] + y.T[0, 1],
+        [[0, 0], [4, 0]],
+        [[0, 0], [0.5, 0]],
+    ),
     "a sort": (lambda x: nv.sort(nv.sqrt(x))[-1], [4, 0], [0.25, 0]),
     "a running sum": (lambda x: nv.cumsum(nv.sqrt(x))[0], [4, 0], [0.25, 0]),
     "a running product": (lambda x: nv.cumprod(nv.sqrt(x))[0], [4, 0], [0.25, 0]),
