@@ -10,6 +10,7 @@ import attrs
 if TYPE_CHECKING:
     from nuvec.base.layout import Layout
     from nuvec.graph.node import Node, Type
+    from nuvec.graph.tape import Tape
     from nuvec.scalar.code import Scalar
 
 Nodes: TypeAlias = Sequence["Node"]
@@ -36,8 +37,9 @@ class Applied(NamedTuple):
     inputs: Nodes
     outs: Nodes
     params: tuple[Any, ...]
-    used: Flags = ()  # in forward mode, the results that the tape goes on to use
+    used: Flags = ()  # the results that the tape goes on to use
     needs: Needs = ()  # of the derivatives that the rule gives
+    tape: Tape | None = None  # that the op is part of
     marks: Flags = ()  # for a vjp that takes no marks, the cotangents that had them
 
     @property

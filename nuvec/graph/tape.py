@@ -61,6 +61,11 @@ class Tape:
     def has_effects(self) -> bool:
         return any(equation.effect for equation in self.equations)
 
+    @cached_property
+    def used(self) -> set[int]:
+        """The variables that are outputs, or inputs of an op that has a derivative."""
+        return {*self.outputs, *(v for equation in self.equations if equation.prim.jvp for v in equation.inputs)}
+
     def without_effects(self) -> Tape:
         if not self.has_effects:
             return self

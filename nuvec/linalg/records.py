@@ -17,7 +17,7 @@ from nuvec.base.layout import Shape
 from nuvec.control.lists import filled, pick, present, spread
 from nuvec.graph.node import Type, apply_multi, outputs
 from nuvec.graph.primitive import HARMLESS, Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
-from nuvec.graph.tape import trace
+from nuvec.graph.tape import Tape, trace
 from nuvec.linalg.lapack import as_host_rule
 from nuvec.primitives.elementwise import widen
 from nuvec.primitives.sources import zeros
@@ -33,8 +33,9 @@ class Use(NamedTuple):
     outs: Sequence[Array]
     name: str
     options: Sequence[Any]
-    used: Flags  # for a jvp, the results whose tangents something needs
+    used: Flags  # the results whose derivatives something needs
     counts: Sequence[Array | None]  # for a vjp, where each cotangent is no structural zero; None is everywhere
+    tape: Tape | None
 
 
 Rule: TypeAlias = Callable[..., Sequence[Array | None]]  # (use, *tangents or cotangents), where None is zero
@@ -43,7 +44,7 @@ Rule: TypeAlias = Callable[..., Sequence[Array | None]]  # (use, *tangents or co
 def _apply_rule(rule: Rule, op: Applied, partials: Partials) -> Partials:
     pairs = zip(partials, op.marks or [False] * len(partials), strict=True)
     counts = [~wrap(is_structural(Marked(x))) if x and is_marked else None for x, is_marked in pairs]
-    use = Use([*map(wrap, op.inputs)], [*map(wrap, op.outs)], op.params[0], op.params[1:], op.used, counts)
+    use = Use([*map(wrap, op.inputs)], [*map(wrap, op.outs)], op.params[0], op.params[1:], op.used, counts, op.tape)
     return [None if x is None else x._read() for x in rule(use, *(None if x is None else wrap(x) for x in partials))]
 
 

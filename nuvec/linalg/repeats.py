@@ -104,9 +104,11 @@ class Gaps(NamedTuple):
     def _quotients(self, numerators: Array, is_zero: Array) -> Array:
         return ops.where(is_zero, 0, numerators / ops.where(is_zero, 1, self.sizes))
 
-    def divide_tangent(self, numerators: Array) -> Array:
+    def divide_tangent(self, numerators: Array, values_come_apart: bool) -> Array:
+        """With values that come from elsewhere, the vectors must show the term that `hides_a_term` finds."""
         quotients = self._quotients(numerators, self.is_lost | self.is_unused)
-        return ops.where(self.is_small & ~self.is_lost & (numerators != 0), np.nan, quotients)
+        is_unknown = self.is_small | self.is_lost if values_come_apart else self.is_small & ~self.is_lost
+        return ops.where(is_unknown & (numerators != 0), np.nan, quotients)
 
     def hides_a_term(self, numerators: Array) -> Array:
         """For each value, whether a function of both it and its vectors misses a part of the tangent."""

@@ -55,6 +55,22 @@ def _cotangent(use: Use, index: int, array: Array | None) -> Cotangent | None:
     return Cotangent(array, ops.ones_like(array, bool) if counts is None else counts)
 
 
+def _values_come_apart(use: Use) -> bool:
+    """Whether the values go unused, but another decomposition, which may be of the same matrix, gives some."""
+    if (tape := use.tape) is None or use.used[len(use.outs) == 3]:
+        return False
+    return any(
+        tape.types[equation.inputs[0]] == use.inputs[0]._type and results[equation.prim is SVD] in tape.used
+        for equation, results in tape.numbered()
+        if equation.prim in (EIGH, EIG, SVD, SVDVALS)
+    )
+
+
+def _flow(use: Use, values: Array, of_values: Cotangent | None, *of_vectors: Cotangent | None) -> Flow:
+    flow = Flow.of(values, of_values, *of_vectors)
+    return flow._replace(values_count=ops.ones_like(flow.values_count)) if _values_come_apart(use) else flow
+
+
 def _diagonal(values: Array, flow: Flow) -> Array:
     return tied(flow.of_values, ops.where(flow.values_count, values[..., None, :], 0))
 
@@ -83,12 +99,12 @@ def _eigh_jvp(use: Use, da: Array) -> Sequence[Array]:
     values, vectors = use.outs if use.options[0] else _eigh(use.inputs[0], use.name, True)
     within, gaps = adjoint(vectors) @ (hermitian_from_lower(da) @ vectors), Gaps.between(values)
     d_values = ops.real(_values_tangent(use, values, within, gaps.hides_a_term(within)))
-    return [d_values, vectors @ gaps.divide_tangent(within)] if use.options[0] else [d_values]
+    return [d_values, vectors @ gaps.divide_tangent(within, _values_come_apart(use))] if use.options[0] else [d_values]
 
 
 def _eigh_vjp(use: Use, of_values: Array | None, of_vectors: Array | None = None) -> Sequence[Array]:
     values, vectors = use.outs if use.options[0] else _eigh(use.inputs[0], use.name, True)
-    flow = Flow.of(values, _cotangent(use, 0, of_values), _cotangent(use, 1, of_vectors))
+    flow = _flow(use, values, _cotangent(use, 0, of_values), _cotangent(use, 1, of_vectors))
     if of_vectors is None:
         whole = _from_values(vectors, values, vectors, flow)
     else:
@@ -110,7 +126,9 @@ def _eig_jvp(use: Use, da: Array) -> Sequence[Array]:
     d_values = ops.where(bad_values, np.nan, _values_tangent(use, values, within, gaps.hides_a_term(within)))
     if not use.options[0]:
         return [d_values]
-    turned = ops.where(bad_vectors[..., None, :], np.nan, vectors @ gaps.divide_tangent(within))
+    turned = ops.where(
+        bad_vectors[..., None, :], np.nan, vectors @ gaps.divide_tangent(within, _values_come_apart(use))
+    )
     return [d_values, _without_stretch(vectors, turned)]
 
 
@@ -121,7 +139,7 @@ def _without_stretch(vectors: Array, change: Array) -> Array:
 
 def _eig_vjp(use: Use, of_values: Array | None, of_vectors: Array | None = None) -> Sequence[Array]:
     values, vectors = use.outs if use.options[0] else _eig(use.inputs[0], use.name, True)
-    flow = Flow.of(values, _cotangent(use, 0, of_values), _cotangent(use, 1, of_vectors))
+    flow = _flow(use, values, _cotangent(use, 0, of_values), _cotangent(use, 1, of_vectors))
     inverse, within = solution(vectors, identity_like(vectors), use.name), ops.zeros_like(vectors)
     if of_vectors is not None:
         turns = adjoint(vectors) @ _without_stretch(vectors, of_vectors)
@@ -205,7 +223,7 @@ def _svd_jvp(use: Use, da: Array) -> Sequence[Array]:
     if da.shape[-2] != da.shape[-1]:  # the longer vectors also turn out of the space that they span
         outwards = moved - u @ within if da.shape[-2] > da.shape[-1] else adjoint(da) @ u - v @ adjoint(within)
         parts.append((Gaps.of(s[..., None, :], s), outwards))
-    together, apart, *outwards_too = (gaps.divide_tangent(x) for gaps, x in parts)
+    together, apart, *outwards_too = (gaps.divide_tangent(x, _values_come_apart(use)) for gaps, x in parts)
     du = sum(outwards_too * (da.shape[-2] > da.shape[-1]), u @ (together + apart))
     dv = sum(outwards_too * (da.shape[-2] < da.shape[-1]), v @ (together - apart))
     hides_a_term = reduce(ops.logical_or, [gaps.hides_a_term(x) for gaps, x in parts])
@@ -229,7 +247,7 @@ def _svd_vjp(use: Use, of_whole_u: Array | None, of_s: Array | None, of_vh: Arra
     of_v = _of_first_columns(adjoint(vh), None if of_vh is None else adjoint(of_vh), count)
     of_left, of_right = _cotangent(use, 0, of_whole_u), _cotangent(use, 2, of_vh)
     columns = of_left and Cotangent(of_u, of_left.counts), of_right and Cotangent(of_v, of_right.counts.mT)
-    flow = Flow.of(s, _cotangent(use, 1, of_s), *columns)
+    flow = _flow(use, s, _cotangent(use, 1, of_s), *columns)
     if not any(columns):
         return [_from_values(u, s, v, flow)]
 

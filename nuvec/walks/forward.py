@@ -18,15 +18,16 @@ def push_forward(tape: Tape, values: Nodes, input_tangents: MarkedPartials, outp
     """
     active = active_variables(tape, [tangent is not None for tangent in input_tangents])
     needs, tangents = forward_needs(tape, active, output_needs), [*input_tangents]
-    read = {*tape.outputs, *(v for equation in tape.equations if equation.prim.jvp for v in equation.inputs)}
     for equation, results in tape.numbered():
         incoming, own = [tangents[variable] for variable in equation.inputs], slice(results.start, results.stop)
         if True not in active[own] or not any(incoming):
             tangents += [None] * len(results)
             continue
-        inputs, used = [values[variable] for variable in equation.inputs], [variable in read for variable in results]
+        inputs, used = [values[variable] for variable in equation.inputs], [v in tape.used for v in results]
         with on_behalf_of(equation, "forward-mode derivative"):
-            outgoing = _pushed(equation, Applied(inputs, values[own], equation.params, used, needs[own]), incoming)
+            outgoing = _pushed(
+                equation, Applied(inputs, values[own], equation.params, used, needs[own], tape), incoming
+            )
         for variable, tangent in zip(results, outgoing, strict=True):
             tangents.append(_as_needed(tangent, needs[variable]) if active[variable] else None)
     pairs = zip(tape.outputs, output_needs or [HARMLESS] * len(tape.outputs), strict=True)

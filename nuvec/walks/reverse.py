@@ -74,7 +74,8 @@ class Linearized:
     def _applied(self, equation: Equation, results: range) -> Applied:
         inputs = [self._values[variable] for variable in equation.inputs]
         needs = [self._needs[variable] for variable in equation.inputs]
-        return Applied(inputs, self._values[results.start : results.stop], equation.params, (), needs)
+        used = [variable in self._tape.used for variable in results] if equation.prim.multi else (True,)
+        return Applied(inputs, self._values[results.start : results.stop], equation.params, used, needs, self._tape)
 
     def _wanted(self, equation: Equation) -> list[bool]:
         return [self._active[variable] for variable in equation.inputs]

@@ -17,6 +17,11 @@ def by_eigh(f, a):
     return (v * f(w)) @ v.T
 
 
+def by_two_calls(a):
+    v = la.eigh((a + a.T) / 2).eigenvectors
+    return (v * nv.log(la.eigvalsh((a + a.T) / 2))) @ v.T
+
+
 def by_eig(f, a):
     w, v = la.eig(a)
     return nv.real((v * f(w)) @ la.inv(v))
@@ -65,6 +70,7 @@ def outcomes(f, a, want):
 FUNCTIONS = {
     "exp": (lambda a: by_eigh(nv.exp, a), lambda a: scipy.linalg.expm((a + a.T) / 2), False),
     "log": (lambda a: by_eigh(nv.log, a), lambda a: scipy.linalg.logm((a + a.T) / 2), False),
+    "two calls": (by_two_calls, lambda a: scipy.linalg.logm((a + a.T) / 2), False),
     "exp by eig": (lambda a: by_eig(nv.exp, a), scipy.linalg.expm, False),
     "rebuilt": (rebuilt, lambda a: a, False),
     "polar": (polar, lambda a: scipy.linalg.polar(a)[0], True),
@@ -94,6 +100,12 @@ def test_the_error_names_the_cause_when_compiled_too():
 def test_a_vector_that_is_arbitrary_has_no_gradient():
     with pytest.raises(la.LinAlgError):
         nv.grad(lambda a: la.eigh(a).eigenvectors[1, 0])(np.eye(3)).eval()
+
+
+def test_common_losses_at_an_orthogonal_matrix():
+    a = Q.astype(np.float32)
+    np.testing.assert_allclose(nv.grad(lambda a: ((la.svd(a).S - 1) ** 2).sum())(a), 0, atol=1e-5)
+    np.testing.assert_allclose(nv.grad(lambda a: (polar(a) * a).sum())(a), a, atol=1e-5)
 
 
 def test_small_values_of_a_matrix_of_low_rank():
