@@ -78,7 +78,7 @@ def test_the_gradient_flows_through_a_change_in_place():
         x *= 3
 
     def f(x):
-        y = x * x
+        y = nv.array(x * x)
         nv.checkpoint(triple)(y)
         return y
 
