@@ -2,9 +2,10 @@
 
 from nuvec.linalg.factors import cholesky, lu, lu_factor, qr
 from nuvec.linalg.lapack import LinAlgError, set_num_threads
+from nuvec.linalg.least_squares import lstsq, matrix_rank, pinv
 from nuvec.linalg.norms import cond, matrix_norm, norm, vector_norm
 from nuvec.linalg.products import cross, diagonal, multi_dot, trace
-from nuvec.linalg.spectra import eig, eigh, eigvals, eigvalsh, lstsq, matrix_rank, pinv, svd, svdvals
+from nuvec.linalg.spectra import eig, eigh, eigvals, eigvalsh, svd, svdvals
 from nuvec.linalg.systems import (
     cholesky_inv,
     det,

@@ -57,6 +57,7 @@ def _over_two_axes(x: Array, axes: tuple[int, ...], ord: float | str) -> Array:
         return _length(x, axes)
     if ord in (2, -2, "nuc"):
         s = singular_values(ops.moveaxis(x, axes, (-2, -1)), "norm")
+        s = ops.where(s == 0, 0, s)  # as `abs`, a singular value has the slope 0 at 0
         return ops.expand_dims(ops.sum(s, -1) if isinstance(ord, str) else _extreme(s, (-1,), ord)[..., 0], axes)
     if isinstance(ord, str) or ord not in (1, -1, math.inf, -math.inf):
         raise InvalidValueError("", f"the order of a matrix norm is 'fro', 'nuc', ±1, ±2 or ±inf, not {ord!r}")

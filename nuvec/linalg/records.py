@@ -71,7 +71,7 @@ def lapack_primitive(
     vjp: Rule | None = None,
     *,
     problem: str = "made the iteration fail to converge",
-    hazard: int = HARMLESS,
+    hazard: int | Callable[..., int] = HARMLESS,
     batch: Callable[[Batched], MultiBatch | None] = lambda op: None,
 ) -> Primitive:
     """Inputs and results share their leading axes. `problem` is what LAPACK's failure says about the matrix."""

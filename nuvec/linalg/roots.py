@@ -21,7 +21,10 @@ def _sylvester_on_host(root: NumpyArray, b: NumpyArray) -> Sequence[NumpyArray]:
     values, vectors = lapack.eigh(root.astype(np.float64), True)
     sums = abs(values[..., None]) + abs(values[..., None, :])
     is_null = sums <= np.finfo(root.dtype).eps * sums.max((-2, -1), keepdims=True)
-    return [vectors @ np.where(is_null, 0, vectors.mT @ b @ vectors / sums) @ vectors.mT]
+    within = vectors.mT @ b @ vectors
+    # Like the root of a number at zero, that of a singular matrix has an infinite slope out of its null space.
+    is_steep = abs(within) > np.sqrt(np.finfo(root.dtype).eps) * abs(within).max((-2, -1), keepdims=True)
+    return [vectors @ np.where(is_null, np.where(is_steep, np.nan, 0), within / sums) @ vectors.mT]
 
 
 def _sylvester(root: Array, b: Array, name: str) -> Array:

@@ -1,4 +1,4 @@
-"""Eigenvalues and singular values, and what is built on them."""
+"""Eigenvalues, singular values and their vectors."""
 
 from __future__ import annotations
 
@@ -9,15 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nuvec import ops
-from nuvec.arrays.array import Array, ArrayLike, wrap
+from nuvec.arrays.array import Array, ArrayLike
 from nuvec.arrays.failures import op, op_giving
-from nuvec.arrays.operands import as_node, broadcast_into, common_shape
 from nuvec.base.dtypes import complex_dtype, is_complex, real_dtype
 from nuvec.base.errors import InvalidValueError
-from nuvec.graph.primitive import MULTIPLIES
+from nuvec.graph.primitive import STEEP
 from nuvec.linalg import lapack
 from nuvec.linalg.factors import completed_tangent
-from nuvec.linalg.products import multi_dot
 from nuvec.linalg.records import (
     Use,
     adjoint,
@@ -28,12 +26,9 @@ from nuvec.linalg.records import (
     identity_like,
     lapack_primitive,
     narrowed,
-    require_matrices,
-    widened,
 )
 from nuvec.linalg.repeats import Cotangent, Flow, Gaps, ill_conditioned, tied, unless_defective
-from nuvec.linalg.systems import right_hand_sides, solution
-from nuvec.primitives.views import stop_gradient
+from nuvec.linalg.systems import solution
 
 
 class EigResult(NamedTuple):
@@ -45,6 +40,11 @@ class SVDResult(NamedTuple):
     U: Array
     S: Array
     Vh: Array
+
+
+def _hazard(*params: object) -> int:
+    """Asks for structural zeros, past matmuls too, since they tell which values and vectors a loss leaves out."""
+    return STEEP
 
 
 def _cotangent(use: Use, index: int, array: Array | None) -> Cotangent | None:
@@ -149,9 +149,8 @@ def _eig_vjp(use: Use, of_values: Array | None, of_vectors: Array | None = None)
     return [whole if is_complex(use.inputs[0].dtype) else ops.real(whole)]
 
 
-# The hazard makes cotangents mark their structural zeros, which tell the values and vectors that a loss leaves out.
-EIGH = lapack_primitive("eigh", lapack.eigh, _eigh_jvp, _eigh_vjp, hazard=MULTIPLIES)
-EIG = lapack_primitive("eig", lapack.eig, _eig_jvp, _eig_vjp, hazard=MULTIPLIES)
+EIGH = lapack_primitive("eigh", lapack.eigh, _eigh_jvp, _eigh_vjp, hazard=_hazard)
+EIG = lapack_primitive("eig", lapack.eig, _eig_jvp, _eig_vjp, hazard=_hazard)
 
 
 def _hermitian_spectrum(x: ArrayLike, triangle: str, name: str, vectors: bool) -> list[Array]:
@@ -203,7 +202,7 @@ def eigvals(a: ArrayLike) -> Array:
     return _eig(as_matrices(a, square=True)[0], "eigvals", False)[0]
 
 
-def _svd(a: Array, name: str, full: bool) -> list[Array]:
+def svd_factors(a: Array, name: str, full: bool) -> list[Array]:
     (rows, columns), rank = a.shape[-2:], min(a.shape[-2:])
     left, right = ((rows, rows), (columns, columns)) if full else ((rows, rank), (rank, columns))
     return bind(SVD, [a], (name, full), (left, a.dtype), ((rank,), real_dtype(a.dtype)), (right, a.dtype))
@@ -265,17 +264,17 @@ def _svd_vjp(use: Use, of_whole_u: Array | None, of_s: Array | None, of_vh: Arra
 
 
 def _svdvals_jvp(use: Use, da: Array) -> Sequence[Array]:
-    u, s, vh = _svd(use.inputs[0], use.name, False)
+    u, s, vh = svd_factors(use.inputs[0], use.name, False)
     return [ops.real(tied(diagonal_of(adjoint(u) @ (da @ adjoint(vh))), s))]
 
 
 def _svdvals_vjp(use: Use, of_s: Array) -> Sequence[Array]:
-    u, s, vh = _svd(use.inputs[0], use.name, False)
+    u, s, vh = svd_factors(use.inputs[0], use.name, False)
     return [_from_values(u, s, adjoint(vh), Flow.of(s, _cotangent(use, 0, of_s)))]
 
 
-SVD = lapack_primitive("svd", lapack.svd, _svd_jvp, _svd_vjp, hazard=MULTIPLIES)
-SVDVALS = lapack_primitive("svdvals", lapack.svdvals, _svdvals_jvp, _svdvals_vjp, hazard=MULTIPLIES)
+SVD = lapack_primitive("svd", lapack.svd, _svd_jvp, _svd_vjp, hazard=_hazard)
+SVDVALS = lapack_primitive("svdvals", lapack.svdvals, _svdvals_jvp, _svdvals_vjp, hazard=_hazard)
 
 
 def singular_values(x: ArrayLike, name: str) -> Array:
@@ -296,7 +295,7 @@ def svd(a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, hermi
     if not compute_uv:
         return singular_values(a, "svd")
     a, dtype = as_matrices(a)
-    return SVDResult._make(narrowed(x, dtype) for x in _svd(a, "svd", bool(full_matrices)))
+    return SVDResult._make(narrowed(x, dtype) for x in svd_factors(a, "svd", bool(full_matrices)))
 
 
 @op
@@ -307,88 +306,3 @@ def svdvals(a: ArrayLike) -> Array:
     array([3., 2.], dtype=float32)
     """
     return singular_values(a, "svdvals")
-
-
-def _cutoff(a: Array, *spellings: ArrayLike | None) -> Array:
-    """For each matrix, the singular value up to which all count as zero, as a fraction of the largest."""
-    given = [x for x in spellings if x is not None]
-    if len(given) > 1:
-        raise InvalidValueError("", "the tolerance has two names; give only one of them")
-    rtol = given[0] if given else max(a.shape[-2:]) * float(np.finfo(a.dtype).eps)
-    return wrap(broadcast_into(stop_gradient(as_node(rtol, real_dtype(a.dtype), a.device)), a.shape[:-2]))
-
-
-def _rank(s: Array, threshold: Array) -> Array:
-    return ops.sum(s > threshold, -1)
-
-
-def _least_squares(a: Array, rtol: Array, name: str, b: Array | None = None) -> Array:
-    """`pinv(a) @ b`, or `pinv(a)`."""
-    core = (a.shape[-1], a.shape[-2] if b is None else b.shape[-1])
-    return bind(LEAST_SQUARES, [a, rtol] if b is None else [a, rtol, b], (name,), (core, a.dtype))[0]
-
-
-def _least_squares_jvp(use: Use, da: Array | None, d_rtol: None, db: Array | None = None) -> Sequence[Array]:
-    """At constant rank, by Golub and Pereyra's formula, which needs no gaps between the singular values."""
-    (a, rtol, *b), (x,) = use.inputs, use.outs
-    p = _least_squares(a, rtol, use.name) if b else x
-    terms = [] if db is None else [p @ db]
-    if da is not None:
-        ph, dah = adjoint(p), adjoint(da)
-        unfitted = dah @ (b[0] - a @ x) if b else dah - multi_dot([dah, a, p])
-        free = multi_dot([dah, ph, x])
-        terms += [multi_dot([p, ph, unfitted]), free - multi_dot([p, a, free]), -multi_dot([p, da, x])]
-    return [sum(terms[1:], terms[0])]
-
-
-LEAST_SQUARES = lapack_primitive("least_squares", lapack.least_squares, _least_squares_jvp)
-
-
-@op
-def pinv(a: ArrayLike, rcond: ArrayLike = None, hermitian: bool = False, *, rtol: ArrayLike = None) -> Array:
-    """The pseudo-inverse. Singular values up to `rtol` (or `rcond`) times the largest count as zero.
-
-    That defaults to the longer side times the dtype's epsilon. `hermitian` is a hint that changes nothing.
-
-    >>> nv.linalg.pinv([[3.0, 4.0]])
-    array([[0.12],
-           [0.16]], dtype=float32)
-    """
-    a, dtype = as_matrices(a)
-    return narrowed(_least_squares(a, _cutoff(a, rcond, rtol), "pinv"), dtype)
-
-
-@op
-def matrix_rank(a: ArrayLike, tol: ArrayLike = None, hermitian: bool = False, *, rtol: ArrayLike = None) -> Array:
-    """How many singular values exceed `tol`, or else `rtol` times the largest. `rtol` defaults as in `pinv`.
-
-    >>> nv.linalg.matrix_rank([[1.0, 2.0], [2.0, 4.0]])
-    array(1, dtype=int64)
-    """
-    (a,), _ = widened(a)
-    a = a.reshape(1, a.size) if a.ndim < 2 else a
-    s, cutoff = singular_values(a, "matrix_rank"), _cutoff(a, tol, rtol)[..., None]
-    return _rank(s, cutoff * s[..., :1] if tol is None else cutoff)
-
-
-@op_giving(4)
-def lstsq(a: ArrayLike, b: ArrayLike, rcond: ArrayLike = None) -> tuple[Array, Array, Array, Array]:
-    """The shortest `x` that minimises `norm(a @ x - b)`, the squared residuals, and `a`'s rank and singular values.
-
-    There is a residual for each column of `b` if `a` has more rows than columns, whatever its rank, and else none.
-
-    >>> nv.linalg.lstsq([[0.0, 1.0], [1.0, 1.0], [2.0, 1.0]], [1.0, 3.0, 5.0])[0]
-    array([2., 1.], dtype=float32)
-    """
-    (a, b), dtype = widened(a, b)
-    require_matrices(a)
-    columns = right_hand_sides(a, b)
-    batch = common_shape(a.shape[:-2], columns.shape[:-2])
-    a, columns = (ops.broadcast_to(y, batch + y.shape[-2:]) for y in (a, columns))
-    is_negative = isinstance(rcond, int | float) and rcond < 0  # NumPy's way to ask for epsilon
-    rtol = _cutoff(a, float(np.finfo(a.dtype).eps) if is_negative else rcond)
-    x, s = _least_squares(a, rtol, "lstsq", columns), singular_values(a, "lstsq")
-    misses = (columns - a @ x)[..., : None if a.shape[-2] > a.shape[-1] else 0]
-    residuals = ops.sum(ops.real(ops.conj(misses) * misses), -2)
-    x, rank = x[..., 0] if b.ndim == 1 else x, _rank(s, rtol[..., None] * s[..., :1])
-    return narrowed(x, dtype), narrowed(residuals, dtype), rank, narrowed(s, dtype)

@@ -108,6 +108,32 @@ def test_common_losses_at_an_orthogonal_matrix():
     np.testing.assert_allclose(nv.grad(lambda a: (polar(a) * a).sum())(a), a, atol=1e-5)
 
 
+def test_a_matrix_that_where_drops_may_have_repeated_values():
+    def loss(a):
+        return nv.where(nv.array([True, False]), nv.vmap(lambda x: nv.trace(by_eigh(nv.exp, x)))(a), 0).sum()
+
+    got = nv.grad(loss)(np.stack([np.diag([0.0, 1]), np.eye(2)]))
+    np.testing.assert_allclose(got, [np.diag([1, np.e]), np.zeros((2, 2))])
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (4, 3), (3, 4)])
+@pytest.mark.parametrize("phase", [1, 1 + 1j])
+def test_a_cutoff_that_drops_singular_values_which_are_not_zero(shape, phase):
+    u, _, vh = np.linalg.svd(np.random.default_rng(1).standard_normal(shape), full_matrices=False)
+    a, b = nv.array((u * [3, 2, 0.5]) @ vh * phase), np.arange(shape[0], dtype=float)
+    nv.testing.check_gradients(lambda a: (la.pinv(a, 0.3), la.lstsq(a, b, 0.3)[0]), a)
+
+
+def test_roots_and_norms_of_a_singular_matrix():
+    def draw(variance):
+        covariance = nv.diag(nv.stack([variance, variance + 1]))
+        return nv.random.multivariate_normal(np.zeros(2), covariance, key=nv.random.key(0)).sum()
+
+    for mode in (nv.grad, nv.jacfwd):
+        assert nv.isnan(mode(draw)(np.float64(0)))
+        assert not mode(lambda a: la.norm(a, "nuc") + la.norm(a, 2))(np.zeros((2, 2))).any()
+
+
 def test_small_values_of_a_matrix_of_low_rank():
     a = np.outer(Q[0], Q[0])
     list(outcomes(lambda a: by_eigh(nv.exp, a), a.astype(np.float32), slopes(FUNCTIONS["exp"][1], a)))

@@ -13,7 +13,7 @@ from nuvec.base.layout import Shape
 from nuvec.fft.primitive import FFT, OPPOSITE_NORM, transform
 from nuvec.graph.node import Node
 from nuvec.graph.primitive import Nodes, Primitive
-from nuvec.linalg import factors, roots, spectra, systems
+from nuvec.linalg import factors, least_squares, roots, spectra, systems
 from nuvec.linalg.length import LENGTH, length
 from nuvec.linalg.records import bind
 from nuvec.primitives.cross_entropy import CROSS_ENTROPY, cross_entropy
@@ -85,14 +85,14 @@ def _solve(fields: Fields, a: Node, b: Node) -> Nodes:
     return _bound(systems.SOLVE, [a, b], ("solve", part), [(b.shape[-2:], b.dtype)])
 
 
-@entry("least_squares", spectra.LEAST_SQUARES, range(2, 4), "_")
+@entry("least_squares", least_squares.LEAST_SQUARES, range(2, 4), "_")
 def _least_squares(fields: Fields, a: Node, rtol: Node, *b: Node) -> Nodes:
     rows, columns = _matrix(a, square=False)
     require_type(rtol, a.type.with_shape(a.shape[:-2]).with_dtype(real_dtype(a.dtype)))
     if b:
         _require_right_side(a, b[0])
     core = (columns, b[0].shape[-1] if b else rows)
-    return _bound(spectra.LEAST_SQUARES, [a, rtol, *b], ("lstsq",), [(core, a.dtype)])
+    return _bound(least_squares.LEAST_SQUARES, [a, rtol, *b], ("lstsq",), [(core, a.dtype)])
 
 
 @entry("cofactor_slope", systems.COFACTOR_SLOPE, 2, "_")
