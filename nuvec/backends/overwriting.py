@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from sys import getrefcount
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
@@ -19,12 +20,12 @@ from nuvec.base.limits import MAX_AXES
 from nuvec.graph.node import SMALL_BYTES, Node, Type
 from nuvec.graph.scope import still_open
 from nuvec.graph.tape import Equation
-from nuvec.primitives.indexing import SCATTER, other_axes
+from nuvec.primitives.indexing import GATHER, SCATTER, other_axes
 from nuvec.primitives.sources import CONSTANT
 from nuvec.primitives.views import SLICE, UPDATE
 
-WRITES = frozenset((UPDATE, SCATTER))
-PARTIAL_OPS = WRITES | {SLICE}
+WRITES, READS = frozenset((UPDATE, SCATTER)), frozenset((SLICE, GATHER))
+PARTIAL_OPS = WRITES | READS
 _MIN_RATIO = 8  # of an array's size to that of a small part
 _MAX_VIEWS = 4
 _BYTES_PER_INDEX, _MIN_SCATTERED_BYTES = 512, 1 << 18  # copying this much takes as long as finding repeated indices
@@ -33,20 +34,16 @@ _window: Any = SLICE.numpy
 
 def compute_part(node: Node, inputs: tuple[Node, ...], values: list[Any]) -> bool:
     """Gives the node its value, and says so, if it writes or slices a small part of a large array."""
-    source = inputs[0]
-    if (size := source.type.nbytes) < SMALL_BYTES or source.type.device is not CPU or node.origin is not None:
+    whole = inputs[0].type  # a variable for the node itself would count as a holder
+    if (size := whole.nbytes) < SMALL_BYTES or whole.device is not CPU or node.origin is not None:
         return False
-    if node.prim is SLICE:
-        if _MIN_RATIO * node.type.nbytes > size or not (source.prim in WRITES or source.from_param):
-            return False
-        node.value = _window(node.type, values[0], *node.params).copy()
-        return True
-    del source  # it would count as a holder
+    if node.prim in READS:
+        return _read(node, inputs[0], values[0])
     if node.prim is UPDATE:
         if not _is_donatable(node, inputs, values):
             return False
         _window(inputs[1].type, values[0], *node.params)[...] = values[1]
-        node.value = values[0]
+        node.value, inputs[0].value, inputs[0].ready = values[0], None, None
         return True
     is_few = size >= max(_MIN_SCATTERED_BYTES, _MIN_RATIO * values[1].nbytes + _BYTES_PER_INDEX * values[2].size)
     if not is_few or inputs[0].prim is CONSTANT or len(node.params[1]) == MAX_AXES:  # one more than NumPy takes
@@ -55,17 +52,33 @@ def compute_part(node: Node, inputs: tuple[Node, ...], values: list[Any]) -> boo
     return True
 
 
+def _read(node: Node, source: Node, value: NumpyArray) -> bool:
+    """A view of an array that is being written would make the next write copy it, so a small slice is copied."""
+    is_written = source.prim in WRITES
+    if is_written and node.scopes:
+        vars(source).setdefault("readers", []).append(ref(node))
+    if node.prim is SLICE and (is_written or source.from_param) and _MIN_RATIO * node.type.nbytes <= value.nbytes:
+        node.value = _window(node.type, value, *node.params).copy()
+        return True
+    return False
+
+
 def _scatter(node: Node, inputs: tuple[Node, ...], values: list[Any]) -> None:
     axes = node.params[1]
     order = (*axes, *other_axes(node.ndim, axes))
-    places = tuple(index.reshape(-1) for index in values[2:])
-    # A sum must not be added twice, so the new rows stay with the node until it has its value.
-    rows = vars(node).setdefault("rows", _new_rows(node, values[0].transpose(order), places, values[1]))
-    if node.value is None:
-        target = values[0] if _is_donatable(node, inputs, values) else backend_for(CPU).dense(values[0], node.type)
-        target.transpose(order)[places] = rows
-        node.value = target
-    vars(node).pop("rows", None)
+    places, notes = tuple(index.reshape(-1) for index in values[2:]), vars(node)
+    try:
+        # A second thread must not add to rows that are half written, so it finds the new ones with the node.
+        rows = notes.setdefault("new_rows", _new_rows(node, values[0].transpose(order), places, values[1]))
+        if node.value is None:
+            is_donated = _is_donatable(node, inputs, values)
+            target = values[0] if is_donated else backend_for(CPU).dense(values[0], node.type)
+            target.transpose(order)[places] = rows
+            node.value = target
+            if is_donated:
+                inputs[0].value = inputs[0].ready = None
+    finally:
+        notes.pop("new_rows", None)
 
 
 def _new_rows(node: Node, old: NumpyArray, places: tuple[Any, ...], changes: NumpyArray) -> NumpyArray:
@@ -83,9 +96,19 @@ def _new_rows(node: Node, old: NumpyArray, places: tuple[Any, ...], changes: Num
 
 
 def _is_donatable(node: Node, inputs: tuple[Node, ...], values: list[Any]) -> bool:
-    """Whether only `inputs` has the old node, only that node and `values` have its value, and no view of it exists."""
-    is_unshared = getrefcount(inputs[0]) == getrefcount(values[0]) - 1 == HELD_ONCE
-    return is_unshared and owns_memory(values[0]) and not still_open(node.scopes)  # `grad` keeps the inputs
+    """Whether only `inputs` has the old node, only that node and `values` have its value, and no view of it exists.
+
+    Under `grad` and among variables, nodes keep their inputs. There the old node must be a write, which can be computed
+    again, and the reads of its parts that are done may have it too.
+    """
+    reads = []  # held until the count is done
+    if still_open(node.scopes):
+        if inputs[0].prim not in WRITES or not inputs[0].inputs:
+            return False
+        alive = filter(None, (reference() for reference in vars(inputs[0]).get("readers", ())))
+        reads = [part for part in dict.fromkeys(alive) if part.value is not None and inputs[0] in part.inputs]
+    is_unshared = getrefcount(inputs[0]) - len(reads) == getrefcount(values[0]) - 1 == HELD_ONCE
+    return is_unshared and owns_memory(values[0])
 
 
 def is_read_of_written(node: Node) -> bool:

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from nuvec.backends.backend import Runner, backend_for
-from nuvec.backends.overwriting import WRITES
+from nuvec.backends.overwriting import READS, WRITES
 from nuvec.base.devices import CPU
 from nuvec.base.dtypes import is_bfloat16, rounded
 from nuvec.graph.node import SMALL_BYTES, Node, Type, connect
 from nuvec.graph.primitive import Primitive
 from nuvec.graph.tape import Equation, Tape
 from nuvec.primitives.sources import CONSTANT, constant, full, repeated
-from nuvec.primitives.views import BROADCAST, SLICE
+from nuvec.primitives.views import BROADCAST
 
 _MAX_EQUATIONS, _FEWEST_FUSED, _STEPS_PER_COMPILE = 2048, 3, 1 << 13
 _SPREADING = (BROADCAST, CONSTANT)
@@ -36,9 +36,9 @@ class Shortcut:
         self.tape, self.type, self.takes_number = tape, tape.output_types[0], takes_number
         runners = [_runner(equation, tape) for equation in tape.equations]
         replayed = [
-            None if equation.prim is SLICE and tape.types[equation.inputs[0]].nbytes >= SMALL_BYTES else runner
+            None if equation.prim in READS and tape.types[equation.inputs[0]].nbytes >= SMALL_BYTES else runner
             for equation, runner in zip(tape.equations, runners, strict=True)
-        ]  # `overwriting` may want such a slice copied
+        ]  # `overwriting` must see the reads of a large array
         self._steps = [
             (equation.prim, _picker(equation.inputs), equation.params, equation.types[0], runner)
             for equation, runner in zip(tape.equations, replayed, strict=True)

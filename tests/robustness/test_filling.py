@@ -8,6 +8,7 @@ import pytest
 from helpers import noise
 
 import nuvec as nv
+from nuvec.autograd import trained
 from nuvec.backends.cpu.runtime import memory
 
 ROWS, WIDTH = 64, 4096
@@ -159,12 +160,33 @@ def test_threads_that_read_one_array_add_each_row_once():
         assert [got[:, 1].tolist() for got in found] == [[ROWS - 1] + [2] * (ROWS - 1)] * 3
 
 
-def test_a_gradient_sees_the_rows_as_they_were():
+def by_backward(f, w):
+    f(variable := trained(w)).backward()
+    return variable.grad
+
+
+@pytest.mark.parametrize("gradient", [lambda f, w: nv.grad(f)(w), by_backward], ids=["grad", "variables"])
+@pytest.mark.parametrize("index", [int, nv.array])
+def test_rows_that_carry_a_gradient_and_are_looked_at_keep_no_old_array(gradient, index, peak_bytes):
     def total(w):
         x = nv.ones((ROWS, WIDTH))
-        for i in range(1, 6):
-            x[i] = x[i - 1] * w
-            assert x[i, 0] == 2**i
-        return x[:, 0].sum()
+        for i in range(1, 40):
+            x[index(i)] = x[index(i - 1)] * w
+            assert x[index(i), 0] == 2**i
+        return (x[:, 0] ** 2).sum()
 
-    assert nv.grad(total)(2.0).item() == sum(i * 2 ** (i - 1) for i in range(6))
+    gradient(total, 2.0).eval()  # which compiles the kernels
+    slope, peak = peak_bytes(lambda: gradient(total, 2.0).item())
+    assert peak < 15 * ROWS * WIDTH * 4
+    assert slope == pytest.approx(sum(2 * i * 2 ** (2 * i - 1) for i in range(40)))
+
+
+def test_a_write_whose_gradient_needs_the_old_value_computes_it_again():
+    def total(w):
+        x = nv.ones((ROWS, WIDTH))
+        for _ in range(4):
+            x = x.at[nv.array([0])].multiply(w)
+            assert x[0, 0] > 1
+        return x[0, 0]
+
+    assert nv.grad(total)(3.0).item() == by_backward(total, 3.0).item() == 4 * 3**3
