@@ -94,7 +94,8 @@ def compared(program, rows, compiles):
     return seconds, peak, numpys
 
 
-def main(rows=300):
+def main(rows=1000):
+    """Shorter loops fit the tables of remembered ops, which makes their rows cheaper and the growth seem steeper."""
     print(f"| Program | {rows} rows, ms | {10 * rows} rows, ms | Growth | NumPy's time over ours | New memory, MiB |")
     print("|---|---:|---:|---:|---:|---:|")
     for compiles, programs in ((False, [*COMPILED, categorical, unread_means]), (True, COMPILED)):
