@@ -48,9 +48,9 @@ def _largest(values: Array) -> Array:
 
 def norm(x: Array, *axes: int) -> Array:
     """The axes are kept."""
-    return (
-        wrap(length(abs(x)._read(), tuple(axis % x.ndim for axis in axes))) if x.size else ops.sum(abs(x), axes, True)
-    )
+    if not x.size:
+        return ops.sum(abs(x), axes, keepdims=True)
+    return wrap(length(abs(x)._read(), tuple(axis % x.ndim for axis in axes)))
 
 
 class Cotangent(NamedTuple):

@@ -64,9 +64,8 @@ class Linearized:
             prim = equation.prim
             if prim is RESHAPE or prim is TRANSPOSE:
                 source = first.get(equation.inputs[0], equation.inputs[0])
-                first[results.start] = known.setdefault(
-                    Equation(prim, (source,), equation.params, equation.types), results.start
-                )
+                view = Equation(prim, (source,), equation.params, equation.types)
+                first[results.start] = known.setdefault(view, results.start)
             elif (prim is SLICE or prim is GATHER) and equation.inputs[0] in first:
                 inputs = (first[equation.inputs[0]], *equation.inputs[1:])
                 self._steps[place] = equation._replace(inputs=inputs), results, pullback

@@ -72,12 +72,8 @@ def _hazards(tape: Tape, active: Flags) -> list[tuple[Equation, range, int]]:
             is_shifted = bool(is_copy) and shifted.issuperset([v for v in inputs if active[v]])
         if is_shifted:
             shifted.add(results.start)
-        if callable(prim.hazard):
-            found.append((equation, results, prim.hazard(*equation.params)))
-        else:
-            found.append(
-                (equation, results, MULTIPLIES if prim.hazard == STEEP and inputs[0] in shifted else prim.hazard)
-            )
+        hazard = MULTIPLIES if prim.hazard == STEEP and inputs[0] in shifted else prim.hazard
+        found.append((equation, results, hazard(*equation.params) if callable(hazard) else hazard))
     return found
 
 
@@ -100,6 +96,7 @@ def _loses_marks(equation: Equation) -> bool:
 
 
 def _has_elementwise_body(equation: Equation) -> bool:
+    """Whether it is a custom function that works on each element alone."""
     if not equation.prim.inlined:
         return False
     body: Tape = equation.params[0]
@@ -115,9 +112,10 @@ def remarked(
     needs: Needs,
     is_reverse: bool,
 ) -> list[Partial | None]:
-    """Marks those zeros from a rule that takes no marks which nothing but structural zeros can have reached."""
-    given = [(index, partial) for index, partial in enumerate(incoming) if partial is not None]
-    sources = [(index, partial.node) for index, partial in given if isinstance(partial, Marked)]
+    """The results of a rule that takes no marks, with marks on the zeros that only structural zeros can reach."""
+    if any(isinstance(partial, Node) for partial in incoming):
+        return list(outgoing)
+    sources = [(index, partial.node) for index, partial in enumerate(incoming) if isinstance(partial, Marked)]
     is_elementwise = _has_elementwise_body(equation)
 
     def reaching(index: int, source: Node, number: int, result: Node) -> Node:
@@ -130,12 +128,7 @@ def remarked(
 
     results: list[Partial | None] = list(outgoing)
     for number, (result, need) in enumerate(zip(outgoing, needs, strict=True)):
-        if (
-            result
-            and is_inexact(result.dtype)
-            and len(sources) == len(given)
-            and need >= (MULTIPLIES if is_elementwise else STEEP)
-        ):
+        if result and is_inexact(result.dtype) and need >= (MULTIPLIES if is_elementwise else STEEP):
             flags = [reaching(index, source, number, result) for index, source in sources]
             results[number] = ew.dropped(fold(ew.bitwise_and, flags, ew.equal(result, 0)), result, need)
     return results

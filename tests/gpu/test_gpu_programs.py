@@ -172,3 +172,13 @@ def test_fast_matmul_is_close():
     with nv.stream(GPU), nv.fast_matmul():
         np.testing.assert_allclose(nv.matmul(a, b), a @ b, atol=0.05)
         np.testing.assert_allclose(nv.array(b[0]).T @ nv.array(a[0]).T, (a[0] @ b[0]).T, atol=0.05)
+
+
+@on_gpu
+def test_structural_zeros_keep_their_sign():
+    def loss(scales, x):
+        return nv.where(nv.arange(3) > 0, -nv.sqrt(scales) * x, 0).sum()
+
+    scales, x = np.array([0, 1, 4], np.float32), np.ones((5, 3), np.float32)
+    assert nv.grad(loss)(scales, x).tolist() == [0, -2.5, -1.25]
+    assert_as_on_cpu(nv.grad(loss), scales, x)

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 from helpers import assert_same
+from tools.fuzz_graphs import edited
 
 import nuvec as nv
 from nuvec import nn
-from nuvec.autograd import trained
+from nuvec.autograd import Graph, trained
 
 INF, NAN = np.inf, np.nan
 W = np.array([[1.0, 2], [3, -4]], np.float32)
@@ -185,3 +186,26 @@ def test_second_derivatives(outer, inner):
 def test_a_given_negative_zero_is_an_ordinary_number():
     assert nv.isnan(nv.vjp(lambda x: nv.sqrt(x)[0], nv.zeros(2))[1](-0.0)[0]).tolist() == [True, False]
     assert nv.isnan(nv.jvp(nv.sqrt, (0.0,), (-0.0,))[1])
+
+
+def test_a_normalised_network_spends_no_kernel_on_finding_zeros():
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4), nn.ReLU())
+    assert "bitcast" not in str(nv.compile(nv.grad(lambda m, x: m(x).sum())).explain(model, nv.ones((2, 4))))
+
+
+def test_a_saved_gradient_keeps_its_zeros(tmp_path):
+    x = nv.array([0.0, 4])
+    Graph.trace(nv.grad(lambda x: nv.where(x > 0, nv.sqrt(x) * x, 0).sum()), x).save(path := tmp_path / "slope.nvgraph")
+    assert Graph.load(path)(x).tolist() == [0, 3]
+
+
+@pytest.mark.parametrize("dtype", [nv.float32, nv.complex64])
+def test_the_product_of_older_files_still_takes_zero_times_anything_for_zero(tmp_path, dtype):
+    def rename(header):
+        (product,) = (op for op in header["body"]["nodes"] if op["op"] == "multiply")
+        product["op"] = "scale"
+
+    a, b = nv.array([0, NAN, 2], dtype), nv.array([INF, 0, 3], dtype)
+    Graph.trace(nv.multiply, a, b).save(path := tmp_path / "old.nvgraph")
+    path.write_bytes(edited(path.read_bytes(), rename))
+    assert Graph.load(path)(a, b).tolist() == [0, 0, 6]
