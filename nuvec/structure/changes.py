@@ -73,8 +73,9 @@ def undone_on_failure(action: Callable[[], object], *trees: Any) -> None:
 
     def attempt() -> None:
         nodes = [(item, item._node) for item in objects.values() if isinstance(item, Array)]
-        kinds = [(item, kind) for item in objects.values() if (kind := kind_of(type(item))) and kind.is_mutable]
-        contents = [(item, kind, *map(tuple, kind.split(item))) for item, kind in kinds]
+        kinds = [(item, kind_of(type(item))) for item in objects.values()]
+        split = [(item, kind, kind.split(item)) for item, kind in kinds if kind and kind.is_mutable]
+        contents = [(item, kind, keys, tuple(values)) for item, kind, (keys, values) in split]
         try:
             action()
         except BaseException:

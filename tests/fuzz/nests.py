@@ -123,12 +123,17 @@ def _differentiable(w):
     return [x if is_inexact(x.dtype) else w.cast(x, nv.float32) for x in _carry(w)]
 
 
+def _unnamed(operands):
+    """A body may ignore its argument and use the outer value, which is refused if they are one array."""
+    return f"[x * 1 for x in {operands}]"
+
+
 def grad(w, body):
     operands = _differentiable(w)
     with w.function("grad", *(x.array for x in operands)) as (f, _):
         results = [x if is_inexact(x.dtype) else w.cast(x, nv.float32) for x in _results(w, body)]
         w.lines.append("return " + " + ".join(f"({x} * {w.partner(x)}).real.sum()" for x in results))
-    w.line(f"xp.{w.choose(['grad', 'value_and_grad'])}({f}, argnums=(0, 1))(*{operands})", *operands)
+    w.line(f"xp.{w.choose(['grad', 'value_and_grad'])}({f}, argnums=(0, 1))(*{_unnamed(operands)})", *operands)
 
 
 def jvp(w, body):
@@ -137,7 +142,7 @@ def jvp(w, body):
     with w.function("jvp", *(x.array for x in operands)) as (f, _):
         results = _results(w, body)
         w.lines.append(f"return {results}")
-    w.line(f"xp.jvp({f}, {operands}, {tangents})", *operands)
+    w.line(f"xp.jvp({f}, {_unnamed(operands)}, {tangents})", *operands)
 
 
 NESTS = [grad, grad, grad, jvp, vmap, vmap, scan, scan, while_loop, fori_loop, cond]

@@ -8,7 +8,7 @@ import sys
 import types
 from collections.abc import Mapping
 from random import Random
-from typing import Any
+from typing import Any, TypeGuard
 from weakref import WeakKeyDictionary
 
 from nuvec.structure.kinds import UNSET
@@ -31,7 +31,7 @@ def has_own_setter(cls: type) -> bool:
     return any(is_plain_function(inherited(cls, name)) for name in ("__setattr__", "__setitem__"))
 
 
-def is_plain_function(value: Any) -> bool:
+def is_plain_function(value: Any) -> TypeGuard[types.FunctionType]:
     """One of the user's that has no attributes, and so nothing to it but its code and what that names."""
     return isinstance(value, types.FunctionType) and is_users(value) and not vars(value)
 

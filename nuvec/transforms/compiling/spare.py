@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from sys import getrefcount
 from typing import Any
 
-from nuvec.backends.cpu.runtime.memory import owns_memory
-from nuvec.graph.node import Node
+from nuvec.backends.cpu.runtime.memory import HELD_ONCE, owns_memory
 from nuvec.structure.changes import Changes
 from nuvec.structure.nodes import Container, Leaf, Same, Structure, walk
 from nuvec.transforms.compiling.calls import Call
@@ -38,7 +37,7 @@ def spare_inputs(call: Call, changes: Changes) -> dict[int, tuple[int, tuple[int
 def is_spare(holder: Any) -> bool:
     """Whether no handle, pending op, view or export has the value of `holder.lender`. One variable has it."""
     return (
-        getrefcount(holder.lender) == getrefcount(holder.lender.value) - 1 == _HELD_ONCE
+        getrefcount(holder.lender) == getrefcount(holder.lender.value) - 1 == HELD_ONCE
         and holder.lender.ready is not None
         and owns_memory(holder.lender.value)
     )
@@ -46,13 +45,4 @@ def is_spare(holder: Any) -> bool:
 
 def are_unshared(objects: Sequence[Any]) -> bool:
     """Whether each is held by nothing but its container, this sequence, and one variable of the caller."""
-    return all(getrefcount(objects[place]) == _HELD_ONCE + 2 for place in range(len(objects)))
-
-
-def _count_one_holder() -> int:
-    node = Node()
-    node.value = object()
-    return getrefcount(node.value)
-
-
-_HELD_ONCE = _count_one_holder()
+    return all(getrefcount(objects[place]) == HELD_ONCE + 2 for place in range(len(objects)))
