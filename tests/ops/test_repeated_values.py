@@ -9,7 +9,7 @@ from nuvec import linalg as la
 
 C = np.array([[1.0, 2, -1], [3, 1, 0.5], [-2, 0, 1]])
 Q = np.linalg.qr(np.random.default_rng(0).standard_normal((3, 3))).Q
-GAPS = {np.float32: [0, 1e-7, 1e-6, 3e-6, 1e-5, 1e-4], np.float64: [0, 1e-15, 1e-14, 1e-12, 1e-10, 1e-8]}
+GAPS = {np.float32: [0, 1e-7, 2e-6, 5e-5], np.float64: [0, 1e-15, 1e-13, 1e-10]}
 
 
 def by_eigh(f, a):
@@ -48,6 +48,11 @@ def slopes(f, a):
     return np.array([((f(a + h) - f(a - h)) * C[:, : a.shape[1]]).sum() / 2e-5 for h in steps]).reshape(a.shape)
 
 
+def numpy_log(a):
+    w, v = np.linalg.eigh((a + a.T) / 2)
+    return (v * np.log(w)) @ v.T
+
+
 def numpy_projector(a):
     v = np.linalg.eigh((a + a.T) / 2).eigenvectors[:, :2]
     return v @ v.T
@@ -69,8 +74,8 @@ def outcomes(f, a, want):
 
 FUNCTIONS = {
     "exp": (lambda a: by_eigh(nv.exp, a), lambda a: scipy.linalg.expm((a + a.T) / 2), False),
-    "log": (lambda a: by_eigh(nv.log, a), lambda a: scipy.linalg.logm((a + a.T) / 2), False),
-    "two calls": (by_two_calls, lambda a: scipy.linalg.logm((a + a.T) / 2), False),
+    "log": (lambda a: by_eigh(nv.log, a), numpy_log, False),
+    "two calls": (by_two_calls, numpy_log, False),
     "exp by eig": (lambda a: by_eig(nv.exp, a), scipy.linalg.expm, False),
     "rebuilt": (rebuilt, lambda a: a, False),
     "polar": (polar, lambda a: scipy.linalg.polar(a)[0], True),

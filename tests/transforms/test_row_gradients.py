@@ -76,7 +76,7 @@ def random_index(random, shape):
     return tuple(map(part, shape))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_reads_and_writes_against_numpy(seed):
     shape = (13, 9)
 

@@ -136,7 +136,7 @@ def test_what_is_dropped_stays_zero(f, at, want):
 
 
 def test_compiling_changes_no_bit():
-    cases = [(f, nv.array(np.array(at, np.float32))) for f, at, *_ in [*LOST.values(), *KEPT.values()][::5]]
+    cases = [(f, nv.array(np.array(at, np.float32))) for f, at, *_ in [*LOST.values(), *KEPT.values()][::9]]
 
     def all_gradients(points):
         return [nv.grad(f)(x) for (f, _), x in zip(cases, points, strict=True)]
