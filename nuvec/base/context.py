@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import ContextDecorator
 from functools import partial
@@ -54,6 +55,9 @@ class Context(threading.local):
     def __init__(self) -> None:
         self.streams: dict[Device, Stream] = {}
         self._overrides: dict[str, Any] = {}
+        # A thread may end with its own device, which must not keep the others off the fast paths.
+        self._lifetime = set[None]()
+        weakref.finalize(self._lifetime, unusual_threads.discard, threading.get_ident())
 
     def set_default(self, name: str, value: Any) -> None:
         """Change a setting of the process, and of this thread even if it overrides it."""

@@ -12,6 +12,7 @@ from nuvec.arrays.arguments import as_int, as_shape
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import F, errors_of, op
 from nuvec.arrays.operands import as_node, stacked
+from nuvec.arrays.scalars import marking
 from nuvec.base.context import context
 from nuvec.base.devices import Device
 from nuvec.base.dtypes import DType, is_integer, uint32, uint64
@@ -56,7 +57,7 @@ def draw(function: F) -> F:
             raise InvalidTypeError("", "the first argument looks like a key; pass that by name, as key=key")
         return function(*args, **options)
 
-    return op(cast(F, checked))
+    return marking(op(cast(F, checked)))
 
 
 def random_bits(words: tuple[Node, Node], shape: Shape, dtype: DType, use: int = _DRAW) -> Node:

@@ -49,10 +49,11 @@ def test_the_default_dtype_reaches_every_thread_and_every_fast_path():
         assert dtypes() == {nv.float64}
 
 
-def test_going_back_to_float32_frees_the_fast_paths():
+def test_the_fast_paths_come_back_after_other_defaults():
     before = set(unusual_threads)
     nv.set_default_dtype(nv.float64)
     in_thread(nv.grad(nv.sin), 1.0)
+    in_thread(nv.set_default_device, nv.gpu(1))
     nv.set_default_dtype(nv.float32)
     assert unusual_threads <= before
 
@@ -171,6 +172,7 @@ def test_forked_workers_draw_their_own_numbers_from_the_seed():
     assert len({*unseeded, *first}) == 2 * len(first) == 40
 
 
+@pytest.mark.long
 @needs_fork
 def test_a_data_loaders_workers_differ_from_each_other_and_between_epochs():
     pytest.importorskip("torch")
