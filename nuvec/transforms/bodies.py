@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from nuvec.arrays.array import Array, ArrayLike
 from nuvec.arrays.failures import errors_of
 from nuvec.arrays.operands import as_node
+from nuvec.arrays.views import link
 from nuvec.backends.evaluate import emit_effect
 from nuvec.base.context import context
 from nuvec.base.devices import Device
@@ -85,6 +86,9 @@ def as_predicate(name: str, value: ArrayLike, device: Device) -> Node:
 def call_on_copy(f: Callable[..., Any], arguments: Flat, nodes: Nodes) -> Any:
     """`f(*arguments)` on other nodes. A module's changes, such as running statistics, must not get lost unseen."""
     tree = arguments.rebuilt(nodes)
+    for copy, leaf in zip(Flat(tree, arguments.op_name).leaves, arguments.leaves, strict=True):
+        if isinstance(leaf, Array):
+            link(copy, leaf, None, None)  # so that a write which nothing reads is an error
     result = f(*tree)
     if not any(arguments.in_module):
         return result

@@ -38,6 +38,7 @@ from nuvec.transforms.bodies import (
     results_of,
     trace_body,
 )
+from nuvec.transforms.captures.host_random import traced_once
 from nuvec.transforms.keys import key_source, position_type
 from nuvec.transforms.shapes import eval_shape
 from nuvec.walks.batching import example_types
@@ -77,6 +78,7 @@ def _run_loop(
     own_types: Sequence[Type],
     xs: Nodes,
     step: Callable[[Nodes, Any, Nodes], tuple[Nodes, Any, Nodes]],
+    count: Node | None = None,
 ) -> tuple[Any, list[Node]]:
     """`step(own, carry, rows)` gives (own, carry, rows), where `own` is what the loop itself carries."""
 
@@ -87,7 +89,8 @@ def _run_loop(
 
     for _ in range(len(carry.nodes) * 2 + 1):
         types = [*own_types, *(node.type for node in carry.nodes), *example_types(xs, [True] * len(xs))]
-        (tape, captured, _), draws, distance = trace_body(carry.name, carry.device, types, traced)
+        trace = partial(trace_body, carry.name, carry.device, types, traced)
+        (tape, captured, _), draws, distance = traced_once(carry.name, step, carry.flat.objects, trace)
         if carry.settles(tape.output_types[1 + len(own_types) :][: len(carry.nodes)]):
             break
     else:
@@ -98,9 +101,10 @@ def _run_loop(
     body = captured_first(_position_after(tape, len(own_types)), len(captured))
     initial.insert(len(own_types), position)
     loop = like._replace(body=body, consts=len(captured), carries=len(initial))
-    results = results_of(bind_loop(loop, trip_count(like.length or 0, carry.device), [*captured, *initial, *xs]))
+    count = count or trip_count(like.length or 0, carry.device)
+    results = results_of(bind_loop(loop, count, [*captured, *initial, *xs]))
     _, (position,), final, ys = split(results, len(own_types), 1, len(carry.nodes))
-    if draws and distance is not None and not like.is_while:
+    if draws and distance is not None and not (like.is_while or like.is_partial):
         keys.advance(distance * (like.length or 0))
     elif draws:
         keys.move_to(position)
@@ -144,6 +148,19 @@ def scan(
     (array(6, dtype=int64), array([0, 0, 1, 3], dtype=int64))
     """
     require_callable(f, "scan")
+    return partial_scan(f, init, xs, None, length=length, reverse=reverse)
+
+
+def partial_scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any,
+    count: Array | None,
+    *,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """`scan` over the first `count` rows, of which there must be as many. The other rows of ys are zero."""
     device, flat_xs = body_device((init, xs)), Flat((xs,), "scan")
     emitted: list[Flat] = []
 
@@ -157,7 +174,8 @@ def scan(
     try:
         x_nodes = leaf_nodes(flat_xs, device)
         like = loop_of(_scan_length(length, Flat(xs, "scan"), x_nodes), reverse=bool(reverse))
-        final, ys = _run_loop(_Carry("scan", init, device), like, list, [], x_nodes, step)
+        like, trips = like._replace(is_partial=count is not None), None if count is None else count._read()
+        final, ys = _run_loop(_Carry("scan", init, device), like, list, [], x_nodes, step, trips)
     except Error as error:
         if not error.is_inherited:
             raise

@@ -362,6 +362,10 @@ TRACERS = {
     "compile": lambda f: nv.compile(f)(X),
     "vmap": lambda f: nv.vmap(f)(X),
     "graph": lambda f: nv.autograd.Graph.trace(f, X),
+    "scan": lambda f: nv.scan(lambda x, _: (x, f(x)), X, length=2),
+    "while_loop": lambda f: nv.while_loop(lambda x: f(x).sum() < 0, lambda x: x + 1, X),
+    "fori_loop": lambda f: nv.fori_loop(0, 2, lambda _, x: f(x), X),
+    "odeint": lambda f: nv.odeint(lambda y, t: f(y), X, [0, 1]),
 }
 
 

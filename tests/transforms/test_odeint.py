@@ -111,7 +111,7 @@ def test_a_small_system_is_one_scalar_kernel(size):
     solve = nv.compile(lambda y0, t, rate: nv.odeint(f, y0, t, rate))
     plan = solve.explain(noise(size), nv.linspace(0, 1, 1000), nv.array(2.0)).partition("kernels: ")[2]
     assert plan.startswith("1,") and "scalar over" in plan
-    assert f.runs == 2  # for its dtype, and for the stages
+    assert f.runs == 1
 
 
 def test_derivatives_in_everything_to_second_order():
@@ -208,3 +208,12 @@ def test_a_failed_array_gives_a_failed_solution():
         (path,) = nv.odeint(lambda y, t, rate: [rate * y[0]], [y0], t, rate)
         with pytest.raises(nv.Error, match="do not broadcast"):
             path.check()
+
+
+def test_the_function_draws_the_same_numbers_at_every_call():
+    def solve():
+        return nv.odeint(lambda y, t: nv.random.normal((2,)), nv.zeros(2), [0, 1])[1]
+
+    want = [nv.random.normal((2,)) for _ in range(2)]
+    nv.random.seed(0)
+    np.testing.assert_allclose([solve(), solve()], want, rtol=1e-5)

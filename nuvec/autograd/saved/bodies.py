@@ -12,6 +12,7 @@ from nuvec.arrays.array import wrap
 from nuvec.autograd import user_ops
 from nuvec.autograd.saved import array_ops, element_ops, library_ops  # noqa: F401  # they add their entries
 from nuvec.autograd.saved.fields import Fields, require, require_size
+from nuvec.autograd.saved.ode_ops import built_adjoint, built_interval, ode_fields
 from nuvec.autograd.saved.vocabulary import (
     BY_NAME,
     BY_PRIMITIVE,
@@ -36,6 +37,7 @@ from nuvec.graph.node import Node, Type, apply_multi, outputs
 from nuvec.graph.primitive import Nodes
 from nuvec.graph.tape import Equation, Tape, trace
 from nuvec.graph.variables import ALIAS
+from nuvec.ode.interval import ADJOINT, INTERVAL
 from nuvec.primitives.views import ENTER, TRANSFER
 from nuvec.random import gamma_family
 
@@ -172,6 +174,20 @@ def _loop(fields: Fields, count: Node, *operands: Node) -> Nodes:
 
     count = guarded(count, (length or 0) + 1) if kind == "partial" else trip_count(length or 0, count.device)
     return outputs(build_loop(like._replace(is_partial=kind == "partial"), count, consts, counted(carry), xs, step))
+
+
+def _ode_fields(op: Equation) -> dict[str, Any]:
+    return {**ode_fields(op), "function": described(op.params[1])}
+
+
+@entry("odeint", INTERVAL, range(3, MANY), _ode_fields)
+def _odeint(fields: Fields, *inputs: Node) -> Nodes:
+    return built_interval(fields, _body(fields, "function"), inputs)
+
+
+@entry("odeint_adjoint", ADJOINT, range(3, MANY), _ode_fields)
+def _odeint_adjoint(fields: Fields, *inputs: Node) -> Nodes:
+    return built_adjoint(fields, _body(fields, "function"), inputs)
 
 
 def _custom_fields(op: Equation, inputs: list[int]) -> tuple[str, list[int], dict[str, Any]]:
