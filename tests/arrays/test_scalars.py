@@ -53,6 +53,13 @@ def test_what_aliases_is_what_aliases_in_numpy(make):
     assert [path_from(compiled(x)).item() for _ in range(3)] == [want] * 3
 
 
+@pytest.mark.parametrize("draw", [nv.random.normal, lambda: nv.random.gamma(2.0), lambda: nv.random.randint(0, 5)])
+def test_a_draw_is_an_array(draw):
+    x = same = draw()
+    x += 1
+    assert x is same
+
+
 def test_a_scalar_may_change_its_dtype_and_shape():
     count = nv.arange(3)[2]
     count /= 4

@@ -184,6 +184,21 @@ def test_parts_of_complex_numbers_write_through():
     assert z.tolist() == [5 + 2j, complex(3, np.inf)]
 
 
+@pytest.mark.parametrize(
+    "run",
+    [lambda f, x: nv.cond(nv.array(True), f, f, x), lambda f, x: nv.scan(lambda c, row: (c, f(row)), 0, x)],
+    ids=["operand", "row"],
+)
+def test_a_body_that_drops_its_write_to_a_copy_raises(run):
+    x = nv.zeros((2, 2))
+    run(lambda y: y.assign(1), x)
+    assert x.tolist() == [[0, 0]] * 2
+    with pytest.raises(nv.Error, match=LOST):
+        run(lambda y: y.fill(1), x)
+        x.tolist()
+    assert x.tolist() == [[0, 0]] * 2
+
+
 def test_a_step_writes_through_to_its_state():
     @nv.compile_mut
     def step(state):
