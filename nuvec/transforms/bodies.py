@@ -14,16 +14,17 @@ from nuvec.base.context import context
 from nuvec.base.devices import Device
 from nuvec.base.dtypes import DType, bool_
 from nuvec.base.dtypes import kind_of as kind_of_dtype
-from nuvec.base.errors import DeviceError, Error, InvalidValueError, TraceError, TreeError
+from nuvec.base.errors import DeviceError, Error, InvalidValueError, TraceError, TreeError, user_line
 from nuvec.control.loop import sub_tapes
 from nuvec.control.once import results_in_order
 from nuvec.graph.node import Node, Type, failed, placeholder
 from nuvec.graph.primitive import Nodes
-from nuvec.graph.scope import UserScope
-from nuvec.graph.tape import Recording, made_in, record
+from nuvec.graph.scope import UserScope, serials
+from nuvec.graph.tape import Recording, made_in, record, region
 from nuvec.structure.flat import Flat, leaves_within
 from nuvec.structure.kinds import kind_of
-from nuvec.structure.nodes import Container, Structure, difference, shown
+from nuvec.structure.nodes import ARRAY, Container, Structure, describe, difference, shown, walk
+from nuvec.transforms.captures.discovery import Discovery
 from nuvec.transforms.keys import KeySource, key_source, position_type
 
 NUMBERS = (bool, int, float, complex)
@@ -49,6 +50,20 @@ def trace_body(name: str, device: Device, types: Sequence[Type], function: Calla
         position = keys.position(device) if draws else inputs[0]
         recording = record(inputs, [position, *results], made_in(scope), scope.effects)
     return Body(recording, draws, keys.offset if keys.base is inputs[0] else None)
+
+
+def without_rebinding(name: str, found: Discovery, trace: Callable[[], Body]) -> Body:
+    """Refuses `outer["x"] = outer["x"] + 1`, which would happen once, however often the body runs."""
+    before, start = [(place, place.value()) for place in found.arrays], next(serials)
+    body = trace()
+    for place, old in before:
+        new = place.value()
+        if new is not old and isinstance(old, Array) and isinstance(new, Array) and new._type == old._type:
+            made = region([], [new._peek()], lambda node: node.serial > start and bool(node.inputs))
+            if made.body and old._peek() in made.captured:
+                fix = "pass the array in and return its new value"
+                raise TraceError(name, f"the function updates {place.label} from outside; {fix}", user_line())
+    return body
 
 
 def results_of(node: Node) -> list[Node]:
@@ -122,6 +137,10 @@ def require_same_structure(name: str, first: Flat, second: Flat, sentence: str) 
     """`sentence` has places for the path and for what each side has there."""
     if found := difference(first.structure, second.structure, exact=False):
         raise TreeError(name, sentence.format(shown(found[0]), *found[1:]))
+    # The result has one mode and one frozen flag at each place, whatever runs. An array may stand in for a Param.
+    for (path, one), (_, other) in zip(walk(first.structure), walk(second.structure), strict=True):
+        if not isinstance(one, Container) and one != other and ARRAY not in (one, other):
+            raise TreeError(name, sentence.format(shown(path), describe(one), describe(other)))
 
 
 def require_same_types(name: str, flat: Flat, first: Sequence[Type], second: Sequence[Type], sentence: str) -> None:

@@ -27,7 +27,9 @@ from nuvec.transforms.bodies import (
     require_same_types,
     results_of,
     trace_body,
+    without_rebinding,
 )
+from nuvec.transforms.captures.discovery import Discovery
 from nuvec.transforms.keys import key_source, position_type
 from nuvec.transforms.shapes import eval_shape
 
@@ -43,7 +45,8 @@ class _Side:
             return leaf_nodes(self.result, device, dtypes)
 
         self._function, self._device = function, device
-        self.body: Body = trace_body("cond", device, [], traced)
+        found = Discovery().run([("self", function)])
+        self.body: Body = without_rebinding("cond", found, lambda: trace_body("cond", device, [], traced))
         self.types = self.body.recording.tape.output_types[1:]
 
     def agreeing_with(self, other: _Side) -> _Side:

@@ -37,8 +37,10 @@ from nuvec.transforms.bodies import (
     require_same_types,
     results_of,
     trace_body,
+    without_rebinding,
 )
-from nuvec.transforms.captures.host_random import traced_once
+from nuvec.transforms.captures.discovery import Discovery
+from nuvec.transforms.captures.host_random import without_host_draws
 from nuvec.transforms.keys import key_source, position_type
 from nuvec.transforms.shapes import eval_shape
 from nuvec.walks.batching import example_types
@@ -87,10 +89,12 @@ def _run_loop(
         inner_out, tree, rows_out = step(inner, carry.flat.rebuilt(user), rows)
         return [*inner_out, *carry.returned(tree), *rows_out]
 
+    found = Discovery().run([("self", step)], dict.fromkeys(map(type, carry.flat.objects)))
     for _ in range(len(carry.nodes) * 2 + 1):
         types = [*own_types, *(node.type for node in carry.nodes), *example_types(xs, [True] * len(xs))]
         trace = partial(trace_body, carry.name, carry.device, types, traced)
-        (tape, captured, _), draws, distance = traced_once(carry.name, step, carry.flat.objects, trace)
+        checked = partial(without_rebinding, carry.name, found, trace)
+        (tape, captured, _), draws, distance = without_host_draws(carry.name, found, checked)
         if carry.settles(tape.output_types[1 + len(own_types) :][: len(carry.nodes)]):
             break
     else:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from helpers import Counted, assert_same, noise
 from transform_checks import Python, assert_close, assert_compiles, assert_maps, summed, wide, with_key
+from ways import both_ways
 
 import nuvec as nv
 from nuvec import nn
@@ -341,3 +342,42 @@ def test_failed_rows_fail_the_carry_and_the_ys():
 def test_misuse_is_explained(call, message):
     with pytest.raises(nv.Error, match=message):
         call()
+
+
+BODIES = {
+    "fori_loop": lambda f, x: nv.fori_loop(0, 3, lambda _, x: f(x), x),
+    "scan": lambda f, x: nv.scan(lambda x, _: (f(x), None), x, length=3)[0],
+    "cond": lambda f, x: nv.cond(False, f, lambda x: x, x),
+}
+
+
+@both_ways
+@pytest.mark.parametrize("run", BODIES.values(), ids=BODIES)
+def test_updating_an_outer_name_is_refused_but_replacing_a_cache_is_not(run, way):
+    def program(update):
+        def outer(x):
+            kept = {"total": x * 2}
+
+            def body(x):
+                kept["total"] = update(kept["total"])
+                return x
+
+            return run(body, x)
+
+        return way(outer)(nv.ones(2))
+
+    with pytest.raises(nv.Error, match=r"updates .*total.* from outside; pass the array in"):
+        program(lambda total: total + 1)
+    assert program(lambda total: nv.zeros(2) + 1).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("run", BODIES.values(), ids=BODIES)
+def test_a_change_of_mode_or_of_a_frozen_flag_is_not_lost(run):
+    def frozen(p):
+        p.frozen = True
+        return p
+
+    with pytest.raises(nv.Error, match=r"'training'.*(True.*False|False.*True)"):
+        run(lambda layer: layer.eval(), nn.Dropout(0.5))
+    with pytest.raises(nv.Error, match="a frozen Param"):
+        run(frozen, nv.Param(nv.ones(2)))
