@@ -69,8 +69,10 @@ def pull_back(problem: Problem, x: Inputs, y: Leaves, steps: Array, cotangents: 
         (totals, step_size), (y_after, state_at) = carry, forward.interpolant(step)
 
         def slopes(adjoint: Leaves, elapsed: Array) -> Leaves:
-            inputs = [clock.at(step.after - elapsed), *state_at(1 - elapsed / step.size), *x.parameters]
+            fraction = ops.maximum(1 - elapsed / step.size, 0)
+            inputs = [clock.at(step.after - elapsed), *state_at(fraction), *x.parameters]
             found = pulled(system.of_inputs, inputs, [False, *[True] * len(y), *wanted], adjoint)
+            found = system.without_poles(found, (fraction == 0) & (step.elapsed == 0))
             return [slope.astype(total.dtype) for slope, total in zip(found, totals, strict=True)]
 
         if jumps is not None:

@@ -98,7 +98,8 @@ class Problem(NamedTuple):
             return list(map(mean_of, self.blocks(squares)))
 
         def slopes(y: Leaves, elapsed: Array) -> Leaves:
-            return self.system.slopes(clock.at(elapsed), y, x.parameters)
+            own, tangents = split(self.system.slopes(clock.at(elapsed), y, x.parameters), self.system.block)
+            return own + self.system.without_poles(tangents, elapsed == 0)
 
         is_derivative = bool(self.system.orders) or jumps is not None
         control = x.derivative_control() if is_derivative else x.control

@@ -15,6 +15,7 @@ from nuvec.arrays.array import Array, wrap
 from nuvec.base.dtypes import bool_, float64, is_inexact
 from nuvec.control.branch import BRANCH
 from nuvec.control.checkpoint import CHECKPOINT
+from nuvec.control.custom import CUSTOM
 from nuvec.control.lists import split
 from nuvec.control.loop import LOOP, build_loop
 from nuvec.graph.node import Type, outputs
@@ -51,10 +52,17 @@ def _roles(tape: Tape, of_inputs: Roles) -> list[int]:
     return [a + b for a, b in zip(moving, linear, strict=True)]
 
 
+def _is_inlined(equation: Equation) -> bool:
+    """Whether the op's derivatives are those of its tape."""
+    if equation.prim is CUSTOM:
+        return not (equation.params[1].jvp or equation.params[1].vjp)
+    return equation.prim is CHECKPOINT
+
+
 def _inner_tapes(equation: Equation, roles: Roles) -> list[tuple[Tape, Roles]]:
     if equation.prim is BRANCH:
         return [(tape, roles[1:]) for tape in equation.params]
-    if equation.prim is CHECKPOINT:
+    if _is_inlined(equation):
         return [(equation.params[0], roles)]
     if equation.prim is not LOOP or (loop := equation.params[0]).is_while:
         return []
@@ -156,7 +164,7 @@ def _run_inner(
     equation: Equation, roles: Roles, operands: Leaves, holds: Sequence[Hold]
 ) -> tuple[Leaves, list[Reading]]:
     inner = _inner_tapes(equation, roles)
-    if equation.prim is CHECKPOINT:
+    if _is_inlined(equation):
         return run_holding(*inner[0], operands, holds)
     if equation.prim is LOOP:
         return _run_loop(equation, inner[0][1], operands, holds)

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
+from nuvec import ops
 from nuvec.arrays.array import Array, wrap
 from nuvec.control.lists import split, spread
 from nuvec.graph.node import Node
-from nuvec.graph.primitive import Flags
+from nuvec.graph.primitive import STEEP, Flags
 from nuvec.graph.tape import Recording, Tape, keep_effect, trace
 from nuvec.primitives.sources import or_zeros
 from nuvec.walks.forward import push_forward
 from nuvec.walks.reverse import pull_back_tape
+from nuvec.walks.zeros import worst_hazard
 
 Leaves: TypeAlias = list[Array]
 Function: TypeAlias = Callable[[Leaves], Leaves]
@@ -79,6 +81,12 @@ class System(NamedTuple):
         y, parameters, y_dots, parameter_dots = self.halves(y, parameters)
         slopes, dots = pushed(self.lower.of_inputs, [t, *y, *parameters], [None, *y_dots, *parameter_dots])
         return slopes + dots
+
+    def without_poles(self, slopes: Leaves, is_start: Array) -> Leaves:
+        """A root of a state that starts at zero has an infinite slope for that one instant, which adds nothing."""
+        if worst_hazard(self.tape) != STEEP:
+            return slopes
+        return [ops.where(is_start & ~ops.isfinite(slope), 0, slope) for slope in slopes]
 
     def of_inputs(self, inputs: Leaves) -> Leaves:
         return self.slopes(inputs[0], *split(inputs[1:], self.leaves))

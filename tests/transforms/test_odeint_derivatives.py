@@ -108,6 +108,14 @@ def test_a_pulse_of_height_zero(mode):
     assert_right(mode(total), lambda slope, height: 10 * slope + height * mp.sqrt(mp.pi) / 20, [(1, 0)])
 
 
+@pytest.mark.parametrize("mode", cases(MODES, "reverse"))
+def test_a_root_of_a_state_that_starts_at_zero(mode):
+    def filled(p):
+        return last(lambda y, t: nv.stack([p[0], y[0] ** p[1]]), 0 * p, 0, 1)[1]
+
+    assert_right(mode(filled), lambda rate, power: rate**power / (power + 1), [(2, 0.5), (2, 0.7)])
+
+
 def test_a_narrow_parameter_does_not_hold_up_a_tight_solve():
     def decayed(rate):
         return nv.odeint(lambda y, t: -rate * y, np.float64(1), np.array([0, 4.0]), rtol=1e-12, max_steps=300)[-1]
