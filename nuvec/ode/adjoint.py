@@ -44,7 +44,7 @@ class _Tolerances:
             if change.size <= _FEW:
                 errors.append(squared_ratio(change, loss / scale + rtol * size))
             else:
-                whole = ops.sqrt(mean_of([ops.square(size * scale)]))
+                whole = mean_of([size * scale])
                 errors.append(mean_of([squared_ratio(change * scale, loss + rtol * whole)]))
         return errors
 

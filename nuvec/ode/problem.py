@@ -14,7 +14,7 @@ from nuvec.control.lists import split
 from nuvec.ode.stepper import Control, Discontinuities, Stepper, mean_of, squared_ratio
 from nuvec.ode.system import Leaves, System
 
-RESTING_STEPS = 100
+RESTING_STEPS = 100  # the fewest that cover the time, while something rests
 _MARGIN = 2  # in units of rounding
 
 
@@ -61,7 +61,7 @@ class Inputs(NamedTuple):
     def scale_of(self, parameter: Array) -> Array:
         """The size of change that a derivative by a parameter is judged for: its own, unless that is next to zero."""
         size = abs(parameter).astype(self.step_size.dtype)
-        return ops.where(size == 0, 1, ops.maximum(size, 1 / ops.maximum(self.duration, 1)))
+        return ops.where((size > 0) & ops.isfinite(size), ops.maximum(size, 1 / ops.maximum(self.duration, 1)), 1)
 
     def resolution(self, size: Array) -> Array:
         """The least change that counts in a leaf of the user's state."""

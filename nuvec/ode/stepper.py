@@ -121,8 +121,8 @@ def squared_ratio(change: Array, tolerance: Array) -> Array:
     return ops.square(abs(change) / ops.maximum(tolerance, float(np.finfo(tolerance.dtype).tiny)))
 
 
-def mean_of(squares: Leaves) -> Array:
-    return reduce(add, map(ops.sum, squares)) / max(1, sum(x.size for x in squares))
+def mean_of(leaves: Leaves) -> Array:
+    return reduce(add, map(ops.sum, leaves)) / max(1, sum(x.size for x in leaves))
 
 
 class Stepper(NamedTuple):

@@ -116,6 +116,15 @@ def test_a_root_of_a_state_that_starts_at_zero(mode):
     assert_right(mode(filled), lambda rate, power: rate**power / (power + 1), [(2, 0.5), (2, 0.7)])
 
 
+def test_many_parameters_of_which_one_is_infinite():
+    def left(logits):
+        return nv.odeint(lambda y, t: -nv.exp(logits).sum() * y, np.float64(1), np.array([0, 1.0]))[-1]
+
+    logits = np.append(np.linspace(-4, -1, 20), -np.inf)
+    want = -np.exp(logits - np.exp(logits).sum())
+    np.testing.assert_allclose(nv.grad(lambda x: 1e200 * left(x))(logits), 1e200 * want, rtol=1e-6)
+
+
 def test_a_narrow_parameter_does_not_hold_up_a_tight_solve():
     def decayed(rate):
         return nv.odeint(lambda y, t: -rate * y, np.float64(1), np.array([0, 4.0]), rtol=1e-12, max_steps=300)[-1]
