@@ -150,6 +150,10 @@ class UnreadWrite:
         """Whether this is the thread and the transform in which the view was written."""
         return self._scopes == context.scopes and self._thread == threading.get_ident()
 
+    def _is_abandoned(self) -> bool:
+        """Whether an exception ended the trace. Its traceback may keep the view alive."""
+        return any(scope.abstract and not scope.is_open for scope in self._scopes)
+
     def repeat(self, view: Any) -> None:
         """The view has been written again."""
         _watch(view, self)
@@ -177,7 +181,7 @@ class UnreadWrite:
     def drop_view(self, view: Any) -> None:
         bases = self._settle()
         _unwatch(view, self)
-        if any(scope.abstract and not scope.is_open for scope in self._scopes):  # an exception ended the trace
+        if self._is_abandoned():
             return
         try:
             if not self._is_base_used and self.is_here() and self._write_back(view):
@@ -203,6 +207,9 @@ class UnreadWrite:
             raise self.error or self._lost()
 
     def check(self, *, is_final: bool) -> None:
+        if self.error is None and self._is_abandoned():
+            self._settle()
+            return
         if self._thread != threading.get_ident():
             if any(thread.ident == self._thread for thread in threading.enumerate()):
                 return

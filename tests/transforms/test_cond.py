@@ -170,3 +170,14 @@ def test_a_failed_array_fails_the_result():
         nv.cond(True, lambda: 1.0, lambda: bad + 1),
     ]
     assert [leaf.is_failed() for leaf in nv.tree.leaves(results)] == [True] * 4
+
+
+def test_a_branch_that_raises_after_a_write_leaves_its_operand_usable():
+    def branch(x):
+        x += 1
+        raise ValueError("stop")
+
+    x = nv.ones(2)
+    with pytest.raises(ValueError, match="stop") as caught:
+        nv.cond(True, branch, lambda x: x, x)
+    assert x.tolist() == [1, 1] and caught.tb  # the traceback still holds the copy
