@@ -166,7 +166,7 @@ def _prune() -> None:
         merged.inputs = tuple(found.leaves_of(found.union(read.recipe for read in reads[:-1]) & alive))
         reads = [reads[-2]._replace(recipe=merged, value=None, some_sources=()), reads[-1]]
         kib = _kib_of(reads)
-    _state.log, _state.room = log_of(reads), max(_KIB_BEFORE_PRUNING, kib)
+    _state.log, _state.room = log_of(reads), min(max(_KIB_BEFORE_PRUNING, kib), _MAX_KEPT_KIB)
     _state.only_read = reads[0] if len(reads) == 1 else None
 
 

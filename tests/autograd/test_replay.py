@@ -129,6 +129,7 @@ def test_a_read_survives_many_later_ones():
 
 @pytest.mark.parametrize("leaf", [tracked, np.asarray])
 def test_reads_keep_no_graph_and_little_memory(leaf):
+    (trained(1.0) * nv.ones(1 << 24).eval()).sum().item()  # one large read must not raise the bound for later ones
     w = trained(np.ones(1 << 15))
     tracemalloc.start()
     for step in range(300):

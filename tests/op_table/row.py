@@ -60,6 +60,7 @@ class Row:
     refused: tuple = ()
     domain: tuple = (-3, 3)  # of ordinary floats
     floating: bool = False  # integers are converted to the default float first
+    rounds_integers: bool = True  # else only the result has that float
     result: np.dtype | None = None  # where it is not the reference's, narrowed to the arguments' float
     tolerance: float = 0  # in units of the result's epsilon; with 0, the signs of zeros count too
     cancels: bool = False  # the tolerance is relative to the largest result, not to each
@@ -108,7 +109,8 @@ class Row:
         """The reference's results, as a list, in the dtypes that nuvec should give."""
         floats = [real_dtype(x.dtype) for x in args if is_inexact(x.dtype)]
         own_float = nv.result_type(*floats, 1.0)
-        args = [_in_double(x, own_float) if self.floating or is_inexact(x.dtype) else x for x in args]
+        first = own_float if self.rounds_integers else nv.float64
+        args = [_in_double(x, first) if self.floating or is_inexact(x.dtype) else x for x in args]
         own = {"f": own_float, "c": complex_dtype(own_float)}
         with np.errstate(all="ignore"):
             results = self.reference(*args)

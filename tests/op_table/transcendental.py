@@ -22,7 +22,8 @@ def lgamma(x):
 
 ROWS = [
     *(unary(name, **CLOSE) for name in ("exp2", "atan", "sinh", "cosh", "asinh", "cbrt", "degrees", "radians")),
-    *(unary(name, **INSIDE, **CLOSE) for name in ("tan", "asin", "acos", "atanh")),
+    unary("tan", rounds_integers=False, **INSIDE, **CLOSE),
+    *(unary(name, **INSIDE, **CLOSE) for name in ("asin", "acos", "atanh")),
     unary("acosh", **POSITIVE, **CLOSE),
     binary("atan2", **CLOSE),
     binary("hypot", **CLOSE),
