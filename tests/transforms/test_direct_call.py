@@ -1,6 +1,8 @@
 """The simplest compiled calls never enter Python code, and repeated ones skip the general path."""
 
+import functools
 import gc
+import operator
 import sys
 import weakref
 
@@ -39,6 +41,25 @@ def test_results_hits_and_references_are_right(f):
         compiled(x, y)
     assert list(map(sys.getrefcount, held)) == before
     assert compiled.cache_info()[:2] == (103, 1)
+
+
+def test_captured_state_is_checked_natively_too():
+    class Settings:
+        offset = 1.0
+
+        def scaled(self, x, gains):
+            return nv.tanh(x) * gains[0] * self.scale + self.offset
+
+    settings, gains, x = Settings(), [2.0], noise(8)
+    settings.scale = 3.0
+    f = functools.partial(settings.scaled, gains=gains)
+    compiled = nv.compile(lambda x: settings.scaled(x, gains))
+    changes = [(settings, "scale", 4.0), (Settings, "offset", 5.0), (settings, "offset", 6.0), (gains, 0, 7.0)]
+    for holder, key, value in changes:
+        compiled(x), compiled(x)
+        assert python_calls(compiled, x) == 0
+        (operator.setitem if holder is gains else setattr)(holder, key, value)
+        assert_same(compiled(x), f(x))
 
 
 def test_every_other_call_falls_back():

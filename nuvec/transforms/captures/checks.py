@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nuvec.structure.kinds import UNSET
@@ -26,6 +26,8 @@ class Check(NamedTuple):
     def passes(self, value: Any) -> bool:
         if self.is_by_identity and value is self.held:
             return True
+        if type(value) is type(self.held) and type(value) in (int, float, str) and value and value == self.held:
+            return True  # as `frozen` would find, sooner
         try:
             return bool(self.expected == self.view(value))
         except (TypeError, ValueError):  # it has become something that has no such view
@@ -33,6 +35,11 @@ class Check(NamedTuple):
 
     def holds(self) -> bool:
         return self.passes(self.place.value())
+
+    @property
+    def size(self) -> int | None:
+        """The length of the value, if having that length is enough."""
+        return self.view.size if isinstance(self.view, views.Lacks) else self.expected if self.view is len else None
 
     @property
     def is_of_numpy(self) -> bool:
@@ -74,8 +81,9 @@ class Before:
 
         What it only filled in, such as a cache's entry, counts like all other state.
         """
-        rewritten = {c.place for c in written if c.view is len or (c.view in _OF_THE_VALUE and not _was_filled(c))}
+        rewritten = {c.place for c in written if _is_log(c) or (c.view in _OF_THE_VALUE and not _was_filled(c))}
         changed = {(c.place, c.view) for c in written if not _was_filled(c)}
+        changed |= {(c.place, tuple) for c in written if c.view is len}  # a dict that was empty now has keys
         grown = {check.place for check in written}
         checks = []
         for key, view in after.probes.items():
@@ -90,6 +98,11 @@ class Before:
             if is_kept and (node := views.node_of(place.value())) is not None and not node.scopes:
                 checks.append(_check(place, views.node_of))
         return checks
+
+
+def _is_log(check: Check) -> bool:
+    """Whether the check that failed is of a list's length. A dict's other entries stay where they are."""
+    return check.view is len and not isinstance(check.place.value(), Mapping)
 
 
 def _was_filled(check: Check) -> bool:

@@ -45,7 +45,7 @@ _MAKERS = frozenset(["__init__", "__new__", "__post_init__", "__attrs_post_init_
 _NEVER_CALLED = frozenset(["__del__", "__repr__", "__init_subclass__", "__annotate__", "__annotate_func__"])
 _RECORD_METHODS = frozenset(["__eq__", "__ne__", "__hash__", "__getstate__", "__setstate__", "__setattr__"])
 _OWN = re.compile(r"__.*__|_+|_i*\d*|_[iod]h|In|Out")  # Python's globals, and a notebook's record of its cells
-_BY_VALUE = (list, tuple, set, np.ndarray, functools.partial, types.MethodType)
+_BY_VALUE = (list, tuple, set, np.ndarray, types.MethodType)
 _METHODS = (types.MethodType, types.BuiltinMethodType)
 _CALLABLES = (types.FunctionType, types.MethodType, functools.partial, FixedCallable, BoundCallable, ModuleBase)
 
@@ -271,6 +271,9 @@ class Discovery:
             self._open_class(value, is_made=True)
         elif isinstance(value, (*_METHODS, BoundCallable)):
             self._open_method(place, value)
+        elif cls is functools.partial:
+            for name in ("func", "args", "keywords"):  # which cannot be assigned
+                self._escape(fixed(getattr(value, name), f"{place.label}.{name}"))
         elif isinstance(value, np.ndarray):
             self._probe(place, views.of_numpy(value))
         elif objects.is_generator(value):
@@ -325,10 +328,12 @@ class Discovery:
             self._namespaces.append(_Namespace(members, None, owner_of_module(names) is Owner.USER))
 
     def _open_items(self, place: Place, value: Any) -> None:
-        if isinstance(value, tuple | frozenset) and is_immutable(value):
-            for item in value:
+        if isinstance(value, tuple | frozenset) and (
+            (place.parent is None and len(value) <= _MAX_ITEMS) or is_immutable(value)
+        ):
+            for index, item in enumerate(value):
                 if type(item) not in views.ATOMS:
-                    self._escape(fixed(item, place.label))
+                    self._escape(fixed(item, f"{place.label}[{index}]"))
         elif isinstance(value, bytearray | array.array) or (
             isinstance(value, dict | list | tuple | deque | set)
             and len(value) > _MAX_ITEMS
@@ -339,7 +344,7 @@ class Discovery:
             self._probe(place, frozenset)
             self._open_keys(place, value)
         elif (isinstance(value, dict) or objects.is_plain_mapping(value)) and value is not sys.modules:
-            self._probe(place, tuple)
+            self._probe(place, tuple if value else len)
             self._open_keys(place, value)
             for key in list(value):
                 self._escape(place.item(key))

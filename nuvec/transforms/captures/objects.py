@@ -15,6 +15,7 @@ from nuvec.structure.kinds import UNSET
 from nuvec.structure.statics import is_immutable
 from nuvec.transforms.captures.libraries import Owner, owner_of_class, owner_of_module
 
+_LAYOUT = ("__dict__", "__dictoffset__", "__vectorcalloffset__", "__weaklistoffset__")
 _known_slots: WeakKeyDictionary[type, list[str]] = WeakKeyDictionary()
 
 
@@ -47,7 +48,7 @@ def cached_results(cached: Any) -> list[Any]:
 def slots(cls: type) -> list[str]:
     if (names := _known_slots.get(cls)) is None:
         members = (item for base in cls.__mro__ for item in vars(base).items())
-        names = [name for name, member in members if type(member) is types.MemberDescriptorType and name != "__dict__"]
+        names = [name for name, member in members if type(member) is types.MemberDescriptorType and name not in _LAYOUT]
         _known_slots[cls] = names
     return names
 

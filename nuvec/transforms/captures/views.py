@@ -58,10 +58,10 @@ class Lacks:
     """Whether a namespace still lacks some names. One that has not grown or shrunk is not searched."""
 
     def __init__(self, names: Collection[str], namespace: Collection[str]) -> None:
-        self._names, self._size = frozenset(names).difference(namespace), len(namespace)
+        self._names, self.size = frozenset(names).difference(namespace), len(namespace)
 
     def __call__(self, namespace: Collection[str]) -> bool:
-        return len(namespace) == self._size or self._names.isdisjoint(namespace)
+        return len(namespace) == self.size or self._names.isdisjoint(namespace)
 
 
 class Contents:

@@ -6,6 +6,7 @@ import ctypes
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from nuvec.graph.node import Node, Type, data, shared_type
 from nuvec.structure.kinds import UNSET
 from nuvec.structure.nodes import ARRAY, Container
 from nuvec.transforms.captures.checks import Check, first_change
-from nuvec.transforms.captures.places import Access, Place
+from nuvec.transforms.captures.places import Access
 from nuvec.transforms.compiling.tracing import Trace
 
 _MARK = sys.intern("from_param")
@@ -39,8 +40,10 @@ def direct_call(trace: Trace, fallback: Callable[..., Any], hits: NumpyArray) ->
         return fallback
     if (reads := _reads(trace.checks)) is None:
         return fallback
-    records = [(place.access is Access.KEY, id(holder), id(place.key), id(value)) for place, holder, value in reads]
-    table = np.array([len(records), *(word for record in records for word in record)], np.int64)
+    words = [
+        (how, id(holder), id(key), value if how == native.SIZE else id(value)) for how, holder, key, value in reads
+    ]
+    table = np.array([len(words), *(word for record in words for word in record)], np.int64)
     header = {
         native.FALLBACK: id(fallback),
         native.BLOCKERS: id(unusual_threads),
@@ -57,15 +60,23 @@ def direct_call(trace: Trace, fallback: Callable[..., Any], hits: NumpyArray) ->
     return _bound("to_handles", program, header, trace.tape.input_types, (fallback, hits, table, reads))
 
 
-def _reads(checks: Sequence[Check]) -> list[tuple[Place, Any, Any]] | None:
-    """Places with their holders and values, if all checks pass while each still has that very value. Else None."""
-    if not all(check.is_by_identity or check.view is type for check in checks):
+def _reads(checks: Sequence[Check]) -> list[tuple[int, Any, Any, Any]] | None:
+    """How to read what from which holder, and what must be found for all checks to pass. None if that is not enough."""
+    if first_change(checks) or not all(c.is_by_identity or c.view is type or c.size is not None for c in checks):
         return None
-    places = {place: None for check in checks for place in (*check.place.ancestors(), check.place)}
-    reads = [(place, place.parent.value(), place.value()) for place in places if place.parent is not None]
-    reads += [(c.place.attribute("__class__"), c.place.value(), c.expected) for c in checks if c.view is type]
-    is_plain = (p.access is Access.ATTRIBUTE or (p.access is Access.KEY and type(held) is dict) for p, held, _ in reads)
-    return reads if all(is_plain) and first_change(checks) is None else None
+    reads: list[tuple[int, Any, Any, Any]] = []
+    for place in dict.fromkeys(place for check in checks for place in (*check.place.ancestors(), check.place)):
+        if place.parent is None or (place.key == "__dict__" and isinstance(place.parent.value(), type)):
+            continue  # a class keeps its namespace, but gives a new view of it each time
+        holder, value = place.parent.value(), place.value()
+        if place.access is Access.ATTRIBUTE:
+            reads.append((native.ATTRIBUTE, holder, place.key, value))
+        elif type(holder) in (dict, MappingProxyType, list, tuple):
+            reads.append((native.DICT_ITEM if type(holder) is dict else native.ITEM, holder, place.key, value))
+        else:
+            return None
+    reads += [(native.ATTRIBUTE, c.place.value(), "__class__", c.expected) for c in checks if c.view is type]
+    return reads + [(native.SIZE, c.place.value(), None, len(c.place.value())) for c in checks if c.size is not None]
 
 
 def _bound(

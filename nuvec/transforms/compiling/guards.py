@@ -66,6 +66,8 @@ class Guards:
             self._miss_if(f"type({value}) is not {constant(check.expected)}")
         elif check.is_by_identity:
             self._miss_if(f"{value} is not {constant(check.held)} and not {constant(check.passes)}({value})")
+        elif check.size is not None:
+            self._miss_if(f"len({value}) != {check.size} and not {constant(check.passes)}({value})")
         else:
             self._miss_if(f"{constant(check.expected)} != {constant(check.view)}({value})")
 

@@ -15,8 +15,9 @@ from nuvec.backends.cpu.runtime.native_driver import array_data
 PROGRAM, RESULTS, NODE_CLASS, TYPE_SLOT, READY_SLOT, VALUE_SLOT = range(6)
 FALLBACK, BLOCKERS, HITS, ARGUMENTS, GIVES_TUPLE, HANDLE_CLASS, NODE_SLOT = range(6, 13)
 READS, ABSENT, MARK_NAME, NO_MARK, HEADER_WORDS = range(13, 18)
-# READS points to a count, and then to these words for each piece of Python state that must be the same object.
-_IS_ITEM, _HOLDER, _KEY, _EXPECTED, _READ_WORDS = range(5)
+# READS points to a count, and then to these words for each piece of Python state that must stay as it is.
+_HOW, _HOLDER, _KEY, _EXPECTED, _READ_WORDS = range(5)
+DICT_ITEM, ITEM, ATTRIBUTE, SIZE = range(4)  # how it is read
 # A result's record has its `Type` and then its spare nodes. One that nothing else holds is used again.
 SPARE_NODES = 2
 _RECORD_WORDS = 1 + SPARE_NODES
@@ -26,6 +27,8 @@ PYTHON_SYMBOLS = (
     "PyDict_GetItem",
     "PyErr_Clear",
     "PyObject_GetAttr",
+    "PyObject_GetItem",
+    "PyObject_Size",
     "PyObject_Vectorcall",
     "PySet_Size",
     "PyTuple_GetItem",
@@ -117,26 +120,29 @@ def _define_to_handles(fn: Function) -> None:
         with fn.when(condition):
             fn.give(fn.call("PyObject_Vectorcall", [call.pointer(FALLBACK), args, count, keywords], "ptr"))
 
-    def attribute(holder: Value, name: Value) -> Value:
-        """Its address, which is only compared."""
-        found = fn.call("PyObject_GetAttr", [holder, name], "ptr")
+    def address(function: str, holder: Value, key: Value) -> Value:
+        """That of an attribute or item, or of the marker for an absent one. It is only compared."""
+        found = fn.call(function, [holder, key], "ptr")
         with fn.when(found.eq(0)):
             fn.call("PyErr_Clear", [])
-        fn.call("Py_DecRef", [found])
-        return found
+        if function != "PyDict_GetItem":  # which lends its reference
+            fn.call("Py_DecRef", [found])
+        return found.eq(0).select(call.pointer(ABSENT), found)
 
     fall_back_if(keywords.ne(0) | count.ne(call.number(ARGUMENTS)))
     fall_back_if(fn.call("PySet_Size", [call.pointer(BLOCKERS)], "i64").ne(0))
     reads = call.pointer(READS)
     with fn.loop(0, reads.load()) as index:
-        is_item, holder, key, expected = (
-            reads.at(index * _READ_WORDS + word + 1) for word in (_IS_ITEM, _HOLDER, _KEY, _EXPECTED)
-        )
-        with fn.when(is_item.load().ne(0)):
-            item = fn.call("PyDict_GetItem", [holder.load("ptr"), key.load("ptr")], "ptr")
-            fall_back_if(item.eq(0).select(call.pointer(ABSENT), item).ne(expected.load("ptr")))
-        with fn.when(is_item.load().eq(0)):
-            fall_back_if(attribute(holder.load("ptr"), key.load("ptr")).ne(expected.load("ptr")))
+        how, holder, key, expected = (reads.at(index * _READ_WORDS + w + 1) for w in (_HOW, _HOLDER, _KEY, _EXPECTED))
+        for way, function in (
+            (DICT_ITEM, "PyDict_GetItem"),
+            (ITEM, "PyObject_GetItem"),
+            (ATTRIBUTE, "PyObject_GetAttr"),
+        ):
+            with fn.when(how.load().eq(way)):
+                fall_back_if(address(function, holder.load("ptr"), key.load("ptr")).ne(expected.load("ptr")))
+        with fn.when(how.load().eq(SIZE)):
+            fall_back_if(fn.call("PyObject_Size", [holder.load("ptr")], "i64").ne(expected.load()))
     values, types = fn.stack(f"[{MAX_ARGUMENTS} x ptr]"), call.record(call.number(RESULTS))
     with fn.loop(0, count) as index:
         handle = args.at(index).load("ptr")
@@ -144,7 +150,7 @@ def _define_to_handles(fn: Function) -> None:
         node = call.slot(handle, NODE_SLOT).load("ptr")
         fall_back_if(node.eq(0))
         fall_back_if(call.slot(node, READY_SLOT).load("ptr").ne(call.pointer(index + types)))
-        fall_back_if(attribute(node, call.pointer(MARK_NAME)).ne(call.pointer(NO_MARK)))
+        fall_back_if(address("PyObject_GetAttr", node, call.pointer(MARK_NAME)).ne(call.pointer(NO_MARK)))
         values.at(index).store(call.slot(node, VALUE_SLOT).load("ptr"))
     call.pointer(HITS).store(call.pointer(HITS).load() + 1)
 
