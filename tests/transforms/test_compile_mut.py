@@ -281,12 +281,18 @@ SHARING = {
 }
 
 
+@pytest.mark.parametrize("further", [0, 6])  # many objects of one sort are told apart in another way
 @pytest.mark.parametrize("first", SHARING)
-def test_shared_objects_behave_as_uncompiled_whatever_was_traced_before(first):
+def test_shared_objects_behave_as_uncompiled_whatever_was_traced_before(first, further):
+    def arguments(name):
+        a, b, c, *rest = (Meter(nv.array(n), nv.array(10 * n)) for n in range(1, 4 + further))
+        state, other = SHARING[name](a, b, c)
+        return state + rest, other
+
     step = nv.compile_mut(bump_and_read)
     for then in SHARING:
         for name in [first] * 3 + [then]:
-            args, plain = (SHARING[name](*(Meter(nv.array(n), nv.array(10 * n)) for n in (1, 2, 3))) for _ in range(2))
+            args, plain = arguments(name), arguments(name)
             assert_same(step(*args), bump_and_read(*plain))
             assert_same(args, plain)
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import combinations, product
 from typing import Any
 
 from nuvec.arrays.array import Array, Param
 from nuvec.arrays.scalars import mark_of
 from nuvec.arrays.unread_writes import used
 from nuvec.base.context import DEFAULTS, context, unusual_threads
-from nuvec.structure.flat import NUMPY_LEAVES
 from nuvec.structure.kinds import UNSET, RecordKind
 from nuvec.structure.nodes import ARRAY, FROZEN_PARAM, Container, Leaf, Same, Static, Structure
 from nuvec.structure.statics import freeze, is_immutable
@@ -17,6 +19,8 @@ from nuvec.transforms.compiling.calls import Call
 from nuvec.transforms.compiling.source import Source
 from nuvec.transforms.compiling.spare import are_unshared
 from nuvec.transforms.compiling.tracing import Trace
+
+_MAX_COMPARED_IN_PAIRS = 5  # a set is faster for more
 
 
 class Miss(Exception):
@@ -142,33 +146,48 @@ class Guards:
 
     def _guard_distinct(self) -> None:
         """Objects whose sharing is in the key must still be distinct, also from what the trace holds by handle."""
-        call, constant = self._call, self._constant
-        held = [handle for handle in self._trace.captures if not isinstance(handle, int)]
-        hidden = [handle for handle in held if call.mutates or isinstance(handle, Param)]
-        for handle in hidden:
+        call, trace, constant = self._call, self._trace, self._constant
+        captured = zip(trace.captures, trace.tape.input_types[len(call.leaves) - call.named_leaves :], strict=False)
+        held = [(handle, kind) for handle, kind in captured if not isinstance(handle, int)]
+        hidden = [(handle, kind) for handle, kind in held if call.mutates or isinstance(handle, Param)]
+        for handle, _ in hidden:
             if id(handle) in call.numbered:
                 self._miss_if(f"{self.objects[call.numbered[id(handle)]]} is not {constant(handle)}")
+        # Other guards tell apart objects of different classes or array types, so only those of one sort are compared.
+        leaves = zip(self.leaves, call.key.types, strict=True)
+        leaf_sorts = {variable: (role is not ARRAY, kind) for (variable, role), kind in leaves}
+        objects = zip(self.objects, call.objects, strict=True)
+        sorted_objects = [(leaf_sorts.get(variable, type(item)), variable) for variable, item in objects]
         is_covered = call.numbered.keys() <= call.named_ties.keys() and not (call.mutates or hidden)
         for ties in [call.named_ties] if is_covered else [call.named_ties, call.numbered]:
-            members = [self._identity(number) for number in ties.values()]
-            members += [constant(handle) for handle in hidden if ties is call.numbered and id(handle) not in ties]
-            if members if call.mutates else ties and len(members) > 1:
-                tracked = self._source.bind(f"{{{', '.join(members)}}}")
-                self._miss_if(f"len({tracked}) != {len(members)}")
-                self._guard_apart(tracked, ties)
+            members, others = [sorted_objects[number] for number in ties.values()], []
+            if ties is call.numbered:
+                outside = [(handle, kind) for handle, kind in hidden if id(handle) not in ties]
+                members += [((isinstance(handle, Param), kind), constant(handle)) for handle, kind in outside]
+            if ties is call.numbered and call.mutates:  # no input may be an object of the state
+                given = zip(sorted_objects, call.objects, strict=True)
+                others = [entry for entry, item in given if id(item) not in ties and not isinstance(item, tuple)]
+            others_of = _by_sort(others)
+            for sort, variables in _by_sort(members).items():
+                self._guard_apart(variables, others_of[sort], are_leaves=not isinstance(sort, type))
 
-    def _guard_apart(self, tracked: str, ties: dict[int, int]) -> None:
-        """No input may be an object of the state."""
-        if not self._call.mutates:
+    def _guard_apart(self, members: list[str], others: list[str], are_leaves: bool) -> None:
+        """The members must be distinct, and none of the others may be one of them."""
+        if len(members) <= _MAX_COMPARED_IN_PAIRS:
+            for first, second in (*combinations(members, 2), *product(members, others)):
+                self._miss_if(f"{first} is {second}")
             return
-        for number, item in enumerate(self._call.objects):
-            variable = self.objects[number]
-            if id(item) not in ties and isinstance(item, (Array, *NUMPY_LEAVES)):
-                self._miss_if(f"type({variable}) is Array and {variable} in {tracked}")
-            elif id(item) not in ties and not isinstance(item, tuple):
-                self._miss_if(f"id({variable}) in {tracked}")
+        identities = members if are_leaves else [f"id({member})" for member in members]  # handles hash by identity
+        tracked = self._source.bind(f"{{{', '.join(identities)}}}")
+        self._miss_if(f"len({tracked}) != {len(members)}")
+        for other in others:
+            self._miss_if(
+                f"type({other}) is Array and {other} in {tracked}" if are_leaves else f"id({other}) in {tracked}"
+            )
 
-    def _identity(self, number: int) -> str:
-        """Handles hash by identity already."""
-        variable = self.objects[number]
-        return variable if isinstance(self._call.objects[number], Array) else f"id({variable})"
+
+def _by_sort(variables: Iterable[tuple[object, str]]) -> defaultdict[object, list[str]]:
+    groups = defaultdict(list)
+    for sort, variable in variables:
+        groups[sort].append(variable)
+    return groups
