@@ -185,6 +185,8 @@ class Handle:
                 raise lost_gradient(scope.name, how)
             if VARIABLES in node.scopes:
                 VARIABLES.on_read(node, how)
+        elif node.from_param and VARIABLES.on_param_read and node.type.size == 1:
+            VARIABLES.on_param_read(node, how)
         return node
 
     def _values(self, how: str) -> NumpyArray:

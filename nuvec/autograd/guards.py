@@ -47,6 +47,8 @@ class Guards:
     @classmethod
     def of(cls, history: History, given: Nodes = ()) -> Guards | None:
         reads = reads_in_force(node.reads for node in history.computed if node.reads)
+        # A `Param` that was read before the graph's variables existed was only looked at.
+        reads = [read for read in reads if not read.is_of_params or read.serial > history.start()]
         return cls(history, reads, given) if reads else None
 
     def _concerned(self, fed_since: Callable[[int], int]) -> list[Read]:
@@ -149,5 +151,5 @@ def _checked(op_name: str, read: Read, now: Node) -> Node:
 
 def _failure(op_name: str, read: Read, news: str) -> Failure:
     problem = f"a value that Python {_READERS.get(read.how, 'read')} while the graph was built {news}"
-    fix = "build the graph again, use nv.where or nv.cond, or read x.detach() if the graph does not depend on it"
+    fix = "build the graph again, use nv.where or nv.cond, or read it under no_grad() if no op depends on it"
     return Failure(InvalidValueError, op_name, f"{problem}, and a replay repeats only ops; {fix}", read.where)

@@ -79,11 +79,14 @@ class History:
             nodes[0] for leaf, nodes in zip(self.leaves, self.uses, strict=True) if leaf is None and nodes[0].drawn
         ]
         evaluate(drawn)
-        start = min((leaf._born for leaf in self.leaves if leaf is not None and hasattr(leaf, "_param")), default=0)
-        if has_unheld_draw((node.drawn for node in drawn), start):
+        if has_unheld_draw((node.drawn for node in drawn), self.start()):
             problem = "the graph holds a random draw as a constant, so every replay would have the same numbers"
             fix = "feed the noise to a tracked variable, or call .eval() on the draw if it is meant to stay"
             raise InvalidValueError(op_name, f"{problem}; {fix}")
+
+    def start(self) -> int:
+        """The serial at which the oldest of the graph's variables was made."""
+        return min((leaf._born for leaf in self.leaves if leaf is not None and hasattr(leaf, "_param")), default=0)
 
     def handles(self) -> list[Any]:
         """The variables and `Param`s among the leaves, each once, in the order of their first use."""

@@ -29,6 +29,7 @@ class Read(NamedTuple):
     how: str
     where: str
     some_sources: Sequence[Source]  # enough to tell without a walk, mostly, that it can be dropped
+    is_of_params: bool  # and of no variable
 
 
 class Change(NamedTuple):
@@ -52,13 +53,14 @@ class _State(threading.local):
 _state = _State()
 
 
-def note_read(node: Node, how: str) -> None:
+def note_read(node: Node, how: str, plain: Node | None = None) -> None:
+    """`plain` is the node that Python read, if `node` only stands for it among variables."""
     recipe, met, added = recipes.recipe_of(node)
     if how != "callback" and (only := _state.only_read) is not None and only.recipe is recipe and only.how == how:
         _state.log, _state.room = (), _KIB_BEFORE_PRUNING  # so a loop that logs one loss keeps one entry
     _poll()
-    value = None if node.prim.multi else alias(node)
-    read = Read(next(serials), recipe, value, how, user_line(), met)
+    value = None if node.prim.multi else alias(plain or node)
+    read = Read(next(serials), recipe, value, how, user_line(), met, plain is not None)
     _state.only_read, _state.last_read, _state.should_poll = None if _state.log else read, read.serial, True
     _append(read, added + recipes.kib_of(node))
 
@@ -164,7 +166,8 @@ def _prune() -> None:
         merged = Step()
         merged.prim, merged.serial = DATA, 0
         merged.inputs = tuple(found.leaves_of(found.union(read.recipe for read in reads[:-1]) & alive))
-        reads = [reads[-2]._replace(recipe=merged, value=None, some_sources=()), reads[-1]]
+        is_of_params = all(read.is_of_params for read in reads[:-1])
+        reads = [reads[-2]._replace(recipe=merged, value=None, some_sources=(), is_of_params=is_of_params), reads[-1]]
         kib = _kib_of(reads)
     _state.log, _state.room = log_of(reads), min(max(_KIB_BEFORE_PRUNING, kib), _MAX_KEPT_KIB)
     _state.only_read = reads[0] if len(reads) == 1 else None

@@ -22,7 +22,7 @@ from nuvec.base.dtypes import is_complex, is_inexact
 from nuvec.base.errors import Error, InvalidTypeError, InvalidValueError, TraceError, user_line
 from nuvec.graph.node import Node, Type
 from nuvec.graph.scope import VARIABLES
-from nuvec.graph.variables import alias, is_transformed, is_variable, use
+from nuvec.graph.variables import adopted, alias, is_transformed, is_variable, use
 from nuvec.primitives.views import broadcast, stop_gradient, transfer
 from nuvec.walks.activity import active_variables
 
@@ -262,4 +262,10 @@ def _on_read(node: Node, how: str) -> None:
     note_read(node, how)
 
 
+def _on_param_read(node: Node, how: str) -> None:
+    if (node.owner or node.note or node.inputs) and is_variable(joined := adopted(node)):
+        note_read(joined, how, node)
+
+
 VARIABLES.on_new, VARIABLES.on_write, VARIABLES.on_read = _on_new, _on_write, _on_read
+VARIABLES.on_param_read = _on_param_read

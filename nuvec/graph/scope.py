@@ -75,6 +75,7 @@ class _Variables(Scope):
     on_new: Callable[[Any], None]  # a handle was made on a node of this scope
     on_write: Callable[[Any], None]  # a handle was given such a node
     on_read: Callable[[Node, str], None]  # Python read its value, by "bool", "item", "int" and so on
+    on_param_read: Callable[[Node, str], None] | None = None  # the same for a plain number that came from `Param`s
 
 
 VARIABLES = _Variables("autograd", abstract=False)

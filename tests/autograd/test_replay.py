@@ -61,6 +61,40 @@ def test_reads_of_parameters_masks_and_modes_are_checked():
             y.forward()
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x, p: x * p[0] if p[0] > 0 else x,
+        lambda x, p: x * p[1] * float(p[0]),
+        lambda x, p: x * p[1] / nv.tanh(p).sum().item(),
+        lambda x, p: x * p[1] * int(p.min()),
+    ],
+)
+def test_a_number_read_from_a_param_is_checked(build):
+    p = nv.Param([1.0, 2.0])
+    x = tracked(1.0)
+    y = build(x, p)
+    x.feed(3.0)
+    assert y.forward().item() == Graph(x, y)(3.0).item() == build(nv.array(3.0), p).item()
+    p[0] = -1.0
+    for run in (y.forward, lambda: Graph(x, y)(3.0).item()):
+        with pytest.raises(nv.Error, match=CHANGED):
+            run()
+
+
+def test_looking_at_a_param_stops_no_replay():
+    p = nv.Param([1.0, 2.0])
+    first = p[0].item()
+    x = tracked(1.0)
+    before = np.array(p)
+    with no_grad():
+        assert p.min() > 0
+    y = (x * p).sum()
+    for step in range(1, 4):
+        p -= 1.0
+        assert (p[0].item(), y.forward().item()) == (first - step, (before - step).sum())
+
+
 def test_a_gradient_as_a_graph_has_the_reads_of_its_function_only():
     x = trained(1.0)
     y = x * x if x > 0 else x * x * x
