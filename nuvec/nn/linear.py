@@ -5,14 +5,16 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from nuvec import random
-from nuvec.arrays.array import Array, ArrayLike, Param
+from nuvec.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec.arrays.failures import errors_of, named_op
+from nuvec.arrays.operands import as_node
 from nuvec.base.dtypes import accumulator, is_integer
 from nuvec.base.errors import InvalidTypeError
 from nuvec.nn.checks import float_dtype, layer_input, positive_size, require_features, require_unstacked
 from nuvec.nn.init import fan_in_param
 from nuvec.nn.module import Module
 from nuvec.ops.selection import index_array
+from nuvec.primitives.views import transpose
 from nuvec.structure.fields import define
 
 T = TypeVar("T")
@@ -124,4 +126,5 @@ def affine(x: ArrayLike, weight: Array, bias: Array | None = None) -> Array:
     rows = layer_input(x, weight)
     require_unstacked(weight, 2)
     require_features(rows, weight.shape[1])
-    return rows @ weight.T if bias is None else rows @ weight.T + bias
+    product = rows @ wrap(transpose(as_node(weight), (1, 0)))  # sooner than `.T`, which prepares for writes
+    return product if bias is None else product + bias

@@ -65,8 +65,12 @@ def exact_node(x: ArrayLike, device: Device | None) -> Node:
 
 def rounds_integers(operands: Sequence[ArrayLike], dtype: DType) -> bool:
     """Whether a float dtype may round an array or list of integers among the operands."""
-    arrays = (x if isinstance(x, TYPED) else exact_node(x, None) for x in operands if not isinstance(x, int | float))
-    return any(is_integer(x.dtype) and _digits(x.dtype) > _digits(dtype) for x in arrays)
+    for x in operands:
+        if not isinstance(x, (int, float)):
+            own = (x if isinstance(x, TYPED) else exact_node(x, None)).dtype
+            if own is not dtype and is_integer(own) and _digits(own) > _digits(dtype):
+                return True
+    return False
 
 
 def wide_floats(operands: Sequence[ArrayLike]) -> tuple[list[Node], DType]:

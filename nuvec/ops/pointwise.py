@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from nuvec.arrays.array import Array, ArrayLike, wrap
@@ -37,8 +37,8 @@ def operands(values: tuple[ArrayLike, ...], kinds: str) -> list[Node]:
     return aligned(nodes) if len(nodes) > 1 else nodes
 
 
-def matching(x1: ArrayLike, x2: ArrayLike, kinds: str) -> tuple[Node, Node] | None:
-    """A shortcut for the usual operands, which need neither promoting nor broadcasting."""
+def matching(x1: ArrayLike, x2: ArrayLike, kinds: str, *, broadcasts: bool = False) -> Sequence[Node] | None:
+    """A shortcut for the usual operands, which need no promoting, and no broadcasting unless it `broadcasts`."""
     if not isinstance(x1, Array):
         swapped = matching(x2, x1, kinds) if isinstance(x2, Array) else None
         return swapped and (swapped[1], swapped[0])
@@ -48,7 +48,9 @@ def matching(x1: ArrayLike, x2: ArrayLike, kinds: str) -> tuple[Node, Node] | No
         return None
     if isinstance(x2, Array):
         b = x2._read()
-        return (a, b) if b.type == a.type else None
+        if b.type == a.type:
+            return a, b
+        return aligned((a, b)) if broadcasts and b.type.dtype is a.type.dtype else None
     if a.type.dtype is float16 and leaves_float16(x2):
         return None
     if type(x2) is float:
@@ -92,7 +94,7 @@ def binary(
     name: str, kinds: str, build: Callable[..., Node], doc: str, wide: DType | None = float32
 ) -> Callable[[ArrayLike, ArrayLike], Array]:
     def function(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-        pair = matching(x1, x2, kinds)
+        pair = matching(x1, x2, kinds, broadcasts=True)
         return wrap(build(*pair) if pair else promoting(build, (x1, x2), kinds, wide))
 
     return described(function, name, doc)  # type: ignore[no-any-return]

@@ -7,6 +7,7 @@ from nuvec.arrays.arguments import as_axes
 from nuvec.arrays.array import Array, ArrayLike, wrap
 from nuvec.arrays.failures import op
 from nuvec.arrays.operands import as_node, broadcast_into
+from nuvec.base.dtypes import is_complex
 from nuvec.base.errors import InvalidValueError
 from nuvec.nn.activations import relu
 from nuvec.nn.checks import finite_number
@@ -25,7 +26,7 @@ def mse_loss(predictions: ArrayLike, targets: ArrayLike, reduction: str = "mean"
     array(2., dtype=float32)
     """
     error = difference(predictions, targets)
-    return reduced(ops.real(error * ops.conj(error)), reduction)
+    return reduced(ops.real(error * ops.conj(error)) if is_complex(error.dtype) else error * error, reduction)
 
 
 @op
