@@ -201,8 +201,10 @@ class UnreadWrite:
         return LostWriteError("assign", f"{problem}; {fix}", self._line)
 
     def report(self) -> None:
-        """Raise, once. The base keeps its value."""
+        """Raise, once for all the overdue writes of one line, such as a loop's. The base keeps its value."""
         if not self._is_settled:
+            for write in [write for write in overdue if (write._line, write._thread) == (self._line, self._thread)]:
+                write._settle()
             self._settle()
             raise self.error or self._lost()
 

@@ -14,7 +14,7 @@ from nuvec.arrays.failures import errors_of
 from nuvec.base.checks import as_iterable, as_list, require_callable
 from nuvec.base.errors import InvalidTypeError, InvalidValueError, TreeError
 from nuvec.control.lists import pick
-from nuvec.net.steps import are_weights, compiled_move, sample_adder
+from nuvec.net.steps import are_weights, moved, sample_adder
 from nuvec.structure.fields import define
 from nuvec.structure.flat import Flat
 from nuvec.structure.kinds import kind_of
@@ -112,7 +112,7 @@ class Net:
         if total is None:
             return 0.0
         loss = np.float64(total[0].item())
-        self._assign(compiled_move(weights, total[1:], ops.asarray(rate, np.float64)))
+        self._assign(moved(weights, total[1:], ops.asarray(rate, np.float64)))
         return loss
 
     def get_weights(self) -> list[Array]:

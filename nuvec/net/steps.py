@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from nuvec import ops, tree
 from nuvec.arrays.array import Array
+from nuvec.base.dtypes import is_half
 from nuvec.base.errors import InvalidValueError, TraceError, TreeError
 from nuvec.base.lru import LruCache
 from nuvec.control.lists import pick
+from nuvec.nn.checks import widened
 from nuvec.optim.leaves import is_trained
+from nuvec.optim.precision import unrounded
 from nuvec.structure.flat import Flat
 from nuvec.transforms.captures.checks import Before
 from nuvec.transforms.captures.discovery import Discovery
@@ -47,8 +51,9 @@ def add_sample(net: Callable[[Any], Any], sample: Any, total: list[Array] | None
     return terms if total is None else [before + term for before, term in zip(total, terms, strict=True)]
 
 
-def _moved(weights: list[Array], grads: list[Array], rate: Array) -> list[Array]:
-    return [w + ops.asarray(rate, w.dtype, device=w.device) * g for w, g in zip(weights, grads, strict=True)]
+def _moved(weights: list[Array], masters: list[Array | None], grads: list[Array], rate: Array) -> list[Array]:
+    wide = [widened(w) if master is None else unrounded(w, master) for w, master in zip(weights, masters, strict=True)]
+    return [w + ops.asarray(rate, w.dtype, device=w.device) * g for w, g in zip(wide, grads, strict=True)]
 
 
 def _quietly_compiled(f: Callable[..., Any]) -> Compiled:
@@ -57,8 +62,20 @@ def _quietly_compiled(f: Callable[..., Any]) -> Compiled:
     return compiled
 
 
-_compiled_step, compiled_move = _quietly_compiled(add_sample), _quietly_compiled(_moved)
+_compiled_step, _compiled_move = _quietly_compiled(add_sample), _quietly_compiled(_moved)
 _stateless: LruCache[bool] = LruCache(64)  # by the structure of a net
+_masters: dict[int, Array] = {}  # float32 copies of half-float weights, by their ids
+
+
+def moved(weights: list[Array], grads: list[Array], rate: Array) -> list[Array]:
+    """The weights after a step. Steps that are too small for a half float add up in its copy."""
+    values: list[Array] = _compiled_move(weights, [_masters.get(id(weight)) for weight in weights], grads, rate)
+    for weight, value in zip(weights, values, strict=True):
+        if is_half(weight.dtype):
+            if id(weight) not in _masters:
+                weakref.finalize(weight, _masters.pop, id(weight), None)
+            _masters[id(weight)] = value
+    return values
 
 
 def sample_adder(net: Callable[[Any], Any]) -> Callable[[Any, list[Array] | None], list[Array]]:

@@ -28,6 +28,11 @@ def add_masters(masters: Slots, params: Mapping[str, Array]) -> Mapping[str, Arr
     return wide
 
 
+def unrounded(param: Array, master: Array) -> Array:
+    """A weight that was loaded or assigned since the last update differs from its rounded copy, and replaces it."""
+    return ops.where(master.astype(param.dtype) == param, master, widened(param))
+
+
 def apply_to_masters(
     masters: Slots, leaves: Sequence[Trained], apply: Callable[[Sequence[Trained]], None], rounds_steps: bool = False
 ) -> None:
@@ -38,8 +43,7 @@ def apply_to_masters(
     halves = {leaf.path: leaf.param for leaf in leaves if is_half(leaf.param.dtype)}
     before = {}
     for path, param in halves.items():
-        # A weight that was loaded or assigned since the last update differs from its rounded copy, and replaces it.
-        before[path] = ops.where(masters[path].astype(param.dtype) == param, masters[path], widened(param))
+        before[path] = unrounded(param, masters[path])
         masters[path].assign(before[path])
     apply([leaf._replace(param=masters[leaf.path]) if leaf.path in halves else leaf for leaf in leaves])
     for path, param in halves.items():

@@ -120,6 +120,17 @@ def test_a_lost_write_names_its_line_once_and_spares_the_base():
     assert x.tolist() == START.tolist()
 
 
+def test_the_lost_writes_of_one_loop_raise_once():
+    x = nv.zeros((3, 2))
+    rows = list(x)
+    for row in rows:
+        row += 1
+    with pytest.raises(nv.Error, match=LOST):
+        x.tolist()
+    del rows, row
+    assert (x + nv.ones(2)).tolist() == [[1, 1]] * 3
+
+
 def test_a_view_that_the_program_goes_on_to_use_is_its_own():
     x = nv.array(START)
     head, flat = x[:2], x.reshape(-1)

@@ -87,3 +87,16 @@ def test_what_does_not_fit_changes_nothing():
         with pytest.raises(nv.Error, match=message):
             call()
     np.testing.assert_array_equal(net.get_weights()[0], IDENTITY)
+
+
+@pytest.mark.parametrize("dtype", [nv.float16, nv.bfloat16])
+def test_steps_too_small_for_half_weights_add_up(dtype):
+    one = nv.ones(1, dtype)
+    trainer = Input((1,)).using(Weight(one)).map(lambda x, w: x * w).add_square_loss()
+    for start in (1.0, 3.0):  # a weight that is set replaces its copy
+        trainer.set_weights([one * start])
+        for _ in range(100):
+            trainer.apply_gradient_step(-1e-4, [(one, one * 2)])
+        (weight,) = trainer.get_weights()
+        assert weight.dtype == dtype
+        assert weight.item() == pytest.approx(2 + (start - 2) * (1 - 2e-4) ** 100, abs=8e-3)

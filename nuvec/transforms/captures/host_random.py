@@ -1,4 +1,4 @@
-"""Refuses draws from NumPy's and Python's generators in a trace, which would repeat them on every run."""
+"""Refuses draws from NumPy's, Python's and PyTorch's generators in a trace, which would repeat them on every run."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,6 +29,8 @@ def without_host_draws(op_name: str, found: Discovery, trace: Callable[[], T]) -
         for module, name in (("random", "_inst"), ("numpy.random.mtrand", "_rand")):
             if (generator := getattr(sys.modules.get(module), name, None)) is not None:
                 generators.setdefault(id(generator), (module.removesuffix(".mtrand"), generator))
+    if (torch := sys.modules.get("torch")) is not None and any(place.value() is torch for place, _ in found.probes):
+        generators[id(torch)] = "torch", torch
     states = [(label, generator, _state(generator)) for label, generator in generators.values()]
     is_watched = sys.getprofile() is None and not _ENTROPY.isdisjoint(found.mentions)
     seeded: list[str] = []
@@ -56,7 +58,7 @@ def _state(generator: Any) -> Any:
     if isinstance(generator, np.random.RandomState):  # which pickles slowly
         state = generator.get_state(legacy=False)
         return pickled((state["state"], state["has_gauss"]))
-    return pickled(generator)
+    return generator.get_rng_state().numpy().tobytes() if isinstance(generator, ModuleType) else pickled(generator)
 
 
 def _is_entropy(frame: FrameType | None, event: str, called: Any) -> bool:
