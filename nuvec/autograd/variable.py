@@ -263,8 +263,11 @@ def _on_read(node: Node, how: str) -> None:
 
 
 def _on_param_read(node: Node, how: str) -> None:
-    if (node.owner or node.note or node.inputs) and is_variable(joined := adopted(node)):
-        note_read(joined, how, node)
+    if node.owner or node.note or node.inputs:
+        twin, joined = node.twin, adopted(node)
+        node.twin = twin  # a read must not tie it to a `Param` that may change before it meets a variable
+        if is_variable(joined):
+            note_read(joined, how, node)
 
 
 VARIABLES.on_new, VARIABLES.on_write, VARIABLES.on_read = _on_new, _on_write, _on_read

@@ -14,7 +14,7 @@ from nuvec.base.lru import LruCache
 from nuvec.control.lists import pick
 from nuvec.nn.checks import widened
 from nuvec.optim.leaves import is_trained
-from nuvec.optim.precision import unrounded
+from nuvec.optim.precision import master_value
 from nuvec.structure.flat import Flat
 from nuvec.transforms.captures.checks import Before
 from nuvec.transforms.captures.discovery import Discovery
@@ -52,7 +52,9 @@ def add_sample(net: Callable[[Any], Any], sample: Any, total: list[Array] | None
 
 
 def _moved(weights: list[Array], masters: list[Array | None], grads: list[Array], rate: Array) -> list[Array]:
-    wide = [widened(w) if master is None else unrounded(w, master) for w, master in zip(weights, masters, strict=True)]
+    wide = [
+        widened(w) if master is None else master_value(w, master) for w, master in zip(weights, masters, strict=True)
+    ]
     return [w + ops.asarray(rate, w.dtype, device=w.device) * g for w, g in zip(wide, grads, strict=True)]
 
 

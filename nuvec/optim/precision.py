@@ -28,7 +28,7 @@ def add_masters(masters: Slots, params: Mapping[str, Array]) -> Mapping[str, Arr
     return wide
 
 
-def unrounded(param: Array, master: Array) -> Array:
+def master_value(param: Array, master: Array) -> Array:
     """A weight that was loaded or assigned since the last update differs from its rounded copy, and replaces it."""
     return ops.where(master.astype(param.dtype) == param, master, widened(param))
 
@@ -43,7 +43,7 @@ def apply_to_masters(
     halves = {leaf.path: leaf.param for leaf in leaves if is_half(leaf.param.dtype)}
     before = {}
     for path, param in halves.items():
-        before[path] = unrounded(param, masters[path])
+        before[path] = master_value(param, masters[path])
         masters[path].assign(before[path])
     apply([leaf._replace(param=masters[leaf.path]) if leaf.path in halves else leaf for leaf in leaves])
     for path, param in halves.items():

@@ -95,6 +95,22 @@ def test_looking_at_a_param_stops_no_replay():
         assert (p[0].item(), y.forward().item()) == (first - step, (before - step).sum())
 
 
+@pytest.mark.parametrize("take", [lambda p: p[0], lambda p: p[:1].sum() * 1])
+def test_reading_a_value_of_a_param_does_not_change_what_it_is(take):
+    def gradient(look):
+        p = nv.Param([1.0, 2.0])
+        old = take(p)
+        look(old)
+        p -= 1.0
+        try:
+            (tracked(1.0) * (p.sum() + old)).backward()
+        except nv.Error:
+            return None
+        return p.grad.tolist()
+
+    assert gradient(float) == gradient(nv.eval)
+
+
 def test_a_gradient_as_a_graph_has_the_reads_of_its_function_only():
     x = trained(1.0)
     y = x * x if x > 0 else x * x * x
