@@ -8,11 +8,11 @@ from itertools import cycle
 import numpy as np
 
 import nuvec as nv
-from nuvec.backends.cpu.loader import routine
-from nuvec.backends.cpu.runtime.frame import Call, KernelBuilder, address
-from nuvec.backends.cpu.runtime.native_driver import ARENA_SLOT, FIRST_ARRAY_SLOT
-from nuvec.backends.cpu.runtime.table import Table
-from nuvec.backends.cpu.target import target
+from nuvec._backends.cpu.loader import routine
+from nuvec._backends.cpu.runtime.frame import Call, KernelBuilder, address
+from nuvec._backends.cpu.runtime.native_driver import ARENA_SLOT, FIRST_ARRAY_SLOT
+from nuvec._backends.cpu.runtime.table import Table
+from nuvec._backends.cpu.target import target
 
 _CHAINS, _STEPS = 12, 20_000
 _SECONDS = 0.3

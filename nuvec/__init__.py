@@ -9,23 +9,24 @@ from typing import TYPE_CHECKING
 
 from numpy import euler_gamma
 
-import nuvec.base.lazy as _lazy
-from nuvec.base.devices import Device, Stream, cpu, gpu
-from nuvec.base.dtypes import bool_, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
-from nuvec.base.errors import DeviceError, Error
+import nuvec._core.base.lazy as _lazy
+import nuvec._core.base.pickles as _pickles
+from nuvec._core.base.devices import Device, Stream, cpu, gpu
+from nuvec._core.base.dtypes import bool_, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
+from nuvec._core.base.errors import DeviceError, Error
 
 if TYPE_CHECKING:
     from nuvec import autograd, debug, distributed, fft, linalg, net, nn, optim, random, testing, tree
-    from nuvec.arrays.array import Array, Param
-    from nuvec.arrays.failures import deferred_errors
-    from nuvec.backends.cpu.runtime.threads import get_num_threads, set_num_threads
-    from nuvec.base.dtypes import bfloat16
-    from nuvec.files import PartialLoadWarning, load, save, save_safetensors, savez, savez_compressed
-    from nuvec.ode import odeint
-    from nuvec.ops import *
-    from nuvec.ops.namespace import __array_api_version__, __array_namespace_info__
-    from nuvec.profiling import Profile, profile
-    from nuvec.settings import (
+    from nuvec._backends.cpu.runtime.threads import get_num_threads, set_num_threads
+    from nuvec._core.base.dtypes import bfloat16
+    from nuvec._frontend.arrays.array import Array, Param
+    from nuvec._frontend.arrays.failures import deferred_errors
+    from nuvec._frontend.files import PartialLoadWarning, load, save, save_safetensors, savez, savez_compressed
+    from nuvec._frontend.ode import odeint
+    from nuvec._frontend.ops import *
+    from nuvec._frontend.ops.namespace import __array_api_version__, __array_namespace_info__
+    from nuvec._frontend.profiling import Profile, profile
+    from nuvec._frontend.settings import (
         async_eval,
         default_device,
         default_dtype,
@@ -39,17 +40,26 @@ if TYPE_CHECKING:
         stream,
         synchronize,
     )
-    from nuvec.structure.fields import define, field
-    from nuvec.transforms.branches import cond
-    from nuvec.transforms.checkpoints import checkpoint
-    from nuvec.transforms.compiling.compiled import Compiled
-    from nuvec.transforms.compiling.decorators import compile, compile_flat, compile_mut
-    from nuvec.transforms.custom import custom_function
-    from nuvec.transforms.derivatives import grad, hessian, jacfwd, jacrev, jvp, stop_gradient, value_and_grad, vjp
-    from nuvec.transforms.loops import fori_loop, scan, while_loop
-    from nuvec.transforms.mapping import vmap
-    from nuvec.transforms.shapes import eval_shape
-    from nuvec.transforms.user_kernels import kernel
+    from nuvec._frontend.transforms.branches import cond
+    from nuvec._frontend.transforms.checkpoints import checkpoint
+    from nuvec._frontend.transforms.compiling.compiled import Compiled
+    from nuvec._frontend.transforms.compiling.decorators import compile, compile_flat, compile_mut
+    from nuvec._frontend.transforms.custom import custom_function
+    from nuvec._frontend.transforms.derivatives import (
+        grad,
+        hessian,
+        jacfwd,
+        jacrev,
+        jvp,
+        stop_gradient,
+        value_and_grad,
+        vjp,
+    )
+    from nuvec._frontend.transforms.loops import fori_loop, scan, while_loop
+    from nuvec._frontend.transforms.mapping import vmap
+    from nuvec._frontend.transforms.shapes import eval_shape
+    from nuvec._frontend.transforms.user_kernels import kernel
+    from nuvec._frontend.trees.fields import define, field
 
 __version__ = "0.1.0"
 
@@ -59,32 +69,33 @@ newaxis = None
 
 _SUBMODULES = ("autograd", "debug", "distributed", "fft", "linalg", "net", "nn", "optim", "random", "testing", "tree")
 _NAMES_BY_MODULE = {  # all others are in `ops`
-    "arrays.array": "Array Param",
-    "arrays.failures": "deferred_errors",
-    "backends.cpu.runtime.threads": "get_num_threads set_num_threads",
-    "base.dtypes": "bfloat16",
-    "files": "PartialLoadWarning load save save_safetensors savez savez_compressed",
-    "ode": "odeint",
-    "profiling": "Profile profile",
-    "settings": "async_eval default_device default_dtype default_stream devices eval fast_matmul set_default_device "
-    "set_default_dtype set_default_stream stream synchronize",
-    "structure.fields": "define field",
-    "transforms.branches": "cond",
-    "transforms.checkpoints": "checkpoint",
-    "transforms.compiling.compiled": "Compiled",
-    "transforms.compiling.decorators": "compile compile_flat compile_mut",
-    "transforms.custom": "custom_function",
-    "transforms.derivatives": "grad hessian jacfwd jacrev jvp stop_gradient value_and_grad vjp",
-    "transforms.loops": "fori_loop scan while_loop",
-    "transforms.mapping": "vmap",
-    "transforms.shapes": "eval_shape",
-    "transforms.user_kernels": "kernel",
+    "_frontend.arrays.array": "Array Param",
+    "_frontend.arrays.failures": "deferred_errors",
+    "_backends.cpu.runtime.threads": "get_num_threads set_num_threads",
+    "_core.base.dtypes": "bfloat16",
+    "_frontend.files": "PartialLoadWarning load save save_safetensors savez savez_compressed",
+    "_frontend.ode": "odeint",
+    "_frontend.profiling": "Profile profile",
+    "_frontend.settings": "async_eval default_device default_dtype default_stream devices eval fast_matmul "
+    "set_default_device set_default_dtype set_default_stream stream synchronize",
+    "_frontend.trees.fields": "define field",
+    "_frontend.transforms.branches": "cond",
+    "_frontend.transforms.checkpoints": "checkpoint",
+    "_frontend.transforms.compiling.compiled": "Compiled",
+    "_frontend.transforms.compiling.decorators": "compile compile_flat compile_mut",
+    "_frontend.transforms.custom": "custom_function",
+    "_frontend.transforms.derivatives": "grad hessian jacfwd jacrev jvp stop_gradient value_and_grad vjp",
+    "_frontend.transforms.loops": "fori_loop scan while_loop",
+    "_frontend.transforms.mapping": "vmap",
+    "_frontend.transforms.shapes": "eval_shape",
+    "_frontend.transforms.user_kernels": "kernel",
 }
 if not TYPE_CHECKING:  # a type checker would take it to allow every name
-    __getattr__, __dir__ = _lazy.lazy_names(globals(), _SUBMODULES, _NAMES_BY_MODULE, "ops")
+    __getattr__, __dir__ = _lazy.lazy_names(globals(), _SUBMODULES, _NAMES_BY_MODULE, "_frontend.ops")
+_pickles.register_released_modules()
 
 if "PMI_FD" in _os.environ:  # a rank of an MPI job, for which the others would wait if it failed before joining them
-    import nuvec.base.launcher as _launcher
+    import nuvec._core.base.launcher as _launcher
 
     if _launcher.is_overlooked():
         _launcher.end_job_on_exception()

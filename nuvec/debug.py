@@ -7,16 +7,16 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from nuvec.backends.evaluate import emit_effect
-from nuvec.base.checks import require_callable
-from nuvec.base.context import context
-from nuvec.base.dtypes import NumpyArray
-from nuvec.base.errors import InvalidValueError
-from nuvec.control.foreign import CALLBACK
-from nuvec.graph.node import apply_multi
-from nuvec.primitives.views import stop_gradient
-from nuvec.structure.flat import Flat, build
-from nuvec.transforms.bodies import body_device, leaf_nodes
+from nuvec._core.base.checks import require_callable
+from nuvec._core.base.context import context
+from nuvec._core.base.dtypes import NumpyArray
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.control.foreign import CALLBACK
+from nuvec._core.graph.node import apply_multi
+from nuvec._core.primitives.views import stop_gradient
+from nuvec._frontend.transforms.bodies import body_device, leaf_nodes
+from nuvec._frontend.trees.flat import Flat, build
+from nuvec._runtime.evaluate import emit_effect
 
 __all__ = ["callback", "nans", "print"]
 __dir__ = __all__.copy

@@ -12,7 +12,7 @@ import numpy as np
 
 import nuvec as nv
 from nuvec import nn, optim
-from nuvec.backends.cpu.target import target
+from nuvec._backends.cpu.target import target
 
 Batch: TypeAlias = tuple[nv.Array, nv.Array]  # inputs and labels
 

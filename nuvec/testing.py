@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nuvec import ops
-from nuvec.arrays.array import Array, wrap
-from nuvec.base.checks import as_list, as_number, require_callable
-from nuvec.base.dtypes import NumpyArray, is_complex, is_inexact, real_dtype
-from nuvec.base.errors import Error, InvalidTypeError, InvalidValueError
-from nuvec.control.lists import pick
-from nuvec.structure.flat import Flat
-from nuvec.transforms.derivatives import jvp, vjp
-from nuvec.transforms.followed import is_differentiable
-from nuvec.transforms.keys import key_source
+from nuvec._core.base.checks import as_list, as_number, require_callable
+from nuvec._core.base.dtypes import NumpyArray, is_complex, is_inexact, real_dtype
+from nuvec._core.base.errors import Error, InvalidTypeError, InvalidValueError
+from nuvec._core.control.lists import pick
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, wrap
+from nuvec._frontend.transforms.derivatives import jvp, vjp
+from nuvec._frontend.transforms.followed import is_differentiable
+from nuvec._frontend.transforms.keys import key_source
+from nuvec._frontend.trees.flat import Flat
 
 __all__ = ["GradientError", "check_gradients"]
 __dir__ = __all__.copy

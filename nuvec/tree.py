@@ -12,19 +12,19 @@ from typing import Any, TypeVar
 
 import attrs
 
-from nuvec import ops
-from nuvec.arrays.array import Array, ArrayLike
-from nuvec.base.checks import as_list, require_function
-from nuvec.base.devices import Device
-from nuvec.base.dtypes import is_float
-from nuvec.base.errors import InvalidValueError, TreeError
-from nuvec.ops import creation
-from nuvec.structure import nodes
-from nuvec.structure.changes import write_all
-from nuvec.structure.flat import NUMPY_LEAVES, Flat, build, new_handle
-from nuvec.structure.kinds import kind_of, register
-from nuvec.structure.matching import matching_leaves
-from nuvec.structure.nodes import ARRAY, Leaf, shown
+from nuvec._core.base.checks import as_list, require_function
+from nuvec._core.base.devices import Device
+from nuvec._core.base.dtypes import is_float
+from nuvec._core.base.errors import InvalidValueError, TreeError
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, ArrayLike
+from nuvec._frontend.ops import creation
+from nuvec._frontend.trees import nodes
+from nuvec._frontend.trees.changes import write_all
+from nuvec._frontend.trees.flat import NUMPY_LEAVES, Flat, build, new_handle
+from nuvec._frontend.trees.kinds import kind_of, register
+from nuvec._frontend.trees.matching import matching_leaves
+from nuvec._frontend.trees.nodes import ARRAY, Leaf, shown
 
 __all__ = [
     "Structure",

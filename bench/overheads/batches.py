@@ -4,7 +4,7 @@ import numpy as np
 
 from bench import cases
 from bench.peers import with_nuvec
-from nuvec.backends.cpu import loader
+from nuvec._backends.cpu import loader
 
 _FROM_128, _FROM_32 = (128, 127, 100, 96, 64, 37, 256, 1000), (32, 31, 20, 17)
 SERIES = (

@@ -6,17 +6,17 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 from typing import NamedTuple
 
+from nuvec._core.base.cached import cached_property
+from nuvec._core.base.context import context
+from nuvec._core.control.modes import MODE, refuse_to_switch, tape_in_mode
+from nuvec._core.graph.node import Node, Type, data
+from nuvec._core.graph.primitive import Nodes
+from nuvec._core.graph.tape import Tape
+from nuvec._core.graph.variables import Draws, use
+from nuvec._frontend.trees.statics import FixedCallable
+from nuvec._runtime.evaluate import dense_values
 from nuvec.autograd.history import fresh_positions
 from nuvec.autograd.programs import Runner, runner
-from nuvec.backends.evaluate import dense_values
-from nuvec.base.cached import cached_property
-from nuvec.base.context import context
-from nuvec.control.modes import MODE, refuse_to_switch, tape_in_mode
-from nuvec.graph.node import Node, Type, data
-from nuvec.graph.primitive import Nodes
-from nuvec.graph.tape import Tape
-from nuvec.graph.variables import Draws, use
-from nuvec.structure.statics import FixedCallable
 
 
 class Port(NamedTuple):

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
 
+from nuvec._core.control.custom import CUSTOM
+from nuvec._core.graph.node import Type
+from nuvec._core.graph.primitive import Flags
 from nuvec.autograd.blueprint import Blueprint
-from nuvec.control.custom import CUSTOM
-from nuvec.graph.node import Type
-from nuvec.graph.primitive import Flags
 
 _COLOURS = {"input": "#cfe5ff", "trained": "#ffe2b8", "fixed": "#e8e8e8", "op": "#ffffff", "output": "#cdf0d2"}
 _MAX_BOXES, _MAX_LETTERS = 400, 22  # in an SVG

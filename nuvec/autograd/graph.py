@@ -7,34 +7,34 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from typing import Any, Self
 
-from nuvec import ops
-from nuvec.arrays.array import Array, ArrayLike, Param, wrap
-from nuvec.arrays.trainable import plain, store_of
+from nuvec._core.base.checks import require_callable
+from nuvec._core.base.context import context
+from nuvec._core.base.devices import Device, checked_device
+from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.graph.node import Node
+from nuvec._core.graph.primitive import Nodes
+from nuvec._core.graph.scope import VARIABLES
+from nuvec._core.graph.tape import trace
+from nuvec._core.graph.variables import Draws, adopted, use
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, ArrayLike, Param, wrap
+from nuvec._frontend.arrays.trainable import plain, store_of
+from nuvec._frontend.files.disk import as_path, errors_about
+from nuvec._frontend.transforms.captures.host_random import traced_once
+from nuvec._frontend.transforms.compiling.calls import Call, parameter_names
+from nuvec._frontend.transforms.compiling.names import direct_names
+from nuvec._frontend.transforms.compiling.tracing import Trace
+from nuvec._frontend.trees.fields import define, field
+from nuvec._frontend.trees.flat import build, handles
+from nuvec._frontend.trees.kinds import ModuleBase
+from nuvec._frontend.trees.snapshot import snapshot
+from nuvec._frontend.trees.statics import FixedCallable
 from nuvec.autograd import drawing
 from nuvec.autograd.blueprint import Blueprint, Port
 from nuvec.autograd.guards import Guards
 from nuvec.autograd.history import History, is_trainable, move_statistics
 from nuvec.autograd.leaves import Leaf
 from nuvec.autograd.variable import Variable, fitted, refuse_transforms
-from nuvec.base.checks import require_callable
-from nuvec.base.context import context
-from nuvec.base.devices import Device, checked_device
-from nuvec.base.errors import InvalidTypeError, InvalidValueError
-from nuvec.files.disk import as_path, errors_about
-from nuvec.graph.node import Node
-from nuvec.graph.primitive import Nodes
-from nuvec.graph.scope import VARIABLES
-from nuvec.graph.tape import trace
-from nuvec.graph.variables import Draws, adopted, use
-from nuvec.structure.fields import define, field
-from nuvec.structure.flat import build, handles
-from nuvec.structure.kinds import ModuleBase
-from nuvec.structure.snapshot import snapshot
-from nuvec.structure.statics import FixedCallable
-from nuvec.transforms.captures.host_random import traced_once
-from nuvec.transforms.compiling.calls import Call, parameter_names
-from nuvec.transforms.compiling.names import direct_names
-from nuvec.transforms.compiling.tracing import Trace
 
 
 class _Variables(FixedCallable):

@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from nuvec._core.base.dtypes import bool_, is_float
+from nuvec._core.base.errors import Failure, InvalidValueError
+from nuvec._core.graph.node import Node
+from nuvec._core.graph.primitive import Nodes
+from nuvec._core.graph.tape import Tape, record
+from nuvec._core.graph.variables import alias
+from nuvec._core.primitives import elementwise as ew
+from nuvec._core.primitives.reductions import reduce
+from nuvec._core.primitives.sources import full, zeros
+from nuvec._core.primitives.views import broadcast, stop_gradient, transfer
+from nuvec._runtime.evaluate import evaluate
 from nuvec.autograd.history import History
 from nuvec.autograd.reads import Read, reads_in_force
 from nuvec.autograd.recipes import Dependencies, Source, Step, recipe_of, value_of
-from nuvec.backends.evaluate import evaluate
-from nuvec.base.dtypes import bool_, is_float
-from nuvec.base.errors import Failure, InvalidValueError
-from nuvec.graph.node import Node
-from nuvec.graph.primitive import Nodes
-from nuvec.graph.tape import Tape, record
-from nuvec.graph.variables import alias
-from nuvec.primitives import elementwise as ew
-from nuvec.primitives.reductions import reduce
-from nuvec.primitives.sources import full, zeros
-from nuvec.primitives.views import broadcast, stop_gradient, transfer
 
 _STEERING = ("bool", "int", "callback")  # the last is how the count of an empty mask is read
 _READERS = {"bool": "branched on", "write": "wrote to a plain array"}

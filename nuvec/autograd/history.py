@@ -5,24 +5,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from nuvec.arrays.array import wrap
-from nuvec.arrays.trainable import plain, store_of
-from nuvec.backends.evaluate import evaluate
-from nuvec.base.context import context
-from nuvec.base.dtypes import is_inexact
-from nuvec.base.errors import InvalidValueError
-from nuvec.control.modes import refuse_unmoved_statistics
-from nuvec.control.once import refuse_to_replay
-from nuvec.graph.drawn import has_unheld_draw
-from nuvec.graph.node import OUTPUT, Node
-from nuvec.graph.primitive import Nodes
-from nuvec.graph.scope import VARIABLES
-from nuvec.graph.tape import frozen, region
-from nuvec.graph.variables import Draws, LostHistory
-from nuvec.primitives import elementwise as ew
-from nuvec.primitives.views import ENTER, stop_gradient
-from nuvec.transforms.keys import MASK, STEP, key_source
-from nuvec.walks.activity import active_outputs
+from nuvec._core.base.context import context
+from nuvec._core.base.dtypes import is_inexact
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.control.modes import refuse_unmoved_statistics
+from nuvec._core.control.once import refuse_to_replay
+from nuvec._core.graph.drawn import has_unheld_draw
+from nuvec._core.graph.node import OUTPUT, Node
+from nuvec._core.graph.primitive import Nodes
+from nuvec._core.graph.scope import VARIABLES
+from nuvec._core.graph.tape import frozen, region
+from nuvec._core.graph.variables import Draws, LostHistory
+from nuvec._core.primitives import elementwise as ew
+from nuvec._core.primitives.views import ENTER, stop_gradient
+from nuvec._core.walks.activity import active_outputs
+from nuvec._frontend.arrays.array import wrap
+from nuvec._frontend.arrays.trainable import plain, store_of
+from nuvec._frontend.transforms.keys import MASK, STEP, key_source
+from nuvec._runtime.evaluate import evaluate
 
 
 def _is_computed(node: Node) -> bool:

@@ -6,19 +6,19 @@ from typing import Any, Self
 
 import numpy as np
 
-from nuvec.arrays.array import Array, ArrayLike, Param, wrap
-from nuvec.arrays.failures import errors_of
-from nuvec.arrays.operands import as_node
-from nuvec.arrays.trainable import plain
+from nuvec._core.base.context import context
+from nuvec._core.base.devices import CPU
+from nuvec._core.base.dtypes import is_inexact
+from nuvec._core.base.errors import InvalidTypeError
+from nuvec._core.graph.node import PLACEHOLDER, Node, connect, shared_type
+from nuvec._core.graph.scope import innermost_abstract, serials
+from nuvec._core.graph.variables import ONLY_VARIABLES, alias, use
+from nuvec._frontend.arrays.array import Array, ArrayLike, Param, wrap
+from nuvec._frontend.arrays.failures import errors_of
+from nuvec._frontend.arrays.operands import as_node
+from nuvec._frontend.arrays.trainable import plain
 from nuvec.autograd.reads import note_write
 from nuvec.autograd.variable import Variable, fitted, refuse_transforms
-from nuvec.base.context import context
-from nuvec.base.devices import CPU
-from nuvec.base.dtypes import is_inexact
-from nuvec.base.errors import InvalidTypeError
-from nuvec.graph.node import PLACEHOLDER, Node, connect, shared_type
-from nuvec.graph.scope import innermost_abstract, serials
-from nuvec.graph.variables import ONLY_VARIABLES, alias, use
 
 
 class Leaf(Variable):

@@ -9,26 +9,26 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from nuvec.arrays.array import Array, wrap
-from nuvec.arrays.trainable import Stored, at_once, freed_gradient, plain, store_of
+from nuvec._core.base.dtypes import is_inexact
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.control.lists import pick
+from nuvec._core.control.modes import in_mode, refuse_to_switch
+from nuvec._core.graph.node import Node, data
+from nuvec._core.graph.primitive import Nodes
+from nuvec._core.graph.scope import NO_SCOPES, serials
+from nuvec._core.graph.tape import Tape, record
+from nuvec._core.graph.variables import Draws, alias
+from nuvec._core.primitives.elementwise import add
+from nuvec._core.primitives.sources import is_zeros
+from nuvec._core.walks.activity import active_variables
+from nuvec._frontend.arrays.array import Array, wrap
+from nuvec._frontend.arrays.trainable import Stored, at_once, freed_gradient, plain, store_of
+from nuvec._runtime.evaluate import dense_values, evaluate
 from nuvec.autograd.guards import Guards
 from nuvec.autograd.history import History, fresh_positions, is_trainable, move_statistics, source_of
 from nuvec.autograd.programs import programs_for, pulled_back
 from nuvec.autograd.reads import log_of, reads_in_force
 from nuvec.autograd.retracing import TracedRuns
-from nuvec.backends.evaluate import dense_values, evaluate
-from nuvec.base.dtypes import is_inexact
-from nuvec.base.errors import InvalidValueError
-from nuvec.control.lists import pick
-from nuvec.control.modes import in_mode, refuse_to_switch
-from nuvec.graph.node import Node, data
-from nuvec.graph.primitive import Nodes
-from nuvec.graph.scope import NO_SCOPES, serials
-from nuvec.graph.tape import Tape, record
-from nuvec.graph.variables import Draws, alias
-from nuvec.primitives.elementwise import add
-from nuvec.primitives.sources import is_zeros
-from nuvec.walks.activity import active_variables
 
 _new, _multiplied, _added = object.__new__, at_once(np.multiply), at_once(np.add)
 

@@ -6,20 +6,20 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
+from nuvec._backends.backend import backend_for
+from nuvec._core.base.cached import cached_property
+from nuvec._core.base.context import context
+from nuvec._core.base.errors import TraceError
+from nuvec._core.base.lru import LruCache
+from nuvec._core.control.lists import filled, split
+from nuvec._core.graph.node import Node, Type, data, shared_type
+from nuvec._core.graph.primitive import Flags, Nodes
+from nuvec._core.graph.scope import Scope
+from nuvec._core.graph.tape import Tape, trace
+from nuvec._core.primitives.sources import full
+from nuvec._core.walks.reverse import Linearized
+from nuvec._runtime.evaluate import dense_values, emit_effect, interpret
 from nuvec.autograd.retracing import Outline, is_same, ops_with_rules, traced_rule
-from nuvec.backends.backend import backend_for
-from nuvec.backends.evaluate import dense_values, emit_effect, interpret
-from nuvec.base.cached import cached_property
-from nuvec.base.context import context
-from nuvec.base.errors import TraceError
-from nuvec.base.lru import LruCache
-from nuvec.control.lists import filled, split
-from nuvec.graph.node import Node, Type, data, shared_type
-from nuvec.graph.primitive import Flags, Nodes
-from nuvec.graph.scope import Scope
-from nuvec.graph.tape import Tape, trace
-from nuvec.primitives.sources import full
-from nuvec.walks.reverse import Linearized
 
 Runner: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]  # from dense values to dense values
 

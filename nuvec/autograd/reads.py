@@ -10,14 +10,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
-from nuvec.arrays.handle import Handle
+from nuvec._core.base.errors import user_line
+from nuvec._core.graph.node import DATA, Node
+from nuvec._core.graph.param_history import version_of
+from nuvec._core.graph.scope import serials
+from nuvec._core.graph.variables import alias
+from nuvec._frontend.arrays.handle import Handle
 from nuvec.autograd import recipes
 from nuvec.autograd.recipes import Dependencies, Source, Step
-from nuvec.base.errors import user_line
-from nuvec.graph.node import DATA, Node
-from nuvec.graph.param_history import version_of
-from nuvec.graph.scope import serials
-from nuvec.graph.variables import alias
 
 _KIB_BEFORE_PRUNING, _MAX_KEPT_KIB = 256, 4096  # an entry counts as 1 KiB
 

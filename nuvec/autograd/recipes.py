@@ -9,12 +9,12 @@ from functools import reduce
 from itertools import accumulate
 from operator import attrgetter, or_
 
-from nuvec.arrays.handle import Handle
-from nuvec.arrays.trainable import store_of
-from nuvec.graph.node import Node, Type
-from nuvec.graph.param_history import version_of
-from nuvec.graph.scope import VARIABLES
-from nuvec.graph.variables import Draws
+from nuvec._core.graph.node import Node, Type
+from nuvec._core.graph.param_history import version_of
+from nuvec._core.graph.scope import VARIABLES
+from nuvec._core.graph.variables import Draws
+from nuvec._frontend.arrays.handle import Handle
+from nuvec._frontend.arrays.trainable import store_of
 
 sources: dict[int, Source] = {}  # by the leaf's id
 parameters: dict[int, Source] = {}  # those that are no inputs

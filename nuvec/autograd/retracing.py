@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
+from nuvec._core.base.context import context
+from nuvec._core.base.devices import CPU
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.control.custom import CUSTOM, Rules
+from nuvec._core.control.lists import split
+from nuvec._core.control.loop import Loop, sub_tapes
+from nuvec._core.graph.node import Node
+from nuvec._core.graph.primitive import Applied, Nodes
+from nuvec._core.graph.tape import Equation, Tape, trace
 from nuvec.autograd.user_ops import PYTHON, OpRules
-from nuvec.base.context import context
-from nuvec.base.devices import CPU
-from nuvec.base.errors import InvalidValueError
-from nuvec.control.custom import CUSTOM, Rules
-from nuvec.control.lists import split
-from nuvec.control.loop import Loop, sub_tapes
-from nuvec.graph.node import Node
-from nuvec.graph.primitive import Applied, Nodes
-from nuvec.graph.tape import Equation, Tape, trace
 
 Outline: TypeAlias = "tuple[Any, list[Node]] | None"  # a tape's content, and the nodes that it captured
 

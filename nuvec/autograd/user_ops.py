@@ -11,22 +11,22 @@ from typing import Any, ClassVar
 import attrs
 import numpy as np
 
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import errors_of
-from nuvec.arrays.operands import as_node
-from nuvec.backends.evaluate import to_host
-from nuvec.base.context import Settings, context
-from nuvec.base.devices import CPU
-from nuvec.base.errors import InvalidTypeError, InvalidValueError, TraceError
-from nuvec.control.custom import Rules, bind_custom
-from nuvec.control.loop import map_examples
-from nuvec.graph.node import Node, Type, apply_multi, failed, first_failure, outputs
-from nuvec.graph.primitive import Nodes, Primitive
-from nuvec.graph.tape import Recording, trace
-from nuvec.primitives.sources import zeros
-from nuvec.structure.statics import freeze, is_immutable
-from nuvec.transforms.captures.host_random import traced_once
-from nuvec.transforms.keys import key_source
+from nuvec._core.base.context import Settings, context
+from nuvec._core.base.devices import CPU
+from nuvec._core.base.errors import InvalidTypeError, InvalidValueError, TraceError
+from nuvec._core.control.custom import Rules, bind_custom
+from nuvec._core.control.loop import map_examples
+from nuvec._core.graph.node import Node, Type, apply_multi, failed, first_failure, outputs
+from nuvec._core.graph.primitive import Nodes, Primitive
+from nuvec._core.graph.tape import Recording, trace
+from nuvec._core.primitives.sources import zeros
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import errors_of
+from nuvec._frontend.arrays.operands import as_node
+from nuvec._frontend.transforms.captures.host_random import traced_once
+from nuvec._frontend.transforms.keys import key_source
+from nuvec._frontend.trees.statics import freeze, is_immutable
+from nuvec._runtime.evaluate import to_host
 
 registered: dict[str, type[Op]] = {}
 

@@ -6,25 +6,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Self
 
-from nuvec import ops
-from nuvec.arrays.array import Array, ArrayLike, Param, wrap
-from nuvec.arrays.failures import errors_of
-from nuvec.arrays.handle import lost_gradient
-from nuvec.arrays.operands import as_node
-from nuvec.arrays.trainable import Stored, freed_gradient, plain, store_of, unless_failed
-from nuvec.arrays.views import ITEM, link
+from nuvec._core.base.context import context
+from nuvec._core.base.dtypes import is_complex, is_inexact
+from nuvec._core.base.errors import Error, InvalidTypeError, InvalidValueError, TraceError, user_line
+from nuvec._core.graph.node import Node, Type
+from nuvec._core.graph.scope import VARIABLES
+from nuvec._core.graph.variables import adopted, alias, is_transformed, is_variable, use
+from nuvec._core.primitives.views import broadcast, stop_gradient, transfer
+from nuvec._core.walks.activity import active_variables
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, ArrayLike, Param, wrap
+from nuvec._frontend.arrays.failures import errors_of
+from nuvec._frontend.arrays.handle import lost_gradient
+from nuvec._frontend.arrays.operands import as_node
+from nuvec._frontend.arrays.trainable import Stored, freed_gradient, plain, store_of, unless_failed
+from nuvec._frontend.arrays.views import ITEM, link
+from nuvec._runtime.evaluate import evaluate
 from nuvec.autograd.history import History, carries_gradient, freed_graph, is_trainable
 from nuvec.autograd.passes import Pass, Passes, set_mode
 from nuvec.autograd.reads import attach_log, expect_updates, note_read
-from nuvec.backends.evaluate import evaluate
-from nuvec.base.context import context
-from nuvec.base.dtypes import is_complex, is_inexact
-from nuvec.base.errors import Error, InvalidTypeError, InvalidValueError, TraceError, user_line
-from nuvec.graph.node import Node, Type
-from nuvec.graph.scope import VARIABLES
-from nuvec.graph.variables import adopted, alias, is_transformed, is_variable, use
-from nuvec.primitives.views import broadcast, stop_gradient, transfer
-from nuvec.walks.activity import active_variables
 
 
 class Statistics(NamedTuple):

@@ -6,25 +6,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from nuvec.arrays.arguments import ShapeLike, as_dtype, as_int, as_shape
-from nuvec.arrays.array import Array, ArrayLike, Param, wrap
-from nuvec.arrays.failures import errors_of, on_stream
-from nuvec.arrays.operands import as_node
-from nuvec.base.context import context
-from nuvec.base.devices import Device, Stream
-from nuvec.base.dtypes import is_complex, is_inexact
-from nuvec.base.errors import InvalidValueError, TraceError
-from nuvec.control.once import Refusal, with_derivative
+from nuvec._core.base.context import context
+from nuvec._core.base.devices import Device, Stream
+from nuvec._core.base.dtypes import is_complex, is_inexact
+from nuvec._core.base.errors import InvalidValueError, TraceError
+from nuvec._core.control.once import Refusal, with_derivative
+from nuvec._core.graph.node import Node, Type, outputs
+from nuvec._core.graph.primitive import Flags
+from nuvec._core.primitives.elementwise import needs_real
+from nuvec._core.primitives.views import reshape
+from nuvec._core.walks.activity import differentiating_scope
+from nuvec._frontend.arrays.arguments import ShapeLike, as_dtype, as_int, as_shape
+from nuvec._frontend.arrays.array import Array, ArrayLike, Param, wrap
+from nuvec._frontend.arrays.failures import errors_of, on_stream
+from nuvec._frontend.arrays.operands import as_node
+from nuvec._frontend.transforms.bodies import NUMBERS
+from nuvec._frontend.trees.flat import Flat
 from nuvec.distributed.derivatives import exchanged
 from nuvec.distributed.exchange import Exchange
 from nuvec.distributed.groups import Group, as_group
-from nuvec.graph.node import Node, Type, outputs
-from nuvec.graph.primitive import Flags
-from nuvec.primitives.elementwise import needs_real
-from nuvec.primitives.views import reshape
-from nuvec.structure.flat import Flat
-from nuvec.transforms.bodies import NUMBERS
-from nuvec.walks.activity import differentiating_scope
 
 T = TypeVar("T")
 Place = Stream | Device | None

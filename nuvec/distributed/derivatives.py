@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nuvec.backends.evaluate import emit_effect
-from nuvec.base.dtypes import bool_
-from nuvec.control.foreign import EXCHANGE
-from nuvec.control.lists import filled, present, spread
-from nuvec.control.once import Derivative, with_derivative
+from nuvec._core.base.dtypes import bool_
+from nuvec._core.control.foreign import EXCHANGE
+from nuvec._core.control.lists import filled, present, spread
+from nuvec._core.control.once import Derivative, with_derivative
+from nuvec._core.graph.node import Node, Type, apply_multi, outputs
+from nuvec._core.graph.primitive import Flags, Nodes, Partials
+from nuvec._core.primitives import elementwise as ew
+from nuvec._core.primitives.sources import full
+from nuvec._runtime.evaluate import emit_effect
 from nuvec.distributed.exchange import Exchange
-from nuvec.graph.node import Node, Type, apply_multi, outputs
-from nuvec.graph.primitive import Flags, Nodes, Partials
-from nuvec.primitives import elementwise as ew
-from nuvec.primitives.sources import full
 
 _ADJOINTS = {"gather": "scatter", "scatter": "gather", "broadcast": "sum"}  # the others are their own
 

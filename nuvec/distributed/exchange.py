@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nuvec.backends.cpu.runtime.memory import allocate
-from nuvec.base.dtypes import NumpyArray, accumulator, is_half, real_dtype
-from nuvec.base.errors import TraceError
+from nuvec._backends.cpu.runtime.memory import allocate
+from nuvec._core.base.dtypes import NumpyArray, accumulator, is_half, real_dtype
+from nuvec._core.base.errors import TraceError
+from nuvec._core.graph.node import Type
+from nuvec._core.scalar.orders import reduce_in_order
 from nuvec.distributed import job
 from nuvec.distributed.groups import Group, members_of, peers_of, titled
 from nuvec.distributed.link import Header, Link
-from nuvec.graph.node import Type
-from nuvec.scalar.orders import reduce_in_order
 
 _COMBINE: dict[str, Callable[[NumpyArray, NumpyArray], NumpyArray]] = {
     "max": lambda a, b: np.where((a > b) | (a != a), a, b),  # `np.maximum` leaves the sign of a zero to the CPU

@@ -7,12 +7,12 @@ from importlib.util import find_spec
 
 import attrs
 
-from nuvec.arrays.arguments import as_int
-from nuvec.arrays.failures import errors_of
-from nuvec.base.errors import InvalidTypeError, InvalidValueError, TraceError
+from nuvec._core.base.errors import InvalidTypeError, InvalidValueError, TraceError
+from nuvec._core.graph.scope import innermost_abstract
+from nuvec._frontend.arrays.arguments import as_int
+from nuvec._frontend.arrays.failures import errors_of
 from nuvec.distributed import job
 from nuvec.distributed.link import Header, JobError
-from nuvec.graph.scope import innermost_abstract
 
 _BACKENDS = ("any", "mpi")
 

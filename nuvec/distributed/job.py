@@ -14,8 +14,8 @@ from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 
-from nuvec.backends.cpu.runtime.threads import container_quota, limit_default_threads
-from nuvec.base import launcher
+from nuvec._backends.cpu.runtime.threads import container_quota, limit_default_threads
+from nuvec._core.base import launcher
 from nuvec.distributed.link import Header, JobError, Link
 
 _joining, _importer = threading.Lock(), os.getpid()

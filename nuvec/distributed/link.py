@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nuvec.base.dtypes import NumpyArray, uint8
-from nuvec.base.errors import Error, InvalidValueError
+from nuvec._core.base.dtypes import NumpyArray, uint8
+from nuvec._core.base.errors import Error, InvalidValueError
 
 PIECE_BYTES = 1 << 22  # MPI counts in 32 bits
 _HEADER_TAG, _DATA_TAG = 1, 2

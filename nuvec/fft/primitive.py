@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nuvec.backends.cpu.runtime.memory import allocate
-from nuvec.base.dtypes import NumpyArray, complex_dtype, float32, real_dtype
-from nuvec.graph.node import Node, Type, apply
-from nuvec.graph.primitive import Applied, Flags, Partials, Primitive
-from nuvec.primitives import elementwise as ew
-from nuvec.primitives.indexing import positions_along
-from nuvec.primitives.sources import full
+from nuvec._backends.cpu.runtime.memory import allocate
+from nuvec._core.base.dtypes import NumpyArray, complex_dtype, float32, real_dtype
+from nuvec._core.graph.node import Node, Type, apply
+from nuvec._core.graph.primitive import Applied, Flags, Partials, Primitive
+from nuvec._core.primitives import elementwise as ew
+from nuvec._core.primitives.indexing import positions_along
+from nuvec._core.primitives.sources import full
 
 OPPOSITE_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 _OPPOSITE_KIND = {"fft": "ifft", "ifft": "fft", "rfft": "irfft", "irfft": "rfft"}

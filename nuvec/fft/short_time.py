@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from nuvec import ops
-from nuvec.arrays.arguments import as_int
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import op
-from nuvec.arrays.operands import as_float, as_node
-from nuvec.base.dtypes import is_complex, is_half, real_dtype
-from nuvec.base.errors import InvalidValueError
+from nuvec._core.base.dtypes import is_complex, is_half, real_dtype
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.primitives.elementwise import widen
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.arguments import as_int
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import op
+from nuvec._frontend.arrays.operands import as_float, as_node
 from nuvec.fft.transforms import Norm, fft, ifft, irfft, resized, rfft
-from nuvec.primitives.elementwise import widen
 
 _MIN_ENVELOPE = 1e-11  # below it no frame covers a sample
 

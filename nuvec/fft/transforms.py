@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from nuvec import ops
-from nuvec.arrays.arguments import Axes, as_axes, as_dtype, as_int, as_ints, as_shape
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import op
-from nuvec.arrays.operands import as_float, as_node
-from nuvec.base.devices import Device
-from nuvec.base.dtypes import complex_dtype, float64, is_complex, is_float, real_dtype
-from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.base.devices import Device
+from nuvec._core.base.dtypes import complex_dtype, float64, is_complex, is_float, real_dtype
+from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.graph.node import Node
+from nuvec._core.primitives import elementwise as ew
+from nuvec._core.primitives.sources import zeros
+from nuvec._core.primitives.views import update, window
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.arguments import Axes, as_axes, as_dtype, as_int, as_ints, as_shape
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import op
+from nuvec._frontend.arrays.operands import as_float, as_node
 from nuvec.fft.primitive import OPPOSITE_NORM, transform
-from nuvec.graph.node import Node
-from nuvec.primitives import elementwise as ew
-from nuvec.primitives.sources import zeros
-from nuvec.primitives.views import update, window
 
 Sizes: TypeAlias = Sequence[int] | None
 Norm: TypeAlias = str | None

@@ -1,11 +1,12 @@
 """Linear algebra on matrices and batches of them. Factorisations run on the host, in NumPy's LAPACK."""
 
+from nuvec._frontend.ops import matmul, matrix_transpose, outer, tensordot, vecdot
 from nuvec.linalg.factors import cholesky, lu, lu_factor, qr
 from nuvec.linalg.lapack import LinAlgError, set_num_threads
 from nuvec.linalg.least_squares import lstsq, matrix_rank, pinv
 from nuvec.linalg.norms import cond, matrix_norm, norm, vector_norm
 from nuvec.linalg.products import cross, diagonal, multi_dot, trace
-from nuvec.linalg.spectra import eig, eigh, eigvals, eigvalsh, svd, svdvals
+from nuvec.linalg.spectral import eig, eigh, eigvals, eigvalsh, svd, svdvals
 from nuvec.linalg.systems import (
     cholesky_inv,
     det,
@@ -18,7 +19,6 @@ from nuvec.linalg.systems import (
     tensorsolve,
     tri_inv,
 )
-from nuvec.ops import matmul, matrix_transpose, outer, tensordot, vecdot
 
 __all__ = [
     "LinAlgError",

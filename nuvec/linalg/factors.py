@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nuvec import ops
-from nuvec.arrays.array import Array, ArrayLike
-from nuvec.arrays.failures import op, op_giving
-from nuvec.base.dtypes import int32
-from nuvec.base.errors import InvalidValueError
+from nuvec._core.base.dtypes import int32
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, ArrayLike
+from nuvec._frontend.arrays.failures import op, op_giving
 from nuvec.linalg import lapack
 from nuvec.linalg.records import (
     Use,

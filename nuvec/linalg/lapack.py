@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from nuvec.arrays.arguments import as_int
-from nuvec.arrays.failures import errors_of
-from nuvec.base.dtypes import NumpyArray
-from nuvec.base.errors import Error, InvalidValueError
-from nuvec.graph.node import Type
+from nuvec._core.base.dtypes import NumpyArray
+from nuvec._core.base.errors import Error, InvalidValueError
+from nuvec._core.graph.node import Type
+from nuvec._frontend.arrays.arguments import as_int
+from nuvec._frontend.arrays.failures import errors_of
 
 _BLOCK = 32  # rows or columns that are worked on between two matrix products
 _MAX_BATCH_AXES = 24  # more are merged, since parts of NumPy stop at 32

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nuvec import ops
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import op, op_giving
-from nuvec.arrays.operands import as_node, broadcast_into, common_shape
-from nuvec.base.dtypes import from_bits, real_dtype
-from nuvec.base.errors import InvalidValueError
+from nuvec._core.base.dtypes import from_bits, real_dtype
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.primitives.sources import CONSTANT
+from nuvec._core.primitives.views import stop_gradient
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import op, op_giving
+from nuvec._frontend.arrays.operands import as_node, broadcast_into, common_shape
 from nuvec.linalg import lapack
 from nuvec.linalg.products import multi_dot
 from nuvec.linalg.records import (
@@ -24,10 +26,8 @@ from nuvec.linalg.records import (
     require_matrices,
     widened,
 )
-from nuvec.linalg.spectra import singular_values, svd_factors
+from nuvec.linalg.spectral import singular_values, svd_factors
 from nuvec.linalg.systems import right_hand_sides
-from nuvec.primitives.sources import CONSTANT
-from nuvec.primitives.views import stop_gradient
 
 
 def _rounding(a: Array) -> float:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 
-from nuvec.base.dtypes import float32, float64
-from nuvec.graph.node import Node, apply
-from nuvec.graph.primitive import MULTIPLIES, Applied, Flags, MarkedPartials, Nodes, Primitive
-from nuvec.primitives import elementwise as ew
-from nuvec.primitives.reductions import reduce
-from nuvec.primitives.sources import full
-from nuvec.primitives.views import broadcast, reshape
-from nuvec.primitives.zeros import Partial, moved
+from nuvec._core.base.dtypes import float32, float64
+from nuvec._core.graph.node import Node, apply
+from nuvec._core.graph.primitive import MULTIPLIES, Applied, Flags, MarkedPartials, Nodes, Primitive
+from nuvec._core.primitives import elementwise as ew
+from nuvec._core.primitives.reductions import reduce
+from nuvec._core.primitives.sources import full
+from nuvec._core.primitives.views import broadcast, reshape
+from nuvec._core.primitives.zeros import Partial, moved
 
 # Beyond the limit or its inverse, squares could leave float64. The factor brings all such numbers back.
 _LIMIT, _FACTOR = 2.0**320, 2.0**704

@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 from numbers import Real
 
-from nuvec import ops
-from nuvec.arrays.arguments import Axes, as_axes
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import op
-from nuvec.base.dtypes import is_complex
-from nuvec.base.errors import InvalidValueError
+from nuvec._core.base.dtypes import is_complex
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.primitives.views import stop_gradient
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.arguments import Axes, as_axes
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import op
 from nuvec.linalg.length import length
 from nuvec.linalg.records import as_matrices, identity_like, narrowed, widened
-from nuvec.linalg.spectra import singular_values
+from nuvec.linalg.spectral import singular_values
 from nuvec.linalg.systems import inv, slogdet
-from nuvec.primitives.views import stop_gradient
 
 
 def _is_number(value: object) -> bool:

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from nuvec import ops
-from nuvec.arrays.arguments import as_axis
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import op
-from nuvec.arrays.operands import promoted
-from nuvec.base.checks import as_list
-from nuvec.base.errors import InvalidValueError
+from nuvec._core.base.checks import as_list
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.arguments import as_axis
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import op
+from nuvec._frontend.arrays.operands import promoted
 
 
 @op

@@ -8,22 +8,22 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from nuvec import ops
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.operands import promoted
-from nuvec.base.dtypes import DType, is_half
-from nuvec.base.errors import InvalidValueError
-from nuvec.base.layout import Shape
-from nuvec.control.lists import filled, pick, present, spread
-from nuvec.graph.node import Type, apply_multi, outputs
-from nuvec.graph.primitive import HARMLESS, Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
-from nuvec.graph.tape import Tape, trace
+from nuvec._core.base.dtypes import DType, is_half
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.base.layout import Shape
+from nuvec._core.control.lists import filled, pick, present, spread
+from nuvec._core.graph.node import Type, apply_multi, outputs
+from nuvec._core.graph.primitive import HARMLESS, Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
+from nuvec._core.graph.tape import Tape, trace
+from nuvec._core.primitives.elementwise import widen
+from nuvec._core.primitives.sources import zeros
+from nuvec._core.primitives.views import with_batch
+from nuvec._core.primitives.zeros import Marked, is_structural
+from nuvec._core.walks.reverse import pull_back_tape
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.operands import promoted
 from nuvec.linalg.lapack import as_host_rule
-from nuvec.primitives.elementwise import widen
-from nuvec.primitives.sources import zeros
-from nuvec.primitives.views import with_batch
-from nuvec.primitives.zeros import Marked, is_structural
-from nuvec.walks.reverse import pull_back_tape
 
 
 class Use(NamedTuple):

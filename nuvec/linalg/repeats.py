@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nuvec import ops
-from nuvec.arrays.array import Array, wrap
-from nuvec.base.errors import Failure
+from nuvec._core.base.errors import Failure
+from nuvec._core.primitives import elementwise as ew
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, wrap
 from nuvec.linalg.lapack import LinAlgError
 from nuvec.linalg.length import length
-from nuvec.primitives import elementwise as ew
 
 _ROUNDINGS = 8
 _WELL_CONDITIONED = 8

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nuvec.arrays.array import Array
-from nuvec.base.dtypes import NumpyArray
+from nuvec._core.base.dtypes import NumpyArray
+from nuvec._frontend.arrays.array import Array
 from nuvec.linalg import lapack
 from nuvec.linalg.records import Use, bind, lapack_primitive
 

@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nuvec import ops
-from nuvec.arrays.arguments import as_int, as_ints
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import op, op_giving
-from nuvec.arrays.operands import as_node, common_shape
-from nuvec.base.dtypes import real_dtype
-from nuvec.base.errors import InvalidValueError
-from nuvec.graph.primitive import Batched, MultiBatch
+from nuvec._core.base.dtypes import real_dtype
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.graph.primitive import Batched, MultiBatch
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.arguments import as_int, as_ints
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import op, op_giving
+from nuvec._frontend.arrays.operands import as_node, common_shape
+from nuvec._frontend.transforms.derivatives import jvp
 from nuvec.linalg import lapack
 from nuvec.linalg.records import (
     Use,
@@ -28,7 +29,6 @@ from nuvec.linalg.records import (
     require_matrices,
     widened,
 )
-from nuvec.transforms.derivatives import jvp
 
 _SINGULAR = "is singular; linalg.lstsq and linalg.pinv take such matrices"
 _TRANSPOSED_PART = {"all": "all", "lower": "upper", "upper": "lower"}

@@ -8,17 +8,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from nuvec import ops, settings, tree
-from nuvec.arrays.array import Array, ArrayLike
-from nuvec.arrays.failures import errors_of
-from nuvec.base.checks import as_iterable, as_list, require_callable
-from nuvec.base.errors import InvalidTypeError, InvalidValueError, TreeError
-from nuvec.control.lists import pick
+from nuvec import tree
+from nuvec._core.base.checks import as_iterable, as_list, require_callable
+from nuvec._core.base.errors import InvalidTypeError, InvalidValueError, TreeError
+from nuvec._core.control.lists import pick
+from nuvec._frontend import ops, settings
+from nuvec._frontend.arrays.array import Array, ArrayLike
+from nuvec._frontend.arrays.failures import errors_of
+from nuvec._frontend.transforms.shapes import eval_shape
+from nuvec._frontend.trees.fields import define
+from nuvec._frontend.trees.flat import Flat
+from nuvec._frontend.trees.kinds import kind_of
 from nuvec.net.steps import are_weights, moved, sample_adder
-from nuvec.structure.fields import define
-from nuvec.structure.flat import Flat
-from nuvec.structure.kinds import kind_of
-from nuvec.transforms.shapes import eval_shape
 
 
 class Net:

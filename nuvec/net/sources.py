@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from nuvec import ops
-from nuvec.arrays.arguments import ShapeLike, as_shape
-from nuvec.arrays.array import Array, ArrayLike, Param
-from nuvec.arrays.failures import errors_of
-from nuvec.base.dtypes import is_inexact
-from nuvec.base.errors import InvalidTypeError, InvalidValueError
-from nuvec.base.layout import Shape
+from nuvec._core.base.dtypes import is_inexact
+from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.base.layout import Shape
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.arguments import ShapeLike, as_shape
+from nuvec._frontend.arrays.array import Array, ArrayLike, Param
+from nuvec._frontend.arrays.failures import errors_of
+from nuvec._frontend.trees.fields import define, field
 from nuvec.net.combinators import Net
-from nuvec.structure.fields import define, field
 
 
 @define

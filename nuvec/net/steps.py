@@ -6,21 +6,22 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from nuvec import ops, tree
-from nuvec.arrays.array import Array
-from nuvec.base.dtypes import is_half
-from nuvec.base.errors import InvalidValueError, TraceError, TreeError
-from nuvec.base.lru import LruCache
-from nuvec.control.lists import pick
+from nuvec import tree
+from nuvec._core.base.dtypes import is_half
+from nuvec._core.base.errors import InvalidValueError, TraceError, TreeError
+from nuvec._core.base.lru import LruCache
+from nuvec._core.control.lists import pick
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array
+from nuvec._frontend.transforms.captures.checks import Before
+from nuvec._frontend.transforms.captures.discovery import Discovery
+from nuvec._frontend.transforms.compiling.compiled import Compiled
+from nuvec._frontend.transforms.compiling.decorators import compile
+from nuvec._frontend.transforms.derivatives import value_and_grad
+from nuvec._frontend.trees.flat import Flat
 from nuvec.nn.checks import widened
 from nuvec.optim.leaves import is_trained
 from nuvec.optim.precision import master_value
-from nuvec.structure.flat import Flat
-from nuvec.transforms.captures.checks import Before
-from nuvec.transforms.captures.discovery import Discovery
-from nuvec.transforms.compiling.compiled import Compiled
-from nuvec.transforms.compiling.decorators import compile
-from nuvec.transforms.derivatives import value_and_grad
 
 
 def are_weights(flat: Flat) -> list[bool]:

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from nuvec._frontend.ops import log_softmax, sigmoid, softmax, tanh
 from nuvec.nn import init, losses
 from nuvec.nn.activation_layers import (
     CELU,
@@ -77,7 +78,6 @@ from nuvec.nn.transformer import (
     TransformerEncoderLayer,
 )
 from nuvec.nn.upsample import Upsample
-from nuvec.ops import log_softmax, sigmoid, softmax, tanh
 
 if _TYPE_CHECKING:
     from nuvec.distributed import average_gradients

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from nuvec import ops
-from nuvec.arrays.array import Array, ArrayLike, Param
-from nuvec.arrays.failures import errors_of, named_op
-from nuvec.base.errors import InvalidValueError
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, ArrayLike, Param
+from nuvec._frontend.arrays.failures import errors_of, named_op
+from nuvec._frontend.trees.fields import define, field
 from nuvec.nn import activations
 from nuvec.nn.checks import float_dtype, layer_input, positive_size, require_features
 from nuvec.nn.module import Module
-from nuvec.structure.fields import define, field
 
 _GELUS = {
     "none": activations.gelu,

@@ -7,12 +7,12 @@ import math
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec
 
-from nuvec import ops
-from nuvec.arrays.arguments import as_axis
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import op
-from nuvec.arrays.operands import as_float
-from nuvec.base.errors import InvalidValueError
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.arguments import as_axis
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import op
+from nuvec._frontend.arrays.operands import as_float
 from nuvec.nn.checks import widened
 
 P = ParamSpec("P")

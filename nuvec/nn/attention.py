@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from nuvec import ops
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import errors_of, named_op, op
-from nuvec.arrays.operands import as_float, common_shape, promoted
-from nuvec.base.checks import require_function
-from nuvec.base.dtypes import accumulator, bool_, is_float
-from nuvec.base.errors import Failure, InvalidTypeError, InvalidValueError, user_line
-from nuvec.base.layout import Shape
+from nuvec._core.base.checks import require_function
+from nuvec._core.base.dtypes import accumulator, bool_, is_float
+from nuvec._core.base.errors import Failure, InvalidTypeError, InvalidValueError, user_line
+from nuvec._core.base.layout import Shape
+from nuvec._core.primitives.elementwise import check
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import errors_of, named_op, op
+from nuvec._frontend.arrays.operands import as_float, common_shape, promoted
+from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.blockwise import Visible, attend
 from nuvec.nn.checks import float_dtype, positive_size
 from nuvec.nn.kv_cache import KVCache
 from nuvec.nn.linear import Linear
 from nuvec.nn.module import Module
 from nuvec.nn.rope import RoPE
-from nuvec.primitives.elementwise import check
-from nuvec.structure.fields import define, field
 
 
 @op

@@ -11,14 +11,14 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from nuvec import ops
-from nuvec.arrays.array import Array, wrap
-from nuvec.base.dtypes import bool_, int64
-from nuvec.base.layout import ceil_div, round_up
-from nuvec.control.loop import build_loop, loop_of
-from nuvec.graph.node import outputs
-from nuvec.graph.primitive import Nodes
-from nuvec.primitives.views import stop_gradient
+from nuvec._core.base.dtypes import bool_, int64
+from nuvec._core.base.layout import ceil_div, round_up
+from nuvec._core.control.loop import build_loop, loop_of
+from nuvec._core.graph.node import outputs
+from nuvec._core.graph.primitive import Nodes
+from nuvec._core.primitives.views import stop_gradient
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, wrap
 
 BLOCK = 128
 _UNROLLED_BLOCKS = 2  # so few keys need no loop, and their scores are kept for the backward pass

@@ -6,11 +6,11 @@ import math
 import numbers
 from typing import Any
 
-from nuvec.arrays.arguments import as_dtype, as_int
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.operands import as_node
-from nuvec.base.dtypes import DType, float32, is_float, is_half
-from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.base.dtypes import DType, float32, is_float, is_half
+from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._frontend.arrays.arguments import as_dtype, as_int
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.operands import as_node
 
 
 def positive_size(value: Any, what: str) -> int:

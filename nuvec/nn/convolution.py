@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from typing import Any, ClassVar
 
-from nuvec import ops
-from nuvec.arrays.array import Array, ArrayLike, Param
-from nuvec.arrays.failures import errors_of, named_op
-from nuvec.base.errors import InvalidValueError
-from nuvec.base.layout import Shape
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.base.layout import Shape
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, ArrayLike, Param
+from nuvec._frontend.arrays.failures import errors_of, named_op
+from nuvec._frontend.ops.sliding import Padding, Pairs, Sizes, as_padding, as_padding_mode, per_axis
+from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.checks import float_dtype, layer_input, positive_size, require_unstacked
 from nuvec.nn.init import fan_in_param
 from nuvec.nn.module import Module
-from nuvec.ops.sliding import Padding, Pairs, Sizes, as_padding, as_padding_mode, per_axis
-from nuvec.structure.fields import define, field
 
 
 @define

@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 
-from nuvec.arrays.array import Array, Param
-from nuvec.arrays.parameters import mark_as_parameters
-from nuvec.base.errors import TreeError
-from nuvec.structure.defaults import FACTORY_FIX, own_copy, refuse_params, unshared_init
-from nuvec.structure.flat import leaves_within
-from nuvec.structure.kinds import ModuleBase
+from nuvec._core.base.errors import TreeError
+from nuvec._frontend.arrays.array import Array, Param
+from nuvec._frontend.arrays.parameters import mark_as_parameters
+from nuvec._frontend.trees.defaults import FACTORY_FIX, own_copy, refuse_params, unshared_init
+from nuvec._frontend.trees.flat import leaves_within
+from nuvec._frontend.trees.kinds import ModuleBase
 
 Setter: TypeAlias = Callable[[Any, str, Any], None]
 

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from nuvec import ops
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import errors_of, named_op
-from nuvec.arrays.operands import as_float
-from nuvec.base.context import context
-from nuvec.base.dtypes import float32, is_inexact
-from nuvec.base.errors import InvalidValueError
-from nuvec.base.layout import Shape
-from nuvec.control.modes import by_mode, in_fixed_mode, tied
-from nuvec.graph.node import Type
-from nuvec.graph.variables import Draws, is_variable, use
+from nuvec._core.base.context import context
+from nuvec._core.base.dtypes import float32, is_inexact
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.base.layout import Shape
+from nuvec._core.control.modes import by_mode, in_fixed_mode, tied
+from nuvec._core.graph.node import Type
+from nuvec._core.graph.variables import Draws, is_variable, use
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import errors_of, named_op
+from nuvec._frontend.arrays.operands import as_float
+from nuvec._frontend.transforms.keys import STEP, KeySource, key_source
+from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.checks import fraction, widened
 from nuvec.nn.module import Module
 from nuvec.random.distributions import unit
-from nuvec.structure.fields import define, field
-from nuvec.transforms.keys import STEP, KeySource, key_source
 
 
 @define

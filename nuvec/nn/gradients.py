@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from nuvec import tree
-from nuvec.arrays.array import Array, Param
-from nuvec.base.checks import require_callable
-from nuvec.base.context import Block, context
-from nuvec.base.errors import InvalidTypeError
-from nuvec.graph.node import Node
+from nuvec._core.base.checks import require_callable
+from nuvec._core.base.context import Block, context
+from nuvec._core.base.errors import InvalidTypeError
+from nuvec._core.graph.node import Node
+from nuvec._frontend.arrays.array import Array, Param
+from nuvec._frontend.transforms.derivatives import value_aux_and_grad
+from nuvec._frontend.trees.fields import define
 from nuvec.nn.module import Module
-from nuvec.structure.fields import define
-from nuvec.transforms.derivatives import value_aux_and_grad
 
 
 def _holding(nodes: list[tuple[Array, Node]]) -> Block:

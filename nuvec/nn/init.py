@@ -7,13 +7,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
-from nuvec import linalg, ops, random
-from nuvec.arrays.arguments import as_dtype
-from nuvec.arrays.array import Array, ArrayLike, Param
-from nuvec.arrays.failures import errors_of, named_op
-from nuvec.base.dtypes import DType, accumulator, is_float
-from nuvec.base.errors import InvalidValueError
-from nuvec.base.layout import Shape
+from nuvec import linalg, random
+from nuvec._core.base.dtypes import DType, accumulator, is_float
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.base.layout import Shape
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.arguments import as_dtype
+from nuvec._frontend.arrays.array import Array, ArrayLike, Param
+from nuvec._frontend.arrays.failures import errors_of, named_op
 from nuvec.nn.checks import finite_number, fraction
 
 __all__ = [

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from nuvec import ops
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import errors_of
-from nuvec.base.context import context
-from nuvec.base.devices import CPU
-from nuvec.base.dtypes import DType, int64
-from nuvec.base.errors import Failure, InvalidIndexError, InvalidValueError, user_line
-from nuvec.base.layout import Shape
-from nuvec.graph.node import host_data
+from nuvec._core.base.context import context
+from nuvec._core.base.devices import CPU
+from nuvec._core.base.dtypes import DType, int64
+from nuvec._core.base.errors import Failure, InvalidIndexError, InvalidValueError, user_line
+from nuvec._core.base.layout import Shape
+from nuvec._core.graph.node import host_data
+from nuvec._core.primitives.elementwise import check
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import errors_of
+from nuvec._frontend.transforms.compiling.decorators import compile_mut
+from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.blockwise import padded_length
 from nuvec.nn.checks import float_dtype, positive_size
-from nuvec.primitives.elementwise import check
-from nuvec.structure.fields import define, field
-from nuvec.transforms.compiling.decorators import compile_mut
 
 
 class CacheFullError(InvalidIndexError, ValueError):

@@ -5,17 +5,17 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from nuvec import random
-from nuvec.arrays.array import Array, ArrayLike, Param, wrap
-from nuvec.arrays.failures import errors_of, named_op
-from nuvec.arrays.operands import as_node
-from nuvec.base.dtypes import accumulator, is_integer
-from nuvec.base.errors import InvalidTypeError
+from nuvec._core.base.dtypes import accumulator, is_integer
+from nuvec._core.base.errors import InvalidTypeError
+from nuvec._core.primitives.views import transpose
+from nuvec._frontend.arrays.array import Array, ArrayLike, Param, wrap
+from nuvec._frontend.arrays.failures import errors_of, named_op
+from nuvec._frontend.arrays.operands import as_node
+from nuvec._frontend.ops.selection import index_array
+from nuvec._frontend.trees.fields import define
 from nuvec.nn.checks import float_dtype, layer_input, positive_size, require_features, require_unstacked
 from nuvec.nn.init import fan_in_param
 from nuvec.nn.module import Module
-from nuvec.ops.selection import index_array
-from nuvec.primitives.views import transpose
-from nuvec.structure.fields import define
 
 T = TypeVar("T")
 

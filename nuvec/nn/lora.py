@@ -5,17 +5,17 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from nuvec import ops
-from nuvec.arrays.arguments import as_dtype
-from nuvec.arrays.array import Array, ArrayLike, Param
-from nuvec.arrays.failures import errors_of, named_op
-from nuvec.base.errors import InvalidTypeError
+from nuvec._core.base.errors import InvalidTypeError
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.arguments import as_dtype
+from nuvec._frontend.arrays.array import Array, ArrayLike, Param
+from nuvec._frontend.arrays.failures import errors_of, named_op
+from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.checks import finite_number, float_dtype, layer_input, positive_size, require_unstacked, widened
 from nuvec.nn.dropout import Dropout
 from nuvec.nn.init import fan_in_param
 from nuvec.nn.linear import Linear
 from nuvec.nn.module import Module
-from nuvec.structure.fields import define, field
 
 
 @define

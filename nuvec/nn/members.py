@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nuvec.structure.kinds import ModuleBase, kind_of
-from nuvec.structure.nodes import join
+from nuvec._frontend.trees.kinds import ModuleBase, kind_of
+from nuvec._frontend.trees.nodes import join
 
 
 def members(item: Any, path: str = "", *, deep: bool = True, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:

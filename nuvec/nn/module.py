@@ -6,20 +6,21 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
-from nuvec import ops, tree
-from nuvec.arrays.arguments import as_dtype
-from nuvec.arrays.array import Array, ArrayLike, Param
-from nuvec.arrays.failures import errors_of
-from nuvec.base.checks import as_list, require_function
-from nuvec.base.dtypes import DType, accumulator, is_float
-from nuvec.base.errors import TreeError
+from nuvec import tree
+from nuvec._core.base.checks import as_list, require_function
+from nuvec._core.base.dtypes import DType, accumulator, is_float
+from nuvec._core.base.errors import TreeError
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.arguments import as_dtype
+from nuvec._frontend.arrays.array import Array, ArrayLike, Param
+from nuvec._frontend.arrays.failures import errors_of
+from nuvec._frontend.trees.changes import write_all
+from nuvec._frontend.trees.fields import define, field
+from nuvec._frontend.trees.kinds import ModuleBase, kind_of
 from nuvec.nn.declared import keeping_params, make_params, refuse_shared_layers, refuse_shared_params, store_field
 from nuvec.nn.members import members, replaced
 from nuvec.nn.summary import summary
 from nuvec.nn.survey import survey_of
-from nuvec.structure.changes import write_all
-from nuvec.structure.fields import define, field
-from nuvec.structure.kinds import ModuleBase, kind_of
 
 Keys: TypeAlias = str | Iterable[str] | None
 
@@ -238,8 +239,10 @@ class Module(ModuleBase):
         >>> nn.Linear(2, 1).load_weights("linear.safetensors").bias
         Param([1.], dtype=float32)
         """
-        from nuvec.files.checkpoints import load_arrays  # here, since most programs start without that package
-        from nuvec.files.partial import report_partial_load
+        from nuvec._frontend.files.checkpoints import (
+            load_arrays,  # here, since most programs start without that package
+        )
+        from nuvec._frontend.files.partial import report_partial_load
 
         if isinstance(file_or_weights, str | os.PathLike):
             loaded, missing, unexpected = load_arrays(file_or_weights, self, strict)
@@ -261,7 +264,7 @@ class Module(ModuleBase):
 
     def save_weights(self, file: str | os.PathLike[str]) -> None:
         """`nv.save(file, self)`."""
-        from nuvec import files
+        from nuvec._frontend import files
 
         files.save(file, self)
 

@@ -10,16 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from nuvec import ops
-from nuvec.arrays.array import Array, ArrayLike, Param, wrap
-from nuvec.arrays.failures import errors_of, named_op
-from nuvec.arrays.operands import as_float
-from nuvec.arrays.trainable import plain
-from nuvec.base.context import context
-from nuvec.base.dtypes import DType, accumulator, promote
-from nuvec.base.errors import InvalidValueError
-from nuvec.control.modes import by_mode, in_fixed_mode
-from nuvec.graph.variables import is_variable, use
+from nuvec._core.base.context import context
+from nuvec._core.base.dtypes import DType, accumulator, promote
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.control.modes import by_mode, in_fixed_mode
+from nuvec._core.graph.variables import is_variable, use
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, ArrayLike, Param, wrap
+from nuvec._frontend.arrays.failures import errors_of, named_op
+from nuvec._frontend.arrays.operands import as_float
+from nuvec._frontend.arrays.trainable import plain
+from nuvec._frontend.ops.pointwise import real_only
+from nuvec._frontend.ops.squares import inverse_deviation
+from nuvec._frontend.transforms.derivatives import stop_gradient
+from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.checks import (
     float_dtype,
     fraction,
@@ -30,10 +34,6 @@ from nuvec.nn.checks import (
     widened,
 )
 from nuvec.nn.module import Module
-from nuvec.ops.pointwise import real_only
-from nuvec.ops.squares import inverse_deviation
-from nuvec.structure.fields import define, field
-from nuvec.transforms.derivatives import stop_gradient
 
 
 def _input(x: ArrayLike, features: int, like: Array | None) -> Array:

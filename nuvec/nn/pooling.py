@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from nuvec import ops
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import errors_of, named_op
-from nuvec.arrays.operands import as_node
-from nuvec.base.layout import Shape
+from nuvec._core.base.layout import Shape
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import errors_of, named_op
+from nuvec._frontend.arrays.operands import as_node
+from nuvec._frontend.ops.sliding import Padding, Pairs, Sizes, as_padding, per_axis, require_images
+from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.module import Module
-from nuvec.ops.sliding import Padding, Pairs, Sizes, as_padding, per_axis, require_images
-from nuvec.structure.fields import define, field
 
 
 @define

@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from nuvec import ops
-from nuvec.arrays.arguments import as_dtype
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import errors_of, named_op
-from nuvec.arrays.operands import as_float, as_node
-from nuvec.base.dtypes import float64
-from nuvec.base.errors import InvalidValueError
+from nuvec._core.base.dtypes import float64
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.arguments import as_dtype
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import errors_of, named_op
+from nuvec._frontend.arrays.operands import as_float, as_node
+from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.checks import finite_number, float_dtype, positive_size, widened
 from nuvec.nn.module import Module
-from nuvec.structure.fields import define, field
 
 
 @define

@@ -8,17 +8,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from nuvec import ops
-from nuvec.arrays.array import Array, ArrayLike, Param, wrap
-from nuvec.arrays.failures import errors_of, named_op
-from nuvec.arrays.operands import as_node, broadcast_into
-from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, ArrayLike, Param, wrap
+from nuvec._frontend.arrays.failures import errors_of, named_op
+from nuvec._frontend.arrays.operands import as_node, broadcast_into
+from nuvec._frontend.transforms.loops import scan
+from nuvec._frontend.trees.fields import define
 from nuvec.nn.checks import float_dtype, layer_input, positive_size, require_features
 from nuvec.nn.init import fan_in_param
 from nuvec.nn.linear import affine
 from nuvec.nn.module import Module
-from nuvec.structure.fields import define
-from nuvec.transforms.loops import scan
 
 States: TypeAlias = tuple[Array, ...]
 

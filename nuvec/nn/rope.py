@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from nuvec import ops
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import errors_of, named_op
-from nuvec.arrays.operands import as_float
-from nuvec.base.dtypes import accumulator, float64
-from nuvec.base.errors import InvalidValueError
+from nuvec._core.base.dtypes import accumulator, float64
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import errors_of, named_op
+from nuvec._frontend.arrays.operands import as_float
+from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.checks import finite_number, positive_size
 from nuvec.nn.module import Module
-from nuvec.structure.fields import define, field
 
 
 @define

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from nuvec.base.errors import InvalidTypeError
+from nuvec._core.base.errors import InvalidTypeError
+from nuvec._frontend.trees.fields import define
 from nuvec.nn.module import Module
-from nuvec.structure.fields import define
 
 
 @define

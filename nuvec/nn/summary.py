@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from nuvec.arrays.array import Array, Param
+from nuvec._frontend.arrays.array import Array, Param
+from nuvec._frontend.trees.kinds import UNSET, ModuleBase, kind_of
+from nuvec._frontend.trees.nodes import join
 from nuvec.nn.members import members
-from nuvec.structure.kinds import UNSET, ModuleBase, kind_of
-from nuvec.structure.nodes import join
 
 
 class _Row(NamedTuple):

@@ -7,9 +7,9 @@ from contextlib import suppress
 from operator import is_
 from typing import Any
 
-from nuvec.arrays.trainable import store_of
-from nuvec.structure.flat import Flat
-from nuvec.structure.kinds import kind_of
+from nuvec._frontend.arrays.trainable import store_of
+from nuvec._frontend.trees.flat import Flat
+from nuvec._frontend.trees.kinds import kind_of
 
 
 class Survey:

@@ -8,11 +8,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias
 
-from nuvec.arrays.array import Array, ArrayLike
-from nuvec.arrays.failures import errors_of
-from nuvec.base.checks import require_function
-from nuvec.base.errors import InvalidTypeError
-from nuvec.base.room import require_arrays
+from nuvec._core.base.checks import require_function
+from nuvec._core.base.errors import InvalidTypeError
+from nuvec._core.base.room import require_arrays
+from nuvec._frontend.arrays.array import Array, ArrayLike
+from nuvec._frontend.arrays.failures import errors_of
+from nuvec._frontend.transforms import checkpoints
+from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.activations import relu
 from nuvec.nn.attention import MultiHeadAttention
 from nuvec.nn.checks import layer_input, positive_size
@@ -21,8 +23,6 @@ from nuvec.nn.kv_cache import KVCache
 from nuvec.nn.linear import Linear
 from nuvec.nn.module import Module
 from nuvec.nn.normalization import LayerNorm
-from nuvec.structure.fields import define, field
-from nuvec.transforms import checkpoints
 
 Activation: TypeAlias = Callable[[Array], Array]
 Mask: TypeAlias = ArrayLike | str | None

@@ -9,21 +9,21 @@ from fractions import Fraction
 
 import numpy as np
 
-from nuvec import ops
-from nuvec.arrays.arguments import as_shape
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import errors_of, named_op
-from nuvec.arrays.operands import as_float, as_node
-from nuvec.base.dtypes import NumpyArray, real_dtype
-from nuvec.base.errors import InvalidValueError
-from nuvec.graph.node import Node
+from nuvec._core.base.dtypes import NumpyArray, real_dtype
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.graph.node import Node
+from nuvec._core.primitives import elementwise as ew
+from nuvec._core.primitives.indexing import gather
+from nuvec._core.primitives.views import move_axis
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.arguments import as_shape
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import errors_of, named_op
+from nuvec._frontend.arrays.operands import as_float, as_node
+from nuvec._frontend.ops.sliding import require_images
+from nuvec._frontend.transforms.custom import custom_function
+from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.module import Module
-from nuvec.ops.sliding import require_images
-from nuvec.primitives import elementwise as ew
-from nuvec.primitives.indexing import gather
-from nuvec.primitives.views import move_axis
-from nuvec.structure.fields import define, field
-from nuvec.transforms.custom import custom_function
 
 _RADII = {"nearest": 0, "linear": 1, "cubic": 2}
 _MOST_GATHERED = 32

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nuvec import ops
-from nuvec.arrays.array import Array
-from nuvec.arrays.failures import errors_of
-from nuvec.base.errors import InvalidValueError
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array
+from nuvec._frontend.arrays.failures import errors_of
+from nuvec._frontend.ops.squares import nan_if_infinite
+from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.checks import finite_number
-from nuvec.ops.squares import nan_if_infinite
 from nuvec.optim.leaves import Slots
 from nuvec.optim.optimizer import Optimizer, Rate, State, averaged, checked_number, euclidean_norm
-from nuvec.structure.fields import define, field
 
 
 def _root_mean_square(x: Array) -> Array:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nuvec import ops
-from nuvec.arrays.array import Array
-from nuvec.arrays.failures import errors_of
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array
+from nuvec._frontend.arrays.failures import errors_of
+from nuvec._frontend.trees.fields import define, field
 from nuvec.optim.leaves import Slots
 from nuvec.optim.optimizer import (
     Optimizer,
@@ -19,7 +20,6 @@ from nuvec.optim.optimizer import (
     mean_square,
     with_eps,
 )
-from nuvec.structure.fields import define, field
 
 
 @define

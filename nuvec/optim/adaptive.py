@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from nuvec import ops
-from nuvec.arrays.array import Array
-from nuvec.arrays.failures import errors_of
-from nuvec.ops.squares import nan_if_infinite
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array
+from nuvec._frontend.arrays.failures import errors_of
+from nuvec._frontend.ops.squares import nan_if_infinite
+from nuvec._frontend.trees.fields import define, field
 from nuvec.optim.leaves import Slots
 from nuvec.optim.optimizer import Optimizer, Rate, State, checked_number, mean_square, with_eps
-from nuvec.structure.fields import define, field
 
 
 @define

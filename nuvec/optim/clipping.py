@@ -9,14 +9,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from nuvec import ops, tree
-from nuvec.arrays.array import Array, ArrayLike
-from nuvec.base.dtypes import float32, float64, is_inexact, promote
-from nuvec.base.errors import InvalidValueError
-from nuvec.ops.squares import nan_if_infinite, times_both, wide_sum_of_squares
+from nuvec import tree
+from nuvec._core.base.dtypes import float32, float64, is_inexact, promote
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, ArrayLike
+from nuvec._frontend.ops.squares import nan_if_infinite, times_both, wide_sum_of_squares
+from nuvec._frontend.trees.flat import Flat
 from nuvec.optim.leaves import is_trained
 from nuvec.optim.optimizer import as_reals, euclidean_norm, from_reals, scalar_for
-from nuvec.structure.flat import Flat
 
 T = TypeVar("T")
 

@@ -7,17 +7,17 @@ from fnmatch import fnmatchcase
 from functools import reduce
 from typing import Any, TypeAlias
 
-from nuvec import ops
-from nuvec.arrays.array import Array, wrap
-from nuvec.arrays.failures import errors_of
-from nuvec.base.errors import InvalidTypeError, InvalidValueError, TreeError
-from nuvec.graph.node import Node
+from nuvec._core.base.errors import InvalidTypeError, InvalidValueError, TreeError
+from nuvec._core.graph.node import Node
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, wrap
+from nuvec._frontend.arrays.failures import errors_of
+from nuvec._frontend.trees.fields import define, field
 from nuvec.optim.leaves import Slots, Trained
 from nuvec.optim.optimizer import checked_rate
 from nuvec.optim.schedules import scaled
 from nuvec.optim.updater import Updater, checked_optimizer
 from nuvec.optim.wrappers import require_fixed_scale
-from nuvec.structure.fields import define, field
 
 Filter: TypeAlias = str | Callable[[str, Array], bool]
 

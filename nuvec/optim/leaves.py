@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from nuvec.arrays.array import Array, wrap
-from nuvec.arrays.parameters import is_parameter
-from nuvec.arrays.trainable import plain, store_of
-from nuvec.base.dtypes import accumulator, is_inexact
-from nuvec.base.errors import TreeError
+from nuvec._core.base.dtypes import accumulator, is_inexact
+from nuvec._core.base.errors import TreeError
+from nuvec._frontend.arrays.array import Array, wrap
+from nuvec._frontend.arrays.parameters import is_parameter
+from nuvec._frontend.arrays.trainable import plain, store_of
+from nuvec._frontend.trees.flat import Flat, leaves_within
+from nuvec._frontend.trees.matching import match, matching_nodes
+from nuvec._frontend.trees.nodes import Static, shown
 from nuvec.nn.checks import widened
-from nuvec.structure.flat import Flat, leaves_within
-from nuvec.structure.matching import match, matching_nodes
-from nuvec.structure.nodes import Static, shown
 
 Slots: TypeAlias = dict[str, Array]  # an array for each trained leaf, by the leaf's path
 Given: TypeAlias = tuple[str, Array, Array | None]  # a trainable leaf's path, its handle, and its gradient if any

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 
-from nuvec import ops
-from nuvec.arrays.array import Array
-from nuvec.arrays.failures import errors_of
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array
+from nuvec._frontend.arrays.failures import errors_of
+from nuvec._frontend.ops.squares import nan_if_infinite
+from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.checks import positive_size
-from nuvec.ops.squares import nan_if_infinite
 from nuvec.optim.leaves import Slots
 from nuvec.optim.optimizer import Optimizer, Rate, State, averaged, checked_number, euclidean_norm
-from nuvec.structure.fields import define, field
 
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315  # the odd polynomial that each step applies to the singular values
 

@@ -9,21 +9,21 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from nuvec import ops
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import errors_of
-from nuvec.arrays.operands import as_node, broadcast_into
-from nuvec.arrays.scalars import marking
-from nuvec.base.dtypes import DType, float64, int64, is_complex, is_half
-from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.base.dtypes import DType, float64, int64, is_complex, is_half
+from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.primitives import elementwise as ew
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import errors_of
+from nuvec._frontend.arrays.operands import as_node, broadcast_into
+from nuvec._frontend.arrays.scalars import marking
+from nuvec._frontend.ops.squares import running_mean_square
+from nuvec._frontend.trees.fields import define, field
+from nuvec._frontend.trees.kinds import ModuleBase
 from nuvec.nn.checks import widened
-from nuvec.ops.squares import running_mean_square
 from nuvec.optim.leaves import Slots, Trained, add_missing
 from nuvec.optim.precision import add_masters, apply_to_masters
 from nuvec.optim.updater import Updater
-from nuvec.primitives import elementwise as ew
-from nuvec.structure.fields import define, field
-from nuvec.structure.kinds import ModuleBase
 
 Schedule: TypeAlias = Callable[[Array], ArrayLike]
 Rate: TypeAlias = ArrayLike | Schedule

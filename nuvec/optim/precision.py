@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 
-from nuvec import ops
-from nuvec.arrays.array import Array, wrap
-from nuvec.base.context import context
-from nuvec.base.dtypes import is_half
-from nuvec.base.errors import Failure, NanError
+from nuvec._core.base.context import context
+from nuvec._core.base.dtypes import is_half
+from nuvec._core.base.errors import Failure, NanError
+from nuvec._core.primitives import elementwise as ew
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, wrap
 from nuvec.nn.checks import widened
 from nuvec.optim.leaves import Slots, Trained, add_missing
-from nuvec.primitives import elementwise as ew
 
 MAX_SKIPPED = 100  # in a row; a dynamic loss scale has long reached its floor by then
 _NEVER_FINITE = (

@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nuvec import ops
-from nuvec.arrays.arguments import as_ints
-from nuvec.arrays.array import Array, ArrayLike
-from nuvec.arrays.failures import errors_of
-from nuvec.base.checks import as_list
-from nuvec.base.dtypes import float64
-from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.base.checks import as_list
+from nuvec._core.base.dtypes import float64
+from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.arguments import as_ints
+from nuvec._frontend.arrays.array import Array, ArrayLike
+from nuvec._frontend.arrays.failures import errors_of
 from nuvec.nn.checks import positive_size
 from nuvec.optim.optimizer import Schedule, checked_number
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from nuvec import ops
-from nuvec.arrays.array import Array
-from nuvec.arrays.failures import errors_of
-from nuvec.base.errors import InvalidValueError
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array
+from nuvec._frontend.arrays.failures import errors_of
+from nuvec._frontend.trees.fields import define, field
 from nuvec.optim.leaves import Slots
 from nuvec.optim.optimizer import Optimizer, Rate, State, checked_number, flushed
-from nuvec.structure.fields import define, field
 
 
 @define

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from nuvec.arrays.array import Array
-from nuvec.arrays.trainable import plain
-from nuvec.base.context import context
-from nuvec.base.errors import TraceError, TreeError, user_line
+from nuvec._core.base.context import context
+from nuvec._core.base.errors import TraceError, TreeError, user_line
+from nuvec._frontend.arrays.array import Array
+from nuvec._frontend.arrays.trainable import plain
+from nuvec._frontend.transforms.compiling.decorators import compile_mut
+from nuvec._frontend.trees.flat import Flat
+from nuvec._frontend.trees.nodes import Static, walk
 from nuvec.nn.survey import survey_of
 from nuvec.optim import updater
 from nuvec.optim.leaves import trainable
-from nuvec.structure.flat import Flat
-from nuvec.structure.nodes import Static, walk
-from nuvec.transforms.compiling.decorators import compile_mut
 
 _UNCOMPILED_STEPS = 2
 _new = object.__new__

@@ -7,18 +7,19 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 
-from nuvec import ops, tree
-from nuvec.arrays.array import Array, ArrayLike
-from nuvec.arrays.failures import errors_of
-from nuvec.arrays.parameters import mark_as_parameters
-from nuvec.base.dtypes import bool_, is_half
-from nuvec.base.errors import InvalidTypeError, InvalidValueError
+from nuvec import tree
+from nuvec._core.base.dtypes import bool_, is_half
+from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, ArrayLike
+from nuvec._frontend.arrays.failures import errors_of
+from nuvec._frontend.arrays.parameters import mark_as_parameters
+from nuvec._frontend.trees.changes import undone_on_failure
+from nuvec._frontend.trees.fields import SKIP
+from nuvec._frontend.trees.flat import Flat, leaves_within
 from nuvec.nn.checks import widened
 from nuvec.optim.leaves import Given, Slots, Trained, parameters, refuse_swapped, trainable, with_gradients
 from nuvec.optim.precision import has_overflowed, undone_if
-from nuvec.structure.changes import undone_on_failure
-from nuvec.structure.fields import SKIP
-from nuvec.structure.flat import Flat, leaves_within
 
 T = TypeVar("T")
 

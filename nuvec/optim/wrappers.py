@@ -6,19 +6,20 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
-from nuvec import ops, tree
-from nuvec.arrays.array import Array
-from nuvec.arrays.failures import errors_of
-from nuvec.base.dtypes import float32, int64
-from nuvec.base.errors import InvalidValueError
+from nuvec import tree
+from nuvec._core.base.dtypes import float32, int64
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array
+from nuvec._frontend.arrays.failures import errors_of
+from nuvec._frontend.transforms.branches import cond
+from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.checks import positive_size, widened
 from nuvec.optim.clipping import clip_grad_norm
 from nuvec.optim.leaves import Slots, Trained, add_missing
 from nuvec.optim.optimizer import checked_number
 from nuvec.optim.precision import add_masters, apply_to_masters, raising_now
 from nuvec.optim.updater import Updater, checked_optimizer
-from nuvec.structure.fields import define, field
-from nuvec.transforms.branches import cond
 
 _Pending: TypeAlias = tuple[Updater, Slots, Slots]  # an optimizer, parameters and their summed gradients
 

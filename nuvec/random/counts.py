@@ -6,18 +6,18 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from nuvec import ops
-from nuvec.arrays.arguments import ShapeLike, as_dtype
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import op
-from nuvec.arrays.scalars import marking
-from nuvec.base.dtypes import DType, extremes, float64, int64, is_integer
-from nuvec.base.errors import Failure, InvalidTypeError, RangeError, user_line
-from nuvec.primitives.elementwise import check
-from nuvec.primitives.views import stop_gradient
+from nuvec._core.base.dtypes import DType, extremes, float64, int64, is_integer
+from nuvec._core.base.errors import Failure, InvalidTypeError, RangeError, user_line
+from nuvec._core.primitives.elementwise import check
+from nuvec._core.primitives.views import stop_gradient
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.arguments import ShapeLike, as_dtype
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import op
+from nuvec._frontend.arrays.scalars import marking
+from nuvec._frontend.transforms.loops import while_loop
 from nuvec.random.distributions import checked, parameters
 from nuvec.random.rejection import first_accepted, keys_for, open_unit
-from nuvec.transforms.loops import while_loop
 
 _MAX_RATE = 1e12  # beyond it, the acceptance test loses too many digits
 _MAX_SEARCHED_RATE = 10

@@ -7,14 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from nuvec import ops
-from nuvec.arrays.arguments import ShapeLike, as_axis, as_dtype, as_shape
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import op
-from nuvec.arrays.operands import aligned, as_float, as_node, broadcast_into
-from nuvec.arrays.scalars import marking
-from nuvec.base.devices import Device
-from nuvec.base.dtypes import (
+from nuvec._core.base.devices import Device
+from nuvec._core.base.dtypes import (
     DType,
     extremes,
     float64,
@@ -24,14 +18,20 @@ from nuvec.base.dtypes import (
     uint32,
     uint64,
 )
-from nuvec.base.errors import Error, Failure, InvalidTypeError, InvalidValueError, RangeError, user_line
-from nuvec.graph.node import Node
-from nuvec.ops.placement import device_of
-from nuvec.primitives import elementwise as ew
-from nuvec.primitives.views import reshape, slice_axis, stop_gradient
+from nuvec._core.base.errors import Error, Failure, InvalidTypeError, InvalidValueError, RangeError, user_line
+from nuvec._core.graph.node import Node
+from nuvec._core.primitives import elementwise as ew
+from nuvec._core.primitives.views import reshape, slice_axis, stop_gradient
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.arguments import ShapeLike, as_axis, as_dtype, as_shape
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import op
+from nuvec._frontend.arrays.operands import aligned, as_float, as_node, broadcast_into
+from nuvec._frontend.arrays.scalars import marking
+from nuvec._frontend.ops.placement import device_of
+from nuvec._frontend.transforms.keys import MASK
 from nuvec.random.distributions import checked, unit
 from nuvec.random.keys import draw, key_words, random_bits
-from nuvec.transforms.keys import MASK
 
 _CHANCE_BITS = 62  # with the 24 of a float32 draw, no chance could be below 6e-8
 

@@ -8,11 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from nuvec import linalg, ops
-from nuvec.arrays.arguments import ShapeLike, as_dtype, as_shape
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.operands import as_node, broadcast_into, common_shape, promoted
-from nuvec.base.dtypes import (
+from nuvec import linalg
+from nuvec._core.base.dtypes import (
     accumulator,
     float32,
     float64,
@@ -24,12 +21,16 @@ from nuvec.base.dtypes import (
     uint32,
     uint64,
 )
-from nuvec.base.errors import Failure, InvalidTypeError, InvalidValueError, user_line
-from nuvec.graph.node import Node, Type
+from nuvec._core.base.errors import Failure, InvalidTypeError, InvalidValueError, user_line
+from nuvec._core.graph.node import Node, Type
+from nuvec._core.primitives import elementwise as ew
+from nuvec._core.primitives.sources import full
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.arguments import ShapeLike, as_dtype, as_shape
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.operands import as_node, broadcast_into, common_shape, promoted
+from nuvec._frontend.ops.placement import device_of
 from nuvec.linalg.roots import symmetric_root
-from nuvec.ops.placement import device_of
-from nuvec.primitives import elementwise as ew
-from nuvec.primitives.sources import full
 from nuvec.random.keys import draw, key_words, random_bits
 from nuvec.random.normal_tail import TAIL_FROM, tail_quantile
 

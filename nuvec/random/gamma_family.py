@@ -6,20 +6,20 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from nuvec import ops
-from nuvec.arrays.arguments import ShapeLike, as_shape
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import op
-from nuvec.arrays.operands import as_node
-from nuvec.arrays.scalars import marking
-from nuvec.base.dtypes import DType, float64
-from nuvec.base.errors import InvalidValueError
-from nuvec.primitives.views import stop_gradient
+from nuvec._core.base.dtypes import DType, float64
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.primitives.views import stop_gradient
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.arguments import ShapeLike, as_shape
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import op
+from nuvec._frontend.arrays.operands import as_node
+from nuvec._frontend.arrays.scalars import marking
+from nuvec._frontend.transforms.custom import custom_function
+from nuvec._frontend.transforms.loops import while_loop
 from nuvec.random.distributions import checked, normal, parameters
 from nuvec.random.keys import split
 from nuvec.random.rejection import first_accepted, keys_for, open_unit
-from nuvec.transforms.custom import custom_function
-from nuvec.transforms.loops import while_loop
 
 _LARGE_SHAPE = 1e4  # from here on the series for the gradient is long, and an expansion good to about 1e-6
 

@@ -8,22 +8,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
 
-from nuvec.arrays.arguments import as_int, as_shape
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import F, errors_of, op
-from nuvec.arrays.operands import as_node, stacked
-from nuvec.arrays.scalars import marking
-from nuvec.base.context import context
-from nuvec.base.devices import Device
-from nuvec.base.dtypes import DType, is_integer, uint32, uint64
-from nuvec.base.errors import InvalidTypeError, InvalidValueError
-from nuvec.base.layout import Shape
-from nuvec.graph.node import Node
-from nuvec.graph.scope import serials
-from nuvec.primitives import elementwise as ew
-from nuvec.primitives.sources import full, iota
-from nuvec.primitives.views import broadcast, reshape, slice_axis, transfer
-from nuvec.transforms.keys import MASK, KeySource, key_source, position_type
+from nuvec._core.base.context import context
+from nuvec._core.base.devices import Device
+from nuvec._core.base.dtypes import DType, is_integer, uint32, uint64
+from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.base.layout import Shape
+from nuvec._core.graph.node import Node
+from nuvec._core.graph.scope import serials
+from nuvec._core.primitives import elementwise as ew
+from nuvec._core.primitives.sources import full, iota
+from nuvec._core.primitives.views import broadcast, reshape, slice_axis, transfer
+from nuvec._frontend.arrays.arguments import as_int, as_shape
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import F, errors_of, op
+from nuvec._frontend.arrays.operands import as_node, stacked
+from nuvec._frontend.arrays.scalars import marking
+from nuvec._frontend.transforms.keys import MASK, KeySource, key_source, position_type
 
 # The upper counter word keeps the uses of one key apart.
 _DRAW, _SPLIT, _USING, _FOLD_IN = 0, 1, 2, 1 << 31

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from nuvec import ops
-from nuvec.arrays.array import Array
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array
 
 TAIL_FROM = 4.0  # up to here, `erf` resolves a range to 1e-12
 _SERIES_FROM, _SERIES_TERMS, _NEWTON_STEPS = 20.0, 9, 4

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from nuvec import ops
-from nuvec.arrays.array import Array, wrap
-from nuvec.base.dtypes import bool_, int64
+from nuvec._core.base.dtypes import bool_, int64
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, wrap
+from nuvec._frontend.transforms.loops import while_loop
 from nuvec.random.distributions import unit
 from nuvec.random.keys import fold_in, next_key, split
-from nuvec.transforms.loops import while_loop
 
 
 def keys_for(key: Any, like: Array, count: int) -> Array:

@@ -15,14 +15,14 @@ from tools.fuzz_graphs import Scaled, edited, sample_graph
 
 import nuvec as nv
 from nuvec import nn, optim
+from nuvec._core.base import dtypes
+from nuvec._core.control.custom import CUSTOM
+from nuvec._core.graph.primitive import Primitive
+from nuvec._core.primitives.elementwise import fma
 from nuvec.autograd import Graph, no_grad, tracked, trained
 from nuvec.autograd.saved import bodies
 from nuvec.autograd.saved.element_ops import _primitives_of
 from nuvec.autograd.saved.vocabulary import BY_NAME, BY_PRIMITIVE
-from nuvec.base import dtypes
-from nuvec.control.custom import CUSTOM
-from nuvec.graph.primitive import Primitive
-from nuvec.primitives.elementwise import fma
 
 TESTS = Path(__file__).parents[1]
 

@@ -11,9 +11,9 @@ import llvmlite.binding as llvm
 
 import nuvec as nv
 from nuvec import reproduce
-from nuvec.backends.cpu import codegen, loader
-from nuvec.backends.cpu.runtime import binding, native_driver
-from nuvec.backends.cpu.target import target
+from nuvec._backends.cpu import codegen, loader
+from nuvec._backends.cpu.runtime import binding, native_driver
+from nuvec._backends.cpu.target import target
 
 TRIPLE = "aarch64-unknown-linux-gnu"
 

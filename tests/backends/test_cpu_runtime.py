@@ -6,8 +6,8 @@ import pytest
 from helpers import assert_same, noise, run_python
 
 import nuvec as nv
-from nuvec.backends.cpu.runtime.threads import container_quota
-from nuvec.backends.cpu.target import target
+from nuvec._backends.cpu.runtime.threads import container_quota
+from nuvec._backends.cpu.target import target
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and signals")
 

@@ -8,9 +8,9 @@ import pytest
 from helpers import run_python
 
 import nuvec as nv
-from nuvec.backends import disk_cache
-from nuvec.backends.cpu import codegen
-from nuvec.backends.disk_cache import cached_code
+from nuvec._backends import disk_cache
+from nuvec._backends.cpu import codegen
+from nuvec._backends.disk_cache import cached_code
 
 PROGRAM = """
 import sys, nuvec as nv
@@ -60,7 +60,7 @@ def test_a_warm_cache_needs_no_numba_and_a_damaged_one_heals(folder):
 def test_a_changed_recipe_is_compiled_anew_and_needs_no_numba(folder):
     program = """
         import sys, nuvec as nv
-        from nuvec.scalar import coefficients
+        from nuvec._core.scalar import coefficients
         {}
         print(nv.exp(nv.linspace(0.1, 0.3, 99)).sum().item(), "numba" in sys.modules)
     """
@@ -86,7 +86,7 @@ def test_another_version_gets_its_own_code(package, monkeypatch):
 def test_eight_processes_share_one_cold_cache_and_then_a_full_one(folder):
     crowding = """
 import os
-from nuvec.backends.disk_cache import cached_code
+from nuvec._backends.disk_cache import cached_code
 os.environ["NUVEC_CACHE_SIZE"] = "160K"
 for n in range(300):
     code = str(n * 7 % 100).encode() * 500
@@ -139,7 +139,7 @@ def test_a_full_disk_leaves_nothing_behind_and_a_kill_nothing_that_lasts(folder)
     """The system cuts the write short, and then fails it or ends the process."""
     printed = run_python("""
         import os, resource, signal
-        from nuvec.backends.disk_cache import cached_code
+        from nuvec._backends.disk_cache import cached_code
         def write():
             assert cached_code(["source"], lambda: bytes(99_999)) == bytes(99_999)
         def show():

@@ -13,12 +13,12 @@ from helpers import run_python
 
 import nuvec as nv
 from nuvec import reproduce
-from nuvec.backends.cpu.kernels.gemm.blocked import blocked_kernel
-from nuvec.backends.cpu.loader import routine
-from nuvec.backends.cpu.runtime.frame import PARALLEL_NS
-from nuvec.backends.cpu.runtime.table import Table
-from nuvec.backends.cpu.target import target
-from nuvec.scalar import constants
+from nuvec._backends.cpu.kernels.gemm.blocked import blocked_kernel
+from nuvec._backends.cpu.loader import routine
+from nuvec._backends.cpu.runtime.frame import PARALLEL_NS
+from nuvec._backends.cpu.runtime.table import Table
+from nuvec._backends.cpu.target import target
+from nuvec._core.scalar import constants
 
 STEPS = ["--steps", "3"]  # a compiled step traces on its first call, and writes in place from its second
 
@@ -58,7 +58,7 @@ def test_the_target_changes_no_hash(reference, cpu, needs, vector_bytes):
         pytest.skip(f"this CPU lacks {needs}")
     source = f"""
         import runpy, sys
-        from nuvec.backends.cpu.target import target
+        from nuvec._backends.cpu.target import target
         assert target().vector_bytes == {vector_bytes}
         sys.argv[1:] = {STEPS}
         runpy.run_module("nuvec.reproduce", run_name="__main__")

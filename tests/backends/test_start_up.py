@@ -7,13 +7,14 @@ from helpers import noise, run_python
 
 import nuvec as nv
 from nuvec import nn, optim
-from nuvec.backends.cpu import loader
+from nuvec._backends.cpu import loader
 
 
 def test_a_program_imports_only_what_it_uses():
     source = """
         import sys, nuvec as nv
-        heavy = ("nuvec.ops", "nuvec.nn", "nuvec.backends.cpu.program", "nuvec.backends.cuda", "numba", "scipy")
+        heavy = ("nuvec._frontend.ops", "nuvec.nn", "nuvec._backends.cpu.program", "nuvec._backends.cuda")
+        heavy += ("numba", "scipy")
         for use in (lambda: None, lambda: nv.ones(3), lambda: nv.compile, lambda: nv.nn):
             use()
             print(sum(name in sys.modules for name in heavy))

@@ -109,7 +109,7 @@ ENDINGS = {
     "an early end": ("rank or dist.all_sum(1)", "rank 1 has ended, while rank 0 waits for it in all_sum"),
     "a failed step": (
         "nv.compile(lambda i: dist.all_sum(nv.ones(2)[i]))(nv.array(rank * 7))",
-        "rank 1 ends the job: nuvec.base.errors.InvalidIndexError",
+        "rank 1 ends the job: nuvec._core.base.errors.InvalidIndexError",
     ),
 }
 RARER_ENDINGS = {
@@ -118,7 +118,7 @@ RARER_ENDINGS = {
     "finalizing": ("sys.modules['mpi4py.MPI'].Finalize() if rank else dist.send(1, 1)", "rank 1 has ended"),
     "a failed array": (
         "with nv.deferred_errors(): dist.all_sum(nv.ones(2).reshape(2 + rank))",
-        "rank 1 ends the job: nuvec.base.errors.InvalidValueError: reshape",
+        "rank 1 ends the job: nuvec._core.base.errors.InvalidValueError: reshape",
     ),
     "a lost message": ("dist.send(1, 1 - rank)", "ended without a recv"),
 }
@@ -171,7 +171,7 @@ def test_a_job_without_mpi4py_is_an_error():
 
 def test_ranks_share_the_cores_and_the_kernel_cache(tmp_path):
     script = """
-        from nuvec.backends.cpu.runtime.threads import default_thread_count
+        from nuvec._backends.cpu.runtime.threads import default_thread_count
         assert nv.get_num_threads() == (5 if rank else max(1, default_thread_count() // 2))
         assert rank == 0 or dist.recv((), nv.float32, 0).item() == 1
         result = nv.compile(lambda x: nv.sum(nv.exp(x)))(nv.zeros(1))

@@ -16,7 +16,7 @@ from op_table import ROWS
 from fuzz.checks import check, shrunk
 from fuzz.histories import Histories
 from fuzz.recipes import RECIPES, SETTINGS, drawn_recipes, without_source_constants
-from nuvec.backends.cpu.checked import CHECKED
+from nuvec._backends.cpu.checked import CHECKED
 
 
 def run_programs(count, seed, size, seconds):

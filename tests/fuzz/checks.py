@@ -10,9 +10,9 @@ import nuvec as nv
 from fuzz.oracles import WrongValue, derivatives_agree
 from fuzz.recipes import smaller, write
 from fuzz.writer import FLAVOURS, is_double, is_refusal
-from nuvec.arrays import shortcuts
-from nuvec.backends import shortcut
-from nuvec.transforms import pullbacks
+from nuvec._frontend.arrays import shortcuts
+from nuvec._frontend.transforms import pullbacks
+from nuvec._runtime import shortcut
 
 
 @contextmanager

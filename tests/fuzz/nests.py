@@ -5,7 +5,7 @@ from helpers import assert_same
 import nuvec as nv
 from fuzz.oracles import InPython
 from fuzz.writer import Refused
-from nuvec.base.dtypes import is_inexact
+from nuvec._core.base.dtypes import is_inexact
 
 _MAX_REPEATS = 20  # of a body, since the loop in Python is slow
 

@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 
 import nuvec as nv
-from nuvec.base.dtypes import float_info, is_half, is_inexact
+from nuvec._core.base.dtypes import float_info, is_half, is_inexact
 
 _MAX_REFERENCE_SIZE = 40_000  # some references loop in Python
 

@@ -10,7 +10,7 @@ from op_table.row import COMPLEX, HALVES, Row
 import nuvec as nv
 from fuzz.oracles import agrees_with_numpy, wide
 from fuzz.writer import DTYPES, NAMES, Refused
-from nuvec.base.dtypes import is_inexact
+from nuvec._core.base.dtypes import is_inexact
 
 _POINTWISE = [row for row in ROWS if any(row.forms is forms for forms in FORMS.values()) or row.name == "where"]
 _SEE_NAN_BITS = ("copysign", "signbit", "view")  # the sign and payload of a NaN are not promised

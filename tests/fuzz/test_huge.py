@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nuvec as nv
-from nuvec.base.room import host_memory
+from nuvec._core.base.room import host_memory
 
 N = 2**31 + 4099
 LARGEST = 2**63 - 1

@@ -15,7 +15,7 @@ from op_table.indexing import assigned, combined
 from op_table.row import ALL, COMPLEX, HALVES, special_values
 
 import nuvec as nv
-from nuvec.base.dtypes import is_inexact
+from nuvec._core.base.dtypes import is_inexact
 
 DTYPES = (*ALL, *HALVES, *COMPLEX)
 MAX_SIZE = 300_000

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import nuvec as nv
-from nuvec.backends.cpu import program
-from nuvec.backends.cpu.checked import CHECKED
-from nuvec.backends.cpu.loader import routine
-from nuvec.backends.cpu.runtime.frame import Call, KernelBuilder
-from nuvec.compiler.language import Dedicated, Launch, Matmul, touched
+from nuvec._backends.cpu import program
+from nuvec._backends.cpu.checked import CHECKED
+from nuvec._backends.cpu.loader import routine
+from nuvec._backends.cpu.runtime.frame import Call, KernelBuilder
+from nuvec._compiler.language import Dedicated, Launch, Matmul, touched
 
 X = np.arange(16 * 48, dtype=np.float32).reshape(16, 48) % 7
 PLACES = np.arange(40) % 16

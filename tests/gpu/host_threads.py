@@ -9,9 +9,9 @@ from functools import partial
 
 from llvmlite import binding, ir
 
-from nuvec.backends.cuda.lowering import emit_kernel
-from nuvec.backends.cuda.simulator import Simulator
-from nuvec.backends.cuda.stand_ins import Meeting
+from nuvec._backends.cuda.lowering import emit_kernel
+from nuvec._backends.cuda.simulator import Simulator
+from nuvec._backends.cuda.stand_ins import Meeting
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "fmod": "frem"}

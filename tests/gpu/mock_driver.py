@@ -17,9 +17,9 @@ import numpy as np
 from cuda.bindings import driver as real
 
 from gpu.host_threads import HostThreads
-from nuvec.backends.cuda import backend, driver, toolchain
-from nuvec.backends.cuda.interface import Loaded
-from nuvec.base.errors import DeviceError
+from nuvec._backends.cuda import backend, driver, toolchain
+from nuvec._backends.cuda.interface import Loaded
+from nuvec._core.base.errors import DeviceError
 
 STATUS = real.CUresult
 _HAS_DRIVER = ctypes.util.find_library("cuda") or ctypes.util.find_library("nvcuda")

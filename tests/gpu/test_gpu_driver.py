@@ -16,9 +16,9 @@ from helpers import assert_same, run_python
 import nuvec as nv
 from gpu.shapes import arguments
 from gpu.targets import GPU, on_driver, runs_on
-from nuvec.backends.cuda import backend, cublas, driver, schedule, toolchain
-from nuvec.backends.cuda.interface import DenseArray
-from nuvec.graph.node import Type
+from nuvec._backends.cuda import backend, cublas, driver, schedule, toolchain
+from nuvec._backends.cuda.interface import DenseArray
+from nuvec._core.graph.node import Type
 
 on_mock = runs_on("mock")
 
@@ -190,7 +190,7 @@ def test_an_absent_gpu_is_cheap_and_says_what_to_install(setup, advice):
         from importlib import metadata
         from types import SimpleNamespace
         import nuvec as nv
-        from nuvec.backends.cuda import driver
+        from nuvec._backends.cuda import driver
 
         def without(function, word, error):
             def changed(name, *args, **options):

@@ -10,7 +10,7 @@ from helpers import assert_same
 
 import nuvec as nv
 from gpu.targets import GPU, on_driver, runs_on
-from nuvec.base import dtypes
+from nuvec._core.base import dtypes
 
 
 class Exporter:

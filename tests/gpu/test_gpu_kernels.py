@@ -9,7 +9,7 @@ from fuzz.recipes import Recipe, Step, write
 import nuvec as nv
 from gpu.shapes import EDGES, FULL_SIZE, arguments
 from gpu.targets import assert_as_on_cpu, on_driver, on_gpu, runs_on
-from nuvec.backends.cuda.kernels import products, source, tiles
+from nuvec._backends.cuda.kernels import products, source, tiles
 
 
 @pytest.mark.parametrize("name", EDGES)

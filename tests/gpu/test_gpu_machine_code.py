@@ -15,13 +15,13 @@ import nuvec as nv
 from gpu.shapes import EDGES, FULL_SIZE, arguments
 from gpu.table_cases import IS_EXHAUSTIVE, PIECES, cases
 from gpu.targets import GPU, is_hardware, needs_extra
-from nuvec.arrays.array import wrap
-from nuvec.backends.cuda import toolchain
-from nuvec.backends.cuda.kernels import source as kernel_source
-from nuvec.backends.cuda.schedule import Schedule
-from nuvec.compiler.planner import make_plan
-from nuvec.graph.node import Type
-from nuvec.graph.tape import trace
+from nuvec._backends.cuda import toolchain
+from nuvec._backends.cuda.kernels import source as kernel_source
+from nuvec._backends.cuda.schedule import Schedule
+from nuvec._compiler.planner import make_plan
+from nuvec._core.graph.node import Type
+from nuvec._core.graph.tape import trace
+from nuvec._frontend.arrays.array import wrap
 
 pytestmark = [needs_extra, pytest.mark.skipif(not is_hardware(), reason="the simulator cannot compile")]
 
@@ -136,8 +136,8 @@ def test_cubins_are_cached_and_need_no_row_stack(tmp_path):
     program = f"""
         import sys
         import numpy as np
-        from nuvec.backends.cuda import toolchain
-        from nuvec.backends.cuda.kernels.source import Source
+        from nuvec._backends.cuda import toolchain
+        from nuvec._backends.cuda.kernels.source import Source
 
         vars(np).pop("row_stack", None)
         assert toolchain.cubin({source!r}, (9, 0)).startswith(b"\\x7fELF") and not hasattr(np, "row_stack")

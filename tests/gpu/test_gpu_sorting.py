@@ -8,7 +8,7 @@ import pytest
 import nuvec as nv
 from gpu.targets import assert_as_on_cpu, is_hardware, needs_extra, on_gpu, runs_on
 from gpu.test_gpu_machine_code import check_all, sources
-from nuvec.backends.cuda.kernels import sorting, source
+from nuvec._backends.cuda.kernels import sorting, source
 
 
 def tied(shape, dtype):

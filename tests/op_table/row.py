@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 import nuvec as nv
-from nuvec.base.dtypes import complex_dtype, float_info, is_complex, is_float, is_half, is_inexact, real_dtype
+from nuvec._core.base.dtypes import complex_dtype, float_info, is_complex, is_float, is_half, is_inexact, real_dtype
 
 BOOL = (nv.bool_,)
 INTEGERS = (nv.int8, nv.int16, nv.int32, nv.int64, nv.uint8, nv.uint16, nv.uint32, nv.uint64)

@@ -7,17 +7,18 @@ import nuvec
 
 PACKAGE = Path(nuvec.__file__).parent
 LAYERS = [
-    *[[name] for name in ("base", "scalar", "graph", "primitives", "walks", "control", "compiler", "backends")],
-    ["arrays", "ops"],
-    ["structure"],
-    ["transforms"],
+    *[[f"_core.{name}"] for name in ("base", "scalar", "graph", "primitives", "walks", "control")],
+    *[[name] for name in ("_compiler", "_kernels", "_backends", "_runtime")],
+    ["_frontend.arrays", "_frontend.ops"],
+    *[[f"_frontend.{name}"] for name in ("trees", "transforms")],
+    [f"_frontend.{name}" for name in ("files", "ode", "profiling", "settings")],
 ]
-HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}
 PUBLIC = len(LAYERS)  # every other module, and `nuvec` itself
 
 
 def height(module):
-    return HEIGHTS.get([*module.split("."), ""][1], PUBLIC)
+    inside = (at for at, names in enumerate(LAYERS) for name in names if f"{module}.".startswith(f"nuvec.{name}."))
+    return next(inside, PUBLIC)
 
 
 def imported(source, package):
@@ -42,5 +43,6 @@ def test_no_module_imports_from_a_layer_above_it():
 
 
 def test_every_spelling_of_an_upward_import_is_seen():
-    source = "import nuvec\nfrom nuvec import base, ops\nfrom . import tape\ndef f():\n    from ..walks import forward"
-    assert upward("nuvec.graph.node", source) == ["nuvec", "nuvec.ops", "nuvec.walks.forward"]
+    source = "import nuvec\nfrom nuvec._core import base, control\nfrom . import tape\n"
+    source += "def f():\n    from ..walks import forward"
+    assert upward("nuvec._core.graph.node", source) == ["nuvec", "nuvec._core.control", "nuvec._core.walks.forward"]

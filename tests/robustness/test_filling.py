@@ -8,8 +8,8 @@ import pytest
 from helpers import noise
 
 import nuvec as nv
+from nuvec._backends.cpu.runtime import memory
 from nuvec.autograd import trained
-from nuvec.backends.cpu.runtime import memory
 
 ROWS, WIDTH = 64, 4096
 ROW = np.arange(WIDTH, dtype=np.float32)

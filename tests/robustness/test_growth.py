@@ -11,13 +11,13 @@ import pytest
 
 import nuvec as nv
 from nuvec import nn
-from nuvec.arrays import shortcuts
-from nuvec.backends import evaluate, unread
-from nuvec.backends.cpu import codegen, loader, single_ops
-from nuvec.backends.cpu.runtime import memory
-from nuvec.graph.node import Node
-from nuvec.structure import kinds
-from nuvec.transforms.compiling.tracing import Trace
+from nuvec._backends.cpu import codegen, loader, single_ops
+from nuvec._backends.cpu.runtime import memory
+from nuvec._core.graph.node import Node
+from nuvec._frontend.arrays import shortcuts
+from nuvec._frontend.transforms.compiling.tracing import Trace
+from nuvec._frontend.trees import kinds
+from nuvec._runtime import evaluate, unread
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*retraces again and again")
 

@@ -17,8 +17,8 @@ from interrupting import Points, interrupted
 
 import nuvec as nv
 from nuvec import nn, optim
-from nuvec.backends.cpu import loader
-from nuvec.base.context import context, unusual_threads
+from nuvec._backends.cpu import loader
+from nuvec._core.base.context import context, unusual_threads
 
 X = noise(2, 2)
 # The code that changes something which outlasts a call. The long tests strike in all files.

@@ -51,8 +51,8 @@ def test_four_threads_in_one_large_function_and_forks_after_a_parallel_kernel():
     source = """
         import os, threading, numpy as np, nuvec as nv
         from concurrent.futures import ThreadPoolExecutor
-        from nuvec.backends.cpu.runtime import native_pool
-        from nuvec.backends.cpu.runtime import threads
+        from nuvec._backends.cpu.runtime import native_pool
+        from nuvec._backends.cpu.runtime import threads
 
         rng = np.random.default_rng(0)
         x, w = (nv.array(rng.standard_normal(shape, np.float32)) for shape in ((300, 700), (700, 203)))

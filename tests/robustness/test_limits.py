@@ -9,8 +9,8 @@ from helpers import assert_same, run_python
 
 import nuvec as nv
 from nuvec import nn, optim
-from nuvec.base.limits import MAX_AXES, MAX_NESTED_TRANSFORMS, MAX_TREE_DEPTH
-from nuvec.graph.scope import UserScope
+from nuvec._core.base.limits import MAX_AXES, MAX_NESTED_TRANSFORMS, MAX_TREE_DEPTH
+from nuvec._core.graph.scope import UserScope
 
 
 @nv.define

@@ -79,7 +79,7 @@ def test_a_fork_while_another_thread_imports_compiles_or_runs_kernels():
 
         other = threading.Thread(target=keep_busy, daemon=True)
         other.start()
-        while "nuvec.graph.node" not in sys.modules:
+        while "nuvec._core.graph.node" not in sys.modules:
             time.sleep(0.001)
         for turn in range(12):
             if not (child := os.fork()):

@@ -11,7 +11,7 @@ from helpers import run_python
 
 import nuvec as nv
 from nuvec import random
-from nuvec.base.context import unusual_threads
+from nuvec._core.base.context import unusual_threads
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork") or sys.platform == "darwin", reason="needs a safe fork")
 

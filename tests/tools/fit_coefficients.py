@@ -1,4 +1,4 @@
-"""Regenerates nuvec/scalar/coefficients.py. Needs mpmath: `python tests/tools/fit_coefficients.py`."""
+"""Regenerates nuvec/_core/scalar/coefficients.py. Needs mpmath: `python tests/tools/fit_coefficients.py`."""
 
 import textwrap
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import mpmath as mp
 import numpy as np
 
 mp.mp.dps = 90
-TARGET = Path(__file__).parents[2] / "nuvec" / "scalar" / "coefficients.py"
+TARGET = Path(__file__).parents[2] / "nuvec" / "_core" / "scalar" / "coefficients.py"
 PRECISION = {"float32": 24, "float64": 53}
 NODES = 200
 DIGAMMA_ROOT = mp.findroot(mp.digamma, 1.46)
@@ -280,7 +280,7 @@ def main():
         "",
         "from typing import TypeAlias",
         "",
-        "from nuvec.base.dtypes import DType, float32, float64",
+        "from nuvec._core.base.dtypes import DType, float32, float64",
         "",
         "Table: TypeAlias = dict[DType, tuple[float, ...]]",
         "",

@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from nuvec.arrays.operands import broadcast_into
+from nuvec._core.base.context import context
+from nuvec._core.base.dtypes import bool_, int64
+from nuvec._core.base.layout import Layout, Shape
+from nuvec._core.graph.node import Node, Type, connect
+from nuvec._core.graph.primitive import Nodes
+from nuvec._core.graph.tape import Equation
+from nuvec._core.primitives import convolution, cumulative, indexing, pooling, searching, sorting, sources, views
+from nuvec._core.primitives.matmul import MATMUL, matmul
+from nuvec._core.primitives.reductions import REDUCE, reduce
+from nuvec._core.primitives.windows import Slide, Slides
+from nuvec._frontend.arrays.operands import broadcast_into
 from nuvec.autograd.saved.fields import MAX_AXES, MAX_ELEMENTS, Fields, require, require_size
 from nuvec.autograd.saved.vocabulary import MANY, entry, guarded, require_alike, require_kind, require_type
-from nuvec.base.context import context
-from nuvec.base.dtypes import bool_, int64
-from nuvec.base.layout import Layout, Shape
-from nuvec.graph.node import Node, Type, connect
-from nuvec.graph.primitive import Nodes
-from nuvec.graph.tape import Equation
-from nuvec.primitives import convolution, cumulative, indexing, pooling, searching, sorting, sources, views
-from nuvec.primitives.matmul import MATMUL, matmul
-from nuvec.primitives.reductions import REDUCE, reduce
-from nuvec.primitives.windows import Slide, Slides
 
 _KINDS = ("sum", "prod", "max", "min")
 _ROLES = ("image", "weights", "features")

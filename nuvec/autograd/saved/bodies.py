@@ -8,7 +8,23 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from nuvec.arrays.array import wrap
+from nuvec._core.base.dtypes import bool_, int64
+from nuvec._core.base.errors import Error, FileError, InvalidValueError
+from nuvec._core.control.branch import BRANCH, bind_branch
+from nuvec._core.control.checkpoint import BARRIER, CHECKPOINT, bind_checkpoint
+from nuvec._core.control.custom import CUSTOM
+from nuvec._core.control.foreign import CALLBACK, EXCHANGE, USER_KERNEL
+from nuvec._core.control.lists import split
+from nuvec._core.control.loop import LOOP, Loop, build_loop, loop_of, trip_count
+from nuvec._core.control.once import KNOWN, ONCE
+from nuvec._core.graph.node import Node, Type, apply_multi, outputs
+from nuvec._core.graph.primitive import Nodes
+from nuvec._core.graph.tape import Equation, Tape, trace
+from nuvec._core.graph.variables import ALIAS
+from nuvec._core.primitives.views import ENTER, TRANSFER
+from nuvec._frontend.arrays.array import wrap
+from nuvec._frontend.files.contents import is_plain, tupled
+from nuvec._frontend.ode.interval import ADJOINT, INTERVAL
 from nuvec.autograd import user_ops
 from nuvec.autograd.saved import array_ops, element_ops, library_ops  # noqa: F401  # they add their entries
 from nuvec.autograd.saved.fields import Fields, require, require_size
@@ -23,22 +39,6 @@ from nuvec.autograd.saved.vocabulary import (
     require_alike,
     require_type,
 )
-from nuvec.base.dtypes import bool_, int64
-from nuvec.base.errors import Error, FileError, InvalidValueError
-from nuvec.control.branch import BRANCH, bind_branch
-from nuvec.control.checkpoint import BARRIER, CHECKPOINT, bind_checkpoint
-from nuvec.control.custom import CUSTOM
-from nuvec.control.foreign import CALLBACK, EXCHANGE, USER_KERNEL
-from nuvec.control.lists import split
-from nuvec.control.loop import LOOP, Loop, build_loop, loop_of, trip_count
-from nuvec.control.once import KNOWN, ONCE
-from nuvec.files.contents import is_plain, tupled
-from nuvec.graph.node import Node, Type, apply_multi, outputs
-from nuvec.graph.primitive import Nodes
-from nuvec.graph.tape import Equation, Tape, trace
-from nuvec.graph.variables import ALIAS
-from nuvec.ode.interval import ADJOINT, INTERVAL
-from nuvec.primitives.views import ENTER, TRANSFER
 from nuvec.random import gamma_family
 
 MAX_DEPTH = 16

@@ -11,21 +11,21 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from nuvec.arrays.operands import from_numpy
+from nuvec._backends.cpu.runtime.memory import allocate
+from nuvec._core.base.context import context
+from nuvec._core.base.devices import CPU, Device
+from nuvec._core.base.dtypes import bool_, is_float, is_inexact, uint8
+from nuvec._core.base.errors import FileError
+from nuvec._core.graph.node import Node, Type
+from nuvec._core.graph.tape import trace
+from nuvec._core.graph.variables import Draws
+from nuvec._frontend.arrays.operands import from_numpy
+from nuvec._frontend.files.staging import replacing
+from nuvec._frontend.transforms.keys import MASK, position_type
+from nuvec._runtime.evaluate import to_host
 from nuvec.autograd.blueprint import Blueprint, Port
 from nuvec.autograd.saved.bodies import built, described
 from nuvec.autograd.saved.fields import Fields, require
-from nuvec.backends.cpu.runtime.memory import allocate
-from nuvec.backends.evaluate import to_host
-from nuvec.base.context import context
-from nuvec.base.devices import CPU, Device
-from nuvec.base.dtypes import bool_, is_float, is_inexact, uint8
-from nuvec.base.errors import FileError
-from nuvec.files.staging import replacing
-from nuvec.graph.node import Node, Type
-from nuvec.graph.tape import trace
-from nuvec.graph.variables import Draws
-from nuvec.transforms.keys import MASK, position_type
 
 SIGNATURE, VERSION = b"\x89nvgraph", 1
 MAX_HEADER_BYTES = 1 << 26

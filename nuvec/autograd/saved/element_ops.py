@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from nuvec._core.base import dtypes
+from nuvec._core.base.devices import CPU
+from nuvec._core.base.errors import Failure, InvalidIndexError, InvalidValueError
+from nuvec._core.control.modes import MODE, TIE, by_mode, tied
+from nuvec._core.graph.node import PLACEHOLDER, Node, Type, connect
+from nuvec._core.graph.primitive import Primitive
+from nuvec._core.graph.tape import Equation
+from nuvec._core.primitives import elementwise as ew
+from nuvec._core.primitives import transcendental
 from nuvec.autograd.saved.fields import Fields, require
 from nuvec.autograd.saved.vocabulary import entry, require_alike, require_kind, require_type
-from nuvec.base import dtypes
-from nuvec.base.devices import CPU
-from nuvec.base.errors import Failure, InvalidIndexError, InvalidValueError
-from nuvec.control.modes import MODE, TIE, by_mode, tied
-from nuvec.graph.node import PLACEHOLDER, Node, Type, connect
-from nuvec.graph.primitive import Primitive
-from nuvec.graph.tape import Equation
-from nuvec.primitives import elementwise as ew
-from nuvec.primitives import transcendental
 
 _MAX_ORDER = 32
 _ERRORS = {"value": InvalidValueError, "index": InvalidIndexError}

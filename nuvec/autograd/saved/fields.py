@@ -7,10 +7,10 @@ from collections.abc import Collection
 from math import prod
 from typing import Any
 
-from nuvec.base import dtypes
-from nuvec.base.dtypes import DType
-from nuvec.base.errors import FileError
-from nuvec.base.layout import Shape
+from nuvec._core.base import dtypes
+from nuvec._core.base.dtypes import DType
+from nuvec._core.base.errors import FileError
+from nuvec._core.base.layout import Shape
 
 MAX_ELEMENTS, MAX_AXES, MAX_TEXT = 1 << 32, 32, 1000
 DTYPES = {dtype.name: dtype for dtype in dtypes.ALL}

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from nuvec.arrays.array import wrap
+from nuvec._core.base.dtypes import DType, complex_dtype, int32, int64, real_dtype
+from nuvec._core.base.layout import Shape
+from nuvec._core.graph.node import Node
+from nuvec._core.graph.primitive import Nodes, Primitive
+from nuvec._core.primitives.cross_entropy import CROSS_ENTROPY, cross_entropy
+from nuvec._frontend.arrays.array import wrap
 from nuvec.autograd.saved.fields import Fields, require
 from nuvec.autograd.saved.vocabulary import entry, require_alike, require_kind, require_type
-from nuvec.base.dtypes import DType, complex_dtype, int32, int64, real_dtype
-from nuvec.base.layout import Shape
 from nuvec.fft.primitive import FFT, OPPOSITE_NORM, transform
-from nuvec.graph.node import Node
-from nuvec.graph.primitive import Nodes, Primitive
-from nuvec.linalg import factors, least_squares, roots, spectra, systems
+from nuvec.linalg import factors, least_squares, roots, spectral, systems
 from nuvec.linalg.length import LENGTH, length
 from nuvec.linalg.records import bind
-from nuvec.primitives.cross_entropy import CROSS_ENTROPY, cross_entropy
 
 Cores: TypeAlias = Sequence[tuple[Shape, DType]]  # the results for one matrix
 
@@ -57,12 +57,12 @@ _of_one_matrix("inv", systems.INV, lambda m, n, t: [((m, n), t)])
 _of_one_matrix("det", systems.DET, lambda m, n, t: [((), t)])
 _of_one_matrix("slogdet", systems.SLOGDET, lambda m, n, t: [((), t), ((), real_dtype(t))])
 _of_one_matrix("cofactors", systems.COFACTORS, lambda m, n, t: [((m, n), t)])
-_of_one_matrix("eigh", spectra.EIGH, lambda m, n, t, v: [((n,), real_dtype(t)), ((n, n), t)][: 1 + v], "vectors")
+_of_one_matrix("eigh", spectral.EIGH, lambda m, n, t, v: [((n,), real_dtype(t)), ((n, n), t)][: 1 + v], "vectors")
 _of_one_matrix(
-    "eig", spectra.EIG, lambda m, n, t, v: [((n,) * r, complex_dtype(t)) for r in (1, 2)][: 1 + v], "vectors"
+    "eig", spectral.EIG, lambda m, n, t, v: [((n,) * r, complex_dtype(t)) for r in (1, 2)][: 1 + v], "vectors"
 )
-_of_one_matrix("svd", spectra.SVD, _svd_cores, "full", square=False)
-_of_one_matrix("svdvals", spectra.SVDVALS, lambda m, n, t: [((min(m, n),), real_dtype(t))], square=False)
+_of_one_matrix("svd", spectral.SVD, _svd_cores, "full", square=False)
+_of_one_matrix("svdvals", spectral.SVDVALS, lambda m, n, t: [((min(m, n),), real_dtype(t))], square=False)
 
 
 @entry("qr", factors.QR, 1, "_ mode")

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from nuvec.arrays.array import wrap
+from nuvec._core.base.dtypes import int64, is_inexact, real_dtype
+from nuvec._core.base.errors import user_line
+from nuvec._core.control.lists import pick, split
+from nuvec._core.graph.node import Node
+from nuvec._core.graph.primitive import Nodes
+from nuvec._core.graph.tape import Equation, trace
+from nuvec._frontend.arrays.array import wrap
+from nuvec._frontend.ode.interval import ADJOINT, problem_of, pull_back_interval, solve_interval
+from nuvec._frontend.ode.problem import Inputs, Problem
+from nuvec._frontend.ode.stepper import TABLE
+from nuvec._frontend.ode.system import Leaves, System, nodes_of
 from nuvec.autograd.saved.fields import Fields, require
 from nuvec.autograd.saved.vocabulary import guarded, require_kind, require_type
-from nuvec.base.dtypes import int64, is_inexact, real_dtype
-from nuvec.base.errors import user_line
-from nuvec.control.lists import pick, split
-from nuvec.graph.node import Node
-from nuvec.graph.primitive import Nodes
-from nuvec.graph.tape import Equation, trace
-from nuvec.ode.interval import ADJOINT, problem_of, pull_back_interval, solve_interval
-from nuvec.ode.problem import Inputs, Problem
-from nuvec.ode.stepper import TABLE
-from nuvec.ode.system import Leaves, System, nodes_of
 
 _MAX_ORDER = 8
 

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from nuvec._core.base.dtypes import DType, NumpyArray, kind_of
+from nuvec._core.base.errors import Failure, InvalidIndexError
+from nuvec._core.graph.node import Node, Type, apply
+from nuvec._core.graph.primitive import Nodes, Primitive
+from nuvec._core.graph.tape import Equation
+from nuvec._frontend.ops.selection import within
 from nuvec.autograd.saved.fields import require
-from nuvec.base.dtypes import DType, NumpyArray, kind_of
-from nuvec.base.errors import Failure, InvalidIndexError
-from nuvec.graph.node import Node, Type, apply
-from nuvec.graph.primitive import Nodes, Primitive
-from nuvec.graph.tape import Equation
-from nuvec.ops.selection import within
 
 Builder: TypeAlias = Callable[..., Node | Nodes]  # (fields, *inputs)
 Describer: TypeAlias = Callable[[Equation], dict[str, Any]]  # gives the fields

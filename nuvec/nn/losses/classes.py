@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from nuvec import ops
-from nuvec.arrays.arguments import as_axis, as_int
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import op
-from nuvec.arrays.operands import as_float, as_node
-from nuvec.base.dtypes import float_info, int64, is_float, is_integer
-from nuvec.base.errors import Failure, InvalidIndexError, InvalidTypeError, InvalidValueError, user_line
+from nuvec._core.base.dtypes import float_info, int64, is_float, is_integer
+from nuvec._core.base.errors import Failure, InvalidIndexError, InvalidTypeError, InvalidValueError, user_line
+from nuvec._core.primitives import cross_entropy as fused
+from nuvec._core.primitives import elementwise as ew
+from nuvec._core.primitives.views import stop_gradient
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.arguments import as_axis, as_int
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import op
+from nuvec._frontend.arrays.operands import as_float, as_node
+from nuvec._frontend.ops.pointwise import real_only
 from nuvec.nn.checks import fraction, widened
 from nuvec.nn.losses.terms import paired, reduced, weighted
-from nuvec.ops.pointwise import real_only
-from nuvec.primitives import cross_entropy as fused
-from nuvec.primitives import elementwise as ew
-from nuvec.primitives.views import stop_gradient
 
 _LOG_OF_ZERO = -100.0  # as in PyTorch, which keeps the loss of a certain, wrong probability finite
 

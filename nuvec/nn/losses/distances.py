@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from nuvec import linalg, ops
-from nuvec.arrays.arguments import as_axes
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.failures import op
-from nuvec.arrays.operands import as_node, broadcast_into
-from nuvec.base.dtypes import is_complex
-from nuvec.base.errors import InvalidValueError
+from nuvec import linalg
+from nuvec._core.base.dtypes import is_complex
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.scalar.constants import LOG_2, LOG_2PI
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.arguments import as_axes
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import op
+from nuvec._frontend.arrays.operands import as_node, broadcast_into
+from nuvec._frontend.ops.scaling import leading_power
 from nuvec.nn.activations import relu
 from nuvec.nn.checks import finite_number
 from nuvec.nn.losses.terms import difference, paired, reduced
-from nuvec.ops.scaling import leading_power
-from nuvec.scalar.constants import LOG_2, LOG_2PI
 
 _STRAIGHT_FROM = 20  # where log(cosh(x)) is abs(x) - log(2) to the last bit
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from nuvec import ops
-from nuvec.arrays.array import Array, ArrayLike, wrap
-from nuvec.arrays.operands import as_float, as_node, broadcast_into
-from nuvec.base.dtypes import is_float, promote
-from nuvec.base.errors import InvalidValueError
+from nuvec._core.base.dtypes import is_float, promote
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.operands import as_float, as_node, broadcast_into
+from nuvec._frontend.ops.mixed import rounds_integers, wide_floats
 from nuvec.nn.checks import widened
-from nuvec.ops.mixed import rounds_integers, wide_floats
 
 
 def reduced(losses: Array, reduction: str) -> Array:

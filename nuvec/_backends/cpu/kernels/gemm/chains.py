@@ -1,0 +1,235 @@
+"""Products with at most a few columns. Each lane of a vector runs the fma chain of one row, or of one k-block."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+from nuvec._backends.cpu.ir import BYTES, Module, Value, Variable
+from nuvec._backends.cpu.kernels.gemm.arguments import Batch, batch_words, divide
+from nuvec._backends.cpu.kernels.gemm.product import STREAMED_BYTES, Axis, Product
+from nuvec._backends.cpu.kernels.loads import clamped_offsets, has_masked_loads, load_strided, transpose
+from nuvec._backends.cpu.loader import routine
+from nuvec._backends.cpu.runtime.frame import Call, KernelBuilder
+from nuvec._core.base.layout import ceil_div
+from nuvec._core.scalar.orders import MATMUL_BLOCK
+
+MAX_COLUMNS = 4
+_PREFETCH_BYTES = 256
+_PREFETCHED_BYTES = 1 << 17
+_ARGUMENTS = 11  # before the batch
+
+# An operand is contiguous along k, or across the lanes, or neither; or all lanes share it.
+Access: TypeAlias = Literal["along", "across", "strided", "shared"]
+
+
+class _Spec(NamedTuple):
+    element: str
+    lanes: int
+    a: Access
+    b: Access
+    columns: int
+    prefetch: Literal["near", "stream", "group"] | None  # along a row, further along a run of rows, or the next lanes
+    transposes_result: bool = False
+
+    @property
+    def streams(self) -> bool:
+        """Whether each lane takes a run of consecutive rows, instead of each group."""
+        return self.prefetch == "stream"
+
+
+def rows_call(p: Product) -> Call:
+    """A lane for each row of A."""
+    if is_streamed(p):
+        return streamed_call(p)
+    axis = Axis(p.m, p.a_row, 0)
+    spec = _specify(p, axis)
+    if spec.a == "along" and p.k < MATMUL_BLOCK and p.products * p.m * p.k * p.itemsize >= _PREFETCHED_BYTES:
+        spec = spec._replace(prefetch="group")
+    return _lanes_call(p, spec, axis, p.batch)
+
+
+def is_streamed(p: Product) -> bool:
+    """Whether the time goes into reading a large A, with contiguous rows, from memory."""
+    is_large = p.m * p.k * p.itemsize >= STREAMED_BYTES and min(p.m, p.k) >= MATMUL_BLOCK
+    return is_large and p.a_step == p.itemsize != p.a_row and 2 * p.n <= p.lanes
+
+
+def streamed_call(p: Product, *, transposes_result: bool = False) -> Call:
+    """A lane for each run of rows, since the hardware fetches ahead best along a few long streams."""
+    axis = Axis(p.m, p.a_row, 0)
+    spec = _specify(p, axis)._replace(prefetch="stream", transposes_result=transposes_result)
+    return _lanes_call(p, spec._replace(lanes=p.lanes) if p.a_row % 4096 else spec, axis, p.batch)
+
+
+def dots_call(p: Product) -> Call:
+    """A lane for each product in a batch of dot products."""
+    return _lanes_call(p, _specify(p, p.batch[-1]), p.batch[-1], p.batch[:-1])
+
+
+def long_dots_call(p: Product) -> Call:
+    """For one column: a task for each element of the result, and a lane for each of its k-blocks."""
+    blocks = Axis(max(1, p.k // MATMUL_BLOCK), p.a_step * MATMUL_BLOCK, p.b_step * MATMUL_BLOCK)
+    spec = _specify(p, blocks)
+    args = _arguments(p, blocks, 1, (*p.batch, Axis(p.m, p.a_row, 0)))
+    return Call(routine(_blocks_kernel, spec), args, p.products * p.m, p.products * p.m * (20 + p.k / 2))
+
+
+def _lanes_call(p: Product, spec: _Spec, axis: Axis, batch: Sequence[Axis]) -> Call:
+    groups = ceil_div(axis.extent, spec.lanes) | spec.streams  # an odd distance spreads streams over the sets of L1
+    tasks = p.products * p.m // axis.extent * groups
+    return Call(routine(_lanes_kernel, spec), _arguments(p, axis, groups, batch), tasks, tasks * (20 + 2.5 * p.k))
+
+
+def _specify(p: Product, axis: Axis) -> _Spec:
+    # Rows that lie a multiple of 1 KiB apart crowd into a few sets of L1, so fewer are read at once.
+    crowded = p.a_step == p.itemsize and axis.a % 1024 == 0 and p.k >= MATMUL_BLOCK
+    lanes = min(p.lanes, 8) if crowded else p.lanes
+    while lanes >= 2 * axis.extent and lanes * p.itemsize > 16:
+        lanes //= 2
+
+    def access(lane_stride: int, step: int) -> Access:
+        if lane_stride == p.itemsize and (has_masked_loads() or axis.extent % lanes == 0):
+            return "across"
+        return "along" if step == p.itemsize and p.k >= lanes else "strided"
+
+    b: Access = "shared" if axis.b == 0 else access(axis.b, p.b_step)
+    return _Spec(p.element, lanes, access(axis.a, p.a_step), b, p.n, "near" if crowded else None)
+
+
+def _arguments(p: Product, axis: Axis, groups: int, batch: Sequence[Axis]) -> list[int]:
+    return [p.a, p.b, p.out, *axis, groups, p.k, p.a_step, p.b_step, p.b_column, *batch_words(batch)]
+
+
+class _Operand:
+    """One side of a group of `count` chains."""
+
+    def __init__(self, spec: _Spec, access: Access, lane_stride: Value, step: Value, count: Value) -> None:
+        self.element, self.lanes, self.access = spec.element, spec.lanes, access
+        self.prefetches = spec.prefetch is not None
+        self.ahead = lane_stride * spec.lanes if spec.prefetch == "group" else _PREFETCH_BYTES * (1 + spec.streams)
+        self.step = step.like(BYTES[spec.element]) if access == "along" else step
+        if access == "across":
+            self.mask = count.fn.first_lanes(count, spec.lanes) if has_masked_loads() else None
+        elif access != "shared":
+            self.offsets = clamped_offsets(count, lane_stride, spec.lanes)
+
+    def read(self, start: Value, k: Value, steps: int) -> list[Value]:
+        """A vector for each of the next steps, which are one or as many as the lanes."""
+        pointer = start + k * self.step
+        if self.access == "along" and steps > 1:
+            for offset in self.offsets if self.prefetches else ():
+                (pointer + offset + self.ahead).prefetch()
+            return transpose([(pointer + offset).load(self.element, self.lanes) for offset in self.offsets])
+        vectors = []
+        for _ in range(steps):
+            vectors.append(self._read_step(pointer))
+            pointer += self.step
+        return vectors
+
+    def _read_step(self, pointer: Value) -> Value:
+        if self.access == "shared":
+            return pointer.load(self.element)
+        if self.access == "across":
+            return pointer.load(self.element, self.lanes, self.mask)
+        return load_strided(pointer, self.offsets, self.element)
+
+
+class _Chains:
+    def __init__(self, spec: _Spec) -> None:
+        self.spec, self.kernel = spec, KernelBuilder()
+        self.a, self.b, self.out = (self.kernel.next_pointer() for _ in range(3))
+        self.extent, self.a_lane, self.b_lane, self.groups = (self.kernel.next_integer() for _ in range(4))
+        self.k, self.a_step, self.b_step, self.b_column = (self.kernel.next_integer() for _ in range(4))
+        self.batch = Batch(self.kernel, _ARGUMENTS)
+        self.spacing = self.groups if spec.streams else self.groups.like(1)  # in rows, between a group's lanes
+
+    def sums(self, a: Value, b: Value, count: Value, start: Value, stop: Value) -> list[Value]:
+        """For each column, the chains from `start` to `stop` of the `count` lanes that begin at `a` and `b`."""
+        spec, fn = self.spec, self.kernel.fn
+        left = _Operand(spec, spec.a, self.a_lane * self.spacing, self.a_step, count)
+        right = _Operand(spec, spec.b, self.b_lane, self.b_step, count)
+        columns = [b + self.b_column * column for column in range(spec.columns)]
+        totals = [fn.variable(fn.const(0, spec.element, spec.lanes)) for _ in columns]
+        transposes = "along" in (spec.a, spec.b) and "strided" not in (spec.a, spec.b)
+        steps = spec.lanes if transposes else 1
+
+        def extend(k: Value, skipped: Value | None = None) -> None:
+            factors = left.read(a, k, steps)
+            for total, column in zip(totals, columns, strict=True):
+                _extend(total, factors, right.read(column, k, steps), skipped)
+
+        end = start + ((stop - start) & -steps)
+        with fn.loop(start, end, steps) as k:
+            extend(k)
+        if transposes:
+            with fn.when(end < stop):  # the last steps overlap the others
+                extend(stop - steps, end + steps - stop)
+        return [total.get() for total in totals]
+
+
+def _extend(chain: Variable, left: Sequence[Value], right: Sequence[Value], skipped: Value | None) -> None:
+    total = chain.get()
+    for step, (x, y) in enumerate(zip(left, right, strict=True)):
+        longer = x.intrinsic("fma", y, total)
+        total = longer if skipped is None else (skipped <= step).splat(total.lanes).select(longer, total)
+    chain.set(total)
+
+
+def _lanes_kernel(spec: _Spec) -> Module:
+    chains = _Chains(spec)
+    kernel, fn = chains.kernel, chains.kernel.fn
+    with fn.loop(kernel.begin, kernel.end) as task:
+        product, group = divide(task, chains.groups)
+        a, b = chains.batch.locate(product, chains.a, chains.b)
+        first = group if spec.streams else group * spec.lanes
+        a, b, count = a + first * chains.a_lane, b + first * chains.b_lane, chains.extent - first
+        count = (count + chains.spacing - 1) // chains.spacing
+        # Adding the first block to -0.0 changes none of its bits.
+        totals = [fn.variable(fn.const(-0.0, spec.element, spec.lanes)) for _ in range(spec.columns)]
+        with fn.loop(0, chains.k, MATMUL_BLOCK) as k:
+            for total, block in zip(totals, chains.sums(a, b, count, k, chains.k.min(k + MATMUL_BLOCK)), strict=True):
+                total.set(total.get() + block)
+        out = chains.out.at(product * chains.extent * spec.columns, spec.element)
+        columns = [total.get() for total in totals]
+        is_whole = fn.const(0, "i1") if spec.streams else count >= spec.lanes
+        if not spec.streams:
+            with fn.when(is_whole):
+                out.at(first * spec.columns, spec.element).store(_interleave(columns))
+        with fn.when(~is_whole):
+            for number, column in enumerate(columns):
+                spilled = fn.stack(column.type)
+                spilled.store(column)
+                with fn.loop(0, count) as lane:
+                    row = first + lane * chains.spacing
+                    place = row + chains.extent * number if spec.transposes_result else row * spec.columns + number
+                    out.at(place, spec.element).store(spilled.at(lane, spec.element).load(spec.element))
+    return kernel.module
+
+
+def _interleave(columns: Sequence[Value]) -> Value:
+    lanes, both = columns[0].lanes, range(2 * columns[0].lanes)
+    padded = [*columns, *[columns[0]] * (MAX_COLUMNS - len(columns))]
+    picks = [column * lanes + lane for lane in range(lanes) for column in range(len(columns))]
+    return padded[0].shuffle(both, padded[1]).shuffle(picks, padded[2].shuffle(both, padded[3]))
+
+
+def _blocks_kernel(spec: _Spec) -> Module:
+    chains = _Chains(spec)
+    kernel, fn = chains.kernel, chains.kernel.fn
+    spilled = fn.stack(f"[{spec.lanes} x {spec.element}]")
+    with fn.loop(kernel.begin, kernel.end) as task:
+        a, b = chains.batch.locate(task, chains.a, chains.b)
+        total, done = fn.variable(fn.const(-0.0, spec.element)), fn.variable(0)
+        with fn.forever():
+            start = done.get()
+            left = chains.k - start
+            fn.leave_if(left <= 0)
+            # A short last block has a round of its own.
+            count, depth = (left // MATMUL_BLOCK).max(1).min(spec.lanes), left.min(MATMUL_BLOCK)
+            spilled.store(chains.sums(a, b, count, start, start + depth)[0])
+            with fn.loop(0, count) as lane:
+                total.set(total.get() + spilled.at(lane, spec.element).load(spec.element))
+            done.set(start + count * depth)
+        chains.out.at(task, spec.element).store(total.get())
+    return kernel.module

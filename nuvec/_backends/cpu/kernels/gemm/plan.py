@@ -1,0 +1,57 @@
+"""Chooses the kernel for a product."""
+
+from __future__ import annotations
+
+from nuvec._backends.cpu.kernels.gemm import chains, tiny
+from nuvec._backends.cpu.kernels.gemm.blocking import blocked_call
+from nuvec._backends.cpu.kernels.gemm.product import Product, describe
+from nuvec._backends.cpu.kernels.gemm.sweep import is_swept, sweep_call
+from nuvec._backends.cpu.runtime.frame import Call
+from nuvec._core.base.dtypes import DType
+from nuvec._core.base.layout import Layout
+from nuvec._core.scalar.orders import MATMUL_BLOCK
+
+_LARGE_BATCH = 16  # enough products to be worth a kernel for their shape
+
+
+def matmul_calls(dtype: DType, a: tuple[int, Layout], b: tuple[int, Layout], out: int) -> list[Call]:
+    """The calls that write `a @ b` densely at `out`. An operand is the address of its first element and its layout."""
+    p = describe(dtype, a, b, out)
+    if _is_tiny(p):
+        return [tiny.tiny_call(p)]
+    if p.m == p.n == 1:
+        return [_dot_call(p)]
+    if 1 in (p.m, p.n):
+        return [_matrix_vector_call(p if p.n == 1 else p.transposed())]
+    if chains.is_streamed(p.transposed()):  # a linear layer on a small batch
+        return [chains.streamed_call(p.transposed(), transposes_result=True)]
+    if is_swept(p):
+        return [sweep_call(p)]
+    return [chains.rows_call(p) if _is_narrow(p) else blocked_call(p)]
+
+
+def _dot_call(p: Product) -> Call:
+    if p.batch and p.batch[-1].extent > min(p.k // MATMUL_BLOCK, p.lanes - 1):
+        return chains.dots_call(p)
+    return chains.long_dots_call(p)
+
+
+def _matrix_vector_call(p: Product) -> Call:
+    if p.a_row == p.itemsize and p.m > p.lanes:
+        return sweep_call(p.transposed())
+    if p.a_step == p.b_step == p.itemsize and 2 * p.m <= min(p.k // MATMUL_BLOCK, p.lanes):
+        return chains.long_dots_call(p)
+    return chains.rows_call(p)
+
+
+def _is_tiny(p: Product) -> bool:
+    is_long_vector = p.n == 1 and p.m > tiny.MAX_EXTENT and p.a_row != p.itemsize
+    deepest = p.lanes - 1 if p.m == p.n == 1 or is_long_vector else tiny.MAX_DEPTH
+    longest = tiny.MAX_EXTENT * (2 if is_long_vector else 1)
+    return p.products >= _LARGE_BATCH and max(p.m, p.n) <= longest and p.k <= deepest
+
+
+def _is_narrow(p: Product) -> bool:
+    """Whether vectors are better filled with rows of the result than with its columns."""
+    loads_vectors = p.a_row == p.itemsize or (p.a_step == p.itemsize and p.k >= p.lanes)
+    return p.n <= min(chains.MAX_COLUMNS, p.lanes // 2) and p.m >= p.lanes and loads_vectors

@@ -1,0 +1,200 @@
+"""Chooses how each launch is vectorised and shared between threads, and lists its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import prod
+
+from nuvec._backends.cpu.kernels.serial import serial_module
+from nuvec._backends.cpu.kernels.vectors import scatters, tiles
+from nuvec._backends.cpu.kernels.vectors.columns import columns_module, columns_scratch_bytes
+from nuvec._backends.cpu.kernels.vectors.interleaving import find_strands
+from nuvec._backends.cpu.kernels.vectors.passes import Level, row_offset_code, split_passes
+from nuvec._backends.cpu.kernels.vectors.printer import Shaping
+from nuvec._backends.cpu.kernels.vectors.row_blocks import row_blocks_module
+from nuvec._backends.cpu.kernels.vectors.rows import rows_module, rows_scratch_bytes
+from nuvec._backends.cpu.kernels.vectors.unrolling import unrolled
+from nuvec._backends.cpu.loader import routine
+from nuvec._backends.cpu.runtime.frame import Call
+from nuvec._backends.cpu.runtime.threads import get_num_threads
+from nuvec._backends.cpu.target import target
+from nuvec._compiler.language import Buffer, Kernel, Launch, Stride
+from nuvec._core.base.layout import ceil_div, round_up
+from nuvec._core.scalar.orders import LANES
+
+_PIECE = 2048  # elements of a long row that make one task
+_COLUMN_PIECE_BYTES = (256, 4096)  # the least and the most
+_NARROW_BYTES = 512
+_BLOCKED_ROW = 160  # elements; a longer row has enough independent work
+_CACHED_BYTES = 1 << 21
+_DISTANT_BYTES = 1 << 19
+_HEAVY_INSTRUCTIONS = 16  # such a body has long dependency chains
+_LONG_INSTRUCTIONS = 200  # but this one would run out of registers
+_PADDING = 1.1  # what wider vectors may add to a row
+_MIN_TILED, _MAX_TILES = 1 << 11, 8
+_MIN_SHARED_SCATTER = 1 << 15
+
+
+def launch_call(launch: Launch, address: Callable[[Buffer, int], int]) -> Call:
+    if launch.kernel.mode == "serial":
+        tasks, kernel = launch.extents[0], launch.kernel
+        nanoseconds = tasks * launch.trips * len(kernel.code) * 0.3
+        args = _arguments(launch, address)
+        return Call(routine(serial_module, kernel), args, tasks, nanoseconds, polls="loop" in launch.ops)
+    launch, transposed = _turned(unrolled(launch, _native_lanes(launch.kernel)) if _shuffles() else launch)
+    kernel, (*outer, length) = launch.kernel, launch.extents
+    piece = tiles.TILE_COLUMNS if transposed else _piece(launch)
+    shaping = _shaping(launch, bool(piece), transposed)
+    args, pieces = _arguments(launch, address) + [piece] * shaping.is_cut, ceil_div(length, piece or length)
+    if kernel.mode == "ordered":
+        return _scatter_call(launch, shaping, args)
+    if kernel.mode == "columns":
+        module, rows, scratch = columns_module, prod(outer[:-1]), columns_scratch_bytes(shaping, piece or length)
+    elif transposed:
+        rows = prod(outer[:-1]) * ceil_div(outer[-1], tiles.TILE_ROWS)
+        module, scratch = tiles.tiles_module, len(transposed) * tiles.TILE_BYTES
+    elif height := shaping.block_rows:
+        rows = prod(outer[:-1]) * ceil_div(outer[-1], height)
+        module, scratch = row_blocks_module, height * rows_scratch_bytes(kernel, length)
+    else:
+        module, rows, scratch = rows_module, prod(outer), rows_scratch_bytes(kernel, length)
+    return Call(routine(module, kernel, shaping), args, rows * pieces, _time(launch), scratch)
+
+
+def _arguments(launch: Launch, address: Callable[[Buffer, int], int]) -> list[int]:
+    args = list(launch.extents)
+    for (buffer, strides, offset), access in zip(launch.operands, launch.kernel.accesses, strict=True):
+        args.append(offset if buffer is None else address(buffer, offset))
+        args += strides[:-1] if access.moves_outer else ()
+        args += strides[-1:] if access.inner is Stride.ANY else ()
+    return args
+
+
+def _scatter_call(launch: Launch, shaping: Shaping, args: list[int]) -> Call:
+    kernel = launch.kernel
+    if prod(launch.extents) < _MIN_SHARED_SCATTER or not scatters.can_share(kernel):
+        return Call(
+            routine(scatters.single_scatter_module, kernel, shaping._replace(distant=())), args, 1, _time(launch)
+        )
+    written, tasks = launch.operands[kernel.code[-1].attr].buffer, get_num_threads()
+    assert written is not None
+    code = routine(scatters.shared_scatter_module, kernel, shaping)
+    return Call(code, [*args, ceil_div(written.size, tasks)], tasks, _time(launch))
+
+
+def _turned(launch: Launch) -> tuple[Launch, tuple[int, ...]]:
+    """The launch with the axis along which its transposed operands are contiguous last but one, and those operands."""
+    kernel, extents, operands = launch.kernel, launch.extents, launch.operands
+    if kernel.mode != "map" or prod(extents) < _MIN_TILED or extents[-1] <= 4:
+        return launch, ()
+    loads = {instr.attr for instr in kernel.code if instr.op == "load" and instr.dtype.itemsize >= 4}
+    others = {instr.attr for instr in kernel.code if instr.op == "store" or (instr.op == "load" and instr.args)}
+    far = sorted(number for number in loads - others if abs(operands[number].strides[-1]) > 4)
+    for axis in reversed(range(kernel.rank - 1)):
+        if extents[axis] > 4 and (found := [number for number in far if operands[number].strides[axis] == 1]):
+            order = [*range(axis), *range(axis + 1, kernel.rank - 1), axis, -1]
+            moved = tuple(o._replace(strides=tuple(o.strides[a] for a in order)) for o in operands)
+            return launch._replace(extents=tuple(extents[a] for a in order), operands=moved), tuple(found[:_MAX_TILES])
+    return launch, ()
+
+
+def _piece(launch: Launch) -> int:
+    """The length of the tasks that rows are cut into, or 0."""
+    kernel, length = launch.kernel, launch.extents[-1]
+    if kernel.mode == "columns":
+        least, most = (size // _element_bytes(kernel) for size in _COLUMN_PIECE_BYTES)
+        per_row = ceil_div(get_num_threads(), prod(launch.extents[:-2]))
+        if length * _element_bytes(kernel) <= _NARROW_BYTES * (2 if per_row == 1 else 1):
+            return 0
+        return max(least, round_up(ceil_div(length, round_up(ceil_div(length, most), per_row)), LANES // 4))
+    return _PIECE if kernel.mode == "map" and length > 1 and (kernel.rank == 1 or length > 2 * _PIECE) else 0
+
+
+def _shuffles() -> bool:
+    """Whether elements that lie a few apart can be moved by masked vectors."""
+    return target().has("avx2")
+
+
+def _element_bytes(kernel: Kernel) -> int:
+    """The size of the elements that most of the work is on."""
+    levels = split_passes(kernel).levels
+    dtypes = [instr.dtype for instr, level in zip(kernel.code, levels, strict=True) if level is Level.ELEMENT]
+    floats = [dtype.itemsize for dtype in dtypes if dtype.kind == "f"]
+    return max([4, *(floats or (instr.dtype.itemsize for instr in kernel.code if instr.op == "store"))])
+
+
+def _native_lanes(kernel: Kernel) -> int:
+    return target().vector_bytes // _element_bytes(kernel)
+
+
+def _shaping(launch: Launch, is_cut: bool, transposed: tuple[int, ...]) -> Shaping:
+    kernel, length = launch.kernel, launch.extents[-1]
+    if length == 1 or kernel.ordered_axes == kernel.rank:
+        return Shaping(0)
+    native = _native_lanes(kernel)
+    strands = find_strands(launch, transposed) if _shuffles() else ()
+    interleaves = any(strand and strand.step > 1 for strand in strands)
+    is_long = interleaves or len(kernel.code) > _LONG_INSTRUCTIONS
+    if (kernel.rank == 1 or kernel.mode == "ordered") and length <= _PIECE:
+        length = LANES + 1  # it often follows the batch, and one form serves all these lengths
+    lanes = native if is_long else _widened(kernel, length, native)
+    has_tail = length % lanes != 0
+    streamed = sum(o.buffer.nbytes for o in launch.operands if o.buffer and o.strides[-1] == 1 and 0 not in o.strides)
+    return Shaping(
+        lanes,
+        has_body=not has_tail or (length > lanes and (interleaves or not target().has("avx512bw"))),  # masks are free
+        has_tail=has_tail,
+        is_cut=is_cut,
+        is_short=kernel.mode == "rows" and length <= lanes < LANES,
+        block_rows=native if kernel.mode == "rows" and kernel.rank > 1 and length <= _BLOCKED_ROW else 0,
+        prefetches=min(streamed, prod(launch.extents) * 4 * len(launch.operands)) > _CACHED_BYTES,
+        is_narrow=kernel.mode == "columns" and not is_cut,
+        strands=strands,
+        transposed=transposed,
+        distant=() if transposed else _distant_loads(launch),
+    )
+
+
+def _widened(kernel: Kernel, length: int, native: int) -> int:
+    """The lanes of several vectors at once, whose chains of dependent steps overlap, if the row can fill them."""
+    if kernel.mode == "rows":
+        most, may_pad = min(LANES, 4 * native), kernel.rank == 1
+    elif kernel.mode == "map" and _is_heavy(kernel):
+        most, may_pad = native * target().vector_registers // 8, length >= 16 * native
+    else:
+        return native
+    lanes = native
+    while lanes < min(length, most) and (may_pad or round_up(length, 2 * lanes) <= _PADDING * round_up(length, native)):
+        lanes *= 2
+    return lanes
+
+
+def _is_heavy(kernel: Kernel) -> bool:
+    levels = split_passes(kernel).levels
+    gathers = any(op == "load" and args and levels[args[0]] is Level.ELEMENT for op, _, args, _ in kernel.code)
+    return gathers or len(kernel.code) > _HEAVY_INSTRUCTIONS
+
+
+def _distant_loads(launch: Launch) -> tuple[int, ...]:
+    """Those of rows that a varying index picks from an array that is not in the core's caches."""
+    found = []
+    for i, instr in enumerate(launch.kernel.code):
+        if instr.op == "load" and instr.args and launch.kernel.rank > 1:
+            buffer, strides, _ = launch.operands[instr.attr]
+            if (
+                buffer
+                and buffer.nbytes > _DISTANT_BYTES
+                and strides[-2:] == (0, 1)
+                and row_offset_code(launch.kernel, i)
+            ):
+                found.append(i)
+    return tuple(found)
+
+
+def _time(launch: Launch) -> float:
+    """Rough nanoseconds on one core."""
+    kernel = launch.kernel
+    per_vector = 0.25 * len(kernel.code)
+    per_vector += sum({Stride.ZERO: 0, Stride.UNIT: 1, Stride.ANY: 8}[a.inner] for a in kernel.accesses if a.dtype)
+    vectors = ceil_div(launch.extents[-1] * _element_bytes(kernel), target().vector_bytes)
+    return prod(launch.extents[:-1]) * (vectors * per_vector + 3)

@@ -1,0 +1,91 @@
+"""Vector loads along strided and ragged axes, and the transposing of what they give."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nuvec._backends.cpu.ir import BYTES, Value
+from nuvec._backends.cpu.kernels import scalar_ops
+from nuvec._backends.cpu.target import target
+from nuvec._core.base.dtypes import DType
+
+CACHE_LINE = 64
+
+
+def lane_count(element: str) -> int:
+    return target().vector_bytes // BYTES[element]
+
+
+def has_masked_loads() -> bool:
+    """Without them a masked load takes a branch per lane, which inner loops must avoid."""
+    return target().has("avx")
+
+
+def clamped_offsets(count: Value, stride: Value, slots: int) -> list[Value]:
+    """Byte offsets of `slots` rows. Slots past `count` repeat the last row, so edges need no code of their own."""
+    return [stride.like(0), *((count - 1).min(slot) * stride for slot in range(1, slots))]
+
+
+def load_strided(pointer: Value, offsets: Sequence[Value], element: str) -> Value:
+    """One lane from each offset. Scalar loads beat the gather instruction on many CPUs."""
+    fn, lanes = pointer.fn, len(offsets)
+    vector = fn.const(0, element, lanes)
+    for lane, offset in enumerate(offsets):
+        vector = fn.assign(f"insertelement {vector}, {(pointer + offset).load(element)}, i32 {lane}", element, lanes)
+    return vector
+
+
+def load_up_to(pointers: Sequence[Value], count: Value, element: str) -> list[Value]:
+    """A vector from each pointer, of which only `count` lanes may exist."""
+    fn, lanes = count.fn, lane_count(element)
+    mask = fn.first_lanes(count, lanes)
+    if has_masked_loads():
+        return [pointer.load(element, lanes, mask) for pointer in pointers]
+    vectors = [fn.variable(fn.const(0, element, lanes)) for _ in pointers]
+    for condition, used in ((count >= lanes, None), (count < lanes, mask)):
+        with fn.when(condition):
+            for vector, pointer in zip(vectors, pointers, strict=True):
+                vector.set(pointer.load(element, lanes, used))
+    return [vector.get() for vector in vectors]
+
+
+def transpose(rows: Sequence[Value]) -> list[Value]:
+    """Transpose a square of vectors, with shuffles that are one instruction each on every target."""
+    vectors, lanes = list(rows), len(rows)
+    group = min(lanes, 16 // BYTES[rows[0].element])  # lanes in 128 bits, inside which shuffles are cheapest
+    zipped = [
+        [start + half + lane // 2 + lane % 2 * lanes for start in range(0, lanes, group) for lane in range(group)]
+        for half in (0, group // 2)
+    ]
+    unzipped = [
+        [start + lane for start in range(first, 2 * lanes, 2 * group) for lane in range(group)] for first in (0, group)
+    ]
+    distance = group // 2
+    while distance:
+        _exchange(vectors, distance, zipped)
+        distance //= 2
+    distance = group
+    while distance < lanes:
+        _exchange(vectors, distance, unzipped)
+        distance *= 2
+    return vectors
+
+
+def _exchange(vectors: list[Value], distance: int, picks: Sequence[Sequence[int]]) -> None:
+    for low in range(len(vectors)):
+        if not low & distance:
+            first, second = vectors[low], vectors[low + distance]
+            vectors[low], vectors[low + distance] = (first.shuffle(pick, second) for pick in picks)
+
+
+def known_step(stride: int) -> int | None:
+    """The strides that are worth a kernel of their own."""
+    return stride if stride in (1, -1) else None
+
+
+def load_along(pointer: Value, stride: Value, known: int | None, dtype: DType, mask: Value) -> Value:
+    element = scalar_ops.memory_type(dtype)
+    if known == -1:
+        return scalar_ops.load_backwards(pointer, dtype, mask.lanes, mask)
+    places = pointer if known else pointer.at(pointer.fn.constants(range(mask.lanes)) * stride, element)
+    return places.load(element, mask.lanes, mask)

@@ -1,0 +1,133 @@
+"""Prints scalar code as LLVM IR, on single elements or on whole vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nuvec._backends.cpu.ir import Function, Value
+from nuvec._backends.cpu.target import target
+from nuvec._core.base.dtypes import DType, bool_, from_bits
+from nuvec._core.scalar.code import Builtin, Instr
+
+# For floats, signed integers, and unsigned integers and bool.
+_BINARY = {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "", ""),
+    "quot": ("", "sdiv", "udiv"),
+    "rem": ("frem", "srem", "urem"),
+    "and": ("", "and", "and"),
+    "or": ("", "or", "or"),
+    "xor": ("", "xor", "xor"),
+    "shl": ("", "shl", "shl"),
+    "shr": ("", "ashr", "lshr"),
+}
+_COMPARE = {
+    "eq": ("oeq", "eq", "eq"),
+    "ne": ("une", "ne", "ne"),
+    "lt": ("olt", "slt", "ult"),
+    "le": ("ole", "sle", "ule"),
+}
+_INTRINSICS = {"abs": "fabs", "rint": "rint"} | {op: op for op in ("sqrt", "fma", "floor", "ceil", "trunc")}
+_COLUMN = {"f": 0, "i": 1, "u": 2, "b": 2}
+
+
+def register_type(dtype: DType) -> str:
+    return "i1" if dtype is bool_ else memory_type(dtype)
+
+
+def memory_type(dtype: DType) -> str:
+    if dtype.kind == "f":
+        return "float" if dtype.itemsize == 4 else "double"
+    return f"i{8 * dtype.itemsize}"
+
+
+def load(pointer: Value, dtype: DType, lanes: int = 0, mask: Value | None = None) -> Value:
+    value = pointer.load(memory_type(dtype), lanes, mask)
+    return value.ne(0) if dtype is bool_ else value
+
+
+def load_backwards(pointer: Value, dtype: DType, lanes: int, mask: Value | None) -> Value:
+    backwards, last = range(lanes - 1, -1, -1), pointer.at(1 - lanes, memory_type(dtype))
+    return load(last, dtype, lanes, None if mask is None else mask.shuffle(backwards)).shuffle(backwards)
+
+
+def store(pointer: Value, value: Value, mask: Value | None = None) -> None:
+    pointer.store(value.convert("zext", "i8") if value.element == "i1" else value, mask)
+
+
+def emit_op(fn: Function, instr: Instr, args: Sequence[Value], source: DType) -> Value:
+    """Emit one pure instruction. `source` is the dtype of its first argument."""
+    op, element = instr.op, register_type(instr.dtype)
+    if op in _BINARY:
+        return args[0].binary(_BINARY[op][_COLUMN[source.kind]], args[1])
+    if op in _COMPARE:
+        return args[0].compare(_COMPARE[op][_COLUMN[source.kind]], args[1])
+    if op in _INTRINSICS:
+        return args[0].intrinsic(_INTRINSICS[op], *args[1:])
+    match op:
+        case "literal":
+            return fn.const(from_bits(instr.attr, instr.dtype).item(), element)
+        case "select":
+            return args[0].select(args[1], args[2])
+        case "not":
+            return ~args[0]
+        case "neg" if source.kind == "f":
+            return fn.assign(f"fneg {args[0]}", element, args[0].lanes)
+        case "neg":
+            return args[0].like(0) - args[0]
+        case "bitcast":
+            return args[0].convert("bitcast", element)
+        case "cast":
+            return _cast(args[0], source, instr.dtype)
+        case "rare":
+            return _rare(fn, instr.attr, args[0], args[1], args[2:])
+        case "builtin":
+            return _builtin(fn, instr.attr, args[0])
+    raise NotImplementedError(op)
+
+
+def emit_function(fn: Function, instrs: Sequence[Instr], inputs: Sequence[Value]) -> Value:
+    """Emit instructions that read `argument`s and end with a `result`."""
+    values: list[Value] = []
+    for instr in instrs[:-1]:
+        if instr.op == "argument":
+            values.append(inputs[instr.attr])
+        else:
+            values.append(emit_op(fn, instr, [values[a] for a in instr.args], source_dtype(instrs, instr)))
+    return values[instrs[-1].args[0]]
+
+
+def source_dtype(instrs: Sequence[Instr], instr: Instr) -> DType:
+    return instrs[instr.args[0]].dtype if instr.args else instr.dtype
+
+
+def _cast(value: Value, source: DType, target: DType) -> Value:
+    element = register_type(target)
+    if source.kind == "f" and target.kind == "f":
+        return value.convert("fpext" if target.itemsize > source.itemsize else "fptrunc", element)
+    if source.kind == "f":
+        return value.convert("fptosi" if target.kind == "i" else "fptoui", element)
+    if target.kind == "f":
+        return value.convert("sitofp" if source.kind == "i" else "uitofp", element)
+    if source is bool_ or target.itemsize > source.itemsize:
+        return value.convert("sext" if source.kind == "i" else "zext", element)
+    return value.convert("trunc", element) if target.itemsize < source.itemsize else value
+
+
+def _builtin(fn: Function, builtin: Builtin, x: Value) -> Value:
+    """Without the hardware, LLVM would call a library for each element."""
+    if target().has("f16c") or target().has("fp-armv8"):
+        if builtin.name == "widen_float16":
+            return x.convert("bitcast", "half").convert("fpext", "float")
+        if builtin.name == "round_to_float16":
+            return x.convert("fptrunc", "half").convert("bitcast", "i16")
+    return emit_function(fn, builtin.recipe, [x])
+
+
+def _rare(fn: Function, instrs: Sequence[Instr], condition: Value, usual: Value, inputs: Sequence[Value]) -> Value:
+    result = fn.variable(usual.splat(max(value.lanes for value in (condition, usual, *inputs))))
+    with fn.when(condition.any().intrinsic("expect", 0)):
+        result.set(condition.select(emit_function(fn, instrs, inputs), usual))
+    return result.get()

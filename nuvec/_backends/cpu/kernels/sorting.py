@@ -1,0 +1,197 @@
+"""A merge sort in vectors, whose time does not depend on the order of the input.
+
+One kernel sorts blocks that fit the cache: short runs by a network in registers, and then by merging those. Another
+merges the blocks of long rows in pairs, with each merge cut into pieces for the threads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from nuvec._backends.cpu.ir import Module, Value
+from nuvec._backends.cpu.kernels.gemm.arguments import divide
+from nuvec._backends.cpu.kernels.loads import known_step, load_along
+from nuvec._backends.cpu.kernels.networks import Items, merge_vectors, precedes, sort_vectors
+from nuvec._backends.cpu.kernels.scalar_ops import memory_type
+from nuvec._backends.cpu.loader import routine
+from nuvec._backends.cpu.runtime.frame import Call, KernelBuilder
+from nuvec._backends.cpu.target import target
+from nuvec._compiler.language import Dedicated, View
+from nuvec._core.base.dtypes import DType, extremes
+from nuvec._core.base.layout import ceil_div, next_power_of_two, round_up
+
+_BLOCK_BYTES = 1 << 18
+_SHARED_BYTES = 1 << 14  # a lone row of this size is cut in two for the threads
+_PIECE_BYTES = 1 << 16
+
+
+class _Form(NamedTuple):
+    """Items of `words` integers, handled in `vectors` vectors at a time."""
+
+    dtype: DType
+    words: int
+    lanes: int
+    vectors: int
+
+    @property
+    def size(self) -> int:
+        return self.lanes * self.vectors
+
+    def moved(self, pointers: Sequence[Value], count: Value | int) -> list[Value]:
+        return [pointer.at(count, memory_type(self.dtype)) for pointer in pointers]
+
+    def item(self, pointers: Sequence[Value], index: Value) -> Items:
+        return [pointer.load(memory_type(self.dtype)) for pointer in self.moved(pointers, index)]
+
+    def masks(self, count: Value) -> list[Value]:
+        return [count.fn.first_lanes(count.max(0) - start, self.lanes) for start in range(0, self.size, self.lanes)]
+
+    def padded(self, vector: Value, mask: Value | None) -> Value:
+        return vector if mask is None else mask.select(vector, extremes(self.dtype)[1])
+
+    def load(self, pointers: Sequence[Value], count: Value | None) -> list[Items]:
+        """What lies beyond `count` items sorts last."""
+        element = memory_type(self.dtype)
+        return [
+            [self.padded(at.load(element, self.lanes, mask), mask) for at in self.moved(pointers, number * self.lanes)]
+            for number, mask in enumerate([None] * self.vectors if count is None else self.masks(count))
+        ]
+
+    def store(self, pointers: Sequence[Value], vectors: Sequence[Items], count: Value | None) -> None:
+        for number, mask in enumerate([None] * self.vectors if count is None else self.masks(count)):
+            for pointer, vector in zip(self.moved(pointers, number * self.lanes), vectors[number], strict=True):
+                pointer.store(vector, mask)
+
+
+def calls(step: Dedicated, start: Callable[[View], int]) -> Iterator[Call]:
+    (rows, length), dtype, words = step.inputs[0].layout.shape, step.inputs[0].buffer.dtype, len(step.inputs)
+    lanes, item_bytes = target().vector_bytes // dtype.itemsize, words * dtype.itemsize
+    padded = max(8, next_power_of_two(length))
+    vectors = max(2, min(padded // lanes, target().vector_registers // (2 * words)))
+    network = _Form(dtype, words, min(lanes, padded // 2), vectors)
+    merging = _Form(dtype, words, lanes, 2) if length > network.size else None
+
+    passes = (ceil_div(length * item_bytes, _BLOCK_BYTES) - 1).bit_length()
+    passes = max(passes, int(rows == 1 and length * item_bytes >= _SHARED_BYTES))
+    block = round_up(ceil_div(length, 1 << passes), network.size)
+    results, spares = ([start(view) for view in views] for views in (step.outputs[:words], step.outputs[words:]))
+    written, other = (spares, results) if passes % 2 else (results, spares)
+    pass_nanoseconds = rows * length * item_bytes / 16
+
+    steps = tuple(known_step(view.layout.strides[1]) for view in step.inputs)
+    sources = [word for view in step.inputs for word in (start(view), *view.layout.strides)]
+    blocks, inner_passes = ceil_div(length, block), (block // network.size - 1).bit_length()
+    args = [*sources, *written, length, block, blocks, inner_passes]
+    code = routine(_blocks_kernel, network, merging, steps)
+    yield Call(code, args, rows * blocks, pass_nanoseconds * (4 + inner_passes), block * item_bytes if merging else 0)
+    for level in range(passes):
+        width, piece = block << level, _PIECE_BYTES // item_bytes
+        pairs, pieces = ceil_div(length, 2 * width), ceil_div(2 * width, piece)
+        args = [*written, *other, length, width, pairs, pieces, ceil_div(2 * width, pieces)]
+        yield Call(routine(_merge_kernel, merging), args, rows * pairs * pieces, pass_nanoseconds)
+        written, other = other, written
+
+
+def _blocks_kernel(network: _Form, merging: _Form | None, steps: Sequence[int | None]) -> Module:
+    kernel, element = KernelBuilder(), memory_type(network.dtype)
+    fn = kernel.fn
+    sources = [(kernel.next_pointer(), kernel.next_integer(), kernel.next_integer(), known) for known in steps]
+    results = [kernel.next_pointer() for _ in steps]
+    length, block, blocks, passes = (kernel.next_integer() for _ in range(4))
+    spares = [kernel.scratch.at(block * word, element) for word in range(network.words)]
+
+    def load(row: Value, column: Value, mask: Value) -> Items:
+        return [
+            network.padded(
+                load_along(base.at(row * down + column * step, element), step, known, network.dtype, mask), mask
+            )
+            for base, down, step, known in sources
+        ]
+
+    with fn.loop(kernel.begin, kernel.end) as task:
+        row, number = divide(task, blocks) if merging else (task, fn.const(0))
+        first = number * block
+        count, final = (length - first).min(block), network.moved(results, row * length + first)
+
+        def buffer(passes_left: Value) -> list[Value]:
+            return list(map((passes_left & 1).eq(0).select, final, spares)) if merging else final
+
+        with fn.loop(0, count, network.size) as start:
+            masks = enumerate(network.masks((count - start).min(network.size)))
+            vectors = sort_vectors([load(row, first + start + n * network.lanes, mask) for n, mask in masks])
+            network.store(network.moved(buffer(passes), start), vectors, (count - start).min(network.size))
+        if merging:
+            with fn.loop(0, passes) as level:
+                source, into, width = (
+                    buffer(passes - level),
+                    buffer(passes - level - 1),
+                    level.like(network.size) << level,
+                )
+                with fn.loop(0, count, width * 2) as start:
+                    middle, end = (start + width).min(count), (start + width * 2).min(count)
+                    _merge(merging, source, (start, middle), (middle, end), merging.moved(into, start), end - start)
+    return kernel.module
+
+
+def _merge_kernel(form: _Form) -> Module:
+    kernel = KernelBuilder()
+    fn = kernel.fn
+    sources, results = ([kernel.next_pointer() for _ in range(form.words)] for _ in range(2))
+    length, width, pairs, pieces, piece = (kernel.next_integer() for _ in range(5))
+    with fn.loop(kernel.begin, kernel.end) as task:
+        merge, number = divide(task, pieces)
+        row, pair = divide(merge, pairs)
+        start, done = row * length + pair * width * 2, number * piece
+        total = (length - pair * width * 2).min(width * 2)
+        middle = start + total.min(width)
+        with fn.when(done < total):
+            # Bisect for how many of the items before this piece come from the first run.
+            low, high = fn.variable((done - (total - width).max(0)).max(0)), fn.variable(done.min(total.min(width)))
+            with fn.forever():
+                fn.leave_if(low.get() >= high.get())
+                taken = (low.get() + high.get()) >> 1
+                is_too_few = precedes(form.item(sources, start + taken), form.item(sources, middle + done - taken - 1))
+                low.set(is_too_few.select(taken + 1, low.get()))
+                high.set(is_too_few.select(high.get(), taken))
+            runs = (start + low.get(), middle), (middle + done - low.get(), start + total)
+            _merge(form, sources, *runs, form.moved(results, start + done), (total - done).min(piece))
+    return kernel.module
+
+
+def _merge(
+    form: _Form, source: Sequence[Value], a: Sequence[Value], b: Sequence[Value], into: Sequence[Value], count: Value
+) -> None:
+    """Write the first `count` items of two runs, each given by its start and its end.
+
+    Each turn merges the larger items left over from the last with fresh ones from the run whose next item is smaller.
+    """
+    fn, (a_start, a_end), (b_start, b_end) = count.fn, a, b
+    held = [
+        list(map(fn.variable, items))
+        for items in form.load(form.moved(source, a_start), (a_end - a_start).min(form.size))
+    ]
+    a_next, b_next, done = fn.variable(a_start + form.size), fn.variable(b_start), fn.variable(0)
+    for is_at_edge in (False, True):
+        with fn.forever():
+            i, j, written = a_next.get(), b_next.get(), done.get()
+            if is_at_edge:
+                fn.leave_if(written >= count)
+                heads = (form.item(source, at.min(b_end - 1)) for at in (i, j))
+                takes_a = (i < a_end) & ((j >= b_end) | precedes(*heads))
+            else:
+                fn.leave_if(((a_end - form.size - i) | (b_end - form.size - j) | (count - form.size - written)) < 0)
+                takes_a = precedes(form.item(source, i), form.item(source, j))
+            # Arithmetic, since LLVM would turn a select into a branch that cannot be predicted.
+            choice = takes_a.convert("sext", "i64")
+            at = j + ((i - j) & choice)
+            left = (takes_a.select(a_end, b_end) - at).min(form.size) if is_at_edge else None
+            fresh = form.load(form.moved(source, at), left)
+            merged = merge_vectors([*([word.get() for word in items] for items in held), *fresh])
+            form.store(form.moved(into, written), merged, (count - written).min(form.size) if is_at_edge else None)
+            for words, items in zip(held, merged[form.vectors :], strict=True):
+                for word, vector in zip(words, items, strict=True):
+                    word.set(vector)
+            a_next.set(i + (choice & form.size))
+            b_next.set(j + (~choice & form.size))
+            done.set(written + form.size)

@@ -1,0 +1,183 @@
+"""A plan as one native function."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from importlib import import_module
+from itertools import chain
+
+import numpy as np
+
+from nuvec._backends.cpu.checked import CHECKED
+from nuvec._backends.cpu.kernels.gemm import matmul_calls
+from nuvec._backends.cpu.kernels.launches import launch_call
+from nuvec._backends.cpu.runtime import native_driver
+from nuvec._backends.cpu.runtime.frame import address
+from nuvec._backends.cpu.runtime.memory import POOLED_BYTES, allocate
+from nuvec._backends.cpu.runtime.table import Frame, Table
+from nuvec._compiler.language import (
+    Branch,
+    Buffer,
+    Callback,
+    Dedicated,
+    Foreign,
+    Launch,
+    Matmul,
+    Plan,
+    Repeat,
+    Shift,
+    Step,
+    View,
+    While,
+    Work,
+)
+from nuvec._core.base.dtypes import NumpyArray, uint8
+from nuvec._core.base.layout import Layout
+from nuvec._core.control.lists import split
+
+_MALLOC_ARENA_BYTES = 120 << 10  # below the size at which malloc maps fresh pages
+_NOT_WRITTEN = -1  # a call stops only between kernels, so the first place speaks for all
+
+
+class CpuProgram:
+    """`native(*inputs, *pooled)` runs it, where `pooled` are new arrays of the shapes and dtypes listed here.
+
+    It gives a tuple of the `returned` small outputs. `results` are places among its arguments followed by those.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._arguments = len(plan.tape.input_types)
+        prepared = {n for reuse in plan.reuses for n in chain([reuse.output], *reuse.saved)}
+        large = [n for n, kind in enumerate(plan.outputs) if kind.nbytes >= POOLED_BYTES or n in prepared]
+        small = sorted(set(range(len(plan.outputs))) - set(large))
+        self.pooled = [plan.outputs[number][:2] for number in large]
+        self.returned = len(small)
+        # The kernels' scratch memory counts too, but only a table tells how much that is.
+        is_pooled = plan.arena_bytes > _MALLOC_ARENA_BYTES
+        table = self._assemble(large, small, pooled_arena=is_pooled)
+        arena_bytes = plan.arena_bytes + table.scratch_bytes
+        if arena_bytes > _MALLOC_ARENA_BYTES:
+            table = table if is_pooled else self._assemble(large, small, pooled_arena=True)
+            self.pooled.append(((arena_bytes,), uint8))
+            arena_bytes = 0
+        slots = native_driver.FIRST_ARRAY_SLOT + self._arguments + len(self.pooled) + len(small)
+        constants, scratch = np.frombuffer(plan.constants, uint8).copy(), address(self._arena_slot, plan.arena_bytes)
+        self.native = table.bind(slots, arena_bytes, scratch, constants, plan.failures)
+        self.results = [r if r < self._arguments else self._output_places[r - self._arguments] for r in plan.results]
+
+    def run(self, inputs: Sequence[NumpyArray]) -> list[NumpyArray]:
+        arrays = self.prepare(inputs, [False] * len(self.plan.reuses))
+        arrays += self.native(*arrays)
+        return [arrays[place] for place in self.results]
+
+    def prepare(self, inputs: Sequence[NumpyArray], spare: Sequence[bool]) -> list[NumpyArray]:
+        """The arguments of `native`. `spare` says, for each of the plan's reuses, whether its input may be written."""
+        if not spare:
+            return [*inputs, *[allocate(shape, dtype) for shape, dtype in self.pooled]]
+        reuses, places = self.plan.reuses, self._output_places
+        given = {places[reuse.output]: inputs[reuse.input] for reuse, flag in zip(reuses, spare, strict=True) if flag}
+        fresh = enumerate(self.pooled, self._arguments)
+        arrays = [*inputs, *[given[place] if place in given else allocate(*kind) for place, kind in fresh]]
+        for reuse, is_spare in zip(reuses, spare, strict=True):
+            if not is_spare:
+                arrays[places[reuse.output]][...] = inputs[reuse.input]
+            for written, _ in reuse.saved:
+                arrays[places[written]][0] = _NOT_WRITTEN
+        return arrays
+
+    def undo(self, arrays: Sequence[NumpyArray]) -> None:
+        """Take back the writes of a call on these arguments, however far it came."""
+        for reuse in self.plan.reuses:
+            for pair in reversed(reuse.saved):
+                target, written, old = (arrays[self._output_places[number]] for number in (reuse.output, *pair))
+                if written[0] != _NOT_WRITTEN:
+                    target.reshape(-1).view(old.dtype)[written] = old
+
+    def _place_outputs(self, large: list[int], small: list[int], *, pooled_arena: bool) -> None:
+        order = [*large, *([-1] if pooled_arena else []), *small]
+        self._output_places = {number: self._arguments + place for place, number in enumerate(order)}
+        self._arena_slot = native_driver.ARENA_SLOT
+        if pooled_arena:
+            self._arena_slot = native_driver.FIRST_ARRAY_SLOT + self._output_places[-1]
+
+    def _assemble(self, large: list[int], small: list[int], *, pooled_arena: bool) -> Table:
+        self._place_outputs(large, small, pooled_arena=pooled_arena)
+        new_arrays = [self.plan.outputs[number][:2] for number in small]
+        if CHECKED:
+            from nuvec._backends.cpu.checked.table import CheckedTable
+
+            table: Table = CheckedTable(new_arrays, self.plan, self._arguments + len(large) + pooled_arena)
+        else:
+            table = Table(new_arrays)
+        self._add(table, self.plan.steps)
+        return table
+
+    def _address(self, buffer: Buffer, offset: int) -> int:
+        root, byte_offset = buffer.root, offset * buffer.dtype.itemsize
+        if root.home == "arena":
+            return address(self._arena_slot, root.place + byte_offset)
+        if root.home == "constants":
+            return address(native_driver.CONSTANTS_SLOT, root.place + byte_offset)
+        place = root.place if root.home == "input" else self._output_places[root.place]
+        return address(native_driver.FIRST_ARRAY_SLOT + place, byte_offset)
+
+    def _start(self, view: View) -> int:
+        return self._address(view.buffer, view.layout.offset)
+
+    def _add(self, table: Table, steps: Sequence[Step]) -> None:
+        for step in steps:
+            match step:
+                case Repeat():
+                    with table.repeat(self._start(step.counter), self._start(step.limit), -1 if step.reverse else 1):
+                        self._add(table, step.body)
+                case While():
+                    with table.repeat_while(self._start(step.flag)):
+                        self._add(table, step.body)
+                case Branch():
+                    sides = (partial(self._add, table, body) for body in (step.if_true, step.if_false))
+                    table.branch(self._start(step.flag), *sides)
+                case _:
+                    with table.step(step):
+                        self._add_work(table, step)
+
+    def _add_work(self, table: Table, step: Work) -> None:
+        locate = table.addressing(step, self._address)
+
+        def start(view: View) -> int:
+            return locate(view.buffer, view.layout.offset)
+
+        def factor(view: View, shifts: Sequence[Shift], slot: int) -> tuple[int, Layout]:
+            first = start(view)
+            for index, stride in shifts:
+                first = table.shift(slot, first, self._start(index), stride * view.buffer.dtype.itemsize)
+            return first, view.layout._replace(offset=0)
+
+        match step:
+            case Launch():
+                table.call(launch_call(step, locate))
+            case Matmul():
+                a, b = map(factor, (step.a, step.b), step.shifts, native_driver.SHIFTED_SLOTS)
+                for call in matmul_calls(step.out.buffer.dtype, a, b, start(step.out)):
+                    table.call(call)
+            case Dedicated():
+                for call in import_module(f"nuvec._backends.cpu.kernels.{step.prim.kernels}").calls(step, start):
+                    table.call(call)
+            case Callback():
+                table.callback(partial(_call_back, step, [start(view) for view in (*step.inputs, *step.outputs)]))
+            case Foreign():
+                from nuvec._backends.cpu.kernels.user_kernels import foreign_call  # imports Numba
+
+                table.call(foreign_call(step, start))
+
+
+def _call_back(step: Callback, addresses: Sequence[int], frame: Frame) -> None:
+    pairs = zip(addresses, (*step.inputs, *step.outputs), strict=True)
+    arrays = [frame.view(place, view.layout.shape, view.buffer.dtype) for place, view in pairs]
+    inputs, outputs = split(arrays, len(step.inputs))
+    if not outputs:  # a user's callback, which may keep its arguments
+        step.function(*(array.copy() for array in inputs))
+        return
+    for output, result in zip(outputs, step.function(*inputs), strict=True):
+        output[...] = np.reshape(result, output.shape)

@@ -1,0 +1,81 @@
+"""Loads the native driver and binds tables to it as built-in functions, which cost far less to call than ctypes."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
+
+from nuvec._backends.cpu.loader import link
+from nuvec._backends.cpu.runtime import native_direct, native_driver
+from nuvec._core.base.dlpack import capsule_pointer
+from nuvec._core.base.dtypes import NumpyArray
+
+_METH_FASTCALL, _METH_KEYWORDS = 0x80, 0x02
+_NEW_FROM_DESCR = 94  # its place in NumPy's C API table, which NumPy 2 keeps stable
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
+
+
+def python_api(name: str, result: Any, *params: Any) -> Callable[..., Any]:
+    """A function of Python's C API, with a signature of its own so that `ctypes.pythonapi` stays as it is."""
+    return ctypes.PYFUNCTYPE(result, *params)((name, ctypes.pythonapi))
+
+
+_new_builtin = python_api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+keep_forever = python_api("Py_IncRef", None, ctypes.py_object)
+
+
+def _python_symbols(names: Iterable[str]) -> dict[str, int]:
+    return {name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in names}
+
+
+def _yield_address() -> int:
+    """The system's function that offers this thread's core to others."""
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@cache
+def driver() -> Any:
+    numpy_api = ctypes.cast(capsule_pointer(_multiarray_umath._ARRAY_API, None), ctypes.POINTER(ctypes.c_void_p))
+    imports = _python_symbols(native_driver.PYTHON_SYMBOLS) | {"PyArray_NewFromDescr": numpy_api[_NEW_FROM_DESCR]}
+    library = link(native_driver.driver_module(), ["entry", "worker"], imports | {"yield": _yield_address()})
+    keep_forever(library)  # workers run this code until the process ends
+    return library
+
+
+@cache
+def _direct() -> Any:
+    imports = _python_symbols(native_direct.PYTHON_SYMBOLS) | {"entry": driver()["entry"]}
+    library = link(native_direct.direct_module(), ["to_nodes", "to_handles"], imports)
+    keep_forever(library)
+    return library
+
+
+@cache
+def _definition(code: int, flags: int) -> int:
+    definition = _MethodDef(b"compiled", code, flags, None)
+    keep_forever(definition)
+    return ctypes.addressof(definition)
+
+
+def bind_table(table: NumpyArray, host: Callable[[int], None]) -> Callable[..., tuple[NumpyArray, ...]]:
+    """A built-in function that runs `table`. It takes dense, aligned arrays and checks nothing."""
+    bound = table, host, [None] * (2 * int(table[native_driver.NEW_ARRAYS]))
+    return _new_builtin(_definition(driver()["entry"], _METH_FASTCALL), bound, None)  # type: ignore[no-any-return]
+
+
+def bind_direct(name: str, description: NumpyArray, *referenced: Any) -> Callable[..., Any]:
+    """A built-in function of `native_direct`. It keeps alive the objects that the description points to."""
+    definition = _definition(_direct()[name], _METH_FASTCALL | (_METH_KEYWORDS if name == "to_handles" else 0))
+    return _new_builtin(definition, (description, *referenced), None)  # type: ignore[no-any-return]

@@ -1,0 +1,123 @@
+"""Large buffers are pooled and aligned: a fresh one costs a page fault every 4 KiB."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from contextlib import suppress
+from math import prod
+from sys import getrefcount
+from typing import Any
+
+import numpy as np
+
+from nuvec._core.base.dtypes import DType, NumpyArray
+from nuvec._core.base.errors import OutOfMemoryError
+from nuvec._core.base.layout import Shape, size_class
+from nuvec._core.base.room import require_capacity, require_room
+
+POOLED_BYTES = 1 << 16
+_ALIGNMENT = 128
+_SPARE_BYTES = 1 << 28  # the pool keeps this much idle memory, or as much as is in use if that is more
+
+
+class _Block(np.ndarray[Any, Any]):
+    """Memory that goes back to the pool when the array on it dies.
+
+    NumPy bases a view on the first owner of another type, so every view keeps that array alive, not just the block.
+    """
+
+    start: int
+    lease: weakref.ref[NumpyArray] | None
+
+    def release(self, lease: object) -> None:
+        self.lease = None
+        if _pool is not None:  # an array may outlive this module's names when the interpreter exits
+            _pool.take_back(self)
+
+
+class _Pool:
+    """Threads share it without a lock: each list operation is atomic, and the byte counts only guide trimming."""
+
+    def __init__(self) -> None:
+        self._idle: defaultdict[int, list[_Block]] = defaultdict(list)
+        self._idle_bytes = self._used_bytes = 0
+
+    def lend(self, size: int) -> _Block:
+        try:
+            block = self._idle[size].pop()  # the most recently used, which may still be in a cache
+        except IndexError:
+            block = self._fresh(size)
+        else:
+            self._idle_bytes -= size
+        self._used_bytes += size
+        return block
+
+    def _fresh(self, size: int) -> _Block:
+        self.make_room(size)
+        require_capacity(self._used_bytes + size)  # a compiled call takes all its blocks before it touches any
+        try:
+            block = _Block(size, np.uint8)
+        except MemoryError:
+            if self._trim(0, 0):
+                return self._fresh(size)
+            raise OutOfMemoryError("allocate", f"the system refused {size:,} bytes; work in smaller pieces") from None
+        block.start = -block.ctypes.data % _ALIGNMENT
+        return block
+
+    def make_room(self, size: int) -> None:
+        try:
+            require_room(size)
+        except OutOfMemoryError:
+            self._trim(0, 0)
+            require_room(size)
+
+    def take_back(self, block: _Block) -> None:
+        self._idle[block.size].append(block)
+        self._used_bytes -= block.size
+        self._idle_bytes += block.size
+        if self._idle_bytes > (spare := max(_SPARE_BYTES, self._used_bytes)):
+            self._trim(block.size, spare)
+
+    def _trim(self, wanted_size: int, spare: int) -> bool:
+        """Whether it freed any. Blocks of the size just used go last."""
+        has_freed = False
+        for size in sorted(self._idle, key=wanted_size.__eq__):
+            with suppress(IndexError):
+                while self._idle_bytes > spare:
+                    self._idle_bytes -= self._idle[size].pop(0).size
+                    has_freed = True
+        return has_freed
+
+
+_pool = _Pool()
+make_room = _pool.make_room  # for what NumPy is about to allocate
+
+
+def _count_one_holder() -> int:
+    holder = [object()]
+    return getrefcount(holder[0])
+
+
+HELD_ONCE = _count_one_holder()  # what `getrefcount` gives for an item or attribute that nothing else has
+
+
+def owns_memory(array: NumpyArray) -> bool:
+    """Whether the array is no view, so that all views of its memory refer to it."""
+    return array.flags.writeable and (array.base is None or type(array.base) is _Block)
+
+
+def aligned_bytes(size: int) -> NumpyArray:
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+
+
+def allocate(shape: Shape, dtype: DType) -> NumpyArray:
+    """An uninitialised dense array."""
+    size = prod(shape) * dtype.itemsize
+    if size < POOLED_BYTES:
+        return np.empty(shape, dtype)
+    block = _pool.lend(size_class(size) + _ALIGNMENT)
+    array: NumpyArray = np.ndarray(shape, dtype, block, block.start)
+    block.lease = weakref.ref(array, block.release)
+    return array

@@ -1,0 +1,171 @@
+"""Assembles the table that the native driver walks."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
+
+import numpy as np
+
+from nuvec._backends.cpu.loader import Routine
+from nuvec._backends.cpu.runtime import frame as frames
+from nuvec._backends.cpu.runtime import native_driver, threads
+from nuvec._backends.cpu.runtime.binding import bind_table
+from nuvec._backends.cpu.runtime.frame import Call
+from nuvec._backends.cpu.runtime.native_driver import Op
+from nuvec._backends.timing import Label, Span
+from nuvec._compiler.explain import describe_step
+from nuvec._compiler.language import Buffer, Work
+from nuvec._core.base.context import context, profiling_threads
+from nuvec._core.base.dtypes import DType, NumpyArray
+from nuvec._core.base.errors import Failure
+from nuvec._core.base.layout import Shape
+
+_HOLD_GIL_NS = 20_000  # releasing the GIL costs more than a shorter program would give to other threads
+_SPARE_BYTES = 1024  # of a result that is worth keeping for the next call
+_CALL_NS = 20
+
+
+class Frame:
+    """A running program's frame, as Python sees it during a request."""
+
+    def __init__(self, pointer: int) -> None:
+        self.words = ctypes.cast(pointer, ctypes.POINTER(ctypes.c_int64))
+
+    def view(self, address: int, shape: Shape, dtype: DType) -> NumpyArray:
+        """The program's own memory, which lasts only as long as the request."""
+        slot, offset = frames.split_address(address)
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        memory = ctypes.c_char * (prod(shape) * dtype.itemsize)
+        return np.ndarray(shape, dtype, memoryview(memory.from_address(self.words[frames.SLOTS + slot] + offset)))
+
+
+class _Host:
+    """Serves a program's requests to Python, and keeps alive what its table points to."""
+
+    def __init__(self) -> None:
+        self.callbacks: list[Callable[[Frame], None]] = []
+        self.failures: Sequence[Failure] = ()
+        self.owned: list[Routine | NumpyArray] = []
+        self.steps: list[tuple[Work, list[int]]] = []  # with the places of their instructions
+        self.table_words = 0
+
+    def __call__(self, pointer: int) -> None:
+        frame = Frame(pointer)
+        if status := frame.words[frames.STATUS]:
+            raise self.failures[status - 1].error(frame.words[frames.CULPRIT])
+        if (request := frame.words[frames.REQUEST]) == frames.START_WORKERS:
+            threads.start_workers()
+        elif request != frames.FIND_COUNTERS:
+            self.callbacks[request](frame)
+        elif context.timings is not None:
+            frame.words[frames.COUNTERS] = context.timings.counters(self, self.table_words, self._spans).ctypes.data
+
+    def _spans(self) -> list[Span]:
+        return [Span(Label(describe_step(step), step.lines), places) for step, places in self.steps if places]
+
+
+class Table:
+    """Slots hold the arena, the constants, the arrays passed in, and then `new_arrays`, which each call returns."""
+
+    def __init__(self, new_arrays: Sequence[tuple[Shape, DType]] = ()) -> None:
+        self.words = [0] * native_driver.HEADER_WORDS
+        self.words[native_driver.NEW_ARRAYS] = len(new_arrays)
+        for shape, dtype in new_arrays:
+            self.words += [0 if prod(shape) * dtype.itemsize <= _SPARE_BYTES else -1, id(dtype), len(shape), *shape]
+        self.words[native_driver.CODE] = len(self.words)
+        self.scratch_bytes = 0
+        self._host = _Host()
+        self._nanoseconds = 0.0
+        self._needs_gil_released = False
+        self._places: list[int] = []
+
+    def _instruction(self, op: Op, *words: int) -> int:
+        position = len(self.words)
+        self.words += [op, position + 2 + len(words), *words]
+        self._places.append(position)
+        return position
+
+    @contextmanager
+    def step(self, step: Work) -> Iterator[None]:
+        """The profiler counts the instructions that are added in this block for the step."""
+        first = len(self._places)
+        yield
+        self._host.steps.append((step, self._places[first:]))
+
+    def addressing(self, step: Work, address: Callable[[Buffer, int], int]) -> Callable[[Buffer, int], int]:
+        """How the calls of this step are to name an element of a buffer."""
+        return address
+
+    def call(self, call: Call) -> None:
+        most_threads = int(min(call.tasks, 2 * call.nanoseconds / frames.PARALLEL_NS))
+        self._instruction(Op.CALL, call.routine.address, call.tasks, most_threads, *call.args)
+        self._host.owned.append(call.routine)
+        self._nanoseconds += call.nanoseconds + _CALL_NS
+        self._needs_gil_released |= most_threads > 1 or call.polls
+        self.scratch_bytes = max(self.scratch_bytes, call.scratch_bytes)
+
+    def shift(self, slot: int, address: int, index: int, byte_stride: int) -> int:
+        """The address moved on by a run-time index. It holds until the slot is used again."""
+        self._instruction(Op.SHIFT, slot, address, index, byte_stride)
+        return frames.address(slot, 0)
+
+    def callback(self, function: Callable[[Frame], None]) -> None:
+        self._instruction(Op.HOST, len(self._host.callbacks))
+        self._host.callbacks.append(function)
+        self._nanoseconds += _HOLD_GIL_NS
+
+    def branch(self, flag: int, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
+        test = self._instruction(Op.UNLESS, 0, flag)
+        if_true()
+        skip = self._instruction(Op.JUMP)
+        self.words[test + 2] = len(self.words)
+        if_false()
+        self.words[skip + 1] = len(self.words)
+
+    @contextmanager
+    def repeat(self, counter: int, count: int, step: int) -> Iterator[None]:
+        self._instruction(Op.REWIND, counter, count, step)
+        with self._loop() as top:
+            self._instruction(Op.ADVANCE, counter, count, step, 0)
+            yield
+        self.words[top + 5] = len(self.words)
+
+    @contextmanager
+    def repeat_while(self, flag: int) -> Iterator[None]:
+        with self._loop() as top:
+            self._instruction(Op.UNLESS, 0, flag)
+            yield
+        self.words[top + 2] = len(self.words)
+
+    @contextmanager
+    def _loop(self) -> Iterator[int]:
+        top, before = len(self.words), self._nanoseconds
+        yield top
+        back = self._instruction(Op.REPEAT, int(min(self._nanoseconds - before, frames.POLL_INTERVAL_NS)) + _CALL_NS)
+        self.words[back + 1] = top
+        self._needs_gil_released = True
+
+    def bind(
+        self, slots: int, arena_bytes: int, scratch: int, constants: NumpyArray, failures: Sequence[Failure]
+    ) -> Callable[..., tuple[NumpyArray, ...]]:
+        """The function that runs this table. It allocates `arena_bytes` for the arena's slot on each call."""
+        self._instruction(Op.STOP)
+        header = {
+            native_driver.SLOT_COUNT: slots,
+            native_driver.ARENA_BYTES: arena_bytes,
+            native_driver.CONSTANTS: constants.ctypes.data,
+            native_driver.SCRATCH: scratch,
+            native_driver.RELEASES_GIL: self._needs_gil_released or self._nanoseconds >= _HOLD_GIL_NS,
+            native_driver.POOL: threads.pool().ctypes.data,
+            native_driver.ARRAY_TYPE: id(np.ndarray),
+            native_driver.PROFILERS: id(profiling_threads),
+        }
+        for word, value in header.items():
+            self.words[word] = value
+        self._host.owned.append(constants)
+        self._host.failures, self._host.table_words = failures, len(self.words)
+        return bind_table(np.array(self.words, np.int64), self._host)

@@ -1,0 +1,175 @@
+"""An NVIDIA GPU as a device. With NUMBA_ENABLE_CUDASIM=1, `gpu(0)` is Numba's simulator."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from nuvec._backends.backend import Backend, Runner, single_op_tape
+from nuvec._backends.cuda import driver
+from nuvec._backends.cuda.arrays import DeviceArray
+from nuvec._backends.cuda.interface import Driver
+from nuvec._backends.cuda.kernels.source import Source
+from nuvec._backends.cuda.memory import Queue, pooled_size
+from nuvec._backends.cuda.program import CudaProgram
+from nuvec._backends.cuda.reports import Reports
+from nuvec._compiler.block import Block, Tables
+from nuvec._compiler.language import Buffer, Plan, View
+from nuvec._compiler.native_dtypes import stored_layout, stored_type
+from nuvec._compiler.planner import make_plan
+from nuvec._core.base.context import context
+from nuvec._core.base.devices import Device, Stream
+from nuvec._core.base.dtypes import NumpyArray, from_bits
+from nuvec._core.base.errors import DeviceError
+from nuvec._core.base.layout import Layout
+from nuvec._core.base.lru import LruCache
+from nuvec._core.control.checkpoint import BARRIER
+from nuvec._core.graph.node import Node, Type
+from nuvec._core.graph.tape import Equation, Tape
+from nuvec._core.primitives.sources import CONSTANT
+
+
+class CudaBackend:
+    def __init__(self, device: Device, driver: Driver) -> None:
+        self.device, self.driver = device, driver
+        driver.activate()
+        self.reports = Reports(driver)
+        self._programs: LruCache[CudaProgram] = LruCache(2048)
+        self._functions: dict[Source, Any] = {}
+        self._lock = threading.Lock()
+        self._queues: list[Queue] = []
+        self._spare_queues: list[Queue] = []
+        self._queue_of: weakref.WeakKeyDictionary[Stream, Queue] = weakref.WeakKeyDictionary()
+
+    def queue(self, stream: Stream | None = None) -> Queue:
+        """The queue of a stream, or of this thread's default one. Makes the device current."""
+        self.driver.activate()
+        stream = stream or context.stream(self.device)
+        try:
+            return self._queue_of[stream]
+        except KeyError:
+            with self._lock:
+                if stream not in self._queue_of:
+                    spare = self._spare_queues
+                    self._queue_of[stream] = queue = (
+                        spare.pop() if spare else Queue(self.driver, self.device, self._queues)
+                    )
+                    weakref.finalize(stream, spare.append, queue)
+            return self._queue_of[stream]
+
+    def function(self, source: Source) -> Any:
+        if source not in self._functions:
+            self._functions[source] = self.driver.load(source)
+        return self._functions[source]
+
+    def upload(self, array: NumpyArray, queue: Queue) -> DeviceArray:
+        block = queue.allocate(pooled_size(array.nbytes))
+        if array.size:
+            self.driver.upload(block.address, array, queue.stream)
+        return DeviceArray(block, block.address)
+
+    def compile(self, tape: Tape) -> CudaProgram:
+        return CudaProgram(self, make_plan(tape))
+
+    def prepare(self, equation: Equation, types: Sequence[Type]) -> Runner:
+        wanted = slice(None) if equation.prim.multi else 0
+        return lambda *inputs: self._apply(equation, inputs, types)[wanted]
+
+    def _apply(self, equation: Equation, inputs: Sequence[DeviceArray], types: Sequence[Type]) -> Sequence[DeviceArray]:
+        prim, params = equation.prim, equation.params
+        if prim is BARRIER:
+            return inputs
+        if prim is CONSTANT:
+            shape, dtype, _ = equation.types[0]
+            element = self.upload(np.array(from_bits(params[0], dtype)), self.queue())
+            return [element.viewed(Layout.uniform(shape), dtype.itemsize)]
+        if prim.view is not None:
+            layout = prim.view(inputs[0].layout(types[0].shape), equation.types[0].shape, *params)
+            if layout is not None:
+                return [inputs[0].viewed(layout, types[0].dtype.itemsize)]
+        misaligned = tuple([number for number, value in enumerate(inputs) if not value.is_aligned])
+        key = (equation, misaligned, *types, *[value.strides for value in inputs])
+        program = self._programs.get(key)
+        if program is None:
+            layouts = [value.layout(kind.shape) for value, kind in zip(inputs, types, strict=True)]
+            plan = make_plan(single_op_tape(equation, types), layouts)
+            program = self._programs.put(key, CudaProgram(self, plan, misaligned))
+        return program.run(inputs)
+
+    def is_dense(self, value: DeviceArray) -> bool:
+        """Compiled programs also count on alignment."""
+        return value.strides is None and value.is_aligned
+
+    def dense(self, value: DeviceArray, kind: Type) -> DeviceArray:
+        """Always a copy."""
+        key = (kind, value.strides, value.is_aligned)
+        program = self._programs.get(key)
+        if program is None:
+            plan = _copy_plan(kind, value.layout(kind.shape))
+            program = self._programs.put(key, CudaProgram(self, plan, () if value.is_aligned else (0,)))
+        return program.run([value])[0]
+
+    def from_host(self, array: NumpyArray, kind: Type) -> DeviceArray:
+        return self.upload(np.asarray(array, order="C"), self.queue())
+
+    def to_host(self, value: DeviceArray, kind: Type) -> NumpyArray:
+        result = np.empty(kind.shape, kind.dtype)
+        if result.size:
+            value = value if value.strides is None else self.dense(value, kind)
+            self.driver.activate()
+            self.driver.download(result, value.address, value.block.queue.stream)
+        return result
+
+    def synchronize(self, stream: Stream | None) -> None:
+        queue = self.queue(stream)
+        self.driver.synchronize(None if stream is None else queue.stream)
+
+
+def _copy_plan(kind: Type, layout: Layout) -> Plan:
+    block = Block(Tables())
+    stored = stored_type(kind)
+    source = View(Buffer(stored.dtype, stored.size, "input"), stored_layout(layout, kind.dtype))
+    copy = block.stored(source, stored).buffer
+    steps = block.finish([copy])
+    copy.home = "output"
+    return Plan(Tape((kind,), (), (0,)), steps, [kind], [1], b"", 0, ())
+
+
+def _is_simulated() -> bool:
+    return os.environ.get("NUMBA_ENABLE_CUDASIM", "0").strip() not in ("", "0")
+
+
+@cache
+def _simulator() -> Any:
+    return import_module("nuvec._backends.cuda.simulator").Simulator()
+
+
+def open_device(device: Device) -> Backend:
+    if not _is_simulated():
+        return CudaBackend(device, driver.CudaDriver(device.index))
+    if device.index:
+        raise DeviceError("eval", f"there is no {device}: the simulator has only gpu(0)")
+    return CudaBackend(device, _simulator())
+
+
+def count_devices() -> int:
+    try:
+        return int(bool(_simulator())) if _is_simulated() else driver.device_count()
+    except DeviceError:
+        return 0
+
+
+def device_of(address: int) -> int:
+    """The index of the GPU that holds an address."""
+    return int((_simulator() if _is_simulated() else driver).device_of(address))
+
+
+def import_foreign(array: Any, *, copy: bool) -> Node:
+    return import_module("nuvec._backends.cuda.exchange").import_array(array, copy=copy)  # type: ignore[no-any-return]

@@ -1,0 +1,205 @@
+"""Every call to NVIDIA's driver. They go through `cuda.bindings`, which mirrors the stable C API."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib import import_module, metadata
+from typing import Any
+
+from nuvec._backends.cuda import toolchain
+from nuvec._backends.cuda.interface import DenseArray, Loaded
+from nuvec._backends.cuda.kernels.source import Source
+from nuvec._core.base.dtypes import NumpyArray
+from nuvec._core.base.errors import DeviceError
+
+_OLDEST_CAPABILITY = (7, 5)
+_MAX_PARAMETERS = 4095  # of 8 bytes each
+_GET_DRIVER = "install NVIDIA's driver (580 or later), or set NUMBA_ENABLE_CUDASIM=1 to simulate a GPU"
+_UPDATE_DRIVER = "the driver and the CUDA libraries do not work together; update the driver"
+_ADVICE = {
+    "CUDA_ERROR_NO_DEVICE": "the driver sees no GPU; check CUDA_VISIBLE_DEVICES",
+    "CUDA_ERROR_STUB_LIBRARY": _GET_DRIVER,
+    "CUDA_ERROR_NOT_INITIALIZED": "a forked process cannot use its parent's GPU; start processes with 'spawn'",
+    "CUDA_ERROR_OUT_OF_MEMORY": "the GPU is out of memory",
+    "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH": _UPDATE_DRIVER,
+    "CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE": _UPDATE_DRIVER,
+    "CUDA_ERROR_INVALID_IMAGE": _UPDATE_DRIVER,
+    "CUDA_ERROR_NO_BINARY_FOR_GPU": _UPDATE_DRIVER,
+    "CUDA_ERROR_ILLEGAL_ADDRESS": "a kernel left its arrays, and this process cannot use the GPU again",
+}
+
+
+def _checked(answer: Sequence[Any]) -> Any:
+    """Each binding gives a status, followed by the C function's outputs."""
+    if answer[0]:
+        name = answer[0].name
+        raise DeviceError("eval", f"the CUDA driver reports {name}" + (f": {_ADVICE[name]}" if name in _ADVICE else ""))
+    return answer[1] if len(answer) > 1 else None
+
+
+def _bindings() -> Any:
+    """Looks for the driver first, so that a machine without one imports nothing."""
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        raise DeviceError("eval", f"there is no GPU driver; {_GET_DRIVER}, and {toolchain.INSTALL}") from None
+    try:
+        metadata.version("numba-cuda")
+        return import_module("cuda.bindings.driver")
+    except ImportError:
+        raise DeviceError("eval", f"a GPU needs numba-cuda and cuda-bindings; {toolchain.INSTALL}") from None
+
+
+@cache
+def _initialised() -> Any:
+    cu = _bindings()
+    _checked(cu.cuInit(0))
+    supported, needed = _checked(cu.cuDriverGetVersion()) // 1000, cu.CUDA_VERSION // 1000
+    if supported < needed:
+        detail = f"the driver supports CUDA {supported} but the libraries are for CUDA {needed}"
+        raise DeviceError("eval", f"{detail}; update the driver, or install 'numba-cuda[cu{supported}]'")
+    return cu
+
+
+def device_count() -> int:
+    return int(_checked(_initialised().cuDeviceGetCount()))
+
+
+def device_of(address: int) -> int:
+    cu = _initialised()
+    return int(_checked(cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)))
+
+
+class _Parameters(threading.local):
+    """The driver takes an array of pointers to the arguments, and has copied them when the call returns."""
+
+    def __init__(self) -> None:
+        self._words = (ctypes.c_int64 * _MAX_PARAMETERS)()
+        first = ctypes.addressof(self._words)
+        self._pointers = (ctypes.c_void_p * _MAX_PARAMETERS)(*range(first, first + 8 * _MAX_PARAMETERS, 8))
+
+    def holding(self, args: Sequence[int]) -> int:
+        struct.pack_into(f"{len(args)}q", self._words, 0, *args)
+        return ctypes.addressof(self._pointers)
+
+
+class CudaDriver:
+    """Works in the device's primary context, which it shares with other libraries."""
+
+    has_cublas = True
+
+    def __init__(self, index: int) -> None:
+        cu = self._cu = _initialised()
+        if index >= (count := device_count()):
+            raise DeviceError("eval", f"there is no gpu({index}): the driver sees {count}; see nv.devices()")
+        device, names = _checked(cu.cuDeviceGet(index)), cu.CUdevice_attribute
+        major = _checked(cu.cuDeviceGetAttribute(names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))
+        minor = _checked(cu.cuDeviceGetAttribute(names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device))
+        if (major, minor) < _OLDEST_CAPABILITY:
+            raise DeviceError("eval", f"gpu({index}) has compute capability {major}.{minor}; nuvec needs 7.5 or more")
+        self._index, self._capability, self._parameters = index, (major, minor), _Parameters()
+        self._context = _checked(cu.cuDevicePrimaryCtxRetain(device))
+
+    def activate(self) -> None:
+        _checked(self._cu.cuCtxSetCurrent(self._context))
+
+    def allocate(self, nbytes: int) -> int | None:
+        answer = self._cu.cuMemAlloc(nbytes)
+        return None if answer[0] == self._cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else int(_checked(answer))
+
+    def allocate_mapped(self, nbytes: int) -> int:
+        return int(_checked(self._cu.cuMemHostAlloc(nbytes, self._cu.CU_MEMHOSTALLOC_DEVICEMAP)))
+
+    def free(self, address: int) -> None:
+        _checked(self._cu.cuMemFree(address))
+
+    def free_bytes(self) -> int:
+        return int(_checked(self._cu.cuMemGetInfo()))
+
+    def upload(self, address: int, array: NumpyArray, stream: int) -> None:
+        """The driver has read pageable memory when it returns, but not memory that another library has pinned."""
+        cu, source = self._cu, array.ctypes.data
+        _checked(cu.cuMemcpyHtoDAsync(address, source, array.nbytes, stream))
+        is_pageable = cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, source)[0]
+        if not is_pageable:  # the driver answers with an error for memory that it does not know
+            self.synchronize(stream)
+
+    def upload_words(self, address: int, words: Sequence[int], stream: int) -> None:
+        data = struct.pack(f"{len(words)}q", *words)
+        _checked(self._cu.cuMemcpyHtoDAsync(address, data, len(data), stream))
+
+    def download(self, array: NumpyArray, address: int, stream: int) -> None:
+        _checked(self._cu.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, stream))
+        self.synchronize(stream)
+
+    def clear(self, address: int, nbytes: int, stream: int) -> None:
+        _checked(self._cu.cuMemsetD8Async(address, 0, nbytes, stream))
+
+    def new_stream(self) -> int:
+        return int(_checked(self._cu.cuStreamCreate(int(self._cu.CUstream_flags.CU_STREAM_NON_BLOCKING))))
+
+    def order(self, first: int, then: int) -> None:
+        cu = self._cu
+        event = _checked(cu.cuEventCreate(int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
+        try:
+            _checked(cu.cuEventRecord(event, first))
+            _checked(cu.cuStreamWaitEvent(then, event, 0))
+        finally:
+            cu.cuEventDestroy(event)  # the driver keeps it until it has happened
+
+    def synchronize(self, stream: int | None) -> None:
+        _checked(self._cu.cuCtxSynchronize() if stream is None else self._cu.cuStreamSynchronize(stream))
+
+    def is_idle(self, stream: int) -> bool:
+        answer = self._cu.cuStreamQuery(stream)
+        return answer[0] != self._cu.CUresult.CUDA_ERROR_NOT_READY and _checked(answer) is None
+
+    def load(self, source: Source) -> Any:
+        module = _checked(self._cu.cuModuleLoadData(toolchain.cubin(source, self._capability)))
+        return _checked(self._cu.cuModuleGetFunction(module, source.name.encode()))
+
+    def launch(self, kernel: Loaded, args: Sequence[int], stream: int) -> None:
+        function, blocks, threads = kernel
+        parameters = self._parameters.holding(args)
+        _checked(self._cu.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, 0))
+
+    def graph(self, launches: Sequence[tuple[Loaded, Sequence[int]]]) -> Callable[[int], None]:
+        """Built node by node, since a stream capture would be broken by another thread that waits for the device."""
+        cu = self._cu
+        graph = _checked(cu.cuGraphCreate(0))
+        try:
+            previous: list[Any] = []
+            for (function, blocks, threads), args in launches:
+                node = cu.CUDA_KERNEL_NODE_PARAMS()  # starts as zeros
+                node.func, node.kernelParams = function, self._parameters.holding(args)
+                node.gridDimX, node.gridDimY, node.gridDimZ = blocks, 1, 1
+                node.blockDimX, node.blockDimY, node.blockDimZ = threads, 1, 1
+                previous = [_checked(cu.cuGraphAddKernelNode(graph, previous or None, len(previous), node))]
+            executable = _checked(cu.cuGraphInstantiate(graph, 0))
+        finally:
+            cu.cuGraphDestroy(graph)
+
+        def replay(stream: int) -> None:
+            _checked(cu.cuGraphLaunch(executable, stream))
+
+        weakref.finalize(replay, cu.cuGraphExecDestroy, executable).atexit = False  # a launch in flight still ends
+        return replay
+
+    def launch_foreign(self, function: Any, grid: tuple[Any, Any], args: Sequence[Any], stream: int) -> None:
+        cuda = toolchain.numba_cuda()
+
+        def converted(arg: Any) -> Any:
+            if not isinstance(arg, DenseArray):
+                return arg
+            described = {"shape": arg.kind.shape, "typestr": arg.kind.dtype.str, "data": (arg.address, False)}
+            return cuda.from_cuda_array_interface(described | {"version": 3})
+
+        with cuda.gpus[self._index]:
+            function[(*grid, cuda.external_stream(stream))](*map(converted, args))
+        self.activate()

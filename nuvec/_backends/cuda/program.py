@@ -1,0 +1,189 @@
+"""Runs a plan on a GPU. A run of several kernels is one CUDA graph, which finds the call's buffers through a frame."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nuvec._backends.cuda.arrays import DeviceArray
+from nuvec._backends.cuda.interface import DenseArray, Loaded
+from nuvec._backends.cuda.kernels import frame as frames
+from nuvec._backends.cuda.kernels.frame import Address
+from nuvec._backends.cuda.kernels.source import Call
+from nuvec._backends.cuda.memory import Queue, pooled_size
+from nuvec._backends.cuda.schedule import CONSTANTS, Conditional, Counted, Library, Run, Schedule, Stage
+from nuvec._backends.cuda.user_kernels import launch_user_kernel
+from nuvec._backends.timing import Label
+from nuvec._compiler.explain import describe_step
+from nuvec._compiler.language import Callback, Foreign, Plan, View, Work, all_steps
+from nuvec._core.base.cached import cached_property
+from nuvec._core.base.context import context, profiling_threads
+from nuvec._core.base.dtypes import NumpyArray
+from nuvec._core.graph.node import Type
+
+if TYPE_CHECKING:
+    from nuvec._backends.cuda.backend import CudaBackend
+
+
+class _Frame:
+    """A frame on the device, and the graphs that know its address. It serves one call at a time, on one stream."""
+
+    def __init__(self, queue: Queue, slots: int) -> None:
+        self.block = queue.allocate(pooled_size(8 * (frames.SLOTS + slots)))
+        self.graphs: dict[int, Callable[[int], None]] = {}
+
+
+class CudaProgram:
+    def __init__(self, backend: CudaBackend, plan: Plan, misaligned: Collection[int] = ()) -> None:
+        self.plan, self._backend = plan, backend
+        self.schedule = schedule = Schedule(plan, misaligned, may_use_cublas=backend.driver.has_cublas)
+        queue = backend.queue()
+        self.functions = {call.source: backend.function(call.source) for call in schedule.calls}
+        self._constants = backend.upload(np.frombuffer(plan.constants, np.uint8), queue) if plan.constants else None
+        self._output_sizes = [pooled_size(kind.nbytes) for kind in plan.outputs]
+        self._arena_size = pooled_size(schedule.arena_bytes) if schedule.arena_bytes else 0
+        self._needs_frame = bool(plan.failures) or any(len(run.calls) > 1 for run in schedule.runs)
+        self._idle_frames: defaultdict[Queue, list[_Frame]] = defaultdict(list)
+
+    def run(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
+        """Returns as soon as the work is queued, its checks have passed, and the host has done its steps."""
+        if not profiling_threads or context.timings is None:
+            return self._queue_call(inputs)
+        with context.timings.timing(self._label, lambda: self._backend.synchronize(None)):
+            return self._queue_call(inputs)
+
+    @cached_property
+    def _label(self) -> Label:
+        """The profiler times whole calls, since their kernels run as one graph."""
+        steps = [step for step in all_steps(self.plan.steps) if isinstance(step, Work)]
+        name = describe_step(steps[0]) if len(steps) == 1 else f"a whole call of {len(steps)} kernels"
+        lines = dict.fromkeys(line for step in steps for line in step.lines)
+        return Label(f"{name}, on {self._backend.device}", tuple(lines))
+
+    def _queue_call(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
+        queue, constants = self._backend.queue(), self._constants
+        for value in inputs if constants is None else (*inputs, constants):
+            if value.block.queue is not queue:
+                queue.read(value.block)
+        arrays = [*inputs, *[DeviceArray(block, block.address) for block in map(queue.allocate, self._output_sizes)]]
+        arena = queue.allocate(self._arena_size) if self._arena_size else None
+        ticket, report = self._backend.reports.take() if self.plan.failures else (0, 0)
+        slots = [arena.address if arena else 0, constants.address if constants else 0, report]
+        slots += [array.address for array in arrays]
+        frame = self._take_frame(queue, ticket, slots) if self._needs_frame else None
+        try:
+            execution = _Execution(self, queue, slots, frame)
+            execution.run(self.schedule.stages)
+            if ticket and not self._backend.reports.has_passed(ticket, queue.stream):
+                execution.raise_failure()
+        finally:
+            if frame is not None:
+                self._idle_frames[queue].append(frame)
+        return [arrays[place] for place in self.plan.results]
+
+    def _take_frame(self, queue: Queue, ticket: int, slots: Sequence[int]) -> _Frame:
+        """The stream orders this upload after the kernels of the call before, which read the same frame."""
+        try:
+            frame = self._idle_frames[queue].pop()
+        except IndexError:
+            frame = _Frame(queue, len(slots))
+        queue.driver.upload_words(frame.block.address, [*[0] * frames.TICKET, ticket, *slots], queue.stream)
+        return frame
+
+
+class _Execution:
+    """One call of a program."""
+
+    def __init__(self, program: CudaProgram, queue: Queue, slots: Sequence[int], frame: _Frame | None) -> None:
+        self._program, self._queue, self._slots, self._frame = program, queue, slots, frame
+        self._frame_address = frame.block.address if frame else 0
+
+    def run(self, stages: Sequence[Stage]) -> None:
+        for stage in stages:
+            match stage:
+                case Run():
+                    self._run_calls(stage)
+                case Counted():
+                    self._run_counted(stage)
+                case Conditional(repeats=True):
+                    while self._read(stage.flag):
+                        self.run(stage.if_true)
+                case Conditional():
+                    self.run(stage.if_true if self._read(stage.flag) else stage.if_false)
+                case Library(gemm, out):
+                    a, b = (self._resolved(factor.address) for factor in (gemm.product.a, gemm.product.b))
+                    gemm.run(a, b, self._resolved(out), self._queue.stream)
+                case Callback():
+                    self.raise_failure()
+                    self._call_back(stage)
+                case Foreign():
+                    self.raise_failure()
+                    inputs = [
+                        self._dense(view) if view.layout.shape else self._download(view)[()] for view in stage.inputs
+                    ]
+                    launch_user_kernel(stage.kernel, inputs, list(map(self._dense, stage.outputs)), self._queue)
+
+    def raise_failure(self) -> None:
+        if failures := self._program.plan.failures:
+            words = np.empty(frames.SLOTS, np.int64)
+            self._queue.driver.download(words, self._frame_address, self._queue.stream)
+            if report := frames.reported_failure(words.tolist()):
+                raise failures[report[0] - 1].error(report[1])
+
+    def _call_back(self, step: Callback) -> None:
+        results = step.function(*map(self._download, step.inputs))
+        self._queue.driver.activate()
+        for view, result in zip(step.outputs, results if step.outputs else (), strict=True):
+            stored = np.ascontiguousarray(result, view.buffer.dtype).reshape(view.layout.shape)
+            if stored.size:
+                self._queue.driver.upload(self._dense(view).address, stored, self._queue.stream)
+
+    def _run_calls(self, run: Run) -> None:
+        if len(run.calls) == 1:
+            self._launch(run.calls[0])
+            return
+        assert self._frame is not None
+        graphs = self._frame.graphs
+        if run.number not in graphs:
+            launches = [(self._loaded(call), self._words(call, self._in_frame)) for call in run.calls]
+            graphs[run.number] = self._queue.driver.graph(launches)
+        graphs[run.number](self._queue.stream)
+
+    def _run_counted(self, loop: Counted) -> None:
+        limit = loop.limit if isinstance(loop.limit, int) else int(self._read(loop.limit))
+        self._launch(loop.start._replace(args=(*loop.start.args[:-1], limit)) if loop.reverse else loop.start)
+        for _ in range(limit):
+            self.run(loop.body)
+
+    def _launch(self, call: Call) -> None:
+        self._queue.driver.launch(self._loaded(call), self._words(call, self._resolved), self._queue.stream)
+
+    def _loaded(self, call: Call) -> Loaded:
+        return Loaded(self._program.functions[call.source], call.blocks, call.threads)
+
+    def _words(self, call: Call, word: Callable[[Address], int]) -> list[int]:
+        return [self._frame_address, *[word(arg) if isinstance(arg, Address) else arg for arg in call.args]]
+
+    def _resolved(self, address: Address) -> int:
+        return self._slots[address.slot] + address.offset
+
+    def _in_frame(self, address: Address) -> int:
+        return self._resolved(address) if address.slot == CONSTANTS else address.word()
+
+    def _dense(self, view: View) -> DenseArray:
+        kind = Type(view.layout.shape, view.buffer.dtype, self._queue.device)
+        return DenseArray(self._resolved(self._program.schedule.start(view)), kind)
+
+    def _download(self, view: View) -> NumpyArray:
+        result = np.empty(view.layout.shape, view.buffer.dtype)
+        if result.size:
+            self._queue.driver.download(result, self._dense(view).address, self._queue.stream)
+        return result
+
+    def _read(self, view: View) -> Any:
+        """A value that steers the program. After a failure it may be anything."""
+        self.raise_failure()
+        return self._download(view).item()

@@ -1,0 +1,200 @@
+"""Turns a plan's steps into runs of kernel calls, and the steps between them that need the host."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from importlib import import_module
+from itertools import count, groupby
+from typing import NamedTuple, TypeAlias
+
+from nuvec._backends.cuda.cublas import Gemm
+from nuvec._backends.cuda.kernels.body import Site, needs_sound_input
+from nuvec._backends.cuda.kernels.factors import Product
+from nuvec._backends.cuda.kernels.frame import RUN_ALIGNMENT, Address
+from nuvec._backends.cuda.kernels.maps import map_call
+from nuvec._backends.cuda.kernels.products import matmul_calls
+from nuvec._backends.cuda.kernels.reductions import columns_call, rows_call
+from nuvec._backends.cuda.kernels.scatters import scatter_calls
+from nuvec._backends.cuda.kernels.serial import counter_call, report_call, serial_call
+from nuvec._backends.cuda.kernels.source import Call
+from nuvec._backends.cuda.waves import Task, in_waves
+from nuvec._compiler.arena import aligned
+from nuvec._compiler.language import (
+    Branch,
+    Buffer,
+    Callback,
+    Dedicated,
+    Foreign,
+    Launch,
+    Matmul,
+    Plan,
+    Repeat,
+    Step,
+    View,
+    While,
+    all_steps,
+    touched,
+)
+
+ARENA, CONSTANTS, REPORT, FIRST_ARRAY = range(4)  # slots; the arrays are the inputs, then the outputs
+
+_PRINTERS = {
+    "map": map_call,
+    "rows": rows_call,
+    "columns": columns_call,
+    "serial": serial_call,
+}
+_MAX_UNROLLED_CALLS = 1024
+_MAX_OWN_BYTES, _MAX_OWN_TOTAL = 1 << 20, 16 << 20
+_SHARED_ARENA, _SCRATCH, _STATUS = "arena", "scratch", "status"  # pieces of memory that are not one buffer
+
+
+class Run(NamedTuple):
+    """Kernels that follow one another."""
+
+    number: int
+    calls: Sequence[Call]
+
+
+class Counted(NamedTuple):
+    """`start` sets the counter to a step before its first value, and the body begins by moving it."""
+
+    limit: int | View
+    reverse: bool
+    start: Call
+    body: Sequence[Stage]
+
+
+class Conditional(NamedTuple):
+    flag: View
+    if_true: Sequence[Stage]
+    if_false: Sequence[Stage]
+    repeats: bool
+
+
+class Library(NamedTuple):
+    gemm: Gemm
+    out: Address
+
+
+Stage: TypeAlias = Run | Counted | Conditional | Library | Callback | Foreign
+
+
+class Schedule:
+    """Needs no device. Inputs are aligned unless their number is in `misaligned`."""
+
+    def __init__(self, plan: Plan, misaligned: Collection[int] = (), *, may_use_cublas: bool = False) -> None:
+        self._plan, self._misaligned, self._may_use_cublas = plan, misaligned, may_use_cublas
+        self._launch_numbers = count(1)
+        self.runs: list[Run] = []
+        self.calls: list[Call] = []  # every one, in no order
+        self._own_places, self._scratch = _own_places(plan)
+        self.arena_bytes = self._scratch
+        report = [Task([report_call(Address(REPORT, 0))], [_STATUS], [])] if plan.failures else []
+        self.stages = self._grouped(list(self._items(plan.steps, report)))
+
+    def address(self, buffer: Buffer, offset: int) -> Address:
+        root, start = buffer.root, offset * buffer.dtype.itemsize
+        if root.home in ("arena", "constants"):
+            slot, start = ARENA if root.home == "arena" else CONSTANTS, self._own_places.get(root, root.place) + start
+        else:
+            slot = FIRST_ARRAY + root.place + (len(self._plan.tape.input_types) if root.home == "output" else 0)
+        is_misaligned = root.home == "input" and root.place in self._misaligned
+        return Address(slot, start, start % RUN_ALIGNMENT == 0 and not is_misaligned)
+
+    def start(self, view: View) -> Address:
+        return self.address(view.buffer, view.layout.offset)
+
+    def _grouped(self, items: Sequence[Call | Stage]) -> list[Stage]:
+        stages: list[Stage] = []
+        for is_call, group in groupby(items, lambda item: isinstance(item, Call)):
+            if is_call:
+                self.runs.append(Run(len(self.runs), [item for item in group if isinstance(item, Call)]))
+                self.calls += self.runs[-1].calls
+                stages.append(self.runs[-1])
+            else:
+                stages += [item for item in group if not isinstance(item, Call)]
+        return stages
+
+    def _nested(self, steps: Sequence[Step]) -> list[Stage]:
+        return self._grouped(list(self._items(steps)))
+
+    def _items(self, steps: Sequence[Step], last: Sequence[Task] = ()) -> Iterator[Call | Stage]:
+        tasks: list[Task] = []
+        for step in steps:
+            library = self._library(step) if isinstance(step, Matmul) else None
+            if library is None and (task := self._task(step)):
+                tasks.append(task)
+            else:
+                yield from in_waves(tasks)
+                yield from [library] if library else self._host_items(step)
+                tasks = []
+        yield from in_waves([*tasks, *last])
+
+    def _task(self, step: Step) -> Task | None:
+        """The step, if it is nothing but kernels."""
+        reads, writes = ([self._piece(buffer) for buffer in buffers] for buffers in touched(step))
+        scratch, scratch_bytes = Address(ARENA, self._scratch), 0
+        match step:
+            case Launch():
+                site = Site(self.address, next(self._launch_numbers) if self._plan.failures else 0)
+                if step.kernel.mode == "ordered":
+                    calls, scratch_bytes = scatter_calls(step, site, scratch)
+                else:
+                    calls = [_PRINTERS[step.kernel.mode](step, site)]
+                reads += [_STATUS] * needs_sound_input(step)
+                writes += [_STATUS] * any(instr.op == "check" for instr in step.kernel.code)
+            case Matmul():
+                calls, scratch_bytes = matmul_calls(Product.of(step, self.address), self.start(step.out), scratch)
+            case Dedicated():
+                calls = list(import_module(f"nuvec._backends.cuda.kernels.{step.prim.kernels}").calls(step, self.start))
+            case _:
+                return None
+        self.arena_bytes = max(self.arena_bytes, self._scratch + scratch_bytes)
+        return Task(calls, reads, writes + [_SCRATCH] * bool(scratch_bytes))
+
+    def _piece(self, buffer: Buffer) -> Hashable:
+        root = buffer.root
+        return _SHARED_ARENA if root.home == "arena" and root not in self._own_places else root
+
+    def _library(self, step: Matmul) -> Library | None:
+        gemm = Gemm.of(Product.of(step, self.address)) if step.fast and self._may_use_cublas else None
+        return Library(gemm, self.start(step.out)) if gemm else None
+
+    def _host_items(self, step: Step) -> Iterator[Call | Stage]:
+        match step:
+            case Repeat():
+                yield from self._repeat(step)
+            case While():
+                yield Conditional(step.flag, self._nested(step.body), (), repeats=True)
+            case Branch():
+                yield Conditional(step.flag, self._nested(step.if_true), self._nested(step.if_false), repeats=False)
+            case Callback() | Foreign():
+                yield step
+
+    def _repeat(self, step: Repeat) -> Sequence[Call | Stage]:
+        """A short loop of known length is written out, so that it stays within the graph around it."""
+        counter, can_fail, limit = self.start(step.counter), bool(self._plan.failures), self._known(step.limit)
+        body = [counter_call(counter, -1 if step.reverse else 1, adds=True, can_fail=can_fail), *self._items(step.body)]
+        start = counter_call(counter, limit or 0 if step.reverse else -1, adds=False, can_fail=can_fail)
+        is_straight = all(isinstance(item, Call) for item in body)
+        if limit is not None and is_straight and limit * len(body) <= _MAX_UNROLLED_CALLS:
+            return [start, *body * limit]
+        self.calls.append(start)
+        return [Counted(step.limit if limit is None else limit, step.reverse, start, self._grouped(body))]
+
+    def _known(self, view: View) -> int | None:
+        slot, start, _ = self.start(view)
+        if slot != CONSTANTS:
+            return None
+        return int.from_bytes(self._plan.constants[start : start + view.buffer.dtype.itemsize], "little", signed=True)
+
+
+def _own_places(plan: Plan) -> tuple[dict[Buffer, int], int]:
+    """Places for small buffers behind the plan's arena, where no kernel waits for room, and the end of the last."""
+    places, end = {}, aligned(plan.arena_bytes)
+    for buffer in [b.root for step in all_steps(plan.steps) for buffers in touched(step) for b in buffers]:
+        has_room = buffer.nbytes <= _MAX_OWN_BYTES and end - plan.arena_bytes < _MAX_OWN_TOTAL
+        if buffer.home == "arena" and buffer not in places and has_room:
+            places[buffer], end = end, end + aligned(buffer.nbytes)
+    return places, end

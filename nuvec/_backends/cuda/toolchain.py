@@ -1,0 +1,126 @@
+"""From kernel source to a cubin: Numba and NVVM make PTX, and nvJitLink assembles it. None of it needs a driver."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from nuvec._backends.cuda.kernels.source import Source
+from nuvec._backends.disk_cache import cached_code
+from nuvec._core.base.errors import DeviceError
+
+Capability: TypeAlias = tuple[int, int]
+
+INSTALL = "install the extra nuvec[cuda], with `pip install '.[cuda]'` in a clone"
+_NEWEST_PTX_TARGET = (8, 0)  # kernels use nothing newer, and PTX assembles for every later GPU
+_import_lock = threading.Lock()
+
+
+@cache
+def numba_cuda() -> Any:
+    """`numba.cuda`, ready to compile. numba-cuda 0.30 overloads `np.row_stack`, which NumPy 2.5 does not have."""
+    with _import_lock:
+        is_missing = "row_stack" not in vars(np)
+        if is_missing:
+            vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+        try:
+            metadata.version("numba-cuda")  # without it, Numba has a `cuda` package of its own
+            cuda = import_module("numba.cuda")
+            if not import_module("numba.cuda.core.config").ENABLE_CUDASIM:
+                import_module("numba.cuda.descriptor").cuda_target.target_context.refresh()
+        except metadata.PackageNotFoundError:
+            raise DeviceError("eval", f"a GPU needs numba-cuda; {INSTALL}") from None
+        except Exception as error:
+            raise _mismatch("numba-cuda could not be imported", error) from error
+        finally:
+            if is_missing:
+                del vars(np)["row_stack"]
+        return cuda
+
+
+def cubin(source: Source, capability: Capability) -> bytes:
+    """Machine code whose one kernel is `source.name`."""
+    key = ["cubin", *_versions(), str(capability), str(source.max_threads), source.text]
+    return cached_code(key, lambda: assemble([ptx(source, capability)], capability))
+
+
+def ptx(source: Source, capability: Capability) -> str:
+    cuda = numba_cuda()
+    try:
+        signature = (cuda.types.UniTuple(cuda.int64, source.parameters),)  # each item becomes a parameter
+        kernel, target = _shell(source), min(capability, _NEWEST_PTX_TARGET)
+        text: str = cuda.compile_ptx(kernel, signature, cc=target, launch_bounds=source.max_threads)[0]
+    except Exception as error:
+        raise _mismatch("Numba and NVVM could not compile a kernel", error) from error
+    (mangled,) = re.findall(r"\.entry ([\w$]+)", text)
+    return text.replace(mangled, source.name)
+
+
+def _shell(source: Source) -> Any:
+    """A `numba.cuda` kernel around one intrinsic. Numba's own passes would take milliseconds for each line."""
+    from numba.cuda import extending, types
+
+    from nuvec._backends.cuda.lowering import emit_kernel
+
+    def emit(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> Any:
+        emit_kernel(builder, source.text, [builder.extract_value(args[0], n) for n in range(source.parameters)])
+        return context.get_dummy_value()
+
+    body = extending.intrinsic(lambda typing_context, words: (types.none(words), emit))
+
+    def kernel(words: Any) -> None:
+        body(words)
+
+    return kernel
+
+
+def assemble(texts: Sequence[str], capability: Capability) -> bytes:
+    options, log = [f"-arch=sm_{capability[0]}{capability[1]}"], bytearray()
+    try:
+        linker = import_module("cuda.bindings.nvjitlink")
+        handle = linker.create(len(options), options)
+        try:
+            for code in map(str.encode, texts):
+                linker.add_data(handle, linker.InputType.PTX, code, len(code), "kernel.ptx")
+            linker.complete(handle)
+            result = bytearray(linker.get_linked_cubin_size(handle))
+            linker.get_linked_cubin(handle, result)
+        except linker.nvJitLinkError:
+            log = bytearray(linker.get_error_log_size(handle))
+            linker.get_error_log(handle, log)
+            raise
+        finally:
+            linker.destroy(handle)
+    except Exception as error:
+        reason = log.decode(errors="replace").strip("\0\n") or error
+        raise _mismatch("nvJitLink could not assemble a kernel; it must not be older than NVVM", reason) from error
+    return bytes(result)
+
+
+def _installed(name: str) -> str:
+    try:
+        return f"{name} {metadata.version(name)}"
+    except metadata.PackageNotFoundError:
+        return f"no {name} wheel"
+
+
+@cache
+def _versions() -> list[str]:
+    """What a cubin depends on besides its source. They are read without importing Numba."""
+    here = Path(__file__).parent
+    ours = [
+        (here / name).read_text() for name in ("instructions.py", "lowering.py", "toolchain.py", "kernels/frame.py")
+    ]
+    return [*ours, *map(_installed, ("numba-cuda", "cuda-bindings", "nvidia-nvvm", "nvidia-nvjitlink"))]
+
+
+def _mismatch(what: str, reason: object) -> DeviceError:
+    found = ", ".join(map(_installed, ("numba", "numba-cuda", "numpy", "nvidia-nvvm", "nvidia-nvjitlink")))
+    return DeviceError("eval", f"{what} ({reason}). These versions may not work together: {found}; {INSTALL}")

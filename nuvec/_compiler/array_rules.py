@@ -1,0 +1,191 @@
+"""How each primitive on arrays is lowered."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+from nuvec._compiler.expressions import (
+    COSTLY,
+    Expression,
+    Indexed,
+    Position,
+    always_relaid,
+    applied,
+    cost,
+    gathered_elements,
+    is_uniform,
+    parts,
+    relaid,
+)
+from nuvec._compiler.fusion import SHORT_AXIS, Store
+from nuvec._compiler.language import Callback, Dedicated, Matmul, Shift, View
+from nuvec._compiler.lowering import Lowering, Rule
+from nuvec._compiler.pairwise import is_pairwise_sum, written_out_sum
+from nuvec._compiler.pieces import MIN_PIECED, falls_into_boxes, fills_much_of, has_pieces, inset, joined
+from nuvec._compiler.recomputing import is_huge_broadcast
+from nuvec._core.base.devices import CPU
+from nuvec._core.base.layout import Layout, Shape
+from nuvec._core.graph.primitive import Primitive
+from nuvec._core.graph.tape import Equation
+from nuvec._core.primitives.indexing import GATHER, SCATTER, other_axes
+from nuvec._core.primitives.matmul import MATMUL
+from nuvec._core.primitives.reductions import REDUCE
+from nuvec._core.primitives.sources import CONSTANT, IOTA
+from nuvec._core.primitives.views import BROADCAST, CONCAT, UPDATE
+
+_MAX_JOINED = 4
+
+
+def _elementwise(lowering: Lowering, equation: Equation) -> list[Expression]:
+    return [applied(equation.prim, equation.params, tuple(lowering.values[v] for v in equation.inputs), equation.line)]
+
+
+def _view(lowering: Lowering, equation: Equation) -> list[Expression]:
+    (source,), shape, view = equation.inputs, equation.types[0].shape, equation.prim.view
+    assert view is not None
+    value, kind = lowering.values[source], lowering.type(source)
+    if equation.prim is BROADCAST:
+        reads_nothing = not any(isinstance(part, View | Indexed) for part in parts(value)) and not has_pieces(value)
+        is_cheap = cost(value) < COSTLY if kind.size == 1 else cost(value) <= 2 and reads_nothing
+        # Such an axis is unrolled, so its elements share the work.
+        is_shared = kind.shape == (*shape[:-1], 1) and shape[-1] <= SHORT_AXIS and is_huge_broadcast(value, kind)
+        value = value if is_cheap or is_shared else lowering.free_to_read(source)
+    result = relaid(value, lambda layout: view(layout, shape, *equation.params))
+    if result is None or not falls_into_boxes(result):  # a reshape that strides cannot express
+        buffer, layout = lowering.in_memory(source, dense=True)
+        result = View(buffer, Layout.dense(shape)._replace(offset=layout.offset))
+    return [result]
+
+
+def _reduce(lowering: Lowering, equation: Equation) -> list[Expression]:
+    (source,), (kind, axis) = equation.inputs, equation.params
+    value, shape = lowering.in_one_piece(source), lowering.type(source).shape
+    if kind == "sum" and is_pairwise_sum(value, lowering.type(source), axis):
+        return [written_out_sum(lowering.block, value, lowering.type(source), axis)]
+    long_axes = [other for other, extent in enumerate(shape) if extent > SHORT_AXIS]
+    if prod(shape) >= MIN_PIECED and all(gathered_elements(value, a) >= prod(shape) for a in (axis, *long_axes[-2:])):
+        value = lowering.block.stored(value, lowering.type(source)) if cost(value) else value  # a map transposes tiles
+    result = lowering.block.fresh(equation.types[0])
+    strides = result.layout.strides
+    spread = Layout(shape, (*strides[:axis], 0, *strides[axis:]))
+    lowering.block.store(Store(View(result.buffer, spread), value, reduces=kind))
+    return [result]
+
+
+def _matmul(lowering: Lowering, equation: Equation) -> list[Expression]:
+    (a, a_shifts), (b, b_shifts) = (_factor(lowering, variable) for variable in equation.inputs)
+    result = lowering.block.fresh(equation.types[0])
+    lowering.block.append(Matmul(a, b, result, equation.params[0], (a_shifts, b_shifts)))
+    return [result]
+
+
+def _factor(lowering: Lowering, variable: int) -> tuple[View, list[Shift]]:
+    """The CPU reads a row that run-time scalars pick, such as a loop's counter, where it lies."""
+    value = lowering.values[variable]
+    if isinstance(value, Indexed) and cost(value) == 0 and lowering.type(variable).device is CPU:
+        shifts = [
+            Shift(i, stride) for i, stride in zip(value.indices, value.strides, strict=True) if isinstance(i, View)
+        ]
+        if len(shifts) == len(value.indices):
+            return value.view, shifts
+    return lowering.in_memory(variable), []
+
+
+def _dedicated(lowering: Lowering, equation: Equation) -> list[Expression]:
+    inputs, results = list(map(lowering.in_memory, equation.inputs)), list(map(lowering.block.fresh, equation.types))
+    lowering.block.append(Dedicated(equation.prim, equation.params, inputs, results))
+    return list(results)
+
+
+def _on_host(lowering: Lowering, equation: Equation) -> list[Expression]:
+    (host, params), types = (equation.prim.host, equation.params), equation.types
+    assert host is not None
+    inputs = [lowering.in_memory(variable, dense=True) for variable in equation.inputs]
+    results = list(map(lowering.block.fresh, types))
+    lowering.block.append(Callback(lambda *values: host(types, *values, *params), inputs, results, equation.name))
+    return list(results)
+
+
+def _concat(lowering: Lowering, equation: Equation) -> list[Expression]:
+    (axis,), kind = equation.params, equation.types[0]
+    if kind.size >= MIN_PIECED and len(equation.inputs) <= _MAX_JOINED:
+        extents = [lowering.type(part).shape[axis] for part in equation.inputs]
+        return [joined([lowering.values[part] for part in equation.inputs], extents, axis, kind.shape)]
+    result = lowering.block.fresh(kind)
+    offset, strides = 0, result.layout.strides
+    for part in equation.inputs:
+        shape = lowering.type(part).shape
+        lowering.block.store(
+            Store(View(result.buffer, Layout(shape, strides, offset)), lowering.values[part], is_partial=True)
+        )
+        offset += shape[axis] * strides[axis]
+    return [result]
+
+
+def _update(lowering: Lowering, equation: Equation) -> list[Expression]:
+    source, part = equation.inputs
+    (starts, steps), kind, shape = equation.params, equation.types[0], lowering.type(part).shape
+    around, value = lowering.values[source], lowering.values[part]
+    if fills_much_of(kind.shape, shape, steps) and not _may_overwrite(around, value):
+        return [inset(value, shape, around, starts, kind.shape)]
+    result = lowering.copy_of(source)
+    window = View(result.buffer, result.layout.window(starts, steps, shape))
+    lowering.block.store(Store(window, value, is_partial=True), overwrites=True)
+    return [result]
+
+
+def _may_overwrite(old: Expression, new: Expression) -> bool:
+    """Whether an update has a chance to work in place."""
+    if not isinstance(old, View) or is_uniform(old):
+        return False
+    return not any(isinstance(read, View) and read.buffer is old.buffer for read in parts(new))
+
+
+def indexed_view(view: View, indices: Sequence[Expression], index_shape: Shape, axes: Sequence[int]) -> Indexed:
+    rest = view.layout.pick(other_axes(len(view.layout.shape), axes))
+    shape = index_shape + rest.shape
+
+    def widened(layout: Layout) -> Layout:
+        return Layout(shape, layout.strides + (0,) * len(rest.shape), layout.offset)
+
+    place = View(view.buffer, Layout(shape, (0,) * len(index_shape) + rest.strides, rest.offset))
+    strides = tuple(view.layout.strides[axis] for axis in axes)
+    return Indexed(place, tuple(always_relaid(index, widened) for index in indices), strides)
+
+
+def _gather(lowering: Lowering, equation: Equation) -> list[Expression]:
+    source, *indices = equation.inputs
+    places = list(map(lowering.in_one_piece, indices))
+    return [indexed_view(lowering.in_memory(source), places, lowering.type(indices[0]).shape, *equation.params)]
+
+
+def _scatter(lowering: Lowering, equation: Equation) -> list[Expression]:
+    (source, values, *indices), (kind, axes) = equation.inputs, equation.params
+    index_shape = lowering.type(indices[0]).shape
+    by_rows = len(lowering.type(values).shape) > len(index_shape)
+    if cost(lowering.values[values]) >= COSTLY * (2 if by_rows else 1):  # single elements go one by one, in order
+        lowering.in_memory(values)
+    result = lowering.copy_of(source)
+    target = indexed_view(result, list(map(lowering.in_one_piece, indices)), index_shape, axes)
+    store = Store(target, lowering.in_one_piece(values), combines=kind, is_partial=True)
+    lowering.block.store(store, overwrites=True, ordered_axes=len(index_shape))
+    return [result]
+
+
+_RULES: dict[Primitive, Rule] = {
+    CONSTANT: lambda lowering, equation: [lowering.block.tables.constant(equation.types[0], equation.params[0])],
+    IOTA: lambda lowering, equation: [Position(Layout.dense(equation.types[0].shape))],
+    REDUCE: _reduce,
+    MATMUL: _matmul,
+    CONCAT: _concat,
+    UPDATE: _update,
+    GATHER: _gather,
+    SCATTER: _scatter,
+}
+
+
+def array_rule(prim: Primitive) -> Rule:
+    if prim.kernels or prim.host:
+        return _dedicated if prim.kernels else _on_host
+    return _view if prim.view else _elementwise if prim.scalar else _RULES[prim]

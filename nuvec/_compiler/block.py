@@ -1,0 +1,83 @@
+"""A block is a straight run of steps: a whole program, a loop's body or a branch."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from nuvec._compiler.copies import elide_copies
+from nuvec._compiler.expressions import Constant, Expression
+from nuvec._compiler.fusion import Copy, Group, Item, Schedule, Store, item_touches
+from nuvec._compiler.kernels import write_kernel
+from nuvec._compiler.language import Buffer, Step, View, Work
+from nuvec._core.base.dtypes import to_bits
+from nuvec._core.base.errors import Failure
+from nuvec._core.base.layout import Layout
+from nuvec._core.graph.node import Type
+
+_CONSTANT_BYTES = 8
+
+
+class Tables:
+    """What all blocks of a program share."""
+
+    def __init__(self) -> None:
+        self.constants = bytearray()
+        self.failures: list[Failure] = []
+
+    def constant(self, kind: Type, bits: int) -> View | Constant:
+        """Values other than 0 and 1 stay out of the code, so that kernels are shared."""
+        if bits in (0, to_bits(1, kind.dtype)):
+            return Constant(kind.dtype, bits)
+        buffer = Buffer(kind.dtype, 1, "constants", len(self.constants))
+        self.constants += bits.to_bytes(_CONSTANT_BYTES, "little")
+        return View(buffer, Layout.uniform(kind.shape))
+
+    def number_failure(self, failure: Failure) -> int:
+        self.failures.append(failure)
+        return len(self.failures)
+
+
+class Block(Schedule):
+    def __init__(self, tables: Tables) -> None:
+        super().__init__()
+        self.tables = tables
+        self.local: set[Buffer] = set()
+        self.line = ""  # of the op that is being lowered
+
+    def append(self, item: Item) -> None:
+        super().append(
+            item._replace(lines=(self.line,)) if self.line and isinstance(item, Work) and not item.lines else item
+        )
+
+    def store(self, store: Store, *, overwrites: bool = False, ordered_axes: int = 0) -> None:
+        super().store(store._replace(line=self.line), overwrites=overwrites, ordered_axes=ordered_axes)
+
+    def fresh(self, kind: Type) -> View:
+        view = View.fresh(kind)
+        self.local.add(view.buffer)
+        return view
+
+    def stored(self, value: Expression, kind: Type) -> View:
+        """The value in a new buffer."""
+        view = self.fresh(kind)
+        self.store(Store(view, value))
+        return view
+
+    def assign(self, target: View, value: Expression) -> None:
+        """Fill a whole buffer that nothing has read yet."""
+        if isinstance(value, View) and value.is_whole():
+            self.append(Copy(value.buffer, target.buffer))
+        else:
+            self.store(Store(target, value))
+
+    def finish(self, needed_after: Collection[Buffer] = ()) -> list[Step]:
+        needed = {*needed_after, *(buffer for item in self.items for buffer in item_touches(item)[0])}
+        needed.update(buffer for item in self.items for buffer in item_touches(item)[1] if buffer not in self.local)
+        steps: list[Step] = []
+        for item in elide_copies(self.items, self.local, needed_after):
+            assert not isinstance(item, Copy)
+            if not isinstance(item, Group):
+                steps.append(item)
+            elif item.stores:
+                steps.append(write_kernel(item, needed, self.tables.number_failure))
+        return steps

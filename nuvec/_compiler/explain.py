@@ -1,0 +1,72 @@
+"""Plans as text for people."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from nuvec._compiler.language import (
+    Branch,
+    Callback,
+    Dedicated,
+    Foreign,
+    Launch,
+    Matmul,
+    Plan,
+    Repeat,
+    Step,
+    all_steps,
+    bodies,
+)
+from nuvec._core.base.dtypes import from_bits
+from nuvec._core.control.loop import sub_tapes
+from nuvec._core.graph.tape import Equation, Tape
+from nuvec._core.primitives.sources import CONSTANT
+
+_MODES = {"map": "element-wise", "rows": "by rows", "columns": "by columns", "ordered": "in order", "serial": "scalar"}
+
+
+def describe_plan(plan: Plan, input_names: Sequence[str] = ()) -> str:
+    kernels = sum(isinstance(step, Launch | Matmul | Dedicated | Foreign) for step in all_steps(plan.steps))
+    heading = f"kernels: {kernels}, with {plan.arena_bytes} bytes of temporaries"
+    return "\n".join(["tape:", *_tape_lines(plan.tape, "  ", input_names), heading, *_step_lines(plan.steps, "  ")])
+
+
+def _tape_lines(tape: Tape, indent: str, input_names: Sequence[str] = ()) -> Iterator[str]:
+    for variable, kind in enumerate(tape.input_types):
+        yield f"{indent}v{variable}: {kind} = input {''.join(input_names[variable : variable + 1])}".rstrip()
+    for equation, results in tape.numbered():
+        defined = ", ".join(f"v{variable}: {tape.types[variable]}" for variable in results)
+        yield f"{indent}{defined}{' = ' if results else ''}{equation.name}({', '.join(_arguments(equation))})"
+        for sub_tape in sub_tapes(equation.params):
+            yield from _tape_lines(sub_tape, indent + "    ")
+    yield f"{indent}return {', '.join(f'v{variable}' for variable in tape.outputs)}"
+
+
+def _arguments(equation: Equation) -> list[str]:
+    if equation.prim is CONSTANT:
+        return [str(from_bits(equation.params[0], equation.types[0].dtype))]
+    plain = [str(param) for param in equation.params if type(param) in (int, tuple)]
+    return [*(f"v{variable}" for variable in equation.inputs), *plain]
+
+
+def _step_lines(steps: Sequence[Step], indent: str) -> Iterator[str]:
+    for step in steps:
+        yield indent + describe_step(step)
+        for number, body in enumerate(bodies(step)):
+            if number:
+                yield indent + "else"
+            yield from _step_lines(body, indent + "    ")
+
+
+def describe_step(step: Step) -> str:
+    if isinstance(step, Launch):
+        return f"{_MODES[step.kernel.mode]} over {step.extents}: {', '.join(step.ops) or 'copy'}"
+    if isinstance(step, Matmul):
+        return f"matmul of {step.a.layout.shape} and {step.b.layout.shape}"
+    if isinstance(step, Dedicated):
+        return f"{step.prim.name} of {' and '.join(str(view.layout.shape) for view in step.inputs)}"
+    if isinstance(step, Callback):
+        return f"{step.name}, on the host" if step.outputs else step.name
+    if isinstance(step, Foreign):
+        return f"kernel {step.kernel.name}"
+    return {Repeat: "repeat", Branch: "if"}.get(type(step), "while")

@@ -1,0 +1,137 @@
+"""Values that have no buffer yet. A view of an expression is pushed down to its leaves, so views cost nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from math import prod
+from typing import Any, NamedTuple, TypeAlias
+
+import attrs
+
+from nuvec._compiler.language import View
+from nuvec._core.base.dtypes import DType
+from nuvec._core.base.layout import Layout
+from nuvec._core.graph.primitive import Primitive
+from nuvec._core.primitives.views import CONCAT
+
+
+class Constant(NamedTuple):
+    """A value that is written into the kernel's code."""
+
+    dtype: DType
+    bits: int
+
+
+class Position(NamedTuple):
+    layout: Layout
+
+
+@attrs.frozen(eq=False)
+class Indexed:
+    """A view whose place moves further by each index times its stride."""
+
+    view: View
+    indices: tuple[Expression, ...]
+    strides: tuple[int, ...]
+
+
+@attrs.frozen(eq=False)
+class Applied:
+    prim: Primitive
+    params: tuple[Any, ...]
+    args: tuple[Expression, ...]
+    cost: int
+    has_pieces: bool  # holds a concatenation; see `pieces`
+    line: str
+
+
+Expression: TypeAlias = View | Constant | Position | Indexed | Applied
+
+_FAR = 12  # elements
+COSTLY = 8  # in units of one cheap op
+
+
+def applied(prim: Primitive, params: tuple[Any, ...], args: tuple[Expression, ...], line: str = "") -> Applied:
+    distinct = {id(arg): arg for arg in args}.values()
+    has_pieces = prim is CONCAT or any(isinstance(arg, Applied) and arg.has_pieces for arg in args)
+    return Applied(prim, params, args, (COSTLY if prim.costly else 1) + sum(map(cost, distinct)), has_pieces, line)
+
+
+def cost(expression: Expression) -> int:
+    """The work of computing one element. Reading a row that a loop's counter picks is as free as any load."""
+    if isinstance(expression, Indexed):
+        return sum(cost(index) + (not is_uniform(index)) * COSTLY for index in expression.indices)
+    return expression.cost if isinstance(expression, Applied) else 0
+
+
+def is_uniform(expression: Expression) -> bool:
+    return not any(any(layout.strides) for layout in layouts(expression))
+
+
+class _NeedsCopy(Exception):
+    pass
+
+
+def relaid(expression: Expression, change: Callable[[Layout], Layout | None]) -> Expression | None:
+    """The expression with every leaf's layout changed, or None if one cannot be."""
+    done: dict[int, Any] = {}
+
+    def visit(part: Expression) -> Any:
+        if id(part) not in done:
+            if isinstance(part, Applied):
+                done[id(part)] = Applied(
+                    part.prim, part.params, tuple(map(visit, part.args)), part.cost, part.has_pieces, part.line
+                )
+            elif isinstance(part, Indexed):
+                done[id(part)] = Indexed(visit(part.view), tuple(map(visit, part.indices)), part.strides)
+            elif isinstance(part, Constant):
+                return part
+            elif (layout := change(part.layout)) is None:
+                raise _NeedsCopy
+            else:
+                done[id(part)] = part._replace(layout=layout)
+        return done[id(part)]
+
+    try:
+        return visit(expression)  # type: ignore[no-any-return]
+    except _NeedsCopy:
+        return None
+
+
+def always_relaid(expression: Expression, change: Callable[[Layout], Layout]) -> Expression:
+    result = relaid(expression, change)
+    assert result is not None
+    return result
+
+
+def window_along(layout: Layout, axis: int, start: int, stop: int) -> Layout:
+    shape = (*layout.shape[:axis], stop - start, *layout.shape[axis + 1 :])
+    return Layout(shape, layout.strides, layout.offset + start * layout.strides[axis])
+
+
+def parts(expression: Expression) -> Iterator[Expression]:
+    """Each distinct subexpression. The view of an `Indexed` is no value of its own, and is left out."""
+    seen, pending = set(), [expression]
+    while pending:
+        part = pending.pop()
+        if id(part) not in seen:
+            seen.add(id(part))
+            yield part
+            pending += part.args if isinstance(part, Applied) else part.indices if isinstance(part, Indexed) else ()
+
+
+def layouts(expression: Expression) -> Iterator[Layout]:
+    for part in parts(expression):
+        if isinstance(part, View | Position):
+            yield part.layout
+        elif isinstance(part, Indexed):
+            yield part.view.layout
+
+
+def distinct_elements(layout: Layout) -> int:
+    return prod(extent for extent, stride in zip(layout.shape, layout.strides, strict=True) if stride)
+
+
+def gathered_elements(expression: Expression, axis: int) -> int:
+    """How many elements vectors along that axis would have to collect from far apart."""
+    return sum(distinct_elements(layout) for layout in layouts(expression) if abs(layout.strides[axis]) > _FAR)

@@ -1,0 +1,123 @@
+"""Lowers a simplified tape into a block, deciding which values get a buffer and which are computed where used."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from nuvec._compiler.block import Block
+from nuvec._compiler.expressions import (
+    Constant,
+    Expression,
+    Indexed,
+    always_relaid,
+    cost,
+)
+from nuvec._compiler.language import View
+from nuvec._compiler.pieces import MAX_BOXES, count_boxes, has_pieces
+from nuvec._compiler.recomputing import is_worth_recomputing
+from nuvec._compiler.serial import MAX_UNROLLED, SerialWriter
+from nuvec._core.control.loop import sub_tapes
+from nuvec._core.graph.node import Type
+from nuvec._core.graph.primitive import Primitive
+from nuvec._core.graph.tape import Equation, Tape
+from nuvec._core.primitives.elementwise import CHECK
+from nuvec._core.primitives.indexing import GATHER, SCATTER
+from nuvec._core.primitives.matmul import MATMUL
+from nuvec._core.primitives.views import BROADCAST, SLICE, UPDATE
+
+_MAX_INLINE_COST = 64
+_SERIAL_INSTRUCTIONS_PER_OP = 48  # about what launching a vector kernel would cost
+_MAX_SERIAL_INSTRUCTIONS = 6000
+
+Rule: TypeAlias = Callable[["Lowering", Equation], list[Expression]]
+
+
+def count_ops(tape: Tape) -> int:
+    return len(tape.equations) + sum(count_ops(sub) for e in tape.equations for sub in sub_tapes(e.params))
+
+
+class Lowering:
+    def __init__(self, block: Block, tape: Tape, inputs: Sequence[Expression], rule_for: Callable[[Primitive], Rule]):
+        self.block, self.tape, self.values, self._rule_for = block, tape, list(inputs), rule_for
+        self._users: defaultdict[int, list[Equation | None]] = defaultdict(list)  # None stands for an output
+        for user, variables in [*((e, set(e.inputs)) for e in tape.equations), (None, tape.outputs)]:
+            for variable in variables:
+                self._users[variable].append(user)
+        self._overwritten = {e.inputs[0] for e in tape.equations if e.prim in (UPDATE, SCATTER)}
+
+    def run(self) -> Lowering:
+        for equation, results in self.tape.numbered():
+            self.block.line = equation.line
+            if equation.effect:
+                self.block.fence()
+            if not equation.effect and not any(result.size for result in equation.types):
+                self.values += map(self.block.fresh, equation.types)
+                continue
+            self.values += self._rule_for(equation.prim)(self, equation)
+            if not equation.prim.multi and self._needs_buffer(equation, results[0]):
+                self.values[-1] = self.block.stored(self.values[-1], equation.types[0])
+        return self
+
+    def nested(self, tape: Tape, inputs: Sequence[Expression]) -> Lowering:
+        """A loop's body or a branch, lowered into a block of its own."""
+        return Lowering(Block(self.block.tables), tape, inputs, self._rule_for).run()
+
+    def _needs_buffer(self, equation: Equation, variable: int) -> bool:
+        value, kind = self.values[variable], equation.types[0]
+        if equation.prim is CHECK:  # a view of it could skip some of its elements
+            return True
+        if equation.prim in (GATHER, SLICE) and equation.inputs[0] in self._overwritten:
+            # Reading the part now lets the later update work in place.
+            return 2 * kind.size <= self.type(equation.inputs[0]).size
+        if cost(value) > _MAX_INLINE_COST or count_boxes(value) > MAX_BOXES:
+            return True
+        users = self._users[variable]
+        if len(users) < 2 or cost(value) == 0 or equation.prim is BROADCAST:
+            return False
+        slices = [user.types[0].size for user in users if user and user.prim is SLICE]
+        if len(slices) == len(users) and sum(slices) <= kind.size and kind.size > MAX_UNROLLED:
+            return False  # each takes a part of its own
+        is_stored_anyway = any(
+            not user or user.prim is MATMUL or user.prim.kernels or user.prim.multi for user in users
+        )
+        return is_stored_anyway or not is_worth_recomputing(value, kind, sum(slices) / kind.size)
+
+    def type(self, variable: int) -> Type:
+        return self.tape.types[variable]
+
+    def in_memory(self, variable: int, *, dense: bool = False) -> View:
+        value = self.values[variable]
+        if isinstance(value, Indexed) and not dense and cost(value) == 0:
+            value = self.values[variable] = self._row_as_it_lies(value, self.type(variable))
+        elif not isinstance(value, View) or (dense and not value.layout.is_dense()):
+            value = self.values[variable] = self.block.stored(value, self.type(variable))
+        return value
+
+    def _row_as_it_lies(self, row: Indexed, kind: Type) -> View:
+        """A copy that keeps the source's order of axes, since a transposing one is several times slower."""
+        order = sorted(range(len(kind.shape)), key=lambda axis: -abs(row.view.layout.strides[axis]))
+        reordered = always_relaid(row, lambda layout: layout.pick(order))
+        buffer, layout = self.block.stored(reordered, kind.with_shape([kind.shape[axis] for axis in order]))
+        return View(buffer, layout.pick([order.index(axis) for axis in range(len(order))]))
+
+    def free_to_read(self, variable: int) -> Expression:
+        """The value in a form that takes no work to read again and again."""
+        return self.in_memory(variable) if cost(self.values[variable]) else self.values[variable]
+
+    def in_one_piece(self, variable: int) -> Expression:
+        return self.in_memory(variable) if has_pieces(self.values[variable]) else self.values[variable]
+
+    def simple(self, variable: int) -> View | Constant:
+        value = self.values[variable]
+        return value if isinstance(value, Constant) else self.in_memory(variable)
+
+    def copy_of(self, variable: int) -> View:
+        target = self.block.fresh(self.type(variable))
+        self.block.assign(target, self.values[variable])
+        return target
+
+    def serial_writer(self, tape: Tape, limit: int = _MAX_SERIAL_INSTRUCTIONS) -> SerialWriter:
+        budget = min(_SERIAL_INSTRUCTIONS_PER_OP * (count_ops(tape) + 4), limit)
+        return SerialWriter(budget, self.block.tables.constant, self.block.tables.number_failure)

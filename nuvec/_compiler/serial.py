@@ -1,0 +1,269 @@
+"""Unrolls a tape of tiny arrays into one scalar kernel, loops and branches included, with carries in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial, reduce
+from operator import add
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from nuvec._compiler.expressions import Constant
+from nuvec._compiler.kernels import KernelWriter
+from nuvec._compiler.language import Buffer, Launch, View
+from nuvec._core.base.dtypes import int64
+from nuvec._core.base.errors import Failure
+from nuvec._core.base.layout import Layout, Shape
+from nuvec._core.control.branch import BRANCH
+from nuvec._core.control.checkpoint import BARRIER
+from nuvec._core.control.lists import split
+from nuvec._core.control.loop import LOOP, Loop
+from nuvec._core.graph.node import Type
+from nuvec._core.graph.tape import Equation, Tape
+from nuvec._core.primitives.indexing import GATHER, SCATTER, other_axes
+from nuvec._core.primitives.matmul import MATMUL
+from nuvec._core.primitives.reductions import REDUCE
+from nuvec._core.primitives.sources import CONSTANT, IOTA
+from nuvec._core.primitives.views import CONCAT, UPDATE
+from nuvec._core.scalar.arithmetic import combine
+from nuvec._core.scalar.code import Scalar, fma, select
+from nuvec._core.scalar.orders import reduce_in_order
+
+MAX_UNROLLED = 16  # elements of a computed array; vectors win beyond that
+_MAX_READ = 64  # elements that one op may read
+_WHILE_TRIPS = 64
+
+
+class TooLarge(Exception):
+    """The tape is better off as vector kernels."""
+
+
+class _InMemory(NamedTuple):
+    """An array of any size that is read only where it is used."""
+
+    operand: int
+    buffer: Buffer
+    layout: Layout
+    moved: Scalar | None = None
+
+
+Cells: TypeAlias = Any  # a NumPy array of objects, with a Scalar for each element
+Unrolled: TypeAlias = Cells | _InMemory
+
+
+def _table(shape: Shape, element: Callable[[Shape], Scalar]) -> Cells:
+    if np.prod(shape) > _MAX_READ:
+        raise TooLarge
+    cells = np.empty(shape, object)
+    for index in np.ndindex(shape):
+        cells[index] = element(index)
+    return cells
+
+
+class SerialWriter(KernelWriter):
+    def __init__(self, budget: int, constant: Callable[[Type, int], Any], number_failure: Callable[[Failure], int]):
+        super().__init__(1, number_failure)
+        self._budget, self._constant, self._trips = budget, constant, 1
+
+    def write_tape(self, tape: Tape, inputs: Sequence[View | Constant], results: Sequence[View]) -> Launch:
+        values = self._run(tape, list(map(self._input, inputs, tape.input_types)))
+        for view, value in zip(results, values, strict=True):
+            self._store(self._in_memory(view), value)
+        return self.launch("serial", (1,), trips=self._trips)
+
+    def write_loop(self, loop: Loop, types: Sequence[Type], inputs: Sequence[Any], results: Sequence[View]) -> Launch:
+        """Only this outermost loop can have ys. Without a carry, its steps become independent tasks."""
+        values = list(map(self._input, inputs, types))
+        final, ys = split([self._in_memory(view) for view in results], loop.carries)
+        if loop.carries or loop.is_partial:
+            for target, value in zip(final, self._loop(loop, values, ys), strict=True):
+                self._store(target, value)
+            return self.launch("serial", (1,), trips=self._trips)
+        consts, _, xs = loop.parts(values[1:])
+        self._step(loop, consts, [], xs, ys, self.code.pure("position", int64, (), self.operand(None, (1,), 0)))
+        return self.launch("serial", (loop.length or 0,), trips=self._trips)
+
+    def _in_memory(self, view: View) -> _InMemory:
+        return _InMemory(
+            self.operand(view.buffer, (0,), view.layout.offset), view.buffer, view.layout._replace(offset=0)
+        )
+
+    def _input(self, source: View | Constant, kind: Type) -> Unrolled:
+        if isinstance(source, View):
+            return self._in_memory(source)
+        cell = _table((), lambda _: self.code.pure("literal", source.dtype, (), source.bits))
+        return np.broadcast_to(cell, kind.shape)
+
+    def _offset(self, array: _InMemory, index: Shape) -> Scalar:
+        fixed = self.code.literal(array.layout.offset + int(np.dot(index, array.layout.strides)), int64)
+        return fixed if array.moved is None else array.moved + fixed
+
+    def _cells(self, array: Unrolled) -> Cells:
+        if not isinstance(array, _InMemory):
+            return array
+        load = partial(self.code.pure, "load", array.buffer.dtype, attr=array.operand)
+        return _table(array.layout.shape, lambda index: load([self._offset(array, index)]))
+
+    def _store(self, target: _InMemory, value: Unrolled) -> None:
+        cells = self._cells(value)
+        for index, cell in zip(np.ndindex(cells.shape), cells.ravel(), strict=True):  # `flat` stops at 32 axes
+            self.code.effect("store", cell.dtype, (cell, self._offset(target, index)), target.operand)
+
+    def _picked(self, array: Unrolled, indices: Sequence[Scalar], axes: Sequence[int]) -> Unrolled:
+        """The array at run-time indices along `axes`."""
+        if isinstance(array, _InMemory):
+            steps = [
+                index * self.integer(array.layout.strides[axis]) for index, axis in zip(indices, axes, strict=True)
+            ]
+            moved = reduce(add, steps if array.moved is None else [array.moved, *steps])
+            return array._replace(layout=array.layout.pick(other_axes(len(array.layout.shape), axes)), moved=moved)
+        if array.size > _MAX_READ:
+            raise TooLarge
+        front = np.moveaxis(array, axes, range(len(axes)))
+        places = list(self._places(front.shape[: len(axes)], indices))
+
+        def choose(rest: Shape) -> Scalar:
+            chosen: Scalar = front[places[0][0] + rest]
+            for place, is_here in places[1:]:
+                chosen = select(is_here, front[place + rest], chosen)
+            return chosen
+
+        return _table(front.shape[len(axes) :], choose)
+
+    @staticmethod
+    def _places(shape: Shape, indices: Sequence[Scalar]) -> Iterator[tuple[Shape, Scalar]]:
+        for place in np.ndindex(shape):
+            yield place, reduce(Scalar.__and__, map(Scalar.eq, indices, place))
+
+    def _run(self, tape: Tape, inputs: Sequence[Unrolled]) -> list[Unrolled]:
+        values = list(inputs)
+        for equation in tape.equations:
+            self.lines[equation.line] = None
+            values += self._equation(equation, [values[variable] for variable in equation.inputs])
+            if len(self.code.instrs) > self._budget:
+                raise TooLarge
+        return [values[variable] for variable in tape.outputs]
+
+    def _equation(self, equation: Equation, args: Sequence[Unrolled]) -> Sequence[Unrolled]:
+        prim, params = equation.prim, equation.params
+        if prim is CONSTANT:
+            return [self._input(self._constant(equation.types[0], params[0]), equation.types[0])]
+        if prim is BARRIER:
+            return args
+        if prim.view is not None and isinstance(args[0], _InMemory):
+            layout = prim.view(args[0].layout, equation.types[0].shape, *params)
+            if layout is not None:
+                return [args[0]._replace(layout=layout)]
+        if prim is GATHER and all(index.ndim == 0 for index in map(self._cells, args[1:])):
+            return [self._picked(args[0], [self._cells(index)[()] for index in args[1:]], *params)]
+        if prim.view is None and any(not 0 < result.size <= MAX_UNROLLED for result in equation.types):
+            raise TooLarge
+        if prim is LOOP and len(equation.types) == params[0].carries:
+            return self._loop(params[0], args, [])
+        if prim is BRANCH:
+            return self._branch(equation, args)
+        if prim.multi:
+            raise TooLarge
+        return [self._array_op(equation, args)]
+
+    def _array_op(self, equation: Equation, args: Sequence[Unrolled]) -> Cells:
+        prim, params, (result,) = equation.prim, equation.params, equation.types
+        if prim is GATHER:
+            indices = [self._cells(index) for index in args[1:]]
+            rank = indices[0].ndim
+            rows = {at: self._picked(args[0], [i[at] for i in indices], *params) for at in np.ndindex(indices[0].shape)}
+            return _table(result.shape, lambda at: self._cells(rows[at[:rank]])[at[rank:]])
+        cells = [self._cells(arg) for arg in args]
+        if any(array.size > _MAX_READ for array in cells):
+            raise TooLarge
+        if prim.scalar is not None:
+            return _table(result.shape, lambda at: self.apply(prim, params, [array[at] for array in cells]))
+        if prim is IOTA:
+            return _table(result.shape, lambda at: self.code.literal(at[0], int64))
+        if prim is REDUCE:
+            kind, rows_last = params[0], np.moveaxis(cells[0], params[1], -1)
+            step = partial(combine, kind)
+            return _table(result.shape, lambda at: self.reduced(kind, reduce_in_order(list(rows_last[at]), step)))
+        if prim is MATMUL:
+            return _table(result.shape, lambda at: self._dot(cells[0][at[:-1]], cells[1][(*at[:-2], ..., at[-1])]))
+        if prim is SCATTER:
+            return self._scatter(cells[0], cells[1], cells[2:], *params)
+        if prim.numpy is not None and (prim.view is not None or prim in (UPDATE, CONCAT)):
+            return prim.numpy(result, *cells, *params)
+        raise TooLarge
+
+    def _dot(self, row: Cells, column: Cells) -> Scalar:
+        self.ops["matmul"] = None
+        total: Scalar = row[0].like(0)
+        for a, b in zip(row, column, strict=True):
+            total = fma(a, b, total)
+        return total
+
+    def _scatter(self, x: Cells, values: Cells, indices: Sequence[Any], kind: str, axes: Shape) -> Cells:
+        result = x.copy()
+        front = np.moveaxis(result, axes, range(len(axes)))
+        for at in np.ndindex(indices[0].shape):
+            for place, is_here in self._places(front.shape[: len(axes)], [index[at] for index in indices]):
+                for rest in np.ndindex(front.shape[len(axes) :]):
+                    old = front[place + rest]
+                    front[place + rest] = select(is_here, combine(kind, old, values[at + rest]), old)
+        return result
+
+    @contextmanager
+    def _block(self, op: str, *args: Scalar) -> Iterator[None]:
+        """What is computed inside is unknown afterwards."""
+        known = dict(self.code.known)
+        self.code.effect(op, args=args)
+        yield
+        self.code.effect("end")
+        self.code.known = known
+
+    def _each(self, op: str, arrays: Sequence[Unrolled]) -> list[Cells]:
+        if any(cells.size > MAX_UNROLLED for cells in map(self._cells, arrays)):
+            raise TooLarge
+        return [
+            _table(cells.shape, lambda at: self.code.effect(op, cells[at].dtype, [cells[at]]))  # noqa: B023
+            for cells in map(self._cells, arrays)
+        ]
+
+    def _set(self, variables: Sequence[Cells], values: Sequence[Unrolled]) -> None:
+        for targets, sources in zip(variables, map(self._cells, values), strict=True):
+            for target, source in zip(targets.ravel(), sources.ravel(), strict=True):
+                self.code.effect("set", source.dtype, (target, source))
+
+    def _branch(self, equation: Equation, args: Sequence[Unrolled]) -> list[Cells]:
+        variables = self._each("variable", [self._input(Constant(kind.dtype, 0), kind) for kind in equation.types])
+        flag = self._cells(args[0])[()]
+        for condition, tape in zip((flag, ~flag), equation.params, strict=True):
+            with self._block("if", condition):
+                self._set(variables, self._run(tape, args[1:]))
+        return self._each("get", variables)
+
+    def _loop(self, loop: Loop, args: Sequence[Unrolled], ys: Sequence[_InMemory]) -> list[Cells]:
+        consts, carry, xs = loop.parts(args[1:])
+        self.ops["loop"] = None
+        self._trips *= _WHILE_TRIPS if loop.is_while else loop.length or 1
+        for const in consts:  # read small ones before the loop; the back end drops the loads that nothing uses
+            if isinstance(const, _InMemory) and const.layout.size <= MAX_UNROLLED:
+                self._cells(const)
+        variables = self._each("variable", carry)
+        count = self._cells(args[0])[()]
+        counter = self.code.effect("variable", int64, [count.like(0)])
+        with self._block("loop"):
+            done, state = self.code.effect("get", int64, [counter]), self._each("get", variables)
+            self.code.effect("exit_unless", args=[state[0][()] if loop.is_while else done < count])
+            self._set(variables, self._step(loop, consts, state, xs, ys, count - 1 - done if loop.reverse else done))
+            self.code.effect("set", int64, (counter, done + 1))
+        return self._each("get", variables)
+
+    def _step(
+        self, loop: Loop, consts: Sequence[Any], carry: Sequence[Any], xs: Sequence[Any], ys: Sequence[Any], row: Scalar
+    ) -> list[Unrolled]:
+        results = self._run(loop.body, [*consts, *carry, *(self._picked(x, [row], [0]) for x in xs)])
+        for stacked, value in zip(ys, results[loop.carries :], strict=True):
+            target = self._picked(stacked, [row], [0])
+            assert isinstance(target, _InMemory)
+            self._store(target, value)
+        return results[: loop.carries]

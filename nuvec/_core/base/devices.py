@@ -1,0 +1,98 @@
+"""Devices and streams as plain values. Choosing an absent device succeeds; evaluating on it does not."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from typing import Any, ClassVar
+
+from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+
+
+class Device:
+    """Where an array lives: `nv.cpu()` or `nv.gpu(index)`. There is one object per device.
+
+    >>> nv.Device("gpu", 1) is nv.gpu(1)
+    True
+    """
+
+    __slots__ = ("index", "kind")
+    _known: ClassVar[dict[tuple[str, int], Device]] = {}
+    kind: str
+    index: int
+
+    def __new__(cls, kind: str, index: int = 0) -> Device:
+        if kind not in ("cpu", "gpu") or not isinstance(index, int) or index < 0 or (kind == "cpu" and index):
+            raise InvalidValueError("Device", f"there is no device {kind!r} {index!r}; use nv.cpu() or nv.gpu(0)")
+        device = object.__new__(cls)
+        device.kind, device.index = kind, index
+        return cls._known.setdefault((kind, index), device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Device, (self.kind, self.index)
+
+    def __repr__(self) -> str:
+        return "cpu()" if self.kind == "cpu" else f"gpu({self.index})"
+
+
+CPU = Device("cpu")
+
+
+def cpu() -> Device:
+    """The CPU.
+
+    >>> nv.ones(2).device is nv.cpu()
+    True
+    """
+    return CPU
+
+
+def gpu(index: int = 0) -> Device:
+    """An NVIDIA GPU, by its CUDA index.
+
+    Choosing an absent one succeeds; evaluating on it raises `DeviceError`.
+
+    >>> nv.ones(2, device=nv.gpu(0)).device
+    gpu(0)
+    """
+    try:
+        return Device("gpu", operator.index(index))
+    except TypeError:
+        raise InvalidTypeError("gpu", f"the index must be an integer, not {index!r}") from None
+
+
+def checked_device(device: Any, op_name: str) -> Device:
+    if not isinstance(device, Device):
+        raise InvalidTypeError(op_name, f"{device!r} is not a device; use nv.cpu() or nv.gpu(0)")
+    return device
+
+
+def named_device(device: Any, op_name: str) -> Device:
+    """MLX writes `mx.cpu` and `mx.gpu` without the call."""
+    return checked_device(device() if device is cpu or device is gpu else device, op_name)
+
+
+class Stream:
+    """A queue of work on one device. `Stream(device)` makes a new one. Work on the CPU runs at once.
+
+    >>> nv.Stream(nv.gpu(0)).device
+    gpu(0)
+    """
+
+    __slots__ = ("__weakref__", "device", "index")
+    _indices = itertools.count()
+
+    def __init__(self, device: Device = CPU) -> None:
+        self.device, self.index = checked_device(device, "Stream"), next(self._indices)
+
+    def __repr__(self) -> str:
+        return f"Stream({self.device}, index={self.index})"
+
+
+def new_stream(device: Any) -> Stream:
+    """`Stream(device)`, as MLX spells it.
+
+    >>> nv.new_stream(nv.cpu).device
+    cpu()
+    """
+    return Stream(named_device(device, "new_stream"))

@@ -1,0 +1,51 @@
+"""Code that nuvec did not generate: Python callbacks, users' own kernels, and messages between ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+
+from nuvec._core.base.errors import TraceError
+from nuvec._core.control.loop import map_examples
+from nuvec._core.graph.node import Type, apply_multi, outputs
+from nuvec._core.graph.primitive import Applied, Batched, MultiBatch, Primitive
+
+
+@attrs.frozen(eq=False)
+class UserKernel:
+    """A Numba function. It fills output arrays that follow its inputs or, if it `returns`, gives them back.
+
+    Inputs of shape () reach it as scalars, and outputs start as zeros. For a `@cuda.jit` function, `grid` maps the
+    output types to (blocks, threads); None stands for one thread per element of the first output.
+    """
+
+    name: str
+    function: Any
+    returns: bool
+    grid: Callable[[Sequence[Type]], tuple[Any, Any]] | None = None
+
+
+def _no_rule(op: Applied, *partials: Any) -> Any:
+    name = op.params[0].name
+    raise TraceError(name, f"this kernel has no derivative; give it one with @{name}.vjp or @{name}.jvp")
+
+
+def _batch_exchange(op: Batched) -> MultiBatch:
+    mapped = list(op.mapped[: len(op.types)])
+    types = [kind.stacked(op.size) if flag else kind for kind, flag in zip(op.types, mapped, strict=True)]
+    node = apply_multi(EXCHANGE, op.inputs, (op.params[0].batched(),), types)
+    return MultiBatch(node, outputs(node), mapped)
+
+
+# params: (a function of NumPy arrays,). No results.
+CALLBACK: Primitive = Primitive("callback", multi=True, batch=lambda op: map_examples(CALLBACK, op))
+# params: (a UserKernel,).
+USER_KERNEL: Primitive = Primitive(
+    "kernel", multi=True, jvp=_no_rule, vjp=_no_rule, batch=lambda op: map_examples(USER_KERNEL, op)
+)
+# params: (a `distributed.exchange.Exchange`,). The input of a `recv`, if any, only tells `vmap` whether it is mapped.
+EXCHANGE: Primitive = Primitive(
+    "exchange", multi=True, once=True, batch=_batch_exchange, host=lambda types, *rest: rest[-1].run(types, rest[:-1])
+)

@@ -1,0 +1,85 @@
+"""Two primitives that give their first input. With them a built graph can switch its dropout, and draw new masks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.control.loop import Loop, sub_tapes
+from nuvec._core.graph.node import Node, apply
+from nuvec._core.graph.primitive import Primitive
+from nuvec._core.graph.tape import Equation, Tape
+from nuvec._core.primitives.views import with_batch
+
+
+def _first_of_two(name: str) -> Primitive:
+    prim: Primitive = Primitive(
+        name,
+        numpy=lambda result, first, *rest: first,
+        expand=lambda inputs, *params: inputs[:1],
+        jvp=lambda op, tangents: tangents[0],
+        vjp=lambda op, cotangent, wanted: [cotangent, None],
+        takes_marks=True,
+        batch=lambda op: apply(prim, tuple(with_batch(op)), op.params, op.types[0].stacked(op.size)),
+    )
+    return prim
+
+
+MODE = _first_of_two("mode")  # inputs: the result in the present mode, and in the other. params: (training,)
+TIE = _first_of_two("tie")
+
+
+def by_mode(training: bool, if_training: Node, otherwise: Node) -> Node:
+    inputs = (if_training, otherwise) if training else (otherwise, if_training)
+    return apply(MODE, inputs, (bool(training),), if_training.type)
+
+
+def in_fixed_mode(training: bool, result: Node) -> Node:
+    """For a layer that ran in one mode only, where it may end up in a graph, which must not pretend to switch it."""
+    return by_mode(training, result, result) if result.scopes else result
+
+
+def fixed_modes(tape: Tape) -> set[bool]:
+    found = set()
+    for op in tape.equations:
+        if op.prim is MODE and op.inputs[0] == op.inputs[1]:
+            found.add(op.params[0])
+        elif op.prim.multi:
+            found.update(*map(fixed_modes, sub_tapes(op.params)))
+    return found
+
+
+def refuse_to_switch(op_name: str, tape: Tape, training: bool) -> None:
+    if (not training) in fixed_modes(tape):
+        problem = f"a layer of this graph was traced in {'evaluation' if training else 'training'} mode only"
+        raise InvalidValueError(op_name, f"{problem}; switch the model itself, and build the graph again")
+
+
+def refuse_unmoved_statistics(op_name: str, tape: Tape) -> None:
+    if True in fixed_modes(tape):
+        problem = "a BatchNorm trained inside a transform, where a replay cannot move its running statistics"
+        raise InvalidValueError(op_name, f"{problem}; call it outside, or build the graph again for each batch")
+
+
+def tied(position: Node, x: Node) -> Node:
+    """A random position that counts as computed from `x`, and so joins the graph of variables if `x` is in it."""
+    return apply(TIE, (position, x), (), position.type)
+
+
+def in_mode(op: Node | Equation, training: bool) -> tuple[Any, tuple[Any, ...]]:
+    """The op's inputs and params in that mode."""
+    if op.prim is MODE:
+        return op.inputs if op.params[0] == training else op.inputs[::-1], (training,)
+    return op.inputs, tuple([_param_in_mode(param, training) for param in op.params])
+
+
+def tape_in_mode(tape: Tape, training: bool) -> Tape:
+    switched = ((op, *in_mode(op, training)) for op in tape.equations)
+    equations = (op._replace(inputs=inputs, params=params) for op, inputs, params in switched)
+    return Tape(tape.input_types, tuple(equations), tape.outputs)
+
+
+def _param_in_mode(param: Any, training: bool) -> Any:
+    if isinstance(param, Loop):
+        return param._replace(body=tape_in_mode(param.body, training))
+    return tape_in_mode(param, training) if isinstance(param, Tape) else param

@@ -1,0 +1,260 @@
+"""The lazy graph. A node's meaning never changes; evaluating it stores its value and lets go of its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from math import prod
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from nuvec._core.base.cached import cached_property
+from nuvec._core.base.context import context, unusual_threads
+from nuvec._core.base.devices import CPU, Device
+from nuvec._core.base.dtypes import DType, NumpyArray, float32
+from nuvec._core.base.errors import DeviceError, Error, Failure, NanError, user_line
+from nuvec._core.base.layout import Shape
+from nuvec._core.base.limits import MAX_AXES, MAX_ELEMENTS, require_shape
+from nuvec._core.graph.primitive import Primitive
+from nuvec._core.graph.scope import (
+    NO_SCOPES,
+    VARIABLES,
+    Scope,
+    Scopes,
+    innermost_abstract,
+    serials,
+    still_open,
+    too_many_ops,
+)
+
+DATA = Primitive("data")
+FAILED = Primitive("failed")
+NO_VALUE = Primitive("no_value")  # a result of `eval_shape`
+PLACEHOLDER = Primitive("placeholder")
+OUTPUT = Primitive("output")  # picks one result of a `multi` primitive
+JOINED = Primitive("joined")  # all of a small op that no transform follows: it has a runner, and its name as a param
+
+BY_VALUE, BY_GRADIENT = 1, 2  # how a node depends on a Param
+NODE_WEIGHT = 512  # a node's weight estimates the bytes that it keeps alive: its value, or its pending graph
+LARGE_WEIGHT = 1 << 15  # `backends.unread` looks at the nodes that weigh more
+_LARGE_SIZE = 1 << 14  # elements; such a node counts as large while pending, since its users will keep its value
+SMALL_BYTES = 1 << 16  # an op on a smaller value takes about as long as making its node
+
+
+class Type(NamedTuple):
+    shape: Shape
+    dtype: DType
+    device: Device
+
+    def with_shape(self, shape: Sequence[int]) -> Type:
+        return tuple.__new__(Type, (tuple(shape), self.dtype, self.device))  # twice as fast as `Type(...)`
+
+    def with_dtype(self, dtype: DType) -> Type:
+        return self if dtype is self.dtype else tuple.__new__(Type, (self.shape, dtype, self.device))
+
+    def stacked(self, length: int) -> Type:
+        return Type((length, *self.shape), self.dtype, self.device)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {self.shape}" + ("" if self.device is CPU else f" on {self.device}")
+
+
+class Origin(NamedTuple):
+    """Where an op came from. Only ops made inside `nv.debug.nans()` have one."""
+
+    where: str
+    derivative: tuple[str, str] | None = None  # the op being differentiated, and the pass
+
+    def nan_failure(self, op_name: str) -> Failure:
+        if self.derivative is None:
+            return Failure(NanError, op_name, "gave the first NaN", self.where)
+        return Failure(NanError, self.derivative[0], f"gave the first NaN, in the {self.derivative[1]}", self.where)
+
+
+class Node:
+    """Class-level defaults describe plain data, so that a compiled call makes a result with three assignments."""
+
+    __slots__ = ("__dict__", "__weakref__", "ready", "type", "value")  # native code reads and writes these three
+    type: Type
+    value: Any  # None until evaluated
+    ready: Type | None  # the type, once the value is dense and no transform follows the node
+    types: tuple[Type, ...] = ()  # of a `multi` primitive's results
+    prim: Primitive = DATA
+    inputs: tuple[Node, ...] = ()
+    params: tuple[Any, ...] = ()
+    scopes: Scopes = NO_SCOPES
+    serial = 0
+    weighed = False
+    error: Error | None = None
+    origin: Origin | None = None
+    runner: Any = None  # if known: the function that gives this small value from those of the inputs
+    line = ""  # the user's file and line, for the profiler
+    # The rest is for graphs of variables: see `graph.variables`.
+    from_param = 0
+    owner: Any = None  # a weak reference to the Param whose value this is
+    is_draw = False  # a position of the global random key
+    twin: Node | None = None  # what stands for this plain node among variables
+    leaf: Any = None  # what this node is one use of
+    is_stopped = False  # it depends on variables only through `stop_gradient`
+    is_replayed = False  # `forward()` changes its value, or that of an input
+    is_freed = False
+    on_forward: Any = None  # (running statistics, momentum, the batch's), which `forward()` moves as BatchNorm did
+    history: Any = None  # of a root
+    note: Any = None  # how this evaluated node came from Params: see `graph.param_history`
+    version = 0  # of a leaf's value
+    reads: Any = None  # what Python had read when this op was made: see `autograd.reads`
+    drawn: Any = None  # its `graph.drawn.Path`, or False if it has none
+    step: Node | None = None  # its copy in recipes
+    gradient: Any = None
+
+    if TYPE_CHECKING:
+        shape: Shape
+        dtype: DType
+        device: Device
+    else:  # getters in C, since every op reads these many times
+        shape, dtype, device = (property(attrgetter(f"type.{name}")) for name in Type._fields)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.type.shape)
+
+    @cached_property
+    def weight(self) -> int:
+        return self.type.nbytes
+
+
+class _Op(Node):
+    """What `connect` makes. Python reads and writes a slot several times as fast as a field with a default."""
+
+    __slots__ = ("error", "from_param", "inputs", "params", "prim", "runner", "scopes", "serial", "weighed", "weight")
+
+
+def apply(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], result: Type) -> Node:
+    """A new node on the device of its inputs."""
+    device = result.device
+    for source in inputs:
+        if source.type.device is not device:
+            raise DeviceError(
+                prim.name, f"arrays are on {device} and {source.device}; move one with x.to_device(device)"
+            )
+    return connect(prim, inputs, params, result)
+
+
+def connect(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], result: Type) -> Node:
+    if not 0 < (size := prod(result.shape)) <= MAX_ELEMENTS or len(result.shape) > MAX_AXES:
+        require_shape(prim.name, result.shape)
+    scopes, fresh_weight, from_param = NO_SCOPES, 0, 0
+    largest_weight = 0 if size < _LARGE_SIZE or prim.view else LARGE_WEIGHT
+    for source in inputs:
+        if source.from_param > from_param:
+            from_param = source.from_param
+        if source.scopes and source.scopes is not scopes:
+            scopes = scopes | source.scopes if scopes else source.scopes
+        if not source.weighed:  # a shared input counts once, or weights would grow exponentially
+            source.weighed = True
+            fresh_weight += source.weight
+        elif source.weight > largest_weight:
+            largest_weight = source.weight
+    node = _Op()
+    node.type, node.prim, node.inputs = result, prim, inputs
+    node.params, node.serial, node.weighed = params, next(serials), False
+    node.value = node.ready = node.error = node.runner = None
+    node.weight = (fresh_weight if fresh_weight > largest_weight else largest_weight) + NODE_WEIGHT
+    node.from_param = from_param and (from_param if prim.jvp or prim is OUTPUT else BY_VALUE)
+    node.scopes = scopes and still_open(scopes)
+    if scopes and VARIABLES in scopes:
+        node.weight = 0  # evaluating it would free nothing
+        VARIABLES.on_node(node)
+    if unusual_threads:
+        if inputs and context.scopes:  # an abstract scope also records ops that depend on none
+            for scope in node.scopes or [outer for outer in context.scopes if outer.abstract][-1:]:
+                scope.ops_left -= 1
+                if scope.ops_left < 0:
+                    raise too_many_ops(scope)
+        if context.settings.watch_nans:
+            node.origin = context.origin or Origin(user_line())
+        if context.notes_lines:
+            node.line = user_line() if context.line is None else context.line
+    return node
+
+
+def joined(runner: Any, inputs: tuple[Node, ...], name: tuple[str], result: Type) -> Node:
+    """`connect` for a `JOINED` node, whose inputs depend on no scope and no `Param`."""
+    fresh_weight = largest_weight = 0
+    for source in inputs:
+        if not source.weighed:
+            source.weighed = True
+            fresh_weight += source.weight
+        elif source.weight > largest_weight:
+            largest_weight = source.weight
+    node = _Op()
+    node.type, node.prim, node.inputs = result, JOINED, inputs
+    node.params, node.serial, node.runner = name, next(serials), runner
+    node.value = node.ready = node.error = None
+    node.scopes, node.from_param, node.weighed = NO_SCOPES, 0, False
+    node.weight = (fresh_weight if fresh_weight > largest_weight else largest_weight) + NODE_WEIGHT
+    return node
+
+
+def apply_multi(prim: Primitive, inputs: Sequence[Node], params: tuple[Any, ...], results: Sequence[Type]) -> Node:
+    device = inputs[0].device if inputs else results[0].device if results else context.settings.device
+    node = apply(prim, tuple(inputs), params, Type((), float32, device))
+    node.types = tuple(results)
+    if prim.once:  # it belongs to the trace that is being made, and derivatives take its results as constants
+        node.scopes = frozenset(scope for scope in (*node.scopes, innermost_abstract()) if scope and scope.abstract)
+        node.from_param = 0
+    return node
+
+
+def outputs(node: Node) -> list[Node]:
+    """The results of a node of any primitive."""
+    if not node.prim.multi:
+        return [node]
+    return [connect(OUTPUT, (node,), (index,), result) for index, result in enumerate(node.types)]
+
+
+@lru_cache(4096)
+def shared_type(result: Type) -> Type:
+    """An equal type, mostly the very same object, which a compiled call compares faster."""
+    return result
+
+
+def data(value: Any, result: Type) -> Node:
+    """A node for a dense value on a device."""
+    node = Node()
+    node.type = node.ready = shared_type(result)
+    node.value, node.weight = value, prod(result.shape) * result.dtype.itemsize
+    return node
+
+
+def host_data(value: NumpyArray, dtype: DType) -> Node:
+    node = Node()
+    node.type = node.ready = shared_type(tuple.__new__(Type, (value.shape, dtype, CPU)))
+    node.value, node.weight = value, value.nbytes
+    return node
+
+
+def placeholder(scope: Scope, result: Type) -> Node:
+    node = connect(PLACEHOLDER, (), (), result)
+    node.scopes = frozenset((scope,))
+    return node
+
+
+def failed(error: Error) -> Node:
+    """The result of an invalid op. Its type means nothing."""
+    node = Node()
+    node.type, node.prim, node.error = Type((), float32, CPU), FAILED, error.fresh()
+    node.value = node.ready = None
+    return node
+
+
+def first_failure(nodes: Iterable[Node]) -> Error | None:
+    return next((node.error for node in nodes if node.error is not None), None)

@@ -1,0 +1,105 @@
+"""The record that holds an op's rules side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import attrs
+
+if TYPE_CHECKING:
+    from nuvec._core.base.layout import Layout
+    from nuvec._core.graph.node import Node, Type
+    from nuvec._core.graph.tape import Tape
+    from nuvec._core.scalar.code import Scalar
+
+Nodes: TypeAlias = Sequence["Node"]
+Partials: TypeAlias = Sequence["Node | None"]  # tangents or cotangents; None is zero
+MarkedPartials: TypeAlias = Sequence["Node | Marked | None"]
+Flags: TypeAlias = Sequence[bool]
+Pullback: TypeAlias = Callable[[MarkedPartials], MarkedPartials]
+
+# Hazards: what a derivative rule could do to a structural zero. It moves it; or it multiplies it by a slope, which is
+# finite unless a value is not; or, like a root, it has an infinite slope at a finite value.
+HARMLESS, MULTIPLIES, STEEP = range(3)
+Needs: TypeAlias = Sequence[int]  # for each of some tangents or cotangents, the worst hazard that it goes on to meet
+
+
+class Marked(NamedTuple):
+    """A tangent or cotangent in which -0.0 is a structural zero: see `primitives.zeros`."""
+
+    node: Node
+
+
+class Applied(NamedTuple):
+    """One use of a primitive, as its derivative rules see it."""
+
+    inputs: Nodes
+    outs: Nodes
+    params: tuple[Any, ...]
+    used: Flags = ()  # the results that the tape goes on to use
+    needs: Needs = ()  # of the derivatives that the rule gives
+    tape: Tape | None = None  # that the op is part of
+    marks: Flags = ()  # for a vjp that takes no marks, the cotangents that had them
+
+    @property
+    def out(self) -> Node:
+        return self.outs[0]
+
+
+class Batched(NamedTuple):
+    """One use of a primitive under `vmap`. Mapped inputs have the batch as their first axis."""
+
+    inputs: Nodes
+    mapped: Flags
+    size: int
+    params: tuple[Any, ...]
+    types: Sequence[Type]  # of one example's results
+
+
+class MultiBatch(NamedTuple):
+    """What the batching rule of a `multi` primitive gives."""
+
+    node: Node  # carries the op's effects
+    results: Nodes
+    mapped: Flags
+
+
+@attrs.frozen(eq=False, repr=False)
+class Primitive:
+    """Shape rules are in the function that builds each primitive's node, next to its record.
+
+    Rules of a `multi` primitive take and give a sequence where the others have one node. Without `jvp`, no derivative
+    flows through the op.
+    """
+
+    name: str
+    multi: bool = False
+    scalar: Callable[..., Scalar] | None = None  # (*elements, *params), for an element-wise op
+    view: Callable[..., Layout | None] | None = None  # (layout, result shape, *params), for an op that moves nothing
+    # A ufunc, or (result type, *values, *params). Only where NumPy gives exactly our bits.
+    numpy: Callable[..., Any] | None = None
+    # (result types, *values, *params) to a sequence of NumPy arrays, for an op that a library computes on the host.
+    host: Callable[..., Sequence[Any]] | None = None
+    # (inputs, *params) to the results, from other primitives. It gives None where `kernels` are to be used.
+    expand: Callable[..., Nodes | None] | None = None
+    widens: bool = True  # `expand` is given float32 for 16-bit floats, and its results are rounded once
+    kernels: str | None = None  # the module of the op's own kernels, in each back end's `kernels`
+    jvp: Callable[[Applied, Any], Any] | None = None
+    vjp: Callable[[Applied, Any, Flags], Sequence[Any]] | None = None  # the flags say which cotangents are wanted
+    # Instead of `vjp`: redoes the op so that it saves what its pullback needs.
+    linearize: Callable[[Applied, Flags], tuple[Nodes, Pullback]] | None = None
+    takes_marks: bool = False  # the derivative rules take and give `Marked` arrays as well as nodes
+    hazard: int | Callable[..., int] = HARMLESS  # or a function of the params
+    batch: Callable[[Batched], Any] | None = None
+    is_source: bool = False  # needs no inputs and next to no time, so every tape gets its own
+    costly: bool = False  # worth storing rather than recomputing
+    inlined: bool = False  # stands for the tape in params[0]
+    once: bool = False  # an effect with results, which no transform may compute again: see `control.once`
+
+    def describe(self, params: tuple[Any, ...]) -> str:
+        """The op's name for users: a reduction goes by its kind."""
+        return str(params[0]) if self.name in ("reduce", "joined") else self.name
+
+    def __repr__(self) -> str:
+        return self.name

@@ -1,0 +1,172 @@
+"""Convolution, its transpose and its weight gradient, as one primitive that is closed under differentiation.
+
+They are the three partial derivatives of one sum, that of `image * weights * features` over all matching elements:
+
+    image     (*batch, n, *pixels, groups, in)
+    weights   (*batch, *taps, in, groups, out)
+    features  (*batch, n, *positions, groups, out)
+
+So given any two, the primitive makes the third. It adds as a matmul does, along (*taps, in) for the features, along
+(*taps that meet the pixel, out) for the image, and along (n, *positions) for the weights. Padding is zeros that
+take part. A padded image or features are never -0.0, which lets a kernel skip those zeros.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from functools import reduce as fold
+from itertools import product
+from math import prod
+
+from nuvec._core.base.devices import CPU
+from nuvec._core.base.layout import Layout, Shape
+from nuvec._core.graph.node import Node, Type, apply
+from nuvec._core.graph.primitive import Applied, Batched, Flags, Nodes, Partials, Primitive
+from nuvec._core.primitives.contraction import Contraction, Run, contract
+from nuvec._core.primitives.elementwise import add
+from nuvec._core.primitives.reductions import reduce
+from nuvec._core.primitives.sources import zeros
+from nuvec._core.primitives.views import reshape, transpose, update, with_batch
+from nuvec._core.primitives.windows import Margins, Slide, Slides, with_margins
+
+# A weight gradient is summed in shares of the images, which can run side by side. Only shapes decide the shares.
+_SHARE_DEPTH, _SHARED_ELEMENTS = 1024, 1 << 19
+_SMALL_GROUP = 4
+
+
+class Role(IntEnum):
+    IMAGE = 0
+    WEIGHTS = 1
+    FEATURES = 2
+
+
+def convolution(wanted: Role, a: Node, b: Node, slides: Slides) -> Node:
+    """`a` and `b` have the other two roles, in order."""
+    result = _result_type(wanted, a, b, slides)
+    if 0 in (a.type.size, b.type.size, result.size):
+        return zeros(result)
+    if wanted is Role.WEIGHTS:
+        a, b, slides, _ = _padded(wanted, a, b, slides)  # before the reshape, so that the forward pass's copy serves
+        axis = a.ndim - len(slides) - 3
+        images, size = a.shape[axis], prod(result.shape[axis:])
+        most = min(images, images * prod(s.positions for s in slides) // _SHARE_DEPTH, _SHARED_ELEMENTS // size)
+        shares = next((count for count in range(most, 1, -1) if images % count == 0), 1)
+        a, b = (reshape(x, (*x.shape[:axis], shares, images // shares, *x.shape[axis + 1 :])) for x in (a, b))
+        return reduce("sum", bind_convolution(wanted, a, b, slides), [axis])
+    if wanted is Role.IMAGE and 1 < a.shape[-3] <= _SMALL_GROUP and a.shape[-2] > 1:
+        # Merging the groups with their channels lays them out as the image's, so that several share a vector.
+        order = [*range(a.ndim - 3), a.ndim - 1, a.ndim - 2, a.ndim - 3]
+        moved = transpose(a, order)
+        merged = reshape(moved, (*moved.shape[:-2], a.shape[-2] * a.shape[-3]))
+        a = transpose(reshape(merged, moved.shape), order)
+    return bind_convolution(wanted, a, b, slides)
+
+
+def bind_convolution(wanted: Role, a: Node, b: Node, slides: Slides, margins: Margins = ()) -> Node:
+    """`margins` are known to hold zeros. Only the expansion gives them, after which no transform follows."""
+    return apply(CONVOLUTION, (a, b), (wanted, slides, margins), _result_type(wanted, a, b, slides))
+
+
+def _result_type(wanted: Role, a: Node, b: Node, slides: Slides) -> Type:
+    lead, extents = a.ndim - len(slides) - 2, [slide[wanted] for slide in slides]
+    if wanted is Role.IMAGE:
+        return a.type.with_shape((*b.shape[:lead], *extents, a.shape[-2], a.shape[-3]))
+    if wanted is Role.WEIGHTS:
+        return a.type.with_shape((*a.shape[: lead - 1], *extents, a.shape[-1], *b.shape[-2:]))
+    return a.type.with_shape((*a.shape[:lead], *extents, *b.shape[-2:]))
+
+
+def _jvp(op: Applied, tangents: Partials) -> Node:
+    (a, b), (wanted, slides, _) = op.inputs, op.params
+    pairs = ((tangents[0], b), (a, tangents[1]))
+    return fold(add, [bind_convolution(wanted, x, y, slides) for x, y in pairs if x is not None and y is not None])
+
+
+def _vjp(op: Applied, cotangent: Node, needed: Flags) -> Partials:
+    made, slides, _ = op.params
+    three = [*op.inputs[:made], cotangent, *op.inputs[made:]]
+
+    def partial(role: Role) -> Node:
+        a, b = three[:role] + three[role + 1 :]
+        return convolution(role, a, b, slides)
+
+    given = [role for role in Role if role is not made]
+    return [partial(role) if is_needed else None for role, is_needed in zip(given, needed, strict=True)]
+
+
+def _batch(op: Batched) -> Node:
+    (a, b), (wanted, slides, _) = with_batch(op), op.params
+    return bind_convolution(wanted, a, b, slides)
+
+
+def _padded(wanted: Role, a: Node, b: Node, slides: Slides) -> tuple[Node, Node, Slides, Margins]:
+    """Padding is an op of its own, which fuses with whatever makes the image."""
+    first_axis = a.ndim - len(slides) - 2
+    margins = tuple(slide.position_margins() if wanted is Role.IMAGE else slide.pixel_margins() for slide in slides)
+    widen = Slide.with_positions if wanted is Role.IMAGE else Slide.with_pixels
+    slides = tuple(widen(slide, *pair) for slide, pair in zip(slides, margins, strict=True))
+    if wanted is Role.IMAGE:
+        return a, with_margins(b, margins, first_axis), slides, margins
+    return with_margins(a, margins, first_axis), b, slides, margins
+
+
+def _expand(inputs: Nodes, wanted: Role, slides: Slides, margins: Margins) -> Nodes | None:
+    a, b, inside, added = _padded(wanted, inputs[0], inputs[1], slides)
+    if inside != slides:
+        return [bind_convolution(wanted, a, b, inside, () if wanted is Role.WEIGHTS else added)]
+    if a.device is CPU:
+        return None
+    result = zeros(_result_type(wanted, a, b, slides))
+    if wanted is Role.IMAGE:
+        a, b = b, a
+    for part in contractions(wanted, Layout.dense(a.shape), Layout.dense(b.shape), slides):
+        result = update(result, contract(a, b, part), part.starts, part.steps)
+    return [add(result, 0.0) if margins else result]
+
+
+def contractions(wanted: Role, a: Layout, b: Layout, slides: Slides) -> Iterator[Contraction]:
+    """The products that fill the result. The window slides over `a`, and stays inside it."""
+    lead = len(a.shape) - len(slides) - 3
+    batch = [Run(a.shape[axis], a.strides[axis], b.strides[axis]) for axis in range(lead)]
+    groups = Run(a.shape[-2], a.strides[-2], b.strides[-2])
+    along_a = a.strides[lead + 1 : -2]
+    along_b = b.strides[lead + 1 : -2] if wanted is Role.WEIGHTS else b.strides[lead:-3]
+    images = Run(a.shape[lead], a.strides[lead], b.strides[lead] if wanted is Role.WEIGHTS else 0)
+    axes = list(zip(slides, along_a, along_b, strict=True))
+    if wanted is Role.IMAGE:
+        channels, depth = Run(b.shape[-3], 0, b.strides[-3]), Run(a.shape[-1], a.strides[-1], b.strides[-1])
+        yield from _by_phases([*batch, images], axes, [groups, channels], depth)
+        return
+    outputs = Run(b.shape[-1], 0, b.strides[-1])
+    is_forward = wanted is Role.FEATURES
+    positions = [Run(s.positions, s.stride * x, 0 if is_forward else y) for s, x, y in axes]
+    patch = [Run(s.taps, s.dilation * x, y if is_forward else 0) for s, x, y in axes]
+    patch.append(Run(a.shape[-1], a.strides[-1], b.strides[-3] if is_forward else 0))
+    own, depth_runs = ([images, *positions], patch) if is_forward else (patch, [images, *positions])
+    free = [*batch, *own, groups, outputs]
+    offsets = (-sum(s.before * x for s, x, _ in axes), 0)
+    yield Contraction(free, depth_runs, offsets, (0,) * len(free), (1,) * len(free))
+
+
+def _by_phases(
+    leading: Sequence[Run], axes: Sequence[tuple[Slide, int, int]], trailing: Sequence[Run], depth: Run
+) -> Iterator[Contraction]:
+    """The pixels that meet the same taps make an ordinary convolution, so a stride inserts no zeros."""
+
+    def around(spatial: Sequence[int], filler: int) -> Shape:
+        return (*[filler] * len(leading), *spatial, *[filler] * len(trailing))
+
+    steps = around([slide.stride for slide, _, _ in axes], 1)
+    for phases in product(*(slide.phases() for slide, _, _ in axes)):
+        found = [(phase, x, y) for phase, (_, x, y) in zip(phases, axes, strict=True)]
+        pixels = [Run(phase.pixels, x, 0) for phase, x, _ in found]
+        taps = [Run(len(phase.taps), -phase.position_step * x, phase.taps.step * y) for phase, x, y in found]
+        offsets = sum(phase.position * x for phase, x, _ in found), sum(phase.taps.start * y for phase, _, y in found)
+        starts = around([phase.start for phase in phases], 0)
+        yield Contraction([*leading, *pixels, *trailing], [*taps, depth], offsets, starts, steps)
+
+
+CONVOLUTION = Primitive(
+    "convolution", expand=_expand, kernels="convolution", jvp=_jvp, vjp=_vjp, batch=_batch, costly=True
+)

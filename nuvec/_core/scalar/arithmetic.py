@@ -1,0 +1,138 @@
+"""Recipes for the arithmetic that hardware leaves undefined at its edges. Results are the array API's, else NumPy's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from nuvec._core.base.dtypes import DType, bool_, canonical, extremes, from_bits, is_float, is_integer
+from nuvec._core.scalar.algebraic import fmod
+from nuvec._core.scalar.code import Scalar, select
+
+
+def maximum(a: Scalar, b: Scalar) -> Scalar:
+    if a.dtype is bool_:
+        return a | b
+    larger = select(a > b, a, b)
+    return select(a.ne(a), a, larger) if is_float(a.dtype) else larger
+
+
+def minimum(a: Scalar, b: Scalar) -> Scalar:
+    if a.dtype is bool_:
+        return a & b
+    smaller = select(a < b, a, b)
+    return select(a.ne(a), a, smaller) if is_float(a.dtype) else smaller
+
+
+def absolute(x: Scalar) -> Scalar:
+    return abs(x) if is_float(x.dtype) else select(x < 0, -x, x)
+
+
+def sign(x: Scalar) -> Scalar:
+    positive = select(x > 0, x.like(1), select(x.eq(0), x.like(0), x))
+    return positive if x.dtype.kind == "u" else select(x < 0, -1, positive)
+
+
+def marked_product(partial: Scalar, slope: Scalar, stored_as: str) -> Scalar:
+    """`partial * slope`, but zero where `partial` is -0.0.
+
+    With the name of a dtype, that zero is -0.0, and no other result is, even once it is rounded to that dtype.
+    """
+    word = canonical(f"i{partial.dtype.itemsize}")
+    is_structural, product = partial.bitcast(word).eq(extremes(word)[0]), partial * slope
+    if not stored_as:
+        return select(is_structural, 0, product)
+    if stored_as == partial.dtype.name:
+        return select(is_structural, -0.0, product + 0.0)
+    underflows = abs(product) <= float(from_bits(1, canonical(stored_as))) / 2
+    return select(is_structural, -0.0, select(underflows, 0, product))
+
+
+def copy_sign(magnitude: Scalar, signed: Scalar) -> Scalar:
+    is_negative = signed.bitcast(canonical(f"i{signed.dtype.itemsize}")) < 0
+    return select(is_negative, -abs(magnitude), abs(magnitude))
+
+
+def _safe_divisor(b: Scalar) -> Scalar:
+    """Dividing by 0, or the smallest integer by -1, would trap."""
+    return select(b.eq(0) | b.eq(-1) if b.dtype.kind == "i" else b.eq(0), 1, b)
+
+
+def _rounds_the_wrong_way(rest: Scalar, b: Scalar) -> Scalar:
+    return rest.ne(0) & ((rest < 0) ^ (b < 0))
+
+
+def floor_divide(a: Scalar, b: Scalar) -> Scalar:
+    if is_float(a.dtype):
+        rest = fmod(a, b)
+        quotient = (a - rest) / b
+        quotient = select(_rounds_the_wrong_way(rest, b), quotient - 1, quotient)
+        floored = quotient.unary("floor")
+        floored = select(quotient - floored > 0.5, floored + 1, floored)
+        at_limit = b.eq(0) | abs(a).eq(math.inf) | abs(b).eq(math.inf)
+        return select(at_limit, a / b, select(quotient.eq(0), copy_sign(quotient, a / b), floored))
+    divisor = _safe_divisor(b)
+    quotient = a.quot(divisor)
+    if a.dtype.kind == "i":
+        quotient = select(b.eq(-1), -a, select(_rounds_the_wrong_way(a.rem(divisor), b), quotient - 1, quotient))
+    return select(b.eq(0), 0, quotient)
+
+
+def remainder(a: Scalar, b: Scalar) -> Scalar:
+    rest = fmod(a, b) if is_float(a.dtype) else a.rem(_safe_divisor(b))
+    floored = select(_rounds_the_wrong_way(rest, b), rest + b, rest)
+    return select(rest.eq(0), copy_sign(rest, b), floored) if is_float(a.dtype) else floored
+
+
+def integer_power(base: Scalar, exponent: Scalar) -> Scalar:
+    """Wraps like repeated multiplication. A negative exponent gives the true result, truncated."""
+    result, square = base.like(1), base
+    for bit in range(8 * base.dtype.itemsize):
+        result = select(((exponent >> bit) & 1).ne(0), result * square, result)
+        square = square * square
+    return select((exponent < 0) & absolute(base).ne(1), 0, result)
+
+
+def _shift(shift: Callable[[Scalar, Scalar], Scalar], x: Scalar, count: Scalar, beyond: Scalar) -> Scalar:
+    fits = (count >= 0) & (count < 8 * x.dtype.itemsize)
+    return select(fits, shift(x, select(fits, count, 0)), beyond)
+
+
+def shift_left(x: Scalar, count: Scalar) -> Scalar:
+    return _shift(Scalar.__lshift__, x, count, x.like(0))
+
+
+def shift_right(x: Scalar, count: Scalar) -> Scalar:
+    return _shift(Scalar.__rshift__, x, count, x >> (8 * x.dtype.itemsize - 1) if x.dtype.kind == "i" else x.like(0))
+
+
+def convert(x: Scalar, dtype: DType) -> Scalar:
+    """From float to integer this saturates, and NaN gives 0."""
+    if dtype is bool_:
+        return x.ne(0)
+    if not (is_float(x.dtype) and is_integer(dtype)):
+        return x.cast(dtype)
+    lowest, highest = extremes(dtype)
+    too_high, too_low = x >= float(highest + 1), x <= float(lowest)
+    inside = select(too_high | too_low | x.ne(x), 0, x).cast(dtype)
+    return select(too_high, highest, select(too_low, lowest, inside))
+
+
+def combine(kind: str, a: Scalar, b: Scalar) -> Scalar:
+    """One step of a reduction or a scatter."""
+    return _COMBINERS[kind](a, b)
+
+
+def neutral(kind: str, dtype: DType) -> float:
+    """The value that `combine` ignores. For a sum that is -0.0, since 0.0 would change a -0.0."""
+    lowest, highest = extremes(dtype)
+    return {"sum": -0.0 if is_float(dtype) else 0, "prod": 1, "max": lowest, "min": highest}[kind]  # type: ignore[no-any-return]
+
+
+_COMBINERS: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
+    "sum": lambda a, b: a | b if a.dtype is bool_ else a + b,
+    "prod": lambda a, b: a & b if a.dtype is bool_ else a * b,
+    "max": maximum,
+    "min": minimum,
+    "set": lambda a, b: b,
+}

@@ -1,0 +1,153 @@
+"""Straight-line code on single elements. Every op is exact or exactly rounded, so all devices agree on its bits.
+
+add sub mul neg       floats; integers, which wrap
+div sqrt fma abs      floats
+floor ceil rint trunc floats; rint rounds ties to even
+quot                  integers, towards zero; the divisor is not 0, nor -1 under the smallest integer
+rem                   the remainder of quot; for floats C's fmod
+eq ne lt le           give bool; with a NaN only ne is true
+and or xor not        bool and integers
+shl shr               integers, by 0 to bits - 1; shr keeps the sign of signed types
+select                args: condition, if true, if false
+cast                  rounds to nearest; float to integer truncates and must be in range; never to bool
+bitcast               between types of one size
+literal               attr: the bit pattern
+rare                  args: condition, usual value, inputs; attr: instructions that give the value where the
+                      condition holds. They read `argument` (attr: its position) and end with `result`.
+builtin               args: inputs; attr: a `Builtin`, whose recipe a back end may replace by one machine instruction
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from nuvec._core.base.dtypes import DType, bool_, to_bits
+
+
+class Instr(NamedTuple):
+    op: str
+    dtype: DType
+    args: tuple[int, ...] = ()  # positions of earlier instructions
+    attr: Any = None
+
+
+class Builtin(NamedTuple):
+    name: str
+    recipe: tuple[Instr, ...]
+
+
+class Code:
+    """A growing list of instructions, in which a pure instruction is never repeated."""
+
+    def __init__(self) -> None:
+        self.instrs: list[Instr] = []
+        self.known: dict[Instr, Scalar] = {}
+
+    def pure(self, op: str, dtype: DType, args: Sequence[Scalar] = (), attr: Any = None) -> Scalar:
+        instr = Instr(op, dtype, tuple(arg.index for arg in args), attr)
+        if instr not in self.known:
+            self.known[instr] = self.effect(op, dtype, args, attr)
+        return self.known[instr]
+
+    def effect(self, op: str, dtype: DType = bool_, args: Sequence[Scalar] = (), attr: Any = None) -> Scalar:
+        self.instrs.append(Instr(op, dtype, tuple(arg.index for arg in args), attr))
+        return Scalar(self, len(self.instrs) - 1, dtype)
+
+    def literal(self, value: Any, dtype: DType) -> Scalar:
+        return self.pure("literal", dtype, (), to_bits(value, dtype))
+
+
+Operand: TypeAlias = "Scalar | float"
+
+
+def _operator(op: str, *, swap: bool = False, compares: bool = False) -> Callable[[Scalar, Operand], Scalar]:
+    def apply(self: Scalar, other: Operand) -> Scalar:
+        args = (self.like(other), self) if swap else (self, self.like(other))
+        return self.code.pure(op, bool_ if compares else self.dtype, args)
+
+    return apply
+
+
+class Scalar:
+    """The result of one instruction. Operators append instructions; Python numbers take the other side's dtype."""
+
+    __slots__ = ("code", "dtype", "index")
+
+    def __init__(self, code: Code, index: int, dtype: DType) -> None:
+        self.code, self.index, self.dtype = code, index, dtype
+
+    def like(self, value: Operand) -> Scalar:
+        if not isinstance(value, Scalar):
+            return self.code.literal(value, self.dtype)
+        if value.dtype is not self.dtype:
+            raise TypeError(f"scalar code mixes {self.dtype} and {value.dtype}")
+        return value
+
+    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swap=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swap=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swap=True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("shr")
+    __lt__, __gt__ = _operator("lt", compares=True), _operator("lt", swap=True, compares=True)
+    __le__, __ge__ = _operator("le", compares=True), _operator("le", swap=True, compares=True)
+    eq, ne = _operator("eq", compares=True), _operator("ne", compares=True)
+    quot, rem = _operator("quot"), _operator("rem")
+
+    def unary(self, op: str) -> Scalar:
+        return self.code.pure(op, self.dtype, (self,))
+
+    def __neg__(self) -> Scalar:
+        return self.unary("neg")
+
+    def __abs__(self) -> Scalar:
+        return self.unary("abs")
+
+    def __invert__(self) -> Scalar:
+        return self.unary("not")
+
+    def __bool__(self) -> bool:
+        raise TypeError("scalar code cannot branch in Python; use select")
+
+    def cast(self, dtype: DType) -> Scalar:
+        return self if dtype is self.dtype else self.code.pure("cast", dtype, (self,))
+
+    def bitcast(self, dtype: DType) -> Scalar:
+        return self if dtype is self.dtype else self.code.pure("bitcast", dtype, (self,))
+
+
+def _typed(*operands: Operand) -> list[Scalar]:
+    model = next(operand for operand in operands if isinstance(operand, Scalar))
+    return [model.like(operand) for operand in operands]
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Scalar:
+    """`a * b + c`, rounded once."""
+    args = _typed(a, b, c)
+    return args[0].code.pure("fma", args[0].dtype, args)
+
+
+def select(condition: Scalar, if_true: Operand, if_false: Operand) -> Scalar:
+    args = _typed(if_true, if_false)
+    return condition.code.pure("select", args[0].dtype, (condition, *args))
+
+
+def rarely(condition: Scalar, compute: Callable[..., Scalar], inputs: Sequence[Scalar], usual: Scalar) -> Scalar:
+    """`select(condition, compute(*inputs), usual)`, where `compute` is skipped unless some lane needs it."""
+    recipe = function_of(lambda *arguments: usual.like(compute(*arguments)), [x.dtype for x in inputs])
+    return condition.code.pure("rare", usual.dtype, (condition, usual, *inputs), recipe)
+
+
+def builtin(name: str, compute: Callable[[Scalar], Scalar], dtype: DType) -> Callable[[Scalar], Scalar]:
+    """`compute` on a `dtype`, under a name by which a back end can tell that its hardware gives the same bits."""
+    known = Builtin(name, function_of(compute, [dtype]))
+    return lambda x: x.code.pure("builtin", known.recipe[-1].dtype, (x,), known)
+
+
+def function_of(compute: Callable[..., Scalar], dtypes: Sequence[DType]) -> tuple[Instr, ...]:
+    """Instructions that read `argument`s and end with a `result`."""
+    code = Code()
+    result = compute(*(code.pure("argument", dtype, (), position) for position, dtype in enumerate(dtypes)))
+    code.effect("result", result.dtype, (result,))
+    return tuple(code.instrs)

@@ -1,0 +1,112 @@
+"""What the transcendental recipes share: the layout of floats, polynomials, and sums and products with their errors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nuvec._core.base.dtypes import DType, float32, float64, int32, int64, uint32, uint64
+from nuvec._core.scalar.code import Operand, Scalar, fma, select
+
+
+class Format(NamedTuple):
+    bits: int
+    fraction_bits: int
+    bias: int
+    signed: DType
+    unsigned: DType
+
+    @property
+    def rounder(self) -> float:
+        """Adding this rounds a float to an integer, which then sits in the low bits of the sum."""
+        return 1.5 * 2.0**self.fraction_bits
+
+
+FORMATS = {float32: Format(32, 23, 127, int32, uint32), float64: Format(64, 52, 1023, int64, uint64)}
+
+
+def by_width(x: Scalar, single: float, double: float) -> float:
+    return single if x.dtype is float32 else double
+
+
+def bits_of(x: Scalar) -> Scalar:
+    return x.bitcast(FORMATS[x.dtype].signed)
+
+
+def sign_bit(x: Scalar) -> Scalar:
+    return bits_of(x) & -(1 << FORMATS[x.dtype].bits - 1)
+
+
+def flip_sign(x: Scalar, sign: Scalar) -> Scalar:
+    """`x`, negated where the integer `sign` has its top bit set. Its other bits must be clear."""
+    return (bits_of(x) ^ sign).bitcast(x.dtype)
+
+
+def at_most(x: Scalar, limit: float) -> Scalar:
+    """NaN passes through."""
+    return select(x > limit, limit, x)
+
+
+def at_least(x: Scalar, limit: float) -> Scalar:
+    """NaN passes through."""
+    return select(x < limit, limit, x)
+
+
+def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
+    """Constant term first. The high terms of a long one run as two chains, which shortens its latency."""
+    if len(coefficients) > 12:
+        low, high, square = coefficients[:3], coefficients[3:], x * x
+        return _horner(x, low, fma(_chain(square, high[1::2]), x, _chain(square, high[::2])))
+    return _chain(x, coefficients)
+
+
+def _chain(x: Scalar, coefficients: Sequence[float]) -> Scalar:
+    return _horner(x, coefficients[:-1], x.like(coefficients[-1]))
+
+
+def _horner(x: Scalar, coefficients: Sequence[float], total: Scalar) -> Scalar:
+    for coefficient in reversed(coefficients):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def ordered_sum(large: Scalar, small: Scalar) -> tuple[Scalar, Scalar]:
+    """The rounded sum and its exact error. `large` must be a multiple of the last place of `small`."""
+    total = large + small
+    return total, (large - total) + small
+
+
+def exact_product(a: Scalar, b: Operand) -> tuple[Scalar, Scalar]:
+    """The rounded product and its exact error."""
+    product = a * b
+    return product, fma(a, b, -product)
+
+
+def exact_sum(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
+    """The rounded sum and its exact error, whichever operand is larger."""
+    total = a + b
+    b_part = total - a
+    return total, (a - (total - b_part)) + (b - b_part)
+
+
+def power_of_two(field: Scalar, dtype: DType) -> Scalar:
+    """The float whose biased exponent is in the low bits of `field`."""
+    return (field << FORMATS[dtype].fraction_bits).bitcast(dtype)
+
+
+def rough_reciprocal(x: Scalar) -> Scalar:
+    """Within 13% of `1 / x` for a positive x, and closer the closer x is to a power of two."""
+    form = FORMATS[x.dtype]
+    return ((2 * form.bias << form.fraction_bits) - bits_of(x)).bitcast(x.dtype)
+
+
+def squaring_scale(size: Scalar) -> Scalar:
+    """An even power of two, times which `size` can be squared with neither overflow nor underflow."""
+    limit, step = 2.0 ** by_width(size, 50, 400), 2.0 ** by_width(size, 96, 700)
+    return select(size > limit, 1 / step, select(size < 1 / limit, step, size.like(1)))
+
+
+def by_size(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
+    """The larger and the smaller magnitude. A NaN is in one of them."""
+    swaps = abs(a) < abs(b)
+    return select(swaps, abs(b), abs(a)), select(swaps, abs(a), abs(b))

@@ -1,0 +1,108 @@
+"""Recipes for lgamma and its derivatives."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+from functools import cache
+
+from nuvec._core.base.dtypes import float32, float64
+from nuvec._core.scalar.code import Scalar, fma, rarely, select
+from nuvec._core.scalar.coefficients import DIGAMMA, DIGAMMA_ROOT, DIGAMMA_TAIL, LGAMMA, LGAMMA_TAIL
+from nuvec._core.scalar.constants import LOG_2PI
+from nuvec._core.scalar.float_tools import at_most, bits_of, polynomial
+from nuvec._core.scalar.logarithm import log
+from nuvec._core.scalar.trigonometric import sin_of_half_turns, tan_of_half_turns
+
+_ASYMPTOTIC = 4.5  # Stirling's series serves from here on; below, at most two steps lead into [1, 2.5]
+_TINY = 2.0**-60  # below it, the pole at 0 is all there is
+# How many terms of the zeta function are added one by one, and how many corrections follow the integral of the rest.
+_ZETA_TERMS = {float32: (5, 4), float64: (10, 10)}
+
+
+def _steps(x: Scalar) -> tuple[Scalar, Scalar]:
+    """The whole k that brings x - k into [1, 2.5], and the product of x - 1 ... x - k, which is x for k = -1."""
+    steps = select(x < 2.5, select(x < 1, x.like(-1), 0), select(x < 3.5, x.like(1), 2))
+    return steps, select(x < 2.5, select(x < 1, x, 1), select(x < 3.5, x - 1, (x - 1) * (x - 2)))
+
+
+def lgamma(x: Scalar) -> Scalar:
+    size = abs(x)
+    steps, product = _steps(size)
+    is_large = size >= _ASYMPTOTIC
+    logarithm = log(select(is_large, size, product))
+    series = (size - (steps + 2)) * polynomial(size - (steps + 1.75), LGAMMA[x.dtype])
+    near = fma(size - (steps + 1), series, select(size < 1, -logarithm, logarithm))
+    inverse = 1 / at_most(size, 2.0**30)
+    rest = fma(inverse, polynomial(inverse * inverse, LGAMMA_TAIL[x.dtype]), LOG_2PI / 2 - 0.5)
+    of_size = select(is_large, fma(size - 0.5, logarithm - 1, rest), near)
+    return rarely(x < -_TINY, _reflected_lgamma, [x, of_size], of_size)
+
+
+def _reflected_lgamma(x: Scalar, of_size: Scalar) -> Scalar:
+    fraction = x - x.unary("rint")
+    result = -log(abs(x * (1 / math.pi) * sin_of_half_turns(fraction))) - of_size
+    return select(abs(fraction) > 0, result, math.inf)
+
+
+def digamma(x: Scalar) -> Scalar:
+    size = abs(x)
+    steps, product = _steps(size)
+    is_large = size >= _ASYMPTOTIC
+    # The sum of the steps' reciprocals, or the reciprocal that Stirling's series needs.
+    quotient = select(is_large, 1, select(size < 3.5, steps, fma(size, 2, -3))) / select(is_large, size, product)
+    root, root_low = DIGAMMA_ROOT[x.dtype]
+    near = fma(size - (steps + root) - root_low, polynomial(size - (steps + 1.75), DIGAMMA[x.dtype]), quotient)
+    far = fma(quotient, fma(quotient, polynomial(quotient * quotient, DIGAMMA_TAIL[x.dtype]), -0.5), log(size))
+    of_size = select(is_large, far, near)
+    return rarely(bits_of(x) < 0, _reflected_digamma, [x, of_size], of_size)
+
+
+def _reflected_digamma(x: Scalar, of_size: Scalar) -> Scalar:
+    fraction = x - x.unary("rint")
+    result = (of_size - 1 / x) - math.pi / tan_of_half_turns(fraction)
+    return select(x > -_TINY, -of_size, select(fraction.eq(0), math.nan, result))
+
+
+def polygamma(x: Scalar, order: int) -> Scalar:
+    """A derivative of digamma, (-1)^(order + 1) order! zeta(order + 1, x), computed in float64."""
+    terms = _ZETA_TERMS[x.dtype]
+
+    def zeta(x: Scalar) -> Scalar:
+        return _zeta_times_factorial(x, order, *terms)
+
+    def of_negative(x: Scalar, beyond: Scalar) -> Scalar:
+        """The terms right of 0, and those left of it: all of them, less those `beyond` x."""
+        floor = x.unary("floor")
+        left = zeta((floor + 1) - x) - beyond
+        return zeta(x - floor) + (left if order % 2 else -left)
+
+    wide = x.cast(float64)
+    usual = zeta(select(wide < 0, 1 - wide, abs(wide)))
+    size = rarely(wide < 0, of_negative, [wide, usual], usual)
+    return (size if order % 2 else -size).cast(x.dtype)
+
+
+def _zeta_times_factorial(x: Scalar, order: int, direct: int, corrections: int) -> Scalar:
+    """Euler and Maclaurin's sum. Each power takes its share of the factorial, which keeps both in range."""
+    share = 1 << (math.factorial(order).bit_length() // (order + 1))
+    weights = [_bernoulli(2 * k) * math.perm(order + 2 * k - 1, 2 * k - 1) for k in range(1, corrections + 1)]
+    series = [float(weight / math.factorial(2 * k + 2)) for k, weight in enumerate(weights)]
+    inverse = 1 / (x + direct)
+    tail = fma(fma(polynomial(inverse * inverse, series), inverse, 0.5), inverse, 1 / order)
+    total: Scalar = _whole_power(inverse * share, order) * (tail * share)
+    for k in reversed(range(direct)):
+        total += _whole_power(share / (x + k), order + 1)
+    return total * float(math.factorial(order) / share ** (order + 1))
+
+
+def _whole_power(base: Scalar, exponent: int) -> Scalar:
+    result = base
+    for digit in f"{exponent:b}"[1:]:
+        result = result * result * base if digit == "1" else result * result
+    return result
+
+
+@cache
+def _bernoulli(n: int) -> Fraction:
+    return Fraction(-sum(math.comb(n + 1, k) * _bernoulli(k) for k in range(n)), n + 1) if n else Fraction(1)

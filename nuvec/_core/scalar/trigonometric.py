@@ -1,0 +1,123 @@
+"""Recipes for sin, cos and tan."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from nuvec._core.base.dtypes import float32, float64
+from nuvec._core.scalar.code import Scalar, fma, rarely, select
+from nuvec._core.scalar.coefficients import COS, HALF_PI, SIN, TAN, TWO_OVER_PI_DIGITS
+from nuvec._core.scalar.float_tools import FORMATS, bits_of, exact_product, flip_sign, ordered_sum, polynomial, sign_bit
+
+# From this power of two on, three floats of pi/2 are too few.
+_HUGE_EXPONENT = {float32: 17, float64: 40}
+_WINDOW_WORDS = 3
+
+
+def sin(x: Scalar) -> Scalar:
+    return flip_sign(_after_reduction(_sine_in_quadrant, abs(x)), sign_bit(x))
+
+
+def cos(x: Scalar) -> Scalar:
+    return _after_reduction(partial(_sine_in_quadrant, quarter_turns=1), abs(x))
+
+
+def tan(x: Scalar) -> Scalar:
+    return flip_sign(_after_reduction(_tangent_in_quadrant, abs(x)), sign_bit(x))
+
+
+def sin_of_half_turns(x: Scalar) -> Scalar:
+    """sin(pi x), for a small x."""
+    return _sine_in_quadrant(*_reduce(x * math.pi))
+
+
+def tan_of_half_turns(x: Scalar) -> Scalar:
+    """tan(pi x), for a small x. At a pole it is merely huge."""
+    return _tangent_in_quadrant(*_reduce(x * math.pi))
+
+
+def _after_reduction(in_quadrant: Callable[[Scalar, Scalar, Scalar], Scalar], size: Scalar) -> Scalar:
+    """A function of the quadrant and the rest of an angle that is not negative."""
+
+    def of_huge(size: Scalar) -> Scalar:
+        return select(size < math.inf, in_quadrant(*_reduce_huge(size)), math.nan)
+
+    usual = in_quadrant(*_reduce(size))
+    return rarely(size >= 2.0 ** _HUGE_EXPONENT[size.dtype], of_huge, [size], usual)
+
+
+def _sine_in_quadrant(quadrant: Scalar, r: Scalar, r_low: Scalar, quarter_turns: int = 0) -> Scalar:
+    square = r * r
+    sine = r + fma(r * square, polynomial(square, SIN[r.dtype]), r_low)
+    cosine = 1 + fma(square, polynomial(square, COS[r.dtype]), -r * r_low)
+    if quarter_turns:
+        quadrant += quarter_turns
+    return flip_sign(select((quadrant & 1).eq(0), sine, cosine), (quadrant & 2) << FORMATS[r.dtype].bits - 2)
+
+
+def _tangent_in_quadrant(quadrant: Scalar, r: Scalar, r_low: Scalar) -> Scalar:
+    square = r * r
+    t, t_low = ordered_sum(r, fma(r * square, polynomial(square, TAN[r.dtype]), fma(r_low, square, r_low)))
+    inverse = -1 / t
+    return select((quadrant & 1).eq(0), t, fma(inverse, fma(inverse, t_low, fma(inverse, t, 1)), inverse))
+
+
+def _reduce(size: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+    """Cody and Waite's reduction: an integer that ends in the bits of n, and size - n pi/2 as two floats."""
+    first, second, third = HALF_PI[size.dtype]
+    rounder = FORMATS[size.dtype].rounder
+    shifted = fma(size, 2 / math.pi, rounder)
+    n = shifted - rounder
+    step, step_low = exact_product(n, -second)
+    r, error = ordered_sum(fma(n, -first, size), step)
+    return bits_of(shifted), r, error + fma(n, -third, step_low)
+
+
+def _reduce_huge(size: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+    """Payne and Hanek's reduction: size 2/pi modulo 4 in fixed point, on limbs of half a word."""
+    form = FORMATS[size.dtype]
+    width = form.bits // 2
+    mask, leading_one = (1 << width) - 1, 1 << form.fraction_bits
+    mantissa = size.bitcast(form.unsigned) & (leading_one - 1) | leading_one
+    window = [limb for word in reversed(_window_of_two_over_pi(size)) for limb in (word & mask, word >> width)]
+
+    limbs = [mantissa.like(0)] * len(window)  # least significant first
+    for start, factor in enumerate((mantissa & mask, mantissa >> width)):
+        carry = mantissa.like(0)
+        for position in range(start, len(window)):
+            total = factor * window[position - start] + limbs[position] + carry
+            limbs[position], carry = total & mask, total >> width
+
+    point = width - 2
+    top = limbs[-1].bitcast(form.signed)
+    quadrant = (top + (1 << point - 1)) >> point
+    turns, turns_low = (top - (quadrant << point)).cast(size.dtype) * 2.0**-point, size.like(0)
+    for place in (1, 2, 3):
+        piece = limbs[-1 - place].bitcast(form.signed).cast(size.dtype) * 2.0 ** -(point + place * width)
+        turns, error = ordered_sum(turns, piece)
+        turns_low += error
+
+    first, second, _ = HALF_PI[size.dtype]
+    r, error = exact_product(turns, first)
+    return quadrant, *ordered_sum(r, fma(turns, second, fma(turns_low, first, error)))
+
+
+def _window_of_two_over_pi(size: Scalar) -> list[Scalar]:
+    """The words of 2/pi, most significant first, after the bits that only add whole turns to `size`."""
+    form, smallest = FORMATS[size.dtype], _HUGE_EXPONENT[size.dtype]
+    offset = (size.bitcast(form.unsigned) >> form.fraction_bits) - (form.bias + smallest)
+    # The window of the smallest huge size starts before the point.
+    digits = "0" * (form.fraction_bits - smallest + 2) + f"{int(TWO_OVER_PI_DIGITS, 16):b}"
+    starts = range(0, form.bias + 1 + _WINDOW_WORDS * form.bits, form.bits)
+    words = [offset.like(int(digits[start : start + form.bits], 2)) for start in starts]
+
+    # A barrel shifter: each bit of the offset halves the number of places where the window may start.
+    step = (form.bias + 1) // form.bits // 2
+    while step:
+        skips = (offset & step * form.bits).ne(0)
+        words = [select(skips, words[k + step], words[k]) for k in range(step + _WINDOW_WORDS)]
+        step //= 2
+    shift = offset & form.bits - 1
+    return [words[k] << shift | words[k + 1] >> 1 >> (shift ^ form.bits - 1) for k in range(_WINDOW_WORDS)]

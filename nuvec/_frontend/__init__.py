@@ -1,0 +1,1 @@
+"""What `nuvec` itself exports: arrays, ops, trees, transforms, files and `odeint`."""

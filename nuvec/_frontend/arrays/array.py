@@ -1,0 +1,271 @@
+"""`Array` and `Param`. Their methods forward to `ops`, which is imported last because it builds arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from nuvec._core.base.devices import Device
+from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.graph.node import Node
+from nuvec._frontend.arrays import protocols
+from nuvec._frontend.arrays.handle import Handle
+from nuvec._frontend.arrays.scalars import mark_of, replaced
+from nuvec._frontend.arrays.trainable import Trainable
+from nuvec._frontend.arrays.unread_writes import Watched, used
+
+ArrayLike: TypeAlias = Any  # an Array, a NumPy array or scalar, a Python number, or nested lists of those
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+_PLAIN_OPERANDS = (Handle, float, int)
+_PLAIN_INDICES = (int, slice)
+_OPERANDS = (np.ndarray, np.generic, list, tuple, complex)
+
+
+def _is_foreign(operand: Any) -> bool:
+    """Whether it does its own arithmetic (NEP 13), as a NumPy array with units does."""
+    return type(operand) is not np.ndarray and protocols.overrides(type(operand), "__array_ufunc__")
+
+
+def _method(name: str) -> Callable[..., Array]:
+    def method(self: Array, *args: Any, **options: Any) -> Any:
+        for unset in ("out", "dtype") if options else ():  # np.sum(x) and its kin pass these
+            if options.get(unset, ...) is None:
+                del options[unset]
+        return getattr(ops, name)(self, *args, **options)
+
+    method.__name__, method.__doc__ = name, f"`nv.{name}` of this array."
+    return method
+
+
+def _methods(names: str) -> Iterator[Callable[..., Array]]:
+    return map(_method, names.split())
+
+
+def _operator(name: str, *, swap: bool = False) -> Callable[[Array, ArrayLike], Array]:
+    def operator(self: Array, other: ArrayLike, /) -> Any:
+        if not isinstance(other, _PLAIN_OPERANDS) and (not isinstance(other, _OPERANDS) or _is_foreign(other)):
+            return NotImplemented
+        return getattr(ops, name)(other, self) if swap else getattr(ops, name)(self, other)
+
+    return operator
+
+
+def _operators(name: str) -> tuple[Callable[[Array, ArrayLike], Array], ...]:
+    def in_place(self: Array, other: ArrayLike) -> Array:
+        if not isinstance(other, _PLAIN_OPERANDS) and _is_foreign(other):
+            raise InvalidTypeError(name, f"a {type(other).__name__} does its own arithmetic, which is not in place")
+        x = self if getattr(self, "_base", None) is None else views.current(self)
+        if not (x._node.type.shape or mark_of(self)):
+            return replaced(self, getattr(ops, name)(self, other), name)  # type: ignore[no-any-return]
+        self._write(subscripts.updated(x, name, other)._peek())
+        return self
+
+    return _operator(name), _operator(name, swap=True), in_place
+
+
+class Array(Handle):
+    """A lazy array: a mutable handle on an immutable value. Make one with `nv.array`.
+
+    In-place syntax (`x += y`, `x[i] = v`, `x.assign(v)`) changes this handle only, and keeps its shape and dtype.
+    As in NumPy, `+=` on an element or a computed number gives a new one.
+
+    >>> x = nv.array([1.0, 2.0, 3.0])
+    >>> head = x[:2]
+    >>> x[0] = 9
+    >>> x, head
+    (array([9., 2., 3.], dtype=float32), array([1., 2.], dtype=float32))
+    """
+
+    __slots__ = ()
+    __array_priority__ = 100  # the operators of libraries that predate `__array_ufunc__` give way to ours
+
+    def __init__(self, data: ArrayLike, dtype: Any = None, device: Device | None = None) -> None:
+        source = ops.array(data, dtype, device=device)
+        self._node, self._born, self._base, self._in_place = source._node, source._born, None, not source._node.shape
+
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("power")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("right_shift")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __neg__, __pos__, __abs__, __invert__ = _methods("negative positive abs bitwise_invert")
+    __hash__ = object.__hash__
+
+    add, subtract, multiply, divide, matmul, dot = _methods("add subtract multiply divide matmul dot")
+    abs, square, sqrt, rsqrt, reciprocal, sign = _methods("abs square sqrt rsqrt reciprocal sign")
+    exp, expm1, log, log1p, log2, log10, sigmoid = _methods("exp expm1 log log1p log2 log10 sigmoid")
+    sin, cos, tan, tanh, erf, conj, conjugate = _methods("sin cos tan tanh erf conj conjugate")
+    clip, round, floor, ceil, astype, view = _methods("clip round floor ceil astype view")
+    sum, prod, mean, var, std, max, min, all, any = _methods("sum prod mean var std max min all any")
+    argmax, argmin, nonzero, logsumexp, softmax = _methods("argmax argmin nonzero logsumexp softmax")
+    cumsum, cumprod, cummax, cummin, logcumsumexp = _methods("cumsum cumprod cummax cummin logcumsumexp")
+    argsort, argpartition, searchsorted, take = _methods("argsort argpartition searchsorted take")
+    squeeze, flatten, unflatten, ravel, swapaxes = _methods("squeeze flatten unflatten ravel swapaxes")
+    moveaxis, diag, diagonal, trace, repeat, split = _methods("moveaxis diag diagonal trace repeat split")
+    zeros_like, ones_like, copy = _methods("zeros_like ones_like copy")
+
+    def reshape(self, *sizes: Any, shape: Any = (), **options: Any) -> Array:
+        """`x.reshape(2, 3)` or `x.reshape((2, 3))`."""
+        return ops.reshape(self, sizes[0] if len(sizes) == 1 else sizes or shape, **options)
+
+    def transpose(self, *order: Any, axes: Any = None, **options: Any) -> Array:
+        """`x.transpose()`, `x.transpose(1, 0)` or `x.transpose((1, 0))`."""
+        return ops.transpose(self, order[0] if len(order) == 1 else order or axes, **options)
+
+    @property
+    def T(self) -> Array:
+        """With the order of the axes reversed."""
+        return ops.transpose(self)
+
+    @property
+    def mT(self) -> Array:
+        """With the last two axes swapped."""
+        return ops.matrix_transpose(self)
+
+    @property
+    def real(self) -> Array:
+        """The real part."""
+        return ops.real(self)
+
+    @property
+    def imag(self) -> Array:
+        """The imaginary part."""
+        return ops.imag(self)
+
+    def to_device(self, device: Device, /, *, stream: Any = None) -> Array:
+        """The same values on another device. Gradients flow through the move.
+
+        >>> nv.ones(2).to_device(nv.gpu(0)).device
+        gpu(0)
+        """
+        return creation.to_device(self, device)
+
+    def __getitem__(self, index: Any) -> Array:
+        item = plain_item(self, index)
+        if item is None:
+            return views.link_item(subscripts.get_item(self, index), self, index)
+        if type(index) in _PLAIN_INDICES or (type(index) is tuple and ... not in index):
+            return views.link(item, self, views.ITEM, index)
+        return views.link_item(item, self, index)
+
+    def __setitem__(self, index: Any, values: ArrayLike) -> None:
+        if isinstance(values, Watched):  # `x[i] += v` ends here, and `x` need not learn of it
+            used(values)
+        self._write(subscripts.change_items(views.current(self), index, values, "set")._peek())
+
+    def _note_write(self) -> None:
+        views.note_write(self)
+
+    def assign(self, values: ArrayLike) -> Self:
+        """Give this handle new values, broadcast and cast to its shape and dtype.
+
+        >>> nv.zeros(2).assign(7)
+        array([7., 7.], dtype=float32)
+        """
+        self._write(subscripts.assigned(views.current(self), values)._peek())
+        return self
+
+    def fill(self, value: ArrayLike) -> None:
+        """Set every element, in place."""
+        self.assign(value)
+
+    def sort(self, axis: int = -1, **options: Any) -> None:
+        """Sort in place, as in NumPy. `nv.sort` gives a new array."""
+        self.assign(ops.sort(views.current(self), axis=axis, **options))
+
+    @property
+    def at(self) -> At:
+        """`x.at[index].set(v)`, `.add`, `.multiply`, `.min` and the like give a changed copy.
+
+        >>> nv.zeros(3).at[[0, 0, 2]].add(1)
+        array([2., 0., 1.], dtype=float32)
+        """
+        return At(self)
+
+    def backward(self, *args: Any, **options: Any) -> None:
+        """Only a `Variable` has a graph to go back through."""
+        self.check()
+        fix = "compute it from nuvec.autograd.tracked(x) or trained(x), outside no_grad(), or use nv.grad"
+        raise InvalidValueError("backward", f"this array is a constant, which has no gradient; {fix}")
+
+    def __iter__(self) -> Iterator[Array]:
+        if not self.shape:
+            raise InvalidTypeError("iter", "an array with no axes cannot be iterated over")
+        self._read()
+        return views.rows(self)
+
+    def __divmod__(self, other: ArrayLike) -> tuple[Array, Array]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: ArrayLike) -> tuple[Array, Array]:
+        return other // self, other % self
+
+    def __round__(self, ndigits: int = 0) -> Array:
+        return ops.round(self, ndigits)
+
+    def __contains__(self, value: ArrayLike) -> bool:
+        return bool(ops.any(self == value))
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version is not None and api_version not in API_VERSIONS:
+            raise InvalidValueError("__array_namespace__", f"api_version {api_version!r} is not one of {API_VERSIONS}")
+        return __import__("nuvec")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
+        return protocols.apply_ufunc(ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        return protocols.apply_function(function, types, args, options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        arguments = np.array(self), None, self.device
+        return (Array, arguments) if self.shape or mark_of(self) else (Array, arguments, (None, {"_in_place": False}))
+
+
+class Param(Trainable, Array):
+    """A trainable array. One `Param` in two places of a tree is one parameter. A frozen one gets zero gradients.
+
+    >>> params = {"w": nv.Param([1.0]), "b": nv.Param([1.0], frozen=True)}
+    >>> grads = nv.grad(lambda p: nv.sum(3 * p["w"] + p["b"]))(params)
+    >>> grads["w"].tolist(), grads["b"].tolist()
+    ([3.0], [0.0])
+    """
+
+    __slots__ = ("frozen",)
+
+    def __init__(self, array: ArrayLike, frozen: bool = False) -> None:
+        super().__init__(array)
+        self.frozen = frozen
+
+    def _like(self, node: Node) -> Self:
+        param = self._of(node)
+        param.frozen = self.frozen
+        return param
+
+    def _label(self) -> str:
+        return "frozen Param" if self.frozen else "Param"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Param, (wrap(self._peek()), self.frozen)
+
+
+wrap = Array._of
+
+from nuvec._frontend import ops  # noqa: E402
+from nuvec._frontend.arrays import views  # noqa: E402
+from nuvec._frontend.arrays.plain_items import plain_item  # noqa: E402
+from nuvec._frontend.arrays.updates import At  # noqa: E402
+from nuvec._frontend.ops import creation, subscripts  # noqa: E402

@@ -1,0 +1,120 @@
+"""How a public op fails: at the call, or as a failed array."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar, cast
+
+from nuvec._core.base.context import context
+from nuvec._core.base.devices import Stream, named_device
+from nuvec._core.base.errors import Error, NanError, TraceError, refused_memory, user_line
+from nuvec._core.graph.node import failed
+from nuvec._core.graph.scope import serials
+from nuvec._frontend.arrays.array import Array, wrap
+from nuvec._frontend.arrays.shortcuts import remembering
+from nuvec._frontend.arrays.views import linking
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def deferred_errors() -> AbstractContextManager[None]:
+    """In this block an invalid op gives a failed array, which remembers the op and the line, instead of raising.
+
+    >>> with nv.deferred_errors():
+    ...     x = nv.ones(2) + nv.ones(3)
+    >>> (x * 2).is_failed()
+    True
+    """
+    return context.holding("defer_errors", True)
+
+
+def named_op(name: str, *, any_number: bool = False) -> Callable[[F], F]:
+    """Errors from the function, and from the checks and ops that it calls, go by this name.
+
+    For `any_number`, see `shortcuts.remembering`.
+    """
+
+    def decorate(function: F) -> F:
+        @functools.wraps(function)
+        def guarded(*args: Any, **options: Any) -> Any:
+            defers, start = context.defer_errors, next(serials)
+            try:
+                if options and "stream" in options:
+                    with on_stream(options.pop("stream")):
+                        return guarded(*args, **options)
+                if defers:  # the ops inside must raise, or the failure would get one of their names
+                    with context.holding("defer_errors", False):
+                        result = function(*args, **options)
+                else:
+                    result = function(*args, **options)
+            except (TraceError, NanError):
+                raise
+            except Error as error:
+                if error.where is None and not error.is_inherited:
+                    error.op_name = name
+                if not (error.is_inherited or defers):
+                    raise
+                return failed_array(error)
+            except MemoryError as error:
+                raise refused_memory(name, error) from None
+            if isinstance(result, Array) and getattr(result, "_born", 0) > start:
+                result._base = result._in_place = None  # whichever op came last, it is a value of its own
+            return result
+
+        return cast(F, linking(remembering(guarded, any_number=any_number), name))
+
+    return decorate
+
+
+def on_stream(stream: Any) -> AbstractContextManager[None]:
+    """Every op takes MLX's `stream=`. Its device is where new arrays go; those that exist stay where they are."""
+    device = stream.device if isinstance(stream, Stream) else stream
+    return context.changed(device=context.settings.device if device is None else named_device(device, ""))
+
+
+@contextmanager
+def errors_of(name: str) -> Iterator[None]:
+    """Names the errors of argument checks, for a function whose result is no array."""
+    try:
+        yield
+    except Error as error:
+        error.op_name = error.op_name or name
+        raise
+    except MemoryError as error:
+        raise refused_memory(name, error) from None
+
+
+def op(function: F) -> F:
+    return named_op(function.__name__)(function)
+
+
+def op_giving(count: int | Callable[..., int], kind: Callable[[Any], Any] = tuple) -> Callable[[F], F]:
+    """`op`, for a function that gives several arrays: if it fails, its caller can still unpack `count` of them.
+
+    `count` may be a function of the op's arguments. `kind` makes the result from a list.
+    """
+
+    def decorate(function: F) -> F:
+        guarded = op(function)
+
+        @functools.wraps(function)
+        def several(*args: Any, **options: Any) -> Any:
+            results = guarded(*args, **options)
+            if not (isinstance(results, Array) and results.is_failed()):
+                return results
+            return kind([wrap(results._peek()) for _ in range(count(*args, **options) if callable(count) else count)])
+
+        return cast(F, several)
+
+    return decorate
+
+
+def one_each(*arrays: Any, **options: Any) -> int:
+    return len(arrays)
+
+
+def failed_array(error: Error) -> Array:
+    error.where = error.where or user_line()
+    return wrap(failed(error))

@@ -1,0 +1,193 @@
+"""The op that solves from one output time to the next, and the op of its pullback.
+
+Each runs a tape of the solver's loops, but has derivative rules that solve equations of their own. Differentiating the
+loops instead would keep the state's steps, at which a derivative may be inaccurate, or unstable without bound.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from nuvec._core.base.context import context
+from nuvec._core.base.lru import LruCache
+from nuvec._core.control.lists import pick, present, split, spread
+from nuvec._core.control.loop import map_examples
+from nuvec._core.control.once import Refusal, results_in_order, with_derivative
+from nuvec._core.graph.node import Node, apply_multi, outputs
+from nuvec._core.graph.primitive import Applied, Flags, Partials, Primitive
+from nuvec._core.graph.tape import Tape
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, wrap
+from nuvec._frontend.ode.adjoint import pull_back
+from nuvec._frontend.ode.jumps import jumps_of
+from nuvec._frontend.ode.problem import Inputs, Problem
+from nuvec._frontend.ode.stepper import largest
+from nuvec._frontend.ode.system import Derivatives, Function, Leaves, System, nodes_of, pulled, traced
+from nuvec._frontend.transforms.derivatives import stop_gradient
+from nuvec._runtime.evaluate import emit_effect
+
+_COLLECTIVES = Refusal(
+    "odeint", "there is no derivative if ranks communicate in the function; solve with fixed steps in nv.scan"
+)
+_solvers: LruCache[Tape] = LruCache(32)  # an uncompiled program mostly solves the same problem again
+
+
+class Solution(NamedTuple):
+    y: Leaves
+    arrival: Array
+    step_size: Array
+    steps: Array
+
+
+def problem_of(params: tuple[Any, ...]) -> Problem:
+    """An op's params are the solver's tape, the function's tape, the orders, `max_steps` and the user's line."""
+    return Problem(System(*params[1:3]), *params[3:5])
+
+
+def _solver_tape(name: Hashable, problem: Problem, solver: Function, inputs: Leaves) -> tuple[Tape, list[Node]]:
+    """With what it captures. `name` tells the solvers of one problem apart."""
+    key = name, problem, context.settings, context.origin, context.line, *(x._type for x in inputs)
+    if known := _solvers.get(key):
+        return known, []
+    tape, captured, _ = traced(solver, inputs)
+    # An op with tapes inside may hold the user's rules, which are Python and may change.
+    if not (captured or any(equation.prim.multi for equation in problem.system.tape.equations)):
+        _solvers.put(key, tape)
+    return tape, captured
+
+
+def _bind(prim: Primitive, problem: Problem, solver: Function, inputs: Leaves, *params: Any) -> Leaves:
+    (tape, captured), (function, orders) = _solver_tape((prim, params), problem, solver, inputs), problem.system
+    nodes = [*nodes_of(inputs), *captured]
+    if any(equation.prim.once for equation in function.equations):
+        results = tape.replay(nodes_of(stop_gradient(list(map(wrap, nodes)))), emit_effect)
+        return list(map(wrap, outputs(with_derivative(_COLLECTIVES, nodes, results))))
+    params = tape, function.without_effects(), orders, *problem[1:], *params
+    return list(map(wrap, results_in_order(apply_multi(prim, nodes, params, tape.output_types), emit_effect)))
+
+
+def solve_interval(problem: Problem, inputs: Inputs) -> Solution:
+    def solver(flat: Leaves) -> Leaves:
+        x, _ = problem.inputs(flat)
+        stepper = problem.stepper(x, jumps_of(problem.system, x) if problem.system.orders else None)
+        end = stepper.run(stepper.start(x.y, x.step_size))
+        return [*end.y, x.clock().at(stepper.length), end.step_size, end.steps]
+
+    y, others = split(_bind(INTERVAL, problem, solver, inputs.flat()), len(inputs.y))
+    return Solution(y, *stop_gradient(others))
+
+
+def pull_back_interval(
+    problem: Problem, inputs: Inputs, y: Leaves, steps: Array, cotangents: Leaves, wanted: Flags
+) -> Leaves:
+    def solver(flat: Leaves) -> Leaves:
+        x, rest = problem.inputs(flat)
+        y, (steps,), cotangents = split(rest, len(x.y), 1)
+        return pull_back(problem, x, y, steps, cotangents, wanted)
+
+    return _bind(ADJOINT, problem, solver, [*inputs.flat(), *stop_gradient(y), steps, *cotangents], tuple(wanted))
+
+
+def _with_tangents(problem: Problem, x: Inputs, tangents: Derivatives) -> Leaves:
+    """The last state and then its tangent, from the tangents of the first inputs."""
+    system = problem.system
+    (of_start, of_end), of_y, of_parameters, _ = split(tangents, 2, len(x.y), len(x.parameters))
+
+    def along_solution(dots: Leaves, y: Leaves, time: Array, seen: Array, shift: Array | None) -> Leaves:
+        if shift is None:
+            return dots
+        t = stop_gradient(seen) + (time - stop_gradient(time)).astype(seen.dtype)
+        slopes = system.slopes(t, y, x.parameters)
+        return [dot + shift.astype(seen.dtype) * slope for dot, slope in zip(dots, slopes, strict=True)]
+
+    dots = along_solution(_dense(of_y, x.y), x.y, x.start, x.arrival, None if of_start is None else -of_start)
+    flags = present(of_parameters)
+    parameter_dots = [dot for dot in of_parameters if dot is not None]
+    units = [unit for unit in x.units for _ in range(system.block)]
+    scales = [*map(ops.maximum, map(abs, x.y), units), *map(x.scale_of, pick(x.parameters, flags))]
+    relative = [abs(dot).astype(s.dtype) / s for dot, s in zip(dots + parameter_dots, scales, strict=True)]
+    size = stop_gradient(largest(relative))
+    size = ops.where(size > 0, size, 1)
+    y, parameters, units = x.y + dots, x.parameters + parameter_dots, x.units + [size * unit for unit in x.units]
+    problem = problem._replace(system=system.with_tangents(flags))
+    solution = solve_interval(problem, x._replace(y=y, parameters=parameters, units=units))
+    y, dots = split(solution.y, len(x.y))
+    return y + along_solution(dots, y, x.end, solution.arrival, of_end)
+
+
+def _dense(derivatives: Derivatives, like: Leaves) -> Leaves:
+    return [ops.zeros_like(x) if given is None else given for given, x in zip(derivatives, like, strict=True)]
+
+
+def _arrays(partials: Partials) -> list[Array | None]:
+    return [None if node is None else wrap(node) for node in partials]
+
+
+def _padded(leaves: Derivatives, like: Sequence[Node]) -> Partials:
+    return [*(None if x is None else x._read() for x in leaves), *[None] * (len(like) - len(leaves))]
+
+
+def _unpacked(op: Applied) -> tuple[Problem, Inputs, Leaves]:
+    problem = problem_of(op.params)
+    return problem, *problem.inputs(list(map(wrap, op.inputs)))
+
+
+def _differentiable(x: Inputs) -> Leaves:
+    return [x.start, x.end, *x.y, *x.parameters]
+
+
+def _jvp(op: Applied, tangents: Partials) -> Partials:
+    problem, x, _ = _unpacked(op)
+    return _padded(_with_tangents(problem, x, _arrays(tangents))[len(x.y) :], op.outs)
+
+
+def _vjp(op: Applied, cotangents: Partials, wanted: Flags) -> Partials:
+    problem, x, _ = _unpacked(op)
+    y, wanted = list(map(wrap, op.outs[: len(x.y)])), wanted[2 + len(x.y) :][: len(x.parameters)]
+    found = pull_back_interval(problem, x, y, wrap(op.outs[-1]), _dense(_arrays(cotangents[: len(y)]), y), wanted)
+    return _padded(spread(found, [True] * (2 + len(y)) + [*wanted]), op.inputs)
+
+
+def _second_order(
+    problem: Problem, x: Inputs, direction: Derivatives, wanted: Flags, cotangents: Derivatives
+) -> Leaves:
+    """The pullback of the last state and of its tangent in a direction."""
+    first = _differentiable(x)
+
+    def solved(moved: Leaves) -> Leaves:
+        return _with_tangents(problem, problem.inputs([*moved, *x.flat()[len(first) :]])[0], direction)
+
+    return pulled(solved, first, wanted[: len(first)], cotangents)
+
+
+def _adjoint_jvp(op: Applied, tangents: Partials) -> Partials:
+    """A gradient's tangent is the gradient of a tangent."""
+    (problem, x, rest), wanted = _unpacked(op), op.params[-1]
+    y, (steps,), cotangents, _ = split(rest, len(x.y), 1, len(x.y))
+    direction, _, of_cotangents, _ = split(_arrays(tangents), len(x.flat()), len(y) + 1, len(y))
+    if not any(present(direction)):
+        return nodes_of(pull_back_interval(problem, x, y, steps, _dense(of_cotangents, y), wanted))
+    flags = [True] * (2 + len(y)) + [*wanted]
+    return nodes_of(_second_order(problem, x, direction, flags, [*of_cotangents, *cotangents]))
+
+
+def _adjoint_vjp(op: Applied, incoming: Partials, wanted: Flags) -> Partials:
+    """Second derivatives are symmetric, so a cotangent of the gradient serves as a direction."""
+    problem, x, rest = _unpacked(op)
+    count, cotangents = len(x.y), rest[len(x.y) + 1 :][: len(x.y)]
+    direction = spread(_arrays(incoming), [True] * (2 + count) + [*op.params[-1]])
+    found = _second_order(problem, x, direction, wanted, [*[None] * count, *cotangents])
+    of_inputs = spread(found, [*wanted[: len(direction)], *[False] * (len(x.flat()) + count + 1 - len(direction))])
+    return _padded([*of_inputs, *_with_tangents(problem, x, direction)[count:]], op.inputs)
+
+
+def _primitive(name: str, **rules: Any) -> Primitive:
+    prim: Primitive = Primitive(name, multi=True, inlined=True, batch=lambda op: map_examples(prim, op), **rules)
+    return prim
+
+
+# Inputs: those of `Inputs`. Results: those of `Solution`.
+INTERVAL = _primitive("odeint", jvp=_jvp, vjp=_vjp, costly=True)
+# Further inputs: the last state, the steps taken, and the state's cotangent. One more param: the wanted parameters.
+ADJOINT = _primitive("odeint_adjoint", jvp=_adjoint_jvp, vjp=_adjoint_vjp)

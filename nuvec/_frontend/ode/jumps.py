@@ -1,0 +1,239 @@
+"""Carries derivatives across a jump of the function.
+
+If an input moves the moment of a jump by `delay`, the state's tangent gains `(slope before - slope after) * delay`,
+which no derivative of the function shows. The stepper closes in on such a jump, and this is added after that step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import accumulate
+from operator import add
+from typing import NamedTuple
+
+from nuvec._core.base.dtypes import bool_
+from nuvec._core.control.lists import pick, split, spread
+from nuvec._core.graph.tape import Tape
+from nuvec._core.primitives.sources import zeros
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, wrap
+from nuvec._frontend.ode.problem import Inputs
+from nuvec._frontend.ode.stepper import Step
+from nuvec._frontend.ode.switches import FIXED, MOVING, TANGENT, Hold, Reading, Roles, run_holding, switch_types
+from nuvec._frontend.ode.system import Derivatives, Leaves, System, pulled, pushed, traced
+from nuvec._frontend.transforms.branches import cond
+from nuvec._frontend.transforms.loops import while_loop
+
+
+def jumps_of(system: System, x: Inputs) -> Jumps | None:
+    """Those of the next lower order, which move this order's tangents. None if no input can move one."""
+    y, parameters = x.y[: system.lower.leaves], x.parameters[: len(system.orders[-1])]
+    tape, captured, _ = traced(system.lower.of_inputs, [x.arrival, *y, *parameters])
+    own = len(system.orders[0])
+    roles = [MOVING] * system.block + [TANGENT] * (len(y) - system.block)
+    roles += [MOVING if any(flags[i] for flags in system.orders) else FIXED for i in range(own)]
+    roles += [TANGENT] * (len(parameters) - own) + [FIXED] * len(captured)
+    if not switch_types(tape, [FIXED, *roles]):
+        return None
+    # A switch on the time alone may make another one flip, so it must be held too.
+    constants = [*parameters, *map(wrap, captured)]
+    return Jumps(system, x, tape, [MOVING, *roles], constants, counts_every_flip=len(system.orders) > 1)
+
+
+class Jumps(NamedTuple):
+    system: System
+    x: Inputs
+    tape: Tape  # of the function
+    roles: Roles
+    constants: Leaves  # its inputs after the time and the state
+    counts_every_flip: bool  # a jump of size zero still has a mixed second derivative
+
+    def run(
+        self, t: Array, y: Leaves, holds: Sequence[Hold], parameters: Sequence[Array] = ()
+    ) -> tuple[Leaves, list[Reading]]:
+        """The state and the parameters may be those of a lower order, whose slopes do not depend on the others."""
+        count = len(self.tape.outputs)
+        state = [*y, *self.x.y[len(y) :]][:count]
+        inputs = [t, *state, *parameters, *self.constants[len(parameters) :]]
+        slopes, readings = run_holding(self.tape, self.roles, inputs, holds)
+        return slopes[: len(y)], readings
+
+    def free(self, t: Array, y: Leaves) -> tuple[Leaves, list[Hold]]:
+        """The slopes at a point, and what holds each switch on its side there."""
+        sides = [wrap(zeros(kind)) for kind in switch_types(self.tape, self.roles)]
+        slopes, readings = self.run(t, y, [Hold(side, ops.zeros_like(side, dtype=bool_)) for side in sides])
+        return slopes, _holding(readings)
+
+    def times(self, step: Step) -> tuple[Array, Array]:
+        clock = self.x.clock()
+        return ops.where(step.is_first, self.x.arrival, clock.at(step.elapsed)), clock.at(step.after)
+
+    def are_within(self, step: Step, y: Leaves, is_good: Array, norm: Callable[[Leaves], Array]) -> Array:
+        """At a jump the two sides differ by about as much at both ends of the step. At a kink that changes sign."""
+        early, late = self.times(step)
+        (first, before), (last, after) = self.free(early, step.y), self.free(late, y)
+
+        def differs() -> Array:
+            whole = list(map(ops.subtract, first, last))
+            at_start = map(ops.subtract, first, self.run(early, step.y, after)[0])
+            at_end = map(ops.subtract, self.run(late, y, before)[0], last)
+            # One side may have no value beyond the switch.
+            a, b = (
+                [ops.where(ops.isfinite(d), d, w) for d, w in zip(x, whole, strict=True)] for x in (at_start, at_end)
+            )
+            return 9 * norm(list(map(ops.subtract, a, b))) < norm(list(map(ops.add, a, b)))
+
+        flips = reduce(ops.logical_or, (ops.any(a.side != b.side) for a, b in zip(before, after, strict=True)))
+        flips &= is_good
+        return flips if self.counts_every_flip else cond(flips, differs, lambda: flips)
+
+    def crossed(self, step: Step, y: Leaves) -> Leaves:
+        """The state after a step, with what its jumps add to the tangents."""
+        if not self.system.orders:
+            return y
+
+        def cross() -> Leaves:
+            crossing = _Crossing(self, step, y)
+            return crossing.until(crossing.count)[::2]
+
+        return cond(step.has_jump, cross, lambda: y)  # type: ignore[no-any-return]
+
+    def pulled_back(self, step: Step, y: Leaves, totals: Leaves) -> Leaves:
+        """The transpose of `crossed`, for a lower order's state. `totals` are the cotangents, then the gradients."""
+        lower, wanted = self.system.lower, self.system.orders[-1]
+
+        def cross() -> Leaves:
+            crossing = _Crossing(self._replace(system=lower), step, y)
+
+            def one_back(carry: tuple[Array, Leaves, Leaves]) -> tuple[Array, Leaves, Leaves]:
+                number, cotangents, gradients = carry
+                pairs = crossing.until(number)
+
+                def linear(dots: Leaves) -> Leaves:
+                    of_pairs, of_parameters = split(dots, len(pairs))
+                    at = _Flip(crossing, number), crossing.late, pairs, self.x.parameters
+                    return _saltation(lower, *at, of_pairs, spread(of_parameters, wanted))[len(pairs) :]
+
+                origin = list(map(ops.zeros_like, pairs + pick(self.x.parameters, wanted)))
+                cotangents, gained = split(pulled(linear, origin, [True] * len(origin), cotangents), len(pairs))
+                gradients = [total + x.astype(total.dtype) for total, x in zip(gradients, gained, strict=True)]
+                return crossing.before(number), cotangents, gradients
+
+            cotangents = _paired(totals[: len(y)], list(map(ops.zeros_like, y)))
+            first = crossing.before(crossing.count), cotangents, totals[len(y) :]
+            _, cotangents, gradients = while_loop(lambda carry: carry[0] >= 0, one_back, first)
+            return [*map(ops.add, cotangents[::2], cotangents[1::2]), *gradients]
+
+        return cond(step.has_jump, cross, lambda: totals)  # type: ignore[no-any-return]
+
+
+def _holding(readings: Sequence[Reading]) -> list[Hold]:
+    return [Hold(reading.side, ops.ones_like(reading.side, dtype=bool_)) for reading in readings]
+
+
+def _paired(first: Leaves, second: Leaves) -> Leaves:
+    return [leaf for pair in zip(first, second, strict=True) for leaf in pair]
+
+
+class _Crossing:
+    """The switches that flip in one short step. They are numbered, and flip one after another.
+
+    Each leaf of the state is paired with a copy that meets no jump. All delays come from that copy, so that two
+    switches on one condition agree.
+    """
+
+    def __init__(self, jumps: Jumps, step: Step, y: Leaves) -> None:
+        self.jumps, self._y, (early, self.late) = jumps, y, jumps.times(step)
+        self.time_back, self.state_back = early - self.late, list(map(ops.subtract, step.y, y))
+        _, self.old = jumps.free(early, step.y)
+        # With all held, one that only follows another shows no flip.
+        self._flips = [x.free != x.side for x in jumps.run(self.late, y, self.old)[1]]
+        *firsts, total = accumulate([flips.size for flips in self._flips], initial=0)
+        self.count = ops.full_like(jumps.x.control.number, total)
+        self.numbers = [
+            ops.arange(x.size, device=x.device).reshape(x.shape) + first
+            for x, first in zip(self._flips, firsts, strict=True)
+        ]
+
+    def _after(self, number: Array) -> Array:
+        pairs = zip(self._flips, self.numbers, strict=True)
+        return reduce(ops.minimum, (ops.min(ops.where(flips & (n > number), n, self.count)) for flips, n in pairs))
+
+    def before(self, number: Array) -> Array:
+        pairs = zip(self._flips, self.numbers, strict=True)
+        return reduce(ops.maximum, (ops.max(ops.where(flips & (n < number), n, -1)) for flips, n in pairs))
+
+    def sides(self, number: Array) -> list[Hold]:
+        """When those below this number have flipped."""
+        triples = zip(self.old, self._flips, self.numbers, strict=True)
+        holds = [Hold(old.side, flips & (n >= number)) for old, flips, n in triples]
+        return _holding(self.jumps.run(self.late, self._y, holds)[1])
+
+    def until(self, end: Array) -> Leaves:
+        """The pairs of leaves when those below this number have flipped."""
+        system, pairs = self.jumps.system, _paired(self._y, self._y)
+        if not system.orders:
+            return pairs
+
+        def flip(carry: tuple[Array, Leaves]) -> tuple[Array, Leaves]:
+            number, pairs = carry
+            return self._after(number), _jumped(system, _Flip(self, number), self.late, pairs, self.jumps.x.parameters)
+
+        return while_loop(lambda carry: carry[0] < end, flip, (self._after(ops.full_like(end, -1)), pairs))[1]  # type: ignore[no-any-return]
+
+
+class _Flip:
+    """The smooth functions around one switch. The side before it is read at the step's start, where it has a value."""
+
+    def __init__(self, crossing: _Crossing, number: Array) -> None:
+        self._crossing, self._number, self._run = crossing, number, crossing.jumps.run
+        self._before, self._after = crossing.sides(number), crossing.sides(number + 1)
+
+    def _earlier(self, t: Array, y: Leaves) -> tuple[Array, Leaves]:
+        return t + self._crossing.time_back, list(map(ops.add, y, self._crossing.state_back))
+
+    def slopes(self, t: Array, pairs: Leaves, parameters: Leaves) -> tuple[Leaves, Leaves]:
+        """Before the switch and after it."""
+        steady = self._run(*self._earlier(t, pairs[1::2]), self._crossing.old, parameters)[0]
+        before = self._run(*self._earlier(t, pairs[::2]), self._before, parameters)[0]
+        return _paired(before, steady), _paired(self._run(t, pairs[::2], self._after, parameters)[0], steady)
+
+    def gap(self, t: Array, pairs: Leaves, parameters: Leaves) -> Array:
+        """Over both ends of the step, since that of `argmax`, or of `x < max(x)`, is flat on one side."""
+        ends = (t, pairs[1::2]), self._earlier(t, pairs[1::2])
+        terms = [
+            ops.sum(ops.where(numbers == self._number, reading.gap, 0)).astype(t.dtype)
+            for end in ends
+            for reading, numbers in zip(
+                self._run(*end, self._crossing.old, parameters)[1], self._crossing.numbers, strict=True
+            )
+        ]
+        return reduce(add, terms)
+
+
+def _jumped(system: System, flip: _Flip, t: Array, pairs: Leaves, parameters: Leaves) -> Leaves:
+    """The state just after the switch, from that just before it."""
+    if not system.orders:
+        return pairs
+    return _saltation(system.lower, flip, t, *system.halves(pairs, parameters))
+
+
+def _saltation(
+    system: System, flip: _Flip, t: Array, pairs: Leaves, parameters: Leaves, dots: Leaves, parameter_dots: Derivatives
+) -> Leaves:
+    """`_jumped` and its tangent, which follows the solution to the moved switch, jumps there, and follows it back."""
+    inputs, before = [t, *pairs, *parameters], flip.slopes(t, pairs, parameters)[0]
+
+    def gap(inputs: Leaves) -> Leaves:
+        return [flip.gap(inputs[0], *split(inputs[1:], len(pairs)))]
+
+    def jumped(inputs: Leaves) -> Leaves:
+        return _jumped(system, flip, inputs[0], *split(inputs[1:], len(pairs)))
+
+    _, (speed,) = pushed(gap, inputs, [ops.ones_like(t), *before, *(None for _ in parameters)])
+    _, (shift,) = pushed(gap, inputs, [None, *dots, *parameter_dots])
+    delay = -shift / speed
+    moved = [dot + delay * slope for dot, slope in zip(dots, before, strict=True)]
+    pairs, dots = pushed(jumped, inputs, [delay, *moved, *parameter_dots])
+    return pairs + [dot - delay * slope for dot, slope in zip(dots, flip.slopes(t, pairs, parameters)[1], strict=True)]

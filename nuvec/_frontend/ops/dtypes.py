@@ -1,0 +1,172 @@
+"""The dtypes, and questions about them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nuvec._core.base import dtypes
+from nuvec._core.base.dtypes import DType, canonical, complex64, complex128, float16, kind_of
+from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._frontend.arrays.arguments import as_dtype
+from nuvec._frontend.arrays.array import Array
+from nuvec._frontend.arrays.operands import promoted_dtype
+
+__all__ = [
+    "can_cast",
+    "complex64",
+    "complex128",
+    "complexfloating",
+    "finfo",
+    "float16",
+    "floating",
+    "generic",
+    "iinfo",
+    "inexact",
+    "integer",
+    "isdtype",
+    "issubdtype",
+    "number",
+    "promote_types",
+    "result_type",
+    "signedinteger",
+    "unsignedinteger",
+]
+
+# The categories are NumPy's own, so either library's can be given to `issubdtype`.
+generic, number, inexact, floating, complexfloating = np.generic, np.number, np.inexact, np.floating, np.complexfloating
+integer, signedinteger, unsignedinteger = np.integer, np.signedinteger, np.unsignedinteger
+
+_CATEGORIES = (generic, number, inexact, floating, complexfloating, integer, signedinteger, unsignedinteger)
+_KINDS = {
+    "bool": "b",
+    "signed integer": "i",
+    "unsigned integer": "u",
+    "integral": "iu",
+    "real floating": "f",
+    "complex floating": "c",
+    "numeric": "iufc",
+}
+
+
+class FloatInfo(NamedTuple):
+    """The limits of a float type, as Python numbers."""
+
+    dtype: DType
+    bits: int
+    nmant: int
+    precision: int
+    eps: float
+    max: float
+    min: float
+    smallest_normal: float
+    smallest_subnormal: float
+    tiny: float
+    resolution: float
+
+
+class IntegerInfo(NamedTuple):
+    """The limits of an integer type."""
+
+    dtype: DType
+    bits: int
+    max: int
+    min: int
+
+
+def _dtype_of(x: Any, op_name: str) -> DType:
+    if x is float or x is complex:
+        return as_dtype(x)
+    return canonical(x.dtype if isinstance(x, Array | np.ndarray | np.generic) else x, op_name)
+
+
+def finfo(type: Any, /) -> FloatInfo:
+    """The limits of a float dtype or array. A complex type has those of its parts.
+
+    >>> nv.finfo(nv.float16).max
+    65504.0
+    """
+    dtype = dtypes.real_dtype(_dtype_of(type, "finfo"))
+    if not dtypes.is_float(dtype):
+        raise InvalidTypeError("finfo", f"needs a float or complex type, not {dtype}; see nv.iinfo")
+    info = dtypes.float_info(dtype)
+    limits = (float(getattr(info, name)) for name in FloatInfo._fields[4:])
+    return FloatInfo(dtype, int(info.bits), int(info.nmant), int(info.precision), *limits)
+
+
+def iinfo(type: Any, /) -> IntegerInfo:
+    """The limits of an integer dtype or array.
+
+    >>> nv.iinfo(nv.int8).min
+    -128
+    """
+    dtype = _dtype_of(type, "iinfo")
+    if not dtypes.is_integer(dtype):
+        raise InvalidTypeError("iinfo", f"needs an integer type, not {dtype}; see nv.finfo")
+    lowest, highest = dtypes.extremes(dtype)
+    return IntegerInfo(dtype, 8 * dtype.itemsize, highest, lowest)
+
+
+def result_type(*arrays_and_dtypes: Any) -> DType:
+    """The dtype that an op on these arrays, dtypes and Python numbers gives. Python numbers are weak.
+
+    >>> nv.result_type(nv.float16, nv.int64, 1.0)
+    dtype('float16')
+    """
+    if not arrays_and_dtypes:
+        raise InvalidValueError("result_type", "needs at least one array, dtype or number")
+    weak = (bool, int, float, complex)
+    typed = [_dtype_of(x, "result_type") for x in arrays_and_dtypes if type(x) not in weak]
+    return promoted_dtype(typed, [type(x) for x in arrays_and_dtypes if type(x) in weak])
+
+
+def promote_types(type1: Any, type2: Any, /) -> DType:
+    """The dtype that an op on arrays of these two dtypes gives.
+
+    >>> nv.promote_types(nv.int8, nv.uint8)
+    dtype('int16')
+    """
+    return dtypes.promote(_dtype_of(type1, "promote_types"), _dtype_of(type2, "promote_types"))
+
+
+def can_cast(from_: Any, to: Any, /, casting: str = "safe") -> bool:
+    """Whether `to` holds the values of a dtype or array, by NumPy's rule of that name.
+
+    >>> nv.can_cast(nv.float64, nv.float32)
+    False
+    """
+    source, target = _dtype_of(from_, "can_cast"), _dtype_of(to, "can_cast")
+    if casting not in ("no", "equiv", "safe", "same_kind", "unsafe"):
+        raise InvalidValueError("can_cast", f"casting must be no, equiv, safe, same_kind or unsafe, not {casting!r}")
+    if source is not target and dtypes.is_half(source) and dtypes.is_half(target):
+        return casting in ("same_kind", "unsafe")
+    source, target = (float16 if dtypes.is_half(d) else d for d in (source, target))  # to others, both are alike
+    return np.can_cast(source, target, casting)  # type: ignore[arg-type]
+
+
+def isdtype(dtype: Any, kind: Any) -> bool:
+    """Whether `dtype` is of a kind: a dtype, a name such as "integral" or "real floating", or a tuple of those.
+
+    >>> nv.isdtype(nv.uint8, "integral")
+    True
+    """
+    if isinstance(kind, tuple):
+        return any(isdtype(dtype, one) for one in kind)
+    if not isinstance(kind, str):
+        return canonical(dtype, "isdtype") is canonical(kind, "isdtype")
+    if kind not in _KINDS:
+        raise InvalidValueError("isdtype", f"there is no kind {kind!r}; use one of {', '.join(map(repr, _KINDS))}")
+    return kind_of(canonical(dtype, "isdtype")) in _KINDS[kind]
+
+
+def issubdtype(arg1: Any, arg2: Any, /) -> bool:
+    """Whether a dtype or category is, or lies within, another.
+
+    >>> nv.issubdtype(nv.bfloat16, nv.floating)
+    True
+    """
+    inner, outer = (
+        x if any(x is category for category in _CATEGORIES) else _dtype_of(x, "issubdtype").type for x in (arg1, arg2)
+    )
+    return inner is outer or issubclass(floating if inner.__name__ == "bfloat16" else inner, outer)

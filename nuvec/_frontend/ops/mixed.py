@@ -1,0 +1,144 @@
+"""Integers beside floats, and signed beside unsigned. Promotion would round them before the op has seen them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+
+import numpy as np
+
+from nuvec._core.base.devices import Device
+from nuvec._core.base.dtypes import (
+    DType,
+    accumulator,
+    extremes,
+    float16,
+    float32,
+    float64,
+    float_info,
+    is_inexact,
+    is_integer,
+    promote,
+    real_dtype,
+    uint64,
+)
+from nuvec._core.base.errors import RangeError
+from nuvec._core.graph.node import Node
+from nuvec._core.primitives import elementwise as ew
+from nuvec._frontend.arrays.array import Array, ArrayLike
+from nuvec._frontend.arrays.operands import aligned, as_node, promoted
+from nuvec._frontend.ops.placement import device_of
+
+TYPED = (Array, np.ndarray, np.generic)
+_LOW_BITS = 2**11 - 1  # without these, a 64-bit integer is a float64
+
+
+@cache
+def _digits(dtype: DType) -> int:
+    return int(float_info(real_dtype(dtype)).nmant) + 1 if is_inexact(dtype) else 8 * dtype.itemsize
+
+
+def holds(dtype: DType, number: int) -> bool:
+    """Whether a float dtype holds every integer of this one's length. A shortcut tells numbers apart by no more."""
+    return (number if number >= 0 else ~number).bit_length() <= _digits(dtype)
+
+
+def leaves_float16(x: ArrayLike) -> bool:
+    """Whether this is a Python number that float16 could turn into 0 or infinity. Shortcuts tell these apart too."""
+    return not holds(float16, x) if type(x) is int else type(x) is float and not 2.0**-14 <= abs(x) <= 65504
+
+
+def exact_node(x: ArrayLike, device: Device | None) -> Node:
+    """In a dtype that does not depend on other operands, and that rounds no Python number."""
+    if isinstance(x, TYPED):
+        return as_node(x, None, device)
+    try:
+        node = as_node(x, None, device)
+    except RangeError:
+        with suppress(RangeError):
+            return as_node(x, uint64, device)
+        return as_node(x, float64, device)
+    return as_node(x, promote(node.dtype, float64), device) if is_inexact(node.dtype) else node
+
+
+def rounds_integers(operands: Sequence[ArrayLike], dtype: DType) -> bool:
+    """Whether a float dtype may round an array or list of integers among the operands."""
+    for x in operands:
+        if not isinstance(x, (int, float)):
+            own = (x if isinstance(x, TYPED) else exact_node(x, None)).dtype
+            if own is not dtype and is_integer(own) and _digits(own) > _digits(dtype):
+                return True
+    return False
+
+
+def wide_floats(operands: Sequence[ArrayLike]) -> tuple[list[Node], DType]:
+    """The operands in the float to compute in, which is float64 for long integers, and the dtype of the result."""
+    nodes = promoted(operands, floating=True)
+    dtype, wide = nodes[0].dtype, accumulator(nodes[0].dtype)
+    if not rounds_integers(operands, dtype):
+        return list(map(ew.widen, nodes)), dtype
+    wide = promote(wide, float64) if rounds_integers(operands, wide) else wide
+    return [as_node(x, wide, nodes[0].device) for x in operands], dtype
+
+
+def unrounded(x1: ArrayLike, x2: ArrayLike) -> list[Node]:
+    """Two operands to compare, in one dtype if one holds both. Else each is a 64-bit integer or a float64."""
+    device = device_of(x1, x2)
+    given = [x1, x2]
+    for place, x in enumerate(given):
+        if type(x) is int and not -(2**63) <= x < 2**64:
+            is_beyond = x.bit_length() > 1023 or not is_inexact(exact_node(given[1 - place], device).dtype)
+            given[place] = (math.inf if x > 0 else -math.inf) if is_beyond else float(x)
+    nodes = [exact_node(x, device) for x in given]
+    floats = [place for place, node in enumerate(nodes) if is_inexact(node.dtype)]
+    if len(floats) == 2:
+        common = promoted(given)
+        if common[0].dtype is float16 and any(map(leaves_float16, given)):
+            return [as_node(x, float32, device) for x in given]
+        return common
+    if not floats:
+        with suppress(RangeError):
+            if not is_inexact((common := promoted(given))[0].dtype):
+                return common
+        dtype = promote(nodes[0].dtype, nodes[1].dtype)
+        return nodes if is_inexact(dtype) else [ew.cast(node, dtype) for node in nodes]
+    (place,) = floats
+    number, whole, own = given[place], given[1 - place], nodes[place].dtype
+    for dtype in (own, accumulator(own), promote(own, float64)):
+        if holds(dtype, whole) if type(whole) is int else _digits(nodes[1 - place].dtype) <= _digits(dtype):
+            break
+    else:
+        # A rounded integer is on the right side of every float below 2**53. Complex numbers compare as in NumPy.
+        if dtype is float64 and not (type(number) is float and abs(number) < 2.0**53):
+            nodes[place] = ew.cast(nodes[place], dtype)
+            return nodes
+    return [as_node(x, dtype, device) for x in given]
+
+
+def two_floats(x: Node) -> tuple[Node, Node]:
+    """The nearest float64, and the exact rest."""
+    nearest = ew.cast(x, float64)
+    if not is_integer(x.dtype) or x.dtype.itemsize < 8:
+        return nearest, as_node(0, float64, x.device)
+    low = ew.bitwise_and(x, _LOW_BITS)
+    return nearest, ew.add(ew.subtract(ew.cast(ew.subtract(x, low), float64), nearest), ew.cast(low, float64))
+
+
+def comparable(x1: ArrayLike, x2: ArrayLike) -> list[Node]:
+    """Operands of one dtype and shape that compare as the given ones do."""
+    first, second = unrounded(x1, x2)
+    if first.dtype is second.dtype:
+        return aligned([first, second])
+    a, a_rest, b, b_rest = aligned([*two_floats(first), *two_floats(second)])
+    is_tie = ew.equal(a, b)
+    return [ew.select(is_tie, a_rest, a), ew.select(is_tie, b_rest, b)]
+
+
+def saturated(x: Node, dtype: DType) -> Node:
+    """Cast to a value of `dtype` next to `x`. Unlike `astype`, it does not wrap integers."""
+    if is_integer(x.dtype) and is_integer(dtype):
+        lows, highs = zip(extremes(dtype), extremes(x.dtype), strict=True)
+        x = ew.minimum(ew.maximum(x, max(lows)), min(highs))
+    return ew.cast(x, dtype)

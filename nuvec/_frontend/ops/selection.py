@@ -1,0 +1,245 @@
+"""Reads a NumPy index expression into a strided window and a gather within it."""
+
+from __future__ import annotations
+
+import operator
+from functools import lru_cache, reduce
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nuvec._core.base.devices import Device
+from nuvec._core.base.dtypes import bool_, int64, is_integer
+from nuvec._core.base.errors import Error, Failure, InvalidIndexError, InvalidTypeError, InvalidValueError, user_line
+from nuvec._core.base.layout import Shape
+from nuvec._core.graph.node import Node, Type
+from nuvec._core.primitives import elementwise as ew
+from nuvec._core.primitives import views
+from nuvec._core.primitives.sources import full, zeros
+from nuvec._frontend.arrays.array import Array
+from nuvec._frontend.arrays.operands import as_node, common_shape, from_numpy, leaf_types, refuse_masked
+from nuvec._frontend.ops.masks import true_places
+
+_RAISING_MODES, _SKIPPING_MODES = (None, "raise", "promise_in_bounds"), ("fill", "drop")
+_MODES = (*_RAISING_MODES, "clip", "wrap", *_SKIPPING_MODES)
+_PLAIN_TYPES = frozenset((int, type(None), type(...)))
+
+
+class Selection(NamedTuple):
+    source: Shape  # the array's, with the axes of each mask merged into one
+    starts: Shape
+    steps: Shape
+    window: Shape
+    indices: list[Node]  # broadcast to one shape
+    axes: list[int]
+    plain: Shape  # the result's axes that come from slices and None
+    position: int  # where among those the indices' axes go
+    valid: Node | None  # in the modes that skip an index out of range: where all of them are in range
+
+    @property
+    def index_shape(self) -> Shape:
+        return self.indices[0].shape if self.indices else ()
+
+    @property
+    def shape(self) -> Shape:
+        return self.plain[: self.position] + self.index_shape + self.plain[self.position :]
+
+    def _result_order(self) -> list[int]:
+        rank, cut = len(self.index_shape), len(self.index_shape) + self.position
+        return [*range(rank, cut), *range(rank), *range(cut, len(self.shape))]
+
+    def part(self, x: Node) -> Node:
+        return views.window(views.reshape(x, self.source), self.starts, self.steps, self.window)
+
+    def with_part(self, x: Node, part: Node) -> Node:
+        return views.reshape(views.update(views.reshape(x, self.source), part, self.starts, self.steps), x.shape)
+
+    def arranged(self, gathered: Node) -> Node:
+        return views.transpose(views.reshape(gathered, self.index_shape + self.plain), self._result_order())
+
+    def spread(self, per_index: Node, gathered: Node) -> Node:
+        widened = views.reshape(per_index, per_index.shape + (1,) * (gathered.ndim - per_index.ndim))
+        return views.broadcast(widened, gathered.shape)
+
+    def as_gathered(self, result: Node) -> Node:
+        order = self._result_order()
+        rest = tuple(extent for axis, extent in enumerate(self.window) if axis not in self.axes)
+        return views.reshape(
+            views.transpose(result, [order.index(axis) for axis in sorted(order)]), self.index_shape + rest
+        )
+
+
+def checked_index(
+    index: Any, length: int, axis: int, device: Device, op_name: str = "index", mode: str | None = None
+) -> Node:
+    """An int64 node from 0 to `length - 1`. Host data is checked now, and arrays when they are computed."""
+    if mode not in _MODES:
+        raise InvalidValueError("", f"mode must be one of {', '.join(_MODES[1:])}, not {mode!r}")
+    template, raises = f"index {{}} is out of range for axis {axis} with size {length}", mode in _RAISING_MODES
+    if raises and not isinstance(index, Array):
+        places = np.asarray(index)
+        lowest, highest = (int(places.min()), int(places.max())) if places.size else (0, -1)
+        if lowest < -length or highest >= length:
+            first = next(at for at in map(int, places.ravel()) if not -length <= at < length)  # as kernels report
+            raise Failure(InvalidIndexError, op_name, template).error(first)
+        wrapped = places.astype(int64) % length if lowest < 0 else places.astype(int64, order="C")
+        return from_numpy(wrapped, device, copy=False) if places.ndim else full(Type((), int64, device), wrapped)
+    given, place = _from_the_end(index, length, device)
+    if length == 0 and given.type.size:
+        raise InvalidIndexError("", f"axis {axis} has size 0, so no index is in range")
+    if raises:
+        return within(place, length, given, Failure(InvalidIndexError, op_name, template, user_line()))
+    return ew.remainder(given, length) if mode == "wrap" else ew.minimum(ew.maximum(place, 0), length - 1)
+
+
+def _from_the_end(index: Any, length: int, device: Device) -> tuple[Node, Node]:
+    """The index as it is given, and with negative ones counted from the end."""
+    node = views.transfer(as_node(index, None, device), device)
+    given = ew.cast(node, int64)
+    return given, ew.select(ew.less(given, 0), ew.add(given, length), given) if node.dtype.kind == "i" else given
+
+
+def _is_within(place: Node, length: int) -> Node:
+    return ew.bitwise_and(ew.less_equal(0, place), ew.less(place, length))
+
+
+def within(place: Node, length: int, culprit: Node, failure: Failure) -> Node:
+    valid = _is_within(place, length)
+    return ew.check(ew.select(valid, place, 0), valid, culprit, failure)
+
+
+def integer_indices(indices: Any) -> Any:
+    found = index_array(indices)
+    if found.dtype == bool_:
+        raise InvalidIndexError("", "indices must be integers, not bool")
+    return found
+
+
+def index_array(item: Any) -> Any:
+    """An `Array` or a NumPy array of integers or bool."""
+    if not isinstance(item, Array | np.ndarray):
+        has_arrays = isinstance(item, list | tuple | range) and any(issubclass(k, Array) for k in leaf_types(item))
+        try:
+            item = Array._of(as_node(item)) if has_arrays else np.asarray(item)
+        except ValueError:
+            raise InvalidIndexError("", "the nested index lists have different lengths") from None
+        if item.size == 0 and isinstance(item, np.ndarray):
+            item = item.astype(int64)
+    refuse_masked(item)
+    if isinstance(item, Array):
+        item._read()  # an earlier failure comes before any complaint about the index
+    if item.dtype != bool_ and not is_integer(item.dtype):
+        raise InvalidIndexError(
+            "", f"an index is an integer, slice, None, ... or an integer or bool array, not {item.dtype}"
+        )
+    return item
+
+
+def _item(item: Any) -> Any:
+    if item is None or item is ... or type(item) in (int, slice):
+        return item
+    is_number = hasattr(item, "__index__") and not isinstance(item, bool | Array | np.ndarray | np.bool_)
+    return operator.index(item) if is_number and not getattr(item, "ndim", 0) else index_array(item)
+
+
+def index_items(index: Any) -> list[Any]:
+    return [_item(item) for item in (index if isinstance(index, tuple) else (index,))]
+
+
+def is_mask(item: Any) -> bool:
+    return isinstance(item, Array | np.ndarray) and item.dtype == bool_
+
+
+def _span(item: slice, length: int) -> range:
+    try:
+        return range(length)[item]
+    except Error:
+        if any(isinstance(bound, Array) and bound._is_traced() for bound in (item.start, item.stop)):
+            hint = "a slice's bounds cannot be traced arrays; use nv.dynamic_slice or nv.dynamic_update_slice"
+            raise InvalidTypeError("", hint) from None
+        raise
+    except TypeError:
+        raise InvalidTypeError("", f"the bounds of {item} must be integers or None") from None
+    except ValueError:
+        raise InvalidValueError("", "a slice's step must not be 0") from None
+
+
+def plain_part(x: Node, index: Any) -> Node | None:
+    """`x[index]`, if the index has only Python integers, slices of those, None and `...`. Programs repeat these."""
+    spelled = []
+    for item in index if type(index) is tuple else (index,):
+        bounds = (item.start, item.stop, item.step) if type(item) is slice else (item,)  # a slice has no hash
+        if not _PLAIN_TYPES.issuperset(map(type, bounds)):
+            return None
+        spelled.append(bounds)
+    starts, steps, window, shape = _plain_selection(x.type, *spelled)
+    return views.reshape(views.window(x, starts, steps, window), shape)
+
+
+@lru_cache(4096)
+def _plain_selection(kind: Type, *spelled: tuple[Any, ...]) -> tuple[Shape, Shape, Shape, Shape]:
+    chosen = select(zeros(kind), [slice(*bounds) if len(bounds) > 1 else bounds[0] for bounds in spelled])
+    return chosen.starts, chosen.steps, chosen.window, chosen.shape
+
+
+def select(x: Node, items: list[Any], mode: str | None = None) -> Selection:
+    """`items` come from `index_items`. `mode` says what becomes of an integer that is out of range."""
+    taken = sum(item.ndim if is_mask(item) else item is not None and item is not ... for item in items)
+    ellipses = sum(item is ... for item in items)
+    if taken > x.ndim or ellipses > 1:
+        problem = "there is more than one ..." if ellipses > 1 else f"{taken} axes are indexed"
+        raise InvalidIndexError("", f"{problem}, for an array of shape {x.shape}")
+    has_arrays = mode is not None or any(isinstance(item, Array | np.ndarray) for item in items)
+    spans: list[range] = []
+    plain: list[int] = []
+    indexed: dict[int, Node] = {}
+    in_range: list[Node] = []
+    runs: list[int] = []  # for each run of neighbouring array indices, the plain axes before it
+    in_run, source = False, x.shape
+    for item in items if ellipses else [*items, ...]:
+        axis = len(spans)
+        is_advanced = has_arrays and item is not None and item is not ... and not isinstance(item, slice)
+        if is_advanced and not in_run:
+            runs.append(len(plain))
+        in_run = is_advanced
+        if item is None:
+            plain.append(1)
+        elif item is ... or isinstance(item, slice):
+            lengths = source[axis : axis + (x.ndim - taken if item is ... else 1)]
+            spans += [range(length) if item is ... else _span(item, length) for length in lengths]
+            plain += map(len, spans[axis:])
+        elif not is_advanced:
+            if not -source[axis] <= item < source[axis]:
+                raise InvalidIndexError("", f"index {item} is out of range for axis {axis} with size {source[axis]}")
+            spans.append(range(source[axis])[item:][:1])
+        elif is_mask(item):
+            covered = source[axis : axis + item.ndim]
+            if any(own not in (0, size) for own, size in zip(item.shape, covered, strict=True)):  # as in NumPy
+                raise InvalidIndexError("", f"a mask of shape {item.shape} does not fit axes of sizes {covered}")
+            source = (*source[:axis], prod(covered), *source[axis + item.ndim :])
+            indexed[axis] = true_places(item, x.device)
+            spans.append(range(source[axis]))
+        else:
+            indexed[axis] = checked_index(item, source[axis], axis, x.device, mode=mode)
+            if mode in _SKIPPING_MODES:
+                in_range.append(_is_within(_from_the_end(item, source[axis], x.device)[1], source[axis]))
+            spans.append(range(source[axis]))
+    shapes = [node.shape for node in indexed.values()]
+    try:
+        index_shape = common_shape(*shapes)
+    except ValueError:
+        raise InvalidIndexError(
+            "", f"index arrays of shapes {' and '.join(map(str, shapes))} do not broadcast"
+        ) from None
+    return Selection(
+        source,
+        tuple(span.start if span else 0 for span in spans),
+        tuple(span.step if len(span) > 1 else 1 for span in spans),
+        tuple(map(len, spans)),
+        [views.broadcast(node, index_shape) for node in indexed.values()],
+        list(indexed),
+        tuple(plain),
+        runs[0] if len(runs) == 1 else 0,
+        reduce(ew.bitwise_and, [views.broadcast(node, index_shape) for node in in_range]) if in_range else None,
+    )

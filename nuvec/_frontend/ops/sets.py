@@ -1,0 +1,200 @@
+"""Distinct elements, in sorted order. How many there are depends on the values, so a trace needs a `size`."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any, NamedTuple
+
+from nuvec._core.base.cached import cached_property
+from nuvec._core.base.dtypes import bool_, is_complex
+from nuvec._core.base.errors import InvalidValueError, TraceError, user_line
+from nuvec._core.primitives.cumulative import with_first
+from nuvec._core.primitives.indexing import gather
+from nuvec._core.primitives.sorting import put_back
+from nuvec._frontend.arrays.arguments import as_shape
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import op, op_giving
+from nuvec._frontend.arrays.operands import as_node
+from nuvec._frontend.ops import creation, joining, ranges, shapes, sorting
+from nuvec._frontend.ops.binning import searchsorted
+from nuvec._frontend.ops.cumulative import cumsum
+from nuvec._frontend.ops.elementwise import minimum, where
+from nuvec._frontend.ops.mixed import unrounded
+from nuvec._frontend.ops.searching import flatnonzero
+
+__all__ = ["isin", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"]
+
+_MAX_COMPARED = 8  # with more candidates, `isin` sorts them
+
+
+class UniqueAll(NamedTuple):
+    values: Array
+    indices: Array
+    inverse_indices: Array
+    counts: Array
+
+
+class UniqueCounts(NamedTuple):
+    values: Array
+    counts: Array
+
+
+class UniqueInverse(NamedTuple):
+    values: Array
+    inverse_indices: Array
+
+
+class _Groups:
+    """The runs of equal items in sorted order. Items are elements, or the slices along an axis."""
+
+    def __init__(
+        self, name: str, x: ArrayLike, size: int | None, fill: Any, axis: int | None = None, equal_nan: bool = False
+    ) -> None:
+        source = wrap(as_node(x))
+        node, self._axis = shapes.along_or_flat(source, axis)
+        self._items, self._fill = shapes.moveaxis(wrap(node), self._axis, 0), fill
+        self._length = length = self._items.shape[0]
+        self._shape = source.shape if axis is None else (length,)
+        self._sorted = sorting.sort(self._items) if node.ndim == 1 else self._items[self._order]
+        later, earlier = self._sorted[1:], self._sorted[:-1]
+        differs = (later != earlier) & ((later == later) | (earlier == earlier)) if equal_nan else later != earlier
+        differs = differs.any(tuple(range(1, node.ndim)))
+        self._is_first = wrap(with_first(differs._read(), 0, True))[:length]
+        self._is_padded = size is not None
+        if size is not None:
+            self._size = as_shape(size)[0]
+            if self._size and not length and fill is None:
+                raise InvalidValueError("", f"an empty array needs a fill_value to give a size of {size}")
+            self._starts = searchsorted(self._numbers, ranges.arange(self._size + 1, device=node.device))
+        elif source._is_traced():
+            hint = "the number of distinct elements depends on a traced array's values; give size="
+            raise TraceError(name, hint, user_line())
+        else:
+            self._starts = flatnonzero(joining.concat([self._is_first, creation.ones(1, bool_, device=node.device)]))
+            self._size = self._starts.size - 1
+
+    @cached_property
+    def _numbers(self) -> Array:
+        """The group of each item in sorted order."""
+        return cumsum(self._is_first) - 1
+
+    @cached_property
+    def _order(self) -> Array:
+        columns = self._items.reshape(self._length, prod(self._items.shape[1:])).T
+        return sorting.lexsort(columns[::-1]) if columns.size else ranges.arange(self._length, device=columns.device)
+
+    def _firsts(self, items: Array, fill: Any = None) -> Array:
+        """Places beyond the last group hold `fill`, or else repeat the first group."""
+        starts = self._starts[:-1]
+        if not self._is_padded:
+            return wrap(gather(items._read(), [starts._read()], [0]))
+        if not self._length:
+            return creation.full((self._size, *items.shape[1:]), fill or 0, items.dtype, device=items.device)
+        exists = starts < self._length
+        firsts = items[where(exists, starts, 0)]
+        if fill is None:
+            return firsts
+        return where(
+            exists.reshape(-1, *[1] * (items.ndim - 1)), firsts, wrap(as_node(fill, items.dtype, items.device))
+        )
+
+    def values(self) -> Array:
+        return shapes.moveaxis(self._firsts(self._sorted, self._fill), 0, self._axis)
+
+    def indices(self) -> Array:
+        return self._firsts(self._order)
+
+    def inverse(self) -> Array:
+        numbers = minimum(self._numbers, max(self._size - 1, 0))
+        return shapes.reshape(wrap(put_back(numbers._read(), self._order._read())), self._shape)
+
+    def counts(self) -> Array:
+        return self._starts[1:] - self._starts[:-1]
+
+
+@op
+def unique_values(x: ArrayLike, /, *, size: int | None = None, fill_value: Any = None) -> Array:
+    """The distinct elements; no NaN equals another. `size` cuts them short, or pads them with `fill_value`.
+
+    >>> nv.unique_values([3.0, 1.0, 3.0])
+    array([1., 3.], dtype=float32)
+    """
+    return _Groups("unique_values", x, size, fill_value).values()
+
+
+@op_giving(2, UniqueCounts._make)
+def unique_counts(x: ArrayLike, /, *, size: int | None = None, fill_value: Any = None) -> UniqueCounts:
+    """`unique_values`, and how often each occurs.
+
+    >>> nv.unique_counts([3.0, 1.0, 3.0]).counts
+    array([1, 2], dtype=int64)
+    """
+    groups = _Groups("unique_counts", x, size, fill_value)
+    return UniqueCounts(groups.values(), groups.counts())
+
+
+@op_giving(2, UniqueInverse._make)
+def unique_inverse(x: ArrayLike, /, *, size: int | None = None, fill_value: Any = None) -> UniqueInverse:
+    """`unique_values`, and the indices into them that rebuild `x`.
+
+    >>> nv.unique_inverse([3.0, 1.0, 3.0]).inverse_indices
+    array([1, 0, 1], dtype=int64)
+    """
+    groups = _Groups("unique_inverse", x, size, fill_value)
+    return UniqueInverse(groups.values(), groups.inverse())
+
+
+@op_giving(4, UniqueAll._make)
+def unique_all(x: ArrayLike, /, *, size: int | None = None, fill_value: Any = None) -> UniqueAll:
+    """`unique_values`, where each first occurs in the flattened array, the indices that rebuild `x`, and the counts.
+
+    >>> nv.unique_all([3.0, 1.0, 3.0]).indices
+    array([1, 0], dtype=int64)
+    """
+    groups = _Groups("unique_all", x, size, fill_value)
+    return UniqueAll(groups.values(), groups.indices(), groups.inverse(), groups.counts())
+
+
+@op
+def unique(
+    x: ArrayLike,
+    /,
+    return_index: bool | int = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: int | None = None,
+    *,
+    equal_nan: bool = True,
+    size: int | None = None,
+    fill_value: Any = None,
+) -> Any:
+    """The distinct elements, or slices along an axis, followed by the other results of `unique_all` that are asked for.
+
+    All NaNs count as one unless `equal_nan` is false. An integer in place of `return_index` is the `size`, as in MLX.
+
+    >>> nv.unique([3.0, 1.0, 3.0], return_counts=True)
+    (array([1., 3.], dtype=float32), array([1, 2], dtype=int64))
+    """
+    if type(return_index) is int and size is None:
+        size, return_index = return_index, False
+    groups = _Groups("unique", x, size, fill_value, axis, equal_nan)
+    wanted = {groups.indices: return_index, groups.inverse: return_inverse, groups.counts: return_counts}
+    others = [result() for result, is_wanted in wanted.items() if is_wanted]
+    return (groups.values(), *others) if others else groups.values()
+
+
+@op
+def isin(x1: ArrayLike, x2: ArrayLike, /, assume_unique: bool = False, invert: bool = False) -> Array:
+    """Whether each element of `x1` equals some element of `x2`, or with `invert` none.
+
+    >>> nv.isin([1, 2, 3], [3, 1])
+    array([ True, False,  True], dtype=bool)
+    """
+    elements, candidates = map(wrap, unrounded(x1, x2))
+    candidates = candidates.reshape(candidates.size)
+    if candidates.size <= _MAX_COMPARED or is_complex(elements.dtype):
+        found = (candidates.reshape(candidates.size, *[1] * elements.ndim) == elements).any(0)
+    else:
+        candidates = sorting.sort(candidates)
+        found = candidates[searchsorted(candidates[:-1], elements)] == elements
+    return ~found if invert else found

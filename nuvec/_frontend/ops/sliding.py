@@ -1,0 +1,90 @@
+"""Checks the arguments that say how a window slides over (batch, *pixels, channels)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from numbers import Number
+from typing import Any, TypeAlias
+
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.base.layout import Shape
+from nuvec._core.graph.node import Node
+from nuvec._core.primitives.windows import Slide, Slides
+from nuvec._frontend.arrays.arguments import as_ints, as_shape
+
+Sizes: TypeAlias = int | Sequence[int]
+Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
+Pairs: TypeAlias = tuple[tuple[int, int], ...]
+
+PADDING_MODES = {
+    "zeros": "constant",
+    "constant": "constant",
+    "reflect": "reflect",
+    "replicate": "edge",
+    "circular": "wrap",
+}
+
+
+def require_images(x: Node, rank: int) -> None:
+    if x.ndim != rank + 2:
+        spatial = {1: "length", 2: "height, width", 3: "depth, height, width"}.get(rank, f"{rank} axes")
+        raise InvalidValueError("", f"the input must have shape (batch, {spatial}, channels), not {x.shape}")
+
+
+def per_axis(value: Any, rank: int, what: str, least: int = 1) -> Shape:
+    sizes = as_ints(value, what)
+    if len(sizes) not in (1, rank):
+        raise InvalidValueError("", f"{what} must be one integer or {rank} of them, not {value!r}")
+    if any(size < least for size in sizes):
+        raise InvalidValueError("", f"{what} must be at least {least}, not {value!r}")
+    return sizes * (rank // len(sizes))
+
+
+def as_padding(padding: Any, rank: int) -> Pairs | str:
+    """A pair for each axis, or "same"."""
+    if isinstance(padding, str):
+        if padding.lower() not in ("same", "valid"):
+            raise InvalidValueError("", f"padding must be 'same', 'valid' or integers, not {padding!r}")
+        return "same" if padding.lower() == "same" else ((0, 0),) * rank
+    is_many = isinstance(padding, list | tuple) or getattr(padding, "ndim", 0) > 0
+    pairs = [per_axis(entry, 2, "each axis's padding", 0) for entry in (padding if is_many else [padding])]
+    if rank == 1 and len(pairs) == 2 and all(before == after for before, after in pairs):
+        return ((pairs[0][0], pairs[1][0]),)
+    if len(pairs) not in (1, rank):
+        raise InvalidValueError("", f"padding must be one integer, or {rank} integers or pairs, not {padding!r}")
+    return tuple((before, after) for before, after in pairs * (rank // len(pairs)))
+
+
+def as_padding_mode(mode: Any, value: Any) -> str:
+    """The mode's name in `pad`."""
+    if not isinstance(mode, str) or mode not in PADDING_MODES:
+        raise InvalidValueError("", f"padding_mode must be one of {', '.join(map(repr, PADDING_MODES))}, not {mode!r}")
+    if mode != "constant" and (not isinstance(value, Number) or bool(value)):
+        raise InvalidValueError("", f"padding_value needs padding_mode='constant', not {mode!r}")
+    return PADDING_MODES[mode]
+
+
+def spans(taps: Shape, dilations: Shape) -> Shape:
+    if 0 in taps:
+        raise InvalidValueError("", f"the window must not be empty, but its size is {taps}")
+    return tuple((count - 1) * dilation + 1 for count, dilation in zip(taps, dilations, strict=True))
+
+
+def padding_pairs(padding: Any, pixels: Shape, spanned: Shape, strides: Shape) -> Pairs:
+    """With "same" there is a position for every stride, and an odd pixel of padding goes at the end."""
+    pairs = as_padding(padding, len(pixels))
+    if not isinstance(pairs, str):
+        return pairs
+    totals = [max(span - (n - 1) % stride - 1, 0) for n, span, stride in zip(pixels, spanned, strides, strict=True)]
+    return tuple((total // 2, total - total // 2) for total in totals)
+
+
+def slides_over(pixels: Shape, taps: Shape, strides: Shape, dilations: Shape, pairs: Pairs) -> Slides:
+    padded = as_shape([before + extent + after for extent, (before, after) in zip(pixels, pairs, strict=True)])
+    spanned = spans(taps, dilations)
+    if any(extent < span for extent, span in zip(padded, spanned, strict=True)):
+        problem = f"the window spans {spanned}, which is more than the padded input's {padded}"
+        raise InvalidValueError("", f"{problem}; channels go last, as in (batch, height, width, channels)")
+    positions = [(extent - span) // stride + 1 for extent, span, stride in zip(padded, spanned, strides, strict=True)]
+    steps = map(min, strides, padded)  # a longer stride finds the same one position
+    return tuple(map(Slide, pixels, taps, positions, steps, dilations, [before for before, _ in pairs]))

@@ -1,0 +1,130 @@
+"""One call of a compiled function, taken apart: its key, and the objects and leaves behind the key."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from nuvec._core.base.context import Settings, context
+from nuvec._core.base.errors import InvalidTypeError, TreeError
+from nuvec._core.graph.node import Type
+from nuvec._frontend.arrays.array import Array, Param
+from nuvec._frontend.transforms.captures.places import Place
+from nuvec._frontend.trees.commits import AsRead
+from nuvec._frontend.trees.flat import NUMPY_LEAVES, Flat, Flattener, leaves_within
+from nuvec._frontend.trees.kinds import ModuleBase
+from nuvec._frontend.trees.nodes import Structure, difference, join, leaf_paths, object_paths, shown
+
+
+class Key(NamedTuple):
+    """The parts are the named captures, then the positional arguments, then the keyword arguments."""
+
+    labels: tuple[str, ...]
+    parts: tuple[Structure, ...]
+    named: int
+    positional: int
+    types: tuple[Type, ...]
+    settings: Settings
+
+    def leaf_paths(self) -> list[str]:
+        return self._paths(leaf_paths)
+
+    def object_paths(self) -> list[str]:
+        return self._paths(object_paths)
+
+    def _paths(self, within: Callable[[Structure], list[str]]) -> list[str]:
+        labelled = zip(self.labels, self.parts, strict=True)
+        return [_under(label, path) for label, part in labelled for path in within(part)]
+
+    def change_from(self, old: Key) -> str:
+        if self.labels != old.labels:
+            return f"the arguments and captured trees changed from {list(old.labels)} to {list(self.labels)}"
+        for label, before, after in zip(self.labels, old.parts, self.parts, strict=True):
+            if found := difference(before, after, path=label):
+                return f"{shown(found[0])} changed from {found[1]} to {found[2]}"
+        for path, was, now in zip(self.leaf_paths(), old.types, self.types, strict=True):
+            if was != now:
+                return f"{shown(path)} changed from {was} to {now}"
+        for name, set_then, set_now in zip(Settings._fields, old.settings, self.settings, strict=True):
+            if set_then != set_now:
+                return f"the setting {name} changed from {set_then} to {set_now}"
+        return "the earlier trace was not in the cache"
+
+
+def _under(label: str, path: str) -> str:
+    return join(label, path) if path else label
+
+
+def _counts_as_argument(name: Place) -> bool:
+    """Not a list, say, into which an earlier trace leaked its arrays."""
+    arrays = leaves_within(name.value())
+    return bool(arrays) and not any(scope.abstract and not scope.is_open for x in arrays for scope in x._node.scopes)
+
+
+def parameter_names(f: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(f).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+class Call(Flattener):
+    """In `compile_mut`, what the state shares with captures or inputs is part of the key."""
+
+    def __init__(
+        self,
+        op_name: str,
+        names: Sequence[Place],
+        parameters: Sequence[str],
+        args: Sequence[Any],
+        options: dict[str, Any],
+    ) -> None:
+        super().__init__(op_name)
+        self.args, self.options, self.mutates = args, options, op_name == "compile_mut"
+        self.names = [name for name in names if _counts_as_argument(name)]
+        self._in_captures = self.sharing = True
+        parts = [self._part(name.label, name.value()) for name in self.names]
+        self._in_captures, self.opaque = False, []
+        self.named_objects, self.named_leaves = len(self.objects), len(self.leaves)
+        self.named_ties = {} if self.mutates else self.numbered
+        if not self.mutates:  # nothing changes, so only ties can tell that an argument is a capture
+            self.numbered = {k: n for k, n in self.numbered.items() if isinstance(self.objects[n], Param | ModuleBase)}
+        labels = [*parameters[: len(args)], *(f"argument {i}" for i in range(len(parameters), len(args))), *options]
+        if self.mutates and not args:
+            raise InvalidTypeError(op_name, "the state must be the first positional argument")
+        for position, (label, value) in enumerate(zip(labels, (*args, *options.values()), strict=True)):
+            self.sharing = self.mutates and position == 0
+            parts.append(self._part(label, value))
+        if op_name != "eval_shape":  # which caches nothing
+            self.refuse_opaque()
+        if self.mutates:
+            self.state = Flat(args[0], op_name)
+            self._refuse_numpy_state(labels[0])
+            self.state_as_read = AsRead(self.state)
+        self.argument_nodes = self.nodes(self.named_leaves)
+        nodes = [*(leaf._node for leaf in self.leaves[: self.named_leaves]), *self.argument_nodes]
+        self.has_failed_input = any(node.error is not None for node in nodes)
+        all_labels = (*(name.label for name in self.names), *labels)
+        self.key = Key(
+            all_labels, tuple(parts), len(self.names), len(args), tuple(x.type for x in nodes), context.settings
+        )
+        self.key_hash = hash(self.key)
+
+    def _part(self, label: str, value: Any) -> Structure:
+        self._trail = [label]
+        return self.visit(value)
+
+    def visit(self, item: Any) -> Structure:
+        if self._in_captures and isinstance(item, NUMPY_LEAVES):
+            return self.static(item)  # it may have been used in any way, so it is no input
+        return super().visit(item)
+
+    def _refuse_numpy_state(self, label: str) -> None:
+        for position, leaf in enumerate(self.state.leaves):
+            if not isinstance(leaf, Array):
+                path = shown(_under(label, self.state.paths[position]))
+                raise TreeError(
+                    self.op_name, f"the state has NumPy data at {path}, which could not be written back; use nv.array"
+                )

@@ -1,0 +1,291 @@
+"""The compiled function and its cache."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nuvec._compiler.explain import describe_plan
+from nuvec._compiler.planner import make_plan
+from nuvec._core.base.checks import require_callable
+from nuvec._core.base.context import context
+from nuvec._core.base.errors import (
+    DeviceError,
+    Error,
+    InvalidValueError,
+    NanError,
+    TraceError,
+    TreeError,
+    refused_memory,
+    shown_line,
+    user_line,
+)
+from nuvec._core.base.lru import LruCache
+from nuvec._core.graph.node import first_failure
+from nuvec._frontend.arrays.failures import failed_array
+from nuvec._frontend.transforms.captures.checks import first_change
+from nuvec._frontend.transforms.captures.places import Place, fixed
+from nuvec._frontend.transforms.compiling import fast_path
+from nuvec._frontend.transforms.compiling.calls import Call, parameter_names
+from nuvec._frontend.transforms.compiling.guarded import guarded_trace
+from nuvec._frontend.transforms.compiling.names import direct_names
+from nuvec._frontend.transforms.compiling.tracing import Trace
+from nuvec._frontend.trees.flat import build
+from nuvec._frontend.trees.kinds import UNSET, kind_of
+from nuvec._frontend.trees.nodes import Structure, difference, shown
+from nuvec._frontend.trees.statics import BoundCallable, FixedCallable
+from nuvec._runtime.evaluate import dense_values
+
+_RETRACES_BEFORE_WARNING = 8
+_RECENT_TRACES = 4
+
+
+class CacheInfo(NamedTuple):
+    hits: int
+    misses: int
+    maxsize: int
+    currsize: int
+
+
+class _Calls:
+    """One call's arguments, taken apart once for each set of captures that a trace takes with them."""
+
+    def __init__(self, op_name: str, parameters: Sequence[str], args: Sequence[Any], options: dict[str, Any]) -> None:
+        self._op_name, self._rest = op_name, (parameters, args, options)
+        self.made: dict[int, Call] = {}
+        self._names: list[Sequence[Place]] = []  # so that their ids stay theirs
+
+    def __getitem__(self, names: Sequence[Place]) -> Call:
+        if id(names) not in self.made:
+            self._names.append(names)
+            self.made[id(names)] = Call(self._op_name, names, *self._rest)
+        return self.made[id(names)]
+
+
+class Compiled(FixedCallable):
+    """What `compile`, `compile_mut` and `compile_flat` give. Call it as the function itself.
+
+    `last_retrace` says which path changed, and how, when it last had to trace again.
+    """
+
+    # As a slot, `__call__` is looked up on the instance, so that it can be the generated code itself.
+    __slots__ = ("__call__", "__dict__", "__weakref__", "_hits")
+    __call__: Callable[..., Any]
+
+    def __init__(self, op_name: str, f: Callable[..., Any], cache_capacity: int) -> None:
+        require_callable(f, op_name)
+        if not isinstance(cache_capacity, int) or cache_capacity < 0:
+            raise InvalidValueError(op_name, f"cache_capacity must be a whole number from 0, not {cache_capacity!r}")
+        functools.update_wrapper(self, f, updated=())
+        self._op_name, self._function = op_name, f
+        self._names, self._parameters = tuple(direct_names(f)), parameter_names(f)
+        self._traces: LruCache[Trace] = LruCache(cache_capacity)
+        self._has_warned = False
+        self._attribute = ""
+        self.cache_clear()
+
+    def cache_info(self) -> CacheInfo:
+        """The `hits`, `misses`, `maxsize` and `currsize` of the cache of traces, as on `functools.lru_cache`."""
+        return CacheInfo(self._count_hits(), self._misses, self._traces.capacity, len(self._traces.entries))
+
+    def _count_hits(self) -> int:
+        return self._hits + int(self._direct_hits[0])
+
+    def cache_clear(self) -> None:
+        """Forget all traces, and free what they hold."""
+        self.__call__ = self._first_call
+        self._traces.entries.clear()
+        self._hits = self._misses = 0
+        self._direct_hits = np.zeros(1, np.int64)  # counted by native code
+        self._last: Trace | None = None  # the one that was used most recently
+        self._recent: tuple[fast_path.FastCall, ...] = ()
+        self._state_just_became: Structure | None = None
+        self.last_retrace: str | None = None
+
+    def explain(self, /, *args: Any, **options: Any) -> str:
+        """The tape and the fused kernels for these arguments. Nothing runs."""
+        calls = _Calls(self._op_name, self._parameters, args, options)
+        trace, call = self._cached(calls) or self._new_trace(calls, calls[self._names])
+        return describe_plan(
+            make_plan(trace.tape, spare_inputs=trace.spare), call.key.leaf_paths()[call.named_leaves :]
+        )
+
+    def _first_call(self, /, *args: Any, **options: Any) -> Any:
+        return self._general_call(args, options)
+
+    def _general_call(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        if self._op_name == "compile_mut" and context.scopes:
+            return self._function(*args, **options)
+        for fast in self._recent:  # calls often alternate between a few keys, such as training and evaluation
+            if fast.call is not self.__call__ and (result := fast.attempt(*args, **options)) is not UNSET:
+                self._traces.get(fast.trace)
+                self.__call__, self._last, self._state_just_became = fast.call, fast.trace, None
+                return result
+        try:
+            return self._keyed_call(args, options)
+        except MemoryError as error:
+            raise refused_memory(self._op_name, error) from None
+
+    def _cached(self, calls: _Calls) -> tuple[Trace, Call] | None:
+        """Several traces may have one key, if the Python state that they read differs."""
+        for trace in reversed(list(self._traces.entries.values())):
+            known = calls.made.get(id(trace.names))
+            if (known is None or known.key_hash == trace.key_hash) and first_change(trace.checks) is None:
+                call = calls[trace.names]
+                if call.key_hash == trace.key_hash and call.key == trace.key and trace.fits_captures(call):
+                    return trace, call
+        return None
+
+    def _keyed_call(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        calls = _Calls(self._op_name, self._parameters, args, options)
+        cached = self._cached(calls)
+        call = cached[1] if cached else calls[self._names]
+        if call.has_failed_input:
+            return self._function(*args, **options)
+        self.__call__ = self._first_call  # the generated code may serve only the most recently used trace
+        is_cached = cached is not None
+        self._hits += is_cached
+        trace, call = cached or self._trace(calls, call)
+        del calls, cached
+        self._traces.get(trace)
+        self._last = trace if trace.is_reusable else None  # else it would keep a transform's graph alive
+        inputs = trace.input_nodes(call)
+        if trace.has_failed or first_failure(inputs):
+            return self._function(*args, **options)
+        trace.refuse_hidden_sharing(call)
+        self._refuse_endless_change(trace, call)
+        is_kept = trace.is_reusable and self._traces.capacity
+        program = trace.program if is_kept and trace.new_state is None and not context.scopes else None
+        if program is not None and program.plan.reuses:
+            fast = self._use_fast_call(trace, call)
+            try:
+                dense_values(inputs)  # a value that is still to be computed is not known to be spare
+            except Error as error:
+                return self._failed_call(trace, error)
+            del call, inputs  # their references would keep the step from writing in place
+            if (result := fast.attempt(*args, **options)) is not UNSET:
+                self._hits, self._state_just_became = self._hits - 1, None  # it has been counted above
+                return result
+            call = Call(self._op_name, trace.names, self._parameters, args, options)
+            inputs = trace.input_nodes(call)
+        try:
+            outputs = trace.compute(inputs)
+        except Error as error:
+            return self._failed_call(trace, error)
+        if is_cached and program is not None:
+            self._use_fast_call(trace, call)
+        self._state_just_became = trace.new_state
+        return trace.finish(call, outputs)
+
+    def _use_fast_call(self, trace: Trace, call: Call) -> fast_path.FastCall:
+        fast = fast_path.fast_call(trace, call, self)
+        self.__call__ = fast.call
+        self._recent = (fast, *(other for other in self._recent if other is not fast))[:_RECENT_TRACES]
+        return fast
+
+    def _new_trace(self, calls: _Calls, call: Call) -> tuple[Trace, Call]:
+        while True:
+            trace, full = guarded_trace(self._function, call, calls.__getitem__)
+            if not (params := trace.hidden_ties(full)):
+                return trace, full
+            # As named captures, their ties are in the key.
+            call = calls[(*call.names, fixed(tuple(params), f"captured Params {len(call.names)}"))]
+
+    def _trace(self, calls: _Calls, call: Call) -> tuple[Trace, Call]:
+        self._misses += 1
+        self._recent = ()  # one of them may be evicted
+        if (last := self._last) is not None:
+            change = first_change(last.checks)
+            self.last_retrace = change.change() if change else calls[last.names].key.change_from(last.key)
+            if change and change.is_of_numpy:  # its old values will hardly come back, and the trace holds a copy
+                self._traces.entries.pop(last, None)
+        trace, call = self._new_trace(calls, call)
+        if trace.is_reusable and not trace.has_failed:
+            known = (other.names for other in list(self._traces.entries.values()) if other.names == trace.names)
+            trace.names = next(known, trace.names)  # so that one call serves to compare the keys of both
+            self._traces.put(trace, trace)
+            is_thrashing = self._misses > max(_RETRACES_BEFORE_WARNING, self._count_hits()) and self._traces.capacity
+            if is_thrashing and not self._has_warned:
+                self._has_warned = True
+                name = getattr(self, "__qualname__", "a compiled function")
+                advice = "pass values that change as arrays of one shape"
+                message = (
+                    f"{name} retraces again and again: {self.last_retrace}; {advice} (at {shown_line(user_line())})"
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=5)
+        return trace, call
+
+    def _refuse_endless_change(self, trace: Trace, call: Call) -> None:
+        if trace.new_state is None or self._state_just_became is None or trace.state_change is None:
+            return
+        if difference(self._state_just_became, call.state.structure) is None:
+            path, before, after = trace.state_change
+            detail = f"{shown(path)} goes from {before} to {after}, and a value that changes must be an array"
+            raise TreeError(self._op_name, f"state structure keeps changing; call opt.init(model): {detail}")
+
+    def _failed_call(self, trace: Trace, error: Error | MemoryError) -> Any:
+        if not isinstance(error, Error):
+            raise refused_memory(self._op_name, error) from None
+        if not (context.defer_errors and trace.result_leaves) or isinstance(error, DeviceError | NanError | TraceError):
+            raise error
+        return build(trace.result, lambda role: failed_array(error))
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._attribute = name
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """A tree is passed as the first argument. Any other instance gets a compiled function of its own."""
+        if instance is None:
+            return self
+        if kind_of(type(instance)) is not None or not (self._attribute and hasattr(instance, "__dict__")):
+            return _Method(self, instance)
+        cached = vars(instance).get(f"<compiled {self._attribute}>")
+        if cached is None or cached.__wrapped__.__self__ is not instance:  # a copied instance brings its original's
+            cached = Compiled(self._op_name, types.MethodType(self._function, instance), self._traces.capacity)
+            vars(instance)[f"<compiled {self._attribute}>"] = cached
+        return cached
+
+    @property
+    def __closure__(self) -> Any:
+        """attrs looks here to make `super()` work in the methods of a class that it rebuilds."""
+        return getattr(self._function, "__closure__", None)
+
+    def __copy__(self) -> Compiled:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Compiled:
+        return self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Without its traces. A decorated function has taken the name of the one that it wraps, and goes by that."""
+        found: Any = sys.modules.get(self.__module__)
+        name = getattr(self, "__qualname__", "")
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if found is self:
+            return name
+        return Compiled, (self._op_name, self._function, self._traces.capacity)
+
+    def __repr__(self) -> str:
+        return f"nv.{self._op_name}({self._function!r})"
+
+
+class _Method(BoundCallable):
+    def __init__(self, compiled: Compiled, instance: Any) -> None:
+        self.__func__, self.__self__ = compiled, instance
+        self.__wrapped__ = types.MethodType(compiled._function, instance)
+
+    def __call__(self, /, *args: Any, **options: Any) -> Any:
+        return self.__func__(self.__self__, *args, **options)
+
+    def explain(self, /, *args: Any, **options: Any) -> str:
+        return self.__func__.explain(self.__self__, *args, **options)  # type: ignore[no-any-return]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__func__"), name)

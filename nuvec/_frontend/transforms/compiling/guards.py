@@ -1,0 +1,193 @@
+"""Generates the checks that a call has a trace's key, and that the Python state which it read is the same."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import combinations, product
+from typing import Any
+
+from nuvec._core.base.context import DEFAULTS, context, unusual_threads
+from nuvec._frontend.arrays.array import Array, Param
+from nuvec._frontend.arrays.scalars import mark_of
+from nuvec._frontend.arrays.unread_writes import used
+from nuvec._frontend.transforms.captures.checks import Check
+from nuvec._frontend.transforms.compiling.calls import Call
+from nuvec._frontend.transforms.compiling.source import Source
+from nuvec._frontend.transforms.compiling.spare import are_unshared
+from nuvec._frontend.transforms.compiling.tracing import Trace
+from nuvec._frontend.trees.kinds import UNSET, RecordKind
+from nuvec._frontend.trees.nodes import ARRAY, FROZEN_PARAM, Container, Leaf, Same, Static, Structure
+from nuvec._frontend.trees.statics import freeze, is_immutable
+
+_MAX_COMPARED_IN_PAIRS = 5  # a set is faster for more
+
+
+class Miss(Exception):
+    """A guard failed, so the general path decides."""
+
+
+def _is_not(variable: str, cls: str) -> str:
+    """A watched handle gets its own class back once it is used."""
+    return f"(type({variable}) is not {cls} and type(used({variable})) is not {cls})"
+
+
+class Guards:
+    """The lines leave each leaf and container in a variable."""
+
+    def __init__(self, source: Source, trace: Trace, call: Call) -> None:
+        source.names |= {"Array": Array, "Param": Param, "Miss": Miss, "UNSET": UNSET, "freeze": freeze}
+        source.names |= {"context": context, "unusual_threads": unusual_threads, "used": used}
+        self._source, self._constant, self._trace, self._call = source, source.constant, trace, call
+        self.in_state = {id(item) for item in call.state.objects} if call.mutates else set()
+        self.parameters = source.fresh(call.key.positional)
+        self.objects: list[str] = []  # the variable of each leaf and container, by number
+        self.leaves: list[tuple[str, Leaf]] = []
+        self.children: dict[int, list[str]] = {}  # of each container, with "None" for a static value
+        self._guard_key()
+        self._guard_handles()
+        self.spare = self._find_spare()
+        self._guard_distinct()
+
+    def _miss_if(self, condition: str) -> None:
+        self._source.add(f"if {condition}: raise Miss")
+
+    def _guard_key(self) -> None:
+        call, key = self._call, self._call.key
+        differ = f"tuple(options) != {self._constant(tuple(call.options))}" if call.options else "options"
+        is_unusual = "unusual_threads and " * (key.settings is DEFAULTS)
+        self._miss_if(f"{differ} or rest or ({is_unusual}context.untraced is not {self._constant(key.settings)})")
+        for check in self._trace.checks:
+            self._check(check)
+        values = [*map(self._source.read, call.names), *self.parameters]
+        values += self._source.unpack("options.values()", len(call.options)) if call.options else []
+        for variable, part in zip(values, key.parts, strict=True):
+            self._guard(variable, part)
+
+    def _check(self, check: Check) -> None:
+        value, constant = self._source.read(check.place), self._constant
+        if check.view is type:
+            self._miss_if(f"type({value}) is not {constant(check.expected)}")
+        elif check.is_by_identity:
+            self._miss_if(f"{value} is not {constant(check.held)} and not {constant(check.passes)}({value})")
+        elif check.size is not None:
+            self._miss_if(f"len({value}) != {check.size} and not {constant(check.passes)}({value})")
+        else:
+            self._miss_if(f"{constant(check.expected)} != {constant(check.view)}({value})")
+
+    def _guard(self, variable: str, part: Structure) -> None:
+        if isinstance(part, Same):
+            self._miss_if(f"{variable} is not {self.objects[part.number]}")
+        elif isinstance(part, Static):
+            is_other = f"{variable} is not {self._constant(part.value)} and " if is_immutable(part.value) else ""
+            self._miss_if(f"{is_other}freeze({variable}, []) != {self._constant(part.snapshot)}")
+        elif isinstance(part, Leaf):
+            self.objects.append(variable)
+            self.leaves.append((variable, part))
+            if part is not ARRAY:
+                self._miss_if(f"{_is_not(variable, 'Param')} or {'not ' * (part is FROZEN_PARAM)}{variable}.frozen")
+        else:
+            instance = self._call.objects[len(self.objects)]
+            number = len(self.objects)
+            self.objects.append(variable)
+            self._miss_if(f"type({variable}) is not {self._constant(part.kind.cls)}")
+            children = list(zip(self._children(variable, part, instance), part.children, strict=True))
+            self.children[number] = ["None" if isinstance(child, Static) else name for name, child in children]
+            for child_variable, child in children:
+                self._guard(child_variable, child)
+
+    def _children(self, variable: str, part: Container, instance: Any) -> list[str]:
+        kind, count = part.kind, len(part.keys)
+        if issubclass(kind.cls, tuple | list) and not isinstance(kind, RecordKind):
+            return self._source.unpack(variable, count)
+        if isinstance(kind, RecordKind):
+            if hasattr(instance, "__dict__"):
+                self._miss_if(f"len({variable}.__dict__) != {len(vars(instance))}")
+            fields = (self._source.attribute(variable, key, hasattr(instance, str(key))) for key in part.keys)
+            return list(map(self._source.bind, fields))
+        if kind.cls is dict and not count:
+            self._miss_if(variable)
+            return []
+        keys, values = f"tuple({variable})", f"{variable}.values()"
+        if kind.cls is not dict:
+            keys, values = self._source.unpack(f"{self._constant(kind.split)}({variable})", 2)
+        if part.key_snapshot is None:
+            self._miss_if(f"{keys} != {self._constant(part.keys)}")
+        else:
+            self._miss_if(f"freeze({keys}, []) != {self._constant(part.key_snapshot)}")
+        return self._source.unpack(values, count)
+
+    def _guard_handles(self) -> None:
+        """Only inputs may be NumPy data. A captured array that is not read may still have lent its shape."""
+        call, read = self._call, {capture for capture in self._trace.captures if isinstance(capture, int)}
+        read_variables = {self.objects[number] for number in read}
+        for position, ((variable, role), leaf) in enumerate(zip(self.leaves, call.leaves, strict=True)):
+            if role is ARRAY and (id(leaf) in self.in_state or position < call.named_leaves):
+                self._miss_if(_is_not(variable, "Array"))
+            if role is ARRAY and (mark := self._trace.leaf_marks.get(position)) is not None:
+                own = f"getattr({variable}, '_in_place', None) if type({variable}) is Array"
+                self._miss_if(f"{'not ' * mark}({own} else {self._constant(mark_of)}({variable}))")
+            if position < call.named_leaves and variable not in read_variables:
+                self._miss_if(f"{variable}._node.type != {self._constant(call.key.types[position])}")
+
+    def _find_spare(self) -> list[tuple[str, str]]:
+        """For each write that could be in place: the handle, and whether nothing else holds what is dropped with it.
+
+        It counts references, so it comes before any further variable holds a handle.
+        """
+        assert self._trace.program is not None
+        found = []
+        for reuse in self._trace.program.plan.reuses:
+            handle, dropped = self._trace.spare[reuse.input]
+            holders = "".join(f"{self.objects[number]}, " for number in dropped)
+            test = f"{self._constant(are_unshared)}(({holders}))"
+            found.append((self.objects[handle], self._source.bind(test) if dropped else "True"))
+        return found
+
+    def _guard_distinct(self) -> None:
+        """Objects whose sharing is in the key must still be distinct, also from what the trace holds by handle."""
+        call, trace, constant = self._call, self._trace, self._constant
+        captured = zip(trace.captures, trace.tape.input_types[len(call.leaves) - call.named_leaves :], strict=False)
+        held = [(handle, kind) for handle, kind in captured if not isinstance(handle, int)]
+        hidden = [(handle, kind) for handle, kind in held if call.mutates or isinstance(handle, Param)]
+        for handle, _ in hidden:
+            if id(handle) in call.numbered:
+                self._miss_if(f"{self.objects[call.numbered[id(handle)]]} is not {constant(handle)}")
+        # Other guards tell apart objects of different classes or array types, so only those of one sort are compared.
+        leaves = zip(self.leaves, call.key.types, strict=True)
+        leaf_sorts = {variable: (role is not ARRAY, kind) for (variable, role), kind in leaves}
+        objects = zip(self.objects, call.objects, strict=True)
+        sorted_objects = [(leaf_sorts.get(variable, type(item)), variable) for variable, item in objects]
+        is_covered = call.numbered.keys() <= call.named_ties.keys() and not (call.mutates or hidden)
+        for ties in [call.named_ties] if is_covered else [call.named_ties, call.numbered]:
+            members, others = [sorted_objects[number] for number in ties.values()], []
+            if ties is call.numbered:
+                outside = [(handle, kind) for handle, kind in hidden if id(handle) not in ties]
+                members += [((isinstance(handle, Param), kind), constant(handle)) for handle, kind in outside]
+            if ties is call.numbered and call.mutates:  # no input may be an object of the state
+                given = zip(sorted_objects, call.objects, strict=True)
+                others = [entry for entry, item in given if id(item) not in ties and not isinstance(item, tuple)]
+            others_of = _by_sort(others)
+            for sort, variables in _by_sort(members).items():
+                self._guard_apart(variables, others_of[sort], are_leaves=not isinstance(sort, type))
+
+    def _guard_apart(self, members: list[str], others: list[str], are_leaves: bool) -> None:
+        """The members must be distinct, and none of the others may be one of them."""
+        if len(members) <= _MAX_COMPARED_IN_PAIRS:
+            for first, second in (*combinations(members, 2), *product(members, others)):
+                self._miss_if(f"{first} is {second}")
+            return
+        identities = members if are_leaves else [f"id({member})" for member in members]  # handles hash by identity
+        tracked = self._source.bind(f"{{{', '.join(identities)}}}")
+        self._miss_if(f"len({tracked}) != {len(members)}")
+        for other in others:
+            self._miss_if(
+                f"type({other}) is Array and {other} in {tracked}" if are_leaves else f"id({other}) in {tracked}"
+            )
+
+
+def _by_sort(variables: Iterable[tuple[object, str]]) -> defaultdict[object, list[str]]:
+    groups = defaultdict(list)
+    for sort, variable in variables:
+        groups[sort].append(variable)
+    return groups

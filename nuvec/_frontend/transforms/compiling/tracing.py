@@ -1,0 +1,215 @@
+"""Traces a call. The function works on copies of its arguments, and whatever it did to captures is undone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nuvec._backends.backend import Program, backend_for
+from nuvec._backends.cpu.program import CpuProgram
+from nuvec._compiler.planner import make_plan
+from nuvec._core.base.cached import cached_property
+from nuvec._core.base.context import context
+from nuvec._core.base.devices import CPU
+from nuvec._core.base.dtypes import is_inexact
+from nuvec._core.base.errors import TraceError
+from nuvec._core.base.interrupts import completed
+from nuvec._core.control.lists import split
+from nuvec._core.graph.node import BY_GRADIENT, Node, data, placeholder
+from nuvec._core.graph.primitive import Nodes
+from nuvec._core.graph.scope import UserScope, still_open
+from nuvec._core.graph.tape import made_in, record
+from nuvec._frontend.arrays.array import Param
+from nuvec._frontend.arrays.handle import Handle
+from nuvec._frontend.arrays.parameters import is_parameter, mark_as_parameters
+from nuvec._frontend.arrays.scalars import Assumption, mark_of
+from nuvec._frontend.transforms.captures.checks import Check
+from nuvec._frontend.transforms.compiling.calls import Call
+from nuvec._frontend.transforms.compiling.recorder import Recorder
+from nuvec._frontend.transforms.compiling.spare import spare_inputs
+from nuvec._frontend.transforms.keys import MASK, KeySource, key_source, position_type
+from nuvec._frontend.trees import commits
+from nuvec._frontend.trees.changes import Watch
+from nuvec._frontend.trees.flat import Flat, build, handles
+from nuvec._frontend.trees.nodes import Structure, difference, join, shown
+from nuvec._runtime.evaluate import dense_values, emit_effect, interpret
+
+
+def _refuse_replaced_scalars(state: Flat, marks: Sequence[Assumption | None], label: str) -> None:
+    replaced = {id(scalar) for mark in marks if mark is not None for scalar in mark.replaced}
+    for position, leaf in enumerate(state.leaves if replaced else ()):
+        if id(leaf) in replaced:
+            path = shown(join(label, state.paths[position]) if state.paths[position] else label)
+            problem = f"{path} is an element or a computed number, which `+=` replaces, so the state would not change"
+            fix = "make it with nv.array(...), or write `t = t + ...` if that is meant"
+            raise TraceError(state.op_name, f"{problem}; {fix}")
+
+
+class Trace:
+    """The tape's inputs are the arguments' leaves, the captured handles that were read, the random position if it
+    draws, and constants. Its outputs are the result's leaves, the changes, and the position if that is not fixed.
+    """
+
+    def __init__(self, f: Callable[..., Any], call: Call) -> None:
+        self.key = key = call.key
+        self.key_hash, self.names = call.key_hash, tuple(call.names)
+        self.checks: Sequence[Check] = ()  # of the Python state that the function could read
+        self.new_state: Structure | None = None  # if the call changes the state's structure
+        with UserScope(call.op_name, abstract=True) as scope:
+            recorder, start = Recorder(scope), placeholder(scope, position_type(key.settings.device))
+            keys = KeySource(start, 0, scope.start)
+            with context.holding("recorder", recorder), context.holding("random", keys):
+                inputs = [placeholder(scope, node.type) for node in call.argument_nodes]
+                recorder.arguments = dict(zip(map(id, call.leaves[call.named_leaves :]), inputs, strict=True))
+                outputs = self._run(f, call, inputs, recorder)
+                self.draws = keys.was_read or keys.base is not start
+                self.distance = keys.offset if keys.base is start else None
+                outputs += [keys.position(start.device)] if self.distance is None else []
+            read = list(recorder.inputs.values())
+            inputs += [*(node for _, node in read), *([start] if self.draws else [])]
+            self.tape, self.constants, _ = record(inputs, outputs, made_in(scope), scope.effects)
+        numbers = {id(item): number for number, item in enumerate(call.objects[: call.named_objects])}
+        # A named capture goes by its number, since it may be rebound; any other is read from its very handle.
+        self.captures: list[int | Handle] = [numbers.get(id(handle), handle) for handle, _ in read]
+        self._hidden = [(handle, node.type) for handle, node in read if id(handle) not in numbers]
+        self.errors = [node.error for node in outputs]
+        self.has_failed = any(self.errors)
+        outside = [*(handle._node for handle, _ in read), *self.constants]
+        self.is_reusable = not any(still_open(node.scopes) for node in outside)
+        # The results of a native call have no history, which a graph of variables must be able to tell.
+        leaves = [*call.leaves, *(handle for handle, _ in read)]
+        stepped = {id(call.objects[number]) for number in self.changes.written}  # their old values are constants
+        self.hides_params = any(isinstance(x, Param) and not x.frozen and id(x) not in stepped for x in leaves)
+        in_state = {id(leaf) for leaf in call.state.leaves} if call.mutates else set()
+        given = zip([*call.leaves[call.named_leaves :], *(handle for handle, _ in read)], inputs, strict=False)
+        # The inputs that may have been computed from a Param.
+        self.plain_inputs = [
+            place
+            for place, (leaf, node) in enumerate(given)
+            if is_inexact(node.dtype) and not isinstance(leaf, Param) and id(leaf) not in in_state
+        ]
+        self.spare = spare_inputs(call, self.changes)
+        self.fast_call: Any = None
+
+    def _run(self, f: Callable[..., Any], call: Call, inputs: Nodes, recorder: Recorder) -> list[Node]:
+        marks = [None if mark is None else Assumption(mark) for mark in call.marks(call.named_leaves)]
+        key, objects, next_leaf = call.key, call.objects[: call.named_objects], handles(inputs, marks)
+        args, named = split(
+            [build(part, next_leaf, objects, private=True) for part in key.parts[key.named :]], key.positional
+        )
+        watch, originals = Watch(objects, recorder.latest), Watch(call.objects, recorder.latest)
+        try:
+            result = Flat(f(*args, **dict(zip(call.options, named, strict=True))), call.op_name)
+            mark_as_parameters(own for own, copy in zip(call.objects, objects, strict=True) if is_parameter(copy))
+            self.result, self.result_leaves = result.structure, len(result.leaves)
+            self.changes, changed = watch.changes(call.op_name)
+            self.changes = self.changes._replace(marks=list(map(bool, self.changes.marks)))
+            self.result_marks = list(map(bool, result.marks()))
+            numbered = enumerate(marks, call.named_leaves)
+            # The leaves with no axes for which it mattered whether `+=` changes them in place.
+            self.leaf_marks = {n: bool(x.mark) for n, x in numbered if x is not None and x.was_asked}
+            if call.op_name != "eval_shape":
+                self._refuse_changes(call, recorder)
+            if call.mutates:
+                state = Flat(args[0], call.op_name)
+                _refuse_replaced_scalars(state, marks, key.labels[key.named])
+                after = state.structure
+                self.state_change = difference(call.state.structure, after, exact=False, path=key.labels[key.named])
+                self.new_state = after if self.state_change else None
+            outputs = [*result.nodes(), *changed]
+            watch.restore_containers()
+            bypassed = originals.restore_containers()
+        except BaseException:
+            originals.restore_containers()
+            raise
+        if bypassed and call.op_name != "eval_shape":
+            path, fix = shown(key.object_paths()[bypassed[0]]), "reach it through the argument only"
+            raise TraceError(call.op_name, f"{path} is also captured, and the function changes it that way; {fix}")
+        return outputs
+
+    def _refuse_changes(self, call: Call, recorder: Recorder) -> None:
+        in_state = {id(item) for item in call.state.objects} if call.mutates else set()
+        numbers = [number for number in self.changes.numbers() if id(call.objects[number]) not in in_state]
+        if numbers or not recorder.writes.keys() <= in_state & set(map(id, call.objects[: call.named_objects])):
+            what = shown(call.key.object_paths()[numbers[0]]) if numbers else "a captured array"
+            fix = (
+                "pass it in the state, the first argument"
+                if call.mutates
+                else "use nv.compile_mut, with it in the state"
+            )
+            raise TraceError(call.op_name, f"the function changes {what}, which is not written back; {fix}")
+
+    def refuse_hidden_sharing(self, call: Call) -> None:
+        """The trace read such an array through its handle, and would not see the step's change to it."""
+        hidden = {id(handle) for handle, _ in self._hidden}
+        if not hidden or not call.mutates:
+            return
+        at_risk = range(len(call.objects)) if self.changes.refilled else self.changes.written
+        in_state = {id(item) for item in call.state.objects}
+        for number in at_risk:
+            if id(call.objects[number]) in hidden & in_state:
+                path = shown(call.key.object_paths()[number])
+                fix = "reach it through the state argument only"
+                raise TraceError(
+                    call.op_name, f"{path} is in the state, which the step changes, and is also captured; {fix}"
+                )
+
+    def hidden_ties(self, call: Call) -> list[Param]:
+        """The call's `Param`s that the trace also read through their handles, and so took for other parameters."""
+        return [x for x, _ in self._hidden if isinstance(x, Param) and id(x) in call.numbered]
+
+    def fits_captures(self, call: Call) -> bool:
+        """Whether the handles that no key covers still have the types they were traced with, and no new ties."""
+        is_typed_so = all(handle._node.type == kind or handle.is_failed() for handle, kind in self._hidden)
+        is_marked_so = all(bool(mark_of(call.leaves[n])) is mark for n, mark in self.leaf_marks.items())
+        return is_typed_so and is_marked_so and not self.hidden_ties(call)
+
+    @cached_property
+    def program(self) -> Program | None:
+        """None for a tape on several devices, which runs op by op."""
+        devices = {kind.device for kind in self.tape.types} or {self.key.settings.device}
+        if devices == {CPU} and self.spare:
+            return CpuProgram(make_plan(self.tape, spare_inputs=self.spare))
+        return backend_for(devices.pop()).compile(self.tape) if len(devices) == 1 else None
+
+    def input_nodes(self, call: Call) -> list[Node]:
+        captured = [(call.objects[c] if isinstance(c, int) else c)._peek() for c in self.captures]
+        position = [key_source().position(self.key.settings.device)] if self.draws else []
+        return [*call.argument_nodes, *captured, *position, *self.constants]
+
+    def compute(self, inputs: Nodes) -> list[Node]:
+        """Natively, unless an enclosing transform must see the ops."""
+        if any(scope.abstract for scope in context.scopes) or any(still_open(node.scopes) for node in inputs):
+            return self.tape.replay(inputs, emit_effect)
+        values = dense_values(inputs)
+        results = interpret(self.tape, values) if self.program is None else self.program.run(values)
+        nodes = list(map(data, results, self.tape.output_types))
+        is_from_param = self.hides_params or any(inputs[n].from_param == BY_GRADIENT for n in self.plain_inputs)
+        if is_from_param and not context.no_grad:
+            for node in nodes[: self.result_leaves]:
+                node.from_param = BY_GRADIENT
+        if self.program is None:
+            for node in nodes:
+                node.ready = None  # it may not be dense
+        return nodes
+
+    def finish(self, call: Call, outputs: Nodes) -> Any:
+        objects = call.objects
+        results, changed, position = split(outputs, self.result_leaves, self.changes.leaf_count)
+        result = build(self.result, handles(results, self.result_marks), private=True)
+        write_state = self.changes.writer(objects, changed)
+        keys = key_source()
+        offset = (keys.offset + (self.distance or 0)) & MASK
+
+        def write() -> None:
+            if self.distance is None:
+                keys.move_to(position[0])
+            else:
+                keys.offset = offset
+            write_state()
+
+        with commits.LOCK:
+            if self.changes.numbers():
+                call.state_as_read.require_in(call.args[0])
+            completed(write)
+        return result

@@ -1,0 +1,86 @@
+"""Runs a function on real values while following what it does with some of its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nuvec._core.base.dtypes import is_inexact
+from nuvec._core.base.errors import InvalidTypeError
+from nuvec._core.control.lists import pick, split
+from nuvec._core.graph.node import Node
+from nuvec._core.graph.primitive import Nodes
+from nuvec._core.graph.scope import NO_SCOPES, Scope, UserScope, still_open
+from nuvec._core.graph.tape import depends_on, record
+from nuvec._core.primitives.views import enter, stop_gradient
+from nuvec._frontend.arrays.array import Param
+from nuvec._frontend.trees.changes import WorkingCopy
+from nuvec._frontend.trees.flat import Flat
+from nuvec._runtime.evaluate import emit_effect
+
+
+def is_differentiable(leaf: Any, node: Node) -> bool:
+    return is_inexact(node.dtype) and not (isinstance(leaf, Param) and leaf.frozen)
+
+
+class Followed:
+    """One call of `function(tree)` on a copy of `argument`'s tree, and its tape.
+
+    The tape goes from the followed leaves and what was captured to the leaves of the result, of the auxiliary result,
+    and of the changes to the argument.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Any], Any],
+        argument: Flat,
+        *,
+        follows: Callable[[Any, Node], bool] = is_differentiable,
+        has_aux: bool = False,
+        has_own_rules: bool = False,
+        inside: Callable[[Scope], Callable[[Node], bool]] = depends_on,
+        numbers: tuple[type, ...] = (float, complex),
+    ) -> None:
+        name = argument.op_name
+        self.argument, self.originals = argument, argument.nodes()
+        pairs = zip(argument.leaves, self.originals, strict=True)
+        self.is_followed = [node.error is None and follows(leaf, node) for leaf, node in pairs]
+        with UserScope(name, abstract=False, on_effect=emit_effect) as scope:
+            self.scope = scope
+            scope.differentiates, scope.has_own_rules = follows is is_differentiable, has_own_rules
+            nodes = [enter(scope, x) if flag else x for x, flag in zip(self.originals, self.is_followed, strict=True)]
+            copy = WorkingCopy(argument, argument.structure, nodes)
+            result, aux = function(copy.tree), None
+            if has_aux:
+                if not isinstance(result, tuple | list) or len(result) != 2:
+                    found = f"a {type(result).__name__}"
+                    raise InvalidTypeError(
+                        name, f"with has_aux=True the function must return (value, aux), not {found}"
+                    )
+                result, aux = result
+            self.result, self.aux = Flat(result, name, numbers=numbers), Flat(aux, name)
+            self._changes, changed = copy.changes()
+            self.outputs = [*self.result.nodes(), *self.aux.nodes(), *changed]
+            self.tape, self.captured, self.values = record(pick(nodes, self.is_followed), self.outputs, inside(scope))
+        for node in self.values[: sum(self.is_followed)] + self.values[len(self.tape.input_types) :]:
+            if node.value is not None and not still_open(node.scopes):  # read on the way; the tape has its history
+                node.inputs, node.scopes = (), NO_SCOPES
+
+    @property
+    def results(self) -> list[Node]:
+        return self.outputs[: len(self.result.leaves)]
+
+    @property
+    def inputs(self) -> list[Node]:
+        """What the tape's inputs stand for outside."""
+        return [*pick(self.originals, self.is_followed), *self.captured]
+
+    def padded(self, per_result: Sequence[Any], filler: Any = None) -> list[Any]:
+        return [*per_result, *[filler] * (len(self.outputs) - len(per_result))]
+
+    def finish(self, outputs: Nodes | None = None, *, detach: bool = True) -> tuple[Any, Any]:
+        """Write the changes back, and give the result and the auxiliary result."""
+        self.values = []  # the results may be evaluated now, and should be free to drop what they no longer need
+        results, aux, changed = split(outputs or self.outputs, len(self.result.leaves), len(self.aux.leaves))
+        self._changes.apply(self.argument.objects, [stop_gradient(node) if detach else node for node in changed])
+        return self.result.rebuilt(results), self.aux.rebuilt(aux)

@@ -1,0 +1,166 @@
+"""Finds what a function did to the objects that it was given, and does the same to others."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from nuvec._core.base.errors import TreeError
+from nuvec._core.base.interrupts import completed
+from nuvec._core.graph.node import Node
+from nuvec._frontend.arrays.array import Array, Param
+from nuvec._frontend.trees import commits
+from nuvec._frontend.trees.flat import Flattener, build, handles
+from nuvec._frontend.trees.kinds import Keys, Kind, kind_of
+from nuvec._frontend.trees.nodes import Container, Structure, object_paths, shown
+from nuvec._frontend.trees.statics import freeze, is_immutable
+
+
+class Changes(NamedTuple):
+    """Objects go by their numbers. It takes a node for each written handle and then for each new leaf."""
+
+    written: Sequence[int]
+    refilled: Sequence[tuple[int, Container]]
+    frozen: Sequence[tuple[int, bool]]
+    leaf_count: int
+    marks: Sequence[Any] = ()  # of the new leaves
+
+    def numbers(self) -> list[int]:
+        return [*self.written, *(number for number, _ in (*self.refilled, *self.frozen))]
+
+    def apply(self, objects: Sequence[Any], nodes: Sequence[Node]) -> None:
+        if self.written or self.refilled or self.frozen:
+            write = self.writer(objects, nodes)
+            commits.claiming([objects[number] for number in self.numbers()], lambda: completed(write))
+
+    def writer(self, objects: Sequence[Any], nodes: Sequence[Node]) -> Callable[[], None]:
+        """Builds all that is new. The function that it gives only puts that in place, and may be repeated."""
+        known, next_leaf = list(objects), handles(nodes[len(self.written) :], self.marks)
+        contents = [[build(child, next_leaf, known, private=True) for child in c.children] for _, c in self.refilled]
+
+        def write() -> None:
+            for number, node in zip(self.written, nodes, strict=False):
+                if isinstance(objects[number], Array):  # else it became an array only on the way in
+                    objects[number]._write(node)
+            for (number, container), values in zip(self.refilled, contents, strict=True):
+                container.kind.refill(objects[number], container.keys, values)
+            for number, flag in self.frozen:
+                objects[number].frozen = flag
+
+        return write
+
+
+def write_all(targets: Sequence[Array], nodes: Sequence[Node]) -> None:
+    """Give each handle its node. An interrupt leaves all of them old or all new."""
+    Changes(range(len(targets)), (), (), len(nodes)).apply(targets, nodes)
+
+
+def undone_on_failure(action: Callable[[], object], *trees: Any) -> None:
+    """If the action raises or is interrupted, the trees' handles and containers go back to what they held.
+
+    Other threads' changes to the trees come wholly before it or after it.
+    """
+    objects: dict[int, Any] = {}
+    pending = list(trees)
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Array):
+            objects[id(item)] = item
+        elif (kind := kind_of(type(item))) is not None and id(item) not in objects:
+            objects[id(item)] = item
+            pending += kind.split(item)[1]
+
+    def attempt() -> None:
+        nodes = [(item, item._node) for item in objects.values() if isinstance(item, Array)]
+        kinds = [(item, kind_of(type(item))) for item in objects.values()]
+        split = [(item, kind, kind.split(item)) for item, kind in kinds if kind and kind.is_mutable]
+        contents = [(item, kind, keys, tuple(values)) for item, kind, (keys, values) in split]
+        try:
+            action()
+        except BaseException:
+            for handle, node in nodes:
+                handle._node = node
+            for container, kind, keys, values in contents:
+                if list(map(id, kind.split(container)[1])) != list(map(id, values)):
+                    kind.refill(container, keys, values)
+            raise
+
+    commits.claiming([item for item in objects.values() if not isinstance(item, tuple)], attempt)
+
+
+class _Contents(NamedTuple):
+    kind: Kind
+    keys: Keys
+    values: Sequence[Any]
+    snapshots: list[Hashable]
+
+
+def _contents(container: Any, kind: Kind) -> _Contents:
+    keys, values = kind.split(container)
+    snapshots = [
+        id(value) if _is_watched_itself(value) and not kind.is_static(key) else freeze(value, [])
+        for key, value in zip(keys, values, strict=True)
+    ]
+    return _Contents(kind, tuple(keys), tuple(values), snapshots)
+
+
+def _is_watched_itself(value: Any) -> bool:
+    return isinstance(value, Array) or (kind_of(type(value)) is not None and not is_immutable(value))
+
+
+class Watch:
+    """Remembers the state of handles and containers. `read` gives a handle's node."""
+
+    def __init__(self, objects: Sequence[Any], read: Callable[[Array], Node] = Array._peek) -> None:
+        self._objects, self._read = objects, read
+        self._nodes = {n: read(item) for n, item in enumerate(objects) if isinstance(item, Array)}
+        self._frozen = {n: item.frozen for n, item in enumerate(objects) if isinstance(item, Param)}
+        kinds = ((n, kind_of(type(item))) for n, item in enumerate(objects))
+        self._contents = {n: _contents(objects[n], kind) for n, kind in kinds if kind is not None and kind.is_mutable}
+
+    def _refilled(self) -> Iterator[tuple[int, _Contents]]:
+        for number, before in self._contents.items():
+            now = _contents(self._objects[number], before.kind)
+            if (now.keys, now.snapshots) != (before.keys, before.snapshots):
+                yield number, before
+
+    def changes(self, op_name: str) -> tuple[Changes, list[Node]]:
+        objects, flattener = self._objects, Flattener(op_name, known=self._objects)
+        flattener.sharing = True
+        written = [number for number, node in self._nodes.items() if self._read(objects[number]) is not node]
+        refilled = [(number, flattener.children(objects[number], old.kind)) for number, old in self._refilled()]
+        frozen = [(number, not flag) for number, flag in self._frozen.items() if objects[number].frozen != flag]
+        nodes = [self._read(objects[number]) for number in written]
+        nodes += flattener.nodes()
+        return Changes(written, refilled, frozen, len(nodes), flattener.marks()), nodes
+
+    def restore_containers(self) -> list[int]:
+        """Undo the changes to containers and frozen flags, and give the numbers of the containers."""
+        refilled = list(self._refilled())
+        for number, before in refilled:
+            before.kind.refill(self._objects[number], before.keys, before.values)
+        for number, flag in self._frozen.items():
+            self._objects[number].frozen = flag
+        return [number for number, _ in refilled]
+
+
+class WorkingCopy:
+    """A copy of a tree, on other nodes, for a transformed function to work on."""
+
+    def __init__(self, flat: Flattener, structure: Structure, nodes: Sequence[Node]) -> None:
+        self._flat, self._structure = flat, structure
+        objects: list[Any] = []
+        self.tree = build(structure, handles(nodes, flat.marks()), objects)
+        self._watch = Watch(objects)
+
+    def changes(self) -> tuple[Changes, list[Node]]:
+        changes, nodes = self._watch.changes(self._flat.op_name)
+        if changed := changes.numbers():
+            uses = Counter(map(id, self._flat.objects))
+            for number in changed:
+                if uses[id(self._flat.objects[number])] > 1:
+                    path = shown(object_paths(self._structure)[number])
+                    problem = f"the function changes {path} in place, and that object is in its arguments twice"
+                    raise TreeError(self._flat.op_name, f"{problem}; pass a copy, or make it a Param")
+        return changes, nodes

@@ -1,0 +1,219 @@
+"""Taking a tree apart and building one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from nuvec._core.base.cached import cached_property
+from nuvec._core.base.errors import TreeError
+from nuvec._core.base.limits import MAX_TREE_DEPTH, WRAPPING_LEVELS
+from nuvec._core.graph.node import Node
+from nuvec._frontend.arrays.array import Array, Param, wrap
+from nuvec._frontend.arrays.operands import as_node
+from nuvec._frontend.arrays.scalars import mark_of
+from nuvec._frontend.trees.kinds import EXTRA, DictKind, Kind, ModuleBase, RecordKind, kind_of
+from nuvec._frontend.trees.nodes import (
+    ARRAY,
+    FROZEN_PARAM,
+    PARAM,
+    Container,
+    Leaf,
+    Same,
+    Static,
+    Structure,
+    join,
+    leaf_paths,
+    shown,
+)
+from nuvec._frontend.trees.statics import NestingError, freeze_within, private_copy
+from nuvec._runtime.evaluate import evaluate_early
+
+NUMPY_LEAVES = (np.ndarray, np.generic)
+_PLAIN = frozenset((bool, int, float, str))
+
+
+def role_of(leaf: Any) -> Leaf:
+    return (FROZEN_PARAM if leaf.frozen else PARAM) if isinstance(leaf, Param) else ARRAY
+
+
+class Flattener:
+    """A `Param` or module that is met again is `Same`. With `sharing`, so is every handle and mutable container."""
+
+    def __init__(self, op_name: str, *, numbers: tuple[type, ...] = (), known: Iterable[Any] = ()) -> None:
+        self.op_name, self.numbers, self.sharing = op_name, numbers, False
+        self.objects = list(known)  # leaves and containers, by number
+        self.leaves: list[Any] = []
+        self.in_module: list[bool] = []
+        self.opaque: list[tuple[str, Any]] = []  # static values that could change unseen
+        self.numbered = {id(item): number for number, item in enumerate(self.objects) if _has_identity(item)}
+        self._trail: list[Hashable] = []
+        self._inside: set[int] = set()
+        self._module_depth = 0
+        self._room = MAX_TREE_DEPTH  # for further levels
+
+    def visit(self, item: Any) -> Structure:
+        if (number := self.numbered.get(id(item))) is not None and id(item) not in self._inside:
+            return Same(number)
+        if isinstance(item, (Array, *NUMPY_LEAVES)) or type(item) in self.numbers:
+            if isinstance(item, Param) or (self.sharing and isinstance(item, Array)):
+                self.numbered[id(item)] = len(self.objects)
+            self.objects.append(item)
+            self.leaves.append(item)
+            self.in_module.append(self._module_depth > 0)
+            return role_of(item)
+        kind = kind_of(type(item))
+        return self.static(item) if kind is None else self._container(item, kind)
+
+    def static(self, value: Any) -> Static:
+        opaque: list[Any] = []
+        snapshot = self._snapshot(value, opaque, self._room)
+        self.opaque += [(self._path(), part) for part in opaque]
+        return Static(value, snapshot)
+
+    def _snapshot(self, value: Any, opaque: list[Any], room: int) -> Hashable:
+        try:
+            return freeze_within(value, opaque, room)
+        except NestingError as error:
+            raise self._nesting_error(error.steps) from None
+
+    def _nesting_error(self, steps: Iterable[tuple[Any, Hashable]]) -> TreeError:
+        """For containers that lead on from the present path, each with the key of the next."""
+        trail, inside = list(self._trail), set(self._inside)
+        for holder, key in steps:
+            if id(holder) in inside:
+                return TreeError(self.op_name, f"the tree contains itself at {shown(reduce(join, trail, ''))}")
+            inside.add(id(holder))
+            trail.append(key)
+        problem = f"the tree nests more than {MAX_TREE_DEPTH} levels deep at '{reduce(join, trail[:8], '')}...'"
+        return TreeError(self.op_name, f"{problem}; keep a long chain in one list")
+
+    def children(self, item: Any, kind: Kind) -> Container:
+        keys, values = kind.split(item)
+        children: list[Structure] = []
+        for key, value in zip(keys, values, strict=True):
+            self._trail.append(key)
+            if isinstance(kind, RecordKind) and key not in kind.fields and leaves_within(value, (Array, np.ndarray)):
+                fix = f"declare it as a field of {kind}, and decorate the class with @nv.define"
+                raise TreeError(self.op_name, f"{shown(self._path())} holds arrays outside the fields; {fix}")
+            children.append(self.static(value) if kind.is_static(key) else self.visit(value))
+            self._trail.pop()
+        has_odd_keys = isinstance(kind, DictKind) and any(type(key) is not str for key in keys)
+        key_snapshot = self._snapshot(keys, [], MAX_TREE_DEPTH) if has_odd_keys else None
+        return Container(kind, keys, tuple(children), key_snapshot)
+
+    def _container(self, item: Any, kind: Kind) -> Container:
+        room = self._room
+        if room <= 0 or id(item) in self._inside:
+            raise self._nesting_error([(item, EXTRA)])
+        self._room += WRAPPING_LEVELS - 1 if not self._inside and type(item) is tuple else -1
+        number, leaves, is_module = len(self.objects), len(self.leaves), isinstance(item, ModuleBase)
+        self.objects.append(item)
+        self._inside.add(id(item))
+        self._module_depth += is_module
+        structure = self.children(item, kind)
+        self._module_depth -= is_module
+        self._inside.remove(id(item))
+        self._room = room
+        if (self.sharing and kind.is_mutable) or (is_module and len(self.leaves) > leaves):
+            self.numbered[id(item)] = number
+        return structure
+
+    def nodes(self, start: int = 0) -> list[Node]:
+        """The leaves' nodes, failed ones too."""
+        return [leaf._peek() if isinstance(leaf, Array) else as_node(leaf) for leaf in self.leaves[start:]]
+
+    def marks(self, start: int = 0) -> list[Any]:
+        """For each leaf with no axes, whether `+=` changes it in place."""
+        return list(map(mark_of, self.leaves[start:]))
+
+    def _path(self) -> str:
+        return reduce(join, self._trail, "")
+
+    def refuse_opaque(self) -> None:
+        for path, value in self.opaque:
+            fix = "make it a tree with @nv.define or nv.tree.register, or use a number, string, tuple or function"
+            if isinstance(value, (Array, *NUMPY_LEAVES)):
+                fix = "an array belongs in an ordinary field, not in a skip field"
+            problem = f"the static value at {shown(path)} holds a {type(value).__name__}, which could change unseen"
+            raise TreeError(self.op_name, f"{problem}; {fix}")
+
+
+def _has_identity(item: Any) -> bool:
+    kind = kind_of(type(item))
+    return isinstance(item, Array) or (kind is not None and kind.is_mutable)
+
+
+class Flat(Flattener):
+    """One tree, taken apart. Python numbers whose type is in `numbers` count as leaves."""
+
+    def __init__(self, tree: Any, op_name: str, *, numbers: tuple[type, ...] = ()) -> None:
+        super().__init__(op_name, numbers=numbers)
+        self.structure = self.visit(tree)
+
+    @cached_property
+    def paths(self) -> list[str]:
+        return leaf_paths(self.structure)
+
+    def rebuilt(self, nodes: Iterable[Node]) -> Any:
+        """A tree of the same structure, with new handles on the given nodes."""
+        return build(self.structure, handles(nodes, self.marks()))
+
+
+def leaves_within(item: Any, classes: tuple[type, ...] = (Array,)) -> list[Any]:
+    """The arrays anywhere inside, in no order, whatever else is there."""
+    found, pending, seen = [], [item], {}
+    while pending:
+        item = pending.pop()
+        if isinstance(item, classes):
+            found.append(item)
+        elif (kind := kind_of(type(item))) is not None and id(item) not in seen:
+            seen[id(item)] = item  # kept, since a registered class may make its children anew
+            values = kind.split(item)[1]
+            if not _PLAIN.issuperset(map(type, values)):
+                pending += values
+    return found
+
+
+def new_handle(role: Leaf, node: Node) -> Array:
+    if role is ARRAY:
+        return wrap(node)
+    param = Param._of(node)
+    param.frozen = role is FROZEN_PARAM
+    return param
+
+
+def handles(nodes: Iterable[Node], marks: Iterable[Any] = ()) -> Callable[[Leaf], Array]:
+    listed = list(nodes)
+    evaluate_early(listed)
+    source, pending_marks = iter(listed), iter(marks)
+
+    def next_leaf(role: Leaf) -> Array:
+        handle = new_handle(role, next(source))
+        if (mark := next(pending_marks, None)) is not None and not handle._node.type.shape:
+            handle._in_place = mark
+        return handle
+
+    return next_leaf
+
+
+def build(
+    structure: Structure, next_leaf: Callable[[Leaf], Any], objects: list[Any] | None = None, *, private: bool = False
+) -> Any:
+    """`objects` holds what `Same` refers to, and gains what is built. `private` copies mutable static values."""
+    made = [] if objects is None else objects
+    if isinstance(structure, Static):
+        return private_copy(structure.value) if private else structure.value
+    if isinstance(structure, Same):
+        return made[structure.number]
+    if isinstance(structure, Leaf):
+        made.append(next_leaf(structure))
+        return made[-1]
+    number = len(made)
+    made.append(None)
+    values = [build(child, next_leaf, made, private=private) for child in structure.children]
+    made[number] = structure.kind.build(structure.keys, values)
+    return made[number]

@@ -1,0 +1,75 @@
+"""Finds arrays inside objects that are no trees. A transform would pass those through as if they were constants."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import types
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from nuvec._core.base.dtypes import is_inexact
+from nuvec._core.base.errors import TreeError
+from nuvec._frontend.arrays.array import Array, Param
+from nuvec._frontend.trees.flat import Flat, leaves_within
+from nuvec._frontend.trees.kinds import ModuleBase
+from nuvec._frontend.trees.nodes import Container, Static, Structure, join, shown
+from nuvec._frontend.trees.statics import FixedCallable
+
+_CODE = (type, types.FunctionType, types.MethodType, types.ModuleType, types.FrameType, FixedCallable)
+
+
+def refuse_hidden_arrays(flat: Flat) -> None:
+    """Fields with `skip=True`, and what functions capture, are constants by the user's choice."""
+    for path, value, in_module in _static_entries(flat.structure, "", False) if flat.opaque else ():
+        if _holds_differentiable(value, in_module, flat.numbers):
+            raise _no_tree(flat.op_name, path, value, "derivatives would miss the values in it")
+
+
+def refuse_hidden_batch(path: str, value: Any) -> None:
+    """For a static value that `vmap` is told to map. Any other object is passed whole, as a model or a setting."""
+    if isinstance(value, Mapping | tuple | list | deque):
+        items = value.values() if isinstance(value, Mapping) else value
+        if leaves_within(list(items), (Array, np.ndarray)):
+            raise _no_tree("vmap", path, value, "its arrays would not be mapped")
+
+
+def _no_tree(op_name: str, path: str, value: Any, consequence: str) -> TreeError:
+    name = type(value).__name__
+    fix = f"use a plain tuple, list or dict, or make {name} a tree with @nv.define or nv.tree.register"
+    return TreeError(op_name, f"{shown(path)} is a {name}, which is no tree, so {consequence}; {fix}")
+
+
+def _static_entries(part: Structure, path: str, in_module: bool) -> Iterator[tuple[str, Any, bool]]:
+    if isinstance(part, Static):
+        yield path, part.value, in_module
+    elif isinstance(part, Container):
+        in_module = in_module or issubclass(part.kind.cls, ModuleBase)
+        for key, child in zip(part.keys, part.children, strict=True):
+            if not part.kind.is_static(key):
+                yield from _static_entries(child, join(path, key), in_module)
+
+
+def _holds_differentiable(root: Any, in_module: bool, numbers: tuple[type, ...]) -> bool:
+    """Only `Param`s count in a module or a `partial`. Python floats count in collections, which are no settings."""
+    only_params = in_module or isinstance(root, functools.partial)
+    pending, seen = [(root, True)], set()
+    while pending:
+        item, in_collections = pending.pop()
+        if isinstance(item, Param):
+            if not item.frozen:
+                return True
+        elif isinstance(item, Array | np.ndarray | np.generic):
+            if not only_params and is_inexact(item.dtype):
+                return True
+        elif type(item) in numbers:
+            if in_collections and not only_params:
+                return True
+        elif id(item) not in seen and not isinstance(item, _CODE):
+            seen.add(id(item))
+            in_collections = in_collections and isinstance(item, Collection)
+            pending += [(part, in_collections) for part in gc.get_referents(item)]
+    return False

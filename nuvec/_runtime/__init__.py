@@ -1,0 +1,1 @@
+"""Evaluates graphs that nobody compiled, and keeps the programs that it makes."""

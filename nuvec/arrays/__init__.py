@@ -1,3 +1,0 @@
-"""The array handle, and the checks that turn what users pass into nodes."""
-
-import nuvec.arrays.array  # noqa: F401  # first, because its methods and the ops import each other

@@ -1,1 +1,0 @@
-"""The primitives, a file per family. Their builders take valid nodes; `nuvec.ops` checks what users pass."""

@@ -1,0 +1,182 @@
+import numpy as np
+import pytest
+from helpers import assert_same, noise
+
+import nuvec as nv
+from nuvec._compiler.planner import make_plan
+from nuvec._core.graph.tape import trace
+from nuvec.nn.attention import MultiHeadAttention
+from nuvec.nn.attention import scaled_dot_product_attention as attention
+from nuvec.nn.kv_cache import KVCache
+from nuvec.nn.rope import RoPE
+
+
+def dense_attention(q, k, v, mask=None, causal=False):
+    """The definition, in float64."""
+    q, k, v = (np.asarray(x, np.float64) for x in (q, k, v))
+    k, v = (np.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scores = q @ k.mT / np.sqrt(q.shape[-1])
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    if causal:
+        scores = np.where(np.tri(*scores.shape[-2:], k.shape[-2] - q.shape[-2], bool), scores, -np.inf)
+    weights = np.exp(scores)
+    return weights @ v / np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+
+
+def inputs(queries, keys, kv_heads=2):
+    return noise(2, 4, queries, 8), noise(2, kv_heads, keys, 8, seed=1), noise(2, kv_heads, keys, 6, seed=2)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "kv_heads", "mask_shape", "causal"),
+    [
+        (5, 7, 4, None, False),
+        (7, 5, 1, (7, 5), True),
+        (140, 140, 2, (2, 1, 1, 140), False),
+        (300, 300, 2, (4, 300, 300), True),
+        (400, 260, 2, (400, 1), True),
+        (3, 300, 2, None, False),
+    ],
+)
+def test_attention_follows_its_definition(queries, keys, kv_heads, mask_shape, causal):
+    q, k, v = inputs(queries, keys, kv_heads)
+    additive = None if mask_shape is None else np.asarray(noise(*mask_shape))
+    for mask in [None] if additive is None else [additive, additive > -0.5]:
+        got = attention(q, k, v, mask=mask, causal=causal)
+        np.testing.assert_allclose(got, dense_attention(q, k, v, mask, causal), atol=3e-6)
+
+
+@pytest.mark.parametrize("tokens", [6, 270])
+def test_derivatives_match_finite_differences(tokens):
+    q, k, v, bias = (noise(*shape, dtype=np.float64, seed=i) for i, shape in enumerate([(tokens, 3)] * 3 + [(tokens,)]))
+    nv.testing.check_gradients(lambda q, k, v, bias: attention(q, k, v, mask=bias, causal=True), q, k, v, bias, order=1)
+
+
+def test_a_row_has_the_same_bits_alone_mapped_and_compiled():
+    def causal(q, k, v):
+        return attention(q, k, v, mask="causal")
+
+    q, k, v = inputs(300, 300)
+    whole = causal(q, k, v)
+    assert_same(causal(q[1:], k[1:], v[1:]), whole[1:])
+    assert_same(causal(q[:, :, :9], k[:, :, :9], v[:, :, :9]), whole[:, :, :9])
+    assert_same(nv.vmap(causal)(q, k, v), whole)
+    assert_same(nv.compile(causal)(q, k, v), whole)
+
+
+def test_memory_is_linear_in_the_length_forward_and_backward():
+    def bytes_needed(tokens):
+        gradient = nv.grad(lambda x: attention(x, x, x, mask="causal").sum())
+        tape = trace("test", [nv.zeros((tokens, 16))._type], lambda xs: [gradient(nv.Array._of(xs[0]))._read()]).tape
+        return make_plan(tape).arena_bytes
+
+    assert bytes_needed(16384) < min(4.2 * bytes_needed(4096), 16384**2 * 4 / 20)
+
+
+@pytest.mark.parametrize("capacity", [12, 300])
+def test_decoding_with_a_cache_has_the_bits_of_the_whole_sequence_and_one_trace_for_each_shape(capacity):
+    layer, x = MultiHeadAttention(16, 4, num_kv_heads=2, rope=RoPE(4)), noise(2, capacity, 16)
+    step, cache = nv.compile_mut(lambda cache, x: layer(x, mask="causal", cache=cache)), layer.make_cache(2, capacity)
+    parts = [step(cache, x[:, :5]), *(step(cache, x[:, i : i + 1]) for i in range(5, capacity))]
+    assert_same(nv.concatenate(parts, 1), layer(x, mask="causal"))
+    assert step.cache_info().misses == 2
+    before = nv.tree.map(np.array, cache)
+    for full in (step, step.__wrapped__):
+        with pytest.raises(IndexError, match=f"cache is full: it holds {capacity} of {capacity} tokens"):
+            full(cache, x[:, :1])
+        assert_same(cache, before)
+    cache.reset()
+    assert_same(step(cache, x[:, :5]), parts[0])
+
+
+@pytest.mark.parametrize("way", [nv.compile_mut, lambda f: f])
+def test_a_write_does_not_copy_the_cache(way):
+    step, cache = way(lambda cache, x: attention(x, x, x, cache=cache)), KVCache(1, 2, 1000, 8)
+    places = set()
+    for seed in range(4):
+        step(cache, noise(1, 2, 1, 8, seed=seed)).eval()
+        places.add((np.asarray(cache.keys).ctypes.data, np.asarray(cache.values).ctypes.data))
+    assert len(places) == 1 and cache.offset == 4
+
+
+def test_halves_are_computed_in_float32():
+    q, k, v = (x.astype(nv.bfloat16) for x in inputs(5, 7))
+    assert_same(attention(q, k, v), attention(*(x.astype(nv.float32) for x in (q, k, v))).astype(nv.bfloat16))
+
+
+def test_a_mask_hides_padding_in_a_cache():
+    q, k, v = inputs(1, 7)
+    cache, mask = KVCache(2, 2, 200, 8, 6), np.arange(7) > 1
+    cache.append(k[:, :, :6], v[:, :, :6])
+    with pytest.raises(ValueError, match="covers 6 keys, but the cache has 7"):
+        attention(q, k[:, :, 6:], v[:, :, 6:], mask=mask[:6], cache=cache)
+    got = attention(q, k[:, :, 6:], v[:, :, 6:], mask=mask, cache=cache)
+    np.testing.assert_allclose(got, dense_attention(q, k[:, :, 2:], v[:, :, 2:]), atol=1e-6)
+
+
+def test_no_keys_or_no_visible_key_give_zeros_and_no_gradient():
+    q, k, v = inputs(5, 7)
+    assert_same(attention(q, k[:, :, :0], v[:, :, :0]), nv.zeros((2, 4, 5, 6)))
+    assert_same(attention(q, k, v, mask=False), nv.zeros((2, 4, 5, 6)))
+    assert not nv.grad(lambda q: attention(q, k, v, mask=-np.inf).sum())(q).any()
+
+
+@pytest.mark.parametrize("traditional", [False, True])
+def test_rope_multiplies_pairs_by_complex_phases(traditional):
+    x, offsets = noise(2, 3, 5, 7), np.array([3, 100_000])
+    first, second = ([0, 2], [1, 3]) if traditional else ([0, 1], [2, 3])
+    want = np.array(x, np.float64)
+    angles = (offsets[:, None, None, None] + np.arange(5)[:, None]) * 0.5 * 100.0 ** -np.array([0, 0.5])
+    turned = (want[..., first] + 1j * want[..., second]) * np.exp(1j * angles)
+    want[..., first], want[..., second] = turned.real, turned.imag
+    rope = RoPE(4, traditional, base=100, scale=0.5)
+    np.testing.assert_allclose(nv.compile(rope)(x, offsets), want, atol=1e-6)
+    np.testing.assert_allclose(rope(x[0, 0], 3), want[0, 0], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: attention(*inputs(2, 2, kv_heads=3)), "kv_heads divides heads"),
+        (lambda: attention(*inputs(2, 3), mask=np.ones((3, 2), bool)), r"mask of shape \(3, 2\)"),
+        (lambda: attention(*inputs(2, 3), mask=np.ones((2, 3), int)), "must be bool"),
+        (lambda: attention(*inputs(2, 3), mask="casual"), "array or 'causal'"),
+        (lambda: attention(*inputs(2, 3), cache=KVCache(1, 2, 9, 8)), r"keys of shape \(1, 2, 3, 8\)"),
+        (lambda: MultiHeadAttention(10, 4), "4 heads must divide dims 10"),
+        (lambda: RoPE(3), "must be even"),
+        (lambda: RoPE(4)(nv.ones((2, 3, 4)), nv.arange(3)), "offset of shape"),
+    ],
+)
+def test_misuse_is_named(call, message):
+    with pytest.raises(nv.Error, match=message):
+        call()
+
+
+@pytest.mark.parametrize(("capacity", "kept"), [(8, 2), (300, 127), (300, 130)])
+def test_dropped_tokens_leave_nothing_behind(capacity, kept):
+    q, k, v = (noise(1, 2, kept + 1, 4, seed=seed) for seed in range(3))
+    cache = KVCache(1, 2, capacity, 4)
+    cache.append(k[:, :, :kept], v[:, :, :kept])
+    cache.append(nv.full((1, 2, 5, 4), np.nan), nv.full((1, 2, 5, 4), np.inf))
+    cache.offset -= 5
+
+    def last_token(cache, q):
+        return attention(q, k[:, :, kept:], v[:, :, kept:], mask="causal", cache=cache)
+
+    def with_slope(cache, q):
+        return nv.value_and_grad(lambda pair: last_token(*pair).sum())((cache, q))
+
+    total, (_, slope) = nv.compile_mut(with_slope)(cache, q[:, :, kept:])
+    np.testing.assert_allclose(total, dense_attention(q[:, :, kept:], k, v).sum(), atol=1e-5)
+    np.testing.assert_allclose(slope, nv.grad(lambda q: attention(q, k, v).sum())(q[:, :, kept:]), atol=1e-5)
+
+
+@pytest.mark.parametrize("is_additive", [False, True])
+def test_masked_padding_may_hold_nan(is_additive):
+    q, k, v = noise(2, 4, 3, 4), noise(2, 2, 5, 4, seed=1), noise(2, 2, 5, 4, seed=2)
+    shown = (np.arange(5) < np.array([[3], [4]]))[:, None, None]
+    mask = np.where(shown, 0, -np.inf).astype(np.float32) if is_additive else shown
+    padded = [nv.where(shown.mT, x, np.nan) for x in (k, v)]
+    got = nv.compile(lambda *given: attention(*given, mask=mask))(q, *padded)
+    np.testing.assert_allclose(got, dense_attention(q, k, v, mask), atol=1e-5)
