@@ -10,7 +10,7 @@ from nuvec._backends.cpu.kernels.vectors import scatters, tiles
 from nuvec._backends.cpu.kernels.vectors.columns import columns_module, columns_scratch_bytes
 from nuvec._backends.cpu.kernels.vectors.interleaving import find_strands
 from nuvec._backends.cpu.kernels.vectors.passes import Level, row_offset_code, split_passes
-from nuvec._backends.cpu.kernels.vectors.printer import Shaping
+from nuvec._backends.cpu.kernels.vectors.printer import VectorSchedule
 from nuvec._backends.cpu.kernels.vectors.row_blocks import row_blocks_module
 from nuvec._backends.cpu.kernels.vectors.rows import rows_module, rows_scratch_bytes
 from nuvec._backends.cpu.kernels.vectors.unrolling import unrolled
@@ -41,24 +41,24 @@ def launch_call(launch: Launch, address: Callable[[Buffer, int], int]) -> Call:
         nanoseconds = tasks * launch.trips * len(kernel.code) * 0.3
         args = _arguments(launch, address)
         return Call(routine(serial_module, kernel), args, tasks, nanoseconds, polls="loop" in launch.ops)
-    launch, transposed = _turned(unrolled(launch, _native_lanes(launch.kernel)) if _shuffles() else launch)
+    launch, transposed = _transposed(unrolled(launch, _native_lanes(launch.kernel)) if _shuffles() else launch)
     kernel, (*outer, length) = launch.kernel, launch.extents
     piece = tiles.TILE_COLUMNS if transposed else _piece(launch)
-    shaping = _shaping(launch, bool(piece), transposed)
-    args, pieces = _arguments(launch, address) + [piece] * shaping.is_cut, ceil_div(length, piece or length)
+    schedule = _schedule(launch, bool(piece), transposed)
+    args, pieces = _arguments(launch, address) + [piece] * schedule.is_cut, ceil_div(length, piece or length)
     if kernel.mode == "ordered":
-        return _scatter_call(launch, shaping, args)
+        return _scatter_call(launch, schedule, args)
     if kernel.mode == "columns":
-        module, rows, scratch = columns_module, prod(outer[:-1]), columns_scratch_bytes(shaping, piece or length)
+        module, rows, scratch = columns_module, prod(outer[:-1]), columns_scratch_bytes(schedule, piece or length)
     elif transposed:
         rows = prod(outer[:-1]) * ceil_div(outer[-1], tiles.TILE_ROWS)
         module, scratch = tiles.tiles_module, len(transposed) * tiles.TILE_BYTES
-    elif height := shaping.block_rows:
+    elif height := schedule.block_rows:
         rows = prod(outer[:-1]) * ceil_div(outer[-1], height)
         module, scratch = row_blocks_module, height * rows_scratch_bytes(kernel, length)
     else:
         module, rows, scratch = rows_module, prod(outer), rows_scratch_bytes(kernel, length)
-    return Call(routine(module, kernel, shaping), args, rows * pieces, _time(launch), scratch)
+    return Call(routine(module, kernel, schedule), args, rows * pieces, _time(launch), scratch)
 
 
 def _arguments(launch: Launch, address: Callable[[Buffer, int], int]) -> list[int]:
@@ -70,19 +70,19 @@ def _arguments(launch: Launch, address: Callable[[Buffer, int], int]) -> list[in
     return args
 
 
-def _scatter_call(launch: Launch, shaping: Shaping, args: list[int]) -> Call:
+def _scatter_call(launch: Launch, schedule: VectorSchedule, args: list[int]) -> Call:
     kernel = launch.kernel
     if prod(launch.extents) < _MIN_SHARED_SCATTER or not scatters.can_share(kernel):
         return Call(
-            routine(scatters.single_scatter_module, kernel, shaping._replace(distant=())), args, 1, _time(launch)
+            routine(scatters.single_scatter_module, kernel, schedule._replace(distant=())), args, 1, _time(launch)
         )
     written, tasks = launch.operands[kernel.code[-1].attr].buffer, get_num_threads()
     assert written is not None
-    code = routine(scatters.shared_scatter_module, kernel, shaping)
+    code = routine(scatters.shared_scatter_module, kernel, schedule)
     return Call(code, [*args, ceil_div(written.size, tasks)], tasks, _time(launch))
 
 
-def _turned(launch: Launch) -> tuple[Launch, tuple[int, ...]]:
+def _transposed(launch: Launch) -> tuple[Launch, tuple[int, ...]]:
     """The launch with the axis along which its transposed operands are contiguous last but one, and those operands."""
     kernel, extents, operands = launch.kernel, launch.extents, launch.operands
     if kernel.mode != "map" or prod(extents) < _MIN_TILED or extents[-1] <= 4:
@@ -127,10 +127,10 @@ def _native_lanes(kernel: Kernel) -> int:
     return target().vector_bytes // _element_bytes(kernel)
 
 
-def _shaping(launch: Launch, is_cut: bool, transposed: tuple[int, ...]) -> Shaping:
+def _schedule(launch: Launch, is_cut: bool, transposed: tuple[int, ...]) -> VectorSchedule:
     kernel, length = launch.kernel, launch.extents[-1]
     if length == 1 or kernel.ordered_axes == kernel.rank:
-        return Shaping(0)
+        return VectorSchedule(0)
     native = _native_lanes(kernel)
     strands = find_strands(launch, transposed) if _shuffles() else ()
     interleaves = any(strand and strand.step > 1 for strand in strands)
@@ -140,7 +140,7 @@ def _shaping(launch: Launch, is_cut: bool, transposed: tuple[int, ...]) -> Shapi
     lanes = native if is_long else _widened(kernel, length, native)
     has_tail = length % lanes != 0
     streamed = sum(o.buffer.nbytes for o in launch.operands if o.buffer and o.strides[-1] == 1 and 0 not in o.strides)
-    return Shaping(
+    return VectorSchedule(
         lanes,
         has_body=not has_tail or (length > lanes and (interleaves or not target().has("avx512bw"))),  # masks are free
         has_tail=has_tail,

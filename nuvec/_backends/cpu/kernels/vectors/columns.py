@@ -6,22 +6,22 @@ from collections.abc import Sequence
 
 from nuvec._backends.cpu.ir import Module, Value
 from nuvec._backends.cpu.kernels import scalar_ops
-from nuvec._backends.cpu.kernels.vectors.printer import ROWS_AHEAD, Printer, Shaping
+from nuvec._backends.cpu.kernels.vectors.printer import ROWS_AHEAD, Printer, VectorSchedule
 from nuvec._compiler.language import Kernel
 from nuvec._core.scalar.orders import LANES
 
 _LEVELS = LANES.bit_length()
 
 
-def columns_module(kernel: Kernel, shaping: Shaping) -> Module:
-    printer = _ColumnPrinter(kernel, shaping)
+def columns_module(kernel: Kernel, schedule: VectorSchedule) -> Module:
+    printer = _ColumnPrinter(kernel, schedule)
     with printer.tasks(printer.extents[:-2]) as task:
         printer.print_task(*task)
     return printer.builder.module
 
 
-def columns_scratch_bytes(shaping: Shaping, piece: int) -> int:
-    return (LANES if shaping.is_narrow else _LEVELS) * (piece + shaping.lanes) * 8
+def columns_scratch_bytes(schedule: VectorSchedule, piece: int) -> int:
+    return (LANES if schedule.is_narrow else _LEVELS) * (piece + schedule.lanes) * 8
 
 
 class _ColumnPrinter(Printer):
@@ -29,7 +29,7 @@ class _ColumnPrinter(Printer):
         (reduced,) = self.passes[0].reductions
         self._outer, self._start, self._stop, self._reduction = outer, start, stop, self.kernel.code[reduced]
         self._row_bytes = ((self.piece + (self.lanes - 1)) & -self.lanes) * self._reduction.dtype.itemsize
-        if self.shaping.is_narrow:
+        if self.schedule.is_narrow:
             self._reduce_in_row_order()
         else:
             self._reduce_lane_by_lane()
@@ -77,13 +77,13 @@ class _ColumnPrinter(Printer):
         first, reduction = self.passes[0], self._reduction
 
         def add(column: Value, mask: Value | None) -> None:
-            if self.shaping.prefetches:
+            if self.schedule.prefetches:
                 self.prefetch_ahead(column, lambda place: (later - row) * place.outer[-1])
             self.emit(first.body, column, mask)
             so_far = (row >= LANES).select(self._running(slot, column), self.neutral(reduction))
             scalar_ops.store(self._place(slot, column), self.combine(reduction, so_far, self.values[reduction.args[0]]))
 
-        if self.shaping.distant:
+        if self.schedule.distant:
             self.prefetch_gathered(self._row_ahead(later), self._start, self._stop)
         self.go_to_row([*self._outer, row])
         self.emit(first.before)

@@ -27,7 +27,7 @@ _GATHERED_AT_ONCE = 4
 _DIRECT = (("load", 0), ("store", 1))  # ops with their counts of arguments when they have no offset
 
 
-class Shaping(NamedTuple):
+class VectorSchedule(NamedTuple):
     """What a kernel's machine code assumes about its extents and strides."""
 
     lanes: int  # 0 for scalar code
@@ -49,12 +49,12 @@ def _as_bits(mask: Value) -> Value:
 
 
 class Printer:
-    def __init__(self, kernel: Kernel, shaping: Shaping) -> None:
-        self.kernel, self.shaping, self.lanes = kernel, shaping, shaping.lanes
+    def __init__(self, kernel: Kernel, schedule: VectorSchedule) -> None:
+        self.kernel, self.schedule, self.lanes = kernel, schedule, schedule.lanes
         self.builder = KernelBuilder()
         self.fn = self.builder.fn
         self.extents, self.places = read_arguments(self.builder, kernel)
-        self.piece = self.builder.next_integer() if shaping.is_cut else self.extents[-1]
+        self.piece = self.builder.next_integer() if schedule.is_cut else self.extents[-1]
         self.levels, self.passes, self.remembered = split_passes(kernel)
         self.values: dict[int, Value] = {}
         self.emit([i for i, level in enumerate(self.levels) if level is Level.KERNEL])
@@ -63,7 +63,7 @@ class Printer:
     def tasks(self, outer: Sequence[Value]) -> Iterator[tuple[list[Value], Value, Value]]:
         """Loop over the tasks, giving each one's outer indices and its range of the last axis."""
         length, piece, begin, end = self.extents[-1], self.piece, self.builder.begin, self.builder.end
-        if not self.shaping.is_cut:
+        if not self.schedule.is_cut:
             with self.points(outer, begin, end) as indices:
                 yield indices, self.fn.const(0), length
         elif self.kernel.mode == "map" and not outer:
@@ -107,7 +107,7 @@ class Printer:
     def prefetch_gathered(self, row: Sequence[Value], start: Value, stop: Value) -> None:
         """Fetch what the indices of a later row pick. This leaves the places at that row."""
         self.go_to_row(row)
-        for load in self.shaping.distant:
+        for load in self.schedule.distant:
             _, dtype, (offset,), operand = self.kernel.code[load]
             self.emit(row_offset_code(self.kernel, load) or ())
             first = self.places[operand].at(start, 0, self.values[offset])
@@ -125,15 +125,15 @@ class Printer:
 
     def sweep(self, start: Value, stop: Value, body: Callable[[Value, Value | None], None]) -> None:
         fn, lanes = self.fn, max(self.lanes, 1)
-        if self.shaping.is_short:
-            body(start, self._mask(stop) if self.shaping.has_tail else None)
+        if self.schedule.is_short:
+            body(start, self._mask(stop) if self.schedule.has_tail else None)
             return
-        if self.shaping.has_body:
-            full_stop = stop - ((stop - start) & (lanes - 1)) if self.shaping.has_tail else stop
+        if self.schedule.has_body:
+            full_stop = stop - ((stop - start) & (lanes - 1)) if self.schedule.has_tail else stop
             with fn.loop(start, full_stop, lanes) as column:
                 body(column, None)
             start = full_stop
-        if self.shaping.has_tail:
+        if self.schedule.has_tail:
             with fn.loop(start, stop, lanes) as column:
                 body(column, self._mask(stop - column))
 
@@ -207,7 +207,7 @@ class Printer:
 
     def _strand(self, index: int) -> Strand | None:
         op, _, args, operand = self.kernel.code[index]
-        strand = self.shaping.strands[operand] if self.shaping.strands and (op, len(args)) in _DIRECT else None
+        strand = self.schedule.strands[operand] if self.schedule.strands and (op, len(args)) in _DIRECT else None
         return None if strand and op == "store" and strand.step < 0 else strand
 
     def _move_strands(self, bundle: Sequence[int], column: Value, mask: Value | None) -> None:

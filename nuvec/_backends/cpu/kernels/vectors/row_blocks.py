@@ -12,7 +12,7 @@ from nuvec._backends.cpu.ir import Module, Value
 from nuvec._backends.cpu.kernels import scalar_ops
 from nuvec._backends.cpu.kernels.operands import Place
 from nuvec._backends.cpu.kernels.vectors.passes import Level, Pass
-from nuvec._backends.cpu.kernels.vectors.printer import Shaping
+from nuvec._backends.cpu.kernels.vectors.printer import VectorSchedule
 from nuvec._backends.cpu.kernels.vectors.rows import RowPrinter
 from nuvec._compiler.language import Kernel
 from nuvec._core.scalar.code import Instr
@@ -20,8 +20,8 @@ from nuvec._core.scalar.code import Instr
 _BY_PLACE = ("load", "store", "position", "check")
 
 
-def row_blocks_module(kernel: Kernel, shaping: Shaping) -> Module:
-    printer, height = _BlockPrinter(kernel, shaping), shaping.block_rows
+def row_blocks_module(kernel: Kernel, schedule: VectorSchedule) -> Module:
+    printer, height = _BlockPrinter(kernel, schedule), schedule.block_rows
     *outer, rows, _ = printer.extents
     grid = [*outer, (rows + (height - 1)) // height]
     with printer.points(grid, printer.builder.begin, printer.builder.end) as (*indices, block):
@@ -31,7 +31,7 @@ def row_blocks_module(kernel: Kernel, shaping: Shaping) -> Module:
 
 class _BlockPrinter(RowPrinter):
     def print_block(self, outer: Sequence[Value], top: Value, count: Value) -> None:
-        code, height = self.kernel.code, self.shaping.block_rows
+        code, height = self.kernel.code, self.schedule.block_rows
         self._across: dict[int, Value] = {}  # values of the rows, with a lane for each
         self._cells: dict[int, Value] = {}  # where those and all others wait for a later pass
         for one_pass in self.passes:
@@ -72,7 +72,7 @@ class _BlockPrinter(RowPrinter):
         self.emit(indices)
         for i in indices:
             if code[i].op not in ("store", "check") and one_pass is not self.passes[-1]:
-                self._cells[i] = self._room(i, self.shaping.block_rows)
+                self._cells[i] = self._room(i, self.schedule.block_rows)
                 scalar_ops.store(self._at(self._cells[i], i, self._row), self.values[i])
 
     def _fold_rows(self, reduction: Instr, vectors: list[Value]) -> Value:
@@ -92,7 +92,7 @@ class _BlockPrinter(RowPrinter):
         return room.at(element, scalar_ops.memory_type(self.kernel.code[index].dtype))
 
     def prefetch_distance(self, place: Place) -> Value:
-        return place.outer[-1] * self.shaping.block_rows
+        return place.outer[-1] * self.schedule.block_rows
 
     def scratch_row(self, index: int) -> Value:
-        return super().scratch_row(index) * self.shaping.block_rows + self._row
+        return super().scratch_row(index) * self.schedule.block_rows + self._row

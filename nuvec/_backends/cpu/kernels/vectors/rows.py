@@ -9,7 +9,7 @@ from nuvec._backends.cpu.ir import Module, Value, Variable
 from nuvec._backends.cpu.kernels import scalar_ops
 from nuvec._backends.cpu.kernels.operands import Place
 from nuvec._backends.cpu.kernels.vectors.passes import Pass, split_passes
-from nuvec._backends.cpu.kernels.vectors.printer import ROWS_AHEAD, Printer, Shaping
+from nuvec._backends.cpu.kernels.vectors.printer import ROWS_AHEAD, Printer, VectorSchedule
 from nuvec._compiler.language import Kernel
 from nuvec._core.scalar.code import Instr
 from nuvec._core.scalar.orders import LANES
@@ -18,8 +18,8 @@ _PREFETCH_BYTES = 2048
 _Count = TypeVar("_Count", int, Value)
 
 
-def rows_module(kernel: Kernel, shaping: Shaping) -> Module:
-    printer = RowPrinter(kernel, shaping)
+def rows_module(kernel: Kernel, schedule: VectorSchedule) -> Module:
+    printer = RowPrinter(kernel, schedule)
     with printer.tasks(printer.extents[:-1]) as (row, start, stop):
         printer.prefetch_later_row(row, start, stop)
         printer.print_row(row, start, stop)
@@ -43,7 +43,7 @@ class RowPrinter(Printer):
             self.values |= {i: vector.lane(0) for i, vector in self.run_pass(one_pass, start, stop, 1).items()}
 
     def prefetch_later_row(self, row: Sequence[Value], start: Value, stop: Value) -> None:
-        if self.shaping.distant:
+        if self.schedule.distant:
             self.prefetch_gathered([*row[:-1], (row[-1] + ROWS_AHEAD).min(self.extents[-2] - 1)], start, stop)
 
     def run_pass(self, one_pass: Pass, start: Value, stop: Value, width: int) -> dict[int, Value]:
@@ -54,13 +54,13 @@ class RowPrinter(Printer):
         """
         if not (one_pass.body or one_pass.reductions):
             return {}
-        code, count = self.kernel.code, 1 if self.shaping.is_short else LANES // max(self.lanes, 1)
+        code, count = self.kernel.code, 1 if self.schedule.is_short else LANES // max(self.lanes, 1)
         sums = {i: [self.fn.variable(self.neutral(code[i])) for _ in range(count)] for i in one_pass.reductions}
 
         def body(column: Value, mask: Value | None) -> None:
             for i in one_pass.recalled:
                 self.values[i] = scalar_ops.load(self._scratch(i, column), code[i].dtype, self.lanes)
-            if self.shaping.prefetches and one_pass is max(self.passes, key=lambda other: len(other.body)):
+            if self.schedule.prefetches and one_pass is max(self.passes, key=lambda other: len(other.body)):
                 self.prefetch_ahead(column, self.prefetch_distance)
             self.emit(one_pass.body, column, mask)
             for i in self.remembered:
@@ -76,7 +76,7 @@ class RowPrinter(Printer):
         """Hardware stops fetching at each page, and idles while later passes work in the cache. So the longest pass
         fetches the next row of every operand.
         """
-        if self.shaping.transposed:
+        if self.schedule.transposed:
             return self.piece
         assert place.access.dtype is not None
         least = self.fn.const(_PREFETCH_BYTES // place.access.dtype.itemsize)

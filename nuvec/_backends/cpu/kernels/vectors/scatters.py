@@ -7,7 +7,7 @@ from operator import mul
 
 from nuvec._backends.cpu.ir import Module
 from nuvec._backends.cpu.kernels.vectors.passes import row_offset_code
-from nuvec._backends.cpu.kernels.vectors.printer import ROWS_AHEAD, Shaping
+from nuvec._backends.cpu.kernels.vectors.printer import ROWS_AHEAD, VectorSchedule
 from nuvec._backends.cpu.kernels.vectors.rows import RowPrinter
 from nuvec._compiler.language import Kernel
 
@@ -19,17 +19,17 @@ def can_share(kernel: Kernel) -> bool:
     return (kernel.rank, kernel.ordered_axes) == (2, 1) and bool(row_offset_code(kernel, len(kernel.code) - 1))
 
 
-def single_scatter_module(kernel: Kernel, shaping: Shaping) -> Module:
-    printer = RowPrinter(kernel, shaping)
+def single_scatter_module(kernel: Kernel, schedule: VectorSchedule) -> Module:
+    printer = RowPrinter(kernel, schedule)
     fn, (*outer, length) = printer.fn, printer.extents
     with printer.points(outer, fn.const(0), reduce(mul, outer, fn.const(1))) as row:
         printer.print_row(row, fn.const(0), length)
     return printer.builder.module
 
 
-def shared_scatter_module(kernel: Kernel, shaping: Shaping) -> Module:
+def shared_scatter_module(kernel: Kernel, schedule: VectorSchedule) -> Module:
     """A task first lists its own rows of a batch, which takes no branch. The last argument is the length of a range."""
-    printer = RowPrinter(kernel, shaping)
+    printer = RowPrinter(kernel, schedule)
     fn, builder, (rows, length) = printer.fn, printer.builder, printer.extents
     span, owned, start = builder.next_integer(), fn.stack(f"[{_BATCH_ROWS} x i64]"), fn.const(0)
     low, high = builder.begin * span, builder.end * span

@@ -8,7 +8,7 @@ from nuvec._backends.cpu.ir import BYTES, Module, Value
 from nuvec._backends.cpu.kernels import scalar_ops
 from nuvec._backends.cpu.kernels.loads import CACHE_LINE, clamped_offsets, lane_count, load_up_to, transpose
 from nuvec._backends.cpu.kernels.operands import Place
-from nuvec._backends.cpu.kernels.vectors.printer import Shaping
+from nuvec._backends.cpu.kernels.vectors.printer import VectorSchedule
 from nuvec._backends.cpu.kernels.vectors.rows import RowPrinter
 from nuvec._compiler.language import Kernel, Stride
 
@@ -46,15 +46,15 @@ class _Tile(Place):
         self.row = row.at(self._left * -1, self._element)
 
 
-def tiles_module(kernel: Kernel, shaping: Shaping) -> Module:
-    printer = RowPrinter(kernel, shaping)
+def tiles_module(kernel: Kernel, schedule: VectorSchedule) -> Module:
+    printer = RowPrinter(kernel, schedule)
     fn, (*outer, rows, _) = printer.fn, printer.extents
     with printer.tasks([*outer, (rows + (TILE_ROWS - 1)) // TILE_ROWS]) as ((*indices, block), left, right):
         top = block * TILE_ROWS
         bottom = rows.min(top + TILE_ROWS)
-        for number, operand in enumerate(shaping.transposed):
+        for number, operand in enumerate(schedule.transposed):
             tile = _Tile(printer.places[operand], printer.builder.scratch + number * TILE_BYTES, top, left)
-            tile.fill(indices, bottom, right, shaping.prefetches)
+            tile.fill(indices, bottom, right, schedule.prefetches)
             printer.places[operand] = tile
         with fn.loop(top, bottom) as row:
             printer.print_row([*indices, row], left, right)
