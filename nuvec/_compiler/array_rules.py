@@ -10,16 +10,16 @@ from nuvec._compiler.expressions import (
     Expression,
     Indexed,
     Position,
-    always_relaid,
     applied,
     cost,
     gathered_elements,
     is_uniform,
+    map_layouts,
     parts,
-    relaid,
+    with_layouts,
 )
 from nuvec._compiler.fusion import SHORT_AXIS, Store
-from nuvec._compiler.language import Callback, Dedicated, Matmul, Shift, View
+from nuvec._compiler.language import Callback, CustomCall, Matmul, Shift, View
 from nuvec._compiler.lowering import Lowering, Rule
 from nuvec._compiler.pairwise import is_pairwise_sum, written_out_sum
 from nuvec._compiler.pieces import MIN_PIECED, falls_into_boxes, fills_much_of, has_pieces, inset, joined
@@ -51,7 +51,7 @@ def _view(lowering: Lowering, equation: Equation) -> list[Expression]:
         # Such an axis is unrolled, so its elements share the work.
         is_shared = kind.shape == (*shape[:-1], 1) and shape[-1] <= SHORT_AXIS and is_huge_broadcast(value, kind)
         value = value if is_cheap or is_shared else lowering.free_to_read(source)
-    result = relaid(value, lambda layout: view(layout, shape, *equation.params))
+    result = map_layouts(value, lambda layout: view(layout, shape, *equation.params))
     if result is None or not falls_into_boxes(result):  # a reshape that strides cannot express
         buffer, layout = lowering.in_memory(source, dense=True)
         result = View(buffer, Layout.dense(shape)._replace(offset=layout.offset))
@@ -92,9 +92,9 @@ def _factor(lowering: Lowering, variable: int) -> tuple[View, list[Shift]]:
     return lowering.in_memory(variable), []
 
 
-def _dedicated(lowering: Lowering, equation: Equation) -> list[Expression]:
+def _custom_call(lowering: Lowering, equation: Equation) -> list[Expression]:
     inputs, results = list(map(lowering.in_memory, equation.inputs)), list(map(lowering.block.fresh, equation.types))
-    lowering.block.append(Dedicated(equation.prim, equation.params, inputs, results))
+    lowering.block.append(CustomCall(equation.prim, equation.params, inputs, results))
     return list(results)
 
 
@@ -151,7 +151,7 @@ def indexed_view(view: View, indices: Sequence[Expression], index_shape: Shape, 
 
     place = View(view.buffer, Layout(shape, (0,) * len(index_shape) + rest.strides, rest.offset))
     strides = tuple(view.layout.strides[axis] for axis in axes)
-    return Indexed(place, tuple(always_relaid(index, widened) for index in indices), strides)
+    return Indexed(place, tuple(with_layouts(index, widened) for index in indices), strides)
 
 
 def _gather(lowering: Lowering, equation: Equation) -> list[Expression]:
@@ -187,5 +187,5 @@ _RULES: dict[Primitive, Rule] = {
 
 def array_rule(prim: Primitive) -> Rule:
     if prim.kernels or prim.host:
-        return _dedicated if prim.kernels else _on_host
+        return _custom_call if prim.kernels else _on_host
     return _view if prim.view else _elementwise if prim.scalar else _RULES[prim]

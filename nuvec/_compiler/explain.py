@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from nuvec._compiler.language import (
     Branch,
     Callback,
-    Dedicated,
+    CustomCall,
     Foreign,
     Launch,
     Matmul,
@@ -26,7 +26,7 @@ _MODES = {"map": "element-wise", "rows": "by rows", "columns": "by columns", "or
 
 
 def describe_plan(plan: Plan, input_names: Sequence[str] = ()) -> str:
-    kernels = sum(isinstance(step, Launch | Matmul | Dedicated | Foreign) for step in all_steps(plan.steps))
+    kernels = sum(isinstance(step, Launch | Matmul | CustomCall | Foreign) for step in all_steps(plan.steps))
     heading = f"kernels: {kernels}, with {plan.arena_bytes} bytes of temporaries"
     return "\n".join(["tape:", *_tape_lines(plan.tape, "  ", input_names), heading, *_step_lines(plan.steps, "  ")])
 
@@ -63,7 +63,7 @@ def describe_step(step: Step) -> str:
         return f"{_MODES[step.kernel.mode]} over {step.extents}: {', '.join(step.ops) or 'copy'}"
     if isinstance(step, Matmul):
         return f"matmul of {step.a.layout.shape} and {step.b.layout.shape}"
-    if isinstance(step, Dedicated):
+    if isinstance(step, CustomCall):
         return f"{step.prim.name} of {' and '.join(str(view.layout.shape) for view in step.inputs)}"
     if isinstance(step, Callback):
         return f"{step.name}, on the host" if step.outputs else step.name

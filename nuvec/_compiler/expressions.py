@@ -72,7 +72,7 @@ class _NeedsCopy(Exception):
     pass
 
 
-def relaid(expression: Expression, change: Callable[[Layout], Layout | None]) -> Expression | None:
+def map_layouts(expression: Expression, change: Callable[[Layout], Layout | None]) -> Expression | None:
     """The expression with every leaf's layout changed, or None if one cannot be."""
     done: dict[int, Any] = {}
 
@@ -98,8 +98,8 @@ def relaid(expression: Expression, change: Callable[[Layout], Layout | None]) ->
         return None
 
 
-def always_relaid(expression: Expression, change: Callable[[Layout], Layout]) -> Expression:
-    result = relaid(expression, change)
+def with_layouts(expression: Expression, change: Callable[[Layout], Layout]) -> Expression:
+    result = map_layouts(expression, change)
     assert result is not None
     return result
 

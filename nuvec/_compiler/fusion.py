@@ -16,8 +16,8 @@ from nuvec._compiler.expressions import (
     cost,
     gathered_elements,
     layouts,
+    map_layouts,
     parts,
-    relaid,
     window_along,
 )
 from nuvec._compiler.language import Buffer, Mode, Step, View, all_steps, touched
@@ -56,9 +56,9 @@ class Store(NamedTuple):
         if self.combines:
             yield self.view.buffer, None
 
-    def relaid(self, change: Callable[[Layout], Layout | None]) -> Store | None:
+    def map_layouts(self, change: Callable[[Layout], Layout | None]) -> Store | None:
         """The same store on another domain, or None if strides cannot express that."""
-        target, value = relaid(self.target, change), relaid(self.value, change)
+        target, value = map_layouts(self.target, change), map_layouts(self.value, change)
         return self._replace(target=target, value=value) if isinstance(target, View | Indexed) and value else None
 
 
@@ -73,7 +73,7 @@ def _boxes(store: Store) -> Iterator[Store]:
     if 0 < axis == len(shape) - 1 and shape[axis] <= _NARROW and shape[axis] * cost(store.value) <= _MAX_COST // 2:
         bounds = range(shape[axis] + 1)  # single columns have one shape, so one kernel can write them all
     for start, stop in pairwise(bounds):
-        part = store._replace(is_partial=True).relaid(partial(window_along, axis=axis, start=start, stop=stop))
+        part = store._replace(is_partial=True).map_layouts(partial(window_along, axis=axis, start=start, stop=stop))
         assert part is not None
         yield from _boxes(part)
 
@@ -118,9 +118,9 @@ class Group:
         if shape == self.shape:
             return store
         if prod(shape) == prod(self.shape) and (mode == "map" or shape[-1] == self.shape[-1]):
-            return store.relaid(lambda layout: layout.reshape(self.shape))
+            return store.map_layouts(lambda layout: layout.reshape(self.shape))
         if (self.mode, mode) == ("rows", "map") and prod(shape) == prod(self.shape[:-1]):
-            return store.relaid(lambda layout: _once_a_row(layout, self.shape))
+            return store.map_layouts(lambda layout: _once_a_row(layout, self.shape))
         return None
 
 
@@ -177,7 +177,7 @@ class Schedule:
         mode: Mode = "ordered" if ordered_axes else "map"
         if store.reduces:
             mode, axes = _reduction_mode(store, axes)
-        squeezed = store.relaid(lambda layout: layout.pick(axes))
+        squeezed = store.map_layouts(lambda layout: layout.pick(axes))
         assert squeezed is not None
         store, shape = squeezed, squeezed.view.layout.shape
         if overwrites or not self._join(store, mode, shape):

@@ -138,7 +138,7 @@ class Matmul(NamedTuple):
     lines: Lines = ()
 
 
-class Dedicated(NamedTuple):
+class CustomCall(NamedTuple):
     """An op with kernels of its own, in the module that `prim.kernels` names."""
 
     prim: Primitive
@@ -185,7 +185,7 @@ class Foreign(NamedTuple):
     lines: Lines = ()
 
 
-Work: TypeAlias = Launch | Matmul | Dedicated | Callback | Foreign
+Work: TypeAlias = Launch | Matmul | CustomCall | Callback | Foreign
 Step: TypeAlias = Work | Repeat | While | Branch
 
 
@@ -238,6 +238,6 @@ def touched(step: Step) -> tuple[list[Buffer], list[Buffer]]:
             reads, writes = [step.limit], [step.counter]
         case While() | Branch():
             reads = [step.flag]
-        case Dedicated() | Callback() | Foreign():
+        case CustomCall() | Callback() | Foreign():
             reads, writes = step.inputs, step.outputs
     return [view.buffer for view in reads], [view.buffer for view in writes]

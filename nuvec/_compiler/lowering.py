@@ -11,8 +11,8 @@ from nuvec._compiler.expressions import (
     Constant,
     Expression,
     Indexed,
-    always_relaid,
     cost,
+    with_layouts,
 )
 from nuvec._compiler.language import View
 from nuvec._compiler.pieces import MAX_BOXES, count_boxes, has_pieces
@@ -98,7 +98,7 @@ class Lowering:
     def _row_as_it_lies(self, row: Indexed, kind: Type) -> View:
         """A copy that keeps the source's order of axes, since a transposing one is several times slower."""
         order = sorted(range(len(kind.shape)), key=lambda axis: -abs(row.view.layout.strides[axis]))
-        reordered = always_relaid(row, lambda layout: layout.pick(order))
+        reordered = with_layouts(row, lambda layout: layout.pick(order))
         buffer, layout = self.block.stored(reordered, kind.with_shape([kind.shape[axis] for axis in order]))
         return View(buffer, layout.pick([order.index(axis) for axis in range(len(order))]))
 

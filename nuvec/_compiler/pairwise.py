@@ -8,7 +8,7 @@ from __future__ import annotations
 import attrs
 
 from nuvec._compiler.block import Block
-from nuvec._compiler.expressions import Applied, Expression, always_relaid, applied, cost, window_along
+from nuvec._compiler.expressions import Applied, Expression, applied, cost, window_along, with_layouts
 from nuvec._compiler.language import View
 from nuvec._compiler.recomputing import is_huge_broadcast
 from nuvec._core.base.layout import Layout
@@ -33,7 +33,7 @@ def written_out_sum(block: Block, value: Expression, kind: Type, axis: int) -> E
     value = _contiguous_along(block, value, kind, max(other for other in others if kind.shape[other] > 1))
 
     def term(index: int) -> Expression:
-        return always_relaid(value, lambda layout: window_along(layout, axis, index, index + 1).pick(others))
+        return with_layouts(value, lambda layout: window_along(layout, axis, index, index + 1).pick(others))
 
     return reduce_in_order(list(map(term, range(kind.shape[axis]))), lambda a, b: applied(add, (), (a, b)))
 

@@ -12,7 +12,7 @@ from itertools import accumulate
 from math import prod
 from operator import mul
 
-from nuvec._compiler.expressions import Applied, Expression, Position, always_relaid, applied, parts
+from nuvec._compiler.expressions import Applied, Expression, Position, applied, parts, with_layouts
 from nuvec._core.base.layout import Layout, Shape
 from nuvec._core.primitives.views import CONCAT
 
@@ -27,7 +27,7 @@ def fills_much_of(whole: Shape, shape: Shape, steps: Shape) -> bool:
 
 def joined(values: Sequence[Expression], extents: Sequence[int], axis: int, shape: Shape) -> Expression:
     def stretched(value: Expression, start: int) -> Expression:
-        return always_relaid(value, lambda old: Layout(shape, old.strides, old.offset - start * old.strides[axis]))
+        return with_layouts(value, lambda old: Layout(shape, old.strides, old.offset - start * old.strides[axis]))
 
     starts = [0, *accumulate(extents[:-1])]
     return applied(CONCAT, tuple(starts[1:]), (_counting(shape, axis), *map(stretched, values, starts)))
@@ -35,9 +35,7 @@ def joined(values: Sequence[Expression], extents: Sequence[int], axis: int, shap
 
 def inset(value: Expression, shape: Shape, around: Expression, starts: Shape, whole: Shape) -> Expression:
     """`around` with `value` in the window of that shape."""
-    value = always_relaid(
-        value, lambda old: Layout(whole, old.strides, old.offset - sum(map(mul, starts, old.strides)))
-    )
+    value = with_layouts(value, lambda old: Layout(whole, old.strides, old.offset - sum(map(mul, starts, old.strides))))
     for axis in reversed(range(len(whole))):
         if shape[axis] != whole[axis]:
             bounds = starts[axis], starts[axis] + shape[axis]

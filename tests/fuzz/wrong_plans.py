@@ -10,7 +10,7 @@ from nuvec._backends.cpu import program
 from nuvec._backends.cpu.checked import CHECKED
 from nuvec._backends.cpu.loader import routine
 from nuvec._backends.cpu.runtime.frame import Call, KernelBuilder
-from nuvec._compiler.language import Dedicated, Launch, Matmul, touched
+from nuvec._compiler.language import CustomCall, Launch, Matmul, touched
 
 X = np.arange(16 * 48, dtype=np.float32).reshape(16, 48) % 7
 PLACES = np.arange(40) % 16
@@ -82,7 +82,7 @@ def a_product_strays_into_its_neighbour_in_the_arena():
 
 def a_scan_writes_too_far():
     plan = program_of(lambda xp, x: xp.cumsum(x, 1), X[:, :9].copy()).plan
-    wrong = with_step(plan, Dedicated, lambda step: step._replace(outputs=[moved(step.outputs[0], 1)]))
+    wrong = with_step(plan, CustomCall, lambda step: step._replace(outputs=[moved(step.outputs[0], 1)]))
     refuses(wrong, [X[:, :9].copy()], "accumulate of .* tried to write")
 
 

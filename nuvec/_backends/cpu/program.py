@@ -20,7 +20,7 @@ from nuvec._compiler.language import (
     Branch,
     Buffer,
     Callback,
-    Dedicated,
+    CustomCall,
     Foreign,
     Launch,
     Matmul,
@@ -161,7 +161,7 @@ class CpuProgram:
                 a, b = map(factor, (step.a, step.b), step.shifts, native_driver.SHIFTED_SLOTS)
                 for call in matmul_calls(step.out.buffer.dtype, a, b, start(step.out)):
                     table.call(call)
-            case Dedicated():
+            case CustomCall():
                 for call in import_module(f"nuvec._backends.cpu.kernels.{step.prim.kernels}").calls(step, start):
                     table.call(call)
             case Callback():

@@ -23,7 +23,7 @@ from nuvec._compiler.language import (
     Branch,
     Buffer,
     Callback,
-    Dedicated,
+    CustomCall,
     Foreign,
     Launch,
     Matmul,
@@ -146,7 +146,7 @@ class Schedule:
                 writes += [_STATUS] * any(instr.op == "check" for instr in step.kernel.code)
             case Matmul():
                 calls, scratch_bytes = matmul_calls(Product.of(step, self.address), self.start(step.out), scratch)
-            case Dedicated():
+            case CustomCall():
                 calls = list(import_module(f"nuvec._backends.cuda.kernels.{step.prim.kernels}").calls(step, self.start))
             case _:
                 return None

@@ -15,7 +15,7 @@ from nuvec._backends.cpu.kernels.scalar_ops import emit_function, memory_type
 from nuvec._backends.cpu.loader import routine
 from nuvec._backends.cpu.runtime.frame import Call, KernelBuilder
 from nuvec._backends.cpu.target import target
-from nuvec._compiler.language import Dedicated, View
+from nuvec._compiler.language import CustomCall, View
 from nuvec._core.base.dtypes import DType
 from nuvec._core.base.layout import ceil_div
 from nuvec._core.scalar.running import GROUP, step_code
@@ -35,7 +35,7 @@ class _Form(NamedTuple):
     group: int  # less than GROUP for a short axis
 
 
-def calls(step: Dedicated, start: Callable[[View], int]) -> Iterator[Call]:
+def calls(step: CustomCall, start: Callable[[View], int]) -> Iterator[Call]:
     (kind, words, gives_totals), (outer, length, inner) = step.params, step.inputs[0].layout.shape
     written, dtype = step.outputs[0].layout.shape[1], step.inputs[0].buffer.dtype
     length = written * GROUP if gives_totals else length

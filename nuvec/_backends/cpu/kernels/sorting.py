@@ -17,7 +17,7 @@ from nuvec._backends.cpu.kernels.scalar_ops import memory_type
 from nuvec._backends.cpu.loader import routine
 from nuvec._backends.cpu.runtime.frame import Call, KernelBuilder
 from nuvec._backends.cpu.target import target
-from nuvec._compiler.language import Dedicated, View
+from nuvec._compiler.language import CustomCall, View
 from nuvec._core.base.dtypes import DType, extremes
 from nuvec._core.base.layout import ceil_div, next_power_of_two, round_up
 
@@ -64,7 +64,7 @@ class _Form(NamedTuple):
                 pointer.store(vector, mask)
 
 
-def calls(step: Dedicated, start: Callable[[View], int]) -> Iterator[Call]:
+def calls(step: CustomCall, start: Callable[[View], int]) -> Iterator[Call]:
     (rows, length), dtype, words = step.inputs[0].layout.shape, step.inputs[0].buffer.dtype, len(step.inputs)
     lanes, item_bytes = target().vector_bytes // dtype.itemsize, words * dtype.itemsize
     padded = max(8, next_power_of_two(length))

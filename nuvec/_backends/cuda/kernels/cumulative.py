@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from nuvec._backends.cuda.kernels.body import emit_function, is_run
 from nuvec._backends.cuda.kernels.frame import Address
 from nuvec._backends.cuda.kernels.source import Builder, Call, Pointer, Value, reach
-from nuvec._compiler.language import Dedicated, View
+from nuvec._compiler.language import CustomCall, View
 from nuvec._core.base.layout import ceil_div
 from nuvec._core.scalar.running import GROUP, step_code
 
 _THREADS = 128
 
 
-def calls(step: Dedicated, start: Callable[[View], Address]) -> Iterator[Call]:
+def calls(step: CustomCall, start: Callable[[View], Address]) -> Iterator[Call]:
     (kind, words, gives_totals), (outer, length, inner) = step.params, step.inputs[0].layout.shape
     groups, dtype = ceil_div(length, GROUP) - gives_totals, step.inputs[0].buffer.dtype
     builder = Builder("scan_kernel", max(reach(*view.layout[:2]) for view in (*step.inputs, *step.outputs)))

@@ -14,7 +14,7 @@ from nuvec._backends.cuda.kernels.body import Body, Site
 from nuvec._backends.cuda.kernels.frame import Address
 from nuvec._backends.cuda.kernels.source import WARP, Call, Value
 from nuvec._compiler.arena import aligned
-from nuvec._compiler.language import Buffer, Dedicated, Launch, View
+from nuvec._compiler.language import Buffer, CustomCall, Launch, View
 from nuvec._core.base.dtypes import int64, uint32
 from nuvec._core.base.layout import Layout, ceil_div
 from nuvec._core.control.lists import split
@@ -43,7 +43,7 @@ def scatter_calls(launch: Launch, site: Site, scratch: Address) -> tuple[list[Ca
 
     return [
         _keys_call(_Scatter("scatter_keys_kernel", launch, site), start(views[0])),
-        *sorting.calls(Dedicated(SORT_WORDS, (), views[:1], views[1:]), start),
+        *sorting.calls(CustomCall(SORT_WORDS, (), views[:1], views[1:]), start),
         _sorted_call(_Scatter("sorted_scatter_kernel", launch, site), start(views[1])),
     ], 3 * size
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from nuvec._backends.cuda.kernels.frame import Address
 from nuvec._backends.cuda.kernels.source import Builder, Call, Pointer, Value, reach
-from nuvec._compiler.language import Dedicated, View
+from nuvec._compiler.language import CustomCall, View
 from nuvec._core.base.dtypes import DType, extremes
 from nuvec._core.base.layout import ceil_div, next_power_of_two, round_up
 
@@ -18,7 +18,7 @@ _PACK = 8
 _TILE = _THREADS * _PACK
 
 
-def calls(step: Dedicated, start: Callable[[View], Address]) -> Iterator[Call]:
+def calls(step: CustomCall, start: Callable[[View], Address]) -> Iterator[Call]:
     (rows, length), words = step.inputs[0].layout.shape, len(step.inputs)
     run = min(next_power_of_two(length), _TILE)
     passes = (ceil_div(length, run) - 1).bit_length()

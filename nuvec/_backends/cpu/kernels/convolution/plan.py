@@ -19,7 +19,7 @@ from nuvec._backends.cpu.loader import Routine, routine
 from nuvec._backends.cpu.runtime.frame import PARALLEL_NS, Call
 from nuvec._backends.cpu.runtime.threads import get_num_threads
 from nuvec._backends.cpu.target import target
-from nuvec._compiler.language import Dedicated, View
+from nuvec._compiler.language import CustomCall, View
 from nuvec._core.base.layout import Layout, ceil_div, round_up
 from nuvec._core.primitives.contraction import Contraction
 from nuvec._core.primitives.convolution import Role, contractions
@@ -48,7 +48,7 @@ class _Product(NamedTuple):
     is_swapped: bool
 
 
-def calls(step: Dedicated, start: Callable[[View], int]) -> list[Call]:
+def calls(step: CustomCall, start: Callable[[View], int]) -> list[Call]:
     (wanted, slides, margins), (out,) = step.params, step.outputs
     a, b = step.inputs[::-1] if wanted is Role.IMAGE else step.inputs
     pixels = a.layout.shape[-2 - len(slides) : -2]
