@@ -262,8 +262,7 @@ class Function:
         self.emit(text)
         return self.const(0)
 
-    def give(self, value: Value | None = None) -> None:
-        """Return from the function."""
+    def ret(self, value: Value | None = None) -> None:
         self.emit(f"ret {'void' if value is None else value}\n{self._fresh()}:")
 
     @contextmanager

@@ -74,7 +74,7 @@ def _define_reach(fn: Function) -> None:
 
     pointer = place.convert("ptrtoint", "i64")
     with fn.when(mask.eq(0)):
-        fn.give(locate(pointer, lanes * size))
+        fn.ret(locate(pointer, lanes * size))
     first, end = fn.variable(lanes), fn.variable(0)
     with fn.loop(0, lanes) as lane, fn.when((mask + lane).load("i8").ne(0)):
         with fn.when((how & guards.SCATTERED).ne(0)):
@@ -82,9 +82,9 @@ def _define_reach(fn: Function) -> None:
         first.set(first.get().min(lane))
         end.set(lane + 1)
     with fn.when((how & guards.SCATTERED).ne(0) | end.get().eq(0)):
-        fn.give(pointer & _ADDRESS)
+        fn.ret(pointer & _ADDRESS)
     skipped = first.get() * size
-    fn.give(locate(pointer + skipped, end.get() * size - skipped) - skipped)
+    fn.ret(locate(pointer + skipped, end.get() * size - skipped) - skipped)
 
 
 def _define_locate(fn: Function) -> None:
@@ -96,7 +96,7 @@ def _define_locate(fn: Function) -> None:
 
     def allow(low: Value, nbytes: Value, is_writable: Value | int) -> None:
         with fn.when((place >= low) & (place + count <= low + nbytes) & (writes <= is_writable)):
-            fn.give(place)
+            fn.ret(place)
         culprit.set(place - low)
 
     with fn.when(tag.eq(UNTAGGED) & cell.ne(0)):
@@ -116,4 +116,4 @@ def _define_locate(fn: Function) -> None:
     with fn.when((status.load() >= 0) & (status.load() < first_failure)):  # a bad index is no excuse
         frame.at(frames.CULPRIT).store(culprit.get())
         status.store(first_failure + (number < buffers).select(tag, UNTAGGED) * 2 + writes)
-    fn.give(bounds.at(SINK).load())
+    fn.ret(bounds.at(SINK).load())

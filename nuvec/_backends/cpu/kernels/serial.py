@@ -27,7 +27,7 @@ def serial_module(kernel: Kernel) -> Module:
         with fn.when(fuel.get().eq(0).intrinsic("expect", 0)):
             fuel.set(passes_between_polls)
             with fn.when(builder.poll().ne(0)):
-                fn.give()
+                fn.ret()
 
     with fn.loop(builder.begin, builder.end) as task:
         for i, instr in enumerate(code):
@@ -42,7 +42,7 @@ def serial_module(kernel: Kernel) -> Module:
                 case "check":
                     with fn.when((~args[0]).intrinsic("expect", 0)):
                         builder.fail(args[2], args[1])
-                        fn.give()
+                        fn.ret()
                 case "variable":
                     variables[i] = fn.variable(args[0])
                 case "get":

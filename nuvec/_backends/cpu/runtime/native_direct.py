@@ -74,7 +74,7 @@ class _Description:
         instance = self.fn.call("PyType_GenericAlloc", [self.pointer(class_word), 0], "ptr")
         with self.fn.when(instance.eq(0)):
             self.fn.call("Py_DecRef", [results])
-            self.fn.give(instance)
+            self.fn.ret(instance)
         return instance
 
     def fill(self, instance: Value, word: int, content: Value) -> None:
@@ -104,7 +104,7 @@ def _define_to_nodes(fn: Function) -> None:
                 call.fill(node.get(), word, call.pointer(call.record(index)))
         call.fill(node.get(), VALUE_SLOT, fn.call("PyTuple_GetItem", [results, index], "ptr"))
         fn.call("PyTuple_SetItem", [results, index, node.get()], "i32")
-    fn.give(results)
+    fn.ret(results)
 
 
 def _define_to_handles(fn: Function) -> None:
@@ -118,7 +118,7 @@ def _define_to_handles(fn: Function) -> None:
 
     def fall_back_if(condition: Value) -> None:
         with fn.when(condition):
-            fn.give(fn.call("PyObject_Vectorcall", [call.pointer(FALLBACK), args, count, keywords], "ptr"))
+            fn.ret(fn.call("PyObject_Vectorcall", [call.pointer(FALLBACK), args, count, keywords], "ptr"))
 
     def address(function: str, holder: Value, key: Value) -> Value:
         """That of an attribute or item, or of the marker for an absent one. It is only compared."""
@@ -165,6 +165,6 @@ def _define_to_handles(fn: Function) -> None:
         call.fill(handle, NODE_SLOT, fn.call("PyTuple_GetItem", [results, index], "ptr"))
         with fn.when(call.number(GIVES_TUPLE).eq(0)):
             fn.call("Py_DecRef", [results])
-            fn.give(handle)
+            fn.ret(handle)
         fn.call("PyTuple_SetItem", [results, index, handle], "i32")
-    fn.give(results)
+    fn.ret(results)

@@ -98,7 +98,7 @@ def _define_poll(fn: Function) -> None:
         with fn.when(fn.call("PyErr_CheckSignals", [], "i32").ne(0)):
             status.atomic("xchg", frames.RAISED)
         _release_gil(frame)
-    fn.give(status.atomic_load())
+    fn.ret(status.atomic_load())
 
 
 def _define_ask_host(fn: Function) -> None:
@@ -193,7 +193,7 @@ def _define_entry(fn: Function) -> None:
     frame_bytes = (table.at(SLOT_COUNT).load() + frames.SLOTS) * 8
     frame = fn.call("PyMem_RawMalloc", [frame_bytes + table.at(ARENA_BYTES).load() + 64], "ptr")
     with fn.when(frame.eq(0)):
-        fn.give(fn.call("PyErr_NoMemory", [], "ptr"))
+        fn.ret(fn.call("PyErr_NoMemory", [], "ptr"))
     slots = frame.at(frames.SLOTS)
     slots.at(ARENA_SLOT).store((frame.convert("ptrtoint", "i64") + frame_bytes + 63) & -64)
     slots.at(CONSTANTS_SLOT).store(table.at(CONSTANTS).load())
@@ -236,5 +236,5 @@ def _define_entry(fn: Function) -> None:
     fn.call("PyMem_RawFree", [frame])
     with fn.when(failed):
         fn.call("Py_DecRef", [results])
-        fn.give(null)
-    fn.give(results)
+        fn.ret(null)
+    fn.ret(results)

@@ -139,9 +139,9 @@ def _define_share(fn: Function) -> None:
     pool, kernel, args, frame, tasks, most, scratch = fn.params
     threads = pool.at(WANTED).load().min(pool.at(STARTED).load()).min(most)
     with fn.when(threads < 2):
-        fn.give(fn.const(0, "i1"))
+        fn.ret(fn.const(0, "i1"))
     with fn.when(pool.at(BUSY).atomic("xchg", 1).ne(0)):
-        fn.give(fn.const(0, "i1"))
+        fn.ret(fn.const(0, "i1"))
     chunk = (tasks // (threads * _CHUNKS_PER_THREAD)).max(1)
     for word, value in ((KERNEL, kernel), (ARGS, args), (FRAME, frame), (CHUNK, chunk), (THREADS, threads)):
         pool.at(word).store(value)
@@ -154,7 +154,7 @@ def _define_share(fn: Function) -> None:
     pool.at(EPOCH).atomic("add", 1)
     _await_workers(pool, frame, scratch)
     pool.at(BUSY).atomic("xchg", 0)
-    fn.give(fn.const(1, "i1"))
+    fn.ret(fn.const(1, "i1"))
 
 
 def _await_workers(pool: Value, frame: Value, scratch: Value) -> None:
