@@ -22,13 +22,20 @@ def toolchain() -> tuple[str, ...]:
 @cache
 def _shell() -> bytes:
     """It is the same around every body, and kept on disk, since importing Numba takes as long as ten kernels."""
+    return cached_code(["shell", *toolchain()], _compile_shell)
 
-    def build() -> bytes:
-        from nuvec._backends.cpu.njit import shell_bitcode
 
-        return shell_bitcode()
+def _compile_shell() -> bytes:
+    from nuvec._backends.cpu.njit import shell_ir
 
-    return cached_code(["shell", *toolchain()], build)
+    source, name = shell_ir()
+    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        for symbol in (*module.functions, *module.global_variables):
+            if not symbol.is_declaration and symbol.name not in (name, "body"):
+                symbol.linkage = "internal"  # so that Numba's wrappers for Python and C are dropped as dead code
+        module.get_function(name).name = "kernel"
+        _optimise(module)
+        return bytes(module.as_bitcode())
 
 
 @cache
