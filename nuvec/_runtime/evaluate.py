@@ -12,7 +12,7 @@ import numpy as np
 
 from nuvec._backends.backend import Runner, backend_for
 from nuvec._compiler.nan_checks import can_make_nan
-from nuvec._core.base.context import context, profiling_threads, unusual_threads
+from nuvec._core.base.context import context, profiling_threads, threads_off_fast_path
 from nuvec._core.base.devices import CPU
 from nuvec._core.base.dtypes import NumpyArray, is_inexact
 from nuvec._core.base.errors import DeviceError, Error, TraceError, refused_memory, user_line
@@ -220,7 +220,7 @@ def evaluate_early(nodes: Sequence[Node]) -> None:
 
     A tree's nodes go together, since one of them alone would leave the others holding all that they share.
     """
-    if unusual_threads and context.settings.watch_nans and innermost_abstract() is None:
+    if threads_off_fast_path and context.settings.watch_nans and innermost_abstract() is None:
         evaluate([node for node in nodes if node.origin is not None and node.error is None])
     if due := overdue(nodes):
         with suppress(Error):  # it sticks to the node, or comes back, and is raised when the value is read

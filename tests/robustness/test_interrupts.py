@@ -18,7 +18,7 @@ from interrupting import Points, interrupted
 import nuvec as nv
 from nuvec import nn, optim
 from nuvec._backends.cpu import loader
-from nuvec._core.base.context import context, unusual_threads
+from nuvec._core.base.context import context, threads_off_fast_path
 
 X = noise(2, 2)
 # The code that changes something which outlasts a call. The long tests strike in all files.
@@ -32,7 +32,7 @@ def snapshot(state):
 
 def thread_state():
     names = ("settings", "untraced", "scopes", "recorder", "origin", "line", "random", "defer_errors", "no_grad")
-    return [getattr(context, name) for name in (*names, "timings")], threading.get_ident() in unusual_threads
+    return [getattr(context, name) for name in (*names, "timings")], threading.get_ident() in threads_off_fast_path
 
 
 def call_and_go_on(call):

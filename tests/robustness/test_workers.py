@@ -11,7 +11,7 @@ from helpers import run_python
 
 import nuvec as nv
 from nuvec import random
-from nuvec._core.base.context import unusual_threads
+from nuvec._core.base.context import threads_off_fast_path
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork") or sys.platform == "darwin", reason="needs a safe fork")
 
@@ -50,12 +50,12 @@ def test_the_default_dtype_reaches_every_thread_and_every_fast_path():
 
 
 def test_the_fast_paths_come_back_after_other_defaults():
-    before = set(unusual_threads)
+    before = set(threads_off_fast_path)
     nv.set_default_dtype(nv.float64)
     in_thread(nv.grad(nv.sin), 1.0)
     in_thread(nv.set_default_device, nv.gpu(1))
     nv.set_default_dtype(nv.float32)
-    assert unusual_threads <= before
+    assert threads_off_fast_path <= before
 
 
 def test_a_default_that_is_set_in_a_block_outlasts_it():

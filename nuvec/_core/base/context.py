@@ -26,8 +26,8 @@ class Settings(NamedTuple):
 DEFAULTS = Settings()
 _interned = {DEFAULTS: DEFAULTS}
 # The threads that trace, profile or have other settings. While there are none, nobody need read a thread-local.
-unusual_threads: set[int] = set()
-_EVERY_THREAD = -1  # in `unusual_threads` while the process's own settings are not `DEFAULTS`
+threads_off_fast_path: set[int] = set()
+_EVERY_THREAD = -1  # in `threads_off_fast_path` while the process's own settings are not `DEFAULTS`
 profiling_threads: set[int] = set()
 
 
@@ -57,14 +57,14 @@ class Context(threading.local):
         self._overrides: dict[str, Any] = {}
         # A thread may end with its own device, which must not keep the others off the fast paths.
         self._lifetime = set[None]()
-        weakref.finalize(self._lifetime, unusual_threads.discard, threading.get_ident())
+        weakref.finalize(self._lifetime, threads_off_fast_path.discard, threading.get_ident())
 
     def set_default(self, name: str, value: Any) -> None:
         """Change a setting of the process, and of this thread even if it overrides it."""
-        unusual_threads.add(_EVERY_THREAD)
+        threads_off_fast_path.add(_EVERY_THREAD)
         Context.settings = Context.untraced = _replaced(Context.settings, {name: value})
         if Context.settings is DEFAULTS:
-            unusual_threads.discard(_EVERY_THREAD)
+            threads_off_fast_path.discard(_EVERY_THREAD)
         self.override({name: value if name in self._overrides else None})
 
     def override(self, changes: dict[str, Any]) -> None:
@@ -81,7 +81,7 @@ class Context(threading.local):
             del self.settings, self.untraced
         self.notes_lines = self.timings is not None or any(scope.abstract for scope in scopes)
         is_usual = self.timings is None and (not has_copy or self.untraced is DEFAULTS)
-        (unusual_threads.discard if is_usual else unusual_threads.add)(threading.get_ident())
+        (threads_off_fast_path.discard if is_usual else threads_off_fast_path.add)(threading.get_ident())
 
     def set_timings(self, timings: Any) -> None:
         self.timings = timings

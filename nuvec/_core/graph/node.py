@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nuvec._core.base.cached import cached_property
-from nuvec._core.base.context import context, unusual_threads
+from nuvec._core.base.context import context, threads_off_fast_path
 from nuvec._core.base.devices import CPU, Device
 from nuvec._core.base.dtypes import DType, NumpyArray, float32
 from nuvec._core.base.errors import DeviceError, Error, Failure, NanError, user_line
@@ -173,7 +173,7 @@ def connect(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], 
     if scopes and VARIABLES in scopes:
         node.weight = 0  # evaluating it would free nothing
         VARIABLES.on_node(node)
-    if unusual_threads:
+    if threads_off_fast_path:
         if inputs and context.scopes:  # an abstract scope also records ops that depend on none
             for scope in node.scopes or [outer for outer in context.scopes if outer.abstract][-1:]:
                 scope.ops_left -= 1

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from nuvec._core.base.context import context, unusual_threads
+from nuvec._core.base.context import context, threads_off_fast_path
 from nuvec._core.base.devices import CPU, Device
 from nuvec._core.base.dlpack import DLPACK_CPU, DLPACK_CUDA, ExportError, to_capsule
 from nuvec._core.base.dtypes import DType, NumpyArray, float32, is_bfloat16, is_complex, is_integer, uint16
@@ -57,7 +57,7 @@ class Handle:
         handle._node, handle._born, handle._base = node, next(serials), None
         if node.scopes and VARIABLES in node.scopes:
             VARIABLES.on_new(handle)
-        if (node.weight > LARGE_WEIGHT and not node.scopes) or (unusual_threads and node.origin is not None):
+        if (node.weight > LARGE_WEIGHT and not node.scopes) or (threads_off_fast_path and node.origin is not None):
             evaluate_early([node])
         return handle
 
@@ -72,12 +72,12 @@ class Handle:
         """The node, failed or not."""
         if overdue:
             check_overdue()
-        return context.recorder.read(self) if unusual_threads and context.recorder else self._node
+        return context.recorder.read(self) if threads_off_fast_path and context.recorder else self._node
 
     def _read(self) -> Node:
         if overdue:
             check_overdue()
-        node = context.recorder.read(self) if unusual_threads and context.recorder else self._node
+        node = context.recorder.read(self) if threads_off_fast_path and context.recorder else self._node
         if node.error is not None:
             raise node.error.fresh(inherited=True)
         return node

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nuvec._core.base.context import unusual_threads
+from nuvec._core.base.context import threads_off_fast_path
 from nuvec._core.base.devices import CPU
 from nuvec._core.base.dtypes import DType, NumpyArray
 from nuvec._core.base.errors import Error, user_line
@@ -25,7 +25,7 @@ _NAME = ("index",)
 
 def plain_item(x: Array, index: Any) -> Array | None:
     """`x[index]`, or None unless it is valid and small, and no transform follows it."""
-    if (node := _plain_node(x)) is None or (unusual_threads and not nothing_watches()):
+    if (node := _plain_node(x)) is None or (threads_off_fast_path and not nothing_watches()):
         return None
     if type(index) is int:
         shape = node.type.shape

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from nuvec._core.base.context import context, unusual_threads
+from nuvec._core.base.context import context, threads_off_fast_path
 from nuvec._core.base.devices import CPU, Device
 from nuvec._core.base.dtypes import NumpyArray, canonical, to_bits
 from nuvec._core.base.errors import Failure, user_line
@@ -51,8 +51,8 @@ def remembering(op: Callable[..., Any], *, any_number: bool = False) -> Callable
 
     @functools.wraps(op)
     def remembered(*args: Any, **options: Any) -> Any:
-        spelled: list[Any] = [op, context.settings] if unusual_threads else [op]
-        is_unwatched = not unusual_threads or nothing_watches()
+        spelled: list[Any] = [op, context.settings] if threads_off_fast_path else [op]
+        is_unwatched = not threads_off_fast_path or nothing_watches()
         operands: list[Any] = []  # those that need no more than a look are here as their nodes
         number, are_nodes = None, is_unwatched
         for x in args:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nuvec._core.base.context import context, unusual_threads
+from nuvec._core.base.context import context, threads_off_fast_path
 from nuvec._core.base.devices import CPU
 from nuvec._core.base.dtypes import float32, float64
 from nuvec._core.base.errors import InvalidValueError
@@ -55,7 +55,7 @@ def at_once(ufunc: np.ufunc) -> Callable[[Node, Any], Node | None]:
 
     def done(x: Node, y: Any) -> Node | None:
         kind = x.ready
-        if kind is None or unusual_threads or kind.device is not CPU or not kind.shape or x.value.size > _SMALL:
+        if kind is None or threads_off_fast_path or kind.device is not CPU or not kind.shape or x.value.size > _SMALL:
             return None
         if kind.dtype is not float32 and kind.dtype is not float64:
             return None
@@ -115,7 +115,7 @@ class Trainable(Handle):
 
     def _read(self) -> Node:
         node = self._node
-        if node.owner and node.owner() is self and not (node.error or unusual_threads or context.no_grad):
+        if node.owner and node.owner() is self and not (node.error or threads_off_fast_path or context.no_grad):
             node.from_param = BY_VALUE if self.frozen else BY_GRADIENT
             return node  # as `_peek` would, sooner
         return unless_failed(self._peek())

@@ -14,7 +14,7 @@ import numpy as np
 from nuvec._backends.cpu.program import CpuProgram
 from nuvec._backends.cpu.runtime import native_direct as native
 from nuvec._backends.cpu.runtime.binding import bind_direct
-from nuvec._core.base.context import DEFAULTS, unusual_threads
+from nuvec._core.base.context import DEFAULTS, threads_off_fast_path
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.graph.node import Node, Type, data, shared_type
 from nuvec._frontend.arrays.array import Array
@@ -46,7 +46,7 @@ def direct_call(trace: Trace, fallback: Callable[..., Any], hits: NumpyArray) ->
     table = np.array([len(words), *(word for record in words for word in record)], np.int64)
     header = {
         native.FALLBACK: id(fallback),
-        native.BLOCKERS: id(unusual_threads),
+        native.BLOCKERS: id(threads_off_fast_path),
         native.HITS: hits.ctypes.data,
         native.ARGUMENTS: len(trace.tape.input_types),
         native.GIVES_TUPLE: trace.result is not ARRAY,

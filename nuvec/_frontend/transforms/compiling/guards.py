@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from itertools import combinations, product
 from typing import Any
 
-from nuvec._core.base.context import DEFAULTS, context, unusual_threads
+from nuvec._core.base.context import DEFAULTS, context, threads_off_fast_path
 from nuvec._frontend.arrays.array import Array, Param
 from nuvec._frontend.arrays.scalars import mark_of
 from nuvec._frontend.arrays.unread_writes import used
@@ -37,7 +37,7 @@ class Guards:
 
     def __init__(self, source: Source, trace: Trace, call: Call) -> None:
         source.names |= {"Array": Array, "Param": Param, "Miss": Miss, "UNSET": UNSET, "freeze": freeze}
-        source.names |= {"context": context, "unusual_threads": unusual_threads, "used": used}
+        source.names |= {"context": context, "threads_off_fast_path": threads_off_fast_path, "used": used}
         self._source, self._constant, self._trace, self._call = source, source.constant, trace, call
         self.in_state = {id(item) for item in call.state.objects} if call.mutates else set()
         self.parameters = source.fresh(call.key.positional)
@@ -55,7 +55,7 @@ class Guards:
     def _guard_key(self) -> None:
         call, key = self._call, self._call.key
         differ = f"tuple(options) != {self._constant(tuple(call.options))}" if call.options else "options"
-        is_unusual = "unusual_threads and " * (key.settings is DEFAULTS)
+        is_unusual = "threads_off_fast_path and " * (key.settings is DEFAULTS)
         self._miss_if(f"{differ} or rest or ({is_unusual}context.untraced is not {self._constant(key.settings)})")
         for check in self._trace.checks:
             self._check(check)
