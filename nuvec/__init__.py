@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from numpy import euler_gamma
 
+import nuvec._core.base.cpython as _cpython  # noqa: F401 (refuses an interpreter that it does not serve)
 import nuvec._core.base.lazy as _lazy
 import nuvec._core.base.pickles as _pickles
 from nuvec._core.base.devices import Device, Stream, cpu, gpu

@@ -6,14 +6,14 @@ node finds nothing half done.
 
 from __future__ import annotations
 
-from sys import getrefcount
 from typing import Any
 from weakref import ref
 
 import numpy as np
 
 from nuvec._backends.backend import backend_for
-from nuvec._backends.cpu.runtime.memory import HELD_ONCE, owns_memory
+from nuvec._backends.cpu.runtime.memory import owns_memory
+from nuvec._core.base.cpython import item_references
 from nuvec._core.base.devices import CPU
 from nuvec._core.base.dtypes import NumpyArray, int64
 from nuvec._core.base.limits import MAX_AXES
@@ -107,7 +107,7 @@ def _is_donatable(node: Node, inputs: tuple[Node, ...], values: list[Any]) -> bo
             return False
         alive = filter(None, (reference() for reference in vars(inputs[0]).get("readers", ())))
         reads = [part for part in dict.fromkeys(alive) if part.value is not None and inputs[0] in part.inputs]
-    is_unshared = getrefcount(inputs[0]) - len(reads) == getrefcount(values[0]) - 1 == HELD_ONCE
+    is_unshared = item_references(inputs, 0) == 1 + len(reads) and item_references(values, 0) == 2
     return is_unshared and owns_memory(values[0])
 
 

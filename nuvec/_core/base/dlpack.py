@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nuvec._core.base import dtypes
+from nuvec._core.base.cpython import capsule_name, capsule_pointer
 from nuvec._core.base.dtypes import NumpyArray, is_bfloat16, uint16
 from nuvec._core.base.errors import Error
 
@@ -16,11 +17,6 @@ _HOST_DEVICES = (DLPACK_CPU, 3, 11)  # the others are host memory that CUDA and 
 _FLAGS_OFFSET, _IS_COPIED = 24, 2  # in the versioned struct
 _UNSIGNED, _BFLOAT = 1, 4  # type codes
 _DEVICE_OFFSETS = {b"dltensor": 8, b"dltensor_versioned": 40}  # in the struct behind a capsule
-
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 class ExportError(Error, BufferError):
@@ -46,7 +42,7 @@ class _Exporter(NamedTuple):
 
 
 def description(capsule: object) -> Description:
-    name = _capsule_name(capsule)
+    name = capsule_name(capsule)
     return Description.from_address(capsule_pointer(capsule, name) + _DEVICE_OFFSETS[name])
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nuvec as nv
-from nuvec._core.base.dlpack import capsule_pointer
+from nuvec._core.base.cpython import capsule_pointer
 
 READ_ONLY, IS_COPIED = 1, 2
 

@@ -9,6 +9,7 @@ from nuvec._backends.cpu.ir import Function, Module, Value
 from nuvec._backends.cpu.runtime import frame as frames
 from nuvec._backends.cpu.runtime.frame import KernelBuilder, resolve
 from nuvec._backends.cpu.runtime.native_driver import array_data
+from nuvec._core.base.cpython import ARRAY_DTYPE, ARRAY_EXTENTS, ARRAY_RANK, ARRAY_STRIDES, DTYPE_ITEMSIZE
 
 # The kernel's arguments. Then come a `Region` for each buffer, and the start and the bytes of each constant table.
 FIRST_SLOT, FIRST_FAILURE, SINK, SCRATCH_BYTES, ARGS_BYTES, BUFFERS, TABLES, HEADER_WORDS = range(8)
@@ -16,8 +17,6 @@ SLOTS_PER_BUFFER = 3  # its tagged pointer, and the two ends of its memory
 SINK_BYTES = 1 << 16  # more than any vector
 
 _ADDRESS = (1 << TAG_SHIFT) - 1
-# Where NumPy 2 keeps these, in an ndarray and in a dtype.
-_RANK, _EXTENTS, _STRIDES, _DTYPE, _ITEMSIZE = (object.__basicsize__ + offset for offset in (8, 16, 24, 40, 24))
 
 
 class Region(NamedTuple):
@@ -55,9 +54,9 @@ def _slots(frame: Value, bounds: Value, number: Value) -> Value:
 
 def _ends(array: Value) -> tuple[Value, Value]:
     fn, first = array.fn, array_data(array).convert("ptrtoint", "i64")
-    low, high = fn.variable(first), fn.variable(first + ((array + _DTYPE).load("ptr") + _ITEMSIZE).load())
-    with fn.loop(0, (array + _RANK).load("i32").convert("sext", "i64")) as axis:
-        extent, stride = ((array + field).load("ptr").at(axis).load() for field in (_EXTENTS, _STRIDES))
+    low, high = fn.variable(first), fn.variable(first + ((array + ARRAY_DTYPE).load("ptr") + DTYPE_ITEMSIZE).load())
+    with fn.loop(0, (array + ARRAY_RANK).load("i32").convert("sext", "i64")) as axis:
+        extent, stride = ((array + field).load("ptr").at(axis).load() for field in (ARRAY_EXTENTS, ARRAY_STRIDES))
         low.set(low.get() + ((extent - 1) * stride).min(0))
         high.set(extent.eq(0).select(low.get(), high.get() + ((extent - 1) * stride).max(0)))
         fn.leave_if(extent.eq(0))

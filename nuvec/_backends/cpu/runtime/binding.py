@@ -8,28 +8,19 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
-from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
-
 from nuvec._backends.cpu.loader import link
 from nuvec._backends.cpu.runtime import native_direct, native_driver
-from nuvec._core.base.dlpack import capsule_pointer
+from nuvec._core.base.cpython import array_constructor, keep_forever, python_api
 from nuvec._core.base.dtypes import NumpyArray
 
 _METH_FASTCALL, _METH_KEYWORDS = 0x80, 0x02
-_NEW_FROM_DESCR = 94  # its place in NumPy's C API table, which NumPy 2 keeps stable
 
 
 class _MethodDef(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
 
-def python_api(name: str, result: Any, *params: Any) -> Callable[..., Any]:
-    """A function of Python's C API, with a signature of its own so that `ctypes.pythonapi` stays as it is."""
-    return ctypes.PYFUNCTYPE(result, *params)((name, ctypes.pythonapi))
-
-
 _new_builtin = python_api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-keep_forever = python_api("Py_IncRef", None, ctypes.py_object)
 
 
 def _python_symbols(names: Iterable[str]) -> dict[str, int]:
@@ -47,8 +38,7 @@ def _yield_address() -> int:
 
 @cache
 def driver() -> Any:
-    numpy_api = ctypes.cast(capsule_pointer(_multiarray_umath._ARRAY_API, None), ctypes.POINTER(ctypes.c_void_p))
-    imports = _python_symbols(native_driver.PYTHON_SYMBOLS) | {"PyArray_NewFromDescr": numpy_api[_NEW_FROM_DESCR]}
+    imports = _python_symbols(native_driver.PYTHON_SYMBOLS) | {"PyArray_NewFromDescr": array_constructor()}
     library = link(native_driver.driver_module(), ["entry", "worker"], imports | {"yield": _yield_address()})
     keep_forever(library)  # workers run this code until the process ends
     return library

@@ -6,7 +6,6 @@ import weakref
 from collections import defaultdict
 from contextlib import suppress
 from math import prod
-from sys import getrefcount
 from typing import Any
 
 import numpy as np
@@ -92,14 +91,6 @@ class _Pool:
 
 _pool = _Pool()
 make_room = _pool.make_room  # for what NumPy is about to allocate
-
-
-def _count_one_holder() -> int:
-    holder = [object()]
-    return getrefcount(holder[0])
-
-
-HELD_ONCE = _count_one_holder()  # what `getrefcount` gives for an item or attribute that nothing else has
 
 
 def owns_memory(array: NumpyArray) -> bool:

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 from nuvec._backends.cpu.ir import Function, Module, Value
 from nuvec._backends.cpu.runtime.frame import KernelBuilder
-from nuvec._backends.cpu.runtime.native_driver import array_data
+from nuvec._backends.cpu.runtime.native_driver import array_data, is_held_once
+from nuvec._core.base import cpython
 
 # Words of a description. After them come a record for each result, and then the `Type` of each argument.
 PROGRAM, RESULTS, NODE_CLASS, TYPE_SLOT, READY_SLOT, VALUE_SLOT = range(6)
@@ -37,7 +38,6 @@ PYTHON_SYMBOLS = (
     "Py_DecRef",
     "Py_IncRef",
 )
-_CLASS_OFFSET = object.__basicsize__ - 8  # an object's header ends with its class
 
 
 def direct_module() -> Module:
@@ -66,7 +66,7 @@ class _Description:
     def free_spares(self, result: Value) -> Iterator[Value]:
         for place in range(1, _RECORD_WORDS):
             spare = self.pointer(self.record(result) + place)
-            with self.fn.when(spare.load().eq(1)):  # an object starts with its count of references
+            with self.fn.when(is_held_once(spare)):
                 yield spare
 
     def new(self, class_word: int, results: Value) -> Value:
@@ -146,7 +146,7 @@ def _define_to_handles(fn: Function) -> None:
     values, types = fn.stack(f"[{MAX_ARGUMENTS} x ptr]"), call.record(call.number(RESULTS))
     with fn.loop(0, count) as index:
         handle = args.at(index).load("ptr")
-        fall_back_if((handle + _CLASS_OFFSET).load("ptr").ne(call.pointer(HANDLE_CLASS)))
+        fall_back_if((handle + cpython.CLASS).load("ptr").ne(call.pointer(HANDLE_CLASS)))
         node = call.slot(handle, NODE_SLOT).load("ptr")
         fall_back_if(node.eq(0))
         fall_back_if(call.slot(node, READY_SLOT).load("ptr").ne(call.pointer(index + types)))

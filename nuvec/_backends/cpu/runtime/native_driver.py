@@ -9,14 +9,13 @@ from nuvec._backends.cpu.ir import Function, Module, Value
 from nuvec._backends.cpu.runtime import frame as frames
 from nuvec._backends.cpu.runtime import native_pool
 from nuvec._backends.cpu.runtime.frame import KernelBuilder, resolve
+from nuvec._core.base import cpython
 
 # Words at the head of a table. After them come a record for each array to allocate, then code. A record has the
 # spare to replace next (or -1 to keep none), the dtype, the rank and the extents.
 SLOT_COUNT, ARENA_BYTES, CONSTANTS, SCRATCH, NEW_ARRAYS, RELEASES_GIL, POOL, ARRAY_TYPE, CODE = range(9)
 PROFILERS, HEADER_WORDS = 9, 10  # the set of threads that are profiling
 ARENA_SLOT, CONSTANTS_SLOT, *SHIFTED_SLOTS, FIRST_ARRAY_SLOT = range(5)
-
-_DATA_OFFSET = object.__basicsize__  # an ndarray's data pointer follows its object header
 
 PYTHON_SYMBOLS = (
     "PyErr_CheckSignals",
@@ -69,7 +68,11 @@ def driver_module() -> Module:
 
 
 def array_data(array: Value) -> Value:
-    return (array + _DATA_OFFSET).load("ptr")
+    return (array + cpython.ARRAY_DATA).load("ptr")
+
+
+def is_held_once(instance: Value) -> Value:
+    return (instance + cpython.REFERENCE_COUNT).load().eq(1)
 
 
 def _take_gil(frame: Value) -> None:
@@ -171,7 +174,7 @@ def _result_array(table: Value, record: Value, spares: Value, index: Value) -> V
     turn, dtype, rank, found = record.load(), record.at(1).load("ptr"), record.at(2).load(), fn.variable(null)
     with fn.loop(0, (turn >= 0).select(2, 0)) as which:
         spare = fn.call("PyList_GetItem", [spares, index * 2 + which], "ptr")
-        found.set(spare.load().eq(1).select(spare, null))  # an object starts with its count of references
+        found.set(is_held_once(spare).select(spare, null))
         fn.leave_if(found.get().ne(0))
     fn.call("Py_IncRef", [found.get().eq(0).select(dtype, found.get())])  # the constructor steals a reference
     with fn.when(found.get().eq(0)):

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache
 from types import MappingProxyType
 from typing import Any
 
@@ -15,6 +13,7 @@ from nuvec._backends.cpu.program import CpuProgram
 from nuvec._backends.cpu.runtime import native_direct as native
 from nuvec._backends.cpu.runtime.binding import bind_direct
 from nuvec._core.base.context import DEFAULTS, threads_off_fast_path
+from nuvec._core.base.cpython import slot_offset
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.graph.node import Node, Type, data, shared_type
 from nuvec._frontend.arrays.array import Array
@@ -51,7 +50,7 @@ def direct_call(trace: Trace, fallback: Callable[..., Any], hits: NumpyArray) ->
         native.ARGUMENTS: len(trace.tape.input_types),
         native.GIVES_TUPLE: trace.result is not ARRAY,
         native.HANDLE_CLASS: id(Array),
-        native.NODE_SLOT: _slot_offset(Array, "_node"),
+        native.NODE_SLOT: slot_offset(Array, "_node"),
         native.READS: table.ctypes.data,
         native.ABSENT: id(UNSET),
         native.MARK_NAME: id(_MARK),
@@ -94,9 +93,9 @@ def _bound(
         native.PROGRAM: id(bound_program),
         native.RESULTS: program.returned,
         native.NODE_CLASS: id(Node),
-        native.TYPE_SLOT: _slot_offset(Node, "type"),
-        native.READY_SLOT: _slot_offset(Node, "ready"),
-        native.VALUE_SLOT: _slot_offset(Node, "value"),
+        native.TYPE_SLOT: slot_offset(Node, "type"),
+        native.READY_SLOT: slot_offset(Node, "ready"),
+        native.VALUE_SLOT: slot_offset(Node, "value"),
     }
     words = np.array([*(header.get(word, 0) for word in range(native.HEADER_WORDS)), *map(id, objects)], np.int64)
     return bind_direct(name, words, bound_program, objects, referenced)
@@ -113,13 +112,3 @@ def _is_simple(trace: Trace, program: CpuProgram) -> bool:
         and not (program.pooled or program.plan.failures or trace.tape.has_effects)
         and not (trace.leaf_marks or any(trace.result_marks))
     )
-
-
-@cache
-def _slot_offset(cls: type, name: str) -> int:
-    """Where an instance keeps a slot, found by looking for a marker."""
-    instance: Any = object.__new__(cls)
-    marker = object()
-    setattr(instance, name, marker)
-    words = (ctypes.c_void_p * (cls.__basicsize__ // 8)).from_address(id(instance))
-    return 8 * list(words).index(id(marker))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from sys import getrefcount
 from typing import Any
 
-from nuvec._backends.cpu.runtime.memory import HELD_ONCE, owns_memory
+from nuvec._backends.cpu.runtime.memory import owns_memory
+from nuvec._core.base.cpython import attribute_references, item_references
 from nuvec._frontend.transforms.compiling.calls import Call
 from nuvec._frontend.trees.changes import Changes
 from nuvec._frontend.trees.nodes import Container, Leaf, Same, Structure, walk
@@ -37,7 +37,8 @@ def spare_inputs(call: Call, changes: Changes) -> dict[int, tuple[int, tuple[int
 def is_spare(holder: Any) -> bool:
     """Whether no handle, pending op, view or export has the value of `holder.lender`. One variable has it."""
     return (
-        getrefcount(holder.lender) == getrefcount(holder.lender.value) - 1 == HELD_ONCE
+        attribute_references(holder, "lender") == 1
+        and attribute_references(holder.lender, "value") == 2
         and holder.lender.ready is not None
         and owns_memory(holder.lender.value)
     )
@@ -45,4 +46,4 @@ def is_spare(holder: Any) -> bool:
 
 def are_unshared(objects: Sequence[Any]) -> bool:
     """Whether each is held by nothing but its container, this sequence, and one variable of the caller."""
-    return all(getrefcount(objects[place]) == HELD_ONCE + 2 for place in range(len(objects)))
+    return all(item_references(objects, place) == 3 for place in range(len(objects)))
