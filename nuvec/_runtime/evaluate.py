@@ -137,7 +137,7 @@ def _settle(node: Node, inputs: tuple[Node, ...]) -> None:
     if not node.scopes:
         if not node.from_param:
             node.inputs = ()
-        elif not (node.prim.view and inputs[0].owner):  # a view of a Param keeps its memory alive anyway
+        elif not (node.prim.view and inputs[0].meta.owner):  # a view of a Param keeps its memory alive anyway
             note_history(node, inputs)
             node.inputs = ()
     elif node.prim is not CONSTANT and not still_open(node.scopes):  # `grad` still needs the inputs

@@ -178,7 +178,7 @@ class Graph(ModuleBase):
         for layer in blueprint.statistics:
             running = tuple(leaves[place] for place in layer.weights)
             if keeps_graph:
-                values[layer.result].on_forward = running, layer.momentum, [values[v] for v in layer.seen]
+                values[layer.result].own_meta().on_forward = running, layer.momentum, [values[v] for v in layer.seen]
             if moves_statistics and blueprint.modes[layer.result]:
                 move_statistics(running, layer.momentum, [values[v] for v in layer.seen])
         return [wrap(values[variable]) for variable in blueprint.tape.outputs]
@@ -228,8 +228,8 @@ def _history(roots: Nodes, inputs: Sequence[Any], cuts: Nodes) -> tuple[History,
         roots = guards.checked_outputs(roots, inputs, history)
     if not (guards or history.stateful):
         return history, []
-    statistics = (x for node in history.stateful for x in (node, *node.on_forward[2]))
-    return History("Graph", [*roots, *statistics], cuts), [node.on_forward for node in history.stateful]
+    statistics = (x for node in history.stateful for x in (node, *node.meta.on_forward[2]))
+    return History("Graph", [*roots, *statistics], cuts), [node.meta.on_forward for node in history.stateful]
 
 
 def _listed(given: Any, what: str) -> list[Any]:

@@ -46,7 +46,7 @@ class Guards:
 
     @classmethod
     def of(cls, history: History, given: Nodes = ()) -> Guards | None:
-        reads = reads_in_force(node.reads for node in history.computed if node.reads)
+        reads = reads_in_force(node.meta.reads for node in history.computed if node.meta.reads)
         # A `Param` that was read before the graph's variables existed was only looked at.
         reads = [read for read in reads if not read.is_of_params or read.serial > history.start()]
         return cls(history, reads, given) if reads else None
@@ -95,7 +95,7 @@ class Guards:
         }
         own = {}
         for node in found.leaves:
-            leaf: Any = node.handle() if type(node) is Source else node.leaf
+            leaf: Any = node.handle() if type(node) is Source else node.meta.leaf
             if use := self._cuts.get(node) or uses.get(id(leaf)) or (leaf._read() if id(leaf) in fed else None):
                 own[node] = use
         shared = found.union(own)
@@ -122,7 +122,7 @@ class Guards:
 def _present(node: Node, positions: Mapping[Any, Node]) -> Node:
     """The plain value of a recipe's leaf."""
     if type(node) is not Source:
-        return positions.get(node.leaf, node.inputs[0])
+        return positions.get(node.meta.leaf, node.inputs[0])
     leaf = node.handle()
     assert leaf is not None
     return alias(value_of(leaf))
@@ -130,9 +130,9 @@ def _present(node: Node, positions: Mapping[Any, Node]) -> Node:
 
 def _has_changed(node: Node, read: Read, positions: Mapping[Any, Node]) -> bool:
     if type(node) is not Source:
-        return node.leaf in positions
+        return node.meta.leaf in positions
     store = None if node.is_input else node.store()
-    return node.changed > read.serial or (store is not None and store._node.version != node.version)
+    return node.changed > read.serial or (store is not None and store._node.meta.version != node.version)
 
 
 def _checked(op_name: str, read: Read, now: Node) -> Node:

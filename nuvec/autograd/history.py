@@ -26,7 +26,7 @@ from nuvec._runtime.evaluate import evaluate
 
 
 def _is_computed(node: Node) -> bool:
-    return node.leaf is None and not node.is_freed and (VARIABLES in node.scopes or node.prim.is_source)
+    return node.meta.leaf is None and not node.meta.is_freed and (VARIABLES in node.scopes or node.prim.is_source)
 
 
 def freed_graph(op_name: str) -> InvalidValueError:
@@ -43,17 +43,17 @@ class History:
 
     def __init__(self, op_name: str, roots: Nodes, given: Nodes = (), *, changes: bool = False) -> None:
         found = region(given, roots, _is_computed)
-        self.stateful = [node for node in found.body if node.on_forward] if changes else []
+        self.stateful = [node for node in found.body if node.meta.on_forward] if changes else []
         if self.stateful:
-            roots = [*roots, *(x for node in self.stateful for x in node.on_forward[2])]
+            roots = [*roots, *(x for node in self.stateful for x in node.meta.on_forward[2])]
             found = region(given, roots, _is_computed)
         groups: dict[Any, list[Node]] = {node: [node] for node in given}
-        for node in sorted(found.captured, key=lambda node: node.leaf is None):
-            if node.is_freed:
+        for node in sorted(found.captured, key=lambda node: node.meta.leaf is None):
+            if node.meta.is_freed:
                 raise freed_graph(op_name)
-            groups.setdefault(node if node.leaf is None else (id(node.leaf), node.inputs[0]), []).append(node)
+            groups.setdefault(node if node.meta.leaf is None else (id(node.meta.leaf), node.inputs[0]), []).append(node)
         self.uses = list(groups.values())
-        self.leaves = [None if i < len(given) else uses[0].leaf for i, uses in enumerate(self.uses)]
+        self.leaves = [None if i < len(given) else uses[0].meta.leaf for i, uses in enumerate(self.uses)]
         self.numbers = {node: number for number, uses in enumerate(self.uses) for node in uses}
         self.values = [uses[0] for uses in self.uses]  # the node behind each variable
         self.tape = frozen(found, self.values, self.numbers, roots)
@@ -76,10 +76,10 @@ class History:
         refuse_to_replay(op_name, self.tape)
         refuse_unmoved_statistics(op_name, self.tape)
         drawn = [
-            nodes[0] for leaf, nodes in zip(self.leaves, self.uses, strict=True) if leaf is None and nodes[0].drawn
+            nodes[0] for leaf, nodes in zip(self.leaves, self.uses, strict=True) if leaf is None and nodes[0].meta.drawn
         ]
         evaluate(drawn)
-        if has_unheld_draw((node.drawn for node in drawn), self.start()):
+        if has_unheld_draw((node.meta.drawn for node in drawn), self.start()):
             problem = "the graph holds a random draw as a constant, so every replay would have the same numbers"
             fix = "feed the noise to a tracked variable, or call .eval() on the draw if it is meant to stay"
             raise InvalidValueError(op_name, f"{problem}; {fix}")
@@ -109,7 +109,7 @@ def carries_gradient(root: Node) -> bool:
         if node in seen or VARIABLES not in node.scopes or not is_inexact(node.dtype):
             continue
         seen.add(node)
-        if is_trainable(node.leaf):
+        if is_trainable(node.meta.leaf):
             return True
         entered = node.scopes - node.inputs[0].scopes if node.prim is ENTER else ()
         if (node.prim.jvp or node.prim is OUTPUT) and not any(x.has_own_rules and x.is_open for x in entered):
@@ -119,7 +119,7 @@ def carries_gradient(root: Node) -> bool:
 
 def source_of(node: Node) -> Node:
     """The plain node behind an input of a history."""
-    return node if node.leaf is None else node.inputs[0]
+    return node if node.meta.leaf is None else node.inputs[0]
 
 
 def move_statistics(running: tuple[Any, ...], momentum: float, seen: Nodes) -> None:

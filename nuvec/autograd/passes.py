@@ -93,6 +93,7 @@ class Passes:
         self._version, self._programs = self.changes[0], programs_for(history.tape)
         self._uses, leaves = history.uses, history.leaves
         self._inner = [node for node in history.computed if node is not root]
+        self._metas = [node.own_meta() for node in self._inner]
         self._numbers = {id(node): number for node, number in history.numbers.items()}
         self._saved = [history.values[variable] for variable in self._programs.saved]
         self._stateful = [None if node is root else node for node in history.stateful]
@@ -107,11 +108,11 @@ class Passes:
 
     @classmethod
     def of(cls, op_name: str, root: Node) -> Passes:
-        passes: Passes | None = root.history
+        passes: Passes | None = root.meta.history
         if passes is None or passes._version != cls.changes[0]:
             with _collector_paused():
                 passes = cls(op_name, root)
-            root.history = passes if root.leaf is None else None
+            root.own_meta().history = passes if root.meta.leaf is None else None
         return passes
 
     def forward(self, root: Node) -> None:
@@ -131,7 +132,7 @@ class Passes:
         results = programs.forward(values)
         if self._replayed is None:
             for node in (root, *self._inner):
-                node.is_replayed = True
+                node.own_meta().is_replayed = True
         for uses, source in zip(self._uses, inputs, strict=True):
             for node in uses if uses[0] is not source else ():
                 node.inputs, node.value = (source,), source.value
@@ -168,7 +169,7 @@ class Passes:
     def _change_state(self, root: Node, values: Sequence[Any]) -> None:
         remaining = iter(values)
         for node in (node or root for node in self._stateful):
-            running, momentum, arguments = node.on_forward
+            running, momentum, arguments = node.meta.on_forward
             seen = [data(next(remaining), argument.type) for argument in arguments]
             if node.params[0]:  # it is in training mode
                 move_statistics(running, momentum, seen)
@@ -178,7 +179,7 @@ class Passes:
         if True not in wanted or not is_inexact(root.type.dtype):
             why = f"is of {root.dtype}" if True in wanted else "depends on no trained variable and no trainable Param"
             raise InvalidValueError("backward", f"this variable {why}, so it is a constant and has no gradient")
-        if root.gradient is Stored.FREED:
+        if root.meta.gradient is Stored.FREED:
             raise freed_gradient("backward")
         return wanted
 
@@ -225,7 +226,7 @@ class Passes:
             root.value = result.value
         if retain_graph:
             self._finish(root, done, retain_graph)
-        elif root.is_freed:
+        elif root.meta.is_freed:
             root.inputs = ()
         return [alias(plain(node)) for node in gradients]
 
@@ -238,34 +239,36 @@ class Passes:
         gradients = pulled_back(history.tape, history.values, wanted, seed)[:-1]
         numbers = {id(node): number for node, number in history.numbers.items()}
         self._finish(root, Pass(history.tape, numbers, history.values[: len(wanted)], wanted, seed, True), True)
-        log = log_of(reads_in_force(node.reads for node in history.computed if node.reads))  # not what was read since
+        logs = (node.meta.reads for node in history.computed if node.meta.reads)  # not what was read since
+        log = log_of(reads_in_force(logs))
         for store, node in zip(map(store_of, pick(history.leaves, wanted)), gradients, strict=True):
             total = node if (old := _held_gradient(store)) is None else add(old, node)
             if total.serial > root.serial:
-                total.reads = log
+                total.own_meta().reads = log
             store._grad = wrap(total)
 
     def reset(self, root: Node) -> None:
         for store in self._stores:
             if store is not None and not store.frozen and getattr(store, "_grad", None) is not Stored.FREED:
                 store._grad = Stored.ZERO
-        for node in (root, *self._inner):
-            if type(node.gradient) is Pass:
-                node.gradient = Stored.ZERO
+        for meta in (root.meta, *self._metas):
+            if type(meta.gradient) is Pass:
+                meta.gradient = Stored.ZERO
 
     def _finish(self, root: Node, done: Pass, retain_graph: bool) -> None:
-        root.gradient = done
-        for node in self._inner:
-            node.gradient = done
+        root.own_meta().gradient = done
+        for meta in self._metas:
+            meta.gradient = done
         if retain_graph:
             return
         # What carried a gradient becomes part of the plain lazy graph, so a variable that is still held can be read.
         active = active_variables(done.tape, done.wanted)
         for node in (root, *self._inner):
-            if node.leaf is None and (node is root or (id(node) in done.numbers and active[done.numbers[id(node)]])):
-                node.is_freed, node.scopes, node.history = True, NO_SCOPES, None
+            is_active = node is root or (id(node) in done.numbers and active[done.numbers[id(node)]])
+            if is_active and node.meta.leaf is None:
+                node.meta.is_freed, node.scopes, node.meta.history = True, NO_SCOPES, None
                 node.inputs = node.inputs if node.value is None else ()
-        self._inner, self._saved, self._stateful, self._replayed = [], [], [], None
+        self._inner, self._metas, self._saved, self._stateful, self._replayed = [], [], [], [], None
         self.changes[0] += 1
 
 
@@ -296,8 +299,8 @@ def set_mode(op_name: str, root: Node, training: bool) -> None:
     for node in history.computed:
         node.inputs, node.params = in_mode(node, training)
         node.value = node.error = None
-        if node.step is not None:
-            node.step.inputs, node.step.params = in_mode(node.step, training)
+        if node.meta.step is not None:
+            node.meta.step.inputs, node.meta.step.params = in_mode(node.meta.step, training)
     for leaf in history.leaves:
         if isinstance(leaf, Draws) and leaf.training is not None:
             leaf.training = training

@@ -79,12 +79,12 @@ def expect_updates() -> None:
 
 def attach_log(node: Node) -> None:
     """For the node of a new variable, which is an old one if an op gave its argument back."""
-    if _state.log and node.reads is None and node.serial > _state.last_read:
+    if _state.log and node.meta.reads is None and node.serial > _state.last_read:
         if _state.should_poll:
             if isinstance(last := _state.log[0], Read) and type(last.recipe) is Step:
                 last.recipe.next_op = last.recipe.next_op or node.serial
             _poll()
-        node.reads = _state.log
+        node.own_meta().reads = _state.log
 
 
 def _poll() -> None:

@@ -56,13 +56,15 @@ def recipe_of(root: Node) -> tuple[Node, list[Source], int]:
     met, stack, added = [], [root], 0
     while stack:
         node = stack.pop()
-        if node.step is not None or node in fresh:
+        if node.meta.step is not None or node in fresh:
             continue
-        if VARIABLES not in node.scopes or node.is_freed:
+        if VARIABLES not in node.scopes or node.meta.is_freed:
             added += kib_of(node)
-        elif (leaf := node.leaf) is not None and isinstance(leaf, Handle):
+        elif (leaf := node.meta.leaf) is not None and isinstance(leaf, Handle):
             source = sources.get(id(leaf))
-            node.step = source = source if source is not None and source.type == node.type else Source(leaf, node.type)
+            if source is None or source.type != node.type:
+                source = Source(leaf, node.type)
+            node.own_meta().step = source
             met.append(source)
         else:
             fresh.add(node)
@@ -71,11 +73,11 @@ def recipe_of(root: Node) -> tuple[Node, list[Source], int]:
         step = Step()
         step.type, step.prim, step.params = node.type, node.prim, node.params
         step.serial, step.value, step.ready = node.serial, None, None
-        step.inputs = tuple([source.step or source for source in node.inputs])
-        if node.leaf is not None or node.prim.multi:
-            step.types, step.leaf = node.types, node.leaf
-        node.step = step
-    return root.step or root, met, added + len(fresh)
+        step.inputs = tuple([source.meta.step or source for source in node.inputs])
+        if node.meta.leaf is not None or node.prim.multi:
+            step.types, step.own_meta().leaf = node.types, node.meta.leaf
+        node.own_meta().step = step
+    return root.meta.step or root, met, added + len(fresh)
 
 
 class Dependencies:
@@ -91,7 +93,7 @@ class Dependencies:
             if node in self.masks:
                 continue
             self.masks[node] = 0
-            if type(node) is Source or isinstance(node.leaf, Draws) or node in cuts:
+            if type(node) is Source or isinstance(node.meta.leaf, Draws) or node in cuts:
                 self.masks[node] = 1 << len(self.leaves)
                 self.leaves.append(node)
             elif type(node) is Step:

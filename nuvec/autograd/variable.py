@@ -74,16 +74,16 @@ class Variable(Array):
         node = super()._peek()
         if context.no_grad:
             return plain(node)
-        if node.is_freed and not node.scopes:  # what is computed from it must know
+        if node.meta.is_freed and not node.scopes:  # what is computed from it must know
             node = use(None, node)
-            node.is_freed = True
+            node.own_meta().is_freed = True
         return node
 
     def _read(self) -> Node:
         return unless_failed(self._peek())
 
     def _like(self, node: Node) -> Any:
-        leaf = self._node.leaf
+        leaf = self._node.meta.leaf
         return leaf._like(node) if isinstance(leaf, Variable) and not node.scopes else wrap(node)
 
     def _is_followed(self) -> bool:
@@ -92,7 +92,7 @@ class Variable(Array):
     def _root(self, op_name: str) -> Node:
         node = self._node
         refuse_transforms(op_name)
-        if node.is_freed:
+        if node.meta.is_freed:
             raise freed_graph(op_name)
         return node if node.scopes else self.check()._node
 
@@ -147,9 +147,9 @@ class Variable(Array):
     def grad(self) -> Any:
         """The gradient from `backward()`, or None if none has reached this variable."""
         node = self._node
-        if node.leaf is not None:  # an op gave its argument back
-            return getattr(node.leaf, "grad", None)
-        state = node.gradient
+        if node.meta.leaf is not None:  # an op gave its argument back
+            return getattr(node.meta.leaf, "grad", None)
+        state = node.meta.gradient
         if state is Stored.FREED:
             raise freed_gradient("grad")
         if isinstance(state, Pass):
@@ -161,8 +161,9 @@ class Variable(Array):
         history = self._history(op_name)
         active = active_variables(history.tape, list(map(is_trainable, history.leaves)))
         carriers = (node for node in history.computed if node in history.numbers and active[history.numbers[node]])
+        metas = (node.own_meta() for node in carriers)
         stores = (store_of(leaf) for leaf in history.leaves if is_trainable(leaf))
-        for holder, name in (*((node, "gradient") for node in carriers), *((store, "_grad") for store in stores)):
+        for holder, name in (*((meta, "gradient") for meta in metas), *((store, "_grad") for store in stores)):
             if only_if is None or getattr(holder, name, None) is only_if:
                 setattr(holder, name, new)
         return self
@@ -239,7 +240,7 @@ def _on_new(handle: Array) -> None:
     if not isinstance(handle, Variable | Param):
         handle.__class__ = Variable
     attach_log(handle._node)
-    if handle._node.is_replayed and not context.scopes:  # later, it would see the values of another forward pass
+    if handle._node.meta.is_replayed and not context.scopes:  # later, it would see the values of another forward pass
         with suppress(Error):  # it sticks to the node
             evaluate([handle._node])
 
@@ -247,7 +248,7 @@ def _on_new(handle: Array) -> None:
 def _on_write(handle: Array) -> None:
     """A parameter takes only the value. So does a buffer, such as a running mean, or its graph would never end."""
     node = handle._node
-    if is_variable(node) and (isinstance(handle, Param) or (node.is_stopped and not isinstance(handle, Variable))):
+    if is_variable(node) and (isinstance(handle, Param) or (node.meta.is_stopped and not isinstance(handle, Variable))):
         handle._node = plain(node)
         if not isinstance(handle, Param):
             note_read(node, "write")
@@ -263,9 +264,9 @@ def _on_read(node: Node, how: str) -> None:
 
 
 def _on_param_read(node: Node, how: str) -> None:
-    if node.owner or node.note or node.inputs:
-        twin, joined = node.twin, adopted(node)
-        node.twin = twin  # a read must not tie it to a `Param` that may change before it meets a variable
+    if node.meta.owner or node.meta.note or node.inputs:
+        twin, joined = node.meta.twin, adopted(node)
+        node.own_meta().twin = twin  # a read must not tie it to a `Param` that may change before it meets a variable
         if is_variable(joined):
             note_read(joined, how, node)
 

@@ -54,7 +54,7 @@ class Dropout(Module):
         # A graph of variables holds both modes, and where its masks come from.
         keys = key_source()
         position = keys.position(value.device)
-        is_own = is_switchable and position.is_draw
+        is_own = is_switchable and position.meta.is_draw
         start = use(Draws(STEP, self.training), position) if is_own else tied(position, value)
         with context.holding("random", KeySource(start, 0, keys.start)):
             dropped = self._masked(wrap(value), mask_shape)

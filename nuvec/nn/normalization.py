@@ -275,7 +275,7 @@ class BatchNorm(Module):
         trained, *seen = self._by_batch(value)
         evaluated = self._by_statistics(value, *(wrap(use(x, plain(x._read()))) for x in running))
         result = by_mode(self.training, trained._read(), evaluated._read())
-        result.on_forward = running, self.momentum, [x._read() for x in seen]
+        result.own_meta().on_forward = running, self.momentum, [x._read() for x in seen]
         if self.training:
             move_towards(running, self.momentum, *(wrap(plain(x._read())) for x in seen))
         return wrap(result)

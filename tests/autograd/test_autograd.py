@@ -329,10 +329,10 @@ def test_params_are_told_apart_and_frozen_ones_left_out():
 
 
 def test_an_op_on_params_keeps_its_history_when_it_is_read():
-    w, b, x = nv.Param([1.0, 2.0]), nv.Param(3.0), tracked(2.0)
+    w, b = nv.Param([1.0, 2.0]), nv.Param(3.0)
     penalty = 0.5 * (w[None] * w).sum().eval() + nv.linalg.norm(b[None])
-    assert penalty.item() == 5.5
-    loss = x * penalty
+    assert penalty.item() == 5.5  # before there is a variable, or a replay would check this number
+    loss = tracked(2.0) * penalty
     loss.backward()
     assert (w.grad.tolist(), b.grad.item()) == ([2, 4], 2)
     w *= 2
@@ -363,7 +363,7 @@ def test_plain_loops_over_params_keep_no_history():
         w -= 0.1
         w.eval()
         assert old() is None
-    assert average._node.note is None
+    assert average._node.meta.note is None
 
 
 def test_numbers_that_would_drop_a_gradient_are_refused():

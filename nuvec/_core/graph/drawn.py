@@ -27,15 +27,15 @@ def path_to_draws(root: Node) -> Path | None:
     fresh, stack = [], [root]
     while stack:
         node = stack.pop()
-        if node.drawn is None and (node.is_draw or node.value is None):
-            node.drawn = False
+        if node.meta.drawn is None and (node.meta.is_draw or node.value is None):
+            node.own_meta().drawn = False
             fresh.append(node)
             stack += node.inputs
     for node in sorted(fresh, key=attrgetter("serial")):
-        inputs = [source.drawn for source in node.inputs if source.drawn]
-        if inputs or node.is_draw:
-            node.drawn = Path(weakref.ref(node), inputs, node.serial)
-    return root.drawn if root.drawn and root.value is None else None
+        inputs = [source.meta.drawn for source in node.inputs if source.meta.drawn]
+        if inputs or node.meta.is_draw:
+            node.own_meta().drawn = Path(weakref.ref(node), inputs, node.serial)
+    return root.meta.drawn if root.meta.drawn and root.value is None else None
 
 
 def has_unheld_draw(paths: Iterable[Path], after: int) -> bool:

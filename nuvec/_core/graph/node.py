@@ -79,6 +79,34 @@ class Origin(NamedTuple):
         return Failure(NanError, self.derivative[0], f"gave the first NaN, in the {self.derivative[1]}", self.where)
 
 
+class AutogradMeta:
+    """What only variables and `Param`s need to know about a node. See `graph.variables`."""
+
+    owner: Any = None  # a weak reference to the `Param` whose value this is
+    version = 0  # of a leaf's value
+    note: Any = None  # how this evaluated node came from `Param`s: see `graph.param_history`
+    is_draw = False  # a position of the global random key
+    drawn: Any = None  # its `graph.drawn.Path`, or False if it has none
+    twin: Node | None = None  # what stands for this plain node among variables
+    leaf: Any = None  # what this node is one use of
+    is_stopped = False  # it depends on variables only through `stop_gradient`
+    is_replayed = False  # `forward()` changes its value, or that of an input
+    is_freed = False
+    on_forward: Any = None  # (running statistics, momentum, the batch's), which `forward()` moves as BatchNorm did
+    history: Any = None  # of a root
+    reads: Any = None  # what Python had read when this op was made: see `autograd.reads`
+    step: Node | None = None  # its copy in recipes
+    gradient: Any = None
+
+
+class _SharedMeta(AutogradMeta):
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"all plain nodes share this record; set {name} on node.own_meta()")
+
+
+_NO_META = _SharedMeta()
+
+
 class Node:
     """Class-level defaults describe plain data, so that a compiled call makes a result with three assignments."""
 
@@ -97,23 +125,8 @@ class Node:
     origin: Origin | None = None
     runner: Any = None  # if known: the function that gives this small value from those of the inputs
     line = ""  # the user's file and line, for the profiler
-    # The rest is for graphs of variables: see `graph.variables`.
-    from_param = 0
-    owner: Any = None  # a weak reference to the Param whose value this is
-    is_draw = False  # a position of the global random key
-    twin: Node | None = None  # what stands for this plain node among variables
-    leaf: Any = None  # what this node is one use of
-    is_stopped = False  # it depends on variables only through `stop_gradient`
-    is_replayed = False  # `forward()` changes its value, or that of an input
-    is_freed = False
-    on_forward: Any = None  # (running statistics, momentum, the batch's), which `forward()` moves as BatchNorm did
-    history: Any = None  # of a root
-    note: Any = None  # how this evaluated node came from Params: see `graph.param_history`
-    version = 0  # of a leaf's value
-    reads: Any = None  # what Python had read when this op was made: see `autograd.reads`
-    drawn: Any = None  # its `graph.drawn.Path`, or False if it has none
-    step: Node | None = None  # its copy in recipes
-    gradient: Any = None
+    from_param = 0  # `BY_VALUE` or `BY_GRADIENT`; every op passes it on
+    meta: AutogradMeta = _NO_META  # write it through `own_meta()`
 
     if TYPE_CHECKING:
         shape: Shape
@@ -129,6 +142,11 @@ class Node:
     @cached_property
     def weight(self) -> int:
         return self.type.nbytes
+
+    def own_meta(self) -> AutogradMeta:
+        if (meta := self.meta) is _NO_META:
+            meta = self.meta = AutogradMeta()
+        return meta
 
 
 class _Op(Node):

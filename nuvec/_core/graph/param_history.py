@@ -17,8 +17,9 @@ MAX_DEPTH = 2048
 
 def version_of(node: Node) -> int:
     """Tells a handle's value from its next one without holding it, which would keep a step from reusing its memory."""
-    node.version = node.version or next(serials)
-    return node.version
+    if not (version := node.meta.version):
+        version = node.own_meta().version = next(serials)
+    return version
 
 
 def note_history(node: Node, inputs: tuple[Node, ...]) -> None:
@@ -29,9 +30,10 @@ def note_history(node: Node, inputs: tuple[Node, ...]) -> None:
     notes, depth, param = [], 0, None
     note: Any
     for source in inputs:
-        if source.owner is not None:
-            note = param = 0, 0, source.owner, source.version or version_of(source)
-        elif note := source.note or (source.inputs and _noted(source)):
+        meta = source.meta
+        if meta.owner is not None:
+            note = param = 0, 0, meta.owner, meta.version or version_of(source)
+        elif note := meta.note or (source.inputs and _noted(source)):
             if _current(param := note[2]) is None:  # or a running average of a Param would grow without bound
                 return
             depth = note[1] if note[1] > depth else depth
@@ -41,24 +43,24 @@ def note_history(node: Node, inputs: tuple[Node, ...]) -> None:
             return
         notes.append(note)
     if param is not None and depth < MAX_DEPTH:
-        node.note = node.serial, depth + 1, param, notes, node.prim, node.params, node.type, node.types
+        node.own_meta().note = node.serial, depth + 1, param, notes, node.prim, node.params, node.type, node.types
 
 
 def _noted(view: Node) -> Any:
     """Of a view of a `Param`, which keeps its input and gets a note only when one is needed."""
-    if view.inputs[0].owner is not None:
+    if view.inputs[0].meta.owner is not None:
         note_history(view, view.inputs)
-    return view.note
+    return view.meta.note
 
 
 def _current(note: tuple[Any, ...]) -> Node | None:
     param = note[2]()
-    return param._node if param is not None and param._node.version == note[3] else None
+    return param._node if param is not None and param._node.meta.version == note[3] else None
 
 
 def pending_again(root: Node) -> Node | None:
     """A node like `root` before it was evaluated. None if that is not known, or one of its `Param`s has changed."""
-    notes, stack = {}, [root.note]
+    notes, stack = {}, [root.meta.note]
     while stack:
         note = stack.pop()
         if type(note) is tuple and id(note) not in notes:
@@ -69,7 +71,7 @@ def pending_again(root: Node) -> Node | None:
         if (node := _op(note, nodes) if note[1] else _current(note)) is None:
             return None
         nodes[id(note)] = node
-    return nodes.get(id(root.note))
+    return nodes.get(id(root.meta.note))
 
 
 def _op(note: tuple[Any, ...], nodes: dict[int, Node]) -> Node:

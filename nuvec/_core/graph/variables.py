@@ -63,7 +63,7 @@ def use(leaf: Any, source: Node) -> Node:
     node = Node()
     node.type, node.value, node.ready = source.type, source.value, None
     node.prim, node.inputs, node.serial = ALIAS, (source,), source.serial + 1
-    node.leaf, node.scopes = leaf, ONLY_VARIABLES
+    node.own_meta().leaf, node.scopes = leaf, ONLY_VARIABLES
     return node
 
 
@@ -72,9 +72,10 @@ def _join(node: Node) -> None:
     is_stopped, has_guests, has_pending = True, False, False
     for source in node.inputs:
         if VARIABLES in source.scopes:
-            is_stopped = is_stopped and source.is_stopped
-            if source.is_replayed:
-                node.is_replayed = True
+            meta = source.meta
+            is_stopped = is_stopped and meta.is_stopped
+            if meta.is_replayed:
+                node.own_meta().is_replayed = True
         elif _may_lead_to_leaf(source):
             has_guests = True
         elif source.inputs:
@@ -84,7 +85,7 @@ def _join(node: Node) -> None:
     if has_pending:
         node.inputs = tuple(map(_noting_draws, node.inputs))
     if (is_stopped and not has_guests) or node.prim.name == "stop_gradient":
-        node.is_stopped = True
+        node.own_meta().is_stopped = True
     if node.from_param:
         node.from_param = 0
 
@@ -94,7 +95,7 @@ def _noting_draws(node: Node) -> Node:
     if node.scopes or (path := path_to_draws(node)) is None:
         return node
     other = alias(node)
-    other.drawn = path
+    other.own_meta().drawn = path
     return other
 
 
@@ -124,19 +125,20 @@ def adopted(root: Node) -> Node:
 
 def _adopted_alone(node: Node) -> Node | None:
     """None if that depends on its inputs."""
-    if node.twin is not None or not _may_lead_to_leaf(node):
-        return node.twin or node
-    if node.owner is not None:
-        param = node.owner()
+    meta = node.meta
+    if meta.twin is not None or not _may_lead_to_leaf(node):
+        return meta.twin or node
+    if meta.owner is not None:
+        param = meta.owner()
         return use(param, node) if param is not None and param._node is node else node  # an old value is a constant
-    if node.is_draw:
-        node.twin = use(Draws(None), _copy(node, ()))
-        return node.twin
+    if meta.is_draw:
+        node.own_meta().twin = use(Draws(None), _copy(node, ()))
+        return node.meta.twin
     if node.inputs:
         return None
     if (pending := pending_again(node)) is not None:
-        node.twin = adopted(pending)
-        return node.twin
+        node.own_meta().twin = adopted(pending)
+        return node.meta.twin
     is_lost = node.from_param == BY_GRADIENT and is_inexact(node.dtype)
     return use(LostHistory(user_line()), node) if is_lost else node
 
@@ -147,7 +149,7 @@ def _with_inputs(node: Node, inputs: tuple[Node, ...]) -> Node:
     if is_transformed(node):  # the transform knows it by its identity
         node.inputs, node.scopes, node.from_param = inputs, node.scopes | ONLY_VARIABLES, 0
         return node
-    node.twin = twin = _copy(node, tuple(map(_noting_draws, inputs)))
+    node.own_meta().twin = twin = _copy(node, tuple(map(_noting_draws, inputs)))
     twin.scopes = ONLY_VARIABLES
     return twin
 

@@ -13,7 +13,7 @@ from nuvec._core.base.context import context, threads_off_fast_path
 from nuvec._core.base.devices import CPU
 from nuvec._core.base.dtypes import float32, float64
 from nuvec._core.base.errors import InvalidValueError
-from nuvec._core.graph.node import BY_GRADIENT, BY_VALUE, NO_VALUE, Node
+from nuvec._core.graph.node import BY_GRADIENT, BY_VALUE, NO_VALUE, AutogradMeta, Node
 from nuvec._core.graph.scope import VARIABLES
 from nuvec._core.graph.variables import alias, is_transformed, is_variable
 from nuvec._frontend.arrays.handle import Handle
@@ -43,7 +43,7 @@ def plain(node: Node) -> Node:
     """The node's value, outside any graph of variables. A variable is evaluated, since `forward()` could change it."""
     if not is_variable(node):
         return node
-    if node.leaf is not None:
+    if node.meta.leaf is not None:
         return alias(node.inputs[0])
     evaluate([node])
     return alias(node)
@@ -99,23 +99,23 @@ class Trainable(Handle):
         if context.no_grad:
             return alias(node) if node.from_param and not is_transformed(node) else plain(node)
         mark = BY_VALUE if self.frozen else BY_GRADIENT
-        if node.owner is not None and node.owner() is self:
+        if (owner := node.meta.owner) and owner() is self:
             node.from_param = mark
             return node
         is_copy = context.scopes and getattr(self, "_born", 0) > context.scopes[0].start  # a transform's working copy
         if is_copy or node.error or node.prim is NO_VALUE or VARIABLES in node.scopes or is_transformed(node):
             return node
         own = alias(node)
-        own.owner, own.from_param = weakref.ref(self), mark
-        if node.version:
-            own.version = node.version
+        meta = own.meta = AutogradMeta()
+        meta.owner, meta.version, own.from_param = weakref.ref(self), node.meta.version, mark
         if self._node is node:  # else another thread has just written it, and that must not be lost
             self._node = own
         return own
 
     def _read(self) -> Node:
         node = self._node
-        if node.owner and node.owner() is self and not (node.error or threads_off_fast_path or context.no_grad):
+        owner = node.meta.owner
+        if owner and owner() is self and not (node.error or threads_off_fast_path or context.no_grad):
             node.from_param = BY_VALUE if self.frozen else BY_GRADIENT
             return node  # as `_peek` would, sooner
         return unless_failed(self._peek())

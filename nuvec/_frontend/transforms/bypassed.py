@@ -29,12 +29,12 @@ def refuse_bypassed_argument(followed: Followed) -> None:
         node, is_param = followed.originals[place], isinstance(followed.argument.leaves[place], Param)
         # Nested derivatives of one plain array are meant: the outer one takes the path that the inner one misses.
         if variable not in used and (is_param or (uses_none and differentiating_scope(node) is None)):
-            suspects[node if node.leaf is None else id(node.leaf)] = place
+            suspects[node if node.meta.leaf is None else id(node.meta.leaf)] = place
     params = [place for place in suspects.values() if isinstance(followed.argument.leaves[place], Param)]
     twins = context.recorder.as_arguments() if isinstance(context.recorder, Recorder) else {}
     for source in _sources(followed) if suspects else ():
         node = twins.get(source, source)
-        place = suspects.get(node if node.leaf is None else id(node.leaf), -1)
+        place = suspects.get(node if node.meta.leaf is None else id(node.meta.leaf), -1)
         if place < 0 and uses_none and params and _lost_its_history(node, followed.scope.start):
             place = params[0]
         if place >= 0:
@@ -48,7 +48,7 @@ def refuse_bypassed_argument(followed: Followed) -> None:
 def _lost_its_history(node: Node, start: int) -> bool:
     """Whether the function computed it from some `Param`s, and evaluated it or got it from a compiled call."""
     is_new = not 0 < node.serial < start
-    return is_new and node.from_param == BY_GRADIENT and node.owner is None and not node.inputs
+    return is_new and node.from_param == BY_GRADIENT and node.meta.owner is None and not node.inputs
 
 
 def _sources(followed: Followed) -> list[Node]:
@@ -61,7 +61,8 @@ def _sources(followed: Followed) -> list[Node]:
     found = [node for variable, node in enumerate(followed.captured, count) if variable in needed]
     seen = set(found)
     for node in found:
-        is_op = node.owner is None and node.leaf is None and (node.prim.jvp is not None or node.prim is OUTPUT)
+        is_leaf = node.meta.owner is not None or node.meta.leaf is not None
+        is_op = not is_leaf and (node.prim.jvp is not None or node.prim is OUTPUT)
         if is_op and node.serial > followed.scope.start:
             found += (fresh := [source for source in dict.fromkeys(node.inputs) if source not in seen])
             seen.update(fresh)

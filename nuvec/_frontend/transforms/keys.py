@@ -54,7 +54,7 @@ class KeySource:
         self.was_read = True
         if self.base is None:
             node = full(position_type(device), self.offset)
-            node.is_draw = True
+            node.own_meta().is_draw = True
             return node
         return transfer(add(self.base, self.offset) if self.offset else self.base, device)
 
