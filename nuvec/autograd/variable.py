@@ -236,13 +236,16 @@ def fitted(op_name: str, what: str, values: ArrayLike, like: Type, *, spreads: b
     return broadcast(transfer(node, like.device), like.shape)
 
 
+_KEEP_THEIR_CLASS = Variable, Param
+
+
 def _on_new(handle: Array) -> None:
-    if not isinstance(handle, Variable | Param):
+    if not isinstance(handle, _KEEP_THEIR_CLASS):
         handle.__class__ = Variable
-    attach_log(handle._node)
-    if handle._node.meta.is_replayed and not context.scopes:  # later, it would see the values of another forward pass
+    attach_log(node := handle._node)
+    if node.meta.is_replayed and not context.scopes:  # later, it would see the values of another forward pass
         with suppress(Error):  # it sticks to the node
-            evaluate([handle._node])
+            evaluate([node])
 
 
 def _on_write(handle: Array) -> None:

@@ -1,4 +1,4 @@
-"""The lazy graph. A node's meaning never changes; evaluating it stores its value and lets go of its inputs."""
+"""The lazy graph. Evaluating a node stores its value and lets go of its inputs."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ JOINED = Primitive("joined")  # all of a small op that no transform follows: it 
 
 BY_VALUE, BY_GRADIENT = 1, 2  # how a node depends on a Param
 NODE_WEIGHT = 512  # a node's weight estimates the bytes that it keeps alive: its value, or its pending graph
-LARGE_WEIGHT = 1 << 15  # `backends.unread` looks at the nodes that weigh more
+LARGE_WEIGHT = 1 << 15  # `_runtime.unread` looks at the nodes that weigh more
 _LARGE_SIZE = 1 << 14  # elements; such a node counts as large while pending, since its users will keep its value
 SMALL_BYTES = 1 << 16  # an op on a smaller value takes about as long as making its node
 

@@ -47,7 +47,9 @@ def is_variable(node: Node) -> bool:
 
 
 def is_transformed(node: Node) -> bool:
-    return any(scope is not VARIABLES and (scope.is_open or scope.abstract) for scope in node.scopes)
+    if not (scopes := node.scopes) or scopes is ONLY_VARIABLES:
+        return False
+    return any(scope is not VARIABLES and (scope.is_open or scope.abstract) for scope in scopes)
 
 
 def alias(source: Node) -> Node:
