@@ -64,7 +64,7 @@ def _reduce(lowering: Lowering, equation: Equation) -> list[Expression]:
     if kind == "sum" and is_pairwise_sum(value, lowering.type(source), axis):
         return [written_out_sum(lowering.block, value, lowering.type(source), axis)]
     long_axes = [other for other, extent in enumerate(shape) if extent > SHORT_AXIS]
-    if prod(shape) >= MIN_PIECED and all(gathered_elements(value, a) >= prod(shape) for a in (axis, *long_axes[-2:])):
+    if prod(shape) >= MIN_PIECED and all(gathered_elements(value, a) >= prod(shape) for a in (axis, *long_axes)):
         value = lowering.block.stored(value, lowering.type(source)) if cost(value) else value  # a map transposes tiles
     result = lowering.block.fresh(equation.types[0])
     strides = result.layout.strides

@@ -219,10 +219,13 @@ def _reduction_mode(store: Store, axes: list[int]) -> tuple[Mode, list[int]]:
     kept = [axis for axis in axes if axis != reduced]
     if kept:
         read, shape = list(layouts(store.value)), store.view.layout.shape
-        along, across = (sum(layout.strides[axis] in (1, 2) for layout in read) for axis in (reduced, kept[-1]))
-        is_short = across and shape[kept[-1]] <= SHORT_AXIS  # its results share one pass
-        saved = gathered_elements(store.value, reduced) - gathered_elements(store.value, kept[-1])
-        is_better = across > along or ((across == along or is_short) and reduced < kept[-1])
+        gathered = partial(gathered_elements, store.value)
+        # Where the last axis would be gathered, the vectors run along a long one that would not.
+        last = min((axis for axis in reversed(kept) if axis == kept[-1] or shape[axis] > SHORT_AXIS), key=gathered)
+        along, across = (sum(layout.strides[axis] in (1, 2) for layout in read) for axis in (reduced, last))
+        is_short = across and shape[last] <= SHORT_AXIS  # its results share one pass
+        saved = gathered(reduced) - gathered(last)
+        is_better = across > along or ((across == along or is_short) and reduced < last)
         if saved > 0 or (is_better and not saved):
-            return "columns", [*kept[:-1], reduced, kept[-1]]
+            return "columns", [*(axis for axis in kept if axis != last), reduced, last]
     return "rows", [*kept, reduced]

@@ -7,7 +7,9 @@ from collections.abc import Callable
 
 from nuvec._core.base.dtypes import DType, bool_, canonical, extremes, from_bits, is_float, is_integer
 from nuvec._core.scalar.algebraic import fmod
-from nuvec._core.scalar.code import Scalar, select
+from nuvec._core.scalar.code import Scalar, rarely, select
+
+_USUAL_EXPONENT_BITS = 6  # any higher power of 2 overflows every integer
 
 
 def maximum(a: Scalar, b: Scalar) -> Scalar:
@@ -86,11 +88,20 @@ def remainder(a: Scalar, b: Scalar) -> Scalar:
 
 def integer_power(base: Scalar, exponent: Scalar) -> Scalar:
     """Wraps like repeated multiplication. A negative exponent gives the true result, truncated."""
+    is_unusual = (exponent >> _USUAL_EXPONENT_BITS).ne(0)
+    return rarely(is_unusual, _any_power, [base, exponent], _by_squaring(base, exponent, _USUAL_EXPONENT_BITS))
+
+
+def _any_power(base: Scalar, exponent: Scalar) -> Scalar:
+    return select((exponent < 0) & absolute(base).ne(1), 0, _by_squaring(base, exponent, 8 * base.dtype.itemsize))
+
+
+def _by_squaring(base: Scalar, exponent: Scalar, bits: int) -> Scalar:
     result, square = base.like(1), base
-    for bit in range(8 * base.dtype.itemsize):
+    for bit in range(bits):
         result = select(((exponent >> bit) & 1).ne(0), result * square, result)
         square = square * square
-    return select((exponent < 0) & absolute(base).ne(1), 0, result)
+    return result
 
 
 def _shift(shift: Callable[[Scalar, Scalar], Scalar], x: Scalar, count: Scalar, beyond: Scalar) -> Scalar:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from nuvec._core.base.dtypes import canonical, extremes, float32, float_info, int64, is_inexact, uint64
+from nuvec._core.base.dtypes import canonical, extremes, float32, float_info, int32, is_inexact
 from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import transcendental
@@ -102,7 +102,7 @@ def _rounded_floats(x: Node, places: int) -> Node:
 
 
 def _rounded_integers(x: Node, digits: int) -> Node:
-    wide, step = ew.cast(x, uint64 if x.dtype is uint64 else int64), 10 ** min(digits, 20)
+    wide, step = ew.cast(x, int32 if x.dtype.itemsize < 4 else x.dtype), 10 ** min(digits, 20)
     if step > extremes(wide.dtype)[1]:
         return full(x.type, 0)
     below = ew.floor_divide(wide, step)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from math import prod
 
+from nuvec._backends.cpu.kernels.loads import has_free_masks
 from nuvec._backends.cpu.kernels.serial import serial_module
 from nuvec._backends.cpu.kernels.vectors import scatters, tiles
 from nuvec._backends.cpu.kernels.vectors.columns import columns_module, columns_scratch_bytes
@@ -26,6 +27,7 @@ _PIECE = 2048  # elements of a long row that make one task
 _COLUMN_PIECE_BYTES = (256, 4096)  # the least and the most
 _NARROW_BYTES = 512
 _BLOCKED_ROW = 160  # elements; a longer row has enough independent work
+_MANY_ROWS = 1 << 10  # so many short ones repay a kernel for their length, whose tail needs no masks
 _CACHED_BYTES = 1 << 21
 _DISTANT_BYTES = 1 << 19
 _HEAVY_INSTRUCTIONS = 16  # such a body has long dependency chains
@@ -87,7 +89,7 @@ def _transposed(launch: Launch) -> tuple[Launch, tuple[int, ...]]:
     kernel, extents, operands = launch.kernel, launch.extents, launch.operands
     if kernel.mode != "map" or prod(extents) < _MIN_TILED or extents[-1] <= 4:
         return launch, ()
-    loads = {instr.attr for instr in kernel.code if instr.op == "load" and instr.dtype.itemsize >= 4}
+    loads = {instr.attr for instr in kernel.code if instr.op == "load"}
     others = {instr.attr for instr in kernel.code if instr.op == "store" or (instr.op == "load" and instr.args)}
     far = sorted(number for number in loads - others if abs(operands[number].strides[-1]) > 4)
     for axis in reversed(range(kernel.rank - 1)):
@@ -135,15 +137,17 @@ def _schedule(launch: Launch, is_cut: bool, transposed: tuple[int, ...]) -> Vect
     strands = find_strands(launch, transposed) if _shuffles() else ()
     interleaves = any(strand and strand.step > 1 for strand in strands)
     is_long = interleaves or len(kernel.code) > _LONG_INSTRUCTIONS
-    if (kernel.rank == 1 or kernel.mode == "ordered") and length <= _PIECE:
+    is_fixed = length <= LANES and prod(launch.extents[:-1]) >= _MANY_ROWS and not has_free_masks()
+    if (kernel.rank == 1 or kernel.mode == "ordered") and length <= _PIECE and not is_fixed:
         length = LANES + 1  # it often follows the batch, and one form serves all these lengths
     lanes = native if is_long else _widened(kernel, length, native)
     has_tail = length % lanes != 0
     streamed = sum(o.buffer.nbytes for o in launch.operands if o.buffer and o.strides[-1] == 1 and 0 not in o.strides)
     return VectorSchedule(
         lanes,
-        has_body=not has_tail or (length > lanes and (interleaves or not target().has("avx512bw"))),  # masks are free
+        has_body=not has_tail or (length > lanes and (interleaves or not has_free_masks())),
         has_tail=has_tail,
+        length=length if is_fixed and has_tail else 0,
         is_cut=is_cut,
         is_short=kernel.mode == "rows" and length <= lanes < LANES,
         block_rows=native if kernel.mode == "rows" and kernel.rank > 1 and length <= _BLOCKED_ROW else 0,

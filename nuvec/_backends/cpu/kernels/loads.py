@@ -21,6 +21,11 @@ def has_masked_loads() -> bool:
     return target().has("avx")
 
 
+def has_free_masks() -> bool:
+    """Before AVX-512, a masked move costs up to ten plain ones on AMD, and a branch per lane for narrow elements."""
+    return target().has("avx512bw")
+
+
 def clamped_offsets(count: Value, stride: Value, slots: int) -> list[Value]:
     """Byte offsets of `slots` rows. Slots past `count` repeat the last row, so edges need no code of their own."""
     return [stride.like(0), *((count - 1).min(slot) * stride for slot in range(1, slots))]
@@ -39,7 +44,7 @@ def load_up_to(pointers: Sequence[Value], count: Value, element: str) -> list[Va
     """A vector from each pointer, of which only `count` lanes may exist."""
     fn, lanes = count.fn, lane_count(element)
     mask = fn.first_lanes(count, lanes)
-    if has_masked_loads():
+    if has_free_masks():
         return [pointer.load(element, lanes, mask) for pointer in pointers]
     vectors = [fn.variable(fn.const(0, element, lanes)) for _ in pointers]
     for condition, used in ((count >= lanes, None), (count < lanes, mask)):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from nuvec._backends.cpu.ir import Function, Value
 from nuvec._backends.cpu.target import target
-from nuvec._core.base.dtypes import DType, bool_, from_bits
+from nuvec._core.base.dtypes import DType, bool_, float32, float64, from_bits
 from nuvec._core.scalar.code import Builtin, Instr
 
 # For floats, signed integers, and unsigned integers and bool.
@@ -60,6 +60,11 @@ def store(pointer: Value, value: Value, mask: Value | None = None) -> None:
 def emit_op(fn: Function, instr: Instr, args: Sequence[Value], source: DType) -> Value:
     """Emit one pure instruction. `source` is the dtype of its first argument."""
     op, element = instr.op, register_type(instr.dtype)
+    if op in ("quot", "rem") and source.kind != "f" and source.itemsize <= 4 and (args[0].lanes or args[1].lanes):
+        # CPUs divide integers one at a time. A float of twice the width never rounds up to the next integer.
+        wide = float64 if source.itemsize == 4 else float32
+        quotient = _cast(_cast(args[0], source, wide).binary("fdiv", _cast(args[1], source, wide)), wide, source)
+        return quotient if op == "quot" else args[0] - quotient * args[1]
     if op in _BINARY:
         return args[0].binary(_BINARY[op][_COLUMN[source.kind]], args[1])
     if op in _COMPARE:
@@ -120,7 +125,8 @@ def _builtin(fn: Function, builtin: Builtin, x: Value) -> Value:
     """Without the hardware, LLVM would call a library for each element."""
     if target().has("f16c") or target().has("fp-armv8"):
         if builtin.name == "widen_float16":
-            return x.convert("bitcast", "half").convert("fpext", "float")
+            # Without the fence LLVM moves a rounding such as `floor` to half floats, and does it lane by lane.
+            return x.convert("bitcast", "half").convert("fpext", "float").intrinsic("arithmetic.fence")
         if builtin.name == "round_to_float16":
             return x.convert("fptrunc", "half").convert("bitcast", "i16")
     return emit_function(fn, builtin.recipe, [x])

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from nuvec._backends.cpu.ir import Value
 from nuvec._backends.cpu.kernels import scalar_ops
+from nuvec._backends.cpu.kernels.loads import has_free_masks
 from nuvec._backends.cpu.kernels.vectors.unrolling import MAX_STEP
 from nuvec._compiler.language import Launch
 from nuvec._core.base.dtypes import DType
+from nuvec._core.base.layout import ceil_div
 
 _MAX_LONE_STEP = 4
 
@@ -49,14 +52,25 @@ def load_strands(
 ) -> list[Value]:
     if step < 0:
         return [scalar_ops.load_backwards(start, dtype, lanes, mask)]
-    wide = scalar_ops.load(start, dtype, lanes * step, _spread(start, step, phases, lanes, mask))
-    return [wide.shuffle(range(phase, lanes * step, step)) for phase in phases]
+    span, picks = (lanes - 1) * step + max(phases) + 1, [range(phase, lanes * step, step) for phase in phases]
+    if mask is not None or span == lanes * step:
+        wanted = None if mask is None else _spread(start, step, phases, lanes, mask)
+        return list(map(scalar_ops.load(start, dtype, lanes * step, wanted).shuffle, picks))
+    # Masks are slow on many CPUs. The gaps may be read, but nothing past the last element, so two halves overlap.
+    half = min(span, ceil_div(lanes * step, 2))
+    low, high = (scalar_ops.load(start + first * dtype.itemsize, dtype, half) for first in (0, span - half))
+    return [low.shuffle([i if i < half else i + 2 * half - span for i in pick], high) for pick in picks]
 
 
 def store_strands(start: Value, step: int, values: Mapping[int, Value], mask: Value | None) -> None:
     """`values` are by phase."""
     phases, vectors = list(values), list(values.values())
     lanes = vectors[0].lanes
+    if mask is None and len(phases) < step and not has_free_masks():
+        for lane, phase in product(range(lanes), phases):
+            place = start.at(lane * step + phase, "i8" if vectors[0].element == "i1" else vectors[0].element)
+            scalar_ops.store(place, values[phase].lane(lane))
+        return
     while len(vectors) > 1:
         pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
         vectors = [low.shuffle(range(2 * low.lanes), high) for low, high in pairs]

@@ -33,6 +33,7 @@ class VectorSchedule(NamedTuple):
     lanes: int  # 0 for scalar code
     has_body: bool = True  # a loop over full vectors
     has_tail: bool = False  # a loop over masked ones
+    length: int = 0  # of every row, if the code is made for just that; the tail then moves memory without a mask
     is_cut: bool = False  # rows are cut into tasks, whose length is the last argument
     is_short: bool = False  # a row to reduce fits one vector
     block_rows: int = 0  # so many rows are reduced together
@@ -48,12 +49,21 @@ def _as_bits(mask: Value) -> Value:
     return bits if mask.lanes == 64 else bits.convert("zext", "i64")
 
 
+def _resized(value: Value, lanes: int) -> Value:
+    """The first lanes of a vector, or all of them and then zeros."""
+    if value.lanes in (0, lanes):
+        return value
+    return value.shuffle([min(lane, value.lanes) for lane in range(lanes)], value.like(0))
+
+
 class Printer:
     def __init__(self, kernel: Kernel, schedule: VectorSchedule) -> None:
         self.kernel, self.schedule, self.lanes = kernel, schedule, schedule.lanes
         self.builder = KernelBuilder()
         self.fn = self.builder.fn
         self.extents, self.places = read_arguments(self.builder, kernel)
+        if schedule.length:
+            self.extents[-1] = self.fn.const(schedule.length)
         self.piece = self.builder.next_integer() if schedule.is_cut else self.extents[-1]
         self.levels, self.passes, self.remembered = split_passes(kernel)
         self.values: dict[int, Value] = {}
@@ -138,6 +148,8 @@ class Printer:
                 body(column, self._mask(stop - column))
 
     def _mask(self, remaining: Value) -> Value:
+        if self.schedule.length:
+            return self.fn.first_lanes(self.schedule.length % self.lanes, self.lanes)
         if not target().has("avx512bw"):
             return self.fn.first_lanes(remaining, self.lanes)
         bits = self.fn.const(-1).binary("lshr", self.fn.const(64) - remaining.min(self.lanes))
@@ -155,6 +167,8 @@ class Printer:
         """Without a column, the instructions are the same for the whole row."""
         code, lanes = self.kernel.code, 0 if column is None else self.lanes
         column = self.fn.const(0) if column is None else column
+        is_exact = mask is not None and self.schedule.length
+        moved, guard = (self.schedule.length % lanes, None) if is_exact else (lanes, mask)
         bundles = defaultdict(list)
         for i in indices:
             if strand := self._strand(i):
@@ -167,18 +181,19 @@ class Printer:
             elif lanes and (strand := self._strand(i)):
                 bundle = bundles[instr.op, strand.first]
                 if i == bundle[0 if instr.op == "load" else -1]:
-                    self._move_strands(bundle, column, mask)
+                    self._move_strands(bundle, column, moved, guard)
             elif instr.op == "load":
                 place = self.places[instr.attr]
-                pointer = place.at(column, lanes, *args)
+                pointer = place.at(column, moved, *(_resized(offset, moved) for offset in args))
                 if pointer.lanes > target().vector_bytes // 4:
-                    self.values[i] = self._gather(pointer, instr.dtype, mask)
+                    self.values[i] = _resized(self._gather(pointer, instr.dtype, guard), lanes)
                 elif pointer.lanes or place.access.inner is Stride.UNIT:
-                    self.values[i] = scalar_ops.load(pointer, instr.dtype, lanes, mask)
+                    self.values[i] = _resized(scalar_ops.load(pointer, instr.dtype, moved, guard), lanes)
                 else:
                     self.values[i] = scalar_ops.load(pointer, instr.dtype)
             elif instr.op == "store":
-                scalar_ops.store(self.places[instr.attr].at(column, lanes, *args[1:]), args[0].splat(lanes), mask)
+                value, *offset = (_resized(arg, moved) for arg in args)
+                scalar_ops.store(self.places[instr.attr].at(column, moved, *offset), value.splat(moved), guard)
             elif instr.op == "check":
                 self._check(*args, mask=mask)
             else:
@@ -210,17 +225,16 @@ class Printer:
         strand = self.schedule.strands[operand] if self.schedule.strands and (op, len(args)) in _DIRECT else None
         return None if strand and op == "store" and strand.step < 0 else strand
 
-    def _move_strands(self, bundle: Sequence[int], column: Value, mask: Value | None) -> None:
+    def _move_strands(self, bundle: Sequence[int], column: Value, lanes: int, mask: Value | None) -> None:
         instrs = [self.kernel.code[i] for i in bundle]
         strands = [strand for strand in map(self._strand, bundle) if strand]
         step, phases = strands[0].step, [strand.phase for strand in strands]
         start = self.places[strands[0].first].at(column, 0)
         if instrs[0].op == "load":
-            self.values.update(
-                zip(bundle, load_strands(start, step, phases, instrs[0].dtype, self.lanes, mask), strict=True)
-            )
+            loaded = load_strands(start, step, phases, instrs[0].dtype, lanes, mask)
+            self.values.update((i, _resized(value, self.lanes)) for i, value in zip(bundle, loaded, strict=True))
         else:
-            values = [self.values[instr.args[0]].splat(self.lanes) for instr in instrs]
+            values = [_resized(self.values[instr.args[0]], lanes).splat(lanes) for instr in instrs]
             store_strands(start, step, dict(zip(phases, values, strict=True)), mask)
 
     def _check(self, valid: Value, culprit: Value, number: Value, *, mask: Value | None) -> None:

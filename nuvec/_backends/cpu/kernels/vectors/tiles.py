@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from nuvec._backends.cpu.ir import BYTES, Module, Value
 from nuvec._backends.cpu.kernels import scalar_ops
-from nuvec._backends.cpu.kernels.loads import CACHE_LINE, clamped_offsets, lane_count, load_up_to, transpose
+from nuvec._backends.cpu.kernels.loads import CACHE_LINE, clamped_offsets, lane_count, load_strided, transpose
 from nuvec._backends.cpu.kernels.operands import Place
 from nuvec._backends.cpu.kernels.vectors.printer import VectorSchedule
 from nuvec._backends.cpu.kernels.vectors.rows import RowPrinter
@@ -14,6 +14,7 @@ from nuvec._compiler.language import Kernel, Stride
 
 TILE_ROWS, TILE_COLUMNS = 64, 64
 TILE_BYTES = TILE_ROWS * (TILE_COLUMNS * 8 + CACHE_LINE)
+_MAX_SQUARE = 16  # a larger one, of bytes, would not fit the registers
 
 
 class _Tile(Place):
@@ -27,19 +28,26 @@ class _Tile(Place):
         self._row_bytes = TILE_COLUMNS * BYTES[self._element] + CACHE_LINE  # the padding spreads rows over cache sets
 
     def fill(self, outer: Sequence[Value], bottom: Value, right: Value, prefetches: bool) -> None:
-        fn, element, lanes = bottom.fn, self._element, lane_count(self._element)
-        stride = self._source.step * BYTES[element]
+        fn, element, lanes = bottom.fn, self._element, min(lane_count(self._element), _MAX_SQUARE)
+        stride, whole = self._source.step * BYTES[element], bottom - ((bottom - self._top) & (lanes - 1))
+
+        def corners(row: Value, column: Value) -> tuple[Value, Value]:
+            self._source.go_to_row([*outer, row])
+            self.go_to_row([row])
+            return self._source.at(column, 0), self.at(column, 0)
+
         with fn.loop(self._left, right, lanes) as column:
             offsets = clamped_offsets(right - column, stride, lanes)
-            with fn.loop(self._top, bottom, lanes) as row:
-                self._source.go_to_row([*outer, row])
-                self.go_to_row([row])
-                corner, copy = self._source.at(column, 0), self.at(column, 0)
+            with fn.loop(self._top, whole, lanes) as row:
+                corner, copy = corners(row, column)
                 pointers = [corner + offset for offset in offsets]
                 for pointer in pointers if prefetches else ():
                     (pointer + stride * TILE_COLUMNS).prefetch(locality=2)
-                for number, vector in enumerate(transpose(load_up_to(pointers, bottom - row, element))):
+                for number, vector in enumerate(transpose([pointer.load(element, lanes) for pointer in pointers])):
                     (copy + number * self._row_bytes).store(vector)
+            with fn.loop(whole, bottom) as row:
+                corner, copy = corners(row, column)
+                copy.store(load_strided(corner, offsets, element))
 
     def go_to_row(self, indices: Sequence[Value]) -> None:
         row = self._memory + (indices[-1] - self._top) * self._row_bytes
