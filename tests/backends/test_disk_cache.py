@@ -57,6 +57,10 @@ def test_a_warm_cache_needs_no_numba_and_a_damaged_one_heals(folder):
     assert (run_python(PROGRAM), run_python(PROGRAM)) == (COMPILED, LOADED)
 
 
+def test_numbas_switches_for_debugging_do_not_reach_kernels(folder):
+    assert run_python(PROGRAM, NUMBA_DISABLE_JIT="1", NUMBA_DEBUGINFO="1", NUMBA_OPT="0") == COMPILED
+
+
 def test_a_changed_recipe_is_compiled_anew_and_needs_no_numba(folder):
     program = """
         import sys, nuvec as nv

@@ -46,3 +46,18 @@ def test_every_spelling_of_an_upward_import_is_seen():
     source = "import nuvec\nfrom nuvec._core import base, control\nfrom . import tape\n"
     source += "def f():\n    from ..walks import forward"
     assert upward("nuvec._core.graph.node", source) == ["nuvec", "nuvec._core.control", "nuvec._core.walks.forward"]
+
+
+def test_the_cpu_uses_only_numbas_public_modules():
+    used = set()
+    for file in set(PACKAGE.rglob("*.py")) - set((PACKAGE / "_backends" / "cuda").rglob("*.py")):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                used |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                used |= {f"{node.module}.{alias.name}" for alias in node.names}
+            elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+                used.add(f"{node.value.id}.{node.attr}")
+    public = "carray cfunc config extending.intrinsic from_dtype int64 jit njit types void"
+    assert {name.removeprefix("numba.") for name in used if name.startswith("numba.")} <= set(public.split())
+    assert "numba.njit" in used

@@ -167,9 +167,9 @@ class CpuProgram:
             case Callback():
                 table.callback(partial(_call_back, step, [start(view) for view in (*step.inputs, *step.outputs)]))
             case Foreign():
-                from nuvec._backends.cpu.kernels.user_kernels import foreign_call  # imports Numba
+                from nuvec._backends.cpu.kernels.user_kernels import add_foreign_call  # imports Numba
 
-                table.call(foreign_call(step, start))
+                add_foreign_call(table, step, start)
 
 
 def _call_back(step: Callback, addresses: Sequence[int], frame: Frame) -> None:

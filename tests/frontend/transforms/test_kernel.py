@@ -164,6 +164,37 @@ def test_numbas_own_exceptions_keep_their_kind():
         pick(X, 0).eval()
 
 
+def test_a_function_keeps_its_own_options():
+    pick = nv.kernel(numba.njit(inline="always", boundscheck=True, error_model="numpy")(lambda x, i: x[i] / i))
+    assert np.isinf(pick(X, 0).item())
+    with pytest.raises(IndexError, match="out of bounds"):
+        pick(X, 5).eval()
+    with pytest.raises(TypeError, match="object mode"):
+        nv.kernel(numba.jit(forceobj=True)(lambda x: x))(X)
+
+
+def test_a_returned_array_of_rank_0_and_complex_numbers():
+    total = nv.kernel(numba.njit(lambda z, w: (np.array(z[0] * w), z)))
+    assert_same(total(np.complex64([1j, 2]), np.complex64(2j)), (np.complex64(-2), np.complex64([1j, 2])))
+
+
+def test_a_failure_that_does_not_repeat_is_still_an_error():
+    @numba.njit
+    def seed():
+        np.random.seed(1)  # the first two draws are 0.42 and 0.72
+
+    @nv.kernel
+    @numba.njit
+    def moody(x, out):
+        if np.random.random() < 0.5:
+            raise ValueError
+
+    failing = moody(X)
+    seed()
+    with pytest.raises(nv.Error, match=r"moody: the kernel failed.*must be pure"):
+        failing.eval()
+
+
 def set_item(x, out):
     x[0] = 1
 

@@ -1,187 +1,137 @@
-"""Calls a user's `@njit` function from a program, through a wrapper that knows only the function's signature.
+"""Calls a user's `@njit` function from a program, through a `@cfunc` that makes its arrays.
 
-The wrapper's arguments are the addresses of the function and of the two Python callables that raise its errors, and
-then for each input and output its address and its extents.
+Native code cannot look into Numba's exceptions. So if the function raises, or returns the wrong shape, Python is
+asked to call it once more, which gives the error.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from typing import Any, NoReturn
+from functools import partial
+from math import prod
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numba
-from llvmlite import ir
-from numba.core import cgutils, types
-from numba.core.types.containers import BaseTuple
+import numpy as np
+from numba import types
 from numba.extending import intrinsic
-from numba.np.arrayobj import load_item, populate_array, store_item
 
-from nuvec._backends.cpu.kernels.user_signatures import Form, returned_parts, specialized
-from nuvec._backends.cpu.loader import Routine
-from nuvec._backends.cpu.runtime import frame as frames
-from nuvec._backends.cpu.runtime.frame import Call
+from nuvec._backends.cpu.ir import Module
+from nuvec._backends.cpu.kernels.user_signatures import Form, returned_forms, specialized
+from nuvec._backends.cpu.loader import Routine, routine
+from nuvec._backends.cpu.runtime.binding import driver
+from nuvec._backends.cpu.runtime.frame import Call, KernelBuilder
+from nuvec._backends.cpu.runtime.table import Frame, Table
 from nuvec._compiler.language import Foreign, View
 from nuvec._core.base.errors import InvalidIndexError, InvalidTypeError, InvalidValueError
-from nuvec._core.base.layout import Shape
+from nuvec._core.control.foreign import UserKernel
 
 _NANOSECONDS = 200_000  # unknown; a high guess makes a loop of slow kernels look for Ctrl-C often enough
-_WORD = ir.IntType(64)
+_ERRORS = ((IndexError, InvalidIndexError), (TypeError, InvalidTypeError), (Exception, InvalidValueError))
+# Numba compiles a test after each instruction in a `try`, so the arguments are made before it.
+_WRAPPER = """
+def wrapper({}):
+    args = ({},)
+    try:
+        result = function(*args)
+    except:
+        return 0
+    return {}
+"""
+_wrappers: WeakKeyDictionary[UserKernel, dict[Any, Any]] = WeakKeyDictionary()
 
 
-def foreign_call(step: Foreign, start: Callable[[View], int]) -> Call:
+def add_foreign_call(table: Table, step: Foreign, start: Callable[[View], int]) -> None:
     inputs, outputs = (
         tuple(Form(view.buffer.dtype, len(view.layout.shape)) for view in views)
         for views in (step.inputs, step.outputs)
     )
-    compiled = specialized(step.kernel, inputs, outputs)
-    address, wrapper = _wrapper(compiled.signature, inputs, outputs, step.kernel.returns)
-    raisers = [
-        partial(_raise_exception, step.kernel.name),
-        partial(_raise_wrong_shape, step.kernel.name, [view.layout.shape for view in step.outputs]),
-    ]
-    args = [compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name), *map(id, raisers)]
-    for view in (*step.inputs, *step.outputs):
-        args += [start(view), *view.layout.shape]
-    # A single task runs on the calling thread, which is where a Python exception must be left.
-    return Call(Routine(address, (wrapper, compiled, raisers)), args, 1, _NANOSECONDS, polls=True)
+    function, wrappers = specialized(step.kernel, inputs, outputs)[0], _wrappers.setdefault(step.kernel, {})
+    if (inputs, outputs) not in wrappers:
+        wrappers[inputs, outputs] = _wrapper(step.kernel, function, inputs, outputs)
+    wrapper, views = wrappers[inputs, outputs], [(start(view), view) for view in (*step.inputs, *step.outputs)]
+    zeroed = [] if step.kernel.returns else views[len(inputs) :]
+    args = [wrapper.address, driver()["ask_host"], table.request(partial(_call_from_python, step, function, views))]
+    args += [word for at, view in zeroed for word in (at, prod(view.layout.shape) * view.buffer.dtype.itemsize)]
+    args += [word for at, view in views for word in (at, *view.layout.shape)]
+    caller = routine(_caller, tuple(form.rank for form in (*inputs, *outputs)), len(zeroed))
+    # A single task runs on the calling thread, which alone may ask Python.
+    table.call(Call(Routine(caller.address, (caller, wrapper)), args, 1, _NANOSECONDS, polls=True))
 
 
-def _raise_exception(name: str, cause: BaseException) -> NoReturn:
-    if not isinstance(cause, Exception):
-        raise cause
-    kinds = ((IndexError, InvalidIndexError), (TypeError, InvalidTypeError), (Exception, InvalidValueError))
-    kind = next(ours for theirs, ours in kinds if isinstance(cause, theirs))
-    raise kind(name, f"the kernel raised {type(cause).__name__}: {cause}".removesuffix(": ")) from cause
+def _call_from_python(step: Foreign, function: Any, views: Sequence[tuple[int, View]], frame: Frame) -> None:
+    name, count = step.kernel.name, len(step.inputs)
+    arrays = [frame.view(address, view.layout.shape, view.buffer.dtype).copy() for address, view in views]
+    for array in arrays[:count]:
+        array.flags.writeable = False
+    inputs, outputs = [x if x.ndim else x[()] for x in arrays[:count]], list(map(np.zeros_like, arrays[count:]))
+    try:
+        result = function(*inputs, *([] if step.kernel.returns else outputs))
+    except Exception as cause:
+        kind = next(ours for theirs, ours in _ERRORS if isinstance(cause, theirs))
+        raise kind(name, f"the kernel raised {type(cause).__name__}: {cause}".removesuffix(": ")) from cause
+    parts = outputs if not step.kernel.returns else result if isinstance(result, tuple) else [result]
+    for number, (part, output) in enumerate(zip(parts, outputs, strict=True)):
+        if np.shape(part) != output.shape:
+            which = f"result {number}" if len(outputs) > 1 else "the result"
+            fix = "give its shape with nv.kernel(function, out=...)"
+            raise InvalidValueError(name, f"{which} has shape {np.shape(part)}, but should have {output.shape}; {fix}")
+    raise InvalidValueError(name, "the kernel failed, but not when it was run again to learn why; it must be pure")
 
 
-def _raise_wrong_shape(name: str, shapes: Sequence[Shape], number: int, *found: int) -> NoReturn:
-    which = f"result {number}" if len(shapes) > 1 else "the result"
-    fix = "give its shape with nv.kernel(function, out=...)"
-    raise InvalidValueError(name, f"{which} has shape {found}, but should have {shapes[number]}; {fix}")
+def _caller(ranks: tuple[int, ...], zeroed: int) -> Module:
+    """The kernel that zeroes outputs and calls a wrapper, and asks Python for the error if that fails."""
+    kernel = KernelBuilder(is_checked=False)
+    wrapper, ask_host, request = (kernel.next_integer() for _ in range(3))
+    fn, passed = kernel.fn, []
+    for _ in range(zeroed):
+        zero, never_volatile = fn.const(0, "i8"), fn.const(0, "i1")
+        fn.call("llvm.memset.p0.i64", [kernel.next_pointer(), zero, kernel.next_integer(), never_volatile])
+    for rank in ranks:
+        passed += [kernel.next_pointer(), *(kernel.next_integer() for _ in range(rank))]
+    with fn.when(fn.call(wrapper.convert("inttoptr", "ptr"), passed, "i64").eq(0)):
+        fn.call(ask_host.convert("inttoptr", "ptr"), [kernel.frame, request])
+    return kernel.module
 
 
-@cache
-def _wrapper(signature: Any, inputs: Sequence[Form], outputs: Sequence[Form], returns: bool) -> tuple[int, Any]:
-    @intrinsic  # type: ignore[untyped-decorator]
-    def body(typing_context: Any, args: Any, frame: Any) -> Any:
-        def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-            _WrapperWriter(context, builder, *values).write(signature, inputs, outputs, returns)
-            return context.get_dummy_value()
+def _wrapper(kernel: UserKernel, function: Any, inputs: Sequence[Form], outputs: Sequence[Form]) -> Any:
+    """A C function of each array's address and extents. It gives 1, or 0 for a failure."""
+    parameters, arrays = {}, []
+    for number, (dtype, rank) in enumerate((*inputs, *outputs)):
+        extents = [f"n{number}_{axis}" for axis in range(rank)]
+        parameters |= {f"p{number}": types.CPointer(numba.from_dtype(dtype))} | dict.fromkeys(extents, types.int64)
+        arrays.append(f"carray(p{number}, ({''.join(f'{extent}, ' for extent in extents)}))")
+    passed = [f"read_only({x})" if form.rank else f"{x}[()]" for x, form in zip(arrays, inputs, strict=False)]
+    targets, copies = arrays[len(inputs) :], []
+    if kernel.returns:
+        is_tuple = returned_forms(kernel, inputs)[1]
+        for number, (target, form) in enumerate(zip(targets, outputs, strict=True)):
+            part = f"result[{number}]" if is_tuple else "result"
+            copies.append(f"{'copy' if form.rank else 'store'}({part}, {target})")
+    else:
+        passed += targets
+    scope = {"carray": numba.carray, "copy": _copy, "function": function, "read_only": _read_only, "store": _store}
+    exec(_WRAPPER.format(", ".join(parameters), ", ".join(passed), " & ".join(copies) or 1), scope)
+    return numba.cfunc(types.int64(*parameters.values()))(scope["wrapper"])
 
-        return types.none(args, frame), generate
 
-    def kernel(args: int, frame: int, begin: int, end: int, scratch: int) -> None:
-        body(args, frame)
-
-    wrapper = numba.njit((types.int64,) * 5, no_cpython_wrapper=True, no_cfunc_wrapper=True)(kernel)
-    (compiled,) = wrapper.overloads.values()
-    return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name), wrapper
+@intrinsic  # type: ignore[untyped-decorator]
+def _read_only(typing_context: Any, array: Any) -> Any:
+    return array.copy(readonly=True)(array), lambda context, builder, signature, values: values[0]
 
 
-class _WrapperWriter:
-    """Numba's own builder writes this code, since only Numba knows how it passes arrays and exceptions."""
+@numba.njit  # type: ignore[untyped-decorator]
+def _copy(source: Any, target: Any) -> bool:
+    """Says whether the shapes agree. A slice assignment would take Numba seconds to compile."""
+    if source.shape != target.shape:
+        return False
+    for index in np.ndindex(target.shape):
+        target[index] = source[index]
+    return True
 
-    def __init__(self, context: Any, builder: Any, args: Any, frame: Any) -> None:
-        self._context, self._builder = context, builder
-        self._args, self._frame = (builder.inttoptr(word, _WORD.as_pointer()) for word in (args, frame))
-        self._taken = 0
-        self._function, self._on_exception, self._on_wrong_shape = (self._next_word() for _ in range(3))
 
-    def write(self, signature: Any, inputs: Sequence[Form], outputs: Sequence[Form], returns: bool) -> None:
-        context, builder = self._context, self._builder
-        values = [self._input(form) for form in inputs]
-        targets = [self._next_array(form) for form in outputs]
-        for _, target in () if returns else targets:
-            cgutils.memset(builder, target.data, builder.mul(target.nitems, target.itemsize), 0)
-            values.append(target._getvalue())
-        values += [context.get_constant_null(omitted) for omitted in signature.args[len(values) :]]
-        function_type = context.call_conv.get_function_type(signature.return_type, signature.args)
-        function = builder.inttoptr(self._function, function_type.as_pointer())
-        status, result = context.call_conv.call_function(
-            builder, function, signature.return_type, signature.args, values
-        )
-        with builder.if_else(status.is_error, likely=False) as (failed, succeeded):
-            with failed:
-                self._raise(self._on_exception, partial(self._caught, status))
-            with succeeded:
-                if returns:
-                    self._copy_results(signature.return_type, result, targets)
-                context.nrt.decref(builder, signature.return_type, result)
-
-    def _next_word(self) -> Any:
-        self._taken += 1
-        return self._builder.load(self._builder.gep(self._args, [_WORD(self._taken - 1)]))
-
-    def _next_pointer(self) -> Any:
-        """As `frames.resolve`."""
-        builder, word = self._builder, self._next_word()
-        slot = builder.sdiv(word, _WORD(frames.address(1, 0) - frames.address(0, 0)))
-        slot_start = builder.mul(slot, _WORD(frames.address(1, 0) - frames.address(0, 0)))
-        offset = builder.sub(builder.sub(word, slot_start), _WORD(frames.address(0, 0)))
-        return builder.add(builder.load(builder.gep(self._frame, [builder.add(slot, _WORD(frames.SLOTS))])), offset)
-
-    def _next_array(self, form: Form) -> tuple[Any, Any]:
-        kind = types.Array(numba.from_dtype(form.dtype), form.rank, "C")
-        array = self._context.make_array(kind)(self._context, self._builder)
-        data = self._builder.inttoptr(self._next_pointer(), array.data.type)
-        shape, strides = [self._next_word() for _ in range(form.rank)], [_WORD(form.dtype.itemsize)]
-        for extent in reversed(shape):
-            strides.insert(0, self._builder.mul(strides[0], extent))
-        return kind, populate_array(array, data, shape, strides[1:], strides[-1], meminfo=None)
-
-    def _input(self, form: Form) -> Any:
-        kind, array = self._next_array(form)
-        return array._getvalue() if form.rank else load_item(self._context, self._builder, kind, array.data)
-
-    def _copy_results(self, return_type: Any, result: Any, targets: Sequence[tuple[Any, Any]]) -> None:
-        parts = cgutils.unpack_tuple(self._builder, result) if isinstance(return_type, BaseTuple) else [result]
-        for number, (kind, part) in enumerate(zip(returned_parts(return_type), parts, strict=True)):
-            if isinstance(kind, types.Array):
-                source = self._context.make_array(kind)(self._context, self._builder, part)
-                self._copy_array(number, kind, source, *targets[number])
-            else:
-                self._store(kind, part, *targets[number], [])
-
-    def _copy_array(self, number: int, kind: Any, source: Any, target_kind: Any, target: Any) -> None:
-        context, builder = self._context, self._builder
-        shape, fits = cgutils.unpack_tuple(builder, source.shape), cgutils.true_bit
-        for found, wanted in zip(shape, cgutils.unpack_tuple(builder, target.shape), strict=True):
-            fits = builder.and_(fits, builder.icmp_signed("==", found, wanted))
-        with builder.if_else(fits, likely=True) as (right, wrong):
-            with right, cgutils.loop_nest(builder, shape, _WORD) as index:
-                place = cgutils.get_item_pointer(context, builder, kind, source, index)
-                self._store(kind.dtype, load_item(context, builder, kind, place), target_kind, target, index)
-            with wrong, builder.if_then(builder.icmp_signed("==", builder.load(self._status()), _WORD(0))):
-                self._raise(self._on_wrong_shape, lambda api: list(map(api.long_from_ssize_t, [_WORD(number), *shape])))
-
-    def _store(self, kind: Any, value: Any, target_kind: Any, target: Any, index: Sequence[Any]) -> None:
-        context, builder = self._context, self._builder
-        place = cgutils.get_item_pointer(context, builder, target_kind, target, index)
-        store_item(context, builder, target_kind, context.cast(builder, value, kind, target_kind.dtype), place)
-
-    def _status(self) -> Any:
-        return self._builder.gep(self._frame, [_WORD(frames.STATUS)])
-
-    def _caught(self, status: Any, api: Any) -> list[Any]:
-        """The exception that the function left, as a Python object."""
-        builder = self._builder
-        self._context.call_conv.raise_error(builder, api, status)
-        cells = [cgutils.alloca_once(builder, api.pyobj) for _ in ("class", "value", "traceback")]
-        function_type = ir.FunctionType(ir.VoidType(), [cell.type for cell in cells])
-        for name in ("PyErr_Fetch", "PyErr_NormalizeException"):
-            builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), cells)
-        api.decref(builder.load(cells[0]))
-        api.decref(builder.load(cells[2]))
-        return [builder.load(cells[1])]
-
-    def _raise(self, raiser: Any, arguments: Callable[[Any], list[Any]]) -> None:
-        """Call a Python function that raises, and end the program with its exception pending."""
-        api = self._context.get_python_api(self._builder)
-        gil = api.gil_ensure()
-        objects = arguments(api)
-        api.call_function_objargs(self._builder.inttoptr(raiser, api.pyobj), objects)
-        for item in objects:
-            api.decref(item)
-        api.gil_release(gil)
-        self._builder.store(_WORD(frames.RAISED), self._status())
+@numba.njit  # type: ignore[untyped-decorator]
+def _store(number: Any, target: Any) -> bool:
+    target[()] = number
+    return True

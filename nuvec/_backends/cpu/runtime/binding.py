@@ -39,7 +39,9 @@ def _yield_address() -> int:
 @cache
 def driver() -> Any:
     imports = _python_symbols(native_driver.PYTHON_SYMBOLS) | {"PyArray_NewFromDescr": array_constructor()}
-    library = link(native_driver.driver_module(), ["entry", "worker"], imports | {"yield": _yield_address()})
+    library = link(
+        native_driver.driver_module(), ["entry", "ask_host", "worker"], imports | {"yield": _yield_address()}
+    )
     keep_forever(library)  # workers run this code until the process ends
     return library
 

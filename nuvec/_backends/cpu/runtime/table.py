@@ -113,9 +113,13 @@ class Table:
         self._instruction(Op.SHIFT, slot, address, index, byte_stride)
         return frames.address(slot, 0)
 
-    def callback(self, function: Callable[[Frame], None]) -> None:
-        self._instruction(Op.HOST, len(self._host.callbacks))
+    def request(self, function: Callable[[Frame], None]) -> int:
+        """The number by which native code asks the host to call the function."""
         self._host.callbacks.append(function)
+        return len(self._host.callbacks) - 1
+
+    def callback(self, function: Callable[[Frame], None]) -> None:
+        self._instruction(Op.HOST, self.request(function))
         self._nanoseconds += _HOLD_GIL_NS
 
     def branch(self, flag: int, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
