@@ -1,6 +1,6 @@
 """All that nuvec assumes about the interpreter: reference counts, object layouts and the C API.
 
-It serves 64-bit CPython 3.11 to 3.14 with the GIL, and NumPy 2. There an object's `id` is its address, and a count of
+It serves 64-bit CPython 3.11 to 3.15 with the GIL, and NumPy 2. There an object's `id` is its address, and a count of
 one proves that nothing else can see the object. On any other, importing nuvec fails.
 """
 
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-_NEWEST_PYTHON = (3, 14)
+_NEWEST_PYTHON = (3, 15)
 
 # Bytes from the start of any object, of an ndarray, and of a dtype.
 REFERENCE_COUNT, CLASS = 0, 8
