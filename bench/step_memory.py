@@ -26,7 +26,7 @@ def main(peer):
         step(*batch)
     whole = _status("VmHWM")
     if peer == "nuvec":  # its pool would hide the step's buffers
-        sys.modules["nuvec._backends.cpu.runtime.memory"]._pool._trim(0, 0)
+        sys.modules["nuvec._backends.host_memory"]._pool._trim(0, 0)
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak

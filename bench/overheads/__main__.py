@@ -1,8 +1,8 @@
-"""Measures start-up, compile time, new batch sizes, uncompiled ops, and processes that share a machine."""
+"""Measures start-up, compile time, new batch sizes, cached shapes, uncompiled ops, and crowded machines."""
 
 import argparse
 
-from bench.overheads import batches, crowding, starting, tapes, uncompiled
+from bench.overheads import batches, crowding, shapes, starting, tapes, uncompiled
 
 PARTS = {
     "import": starting.imports,
@@ -10,6 +10,7 @@ PARTS = {
     "torch_compile": starting.torch_first_calls,
     "tapes": tapes.table,
     "batches": batches.table,
+    "shapes": shapes.table,
     "small_ops": uncompiled.small,
     "gradients": uncompiled.gradients,
     "large_ops": uncompiled.large,

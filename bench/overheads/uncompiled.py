@@ -40,7 +40,7 @@ def _operands(shape, dtype="float32"):
     ]
 
 
-def _best_seconds(functions, rounds):
+def best_seconds(functions, rounds):
     """The functions take turns, so that a machine that drifts treats them alike."""
     best = [float("inf")] * len(functions)
     for _ in range(rounds):
@@ -74,13 +74,13 @@ def small():
         pending = _batch(source, ours)
         ways = [_batch(f"({source}).eval()", ours), _batch(f"np.asarray({source})", ours)]
         ways += [lambda pending=pending: nv.eval(*pending()), _batch(source, theirs)]
-        yield _row(f"`{source}`", _best_seconds(ways, 20), _BATCH)
+        yield _row(f"`{source}`", best_seconds(ways, 20), _BATCH)
     ways = [_batch("x.sum().item()", names) for names in (ours, theirs)]
-    own, other = _best_seconds(ways, 20)
+    own, other = best_seconds(ways, 20)
     yield _row("`x.sum().item()`", [own, None, None, other], _BATCH)
     ways = [lambda: _chain(nv, ours["x"], ours["y"]).eval(), lambda: _chain(np, theirs["x"], theirs["y"])]
     np.testing.assert_allclose(*(way() for way in ways), atol=1e-4)
-    yield _row("a chain: `x = tanh(x * y + x) - y`", [None, None, *_best_seconds(ways, 100)], _BATCH)
+    yield _row("a chain: `x = tanh(x * y + x) - y`", [None, None, *best_seconds(ways, 100)], _BATCH)
 
 
 def _chain(xp, x, y):
@@ -105,7 +105,7 @@ def gradients():
         with nv.profile() as profile:
             nv.eval(step(model))
         count = sum(record.calls for record in profile.records)
-        (seconds,) = _best_seconds([lambda model=model: nv.eval(step(model))], 100)
+        (seconds,) = best_seconds([lambda model=model: nv.eval(step(model))], 100)
         yield f"| an MLP of {len(model)} layers | {count} | {seconds * 1e6:.0f} | {seconds / count * 1e6:.1f} |"
 
 
@@ -117,6 +117,6 @@ def large(sources=LARGE):
         ratios = []
         for theirs, ours in operands:
             _check(source, theirs, ours)
-            own, other = _best_seconds([eval(f"lambda: ({source}).eval()", ours), eval(f"lambda: {source}", theirs)], 7)
+            own, other = best_seconds([eval(f"lambda: ({source}).eval()", ours), eval(f"lambda: {source}", theirs)], 7)
             ratios.append(f"{other / own:.2f}")
         yield f"| `{source}` | {' | '.join(ratios)} |"

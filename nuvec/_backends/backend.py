@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any, Protocol, TypeAlias
@@ -24,7 +24,8 @@ class Program(Protocol):
 
 
 class Backend(Protocol):
-    def compile(self, tape: Tape) -> Program: ...
+    def compile(self, tape: Tape, donatable: Collection[int] = ()) -> Program:
+        """The plan's `reuses`, if the back end has any, are among the `donatable` inputs."""
 
     def prepare(self, equation: Equation, types: Sequence[Type]) -> Runner:
         """One op, uncompiled, as a function of values of the given types. Neither they nor its result need be dense.

@@ -35,9 +35,9 @@ class Chain(NamedTuple):
     saved: list[tuple[Buffer, Buffer]]  # for each write, its places and what they held
 
 
-def find_chains(tape: Tape, spare_inputs: Collection[int]) -> dict[int, Chain]:
+def find_chains(tape: Tape, donatable: Collection[int]) -> dict[int, Chain]:
     """By input. A callback could look at an input while it is being written, so a tape with effects has none."""
-    if tape.has_effects or not spare_inputs:
+    if tape.has_effects or not donatable:
         return {}
     made_by = {results.start: e for e, results in tape.numbered() if e.prim in (UPDATE, SCATTER, RESHAPE)}
     chains = {}
@@ -48,7 +48,7 @@ def find_chains(tape: Tape, spare_inputs: Collection[int]) -> dict[int, Chain]:
             source = equation.inputs[0]
         written = sum(tape.types[write.inputs[1]].size for write in writes)
         repays = kind.nbytes >= MIN_BYTES and 0 < 2 * written <= kind.size
-        if repays and source in spare_inputs and source not in tape.outputs and tape.types[source] == kind:
+        if repays and source in donatable and source not in tape.outputs and tape.types[source] == kind:
             chains[source] = Chain(number, writes, [])
     return chains
 

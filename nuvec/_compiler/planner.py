@@ -25,15 +25,15 @@ _MIN_SERIAL_OPS = 12
 _MAX_SERIAL_INSTRUCTIONS = 1000
 
 
-def make_plan(tape: Tape, layouts: Sequence[Layout] | None = None, spare_inputs: Collection[int] = ()) -> Plan:
+def make_plan(tape: Tape, layouts: Sequence[Layout] | None = None, donatable: Collection[int] = ()) -> Plan:
     """Inputs are dense unless `layouts` says otherwise. An input that is also an output is passed through as it is.
 
-    The plan's `reuses` are among the `spare_inputs`.
+    The plan's `reuses` are among the `donatable`.
     """
-    return _plan(simplify(tape), layouts, spare_inputs)
+    return _plan(simplify(tape), layouts, donatable)
 
 
-def _plan(tape: Tape, layouts: Sequence[Layout] | None, spare_inputs: Collection[int]) -> Plan:
+def _plan(tape: Tape, layouts: Sequence[Layout] | None, donatable: Collection[int]) -> Plan:
     arguments = len(tape.input_types)
     layouts = layouts or [Layout.dense(kind.shape) for kind in tape.input_types]
     computed = list(dict.fromkeys(variable for variable in tape.outputs if variable >= arguments))
@@ -42,7 +42,7 @@ def _plan(tape: Tape, layouts: Sequence[Layout] | None, spare_inputs: Collection
         View(Buffer(kind.dtype, kind.size, "input", i), stored_layout(layouts[i], tape.types[i].dtype))
         for i, kind in enumerate(native.input_types)
     ]
-    block, chains = Block(Tables()), find_chains(native, set(spare_inputs) - set(tape.outputs))
+    block, chains = Block(Tables()), find_chains(native, set(donatable) - set(tape.outputs))
     values = _lower(block, native, inputs, saving(_rule_for, chains.values()))
 
     buffers: dict[Buffer, None] = {}

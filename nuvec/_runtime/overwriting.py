@@ -12,7 +12,7 @@ from weakref import ref
 import numpy as np
 
 from nuvec._backends.backend import backend_for
-from nuvec._backends.cpu.runtime.memory import owns_memory
+from nuvec._backends.host_memory import owns_memory
 from nuvec._core.base.cpython import item_references
 from nuvec._core.base.devices import CPU
 from nuvec._core.base.dtypes import NumpyArray, int64

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nuvec._backends.cpu.runtime.memory import allocate
+from nuvec._backends.host_memory import allocate
 from nuvec._core.base.dtypes import NumpyArray, accumulator, is_half, real_dtype
 from nuvec._core.base.errors import TraceError
 from nuvec._core.graph.node import Type

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nuvec._backends.cpu.runtime.memory import allocate
+from nuvec._backends.host_memory import allocate
 from nuvec._core.base.dtypes import NumpyArray, complex_dtype, float32, real_dtype
 from nuvec._core.graph.node import Node, Type, apply
 from nuvec._core.graph.primitive import Applied, Flags, Partials, Primitive

@@ -8,7 +8,7 @@ import pytest
 from helpers import noise
 
 import nuvec as nv
-from nuvec._backends.cpu.runtime import memory
+from nuvec._backends import host_memory
 from nuvec.autograd import trained
 
 ROWS, WIDTH = 64, 4096
@@ -76,7 +76,7 @@ def filled(holder, write, xp, rows):
 @pytest.fixture
 def peak_bytes(monkeypatch):
     def measure(action):
-        monkeypatch.setattr(memory, "_pool", memory._Pool())  # an idle buffer would hide a copy
+        monkeypatch.setattr(host_memory, "_pool", host_memory._Pool())  # an idle buffer would hide a copy
         tracemalloc.start()
         try:
             return action(), tracemalloc.get_traced_memory()[1]

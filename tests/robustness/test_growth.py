@@ -11,8 +11,8 @@ import pytest
 
 import nuvec as nv
 from nuvec import nn
+from nuvec._backends import host_memory
 from nuvec._backends.cpu import codegen, loader, single_ops
-from nuvec._backends.cpu.runtime import memory
 from nuvec._core.graph.node import Node
 from nuvec._frontend.arrays import shortcuts
 from nuvec._frontend.transforms.compiling.tracing import Trace
@@ -86,7 +86,7 @@ def test_unread_results_keep_a_bounded_part_of_their_inputs(case, monkeypatch):
         monkeypatch.setattr(unread, name, 1 << 19)
     monkeypatch.setattr(unread, "_exempt", unread.deque())
     nv.eval(results(12))  # which compiles the kernels
-    monkeypatch.setattr(memory, "_pool", memory._Pool())
+    monkeypatch.setattr(host_memory, "_pool", host_memory._Pool())
     tracemalloc.start()
     try:
         kept, peak = results(300), tracemalloc.get_traced_memory()[1]
@@ -136,10 +136,10 @@ def test_code_and_its_engine_go_when_nothing_refers_to_them(monkeypatch):
 
 
 def test_the_pool_keeps_few_sizes_and_little_that_is_idle(monkeypatch):
-    monkeypatch.setattr(memory, "_pool", pool := memory._Pool())
-    monkeypatch.setattr(memory, "_SPARE_BYTES", 1 << 20)
+    monkeypatch.setattr(host_memory, "_pool", pool := host_memory._Pool())
+    monkeypatch.setattr(host_memory, "_SPARE_BYTES", 1 << 20)
     for size in range(1 << 16, 1 << 20, 997):
-        memory.allocate((size,), nv.uint8)
+        host_memory.allocate((size,), nv.uint8)
         assert sum(block.size for blocks in pool._idle.values() for block in blocks) <= 1 << 20
     assert len(pool._idle) <= 4 * 8 + 1
 

@@ -22,7 +22,7 @@ from nuvec._core.base.context import context, threads_off_fast_path
 
 X = noise(2, 2)
 # The code that changes something which outlasts a call. The long tests strike in all files.
-STATEFUL = ("<nuvec", "compiled.py", "tracing.py", "changes.py", "context.py", "scope.py", "loans.py")
+STATEFUL = ("<nuvec", "compiled.py", "tracing.py", "changes.py", "context.py", "scope.py", "donation.py")
 STATEFUL += ("activity.py", "profiling.py", "base/interrupts.py", "test_interrupts.py")
 
 
@@ -151,7 +151,7 @@ def test_a_cached_step_on_the_general_path(f, points):
     step = warm(f)
 
     def forget_generated_code():
-        step.__call__, step._recent, step._state_just_became = step._first_call, (), None
+        step.__call__, step._state_became = step._first_call, (0, None)
 
     strike_everywhere(stepping(step, forget_generated_code), Points(*points))
 

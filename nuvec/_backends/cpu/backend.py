@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from nuvec._backends.backend import Backend, Runner
 from nuvec._backends.cpu.program import CpuProgram
-from nuvec._backends.cpu.runtime.memory import allocate
 from nuvec._backends.cpu.single_ops import runner
+from nuvec._backends.host_memory import allocate
 from nuvec._compiler.planner import make_plan
 from nuvec._core.base.devices import Device, Stream
 from nuvec._core.base.dtypes import NumpyArray
@@ -16,8 +16,8 @@ from nuvec._core.graph.tape import Equation, Tape
 
 
 class CpuBackend:
-    def compile(self, tape: Tape) -> CpuProgram:
-        return CpuProgram(make_plan(tape))
+    def compile(self, tape: Tape, donatable: Collection[int] = ()) -> CpuProgram:
+        return CpuProgram(make_plan(tape, donatable=donatable))
 
     def prepare(self, equation: Equation, types: Sequence[Type]) -> Runner:
         return runner(equation, types)

@@ -14,8 +14,8 @@ from nuvec._backends.cpu.kernels.gemm import matmul_calls
 from nuvec._backends.cpu.kernels.launches import launch_call
 from nuvec._backends.cpu.runtime import native_driver
 from nuvec._backends.cpu.runtime.frame import address
-from nuvec._backends.cpu.runtime.memory import POOLED_BYTES, allocate
 from nuvec._backends.cpu.runtime.table import Frame, Table
+from nuvec._backends.host_memory import POOLED_BYTES, allocate
 from nuvec._compiler.language import (
     Branch,
     Buffer,
@@ -72,16 +72,16 @@ class CpuProgram:
         arrays += self.native(*arrays)
         return [arrays[place] for place in self.results]
 
-    def prepare(self, inputs: Sequence[NumpyArray], spare: Sequence[bool]) -> list[NumpyArray]:
-        """The arguments of `native`. `spare` says, for each of the plan's reuses, whether its input may be written."""
-        if not spare:
+    def prepare(self, inputs: Sequence[NumpyArray], donated: Sequence[bool]) -> list[NumpyArray]:
+        """The arguments of `native`. `donated` says, for each of the plan's reuses, if its input may be written."""
+        if not donated:
             return [*inputs, *[allocate(shape, dtype) for shape, dtype in self.pooled]]
         reuses, places = self.plan.reuses, self._output_places
-        given = {places[reuse.output]: inputs[reuse.input] for reuse, flag in zip(reuses, spare, strict=True) if flag}
+        given = {places[reuse.output]: inputs[reuse.input] for reuse, flag in zip(reuses, donated, strict=True) if flag}
         fresh = enumerate(self.pooled, self._arguments)
         arrays = [*inputs, *[given[place] if place in given else allocate(*kind) for place, kind in fresh]]
-        for reuse, is_spare in zip(reuses, spare, strict=True):
-            if not is_spare:
+        for reuse, is_donated in zip(reuses, donated, strict=True):
+            if not is_donated:
                 arrays[places[reuse.output]][...] = inputs[reuse.input]
             for written, _ in reuse.saved:
                 arrays[places[written]][0] = _NOT_WRITTEN

@@ -11,7 +11,7 @@ import numpy as np
 
 from nuvec._backends.backend import Runner, single_op_tape
 from nuvec._backends.cpu.program import CpuProgram
-from nuvec._backends.cpu.runtime.memory import POOLED_BYTES, allocate, make_room
+from nuvec._backends.host_memory import POOLED_BYTES, allocate, make_room
 from nuvec._compiler.planner import make_plan
 from nuvec._core.base.dtypes import NumpyArray, float32, is_bfloat16, is_half, is_native
 from nuvec._core.base.layout import Layout, Shape

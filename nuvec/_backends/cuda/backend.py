@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -75,7 +75,7 @@ class CudaBackend:
             self.driver.upload(block.address, array, queue.stream)
         return DeviceArray(block, block.address)
 
-    def compile(self, tape: Tape) -> CudaProgram:
+    def compile(self, tape: Tape, donatable: Collection[int] = ()) -> CudaProgram:
         return CudaProgram(self, make_plan(tape))
 
     def prepare(self, equation: Equation, types: Sequence[Type]) -> Runner:

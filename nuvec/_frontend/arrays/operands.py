@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nuvec._backends.cpu.runtime.memory import POOLED_BYTES, allocate
+from nuvec._backends.host_memory import POOLED_BYTES, allocate
 from nuvec._core.base import dtypes
 from nuvec._core.base.context import context
 from nuvec._core.base.devices import Device

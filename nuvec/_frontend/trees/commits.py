@@ -33,11 +33,11 @@ def _conflict() -> InvalidValueError:
     )
 
 
-def require_values(handles: Sequence[Any], values: Sequence[Any], loan: object = None) -> None:
-    """Raise unless each handle still has the value that the step read, or has lent it to the step."""
+def require_values(handles: Sequence[Any], values: Sequence[Any], donation: object = None) -> None:
+    """Raise unless each handle still has the value that the step read, or has donated it to the step."""
     for handle, value in zip(handles, values, strict=True):
         node = handle._node
-        if (node.loan is not loan) if is_lent(node) else (value is None or node.value is not value):
+        if (node.donation is not donation) if is_donated(node) else (value is None or node.value is not value):
             raise _conflict()
     if claims and rival_claim(handles) is not None:
         raise _conflict()
@@ -52,9 +52,9 @@ def require_children(container: Any, kind: Kind, children: Sequence[Any]) -> Non
         raise _conflict()
 
 
-def is_lent(node: Any) -> bool:
+def is_donated(node: Any) -> bool:
     """Whether the node stands in for an array that a step is writing in place. Reading it waits for that step."""
-    return hasattr(node, "loan")
+    return hasattr(node, "donation")
 
 
 class AsRead:
@@ -70,7 +70,7 @@ class AsRead:
         if list(map(id, Flat(state, "compile_mut").leaves)) != list(map(id, self._leaves)):
             raise _conflict()
         moved = [(store, old) for store, old in zip(self._stores, self._nodes, strict=True) if store._node is not old]
-        require_values([store for store, _ in moved], [None if is_lent(old) else old.value for _, old in moved])
+        require_values([store for store, _ in moved], [None if is_donated(old) else old.value for _, old in moved])
         if claims and rival_claim(self._stores) is not None:
             raise _conflict()
 

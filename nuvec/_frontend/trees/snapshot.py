@@ -26,9 +26,11 @@ def snapshot(tree: Any, op_name: str = "save") -> Any:
         if rival is not None:
             commits.wait_for(rival)
             continue
-        lent = [(store, node) for store, node in zip(stores, nodes, strict=True) if node and commits.is_lent(node)]
-        read += [node for _, node in lent if node.value is not None]  # waits for the step that writes it in place
-        if all(store._node is node for store, node in lent):  # only inside that step, where it has the old value
+        donated = [
+            (store, node) for store, node in zip(stores, nodes, strict=True) if node and commits.is_donated(node)
+        ]
+        read += [node for _, node in donated if node.value is not None]  # waits for the step that writes it in place
+        if all(store._node is node for store, node in donated):  # only inside that step, where it has the old value
             break
     copies = (store if node is None else store._like(node) for store, node in zip(stores, nodes, strict=True))
     return build(flat.structure, lambda role: next(copies))

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from nuvec._backends.cpu.runtime.memory import allocate
+from nuvec._backends.host_memory import allocate
 from nuvec._core.base.context import context
 from nuvec._core.base.devices import CPU, Device
 from nuvec._core.base.dtypes import bool_, is_float, is_inexact, uint8

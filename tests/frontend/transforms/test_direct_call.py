@@ -101,3 +101,69 @@ def test_a_result_that_is_still_held_is_never_used_again():
         double(inputs[-1])
         held.append(holders[number % len(holders)](double(x)))
     assert [float(np.asarray(y)[-1]) for y in held] == [2.0 * n for n in range(12)]
+
+
+def test_every_cached_shape_is_called_natively():
+    compiled, arrays = nv.compile(lambda x, y: x + y), [noise(n).eval() for n in range(1, 41)]
+    arrays += [x.astype(nv.float64).eval() for x in arrays[:3]]
+    for x in arrays:
+        compiled(x, x), compiled(x, x)
+    for x in arrays:
+        assert python_calls(compiled, x, x) == 0
+        np.testing.assert_array_equal(compiled(x, x), 2 * np.asarray(x))
+    assert compiled.cache_info()[:2] == (3 * 43, 43)
+
+
+def test_traces_of_one_shape_and_other_captured_state_are_called_natively():
+    gain, x = [0.0], noise(8).eval()
+    compiled = nv.compile(lambda x: x * gain[0])
+    for turn in range(3):
+        for gain[0] in (2.0, 3.0, 4.0):
+            assert python_calls(compiled, x) == 0 or turn < 2
+            np.testing.assert_array_equal(compiled(x), np.asarray(x) * np.float32(gain[0]))
+
+
+@nv.define
+class Batch:
+    x: nv.Array
+
+
+class Box:
+    def __init__(self, x):
+        self.x = x
+
+
+nv.tree.register(Box, lambda box: ([box.x], None), lambda extra, children: Box(*children))
+CAPTURED = {"n": 0}
+WAYS_TO_DIFFER = {
+    "NumPy data": lambda n: ([np.ones(n, np.float32)], {}),
+    "a field": lambda n: ([{"batch": [Batch(nv.ones(n))]}], {}),
+    "a registered class": lambda n: ([Box(nv.ones(n))], {}),
+    "a keyword": lambda n: ([], {"x'\n": nv.ones(n)}),
+    "two arguments": lambda n: ([nv.ones(1 + n // 4), nv.ones(1 + n % 4), None], {}),
+    "a static number": lambda n: ([nv.ones(2), n], {}),
+    "another static value": lambda n: ([nv.ones(2), slice(n)], {}),
+    "a length": lambda n: ([[nv.ones(2) for _ in range(n)]], {}),
+    "a global": lambda n: CAPTURED.update(n=n) or ([nv.ones(2), None], {}),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*retraces again and again")
+@pytest.mark.parametrize("way", WAYS_TO_DIFFER)
+def test_a_call_goes_straight_to_its_own_trace(way):
+    def f(*args, **options):
+        return sum(x.sum() for x in nv.tree.leaves((args, options))) + CAPTURED["n"]
+
+    compiled, asked = nv.compile(f), []
+    for n in [*range(1, 13)] * 3:
+        args, options = WAYS_TO_DIFFER[way](n)
+        asked.clear()
+        sys.setprofile(lambda frame, event, arg: asked.append(frame.f_code.co_name) if event == "call" else None)
+        result = compiled(*args, **options)
+        sys.setprofile(None)
+        assert result.item() == sum(np.size(x) for x in nv.tree.leaves((args, options))) + CAPTURED["n"]
+        if compiled.cache_info().hits > 12:
+            assert asked.count("call") == 2 and "_general_call" not in asked  # the dispatcher, and one trace
+    assert compiled.cache_info()[:2] == (24, 12)
+    with pytest.raises(nv.Error, match="compile"):
+        compiled(object())

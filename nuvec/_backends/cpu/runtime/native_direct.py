@@ -1,21 +1,23 @@
 """Built-in functions that make a program's result nodes and handles, for calls so short that Python would dominate.
 
-Both have as `self` a tuple that starts with a description of the call.
+`to_nodes` has as `self` an *entry*: a tuple that starts with the words that describe one program. `to_handles` has a
+like tuple, whose words are a hash table of entries.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from nuvec._backends.cpu.ir import Function, Module, Value
 from nuvec._backends.cpu.runtime.frame import KernelBuilder
 from nuvec._backends.cpu.runtime.native_driver import array_data, is_held_once
 from nuvec._core.base import cpython
 
-# Words of a description. After them come a record for each result, and then the `Type` of each argument.
-PROGRAM, RESULTS, NODE_CLASS, TYPE_SLOT, READY_SLOT, VALUE_SLOT = range(6)
-FALLBACK, BLOCKERS, HITS, ARGUMENTS, GIVES_TUPLE, HANDLE_CLASS, NODE_SLOT = range(6, 13)
-READS, ABSENT, MARK_NAME, NO_MARK, HEADER_WORDS = range(13, 18)
+TYPE_SLOT, READY_SLOT, VALUE_SLOT = range(3)  # where a node has these fields; all descriptions start with them
+# Words of an entry. After the header come a record for each result, and then the `Type` of each argument.
+PROGRAM, RESULTS, NODE_CLASS, HASH, ARGUMENTS, GIVES_TUPLE, READS, LAST_USED = range(3, 11)
+# Words of a table. After the header come its slots, each an entry or null.
+FALLBACK, BLOCKERS, CALLS, HANDLE_CLASS, NODE_SLOT, ABSENT, MARK_NAME, NO_MARK, MASK, HEADER_WORDS = range(3, 13)
 # READS points to a count, and then to these words for each piece of Python state that must stay as it is.
 _HOW, _HOLDER, _KEY, _EXPECTED, _READ_WORDS = range(5)
 DICT_ITEM, ITEM, ATTRIBUTE, SIZE = range(4)  # how it is read
@@ -24,6 +26,7 @@ SPARE_NODES = 2
 _RECORD_WORDS = 1 + SPARE_NODES
 
 MAX_ARGUMENTS = 16
+_MULTIPLIER = 0x2545F4914F6CDD1D  # of the hash: odd, with well mixed bits
 PYTHON_SYMBOLS = (
     "PyDict_GetItem",
     "PyErr_Clear",
@@ -43,8 +46,17 @@ PYTHON_SYMBOLS = (
 def direct_module() -> Module:
     module = KernelBuilder().module
     _define_to_nodes(module.function("to_nodes", ["ptr", "ptr", "i64"], "ptr"))
+    _define_attempt(module.function("attempt", ["ptr", "ptr", "ptr", "i64"], "ptr"))
     _define_to_handles(module.function("to_handles", ["ptr", "ptr", "i64", "ptr"], "ptr"))
     return module
+
+
+def hash_of(addresses: Iterable[int]) -> int:
+    """Of the arguments' types, as `to_handles` computes it."""
+    total = 0
+    for address in addresses:
+        total = (total + address) * _MULTIPLIER % (1 << 64)
+    return total >> 32
 
 
 class _Description:
@@ -76,6 +88,12 @@ class _Description:
             self.fn.call("Py_DecRef", [results])
             self.fn.ret(instance)
         return instance
+
+    def node_of(self, handle: Value, leave_if: Callable[[Value], None]) -> Value:
+        leave_if((handle + cpython.CLASS).load("ptr").ne(self.pointer(HANDLE_CLASS)))
+        node = self.slot(handle, NODE_SLOT).load("ptr")
+        leave_if(node.eq(0))
+        return node
 
     def fill(self, instance: Value, word: int, content: Value) -> None:
         slot = self.slot(instance, word)
@@ -110,15 +128,42 @@ def _define_to_nodes(fn: Function) -> None:
 def _define_to_handles(fn: Function) -> None:
     """A METH_FASTCALL | METH_KEYWORDS function from handles to a handle or a tuple of them.
 
-    It takes ready handles of the described types while the set of blockers is empty and the Python state that was read
-    is the same. Other calls go to the fallback, as do arrays that were computed from a `Param`.
+    It tries the entries that have the hash of its arguments' types, while the set of blockers is empty. Other calls go
+    to the fallback.
     """
     bound, args, count, keywords = fn.params
-    call = _Description(bound)
+    table, total = _Description(bound), fn.variable(0)
 
     def fall_back_if(condition: Value) -> None:
         with fn.when(condition):
-            fn.ret(fn.call("PyObject_Vectorcall", [call.pointer(FALLBACK), args, count, keywords], "ptr"))
+            fn.ret(fn.call("PyObject_Vectorcall", [table.pointer(FALLBACK), args, count, keywords], "ptr"))
+
+    fall_back_if(keywords.ne(0) | fn.call("PySet_Size", [table.pointer(BLOCKERS)], "i64").ne(0))
+    with fn.loop(0, count) as index:
+        node = table.node_of(args.at(index).load("ptr"), fall_back_if)
+        total.set((total.get() + table.slot(node, READY_SLOT).load()) * _MULTIPLIER)
+    hashed = total.get().binary("lshr", 32)
+    place = fn.variable(hashed & table.number(MASK))
+    with fn.forever():
+        entry = table.pointer(place.get() + HEADER_WORDS)
+        fall_back_if(entry.eq(0))
+        with fn.when(_Description(entry).number(HASH).eq(hashed)):
+            result = fn.call("attempt", [bound, entry, args, count], "ptr")
+            with fn.when(result.ne(table.pointer(ABSENT))):
+                fn.ret(result)
+        place.set(place.get() + 1)
+
+
+def _define_attempt(fn: Function) -> None:
+    """Runs an entry on ready handles of its types, none computed from a `Param`, if the Python state that it read is
+    the same. Else it gives the marker for what is absent.
+    """
+    bound, entry, args, count = fn.params
+    table, call = _Description(bound), _Description(entry)
+
+    def miss_if(condition: Value) -> None:
+        with fn.when(condition):
+            fn.ret(table.pointer(ABSENT))
 
     def address(function: str, holder: Value, key: Value) -> Value:
         """That of an attribute or item, or of the marker for an absent one. It is only compared."""
@@ -127,10 +172,9 @@ def _define_to_handles(fn: Function) -> None:
             fn.call("PyErr_Clear", [])
         if function != "PyDict_GetItem":  # which lends its reference
             fn.call("Py_DecRef", [found])
-        return found.eq(0).select(call.pointer(ABSENT), found)
+        return found.eq(0).select(table.pointer(ABSENT), found)
 
-    fall_back_if(keywords.ne(0) | count.ne(call.number(ARGUMENTS)))
-    fall_back_if(fn.call("PySet_Size", [call.pointer(BLOCKERS)], "i64").ne(0))
+    miss_if(count.ne(call.number(ARGUMENTS)))
     reads = call.pointer(READS)
     with fn.loop(0, reads.load()) as index:
         how, holder, key, expected = (reads.at(index * _READ_WORDS + w + 1) for w in (_HOW, _HOLDER, _KEY, _EXPECTED))
@@ -140,29 +184,27 @@ def _define_to_handles(fn: Function) -> None:
             (ATTRIBUTE, "PyObject_GetAttr"),
         ):
             with fn.when(how.load().eq(way)):
-                fall_back_if(address(function, holder.load("ptr"), key.load("ptr")).ne(expected.load("ptr")))
+                miss_if(address(function, holder.load("ptr"), key.load("ptr")).ne(expected.load("ptr")))
         with fn.when(how.load().eq(SIZE)):
-            fall_back_if(fn.call("PyObject_Size", [holder.load("ptr")], "i64").ne(expected.load()))
+            miss_if(fn.call("PyObject_Size", [holder.load("ptr")], "i64").ne(expected.load()))
     values, types = fn.stack(f"[{MAX_ARGUMENTS} x ptr]"), call.record(call.number(RESULTS))
     with fn.loop(0, count) as index:
-        handle = args.at(index).load("ptr")
-        fall_back_if((handle + cpython.CLASS).load("ptr").ne(call.pointer(HANDLE_CLASS)))
-        node = call.slot(handle, NODE_SLOT).load("ptr")
-        fall_back_if(node.eq(0))
-        fall_back_if(call.slot(node, READY_SLOT).load("ptr").ne(call.pointer(index + types)))
-        fall_back_if(address("PyObject_GetAttr", node, call.pointer(MARK_NAME)).ne(call.pointer(NO_MARK)))
+        node = table.node_of(args.at(index).load("ptr"), miss_if)
+        miss_if(call.slot(node, READY_SLOT).load("ptr").ne(call.pointer(index + types)))
+        miss_if(address("PyObject_GetAttr", node, table.pointer(MARK_NAME)).ne(table.pointer(NO_MARK)))
         values.at(index).store(call.slot(node, VALUE_SLOT).load("ptr"))
-    call.pointer(HITS).store(call.pointer(HITS).load() + 1)
+    table.pointer(CALLS).store(number := table.pointer(CALLS).load() + 1)
+    call.pointer(LAST_USED).store(number)
 
     with fn.loop(0, count) as index:  # another thread may change a handle while the program runs
         fn.call("Py_IncRef", [values.at(index).load("ptr")])
-    results = fn.call("to_nodes", [bound, values, count], "ptr")
+    results = fn.call("to_nodes", [entry, values, count], "ptr")
     with fn.loop(0, count) as index:
         fn.call("Py_DecRef", [values.at(index).load("ptr")])
 
     with fn.loop(0, results.eq(0).select(0, call.number(RESULTS))) as index:
-        handle = call.new(HANDLE_CLASS, results)
-        call.fill(handle, NODE_SLOT, fn.call("PyTuple_GetItem", [results, index], "ptr"))
+        handle = table.new(HANDLE_CLASS, results)
+        table.fill(handle, NODE_SLOT, fn.call("PyTuple_GetItem", [results, index], "ptr"))
         with fn.when(call.number(GIVES_TUPLE).eq(0)):
             fn.call("Py_DecRef", [results])
             fn.ret(handle)

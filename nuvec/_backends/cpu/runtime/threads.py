@@ -16,7 +16,7 @@ import numpy as np
 from nuvec._backends.cpu.runtime import native_pool
 from nuvec._backends.cpu.runtime.binding import driver
 from nuvec._backends.cpu.runtime.frame import MAX_SCRATCH_BYTES
-from nuvec._backends.cpu.runtime.memory import aligned_bytes
+from nuvec._backends.host_memory import aligned_bytes
 from nuvec._core.base.cpython import keep_forever, python_api
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError

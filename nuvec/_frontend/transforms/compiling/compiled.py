@@ -6,10 +6,9 @@ import functools
 import sys
 import types
 import warnings
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from nuvec._compiler.explain import describe_plan
 from nuvec._compiler.planner import make_plan
@@ -26,13 +25,13 @@ from nuvec._core.base.errors import (
     shown_line,
     user_line,
 )
-from nuvec._core.base.lru import LruCache
 from nuvec._core.graph.node import first_failure
 from nuvec._frontend.arrays.failures import failed_array
 from nuvec._frontend.transforms.captures.checks import first_change
 from nuvec._frontend.transforms.captures.places import Place, fixed
 from nuvec._frontend.transforms.compiling import fast_path
 from nuvec._frontend.transforms.compiling.calls import Call, parameter_names
+from nuvec._frontend.transforms.compiling.dispatch import FastCall, entry_point
 from nuvec._frontend.transforms.compiling.guarded import guarded_trace
 from nuvec._frontend.transforms.compiling.names import direct_names
 from nuvec._frontend.transforms.compiling.tracing import Trace
@@ -43,7 +42,6 @@ from nuvec._frontend.trees.statics import BoundCallable, FixedCallable
 from nuvec._runtime.evaluate import dense_values
 
 _RETRACES_BEFORE_WARNING = 8
-_RECENT_TRACES = 4
 
 
 class CacheInfo(NamedTuple):
@@ -51,6 +49,10 @@ class CacheInfo(NamedTuple):
     misses: int
     maxsize: int
     currsize: int
+
+
+def _last_use(trace: Trace) -> int:
+    return trace.last_used[0]
 
 
 class _Calls:
@@ -75,7 +77,7 @@ class Compiled(FixedCallable):
     """
 
     # As a slot, `__call__` is looked up on the instance, so that it can be the generated code itself.
-    __slots__ = ("__call__", "__dict__", "__weakref__", "_hits")
+    __slots__ = ("__call__", "__dict__", "__weakref__")
     __call__: Callable[..., Any]
 
     def __init__(self, op_name: str, f: Callable[..., Any], cache_capacity: int) -> None:
@@ -85,27 +87,23 @@ class Compiled(FixedCallable):
         functools.update_wrapper(self, f, updated=())
         self._op_name, self._function = op_name, f
         self._names, self._parameters = tuple(direct_names(f)), parameter_names(f)
-        self._traces: LruCache[Trace] = LruCache(cache_capacity)
+        self._capacity = cache_capacity
         self._has_warned = False
         self._attribute = ""
         self.cache_clear()
 
     def cache_info(self) -> CacheInfo:
         """The `hits`, `misses`, `maxsize` and `currsize` of the cache of traces, as on `functools.lru_cache`."""
-        return CacheInfo(self._count_hits(), self._misses, self._traces.capacity, len(self._traces.entries))
-
-    def _count_hits(self) -> int:
-        return self._hits + int(self._direct_hits[0])
+        return CacheInfo(self._calls[0] - self._misses, self._misses, self._capacity, len(self._traces))
 
     def cache_clear(self) -> None:
         """Forget all traces, and free what they hold."""
         self.__call__ = self._first_call
-        self._traces.entries.clear()
-        self._hits = self._misses = 0
-        self._direct_hits = np.zeros(1, np.int64)  # counted by native code
-        self._last: Trace | None = None  # the one that was used most recently
-        self._recent: tuple[fast_path.FastCall, ...] = ()
-        self._state_just_became: Structure | None = None
+        self._traces: dict[Trace, None] = {}
+        self._fast_calls: dict[Trace, FastCall] = {}  # those that `__call__` leads to
+        self._calls, self._misses = array("q", [0]), 0  # native code counts calls too
+        self._last: Trace | None = None  # of the general path; it may not be cached
+        self._state_became: tuple[int, Structure | None] = 0, None  # after the call of this number
         self.last_retrace: str | None = None
 
     def explain(self, /, *args: Any, **options: Any) -> str:
@@ -113,7 +111,7 @@ class Compiled(FixedCallable):
         calls = _Calls(self._op_name, self._parameters, args, options)
         trace, call = self._cached(calls) or self._new_trace(calls, calls[self._names])
         return describe_plan(
-            make_plan(trace.tape, spare_inputs=trace.spare), call.key.leaf_paths()[call.named_leaves :]
+            make_plan(trace.tape, donatable=trace.donatable), call.key.leaf_paths()[call.named_leaves :]
         )
 
     def _first_call(self, /, *args: Any, **options: Any) -> Any:
@@ -122,11 +120,6 @@ class Compiled(FixedCallable):
     def _general_call(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
         if self._op_name == "compile_mut" and context.scopes:
             return self._function(*args, **options)
-        for fast in self._recent:  # calls often alternate between a few keys, such as training and evaluation
-            if fast.call is not self.__call__ and (result := fast.attempt(*args, **options)) is not UNSET:
-                self._traces.get(fast.trace)
-                self.__call__, self._last, self._state_just_became = fast.call, fast.trace, None
-                return result
         try:
             return self._keyed_call(args, options)
         except MemoryError as error:
@@ -134,7 +127,7 @@ class Compiled(FixedCallable):
 
     def _cached(self, calls: _Calls) -> tuple[Trace, Call] | None:
         """Several traces may have one key, if the Python state that they read differs."""
-        for trace in reversed(list(self._traces.entries.values())):
+        for trace in sorted(self._traces, key=_last_use, reverse=True):
             known = calls.made.get(id(trace.names))
             if (known is None or known.key_hash == trace.key_hash) and first_change(trace.checks) is None:
                 call = calls[trace.names]
@@ -148,29 +141,28 @@ class Compiled(FixedCallable):
         call = cached[1] if cached else calls[self._names]
         if call.has_failed_input:
             return self._function(*args, **options)
-        self.__call__ = self._first_call  # the generated code may serve only the most recently used trace
         is_cached = cached is not None
-        self._hits += is_cached
+        self._calls[0] = number = self._calls[0] + 1
         trace, call = cached or self._trace(calls, call)
         del calls, cached
-        self._traces.get(trace)
+        trace.last_used[0] = number
         self._last = trace if trace.is_reusable else None  # else it would keep a transform's graph alive
         inputs = trace.input_nodes(call)
         if trace.has_failed or first_failure(inputs):
             return self._function(*args, **options)
         trace.refuse_hidden_sharing(call)
-        self._refuse_endless_change(trace, call)
-        is_kept = trace.is_reusable and self._traces.capacity
+        self._refuse_endless_change(trace, call, number)
+        is_kept = trace in self._traces
         program = trace.program if is_kept and trace.new_state is None and not context.scopes else None
         if program is not None and program.plan.reuses:
             fast = self._use_fast_call(trace, call)
             try:
-                dense_values(inputs)  # a value that is still to be computed is not known to be spare
+                dense_values(inputs)  # a value that is still to be computed is not known to be donatable
             except Error as error:
                 return self._failed_call(trace, error)
             del call, inputs  # their references would keep the step from writing in place
             if (result := fast.attempt(*args, **options)) is not UNSET:
-                self._hits, self._state_just_became = self._hits - 1, None  # it has been counted above
+                self._calls[0] = trace.last_used[0] = self._calls[0] - 1  # it has been counted twice
                 return result
             call = Call(self._op_name, trace.names, self._parameters, args, options)
             inputs = trace.input_nodes(call)
@@ -180,14 +172,21 @@ class Compiled(FixedCallable):
             return self._failed_call(trace, error)
         if is_cached and program is not None:
             self._use_fast_call(trace, call)
-        self._state_just_became = trace.new_state
+        self._state_became = number, trace.new_state
         return trace.finish(call, outputs)
 
-    def _use_fast_call(self, trace: Trace, call: Call) -> fast_path.FastCall:
-        fast = fast_path.fast_call(trace, call, self)
-        self.__call__ = fast.call
-        self._recent = (fast, *(other for other in self._recent if other is not fast))[:_RECENT_TRACES]
+    def _use_fast_call(self, trace: Trace, call: Call) -> FastCall:
+        if (fast := self._fast_calls.get(trace)) is None:
+            fast = FastCall(trace, fast_path.generate(trace, call, self._calls, self._failed_call))
+            self._dispatch_to(self._fast_calls | {trace: fast})
         return fast
+
+    def _dispatch_to(self, fast_calls: dict[Trace, FastCall]) -> None:
+        """Of these, to the ones whose traces are still cached."""
+        kept = {trace: fast for trace, fast in fast_calls.items() if trace in self._traces}
+        if kept != self._fast_calls:
+            entry = entry_point([*kept.values()], self._general_call, self._calls) if kept else self._first_call
+            self.__call__, self._fast_calls = entry, kept
 
     def _new_trace(self, calls: _Calls, call: Call) -> tuple[Trace, Call]:
         while True:
@@ -199,18 +198,19 @@ class Compiled(FixedCallable):
 
     def _trace(self, calls: _Calls, call: Call) -> tuple[Trace, Call]:
         self._misses += 1
-        self._recent = ()  # one of them may be evicted
-        if (last := self._last) is not None:
+        if (last := max(filter(None, [self._last, *self._traces]), key=_last_use, default=None)) is not None:
             change = first_change(last.checks)
             self.last_retrace = change.change() if change else calls[last.names].key.change_from(last.key)
             if change and change.is_of_numpy:  # its old values will hardly come back, and the trace holds a copy
-                self._traces.entries.pop(last, None)
+                self._traces.pop(last, None)
         trace, call = self._new_trace(calls, call)
         if trace.is_reusable and not trace.has_failed:
-            known = (other.names for other in list(self._traces.entries.values()) if other.names == trace.names)
+            known = (other.names for other in list(self._traces) if other.names == trace.names)
             trace.names = next(known, trace.names)  # so that one call serves to compare the keys of both
-            self._traces.put(trace, trace)
-            is_thrashing = self._misses > max(_RETRACES_BEFORE_WARNING, self._count_hits()) and self._traces.capacity
+            trace.last_used[0], self._traces[trace] = self._calls[0], None
+            for oldest in sorted(self._traces, key=_last_use, reverse=True)[self._capacity :]:
+                self._traces.pop(oldest, None)
+            is_thrashing = self._misses > max(_RETRACES_BEFORE_WARNING, self.cache_info().hits) and self._capacity
             if is_thrashing and not self._has_warned:
                 self._has_warned = True
                 name = getattr(self, "__qualname__", "a compiled function")
@@ -219,12 +219,15 @@ class Compiled(FixedCallable):
                     f"{name} retraces again and again: {self.last_retrace}; {advice} (at {shown_line(user_line())})"
                 )
                 warnings.warn(message, RuntimeWarning, stacklevel=5)
+        self._dispatch_to(self._fast_calls)
         return trace, call
 
-    def _refuse_endless_change(self, trace: Trace, call: Call) -> None:
-        if trace.new_state is None or self._state_just_became is None or trace.state_change is None:
+    def _refuse_endless_change(self, trace: Trace, call: Call, number: int) -> None:
+        when, structure = self._state_became
+        if when != number - 1 or structure is None or trace.state_change is None:
             return
-        if difference(self._state_just_became, call.state.structure) is None:
+        if difference(structure, call.state.structure) is None:
+            self._state_became = number, structure  # so that the next call is refused too
             path, before, after = trace.state_change
             detail = f"{shown(path)} goes from {before} to {after}, and a value that changes must be an array"
             raise TreeError(self._op_name, f"state structure keeps changing; call opt.init(model): {detail}")
@@ -247,7 +250,7 @@ class Compiled(FixedCallable):
             return _Method(self, instance)
         cached = vars(instance).get(f"<compiled {self._attribute}>")
         if cached is None or cached.__wrapped__.__self__ is not instance:  # a copied instance brings its original's
-            cached = Compiled(self._op_name, types.MethodType(self._function, instance), self._traces.capacity)
+            cached = Compiled(self._op_name, types.MethodType(self._function, instance), self._capacity)
             vars(instance)[f"<compiled {self._attribute}>"] = cached
         return cached
 
@@ -270,7 +273,7 @@ class Compiled(FixedCallable):
             found = getattr(found, part, None)
         if found is self:
             return name
-        return Compiled, (self._op_name, self._function, self._traces.capacity)
+        return Compiled, (self._op_name, self._function, self._capacity)
 
     def __repr__(self) -> str:
         return f"nv.{self._op_name}({self._function!r})"

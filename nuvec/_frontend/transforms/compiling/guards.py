@@ -1,30 +1,48 @@
-"""Generates the checks that a call has a trace's key, and that the Python state which it read is the same."""
+"""Generates the checks that a call has a trace's key and Python state, and the lines that then read its values."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import combinations, product
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from nuvec._backends.backend import backend_for
 from nuvec._core.base.context import DEFAULTS, context, threads_off_fast_path
+from nuvec._core.base.devices import CPU
+from nuvec._core.graph.node import Type, shared_type
+from nuvec._core.graph.scope import still_open
 from nuvec._frontend.arrays.array import Array, Param
+from nuvec._frontend.arrays.operands import refuse_masked
 from nuvec._frontend.arrays.scalars import mark_of
 from nuvec._frontend.arrays.unread_writes import used
 from nuvec._frontend.transforms.captures.checks import Check
 from nuvec._frontend.transforms.compiling.calls import Call
 from nuvec._frontend.transforms.compiling.source import Source
-from nuvec._frontend.transforms.compiling.spare import are_unshared
 from nuvec._frontend.transforms.compiling.tracing import Trace
-from nuvec._frontend.trees.kinds import UNSET, RecordKind
+from nuvec._frontend.transforms.keys import key_source
+from nuvec._frontend.trees.flat import NUMPY_LEAVES
+from nuvec._frontend.trees.kinds import RecordKind
 from nuvec._frontend.trees.nodes import ARRAY, FROZEN_PARAM, Container, Leaf, Same, Static, Structure
 from nuvec._frontend.trees.statics import freeze, is_immutable
+from nuvec._runtime.donation import are_unshared
+from nuvec._runtime.evaluate import dense_values
 
 _MAX_COMPARED_IN_PAIRS = 5  # a set is faster for more
 
 
 class Miss(Exception):
     """A guard failed, so the general path decides."""
+
+
+class Input(NamedTuple):
+    """The variables of one of the tape's inputs."""
+
+    value: str
+    handle: str = ""
+    node: str = ""  # only for an array of the state that is not written in place, which a reference would prevent
 
 
 def _is_not(variable: str, cls: str) -> str:
@@ -36,7 +54,7 @@ class Guards:
     """The lines leave each leaf and container in a variable."""
 
     def __init__(self, source: Source, trace: Trace, call: Call) -> None:
-        source.names |= {"Array": Array, "Param": Param, "Miss": Miss, "UNSET": UNSET, "freeze": freeze}
+        source.names |= {"Array": Array, "Param": Param, "Miss": Miss, "freeze": freeze}
         source.names |= {"context": context, "threads_off_fast_path": threads_off_fast_path, "used": used}
         self._source, self._constant, self._trace, self._call = source, source.constant, trace, call
         self.in_state = {id(item) for item in call.state.objects} if call.mutates else set()
@@ -46,8 +64,9 @@ class Guards:
         self.children: dict[int, list[str]] = {}  # of each container, with "None" for a static value
         self._guard_key()
         self._guard_handles()
-        self.spare = self._find_spare()
+        self.donatable = self._find_donatable()
         self._guard_distinct()
+        self.inputs = self._read_inputs()
 
     def _miss_if(self, condition: str) -> None:
         self._source.add(f"if {condition}: raise Miss")
@@ -130,7 +149,7 @@ class Guards:
             if position < call.named_leaves and variable not in read_variables:
                 self._miss_if(f"{variable}._node.type != {self._constant(call.key.types[position])}")
 
-    def _find_spare(self) -> list[tuple[str, str]]:
+    def _find_donatable(self) -> list[tuple[str, str]]:
         """For each write that could be in place: the handle, and whether nothing else holds what is dropped with it.
 
         It counts references, so it comes before any further variable holds a handle.
@@ -138,7 +157,7 @@ class Guards:
         assert self._trace.program is not None
         found = []
         for reuse in self._trace.program.plan.reuses:
-            handle, dropped = self._trace.spare[reuse.input]
+            handle, dropped = self._trace.donatable[reuse.input]
             holders = "".join(f"{self.objects[number]}, " for number in dropped)
             test = f"{self._constant(are_unshared)}(({holders}))"
             found.append((self.objects[handle], self._source.bind(test) if dropped else "True"))
@@ -185,9 +204,68 @@ class Guards:
                 f"type({other}) is Array and {other} in {tracked}" if are_leaves else f"id({other}) in {tracked}"
             )
 
+    def _read_inputs(self) -> list[Input]:
+        source, trace, call = self._source, self._trace, self._call
+        assert trace.program is not None
+        source.names |= {"handle_value": _handle_value, "argument_value": _argument_value}
+        inputs: list[Input] = []
+        types, passed_through = iter(trace.tape.input_types), set(trace.program.plan.results)
+        changed = {self.objects[number] for number in trace.changes.written}
+        written = changed - {handle for handle, _ in self.donatable}
+
+        def read(handle: str, may_be_numpy: bool = False) -> None:
+            wanted, node = source.constant(shared_type(next(types))), source.fresh(1)[0] if handle in written else ""
+            name = node or "node"
+            is_ready = f"(({name} := {handle}._node).ready is {wanted} or {name}.ready == {wanted})"
+            if may_be_numpy:
+                otherwise = f"argument_value({handle}, {wanted}, {len(inputs) in passed_through})"
+                value = f"{name}.value if type({handle}) is Array and {is_ready} else {otherwise}"
+            else:
+                value = f"{name}.value if {is_ready} else handle_value({handle}, {wanted}, {handle in changed})"
+            inputs.append(Input(source.bind(value), handle, node))
+
+        for (variable, role), leaf in list(zip(self.leaves, call.leaves, strict=True))[call.named_leaves :]:
+            read(variable, role is ARRAY and id(leaf) not in self.in_state)
+        for capture in trace.captures:
+            read(self.objects[capture] if isinstance(capture, int) else source.constant(capture))
+        if trace.draws:
+            inputs.append(Input(source.bind(f"{source.constant(_position_value)}({source.constant(next(types))})")))
+        return [*inputs, *(Input(source.constant(value)) for value in dense_values(trace.constants))]
+
 
 def _by_sort(variables: Iterable[tuple[object, str]]) -> defaultdict[object, list[str]]:
     groups = defaultdict(list)
     for sort, variable in variables:
         groups[sort].append(variable)
     return groups
+
+
+def _handle_value(handle: Any, kind: Type, is_written: bool = False) -> Any:
+    """The value of an array that is not evaluated or not dense yet."""
+    if not isinstance(handle, Array) or (is_written and getattr(handle, "_base", None)):  # `_write` tells a view's base
+        raise Miss
+    node = handle._node
+    if node.type != kind or node.error is not None or still_open(node.scopes):
+        raise Miss
+    return dense_values([node])[0]
+
+
+def _argument_value(leaf: Any, kind: Type, must_copy: bool) -> Any:
+    """NumPy data is read where it lies, since the call ends before the caller can change it."""
+    if type(used(leaf)) is Array:
+        return _handle_value(leaf, kind)
+    if not isinstance(leaf, NUMPY_LEAVES) or leaf.shape != kind.shape or leaf.dtype != kind.dtype:
+        raise Miss
+    if kind.device is not context.settings.device:
+        raise Miss
+    if must_copy or type(leaf) is not np.ndarray or not (leaf.flags.c_contiguous and leaf.flags.aligned):
+        refuse_masked(leaf)
+        leaf = np.array(leaf, order="C")
+    return leaf if kind.device is CPU else backend_for(kind.device).from_host(leaf, kind)
+
+
+def _position_value(kind: Type) -> Any:
+    keys = key_source()
+    if keys.base is None and kind.device is CPU:
+        return np.array(keys.offset, kind.dtype)
+    return dense_values([keys.position(kind.device)])[0]

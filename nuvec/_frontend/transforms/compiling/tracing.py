@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from nuvec._backends.backend import Program, backend_for
-from nuvec._backends.cpu.program import CpuProgram
-from nuvec._compiler.planner import make_plan
 from nuvec._core.base.cached import cached_property
 from nuvec._core.base.context import context
-from nuvec._core.base.devices import CPU
 from nuvec._core.base.dtypes import is_inexact
 from nuvec._core.base.errors import TraceError
 from nuvec._core.base.interrupts import completed
@@ -26,12 +24,11 @@ from nuvec._frontend.arrays.scalars import Assumption, mark_of
 from nuvec._frontend.transforms.captures.checks import Check
 from nuvec._frontend.transforms.compiling.calls import Call
 from nuvec._frontend.transforms.compiling.recorder import Recorder
-from nuvec._frontend.transforms.compiling.spare import spare_inputs
 from nuvec._frontend.transforms.keys import MASK, KeySource, key_source, position_type
 from nuvec._frontend.trees import commits
-from nuvec._frontend.trees.changes import Watch
+from nuvec._frontend.trees.changes import Changes, Watch
 from nuvec._frontend.trees.flat import Flat, build, handles
-from nuvec._frontend.trees.nodes import Structure, difference, join, shown
+from nuvec._frontend.trees.nodes import Container, Leaf, Same, Structure, difference, join, shown, walk
 from nuvec._runtime.evaluate import dense_values, emit_effect, interpret
 
 
@@ -88,8 +85,8 @@ class Trace:
             for place, (leaf, node) in enumerate(given)
             if is_inexact(node.dtype) and not isinstance(leaf, Param) and id(leaf) not in in_state
         ]
-        self.spare = spare_inputs(call, self.changes)
-        self.fast_call: Any = None
+        self.donatable = _donatable_inputs(call, self.changes)
+        self.last_used = array("q", [0])  # the number of the last call that it served, which native code writes too
 
     def _run(self, f: Callable[..., Any], call: Call, inputs: Nodes, recorder: Recorder) -> list[Node]:
         marks = [None if mark is None else Assumption(mark) for mark in call.marks(call.named_leaves)]
@@ -168,9 +165,7 @@ class Trace:
     def program(self) -> Program | None:
         """None for a tape on several devices, which runs op by op."""
         devices = {kind.device for kind in self.tape.types} or {self.key.settings.device}
-        if devices == {CPU} and self.spare:
-            return CpuProgram(make_plan(self.tape, spare_inputs=self.spare))
-        return backend_for(devices.pop()).compile(self.tape) if len(devices) == 1 else None
+        return backend_for(devices.pop()).compile(self.tape, self.donatable) if len(devices) == 1 else None
 
     def input_nodes(self, call: Call) -> list[Node]:
         captured = [(call.objects[c] if isinstance(c, int) else c)._peek() for c in self.captures]
@@ -213,3 +208,25 @@ class Trace:
                 call.state_as_read.require_in(call.args[0])
             completed(write)
         return result
+
+
+def _donatable_inputs(call: Call, changes: Changes) -> dict[int, tuple[int, tuple[int, ...]]]:
+    """For each input that the step replaces: its handle's number, and those of the objects that are dropped with it."""
+    if not call.mutates:
+        return {}
+    refilled = {number for number, _ in changes.refilled}
+    kept = {part.number for _, new in changes.refilled for _, part in walk(new) if isinstance(part, Same)}
+    numbers, written = iter(range(call.named_objects, len(call.objects))), set(changes.written)
+
+    def leaves(part: Structure, dropped: tuple[int, ...] | None) -> Iterator[tuple[int, tuple[int, ...] | None]]:
+        """`dropped` has the objects since the last refilled container, or is None if one of them stays."""
+        if isinstance(part, Leaf | Container):
+            number = next(numbers)
+            dropped = None if dropped is None or number in kept else (*dropped, number)
+            if isinstance(part, Leaf):
+                yield number, () if number in written else dropped
+            for child in part.children if isinstance(part, Container) else ():
+                yield from leaves(child, () if number in refilled else dropped)
+
+    found = enumerate(leaves(call.key.parts[call.key.named], None))
+    return {place: (number, dropped) for place, (number, dropped) in found if dropped is not None}
