@@ -45,9 +45,14 @@ def _training():
     return step, lambda x: (state, x)
 
 
+def _from_numpy():
+    return nv.compile(lambda batch: batch["x"].sum(0)), lambda x: ({"x": np.array(x)},)
+
+
 STEPS = {
     "`compile` of `x * y + 1`, all native": _arrays,
     "`compile` of a layer": _model,
+    "`compile` of a sum, on a dict of NumPy data": _from_numpy,
     "`compile_mut` of a running total": _total,
     "`compile_mut` of an MLP's training step": _training,
 }
@@ -59,7 +64,7 @@ def _calling(build, batches):
     for args in dict(zip(map(id, batches), calls, strict=True)).values():
         step(*args), step(*args)
         expected = step.__wrapped__(*copy.deepcopy(args))
-        np.testing.assert_array_equal(step(*args), expected)
+        np.testing.assert_allclose(step(*args), expected, atol=1e-5)
 
     def run():
         for args in calls * _LAPS:

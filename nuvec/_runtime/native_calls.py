@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +19,23 @@ from nuvec._core.graph.node import Node, data, shared_type
 _FROM_PARAM = sys.intern("from_param")
 _SPARE_BYTES = 1024  # a spare node keeps its last value alive
 _WAYS = {"dict item": native.DICT_ITEM, "item": native.ITEM, "attribute": native.ATTRIBUTE, "size": native.SIZE}
+
+
+class Clock:
+    """Counts a function's calls. Python and native code each have a counter in the form that is quickest for them."""
+
+    def __init__(self) -> None:
+        self.calls, self.direct_calls = [0], np.zeros(1, np.int64)
+
+
+class LastUse:
+    """When a trace last served a call, by a `Clock`. A direct call notes both of its counters."""
+
+    def __init__(self) -> None:
+        self.call, self.direct_call = 0, np.zeros(2, np.int64)
+
+    def time(self) -> list[int]:
+        return max([self.call, 0], self.direct_call.tolist())
 
 
 class Read(NamedTuple):
@@ -47,7 +63,7 @@ def node_call(program: Program) -> NodeCall | None:
     return NodeCall(_to_nodes(program, {}), program.pooled, program.returned, program.results)
 
 
-def direct_call(program: Program, reads: Sequence[Read], gives_tuple: bool, last_used: array[int]) -> Any:
+def direct_call(program: Program, reads: Sequence[Read], gives_tuple: bool, last_use: LastUse) -> Any:
     """An entry for `direct_table`, or None unless all outputs are small and new, and nothing can fail."""
     tape, count = program.plan.tape, len(program.plan.tape.input_types)
     if not isinstance(program, CpuProgram) or program.pooled or program.plan.failures or count > native.MAX_ARGUMENTS:
@@ -62,26 +78,27 @@ def direct_call(program: Program, reads: Sequence[Read], gives_tuple: bool, last
         native.ARGUMENTS: count,
         native.GIVES_TUPLE: gives_tuple,
         native.READS: table.ctypes.data,
-        native.LAST_USED: last_used.buffer_info()[0],
+        native.LAST_USED: last_use.direct_call.ctypes.data,
     }
-    return _to_nodes(program, header, table, reads, last_used).__self__  # type: ignore[attr-defined]
+    return _to_nodes(program, header, table, reads, last_use).__self__  # type: ignore[attr-defined]
 
 
 def direct_table(
-    entries: Sequence[Any], handle_class: type, absent: object, calls: array[int], fallback: Callable[..., Any]
+    entries: Sequence[Any], handle_class: type, absent: object, clock: Clock, fallback: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """A built-in function that runs the entry which fits its arguments and counts in `calls`, or calls `fallback`.
+    """A built-in function that runs the entry which fits its arguments, or else `fallback`.
 
     `absent` is what a `Read` expects of an item or attribute that is not there.
     """
     mask = (4 << len(entries).bit_length()) - 1
     slots = [0] * (mask + 1 + len(entries))  # linear probing, with room at the end instead of wrapping around
     for entry in entries:
-        slots[slots.index(0, int(entry[0][native.HASH]) & mask)] = id(entry)
+        slots[slots.index(0, int(entry[0][native.HASH]) & mask)] = entry[0].ctypes.data
     header = {
         native.FALLBACK: id(fallback),
         native.BLOCKERS: id(threads_off_fast_path),
-        native.CALLS: calls.buffer_info()[0],
+        native.CALLS: id(clock.calls),
+        native.HITS: clock.direct_calls.ctypes.data,
         native.HANDLE_CLASS: id(handle_class),
         native.NODE_SLOT: slot_offset(handle_class, "_node"),
         native.ABSENT: id(absent),
@@ -89,7 +106,7 @@ def direct_table(
         native.NO_MARK: id(Node.from_param),
         native.MASK: mask,
     }
-    return _bound("to_handles", header, slots, entries, calls, fallback)
+    return _bound("to_handles", header, slots, entries, clock, fallback)
 
 
 def _to_nodes(program: CpuProgram, header: dict[int, int], *referenced: Any) -> Callable[..., Any]:

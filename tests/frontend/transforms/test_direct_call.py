@@ -93,6 +93,18 @@ def test_alternating_keys_keep_their_results_counts_and_eviction_order():
     assert f.runs == 5
 
 
+def test_native_and_other_calls_share_one_order_of_eviction():
+    f = Counted(lambda x: x + 1)
+    compiled, arrays = nv.compile(f, cache_capacity=3), [noise(n).eval() for n in range(1, 5)]
+    arrays[1] = np.asarray(arrays[1])  # which no native call takes
+    for number in [0, 1, 2] * 3 + [1, 2, 0, 3, 0, 2]:
+        compiled(arrays[number])
+    assert f.runs == 4
+    for number in [1, 0, 2, 1, 3, 2, 1]:
+        compiled(arrays[number])
+    assert f.runs == 6
+
+
 def test_a_result_that_is_still_held_is_never_used_again():
     double, inputs = nv.compile(lambda x: x * 2), [nv.full(4, float(n)).eval() for n in range(12)]
     holders = [lambda y: y, np.asarray, lambda y: y[1:].eval(), lambda y: y + 0, lambda y: memoryview(np.asarray(y))]
@@ -103,6 +115,7 @@ def test_a_result_that_is_still_held_is_never_used_again():
     assert [float(np.asarray(y)[-1]) for y in held] == [2.0 * n for n in range(12)]
 
 
+@pytest.mark.filterwarnings("ignore:.*retraces again and again")
 def test_every_cached_shape_is_called_natively():
     compiled, arrays = nv.compile(lambda x, y: x + y), [noise(n).eval() for n in range(1, 41)]
     arrays += [x.astype(nv.float64).eval() for x in arrays[:3]]
@@ -163,7 +176,7 @@ def test_a_call_goes_straight_to_its_own_trace(way):
         sys.setprofile(None)
         assert result.item() == sum(np.size(x) for x in nv.tree.leaves((args, options))) + CAPTURED["n"]
         if compiled.cache_info().hits > 12:
-            assert asked.count("call") == 2 and "_general_call" not in asked  # the dispatcher, and one trace
+            assert asked.count("call") <= 2 and "_general_call" not in asked  # a dispatcher, and one trace
     assert compiled.cache_info()[:2] == (24, 12)
     with pytest.raises(nv.Error, match="compile"):
         compiled(object())

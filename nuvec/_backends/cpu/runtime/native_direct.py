@@ -1,7 +1,7 @@
 """Built-in functions that make a program's result nodes and handles, for calls so short that Python would dominate.
 
-`to_nodes` has as `self` an *entry*: a tuple that starts with the words that describe one program. `to_handles` has a
-like tuple, whose words are a hash table of entries.
+Each has as `self` a tuple that starts with an array of words. Those of `to_nodes` are an *entry*, which describes one
+program. Those of `to_handles` are a hash table of entries.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ TYPE_SLOT, READY_SLOT, VALUE_SLOT = range(3)  # where a node has these fields; a
 # Words of an entry. After the header come a record for each result, and then the `Type` of each argument.
 PROGRAM, RESULTS, NODE_CLASS, HASH, ARGUMENTS, GIVES_TUPLE, READS, LAST_USED = range(3, 11)
 # Words of a table. After the header come its slots, each an entry or null.
-FALLBACK, BLOCKERS, CALLS, HANDLE_CLASS, NODE_SLOT, ABSENT, MARK_NAME, NO_MARK, MASK, HEADER_WORDS = range(3, 13)
+FALLBACK, BLOCKERS, CALLS, HITS, HANDLE_CLASS, NODE_SLOT, ABSENT, MARK_NAME, NO_MARK, MASK, HEADER_WORDS = range(3, 14)
 # READS points to a count, and then to these words for each piece of Python state that must stay as it is.
 _HOW, _HOLDER, _KEY, _EXPECTED, _READ_WORDS = range(5)
 DICT_ITEM, ITEM, ATTRIBUTE, SIZE = range(4)  # how it is read
@@ -30,6 +30,8 @@ _MULTIPLIER = 0x2545F4914F6CDD1D  # of the hash: odd, with well mixed bits
 PYTHON_SYMBOLS = (
     "PyDict_GetItem",
     "PyErr_Clear",
+    "PyList_GetItem",
+    "PyLong_AsSsize_t",
     "PyObject_GetAttr",
     "PyObject_GetItem",
     "PyObject_Size",
@@ -59,9 +61,13 @@ def hash_of(addresses: Iterable[int]) -> int:
     return total >> 32
 
 
+def _words(bound: Value) -> Value:
+    return array_data(bound.fn.call("PyTuple_GetItem", [bound, 0], "ptr"))
+
+
 class _Description:
-    def __init__(self, bound: Value) -> None:
-        self.fn, self.words = bound.fn, array_data(bound.fn.call("PyTuple_GetItem", [bound, 0], "ptr"))
+    def __init__(self, words: Value) -> None:
+        self.fn, self.words = words.fn, words
 
     def number(self, word: int) -> Value:
         return self.words.at(word).load()
@@ -106,7 +112,11 @@ class _Description:
 def _define_to_nodes(fn: Function) -> None:
     """A METH_FASTCALL function. It takes what the program takes, and gives a tuple of nodes in place of arrays."""
     bound, values, count = fn.params
-    call, null = _Description(bound), fn.const(0, "ptr")
+    fn.ret(_run(_Description(_words(bound)), values, count))
+
+
+def _run(call: _Description, values: Value, count: Value) -> Value:
+    fn, null = call.fn, call.fn.const(0, "ptr")
     with fn.loop(0, call.number(RESULTS)) as index:
         for spare in call.free_spares(index):
             call.fill(spare, VALUE_SLOT, null)  # so that the program may use that array again
@@ -122,7 +132,7 @@ def _define_to_nodes(fn: Function) -> None:
                 call.fill(node.get(), word, call.pointer(call.record(index)))
         call.fill(node.get(), VALUE_SLOT, fn.call("PyTuple_GetItem", [results, index], "ptr"))
         fn.call("PyTuple_SetItem", [results, index, node.get()], "i32")
-    fn.ret(results)
+    return results
 
 
 def _define_to_handles(fn: Function) -> None:
@@ -132,7 +142,7 @@ def _define_to_handles(fn: Function) -> None:
     to the fallback.
     """
     bound, args, count, keywords = fn.params
-    table, total = _Description(bound), fn.variable(0)
+    table, total = _Description(_words(bound)), fn.variable(0)
 
     def fall_back_if(condition: Value) -> None:
         with fn.when(condition):
@@ -148,7 +158,7 @@ def _define_to_handles(fn: Function) -> None:
         entry = table.pointer(place.get() + HEADER_WORDS)
         fall_back_if(entry.eq(0))
         with fn.when(_Description(entry).number(HASH).eq(hashed)):
-            result = fn.call("attempt", [bound, entry, args, count], "ptr")
+            result = fn.call("attempt", [table.words, entry, args, count], "ptr")
             with fn.when(result.ne(table.pointer(ABSENT))):
                 fn.ret(result)
         place.set(place.get() + 1)
@@ -158,8 +168,8 @@ def _define_attempt(fn: Function) -> None:
     """Runs an entry on ready handles of its types, none computed from a `Param`, if the Python state that it read is
     the same. Else it gives the marker for what is absent.
     """
-    bound, entry, args, count = fn.params
-    table, call = _Description(bound), _Description(entry)
+    table, call = map(_Description, fn.params[:2])
+    args, count = fn.params[2:]
 
     def miss_if(condition: Value) -> None:
         with fn.when(condition):
@@ -193,12 +203,14 @@ def _define_attempt(fn: Function) -> None:
         miss_if(call.slot(node, READY_SLOT).load("ptr").ne(call.pointer(index + types)))
         miss_if(address("PyObject_GetAttr", node, table.pointer(MARK_NAME)).ne(table.pointer(NO_MARK)))
         values.at(index).store(call.slot(node, VALUE_SLOT).load("ptr"))
-    table.pointer(CALLS).store(number := table.pointer(CALLS).load() + 1)
-    call.pointer(LAST_USED).store(number)
+    hits, last_used = table.pointer(HITS), call.pointer(LAST_USED)
+    last_used.store(fn.call("PyLong_AsSsize_t", [fn.call("PyList_GetItem", [table.pointer(CALLS), 0], "ptr")], "i64"))
+    for counter in (last_used.at(1), hits):
+        counter.store(hits.load() + 1)
 
     with fn.loop(0, count) as index:  # another thread may change a handle while the program runs
         fn.call("Py_IncRef", [values.at(index).load("ptr")])
-    results = fn.call("to_nodes", [entry, values, count], "ptr")
+    results = _run(call, values, count)
     with fn.loop(0, count) as index:
         fn.call("Py_DecRef", [values.at(index).load("ptr")])
 

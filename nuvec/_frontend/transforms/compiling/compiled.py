@@ -6,7 +6,6 @@ import functools
 import sys
 import types
 import warnings
-from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -40,6 +39,7 @@ from nuvec._frontend.trees.kinds import UNSET, kind_of
 from nuvec._frontend.trees.nodes import Structure, difference, shown
 from nuvec._frontend.trees.statics import BoundCallable, FixedCallable
 from nuvec._runtime.evaluate import dense_values
+from nuvec._runtime.native_calls import Clock
 
 _RETRACES_BEFORE_WARNING = 8
 
@@ -51,8 +51,8 @@ class CacheInfo(NamedTuple):
     currsize: int
 
 
-def _last_use(trace: Trace) -> int:
-    return trace.last_used[0]
+def _last_use(trace: Trace) -> list[int]:
+    return trace.last_use.time()
 
 
 class _Calls:
@@ -94,14 +94,15 @@ class Compiled(FixedCallable):
 
     def cache_info(self) -> CacheInfo:
         """The `hits`, `misses`, `maxsize` and `currsize` of the cache of traces, as on `functools.lru_cache`."""
-        return CacheInfo(self._calls[0] - self._misses, self._misses, self._capacity, len(self._traces))
+        hits = self._clock.calls[0] + int(self._clock.direct_calls[0]) - self._misses
+        return CacheInfo(hits, self._misses, self._capacity, len(self._traces))
 
     def cache_clear(self) -> None:
         """Forget all traces, and free what they hold."""
         self.__call__ = self._first_call
         self._traces: dict[Trace, None] = {}
         self._fast_calls: dict[Trace, FastCall] = {}  # those that `__call__` leads to
-        self._calls, self._misses = array("q", [0]), 0  # native code counts calls too
+        self._clock, self._misses = Clock(), 0
         self._last: Trace | None = None  # of the general path; it may not be cached
         self._state_became: tuple[int, Structure | None] = 0, None  # after the call of this number
         self.last_retrace: str | None = None
@@ -142,10 +143,10 @@ class Compiled(FixedCallable):
         if call.has_failed_input:
             return self._function(*args, **options)
         is_cached = cached is not None
-        self._calls[0] = number = self._calls[0] + 1
+        self._clock.calls[0] = number = self._clock.calls[0] + 1
         trace, call = cached or self._trace(calls, call)
         del calls, cached
-        trace.last_used[0] = number
+        trace.last_use.call = number
         self._last = trace if trace.is_reusable else None  # else it would keep a transform's graph alive
         inputs = trace.input_nodes(call)
         if trace.has_failed or first_failure(inputs):
@@ -162,7 +163,7 @@ class Compiled(FixedCallable):
                 return self._failed_call(trace, error)
             del call, inputs  # their references would keep the step from writing in place
             if (result := fast.attempt(*args, **options)) is not UNSET:
-                self._calls[0] = trace.last_used[0] = self._calls[0] - 1  # it has been counted twice
+                self._clock.calls[0] = trace.last_use.call = self._clock.calls[0] - 1  # it has been counted twice
                 return result
             call = Call(self._op_name, trace.names, self._parameters, args, options)
             inputs = trace.input_nodes(call)
@@ -177,7 +178,7 @@ class Compiled(FixedCallable):
 
     def _use_fast_call(self, trace: Trace, call: Call) -> FastCall:
         if (fast := self._fast_calls.get(trace)) is None:
-            fast = FastCall(trace, fast_path.generate(trace, call, self._calls, self._failed_call))
+            fast = FastCall(trace, *fast_path.generate(trace, call, self._clock.calls, self._failed_call))
             self._dispatch_to(self._fast_calls | {trace: fast})
         return fast
 
@@ -185,7 +186,7 @@ class Compiled(FixedCallable):
         """Of these, to the ones whose traces are still cached."""
         kept = {trace: fast for trace, fast in fast_calls.items() if trace in self._traces}
         if kept != self._fast_calls:
-            entry = entry_point([*kept.values()], self._general_call, self._calls) if kept else self._first_call
+            entry = entry_point([*kept.values()], self._general_call, self._clock) if kept else self._first_call
             self.__call__, self._fast_calls = entry, kept
 
     def _new_trace(self, calls: _Calls, call: Call) -> tuple[Trace, Call]:
@@ -207,7 +208,7 @@ class Compiled(FixedCallable):
         if trace.is_reusable and not trace.has_failed:
             known = (other.names for other in list(self._traces) if other.names == trace.names)
             trace.names = next(known, trace.names)  # so that one call serves to compare the keys of both
-            trace.last_used[0], self._traces[trace] = self._calls[0], None
+            trace.last_use.call, self._traces[trace] = self._clock.calls[0], None
             for oldest in sorted(self._traces, key=_last_use, reverse=True)[self._capacity :]:
                 self._traces.pop(oldest, None)
             is_thrashing = self._misses > max(_RETRACES_BEFORE_WARNING, self.cache_info().hits) and self._capacity

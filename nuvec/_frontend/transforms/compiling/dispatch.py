@@ -5,10 +5,8 @@ It only chooses whom to ask. Each fast call has its own guards, and the general 
 
 from __future__ import annotations
 
-from array import array
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from types import FunctionType, MappingProxyType
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 from nuvec._core.base.cached import cached_property
@@ -17,12 +15,12 @@ from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.transforms.captures.checks import Check, first_change
 from nuvec._frontend.transforms.captures.places import Access
 from nuvec._frontend.transforms.captures.views import ATOMS
-from nuvec._frontend.transforms.compiling.source import Source
+from nuvec._frontend.transforms.compiling.source import indented
 from nuvec._frontend.transforms.compiling.tracing import Trace
 from nuvec._frontend.trees.kinds import UNSET, Kind, RecordKind
 from nuvec._frontend.trees.nodes import ARRAY, Container, Leaf, Static, Structure
 from nuvec._frontend.trees.statics import freeze
-from nuvec._runtime.native_calls import Read, direct_call, direct_table
+from nuvec._runtime.native_calls import Clock, Read, direct_call, direct_table
 
 # A step of an expression is source, in which {0} is the value so far and {1} a constant, and that constant.
 _Step: TypeAlias = tuple[str, Hashable]
@@ -30,16 +28,22 @@ _Probe: TypeAlias = tuple[_Step, ...]
 
 
 class FastCall:
-    """`attempt` is a trace's generated code, which gives UNSET for a call that is not its own."""
+    """A trace with what `fast_path.generate` gives."""
 
-    def __init__(self, trace: Trace, attempt: FunctionType) -> None:
-        self._trace, self.attempt, self.direct = trace, attempt, _direct_call(trace)
+    def __init__(self, trace: Trace, body: list[str], names: dict[str, Any]) -> None:
+        self._trace, self.body, self.names = trace, body, names
+        self.arity, self.direct = trace.key.positional, _direct_call(trace)
 
     @cached_property
-    def probes(self) -> dict[_Probe, Hashable]:
+    def attempt(self) -> Callable[..., Any]:
+        """It gives UNSET for a call that is not this trace's."""
+        return _function(self.arity, self.body, self.names, lambda args, options: UNSET)
+
+    @cached_property
+    def probes(self) -> dict[_Probe, Any]:
         """Expressions that are quick to evaluate, and what they give for a call of this trace."""
         trace, key, types = self._trace, self._trace.key, iter(self._trace.key.types)
-        found: dict[_Probe, Hashable] = {(("len(args)", None),): key.positional}
+        found: dict[_Probe, Any] = {(("arity + len(rest)", None),): key.positional}
 
         def visit(path: _Probe, part: Structure) -> None:
             if isinstance(part, Leaf):
@@ -52,11 +56,11 @@ class FastCall:
             elif isinstance(part, Container):
                 if part.kind.cls in (tuple, list, dict):
                     found[*path, ("len({0})", None)] = len(part.keys)
-                for position, (name, child) in enumerate(zip(part.keys, part.children, strict=True)):
-                    visit((*path, _child(part.kind, name, position)), child)
+                for position, (label, child) in enumerate(zip(part.keys, part.children, strict=True)):
+                    visit((*path, _child(part.kind, label, position)), child)
 
         roots: list[_Step] = [("{1}.value()", name) for name in trace.names]
-        roots += [(f"args[{position}]", None) for position in range(key.positional)]
+        roots += [(f"v{position}", None) for position in range(key.positional)]
         roots += [("options[{1}]", label) for label in key.labels[len(roots) :]]
         for root, part in zip(roots, key.parts, strict=True):
             visit((root,), part)
@@ -75,45 +79,63 @@ def _child(kind: Kind, name: Hashable, position: int) -> _Step:
     return f"{{1}}.split({{0}})[1][{position}]", kind
 
 
-def entry_point(fast_calls: Sequence[FastCall], general: Callable[..., Any], calls: array[int]) -> Callable[..., Any]:
+def entry_point(fast_calls: Sequence[FastCall], general: Callable[..., Any], clock: Clock) -> Callable[..., Any]:
     """The function that callers call. It passes a miss to `general(args, options)`."""
-    if len(fast_calls) == 1:
-        attempt = fast_calls[0].attempt
-        scope = attempt.__globals__ | {"missed": general}
-        entry = FunctionType(attempt.__code__.replace(), scope, None, attempt.__defaults__)
+    first, arity = fast_calls[0], min(fast.arity for fast in fast_calls)
+    key, keys, names = _key(fast_calls) if fast_calls[1:] else ("", [()], {})
+    if len(set(keys)) == len(keys) and all((fast.arity, fast.body) == (arity, first.body) for fast in fast_calls):
+        # Traces for other shapes mostly differ only in constants. Sharing their code saves a call and cache misses.
+        own = [name for name, x in first.names.items() if any(fast.names[name] is not x for fast in fast_calls)]
+        table = {key: [fast.names[name] for name in own] for key, fast in zip(keys, fast_calls, strict=True)}
+        names |= first.names
+        body = _looking_up(f"[{', '.join(own)}]", key, first.body) if own else first.body
     else:
-        entry = _dispatcher(fast_calls, general)
+        table = {key: [] for key in keys}
+        for own_key, fast in zip(keys, fast_calls, strict=True):
+            table[own_key].append(fast.attempt)
+        call = f"attempt({_parameters(arity)}*rest, **options)"
+        asking = ["for attempt in attempts:", f"    if (result := {call}) is not UNSET:", "        return result"]
+        body = _looking_up("attempts", key, asking)
+    entry = _function(arity, body, names | {"table": table, "arity": arity}, general)
     direct = [fast.direct for fast in fast_calls if fast.direct is not None]
-    return direct_table(direct, Array, UNSET, calls, entry) if direct else entry
+    return direct_table(direct, Array, UNSET, clock, entry) if direct else entry
 
 
-def _dispatcher(fast_calls: Sequence[FastCall], general: Callable[..., Any]) -> FunctionType:
-    """Its key has just the probes that tell more traces apart than those before them."""
-    source, expressions = Source(), ""
-    keys: list[tuple[Hashable, ...]] = [() for _ in fast_calls]
+def _key(fast_calls: Sequence[FastCall]) -> tuple[str, list[tuple[Any, ...]], dict[str, Any]]:
+    """Its source, its value for each trace, and its constants. Each probe in it tells more traces apart.
+
+    It puts no part of a state in a variable, which would keep the step from writing that in place.
+    """
+    source, names = "", dict[str, Any]()
+    keys: list[tuple[Any, ...]] = [() for _ in fast_calls]
     shared = [probe for probe in fast_calls[0].probes if all(probe in fast.probes for fast in fast_calls)]
     for probe in sorted(shared, key=lambda probe: -len({fast.probes[probe] for fast in fast_calls})):
         longer = [(*key, fast.probes[probe]) for key, fast in zip(keys, fast_calls, strict=True)]
         if len(set(longer)) > len(set(keys)):
             keys, expression = longer, ""
             for step, constant in probe:
-                expression = step.format(expression, source.constant(constant))
-            expressions += f"{expression}, "
-    table = defaultdict(list)
-    for key, fast in zip(keys, fast_calls, strict=True):
-        table[key].append(fast.attempt)
-    # No variable may hold a part of the state, or the step could not write that in place.
-    body = [
-        "try:",
-        f"    attempts = {source.constant(dict(table))}[({expressions})]",
-        "except Exception:",  # the arguments may be anything, and the general path will say what is wrong with them
-        "    attempts = ()",
-        "for attempt in attempts:",
-        "    if (result := attempt(*args, **options)) is not UNSET:",
-        "        return result",
-        f"return {source.constant(general)}(args, options)",
-    ]
-    return source.function("*args, **options", body)
+                names[name := f"p{len(names)}"] = constant
+                expression = step.format(expression, name)
+            source += f"{expression}, "
+    return f"({source})", keys, names
+
+
+def _looking_up(target: str, key: str, then: Sequence[str]) -> list[str]:
+    """The arguments may be anything. If the key fails on them, the general path will say what is wrong."""
+    return ["try:", f"    {target} = table[{key}]", "except Exception:", "    pass", "else:", *indented(then)]
+
+
+def _parameters(arity: int, default: str = "") -> str:
+    return "".join(f"v{position}{default}, " for position in range(arity))
+
+
+def _function(arity: int, body: Sequence[str], names: dict[str, Any], missed: Callable[..., Any]) -> Callable[..., Any]:
+    head = f"def call({_parameters(arity, '=UNSET')}{'/, ' * bool(arity)}*rest, **options):"
+    lines = [*body, f"return missed(given({_parameters(arity)}) + rest, options)"]
+    scope: dict[str, Any] = names | {"UNSET": UNSET, "missed": missed}
+    scope["given"] = lambda *args: tuple([arg for arg in args if arg is not UNSET])
+    exec(compile("\n".join([head, *indented(lines)]), "<nuvec compiled call>", "exec"), scope)
+    return scope["call"]  # type: ignore[no-any-return]
 
 
 def _direct_call(trace: Trace) -> Any:
@@ -129,7 +151,7 @@ def _direct_call(trace: Trace) -> Any:
     )
     if trace.program is None or not is_simple or (reads := _reads(trace.checks)) is None:
         return None
-    return direct_call(trace.program, reads, result is not ARRAY, trace.last_used)
+    return direct_call(trace.program, reads, result is not ARRAY, trace.last_use)
 
 
 def _reads(checks: Sequence[Check]) -> list[Read] | None:

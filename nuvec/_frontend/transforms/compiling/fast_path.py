@@ -5,9 +5,7 @@ It is an optimisation only. Whenever a guard fails, the general path decides.
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType
 from typing import Any
 
 from nuvec._backends.host_memory import allocate
@@ -19,7 +17,6 @@ from nuvec._frontend.transforms.compiling.source import Source, indented
 from nuvec._frontend.transforms.compiling.tracing import Trace
 from nuvec._frontend.transforms.keys import MASK, key_source
 from nuvec._frontend.trees import commits
-from nuvec._frontend.trees.kinds import UNSET
 from nuvec._frontend.trees.nodes import ARRAY, FROZEN_PARAM, Leaf, Same, Static, Structure
 from nuvec._frontend.trees.statics import is_immutable, private_copy
 from nuvec._runtime.donation import Donation
@@ -27,27 +24,29 @@ from nuvec._runtime.evaluate import to_host
 from nuvec._runtime.native_calls import node_call
 
 
-def generate(trace: Trace, call: Call, calls: array[int], failed: Callable[[Trace, Any], Any]) -> FunctionType:
-    """The function counts its hits in `calls`, and passes an error to `failed`. For a miss it gives UNSET."""
+def generate(
+    trace: Trace, call: Call, calls: list[int], failed: Callable[[Trace, Any], Any]
+) -> tuple[list[str], dict[str, Any]]:
+    """A function's body, and its globals. It returns for a hit, which it counts in `calls`, and runs on for a miss.
+
+    The arguments are `v0`, `v1` and so on, `rest` and `options`. An error goes to `failed`.
+    """
     source = Source()
-    source.names |= {"Node": Node, "Error": Error, "trace": trace, "failed": failed, "missed": lambda *_: UNSET}
-    source.names |= {"calls": calls, "last_used": trace.last_used}
+    source.names |= {"Node": Node, "Error": Error, "trace": trace, "failed": failed}
+    source.names |= {"calls": calls, "last_use": trace.last_use}
     guards = Guards(source, trace, call)
     checks, parameters = source.take_lines(), guards.parameters
     # A miss clears these, or they would keep another trace from writing in place.
     held = ["node", *(source.variables[len(parameters) :] if call.mutates else ())]
-    given = source.constant(lambda *args: tuple([arg for arg in args if arg is not UNSET]))
     body = [
         *_reporting_errors(checks),
         "except (Miss, AttributeError, LookupError, TypeError, ValueError):",
         "    pass",
         "else:",
-        *indented(["last_used[0] = calls[0] = calls[0] + 1", *_step(source, trace, guards)]),
+        *indented(["last_use.call = calls[0] = calls[0] + 1", *_step(source, trace, guards)]),
         f"{' = '.join(held)} = None",
-        f"return missed({given}({', '.join(parameters)}) + rest, options)",
     ]
-    named = "".join(f"{name}=UNSET, " for name in parameters) + "/, " * bool(parameters)
-    return source.function(f"{named}*rest, **options", body)
+    return body, source.names
 
 
 def _step(source: Source, trace: Trace, guards: Guards) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import keyword
 from collections.abc import Iterable
-from types import FunctionType, MappingProxyType
+from types import MappingProxyType
 from typing import Any
 
 from nuvec._frontend.transforms.captures.places import Access, Place
@@ -13,7 +13,7 @@ from nuvec._frontend.trees.kinds import UNSET
 
 class Source:
     def __init__(self) -> None:
-        self.names: dict[str, Any] = {"UNSET": UNSET}  # the generated function's globals
+        self.names: dict[str, Any] = {}  # the generated function's globals
         self.variables: list[str] = []
         self._lines: list[str] = []
         self._places: dict[Place, str] = {}
@@ -67,11 +67,6 @@ class Source:
     def take_lines(self) -> list[str]:
         lines, self._lines = self._lines, []
         return lines
-
-    def function(self, parameters: str, body: Iterable[str]) -> FunctionType:
-        text = "\n".join([f"def call({parameters}):", *indented(body)])
-        exec(compile(text, "<nuvec compiled call>", "exec"), self.names)
-        return self.names["call"]  # type: ignore[no-any-return]
 
 
 def indented(lines: Iterable[str]) -> list[str]:

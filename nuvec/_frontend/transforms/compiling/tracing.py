@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -30,6 +29,7 @@ from nuvec._frontend.trees.changes import Changes, Watch
 from nuvec._frontend.trees.flat import Flat, build, handles
 from nuvec._frontend.trees.nodes import Container, Leaf, Same, Structure, difference, join, shown, walk
 from nuvec._runtime.evaluate import dense_values, emit_effect, interpret
+from nuvec._runtime.native_calls import LastUse
 
 
 def _refuse_replaced_scalars(state: Flat, marks: Sequence[Assumption | None], label: str) -> None:
@@ -86,7 +86,7 @@ class Trace:
             if is_inexact(node.dtype) and not isinstance(leaf, Param) and id(leaf) not in in_state
         ]
         self.donatable = _donatable_inputs(call, self.changes)
-        self.last_used = array("q", [0])  # the number of the last call that it served, which native code writes too
+        self.last_use = LastUse()
 
     def _run(self, f: Callable[..., Any], call: Call, inputs: Nodes, recorder: Recorder) -> list[Node]:
         marks = [None if mark is None else Assumption(mark) for mark in call.marks(call.named_leaves)]
