@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from nuvec import autograd, debug, distributed, fft, linalg, net, nn, optim, random, testing, tree
     from nuvec._backends.cpu.runtime.threads import get_num_threads, set_num_threads
     from nuvec._core.base.dtypes import bfloat16
-    from nuvec._frontend.arrays.array import Array, Param
     from nuvec._frontend.arrays.failures import deferred_errors
     from nuvec._frontend.files import PartialLoadWarning, load, save, save_safetensors, savez, savez_compressed
     from nuvec._frontend.ode import odeint
@@ -70,7 +69,6 @@ newaxis = None
 
 _SUBMODULES = ("autograd", "debug", "distributed", "fft", "linalg", "net", "nn", "optim", "random", "testing", "tree")
 _NAMES_BY_MODULE = {  # all others are in `ops`
-    "_frontend.arrays.array": "Array Param",
     "_frontend.arrays.failures": "deferred_errors",
     "_backends.cpu.runtime.threads": "get_num_threads set_num_threads",
     "_core.base.dtypes": "bfloat16",

@@ -26,9 +26,8 @@ from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import ShapeLike, as_axis, as_dtype, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op
-from nuvec._frontend.arrays.operands import aligned, as_float, as_node, broadcast_into
+from nuvec._frontend.arrays.operands import aligned, as_float, as_node, broadcast_into, device_of
 from nuvec._frontend.arrays.scalars import marking
-from nuvec._frontend.ops.placement import device_of
 from nuvec._frontend.transforms.keys import MASK
 from nuvec.random.distributions import checked, unit
 from nuvec.random.keys import draw, key_words, random_bits

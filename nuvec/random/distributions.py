@@ -28,8 +28,7 @@ from nuvec._core.primitives.sources import full
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import ShapeLike, as_dtype, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
-from nuvec._frontend.arrays.operands import as_node, broadcast_into, common_shape, promoted
-from nuvec._frontend.ops.placement import device_of
+from nuvec._frontend.arrays.operands import as_node, broadcast_into, common_shape, device_of, promoted
 from nuvec.linalg.roots import symmetric_root
 from nuvec.random.keys import draw, key_words, random_bits
 from nuvec.random.normal_tail import TAIL_FROM, tail_quantile

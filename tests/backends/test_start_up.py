@@ -1,7 +1,9 @@
 """What a program must import and compile before it runs."""
 
+import pickle
 from functools import partial
 
+import numpy as np
 import pytest
 from helpers import noise, run_python
 
@@ -33,6 +35,16 @@ def test_every_name_is_listed_and_found_before_its_first_use():
         print(sorted(set(nv.__all__) - set(globals())))
     """
     assert run_python(source) == "[]\n"
+
+
+@pytest.mark.parametrize("make", [nv.Array, nv.Param, nv.compile(abs), nv.stop_gradient], ids=lambda f: f.__name__)
+def test_arrays_have_their_methods_when_a_pickle_is_all_that_was_loaded(make):
+    source = f"""
+        import pickle
+        make, values = pickle.loads({pickle.dumps((make, np.ones(2)))!r})
+        print((make(values)[1:] + 1).sum().item())
+    """
+    assert run_python(source) == "2.0\n"
 
 
 def mlp():

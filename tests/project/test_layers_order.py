@@ -1,51 +1,96 @@
 """Imports point down only, so each layer can be read and changed without those above it."""
 
 import ast
+from functools import cache
 from pathlib import Path
+
+from api.surface import exported, is_ours
 
 import nuvec
 
 PACKAGE = Path(nuvec.__file__).parent
+FILES = {
+    ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): file
+    for file in PACKAGE.rglob("*.py")
+}
 LAYERS = [
-    *[[f"_core.{name}"] for name in ("base", "scalar", "graph", "primitives", "walks", "control")],
-    *[[name] for name in ("_compiler", "_kernels", "_backends", "_runtime")],
-    ["_frontend.arrays", "_frontend.ops"],
-    *[[f"_frontend.{name}"] for name in ("trees", "transforms")],
-    [f"_frontend.{name}" for name in ("files", "ode", "profiling", "settings")],
+    *(f"_core.{name}" for name in ("base", "scalar", "graph", "primitives", "walks", "control")),
+    *("_compiler", "_kernels", "_backends", "_runtime"),
+    *(f"_frontend.{name}" for name in ("arrays", "ops", "trees", "transforms")),
+    *(f"_frontend.{name}" for name in ("settings", "profiling", "files", "ode")),
+    *("tree", "debug", "testing", "linalg", "fft", "random", "distributed", "nn", "optim", "autograd", "net"),
 ]
-PUBLIC = len(LAYERS)  # every other module, and `nuvec` itself
+TOP = {"nuvec", "nuvec._core", "nuvec._frontend", "nuvec.demo", "nuvec.reproduce"}  # no layer may import these
+# Derivative rules are made of other ops, loops hold branches, and a default of a field is a tree.
+WITH_CYCLES = {"_core.primitives", "_core.control", "_frontend.trees", "optim"}
 
 
 def height(module):
-    inside = (at for at, names in enumerate(LAYERS) for name in names if f"{module}.".startswith(f"nuvec.{name}."))
-    return next(inside, PUBLIC)
+    return next((at for at, name in enumerate(LAYERS) if f"{module}.".startswith(f"nuvec.{name}.")), len(LAYERS))
 
 
-def imported(source, package):
+def statements(tree, with_types):
+    for node in ast.iter_child_nodes(tree):
+        if with_types or not (isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test)):
+            yield node
+            yield from statements(node, with_types)
+
+
+def imported(source, package, with_types=True):
     """The nuvec modules that source imports anywhere, inside functions too."""
-    for node in ast.walk(ast.parse(source)):
+    for node in statements(ast.parse(source), with_types):
         names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         if isinstance(node, ast.ImportFrom):
             start = package.rsplit(".", node.level - 1)[0] if node.level else None
-            names = [".".join(filter(None, (start, node.module, alias.name))) for alias in node.names]
-        yield from (name for name in names if name.split(".")[0] == "nuvec")
+            module = ".".join(filter(None, (start, node.module)))
+            names = [name if (name := f"{module}.{alias.name}") in FILES else module for alias in node.names]
+        yield from (name for name in names if name in FILES)
 
 
-def upward(module, source):
-    return [name for name in imported(source, module.rpartition(".")[0]) if height(name) > height(module)]
+@cache
+def imports_of(module, with_types):
+    package = module if FILES[module].stem == "__init__" else module.rpartition(".")[0]
+    return set(imported(FILES[module].read_text(encoding="utf-8"), package, with_types))
+
+
+def reached_from(module):
+    seen, pending = set(), [module]
+    while pending:
+        fresh = imports_of(pending.pop(), False) - seen
+        seen |= fresh
+        pending += fresh
+    return seen
+
+
+def test_every_module_is_in_a_layer():
+    assert {module for module in FILES if height(module) == len(LAYERS)} == TOP
+    assert set(map(height, FILES)) == set(range(len(LAYERS) + 1))
 
 
 def test_no_module_imports_from_a_layer_above_it():
-    files = {".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts): file for file in PACKAGE.rglob("*.py")}
-    assert {height(module) for module in files} == set(range(PUBLIC + 1))
-    found = {module: upward(module, file.read_text(encoding="utf-8")) for module, file in files.items()}
-    assert {module: names for module, names in found.items() if names} == {}
+    pairs = [(module, name) for module in FILES for name in imports_of(module, True)]
+    assert [(module, name) for module, name in pairs if height(name) > height(module)] == []
 
 
-def test_every_spelling_of_an_upward_import_is_seen():
-    source = "import nuvec\nfrom nuvec._core import base, control\nfrom . import tape\n"
+def test_modules_import_each_other_in_few_layers():
+    in_cycles = [module for module in FILES.keys() - TOP if module in reached_from(module)]
+    assert [module for module in in_cycles if LAYERS[height(module)] not in WITH_CYCLES] == []
+
+
+def test_whatever_can_make_an_array_imports_the_ops_behind_its_methods():
+    homes = {value.__module__ for _, value in exported() if is_ours(value)}
+    above = [home for home in homes - TOP if height(home) > height("nuvec._frontend.ops")]
+    makers = [home for home in above if "nuvec._frontend.arrays.array" in reached_from(home)]
+    assert len(makers) > 50
+    parents = {home: reached_from(home.rpartition(".")[0]) for home in makers if home.count(".") > 1}
+    assert [home for home in makers if "nuvec._frontend.ops" not in {*reached_from(home), *parents.get(home, ())}] == []
+
+
+def test_every_spelling_of_an_import_is_seen():
+    source = "import nuvec\nfrom nuvec._core import control\nfrom . import tape\nfrom .node import Node\n"
     source += "def f():\n    from ..walks import forward"
-    assert upward("nuvec._core.graph.node", source) == ["nuvec", "nuvec._core.control", "nuvec._core.walks.forward"]
+    inside = ["control", "graph.tape", "graph.node", "walks.forward"]
+    assert list(imported(source, "nuvec._core.graph")) == ["nuvec", *(f"nuvec._core.{name}" for name in inside)]
 
 
 def test_the_cpu_uses_only_numbas_public_modules():

@@ -20,8 +20,6 @@ def lazy_names(
             raise AttributeError(f"module {package['__name__']!r} has no attribute {name!r}")
         from nuvec._core.base.interrupts import uninterrupted
 
-        # Arrays and ops import each other. Threads that all come in by this door cannot deadlock over them.
-        uninterrupted(import_module, "nuvec._frontend.arrays")
         home = name if name in submodules else homes.get(name, default_module)
         module = uninterrupted(import_module, f"{package['__name__']}.{home}")
         return package.setdefault(name, module if name in submodules else getattr(module, name))

@@ -1,31 +1,35 @@
-"""`Array` and `Param`. Their methods forward to `ops`, which is imported last because it builds arrays."""
+"""`Array`, `Param` and `x.at`. Ops make arrays, so they lie above this module, and methods find them in `OPS`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
 from nuvec._core.base.devices import Device
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
 from nuvec._core.graph.node import Node
-from nuvec._frontend.arrays import protocols
 from nuvec._frontend.arrays.handle import Handle
-from nuvec._frontend.arrays.scalars import mark_of, replaced
+from nuvec._frontend.arrays.scalars import mark_of
 from nuvec._frontend.arrays.trainable import Trainable
-from nuvec._frontend.arrays.unread_writes import Watched, used
 
 ArrayLike: TypeAlias = Any  # an Array, a NumPy array or scalar, a Python number, or nested lists of those
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+OPS: dict[str, Callable[..., Array]] = {}  # filled by `ops.methods`
 _PLAIN_OPERANDS = (Handle, float, int)
-_PLAIN_INDICES = (int, slice)
 _OPERANDS = (np.ndarray, np.generic, list, tuple, complex)
+
+
+def overrides(kind: type, protocol: str) -> bool:
+    """Whether another library's class takes NumPy's calls itself, or refuses them (NEP 13 and NEP 18)."""
+    default = getattr(np.ndarray, protocol)
+    return getattr(kind, protocol, default) is not default and not issubclass(kind, Handle)
 
 
 def _is_foreign(operand: Any) -> bool:
     """Whether it does its own arithmetic (NEP 13), as a NumPy array with units does."""
-    return type(operand) is not np.ndarray and protocols.overrides(type(operand), "__array_ufunc__")
+    return type(operand) is not np.ndarray and overrides(type(operand), "__array_ufunc__")
 
 
 def _method(name: str) -> Callable[..., Array]:
@@ -33,7 +37,7 @@ def _method(name: str) -> Callable[..., Array]:
         for unset in ("out", "dtype") if options else ():  # np.sum(x) and its kin pass these
             if options.get(unset, ...) is None:
                 del options[unset]
-        return getattr(ops, name)(self, *args, **options)
+        return OPS[name](self, *args, **options)
 
     method.__name__, method.__doc__ = name, f"`nv.{name}` of this array."
     return method
@@ -47,7 +51,7 @@ def _operator(name: str, *, swap: bool = False) -> Callable[[Array, ArrayLike], 
     def operator(self: Array, other: ArrayLike, /) -> Any:
         if not isinstance(other, _PLAIN_OPERANDS) and (not isinstance(other, _OPERANDS) or _is_foreign(other)):
             return NotImplemented
-        return getattr(ops, name)(other, self) if swap else getattr(ops, name)(self, other)
+        return OPS[name](other, self) if swap else OPS[name](self, other)
 
     return operator
 
@@ -56,11 +60,7 @@ def _operators(name: str) -> tuple[Callable[[Array, ArrayLike], Array], ...]:
     def in_place(self: Array, other: ArrayLike) -> Array:
         if not isinstance(other, _PLAIN_OPERANDS) and _is_foreign(other):
             raise InvalidTypeError(name, f"a {type(other).__name__} does its own arithmetic, which is not in place")
-        x = self if getattr(self, "_base", None) is None else views.current(self)
-        if not (x._node.type.shape or mark_of(self)):
-            return replaced(self, getattr(ops, name)(self, other), name)  # type: ignore[no-any-return]
-        self._write(subscripts.updated(x, name, other)._peek())
-        return self
+        return OPS["_update_in_place"](self, name, other)
 
     return _operator(name), _operator(name, swap=True), in_place
 
@@ -82,7 +82,7 @@ class Array(Handle):
     __array_priority__ = 100  # the operators of libraries that predate `__array_ufunc__` give way to ours
 
     def __init__(self, data: ArrayLike, dtype: Any = None, device: Device | None = None) -> None:
-        source = ops.array(data, dtype, device=device)
+        source = OPS["array"](data, dtype, device=device)
         self._node, self._born, self._base, self._in_place = source._node, source._born, None, not source._node.shape
 
     __add__, __radd__, __iadd__ = _operators("add")
@@ -119,31 +119,31 @@ class Array(Handle):
 
     def reshape(self, *sizes: Any, shape: Any = (), **options: Any) -> Array:
         """`x.reshape(2, 3)` or `x.reshape((2, 3))`."""
-        return ops.reshape(self, sizes[0] if len(sizes) == 1 else sizes or shape, **options)
+        return OPS["reshape"](self, sizes[0] if len(sizes) == 1 else sizes or shape, **options)
 
     def transpose(self, *order: Any, axes: Any = None, **options: Any) -> Array:
         """`x.transpose()`, `x.transpose(1, 0)` or `x.transpose((1, 0))`."""
-        return ops.transpose(self, order[0] if len(order) == 1 else order or axes, **options)
+        return OPS["transpose"](self, order[0] if len(order) == 1 else order or axes, **options)
 
     @property
     def T(self) -> Array:
         """With the order of the axes reversed."""
-        return ops.transpose(self)
+        return OPS["transpose"](self)
 
     @property
     def mT(self) -> Array:
         """With the last two axes swapped."""
-        return ops.matrix_transpose(self)
+        return OPS["matrix_transpose"](self)
 
     @property
     def real(self) -> Array:
         """The real part."""
-        return ops.real(self)
+        return OPS["real"](self)
 
     @property
     def imag(self) -> Array:
         """The imaginary part."""
-        return ops.imag(self)
+        return OPS["imag"](self)
 
     def to_device(self, device: Device, /, *, stream: Any = None) -> Array:
         """The same values on another device. Gradients flow through the move.
@@ -151,23 +151,16 @@ class Array(Handle):
         >>> nv.ones(2).to_device(nv.gpu(0)).device
         gpu(0)
         """
-        return creation.to_device(self, device)
+        return OPS["_to_device"](self, device)
 
     def __getitem__(self, index: Any) -> Array:
-        item = plain_item(self, index)
-        if item is None:
-            return views.link_item(subscripts.get_item(self, index), self, index)
-        if type(index) in _PLAIN_INDICES or (type(index) is tuple and ... not in index):
-            return views.link(item, self, views.ITEM, index)
-        return views.link_item(item, self, index)
+        return OPS["_subscript"](self, index)
 
     def __setitem__(self, index: Any, values: ArrayLike) -> None:
-        if isinstance(values, Watched):  # `x[i] += v` ends here, and `x` need not learn of it
-            used(values)
-        self._write(subscripts.change_items(views.current(self), index, values, "set")._peek())
+        OPS["_set_items"](self, index, values)
 
     def _note_write(self) -> None:
-        views.note_write(self)
+        OPS["_note_write"](self)
 
     def assign(self, values: ArrayLike) -> Self:
         """Give this handle new values, broadcast and cast to its shape and dtype.
@@ -175,7 +168,7 @@ class Array(Handle):
         >>> nv.zeros(2).assign(7)
         array([7., 7.], dtype=float32)
         """
-        self._write(subscripts.assigned(views.current(self), values)._peek())
+        self._write(OPS["_assigned"](OPS["_current"](self), values)._peek())
         return self
 
     def fill(self, value: ArrayLike) -> None:
@@ -184,7 +177,7 @@ class Array(Handle):
 
     def sort(self, axis: int = -1, **options: Any) -> None:
         """Sort in place, as in NumPy. `nv.sort` gives a new array."""
-        self.assign(ops.sort(views.current(self), axis=axis, **options))
+        self.assign(OPS["sort"](OPS["_current"](self), axis=axis, **options))
 
     @property
     def at(self) -> At:
@@ -205,7 +198,7 @@ class Array(Handle):
         if not self.shape:
             raise InvalidTypeError("iter", "an array with no axes cannot be iterated over")
         self._read()
-        return views.rows(self)
+        return OPS["_rows"](self)  # type: ignore[return-value]
 
     def __divmod__(self, other: ArrayLike) -> tuple[Array, Array]:
         return self // other, self % other
@@ -214,10 +207,10 @@ class Array(Handle):
         return other // self, other % self
 
     def __round__(self, ndigits: int = 0) -> Array:
-        return ops.round(self, ndigits)
+        return OPS["round"](self, ndigits)
 
     def __contains__(self, value: ArrayLike) -> bool:
-        return bool(ops.any(self == value))
+        return bool(OPS["any"](self == value))
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         if api_version is not None and api_version not in API_VERSIONS:
@@ -225,10 +218,10 @@ class Array(Handle):
         return __import__("nuvec")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
-        return protocols.apply_ufunc(ufunc, method, inputs, options)
+        return OPS["_apply_ufunc"](ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        return protocols.apply_function(function, types, args, options)
+        return OPS["_apply_function"](function, types, args, options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = np.array(self), None, self.device
@@ -262,10 +255,48 @@ class Param(Trainable, Array):
         return Param, (wrap(self._peek()), self.frozen)
 
 
-wrap = Array._of
+class AtOptions(TypedDict, total=False):
+    mode: str | None
+    indices_are_sorted: bool  # JAX's hints, which change nothing
+    unique_indices: bool
 
-from nuvec._frontend import ops  # noqa: E402
-from nuvec._frontend.arrays import views  # noqa: E402
-from nuvec._frontend.arrays.plain_items import plain_item  # noqa: E402
-from nuvec._frontend.arrays.updates import At  # noqa: E402
-from nuvec._frontend.ops import creation, subscripts  # noqa: E402
+
+def _update(kind: str) -> Any:
+    def method(self: At, values: ArrayLike, **options: Unpack[AtOptions]) -> Array:
+        return OPS["_change_items"](self._array, self._index, values, kind, _mode(options))
+
+    return method
+
+
+def _mode(options: AtOptions) -> str | None:
+    if unknown := options.keys() - AtOptions.__optional_keys__:
+        raise InvalidTypeError("index", f"`.at` has no option {unknown.pop()!r}")
+    return options.get("mode")
+
+
+class At:
+    """Each method but `get` gives a changed copy, in which a repeated index counts each time.
+
+    An index out of range raises, unless `mode` is "clip", "wrap", or "drop" (also "fill"), which skips it.
+    """
+
+    def __init__(self, array: Array, index: Any = ...) -> None:
+        self._array, self._index = array, index
+
+    def __getitem__(self, index: Any) -> At:
+        if self._index is not ...:
+            raise InvalidTypeError("index", "`.at` takes one index; write x.at[i, j] instead of x.at[i][j]")
+        return At(self._array, index)
+
+    def get(self, *, fill_value: ArrayLike = None, **options: Unpack[AtOptions]) -> Array:
+        """`x[index]`. A `fill_value` stands in for what is out of range."""
+        mode = _mode(options) or (None if fill_value is None else "fill")
+        return OPS["_get_item"](self._array, self._index, mode, fill_value)
+
+    set, add, subtract, multiply, divide, power = map(_update, ("set", "sum", "subtract", "prod", "divide", "power"))
+    min, max = map(_update, ("min", "max"))
+    minimum, maximum, mul = min, max, multiply
+
+
+wrap = Array._of
+Array.__module__ = Param.__module__ = "nuvec"  # pickle then finds them by a way that imports the ops

@@ -243,3 +243,14 @@ def broadcast_into(node: Node, shape: Shape) -> Node:
     if node.ndim > len(shape) or any(own not in (1, wanted) for own, wanted in extents):
         raise InvalidValueError("", f"shape {node.shape} does not broadcast to {shape}")
     return broadcast(node, shape)
+
+
+def device_of(*values: Any) -> Device | None:
+    """Where an op's host data goes: to the device of its arrays."""
+    return next((x.device for x in values if isinstance(x, Handle)), None)
+
+
+def on_one_device(arrays: Sequence[ArrayLike]) -> list[Node]:
+    """Each in its own dtype. Those that have no device yet go where the others are."""
+    device = device_of(*arrays)
+    return [as_node(x, None, device) for x in arrays]

@@ -16,8 +16,7 @@ import numpy as np
 from nuvec._core.base.dtypes import is_complex, is_integer
 from nuvec._core.graph.node import LARGE_WEIGHT, Node
 from nuvec._core.primitives.elementwise import make_complex
-from nuvec._frontend import ops
-from nuvec._frontend.arrays.array import Array, wrap
+from nuvec._frontend.arrays.array import OPS, Array, wrap
 from nuvec._frontend.arrays.unread_writes import UnreadWrite, Watched, node_of, own_write
 
 _MAX_DEPTH = 8  # of a chain of views, which `x = x[1:]` in a loop would grow without end
@@ -125,7 +124,7 @@ def _put_item(way: Way, step: Link, old: Array, values: Array) -> Array:
 
 
 def _put_reshaped(way: Way, step: Link, old: Array, values: Array) -> Array:
-    return ops.reshape(values, old.shape)
+    return values.reshape(old.shape)
 
 
 def _put_if_contiguous(way: Way, step: Link, old: Array, values: Array) -> Array | None:
@@ -133,7 +132,7 @@ def _put_if_contiguous(way: Way, step: Link, old: Array, values: Array) -> Array
     args, options, _ = step.arguments
     is_by_rows = not any(isinstance(x, str) and x != "C" for x in (*args, *options.values()))
     is_contiguous = all(map(_keeps_order, _chain(step.above)))
-    return ops.reshape(values, old.shape) if is_by_rows and is_contiguous else None
+    return values.reshape(old.shape) if is_by_rows and is_contiguous else None
 
 
 def _keeps_order(step: Link) -> bool:
@@ -144,19 +143,19 @@ def _keeps_order(step: Link) -> bool:
 
 def _put_by_places(way: Way, step: Link, old: Array, values: Array) -> Array:
     """The same view of an array of positions tells where each element came from."""
-    places = way.take(ops.arange(old.size, device=old.device).reshape(old.shape), step.arguments)
-    return _with_items(ops.ravel(old), places, values).reshape(old.shape)
+    places = way.take(OPS["arange"](old.size, device=old.device).reshape(old.shape), step.arguments)
+    return _with_items(old.ravel(), places, values).reshape(old.shape)
 
 
 def _put_real(way: Way, step: Link, old: Array, values: Array) -> Array:
-    return _joined(values, ops.imag(old)) if is_complex(old.dtype) else values
+    return _from_parts(values, old.imag) if is_complex(old.dtype) else values
 
 
 def _put_imag(way: Way, step: Link, old: Array, values: Array) -> Array | None:
-    return _joined(ops.real(old), values) if is_complex(old.dtype) else None
+    return _from_parts(old.real, values) if is_complex(old.dtype) else None
 
 
-def _joined(real: Array, imag: Array) -> Array:
+def _from_parts(real: Array, imag: Array) -> Array:
     return wrap(make_complex(real._read(), imag._read()))
 
 

@@ -18,6 +18,8 @@ from nuvec._frontend.ops.joining import *
 from nuvec._frontend.ops.log_space import *
 from nuvec._frontend.ops.logic import *
 from nuvec._frontend.ops.matrices import *
+from nuvec._frontend.ops.methods import *
+from nuvec._frontend.ops.methods import register as _register
 from nuvec._frontend.ops.namespace import *
 from nuvec._frontend.ops.nan_skipping import *
 from nuvec._frontend.ops.padding import *
@@ -36,3 +38,5 @@ from nuvec._frontend.ops.sorting import *
 from nuvec._frontend.ops.statistics import *
 from nuvec._frontend.ops.transcendental import *
 from nuvec._frontend.ops.windows import *
+
+_register(globals())

@@ -12,12 +12,10 @@ from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import transcendental
 from nuvec._core.primitives.sources import full
-from nuvec._frontend import ops
-from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.array import OPS, Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op, op_giving
-from nuvec._frontend.arrays.operands import aligned, as_node, promoted
+from nuvec._frontend.arrays.operands import aligned, as_node, device_of, promoted
 from nuvec._frontend.ops.mixed import TYPED, rounds_integers, saturated
-from nuvec._frontend.ops.placement import device_of
 from nuvec._frontend.ops.pointwise import ANY, REAL, binary, matching, on_each_part, operands, promoting, unary
 
 __all__ = [
@@ -214,7 +212,7 @@ def where(condition: ArrayLike, x1: ArrayLike = None, x2: ArrayLike = None, /) -
     array([1., 0.], dtype=float32)
     """
     if x1 is None and x2 is None:
-        return ops.nonzero(condition)
+        return OPS["nonzero"](condition)
     choices = matching(x1, x2, ANY) or promoted((x1, x2), device=device_of(condition))
     return wrap(ew.select(*aligned([as_node(condition, bool_, choices[0].device), *choices])))
 

@@ -14,11 +14,10 @@ from nuvec._core.primitives import views
 from nuvec._core.primitives.indexing import gather, positions_along, scatter
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import one_each, op, op_giving
-from nuvec._frontend.arrays.operands import aligned, common_shape, promoted, stacked
+from nuvec._frontend.arrays.operands import aligned, common_shape, device_of, promoted, stacked
 from nuvec._frontend.ops.creation import array
 from nuvec._frontend.ops.elementwise import maximum, where
 from nuvec._frontend.ops.joining import concat
-from nuvec._frontend.ops.placement import device_of
 from nuvec._frontend.ops.searching import flatnonzero
 from nuvec._frontend.ops.selection import checked_index, index_array, integer_indices, is_mask
 from nuvec._frontend.ops.shapes import along_or_flat, moveaxis

@@ -15,8 +15,7 @@ from nuvec._core.primitives.elementwise import cast
 from nuvec._frontend.arrays.arguments import as_axis, as_dtype, as_int, as_ints, length_of
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op, op_giving
-from nuvec._frontend.arrays.operands import as_node, leaf_types, promoted, stacked
-from nuvec._frontend.ops.placement import on_one_device
+from nuvec._frontend.arrays.operands import as_node, leaf_types, on_one_device, promoted, stacked
 from nuvec._frontend.ops.shapes import atleast_1d, atleast_2d, atleast_3d
 
 __all__ = [

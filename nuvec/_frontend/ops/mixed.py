@@ -28,8 +28,7 @@ from nuvec._core.base.errors import RangeError
 from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
 from nuvec._frontend.arrays.array import Array, ArrayLike
-from nuvec._frontend.arrays.operands import aligned, as_node, promoted
-from nuvec._frontend.ops.placement import device_of
+from nuvec._frontend.arrays.operands import aligned, as_node, device_of, promoted
 
 TYPED = (Array, np.ndarray, np.generic)
 _LOW_BITS = 2**11 - 1  # without these, a 64-bit integer is a float64

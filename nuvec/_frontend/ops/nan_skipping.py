@@ -6,13 +6,13 @@ import math
 from typing import Any
 
 from nuvec._core.base.dtypes import is_float
-from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import Axes
 from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import op
 from nuvec._frontend.ops.creation import array
 from nuvec._frontend.ops.elementwise import isnan
 from nuvec._frontend.ops.elementwise import where as select
+from nuvec._frontend.ops.logic import logical_and
 from nuvec._frontend.ops.reductions import all, max, mean, min, prod, std, sum, var
 
 __all__ = ["nancumprod", "nancumsum", "nanmax", "nanmean", "nanmin", "nanprod", "nanstd", "nansum", "nanvar"]
@@ -20,7 +20,7 @@ __all__ = ["nancumprod", "nancumsum", "nanmax", "nanmean", "nanmin", "nanprod", 
 
 def _skipping_nan(reduction: Any, x: ArrayLike, where: ArrayLike, *args: Any, **options: Any) -> Array:
     values = array(x)
-    counted = values == values if where is None else ops.logical_and(values == values, where)
+    counted = values == values if where is None else logical_and(values == values, where)
     return reduction(values, *args, where=counted, **options)  # type: ignore[no-any-return]
 
 

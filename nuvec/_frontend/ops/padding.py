@@ -7,14 +7,14 @@ from typing import Any
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.graph.node import Node
 from nuvec._core.primitives import views
-from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import as_shape
-from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.array import OPS, Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op
 from nuvec._frontend.arrays.operands import as_node, broadcast_into
+from nuvec._frontend.ops.elementwise import where
 from nuvec._frontend.ops.extending import whole_counts
 from nuvec._frontend.ops.indexing import take
-from nuvec._frontend.ops.ranges import arange
+from nuvec._frontend.ops.ranges import arange, linspace
 from nuvec._frontend.ops.shapes import flip
 
 __all__ = ["pad"]
@@ -87,10 +87,10 @@ def _margin(x: Node, axis: int, mode: str, side: int, width: int, value: Array, 
     elif mode in ("reflect", "symmetric"):
         margin = flip(end(side, width, int(mode == "reflect")), axis)
     elif mode == "linear_ramp":
-        ramp = ops.linspace(value, end(side, 1).squeeze(axis), width, dtype=x.dtype, endpoint=False, axis=axis)
+        ramp = linspace(value, end(side, 1).squeeze(axis), width, dtype=x.dtype, endpoint=False, axis=axis)
         margin = flip(ramp, axis) if side else ramp
     else:
-        margin = getattr(ops, _STATISTICS[mode])(end(side, min(stat_length, length)), axis=axis, keepdims=True)
+        margin = OPS[_STATISTICS[mode]](end(side, min(stat_length, length)), axis=axis, keepdims=True)
         margin = (margin.round() if x.dtype.kind in "iu" else margin).astype(x.dtype)
     return views.broadcast(margin._read(), shape)
 
@@ -100,4 +100,4 @@ def _periodic(x: Node, axis: int, mode: str, before: int, after: int) -> Node:
     length = x.shape[axis]
     period = {"wrap": length, "symmetric": 2 * length, "reflect": max(2 * length - 2, 1)}[mode]
     phase = arange(-before, length + after, device=x.device) % period
-    return take(wrap(x), ops.where(phase < length, phase, period - phase - (mode == "symmetric")), axis)._read()
+    return take(wrap(x), where(phase < length, phase, period - phase - (mode == "symmetric")), axis)._read()

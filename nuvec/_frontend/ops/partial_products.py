@@ -7,11 +7,16 @@ from math import prod
 from nuvec._core.base.dtypes import bool_, is_integer
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.base.layout import ceil_div
-from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import as_int
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op
 from nuvec._frontend.arrays.operands import as_node, promoted
+from nuvec._frontend.ops.creation import zeros_like
+from nuvec._frontend.ops.elementwise import where
+from nuvec._frontend.ops.extending import repeat
+from nuvec._frontend.ops.indexing import take
+from nuvec._frontend.ops.products import matmul
+from nuvec._frontend.ops.ranges import arange
 
 __all__ = ["block_masked_mm", "gather_mm", "segmented_mm"]
 
@@ -42,9 +47,9 @@ def gather_mm(
     """
 
     def gathered(x: Array, indices: ArrayLike) -> Array:
-        return x if indices is None else ops.take(x.reshape(prod(x.shape[:-2]), *x.shape[-2:]), indices, 0)
+        return x if indices is None else take(x.reshape(prod(x.shape[:-2]), *x.shape[-2:]), indices, 0)
 
-    return ops.matmul(*map(gathered, _matrices(a, b), (lhs_indices, rhs_indices)))
+    return matmul(*map(gathered, _matrices(a, b), (lhs_indices, rhs_indices)))
 
 
 def _masked(x: Array, mask: ArrayLike, side: int) -> Array:
@@ -54,8 +59,8 @@ def _masked(x: Array, mask: ArrayLike, side: int) -> Array:
     needed = (ceil_div(rows, side), ceil_div(columns, side))
     if blocks.shape[-2:] != needed:
         raise InvalidValueError("", f"the mask of shape {x.shape} must end in {needed}, unlike {blocks.shape}")
-    each = ops.repeat(ops.repeat(blocks, side, -2), side, -1)[..., :rows, :columns]
-    return ops.where(each, x, ops.zeros_like(x)) if each.dtype is bool_ else x * each.astype(x.dtype)
+    each = repeat(repeat(blocks, side, -2), side, -1)[..., :rows, :columns]
+    return where(each, x, zeros_like(x)) if each.dtype is bool_ else x * each.astype(x.dtype)
 
 
 @op
@@ -92,6 +97,6 @@ def segmented_mm(a: ArrayLike, b: ArrayLike, /, segments: ArrayLike) -> Array:
     if a.ndim + b.ndim != 4 or ends.shape[-1:] != (2,) or not is_integer(ends.dtype):
         found = f"shapes {a.shape} and {b.shape}, and {ends.dtype} {ends.shape}"
         raise InvalidValueError("", f"needs two matrices and pairs of integers, not {found}")
-    places = ops.arange(a.shape[1], device=a.device)
+    places = arange(a.shape[1], device=a.device)
     inside = (ends[..., :1] <= places) & (places < ends[..., 1:])
-    return ops.where(inside[..., None, :], a, ops.zeros_like(a)) @ ops.where(inside[..., None], b, ops.zeros_like(b))
+    return where(inside[..., None, :], a, zeros_like(a)) @ where(inside[..., None], b, zeros_like(b))

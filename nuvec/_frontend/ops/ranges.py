@@ -16,10 +16,9 @@ from nuvec._core.primitives import sources, views
 from nuvec._frontend.arrays.arguments import ShapeLike, as_device, as_dtype, as_int, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import one_each, op, op_giving
-from nuvec._frontend.arrays.operands import aligned
+from nuvec._frontend.arrays.operands import aligned, on_one_device
 from nuvec._frontend.ops import elementwise
 from nuvec._frontend.ops.creation import array, zeros
-from nuvec._frontend.ops.placement import on_one_device
 from nuvec._frontend.ops.shapes import moveaxis
 
 __all__ = ["arange", "fromfunction", "geomspace", "indices", "linspace", "logspace", "meshgrid"]

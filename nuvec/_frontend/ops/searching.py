@@ -18,13 +18,12 @@ from nuvec._core.primitives.views import broadcast
 from nuvec._frontend.arrays.arguments import Axes, ShapeLike, as_axes, as_int, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op, op_giving
-from nuvec._frontend.arrays.operands import as_node
+from nuvec._frontend.arrays.operands import as_node, on_one_device
 from nuvec._frontend.ops.creation import array, zeros
 from nuvec._frontend.ops.elementwise import isnan, where
 from nuvec._frontend.ops.joining import stack
 from nuvec._frontend.ops.masks import first_places, true_places
 from nuvec._frontend.ops.nan_skipping import nanmax, nanmin
-from nuvec._frontend.ops.placement import on_one_device
 from nuvec._frontend.ops.pointwise import real_only
 from nuvec._frontend.ops.reductions import all, reduced_result, require_elements, sum
 from nuvec._frontend.ops.selection import checked_index, integer_indices

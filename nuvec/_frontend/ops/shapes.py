@@ -14,8 +14,7 @@ from nuvec._core.primitives.sources import zeros
 from nuvec._frontend.arrays.arguments import Axes, ShapeLike, as_axes, as_axis, as_int, as_ints, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import one_each, op, op_giving
-from nuvec._frontend.arrays.operands import aligned, as_node, broadcast_into
-from nuvec._frontend.ops.placement import on_one_device
+from nuvec._frontend.arrays.operands import aligned, as_node, broadcast_into, on_one_device
 
 __all__ = [
     "atleast_1d",

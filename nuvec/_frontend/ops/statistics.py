@@ -8,12 +8,12 @@ from nuvec._core.base.checks import as_number
 from nuvec._core.base.dtypes import accumulator, is_complex
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.primitives.elementwise import widen
-from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import Axes, as_axes
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op, op_giving
 from nuvec._frontend.arrays.operands import promoted
 from nuvec._frontend.ops.creation import array
+from nuvec._frontend.ops.elementwise import clip, maximum, minimum
 from nuvec._frontend.ops.joining import concat
 from nuvec._frontend.ops.mixed import exact_node, rounds_integers, wide_floats
 from nuvec._frontend.ops.reductions import deviations, max, min, sum
@@ -102,7 +102,7 @@ def cov(
     """
     rows, dtype = _centred(x, y, rowvar)
     matrix, scales = _covariance(rows, int(not bias) if ddof is None else as_number(ddof, "ddof"))
-    return (matrix * ops.minimum(scales, scales.T) * ops.maximum(scales, scales.T)).squeeze().astype(dtype)
+    return (matrix * minimum(scales, scales.T) * maximum(scales, scales.T)).squeeze().astype(dtype)
 
 
 @op
@@ -118,5 +118,5 @@ def corrcoef(x: ArrayLike, /, y: ArrayLike = None, rowvar: bool = True) -> Array
     spread = matrix.diagonal().real.sqrt()
     matrix = matrix / spread[:, None] / spread
     if not is_complex(dtype):  # rounding may step outside
-        matrix = ops.clip(matrix, -1, 1)
+        matrix = clip(matrix, -1, 1)
     return matrix.squeeze().astype(dtype)

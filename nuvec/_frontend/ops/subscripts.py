@@ -16,8 +16,7 @@ from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import views
 from nuvec._core.primitives.indexing import gather, other_axes, scatter
-from nuvec._frontend import ops
-from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.array import OPS, Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import named_op
 from nuvec._frontend.arrays.operands import as_node, broadcast_into, promoted
 from nuvec._frontend.ops import elementwise
@@ -161,16 +160,13 @@ def assigned(x: Array, values: ArrayLike) -> Array:
     return wrap(values_for(values, x._peek(), x.shape))
 
 
-def updated(x: Array, op_name: str, other: ArrayLike) -> Array:
-    """The value that an in-place operator leaves in `x`."""
-    return _keeping_type(op_name)(x, other)
-
-
 @cache
-def _keeping_type(op_name: str) -> Callable[[Array, ArrayLike], Array]:
+def keeping_type(op_name: str) -> Callable[[Array, ArrayLike], Array]:
+    """The op that gives the value which an in-place operator leaves in `x`."""
+
     @named_op(op_name)
-    def keeping_type(x: Array, other: ArrayLike) -> Array:
-        result = getattr(ops, op_name)(x, other)._read()
+    def updated(x: Array, other: ArrayLike) -> Array:
+        result = OPS[op_name](x, other)._read()
         if result.type == x._type:
             return wrap(result)
         if result.shape != x.shape:
@@ -183,4 +179,4 @@ def _keeping_type(op_name: str) -> Callable[[Array, ArrayLike], Array]:
             )
         return wrap(ew.cast(result, x.dtype))
 
-    return keeping_type
+    return updated

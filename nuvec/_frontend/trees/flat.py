@@ -12,6 +12,7 @@ from nuvec._core.base.cached import cached_property
 from nuvec._core.base.errors import TreeError
 from nuvec._core.base.limits import MAX_TREE_DEPTH, WRAPPING_LEVELS
 from nuvec._core.graph.node import Node
+from nuvec._frontend import ops  # noqa: F401  # trees make arrays, whose methods need the ops
 from nuvec._frontend.arrays.array import Array, Param, wrap
 from nuvec._frontend.arrays.operands import as_node
 from nuvec._frontend.arrays.scalars import mark_of

@@ -18,10 +18,11 @@ import numpy as np
 from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import accumulator, float64
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._frontend.arrays.array import OPS, overrides
 from nuvec._frontend.arrays.handle import Handle
 
 _TYPED = (Handle, np.ndarray, np.generic)
-_NAMESPACES = {"numpy": "nuvec._frontend.ops", "numpy.linalg": "nuvec.linalg", "numpy.fft": "nuvec.fft"}
+_SUBMODULES = {"numpy.linalg": "nuvec.linalg", "numpy.fft": "nuvec.fft"}
 _UFUNC_SPELLINGS = {
     "absolute": "abs",
     "rint": "round",
@@ -54,12 +55,6 @@ _MIXING = {
 _OPERATORS = {np.add, np.subtract, np.multiply, np.divide, np.floor_divide, np.remainder, np.power, np.matmul}
 
 
-def overrides(kind: type, protocol: str) -> bool:
-    """Whether another library's class takes NumPy's calls itself, or refuses them (NEP 13 and NEP 18)."""
-    default = getattr(np.ndarray, protocol)
-    return getattr(kind, protocol, default) is not default and not issubclass(kind, Handle)
-
-
 def apply_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
     has_integers = False
     for x in (*inputs, *options.get("out", ()), options.get("where")) if options else inputs:
@@ -89,7 +84,7 @@ def apply_function(function: Any, types: Iterable[type], args: tuple[Any, ...], 
         return NotImplemented
     if function in _DESCRIBING:
         return function.__wrapped__(*args, **options)
-    ours = _op(_NAMESPACES[function.__module__], function.__name__) if function.__module__ in _NAMESPACES else None
+    ours = _op(function.__module__, function.__name__)
     is_wanted = function not in _CONVERTING or any(isinstance(x, Handle) and x._is_followed() for x in args)
     if ours and is_wanted and function not in _NAMESAKES and (call := _translated(function, ours, args, options)):
         try:
@@ -125,7 +120,7 @@ def _in_numpys_precision(ufunc: np.ufunc, inputs: tuple[Any, ...]) -> tuple[Any,
 
 
 def _dtype_of(x: Any) -> Any:
-    return x.dtype if isinstance(x, _TYPED) else import_module("nuvec._frontend.ops").asarray(x).dtype
+    return x.dtype if isinstance(x, _TYPED) else OPS["asarray"](x).dtype
 
 
 def _widened(x: Any) -> Any:
@@ -154,12 +149,15 @@ def _op_for(ufunc: np.ufunc) -> Callable[..., Any] | None:
     """Anyone can make a ufunc and call it anything, so only NumPy's and SciPy's go by their names."""
     name = ufunc.__name__
     is_known = ufunc is getattr(np, name, None) or ufunc is getattr(sys.modules.get("scipy.special"), name, None)
-    return _op("nuvec._frontend.ops", _UFUNC_SPELLINGS.get(name, name)) if is_known else None
+    return OPS.get(_UFUNC_SPELLINGS.get(name, name)) if is_known else None
 
 
 @cache
-def _op(namespace: str, name: str) -> Callable[..., Any] | None:
-    found = getattr(import_module(namespace), name, None)
+def _op(module: str, name: str) -> Callable[..., Any] | None:
+    """Our namesake of a function in one of NumPy's modules."""
+    if module == "numpy":
+        return OPS.get(name)
+    found = getattr(import_module(_SUBMODULES[module]), name, None) if module in _SUBMODULES else None
     return found if callable(found) else None
 
 
