@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from nuvec._compiler.language import Buffer, Launch, Step, bodies, touched
 from nuvec._core.base.layout import round_up
@@ -38,6 +38,15 @@ def plan_arena(steps: Sequence[Step]) -> int:
         for buffer in dead[time]:
             arena.give_back(buffer.place, aligned(buffer.nbytes))
     return arena.size
+
+
+def packed_places(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, int], int]:
+    """Places for some of an arena's buffers without the gaps between them, and the size of them all."""
+    places, end, gaps = {}, 0, 0
+    for buffer in sorted(buffers, key=lambda buffer: buffer.place):
+        gaps += max(buffer.place - end, 0)
+        places[buffer], end = buffer.place - gaps, max(end, buffer.place + aligned(buffer.nbytes))
+    return places, end - gaps
 
 
 def _may_replace(step: Step, new: Buffer, old: Buffer) -> bool:

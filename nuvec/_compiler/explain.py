@@ -69,4 +69,6 @@ def describe_step(step: Step) -> str:
         return f"{step.name}, on the host" if step.outputs else step.name
     if isinstance(step, Foreign):
         return f"kernel {step.kernel.name}"
+    if isinstance(step, Repeat) and step.tasks:
+        return f"repeat, as {step.tasks} independent tasks"
     return {Repeat: "repeat", Branch: "if"}.get(type(step), "while")

@@ -23,7 +23,7 @@ A kernel's mode says how the points relate:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -149,12 +149,17 @@ class CustomCall(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    """Runs the body with the int64 `counter` at each value below `limit`."""
+    """Runs the body with the int64 `counter` at each value below `limit`.
+
+    With `tasks`, which is then the limit, iterations may run at the same time if each has its own `private` buffers.
+    """
 
     counter: View
     limit: View
     reverse: bool
     body: Sequence[Step]
+    tasks: int = 0
+    private: Collection[Buffer] = ()
 
 
 class While(NamedTuple):

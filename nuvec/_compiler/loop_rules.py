@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from nuvec._compiler.array_rules import indexed_view
 from nuvec._compiler.block import Block
 from nuvec._compiler.expressions import Constant, Expression
-from nuvec._compiler.fusion import Copy, Store
-from nuvec._compiler.language import Branch, Repeat, Step, View, While
+from nuvec._compiler.fusion import Copy, Store, item_touches
+from nuvec._compiler.language import Branch, Callback, Foreign, Repeat, Step, View, While, all_steps
 from nuvec._compiler.lowering import Lowering
 from nuvec._compiler.serial import TooLarge
 from nuvec._core.base.devices import CPU
@@ -69,9 +69,12 @@ class _SteppedLoop:
 
     def _repeat(self, steps: Sequence[Step]) -> None:
         loop = self._loop
-        self._lowering.block.append(
-            While(self._carry[0], steps) if loop.is_while else Repeat(self._counter, self._count, loop.reverse, steps)
-        )
+        repeat = Repeat(self._counter, self._count, loop.reverse, steps)
+        calls_out = any(isinstance(step, Callback | Foreign) for step in all_steps(steps))
+        if not (loop.carries or loop.is_partial or calls_out):
+            private = {buffer for buffer in item_touches(repeat)[1] if buffer.home == "arena"}
+            repeat = repeat._replace(tasks=loop.length or 0, private=private - {y.buffer for y in self._ys})
+        self._lowering.block.append(While(self._carry[0], steps) if loop.is_while else repeat)
 
     def _repeat_in_turns(self, spare: Sequence[View]) -> None:
         """A carry that cannot change in place, as in a stencil, goes back and forth between two buffers."""

@@ -13,9 +13,11 @@ from nuvec._backends.cpu.checked import CHECKED
 from nuvec._backends.cpu.kernels.gemm import matmul_calls
 from nuvec._backends.cpu.kernels.launches import launch_call
 from nuvec._backends.cpu.runtime import native_driver
-from nuvec._backends.cpu.runtime.frame import address
+from nuvec._backends.cpu.runtime.frame import MAX_SCRATCH_BYTES, WORKER_BYTES, address
 from nuvec._backends.cpu.runtime.table import Frame, Table
+from nuvec._backends.cpu.runtime.threads import get_num_threads
 from nuvec._backends.host_memory import POOLED_BYTES, allocate
+from nuvec._compiler.arena import packed_places
 from nuvec._compiler.language import (
     Branch,
     Buffer,
@@ -33,10 +35,12 @@ from nuvec._compiler.language import (
     Work,
 )
 from nuvec._core.base.dtypes import NumpyArray, uint8
-from nuvec._core.base.layout import Layout
+from nuvec._core.base.layout import Layout, ceil_div
 from nuvec._core.control.lists import split
 
 _MALLOC_ARENA_BYTES = 120 << 10  # below the size at which malloc maps fresh pages
+_MAX_PRIVATE_BYTES = WORKER_BYTES - 2 * MAX_SCRATCH_BYTES
+_BALANCED = 0.85  # the share of the time in which each thread has an iteration
 _NOT_WRITTEN = -1  # a call stops only between kernels, so the first place speaks for all
 
 
@@ -49,6 +53,7 @@ class CpuProgram:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._arguments = len(plan.tape.input_types)
+        self._private: dict[Buffer, int] = {}  # the places of a parallel loop's buffers, while its body is added
         prepared = {n for reuse in plan.reuses for n in chain([reuse.output], *reuse.saved)}
         large = [n for n, kind in enumerate(plan.outputs) if kind.nbytes >= POOLED_BYTES or n in prepared]
         small = sorted(set(range(len(plan.outputs))) - set(large))
@@ -62,9 +67,8 @@ class CpuProgram:
             table = table if is_pooled else self._assemble(large, small, pooled_arena=True)
             self.pooled.append(((arena_bytes,), uint8))
             arena_bytes = 0
-        slots = native_driver.FIRST_ARRAY_SLOT + self._arguments + len(self.pooled) + len(small)
         constants, scratch = np.frombuffer(plan.constants, uint8).copy(), address(self._arena_slot, plan.arena_bytes)
-        self.native = table.bind(slots, arena_bytes, scratch, constants, plan.failures)
+        self.native = table.bind(arena_bytes, scratch, constants, plan.failures)
         self.results = [r if r < self._arguments else self._output_places[r - self._arguments] for r in plan.results]
 
     def run(self, inputs: Sequence[NumpyArray]) -> list[NumpyArray]:
@@ -104,18 +108,20 @@ class CpuProgram:
 
     def _assemble(self, large: list[int], small: list[int], *, pooled_arena: bool) -> Table:
         self._place_outputs(large, small, pooled_arena=pooled_arena)
-        new_arrays = [self.plan.outputs[number][:2] for number in small]
+        arguments, new_arrays = self._arguments + len(large) + pooled_arena, [self.plan.outputs[n][:2] for n in small]
         if CHECKED:
             from nuvec._backends.cpu.checked.table import CheckedTable
 
-            table: Table = CheckedTable(new_arrays, self.plan, self._arguments + len(large) + pooled_arena)
+            table: Table = CheckedTable(arguments, new_arrays, self.plan)
         else:
-            table = Table(new_arrays)
+            table = Table(arguments, new_arrays)
         self._add(table, self.plan.steps)
         return table
 
     def _address(self, buffer: Buffer, offset: int) -> int:
         root, byte_offset = buffer.root, offset * buffer.dtype.itemsize
+        if root in self._private:
+            return address(native_driver.PRIVATE_SLOT, self._private[root] + byte_offset)
         if root.home == "arena":
             return address(self._arena_slot, root.place + byte_offset)
         if root.home == "constants":
@@ -129,6 +135,12 @@ class CpuProgram:
     def _add(self, table: Table, steps: Sequence[Step]) -> None:
         for step in steps:
             match step:
+                case Repeat() if self._is_parallel(step):
+                    self._private, private_bytes = packed_places(step.private)
+                    table.parallel(
+                        step.tasks, self._start(step.counter), private_bytes, partial(self._add, table, step.body)
+                    )
+                    self._private = {}
                 case Repeat():
                     with table.repeat(self._start(step.counter), self._start(step.limit), -1 if step.reverse else 1):
                         self._add(table, step.body)
@@ -141,6 +153,16 @@ class CpuProgram:
                 case _:
                     with table.step(step):
                         self._add_work(table, step)
+
+    def _is_parallel(self, loop: Repeat) -> bool:
+        """Whether threads do better to share the iterations than each kernel of the body."""
+        if loop.tasks < 2 or self._private or packed_places(loop.private)[1] > _MAX_PRIVATE_BYTES:
+            return False
+        speedup = loop.tasks / ceil_div(loop.tasks, get_num_threads())
+        if speedup >= _BALANCED * get_num_threads():
+            return True
+        self._add(trial := Table(), loop.body)
+        return speedup >= trial.speedup
 
     def _add_work(self, table: Table, step: Work) -> None:
         locate = table.addressing(step, self._address)

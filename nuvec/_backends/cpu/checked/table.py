@@ -23,12 +23,10 @@ _sink = np.zeros(SINK_BYTES, np.uint8)  # a refused access goes here, and its ke
 
 
 class CheckedTable(Table):
-    """For a program that is passed `arguments` arrays."""
-
-    def __init__(self, new_arrays: Sequence[tuple[Shape, DType]], plan: Plan, arguments: int) -> None:
-        super().__init__(new_arrays)
+    def __init__(self, arguments: int, new_arrays: Sequence[tuple[Shape, DType]], plan: Plan) -> None:
+        super().__init__(arguments, new_arrays)
         self._plan, self._arguments, self._failures = plan, arguments, list(plan.failures)
-        self._first_slot = self._slots = FIRST_ARRAY_SLOT + arguments + len(new_arrays)
+        self._first_slot = self._slots
         self._step: Work | None = None
         self._regions: dict[Buffer, Region] = {}
 
@@ -83,9 +81,9 @@ class CheckedTable(Table):
                 self._failures.append(Failure(DeviceError, "NUVEC_CHECKED", detail, next(iter(step.lines), None)))
 
     def bind(
-        self, slots: int, arena_bytes: int, scratch: int, constants: NumpyArray, failures: Sequence[Failure]
+        self, arena_bytes: int, scratch: int, constants: NumpyArray, failures: Sequence[Failure]
     ) -> Callable[..., tuple[NumpyArray, ...]]:
-        return super().bind(self._slots, arena_bytes, scratch, constants, self._failures)
+        return super().bind(arena_bytes, scratch, constants, self._failures)
 
 
 def _arrays_in(owner: Any) -> Iterator[NumpyArray]:

@@ -31,7 +31,8 @@ SLOTS = 12
 RAISED = -1  # a Python exception is pending
 START_WORKERS, FIND_COUNTERS = -1, -2  # the requests that are not a callback's number
 POLL_INTERVAL_NS = 20_000_000
-MAX_SCRATCH_BYTES = 4 << 20
+MAX_SCRATCH_BYTES = 4 << 20  # of one kernel
+WORKER_BYTES = 24 << 20  # a worker's scratch, which also holds the frame and temporaries of a parallel loop's body
 PARALLEL_NS = 8_000  # less work than this is not worth sharing, and each further thread needs half as much again
 
 _OFFSET_BITS = 42

@@ -15,7 +15,8 @@ from nuvec._core.base import cpython
 # spare to replace next (or -1 to keep none), the dtype, the rank and the extents.
 SLOT_COUNT, ARENA_BYTES, CONSTANTS, SCRATCH, NEW_ARRAYS, RELEASES_GIL, POOL, ARRAY_TYPE, CODE = range(9)
 PROFILERS, HEADER_WORDS = 9, 10  # the set of threads that are profiling
-ARENA_SLOT, CONSTANTS_SLOT, *SHIFTED_SLOTS, FIRST_ARRAY_SLOT = range(5)
+# A task of a parallel loop has a copy of the call's frame, the root, and private buffers.
+ARENA_SLOT, CONSTANTS_SLOT, ROOT_SLOT, PRIVATE_SLOT, *SHIFTED_SLOTS, FIRST_ARRAY_SLOT = range(7)
 
 PYTHON_SYMBOLS = (
     "PyErr_CheckSignals",
@@ -52,17 +53,18 @@ class Op(IntEnum):
     REPEAT = 5  # estimated nanoseconds of the pass that ends here
     HOST = 6  # request
     JUMP = 7
+    PARALLEL = 9  # as CALL, for the kernel that runs a loop's iterations
     SHIFT = 8  # slot, address, index's address, bytes: points the slot that many times the index past the address
 
 
 def driver_module() -> Module:
     builder = KernelBuilder(is_checked=False)
     module = builder.module
-    builder.fn.call("run_table", [builder.args, builder.frame, builder.scratch])
+    _define_iterations(builder)
     native_pool.define_pool(module)
     _define_poll(module.function("poll", ["ptr", "ptr"], "i64", "noinline"))
     _define_ask_host(module.function("ask_host", ["ptr", "i64"], attributes="noinline"))
-    _define_run_table(module.function("run_table", ["ptr", "ptr", "ptr"], attributes="noinline"))
+    _define_run_table(module.function("run_table", ["ptr", "i64", "ptr", "ptr"], attributes="noinline"))
     _define_entry(module.function("entry", ["ptr", "ptr", "i64"], "ptr"))
     return module
 
@@ -95,13 +97,16 @@ def _call_host(frame: Value) -> None:
 
 def _define_poll(fn: Function) -> None:
     frame, scratch = fn.params
-    status = frame.at(frames.STATUS)
+    status = frame.at(frames.SLOTS + ROOT_SLOT).load("ptr").at(frames.STATUS)
     with fn.when(scratch.eq(frame.at(frames.CALLER_SCRATCH).load("ptr")) & status.atomic_load().eq(0)):
         _take_gil(frame)
         with fn.when(fn.call("PyErr_CheckSignals", [], "i32").ne(0)):
             status.atomic("xchg", frames.RAISED)
         _release_gil(frame)
-    fn.ret(status.atomic_load())
+    found = status.atomic_load()
+    with fn.when(found.ne(0) & frame.at(frames.STATUS).atomic_load().eq(0)):  # a task stops with its root
+        frame.at(frames.STATUS).store(found)
+    fn.ret(found)
 
 
 def _define_ask_host(fn: Function) -> None:
@@ -113,10 +118,26 @@ def _define_ask_host(fn: Function) -> None:
         _release_gil(frame)
 
 
+def _define_iterations(kernel: KernelBuilder) -> None:
+    """The kernel whose tasks are the iterations of a parallel loop. The body follows its arguments in the table."""
+    fn, root = kernel.fn, kernel.frame
+    body, counter, private_offset, frame_offset = (kernel.next_integer() for _ in range(4))
+    table, frame = kernel.args.at(fn.const(4) - body), kernel.scratch + frame_offset
+    with fn.loop(0, table.at(SLOT_COUNT).load() + frames.SLOTS) as word:
+        frame.at(word).store(root.at(word).load())
+    frame.at(frames.SLOTS + PRIVATE_SLOT).store(kernel.scratch + private_offset)
+    with fn.loop(kernel.begin, kernel.end) as iteration:
+        fn.leave_if(root.at(frames.STATUS).atomic_load().ne(0))
+        resolve(frame, counter).store(iteration)
+        fn.call("run_table", [table, body, frame, kernel.scratch])
+        with fn.when(frame.at(frames.STATUS).load().ne(0)):
+            kernel.fail(frame.at(frames.STATUS).load(), frame.at(frames.CULPRIT).load())
+
+
 def _define_run_table(fn: Function) -> None:
-    table, frame, scratch = fn.params
+    table, first, frame, scratch = fn.params
     pool = table.at(POOL).load("ptr")
-    position = fn.variable(table.at(CODE).load())
+    position = fn.variable(first)
     counters, since = frame.at(frames.COUNTERS).load("ptr"), fn.variable(0)
     with fn.when(counters.ne(0)):
         since.set(native_pool.clock(fn))
@@ -125,8 +146,8 @@ def _define_run_table(fn: Function) -> None:
         op, words = here.load(), here.at(2)
         fn.leave_if(op.eq(Op.STOP) | frame.at(frames.STATUS).load().ne(0))
         position.set(here.at(1).load())
-        with fn.when(op.eq(Op.CALL)):
-            _emit_call(words, pool, frame, scratch)
+        with fn.when(op.eq(Op.CALL) | op.eq(Op.PARALLEL)):
+            _emit_call(op, words, pool, frame, scratch)
         with fn.when(op.eq(Op.UNLESS)):
             position.set(resolve(frame, words.at(1).load()).load("i8").eq(0).select(words.load(), position.get()))
         with fn.when(op.eq(Op.REWIND) | op.eq(Op.ADVANCE)):
@@ -149,12 +170,13 @@ def _define_run_table(fn: Function) -> None:
             fn.call("ask_host", [frame, words.load()])
         with fn.when(counters.ne(0)):
             now = native_pool.clock(fn)
-            counter_pair.store(counter_pair.load() + (now - since.get()))
-            counter_pair.at(1).store(counter_pair.at(1).load() + 1)
+            with fn.when(scratch.eq(frame.at(frames.CALLER_SCRATCH).load("ptr"))):  # so times add up to the call's
+                counter_pair.store(counter_pair.load() + (now - since.get()))
+            counter_pair.at(1).atomic("add", 1)
             since.set(now)
 
 
-def _emit_call(words: Value, pool: Value, frame: Value, scratch: Value) -> None:
+def _emit_call(op: Value, words: Value, pool: Value, frame: Value, scratch: Value) -> None:
     fn = words.fn
     kernel, tasks, args = words.load("ptr"), words.at(1).load(), words.at(3)
     done = fn.variable(fn.const(0, "i1"))
@@ -162,6 +184,9 @@ def _emit_call(words: Value, pool: Value, frame: Value, scratch: Value) -> None:
         with fn.when(pool.at(native_pool.STARTED).load() < pool.at(native_pool.WANTED).load()):
             fn.call("ask_host", [frame, frames.START_WORKERS])
         done.set(fn.call("share", [pool, kernel, args, frame, tasks, words.at(2).load(), scratch], "i1"))
+        with fn.when(op.eq(Op.PARALLEL) & (frame.at(frames.STATUS).load() > 0)):
+            frame.at(frames.STATUS).store(0)  # run it again in order, to report the first iteration that fails
+            done.set(0)
     with fn.when(~done.get()):
         native_pool.call_kernel(kernel, args, frame, fn.const(0), tasks, scratch)
 
@@ -199,6 +224,7 @@ def _define_entry(fn: Function) -> None:
         fn.ret(fn.call("PyErr_NoMemory", [], "ptr"))
     slots = frame.at(frames.SLOTS)
     slots.at(ARENA_SLOT).store((frame.convert("ptrtoint", "i64") + frame_bytes + 63) & -64)
+    slots.at(ROOT_SLOT).store(frame)
     slots.at(CONSTANTS_SLOT).store(table.at(CONSTANTS).load())
     with fn.loop(0, count) as index:
         slots.at(index + FIRST_ARRAY_SLOT).store(array_data(arrays.at(index).load("ptr")))
@@ -230,7 +256,7 @@ def _define_entry(fn: Function) -> None:
     releases_gil = table.at(RELEASES_GIL).load().ne(0)
     with fn.when(releases_gil):
         _release_gil(frame)
-    fn.call("run_table", [table, frame, scratch])
+    fn.call("run_table", [table, table.at(CODE).load(), frame, scratch])
     with fn.when(releases_gil):
         _take_gil(frame)
     with fn.when(status.load() > 0):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import copy_context
 from math import prod
 
 import numpy as np
@@ -12,10 +13,11 @@ import numpy as np
 from nuvec._backends.cpu.loader import Routine
 from nuvec._backends.cpu.runtime import frame as frames
 from nuvec._backends.cpu.runtime import native_driver, threads
-from nuvec._backends.cpu.runtime.binding import bind_table
+from nuvec._backends.cpu.runtime.binding import bind_table, driver
 from nuvec._backends.cpu.runtime.frame import Call
 from nuvec._backends.cpu.runtime.native_driver import Op
 from nuvec._backends.timing import Label, Span
+from nuvec._compiler.arena import aligned
 from nuvec._compiler.explain import describe_step
 from nuvec._compiler.language import Buffer, Work
 from nuvec._core.base.context import context, profiling_threads
@@ -69,9 +71,10 @@ class _Host:
 
 
 class Table:
-    """Slots hold the arena, the constants, the arrays passed in, and then `new_arrays`, which each call returns."""
+    """The last slots hold the `arguments` arrays passed in, and then `new_arrays`, which each call returns."""
 
-    def __init__(self, new_arrays: Sequence[tuple[Shape, DType]] = ()) -> None:
+    def __init__(self, arguments: int = 0, new_arrays: Sequence[tuple[Shape, DType]] = ()) -> None:
+        self._slots = native_driver.FIRST_ARRAY_SLOT + arguments + len(new_arrays)
         self.words = [0] * native_driver.HEADER_WORDS
         self.words[native_driver.NEW_ARRAYS] = len(new_arrays)
         for shape, dtype in new_arrays:
@@ -79,7 +82,7 @@ class Table:
         self.words[native_driver.CODE] = len(self.words)
         self.scratch_bytes = 0
         self._host = _Host()
-        self._nanoseconds = 0.0
+        self._nanoseconds = self._shared_nanoseconds = 0.0  # estimates, on one thread and on all
         self._needs_gil_released = False
         self._places: list[int] = []
 
@@ -100,13 +103,41 @@ class Table:
         """How the calls of this step are to name an element of a buffer."""
         return address
 
+    @property
+    def speedup(self) -> float:
+        """A guess at what threads gain on the calls so far."""
+        return self._nanoseconds / (self._shared_nanoseconds or 1)
+
     def call(self, call: Call) -> None:
-        most_threads = int(min(call.tasks, 2 * call.nanoseconds / frames.PARALLEL_NS))
-        self._instruction(Op.CALL, call.routine.address, call.tasks, most_threads, *call.args)
+        self._count_call(call, self._instruction(Op.CALL, call.routine.address, call.tasks, 1, *call.args))
+
+    def _count_call(self, call: Call, position: int) -> None:
+        """Decides how many threads may share the call at that position."""
+        may_share = not threads.in_task.get() and call.scratch_bytes <= frames.WORKER_BYTES
+        most = self.words[position + 4] = max(
+            1, int(min(call.tasks, 2 * call.nanoseconds / frames.PARALLEL_NS)) * may_share
+        )
         self._host.owned.append(call.routine)
         self._nanoseconds += call.nanoseconds + _CALL_NS
-        self._needs_gil_released |= most_threads > 1 or call.polls
+        self._shared_nanoseconds += call.nanoseconds / min(most, threads.get_num_threads()) + frames.PARALLEL_NS / 2
+        self._needs_gil_released |= most > 1 or call.polls
         self.scratch_bytes = max(self.scratch_bytes, call.scratch_bytes)
+
+    def parallel(self, tasks: int, counter: int, private_bytes: int, add_body: Callable[[], None]) -> None:
+        """A loop of tasks. A thread's scratch holds that of the body's kernels, the private buffers and a frame."""
+        iterations, before = Routine(driver()["kernel"], None), (self._nanoseconds, self._shared_nanoseconds)
+        position = self._instruction(Op.PARALLEL, iterations.address, tasks, 1, 0, 0, 0, 0)
+        body, planning = len(self.words), copy_context()  # unlike a flag, a context cannot stay set after Ctrl-C
+        planning.run(threads.in_task.set, True)
+        planning.run(add_body)
+        self._instruction(Op.REPEAT, int(min(self._nanoseconds - before[0], frames.POLL_INTERVAL_NS)))
+        self._instruction(Op.STOP)
+        private, nanoseconds = aligned(self.scratch_bytes), (self._nanoseconds - before[0]) * tasks
+        self.words[position + 1] = len(self.words)
+        self.words[body - 4 : body] = body, counter, private, private + private_bytes
+        self._nanoseconds, self._shared_nanoseconds = before
+        scratch_bytes = private + private_bytes + 8 * (frames.SLOTS + self._slots)
+        self._count_call(Call(iterations, (), tasks, nanoseconds, scratch_bytes), position)
 
     def shift(self, slot: int, address: int, index: int, byte_stride: int) -> int:
         """The address moved on by a run-time index. It holds until the slot is used again."""
@@ -154,12 +185,12 @@ class Table:
         self._needs_gil_released = True
 
     def bind(
-        self, slots: int, arena_bytes: int, scratch: int, constants: NumpyArray, failures: Sequence[Failure]
+        self, arena_bytes: int, scratch: int, constants: NumpyArray, failures: Sequence[Failure]
     ) -> Callable[..., tuple[NumpyArray, ...]]:
         """The function that runs this table. It allocates `arena_bytes` for the arena's slot on each call."""
         self._instruction(Op.STOP)
         header = {
-            native_driver.SLOT_COUNT: slots,
+            native_driver.SLOT_COUNT: self._slots,
             native_driver.ARENA_BYTES: arena_bytes,
             native_driver.CONSTANTS: constants.ctypes.data,
             native_driver.SCRATCH: scratch,

@@ -9,13 +9,14 @@ import operator
 import os
 import threading
 from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import numpy as np
 
 from nuvec._backends.cpu.runtime import native_pool
 from nuvec._backends.cpu.runtime.binding import driver
-from nuvec._backends.cpu.runtime.frame import MAX_SCRATCH_BYTES
+from nuvec._backends.cpu.runtime.frame import WORKER_BYTES
 from nuvec._backends.host_memory import aligned_bytes
 from nuvec._core.base.cpython import keep_forever, python_api
 from nuvec._core.base.dtypes import NumpyArray
@@ -26,6 +27,7 @@ _acquire_lock = python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_
 _starting = threading.Lock()
 _pools: list[NumpyArray] = []
 _is_chosen = False
+in_task = ContextVar("in_task", default=False)  # while the kernels of a parallel loop's body are being planned
 
 
 def set_num_threads(n: int) -> None:
@@ -54,7 +56,7 @@ def limit_default_threads(count: int) -> None:
 
 def get_num_threads() -> int:
     """The number of threads for CPU kernels."""
-    return int(pool()[native_pool.WANTED])
+    return 1 if in_task.get() else int(pool()[native_pool.WANTED])
 
 
 def _checked(count: int, source: str) -> int:
@@ -110,7 +112,7 @@ def start_workers() -> None:
     with _starting:
         for thread in range(words[native_pool.STARTED], words[native_pool.WANTED]):
             try:
-                scratch = aligned_bytes(MAX_SCRATCH_BYTES)
+                scratch = aligned_bytes(WORKER_BYTES)
                 words[native_pool.record_word(thread, native_pool.WAKE_LOCK)] = _held_lock()
                 args = (words.ctypes.data, thread, scratch.ctypes.data)
                 keep_forever(scratch)
