@@ -13,28 +13,8 @@ from nuvec.optim.updater import Updater
 from nuvec.optim.wrappers import GradientAccumulation, MasterWeights
 
 __all__ = [
-    "SGD",
-    "AdaDelta",
-    "Adadelta",
-    "Adafactor",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "Adamax",
-    "GradientAccumulation",
-    "Lion",
-    "MasterWeights",
-    "MultiOptimizer",
-    "Muon",
-    "Optimizer",
-    "RMSprop",
-    "Updater",
-    "clip_grad_norm",
-    "clip_grad_value",
-    "cosine_decay",
-    "exponential_decay",
-    "join_schedules",
-    "linear_schedule",
-    "step_decay",
-]
+    "SGD", "AdaDelta", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "GradientAccumulation", "Lion",
+    "MasterWeights", "MultiOptimizer", "Muon", "Optimizer", "RMSprop", "Updater", "clip_grad_norm", "clip_grad_value",
+    "cosine_decay", "exponential_decay", "join_schedules", "linear_schedule", "step_decay",
+]  # fmt: skip
 __dir__ = __all__.copy

@@ -1,4 +1,4 @@
-"""The public API as lines of text. `python tests/api/surface.py` writes them to pinned.txt."""
+"""The public API as lines of text. `python tests/api/generate.py` writes them to pinned.txt."""
 
 import inspect
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 import nuvec as nv
 
 PINNED = Path(__file__).with_name("pinned.txt")
-HEADING = "# Every public name and signature. `python tests/api/surface.py` rewrites this file.\n"
+HEADING = "# Every public name and signature. `python tests/api/generate.py` rewrites this file.\n"
 _MADE_BY_NUVEC = (
     nv.Compiled,
     nv.Profile,
@@ -143,7 +143,3 @@ def present_lines():
     named = (line for name, value in exported() for line in _lines(name, value))
     unnamed = (line for name, cls in _unnamed_classes().items() for line in _member_lines(name, cls))
     return sorted([*named, *unnamed])
-
-
-if __name__ == "__main__":
-    PINNED.write_text(HEADING + "\n".join(present_lines()) + "\n", encoding="utf-8", newline="\n")

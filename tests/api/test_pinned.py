@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import nuvec as nv
-from api.index import INDEX, names_by_page
+from api.generate import generated
+from api.index import INDEX, completed, names_by_page
 from api.surface import CLASSES, PINNED, exported, is_ours, members, present_lines
 
 _CALLABLE = re.compile(r"((?:[\w.]|\(\)\.|\[\])+)\((.*)\)")
@@ -51,7 +52,7 @@ def test_the_api_is_the_pinned_one():
     if broken:
         pytest.fail(f"A BREAK: programs rely on the lines marked -, which were removed or changed.\n{listing}", False)
     if added:
-        pytest.fail(f"Only additions. To keep them for good, run `python tests/api/surface.py`.\n{listing}", False)
+        pytest.fail(f"Only additions. To keep them for good, run `python tests/api/generate.py`.\n{listing}", False)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +73,18 @@ def test_the_api_is_the_pinned_one():
 def test_a_break_is_told_from_an_addition(new, is_break):
     old = "f(x, /, axis=0, *, key=None)"
     assert differences([old], [new]) == ([old] * is_break, [new])
+
+
+def test_the_generated_files_are_up_to_date():
+    stale = [str(file) for file, text in generated() if file.read_text(encoding="utf-8") != text]
+    assert stale == [], "run `python tests/api/generate.py`"
+
+
+def test_a_new_name_joins_its_siblings_in_the_index():
+    page = completed(dict(exported()) | {"nuvec.logbit": nv.log, "nuvec.fft.fftzz": nv.fft.fft})
+    assert "`logaddexp`, `logbit`, `polygamma`" in page and "`fftshift`, `fftzz`, `hfft`" in page
+    with pytest.raises(SystemExit, match=r"nuvec\.tau is the first of its kind"):
+        completed(dict(exported()) | {"nuvec.tau": 6.28})
 
 
 def test_modules_show_only_their_api():

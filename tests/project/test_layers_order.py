@@ -31,7 +31,8 @@ def height(module):
 
 def statements(tree, with_types):
     for node in ast.iter_child_nodes(tree):
-        if with_types or not (isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test)):
+        is_for_types = isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test)
+        if not isinstance(node, ast.expr) and (with_types or not is_for_types):
             yield node
             yield from statements(node, with_types)
 

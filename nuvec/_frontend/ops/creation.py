@@ -18,27 +18,14 @@ from nuvec._core.primitives import sources
 from nuvec._core.primitives.views import reshape, transfer
 from nuvec._frontend.arrays.arguments import ShapeLike, as_device, as_dtype, as_int, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
-from nuvec._frontend.arrays.failures import op
+from nuvec._frontend.arrays.failures import named_op, op
 from nuvec._frontend.arrays.operands import as_node, broadcast_into, from_numpy, refuse_masked
 from nuvec._frontend.arrays.scalars import keeping_mark, marking
 
 __all__ = [
-    "array",
-    "asarray",
-    "ascontiguousarray",
-    "astype",
-    "contiguous",
-    "copy",
-    "empty",
-    "empty_like",
-    "from_dlpack",
-    "full",
-    "full_like",
-    "ones",
-    "ones_like",
-    "zeros",
-    "zeros_like",
-]
+    "array", "asarray", "ascontiguousarray", "astype", "contiguous", "copy", "empty", "empty_like", "from_dlpack",
+    "full", "full_like", "ones", "ones_like", "zeros", "zeros_like",
+]  # fmt: skip
 
 
 def _understood(data: Any) -> Any:
@@ -166,7 +153,7 @@ def astype(x: ArrayLike, dtype: Any, *, copy: bool = True, device: Device | None
 
 
 @keeping_mark
-@op
+@named_op("to_device")  # only a method
 def to_device(x: ArrayLike, device: Device) -> Array:
     return wrap(transfer(as_node(x, None, checked_device(device, "")), device))
 

@@ -14,25 +14,10 @@ from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.arrays.operands import promoted_dtype
 
 __all__ = [
-    "can_cast",
-    "complex64",
-    "complex128",
-    "complexfloating",
-    "finfo",
-    "float16",
-    "floating",
-    "generic",
-    "iinfo",
-    "inexact",
-    "integer",
-    "isdtype",
-    "issubdtype",
-    "number",
-    "promote_types",
-    "result_type",
-    "signedinteger",
+    "can_cast", "complex64", "complex128", "complexfloating", "finfo", "float16", "floating", "generic", "iinfo",
+    "inexact", "integer", "isdtype", "issubdtype", "number", "promote_types", "result_type", "signedinteger",
     "unsignedinteger",
-]
+]  # fmt: skip
 
 # The categories are NumPy's own, so either library's can be given to `issubdtype`.
 generic, number, inexact, floating, complexfloating = np.generic, np.number, np.inexact, np.floating, np.complexfloating

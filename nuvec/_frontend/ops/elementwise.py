@@ -19,43 +19,11 @@ from nuvec._frontend.ops.mixed import TYPED, rounds_integers, saturated
 from nuvec._frontend.ops.pointwise import ANY, REAL, binary, matching, on_each_part, operands, promoting, unary
 
 __all__ = [
-    "abs",
-    "absolute",
-    "add",
-    "ceil",
-    "clip",
-    "divide",
-    "divmod",
-    "fabs",
-    "floor",
-    "floor_divide",
-    "fmax",
-    "fmin",
-    "fmod",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "isneginf",
-    "isposinf",
-    "maximum",
-    "minimum",
-    "mod",
-    "multiply",
-    "negative",
-    "positive",
-    "pow",
-    "power",
-    "reciprocal",
-    "remainder",
-    "rsqrt",
-    "sign",
-    "sqrt",
-    "square",
-    "subtract",
-    "true_divide",
-    "trunc",
-    "where",
-]
+    "abs", "absolute", "add", "ceil", "clip", "divide", "divmod", "fabs", "floor", "floor_divide", "fmax", "fmin",
+    "fmod", "isfinite", "isinf", "isnan", "isneginf", "isposinf", "maximum", "minimum", "mod", "multiply", "negative",
+    "positive", "pow", "power", "reciprocal", "remainder", "rsqrt", "sign", "sqrt", "square", "subtract", "true_divide",
+    "trunc", "where",
+]  # fmt: skip
 
 _MAX_MULTIPLIED_POWER = 4  # beyond it, repeated products round worse than `power`
 _MAX_MULTIPLIED_COMPLEX_POWER = 100  # which goes through an angle, and so is never exact

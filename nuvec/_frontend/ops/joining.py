@@ -19,22 +19,9 @@ from nuvec._frontend.arrays.operands import as_node, leaf_types, on_one_device, 
 from nuvec._frontend.ops.shapes import atleast_1d, atleast_2d, atleast_3d
 
 __all__ = [
-    "append",
-    "array_split",
-    "block",
-    "column_stack",
-    "concat",
-    "concatenate",
-    "dsplit",
-    "dstack",
-    "hsplit",
-    "hstack",
-    "split",
-    "stack",
-    "unstack",
-    "vsplit",
-    "vstack",
-]
+    "append", "array_split", "block", "column_stack", "concat", "concatenate", "dsplit", "dstack", "hsplit", "hstack",
+    "split", "stack", "unstack", "vsplit", "vstack",
+]  # fmt: skip
 
 
 def _parts(arrays: Sequence[ArrayLike], dtype: Any = None) -> list[Node]:

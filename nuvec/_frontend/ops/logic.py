@@ -6,21 +6,9 @@ from nuvec._core.primitives import elementwise as ew
 from nuvec._frontend.ops.pointwise import binary, unary
 
 __all__ = [
-    "bitwise_and",
-    "bitwise_invert",
-    "bitwise_left_shift",
-    "bitwise_not",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "invert",
-    "left_shift",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "right_shift",
-]
+    "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift",
+    "bitwise_xor", "invert", "left_shift", "logical_and", "logical_not", "logical_or", "logical_xor", "right_shift",
+]  # fmt: skip
 
 logical_and = binary("logical_and", "b", ew.bitwise_and, "Whether both are nonzero.")
 logical_or = binary("logical_or", "b", ew.bitwise_or, "Whether either is nonzero.")

@@ -24,21 +24,9 @@ from nuvec._frontend.ops.creation import array, ones
 from nuvec._frontend.ops.reductions import sum
 
 __all__ = [
-    "diag",
-    "diag_indices",
-    "diagflat",
-    "diagonal",
-    "eye",
-    "identity",
-    "one_hot",
-    "trace",
-    "tri",
-    "tril",
-    "tril_indices",
-    "triu",
-    "triu_indices",
-    "vander",
-]
+    "diag", "diag_indices", "diagflat", "diagonal", "eye", "identity", "one_hot", "trace", "tri", "tril",
+    "tril_indices", "triu", "triu_indices", "vander",
+]  # fmt: skip
 
 
 def _diagonal_start(offset: int, columns: int) -> int:

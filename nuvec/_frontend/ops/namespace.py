@@ -22,22 +22,10 @@ from nuvec._frontend.arrays.operands import as_node, common_shape
 from nuvec._frontend.ops.dtypes import isdtype
 
 __all__ = [
-    "ArrayLike",
-    "Dtype",
-    "__array_api_version__",
-    "__array_namespace_info__",
-    "broadcast_shapes",
-    "device_count",
-    "get_printoptions",
-    "is_available",
-    "iscomplexobj",
-    "ndim",
-    "new_stream",
-    "printoptions",
-    "set_printoptions",
-    "shape",
-    "size",
-]
+    "ArrayLike", "Dtype", "__array_api_version__", "__array_namespace_info__", "broadcast_shapes", "device_count",
+    "get_printoptions", "is_available", "iscomplexobj", "ndim", "new_stream", "printoptions", "set_printoptions",
+    "shape", "size",
+]  # fmt: skip
 
 __array_api_version__ = API_VERSIONS[-1]
 

@@ -16,16 +16,7 @@ from nuvec._frontend.arrays.failures import op
 from nuvec._frontend.arrays.operands import as_node, broadcast_into
 from nuvec._frontend.ops.pointwise import binary, on_each_part, unary
 
-__all__ = [
-    "around",
-    "copysign",
-    "heaviside",
-    "nan_to_num",
-    "nextafter",
-    "rint",
-    "round",
-    "signbit",
-]
+__all__ = ["around", "copysign", "heaviside", "nan_to_num", "nextafter", "rint", "round", "signbit"]
 
 
 def _bits(x: Node) -> Node:

@@ -30,18 +30,9 @@ from nuvec._frontend.ops.selection import checked_index, integer_indices
 from nuvec._frontend.ops.shapes import along_or_flat
 
 __all__ = [
-    "argmax",
-    "argmin",
-    "argwhere",
-    "bincount",
-    "count_nonzero",
-    "flatnonzero",
-    "nanargmax",
-    "nanargmin",
-    "nonzero",
-    "ravel_multi_index",
-    "unravel_index",
-]
+    "argmax", "argmin", "argwhere", "bincount", "count_nonzero", "flatnonzero", "nanargmax", "nanargmin", "nonzero",
+    "ravel_multi_index", "unravel_index",
+]  # fmt: skip
 
 
 def _first_extreme(kind: str, x: ArrayLike, axis: int | None, keepdims: bool) -> Array:

@@ -17,27 +17,10 @@ from nuvec._frontend.arrays.failures import one_each, op, op_giving
 from nuvec._frontend.arrays.operands import aligned, as_node, broadcast_into, on_one_device
 
 __all__ = [
-    "atleast_1d",
-    "atleast_2d",
-    "atleast_3d",
-    "broadcast_arrays",
-    "broadcast_to",
-    "expand_dims",
-    "flatten",
-    "flip",
-    "fliplr",
-    "flipud",
-    "matrix_transpose",
-    "moveaxis",
-    "permute_dims",
-    "ravel",
-    "reshape",
-    "rot90",
-    "squeeze",
-    "swapaxes",
-    "transpose",
-    "unflatten",
-]
+    "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays", "broadcast_to", "expand_dims", "flatten", "flip",
+    "fliplr", "flipud", "matrix_transpose", "moveaxis", "permute_dims", "ravel", "reshape", "rot90", "squeeze",
+    "swapaxes", "transpose", "unflatten",
+]  # fmt: skip
 
 
 @op

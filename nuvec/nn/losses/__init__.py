@@ -15,19 +15,8 @@ from nuvec.nn.losses.distances import (
 )
 
 __all__ = [
-    "binary_cross_entropy",
-    "cosine_similarity_loss",
-    "cross_entropy",
-    "gaussian_nll_loss",
-    "hinge_loss",
-    "huber_loss",
-    "kl_div_loss",
-    "l1_loss",
-    "log_cosh_loss",
-    "margin_ranking_loss",
-    "mse_loss",
-    "nll_loss",
-    "smooth_l1_loss",
+    "binary_cross_entropy", "cosine_similarity_loss", "cross_entropy", "gaussian_nll_loss", "hinge_loss", "huber_loss",
+    "kl_div_loss", "l1_loss", "log_cosh_loss", "margin_ranking_loss", "mse_loss", "nll_loss", "smooth_l1_loss",
     "triplet_loss",
-]
+]  # fmt: skip
 __dir__ = __all__.copy
