@@ -7,6 +7,7 @@ from math import prod
 
 from nuvec._compiler.expressions import (
     COSTLY,
+    Applied,
     Expression,
     Indexed,
     Position,
@@ -24,7 +25,7 @@ from nuvec._compiler.lowering import Lowering, Rule
 from nuvec._compiler.pairwise import is_pairwise_sum, written_out_sum
 from nuvec._compiler.pieces import MIN_PIECED, falls_into_boxes, fills_much_of, has_pieces, inset, joined
 from nuvec._compiler.recomputing import is_huge_broadcast
-from nuvec._core.base.devices import CPU
+from nuvec._core.base.devices import preferences
 from nuvec._core.base.layout import Layout, Shape
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.tape import Equation
@@ -48,6 +49,7 @@ def _view(lowering: Lowering, equation: Equation) -> list[Expression]:
     if equation.prim is BROADCAST:
         reads_nothing = not any(isinstance(part, View | Indexed) for part in parts(value)) and not has_pieces(value)
         is_cheap = cost(value) < COSTLY if kind.size == 1 else cost(value) <= 2 and reads_nothing
+        is_cheap |= isinstance(value, Applied) and value.prim.name == "astype" and cost(value) == 1  # part of a load
         # Such an axis is unrolled, so its elements share the work.
         is_shared = kind.shape == (*shape[:-1], 1) and shape[-1] <= SHORT_AXIS and is_huge_broadcast(value, kind)
         value = value if is_cheap or is_shared else lowering.free_to_read(source)
@@ -77,13 +79,16 @@ def _matmul(lowering: Lowering, equation: Equation) -> list[Expression]:
     (a, a_shifts), (b, b_shifts) = (_factor(lowering, variable) for variable in equation.inputs)
     result = lowering.block.fresh(equation.types[0])
     lowering.block.append(Matmul(a, b, result, equation.params[0], (a_shifts, b_shifts)))
+    prefers = preferences(equation.types[0].device)
+    if prefers.fuses_matmuls and not (prefers.has_blas and equation.params[0]):
+        lowering.block.fusible.add(result.buffer)
     return [result]
 
 
 def _factor(lowering: Lowering, variable: int) -> tuple[View, list[Shift]]:
-    """The CPU reads a row that run-time scalars pick, such as a loop's counter, where it lies."""
+    """A matrix that run-time scalars pick, such as a loop's counter, may be read where it lies."""
     value = lowering.values[variable]
-    if isinstance(value, Indexed) and cost(value) == 0 and lowering.type(variable).device is CPU:
+    if isinstance(value, Indexed) and cost(value) == 0 and preferences(lowering.type(variable).device).shifts_factors:
         shifts = [
             Shift(i, stride) for i, stride in zip(value.indices, value.strides, strict=True) if isinstance(i, View)
         ]

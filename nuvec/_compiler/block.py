@@ -9,6 +9,7 @@ from nuvec._compiler.expressions import Constant, Expression
 from nuvec._compiler.fusion import Copy, Group, Item, Schedule, Store, item_touches
 from nuvec._compiler.kernels import write_kernel
 from nuvec._compiler.language import Buffer, Step, View, Work
+from nuvec._compiler.matmul_fusion import fuse_matmuls
 from nuvec._core.base.dtypes import to_bits
 from nuvec._core.base.errors import Failure
 from nuvec._core.base.layout import Layout
@@ -42,6 +43,7 @@ class Block(Schedule):
         super().__init__()
         self.tables = tables
         self.local: set[Buffer] = set()
+        self.fusible: set[Buffer] = set()  # products of matmuls that may take in the launches around them
         self.line = ""  # of the op that is being lowered
 
     def append(self, item: Item) -> None:
@@ -80,4 +82,5 @@ class Block(Schedule):
                 steps.append(item)
             elif item.stores:
                 steps.append(write_kernel(item, needed, self.tables.number_failure))
-        return steps
+        kept = {buffer.root for buffer in needed_after}
+        return fuse_matmuls(steps, lambda buffer: buffer in self.local and buffer not in kept, self.fusible)

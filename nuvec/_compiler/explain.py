@@ -60,9 +60,13 @@ def _step_lines(steps: Sequence[Step], indent: str) -> Iterator[str]:
 
 def describe_step(step: Step) -> str:
     if isinstance(step, Launch):
-        return f"{_MODES[step.kernel.mode]} over {step.extents}: {', '.join(step.ops) or 'copy'}"
+        return f"{_MODES[step.kernel.mode]} over {step.extents}: {_ops(step)}"
     if isinstance(step, Matmul):
-        return f"matmul of {step.a.layout.shape} and {step.b.layout.shape}"
+        a, b = (
+            f"{view.layout.shape}" + (f" from {_ops(fused.launch)}" if fused else "")
+            for view, fused in zip((step.a, step.b), step.prologues, strict=True)
+        )
+        return f"matmul of {a} and {b}" + (f", then {_ops(step.epilogue.launch)}" if step.epilogue else "")
     if isinstance(step, CustomCall):
         return f"{step.prim.name} of {' and '.join(str(view.layout.shape) for view in step.inputs)}"
     if isinstance(step, Callback):
@@ -72,3 +76,7 @@ def describe_step(step: Step) -> str:
     if isinstance(step, Repeat) and step.tasks:
         return f"repeat, as {step.tasks} independent tasks"
     return {Repeat: "repeat", Branch: "if"}.get(type(step), "while")
+
+
+def _ops(launch: Launch) -> str:
+    return ", ".join(launch.ops) or "copy"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from math import prod
+from itertools import compress
+from math import inf, prod
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
@@ -130,6 +131,21 @@ def layouts(expression: Expression) -> Iterator[Layout]:
 
 def distinct_elements(layout: Layout) -> int:
     return prod(extent for extent, stride in zip(layout.shape, layout.strides, strict=True) if stride)
+
+
+def memory_order(expression: Expression, rank: int) -> list[int]:
+    """The axes from the outermost in, as the largest array that it reads has them. Those that it lacks stay put."""
+
+    def strides(part: View | Indexed) -> list[float]:
+        picks = [layout for index in part.indices for layout in layouts(index)] if isinstance(part, Indexed) else []
+        own = (part.view if isinstance(part, Indexed) else part).layout.strides
+        return [inf if any(pick.strides[axis] for pick in picks) else abs(own[axis]) for axis in range(rank)]
+
+    reads = [strides(part) for part in parts(expression) if isinstance(part, View | Indexed)]
+    shape = next(layouts(expression), Layout.dense(())).shape
+    largest = max(reads, key=lambda own: prod(compress(shape, own)), default=[0] * rank)
+    moving = iter(sorted(compress(range(rank), largest), key=lambda axis: -largest[axis]))
+    return [next(moving) if largest[axis] else axis for axis in range(rank)]
 
 
 def gathered_elements(expression: Expression, axis: int) -> int:

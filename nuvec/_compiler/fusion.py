@@ -61,6 +61,19 @@ class Store(NamedTuple):
         target, value = map_layouts(self.target, change), map_layouts(self.value, change)
         return self._replace(target=target, value=value) if isinstance(target, View | Indexed) and value else None
 
+    def on(self, shape: Shape) -> Store:
+        """On a domain whose axes split its own."""
+        moved = self if shape == self.view.layout.shape else self.map_layouts(lambda layout: layout.reshape(shape))
+        assert moved is not None
+        return moved
+
+
+def _common_split(first: Shape, second: Shape) -> Shape | None:
+    """A shape whose axes split those of both, and whose rows are the first's, as for packed weights and their groups."""
+    cuts = sorted({prod(shape[axis:]) for shape in (first, second) for axis in range(len(shape) + 1)}, reverse=True)
+    finer = tuple(outer // inner for outer, inner in pairwise(cuts))
+    return finer if prod(first) == prod(second) == prod(finer) and finer[-1:] == first[-1:] else None
+
 
 def _boxes(store: Store) -> Iterator[Store]:
     """The store in parts that hold no concatenation."""
@@ -96,21 +109,27 @@ class Group:
     cost: int = 0
 
     def add(self, store: Store) -> None:
+        if store.view.layout.shape != self.shape:
+            self.shape = store.view.layout.shape
+            self.stores = [earlier.on(self.shape) for earlier in self.stores]
+            self.written = {earlier.view.buffer: earlier for earlier in self.stores}
         self.stores.append(store)
         self.reads.update(buffer for buffer, _ in store.reads() if buffer not in self.written)
         self.written[store.view.buffer] = store
         self.cost += cost(store.value) + 1
 
     def fitted(self, store: Store, mode: Mode, shape: Shape) -> Store | None:
-        """The store on this group's domain, if it may join."""
+        """The store on this group's domain, or on one that splits its axes further, if it may join."""
         if self.mode not in ("map", "rows") or mode not in ("map", "rows"):
             return None
         if self.cost + cost(store.value) > _MAX_COST or len(self.reads) + len(self.written) > _MAX_BUFFERS:
             return None
-        moved = self._on_domain(store, mode, shape)
+        moved, domain = self._on_domain(store, mode, shape), self.shape
+        if moved is None and self.mode == mode == "map" and (finer := _common_split(self.shape, shape)):
+            moved, domain = store.on(finer), finer
         for buffer, layout in moved.reads() if moved else ():
             writer = self.written.get(buffer)
-            if writer is not None and (writer.is_partial or writer.view.layout != layout):
+            if writer is not None and (writer.is_partial or writer.on(domain).view.layout != layout):
                 return None
         return moved
 

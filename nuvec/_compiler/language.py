@@ -44,11 +44,14 @@ Lines: TypeAlias = tuple[str, ...]  # of the user's source, for the profiler
 
 @attrs.define(eq=False)
 class Buffer:
-    """Memory for `size` elements. `place` is an input's or output's number, or a byte offset in constants or arena."""
+    """Memory for `size` elements. `place` is an input's or output's number, or a byte offset in constants or arena.
+
+    A fused buffer has no memory: its elements pass between a matmul and one of its launches.
+    """
 
     dtype: DType
     size: int
-    home: Literal["input", "output", "constants", "arena"] = "arena"
+    home: Literal["input", "output", "constants", "arena", "fused"] = "arena"
     place: int = 0
     merged_into: Buffer | None = None
 
@@ -129,12 +132,30 @@ class Shift(NamedTuple):
     stride: int
 
 
+class FusedMap(NamedTuple):
+    """A map without checks that runs inside a matmul. One operand, which is dense, is a fused buffer.
+
+    Its last `row_axes` axes make one row of that buffer, and no operand's last stride is other than 0 or 1.
+    """
+
+    launch: Launch
+    row_axes: int
+
+
 class Matmul(NamedTuple):
+    """Gives what running the prologues, the product and the epilogue one after another would.
+
+    A prologue stores a factor, whose matrices are windows of its rows; it gathers only whole rows. The epilogue loads
+    the product, whose rows are its own, or its columns if they are single.
+    """
+
     a: View
     b: View
     out: View  # dense
     fast: bool
-    shifts: tuple[Sequence[Shift], ...] = ((), ())  # of `a` and of `b`; only on the CPU
+    shifts: tuple[Sequence[Shift], ...] = ((), ())  # of `a` and of `b`
+    prologues: tuple[FusedMap | None, ...] = (None, None)
+    epilogue: FusedMap | None = None
     lines: Lines = ()
 
 
@@ -238,7 +259,13 @@ def touched(step: Step) -> tuple[list[Buffer], list[Buffer]]:
             used = [(i.op, operands[i.attr].buffer) for i in kernel.code if i.op in ("load", "store")]
             return [b for op, b in used if b and op == "load"], [b for op, b in used if b and op == "store"]
         case Matmul():
-            reads, writes = [step.a, step.b, *(shift.steps for each in step.shifts for shift in each)], [step.out]
+            factors = [step.a, step.b, *(shift.steps for each in step.shifts for shift in each)]
+            pairs = [([view.buffer for view in factors], [step.out.buffer])]
+            pairs += [touched(fused.launch) for fused in (*step.prologues, step.epilogue) if fused]
+            read, written = (
+                [b for each in side for b in each if b.home != "fused"] for side in zip(*pairs, strict=True)
+            )
+            return read, written
         case Repeat():
             reads, writes = [step.limit], [step.counter]
         case While() | Branch():

@@ -11,7 +11,7 @@ from nuvec._compiler.fusion import Copy, Store, item_touches
 from nuvec._compiler.language import Branch, Callback, Foreign, Repeat, Step, View, While, all_steps
 from nuvec._compiler.lowering import Lowering
 from nuvec._compiler.serial import TooLarge
-from nuvec._core.base.devices import CPU
+from nuvec._core.base.devices import preferences
 from nuvec._core.base.dtypes import bool_, int64
 from nuvec._core.control.lists import split
 from nuvec._core.control.loop import Loop
@@ -59,7 +59,11 @@ class _SteppedLoop:
         copied = {copy.target for copy in copies if copy.source.root is not copy.target.root}
         spare = list(carry)
         for number, kind in enumerate(self._carry_types):
-            if carry[number].buffer in copied and kind.device is CPU and kind.nbytes >= _MIN_SWAPPED_BYTES:
+            if (
+                carry[number].buffer in copied
+                and preferences(kind.device).swaps_carries
+                and kind.nbytes >= _MIN_SWAPPED_BYTES
+            ):
                 spare[number] = block.fresh(kind)
         if spare == carry:
             self._repeat(steps)

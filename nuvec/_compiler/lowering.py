@@ -10,8 +10,8 @@ from nuvec._compiler.block import Block
 from nuvec._compiler.expressions import (
     Constant,
     Expression,
-    Indexed,
     cost,
+    memory_order,
     with_layouts,
 )
 from nuvec._compiler.language import View
@@ -76,6 +76,8 @@ class Lowering:
         users = self._users[variable]
         if len(users) < 2 or cost(value) == 0 or equation.prim is BROADCAST:
             return False
+        if all(user and user.prim is MATMUL for user in users):
+            return False  # the first stores it, in the order that suits it
         slices = [user.types[0].size for user in users if user and user.prim is SLICE]
         if len(slices) == len(users) and sum(slices) <= kind.size and kind.size > MAX_UNROLLED:
             return False  # each takes a part of its own
@@ -89,16 +91,15 @@ class Lowering:
 
     def in_memory(self, variable: int, *, dense: bool = False) -> View:
         value = self.values[variable]
-        if isinstance(value, Indexed) and not dense and cost(value) == 0:
-            value = self.values[variable] = self._row_as_it_lies(value, self.type(variable))
-        elif not isinstance(value, View) or (dense and not value.layout.is_dense()):
-            value = self.values[variable] = self.block.stored(value, self.type(variable))
+        if not isinstance(value, View) or (dense and not value.layout.is_dense()):
+            kind = self.type(variable)
+            value = self.values[variable] = self.block.stored(value, kind) if dense else self._as_it_lies(value, kind)
         return value
 
-    def _row_as_it_lies(self, row: Indexed, kind: Type) -> View:
-        """A copy that keeps the source's order of axes, since a transposing one is several times slower."""
-        order = sorted(range(len(kind.shape)), key=lambda axis: -abs(row.view.layout.strides[axis]))
-        reordered = with_layouts(row, lambda layout: layout.pick(order))
+    def _as_it_lies(self, value: Expression, kind: Type) -> View:
+        """Stored in its source's order of axes, since transposing is several times slower."""
+        order = memory_order(value, len(kind.shape))
+        reordered = with_layouts(value, lambda layout: layout.pick(order))
         buffer, layout = self.block.stored(reordered, kind.with_shape([kind.shape[axis] for axis in order]))
         return View(buffer, layout.pick([order.index(axis) for axis in range(len(order))]))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from nuvec._compiler.pieces import fills_much_of
-from nuvec._core.base.devices import CPU
+from nuvec._core.base.devices import preferences
 from nuvec._core.base.dtypes import int64, is_float, is_native
 from nuvec._core.graph.node import Node, connect
 from nuvec._core.graph.primitive import Nodes, Primitive
@@ -33,6 +33,7 @@ from nuvec._core.primitives.views import (
 from nuvec._core.scalar.orders import MATMUL_BLOCK, REDUCE_BLOCK
 
 _MIN_BLOCKS, _FEW_RESULTS, _SHARED_WORK = 4, (64 * 64, 128 * 128), 1 << 16
+_FEW_VECTORS = 16
 _MIN_ADDED = 1 << 16  # elements; fewer do not repay the kernels for all the edges
 
 
@@ -91,9 +92,19 @@ def _product(equation: Equation, inputs: Nodes) -> Node | None:
         return ew.fma(broadcast(a, result.shape), broadcast(b, result.shape), zeros(result))
     is_deep = depth >= _MIN_BLOCKS * MATMUL_BLOCK and depth * result.size >= _SHARED_WORK
     is_deep = is_deep and result.size <= min(max(_FEW_RESULTS[0], 4 * depth), _FEW_RESULTS[1])
-    has_long_rows = (b.shape[-1] == 1 and a.prim is not TRANSPOSE) or (a.shape[-2] == 1 and b.prim is TRANSPOSE)
-    is_deep = is_deep and not (has_long_rows and result.size >= MATMUL_BLOCK)  # those are best read from end to end
-    return _product_by_blocks(equation, a, b) if is_deep and result.device is CPU else None
+    (m, n), few = result.shape[-2:], _FEW_VECTORS
+    # Many long rows are best read from end to end, and are enough to share between threads.
+    has_long_rows = (n <= few and m >= MATMUL_BLOCK and not _is_transposed(a)) or (
+        m <= few and n >= MATMUL_BLOCK and _is_transposed(b)
+    )
+    is_deep = is_deep and not has_long_rows
+    return _product_by_blocks(equation, a, b) if is_deep and preferences(result.device).splits_deep_products else None
+
+
+def _is_transposed(factor: Node) -> bool:
+    while factor.prim is not None and factor.prim.scalar is not None and len(factor.inputs) == 1:
+        (factor,) = factor.inputs
+    return factor.prim is TRANSPOSE
 
 
 def _product_by_blocks(equation: Equation, a: Node, b: Node) -> Node:

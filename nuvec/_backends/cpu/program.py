@@ -10,7 +10,7 @@ from itertools import chain
 import numpy as np
 
 from nuvec._backends.cpu.checked import CHECKED
-from nuvec._backends.cpu.kernels.gemm import matmul_calls
+from nuvec._backends.cpu.kernels.gemm import matmul_call
 from nuvec._backends.cpu.kernels.launches import launch_call
 from nuvec._backends.cpu.runtime import native_driver
 from nuvec._backends.cpu.runtime.frame import MAX_SCRATCH_BYTES, WORKER_BYTES, address
@@ -35,7 +35,7 @@ from nuvec._compiler.language import (
     Work,
 )
 from nuvec._core.base.dtypes import NumpyArray, uint8
-from nuvec._core.base.layout import Layout, ceil_div
+from nuvec._core.base.layout import ceil_div
 from nuvec._core.control.lists import split
 
 _MALLOC_ARENA_BYTES = 120 << 10  # below the size at which malloc maps fresh pages
@@ -122,7 +122,7 @@ class CpuProgram:
         root, byte_offset = buffer.root, offset * buffer.dtype.itemsize
         if root in self._private:
             return address(native_driver.PRIVATE_SLOT, self._private[root] + byte_offset)
-        if root.home == "arena":
+        if root.home in ("arena", "fused"):
             return address(self._arena_slot, root.place + byte_offset)
         if root.home == "constants":
             return address(native_driver.CONSTANTS_SLOT, root.place + byte_offset)
@@ -170,19 +170,18 @@ class CpuProgram:
         def start(view: View) -> int:
             return locate(view.buffer, view.layout.offset)
 
-        def factor(view: View, shifts: Sequence[Shift], slot: int) -> tuple[int, Layout]:
+        def factor(view: View, shifts: Sequence[Shift], slot: int) -> int:
             first = start(view)
             for index, stride in shifts:
                 first = table.shift(slot, first, self._start(index), stride * view.buffer.dtype.itemsize)
-            return first, view.layout._replace(offset=0)
+            return first
 
         match step:
             case Launch():
                 table.call(launch_call(step, locate))
             case Matmul():
                 a, b = map(factor, (step.a, step.b), step.shifts, native_driver.SHIFTED_SLOTS)
-                for call in matmul_calls(step.out.buffer.dtype, a, b, start(step.out)):
-                    table.call(call)
+                table.call(matmul_call(step, a, b, locate))
             case CustomCall():
                 for call in import_module(f"nuvec._backends.cpu.kernels.{step.prim.kernels}").calls(step, start):
                     table.call(call)

@@ -4,9 +4,27 @@ from __future__ import annotations
 
 import itertools
 import operator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+
+
+class Preferences(NamedTuple):
+    """All that the compiler and the primitives know of a device. None changes a bit of a result."""
+
+    fuses_matmuls: bool  # they take prologues and epilogues
+    has_blas: bool  # which takes neither, and runs the matmuls that may be fast
+    shifts_factors: bool  # a matmul reads a matrix that a run-time index picks where it lies
+    splits_deep_products: bool  # into a batch, since the matmul does not share k between threads itself
+    swaps_carries: bool  # a loop's body is written twice, so that two buffers take turns
+    scatters_permutations: bool  # rather than sorting them
+    convolves: bool  # with kernels of its own
+
+
+_PREFERENCES = {
+    "cpu": Preferences(True, False, True, True, True, True, True),
+    "gpu": Preferences(False, True, False, False, False, False, False),
+}
 
 
 class Device:
@@ -36,6 +54,10 @@ class Device:
 
 
 CPU = Device("cpu")
+
+
+def preferences(device: Device) -> Preferences:
+    return _PREFERENCES[device.kind]
 
 
 def cpu() -> Device:

@@ -19,7 +19,7 @@ from functools import reduce as fold
 from itertools import product
 from math import prod
 
-from nuvec._core.base.devices import CPU
+from nuvec._core.base.devices import preferences
 from nuvec._core.base.layout import Layout, Shape
 from nuvec._core.graph.node import Node, Type, apply
 from nuvec._core.graph.primitive import Applied, Batched, Flags, Nodes, Partials, Primitive
@@ -115,7 +115,7 @@ def _expand(inputs: Nodes, wanted: Role, slides: Slides, margins: Margins) -> No
     a, b, inside, added = _padded(wanted, inputs[0], inputs[1], slides)
     if inside != slides:
         return [bind_convolution(wanted, a, b, inside, () if wanted is Role.WEIGHTS else added)]
-    if a.device is CPU:
+    if preferences(a.device).convolves:
         return None
     result = zeros(_result_type(wanted, a, b, slides))
     if wanted is Role.IMAGE:

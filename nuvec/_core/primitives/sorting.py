@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from math import inf, isqrt, nan, prod
 
-from nuvec._core.base.devices import CPU
+from nuvec._core.base.devices import preferences
 from nuvec._core.base.dtypes import canonical, extremes, int32, int64, to_bits
 from nuvec._core.graph.node import Node, Type, apply, apply_multi, connect, outputs
 from nuvec._core.graph.primitive import Batched, Nodes, Primitive
@@ -56,7 +56,7 @@ def pick(x: Node, places: Node) -> Node:
 
 def put_back(x: Node, order: Node) -> Node:
     """Undoes `pick` for a permutation. A GPU sorts it faster than it scatters."""
-    if x.device is CPU:
+    if preferences(x.device).scatters_permutations:
         return scatter("set", zeros(x.type), x, places_in_rows(order), range(x.ndim))
     return pick(x, argsort(order))
 

@@ -41,13 +41,13 @@ def launch_call(launch: Launch, address: Callable[[Buffer, int], int]) -> Call:
     if launch.kernel.mode == "serial":
         tasks, kernel = launch.extents[0], launch.kernel
         nanoseconds = tasks * launch.trips * len(kernel.code) * 0.3
-        args = _arguments(launch, address)
+        args = launch_arguments(launch, address)
         return Call(routine(serial_module, kernel), args, tasks, nanoseconds, polls="loop" in launch.ops)
-    launch, transposed = _transposed(unrolled(launch, _native_lanes(launch.kernel)) if _shuffles() else launch)
+    launch, transposed = _transposed(unrolled(launch, native_lanes(launch.kernel)) if _shuffles() else launch)
     kernel, (*outer, length) = launch.kernel, launch.extents
     piece = tiles.TILE_COLUMNS if transposed else _piece(launch)
     schedule = _schedule(launch, bool(piece), transposed)
-    args, pieces = _arguments(launch, address) + [piece] * schedule.is_cut, ceil_div(length, piece or length)
+    args, pieces = launch_arguments(launch, address) + [piece] * schedule.is_cut, ceil_div(length, piece or length)
     if kernel.mode == "ordered":
         return _scatter_call(launch, schedule, args)
     if kernel.mode == "columns":
@@ -60,10 +60,10 @@ def launch_call(launch: Launch, address: Callable[[Buffer, int], int]) -> Call:
         module, scratch = row_blocks_module, height * rows_scratch_bytes(kernel, length)
     else:
         module, rows, scratch = rows_module, prod(outer), rows_scratch_bytes(kernel, length)
-    return Call(routine(module, kernel, schedule), args, rows * pieces, _time(launch), scratch)
+    return Call(routine(module, kernel, schedule), args, rows * pieces, launch_time(launch), scratch)
 
 
-def _arguments(launch: Launch, address: Callable[[Buffer, int], int]) -> list[int]:
+def launch_arguments(launch: Launch, address: Callable[[Buffer, int], int]) -> list[int]:
     args = list(launch.extents)
     for (buffer, strides, offset), access in zip(launch.operands, launch.kernel.accesses, strict=True):
         args.append(offset if buffer is None else address(buffer, offset))
@@ -76,12 +76,12 @@ def _scatter_call(launch: Launch, schedule: VectorSchedule, args: list[int]) -> 
     kernel = launch.kernel
     if prod(launch.extents) < _MIN_SHARED_SCATTER or not scatters.can_share(kernel):
         return Call(
-            routine(scatters.single_scatter_module, kernel, schedule._replace(distant=())), args, 1, _time(launch)
+            routine(scatters.single_scatter_module, kernel, schedule._replace(distant=())), args, 1, launch_time(launch)
         )
     written, tasks = launch.operands[kernel.code[-1].attr].buffer, get_num_threads()
     assert written is not None
     code = routine(scatters.shared_scatter_module, kernel, schedule)
-    return Call(code, [*args, ceil_div(written.size, tasks)], tasks, _time(launch))
+    return Call(code, [*args, ceil_div(written.size, tasks)], tasks, launch_time(launch))
 
 
 def _transposed(launch: Launch) -> tuple[Launch, tuple[int, ...]]:
@@ -125,7 +125,7 @@ def _element_bytes(kernel: Kernel) -> int:
     return max([4, *(floats or (instr.dtype.itemsize for instr in kernel.code if instr.op == "store"))])
 
 
-def _native_lanes(kernel: Kernel) -> int:
+def native_lanes(kernel: Kernel) -> int:
     return target().vector_bytes // _element_bytes(kernel)
 
 
@@ -133,14 +133,14 @@ def _schedule(launch: Launch, is_cut: bool, transposed: tuple[int, ...]) -> Vect
     kernel, length = launch.kernel, launch.extents[-1]
     if length == 1 or kernel.ordered_axes == kernel.rank:
         return VectorSchedule(0)
-    native = _native_lanes(kernel)
+    native = native_lanes(kernel)
     strands = find_strands(launch, transposed) if _shuffles() else ()
     interleaves = any(strand and strand.step > 1 for strand in strands)
     is_long = interleaves or len(kernel.code) > _LONG_INSTRUCTIONS
     is_fixed = length <= LANES and prod(launch.extents[:-1]) >= _MANY_ROWS and not has_free_masks()
     if (kernel.rank == 1 or kernel.mode == "ordered") and length <= _PIECE and not is_fixed:
         length = LANES + 1  # it often follows the batch, and one form serves all these lengths
-    lanes = native if is_long else _widened(kernel, length, native)
+    lanes = native if is_long else widened_lanes(kernel, length, native)
     has_tail = length % lanes != 0
     streamed = sum(o.buffer.nbytes for o in launch.operands if o.buffer and o.strides[-1] == 1 and 0 not in o.strides)
     return VectorSchedule(
@@ -159,7 +159,7 @@ def _schedule(launch: Launch, is_cut: bool, transposed: tuple[int, ...]) -> Vect
     )
 
 
-def _widened(kernel: Kernel, length: int, native: int) -> int:
+def widened_lanes(kernel: Kernel, length: int, native: int) -> int:
     """The lanes of several vectors at once, whose chains of dependent steps overlap, if the row can fill them."""
     if kernel.mode == "rows":
         most, may_pad = min(LANES, 4 * native), kernel.rank == 1
@@ -195,7 +195,7 @@ def _distant_loads(launch: Launch) -> tuple[int, ...]:
     return tuple(found)
 
 
-def _time(launch: Launch) -> float:
+def launch_time(launch: Launch) -> float:
     """Rough nanoseconds on one core."""
     kernel = launch.kernel
     per_vector = 0.25 * len(kernel.code)

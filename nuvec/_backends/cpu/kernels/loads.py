@@ -55,8 +55,8 @@ def load_up_to(pointers: Sequence[Value], count: Value, element: str) -> list[Va
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """Transpose a square of vectors, with shuffles that are one instruction each on every target."""
-    vectors, lanes = list(rows), len(rows)
+    """Transpose a square of vectors, or squares of 16 bytes side by side. Each shuffle is one instruction."""
+    vectors, lanes = list(rows), rows[0].lanes
     group = min(lanes, 16 // BYTES[rows[0].element])  # lanes in 128 bits, inside which shuffles are cheapest
     zipped = [
         [start + half + lane // 2 + lane % 2 * lanes for start in range(0, lanes, group) for lane in range(group)]
@@ -70,7 +70,7 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
         _exchange(vectors, distance, zipped)
         distance //= 2
     distance = group
-    while distance < lanes:
+    while distance < len(rows):
         _exchange(vectors, distance, unzipped)
         distance *= 2
     return vectors

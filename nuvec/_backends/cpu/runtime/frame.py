@@ -85,6 +85,10 @@ class KernelBuilder:
         self._taken += 1
         return self.args.at(self._taken - 1).load()
 
+    def remaining(self) -> Value:
+        """A pointer to the arguments that have not been taken."""
+        return self.args.at(self._taken)
+
     def next_pointer(self) -> Value:
         return resolve(self.frame, self.next_integer())
 

@@ -16,10 +16,10 @@ def batch_words(axes: Sequence[Axis]) -> list[int]:
 
 
 class Batch:
-    """Finds the operands of one product of a batch, whose words begin at argument `position`."""
+    """Finds the operands of one product of a batch, whose words are the kernel's next arguments."""
 
-    def __init__(self, kernel: KernelBuilder, position: int) -> None:
-        self.rank, self.axes = kernel.args.at(position).load(), kernel.args.at(position + 1)
+    def __init__(self, kernel: KernelBuilder) -> None:
+        self.rank, self.axes = kernel.next_integer(), kernel.remaining()
 
     def locate(self, index: Value, a: Value, b: Value) -> tuple[Value, Value]:
         fn = index.fn
@@ -40,6 +40,11 @@ def divide(index: Value, extent: Value) -> tuple[Value, Value]:
     with fn.when((index >= extent) & (extent > 1)):
         quotient.set(index // extent)
     return quotient.get(), index - quotient.get() * extent
+
+
+def distance(start: Value, end: Value) -> Value:
+    """In bytes, between two pointers."""
+    return end.convert("ptrtoint", "i64") - start.convert("ptrtoint", "i64")
 
 
 def call_part(kernel: KernelBuilder, part: Value, words: Sequence[Operand]) -> None:

@@ -6,11 +6,13 @@ from nuvec._backends.cpu.kernels.gemm import packing, tiles
 from nuvec._backends.cpu.kernels.gemm.arguments import batch_words
 from nuvec._backends.cpu.kernels.gemm.blocked import Blocking, blocked_kernel
 from nuvec._backends.cpu.kernels.gemm.prefetch import Reach
-from nuvec._backends.cpu.kernels.gemm.product import Product
+from nuvec._backends.cpu.kernels.gemm.product import Fused, Product
+from nuvec._backends.cpu.kernels.gemm.windows import Window, transposed_window, window, with_windows
 from nuvec._backends.cpu.kernels.loads import CACHE_LINE, has_masked_loads
 from nuvec._backends.cpu.loader import Routine, routine
 from nuvec._backends.cpu.runtime.frame import PARALLEL_NS, Call
 from nuvec._backends.cpu.runtime.threads import get_num_threads
+from nuvec._compiler.language import Operand
 from nuvec._core.base.layout import ceil_div, round_up
 from nuvec._core.scalar.orders import MATMUL_BLOCK
 
@@ -34,40 +36,73 @@ _IMBALANCE = 0.2  # the part of a task's time that a thread expects to wait for 
 
 def blocked_call(p: Product) -> Call:
     panel_columns = min(tiles.widest_tile() * p.lanes, round_up(p.n, p.lanes))
-    pack_a, pack_b = _a_packer(p, panel_columns), _b_packer(p)
-    rows, columns = _task_shape(p, panel_columns, pack_a is not None, pack_b is not None)
+    pack_a, pack_b = None if p.a_prologue else _a_packer(p, panel_columns), None if p.b_prologue else _b_packer(p)
+    packs_a, packs_b = bool(pack_a or p.a_prologue), bool(pack_b or p.b_prologue)
+    rows, columns = _task_shape(p, panel_columns, packs_a, packs_b)
     row_tasks, column_tasks = ceil_div(p.m, rows), ceil_div(p.n, columns)
     one_panel = not p.batch and row_tasks == 1 and p.n <= panel_columns and p.k <= MATMUL_BLOCK
-    if one_panel and not (pack_a or pack_b) and _reach(p) != Reach.MEMORY:
+    if one_panel and not (packs_a or packs_b or p.epilogue) and _reach(p) != Reach.MEMORY:
         # The loops around the micro-kernel would run once, and take as long as a tiny product.
         args = [p.a, p.b, p.out, p.a_row, p.a_step, p.b_step, p.n * p.itemsize, p.m, p.k, p.n, 0]
         return Call(_panel_routine(p, p.n), args, 1, _nanoseconds(p))
     columns_outermost = p.n > p.m and p.k >= p.m  # neighbouring tasks then share the largest matrix
-    strip_rows = _strip_rows(p, rows, columns > panel_columns, pack_a is not None)
+    strip_rows = _strip_rows(p, rows, columns > panel_columns, packs_a)
 
     depth = round_up(min(p.k, MATMUL_BLOCK), p.lanes)
-    b_bytes = round_up(depth * columns * p.itemsize, CACHE_LINE) if pack_b else 0
+    b_bytes = round_up(depth * columns * p.itemsize, CACHE_LINE) if packs_b else 0
     a_row = depth * p.itemsize + CACHE_LINE  # the padding spreads the rows over the cache's sets
-    a_bytes = round_up(strip_rows, p.lanes) * a_row if pack_a else 0
+    a_bytes = round_up(round_up(strip_rows, p.lanes) * a_row, CACHE_LINE) if packs_a else 0
+    sums_row = round_up(columns * p.itemsize, CACHE_LINE) | CACHE_LINE
+    sums_bytes = min(rows if p.k > MATMUL_BLOCK else strip_rows, p.m) * sums_row if p.epilogue else 0
 
     widths = (min(p.n, panel_columns), p.n % panel_columns or panel_columns)
-    parts = (*(_panel_routine(p, width, bool(pack_a), bool(pack_b)) for width in widths), pack_a, pack_b)
-    b_runs = (0, 0, 0) if _is_read_once(p, panel_columns) else _runs(p, p.b_step, p.b_column, panel_columns, 1)
-    a_runs = _runs(p, p.a_step, p.a_row, strip_rows, columns // panel_columns)
+    parts = (*(_panel_routine(p, width, packs_a, packs_b) for width in widths), pack_a, pack_b)
+    (a, a_shrink), (b, b_shrink) = _source(p.a, p.a_prologue), _source(p.b, p.b_prologue)
+    b_runs = _runs(p, p.b_step, p.b_column, panel_columns, 1, None if _is_read_once(p, panel_columns) else b_shrink)
+    a_runs = _runs(p, p.a_step, p.a_row, strip_rows, columns // panel_columns, a_shrink)
     blocking = Blocking(
         *(p.m, p.k, p.n, p.itemsize, p.a_row, p.a_step, p.b_step, p.b_column, rows, columns),
         *((1, column_tasks, row_tasks) if columns_outermost else (0, row_tasks, column_tasks)),
         *(strip_rows, panel_columns, *(part.address if part else 0 for part in parts), depth, a_row, b_bytes),
-        *(*b_runs, *a_runs),
+        *(sums_row, a_bytes + b_bytes, a_shrink or 0, b_shrink or 0, *b_runs, *a_runs),
     )
     loops = routine(blocked_kernel)
-    return Call(
+    call = Call(
         Routine(loops.address, (loops, parts)),
-        [p.a, p.b, p.out, *blocking, *batch_words(p.batch)],
+        [a, b, p.out, *blocking, *batch_words(p.batch)],
         p.products * row_tasks * column_tasks,
         _nanoseconds(p),
-        a_bytes + b_bytes,
+        a_bytes + b_bytes + sums_bytes,
     )
+    return with_windows(
+        call,
+        p.a_prologue and _packing_window(p, p.a_prologue, p.a_step, a_row, MATMUL_BLOCK),
+        p.b_prologue and _packing_window(p, p.b_prologue, p.b_column, panel_columns * p.itemsize, panel_columns),
+        p.epilogue and window(p.epilogue, sums_row, columns if column_tasks > 1 else p.n, _reach(p) == Reach.MEMORY),
+    )
+
+
+def _packing_window(p: Product, prologue: Fused, stride: int, copy_step: int, width: int) -> Window:
+    if stride == p.itemsize:
+        return window(prologue, copy_step, width, _reach(p) == Reach.MEMORY)
+    return transposed_window(prologue, copy_step)
+
+
+def _source(factor: int, prologue: Fused | None) -> tuple[int, int | None]:
+    """The memory to prefetch for a factor, and the power of two by which its rows are shorter, if that is known."""
+    if prologue is None:
+        return factor, 0
+    (kernel, _, operands, *_), axis = prologue.launch, -prologue.row_axes - 1
+
+    def row_bytes(operand: Operand) -> int:
+        return operand.strides[axis] * operand.buffer.dtype.itemsize if operand.buffer else 0
+
+    loaded = [operands[instr.attr] for instr in kernel.code if instr.op == "load" and not instr.args]
+    source, own = max(loaded, key=row_bytes, default=None), row_bytes(operands[prologue.tile])
+    for shrink in range(5):
+        if source and source.buffer and row_bytes(source) << shrink == own:
+            return prologue.address(source.buffer, source.offset), shrink
+    return factor, None
 
 
 def _panel_routine(p: Product, width: int, packs_a: bool = False, packs_b: bool = False) -> Routine:
@@ -94,12 +129,14 @@ def _reach(p: Product) -> Reach:
     return Reach.L1 if work < _L1_WORK else Reach.L2
 
 
-def _runs(p: Product, step: int, stride: int, width: int, shares: int) -> tuple[int, ...]:
+def _runs(p: Product, step: int, stride: int, width: int, shares: int, shrink: int | None) -> tuple[int, ...]:
     """Bytes, stride and count of the contiguous runs in one of `shares` parts of an operand's k-block."""
     depth = min(p.k, MATMUL_BLOCK)
+    if shrink is None:
+        return 0, 0, 0
     if stride == p.itemsize:
-        return width * p.itemsize, step, ceil_div(depth, shares)
-    return depth * p.itemsize, stride, ceil_div(width, shares) if step == p.itemsize else 0
+        return width * p.itemsize >> shrink, step >> shrink, ceil_div(depth, shares)
+    return depth * p.itemsize >> shrink, stride >> shrink, ceil_div(width, shares) if step == p.itemsize else 0
 
 
 def _nanoseconds(p: Product) -> float:

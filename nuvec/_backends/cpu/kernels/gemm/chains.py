@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
 
 from nuvec._backends.cpu.ir import BYTES, Module, Value, Variable
-from nuvec._backends.cpu.kernels.gemm.arguments import Batch, batch_words, divide
+from nuvec._backends.cpu.kernels.gemm.arguments import Batch, batch_words, distance, divide
+from nuvec._backends.cpu.kernels.gemm.columns import ColumnReader, RowForm
 from nuvec._backends.cpu.kernels.gemm.product import STREAMED_BYTES, Axis, Product
+from nuvec._backends.cpu.kernels.gemm.windows import call_window, window, with_windows
 from nuvec._backends.cpu.kernels.loads import clamped_offsets, has_masked_loads, load_strided, transpose
 from nuvec._backends.cpu.loader import routine
 from nuvec._backends.cpu.runtime.frame import Call, KernelBuilder
@@ -17,7 +20,7 @@ from nuvec._core.scalar.orders import MATMUL_BLOCK
 MAX_COLUMNS = 4
 _PREFETCH_BYTES = 256
 _PREFETCHED_BYTES = 1 << 17
-_ARGUMENTS = 11  # before the batch
+_HELD_GROUPS = 32  # whose sums wait in scratch for an epilogue
 
 # An operand is contiguous along k, or across the lanes, or neither; or all lanes share it.
 Access: TypeAlias = Literal["along", "across", "strided", "shared"]
@@ -26,11 +29,13 @@ Access: TypeAlias = Literal["along", "across", "strided", "shared"]
 class _Spec(NamedTuple):
     element: str
     lanes: int
-    a: Access
+    a: Access | RowForm
     b: Access
     columns: int
     prefetch: Literal["near", "stream", "group"] | None  # along a row, further along a run of rows, or the next lanes
     transposes_result: bool = False
+    has_epilogue: bool = False
+    unit_b: bool = False  # B is contiguous along k
 
     @property
     def streams(self) -> bool:
@@ -50,9 +55,9 @@ def rows_call(p: Product) -> Call:
 
 
 def is_streamed(p: Product) -> bool:
-    """Whether the time goes into reading a large A, with contiguous rows, from memory."""
+    """Whether the time goes into reading a large A with contiguous rows from memory, or into computing it."""
     is_large = p.m * p.k * p.itemsize >= STREAMED_BYTES and min(p.m, p.k) >= MATMUL_BLOCK
-    return is_large and p.a_step == p.itemsize != p.a_row and 2 * p.n <= p.lanes
+    return (is_large or bool(p.a_prologue)) and p.a_step == p.itemsize != p.a_row and 2 * p.n <= p.lanes
 
 
 def streamed_call(p: Product, *, transposes_result: bool = False) -> Call:
@@ -72,13 +77,23 @@ def long_dots_call(p: Product) -> Call:
     blocks = Axis(max(1, p.k // MATMUL_BLOCK), p.a_step * MATMUL_BLOCK, p.b_step * MATMUL_BLOCK)
     spec = _specify(p, blocks)
     args = _arguments(p, blocks, 1, (*p.batch, Axis(p.m, p.a_row, 0)))
-    return Call(routine(_blocks_kernel, spec), args, p.products * p.m, p.products * p.m * (20 + p.k / 2))
+    call = Call(routine(_blocks_kernel, spec), args, p.products * p.m, p.products * p.m * (20 + p.k / 2))
+    return with_windows(call, None)
 
 
 def _lanes_call(p: Product, spec: _Spec, axis: Axis, batch: Sequence[Axis]) -> Call:
     groups = ceil_div(axis.extent, spec.lanes) | spec.streams  # an odd distance spreads streams over the sets of L1
     tasks = p.products * p.m // axis.extent * groups
-    return Call(routine(_lanes_kernel, spec), _arguments(p, axis, groups, batch), tasks, tasks * (20 + 2.5 * p.k))
+    form, reading = RowForm.of(p.a_prologue) if p.a_prologue else (spec.a, [])
+    spec = spec._replace(a=form, has_epilogue=bool(p.epilogue), transposes_result=spec.transposes_result or p.n == 1)
+    spec = spec._replace(unit_b=bool(p.a_prologue) and p.b_step == p.itemsize)
+    call = Call(
+        routine(_lanes_kernel, spec), _arguments(p, axis, groups, batch, reading), tasks, tasks * (20 + 2.5 * p.k)
+    )
+    held = _HELD_GROUPS * spec.lanes * p.itemsize
+    tile_row, width = (held, 1) if spec.transposes_result else (p.n * p.itemsize, p.n)
+    epilogue = p.epilogue and window(p.epilogue, tile_row, width, False)
+    return with_windows(call._replace(scratch_bytes=held * p.n if epilogue else 0), epilogue)
 
 
 def _specify(p: Product, axis: Axis) -> _Spec:
@@ -97,8 +112,8 @@ def _specify(p: Product, axis: Axis) -> _Spec:
     return _Spec(p.element, lanes, access(axis.a, p.a_step), b, p.n, "near" if crowded else None)
 
 
-def _arguments(p: Product, axis: Axis, groups: int, batch: Sequence[Axis]) -> list[int]:
-    return [p.a, p.b, p.out, *axis, groups, p.k, p.a_step, p.b_step, p.b_column, *batch_words(batch)]
+def _arguments(p: Product, axis: Axis, groups: int, batch: Sequence[Axis], reading: Sequence[int] = ()) -> list[int]:
+    return [p.a, p.b, p.out, *axis, groups, p.k, p.a_step, p.b_step, p.b_column, *reading, *batch_words(batch)]
 
 
 class _Operand:
@@ -138,15 +153,18 @@ class _Operand:
 class _Chains:
     def __init__(self, spec: _Spec) -> None:
         self.spec, self.kernel = spec, KernelBuilder()
+        self.epilogue = self.kernel.next_integer()
         self.a, self.b, self.out = (self.kernel.next_pointer() for _ in range(3))
         self.extent, self.a_lane, self.b_lane, self.groups = (self.kernel.next_integer() for _ in range(4))
         self.k, self.a_step, self.b_step, self.b_column = (self.kernel.next_integer() for _ in range(4))
-        self.batch = Batch(self.kernel, _ARGUMENTS)
+        self.reader = ColumnReader(self.kernel, spec.a, spec.lanes) if isinstance(spec.a, RowForm) else None
+        self.batch = Batch(self.kernel)
         self.spacing = self.groups if spec.streams else self.groups.like(1)  # in rows, between a group's lanes
 
     def sums(self, a: Value, b: Value, count: Value, start: Value, stop: Value) -> list[Value]:
         """For each column, the chains from `start` to `stop` of the `count` lanes that begin at `a` and `b`."""
         spec, fn = self.spec, self.kernel.fn
+        assert not isinstance(spec.a, RowForm)
         left = _Operand(spec, spec.a, self.a_lane * self.spacing, self.a_step, count)
         right = _Operand(spec, spec.b, self.b_lane, self.b_step, count)
         columns = [b + self.b_column * column for column in range(spec.columns)]
@@ -167,6 +185,61 @@ class _Chains:
                 extend(stop - steps, end + steps - stop)
         return [total.get() for total in totals]
 
+    def add_computed(self, reader: ColumnReader, left: Value, b: Value, totals: Sequence[Variable]) -> None:
+        """Add all blocks of the reader's rows, in which k is 0 at column `left`."""
+        spec, fn, start = self.spec, self.kernel.fn, self.kernel.fn.const(0)
+        step = fn.const(BYTES[spec.element]) if spec.unit_b else self.b_step
+        right = _Operand(spec, "shared", self.b_lane, step, left)
+
+        def extend(chains: Sequence[Variable], column: Value, factors: Sequence[Value]) -> None:
+            for number, chain in enumerate(chains):
+                _extend(chain, factors, right.read(b + self.b_column * number, column - left, len(factors)), None)
+
+        # Narrow elements are too few bytes for one chain to keep memory busy, so it takes two blocks at once.
+        for blocks in (2, 1) if spec.columns == 1 else (1,):
+            stop = self.k - self.k % (blocks * MATMUL_BLOCK) if blocks > 1 else self.k
+            with fn.loop(start, stop, blocks * MATMUL_BLOCK) as k:
+                sums = [[fn.variable(fn.const(0, spec.element, spec.lanes)) for _ in totals] for _ in range(blocks)]
+                uses = [partial(extend, chains) for chains in sums]
+                reader.sweep(left + k, left + stop.min(k + MATMUL_BLOCK), uses, prefetches=True)
+                for chains in sums:
+                    _add(totals, [chain.get() for chain in chains])
+            start = stop
+
+    def store(
+        self, columns: Sequence[Value], out: Value, first: Value, spacing: Value, extent: Value, count: Value
+    ) -> None:
+        """Write `count` lanes to rows of a result that has `extent` of them."""
+        spec, fn = self.spec, self.kernel.fn
+        is_whole = fn.const(0, "i1") if spec.streams else count >= spec.lanes
+        if not spec.streams:
+            with fn.when(is_whole):
+                out.at(first * spec.columns, spec.element).store(_interleave(columns))
+        with fn.when(~is_whole):
+            for number, column in enumerate(columns):
+                spilled = fn.stack(column.type)
+                spilled.store(column)
+                with fn.loop(0, count) as lane:
+                    row = first + lane * spacing
+                    place = row + extent * number if spec.transposes_result else row * spec.columns + number
+                    out.at(place, spec.element).store(spilled.at(lane, spec.element).load(spec.element))
+
+    def run_epilogue(self, product: Value, first: Value, groups: Value) -> None:
+        """On the sums of so many groups, the earliest of which starts at row `first`."""
+        spec, fn, size = self.spec, self.kernel.fn, BYTES[self.spec.element]
+        runs, length = (spec.lanes, groups) if spec.streams else (1, groups * spec.lanes)
+        per_row = 1 if spec.transposes_result else spec.columns
+        with fn.loop(first, self.extent.min(first + self.spacing * runs), self.spacing) as top:
+            corner, rows = product * self.extent * spec.columns + top * per_row, length.min(self.extent - top)
+            tile = self.kernel.scratch + (top - first) // self.spacing * (_HELD_GROUPS * per_row * size)
+            shape = (spec.columns, rows) if spec.transposes_result else (rows, spec.columns)
+            call_window(self.kernel, self.epilogue, corner * size, *shape, tile)
+
+
+def _add(totals: Sequence[Variable], blocks: Sequence[Value]) -> None:
+    for total, block in zip(totals, blocks, strict=True):
+        total.set(total.get() + block)
+
 
 def _extend(chain: Variable, left: Sequence[Value], right: Sequence[Value], skipped: Value | None) -> None:
     total = chain.get()
@@ -179,31 +252,33 @@ def _extend(chain: Variable, left: Sequence[Value], right: Sequence[Value], skip
 def _lanes_kernel(spec: _Spec) -> Module:
     chains = _Chains(spec)
     kernel, fn = chains.kernel, chains.kernel.fn
+    reader, held, stride = chains.reader, fn.variable(0), 1 if spec.streams else spec.lanes
     with fn.loop(kernel.begin, kernel.end) as task:
         product, group = divide(task, chains.groups)
         a, b = chains.batch.locate(product, chains.a, chains.b)
-        first = group if spec.streams else group * spec.lanes
+        first = group * stride
         a, b, count = a + first * chains.a_lane, b + first * chains.b_lane, chains.extent - first
         count = (count + chains.spacing - 1) // chains.spacing
         # Adding the first block to -0.0 changes none of its bits.
         totals = [fn.variable(fn.const(-0.0, spec.element, spec.lanes)) for _ in range(spec.columns)]
-        with fn.loop(0, chains.k, MATMUL_BLOCK) as k:
-            for total, block in zip(totals, chains.sums(a, b, count, k, chains.k.min(k + MATMUL_BLOCK)), strict=True):
-                total.set(total.get() + block)
-        out = chains.out.at(product * chains.extent * spec.columns, spec.element)
+        if reader:
+            top, left = divide(distance(chains.a, a) // BYTES[spec.element], reader.length)
+            reader.go_to_rows(top, chains.spacing, count)
+            chains.add_computed(reader, left, b, totals)
+        else:
+            with fn.loop(0, chains.k, MATMUL_BLOCK) as k:
+                _add(totals, chains.sums(a, b, count, k, chains.k.min(k + MATMUL_BLOCK)))
         columns = [total.get() for total in totals]
-        is_whole = fn.const(0, "i1") if spec.streams else count >= spec.lanes
-        if not spec.streams:
-            with fn.when(is_whole):
-                out.at(first * spec.columns, spec.element).store(_interleave(columns))
-        with fn.when(~is_whole):
-            for number, column in enumerate(columns):
-                spilled = fn.stack(column.type)
-                spilled.store(column)
-                with fn.loop(0, count) as lane:
-                    row = first + lane * chains.spacing
-                    place = row + chains.extent * number if spec.transposes_result else row * spec.columns + number
-                    out.at(place, spec.element).store(spilled.at(lane, spec.element).load(spec.element))
+        if spec.has_epilogue:
+            earlier, spacing = held.get(), fn.const(_HELD_GROUPS if spec.streams else 1)
+            chains.store(columns, kernel.scratch, earlier * stride, spacing, fn.const(_HELD_GROUPS * spec.lanes), count)
+            held.set(earlier + 1)
+            with fn.when(held.get().eq(_HELD_GROUPS) | (task + 1).eq(kernel.end) | (group + 1).eq(chains.groups)):
+                chains.run_epilogue(product, first - earlier * stride, held.get())
+                held.set(0)
+        else:
+            out = chains.out.at(product * chains.extent * spec.columns, spec.element)
+            chains.store(columns, out, first, chains.spacing, chains.extent, count)
     return kernel.module
 
 

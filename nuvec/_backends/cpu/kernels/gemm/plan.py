@@ -2,32 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from nuvec._backends.cpu.kernels.gemm import chains, tiny
 from nuvec._backends.cpu.kernels.gemm.blocking import blocked_call
 from nuvec._backends.cpu.kernels.gemm.product import Product, describe
 from nuvec._backends.cpu.kernels.gemm.sweep import is_swept, sweep_call
+from nuvec._backends.cpu.kernels.launches import launch_time
 from nuvec._backends.cpu.runtime.frame import Call
-from nuvec._core.base.dtypes import DType
-from nuvec._core.base.layout import Layout
+from nuvec._compiler.language import Buffer, Matmul
 from nuvec._core.scalar.orders import MATMUL_BLOCK
 
 _LARGE_BATCH = 16  # enough products to be worth a kernel for their shape
 
 
-def matmul_calls(dtype: DType, a: tuple[int, Layout], b: tuple[int, Layout], out: int) -> list[Call]:
-    """The calls that write `a @ b` densely at `out`. An operand is the address of its first element and its layout."""
-    p = describe(dtype, a, b, out)
+def matmul_call(step: Matmul, a: int, b: int, address: Callable[[Buffer, int], int]) -> Call:
+    """`a` and `b` are the addresses of the factors' first elements."""
+    p = describe(step, a, b, address)
+    call, launches = _call(p), (fused.launch for fused in (*step.prologues, step.epilogue) if fused)
+    return call._replace(nanoseconds=call.nanoseconds + sum(map(launch_time, launches)))
+
+
+def _call(p: Product) -> Call:
     if _is_tiny(p):
-        return [tiny.tiny_call(p)]
+        return tiny.tiny_call(p)
     if p.m == p.n == 1:
-        return [_dot_call(p)]
+        return _dot_call(p)
     if 1 in (p.m, p.n):
-        return [_matrix_vector_call(p if p.n == 1 else p.transposed())]
+        return _matrix_vector_call(p if p.n == 1 else p.transposed())
     if chains.is_streamed(p.transposed()):  # a linear layer on a small batch
-        return [chains.streamed_call(p.transposed(), transposes_result=True)]
+        return chains.streamed_call(p.transposed(), transposes_result=True)
     if is_swept(p):
-        return [sweep_call(p)]
-    return [chains.rows_call(p) if _is_narrow(p) else blocked_call(p)]
+        return sweep_call(p)
+    return chains.rows_call(p) if _is_narrow(p) else blocked_call(p)
 
 
 def _dot_call(p: Product) -> Call:
@@ -54,4 +61,5 @@ def _is_tiny(p: Product) -> bool:
 def _is_narrow(p: Product) -> bool:
     """Whether vectors are better filled with rows of the result than with its columns."""
     loads_vectors = p.a_row == p.itemsize or (p.a_step == p.itemsize and p.k >= p.lanes)
+    loads_vectors = (loads_vectors and not p.a_prologue) or chains.is_streamed(p)
     return p.n <= min(chains.MAX_COLUMNS, p.lanes // 2) and p.m >= p.lanes and loads_vectors

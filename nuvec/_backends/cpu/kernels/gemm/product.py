@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from math import prod
 from typing import NamedTuple, TypeVar
 
 from nuvec._backends.cpu.ir import BYTES
 from nuvec._backends.cpu.kernels.loads import lane_count
-from nuvec._core.base.dtypes import DType
-from nuvec._core.base.layout import Layout
+from nuvec._compiler.language import Buffer, Launch, Matmul
+from nuvec._core.base.layout import Shape
 
 STREAMED_BYTES = 1 << 21  # a larger matrix is not in a core's own caches
 
@@ -22,7 +22,31 @@ class Axis(NamedTuple):
     b: int
 
 
+class Fused(NamedTuple):
+    """A `FusedMap`, and how to find its operands."""
+
+    launch: Launch
+    row_axes: int
+    address: Callable[[Buffer, int], int]
+
+    @property
+    def tile(self) -> int:
+        """The number of the operand that has no memory."""
+        return next(n for n, (buffer, _, _) in enumerate(self.launch.operands) if buffer and buffer.home == "fused")
+
+    @property
+    def length(self) -> int:
+        return prod(self.launch.extents[-self.row_axes :])
+
+    @property
+    def groups(self) -> Shape:
+        """The extents of a row's axes but the first."""
+        return self.launch.extents[-self.row_axes :][1:]
+
+
 class Product(NamedTuple):
+    """A factor with a prologue has no memory, so only distances from its address have a meaning."""
+
     element: str
     a: int
     b: int
@@ -35,6 +59,9 @@ class Product(NamedTuple):
     a_step: int  # a step moves along k
     b_step: int
     b_column: int
+    a_prologue: Fused | None
+    b_prologue: Fused | None
+    epilogue: Fused | None
 
     @property
     def itemsize(self) -> int:
@@ -52,7 +79,8 @@ class Product(NamedTuple):
         """`b.T @ a.T`, which fills `out` in the same order if the results are vectors."""
         batch = tuple(Axis(axis.extent, axis.b, axis.a) for axis in self.batch)
         strides = (self.b_column, self.b_step, self.a_step, self.a_row)
-        return Product(self.element, self.b, self.a, self.out, batch, self.n, self.k, self.m, *strides)
+        fused = (self.b_prologue, self.a_prologue, self.epilogue)
+        return Product(self.element, self.b, self.a, self.out, batch, self.n, self.k, self.m, *strides, *fused)
 
 
 AnyAxis = TypeVar("AnyAxis", bound=tuple[int, ...])
@@ -70,16 +98,16 @@ def merged_axes(axes: Iterable[AnyAxis]) -> list[AnyAxis]:
     return merged
 
 
-def describe(dtype: DType, a: tuple[int, Layout], b: tuple[int, Layout], out: int) -> Product:
+def describe(step: Matmul, a: int, b: int, address: Callable[[Buffer, int], int]) -> Product:
     """The product with as few batch axes as its strides allow. Matrices that share `b` become one tall matrix."""
-    size = dtype.itemsize
-    *extents, m, k = a[1].shape
-    n = b[1].shape[-1]
-    *a_batch, a_row, a_step = (stride * size for stride in a[1].strides)
-    *b_batch, b_step, b_column = (stride * size for stride in b[1].strides)
-    batch = merged_axes([*map(Axis, extents, a_batch, b_batch), Axis(m, a_row, 0)])
-    m, a_row, _ = batch.pop() if batch and batch[-1].b == 0 else Axis(1, size, 0)
-    if n == 1:
-        b_column = size
-    element = "float" if size == 4 else "double"
-    return Product(element, a[0], b[0], out, tuple(batch), m, k, n, a_row, a_step, b_step, b_column)
+    size, (*extents, m, k), n = step.out.buffer.dtype.itemsize, step.a.layout.shape, step.b.layout.shape[-1]
+    *a_batch, a_row, a_step = (stride * size for stride in step.a.layout.strides)
+    *b_batch, b_step, b_column = (stride * size for stride in step.b.layout.strides)
+    batch = merged_axes(map(Axis, extents, a_batch, b_batch))
+    if n > 1 or not step.epilogue:  # whose rows are single columns of the result
+        batch = merged_axes([*batch, Axis(m, a_row, 0)])
+        m, a_row, _ = batch.pop() if batch and batch[-1].b == 0 else Axis(1, size, 0)
+    strides = (a_row, a_step, b_step, size if n == 1 else b_column)
+    fused = (each and Fused(*each, address) for each in (*step.prologues, step.epilogue))
+    element, out = "float" if size == 4 else "double", address(step.out.buffer, step.out.layout.offset)
+    return Product(element, a, b, out, tuple(batch), m, k, n, *strides, *fused)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from nuvec._backends.cpu.ir import BYTES, Module, Value
-from nuvec._backends.cpu.kernels.gemm.arguments import Batch, batch_words, divide
+from nuvec._backends.cpu.kernels.gemm.arguments import Batch, batch_words, distance, divide
 from nuvec._backends.cpu.kernels.gemm.product import STREAMED_BYTES, Product
+from nuvec._backends.cpu.kernels.gemm.windows import call_window, window, with_windows
 from nuvec._backends.cpu.kernels.loads import CACHE_LINE
 from nuvec._backends.cpu.loader import routine
 from nuvec._backends.cpu.runtime.frame import Call, KernelBuilder
@@ -25,6 +26,8 @@ def is_swept(p: Product) -> bool:
     """Whether the time goes into reading a large B, with long contiguous rows, from memory."""
     is_long = p.b_column == p.itemsize and p.n * p.itemsize >= 2 * _SHORTEST_RUN_BYTES
     most = _FEW_VECTORS if p.b_step % 4096 else _MAX_VECTORS  # tiles would find such rows crowded in a few cache sets
+    if p.b_prologue:  # tiles would not repay packing it
+        return p.b_column == p.itemsize and p.m <= most
     return is_long and p.m <= most and p.k * p.n * p.itemsize >= STREAMED_BYTES
 
 
@@ -38,16 +41,27 @@ def sweep_call(p: Product) -> Call:
     args = [p.a, p.b, p.out, p.m, p.k, p.n, p.a_row, p.a_step, p.b_step, width, parts, *batch_words(p.batch)]
     prefetches = row_bytes <= _SHORTEST_RUN_BYTES and p.products * p.k * row_bytes >= _PREFETCHED_BYTES
     nanoseconds = p.products * (20 + p.k * (2 + row_bytes * p.m / 64))
-    code = routine(_sweep_kernel, p.element, lanes, prefetches or p.m > 1, p.m > 1)
-    return Call(code, args, p.products * parts, nanoseconds, p.m * width * p.itemsize)
+    is_fused = bool(p.b_prologue), bool(p.epilogue)
+    code = routine(_sweep_kernel, p.element, lanes, (prefetches or p.m > 1) and not p.b_prologue, p.m > 1, *is_fused)
+    tile_row, tile_rows = width * p.itemsize, p.m * (1 + is_fused[1]) + _ROWS_AT_ONCE * is_fused[0]
+    return with_windows(
+        Call(code, args, p.products * parts, nanoseconds, tile_rows * tile_row),
+        p.b_prologue and window(p.b_prologue, tile_row, width, True),
+        p.epilogue and window(p.epilogue, tile_row, width, False),
+    )
 
 
-def _sweep_kernel(element: str, lanes: int, prefetches: bool, several: bool) -> Module:
+def _sweep_kernel(
+    element: str, lanes: int, prefetches: bool, several: bool, has_prologue: bool, has_epilogue: bool
+) -> Module:
+    """Scratch holds the sums of one k-block, then those of all for an epilogue, then the rows that a prologue made."""
     kernel = KernelBuilder()
     fn = kernel.fn
+    prologue, epilogue = kernel.next_integer(), kernel.next_integer()
     a_base, b_base, out = (kernel.next_pointer() for _ in range(3))
     m, depth, n, a_row, a_step, b_step, task_width, parts = (kernel.next_integer() for _ in range(8))
-    vectors, batch = m if several else fn.const(1), Batch(kernel, 11)
+    vectors, batch = m if several else fn.const(1), Batch(kernel)
+    totals, made = (kernel.scratch.at(vectors * task_width * rows, element) for rows in (1, 1 + has_epilogue))
     ahead, locality = (_ROWS_AT_ONCE, 2) if several else (2 * _ROWS_AT_ONCE, 3)
     factors = fn.stack(f"[{(_MAX_VECTORS if several else 1) * _ROWS_AT_ONCE} x {element}]")
 
@@ -65,7 +79,9 @@ def _sweep_kernel(element: str, lanes: int, prefetches: bool, several: bool) -> 
         with fn.loop(0, vectors) as vector:
             for step in range(count):
                 factors.at(vector * count + step, element).store((a + a_row * vector + a_step * step).load(element))
-        rows = [b + b_step * step for step in range(count)]
+        if has_prologue:
+            call_window(kernel, prologue, distance(b_base, b), count, width, made)
+        rows = [made.at(task_width * step, element) if has_prologue else b + b_step * step for step in range(count)]
 
         def extend(column: Value, mask: Value | None) -> None:
             for row in rows if prefetches else ():
@@ -82,7 +98,10 @@ def _sweep_kernel(element: str, lanes: int, prefetches: bool, several: bool) -> 
 
     def add_block(c: Value, width: Value, is_first: Value) -> None:
         def add(column: Value, mask: Value | None) -> None:
-            place, block = c.at(vector * n + column, element), sum_at(vector, column).load(element, lanes)
+            place, block = (
+                c.at(vector * (task_width if has_epilogue else n) + column, element),
+                sum_at(vector, column).load(element, lanes),
+            )
             place.store(is_first.select(block, place.load(element, lanes, mask) + block), mask)
 
         with fn.loop(0, vectors) as vector:
@@ -92,7 +111,7 @@ def _sweep_kernel(element: str, lanes: int, prefetches: bool, several: bool) -> 
         product, part = divide(task, parts)
         a, b = batch.locate(product, a_base, b_base)
         left = part * task_width
-        b, width = b.at(left, element), (n - left).min(task_width)
+        b, width, corner = b.at(left, element), (n - left).min(task_width), product * vectors * n + left
         with fn.loop(0, depth, MATMUL_BLOCK) as block:
             with fn.loop(0, task_width * vectors, lanes) as place:
                 kernel.scratch.at(place, element).store(fn.const(0, element, lanes))
@@ -102,5 +121,7 @@ def _sweep_kernel(element: str, lanes: int, prefetches: bool, several: bool) -> 
                 with fn.loop(start, end, count) as k:
                     add_rows(a + k * a_step, b + k * b_step, width, count)
                 start = end
-            add_block(out.at(product * vectors * n + left, element), width, block.eq(0))
+            add_block(totals if has_epilogue else out.at(corner, element), width, block.eq(0))
+        if has_epilogue:
+            call_window(kernel, epilogue, corner * BYTES[element], vectors, width, totals)
     return kernel.module

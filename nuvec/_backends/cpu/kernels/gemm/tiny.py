@@ -31,7 +31,7 @@ def _tiny_kernel(element: str, m: int, n: int, contiguous_rows: bool) -> Module:
     fn = kernel.fn
     a_base, b_base, out = (kernel.next_pointer() for _ in range(3))
     extent, a_next, b_next, groups, depth, a_row, a_step, b_step, b_column = (kernel.next_integer() for _ in range(9))
-    batch = Batch(kernel, 12)
+    batch = Batch(kernel)
     a_rows, b_columns = [a_row * row for row in range(m)], [b_column * column for column in range(n)]
     with fn.loop(kernel.begin, kernel.end) as task:
         outer, group = divide(task, groups)

@@ -1,0 +1,185 @@
+"""Computes columns of a fused factor, with a lane for each of several rows.
+
+What lies along a row in memory is loaded 16 bytes at a time and transposed as it is, before it is widened. So one
+shuffle serves two half floats, four bytes or eight packed nibbles.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import NamedTuple, TypeAlias, TypeVar
+
+from nuvec._backends.cpu.ir import BYTES, Value
+from nuvec._backends.cpu.kernels import scalar_ops
+from nuvec._backends.cpu.kernels.gemm.product import Fused
+from nuvec._backends.cpu.kernels.launches import launch_arguments
+from nuvec._backends.cpu.kernels.loads import CACHE_LINE, load_strided, transpose
+from nuvec._backends.cpu.kernels.operands import read_arguments
+from nuvec._backends.cpu.runtime.frame import KernelBuilder
+from nuvec._compiler.language import Kernel
+from nuvec._core.base.dtypes import bool_
+from nuvec._core.base.layout import Shape
+from nuvec._core.scalar.orders import MATMUL_BLOCK
+
+_RUN_BYTES = 16
+_MAX_STEPS, _MAX_INSTRUCTIONS = 32, 1000  # that are unrolled
+_PREFETCH_COLUMNS = 2 * MATMUL_BLOCK
+
+Use: TypeAlias = Callable[[Value, Sequence[Value]], None]  # takes a column's number, and it and the next few
+Index = TypeVar("Index", int, Value)
+
+
+def digits(index: Index, extents: Sequence[int | Index]) -> list[Index]:
+    """The position along an unbounded axis, and along inner ones of these extents."""
+    found: list[Index] = []
+    for extent in reversed(extents):
+        found.insert(0, index % extent)
+        index = index // extent
+    return [index, *found]
+
+
+class RowForm(NamedTuple):
+    """What the code assumes about a row. The kernel has the axes that count rows, and a last one that stands still."""
+
+    kernel: Kernel
+    groups: Shape  # the extents of the row's axes but the first
+    strides: tuple[Shape, ...]  # by operand, along the row's axes
+
+    @staticmethod
+    def of(fused: Fused) -> tuple[RowForm, list[int]]:
+        """With the arguments that a `ColumnReader` reads."""
+        launch, count = fused.launch, fused.row_axes
+        operands = tuple(o._replace(strides=(*o.strides[:-count], 0)) for o in launch.operands)
+        kernel = Kernel("map", len(launch.extents) - count + 1, tuple(o.access() for o in operands), launch.kernel.code)
+        rows = launch._replace(kernel=kernel, extents=(*launch.extents[:-count], fused.length), operands=operands)
+        form = RowForm(kernel, fused.groups, tuple(o.strides[-count:] for o in launch.operands))
+        return form, launch_arguments(rows, fused.address)
+
+    def offset(self, operand: int, column: Index) -> Index:
+        """In elements, from the start of the operand's row."""
+        total = column * 0
+        for digit, stride in zip(digits(column, self.groups), self.strides[operand], strict=True):
+            total = total + digit * stride
+        return total
+
+
+class ColumnReader:
+    def __init__(self, builder: KernelBuilder, form: RowForm, lanes: int) -> None:
+        self.fn, self.form, self.lanes, self.code = builder.fn, form, lanes, form.kernel.code[:-1]
+        (*self.extents, self.length), self.places = read_arguments(builder, form.kernel)
+        self.moving: list[int] = []  # the instructions that change along a row
+        for i, (op, _, args, attr) in enumerate(self.code):
+            if (op in ("load", "position") and any(form.strides[attr])) or any(arg in self.moving for arg in args):
+                self.moving.append(i)
+        self.values: dict[int, Value] = {}
+        self.starts: dict[int, Value] = {}  # by load or position: where each lane's row starts, in elements
+        self.offsets: dict[int, list[Value]] = {}  # the same in bytes, by lane, for loads that differ between rows
+
+    def go_to_rows(self, first: Value, spacing: Value, count: Value) -> None:
+        """Lanes past `count` repeat the last row."""
+        fn = self.fn
+        indices = digits(fn.constants(range(self.lanes)).min(count - 1) * spacing + first, self.extents[1:])
+        for i, (op, dtype, args, attr) in enumerate(self.code):
+            if op in ("load", "position"):
+                start = self.values[args[0]] if args else fn.const(0)
+                for index, stride in zip(indices, self.places[attr].outer, strict=False):
+                    start = start + index * stride
+                self.starts[i] = start
+                if op == "load" and start.lanes:
+                    self.offsets[i] = [start.lane(lane) * dtype.itemsize for lane in range(self.lanes)]
+            if i not in self.moving:
+                self.values[i] = self._read(i, fn.const(0), 1)[0] if i in self.starts else self._compute(i)
+
+    def sweep(self, start: Value, stop: Value, uses: Sequence[Use], *, prefetches: bool = False) -> None:
+        """Go through this range of columns, a few at a time. Each further use gets those of the next k-block."""
+        fn, steps = self.fn, self._steps()
+        is_aligned = (start % steps).eq(0) | (not self.form.groups)
+        whole = is_aligned.select(stop - (stop - start) % steps, start)
+        per_line, shifts = steps * CACHE_LINE // _RUN_BYTES, range(0, len(uses) * MATMUL_BLOCK, MATMUL_BLOCK)
+
+        def visit(column: Value, count: int) -> None:
+            for shift, use in zip(shifts, uses, strict=True):
+                use(column + shift, self._columns(column + shift, count))
+
+        with fn.loop(start, whole, per_line) as line:
+            # In the order of memory, since jumps within a page stop the hardware from fetching ahead.
+            ahead = start + (line - start) * len(uses) + _PREFETCH_COLUMNS
+            for i, number in product(self.offsets, range(len(uses))) if prefetches else ():
+                for offset in self.offsets[i] if self._is_run(i, steps) else ():
+                    (self._pointer(i, ahead + number * per_line) + offset).prefetch()
+            with fn.loop(line, whole.min(line + per_line), steps) as column:
+                visit(column, steps)
+        with fn.loop(whole, stop) as column:
+            visit(column, 1)
+
+    def _steps(self) -> int:
+        """Enough columns for a run of every load that is contiguous along a row."""
+        counts = [1 << bits for bits in range(_MAX_STEPS.bit_length()) if len(self.moving) << bits <= _MAX_INSTRUCTIONS]
+        return max([1, *(next((n for n in counts if self._is_run(i, n)), 1) for i in self.offsets)])
+
+    def _elements(self, i: int, steps: int) -> list[int]:
+        return [self.form.offset(self.code[i].attr, step) for step in range(steps)]
+
+    def _is_run(self, i: int, steps: int) -> bool:
+        elements = set(self._elements(i, steps))
+        return elements == set(range(len(elements))) and len(elements) * self.code[i].dtype.itemsize % _RUN_BYTES == 0
+
+    def _columns(self, first: Value, steps: int) -> list[Value]:
+        read = {i: self._read(i, first, steps) for i in self.moving if i in self.starts}
+        columns = []
+        for step in range(steps):
+            for i in self.moving:
+                self.values[i] = read[i][step] if i in read else self._compute(i)
+            columns.append(self.values[self.form.kernel.code[-1].args[0]].splat(self.lanes))
+        return columns
+
+    def _compute(self, i: int) -> Value:
+        instr, args = self.code[i], [self.values[arg] for arg in self.code[i].args]
+        return scalar_ops.emit_op(self.fn, instr, args, scalar_ops.source_dtype(self.code, instr))
+
+    def _pointer(self, i: int, column: Value) -> Value:
+        place = self.places[self.code[i].attr]
+        return place.moved(place.base, self.form.offset(self.code[i].attr, column))
+
+    def _read(self, i: int, first: Value, steps: int) -> list[Value]:
+        """The values of a load or a position in the next columns."""
+        (op, dtype, _, _), pointer, elements = self.code[i], self._pointer(i, first), self._elements(i, steps)
+        element, distinct = scalar_ops.memory_type(dtype), sorted(set(elements))
+        if op == "position":
+            found = [self.starts[i] + (pointer + at) for at in distinct]
+        elif i not in self.offsets:
+            found = [pointer.at(self.starts[i] + at, element).load(element) for at in distinct]
+        elif self._is_run(i, steps):
+            # Hardware widens whole vectors of float16, which are better not spread over words.
+            is_packed = any(instr.op == "builtin" and i in instr.args for instr in self.code) and self.lanes >= 8
+            word = element if is_packed or dtype.itemsize >= 4 else "i32"
+            runs = (pointer + start for start in range(0, len(distinct) * dtype.itemsize, _RUN_BYTES))
+            found = [
+                part
+                for run in runs
+                for words in _load_runs(run, self.offsets[i], word)
+                for part in _cut(words, element)
+            ]
+        else:
+            found = [load_strided(pointer.at(at, element), self.offsets[i], element) for at in distinct]
+        found = [value.ne(0) for value in found] if dtype is bool_ else found
+        return [found[distinct.index(at)] for at in elements]
+
+
+def _load_runs(pointer: Value, offsets: Sequence[Value], element: str) -> list[Value]:
+    """The elements in the 16 bytes at each offset, with a lane for each offset."""
+    count = _RUN_BYTES // BYTES[element]
+    if len(offsets) < count:
+        return [load_strided(pointer.at(at, element), offsets, element) for at in range(count)]
+    runs = [(pointer + offset).load(element, count) for offset in offsets]
+    while len(runs) > count:
+        pairs = [(runs[at], runs[at + count]) for at in range(len(runs)) if not at & count]
+        runs = [low.shuffle(range(2 * low.lanes), high) for low, high in pairs]
+    return transpose(runs)
+
+
+def _cut(words: Value, element: str) -> list[Value]:
+    if words.element == element:
+        return [words]
+    return [(words >> shift).convert("trunc", element) for shift in range(0, 32, 8 * BYTES[element])]

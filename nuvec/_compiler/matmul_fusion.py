@@ -1,0 +1,232 @@
+"""Moves element-wise launches into matmuls: those that make a factor, and those that use the product."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from math import prod
+from typing import TypeAlias
+
+from nuvec._compiler.language import (
+    Buffer,
+    CustomCall,
+    FusedMap,
+    Kernel,
+    Launch,
+    Matmul,
+    Operand,
+    Step,
+    View,
+    all_steps,
+    touched,
+)
+from nuvec._core.base.layout import Layout
+from nuvec._core.scalar.code import Instr
+
+MIN_FACTOR = 1 << 14  # elements; a smaller factor is stored, which costs little and keeps kernels shared
+_THIN, _SHORT_ROW, _FULL_ROW = 32, 4, 16
+# A factor is computed again for each few hundred rows or columns of the other one. Pairs of instructions and extent.
+_WORK_LIMITS = ((8, float("inf")), (48, 1024))
+_COMPUTED_ONCE = 256
+
+IsTemporary: TypeAlias = Callable[[Buffer], bool]
+
+
+def fuse_matmuls(steps: Sequence[Step], is_temporary: IsTemporary, products: Collection[Buffer]) -> list[Step]:
+    """Of those that write these `products`. A temporary is a buffer that nothing outside these steps uses."""
+    chosen = {at for at, step in enumerate(steps) if isinstance(step, Matmul) and step.out.buffer in products}
+    if chosen:
+        steps = _with_prologues(_with_epilogues(steps, chosen, is_temporary), chosen, is_temporary)
+    return [step for step in steps if not isinstance(step, Launch) or step.kernel.code]
+
+
+class _Uses:
+    """The positions of the steps that read and write each buffer."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self.reads: defaultdict[Buffer, list[int]] = defaultdict(list)
+        self.writes: defaultdict[Buffer, list[int]] = defaultdict(list)
+        for at, step in enumerate(steps):
+            for positions, buffers in zip((self.reads, self.writes), _roots(step), strict=True):
+                for buffer in buffers:
+                    positions[buffer].append(at)
+
+
+def _roots(step: Step) -> tuple[set[Buffer], set[Buffer]]:
+    pairs = [touched(inner) for inner in all_steps([step])]
+    return {b.root for reads, _ in pairs for b in reads}, {b.root for _, writes in pairs for b in writes}
+
+
+def _with_epilogues(steps: Sequence[Step], products: Collection[int], is_temporary: IsTemporary) -> list[Step]:
+    """A launch moves up to the last step that it must follow, if that is a matmul whose product it reads."""
+    fused, readers, barrier = list(steps), _Uses(steps).reads, -1
+    last_read: dict[Buffer, int] = {}
+    last_write: dict[Buffer, int] = {}
+    for at, step in enumerate(steps):
+        reads, writes = _roots(step)
+        earliest = max(
+            [barrier, *(last_write.get(b, -1) for b in reads | writes), *(last_read.get(b, -1) for b in writes)]
+        )
+        before = fused[earliest]
+        if earliest in products and isinstance(step, Launch) and isinstance(before, Matmul) and not before.epilogue:
+            product = before.out.buffer.root
+            is_kept = readers[product] != [at] or not is_temporary(product)
+            if writes.isdisjoint(set.union(*_roots(before))) and (both := _with_epilogue(before, step, is_kept)):
+                fused[earliest], fused[at], at = both, _pruned(step, ()), earliest
+        barrier = barrier if isinstance(step, Launch | Matmul | CustomCall) else at
+        last_read |= {buffer: max(at, last_read.get(buffer, at)) for buffer in reads}
+        last_write |= dict.fromkeys(writes, at)
+    return fused
+
+
+def _with_epilogue(step: Matmul, launch: Launch, is_kept: bool) -> Matmul | None:
+    (*_, m, n), product, code = step.out.layout.shape, step.out.buffer, launch.kernel.code
+    whole = Operand(product, Layout.dense(launch.extents).strides, 0)
+    loads = [i for i, instr in enumerate(code) if instr.op == "load" and _root(launch, instr) is product.root]
+    stored = [_root(launch, instr) for instr in code if instr.op == "store"]
+    if (
+        not _is_fusible(launch)
+        or len(loads) != 1
+        or code[loads[0]].args
+        or launch.operands[code[loads[0]].attr][1:] != whole[1:]
+    ):
+        return None
+    is_wide = n >= _FULL_ROW or n == 1 or (n > _SHORT_ROW and launch.kernel.rank > 1)
+    if max(m, n) <= _FULL_ROW or not is_wide or {prod(launch.extents), *(b.size for b in stored)} != {product.size}:
+        return None
+    sums, operands = Buffer(product.dtype, product.size, "fused"), list(launch.operands)
+    operands[code[loads[0]].attr] = whole._replace(buffer=sums)
+    if is_kept:
+        code += (Instr("store", product.dtype, (loads[0],), len(operands)),)
+        operands.append(whole)
+    epilogue = _by_rows(_rebuilt(launch, code, operands), n if n > 1 else m)
+    return epilogue and step._replace(out=View(sums, step.out.layout), epilogue=epilogue, lines=_lines(step, launch))
+
+
+def _with_prologues(steps: Sequence[Step], products: Collection[int], is_temporary: IsTemporary) -> list[Step]:
+    """A stored factor is computed where it is read instead, if every step that reads it is a matmul that can."""
+    fused, uses = list(steps), _Uses(steps)
+    for buffer, (source, *others) in list(uses.writes.items()):
+        launch, readers = fused[source], uses.reads[buffer]
+        if others or not readers or buffer.size < MIN_FACTOR or not is_temporary(buffer):
+            continue
+        if not isinstance(launch, Launch) or not _is_fusible(launch) or not all(at in products for at in readers):
+            continue
+        stores = [i for i, instr in enumerate(launch.kernel.code) if instr.op == "store"]
+        own = [i for i in stores if _root(launch, launch.kernel.code[i]) is buffer]
+        prologue = _pruned(launch, own)
+        overwritten = (source <= at <= readers[-1] for read in _roots(prologue)[0] for at in uses.writes[read])
+        if len(own) > 1 or any(overwritten):
+            continue
+        changed = {at: _with_prologue(fused[at], prologue, buffer) for at in readers}
+        if all(changed.values()):
+            fused[source] = _pruned(launch, [i for i in stores if i not in own])
+            for at, step in changed.items():
+                fused[at] = step or fused[at]
+    return fused
+
+
+def _with_prologue(step: Step, launch: Launch, buffer: Buffer) -> Matmul | None:
+    assert isinstance(step, Matmul)
+    *operands, target = launch.operands
+    if target[1:] != (Layout.dense(launch.extents).strides, 0) or prod(launch.extents) != buffer.size:
+        return None
+    unstored = Buffer(buffer.dtype, buffer.size, "fused")
+    launch = launch._replace(operands=(*operands, target._replace(buffer=unstored)))
+    factors, prologues, (*_, m, n) = [step.a, step.b], list(step.prologues), step.out.layout.shape
+    for side, (own, other) in enumerate([(m, n), (n, m)]):
+        layout = factors[side].layout
+        if factors[side].buffer.root is buffer and not step.shifts[side]:
+            length = _row_length(layout)
+            is_worth_it = length and own > _THIN and _is_cheap(launch, other)
+            if not is_worth_it or not (prologue := _by_rows(launch, length)) or not _gathers_rows(prologue):
+                return None
+            factors[side], prologues[side] = View(unstored, layout), prologue
+    step = step._replace(a=factors[0], b=factors[1], prologues=tuple(prologues), lines=_lines(step, launch))
+    return None if buffer in _roots(step)[0] else step
+
+
+def _row_length(factor: Layout) -> int:
+    """The length of the buffer's rows, if each matrix is a window of them. Otherwise 0."""
+    (step, width), (length, height) = sorted(zip(factor.strides[-2:], factor.shape[-2:], strict=True))
+    if step != 1 or factor.offset or min(factor.strides) < 0 or min(width, height) < _FULL_ROW:
+        return 0
+    left = sum(
+        stride % length * (extent - 1) for stride, extent in zip(factor.strides[:-2], factor.shape, strict=False)
+    )
+    return length if left + width <= length else 0
+
+
+def _is_cheap(launch: Launch, other_extent: int) -> bool:
+    work = sum(instr.op not in ("load", "store", "literal", "position") for instr in launch.kernel.code)
+    *read, written = (operand.buffer.dtype.itemsize for operand in launch.operands if _is_full(operand))
+    is_quick = any(work <= most and other_extent <= extent for most, extent in _WORK_LIMITS)
+    return is_quick and (sum(read) <= written or other_extent <= _COMPUTED_ONCE)
+
+
+def _is_full(operand: Operand) -> bool:
+    return operand.buffer is not None and 0 not in operand.strides
+
+
+def _gathers_rows(fused: FusedMap) -> bool:
+    """Whether every gather picks whole rows, and the row's inner axes are powers of two."""
+    (kernel, extents, operands, *_), moves = fused.launch, list[bool]()
+    for op, _, args, attr in kernel.code:
+        moves.append(any(moves[arg] for arg in args))
+        if op == "rare" or (op == "load" and moves[-1]):
+            return False
+        moves[-1] |= op in ("load", "position") and any(operands[attr].strides[-fused.row_axes :])
+    return not any(extent & (extent - 1) for extent in extents[kernel.rank - fused.row_axes + 1 :])
+
+
+def _is_fusible(launch: Launch) -> bool:
+    code = launch.kernel.code
+    return launch.kernel.mode == "map" and not any(i.op == "check" or (i.op == "store" and i.args[1:]) for i in code)
+
+
+def _by_rows(launch: Launch, length: int) -> FusedMap | None:
+    """The launch with an axis split where need be, so that its last axes make rows of this length."""
+    if any(operand.strides[-1] not in (0, 1) for operand in launch.operands):
+        return None
+    extents, axis = launch.extents, launch.kernel.rank - 1
+    while axis and length % extents[axis] == 0 and length > 1:
+        length, axis = length // extents[axis], axis - 1
+    if extents[axis] % length:
+        return None
+    row_axes = len(extents) - axis - (length == 1)
+    if length > 1:
+        extents = (*extents[:axis], extents[axis] // length, length, *extents[axis + 1 :])
+        split = [(*o.strides[:axis], o.strides[axis] * length, *o.strides[axis:]) for o in launch.operands]
+        operands = [o._replace(strides=strides) for o, strides in zip(launch.operands, split, strict=True)]
+        launch = _rebuilt(launch._replace(extents=extents), launch.kernel.code, operands)
+    return FusedMap(launch, row_axes) if row_axes == 1 or extents[-1] >= _SHORT_ROW else None
+
+
+def _lines(step: Matmul, launch: Launch) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(step.lines + launch.lines))
+
+
+def _root(launch: Launch, access: Instr) -> Buffer:
+    buffer = launch.operands[access.attr].buffer
+    assert buffer is not None
+    return buffer.root
+
+
+def _rebuilt(launch: Launch, code: Sequence[Instr], operands: Sequence[Operand]) -> Launch:
+    kernel = Kernel("map", len(launch.extents), tuple(operand.access() for operand in operands), tuple(code))
+    return launch._replace(kernel=kernel, operands=tuple(operands))
+
+
+def _pruned(launch: Launch, stores: Collection[int]) -> Launch:
+    """The launch with only these stores, and what they need. Operands are numbered in the order of their use."""
+    old, live = launch.kernel.code, set(stores)
+    for i in reversed(range(len(old))):
+        if i in live:
+            live.update(old[i].args)
+    places = {i: place for place, i in enumerate(sorted(live))}
+    numbers: dict[int, int] = {}
+    code = []
+    for op, dtype, args, attr in map(old.__getitem__, places):
+        attr = numbers.setdefault(attr, len(numbers)) if op in ("load", "store", "position") else attr
+        code.append(Instr(op, dtype, tuple(places[arg] for arg in args), attr))
+    return _rebuilt(launch, code, [launch.operands[number] for number in numbers])

@@ -1,0 +1,144 @@
+"""A matmul computes its factors as it reads them and its users as it stores, with the bits of separate steps."""
+
+import numpy as np
+import pytest
+from test_matmul import assert_same_bits, normal, ordered_matmul
+
+import nuvec as nv
+from nuvec import nn
+
+F32 = np.float32
+
+
+def plan(f, *args):
+    """The line that counts kernels, and those of the steps."""
+    return nv.compile(f).explain(*args).split("\nkernels: ")[1].splitlines()
+
+
+def temporaries(f, *args):
+    return int(plan(f, *args)[0].split()[2])
+
+
+def stored_as(dtype, shape):
+    values = normal(shape, seed=5)
+    return ((values * 40).astype(np.int32) if np.dtype(dtype).kind in "ib" else values).astype(dtype)
+
+
+# One for each kernel: a few chains, tiles for one strip and for several, with ragged edges everywhere.
+ROWS = [1, 3, 7, 101]
+
+
+@pytest.mark.parametrize("rows", ROWS)
+@pytest.mark.parametrize("dtype", [nv.bfloat16, np.float16, np.int8, np.bool_, np.float64])
+def test_a_weight_is_converted_as_it_is_read(dtype, rows):
+    x, w = normal((rows, 531)), stored_as(dtype, (203, 531))
+    expected = ordered_matmul(x, w.astype(F32).T)
+    for f, weight in ((lambda x, w: x @ w.astype(F32).T, w), (lambda x, w: x @ w.astype(F32), w.T.copy())):
+        assert temporaries(f, x, weight) == 0
+        assert_same_bits(nv.compile(f)(x, weight), expected)
+
+
+@pytest.mark.parametrize("columns", ROWS)
+@pytest.mark.parametrize("dtype", [F32, np.float64])
+def test_the_left_factor_too(columns, dtype):
+    w, x = stored_as(np.int16, (203, 531)), normal((531, columns), dtype)
+    expected = ordered_matmul(w.astype(dtype), x)
+    for f, weight in ((lambda w, x: w.astype(dtype) @ x, w), (lambda w, x: w.T.astype(dtype) @ x, w.T.copy())):
+        assert temporaries(f, weight, x) == 0
+        assert_same_bits(nv.compile(f)(weight, x), expected)
+
+
+def dequantised(xp, words, scales, biases, bits):
+    shifts = xp.arange(0, 32, bits).astype(np.uint32)
+    levels = ((words[..., None] >> shifts) & np.uint32(2**bits - 1)).reshape(*scales.shape, -1).astype(F32)
+    return (levels * scales.astype(F32)[..., None] + biases.astype(F32)[..., None]).reshape(len(words), -1)
+
+
+@pytest.mark.parametrize("rows", ROWS)
+@pytest.mark.parametrize(("bits", "group"), [(4, 64), (8, 32)])
+def test_packed_groups_are_dequantised_as_they_are_read(bits, group, rows):
+    words = np.random.default_rng(0).integers(0, 2**32, (75, 576 * bits // 32), np.uint32)
+    scales, biases = (normal((75, 576 // group), seed=seed).astype(np.float16) for seed in (1, 2))
+    x, w = normal((rows, 576)), dequantised(np, words, scales, biases, bits)
+    g = normal((rows, 75))
+    for f, left, right in (
+        (lambda x, *q: x @ dequantised(nv, *q, bits).T, x, w.T),
+        (lambda g, *q: g @ dequantised(nv, *q, bits), g, w),
+    ):
+        assert temporaries(f, left, words, scales, biases) < w.nbytes // 4
+        assert_same_bits(nv.compile(f)(left, words, scales, biases), ordered_matmul(left, right))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 40])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_gather_mm_copies_no_weights(rows, is_transposed):
+    experts, x, picks = normal((5, 90, 90)), normal((6, rows, 90)), np.array([4, 0, -1, 2, 2, 1])
+
+    def f(x, experts, picks):
+        return nv.gather_mm(x, experts.mT if is_transposed else experts, rhs_indices=picks)
+
+    assert temporaries(f, x, experts, picks) < experts[0].nbytes
+    chosen = experts[picks].swapaxes(1, 2) if is_transposed else experts[picks]
+    assert_same_bits(nv.compile(f)(x, experts, picks), ordered_matmul(x, chosen))
+    with pytest.raises(IndexError):
+        nv.eval(nv.compile(f)(x, experts, picks + 1))
+
+
+@pytest.mark.parametrize("columns", [1, 50])
+def test_rows_are_looked_up_as_they_are_read(columns):
+    table, picks, w = normal((40, 300)), np.arange(77) * 7 % 40, normal((300, columns))
+    f = lambda table, picks, w: table[picks] @ w  # noqa: E731
+    assert temporaries(f, table, picks, w) < 1000
+    assert_same_bits(nv.compile(f)(table, picks, w), ordered_matmul(table[picks], w))
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize(
+    ("m", "k", "n"),
+    [(1, 70, 1100), (1, 521, 1030), (3, 521, 1030), (1100, 70, 1), (1030, 521, 1), (40, 30, 10), (150, 600, 530)],
+)
+def test_bias_and_activation_are_applied_as_the_product_is_stored(m, k, n, is_transposed):
+    x, w, b, residual = normal((m, k)), normal((k, n)), normal((n,)), normal((m, n), seed=3)
+
+    def f(x, w, b, residual):
+        return nn.relu(x @ (w.T if is_transposed else w) + b) + residual
+
+    arguments = x, w.T.copy() if is_transposed else w, b, residual
+    assert plan(f, *arguments)[0] == "1, with 0 bytes of temporaries"
+    assert_same_bits(nv.compile(f)(*arguments), np.maximum(ordered_matmul(x, w) + b, 0) + residual)
+
+
+def test_a_product_that_is_needed_elsewhere_is_stored_too():
+    x, w, scale = normal((3, 2, 40, 30)), normal((3, 2, 30, 50)), normal((3, 1, 40, 1))
+    f = lambda x, w, scale: (x @ w, (x @ w) * scale)  # noqa: E731
+    assert plan(f, x, w, scale)[0].startswith("1,")
+    product, scaled = nv.compile(f)(x, w, scale)
+    assert_same_bits(product, ordered_matmul(x, w))
+    assert_same_bits(scaled, ordered_matmul(x, w) * scale)
+
+
+@pytest.mark.parametrize("dtype", [nv.bfloat16, np.float16])
+@pytest.mark.parametrize("rows", ROWS)
+def test_a_half_float_layer_rounds_where_its_ops_do(dtype, rows):
+    layer, x = nn.Linear(300, 210, dtype=dtype), normal((rows, 300)).astype(dtype)
+    w, b = np.asarray(layer.weight.astype(F32)), np.asarray(layer.bias)
+    assert temporaries(layer, x) <= 4 * x.size + 64
+    assert_same_bits(nv.compile(layer)(x), ordered_matmul(x.astype(F32), w.T).astype(dtype) + b)
+
+
+def test_a_loop_s_carry_is_not_overwritten_while_a_matmul_reads_it():
+    h, w = normal((200, 200)) / 4, normal((200, 200), seed=1) / 16
+    expected = h
+    for _ in range(3):
+        expected = ordered_matmul(expected * F32(0.5), w) + expected
+    f = nv.compile(lambda h, w: nv.fori_loop(0, 3, lambda _, h: (h * 0.5) @ w + h, h))
+    assert_same_bits(f(h, w), expected)
+
+
+def test_heads_of_a_converted_array_are_windows_of_its_rows():
+    q, k = (normal((2, 70, 4, 32), seed=seed).astype(np.float16) for seed in (1, 2))
+    f = lambda q, k: q.astype(F32).swapaxes(1, 2) @ k.astype(F32).transpose(0, 2, 3, 1)  # noqa: E731
+    assert temporaries(f, q, k) == 0
+    assert_same_bits(
+        nv.compile(f)(q, k), ordered_matmul(q.astype(F32).swapaxes(1, 2), k.astype(F32).transpose(0, 2, 3, 1))
+    )
