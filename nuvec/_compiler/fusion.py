@@ -69,7 +69,7 @@ class Store(NamedTuple):
 
 
 def _common_split(first: Shape, second: Shape) -> Shape | None:
-    """A shape whose axes split those of both, and whose rows are the first's, as for packed weights and their groups."""
+    """A shape whose axes split those of both, with the first's rows, as for packed weights and their groups."""
     cuts = sorted({prod(shape[axis:]) for shape in (first, second) for axis in range(len(shape) + 1)}, reverse=True)
     finer = tuple(outer // inner for outer, inner in pairwise(cuts))
     return finer if prod(first) == prod(second) == prod(finer) and finer[-1:] == first[-1:] else None

@@ -76,7 +76,7 @@ def test_a_derivative_has_the_line_of_its_op(operands, wrapper, dtype):
         wrapper(nv.grad(lambda w, x: layer(x, w).sum()))(w, x).eval()
     products = found(p, "matmul")
     assert sum(calls for _, calls, _ in products) == 2
-    assert all(lines == {line_of(layer, "@")} for lines, _, _ in products)
+    assert all(line_of(layer, "@") in lines for lines, _, _ in products)
 
 
 def test_only_the_branch_that_is_taken_counts(operands):

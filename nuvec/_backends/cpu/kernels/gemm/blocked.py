@@ -15,7 +15,7 @@ Word = TypeVar("Word")
 
 
 class Blocking(NamedTuple, Generic[Word]):
-    """The arguments that follow the three windows and the three addresses. Strides count bytes. A task is a rectangle of one result."""
+    """The arguments after the windows and the addresses. Strides count bytes. A task is a rectangle of one result."""
 
     m: Word
     k: Word
