@@ -159,13 +159,9 @@ def _row_length(factor: Layout) -> int:
 
 def _is_cheap(launch: Launch, other_extent: int) -> bool:
     work = sum(instr.op not in ("load", "store", "literal", "position") for instr in launch.kernel.code)
-    *read, written = (operand.buffer.dtype.itemsize for operand in launch.operands if _is_full(operand))
+    *read, written = (buffer.dtype.itemsize for buffer, strides, _ in launch.operands if buffer and 0 not in strides)
     is_quick = any(work <= most and other_extent <= extent for most, extent in _WORK_LIMITS)
     return is_quick and (sum(read) <= written or other_extent <= _COMPUTED_ONCE)
-
-
-def _is_full(operand: Operand) -> bool:
-    return operand.buffer is not None and 0 not in operand.strides
 
 
 def _gathers_rows(fused: FusedMap) -> bool:
@@ -207,7 +203,7 @@ def _lines(step: Matmul, launch: Launch) -> tuple[str, ...]:
 
 
 def _root(launch: Launch, access: Instr) -> Buffer:
-    buffer = launch.operands[access.attr].buffer
+    buffer: Buffer | None = launch.operands[access.attr].buffer
     assert buffer is not None
     return buffer.root
 

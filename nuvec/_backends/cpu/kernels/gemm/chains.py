@@ -232,7 +232,8 @@ class _Chains:
         with fn.loop(first, self.extent.min(first + self.spacing * runs), self.spacing) as top:
             corner, rows = product * self.extent * spec.columns + top * per_row, length.min(self.extent - top)
             tile = self.kernel.scratch + (top - first) // self.spacing * (_HELD_GROUPS * per_row * size)
-            shape = (spec.columns, rows) if spec.transposes_result else (rows, spec.columns)
+            columns = fn.const(spec.columns)
+            shape = (columns, rows) if spec.transposes_result else (rows, columns)
             call_window(self.kernel, self.epilogue, corner * size, *shape, tile)
 
 

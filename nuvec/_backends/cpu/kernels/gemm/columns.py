@@ -15,7 +15,7 @@ from nuvec._backends.cpu.kernels import scalar_ops
 from nuvec._backends.cpu.kernels.gemm.product import Fused
 from nuvec._backends.cpu.kernels.launches import launch_arguments
 from nuvec._backends.cpu.kernels.loads import CACHE_LINE, load_strided, transpose
-from nuvec._backends.cpu.kernels.operands import read_arguments
+from nuvec._backends.cpu.kernels.operands import Place, read_arguments
 from nuvec._backends.cpu.runtime.frame import KernelBuilder
 from nuvec._compiler.language import Kernel
 from nuvec._core.base.dtypes import bool_
@@ -36,7 +36,8 @@ def digits(index: Index, extents: Sequence[int | Index]) -> list[Index]:
     for extent in reversed(extents):
         found.insert(0, index % extent)
         index = index // extent
-    return [index, *found]
+    found.insert(0, index)
+    return found
 
 
 class RowForm(NamedTuple):
@@ -139,7 +140,7 @@ class ColumnReader:
         return scalar_ops.emit_op(self.fn, instr, args, scalar_ops.source_dtype(self.code, instr))
 
     def _pointer(self, i: int, column: Value) -> Value:
-        place = self.places[self.code[i].attr]
+        place: Place = self.places[self.code[i].attr]
         return place.moved(place.base, self.form.offset(self.code[i].attr, column))
 
     def _read(self, i: int, first: Value, steps: int) -> list[Value]:
