@@ -28,6 +28,11 @@ def ratio(case, neighbour, seconds, neighbour_seconds):
     return seconds / case.work / max(neighbour_seconds / neighbour.work, least_cost())
 
 
+def is_comparable(case, neighbour, one, other):
+    """A row that could not grow on both axes has another size in each shape."""
+    return case.shape == neighbour.shape or 1 / 3 < one.work / other.work < 3
+
+
 def hunt(subject, function, cases, limit):
     """Gives, for each pair that can be built, a line if it is a cliff and else None."""
     arguments_for = cache(subject.arguments)
@@ -47,7 +52,7 @@ def hunt(subject, function, cases, limit):
 
     for case, neighbour in cases:
         both = program(case), program(neighbour)
-        if not all(both):
+        if not all(both) or not is_comparable(case, neighbour, *both):
             continue
         if case.layout in ("transposed", "strided", "far strided", "reversed"):
             for ours, theirs in zip(both[0].results, both[1].results, strict=True):

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial
 from importlib import import_module
 from pathlib import Path
@@ -68,24 +69,21 @@ def _from_row(row, family):
 
 
 def _row_arguments(row, family, rows, columns, dtype):
-    """The row's first form with larger extents. Equal extents stay equal, which keeps most forms valid."""
-    form = row.forms[0]
-    main = max((entry for entry in form if isinstance(entry, tuple)), key=len, default=())
-    for extents in _growths(main, family, rows, columns):
-        arguments = [_grown(entry, extents, dtype, row.domain, place) for place, entry in enumerate(form)]
-        try:
-            results = nv.tree.leaves(nv.eval_shape(row.function, *arguments))
-        except nv.Error:
-            continue
-        if sum(np.prod(x.shape) for x in results) <= _MAX_GROWTH * rows * columns:
-            return arguments
+    """One of the row's forms with larger extents, or None. Equal extents stay equal, which keeps most forms valid."""
+    for form in row.forms:
+        shapes = [entry for entry in form if isinstance(entry, tuple)] or [entry.shape for entry in form]
+        main = max(shapes, key=len)
+        for extents in _growths(main, family, rows, columns) if main and all(main) else ():
+            arguments = [_grown(entry, extents, main, dtype, row.domain, place) for place, entry in enumerate(form)]
+            with suppress(nv.Error):
+                results = nv.tree.leaves(nv.eval_shape(row.function, *arguments))
+                if sum(np.prod(x.shape) for x in results) <= _MAX_GROWTH * rows * columns:
+                    return arguments
     return None
 
 
 def _growths(shape, family, rows, columns):
     """Maps from old extents to new ones, the most useful first."""
-    if not shape:
-        return []
     if family == "convolution":
         return [{shape[0]: columns // 4, shape[1]: 16}] if len(shape) > 1 else [{shape[0]: rows * columns}]
     if family in _PRODUCTS:
@@ -96,12 +94,12 @@ def _growths(shape, family, rows, columns):
     return [{shape[0]: max(rows // middle, 1), shape[-1]: columns}, {shape[-1]: columns}]
 
 
-def _grown(entry, extents, dtype, domain, place):
+def _grown(entry, extents, main, dtype, domain, place):
     shape = tuple(extents.get(extent, extent) for extent in getattr(entry, "shape", entry))
     if isinstance(entry, tuple):
         return _drawn(shape, dtype, domain, seed=place)
     if entry.dtype.kind == "i" and shape != entry.shape and entry.min() < 0:  # places, which must spread out too
-        return (_uniform(shape) * min(extents.values())).astype(entry.dtype)
+        return (_uniform(shape) * min(extents.get(extent, extent) for extent in main)).astype(entry.dtype)
     return np.resize(entry, shape)
 
 

@@ -72,6 +72,14 @@ def test_steps_and_tiles_of_any_width(dtype):
         np.testing.assert_array_equal(ours, wanted, strict=True)
 
 
+def test_a_reversed_or_stepped_transpose_is_read_by_tiles():
+    def f(xp, x):
+        return [xp.rot90(x) * 2, x[:, ::3].T * 2, x[::-1, ::-2].T + x[:, 1::2].T]
+
+    check_exactly(f, (70, 150))
+    assert "llvm.masked.gather" not in printed(lambda x: f(nv, x), noise(70, 150))
+
+
 def test_a_reduction_runs_its_vectors_along_whichever_axis_is_contiguous():
     x, f = np.asarray(noise(70, 6, 40)), nv.compile(lambda x: x.T.sum(-1))
     np.testing.assert_array_equal(f(x), sum_in_documented_order(x.T))

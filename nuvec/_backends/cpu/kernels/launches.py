@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import product
 from math import prod
 
 from nuvec._backends.cpu.kernels.loads import has_free_masks
@@ -34,6 +35,7 @@ _HEAVY_INSTRUCTIONS = 16  # such a body has long dependency chains
 _LONG_INSTRUCTIONS = 200  # but this one would run out of registers
 _PADDING = 1.1  # what wider vectors may add to a row
 _MIN_TILED, _MAX_TILES = 1 << 11, 8
+_NEAR = 4  # elements this far apart still share cache lines
 _MIN_SHARED_SCATTER = 1 << 15
 
 
@@ -85,15 +87,15 @@ def _scatter_call(launch: Launch, schedule: VectorSchedule, args: list[int]) -> 
 
 
 def _transposed(launch: Launch) -> tuple[Launch, tuple[int, ...]]:
-    """The launch with the axis along which its transposed operands are contiguous last but one, and those operands."""
+    """The launch with the axis along which its transposed operands lie closest last but one, and those operands."""
     kernel, extents, operands = launch.kernel, launch.extents, launch.operands
     if kernel.mode != "map" or prod(extents) < _MIN_TILED or extents[-1] <= 4:
         return launch, ()
     loads = {instr.attr for instr in kernel.code if instr.op == "load"}
     others = {instr.attr for instr in kernel.code if instr.op == "store" or (instr.op == "load" and instr.args)}
-    far = sorted(number for number in loads - others if abs(operands[number].strides[-1]) > 4)
-    for axis in reversed(range(kernel.rank - 1)):
-        if extents[axis] > 4 and (found := [number for number in far if operands[number].strides[axis] == 1]):
+    far = sorted(number for number in loads - others if abs(operands[number].strides[-1]) > _NEAR)
+    for step, axis in product(range(1, _NEAR + 1), reversed(range(kernel.rank - 1))):
+        if extents[axis] > 4 and (found := [number for number in far if abs(operands[number].strides[axis]) == step]):
             order = [*range(axis), *range(axis + 1, kernel.rank - 1), axis, -1]
             moved = tuple(o._replace(strides=tuple(o.strides[a] for a in order)) for o in operands)
             return launch._replace(extents=tuple(extents[a] for a in order), operands=moved), tuple(found[:_MAX_TILES])

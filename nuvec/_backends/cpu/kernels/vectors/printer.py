@@ -40,7 +40,7 @@ class VectorSchedule(NamedTuple):
     prefetches: bool = False  # the operands do not fit the core's own caches
     is_narrow: bool = False  # the running results of all lanes of a column reduction fit the first cache
     strands: tuple[Strand | None, ...] = ()  # by operand
-    transposed: tuple[int, ...] = ()  # operands that are contiguous along the last axis but one
+    transposed: tuple[int, ...] = ()  # operands whose elements lie close along the last axis but one
     distant: tuple[int, ...] = ()  # loads of rows that an index picks from a large array
 
 

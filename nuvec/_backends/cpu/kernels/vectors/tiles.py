@@ -29,7 +29,9 @@ class _Tile(Place):
 
     def fill(self, outer: Sequence[Value], bottom: Value, right: Value, prefetches: bool) -> None:
         fn, element, lanes = bottom.fn, self._element, min(lane_count(self._element), _MAX_SQUARE)
-        stride, whole = self._source.step * BYTES[element], bottom - ((bottom - self._top) & (lanes - 1))
+        stride = self._source.step * BYTES[element]
+        # Whole squares of a contiguous source are transposed in registers. Other rows are gathered.
+        whole = self._source.outer[-1].eq(1).select(bottom - ((bottom - self._top) & (lanes - 1)), self._top)
 
         def corners(row: Value, column: Value) -> tuple[Value, Value]:
             self._source.go_to_row([*outer, row])
