@@ -9,8 +9,7 @@ import numpy as np
 
 import nuvec as nv
 from nuvec._backends.cpu.loader import routine
-from nuvec._backends.cpu.runtime.frame import Call, KernelBuilder, address
-from nuvec._backends.cpu.runtime.native_driver import ARENA_SLOT
+from nuvec._backends.cpu.runtime.frame import Call, KernelBuilder
 from nuvec._backends.cpu.runtime.table import Table
 from nuvec._backends.cpu.target import target
 
@@ -45,7 +44,7 @@ def _fma_kernel():
 def flops_per_second():
     table, tasks = Table(), 16 * nv.get_num_threads()
     table.call(Call(routine(_fma_kernel), [], tasks, 1e6, target().vector_bytes))
-    run = table.bind(table.scratch_bytes, address(ARENA_SLOT, 0), np.zeros(8, np.uint8), [])
+    run = table.bind(table.scratch_bytes, 0, np.zeros(8, np.uint8), [])
     return tasks * _STEPS * _CHAINS * (target().vector_bytes // 2) / _best_seconds(run)
 
 

@@ -7,6 +7,9 @@ import pytest
 from helpers import assert_same, noise, run_python
 
 import nuvec as nv
+from nuvec._backends.cpu.program import CpuProgram
+from nuvec._compiler.planner import make_plan
+from nuvec._core.graph.tape import trace
 
 
 @pytest.fixture
@@ -109,3 +112,14 @@ def test_ctrl_c_stops_every_task(first, width):
             print("stopped", bool(nv.array_equal(f(xs), want)))
     """
     assert run_python(source, timeout=100, NUVEC_NUM_THREADS="2") == "stopped True\n"
+
+
+def test_loops_share_their_scratch_memory():
+    def bytes_needed(loops):
+        def f(nodes):
+            xs = nv.Array._of(nodes[0])
+            return [sum(mapped(lambda x, n=n: layer(x + n).sum(0), xs) for n in range(2, 2 + loops))._read()]
+
+        return CpuProgram(make_plan(trace("test", [nv.zeros((8, 200, 40))._type], f).tape)).pooled[-1][0][0]
+
+    assert bytes_needed(6) < 1.1 * bytes_needed(1)

@@ -57,18 +57,24 @@ class CpuProgram:
         prepared = {n for reuse in plan.reuses for n in chain([reuse.output], *reuse.saved)}
         large = [n for n, kind in enumerate(plan.outputs) if kind.nbytes >= POOLED_BYTES or n in prepared]
         small = sorted(set(range(len(plan.outputs))) - set(large))
-        self.pooled = [plan.outputs[number][:2] for number in large]
-        self.returned = len(small)
-        # The kernels' scratch memory counts too, but only a table tells how much that is.
-        is_pooled = plan.arena_bytes > _MALLOC_ARENA_BYTES
-        table = self._assemble(large, small, pooled_arena=is_pooled)
+        self._output_places = {number: place for place, number in enumerate([*large, *small], self._arguments)}
+        self.pooled, self.returned = [plan.outputs[number][:2] for number in large], len(small)
+        arrays = self._arguments + len(large), [plan.outputs[number][:2] for number in small]
+        if CHECKED:
+            from nuvec._backends.cpu.checked.table import CheckedTable
+
+            table: Table = CheckedTable(*arrays, plan)
+        else:
+            table = Table(*arrays)
+        self._add(table, plan.steps)
         arena_bytes = plan.arena_bytes + table.scratch_bytes
         if arena_bytes > _MALLOC_ARENA_BYTES:
-            table = table if is_pooled else self._assemble(large, small, pooled_arena=True)
             self.pooled.append(((arena_bytes,), uint8))
-            arena_bytes = 0
-        constants, scratch = np.frombuffer(plan.constants, uint8).copy(), address(self._arena_slot, plan.arena_bytes)
-        self.native = table.bind(arena_bytes, scratch, constants, plan.failures)
+            self._output_places |= {number: self._output_places[number] + 1 for number in small}
+            arena_bytes = native_driver.PASSED_IN
+        self.native = table.bind(
+            arena_bytes, plan.arena_bytes, np.frombuffer(plan.constants, uint8).copy(), plan.failures
+        )
         self.results = [r if r < self._arguments else self._output_places[r - self._arguments] for r in plan.results]
 
     def run(self, inputs: Sequence[NumpyArray]) -> list[NumpyArray]:
@@ -99,31 +105,12 @@ class CpuProgram:
                 if written[0] != _NOT_WRITTEN:
                     target.reshape(-1).view(old.dtype)[written] = old
 
-    def _place_outputs(self, large: list[int], small: list[int], *, pooled_arena: bool) -> None:
-        order = [*large, *([-1] if pooled_arena else []), *small]
-        self._output_places = {number: self._arguments + place for place, number in enumerate(order)}
-        self._arena_slot = native_driver.ARENA_SLOT
-        if pooled_arena:
-            self._arena_slot = native_driver.FIRST_ARRAY_SLOT + self._output_places[-1]
-
-    def _assemble(self, large: list[int], small: list[int], *, pooled_arena: bool) -> Table:
-        self._place_outputs(large, small, pooled_arena=pooled_arena)
-        arguments, new_arrays = self._arguments + len(large) + pooled_arena, [self.plan.outputs[n][:2] for n in small]
-        if CHECKED:
-            from nuvec._backends.cpu.checked.table import CheckedTable
-
-            table: Table = CheckedTable(arguments, new_arrays, self.plan)
-        else:
-            table = Table(arguments, new_arrays)
-        self._add(table, self.plan.steps)
-        return table
-
     def _address(self, buffer: Buffer, offset: int) -> int:
         root, byte_offset = buffer.root, offset * buffer.dtype.itemsize
         if root in self._private:
             return address(native_driver.PRIVATE_SLOT, self._private[root] + byte_offset)
         if root.home in ("arena", "fused"):
-            return address(self._arena_slot, root.place + byte_offset)
+            return address(native_driver.ARENA_SLOT, root.place + byte_offset)
         if root.home == "constants":
             return address(native_driver.CONSTANTS_SLOT, root.place + byte_offset)
         place = root.place if root.home == "input" else self._output_places[root.place]
@@ -137,9 +124,8 @@ class CpuProgram:
             match step:
                 case Repeat() if self._is_parallel(step):
                     self._private, private_bytes = packed_places(step.private)
-                    table.parallel(
-                        step.tasks, self._start(step.counter), private_bytes, partial(self._add, table, step.body)
-                    )
+                    add_body = partial(self._add, table, step.body)
+                    table.parallel(step.tasks, self._start(step.counter), private_bytes, add_body)
                     self._private = {}
                 case Repeat():
                     with table.repeat(self._start(step.counter), self._start(step.limit), -1 if step.reverse else 1):

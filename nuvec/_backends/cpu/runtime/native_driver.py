@@ -15,6 +15,7 @@ from nuvec._core.base import cpython
 # spare to replace next (or -1 to keep none), the dtype, the rank and the extents.
 SLOT_COUNT, ARENA_BYTES, CONSTANTS, SCRATCH, NEW_ARRAYS, RELEASES_GIL, POOL, ARRAY_TYPE, CODE = range(9)
 PROFILERS, HEADER_WORDS = 9, 10  # the set of threads that are profiling
+PASSED_IN = -1  # as ARENA_BYTES: the arena is the call's last argument
 # A task of a parallel loop has a copy of the call's frame, the root, and private buffers.
 ARENA_SLOT, CONSTANTS_SLOT, ROOT_SLOT, PRIVATE_SLOT, *SHIFTED_SLOTS, FIRST_ARRAY_SLOT = range(7)
 
@@ -53,8 +54,8 @@ class Op(IntEnum):
     REPEAT = 5  # estimated nanoseconds of the pass that ends here
     HOST = 6  # request
     JUMP = 7
-    PARALLEL = 9  # as CALL, for the kernel that runs a loop's iterations
     SHIFT = 8  # slot, address, index's address, bytes: points the slot that many times the index past the address
+    PARALLEL = 9  # as CALL, for the kernel that runs a loop's iterations
 
 
 def driver_module() -> Module:
@@ -219,11 +220,15 @@ def _define_entry(fn: Function) -> None:
 
     table = array_data(fn.call("PyTuple_GetItem", [bound, 0], "ptr"))
     frame_bytes = (table.at(SLOT_COUNT).load() + frames.SLOTS) * 8
-    frame = fn.call("PyMem_RawMalloc", [frame_bytes + table.at(ARENA_BYTES).load() + 64], "ptr")
+    frame = fn.call("PyMem_RawMalloc", [frame_bytes + table.at(ARENA_BYTES).load().max(0) + 64], "ptr")
     with fn.when(frame.eq(0)):
         fn.ret(fn.call("PyErr_NoMemory", [], "ptr"))
     slots = frame.at(frames.SLOTS)
     slots.at(ARENA_SLOT).store((frame.convert("ptrtoint", "i64") + frame_bytes + 63) & -64)
+    is_arena_passed = table.at(ARENA_BYTES).load().eq(PASSED_IN)
+    count = is_arena_passed.select(count - 1, count)
+    with fn.when(is_arena_passed):
+        slots.at(ARENA_SLOT).store(array_data(arrays.at(count).load("ptr")))
     slots.at(ROOT_SLOT).store(frame)
     slots.at(CONSTANTS_SLOT).store(table.at(CONSTANTS).load())
     with fn.loop(0, count) as index:
@@ -242,7 +247,7 @@ def _define_entry(fn: Function) -> None:
         slots.at(index + count + FIRST_ARRAY_SLOT).store(array_data(array))
         fn.call("PyTuple_SetItem", [results, index, array], "i32")
 
-    scratch = resolve(frame, table.at(SCRATCH).load())
+    scratch = slots.at(ARENA_SLOT).load("ptr") + table.at(SCRATCH).load()
     frame.at(frames.CALLER_SCRATCH).store(scratch)
     frame.at(frames.POLL).store(Value(fn, "ptr", 0, "@poll"))
     frame.at(frames.HOST).store(fn.call("PyTuple_GetItem", [bound, 1], "ptr"))

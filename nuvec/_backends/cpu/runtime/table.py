@@ -109,35 +109,34 @@ class Table:
         return self._nanoseconds / (self._shared_nanoseconds or 1)
 
     def call(self, call: Call) -> None:
-        self._count_call(call, self._instruction(Op.CALL, call.routine.address, call.tasks, 1, *call.args))
+        self._instruction(Op.CALL, call.routine.address, call.tasks, self._threads_for(call), *call.args)
 
-    def _count_call(self, call: Call, position: int) -> None:
-        """Decides how many threads may share the call at that position."""
+    def _threads_for(self, call: Call) -> int:
+        """The most that may share the call, which is added to the table's needs and estimates."""
         may_share = not threads.in_task.get() and call.scratch_bytes <= frames.WORKER_BYTES
-        most = self.words[position + 4] = max(
-            1, int(min(call.tasks, 2 * call.nanoseconds / frames.PARALLEL_NS)) * may_share
-        )
+        most = max(1, int(min(call.tasks, 2 * call.nanoseconds / frames.PARALLEL_NS))) if may_share else 1
         self._host.owned.append(call.routine)
         self._nanoseconds += call.nanoseconds + _CALL_NS
         self._shared_nanoseconds += call.nanoseconds / min(most, threads.get_num_threads()) + frames.PARALLEL_NS / 2
         self._needs_gil_released |= most > 1 or call.polls
         self.scratch_bytes = max(self.scratch_bytes, call.scratch_bytes)
+        return most
 
     def parallel(self, tasks: int, counter: int, private_bytes: int, add_body: Callable[[], None]) -> None:
         """A loop of tasks. A thread's scratch holds that of the body's kernels, the private buffers and a frame."""
-        iterations, before = Routine(driver()["kernel"], None), (self._nanoseconds, self._shared_nanoseconds)
-        position = self._instruction(Op.PARALLEL, iterations.address, tasks, 1, 0, 0, 0, 0)
-        body, planning = len(self.words), copy_context()  # unlike a flag, a context cannot stay set after Ctrl-C
+        position, before = self._instruction(Op.PARALLEL, *[0] * 7), (self._nanoseconds, self._shared_nanoseconds)
+        body, outer_scratch, self.scratch_bytes = len(self.words), self.scratch_bytes, 0
+        planning = copy_context()  # unlike a flag, a context cannot stay set after Ctrl-C
         planning.run(threads.in_task.set, True)
         planning.run(add_body)
-        self._instruction(Op.REPEAT, int(min(self._nanoseconds - before[0], frames.POLL_INTERVAL_NS)))
+        nanoseconds, private = self._nanoseconds - before[0], aligned(self.scratch_bytes)
+        self._instruction(Op.REPEAT, int(min(nanoseconds, frames.POLL_INTERVAL_NS)))
         self._instruction(Op.STOP)
-        private, nanoseconds = aligned(self.scratch_bytes), (self._nanoseconds - before[0]) * tasks
-        self.words[position + 1] = len(self.words)
-        self.words[body - 4 : body] = body, counter, private, private + private_bytes
-        self._nanoseconds, self._shared_nanoseconds = before
-        scratch_bytes = private + private_bytes + 8 * (frames.SLOTS + self._slots)
-        self._count_call(Call(iterations, (), tasks, nanoseconds, scratch_bytes), position)
+        (self._nanoseconds, self._shared_nanoseconds), self.scratch_bytes = before, outer_scratch
+        frame = private + private_bytes
+        args, scratch_bytes = (body, counter, private, frame), frame + 8 * (frames.SLOTS + self._slots)
+        call = Call(Routine(driver()["kernel"], None), args, tasks, tasks * nanoseconds, scratch_bytes)
+        self.words[position + 1 : body] = len(self.words), call.routine.address, tasks, self._threads_for(call), *args
 
     def shift(self, slot: int, address: int, index: int, byte_stride: int) -> int:
         """The address moved on by a run-time index. It holds until the slot is used again."""
@@ -187,7 +186,7 @@ class Table:
     def bind(
         self, arena_bytes: int, scratch: int, constants: NumpyArray, failures: Sequence[Failure]
     ) -> Callable[..., tuple[NumpyArray, ...]]:
-        """The function that runs this table. It allocates `arena_bytes` for the arena's slot on each call."""
+        """The function that runs this table. It allocates `arena_bytes` on each call; `scratch` is an offset there."""
         self._instruction(Op.STOP)
         header = {
             native_driver.SLOT_COUNT: self._slots,
