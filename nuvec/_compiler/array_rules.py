@@ -46,7 +46,7 @@ def _view(lowering: Lowering, equation: Equation) -> list[Expression]:
     (source,), shape, view = equation.inputs, equation.types[0].shape, equation.prim.view
     assert view is not None
     value, kind = lowering.values[source], lowering.type(source)
-    if equation.prim is BROADCAST:
+    if equation.prim is BROADCAST and kind.size < prod(shape):
         reads_nothing = not any(isinstance(part, View | Indexed) for part in parts(value)) and not has_pieces(value)
         is_cheap = cost(value) < COSTLY if kind.size == 1 else cost(value) <= 2 and reads_nothing
         is_cheap |= isinstance(value, Applied) and value.prim.name == "astype" and cost(value) == 1  # part of a load
@@ -147,7 +147,13 @@ def _may_overwrite(old: Expression, new: Expression) -> bool:
     return not any(isinstance(read, View) and read.buffer is old.buffer for read in parts(new))
 
 
-def indexed_view(view: View, indices: Sequence[Expression], index_shape: Shape, axes: Sequence[int]) -> Indexed:
+def indexed_view(
+    source: View | Indexed, indices: Sequence[Expression], index_shape: Shape, axes: Sequence[int]
+) -> Indexed:
+    """The indices of a source that has its own must be scalars."""
+    view, scalars, steps = (
+        (source, (), ()) if isinstance(source, View) else (source.view, source.indices, source.strides)
+    )
     rest = view.layout.pick(other_axes(len(view.layout.shape), axes))
     shape = index_shape + rest.shape
 
@@ -155,14 +161,15 @@ def indexed_view(view: View, indices: Sequence[Expression], index_shape: Shape, 
         return Layout(shape, layout.strides + (0,) * len(rest.shape), layout.offset)
 
     place = View(view.buffer, Layout(shape, (0,) * len(index_shape) + rest.strides, rest.offset))
-    strides = tuple(view.layout.strides[axis] for axis in axes)
-    return Indexed(place, tuple(with_layouts(index, widened) for index in indices), strides)
+    moves = [with_layouts(scalar, lambda layout: Layout.uniform(shape, layout.offset)) for scalar in scalars]
+    moves += [with_layouts(index, widened) for index in indices]
+    return Indexed(place, tuple(moves), (*steps, *(view.layout.strides[axis] for axis in axes)))
 
 
 def _gather(lowering: Lowering, equation: Equation) -> list[Expression]:
     source, *indices = equation.inputs
     places = list(map(lowering.in_one_piece, indices))
-    return [indexed_view(lowering.in_memory(source), places, lowering.type(indices[0]).shape, *equation.params)]
+    return [indexed_view(lowering.addressable(source), places, lowering.type(indices[0]).shape, *equation.params)]
 
 
 def _scatter(lowering: Lowering, equation: Equation) -> list[Expression]:

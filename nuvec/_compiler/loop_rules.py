@@ -10,7 +10,7 @@ from nuvec._compiler.expressions import Constant, Expression
 from nuvec._compiler.fusion import Copy, Store, item_touches
 from nuvec._compiler.language import Branch, Callback, Foreign, Repeat, Step, View, While, all_steps
 from nuvec._compiler.lowering import Lowering
-from nuvec._compiler.serial import TooLarge
+from nuvec._compiler.serial import MAX_READ, TooLarge
 from nuvec._core.base.devices import preferences
 from nuvec._core.base.dtypes import bool_, int64
 from nuvec._core.control.lists import split
@@ -29,6 +29,8 @@ def lower_loop(lowering: Lowering, equation: Equation) -> list[Expression]:
         for y in ys:
             block.store(Store(y, Constant(y.buffer.dtype, 0), is_partial=True))
     try:
+        if any(kind.size > MAX_READ for kind in loop.body.output_types):  # before the inputs are stored for it
+            raise TooLarge
         final = [block.fresh(kind) for kind in equation.types[: loop.carries]]
         types, inputs = [lowering.type(v) for v in equation.inputs], [lowering.simple(v) for v in equation.inputs]
         block.append(lowering.serial_writer(loop.body).write_loop(loop, types, inputs, [*final, *ys]))
@@ -48,7 +50,7 @@ class _SteppedLoop:
         self._scalar, self._carry_types = lowering.type(inputs[0]), list(map(lowering.type, initial))
         self._counter = lowering.block.fresh(self._scalar.with_dtype(int64))
         self._fixed = [lowering.free_to_read(const) for const in consts]
-        self._rows = [indexed_view(lowering.in_memory(x), [self._counter], (), [0]) for x in xs]
+        self._rows = [indexed_view(lowering.addressable(x), [self._counter], (), [0]) for x in xs]
         self._count = lowering.in_memory(inputs[0])
         self._carry = [lowering.copy_of(variable) for variable in initial]
 

@@ -10,6 +10,7 @@ from nuvec._compiler.block import Block
 from nuvec._compiler.expressions import (
     Constant,
     Expression,
+    Indexed,
     cost,
     memory_order,
     with_layouts,
@@ -102,6 +103,11 @@ class Lowering:
         reordered = with_layouts(value, lambda layout: layout.pick(order))
         buffer, layout = self.block.stored(reordered, kind.with_shape([kind.shape[axis] for axis in order]))
         return View(buffer, layout.pick([order.index(axis) for axis in range(len(order))]))
+
+    def addressable(self, variable: int) -> View | Indexed:
+        """In memory, where run-time scalars may decide its place."""
+        value = self.values[variable]
+        return value if isinstance(value, Indexed) and cost(value) == 0 else self.in_memory(variable)
 
     def free_to_read(self, variable: int) -> Expression:
         """The value in a form that takes no work to read again and again."""

@@ -32,7 +32,7 @@ from nuvec._core.scalar.code import Scalar, fma, select
 from nuvec._core.scalar.orders import reduce_in_order
 
 MAX_UNROLLED = 16  # elements of a computed array; vectors win beyond that
-_MAX_READ = 64  # elements that one op may read
+MAX_READ = 64  # elements that one op may read
 _WHILE_TRIPS = 64
 
 
@@ -54,7 +54,7 @@ Unrolled: TypeAlias = Cells | _InMemory
 
 
 def _table(shape: Shape, element: Callable[[Shape], Scalar]) -> Cells:
-    if np.prod(shape) > _MAX_READ:
+    if np.prod(shape) > MAX_READ:
         raise TooLarge
     cells = np.empty(shape, object)
     for index in np.ndindex(shape):
@@ -119,7 +119,7 @@ class SerialWriter(KernelWriter):
             ]
             moved = reduce(add, steps if array.moved is None else [array.moved, *steps])
             return array._replace(layout=array.layout.pick(other_axes(len(array.layout.shape), axes)), moved=moved)
-        if array.size > _MAX_READ:
+        if array.size > MAX_READ:
             raise TooLarge
         front = np.moveaxis(array, axes, range(len(axes)))
         places = list(self._places(front.shape[: len(axes)], indices))
@@ -176,7 +176,7 @@ class SerialWriter(KernelWriter):
             rows = {at: self._picked(args[0], [i[at] for i in indices], *params) for at in np.ndindex(indices[0].shape)}
             return _table(result.shape, lambda at: self._cells(rows[at[:rank]])[at[rank:]])
         cells = [self._cells(arg) for arg in args]
-        if any(array.size > _MAX_READ for array in cells):
+        if any(array.size > MAX_READ for array in cells):
             raise TooLarge
         if prim.scalar is not None:
             return _table(result.shape, lambda at: self.apply(prim, params, [array[at] for array in cells]))

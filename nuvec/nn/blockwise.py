@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from nuvec._core.base.dtypes import bool_, int64
+from nuvec._core.base.dtypes import bool_, int32, int64
 from nuvec._core.base.layout import ceil_div, round_up
 from nuvec._core.control.loop import build_loop, loop_of
 from nuvec._core.graph.node import outputs
@@ -44,7 +44,8 @@ def attend(q: Array, k: Array, v: Array, visible: Visible) -> Array:
     count, mask = q.shape[-2], visible.mask
     if mask is not None and not isinstance(visible.length, Array):  # a cache is too large to copy
         k, v = _only(_is_seen(mask, k), k, v)
-    places = ops.arange(count, device=q.device)[:, None] + (visible.length - count)
+    index = int32 if count + k.shape[-2] < 1 << 30 else int64  # narrow integers are compared in fewer instructions
+    places = (ops.arange(count, device=q.device)[:, None] + (visible.length - count)).astype(index)
     if count <= BLOCK or k.shape[-2] <= _UNROLLED_BLOCKS * BLOCK:
         return _attend_rows(q, k, v, places, visible)
 
@@ -95,7 +96,8 @@ def _attend_rows(q: Array, k: Array, v: Array, places: Array, visible: Visible) 
         return step(carry, [*_only(columns < length, keys, values), columns, *masks])
 
     lowest = float(np.finfo(q.dtype).min)  # not -inf, so that a row with no visible key gives zeros
-    by_keys = [_blocks(k, -2), _blocks(v, -2), _blocks(ops.arange(padded_length(size), device=q.device), -1)]
+    columns = ops.arange(padded_length(size), dtype=places.dtype, device=q.device)
+    by_keys = [_blocks(k, -2), _blocks(v, -2), _blocks(columns, -1)]
     by_keys += [_blocks(mask, -1)] if mask is not None and mask.shape[-1] > 1 else []
     carry: Arrays = ()
     if isinstance(length, Array) and size <= BLOCK:
