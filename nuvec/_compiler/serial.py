@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial, reduce
 from operator import add
 from typing import Any, NamedTuple, TypeAlias
@@ -211,15 +210,6 @@ class SerialWriter(KernelWriter):
                     front[place + rest] = select(is_here, combine(kind, old, values[at + rest]), old)
         return result
 
-    @contextmanager
-    def _block(self, op: str, *args: Scalar) -> Iterator[None]:
-        """What is computed inside is unknown afterwards."""
-        known = dict(self.code.known)
-        self.code.effect(op, args=args)
-        yield
-        self.code.effect("end")
-        self.code.known = known
-
     def _each(self, op: str, arrays: Sequence[Unrolled]) -> list[Cells]:
         if any(cells.size > MAX_UNROLLED for cells in map(self._cells, arrays)):
             raise TooLarge
@@ -237,7 +227,7 @@ class SerialWriter(KernelWriter):
         variables = self._each("variable", [self._input(Constant(kind.dtype, 0), kind) for kind in equation.types])
         flag = self._cells(args[0])[()]
         for condition, tape in zip((flag, ~flag), equation.params, strict=True):
-            with self._block("if", condition):
+            with self.code.block("if", condition):
                 self._set(variables, self._run(tape, args[1:]))
         return self._each("get", variables)
 
@@ -251,7 +241,7 @@ class SerialWriter(KernelWriter):
         variables = self._each("variable", carry)
         count = self._cells(args[0])[()]
         counter = self.code.effect("variable", int64, [count.like(0)])
-        with self._block("loop"):
+        with self.code.block("loop"):
             done, state = self.code.effect("get", int64, [counter]), self._each("get", variables)
             self.code.effect("exit_unless", args=[state[0][()] if loop.is_while else done < count])
             self._set(variables, self._step(loop, consts, state, xs, ys, count - 1 - done if loop.reverse else done))

@@ -1,4 +1,4 @@
-"""Stands in for `cuda.bindings.driver`, and runs the IR that is meant for a GPU on this CPU.
+"""Stands in for `cuda.bindings.driver`, with the simulator's memory and kernels.
 
 It is as lazy as a GPU may be: a stream's work is done only when something waits for it, so a missing wait gives wrong
 values. Where no real driver could act on it, each kind of call also goes to the real binding, which checks the
@@ -7,6 +7,7 @@ arguments before it looks for the driver.
 
 import ctypes
 import ctypes.util
+import gc
 import itertools
 import pickle
 import threading
@@ -16,9 +17,9 @@ from functools import partial
 import numpy as np
 from cuda.bindings import driver as real
 
-from gpu.host_threads import HostThreads
 from nuvec._backends.cuda import backend, driver, toolchain
 from nuvec._backends.cuda.interface import Loaded
+from nuvec._backends.cuda.simulator import Simulator
 from nuvec._core.base.errors import DeviceError
 
 STATUS = real.CUresult
@@ -30,9 +31,20 @@ def _host_bytes(address, count):
     return np.ctypeslib.as_array((ctypes.c_uint8 * count).from_address(address))
 
 
+class Backwards(Simulator):
+    """Takes blocks and threads in the other order, so that no kernel can count on one."""
+
+    def launch(self, kernel, args, stream):
+        gc.disable()  # a finaliser in one of the kernel's threads would wait for the driver, which waits for them
+        try:
+            kernel.function.launch(range(kernel.blocks)[::-1], range(kernel.threads)[::-1], args)
+        finally:
+            gc.enable()
+
+
 class MockDriver:
     def __init__(self):
-        self.gpu, self.calls, self.faults = HostThreads(), Counter(), {}
+        self.gpu, self.calls, self.faults = Backwards(), Counter(), {}
         self.version, self.capability, self.room, self.pinned = real.CUDA_VERSION, (9, 0), 1 << 30, set()
         self.objects, self.pending = {}, defaultdict(deque)
         self._handles, self._thread, self._lock, self._checked = (
@@ -207,5 +219,5 @@ MOCK = MockDriver()
 
 def install():
     driver._bindings = lambda: MOCK
-    backend._is_simulated = lambda: False
+    backend.is_simulated = lambda: False
     toolchain.cubin = lambda source, capability: pickle.dumps(source)

@@ -9,7 +9,7 @@ from fuzz.recipes import Recipe, Step, write
 import nuvec as nv
 from gpu.shapes import EDGES, FULL_SIZE, arguments
 from gpu.targets import assert_as_on_cpu, on_driver, on_gpu, runs_on
-from nuvec._backends.cuda.kernels import products, source, tiles
+from nuvec._backends.cuda.kernels import builder, products, tiles
 
 
 @pytest.mark.parametrize("name", EDGES)
@@ -48,7 +48,7 @@ def test_padding_keeps_a_chain_that_underflows_to_negative_zero(n):
 @on_gpu
 def test_indices_of_64_bits(name):
     f, *form = EDGES[name]
-    with mock.patch.object(source, "_NARROW_LIMIT", 0):
+    with mock.patch.object(builder, "_NARROW_LIMIT", 0):
         assert_as_on_cpu(f, *arguments(*form), uncompiled=False)
 
 

@@ -1,6 +1,7 @@
 """Kernels compile for sm_80 and sm_90, with no arithmetic but that of their source. None of this needs a GPU."""
 
 import os
+import pickle
 import re
 import shutil
 import subprocess
@@ -16,7 +17,7 @@ from gpu.shapes import EDGES, FULL_SIZE, arguments
 from gpu.table_cases import IS_EXHAUSTIVE, PIECES, cases
 from gpu.targets import GPU, is_hardware, needs_extra
 from nuvec._backends.cuda import toolchain
-from nuvec._backends.cuda.kernels import source as kernel_source
+from nuvec._backends.cuda.kernels import builder
 from nuvec._backends.cuda.schedule import Schedule
 from nuvec._compiler.planner import make_plan
 from nuvec._core.graph.node import Type
@@ -53,17 +54,18 @@ def disassembled(cubin, folder):
 
 def check_arithmetic(source, ptx, opcodes):
     """Division, roots and remainders are exactly rounded, and the assembler builds them from fmas."""
-    ops = set(re.findall(r"(\w+)\(", source.text))
+    code = [instr for part in source.parts for instr in part.code]
+    ops = {instr.op for instr in code}
     fmas = [opcode for opcode in opcodes if opcode.startswith(("FFMA", "DFMA"))]
     assert opcodes and ".ftz" not in ptx.replace("approx.ftz", "")
-    if "float64" not in source.text:
-        assert not [opcode for opcode in opcodes if re.match(r"D(ADD|MUL|FMA|SETP|MNMX)|.*\.F64", opcode)], source.text
+    if all(instr.dtype != nv.float64 for instr in code):
+        assert not [opcode for opcode in opcodes if re.match(r"D(ADD|MUL|FMA|SETP|MNMX)|.*\.F64", opcode)], source.key
     if "rem" not in ops:
         # Only a product or sum without a rounding mode may be contracted by the assembler.
-        assert not re.findall(r"\b(?:mul|add|sub|mad)\.f\d\d|\.approx|\.full", ptx), source.text
-        assert bool(ops & {"fma", "fma_outer"}) or "fma." not in ptx, source.text
-    if not ops & {"div", "sqrt", "rem"} and ("while " not in source.text or "fma." not in ptx):
-        assert len(fmas) <= ptx.count("fma."), source.text
+        assert not re.findall(r"\b(?:mul|add|sub|mad)\.f\d\d|\.approx|\.full", ptx), source.key
+        assert "fma" in ops or "fma." not in ptx, source.key
+    if not ops & {"div", "sqrt", "rem"} and ("loop" not in ops or "fma." not in ptx):
+        assert len(fmas) <= ptx.count("fma."), source.key
 
 
 def check_all(wanted, folder):
@@ -106,7 +108,7 @@ def test_indices_of_64_bits(tmp_path):
             "tiles with k split",
         )
     ]
-    with mock.patch.object(kernel_source, "_NARROW_LIMIT", 0):
+    with mock.patch.object(builder, "_NARROW_LIMIT", 0):
         check_all([source for f, *form in forms for source in sources(f, arguments(*form))], tmp_path)
 
 
@@ -134,13 +136,13 @@ def test_cubins_are_cached_and_need_no_row_stack(tmp_path):
     """NumPy 2.5 has no `row_stack`."""
     (source,) = sources(nv.negative, arguments([(3,)]))
     program = f"""
-        import sys
+        import pickle, sys
         import numpy as np
         from nuvec._backends.cuda import toolchain
-        from nuvec._backends.cuda.kernels.source import Source
 
         vars(np).pop("row_stack", None)
-        assert toolchain.cubin({source!r}, (9, 0)).startswith(b"\\x7fELF") and not hasattr(np, "row_stack")
+        source = pickle.loads({pickle.dumps(source)})
+        assert toolchain.cubin(source, (9, 0)).startswith(b"\\x7fELF") and not hasattr(np, "row_stack")
         print("numba" in sys.modules)
     """
     assert [run_python(program, NUVEC_CACHE_DIR=str(tmp_path)).strip() for _ in range(2)] == ["True", "False"]

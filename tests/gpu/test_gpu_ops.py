@@ -13,17 +13,6 @@ _THINNING = 31  # for every triple of special values; it is prime, and more than
 @pytest.mark.parametrize("piece", PIECES)
 @runs_on("simulator", "hardware")
 def test_the_op_table_has_the_cpus_bits(piece):
-    _check(piece)
-
-
-@pytest.mark.parametrize("piece", PIECES if IS_EXHAUSTIVE else PIECES[:3])
-@runs_on("mock")
-def test_the_ir_of_the_op_table_has_the_cpus_bits(piece):
-    """The first pieces are the element-wise ops, where instructions differ most."""
-    _check(piece)
-
-
-def _check(piece):
     done = set()
     for row, args in cases(piece, large=is_hardware(), every_edge=IS_EXHAUSTIVE or is_hardware()):
         if not is_hardware() and row.name in _TOO_LARGE_TO_SIMULATE:

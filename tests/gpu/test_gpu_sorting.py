@@ -8,7 +8,7 @@ import pytest
 import nuvec as nv
 from gpu.targets import assert_as_on_cpu, is_hardware, needs_extra, on_gpu, runs_on
 from gpu.test_gpu_machine_code import check_all, sources
-from nuvec._backends.cuda.kernels import sorting, source
+from nuvec._backends.cuda.kernels import builder, sorting
 
 
 def tied(shape, dtype):
@@ -46,7 +46,7 @@ def test_indices_of_64_bits_in_sorts_and_scans():
     def f(x):
         return nv.sort(x[::-1]), nv.grad(lambda x: nv.cumprod(x / 9).sum())(x.astype(nv.float32))
 
-    with mock.patch.object(source, "_NARROW_LIMIT", 0), mock.patch.multiple(sorting, _THREADS=2, _TILE=16):
+    with mock.patch.object(builder, "_NARROW_LIMIT", 0), mock.patch.multiple(sorting, _THREADS=2, _TILE=16):
         assert_as_on_cpu(f, tied((19,), "int32"), uncompiled=False)
 
 

@@ -12,10 +12,12 @@ import numpy as np
 from nuvec._backends.cpu.checked import CHECKED
 from nuvec._backends.cpu.kernels.gemm import matmul_call
 from nuvec._backends.cpu.kernels.launches import launch_call
+from nuvec._backends.cpu.kernels.tasks import job_call
 from nuvec._backends.cpu.runtime import native_driver
 from nuvec._backends.cpu.runtime.frame import MAX_SCRATCH_BYTES, WORKER_BYTES, address
 from nuvec._backends.cpu.runtime.table import Frame, Table
 from nuvec._backends.cpu.runtime.threads import get_num_threads
+from nuvec._backends.cpu.target import target
 from nuvec._backends.host_memory import POOLED_BYTES, allocate
 from nuvec._compiler.arena import packed_places
 from nuvec._compiler.language import (
@@ -37,10 +39,13 @@ from nuvec._compiler.language import (
 from nuvec._core.base.dtypes import NumpyArray, uint8
 from nuvec._core.base.layout import ceil_div
 from nuvec._core.control.lists import split
+from nuvec._kernels.serial import serial_job
+from nuvec._kernels.tasks import jobs_of
 
 _MALLOC_ARENA_BYTES = 120 << 10  # below the size at which malloc maps fresh pages
 _MAX_PRIVATE_BYTES = WORKER_BYTES - 2 * MAX_SCRATCH_BYTES
 _BALANCED = 0.85  # the share of the time in which each thread has an iteration
+_OWN_KERNELS = ("convolution", "sorting")  # tuned to the CPU's caches, and so not shared with other devices
 _NOT_WRITTEN = -1  # a call stops only between kernels, so the first place speaks for all
 
 
@@ -163,14 +168,19 @@ class CpuProgram:
             return first
 
         match step:
+            case Launch() if step.kernel.mode == "serial":
+                table.call(job_call(serial_job(step), start))
             case Launch():
                 table.call(launch_call(step, locate))
             case Matmul():
                 a, b = map(factor, (step.a, step.b), step.shifts, native_driver.SHIFTED_SLOTS)
                 table.call(matmul_call(step, a, b, locate))
-            case CustomCall():
+            case CustomCall() if step.prim.kernels in _OWN_KERNELS:
                 for call in import_module(f"nuvec._backends.cpu.kernels.{step.prim.kernels}").calls(step, start):
                     table.call(call)
+            case CustomCall():
+                for job in jobs_of(step, target().vector_bytes):
+                    table.call(job_call(job, start))
             case Callback():
                 table.callback(partial(_call_back, step, [start(view) for view in (*step.inputs, *step.outputs)]))
             case Foreign():

@@ -1,8 +1,7 @@
-"""An NVIDIA GPU as a device. With NUMBA_ENABLE_CUDASIM=1, `gpu(0)` is Numba's simulator."""
+"""An NVIDIA GPU as a device. With NUMBA_ENABLE_CUDASIM=1, `gpu(0)` is simulated."""
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from collections.abc import Collection, Sequence
@@ -16,10 +15,11 @@ from nuvec._backends.backend import Backend, Runner, single_op_tape
 from nuvec._backends.cuda import driver
 from nuvec._backends.cuda.arrays import DeviceArray
 from nuvec._backends.cuda.interface import Driver
-from nuvec._backends.cuda.kernels.source import Source
+from nuvec._backends.cuda.kernels.builder import Source
 from nuvec._backends.cuda.memory import Queue, pooled_size
 from nuvec._backends.cuda.program import CudaProgram
 from nuvec._backends.cuda.reports import Reports
+from nuvec._backends.cuda.toolchain import is_simulated
 from nuvec._compiler.block import Block, Tables
 from nuvec._compiler.language import Buffer, Plan, View
 from nuvec._compiler.native_dtypes import stored_layout, stored_type
@@ -142,17 +142,13 @@ def _copy_plan(kind: Type, layout: Layout) -> Plan:
     return Plan(Tape((kind,), (), (0,)), steps, [kind], [1], b"", 0, ())
 
 
-def _is_simulated() -> bool:
-    return os.environ.get("NUMBA_ENABLE_CUDASIM", "0").strip() not in ("", "0")
-
-
 @cache
 def _simulator() -> Any:
     return import_module("nuvec._backends.cuda.simulator").Simulator()
 
 
 def open_device(device: Device) -> Backend:
-    if not _is_simulated():
+    if not is_simulated():
         return CudaBackend(device, driver.CudaDriver(device.index))
     if device.index:
         raise DeviceError("eval", f"there is no {device}: the simulator has only gpu(0)")
@@ -161,14 +157,14 @@ def open_device(device: Device) -> Backend:
 
 def count_devices() -> int:
     try:
-        return int(bool(_simulator())) if _is_simulated() else driver.device_count()
+        return int(bool(_simulator())) if is_simulated() else driver.device_count()
     except DeviceError:
         return 0
 
 
 def device_of(address: int) -> int:
     """The index of the GPU that holds an address."""
-    return int((_simulator() if _is_simulated() else driver).device_of(address))
+    return int((_simulator() if is_simulated() else driver).device_of(address))
 
 
 def import_foreign(array: Any, *, copy: bool) -> Node:

@@ -14,7 +14,7 @@ from typing import Any
 
 from nuvec._backends.cuda import toolchain
 from nuvec._backends.cuda.interface import DenseArray, Loaded
-from nuvec._backends.cuda.kernels.source import Source
+from nuvec._backends.cuda.kernels.builder import Source
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.errors import DeviceError
 

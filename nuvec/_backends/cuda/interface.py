@@ -1,11 +1,11 @@
-"""All that the back end asks of a GPU. `driver` does it on hardware, and `simulator` with Numba's simulator."""
+"""All that the back end asks of a GPU. `driver` does it on hardware, and `simulator` on the CPU."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from nuvec._backends.cuda.kernels.source import Source
+from nuvec._backends.cuda.kernels.builder import Source
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.graph.node import Type
 

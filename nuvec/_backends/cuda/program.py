@@ -11,8 +11,8 @@ import numpy as np
 from nuvec._backends.cuda.arrays import DeviceArray
 from nuvec._backends.cuda.interface import DenseArray, Loaded
 from nuvec._backends.cuda.kernels import frame as frames
+from nuvec._backends.cuda.kernels.builder import KernelCall
 from nuvec._backends.cuda.kernels.frame import Address
-from nuvec._backends.cuda.kernels.source import Call
 from nuvec._backends.cuda.memory import Queue, pooled_size
 from nuvec._backends.cuda.schedule import CONSTANTS, Conditional, Counted, Library, Run, Schedule, Stage
 from nuvec._backends.cuda.user_kernels import launch_user_kernel
@@ -158,13 +158,13 @@ class _Execution:
         for _ in range(limit):
             self.run(loop.body)
 
-    def _launch(self, call: Call) -> None:
+    def _launch(self, call: KernelCall) -> None:
         self._queue.driver.launch(self._loaded(call), self._words(call, self._resolved), self._queue.stream)
 
-    def _loaded(self, call: Call) -> Loaded:
+    def _loaded(self, call: KernelCall) -> Loaded:
         return Loaded(self._program.functions[call.source], call.blocks, call.threads)
 
-    def _words(self, call: Call, word: Callable[[Address], int]) -> list[int]:
+    def _words(self, call: KernelCall, word: Callable[[Address], int]) -> list[int]:
         return [self._frame_address, *[word(arg) if isinstance(arg, Address) else arg for arg in call.args]]
 
     def _resolved(self, address: Address) -> int:

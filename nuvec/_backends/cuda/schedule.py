@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from importlib import import_module
 from itertools import count, groupby
 from typing import NamedTuple, TypeAlias
 
 from nuvec._backends.cuda.cublas import Gemm
+from nuvec._backends.cuda.kernels import sorting
 from nuvec._backends.cuda.kernels.body import Site, needs_sound_input
+from nuvec._backends.cuda.kernels.builder import KernelCall
+from nuvec._backends.cuda.kernels.control import counter_call, report_call
 from nuvec._backends.cuda.kernels.factors import Product
 from nuvec._backends.cuda.kernels.frame import RUN_ALIGNMENT, Address
 from nuvec._backends.cuda.kernels.maps import map_call
 from nuvec._backends.cuda.kernels.products import matmul_calls
 from nuvec._backends.cuda.kernels.reductions import columns_call, rows_call
 from nuvec._backends.cuda.kernels.scatters import scatter_calls
-from nuvec._backends.cuda.kernels.serial import counter_call, report_call, serial_call
-from nuvec._backends.cuda.kernels.source import Call
+from nuvec._backends.cuda.kernels.tasks import job_call
 from nuvec._backends.cuda.waves import Task, in_waves
 from nuvec._compiler.arena import aligned
 from nuvec._compiler.language import (
@@ -35,15 +36,13 @@ from nuvec._compiler.language import (
     all_steps,
     touched,
 )
+from nuvec._core.primitives.sorting import SORT_WORDS
+from nuvec._kernels.serial import serial_job
+from nuvec._kernels.tasks import jobs_of
 
 ARENA, CONSTANTS, REPORT, FIRST_ARRAY = range(4)  # slots; the arrays are the inputs, then the outputs
 
-_PRINTERS = {
-    "map": map_call,
-    "rows": rows_call,
-    "columns": columns_call,
-    "serial": serial_call,
-}
+_BUILDERS = {"map": map_call, "rows": rows_call, "columns": columns_call}
 _MAX_UNROLLED_CALLS = 1024
 _MAX_OWN_BYTES, _MAX_OWN_TOTAL = 1 << 20, 16 << 20
 _SHARED_ARENA, _SCRATCH, _STATUS = "arena", "scratch", "status"  # pieces of memory that are not one buffer
@@ -53,7 +52,7 @@ class Run(NamedTuple):
     """Kernels that follow one another."""
 
     number: int
-    calls: Sequence[Call]
+    calls: Sequence[KernelCall]
 
 
 class Counted(NamedTuple):
@@ -61,7 +60,7 @@ class Counted(NamedTuple):
 
     limit: int | View
     reverse: bool
-    start: Call
+    start: KernelCall
     body: Sequence[Stage]
 
 
@@ -87,7 +86,7 @@ class Schedule:
         self._plan, self._misaligned, self._may_use_cublas = plan, misaligned, may_use_cublas
         self._launch_numbers = count(1)
         self.runs: list[Run] = []
-        self.calls: list[Call] = []  # every one, in no order
+        self.calls: list[KernelCall] = []  # every one, in no order
         self._own_places, self._scratch = _own_places(plan)
         self.arena_bytes = self._scratch
         report = [Task([report_call(Address(REPORT, 0))], [_STATUS], [])] if plan.failures else []
@@ -105,21 +104,21 @@ class Schedule:
     def start(self, view: View) -> Address:
         return self.address(view.buffer, view.layout.offset)
 
-    def _grouped(self, items: Sequence[Call | Stage]) -> list[Stage]:
+    def _grouped(self, items: Sequence[KernelCall | Stage]) -> list[Stage]:
         stages: list[Stage] = []
-        for is_call, group in groupby(items, lambda item: isinstance(item, Call)):
+        for is_call, group in groupby(items, lambda item: isinstance(item, KernelCall)):
             if is_call:
-                self.runs.append(Run(len(self.runs), [item for item in group if isinstance(item, Call)]))
+                self.runs.append(Run(len(self.runs), [item for item in group if isinstance(item, KernelCall)]))
                 self.calls += self.runs[-1].calls
                 stages.append(self.runs[-1])
             else:
-                stages += [item for item in group if not isinstance(item, Call)]
+                stages += [item for item in group if not isinstance(item, KernelCall)]
         return stages
 
     def _nested(self, steps: Sequence[Step]) -> list[Stage]:
         return self._grouped(list(self._items(steps)))
 
-    def _items(self, steps: Sequence[Step], last: Sequence[Task] = ()) -> Iterator[Call | Stage]:
+    def _items(self, steps: Sequence[Step], last: Sequence[Task] = ()) -> Iterator[KernelCall | Stage]:
         tasks: list[Task] = []
         for step in steps:
             library = self._library(step) if isinstance(step, Matmul) else None
@@ -140,14 +139,18 @@ class Schedule:
                 site = Site(self.address, next(self._launch_numbers) if self._plan.failures else 0)
                 if step.kernel.mode == "ordered":
                     calls, scratch_bytes = scatter_calls(step, site, scratch)
+                elif step.kernel.mode == "serial":
+                    calls = [job_call(serial_job(step), self.start, site.number * needs_sound_input(step))]
                 else:
-                    calls = [_PRINTERS[step.kernel.mode](step, site)]
+                    calls = [_BUILDERS[step.kernel.mode](step, site)]
                 reads += [_STATUS] * needs_sound_input(step)
                 writes += [_STATUS] * any(instr.op == "check" for instr in step.kernel.code)
             case Matmul():
                 calls, scratch_bytes = matmul_calls(Product.of(step, self.address), self.start(step.out), scratch)
+            case CustomCall() if step.prim is SORT_WORDS:
+                calls = list(sorting.calls(step, self.start))
             case CustomCall():
-                calls = list(import_module(f"nuvec._backends.cuda.kernels.{step.prim.kernels}").calls(step, self.start))
+                calls = [job_call(job, self.start) for job in jobs_of(step, vector_bytes=0)]
             case _:
                 return None
         self.arena_bytes = max(self.arena_bytes, self._scratch + scratch_bytes)
@@ -161,7 +164,7 @@ class Schedule:
         gemm = Gemm.of(Product.of(step, self.address)) if step.fast and self._may_use_cublas else None
         return Library(gemm, self.start(step.out)) if gemm else None
 
-    def _host_items(self, step: Step) -> Iterator[Call | Stage]:
+    def _host_items(self, step: Step) -> Iterator[KernelCall | Stage]:
         match step:
             case Repeat():
                 yield from self._repeat(step)
@@ -172,12 +175,12 @@ class Schedule:
             case Callback() | Foreign():
                 yield step
 
-    def _repeat(self, step: Repeat) -> Sequence[Call | Stage]:
+    def _repeat(self, step: Repeat) -> Sequence[KernelCall | Stage]:
         """A short loop of known length is written out, so that it stays within the graph around it."""
         counter, can_fail, limit = self.start(step.counter), bool(self._plan.failures), self._known(step.limit)
         body = [counter_call(counter, -1 if step.reverse else 1, adds=True, can_fail=can_fail), *self._items(step.body)]
         start = counter_call(counter, limit or 0 if step.reverse else -1, adds=False, can_fail=can_fail)
-        is_straight = all(isinstance(item, Call) for item in body)
+        is_straight = all(isinstance(item, KernelCall) for item in body)
         if limit is not None and is_straight and limit * len(body) <= _MAX_UNROLLED_CALLS:
             return [start, *body * limit]
         self.calls.append(start)

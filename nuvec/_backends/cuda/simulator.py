@@ -1,65 +1,39 @@
-"""A GPU made of Numba's CUDA simulator and host memory. Work is done when the call that queues it returns."""
+"""A GPU made of host memory. Work is done when the call that queues it returns.
+
+nuvec's own kernels run as `emulation` has them, and users' kernels in Numba's CUDA simulator.
+"""
 
 from __future__ import annotations
 
 import itertools
 import threading
-import weakref
 from bisect import bisect_right, insort
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
+from nuvec._backends.cuda.emulation import GARBAGE, EmulatedKernel
 from nuvec._backends.cuda.interface import DenseArray, Loaded
-from nuvec._backends.cuda.kernels.source import Source
-from nuvec._backends.cuda.stand_ins import GARBAGE, Machine
+from nuvec._backends.cuda.kernels.builder import Source
 from nuvec._backends.cuda.toolchain import numba_cuda
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.errors import DeviceError
 
 _ALIGNMENT = 256
 _CAPACITY = 1 << 32
-_POLL_SECONDS = 1e-3
-
-# The simulator puts its own `cuda` among the globals of the function that it is given, so this shares the kernel's.
-_ENTRY = """
-def entry(*args):
-    with simulated_thread():
-        {name}(*args)
-    leave_warp()
-"""
-
-
-def _simulated_thread() -> np.errstate:
-    """The simulator asks again and again whether its threads are alive, and keeps the GIL from them meanwhile.
-
-    So a thread that has work to do takes its time to answer.
-    """
-    thread: Any = threading.current_thread()
-    thread.is_alive = partial(_is_still_alive, weakref.proxy(thread))
-    return np.errstate(all="ignore")
-
-
-def _is_still_alive(thread: Any) -> bool:
-    if not thread.syncthreads_blocked:
-        thread.join(_POLL_SECONDS)
-    return threading.Thread.is_alive(thread)
 
 
 class Simulator:
     has_cublas = False
 
     def __init__(self) -> None:
-        self._cuda = numba_cuda()
+        numba_cuda()
         self._lock = threading.RLock()  # the simulator runs one kernel at a time
         self._starts: list[int] = []
         self._allocations: dict[int, NumpyArray] = {}
         self._used = 0
         self._streams = itertools.count(3)  # 0, 1 and 2 are CUDA's default streams
-        self._machine = Machine(self._locate)
-        self._ops = self._machine.ops() | {"cuda": self._cuda, "simulated_thread": _simulated_thread}
 
     def activate(self) -> None:
         """There is one device."""
@@ -112,15 +86,12 @@ class Simulator:
     def is_idle(self, stream: int) -> bool:
         return True
 
-    def load(self, source: Source) -> Any:
-        namespace = dict(self._ops)
-        exec(compile(source.text + _ENTRY.format(name=source.name), "<nuvec kernel>", "exec"), namespace)
-        return self._cuda.jit(namespace["entry"])
+    def load(self, source: Source) -> EmulatedKernel:
+        return EmulatedKernel(source, self._bounds)
 
     def launch(self, kernel: Loaded, args: Sequence[int], stream: int) -> None:
         with self._lock:
-            self._machine.start_launch(kernel.threads)
-            kernel.function[kernel.blocks, kernel.threads](*map(np.int64, args))
+            kernel.function.launch(range(kernel.blocks), range(kernel.threads), args)
 
     def graph(self, launches: Sequence[tuple[Loaded, Sequence[int]]]) -> Callable[[int], None]:
         def replay(stream: int) -> None:
@@ -137,12 +108,17 @@ class Simulator:
         self._locate(address)
         return 0
 
+    def _bounds(self, address: int) -> range:
+        """The addresses of the allocation that holds this one, if any does."""
+        position = bisect_right(self._starts, address)
+        start = self._starts[position - 1] if position else 0
+        stop = start + len(self._allocations.get(start, ()))
+        return range(start, stop) if address < stop else range(0)
+
     def _locate(self, address: int) -> tuple[NumpyArray, int]:
-        position = bisect_right(self._starts, address) - 1
-        start = self._starts[position] if position >= 0 else 0
-        if position < 0 or address >= start + len(self._allocations[start]):
+        if not (bounds := self._bounds(address)):
             raise DeviceError("eval", f"the address {address:#x} is not in the memory of the simulated GPU")
-        return self._allocations[start], address - start
+        return self._allocations[bounds.start], address - bounds.start
 
     def _bytes(self, address: int, nbytes: int) -> NumpyArray:
         with self._lock:

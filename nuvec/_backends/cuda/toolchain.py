@@ -1,7 +1,8 @@
-"""From kernel source to a cubin: Numba and NVVM make PTX, and nvJitLink assembles it. None of it needs a driver."""
+"""From a kernel to a cubin: Numba and NVVM make PTX, and nvJitLink assembles it. None of it needs a driver."""
 
 from __future__ import annotations
 
+import os
 import re
 import threading
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from nuvec._backends.cuda.kernels.source import Source
+from nuvec._backends.cuda.kernels.builder import Source
 from nuvec._backends.disk_cache import cached_code
 from nuvec._core.base.errors import DeviceError
 
@@ -21,6 +22,10 @@ Capability: TypeAlias = tuple[int, int]
 INSTALL = "install the extra nuvec[cuda], with `pip install '.[cuda]'` in a clone"
 _NEWEST_PTX_TARGET = (8, 0)  # kernels use nothing newer, and PTX assembles for every later GPU
 _import_lock = threading.Lock()
+
+
+def is_simulated() -> bool:
+    return os.environ.get("NUMBA_ENABLE_CUDASIM", "0").strip() not in ("", "0")
 
 
 @cache
@@ -33,8 +38,8 @@ def numba_cuda() -> Any:
         try:
             metadata.version("numba-cuda")  # without it, Numba has a `cuda` package of its own
             cuda = import_module("numba.cuda")
-            if not import_module("numba.cuda.core.config").ENABLE_CUDASIM:
-                import_module("numba.cuda.descriptor").cuda_target.target_context.refresh()
+            if is_missing and not is_simulated():
+                cuda.compile_ptx(lambda: None, (), cc=_NEWEST_PTX_TARGET)  # the first compilation loads the overloads
         except metadata.PackageNotFoundError:
             raise DeviceError("eval", f"a GPU needs numba-cuda; {INSTALL}") from None
         except Exception as error:
@@ -47,7 +52,7 @@ def numba_cuda() -> Any:
 
 def cubin(source: Source, capability: Capability) -> bytes:
     """Machine code whose one kernel is `source.name`."""
-    key = ["cubin", *_versions(), str(capability), str(source.max_threads), source.text]
+    key = ["cubin", *_versions(), str(capability), str(source.max_threads), source.name, source.key]
     return cached_code(key, lambda: assemble([ptx(source, capability)], capability))
 
 
@@ -64,19 +69,20 @@ def ptx(source: Source, capability: Capability) -> str:
 
 
 def _shell(source: Source) -> Any:
-    """A `numba.cuda` kernel around one intrinsic. Numba's own passes would take milliseconds for each line."""
+    """A `numba.cuda` kernel around one intrinsic. Numba's own passes would take milliseconds for each instruction."""
+    from numba import cuda
     from numba.cuda import extending, types
 
-    from nuvec._backends.cuda.lowering import emit_kernel
+    from nuvec._backends.cuda.printer import print_kernel
 
-    def emit(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> Any:
-        emit_kernel(builder, source.text, [builder.extract_value(args[0], n) for n in range(source.parameters)])
-        return context.get_dummy_value()
+    def emit(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> None:
+        words = [builder.extract_value(args[0], n) for n in range(source.parameters)]
+        print_kernel(builder, source, words, *args[1:])
 
-    body = extending.intrinsic(lambda typing_context, words: (types.none(words), emit))
+    body = extending.intrinsic(lambda typing_context, words, thread, block: (types.none(words, thread, block), emit))
 
     def kernel(words: Any) -> None:
-        body(words)
+        body(words, cuda.threadIdx.x, cuda.blockIdx.x)
 
     return kernel
 
@@ -115,9 +121,7 @@ def _installed(name: str) -> str:
 def _versions() -> list[str]:
     """What a cubin depends on besides its source. They are read without importing Numba."""
     here = Path(__file__).parent
-    ours = [
-        (here / name).read_text() for name in ("instructions.py", "lowering.py", "toolchain.py", "kernels/frame.py")
-    ]
+    ours = [(here / name).read_text() for name in ("printer.py", "../llvm_ops.py", "toolchain.py", "kernels/frame.py")]
     return [*ours, *map(_installed, ("numba-cuda", "cuda-bindings", "nvidia-nvvm", "nvidia-nvjitlink"))]
 
 

@@ -1,4 +1,4 @@
-"""Running sums, products, maxima and minima along an axis, in the order that `nuvec._core.scalar.running` fixes.
+"""Running sums, products, maxima and minima along an axis, in the order that `nuvec._core.scalar.orders` fixes.
 
 Their derivatives are linear recurrences, which are one more kind of the same scan. Nothing is divided by an element,
 so derivatives of every order are right at zeros.
@@ -19,7 +19,7 @@ from nuvec._core.primitives.reductions import hazard_by_kind, loses, reduce, tie
 from nuvec._core.primitives.sources import full
 from nuvec._core.primitives.views import broadcast, concat, expand, reshape, slice_axis, window, with_batch
 from nuvec._core.primitives.zeros import Marked, Partial, is_structural, moved, unmarked
-from nuvec._core.scalar.running import GROUP
+from nuvec._core.scalar.orders import SCAN_GROUP
 
 
 def accumulate(kind: str, axis: int, *inputs: Node) -> Node:
@@ -48,8 +48,8 @@ def _scanned(kind: str, words: Nodes, kept: int) -> list[Node]:
     """The last `kept` words of the scan."""
     outer, length, inner = words[0].shape
     carries: Nodes = []
-    if length > GROUP:
-        of_totals = words[0].type.with_shape((outer, (length - 1) // GROUP, inner))
+    if length > SCAN_GROUP:
+        of_totals = words[0].type.with_shape((outer, (length - 1) // SCAN_GROUP, inner))
         totals = outputs(apply_multi(SCAN_GROUPS, words, (kind, len(words), True), [of_totals] * len(words)))
         carries = _scanned(kind, totals, len(words))
     return outputs(apply_multi(SCAN_GROUPS, [*words, *carries], (kind, len(words), False), [words[0].type] * kept))

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cache, partial
+from typing import cast
 
 from nuvec._core.base.dtypes import DType, bool_, canonical, extremes, from_bits, is_float, is_integer
 from nuvec._core.scalar.algebraic import fmod
-from nuvec._core.scalar.code import Scalar, rarely, select
+from nuvec._core.scalar.code import Instr, S, Scalar, function_of, rarely, select
 
 _USUAL_EXPONENT_BITS = 6  # any higher power of 2 overflows every integer
 
@@ -129,9 +131,14 @@ def convert(x: Scalar, dtype: DType) -> Scalar:
     return select(too_high, highest, select(too_low, lowest, inside))
 
 
-def combine(kind: str, a: Scalar, b: Scalar) -> Scalar:
-    """One step of a reduction or a scatter."""
-    return _COMBINERS[kind](a, b)
+def combine(kind: str, a: S, b: S) -> S:
+    """One step of a reduction, a scan or a scatter."""
+    return cast(S, _COMBINERS[kind](a, b))
+
+
+@cache
+def combine_code(kind: str, dtype: DType) -> tuple[Instr, ...]:
+    return function_of(partial(combine, kind), [dtype] * 2)
 
 
 def neutral(kind: str, dtype: DType) -> float:

@@ -19,8 +19,9 @@ builtin               args: inputs; attr: a `Builtin`, whose recipe a back end m
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar, cast
 
 from nuvec._core.base.dtypes import DType, bool_, to_bits
 
@@ -57,12 +58,23 @@ class Code:
     def literal(self, value: Any, dtype: DType) -> Scalar:
         return self.pure("literal", dtype, (), to_bits(value, dtype))
 
+    @contextmanager
+    def block(self, op: str, *args: Scalar) -> Iterator[None]:
+        """A branch or a loop of a kernel. What is computed inside is unknown afterwards."""
+        known = len(self.known)
+        self.effect(op, args=args)
+        yield
+        self.effect("end")
+        while len(self.known) > known:
+            self.known.popitem()
+
 
 Operand: TypeAlias = "Scalar | float"
+S = TypeVar("S", bound="Scalar")  # the builder of kernels has values of its own, with lanes
 
 
-def _operator(op: str, *, swap: bool = False, compares: bool = False) -> Callable[[Scalar, Operand], Scalar]:
-    def apply(self: Scalar, other: Operand) -> Scalar:
+def _operator(op: str, *, swap: bool = False, compares: bool = False) -> Callable[[S, Operand], S]:
+    def apply(self: Any, other: Operand) -> Any:
         args = (self.like(other), self) if swap else (self, self.like(other))
         return self.code.pure(op, bool_ if compares else self.dtype, args)
 
@@ -77,12 +89,12 @@ class Scalar:
     def __init__(self, code: Code, index: int, dtype: DType) -> None:
         self.code, self.index, self.dtype = code, index, dtype
 
-    def like(self, value: Operand) -> Scalar:
+    def like(self, value: Operand) -> Self:
         if not isinstance(value, Scalar):
-            return self.code.literal(value, self.dtype)
+            return cast(Self, self.code.literal(value, self.dtype))
         if value.dtype is not self.dtype:
             raise TypeError(f"scalar code mixes {self.dtype} and {value.dtype}")
-        return value
+        return cast(Self, value)
 
     __add__, __radd__ = _operator("add"), _operator("add", swap=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", swap=True)
@@ -95,26 +107,26 @@ class Scalar:
     eq, ne = _operator("eq", compares=True), _operator("ne", compares=True)
     quot, rem = _operator("quot"), _operator("rem")
 
-    def unary(self, op: str) -> Scalar:
-        return self.code.pure(op, self.dtype, (self,))
+    def unary(self, op: str) -> Self:
+        return cast(Self, self.code.pure(op, self.dtype, (self,)))
 
-    def __neg__(self) -> Scalar:
+    def __neg__(self) -> Self:
         return self.unary("neg")
 
-    def __abs__(self) -> Scalar:
+    def __abs__(self) -> Self:
         return self.unary("abs")
 
-    def __invert__(self) -> Scalar:
+    def __invert__(self) -> Self:
         return self.unary("not")
 
     def __bool__(self) -> bool:
         raise TypeError("scalar code cannot branch in Python; use select")
 
-    def cast(self, dtype: DType) -> Scalar:
-        return self if dtype is self.dtype else self.code.pure("cast", dtype, (self,))
+    def cast(self, dtype: DType) -> Self:
+        return self if dtype is self.dtype else cast(Self, self.code.pure("cast", dtype, (self,)))
 
-    def bitcast(self, dtype: DType) -> Scalar:
-        return self if dtype is self.dtype else self.code.pure("bitcast", dtype, (self,))
+    def bitcast(self, dtype: DType) -> Self:
+        return self if dtype is self.dtype else cast(Self, self.code.pure("bitcast", dtype, (self,)))
 
 
 def _typed(*operands: Operand) -> list[Scalar]:
@@ -122,15 +134,15 @@ def _typed(*operands: Operand) -> list[Scalar]:
     return [model.like(operand) for operand in operands]
 
 
-def fma(a: Operand, b: Operand, c: Operand) -> Scalar:
+def fma(a: S | float, b: S | float, c: S | float) -> S:
     """`a * b + c`, rounded once."""
     args = _typed(a, b, c)
-    return args[0].code.pure("fma", args[0].dtype, args)
+    return cast(S, args[0].code.pure("fma", args[0].dtype, args))
 
 
-def select(condition: Scalar, if_true: Operand, if_false: Operand) -> Scalar:
+def select(condition: S, if_true: Operand, if_false: Operand) -> S:
     args = _typed(if_true, if_false)
-    return condition.code.pure("select", args[0].dtype, (condition, *args))
+    return cast(S, condition.code.pure("select", args[0].dtype, (condition, *args)))
 
 
 def rarely(condition: Scalar, compute: Callable[..., Scalar], inputs: Sequence[Scalar], usual: Scalar) -> Scalar:

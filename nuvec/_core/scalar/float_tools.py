@@ -102,7 +102,7 @@ def rough_reciprocal(x: Scalar) -> Scalar:
 
 def squaring_scale(size: Scalar) -> Scalar:
     """An even power of two, times which `size` can be squared with neither overflow nor underflow."""
-    limit, step = 2.0 ** by_width(size, 50, 400), 2.0 ** by_width(size, 96, 700)
+    limit, step = by_width(size, 2.0**50, 2.0**400), by_width(size, 2.0**96, 2.0**700)
     return select(size > limit, 1 / step, select(size < 1 / limit, step, size.like(1)))
 
 

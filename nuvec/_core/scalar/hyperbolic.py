@@ -107,4 +107,4 @@ def atanh(x: Scalar) -> Scalar:
 
 def _odd(x: Scalar, of_size: Scalar) -> Scalar:
     """An odd function with slope 1 at 0, from its value at |x|."""
-    return select(abs(x) < 2.0 ** by_width(x, -12, -27), x, flip_sign(of_size, sign_bit(x)))
+    return select(abs(x) < by_width(x, 2.0**-12, 2.0**-27), x, flip_sign(of_size, sign_bit(x)))

@@ -4,6 +4,10 @@ A reduction of up to REDUCE_BLOCK elements sends element i to lane i % LANES, wh
 order. Then the upper half of the lanes is folded onto the lower half, again and again. Empty lanes take no part. A
 longer reduction first reduces each block, then reduces the blocks' results by the same rule.
 
+A scan takes elements in groups of SCAN_GROUP. Within a group, each half is scanned, and the last result of the first
+half is combined into all of the second. The groups' totals are scanned by the same rule, and each is combined into the
+next group.
+
 A matmul splits k into blocks of MATMUL_BLOCK. Each block is one fma chain from +0.0, and the blocks are added in order.
 """
 
@@ -14,6 +18,7 @@ from typing import TypeVar
 
 LANES = 64
 REDUCE_BLOCK = 4096
+SCAN_GROUP = 16
 MATMUL_BLOCK = 256
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ import nuvec as nv
 
 
 def in_order(x):
-    """The order of `nuvec._core.scalar.running`, along the first axis."""
+    """The order of `nuvec._core.scalar.orders`, along the first axis."""
     if len(x) == 1:
         return x
     if len(x) <= 16:

@@ -7,7 +7,6 @@ from itertools import product
 from math import prod
 
 from nuvec._backends.cpu.kernels.loads import has_free_masks
-from nuvec._backends.cpu.kernels.serial import serial_module
 from nuvec._backends.cpu.kernels.vectors import scatters, tiles
 from nuvec._backends.cpu.kernels.vectors.columns import columns_module, columns_scratch_bytes
 from nuvec._backends.cpu.kernels.vectors.interleaving import find_strands
@@ -40,11 +39,6 @@ _MIN_SHARED_SCATTER = 1 << 15
 
 
 def launch_call(launch: Launch, address: Callable[[Buffer, int], int]) -> Call:
-    if launch.kernel.mode == "serial":
-        tasks, kernel = launch.extents[0], launch.kernel
-        nanoseconds = tasks * launch.trips * len(kernel.code) * 0.3
-        args = launch_arguments(launch, address)
-        return Call(routine(serial_module, kernel), args, tasks, nanoseconds, polls="loop" in launch.ops)
     launch, transposed = _transposed(unrolled(launch, native_lanes(launch.kernel)) if _shuffles() else launch)
     kernel, (*outer, length) = launch.kernel, launch.extents
     piece = tiles.TILE_COLUMNS if transposed else _piece(launch)

@@ -6,31 +6,11 @@ from collections.abc import Sequence
 
 from nuvec._backends.cpu.ir import Function, Value
 from nuvec._backends.cpu.target import target
+from nuvec._backends.llvm_ops import BINARY, COMPARISONS, cast_op, opcode
 from nuvec._core.base.dtypes import DType, bool_, float32, float64, from_bits
 from nuvec._core.scalar.code import Builtin, Instr
 
-# For floats, signed integers, and unsigned integers and bool.
-_BINARY = {
-    "add": ("fadd", "add", "add"),
-    "sub": ("fsub", "sub", "sub"),
-    "mul": ("fmul", "mul", "mul"),
-    "div": ("fdiv", "", ""),
-    "quot": ("", "sdiv", "udiv"),
-    "rem": ("frem", "srem", "urem"),
-    "and": ("", "and", "and"),
-    "or": ("", "or", "or"),
-    "xor": ("", "xor", "xor"),
-    "shl": ("", "shl", "shl"),
-    "shr": ("", "ashr", "lshr"),
-}
-_COMPARE = {
-    "eq": ("oeq", "eq", "eq"),
-    "ne": ("une", "ne", "ne"),
-    "lt": ("olt", "slt", "ult"),
-    "le": ("ole", "sle", "ule"),
-}
 _INTRINSICS = {"abs": "fabs", "rint": "rint"} | {op: op for op in ("sqrt", "fma", "floor", "ceil", "trunc")}
-_COLUMN = {"f": 0, "i": 1, "u": 2, "b": 2}
 
 
 def register_type(dtype: DType) -> str:
@@ -65,10 +45,10 @@ def emit_op(fn: Function, instr: Instr, args: Sequence[Value], source: DType) ->
         wide = float64 if source.itemsize == 4 else float32
         quotient = _cast(_cast(args[0], source, wide).binary("fdiv", _cast(args[1], source, wide)), wide, source)
         return quotient if op == "quot" else args[0] - quotient * args[1]
-    if op in _BINARY:
-        return args[0].binary(_BINARY[op][_COLUMN[source.kind]], args[1])
-    if op in _COMPARE:
-        return args[0].compare(_COMPARE[op][_COLUMN[source.kind]], args[1])
+    if op in BINARY:
+        return args[0].binary(opcode(op, source), args[1])
+    if op in COMPARISONS:
+        return args[0].compare(opcode(op, source), args[1])
     if op in _INTRINSICS:
         return args[0].intrinsic(_INTRINSICS[op], *args[1:])
     match op:
@@ -109,16 +89,7 @@ def source_dtype(instrs: Sequence[Instr], instr: Instr) -> DType:
 
 
 def _cast(value: Value, source: DType, target: DType) -> Value:
-    element = register_type(target)
-    if source.kind == "f" and target.kind == "f":
-        return value.convert("fpext" if target.itemsize > source.itemsize else "fptrunc", element)
-    if source.kind == "f":
-        return value.convert("fptosi" if target.kind == "i" else "fptoui", element)
-    if target.kind == "f":
-        return value.convert("sitofp" if source.kind == "i" else "uitofp", element)
-    if source is bool_ or target.itemsize > source.itemsize:
-        return value.convert("sext" if source.kind == "i" else "zext", element)
-    return value.convert("trunc", element) if target.itemsize < source.itemsize else value
+    return value.convert(cast_op(source, target), register_type(target))
 
 
 def _builtin(fn: Function, builtin: Builtin, x: Value) -> Value:

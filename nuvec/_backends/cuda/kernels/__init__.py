@@ -1,1 +1,1 @@
-"""Prints launches and matmuls as flat `numba.cuda` source. Nothing here needs CUDA."""
+"""Builds the GPU's kernels for the steps of a plan. Nothing here needs CUDA."""

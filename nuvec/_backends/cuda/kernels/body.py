@@ -1,4 +1,4 @@
-"""Prints a launch's scalar code at the points that one thread has."""
+"""Builds a launch's scalar code at the points that one thread has."""
 
 from __future__ import annotations
 
@@ -8,16 +8,13 @@ from math import prod
 from operator import add
 from typing import NamedTuple
 
-from nuvec._backends.cuda.kernels import frame
+from nuvec._backends.cuda.kernels.builder import GpuBuilder, reach
 from nuvec._backends.cuda.kernels.frame import Address
-from nuvec._backends.cuda.kernels.source import Builder, Pointer, Value, reach
 from nuvec._compiler.language import Buffer, Launch
-from nuvec._core.base.dtypes import int64, uint32, uint64
-from nuvec._core.scalar.arithmetic import neutral
+from nuvec._core.base.dtypes import int64, uint32
+from nuvec._core.scalar.arithmetic import combine, neutral
 from nuvec._core.scalar.code import Instr
-from nuvec._core.scalar.running import combine_code
-
-_RENAMED = {"and": "and_", "or": "or_", "not": "not_", "abs": "absolute"}  # Python has these names
+from nuvec._kernels.builder import Pointer, Value
 
 
 class Site(NamedTuple):
@@ -28,21 +25,19 @@ class Site(NamedTuple):
 
 
 class Body:
-    """`go_to` picks the points, and `emit` prints instructions for them."""
+    """`go_to` picks the points, and `emit` adds instructions for them."""
 
     def __init__(self, name: str, launch: Launch, site: Site) -> None:
         self.launch, self.code, self._site = launch, launch.kernel.code, site
         largest = max([prod(launch.extents), *(reach(launch.extents, o.strides) for o in launch.operands)])
-        self.builder = Builder(name, largest)
+        self.builder = GpuBuilder(name, largest)
         self.values: dict[int, Value] = {}
         self._bases: dict[int, Pointer] = {}
         self._strides: dict[tuple[int, int], Value] = {}
         self._indices: Sequence[Value | None] = ()
         self._run = 0
         if site.number and needs_sound_input(launch):
-            failed = self.builder.frame().load(frame.FAILED_LAUNCH)
-            self._number = self.builder.argument(site.number, int64)
-            self.builder.return_if(failed.ne(0) & failed.ne(self._number))
+            self.builder.return_after_failure(site.number)
 
     def go_to(self, indices: Sequence[Value | None], run: int = 0) -> None:
         """An index for each axis; None is 0. With `run`, the last is the first of that many aligned neighbours."""
@@ -63,13 +58,13 @@ class Body:
             elif instr.op == "check":
                 self._check(number, *args)
             else:
-                self.values[number] = _pure(self.builder, instr, args)
+                self.values[number] = self.builder.pure(instr.op, instr.dtype, args, instr.attr)
 
     def combine(self, reduction: Instr, a: Value, b: Value) -> Value:
-        return emit_function(self.builder, combine_code(reduction.attr, reduction.dtype), [a, b])
+        return combine(reduction.attr, a, b)
 
     def neutral(self, reduction: Instr) -> Value:
-        return self.builder.constant(neutral(reduction.attr, reduction.dtype), reduction.dtype)
+        return self.builder.literal(neutral(reduction.attr, reduction.dtype), reduction.dtype)
 
     def _terms(self, operand: int) -> list[Value]:
         """Each axis's share of the operand's place."""
@@ -116,18 +111,11 @@ class Body:
     def _check(self, position: int, valid: Value, culprit: Value, failure: Value) -> None:
         builder = self.builder
         with builder.when((~valid).any()):
-            rank = builder.constant(sum(instr.op == "check" for instr in self.code[:position]), uint32)
+            rank = builder.literal(sum(instr.op == "check" for instr in self.code[:position]), uint32)
             for index, extent in zip(self._indices, self.launch.extents, strict=True):
                 rank = rank * builder.argument(extent, uint32)
                 rank = rank if index is None else rank + index.cast(uint32)
-            tag = (~(rank.steps(1, self._run) if self._run else rank)).cast(uint64) << 32
-            builder.frame().store(frame.FAILED_LAUNCH, self._number)
-            reports, bits = builder.frame(uint64), culprit.cast(uint64)
-            payloads = {frame.FAILURE: failure.cast(uint64), frame.CULPRIT_LOW: bits & 0xFFFFFFFF}
-            for word, payload in (payloads | {frame.CULPRIT_HIGH: bits >> 32}).items():
-                reports.atomic_max(word, valid.select(tag.like(0), tag | payload))
-            if self.launch.kernel.mode == "serial":
-                builder.line("return")
+            builder.report_failure(rank.steps(1, self._run) if self._run else rank, valid, culprit, failure)
 
 
 def is_run(address: Address, strides: Sequence[int], run: int) -> bool:
@@ -140,33 +128,3 @@ def needs_sound_input(launch: Launch) -> bool:
     return any(
         i.op in ("check", "loop") or len(i.args) == {"load": 1, "store": 2}.get(i.op) for i in launch.kernel.code
     )
-
-
-def _pure(builder: Builder, instr: Instr, args: Sequence[Value]) -> Value:
-    match instr.op:
-        case "literal":
-            return builder.literal(instr.attr, instr.dtype)
-        case "select":
-            return args[0].select(args[1], args[2])
-        case "cast":
-            return args[0].cast(instr.dtype)
-        case "bitcast":
-            return builder.call(f"bits_as_{instr.dtype}", args, instr.dtype, args[0].lanes)
-        case "builtin":
-            return emit_function(builder, instr.attr.recipe, args)
-        case "rare":
-            condition, usual, *inputs = args
-            result = usual.spread(max(arg.lanes for arg in args)).copy()
-            with builder.when(condition.any()):
-                result.set(condition.select(emit_function(builder, instr.attr, inputs), usual))
-            return result
-    return builder.apply(_RENAMED.get(instr.op, instr.op), *args)
-
-
-def emit_function(builder: Builder, instrs: Sequence[Instr], inputs: Sequence[Value]) -> Value:
-    """Instructions that read `argument`s and end with a `result`."""
-    values: list[Value] = []
-    for instr in instrs[:-1]:
-        is_input = instr.op == "argument"
-        values.append(inputs[instr.attr] if is_input else _pure(builder, instr, [values[arg] for arg in instr.args]))
-    return values[instrs[-1].args[0]]

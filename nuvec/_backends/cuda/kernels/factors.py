@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import NamedTuple
 
+from nuvec._backends.cuda.kernels.builder import GpuBuilder, reach
 from nuvec._backends.cuda.kernels.frame import Address
-from nuvec._backends.cuda.kernels.source import Builder, Pointer, Value, reach
 from nuvec._compiler.language import Buffer, Matmul
 from nuvec._core.base.dtypes import DType
 from nuvec._core.base.layout import Shape
+from nuvec._kernels.builder import Pointer, Value
 
 RUN = 4  # neighbours that one instruction loads
 
@@ -35,7 +36,7 @@ class Factor(NamedTuple):
     def _fits_runs(self, *counts: int) -> bool:
         return self.address.is_aligned and not any(count % RUN for count in (*counts, *self.batch_strides))
 
-    def pointer(self, builder: Builder, dtype: DType, batch: Sequence[Value]) -> Pointer:
+    def pointer(self, builder: GpuBuilder, dtype: DType, batch: Sequence[Value]) -> Pointer:
         pointer = builder.pointer(self.address, dtype)
         for index, stride in zip(batch, self.batch_strides, strict=True):
             pointer = pointer.moved(index * builder.argument(stride))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from nuvec._backends.cuda.kernels.body import Body, Site, is_run
-from nuvec._backends.cuda.kernels.source import WARP, Call
+from nuvec._backends.cuda.kernels.builder import WARP, KernelCall
 from nuvec._compiler.language import Launch
 from nuvec._core.base.layout import ceil_div
 
@@ -15,7 +15,7 @@ _TILE = 32
 _MIN_TILED = 12
 
 
-def map_call(launch: Launch, site: Site) -> Call:
+def map_call(launch: Launch, site: Site) -> KernelCall:
     body, size = Body("map_kernel", launch, site), prod(launch.extents)
     if (axis := _transposed_axis(launch)) is not None:
         return _tiled_call(body, axis, in_runs=_moves_in_runs(launch, site))
@@ -24,15 +24,14 @@ def map_call(launch: Launch, site: Site) -> Call:
     tasks = ceil_div(size, points)
     threads = min(tasks, _THREADS)
     if points == 1 or _moves_in_runs(launch, site):
-        task = builder.block * _THREADS + builder.thread
-        builder.return_if(~(task < builder.argument(tasks)))
+        task, _ = builder.thread_for_each(tasks, _THREADS)
         first = task if points == 1 else task * points
         body.go_to(builder.unravel(first, launch.extents), run=0 if points == 1 else points)
     else:
         # The threads of a warp take neighbours. A lane beyond the end repeats its own thread's first point, and not
         # another's, which that thread may have overwritten already.
-        first, end = builder.block * (_THREADS * points) + builder.thread, builder.argument(size)
-        builder.return_if(~(first < end))
+        first, end = builder.block_number * (_THREADS * points) + builder.thread, builder.argument(size)
+        builder.return_if(first >= end)
         flat = first.steps(builder.argument(threads), points)
         body.go_to(builder.unravel((flat < end).select(flat, first), launch.extents))
     body.emit(range(len(body.code)))
@@ -49,16 +48,16 @@ def _transposed_axis(launch: Launch) -> int | None:
     return None
 
 
-def _tiled_call(body: Body, axis: int, *, in_runs: bool) -> Call:
+def _tiled_call(body: Body, axis: int, *, in_runs: bool) -> KernelCall:
     """A warp takes 8 by 16 points of a square, so that it uses whole sectors of memory along both axes."""
     builder, extents = body.builder, body.launch.extents
     counts = [ceil_div(n, _TILE) if at in (axis, len(extents) - 1) else n for at, n in enumerate(extents)]
-    indices = builder.unravel(builder.block, counts)
+    indices = builder.unravel(builder.block_number, counts)
     warp, lane = builder.thread.divmod(WARP)
     indices[axis] = indices[axis] * _TILE + (warp >> 1) * 8 + (lane >> 2)
     first, width = indices[-1] * _TILE + (warp & 1) * 16 + (lane & 3) * _POINTS, builder.argument(extents[-1])
     builder.return_if(~((indices[axis] < builder.argument(extents[axis])) & (first < width)))
-    indices[-1] = first if in_runs else first.steps(1, _POINTS).at_most(width - 1)
+    indices[-1] = first if in_runs else first.steps(1, _POINTS).min(width - 1)
     body.go_to(indices, run=_POINTS if in_runs else 0)
     body.emit(range(len(body.code)))
     return builder.finish(prod(counts), _THREADS)

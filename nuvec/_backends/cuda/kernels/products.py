@@ -6,12 +6,14 @@ own, and a second kernel adds their results in order.
 
 from __future__ import annotations
 
+from nuvec._backends.cuda.kernels.builder import GpuBuilder, KernelCall
 from nuvec._backends.cuda.kernels.factors import RUN, Factor, Product
 from nuvec._backends.cuda.kernels.frame import Address
-from nuvec._backends.cuda.kernels.source import Builder, Call, Pointer, Value
 from nuvec._backends.cuda.kernels.tiles import LARGE, MEDIUM, SMALL, Tile, tiled_call
 from nuvec._core.base.layout import ceil_div
+from nuvec._core.scalar.code import fma
 from nuvec._core.scalar.orders import MATMUL_BLOCK
+from nuvec._kernels.builder import Pointer, Value
 
 _THREADS = 128
 _CHAIN_STEP = 16
@@ -20,7 +22,7 @@ _BUSY_BLOCKS = 120  # about one for each multiprocessor of a large GPU
 _MAX_PARTIAL_BYTES = 64 << 20
 
 
-def matmul_calls(product: Product, out: Address, scratch: Address) -> tuple[list[Call], int]:
+def matmul_calls(product: Product, out: Address, scratch: Address) -> tuple[list[KernelCall], int]:
     """The calls, and the bytes of scratch memory that they need."""
     m, n, blocks = product.a.extent, product.b.extent, ceil_div(product.k, MATMUL_BLOCK)
     partial_bytes = blocks * product.size * product.dtype.itemsize
@@ -44,49 +46,47 @@ def choose_tile(product: Product) -> Tile:
     return SMALL
 
 
-def _chains_call(product: Product, out: Address, splits: int) -> Call:
+def _chains_call(product: Product, out: Address, splits: int) -> KernelCall:
     """Matrix-vector and tiny products: a thread for each output and block of k, which reads global memory itself."""
     tasks = splits * product.size
-    builder = Builder("chains_kernel", max(tasks, product.reach))
-    task = builder.block * _THREADS + builder.thread
-    builder.return_if(~(task < builder.argument(tasks)))
+    builder = GpuBuilder("chains_kernel", max(tasks, product.reach))
+    task, grid = builder.thread_for_each(tasks, _THREADS)
     split, *batch, row, column = builder.unravel(task, [splits, *product.batch, product.a.extent, product.b.extent])
     start = split * MATMUL_BLOCK
-    stop = (start + MATMUL_BLOCK).at_most(builder.argument(product.k))
+    stop = (start + MATMUL_BLOCK).min(builder.argument(product.k))
     a, b = (
         factor.pointer(builder, product.dtype, batch).moved(index * builder.argument(factor.stride))
         for factor, index in ((product.a, row), (product.b, column))
     )
-    total = builder.constant(0.0, product.dtype).copy()
+    total = builder.variable(builder.literal(0.0, product.dtype))
     with builder.loop(start, stop, _CHAIN_STEP) as k:
         is_inside = k.steps(1, _CHAIN_STEP) < stop
-        left = is_inside.select(_read(a, product.a, k, stop), product.a.padding)
-        right = is_inside.select(_read(b, product.b, k, stop), product.b.padding)
-        chain = total
+        left = is_inside.select(_read(builder, a, product.a, k, stop), product.a.padding)
+        right = is_inside.select(_read(builder, b, product.b, k, stop), product.b.padding)
+        chain = total.get()
         for lane in range(_CHAIN_STEP):
-            chain = builder.apply("fma", left.lane(lane), right.lane(lane), chain)
+            chain = fma(left.lane(lane), right.lane(lane), chain)
         total.set(chain)
-    builder.pointer(out, product.dtype).store(task, total)
-    return builder.finish(ceil_div(tasks, _THREADS), min(tasks, _THREADS), _THREADS)
+    builder.pointer(out, product.dtype).store(task, total.get())
+    return builder.finish(*grid, _THREADS)
 
 
-def _read(pointer: Pointer, factor: Factor, k: Value, stop: Value) -> Value:
+def _read(builder: GpuBuilder, pointer: Pointer, factor: Factor, k: Value, stop: Value) -> Value:
     if not factor.has_runs_along_k():
-        return pointer.load(k.steps(1, _CHAIN_STEP).at_most(stop - 1) * k.builder.argument(factor.k_stride))
+        return pointer.load(k.steps(1, _CHAIN_STEP).min(stop - 1) * builder.argument(factor.k_stride))
     last = stop - RUN
     pack = pointer.load(k, run=RUN)
     for start in range(RUN, _CHAIN_STEP, RUN):
-        pack = pack.join(pointer.load((k + start).at_most(last), run=RUN))
+        pack = pack.join(pointer.load((k + start).min(last), run=RUN))
     return pack
 
 
-def _total_call(product: Product, partials: Address, out: Address, splits: int) -> Call:
-    builder = Builder("totals_kernel", splits * product.size)
-    task, size = builder.block * _THREADS + builder.thread, builder.argument(product.size)
-    builder.return_if(~(task < size))
-    source = builder.pointer(partials, product.dtype).moved(task)
-    total = source.load()
-    with builder.loop(builder.index(1), builder.argument(splits), 1) as split:
-        total.set(total + source.load(split * size))
-    builder.pointer(out, product.dtype).store(task, total)
-    return builder.finish(ceil_div(product.size, _THREADS), min(product.size, _THREADS), _THREADS)
+def _total_call(product: Product, partials: Address, out: Address, splits: int) -> KernelCall:
+    builder = GpuBuilder("totals_kernel", splits * product.size)
+    task, grid = builder.thread_for_each(product.size, _THREADS)
+    source, size = builder.pointer(partials, product.dtype).moved(task), builder.argument(product.size)
+    total = builder.variable(source.load())
+    with builder.loop(1, builder.argument(splits)) as split:
+        total.set(total.get() + source.load(split * size))
+    builder.pointer(out, product.dtype).store(task, total.get())
+    return builder.finish(*grid, _THREADS)

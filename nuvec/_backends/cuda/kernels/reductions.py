@@ -5,11 +5,12 @@ from __future__ import annotations
 from math import gcd, prod
 
 from nuvec._backends.cuda.kernels.body import Body, Site
-from nuvec._backends.cuda.kernels.source import WARP, Call, Value
+from nuvec._backends.cuda.kernels.builder import WARP, KernelCall
 from nuvec._compiler.language import Launch
 from nuvec._core.base.layout import ceil_div, next_power_of_two, round_up
 from nuvec._core.scalar.code import Instr
 from nuvec._core.scalar.orders import LANES
+from nuvec._kernels.builder import Value
 
 _THREADS = 256
 _SHORT_ROW_PACK = 4
@@ -20,7 +21,7 @@ _MAX_COLUMN_LANES = 8  # whose running results one thread keeps
 _BUSY_THREADS = 1 << 16
 
 
-def rows_call(launch: Launch, site: Site) -> Call:
+def rows_call(launch: Launch, site: Site) -> KernelCall:
     """A row is read once and stays in the registers of a team of threads: part of a warp, a warp or a block.
 
     Lanes and teams beyond the end repeat the last element. That is harmless, since no row kernel works in place.
@@ -32,15 +33,15 @@ def rows_call(launch: Launch, site: Site) -> Call:
     if padded >= 8 * LANES:  # a few lengths share a kernel, and little of it is padding
         padded = round_up(length, max(team, padded // 8))
     seat, member = builder.thread.divmod(team)
-    row = (builder.block * teams + seat).at_most(builder.argument(rows - 1))
+    row = (builder.block_number * teams + seat).min(builder.argument(rows - 1))
     columns, last = member.steps(team, padded // team), builder.argument(length - 1)
     is_beyond = last < columns if length < padded else None
-    body.go_to([*builder.unravel(row, outer), is_beyond.select(last, columns) if is_beyond else columns])
+    body.go_to([*builder.unravel(row, outer), columns if is_beyond is None else is_beyond.select(last, columns)])
     widest = max((instr.dtype.itemsize for instr in body.code if instr.op == "reduce"), default=0)
     for number, instr in enumerate(body.code):
         if instr.op == "reduce":
             pack = body.values[instr.args[0]]
-            pack = is_beyond.select(body.neutral(instr), pack) if is_beyond else pack.spread(columns.lanes)
+            pack = pack.spread(columns.lanes) if is_beyond is None else is_beyond.select(body.neutral(instr), pack)
             if team <= WARP:
                 body.values[number] = _reduce_in_warp(body, instr, pack, team)
             else:
@@ -71,7 +72,7 @@ def _reduce_in_warp(body: Body, reduction: Instr, pack: Value, team: int) -> Val
     """Member m has the lanes m, m + team, ..., so the first folds are within a thread and the rest are shuffles."""
     total = _fold(body, reduction, _chain(body, reduction, pack, min(pack.lanes, LANES // team)))
     while team := team // 2:
-        total = body.combine(reduction, total, body.builder.call("shuffle_xor", [total, team], total.dtype))
+        total = body.combine(reduction, total, body.builder.effect("shuffle_xor", total.dtype, [total], team))
     return total
 
 
@@ -83,17 +84,17 @@ def _reduce_in_block(body: Body, reduction: Instr, pack: Value, columns: Value, 
     shared.store(columns, pack)
     builder.barrier()
     with builder.when(builder.thread < WARP):
-        lanes = body.neutral(reduction).spread(LANES // WARP).copy()
+        lanes = builder.variable(body.neutral(reduction).spread(LANES // WARP))
         with builder.loop(builder.thread, padded, WARP * at_once) as start:
-            lanes.set(_chain(body, reduction, shared.load(start.steps(WARP, at_once)), lanes.lanes, lanes))
-        total = _reduce_in_warp(body, reduction, lanes, WARP)
+            lanes.set(_chain(body, reduction, shared.load(start.steps(WARP, at_once)), LANES // WARP, lanes.get()))
+        total = _reduce_in_warp(body, reduction, lanes.get(), WARP)
         with builder.when(builder.thread.eq(0)):
             shared.store(result, total)
     builder.barrier()
     return shared.load(result)
 
 
-def columns_call(launch: Launch, site: Site) -> Call:
+def columns_call(launch: Launch, site: Site) -> KernelCall:
     """Neighbouring threads take neighbouring columns. The fewer there are, the more threads share a column's lanes."""
     body, (*outer, length, width) = Body("columns_kernel", launch, site), launch.extents
     builder, columns = body.builder, prod(outer) * width
@@ -105,17 +106,17 @@ def columns_call(launch: Launch, site: Site) -> Call:
     at_once = min(_COLUMN_PACK, next_power_of_two(length) // team)
     teams = min(columns, _THREADS // team)
     member, seat = builder.thread.divmod(builder.argument(teams))
-    column = (builder.block * (_THREADS // team) + seat).at_most(builder.argument(columns - 1))
+    column = (builder.block_number * (_THREADS // team) + seat).min(builder.argument(columns - 1))
     *leading, across = builder.unravel(column, [*outer, width])
-    totals, last = body.neutral(reduction).spread(lanes // team).copy(), builder.argument(length - 1)
+    totals, last = builder.variable(body.neutral(reduction).spread(lanes // team)), builder.argument(length - 1)
     with builder.loop(member, builder.argument(length), team * at_once) as start:
         rows = start.steps(team, at_once)
         is_beyond = last < rows
         body.go_to([*leading, is_beyond.select(last, rows), across])
         body.emit(range(reduced))
         pack = is_beyond.select(body.neutral(reduction), body.values[reduction.args[0]])
-        totals.set(_chain(body, reduction, pack, totals.lanes, totals))
-    total = _fold(body, reduction, totals)
+        totals.set(_chain(body, reduction, pack, lanes // team, totals.get()))
+    total = _fold(body, reduction, totals.get())
     if team > 1:
         shared = builder.shared(_THREADS * reduction.dtype.itemsize, reduction.dtype)
         shared.store(builder.thread, total)

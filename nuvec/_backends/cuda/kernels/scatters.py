@@ -11,8 +11,8 @@ from math import prod
 
 from nuvec._backends.cuda.kernels import sorting
 from nuvec._backends.cuda.kernels.body import Body, Site
+from nuvec._backends.cuda.kernels.builder import WARP, KernelCall
 from nuvec._backends.cuda.kernels.frame import Address
-from nuvec._backends.cuda.kernels.source import WARP, Call, Value
 from nuvec._compiler.arena import aligned
 from nuvec._compiler.language import Buffer, CustomCall, Launch, View
 from nuvec._core.base.dtypes import int64, uint32
@@ -20,6 +20,7 @@ from nuvec._core.base.layout import Layout, ceil_div
 from nuvec._core.control.lists import split
 from nuvec._core.primitives.sorting import SORT_WORDS
 from nuvec._core.scalar.code import Instr
+from nuvec._kernels.builder import Value
 
 _THREADS = 256
 _MAX_HASHED = 256
@@ -29,7 +30,7 @@ _MAX_WARPS = 4096  # about what a large GPU runs at once
 _GOLDEN = 0x9E3779B1  # 2**32 over the golden ratio, which spreads strided offsets evenly
 
 
-def scatter_calls(launch: Launch, site: Site, scratch: Address) -> tuple[list[Call], int]:
+def scatter_calls(launch: Launch, site: Site, scratch: Address) -> tuple[list[KernelCall], int]:
     """The calls, and the bytes of scratch memory that they need."""
     updates = prod(launch.extents[: launch.kernel.ordered_axes])
     largest = max(operand.buffer.size for operand in launch.operands if operand.buffer)
@@ -66,42 +67,41 @@ class _Scatter(Body):
         self.emit(number for number in range(len(self.code)) if number not in self._finding)
 
 
-def _hashed_call(scatter: _Scatter) -> Call:
+def _hashed_call(scatter: _Scatter) -> KernelCall:
     builder, width = scatter.builder, scatter.width
     owners = max(1, min(scatter.updates // _UPDATES_PER_OWNER, _MAX_WARPS // ceil_div(width, WARP)))
     pieces = ceil_div(width, _THREADS)
-    owner, piece = builder.block.divmod(builder.argument(pieces))
+    owner, piece = builder.block_number.divmod(builder.argument(pieces))
     element, end = piece * _THREADS + builder.thread, builder.argument(scatter.updates)
-    builder.return_if(~(element < builder.argument(width)))
+    builder.return_if(element >= builder.argument(width))
     across = builder.unravel(element, scatter.free)
 
     def is_mine(update: Value) -> Value:
         mixed = scatter.find(update, across).cast(uint32) * _GOLDEN >> 16
         return (mixed * builder.argument(owners, uint32) >> 16).eq(owner.cast(uint32))
 
-    with builder.loop(builder.index(0), end, _LOOK_AHEAD) as start:
-        has_work = is_mine(start.steps(1, _LOOK_AHEAD).at_most(end - 1)).any()
-        stop = (start + _LOOK_AHEAD).at_most(end)
+    with builder.loop(0, end, _LOOK_AHEAD) as start:
+        has_work = is_mine(start.steps(1, _LOOK_AHEAD).min(end - 1)).any()
+        stop = (start + _LOOK_AHEAD).min(end)
         with builder.when(has_work), builder.loop(start, stop, 1) as update, builder.when(is_mine(update)):
             scatter.apply()
     return builder.finish(owners * pieces, min(width, _THREADS))
 
 
-def _keys_call(scatter: _Scatter, keys: Address) -> Call:
+def _keys_call(scatter: _Scatter, keys: Address) -> KernelCall:
     """A key is an update's place followed by its number."""
     builder = scatter.builder
-    update = builder.block * _THREADS + builder.thread
-    builder.return_if(~(update < builder.argument(scatter.updates)))
+    update, grid = builder.thread_for_each(scatter.updates, _THREADS)
     place = scatter.find(update, [None] * len(scatter.free))
     builder.pointer(keys, int64).store(update, place << 32 | update.cast(int64))
-    return builder.finish(ceil_div(scatter.updates, _THREADS), min(scatter.updates, _THREADS))
+    return builder.finish(*grid)
 
 
-def _sorted_call(scatter: _Scatter, sorted_keys: Address) -> Call:
+def _sorted_call(scatter: _Scatter, sorted_keys: Address) -> KernelCall:
     """The threads of the first key of each place go through all its keys."""
-    builder, tasks = scatter.builder, scatter.updates * scatter.width
-    task, keys = builder.block * _THREADS + builder.thread, builder.pointer(sorted_keys, int64)
-    builder.return_if(~(task < builder.argument(tasks)))
+    builder = scatter.builder
+    task, grid = builder.thread_for_each(scatter.updates * scatter.width, _THREADS)
+    keys = builder.pointer(sorted_keys, int64)
     first, *across = builder.unravel(task, [scatter.updates, *scatter.free])
     place = keys.load(first) >> 32
     with builder.when(first.ne(0)):
@@ -111,7 +111,7 @@ def _sorted_call(scatter: _Scatter, sorted_keys: Address) -> Call:
         builder.return_if((key >> 32).ne(place))
         scatter.find((key & 0xFFFFFFFF).cast(builder.index_dtype), across)
         scatter.apply()
-    return builder.finish(ceil_div(tasks, _THREADS), min(tasks, _THREADS))
+    return builder.finish(*grid)
 
 
 def _needed_for(code: Sequence[Instr], result: int) -> list[int]:

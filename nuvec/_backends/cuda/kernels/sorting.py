@@ -7,18 +7,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
+from nuvec._backends.cuda.kernels.builder import GpuBuilder, KernelCall, reach
 from nuvec._backends.cuda.kernels.frame import Address
-from nuvec._backends.cuda.kernels.source import Builder, Call, Pointer, Value, reach
 from nuvec._compiler.language import CustomCall, View
 from nuvec._core.base.dtypes import DType, extremes
 from nuvec._core.base.layout import ceil_div, next_power_of_two, round_up
+from nuvec._kernels.builder import Pointer, Value
 
 _THREADS = 256
 _PACK = 8
 _TILE = _THREADS * _PACK
 
 
-def calls(step: CustomCall, start: Callable[[View], Address]) -> Iterator[Call]:
+def calls(step: CustomCall, start: Callable[[View], Address]) -> Iterator[KernelCall]:
     (rows, length), words = step.inputs[0].layout.shape, len(step.inputs)
     run = min(next_power_of_two(length), _TILE)
     passes = (ceil_div(length, run) - 1).bit_length()
@@ -30,23 +31,25 @@ def calls(step: CustomCall, start: Callable[[View], Address]) -> Iterator[Call]:
         written, other = other, written
 
 
-def _tiles_call(inputs: Sequence[View], start: Callable[[View], Address], results: Sequence[Address], run: int) -> Call:
+def _tiles_call(
+    inputs: Sequence[View], start: Callable[[View], Address], results: Sequence[Address], run: int
+) -> KernelCall:
     """Rows are padded to a whole number of runs, with items that sort last."""
     (rows, length), dtype = inputs[0].layout.shape, inputs[0].buffer.dtype
     span = round_up(length, run)
     tile = max(_PACK, min(next_power_of_two(rows * span), _TILE))
-    builder = Builder("sort_kernel", max(rows * span, *(reach(*view.layout[:2]) for view in inputs)))
+    builder = GpuBuilder("sort_kernel", max(rows * span, *(reach(*view.layout[:2]) for view in inputs)))
     memory = builder.shared(_TILE * len(inputs) * dtype.itemsize, dtype)
     shared = [memory.moved(builder.index(word * _TILE)) for word in range(len(inputs))]
     slots, columns = builder.thread.steps(builder.argument(tile // _PACK), _PACK), builder.argument(length)
-    row, column = (builder.block * builder.argument(tile) + slots).divmod(builder.argument(span))
+    row, column = (builder.block_number * builder.argument(tile) + slots).divmod(builder.argument(span))
     is_real = (row < builder.argument(rows)) & (column < columns)
     for pointer, view in zip(shared, inputs, strict=True):
         down, across = map(builder.argument, view.layout.strides)
         loaded = builder.pointer(start(view), dtype).load(is_real.select(row * down + column * across, 0))
         pointer.store(slots, is_real.select(loaded, extremes(dtype)[1]))
     builder.barrier()
-    with builder.loop(builder.index(0), builder.argument(run.bit_length() - 1), 1) as level:
+    with builder.loop(0, builder.argument(run.bit_length() - 1)) as level:
         items = [pointer.load(slots) for pointer in shared]
         places = _merged_places(shared, items, None, slots, builder.index(1) << level, None)
         builder.barrier()
@@ -60,10 +63,12 @@ def _tiles_call(inputs: Sequence[View], start: Callable[[View], Address], result
 
 def _merge_call(
     sources: Sequence[Address], results: Sequence[Address], dtype: DType, rows: int, length: int, width: int
-) -> Call:
+) -> KernelCall:
     """Lanes beyond the end repeat the last item."""
-    builder = Builder("merge_kernel", 2 * rows * length)
-    flat = (builder.block * _TILE + builder.thread).steps(_THREADS, _PACK).at_most(builder.argument(rows * length - 1))
+    builder = GpuBuilder("merge_kernel", 2 * rows * length)
+    flat = (
+        (builder.block_number * _TILE + builder.thread).steps(_THREADS, _PACK).min(builder.argument(rows * length - 1))
+    )
     columns, runs = builder.argument(length), [builder.pointer(source, dtype) for source in sources]
     column, items = flat.divmod(columns)[1], [pointer.load(flat) for pointer in runs]
     places = _merged_places(runs, items, flat - column, column, builder.argument(width), columns)
@@ -76,20 +81,21 @@ def _merged_places(
     runs: Sequence[Pointer], items: Sequence[Value], row: Value | None, column: Value, width: Value, end: Value | None
 ) -> Value:
     """Where items go when runs of `width`, a power of two, merge in pairs. Ties put the first run first."""
-    builder, within = column.builder, column & (width - 1)
+    builder, within = column.code, column & (width - 1)
     other = (column - within) ^ width
-    is_second, limit = other < column, other + width if end is None else (other + width).at_most(end)
-    passed, step = other.copy(), width.copy()
-    builder.open(f"while lt({builder.index(0)}, {step}):")
-    probe = passed + (step - 1)
-    exists = probe < limit
-    place = exists.select(probe, column)
-    found = [pointer.load(place if row is None else row + place) for pointer in runs]
-    goes_before = _precedes(found, items) | (is_second & ~_precedes(items, found))
-    passed.set((exists & goes_before).select(probe + 1, passed))
-    step.set(step >> 1)
-    builder.close()
-    return (other & ~width) + within + (passed - other)
+    is_second, limit = other < column, other + width if end is None else (other + width).min(end)
+    passed, steps = builder.variable(other), builder.variable(width)
+    with builder.block("loop"):
+        step = steps.get()
+        builder.exit_unless(step > 0)
+        probe = passed.get() + (step - 1)
+        exists = probe < limit
+        place = exists.select(probe, column)
+        found = [pointer.load(place if row is None else row + place) for pointer in runs]
+        goes_before = _precedes(found, items) | (is_second & ~_precedes(items, found))
+        passed.set((exists & goes_before).select(probe + 1, passed.get()))
+        steps.set(step >> 1)
+    return (other & ~width) + within + (passed.get() - other)
 
 
 def _precedes(a: Sequence[Value], b: Sequence[Value]) -> Value:

@@ -9,11 +9,13 @@ from functools import reduce
 from math import prod
 from typing import NamedTuple
 
+from nuvec._backends.cuda.kernels.builder import WARP, GpuBuilder, KernelCall
 from nuvec._backends.cuda.kernels.factors import RUN, Factor, Product
 from nuvec._backends.cuda.kernels.frame import Address
-from nuvec._backends.cuda.kernels.source import WARP, Builder, Call, Pointer, Value
 from nuvec._core.base.layout import ceil_div
+from nuvec._core.scalar.code import fma
 from nuvec._core.scalar.orders import MATMUL_BLOCK
+from nuvec._kernels.builder import Pointer, Value
 
 _WARP_ROWS, _WARP_COLUMNS = 4, 8
 
@@ -65,8 +67,10 @@ SMALL = Tile(Side(16, 2), Side(16, 2), 32)
 class _Loader:
     """Brings slices of one factor into shared memory, with k as the slower axis. Reads are clamped to the factor."""
 
-    def __init__(self, factor: Factor, tile: Tile, side: Side, pointer: Pointer, origin: Value) -> None:
-        self._factor, self._side, builder = factor, side, origin.builder
+    def __init__(
+        self, builder: GpuBuilder, factor: Factor, tile: Tile, side: Side, pointer: Pointer, origin: Value
+    ) -> None:
+        self._factor, self._side = factor, side
         self._along_k = abs(factor.k_stride) < abs(factor.stride)
         self._in_runs = factor.has_runs_along_k() if self._along_k else factor.has_runs_across_k()
         self._is_ragged = factor.k % tile.depth != 0
@@ -81,19 +85,19 @@ class _Loader:
             slow = first_slow + step // runs_across
             line, k = (slow, fast * RUN) if self._along_k else (fast * RUN, slow)
             if self._along_k:
-                start = pointer.moved((origin + line).at_most(extent - 1) * stride)
+                start = pointer.moved((origin + line).min(extent - 1) * stride)
             elif self._in_runs:
-                start = pointer.moved((origin + line).at_most(extent - RUN))
+                start = pointer.moved((origin + line).min(extent - RUN))
             else:
                 start = pointer
-                self._across.append((origin + line).steps(1, RUN).at_most(extent - 1) * stride)
+                self._across.append((origin + line).steps(1, RUN).min(extent - 1) * stride)
             self._shares.append((start, k, k * side.pitch + line))
 
     def fetch(self, k: Value) -> list[Value]:
         def inside(at: Value, length: int = 1) -> Value:
-            return at.at_most(self._k - length) if self._is_ragged else at
+            return at.min(self._k - length) if self._is_ragged else at
 
-        packs, k = [], k if self._is_ragged else k.at_most(self._last_slice)
+        packs, k = [], k if self._is_ragged else k.min(self._last_slice)
         for number, (start, within, _) in enumerate(self._shares):
             at = k + within
             if self._along_k and self._in_runs:
@@ -112,54 +116,58 @@ class _Loader:
                 at = (k + within).steps(1, RUN) if self._along_k and not self._in_runs else k + within
                 pack = (at < self._k).select(pack, self._factor.padding)
             if self._along_k:
-                target.moved(place).store(k.builder.index(0).steps(self._side.pitch, RUN), pack)
+                target.moved(place).store(k.like(0).steps(self._side.pitch, RUN), pack)
             else:
                 target.store(place, pack, run=RUN)
 
 
-def tiled_call(product: Product, tile: Tile, out: Address, splits: int) -> Call:
+def tiled_call(product: Product, tile: Tile, out: Address, splits: int) -> KernelCall:
     """With `splits` above 1, each block of k gives a result of its own, and they follow one another in `out`."""
     dtype, m, n, sides = product.dtype, product.a.extent, product.b.extent, (tile.rows, tile.columns)
-    builder = Builder("tiles_kernel", max(splits * product.size, product.reach))
+    builder = GpuBuilder("tiles_kernel", max(splits * product.size, product.reach))
     down, across = ceil_div(m, tile.rows.size), ceil_div(n, tile.columns.size)
-    matrix, within = builder.block.divmod(builder.argument(down * across))
+    matrix, within = builder.block_number.divmod(builder.argument(down * across))
     split, *batch = builder.unravel(matrix, [splits, *product.batch])
     origins = [index * side.size for index, side in zip(within.divmod(builder.argument(across)), sides, strict=True)]
     corners = _corners(builder.thread, tile)
     loaders = [
-        _Loader(factor, tile, side, factor.pointer(builder, dtype, batch), origin)
+        _Loader(builder, factor, tile, side, factor.pointer(builder, dtype, batch), origin)
         for factor, side, origin in zip((product.a, product.b), sides, origins, strict=True)
     ]
     span = builder.argument(MATMUL_BLOCK if splits > 1 else product.k)
     start = split * span
-    stop = (start + span).at_most(builder.argument(product.k))
+    stop = (start + span).min(builder.argument(product.k))
     pair_size = tile.depth * (tile.rows.pitch + tile.columns.pitch)
     shared = builder.shared(2 * pair_size * dtype.itemsize, dtype)
-    slices, current = [shared, shared.moved(builder.index(tile.depth * tile.rows.pitch))], builder.index(0).copy()
+    slices, current = (
+        [shared, shared.moved(builder.index(tile.depth * tile.rows.pitch))],
+        builder.variable(builder.index(0)),
+    )
 
     for loader, place in zip(loaders, slices, strict=True):
         loader.stash(loader.fetch(start), start, place)
-    fetched = [loader.fetch(start + tile.depth) for loader in loaders]
+    fetched = [list(map(builder.variable, loader.fetch(start + tile.depth))) for loader in loaders]
     builder.barrier()
-    totals = builder.constant(-0.0, dtype).spread(tile.rows.each * tile.columns.each)
+    outputs = tile.rows.each * tile.columns.each
+    totals = builder.variable(builder.literal(-0.0, dtype).spread(outputs))
     with builder.loop(start, stop, MATMUL_BLOCK) as block:
-        chains = builder.constant(0.0, dtype).spread(totals.lanes)
-        with builder.loop(block, (block + MATMUL_BLOCK).at_most(stop), tile.depth) as k:
+        chains = builder.variable(builder.literal(0.0, dtype).spread(outputs))
+        with builder.loop(block, (block + MATMUL_BLOCK).min(stop), tile.depth) as k:
             following = k + tile.depth
-            a, b = (source.moved(current + corner) for source, corner in zip(slices, corners, strict=True))
-            chains.set(_multiply(tile, a, b, chains))
-            current.set(current ^ pair_size)
+            a, b = (source.moved(current.get() + corner) for source, corner in zip(slices, corners, strict=True))
+            chains.set(_multiply(tile, a, b, chains.get()))
+            current.set(current.get() ^ pair_size)
             for loader, packs, place in zip(loaders, fetched, slices, strict=True):
-                loader.stash(packs, following, place.moved(current))
+                loader.stash([pack.get() for pack in packs], following, place.moved(current.get()))
                 # Before the barrier, since the assembler would move a later load down to its use.
                 for pack, newer in zip(packs, loader.fetch(following + tile.depth), strict=True):
                     pack.set(newer)
             builder.barrier()
-        totals.set(totals + chains)
+        totals.set(totals.get() + chains.get())
 
     target = builder.pointer(out, dtype).moved(matrix * builder.argument(m * n))
     row, column = (origin + corner for origin, corner in zip(origins, corners, strict=True))
-    _write(tile, totals, target, row, column, m, n, in_runs=out.is_aligned and n % RUN == 0)
+    _write(builder, tile, totals.get(), target, row, column, m, n, in_runs=out.is_aligned and n % RUN == 0)
     return builder.finish(splits * tile.count(product), tile.threads, tile.threads)
 
 
@@ -174,25 +182,35 @@ def _corners(thread: Value, tile: Tile) -> tuple[Value, Value]:
 
 
 def _multiply(tile: Tile, a: Pointer, b: Pointer, chains: Value) -> Value:
+    rows, columns = zip(*[divmod(lane, tile.columns.each) for lane in range(chains.lanes)], strict=True)
     for k in range(tile.depth):
         left, right = (
             reduce(Value.join, [lines.load(k * side.pitch + start, run=side.run) for start in side.run_starts])
             for lines, side in ((a, tile.rows), (b, tile.columns))
         )
-        chains = chains.builder.call("fma_outer", [left, right, chains], chains.dtype, chains.lanes)
+        chains = fma(left.shuffle(rows), right.shuffle(columns), chains)
     return chains
 
 
 def _write(
-    tile: Tile, totals: Value, out: Pointer, row: Value, column: Value, m: int, n: int, *, in_runs: bool
+    builder: GpuBuilder,
+    tile: Tile,
+    totals: Value,
+    out: Pointer,
+    row: Value,
+    column: Value,
+    m: int,
+    n: int,
+    *,
+    in_runs: bool,
 ) -> None:
-    builder, (rows, columns, _) = totals.builder, tile
+    rows, columns, _ = tile
     height, width = builder.argument(m), builder.argument(n)
     starts = [column + start for start in columns.run_starts]
     places = reduce(Value.join, [start.steps(1, columns.run) for start in starts])
     for number, down in enumerate(start + step for start in rows.run_starts for step in range(rows.run)):
         here = row + down
-        builder.return_if(~(here < height))
+        builder.return_if(here >= height)
         line, values = out.moved(here * width), totals.part(number * columns.each, columns.each)
         if in_runs:
             for position, start in enumerate(starts):

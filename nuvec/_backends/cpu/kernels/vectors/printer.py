@@ -17,9 +17,8 @@ from nuvec._backends.cpu.runtime.frame import KernelBuilder
 from nuvec._backends.cpu.target import target
 from nuvec._compiler.language import Kernel, Stride
 from nuvec._core.base.dtypes import DType
-from nuvec._core.scalar.arithmetic import neutral
+from nuvec._core.scalar.arithmetic import combine_code, neutral
 from nuvec._core.scalar.code import Instr
-from nuvec._core.scalar.running import combine_code
 
 ROWS_AHEAD = 8  # of the row whose gathered operands are prefetched
 _GATHERED_BYTES = 512  # by then the hardware has seen where a row lies
