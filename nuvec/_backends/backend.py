@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any, Protocol, TypeAlias
@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeAlias
 from nuvec._compiler.language import Plan
 from nuvec._core.base.devices import CPU, Device, Stream
 from nuvec._core.base.dtypes import NumpyArray
+from nuvec._core.control.foreign import UserKernel
 from nuvec._core.graph.node import Node, Type
 from nuvec._core.graph.tape import Equation, Tape
 
@@ -20,17 +21,19 @@ class Program(Protocol):
     plan: Plan
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        """The tape's outputs, from dense inputs. A failed check raises its error; inputs are never written."""
+        """The tape's outputs, from its inputs. A failed check raises its error; inputs are never written."""
 
 
 class Backend(Protocol):
-    def compile(self, tape: Tape, donatable: Collection[int] = ()) -> Program:
-        """The plan's `reuses`, if the back end has any, are among the `donatable` inputs."""
+    def layout_key(self, value: Any) -> Hashable:
+        """All that a program depends on of how the value lies in memory."""
 
-    def prepare(self, equation: Equation, types: Sequence[Type]) -> Runner:
-        """One op, uncompiled, as a function of values of the given types. Neither they nor its result need be dense.
+    def compile(self, tape: Tape, layouts: Sequence[Any] | None = None, donatable: Collection[int] = ()) -> Program:
+        """Inputs are dense, unless `layouts` has their keys. The plan's `reuses` are among the `donatable` inputs."""
 
-        For a `multi` primitive it gives a sequence.
+    def prepare(self, equation: Equation, types: Sequence[Type], by_program: Runner) -> Runner:
+        """One op as a function of values of the given types, in any layouts. Where it needs a kernel, that is
+        `by_program`. For a `multi` primitive it gives a sequence.
         """
 
     def is_dense(self, value: Any) -> bool: ...
@@ -61,7 +64,15 @@ def count_gpus() -> int:
     return int(import_module("nuvec._backends.cuda.backend").count_devices())
 
 
-def single_op_tape(equation: Equation, types: Sequence[Type]) -> Tape:
-    count = len(types)
-    numbered = equation._replace(inputs=tuple(range(count)), effect=equation.prim.multi and equation.effect)
-    return Tape(tuple(types), (numbered,), tuple(range(count, count + len(equation.types))))
+def check_njit_kernel(kernel: UserKernel, inputs: Sequence[Type], outputs: Sequence[Type]) -> None:
+    """Compiles a user's `@njit` function that fills its outputs, and raises if Numba cannot."""
+    from nuvec._backends.cpu.kernels.user_signatures import Form, specialized  # imports Numba
+
+    specialized(kernel, *([Form(x.dtype, len(x.shape)) for x in types] for types in (inputs, outputs)))
+
+
+def njit_kernel_results(kernel: UserKernel, inputs: Sequence[Type]) -> tuple[Sequence[Any], bool]:
+    """The `dtype` and `rank` of each value that a user's `@njit` function returns, and whether they are in a tuple."""
+    from nuvec._backends.cpu.kernels.user_signatures import Form, returned_forms
+
+    return returned_forms(kernel, [Form(x.dtype, len(x.shape)) for x in inputs])

@@ -1,4 +1,4 @@
-"""Uncompiled evaluation: one op after another, in the order they were made, freeing each value when it is dead."""
+"""Uncompiled evaluation: ops run in the order they were made, and each value is freed when it is dead."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nuvec._backends.backend import Runner, backend_for
+from nuvec._backends.backend import backend_for
 from nuvec._compiler.nan_checks import can_make_nan
 from nuvec._core.base.context import context, profiling_threads, threads_off_fast_path
 from nuvec._core.base.devices import CPU
@@ -25,12 +25,13 @@ from nuvec._core.graph.scope import NO_SCOPES, VARIABLES, innermost_abstract, st
 from nuvec._core.graph.tape import Equation, Tape
 from nuvec._core.primitives.sources import CONSTANT
 from nuvec._core.primitives.views import ENTER, TRANSFER
+from nuvec._runtime.cache import entries, entry_for
+from nuvec._runtime.fusing import take_fusions
 from nuvec._runtime.overwriting import PARTIAL_OPS, compute_part, detach
+from nuvec._runtime.runners import op_runner
 from nuvec._runtime.unread import overdue
 
 _SERIAL = attrgetter("serial")
-_MAX_RUNNERS = 2048
-_runners: dict[tuple[Any, ...], tuple[Runner, int]] = {}  # by op and types, with the weight of the result
 
 # Running in a copy of this context keeps NumPy from warning, at a tenth of the cost of `np.errstate`.
 _silent = contextvars.Context()
@@ -60,14 +61,15 @@ def evaluate(roots: Iterable[Node]) -> None:
                 require_capacity(root.type.nbytes)
     pending, timings = _pending(wanted), context.timings if profiling_threads else None
     order = sorted(pending, key=_SERIAL, reverse=True)
+    fusions = take_fusions(order, pending) if len(order) > 1 else None
     while order:
         node = order.pop()
-        inputs = pending.pop(node)
+        inputs, fusion = pending.pop(node), fusions and fusions.pop(node, None)
         if timings is None or node.prim is OUTPUT or node.prim is ENTER:
-            _settle(node, inputs)
+            _settle(node, inputs, fusion)
         else:
             with timings.uncompiled(_describe(node, inputs), node.line):
-                _settle(node, inputs)
+                _settle(node, inputs, fusion)
     for root in wanted:
         if root.error is not None:
             raise root.error.fresh()
@@ -102,17 +104,19 @@ def _describe(node: Node, inputs: tuple[Node, ...]) -> str:
     return f"{node.prim.describe(node.params)} of {' and '.join(str(x.shape) for x in inputs[:3] or [node])}"
 
 
-def _settle(node: Node, inputs: tuple[Node, ...]) -> None:
+def _settle(node: Node, inputs: tuple[Node, ...], fusion: Any = None) -> None:
     """Gives the node its value or its error, unless an input is still pending."""
     values = []
-    for source in inputs:
+    for source in fusion.operands if fusion else inputs:
         if (value := source.value) is None:
             if source.error is not None:
                 node.error = source.error
             return
         values.append(value)
     try:
-        if (runner := node.runner) is not None:
+        if fusion:
+            node.value, node.weight = _silent.copy().run(fusion.runner, *values), node.type.nbytes
+        elif (runner := node.runner) is not None:
             node.value = value = _silent.copy().run(runner, *values)
             node.weight = value.nbytes
         elif node.prim in PARTIAL_OPS and compute_part(node, inputs, values):
@@ -122,10 +126,11 @@ def _settle(node: Node, inputs: tuple[Node, ...]) -> None:
             for source in inputs:
                 signature.append(source.type)
             key = tuple(signature)
-            if node.prim.multi or node.origin is not None or (known := _runners.get(key)) is None:
+            if node.prim.multi or node.origin is not None or not (entry := entries.get(key)) or not entry.value:
                 node.value, node.weight = _compute(node, inputs, key), node.type.nbytes
             else:
-                node.value, node.weight = _silent.copy().run(known[0], *values), known[1]
+                (runner, weight), entry.is_used = entry.value, True
+                node.value, node.weight = _silent.copy().run(runner, *values), weight
     except DeviceError:
         raise  # says nothing about the value: there may be room next time
     except Error as error:
@@ -138,6 +143,8 @@ def _settle(node: Node, inputs: tuple[Node, ...]) -> None:
         if not node.from_param:
             node.inputs = ()
         elif not (node.prim.view and inputs[0].meta.owner):  # a view of a Param keeps its memory alive anyway
+            for fused in fusion.fused if fusion else ():
+                note_history(fused, fused.inputs)
             note_history(node, inputs)
             node.inputs = ()
     elif node.prim is not CONSTANT and not still_open(node.scopes):  # `grad` still needs the inputs
@@ -161,14 +168,12 @@ def _compute(node: Node, inputs: tuple[Node, ...], key: tuple[Any, ...]) -> Any:
     types = node.types if prim.multi else (node.type,)
     equation = Equation(prim, (), node.params, types, None, prim.multi and has_effects(node))
     backend = backend_for(node.type.device)
-    runner = backend.prepare(equation, [source.type for source in inputs])
+    runner = op_runner(equation, [source.type for source in inputs], node.type.device)
     if prim.multi:  # it may call back to code that needs the caller's context
         with np.errstate(all="ignore"):
             results = tuple(runner(*values))
     else:
-        if len(_runners) >= _MAX_RUNNERS:
-            _runners.clear()
-        _runners[key] = runner, node.type.nbytes
+        entry_for(key).value = runner, node.type.nbytes
         results = (_silent.copy().run(runner, *values),)
     if node.origin is not None and can_make_nan(prim):
         for value, kind in zip(results, types, strict=True):
@@ -188,11 +193,11 @@ def emit_effect(node: Node) -> None:
         scope.effects.append(node)
 
 
-def interpret(tape: Tape, inputs: Sequence[Any]) -> tuple[Any, ...]:
-    """Run a tape op by op."""
+def interpret(tape: Tape, inputs: Sequence[Any], *, dense: bool = False) -> tuple[Any, ...]:
+    """Run a tape op by op. With `dense`, the results are laid out as a program's are."""
     results = tape.replay(list(map(data, inputs, tape.input_types)), lambda node: evaluate([node]))
     evaluate(results)
-    return tuple(result.value for result in results)
+    return tuple(dense_values(results) if dense else [result.value for result in results])
 
 
 def to_host(node: Node) -> NumpyArray:

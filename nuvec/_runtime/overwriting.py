@@ -23,6 +23,7 @@ from nuvec._core.graph.tape import Equation
 from nuvec._core.primitives.indexing import GATHER, SCATTER, other_axes
 from nuvec._core.primitives.sources import CONSTANT
 from nuvec._core.primitives.views import SLICE, UPDATE
+from nuvec._runtime.runners import op_runner
 
 WRITES, READS = frozenset((UPDATE, SCATTER)), frozenset((SLICE, GATHER))
 PARTIAL_OPS = WRITES | READS
@@ -91,7 +92,7 @@ def _new_rows(node: Node, old: NumpyArray, places: tuple[Any, ...], changes: Num
     _, firsts, repeats = np.unique(flat, return_index=True, return_inverse=True)
     slots, part = firsts[repeats], node.type.with_shape(rows.shape)
     equation = Equation(SCATTER, (), (kind, (0,)), (part,))
-    runner = backend_for(CPU).prepare(equation, [part, part, Type(slots.shape, int64, CPU)])
+    runner = op_runner(equation, [part, part, Type(slots.shape, int64, CPU)])
     return runner(rows, changes, slots)[slots]  # type: ignore[no-any-return]
 
 

@@ -190,7 +190,7 @@ class Passes:
         else:
             inputs = [source_of(uses[0]) for uses in self._uses]
             has_saved = root.value is not None and all(node.value is not None for node in self._saved)
-        is_compiled = replayed is not None or self._programs.is_worth_compiling()
+        is_compiled = replayed is not None or self._programs.rebuilds.is_hot()
         program = self._programs.backward(wanted, has_saved, seed is not None) if is_compiled else None
         done = Pass(self._programs.tape, self._numbers, inputs, wanted, seed, False)
         if program is None:

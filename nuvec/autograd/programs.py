@@ -4,41 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import inf
 from typing import Any, TypeAlias
 
-from nuvec._backends.backend import backend_for
 from nuvec._core.base.cached import cached_property
 from nuvec._core.base.context import context
 from nuvec._core.base.errors import TraceError
-from nuvec._core.base.lru import LruCache
 from nuvec._core.control.lists import filled, split
-from nuvec._core.graph.node import Node, Type, data, shared_type
+from nuvec._core.graph.node import Node, Type, shared_type
 from nuvec._core.graph.primitive import Flags, Nodes
 from nuvec._core.graph.scope import Scope
 from nuvec._core.graph.tape import Tape, trace
 from nuvec._core.primitives.sources import full
 from nuvec._core.walks.reverse import Linearized
-from nuvec._runtime.evaluate import dense_values, emit_effect, interpret
+from nuvec._runtime.cache import LARGE_ENTRY, Heat, cached, program_for
+from nuvec._runtime.evaluate import emit_effect, interpret
 from nuvec.autograd.retracing import Outline, is_same, ops_with_rules, traced_rule
 
 Runner: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]  # from dense values to dense values
 
 MAX_COMPILED_OPS = 4000  # a longer tape runs op by op: planning it would take seconds
-_REBUILDS_BEFORE_COMPILING = 8
 
 
 def runner(tape: Tape) -> Runner:
-    devices = {kind.device for kind in tape.types}
-    if len(devices) == 1 and len(tape.equations) <= 4 * MAX_COMPILED_OPS:
-        return backend_for(devices.pop()).compile(tape).run
-    return partial(_interpreted, tape)
-
-
-def _interpreted(tape: Tape, values: Sequence[Any]) -> Sequence[Any]:
-    nodes = list(map(data, interpret(tape, values), tape.output_types))
-    for node in nodes:
-        node.ready = None  # it may not be dense
-    return dense_values(nodes)
+    if len({kind.device for kind in tape.types}) == 1 and len(tape.equations) <= 4 * MAX_COMPILED_OPS:
+        return program_for(tape, is_owned=True).run
+    return partial(interpret, tape, dense=True)
 
 
 def pulled_back(tape: Tape, values: Nodes, wanted: Flags, seed: Node | None) -> list[Node]:
@@ -57,21 +48,16 @@ class Programs:
         self.input_types = list(map(shared_type, tape.input_types))
         costly = (results[0] for op, results in tape.numbered() if op.prim.costly and not op.prim.multi)
         self.saved = [variable for variable in costly if variable not in tape.outputs]
-        self._uses = 0
+        self.rebuilds = Heat()  # counts each `backward()` of a graph that was never replayed
         self._backward: dict[tuple[Any, ...], tuple[Runner, list[Node]] | None] = {}
         self.rule_ops = list(ops_with_rules(tape))
         self._rules: list[Outline] | None = None  # as they were last traced
-        self._unsettled = 0  # the passes left until rules that have changed count as stable again
+        self._stability = Heat(inf)  # counts the passes since the rules last changed
 
     @cached_property
     def forward(self) -> Runner:
         tape = self.tape.with_outputs([*self.tape.outputs, *self.saved])
-        return runner(tape) if self.is_small else partial(_interpreted, tape)
-
-    def is_worth_compiling(self) -> bool:
-        """Asked once for each `backward()` of a graph that was never replayed."""
-        self._uses += 1
-        return self._uses > _REBUILDS_BEFORE_COMPILING
+        return runner(tape) if self.is_small else partial(interpret, tape, dense=True)
 
     def backward(self, wanted: tuple[bool, ...], has_saved: bool, has_seed: bool) -> tuple[Runner, list[Node]] | None:
         """A program from the inputs, saved values, seed and the given constants to what `pulled_back` gives.
@@ -89,10 +75,8 @@ class Programs:
         """Rules may read any Python state, so each pass traces them again."""
         before, self._rules = self._rules, [traced_rule(op) for op in self.rule_ops]
         if before is not None and not all(map(is_same, before, self._rules)):
-            self._backward, self._unsettled = {}, _REBUILDS_BEFORE_COMPILING
-        elif self._unsettled:
-            self._unsettled -= 1
-        return not self._unsettled
+            self._backward, self._stability = {}, Heat()
+        return self._stability.is_hot()
 
     def _compiled_backward(self, wanted: Flags, has_saved: bool, has_seed: bool) -> tuple[Runner, list[Node]] | None:
         tape, saved = self.tape, self.saved if has_saved else []
@@ -111,10 +95,7 @@ class Programs:
         return (runner(derivative), captured) if is_fixed else None
 
 
-_recent: LruCache[Programs] = LruCache(64)
-
-
 def programs_for(tape: Tape) -> Programs:
     if len(tape.equations) > MAX_COMPILED_OPS:
         return Programs(tape)
-    return _recent.get(tape) or _recent.put(tape, Programs(tape))
+    return cached(("graph", tape), lambda: Programs(tape), LARGE_ENTRY)

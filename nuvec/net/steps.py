@@ -9,7 +9,6 @@ from typing import Any
 from nuvec import tree
 from nuvec._core.base.dtypes import is_half
 from nuvec._core.base.errors import InvalidValueError, TraceError, TreeError
-from nuvec._core.base.lru import LruCache
 from nuvec._core.control.lists import pick
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array
@@ -19,6 +18,7 @@ from nuvec._frontend.transforms.compiling.compiled import Compiled
 from nuvec._frontend.transforms.compiling.decorators import compile
 from nuvec._frontend.transforms.derivatives import value_and_grad
 from nuvec._frontend.trees.flat import Flat
+from nuvec._runtime.cache import LARGE_ENTRY, entry_for
 from nuvec.nn.checks import widened
 from nuvec.optim.leaves import is_trained
 from nuvec.optim.precision import master_value
@@ -66,7 +66,6 @@ def _quietly_compiled(f: Callable[..., Any]) -> Compiled:
 
 
 _compiled_step, _compiled_move = _quietly_compiled(add_sample), _quietly_compiled(_moved)
-_stateless: LruCache[bool] = LruCache(64)  # by the structure of a net
 _masters: dict[int, Array] = {}  # float32 copies of half-float weights, by their ids
 
 
@@ -82,17 +81,17 @@ def moved(weights: list[Array], grads: list[Array], rate: Array) -> list[Array]:
 
 
 def sample_adder(net: Callable[[Any], Any]) -> Callable[[Any, list[Array] | None], list[Array]]:
-    """`add_sample`, compiled once a plain run has shown that the net keeps no Python state, such as a counter."""
-    structure, may_compile = Flat(net, "apply_gradient_step").structure, True
+    """`add_sample`, compiled once it is hot and a plain run has shown that the net keeps no Python state."""
+    stateless, may_compile = entry_for(("net", Flat(net, "apply_gradient_step").structure), LARGE_ENTRY), True
 
     def add(sample: Any, total: list[Array] | None) -> list[Array]:
         nonlocal may_compile
-        if may_compile and not _stateless.get(structure):
+        if may_compile and not stateless.value and stateless.is_hot():
             before = Before(Discovery().run([("net", net)]))
             total = add_sample(net, sample, total)
-            may_compile = _stateless.put(structure, not before.written())
+            may_compile = stateless.value = not before.written()
             return total
-        if may_compile:
+        if may_compile and stateless.value:
             try:
                 return _compiled_step(net, sample, total)  # type: ignore[no-any-return]
             except (TraceError, TreeError):  # it reads values or changes itself; a true fault comes up again

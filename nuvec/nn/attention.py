@@ -14,7 +14,7 @@ from nuvec._core.base.layout import Shape
 from nuvec._core.primitives.elementwise import check
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
-from nuvec._frontend.arrays.failures import errors_of, named_op, op
+from nuvec._frontend.arrays.failures import errors_of, impure_op, named_op
 from nuvec._frontend.arrays.operands import as_float, common_shape, promoted
 from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.blockwise import Visible, attend
@@ -25,7 +25,7 @@ from nuvec.nn.module import Module
 from nuvec.nn.rope import RoPE
 
 
-@op
+@impure_op
 def scaled_dot_product_attention(
     q: ArrayLike,
     k: ArrayLike,

@@ -16,12 +16,14 @@ from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.checks import finite_number
 from nuvec.optim.leaves import Slots
 from nuvec.optim.optimizer import Optimizer, Rate, State, averaged, checked_number, euclidean_norm
+from nuvec.optim.updater import pure
 
 
 def _root_mean_square(x: Array) -> Array:
     return nan_if_infinite(euclidean_norm(x)) / math.sqrt(x.size or 1)
 
 
+@pure
 @define
 class Adafactor(Optimizer):
     """Divides the gradient by the root of its running mean square, which is factored over the last two axes.

@@ -20,8 +20,10 @@ from nuvec.optim.optimizer import (
     mean_square,
     with_eps,
 )
+from nuvec.optim.updater import pure
 
 
+@pure
 @define
 class Adam(Optimizer):
     """Steps along `m / (sqrt(v) + eps)`: running means of the gradient and its square, corrected for their bias.
@@ -70,6 +72,7 @@ class Adam(Optimizer):
         return parameter - state["learning_rate"] * m / with_eps(root, self.eps, gradient)
 
 
+@pure
 @define
 class AdamW(Adam):
     """Adam, after shrinking each parameter by `learning_rate * weight_decay` of itself.
@@ -91,6 +94,7 @@ class AdamW(Adam):
         super().__init__(learning_rate, betas, eps, bias_correction, weight_decay=weight_decay)
 
 
+@pure
 @define(init=False)
 class Adamax(Adam):
     """Adam with a decaying maximum of the gradient's size in place of the root of its mean square.
@@ -105,6 +109,7 @@ class Adamax(Adam):
         return parameter - state["learning_rate"] * m / v
 
 
+@pure
 @define
 class Lion(Optimizer):
     """Steps along the sign of a blend of the gradient and its running mean. Weight decay is AdamW's.

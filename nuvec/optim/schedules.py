@@ -15,8 +15,10 @@ from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import errors_of
 from nuvec.nn.checks import positive_size
 from nuvec.optim.optimizer import Schedule, checked_number
+from nuvec.optim.updater import pure
 
 
+@pure
 class _Blend(NamedTuple):
     start: float
     end: float
@@ -29,6 +31,7 @@ class _Blend(NamedTuple):
         return left * self.start + (1 - left) * self.end
 
 
+@pure
 class _Decay(NamedTuple):
     start: float
     factor: float
@@ -38,6 +41,7 @@ class _Decay(NamedTuple):
         return self.start * self.factor ** ops.floor(ops.asarray(step, float64) / self.period)
 
 
+@pure
 class _Joined(NamedTuple):
     schedules: tuple[Schedule, ...]
     boundaries: tuple[int, ...]
@@ -50,6 +54,7 @@ class _Joined(NamedTuple):
         return rate
 
 
+@pure
 class _Scaled(NamedTuple):
     schedule: Schedule
     factor: float

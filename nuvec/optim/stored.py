@@ -1,8 +1,9 @@
-"""`opt.update(model)` with the gradients that `backward()` left in the parameters. It soon runs compiled."""
+"""`opt.update(model)` with the gradients that `backward()` left in the parameters. Once hot, it runs compiled."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import inf
 from typing import Any
 
 from nuvec._core.base.context import context
@@ -12,12 +13,16 @@ from nuvec._frontend.arrays.trainable import plain
 from nuvec._frontend.transforms.compiling.decorators import compile_mut
 from nuvec._frontend.trees.flat import Flat
 from nuvec._frontend.trees.nodes import Static, walk
+from nuvec._runtime.cache import Heat, work_of_call
 from nuvec.nn.survey import survey_of
 from nuvec.optim import updater
 from nuvec.optim.leaves import trainable
 
-_UNCOMPILED_STEPS = 2
 _new = object.__new__
+
+
+class _NotPureError(Exception):
+    """Ends the trace of an optimizer that holds code which is not declared pure."""
 
 
 def update(optimizer: updater.Updater, model: Any) -> None:
@@ -32,7 +37,7 @@ def update(optimizer: updater.Updater, model: Any) -> None:
 class _Step:
     def __init__(self, optimizer: updater.Updater, model: Any, stores: Sequence[Array], present: list[bool]) -> None:
         op_name = f"{type(optimizer).__name__}.update"
-        self.present, self._op_name, self._count = present, op_name, 0
+        self.present, self._op_name, self._heat = present, op_name, Heat()
         places = {id(store): place for place, store in enumerate(stores) if present[place]}
         flat = Flat(model, op_name)
         leaves = [(path, x) for _, path, x in trainable(flat) if id(x) in places or optimizer._accumulates(path)]
@@ -43,6 +48,7 @@ class _Step:
         optimizer._check_model(flat)
         self._params = [param for _, param in leaves]
         self._places = [places[id(param)] for param in self._params if id(param) in places]
+        self._work = work_of_call(sum(param.nbytes for param in self._params))
         paths = [path for path, _ in leaves]
 
         def step(state: tuple[updater.Updater, list[Array]], *grads: Array) -> None:
@@ -50,7 +56,7 @@ class _Step:
             state[0]._step(op_name, [(path, x, by_path.get(path)) for path, x in zip(paths, state[1], strict=True)])
 
         def checked_step(state: tuple[updater.Updater, list[Array]], *grads: Array) -> None:
-            _refuse_users_code(state[0])
+            _require_pure(state[0])  # in the trace, since a new schedule leads to another
             step(state, *grads)
 
         self._step, self._compiled = step, compile_mut(checked_step)
@@ -65,17 +71,16 @@ class _Step:
             node = grads[place]._node
             arrays.append(array := _new(Array))  # a compiled call is quickest on this very class
             array._node = plain(node) if node.scopes else node
-        self._count += 1
-        if self._count > _UNCOMPILED_STEPS:
+        if self._heat.is_hot(self._work):
             try:
                 self._compiled((optimizer, self._params), *arrays)
                 return
-            except (TraceError, TreeError):  # nothing has changed, and a true fault comes up again below
-                self._count = -(1 << 62)
+            except _NotPureError:
+                self._heat = Heat(-inf)
         self._step((optimizer, self._params), *arrays)
 
 
-def _refuse_users_code(optimizer: updater.Updater) -> None:
+def _require_pure(optimizer: updater.Updater) -> None:
     """A user's rule or schedule may keep Python state, which a trace would read only once."""
     flat = Flat(optimizer, "update")
     pending = [*flat.objects, *(part.value for _, part in walk(flat.structure) if isinstance(part, Static))]
@@ -83,5 +88,5 @@ def _refuse_users_code(optimizer: updater.Updater) -> None:
         item = pending.pop()
         pending += item if isinstance(item, tuple) else ()
         is_code = callable(item) or isinstance(item, updater.Updater)
-        if is_code and not (getattr(item, "__module__", None) or "").startswith("nuvec."):
-            raise TraceError("update", "the optimizer holds code from outside nuvec")
+        if is_code and type(item) not in updater.PURE_CLASSES:
+            raise _NotPureError

@@ -23,6 +23,14 @@ from nuvec.optim.precision import has_overflowed, undone_if
 
 T = TypeVar("T")
 
+PURE_CLASSES: set[type] = set()
+
+
+def pure(cls: type[T]) -> type[T]:
+    """Declares that a rule or schedule keeps no Python state, so it may be compiled unasked. It is not inherited."""
+    PURE_CLASSES.add(cls)
+    return cls
+
 
 class Updater:
     """What every optimizer and every wrapper of one is. For an update rule of your own, subclass `Optimizer`."""

@@ -13,7 +13,7 @@ from nuvec._core.primitives.views import stop_gradient
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import ShapeLike, as_dtype
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
-from nuvec._frontend.arrays.failures import op
+from nuvec._frontend.arrays.failures import impure_op
 from nuvec._frontend.arrays.scalars import marking
 from nuvec._frontend.transforms.loops import while_loop
 from nuvec.random.distributions import checked, parameters
@@ -84,7 +84,7 @@ def _poisson_by_rejection(rate: Array, key: Array) -> Array:
 
 
 @marking
-@op
+@impure_op
 def poisson(lam: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """Poisson counts with mean `lam`; int64 unless `dtype` is given.
 
@@ -113,7 +113,7 @@ def _binomial_by_rejection(n: Array, p: Array, key: Array) -> Array:
 
 
 @marking
-@op
+@impure_op
 def binomial(n: ArrayLike, p: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """The successes in `n` trials, each with probability `p`; int64 unless `dtype` is given.
 

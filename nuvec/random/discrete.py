@@ -25,7 +25,7 @@ from nuvec._core.primitives.views import reshape, slice_axis, stop_gradient
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import ShapeLike, as_axis, as_dtype, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
-from nuvec._frontend.arrays.failures import op
+from nuvec._frontend.arrays.failures import impure_op
 from nuvec._frontend.arrays.operands import aligned, as_float, as_node, broadcast_into, device_of
 from nuvec._frontend.arrays.scalars import marking
 from nuvec._frontend.transforms.keys import MASK
@@ -82,7 +82,7 @@ def bernoulli(p: ArrayLike = 0.5, shape: ShapeLike | None = None, key: Any = Non
 
 
 @marking
-@op
+@impure_op
 def randint(
     low: ArrayLike, high: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None
 ) -> Array:
@@ -225,7 +225,7 @@ def _population(x: ArrayLike, axis: int, key: Any) -> tuple[Array | None, int, D
     return wrap(node), node.shape[as_axis(axis, node.ndim)], node.device
 
 
-@op
+@impure_op
 def permutation(x: ArrayLike, axis: int = 0, key: Any = None) -> Array:
     """`arange(x)` in random order for an integer, else the array shuffled along an axis.
 
@@ -245,7 +245,7 @@ def _shuffled_range(length: int, count: int, key: Any, device: Device | None) ->
 
 
 @marking
-@op
+@impure_op
 def choice(
     a: ArrayLike,
     shape: ShapeLike | None = None,

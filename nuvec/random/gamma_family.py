@@ -12,7 +12,7 @@ from nuvec._core.primitives.views import stop_gradient
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import ShapeLike, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
-from nuvec._frontend.arrays.failures import op
+from nuvec._frontend.arrays.failures import impure_op
 from nuvec._frontend.arrays.operands import as_node
 from nuvec._frontend.arrays.scalars import marking
 from nuvec._frontend.transforms.custom import custom_function
@@ -77,7 +77,7 @@ def _result_dtype(values: Sequence[ArrayLike], dtype: Any) -> DType:
 
 
 @marking
-@op
+@impure_op
 def gamma(a: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """Gamma floats with shape parameter `a` and scale 1.
 
@@ -89,7 +89,7 @@ def gamma(a: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: 
 
 
 @marking
-@op
+@impure_op
 def beta(a: ArrayLike, b: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """Beta floats with shape parameters `a` and `b`.
 
@@ -101,7 +101,7 @@ def beta(a: ArrayLike, b: ArrayLike, shape: ShapeLike | None = None, dtype: Any 
 
 
 @marking
-@op
+@impure_op
 def dirichlet(alpha: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """Vectors that add up to 1, along a last axis like that of `alpha`. `shape` is that of the other axes.
 
@@ -116,7 +116,7 @@ def dirichlet(alpha: ArrayLike, shape: ShapeLike | None = None, dtype: Any = Non
 
 
 @marking
-@op
+@impure_op
 def chisquare(df: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """Chi-squared floats with `df` degrees of freedom.
 
@@ -128,7 +128,7 @@ def chisquare(df: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, 
 
 
 @marking
-@op
+@impure_op
 def t(df: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """Floats of Student's t distribution with `df` degrees of freedom.
 

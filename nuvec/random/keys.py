@@ -20,7 +20,7 @@ from nuvec._core.primitives.sources import full, iota
 from nuvec._core.primitives.views import broadcast, reshape, slice_axis, transfer
 from nuvec._frontend.arrays.arguments import as_int, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
-from nuvec._frontend.arrays.failures import F, errors_of, op
+from nuvec._frontend.arrays.failures import F, errors_of, impure_op
 from nuvec._frontend.arrays.operands import as_node, stacked
 from nuvec._frontend.arrays.scalars import marking
 from nuvec._frontend.transforms.keys import MASK, KeySource, key_source, position_type
@@ -49,7 +49,7 @@ def key_words(key: ArrayLike | None, device: Device | None = None) -> tuple[Node
 
 
 def draw(function: F) -> F:
-    """`op`, for a draw that would mistake a key in JAX's place for its shape or its first parameter."""
+    """`impure_op`, for a draw that would mistake a key in JAX's place for its shape or its first parameter."""
 
     @functools.wraps(function)
     def checked(*args: Any, **options: Any) -> Any:
@@ -57,7 +57,7 @@ def draw(function: F) -> F:
             raise InvalidTypeError("", "the first argument looks like a key; pass that by name, as key=key")
         return function(*args, **options)
 
-    return marking(op(cast(F, checked)))
+    return marking(impure_op(cast(F, checked)))
 
 
 def random_bits(words: tuple[Node, Node], shape: Shape, dtype: DType, use: int = _DRAW) -> Node:
@@ -76,7 +76,7 @@ def _word(value: ArrayLike, what: str, device: Device) -> Node:
     return transfer(as_node(value, uint64), device)
 
 
-@op
+@impure_op
 def key(seed: ArrayLike) -> Array:
     """The key for an integer seed.
 
@@ -86,7 +86,7 @@ def key(seed: ArrayLike) -> Array:
     return _as_key(_word(seed, "the seed", seed.device if isinstance(seed, Array) else context.settings.device))
 
 
-@op
+@impure_op
 def split(key: ArrayLike, num: int = 2) -> Array:
     """`num` new keys, as an array of shape (num, 2).
 
@@ -97,7 +97,7 @@ def split(key: ArrayLike, num: int = 2) -> Array:
     return _as_key(random_bits(key_words(key), as_shape(num), uint64, _SPLIT))
 
 
-@op
+@impure_op
 def fold_in(key: ArrayLike, data: ArrayLike) -> Array:
     """A new key from a key and an integer, such as a step number.
 
@@ -122,7 +122,7 @@ def seed(seed: int) -> None:
         key_source().seed(as_int(seed, "the seed") & MASK)
 
 
-@op
+@impure_op
 def next_key() -> Array:
     """A fresh key from the global key, which moves on.
 
@@ -132,7 +132,7 @@ def next_key() -> Array:
     return _as_key(key_source().draw(context.settings.device))
 
 
-@op
+@impure_op
 def get_state() -> Array:
     """The global key, for `set_state`.
 

@@ -5,14 +5,12 @@ from unittest import mock
 
 import numpy as np
 from helpers import assert_same
+from promotion import COMPILES_AT_ONCE, TRACES_AT_ONCE, hot_at
 
 import nuvec as nv
 from fuzz.oracles import WrongValue, derivatives_agree
 from fuzz.recipes import smaller, write
 from fuzz.writer import FLAVOURS, is_double, is_refusal
-from nuvec._frontend.arrays import shortcuts
-from nuvec._frontend.transforms import pullbacks
-from nuvec._runtime import shortcut
 
 
 @contextmanager
@@ -25,15 +23,9 @@ def threads(count):
         nv.set_num_threads(before)
 
 
-@contextmanager
-def remembering_at_once(*, compiles):
-    """Uncompiled ops and gradients take shorter ways once they have come more often than a check runs them."""
-    with (
-        mock.patch.object(shortcuts, "CALLS_BEFORE_TRACING", 0),
-        mock.patch.object(pullbacks, "CALLS_BEFORE_TRACING", 0),
-        mock.patch.object(shortcut, "_STEPS_PER_COMPILE", 0) if compiles else nullcontext(),
-    ):
-        yield
+def hot_at_once(*, compiles):
+    """Uncompiled ops and gradients take quicker ways once they have come more often than a check runs them."""
+    return hot_at(COMPILES_AT_ONCE if compiles else TRACES_AT_ONCE)
 
 
 def _strided(x):
@@ -94,7 +86,7 @@ def _compare_derivatives(program):
 
 def check(recipe):
     """Raises on a fault, with the program's source in a note."""
-    with threads(1), remembering_at_once(compiles=recipe.seed % 8 == 1) if recipe.seed % 2 else nullcontext():
+    with threads(1), hot_at_once(compiles=recipe.seed % 8 == 1) if recipe.seed % 2 else nullcontext():
         program = write(recipe)
         try:
             _compare_bits(program, recipe)

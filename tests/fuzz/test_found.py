@@ -4,7 +4,7 @@ import pytest
 from helpers import assert_same, noise
 
 import nuvec as nv
-from fuzz.checks import remembering_at_once
+from fuzz.checks import hot_at_once
 
 
 def carried_unchanged(x):
@@ -33,7 +33,7 @@ def test_a_repeated_op_on_halves_keeps_its_bits_once_it_is_one_program(dtype, ro
 
     x = noise(rows, 5).astype(dtype).eval()
     want = [y.eval() for y in f(x)]
-    with remembering_at_once(compiles=True):
+    with hot_at_once(compiles=True):
         for _ in range(3):
             assert_same(f(x), want)
 

@@ -107,3 +107,9 @@ def test_the_cpu_uses_only_numbas_public_modules():
     public = "carray cfunc config extending.intrinsic from_dtype int64 jit njit types void"
     assert {name.removeprefix("numba.") for name in used if name.startswith("numba.")} <= set(public.split())
     assert "numba.njit" in used
+
+
+def test_the_front_end_knows_no_back_end_but_by_its_interface():
+    inside = ("nuvec._backends.cpu", "nuvec._backends.cuda")
+    for file in [*PACKAGE.glob("_frontend/**/*.py"), *PACKAGE.glob("autograd/**/*.py")]:
+        assert not [name for name in imported(file.read_text(encoding="utf-8"), "") if name.startswith(inside)], file

@@ -12,12 +12,11 @@ import pytest
 import nuvec as nv
 from nuvec import nn
 from nuvec._backends import host_memory
-from nuvec._backends.cpu import codegen, loader, single_ops
+from nuvec._backends.cpu import codegen, loader
 from nuvec._core.graph.node import Node
-from nuvec._frontend.arrays import shortcuts
 from nuvec._frontend.transforms.compiling.tracing import Trace
 from nuvec._frontend.trees import kinds
-from nuvec._runtime import evaluate, unread
+from nuvec._runtime import cache, unread
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*retraces again and again")
 
@@ -95,14 +94,12 @@ def test_unread_results_keep_a_bounded_part_of_their_inputs(case, monkeypatch):
     assert peak < 100 * 128 * 128 * 4 and [result.item() for result in kept] == list(range(300))
 
 
-def test_the_tables_of_uncompiled_ops_are_bounded(monkeypatch):
-    monkeypatch.setattr(evaluate, "_MAX_RUNNERS", 8)
-    monkeypatch.setattr(shortcuts, "_MAX_SHORTCUTS", 8)
-    monkeypatch.setattr(single_ops._programs, "capacity", 8)
+def test_the_cache_of_uncompiled_ops_is_bounded(monkeypatch):
+    monkeypatch.setattr(cache, "CAPACITY", 16)
     for size in range(1_001, 1_031):
         x = nv.array(np.zeros(size, np.float32))
         assert [nv.exp(x).sum().item() for _ in range(12)] == [size] * 12
-    assert max(map(len, (evaluate._runners, shortcuts._shortcuts, shortcuts._calls, single_ops._programs.entries))) <= 8
+    assert len(cache.entries) <= 16
 
 
 def test_classes_that_are_made_and_dropped_go_but_structures_stay_equal(monkeypatch):

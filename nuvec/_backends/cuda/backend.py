@@ -7,11 +7,12 @@ import weakref
 from collections.abc import Collection, Sequence
 from functools import cache
 from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from nuvec._backends.backend import Backend, Runner, single_op_tape
+from nuvec._backends.backend import Backend, Runner
 from nuvec._backends.cuda import driver
 from nuvec._backends.cuda.arrays import DeviceArray
 from nuvec._backends.cuda.interface import Driver
@@ -41,7 +42,7 @@ class CudaBackend:
         self.device, self.driver = device, driver
         driver.activate()
         self.reports = Reports(driver)
-        self._programs: LruCache[CudaProgram] = LruCache(2048)
+        self._copies: LruCache[CudaProgram] = LruCache(2048)
         self._functions: dict[Source, Any] = {}
         self._lock = threading.Lock()
         self._queues: list[Queue] = []
@@ -75,33 +76,31 @@ class CudaBackend:
             self.driver.upload(block.address, array, queue.stream)
         return DeviceArray(block, block.address)
 
-    def compile(self, tape: Tape, donatable: Collection[int] = ()) -> CudaProgram:
-        return CudaProgram(self, make_plan(tape))
+    layout_key: Any = attrgetter("strides", "is_aligned")
 
-    def prepare(self, equation: Equation, types: Sequence[Type]) -> Runner:
-        wanted = slice(None) if equation.prim.multi else 0
-        return lambda *inputs: self._apply(equation, inputs, types)[wanted]
+    def compile(self, tape: Tape, layouts: Sequence[Any] | None = None, donatable: Collection[int] = ()) -> CudaProgram:
+        keys = layouts or [(None, True)] * len(tape.input_types)
+        pairs = zip(tape.input_types, keys, strict=True)
+        given = [Layout.dense(x.shape) if strides is None else Layout(x.shape, strides) for x, (strides, _) in pairs]
+        misaligned = [number for number, (_, is_aligned) in enumerate(keys) if not is_aligned]
+        return CudaProgram(self, make_plan(tape, given), misaligned)
 
-    def _apply(self, equation: Equation, inputs: Sequence[DeviceArray], types: Sequence[Type]) -> Sequence[DeviceArray]:
+    def prepare(self, equation: Equation, types: Sequence[Type], by_program: Runner) -> Runner:
+        return lambda *inputs: self._without_kernel(equation, inputs, types) or by_program(*inputs)
+
+    def _without_kernel(self, equation: Equation, inputs: Sequence[DeviceArray], types: Sequence[Type]) -> Any:
         prim, params = equation.prim, equation.params
         if prim is BARRIER:
             return inputs
         if prim is CONSTANT:
             shape, dtype, _ = equation.types[0]
             element = self.upload(np.array(from_bits(params[0], dtype)), self.queue())
-            return [element.viewed(Layout.uniform(shape), dtype.itemsize)]
+            return element.viewed(Layout.uniform(shape), dtype.itemsize)
         if prim.view is not None:
             layout = prim.view(inputs[0].layout(types[0].shape), equation.types[0].shape, *params)
             if layout is not None:
-                return [inputs[0].viewed(layout, types[0].dtype.itemsize)]
-        misaligned = tuple([number for number, value in enumerate(inputs) if not value.is_aligned])
-        key = (equation, misaligned, *types, *[value.strides for value in inputs])
-        program = self._programs.get(key)
-        if program is None:
-            layouts = [value.layout(kind.shape) for value, kind in zip(inputs, types, strict=True)]
-            plan = make_plan(single_op_tape(equation, types), layouts)
-            program = self._programs.put(key, CudaProgram(self, plan, misaligned))
-        return program.run(inputs)
+                return inputs[0].viewed(layout, types[0].dtype.itemsize)
+        return None
 
     def is_dense(self, value: DeviceArray) -> bool:
         """Compiled programs also count on alignment."""
@@ -110,10 +109,10 @@ class CudaBackend:
     def dense(self, value: DeviceArray, kind: Type) -> DeviceArray:
         """Always a copy."""
         key = (kind, value.strides, value.is_aligned)
-        program = self._programs.get(key)
+        program = self._copies.get(key)
         if program is None:
             plan = _copy_plan(kind, value.layout(kind.shape))
-            program = self._programs.put(key, CudaProgram(self, plan, () if value.is_aligned else (0,)))
+            program = self._copies.put(key, CudaProgram(self, plan, () if value.is_aligned else (0,)))
         return program.run([value])[0]
 
     def from_host(self, array: NumpyArray, kind: Type) -> DeviceArray:

@@ -13,7 +13,7 @@ from nuvec._core.base.errors import Error, NanError, TraceError, refused_memory,
 from nuvec._core.graph.node import failed
 from nuvec._core.graph.scope import serials
 from nuvec._frontend.arrays.array import Array, wrap
-from nuvec._frontend.arrays.shortcuts import remembering
+from nuvec._frontend.arrays.memoize import memoize_op
 from nuvec._frontend.arrays.views import linking
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -30,10 +30,10 @@ def deferred_errors() -> AbstractContextManager[None]:
     return context.holding("defer_errors", True)
 
 
-def named_op(name: str, *, any_number: bool = False) -> Callable[[F], F]:
+def named_op(name: str, *, pure: bool = False, any_number: bool = False) -> Callable[[F], F]:
     """Errors from the function, and from the checks and ops that it calls, go by this name.
 
-    For `any_number`, see `shortcuts.remembering`.
+    A function that is declared `pure` is memoized. For that and `any_number`, see `memoize_op`.
     """
 
     def decorate(function: F) -> F:
@@ -63,7 +63,7 @@ def named_op(name: str, *, any_number: bool = False) -> Callable[[F], F]:
                 result._base = result._in_place = None  # whichever op came last, it is a value of its own
             return result
 
-        return cast(F, linking(remembering(guarded, any_number=any_number), name))
+        return cast(F, linking(memoize_op(guarded, any_number=any_number) if pure else guarded, name))
 
     return decorate
 
@@ -87,6 +87,12 @@ def errors_of(name: str) -> Iterator[None]:
 
 
 def op(function: F) -> F:
+    """Declares a pure op: its result follows from its arguments and the settings, and it changes nothing."""
+    return named_op(function.__name__, pure=True)(function)
+
+
+def impure_op(function: F) -> F:
+    """Declares an op that may draw, read state or change an argument, and so must run at every call."""
     return named_op(function.__name__)(function)
 
 

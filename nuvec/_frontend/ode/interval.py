@@ -10,7 +10,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from nuvec._core.base.context import context
-from nuvec._core.base.lru import LruCache
 from nuvec._core.control.lists import pick, present, split, spread
 from nuvec._core.control.loop import map_examples
 from nuvec._core.control.once import Refusal, results_in_order, with_derivative
@@ -25,12 +24,12 @@ from nuvec._frontend.ode.problem import Inputs, Problem
 from nuvec._frontend.ode.stepper import largest
 from nuvec._frontend.ode.system import Derivatives, Function, Leaves, System, nodes_of, pulled, traced
 from nuvec._frontend.transforms.derivatives import stop_gradient
+from nuvec._runtime.cache import LARGE_ENTRY, Entry, entry_for
 from nuvec._runtime.evaluate import emit_effect
 
 _COLLECTIVES = Refusal(
     "odeint", "there is no derivative if ranks communicate in the function; solve with fixed steps in nv.scan"
 )
-_solvers: LruCache[Tape] = LruCache(32)  # an uncompiled program mostly solves the same problem again
 
 
 class Solution(NamedTuple):
@@ -48,12 +47,13 @@ def problem_of(params: tuple[Any, ...]) -> Problem:
 def _solver_tape(name: Hashable, problem: Problem, solver: Function, inputs: Leaves) -> tuple[Tape, list[Node]]:
     """With what it captures. `name` tells the solvers of one problem apart."""
     key = name, problem, context.settings, context.origin, context.line, *(x._type for x in inputs)
-    if known := _solvers.get(key):
-        return known, []
-    tape, captured, _ = traced(solver, inputs)
     # An op with tapes inside may hold the user's rules, which are Python and may change.
-    if not (captured or any(equation.prim.multi for equation in problem.system.tape.equations)):
-        _solvers.put(key, tape)
+    has_rules = any(equation.prim.multi for equation in problem.system.tape.equations)
+    entry = Entry() if has_rules else entry_for(key, LARGE_ENTRY)  # uncompiled code mostly solves one problem again
+    if entry.value is not None:
+        return entry.value, []
+    tape, captured, _ = traced(solver, inputs)
+    entry.value = None if captured else tape
     return tape, captured
 
 

@@ -40,12 +40,12 @@ def _digits(dtype: DType) -> int:
 
 
 def holds(dtype: DType, number: int) -> bool:
-    """Whether a float dtype holds every integer of this one's length. A shortcut tells numbers apart by no more."""
+    """Whether a float dtype holds every integer of this one's length. `memoize_op` tells numbers apart by no more."""
     return (number if number >= 0 else ~number).bit_length() <= _digits(dtype)
 
 
 def leaves_float16(x: ArrayLike) -> bool:
-    """Whether this is a Python number that float16 could turn into 0 or infinity. Shortcuts tell these apart too."""
+    """Whether this is a Python number that float16 could turn into 0 or infinity. `memoize_op` tells them apart too."""
     return not holds(float16, x) if type(x) is int else type(x) is float and not 2.0**-14 <= abs(x) <= 65504
 
 

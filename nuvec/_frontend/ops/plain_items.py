@@ -1,4 +1,4 @@
-"""Indexing that NumPy can do by itself, as one node. Indices vary too much from call to call to be remembered."""
+"""Indexing that NumPy can do by itself, as one node. Indices vary too much from call to call to be memoized."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from nuvec._core.base.limits import MAX_AXES
 from nuvec._core.graph.node import SMALL_BYTES, Node, Type, joined
 from nuvec._core.primitives.sources import CONSTANT
 from nuvec._frontend.arrays.array import Array, wrap
-from nuvec._frontend.arrays.shortcuts import is_plain_slice, nothing_watches
+from nuvec._frontend.arrays.memoize import is_plain_slice, nothing_watches
 from nuvec._frontend.ops.selection import checked_index
 
 _NAME = ("index",)

@@ -63,7 +63,7 @@ def described(function: Any, name: str, doc: str) -> Any:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc
     function.__module__ = sys._getframe(2).f_globals["__name__"]  # where it gets its name, and pickle will look
-    return named_op(name, any_number=True)(function)
+    return named_op(name, pure=True, any_number=True)(function)
 
 
 def promoting(build: Callable[..., Node], values: tuple[ArrayLike, ...], kinds: str, wide: DType | None) -> Node:

@@ -26,7 +26,7 @@ _COMBINING_OPS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "mi
 _WITHOUT_SCATTER = ("divide", "power")
 
 
-@named_op("index")
+@named_op("index", pure=True)
 def get_item(x: Array, index: Any, mode: str | None = None, fill_value: ArrayLike = None) -> Array:
     node = x._read()
     if mode is None and (plain := plain_part(node, index)) is not None:
@@ -54,7 +54,7 @@ def values_for(values: ArrayLike, like: Node, shape: Shape) -> Node:
     return broadcast_into(node, shape)
 
 
-@named_op("index")
+@named_op("index", pure=True)
 def change_items(x: Array, index: Any, values: ArrayLike, kind: str, mode: str | None = None) -> Array:
     """`x` with `values` set at the index, or combined with what is there: `kind` is sum, prod, max and so on."""
     node = x._read()
@@ -155,7 +155,7 @@ def _is_uniform(values: Node, later_axes: int) -> bool:
     return values.ndim <= later_axes or values.shape[-later_axes - 1] == 1
 
 
-@named_op("assign")
+@named_op("assign", pure=True)
 def assigned(x: Array, values: ArrayLike) -> Array:
     return wrap(values_for(values, x._peek(), x.shape))
 
@@ -164,7 +164,7 @@ def assigned(x: Array, values: ArrayLike) -> Array:
 def keeping_type(op_name: str) -> Callable[[Array, ArrayLike], Array]:
     """The op that gives the value which an in-place operator leaves in `x`."""
 
-    @named_op(op_name)
+    @named_op(op_name, pure=True)
     def updated(x: Array, other: ArrayLike) -> Array:
         result = OPS[op_name](x, other)._read()
         if result.type == x._type:

@@ -24,7 +24,7 @@ from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.parameters import mark_as_parameters
 from nuvec._frontend.transforms.bypassed import refuse_bypassed_argument
 from nuvec._frontend.transforms.followed import Followed
-from nuvec._frontend.transforms.pullbacks import remembered_gradients
+from nuvec._frontend.transforms.pullbacks import cached_gradients
 from nuvec._frontend.trees.flat import Flat, build
 from nuvec._frontend.trees.hidden import refuse_hidden_arrays
 from nuvec._frontend.trees.matching import matching_nodes
@@ -135,7 +135,7 @@ def value_aux_and_grad(
         kind = InvalidValueError if loss.shape else InvalidTypeError
         fix = "reduce it with sum or mean, or use nv.jacrev" if loss.shape else "use astype, nv.real or nv.abs"
         raise kind(name, f"the function must return a float of shape (), not {loss.type}; {fix}")
-    if not first_failure([loss, *followed.originals]) and (known := remembered_gradients(followed)) is not None:
+    if not first_failure([loss, *followed.originals]) and (known := cached_gradients(followed)) is not None:
         return *followed.finish(), followed.argument.rebuilt(_for_all_leaves(followed, known))
     reverse = _Reverse(followed)
     return reverse.value, reverse.aux, followed.argument.rebuilt(reverse.pull([full(loss.type, 1)]))

@@ -9,6 +9,7 @@ from typing import Any, overload
 
 import numpy as np
 
+from nuvec._backends.backend import check_njit_kernel, njit_kernel_results
 from nuvec._core.base.context import context
 from nuvec._core.base.devices import CPU
 from nuvec._core.base.dtypes import canonical, float64
@@ -101,15 +102,10 @@ class Kernel(custom_function):
             fix = "pass only the inputs, and describe the outputs with out="
             raise InvalidTypeError("", f"the function has parameters ({names}), but the call needs {found}; {fix}")
         if not self._is_cuda:  # compiling now puts a typing error at the call
-            from nuvec._backends.cpu.kernels.user_signatures import Form, specialized  # imports Numba
-
-            forms = [Form(x.dtype, len(x.shape)) for x in (*(node.type for node in inputs), *types)]
-            specialized(self._filling, forms[: len(inputs)], forms[len(inputs) :])
+            check_njit_kernel(self._filling, [x.type for x in inputs], types)
 
     def _returned(self, inputs: Nodes, declared: tuple[list[Type], bool] | None) -> tuple[list[Type], bool]:
-        from nuvec._backends.cpu.kernels.user_signatures import Form, returned_forms  # imports Numba
-
-        forms, is_tuple = returned_forms(self._returning, [Form(x.dtype, x.ndim) for x in inputs])
+        forms, is_tuple = njit_kernel_results(self._returning, [x.type for x in inputs])
         if declared is None:
             shapes = {0: (), **{x.ndim: x.shape for x in reversed(inputs)}}
             if unknown := [form for form in forms if form.rank not in shapes]:

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from helpers import assert_same
 from op_table import ROWS
+from promotion import NEVER, hot_at
 
 import nuvec as nv
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.primitives import elementwise, views
-from nuvec._frontend.arrays import shortcuts
 from nuvec._frontend.ops import namespace
 
 TRACEABLE = [row for row in ROWS if row.is_traceable]
@@ -197,9 +197,8 @@ def complex_samples():
             yield row, args
 
 
-def test_every_primitive_is_reached_and_differentiated(monkeypatch):
-    monkeypatch.setattr(shortcuts, "_shortcuts", {})  # a remembered op hides its primitives in one node
-    monkeypatch.setattr(shortcuts, "CALLS_BEFORE_TRACING", np.inf)
+@hot_at(NEVER)  # a memoized op hides its primitives in one node
+def test_every_primitive_is_reached_and_differentiated():
     on_complex = list(complex_samples())
     smooth = [(row, row.smooth_sample()) for row in SMOOTH] + [(row, x) for row, x in on_complex if row in SMOOTH]
     differentiated = {prim for row, args in smooth for prim in differentiated_primitives(row, args)}

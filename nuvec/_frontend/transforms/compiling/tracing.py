@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from nuvec._backends.backend import Program, backend_for
+from nuvec._backends.backend import Program
 from nuvec._core.base.cached import cached_property
 from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import is_inexact
@@ -28,6 +28,7 @@ from nuvec._frontend.trees import commits
 from nuvec._frontend.trees.changes import Changes, Watch
 from nuvec._frontend.trees.flat import Flat, build, handles
 from nuvec._frontend.trees.nodes import Container, Leaf, Same, Structure, difference, join, shown, walk
+from nuvec._runtime.cache import program_for
 from nuvec._runtime.evaluate import dense_values, emit_effect, interpret
 from nuvec._runtime.native_calls import LastUse
 
@@ -164,8 +165,8 @@ class Trace:
     @cached_property
     def program(self) -> Program | None:
         """None for a tape on several devices, which runs op by op."""
-        devices = {kind.device for kind in self.tape.types} or {self.key.settings.device}
-        return backend_for(devices.pop()).compile(self.tape, self.donatable) if len(devices) == 1 else None
+        is_on_one = len({kind.device for kind in self.tape.types}) <= 1
+        return program_for(self.tape, donatable=self.donatable, is_owned=True) if is_on_one else None
 
     def input_nodes(self, call: Call) -> list[Node]:
         captured = [(call.objects[c] if isinstance(c, int) else c)._peek() for c in self.captures]
@@ -177,15 +178,12 @@ class Trace:
         if any(scope.abstract for scope in context.scopes) or any(still_open(node.scopes) for node in inputs):
             return self.tape.replay(inputs, emit_effect)
         values = dense_values(inputs)
-        results = interpret(self.tape, values) if self.program is None else self.program.run(values)
+        results = interpret(self.tape, values, dense=True) if self.program is None else self.program.run(values)
         nodes = list(map(data, results, self.tape.output_types))
         is_from_param = self.hides_params or any(inputs[n].from_param == BY_GRADIENT for n in self.plain_inputs)
         if is_from_param and not context.no_grad:
             for node in nodes[: self.result_leaves]:
                 node.from_param = BY_GRADIENT
-        if self.program is None:
-            for node in nodes:
-                node.ready = None  # it may not be dense
         return nodes
 
     def finish(self, call: Call, outputs: Nodes) -> Any:

@@ -8,34 +8,27 @@ import numpy as np
 import pytest
 from helpers import assert_same, noise
 from op_table import ROWS
+from promotion import COMPILES_AT_ONCE, NEVER, TRACES_AT_ONCE, hot_at
 
 import nuvec as nv
 from nuvec import autograd, nn
-from nuvec._backends.cpu import single_ops
 from nuvec._core.base.errors import NanError
-from nuvec._core.base.lru import LruCache
 from nuvec._core.graph.node import JOINED
-from nuvec._frontend.arrays import shortcuts
-from nuvec._frontend.transforms import pullbacks
-from nuvec._runtime import shortcut
+from nuvec._runtime import cached_op, runners
 
 _QUICK = {"add", "divide", "less", "where", "maximum", "sum", "mean", "matmul", "concat", "reshape", "take", "power"}
+_QUICK |= {"linalg.norm", "linalg.solve", "fft.fft"}
 
 
 @pytest.fixture
-def both_ways(monkeypatch):
-    """Calls a function with nothing remembered, and then twice with every op remembered at once."""
+def both_ways():
+    """Calls a function with nothing memoized, and then twice with every op memoized at once."""
 
     def run(function):
-        monkeypatch.setattr(shortcuts, "_shortcuts", {})
-        results = []
-        for calls in (math.inf, 0, 0):
-            monkeypatch.setattr(shortcuts, "CALLS_BEFORE_TRACING", calls)
-            monkeypatch.setattr(pullbacks, "CALLS_BEFORE_TRACING", calls)
-            if calls or len(results) == 1:
-                monkeypatch.setattr(pullbacks, "_known", LruCache(32))
-            results.append(function())
-        return results
+        with hot_at(NEVER):
+            first = function()
+        with hot_at(TRACES_AT_ONCE):
+            return [first, function(), function()]
 
     return run
 
@@ -85,18 +78,18 @@ def check_row(row, both_ways):
 
 
 @pytest.mark.parametrize("row", [row for row in ROWS if row.name in _QUICK], ids=repr)
-def test_an_op_gives_the_same_when_remembered(row, both_ways):
+def test_an_op_gives_the_same_when_memoized(row, both_ways):
     check_row(row, both_ways)
 
 
 @pytest.mark.long
-def test_every_op_gives_the_same_when_remembered(both_ways):
+def test_every_op_gives_the_same_when_memoized(both_ways):
     for row in ROWS:
         check_row(row, both_ways)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "uint64", "float16", "bfloat16", "float32", "complex64"])
-def test_one_shortcut_serves_all_numbers_that_fit(dtype, both_ways):
+def test_one_cached_op_serves_all_numbers_that_fit(dtype, both_ways):
     x = nv.array([[0, 1, 3]]).astype(dtype)
     numbers = [0, 1, -1, 127, 128, -128, -129, 255, 256, 2**24 + 1, 2**63 - 1, -(2**63), 2**63, 2**1024]
     numbers += [0.0, -0.0, 0.1, 1 + 2**-8 + 2**-30, 1e-45, 1e39, math.inf, math.nan, True, np.float32(-0.0)]
@@ -118,7 +111,7 @@ def test_arguments_that_compare_equal_are_told_apart(both_ways):
     assert_alike(both_ways, lambda: [call() for call in calls])
 
 
-def test_a_remembered_op_is_one_lazy_node(both_ways):
+def test_a_memoized_op_is_one_lazy_node(both_ways):
     x = noise(4, 4)
     y = both_ways(lambda: x.mean(1, keepdims=True))[-1]
     assert y._node.prim is JOINED and y._node.value is None
@@ -162,7 +155,7 @@ def test_a_bad_index_names_its_own_line(both_ways):
     assert len(messages) == 3 and last == first
 
 
-def test_failures_and_nans_are_found_when_remembered(both_ways):
+def test_failures_and_nans_are_found_when_memoized(both_ways):
     x = nv.array(1.0)
     with nv.deferred_errors():
         failure = nv.ones(2) + nv.ones(3)
@@ -194,7 +187,7 @@ def test_transforms_and_variables_see_every_primitive(both_ways):
     assert_alike(both_ways, lambda: nv.vmap(lambda row: row.sum() * 2)(x))
 
 
-def test_a_remembered_backward_pass_takes_new_values(both_ways):
+def test_a_memoized_backward_pass_takes_new_values(both_ways):
     def loss(pair, scale, rate):
         pair[1] += 1
         return (pair[0] * scale * rate).sum(), pair[0] * 2
@@ -208,8 +201,8 @@ def test_a_remembered_backward_pass_takes_new_values(both_ways):
     assert assert_alike(both_ways, lambda: nv.grad(nv.grad(lambda x: x**3))(2.0)).item() == 12
 
 
-def test_a_much_used_shortcut_becomes_one_program(both_ways, monkeypatch):
-    monkeypatch.setattr(shortcut, "_STEPS_PER_COMPILE", 0)
+def test_a_much_used_cached_op_becomes_one_program(both_ways, monkeypatch):
+    monkeypatch.setattr(cached_op, "_STEPS_PER_WORK", 1)
     x, places = noise(4, 4), [nv.array([0, -1]), nv.array([0, 4])]
     assert_alike(both_ways, lambda: [nv.mean(view).eval() for view in (x, x.T, x[::-1])])
     first, _, last = both_ways(lambda: [outcome(lambda i=i: nv.take(x, i, 0)) for i in places])
@@ -224,13 +217,13 @@ def test_large_ops_give_the_same_when_fused(both_ways):
 
 
 def test_large_transposed_operands(monkeypatch):
-    monkeypatch.setattr(single_ops, "_THREADED_ELEMENTS", 16)
+    monkeypatch.setattr(runners, "_THREADED_ELEMENTS", 16)
     x, y = noise(5, 7), noise(7, 5, seed=1)
     a, b = np.asarray(x), np.asarray(y)
-    for elements in (math.inf, 0):
-        monkeypatch.setattr(single_ops, "_ELEMENTS_PER_COMPILE", elements)
-        for program in (lambda x, y: x.T * x.T - 2, lambda x, y: x.T + y, lambda x, y: x.T.reshape(-1)):
-            np.testing.assert_array_equal(program(x, y), program(a, b))
+    for heat in (NEVER, COMPILES_AT_ONCE):
+        with hot_at(heat):
+            for program in (lambda x, y: x.T * x.T - 2, lambda x, y: x.T + y, lambda x, y: x.T.reshape(-1)):
+                np.testing.assert_array_equal(program(x, y), program(a, b))
 
 
 def test_a_trace_may_capture_a_joined_node_of_another_thread(both_ways):
@@ -264,10 +257,3 @@ def test_a_numpy_index_is_copied():
     picked = nv.array([5, 6])[places]
     places[:] = 7
     assert picked.tolist() == [5, 6]
-
-
-def test_what_is_remembered_is_bounded(both_ways, monkeypatch):
-    monkeypatch.setattr(shortcuts, "_MAX_SHORTCUTS", 8)
-    monkeypatch.setattr(shortcuts, "_calls", {})
-    both_ways(lambda: [nv.array(np.ones(size)) for size in range(20)])
-    assert 0 < len(shortcuts._shortcuts) <= 8 and len(shortcuts._calls) <= 8

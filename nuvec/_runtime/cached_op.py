@@ -3,27 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from nuvec._backends.backend import Runner, backend_for
+from nuvec._backends.backend import Runner
 from nuvec._core.base.devices import CPU
 from nuvec._core.base.dtypes import is_bfloat16, rounded
 from nuvec._core.graph.node import SMALL_BYTES, Node, Type, connect
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.tape import Equation, Tape
+from nuvec._core.primitives.matmul import MATMUL
 from nuvec._core.primitives.sources import CONSTANT, constant, full, repeated
 from nuvec._core.primitives.views import BROADCAST
+from nuvec._runtime.cache import Heat, cached
 from nuvec._runtime.overwriting import READS, WRITES
+from nuvec._runtime.runners import op_runner, tape_runner
 
-_MAX_EQUATIONS, _FEWEST_FUSED, _STEPS_PER_COMPILE = 2048, 3, 1 << 13
+_MAX_EQUATIONS, _FEWEST_FUSED, _STEPS_PER_WORK = 2048, 3, 1 << 10
 _SPREADING = (BROADCAST, CONSTANT)
 
 
-class Shortcut:
+class Composite(Primitive):
+    """Stands for all of a cached op's tape, which the compiler fuses. It is `costly` if that has a matmul."""
+
+
+class CachedOp:
     """If all that the tape computes is small, `runner` gives its first output from the values of its inputs.
 
     With `takes_number`, the tape's one constant stands for any Python number, which `runner` takes first.
@@ -43,23 +49,23 @@ class Shortcut:
             (equation.prim, _picker(equation.inputs), equation.params, equation.types[0], runner)
             for equation, runner in zip(tape.equations, replayed, strict=True)
         ]
-        whole = Primitive(name, expand=tape.replay, widens=False)
-        self.fused = whole if not takes_number and _gains_by_fusing(tape) else None
+        self.fused = None
+        if not takes_number and _gains_by_fusing(tape):
+            has_matmul = any(equation.prim is MATMUL for equation in tape.equations)
+            self.fused = Composite(name, expand=tape.replay, widens=False, costly=has_matmul)
         self.runner: Runner | None = None
         if len(tape.outputs) == 1 and runners and all(runners):
             self.runner = _joined(tape, runners, takes_number)
             if len(runners) >= _FEWEST_FUSED and not takes_number:
-                self.runner = self._until_worth_compiling(self.runner, whole)
+                self.runner = self._until_hot(self.runner)
 
-    def _until_worth_compiling(self, by_steps: Runner, whole: Primitive) -> Runner:
+    def _until_hot(self, by_steps: Runner) -> Runner:
         """One program takes over once the steps have taken about as long as a compile would."""
-        calls_left = _STEPS_PER_COMPILE // len(self._steps)
+        heat, work = Heat(), len(self._steps) / _STEPS_PER_WORK
 
         def run(*values: Any) -> Any:
-            nonlocal calls_left
-            calls_left -= 1
-            if calls_left < 0 and self.runner is run:
-                self.runner = backend_for(CPU).prepare(Equation(whole, (), (), (self.type,)), self.tape.input_types)
+            if heat.is_hot(work) and self.runner is run:
+                self.runner = tape_runner(self.tape)
             return by_steps(*values)
 
         return run
@@ -97,7 +103,7 @@ def _gains_by_fusing(tape: Tape) -> bool:
 def _runner(equation: Equation, tape: Tape) -> Runner | None:
     if equation.types[0].nbytes >= SMALL_BYTES:
         return None
-    return backend_for(CPU).prepare(equation._replace(inputs=(), line=""), [tape.types[v] for v in equation.inputs])
+    return op_runner(equation, [tape.types[v] for v in equation.inputs])
 
 
 def _picker(places: Sequence[int]) -> Callable[[Any], Any]:
@@ -125,7 +131,9 @@ def _joined(tape: Tape, runners: Sequence[Any], takes_number: bool) -> Runner:
             lines.append(f"v{variable} = {part}")
         parts.append(runner)
     arguments = ", ".join(["number"] * takes_number + [f"v{v}" for v in range(count)])
-    return _maker(len(parts), f"def run({arguments}): {'; '.join(lines)}; return v{output}")(*parts)
+    head = f"def make({', '.join(f'part{n}' for n in range(len(parts)))}):"
+    source = f"{head}\n  def run({arguments}): {'; '.join(lines)}; return v{output}\n  return run"
+    return cached(source, lambda: _maker(source))(*parts)
 
 
 def _unspread(tape: Tape, runners: Sequence[Runner]) -> set[int]:
@@ -148,10 +156,8 @@ def _number_runner(result: Type) -> Runner:
     return lambda number: convert(number, dtype)
 
 
-@lru_cache(256)
-def _maker(count: int, definition: str) -> Callable[..., Runner]:
+def _maker(source: str) -> Callable[..., Runner]:
     """Straight-line code takes a fifth of the time of a loop over the steps. Its text holds only numbered names."""
     names: dict[str, Any] = {}
-    source = f"def make({', '.join(f'part{n}' for n in range(count))}):\n  {definition}\n  return run"
-    exec(compile(source, "<nuvec shortcut>", "exec"), names)
+    exec(compile(source, "<nuvec cached op>", "exec"), names)
     return names["make"]  # type: ignore[no-any-return]

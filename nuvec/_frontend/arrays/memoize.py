@@ -1,4 +1,4 @@
-"""Remembers what a public op builds from operands of given types, so that a repeated call checks nothing again.
+"""Memoizes what a public op builds from operands of given types, so that a repeated call checks nothing again.
 
 An op that keeps coming with the same types and plain arguments is traced, as `compile` would trace it. Later calls
 replay that tape. If the arrays are small and no transform looks on, they make one node that stands for all of it.
@@ -23,34 +23,27 @@ from nuvec._core.primitives.sources import CONSTANT
 from nuvec._frontend.arrays.array import Array, Param, wrap
 from nuvec._frontend.arrays.operands import from_numpy
 from nuvec._frontend.arrays.unread_writes import Watched, used
-from nuvec._runtime.shortcut import Shortcut
+from nuvec._runtime.cache import entries, when_hot, work_of_call
+from nuvec._runtime.cached_op import CachedOp
 
-CALLS_BEFORE_TRACING = 8  # a trace costs about as much as this many calls
-_MAX_SHORTCUTS, _MAX_ITEMS, _WORD = 2048, 16, 1 << 63
+_MAX_ITEMS, _WORD = 16, 1 << 63
 _EXACT = 2.0**53  # float64 holds every smaller integer
 _HALF_TINY, _HALF_MAX = 2.0**-14, 65504.0  # the normal range of float16
-_PURE_MODULES = (
-    "nuvec._frontend.ops.",
-    "nuvec.nn.activations",
-    "nuvec.nn.losses",
-)  # they keep no state and draw nothing
 _COMPARED_BY_VALUE = {bool, str, type, type(...), Device}
 _BOUNDS = (int, type(None))
 _NUMBER = object()
 _BY_LINE = object()  # the op's run-time errors name the caller's line, so that is part of the key
 
-_shortcuts: dict[tuple[Any, ...], Any] = {}  # None for a call that cannot be remembered
-_calls: dict[tuple[Any, ...], int] = {}
 
+def memoize_op(op: Callable[..., Any], *, any_number: bool = False) -> Callable[..., Any]:
+    """For a pure op: one that keeps no state, draws nothing and changes no argument.
 
-def remembering(op: Callable[..., Any], *, any_number: bool = False) -> Callable[..., Any]:
-    """With `any_number`, the op turns a Python number that fits into a constant, and does not look at its value."""
-    if not op.__module__.startswith(_PURE_MODULES):
-        return op
+    With `any_number`, the op turns a Python number that fits into a constant, and does not look at its value.
+    """
     name = (op.__name__,)
 
     @functools.wraps(op)
-    def remembered(*args: Any, **options: Any) -> Any:
+    def memoized(*args: Any, **options: Any) -> Any:
         spelled: list[Any] = [op, context.settings] if threads_off_fast_path else [op]
         is_unwatched = not threads_off_fast_path or nothing_watches()
         operands: list[Any] = []  # those that need no more than a look are here as their nodes
@@ -86,31 +79,32 @@ def remembering(op: Callable[..., Any], *, any_number: bool = False) -> Callable
                     return op(*args, **options)
             are_nodes = are_nodes and len(operands) == count
         key = tuple(spelled)
-        shortcut = _shortcuts.get(key)
-        if type(shortcut) is not Shortcut and (shortcut := _learned(key, args, options, operands, number)) is None:
+        if (entry := entries.get(key)) is not None and type(cached := entry.value) is CachedOp:
+            entry.is_used = True
+        elif not operands or (cached := _learned(key, args, options, operands, number)) is None:
             return op(*args, **options)
         is_plain = is_unwatched
         if not are_nodes:
             for place, x in enumerate(operands):
                 if type(x) is ndarray:
-                    operands[place] = _copied(x, shortcut.tape.input_types[place])
+                    operands[place] = _copied(x, cached.tape.input_types[place])
                 elif not isinstance(x, Node):
                     node = operands[place] = x._peek()
                     if node.error is not None:
                         return op(*args, **options)
                     if node.scopes or node.from_param:
                         is_plain = False
-        if is_plain and (runner := shortcut.runner) is not None:
+        if is_plain and (runner := cached.runner) is not None:
             runner = runner if number is None else functools.partial(runner, number)
-            return wrap(joined(runner, tuple(operands), name, shortcut.type))
-        if is_plain and shortcut.fused is not None:
-            return wrap(connect(shortcut.fused, tuple(operands), (), shortcut.type))
+            return wrap(joined(runner, tuple(operands), name, cached.type))
+        if is_plain and cached.fused is not None:
+            return wrap(connect(cached.fused, tuple(operands), (), cached.type))
         for node in operands:
             if node.prim is CONSTANT:  # the op may fold it
                 return op(*args, **options)
-        return wrap(shortcut.replay(operands, number)[shortcut.tape.outputs[0]])
+        return wrap(cached.replay(operands, number)[cached.tape.outputs[0]])
 
-    return remembered
+    return memoized
 
 
 def _copied(array: NumpyArray, kind: Type) -> Node:
@@ -166,39 +160,20 @@ def _spell(x: Any, spelled: list[Any], operands: list[Any]) -> bool:
     return True
 
 
-def _learned(key: tuple[Any, ...], args: Any, options: Any, operands: list[Any], number: Any) -> Shortcut | None:
+def _learned(key: tuple[Any, ...], args: Any, options: Any, operands: list[Any], number: Any) -> CachedOp | None:
     """Counts the call, and traces it once it has come often enough."""
-    if not operands:
-        return None
-    is_by_line = _shortcuts.get(key) is _BY_LINE
-    if is_by_line:
-        key = (*key, user_line())
-    if key in _shortcuts:
-        return _shortcuts[key]  # type: ignore[no-any-return]
-    calls = _calls.get(key, 0)
-    if calls < CALLS_BEFORE_TRACING:
-        if len(_calls) >= _MAX_SHORTCUTS:
-            _calls.clear()
-        _calls[key] = calls + 1 + (_first_bytes(operands) >> 20)  # fusing pays sooner on large arrays
-        return None
-    shortcut = _traced(key[0], args, options, operands, number)
-    if len(_shortcuts) >= _MAX_SHORTCUTS:
-        _shortcuts.clear()
-    _calls.pop(key, None)
-    _shortcuts[key] = _BY_LINE if shortcut and not is_by_line and _can_fail(shortcut) else shortcut
-    return shortcut
-
-
-def _first_bytes(operands: list[Any]) -> int:
     first = operands[0]
-    return first.nbytes if type(first) is ndarray else getattr(first, "_node", first).type.nbytes
+    work = work_of_call(first.nbytes if type(first) is ndarray else getattr(first, "_node", first).type.nbytes)
+    traced = functools.partial(_traced, key[0], args, options, operands, number)
+    found = when_hot(key, work, lambda: _BY_LINE if (cached := traced()) and _can_fail(cached) else cached)
+    return when_hot((*key, user_line()), work, traced) if found is _BY_LINE else found  # type: ignore[return-value]
 
 
-def _can_fail(shortcut: Shortcut) -> bool:
-    return any(type(param) is Failure for equation in shortcut.tape.equations for param in equation.params)
+def _can_fail(cached: CachedOp) -> bool:
+    return any(type(param) is Failure for equation in cached.tape.equations for param in equation.params)
 
 
-def _traced(op: Callable[..., Any], args: Any, options: Any, operands: list[Any], number: Any) -> Shortcut | None:
+def _traced(op: Callable[..., Any], args: Any, options: Any, operands: list[Any], number: Any) -> CachedOp | None:
     """None unless the op gives one new array on the CPU, from all its operands and nothing else."""
 
     def call(placeholders: list[Node]) -> list[Node]:
@@ -212,17 +187,17 @@ def _traced(op: Callable[..., Any], args: Any, options: Any, operands: list[Any]
         tape, captured, _ = trace(op.__name__, list(map(_type_of, operands)), call)
     except Exception:  # it reads values, or it is invalid, which the call itself will report
         return None
-    if captured or not tape.outputs or context.settings.watch_nans or not Shortcut.suits(tape):
+    if captured or not tape.outputs or context.settings.watch_nans or not CachedOp.suits(tape):
         return None
     used = {*tape.outputs, *(variable for equation in tape.equations for variable in equation.inputs)}
     if not used.issuperset(range(len(operands))):  # asking for a type is no read of a captured array
         return None
     if number is not None and not _has_only(tape, number):
         return None
-    shortcut = Shortcut(op.__name__, tape, takes_number=number is not None)
+    cached = CachedOp(op.__name__, tape, takes_number=number is not None)
     # NumPy's arrays go to the default device, are checked at the call, and may be shared.
-    tells_numpy_apart = context.settings.device is not CPU or _can_fail(shortcut) or "copy" in options
-    return None if tells_numpy_apart and ndarray in map(type, operands) else shortcut
+    tells_numpy_apart = context.settings.device is not CPU or _can_fail(cached) or "copy" in options
+    return None if tells_numpy_apart and ndarray in map(type, operands) else cached
 
 
 def _type_of(x: Any) -> Type:

@@ -1,0 +1,106 @@
+"""The one cache of programs and traced tapes, and the one rule for when they are worth making.
+
+Work takes the general way until that has cost about as much as preparing a quicker way would. `Heat` counts that cost.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Hashable
+from contextlib import suppress
+from math import inf
+from typing import Any, TypeVar
+
+from nuvec._backends.backend import Program, backend_for
+from nuvec._compiler.lowering import count_ops
+from nuvec._core.base.context import context
+from nuvec._core.graph.tape import Tape
+
+T = TypeVar("T")
+
+HOT = 9.0  # a call that builds its ops in Python counts 1, and a trace costs about as much as eight of them
+CAPACITY = 8192  # in units of what one op takes
+LARGE_ENTRY = CAPACITY // 64  # the size of an entry that has a long tape, or may keep a user's objects alive
+
+
+class Heat:
+    __slots__ = ("heat",)
+
+    def __init__(self, heat: float = 0) -> None:
+        self.heat = heat
+
+    def is_hot(self, work: float = 1) -> bool:
+        """Counts one use. Threads may miscount, which only moves the moment."""
+        self.heat += work
+        return self.heat >= HOT
+
+
+def work_of_call(nbytes: int) -> int:
+    """Fusing pays sooner on large arrays, but never for a call that comes just once."""
+    return min(1 + (nbytes >> 20), 8)
+
+
+class Entry(Heat):
+    __slots__ = ("is_used", "size", "value")
+
+    def __init__(self, size: int = 1) -> None:
+        self.heat, self.size, self.is_used = 0, size, False
+        self.value: Any = None
+
+
+# Eviction is by second chance, so that a hot path need only `get` an entry and set `is_used`. Threads need no lock.
+entries: OrderedDict[Hashable, Entry] = OrderedDict()
+_total_size = 0
+
+
+def entry_for(key: Hashable, size: int = 1) -> Entry:
+    global _total_size
+    if (entry := entries.get(key)) is not None:
+        entry.is_used = True
+        return entry
+    with suppress(KeyError):  # another thread was first
+        while _total_size + size > CAPACITY and entries:
+            oldest_key, oldest = entries.popitem(last=False)
+            if oldest.is_used:
+                oldest.is_used, entries[oldest_key] = False, oldest
+            else:
+                _total_size -= oldest.size
+    entry = entries.setdefault(key, new := Entry(size))
+    _total_size += size * (entry is new)
+    return entry
+
+
+def when_hot(key: Hashable, work: float, build: Callable[[], T | None], size: int = 1) -> T | None:
+    """Counts a use of the key. From the one that makes it hot, it gives what `build` gave then."""
+    entry = entry_for(key, size)
+    if entry.value is None and entry.is_hot(work):
+        entry.value = build()
+        entry.heat = -inf if entry.value is None else entry.heat  # what cannot be built is not tried again
+    return entry.value  # type: ignore[no-any-return]
+
+
+def cached(key: Hashable, build: Callable[[], T], size: int = 1) -> T:
+    """For what has no general way."""
+    entry = entry_for(key, size)
+    if entry.value is None:
+        entry.value = build()
+    return entry.value  # type: ignore[no-any-return]
+
+
+def size_of(tape: Tape) -> int:
+    return min(2 + count_ops(tape) // 16, LARGE_ENTRY)
+
+
+def program_for(
+    tape: Tape, layouts: tuple[Hashable, ...] | None = None, *, donatable: Collection[int] = (), is_owned: bool = False
+) -> Program:
+    """For a tape on one device. See `Backend.compile` for `layouts` and `donatable`.
+
+    A program that `is_owned`, by a trace or a graph, stays out of the cache, so that it is freed with its owner.
+    """
+
+    def build() -> Program:
+        device = tape.types[0].device if tape.types else context.settings.device
+        return backend_for(device).compile(tape, layouts, donatable)
+
+    return build() if is_owned else cached((tape, layouts, *donatable), build, size_of(tape))
