@@ -18,13 +18,14 @@ from nuvec._core.graph.primitive import Flags
 from nuvec._core.graph.scope import Scope
 from nuvec._core.graph.tape import Equation, Tape, keep_effect, record, trace
 from nuvec._core.primitives.elementwise import CHECK, cast, widen
-from nuvec._core.primitives.sources import zeros
-from nuvec._core.primitives.views import ENTER, STOP_GRADIENT
+from nuvec._core.primitives.sources import CONSTANT, zeros
+from nuvec._core.primitives.views import BROADCAST, ENTER, STOP_GRADIENT
 from nuvec._core.walks.activity import on_behalf_of
 from nuvec._core.walks.batching import example_types
 
 # These may fail or never end, so they must not leave a loop that might not run.
 _PINNED = (CHECK, LOOP, BRANCH, USER_KERNEL)
+_MIN_WIDENED_BYTES, _MAX_WIDENING_OPS = 1 << 20, 8
 
 
 def simplify(tape: Tape) -> Tape:
@@ -117,6 +118,21 @@ def _loop(equation: Equation, inputs: Sequence[Any], used: Flags) -> Sequence[No
         types = [*(x.type for x in carry), *example_types(xs, [True] * len(xs))]
         varying = [placeholder(scope, kind) for kind in types]
         results = _Rebuilder().rebuild(loop.body, [*consts, *spread(varying, live_varying)], live_out)
-        body, invariant, _ = record(varying, results, lambda x: scope in x.scopes or x.prim.is_source, scope.effects)
+        body, invariant, _ = record(
+            varying, results, lambda x: scope in x.scopes or x.prim.is_source or _widens_much(x), scope.effects
+        )
     loop = loop._replace(body=captured_first(body, len(invariant)), consts=len(invariant), carries=len(carry))
     return spread(_results(bind_loop(loop, inputs[0], [*invariant, *carry, *xs]), equation), live_out)
+
+
+def _widens_much(node: Node, depth: int = _MAX_WIDENING_OPS) -> bool:
+    """Whether it is large, and a few cheap ops make it from far fewer bytes, which a loop had better read instead."""
+    prim = node.prim
+    if node.type.nbytes < _MIN_WIDENED_BYTES or not depth or prim.costly or prim is CHECK:
+        return False
+    if prim.view is not None:
+        return prim is not BROADCAST and _widens_much(node.inputs[0], depth - 1)
+    whole = [x for x in node.inputs if x.prim not in (BROADCAST, CONSTANT)]
+    if prim.scalar is None or len(whole) > 1:
+        return False
+    return all(x.dtype.itemsize < node.dtype.itemsize or _widens_much(x, depth - 1) for x in whole)

@@ -1,5 +1,8 @@
 """A matmul computes its factors as it reads them and its users as it stores, with the bits of separate steps."""
 
+import os
+from functools import partial
+
 import numpy as np
 import pytest
 from test_matmul import assert_same_bits, normal, ordered_matmul
@@ -142,3 +145,40 @@ def test_heads_of_a_converted_array_are_windows_of_its_rows():
     assert_same_bits(
         nv.compile(f)(q, k), ordered_matmul(q.astype(F32).swapaxes(1, 2), k.astype(F32).transpose(0, 2, 3, 1))
     )
+
+
+def test_a_loop_reads_a_large_weight_in_its_own_dtype():
+    x, q = normal((1, 600)), stored_as(np.int8, (600, 600))
+    f = lambda x, q: nv.fori_loop(0, 2, lambda _, h: h @ (q.astype(F32) * 0.25).T, x)  # noqa: E731
+    assert temporaries(f, x, q) < q.size // 10
+    assert_same_bits(nv.compile(f)(x, q), ordered_matmul(ordered_matmul(x, q.T * F32(0.25)), q.T * F32(0.25)))
+
+
+def random_product(rng):
+    """A function of NumPy or nuvec and its arguments: factors of any dtype and order, perhaps gathered, and users."""
+    m, n = (int(rng.choice([1, 2, 3, 5, 17, 33, 70, 130, 290])) for _ in range(2))
+    k, batch = int(rng.choice([16, 37, 256, 300, 530, 800])), [(), (1,), (3,), (2, 2)][rng.integers(4)]
+    dtype, arguments, factors = [F32, F32, np.float64][rng.integers(3)], [], []
+    for shape in ((m, k), (k, n)):
+        is_transposed, is_gathered, is_shared = rng.random(3) < (0.5, 0.3, 0.3)
+        stored = stored_as(
+            [dtype, np.float16, np.int8][rng.integers(3)], (*batch, *shape[:: -1 if is_transposed else 1])
+        )
+        arguments.append(stored.reshape(-1, *stored.shape[-2:])[0] if is_shared else stored)
+        factors.append((is_transposed, rng.permutation(len(arguments[-1])) if is_gathered else slice(None)))
+    arguments.append(normal([(n,), (m, 1), (*batch, m, n)][rng.integers(3)], dtype))
+    result_dtype = [dtype, np.float16][rng.integers(2)]
+
+    def f(multiply, a, b, c):
+        a, b = (
+            x[picks].swapaxes(-1, -2) if flips else x[picks] for x, (flips, picks) in zip((a, b), factors, strict=True)
+        )
+        return (multiply(a.astype(dtype), b.astype(dtype)) * dtype(2**-8) - c).astype(result_dtype)
+
+    return f, arguments
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("NUVEC_FUSED_PRODUCTS", 24))))
+def test_random_products(seed):
+    f, arguments = random_product(np.random.default_rng(seed))
+    assert_same_bits(nv.compile(partial(f, nv.matmul))(*arguments), f(ordered_matmul, *arguments))

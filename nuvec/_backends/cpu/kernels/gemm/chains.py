@@ -7,26 +7,22 @@ from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
 
 from nuvec._backends.cpu.ir import BYTES, Module, Value, Variable
-from nuvec._backends.cpu.kernels.gemm.arguments import Batch, batch_words, distance, divide
-from nuvec._backends.cpu.kernels.gemm.columns import ColumnReader, RowForm
-from nuvec._backends.cpu.kernels.gemm.product import STREAMED_BYTES, Axis, Product
-from nuvec._backends.cpu.kernels.gemm.windows import call_window, window, with_windows
+from nuvec._backends.cpu.kernels.gemm.arguments import Batch, distance, divide
+from nuvec._backends.cpu.kernels.gemm.reader import Reader, RowForm
+from nuvec._backends.cpu.kernels.gemm.windows import call_window
 from nuvec._backends.cpu.kernels.loads import clamped_offsets, has_masked_loads, load_strided, transpose
-from nuvec._backends.cpu.loader import routine
-from nuvec._backends.cpu.runtime.frame import Call, KernelBuilder
-from nuvec._core.base.layout import ceil_div
+from nuvec._backends.cpu.runtime.frame import KernelBuilder
 from nuvec._core.scalar.orders import MATMUL_BLOCK
 
 MAX_COLUMNS = 4
 _PREFETCH_BYTES = 256
-_PREFETCHED_BYTES = 1 << 17
-_HELD_GROUPS = 32  # whose sums wait in scratch for an epilogue
+HELD_GROUPS = 32  # whose sums wait in scratch for an epilogue
 
 # An operand is contiguous along k, or across the lanes, or neither; or all lanes share it.
 Access: TypeAlias = Literal["along", "across", "strided", "shared"]
 
 
-class _Spec(NamedTuple):
+class ChainForm(NamedTuple):
     element: str
     lanes: int
     a: Access | RowForm
@@ -43,83 +39,10 @@ class _Spec(NamedTuple):
         return self.prefetch == "stream"
 
 
-def rows_call(p: Product) -> Call:
-    """A lane for each row of A."""
-    if is_streamed(p):
-        return streamed_call(p)
-    axis = Axis(p.m, p.a_row, 0)
-    spec = _specify(p, axis)
-    if spec.a == "along" and p.k < MATMUL_BLOCK and p.products * p.m * p.k * p.itemsize >= _PREFETCHED_BYTES:
-        spec = spec._replace(prefetch="group")
-    return _lanes_call(p, spec, axis, p.batch)
-
-
-def is_streamed(p: Product) -> bool:
-    """Whether the time goes into reading a large A with contiguous rows from memory, or into computing it."""
-    is_large = p.m * p.k * p.itemsize >= STREAMED_BYTES and min(p.m, p.k) >= MATMUL_BLOCK
-    return (is_large or bool(p.a_prologue)) and p.a_step == p.itemsize != p.a_row and 2 * p.n <= p.lanes
-
-
-def streamed_call(p: Product, *, transposes_result: bool = False) -> Call:
-    """A lane for each run of rows, since the hardware fetches ahead best along a few long streams."""
-    axis = Axis(p.m, p.a_row, 0)
-    spec = _specify(p, axis)._replace(prefetch="stream", transposes_result=transposes_result)
-    return _lanes_call(p, spec._replace(lanes=p.lanes) if p.a_row % 4096 else spec, axis, p.batch)
-
-
-def dots_call(p: Product) -> Call:
-    """A lane for each product in a batch of dot products."""
-    return _lanes_call(p, _specify(p, p.batch[-1]), p.batch[-1], p.batch[:-1])
-
-
-def long_dots_call(p: Product) -> Call:
-    """For one column: a task for each element of the result, and a lane for each of its k-blocks."""
-    blocks = Axis(max(1, p.k // MATMUL_BLOCK), p.a_step * MATMUL_BLOCK, p.b_step * MATMUL_BLOCK)
-    spec = _specify(p, blocks)
-    args = _arguments(p, blocks, 1, (*p.batch, Axis(p.m, p.a_row, 0)))
-    call = Call(routine(_blocks_kernel, spec), args, p.products * p.m, p.products * p.m * (20 + p.k / 2))
-    return with_windows(call, None)
-
-
-def _lanes_call(p: Product, spec: _Spec, axis: Axis, batch: Sequence[Axis]) -> Call:
-    groups = ceil_div(axis.extent, spec.lanes) | spec.streams  # an odd distance spreads streams over the sets of L1
-    tasks = p.products * p.m // axis.extent * groups
-    form, reading = RowForm.of(p.a_prologue) if p.a_prologue else (spec.a, [])
-    spec = spec._replace(a=form, has_epilogue=bool(p.epilogue), transposes_result=spec.transposes_result or p.n == 1)
-    spec = spec._replace(unit_b=bool(p.a_prologue) and p.b_step == p.itemsize)
-    call = Call(
-        routine(_lanes_kernel, spec), _arguments(p, axis, groups, batch, reading), tasks, tasks * (20 + 2.5 * p.k)
-    )
-    held = _HELD_GROUPS * spec.lanes * p.itemsize
-    tile_row, width = (held, 1) if spec.transposes_result else (p.n * p.itemsize, p.n)
-    epilogue = p.epilogue and window(p.epilogue, tile_row, width, False)
-    return with_windows(call._replace(scratch_bytes=held * p.n if epilogue else 0), epilogue)
-
-
-def _specify(p: Product, axis: Axis) -> _Spec:
-    # Rows that lie a multiple of 1 KiB apart crowd into a few sets of L1, so fewer are read at once.
-    crowded = p.a_step == p.itemsize and axis.a % 1024 == 0 and p.k >= MATMUL_BLOCK
-    lanes = min(p.lanes, 8) if crowded else p.lanes
-    while lanes >= 2 * axis.extent and lanes * p.itemsize > 16:
-        lanes //= 2
-
-    def access(lane_stride: int, step: int) -> Access:
-        if lane_stride == p.itemsize and (has_masked_loads() or axis.extent % lanes == 0):
-            return "across"
-        return "along" if step == p.itemsize and p.k >= lanes else "strided"
-
-    b: Access = "shared" if axis.b == 0 else access(axis.b, p.b_step)
-    return _Spec(p.element, lanes, access(axis.a, p.a_step), b, p.n, "near" if crowded else None)
-
-
-def _arguments(p: Product, axis: Axis, groups: int, batch: Sequence[Axis], reading: Sequence[int] = ()) -> list[int]:
-    return [p.a, p.b, p.out, *axis, groups, p.k, p.a_step, p.b_step, p.b_column, *reading, *batch_words(batch)]
-
-
 class _Operand:
     """One side of a group of `count` chains."""
 
-    def __init__(self, spec: _Spec, access: Access, lane_stride: Value, step: Value, count: Value) -> None:
+    def __init__(self, spec: ChainForm, access: Access, lane_stride: Value, step: Value, count: Value) -> None:
         self.element, self.lanes, self.access = spec.element, spec.lanes, access
         self.prefetches = spec.prefetch is not None
         self.ahead = lane_stride * spec.lanes if spec.prefetch == "group" else _PREFETCH_BYTES * (1 + spec.streams)
@@ -151,13 +74,13 @@ class _Operand:
 
 
 class _Chains:
-    def __init__(self, spec: _Spec) -> None:
+    def __init__(self, spec: ChainForm) -> None:
         self.spec, self.kernel = spec, KernelBuilder()
         self.epilogue = self.kernel.next_integer()
         self.a, self.b, self.out = (self.kernel.next_pointer() for _ in range(3))
         self.extent, self.a_lane, self.b_lane, self.groups = (self.kernel.next_integer() for _ in range(4))
         self.k, self.a_step, self.b_step, self.b_column = (self.kernel.next_integer() for _ in range(4))
-        self.reader = ColumnReader(self.kernel, spec.a, spec.lanes) if isinstance(spec.a, RowForm) else None
+        self.reader = Reader(self.kernel, spec.a, spec.lanes) if isinstance(spec.a, RowForm) else None
         self.batch = Batch(self.kernel)
         self.spacing = self.groups if spec.streams else self.groups.like(1)  # in rows, between a group's lanes
 
@@ -185,7 +108,7 @@ class _Chains:
                 extend(stop - steps, end + steps - stop)
         return [total.get() for total in totals]
 
-    def add_computed(self, reader: ColumnReader, left: Value, b: Value, totals: Sequence[Variable]) -> None:
+    def add_computed(self, reader: Reader, left: Value, b: Value, totals: Sequence[Variable]) -> None:
         """Add all blocks of the reader's rows, in which k is 0 at column `left`."""
         spec, fn, start = self.spec, self.kernel.fn, self.kernel.fn.const(0)
         step = fn.const(BYTES[spec.element]) if spec.unit_b else self.b_step
@@ -231,7 +154,7 @@ class _Chains:
         per_row = 1 if spec.transposes_result else spec.columns
         with fn.loop(first, self.extent.min(first + self.spacing * runs), self.spacing) as top:
             corner, rows = product * self.extent * spec.columns + top * per_row, length.min(self.extent - top)
-            tile = self.kernel.scratch + (top - first) // self.spacing * (_HELD_GROUPS * per_row * size)
+            tile = self.kernel.scratch + (top - first) // self.spacing * (HELD_GROUPS * per_row * size)
             columns = fn.const(spec.columns)
             shape = (columns, rows) if spec.transposes_result else (rows, columns)
             call_window(self.kernel, self.epilogue, corner * size, *shape, tile)
@@ -250,7 +173,7 @@ def _extend(chain: Variable, left: Sequence[Value], right: Sequence[Value], skip
     chain.set(total)
 
 
-def _lanes_kernel(spec: _Spec) -> Module:
+def lanes_kernel(spec: ChainForm) -> Module:
     chains = _Chains(spec)
     kernel, fn = chains.kernel, chains.kernel.fn
     reader, held, stride = chains.reader, fn.variable(0), 1 if spec.streams else spec.lanes
@@ -271,10 +194,10 @@ def _lanes_kernel(spec: _Spec) -> Module:
                 _add(totals, chains.sums(a, b, count, k, chains.k.min(k + MATMUL_BLOCK)))
         columns = [total.get() for total in totals]
         if spec.has_epilogue:
-            earlier, spacing = held.get(), fn.const(_HELD_GROUPS if spec.streams else 1)
-            chains.store(columns, kernel.scratch, earlier * stride, spacing, fn.const(_HELD_GROUPS * spec.lanes), count)
+            earlier, spacing = held.get(), fn.const(HELD_GROUPS if spec.streams else 1)
+            chains.store(columns, kernel.scratch, earlier * stride, spacing, fn.const(HELD_GROUPS * spec.lanes), count)
             held.set(earlier + 1)
-            with fn.when(held.get().eq(_HELD_GROUPS) | (task + 1).eq(kernel.end) | (group + 1).eq(chains.groups)):
+            with fn.when(held.get().eq(HELD_GROUPS) | (task + 1).eq(kernel.end) | (group + 1).eq(chains.groups)):
                 chains.run_epilogue(product, first - earlier * stride, held.get())
                 held.set(0)
         else:
@@ -290,7 +213,7 @@ def _interleave(columns: Sequence[Value]) -> Value:
     return padded[0].shuffle(both, padded[1]).shuffle(picks, padded[2].shuffle(both, padded[3]))
 
 
-def _blocks_kernel(spec: _Spec) -> Module:
+def blocks_kernel(spec: ChainForm) -> Module:
     chains = _Chains(spec)
     kernel, fn = chains.kernel, chains.kernel.fn
     spilled = fn.stack(f"[{spec.lanes} x {spec.element}]")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from nuvec._backends.cpu.kernels.gemm import chains, tiny
+from nuvec._backends.cpu.kernels.gemm import narrow, tiny
 from nuvec._backends.cpu.kernels.gemm.blocking import blocked_call
+from nuvec._backends.cpu.kernels.gemm.chains import MAX_COLUMNS
 from nuvec._backends.cpu.kernels.gemm.product import Product, describe
 from nuvec._backends.cpu.kernels.gemm.sweep import is_swept, sweep_call
 from nuvec._backends.cpu.kernels.launches import launch_time
@@ -30,25 +31,25 @@ def _call(p: Product) -> Call:
         return _dot_call(p)
     if 1 in (p.m, p.n):
         return _matrix_vector_call(p if p.n == 1 else p.transposed())
-    if chains.is_streamed(p.transposed()):  # a linear layer on a small batch
-        return chains.streamed_call(p.transposed(), transposes_result=True)
+    if narrow.is_streamed(p.transposed()):  # a linear layer on a small batch
+        return narrow.streamed_call(p.transposed(), transposes_result=True)
     if is_swept(p):
         return sweep_call(p)
-    return chains.rows_call(p) if _is_narrow(p) else blocked_call(p)
+    return narrow.rows_call(p) if _is_narrow(p) else blocked_call(p)
 
 
 def _dot_call(p: Product) -> Call:
     if p.batch and p.batch[-1].extent > min(p.k // MATMUL_BLOCK, p.lanes - 1):
-        return chains.dots_call(p)
-    return chains.long_dots_call(p)
+        return narrow.dots_call(p)
+    return narrow.long_dots_call(p)
 
 
 def _matrix_vector_call(p: Product) -> Call:
     if p.a_row == p.itemsize and p.m > p.lanes:
-        return sweep_call(p.transposed())
+        return (blocked_call if p.a_prologue and p.a_prologue.groups else sweep_call)(p.transposed())
     if p.a_step == p.b_step == p.itemsize and 2 * p.m <= min(p.k // MATMUL_BLOCK, p.lanes):
-        return chains.long_dots_call(p)
-    return chains.rows_call(p)
+        return narrow.long_dots_call(p)
+    return narrow.rows_call(p)
 
 
 def _is_tiny(p: Product) -> bool:
@@ -60,6 +61,5 @@ def _is_tiny(p: Product) -> bool:
 
 def _is_narrow(p: Product) -> bool:
     """Whether vectors are better filled with rows of the result than with its columns."""
-    loads_vectors = p.a_row == p.itemsize or (p.a_step == p.itemsize and p.k >= p.lanes)
-    loads_vectors = (loads_vectors and not p.a_prologue) or chains.is_streamed(p)
-    return p.n <= min(chains.MAX_COLUMNS, p.lanes // 2) and p.m >= p.lanes and loads_vectors
+    loads_vectors = (p.a_row == p.itemsize and not p.a_prologue) or (p.a_step == p.itemsize and p.k >= p.lanes)
+    return p.n <= min(MAX_COLUMNS, p.lanes // 2) and p.m >= p.lanes and loads_vectors

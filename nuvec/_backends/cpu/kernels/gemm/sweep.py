@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from nuvec._backends.cpu.ir import BYTES, Module, Value
 from nuvec._backends.cpu.kernels.gemm.arguments import Batch, batch_words, distance, divide
 from nuvec._backends.cpu.kernels.gemm.product import STREAMED_BYTES, Product
+from nuvec._backends.cpu.kernels.gemm.reader import Reader, RowForm
 from nuvec._backends.cpu.kernels.gemm.windows import call_window, window, with_windows
 from nuvec._backends.cpu.kernels.loads import CACHE_LINE
 from nuvec._backends.cpu.loader import routine
@@ -27,43 +29,45 @@ def is_swept(p: Product) -> bool:
     is_long = p.b_column == p.itemsize and p.n * p.itemsize >= 2 * _SHORTEST_RUN_BYTES
     most = _FEW_VECTORS if p.b_step % 4096 else _MAX_VECTORS  # tiles would find such rows crowded in a few cache sets
     if p.b_prologue:  # tiles would not repay packing it
-        return p.b_column == p.itemsize and p.m <= most
+        return p.b_column == p.itemsize and p.m <= most and not p.b_prologue.groups
     return is_long and p.m <= most and p.k * p.n * p.itemsize >= STREAMED_BYTES
 
 
 def sweep_call(p: Product) -> Call:
     row_bytes = p.n * p.itemsize
-    parts = round_up(ceil_div(row_bytes, _LONGEST_RUN_BYTES), get_num_threads())
+    longest = _LONGEST_RUN_BYTES * (4 if p.b_prologue and p.m == 1 else 1)  # its source's runs are shorter
+    parts = round_up(ceil_div(row_bytes, longest), get_num_threads())
     parts = min(parts, max(row_bytes // _SHORTEST_RUN_BYTES, 1))
     lanes = p.lanes * (target().vector_registers // 16 if p.m > 1 else 1)  # two vectors then share each factor
     width = round_up(ceil_div(p.n, parts), lanes)
     parts = ceil_div(p.n, width)
-    args = [p.a, p.b, p.out, p.m, p.k, p.n, p.a_row, p.a_step, p.b_step, width, parts, *batch_words(p.batch)]
+    form, reading = RowForm.of(p.b_prologue) if p.b_prologue else (None, [])
+    args = [p.a, p.b, p.out, p.m, p.k, p.n, p.a_row, p.a_step, p.b_step, width, parts, *reading, *batch_words(p.batch)]
     prefetches = row_bytes <= _SHORTEST_RUN_BYTES and p.products * p.k * row_bytes >= _PREFETCHED_BYTES
     nanoseconds = p.products * (20 + p.k * (2 + row_bytes * p.m / 64))
-    is_fused = bool(p.b_prologue), bool(p.epilogue)
-    code = routine(_sweep_kernel, p.element, lanes, (prefetches or p.m > 1) and not p.b_prologue, p.m > 1, *is_fused)
-    tile_row, tile_rows = width * p.itemsize, p.m * (1 + is_fused[1]) + _ROWS_AT_ONCE * is_fused[0]
-    return with_windows(
-        Call(code, args, p.products * parts, nanoseconds, tile_rows * tile_row),
-        p.b_prologue and window(p.b_prologue, tile_row, width, True),
-        p.epilogue and window(p.epilogue, tile_row, width, False),
-    )
+    code = routine(_sweep_kernel, p.element, lanes, prefetches or p.m > 1, p.m > 1, form, bool(p.epilogue))
+    call = Call(code, args, p.products * parts, nanoseconds, p.m * width * p.itemsize * (1 + bool(p.epilogue)))
+    return with_windows(call, p.epilogue and window(p.epilogue, width * p.itemsize, width, False))
 
 
 def _sweep_kernel(
-    element: str, lanes: int, prefetches: bool, several: bool, has_prologue: bool, has_epilogue: bool
+    element: str, lanes: int, prefetches: bool, several: bool, form: RowForm | None, has_epilogue: bool
 ) -> Module:
-    """Scratch holds the sums of one k-block, then those of all for an epilogue, then the rows that a prologue made."""
+    """Scratch holds the sums of one k-block, and then those of all for an epilogue."""
     kernel = KernelBuilder()
-    fn = kernel.fn
-    prologue, epilogue = kernel.next_integer(), kernel.next_integer()
+    fn, epilogue = kernel.fn, kernel.next_integer()
     a_base, b_base, out = (kernel.next_pointer() for _ in range(3))
     m, depth, n, a_row, a_step, b_step, task_width, parts = (kernel.next_integer() for _ in range(8))
-    vectors, batch = m if several else fn.const(1), Batch(kernel)
-    totals, made = (kernel.scratch.at(vectors * task_width * rows, element) for rows in (1, 1 + has_epilogue))
+    reader, batch = form and Reader(kernel, form, lanes), Batch(kernel)
+    vectors = m if several else fn.const(1)
+    totals, c_row = kernel.scratch.at(vectors * task_width, element), task_width if has_epilogue else n
     ahead, locality = (_ROWS_AT_ONCE, 2) if several else (2 * _ROWS_AT_ONCE, 3)
     factors = fn.stack(f"[{(_MAX_VECTORS if several else 1) * _ROWS_AT_ONCE} x {element}]")
+
+    def load(row: Value, column: Value, mask: Value | None) -> Value:
+        for line in range(0, lanes * BYTES[element], CACHE_LINE) if prefetches else ():
+            (row.at(column, element) + b_step * ahead + line).prefetch(locality=locality)
+        return row.at(column, element).load(element, lanes, mask)
 
     def sum_at(vector: Value, column: Value) -> Value:
         return kernel.scratch.at(column * vectors + vector * lanes, element)
@@ -79,15 +83,14 @@ def _sweep_kernel(
         with fn.loop(0, vectors) as vector:
             for step in range(count):
                 factors.at(vector * count + step, element).store((a + a_row * vector + a_step * step).load(element))
-        if has_prologue:
-            call_window(kernel, prologue, distance(b_base, b), count, width, made)
-        rows = [made.at(task_width * step, element) if has_prologue else b + b_step * step for step in range(count)]
+        if reader:
+            top, left = divide(distance(b_base, b) // BYTES[element], reader.length)
+            rows = [reader.along(top + step, left, ahead * prefetches) for step in range(count)]
+        else:
+            rows = [partial(load, b + b_step * step) for step in range(count)]
 
         def extend(column: Value, mask: Value | None) -> None:
-            for row in rows if prefetches else ():
-                for line in range(0, lanes * BYTES[element], CACHE_LINE):
-                    (row.at(column, element) + b_step * ahead + line).prefetch(locality=locality)
-            loaded = [row.at(column, element).load(element, lanes, mask) for row in rows]
+            loaded = [row(column, mask) for row in rows]
             with fn.loop(0, vectors) as vector:
                 total, own = sum_at(vector, column).load(element, lanes), factors.at(vector * count, element)
                 for step, values in enumerate(loaded):
@@ -98,10 +101,7 @@ def _sweep_kernel(
 
     def add_block(c: Value, width: Value, is_first: Value) -> None:
         def add(column: Value, mask: Value | None) -> None:
-            place, block = (
-                c.at(vector * (task_width if has_epilogue else n) + column, element),
-                sum_at(vector, column).load(element, lanes),
-            )
+            place, block = c.at(vector * c_row + column, element), sum_at(vector, column).load(element, lanes)
             place.store(is_first.select(block, place.load(element, lanes, mask) + block), mask)
 
         with fn.loop(0, vectors) as vector:

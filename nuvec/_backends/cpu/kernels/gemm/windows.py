@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from nuvec._backends.cpu.ir import Module, Operand, Value
 from nuvec._backends.cpu.kernels.gemm.arguments import divide
-from nuvec._backends.cpu.kernels.gemm.columns import ColumnReader, RowForm, digits
 from nuvec._backends.cpu.kernels.gemm.product import Fused
+from nuvec._backends.cpu.kernels.gemm.reader import Reader, RowForm, digits
 from nuvec._backends.cpu.kernels.launches import launch_arguments, native_lanes, widened_lanes
 from nuvec._backends.cpu.kernels.loads import lane_count
 from nuvec._backends.cpu.kernels.operands import Place
@@ -100,7 +100,7 @@ def _window_module(kernel: Kernel, schedule: VectorSchedule, tile: int, groups: 
 def _transposed_module(form: RowForm) -> Module:
     builder, dtype = KernelBuilder(), form.kernel.code[-1].dtype
     lanes = lane_count("float" if dtype.itemsize == 4 else "double")
-    fn, reader = builder.fn, ColumnReader(builder, form, lanes)
+    fn, reader = builder.fn, Reader(builder, form, lanes)
     tile_row, (top, bottom, left, right) = builder.next_integer(), _bounds(builder, dtype.itemsize, reader.length)
     with fn.loop(top, bottom, lanes) as row:
         reader.go_to_rows(row, fn.const(1), bottom - row)

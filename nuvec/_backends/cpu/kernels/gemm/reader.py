@@ -1,6 +1,6 @@
-"""Computes columns of a fused factor, with a lane for each of several rows.
+"""Computes vectors of a fused factor where they are used: along a row, or with a lane for each of several rows.
 
-What lies along a row in memory is loaded 16 bytes at a time and transposed as it is, before it is widened. So one
+There, what lies along a row is loaded 16 bytes at a time and transposed as it is, before it is widened. So one
 shuffle serves two half floats, four bytes or eight packed nibbles.
 """
 
@@ -49,7 +49,7 @@ class RowForm(NamedTuple):
 
     @staticmethod
     def of(fused: Fused) -> tuple[RowForm, list[int]]:
-        """With the arguments that a `ColumnReader` reads."""
+        """With the arguments that a `Reader` reads."""
         launch, count = fused.launch, fused.row_axes
         operands = tuple(o._replace(strides=(*o.strides[:-count], 0)) for o in launch.operands)
         kernel = Kernel("map", len(launch.extents) - count + 1, tuple(o.access() for o in operands), launch.kernel.code)
@@ -65,7 +65,7 @@ class RowForm(NamedTuple):
         return total
 
 
-class ColumnReader:
+class Reader:
     def __init__(self, builder: KernelBuilder, form: RowForm, lanes: int) -> None:
         self.fn, self.form, self.lanes, self.code = builder.fn, form, lanes, form.kernel.code[:-1]
         (*self.extents, self.length), self.places = read_arguments(builder, form.kernel)
@@ -79,8 +79,33 @@ class ColumnReader:
 
     def go_to_rows(self, first: Value, spacing: Value, count: Value) -> None:
         """Lanes past `count` repeat the last row."""
-        fn = self.fn
-        indices = digits(fn.constants(range(self.lanes)).min(count - 1) * spacing + first, self.extents[1:])
+        self._go_to(self.fn.constants(range(self.lanes)).min(count - 1) * spacing + first)
+
+    def along(self, row: Value, left: Value, rows_ahead: int) -> Callable[[Value, Value | None], Value]:
+        """What gives the vector at a column past `left`, under a mask. Only for rows without groups."""
+        self._go_to(row)
+        values, starts = dict(self.values), dict(self.starts)
+
+        def vector(column: Value, mask: Value | None) -> Value:
+            self.values = dict(values)
+            for i in self.moving:
+                if i not in starts:
+                    self.values[i] = self._compute(i)
+                    continue
+                place: Place = self.places[self.code[i].attr]
+                first = place.moved(place.base, starts[i] + left + column)
+                if self.code[i].op == "position":
+                    self.values[i] = first + self.fn.constants(range(self.lanes))
+                    continue
+                self.values[i] = scalar_ops.load(first, self.code[i].dtype, self.lanes, mask)
+                if rows_ahead and place.outer:
+                    place.moved(first, place.outer[-1] * rows_ahead).prefetch(locality=2)
+            return self._result()
+
+        return vector
+
+    def _go_to(self, rows: Value) -> None:
+        fn, indices = self.fn, digits(rows, self.extents[1:])
         for i, (op, dtype, args, attr) in enumerate(self.code):
             if op in ("load", "position"):
                 start = self.values[args[0]] if args else fn.const(0)
@@ -132,8 +157,11 @@ class ColumnReader:
         for step in range(steps):
             for i in self.moving:
                 self.values[i] = read[i][step] if i in read else self._compute(i)
-            columns.append(self.values[self.form.kernel.code[-1].args[0]].splat(self.lanes))
+            columns.append(self._result())
         return columns
+
+    def _result(self) -> Value:
+        return self.values[self.form.kernel.code[-1].args[0]].splat(self.lanes)
 
     def _compute(self, i: int) -> Value:
         instr, args = self.code[i], [self.values[arg] for arg in self.code[i].args]
