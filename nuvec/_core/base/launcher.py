@@ -8,6 +8,7 @@ import sys
 import time
 import traceback
 from contextlib import suppress
+from importlib import import_module
 from typing import Any, NoReturn
 
 _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -39,21 +40,13 @@ def is_child_of_rank() -> bool:
     return os.environ.get(_RANK_PROCESS, str(os.getpid())) != str(os.getpid())
 
 
-def _pmi_socket() -> tuple[int, int] | None:
-    """The descriptor and the inode of this process's line to MPICH's launcher."""
-    with suppress(OSError, KeyError, ValueError):
-        descriptor = int(os.environ["PMI_FD"])
-        if stat.S_ISSOCK((status := os.fstat(descriptor)).st_mode) and os.get_inheritable(descriptor):
-            return descriptor, status.st_ino
-    return None
-
-
-_line = _pmi_socket()
-
-
 def is_overlooked() -> bool:
     """MPICH's launcher overlooks a process that ends before it starts MPI, and the others wait for it for ever."""
-    return _line is not None and _line == _pmi_socket() and not is_child_of_rank() and (announced_size() or 1) > 1
+    with suppress(OSError, KeyError, ValueError):
+        line = int(os.environ["PMI_FD"])  # a program that a rank starts has the variable, but not the socket
+        is_rank = stat.S_ISSOCK(os.fstat(line).st_mode) and os.get_inheritable(line) and not is_child_of_rank()
+        return is_rank and (announced_size() or 1) > 1
+    return False
 
 
 def running_mpi() -> Any:
@@ -72,9 +65,11 @@ def end_job(reason: str) -> NoReturn:
         time.sleep(_SECONDS_TO_FORWARD_OUTPUT)
     if (mpi := running_mpi()) is not None:
         mpi.COMM_WORLD.Abort(1)
-    elif _line is not None and is_overlooked():
-        with suppress(OSError):
-            os.write(_line[0], b"cmd=abort exitcode=1\n")
+    elif is_overlooked():
+        # A session makes the launcher watch this process and, unlike `MPI.Init`, waits for no other rank.
+        with suppress(ImportError, OSError, RuntimeError):
+            import_module("mpi4py").rc.initialize = False
+            import_module("mpi4py.MPI").Session.Init()
     os._exit(1)  # MPICH may return from an abort
 
 
