@@ -149,7 +149,7 @@ def test_updating_a_result_that_was_the_input_leaves_the_input(f):
         result = f(x)
         result += 1
         result[0] = 7
-        assert (x.tolist(), result.tolist()) == ([0, 1, 2], [7, 2, 3])
+        assert (result.tolist(), x.tolist()) == ([7, 2, 3], [0, 1, 2])
 
 
 @both_ways_of_stepping
@@ -260,7 +260,7 @@ def test_a_safetensors_file_that_is_cut_short_or_disagrees_with_itself(tmp_path)
         header = json.dumps({"w": {"dtype": "F32", "shape": shape, "data_offsets": [0, 8]}}).encode()
         path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(size))
         for _ in THRICE:
-            with pytest.raises(nv.Error, match=r"bad\.safetensors: .*tensor 'w'"):
+            with pytest.raises(nv.Error, match=r"bad\.safetensors: it is cut short, damaged.*(covered|shape)"):
                 nv.load(path)
 
 

@@ -7,12 +7,10 @@ Until then the view and its bases are watched, by giving them a subclass that se
 
 from __future__ import annotations
 
-import dis
 import sys
 import threading
 from collections.abc import Callable
 from functools import cache
-from types import FrameType
 from typing import Any
 
 from nuvec._core.base.context import context
@@ -217,11 +215,7 @@ class UnreadWrite:
                 return
         elif len(context.scopes) > len(self._scopes) and not is_final:  # nuvec's own traces swallow errors
             return
-        if self.error is None and is_final and _is_read_later(self.view_id):
-            overdue.pop(self, None)
-            for base in self._bases:  # its next use asks again
-                _watch(base, self)
-        elif self.error is not None or is_final:
+        if self.error is not None or is_final:
             self.report()
 
 
@@ -229,30 +223,3 @@ def check_overdue(*, is_final: bool = False) -> None:
     """Raise for a write that is lost. `is_final` says that a value is leaving nuvec, so that no more time is left."""
     for write in list(overdue):
         write.check(is_final=is_final)
-
-
-def _is_read_later(view_id: int | None) -> bool:
-    """Whether running code is about to read the view by a name. A wrong yes only puts the error off."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        names = {name for name, value in frame.f_locals.items() if id(value) == view_id}
-        if names and _loads_next(frame, names):
-            return True
-        frame = frame.f_back
-    return False
-
-
-def _loads_next(frame: FrameType, names: set[str]) -> bool:
-    """Whether the next mention of a name is a load. So is one in the running expression, as in `print(x, y)`."""
-    steps = list(dis.get_instructions(frame.f_code))
-    running = _start(next(step for step in reversed(steps) if step.offset <= frame.f_lasti))
-    for step in steps:
-        is_name = step.opcode in dis.hasname or step.opcode in dis.haslocal or step.opcode in dis.hasfree
-        mentioned = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-        if is_name and names.intersection(mentioned) and (step.offset > frame.f_lasti or _start(step) >= running):
-            return "LOAD" in step.opname
-    return False
-
-
-def _start(step: dis.Instruction) -> tuple[int, int]:
-    return (step.positions.lineno or 0, step.positions.col_offset or 0) if step.positions else (0, 0)

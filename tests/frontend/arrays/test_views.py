@@ -137,8 +137,8 @@ def test_a_view_that_the_program_goes_on_to_use_is_its_own():
     head[0] = 1
     flat += 1
     total = x + flat.reshape(3, 4)
-    assert x.tolist() == START.tolist()
     assert head.tolist() == [[1] * 4, START[1].tolist()]
+    assert x.tolist() == START.tolist()
     del head, flat
     assert (x.tolist(), total.tolist()) == (START.tolist(), (2 * START + 1).tolist())
 
@@ -151,22 +151,17 @@ def test_a_view_that_the_program_goes_on_to_use_is_its_own():
     assert unpacking(x).tolist() == ((START[0] + START[1]) * START[2]).tolist()
 
 
-def test_a_view_may_be_printed_after_its_base(capsys):
+def test_a_changed_view_must_be_read_before_its_base_is_shown(capsys):
     x = nv.zeros(2)
     head = x[:1]
     head[0] = 1
-    print(x, head)
-    assert capsys.readouterr().out == "array([0., 0.], dtype=float32) array([1.], dtype=float32)\n"
-
-
-def test_a_read_that_never_comes_only_puts_the_error_off():
-    x = nv.zeros(2)
-    head = x[:1]
-    head += 1
-    if x.sum() > 0:
-        print(head)
+    print(head, x)
+    assert capsys.readouterr().out == "array([1.], dtype=float32) array([0., 0.], dtype=float32)\n"
+    tail = x[1:]
+    tail[0] = 1
     with pytest.raises(nv.Error, match=LOST):
-        x.tolist()
+        print(x, tail)
+    assert (x.tolist(), tail.tolist()) == ([0, 0], [1])
 
 
 def test_gradients_flow_through_a_write_to_a_view():
