@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from nuvec._backends.cpu.runtime.threads import get_num_threads, set_num_threads
     from nuvec._core.base.dtypes import bfloat16
     from nuvec._frontend.arrays.failures import deferred_errors
-    from nuvec._frontend.files import PartialLoadWarning, load, save, save_safetensors, savez, savez_compressed
+    from nuvec._frontend.files.checkpoints import load, save, save_safetensors, savez, savez_compressed
+    from nuvec._frontend.files.unpacking import PartialLoadWarning
     from nuvec._frontend.ode import odeint
     from nuvec._frontend.ops import *
     from nuvec._frontend.ops.namespace import __array_api_version__, __array_namespace_info__
@@ -73,7 +74,8 @@ _NAMES_BY_MODULE = {  # all others are in `ops`
     "_backends.cpu.runtime.threads": "get_num_threads set_num_threads",
     "_core.base.dtypes": "bfloat16",
     "_frontend.arrays.failures": "deferred_errors",
-    "_frontend.files": "PartialLoadWarning load save save_safetensors savez savez_compressed",
+    "_frontend.files.checkpoints": "load save save_safetensors savez savez_compressed",
+    "_frontend.files.unpacking": "PartialLoadWarning",
     "_frontend.ode": "odeint",
     "_frontend.profiling": "Profile profile",
     "_frontend.settings": "async_eval default_device default_dtype default_stream devices eval fast_matmul "

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import cache
-from importlib import import_module
 from typing import Any, Protocol, TypeAlias
 
 from nuvec._compiler.language import Plan
 from nuvec._core.base.devices import CPU, Device, Stream
 from nuvec._core.base.dtypes import NumpyArray
+from nuvec._core.base.forks import fork
+from nuvec._core.base.lazy import imported
 from nuvec._core.control.foreign import UserKernel
 from nuvec._core.graph.node import Node, Type
 from nuvec._core.graph.tape import Equation, Tape
@@ -51,28 +52,30 @@ class Backend(Protocol):
 @cache
 def backend_for(device: Device) -> Backend:
     """Raises a `DeviceError` for a device that is absent."""
-    module = import_module("nuvec._backends.cpu.backend" if device is CPU else "nuvec._backends.cuda.backend")
+    module = imported("nuvec._backends.cpu.backend" if device is CPU else "nuvec._backends.cuda.backend")
     return module.open_device(device)  # type: ignore[no-any-return]
 
 
 def import_foreign(array: Any, *, copy: bool) -> Node:
     """Another library's GPU array, through DLPack or `__cuda_array_interface__`."""
-    return import_module("nuvec._backends.cuda.backend").import_foreign(array, copy=copy)  # type: ignore[no-any-return]
+    return imported("nuvec._backends.cuda.backend").import_foreign(array, copy=copy)  # type: ignore[no-any-return]
 
 
 def count_gpus() -> int:
-    return int(import_module("nuvec._backends.cuda.backend").count_devices())
+    return int(imported("nuvec._backends.cuda.backend").count_devices())
 
 
 def check_njit_kernel(kernel: UserKernel, inputs: Sequence[Type], outputs: Sequence[Type]) -> None:
     """Compiles a user's `@njit` function that fills its outputs, and raises if Numba cannot."""
-    from nuvec._backends.cpu.kernels.user_signatures import Form, specialized  # imports Numba
+    with fork.lock:  # it imports Numba, and compiles
+        from nuvec._backends.cpu.kernels.user_signatures import Form, specialized
 
-    specialized(kernel, *([Form(x.dtype, len(x.shape)) for x in types] for types in (inputs, outputs)))
+        specialized(kernel, *([Form(x.dtype, len(x.shape)) for x in types] for types in (inputs, outputs)))
 
 
 def njit_kernel_results(kernel: UserKernel, inputs: Sequence[Type]) -> tuple[Sequence[Any], bool]:
     """The `dtype` and `rank` of each value that a user's `@njit` function returns, and whether they are in a tuple."""
-    from nuvec._backends.cpu.kernels.user_signatures import Form, returned_forms
+    with fork.lock:
+        from nuvec._backends.cpu.kernels.user_signatures import Form, returned_forms
 
-    return returned_forms(kernel, [Form(x.dtype, len(x.shape)) for x in inputs])
+        return returned_forms(kernel, [Form(x.dtype, len(x.shape)) for x in inputs])

@@ -38,6 +38,7 @@ from nuvec._core.walks.activity import on_behalf_of
 Parts: TypeAlias = tuple[Node, ...]  # one node, or the real and the imaginary one
 
 
+@context.restoring
 def with_native_dtypes(tape: Tape) -> Tape:
     """Takes and gives a simplified tape. The inputs and outputs keep their bytes, and get their `stored_type`."""
     if _is_native(tape):

@@ -28,6 +28,7 @@ _PINNED = (CHECK, LOOP, BRANCH, USER_KERNEL)
 _MIN_WIDENED_BYTES, _MAX_WIDENING_OPS = 1 << 20, 8
 
 
+@context.restoring
 def simplify(tape: Tape) -> Tape:
     with context.changed(watch_nans=False), context.holding("line", ""):
         used = [True] * len(tape.outputs)

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 from nuvec._backends.timing import Label, Timings
 from nuvec._core.base.context import context
 from nuvec._core.base.errors import InvalidValueError, shown_line
-from nuvec._core.base.interrupts import sure_exit
+from nuvec._core.base.interrupts import completed
 
 _PRINTED_ROWS, _PRINTED_LINES, _NAME_WIDTH = 20, 3, 100
 
@@ -45,11 +45,8 @@ class Profile:
             raise
         return self
 
-    @sure_exit
     def __exit__(self, *error: object) -> None:
-        context.set_timings(self._outer)
-        if self._start is None:  # it has run already
-            return
+        completed(lambda: context.set_timings(self._outer))
         self._elapsed, self._start = self.wall_seconds, None
         if self._outer is not None:
             for entry in self._timings.entries():

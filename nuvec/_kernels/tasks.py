@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import reduce
-from importlib import import_module
 from math import prod
 from operator import add
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -18,6 +17,7 @@ import attrs
 from nuvec._compiler.language import CustomCall, View
 from nuvec._core.base.dtypes import DType, int32
 from nuvec._core.base.layout import Layout, Shape
+from nuvec._core.base.lazy import imported
 from nuvec._kernels.builder import Builder, Index, Pointer, Value
 
 Address = TypeVar("Address")
@@ -140,7 +140,7 @@ class Job(NamedTuple):
 
 def jobs_of(step: CustomCall, vector_bytes: int) -> Iterable[Job]:
     """From the module that the step's primitive names. `vector_bytes` is 0 where a task has no vector unit."""
-    jobs: Iterable[Job] = import_module(f"nuvec._kernels.{step.prim.kernels}").jobs(step, vector_bytes)
+    jobs: Iterable[Job] = imported(f"nuvec._kernels.{step.prim.kernels}").jobs(step, vector_bytes)
     return jobs
 
 

@@ -11,6 +11,7 @@ from nuvec._core.base.checks import require_callable
 from nuvec._core.base.context import context
 from nuvec._core.base.devices import Device, checked_device
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.base.forks import fork
 from nuvec._core.graph.node import Node
 from nuvec._core.graph.primitive import Nodes
 from nuvec._core.graph.scope import VARIABLES
@@ -61,6 +62,7 @@ class Graph(ModuleBase):
     _blueprint: Blueprint = field(skip=True, repr=False)
     _variables: _Variables = field(skip=True, repr=False)
 
+    @context.restoring
     def __init__(self, inputs: Variable | Sequence[Variable], outputs: Variable | Sequence[Variable]) -> None:
         refuse_transforms("Graph")
         sources, results = _listed(inputs, "inputs"), _listed(outputs, "outputs")
@@ -90,6 +92,7 @@ class Graph(ModuleBase):
         self._blueprint, self._variables = blueprint, _Variables(inputs, weights, outputs)
 
     @classmethod
+    @context.restoring
     def trace(cls, f: Callable[..., Any], *inputs: ArrayLike) -> Self:
         """The graph of a function or a model, for inputs like these. The `Param`s that it reads are trainable.
 
@@ -120,6 +123,7 @@ class Graph(ModuleBase):
         return list(self._variables.inputs)
 
     @property
+    @context.restoring
     def outputs(self) -> list[Variable]:
         """The output variables, for `forward()` and `backward()`."""
         if self._variables.outputs is None:
@@ -185,7 +189,8 @@ class Graph(ModuleBase):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph and the present values of its weights. The file is replaced only once it is whole."""
-        from nuvec.autograd.saved import container
+        with fork.lock:
+            from nuvec.autograd.saved import container
 
         pairs = zip(snapshot(list(self.weights), "Graph.save"), self._blueprint.weights, strict=True)
         weights = [plain(fitted("Graph.save", "a weight", x, port.type)) for x, port in pairs]
@@ -195,7 +200,8 @@ class Graph(ModuleBase):
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: Device | None = None) -> Self:
         """The graph in a file, on `device` or the default one. Only users' `Op`s need their code."""
-        from nuvec.autograd.saved import container
+        with fork.lock:
+            from nuvec.autograd.saved import container
 
         refuse_transforms("Graph.load")
         device = context.settings.device if device is None else checked_device(device, "Graph.load")

@@ -8,6 +8,7 @@ from typing import Any
 from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import is_inexact
 from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.base.lazy import imported
 from nuvec._core.control.modes import refuse_unmoved_statistics
 from nuvec._core.control.once import refuse_to_replay
 from nuvec._core.graph.drawn import has_unheld_draw
@@ -123,8 +124,7 @@ def source_of(node: Node) -> Node:
 
 
 def move_statistics(running: tuple[Any, ...], momentum: float, seen: Nodes) -> None:
-    from nuvec.nn.normalization import move_towards  # only a graph that has such a layer should pay for importing `nn`
-
+    move_towards = imported("nuvec.nn.normalization").move_towards  # only a graph with such a layer needs `nn`
     move_towards(running, momentum, *(wrap(stop_gradient(x) if context.scopes else plain(x)) for x in seen))
 
 

@@ -32,6 +32,7 @@ def runner(tape: Tape) -> Runner:
     return partial(interpret, tape, dense=True)
 
 
+@context.restoring
 def pulled_back(tape: Tape, values: Nodes, wanted: Flags, seed: Node | None) -> list[Node]:
     """The gradients of the wanted inputs, and then the tape's first output."""
     with Scope("derivative", abstract=False, on_effect=emit_effect), context.holding("no_grad", False):

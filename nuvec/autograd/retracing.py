@@ -56,6 +56,7 @@ class TracedRuns:
         ]
 
     @staticmethod
+    @context.restoring
     def _traced(rules: OpRules, body: Tape) -> tuple[Any, list[Node]]:
         with context.changed(**rules.settings._asdict()), context.holding("no_grad", False):
             tape, captured, _ = trace(rules.name, body.input_types[: rules.arguments], rules.run)

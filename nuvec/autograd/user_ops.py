@@ -167,6 +167,7 @@ def _traced_or_called(method: _Method, inputs: Nodes) -> Recording:
         return trace(method.op.name, types, lambda nodes: outputs(apply_multi(PYTHON, nodes, (method,), results)))
 
 
+@context.restoring
 def _result_type(method: _Method, inputs: Nodes) -> Type:
     """From a trial, on ones if the inputs have no values yet."""
     is_traced = any(scope.abstract for x in inputs for scope in x.scopes)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 from nuvec._core.base.context import context
 from nuvec._core.base.devices import Device, Stream
@@ -26,6 +26,7 @@ from nuvec.distributed.derivatives import exchanged
 from nuvec.distributed.exchange import Exchange
 from nuvec.distributed.groups import Group, as_group
 
+P = ParamSpec("P")
 T = TypeVar("T")
 Place = Stream | Device | None
 
@@ -37,10 +38,13 @@ _NOT_ACROSS_RANKS = Refusal(
 )
 
 
-@contextmanager
-def _op(name: str, stream: Place) -> Iterator[None]:
-    with errors_of(name), context.holding("defer_errors", False), on_stream(stream):
-        yield
+def _op(function: Callable[P, T]) -> Callable[P, T]:
+    @wraps(function)
+    def guarded(*args: P.args, **options: P.kwargs) -> T:
+        with errors_of(function.__name__), context.holding("defer_errors", False), on_stream(options.get("stream")):
+            return function(*args, **options)
+
+    return context.restoring(guarded)
 
 
 def _collective(kind: str, name: str, x: Node, group: Group | None) -> Array:
@@ -50,58 +54,58 @@ def _collective(kind: str, name: str, x: Node, group: Group | None) -> Array:
     return wrap(x if group.size() == 1 else exchanged(Exchange(kind, name, group), [x])[0])
 
 
+@_op
 def all_sum(x: ArrayLike, *, group: Group | None = None, stream: Place = None) -> Array:
     """The sum of the ranks' `x`, in `x`'s dtype and with the same bits on every rank.
 
     >>> nv.distributed.all_sum(nv.array([1.0, 2.0]))
     array([1., 2.], dtype=float32)
     """
-    with _op("all_sum", stream):
-        return _collective("sum", "all_sum", as_node(x), group)
+    return _collective("sum", "all_sum", as_node(x), group)
 
 
+@_op
 def all_max(x: ArrayLike, *, group: Group | None = None, stream: Place = None) -> Array:
     """The largest of the ranks' `x`, element by element. A NaN wins.
 
     >>> nv.distributed.all_max(nv.array([1, 5]))
     array([1, 5], dtype=int64)
     """
-    with _op("all_max", stream):
-        return _collective("max", "all_max", as_node(x), group)
+    return _collective("max", "all_max", as_node(x), group)
 
 
+@_op
 def all_min(x: ArrayLike, *, group: Group | None = None, stream: Place = None) -> Array:
     """The smallest of the ranks' `x`, element by element. A NaN wins.
 
     >>> nv.distributed.all_min(nv.array([1, 5]))
     array([1, 5], dtype=int64)
     """
-    with _op("all_min", stream):
-        return _collective("min", "all_min", as_node(x), group)
+    return _collective("min", "all_min", as_node(x), group)
 
 
+@_op
 def all_gather(x: ArrayLike, *, group: Group | None = None, stream: Place = None) -> Array:
     """The ranks' `x`, joined along the first axis in the order of the ranks. Shape () counts as (1,).
 
     >>> nv.distributed.all_gather(nv.distributed.init().rank())
     array([0], dtype=int64)
     """
-    with _op("all_gather", stream):
-        node = as_node(x)
-        return _collective("gather", "all_gather", node if node.shape else reshape(node, (1,)), group)
+    node = as_node(x)
+    return _collective("gather", "all_gather", node if node.shape else reshape(node, (1,)), group)
 
 
+@_op
 def sum_scatter(x: ArrayLike, *, group: Group | None = None, stream: Place = None) -> Array:
     """This rank's part of `all_sum(x)`, which is cut along its first axis into equal parts.
 
     >>> nv.distributed.sum_scatter(nv.ones((6, 2))).shape  # (2, 2) on each of three ranks
     (6, 2)
     """
-    with _op("sum_scatter", stream):
-        node, size = as_node(x), as_group(group).size()
-        if not node.shape or node.shape[0] % size:
-            raise InvalidValueError("", f"the first axis of shape {node.shape} cannot be cut into {size} equal parts")
-        return _collective("scatter", "sum_scatter", node, group)
+    node, size = as_node(x), as_group(group).size()
+    if not node.shape or node.shape[0] % size:
+        raise InvalidValueError("", f"the first axis of shape {node.shape} cannot be cut into {size} equal parts")
+    return _collective("scatter", "sum_scatter", node, group)
 
 
 def _rank_in(group: Group, rank: int, what: str) -> int:
@@ -118,31 +122,32 @@ def _between_two(kind: str, group: Group | None, rank: int, what: str) -> Exchan
     return Exchange(kind, kind, group, peer)
 
 
+@_op
 def send(x: ArrayLike, dst: int, *, group: Group | None = None, stream: Place = None) -> Array:
     """Send `x` to the rank `dst`, and give `x`. It waits until that rank calls `recv`, or `send`."""
-    with _op("send", stream):
-        node = as_node(x)
-        if differentiating_scope(node) is not None:
-            raise TraceError(*_NOT_ACROSS_RANKS)
-        exchanged(_between_two("send", group, dst, "dst"), [node], [])
-        return wrap(outputs(with_derivative(_NOT_ACROSS_RANKS, [node], [node]))[0] if node.scopes else node)
+    node = as_node(x)
+    if differentiating_scope(node) is not None:
+        raise TraceError(*_NOT_ACROSS_RANKS)
+    exchanged(_between_two("send", group, dst, "dst"), [node], [])
+    return wrap(outputs(with_derivative(_NOT_ACROSS_RANKS, [node], [node]))[0] if node.scopes else node)
 
 
+@_op
 def recv(shape: ShapeLike, dtype: Any, src: int, *, group: Group | None = None, stream: Place = None) -> Array:
     """The next array that the rank `src` sends, which must have this shape and dtype."""
-    with _op("recv", stream):
-        kind = Type(as_shape(shape), as_dtype(dtype), context.settings.device)
-        return wrap(exchanged(_between_two("recv", group, src, "src"), [], [kind])[0])
+    kind = Type(as_shape(shape), as_dtype(dtype), context.settings.device)
+    return wrap(exchanged(_between_two("recv", group, src, "src"), [], [kind])[0])
 
 
+@_op
 def recv_like(x: ArrayLike, src: int, *, group: Group | None = None, stream: Place = None) -> Array:
     """`recv` with the shape, dtype and device of `x`. Under `vmap` it is mapped if `x` is."""
-    with _op("recv_like", stream):
-        node = as_node(x)
-        like = [node] if any(scope.abstract for scope in node.scopes) else []
-        return wrap(exchanged(_between_two("recv", group, src, "src"), like, [node.type])[0])
+    node = as_node(x)
+    like = [node] if any(scope.abstract for scope in node.scopes) else []
+    return wrap(exchanged(_between_two("recv", group, src, "src"), like, [node.type])[0])
 
 
+@_op
 def broadcast(x: T, root: int = 0, *, group: Group | None = None, stream: Place = None) -> T:
     """A copy of the array or tree `x` that has the arrays of the rank `root`.
 
@@ -151,13 +156,13 @@ def broadcast(x: T, root: int = 0, *, group: Group | None = None, stream: Place 
     >>> nv.distributed.broadcast({"step": nv.array(7)}, root=0)
     {'step': array(7, dtype=int64)}
     """
-    with _op("broadcast", stream):
-        group, flat = as_group(group), _flat(x, "broadcast")
-        fixed = _python_values(x, (*NUMBERS, str), in_modules=True)
-        exchange = Exchange("broadcast", "broadcast", group, _rank_in(group, root, "root"), remarks=fixed)
-        return _over_tree(exchange, flat, [True] * len(flat.leaves), _BUCKET_BYTES)  # type: ignore[no-any-return]
+    group, flat = as_group(group), _flat(x, "broadcast")
+    fixed = _python_values(x, (*NUMBERS, str), in_modules=True)
+    exchange = Exchange("broadcast", "broadcast", group, _rank_in(group, root, "root"), remarks=fixed)
+    return _over_tree(exchange, flat, [True] * len(flat.leaves), _BUCKET_BYTES)  # type: ignore[no-any-return]
 
 
+@_op
 def average_gradients(
     gradients: T, group: Group | None = None, all_reduce_size: int = _BUCKET_BYTES, communication_stream: Place = None
 ) -> T:
@@ -168,7 +173,7 @@ def average_gradients(
     >>> nv.distributed.average_gradients({"w": nv.ones(2)})
     {'w': array([1., 1.], dtype=float32)}
     """
-    with _op("average_gradients", communication_stream):
+    with on_stream(communication_stream):
         flat, limit = _flat(gradients, "average_gradients"), as_int(all_reduce_size, "all_reduce_size")
         chosen = [is_inexact(as_node(x).dtype) and not (isinstance(x, Param) and x.frozen) for x in flat.leaves]
         fixed = _python_values(gradients, (float, complex), in_modules=False)

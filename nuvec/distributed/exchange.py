@@ -48,33 +48,29 @@ class Exchange(NamedTuple):
         return self._replace(axis=self.axis + 1)
 
     def run(self, types: Sequence[Type], values: Sequence[NumpyArray]) -> list[NumpyArray]:
-        return _run(types, values, self)
-
-
-def _run(types: Sequence[Type], values: Sequence[NumpyArray], exchange: Exchange) -> list[NumpyArray]:
-    kind, group, link = exchange.kind, exchange.group, job.joined()
-    if exchange.is_copy:
-        raise TraceError(exchange.name, "this transform would have to communicate again; call the op outside of it")
-    described: Sequence[Type | NumpyArray] = types if kind == "recv" else values
-    dtype, paths = str(described[0].dtype), exchange.paths or [""] * len(described)
-    lines = [f"{path} {dtype} {x.shape}".lstrip() for path, x in zip(paths, described, strict=True)]
-    if kind in ("gather", "scatter"):
-        values = [np.moveaxis(values[0], exchange.axis, 0)]
-    peer = members_of(group)[exchange.peer]
-    with link.turn(exchange.name):
-        if kind == "send":
-            link.send(peer, lines, _packed(values))
-            return []
-        if kind == "recv":
-            link.receive(peer, lines, whole := allocate((types[0].size,), types[0].dtype))
-            return _unpacked(whole, types)
-        title = f"{exchange.name} from rank {peer}" if kind == "broadcast" else exchange.name
-        link.meet(peers_of(group), Header(titled(title, group), [*lines, *exchange.remarks]))
-        whole = _collected(link, exchange, _packed(values), sum(result.size for result in types))
-    if kind in ("gather", "scatter"):
-        shape = (types[0].shape[exchange.axis], *values[0].shape[1:])
-        return [np.moveaxis(whole.reshape(shape), 0, exchange.axis)]
-    return _unpacked(whole, types)
+        kind, group, link = self.kind, self.group, job.joined()
+        if self.is_copy:
+            raise TraceError(self.name, "this transform would have to communicate again; call the op outside of it")
+        described: Sequence[Type | NumpyArray] = types if kind == "recv" else values
+        dtype, paths = str(described[0].dtype), self.paths or [""] * len(described)
+        lines = [f"{path} {dtype} {x.shape}".lstrip() for path, x in zip(paths, described, strict=True)]
+        if kind in ("gather", "scatter"):
+            values = [np.moveaxis(values[0], self.axis, 0)]
+        peer = members_of(group)[self.peer]
+        with link.turn(self.name):
+            if kind == "send":
+                link.send(peer, lines, _packed(values))
+                return []
+            if kind == "recv":
+                link.receive(peer, lines, whole := allocate((types[0].size,), types[0].dtype))
+                return _unpacked(whole, types)
+            title = f"{self.name} from rank {peer}" if kind == "broadcast" else self.name
+            link.meet(peers_of(group), Header(titled(title, group), [*lines, *self.remarks]))
+            whole = _collected(link, self, _packed(values), sum(result.size for result in types))
+        if kind in ("gather", "scatter"):
+            shape = (types[0].shape[self.axis], *values[0].shape[1:])
+            return [np.moveaxis(whole.reshape(shape), 0, self.axis)]
+        return _unpacked(whole, types)
 
 
 def _collected(link: Link, exchange: Exchange, given: NumpyArray, size: int) -> NumpyArray:

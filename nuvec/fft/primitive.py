@@ -8,6 +8,7 @@ import numpy as np
 
 from nuvec._backends.host_memory import allocate
 from nuvec._core.base.dtypes import NumpyArray, complex_dtype, float32, real_dtype
+from nuvec._core.base.lazy import imported
 from nuvec._core.graph.node import Node, Type, apply
 from nuvec._core.graph.primitive import Applied, Flags, Partials, Primitive
 from nuvec._core.primitives import elementwise as ew
@@ -28,7 +29,7 @@ def transform(x: Node, kind: str, axes: tuple[int, ...], length: int, norm: str)
 
 
 def _along_axis(x: NumpyArray, kind: str, axis: int, length: int, norm: str, out: NumpyArray) -> NumpyArray:
-    function = getattr(np.fft, kind)
+    function = getattr(imported("numpy.fft"), kind)
     is_unscaled = norm == ("forward" if kind.startswith("i") else "backward")
     if is_unscaled and real_dtype(x.dtype) is float32 and (length > _MAX_SHORT_LENGTH or length.bit_count() == 1):
         # NumPy takes an unscaled transform in double precision, five times slower. Short ones stay exact on integers.

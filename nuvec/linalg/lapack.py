@@ -13,6 +13,7 @@ import numpy as np
 
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.errors import Error, InvalidValueError
+from nuvec._core.base.lazy import imported
 from nuvec._core.graph.node import Type
 from nuvec._frontend.arrays.arguments import as_int
 from nuvec._frontend.arrays.failures import errors_of
@@ -37,9 +38,7 @@ class LinAlgError(Error, np.linalg.LinAlgError):
 
 @cache
 def _libraries() -> list[Any]:
-    from threadpoolctl import ThreadpoolController
-
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+    return list(imported("threadpoolctl").ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
 def _set_threads(library: Any, count: int) -> None:

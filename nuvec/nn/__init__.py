@@ -86,9 +86,9 @@ else:
     def __getattr__(name: str) -> object:
         if name != "average_gradients":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from nuvec.distributed import average_gradients  # a process that imports this takes part in the job
+        from nuvec._core.base.lazy import imported
 
-        return average_gradients
+        return imported("nuvec.distributed").average_gradients  # a process that imports this takes part in the job
 
 
 __all__ = [

@@ -42,6 +42,7 @@ class Dropout(Module):
         value = ops.asarray(x)
         return self._dropped(value, value.shape)
 
+    @context.restoring
     def _dropped(self, x: Array, mask_shape: Shape) -> Array:
         is_switchable = is_variable(x._read()) and is_inexact(x.dtype)
         if self.p == 0:

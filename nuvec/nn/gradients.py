@@ -7,7 +7,7 @@ from typing import Any
 
 from nuvec import tree
 from nuvec._core.base.checks import require_callable
-from nuvec._core.base.context import Block, context
+from nuvec._core.base.context import context
 from nuvec._core.base.errors import InvalidTypeError
 from nuvec._core.graph.node import Node
 from nuvec._frontend.arrays.array import Array, Param
@@ -16,8 +16,8 @@ from nuvec._frontend.trees.fields import define
 from nuvec.nn.module import Module
 
 
-def _holding(nodes: list[tuple[Array, Node]]) -> Block:
-    """The handles have these nodes during the block. No trace sees that as a change, nor what the block writes."""
+def _lending(nodes: list[tuple[Array, Node]], function: Callable[[], Any]) -> Any:
+    """The handles have these nodes during the call. No trace sees that as a change, nor what the function writes."""
     writes = {} if context.recorder is None else context.recorder.writes
 
     def write(states: list[tuple[Array, Node, Any]]) -> None:
@@ -28,7 +28,15 @@ def _holding(nodes: list[tuple[Array, Node]]) -> Block:
                 writes[id(handle)] = written
 
     lent = [(x, node, None) if Array._peek(x) is x._node else (x, x._node, (x, node)) for x, node in nodes]
-    return Block(lambda: [(x, x._node, writes.get(id(x))) for x, _ in nodes], write, lent)
+    before = [(x, x._node, writes.get(id(x))) for x, _ in nodes]
+    try:
+        write(lent)
+        result = function()
+        write(before)  # in the `try`, since Ctrl-C could cut a `finally`
+    except BaseException:
+        write(before)
+        raise
+    return result
 
 
 @define
@@ -45,11 +53,15 @@ class _ValueAndGrad:
             lent = [
                 (own, x, (x if isinstance(own, Param) else own)._peek()) for own, x in leaves if isinstance(own, Array)
             ]
-            with _holding([(own, node) for own, _, node in lent]):
+
+            def run() -> Any:
                 result = self.fn(*args, **options)
                 for own, copied, node in lent:
                     if own._peek() is not node:
                         copied._write(own._peek())
+                return result
+
+            result = _lending([(own, node) for own, _, node in lent], run)
             return result[0] if isinstance(result, tuple | list) else result, result
 
         # A module's Python floats are its settings, so they stay as they are in the gradient.

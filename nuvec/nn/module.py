@@ -10,6 +10,7 @@ from nuvec import tree
 from nuvec._core.base.checks import as_list, require_function
 from nuvec._core.base.dtypes import DType, accumulator, is_float
 from nuvec._core.base.errors import TreeError
+from nuvec._core.base.lazy import imported
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import as_dtype
 from nuvec._frontend.arrays.array import Array, ArrayLike, Param
@@ -239,14 +240,10 @@ class Module(ModuleBase):
         >>> nn.Linear(2, 1).load_weights("linear.safetensors").bias
         Param([1.], dtype=float32)
         """
-        from nuvec._frontend.files.checkpoints import (
-            load_arrays,  # here, since most programs start without that package
-        )
-        from nuvec._frontend.files.partial import report_partial_load
-
+        files = imported("nuvec._frontend.files.checkpoints")
         if isinstance(file_or_weights, str | os.PathLike):
-            loaded, missing, unexpected = load_arrays(file_or_weights, self, strict)
-            report_partial_load("Module.load_weights", missing, unexpected)
+            loaded, missing, unexpected = files.load_arrays(file_or_weights, self, strict)
+            files.report_partial_load("Module.load_weights", missing, unexpected)
             return tree.assign(self, loaded)
         try:
             weights = dict(file_or_weights)
@@ -259,14 +256,12 @@ class Module(ModuleBase):
         if strict and missing:
             raise TreeError("Module.load_weights", f"the weights lack {missing}; pass strict=False to load a part")
         Module.update(self, weights, strict)
-        report_partial_load("Module.load_weights", missing, [path for path in weights if path not in own])
+        files.report_partial_load("Module.load_weights", missing, [path for path in weights if path not in own])
         return self
 
     def save_weights(self, file: str | os.PathLike[str]) -> None:
         """`nv.save(file, self)`."""
-        from nuvec._frontend import files
-
-        files.save(file, self)
+        imported("nuvec._frontend.files.checkpoints").save(file, self)
 
 
 def _arrays(model: Module) -> list[tuple[Module, str, Array]]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from nuvec._core.base.dtypes import DType, float64, int64, is_complex, is_half
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.base.lazy import imported
 from nuvec._core.primitives import elementwise as ew
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
@@ -89,9 +90,7 @@ def with_eps(root: Array, eps: float, gradient: Array) -> Array:
 
 
 def euclidean_norm(x: Array) -> Array:
-    from nuvec.linalg import vector_norm  # here, since most programs start without that package
-
-    return vector_norm(x)
+    return imported("nuvec.linalg").vector_norm(x)  # type: ignore[no-any-return]
 
 
 @marking

@@ -23,7 +23,7 @@ from nuvec._core.base.context import context, threads_off_fast_path
 X = noise(2, 2)
 # The code that changes something which outlasts a call. The long tests strike in all files.
 STATEFUL = ("<nuvec", "compiled.py", "tracing.py", "changes.py", "context.py", "scope.py", "donation.py")
-STATEFUL += ("activity.py", "profiling.py", "base/interrupts.py", "test_interrupts.py")
+STATEFUL += ("activity.py", "base/interrupts.py", "test_interrupts.py")
 
 
 def snapshot(state):
@@ -138,9 +138,9 @@ def test_the_step_that_writes_in_place_does_so():
 def test_a_step_that_fails_after_writing_in_place():
     step = warm(lambda state, i: (writes_in_place(state, i), nv.arange(2)[i + state["large"][i, 0].astype(int)]))
 
+    @nv.deferred_errors()
     def failing(state, index):
-        with nv.deferred_errors():
-            assert step(state, index)[1].is_failed()
+        assert step(state, index)[1].is_failed()
 
     strike_everywhere(stepping(failing), Points())
 
@@ -222,9 +222,13 @@ def ones(model):
     return {path: np.ones(x.shape, "f") for path, x in nv.tree.flatten(model)}
 
 
-def profiled():
-    with nv.profile():
-        pass
+def pulled_back(model):
+    pullback = nv.vjp(lambda m: m(X), model)[1]
+    return model, lambda: pullback(X)
+
+
+def planning(model):
+    return model, lambda: nv.compile(lambda x: x.astype(nv.float16) * 2)(X)
 
 
 UNCOMPILED = {
@@ -236,7 +240,11 @@ UNCOMPILED = {
     "set_dtype": lambda model: (model, lambda: model.set_dtype(nv.float64)),
     "a change under grad": running_statistics,
     "nn.value_and_grad": lambda model: (model, lambda: nn.value_and_grad(model, lambda: model(X).sum())()),
-    "profile": lambda model: (model, profiled),
+    "a pullback": pulled_back,
+    "jvp": lambda model: (model, lambda: nv.jvp(model, [X], [X])),
+    "an op on a stream": lambda model: (model, lambda: nv.ones(2, stream=nv.cpu())),
+    "a function of NumPy": lambda model: (model, lambda: np.sum(X)),
+    "planning": planning,
     "vmap and scan": lambda model: (model, lambda: nv.vmap(lambda x: nv.scan(lambda a, b: (a + b, a), x[0], x))(X)),
 }
 WRITING = (*STATEFUL, "updater.py", "optimizer.py", "wrappers.py", "tree.py", "module.py", "gradients.py")

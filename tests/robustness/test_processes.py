@@ -92,6 +92,30 @@ def test_a_fork_while_another_thread_imports_compiles_or_runs_kernels():
     run_python(source, timeout=300, NUVEC_NUM_THREADS="2")
 
 
+@needs_fork
+def test_every_late_import_makes_a_fork_wait(tmp_path):
+    source = """
+        import sys, numpy as np, nuvec as nv
+        from nuvec._core.base.forks import fork
+
+        class Spy:
+            def find_spec(self, name, *rest):
+                if not fork.lock._is_owned():
+                    print(name)
+
+        sys.meta_path.insert(0, Spy())
+        x, model = nv.ones((3, 3)), nv.nn.Linear(3, 3)
+        nv.eval(nv.einsum("ab,bc,cd", x, x, x), nv.fft.fft(x), nv.linalg.qr(x), nv.sort(x), x.astype(nv.bfloat16))
+        nv.eval(nv.unique(x), nv.median(x), nv.cumsum(x), nv.random.normal((3,)), np.linalg.norm(x))
+        nv.eval(nv.grad(lambda x: nv.scan(lambda c, row: (c * row, c), x[0], x)[0].sum())(x))
+        nv.eval(nv.optim.clip_grad_norm(model, 1.0))
+        for name in ("w.safetensors", "w.npz", "w.safetensors.index.json"):
+            model.save_weights(FOLDER + name)
+            model.load_weights(FOLDER + name)
+    """
+    assert run_python(source.replace("FOLDER", repr(f"{tmp_path}/"))) == ""
+
+
 def test_eight_threads_share_a_function_that_evicts_and_a_reader_sees_only_whole_states():
     source = """
         import sys, time, warnings, numpy as np, nuvec as nv

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import mmap
 import os
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
@@ -17,7 +18,7 @@ from nuvec._backends.cpu.ir import Module
 from nuvec._backends.cpu.target import target
 from nuvec._backends.disk_cache import cached_code
 from nuvec._core.base.errors import OutOfMemoryError
-from nuvec._core.base.forks import compiling
+from nuvec._core.base.forks import fork
 from nuvec._core.base.interrupts import uninterrupted
 from nuvec._core.base.lru import LruCache
 
@@ -44,7 +45,7 @@ class _Library:
 _loaded: dict[weakref.ref[_Library], tuple[Any, Any]] = {}  # its code, and the engine that must outlive that
 _dead: list[weakref.ref[_Library]] = []
 _routines: LruCache[Routine] = LruCache(2048)
-_serial = itertools.count()
+_serial, _compiling = itertools.count(), threading.RLock()
 
 
 def routine(generate: Callable[..., Module], *spec: Hashable) -> Routine:
@@ -62,7 +63,7 @@ def link(module: Module, exports: Sequence[str], imports: Mapping[str, int]) -> 
 
 
 def _link(source: str, exports: Sequence[str], imports: Mapping[str, int]) -> _Library:
-    with compiling:
+    with fork.lock, _compiling:
         while _dead:
             tracker, engine = _loaded.pop(_dead.pop())
             tracker.close()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from importlib import import_module
 from itertools import chain
 
 import numpy as np
@@ -37,7 +36,9 @@ from nuvec._compiler.language import (
     Work,
 )
 from nuvec._core.base.dtypes import NumpyArray, uint8
+from nuvec._core.base.forks import fork
 from nuvec._core.base.layout import ceil_div
+from nuvec._core.base.lazy import imported
 from nuvec._core.control.lists import split
 from nuvec._kernels.serial import serial_job
 from nuvec._kernels.tasks import jobs_of
@@ -66,9 +67,7 @@ class CpuProgram:
         self.pooled, self.returned = [plan.outputs[number][:2] for number in large], len(small)
         arrays = self._arguments + len(large), [plan.outputs[number][:2] for number in small]
         if CHECKED:
-            from nuvec._backends.cpu.checked.table import CheckedTable
-
-            table: Table = CheckedTable(*arrays, plan)
+            table: Table = imported("nuvec._backends.cpu.checked.table").CheckedTable(*arrays, plan)
         else:
             table = Table(*arrays)
         self._add(table, plan.steps)
@@ -176,7 +175,7 @@ class CpuProgram:
                 a, b = map(factor, (step.a, step.b), step.shifts, native_driver.SHIFTED_SLOTS)
                 table.call(matmul_call(step, a, b, locate))
             case CustomCall() if step.prim.kernels in _OWN_KERNELS:
-                for call in import_module(f"nuvec._backends.cpu.kernels.{step.prim.kernels}").calls(step, start):
+                for call in imported(f"nuvec._backends.cpu.kernels.{step.prim.kernels}").calls(step, start):
                     table.call(call)
             case CustomCall():
                 for job in jobs_of(step, target().vector_bytes):
@@ -184,9 +183,10 @@ class CpuProgram:
             case Callback():
                 table.callback(partial(_call_back, step, [start(view) for view in (*step.inputs, *step.outputs)]))
             case Foreign():
-                from nuvec._backends.cpu.kernels.user_kernels import add_foreign_call  # imports Numba
+                with fork.lock:  # it imports Numba, and compiles
+                    from nuvec._backends.cpu.kernels.user_kernels import add_foreign_call
 
-                add_foreign_call(table, step, start)
+                    add_foreign_call(table, step, start)
 
 
 def _call_back(step: Callback, addresses: Sequence[int], frame: Frame) -> None:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+from nuvec._core.base.forks import fork
+
 
 class Target(NamedTuple):
     triple: str
@@ -37,11 +39,12 @@ class Target(NamedTuple):
 
 @cache
 def target() -> Target:
-    cpu = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
-    features = os.environ.get("NUMBA_CPU_FEATURES")
-    if features is None:
-        features = "" if cpu == "generic" else llvm.get_host_cpu_features().flatten()
-    found = Target(llvm.get_process_triple(), cpu, features)
+    with fork.lock:  # llvmlite holds a lock in each call
+        cpu = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+        features = os.environ.get("NUMBA_CPU_FEATURES")
+        if features is None:
+            features = "" if cpu == "generic" else llvm.get_host_cpu_features().flatten()
+        found = Target(llvm.get_process_triple(), cpu, features)
     if found.is_arm and not features:  # LLVM lists none on macOS, but every 64-bit ARM has these
         return found._replace(features="+fp-armv8,+neon")
     if found.is_x86 and not found.has("fma"):

@@ -5,13 +5,15 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import ContextDecorator
-from functools import partial
-from typing import Any, NamedTuple
+from functools import partial, wraps
+from operator import attrgetter
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from nuvec._core.base.devices import CPU, Device, Stream
 from nuvec._core.base.dtypes import DType, float32
-from nuvec._core.base.interrupts import sure_exit
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Settings(NamedTuple):
@@ -29,6 +31,10 @@ _interned = {DEFAULTS: DEFAULTS}
 threads_off_fast_path: set[int] = set()
 _EVERY_THREAD = -1  # in `threads_off_fast_path` while the process's own settings are not `DEFAULTS`
 profiling_threads: set[int] = set()
+
+
+_HELD = ("recorder", "origin", "line", "random", "defer_errors", "no_grad")
+_snapshot = attrgetter("scopes", "_overrides", *_HELD)
 
 
 def _replaced(settings: Settings, changes: dict[str, Any]) -> Settings:
@@ -99,16 +105,44 @@ class Context(threading.local):
     def holding(self, name: str, value: Any) -> Block:
         return Block(partial(getattr, self, name), partial(setattr, self, name), value)
 
+    def restoring(self, function: Callable[P, T]) -> Callable[P, T]:
+        """For a function that opens blocks or scopes, since Ctrl-C can strike just before an `__exit__` starts."""
 
-class Block(ContextDecorator):
-    """Writes a value for the length of a `with` block, and then what it read before, wherever Ctrl-C strikes."""
+        @wraps(function)
+        def guarded(*args: P.args, **options: P.kwargs) -> T:
+            before = _snapshot(self)
+            try:
+                return function(*args, **options)
+            except BaseException:
+                self._restore(*before)
+                raise
+
+        return guarded
+
+    def _restore(self, scopes: tuple[Any, ...], overrides: dict[str, Any], *held: Any) -> None:
+        for scope in self.scopes[len(scopes) :]:
+            scope.is_open = False
+        for name, value in zip(_HELD, held, strict=True):
+            setattr(self, name, value)
+        self.scopes = scopes
+        self.override(dict.fromkeys(self._overrides) | overrides)
+
+
+class Block:
+    """Writes a value for the length of a `with` block, and then what it read before."""
 
     def __init__(self, read: Callable[[], Any], write: Callable[[Any], object], value: Any) -> None:
         self._read, self._write, self._value = read, write, value
 
-    def _recreate_cm(self) -> Block:
-        """For each call of a decorated function."""
-        return Block(self._read, self._write, self._value)
+    def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
+        """As a decorator, it opens a block of its own for each call."""
+
+        @wraps(function)
+        def within(*args: P.args, **options: P.kwargs) -> T:
+            with Block(self._read, self._write, self._value):
+                return function(*args, **options)
+
+        return context.restoring(within)
 
     def __enter__(self) -> None:
         self._before = self._read()
@@ -118,9 +152,12 @@ class Block(ContextDecorator):
             self._write(self._before)
             raise
 
-    @sure_exit
     def __exit__(self, *error: object) -> None:
-        self._write(self._before)
+        try:
+            self._write(self._before)
+        except BaseException:  # Ctrl-C
+            self._write(self._before)
+            raise
 
 
 _first_streams: dict[Device, Stream] = {}

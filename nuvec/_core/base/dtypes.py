@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from nuvec._core.base.errors import InvalidTypeError
+from nuvec._core.base.lazy import imported
 
 DType: TypeAlias = np.dtype[Any]
 NumpyArray: TypeAlias = np.ndarray[Any, Any]
@@ -47,9 +48,7 @@ else:
 
 @cache
 def _bfloat16() -> DType:
-    import ml_dtypes
-
-    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    dtype: DType = np.dtype(imported("ml_dtypes").bfloat16)
     return _CANONICAL.setdefault(dtype, dtype)
 
 
@@ -121,11 +120,7 @@ def complex_dtype(dtype: DType) -> DType:
 
 
 def float_info(dtype: DType) -> Any:
-    if not is_bfloat16(dtype):
-        return np.finfo(dtype)
-    import ml_dtypes
-
-    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    return (imported("ml_dtypes") if is_bfloat16(dtype) else np).finfo(dtype)
 
 
 def promote(a: DType, b: DType) -> DType:

@@ -8,13 +8,10 @@ from __future__ import annotations
 
 import signal
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, TypeVar, cast
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., None])
 
 
 def completed(action: Callable[[], object]) -> None:
@@ -41,32 +38,3 @@ def uninterrupted(action: Callable[..., T], *args: Any) -> T:
         signal.signal(signal.SIGINT, handler)
         if held:
             handler(*held[0])
-
-
-def sure_exit(method: F) -> F:
-    """For an `__exit__(self, *error)` that must run to its end. It gets no error, and may run twice."""
-    return cast(F, _SureExit(method))
-
-
-class _SureExit:
-    def __init__(self, method: Callable[..., None]) -> None:
-        self._method = method
-
-    def __get__(self, block: Any, owner: type | None = None) -> Callable[..., Any]:
-        """A generator that waits inside its `try` has no unguarded first line, if built-ins alone resume it."""
-        if block is None:  # as `ExitStack` asks
-            return lambda block, *error: self.__get__(block)(*error)
-        leaving = self._leaving(block)
-        next(leaving)
-        return partial("{0[0]}".format, defaultdict(leaving.__next__))  # `format` ignores the error's three parts
-
-    def _leaving(self, block: Any) -> Iterator[str]:
-        try:
-            yield ""
-            self._method(block)
-        except GeneratorExit:  # the block was never entered
-            return
-        except BaseException:
-            self._method(block)
-            raise
-        yield ""

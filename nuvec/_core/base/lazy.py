@@ -1,12 +1,21 @@
-"""Lets a package import each of its public names when that is first used."""
+"""Imports that wait for their first use, so that a program starts sooner."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from importlib import import_module
 from typing import Any
 
-from nuvec._core.base import forks  # noqa: F401 (its hook must be there before any thread starts an import)
+from nuvec._core.base.forks import fork
+from nuvec._core.base.interrupts import uninterrupted
+
+
+@cache
+def imported(name: str) -> Any:
+    """The module. Neither Ctrl-C nor a fork can leave it half imported."""
+    with fork.lock:
+        return uninterrupted(import_module, name)
 
 
 def lazy_names(
@@ -21,10 +30,8 @@ def lazy_names(
     def find(name: str) -> Any:
         if name not in package["__all__"]:
             raise AttributeError(f"module {package['__name__']!r} has no attribute {name!r}")
-        from nuvec._core.base.interrupts import uninterrupted
-
         home = homes.get(name, default_module)
-        module = uninterrupted(import_module, f"{package['__name__']}.{home or name}")
+        module = imported(f"{package['__name__']}.{home or name}")
         return package.setdefault(name, getattr(module, name) if home else module)
 
     return find, lambda: list({*package["__all__"], *(name for name in package if name.startswith("__"))})

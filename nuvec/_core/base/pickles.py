@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
-from importlib import import_module
 from types import ModuleType
+
+from nuvec._core.base.lazy import imported
 
 _RELEASED_MODULES = {
     "nuvec": "arrays backends base files linalg.spectra ode ops profiling settings structure transforms",
@@ -38,7 +39,7 @@ class _ReleasedModule(ModuleType):
         home = next((module for module, names in _HOMES.items() if name in names.split()), "nuvec")
         if home == "nuvec" and name not in sys.modules[home].__all__:
             raise AttributeError(name)
-        return getattr(import_module(home), name)
+        return getattr(imported(home), name)
 
 
 def register_released_modules() -> None:

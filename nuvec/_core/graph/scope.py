@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from nuvec._core.base.context import context
 from nuvec._core.base.errors import TraceError, user_line
-from nuvec._core.base.interrupts import sure_exit
 from nuvec._core.base.limits import MAX_NESTED_TRANSFORMS, MAX_TRACED_OPS
 
 if TYPE_CHECKING:
@@ -37,14 +36,9 @@ class Scope:
 
     def __enter__(self) -> Scope:
         self.is_open, self._outer = True, context.scopes
-        try:
-            context.set_scopes((*self._outer, self))
-        except BaseException:  # Ctrl-C
-            self.__exit__()
-            raise
+        context.set_scopes((*self._outer, self))
         return self
 
-    @sure_exit
     def __exit__(self, *error: object) -> None:
         self.is_open = False
         context.set_scopes(self._outer)

@@ -197,6 +197,7 @@ def made_in(scope: Scope) -> Callable[[Node], bool]:
     return inside
 
 
+@context.restoring
 def trace(name: str, types: Sequence[Type], function: Callable[[list[Node]], Nodes]) -> Recording:
     """The tape of a function on nodes. The function reports its effects with `keep_effect`."""
     with Scope(name, abstract=True) as scope:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import is_inexact
-from nuvec._core.base.interrupts import sure_exit
 from nuvec._core.graph.node import OUTPUT, Node
 from nuvec._core.graph.primitive import Flags
 from nuvec._core.graph.scope import Scope
@@ -40,7 +39,6 @@ class on_behalf_of:
         self._before = origin, line = context.origin, context.line
         context.origin, context.line = self._origin or origin, self._line or line
 
-    @sure_exit
     def __exit__(self, *error: object) -> None:
         context.origin, context.line = self._before
 

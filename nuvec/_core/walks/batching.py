@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from nuvec._core.base.context import context
 from nuvec._core.graph.node import Node, Type, outputs, placeholder
 from nuvec._core.graph.primitive import Batched, Flags, MultiBatch, Nodes
 from nuvec._core.graph.scope import Scope
@@ -12,6 +13,7 @@ from nuvec._core.primitives.views import broadcast
 from nuvec._core.walks.activity import on_behalf_of
 
 
+@context.restoring
 def replay_batched(
     tape: Tape, inputs: Nodes, mapped_inputs: Flags, size: int, on_effect: Callable[[Node], None] | None = None
 ) -> tuple[list[Node], list[bool]]:
@@ -59,6 +61,7 @@ def batch_tape(tape: Tape, mapped: Flags, size: int, at_least: Flags | None = No
     return trace("vmap", types, batched).tape, flags
 
 
+@context.restoring
 def map_function(function: Callable[[list[Node]], Nodes], inputs: Nodes, mapped: Flags, size: int) -> Sequence[Node]:
     """Apply a function on nodes to each example. All of its results are mapped."""
     with Scope("vmap", abstract=True) as scope:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from nuvec._core.base.context import context
 from nuvec._core.graph.node import outputs
 from nuvec._core.graph.primitive import Applied, Flags, MarkedPartials, Needs, Nodes, Pullback
 from nuvec._core.graph.tape import Equation, Tape
@@ -24,6 +25,7 @@ class Linearized:
     should take the tape's results from `outputs`, or the loops will run twice.
     """
 
+    @context.restoring
     def __init__(self, tape: Tape, values: Nodes, active_inputs: Flags, input_needs: Needs = ()) -> None:
         self._tape, self._values = tape, list(values)
         self._active = active_variables(tape, active_inputs)

@@ -42,11 +42,9 @@ def named_op(name: str, *, pure: bool = False, any_number: bool = False) -> Call
             defers, start = context.defer_errors, next(serials)
             try:
                 if options and "stream" in options:
-                    with on_stream(options.pop("stream")):
-                        return guarded(*args, **options)
+                    return _within(on_stream(options.pop("stream")), guarded, args, options)
                 if defers:  # the ops inside must raise, or the failure would get one of their names
-                    with context.holding("defer_errors", False):
-                        result = function(*args, **options)
+                    result = _within(context.holding("defer_errors", False), function, args, options)
                 else:
                     result = function(*args, **options)
             except (TraceError, NanError):
@@ -66,6 +64,12 @@ def named_op(name: str, *, pure: bool = False, any_number: bool = False) -> Call
         return cast(F, linking(memoize_op(guarded, any_number=any_number) if pure else guarded, name))
 
     return decorate
+
+
+@context.restoring
+def _within(block: AbstractContextManager[None], function: Callable[..., Any], args: Any, options: Any) -> Any:
+    with block:
+        return function(*args, **options)
 
 
 def on_stream(stream: Any) -> AbstractContextManager[None]:

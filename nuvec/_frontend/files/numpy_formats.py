@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import encodings.cp437  # noqa: F401 (zipfile would import it late, where a fork does not wait)
 import json
 import os
 import struct

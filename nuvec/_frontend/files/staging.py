@@ -19,6 +19,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
+if sys.platform != "win32":
+    import fcntl
+
 _NEW, _PARTS, _JOURNAL, _LOCK = "new", "parts", "journal", "lock"
 _FOREIGN_SECONDS = 24 * 3600  # on a shared disk, another machine's lock may not show
 _TURN_SECONDS = 30  # a save's turn is a few renames, so a lock that lasts longer is another program's
@@ -71,8 +74,6 @@ def _turn(folder: Path) -> Iterator[None]:
     """Locks the folder itself, where the system can, which leaves no file behind."""
     with ExitStack() as held:
         if sys.platform != "win32":
-            import fcntl
-
             with suppress(OSError):  # some disks have no locks
                 descriptor, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + _TURN_SECONDS
                 held.callback(os.close, descriptor)
@@ -108,8 +109,6 @@ def _lock(file: BinaryIO, *, wait: bool) -> None:
         file.close()
         os.unlink(file.name)
     else:
-        import fcntl
-
         fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
 
 

@@ -3,21 +3,53 @@
 from __future__ import annotations
 
 import enum
+import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import DType, is_inexact, is_integer
-from nuvec._core.base.errors import FileError
+from nuvec._core.base.errors import FileError, user_line
 from nuvec._frontend.arrays.array import Array, Param
 from nuvec._frontend.files.contents import Contents, Tensor, is_plain
 from nuvec._frontend.files.optimizers import with_saved_slots
 from nuvec._frontend.files.packing import as_python, require_distinct, ties_of
-from nuvec._frontend.files.partial import listed
 from nuvec._frontend.trees.flat import Flat, build, new_handle
 from nuvec._frontend.trees.kinds import EXTRA, ModuleBase
 from nuvec._frontend.trees.nodes import ARRAY, Container, Leaf, Static, Structure, join, shown
+
+
+class PartialLoadWarning(UserWarning):
+    """A load with `strict=False` did not match every path.
+
+    `missing` lists the paths that kept their values, and `unexpected` the saved entries that were skipped.
+
+    >>> import warnings
+    >>> nv.save("bias.npz", {"bias": nv.ones(1)})
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     model = nv.load("bias.npz", like=nn.Linear(2, 1), strict=False)
+    >>> caught[0].message.missing
+    ['weight']
+    """
+
+    def __init__(self, message: str, missing: Sequence[str] = (), unexpected: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.missing, self.unexpected = list(missing), list(unexpected)
+
+
+def _listed(paths: Iterable[str]) -> str:
+    return ", ".join(map(shown, paths))
+
+
+def report_partial_load(op_name: str, missing: Sequence[str], unexpected: Sequence[str]) -> None:
+    parts = [f"missing, and left unchanged: {_listed(missing)}"] if missing else []
+    parts += [f"unexpected, and skipped: {_listed(unexpected)}"] if unexpected else []
+    if parts:
+        warning = PartialLoadWarning(f"{op_name}: {'; '.join(parts)}", missing, unexpected)
+        file, _, line = user_line().rpartition(":")
+        warnings.warn_explicit(warning, PartialLoadWarning, file, int(line) if file else 0)
 
 
 class Loaded(NamedTuple):
@@ -103,8 +135,8 @@ class _Filler:
                 problems.append(f"tensor '{name}' has shape {new.shape}, but `like` has {old.shape} there")
             elif self._strict and not _fits(new, old.dtype):
                 narrowed.append(f"tensor '{name}' is {new.dtype}, which does not fit the {old.dtype} in `like`")
-        lacks = [f"it lacks {listed(self._missing)}"] if self._missing else []
-        lacks += [f"`like` has no place for {listed(extra)}"] if extra else []
+        lacks = [f"it lacks {_listed(self._missing)}"] if self._missing else []
+        lacks += [f"`like` has no place for {_listed(extra)}"] if extra else []
         if lacks and matches_nothing:
             problems += [", and ".join(lacks), "nothing matches, so pass prefix= or rename= if the paths differ"]
         elif lacks and self._strict:

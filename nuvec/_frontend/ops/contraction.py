@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.base.layout import Shape
+from nuvec._core.base.lazy import imported
 from nuvec._core.graph.node import Node
 from nuvec._core.primitives.elementwise import cast
 from nuvec._core.primitives.reductions import reduce
@@ -109,14 +110,12 @@ def _parse(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[tuple[Labels, ..
 
 @lru_cache(1024)
 def _search(inputs: tuple[Labels, ...], output: Labels, shapes: tuple[Shape, ...], strategy: Hashable) -> Any:
-    from opt_einsum import contract_path
-
     # Its report is easier to read with letters in place of our own labels.
     own = [label for label in dict.fromkeys("".join(inputs)) if ord(label) >= _NUMBERED]
     letters = dict(zip(map(ord, own), _without(ascii_letters, "".join(inputs)), strict=False))
     subscripts = f"{','.join(inputs)}->{output}".translate(letters)
     optimize = list(strategy) if isinstance(strategy, tuple) else strategy
-    return contract_path(subscripts, *shapes, shapes=True, optimize=optimize)
+    return imported("opt_einsum").contract_path(subscripts, *shapes, shapes=True, optimize=optimize)
 
 
 def _strategy(optimize: Any, count: int) -> Path | str:

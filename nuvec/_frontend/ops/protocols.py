@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, lru_cache
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ import numpy as np
 from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import accumulator, float64
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.base.lazy import imported
 from nuvec._frontend.arrays.array import OPS, overrides
 from nuvec._frontend.arrays.handle import Handle
 
@@ -129,6 +129,7 @@ def _widened(x: Any) -> Any:
     return x.astype(float64) if _is_integral(x) and not isinstance(x, np.generic) else x  # a scalar may be an axis
 
 
+@context.restoring
 def _call_in_numpys_precision(function: Any, ours: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """NumPy's functions compute in float64 what they do not compute in integers."""
     given = [*args[function is np.where :], *options.values()]  # a condition is no number
@@ -157,7 +158,7 @@ def _op(module: str, name: str) -> Callable[..., Any] | None:
     """Our namesake of a function in one of NumPy's modules."""
     if module == "numpy":
         return OPS.get(name)
-    found = getattr(import_module(_SUBMODULES[module]), name, None) if module in _SUBMODULES else None
+    found = getattr(imported(_SUBMODULES[module]), name, None) if module in _SUBMODULES else None
     return found if callable(found) else None
 
 

@@ -40,6 +40,7 @@ class Body(NamedTuple):
     distance: int | None  # how far each run moves the position, if that is fixed
 
 
+@context.restoring
 def trace_body(name: str, device: Device, types: Sequence[Type], function: Callable[[list[Node]], Nodes]) -> Body:
     with UserScope(name, abstract=True) as scope:
         inputs = [placeholder(scope, kind) for kind in (position_type(device), *types)]

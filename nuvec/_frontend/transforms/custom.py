@@ -8,6 +8,7 @@ from types import MethodType
 from typing import Any, Self
 
 from nuvec._core.base.checks import require_callable
+from nuvec._core.base.context import context
 from nuvec._core.base.errors import InvalidTypeError, TreeError
 from nuvec._core.control.custom import Rules, bind_custom
 from nuvec._core.control.lists import split
@@ -102,6 +103,7 @@ class _Call:
         present: dict[str, Any] = {kind: getattr(self, f"_{kind}") for kind in self._rules}
         return Rules(self._name, self._count + len(self._named), owner, **present)
 
+    @context.restoring
     def _apply(self, kind: str, arguments: Nodes, *rest: Any, hidden: Flags = ()) -> Any:
         stand_ins = [None if i < len(hidden) and hidden[i] else node for i, node in enumerate(arguments)]
         with standing_in(self._named, stand_ins[self._count :]):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from nuvec._core.base.checks import as_list, require_callable
+from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import is_complex, is_float, is_inexact
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError, TreeError
 from nuvec._core.control.lists import pick, spread
@@ -85,6 +86,7 @@ class _Reverse:
         )
         self.value, self.aux = followed.finish(self._linear.outputs)
 
+    @context.restoring
     def pull(self, cotangents: MarkedPartials) -> list[Node]:
         followed = self.followed
         if error := first_failure([*followed.results, *followed.originals]):
@@ -98,6 +100,7 @@ def _for_all_leaves(followed: Followed, gradients: Partials) -> list[Node]:
     return [or_zeros(node, x.type) for node, x in pairs]
 
 
+@context.restoring
 def _push(followed: Followed, tangents: MarkedPartials) -> list[Node]:
     if error := first_failure([*followed.results, *followed.originals]):
         return [failed(error)] * len(followed.results)

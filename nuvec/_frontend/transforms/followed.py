@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import is_inexact
 from nuvec._core.base.errors import InvalidTypeError
 from nuvec._core.control.lists import pick, split
@@ -30,6 +31,7 @@ class Followed:
     and of the changes to the argument.
     """
 
+    @context.restoring
     def __init__(
         self,
         function: Callable[[Any], Any],

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nuvec._core.base.checks import require_callable
+from nuvec._core.base.context import context
 from nuvec._core.base.errors import AxisError, InvalidValueError, TraceError, TreeError
 from nuvec._core.control.lists import pick, present, split
 from nuvec._core.graph.node import Node, failed, first_failure, placeholder
@@ -97,6 +98,7 @@ class _MappedCall:
                     "vmap", f"{shown(path)} is tied to {shown(self._objects[part.number][0])} but has another axis"
                 )
 
+    @context.restoring
     def run(self, f: Callable[..., Any], out_axes: Any) -> Any:
         nodes, is_mapped = self._flat.nodes(), present(axis for _, axis in self._leaves)
         if error := first_failure(nodes):

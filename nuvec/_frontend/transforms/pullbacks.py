@@ -26,6 +26,7 @@ def cached_gradients(followed: Followed) -> list[Node] | None:
     return [nodes[variable] for variable in cached.tape.outputs]
 
 
+@context.restoring
 def _traced(tape: Tape, count: int, constants: tuple[int | None, ...]) -> CachedOp | None:
     """From every variable of the tape to the gradients. Constants are given, so that views of them fold."""
     if any(equation.prim.linearize for equation in tape.equations):

@@ -95,6 +95,7 @@ def _draws(fields: Fields) -> Draws:
     return leaf
 
 
+@context.restoring
 def _blueprint(header: Any, device: Device) -> tuple[Blueprint, list[bool], list[int]]:
     """With each weight's flag and checksum."""
     fields = Fields(header)

@@ -186,16 +186,16 @@ def test_a_file_cut_at_any_byte_is_refused_by_name(path):
 @pytest.mark.parametrize(
     ("changes", "size", "message"),
     [
-        ({}, 7, "cut short: tensor 'w'"),
-        ({}, 9, "1 bytes that belong to no tensor"),
-        ({"shape": [3]}, 8, r"tensor 'w' is F32 of shape \(3,\), which takes 12 bytes, but its range has 8"),
-        ({"shape": [-2]}, 8, "tensor 'w' lacks a valid"),
-        ({"shape": [0, 10**30], "data_offsets": [0, 0]}, 0, "tensor 'w' lacks a valid"),
-        ({"data_offsets": [4, 12]}, 12, "tensor 'w' starts at byte 4"),
+        ({}, 7, "cut short.*not fully covered"),
+        ({}, 9, "damaged.*not fully covered"),
+        ({"shape": [3]}, 8, "damaged.*invalid shape"),
+        ({"shape": [-2]}, 8, "damaged.*-2"),
+        ({"shape": [0, 10**30], "data_offsets": [0, 0]}, 0, "damaged.*expected usize"),
+        ({"data_offsets": [4, 12]}, 12, "damaged.*offset for tensor `w`"),
         ({"dtype": "F4", "shape": [16]}, 8, "tensor 'w' has dtype F4"),
     ],
 )
-def test_a_damaged_tensor_is_named(tmp_path, changes, size, message):
+def test_a_damaged_header_is_refused_with_the_cause(tmp_path, changes, size, message):
     file = tmp_path / "bad.safetensors"
     write_raw(file, {"w": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]} | changes}, bytes(size))
     with pytest.raises(ValueError, match=rf"bad\.safetensors: .*{message}"):
@@ -277,17 +277,15 @@ def test_a_missing_file_and_swapped_arguments_are_named(path):
 
 
 def test_numpy_and_mlx_ways_to_save(tmp_path):
-    from nuvec._frontend.files import save_safetensors, savez, savez_compressed
-
-    for save in (savez, savez_compressed):
+    for save in (nv.savez, nv.savez_compressed):
         save(tmp_path / save.__name__, GRID, zeros=nv.zeros(1000), file=[1, 2])
         with np.load(tmp_path / f"{save.__name__}.npz") as found:
             assert found.files == ["arr_0", "zeros", "file"] and found["file"].tolist() == [1, 2]
     assert (tmp_path / "savez_compressed.npz").stat().st_size < 1000 < (tmp_path / "savez.npz").stat().st_size
-    save_safetensors(tmp_path / "weights", {"w": GRID}, {"licence": "MIT"})
+    nv.save_safetensors(tmp_path / "weights", {"w": GRID}, {"licence": "MIT"})
     arrays, metadata = nv.load(tmp_path / "weights.safetensors", return_metadata=True)
     assert arrays["w"].tolist() == GRID.tolist() and metadata == {"format": "pt", "licence": "MIT"}
     with pytest.raises(ValueError, match="arr_0"):
-        savez(tmp_path / "twice", GRID, arr_0=GRID)
+        nv.savez(tmp_path / "twice", GRID, arr_0=GRID)
     with pytest.raises(ValueError, match="reserved"):
-        save_safetensors(tmp_path / "weights", {}, {"nuvec.ties": "{}"})
+        nv.save_safetensors(tmp_path / "weights", {}, {"nuvec.ties": "{}"})

@@ -128,4 +128,4 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
 
 
 def test_files_do_not_import_the_optimizers():
-    run_python("import sys, nuvec._frontend.files; assert 'nuvec.optim' not in sys.modules")
+    run_python("import sys, nuvec._frontend.files.checkpoints; assert 'nuvec.optim' not in sys.modules")

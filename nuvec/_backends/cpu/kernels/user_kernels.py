@@ -97,7 +97,7 @@ def _caller(ranks: tuple[int, ...], zeroed: int) -> Module:
 
 def _wrapper(kernel: UserKernel, function: Any, inputs: Sequence[Form], outputs: Sequence[Form]) -> Any:
     """A C function of each array's address and extents. It gives 1, or 0 for a failure."""
-    parameters, arrays = {}, []
+    parameters, arrays = dict[str, Any](), []
     for number, (dtype, rank) in enumerate((*inputs, *outputs)):
         extents = [f"n{number}_{axis}" for axis in range(rank)]
         parameters |= {f"p{number}": types.CPointer(numba.from_dtype(dtype))} | dict.fromkeys(extents, types.int64)

@@ -14,6 +14,7 @@ from nuvec._backends.cpu.checked import CHECKED, SCRATCH_TAG, TAG_SHIFT
 from nuvec._backends.cpu.ir import Module, Value
 from nuvec._backends.cpu.loader import Routine
 from nuvec._core.base.errors import TooLargeError
+from nuvec._core.base.lazy import imported
 
 # Words of a frame.
 STATUS = 0  # 0, the number of the check that failed, or RAISED
@@ -71,9 +72,7 @@ class KernelBuilder:
     def __init__(self, *, is_checked: bool = CHECKED) -> None:
         self.module = Module()
         if is_checked:
-            from nuvec._backends.cpu.checked.guards import GuardedModule
-
-            self.module = GuardedModule(REACH)
+            self.module = imported("nuvec._backends.cpu.checked.guards").GuardedModule(REACH)
         self.fn = self.module.function("body", ["i64"] * 5, attributes="alwaysinline")
         args, frame, self.begin, self.end, scratch = self.fn.params
         self.args, self.frame, self.scratch = (word.convert("inttoptr", "ptr") for word in (args, frame, scratch))

@@ -48,6 +48,7 @@ class Trace:
     draws, and constants. Its outputs are the result's leaves, the changes, and the position if that is not fixed.
     """
 
+    @context.restoring
     def __init__(self, f: Callable[..., Any], call: Call) -> None:
         self.key = key = call.key
         self.key_hash, self.names = call.key_hash, tuple(call.names)
