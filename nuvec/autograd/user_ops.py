@@ -155,6 +155,7 @@ PYTHON: Primitive = Primitive(
     jvp=_no_second_order,
     vjp=_no_second_order,
     batch=lambda op: map_examples(PYTHON, op),
+    unsaved_as="the derivative of a NumPy Op",
 )
 
 

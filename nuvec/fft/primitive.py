@@ -11,6 +11,7 @@ from nuvec._core.base.dtypes import NumpyArray, complex_dtype, float32, real_dty
 from nuvec._core.base.lazy import imported
 from nuvec._core.graph.node import Node, Type, apply
 from nuvec._core.graph.primitive import Applied, Flags, Partials, Primitive
+from nuvec._core.graph.schema import Fields, OpSchema, require, require_dtype
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.indexing import positions_along
 from nuvec._core.primitives.sources import full
@@ -72,6 +73,18 @@ def _vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
     return [_by_multiplicity(pulled, axes[-1], length, 2) if kind == "irfft" else pulled]
 
 
+def _read_fft(fields: Fields, x: Node) -> Node:
+    kind, size = fields.choice("kind", ("fft", "ifft", "rfft", "irfft")), fields.integer("length", 1)
+    require_dtype(x.dtype, "F" if kind == "rfft" else "c")
+    axes = fields.integers("axes", None, -x.ndim, -1)
+    require(axes and all(x.shape[axis] for axis in axes), "it needs axes, and none may be empty")
+    require(axes[-1] not in axes[:-1] or kind in ("fft", "ifft"), "'axes' has its last axis twice")
+    require(
+        x.shape[axes[-1]] == (size // 2 + 1 if kind == "irfft" else size), f"shape {x.shape} does not fit its length"
+    )
+    return transform(x, kind, axes, size, fields.choice("norm", OPPOSITE_NORM))
+
+
 FFT = Primitive(
     "fft",
     host=_on_host,
@@ -79,4 +92,5 @@ FFT = Primitive(
     vjp=_vjp,
     batch=lambda op: transform(op.inputs[0], *op.params),
     costly=True,
+    schema=OpSchema("fft", 1, _read_fft, "kind axes length norm"),
 )

@@ -9,21 +9,26 @@ import numpy as np
 
 from nuvec._core.base.dtypes import int32
 from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.graph.node import Node
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import op, op_giving
 from nuvec.linalg import lapack
 from nuvec.linalg.records import (
+    Cores,
+    Saved,
     Use,
     adjoint,
     as_matrices,
-    bind,
     hermitian_from_lower,
     identity_like,
-    lapack_primitive,
+    like_last,
     narrowed,
+    routine,
 )
 from nuvec.linalg.systems import right_solution, solution
+
+_QR_MODES = ("reduced", "complete")
 
 
 class QRResult(NamedTuple):
@@ -38,9 +43,10 @@ def _cholesky_jvp(use: Use, da: Array) -> Sequence[Array]:
     return [lower @ ((ops.tril(both) + ops.tril(both, -1)) / 2)]
 
 
-CHOLESKY = lapack_primitive(
+CHOLESKY = routine(
     "cholesky",
     lapack.cholesky,
+    like_last,
     _cholesky_jvp,
     problem="is not positive definite; if rounding is the cause, add a small multiple of the identity",
 )
@@ -55,7 +61,7 @@ def cholesky(a: ArrayLike, upper: bool = False) -> Array:
            [1., 3.]], dtype=float32)
     """
     a, dtype = as_matrices(a, square=True)
-    (lower,) = bind(CHOLESKY, [a.mT if upper else a], ("cholesky",), (a.shape[-2:], a.dtype))
+    (lower,) = CHOLESKY("cholesky", [a.mT if upper else a])
     return narrowed(lower.mT if upper else lower, dtype)
 
 
@@ -79,7 +85,13 @@ def _qr_jvp(use: Use, da: Array) -> Sequence[Array]:
     return [completed_tangent(use.outs[0], divided + q @ (turn - within)), dr]
 
 
-QR = lapack_primitive("qr", np.linalg.qr, _qr_jvp)
+def _qr_cores(a: Node, mode: str) -> Cores:
+    rows, columns = a.shape[-2:]
+    inner = rows if mode == "complete" else min(rows, columns)
+    return ((rows, inner), a.dtype), ((inner, columns), a.dtype)
+
+
+QR = routine("qr", np.linalg.qr, _qr_cores, _qr_jvp, saved=Saved(square=False, option="mode", choices=_QR_MODES))
 
 
 @op_giving(2, QRResult._make)
@@ -91,11 +103,9 @@ def qr(a: ArrayLike, mode: str = "reduced") -> Any:
     ((3, 2), (2, 2))
     """
     a, dtype = as_matrices(a)
-    if mode not in ("reduced", "complete", "r"):
+    if mode not in (*_QR_MODES, "r"):
         raise InvalidValueError("", f"the mode is 'reduced', 'complete' or 'r', not {mode!r}")
-    rows, columns = a.shape[-2:]
-    inner, form = (rows, mode) if mode == "complete" else (min(rows, columns), "reduced")
-    q, r = bind(QR, [a], ("qr", form), ((rows, inner), a.dtype), ((inner, columns), a.dtype))
+    q, r = QR("qr", [a], "reduced" if mode == "r" else mode)
     return narrowed(r, dtype) if mode == "r" else QRResult(narrowed(q, dtype), narrowed(r, dtype))
 
 
@@ -122,13 +132,17 @@ def _lu_jvp(use: Use, da: Array) -> Sequence[Array | None]:
     return [tangent, None, None, None]
 
 
-LU = lapack_primitive("lu", lapack.lu, _lu_jvp)
+def _lu_cores(a: Node) -> Cores:
+    core, rows = a.shape[-2:], (a.shape[-2:-1], int32)
+    return (core, a.dtype), ((min(core),), int32), rows, rows
+
+
+LU = routine("lu", lapack.lu, _lu_cores, _lu_jvp, saved=Saved(square=False))
 
 
 def _factored(x: ArrayLike, name: str) -> list[Array]:
     a, dtype = as_matrices(x)
-    core, rows = a.shape[-2:], (a.shape[-2:-1], int32)
-    packed, pivots, places, _ = bind(LU, [a], (name,), (core, a.dtype), ((min(core),), int32), rows, rows)
+    packed, pivots, places, _ = LU(name, [a])
     return [narrowed(packed, dtype), pivots, places]
 
 

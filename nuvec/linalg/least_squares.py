@@ -8,25 +8,28 @@ import numpy as np
 
 from nuvec._core.base.dtypes import from_bits, real_dtype
 from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.graph.node import Node
+from nuvec._core.graph.schema import require_type
 from nuvec._core.primitives.sources import CONSTANT
-from nuvec._core.primitives.views import stop_gradient
+from nuvec._core.primitives.views import broadcast_into, stop_gradient
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op, op_giving
-from nuvec._frontend.arrays.operands import as_node, broadcast_into, common_shape
+from nuvec._frontend.arrays.operands import as_node, common_shape
 from nuvec.linalg import lapack
 from nuvec.linalg.products import multi_dot
 from nuvec.linalg.records import (
+    Saved,
     Use,
     adjoint,
     as_matrices,
-    bind,
-    lapack_primitive,
     narrowed,
     require_matrices,
+    require_right_side,
+    routine,
     widened,
 )
-from nuvec.linalg.spectral import singular_values, svd_factors
+from nuvec.linalg.spectral import SVD, singular_values
 from nuvec.linalg.systems import right_hand_sides
 
 
@@ -49,15 +52,14 @@ def _rank(s: Array, threshold: Array) -> Array:
 
 def _least_squares(a: Array, rtol: Array, name: str, b: Array | None = None) -> Array:
     """`pinv(a) @ b`, or `pinv(a)`."""
-    core = (a.shape[-1], a.shape[-2] if b is None else b.shape[-1])
-    return bind(LEAST_SQUARES, [a, rtol] if b is None else [a, rtol, b], (name,), (core, a.dtype))[0]
+    return LEAST_SQUARES(name, [a, rtol] if b is None else [a, rtol, b])[0]
 
 
 def _truncated_tangent(a: Array, rtol: Array, da: Array, name: str) -> Array:
     """That of `a` without its small singular values. Unless those are zero, their vectors mix with the others."""
     if (node := rtol._read()).prim is CONSTANT and from_bits(node.params[0], node.dtype) <= 2 * _rounding(a):
         return da
-    u, s, vh = svd_factors(a, name, False)
+    u, s, vh = SVD(name, [a], False)
     is_kept = (s > rtol[..., None] * s[..., :1])[..., None]
     high, low = (ops.where(is_kept, x, x.mT) for x in (s[..., None], s[..., None, :]))
     within, is_mixed = adjoint(u) @ da @ adjoint(vh), is_kept != is_kept.mT
@@ -79,7 +81,19 @@ def _least_squares_jvp(use: Use, da: Array | None, d_rtol: None, db: Array | Non
     return [sum(terms[1:], terms[0])]
 
 
-LEAST_SQUARES = lapack_primitive("least_squares", lapack.least_squares, _least_squares_jvp)
+def _check_saved(a: Node, rtol: Node, *b: Node) -> None:
+    require_type(rtol, a.type.with_shape(a.shape[:-2]).with_dtype(real_dtype(a.dtype)))
+    if b:
+        require_right_side(a, b[0])
+
+
+LEAST_SQUARES = routine(
+    "least_squares",
+    lapack.least_squares,
+    lambda a, rtol, *b: [((a.shape[-1], b[0].shape[-1] if b else a.shape[-2]), a.dtype)],
+    _least_squares_jvp,
+    saved=Saved(square=False, inputs=range(2, 4), check=_check_saved, called="lstsq"),
+)
 
 
 @op

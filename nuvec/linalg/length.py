@@ -7,6 +7,7 @@ import math
 from nuvec._core.base.dtypes import float32, float64
 from nuvec._core.graph.node import Node, apply
 from nuvec._core.graph.primitive import MULTIPLIES, Applied, Flags, MarkedPartials, Nodes, Primitive
+from nuvec._core.graph.schema import Fields, OpSchema, require_dtype
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.reductions import reduce
 from nuvec._core.primitives.sources import full
@@ -58,6 +59,11 @@ def _vjp(op: Applied, cotangent: Partial, wanted: Flags) -> MarkedPartials:
     return [ew.chain(moved(lambda x: broadcast(x, op.inputs[0].shape), cotangent), _direction(op), op.needs[0])]
 
 
+def _read_norm(fields: Fields, x: Node) -> Node:
+    require_dtype(x.dtype, "F")
+    return length(x, fields.axes("axes", x.ndim))
+
+
 LENGTH = Primitive(
     "norm",
     expand=_expand,
@@ -67,4 +73,5 @@ LENGTH = Primitive(
     hazard=MULTIPLIES,
     batch=lambda op: length(op.inputs[0], tuple(axis + 1 for axis in op.params[0])),
     costly=True,
+    schema=OpSchema("norm", 1, _read_norm, "axes"),
 )

@@ -5,15 +5,16 @@ Rules are written on `Array`s. Most give only a jvp, which is linear in the tang
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from nuvec._core.base.dtypes import DType, is_half
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.base.layout import Shape
 from nuvec._core.control.lists import filled, pick, present, spread
-from nuvec._core.graph.node import Type, apply_multi, outputs
+from nuvec._core.graph.node import Node, Type, apply_multi, outputs
 from nuvec._core.graph.primitive import HARMLESS, Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
+from nuvec._core.graph.schema import Fields, OpSchema, require, require_dtype, require_type
 from nuvec._core.graph.tape import Tape, trace
 from nuvec._core.primitives.elementwise import widen
 from nuvec._core.primitives.sources import zeros
@@ -39,6 +40,7 @@ class Use(NamedTuple):
 
 
 Rule: TypeAlias = Callable[..., Sequence[Array | None]]  # (use, *tangents or cotangents), where None is zero
+Cores: TypeAlias = Sequence[tuple[Shape, DType]]  # the results for one matrix
 
 
 def _apply_rule(rule: Rule, op: Applied, partials: Partials) -> Partials:
@@ -64,17 +66,53 @@ def _transposed(jvp: Rule, op: Applied, cotangents: Partials, wanted: Flags) -> 
     return spread(pulled[: len(types)], wanted)
 
 
-def lapack_primitive(
+class Routine(NamedTuple):
+    """A primitive that LAPACK computes. Inputs and results share their leading axes."""
+
+    prim: Primitive
+    results: Callable[..., Cores]  # from `(*inputs, *options)`
+
+    def __call__(self, name: str, inputs: Sequence[Array], *options: Any) -> list[Array]:
+        """`name` is the public op, which errors go by."""
+        nodes = [x._read() for x in inputs]
+        batch, device = nodes[0].shape[:-2], nodes[0].device
+        types = [Type((*batch, *shape), dtype, device) for shape, dtype in self.results(*nodes, *options)]
+        return [*map(wrap, outputs(apply_multi(self.prim, nodes, (name, *options), types)))]
+
+
+class Saved(NamedTuple):
+    """What a graph file may hold of a routine."""
+
+    square: bool = True
+    option: str = ""
+    choices: Collection[str] = ()  # without any, the option is a flag
+    inputs: int | range = 1
+    check: Callable[..., None] = lambda *inputs: None  # beyond the first being matrices
+    called: str = ""  # the public op that errors go by, if not its own name
+
+
+def like_last(*inputs: Node) -> Cores:
+    return [(inputs[-1].shape[-2:], inputs[-1].dtype)]
+
+
+def require_right_side(a: Node, b: Node) -> None:
+    require(b.ndim == a.ndim, f"shapes {a.shape} and {b.shape} make no system")
+    require_type(b, a.type.with_shape((*a.shape[:-1], b.shape[-1])))
+
+
+def routine(
     name: str,
     function: Callable[..., Sequence[Any]],
+    results: Callable[..., Cores],
     jvp: Rule,
     vjp: Rule | None = None,
     *,
     problem: str = "made the iteration fail to converge",
     hazard: int | Callable[..., int] = HARMLESS,
     batch: Callable[[Batched], MultiBatch | None] = lambda op: None,
-) -> Primitive:
-    """Inputs and results share their leading axes. `problem` is what LAPACK's failure says about the matrix."""
+    saved: Saved = Saved(),  # noqa: B008
+) -> Routine:
+    """`problem` is what LAPACK's failure says about the matrix."""
 
     def pull_back(op: Applied, cotangents: Partials, wanted: Flags) -> Partials:
         return _apply_rule(vjp, op, cotangents) if vjp else _transposed(jvp, op, cotangents, wanted)
@@ -82,6 +120,14 @@ def lapack_primitive(
     def stacked(op: Batched) -> MultiBatch:
         node = apply_multi(prim, with_batch(op), op.params, [kind.stacked(op.size) for kind in op.types])
         return MultiBatch(node, outputs(node), [True] * len(op.types))
+
+    def read(fields: Fields, *inputs: Node) -> Nodes:
+        a, names = inputs[0], saved.option.split()
+        require_dtype(a.dtype, "Fc")
+        require(a.ndim >= 2 and (not saved.square or a.shape[-1] == a.shape[-2]), f"it does not take shape {a.shape}")
+        saved.check(*inputs)
+        options = [fields.choice(key, saved.choices) if saved.choices else fields.flag(key) for key in names]
+        return [x._read() for x in Routine(prim, results)(saved.called or name, [*map(wrap, inputs)], *options)]
 
     prim = Primitive(
         name,
@@ -92,15 +138,9 @@ def lapack_primitive(
         hazard=hazard,
         batch=lambda op: batch(op) or stacked(op),
         costly=True,
+        schema=OpSchema(name, saved.inputs, read, f"_ {saved.option}"),
     )
-    return prim
-
-
-def bind(prim: Primitive, inputs: Sequence[Array], params: tuple[Any, ...], *cores: tuple[Shape, DType]) -> list[Array]:
-    """`cores` are the results' shapes and dtypes for one matrix of the first input."""
-    nodes = [x._read() for x in inputs]
-    types = [Type((*nodes[0].shape[:-2], *shape), dtype, nodes[0].device) for shape, dtype in cores]
-    return [*map(wrap, outputs(apply_multi(prim, nodes, params, types)))]
+    return Routine(prim, results)
 
 
 def widened(*operands: ArrayLike) -> tuple[list[Array], DType]:

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from nuvec._core.base.dtypes import NumpyArray
+from nuvec._core.graph.schema import require_alike
 from nuvec._frontend.arrays.array import Array
 from nuvec.linalg import lapack
-from nuvec.linalg.records import Use, bind, lapack_primitive
+from nuvec.linalg.records import Saved, Use, like_last, routine
 
 
 def _root_on_host(a: NumpyArray) -> Sequence[NumpyArray]:
@@ -29,7 +30,7 @@ def _sylvester_on_host(root: NumpyArray, b: NumpyArray) -> Sequence[NumpyArray]:
 
 def _sylvester(root: Array, b: Array, name: str) -> Array:
     """The `x` with `root @ x + x @ root == b`."""
-    return bind(SYLVESTER, [root, b], (name,), (b.shape[-2:], b.dtype))[0]
+    return SYLVESTER(name, [root, b])[0]
 
 
 def _sylvester_jvp(use: Use, d_root: Array | None, db: Array | None) -> Sequence[Array]:
@@ -43,9 +44,16 @@ def _sylvester_vjp(use: Use, cotangent: Array) -> Sequence[Array]:
     return [-(pulled @ x.mT + x.mT @ pulled), pulled]
 
 
-SYLVESTER = lapack_primitive("sylvester", _sylvester_on_host, _sylvester_jvp, _sylvester_vjp)
-ROOT = lapack_primitive("symmetric_root", _root_on_host, lambda use, da: [_sylvester(use.outs[0], da, use.name)])
+def _root_jvp(use: Use, da: Array) -> Sequence[Array]:
+    return [_sylvester(use.outs[0], da, use.name)]
+
+
+_SAVED = Saved(check=lambda *inputs: require_alike(inputs, "F"), called="symmetric_root")
+SYLVESTER = routine(
+    "sylvester", _sylvester_on_host, like_last, _sylvester_jvp, _sylvester_vjp, saved=_SAVED._replace(inputs=2)
+)
+ROOT = routine("symmetric_root", _root_on_host, like_last, _root_jvp, saved=_SAVED)
 
 
 def symmetric_root(a: Array, name: str) -> Array:
-    return bind(ROOT, [(a + a.mT) / 2], (name,), (a.shape[-2:], a.dtype))[0]
+    return ROOT(name, [(a + a.mT) / 2])[0]

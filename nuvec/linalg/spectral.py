@@ -10,6 +10,7 @@ import numpy as np
 
 from nuvec._core.base.dtypes import complex_dtype, is_complex, real_dtype
 from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.graph.node import Node
 from nuvec._core.graph.primitive import STEEP
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike
@@ -17,15 +18,16 @@ from nuvec._frontend.arrays.failures import op, op_giving
 from nuvec.linalg import lapack
 from nuvec.linalg.factors import completed_tangent
 from nuvec.linalg.records import (
+    Cores,
+    Saved,
     Use,
     adjoint,
     as_matrices,
-    bind,
     diagonal_of,
     hermitian_from_lower,
     identity_like,
-    lapack_primitive,
     narrowed,
+    routine,
 )
 from nuvec.linalg.repeats import Cotangent, Flow, Gaps, ill_conditioned, tied, unless_defective
 from nuvec.linalg.systems import solution
@@ -60,9 +62,9 @@ def _values_come_apart(use: Use) -> bool:
     if (tape := use.tape) is None or use.used[len(use.outs) == 3]:
         return False
     return any(
-        tape.types[equation.inputs[0]] == use.inputs[0]._type and results[equation.prim is SVD] in tape.used
+        tape.types[equation.inputs[0]] == use.inputs[0]._type and results[equation.prim is SVD.prim] in tape.used
         for equation, results in tape.numbered()
-        if equation.prim in (EIGH, EIG, SVD, SVDVALS)
+        if equation.prim in (EIGH.prim, EIG.prim, SVD.prim, SVDVALS.prim)
     )
 
 
@@ -90,20 +92,19 @@ def _values_tangent(use: Use, values: Array, within: Array, hides_a_term: Array)
     return ops.where(hides_a_term, np.nan, tangent) if sum(use.used) > 1 else tangent
 
 
-def _eigh(a: Array, name: str, vectors: bool) -> list[Array]:
-    cores = [(a.shape[-1:], real_dtype(a.dtype)), (a.shape[-2:], a.dtype)]
-    return bind(EIGH, [a], (name, vectors), *cores[: 1 + vectors])
+def _eigh_cores(a: Node, vectors: bool) -> Cores:
+    return [(a.shape[-1:], real_dtype(a.dtype)), (a.shape[-2:], a.dtype)][: 1 + vectors]
 
 
 def _eigh_jvp(use: Use, da: Array) -> Sequence[Array]:
-    values, vectors = use.outs if use.options[0] else _eigh(use.inputs[0], use.name, True)
+    values, vectors = use.outs if use.options[0] else EIGH(use.name, use.inputs, True)
     within, gaps = adjoint(vectors) @ (hermitian_from_lower(da) @ vectors), Gaps.between(values)
     d_values = ops.real(_values_tangent(use, values, within, gaps.hides_a_term(within)))
     return [d_values, vectors @ gaps.divide_tangent(within, _values_come_apart(use))] if use.options[0] else [d_values]
 
 
 def _eigh_vjp(use: Use, of_values: Array | None, of_vectors: Array | None = None) -> Sequence[Array]:
-    values, vectors = use.outs if use.options[0] else _eigh(use.inputs[0], use.name, True)
+    values, vectors = use.outs if use.options[0] else EIGH(use.name, use.inputs, True)
     flow = _flow(use, values, _cotangent(use, 0, of_values), _cotangent(use, 1, of_vectors))
     if of_vectors is None:
         whole = _from_values(vectors, values, vectors, flow)
@@ -114,13 +115,12 @@ def _eigh_vjp(use: Use, of_values: Array | None, of_vectors: Array | None = None
     return [ops.tril(whole + adjoint(whole), -1) + ops.triu(ops.tril(ops.real(whole)))]
 
 
-def _eig(a: Array, name: str, vectors: bool) -> list[Array]:
-    cores = [(a.shape[-rank:], complex_dtype(a.dtype)) for rank in (1, 2)]
-    return bind(EIG, [a], (name, vectors), *cores[: 1 + vectors])
+def _eig_cores(a: Node, vectors: bool) -> Cores:
+    return [(a.shape[-rank:], complex_dtype(a.dtype)) for rank in (1, 2)][: 1 + vectors]
 
 
 def _eig_jvp(use: Use, da: Array) -> Sequence[Array]:
-    values, vectors = use.outs if use.options[0] else _eig(use.inputs[0], use.name, True)
+    values, vectors = use.outs if use.options[0] else EIG(use.name, use.inputs, True)
     inverse, gaps = solution(vectors, identity_like(vectors), use.name), Gaps.between(values)
     within, (bad_values, bad_vectors) = inverse @ (da @ vectors), ill_conditioned(values, inverse)
     d_values = ops.where(bad_values, np.nan, _values_tangent(use, values, within, gaps.hides_a_term(within)))
@@ -138,7 +138,7 @@ def _without_stretch(vectors: Array, change: Array) -> Array:
 
 
 def _eig_vjp(use: Use, of_values: Array | None, of_vectors: Array | None = None) -> Sequence[Array]:
-    values, vectors = use.outs if use.options[0] else _eig(use.inputs[0], use.name, True)
+    values, vectors = use.outs if use.options[0] else EIG(use.name, use.inputs, True)
     flow = _flow(use, values, _cotangent(use, 0, of_values), _cotangent(use, 1, of_vectors))
     inverse, within = solution(vectors, identity_like(vectors), use.name), ops.zeros_like(vectors)
     if of_vectors is not None:
@@ -149,15 +149,15 @@ def _eig_vjp(use: Use, of_values: Array | None, of_vectors: Array | None = None)
     return [whole if is_complex(use.inputs[0].dtype) else ops.real(whole)]
 
 
-EIGH = lapack_primitive("eigh", lapack.eigh, _eigh_jvp, _eigh_vjp, hazard=_hazard)
-EIG = lapack_primitive("eig", lapack.eig, _eig_jvp, _eig_vjp, hazard=_hazard)
+EIGH = routine("eigh", lapack.eigh, _eigh_cores, _eigh_jvp, _eigh_vjp, hazard=_hazard, saved=Saved(option="vectors"))
+EIG = routine("eig", lapack.eig, _eig_cores, _eig_jvp, _eig_vjp, hazard=_hazard, saved=Saved(option="vectors"))
 
 
 def _hermitian_spectrum(x: ArrayLike, triangle: str, name: str, vectors: bool) -> list[Array]:
     a, dtype = as_matrices(x, square=True)
     if triangle not in ("L", "U", "l", "u"):
         raise InvalidValueError("", f"UPLO is 'L' or 'U', not {triangle!r}")
-    return [narrowed(y, dtype) for y in _eigh(adjoint(a) if triangle in "Uu" else a, name, vectors)]
+    return [narrowed(y, dtype) for y in EIGH(name, [adjoint(a) if triangle in "Uu" else a], vectors)]
 
 
 @op_giving(2, EigResult._make)
@@ -189,7 +189,7 @@ def eig(a: ArrayLike) -> EigResult:
     >>> nv.linalg.eig([[2.0, 1.0], [0.0, 3.0]]).eigenvalues
     array([2.+0.j, 3.+0.j], dtype=complex64)
     """
-    return EigResult(*_eig(as_matrices(a, square=True)[0], "eig", True))
+    return EigResult(*EIG("eig", [as_matrices(a, square=True)[0]], True))
 
 
 @op
@@ -199,13 +199,13 @@ def eigvals(a: ArrayLike) -> Array:
     >>> nv.linalg.eigvals([[2.0, 1.0], [0.0, 3.0]])
     array([2.+0.j, 3.+0.j], dtype=complex64)
     """
-    return _eig(as_matrices(a, square=True)[0], "eigvals", False)[0]
+    return EIG("eigvals", [as_matrices(a, square=True)[0]], False)[0]
 
 
-def svd_factors(a: Array, name: str, full: bool) -> list[Array]:
+def _svd_cores(a: Node, full: bool) -> Cores:
     (rows, columns), rank = a.shape[-2:], min(a.shape[-2:])
     left, right = ((rows, rows), (columns, columns)) if full else ((rows, rank), (rank, columns))
-    return bind(SVD, [a], (name, full), (left, a.dtype), ((rank,), real_dtype(a.dtype)), (right, a.dtype))
+    return (left, a.dtype), ((rank,), real_dtype(a.dtype)), (right, a.dtype)
 
 
 def _sums(s: Array, a: Array) -> Gaps:
@@ -264,22 +264,32 @@ def _svd_vjp(use: Use, of_whole_u: Array | None, of_s: Array | None, of_vh: Arra
 
 
 def _svdvals_jvp(use: Use, da: Array) -> Sequence[Array]:
-    u, s, vh = svd_factors(use.inputs[0], use.name, False)
+    u, s, vh = SVD(use.name, use.inputs, False)
     return [ops.real(tied(diagonal_of(adjoint(u) @ (da @ adjoint(vh))), s))]
 
 
 def _svdvals_vjp(use: Use, of_s: Array) -> Sequence[Array]:
-    u, s, vh = svd_factors(use.inputs[0], use.name, False)
+    u, s, vh = SVD(use.name, use.inputs, False)
     return [_from_values(u, s, adjoint(vh), Flow.of(s, _cotangent(use, 0, of_s)))]
 
 
-SVD = lapack_primitive("svd", lapack.svd, _svd_jvp, _svd_vjp, hazard=_hazard)
-SVDVALS = lapack_primitive("svdvals", lapack.svdvals, _svdvals_jvp, _svdvals_vjp, hazard=_hazard)
+SVD = routine(
+    "svd", lapack.svd, _svd_cores, _svd_jvp, _svd_vjp, hazard=_hazard, saved=Saved(square=False, option="full")
+)
+SVDVALS = routine(
+    "svdvals",
+    lapack.svdvals,
+    lambda a: _svd_cores(a, False)[1:2],
+    _svdvals_jvp,
+    _svdvals_vjp,
+    hazard=_hazard,
+    saved=Saved(square=False),
+)
 
 
 def singular_values(x: ArrayLike, name: str) -> Array:
     a, dtype = as_matrices(x)
-    return narrowed(bind(SVDVALS, [a], (name,), ((min(a.shape[-2:]),), real_dtype(a.dtype)))[0], dtype)
+    return narrowed(SVDVALS(name, [a])[0], dtype)
 
 
 @op_giving(3, SVDResult._make)
@@ -295,7 +305,7 @@ def svd(a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, hermi
     if not compute_uv:
         return singular_values(a, "svd")
     a, dtype = as_matrices(a)
-    return SVDResult._make(narrowed(x, dtype) for x in svd_factors(a, "svd", bool(full_matrices)))
+    return SVDResult._make(narrowed(x, dtype) for x in SVD("svd", [a], bool(full_matrices)))
 
 
 @op

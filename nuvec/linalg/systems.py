@@ -11,6 +11,7 @@ import numpy as np
 from nuvec._core.base.dtypes import real_dtype
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.graph.primitive import Batched, MultiBatch
+from nuvec._core.graph.schema import require_type
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import as_int, as_ints
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
@@ -19,14 +20,16 @@ from nuvec._frontend.arrays.operands import as_node, common_shape
 from nuvec._frontend.transforms.derivatives import jvp
 from nuvec.linalg import lapack
 from nuvec.linalg.records import (
+    Saved,
     Use,
     adjoint,
     as_matrices,
-    bind,
     identity_like,
-    lapack_primitive,
+    like_last,
     narrowed,
     require_matrices,
+    require_right_side,
+    routine,
     widened,
 )
 
@@ -45,7 +48,7 @@ def solution(a: Array, b: Array, name: str, part: str = "all") -> Array:
     b = ops.broadcast_to(b, batch + b.shape[-2:])
     if prod(a.shape[:-2]) == 1 and prod(batch) > 1:
         return _as_columns(a.reshape(a.shape[-2:]), b, len(batch), name, part)
-    return bind(SOLVE, [ops.broadcast_to(a, batch + a.shape[-2:]), b], (name, part), (b.shape[-2:], b.dtype))[0]
+    return SOLVE(name, [ops.broadcast_to(a, batch + a.shape[-2:]), b], part)[0]
 
 
 def right_solution(a: Array, b: Array, name: str, part: str) -> Array:
@@ -87,10 +90,20 @@ def _solve_for_one_matrix(use: Batched) -> MultiBatch | None:
     return MultiBatch(x, [x], [True])
 
 
-SOLVE = lapack_primitive("solve", lapack.solve, _solve_jvp, _solve_vjp, problem=_SINGULAR, batch=_solve_for_one_matrix)
-INV = lapack_primitive(
+SOLVE = routine(
+    "solve",
+    lapack.solve,
+    lambda a, b, part: like_last(b),
+    _solve_jvp,
+    _solve_vjp,
+    problem=_SINGULAR,
+    batch=_solve_for_one_matrix,
+    saved=Saved(option="part", choices=("all", "lower", "upper"), inputs=2, check=require_right_side),
+)
+INV = routine(
     "inv",
     lambda a: [np.linalg.inv(a)],
+    like_last,
     lambda use, da: [-use.outs[0] @ da @ use.outs[0]],
     lambda use, cotangent: [-adjoint(use.outs[0]) @ cotangent @ adjoint(use.outs[0])],
     problem=_SINGULAR,
@@ -98,7 +111,7 @@ INV = lapack_primitive(
 
 
 def _inverse(a: Array, name: str) -> Array:
-    return bind(INV, [a], (name,), (a.shape[-2:], a.dtype))[0]
+    return INV(name, [a])[0]
 
 
 def right_hand_sides(a: Array, b: Array) -> Array:
@@ -234,7 +247,7 @@ def _sum_of_products(a: Array, b: Array) -> Array:
 
 
 def _slope_of_cofactors(a: Array, direction: Array) -> Array:
-    return bind(COFACTOR_SLOPE, [a, direction], ("det",), (a.shape[-2:], a.dtype))[0]
+    return COFACTOR_SLOPE("det", [a, direction])[0]
 
 
 def _cofactor_slope_jvp(use: Use, da: Array | None, d_direction: Array | None) -> Sequence[Array]:
@@ -262,19 +275,28 @@ def _slogdet_jvp(use: Use, da: Array) -> Sequence[Array]:
     return [use.outs[0] * (change - ops.real(change)), ops.real(change)]
 
 
-COFACTOR_SLOPE = lapack_primitive("cofactor_slope", lapack.cofactor_slope, _cofactor_slope_jvp, _cofactor_slope_vjp)
-COFACTORS = lapack_primitive(
+COFACTOR_SLOPE = routine(
+    "cofactor_slope",
+    lapack.cofactor_slope,
+    like_last,
+    _cofactor_slope_jvp,
+    _cofactor_slope_vjp,
+    saved=Saved(inputs=2, check=lambda a, direction: require_type(direction, a.type), called="det"),
+)
+COFACTORS = routine(
     "cofactors",
     lapack.cofactors,
+    like_last,
     lambda use, da: [_slope_of_cofactors(use.inputs[0], da)],
     lambda use, cotangent: [ops.conj(_slope_of_cofactors(use.inputs[0], ops.conj(cotangent)))],
 )
-DET = lapack_primitive(
+DET = routine(
     "det",
     lambda a: [np.linalg.det(a)],
-    lambda use, da: [_sum_of_products(bind(COFACTORS, use.inputs, ("det",), (da.shape[-2:], da.dtype))[0], da)],
+    lambda a: [((), a.dtype)],
+    lambda use, da: [_sum_of_products(COFACTORS("det", use.inputs)[0], da)],
 )
-SLOGDET = lapack_primitive("slogdet", np.linalg.slogdet, _slogdet_jvp)
+SLOGDET = routine("slogdet", np.linalg.slogdet, lambda a: [((), a.dtype), ((), real_dtype(a.dtype))], _slogdet_jvp)
 
 
 @op
@@ -285,7 +307,7 @@ def det(a: ArrayLike) -> Array:
     array(-2., dtype=float32)
     """
     a, dtype = as_matrices(a, square=True)
-    return narrowed(bind(DET, [a], ("det",), ((), a.dtype))[0], dtype)
+    return narrowed(DET("det", [a])[0], dtype)
 
 
 @op_giving(2, SlogdetResult._make)
@@ -296,5 +318,5 @@ def slogdet(a: ArrayLike) -> SlogdetResult:
     SlogdetResult(sign=array(-1., dtype=float32), logabsdet=array(0., dtype=float32))
     """
     a, dtype = as_matrices(a, square=True)
-    parts = bind(SLOGDET, [a], ("slogdet",), ((), a.dtype), ((), real_dtype(a.dtype)))
+    parts = SLOGDET("slogdet", [a])
     return SlogdetResult._make(narrowed(x, dtype) for x in parts)

@@ -9,10 +9,11 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.primitives.views import broadcast_into
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec._frontend.arrays.failures import errors_of, named_op
-from nuvec._frontend.arrays.operands import as_node, broadcast_into
+from nuvec._frontend.arrays.operands import as_node
 from nuvec._frontend.transforms.loops import scan
 from nuvec._frontend.trees.fields import define
 from nuvec.nn.checks import float_dtype, layer_input, positive_size, require_features

@@ -13,10 +13,11 @@ from nuvec._core.base.dtypes import DType, float64, int64, is_complex, is_half
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
 from nuvec._core.base.lazy import imported
 from nuvec._core.primitives import elementwise as ew
+from nuvec._core.primitives.views import broadcast_into
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import errors_of
-from nuvec._frontend.arrays.operands import as_node, broadcast_into
+from nuvec._frontend.arrays.operands import as_node
 from nuvec._frontend.arrays.scalars import marking
 from nuvec._frontend.ops.squares import running_mean_square
 from nuvec._frontend.trees.fields import define, field

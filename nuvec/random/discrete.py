@@ -8,25 +8,16 @@ from typing import Any
 import numpy as np
 
 from nuvec._core.base.devices import Device
-from nuvec._core.base.dtypes import (
-    DType,
-    extremes,
-    float64,
-    int64,
-    is_inexact,
-    is_integer,
-    uint32,
-    uint64,
-)
+from nuvec._core.base.dtypes import DType, extremes, float64, int64, is_inexact, is_integer, uint32, uint64
 from nuvec._core.base.errors import Error, Failure, InvalidTypeError, InvalidValueError, RangeError, user_line
 from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
-from nuvec._core.primitives.views import reshape, slice_axis, stop_gradient
+from nuvec._core.primitives.views import broadcast_into, reshape, slice_axis, stop_gradient
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import ShapeLike, as_axis, as_dtype, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import impure_op
-from nuvec._frontend.arrays.operands import aligned, as_float, as_node, broadcast_into, device_of
+from nuvec._frontend.arrays.operands import aligned, as_float, as_node, device_of
 from nuvec._frontend.arrays.scalars import marking
 from nuvec._frontend.transforms.keys import MASK
 from nuvec.random.distributions import checked, unit

@@ -25,10 +25,11 @@ from nuvec._core.base.errors import Failure, InvalidTypeError, InvalidValueError
 from nuvec._core.graph.node import Node, Type
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.sources import full
+from nuvec._core.primitives.views import broadcast_into
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import ShapeLike, as_dtype, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
-from nuvec._frontend.arrays.operands import as_node, broadcast_into, common_shape, device_of, promoted
+from nuvec._frontend.arrays.operands import as_node, common_shape, device_of, promoted
 from nuvec.linalg.roots import symmetric_root
 from nuvec.random.keys import draw, key_words, random_bits
 from nuvec.random.normal_tail import TAIL_FROM, tail_quantile

@@ -14,9 +14,10 @@ from api import exports
 def generated():
     """Pairs of a file and the text that it should have. The sources come first, since the rest imports them."""
     yield from exports.sources().items()
-    from api import index, surface
+    from api import graph_ops, index, surface
 
     yield index.INDEX, index.completed(dict(surface.exported()))
+    yield graph_ops.PAGE, graph_ops.page()
     yield surface.PINNED, surface.HEADING + "\n".join(surface.present_lines()) + "\n"
 
 

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 import nuvec as nv
+from api import graph_ops
 
 PINNED = Path(__file__).with_name("pinned.txt")
-HEADING = "# Every public name and signature. `python tests/api/generate.py` rewrites this file.\n"
+HEADING = "# Every public name, signature and op of graph files. `python tests/api/generate.py` rewrites this file.\n"
 _MADE_BY_NUVEC = (
     nv.Compiled,
     nv.Profile,
@@ -142,4 +143,4 @@ def _lines(name, value):
 def present_lines():
     named = (line for name, value in exported() for line in _lines(name, value))
     unnamed = (line for name, cls in _unnamed_classes().items() for line in _member_lines(name, cls))
-    return sorted([*named, *unnamed])
+    return sorted([*named, *unnamed, *graph_ops.pinned_lines()])

@@ -18,11 +18,9 @@ from nuvec import nn, optim
 from nuvec._core.base import dtypes
 from nuvec._core.control.custom import CUSTOM
 from nuvec._core.graph.primitive import Primitive
-from nuvec._core.primitives.elementwise import fma
+from nuvec._core.scalar.code import fma
 from nuvec.autograd import Graph, no_grad, tracked, trained
-from nuvec.autograd.saved import bodies
-from nuvec.autograd.saved.element_ops import _primitives_of
-from nuvec.autograd.saved.vocabulary import BY_NAME, BY_PRIMITIVE
+from nuvec.autograd.saved.bodies import SCHEMAS
 
 TESTS = Path(__file__).parents[1]
 
@@ -113,21 +111,26 @@ def test_loops_branches_draws_and_user_ops_are_saved(f, path):
     assert_same([got, x.grad], [want, *pull(nv.ones_like(want))])
 
 
-def test_every_primitive_has_an_entry_or_a_reason():
+def test_every_primitive_has_a_schema_or_a_reason():
     """Those without a batching rule, `fma` and the parts of complex functions exist only inside the compiler."""
     for file in (package := Path(nv.__file__).parent).rglob("*.py"):
         if re.search(r"[Pp]rimitive\(|= (ew\.)?op\(", file.read_text(encoding="utf-8")):
             import_module(".".join(file.relative_to(package.parent).with_suffix("").parts))
-    handled = {*BY_PRIMITIVE, *bodies.LEFT_OUT, *bodies.REFUSED, CUSTOM, *_primitives_of(fma, 3, "f")}
     known = [item for item in gc.get_objects() if type(item) is Primitive and (item.batch or item.is_source)]
     assert len(known) > 100
-    complex_parts = [prim for prim in known if getattr(prim.scalar, "__qualname__", "").startswith("parts_by.")]
-    assert set(known) - handled - set(complex_parts) == set()
+    bare = [prim for prim in known if not (prim.schema or prim.is_identity or prim.unsaved_as or prim.scalar is fma)]
+    assert [prim for prim in bare if not getattr(prim.scalar, "__qualname__", "").startswith("parts_by.")] == [CUSTOM]
+
+
+def test_the_reader_imports_every_op_that_a_file_may_hold():
+    source = "from nuvec.autograd.saved.bodies import SCHEMAS; print(*SCHEMAS)"
+    pinned = re.findall(r"(?m)^nvgraph op (\w+)$", (TESTS / "api" / "pinned.txt").read_text(encoding="utf-8"))
+    assert sorted(run_python(source).split()) == pinned
 
 
 def test_the_format_page_lists_every_op_and_dtype():
     words = set(re.findall(r"`(\w+)`", (TESTS.parent / "docs" / "graph-format.md").read_text(encoding="utf-8")))
-    assert {*BY_NAME, *(dtype.name for dtype in dtypes.ALL)} - words == set()
+    assert {*SCHEMAS, *(dtype.name for dtype in dtypes.ALL)} - words == set()
 
 
 def test_what_cannot_be_saved_says_so_and_keeps_the_old_file(path):

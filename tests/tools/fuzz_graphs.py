@@ -15,9 +15,9 @@ import numpy as np
 
 import nuvec as nv
 from nuvec import nn
+from nuvec._core.graph.schema import DTYPES, SCHEMAS
 from nuvec.autograd import Graph, Op, no_grad
 from nuvec.autograd.saved import bodies
-from nuvec.autograd.saved.fields import DTYPES
 
 ODD_VALUES = [None, True, -1, 0, 1, 2, 3, 7, 1 << 31, 1 << 32, 1 << 70, 0.5, "", "sum", "\ud800", [], [0], [[1]], {}]
 
@@ -88,7 +88,7 @@ def _mutate(rng, header):
     elif type(old) is int:
         holder[key] = old + rng.choice([-3, -2, -1, 1, 2, 3])
     elif key in ("op", "dtype"):
-        holder[key] = rng.choice(sorted(bodies.BY_NAME if key == "op" else DTYPES))
+        holder[key] = rng.choice(sorted(SCHEMAS if key == "op" else DTYPES))
     elif type(old) is bool:
         holder[key] = not old
     else:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from nuvec._core.base.dtypes import is_inexact
+from nuvec._core.base.dtypes import bool_, is_inexact
 from nuvec._core.control.derived import given_nodes, jvp_tape, vjp_tape
 from nuvec._core.control.lists import unpacked
 from nuvec._core.control.loop import map_examples, outputs_with_effects
-from nuvec._core.graph.node import Node, apply_multi, outputs
+from nuvec._core.graph.node import Node, Type, apply_multi, outputs
 from nuvec._core.graph.primitive import Applied, Batched, Flags, MarkedPartials, MultiBatch, Needs, Nodes, Primitive
+from nuvec._core.graph.schema import MANY, Fields, OpSchema, require, require_type
 from nuvec._core.graph.tape import Recording, Tape, keep_effect, trace
 from nuvec._core.walks.batching import batch_tape
 from nuvec._core.walks.zeros import worst_hazard
@@ -57,4 +58,20 @@ def _batch(op: Batched) -> MultiBatch:
     return MultiBatch(node, outputs(node), mapped)
 
 
-BRANCH = Primitive("cond", multi=True, jvp=_jvp, vjp=_vjp, takes_marks=True, hazard=worst_hazard, batch=_batch)
+def _read_cond(fields: Fields, predicate: Node, *operands: Node) -> Nodes:
+    require_type(predicate, Type((), bool_, predicate.device))
+    sides = [trace("cond", [x.type for x in operands], fields.body(name)) for name in ("if_true", "if_false")]
+    require(sides[0].tape.output_types == sides[1].tape.output_types, "its two sides give different types")
+    return outputs(bind_branch(predicate, operands, sides))
+
+
+BRANCH = Primitive(
+    "cond",
+    multi=True,
+    jvp=_jvp,
+    vjp=_vjp,
+    takes_marks=True,
+    hazard=worst_hazard,
+    batch=_batch,
+    schema=OpSchema("cond", range(1, MANY), _read_cond, "if_true if_false"),
+)

@@ -7,7 +7,8 @@ from nuvec._core.control.derived import given_nodes, jvp_tape
 from nuvec._core.control.lists import marks_of, present, split, unpacked
 from nuvec._core.graph.node import Node, apply_multi, outputs
 from nuvec._core.graph.primitive import Applied, Batched, Flags, MarkedPartials, MultiBatch, Nodes, Primitive
-from nuvec._core.graph.tape import Tape, keep_effect
+from nuvec._core.graph.schema import MANY, Fields, OpSchema
+from nuvec._core.graph.tape import Tape, keep_effect, trace
 from nuvec._core.walks.batching import batch_tape
 from nuvec._core.walks.reverse import pull_back_tape
 
@@ -47,7 +48,21 @@ def _barrier_batch(op: Batched) -> MultiBatch:
     return MultiBatch(node, outputs(node), op.mapped)
 
 
-CHECKPOINT = Primitive("checkpoint", multi=True, jvp=_jvp, vjp=_vjp, takes_marks=True, batch=_batch, inlined=True)
+def _read_checkpoint(fields: Fields, *inputs: Node) -> Nodes:
+    tape, captured, _ = trace("checkpoint", [x.type for x in inputs], fields.body("body"))
+    return outputs(bind_checkpoint(tape, [*inputs, *captured]))
+
+
+CHECKPOINT = Primitive(
+    "checkpoint",
+    multi=True,
+    jvp=_jvp,
+    vjp=_vjp,
+    takes_marks=True,
+    batch=_batch,
+    inlined=True,
+    schema=OpSchema("checkpoint", range(1, MANY), _read_checkpoint, "body"),
+)
 BARRIER = Primitive(
     "barrier",
     multi=True,
@@ -56,4 +71,5 @@ BARRIER = Primitive(
     vjp=lambda op, cotangents, wanted: cotangents,
     takes_marks=True,
     batch=_barrier_batch,
+    schema=OpSchema("barrier", range(1, MANY), lambda fields, *inputs: outputs(_barrier(inputs))),
 )

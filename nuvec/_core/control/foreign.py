@@ -40,12 +40,24 @@ def _batch_exchange(op: Batched) -> MultiBatch:
 
 
 # params: (a function of NumPy arrays,). No results.
-CALLBACK: Primitive = Primitive("callback", multi=True, batch=lambda op: map_examples(CALLBACK, op))
+CALLBACK: Primitive = Primitive(
+    "callback", multi=True, batch=lambda op: map_examples(CALLBACK, op), unsaved_as="a callback"
+)
 # params: (a UserKernel,).
 USER_KERNEL: Primitive = Primitive(
-    "kernel", multi=True, jvp=_no_rule, vjp=_no_rule, batch=lambda op: map_examples(USER_KERNEL, op)
+    "kernel",
+    multi=True,
+    jvp=_no_rule,
+    vjp=_no_rule,
+    batch=lambda op: map_examples(USER_KERNEL, op),
+    unsaved_as="a kernel",
 )
 # params: (a `distributed.exchange.Exchange`,). The input of a `recv`, if any, only tells `vmap` whether it is mapped.
 EXCHANGE: Primitive = Primitive(
-    "exchange", multi=True, once=True, batch=_batch_exchange, host=lambda types, *rest: rest[-1].run(types, rest[:-1])
+    "exchange",
+    multi=True,
+    once=True,
+    batch=_batch_exchange,
+    host=lambda types, *rest: rest[-1].run(types, rest[:-1]),
+    unsaved_as="a collective",
 )

@@ -8,10 +8,10 @@ has no xs or ys: it runs while carry[0] is true, and carry[1] counts its steps.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from nuvec._core.base.devices import Device
-from nuvec._core.base.dtypes import accumulator, int64
+from nuvec._core.base.dtypes import accumulator, bool_, int64
 from nuvec._core.base.errors import TraceError
 from nuvec._core.control.lists import marks_of, packed, pick, present, split, unpacked
 from nuvec._core.graph.node import Node, Type, apply_multi, outputs
@@ -28,8 +28,10 @@ from nuvec._core.graph.primitive import (
     Primitive,
     Pullback,
 )
-from nuvec._core.graph.tape import Tape, keep_effect, trace
+from nuvec._core.graph.schema import MANY, Fields, OpSchema, require, require_type
+from nuvec._core.graph.tape import Equation, Tape, keep_effect, trace
 from nuvec._core.primitives.elementwise import cast
+from nuvec._core.primitives.indexing import guarded
 from nuvec._core.primitives.sources import full
 from nuvec._core.primitives.views import move_axis
 from nuvec._core.walks.activity import active_outputs, active_variables
@@ -252,6 +254,41 @@ def _batch(op: Batched) -> MultiBatch:
     return MultiBatch(node, results, mapped_out)
 
 
+def _loop_fields(op: Equation) -> dict[str, Any]:
+    loop: Loop = op.params[0]
+    kind = "while" if loop.is_while else "partial" if loop.is_partial else "scan"
+    counts = {"consts": loop.consts, "carries": loop.carries, "length": loop.length}
+    return {"kind": kind, **counts, "reverse": loop.reverse, "body": loop.body}
+
+
+def _read_loop(fields: Fields, count: Node, *operands: Node) -> Nodes:
+    kind, body = fields.choice("kind", ("scan", "partial", "while")), fields.body("body")
+    length = None if kind == "while" and fields.is_null("length") else fields.integer("length")
+    const_count, counter = fields.integer("consts", 0, len(operands)), Type((), int64, count.device)
+    consts, carry, xs = split(operands, const_count, fields.integer("carries", 0, len(operands) - const_count))
+    require(all(x.shape[:1] == (length,) for x in xs), f"what it scans must have {length} rows")
+    require_type(count, counter)
+    like = loop_of(length, reverse=fields.flag("reverse"), is_while=kind == "while")
+    if like.is_while:
+        is_while = [x.type for x in carry[:2]] == [counter.with_dtype(bool_), counter] and not (xs or like.reverse)
+        require(is_while, "a while loop runs forwards, scans nothing, and first carries a flag and a count")
+
+    def counted(carry: Nodes) -> list[Node]:
+        """Reverse mode reads as many rows as a while loop says that it took steps."""
+        return (
+            [carry[0], guarded(carry[1], length + 1), *carry[2:]] if like.is_while and length is not None else [*carry]
+        )
+
+    def step(*parts: Nodes) -> Nodes:
+        carried, rows = split(body([x for part in parts for x in part]), len(carry))
+        require([x.type for x in carried] == [x.type for x in carry], "its body changes the types of the carry")
+        require(not (like.is_while and rows), "a while loop gives no rows")
+        return [*counted(carried), *rows]
+
+    count = guarded(count, (length or 0) + 1) if kind == "partial" else trip_count(length or 0, count.device)
+    return outputs(build_loop(like._replace(is_partial=kind == "partial"), count, consts, counted(carry), xs, step))
+
+
 LOOP = Primitive(
     "loop",
     multi=True,
@@ -260,4 +297,5 @@ LOOP = Primitive(
     takes_marks=True,
     hazard=lambda loop: worst_hazard(loop.body),
     batch=_batch,
+    schema=OpSchema("loop", range(1, MANY), _read_loop, _loop_fields),
 )

@@ -8,25 +8,38 @@ from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.control.loop import Loop, sub_tapes
 from nuvec._core.graph.node import Node, apply
 from nuvec._core.graph.primitive import Primitive
+from nuvec._core.graph.schema import Fields, OpSchema, require_dtype, require_type
 from nuvec._core.graph.tape import Equation, Tape
 from nuvec._core.primitives.views import with_batch
 
 
-def _first_of_two(name: str) -> Primitive:
+def _first_of_two(schema: OpSchema) -> Primitive:
     prim: Primitive = Primitive(
-        name,
+        schema.name,
         numpy=lambda result, first, *rest: first,
         expand=lambda inputs, *params: inputs[:1],
         jvp=lambda op, tangents: tangents[0],
         vjp=lambda op, cotangent, wanted: [cotangent, None],
         takes_marks=True,
         batch=lambda op: apply(prim, tuple(with_batch(op)), op.params, op.types[0].stacked(op.size)),
+        schema=schema,
     )
     return prim
 
 
-MODE = _first_of_two("mode")  # inputs: the result in the present mode, and in the other. params: (training,)
-TIE = _first_of_two("tie")
+def _read_mode(fields: Fields, present: Node, other: Node) -> Node:
+    require_type(other, present.type)
+    return by_mode(True, present, other) if fields.flag("training") else by_mode(False, other, present)
+
+
+def _read_tie(fields: Fields, position: Node, x: Node) -> Node:
+    require_dtype(position.dtype, "u")
+    return tied(position, x)
+
+
+# inputs: the result in the present mode, and in the other. params: (training,)
+MODE = _first_of_two(OpSchema("mode", 2, _read_mode, "training"))
+TIE = _first_of_two(OpSchema("tie", 2, _read_tie))
 
 
 def by_mode(training: bool, if_training: Node, otherwise: Node) -> Node:

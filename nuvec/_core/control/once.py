@@ -73,9 +73,18 @@ def _batch_once(op: Batched) -> MultiBatch:
 
 
 # params: (a tape that gives its last inputs, a Derivative). Marks end here, since other ranks add to a zero.
-KNOWN = Primitive("collective", multi=True, jvp=_jvp, vjp=_vjp, takes_marks=True, batch=_batch_known, inlined=True)
+KNOWN = Primitive(
+    "collective",
+    multi=True,
+    jvp=_jvp,
+    vjp=_vjp,
+    takes_marks=True,
+    batch=_batch_known,
+    inlined=True,
+    unsaved_as="a collective",
+)
 # params: (a tape of one loop or branch,).
-ONCE = Primitive("collectives", multi=True, batch=_batch_once, inlined=True, once=True)
+ONCE = Primitive("collectives", multi=True, batch=_batch_once, inlined=True, once=True, unsaved_as="a collective")
 
 
 class _OfTape(NamedTuple):

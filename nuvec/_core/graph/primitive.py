@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import attrs
 
+from nuvec._core.graph.schema import OpSchema, register
+
 if TYPE_CHECKING:
     from nuvec._core.base.layout import Layout
     from nuvec._core.graph.node import Node, Type
@@ -96,6 +98,13 @@ class Primitive:
     costly: bool = False  # worth storing rather than recomputing
     inlined: bool = False  # stands for the tape in params[0]
     once: bool = False  # an effect with results, which no transform may compute again: see `control.once`
+    schema: OpSchema | None = None  # how graph files hold it
+    is_identity: bool = False  # graph files leave it out: it gives its input, if perhaps on another device
+    unsaved_as: str = ""  # what to call it in the error, if graph files cannot hold it
+
+    def __attrs_post_init__(self) -> None:
+        if self.schema is not None:
+            register(self.schema)
 
     def describe(self, params: tuple[Any, ...]) -> str:
         """The op's name for users: a reduction goes by its kind."""

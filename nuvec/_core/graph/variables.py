@@ -22,7 +22,7 @@ from nuvec._core.graph.param_history import pending_again
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.scope import VARIABLES, serials
 
-ALIAS = Primitive("alias", view=lambda layout, shape: layout, numpy=lambda result, x: x)
+ALIAS = Primitive("alias", view=lambda layout, shape: layout, numpy=lambda result, x: x, is_identity=True)
 ONLY_VARIABLES = frozenset((VARIABLES,))
 
 

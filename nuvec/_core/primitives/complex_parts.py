@@ -10,7 +10,8 @@ import numpy as np
 
 from nuvec._core.base.dtypes import NumpyArray, complex_dtype, is_complex, real_dtype
 from nuvec._core.graph.node import Node, Type, apply
-from nuvec._core.graph.primitive import Applied, Flags, MarkedPartials, Nodes, Primitive
+from nuvec._core.graph.primitive import Applied, Batched, Flags, MarkedPartials, Nodes, Primitive
+from nuvec._core.graph.schema import elementwise_schema
 from nuvec._core.primitives.sources import or_zeros, zeros
 from nuvec._core.primitives.views import with_batch
 from nuvec._core.primitives.zeros import Partial, marked_like, unmarked
@@ -45,7 +46,11 @@ def _linear(name: str, build: Callable[..., Node], numpy: Any, transposed: Calla
         pairs = zip(transposed(unmarked(cotangent)), op.needs, strict=True)
         return [marked_like(cotangent, result) if need else result for result, need in pairs]
 
-    return Primitive(name, numpy=numpy, jvp=jvp, vjp=vjp, takes_marks=True, batch=lambda op: build(*with_batch(op)))
+    def batch(op: Batched) -> Node:
+        return build(*with_batch(op))
+
+    schema = elementwise_schema(build.__name__, *((2, "F") if build is make_complex else (1, "c")), build)
+    return Primitive(name, numpy=numpy, jvp=jvp, vjp=vjp, takes_marks=True, batch=batch, schema=schema)
 
 
 def _complex_numpy(result: Type, re: NumpyArray, im: NumpyArray) -> NumpyArray:

@@ -18,17 +18,20 @@ from enum import IntEnum
 from functools import reduce as fold
 from itertools import product
 from math import prod
+from typing import Any
 
 from nuvec._core.base.devices import preferences
 from nuvec._core.base.layout import Layout, Shape
 from nuvec._core.graph.node import Node, Type, apply
 from nuvec._core.graph.primitive import Applied, Batched, Flags, Nodes, Partials, Primitive
+from nuvec._core.graph.schema import Fields, OpSchema, require, require_dtype, require_size
+from nuvec._core.graph.tape import Equation
 from nuvec._core.primitives.contraction import Contraction, Run, contract
 from nuvec._core.primitives.elementwise import add
 from nuvec._core.primitives.reductions import reduce
 from nuvec._core.primitives.sources import zeros
 from nuvec._core.primitives.views import reshape, transpose, update, with_batch
-from nuvec._core.primitives.windows import Margins, Slide, Slides, with_margins
+from nuvec._core.primitives.windows import Margins, Slide, Slides, read_slides, slide_fields, with_margins
 
 # A weight gradient is summed in shares of the images, which can run side by side. Only shapes decide the shares.
 _SHARE_DEPTH, _SHARED_ELEMENTS = 1024, 1 << 19
@@ -39,6 +42,9 @@ class Role(IntEnum):
     IMAGE = 0
     WEIGHTS = 1
     FEATURES = 2
+
+
+_ROLES = ("image", "weights", "features")  # in graph files
 
 
 def convolution(wanted: Role, a: Node, b: Node, slides: Slides) -> Node:
@@ -167,6 +173,40 @@ def _by_phases(
         yield Contraction([*leading, *pixels, *trailing], [*taps, depth], offsets, starts, steps)
 
 
+def _convolution_fields(op: Equation) -> dict[str, Any]:
+    return {"result": _ROLES[op.params[0]]} | slide_fields(op.params[1])
+
+
+def _read_convolution(fields: Fields, a: Node, b: Node) -> Node:
+    wanted, slides = Role(_ROLES.index(fields.choice("result", _ROLES))), read_slides(fields)
+    require_dtype(a.dtype, "f")
+    require(a.dtype is b.dtype and a.ndim == b.ndim >= len(slides) + 3, f"it cannot take {a.type} and {b.type}")
+    require(a.type.size and b.type.size, "an input is empty")
+    result = bind_convolution(wanted, a, b, slides)
+    shapes = [a.shape, b.shape]
+    shapes.insert(wanted, result.shape)
+    image, weights, features = shapes
+    lead, (inputs, groups, outputs) = image[: -len(slides) - 2], weights[-3:]
+
+    def around(pixels: Sequence[int], positions: Sequence[int]) -> tuple[Shape, Shape]:
+        return (*lead, *pixels, groups, inputs), (*lead, *positions, groups, outputs)
+
+    fits = (image, features) == around([s.pixels for s in slides], [s.positions for s in slides])
+    require(fits and weights[:-3] == (*lead[:-1], *(s.taps for s in slides)), "its shapes do not fit its windows")
+    pixels = [s.pixels + sum(s.pixel_margins()) for s in slides]
+    positions = [s.positions + (s.pixels + abs(s.before) + s.taps * s.dilation) // s.stride for s in slides]
+    for padded in around(pixels, positions):
+        require_size(padded)
+    return result
+
+
 CONVOLUTION = Primitive(
-    "convolution", expand=_expand, kernels="convolution", jvp=_jvp, vjp=_vjp, batch=_batch, costly=True
+    "convolution",
+    expand=_expand,
+    kernels="convolution",
+    jvp=_jvp,
+    vjp=_vjp,
+    batch=_batch,
+    costly=True,
+    schema=OpSchema("convolution", 2, _read_convolution, _convolution_fields),
 )

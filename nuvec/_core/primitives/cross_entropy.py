@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import math
 
+from nuvec._core.base.dtypes import int64
 from nuvec._core.graph.node import Node, apply
 from nuvec._core.graph.primitive import MULTIPLIES, Applied, Flags, MarkedPartials, Nodes, Primitive
+from nuvec._core.graph.schema import Fields, OpSchema, require, require_dtype, require_type
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.indexing import positions_along
 from nuvec._core.primitives.reductions import reduce, unreduced
@@ -60,6 +62,13 @@ def _vjp(op: Applied, cotangent: Partial, wanted: Flags) -> MarkedPartials:
     return [ew.chain(moved(lambda x: unreduced(x, slopes, total.ndim), by_rows), slopes, op.needs[0]), None]
 
 
+def _read_cross_entropy(fields: Fields, logits: Node, labels: Node) -> Node:
+    require_dtype(logits.dtype, "F")
+    require(logits.ndim and logits.shape[-1], f"shape {logits.shape} has no classes")
+    require_type(labels, logits.type.with_shape(logits.shape[:-1]).with_dtype(int64))
+    return cross_entropy(logits, labels)
+
+
 CROSS_ENTROPY = Primitive(
     "cross_entropy",
     expand=_expand,
@@ -69,4 +78,5 @@ CROSS_ENTROPY = Primitive(
     hazard=MULTIPLIES,
     batch=lambda op: cross_entropy(*with_batch(op)),
     costly=True,
+    schema=OpSchema("cross_entropy", 2, _read_cross_entropy),
 )

@@ -13,9 +13,10 @@ from math import inf, prod
 from nuvec._core.base.dtypes import int32
 from nuvec._core.graph.node import Node, apply, apply_multi, outputs
 from nuvec._core.graph.primitive import Applied, Flags, MarkedPartials, Nodes, Primitive
+from nuvec._core.graph.schema import Fields, OpSchema, require_alike
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.indexing import positions_along
-from nuvec._core.primitives.reductions import hazard_by_kind, loses, reduce, tie_share
+from nuvec._core.primitives.reductions import REDUCTIONS, hazard_by_kind, loses, reduce, tie_share
 from nuvec._core.primitives.sources import full
 from nuvec._core.primitives.views import broadcast, concat, expand, reshape, slice_axis, window, with_batch
 from nuvec._core.primitives.zeros import Marked, Partial, is_structural, moved, unmarked
@@ -124,6 +125,12 @@ def _vjp(op: Applied, cotangent: Partial, wanted: Flags) -> MarkedPartials:
     return [_term(op, index, total, op.needs[index]) if flag else None for index, flag in enumerate(wanted)]
 
 
+def _read_accumulate(fields: Fields, *inputs: Node) -> Node:
+    require_alike(inputs, "f" if inputs[1:] else "biuf")
+    kind = fields.choice("kind", ("affine",) if inputs[1:] else REDUCTIONS)
+    return accumulate(kind, fields.axis(inputs[0]), *inputs)
+
+
 ACCUMULATE = Primitive(
     "accumulate",
     expand=_expand,
@@ -133,6 +140,7 @@ ACCUMULATE = Primitive(
     hazard=hazard_by_kind,
     batch=lambda op: accumulate(op.params[0], op.params[1] + 1, *with_batch(op)),
     costly=True,
+    schema=OpSchema("accumulate", range(1, 3), _read_accumulate, "kind axis"),
 )
 
 # One level of the scan, along the middle one of three axes. Params: the kind, the words of an element, and whether to

@@ -14,6 +14,7 @@ from nuvec._core.base.dtypes import (
     NumpyArray,
     accumulator,
     bool_,
+    canonical,
     int64,
     is_complex,
     is_float,
@@ -22,9 +23,11 @@ from nuvec._core.base.dtypes import (
     uint32,
     uint64,
 )
-from nuvec._core.base.errors import Failure
+from nuvec._core.base.errors import Failure, InvalidIndexError, InvalidValueError
 from nuvec._core.graph.node import Node, Type, apply
 from nuvec._core.graph.primitive import HARMLESS, MULTIPLIES, STEEP
+from nuvec._core.graph.schema import Fields, OpSchema, dtype_field, require, require_alike, require_dtype, require_type
+from nuvec._core.graph.tape import Equation
 from nuvec._core.primitives.complex_parts import conj as conj
 from nuvec._core.primitives.complex_parts import imag as imag
 from nuvec._core.primitives.complex_parts import make_complex as make_complex
@@ -114,7 +117,7 @@ def complex_product(times: Builder, a: Node, b: Node, c: Node, d: Node) -> tuple
 
 
 def _rounding(name: str, instruction: str, numpy: np.ufunc) -> Builder:
-    return op(name, lambda x: x.unary(instruction), numpy=numpy)
+    return op(name, lambda x: x.unary(instruction), numpy=numpy, saved_as=instruction)
 
 
 add: Builder = op(
@@ -125,6 +128,7 @@ add: Builder = op(
     numpy=np.add,
     hazard=HARMLESS,
     on_parts=lambda a, b, c, d: (add(a, c), add(b, d)),
+    kinds="iuf",
 )
 subtract: Builder = op(
     "subtract",
@@ -134,6 +138,7 @@ subtract: Builder = op(
     numpy=np.subtract,
     hazard=HARMLESS,
     on_parts=lambda a, b, c, d: (subtract(a, c), subtract(b, d)),
+    kinds="iuf",
 )
 multiply: Builder = op(
     "multiply",
@@ -142,6 +147,7 @@ multiply: Builder = op(
     by(lambda y, a, b: a),
     numpy=np.multiply,
     on_parts=lambda *parts: complex_product(multiply, *parts),
+    kinds="iuf",
 )
 divide: Builder = op(
     "divide",
@@ -151,7 +157,7 @@ divide: Builder = op(
     numpy=np.divide,
     on_parts=parts_by("divide", complex_division.quotient),
 )
-fma = op("matmul", code.fma)
+fma = op("matmul", code.fma, saved_as=None)
 negative: Builder = op(
     "negative",
     operator.neg,
@@ -159,15 +165,17 @@ negative: Builder = op(
     numpy=np.negative,
     hazard=HARMLESS,
     on_parts=lambda a, b: (negative(a), negative(b)),
+    kinds="iuf",
 )
-absolute = op("abs", arithmetic.absolute, by(lambda y, x: sign(x)), numpy=np.absolute)
-sign: Builder = op("sign", arithmetic.sign)
+absolute = op("abs", arithmetic.absolute, by(lambda y, x: sign(x)), numpy=np.absolute, kinds="if", saved_as="absolute")
+sign: Builder = op("sign", arithmetic.sign, kinds="iuf")
 maximum = op(
     "maximum",
     arithmetic.maximum,
     by(_share, lambda y, a, b: less(a, b)),
     by(_share, lambda y, a, b: less(b, a)),
     hazard=HARMLESS,
+    kinds="biuf",
 )
 minimum = op(
     "minimum",
@@ -175,10 +183,16 @@ minimum = op(
     by(_share, lambda y, a, b: less(b, a)),
     by(_share, lambda y, a, b: less(a, b)),
     hazard=HARMLESS,
+    kinds="biuf",
 )
-floor_divide = op("floor_divide", arithmetic.floor_divide, costly=True)
+floor_divide = op("floor_divide", arithmetic.floor_divide, costly=True, kinds="iuf", inputs=2)
 remainder = op(
-    "remainder", arithmetic.remainder, unchanged, by(lambda y, a, b: negative(floor_divide(a, b))), costly=True
+    "remainder",
+    arithmetic.remainder,
+    unchanged,
+    by(lambda y, a, b: negative(floor_divide(a, b))),
+    costly=True,
+    kinds="iuf",
 )
 floor = _rounding("floor", "floor", np.floor)
 ceil = _rounding("ceil", "ceil", np.ceil)
@@ -222,10 +236,17 @@ power: Builder = op(
     costly=True,
     hazard=STEEP,
     on_parts=parts_by("power", complex_inverses.power),
+    kinds="iuf",
 )
 
 equal: Builder = op(
-    "equal", Scalar.eq, numpy=np.equal, dtype=bool_, on_parts=lambda a, b, c, d: bitwise_and(equal(a, c), equal(b, d))
+    "equal",
+    Scalar.eq,
+    numpy=np.equal,
+    dtype=bool_,
+    on_parts=lambda a, b, c, d: bitwise_and(equal(a, c), equal(b, d)),
+    kinds="biuf",
+    inputs=2,
 )
 not_equal: Builder = op(
     "not_equal",
@@ -233,15 +254,26 @@ not_equal: Builder = op(
     numpy=np.not_equal,
     dtype=bool_,
     on_parts=lambda a, b, c, d: bitwise_or(not_equal(a, c), not_equal(b, d)),
+    kinds="biuf",
+    inputs=2,
 )
-less: Builder = op("less", operator.lt, numpy=np.less, dtype=bool_)
-less_equal = op("less_equal", operator.le, numpy=np.less_equal, dtype=bool_)
-bitwise_and: Builder = op("bitwise_and", operator.and_, numpy=np.bitwise_and)
-bitwise_or: Builder = op("bitwise_or", operator.or_, numpy=np.bitwise_or)
-bitwise_xor = op("bitwise_xor", operator.xor, numpy=np.bitwise_xor)
-invert = op("invert", operator.invert, numpy=np.invert)
-shift_left = op("left_shift", arithmetic.shift_left, numpy=np.left_shift)
-shift_right = op("right_shift", arithmetic.shift_right, numpy=np.right_shift)
+less: Builder = op("less", operator.lt, numpy=np.less, dtype=bool_, kinds="biuf", inputs=2)
+less_equal = op("less_equal", operator.le, numpy=np.less_equal, dtype=bool_, kinds="biuf", inputs=2)
+bitwise_and: Builder = op("bitwise_and", operator.and_, numpy=np.bitwise_and, kinds="biu", inputs=2)
+bitwise_or: Builder = op("bitwise_or", operator.or_, numpy=np.bitwise_or, kinds="biu", inputs=2)
+bitwise_xor = op("bitwise_xor", operator.xor, numpy=np.bitwise_xor, kinds="biu", inputs=2)
+invert = op("invert", operator.invert, numpy=np.invert, kinds="biu")
+shift_left = op("left_shift", arithmetic.shift_left, numpy=np.left_shift, kinds="iu", inputs=2, saved_as="shift_left")
+shift_right = op(
+    "right_shift", arithmetic.shift_right, numpy=np.right_shift, kinds="iu", inputs=2, saved_as="shift_right"
+)
+
+
+def _read_where(fields: Fields, condition: Node, a: Node, b: Node) -> Node:
+    require_type(condition, a.type.with_dtype(bool_))
+    require_type(b, a.type)
+    return select(condition, a, b)
+
 
 SELECT = primitive(
     "where",
@@ -252,6 +284,7 @@ SELECT = primitive(
         lambda incoming, need, y, c, a, b: dropped(c, incoming, need),
     ),
     numpy=lambda result, *values: np.where(*values),
+    schema=OpSchema("where", 3, _read_where),
 )
 
 
@@ -265,11 +298,18 @@ def _is_dropped(y: Node, partial: Node, slope: Node) -> Node:
     return is_structural(Marked(partial))
 
 
+def _read_marked_product(fields: Fields, partial: Node, slope: Node) -> Node:
+    require_alike((partial, slope), "f")
+    stored_as = fields.choice("stored_as", ("", "float16", "bfloat16", "float32", "float64"))
+    return marked_product(partial, slope, stored_as)
+
+
 MARKED_PRODUCT = primitive(
     "multiply",
     arithmetic.marked_product,
     (by(lambda y, a, b: b, _is_dropped), by(lambda y, a, b: a, _is_dropped)),
     hazard=MULTIPLIES,
+    schema=OpSchema("marked_product", 2, _read_marked_product, "stored_as"),
 )
 
 
@@ -277,9 +317,35 @@ def marked_product(partial: Node, slope: Node, stored_as: str) -> Node:
     return apply(MARKED_PRODUCT, (partial, slope), (stored_as,), partial.type)
 
 
-CAST = primitive("astype", arithmetic.convert, (unchanged,), numpy=lambda result, x, dtype: x.astype(dtype, order="C"))
-SATURATE = primitive("astype", arithmetic.convert)
-BITCAST = primitive("bitcast", Scalar.bitcast, numpy=lambda result, x, dtype: x.view(dtype))
+def _read_astype(fields: Fields, x: Node) -> Node:
+    dtype = fields.dtype()
+    require(is_complex(dtype) == is_complex(x.dtype), f"it does not turn {x.dtype} into {dtype}")
+    return cast(x, dtype)
+
+
+def _read_bitcast(fields: Fields, x: Node) -> Node:
+    dtype = fields.dtype()
+    require_dtype(x.dtype, "iuf")
+    require_dtype(dtype, "iuf")
+    require(dtype.itemsize == x.dtype.itemsize, f"{x.dtype} and {dtype} differ in size")
+    return bitcast(x, dtype)
+
+
+_ASTYPE = OpSchema("astype", 1, _read_astype, dtype_field)
+CAST = primitive(
+    "astype",
+    arithmetic.convert,
+    (unchanged,),
+    numpy=lambda result, x, dtype: x.astype(dtype, order="C"),
+    schema=_ASTYPE,
+)
+SATURATE = primitive("astype", arithmetic.convert, schema=_ASTYPE)
+BITCAST = primitive(
+    "bitcast",
+    Scalar.bitcast,
+    numpy=lambda result, x, dtype: x.view(dtype),
+    schema=OpSchema("bitcast", 1, _read_bitcast, dtype_field),
+)
 
 
 def cast(x: Node, dtype: DType) -> Node:
@@ -308,7 +374,14 @@ def _random_bits(key0: Scalar, key1: Scalar, counter0: Scalar, counter1: Scalar,
     return high if dtype is uint32 else (high.cast(uint64) << 32) | low.cast(uint64)
 
 
-THREEFRY = primitive("threefry", _random_bits, costly=True)
+def _read_threefry(fields: Fields, key0: Node, key1: Node, counter0: Node, counter1: Node) -> Node:
+    for word in (key0, key1, counter0, counter1):
+        require_type(word, key0.type.with_dtype(uint32))
+    dtype = canonical(fields.choice("dtype", ("uint32", "uint64")))
+    return threefry(key0, key1, counter0, counter1, dtype)
+
+
+THREEFRY = primitive("threefry", _random_bits, costly=True, schema=OpSchema("threefry", 4, _read_threefry, dtype_field))
 
 
 def threefry(key0: Node, key1: Node, counter0: Node, counter1: Node, dtype: DType) -> Node:
@@ -322,7 +395,27 @@ def _check_numpy(result: Type, value: NumpyArray, valid: NumpyArray, culprit: Nu
     return value
 
 
-CHECK = primitive("check", lambda value, valid, culprit, failure: value, (unchanged, None, None), numpy=_check_numpy)
+def _check_fields(op: Equation) -> dict[str, Any]:
+    kind, name, message, _ = op.params[0]
+    return {"error": "index" if issubclass(kind, IndexError) else "value", "name": name, "message": message}
+
+
+def _read_check(fields: Fields, value: Node, valid: Node, culprit: Node) -> Node:
+    require_dtype(value.dtype, "biuf")
+    require_type(valid, value.type.with_dtype(bool_))
+    require_type(culprit, value.type.with_dtype(int64))
+    errors = {"value": InvalidValueError, "index": InvalidIndexError}
+    failure = Failure(errors[fields.choice("error", errors)], fields.text("name"), fields.text("message"))
+    return check(value, valid, culprit, failure)
+
+
+CHECK = primitive(
+    "check",
+    lambda value, valid, culprit, failure: value,
+    (unchanged, None, None),
+    numpy=_check_numpy,
+    schema=OpSchema("check", 3, _read_check, _check_fields),
+)
 
 
 def check(value: Node, valid: Node, culprit: Node, failure: Failure) -> Node:

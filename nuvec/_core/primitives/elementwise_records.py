@@ -18,6 +18,7 @@ from nuvec._core.base.dtypes import DType, is_complex, is_half
 from nuvec._core.base.errors import InvalidTypeError
 from nuvec._core.graph.node import Node, apply
 from nuvec._core.graph.primitive import MULTIPLIES, Applied, Batched, Flags, MarkedPartials, Nodes, Primitive
+from nuvec._core.graph.schema import OpSchema, elementwise_schema
 from nuvec._core.primitives.complex_parts import conj, imag, make_complex, real
 from nuvec._core.primitives.sources import full
 from nuvec._core.primitives.views import with_batch
@@ -71,24 +72,21 @@ def op(
     costly: bool = False,
     hazard: int = MULTIPLIES,
     dtype: DType | None = None,
-    expand: Callable[..., Nodes | None] | None = None,
     on_parts: Callable[..., Node | Nodes] | None = None,
+    kinds: str = "f",
+    inputs: int = 0,
+    saved_as: str | OpSchema | None = "",
 ) -> Builder:
-    """The builder of an op's nodes. It takes complex operands if it has `expand` or `on_parts`.
+    """The builder of an op's nodes. It is for the real dtypes of `kinds`, and complex ones if it has `on_parts`.
 
-    `on_parts` maps the real and imaginary part of each operand to those of the result, or to a real result.
+    `on_parts` maps the real and imaginary part of each operand to those of the result, or to a real result. An op
+    has as many `inputs` as rules, or one. Graph files hold it under its name, unless `saved_as` is another or None.
     """
 
     def from_parts(inputs: Nodes) -> Nodes:
         assert on_parts is not None
         result = on_parts(*(part(z) for z in inputs for part in (real, imag)))
         return [result if isinstance(result, Node) else make_complex(*result)]
-
-    on_reals = primitive(name, scalar, rules, numpy=numpy, costly=costly, hazard=hazard, expand=expand)
-    on_complex = on_reals if expand else None
-    if on_parts is not None:
-        exact = numpy if numpy in (np.add, np.subtract, np.negative, np.equal, np.not_equal) else None
-        on_complex = primitive(name, None, rules, numpy=exact, costly=costly, hazard=hazard, expand=from_parts)
 
     def build(*operands: Any) -> Node:
         model = operands[0].type if isinstance(operands[0], Node) else operands[1].type
@@ -101,13 +99,20 @@ def op(
                 break
         return apply(prim, operands, (), model if dtype is None else model.with_dtype(dtype))
 
+    schema = saved_as
+    if isinstance(schema, str):
+        schema = elementwise_schema(schema or name, inputs or len(rules) or 1, kinds + "c" * bool(on_parts), build)
+    shared: dict[str, Any] = {"costly": costly, "hazard": hazard, "schema": schema}
+    exact = numpy if numpy in (np.add, np.subtract, np.negative, np.equal, np.not_equal) else None
+    on_reals = primitive(name, scalar, rules, numpy=numpy, **shared)
+    on_complex = primitive(name, None, rules, numpy=exact, expand=from_parts, **shared) if on_parts else None
     return build
 
 
 def parts_by(name: str, recipe: Callable[..., tuple[Scalar, Scalar]]) -> Callable[..., Nodes]:
     """An `on_parts` from a recipe that gives both parts. In one kernel, the two share their common steps."""
-    real_part = op(name, lambda *parts: recipe(*parts)[0], costly=True)
-    imag_part = op(name, lambda *parts: recipe(*parts)[1], costly=True)
+    real_part = op(name, lambda *parts: recipe(*parts)[0], costly=True, saved_as=None)
+    imag_part = op(name, lambda *parts: recipe(*parts)[1], costly=True, saved_as=None)
     return lambda *parts: (real_part(*parts), imag_part(*parts))
 
 

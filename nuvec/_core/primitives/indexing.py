@@ -13,12 +13,14 @@ import numpy as np
 
 from nuvec._core.base.devices import Device
 from nuvec._core.base.dtypes import NumpyArray, int64, is_bfloat16, is_complex, uint16
+from nuvec._core.base.errors import Failure, InvalidIndexError
 from nuvec._core.base.layout import Layout, Shape
 from nuvec._core.base.limits import MAX_AXES
 from nuvec._core.graph.node import Node, Type, apply, connect
 from nuvec._core.graph.primitive import Applied, Batched, Flags, MarkedPartials, Nodes, Primitive
+from nuvec._core.graph.schema import FILE_AXES, FILE_ELEMENTS, Fields, OpSchema, require, require_type
 from nuvec._core.primitives import elementwise as ew
-from nuvec._core.primitives.reductions import hazard_by_kind, loses, tie_share
+from nuvec._core.primitives.reductions import REDUCTIONS, hazard_by_kind, loses, tie_share
 from nuvec._core.primitives.sources import full, iota, zeros
 from nuvec._core.primitives.views import broadcast, move_axis, reshape, transpose, with_batch
 from nuvec._core.primitives.zeros import Partial, moved
@@ -43,6 +45,39 @@ def scatter(kind: str, x: Node, values: Node, indices: Nodes, axes: Sequence[int
 def positions_along(axis: int, shape: Shape, device: Device) -> Node:
     """Each element's index along `axis`."""
     return broadcast(reshape(iota(shape[axis], device), (shape[axis], *(1,) * (len(shape) - axis - 1))), shape)
+
+
+def is_within(place: Node, length: int) -> Node:
+    return ew.bitwise_and(ew.less_equal(0, place), ew.less(place, length))
+
+
+def within(place: Node, length: int, culprit: Node, failure: Failure) -> Node:
+    valid = is_within(place, length)
+    return ew.check(ew.select(valid, place, 0), valid, culprit, failure)
+
+
+def _out_of_range(length: int) -> Failure:
+    return Failure(InvalidIndexError, "Graph", f"index {{}} is out of range for size {length}")
+
+
+def _guard_numpy(result: Type, places: NumpyArray, length: int) -> NumpyArray:
+    if (outside := np.asarray((places < 0) | (places >= length))).any():
+        raise _out_of_range(length).error(places[outside].flat[0])
+    return places
+
+
+def guarded(places: Node, length: int) -> Node:
+    """Integers from a graph file, which are checked to be from 0 to `length - 1` when they are computed."""
+    return apply(GUARD, (places,), (length,), places.type)
+
+
+GUARD = Primitive(
+    "in_range",
+    numpy=_guard_numpy,
+    expand=lambda inputs, length: [within(inputs[0], length, inputs[0], _out_of_range(length))],
+    batch=lambda op: guarded(op.inputs[0], *op.params),
+    is_identity=True,
+)
 
 
 def _gather_numpy(result: Type, x: NumpyArray, *rest: Any) -> Any:
@@ -75,6 +110,19 @@ def _scattered(
     return moved(lambda a, b: scatter(kind, a, b, indices, axes), x, values, need=need)
 
 
+def _read_indices(fields: Fields, x: Node, indices: Nodes) -> tuple[list[Node], Shape]:
+    axes = fields.axes("axes", x.ndim)
+    require(len(axes) == len(indices), "it needs an index for each of its axes")
+    for index, axis in zip(indices, axes, strict=True):
+        require_type(index, indices[0].type.with_dtype(int64))
+        require(x.shape[axis] or not index.type.size, f"axis {axis} has size 0, so no index is in range")
+    return [guarded(index, x.shape[axis]) for index, axis in zip(indices, axes, strict=True)], axes
+
+
+def _read_gather(fields: Fields, x: Node, *indices: Node) -> Node:
+    return gather(x, *_read_indices(fields, x, indices))
+
+
 GATHER = Primitive(
     "gather",
     numpy=_gather_numpy,
@@ -85,6 +133,7 @@ GATHER = Primitive(
     ],
     takes_marks=True,
     batch=_gather_batch,
+    schema=OpSchema("gather", range(2, FILE_AXES + 2), _read_gather, "axes"),
 )
 
 
@@ -159,8 +208,20 @@ def _scatter_batch(op: Batched) -> Node:
     return scatter(kind, x, values, [positions_along(0, indices[0].shape, x.device), *indices], [0, *shifted])
 
 
+def _read_scatter(fields: Fields, x: Node, values: Node, *indices: Node) -> Node:
+    places, axes = _read_indices(fields, x, indices)
+    require_type(values, gather(x, places, axes).type)
+    return scatter(fields.choice("kind", ("set", *REDUCTIONS)), x, values, places, axes)
+
+
 SCATTER = Primitive(
-    "scatter", jvp=_scatter_jvp, vjp=_scatter_vjp, takes_marks=True, hazard=hazard_by_kind, batch=_scatter_batch
+    "scatter",
+    jvp=_scatter_jvp,
+    vjp=_scatter_vjp,
+    takes_marks=True,
+    hazard=hazard_by_kind,
+    batch=_scatter_batch,
+    schema=OpSchema("scatter", range(3, FILE_AXES + 3), _read_scatter, "kind axes"),
 )
 
 
@@ -189,6 +250,18 @@ def _strided_vjp(op: Applied, cotangent: Partial, wanted: Flags) -> MarkedPartia
     return [_scattered("sum", x.type, values, [places], [outer], op.needs[0])]
 
 
+def _read_as_strided(fields: Fields, x: Node) -> Node:
+    require(x.ndim, "its input has no axes")
+    shape = fields.shape()
+    layout = Layout(shape, fields.integers("strides", len(shape), -FILE_ELEMENTS), fields.integer("offset"))
+    if 0 in (*shape, *x.shape[:-1]):
+        return zeros(x.type.with_shape(x.shape[:-1] + shape))
+    reaches = [(extent - 1) * stride for extent, stride in zip(shape, layout.strides, strict=True)]
+    lowest, highest = (layout.offset + sum(bound(reach, 0) for reach in reaches) for bound in (min, max))
+    require(lowest >= 0 and highest < x.shape[-1], f"the view reaches outside shape {x.shape}")
+    return strided(x, layout)
+
+
 STRIDED = Primitive(
     "as_strided",
     view=_strided_view,
@@ -197,4 +270,5 @@ STRIDED = Primitive(
     vjp=_strided_vjp,
     takes_marks=True,
     batch=lambda op: strided(op.inputs[0], *op.params),
+    schema=OpSchema("as_strided", 1, _read_as_strided, lambda op: op.params[0]._asdict()),
 )

@@ -11,6 +11,7 @@ from math import prod
 from nuvec._core.base.context import context
 from nuvec._core.graph.node import Node, apply
 from nuvec._core.graph.primitive import Applied, Batched, Flags, Partials, Primitive
+from nuvec._core.graph.schema import Fields, OpSchema, require, require_dtype, require_type
 from nuvec._core.primitives.elementwise import add, conj
 from nuvec._core.primitives.sources import zeros
 from nuvec._core.primitives.views import TRANSPOSE, move_axis, reshape, swap_last, with_batch
@@ -60,4 +61,13 @@ def _batch(op: Batched) -> Node:
     return matmul(a, b, *op.params)
 
 
-MATMUL = Primitive("matmul", jvp=_jvp, vjp=_vjp, batch=_batch, costly=True)
+def _read_matmul(fields: Fields, a: Node, b: Node) -> Node:
+    require_dtype(a.dtype, "fc")
+    require(a.ndim == b.ndim >= 2, f"shapes {a.shape} and {b.shape} cannot be multiplied")
+    require_type(b, a.type.with_shape((*a.shape[:-2], a.shape[-1], b.shape[-1])))
+    return matmul(a, b, False)
+
+
+MATMUL = Primitive(
+    "matmul", jvp=_jvp, vjp=_vjp, batch=_batch, costly=True, schema=OpSchema("matmul", 2, _read_matmul, "_")
+)

@@ -12,12 +12,13 @@ from nuvec._core.base.dtypes import extremes, uint32
 from nuvec._core.base.layout import Shape
 from nuvec._core.graph.node import Node, Type, apply
 from nuvec._core.graph.primitive import Applied, Flags, MarkedPartials, Nodes, Primitive
+from nuvec._core.graph.schema import Fields, OpSchema, require, require_dtype
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.reductions import loses, tie_share
 from nuvec._core.primitives.reductions import reduce as reduce_axes
 from nuvec._core.primitives.sources import full, iota, zeros
 from nuvec._core.primitives.views import broadcast, reshape, window
-from nuvec._core.primitives.windows import Slide, Slides, with_margins
+from nuvec._core.primitives.windows import Slide, Slides, read_slides, slide_fields, with_margins
 from nuvec._core.primitives.zeros import Marked, Partial, marked, moved, unmarked
 
 _MOST_TAPS = 32  # that one kernel reads, and that have a bit each in the gradient
@@ -137,6 +138,21 @@ def _bits(slides: Slides, lags: Sequence[int], device: Device) -> Node:
     return bits
 
 
+def _read_max_pool(fields: Fields, x: Node) -> Node:
+    slides = read_slides(fields)
+    require_dtype(x.dtype, "biuf")
+    require(x.shape[-len(slides) - 1 : -1] == tuple(s.pixels for s in slides), "its shape does not fit its windows")
+    require(not any(s.before or any(s.pixel_margins()) for s in slides), "a window reaches outside the image")
+    require(prod(s.taps for s in slides) <= 32, "a window is past the limit of 32 taps")
+    return max_pool(x, slides)
+
+
 MAX_POOL = Primitive(
-    "max_pool", expand=_expand, jvp=_jvp, vjp=_vjp, takes_marks=True, batch=lambda op: _bind(op.inputs[0], *op.params)
+    "max_pool",
+    expand=_expand,
+    jvp=_jvp,
+    vjp=_vjp,
+    takes_marks=True,
+    batch=lambda op: _bind(op.inputs[0], *op.params),
+    schema=OpSchema("max_pool", 1, _read_max_pool, lambda op: slide_fields(op.params[0])),
 )

@@ -8,10 +8,13 @@ from math import nan, prod
 from nuvec._core.base.dtypes import is_complex, is_half
 from nuvec._core.graph.node import Node, connect
 from nuvec._core.graph.primitive import HARMLESS, MULTIPLIES, Applied, Flags, MarkedPartials, Primitive
+from nuvec._core.graph.schema import Fields, OpSchema
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.sources import full
 from nuvec._core.primitives.views import broadcast, concat, expand, reshape, slice_axis, transpose
 from nuvec._core.primitives.zeros import Partial, moved
+
+REDUCTIONS = ("sum", "prod", "max", "min")
 
 
 def reduce(kind: str, x: Node, axes: Sequence[int]) -> Node:
@@ -108,6 +111,10 @@ def _vjp(op: Applied, cotangent: Partial, wanted: Flags) -> MarkedPartials:
     return [_weighted(moved(lambda x: unreduced(x, op.inputs[0], op.params[1]), cotangent), op)]
 
 
+def _read_reduce(fields: Fields, x: Node) -> Node:
+    return reduce(fields.choice("kind", REDUCTIONS), x, [fields.axis(x)])
+
+
 REDUCE = Primitive(
     "reduce",
     jvp=_jvp,
@@ -116,4 +123,5 @@ REDUCE = Primitive(
     hazard=hazard_by_kind,
     batch=lambda op: reduce(op.params[0], op.inputs[0], [op.params[1] + 1]),
     costly=True,
+    schema=OpSchema("reduce", 1, _read_reduce, "kind axis"),
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from nuvec._core.base.dtypes import int32, int64, is_float
 from nuvec._core.graph.node import Node, Type, connect
 from nuvec._core.graph.primitive import Nodes, Primitive
+from nuvec._core.graph.schema import Fields, OpSchema, require, require_dtype
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.indexing import gather, positions_along
 from nuvec._core.primitives.reductions import reduce, unreduced
@@ -46,9 +47,16 @@ def _by_blocks(kind: str, x: Node, axis: int) -> Node:
     return ew.add(start, _directly(kind, found, x.ndim - 1))
 
 
+def _read_first_extreme(fields: Fields, x: Node) -> Node:
+    require_dtype(x.dtype, "biuf")
+    require(x.shape[axis := fields.axis(x)], "its axis is empty")
+    return first_extreme(fields.choice("kind", ("max", "min")), x, axis)
+
+
 FIRST_EXTREME = Primitive(
     "first_extreme",
     expand=_expanded,
     numpy=lambda result, x, kind, axis: x.argmax(axis) if kind == "max" else x.argmin(axis),
     batch=lambda op: first_extreme(op.params[0], op.inputs[0], op.params[1] + 1),
+    schema=OpSchema("first_extreme", 1, _read_first_extreme, "kind axis"),
 )

@@ -7,11 +7,14 @@ integers, so items that tie are identical, and every algorithm gives the same bi
 from __future__ import annotations
 
 from math import inf, isqrt, nan, prod
+from typing import Any
 
 from nuvec._core.base.devices import preferences
 from nuvec._core.base.dtypes import canonical, extremes, int32, int64, to_bits
 from nuvec._core.graph.node import Node, Type, apply, apply_multi, connect, outputs
 from nuvec._core.graph.primitive import Batched, Nodes, Primitive
+from nuvec._core.graph.schema import Fields, OpSchema, require, require_dtype, require_type
+from nuvec._core.graph.tape import Equation
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.indexing import gather, positions_along, scatter
 from nuvec._core.primitives.reductions import reduce
@@ -165,6 +168,32 @@ def _bisect_batch(op: Batched) -> Node:
     return reshape(bisect(ordered, values, *op.params), (op.size, *op.types[0].shape))
 
 
+def _require_rows(x: Node) -> None:
+    require_dtype(x.dtype, "biuf")
+    require(x.ndim, "its input has no axes")
+
+
+def _read_sort(fields: Fields, x: Node) -> Node:
+    _require_rows(x)
+    return sort(x, fields.flag("descending"))
+
+
+def _read_argsort(fields: Fields, x: Node) -> Node:
+    _require_rows(x)
+    return argsort(x, fields.flag("descending"), fields.integer("count", 0, x.shape[-1]))
+
+
+def _read_searchsorted(fields: Fields, ordered: Node, values: Node) -> Node:
+    _require_rows(ordered)
+    require(ordered.ndim == values.ndim == 2, "it takes two matrices")
+    require_type(values, ordered.type.with_shape((ordered.shape[0], values.shape[1])))
+    return bisect(ordered, values, fields.flag("after_equals"))
+
+
+def _argsort_fields(op: Equation) -> dict[str, Any]:
+    return {"descending": op.params[0], "count": op.types[0].shape[-1]}
+
+
 SORT = Primitive(
     "sort",
     expand=_expand_sort,
@@ -173,9 +202,22 @@ SORT = Primitive(
     takes_marks=True,
     batch=lambda op: sort(op.inputs[0], *op.params),
     costly=True,
+    schema=OpSchema("sort", 1, _read_sort, "descending"),
 )
-ARGSORT = Primitive("argsort", expand=_expand_argsort, batch=lambda op: argsort(op.inputs[0], *op.params), costly=True)
-BISECT = Primitive("searchsorted", expand=_expand_bisect, batch=_bisect_batch, costly=True)
+ARGSORT = Primitive(
+    "argsort",
+    expand=_expand_argsort,
+    batch=lambda op: argsort(op.inputs[0], *op.params),
+    costly=True,
+    schema=OpSchema("argsort", 1, _read_argsort, _argsort_fields),
+)
+BISECT = Primitive(
+    "searchsorted",
+    expand=_expand_bisect,
+    batch=_bisect_batch,
+    costly=True,
+    schema=OpSchema("searchsorted", 2, _read_searchsorted, "after_equals"),
+)
 
 # Takes one or two matrices of integers, and sorts each row by the first and then by the second. The sorted matrices
 # are followed by as many results that are only room for the kernels to work in.

@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from nuvec._core.base.context import context
 from nuvec._core.base.devices import CPU, Device
-from nuvec._core.base.dtypes import NumpyArray, int64, to_bits
+from nuvec._core.base.dtypes import NumpyArray, bool_, int64, to_bits
 from nuvec._core.graph.node import Node, Type, connect
 from nuvec._core.graph.primitive import Primitive
+from nuvec._core.graph.schema import Fields, OpSchema, require, shape_field
+from nuvec._core.graph.tape import Equation
 
 _MAX_READY_ELEMENTS = 1 << 16
 
@@ -24,8 +27,31 @@ def repeated(element: Any, result: Type) -> NumpyArray:
     return np.ndarray(result.shape, result.dtype, element, 0, (0,) * len(result.shape))
 
 
-CONSTANT = Primitive("constant", numpy=_filled, is_source=True)
-IOTA = Primitive("iota", numpy=lambda result: np.arange(result.shape[0], dtype=int64), is_source=True)
+def _constant_fields(op: Equation) -> dict[str, Any]:
+    dtype = op.types[0].dtype
+    return shape_field(op) | {"dtype": dtype.name, "bits": f"{op.params[0]:0{2 * dtype.itemsize}x}"}
+
+
+def _read_constant(fields: Fields) -> Node:
+    result, bits = Type(fields.shape(), fields.dtype(), context.settings.device), fields.text("bits")
+    is_valid = len(bits) == 2 * result.dtype.itemsize and set(bits) <= set("0123456789abcdef")
+    require(is_valid and (result.dtype is not bool_ or int(bits, 16) <= 1), f"its bits are no {result.dtype}")
+    return connect(CONSTANT, (), (int(bits, 16),), result)
+
+
+def _read_iota(fields: Fields) -> Node:
+    return iota(fields.integer("length"), context.settings.device)
+
+
+CONSTANT = Primitive(
+    "constant", numpy=_filled, is_source=True, schema=OpSchema("constant", 0, _read_constant, _constant_fields)
+)
+IOTA = Primitive(
+    "iota",
+    numpy=lambda result: np.arange(result.shape[0], dtype=int64),
+    is_source=True,
+    schema=OpSchema("iota", 0, _read_iota, lambda op: {"length": op.types[0].size}),
+)
 
 
 @lru_cache(256)

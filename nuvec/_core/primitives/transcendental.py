@@ -11,6 +11,7 @@ from functools import cache, partial
 from nuvec._core.base.dtypes import is_complex
 from nuvec._core.graph.node import Node
 from nuvec._core.graph.primitive import STEEP
+from nuvec._core.graph.schema import Fields, OpSchema, require_dtype
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.elementwise import add, divide, multiply, negative, subtract
 from nuvec._core.primitives.elementwise_records import Builder, analytic, by, op, unchanged
@@ -29,6 +30,8 @@ from nuvec._core.scalar import (
 )
 from nuvec._core.scalar.constants import LOG_2, LOG_10
 from nuvec._core.scalar.log_add_exp import log_add_exp
+
+_MAX_SAVED_ORDER = 32  # of polygamma
 
 
 def _over_roots(a: Node, b: Node) -> Node:
@@ -112,7 +115,9 @@ logaddexp = op(
     by(lambda y, a, b: _share_of_sum(b, a)),
     costly=True,
 )
-half_power = op("power", algebraic.half_power, by(lambda y, x: divide(0.5, y)), costly=True, hazard=STEEP)
+half_power = op(
+    "power", algebraic.half_power, by(lambda y, x: divide(0.5, y)), costly=True, hazard=STEEP, saved_as="half_power"
+)
 cbrt: Builder = op("cbrt", exponential.cbrt, by(lambda y, x: divide(1 / 3, multiply(y, y))), costly=True, hazard=STEEP)
 erfc = op(
     "erfc",
@@ -122,11 +127,19 @@ erfc = op(
 )
 
 
+def _read_polygamma(fields: Fields, x: Node) -> Node:
+    require_dtype(x.dtype, "f")
+    return polygamma(fields.integer("order", 0, _MAX_SAVED_ORDER))(x)
+
+
 @cache
 def polygamma(order: int) -> Builder:
     """The builder of a derivative of digamma, which is itself the one of order 0."""
     name, recipe = ("polygamma", partial(gamma.polygamma, order=order)) if order else ("digamma", gamma.digamma)
-    return op(name, recipe, by(lambda y, x: polygamma(order + 1)(x)), costly=True)
+    schema = (
+        OpSchema("polygamma", 1, _read_polygamma, lambda op: {"order": order}) if order <= _MAX_SAVED_ORDER else None
+    )
+    return op(name, recipe, by(lambda y, x: polygamma(order + 1)(x)), costly=True, saved_as=schema)
 
 
 lgamma = op("lgamma", gamma.lgamma, by(lambda y, x: polygamma(0)(x)), costly=True)
@@ -139,4 +152,4 @@ fmod: Builder = op(
     costly=True,
 )
 # The second operand's value, with the first one's derivative.
-nudged = op("nextafter", lambda x, value: value, unchanged, None)
+nudged = op("nextafter", lambda x, value: value, unchanged, None, saved_as="nudged")

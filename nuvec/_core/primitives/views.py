@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from nuvec._core.base.devices import Device
 from nuvec._core.base.dtypes import NumpyArray
+from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.base.layout import Layout, Shape
 from nuvec._core.base.room import CHECKED_BYTES, require_room
 from nuvec._core.graph.node import Node, Type, apply, connect
 from nuvec._core.graph.primitive import Applied, Batched, Flags, MarkedPartials, Primitive
+from nuvec._core.graph.schema import FILE_ELEMENTS, MANY, Fields, OpSchema, require, require_type, shape_field
 from nuvec._core.graph.scope import Scope
-from nuvec._core.primitives.sources import CONSTANT, constant
+from nuvec._core.graph.tape import Equation
+from nuvec._core.primitives.sources import CONSTANT, constant, zeros
 from nuvec._core.primitives.zeros import Partial, moved
 
 _MAX_COPIED_BROADCAST = 1 << 10  # elements; NumPy copies this many faster than it makes the view
@@ -27,6 +31,7 @@ def _view(
     numpy: Callable[..., NumpyArray],
     transposed: Callable[..., Node],
     batch: Callable[..., Node],
+    schema: OpSchema | None = None,
 ) -> Primitive:
     """A linear op of one input. `transposed(cotangent, input, *params)`; `batch(input, batched shape, *params)`."""
     prim: Primitive = Primitive(
@@ -37,6 +42,8 @@ def _view(
         vjp=lambda op, cotangent, wanted: [moved(lambda x: transposed(x, op.inputs[0], *op.params), cotangent)],
         takes_marks=True,
         batch=lambda op: batch(op.inputs[0], (op.size, *op.types[0].shape), *op.params),
+        schema=schema,
+        is_identity=schema is None,
     )
     return prim
 
@@ -74,6 +81,13 @@ def swap_last(x: Node) -> Node:
 
 def broadcast(x: Node, shape: Sequence[int]) -> Node:
     return x if x.type.shape == tuple(shape) else _viewed(BROADCAST, x, tuple(shape))
+
+
+def broadcast_into(node: Node, shape: Shape) -> Node:
+    extents = zip(reversed(node.shape), reversed(shape), strict=False)
+    if node.ndim > len(shape) or any(own not in (1, wanted) for own, wanted in extents):
+        raise InvalidValueError("", f"shape {node.shape} does not broadcast to {shape}")
+    return broadcast(node, shape)
 
 
 def window(x: Node, starts: Shape, steps: Shape, shape: Shape) -> Node:
@@ -126,12 +140,45 @@ def _unbroadcast(cotangent: Node, x: Node) -> Node:
     return reshape(reduce("sum", cotangent, axes), x.shape)
 
 
+def _read_reshape(fields: Fields, x: Node) -> Node:
+    shape = fields.shape()
+    require(prod(shape) == x.type.size, f"shape {x.shape} cannot become {shape}")
+    return reshape(x, shape)
+
+
+def _read_transpose(fields: Fields, x: Node) -> Node:
+    axes = fields.axes("axes", x.ndim)
+    require(len(axes) == x.ndim, f"'axes' must have all {x.ndim} axes")
+    return transpose(x, axes)
+
+
+def _read_window(fields: Fields, whole: Shape, part: Shape) -> tuple[Shape, Shape]:
+    require(len(part) == len(whole), f"shape {part} is no window of {whole}")
+    starts, steps = (fields.integers(name, len(whole), -FILE_ELEMENTS) for name in ("starts", "steps"))
+    for length, extent, start, step in zip(whole, part, starts, steps, strict=True) if all(part) else ():
+        is_inside = step and 0 <= start < length and 0 <= start + (extent - 1) * step < length
+        require(is_inside, f"the window reaches outside shape {whole}")
+    return starts, steps
+
+
+def _window_fields(op: Equation) -> dict[str, Any]:
+    """A step that is never taken may be of any size."""
+    return {"starts": op.params[0], "steps": [step if abs(step) < FILE_ELEMENTS else 1 for step in op.params[1]]}
+
+
+def _read_slice(fields: Fields, x: Node) -> Node:
+    shape = fields.shape()
+    starts, steps = _read_window(fields, x.shape, shape)
+    return window(x, starts, steps, shape) if all(shape) else zeros(x.type.with_shape(shape))
+
+
 RESHAPE = _view(
     "reshape",
     Layout.reshape,
     _reshape_numpy,
     lambda cotangent, x: reshape(cotangent, x.shape),
     reshape,
+    OpSchema("reshape", 1, _read_reshape, shape_field),
 )
 TRANSPOSE = _view(
     "transpose",
@@ -139,6 +186,7 @@ TRANSPOSE = _view(
     lambda result, x, axes: x.transpose(axes),
     lambda cotangent, x, axes: transpose(cotangent, [axes.index(axis) for axis in range(x.ndim)]),
     lambda x, shape, axes: transpose(x, (0, *(axis + 1 for axis in axes))),
+    OpSchema("transpose", 1, _read_transpose, "axes"),
 )
 BROADCAST = _view(
     "broadcast",
@@ -146,6 +194,7 @@ BROADCAST = _view(
     _broadcast_numpy,
     _unbroadcast,
     lambda x, shape: broadcast(reshape(x, (shape[0], *(1,) * (len(shape) - x.ndim), *x.shape[1:])), shape),
+    OpSchema("broadcast", 1, lambda fields, x: broadcast_into(x, fields.shape()), shape_field),
 )
 SLICE: Primitive = Primitive(
     "slice",
@@ -155,10 +204,15 @@ SLICE: Primitive = Primitive(
     vjp=lambda op, cotangent, wanted: [_updated(op, op.inputs[0].type, cotangent, op.needs[0])],
     takes_marks=True,
     batch=lambda op: window(op.inputs[0], (0, *op.params[0]), (1, *op.params[1]), (op.size, *op.types[0].shape)),
+    schema=OpSchema("slice", 1, _read_slice, lambda op: shape_field(op) | _window_fields(op)),
 )
 ENTER = _view("enter", lambda layout, shape: layout, lambda result, x: x, lambda cotangent, x: cotangent, reshape)
-STOP_GRADIENT = Primitive(
-    "stop_gradient", view=ENTER.view, numpy=ENTER.numpy, batch=lambda op: stop_gradient(op.inputs[0])
+STOP_GRADIENT: Primitive = Primitive(
+    "stop_gradient",
+    view=ENTER.view,
+    numpy=ENTER.numpy,
+    batch=lambda op: stop_gradient(op.inputs[0]),
+    schema=OpSchema("stop_gradient", 1, lambda fields, x: connect(STOP_GRADIENT, (x,), (), x.type)),
 )
 
 
@@ -206,8 +260,19 @@ def _update_batch(op: Batched) -> Node:
     return update(x, values, (0, *starts), (1, *steps))
 
 
+def _read_update(fields: Fields, x: Node, values: Node) -> Node:
+    require_type(values, x.type.with_shape(values.shape))
+    return update(x, values, *_read_window(fields, x.shape, values.shape))
+
+
 UPDATE = Primitive(
-    "update", numpy=_update_numpy, jvp=_update_jvp, vjp=_update_vjp, takes_marks=True, batch=_update_batch
+    "update",
+    numpy=_update_numpy,
+    jvp=_update_jvp,
+    vjp=_update_vjp,
+    takes_marks=True,
+    batch=_update_batch,
+    schema=OpSchema("update", 2, _read_update, _window_fields),
 )
 
 
@@ -233,6 +298,14 @@ def _concat_vjp(op: Applied, cotangent: Partial, wanted: Flags) -> MarkedPartial
     return pieces
 
 
+def _read_concat(fields: Fields, *parts: Node) -> Node:
+    first, axis = parts[0], fields.axis(parts[0])
+    for part in parts:
+        require(part.ndim == first.ndim, f"shapes {first.shape} and {part.shape} cannot be joined")
+        require_type(part, first.type.with_shape((*first.shape[:axis], part.shape[axis], *first.shape[axis + 1 :])))
+    return concat(parts, axis)
+
+
 CONCAT = Primitive(
     "concat",
     numpy=lambda result, *args: np.concatenate(args[:-1], args[-1]),
@@ -240,6 +313,7 @@ CONCAT = Primitive(
     vjp=_concat_vjp,
     takes_marks=True,
     batch=lambda op: concat(with_batch(op), op.params[0] + 1),
+    schema=OpSchema("concat", range(1, MANY), _read_concat, "axis"),
 )
 
 
@@ -256,4 +330,5 @@ TRANSFER = Primitive(
     vjp=lambda op, cotangent, wanted: [moved(lambda x: transfer(x, op.inputs[0].device), cotangent)],
     takes_marks=True,
     batch=lambda op: transfer(op.inputs[0], op.types[0].device),
+    is_identity=True,
 )

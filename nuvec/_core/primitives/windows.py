@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import gcd
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from nuvec._core.graph.node import Node
+from nuvec._core.graph.schema import FILE_ELEMENTS, Fields, require
 from nuvec._core.primitives.sources import full
 from nuvec._core.primitives.views import update
 
@@ -74,3 +75,16 @@ def with_margins(x: Node, margins: Sequence[tuple[int, int]], first_axis: int, v
     pairs = [*[(0, 0)] * first_axis, *margins, *[(0, 0)] * (x.ndim - first_axis - len(margins))]
     shape = [before + extent + after for extent, (before, after) in zip(x.shape, pairs, strict=True)]
     return update(full(x.type.with_shape(shape), value), x, tuple(before for before, _ in pairs), (1,) * x.ndim)
+
+
+def slide_fields(slides: Slides) -> dict[str, Any]:
+    return {name: [getattr(slide, name) for slide in slides] for name in Slide._fields}
+
+
+def read_slides(fields: Fields) -> Slides:
+    pixels = fields.integers("pixels", None, 1)
+    require(pixels, "it needs a spatial axis")
+    others = [
+        fields.integers(name, len(pixels), -FILE_ELEMENTS if name == "before" else 1) for name in Slide._fields[1:]
+    ]
+    return tuple(map(Slide, pixels, *others))

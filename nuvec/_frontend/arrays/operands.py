@@ -238,13 +238,6 @@ def aligned(nodes: Sequence[Node]) -> list[Node]:
     return [node if node.type.shape == shape else broadcast(node, shape) for node in nodes]
 
 
-def broadcast_into(node: Node, shape: Shape) -> Node:
-    extents = zip(reversed(node.shape), reversed(shape), strict=False)
-    if node.ndim > len(shape) or any(own not in (1, wanted) for own, wanted in extents):
-        raise InvalidValueError("", f"shape {node.shape} does not broadcast to {shape}")
-    return broadcast(node, shape)
-
-
 def device_of(*values: Any) -> Device | None:
     """Where an op's host data goes: to the device of its arrays."""
     return next((x.device for x in values if isinstance(x, Handle)), None)

@@ -6,22 +6,26 @@ loops instead would keep the state's steps, at which a derivative may be inaccur
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from nuvec._core.base.context import context
+from nuvec._core.base.dtypes import int64, is_inexact, real_dtype
+from nuvec._core.base.errors import user_line
 from nuvec._core.control.lists import pick, present, split, spread
 from nuvec._core.control.loop import map_examples
 from nuvec._core.control.once import Refusal, results_in_order, with_derivative
 from nuvec._core.graph.node import Node, apply_multi, outputs
-from nuvec._core.graph.primitive import Applied, Flags, Partials, Primitive
-from nuvec._core.graph.tape import Tape
+from nuvec._core.graph.primitive import Applied, Flags, Nodes, Partials, Primitive
+from nuvec._core.graph.schema import MANY, Fields, OpSchema, require, require_dtype, require_type
+from nuvec._core.graph.tape import Equation, Tape, trace
+from nuvec._core.primitives.indexing import guarded
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, wrap
 from nuvec._frontend.ode.adjoint import pull_back
 from nuvec._frontend.ode.jumps import jumps_of
 from nuvec._frontend.ode.problem import Inputs, Problem
-from nuvec._frontend.ode.stepper import largest
+from nuvec._frontend.ode.stepper import TABLE, largest
 from nuvec._frontend.ode.system import Derivatives, Function, Leaves, System, nodes_of, pulled, traced
 from nuvec._frontend.transforms.derivatives import stop_gradient
 from nuvec._runtime.cache import LARGE_ENTRY, Entry, entry_for
@@ -30,6 +34,7 @@ from nuvec._runtime.evaluate import emit_effect
 _COLLECTIVES = Refusal(
     "odeint", "there is no derivative if ranks communicate in the function; solve with fixed steps in nv.scan"
 )
+_MAX_SAVED_ORDER = 8  # of forward derivatives
 
 
 class Solution(NamedTuple):
@@ -182,12 +187,82 @@ def _adjoint_vjp(op: Applied, incoming: Partials, wanted: Flags) -> Partials:
     return _padded([*of_inputs, *_with_tangents(problem, x, direction)[count:]], op.inputs)
 
 
-def _primitive(name: str, **rules: Any) -> Primitive:
+def _fields(op: Equation) -> dict[str, Any]:
+    """A graph file holds the user's function, and the reader builds the solver around it."""
+    system, max_steps, _ = problem_of(op.params)
+    counts = {"leaves": system.block, "parameters": len(system.tape.input_types) - 1 - system.block}
+    wanted = {"wanted": list(op.params[-1])} if op.prim is ADJOINT else {}
+    return {
+        **counts,
+        "orders": list(map(list, system.orders)),
+        "max_steps": max_steps,
+        **wanted,
+        "function": op.params[1],
+    }
+
+
+def _read_flags(flags: Any, parameters: Nodes) -> tuple[bool, ...]:
+    fits = type(flags) is list and len(flags) == len(parameters) and all(type(flag) is bool for flag in flags)
+    require(fits and all(is_inexact(x.dtype) for x in pick(parameters, flags)), "its flags do not fit its parameters")
+    return tuple(flags)
+
+
+def _require_like(found: Leaves, wanted: Nodes) -> None:
+    require(len(found) == len(wanted), "it has too few inputs")
+    for x, like in zip(found, wanted, strict=True):
+        require_type(x._read(), like.type)
+
+
+def _read_problem(fields: Fields, inputs: Nodes) -> tuple[Problem, Inputs, Leaves]:
+    function = fields.body("function")
+    block, count = fields.integer("leaves", 1, len(inputs)), fields.integer("parameters", 0, len(inputs))
+    orders = fields.take("orders", list)
+    require(len(orders) <= _MAX_SAVED_ORDER, f"its order is past the limit of {_MAX_SAVED_ORDER}")
+    (start, _), y, parameters, _ = split(inputs, 2, block << len(orders), count)
+    require(len(y) == block << len(orders) and len(parameters) == count, "it has too few inputs")
+    require_dtype(start.dtype, "F")
+    require_dtype(y[0].dtype, "Fc")
+    time, state = start.type._replace(shape=(), dtype=real_dtype(y[0].dtype)), [x.type for x in y[:block]]
+    tape, captured, _ = trace("odeint", [time, *state, *(x.type for x in parameters)], function)
+    require(not captured and list(tape.output_types) == state, "its function does not give slopes like the state")
+    system = System(tape)
+    for flags in orders:
+        system = system.with_tangents(_read_flags(flags, parameters))
+        parameters += pick(parameters, flags)
+
+    problem = Problem(system, fields.integer("max_steps", 1), user_line())
+    times = [start.type.with_shape(())] * 2
+    scalars = [time] * (3 + (1 << len(orders)))
+    control = [time.with_shape(TABLE.shape), *[time] * 4, time.with_dtype(int64)]
+    states = [kind.with_dtype(y[0].dtype) for kind in state] * (1 << len(orders))
+    types = [*times, *states, *(x.type for x in parameters), *scalars, *control]
+    require(len(inputs) >= len(types), "it has too few inputs")
+    for x, kind in zip(inputs, types, strict=False):
+        require_type(x, kind)
+    return problem, *problem.inputs(list(map(wrap, inputs)))
+
+
+def _read_interval(fields: Fields, *inputs: Node) -> list[Node]:
+    y, *others = solve_interval(*_read_problem(fields, inputs)[:2])
+    return nodes_of([*y, *others])
+
+
+def _read_adjoint(fields: Fields, *inputs: Node) -> list[Node]:
+    problem, x, rest = _read_problem(fields, inputs)
+    _require_like(rest[: 2 * len(x.y) + 1], nodes_of([*x.y, x.control.number, *x.y]))
+    y, (steps,), cotangents, _ = split(rest, len(x.y), 1, len(x.y))
+    wanted = _read_flags(fields.take("wanted", list), nodes_of(x.parameters))
+    steps = wrap(guarded(steps._read(), problem.max_steps + 1))
+    return nodes_of(pull_back_interval(problem, x, y, steps, cotangents, wanted))
+
+
+def _primitive(name: str, read: Callable[..., Nodes], **rules: Any) -> Primitive:
+    rules["schema"] = OpSchema(name, range(3, MANY), read, _fields)
     prim: Primitive = Primitive(name, multi=True, inlined=True, batch=lambda op: map_examples(prim, op), **rules)
     return prim
 
 
 # Inputs: those of `Inputs`. Results: those of `Solution`.
-INTERVAL = _primitive("odeint", jvp=_jvp, vjp=_vjp, costly=True)
+INTERVAL = _primitive("odeint", _read_interval, jvp=_jvp, vjp=_vjp, costly=True)
 # Further inputs: the last state, the steps taken, and the state's cotangent. One more param: the wanted parameters.
-ADJOINT = _primitive("odeint_adjoint", jvp=_adjoint_jvp, vjp=_adjoint_vjp)
+ADJOINT = _primitive("odeint_adjoint", _read_adjoint, jvp=_adjoint_jvp, vjp=_adjoint_vjp)

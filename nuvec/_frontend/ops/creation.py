@@ -15,11 +15,11 @@ from nuvec._core.base.limits import MAX_AXES, too_many_axes
 from nuvec._core.graph.node import Type
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import sources
-from nuvec._core.primitives.views import reshape, transfer
+from nuvec._core.primitives.views import broadcast_into, reshape, transfer
 from nuvec._frontend.arrays.arguments import ShapeLike, as_device, as_dtype, as_int, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import named_op, op
-from nuvec._frontend.arrays.operands import as_node, broadcast_into, from_numpy, refuse_masked
+from nuvec._frontend.arrays.operands import as_node, from_numpy, refuse_masked
 from nuvec._frontend.arrays.scalars import keeping_mark, marking
 
 __all__ = [

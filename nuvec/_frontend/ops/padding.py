@@ -7,10 +7,11 @@ from typing import Any
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.graph.node import Node
 from nuvec._core.primitives import views
+from nuvec._core.primitives.views import broadcast_into
 from nuvec._frontend.arrays.arguments import as_shape
 from nuvec._frontend.arrays.array import OPS, Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op
-from nuvec._frontend.arrays.operands import as_node, broadcast_into
+from nuvec._frontend.arrays.operands import as_node
 from nuvec._frontend.ops.elementwise import where
 from nuvec._frontend.ops.extending import whole_counts
 from nuvec._frontend.ops.indexing import take

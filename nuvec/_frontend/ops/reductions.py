@@ -30,11 +30,11 @@ from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.reductions import reduce
 from nuvec._core.primitives.sources import full
 from nuvec._core.primitives.transcendental import nudged
-from nuvec._core.primitives.views import broadcast, reshape
+from nuvec._core.primitives.views import broadcast, broadcast_into, reshape
 from nuvec._frontend.arrays.arguments import Axes, as_axes, as_dtype
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op
-from nuvec._frontend.arrays.operands import as_float, as_node, broadcast_into, stacked
+from nuvec._frontend.arrays.operands import as_float, as_node, stacked
 from nuvec._frontend.ops.mixed import exact_node, rounds_integers
 from nuvec._frontend.ops.pointwise import on_each_part
 from nuvec._frontend.ops.scaling import leading_power

@@ -9,11 +9,11 @@ from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import transcendental
 from nuvec._core.primitives.sources import full
-from nuvec._core.primitives.views import stop_gradient
+from nuvec._core.primitives.views import broadcast_into, stop_gradient
 from nuvec._frontend.arrays.arguments import as_int
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op
-from nuvec._frontend.arrays.operands import as_node, broadcast_into
+from nuvec._frontend.arrays.operands import as_node
 from nuvec._frontend.ops.pointwise import binary, on_each_part, unary
 
 __all__ = ["around", "copysign", "heaviside", "nan_to_num", "nextafter", "rint", "round", "signbit"]

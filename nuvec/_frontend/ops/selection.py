@@ -16,6 +16,7 @@ from nuvec._core.base.layout import Shape
 from nuvec._core.graph.node import Node, Type
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import views
+from nuvec._core.primitives.indexing import is_within, within
 from nuvec._core.primitives.sources import full, zeros
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.arrays.operands import as_node, common_shape, from_numpy, leaf_types, refuse_masked
@@ -98,15 +99,6 @@ def _from_the_end(index: Any, length: int, device: Device) -> tuple[Node, Node]:
     node = views.transfer(as_node(index, None, device), device)
     given = ew.cast(node, int64)
     return given, ew.select(ew.less(given, 0), ew.add(given, length), given) if node.dtype.kind == "i" else given
-
-
-def _is_within(place: Node, length: int) -> Node:
-    return ew.bitwise_and(ew.less_equal(0, place), ew.less(place, length))
-
-
-def within(place: Node, length: int, culprit: Node, failure: Failure) -> Node:
-    valid = _is_within(place, length)
-    return ew.check(ew.select(valid, place, 0), valid, culprit, failure)
 
 
 def integer_indices(indices: Any) -> Any:
@@ -223,7 +215,7 @@ def select(x: Node, items: list[Any], mode: str | None = None) -> Selection:
         else:
             indexed[axis] = checked_index(item, source[axis], axis, x.device, mode=mode)
             if mode in _SKIPPING_MODES:
-                in_range.append(_is_within(_from_the_end(item, source[axis], x.device)[1], source[axis]))
+                in_range.append(is_within(_from_the_end(item, source[axis], x.device)[1], source[axis]))
             spans.append(range(source[axis]))
     shapes = [node.shape for node in indexed.values()]
     try:

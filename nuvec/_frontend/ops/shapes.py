@@ -11,10 +11,11 @@ from nuvec._core.base.layout import Shape
 from nuvec._core.graph.node import Node
 from nuvec._core.primitives import views
 from nuvec._core.primitives.sources import zeros
+from nuvec._core.primitives.views import broadcast_into
 from nuvec._frontend.arrays.arguments import Axes, ShapeLike, as_axes, as_axis, as_int, as_ints, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import one_each, op, op_giving
-from nuvec._frontend.arrays.operands import aligned, as_node, broadcast_into, on_one_device
+from nuvec._frontend.arrays.operands import aligned, as_node, on_one_device
 
 __all__ = [
     "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays", "broadcast_to", "expand_dims", "flatten", "flip",

@@ -16,9 +16,10 @@ from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import views
 from nuvec._core.primitives.indexing import gather, other_axes, scatter
+from nuvec._core.primitives.views import broadcast_into
 from nuvec._frontend.arrays.array import OPS, Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import named_op
-from nuvec._frontend.arrays.operands import as_node, broadcast_into, promoted
+from nuvec._frontend.arrays.operands import as_node, promoted
 from nuvec._frontend.ops import elementwise
 from nuvec._frontend.ops.selection import Selection, index_items, is_mask, plain_part, select
 

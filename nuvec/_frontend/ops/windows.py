@@ -11,12 +11,11 @@ from nuvec._core.base.layout import Layout, Shape
 from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import views
-from nuvec._core.primitives.indexing import gather, other_axes, positions_along, scatter, strided
+from nuvec._core.primitives.indexing import gather, other_axes, positions_along, scatter, strided, within
 from nuvec._frontend.arrays.arguments import Axes, ShapeLike, as_axes, as_axis, as_int, as_ints, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op
 from nuvec._frontend.arrays.operands import as_node
-from nuvec._frontend.ops.selection import within
 from nuvec._frontend.ops.subscripts import values_for
 
 __all__ = ["as_strided", "dynamic_slice", "dynamic_update_slice", "slice", "slice_update", "sliding_window_view"]

@@ -17,6 +17,7 @@ from nuvec._core.base.devices import CPU, Device
 from nuvec._core.base.dtypes import bool_, is_float, is_inexact, uint8
 from nuvec._core.base.errors import FileError
 from nuvec._core.graph.node import Node, Type
+from nuvec._core.graph.schema import Fields, require
 from nuvec._core.graph.tape import trace
 from nuvec._core.graph.variables import Draws
 from nuvec._frontend.arrays.operands import from_numpy
@@ -25,7 +26,6 @@ from nuvec._frontend.transforms.keys import MASK, position_type
 from nuvec._runtime.evaluate import to_host
 from nuvec.autograd.blueprint import Blueprint, Port
 from nuvec.autograd.saved.bodies import built, described
-from nuvec.autograd.saved.fields import Fields, require
 
 SIGNATURE, VERSION = b"\x89nvgraph", 1
 MAX_HEADER_BYTES = 1 << 26

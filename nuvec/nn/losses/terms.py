@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from nuvec._core.base.dtypes import is_float, promote
 from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.primitives.views import broadcast_into
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
-from nuvec._frontend.arrays.operands import as_float, as_node, broadcast_into
+from nuvec._frontend.arrays.operands import as_float, as_node
 from nuvec._frontend.ops.mixed import rounds_integers, wide_floats
 from nuvec.nn.checks import widened
 
