@@ -27,7 +27,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, TypeAlias, cast
 
 from nuvec._core.base.dtypes import DType, bool_, canonical, int32, int64, uint8
-from nuvec._core.scalar.code import Code, Scalar, select
+from nuvec._core.scalar.code import Code, Instr, Scalar, select
 
 Index: TypeAlias = "Value | int"
 
@@ -121,7 +121,8 @@ class Builder(Code):
         self.index_dtype, self.parameters = index_dtype, 0
 
     def effect(self, op: str, dtype: DType = bool_, args: Sequence[Any] = (), attr: Any = None) -> Value:
-        value = Value(self, super().effect(op, dtype, args, attr).index, dtype)
+        value = Value(self, len(self.instrs), dtype)
+        self.instrs.append(Instr(op, dtype, tuple([arg.index for arg in args]), attr))
         if op in ("steps", "shuffle"):
             value.lanes = attr if op == "steps" else len(attr)
         else:

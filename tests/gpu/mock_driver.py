@@ -18,7 +18,7 @@ import numpy as np
 from cuda.bindings import driver as real
 
 from nuvec._backends.cuda import backend, driver, toolchain
-from nuvec._backends.cuda.interface import Loaded
+from nuvec._backends.cuda.driver import Loaded
 from nuvec._backends.cuda.simulator import Simulator
 from nuvec._core.base.errors import DeviceError
 

@@ -17,7 +17,7 @@ import nuvec as nv
 from gpu.shapes import arguments
 from gpu.targets import GPU, on_driver, runs_on
 from nuvec._backends.cuda import backend, cublas, driver, schedule, toolchain
-from nuvec._backends.cuda.interface import DenseArray
+from nuvec._backends.cuda.driver import DenseArray
 from nuvec._core.graph.node import Type
 
 on_mock = runs_on("mock")

@@ -14,12 +14,10 @@ import numpy as np
 
 from nuvec._backends.backend import Backend, Runner
 from nuvec._backends.cuda import driver
-from nuvec._backends.cuda.arrays import DeviceArray
-from nuvec._backends.cuda.interface import Driver
+from nuvec._backends.cuda.driver import Driver
 from nuvec._backends.cuda.kernels.builder import Source
-from nuvec._backends.cuda.memory import Queue, pooled_size
-from nuvec._backends.cuda.program import CudaProgram
-from nuvec._backends.cuda.reports import Reports
+from nuvec._backends.cuda.memory import DeviceArray, Queue, pooled_size
+from nuvec._backends.cuda.program import CudaProgram, Reports
 from nuvec._backends.cuda.toolchain import is_simulated
 from nuvec._compiler.block import Block, Tables
 from nuvec._compiler.language import Buffer, Plan, View
@@ -71,10 +69,10 @@ class CudaBackend:
         return self._functions[source]
 
     def upload(self, array: NumpyArray, queue: Queue) -> DeviceArray:
-        block = queue.allocate(pooled_size(array.nbytes))
+        allocation = queue.allocate(pooled_size(array.nbytes))
         if array.size:
-            self.driver.upload(block.address, array, queue.stream)
-        return DeviceArray(block, block.address)
+            self.driver.upload(allocation.address, array, queue.stream)
+        return DeviceArray(allocation, allocation.address)
 
     layout_key: Any = attrgetter("strides", "is_aligned")
 
@@ -106,24 +104,24 @@ class CudaBackend:
         """Compiled programs also count on alignment."""
         return value.strides is None and value.is_aligned
 
-    def dense(self, value: DeviceArray, kind: Type) -> DeviceArray:
+    def dense(self, value: DeviceArray, array_type: Type) -> DeviceArray:
         """Always a copy."""
-        key = (kind, value.strides, value.is_aligned)
+        key = (array_type, value.strides, value.is_aligned)
         program = self._copies.get(key)
         if program is None:
-            plan = _copy_plan(kind, value.layout(kind.shape))
+            plan = _copy_plan(array_type, value.layout(array_type.shape))
             program = self._copies.put(key, CudaProgram(self, plan, () if value.is_aligned else (0,)))
         return program.run([value])[0]
 
-    def from_host(self, array: NumpyArray, kind: Type) -> DeviceArray:
+    def from_host(self, array: NumpyArray, array_type: Type) -> DeviceArray:
         return self.upload(np.asarray(array, order="C"), self.queue())
 
-    def to_host(self, value: DeviceArray, kind: Type) -> NumpyArray:
-        result = np.empty(kind.shape, kind.dtype)
+    def to_host(self, value: DeviceArray, array_type: Type) -> NumpyArray:
+        result = np.empty(array_type.shape, array_type.dtype)
         if result.size:
-            value = value if value.strides is None else self.dense(value, kind)
+            value = value if value.strides is None else self.dense(value, array_type)
             self.driver.activate()
-            self.driver.download(result, value.address, value.block.queue.stream)
+            self.driver.download(result, value.address, value.allocation.queue.stream)
         return result
 
     def synchronize(self, stream: Stream | None) -> None:
@@ -131,14 +129,14 @@ class CudaBackend:
         self.driver.synchronize(None if stream is None else queue.stream)
 
 
-def _copy_plan(kind: Type, layout: Layout) -> Plan:
+def _copy_plan(array_type: Type, layout: Layout) -> Plan:
     block = Block(Tables())
-    stored = stored_type(kind)
-    source = View(Buffer(stored.dtype, stored.size, "input"), stored_layout(layout, kind.dtype))
+    stored = stored_type(array_type)
+    source = View(Buffer(stored.dtype, stored.size, "input"), stored_layout(layout, array_type.dtype))
     copy = block.stored(source, stored).buffer
     steps = block.finish([copy])
     copy.home = "output"
-    return Plan(Tape((kind,), (), (0,)), steps, [kind], [1], b"", 0, ())
+    return Plan(Tape((array_type,), (), (0,)), steps, [array_type], [1], b"", 0, ())
 
 
 @cache

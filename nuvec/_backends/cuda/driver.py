@@ -10,13 +10,18 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module, metadata
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from nuvec._backends.cuda import toolchain
-from nuvec._backends.cuda.interface import DenseArray, Loaded
 from nuvec._backends.cuda.kernels.builder import Source
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.errors import DeviceError
+from nuvec._core.graph.node import Type
+
+if TYPE_CHECKING:
+    from nuvec._backends.cuda.simulator import Simulator
+
+Driver: TypeAlias = "CudaDriver | Simulator"
 
 _OLDEST_CAPABILITY = (7, 5)
 _MAX_PARAMETERS = 4095  # of 8 bytes each
@@ -33,6 +38,19 @@ _ADVICE = {
     "CUDA_ERROR_NO_BINARY_FOR_GPU": _UPDATE_DRIVER,
     "CUDA_ERROR_ILLEGAL_ADDRESS": "a kernel left its arrays, and this process cannot use the GPU again",
 }
+
+
+class Loaded(NamedTuple):
+    """A kernel that is ready to launch."""
+
+    function: Any
+    blocks: int
+    threads: int
+
+
+class DenseArray(NamedTuple):
+    address: int
+    array_type: Type
 
 
 def _checked(answer: Sequence[Any]) -> Any:
@@ -90,7 +108,10 @@ class _Parameters(threading.local):
 
 
 class CudaDriver:
-    """Works in the device's primary context, which it shares with other libraries."""
+    """One device, in its primary context, which it shares with other libraries.
+
+    Addresses and streams are integers. Every fault is a `DeviceError`.
+    """
 
     has_cublas = True
 
@@ -107,13 +128,16 @@ class CudaDriver:
         self._context = _checked(cu.cuDevicePrimaryCtxRetain(device))
 
     def activate(self) -> None:
+        """Make the device current on this thread, as the other methods expect."""
         _checked(self._cu.cuCtxSetCurrent(self._context))
 
     def allocate(self, nbytes: int) -> int | None:
+        """An address that is a multiple of 256, or None if there is no room."""
         answer = self._cu.cuMemAlloc(nbytes)
         return None if answer[0] == self._cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else int(_checked(answer))
 
     def allocate_mapped(self, nbytes: int) -> int:
+        """The host's memory, which kernels reach at the same address. It is never freed."""
         return int(_checked(self._cu.cuMemHostAlloc(nbytes, self._cu.CU_MEMHOSTALLOC_DEVICEMAP)))
 
     def free(self, address: int) -> None:
@@ -123,7 +147,7 @@ class CudaDriver:
         return int(_checked(self._cu.cuMemGetInfo()))
 
     def upload(self, address: int, array: NumpyArray, stream: int) -> None:
-        """The driver has read pageable memory when it returns, but not memory that another library has pinned."""
+        """The array may change once this returns. The driver has read pageable memory by then, but not pinned."""
         cu, source = self._cu, array.ctypes.data
         _checked(cu.cuMemcpyHtoDAsync(address, source, array.nbytes, stream))
         is_pageable = cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, source)[0]
@@ -145,6 +169,7 @@ class CudaDriver:
         return int(_checked(self._cu.cuStreamCreate(int(self._cu.CUstream_flags.CU_STREAM_NON_BLOCKING))))
 
     def order(self, first: int, then: int) -> None:
+        """Later work on the stream `then` waits for what has been queued on `first`."""
         cu = self._cu
         event = _checked(cu.cuEventCreate(int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
         try:
@@ -154,6 +179,7 @@ class CudaDriver:
             cu.cuEventDestroy(event)  # the driver keeps it until it has happened
 
     def synchronize(self, stream: int | None) -> None:
+        """Wait for a stream, or for the whole device."""
         _checked(self._cu.cuCtxSynchronize() if stream is None else self._cu.cuStreamSynchronize(stream))
 
     def is_idle(self, stream: int) -> bool:
@@ -170,7 +196,10 @@ class CudaDriver:
         _checked(self._cu.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, 0))
 
     def graph(self, launches: Sequence[tuple[Loaded, Sequence[int]]]) -> Callable[[int], None]:
-        """Built node by node, since a stream capture would be broken by another thread that waits for the device."""
+        """A function that queues the launches, one after another, on the stream that it is given.
+
+        It is built node by node, since another thread that waits for the device would break a stream capture.
+        """
         cu = self._cu
         graph = _checked(cu.cuGraphCreate(0))
         try:
@@ -192,12 +221,17 @@ class CudaDriver:
         return replay
 
     def launch_foreign(self, function: Any, grid: tuple[Any, Any], args: Sequence[Any], stream: int) -> None:
+        """Run a `@cuda.jit` function. An argument is a NumPy scalar or a `DenseArray`."""
         cuda = toolchain.numba_cuda()
 
         def converted(arg: Any) -> Any:
             if not isinstance(arg, DenseArray):
                 return arg
-            described = {"shape": arg.kind.shape, "typestr": arg.kind.dtype.str, "data": (arg.address, False)}
+            described = {
+                "shape": arg.array_type.shape,
+                "typestr": arg.array_type.dtype.str,
+                "data": (arg.address, False),
+            }
             return cuda.from_cuda_array_interface(described | {"version": 3})
 
         with cuda.gpus[self._index]:

@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 
 from nuvec._backends.backend import backend_for
-from nuvec._backends.cuda.arrays import DeviceArray
 from nuvec._backends.cuda.backend import CudaBackend, device_of
-from nuvec._backends.cuda.memory import Block
+from nuvec._backends.cuda.memory import Allocation, DeviceArray
 from nuvec._core.base.devices import Device, gpu
 from nuvec._core.base.dlpack import DLPACK_CPU, DLPACK_CUDA, ExportError, description, from_capsule, to_capsule
 from nuvec._core.base.dtypes import canonical
@@ -26,7 +25,7 @@ from nuvec._core.graph.node import Node, Type, data
 _CUDA_MANAGED = 13  # one of DLPack's device types
 _LEGACY_STREAM, _NO_STREAM = 1, -1
 
-_held: dict[int, set[Block]] = {}  # by the id of the handle that showed them
+_held: dict[int, set[Allocation]] = {}  # by the id of the handle that showed them
 
 
 class _Described:
@@ -48,15 +47,15 @@ def _backend(device: Device) -> CudaBackend:
     return backend
 
 
-def _interface(value: DeviceArray, kind: Type, *, read_only: bool = False) -> dict[str, Any]:
-    strides = value.strides and tuple(stride * kind.dtype.itemsize for stride in value.strides)
-    described = {"shape": kind.shape, "typestr": kind.dtype.str, "strides": strides}
+def _interface(value: DeviceArray, array_type: Type, *, read_only: bool = False) -> dict[str, Any]:
+    strides = value.strides and tuple(stride * array_type.dtype.itemsize for stride in value.strides)
+    described = {"shape": array_type.shape, "typestr": array_type.dtype.str, "strides": strides}
     return described | {"data": (value.address, read_only), "version": 3}
 
 
 def export_dlpack(
     value: DeviceArray,
-    kind: Type,
+    array_type: Type,
     *,
     stream: int | None = None,
     copy: bool | None = None,
@@ -64,34 +63,36 @@ def export_dlpack(
     dl_device: tuple[int, int] | None = None,
 ) -> object:
     """A copy, unless `copy=False` asks for a view. That is marked read-only."""
-    if dl_device is not None and tuple(dl_device) != (DLPACK_CUDA, kind.device.index):
-        raise ExportError("dlpack", f"an array on {kind.device} cannot be exported to the DLPack device {dl_device}")
-    backend = _backend(kind.device)
-    value = value if copy is False else backend.dense(value, kind)
-    value.block.is_exported = True
+    if dl_device is not None and tuple(dl_device) != (DLPACK_CUDA, array_type.device.index):
+        raise ExportError(
+            "dlpack", f"an array on {array_type.device} cannot be exported to the DLPack device {dl_device}"
+        )
+    backend = _backend(array_type.device)
+    value = value if copy is False else backend.dense(value, array_type)
+    value.allocation.is_exported = True
     if stream != _NO_STREAM:
         backend.driver.activate()
-        backend.driver.order(value.block.queue.stream, stream or _LEGACY_STREAM)
-    described = _Described(_interface(value, kind, read_only=copy is False), value)
-    capsule = to_capsule(np.asarray(described).view(kind.dtype), max_version, is_copy=copy is not False)
-    return _on_device(capsule, DLPACK_CUDA, kind.device.index)
+        backend.driver.order(value.allocation.queue.stream, stream or _LEGACY_STREAM)
+    described = _Described(_interface(value, array_type, read_only=copy is False), value)
+    capsule = to_capsule(np.asarray(described).view(array_type.dtype), max_version, is_copy=copy is not False)
+    return _on_device(capsule, DLPACK_CUDA, array_type.device.index)
 
 
-def cuda_array_interface(value: DeviceArray, kind: Type, holder: object) -> dict[str, Any]:
+def cuda_array_interface(value: DeviceArray, array_type: Type, holder: object) -> dict[str, Any]:
     """Shows a copy, since importers ignore or refuse the read-only flag.
 
     An importer keeps only `holder` alive, which may be given another value; so the copy lives as long as that does.
     """
     if not hasattr(value, "exported"):
-        copy = _backend(kind.device).dense(value, kind)
-        copy.block.is_exported = True
-        copy.block.queue.driver.synchronize(copy.block.queue.stream)  # some importers ignore the stream too
+        copy = _backend(array_type.device).dense(value, array_type)
+        copy.allocation.is_exported = True
+        copy.allocation.queue.driver.synchronize(copy.allocation.queue.stream)  # some importers ignore the stream too
         value.exported = copy
     shown = value.exported
     if id(holder) not in _held:
         weakref.finalize(holder, _held.pop, id(holder))
-    _held.setdefault(id(holder), set()).add(shown.block)
-    return _interface(shown, kind) | {"data": (shown.address if kind.size else 0, False), "stream": None}
+    _held.setdefault(id(holder), set()).add(shown.allocation)
+    return _interface(shown, array_type) | {"data": (shown.address if array_type.size else 0, False), "stream": None}
 
 
 def import_array(array: Any, *, copy: bool) -> Node:
@@ -100,18 +101,18 @@ def import_array(array: Any, *, copy: bool) -> Node:
         backend, interface, lender = _from_dlpack(array)
     else:
         backend, interface, lender = _from_interface(array)
-    kind = Type(tuple(interface["shape"]), _dtype(interface["typestr"]), backend.device)
-    if kind.size == 0:
-        return data(backend.from_host(np.empty(kind.shape, kind.dtype), kind), kind)
+    array_type = Type(tuple(interface["shape"]), _dtype(interface["typestr"]), backend.device)
+    if array_type.size == 0:
+        return data(backend.from_host(np.empty(array_type.shape, array_type.dtype), array_type), array_type)
     address, queue = interface["data"][0], backend.queue()
-    layout = _layout(kind, address, interface.get("strides"))
-    value = DeviceArray(Block(queue, address, 0, lender), address).viewed(layout, kind.dtype.itemsize)
+    layout = _layout(array_type, address, interface.get("strides"))
+    value = DeviceArray(Allocation(queue, address, 0, lender), address).viewed(layout, array_type.dtype.itemsize)
     if copy:
-        value = backend.dense(value, kind)
+        value = backend.dense(value, array_type)
         backend.driver.synchronize(queue.stream)  # the lender may change its array as soon as this returns
     elif not backend.is_dense(value):
         raise InvalidValueError("array", "copy=False needs a C-contiguous GPU array that is aligned to 16 bytes")
-    return data(value, kind)
+    return data(value, array_type)
 
 
 def _from_dlpack(array: Any) -> tuple[CudaBackend, dict[str, Any], object]:
@@ -152,10 +153,10 @@ def _dtype(typestr: str) -> Any:
     return canonical("bfloat16" if typestr == "<V2" else np.dtype(typestr), "array")
 
 
-def _layout(kind: Type, address: int, byte_strides: Sequence[int] | None) -> Layout:
-    itemsize = kind.dtype.itemsize
+def _layout(array_type: Type, address: int, byte_strides: Sequence[int] | None) -> Layout:
+    itemsize = array_type.dtype.itemsize
     if any(count % itemsize for count in (address, *(byte_strides or ()))):
         raise InvalidValueError("array", "the elements of this GPU array are not aligned to their size")
     if byte_strides is None:
-        return Layout.dense(kind.shape)
-    return Layout(kind.shape, tuple(stride // itemsize for stride in byte_strides))
+        return Layout.dense(array_type.shape)
+    return Layout(array_type.shape, tuple(stride // itemsize for stride in byte_strides))

@@ -1,28 +1,31 @@
-"""Streams and their pools of device memory.
+"""The GPU's arrays, and the streams in whose pools their memory lies.
 
-Each block belongs to the stream that fills it, and goes back to that stream's pool. Work on one stream runs in order,
-so the next owner may take the block at once, while earlier kernels are still to read it.
+Each allocation belongs to the stream that fills it, and goes back to that stream's pool. Work on one stream runs in
+order, so the next owner may take it at once, while earlier kernels are still to read it.
 """
 
 from __future__ import annotations
 
 import gc
 from collections import defaultdict, deque
+from importlib import import_module
 from typing import Any
 
-from nuvec._backends.cuda.interface import Driver
+from nuvec._backends.cuda.driver import Driver
+from nuvec._backends.cuda.kernels.frame import RUN_ALIGNMENT
 from nuvec._core.base.devices import Device
 from nuvec._core.base.errors import OutOfMemoryError
-from nuvec._core.base.layout import round_up, size_class
+from nuvec._core.base.layout import Layout, Shape, round_up, size_class
+from nuvec._core.graph.node import Type
 
-_SMALLEST_BLOCK = 512
+_SMALLEST_ALLOCATION = 512
 
 
 def pooled_size(nbytes: int) -> int:
-    return size_class(round_up(max(nbytes, 1), _SMALLEST_BLOCK))
+    return size_class(round_up(max(nbytes, 1), _SMALLEST_ALLOCATION))
 
 
-class Block:
+class Allocation:
     """Device memory. `lender` is set if it is another library's, and keeps it alive."""
 
     __slots__ = ("address", "is_exported", "lender", "queue", "readers", "size")
@@ -40,6 +43,33 @@ class Block:
             self.queue.free[self.size].append(self.address)
 
 
+class DeviceArray:
+    """`address` is that of the first element. `strides` count elements, and are None if they lie in row-major order."""
+
+    __slots__ = ("address", "allocation", "exported", "strides")
+    exported: DeviceArray  # the copy that `__cuda_array_interface__` shows, once it has been asked for
+
+    def __init__(self, allocation: Allocation, address: int, strides: Shape | None = None) -> None:
+        self.allocation, self.address, self.strides = allocation, address, strides
+
+    @property
+    def is_aligned(self) -> bool:
+        return self.address % RUN_ALIGNMENT == 0
+
+    def layout(self, shape: Shape) -> Layout:
+        return Layout.dense(shape) if self.strides is None else Layout(shape, self.strides)
+
+    def viewed(self, layout: Layout, itemsize: int) -> DeviceArray:
+        start = self.address + (layout.offset * itemsize if layout.size else 0)
+        return DeviceArray(self.allocation, start, None if layout.is_dense() else layout.strides)
+
+    def export_dlpack(self, array_type: Type, **options: Any) -> Any:
+        return import_module("nuvec._backends.cuda.exchange").export_dlpack(self, array_type, **options)
+
+    def cuda_array_interface(self, array_type: Type, holder: object) -> Any:
+        return import_module("nuvec._backends.cuda.exchange").cuda_array_interface(self, array_type, holder)
+
+
 class Queue:
     """A CUDA stream and its pool. Threads may share it, since each change to a list or deque is atomic."""
 
@@ -49,12 +79,12 @@ class Queue:
         self.retired: deque[tuple[int, int, tuple[Queue, ...], bool, Any]] = deque()
         siblings.append(self)
 
-    def allocate(self, size: int) -> Block:
+    def allocate(self, size: int) -> Allocation:
         """`size` comes from `pooled_size`."""
         if self.retired:
             self._reclaim()
         try:
-            return Block(self, self.free[size].pop(), size)
+            return Allocation(self, self.free[size].pop(), size)
         except IndexError:
             pass
         address = self.driver.allocate(size)
@@ -66,13 +96,13 @@ class Queue:
         if address is None:
             room = f"{size:,} bytes are needed and {self.driver.free_bytes():,} are free"
             raise OutOfMemoryError("eval", f"{self.device} is out of memory: {room}; drop arrays or use smaller ones")
-        return Block(self, address, size)
+        return Allocation(self, address, size)
 
-    def read(self, block: Block) -> None:
-        """Let this stream use a block. A value never changes, so waiting once is enough."""
-        if block.queue is not self and self not in block.readers:
-            self.driver.order(block.queue.stream, self.stream)
-            block.readers += (self,)
+    def read(self, allocation: Allocation) -> None:
+        """Let this stream use an allocation. A value never changes, so waiting once is enough."""
+        if allocation.queue is not self and self not in allocation.readers:
+            self.driver.order(allocation.queue.stream, self.stream)
+            allocation.readers += (self,)
 
     def _reclaim(self) -> None:
         while True:

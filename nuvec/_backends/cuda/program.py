@@ -2,37 +2,69 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nuvec._backends.cuda.arrays import DeviceArray
-from nuvec._backends.cuda.interface import DenseArray, Loaded
+from nuvec._backends.cuda.driver import DenseArray, Driver, Loaded
 from nuvec._backends.cuda.kernels import frame as frames
 from nuvec._backends.cuda.kernels.builder import KernelCall
 from nuvec._backends.cuda.kernels.frame import Address
-from nuvec._backends.cuda.memory import Queue, pooled_size
+from nuvec._backends.cuda.memory import DeviceArray, Queue, pooled_size
 from nuvec._backends.cuda.schedule import CONSTANTS, Conditional, Counted, Library, Run, Schedule, Stage
-from nuvec._backends.cuda.user_kernels import launch_user_kernel
 from nuvec._backends.timing import Label
 from nuvec._compiler.explain import describe_step
 from nuvec._compiler.language import Callback, Foreign, Plan, View, Work, all_steps
 from nuvec._core.base.cached import cached_property
 from nuvec._core.base.context import context, profiling_threads
 from nuvec._core.base.dtypes import NumpyArray
+from nuvec._core.base.errors import Error, InvalidValueError
+from nuvec._core.base.layout import ceil_div
+from nuvec._core.control.foreign import UserKernel
 from nuvec._core.graph.node import Type
 
 if TYPE_CHECKING:
     from nuvec._backends.cuda.backend import CudaBackend
+
+_REPORT_WORDS = 512
+_LOOKS = range(200)  # at a report, between questions to the driver, which cost more but let other threads run
+_USER_THREADS = 256
+
+
+class Reports:
+    """Words of the host's memory, in which a call tells that its checks have passed while its other kernels run on."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self._tickets = driver, count(1)
+        self._first = driver.allocate_mapped(8 * _REPORT_WORDS)
+        self._words = (ctypes.c_int64 * _REPORT_WORDS).from_address(self._first)
+        ctypes.memset(self._first, 0, 8 * _REPORT_WORDS)
+
+    def take(self) -> tuple[int, int]:
+        """A ticket, and the address for its report."""
+        ticket = next(self._tickets)
+        return ticket, self._first + ticket % _REPORT_WORDS * 8
+
+    def has_passed(self, ticket: int, stream: int) -> bool:
+        """False if a check failed, or if another call has taken the word since."""
+        words, place = self._words, ticket % _REPORT_WORDS
+        while True:
+            for _ in _LOOKS:
+                if words[place] == ticket:
+                    return True
+            if abs(words[place]) >= ticket or self._driver.is_idle(stream):  # other threads may keep it busy
+                return bool(words[place] == ticket)
 
 
 class _Frame:
     """A frame on the device, and the graphs that know its address. It serves one call at a time, on one stream."""
 
     def __init__(self, queue: Queue, slots: int) -> None:
-        self.block = queue.allocate(pooled_size(8 * (frames.SLOTS + slots)))
+        self.allocation = queue.allocate(pooled_size(8 * (frames.SLOTS + slots)))
         self.graphs: dict[int, Callable[[int], None]] = {}
 
 
@@ -43,7 +75,7 @@ class CudaProgram:
         queue = backend.queue()
         self.functions = {call.source: backend.function(call.source) for call in schedule.calls}
         self._constants = backend.upload(np.frombuffer(plan.constants, np.uint8), queue) if plan.constants else None
-        self._output_sizes = [pooled_size(kind.nbytes) for kind in plan.outputs]
+        self._output_sizes = [pooled_size(array_type.nbytes) for array_type in plan.outputs]
         self._arena_size = pooled_size(schedule.arena_bytes) if schedule.arena_bytes else 0
         self._needs_frame = bool(plan.failures) or any(len(run.calls) > 1 for run in schedule.runs)
         self._idle_frames: defaultdict[Queue, list[_Frame]] = defaultdict(list)
@@ -66,9 +98,10 @@ class CudaProgram:
     def _queue_call(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
         queue, constants = self._backend.queue(), self._constants
         for value in inputs if constants is None else (*inputs, constants):
-            if value.block.queue is not queue:
-                queue.read(value.block)
-        arrays = [*inputs, *[DeviceArray(block, block.address) for block in map(queue.allocate, self._output_sizes)]]
+            if value.allocation.queue is not queue:
+                queue.read(value.allocation)
+        outputs = map(queue.allocate, self._output_sizes)
+        arrays = [*inputs, *[DeviceArray(allocation, allocation.address) for allocation in outputs]]
         arena = queue.allocate(self._arena_size) if self._arena_size else None
         ticket, report = self._backend.reports.take() if self.plan.failures else (0, 0)
         slots = [arena.address if arena else 0, constants.address if constants else 0, report]
@@ -90,7 +123,7 @@ class CudaProgram:
             frame = self._idle_frames[queue].pop()
         except IndexError:
             frame = _Frame(queue, len(slots))
-        queue.driver.upload_words(frame.block.address, [*[0] * frames.TICKET, ticket, *slots], queue.stream)
+        queue.driver.upload_words(frame.allocation.address, [*[0] * frames.TICKET, ticket, *slots], queue.stream)
         return frame
 
 
@@ -99,7 +132,7 @@ class _Execution:
 
     def __init__(self, program: CudaProgram, queue: Queue, slots: Sequence[int], frame: _Frame | None) -> None:
         self._program, self._queue, self._slots, self._frame = program, queue, slots, frame
-        self._frame_address = frame.block.address if frame else 0
+        self._frame_address = frame.allocation.address if frame else 0
 
     def run(self, stages: Sequence[Stage]) -> None:
         for stage in stages:
@@ -124,7 +157,7 @@ class _Execution:
                     inputs = [
                         self._dense(view) if view.layout.shape else self._download(view)[()] for view in stage.inputs
                     ]
-                    launch_user_kernel(stage.kernel, inputs, list(map(self._dense, stage.outputs)), self._queue)
+                    _launch_user_kernel(stage.kernel, inputs, list(map(self._dense, stage.outputs)), self._queue)
 
     def raise_failure(self) -> None:
         if failures := self._program.plan.failures:
@@ -174,8 +207,8 @@ class _Execution:
         return self._resolved(address) if address.slot == CONSTANTS else address.word()
 
     def _dense(self, view: View) -> DenseArray:
-        kind = Type(view.layout.shape, view.buffer.dtype, self._queue.device)
-        return DenseArray(self._resolved(self._program.schedule.start(view)), kind)
+        array_type = Type(view.layout.shape, view.buffer.dtype, self._queue.device)
+        return DenseArray(self._resolved(self._program.schedule.start(view)), array_type)
 
     def _download(self, view: View) -> NumpyArray:
         result = np.empty(view.layout.shape, view.buffer.dtype)
@@ -187,3 +220,22 @@ class _Execution:
         """A value that steers the program. After a failure it may be anything."""
         self.raise_failure()
         return self._download(view).item()
+
+
+def _launch_user_kernel(kernel: UserKernel, inputs: Sequence[Any], outputs: Sequence[DenseArray], queue: Queue) -> None:
+    """A user's `@cuda.jit` function."""
+    for address, array_type in outputs:
+        if array_type.size:
+            queue.driver.clear(address, array_type.nbytes, queue.stream)
+    if kernel.grid is not None:
+        grid = tuple(kernel.grid([output.array_type for output in outputs]))
+    elif size := outputs[0].array_type.size:
+        grid = ceil_div(size, _USER_THREADS), min(size, _USER_THREADS)
+    else:
+        return
+    try:
+        queue.driver.launch_foreign(kernel.function, (grid[0], grid[1]), [*inputs, *outputs], queue.stream)
+    except Error:
+        raise
+    except Exception as error:
+        raise InvalidValueError(kernel.name, f"the kernel could not run on the grid {grid}: {error}") from error

@@ -7,10 +7,9 @@ from itertools import count, groupby
 from typing import NamedTuple, TypeAlias
 
 from nuvec._backends.cuda.cublas import Gemm
-from nuvec._backends.cuda.kernels import sorting
+from nuvec._backends.cuda.kernels import frame, sorting
 from nuvec._backends.cuda.kernels.body import Site, needs_sound_input
-from nuvec._backends.cuda.kernels.builder import KernelCall
-from nuvec._backends.cuda.kernels.control import counter_call, report_call
+from nuvec._backends.cuda.kernels.builder import GpuBuilder, KernelCall
 from nuvec._backends.cuda.kernels.factors import Product
 from nuvec._backends.cuda.kernels.frame import RUN_ALIGNMENT, Address
 from nuvec._backends.cuda.kernels.maps import map_call
@@ -18,7 +17,7 @@ from nuvec._backends.cuda.kernels.products import matmul_calls
 from nuvec._backends.cuda.kernels.reductions import columns_call, rows_call
 from nuvec._backends.cuda.kernels.scatters import scatter_calls
 from nuvec._backends.cuda.kernels.tasks import job_call
-from nuvec._backends.cuda.waves import Task, in_waves
+from nuvec._backends.cuda.waves import Chain, in_waves
 from nuvec._compiler.arena import aligned
 from nuvec._compiler.language import (
     Branch,
@@ -36,6 +35,7 @@ from nuvec._compiler.language import (
     all_steps,
     touched,
 )
+from nuvec._core.base.dtypes import int64
 from nuvec._core.primitives.sorting import SORT_WORDS
 from nuvec._kernels.serial import serial_job
 from nuvec._kernels.tasks import jobs_of
@@ -89,7 +89,7 @@ class Schedule:
         self.calls: list[KernelCall] = []  # every one, in no order
         self._own_places, self._scratch = _own_places(plan)
         self.arena_bytes = self._scratch
-        report = [Task([report_call(Address(REPORT, 0))], [_STATUS], [])] if plan.failures else []
+        report = [Chain([_report_call(Address(REPORT, 0))], [_STATUS], [])] if plan.failures else []
         self.stages = self._grouped(list(self._items(plan.steps, report)))
 
     def address(self, buffer: Buffer, offset: int) -> Address:
@@ -118,19 +118,19 @@ class Schedule:
     def _nested(self, steps: Sequence[Step]) -> list[Stage]:
         return self._grouped(list(self._items(steps)))
 
-    def _items(self, steps: Sequence[Step], last: Sequence[Task] = ()) -> Iterator[KernelCall | Stage]:
-        tasks: list[Task] = []
+    def _items(self, steps: Sequence[Step], last: Sequence[Chain] = ()) -> Iterator[KernelCall | Stage]:
+        chains: list[Chain] = []
         for step in steps:
             library = self._library(step) if isinstance(step, Matmul) else None
-            if library is None and (task := self._task(step)):
-                tasks.append(task)
+            if library is None and (chain := self._chain(step)):
+                chains.append(chain)
             else:
-                yield from in_waves(tasks)
+                yield from in_waves(chains)
                 yield from [library] if library else self._host_items(step)
-                tasks = []
-        yield from in_waves([*tasks, *last])
+                chains = []
+        yield from in_waves([*chains, *last])
 
-    def _task(self, step: Step) -> Task | None:
+    def _chain(self, step: Step) -> Chain | None:
         """The step, if it is nothing but kernels."""
         reads, writes = ([self._piece(buffer) for buffer in buffers] for buffers in touched(step))
         scratch, scratch_bytes = Address(ARENA, self._scratch), 0
@@ -154,7 +154,7 @@ class Schedule:
             case _:
                 return None
         self.arena_bytes = max(self.arena_bytes, self._scratch + scratch_bytes)
-        return Task(calls, reads, writes + [_SCRATCH] * bool(scratch_bytes))
+        return Chain(calls, reads, writes + [_SCRATCH] * bool(scratch_bytes))
 
     def _piece(self, buffer: Buffer) -> Hashable:
         root = buffer.root
@@ -178,8 +178,9 @@ class Schedule:
     def _repeat(self, step: Repeat) -> Sequence[KernelCall | Stage]:
         """A short loop of known length is written out, so that it stays within the graph around it."""
         counter, can_fail, limit = self.start(step.counter), bool(self._plan.failures), self._known(step.limit)
-        body = [counter_call(counter, -1 if step.reverse else 1, adds=True, can_fail=can_fail), *self._items(step.body)]
-        start = counter_call(counter, limit or 0 if step.reverse else -1, adds=False, can_fail=can_fail)
+        advance = _counter_call(counter, -1 if step.reverse else 1, adds=True, can_fail=can_fail)
+        body = [advance, *self._items(step.body)]
+        start = _counter_call(counter, limit or 0 if step.reverse else -1, adds=False, can_fail=can_fail)
         is_straight = all(isinstance(item, KernelCall) for item in body)
         if limit is not None and is_straight and limit * len(body) <= _MAX_UNROLLED_CALLS:
             return [start, *body * limit]
@@ -201,3 +202,25 @@ def _own_places(plan: Plan) -> tuple[dict[Buffer, int], int]:
         if buffer.home == "arena" and buffer not in places and has_room:
             places[buffer], end = end, end + aligned(buffer.nbytes)
     return places, end
+
+
+def _counter_call(counter: Address, value: int, *, adds: bool, can_fail: bool) -> KernelCall:
+    """Set a loop's counter, or add to it. After a failure, this keeps the launch that failed from running again."""
+    builder = GpuBuilder("counter_kernel")
+    place, given = builder.pointer(counter, int64), builder.argument(value, int64)
+    place.store(0, place.load() + given if adds else given)
+    if can_fail:
+        status = builder.frame()
+        with builder.when(status.load(frame.FAILED_LAUNCH).ne(0)):
+            status.store(frame.FAILED_LAUNCH, builder.literal(frame.SEALED, int64))
+    return builder.finish(1, 1)
+
+
+def _report_call(word: Address) -> KernelCall:
+    """Write the call's ticket to the host's memory if every check has passed, and else its negative."""
+    builder = GpuBuilder("report_kernel")
+    status = builder.frame()
+    ticket = status.load(frame.TICKET)
+    has_passed = status.load(frame.FAILED_LAUNCH).eq(0)
+    builder.pointer(word, int64).store(0, has_passed.select(ticket, -ticket))
+    return builder.finish(1, 1)

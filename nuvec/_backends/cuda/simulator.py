@@ -1,4 +1,4 @@
-"""A GPU made of host memory. Work is done when the call that queues it returns.
+"""A GPU made of host memory, with the methods of `CudaDriver`. Work is done when the call that queues it returns.
 
 nuvec's own kernels run as `emulation` has them, and users' kernels in Numba's CUDA simulator.
 """
@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from nuvec._backends.cuda.driver import DenseArray, Loaded
 from nuvec._backends.cuda.emulation import GARBAGE, EmulatedKernel
-from nuvec._backends.cuda.interface import DenseArray, Loaded
 from nuvec._backends.cuda.kernels.builder import Source
 from nuvec._backends.cuda.toolchain import numba_cuda
 from nuvec._core.base.dtypes import NumpyArray
@@ -126,4 +126,5 @@ class Simulator:
         return memory[start : start + nbytes]
 
     def _array(self, array: DenseArray) -> NumpyArray:
-        return self._bytes(array.address, array.kind.nbytes).view(array.kind.dtype).reshape(array.kind.shape)
+        shape, dtype, _ = array.array_type
+        return self._bytes(array.address, array.array_type.nbytes).view(dtype).reshape(shape)

@@ -17,7 +17,7 @@ _MAX_INSTRUCTIONS = 700  # a long kernel has many registers, which would slow it
 _MAX_PARTS = 8
 
 
-class Task(NamedTuple):
+class Chain(NamedTuple):
     """Calls that follow one another, and the pieces of memory that they use."""
 
     calls: Sequence[KernelCall]
@@ -25,12 +25,12 @@ class Task(NamedTuple):
     writes: Collection[Hashable]
 
 
-def in_waves(tasks: Sequence[Task]) -> list[KernelCall]:
-    """Each task starts in the first wave after those whose work it reads or overwrites."""
+def in_waves(chains: Sequence[Chain]) -> list[KernelCall]:
+    """Each chain starts in the first wave after those whose work it reads or overwrites."""
     waves: defaultdict[int, list[KernelCall]] = defaultdict(list)
     readable: defaultdict[Hashable, int] = defaultdict(int)
     writable: defaultdict[Hashable, int] = defaultdict(int)
-    for calls, reads, writes in tasks:
+    for calls, reads, writes in chains:
         first = max([0, *(readable[piece] for piece in reads), *(writable[piece] for piece in writes)])
         for wave, call in enumerate(calls, first):
             waves[wave].append(call)
