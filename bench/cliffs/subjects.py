@@ -72,7 +72,7 @@ def _row_arguments(row, family, rows, columns, dtype):
     """One of the row's forms with larger extents, or None. Equal extents stay equal, which keeps most forms valid."""
     for form in row.forms:
         shapes = [entry for entry in form if isinstance(entry, tuple)] or [entry.shape for entry in form]
-        main = max(shapes, key=len)
+        main = max(shapes, key=lambda shape: (len(shape), shape))
         for extents in _growths(main, family, rows, columns) if main and all(main) else ():
             arguments = [_grown(entry, extents, main, dtype, row.domain, place) for place, entry in enumerate(form)]
             with suppress(nv.Error):
