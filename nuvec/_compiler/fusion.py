@@ -198,6 +198,8 @@ class Schedule:
             mode, axes = _reduction_mode(store, axes)
         squeezed = store.map_layouts(lambda layout: layout.pick(axes))
         assert squeezed is not None
+        while mode == "columns" and (wider := squeezed.map_layouts(_with_wider_rows)):
+            squeezed = wider
         store, shape = squeezed, squeezed.view.layout.shape
         if overwrites or not self._join(store, mode, shape):
             group = Group(mode, shape, ordered_axes)
@@ -229,6 +231,14 @@ class Schedule:
 def _shares_lines(part: Layout) -> bool:
     """Whether a buffer's other parts lie in the same cache lines, so that they are best written together."""
     return part.strides[-1] > 1 or part.shape[-1] <= SHORT_AXIS
+
+
+def _with_wider_rows(layout: Layout) -> Layout | None:
+    """Merges the axes on either side of the reduced one, such as the pixels and channels of a batch's mean."""
+    shape, strides, offset = layout
+    if len(shape) < 3 or strides[-3] != shape[-1] * strides[-1]:
+        return None
+    return Layout((*shape[:-3], shape[-2], shape[-3] * shape[-1]), (*strides[:-3], *strides[-2:]), offset)
 
 
 def _reduction_mode(store: Store, axes: list[int]) -> tuple[Mode, list[int]]:

@@ -86,6 +86,15 @@ def test_a_reduction_runs_its_vectors_along_whichever_axis_is_contiguous():
     assert "by columns over (6, 70, 40)" in f.explain(x)
 
 
+def test_a_sum_over_a_batch_runs_its_vectors_over_pixels_and_channels_alike():
+    x, f = np.asarray(noise(70, 5, 6, 3)), nv.compile(lambda x: x.sum(0))
+    wanted, cropped = sum_in_documented_order(np.moveaxis(x, 0, -1)), nv.compile(lambda x: x[:, :, :4].sum(0))
+    np.testing.assert_array_equal(f(x), wanted)
+    np.testing.assert_array_equal(cropped(x), wanted[:, :4])
+    assert "by columns over (70, 90)" in f.explain(x)
+    assert "by columns over (5, 70, 12)" in cropped.explain(x)
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32])
 def test_narrow_integers_are_divided_exactly_in_vectors(dtype):
     info, rng = np.iinfo(dtype), np.random.default_rng(0)
