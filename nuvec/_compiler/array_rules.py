@@ -80,8 +80,8 @@ def _matmul(lowering: Lowering, equation: Equation) -> list[Expression]:
     result = lowering.block.fresh(equation.types[0])
     lowering.block.append(Matmul(a, b, result, equation.params[0], (a_shifts, b_shifts)))
     prefers = preferences(equation.types[0].device)
-    if prefers.fuses_matmuls and not (prefers.has_blas and equation.params[0]):
-        lowering.block.fusible.add(result.buffer)
+    if not (prefers.has_blas and equation.params[0]):
+        lowering.block.fusible[result.buffer] = prefers.longest_epilogue
     return [result]
 
 

@@ -43,7 +43,7 @@ class Block(Schedule):
         super().__init__()
         self.tables = tables
         self.local: set[Buffer] = set()
-        self.fusible: set[Buffer] = set()  # products of matmuls that may take in the launches around them
+        self.fusible: dict[Buffer, float] = {}  # see `fuse_matmuls`
         self.line = ""  # of the op that is being lowered
 
     def append(self, item: Item) -> None:

@@ -158,6 +158,10 @@ class Matmul(NamedTuple):
     epilogue: FusedMap | None = None
     lines: Lines = ()
 
+    @property
+    def fused(self) -> tuple[FusedMap | None, ...]:
+        return (*self.prologues, self.epilogue)
+
 
 class CustomCall(NamedTuple):
     """An op with kernels of its own, in the module that `prim.kernels` names."""
@@ -261,7 +265,7 @@ def touched(step: Step) -> tuple[list[Buffer], list[Buffer]]:
         case Matmul():
             factors = [step.a, step.b, *(shift.steps for each in step.shifts for shift in each)]
             pairs = [([view.buffer for view in factors], [step.out.buffer])]
-            pairs += [touched(fused.launch) for fused in (*step.prologues, step.epilogue) if fused]
+            pairs += [touched(fused.launch) for fused in step.fused if fused]
             read, written = (
                 [b for each in side for b in each if b.home != "fused"] for side in zip(*pairs, strict=True)
             )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from math import prod
 from typing import TypeAlias
 
@@ -32,9 +32,13 @@ _COMPUTED_ONCE = 256
 IsTemporary: TypeAlias = Callable[[Buffer], bool]
 
 
-def fuse_matmuls(steps: Sequence[Step], is_temporary: IsTemporary, products: Collection[Buffer]) -> list[Step]:
-    """Of those that write these `products`. A temporary is a buffer that nothing outside these steps uses."""
-    chosen = {at for at, step in enumerate(steps) if isinstance(step, Matmul) and step.out.buffer in products}
+def fuse_matmuls(steps: Sequence[Step], is_temporary: IsTemporary, fusible: Mapping[Buffer, float]) -> list[Step]:
+    """A temporary is a buffer that nothing outside these steps uses.
+
+    `fusible` has the products of the matmuls that may change, with the most instructions of their epilogues.
+    """
+    products = {at: step.out.buffer for at, step in enumerate(steps) if isinstance(step, Matmul)}
+    chosen = {at: fusible[product] for at, product in products.items() if product in fusible}
     if chosen:
         steps = _with_prologues(_with_epilogues(steps, chosen, is_temporary), chosen, is_temporary)
     return [step for step in steps if not isinstance(step, Launch) or step.kernel.code]
@@ -57,7 +61,7 @@ def _roots(step: Step) -> tuple[set[Buffer], set[Buffer]]:
     return {b.root for reads, _ in pairs for b in reads}, {b.root for _, writes in pairs for b in writes}
 
 
-def _with_epilogues(steps: Sequence[Step], products: Collection[int], is_temporary: IsTemporary) -> list[Step]:
+def _with_epilogues(steps: Sequence[Step], longest: Mapping[int, float], is_temporary: IsTemporary) -> list[Step]:
     """A launch moves up to the last step that it must follow, if that is a matmul whose product it reads."""
     fused, readers, barrier = list(steps), _Uses(steps).reads, -1
     last_read: dict[Buffer, int] = {}
@@ -68,7 +72,8 @@ def _with_epilogues(steps: Sequence[Step], products: Collection[int], is_tempora
             [barrier, *(last_write.get(b, -1) for b in reads | writes), *(last_read.get(b, -1) for b in writes)]
         )
         before = fused[earliest]
-        if earliest in products and isinstance(step, Launch) and isinstance(before, Matmul) and not before.epilogue:
+        fits = isinstance(step, Launch) and _length(step.kernel.code) <= longest.get(earliest, -1)
+        if fits and isinstance(step, Launch) and isinstance(before, Matmul) and not before.epilogue:
             product = before.out.buffer.root
             is_kept = readers[product] != [at] or not is_temporary(product)
             if writes.isdisjoint(set.union(*_roots(before))) and (both := _with_epilogue(before, step, is_kept)):
@@ -173,6 +178,10 @@ def _gathers_rows(fused: FusedMap) -> bool:
             return False
         moves[-1] |= op in ("load", "position") and any(operands[attr].strides[-fused.row_axes :])
     return not any(extent & (extent - 1) for extent in extents[kernel.rank - fused.row_axes + 1 :])
+
+
+def _length(code: Sequence[Instr]) -> int:
+    return sum(_length(instr.attr) if instr.op == "rare" else instr.op != "literal" for instr in code)
 
 
 def _is_fusible(launch: Launch) -> bool:

@@ -46,6 +46,9 @@ EDGES = {
     "tiles of transposes": (lambda a, b: a.T @ b.T, [(33, 9), (10, 33)]),
     "tiles of transposes in runs": (lambda a, b: a.T @ b.T, [(8, 12), (9, 8)]),
     "tiles with k split": (nv.matmul, [(9, 259), (259, 8)]),
+    "matrix by vector, fused": (lambda w, x: nv.maximum((w * 2) @ x, 0), [(64, 260), (260,)]),
+    "gathered tiles, fused": (lambda w, x: w[nv.arange(41) * 7 % 5] @ x + x[0], [(5, 403), (403, 7)]),
+    "tiles in runs, fused": (lambda x, w: x @ w.T + w[0], [(2, 128), (128, 128)], np.float16),
 }
 
 # Too large to simulate.
@@ -54,6 +57,7 @@ FULL_SIZE = {
     "large ragged tiles": (lambda a, b: a.T @ b.T, [(515, 1539), (1413, 515)]),
     "medium tiles": (nv.matmul, [(770, 600), (600, 771)]),
     "medium tiles of float64": (nv.matmul, [(1540, 516), (516, 1412)], np.float64),
+    "large fused tiles": (lambda x, w: nv.maximum(x @ w.T + w[0, :1], 0), [(1540, 516), (1411, 516)], nv.bfloat16),
     "softmax of full rows": (nv.softmax, [(300, 4096)]),
     "embedding gradient": (_scatter("add", 50_000), [(11, 64), (50_000, 64)]),
 }

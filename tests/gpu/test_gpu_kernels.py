@@ -8,8 +8,12 @@ from fuzz.recipes import Recipe, Step, write
 
 import nuvec as nv
 from gpu.shapes import EDGES, FULL_SIZE, arguments
-from gpu.targets import assert_as_on_cpu, on_driver, on_gpu, runs_on
+from gpu.targets import GPU, assert_as_on_cpu, on_driver, on_gpu, runs_on
 from nuvec._backends.cuda.kernels import builder, products, tiles
+from nuvec._compiler.planner import make_plan
+from nuvec._core.graph.node import Type
+from nuvec._core.graph.tape import trace
+from nuvec._frontend.arrays.array import wrap
 
 
 @pytest.mark.parametrize("name", EDGES)
@@ -17,6 +21,22 @@ from nuvec._backends.cuda.kernels import builder, products, tiles
 def test_edges(name):
     f, *form = EDGES[name]
     assert_as_on_cpu(f, *arguments(*form), uncompiled=False)
+
+
+@pytest.mark.parametrize("name", [name for name in EDGES if name.endswith("fused")])
+def test_a_matmul_takes_in_its_neighbours(name):
+    f, *form = EDGES[name]
+    types = [Type(x.shape, x.dtype, GPU) for x in arguments(*form)]
+    with nv.stream(GPU):
+        plan = make_plan(trace("test", types, lambda nodes: [f(*map(wrap, nodes))._read()]).tape)
+    assert any(plan.steps[-1].prologues) and plan.steps[-1].epilogue
+
+
+@on_gpu
+def test_a_fused_gather_reads_nothing_after_a_bad_index():
+    w, x = (nv.array(values, device=GPU) for values in arguments([(5, 400), (400, 1)]))
+    with pytest.raises(IndexError):
+        nv.compile(lambda w, x, i: w[i] @ x)(w, x, nv.full((41,), 10**9, device=GPU)).eval()
 
 
 @pytest.mark.parametrize("name", FULL_SIZE)

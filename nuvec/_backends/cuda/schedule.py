@@ -94,8 +94,9 @@ class Schedule:
 
     def address(self, buffer: Buffer, offset: int) -> Address:
         root, start = buffer.root, offset * buffer.dtype.itemsize
-        if root.home in ("arena", "constants"):
-            slot, start = ARENA if root.home == "arena" else CONSTANTS, self._own_places.get(root, root.place) + start
+        if root.home in ("arena", "constants", "fused"):
+            slot = CONSTANTS if root.home == "constants" else ARENA
+            start += self._own_places.get(root, root.place)
         else:
             slot = FIRST_ARRAY + root.place + (len(self._plan.tape.input_types) if root.home == "output" else 0)
         is_misaligned = root.home == "input" and root.place in self._misaligned
@@ -146,7 +147,9 @@ class Schedule:
                 reads += [_STATUS] * needs_sound_input(step)
                 writes += [_STATUS] * any(instr.op == "check" for instr in step.kernel.code)
             case Matmul():
-                calls, scratch_bytes = matmul_calls(Product.of(step, self.address), self.start(step.out), scratch)
+                site = Site(self.address, next(self._launch_numbers) if self._plan.failures else 0)
+                calls, scratch_bytes = matmul_calls(Product.of(step, site), self.start(step.out), scratch)
+                reads += [_STATUS] * any(each and needs_sound_input(each.launch) for each in step.fused)
             case CustomCall() if step.prim is SORT_WORDS:
                 calls = list(sorting.calls(step, self.start))
             case CustomCall():
@@ -161,7 +164,7 @@ class Schedule:
         return _SHARED_ARENA if root.home == "arena" and root not in self._own_places else root
 
     def _library(self, step: Matmul) -> Library | None:
-        gemm = Gemm.of(Product.of(step, self.address)) if step.fast and self._may_use_cublas else None
+        gemm = Gemm.of(Product.of(step, Site(self.address, 0))) if step.fast and self._may_use_cublas else None
         return Library(gemm, self.start(step.out)) if gemm else None
 
     def _host_items(self, step: Step) -> Iterator[KernelCall | Stage]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,8 +13,8 @@ from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
 class Preferences(NamedTuple):
     """All that the compiler and the primitives know of a device. None changes a bit of a result."""
 
-    fuses_matmuls: bool  # they take prologues and epilogues
-    has_blas: bool  # which takes neither, and runs the matmuls that may be fast
+    has_blas: bool  # which runs the matmuls that may be fast, and takes no prologue or epilogue
+    longest_epilogue: float  # in instructions, of which a tile of registers may need a copy for each element
     shifts_factors: bool  # a matmul reads a matrix that a run-time index picks where it lies
     splits_deep_products: bool  # into a batch, since the matmul does not share k between threads itself
     swaps_carries: bool  # a loop's body is written twice, so that two buffers take turns
@@ -22,8 +23,8 @@ class Preferences(NamedTuple):
 
 
 _PREFERENCES = {
-    "cpu": Preferences(True, False, True, True, True, True, True),
-    "gpu": Preferences(False, True, False, False, False, False, False),
+    "cpu": Preferences(False, math.inf, True, True, True, True, True),
+    "gpu": Preferences(True, 64, False, False, False, False, False),
 }
 
 

@@ -27,10 +27,8 @@ class Site(NamedTuple):
 class Body:
     """`go_to` picks the points, and `emit` adds instructions for them."""
 
-    def __init__(self, name: str, launch: Launch, site: Site) -> None:
-        self.launch, self.code, self._site = launch, launch.kernel.code, site
-        largest = max([prod(launch.extents), *(reach(launch.extents, o.strides) for o in launch.operands)])
-        self.builder = GpuBuilder(name, largest)
+    def __init__(self, builder: GpuBuilder, launch: Launch, site: Site) -> None:
+        self.builder, self.launch, self.code, self._site = builder, launch, launch.kernel.code, site
         self.values: dict[int, Value] = {}
         self._bases: dict[int, Pointer] = {}
         self._strides: dict[tuple[int, int], Value] = {}
@@ -38,6 +36,10 @@ class Body:
         self._run = 0
         if site.number and needs_sound_input(launch):
             self.builder.return_after_failure(site.number)
+
+    @staticmethod
+    def of_kernel(name: str, launch: Launch, site: Site) -> Body:
+        return Body(GpuBuilder(name, largest_index(launch)), launch, site)
 
     def go_to(self, indices: Sequence[Value | None], run: int = 0) -> None:
         """An index for each axis; None is 0. With `run`, the last is the first of that many aligned neighbours."""
@@ -116,6 +118,10 @@ class Body:
                 rank = rank * builder.argument(extent, uint32)
                 rank = rank if index is None else rank + index.cast(uint32)
             builder.report_failure(rank.steps(1, self._run) if self._run else rank, valid, culprit, failure)
+
+
+def largest_index(launch: Launch) -> int:
+    return max([prod(launch.extents), *(reach(launch.extents, o.strides) for o in launch.operands)])
 
 
 def is_run(address: Address, strides: Sequence[int], run: int) -> bool:

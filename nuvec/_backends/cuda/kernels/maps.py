@@ -16,7 +16,7 @@ _MIN_TILED = 12
 
 
 def map_call(launch: Launch, site: Site) -> KernelCall:
-    body, size = Body("map_kernel", launch, site), prod(launch.extents)
+    body, size = Body.of_kernel("map_kernel", launch, site), prod(launch.extents)
     if (axis := _transposed_axis(launch)) is not None:
         return _tiled_call(body, axis, in_runs=_moves_in_runs(launch, site))
     builder = body.builder

@@ -6,14 +6,17 @@ own, and a second kernel adds their results in order.
 
 from __future__ import annotations
 
+from functools import reduce
+
 from nuvec._backends.cuda.kernels.builder import GpuBuilder, KernelCall
+from nuvec._backends.cuda.kernels.elements import Elements
 from nuvec._backends.cuda.kernels.factors import RUN, Factor, Product
 from nuvec._backends.cuda.kernels.frame import Address
 from nuvec._backends.cuda.kernels.tiles import LARGE, MEDIUM, SMALL, Tile, tiled_call
 from nuvec._core.base.layout import ceil_div
 from nuvec._core.scalar.code import fma
 from nuvec._core.scalar.orders import MATMUL_BLOCK
-from nuvec._kernels.builder import Pointer, Value
+from nuvec._kernels.builder import Value
 
 _THREADS = 128
 _CHAIN_STEP = 16
@@ -58,7 +61,7 @@ def _chains_call(product: Product, out: Address, splits: int) -> KernelCall:
         factor.pointer(builder, product.dtype, batch).moved(index * builder.argument(factor.stride))
         for factor, index in ((product.a, row), (product.b, column))
     )
-    total = builder.variable(builder.literal(0.0, product.dtype))
+    total, result = builder.variable(builder.literal(0.0, product.dtype)), product.result(builder, out, splits)
     with builder.loop(start, stop, _CHAIN_STEP) as k:
         is_inside = k.steps(1, _CHAIN_STEP) < stop
         left = is_inside.select(_read(builder, a, product.a, k, stop), product.a.padding)
@@ -67,26 +70,23 @@ def _chains_call(product: Product, out: Address, splits: int) -> KernelCall:
         for lane in range(_CHAIN_STEP):
             chain = fma(left.lane(lane), right.lane(lane), chain)
         total.set(chain)
-    builder.pointer(out, product.dtype).store(task, total.get())
+    result.store(task, total.get())
     return builder.finish(*grid, _THREADS)
 
 
-def _read(builder: GpuBuilder, pointer: Pointer, factor: Factor, k: Value, stop: Value) -> Value:
+def _read(builder: GpuBuilder, row: Elements, factor: Factor, k: Value, stop: Value) -> Value:
     if not factor.has_runs_along_k():
-        return pointer.load(k.steps(1, _CHAIN_STEP).min(stop - 1) * builder.argument(factor.k_stride))
-    last = stop - RUN
-    pack = pointer.load(k, run=RUN)
-    for start in range(RUN, _CHAIN_STEP, RUN):
-        pack = pack.join(pointer.load((k + start).min(last), run=RUN))
-    return pack
+        return row.compute(row.fetch(k.steps(1, _CHAIN_STEP).min(stop - 1) * builder.argument(factor.k_stride)))
+    starts = [k, *((k + start).min(stop - RUN) for start in range(RUN, _CHAIN_STEP, RUN))]
+    return reduce(Value.join, [row.compute(row.fetch(start, RUN)).spread(RUN) for start in starts])
 
 
 def _total_call(product: Product, partials: Address, out: Address, splits: int) -> KernelCall:
-    builder = GpuBuilder("totals_kernel", splits * product.size)
+    builder = GpuBuilder("totals_kernel", max(splits * product.size, product.reach))
     task, grid = builder.thread_for_each(product.size, _THREADS)
     source, size = builder.pointer(partials, product.dtype).moved(task), builder.argument(product.size)
     total = builder.variable(source.load())
     with builder.loop(1, builder.argument(splits)) as split:
         total.set(total.get() + source.load(split * size))
-    builder.pointer(out, product.dtype).store(task, total.get())
+    product.result(builder, out, 1).store(task, total.get())
     return builder.finish(*grid, _THREADS)

@@ -26,7 +26,7 @@ def rows_call(launch: Launch, site: Site) -> KernelCall:
 
     Lanes and teams beyond the end repeat the last element. That is harmless, since no row kernel works in place.
     """
-    body, (*outer, length) = Body("rows_kernel", launch, site), launch.extents
+    body, (*outer, length) = Body.of_kernel("rows_kernel", launch, site), launch.extents
     builder, rows, padded = body.builder, prod(outer), next_power_of_two(length)
     team = max(1, min(WARP, padded // _SHORT_ROW_PACK), padded // _MAX_ROW_PACK)
     teams = _THREADS // team if team <= WARP else 1
@@ -96,7 +96,7 @@ def _reduce_in_block(body: Body, reduction: Instr, pack: Value, columns: Value, 
 
 def columns_call(launch: Launch, site: Site) -> KernelCall:
     """Neighbouring threads take neighbouring columns. The fewer there are, the more threads share a column's lanes."""
-    body, (*outer, length, width) = Body("columns_kernel", launch, site), launch.extents
+    body, (*outer, length, width) = Body.of_kernel("columns_kernel", launch, site), launch.extents
     builder, columns = body.builder, prod(outer) * width
     reduced, reduction = next((number, instr) for number, instr in enumerate(body.code) if instr.op == "reduce")
     lanes = min(LANES, next_power_of_two(length))

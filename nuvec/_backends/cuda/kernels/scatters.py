@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from math import prod
 
 from nuvec._backends.cuda.kernels import sorting
-from nuvec._backends.cuda.kernels.body import Body, Site
-from nuvec._backends.cuda.kernels.builder import WARP, KernelCall
+from nuvec._backends.cuda.kernels.body import Body, Site, largest_index
+from nuvec._backends.cuda.kernels.builder import WARP, GpuBuilder, KernelCall
 from nuvec._backends.cuda.kernels.frame import Address
 from nuvec._compiler.arena import aligned
 from nuvec._compiler.language import Buffer, CustomCall, Launch, View
@@ -51,7 +51,7 @@ def scatter_calls(launch: Launch, site: Site, scratch: Address) -> tuple[list[Ke
 
 class _Scatter(Body):
     def __init__(self, name: str, launch: Launch, site: Site) -> None:
-        super().__init__(name, launch, site)
+        super().__init__(GpuBuilder(name, largest_index(launch)), launch, site)
         self._ordered, self.free = split(launch.extents, launch.kernel.ordered_axes)
         self.updates, self.width = prod(self._ordered), prod(self.free)
         (self._offset,) = (instr.args[1] for instr in self.code if instr.op == "store")

@@ -10,6 +10,7 @@ from math import prod
 from typing import NamedTuple
 
 from nuvec._backends.cuda.kernels.builder import WARP, GpuBuilder, KernelCall
+from nuvec._backends.cuda.kernels.elements import Elements
 from nuvec._backends.cuda.kernels.factors import RUN, Factor, Product
 from nuvec._backends.cuda.kernels.frame import Address
 from nuvec._core.base.layout import ceil_div
@@ -68,7 +69,7 @@ class _Loader:
     """Brings slices of one factor into shared memory, with k as the slower axis. Reads are clamped to the factor."""
 
     def __init__(
-        self, builder: GpuBuilder, factor: Factor, tile: Tile, side: Side, pointer: Pointer, origin: Value
+        self, builder: GpuBuilder, factor: Factor, tile: Tile, side: Side, pointer: Elements, origin: Value
     ) -> None:
         self._factor, self._side = factor, side
         self._along_k = abs(factor.k_stride) < abs(factor.stride)
@@ -77,7 +78,7 @@ class _Loader:
         self._k_stride, self._k = builder.argument(factor.k_stride), builder.argument(factor.k)
         self._last_slice = self._k - tile.depth
         stride, extent = builder.argument(factor.stride), builder.argument(factor.extent)
-        self._shares: list[tuple[Pointer, Value, Value]] = []  # where it reads, its k in a slice, where it writes
+        self._shares: list[tuple[Elements, Value, Value]] = []  # where it reads, its k in a slice, where it writes
         self._across: list[Value] = []
         runs_across = (tile.depth if self._along_k else side.size) // RUN
         first_slow, fast = builder.thread.divmod(runs_across)
@@ -101,17 +102,19 @@ class _Loader:
         for number, (start, within, _) in enumerate(self._shares):
             at = k + within
             if self._along_k and self._in_runs:
-                packs.append(start.load(inside(at, RUN), run=RUN))
+                packs += start.fetch(inside(at, RUN), RUN)
             elif self._along_k:
-                packs.append(start.load(inside(at.steps(1, RUN)) * self._k_stride))
+                packs += start.fetch(inside(at.steps(1, RUN)) * self._k_stride)
             elif self._in_runs:
-                packs.append(start.load(inside(at) * self._k_stride, run=RUN))
+                packs += start.fetch(inside(at) * self._k_stride, RUN)
             else:
-                packs.append(start.moved(inside(at) * self._k_stride).load(self._across[number]))
+                packs += start.moved(inside(at) * self._k_stride).fetch(self._across[number])
         return packs
 
     def stash(self, packs: Sequence[Value], k: Value, target: Pointer) -> None:
-        for pack, (_, within, place) in zip(packs, self._shares, strict=True):
+        each = len(packs) // len(self._shares)
+        for number, (start, within, place) in enumerate(self._shares):
+            pack = start.compute(packs[number * each : (number + 1) * each]).spread(RUN)
             if self._is_ragged:
                 at = (k + within).steps(1, RUN) if self._along_k and not self._in_runs else k + within
                 pack = (at < self._k).select(pack, self._factor.padding)
@@ -134,6 +137,7 @@ def tiled_call(product: Product, tile: Tile, out: Address, splits: int) -> Kerne
         _Loader(builder, factor, tile, side, factor.pointer(builder, dtype, batch), origin)
         for factor, side, origin in zip((product.a, product.b), sides, origins, strict=True)
     ]
+    target = product.result(builder, out, splits).moved(matrix * builder.argument(m * n))
     span = builder.argument(MATMUL_BLOCK if splits > 1 else product.k)
     start = split * span
     stop = (start + span).min(builder.argument(product.k))
@@ -165,7 +169,6 @@ def tiled_call(product: Product, tile: Tile, out: Address, splits: int) -> Kerne
             builder.barrier()
         totals.set(totals.get() + chains.get())
 
-    target = builder.pointer(out, dtype).moved(matrix * builder.argument(m * n))
     row, column = (origin + corner for origin, corner in zip(origins, corners, strict=True))
     _write(builder, tile, totals.get(), target, row, column, m, n, in_runs=out.is_aligned and n % RUN == 0)
     return builder.finish(splits * tile.count(product), tile.threads, tile.threads)
@@ -196,7 +199,7 @@ def _write(
     builder: GpuBuilder,
     tile: Tile,
     totals: Value,
-    out: Pointer,
+    out: Elements,
     row: Value,
     column: Value,
     m: int,

@@ -20,7 +20,7 @@ _LARGE_BATCH = 16  # enough products to be worth a kernel for their shape
 def matmul_call(step: Matmul, a: int, b: int, address: Callable[[Buffer, int], int]) -> Call:
     """`a` and `b` are the addresses of the factors' first elements."""
     p = describe(step, a, b, address)
-    call, launches = _call(p), (fused.launch for fused in (*step.prologues, step.epilogue) if fused)
+    call, launches = _call(p), (fused.launch for fused in step.fused if fused)
     return call._replace(nanoseconds=call.nanoseconds + sum(map(launch_time, launches)))
 
 
