@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -17,3 +18,18 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _seeded():
     nv.random.seed(0)
+
+
+@pytest.fixture
+def quick_switches():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(interval)
+
+
+@pytest.fixture
+def restore_threads():
+    before = nv.get_num_threads()
+    yield
+    nv.set_num_threads(before)

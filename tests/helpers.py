@@ -1,13 +1,21 @@
 """What the test files share."""
 
 import os
+import re
+import runpy
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 import nuvec as nv
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork") or sys.platform == "darwin", reason="needs a safe fork")
+posix_only = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals, links, modes or limits")
 
 
 def noise(*shape, seed=0, dtype=np.float32):
@@ -53,3 +61,23 @@ def run_python(source, *, timeout=120, **environment):
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=timeout)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def close(got, want, rtol=1e-12, atol=None, *, strict=False):
+    """Two arrays have one shape and nearly equal values. `atol` defaults to `rtol`; `strict` compares dtypes too."""
+    assert np.shape(got) == np.shape(want)
+    np.testing.assert_allclose(np.asarray(got), want, rtol, rtol if atol is None else atol, strict=strict)
+
+
+def update(state, grads):
+    """A step for `compile_mut`, whose state is the parameters and their optimizer."""
+    state[1].update(state[0], grads)
+
+
+def temporary_bytes(f, *args):
+    return int(re.search(r"with (\d+) bytes of temporaries", nv.compile(f).explain(*args))[1])
+
+
+def example(name):
+    """The globals of a program in docs/examples, which is not run as the main one."""
+    return SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "docs" / "examples" / name)))

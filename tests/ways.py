@@ -5,6 +5,10 @@ import pytest
 import nuvec as nv
 
 
+def plain(f):
+    return f
+
+
 def uncompiled(f):
     return lambda *args: f(*(nv.array(x) if hasattr(x, "dtype") else x for x in args))
 
@@ -24,3 +28,4 @@ def compiled(f):
 
 
 both_ways = pytest.mark.parametrize("way", [uncompiled, compiled])
+plain_and_compiled = pytest.mark.parametrize("way", [plain, nv.compile])  # for tests that count or repeat the calls

@@ -3,13 +3,11 @@
 import sys
 
 import pytest
-from helpers import assert_same, noise, run_python
+from helpers import assert_same, noise, posix_only, run_python
 
 import nuvec as nv
 from nuvec._backends.cpu.runtime.threads import container_quota
 from nuvec._backends.cpu.target import target
-
-posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and signals")
 
 WORKLOAD = """
         import hashlib, numpy as np, nuvec as nv

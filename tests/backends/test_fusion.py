@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from helpers import assert_same, noise
+from helpers import assert_same, noise, temporary_bytes
 
 import nuvec as nv
 
@@ -74,10 +74,6 @@ def test_dead_code_and_common_subexpressions_are_removed():
 
     tape = nv.compile(f).explain(noise(20, 20)).split("kernels:")[0]
     assert (tape.count("matmul("), tape.count("exp("), tape.count("sin(")) == (1, 1, 0)
-
-
-def temporary_bytes(f, *args):
-    return int(re.search(r"with (\d+) bytes", nv.compile(f).explain(*args))[1])
 
 
 def test_the_arena_reuses_dead_buffers():

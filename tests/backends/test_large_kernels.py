@@ -1,10 +1,8 @@
 """What the compiler does only to large arrays changes no bit, and stores no more than it should."""
 
-import re
-
 import numpy as np
 import pytest
-from helpers import assert_same, noise
+from helpers import assert_same, noise, temporary_bytes
 from test_fusion import sum_in_documented_order
 
 import nuvec as nv
@@ -17,10 +15,6 @@ def check_exactly(f, *shapes, dtype=np.float32):
     got = nv.compile(lambda *arrays: f(nv, *arrays))(*inputs)
     for ours, wanted in zip(got, f(np, *inputs), strict=True):
         np.testing.assert_array_equal(ours, wanted, strict=True)
-
-
-def temporary_bytes(f, *args):
-    return int(re.search(r"with (\d+) bytes of temporaries", nv.compile(f).explain(*args))[1])
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(2, np.float64), (3, np.float32), (3, np.int8), (7, np.float32)])

@@ -73,13 +73,6 @@ def multiply(a, b, a_layout="dense", b_layout="dense"):
     return nv.compile(lambda x, y: view_a(x) @ view_b(y))(*stored)
 
 
-@pytest.fixture
-def restore_threads():
-    before = nv.get_num_threads()
-    yield
-    nv.set_num_threads(before)
-
-
 SHAPES = {
     "one element": (1, 1, 1),
     "outer product": (9, 1, 16),

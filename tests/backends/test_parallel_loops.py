@@ -1,22 +1,13 @@
 """A loop without a carry runs its iterations as tasks of the thread pool."""
 
-import sys
-
 import numpy as np
 import pytest
-from helpers import assert_same, noise, run_python
+from helpers import assert_same, noise, posix_only, run_python
 
 import nuvec as nv
 from nuvec._backends.cpu.program import CpuProgram
 from nuvec._compiler.planner import make_plan
 from nuvec._core.graph.tape import trace
-
-
-@pytest.fixture
-def restored_threads():
-    before = nv.get_num_threads()
-    yield
-    nv.set_num_threads(before)
 
 
 def mapped(f, xs):
@@ -28,7 +19,7 @@ def layer(x):
 
 
 @pytest.mark.parametrize("count", [2, 3, 17])
-def test_iterations_have_the_bits_of_a_python_loop_on_any_threads(count, restored_threads):
+def test_iterations_have_the_bits_of_a_python_loop_on_any_threads(count, restore_threads):
     def nested(xs):
         return mapped(lambda pair: mapped(layer, pair) + nv.fori_loop(0, 3, lambda _, x: layer(x), pair[0]), xs)
 
@@ -91,7 +82,7 @@ def test_the_checked_mode_follows_each_task():
     assert run_python(source, NUVEC_CHECKED="1") == "8\n"
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+@posix_only
 @pytest.mark.parametrize("width", [2, 100], ids=["scalar kernel", "driver loop"])
 @pytest.mark.parametrize("first", [0, 15], ids=["on the caller", "on a worker"])
 def test_ctrl_c_stops_every_task(first, width):

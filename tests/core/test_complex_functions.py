@@ -68,7 +68,7 @@ def parts(z):
     return np.stack([z.real, z.imag], -1)
 
 
-def assert_close(actual, exact, z, epsilons, *, each_part):
+def assert_accurate(actual, exact, z, epsilons, *, each_part):
     info, want = np.finfo(actual.dtype), parts(exact.astype(actual.dtype))
     size = abs(parts(exact)) if each_part else abs(exact)[:, None]
     good = (abs(parts(actual) - parts(exact)) <= epsilons * info.eps * (size + info.tiny)) | (parts(actual) == want)
@@ -80,7 +80,7 @@ def assert_close(actual, exact, z, epsilons, *, each_part):
 @pytest.mark.parametrize("name", C99 | OTHERS)
 def test_accuracy(name, dtype):
     z = points(dtype)
-    assert_close(run(name, z), (C99 | OTHERS)[name](z.astype(np.clongdouble)), z, 5, each_part=name in C99)
+    assert_accurate(run(name, z), (C99 | OTHERS)[name](z.astype(np.clongdouble)), z, 5, each_part=name in C99)
 
 
 @both_widths
@@ -137,7 +137,7 @@ def test_power(dtype):
     rng = np.random.default_rng(0)
     z, w = (joined(*rng.normal(0, 2, (2, SIZE)), dtype) for _ in range(2))
     limit = 1 if dtype is np.complex64 else 40  # the error of log(z) is magnified by w
-    assert_close(run("power", z, w), z.astype(np.clongdouble) ** w, z, limit, each_part=False)
+    assert_accurate(run("power", z, w), z.astype(np.clongdouble) ** w, z, limit, each_part=False)
     z, w, want = np.array([(0, 0, 1), (0, 2, 0), (0, 2 + 1j, 0), (NAN, 0, 1), (1, 3j, 1)], dtype).T
     np.testing.assert_array_equal(run("power", z, w), want)
     assert (nv.array(1 + 2j, dtype) ** 5).item() == (1 + 2j) ** 5

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ways import plain_and_compiled
 
 import nuvec as nv
 from nuvec._core.base.room import host_memory
@@ -9,8 +10,6 @@ from nuvec._core.base.room import host_memory
 N = 2**31 + 4099
 LARGEST = 2**63 - 1
 MARKS = {3: 1, 2**31 - 1: -7, 2**31: 2, 2**31 + 1000: 9, N - 1: 3}
-
-both_ways = pytest.mark.parametrize("way", [lambda f: f, nv.compile], ids=["uncompiled", "compiled"])
 
 
 def zeros(length, dtype, marks):
@@ -27,7 +26,7 @@ def spread(x, *shape):
     return nv.broadcast_to(x[1], shape)
 
 
-@both_ways
+@plain_and_compiled
 def test_places_past_two_to_the_31_are_read(way):
     values, places = zeros(N, np.int8, MARKS), np.array([*MARKS, -1, -N + 3])
 
@@ -61,7 +60,7 @@ TOO_LARGE = {
 }
 
 
-@both_ways
+@plain_and_compiled
 @pytest.mark.parametrize("name", TOO_LARGE)
 def test_a_size_that_no_memory_holds_is_refused(way, name):
     with pytest.raises(MemoryError) as raised:
@@ -69,7 +68,7 @@ def test_a_size_that_no_memory_holds_is_refused(way, name):
     assert isinstance(raised.value, nv.Error)
 
 
-@both_ways
+@plain_and_compiled
 def test_strides_and_steps_that_are_never_taken_may_have_any_size(way):
     def f(x):
         return [
@@ -86,7 +85,7 @@ def test_strides_and_steps_that_are_never_taken_may_have_any_size(way):
     assert [y.tolist() for y in way(f)(nv.arange(6.0))] == want
 
 
-@both_ways
+@plain_and_compiled
 @pytest.mark.parametrize(
     "f",
     [
@@ -135,7 +134,7 @@ def _room():
 
 @pytest.mark.long
 @pytest.mark.usefixtures("_room")
-@both_ways
+@plain_and_compiled
 class TestEveryElement:
     @pytest.mark.parametrize("name", WHOLE)
     def test_op(self, way, name):

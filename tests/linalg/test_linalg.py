@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 import scipy.linalg
-from helpers import assert_same, run_python
+from helpers import assert_same, close, run_python
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import nuvec as nv
@@ -20,11 +20,6 @@ def matrix(*shape, dtype=np.float64, seed=0):
     random = np.random.default_rng(seed)
     values = random.standard_normal(shape)
     return (values + 1j * random.standard_normal(shape) if np.dtype(dtype).kind == "c" else values).astype(dtype)
-
-
-def close(got, want, tolerance=1e-10):
-    assert np.shape(got) == np.shape(want)
-    np.testing.assert_allclose(np.asarray(got), want, rtol=tolerance, atol=tolerance)
 
 
 def polar(a, full_matrices=False):
@@ -77,14 +72,14 @@ def test_complex_derivatives_match_finite_differences(name):
 def test_complex_values():
     a, b = matrix(2, 3, 3, dtype=complex), matrix(3, 2, dtype=complex, seed=1)
     for name in ("inv", "det", "pinv", "svdvals", "eigvals", "eigvalsh", "matrix_norm", "cond"):
-        close(getattr(la, name)(a), getattr(np.linalg, name)(a))
-    close(la.solve(a, b), np.linalg.solve(a, b))
-    close(abs(la.eigh(a, "U")[1]), abs(np.linalg.eigh(a, "U")[1]))
+        close(getattr(la, name)(a), getattr(np.linalg, name)(a), 1e-10)
+    close(la.solve(a, b), np.linalg.solve(a, b), 1e-10)
+    close(abs(la.eigh(a, "U")[1]), abs(np.linalg.eigh(a, "U")[1]), 1e-10)
     values, vectors = map(np.asarray, la.eigh(a + a.mT.conj(), "U"))
-    close((a + a.mT.conj()) @ vectors, vectors * values[:, None])
+    close((a + a.mT.conj()) @ vectors, vectors * values[:, None], 1e-10)
     positive = a @ a.mT.conj()
-    close(la.cholesky(np.triu(positive), upper=True), np.linalg.cholesky(positive, upper=True))
-    close(la.cholesky_inv(la.cholesky(positive, True), True), np.linalg.inv(positive))
+    close(la.cholesky(np.triu(positive), upper=True), np.linalg.cholesky(positive, upper=True), 1e-10)
+    close(la.cholesky_inv(la.cholesky(positive, True), True), np.linalg.inv(positive), 1e-10)
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])
@@ -94,13 +89,13 @@ def test_lu_over_several_blocks(shape, dtype):
     packed, pivots = la.lu_factor(a)
     for got, swaps, one in zip(np.asarray(packed), np.asarray(pivots), a, strict=True):
         want = scipy.linalg.lu_factor(one)
-        close(got, want[0])
+        close(got, want[0], 1e-10)
         assert swaps.tolist() == want[1].tolist()
 
 
 def test_lu_of_a_singular_matrix():
     p, lower, upper = map(np.asarray, la.lu(SINGULAR * [0, 1, 1]))
-    close(lower[p] @ upper, SINGULAR * [0, 1, 1])
+    close(lower[p] @ upper, SINGULAR * [0, 1, 1], 1e-10)
 
 
 @pytest.mark.parametrize("lower", [False, True])
@@ -109,7 +104,7 @@ def test_triangular_solves_over_several_blocks(lower, unit):
     a, b = matrix(101, 101) / 10 + 2 * np.eye(101), matrix(101, 3, seed=1)
     a[(0, -1) if lower else (-1, 0)] = np.nan  # in the triangle that is not read
     want = scipy.linalg.solve_triangular(a, b, lower=lower, unit_diagonal=unit, check_finite=False)
-    close(la.solve_triangular(a, b, lower=lower, unit_diagonal=unit), want)
+    close(la.solve_triangular(a, b, lower=lower, unit_diagonal=unit), want, 1e-10)
 
 
 def test_lstsq_is_accurate_when_ill_conditioned():
@@ -134,8 +129,8 @@ def test_repeated_values_give_the_right_gradient(values):
         return nv.scan(lambda total, _: (total + (values(a) ** 2).sum(), None), 0 * a[0, 0], nv.arange(1))[0]
 
     a = 2 * np.eye(3)
-    close(nv.grad(lambda a: (values(a) ** 2).sum())(a), 2 * a)
-    close(nv.grad(looped)(a), 2 * a)
+    close(nv.grad(lambda a: (values(a) ** 2).sum())(a), 2 * a, 1e-10)
+    close(nv.grad(looped)(a), 2 * a, 1e-10)
 
 
 def test_a_projector_has_a_gradient_where_rounding_parts_equal_values():
@@ -161,7 +156,7 @@ def test_repeated_values_that_a_loss_does_not_tell_apart_stay_harmless():
         values, vectors = la.eigh(a)
         return values.sum() + vectors[0, -1] ** 2
 
-    close(nv.grad(with_total)(a), np.eye(3) + nv.grad(lambda a: la.eigh(a)[1][0, -1] ** 2)(a))
+    close(nv.grad(with_total)(a), np.eye(3) + nv.grad(lambda a: la.eigh(a)[1][0, -1] ** 2)(a), 1e-10)
 
 
 def test_pinv_and_the_polar_factor_need_no_gaps():
@@ -193,8 +188,8 @@ def test_code_that_is_not_reached_does_not_fail():
     def never(a):
         return nv.while_loop(lambda x: x[0, 0] < 0, lambda x: x + la.inv(a), a)
 
-    close(nv.compile(nv.vmap(guarded))(np.stack([SINGULAR, np.eye(3)])), [np.linalg.pinv(SINGULAR), np.eye(3)])
-    close(nv.compile(never)(SINGULAR), SINGULAR)
+    close(nv.compile(nv.vmap(guarded))(np.stack([SINGULAR, np.eye(3)])), [np.linalg.pinv(SINGULAR), np.eye(3)], 1e-10)
+    close(nv.compile(never)(SINGULAR), SINGULAR, 1e-10)
 
 
 def test_factorisations_in_a_loop():
@@ -208,8 +203,8 @@ def test_factorisations_in_a_loop():
     p, ys = nv.eye(3, dtype=nv.float64), matrix(4, 3)
     precisions = np.eye(3) + np.cumsum(ys[:, :, None] * ys[:, None], 0)
     value, gradient = nv.value_and_grad(total)(p, ys)
-    close(value, -np.linalg.slogdet(precisions)[1].sum())
-    close(gradient, np.linalg.inv(precisions).sum(0))
+    close(value, -np.linalg.slogdet(precisions)[1].sum(), 1e-10)
+    close(gradient, np.linalg.inv(precisions).sum(0), 1e-10)
     assert_same(nv.compile(nv.value_and_grad(total))(p, ys), (value, gradient))
 
 
@@ -235,7 +230,7 @@ def test_empty_matrices():
             got, want = (nv.tree.leaves(getattr(module, name)(a)) for module in (la, np.linalg))
             assert [np.shape(x) for x in got if np.ndim(x)] == [np.shape(x) for x in want if np.ndim(x)]
         assert la.matrix_rank(a).item() == la.norm(a, 2).item() == 0
-        close(la.lstsq(a, np.ones(shape[0]))[0], np.zeros(shape[1]))
+        close(la.lstsq(a, np.ones(shape[0]))[0], np.zeros(shape[1]), 1e-10)
     assert la.det(np.zeros((0, 0))).item() == 1
 
 

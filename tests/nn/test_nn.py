@@ -3,7 +3,7 @@ import copy
 import numpy as np
 import pytest
 import scipy.special
-from helpers import assert_same, noise
+from helpers import assert_same, close, noise
 
 import nuvec as nv
 from nuvec import nn, optim
@@ -13,11 +13,6 @@ LOGITS = np.random.default_rng(1).standard_normal((6, 5)) * 3
 LABELS = np.array([0, 4, 2, 2, 1, 3])
 ONE_HOT = np.eye(5)[LABELS]
 LOG_CHANCES = scipy.special.log_softmax(LOGITS, axis=-1)
-
-
-def close(got, want, tolerance=1e-12):
-    assert got.shape == np.shape(want)
-    np.testing.assert_allclose(np.asarray(got), want, rtol=tolerance, atol=tolerance)
 
 
 def wide(x):

@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 import pytest
-from helpers import assert_same, noise
+from helpers import assert_same, close, noise
 from scipy.special import expit, log_softmax
 
 import nuvec as nv
@@ -12,10 +12,6 @@ from nuvec import nn
 from nuvec.nn import losses
 
 X, Y = np.random.default_rng(0).standard_normal((2, 2, 3, 4)) * 2
-
-
-def close(got, want, tolerance=1e-12):
-    np.testing.assert_allclose(np.asarray(got), want, rtol=tolerance, atol=tolerance, strict=True)
 
 
 def weights(layer):
@@ -52,13 +48,13 @@ def standardized(x, axes):
     ids=lambda item: type(item).__name__,
 )
 def test_values(layer, want):
-    close(layer(X), want)
+    close(layer(X), want, strict=True)
 
 
 def test_bilinear():
     layer = nn.Bilinear(4, 2, 3, dtype=nv.float64)
     weight, bias = weights(layer)
-    close(layer(X, Y[..., :2]), np.einsum("...i,oji,...j->...o", X, weight, Y[..., :2]) + bias)
+    close(layer(X, Y[..., :2]), np.einsum("...i,oji,...j->...o", X, weight, Y[..., :2]) + bias, strict=True)
 
 
 def test_dropout_of_whole_channels():
@@ -89,7 +85,7 @@ def test_recurrent_layers(kind, step, count):
     for position in range(3):
         history.append(step(X[:, position], history[-1], *weights(layer)))
     got = layer(X, *[np.full(20, 0.5)] * count)
-    close(np.reshape(got, (count, 2, 3, 20)), np.transpose(history[1:], (1, 2, 0, 3)))
+    close(np.reshape(got, (count, 2, 3, 20)), np.transpose(history[1:], (1, 2, 0, 3)), strict=True)
     assert nv.tree.leaves(nv.eval_shape(layer, X[:, :0]))[0].shape == (2, 0, 20)
 
 
@@ -105,7 +101,7 @@ def test_a_transformer_decodes_with_a_cache_as_it_does_at_once():
     model, x = nn.TransformerEncoder(1, 4, 2), nv.array(X, nv.float32)
     whole, cache = nv.compile(model)(x, "causal"), model.make_cache(2, 3)
     step = nv.compile_mut(lambda cache, x: model(x, "causal", cache))
-    close(nv.concat([step(cache, x[:, i : i + 1]) for i in range(3)], axis=1), np.asarray(whole), 1e-5)
+    close(nv.concat([step(cache, x[:, i : i + 1]) for i in range(3)], axis=1), np.asarray(whole), 1e-5, strict=True)
 
 
 @pytest.mark.parametrize("dtype", [nv.float16, nv.bfloat16])
@@ -147,8 +143,8 @@ ERROR, SIGNS = np.abs(X - Y), np.sign(Y)
     ids=lambda item: getattr(item, "__name__", ""),
 )
 def test_losses(loss, args, each):
-    close(loss(*args), each.mean())
-    close(loss(*args, reduction="none"), each)
+    close(loss(*args), each.mean(), strict=True)
+    close(loss(*args, reduction="none"), each, strict=True)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same
+from helpers import assert_same, update
 
 import nuvec as nv
 from nuvec import nn, optim
@@ -14,10 +14,6 @@ from nuvec.autograd import tracked
 
 HALVES = [nv.float16, nv.bfloat16]
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-
-
-def update(state, grads):
-    state[1].update(state[0], grads)
 
 
 def groups():

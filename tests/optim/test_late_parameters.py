@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same
+from helpers import assert_same, update
 
 import nuvec as nv
 from nuvec import optim
@@ -10,10 +10,6 @@ from nuvec.autograd import tracked
 
 GRADS = np.random.default_rng(0).standard_normal((7, 3))
 IS_ACTIVE = [False, False, True, True, False, False, True]
-
-
-def update(state, grads):
-    state[1].update(state[0], grads)
 
 
 @nv.define(init=False)

@@ -2,7 +2,7 @@ import copy
 
 import numpy as np
 import pytest
-from helpers import assert_same, noise
+from helpers import assert_same, noise, update
 
 import nuvec as nv
 from nuvec import nn, optim
@@ -27,10 +27,6 @@ def adam_reference(rate, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.0, bias_co
         mean, square = (m / (1 - betas[0] ** t), v / (1 - betas[1] ** t)) if bias_correction else (m, v)
         p = p - rate * weight_decay * p - rate * mean / (np.sqrt(square) + eps)
     return p
-
-
-def update(state, grads):
-    state[1].update(state[0], grads)
 
 
 @pytest.mark.parametrize(

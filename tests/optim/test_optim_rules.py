@@ -4,16 +4,12 @@ import copy
 
 import numpy as np
 import pytest
-from helpers import assert_same, noise
+from helpers import assert_same, noise, update
 
 import nuvec as nv
 from nuvec import nn, optim
 
 START, GRAD = np.random.default_rng(0).standard_normal((2, 3, 4))
-
-
-def update(state, grads):
-    state[1].update(state[0], grads)
 
 
 def rms(x):

@@ -1,19 +1,16 @@
 """The GPT-2 example on the published weights, which are downloaded once."""
 
 import copy
-import runpy
 from itertools import islice
-from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import assert_same
+from helpers import assert_same, example
 
 import nuvec as nv
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-gpt2 = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "docs" / "examples" / "gpt2.py")))
+gpt2 = example("gpt2.py")
 PROMPT = "The lighthouse keeper climbed the stairs and"
 STORY = (
     f"{PROMPT} lit the lamp, as he had done every evening for thirty years. Far below, the tide was turning, and the "

@@ -1,18 +1,16 @@
 """The GPT-2 example on a tiny model with random weights, against a plain NumPy forward pass."""
 
 import json
-import runpy
 from itertools import islice
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import assert_same
+from helpers import assert_same, example
 
 import nuvec as nv
 
-gpt2 = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "docs" / "examples" / "gpt2.py")))
+gpt2 = example("gpt2.py")
 CONFIG = {"vocab_size": 20, "n_positions": 64, "n_embd": 8, "n_layer": 1, "n_head": 2, "layer_norm_epsilon": 1e-5}
 MATRICES = {"attn.c_attn": (8, 24), "attn.c_proj": (8, 8), "mlp.c_fc": (8, 32), "mlp.c_proj": (32, 8)}
 SHAPES = {f"h.0.{name}": shape for name, shape in (MATRICES | {"ln_1": (8,), "ln_2": (8,)}).items()} | {"ln_f": (8,)}

@@ -12,7 +12,7 @@ from itertools import count
 
 import numpy as np
 import pytest
-from helpers import bits, noise
+from helpers import bits, noise, posix_only
 from interrupting import Points, interrupted
 
 import nuvec as nv
@@ -287,7 +287,7 @@ def test_a_signals_handler_reads_a_whole_state_during_a_step_that_writes_in_plac
     assert point > 10
 
 
-@pytest.mark.skipif(os.name == "nt", reason="sends SIGINT")
+@posix_only
 @pytest.mark.parametrize("is_cold", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_real_signals_to_a_process_that_imports_compiles_and_steps(tmp_path, is_cold):
     source = """

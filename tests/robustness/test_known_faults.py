@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from helpers import Counted, assert_same, bits, noise
+from ways import plain, plain_and_compiled
 
 import nuvec as nv
 from nuvec import nn, optim
@@ -17,12 +18,7 @@ from nuvec import nn, optim
 THRICE = range(3)  # a compiled function's first call traces, and its third runs generated code
 
 
-def plain(f):
-    return f
-
-
-both_ways = pytest.mark.parametrize("way", [plain, nv.compile])
-both_ways_of_stepping = pytest.mark.parametrize("way", [plain, nv.compile_mut])
+plain_and_compiled_step = pytest.mark.parametrize("way", [plain, nv.compile_mut])
 
 
 @nv.define
@@ -35,7 +31,7 @@ def gives(want, f, *args):
         assert_same(f(*args), want)
 
 
-@both_ways
+@plain_and_compiled
 def test_static_values_that_are_equal_or_hash_alike_stay_apart(way):
     bare, nested, x = way(lambda x, n: x * n), way(lambda x, holder: x * holder.value[0]), nv.array([3, 4], nv.int32)
     for value in (1, 1.0, True, -1, -2, 1):
@@ -44,7 +40,7 @@ def test_static_values_that_are_equal_or_hash_alike_stay_apart(way):
         gives(want, nested, x, Holder((value,)))
 
 
-@both_ways
+@plain_and_compiled
 def test_the_sign_of_a_static_zero_counts_and_all_nans_are_one(way):
     counted = Counted(nv.divide)
     divide = way(counted)
@@ -55,7 +51,7 @@ def test_the_sign_of_a_static_zero_counts_and_all_nans_are_one(way):
     assert counted.runs == (100 if way is plain else 1)
 
 
-@both_ways
+@plain_and_compiled
 def test_a_static_object_that_changes_gives_the_new_value_or_is_refused(way):
     class Options:
         pass
@@ -89,7 +85,7 @@ def test_a_step_that_raises_while_it_is_traced_leaves_the_state_and_the_key(is_c
         assert model.bias is bias and model.training
 
 
-@both_ways
+@plain_and_compiled
 def test_short_lived_closures_keep_their_own_values(way):
     def adder(n):
         return lambda x: x + n
@@ -100,7 +96,7 @@ def test_short_lived_closures_keep_their_own_values(way):
         gives(np.int64(n), applied, adder(n), nv.array(0))
 
 
-@both_ways
+@plain_and_compiled
 def test_a_captured_model_follows_new_weights_and_modes(way, tmp_path):
     model, other = (nn.Sequential(nn.Linear(2, 2), nn.Dropout(0.99)) for _ in range(2))
     predict, x = way(lambda x: model(x)), noise(40, 2)
@@ -126,7 +122,7 @@ def test_adam_with_lazy_slots_and_a_short_last_batch():
     assert step.cache_info().misses == 3
 
 
-@both_ways_of_stepping
+@plain_and_compiled_step
 def test_draws_repeat_after_reseeding_on_any_thread(way):
     step = way(lambda position: position.assign(position + nv.random.uniform(shape=(5,))))
 
@@ -152,7 +148,7 @@ def test_updating_a_result_that_was_the_input_leaves_the_input(f):
         assert (result.tolist(), x.tolist()) == ([7, 2, 3], [0, 1, 2])
 
 
-@both_ways_of_stepping
+@plain_and_compiled_step
 def test_tied_weights_get_one_update_from_the_summed_gradient(way, tmp_path):
     def descend(state, token):
         model, optimizer = state
@@ -170,7 +166,7 @@ def test_tied_weights_get_one_update_from_the_summed_gradient(way, tmp_path):
         np.testing.assert_allclose(model["in"].weight, want, atol=1e-6)
 
 
-@both_ways
+@plain_and_compiled
 def test_numpy_sources_are_copied(way):
     absolute = way(nv.abs)
     for _ in THRICE:
@@ -182,14 +178,14 @@ def test_numpy_sources_are_copied(way):
         assert picked.tolist() == [2, 0]
 
 
-@both_ways
+@plain_and_compiled
 def test_constants_keep_their_rounding_and_wrapping_when_fused(way):
     x = np.asarray(noise(37))
     gives(x * np.float32(1 / 7) + x, way(lambda x: x * (1 / 7) + x), nv.array(x))
     gives(np.int8(-28), way(lambda x: (x + 100) // 2), nv.array(100, nv.int8))
 
 
-@both_ways
+@plain_and_compiled
 def test_empty_arrays(way):
     largest = way(lambda x: x.max(-1))
     gives(nv.zeros(0), largest, nv.zeros((0, 3)))
@@ -211,7 +207,7 @@ EDGES = {
 }
 
 
-@both_ways
+@plain_and_compiled
 @pytest.mark.parametrize(("f", "at", "want"), EDGES.values(), ids=EDGES)
 def test_derivatives_at_edges(way, f, at, want):
     both_modes = way(lambda x: (nv.grad(f)(x), nv.jacfwd(f)(x)))
@@ -219,7 +215,7 @@ def test_derivatives_at_edges(way, f, at, want):
         np.testing.assert_allclose(both_modes(nv.array(at, nv.float32)), [want, want], rtol=1e-6)
 
 
-@both_ways_of_stepping
+@plain_and_compiled_step
 def test_a_handle_that_is_twice_in_the_state_or_also_captured(way):
     def bump(state):
         state[0] += 1
@@ -230,14 +226,14 @@ def test_a_handle_that_is_twice_in_the_state_or_also_captured(way):
     assert shared.item() == 3
 
 
-@both_ways
+@plain_and_compiled
 def test_a_row_has_the_same_bits_in_any_batch(way):
     x, hidden, out = noise(500, 20), noise(20, 48, seed=1), noise(48, 10, seed=2)
     network = way(lambda x: nv.log_softmax(nv.tanh(x @ hidden) @ out))
     assert len({bits(network(x[:rows])[0]) for rows in (1, 2, 7, 500) for _ in THRICE}) == 1
 
 
-@both_ways
+@plain_and_compiled
 def test_row_i_is_the_draw_from_key_i(way):
     def draw(key):
         with nv.random.using(key):
@@ -247,7 +243,7 @@ def test_row_i_is_the_draw_from_key_i(way):
     gives(nv.tree.stack([draw(key) for key in keys]), way(nv.vmap(draw)), keys)
 
 
-@both_ways
+@plain_and_compiled
 def test_a_long_sum_stays_accurate(way):
     tenths, sums = np.full(1_000_000, 0.1, np.float32), way(lambda x: (x.sum(), x.reshape(-1, 2).sum(0).sum()))
     for _ in THRICE:
@@ -264,7 +260,7 @@ def test_a_safetensors_file_that_is_cut_short_or_disagrees_with_itself(tmp_path)
                 nv.load(path)
 
 
-@both_ways
+@plain_and_compiled
 @pytest.mark.parametrize("name", ["run.safetensors", "run.npz"])
 def test_any_layout_comes_back_from_a_file_with_the_same_values(way, name, tmp_path):
     grid, views = np.asarray(noise(2, 3)), way(lambda x: {"turned": x.T, "repeated": nv.broadcast_to(x[0], (4, 3))})

@@ -5,9 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import run_python
-
-needs_fork = pytest.mark.skipif(not hasattr(os, "fork") or sys.platform == "darwin", reason="needs a safe fork")
+from helpers import needs_fork, run_python
 
 POOLS = """
 import multiprocessing, sys, threading

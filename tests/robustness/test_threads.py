@@ -1,6 +1,5 @@
 """Threads that share a state lose no step, and see only whole ones."""
 
-import sys
 import threading
 
 import pytest
@@ -11,12 +10,7 @@ from nuvec import optim
 LARGE = 20_000  # elements, so that a step writes in place
 
 
-@pytest.fixture(autouse=True)
-def _frequent_switches():
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
-    yield
-    sys.setswitchinterval(interval)
+pytestmark = pytest.mark.usefixtures("quick_switches")
 
 
 def in_threads(*functions):

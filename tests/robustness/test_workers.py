@@ -1,19 +1,15 @@
 """What threads and forked processes inherit: the default dtype and device, and random streams of their own."""
 
 import json
-import os
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import run_python
+from helpers import needs_fork, run_python
 
 import nuvec as nv
 from nuvec import random
 from nuvec._core.base.context import threads_off_fast_path
-
-needs_fork = pytest.mark.skipif(not hasattr(os, "fork") or sys.platform == "darwin", reason="needs a safe fork")
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same, noise, run_python
+from helpers import assert_same, noise, posix_only, run_python
 
 import nuvec as nv
 from nuvec import nn, optim
@@ -16,7 +16,6 @@ from nuvec._frontend.files.contents import VERSION
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 INDEX = "model.safetensors.index.json"
-posix_only = pytest.mark.skipif(os.name == "nt", reason="needs POSIX limits")
 
 
 @pytest.fixture(params=["run.safetensors", "run.npz", INDEX])

@@ -6,7 +6,7 @@ import zipfile
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import assert_same
+from helpers import assert_same, posix_only
 
 import nuvec as nv
 from nuvec import nn, optim
@@ -233,7 +233,7 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
     assert_equal(nv.load(path), {"w": GRID})
 
 
-@pytest.mark.skipif(os.name == "nt", reason="needs POSIX modes and links")
+@posix_only
 def test_saving_again_keeps_the_files_mode_and_links_to_it(path):
     link = path.with_stem("latest")
     nv.save(path, {"w": GRID})

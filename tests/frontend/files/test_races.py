@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import permutations
@@ -10,6 +9,7 @@ from itertools import permutations
 import numpy as np
 import pytest
 import safetensors.numpy
+from helpers import posix_only
 
 import nuvec as nv
 from nuvec import optim
@@ -25,14 +25,6 @@ def save_shards(path, number):
 def number_in(path):
     (number,) = {value for x in nv.load(path).values() for value in x.tolist()}
     return number
-
-
-@pytest.fixture
-def quick_switches():
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
-    yield
-    sys.setswitchinterval(interval)
 
 
 @pytest.mark.parametrize(("older", "newer"), list(permutations([INDEX, "model.safetensors"])))
@@ -76,7 +68,7 @@ def test_a_copy_of_an_index_keeps_its_shards_until_it_is_replaced(tmp_path, copy
     assert len(os.listdir(tmp_path)) == 6
 
 
-@pytest.mark.skipif(os.name == "nt", reason="needs links")
+@posix_only
 def test_saving_through_a_link_keeps_the_shards_with_their_index(tmp_path):
     link, index = tmp_path / f"latest-{INDEX}", tmp_path / "run" / INDEX
     index.parent.mkdir()
@@ -98,7 +90,7 @@ def test_a_save_that_another_overtakes_removes_that_ones_shards(tmp_path, monkey
     assert number_in(tmp_path) == 2 and len(os.listdir(tmp_path)) == 3
 
 
-@pytest.mark.skipif(os.name == "nt", reason="needs locks on folders, and to delete open files")
+@posix_only
 @pytest.mark.parametrize(("name", "count"), [(INDEX, 3), ("model.safetensors", 1)])
 def test_savers_that_race_leave_no_litter_and_each_load_gets_one_save(tmp_path, name, count, quick_switches):
     def work(number):

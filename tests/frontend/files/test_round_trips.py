@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from helpers import run_python
+from helpers import posix_only, run_python
 
 import nuvec as nv
 from nuvec import nn, optim
@@ -75,7 +75,7 @@ def test_a_tree_comes_back_or_is_refused_when_it_is_saved(tmp_path, suffix):
     assert saved > count // 2
 
 
-@pytest.mark.skipif(os.name == "nt", reason="needs POSIX limits")
+@posix_only
 def test_more_shards_than_a_process_may_keep_open(tmp_path):
     source = f"""
         import resource, numpy as np, nuvec as nv

@@ -5,7 +5,7 @@ import re
 
 import pytest
 from helpers import Counted, assert_same, noise
-from transform_checks import assert_close, assert_compiles, assert_maps, summed, wide, with_key
+from transform_checks import assert_compiles, assert_maps, assert_trees_close, summed, wide, with_key
 
 import nuvec as nv
 from nuvec import nn
@@ -31,7 +31,7 @@ ARGS = wide(70), wide(70, seed=1)
 def test_values_and_gradients_are_unchanged():
     assert_same(assert_compiles(CHECKPOINTED, *ARGS), PLAIN(*ARGS))
     got = assert_compiles(nv.grad(summed(CHECKPOINTED), (0, 1)), *ARGS)
-    assert_close(got, nv.grad(summed(PLAIN), (0, 1))(*ARGS))
+    assert_trees_close(got, nv.grad(summed(PLAIN), (0, 1))(*ARGS))
 
 
 def test_derivatives_match_finite_differences_to_second_order():
@@ -95,7 +95,7 @@ def test_checkpoints_and_loops_nest(size):
 
     args = wide(size) * 0.5, wide(size, seed=1) * 0.5
     got = assert_compiles(nv.grad(lambda *args: f(nv.checkpoint, *args), (0, 1)), *args)
-    assert_close(got, nv.grad(lambda *args: f(lambda g: g, *args), (0, 1))(*args))
+    assert_trees_close(got, nv.grad(lambda *args: f(lambda g: g, *args), (0, 1))(*args))
 
 
 def test_a_compiled_gradient_plans_less_memory():

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 from helpers import assert_same, noise
-from transform_checks import Python, assert_close, assert_compiles, assert_maps, summed, wide, with_key
+from transform_checks import Python, assert_compiles, assert_maps, assert_trees_close, summed, wide, with_key
 
 import nuvec as nv
 from nuvec import nn
@@ -36,7 +36,9 @@ def arguments(sign, size):
 def test_values_and_gradients_are_those_of_the_branch_taken(sign, size):
     args = arguments(sign, size)
     assert_same(assert_compiles(NATIVE, *args), PLAIN(*args))
-    assert_close(assert_compiles(nv.grad(summed(NATIVE), (0, 1, 2)), *args), nv.grad(summed(PLAIN), (0, 1, 2))(*args))
+    assert_trees_close(
+        assert_compiles(nv.grad(summed(NATIVE), (0, 1, 2)), *args), nv.grad(summed(PLAIN), (0, 1, 2))(*args)
+    )
 
 
 @SIZES
@@ -54,7 +56,7 @@ def test_mapped_predicates_differentiate_and_nest():
     switches, (_, w, x) = wide(2, 3), arguments(1.0, 2)
     mapped = nv.vmap(nv.vmap(summed(NATIVE), (0, None, None)), (0, None, None))
     got = assert_compiles(nv.grad(lambda w: mapped(switches, w, x).sum()), w)
-    assert_close(got, sum(nv.grad(summed(PLAIN), 1)(switch, w, x) for switch in switches.flatten()))
+    assert_trees_close(got, sum(nv.grad(summed(PLAIN), 1)(switch, w, x) for switch in switches.flatten()))
 
 
 def test_one_trace_serves_both_branches():

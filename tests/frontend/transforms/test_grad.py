@@ -5,16 +5,11 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import Counted, assert_same, noise
+from helpers import Counted, assert_same, close, noise
 from transform_checks import assert_compiles, wide
 
 import nuvec as nv
 from nuvec import nn
-
-
-def close(got, want):
-    assert got.shape == np.shape(want)
-    np.testing.assert_allclose(got, want, rtol=1e-12, atol=1e-14)
 
 
 @nv.define
@@ -31,8 +26,8 @@ def test_the_gradient_has_the_arguments_structure_with_zeros_where_none_flows():
     model = Mixed(nv.Param(wide(3)), nv.Param(wide(3, seed=1), frozen=True), nv.array(4, nv.int32), noise(2))
     value, grads = assert_compiles(nv.value_and_grad(lambda m: (m.weight**m.power * m.frozen * m.steps).sum()), model)
     weight, frozen = np.asarray(model.weight), np.asarray(model.frozen)
-    close(value, (weight**2 * frozen * 4).sum())
-    close(grads.weight, 8 * weight * frozen)
+    close(value, (weight**2 * frozen * 4).sum(), atol=1e-14)
+    close(grads.weight, 8 * weight * frozen, atol=1e-14)
     assert nv.tree.structure(grads) == nv.tree.structure(model)
     assert_same(nv.tree.leaves(grads)[1:], [leaf.zeros_like() for leaf in nv.tree.leaves(model)[1:]])
 
@@ -158,11 +153,11 @@ def test_jvp_and_vjp_take_trees():
     )
     assert_same(value, two_outputs({"w": w}, x))
     w, x, dw, dx, dy = map(np.asarray, (w, x, dw, dx, dy))
-    close(tangent["y"], np.cos(w @ x) * (dw @ x + w @ dx))
-    close(tangent["s"], 2 * x @ dx)
+    close(tangent["y"], np.cos(w @ x) * (dw @ x + w @ dx), atol=1e-14)
+    close(tangent["s"], 2 * x @ dx, atol=1e-14)
     assert tangent["n"].item() == 0
-    close(of_p["w"], np.outer(dy * np.cos(w @ x), x))
-    close(of_x, (dy * np.cos(w @ x)) @ w + 4 * x)
+    close(of_p["w"], np.outer(dy * np.cos(w @ x), x), atol=1e-14)
+    close(of_x, (dy * np.cos(w @ x)) @ w + 4 * x, atol=1e-14)
 
 
 def test_a_pullback_can_be_reused_after_its_value_was_read_and_its_input_changed():
@@ -198,11 +193,11 @@ def test_tangents_that_do_not_fit_are_named():
 def test_a_jacobian_has_the_outputs_tree_and_axes_outermost(jacobian):
     w, x = np.asarray(wide(2, 3)), np.asarray(wide(3, seed=1))
     blocks = assert_compiles(jacobian(two_outputs, argnums=(0, 1)), {"w": w}, x)
-    close(blocks["y"][0]["w"], np.einsum("i,ij,k->ijk", np.cos(w @ x), np.eye(2), x))
-    close(blocks["y"][1], np.cos(w @ x)[:, None] * w)
-    close(blocks["s"][0]["w"], np.zeros((2, 3)))
-    close(blocks["s"][1], 2 * x)
-    close(blocks["n"][1], np.zeros(3))
+    close(blocks["y"][0]["w"], np.einsum("i,ij,k->ijk", np.cos(w @ x), np.eye(2), x), atol=1e-14)
+    close(blocks["y"][1], np.cos(w @ x)[:, None] * w, atol=1e-14)
+    close(blocks["s"][0]["w"], np.zeros((2, 3)), atol=1e-14)
+    close(blocks["s"][1], 2 * x, atol=1e-14)
+    close(blocks["n"][1], np.zeros(3), atol=1e-14)
 
 
 @pytest.mark.parametrize("jacobian", [nv.jacfwd, nv.jacrev])
@@ -215,7 +210,11 @@ def test_jacobians_of_empty_arrays_and_with_aux(jacobian):
 def test_the_hessian_of_least_squares_is_right_at_its_minimum():
     design, best = np.asarray(wide(5, 3)), wide(3, seed=1)
     target = design @ best
-    close(assert_compiles(nv.hessian(lambda w: ((design @ w - target) ** 2).sum()), best), 2 * design.T @ design)
+    close(
+        assert_compiles(nv.hessian(lambda w: ((design @ w - target) ** 2).sum()), best),
+        2 * design.T @ design,
+        atol=1e-14,
+    )
 
 
 def test_the_hessian_of_a_tree_is_a_tree_of_trees():

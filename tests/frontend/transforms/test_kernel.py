@@ -6,6 +6,7 @@ import numba
 import numpy as np
 import pytest
 from helpers import assert_same, noise, run_python
+from transform_checks import assert_compiles
 
 import nuvec as nv
 from nuvec.testing import check_gradients
@@ -46,16 +47,10 @@ def product_vjp(primals, cotangent, output):
 product, roots = nv.kernel(fill_product), nv.kernel(checked_roots)
 
 
-def both_ways(f, *args):
-    direct = f(*args)
-    assert_same(nv.compile(f)(*args), direct)
-    return direct
-
-
 @pytest.mark.parametrize("size", [0, 5, 70_000])
 def test_outputs_start_as_zeros_at_any_size_and_layout(size):
     x, y = noise(size, 2, dtype=np.float64), noise(size, dtype=np.float64)
-    got = both_ways(lambda x, y: product(product(x[::-1, 1], y), nv.broadcast_to(y.sum(), y.shape)), x, y)
+    got = assert_compiles(lambda x, y: product(product(x[::-1, 1], y), nv.broadcast_to(y.sum(), y.shape)), x, y)
     inner = np.asarray(x)[::-1, 1] ** 2 * np.asarray(y)
     np.testing.assert_allclose(got, inner**2 * float(y.sum()), rtol=1e-14)
     assert len(fill_product.signatures) == 1
@@ -72,7 +67,7 @@ def test_several_outputs_scalars_and_defaults():
         is_mixed[()] = x[0, 0] * x[0, 1] < 0
 
     x = np.float32([[0.05, -0.15, 0.25], [0.12, 7, 0]])
-    counts, is_mixed, scaled = both_ways(lambda x, flip: histogram(x, 3, 0.1, flip), x, nv.array(True))
+    counts, is_mixed, scaled = assert_compiles(lambda x, flip: histogram(x, 3, 0.1, flip), x, nv.array(True))
     assert (counts.tolist(), counts.dtype, is_mixed.item()) == ([2, 2, 2], nv.int32, True)
     np.testing.assert_array_equal(scaled, -x.T.astype(np.float64) * 0.1 + 10)
     assert histogram.__name__ == "histogram"
@@ -86,7 +81,7 @@ def test_returned_values_take_their_types_from_numba():
 
     arguments = (0.1, np.float32([[1, 2], [3, 4]]), np.int16([5, 6, 7]))
     want = (arguments[1].T, arguments[2][::-1], np.float64(0.5), np.True_, np.int64(7))
-    assert_same(both_ways(pieces, *arguments), want)
+    assert_same(assert_compiles(pieces, *arguments), want)
 
 
 def test_a_returned_shape_is_checked_and_out_may_narrow_it():
@@ -286,9 +281,9 @@ def test_an_integer_input_and_output_get_no_derivative():
 def test_vmap_loops_without_a_rule_and_uses_one_if_given():
     rows = noise(3, 5, dtype=np.float64)
     op = nv.kernel(fill_product).vjp(product_vjp)
-    assert_same(both_ways(nv.vmap(op, (1, None)), rows.T, Y), nv.stack([op(row, Y) for row in rows]))
+    assert_same(assert_compiles(nv.vmap(op, (1, None)), rows.T, Y), nv.stack([op(row, Y) for row in rows]))
     gradient = nv.grad(lambda x: op(x, Y).sum())
-    assert_same(both_ways(nv.vmap(gradient), rows), nv.stack([gradient(row) for row in rows]))
+    assert_same(assert_compiles(nv.vmap(gradient), rows), nv.stack([gradient(row) for row in rows]))
     check_gradients(nv.vmap(op, (0, None)), rows, Y, order=1)
 
     summed = nv.kernel(running_sum).vmap(lambda x, axis: (nv.cumsum(x, 1), 0))

@@ -8,7 +8,7 @@ import functools
 import numpy as np
 import pytest
 from helpers import Counted, assert_same, noise
-from transform_checks import Python, assert_close, assert_compiles, assert_maps, summed, wide, with_key
+from transform_checks import Python, assert_compiles, assert_maps, assert_trees_close, summed, wide, with_key
 from ways import both_ways
 
 import nuvec as nv
@@ -77,7 +77,7 @@ def test_a_loop_has_the_bits_of_a_python_loop(program, size):
 @PROGRAMS
 def test_gradients_are_those_of_a_python_loop_and_compile(program, size):
     native, plain = (nv.value_and_grad(summed(functools.partial(program, loops)), (0, 1, 2)) for loops in (nv, Python))
-    assert_close(assert_compiles(native, *arguments(size)), plain(*arguments(size)))
+    assert_trees_close(assert_compiles(native, *arguments(size)), plain(*arguments(size)))
 
 
 @SIZES
@@ -98,15 +98,15 @@ def test_vmap_and_derivatives_nest_either_way(program, size):
     batch = nv.stack([h, h * 0.1, -h])
     native, plain = (summed(functools.partial(program, loops)) for loops in (nv, Python))
     want = nv.stack([nv.grad(plain)(w, row, xs) for row in batch])
-    assert_close(assert_compiles(nv.vmap(nv.grad(native), (None, 0, None)), w, batch, xs), want)
+    assert_trees_close(assert_compiles(nv.vmap(nv.grad(native), (None, 0, None)), w, batch, xs), want)
     mapped = nv.vmap(native, (None, 0, None))
-    assert_close(nv.grad(lambda w: mapped(w, batch, xs).sum())(w), want.sum(0))
-    assert_close(nv.jvp(lambda w: mapped(w, batch, xs), [w], [h])[1], want @ h)
+    assert_trees_close(nv.grad(lambda w: mapped(w, batch, xs).sum())(w), want.sum(0))
+    assert_trees_close(nv.jvp(lambda w: mapped(w, batch, xs), [w], [h])[1], want @ h)
 
 
 def test_a_compiled_hessian_of_a_loop_is_that_of_a_python_loop():
     native, plain = (nv.hessian(summed(functools.partial(backwards, loops))) for loops in (nv, Python))
-    assert_close(assert_compiles(native, *arguments(2)), plain(*arguments(2)))
+    assert_trees_close(assert_compiles(native, *arguments(2)), plain(*arguments(2)))
 
 
 def test_a_recurrent_net_trains_as_with_a_python_loop():
@@ -115,7 +115,7 @@ def test_a_recurrent_net_trains_as_with_a_python_loop():
 
     cell, xs = nn.Linear(20, 20, dtype=nv.float64), wide(4, 6, 20)
     native, plain = (nv.value_and_grad(functools.partial(loss, loops)) for loops in (nv, Python))
-    assert_close(assert_compiles(native, cell, xs), plain(cell, xs))
+    assert_trees_close(assert_compiles(native, cell, xs), plain(cell, xs))
 
 
 def test_a_gradient_may_be_taken_inside_a_loop_and_differentiated_again():
@@ -123,7 +123,7 @@ def test_a_gradient_may_be_taken_inside_a_loop_and_differentiated_again():
         return loops.fori_loop(0, 3, lambda i, x: x - rate * nv.grad(lambda x: (x**4).sum())(x), x).sum()
 
     native, plain = (nv.value_and_grad(functools.partial(descend, loops)) for loops in (nv, Python))
-    assert_close(native(np.float64(0.01), wide(2)), plain(np.float64(0.01), wide(2)))
+    assert_trees_close(native(np.float64(0.01), wide(2)), plain(np.float64(0.01), wide(2)))
 
 
 def noisy(x):
@@ -152,7 +152,7 @@ def test_a_loop_draws_what_a_python_loop_draws(program, size):
     native, plain, x = functools.partial(program, nv), functools.partial(program, Python), wide(size)
     for f in (native, *[nv.compile(native)] * 4):
         assert_same(with_key(f, x), with_key(plain, x))
-    assert_close(with_key(nv.grad(summed(native)), x), with_key(nv.grad(summed(plain)), x))
+    assert_trees_close(with_key(nv.grad(summed(native)), x), with_key(nv.grad(summed(plain)), x))
 
 
 def test_each_mapped_key_gives_its_own_number_of_steps():

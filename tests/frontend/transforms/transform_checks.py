@@ -10,7 +10,7 @@ def wide(*shape, seed=0):
     return noise(*shape, seed=seed, dtype=np.float64)
 
 
-def assert_close(got, want):
+def assert_trees_close(got, want):
     """For float64 results whose sums may be in another order."""
     assert nv.tree.paths(got) == nv.tree.paths(want)
     for (path, a), b in zip(nv.tree.flatten(got), nv.tree.leaves(want), strict=True):
