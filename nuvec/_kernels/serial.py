@@ -13,7 +13,7 @@ def serial_job(launch: Launch) -> Job:
     arrays, sizes = [], []
     for buffer, strides, offset in launch.operands:
         if buffer is None:
-            sizes += [offset, *filter(None, strides)]
+            sizes += [offset] if strides[0] in (0, 1) else [offset, strides[0]]
         else:
             arrays.append(View(buffer, Layout(launch.extents, strides, offset)))
     nanoseconds = launch.extents[0] * launch.trips * len(launch.kernel.code) * 0.3
@@ -29,9 +29,9 @@ def _serial(task: Task, kernel: Kernel) -> None:
             array = next(arrays)
             pointers[operand] = array.pointer.moved(index * array.strides[0])
         else:
-            positions[operand] = next(sizes).cast(int64)
-            if access.inner is not Stride.ZERO:
-                positions[operand] += (index * next(sizes)).cast(int64)
+            start = next(sizes).cast(int64)
+            step = next(sizes) if access.inner is Stride.ANY else int(access.inner)
+            positions[operand] = start + (index * step).cast(int64) if access.inner else start
     remaining = enumerate(kernel.code)
 
     def add_block() -> None:
