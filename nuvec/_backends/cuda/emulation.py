@@ -17,7 +17,7 @@ from llvmlite import binding, ir
 from nuvec._backends.cuda.kernels.builder import WARP, Source
 from nuvec._backends.cuda.printer import print_kernel
 from nuvec._core.base.errors import DeviceError
-from nuvec._core.base.forks import compiling
+from nuvec._core.base.forks import fork
 from nuvec._core.base.interrupts import uninterrupted
 
 GARBAGE = 0xCD  # fills memory that nothing has written
@@ -143,7 +143,7 @@ class EmulatedKernel:
             _define(function)
         if shared := module.globals.get("block_memory"):
             shared.linkage = ""
-        with compiling:
+        with fork.lock:
             binding.initialize_native_target()
             binding.initialize_native_asmprinter()
             machine = binding.Target.from_default_triple().create_target_machine(opt=0, jit=True)

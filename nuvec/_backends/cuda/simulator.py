@@ -19,6 +19,7 @@ from nuvec._backends.cuda.kernels.builder import Source
 from nuvec._backends.cuda.toolchain import numba_cuda
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.errors import DeviceError
+from nuvec._core.base.interrupts import uninterrupted
 
 _ALIGNMENT = 256
 _CAPACITY = 1 << 32
@@ -87,7 +88,7 @@ class Simulator:
         return True
 
     def load(self, source: Source) -> EmulatedKernel:
-        return EmulatedKernel(source, self._bounds)
+        return uninterrupted(EmulatedKernel, source, self._bounds)
 
     def launch(self, kernel: Loaded, args: Sequence[int], stream: int) -> None:
         with self._lock:
