@@ -58,7 +58,7 @@ def as_dot(found: Sequence[Box]) -> str:
 
 
 def _corners(found: Sequence[Box]) -> list[tuple[int, int]]:
-    """Each box lies as low as those that read it allow."""
+    """Places each box in the lowest row that is above all the boxes which read it."""
     heights = [0] * len(found)
     for number, box in reversed(list(enumerate(found))):
         for source in box.sources:

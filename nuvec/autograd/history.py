@@ -103,7 +103,7 @@ def is_trainable(leaf: Any) -> bool:
 
 
 def carries_gradient(root: Node) -> bool:
-    """Whether `backward()` would reach a leaf through the node. In a custom function's body its rule does that."""
+    """Whether `backward()` would reach a leaf through the node. It does not enter a custom function's body."""
     seen, stack = set(), [root]
     while stack:
         node = stack.pop()
@@ -132,7 +132,7 @@ def fresh_positions(draws: Sequence[Draws], kinds: Sequence[Any]) -> list[Node]:
     """Where each of the draws starts this time. The global key moves past them."""
     keys, positions = key_source(), []
     for leaf, kind in zip(draws, kinds, strict=True):
-        if leaf.distance is None:  # a run of any length starts at a random place, where it meets no other
+        if leaf.distance is None:  # a draw of unknown length starts at a random position, far from others
             positions.append(_scattered(keys.draw(kind.device)))
         else:
             positions.append(keys.position(kind.device))

@@ -22,7 +22,7 @@ from nuvec._core.primitives.elementwise import add
 from nuvec._core.primitives.sources import is_zeros
 from nuvec._core.walks.activity import active_variables
 from nuvec._frontend.arrays.array import Array, wrap
-from nuvec._frontend.arrays.trainable import Stored, at_once, freed_gradient, plain, store_of
+from nuvec._frontend.arrays.trainable import GradState, at_once, freed_gradient, plain, store_of
 from nuvec._runtime.evaluate import dense_values, evaluate
 from nuvec.autograd.guards import Guards
 from nuvec.autograd.history import History, fresh_positions, is_trainable, move_statistics, source_of
@@ -179,7 +179,7 @@ class Passes:
         if True not in wanted or not is_inexact(root.type.dtype):
             why = f"is of {root.dtype}" if True in wanted else "depends on no trained variable and no trainable Param"
             raise InvalidValueError("backward", f"this variable {why}, so it is a constant and has no gradient")
-        if root.meta.gradient is Stored.FREED:
+        if root.meta.gradient is GradState.FREED:
             raise freed_gradient("backward")
         return wanted
 
@@ -249,11 +249,11 @@ class Passes:
 
     def reset(self, root: Node) -> None:
         for store in self._stores:
-            if store is not None and not store.frozen and getattr(store, "_grad", None) is not Stored.FREED:
-                store._grad = Stored.ZERO
+            if store is not None and not store.frozen and getattr(store, "_grad", None) is not GradState.FREED:
+                store._grad = GradState.ZERO
         for meta in (root.meta, *self._metas):
             if type(meta.gradient) is Pass:
-                meta.gradient = Stored.ZERO
+                meta.gradient = GradState.ZERO
 
     def _finish(self, root: Node, done: Pass, retain_graph: bool) -> None:
         root.own_meta().gradient = done
@@ -281,7 +281,7 @@ def _checked_value(node: Node, kind: Any) -> Any:
 def _held_gradient(store: Any) -> Node | None:
     """None for zeros, since adding to those would turn -0.0 into 0.0."""
     grad = getattr(store, "_grad", None)
-    return None if grad is None or type(grad) is Stored or is_zeros(grad._node) else grad._node
+    return None if grad is None or type(grad) is GradState or is_zeros(grad._node) else grad._node
 
 
 def _add_gradient(store: Any, node: Node) -> None:

@@ -200,7 +200,7 @@ class OpRules(Rules):
 def bind_op(op: Op, inputs: Nodes) -> Node:
     op = copy.copy(op)  # `derive` runs later, when the caller may have changed theirs
     settings = settings_of(op)
-    # Equal ops stand in for each other later, so they must share whatever could change until then.
+    # A cached program may run an equal op in place of this one, so mutable attributes compare by identity.
     key = type(op), freeze(settings, []), *(id(value) for value in settings.values() if not is_immutable(value))
     run = _Method(op, key, False, set())
     tape, captured, _ = _traced_or_called(run, inputs)

@@ -19,7 +19,7 @@ from nuvec._frontend.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec._frontend.arrays.failures import errors_of
 from nuvec._frontend.arrays.handle import lost_gradient
 from nuvec._frontend.arrays.operands import as_node
-from nuvec._frontend.arrays.trainable import Stored, freed_gradient, plain, store_of, unless_failed
+from nuvec._frontend.arrays.trainable import GradState, freed_gradient, plain, store_of, unless_failed
 from nuvec._frontend.arrays.views import ITEM, link
 from nuvec._runtime.evaluate import evaluate
 from nuvec.autograd.history import History, carries_gradient, freed_graph, is_trainable
@@ -74,7 +74,7 @@ class Variable(Array):
         node = super()._peek()
         if context.no_grad:
             return plain(node)
-        if node.meta.is_freed and not node.scopes:  # what is computed from it must know
+        if node.meta.is_freed and not node.scopes:  # so that `backward()` through later ops raises
             node = use(None, node)
             node.own_meta().is_freed = True
         return node
@@ -147,17 +147,17 @@ class Variable(Array):
     def grad(self) -> Any:
         """The gradient from `backward()`, or None if none has reached this variable."""
         node = self._node
-        if node.meta.leaf is not None:  # an op gave its argument back
+        if node.meta.leaf is not None:  # an op returned its argument unchanged
             return getattr(node.meta.leaf, "grad", None)
         state = node.meta.gradient
-        if state is Stored.FREED:
+        if state is GradState.FREED:
             raise freed_gradient("grad")
         if isinstance(state, Pass):
             found = state.gradient_of(node)
             return found and wrap(found if state.keeps_graph else alias(found))
         return state and ops.zeros_like(self)
 
-    def _set_gradients(self, op_name: str, new: Stored, *, only_if: Stored | None = None) -> Self:
+    def _set_gradients(self, op_name: str, new: GradState, *, only_if: GradState | None = None) -> Self:
         history = self._history(op_name)
         active = active_variables(history.tape, list(map(is_trainable, history.leaves)))
         carriers = (node for node in history.computed if node in history.numbers and active[history.numbers[node]])
@@ -176,11 +176,11 @@ class Variable(Array):
 
     def no_grad(self) -> Self:
         """Free all gradients in the graph. Reading one, or `backward()`, raises until `with_grad()`."""
-        return self._set_gradients("no_grad", Stored.FREED)
+        return self._set_gradients("no_grad", GradState.FREED)
 
     def with_grad(self) -> Self:
         """Restore the gradients that `no_grad()` freed, as zeros."""
-        return self._set_gradients("with_grad", Stored.ZERO, only_if=Stored.FREED)
+        return self._set_gradients("with_grad", GradState.ZERO, only_if=GradState.FREED)
 
     def train(self, mode: bool = True) -> Self:
         """Put the graph's dropout and batch normalization in training mode, or out of it."""
@@ -243,13 +243,13 @@ def _on_new(handle: Array) -> None:
     if not isinstance(handle, _KEEP_THEIR_CLASS):
         handle.__class__ = Variable
     attach_log(node := handle._node)
-    if node.meta.is_replayed and not context.scopes:  # later, it would see the values of another forward pass
-        with suppress(Error):  # it sticks to the node
+    if node.meta.is_replayed and not context.scopes:  # evaluate now, before another `forward()` changes it
+        with suppress(Error):  # the node keeps the error
             evaluate([node])
 
 
 def _on_write(handle: Array) -> None:
-    """A parameter takes only the value. So does a buffer, such as a running mean, or its graph would never end."""
+    """Detaches what is written to a `Param`, or to a buffer such as a running mean, whose graph would never end."""
     node = handle._node
     if is_variable(node) and (isinstance(handle, Param) or (node.meta.is_stopped and not isinstance(handle, Variable))):
         handle._node = plain(node)
@@ -260,7 +260,7 @@ def _on_write(handle: Array) -> None:
 
 
 def _on_read(node: Node, how: str) -> None:
-    """`.item()` and `.tolist()` are how a loss is logged. `math` and NumPy get the values without being asked to."""
+    """Refuses implicit reads, by `math` or NumPy, that would lose a gradient. `.item()` is explicit, and allowed."""
     if how in ("float", "complex", "asarray", "export") and carries_gradient(node):
         raise lost_gradient("autograd", how)
     note_read(node, how)
@@ -268,10 +268,10 @@ def _on_read(node: Node, how: str) -> None:
 
 def _on_param_read(node: Node, how: str) -> None:
     if node.meta.owner or node.meta.note or node.inputs:
-        twin, joined = node.meta.twin, adopted(node)
+        twin, in_graph = node.meta.twin, adopted(node)
         node.own_meta().twin = twin  # a read must not tie it to a `Param` that may change before it meets a variable
-        if is_variable(joined):
-            note_read(joined, how, node)
+        if is_variable(in_graph):
+            note_read(in_graph, how, node)
 
 
 VARIABLES.on_new, VARIABLES.on_write, VARIABLES.on_read = _on_new, _on_write, _on_read

@@ -48,7 +48,7 @@ class Exchange(NamedTuple):
         return self._replace(axis=self.axis + 1)
 
     def run(self, types: Sequence[Type], values: Sequence[NumpyArray]) -> list[NumpyArray]:
-        kind, group, link = self.kind, self.group, job.joined()
+        kind, group, link = self.kind, self.group, job.world_link()
         if self.is_copy:
             raise TraceError(self.name, "this transform would have to communicate again; call the op outside of it")
         described: Sequence[Type | NumpyArray] = types if kind == "recv" else values

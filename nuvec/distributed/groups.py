@@ -48,7 +48,7 @@ class Group:
             raise TraceError(scope.name, "a group cannot be split while a function is traced; split it beforehand")
         if self.size() == 1:
             return self
-        own, link = [color, self.rank() if key < 0 else key], job.joined()
+        own, link = [color, self.rank() if key < 0 else key], job.world_link()
         with link.turn("split"):
             notes = link.meet(peers_of(self), Header(titled("split", self), note=json.dumps(own)))
         choices = {self._own: own} | {peer: json.loads(note) for peer, note in notes.items()}
@@ -68,7 +68,7 @@ def peers_of(group: Group) -> list[int]:
 
 
 def titled(op: str, group: Group) -> str:
-    is_everyone = group._members == tuple(range(job.joined().size))
+    is_everyone = group._members == tuple(range(job.world_link().size))
     return op if is_everyone else f"{op} among ranks {list(group._members)}"
 
 

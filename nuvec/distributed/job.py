@@ -40,7 +40,7 @@ def join() -> Link | None:
     return _links[0] if _links else None
 
 
-def joined() -> Link:
+def world_link() -> Link:
     if (link := join()) is None:
         raise JobError("distributed", "the group belongs to a job of which this process is no rank")
     return link

@@ -29,7 +29,7 @@ class CacheFullError(InvalidIndexError, ValueError):
 
 @compile_mut
 def _write(arrays: Sequence[Array], parts: Sequence[Array], start: Array) -> None:
-    """Compiled, so that it works in place for a caller that is not."""
+    """Compiled, so that the write is in place even when the caller is uncompiled."""
     for whole, part in zip(arrays, parts, strict=True):
         whole.assign(ops.dynamic_update_slice(whole, part, (0, 0, start, 0)))
 

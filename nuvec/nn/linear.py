@@ -126,5 +126,5 @@ def affine(x: ArrayLike, weight: Array, bias: Array | None = None) -> Array:
     rows = layer_input(x, weight)
     require_unstacked(weight, 2)
     require_features(rows, weight.shape[1])
-    product = rows @ wrap(transpose(as_node(weight), (1, 0)))  # sooner than `.T`, which prepares for writes
+    product = rows @ wrap(transpose(as_node(weight), (1, 0)))  # faster than `.T`, which links the view to its base
     return product if bias is None else product + bias

@@ -20,8 +20,8 @@ from nuvec._frontend.trees.fields import define, field
 from nuvec._frontend.trees.kinds import ModuleBase, kind_of
 from nuvec.nn.declared import keeping_params, make_params, refuse_shared_layers, refuse_shared_params, store_field
 from nuvec.nn.members import members, replaced
+from nuvec.nn.param_index import param_index
 from nuvec.nn.summary import summary
-from nuvec.nn.survey import survey_of
 
 Keys: TypeAlias = str | Iterable[str] | None
 
@@ -122,7 +122,7 @@ class Module(ModuleBase):
             raise TreeError("Module.update_modules", f"the model has no modules at {unknown}; see named_modules()")
         if not new.keys() & own.keys():
             raise TreeError("Module.update_modules", "nothing would be replaced; see named_modules() for the paths")
-        by_identity = {id(own[path]): item for path, item in new.items() if path in own}  # a shared one stays shared
+        by_identity = {id(own[path]): item for path, item in new.items() if path in own}  # a tied module stays tied
         replaced(self, {path: by_identity[id(item)] for path, item in own.items() if id(item) in by_identity})
         return self
 
@@ -162,7 +162,7 @@ class Module(ModuleBase):
 
     def zero_grad(self) -> Self:
         """Set the gradients that `backward()` left in the parameters to zeros."""
-        for store in survey_of(self, "Module.zero_grad", self).stores:
+        for store in param_index(self, "Module.zero_grad", self).stores:
             store._zero_grad()
         return self
 
@@ -271,7 +271,7 @@ def _arrays(model: Module) -> list[tuple[Module, str, Array]]:
 
 
 def _require_container(given: Any, op_name: str) -> None:
-    """Anything else has no members, so nothing would change and nothing be said."""
+    """Refuses what is no container, since it has no members and the call would silently do nothing."""
     if kind_of(type(given)) is None:
         raise TreeError(op_name, f"needs a dict by path or a tree, not a {type(given).__name__}")
 

@@ -14,7 +14,7 @@ from nuvec._frontend.transforms.compiling.decorators import compile_mut
 from nuvec._frontend.trees.flat import Flat
 from nuvec._frontend.trees.nodes import Static, walk
 from nuvec._runtime.cache import Heat, work_of_call
-from nuvec.nn.survey import survey_of
+from nuvec.nn.param_index import param_index
 from nuvec.optim import updater
 from nuvec.optim.leaves import trainable
 
@@ -26,12 +26,12 @@ class _NotPureError(Exception):
 
 
 def update(optimizer: updater.Updater, model: Any) -> None:
-    survey = survey_of(model, "update", optimizer)
-    grads = [None if store.frozen else store.grad for store in survey.stores]
+    index = param_index(model, "update", optimizer)
+    grads = [None if store.frozen else store.grad for store in index.stores]
     present = [grad is not None for grad in grads]
-    if survey.notes is None or survey.notes.present != present:
-        survey.notes = _Step(optimizer, model, survey.stores, present)
-    survey.notes.take(optimizer, grads)
+    if index.notes is None or index.notes.present != present:
+        index.notes = _Step(optimizer, model, index.stores, present)
+    index.notes.take(optimizer, grads)
 
 
 class _Step:

@@ -99,11 +99,11 @@ class Context(threading.local):
             self.streams[device] = _first_streams.setdefault(device, Stream(device))
         return self.streams[device]
 
-    def changed(self, **changes: Any) -> Block:
-        return Block(lambda: {name: self._overrides.get(name) for name in changes}, self.override, changes)
+    def changed(self, **changes: Any) -> Override:
+        return Override(lambda: {name: self._overrides.get(name) for name in changes}, self.override, changes)
 
-    def holding(self, name: str, value: Any) -> Block:
-        return Block(partial(getattr, self, name), partial(setattr, self, name), value)
+    def holding(self, name: str, value: Any) -> Override:
+        return Override(partial(getattr, self, name), partial(setattr, self, name), value)
 
     def restoring(self, function: Callable[P, T]) -> Callable[P, T]:
         """For a function that opens blocks or scopes, since Ctrl-C can strike just before an `__exit__` starts."""
@@ -128,7 +128,7 @@ class Context(threading.local):
         self.override(dict.fromkeys(self._overrides) | overrides)
 
 
-class Block:
+class Override:
     """Writes a value for the length of a `with` block, and then what it read before."""
 
     def __init__(self, read: Callable[[], Any], write: Callable[[Any], object], value: Any) -> None:
@@ -139,7 +139,7 @@ class Block:
 
         @wraps(function)
         def within(*args: P.args, **options: P.kwargs) -> T:
-            with Block(self._read, self._write, self._value):
+            with Override(self._read, self._write, self._value):
                 return function(*args, **options)
 
         return context.restoring(within)

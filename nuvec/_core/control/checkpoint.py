@@ -21,7 +21,7 @@ def _jvp(op: Applied, tangents: MarkedPartials) -> MarkedPartials:
     floats = [is_inexact(out.dtype) for out in op.outs]
     tape, captured, _ = jvp_tape(op.params[0], tangents, floats, op.needs)
     operands = [*op.inputs, *given_nodes(tangents), *captured]
-    if tape.has_effects:  # they must run once, in their turn
+    if tape.has_effects:  # effects must run once, and in order
         return unpacked(tape.replay(operands, keep_effect), floats, op.needs)
     return unpacked(outputs(bind_checkpoint(tape, operands)), floats, op.needs)
 

@@ -113,13 +113,13 @@ def has_effects(node: Node) -> bool:
 
 def outputs_with_effects(node: Node) -> list[Node]:
     """The node's results. A derivative has effects where a custom rule calls back, or ranks communicate."""
-    from nuvec._core.control.once import results_in_order  # it builds loops itself
+    from nuvec._core.control.once import results_in_order  # here, since it imports this module
 
     return results_in_order(node, keep_effect)
 
 
 def _settled(loop: Loop, flags: Flags, propagate: Callable[[Flags], Flags]) -> tuple[list[bool], list[bool]]:
-    """Flags on the body's inputs and outputs, once the carry has passed on all that it can."""
+    """Flags on the body's inputs and outputs, propagated through the carry to a fixed point."""
     consts, carry, xs = loop.parts(flags)
     while True:
         next_carry, ys = split(propagate([*consts, *carry, *xs]), loop.carries)

@@ -1,4 +1,4 @@
-"""Effects that have results, such as collectives. Derivatives and checkpoints compute ops again; these they must not.
+"""Effects that have results, such as collectives, which derivatives and checkpoints must not compute again.
 
 So each comes as two nodes. The first, whose primitive is marked `once`, does the work, and transforms take its results
 as constants. The second, a `KNOWN` node, passes those results on and holds their derivative. A loop or branch around
@@ -102,7 +102,7 @@ class _OfTape(NamedTuple):
 
 
 class Refusal(NamedTuple):
-    """For what has no derivative."""
+    """Stands in for the derivative of an op that has none, and raises."""
 
     op_name: str
     detail: str
@@ -121,7 +121,7 @@ _UNBOUNDED = Refusal("while_loop", "a derivative must store what each step's col
 
 
 def results_in_order(node: Node, on_effect: Callable[[Node], None]) -> list[Node]:
-    """The node's results. If it has effects, `on_effect` gives it its turn."""
+    """The node's results. If it has effects, `on_effect` puts it in order."""
     if not has_effects(node):
         return outputs(node)
     is_once = any(equation.prim.once for tape in sub_tapes(node.params) for equation in tape.equations)

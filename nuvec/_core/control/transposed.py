@@ -40,7 +40,7 @@ def transposed(
 
 
 def _require_linear(body: Tape, wanted: Flags) -> None:
-    """A rule that clips or normalizes its derivative has no transpose. Its slope at zero would pass for one.
+    """Refuses a nonlinear rule, such as one that clips. Transposing it would silently use its slope at zero.
 
     Tests for zero or NaN only guard a linear rule, and the results of loops and kernels are taken on trust.
     """

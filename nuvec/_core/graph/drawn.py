@@ -39,7 +39,7 @@ def path_to_draws(root: Node) -> Path | None:
 
 
 def has_unheld_draw(paths: Iterable[Path], after: int) -> bool:
-    """Whether a draw newer than that serial is reached only through nodes that are gone, once all is evaluated."""
+    """Whether a draw newer than `after` is held by no array. The paths' nodes must have been evaluated."""
     seen, stack = set(), list(paths)
     while stack:
         path = stack.pop()

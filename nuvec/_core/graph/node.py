@@ -37,7 +37,7 @@ JOINED = Primitive("joined")  # all of a small op that no transform follows: it 
 BY_VALUE, BY_GRADIENT = 1, 2  # how a node depends on a Param
 NODE_WEIGHT = 512  # a node's weight estimates the bytes that it keeps alive: its value, or its pending graph
 LARGE_WEIGHT = 1 << 15  # `_runtime.unread` looks at the nodes that weigh more
-_LARGE_SIZE = 1 << 14  # elements; such a node counts as large while pending, since its users will keep its value
+_LARGE_SIZE = 1 << 14  # elements; a pending node this big counts as large, since later ops will keep its value
 SMALL_BYTES = 1 << 16  # an op on a smaller value takes about as long as making its node
 
 
@@ -83,19 +83,19 @@ class AutogradMeta:
     """What only variables and `Param`s need to know about a node. See `graph.variables`."""
 
     owner: Any = None  # a weak reference to the `Param` whose value this is
-    version = 0  # of a leaf's value
+    version = 0  # changes with each new value of a leaf
     note: Any = None  # how this evaluated node came from `Param`s: see `graph.param_history`
     is_draw = False  # a position of the global random key
     drawn: Any = None  # its `graph.drawn.Path`, or False if it has none
-    twin: Node | None = None  # what stands for this plain node among variables
-    leaf: Any = None  # what this node is one use of
+    twin: Node | None = None  # this plain node's copy in a graph of variables
+    leaf: Any = None  # the variable, `Param` or draw that this node reads
     is_stopped = False  # it depends on variables only through `stop_gradient`
     is_replayed = False  # `forward()` changes its value, or that of an input
     is_freed = False
     on_forward: Any = None  # (running statistics, momentum, the batch's), which `forward()` moves as BatchNorm did
-    history: Any = None  # of a root
+    history: Any = None  # the cached `Passes`, if this is a root
     reads: Any = None  # what Python had read when this op was made: see `autograd.reads`
-    step: Node | None = None  # its copy in recipes
+    step: Node | None = None  # its copy in `autograd.recipes`
     gradient: Any = None
 
 
@@ -241,7 +241,7 @@ def outputs(node: Node) -> list[Node]:
 
 @lru_cache(4096)
 def shared_type(result: Type) -> Type:
-    """An equal type, mostly the very same object, which a compiled call compares faster."""
+    """Interns a type, so that a compiled call can mostly compare by identity."""
     return result
 
 

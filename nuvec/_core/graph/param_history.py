@@ -16,7 +16,7 @@ MAX_DEPTH = 2048
 
 
 def version_of(node: Node) -> int:
-    """Tells a handle's value from its next one without holding it, which would keep a step from reusing its memory."""
+    """A number that identifies the value. Holding the node instead would keep a step from reusing its memory."""
     if not (version := node.meta.version):
         version = node.own_meta().version = next(serials)
     return version
@@ -47,7 +47,7 @@ def note_history(node: Node, inputs: tuple[Node, ...]) -> None:
 
 
 def _noted(view: Node) -> Any:
-    """Of a view of a `Param`, which keeps its input and gets a note only when one is needed."""
+    """The note of a view of a `Param`. Such a view keeps its input, so its note is made only on demand."""
     if view.inputs[0].meta.owner is not None:
         note_history(view, view.inputs)
     return view.meta.note

@@ -21,8 +21,8 @@ MarkedPartials: TypeAlias = Sequence["Node | Marked | None"]
 Flags: TypeAlias = Sequence[bool]
 Pullback: TypeAlias = Callable[[MarkedPartials], MarkedPartials]
 
-# Hazards: what a derivative rule could do to a structural zero. It moves it; or it multiplies it by a slope, which is
-# finite unless a value is not; or, like a root, it has an infinite slope at a finite value.
+# How a derivative rule could turn a structural zero into NaN. A HARMLESS rule only moves it. A rule that MULTIPLIES
+# has a slope that is finite for finite inputs. A STEEP one, such as sqrt's, can be infinite even then.
 HARMLESS, MULTIPLIES, STEEP = range(3)
 Needs: TypeAlias = Sequence[int]  # for each of some tangents or cotangents, the worst hazard that it goes on to meet
 
@@ -40,8 +40,8 @@ class Applied(NamedTuple):
     outs: Nodes
     params: tuple[Any, ...]
     used: Flags = ()  # the results that the tape goes on to use
-    needs: Needs = ()  # of the derivatives that the rule gives
-    tape: Tape | None = None  # that the op is part of
+    needs: Needs = ()  # one for each derivative that the rule gives
+    tape: Tape | None = None  # the tape that holds the op
     marks: Flags = ()  # for a vjp that takes no marks, the cotangents that had them
 
     @property

@@ -34,9 +34,9 @@ class OpSchema(NamedTuple):
     name: str
     inputs: int | range  # how many it takes
     read: Callable[..., Node | Nodes]
-    # Gives the fields, among which tapes. Or it names the params, with "_" for one that is not stored.
+    # A function that gives the fields (tapes allowed), or the params' names, with "_" for one that is not stored.
     fields: str | Callable[[Equation], dict[str, Any]] = ""
-    kinds: str = ""  # of a plain element-wise op's dtype
+    kinds: str = ""  # the dtype kinds that it takes, if it is element-wise and has no fields
 
 
 SCHEMAS: dict[str, OpSchema] = {}  # by name, of the primitives that have been imported
@@ -108,7 +108,7 @@ class Fields:
         return value
 
     def is_null(self, name: str) -> bool:
-        """If it is, that takes it."""
+        """Whether the field is null, in which case it counts as taken."""
         return self._left.get(name, ...) is None and self._left.pop(name) is None
 
     def finish(self) -> None:

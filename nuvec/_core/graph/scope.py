@@ -14,7 +14,7 @@ from nuvec._core.base.limits import MAX_NESTED_TRANSFORMS, MAX_TRACED_OPS
 if TYPE_CHECKING:
     from nuvec._core.graph.node import Node
 
-serials = itertools.count(2, 2)  # orders the births of nodes, handles and scopes; a use takes the gap after its value
+serials = itertools.count(2, 2)  # creation order of nodes, handles and scopes; odd ones are for `variables.use`
 
 
 class Scope:
@@ -23,8 +23,8 @@ class Scope:
     Ops with effects go to `on_effect`, which by default notes them in `effects`.
     """
 
-    differentiates = False  # derivatives are taken by its inputs
-    has_own_rules = False  # derivatives pass it by
+    differentiates = False  # derivatives are taken with respect to its inputs
+    has_own_rules = False  # derivatives use a custom rule, not the ops inside
     ops_left = sys.maxsize
 
     def __init__(self, name: str, *, abstract: bool, on_effect: Callable[[Node], None] | None = None) -> None:

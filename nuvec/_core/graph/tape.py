@@ -115,7 +115,7 @@ class Tape:
 
 
 def _without_effects(params: tuple[Any, ...]) -> tuple[Any, ...]:
-    """For a copy of a loop or branch, such as a derivative makes: only the original may call back."""
+    """Strips the callbacks from a loop's or branch's tapes, so that a derivative's copy does not repeat them."""
     return tuple([param.without_effects() if hasattr(param, "without_effects") else param for param in params])
 
 
@@ -183,7 +183,7 @@ def depends_on(scope: Scope) -> Callable[[Node], bool]:
 
 
 def made_in(scope: Scope) -> Callable[[Node], bool]:
-    """Also takes in ops on captured arrays, so that a branch that is not taken never runs them."""
+    """Tests for the scope's nodes, and its ops on captured arrays, which a branch that is not taken must not run."""
 
     def inside(node: Node) -> bool:
         if scope in node.scopes or node.prim.is_source:
@@ -206,6 +206,6 @@ def trace(name: str, types: Sequence[Type], function: Callable[[list[Node]], Nod
 
 
 def keep_effect(node: Node) -> None:
-    """Give an op its turn in the innermost scope. Outside of any, it runs only if its results are needed."""
+    """Append an op to the innermost scope's effects. Outside of any, it runs only if its results are needed."""
     if context.scopes:
         context.scopes[-1].on_effect(node)

@@ -70,8 +70,8 @@ def use(leaf: Any, source: Node) -> Node:
 
 
 def _join(node: Node) -> None:
-    """For a new node with a variable among its inputs."""
-    is_stopped, has_guests, has_pending = True, False, False
+    """Adds a new node to the graph of variables that one of its inputs is in."""
+    is_stopped, has_leaves, has_pending = True, False, False
     for source in node.inputs:
         if VARIABLES in source.scopes:
             meta = source.meta
@@ -79,14 +79,14 @@ def _join(node: Node) -> None:
             if meta.is_replayed:
                 node.own_meta().is_replayed = True
         elif _may_lead_to_leaf(source):
-            has_guests = True
+            has_leaves = True
         elif source.inputs:
             has_pending = True
-    if has_guests:
+    if has_leaves:
         node.inputs = tuple(map(adopted, node.inputs))
     if has_pending:
         node.inputs = tuple(map(_noting_draws, node.inputs))
-    if (is_stopped and not has_guests) or node.prim.name == "stop_gradient":
+    if (is_stopped and not has_leaves) or node.prim.name == "stop_gradient":
         node.own_meta().is_stopped = True
     if node.from_param:
         node.from_param = 0
@@ -102,12 +102,12 @@ def _noting_draws(node: Node) -> Node:
 
 
 def _may_lead_to_leaf(node: Node) -> bool:
-    """A random position counts only while it is one: the numbers that were drawn from it are constants."""
+    """Whether it may come from a `Param` or be a random key's position. Drawn numbers are constants."""
     return VARIABLES not in node.scopes and bool(node.from_param or (node.type.dtype is uint64 and not node.shape))
 
 
 def adopted(root: Node) -> Node:
-    """What stands for a node among variables. That is the node itself if it leads to no leaf."""
+    """The node's counterpart in a graph of variables, or the node itself if it leads to no leaf."""
     if (known := _adopted_alone(root)) is not None:
         return known
     done: dict[Node, Node] = {}
@@ -126,7 +126,7 @@ def adopted(root: Node) -> Node:
 
 
 def _adopted_alone(node: Node) -> Node | None:
-    """None if that depends on its inputs."""
+    """`adopted`, or None if the inputs must be adopted first."""
     meta = node.meta
     if meta.twin is not None or not _may_lead_to_leaf(node):
         return meta.twin or node
@@ -148,7 +148,7 @@ def _adopted_alone(node: Node) -> Node | None:
 def _with_inputs(node: Node, inputs: tuple[Node, ...]) -> Node:
     if not any(VARIABLES in source.scopes for source in inputs):
         return node
-    if is_transformed(node):  # the transform knows it by its identity
+    if is_transformed(node):  # change it in place, since the transform holds this very node
         node.inputs, node.scopes, node.from_param = inputs, node.scopes | ONLY_VARIABLES, 0
         return node
     node.own_meta().twin = twin = _copy(node, tuple(map(_noting_draws, inputs)))
@@ -157,7 +157,7 @@ def _with_inputs(node: Node, inputs: tuple[Node, ...]) -> Node:
 
 
 def _copy(node: Node, inputs: tuple[Node, ...]) -> Node:
-    """It keeps the node's place in the order, which decides how gradients are added up."""
+    """The copy keeps the node's serial, which decides the order in which gradients are added."""
     copy = Node()
     copy.type, copy.value, copy.ready = node.type, None, None
     copy.prim, copy.inputs, copy.params, copy.serial = node.prim, inputs, node.params, node.serial

@@ -36,7 +36,7 @@ def make_complex(re: Node, im: Node | None = None) -> Node:
 
 def _linear(name: str, build: Callable[..., Node], numpy: Any, transposed: Callable[[Node], Nodes]) -> Primitive:
     def jvp(op: Applied, tangents: MarkedPartials) -> Partial:
-        from nuvec._core.primitives.elementwise import added  # it is built on this module
+        from nuvec._core.primitives.elementwise import added  # here, since it imports this module
 
         result = build(*(unmarked(tangent or x.type) for tangent, x in zip(tangents, op.inputs, strict=True)))
         given = [tangent for tangent in tangents if tangent is not None]

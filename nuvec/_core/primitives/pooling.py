@@ -21,7 +21,7 @@ from nuvec._core.primitives.views import broadcast, reshape, window
 from nuvec._core.primitives.windows import Slide, Slides, read_slides, slide_fields, with_margins
 from nuvec._core.primitives.zeros import Marked, Partial, marked, moved, unmarked
 
-_MOST_TAPS = 32  # that one kernel reads, and that have a bit each in the gradient
+_MOST_TAPS = 32  # the most for one kernel; the gradient has a bit for each
 
 
 def max_pool(x: Node, slides: Slides) -> Node:

@@ -100,7 +100,7 @@ def _sorted_integers(rows: Node, descending: bool) -> Node:
 
 
 def _sorted_floats(rows: Node, descending: bool) -> Node:
-    """The codes that NaNs do not need open a gap in the middle, where each zero has its place and its sign."""
+    """Sorts integer keys. The bit patterns that NaNs free up encode each zero's position and sign."""
     keys = ordered_keys(rows, descending)
     word = keys.dtype
     gap = extremes(word)[1] - to_bits(inf, rows.dtype) - 1

@@ -56,7 +56,7 @@ IOTA = Primitive(
 
 @lru_cache(256)
 def _ready_value(result: Type, bits: int) -> NumpyArray | None:
-    """The numbers in a program come again and again, and this spares each the cost of an op."""
+    """Caches small constants, since a program uses the same numbers again and again."""
     return _filled(result, bits) if result.device is CPU and result.size <= _MAX_READY_ELEMENTS else None
 
 

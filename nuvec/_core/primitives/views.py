@@ -133,7 +133,7 @@ def _broadcast_numpy(result: Type, x: NumpyArray) -> NumpyArray:
 
 
 def _unbroadcast(cotangent: Node, x: Node) -> Node:
-    from nuvec._core.primitives.reductions import reduce  # each is the other's transpose
+    from nuvec._core.primitives.reductions import reduce  # here, since it imports this module
 
     padded = (1,) * (cotangent.ndim - x.ndim) + x.shape
     axes = [axis for axis, extent in enumerate(padded) if extent == 1]
@@ -162,7 +162,7 @@ def _read_window(fields: Fields, whole: Shape, part: Shape) -> tuple[Shape, Shap
 
 
 def _window_fields(op: Equation) -> dict[str, Any]:
-    """A step that is never taken may be of any size."""
+    """The step of an axis of one element may exceed a file's limit, so it is stored as 1."""
     return {"starts": op.params[0], "steps": [step if abs(step) < FILE_ELEMENTS else 1 for step in op.params[1]]}
 
 

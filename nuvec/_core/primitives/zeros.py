@@ -25,7 +25,7 @@ def unmarked(partial: Partial | Type) -> Node:
 
 
 def marked(partial: Partial | Type) -> Marked:
-    from nuvec._core.primitives.elementwise import add  # its rules use this module
+    from nuvec._core.primitives.elementwise import add  # here, since it imports this module
 
     if isinstance(partial, Node):
         return Marked(add(partial, 0.0))  # turns -0.0 into +0.0, and changes nothing else

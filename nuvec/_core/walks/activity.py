@@ -1,4 +1,4 @@
-"""Which variables and nodes carry a derivative, and whose line the nodes that a walk makes get."""
+"""Activity analysis: which variables and nodes carry a derivative. Also the source lines of a walk's nodes."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class on_behalf_of:
 
 
 def differentiating_scope(root: Node) -> Scope | None:
-    """A running `grad` or the like whose derivative flows through the node. None does behind a custom rule."""
+    """The running `grad` or the like whose derivative flows through the node, unless a custom rule hides it."""
     seen, stack = set(), [root]
     while stack:
         node = stack.pop()

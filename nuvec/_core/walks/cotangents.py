@@ -74,14 +74,14 @@ class CotangentSum:
     def take(self, starts: Shape, steps: Shape, shape: Shape, need: int) -> Partial:
         """Gives a window of the sum, and leaves structural zeros there. `need` is that of what is left."""
         if need and not self._is_marked:
-            self._dense, self._is_marked = marked(self._joined()).node, True
+            self._dense, self._is_marked = marked(self._flushed()).node, True
         was_marked, self._is_marked = self._is_marked, bool(need)
         place = _Window(starts, steps, shape)
         if (cut := self._cut_for(place)) is None:
-            part, self._dense = self._taken(self._joined(), place)
+            part, self._dense = self._taken(self._flushed(), place)
             return Marked(part) if was_marked else part
         if self._scatters or self._slabs.keys() - {cut}:
-            self._joined()
+            self._flushed()
         self._cleared = self._cleared or (cut, set())
         slabs, cleared, parts = self._slabs.setdefault(cut, {}), self._cleared[1], []
         for number, _, share in cut.pieces(place):
@@ -94,7 +94,7 @@ class CotangentSum:
         return Marked(concat(parts, cut.axis)) if was_marked else concat(parts, cut.axis)
 
     def total(self) -> Partial:
-        node = self._joined() if self._steps > _DIRECT_STEPS else self._dense
+        node = self._flushed() if self._steps > _DIRECT_STEPS else self._dense
         return Marked(node) if self._is_marked else node
 
     def _blank(self, kind: Type) -> Node:
@@ -105,7 +105,7 @@ class CotangentSum:
         return part, update(x, self._blank(part.type), place.starts, place.steps)
 
     def _cut_for(self, place: _Window) -> _Cut | None:
-        """None if the window is to be handled at once."""
+        """The slabs to collect the window in, or None if it should be added at once."""
         self._steps += 1
         shape = self._dense.shape
         if self._steps <= _DIRECT_STEPS or not shape or 0 in place.shape:
@@ -163,7 +163,7 @@ class CotangentSum:
             self._dense = self._assembled(cut, {n: self._slabs[cut].pop(n) for n in numbers}, on_dense=True)
         return self._dense
 
-    def _joined(self) -> Node:
+    def _flushed(self) -> Node:
         dense = self._cleared_dense()
         for cut, slabs in self._slabs.items():
             dense = add(dense, self._assembled(cut, slabs, on_dense=False)) if slabs else dense

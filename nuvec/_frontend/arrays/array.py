@@ -299,4 +299,4 @@ class At:
 
 
 wrap = Array._of
-Array.__module__ = Param.__module__ = "nuvec"  # pickle then finds them by a way that imports the ops
+Array.__module__ = Param.__module__ = "nuvec"  # so that unpickling them imports the ops too

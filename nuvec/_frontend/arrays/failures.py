@@ -58,7 +58,7 @@ def named_op(name: str, *, pure: bool = False, any_number: bool = False) -> Call
             except MemoryError as error:
                 raise refused_memory(name, error) from None
             if isinstance(result, Array) and getattr(result, "_born", 0) > start:
-                result._base = result._in_place = None  # whichever op came last, it is a value of its own
+                result._base = result._in_place = None  # a new result is no view, even if its last step made one
             return result
 
         return cast(F, linking(memoize_op(guarded, any_number=any_number) if pure else guarded, name))

@@ -100,12 +100,12 @@ class Handle:
             )
 
     def _note_write(self) -> None:
-        """For a view that has just been written."""
+        """Called after a write to a view, which may have to reach its base."""
         raise NotImplementedError
 
     @property
     def _type(self) -> Type:
-        """It never changes, so asking for it is no read of a captured array."""
+        """The node's type. It never changes, so a trace need not count this as reading the array."""
         node = self._node
         if node.prim is FAILED:
             assert node.error is not None

@@ -40,7 +40,7 @@ _SEQUENCES = (list, tuple, range)
 
 
 def refuse_masked(x: Any) -> None:
-    """Our arrays have no mask, so the hidden values would count."""
+    """Refuses a masked array, whose hidden values would count once the mask is dropped."""
     if type(x) is not np.ndarray and isinstance(x, np.ndarray) and np.ma.is_masked(x):
         fix = "pass x.filled(value) or x.compressed(), and the mask as an array of its own"
         raise InvalidTypeError("array", f"a NumPy masked array would lose its mask; {fix}")
@@ -69,7 +69,7 @@ def leaf_types(nested: Sequence[Any]) -> set[type]:
         found.update(kind for kind in kinds if not issubclass(kind, _SEQUENCES))
         if kinds <= found:
             return found
-        rows = {id(item): item for item in items if isinstance(item, _SEQUENCES)}  # or a cycle would multiply
+        rows = {id(item): item for item in items if isinstance(item, _SEQUENCES)}  # each once, in case of a cycle
         items = list(chain.from_iterable(map(_samples, rows.values())))
     raise InvalidValueError("", f"the lists contain themselves or nest too deep: an array has at most {MAX_AXES} axes")
 

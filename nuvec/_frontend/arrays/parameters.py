@@ -1,4 +1,4 @@
-"""Which handles have served as parameters. A gradient has its model's structure, so only this tells the two apart."""
+"""Which handles have served as parameters. This tells a model from its gradient, which has the same structure."""
 
 from __future__ import annotations
 

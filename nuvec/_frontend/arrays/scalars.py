@@ -66,7 +66,7 @@ def _with_mark(op: F, mark: Callable[[Any], Any]) -> F:
 
 
 def replaced(scalar: Handle, result: Any, op_name: str) -> Any:
-    """The result of `scalar += ...`. `for p in params: p -= step` would never train it, which the second step shows."""
+    """The result of `scalar += ...`. Raises at the second step if `for p in params: p -= step` loses the update."""
     mark = getattr(scalar, "_in_place", None)
     if isinstance(mark, Assumption):
         mark.replaced.append(scalar)

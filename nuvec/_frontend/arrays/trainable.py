@@ -22,8 +22,8 @@ from nuvec._runtime.evaluate import evaluate
 _SMALL = 1 << 14  # elements; for so few, building an op costs more than doing it
 
 
-class Stored(enum.Enum):
-    """Stands in for a gradient."""
+class GradState(enum.Enum):
+    """A gradient that has no array."""
 
     ZERO = enum.auto()
     FREED = enum.auto()
@@ -92,7 +92,7 @@ class Trainable(Handle):
         self._node = plain(self._node)
 
     def _peek(self) -> Node:
-        """A node that no other `Param` has, by which a graph of variables knows this one."""
+        """Gives this `Param` a node of its own, by which a graph of variables identifies it."""
         if context.recorder is not None:
             return context.recorder.read(self)  # type: ignore[no-any-return]
         node = self._node
@@ -117,15 +117,15 @@ class Trainable(Handle):
         owner = node.meta.owner
         if owner and owner() is self and not (node.error or threads_off_fast_path or context.no_grad):
             node.from_param = BY_VALUE if self.frozen else BY_GRADIENT
-            return node  # as `_peek` would, sooner
+            return node  # the fast path of `_peek`
         return unless_failed(self._peek())
 
     @property
     def grad(self) -> Any:
         """What `backward()` has added up for this parameter, or None if none has reached it."""
         grad = getattr(self, "_grad", None)
-        if type(grad) is Stored:
-            if grad is Stored.FREED:
+        if type(grad) is GradState:
+            if grad is GradState.FREED:
                 raise freed_gradient("grad")
             grad = self._grad = self.zeros_like()  # type: ignore[attr-defined]
         if grad is not None:
@@ -140,7 +140,7 @@ class Trainable(Handle):
 
     def _zero_grad(self) -> None:
         if getattr(self, "_grad", None) is not None:
-            self._grad = Stored.ZERO
+            self._grad = GradState.ZERO
 
 
 def store_of(leaf: Any) -> Any:

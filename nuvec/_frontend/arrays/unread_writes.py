@@ -26,7 +26,7 @@ class LostWriteError(Error, RuntimeError):
 
 
 class Watched:
-    """Comes before a handle's own class. Fast paths test for that exact class, so they miss."""
+    """A mixin that sees each use of a handle. Fast paths test for the exact class, so they skip such a handle."""
 
     __slots__ = ()
     _unwatched_class: type
@@ -145,7 +145,7 @@ class UnreadWrite:
             _watch(base, self)
 
     def is_here(self) -> bool:
-        """Whether this is the thread and the transform in which the view was written."""
+        """Whether the current thread and transform are those in which the view was written."""
         return self._scopes == context.scopes and self._thread == threading.get_ident()
 
     def _is_abandoned(self) -> bool:
@@ -220,6 +220,6 @@ class UnreadWrite:
 
 
 def check_overdue(*, is_final: bool = False) -> None:
-    """Raise for a write that is lost. `is_final` says that a value is leaving nuvec, so that no more time is left."""
+    """Raise for a write that is lost. `is_final` says that a value is leaving nuvec, so the error cannot wait."""
     for write in list(overdue):
         write.check(is_final=is_final)

@@ -22,11 +22,11 @@ from nuvec._frontend.arrays.unread_writes import UnreadWrite, Watched, node_of, 
 _MAX_DEPTH = 8  # of a chain of views, which `x = x[1:]` in a loop would grow without end
 
 
-class Way(NamedTuple):
+class ViewRule(NamedTuple):
     """How a view is taken from its base, given the op's other arguments, and how values for it are put into a copy."""
 
     take: Callable[[Array, Any], Array]
-    put: Callable[[Way, Link, Array, Array], Array | None]
+    put: Callable[[ViewRule, Link, Array, Array], Array | None]
 
 
 class Link(NamedTuple):
@@ -34,20 +34,20 @@ class Link(NamedTuple):
 
     base: Callable[[], Array | None]
     base_node: Any  # or a weak reference to it; tells whether the base has been changed since
-    way: Way | None  # None if a write cannot go back
+    rule: ViewRule | None  # None if a write cannot go back
     arguments: Any
     above: Any  # the base's own link, for when the base is gone
     depth: int
 
 
-def link(view: Array, base: Any, way: Way | None, arguments: Any) -> Array:
+def link(view: Array, base: Any, rule: ViewRule | None, arguments: Any) -> Array:
     above, depth = getattr(base, "_base", None), 0
     if above is not None and (depth := above[-1] + 1) > _MAX_DEPTH:
         nearest = next((step for step in _chain(above) if step.base() is not None), None)
         above, depth = nearest and (nearest.base, nearest.base_node, None, None, None, 0), 1
     node = base._node if type(base) is Array else _stored_node(base)
-    is_small_data = type(node) is Node and node.weight < LARGE_WEIGHT  # compiled calls reuse those that nothing holds
-    view._base = ref(base), node if is_small_data else ref(node), way, arguments, above, depth
+    is_small_data = type(node) is Node and node.weight < LARGE_WEIGHT  # holding a large one would block its donation
+    view._base = ref(base), node if is_small_data else ref(node), rule, arguments, above, depth
     return view
 
 
@@ -79,9 +79,9 @@ def _unseen(x: Array) -> Array:
 
 def note_write(view: Array) -> None:
     """The view has just been given a new value."""
-    base_ref, _, way, arguments, above, _ = view._base
+    base_ref, _, rule, arguments, above, _ = view._base
     base = base_ref()
-    if way is ROW and base is not None:
+    if rule is ROW and base is not None:
         base._write(_with_items(current(base), arguments, view)._peek())
     elif above is None and base is not None:
         UnreadWrite(view, [base], _write_back)
@@ -92,23 +92,23 @@ def note_write(view: Array) -> None:
 
 
 def _write_back(view: Array) -> bool:
-    steps: list[tuple[Way, Link]] = []
+    steps: list[tuple[ViewRule, Link]] = []
     for step in _chain(view._base):
-        if step.way is None:
+        if step.rule is None:
             return False
-        steps.append((step.way, step))
+        steps.append((step.rule, step))
         if (base := step.base()) is not None:
             break
     assert base is not None
     node_then = step.base_node if isinstance(step.base_node, Node) else step.base_node()
-    if step.way is not ROW and node_then is not _stored_node(base):
+    if step.rule is not ROW and node_then is not _stored_node(base):
         return False
     olds = [current(base)]
-    for way, step in reversed(steps[1:]):
-        olds.append(way.take(olds[-1], step.arguments))
+    for rule, step in reversed(steps[1:]):
+        olds.append(rule.take(olds[-1], step.arguments))
     new = view
-    for way, step in steps:
-        if (changed := way.put(way, step, olds.pop(), new)) is None:
+    for rule, step in steps:
+        if (changed := rule.put(rule, step, olds.pop(), new)) is None:
             return False
         new = changed
     base._write(new._peek())
@@ -119,16 +119,16 @@ def _with_items(x: Array, index: Any, values: Array) -> Array:
     return x.at[index].set(values)  # type: ignore[no-any-return]
 
 
-def _put_item(way: Way, step: Link, old: Array, values: Array) -> Array:
+def _put_item(rule: ViewRule, step: Link, old: Array, values: Array) -> Array:
     return _with_items(old, step.arguments, values)
 
 
-def _put_reshaped(way: Way, step: Link, old: Array, values: Array) -> Array:
+def _put_reshaped(rule: ViewRule, step: Link, old: Array, values: Array) -> Array:
     return values.reshape(old.shape)
 
 
-def _put_if_contiguous(way: Way, step: Link, old: Array, values: Array) -> Array | None:
-    """NumPy's `reshape` copies the rest, or may."""
+def _put_if_contiguous(rule: ViewRule, step: Link, old: Array, values: Array) -> Array | None:
+    """Only a contiguous view writes back, since NumPy's `reshape` may copy any other."""
     args, options, _ = step.arguments
     is_by_rows = not any(isinstance(x, str) and x != "C" for x in (*args, *options.values()))
     is_contiguous = all(map(_keeps_order, _chain(step.above)))
@@ -136,22 +136,22 @@ def _put_if_contiguous(way: Way, step: Link, old: Array, values: Array) -> Array
 
 
 def _keeps_order(step: Link) -> bool:
-    if step.way is ITEM or step.way is ROW:
+    if step.rule is ITEM or step.rule is ROW:
         return type(step.arguments) is int or (type(step.arguments) is slice and step.arguments.step in (None, 1))
-    return step.way is not None and step.way.put in (_put_reshaped, _put_if_contiguous)
+    return step.rule is not None and step.rule.put in (_put_reshaped, _put_if_contiguous)
 
 
-def _put_by_places(way: Way, step: Link, old: Array, values: Array) -> Array:
+def _put_by_places(rule: ViewRule, step: Link, old: Array, values: Array) -> Array:
     """The same view of an array of positions tells where each element came from."""
-    places = way.take(OPS["arange"](old.size, device=old.device).reshape(old.shape), step.arguments)
+    places = rule.take(OPS["arange"](old.size, device=old.device).reshape(old.shape), step.arguments)
     return _with_items(old.ravel(), places, values).reshape(old.shape)
 
 
-def _put_real(way: Way, step: Link, old: Array, values: Array) -> Array:
+def _put_real(rule: ViewRule, step: Link, old: Array, values: Array) -> Array:
     return _from_parts(values, old.imag) if is_complex(old.dtype) else values
 
 
-def _put_imag(way: Way, step: Link, old: Array, values: Array) -> Array | None:
+def _put_imag(rule: ViewRule, step: Link, old: Array, values: Array) -> Array | None:
     return _from_parts(old.real, values) if is_complex(old.dtype) else None
 
 
@@ -161,7 +161,7 @@ def _from_parts(real: Array, imag: Array) -> Array:
 
 # Taking views.
 
-ITEM, ROW = Way(operator.getitem, _put_item), Way(operator.getitem, _put_item)
+ITEM, ROW = ViewRule(operator.getitem, _put_item), ViewRule(operator.getitem, _put_item)
 _PUTS = {
     name: put
     for put, names in (
@@ -201,7 +201,7 @@ def linking(op: Callable[..., Any], name: str) -> Callable[..., Any]:
         return result if part is None else result[part]
 
     put, is_view, place = _PUTS[name], _IS_VIEW.get(name), int(name == "einsum")
-    way = put and Way(take, put)
+    rule = put and ViewRule(take, put)
 
     @functools.wraps(op)
     def linked(*args: Any, **options: Any) -> Any:
@@ -211,9 +211,9 @@ def linking(op: Callable[..., Any], name: str) -> Callable[..., Any]:
             return result
         if not isinstance(result, Array):
             for part, view in enumerate(result if put is _put_by_places else ()):
-                link(view, base, way, (args[1:], options, part))
+                link(view, base, rule, (args[1:], options, part))
         elif is_view is None or (not result.is_failed() and is_view(base, result, args, options)):
-            link(result, base, way, (args[1:], options, None))
+            link(result, base, rule, (args[1:], options, None))
             if not result._node.type.shape and base._node.type.shape:
                 result._in_place = True
         return result

@@ -147,7 +147,7 @@ def _call_in_numpys_precision(function: Any, ours: Any, args: tuple[Any, ...], o
 
 @lru_cache(256)
 def _op_for(ufunc: np.ufunc) -> Callable[..., Any] | None:
-    """Anyone can make a ufunc and call it anything, so only NumPy's and SciPy's go by their names."""
+    """Our op of the ufunc's name. Only NumPy's and SciPy's count, since another's name may mean anything."""
     name = ufunc.__name__
     is_known = ufunc is getattr(np, name, None) or ufunc is getattr(sys.modules.get("scipy.special"), name, None)
     return OPS.get(_UFUNC_SPELLINGS.get(name, name)) if is_known else None

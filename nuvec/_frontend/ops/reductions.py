@@ -54,7 +54,7 @@ def spread_back(reduced: Node, x: Node, axes: Shape) -> Node:
 
 
 def reduced_result(reduced: Node, x: Node, axes: Shape, keepdims: bool) -> Array:
-    if not isinstance(keepdims, (int, np.bool_)):  # NumPy has the dtype in its place
+    if not isinstance(keepdims, (int, np.bool_)):  # NumPy takes the dtype in this position
         raise InvalidTypeError("", f"keepdims must be True or False, not {keepdims!r}; give a dtype by name")
     return wrap(_kept(reduced, x, axes) if keepdims else reduced)
 

@@ -126,7 +126,7 @@ def as_strided(
     first, last = start + sum(min(r, 0) for r in reach), start + sum(max(r, 0) for r in reach)
     if 0 not in extents and not 0 <= first <= last < node.type.size:
         raise InvalidIndexError("", f"the view reaches from element {first} to {last}, of {node.type.size}")
-    # A step that is never taken may be too large for 64 bits.
+    # The stride of an axis of one element may be too large for 64 bits.
     steps = tuple(step if extent > 1 and 0 not in extents else 0 for extent, step in zip(extents, steps, strict=True))
     return wrap(strided(views.reshape(node, [node.type.size]), Layout(extents, steps, 0 if 0 in extents else start)))
 

@@ -21,7 +21,7 @@ FACTORY_FIX = "declare it as `name: Type = nv.field(factory=lambda: ...)`, or ma
 
 
 def refuse_params(default: Any, where: str, fix: str = FACTORY_FIX) -> None:
-    """Copies would not do, as all would start from the same random weights."""
+    """Refuses a `Param` as a default. Copying it would start every instance from the same weights."""
     if leaves_within(default, (Param,)):
         raise TreeError("define", f"{where} makes its parameters once, so all instances would share them; {fix}")
 

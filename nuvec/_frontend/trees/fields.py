@@ -52,7 +52,7 @@ def define(cls: Any = None, /, **options: Any) -> Any:
         return functools.partial(define, **options)
     if not isinstance(cls, type):
         raise InvalidTypeError("define", f"needs a class, not a {type(cls).__name__}")
-    from nuvec._frontend.trees import defaults  # which takes trees apart, and so imports this module
+    from nuvec._frontend.trees import defaults  # here, since it imports this module
 
     transform = options.pop("field_transformer", None) or (lambda cls, fields: fields)
 

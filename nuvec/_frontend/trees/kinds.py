@@ -35,7 +35,7 @@ UNSET, EXTRA = _Marker.UNSET, _Marker.EXTRA
 
 
 class Kind:
-    """As it stands, this is the kind of tuples and named tuples."""
+    """How a container is split and built. This base class serves tuples and named tuples."""
 
     is_mutable = False
     modes: frozenset[str] = frozenset()
@@ -153,7 +153,7 @@ class RegisteredKind(Kind):
 
 _registered: dict[type, Kind] = {tuple: Kind(tuple), list: ListKind(list)}
 _registered |= {cls: DictKind(cls) for cls in (dict, OrderedDict, defaultdict)}
-# Kinds compare by identity, so a class keeps its own while any structure has it. No table holds a class for good.
+# Kinds compare by identity, so a class keeps one while any structure uses it. Weak values let classes be freed.
 _in_use: WeakValueDictionary[type, Kind] = WeakValueDictionary()
 _recent: dict[type, Kind | None] = {}
 _MAX_RECENT = 1024

@@ -104,6 +104,6 @@ def difference(old: Structure, new: Structure, *, exact: bool = True, path: str 
 
 
 def told_apart(first: str, second: str) -> str:
-    """`second`, for two descriptions of what is not the same."""
+    """`second`, or a hint if two different things have the same description."""
     hint = "if a definition ran again, as in a notebook, make the older object again"
     return second if first != second else f"another one that reads the same ({hint})"

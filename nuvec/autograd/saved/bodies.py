@@ -119,7 +119,7 @@ def _custom_fields(op: Equation, inputs: list[int]) -> tuple[str, list[int], dic
     ):
         return "log_gamma_draw", inputs, {}
     if rules.jvp or rules.vjp:
-        described(tape)  # names a kernel inside
+        described(tape)  # first, so that the error names a kernel inside
         raise _cannot_save(f"the custom derivative rule of {rules.name}")
     return "checkpoint", inputs, {"body": described(tape)}
 

@@ -1,4 +1,4 @@
-"""Remembers where a model's parameters are. Taking it apart anew would cost more than a small model's step."""
+"""Caches where a model's parameters are. Flattening it anew would cost more than a small model's step."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from nuvec._frontend.trees.flat import Flat
 from nuvec._frontend.trees.kinds import kind_of
 
 
-class Survey:
-    """It has no reference to the model itself, which may be its owner."""
+class ParamIndex:
+    """A model's parameters. It must not refer to the model, which may be its owner and would then never be freed."""
 
     def __init__(self, model: Any, op_name: str) -> None:
         flat = Flat(model, op_name)
         found = {id(store): store for store in map(store_of, flat.leaves) if store is not None}
         self.stores = list(found.values())  # what holds the values and gradients
-        self.notes: Any = None  # the owner's own
+        self.notes: Any = None  # whatever the owner caches beside it
         self._class, self._kind = type(model), kind_of(type(model))
         kinds = ((item, kind_of(type(item))) for item in flat.objects[1:])
         self._inner = [(item, kind.split) for item, kind in kinds if kind is not None and kind.is_mutable]
@@ -38,17 +38,17 @@ class Survey:
         return len(contents) == len(self._contents) and all(map(is_, contents, self._contents))
 
 
-_surveys: dict[int, Survey] = {}  # by the id of their owners
+_indices: dict[int, ParamIndex] = {}  # by the id of their owners
 
 
-def survey_of(model: Any, op_name: str, owner: Any) -> Survey:
-    """The survey is kept for as long as `owner` lives."""
-    known = _surveys.get(id(owner))
+def param_index(model: Any, op_name: str, owner: Any) -> ParamIndex:
+    """The model's index, which is kept for as long as `owner` lives."""
+    known = _indices.get(id(owner))
     if known is not None and known.fits(model):
         return known
-    survey = Survey(model, op_name)
+    index = ParamIndex(model, op_name)
     with suppress(TypeError):  # the owner takes no weak references
         if known is None:
-            weakref.finalize(owner, _surveys.pop, id(owner), None)
-        _surveys[id(owner)] = survey
-    return survey
+            weakref.finalize(owner, _indices.pop, id(owner), None)
+        _indices[id(owner)] = index
+    return index
