@@ -19,14 +19,14 @@ from nuvec._core.base.errors import DeviceError, Error, TraceError, refused_memo
 from nuvec._core.base.room import CHECKED_BYTES, require_capacity
 from nuvec._core.control.foreign import CALLBACK
 from nuvec._core.control.loop import has_effects
-from nuvec._core.graph.node import NO_VALUE, OUTPUT, Node, data, shared_type
+from nuvec._core.graph.node import LARGE_WEIGHT, NO_VALUE, OUTPUT, Node, data, shared_type
 from nuvec._core.graph.param_history import note_history
 from nuvec._core.graph.scope import NO_SCOPES, VARIABLES, innermost_abstract, still_open
 from nuvec._core.graph.tape import Equation, Tape
 from nuvec._core.primitives.sources import CONSTANT
 from nuvec._core.primitives.views import ENTER, TRANSFER
+from nuvec._runtime import fusing
 from nuvec._runtime.cache import entries, entry_for
-from nuvec._runtime.fusing import take_fusions
 from nuvec._runtime.overwriting import PARTIAL_OPS, compute_part, detach
 from nuvec._runtime.runners import op_runner
 from nuvec._runtime.unread import overdue
@@ -59,9 +59,9 @@ def evaluate(roots: Iterable[Node]) -> None:
                 require_readable(root)
             if root.runner is None and root.type.device is CPU:
                 require_capacity(root.type.nbytes)
-    pending, timings = _pending(wanted), context.timings if profiling_threads else None
+    (pending, large_bytes), timings = _pending(wanted), context.timings if profiling_threads else None
     order = sorted(pending, key=_SERIAL, reverse=True)
-    fusions = take_fusions(order, pending) if len(order) > 1 else None
+    fusions = fusing.take_fusions(order, pending, large_bytes) if large_bytes >= fusing.MIN_FUSED_BYTES else None
     while order:
         node = order.pop()
         inputs, fusion = pending.pop(node), fusions and fusions.pop(node, None)
@@ -85,10 +85,10 @@ def evaluate_one(node: Node) -> None:
         evaluate([node])
 
 
-def _pending(roots: Sequence[Node]) -> dict[Node, tuple[Node, ...]]:
-    """Inputs are noted here because another thread may evaluate a node and drop them."""
+def _pending(roots: Sequence[Node]) -> tuple[dict[Node, tuple[Node, ...]], int]:
+    """The nodes with their inputs, which another thread may drop meanwhile, and the bytes of the large temporaries."""
     found: dict[Node, tuple[Node, ...]] = {}
-    stack = [*roots]
+    stack, large_bytes = [*roots], 0
     while stack:
         node = stack.pop()
         inputs = node.inputs
@@ -97,7 +97,9 @@ def _pending(roots: Sequence[Node]) -> dict[Node, tuple[Node, ...]]:
             for source in inputs:
                 if source.value is None:
                     stack.append(source)
-    return found
+                    if source.runner is None and source.weight >= LARGE_WEIGHT and not source.prim.view:
+                        large_bytes += source.type.nbytes
+    return found, large_bytes
 
 
 def _describe(node: Node, inputs: tuple[Node, ...]) -> str:

@@ -9,7 +9,7 @@ from nuvec._backends.backend import Runner
 from nuvec._core.base.cpython import item_references
 from nuvec._core.base.devices import CPU
 from nuvec._core.base.room import require_capacity
-from nuvec._core.graph.node import LARGE_WEIGHT, Node
+from nuvec._core.graph.node import Node
 from nuvec._core.graph.scope import still_open
 from nuvec._core.graph.tape import record
 from nuvec._core.primitives.indexing import GATHER
@@ -38,16 +38,16 @@ def is_fusible(node: Node) -> bool:
     return bool(prim.scalar or prim.view or prim is GATHER or (type(prim) is Composite and not prim.costly))
 
 
-def take_fusions(order: list[Node], pending: dict[Node, tuple[Node, ...]]) -> dict[Node, Fusion]:
+def take_fusions(order: list[Node], pending: dict[Node, tuple[Node, ...]], large_bytes: int) -> dict[Node, Fusion]:
     """The fusions of an evaluation, by their last ops. The others leave `order`, which starts with the latest, and
     `pending`. Beside those two and its readers, anything that holds a node may want its value.
+
+    `large_bytes` is the most that could be spared.
     """
     fusions: dict[Node, Fusion] = {}
-    if not [None for node in order if node.runner is None and node.weight >= LARGE_WEIGHT and is_fusible(node)]:
-        return fusions
     seen: set[Node] = set()
     for root in order:
-        if root not in seen:
+        if root not in seen and large_bytes >= _least_bytes(root):
             seen.update(members := _members(root, pending))
             if fusion := _fusion(members):
                 fusions[root] = fusion
@@ -55,6 +55,15 @@ def take_fusions(order: list[Node], pending: dict[Node, tuple[Node, ...]]) -> di
                     del pending[node]
     order[:] = [node for node in order if node in pending]
     return fusions
+
+
+def _has_matmul(node: Node) -> bool:
+    return node.prim is MATMUL or (type(node.prim) is Composite and node.prim.costly)
+
+
+def _least_bytes(root: Node) -> int:
+    """That a fusion must spare. Without a matmul it starts cold, and is recorded many times only to be counted."""
+    return MIN_FUSED_BYTES if _has_matmul(root) else 8 * MIN_FUSED_BYTES
 
 
 def _members(root: Node, pending: dict[Node, tuple[Node, ...]]) -> list[Node]:
@@ -71,7 +80,7 @@ def _members(root: Node, pending: dict[Node, tuple[Node, ...]]) -> list[Node]:
 
 def _fusion(members: list[Node]) -> Fusion | None:
     root, stored = members[0], [node.type.nbytes for node in members[1:] if not node.prim.view]
-    if not stored:
+    if sum(stored) < _least_bytes(root):
         return None
     if root.device is CPU:
         require_capacity(max(stored))  # it takes no memory, but a mistaken broadcast would be walked for hours
@@ -79,7 +88,6 @@ def _fusion(members: list[Node]) -> Fusion | None:
     if any(node.value is not None for node in members):  # another thread got there, and dropped some inputs
         return None
     # A matmul is compiled in any case, and its operand is mostly a weight, for whose copy there may be no room.
-    has_matmul = root.prim is MATMUL or (type(root.prim) is Composite and root.prim.costly)
-    work = inf if has_matmul else sum(stored) / _BYTES_PER_WORK
+    work = inf if _has_matmul(root) else sum(stored) / _BYTES_PER_WORK
     runner = when_hot(("fusion", tape), work, lambda: tape_runner(tape, root.device), size_of(tape))
     return None if runner is None else Fusion(runner, tuple(operands), values[len(operands) : -1])

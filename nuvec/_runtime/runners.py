@@ -61,10 +61,10 @@ def _chosen(equation: Equation, types: Sequence[Type], device: Device) -> Runner
 def tape_runner(tape: Tape, device: Device = CPU, *, is_multi: bool = False) -> Runner:
     """It gives the first output, or all if `is_multi`. Nothing is compiled until it is called."""
     calls, key, wanted = _ByLayouts(tape), backend_for(device).layout_key, slice(None) if is_multi else 0
-    if len(tape.input_types) == 1:  # spelled out, these take half the time
-        return lambda x: calls[key(x),](x)[wanted]
-    if len(tape.input_types) == 2:
-        return lambda x, y: calls[key(x), key(y)](x, y)[wanted]
+    if device is CPU and len(tape.input_types) == 1:  # spelled out, these take half the time
+        return lambda x: calls[x.strides,](x)[wanted]
+    if device is CPU and len(tape.input_types) == 2:
+        return lambda x, y: calls[x.strides, y.strides](x, y)[wanted]
     return lambda *values: calls[tuple(map(key, values))](*values)[wanted]
 
 
