@@ -12,11 +12,12 @@ from nuvec._backends.backend import Runner
 from nuvec._core.base.devices import CPU
 from nuvec._core.base.dtypes import is_bfloat16, rounded
 from nuvec._core.graph.node import SMALL_BYTES, Node, Type, connect
-from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.tape import Equation, Tape
 from nuvec._core.primitives.matmul import MATMUL
+from nuvec._core.primitives.reductions import REDUCE
 from nuvec._core.primitives.sources import CONSTANT, constant, full, repeated
 from nuvec._core.primitives.views import BROADCAST
+from nuvec._runtime import fusing
 from nuvec._runtime.cache import Heat, cached
 from nuvec._runtime.overwriting import READS, WRITES
 from nuvec._runtime.runners import op_runner, tape_runner
@@ -25,15 +26,11 @@ _MAX_EQUATIONS, _FEWEST_FUSED, _STEPS_PER_WORK = 2048, 3, 1 << 10
 _SPREADING = (BROADCAST, CONSTANT)
 
 
-class Composite(Primitive):
-    """Stands for all of a cached op's tape, which the compiler fuses. It is `costly` if that has a matmul."""
-
-
 class CachedOp:
     """If all that the tape computes is small, `runner` gives its first output from the values of its inputs.
 
     With `takes_number`, the tape's one constant stands for any Python number, which `runner` takes first.
-    If the tape would go over large arrays more than once, one node of `fused` does it in one program.
+    One node of `fused` stands for a tape that gains by being one program, alone or with what makes its operands.
     """
 
     __slots__ = ("_steps", "fused", "runner", "takes_number", "tape", "type")
@@ -52,7 +49,7 @@ class CachedOp:
         self.fused = None
         if not takes_number and _gains_by_fusing(tape):
             has_matmul = any(equation.prim is MATMUL for equation in tape.equations)
-            self.fused = Composite(name, expand=tape.replay, widens=False, costly=has_matmul)
+            self.fused = fusing.Composite(name, expand=tape.replay, widens=False, costly=has_matmul)
         self.runner: Runner | None = None
         if len(tape.outputs) == 1 and runners and all(runners):
             self.runner = _joined(tape, runners, takes_number)
@@ -92,11 +89,18 @@ class CachedOp:
 
 
 def _gains_by_fusing(tape: Tape) -> bool:
-    """Whether it stores a large array only to read it again. A program would also write out a broadcast."""
+    """Whether it stores a large array only to read it again, or sums over one that need never be stored.
+
+    A program would also write out a broadcast.
+    """
     last = tape.equations[-1] if tape.equations else None
     if last and last.prim in WRITES and 2 * tape.types[last.inputs[1]].size <= last.types[0].size:
         return False  # by itself, the write may work in place
     steps = [equation for equation in tape.equations if not (equation.prim.view or equation.prim.is_source)]
+    summed = [tape.types[v].nbytes for step in steps if step.prim in (MATMUL, REDUCE) for v in step.inputs]
+    is_small = tape.output_types[0].nbytes < SMALL_BYTES  # it would be a `JOINED` node, which hides its ops
+    if is_small and max(summed, default=0) >= fusing.MIN_FUSED_BYTES:
+        return True
     return any(step.types[0].nbytes >= SMALL_BYTES for step in steps[:-1]) and tape.equations[-1].prim is not BROADCAST
 
 

@@ -10,18 +10,22 @@ from nuvec._core.base.cpython import item_references
 from nuvec._core.base.devices import CPU
 from nuvec._core.base.room import require_capacity
 from nuvec._core.graph.node import Node
+from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.scope import still_open
 from nuvec._core.graph.tape import record
 from nuvec._core.primitives.indexing import GATHER
 from nuvec._core.primitives.matmul import MATMUL
 from nuvec._core.primitives.reductions import REDUCE
 from nuvec._runtime.cache import size_of, when_hot
-from nuvec._runtime.cached_op import Composite
 from nuvec._runtime.runners import tape_runner
 
 MIN_FUSED_BYTES = 1 << 20  # a smaller value is stored sooner than its tape is recorded
 _BYTES_PER_WORK = 1 << 25  # so that the stores take about as long as a compile would before a tape is hot
 _MAX_FUSED_OPS = 32
+
+
+class Composite(Primitive):
+    """Stands for all of a cached op's tape, which the compiler fuses. It is `costly` if that has a matmul."""
 
 
 class Fusion(NamedTuple):

@@ -6,12 +6,12 @@ import tracemalloc
 import numpy as np
 import pytest
 from helpers import assert_same, noise
-from promotion import COMPILES_AT_ONCE, NEVER, hot_at
+from promotion import COMPILES_AT_ONCE, NEVER, TRACES_AT_ONCE, hot_at
 
 import nuvec as nv
 from nuvec import autograd
 from nuvec._backends import host_memory
-from nuvec._runtime import fusing, runners, unread
+from nuvec._runtime import evaluate, fusing, runners, unread
 
 SIDE = 256
 
@@ -55,6 +55,16 @@ def test_a_matmul_takes_its_operands_in_at_the_first_call(case, planned):
     assert len(planned) == 1 and names < set(planned[0]) and planned[0][-1] == "matmul"
 
 
+@pytest.mark.parametrize("case", PRODUCTS)
+def test_memoized_ops_are_fused_too(case, planned, monkeypatch):
+    (product, _), x, q = PRODUCTS[case], floats(2, SIDE), integers(3, SIDE, SIDE)
+    stored, settle = [], evaluate._settle
+    monkeypatch.setattr(evaluate, "_settle", lambda node, *args: stored.append(node.type) or settle(node, *args))
+    with hot_at(TRACES_AT_ONCE):
+        np.testing.assert_array_equal(product(nv, nv.array(x), nv.array(q)), product(np, x, q))
+    assert len(planned) == 1 and not any(kind.dtype == nv.float32 and kind.size >= SIDE**2 for kind in stored)
+
+
 def test_gather_mm_is_one_tape(planned):
     x, w = floats(2, 1, SIDE), floats(3, SIDE, SIDE)
     np.testing.assert_array_equal(nv.gather_mm(x, nv.array(w), rhs_indices=nv.array([2, 0])), x @ w[[2, 0]])
@@ -78,6 +88,7 @@ def test_a_value_that_anything_else_holds_is_stored(planned):
 
 def test_other_ops_are_fused_once_hot_and_keep_their_bits(planned, monkeypatch):
     x, y = noise(SIDE, SIDE).eval(), noise(SIDE, SIDE, seed=1).eval()
+    monkeypatch.setattr(fusing, "MIN_FUSED_BYTES", SIDE * SIDE // 8)
 
     def both():
         found = nv.tanh(x * y.T + 0.3) - x[0], (x * y).sum(0), (x.astype(nv.bfloat16) / 3).max()

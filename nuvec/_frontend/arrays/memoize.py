@@ -94,11 +94,13 @@ def memoize_op(op: Callable[..., Any], *, any_number: bool = False) -> Callable[
                         return op(*args, **options)
                     if node.scopes or node.from_param:
                         is_plain = False
+        if is_plain and cached.fused is not None:
+            node = connect(cached.fused, tuple(operands), (), cached.type)
+            node.runner = cached.runner
+            return wrap(node)
         if is_plain and (runner := cached.runner) is not None:
             runner = runner if number is None else functools.partial(runner, number)
             return wrap(joined(runner, tuple(operands), name, cached.type))
-        if is_plain and cached.fused is not None:
-            return wrap(connect(cached.fused, tuple(operands), (), cached.type))
         for node in operands:
             if node.prim is CONSTANT:  # the op may fold it
                 return op(*args, **options)
