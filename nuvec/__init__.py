@@ -43,8 +43,7 @@ if TYPE_CHECKING:
     )
     from nuvec._frontend.transforms.branches import cond
     from nuvec._frontend.transforms.checkpoints import checkpoint
-    from nuvec._frontend.transforms.compiling.compiled import Compiled
-    from nuvec._frontend.transforms.compiling.decorators import compile, compile_flat, compile_mut
+    from nuvec._frontend.transforms.compiling.compiled import Compiled, compile, compile_flat, compile_mut
     from nuvec._frontend.transforms.custom import custom_function
     from nuvec._frontend.transforms.derivatives import (
         grad,
@@ -82,8 +81,7 @@ _NAMES_BY_MODULE = {  # all others are in `ops`
     "set_default_device set_default_dtype set_default_stream stream synchronize",
     "_frontend.transforms.branches": "cond",
     "_frontend.transforms.checkpoints": "checkpoint",
-    "_frontend.transforms.compiling.compiled": "Compiled",
-    "_frontend.transforms.compiling.decorators": "compile compile_flat compile_mut",
+    "_frontend.transforms.compiling.compiled": "Compiled compile compile_flat compile_mut",
     "_frontend.transforms.custom": "custom_function",
     "_frontend.transforms.derivatives": "grad hessian jacfwd jacrev jvp stop_gradient value_and_grad vjp",
     "_frontend.transforms.loops": "fori_loop scan while_loop",

@@ -14,8 +14,7 @@ from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.transforms.captures.checks import Before
 from nuvec._frontend.transforms.captures.discovery import Discovery
-from nuvec._frontend.transforms.compiling.compiled import Compiled
-from nuvec._frontend.transforms.compiling.decorators import compile
+from nuvec._frontend.transforms.compiling.compiled import Compiled, compile
 from nuvec._frontend.transforms.derivatives import value_and_grad
 from nuvec._frontend.trees.flat import Flat
 from nuvec._runtime.cache import LARGE_ENTRY, entry_for

@@ -17,7 +17,7 @@ from nuvec._core.primitives.elementwise import check
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import errors_of
-from nuvec._frontend.transforms.compiling.decorators import compile_mut
+from nuvec._frontend.transforms.compiling.compiled import compile_mut
 from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.blockwise import padded_length
 from nuvec.nn.checks import float_dtype, positive_size

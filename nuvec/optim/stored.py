@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any
 
@@ -10,7 +10,7 @@ from nuvec._core.base.context import context
 from nuvec._core.base.errors import TraceError, TreeError, user_line
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.arrays.trainable import plain
-from nuvec._frontend.transforms.compiling.decorators import compile_mut
+from nuvec._frontend.transforms.compiling.compiled import Compiled
 from nuvec._frontend.trees.flat import Flat
 from nuvec._frontend.trees.nodes import Static, walk
 from nuvec._runtime.cache import Heat, work_of_call
@@ -19,10 +19,6 @@ from nuvec.optim import updater
 from nuvec.optim.leaves import trainable
 
 _new = object.__new__
-
-
-class _NotPureError(Exception):
-    """Ends the trace of an optimizer that holds code which is not declared pure."""
 
 
 def update(optimizer: updater.Updater, model: Any) -> None:
@@ -34,10 +30,24 @@ def update(optimizer: updater.Updater, model: Any) -> None:
     index.notes.take(optimizer, grads)
 
 
+class _CompiledIfPure(Compiled):
+    """Generated guards notice a new schedule, so only a call that misses them need look at the optimizer's code."""
+
+    def __init__(self, step: Callable[..., None]) -> None:
+        super().__init__("compile_mut", step, cache_capacity=64)
+        self.heat, self._has_warned = Heat(), True  # nobody asked for it to be compiled
+
+    def _general_call(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        if _is_pure(args[0][0]):
+            return super()._general_call(args, options)
+        self.heat = Heat(-inf)
+        return self._function(*args)
+
+
 class _Step:
     def __init__(self, optimizer: updater.Updater, model: Any, stores: Sequence[Array], present: list[bool]) -> None:
         op_name = f"{type(optimizer).__name__}.update"
-        self.present, self._op_name, self._heat = present, op_name, Heat()
+        self.present, self._op_name = present, op_name
         places = {id(store): place for place, store in enumerate(stores) if present[place]}
         flat = Flat(model, op_name)
         leaves = [(path, x) for _, path, x in trainable(flat) if id(x) in places or optimizer._accumulates(path)]
@@ -55,12 +65,7 @@ class _Step:
             by_path = dict(zip(used, grads, strict=True))
             state[0]._step(op_name, [(path, x, by_path.get(path)) for path, x in zip(paths, state[1], strict=True)])
 
-        def checked_step(state: tuple[updater.Updater, list[Array]], *grads: Array) -> None:
-            _require_pure(state[0])  # in the trace, since a new schedule leads to another
-            step(state, *grads)
-
-        self._step, self._compiled = step, compile_mut(checked_step)
-        self._compiled._has_warned = True  # nobody asked for it to be compiled
+        self._step, self._compiled = step, _CompiledIfPure(step)
 
     def take(self, optimizer: updater.Updater, grads: Sequence[Any]) -> None:
         if context.scopes:
@@ -71,17 +76,12 @@ class _Step:
             node = grads[place]._node
             arrays.append(array := _new(Array))  # a compiled call is quickest on this very class
             array._node = plain(node) if node.scopes else node
-        if self._heat.is_hot(self._work):
-            try:
-                self._compiled((optimizer, self._params), *arrays)
-                return
-            except _NotPureError:
-                self._heat = Heat(-inf)
-        self._step((optimizer, self._params), *arrays)
+        step = self._compiled if self._compiled.heat.is_hot(self._work) else self._step
+        step((optimizer, self._params), *arrays)
 
 
-def _require_pure(optimizer: updater.Updater) -> None:
-    """A user's rule or schedule may keep Python state, which a trace would read only once."""
+def _is_pure(optimizer: updater.Updater) -> bool:
+    """A user's rule, schedule or object may keep Python state, which a trace would read only once."""
     flat = Flat(optimizer, "update")
     pending = [*flat.objects, *(part.value for _, part in walk(flat.structure) if isinstance(part, Static))]
     while pending:
@@ -89,4 +89,5 @@ def _require_pure(optimizer: updater.Updater) -> None:
         pending += item if isinstance(item, tuple) else ()
         is_code = callable(item) or isinstance(item, updater.Updater)
         if is_code and type(item) not in updater.PURE_CLASSES:
-            raise _NotPureError
+            return False
+    return not flat.opaque

@@ -67,6 +67,18 @@ def test_all_our_optimizers_are_pure_and_a_users_code_runs_at_every_step():
     assert weight.tolist() == [-12 - sum(range(1, 13))] * 2
 
 
+def test_an_optimizer_that_compile_would_refuse_stays_uncompiled():
+    class Schedule:
+        def __call__(self, step):
+            return 1.0
+
+    with_object, with_numpy = optim.SGD(Schedule()), optim.SGD(1.0)
+    with_numpy.weight_decay = np.zeros((), np.float32)
+    for optimizer in (with_object, with_numpy):
+        steps(optimizer, weight := nv.Param(nv.zeros(2)), 12)
+        assert weight.tolist() == [-12] * 2
+
+
 def test_an_error_in_a_compiled_update_is_raised(monkeypatch):
     def reading(self, gradient, parameter, state):
         return parameter - gradient.sum().item()
