@@ -63,7 +63,7 @@ def overdue(results: Sequence[Node]) -> Sequence[Node]:
             node.weight = size
     if not (due or _added_bytes > MAX_QUEUED_BYTES) or innermost_abstract() is not None:
         return ()
-    return due + _take_if_full(results[-1]) if _added_bytes > MAX_QUEUED_BYTES else due
+    return due + _take_if_full(results[-1:]) if _added_bytes > MAX_QUEUED_BYTES else due
 
 
 def _nearby(node: Node) -> list[Node]:
@@ -74,12 +74,12 @@ def _nearby(node: Node) -> list[Node]:
     return found
 
 
-def _take_if_full(newest: Node) -> list[Node]:
+def _take_if_full(newest: Sequence[Node]) -> list[Node]:
     """Drops what has been read or discarded meanwhile. If the rest is still much, it leaves the queue too."""
     global _added_bytes
     _added_bytes, due = 0, []
     pending = [(node, weight) for node, weight in _drain(_queue) if node.value is None and node.error is None]
-    waiting = newest if any(map(is_fusible, _nearby(newest))) else None  # its caller still holds its operands
+    waiting = [node for node in newest if any(map(is_fusible, _nearby(node)))]  # its caller still holds its operands
     # Ops on Params wait longer: once evaluated, most can no longer join a graph of variables.
     for from_param, limit in ((False, MAX_QUEUED_BYTES // 2), (True, 4 * MAX_QUEUED_BYTES)):
         group = [(node, weight) for node, weight in pending if bool(node.from_param) is from_param]
@@ -87,7 +87,7 @@ def _take_if_full(newest: Node) -> list[Node]:
         for node, weight in group:
             reader = vars(node)["reader"]() if "reader" in vars(node) else None
             reader = node if reader is None or reader.value is not None or reader.error else reader
-            if is_full and reader is not waiting:
+            if is_full and reader not in waiting:
                 due.append(reader)
             else:
                 _queue.append((ref(node), weight))

@@ -1,5 +1,7 @@
 """Training, control flow, failures and foreign code."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from helpers import assert_same
@@ -8,6 +10,7 @@ import nuvec as nv
 from gpu.shapes import arguments
 from gpu.targets import GPU, assert_as_on_cpu, on_gpu, runs_on
 from nuvec import nn, optim
+from nuvec._runtime import evaluate, fusing
 
 
 def _trained(device, compile_step):
@@ -182,3 +185,17 @@ def test_structural_zeros_keep_their_sign():
     scales, x = np.array([0, 1, 4], np.float32), np.ones((5, 3), np.float32)
     assert nv.grad(loss)(scales, x).tolist() == [0, -2.5, -1.25]
     assert_as_on_cpu(nv.grad(loss), scales, x)
+
+
+@on_gpu
+def test_an_uncompiled_matmul_takes_in_its_operands():
+    x, q = np.arange(6, dtype=np.float32).reshape(2, 3), np.arange(15, dtype=np.int8).reshape(5, 3)
+    with (
+        mock.patch.object(fusing, "MIN_FUSED_BYTES", 1),
+        mock.patch.object(evaluate, "LARGE_WEIGHT", 0),
+        mock.patch.object(fusing, "tape_runner", side_effect=fusing.tape_runner) as planned,
+        nv.stream(GPU),
+    ):
+        rows = nv.array(q)[1:].eval()  # which are not aligned
+        np.testing.assert_array_equal(nv.array(x) @ (rows.astype(nv.float32) * 2).T, x @ (q[1:] * 2).T)
+    assert planned.call_count == 1

@@ -135,6 +135,14 @@ def test_transforms_and_variables_still_see_fused_ops(planned):
     np.testing.assert_array_equal(nv.grad(loss)(nv.array(weight)), expected)
 
 
+def test_aliases_and_stopped_gradients_are_fused_as_views(planned):
+    x, weight = floats(2, SIDE), nv.Param(nv.array(floats(SIDE, SIDE)) + 1)
+    with autograd.no_grad():
+        product = nv.array(x) @ nv.stop_gradient(nv.Param(weight * 2)[::-1] * 3)
+    np.testing.assert_array_equal(product, x @ ((floats(SIDE, SIDE) + 1)[::-1] * 6))
+    assert "stop_gradient" in planned[0]
+
+
 def test_threads_may_evaluate_one_fusion_together(planned):
     x, q, found = floats(2, SIDE), integers(SIDE, SIDE), []
     products = [nv.array(x) @ (nv.array(q).astype(nv.float32) + 1).T for _ in range(50)]
