@@ -135,12 +135,11 @@ def test_transforms_and_variables_still_see_fused_ops(planned):
     np.testing.assert_array_equal(nv.grad(loss)(nv.array(weight)), expected)
 
 
-def test_aliases_and_stopped_gradients_are_fused_as_views(planned):
-    x, weight = floats(2, SIDE), nv.Param(nv.array(floats(SIDE, SIDE)) + 1)
-    with autograd.no_grad():
-        product = nv.array(x) @ nv.stop_gradient(nv.Param(weight * 2)[::-1] * 3)
-    np.testing.assert_array_equal(product, x @ ((floats(SIDE, SIDE) + 1)[::-1] * 6))
-    assert "stop_gradient" in planned[0]
+def test_what_transforms_and_params_leave_in_a_graph_is_fused_as_views(planned):
+    x, w = floats(2, SIDE), floats(SIDE, SIDE)
+    value, _ = nv.jvp(lambda w: nv.array(x) @ (nv.stop_gradient(w) * 3), [nv.Param(nv.array(w) + 1)], [w])
+    np.testing.assert_array_equal(value, x @ ((w + 1) * 3))
+    assert {"alias", "enter", "stop_gradient"} < set(planned[0])
 
 
 def test_threads_may_evaluate_one_fusion_together(planned):
