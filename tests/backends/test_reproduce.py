@@ -18,7 +18,7 @@ from nuvec._backends.cpu.loader import routine
 from nuvec._backends.cpu.runtime.frame import PARALLEL_NS
 from nuvec._backends.cpu.runtime.table import Table
 from nuvec._backends.cpu.target import target
-from nuvec._core.scalar import constants
+from nuvec._core.scalar import float_tools
 
 STEPS = ["--steps", "3"]  # a compiled step traces on its first call, and writes in place from its second
 
@@ -173,7 +173,7 @@ def test_no_constant_comes_from_libm():
 def test_the_constants_are_correctly_rounded():
     with mpmath.workdps(40):
         exact = [float(mpmath.log(x)) for x in (2, 10, 2 * mpmath.pi)]
-    assert exact == [constants.LOG_2, constants.LOG_10, constants.LOG_2PI]
+    assert exact == [float_tools.LOG_2, float_tools.LOG_10, float_tools.LOG_2PI]
 
 
 def test_rounding_to_decimals_uses_the_nearest_power_of_ten():

@@ -36,18 +36,7 @@ from nuvec._core.primitives.elementwise_records import Builder, analytic, by, op
 from nuvec._core.primitives.elementwise_records import needs_real as needs_real
 from nuvec._core.primitives.sources import full
 from nuvec._core.primitives.zeros import Marked, Partial, is_structural, marked_like, moved, unmarked
-from nuvec._core.scalar import (
-    arithmetic,
-    code,
-    complex_division,
-    complex_exponential,
-    complex_inverses,
-    error_function,
-    exponential,
-    hyperbolic,
-    logarithm,
-    trigonometric,
-)
+from nuvec._core.scalar import arithmetic, code, complex_functions, exp_log, hyperbolic, special, trigonometric
 from nuvec._core.scalar.code import Scalar
 from nuvec._core.scalar.threefry import threefry as threefry_words
 
@@ -155,7 +144,7 @@ divide: Builder = op(
     by(lambda y, a, b: divide(1, b)),
     by(lambda y, a, b: negative(multiply(y, divide(1, b)))),
     numpy=np.divide,
-    on_parts=parts_by("divide", complex_division.quotient),
+    on_parts=parts_by("divide", complex_functions.quotient),
 )
 fma = op("matmul", code.fma, saved_as=None)
 negative: Builder = op(
@@ -206,36 +195,30 @@ sqrt = op(
     numpy=np.sqrt,
     costly=True,
     hazard=STEEP,
-    on_parts=parts_by("sqrt", complex_inverses.sqrt),
+    on_parts=parts_by("sqrt", complex_functions.sqrt),
 )
-exp = analytic(exponential, complex_exponential, "exp", lambda y, x: y)
-expm1 = analytic(exponential, complex_exponential, "expm1", lambda y, x: exp(x))
-log = analytic(logarithm, complex_inverses, "log", lambda y, x: divide(1, x), STEEP)
-log1p = analytic(logarithm, complex_inverses, "log1p", lambda y, x: divide(1, add(x, 1)))
-tanh = analytic(hyperbolic, complex_exponential, "tanh", lambda y, x: multiply(subtract(1, y), add(1, y)))
-sigmoid = op("sigmoid", exponential.sigmoid, by(lambda y, x: multiply(y, subtract(1, y))), costly=True)
-sin = analytic(trigonometric, complex_exponential, "sin", lambda y, x: cos(x))
-cos: Builder = analytic(trigonometric, complex_exponential, "cos", lambda y, x: negative(sin(x)))
+exp = analytic(exp_log, complex_functions, "exp", lambda y, x: y)
+expm1 = analytic(exp_log, complex_functions, "expm1", lambda y, x: exp(x))
+log = analytic(exp_log, complex_functions, "log", lambda y, x: divide(1, x), STEEP)
+log1p = analytic(exp_log, complex_functions, "log1p", lambda y, x: divide(1, add(x, 1)))
+tanh = analytic(hyperbolic, complex_functions, "tanh", lambda y, x: multiply(subtract(1, y), add(1, y)))
+sigmoid = op("sigmoid", exp_log.sigmoid, by(lambda y, x: multiply(y, subtract(1, y))), costly=True)
+sin = analytic(trigonometric, complex_functions, "sin", lambda y, x: cos(x))
+cos: Builder = analytic(trigonometric, complex_functions, "cos", lambda y, x: negative(sin(x)))
 erf = op(
-    "erf",
-    error_function.erf,
-    by(lambda y, x: multiply(exp(negative(multiply(x, x))), 2 / math.sqrt(math.pi))),
-    costly=True,
+    "erf", special.erf, by(lambda y, x: multiply(exp(negative(multiply(x, x))), 2 / math.sqrt(math.pi))), costly=True
 )
 erfinv = op(
-    "erfinv",
-    error_function.erfinv,
-    by(lambda y, x: multiply(exp(multiply(y, y)), math.sqrt(math.pi) / 2)),
-    costly=True,
+    "erfinv", special.erfinv, by(lambda y, x: multiply(exp(multiply(y, y)), math.sqrt(math.pi) / 2)), costly=True
 )
 power: Builder = op(
     "power",
-    lambda a, b: exponential.power(a, b) if is_float(a.dtype) else arithmetic.integer_power(a, b),
+    lambda a, b: exp_log.power(a, b) if is_float(a.dtype) else arithmetic.integer_power(a, b),
     by(_slope_by_base, _is_flat_in_base),
     by(lambda y, a, b: multiply(y, log(select(equal(a, 0), 1, a))), lambda y, a, b: equal(a, 0)),
     costly=True,
     hazard=STEEP,
-    on_parts=parts_by("power", complex_inverses.power),
+    on_parts=parts_by("power", complex_functions.power),
     kinds="iuf",
 )
 

@@ -15,21 +15,8 @@ from nuvec._core.graph.schema import Fields, OpSchema, require_dtype
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.elementwise import add, divide, multiply, negative, subtract
 from nuvec._core.primitives.elementwise_records import Builder, analytic, by, op, unchanged
-from nuvec._core.scalar import (
-    algebraic,
-    arithmetic,
-    complex_exponential,
-    complex_inverses,
-    error_function,
-    exponential,
-    gamma,
-    hyperbolic,
-    inverse_trigonometric,
-    logarithm,
-    trigonometric,
-)
-from nuvec._core.scalar.constants import LOG_2, LOG_10
-from nuvec._core.scalar.log_add_exp import log_add_exp
+from nuvec._core.scalar import arithmetic, complex_functions, exp_log, hyperbolic, special, trigonometric
+from nuvec._core.scalar.float_tools import LOG_2, LOG_10
 
 _MAX_SAVED_ORDER = 32  # of polygamma
 
@@ -75,53 +62,53 @@ def _share_of_sum(own: Node, other: Node) -> Node:
     return ew.sigmoid(ew.select(are_infinite, 0, subtract(own, other)))
 
 
-exp2 = analytic(exponential, complex_exponential, "exp2", lambda y, x: multiply(y, LOG_2))
-log2 = analytic(logarithm, complex_inverses, "log2", lambda y, x: divide(1 / LOG_2, x), STEEP)
-log10 = analytic(logarithm, complex_inverses, "log10", lambda y, x: divide(1 / LOG_10, x), STEEP)
-tan = analytic(trigonometric, complex_exponential, "tan", lambda y, x: add(1, multiply(y, y)))
-sinh: Builder = analytic(hyperbolic, complex_exponential, "sinh", lambda y, x: cosh(x))
-cosh: Builder = analytic(hyperbolic, complex_exponential, "cosh", lambda y, x: sinh(x))
-asin = analytic(inverse_trigonometric, complex_inverses, "asin", lambda y, x: _asin_slope(x), STEEP)
-acos = analytic(inverse_trigonometric, complex_inverses, "acos", lambda y, x: negative(_asin_slope(x)), STEEP)
+exp2 = analytic(exp_log, complex_functions, "exp2", lambda y, x: multiply(y, LOG_2))
+log2 = analytic(exp_log, complex_functions, "log2", lambda y, x: divide(1 / LOG_2, x), STEEP)
+log10 = analytic(exp_log, complex_functions, "log10", lambda y, x: divide(1 / LOG_10, x), STEEP)
+tan = analytic(trigonometric, complex_functions, "tan", lambda y, x: add(1, multiply(y, y)))
+sinh: Builder = analytic(hyperbolic, complex_functions, "sinh", lambda y, x: cosh(x))
+cosh: Builder = analytic(hyperbolic, complex_functions, "cosh", lambda y, x: sinh(x))
+asin = analytic(trigonometric, complex_functions, "asin", lambda y, x: _asin_slope(x), STEEP)
+acos = analytic(trigonometric, complex_functions, "acos", lambda y, x: negative(_asin_slope(x)), STEEP)
 atan = analytic(
-    inverse_trigonometric,
-    complex_inverses,
+    trigonometric,
+    complex_functions,
     "atan",
     lambda y, x: _atanh_slope(_times_i(x)) if is_complex(x.dtype) else divide(1, add(1, multiply(x, x))),
 )
 asinh = analytic(
     hyperbolic,
-    complex_inverses,
+    complex_functions,
     "asinh",
     lambda y, x: _asin_slope(_times_i(x)) if is_complex(x.dtype) else divide(1, hypot(x, 1)),
 )
-acosh = analytic(hyperbolic, complex_inverses, "acosh", lambda y, x: _over_roots(subtract(x, 1), _plus_one(x)), STEEP)
-atanh = analytic(hyperbolic, complex_inverses, "atanh", lambda y, x: _atanh_slope(x))
+acosh = analytic(hyperbolic, complex_functions, "acosh", lambda y, x: _over_roots(subtract(x, 1), _plus_one(x)), STEEP)
+atanh = analytic(hyperbolic, complex_functions, "atanh", lambda y, x: _atanh_slope(x))
 
 atan2 = op(
     "atan2",
-    inverse_trigonometric.atan2,
+    trigonometric.atan2,
     by(lambda angle, y, x: _over_square(x, x, y)),
     by(lambda angle, y, x: negative(_over_square(y, x, y))),
     costly=True,
 )
 hypot: Builder = op(
-    "hypot", algebraic.hypot, by(lambda y, a, b: direction(a, y)), by(lambda y, a, b: direction(b, y)), costly=True
+    "hypot", arithmetic.hypot, by(lambda y, a, b: direction(a, y)), by(lambda y, a, b: direction(b, y)), costly=True
 )
 logaddexp = op(
     "logaddexp",
-    log_add_exp,
+    exp_log.log_add_exp,
     by(lambda y, a, b: _share_of_sum(a, b)),
     by(lambda y, a, b: _share_of_sum(b, a)),
     costly=True,
 )
 half_power = op(
-    "power", algebraic.half_power, by(lambda y, x: divide(0.5, y)), costly=True, hazard=STEEP, saved_as="half_power"
+    "power", arithmetic.half_power, by(lambda y, x: divide(0.5, y)), costly=True, hazard=STEEP, saved_as="half_power"
 )
-cbrt: Builder = op("cbrt", exponential.cbrt, by(lambda y, x: divide(1 / 3, multiply(y, y))), costly=True, hazard=STEEP)
+cbrt: Builder = op("cbrt", exp_log.cbrt, by(lambda y, x: divide(1 / 3, multiply(y, y))), costly=True, hazard=STEEP)
 erfc = op(
     "erfc",
-    error_function.erfc,
+    special.erfc,
     by(lambda y, x: multiply(ew.exp(negative(multiply(x, x))), -2 / math.sqrt(math.pi))),
     costly=True,
 )
@@ -135,21 +122,17 @@ def _read_polygamma(fields: Fields, x: Node) -> Node:
 @cache
 def polygamma(order: int) -> Builder:
     """The builder of a derivative of digamma, which is itself the one of order 0."""
-    name, recipe = ("polygamma", partial(gamma.polygamma, order=order)) if order else ("digamma", gamma.digamma)
+    name, recipe = ("polygamma", partial(special.polygamma, order=order)) if order else ("digamma", special.digamma)
     schema = (
         OpSchema("polygamma", 1, _read_polygamma, lambda op: {"order": order}) if order <= _MAX_SAVED_ORDER else None
     )
     return op(name, recipe, by(lambda y, x: polygamma(order + 1)(x)), costly=True, saved_as=schema)
 
 
-lgamma = op("lgamma", gamma.lgamma, by(lambda y, x: polygamma(0)(x)), costly=True)
+lgamma = op("lgamma", special.lgamma, by(lambda y, x: polygamma(0)(x)), costly=True)
 copysign = op("copysign", arithmetic.copy_sign, by(lambda y, a, b: multiply(ew.sign(a), ew.sign(y))), None)
 fmod: Builder = op(
-    "fmod",
-    algebraic.fmod,
-    unchanged,
-    by(lambda y, a, b: ew.rint(divide(subtract(y, a), b))),
-    costly=True,
+    "fmod", arithmetic.fmod, unchanged, by(lambda y, a, b: ew.rint(divide(subtract(y, a), b))), costly=True
 )
 # The second operand's value, with the first one's derivative.
 nudged = op("nextafter", lambda x, value: value, unchanged, None, saved_as="nudged")

@@ -1,12 +1,17 @@
-"""What the transcendental recipes share: the layout of floats, polynomials, and sums and products with their errors."""
+"""What the transcendental recipes share: constants, the layout of floats, polynomials, and extended precision."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 from nuvec._core.base.dtypes import DType, float32, float64, int32, int64, uint32, uint64
 from nuvec._core.scalar.code import Operand, Scalar, fma, select
+
+LOG_2 = 0.6931471805599453
+LOG_10 = 2.302585092994046
+LOG_2PI = 1.8378770664093456
 
 
 class Format(NamedTuple):
@@ -110,3 +115,36 @@ def by_size(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
     """The larger and the smaller magnitude. A NaN is in one of them."""
     swaps = abs(a) < abs(b)
     return select(swaps, abs(b), abs(a)), select(swaps, abs(a), abs(b))
+
+
+class DoubleWord(NamedTuple):
+    """`high + low`. The error of an operation is small beside its operands, not beside a result that cancels."""
+
+    high: Scalar
+    low: Scalar
+
+    @classmethod
+    def constant(cls, value: Fraction, like: Scalar) -> DoubleWord:
+        high = float(like.dtype.type(float(value)))
+        return cls(like.like(high), like.like(float(value - Fraction(high))))
+
+    def plus(self, other: DoubleWord | Scalar | float) -> DoubleWord:
+        high, low = other if isinstance(other, DoubleWord) else (self.high.like(other), None)
+        total, error = exact_sum(self.high, high)
+        return DoubleWord(*ordered_sum(total, error + (self.low if low is None else self.low + low)))
+
+    def times(self, other: DoubleWord) -> DoubleWord:
+        product, error = exact_product(self.high, other.high)
+        return DoubleWord(product, fma(self.high, other.low, fma(self.low, other.high, error)))
+
+    def over(self, other: DoubleWord) -> DoubleWord:
+        reciprocal = 1 / other.high
+        quotient = self.high * reciprocal
+        rest = fma(-quotient, other.low, fma(-quotient, other.high, self.high) + self.low)
+        return DoubleWord(quotient, rest * reciprocal)
+
+    def scaled(self, power_of_two: Scalar) -> DoubleWord:
+        return DoubleWord(self.high * power_of_two, self.low * power_of_two)
+
+    def where(self, condition: Scalar, otherwise: DoubleWord) -> DoubleWord:
+        return DoubleWord(select(condition, self.high, otherwise.high), select(condition, self.low, otherwise.low))

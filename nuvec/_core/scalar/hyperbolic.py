@@ -7,11 +7,11 @@ import math
 from nuvec._core.base.dtypes import float32
 from nuvec._core.scalar.code import Scalar, fma, rarely, select
 from nuvec._core.scalar.coefficients import EXPM1, LN2, TANH
-from nuvec._core.scalar.constants import LOG_2
-from nuvec._core.scalar.double_words import DoubleWord
-from nuvec._core.scalar.exponential import LOG2_E, nearest_integer
+from nuvec._core.scalar.exp_log import LOG2_E, log, log_of_sum, nearest_integer
 from nuvec._core.scalar.float_tools import (
     FORMATS,
+    LOG_2,
+    DoubleWord,
     at_most,
     by_width,
     exact_product,
@@ -22,7 +22,6 @@ from nuvec._core.scalar.float_tools import (
     rough_reciprocal,
     sign_bit,
 )
-from nuvec._core.scalar.logarithm import log, log_of_sum
 
 _HUGE = 2.0**30  # beyond it, x^2 + 1 and x^2 - 1 are x^2 in either width
 
