@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from nuvec._frontend.files.unpacking import PartialLoadWarning
     from nuvec._frontend.ode import odeint
     from nuvec._frontend.ops import *
-    from nuvec._frontend.ops.namespace import __array_api_version__, __array_namespace_info__
+    from nuvec._frontend.ops.inspection import __array_api_version__, __array_namespace_info__
     from nuvec._frontend.profiling import Profile, profile
     from nuvec._frontend.settings import (
         async_eval,

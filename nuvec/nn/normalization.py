@@ -20,7 +20,7 @@ from nuvec._frontend.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec._frontend.arrays.failures import errors_of, named_op
 from nuvec._frontend.arrays.operands import as_float
 from nuvec._frontend.arrays.trainable import plain
-from nuvec._frontend.ops.pointwise import real_only
+from nuvec._frontend.ops.promotion import real_only
 from nuvec._frontend.ops.squares import inverse_deviation
 from nuvec._frontend.transforms.derivatives import stop_gradient
 from nuvec._frontend.trees.fields import define, field

@@ -29,7 +29,7 @@ _HOMES = {  # of the names that `nuvec` does not export
     "nuvec._core.base.errors": "AxisError Failure FileError InvalidIndexError InvalidTypeError InvalidValueError "
     "NanError OutOfMemoryError RangeError TooLargeError TraceError TreeError",
     "nuvec._frontend.arrays.handle": "Handle",
-    "nuvec._frontend.ops.dtypes": "FloatInfo IntegerInfo",
+    "nuvec._frontend.ops.inspection": "FloatInfo IntegerInfo",
     "nuvec._frontend.ops.sets": "UniqueAll UniqueCounts UniqueInverse",
 }
 

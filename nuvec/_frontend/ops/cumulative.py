@@ -20,7 +20,7 @@ from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op
 from nuvec._frontend.arrays.operands import as_float, as_node
 from nuvec._frontend.ops import reductions
-from nuvec._frontend.ops.pointwise import real_only
+from nuvec._frontend.ops.promotion import real_only
 from nuvec._frontend.ops.shapes import along_or_flat
 
 __all__ = ["cummax", "cummin", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "logcumsumexp"]

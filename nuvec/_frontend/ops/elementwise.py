@@ -12,17 +12,30 @@ from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import transcendental
 from nuvec._core.primitives.sources import full
+from nuvec._core.primitives.transcendental import atan2
 from nuvec._frontend.arrays.array import OPS, Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op, op_giving
-from nuvec._frontend.arrays.operands import aligned, as_node, device_of, promoted
-from nuvec._frontend.ops.mixed import TYPED, rounds_integers, saturated
-from nuvec._frontend.ops.pointwise import ANY, REAL, binary, matching, on_each_part, operands, promoting, unary
+from nuvec._frontend.arrays.operands import aligned, as_float, as_node, device_of, promoted
+from nuvec._frontend.ops.promotion import (
+    ANY,
+    REAL,
+    TYPED,
+    binary,
+    matching,
+    on_each_part,
+    operands,
+    promoting,
+    rounds_integers,
+    saturated,
+    unary,
+)
+from nuvec._frontend.ops.transcendental import degrees
 
 __all__ = [
-    "abs", "absolute", "add", "ceil", "clip", "divide", "divmod", "fabs", "floor", "floor_divide", "fmax", "fmin",
-    "fmod", "isfinite", "isinf", "isnan", "isneginf", "isposinf", "maximum", "minimum", "mod", "multiply", "negative",
-    "positive", "pow", "power", "reciprocal", "remainder", "rsqrt", "sign", "sqrt", "square", "subtract", "true_divide",
-    "trunc", "where",
+    "abs", "absolute", "add", "angle", "ceil", "clip", "conj", "conjugate", "divide", "divmod", "fabs", "floor",
+    "floor_divide", "fmax", "fmin", "fmod", "imag", "isfinite", "isinf", "isnan", "isneginf", "isposinf", "maximum",
+    "minimum", "mod", "multiply", "negative", "positive", "pow", "power", "real", "reciprocal", "remainder", "rsqrt",
+    "sign", "sqrt", "square", "subtract", "true_divide", "trunc", "where",
 ]  # fmt: skip
 
 _MAX_MULTIPLIED_POWER = 4  # beyond it, repeated products round worse than `power`
@@ -218,8 +231,26 @@ def _bound_for(x: Any, bound: ArrayLike) -> ArrayLike:
     return wrap(saturated(node, dtype) if is_alike else node)
 
 
+real = unary("real", ANY, ew.real, "The real part.")
+imag = unary("imag", ANY, ew.imag, "The imaginary part, which is 0 for real numbers.")
+conj = unary("conj", ANY, ew.conj, "The complex conjugate.")
+
+
+@op
+def angle(z: ArrayLike, /, deg: bool = False) -> Array:
+    """The angle from the positive real axis, from -pi to pi, or in degrees if `deg`.
+
+    >>> nv.angle([1j, -1], deg=True)
+    array([ 90., 180.], dtype=float32)
+    """
+    node = as_float(z)
+    radians = wrap(atan2(ew.imag(node), ew.real(node)))
+    return degrees(radians) if deg else radians
+
+
 # Other libraries' spellings.
 absolute = abs
 true_divide = divide
 mod = remainder
 pow = power
+conjugate = conj

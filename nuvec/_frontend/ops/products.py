@@ -1,16 +1,22 @@
-"""Matrix products."""
+"""Matrix products: of whole arrays, of chosen parts, and with Hadamard matrices."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import cache
 from math import prod
 from typing import Any
 
-from nuvec._core.base.dtypes import bool_, float64, int64, is_inexact
+import numpy as np
+
+from nuvec._core.base.dtypes import NumpyArray, bool_, float64, int64, is_inexact, is_integer
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.base.layout import ceil_div
 from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import matmul as products
+from nuvec._core.primitives.elementwise import widen
 from nuvec._core.primitives.indexing import other_axes
 from nuvec._core.primitives.reductions import reduce
 from nuvec._core.primitives.sources import zeros
@@ -18,11 +24,18 @@ from nuvec._core.primitives.views import broadcast, expand, move_axis, reshape, 
 from nuvec._frontend.arrays.arguments import as_axes, as_axis, as_int
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op
-from nuvec._frontend.arrays.operands import aligned, common_shape, promoted
-from nuvec._frontend.ops.elementwise import multiply
+from nuvec._frontend.arrays.operands import aligned, as_float, as_node, common_shape, promoted
+from nuvec._frontend.ops.creation import zeros_like
+from nuvec._frontend.ops.elementwise import multiply, where
+from nuvec._frontend.ops.extending import repeat
+from nuvec._frontend.ops.indexing import take
 from nuvec._frontend.ops.joining import stack
+from nuvec._frontend.ops.ranges import arange
 
-__all__ = ["addmm", "cross", "dot", "inner", "kron", "matmul", "outer", "tensordot", "vdot", "vecdot"]
+__all__ = [
+    "addmm", "block_masked_mm", "cross", "dot", "gather_mm", "hadamard_transform", "inner", "kron", "matmul", "outer",
+    "segmented_mm", "tensordot", "vdot", "vecdot",
+]  # fmt: skip
 
 _MAX_STORED_PRODUCTS = 1 << 16
 _MIN_GEMM_SIDE = 8
@@ -234,3 +247,124 @@ def addmm(c: ArrayLike, a: ArrayLike, b: ArrayLike, /, alpha: float = 1, beta: f
 
 def _scaled(x: Array, factor: ArrayLike) -> Array:
     return x if isinstance(factor, int | float) and factor == 1 else multiply(x, factor)
+
+
+def _matrices(x1: ArrayLike, x2: ArrayLike) -> tuple[Array, Array]:
+    a, b = map(wrap, promoted((x1, x2)))
+    if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]:
+        raise InvalidValueError("", f"needs matrices whose inner sizes are equal, not shapes {a.shape} and {b.shape}")
+    return a, b
+
+
+@op
+def gather_mm(
+    a: ArrayLike,
+    b: ArrayLike,
+    /,
+    lhs_indices: ArrayLike = None,
+    rhs_indices: ArrayLike = None,
+    *,
+    sorted_indices: bool = False,
+) -> Array:
+    """`a[lhs_indices] @ b[rhs_indices]`, where indices count through the flattened batch axes.
+
+    `sorted_indices` is a hint that changes nothing.
+
+    >>> nv.gather_mm(nv.ones((5, 2, 3)), nv.ones((7, 3, 4)), [0, 4], [6, 6]).shape
+    (2, 2, 4)
+    """
+
+    def gathered(x: Array, indices: ArrayLike) -> Array:
+        return x if indices is None else take(x.reshape(prod(x.shape[:-2]), *x.shape[-2:]), indices, 0)
+
+    return matmul(*map(gathered, _matrices(a, b), (lhs_indices, rhs_indices)))
+
+
+def _masked(x: Array, mask: ArrayLike, side: int) -> Array:
+    if mask is None:
+        return x
+    blocks, (rows, columns) = wrap(as_node(mask, None, x.device)), x.shape[-2:]
+    needed = (ceil_div(rows, side), ceil_div(columns, side))
+    if blocks.shape[-2:] != needed:
+        raise InvalidValueError("", f"the mask of shape {x.shape} must end in {needed}, unlike {blocks.shape}")
+    each = repeat(repeat(blocks, side, -2), side, -1)[..., :rows, :columns]
+    return where(each, x, zeros_like(x)) if each.dtype is bool_ else x * each.astype(x.dtype)
+
+
+@op
+def block_masked_mm(
+    a: ArrayLike,
+    b: ArrayLike,
+    /,
+    block_size: int = 64,
+    mask_out: ArrayLike = None,
+    mask_lhs: ArrayLike = None,
+    mask_rhs: ArrayLike = None,
+) -> Array:
+    """`a @ b`, where each square block of the factors and the result is scaled by one element of its mask.
+
+    >>> nv.block_masked_mm(nv.ones((2, 2)), nv.ones((2, 2)), 1, mask_out=[[True, False], [False, True]])
+    array([[2., 0.],
+           [0., 2.]], dtype=float32)
+    """
+    (a, b), side = _matrices(a, b), as_int(block_size, "block_size")
+    if side < 1:
+        raise InvalidValueError("", f"block_size must be positive, not {side}")
+    return _masked(_masked(a, mask_lhs, side) @ _masked(b, mask_rhs, side), mask_out, side)
+
+
+@op
+def segmented_mm(a: ArrayLike, b: ArrayLike, /, segments: ArrayLike) -> Array:
+    """`a[:, start:stop] @ b[start:stop]` for each pair `(start, stop)` along the last axis of `segments`.
+
+    >>> nv.segmented_mm(nv.ones((2, 5)), nv.ones((5, 3)), [[0, 2], [2, 5]]).shape
+    (2, 2, 3)
+    """
+    a, b = _matrices(a, b)
+    ends = wrap(as_node(segments, None, a.device))
+    if a.ndim + b.ndim != 4 or ends.shape[-1:] != (2,) or not is_integer(ends.dtype):
+        found = f"shapes {a.shape} and {b.shape}, and {ends.dtype} {ends.shape}"
+        raise InvalidValueError("", f"needs two matrices and pairs of integers, not {found}")
+    places = arange(a.shape[1], device=a.device)
+    inside = (ends[..., :1] <= places) & (places < ends[..., 1:])
+    return where(inside[..., None, :], a, zeros_like(a)) @ where(inside[..., None], b, zeros_like(b))
+
+
+_MAX_FACTOR = 64
+_PAIR = np.array([[1, 1], [1, -1]], np.int8)
+
+
+@cache
+def _hadamard(size: int) -> NumpyArray:
+    """Sylvester's matrix for a power of two, and one of Paley's for 12, 20 and 28."""
+    if size.bit_count() == 1:
+        return np.kron(_PAIR, _hadamard(size // 2)) if size > 1 else np.ones((1, 1), np.int8)
+    prime = 19 if size == 20 else size // 2 - 1
+    steps = np.arange(prime)
+    signs = np.where(np.isin((steps - steps[:, None]) % prime, steps**2 % prime), 1, -1)
+    core, identity = np.pad(signs, (1, 0), constant_values=1), np.eye(prime + 1, dtype=np.int8)
+    if size == 20:
+        return np.concatenate([core[:1], core[1:] * np.where(np.arange(size), 1, -1)])
+    return np.asarray(np.kron(core - identity, _PAIR) + np.kron(identity, [[1, -1], [-1, -1]]))
+
+
+@op
+def hadamard_transform(x: ArrayLike, /, scale: float | None = None) -> Array:
+    """The Walsh-Hadamard transform of the last axis, whose size is a power of two times 1, 12, 20 or 28.
+
+    The default `scale` makes it orthonormal.
+
+    >>> nv.hadamard_transform([1.0, 1.0, 1.0, 1.0])
+    array([2., 0., 0., 0.], dtype=float32)
+    """
+    node = as_float(x)
+    size = node.shape[-1] if node.ndim else 0
+    factor = next((f for f in (1, 12, 20, 28) if size % f == 0 and (size // f).bit_count() == 1), None)
+    if factor is None:
+        raise InvalidValueError("", f"shape {node.shape} must end in a power of two times 1, 12, 20 or 28")
+    values, left = wrap(widen(node)), size
+    while left > 1:  # each product moves its axis to the end, so all of them restore the order
+        factor = factor if left == size and factor > 1 else min(left, _MAX_FACTOR)
+        matrix = wrap(as_node(_hadamard(factor).T, values.dtype, node.device))
+        values, left = values.reshape(*node.shape[:-1], factor, size // factor).mT @ matrix, left // factor
+    return values.reshape(node.shape).multiply(math.sqrt(1 / size) if scale is None else scale).astype(node.dtype)

@@ -1,4 +1,4 @@
-"""Reductions. `axis` is one axis, several, or None for all."""
+"""Reductions, and softmax. `axis` is one axis, several, or None for all."""
 
 from __future__ import annotations
 
@@ -13,14 +13,17 @@ from nuvec._core.base.checks import as_number
 from nuvec._core.base.dtypes import (
     DType,
     bool_,
+    canonical,
     extremes,
     float64,
+    float_info,
     int64,
     is_complex,
     is_inexact,
     is_integer,
     promote,
     real_dtype,
+    to_bits,
     uint64,
 )
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
@@ -30,16 +33,31 @@ from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.reductions import reduce
 from nuvec._core.primitives.sources import full
 from nuvec._core.primitives.transcendental import nudged
-from nuvec._core.primitives.views import broadcast, broadcast_into, reshape
+from nuvec._core.primitives.views import broadcast, broadcast_into, reshape, stop_gradient
 from nuvec._frontend.arrays.arguments import Axes, as_axes, as_dtype
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op
 from nuvec._frontend.arrays.operands import as_float, as_node, stacked
-from nuvec._frontend.ops.mixed import exact_node, rounds_integers
-from nuvec._frontend.ops.pointwise import on_each_part
-from nuvec._frontend.ops.scaling import leading_power
+from nuvec._frontend.ops.promotion import exact_node, on_each_part, rounds_integers, wide_floats
 
-__all__ = ["all", "amax", "amin", "any", "max", "mean", "min", "prod", "std", "sum", "var"]
+__all__ = [
+    "all", "amax", "amin", "any", "log_softmax", "logsumexp", "max", "mean", "min", "prod", "softmax", "std", "sum",
+    "var",
+]  # fmt: skip
+
+
+def leading_power(x: Node, axes: Shape) -> Node:
+    """The largest magnitude along `axes`, rounded down to a normal power of two. The axes are kept, with size 1."""
+    x, shape = stop_gradient(x), [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    sizes = ew.maximum(ew.absolute(ew.real(x)), ew.absolute(ew.imag(x))) if is_complex(x.dtype) else ew.absolute(x)
+    if not sizes.type.size:
+        return full(sizes.type.with_shape(shape), 1)
+    largest = reshape(reduce("max", sizes, axes), shape)
+    bits = ew.bitcast(largest, canonical(f"i{sizes.dtype.itemsize}"))
+    exponent = ew.bitwise_and(bits, to_bits(math.inf, sizes.dtype))
+    power = ew.maximum(ew.bitcast(exponent, sizes.dtype), float(float_info(sizes.dtype).tiny))
+    return ew.select(ew.bitwise_and(ew.less(0, largest), ew.less(largest, math.inf)), power, 1)
+
 
 # Scaled by a power of two in this range, any float64's deviations have squares, and slopes, that a float64 holds.
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-600, 2.0**540
@@ -310,6 +328,61 @@ def std(
     array(1., dtype=float32)
     """
     return _dispersion(_standard_deviation, x, axis, keepdims, _either(ddof, correction), dtype, where)
+
+
+def _shifted(x: Node, axes: Shape) -> tuple[Node, Node]:
+    """`x` less its maximum, so that `exp` cannot overflow, and that maximum. An infinite one is left in."""
+    largest = reduce("max", stop_gradient(x), axes)
+    shift = ew.select(ew.less(ew.absolute(largest), math.inf), largest, 0)
+    return ew.subtract(x, spread_back(shift, x, axes)), shift
+
+
+def _log_total(shifted: Node, axes: Shape) -> Node:
+    """`log(sum(exp(shifted)))`. The 1 of each maximum is kept apart, or it would round away the small terms."""
+    ones = ew.cast(ew.equal(shifted, 0), shifted.dtype)
+    rest = reduce("sum", ew.subtract(ew.exp(shifted), ones), axes)
+    excess = ew.add(rest, ew.subtract(reduce("sum", ones, axes), 1))
+    return ew.select(ew.equal(excess, -1), -math.inf, ew.log1p(excess))
+
+
+@op
+def logsumexp(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Array:
+    """`log(sum(exp(x)))` without overflow. Elements may be `-inf`.
+
+    >>> nv.logsumexp([1000.0, -nv.inf])
+    array(1000., dtype=float32)
+    """
+    (node,), dtype = wide_floats([x])
+    axes = as_axes(axis, node.ndim)
+    shifted, shift = _shifted(node, axes)
+    result = ew.add(_log_total(shifted, axes), shift)
+    return reduced_result(ew.cast(result, dtype), node, axes, keepdims)
+
+
+@op
+def softmax(x: ArrayLike, /, axis: Axes = -1, *, precise: bool = True) -> Array:
+    """`exp(x)` scaled to add up to 1, over the last axis by default. Elements may be `-inf`. It is always `precise`.
+
+    >>> nv.softmax([0.0, 0.0, -nv.inf])
+    array([0.5, 0.5, 0. ], dtype=float32)
+    """
+    (node,), dtype = wide_floats([x])
+    axes = as_axes(axis, node.ndim)
+    weights = ew.exp(_shifted(node, axes)[0])
+    return wrap(ew.cast(ew.divide(weights, spread_back(reduce("sum", weights, axes), node, axes)), dtype))
+
+
+@op
+def log_softmax(x: ArrayLike, /, axis: Axes = -1) -> Array:
+    """The logarithm of `softmax`, without its underflow.
+
+    >>> nv.log_softmax([0.0, -1000.0])
+    array([    0., -1000.], dtype=float32)
+    """
+    (node,), dtype = wide_floats([x])
+    axes = as_axes(axis, node.ndim)
+    shifted, _ = _shifted(node, axes)
+    return wrap(ew.cast(ew.subtract(shifted, spread_back(_log_total(shifted, axes), node, axes)), dtype))
 
 
 # Other libraries' spellings.

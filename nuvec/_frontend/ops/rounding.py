@@ -14,7 +14,7 @@ from nuvec._frontend.arrays.arguments import as_int
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op
 from nuvec._frontend.arrays.operands import as_node
-from nuvec._frontend.ops.pointwise import binary, on_each_part, unary
+from nuvec._frontend.ops.promotion import binary, on_each_part, unary
 
 __all__ = ["around", "copysign", "heaviside", "nan_to_num", "nextafter", "rint", "round", "signbit"]
 

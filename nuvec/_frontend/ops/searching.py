@@ -22,11 +22,10 @@ from nuvec._frontend.arrays.operands import as_node, on_one_device
 from nuvec._frontend.ops.creation import array, zeros
 from nuvec._frontend.ops.elementwise import isnan, where
 from nuvec._frontend.ops.joining import stack
-from nuvec._frontend.ops.masks import first_places, true_places
 from nuvec._frontend.ops.nan_skipping import nanmax, nanmin
-from nuvec._frontend.ops.pointwise import real_only
+from nuvec._frontend.ops.promotion import real_only
 from nuvec._frontend.ops.reductions import all, reduced_result, require_elements, sum
-from nuvec._frontend.ops.selection import checked_index, integer_indices
+from nuvec._frontend.ops.selection import checked_index, first_places, integer_indices, true_places
 from nuvec._frontend.ops.shapes import along_or_flat
 
 __all__ = [

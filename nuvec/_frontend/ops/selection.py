@@ -1,4 +1,4 @@
-"""Reads a NumPy index expression into a strided window and a gather within it."""
+"""Reads a NumPy index expression into a strided window and a gather within it, and finds where a mask is true."""
 
 from __future__ import annotations
 
@@ -9,18 +9,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nuvec._core.base.context import context
 from nuvec._core.base.devices import Device
 from nuvec._core.base.dtypes import bool_, int64, is_integer
-from nuvec._core.base.errors import Error, Failure, InvalidIndexError, InvalidTypeError, InvalidValueError, user_line
+from nuvec._core.base.errors import (
+    Error,
+    Failure,
+    InvalidIndexError,
+    InvalidTypeError,
+    InvalidValueError,
+    TraceError,
+    user_line,
+)
 from nuvec._core.base.layout import Shape
 from nuvec._core.graph.node import Node, Type
+from nuvec._core.graph.scope import VARIABLES, innermost_abstract
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import views
-from nuvec._core.primitives.indexing import is_within, within
-from nuvec._core.primitives.sources import full, zeros
-from nuvec._frontend.arrays.array import Array
+from nuvec._core.primitives.indexing import is_within, scatter, within
+from nuvec._core.primitives.sources import full, iota, zeros
+from nuvec._core.primitives.views import broadcast, slice_axis, transfer
+from nuvec._frontend.arrays.array import Array, wrap
 from nuvec._frontend.arrays.operands import as_node, common_shape, from_numpy, leaf_types, refuse_masked
-from nuvec._frontend.ops.masks import true_places
+from nuvec._runtime.evaluate import emit_effect, to_host
 
 _RAISING_MODES, _SKIPPING_MODES = (None, "raise", "promise_in_bounds"), ("fill", "drop")
 _MODES = (*_RAISING_MODES, "clip", "wrap", *_SKIPPING_MODES)
@@ -235,3 +246,47 @@ def select(x: Node, items: list[Any], mode: str | None = None) -> Selection:
         runs[0] if len(runs) == 1 else 0,
         reduce(ew.bitwise_and, [views.broadcast(node, index_shape) for node in in_range]) if in_range else None,
     )
+
+
+def true_places(mask: Any, device: Device) -> Node:
+    """Indices into the flattened mask, an `Array` or a NumPy array. Their number depends on its values."""
+    if isinstance(mask, Array) and mask._is_traced() and (scope := innermost_abstract()):
+        if (count := _count_outside(mask)) is not None:
+            problem = f"the captured mask now selects {{}} elements, but {count} when it was traced"
+            return transfer(_moving_places(mask, count, f"{problem}; call f.cache_clear()"), device)
+        raise TraceError(
+            scope.name,
+            "how many elements a traced mask selects is not known, so the result has no shape; use nv.where, "
+            "x.at[mask] with one value for all places, a reduction's where=, or nv.nonzero(mask, size=n)",
+            user_line(),
+        )
+    values = to_host(mask._read()) if isinstance(mask, Array) else mask
+    if isinstance(mask, Array) and VARIABLES in mask._read().scopes:
+        count = int(np.count_nonzero(values))
+        problem = f"the mask now selects {{}} elements, but {count} when the graph was built"
+        return transfer(_moving_places(mask, count, f"{problem}; build it again, or use nv.where"), device)
+    return from_numpy(np.flatnonzero(values), device, copy=False)
+
+
+def _count_outside(mask: Array) -> int | None:
+    """Of a mask that is traced only because a compiled function captured it."""
+    node, recorder = mask._node, context.recorder
+    is_captured = recorder is not None and recorder.latest(mask) is node and not any(s.abstract for s in node.scopes)
+    return int(np.count_nonzero(to_host(node))) if is_captured else None
+
+
+def _moving_places(mask: Array, count: int, template: str) -> Node:
+    """Of a mask that is read again, by each compiled call or `forward()`. Only their number is fixed."""
+    found, failure = mask.sum()._read(), Failure(InvalidValueError, "index", template, user_line())
+    zero = ew.check(full(found.type, 0), ew.equal(found, count), found, failure)
+    if not count:  # nothing would read the check
+        emit_effect(zero)
+    return ew.add(first_places(mask, count, 0)._read(), broadcast(zero, (count,)))
+
+
+def first_places(mask: Array, size: int, fill_value: int) -> Array:
+    """The first `size` indices into the flattened mask, filled up. The rest go to a spare slot."""
+    flat = mask.reshape(mask.size)
+    slots = ew.select(flat._read(), ew.minimum((flat.cumsum() - 1)._read(), size), size)
+    filled = full(Type((size + 1,), int64, mask.device), fill_value)
+    return wrap(slice_axis(scatter("set", filled, iota(mask.size, mask.device), [slots], [0]), 0, 0, size))

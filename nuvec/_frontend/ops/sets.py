@@ -16,11 +16,11 @@ from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op, op_giving
 from nuvec._frontend.arrays.operands import as_node
 from nuvec._frontend.ops import creation, joining, ranges, shapes, sorting
-from nuvec._frontend.ops.binning import searchsorted
 from nuvec._frontend.ops.cumulative import cumsum
 from nuvec._frontend.ops.elementwise import minimum, where
-from nuvec._frontend.ops.mixed import unrounded
+from nuvec._frontend.ops.promotion import unrounded
 from nuvec._frontend.ops.searching import flatnonzero
+from nuvec._frontend.ops.sorting import searchsorted
 
 __all__ = ["isin", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"]
 

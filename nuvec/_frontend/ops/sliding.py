@@ -1,16 +1,27 @@
-"""Checks the arguments that say how a window slides over (batch, *pixels, channels)."""
+"""Windows that slide over (batch, *pixels, channels): the arguments that describe them, and pooling."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from numbers import Number
 from typing import Any, TypeAlias
 
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.base.layout import Shape
 from nuvec._core.graph.node import Node
+from nuvec._core.primitives import elementwise as ew
+from nuvec._core.primitives import pooling, views
+from nuvec._core.primitives.convolution import Role, convolution
+from nuvec._core.primitives.sources import full
 from nuvec._core.primitives.windows import Slide, Slides
 from nuvec._frontend.arrays.arguments import as_ints, as_shape
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import op
+from nuvec._frontend.arrays.operands import as_float, as_node
+from nuvec._frontend.ops.promotion import real_only
+
+__all__ = ["avg_pool", "max_pool"]
 
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
@@ -88,3 +99,38 @@ def slides_over(pixels: Shape, taps: Shape, strides: Shape, dilations: Shape, pa
     positions = [(extent - span) // stride + 1 for extent, span, stride in zip(padded, spanned, strides, strict=True)]
     steps = map(min, strides, padded)  # a longer stride finds the same one position
     return tuple(map(Slide, pixels, taps, positions, steps, dilations, [before for before, _ in pairs]))
+
+
+def _slides(x: Node, kernel_size: Sizes, stride: Sizes | None, padding: Padding) -> Slides:
+    rank, pixels = max(x.ndim - 2, 1), x.shape[1:-1]
+    require_images(x, rank)
+    real_only(x)
+    taps = per_axis(kernel_size, rank, "kernel_size")
+    strides = taps if stride is None else per_axis(stride, rank, "stride")
+    return slides_over(pixels, taps, strides, (1,) * rank, padding_pairs(padding, pixels, taps, strides))
+
+
+@op
+def max_pool(x: ArrayLike, /, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0) -> Array:
+    """The largest value in each window over (batch, *pixels, channels). `stride` defaults to `kernel_size`.
+
+    >>> nv.max_pool(nv.array([1.0, 3.0, 2.0, 0.0]).reshape(1, 4, 1), 2).ravel()
+    array([3., 2.], dtype=float32)
+    """
+    node = as_node(x)
+    return wrap(pooling.max_pool(node, _slides(node, kernel_size, stride, padding)))
+
+
+@op
+def avg_pool(x: ArrayLike, /, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0) -> Array:
+    """The mean of each window over (batch, *pixels, channels). Padding counts, as zeros.
+
+    >>> nv.avg_pool(nv.array([1.0, 3.0, 2.0, 0.0]).reshape(1, 4, 1), 2).ravel()
+    array([2., 1.], dtype=float32)
+    """
+    node = as_float(x)
+    slides, wide = _slides(node, kernel_size, stride, padding), ew.widen(node)
+    taps = [slide.taps for slide in slides]
+    ones = full(wide.type.with_shape((*taps, 1, node.shape[-1], 1)), 1)
+    sums = convolution(Role.FEATURES, views.expand(wide, node.ndim), ones, slides)
+    return wrap(ew.cast(ew.divide(views.reshape(sums, sums.shape[:-1]), prod(taps)), node.dtype))

@@ -14,7 +14,7 @@ from nuvec._core.primitives.sources import full
 from nuvec._frontend.arrays.arguments import as_int
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op
-from nuvec._frontend.ops.pointwise import binary, operands, unary
+from nuvec._frontend.ops.promotion import binary, operands, unary
 
 __all__ = [
     "acos", "acosh", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "asin", "asinh", "atan",

@@ -17,7 +17,7 @@ from nuvec._frontend.arrays.arguments import as_axis, as_int
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op
 from nuvec._frontend.arrays.operands import as_float, as_node
-from nuvec._frontend.ops.pointwise import real_only
+from nuvec._frontend.ops.promotion import real_only
 from nuvec.nn.checks import fraction, widened
 from nuvec.nn.losses.terms import paired, reduced, weighted
 

@@ -6,13 +6,13 @@ from nuvec import linalg
 from nuvec._core.base.dtypes import is_complex
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.primitives.views import broadcast_into
-from nuvec._core.scalar.constants import LOG_2, LOG_2PI
+from nuvec._core.scalar.float_tools import LOG_2, LOG_2PI
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import as_axes
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op
 from nuvec._frontend.arrays.operands import as_node
-from nuvec._frontend.ops.scaling import leading_power
+from nuvec._frontend.ops.reductions import leading_power
 from nuvec.nn.activations import relu
 from nuvec.nn.checks import finite_number
 from nuvec.nn.losses.terms import difference, paired, reduced

@@ -8,7 +8,7 @@ from nuvec._core.primitives.views import broadcast_into
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.operands import as_float, as_node
-from nuvec._frontend.ops.mixed import rounds_integers, wide_floats
+from nuvec._frontend.ops.promotion import rounds_integers, wide_floats
 from nuvec.nn.checks import widened
 
 

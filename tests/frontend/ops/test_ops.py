@@ -16,14 +16,13 @@ import nuvec as nv
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.primitives import elementwise, views
 from nuvec._core.primitives.indexing import GUARD
-from nuvec._frontend.ops import namespace
+from nuvec._frontend.ops import inspection
 
 TRACEABLE = [row for row in ROWS if row.is_traceable]
 SMOOTH = [row for row in ROWS if row.smooth_sample() is not None]
 # These give no arrays, and have tests of their own.
 NO_ARRAY_OPS = {"einsum_path", "linalg.LinAlgError", "linalg.set_num_threads"}
-NO_ARRAY_OPS |= {"can_cast", "finfo", "iinfo", "isdtype", "issubdtype", "promote_types", "result_type"}
-NO_ARRAY_OPS |= set(namespace.__all__)
+NO_ARRAY_OPS |= set(inspection.__all__)
 
 
 def each(rows):
