@@ -21,7 +21,6 @@ TABLE_FAMILIES = (
     *("draws", "cumulative", "sorting", "products", "convolution", "linalg"),
 )
 FAMILIES = (*TABLE_FAMILIES, "layers", "product_layers")
-_PRODUCTS = ("products", "convolution", "linalg")
 _MAX_GROWTH = 16  # of a row's results over its largest argument
 
 
@@ -36,7 +35,7 @@ class Subject(NamedTuple):
     @property
     def is_linear(self):
         """Whether its work follows the number of elements, whatever their shape."""
-        return self.family not in (*_PRODUCTS, "product_layers")
+        return self.family not in ("products", "convolution", "linalg", "product_layers")
 
 
 def subjects(family):
@@ -70,6 +69,10 @@ def _from_row(row, family):
 
 def _row_arguments(row, family, rows, columns, dtype):
     """One of the row's forms with larger extents, or None. Equal extents stay equal, which keeps most forms valid."""
+    if family == "convolution" and len(row.forms[0][0]) > 1:  # the filters stay as they are
+        (_, *pixels, channels), *filters = row.forms[0]
+        images = (rows // 8 ** len(pixels), *[8] * (len(pixels) - 1), columns, channels)
+        return [_drawn(shape, dtype) for shape in (images, *filters)]
     for form in row.forms:
         shapes = [entry for entry in form if isinstance(entry, tuple)] or [entry.shape for entry in form]
         main = max(shapes, key=lambda shape: (len(shape), shape))
@@ -84,9 +87,7 @@ def _row_arguments(row, family, rows, columns, dtype):
 
 def _growths(shape, family, rows, columns):
     """Maps from old extents to new ones, the most useful first."""
-    if family == "convolution":
-        return [{shape[0]: columns // 4, shape[1]: 16}] if len(shape) > 1 else [{shape[0]: rows * columns}]
-    if family in _PRODUCTS:
+    if family in ("products", "linalg"):
         return [dict.fromkeys(range(least, 6), columns - 192) for least in (3, 2)]  # their work is cubic
     if len(shape) == 1:
         return [{shape[0]: rows * columns}, {shape[0]: columns}]
@@ -120,24 +121,17 @@ def _layer(make, shaped=lambda rows, columns: (rows, columns), rest=lambda shape
     return make, shaped, rest
 
 
-def _function(f, **options):
-    return _layer(lambda _: nn.Sequential(f) if not options else _Loss(f), **options)
-
-
-class _Loss(nn.Module):
+class _Function(nn.Module):
     def __init__(self, f):
         super().__init__()
         self.f = f
 
-    def __call__(self, x, targets):
-        return self.f(x, targets)
+    def __call__(self, *arguments):
+        return self.f(*arguments)
 
 
-class _Lookup(nn.Module):
-    """An embedding whose table is the array that is laid out."""
-
-    def __call__(self, table, places):
-        return table[places]
+def _function(f, **options):
+    return _layer(lambda _: _Function(f), **options)
 
 
 def _images(rows, columns):
@@ -178,7 +172,7 @@ LAYERS = {
     "AvgPool2d": _layer(lambda _: nn.AvgPool2d(2), _images),
     "Upsample": _layer(lambda _: nn.Upsample(2), _images),
     "Upsample linear": _layer(lambda _: nn.Upsample(2, "linear"), _images),
-    "Embedding": _layer(lambda _: _Lookup(), rest=_tokens),
+    "Embedding": _function(lambda table, tokens: table[tokens], rest=_tokens),
     "cross_entropy": _function(nn.losses.cross_entropy, rest=_labels),
     "mse_loss": _function(nn.losses.mse_loss, rest=_targets),
     "binary_cross_entropy": _function(nn.losses.binary_cross_entropy, rest=_targets),
