@@ -44,6 +44,13 @@ def test_many_short_rows_are_summed_and_scattered_in_order():
         np.testing.assert_array_equal(ours, wanted)
 
 
+def test_a_tail_of_one_element_after_selections():
+    def f(xp, x, y, weights):
+        return [xp.where(x < 2, 0, weights * xp.where(x == 2, 0.5, xp.ones_like(x))) + y]
+
+    check_exactly(f, (1030, 33), (1030, 33), (1030, 1))
+
+
 def test_a_bad_index_in_a_tail_is_reported():
     places = np.zeros((1030, 14), np.int64)
     places[1029, 12], places[5, 13] = 77, 88

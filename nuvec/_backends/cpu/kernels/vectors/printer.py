@@ -49,9 +49,11 @@ def _as_bits(mask: Value) -> Value:
 
 
 def _resized(value: Value, lanes: int) -> Value:
-    """The first lanes of a vector, or all of them and then zeros."""
+    """The first lanes of a vector, or all of them and then zeros. A scalar stands for all lanes."""
+    if not lanes:
+        return value.lane(0)
     if value.lanes in (0, lanes):
-        return value
+        return value.splat(lanes)
     return value.shuffle([min(lane, value.lanes) for lane in range(lanes)], value.like(0))
 
 
@@ -166,8 +168,10 @@ class Printer:
         """Without a column, the instructions are the same for the whole row."""
         code, lanes = self.kernel.code, 0 if column is None else self.lanes
         column = self.fn.const(0) if column is None else column
-        is_exact = mask is not None and self.schedule.length
-        moved, guard = (self.schedule.length % lanes, None) if is_exact else (lanes, mask)
+        moved, guard = lanes, mask
+        if mask is not None and self.schedule.length:
+            tail = self.schedule.length % lanes
+            moved, guard = (tail if tail > 1 else 0), None  # LLVM 22 aborts on some shuffles that give one lane
         bundles = defaultdict(list)
         for i in indices:
             if strand := self._strand(i):
@@ -177,26 +181,32 @@ class Printer:
             args = [self.values[arg] for arg in instr.args]
             if instr.op == "position":
                 self.values[i] = self.places[instr.attr].at(column, lanes)
-            elif lanes and (strand := self._strand(i)):
+            elif moved and (strand := self._strand(i)):
                 bundle = bundles[instr.op, strand.first]
                 if i == bundle[0 if instr.op == "load" else -1]:
                     self._move_strands(bundle, column, moved, guard)
             elif instr.op == "load":
-                place = self.places[instr.attr]
-                pointer = place.at(column, moved, *(_resized(offset, moved) for offset in args))
-                if pointer.lanes > target().vector_bytes // 4:
-                    self.values[i] = _resized(self._gather(pointer, instr.dtype, guard), lanes)
-                elif pointer.lanes or place.access.inner is Stride.UNIT:
-                    self.values[i] = _resized(scalar_ops.load(pointer, instr.dtype, moved, guard), lanes)
-                else:
-                    self.values[i] = scalar_ops.load(pointer, instr.dtype)
+                self.values[i] = self._load(instr, column, lanes, moved, guard)
             elif instr.op == "store":
-                value, *offset = (_resized(arg, moved) for arg in args)
-                scalar_ops.store(self.places[instr.attr].at(column, moved, *offset), value.splat(moved), guard)
+                pointer = self._pointer(instr, instr.args[1:], column, moved)
+                scalar_ops.store(pointer, _resized(args[0], moved), guard)
             elif instr.op == "check":
                 self._check(*args, mask=mask)
             else:
                 self.values[i] = scalar_ops.emit_op(self.fn, instr, args, scalar_ops.source_dtype(code, instr))
+
+    def _pointer(self, access: Instr, offsets: Sequence[int], column: Value, lanes: int) -> Value:
+        values = [self.values[offset] for offset in offsets]
+        return self.places[access.attr].at(column, lanes, *(_resized(x, lanes) if x.lanes else x for x in values))
+
+    def _load(self, instr: Instr, column: Value, lanes: int, moved: int, mask: Value | None) -> Value:
+        """Only `moved` of the lanes come from memory."""
+        pointer = self._pointer(instr, instr.args, column, moved)
+        if pointer.lanes > target().vector_bytes // 4:
+            return _resized(self._gather(pointer, instr.dtype, mask), lanes)
+        if pointer.lanes or (lanes and not moved) or self.places[instr.attr].access.inner is Stride.UNIT:
+            return _resized(scalar_ops.load(pointer, instr.dtype, moved, mask), lanes)
+        return scalar_ops.load(pointer, instr.dtype)
 
     def _gather(self, pointers: Value, dtype: DType, mask: Value | None) -> Value:
         """Lane by lane, which beats the gather instruction over several vectors. A mask holds the first lanes."""
@@ -233,7 +243,7 @@ class Printer:
             loaded = load_strands(start, step, phases, instrs[0].dtype, lanes, mask)
             self.values.update((i, _resized(value, self.lanes)) for i, value in zip(bundle, loaded, strict=True))
         else:
-            values = [_resized(self.values[instr.args[0]], lanes).splat(lanes) for instr in instrs]
+            values = [_resized(self.values[instr.args[0]], lanes) for instr in instrs]
             store_strands(start, step, dict(zip(phases, values, strict=True)), mask)
 
     def _check(self, valid: Value, culprit: Value, number: Value, *, mask: Value | None) -> None:
