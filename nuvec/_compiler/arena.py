@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import TypeAlias
 
-from nuvec._compiler.language import Buffer, Launch, Step, bodies, touched
+from nuvec._compiler.language import Buffer, Launch, Repeat, Step, all_steps, bodies, touched
+from nuvec._core.base.dtypes import uint8
 from nuvec._core.base.layout import round_up
 
 ALIGNMENT = 64
 _MIN_REPLACED_BYTES = 1 << 14
+
+Spans: TypeAlias = dict[Buffer, tuple[int, int]]  # the first and the last time that each is used
 
 
 def aligned(size: int) -> int:
@@ -18,19 +22,32 @@ def aligned(size: int) -> int:
 
 
 def plan_arena(steps: Sequence[Step]) -> int:
-    """Sets each arena buffer's place, and gives the arena's size."""
+    """Sets each arena buffer's place, and gives the arena's size. A loop's private buffers lie in one block."""
+    lifetimes, loops = _Lifetimes(steps), [step for step in all_steps(steps) if isinstance(step, Repeat)]
+    counters = {buffer: loop.counter.buffer for loop in reversed(loops) for buffer in loop.private}  # the outermost's
+    groups: defaultdict[Buffer | None, Spans] = defaultdict(dict)
+    for buffer, span in lifetimes.spans.items():
+        if buffer.home == "arena" and buffer.size:
+            groups[counters.get(buffer)][buffer] = span
+    blocks = {counter: Buffer(uint8, _place(spans, lifetimes.steps)) for counter, spans in groups.items() if counter}
+    shared = groups[None] | {block: lifetimes.spans[counter] for counter, block in blocks.items()}
+    size = _place(shared, lifetimes.steps)
+    for buffer, counter in counters.items():
+        buffer.place += blocks[counter].place
+    return size
+
+
+def _place(spans: Spans, steps: Sequence[Step]) -> int:
     born: defaultdict[int, list[Buffer]] = defaultdict(list)
     dead: defaultdict[int, list[Buffer]] = defaultdict(list)
-    lifetimes = _Lifetimes(steps)
-    for buffer, (first, last) in lifetimes.spans.items():
-        if buffer.home == "arena" and buffer.size:
-            born[first].append(buffer)
-            dead[last].append(buffer)
+    for buffer, (first, last) in spans.items():
+        born[first].append(buffer)
+        dead[last].append(buffer)
     arena = _Arena()
     for time in sorted({*born, *dead}):
         for buffer in born[time]:
-            older = (other for other in dead[time] if lifetimes.spans[other][0] < time)
-            if replaced := next((other for other in older if _may_replace(lifetimes.steps[time], buffer, other)), None):
+            older = (other for other in dead[time] if spans[other][0] < time)
+            if replaced := next((other for other in older if _may_replace(steps[time], buffer, other)), None):
                 buffer.place = replaced.place
                 dead[time].remove(replaced)
             else:
@@ -38,15 +55,6 @@ def plan_arena(steps: Sequence[Step]) -> int:
         for buffer in dead[time]:
             arena.give_back(buffer.place, aligned(buffer.nbytes))
     return arena.size
-
-
-def packed_places(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, int], int]:
-    """Places for some of an arena's buffers without the gaps between them, and the size of them all."""
-    places, end, gaps = {}, 0, 0
-    for buffer in sorted(buffers, key=lambda buffer: buffer.place):
-        gaps += max(buffer.place - end, 0)
-        places[buffer], end = buffer.place - gaps, max(end, buffer.place + aligned(buffer.nbytes))
-    return places, end - gaps
 
 
 def _may_replace(step: Step, new: Buffer, old: Buffer) -> bool:
@@ -64,39 +72,33 @@ def _may_replace(step: Step, new: Buffer, old: Buffer) -> bool:
 
 class _Lifetimes:
     def __init__(self, steps: Sequence[Step]) -> None:
-        self.spans: dict[Buffer, tuple[int, int]] = {}
+        self.spans: Spans = {}
         self.steps: list[Step] = []  # by time
-        nested = self._walk(steps)
         # A buffer that is also used outside a loop must last through all of it.
-        for start, end, used in nested:
+        for start, end, used in self._walk(steps, set()):
             for buffer in used:
                 first, last = self.spans[buffer]
                 if first <= start or last >= end:
                     self.spans[buffer] = min(first, start), max(last, end)
 
-    @property
-    def _time(self) -> int:
-        return len(self.steps) - 1
-
     def _touch(self, step: Step) -> set[Buffer]:
+        used, time = {buffer.root: None for buffers in touched(step) for buffer in buffers}, len(self.steps)
         self.steps.append(step)
-        used = {buffer.root: None for buffers in touched(step) for buffer in buffers}
         for buffer in used:
-            self.spans[buffer] = self.spans.get(buffer, (self._time,))[0], self._time
+            self.spans[buffer] = self.spans.get(buffer, (time,))[0], time
         return set(used)
 
-    def _walk(self, steps: Sequence[Step], used: set[Buffer] | None = None) -> list[tuple[int, int, set[Buffer]]]:
+    def _walk(self, steps: Sequence[Step], used: set[Buffer]) -> list[tuple[int, int, set[Buffer]]]:
         nested = []
         for step in steps:
             inside = self._touch(step)
             if bodies(step):
-                start = self._time
+                start = len(self.steps) - 1
                 for body in bodies(step):
                     nested += self._walk(body, inside)
                 self._touch(step)
-                nested.append((start, self._time, inside))
-            if used is not None:
-                used |= inside
+                nested.append((start, len(self.steps) - 1, inside))
+            used |= inside
         return nested
 
 

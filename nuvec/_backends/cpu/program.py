@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import chain
 
@@ -18,7 +18,6 @@ from nuvec._backends.cpu.runtime.table import Frame, Table
 from nuvec._backends.cpu.runtime.threads import get_num_threads
 from nuvec._backends.cpu.target import target
 from nuvec._backends.host_memory import POOLED_BYTES, allocate
-from nuvec._compiler.arena import packed_places
 from nuvec._compiler.language import (
     Branch,
     Buffer,
@@ -59,7 +58,7 @@ class CpuProgram:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._arguments = len(plan.tape.input_types)
-        self._private: dict[Buffer, int] = {}  # the places of a parallel loop's buffers, while its body is added
+        self._private: Collection[Buffer] = ()  # of the parallel loop whose body is being added
         prepared = {n for reuse in plan.reuses for n in chain([reuse.output], *reuse.saved)}
         large = [n for n, kind in enumerate(plan.outputs) if kind.nbytes >= POOLED_BYTES or n in prepared]
         small = sorted(set(range(len(plan.outputs))) - set(large))
@@ -111,10 +110,9 @@ class CpuProgram:
 
     def _address(self, buffer: Buffer, offset: int) -> int:
         root, byte_offset = buffer.root, offset * buffer.dtype.itemsize
-        if root in self._private:
-            return address(native_driver.PRIVATE_SLOT, self._private[root] + byte_offset)
         if root.home in ("arena", "fused"):
-            return address(native_driver.ARENA_SLOT, root.place + byte_offset)
+            slot = native_driver.PRIVATE_SLOT if root in self._private else native_driver.ARENA_SLOT
+            return address(slot, root.place + byte_offset)
         if root.home == "constants":
             return address(native_driver.CONSTANTS_SLOT, root.place + byte_offset)
         place = root.place if root.home == "input" else self._output_places[root.place]
@@ -126,11 +124,10 @@ class CpuProgram:
     def _add(self, table: Table, steps: Sequence[Step]) -> None:
         for step in steps:
             match step:
-                case Repeat() if self._is_parallel(step):
-                    self._private, private_bytes = packed_places(step.private)
-                    add_body = partial(self._add, table, step.body)
-                    table.parallel(step.tasks, self._start(step.counter), private_bytes, add_body)
-                    self._private = {}
+                case Repeat() if span := self._span_if_parallel(step):
+                    self._private = step.private
+                    table.parallel(step.tasks, self._start(step.counter), span, partial(self._add, table, step.body))
+                    self._private = ()
                 case Repeat():
                     with table.repeat(self._start(step.counter), self._start(step.limit), -1 if step.reverse else 1):
                         self._add(table, step.body)
@@ -144,15 +141,15 @@ class CpuProgram:
                     with table.step(step):
                         self._add_work(table, step)
 
-    def _is_parallel(self, loop: Repeat) -> bool:
-        """Whether threads do better to share the iterations than each kernel of the body."""
-        if loop.tasks < 2 or self._private or packed_places(loop.private)[1] > _MAX_PRIVATE_BYTES:
-            return False
-        speedup = loop.tasks / ceil_div(loop.tasks, get_num_threads())
-        if speedup >= _BALANCED * get_num_threads():
-            return True
-        self._add(trial := Table(), loop.body)
-        return speedup >= trial.speedup
+    def _span_if_parallel(self, loop: Repeat) -> range | None:
+        """Its private part of the arena, if threads do better to share its iterations than each kernel of its body."""
+        if loop.tasks < 2 or self._private:
+            return None
+        span = range(min(b.place for b in loop.private), max(b.place + b.nbytes for b in loop.private))
+        speedup, trial = loop.tasks / ceil_div(loop.tasks, get_num_threads()), Table()
+        if speedup < _BALANCED * get_num_threads():
+            self._add(trial, loop.body)
+        return span if len(span) <= _MAX_PRIVATE_BYTES and speedup >= trial.speedup else None
 
     def _add_work(self, table: Table, step: Work) -> None:
         locate = table.addressing(step, self._address)

@@ -16,7 +16,7 @@ from nuvec._core.base import cpython
 SLOT_COUNT, ARENA_BYTES, CONSTANTS, SCRATCH, NEW_ARRAYS, RELEASES_GIL, POOL, ARRAY_TYPE, CODE = range(9)
 PROFILERS, HEADER_WORDS = 9, 10  # the set of threads that are profiling
 PASSED_IN = -1  # as ARENA_BYTES: the arena is the call's last argument
-# A task of a parallel loop has a copy of the call's frame, the root, and private buffers.
+# A parallel loop's task has a copy of the call's frame, the root. A worker moves the private slot out of the arena.
 ARENA_SLOT, CONSTANTS_SLOT, ROOT_SLOT, PRIVATE_SLOT, *SHIFTED_SLOTS, FIRST_ARRAY_SLOT = range(7)
 
 PYTHON_SYMBOLS = (
@@ -122,11 +122,12 @@ def _define_ask_host(fn: Function) -> None:
 def _define_iterations(kernel: KernelBuilder) -> None:
     """The kernel whose tasks are the iterations of a parallel loop. The body follows its arguments in the table."""
     fn, root = kernel.fn, kernel.frame
-    body, counter, private_offset, frame_offset = (kernel.next_integer() for _ in range(4))
+    body, counter, frame_offset, private_offset = (kernel.next_integer() for _ in range(4))
     table, frame = kernel.args.at(fn.const(4) - body), kernel.scratch + frame_offset
     with fn.loop(0, table.at(SLOT_COUNT).load() + frames.SLOTS) as word:
         frame.at(word).store(root.at(word).load())
-    frame.at(frames.SLOTS + PRIVATE_SLOT).store(kernel.scratch + private_offset)
+    with fn.when(kernel.scratch.ne(root.at(frames.CALLER_SCRATCH).load("ptr"))):
+        frame.at(frames.SLOTS + PRIVATE_SLOT).store(kernel.scratch + private_offset)
     with fn.loop(kernel.begin, kernel.end) as iteration:
         fn.leave_if(root.at(frames.STATUS).atomic_load().ne(0))
         resolve(frame, counter).store(iteration)
@@ -229,6 +230,7 @@ def _define_entry(fn: Function) -> None:
     count = is_arena_passed.select(count - 1, count)
     with fn.when(is_arena_passed):
         slots.at(ARENA_SLOT).store(array_data(arrays.at(count).load("ptr")))
+    slots.at(PRIVATE_SLOT).store(slots.at(ARENA_SLOT).load())
     slots.at(ROOT_SLOT).store(frame)
     slots.at(CONSTANTS_SLOT).store(table.at(CONSTANTS).load())
     with fn.loop(0, count) as index:

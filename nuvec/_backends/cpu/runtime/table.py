@@ -113,8 +113,7 @@ class Table:
 
     def _threads_for(self, call: Call) -> int:
         """The most that may share the call, which is added to the table's needs and estimates."""
-        may_share = not threads.in_task.get() and call.scratch_bytes <= frames.WORKER_BYTES
-        most = max(1, int(min(call.tasks, 2 * call.nanoseconds / frames.PARALLEL_NS))) if may_share else 1
+        most = 1 if threads.in_task.get() else max(1, int(min(call.tasks, 2 * call.nanoseconds / frames.PARALLEL_NS)))
         self._host.owned.append(call.routine)
         self._nanoseconds += call.nanoseconds + _CALL_NS
         self._shared_nanoseconds += call.nanoseconds / min(most, threads.get_num_threads()) + frames.PARALLEL_NS / 2
@@ -122,21 +121,21 @@ class Table:
         self.scratch_bytes = max(self.scratch_bytes, call.scratch_bytes)
         return most
 
-    def parallel(self, tasks: int, counter: int, private_bytes: int, add_body: Callable[[], None]) -> None:
-        """A loop of tasks. A thread's scratch holds that of the body's kernels, the private buffers and a frame."""
+    def parallel(self, tasks: int, counter: int, private: range, add_body: Callable[[], None]) -> None:
+        """A loop of tasks. Behind its kernels' scratch, a thread has a frame, and a worker its private buffers."""
         position, before = self._instruction(Op.PARALLEL, *[0] * 7), (self._nanoseconds, self._shared_nanoseconds)
         body, outer_scratch, self.scratch_bytes = len(self.words), self.scratch_bytes, 0
         planning = copy_context()  # unlike a flag, a context cannot stay set after Ctrl-C
         planning.run(threads.in_task.set, True)
         planning.run(add_body)
-        nanoseconds, private = self._nanoseconds - before[0], aligned(self.scratch_bytes)
+        nanoseconds, frame = self._nanoseconds - before[0], aligned(self.scratch_bytes)
         self._instruction(Op.REPEAT, int(min(nanoseconds, frames.POLL_INTERVAL_NS)))
         self._instruction(Op.STOP)
         (self._nanoseconds, self._shared_nanoseconds), self.scratch_bytes = before, outer_scratch
-        frame = private + private_bytes
-        args, scratch_bytes = (body, counter, private, frame), frame + 8 * (frames.SLOTS + self._slots)
-        call = Call(Routine(driver()["kernel"], None), args, tasks, tasks * nanoseconds, scratch_bytes)
-        self.words[position + 1 : body] = len(self.words), call.routine.address, tasks, self._threads_for(call), *args
+        kernel, end = Routine(driver()["kernel"], None), frame + aligned(8 * (frames.SLOTS + self._slots))
+        call = Call(kernel, (body, counter, frame, end - private.start), tasks, tasks * nanoseconds, end)
+        most, fits = self._threads_for(call), end + len(private) <= frames.WORKER_BYTES
+        self.words[position + 1 : body] = len(self.words), kernel.address, tasks, most if fits else 1, *call.args
 
     def shift(self, slot: int, address: int, index: int, byte_stride: int) -> int:
         """The address moved on by a run-time index. It holds until the slot is used again."""
