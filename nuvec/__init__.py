@@ -41,7 +41,7 @@ if TYPE_CHECKING:
         stream,
         synchronize,
     )
-    from nuvec._frontend.transforms.branches import cond
+    from nuvec._frontend.transforms.bodies import cond
     from nuvec._frontend.transforms.checkpoints import checkpoint
     from nuvec._frontend.transforms.compiling.compiled import Compiled, compile, compile_flat, compile_mut
     from nuvec._frontend.transforms.custom import custom_function
@@ -79,7 +79,7 @@ _NAMES_BY_MODULE = {  # all others are in `ops`
     "_frontend.profiling": "Profile profile",
     "_frontend.settings": "async_eval default_device default_dtype default_stream devices eval fast_matmul "
     "set_default_device set_default_dtype set_default_stream stream synchronize",
-    "_frontend.transforms.branches": "cond",
+    "_frontend.transforms.bodies": "cond",
     "_frontend.transforms.checkpoints": "checkpoint",
     "_frontend.transforms.compiling.compiled": "Compiled compile compile_flat compile_mut",
     "_frontend.transforms.custom": "custom_function",

@@ -19,12 +19,11 @@ from nuvec._core.base.errors import InvalidValueError, TreeError
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.ops import creation
-from nuvec._frontend.trees import nodes
+from nuvec._frontend.trees import flat as flattening
 from nuvec._frontend.trees.changes import write_all
-from nuvec._frontend.trees.flat import NUMPY_LEAVES, Flat, build, new_handle
+from nuvec._frontend.trees.flat import ARRAY, NUMPY_LEAVES, Flat, Leaf, build, new_handle, shown
 from nuvec._frontend.trees.kinds import kind_of, register
 from nuvec._frontend.trees.matching import matching_leaves
-from nuvec._frontend.trees.nodes import ARRAY, Leaf, shown
 
 __all__ = [
     "Structure",
@@ -53,10 +52,10 @@ T = TypeVar("T")
 class Structure:
     """What `structure` gives. It can be compared, hashed and printed."""
 
-    _root: nodes.Structure
+    _root: flattening.Structure
 
     def __repr__(self) -> str:
-        parts = [f"{path or 'top'}: {nodes.describe(part)}" for path, part in nodes.walk(self._root)]
+        parts = [f"{path or 'top'}: {flattening.describe(part)}" for path, part in flattening.walk(self._root)]
         return f"structure({'; '.join(parts)})"
 
 
@@ -246,7 +245,7 @@ def stack(trees: Sequence[T], axis: int = 0) -> T:
     if not flats:
         raise TreeError("tree.stack", "needs at least one tree")
     for number, flat in enumerate(flats):
-        if found := nodes.difference(flats[0].structure, flat.structure):
+        if found := flattening.difference(flats[0].structure, flat.structure):
             raise TreeError(
                 "tree.stack", f"at {shown(found[0])} tree 0 has {found[1]}, but tree {number} has {found[2]}"
             )

@@ -25,10 +25,10 @@ from nuvec._frontend.transforms.captures.host_random import traced_once
 from nuvec._frontend.transforms.compiling.calls import Call, parameter_names
 from nuvec._frontend.transforms.compiling.names import direct_names
 from nuvec._frontend.transforms.compiling.tracing import Trace
+from nuvec._frontend.trees.commits import snapshot
 from nuvec._frontend.trees.fields import define, field
 from nuvec._frontend.trees.flat import build, handles
 from nuvec._frontend.trees.kinds import ModuleBase
-from nuvec._frontend.trees.snapshot import snapshot
 from nuvec._frontend.trees.statics import FixedCallable
 from nuvec.autograd import drawing
 from nuvec.autograd.blueprint import Blueprint, Port

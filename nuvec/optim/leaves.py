@@ -10,9 +10,8 @@ from nuvec._core.base.errors import TreeError
 from nuvec._frontend.arrays.array import Array, wrap
 from nuvec._frontend.arrays.parameters import is_parameter
 from nuvec._frontend.arrays.trainable import plain, store_of
-from nuvec._frontend.trees.flat import Flat, leaves_within
+from nuvec._frontend.trees.flat import Flat, Static, leaves_within, shown
 from nuvec._frontend.trees.matching import match, matching_nodes
-from nuvec._frontend.trees.nodes import Static, shown
 from nuvec.nn.checks import widened
 
 Slots: TypeAlias = dict[str, Array]  # an array for each trained leaf, by the leaf's path

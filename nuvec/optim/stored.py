@@ -11,10 +11,9 @@ from nuvec._core.base.errors import TraceError, TreeError, user_line
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.arrays.trainable import plain
 from nuvec._frontend.transforms.compiling.compiled import Compiled
-from nuvec._frontend.trees.flat import Flat
-from nuvec._frontend.trees.nodes import Static, walk
+from nuvec._frontend.trees.flat import Flat, Static, walk
 from nuvec._runtime.cache import Heat, work_of_call
-from nuvec.nn.param_index import param_index
+from nuvec.nn.members import param_index
 from nuvec.optim import updater
 from nuvec.optim.leaves import trainable
 

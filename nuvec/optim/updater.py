@@ -15,8 +15,8 @@ from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import errors_of
 from nuvec._frontend.arrays.parameters import mark_as_parameters
 from nuvec._frontend.trees.changes import undone_on_failure
-from nuvec._frontend.trees.fields import SKIP
 from nuvec._frontend.trees.flat import Flat, leaves_within
+from nuvec._frontend.trees.kinds import SKIP
 from nuvec.nn.checks import widened
 from nuvec.optim.leaves import Given, Slots, Trained, parameters, refuse_swapped, trainable, with_gradients
 from nuvec.optim.precision import has_overflowed, undone_if

@@ -16,8 +16,7 @@ from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import impure_op
 from nuvec._frontend.arrays.scalars import marking
 from nuvec._frontend.transforms.loops import while_loop
-from nuvec.random.distributions import checked, parameters
-from nuvec.random.rejection import first_accepted, keys_for, open_unit
+from nuvec.random.distributions import checked, first_accepted, keys_for, open_unit, parameters
 
 _MAX_RATE = 1e12  # beyond it, the acceptance test loses too many digits
 _MAX_SEARCHED_RATE = 10

@@ -1,4 +1,4 @@
-"""Draws of floats that are a fixed function of random bits."""
+"""Draws of floats that are a fixed function of random bits, and what other draws build on."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ import numpy as np
 from nuvec import linalg
 from nuvec._core.base.dtypes import (
     accumulator,
+    bool_,
     float32,
     float64,
     float_info,
+    int64,
     is_complex,
     is_float,
     real_dtype,
@@ -30,9 +32,9 @@ from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import ShapeLike, as_dtype, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.operands import as_node, common_shape, device_of, promoted
+from nuvec._frontend.transforms.loops import while_loop
 from nuvec.linalg.roots import symmetric_root
-from nuvec.random.keys import draw, key_words, random_bits
-from nuvec.random.normal_tail import TAIL_FROM, tail_quantile
+from nuvec.random.keys import draw, fold_in, key_words, next_key, random_bits, split
 
 
 def unit(key: ArrayLike | None, kind: Type, *, is_open: bool = False) -> Node:
@@ -278,3 +280,53 @@ def multivariate_normal(
     noise = wrap(_standard_normal(key, centre._type.with_shape(extents)))
     mixed = noise @ root.T if root.ndim == 2 else (noise[..., None, :] @ root.mT)[..., 0, :]
     return ops.astype(centre + mixed, result)
+
+
+TAIL_FROM = 4.0  # up to here, `erf` resolves a range to 1e-12
+_SERIES_FROM, _SERIES_TERMS, _NEWTON_STEPS = 20.0, 9, 4
+
+
+def _mills_ratio(x: Array) -> Array:
+    """The mass beyond `x` over the density at `x`. Before `erfc` underflows, its asymptotic series takes over."""
+    near = ops.where(x < _SERIES_FROM, x, _SERIES_FROM) * math.sqrt(0.5)
+    inverse, series = 1 / x, ops.ones_like(x)
+    for k in range(_SERIES_TERMS, 0, -1):
+        series = 1 - (2 * k - 1) * inverse * inverse * series
+    return ops.where(x < _SERIES_FROM, math.sqrt(math.pi / 2) * ops.erfc(near) * ops.exp(near * near), series * inverse)
+
+
+def tail_quantile(low: Array, high: Array, share: Array) -> Array:
+    """The float64 below which lies `share` of the normal mass from `low`, at least TAIL_FROM, to `high`."""
+    at_low = _mills_ratio(low)
+
+    def decay(step: Array) -> Array:
+        """How much the logarithm of the mass beyond a point falls from `low` to `low + step`."""
+        return step * (low + step / 2) + ops.log(at_low / _mills_ratio(low + step))
+
+    width = ops.minimum(high - low, 100 / low)  # what lies further out is below any draw's resolution
+    target = -ops.log1p(share * ops.expm1(-decay(width)))
+    step = target / (low / 2 + ops.hypot(low, ops.sqrt(2 * target)) / 2)  # exact if the ratio were constant
+    for _ in range(_NEWTON_STEPS):
+        step = step - (decay(step) - target) * _mills_ratio(low + step)
+    return low + step
+
+
+def keys_for(key: Any, like: Array, count: int) -> Array:
+    return split(ops.array(next_key() if key is None else key, device=like.device), count)
+
+
+def open_unit(key: Array, like: Array) -> Array:
+    return wrap(unit(key, like._type, is_open=True))
+
+
+def first_accepted(propose: Callable[[Array, Array], tuple[Array, Array]], key: Array, like: Array) -> Array:
+    """`propose(key, key)` gives candidates and which of them to accept."""
+
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        count, values, is_done = state
+        candidates, is_accepted = propose(*split(fold_in(key, count)))
+        return count + 1, ops.where(is_done, values, candidates), is_done | is_accepted
+
+    start = ops.zeros((), int64, device=like.device), ops.zeros_like(like), ops.zeros_like(like, bool_)
+    values: Array = while_loop(lambda state: ~ops.all(state[2]), attempt, start)[1]
+    return values

@@ -17,9 +17,8 @@ from nuvec._frontend.arrays.operands import as_node
 from nuvec._frontend.arrays.scalars import marking
 from nuvec._frontend.transforms.custom import custom_function
 from nuvec._frontend.transforms.loops import while_loop
-from nuvec.random.distributions import checked, normal, parameters
+from nuvec.random.distributions import checked, first_accepted, keys_for, normal, open_unit, parameters
 from nuvec.random.keys import split
-from nuvec.random.rejection import first_accepted, keys_for, open_unit
 
 _LARGE_SHAPE = 1e4  # from here on the series for the gradient is long, and an expansion good to about 1e-6
 

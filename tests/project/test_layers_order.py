@@ -21,8 +21,8 @@ LAYERS = [
     *("tree", "debug", "testing", "linalg", "fft", "random", "distributed", "nn", "optim", "autograd", "net"),
 ]
 TOP = {"nuvec", "nuvec._core", "nuvec._frontend", "nuvec.demo", "nuvec.reproduce"}  # no layer may import these
-# Derivative rules are made of other ops, loops hold branches, and a default of a field is a tree.
-WITH_CYCLES = {"_core.primitives", "_core.control", "_frontend.trees", "optim"}
+# Derivative rules are made of other ops, and loops hold branches.
+WITH_CYCLES = {"_core.primitives", "_core.control", "optim"}
 
 
 def height(module):

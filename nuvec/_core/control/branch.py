@@ -12,8 +12,8 @@ from nuvec._core.graph.node import Node, Type, apply_multi, outputs
 from nuvec._core.graph.primitive import Applied, Batched, Flags, MarkedPartials, MultiBatch, Needs, Nodes, Primitive
 from nuvec._core.graph.schema import MANY, Fields, OpSchema, require, require_type
 from nuvec._core.graph.tape import Recording, Tape, keep_effect, trace
+from nuvec._core.walks.activity import worst_hazard
 from nuvec._core.walks.batching import batch_tape
-from nuvec._core.walks.zeros import worst_hazard
 
 
 def bind_branch(predicate: Node, operands: Nodes, branches: Sequence[Recording]) -> Node:

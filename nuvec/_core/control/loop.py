@@ -34,11 +34,17 @@ from nuvec._core.primitives.elementwise import cast
 from nuvec._core.primitives.indexing import guarded
 from nuvec._core.primitives.sources import full
 from nuvec._core.primitives.views import move_axis
-from nuvec._core.walks.activity import active_outputs, active_variables
+from nuvec._core.walks.activity import (
+    active_outputs,
+    active_variables,
+    forward_needs,
+    inputs_of_lossy_ops,
+    reverse_needs,
+    worst_hazard,
+)
 from nuvec._core.walks.batching import batch_tape, example_types, made_mapped
 from nuvec._core.walks.forward import push_forward
 from nuvec._core.walks.reverse import Linearized
-from nuvec._core.walks.zeros import forward_needs, inputs_of_lossy_ops, reverse_needs, worst_hazard
 
 T = TypeVar("T")
 

@@ -36,7 +36,7 @@ from nuvec._core.primitives.elementwise_records import Builder, analytic, by, op
 from nuvec._core.primitives.elementwise_records import needs_real as needs_real
 from nuvec._core.primitives.sources import full
 from nuvec._core.primitives.zeros import Marked, Partial, is_structural, marked_like, moved, unmarked
-from nuvec._core.scalar import arithmetic, code, complex_functions, exp_log, hyperbolic, special, trigonometric
+from nuvec._core.scalar import arithmetic, code, complex_functions, exp_log, special, trigonometric
 from nuvec._core.scalar.code import Scalar
 from nuvec._core.scalar.threefry import threefry as threefry_words
 
@@ -201,7 +201,7 @@ exp = analytic(exp_log, complex_functions, "exp", lambda y, x: y)
 expm1 = analytic(exp_log, complex_functions, "expm1", lambda y, x: exp(x))
 log = analytic(exp_log, complex_functions, "log", lambda y, x: divide(1, x), STEEP)
 log1p = analytic(exp_log, complex_functions, "log1p", lambda y, x: divide(1, add(x, 1)))
-tanh = analytic(hyperbolic, complex_functions, "tanh", lambda y, x: multiply(subtract(1, y), add(1, y)))
+tanh = analytic(trigonometric, complex_functions, "tanh", lambda y, x: multiply(subtract(1, y), add(1, y)))
 sigmoid = op("sigmoid", exp_log.sigmoid, by(lambda y, x: multiply(y, subtract(1, y))), costly=True)
 sin = analytic(trigonometric, complex_functions, "sin", lambda y, x: cos(x))
 cos: Builder = analytic(trigonometric, complex_functions, "cos", lambda y, x: negative(sin(x)))

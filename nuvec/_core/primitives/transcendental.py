@@ -15,7 +15,7 @@ from nuvec._core.graph.schema import Fields, OpSchema, require_dtype
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.elementwise import add, divide, multiply, negative, subtract
 from nuvec._core.primitives.elementwise_records import Builder, analytic, by, op, unchanged
-from nuvec._core.scalar import arithmetic, complex_functions, exp_log, hyperbolic, special, trigonometric
+from nuvec._core.scalar import arithmetic, complex_functions, exp_log, special, trigonometric
 from nuvec._core.scalar.float_tools import LOG_2, LOG_10
 
 _MAX_SAVED_ORDER = 32  # of polygamma
@@ -66,8 +66,8 @@ exp2 = analytic(exp_log, complex_functions, "exp2", lambda y, x: multiply(y, LOG
 log2 = analytic(exp_log, complex_functions, "log2", lambda y, x: divide(1 / LOG_2, x), STEEP)
 log10 = analytic(exp_log, complex_functions, "log10", lambda y, x: divide(1 / LOG_10, x), STEEP)
 tan = analytic(trigonometric, complex_functions, "tan", lambda y, x: add(1, multiply(y, y)))
-sinh: Builder = analytic(hyperbolic, complex_functions, "sinh", lambda y, x: cosh(x))
-cosh: Builder = analytic(hyperbolic, complex_functions, "cosh", lambda y, x: sinh(x))
+sinh: Builder = analytic(trigonometric, complex_functions, "sinh", lambda y, x: cosh(x))
+cosh: Builder = analytic(trigonometric, complex_functions, "cosh", lambda y, x: sinh(x))
 asin = analytic(trigonometric, complex_functions, "asin", lambda y, x: _asin_slope(x), STEEP)
 acos = analytic(trigonometric, complex_functions, "acos", lambda y, x: negative(_asin_slope(x)), STEEP)
 atan = analytic(
@@ -77,13 +77,15 @@ atan = analytic(
     lambda y, x: _atanh_slope(_times_i(x)) if is_complex(x.dtype) else divide(1, add(1, multiply(x, x))),
 )
 asinh = analytic(
-    hyperbolic,
+    trigonometric,
     complex_functions,
     "asinh",
     lambda y, x: _asin_slope(_times_i(x)) if is_complex(x.dtype) else divide(1, hypot(x, 1)),
 )
-acosh = analytic(hyperbolic, complex_functions, "acosh", lambda y, x: _over_roots(subtract(x, 1), _plus_one(x)), STEEP)
-atanh = analytic(hyperbolic, complex_functions, "atanh", lambda y, x: _atanh_slope(x))
+acosh = analytic(
+    trigonometric, complex_functions, "acosh", lambda y, x: _over_roots(subtract(x, 1), _plus_one(x)), STEEP
+)
+atanh = analytic(trigonometric, complex_functions, "atanh", lambda y, x: _atanh_slope(x))
 
 atan2 = op(
     "atan2",

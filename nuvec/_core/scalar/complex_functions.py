@@ -10,7 +10,7 @@ from functools import partial
 from typing import TypeAlias
 
 from nuvec._core.base.dtypes import float64, float_info
-from nuvec._core.scalar import exp_log, hyperbolic, trigonometric
+from nuvec._core.scalar import exp_log, trigonometric
 from nuvec._core.scalar.arithmetic import copy_sign, hypot
 from nuvec._core.scalar.code import Scalar, fma, rarely, select
 from nuvec._core.scalar.float_tools import (
@@ -81,11 +81,11 @@ def cosh(x: Scalar, y: Scalar) -> Parts:
 
 def tanh(x: Scalar, y: Scalar) -> Parts:
     """Kahan's form, in which nothing cancels near the poles."""
-    t, s = trigonometric.tan(y), hyperbolic.sinh(x)
+    t, s = trigonometric.tan(y), trigonometric.sinh(x)
     secant_squared = fma(t, t, 1)
     below = fma(secant_squared * s, s, 1)
     is_flat = abs(x) > by_width(x, 10, 20)
-    real = select(is_flat, flip_sign(x.like(1), sign_bit(x)), secant_squared * s * hyperbolic.cosh(x) / below)
+    real = select(is_flat, flip_sign(x.like(1), sign_bit(x)), secant_squared * s * trigonometric.cosh(x) / below)
     imag = select(is_flat, _times_exp(4 * t / secant_squared, -2 * abs(x)), t / below)
     is_infinite = abs(x).eq(math.inf)
     real = select(x.eq(0), x, select(t.ne(t) & ~is_infinite, t, real))
@@ -125,13 +125,13 @@ def _times_exp(factor: Scalar, x: Scalar, constant: float = 1) -> Scalar:
 
 def _times_cosh(factor: Scalar, x: Scalar) -> Scalar:
     return select(
-        factor.eq(0), factor, select(abs(x) > 30, _times_exp(factor, abs(x), 0.5), factor * hyperbolic.cosh(x))
+        factor.eq(0), factor, select(abs(x) > 30, _times_exp(factor, abs(x), 0.5), factor * trigonometric.cosh(x))
     )
 
 
 def _times_sinh(factor: Scalar, x: Scalar) -> Scalar:
     signed = flip_sign(factor, sign_bit(x))
-    product = select(abs(x) > 30, _times_exp(signed, abs(x), 0.5), factor * hyperbolic.sinh(x))
+    product = select(abs(x) > 30, _times_exp(signed, abs(x), 0.5), factor * trigonometric.sinh(x))
     return select(factor.eq(0), signed, select(x.eq(0) & factor.ne(factor), x, product))
 
 
@@ -203,7 +203,7 @@ def _roots_and_height(x: Scalar, y: Scalar) -> tuple[Scalar, tuple[Parts, Parts]
     """Kahan's way, above the real axis: whether z is huge, sqrt(1 - z) and sqrt(1 + z), and asin's imaginary part."""
     is_huge = _is_huge(x, y)
     left, right = sqrt(1 - x, -y), sqrt(1 + x, y)
-    usual = hyperbolic.asinh(left[0] * right[1] - left[1] * right[0])
+    usual = trigonometric.asinh(left[0] * right[1] - left[1] * right[0])
     height = rarely(is_huge, lambda x, y: _log_modulus(x, x.like(0), y) + LOG_2, [x, y], usual)
     return is_huge, (left, right), height
 

@@ -7,8 +7,7 @@ from typing import Any
 from nuvec._core.graph.primitive import HARMLESS, Applied, MarkedPartials, Needs, Nodes
 from nuvec._core.graph.tape import Equation, Tape
 from nuvec._core.primitives.zeros import Marked, unmarked
-from nuvec._core.walks.activity import active_variables, on_behalf_of
-from nuvec._core.walks.zeros import forward_needs, remarked
+from nuvec._core.walks.activity import active_variables, forward_needs, on_behalf_of, remarked
 
 
 def push_forward(tape: Tape, values: Nodes, input_tangents: MarkedPartials, output_needs: Needs = ()) -> list[Any]:

@@ -21,7 +21,7 @@ from nuvec._frontend.files.renaming import Rename, renamed
 from nuvec._frontend.files.staging import replacing
 from nuvec._frontend.files.unpacking import Loaded, report_partial_load, unpack, unpack_like
 from nuvec._frontend.ops import asarray
-from nuvec._frontend.trees.snapshot import snapshot
+from nuvec._frontend.trees.commits import snapshot
 
 T = TypeVar("T")
 

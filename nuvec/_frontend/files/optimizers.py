@@ -9,9 +9,8 @@ from nuvec._core.base.errors import FileError
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.files.contents import Contents, Tensor
-from nuvec._frontend.trees.flat import Flat, build, handles
+from nuvec._frontend.trees.flat import Flat, build, handles, join, object_paths, shown
 from nuvec._frontend.trees.kinds import kind_of
-from nuvec._frontend.trees.nodes import join, object_paths, shown
 
 
 class Optimizer(Protocol):

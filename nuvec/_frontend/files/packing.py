@@ -14,10 +14,20 @@ from nuvec._frontend import ops, settings
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.files.contents import Contents, Tensor, is_plain
 from nuvec._frontend.files.optimizers import is_optimizer, scheduled_fields
-from nuvec._frontend.trees.flat import Flat, leaves_within
+from nuvec._frontend.trees.commits import snapshot
+from nuvec._frontend.trees.flat import (
+    Container,
+    Flat,
+    Same,
+    Static,
+    Structure,
+    join,
+    leaves_within,
+    object_paths,
+    shown,
+    walk,
+)
 from nuvec._frontend.trees.kinds import EXTRA, RecordKind, kind_of
-from nuvec._frontend.trees.nodes import Container, Same, Static, Structure, join, object_paths, shown, walk
-from nuvec._frontend.trees.snapshot import snapshot
 
 _CODE_LIKE = (np.dtype, Device)  # like functions, these come from `like` on loading
 

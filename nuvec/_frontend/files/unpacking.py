@@ -16,9 +16,8 @@ from nuvec._frontend.arrays.array import Array, Param
 from nuvec._frontend.files.contents import Contents, Tensor, is_plain
 from nuvec._frontend.files.optimizers import with_saved_slots
 from nuvec._frontend.files.packing import as_python, require_distinct, ties_of
-from nuvec._frontend.trees.flat import Flat, build, new_handle
+from nuvec._frontend.trees.flat import ARRAY, Container, Flat, Leaf, Static, Structure, build, join, new_handle, shown
 from nuvec._frontend.trees.kinds import EXTRA, ModuleBase
-from nuvec._frontend.trees.nodes import ARRAY, Container, Leaf, Static, Structure, join, shown
 
 
 class PartialLoadWarning(UserWarning):

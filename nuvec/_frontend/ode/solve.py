@@ -22,17 +22,15 @@ from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import errors_of
 from nuvec._frontend.arrays.operands import as_node, promoted
 from nuvec._frontend.ode.interval import solve_interval
-from nuvec._frontend.ode.problem import RESTING_STEPS, Inputs, Problem
-from nuvec._frontend.ode.stepper import TABLE, Control
+from nuvec._frontend.ode.stepper import RESTING_STEPS, TABLE, Control, Inputs, Problem
 from nuvec._frontend.ode.system import Leaves, System
 from nuvec._frontend.transforms.bodies import NUMBERS, Body, body_device, trace_body
 from nuvec._frontend.transforms.captures.host_random import traced_once
 from nuvec._frontend.transforms.derivatives import stop_gradient
 from nuvec._frontend.transforms.keys import STEP, key_source, position_type
 from nuvec._frontend.transforms.loops import scan
-from nuvec._frontend.trees.flat import Flat
+from nuvec._frontend.trees.flat import Flat, shown
 from nuvec._frontend.trees.matching import matching_leaves
-from nuvec._frontend.trees.nodes import shown
 
 _TOLERANCES = {float32: (1e-5, 1e-7), float64: (1e-8, 1e-10)}
 

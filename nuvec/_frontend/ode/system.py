@@ -10,9 +10,9 @@ from nuvec._core.graph.node import Node
 from nuvec._core.graph.primitive import STEEP, Flags
 from nuvec._core.graph.tape import Recording, Tape, keep_effect, trace
 from nuvec._core.primitives.sources import or_zeros
+from nuvec._core.walks.activity import worst_hazard
 from nuvec._core.walks.forward import push_forward
 from nuvec._core.walks.reverse import pull_back_tape
-from nuvec._core.walks.zeros import worst_hazard
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, wrap
 

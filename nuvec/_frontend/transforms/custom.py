@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import MethodType
 from typing import Any, Self
 
@@ -14,17 +15,18 @@ from nuvec._core.control.custom import Rules, bind_custom
 from nuvec._core.control.lists import split
 from nuvec._core.graph.node import Node, Type, first_failure, outputs
 from nuvec._core.graph.primitive import Flags, Nodes
+from nuvec._core.graph.scope import innermost_abstract
 from nuvec._core.primitives.sources import or_zeros, zeros
 from nuvec._core.primitives.views import move_axis
 from nuvec._frontend.arrays.array import Array, wrap
+from nuvec._frontend.arrays.handle import Handle
 from nuvec._frontend.arrays.operands import as_node
+from nuvec._frontend.transforms.compiling.names import direct_names
 from nuvec._frontend.transforms.followed import Followed
 from nuvec._frontend.transforms.mapping import checked_axis, leaf_axes
-from nuvec._frontend.transforms.rule_captures import standing_in, traced_captures
-from nuvec._frontend.trees.flat import Flat, build, handles
+from nuvec._frontend.trees.flat import Flat, Structure, build, handles, leaf_paths, leaves_within, shown
 from nuvec._frontend.trees.hidden import refuse_hidden_arrays
 from nuvec._frontend.trees.matching import matching_leaves, matching_nodes
-from nuvec._frontend.trees.nodes import Structure, leaf_paths, shown
 from nuvec._frontend.trees.statics import FixedCallable
 
 Rule = Callable[..., Any]
@@ -136,3 +138,31 @@ class _Call:
             if results[-1].type != (wanted := kind if axis is None else kind.stacked(size)):
                 raise TreeError(self._name, f"{what} at {shown(path)} is {results[-1].type}, but should be {wanted}")
         return results, [axis is not None for _, axis in places]
+
+
+def traced_captures(rules: Iterable[Any]) -> list[Array]:
+    """The traced arrays that the rules name directly. They travel with the op, as a rule may outlive their trace."""
+    if innermost_abstract() is None:
+        return []
+    named = leaves_within([name.value() for rule in rules for name in direct_names(rule)])
+    return [x for x in dict.fromkeys(named) if any(scope.abstract and scope.is_open for scope in x._node.scopes)]
+
+
+def standing_in(handles: Sequence[Handle], nodes: Sequence[Node | None]) -> AbstractContextManager[None]:
+    """In this block each handle that has a node reads as that node."""
+    if not handles:
+        return nullcontext()
+    known = {id(handle): node for handle, node in zip(handles, nodes, strict=True) if node is not None}
+    return context.holding("recorder", _StandIns(known, context.recorder))
+
+
+class _StandIns:
+    """Takes the place of compile's recorder, if there is one, and passes the other reads on to it."""
+
+    scope = None  # no trace records the writes of a rule
+
+    def __init__(self, nodes: dict[int, Node], outer: Any) -> None:
+        self._nodes, self._outer = nodes, outer
+
+    def read(self, handle: Handle) -> Node:
+        return self._nodes.get(id(handle)) or (self._outer.read(handle) if self._outer else handle._node)

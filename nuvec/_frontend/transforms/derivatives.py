@@ -11,25 +11,25 @@ from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import is_complex, is_float, is_inexact
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError, TreeError
 from nuvec._core.control.lists import pick, spread
-from nuvec._core.graph.node import Node, failed, first_failure
+from nuvec._core.graph.node import Node, failed, first_failure, placeholder
 from nuvec._core.graph.primitive import MarkedPartials, Nodes, Partials
 from nuvec._core.graph.scope import Scope
+from nuvec._core.graph.tape import Tape, made_in, record
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import views
-from nuvec._core.primitives.sources import full, or_zeros
+from nuvec._core.primitives.sources import CONSTANT, constant, full, or_zeros
 from nuvec._core.walks.batching import map_function
 from nuvec._core.walks.forward import push_forward
 from nuvec._core.walks.reverse import Linearized
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.parameters import mark_as_parameters
-from nuvec._frontend.transforms.bypassed import refuse_bypassed_argument
-from nuvec._frontend.transforms.followed import Followed
-from nuvec._frontend.transforms.pullbacks import cached_gradients
-from nuvec._frontend.trees.flat import Flat, build
+from nuvec._frontend.transforms.followed import Followed, refuse_bypassed_argument
+from nuvec._frontend.trees.flat import Flat, Leaf, build, describe, shown
 from nuvec._frontend.trees.hidden import refuse_hidden_arrays
 from nuvec._frontend.trees.matching import matching_nodes
-from nuvec._frontend.trees.nodes import Leaf, describe, shown
+from nuvec._runtime.cache import when_hot
+from nuvec._runtime.cached_op import CachedOp
 from nuvec._runtime.evaluate import emit_effect
 
 Function: TypeAlias = Callable[..., Any]
@@ -320,3 +320,30 @@ def stop_gradient(x: ArrayLike) -> Any:
     refuse_hidden_arrays(flat)
     nodes = [node if node.error else views.stop_gradient(node) for node in flat.nodes()]
     return flat.rebuilt(nodes)
+
+
+def cached_gradients(followed: Followed) -> list[Node] | None:
+    """Uncompiled steps repeat their tape, so its backward pass is cached. None unless it is hot and plain."""
+    tape, count = followed.tape, sum(followed.is_followed)
+    if not count or context.notes_lines or not CachedOp.suits(tape):
+        return None
+    constants = tuple([node.params[0] if node.prim is CONSTANT else None for node in followed.captured])
+    key = "pullback", tape, constants, context.settings
+    if (cached := when_hot(key, 1, lambda: _traced(tape, count, constants), 2 + len(tape.equations) // 16)) is None:
+        return None
+    nodes = cached.replay([*followed.values])
+    return [nodes[variable] for variable in cached.tape.outputs]
+
+
+@context.restoring
+def _traced(tape: Tape, count: int, constants: tuple[int | None, ...]) -> CachedOp | None:
+    """From every variable of the tape to the gradients. Constants are given, so that views of them fold."""
+    if any(equation.prim.linearize for equation in tape.equations):
+        return None
+    with Scope("derivative", abstract=True) as scope:
+        pairs = zip(tape.input_types, (None,) * count + constants, strict=True)
+        values = tape.run([placeholder(scope, kind) if bits is None else constant(kind, bits) for kind, bits in pairs])
+        seeds = [full(tape.output_types[0], 1), *(None for _ in tape.outputs[1:])]
+        pulled = Linearized(tape, values, [True] * count + [False] * len(constants)).pull_back(seeds)
+        backward, captured, _ = record(values, [*map(or_zeros, pulled[:count], tape.input_types)], made_in(scope))
+    return CachedOp("derivative", backward) if not captured and CachedOp.suits(backward) else None

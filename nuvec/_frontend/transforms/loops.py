@@ -42,8 +42,7 @@ from nuvec._frontend.transforms.captures.discovery import Discovery
 from nuvec._frontend.transforms.captures.host_random import without_host_draws
 from nuvec._frontend.transforms.keys import key_source, position_type
 from nuvec._frontend.transforms.shapes import eval_shape
-from nuvec._frontend.trees.flat import Flat
-from nuvec._frontend.trees.nodes import shown
+from nuvec._frontend.trees.flat import Flat, shown
 
 _CARRY_CHANGED = "the carry must keep its structure, shapes and dtypes, but at {} it goes in as {} and comes out as {}"
 

@@ -20,11 +20,21 @@ from nuvec._core.walks.batching import example_types, replay_batched
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.transforms.captures.host_random import traced_once
 from nuvec._frontend.trees.changes import Changes, WorkingCopy
-from nuvec._frontend.trees.flat import Flat, Flattener
+from nuvec._frontend.trees.flat import (
+    Container,
+    Flat,
+    Flattener,
+    Leaf,
+    Same,
+    Static,
+    Structure,
+    join,
+    leaf_paths,
+    shown,
+)
 from nuvec._frontend.trees.hidden import refuse_hidden_batch
 from nuvec._frontend.trees.kinds import Kind
 from nuvec._frontend.trees.matching import match
-from nuvec._frontend.trees.nodes import Container, Leaf, Same, Static, Structure, join, leaf_paths, shown
 from nuvec._runtime.evaluate import emit_effect
 
 _AXIS = (int, np.integer, type(None))

@@ -11,9 +11,8 @@ from nuvec._core.base.interrupts import completed
 from nuvec._core.graph.node import Node
 from nuvec._frontend.arrays.array import Array, Param
 from nuvec._frontend.trees import commits
-from nuvec._frontend.trees.flat import Flattener, build, handles
+from nuvec._frontend.trees.flat import Container, Flattener, Structure, build, handles, object_paths, shown
 from nuvec._frontend.trees.kinds import Keys, Kind, kind_of
-from nuvec._frontend.trees.nodes import Container, Structure, object_paths, shown
 from nuvec._frontend.trees.statics import freeze, is_immutable
 
 

@@ -11,9 +11,12 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from nuvec._core.base.context import context
 from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.graph.node import Node
+from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.arrays.trainable import store_of
-from nuvec._frontend.trees.flat import Flat
+from nuvec._frontend.trees.flat import Flat, build
 from nuvec._frontend.trees.kinds import Kind
 
 
@@ -113,3 +116,25 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=_after_fork)
+
+
+def snapshot(tree: Any, op_name: str = "save") -> Any:
+    """New containers and handles, with the values that the tree had between two whole steps. No data is copied."""
+    if context.scopes:  # a transform must see the reads
+        return tree
+    read: list[Node] = []  # these stand-ins keep further steps from writing in place
+    while True:
+        with LOCK:
+            flat = Flat(tree, op_name)
+            stores = [leaf if (store := store_of(leaf)) is None else store for leaf in flat.leaves]
+            rival = rival_claim(stores)
+            nodes = [store._node if isinstance(store, Array) else None for store in stores]
+        if rival is not None:
+            wait_for(rival)
+            continue
+        donated = [(store, node) for store, node in zip(stores, nodes, strict=True) if node and is_donated(node)]
+        read += [node for _, node in donated if node.value is not None]  # waits for the step that writes it in place
+        if all(store._node is node for store, node in donated):  # only inside that step, where it has the old value
+            break
+    copies = (store if node is None else store._like(node) for store, node in zip(stores, nodes, strict=True))
+    return build(flat.structure, lambda role: next(copies))

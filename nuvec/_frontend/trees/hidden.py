@@ -14,9 +14,8 @@ import numpy as np
 from nuvec._core.base.dtypes import is_inexact
 from nuvec._core.base.errors import TreeError
 from nuvec._frontend.arrays.array import Array, Param
-from nuvec._frontend.trees.flat import Flat, leaves_within
+from nuvec._frontend.trees.flat import Container, Flat, Static, Structure, join, leaves_within, shown
 from nuvec._frontend.trees.kinds import ModuleBase
-from nuvec._frontend.trees.nodes import Container, Static, Structure, join, shown
 from nuvec._frontend.trees.statics import FixedCallable
 
 _CODE = (type, types.FunctionType, types.MethodType, types.ModuleType, types.FrameType, FixedCallable)

@@ -14,9 +14,9 @@ import attrs
 
 from nuvec._core.base.checks import require_function
 from nuvec._core.base.errors import TreeError
-from nuvec._frontend.trees.fields import MODE, SKIP
 
 Keys: TypeAlias = Sequence[Hashable]
+SKIP, MODE = "nuvec.skip", "nuvec.mode"  # keys of a field's metadata
 
 
 class ModuleBase:

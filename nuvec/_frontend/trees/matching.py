@@ -10,8 +10,8 @@ from nuvec._core.base.errors import Error, TreeError
 from nuvec._core.graph.node import Node, Type
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.arrays.operands import as_node
+from nuvec._frontend.trees.flat import Container, Leaf, Static, Structure, describe, join, shown, told_apart
 from nuvec._frontend.trees.kinds import EXTRA, DictKind, RecordKind, kind_of
-from nuvec._frontend.trees.nodes import Container, Leaf, Static, Structure, describe, join, shown, told_apart
 
 _SEQUENCES = (tuple, list)
 

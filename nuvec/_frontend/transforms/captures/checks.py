@@ -6,14 +6,14 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from nuvec._frontend.transforms.captures import views
+from nuvec._frontend.transforms.captures import probes
 from nuvec._frontend.transforms.captures.discovery import Discovery, View
-from nuvec._frontend.transforms.captures.places import Place
+from nuvec._frontend.transforms.captures.probes import Place
+from nuvec._frontend.trees.flat import told_apart
 from nuvec._frontend.trees.kinds import UNSET
-from nuvec._frontend.trees.nodes import told_apart
 from nuvec._frontend.trees.statics import Identity
 
-_OF_THE_VALUE = (views.frozen, Identity, type)  # the other views are of what it holds
+_OF_THE_VALUE = (probes.frozen, Identity, type)  # the other views are of what it holds
 
 
 class Check(NamedTuple):
@@ -39,25 +39,25 @@ class Check(NamedTuple):
     @property
     def size(self) -> int | None:
         """The length of the value, if having that length is enough."""
-        return self.view.size if isinstance(self.view, views.Lacks) else self.expected if self.view is len else None
+        return self.view.size if isinstance(self.view, probes.Lacks) else self.expected if self.view is len else None
 
     @property
     def is_of_numpy(self) -> bool:
-        return self.view is views.as_is
+        return self.view is probes.as_is
 
     def change(self) -> str:
         label, value = self.place.label, self.place.value()
         if self.is_of_numpy:
             return f"the NumPy array '{label}' changed (pass it as an argument if its values change)"
-        if self.is_by_identity and type(self.held) in views.ATOMS and type(value) in views.ATOMS:
+        if self.is_by_identity and type(self.held) in probes.ATOMS and type(value) in probes.ATOMS:
             before = reprlib.repr(self.held)
             return f"'{label}' changed from {before} to {told_apart(before, reprlib.repr(value))}"
         return f"'{label}' changed"
 
 
 def _check(place: Place, view: View) -> Check:
-    value, is_by_identity = place.value(), view in (views.frozen, Identity)
-    expected = views.contents_of(value) if view is views.as_is else view(value)
+    value, is_by_identity = place.value(), view in (probes.frozen, Identity)
+    expected = probes.contents_of(value) if view is probes.as_is else view(value)
     return Check(place, view, expected, value if is_by_identity else UNSET, is_by_identity)
 
 
@@ -95,8 +95,8 @@ class Before:
         # An array that was not there before is no input of the trace, but one of its constants.
         for place in after.arrays.keys() - self._found.arrays.keys():
             is_kept = place not in rewritten and rewritten.isdisjoint(place.ancestors())
-            if is_kept and (node := views.node_of(place.value())) is not None and not node.scopes:
-                checks.append(_check(place, views.node_of))
+            if is_kept and (node := probes.node_of(place.value())) is not None and not node.scopes:
+                checks.append(_check(place, probes.node_of))
         return checks
 
 

@@ -23,10 +23,10 @@ import numpy as np
 
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.arrays.trainable import store_of
-from nuvec._frontend.transforms.captures import objects, views
+from nuvec._frontend.transforms.captures import objects, probes
 from nuvec._frontend.transforms.captures.bytecode import GET, Step, Use, attributes_in, summary_of
-from nuvec._frontend.transforms.captures.libraries import Owner, owner_of_class, owner_of_module
-from nuvec._frontend.transforms.captures.places import Place, cell_places, fixed, global_place
+from nuvec._frontend.transforms.captures.objects import Owner, owner_of_class, owner_of_module
+from nuvec._frontend.transforms.captures.probes import Place, cell_places, fixed, global_place
 from nuvec._frontend.trees.kinds import UNSET, ModuleBase, RecordKind, kind_of
 from nuvec._frontend.trees.statics import BoundCallable, FixedCallable, Identity, is_immutable
 
@@ -95,7 +95,7 @@ class Discovery:
         for namespace in self._namespaces:
             if (place := namespace.absent) is not None:
                 names = self._attributes.union(namespace.inherited)
-                self._probe(place, len if self._is_read_whole(namespace) else views.Lacks(names, place.value()))
+                self._probe(place, len if self._is_read_whole(namespace) else probes.Lacks(names, place.value()))
         return self
 
     def _is_first(self, *key: Any) -> bool:
@@ -104,7 +104,7 @@ class Discovery:
         return len(self._done) > size
 
     def _probe(self, place: Place, view: View) -> None:
-        self.probes[place, views.Lacks if isinstance(view, views.Lacks) else view] = view
+        self.probes[place, probes.Lacks if isinstance(view, probes.Lacks) else view] = view
 
     # Paths
 
@@ -192,7 +192,7 @@ class Discovery:
         elif place.parent is None:
             onward = place
         elif (type(value) not in _BY_VALUE and kind_of(type(value)) is None) or is_immutable(value):
-            self._probe(place, views.frozen)
+            self._probe(place, probes.frozen)
             onward = fixed(value, place.label)
         elif place.depth < _MAX_DEPTH and self._visits[id(value)] < _MAX_VISITS:
             self._probe(place, type)
@@ -258,7 +258,7 @@ class Discovery:
             return
         value = place.value()
         cls = type(value)
-        if cls in views.ATOMS or value is UNSET or isinstance(value, np.generic | np.dtype | np.ufunc):
+        if cls in probes.ATOMS or value is UNSET or isinstance(value, np.generic | np.dtype | np.ufunc):
             return
         if id(value) in self._callbacks:
             return
@@ -275,7 +275,7 @@ class Discovery:
             for name in ("func", "args", "keywords"):  # which cannot be assigned
                 self._escape(fixed(getattr(value, name), f"{place.label}.{name}"))
         elif isinstance(value, np.ndarray):
-            self._probe(place, views.of_numpy(value))
+            self._probe(place, probes.of_numpy(value))
         elif objects.is_generator(value):
             self.generators[id(value)] = place.label, value
         else:
@@ -332,14 +332,14 @@ class Discovery:
             (place.parent is None and len(value) <= _MAX_ITEMS) or is_immutable(value)
         ):
             for index, item in enumerate(value):
-                if type(item) not in views.ATOMS:
+                if type(item) not in probes.ATOMS:
                     self._escape(fixed(item, f"{place.label}[{index}]"))
         elif isinstance(value, bytearray | array.array) or (
             isinstance(value, dict | list | tuple | deque | set)
             and len(value) > _MAX_ITEMS
-            and views.is_plain_data(value)
+            and probes.is_plain_data(value)
         ):
-            self._probe(place, views.pickled)
+            self._probe(place, probes.pickled)
         elif isinstance(value, set | frozenset):
             self._probe(place, frozenset)
             self._open_keys(place, value)
@@ -355,7 +355,7 @@ class Discovery:
 
     def _open_keys(self, place: Place, keys: Iterable[Any]) -> None:
         for key in list(keys):
-            if type(key) not in views.ATOMS:
+            if type(key) not in probes.ATOMS:
                 self._escape(fixed(key, f"a key of {place.label}"))
 
     def _open_object(self, place: Place, value: Any) -> None:
@@ -371,7 +371,7 @@ class Discovery:
             self._probe(place, type)
             self._open_class(cls)
         elif Owner.THIRD_PARTY in owners and hasattr(cls, "__array__"):
-            self._probe(place, views.pickled)
+            self._probe(place, probes.pickled)
             return
         own = vars(value) if isinstance(getattr(value, "__dict__", None), dict) else None
         members = {name: place.attribute(name) for name in objects.slots(cls)}

@@ -13,8 +13,8 @@ import numpy as np
 
 from nuvec._core.base.errors import TraceError, user_line
 from nuvec._frontend.transforms.captures.discovery import Discovery
-from nuvec._frontend.transforms.captures.libraries import Owner, owner_of_module
-from nuvec._frontend.transforms.captures.views import pickled
+from nuvec._frontend.transforms.captures.objects import Owner, owner_of_module
+from nuvec._frontend.transforms.captures.probes import pickled
 
 T = TypeVar("T")
 

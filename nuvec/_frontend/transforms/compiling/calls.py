@@ -10,11 +10,21 @@ from nuvec._core.base.context import Settings, context
 from nuvec._core.base.errors import InvalidTypeError, TreeError
 from nuvec._core.graph.node import Type
 from nuvec._frontend.arrays.array import Array, Param
-from nuvec._frontend.transforms.captures.places import Place
+from nuvec._frontend.transforms.captures.probes import Place
 from nuvec._frontend.trees.commits import AsRead
-from nuvec._frontend.trees.flat import NUMPY_LEAVES, Flat, Flattener, leaves_within
+from nuvec._frontend.trees.flat import (
+    NUMPY_LEAVES,
+    Flat,
+    Flattener,
+    Structure,
+    difference,
+    join,
+    leaf_paths,
+    leaves_within,
+    object_paths,
+    shown,
+)
 from nuvec._frontend.trees.kinds import ModuleBase
-from nuvec._frontend.trees.nodes import Structure, difference, join, leaf_paths, object_paths, shown
 
 
 class Key(NamedTuple):

@@ -29,15 +29,14 @@ from nuvec._core.graph.node import first_failure
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.arrays.failures import failed_array
 from nuvec._frontend.transforms.captures.checks import first_change
-from nuvec._frontend.transforms.captures.places import Place, fixed
+from nuvec._frontend.transforms.captures.probes import Place, fixed
 from nuvec._frontend.transforms.compiling import fast_path
 from nuvec._frontend.transforms.compiling.calls import Call, parameter_names
 from nuvec._frontend.transforms.compiling.dispatch import FastCall, entry_point
 from nuvec._frontend.transforms.compiling.names import direct_names
 from nuvec._frontend.transforms.compiling.tracing import Trace, guarded_trace
-from nuvec._frontend.trees.flat import build
+from nuvec._frontend.trees.flat import Structure, build, difference, shown
 from nuvec._frontend.trees.kinds import UNSET, kind_of
-from nuvec._frontend.trees.nodes import Structure, difference, shown
 from nuvec._frontend.trees.statics import BoundCallable, FixedCallable
 from nuvec._runtime.evaluate import dense_values
 from nuvec._runtime.native_calls import Clock

@@ -13,12 +13,11 @@ from nuvec._core.base.cached import cached_property
 from nuvec._core.base.context import DEFAULTS
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.transforms.captures.checks import Check, first_change
-from nuvec._frontend.transforms.captures.places import Access
-from nuvec._frontend.transforms.captures.views import ATOMS
+from nuvec._frontend.transforms.captures.probes import ATOMS, Access
 from nuvec._frontend.transforms.compiling.source import indented
 from nuvec._frontend.transforms.compiling.tracing import Trace
+from nuvec._frontend.trees.flat import ARRAY, Container, Leaf, Static, Structure
 from nuvec._frontend.trees.kinds import UNSET, Kind, RecordKind
-from nuvec._frontend.trees.nodes import ARRAY, Container, Leaf, Static, Structure
 from nuvec._frontend.trees.statics import freeze
 from nuvec._runtime.native_calls import Clock, Read, direct_call, direct_table
 

@@ -17,7 +17,7 @@ from nuvec._frontend.transforms.compiling.source import Source, indented
 from nuvec._frontend.transforms.compiling.tracing import Trace
 from nuvec._frontend.transforms.keys import MASK, key_source
 from nuvec._frontend.trees import commits
-from nuvec._frontend.trees.nodes import ARRAY, FROZEN_PARAM, Leaf, Same, Static, Structure
+from nuvec._frontend.trees.flat import ARRAY, FROZEN_PARAM, Leaf, Same, Static, Structure
 from nuvec._frontend.trees.statics import is_immutable, private_copy
 from nuvec._runtime.donation import Donation
 from nuvec._runtime.evaluate import to_host

@@ -23,9 +23,8 @@ from nuvec._frontend.transforms.compiling.calls import Call
 from nuvec._frontend.transforms.compiling.source import Source
 from nuvec._frontend.transforms.compiling.tracing import Trace
 from nuvec._frontend.transforms.keys import key_source
-from nuvec._frontend.trees.flat import NUMPY_LEAVES
+from nuvec._frontend.trees.flat import ARRAY, FROZEN_PARAM, NUMPY_LEAVES, Container, Leaf, Same, Static, Structure
 from nuvec._frontend.trees.kinds import RecordKind
-from nuvec._frontend.trees.nodes import ARRAY, FROZEN_PARAM, Container, Leaf, Same, Static, Structure
 from nuvec._frontend.trees.statics import freeze, is_immutable
 from nuvec._runtime.donation import are_unshared
 from nuvec._runtime.evaluate import dense_values

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nuvec._frontend.transforms.captures.bytecode import attribute_names, global_names
-from nuvec._frontend.transforms.captures.places import Place, cell_places, fixed, global_place
+from nuvec._frontend.transforms.captures.probes import Place, cell_places, fixed, global_place
 from nuvec._frontend.trees.kinds import kind_of
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from types import MappingProxyType
 from typing import Any
 
-from nuvec._frontend.transforms.captures.places import Access, Place
+from nuvec._frontend.transforms.captures.probes import Access, Place
 from nuvec._frontend.trees.kinds import UNSET
 
 

@@ -25,15 +25,26 @@ from nuvec._frontend.arrays.scalars import Assumption, mark_of
 from nuvec._frontend.transforms.captures.checks import Before, Check
 from nuvec._frontend.transforms.captures.discovery import Discovery
 from nuvec._frontend.transforms.captures.host_random import without_host_draws
-from nuvec._frontend.transforms.captures.places import Place
-from nuvec._frontend.transforms.captures.views import ATOMS
+from nuvec._frontend.transforms.captures.probes import ATOMS, Place
 from nuvec._frontend.transforms.compiling.calls import Call
 from nuvec._frontend.transforms.compiling.recorder import Recorder
 from nuvec._frontend.transforms.keys import MASK, KeySource, key_source, position_type
 from nuvec._frontend.trees import commits
 from nuvec._frontend.trees.changes import Changes, Watch
-from nuvec._frontend.trees.flat import Flat, build, handles
-from nuvec._frontend.trees.nodes import Container, Leaf, Same, Static, Structure, difference, join, shown, walk
+from nuvec._frontend.trees.flat import (
+    Container,
+    Flat,
+    Leaf,
+    Same,
+    Static,
+    Structure,
+    build,
+    difference,
+    handles,
+    join,
+    shown,
+    walk,
+)
 from nuvec._frontend.trees.statics import is_immutable
 from nuvec._runtime.cache import program_for
 from nuvec._runtime.evaluate import dense_values, emit_effect, interpret
