@@ -17,7 +17,6 @@ from nuvec._frontend.ops.nan_skipping import *
 from nuvec._frontend.ops.products import *
 from nuvec._frontend.ops.ranges import *
 from nuvec._frontend.ops.reductions import *
-from nuvec._frontend.ops.rounding import *
 from nuvec._frontend.ops.searching import *
 from nuvec._frontend.ops.sets import *
 from nuvec._frontend.ops.shapes import *
@@ -26,6 +25,5 @@ from nuvec._frontend.ops.sliding import *
 from nuvec._frontend.ops.sorting import *
 from nuvec._frontend.ops.statistics import *
 from nuvec._frontend.ops.transcendental import *
-from nuvec._frontend.ops.windows import *
 
 _register(globals())

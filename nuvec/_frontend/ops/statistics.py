@@ -22,11 +22,10 @@ from nuvec._frontend.arrays.failures import op, op_giving
 from nuvec._frontend.arrays.operands import as_node, promoted
 from nuvec._frontend.ops import creation, elementwise
 from nuvec._frontend.ops.creation import array
-from nuvec._frontend.ops.elementwise import ceil, clip, floor, maximum, minimum, where
+from nuvec._frontend.ops.elementwise import ceil, clip, floor, maximum, minimum, round, where
 from nuvec._frontend.ops.joining import concat
 from nuvec._frontend.ops.promotion import exact_node, real_only, rounds_integers, wide_floats
 from nuvec._frontend.ops.reductions import deviations, leading_power, max, min, sum
-from nuvec._frontend.ops.rounding import round
 from nuvec._frontend.ops.shapes import atleast_2d, broadcast_to, moveaxis
 
 __all__ = [
