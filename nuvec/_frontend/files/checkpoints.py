@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, overload
@@ -50,10 +50,13 @@ def _format_of(file: Path, op_name: str) -> _Format:
     raise InvalidValueError(op_name, f"{file}: the name must end in one of {', '.join(_FORMATS)}")
 
 
-def _file_to_load(path: Any) -> tuple[Path, _Format]:
+@contextmanager
+def _opened(path: Any, verify: bool) -> Iterator[tuple[Contents, _Format]]:
     with errors_about(file := as_path(path, "load"), "load"):
         file = _newest_in(file) if file.is_dir() else file
-    return file, _format_of(file, "load")
+    form = _format_of(file, "load")
+    with errors_about(file, "load"), ExitStack() as open_files:
+        yield form.read(file, open_files, verify), form
 
 
 def _newest_in(folder: Path) -> Path:
@@ -71,8 +74,8 @@ def _newest_in(folder: Path) -> Path:
 
 
 def _saved_at(file: Path) -> int | None:
-    with suppress(Error, OSError), ExitStack() as open_files:
-        return _format_of(file, "load").read(file, open_files, True).saved_at
+    with suppress(Error), _opened(file, verify=True) as (contents, _):
+        return contents.saved_at
     return None
 
 
@@ -205,9 +208,7 @@ def load(
     >>> nv.load("linear.safetensors", like=nn.Linear(2, 3)).weight.shape
     (3, 2)
     """
-    file, form = _file_to_load(path)
-    with errors_about(file, "load"), ExitStack() as open_files:
-        contents = form.read(file, open_files, verify)
+    with _opened(path, verify) as (contents, form):
         notes = contents.notes
         if prefix or rename is not None:
             contents = renamed(contents, prefix, rename)
@@ -222,6 +223,5 @@ def load(
 
 def load_arrays(path: str | os.PathLike[str], like: Any, strict: bool) -> Loaded:
     """`load` of the arrays alone, with the paths that did not match."""
-    file, form = _file_to_load(path)
-    with errors_about(file, "load"), ExitStack() as open_files:
-        return unpack_like(form.read(file, open_files, True), like, strict, arrays_only=True)
+    with _opened(path, verify=True) as (contents, _):
+        return unpack_like(contents, like, strict, arrays_only=True)
