@@ -146,6 +146,12 @@ class _Printer:
                 for lane, (value, _) in enumerate(_zipped(args[0], args[2])):
                     vector = builder.insert_element(vector, value, _I32(lane))
                 return [builder.store(vector, **self._run(dtype, *args[1:]))]
+            case "load" | "store":
+                # All places come before the first branch on a mask, or NVVM would not share their terms.
+                *value, pointer, index = args[: 3 if op == "store" else 2]
+                places = [builder.gep(pointer[0], [at]) for at in index]
+                access = self._store if value else self._load
+                return [access(*lane) for lane in _zipped(*value, places, *args[len(value) + 2 :])]
             case "atomic_max":
                 largest = reduce(lambda a, b: builder.select(builder.icmp_unsigned(">", a, b), a, b), args[0])
                 return [builder.atomic_rmw("umax", args[1][0], largest, "monotonic")]
@@ -173,24 +179,21 @@ class _Printer:
                 return partial(self._shuffle_xor, instr.attr, 8 * source.itemsize)
             case "moved":
                 return lambda pointer, count: builder.gep(pointer, [count])
-            case "load" | "store":
-                return self._load if op == "load" else self._store
             case "get":
                 return builder.load
             case "and" | "or" | "not":
                 return getattr(builder, op + "_")
         return getattr(builder, op if op in ("neg", "select") else opcode(op, source))
 
-    def _load(self, pointer: Any, index: Any, mask: Any = None) -> Any:
-        builder, place, before = self._builder, self._builder.gep(pointer, [index]), self._builder.block
+    def _load(self, place: Any, mask: Any = None) -> Any:
+        builder, before = self._builder, self._builder.block
         if mask is None:
             return builder.load(place)
         with builder.if_then(mask):
             loaded, inside = builder.load(place), builder.block
         return self._phi((loaded, inside), (loaded.type(0), before))
 
-    def _store(self, value: Any, pointer: Any, index: Any, mask: Any = None) -> None:
-        place = self._builder.gep(pointer, [index])
+    def _store(self, value: Any, place: Any, mask: Any = None) -> None:
         with nullcontext() if mask is None else self._builder.if_then(mask):
             self._builder.store(value, place)
 
@@ -207,7 +210,7 @@ class _Printer:
             place, words = builder.not_(word), builder.inttoptr(self._frame, _I64.as_pointer(_GLOBAL_SPACE))
             slot = builder.add(builder.lshr(place, _I64(frame.OFFSET_BITS)), _I64(frame.SLOTS))
             offset = builder.sub(builder.and_(place, _I64(2 * frame.OFFSET_BIAS - 1)), _I64(frame.OFFSET_BIAS))
-            looked_up, inside = builder.add(self._load(words, slot), offset), builder.block
+            looked_up, inside = builder.add(builder.load(builder.gep(words, [slot])), offset), builder.block
         return self._phi((word, before), (looked_up, inside))
 
     def _shuffle_xor(self, distance: int, width: int, value: Any) -> Any:
