@@ -22,9 +22,8 @@ Words: TypeAlias = Sequence[Value]
 def jobs(step: CustomCall, vector_bytes: int) -> Iterator[Job]:
     (kind, words, gives_totals), (outer, length, inner) = step.params, step.inputs[0].layout.shape
     length = step.outputs[0].layout.shape[1] * SCAN_GROUP if gives_totals else length
-    scan = _Scan(
-        kind, words, gives_totals, len(step.inputs) > words, len(step.outputs), SCAN_GROUP if length > 4 else 4
-    )
+    group = SCAN_GROUP if length > 4 else 4
+    scan = _Scan(kind, words, gives_totals, len(step.inputs) > words, len(step.outputs), group)
     arrays, itemsize = [*step.inputs, *step.outputs], step.inputs[0].buffer.dtype.itemsize
     nanoseconds = outer * (5 + length * inner * words * itemsize / 16)
     if inner == 1:
@@ -67,9 +66,8 @@ class _Scan(NamedTuple):
         """The items, with the total of the groups before theirs."""
         if not self.has_carries:
             return items
-        carry = [
-            array[task.outer[0], (group - 1).max(0), *across] for array in task.arrays[self.words : 2 * self.words]
-        ]
+        before = task.outer[0], (group - 1).max(0), *across
+        carry = [array[before] for array in task.arrays[self.words : 2 * self.words]]
         return [list(map((group > 0).select, self.combine(carry, words), words)) for words in items]
 
 

@@ -104,9 +104,8 @@ class Signature(NamedTuple):
         arrays = []
         for dtype, rank, step, is_aligned in self.arrays:
             pointer, strides = builder.next_pointer(dtype), [builder.next_integer() for _ in range(rank - 1)]
-            arrays.append(
-                Array(pointer, [*strides, builder.next_integer() if step is None else builder.index(step)], is_aligned)
-            )
+            strides.append(builder.next_integer() if step is None else builder.index(step))
+            arrays.append(Array(pointer, strides, is_aligned))
         sizes, span = [builder.next_integer() for _ in range(self.sizes)], Span(point[-1], self.lanes)
         if self.lanes and end is not None:
             count = (end - span.start).min(self.lanes).cast(int32)  # narrow lanes are cheaper to compare

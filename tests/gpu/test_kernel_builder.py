@@ -67,7 +67,7 @@ def factored(x, kernel=_lu):
 
 
 def registered():
-    return mock.patch.object(tasks, "import_module", lambda name: mock.Mock(jobs=jobs))
+    return mock.patch.object(tasks, "imported", lambda name: mock.Mock(jobs=jobs))
 
 
 def matrices(batch, size, dtype):

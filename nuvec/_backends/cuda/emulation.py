@@ -79,10 +79,10 @@ def _define(function: Any) -> None:
     builder, args, result = ir.IRBuilder(function.append_basic_block()), function.args, function.ftype.return_type
     if function.name == "checked":
         start, stop, place, nbytes, alignment = args
-        margins = builder.or_(builder.sub(place, start), builder.sub(builder.sub(stop, place), nbytes))
-        with builder.if_then(
-            builder.icmp_signed("<", builder.or_(margins, builder.neg(builder.urem(place, alignment))), _I64(0))
-        ):
+        is_before = builder.icmp_signed("<", place, start)
+        is_beyond = builder.icmp_signed(">", builder.add(place, nbytes), stop)
+        is_misaligned = builder.icmp_signed("!=", builder.urem(place, alignment), _I64(0))
+        with builder.if_then(builder.or_(builder.or_(is_before, is_beyond), is_misaligned)):
             builder.ret(_call_back(builder, "refuse", _I64, args[:3]))
         builder.ret(place)
     elif function.name.startswith("llvm.nvvm."):
@@ -151,9 +151,8 @@ class EmulatedKernel:
             self._engine = engine = binding.create_mcjit_compiler(parsed, machine)
             engine.finalize_object()
             self._function = ctypes.CFUNCTYPE(None, _INT, _INT, ctypes.c_void_p)(engine.get_function_address("kernel"))
-            self._shared = (
-                (engine.get_global_value_address(shared.name), _size(shared.value_type)) if shared else (0, 0)
-            )
+            self._shared = shared and engine.get_global_value_address(shared.name)
+        self._shared_bytes = _size(shared.value_type) if shared else 0
 
     def launch(self, blocks: Sequence[int], threads: Sequence[int], args: Sequence[int]) -> None:
         """Blocks run one after another. As on a GPU, Ctrl-C cannot stop them."""
@@ -169,14 +168,13 @@ class EmulatedKernel:
         warps = [_Barrier(min(WARP, len(threads) - first)) for first in range(0, len(threads), WARP)]
 
         def run(number: int) -> None:
-            vars(_here).update(
-                faults=faults, bounds=self._bounds, number=number, block=barrier, warp=warps[number // WARP]
-            )
+            _here.faults, _here.bounds = faults, self._bounds
+            _here.number, _here.block, _here.warp = number, barrier, warps[number // WARP]
             self._function(number, block, words)
             barrier.leave()
             _here.warp.leave()
 
-        ctypes.memset(self._shared[0], GARBAGE, self._shared[1])
+        ctypes.memset(self._shared, GARBAGE, self._shared_bytes)
         team = [threading.Thread(target=run, args=[number]) for number in threads if self._cooperates]
         for number in () if team else threads:
             run(number)
