@@ -26,23 +26,9 @@ from nuvec._frontend.trees.kinds import kind_of, register
 from nuvec._frontend.trees.matching import matching_leaves
 
 __all__ = [
-    "Structure",
-    "assign",
-    "astype",
-    "flatten",
-    "leaves",
-    "map",
-    "map_with_path",
-    "paths",
-    "ravel",
-    "register",
-    "set_mode",
-    "stack",
-    "structure",
-    "to_device",
-    "unflatten",
-    "unstack",
-]
+    "Structure", "assign", "astype", "flatten", "leaves", "map", "map_with_path", "paths", "ravel", "register",
+    "set_mode", "stack", "structure", "to_device", "unflatten", "unstack",
+]  # fmt: skip
 __dir__ = __all__.copy
 
 T = TypeVar("T")

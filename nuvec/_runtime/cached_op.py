@@ -52,7 +52,7 @@ class CachedOp:
             self.fused = fusing.Composite(name, expand=tape.replay, widens=False, costly=has_matmul)
         self.runner: Runner | None = None
         if len(tape.outputs) == 1 and runners and all(runners):
-            self.runner = _joined(tape, runners, takes_number)
+            self.runner = _chained(tape, runners, takes_number)
             if len(runners) >= _FEWEST_FUSED and not takes_number:
                 self.runner = self._until_hot(self.runner)
 
@@ -98,7 +98,7 @@ def _gains_by_fusing(tape: Tape) -> bool:
         return False  # by itself, the write may work in place
     steps = [equation for equation in tape.equations if not (equation.prim.view or equation.prim.is_source)]
     summed = [tape.types[v].nbytes for step in steps if step.prim in (MATMUL, REDUCE) for v in step.inputs]
-    is_small = tape.output_types[0].nbytes < SMALL_BYTES  # it would be a `JOINED` node, which hides its ops
+    is_small = tape.output_types[0].nbytes < SMALL_BYTES  # it would be a `SMALL_OP` node, which hides its ops
     if is_small and max(summed, default=0) >= fusing.MIN_FUSED_BYTES:
         return True
     return any(step.types[0].nbytes >= SMALL_BYTES for step in steps[:-1]) and tape.equations[-1].prim is not BROADCAST
@@ -117,7 +117,7 @@ def _picker(places: Sequence[int]) -> Callable[[Any], Any]:
     return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
-def _joined(tape: Tape, runners: Sequence[Any], takes_number: bool) -> Runner:
+def _chained(tape: Tape, runners: Sequence[Any], takes_number: bool) -> Runner:
     count, (output,) = len(tape.input_types), tape.outputs
     if len(runners) == 1 and tape.equations[0].inputs == tuple(range(count)):
         return runners[0]  # type: ignore[no-any-return]

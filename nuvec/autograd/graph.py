@@ -22,7 +22,7 @@ from nuvec._frontend.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec._frontend.arrays.trainable import plain, store_of
 from nuvec._frontend.files.disk import as_path, errors_about
 from nuvec._frontend.transforms.captures.host_random import traced_once
-from nuvec._frontend.transforms.compiling.calls import Call, parameter_names
+from nuvec._frontend.transforms.compiling.calls import FlatCall, parameter_names
 from nuvec._frontend.transforms.compiling.names import direct_names
 from nuvec._frontend.transforms.compiling.tracing import Trace
 from nuvec._frontend.trees.commits import snapshot
@@ -106,7 +106,7 @@ class Graph(ModuleBase):
         refuse_transforms("Graph.trace")
         with context.holding("no_grad", False):
             sources = [Leaf(x, False, getattr(x, "name", None) if isinstance(x, Leaf) else None) for x in inputs]
-            call = Call("Graph.trace", direct_names(f), parameter_names(f), sources, {})
+            call = FlatCall("Graph.trace", direct_names(f), parameter_names(f), sources, {})
             traced = traced_once("Graph.trace", f, [], lambda: Trace(f, call))
             if traced.tape.has_effects:
                 raise InvalidValueError("Graph.trace", "a graph cannot hold the function's callback or collective")

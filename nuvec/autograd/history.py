@@ -12,7 +12,7 @@ from nuvec._core.base.lazy import imported
 from nuvec._core.control.modes import refuse_unmoved_statistics
 from nuvec._core.control.once import refuse_to_replay
 from nuvec._core.graph.drawn import has_unheld_draw
-from nuvec._core.graph.node import OUTPUT, Node
+from nuvec._core.graph.node import OUTPUT, Node, Type
 from nuvec._core.graph.primitive import Nodes
 from nuvec._core.graph.scope import VARIABLES
 from nuvec._core.graph.tape import frozen, region
@@ -128,7 +128,7 @@ def move_statistics(running: tuple[Any, ...], momentum: float, seen: Nodes) -> N
     move_towards(running, momentum, *(wrap(stop_gradient(x) if context.scopes else plain(x)) for x in seen))
 
 
-def fresh_positions(draws: Sequence[Draws], kinds: Sequence[Any]) -> list[Node]:
+def fresh_positions(draws: Sequence[Draws], kinds: Sequence[Type]) -> list[Node]:
     """Where each of the draws starts this time. The global key moves past them."""
     keys, positions = key_source(), []
     for leaf, kind in zip(draws, kinds, strict=True):

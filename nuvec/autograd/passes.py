@@ -13,7 +13,7 @@ from nuvec._core.base.dtypes import is_inexact
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.control.lists import pick
 from nuvec._core.control.modes import in_mode, refuse_to_switch
-from nuvec._core.graph.node import Node, data
+from nuvec._core.graph.node import Node, Type, data
 from nuvec._core.graph.primitive import Nodes
 from nuvec._core.graph.scope import NO_SCOPES, serials
 from nuvec._core.graph.tape import Tape, record
@@ -272,7 +272,7 @@ class Passes:
         self.changes[0] += 1
 
 
-def _checked_value(node: Node, kind: Any) -> Any:
+def _checked_value(node: Node, kind: Type) -> Any:
     if node.type != kind and node.error is None:
         raise InvalidValueError("forward", f"the graph was built for a leaf of {kind}, which now is {node.type}")
     return dense_values([node])[0]

@@ -18,17 +18,9 @@ from nuvec._frontend.arrays.failures import errors_of, named_op
 from nuvec.nn.checks import finite_number, fraction
 
 __all__ = [
-    "constant",
-    "glorot_normal",
-    "glorot_uniform",
-    "he_normal",
-    "he_uniform",
-    "identity",
-    "normal",
-    "orthogonal",
-    "sparse",
-    "uniform",
-]
+    "constant", "glorot_normal", "glorot_uniform", "he_normal", "he_uniform", "identity", "normal", "orthogonal",
+    "sparse", "uniform",
+]  # fmt: skip
 __dir__ = __all__.copy
 
 Initializer: TypeAlias = Callable[..., Array]

@@ -20,7 +20,7 @@ from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import as_dtype
 from nuvec._frontend.arrays.array import Array, ArrayLike, Param
 from nuvec._frontend.arrays.failures import errors_of
-from nuvec._frontend.arrays.parameters import mark_as_parameters
+from nuvec._frontend.arrays.trainable import mark_as_parameters
 from nuvec._frontend.trees.changes import write_all
 from nuvec._frontend.trees.fields import FACTORY_FIX, define, field, own_copy, refuse_params, unshared_init
 from nuvec._frontend.trees.flat import leaves_within

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from nuvec._core.base.dtypes import accumulator, is_inexact
 from nuvec._core.base.errors import TreeError
 from nuvec._frontend.arrays.array import Array, wrap
-from nuvec._frontend.arrays.parameters import is_parameter
-from nuvec._frontend.arrays.trainable import plain, store_of
+from nuvec._frontend.arrays.trainable import is_parameter, plain, store_of
 from nuvec._frontend.trees.flat import Flat, Static, leaves_within, shown
 from nuvec._frontend.trees.matching import match, matching_nodes
 from nuvec.nn.checks import widened

@@ -13,7 +13,7 @@ from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import errors_of
-from nuvec._frontend.arrays.parameters import mark_as_parameters
+from nuvec._frontend.arrays.trainable import mark_as_parameters
 from nuvec._frontend.trees.changes import undone_on_failure
 from nuvec._frontend.trees.flat import Flat, leaves_within
 from nuvec._frontend.trees.kinds import SKIP

@@ -88,11 +88,13 @@ def _lazy_table(tree):
 
 def sources():
     """The text that each file with a generated `__all__` should have."""
-    trees = {file: ast.parse(_source(file)) for file in sorted({*OPS.glob("*.py"), *PACKAGE.rglob("__init__.py")})}
+    files = {*OPS.glob("*.py"), *PACKAGE.rglob("__init__.py"), PACKAGE / "tree.py", PACKAGE / "nn" / "init.py"}
+    trees = {file: ast.parse(_source(file)) for file in files}
     listing = [file for file, tree in trees.items() if _assignment(tree, "__all__")]
-    names = {file: _names_of_ops(trees[file]) for file in listing if file.parent == OPS}
-    ops = set().union(*names.values())
-    packages = [file for file in listing if not file.relative_to(PACKAGE.parent).parent.as_posix().count("/_")]
+    names = {file: _names_of_ops(trees[file]) for file in listing if file.stem != "__init__"}
+    ops = set().union(*(found for file, found in names.items() if file.parent == OPS))
+    internal = set(PACKAGE.glob("_*/**/*.py"))
+    packages = [file for file in listing if file not in names and file not in internal]
     names |= {file: _names_of_package(trees[file], ops) for file in packages}
     texts = {file: _replaced(_source(file), "__all__", _listed(found)) for file, found in names.items()}
     top = PACKAGE / "__init__.py"

@@ -81,8 +81,8 @@ def test_the_generated_files_are_up_to_date():
 
 
 def test_a_new_name_joins_its_siblings_in_the_index():
-    page = completed(dict(exported()) | {"nuvec.logbit": nv.log, "nuvec.fft.fftzz": nv.fft.fft})
-    assert "`logaddexp`, `logbit`, `polygamma`" in page and "`fftshift`, `fftzz`, `hfft`" in page
+    page = completed(dict(exported()) | {"nuvec.cbrta": nv.log, "nuvec.fft.fft2a": nv.fft.fft})
+    assert "`cbrt`, `cbrta`," in page and re.search(r"`fft2`,\s`fft2a`,", page)
     with pytest.raises(SystemExit, match=r"nuvec\.tau is the first of its kind"):
         completed(dict(exported()) | {"nuvec.tau": 6.28})
 

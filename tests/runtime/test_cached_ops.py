@@ -13,7 +13,7 @@ from promotion import COMPILES_AT_ONCE, NEVER, TRACES_AT_ONCE, hot_at
 import nuvec as nv
 from nuvec import autograd, nn
 from nuvec._core.base.errors import NanError
-from nuvec._core.graph.node import JOINED
+from nuvec._core.graph.node import SMALL_OP
 from nuvec._runtime import cached_op, runners
 
 _QUICK = {"add", "divide", "less", "where", "maximum", "sum", "mean", "matmul", "concat", "reshape", "take", "power"}
@@ -114,7 +114,7 @@ def test_arguments_that_compare_equal_are_told_apart(cold_and_hot):
 def test_a_memoized_op_is_one_lazy_node(cold_and_hot):
     x = noise(4, 4)
     y = cold_and_hot(lambda: x.mean(1, keepdims=True))[-1]
-    assert y._node.prim is JOINED and y._node.value is None
+    assert y._node.prim is SMALL_OP and y._node.value is None
     np.testing.assert_allclose(y, np.asarray(x).mean(1, keepdims=True), rtol=1e-5)
 
 

@@ -32,7 +32,7 @@ FAILED = Primitive("failed")
 NO_VALUE = Primitive("no_value")  # a result of `eval_shape`
 PLACEHOLDER = Primitive("placeholder")
 OUTPUT = Primitive("output")  # picks one result of a `multi` primitive
-JOINED = Primitive("joined")  # all of a small op that no transform follows: it has a runner, and its name as a param
+SMALL_OP = Primitive("small_op")  # a whole public op that no transform follows; it has a runner, and params (name,)
 
 BY_VALUE, BY_GRADIENT = 1, 2  # how a node depends on a Param
 NODE_WEIGHT = 512  # a node's weight estimates the bytes that it keeps alive: its value, or its pending graph
@@ -204,8 +204,8 @@ def connect(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], 
     return node
 
 
-def joined(runner: Any, inputs: tuple[Node, ...], name: tuple[str], result: Type) -> Node:
-    """`connect` for a `JOINED` node, whose inputs depend on no scope and no `Param`."""
+def small_op(runner: Any, inputs: tuple[Node, ...], name: tuple[str], result: Type) -> Node:
+    """`connect` for a `SMALL_OP` node, whose inputs depend on no scope and no `Param`."""
     fresh_weight = largest_weight = 0
     for source in inputs:
         if not source.weighed:
@@ -214,7 +214,7 @@ def joined(runner: Any, inputs: tuple[Node, ...], name: tuple[str], result: Type
         elif source.weight > largest_weight:
             largest_weight = source.weight
     node = _Op()
-    node.type, node.prim, node.inputs = result, JOINED, inputs
+    node.type, node.prim, node.inputs = result, SMALL_OP, inputs
     node.params, node.serial, node.runner = name, next(serials), runner
     node.value = node.ready = node.error = None
     node.scopes, node.from_param, node.weighed = NO_SCOPES, 0, False

@@ -108,7 +108,7 @@ class Primitive:
 
     def describe(self, params: tuple[Any, ...]) -> str:
         """The op's name for users: a reduction goes by its kind."""
-        return str(params[0]) if self.name in ("reduce", "joined") else self.name
+        return str(params[0]) if self.name in ("reduce", "small_op") else self.name
 
     def __repr__(self) -> str:
         return self.name

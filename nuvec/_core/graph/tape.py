@@ -10,7 +10,7 @@ import attrs
 
 from nuvec._core.base.cached import cached_property
 from nuvec._core.base.context import context
-from nuvec._core.graph.node import JOINED, OUTPUT, Node, Origin, Type, apply_multi, connect, outputs, placeholder
+from nuvec._core.graph.node import OUTPUT, SMALL_OP, Node, Origin, Type, apply_multi, connect, outputs, placeholder
 from nuvec._core.graph.primitive import Nodes, Primitive
 from nuvec._core.graph.scope import Scope
 
@@ -191,7 +191,7 @@ def made_in(scope: Scope) -> Callable[[Node], bool]:
         if node.prim.once:  # a checkpoint takes its results as inputs
             return False
         is_pending = node.serial > scope.start and node.value is None and bool(node.inputs)
-        is_leaf = node.meta.owner is not None or node.meta.leaf is not None or node.prim is JOINED
+        is_leaf = node.meta.owner is not None or node.meta.leaf is not None or node.prim is SMALL_OP
         return is_pending and not is_leaf and all(source.device is node.device for source in node.inputs)
 
     return inside

@@ -379,8 +379,8 @@ def _check_numpy(result: Type, value: NumpyArray, valid: NumpyArray, culprit: Nu
 
 
 def _check_fields(op: Equation) -> dict[str, Any]:
-    kind, name, message, _ = op.params[0]
-    return {"error": "index" if issubclass(kind, IndexError) else "value", "name": name, "message": message}
+    cls, name, message, _ = op.params[0]
+    return {"error": "index" if issubclass(cls, IndexError) else "value", "name": name, "message": message}
 
 
 def _read_check(fields: Fields, value: Node, valid: Node, culprit: Node) -> Node:

@@ -17,7 +17,7 @@ from nuvec._core.base.context import context, threads_off_fast_path
 from nuvec._core.base.devices import CPU, Device
 from nuvec._core.base.dtypes import NumpyArray, canonical, to_bits
 from nuvec._core.base.errors import Failure, user_line
-from nuvec._core.graph.node import SMALL_BYTES, Node, Type, connect, joined, shared_type
+from nuvec._core.graph.node import SMALL_BYTES, Node, Type, connect, shared_type, small_op
 from nuvec._core.graph.tape import Tape, trace
 from nuvec._core.primitives.sources import CONSTANT
 from nuvec._frontend.arrays.array import Array, Param, wrap
@@ -100,7 +100,7 @@ def memoize_op(op: Callable[..., Any], *, any_number: bool = False) -> Callable[
             return wrap(node)
         if is_plain and (runner := cached.runner) is not None:
             runner = runner if number is None else functools.partial(runner, number)
-            return wrap(joined(runner, tuple(operands), name, cached.type))
+            return wrap(small_op(runner, tuple(operands), name, cached.type))
         for node in operands:
             if node.prim is CONSTANT:  # the op may fold it
                 return op(*args, **options)

@@ -14,8 +14,7 @@ import numpy as np
 
 from nuvec._core.base.errors import user_line
 from nuvec._frontend.arrays.handle import Handle
-from nuvec._frontend.arrays.parameters import is_parameter
-from nuvec._frontend.arrays.trainable import Trainable
+from nuvec._frontend.arrays.trainable import Trainable, is_parameter
 from nuvec._frontend.arrays.unread_writes import LostWriteError, UnreadWrite
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -1,10 +1,10 @@
-"""What a `Param` needs to take part in a graph of variables: a node of its own, and a place for its gradient."""
+"""Which arrays are parameters, and what a `Param` needs among variables: a node of its own, and its gradient."""
 
 from __future__ import annotations
 
 import enum
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from nuvec._frontend.arrays.handle import Handle
 from nuvec._runtime.evaluate import evaluate
 
 _SMALL = 1 << 14  # elements; for so few, building an op costs more than doing it
+_parameters = weakref.WeakValueDictionary[int, Handle]()  # by id, since `==` on arrays is element-wise
 
 
 class GradState(enum.Enum):
@@ -146,3 +147,17 @@ class Trainable(Handle):
 def store_of(leaf: Any) -> Any:
     """The `Param` that holds a leaf's value and gradient: itself, or the one inside a variable. Else None."""
     return leaf if isinstance(leaf, Trainable) else getattr(leaf, "_param", None)
+
+
+def mark_as_parameters(leaves: Iterable[Any]) -> None:
+    """For the leaves that a layer was given, that a gradient is taken by, or that an optimizer trains.
+
+    This tells a model from its gradient, which has the same structure.
+    """
+    for leaf in leaves:
+        if isinstance(leaf, Handle) and id(leaf) not in _parameters:
+            _parameters[id(leaf)] = leaf
+
+
+def is_parameter(leaf: Any) -> bool:
+    return id(leaf) in _parameters

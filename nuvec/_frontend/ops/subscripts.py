@@ -16,7 +16,7 @@ from nuvec._core.base.dtypes import DType, NumpyArray, accumulator, extremes, is
 from nuvec._core.base.errors import DeviceError, Error, InvalidTypeError, InvalidValueError, user_line
 from nuvec._core.base.layout import Shape
 from nuvec._core.base.limits import MAX_AXES
-from nuvec._core.graph.node import SMALL_BYTES, Node, Type, joined
+from nuvec._core.graph.node import SMALL_BYTES, Node, Type, small_op
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import views
 from nuvec._core.primitives.indexing import gather, other_axes, scatter
@@ -43,7 +43,7 @@ def plain_item(x: Array, index: Any) -> Array | None:
         shape = node.type.shape
         if not (shape and -shape[0] <= index < shape[0] and (row := _row_type(node.type))):
             return None
-        return wrap(joined(itemgetter((index, ...)), (node,), _NAME, row))
+        return wrap(small_op(itemgetter((index, ...)), (node,), _NAME, row))
     if type(index) is Array:
         return _rows(node, _plain_node(index))
     kind, items, has_ellipsis = node.type, index if type(index) is tuple else (index,), False
@@ -62,7 +62,7 @@ def plain_item(x: Array, index: Any) -> Array | None:
         return None
     if found.size * kind.dtype.itemsize >= SMALL_BYTES:
         return None
-    return wrap(joined(runner, (node,), _NAME, kind.with_shape(found.shape)))
+    return wrap(small_op(runner, (node,), _NAME, kind.with_shape(found.shape)))
 
 
 def _plain_node(x: Array) -> Node | None:
@@ -94,7 +94,7 @@ def _stand_in(shape: Shape) -> NumpyArray:
 def _rows(node: Node, places: Node | None) -> Array | None:
     if places is None or (result := _few_rows(node.type, places.type.shape, places.type.dtype)) is None:
         return None
-    return wrap(joined(partial(_checked_rows, user_line()), (node, places), _NAME, result))
+    return wrap(small_op(partial(_checked_rows, user_line()), (node, places), _NAME, result))
 
 
 def _checked_rows(line: str, x: NumpyArray, places: NumpyArray) -> Any:

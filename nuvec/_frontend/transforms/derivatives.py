@@ -23,7 +23,7 @@ from nuvec._core.walks.forward import push_forward
 from nuvec._core.walks.reverse import Linearized
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike
-from nuvec._frontend.arrays.parameters import mark_as_parameters
+from nuvec._frontend.arrays.trainable import mark_as_parameters
 from nuvec._frontend.transforms.followed import Followed, refuse_bypassed_argument
 from nuvec._frontend.trees.flat import Flat, Leaf, build, describe, shown
 from nuvec._frontend.trees.hidden import refuse_hidden_arrays

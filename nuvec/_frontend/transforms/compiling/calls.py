@@ -80,7 +80,7 @@ def parameter_names(f: Any) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
-class Call(Flattener):
+class FlatCall(Flattener):
     """In `compile_mut`, what the state shares with captures or inputs is part of the key."""
 
     def __init__(

@@ -31,7 +31,7 @@ from nuvec._frontend.arrays.failures import failed_array
 from nuvec._frontend.transforms.captures.checks import first_change
 from nuvec._frontend.transforms.captures.probes import Place, fixed
 from nuvec._frontend.transforms.compiling import fast_path
-from nuvec._frontend.transforms.compiling.calls import Call, parameter_names
+from nuvec._frontend.transforms.compiling.calls import FlatCall, parameter_names
 from nuvec._frontend.transforms.compiling.dispatch import FastCall, entry_point
 from nuvec._frontend.transforms.compiling.names import direct_names
 from nuvec._frontend.transforms.compiling.tracing import Trace, guarded_trace
@@ -60,13 +60,13 @@ class _Calls:
 
     def __init__(self, op_name: str, parameters: Sequence[str], args: Sequence[Any], options: dict[str, Any]) -> None:
         self._op_name, self._rest = op_name, (parameters, args, options)
-        self.made: dict[int, Call] = {}
+        self.made: dict[int, FlatCall] = {}
         self._names: list[Sequence[Place]] = []  # so that their ids stay theirs
 
-    def __getitem__(self, names: Sequence[Place]) -> Call:
+    def __getitem__(self, names: Sequence[Place]) -> FlatCall:
         if id(names) not in self.made:
             self._names.append(names)
-            self.made[id(names)] = Call(self._op_name, names, *self._rest)
+            self.made[id(names)] = FlatCall(self._op_name, names, *self._rest)
         return self.made[id(names)]
 
 
@@ -126,7 +126,7 @@ class Compiled(FixedCallable):
         except MemoryError as error:
             raise refused_memory(self._op_name, error) from None
 
-    def _cached(self, calls: _Calls) -> tuple[Trace, Call] | None:
+    def _cached(self, calls: _Calls) -> tuple[Trace, FlatCall] | None:
         """Several traces may have one key, if the Python state that they read differs."""
         for trace in sorted(self._traces, key=_last_use, reverse=True):
             known = calls.made.get(id(trace.names))
@@ -165,7 +165,7 @@ class Compiled(FixedCallable):
             if (result := fast.attempt(*args, **options)) is not UNSET:
                 self._clock.calls[0] = trace.last_use.call = self._clock.calls[0] - 1  # it has been counted twice
                 return result
-            call = Call(self._op_name, trace.names, self._parameters, args, options)
+            call = FlatCall(self._op_name, trace.names, self._parameters, args, options)
             inputs = trace.input_nodes(call)
         try:
             outputs = trace.compute(inputs)
@@ -176,7 +176,7 @@ class Compiled(FixedCallable):
         self._state_became = number, trace.new_state
         return trace.finish(call, outputs)
 
-    def _use_fast_call(self, trace: Trace, call: Call) -> FastCall:
+    def _use_fast_call(self, trace: Trace, call: FlatCall) -> FastCall:
         if (fast := self._fast_calls.get(trace)) is None:
             fast = FastCall(trace, *fast_path.generate(trace, call, self._clock.calls, self._failed_call))
             self._dispatch_to(self._fast_calls | {trace: fast})
@@ -189,7 +189,7 @@ class Compiled(FixedCallable):
             entry = entry_point([*kept.values()], self._general_call, self._clock) if kept else self._first_call
             self.__call__, self._fast_calls = entry, kept
 
-    def _new_trace(self, calls: _Calls, call: Call) -> tuple[Trace, Call]:
+    def _new_trace(self, calls: _Calls, call: FlatCall) -> tuple[Trace, FlatCall]:
         while True:
             trace, full = guarded_trace(self._function, call, calls.__getitem__)
             if not (params := trace.hidden_ties(full)):
@@ -197,7 +197,7 @@ class Compiled(FixedCallable):
             # As named captures, their ties are in the key.
             call = calls[(*call.names, fixed(tuple(params), f"captured Params {len(call.names)}"))]
 
-    def _trace(self, calls: _Calls, call: Call) -> tuple[Trace, Call]:
+    def _trace(self, calls: _Calls, call: FlatCall) -> tuple[Trace, FlatCall]:
         self._misses += 1
         if (last := max(filter(None, [self._last, *self._traces]), key=_last_use, default=None)) is not None:
             change = first_change(last.checks)
@@ -223,7 +223,7 @@ class Compiled(FixedCallable):
         self._dispatch_to(self._fast_calls)
         return trace, call
 
-    def _refuse_endless_change(self, trace: Trace, call: Call, number: int) -> None:
+    def _refuse_endless_change(self, trace: Trace, call: FlatCall, number: int) -> None:
         when, structure = self._state_became
         if when != number - 1 or structure is None or trace.state_change is None:
             return

@@ -11,7 +11,7 @@ from typing import Any
 from nuvec._backends.host_memory import allocate
 from nuvec._core.base.errors import Error
 from nuvec._core.graph.node import BY_GRADIENT, Node, Type, shared_type
-from nuvec._frontend.transforms.compiling.calls import Call
+from nuvec._frontend.transforms.compiling.calls import FlatCall
 from nuvec._frontend.transforms.compiling.guards import Guards
 from nuvec._frontend.transforms.compiling.source import Source, indented
 from nuvec._frontend.transforms.compiling.tracing import Trace
@@ -25,7 +25,7 @@ from nuvec._runtime.native_calls import node_call
 
 
 def generate(
-    trace: Trace, call: Call, calls: list[int], failed: Callable[[Trace, Any], Any]
+    trace: Trace, call: FlatCall, calls: list[int], failed: Callable[[Trace, Any], Any]
 ) -> tuple[list[str], dict[str, Any]]:
     """A function's body, and its globals. It returns for a hit, which it counts in `calls`, and runs on for a miss.
 

@@ -19,7 +19,7 @@ from nuvec._frontend.arrays.operands import refuse_masked
 from nuvec._frontend.arrays.scalars import mark_of
 from nuvec._frontend.arrays.unread_writes import used
 from nuvec._frontend.transforms.captures.checks import Check
-from nuvec._frontend.transforms.compiling.calls import Call
+from nuvec._frontend.transforms.compiling.calls import FlatCall
 from nuvec._frontend.transforms.compiling.source import Source
 from nuvec._frontend.transforms.compiling.tracing import Trace
 from nuvec._frontend.transforms.keys import key_source
@@ -52,7 +52,7 @@ def _is_not(variable: str, cls: str) -> str:
 class Guards:
     """The lines leave each leaf and container in a variable."""
 
-    def __init__(self, source: Source, trace: Trace, call: Call) -> None:
+    def __init__(self, source: Source, trace: Trace, call: FlatCall) -> None:
         source.names |= {"Array": Array, "Param": Param, "Miss": Miss, "freeze": freeze}
         source.names |= {"context": context, "threads_off_fast_path": threads_off_fast_path, "used": used}
         self._source, self._constant, self._trace, self._call = source, source.constant, trace, call

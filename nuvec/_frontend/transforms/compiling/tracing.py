@@ -20,13 +20,13 @@ from nuvec._core.graph.scope import UserScope, still_open
 from nuvec._core.graph.tape import Tape, made_in, record
 from nuvec._frontend.arrays.array import Array, Param
 from nuvec._frontend.arrays.handle import Handle
-from nuvec._frontend.arrays.parameters import is_parameter, mark_as_parameters
 from nuvec._frontend.arrays.scalars import Assumption, mark_of
+from nuvec._frontend.arrays.trainable import is_parameter, mark_as_parameters
 from nuvec._frontend.transforms.captures.checks import Before, Check
 from nuvec._frontend.transforms.captures.discovery import Discovery
 from nuvec._frontend.transforms.captures.host_random import without_host_draws
 from nuvec._frontend.transforms.captures.probes import ATOMS, Place
-from nuvec._frontend.transforms.compiling.calls import Call
+from nuvec._frontend.transforms.compiling.calls import FlatCall
 from nuvec._frontend.transforms.compiling.recorder import Recorder
 from nuvec._frontend.transforms.keys import MASK, KeySource, key_source, position_type
 from nuvec._frontend.trees import commits
@@ -67,7 +67,7 @@ class Trace:
     """
 
     @context.restoring
-    def __init__(self, f: Callable[..., Any], call: Call) -> None:
+    def __init__(self, f: Callable[..., Any], call: FlatCall) -> None:
         self.key = key = call.key
         self.key_hash, self.names = call.key_hash, tuple(call.names)
         self.checks: Sequence[Check] = ()  # of the Python state that the function could read
@@ -108,7 +108,7 @@ class Trace:
         self.donatable = _donatable_inputs(call, self.changes)
         self.last_use = LastUse()
 
-    def _run(self, f: Callable[..., Any], call: Call, inputs: Nodes, recorder: Recorder) -> list[Node]:
+    def _run(self, f: Callable[..., Any], call: FlatCall, inputs: Nodes, recorder: Recorder) -> list[Node]:
         marks = [None if mark is None else Assumption(mark) for mark in call.marks(call.named_leaves)]
         key, objects, next_leaf = call.key, call.objects[: call.named_objects], handles(inputs, marks)
         args, named = split(
@@ -144,7 +144,7 @@ class Trace:
             raise TraceError(call.op_name, f"{path} is also captured, and the function changes it that way; {fix}")
         return outputs
 
-    def _refuse_changes(self, call: Call, recorder: Recorder) -> None:
+    def _refuse_changes(self, call: FlatCall, recorder: Recorder) -> None:
         in_state = {id(item) for item in call.state.objects} if call.mutates else set()
         numbers = [number for number in self.changes.numbers() if id(call.objects[number]) not in in_state]
         if numbers or not recorder.writes.keys() <= in_state & set(map(id, call.objects[: call.named_objects])):
@@ -156,7 +156,7 @@ class Trace:
             )
             raise TraceError(call.op_name, f"the function changes {what}, which is not written back; {fix}")
 
-    def refuse_hidden_sharing(self, call: Call) -> None:
+    def refuse_hidden_sharing(self, call: FlatCall) -> None:
         """The trace read such an array through its handle, and would not see the step's change to it."""
         hidden = {id(handle) for handle, _ in self._hidden}
         if not hidden or not call.mutates:
@@ -171,11 +171,11 @@ class Trace:
                     call.op_name, f"{path} is in the state, which the step changes, and is also captured; {fix}"
                 )
 
-    def hidden_ties(self, call: Call) -> list[Param]:
+    def hidden_ties(self, call: FlatCall) -> list[Param]:
         """The call's `Param`s that the trace also read through their handles, and so took for other parameters."""
         return [x for x, _ in self._hidden if isinstance(x, Param) and id(x) in call.numbered]
 
-    def fits_captures(self, call: Call) -> bool:
+    def fits_captures(self, call: FlatCall) -> bool:
         """Whether the handles that no key covers still have the types they were traced with, and no new ties."""
         is_typed_so = all(handle._node.type == kind or handle.is_failed() for handle, kind in self._hidden)
         is_marked_so = all(bool(mark_of(call.leaves[n])) is mark for n, mark in self.leaf_marks.items())
@@ -187,7 +187,7 @@ class Trace:
         is_on_one = len({kind.device for kind in self.tape.types}) <= 1
         return program_for(self.tape, donatable=self.donatable, is_owned=True) if is_on_one else None
 
-    def input_nodes(self, call: Call) -> list[Node]:
+    def input_nodes(self, call: FlatCall) -> list[Node]:
         captured = [(call.objects[c] if isinstance(c, int) else c)._peek() for c in self.captures]
         position = [key_source().position(self.key.settings.device)] if self.draws else []
         return [*call.argument_nodes, *captured, *position, *self.constants]
@@ -205,7 +205,7 @@ class Trace:
                 node.from_param = BY_GRADIENT
         return nodes
 
-    def finish(self, call: Call, outputs: Nodes) -> Any:
+    def finish(self, call: FlatCall, outputs: Nodes) -> Any:
         objects = call.objects
         results, changed, position = split(outputs, self.result_leaves, self.changes.leaf_count)
         result = build(self.result, handles(results, self.result_marks), private=True)
@@ -227,7 +227,7 @@ class Trace:
         return result
 
 
-def _donatable_inputs(call: Call, changes: Changes) -> dict[int, tuple[int, tuple[int, ...]]]:
+def _donatable_inputs(call: FlatCall, changes: Changes) -> dict[int, tuple[int, tuple[int, ...]]]:
     """For each input that the step replaces: its handle's number, and those of the objects that are dropped with it."""
     if not call.mutates:
         return {}
@@ -250,8 +250,8 @@ def _donatable_inputs(call: Call, changes: Changes) -> dict[int, tuple[int, tupl
 
 
 def guarded_trace(
-    f: Callable[..., Any], call: Call, with_names: Callable[[Sequence[Place]], Call]
-) -> tuple[Trace, Call]:
+    f: Callable[..., Any], call: FlatCall, with_names: Callable[[Sequence[Place]], FlatCall]
+) -> tuple[Trace, FlatCall]:
     """A trace with the checks on the Python state that it could read.
 
     `call` has the trees that `f` names directly. The one that comes back also has the arrays that it can reach.
@@ -271,7 +271,7 @@ def guarded_trace(
     return trace, call
 
 
-def _discover(f: Callable[..., Any], call: Call, callbacks: Sequence[Any] = ()) -> Discovery:
+def _discover(f: Callable[..., Any], call: FlatCall, callbacks: Sequence[Any] = ()) -> Discovery:
     """Besides `f`, the functions and classes in the call's trees may run."""
     labelled = zip(call.key.labels, call.key.parts, strict=True)
     parts = [found for label, part in labelled for found in walk(part, label)]
