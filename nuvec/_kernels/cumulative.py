@@ -66,7 +66,7 @@ class _Scan(NamedTuple):
         """The items, with the total of the groups before theirs."""
         if not self.has_carries:
             return items
-        before = task.outer[0], (group - 1).max(0), *across
+        before: Subscript = task.outer[0], (group - 1).max(0), *across
         carry = [array[before] for array in task.arrays[self.words : 2 * self.words]]
         return [list(map((group > 0).select, self.combine(carry, words), words)) for words in items]
 
