@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from nuvec._core.graph.tape import Equation
 
 FILE_ELEMENTS, FILE_AXES, _MAX_TEXT = 1 << 32, 32, 1000
-DTYPES = {dtype.name: dtype for dtype in dtypes.ALL}
+DTYPES = (*(dtype.name for dtype in dtypes.IN_NUMPY), "bfloat16")  # names, so that `ml_dtypes` is not imported
 
 
 MANY = 1 << 20  # inputs
@@ -151,7 +151,7 @@ class Fields:
         return shape
 
     def dtype(self) -> DType:
-        return DTYPES[self.choice("dtype", DTYPES)]
+        return dtypes.canonical(self.choice("dtype", DTYPES))
 
     def body(self, name: str) -> Callable[[Nodes], list[Node]]:
         """A nested tape, as a function of its inputs."""
