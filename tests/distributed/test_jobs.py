@@ -142,6 +142,11 @@ def test_a_rank_that_never_joins_ends_the_job(line, message):
     assert message in output_of(2, "-c", script, fails=True)
 
 
+def test_a_failing_rank_waits_for_none_that_never_starts_mpi():
+    script = "import os, nuvec\n1 / int(os.environ['PMI_RANK'])"
+    assert "rank 0 ends the job: ZeroDivisionError" in output_of(2, "-c", script, fails=True)
+
+
 def test_a_waiting_rank_sleeps_and_can_be_interrupted():
     script = """
         sleep = time.sleep
