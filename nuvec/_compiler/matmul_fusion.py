@@ -25,9 +25,9 @@ from nuvec._core.scalar.code import Instr
 
 MIN_FACTOR = 1 << 14  # elements; a smaller factor is stored, which costs little and keeps kernels shared
 _THIN, _SHORT_ROW, _FULL_ROW = 32, 4, 16
-# A factor is computed again for each few hundred rows or columns of the other one. Pairs of instructions and extent.
-_WORK_LIMITS = ((8, float("inf")), (48, 1024))
-_COMPUTED_ONCE = 256
+# A factor is computed again for each few hundred rows or columns of the other one, which bounds its instructions.
+_CAST_WORK, _DEQUANTISING_WORK = 8, 48
+_COMPUTED_ONCE, _COMPUTED_SELDOM = 256, 1024
 
 IsTemporary: TypeAlias = Callable[[Buffer], bool]
 
@@ -165,8 +165,9 @@ def _row_length(factor: Layout) -> int:
 def _is_cheap(launch: Launch, other_extent: int) -> bool:
     work = sum(instr.op not in ("load", "store", "literal", "position") for instr in launch.kernel.code)
     *read, written = (buffer.dtype.itemsize for buffer, strides, _ in launch.operands if buffer and 0 not in strides)
-    is_quick = any(work <= most and other_extent <= extent for most, extent in _WORK_LIMITS)
-    return is_quick and (sum(read) <= written or other_extent <= _COMPUTED_ONCE)
+    if work > _CAST_WORK:  # only worth it to read fewer bytes
+        return work <= _DEQUANTISING_WORK and sum(read) < written and other_extent <= _COMPUTED_SELDOM
+    return sum(read) <= written or other_extent <= _COMPUTED_ONCE
 
 
 def _gathers_rows(fused: FusedMap) -> bool:
