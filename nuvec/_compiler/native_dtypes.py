@@ -15,7 +15,6 @@ import attrs
 import numpy as np
 
 from nuvec._compiler.simplify import simplify
-from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import DType, NumpyArray, accumulator, is_complex, is_half, is_native, real_dtype, uint16
 from nuvec._core.base.errors import InvalidTypeError
 from nuvec._core.base.layout import Layout
@@ -38,7 +37,6 @@ from nuvec._core.walks.activity import on_behalf_of
 Parts: TypeAlias = tuple[Node, ...]  # one node, or the real and the imaginary one
 
 
-@context.restoring
 def with_native_dtypes(tape: Tape) -> Tape:
     """Takes and gives a simplified tape. The inputs and outputs keep their bytes, and get their `stored_type`."""
     if _is_native(tape):
@@ -48,8 +46,7 @@ def with_native_dtypes(tape: Tape) -> Tape:
         rewriter = _Rewriter()
         return list(map(rewriter.joined, rewriter.replay(tape, map(rewriter.split, inputs, tape.input_types))))
 
-    with context.changed(watch_nans=False), context.holding("line", ""):
-        return simplify(trace("compile", list(map(stored_type, tape.input_types)), replay).tape)
+    return simplify(trace("compile", list(map(stored_type, tape.input_types)), replay).tape)
 
 
 def stored_type(kind: Type) -> Type:

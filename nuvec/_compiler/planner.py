@@ -15,6 +15,8 @@ from nuvec._compiler.lowering import Lowering, Rule, count_ops
 from nuvec._compiler.native_dtypes import stored_layout, with_native_dtypes
 from nuvec._compiler.serial import MAX_UNROLLED, TooLarge
 from nuvec._compiler.simplify import simplify
+from nuvec._compiler.tiling import tile_chains
+from nuvec._core.base.context import context
 from nuvec._core.base.layout import Layout
 from nuvec._core.graph.node import Type
 from nuvec._core.graph.primitive import Primitive
@@ -33,11 +35,13 @@ def make_plan(tape: Tape, layouts: Sequence[Layout] | None = None, donatable: Co
     return _plan(simplify(tape), layouts, donatable)
 
 
+@context.restoring
 def _plan(tape: Tape, layouts: Sequence[Layout] | None, donatable: Collection[int]) -> Plan:
     arguments = len(tape.input_types)
     layouts = layouts or [Layout.dense(kind.shape) for kind in tape.input_types]
     computed = list(dict.fromkeys(variable for variable in tape.outputs if variable >= arguments))
-    native = with_native_dtypes(tape.with_outputs(computed))
+    with context.changed(watch_nans=False), context.holding("line", ""):
+        native = tile_chains(with_native_dtypes(tape.with_outputs(computed)))
     inputs = [
         View(Buffer(kind.dtype, kind.size, "input", i), stored_layout(layouts[i], tape.types[i].dtype))
         for i, kind in enumerate(native.input_types)

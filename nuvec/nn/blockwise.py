@@ -16,6 +16,7 @@ from nuvec._core.base.layout import ceil_div, round_up
 from nuvec._core.control.loop import build_loop, loop_of
 from nuvec._core.graph.node import outputs
 from nuvec._core.graph.primitive import Nodes
+from nuvec._core.primitives import views
 from nuvec._core.primitives.views import stop_gradient
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, wrap
@@ -55,7 +56,7 @@ def attend(q: Array, k: Array, v: Array, visible: Visible) -> Array:
 
     by_rows = [q, places, *([mask] if mask is not None and mask.shape[-2] > 1 else [])]
     (stacked,) = _loop(rows, [], [_blocks(x, -2) for x in by_rows], ceil_div(count, BLOCK))
-    return ops.moveaxis(stacked, 0, -3).reshape(*q.shape[:-2], len(stacked) * BLOCK, v.shape[-1])[..., :count, :]
+    return wrap(views.joined_blocks(stacked._read(), q.ndim - 2, count))
 
 
 def _is_seen(mask: Array, keys: Array) -> Array:
@@ -119,14 +120,7 @@ def _attend_rows(q: Array, k: Array, v: Array, places: Array, visible: Visible) 
 
 
 def _blocks(x: Array, axis: int) -> Array:
-    """The blocks along an axis, stacked on a new first one. Zeros fill up the last."""
-    axis += x.ndim
-    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    if size <= BLOCK:
-        return x[None]
-    if extra := -size % BLOCK:
-        x = ops.concatenate([x, ops.zeros((*before, extra, *after), x.dtype, device=x.device)], axis)
-    return ops.moveaxis(x.reshape(*before, (size + extra) // BLOCK, BLOCK, *after), axis, 0)
+    return wrap(views.blocks(x._read(), axis + x.ndim, min(x.shape[axis], BLOCK)))
 
 
 def _loop(step: Callable[[Arrays, Arrays], Arrays], carry: Arrays, xs: Arrays, count: int | Array) -> Arrays:

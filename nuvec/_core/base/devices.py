@@ -20,11 +20,12 @@ class Preferences(NamedTuple):
     swaps_carries: bool  # a loop's body is written twice, so that two buffers take turns
     scatters_permutations: bool  # rather than sorting them
     convolves: bool  # with kernels of its own
+    tiles_chains: bool  # of matmuls and maps, so that their temporaries stay in a core's cache
 
 
 _PREFERENCES = {
-    "cpu": Preferences(False, math.inf, True, True, True, True, True),
-    "gpu": Preferences(True, 64, False, False, False, False, False),
+    "cpu": Preferences(False, math.inf, True, True, True, True, True, True),
+    "gpu": Preferences(True, 64, False, False, False, False, False, False),
 }
 
 

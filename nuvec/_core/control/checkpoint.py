@@ -27,7 +27,7 @@ def _jvp(op: Applied, tangents: MarkedPartials) -> MarkedPartials:
 
 
 def _vjp(op: Applied, cotangents: MarkedPartials, wanted: Flags) -> MarkedPartials:
-    inputs, arrived = split(outputs(_barrier([*op.inputs, *given_nodes(cotangents)])), len(op.inputs))
+    inputs, arrived = split(outputs(barrier([*op.inputs, *given_nodes(cotangents)])), len(op.inputs))
     held = unpacked(arrived, present(cotangents), marks_of(cotangents))
     return pull_back_tape(op.params[0], inputs, wanted, held, op.needs)
 
@@ -38,13 +38,13 @@ def _batch(op: Batched) -> MultiBatch:
     return MultiBatch(node, outputs(node), mapped)
 
 
-def _barrier(nodes: Nodes) -> Node:
+def barrier(nodes: Nodes) -> Node:
     """The same values, which the compiler may neither merge with the originals nor use before all have arrived."""
     return apply_multi(BARRIER, nodes, (), [node.type for node in nodes])
 
 
 def _barrier_batch(op: Batched) -> MultiBatch:
-    node = _barrier(op.inputs)
+    node = barrier(op.inputs)
     return MultiBatch(node, outputs(node), op.mapped)
 
 
@@ -71,5 +71,5 @@ BARRIER = Primitive(
     vjp=lambda op, cotangents, wanted: cotangents,
     takes_marks=True,
     batch=_barrier_batch,
-    schema=OpSchema("barrier", range(1, MANY), lambda fields, *inputs: outputs(_barrier(inputs))),
+    schema=OpSchema("barrier", range(1, MANY), lambda fields, *inputs: outputs(barrier(inputs))),
 )

@@ -112,6 +112,13 @@ def sub_tapes(params: tuple[object, ...]) -> list[Tape]:
     return [p.body if isinstance(p, Loop) else p for p in params if isinstance(p, Loop | Tape)]
 
 
+def map_sub_tapes(change: Callable[[Tape], Tape], params: tuple[object, ...]) -> tuple[object, ...]:
+    return tuple(
+        p._replace(body=change(p.body)) if isinstance(p, Loop) else change(p) if isinstance(p, Tape) else p
+        for p in params
+    )
+
+
 def has_effects(node: Node) -> bool:
     is_effect = node.prim.once or (node.prim.multi and not node.types)
     return is_effect or any(tape.has_effects for tape in sub_tapes(node.params))

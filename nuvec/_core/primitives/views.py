@@ -12,7 +12,7 @@ import numpy as np
 from nuvec._core.base.devices import Device
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.errors import InvalidValueError
-from nuvec._core.base.layout import Layout, Shape
+from nuvec._core.base.layout import Layout, Shape, ceil_div
 from nuvec._core.base.room import CHECKED_BYTES, require_room
 from nuvec._core.graph.node import Node, Type, apply, connect
 from nuvec._core.graph.primitive import Applied, Batched, Flags, MarkedPartials, Primitive
@@ -282,6 +282,21 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
     shape = list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
     return apply(CONCAT, tuple(parts), (axis,), parts[0].type.with_shape(shape))
+
+
+def blocks(x: Node, axis: int, size: int) -> Node:
+    """The blocks along an axis, stacked on a new first one. Zeros fill up the last."""
+    before, count, after = x.shape[:axis], ceil_div(x.shape[axis], size), x.shape[axis + 1 :]
+    if extra := -x.shape[axis] % size:
+        x = concat([x, constant(x.type.with_shape((*before, extra, *after)), 0)], axis)
+    return move_axis(reshape(x, (*before, count, size, *after)), axis, 0)
+
+
+def joined_blocks(x: Node, axis: int, length: int) -> Node:
+    """The inverse of `blocks`."""
+    count, *shape = x.shape
+    shape[axis] *= count
+    return slice_axis(reshape(move_axis(x, 0, axis), shape), axis, 0, length)
 
 
 def _concat_jvp(op: Applied, tangents: MarkedPartials) -> Partial:
