@@ -124,15 +124,10 @@ class _Checker:
             return list(vjp(problem.function, *both[:count])[1](list(both[count:])))
 
         results, pullback = vjp(problem.function, *problem.point)
-        cotangents = [
-            _like(
-                y,
-                self._random.standard_normal(y.shape)
-                * (self._turned(y) if is_complex(y.dtype) else 1)
-                * ~np.isinf(allowed),
-            )
-            for y, allowed in zip(results, slope.allowed, strict=True)
-        ]
+        cotangents = []
+        for y, allowed in zip(results, slope.allowed, strict=True):
+            drawn = self._random.standard_normal(y.shape) * (self._turned(y) if is_complex(y.dtype) else 1)
+            cotangents.append(_like(y, drawn * ~np.isinf(allowed)))
         weights, gradients = list(map(_host, cotangents)), list(map(_host, pullback(cotangents)))
 
         def mismatch(slope: _Slope) -> str | None:

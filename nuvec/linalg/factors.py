@@ -39,7 +39,7 @@ class QRResult(NamedTuple):
 def _cholesky_jvp(use: Use, da: Array) -> Sequence[Array]:
     (lower,) = use.outs
     left = solution(lower, hermitian_from_lower(da), use.name, "lower")
-    both = right_solution(adjoint(lower), left, use.name, "upper")
+    both = right_solution(adjoint(lower), left, use.name)
     return [lower @ ((ops.tril(both) + ops.tril(both, -1)) / 2)]
 
 
@@ -76,7 +76,7 @@ def completed_tangent(basis: Array, tangent: Array) -> Array:
 def _qr_jvp(use: Use, da: Array) -> Sequence[Array]:
     rank = min(da.shape[-2:])
     q, r = use.outs[0][..., :rank], use.outs[1][..., :rank, :]
-    divided = right_solution(r[..., :rank], da[..., :rank], use.name, "upper")
+    divided = right_solution(r[..., :rank], da[..., :rank], use.name)
     within = adjoint(q) @ divided
     turn = (ops.tril(within) + ops.tril(within, -1)) / 2
     turn = turn - adjoint(turn)
@@ -120,11 +120,11 @@ def _lu_jvp(use: Use, da: Array) -> Sequence[Array | None]:
     (lower, upper), rank = _triangles(packed), min(da.shape[-2:])
     da = ops.take_along_axis(da, order[..., None], -2)
     top, left = lower[..., :rank, :], upper[..., :rank]
-    within = right_solution(left, solution(top, da[..., :rank, :rank], use.name, "lower"), use.name, "upper")
+    within = right_solution(left, solution(top, da[..., :rank, :rank], use.name, "lower"), use.name)
     d_top, d_left = top @ ops.tril(within, -1), ops.triu(within) @ left
     tangent = d_top + d_left
     if da.shape[-2] > rank:
-        below = right_solution(left, da[..., rank:, :] - lower[..., rank:, :] @ d_left, use.name, "upper")
+        below = right_solution(left, da[..., rank:, :] - lower[..., rank:, :] @ d_left, use.name)
         tangent = ops.concat([tangent, below], -2)
     elif da.shape[-1] > rank:
         beside = solution(top, da[..., rank:] - d_top @ upper[..., rank:], use.name, "lower")

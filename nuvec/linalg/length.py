@@ -13,6 +13,7 @@ from nuvec._core.primitives.reductions import reduce
 from nuvec._core.primitives.sources import full
 from nuvec._core.primitives.views import broadcast, reshape
 from nuvec._core.primitives.zeros import Partial, moved
+from nuvec._frontend.ops.reductions import kept_shape
 
 # Beyond the limit or its inverse, squares could leave float64. The factor brings all such numbers back.
 _LIMIT, _FACTOR = 2.0**320, 2.0**704
@@ -20,15 +21,11 @@ _LIMIT, _FACTOR = 2.0**320, 2.0**704
 
 def length(x: Node, axes: tuple[int, ...]) -> Node:
     """Of float32 or float64 vectors. The axes are kept, with size 1."""
-    return apply(LENGTH, (x,), (axes,), x.type.with_shape(_kept(x, axes)))
-
-
-def _kept(x: Node, axes: tuple[int, ...]) -> list[int]:
-    return [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    return apply(LENGTH, (x,), (axes,), x.type.with_shape(kept_shape(x, axes)))
 
 
 def _reduced(kind: str, x: Node, axes: tuple[int, ...]) -> Node:
-    return reshape(reduce(kind, x, axes), _kept(x, axes))
+    return reshape(reduce(kind, x, axes), kept_shape(x, axes))
 
 
 def _expand(inputs: Nodes, axes: tuple[int, ...]) -> Nodes:

@@ -18,10 +18,6 @@ from nuvec.linalg.spectral import singular_values
 from nuvec.linalg.systems import inv, slogdet
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, Real)
-
-
 def _extreme(sizes: Array, axes: tuple[int, ...], ord: float) -> Array:
     if ord > 0 and not sizes.size:
         return ops.sum(sizes, axes, keepdims=True)
@@ -35,7 +31,7 @@ def _length(x: Array, axes: tuple[int, ...]) -> Array:
 
 
 def _over_axes(x: Array, axes: tuple[int, ...], ord: float) -> Array:
-    if not _is_number(ord) or math.isnan(ord):
+    if not isinstance(ord, Real) or math.isnan(ord):
         raise InvalidValueError("", f"the order of a vector norm is a number, not {ord!r}")
     if ord == 2:
         return _length(x, axes)

@@ -54,11 +54,8 @@ def _transposed(jvp: Rule, op: Applied, cotangents: Partials, wanted: Flags) -> 
     types, used = [x.type for x in pick(op.inputs, wanted)], present(cotangents)
 
     def linear(tangents: Nodes) -> Nodes:
-        return filled(
-            _apply_rule(jvp, op._replace(used=used, marks=()), spread(tangents, wanted)),
-            [x.type for x in op.outs],
-            used,
-        )
+        pushed = _apply_rule(jvp, op._replace(used=used, marks=()), spread(tangents, wanted))
+        return filled(pushed, [x.type for x in op.outs], used)
 
     tape, fixed, _ = trace(op.params[0], types, linear)
     flags = [True] * len(types) + [False] * len(fixed)

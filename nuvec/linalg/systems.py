@@ -51,9 +51,9 @@ def solution(a: Array, b: Array, name: str, part: str = "all") -> Array:
     return SOLVE(name, [ops.broadcast_to(a, batch + a.shape[-2:]), b], part)[0]
 
 
-def right_solution(a: Array, b: Array, name: str, part: str) -> Array:
-    """`b @ inv(a)`."""
-    return solution(a.mT, b.mT, name, _TRANSPOSED_PART[part]).mT
+def right_solution(upper: Array, b: Array, name: str) -> Array:
+    """`b @ inv(upper)`, reading its upper triangle."""
+    return solution(upper.mT, b.mT, name, "lower").mT
 
 
 def _as_columns(a: Array, b: Array, count: int, name: str, part: str) -> Array:

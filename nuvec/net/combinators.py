@@ -38,17 +38,13 @@ def are_weights(flat: Flat) -> list[bool]:
 def add_sample(net: Callable[[Any], Any], sample: Any, total: list[Array] | None) -> list[Array]:
     """The loss and the weights' gradients, added to those so far."""
 
-    def loss_of(net: Callable[[Any], Any]) -> Any:
-        loss = net(sample)
-        if not isinstance(loss, Array) or loss.shape:
-            raise InvalidValueError("apply_gradient_step", "the net must give a loss; see add_square_loss()")
-        return loss
-
     flat = Flat(net, "apply_gradient_step")
 
     def by_leaves(leaves: list[Any]) -> Any:  # Python floats in the net are settings, and get no gradient
         copy = flat.rebuilt([leaf._peek() for leaf in leaves])
-        loss = loss_of(copy)
+        loss = copy(sample)
+        if not isinstance(loss, Array) or loss.shape:
+            raise InvalidValueError("apply_gradient_step", "the net must give a loss; see add_square_loss()")
         for leaf, after in zip(leaves, tree.leaves(copy), strict=True):
             if after._peek() is not leaf._peek():
                 leaf._write(after._peek())

@@ -38,10 +38,8 @@ class _Filters(Module):
         inputs, outputs = positive_size(in_channels, "in_channels"), positive_size(out_channels, "out_channels")
         if inputs % self.groups or outputs % self.groups:
             raise InvalidValueError("", f"groups={self.groups} must divide both {inputs} and {outputs} channels")
-        shape, dtype = (
-            (outputs, *per_axis(kernel_size, self._rank, "kernel_size"), inputs // self.groups),
-            float_dtype(dtype),
-        )
+        shape = (outputs, *per_axis(kernel_size, self._rank, "kernel_size"), inputs // self.groups)
+        dtype = float_dtype(dtype)
         self.weight = fan_in_param(shape, math.prod(shape[1:]), dtype)
         self.bias = fan_in_param(shape[:1], math.prod(shape[1:]), dtype) if bias else None
 

@@ -104,11 +104,8 @@ class Upsample(Module):
         radius = math.ceil(_RADII[self.mode] * stretch)
         places = np.floor(centres) + np.arange(1 - radius, radius + 1)[:, None]
         distance = np.abs(places - centres) / stretch
-        weights = (
-            np.maximum(1 - distance, 0)
-            if self.mode == "linear"
-            else _cubic(distance, -0.5 if self.antialias else -0.75)
-        )
+        slope = -0.5 if self.antialias else -0.75
+        weights = np.maximum(1 - distance, 0) if self.mode == "linear" else _cubic(distance, slope)
         if self.antialias:  # the filter is cut off at the borders, where otherwise their pixels repeat
             weights = weights * ((places >= 0) & (places < extent))
             weights /= weights.sum(0)

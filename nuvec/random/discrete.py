@@ -111,10 +111,8 @@ def _array_range(low: ArrayLike, high: ArrayLike, dtype: DType, device: Device |
     first = ew.check(ew.cast(start, uint64), ops.less(wrap(start), wrap(stop))._read(), start, failure)
     last, (least, most) = wrap(stop) - 1, extremes(dtype)
     fits = (wrap(start) >= max(least, extremes(start.dtype)[0])) & (last <= min(most, extremes(stop.dtype)[1]))
-    return [
-        first,
-        _required(last, fits, RangeError, "randint", f"the range does not fit {dtype}").astype(uint64)._read(),
-    ]
+    last = _required(last, fits, RangeError, "randint", f"the range does not fit {dtype}")
+    return [first, last.astype(uint64)._read()]
 
 
 def _below(span: Node, widest: int, key: Any) -> Node:

@@ -124,11 +124,8 @@ def normal(
         centre, width = (wrap(as_node(x, result, device_of(key))) for x in given)
         extents = common_shape(centre.shape, width.shape) if shape is None else as_shape(shape)
         parts = wrap(_standard_normal(key, Type((2, *extents), real_dtype(result), centre.device))) * math.sqrt(0.5)
-        return wrap(
-            broadcast_into(
-                (centre + width * wrap(ew.make_complex(parts[0]._read(), parts[1]._read())))._read(), extents
-            )
-        )
+        drawn = centre + width * wrap(ew.make_complex(parts[0]._read(), parts[1]._read()))
+        return wrap(broadcast_into(drawn._read(), extents))
     mean, deviation = parameters(given, shape, result, key)
     standard = _standard_normal(key, mean.type)
     return wrap(ew.cast(ew.add(ew.widen(mean), ew.multiply(ew.widen(deviation), standard)), mean.dtype))

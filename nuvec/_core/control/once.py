@@ -186,13 +186,9 @@ def _kept(node: Node) -> list[Node]:
 def _logging_branch(node: Node, inputs: Nodes) -> Nodes:
     def logging(tape: Tape, before: Sequence[Type], after: Sequence[Type]) -> Tape:
         def replay(nodes: list[Node]) -> Nodes:
-            results = tape.with_outputs([*tape.outputs, *_logged(tape)]).replay(nodes, keep_effect)
-            return [
-                *results[: len(tape.outputs)],
-                *map(zeros, before),
-                *results[len(tape.outputs) :],
-                *map(zeros, after),
-            ]
+            both = tape.with_outputs([*tape.outputs, *_logged(tape)]).replay(nodes, keep_effect)
+            results, log = split(both, len(tape.outputs))
+            return [*results, *map(zeros, before), *log, *map(zeros, after)]
 
         return trace("cond", tape.input_types, replay).tape
 

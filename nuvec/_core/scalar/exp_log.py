@@ -6,21 +6,8 @@ import math
 from fractions import Fraction
 
 from nuvec._core.base.dtypes import DType, float32, float64, int32, to_bits
+from nuvec._core.scalar import coefficients as fitted
 from nuvec._core.scalar.code import Scalar, fma, rarely, select
-from nuvec._core.scalar.coefficients import (
-    ATANH,
-    EXP,
-    EXP2,
-    EXPM1,
-    GUARDED_EXP2,
-    GUARDED_LOG1P,
-    LN2,
-    LOG,
-    LOG2_OF_E,
-    LOG10_OF_2,
-    LOG10_OF_E,
-    TWO_THIRDS,
-)
 from nuvec._core.scalar.float_tools import (
     FORMATS,
     LOG_2,
@@ -46,19 +33,19 @@ def log(x: Scalar) -> Scalar:
 
 def log2(x: Scalar) -> Scalar:
     exponent, mantissa = _split(_normalised_bits(x), x.dtype)
-    return _with_log_limits(x, exponent.cast(x.dtype) + _scaled_log1p(mantissa - 1, LOG2_OF_E[x.dtype]))
+    return _with_log_limits(x, exponent.cast(x.dtype) + _scaled_log1p(mantissa - 1, fitted.LOG2_OF_E[x.dtype]))
 
 
 def log10(x: Scalar) -> Scalar:
     exponent, mantissa = _split(_normalised_bits(x), x.dtype)
-    e, (high, low) = exponent.cast(x.dtype), LOG10_OF_2[x.dtype]
-    return _with_log_limits(x, fma(e, high, _scaled_log1p(mantissa - 1, LOG10_OF_E[x.dtype], e * low)))
+    e, (high, low) = exponent.cast(x.dtype), fitted.LOG10_OF_2[x.dtype]
+    return _with_log_limits(x, fma(e, high, _scaled_log1p(mantissa - 1, fitted.LOG10_OF_E[x.dtype], e * low)))
 
 
 def _scaled_log1p(f: Scalar, factor: tuple[float, ...], addend: Scalar | None = None) -> Scalar:
     """factor log(1 + f) + addend, where the factor is a sum of two floats."""
     high, low = factor
-    slope = fma(f * high, polynomial(f, LOG[f.dtype]), low)
+    slope = fma(f * high, polynomial(f, fitted.LOG[f.dtype]), low)
     return fma(f, high, f * slope if addend is None else fma(f, slope, addend))
 
 
@@ -74,7 +61,7 @@ def log_of_normal(x: Scalar) -> Scalar:
     """A shorter, slightly less accurate log, for positive normal floats only."""
     exponent, mantissa = _split(bits_of(x), x.dtype)
     f = mantissa - 1
-    return fma(f * f, polynomial(f, LOG[x.dtype]), fma(exponent.cast(x.dtype), LN2[x.dtype][0], f))
+    return fma(f * f, polynomial(f, fitted.LOG[x.dtype]), fma(exponent.cast(x.dtype), fitted.LN2[x.dtype][0], f))
 
 
 def log1p(x: Scalar) -> Scalar:
@@ -105,11 +92,11 @@ def _split(bits: Scalar, dtype: DType) -> tuple[Scalar, Scalar]:
 
 def _log_of_parts(exponent: Scalar, f: Scalar, addend: Scalar | None = None) -> Scalar:
     """log(2^exponent (1 + f)) + addend."""
-    high, low = LN2[f.dtype]
+    high, low = fitted.LN2[f.dtype]
     e = exponent.cast(f.dtype)
     head = fma(e, high, f)
     error = fma(e, low, fma(e, high, -head) + f)
-    return head + fma(f * f, polynomial(f, LOG[f.dtype]), error if addend is None else error + addend)
+    return head + fma(f * f, polynomial(f, fitted.LOG[f.dtype]), error if addend is None else error + addend)
 
 
 def _with_log_limits(x: Scalar, usual: Scalar) -> Scalar:
@@ -134,14 +121,14 @@ def log_of_ratio(e: Scalar, s: Scalar, s_low: Scalar) -> tuple[Scalar, Scalar]:
     cube, cube_low = exact_product(square, s)
     cube_low = fma(square, s_low, fma(square_low, s, cube_low))
 
-    thirds, thirds_low = TWO_THIRDS[s.dtype]
-    series = polynomial(square, ATANH[s.dtype])
+    thirds, thirds_low = fitted.TWO_THIRDS[s.dtype]
+    series = polynomial(square, fitted.ATANH[s.dtype])
     factor = fma(square, series, thirds)
     factor_low = fma(square, series, thirds - factor) + fma(square_low, series, thirds_low)
     term, term_low = exact_product(cube, factor)
     term_low = fma(cube, factor_low, fma(cube_low, factor, term_low))
 
-    ln2_high, ln2_low = LN2[s.dtype]
+    ln2_high, ln2_low = fitted.LN2[s.dtype]
     whole, whole_low = exact_product(e, ln2_high)
     partial, first_error = ordered_sum(whole, s + s)
     total, second_error = ordered_sum(partial, term)
@@ -158,7 +145,7 @@ def exp(x: Scalar) -> Scalar:
 def exp2(x: Scalar) -> Scalar:
     n, field = nearest_integer(x, 1)
     r = x - n
-    return scale_over_full_range(x * LOG_2, fma(polynomial(r, EXP2[x.dtype]), r, 1), field)
+    return scale_over_full_range(x * LOG_2, fma(polynomial(r, fitted.EXP2[x.dtype]), r, 1), field)
 
 
 def sigmoid(x: Scalar) -> Scalar:
@@ -171,10 +158,10 @@ def sigmoid(x: Scalar) -> Scalar:
 
 def exp_factors(x: Scalar) -> tuple[Scalar, Scalar]:
     """A float near 1 and an exponent field for `power_of_two`, whose product is exp(x)."""
-    high, low = LN2[x.dtype]
+    high, low = fitted.LN2[x.dtype]
     n, field = nearest_integer(x, LOG2_E)
     r = fma(n, -low, fma(n, -high, x))
-    return fma(fma(polynomial(r, EXP[x.dtype]), r, 1), r, 1), field
+    return fma(fma(polynomial(r, fitted.EXP[x.dtype]), r, 1), r, 1), field
 
 
 def nearest_integer(x: Scalar, factor: float) -> tuple[Scalar, Scalar]:
@@ -200,13 +187,13 @@ def _scale_in_two_steps(x: Scalar, near_one: Scalar, field: Scalar) -> Scalar:
 
 
 def expm1(x: Scalar) -> Scalar:
-    high, low = LN2[x.dtype]
+    high, low = fitted.LN2[x.dtype]
     clamped = at_least(at_most(x, by_width(x, 89, 710)), -40)
     n, field = nearest_integer(clamped, LOG2_E)
     r_high = fma(n, -high, clamped)
     r_low = n * -low
     r = r_high + r_low
-    rest = fma(r * r, polynomial(r, EXPM1[x.dtype]), r_low)
+    rest = fma(r * r, polynomial(r, fitted.EXPM1[x.dtype]), r_low)
 
     # Half of (2^n - 1) + 2^n (r_high + rest), because 2^n may overflow where the result does not.
     scale = power_of_two(field - 1, x.dtype)
@@ -218,7 +205,7 @@ def expm1(x: Scalar) -> Scalar:
 
 def power(x: Scalar, y: Scalar) -> Scalar:
     """exp(y log|x|) in double words. The error before the last rounding is small, so exact powers come out exact."""
-    ln2_high, ln2_low = LN2[x.dtype]
+    ln2_high, ln2_low = fitted.LN2[x.dtype]
     log_high, log_low = double_word_log(abs(x))
     product, product_low = exact_product(y, log_high)
 
@@ -226,7 +213,7 @@ def power(x: Scalar, y: Scalar) -> Scalar:
     r_high, r_low = fma(n, -ln2_high, product), fma(n, -ln2_low, fma(y, log_low, product_low))
     r = r_high + r_low
     head, error = ordered_sum(x.like(1), r_high)
-    near_one = head + fma(r * r, polynomial(r, EXPM1[x.dtype]), error + r_low)
+    near_one = head + fma(r * r, polynomial(r, fitted.EXPM1[x.dtype]), error + r_low)
 
     magnitude = scale_over_full_range(product, near_one, field)
     ordinary = (x > 0) & (x < math.inf) & (abs(y) < math.inf)
@@ -273,8 +260,8 @@ def _for_single(larger: Scalar, smaller: Scalar) -> Scalar:
     """To about 34 bits, and to 53 where that is too few."""
     gap = at_least(smaller - larger, -200)
     n, field = nearest_integer(gap, LOG2_E)
-    u = polynomial(fma(gap, LOG2_E, -n), GUARDED_EXP2[float64]) * power_of_two(field, float64)
-    result = fma(u, polynomial(u, GUARDED_LOG1P[float64]), larger)
+    u = polynomial(fma(gap, LOG2_E, -n), fitted.GUARDED_EXP2[float64]) * power_of_two(field, float64)
+    result = fma(u, polynomial(u, fitted.GUARDED_LOG1P[float64]), larger)
     return rarely(~(abs(result) > u * 2.0**-8), _plainly, [larger, smaller], result)
 
 
@@ -289,13 +276,13 @@ def _for_double(larger: Scalar, smaller: Scalar) -> Scalar:
 
 
 def _exp(x: DoubleWord) -> DoubleWord:
-    high, low = LN2[float64]
+    high, low = fitted.LN2[float64]
     n, field = nearest_integer(x.high, LOG2_E)
     r, r_low = fma(n, -high, x.high), fma(n, -low, x.low)
     half_square, square_low = exact_product(r, r * 0.5)
     partial, first_error = ordered_sum(r, half_square)
     head, second_error = ordered_sum(r.like(1), partial)
-    rest = fma(r * r * r, polynomial(r, EXPM1[float64][1:]), square_low + (first_error + second_error))
+    rest = fma(r * r * r, polynomial(r, fitted.EXPM1[float64][1:]), square_low + (first_error + second_error))
     head, rest = ordered_sum(head, rest)
     return DoubleWord(*ordered_sum(head, fma(head, r_low, rest))).scaled(power_of_two(field, float64))
 
@@ -317,7 +304,7 @@ def _near_zero(larger: Scalar, smaller: Scalar) -> Scalar:
 
 def _expm1_of_reduced(x: Scalar) -> tuple[DoubleWord, Scalar]:
     """expm1(r) and 2^n, where x = n log(2) + r."""
-    high, low = LN2[float64]
+    high, low = fitted.LN2[float64]
     n, field = nearest_integer(x, LOG2_E)
     r = DoubleWord(*exact_product(n, -low)).plus(fma(n, -high, x))
     terms = [Fraction(1, math.factorial(k + 1)) for k in range(_TAYLOR_TERMS)]

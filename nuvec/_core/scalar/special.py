@@ -7,20 +7,8 @@ from fractions import Fraction
 from functools import cache
 
 from nuvec._core.base.dtypes import float32, float64
+from nuvec._core.scalar import coefficients as fitted
 from nuvec._core.scalar.code import Scalar, fma, rarely, select
-from nuvec._core.scalar.coefficients import (
-    DIGAMMA,
-    DIGAMMA_ROOT,
-    DIGAMMA_TAIL,
-    ERF_CENTRE,
-    ERF_TAIL,
-    ERFC,
-    ERFINV_CENTRE,
-    ERFINV_SLOPE_REST,
-    ERFINV_TAIL,
-    LGAMMA,
-    LGAMMA_TAIL,
-)
 from nuvec._core.scalar.exp_log import exp_factors, log, log_of_normal, scale_over_full_range
 from nuvec._core.scalar.float_tools import (
     LOG_2PI,
@@ -38,8 +26,8 @@ from nuvec._core.scalar.trigonometric import sin_of_half_turns, tan_of_half_turn
 
 def erf(x: Scalar) -> Scalar:
     size = at_most(abs(x), by_width(x, 4, 6))
-    centre = fma(size, polynomial(size * size, ERF_CENTRE[x.dtype]), size)
-    near_one, field = exp_factors(polynomial(size - 1, ERF_TAIL[x.dtype]))
+    centre = fma(size, polynomial(size * size, fitted.ERF_CENTRE[x.dtype]), size)
+    near_one, field = exp_factors(polynomial(size - 1, fitted.ERF_TAIL[x.dtype]))
     tail = fma(-near_one, power_of_two(field, x.dtype), 1)
     return flip_sign(select(size < 1, centre, tail), sign_bit(x))
 
@@ -49,7 +37,7 @@ def erfc(x: Scalar) -> Scalar:
     t = size / (size + 3)
     square, square_low = exact_product(size, size)
     near_one, field = exp_factors(-square)
-    excess = t * polynomial(t - 0.5, ERFC[x.dtype])
+    excess = t * polynomial(t - 0.5, fitted.ERFC[x.dtype])
     excess = fma(-square_low, 1 + excess, excess)
     tail = scale_over_full_range(-square, fma(near_one, excess, near_one) / fma(size, 2, 1), field)
     return select(x < 0, 2 - tail, tail)
@@ -57,16 +45,16 @@ def erfc(x: Scalar) -> Scalar:
 
 def erfinv(x: Scalar) -> Scalar:
     """Polynomials in w = -log(1 - x^2). The central one serves 99.9% of the interval."""
-    (slope_rest,) = ERFINV_SLOPE_REST[x.dtype]
+    (slope_rest,) = fitted.ERFINV_SLOPE_REST[x.dtype]
     gap = fma(-x, x, 1)
     w = -log_of_normal(gap)
-    centre = fma(x, 0.875, x * fma(w, polynomial(w - 3, ERFINV_CENTRE[x.dtype]), slope_rest))
+    centre = fma(x, 0.875, x * fma(w, polynomial(w - 3, fitted.ERFINV_CENTRE[x.dtype]), slope_rest))
     return rarely(gap < 0.0019304541362277093, _erfinv_tail, [x, w], centre)  # where w > 6.25
 
 
 def _erfinv_tail(x: Scalar, w: Scalar) -> Scalar:
     root = w.unary("sqrt")
-    size = root + polynomial(root - by_width(x, 3, 4.25), ERFINV_TAIL[x.dtype])
+    size = root + polynomial(root - by_width(x, 3, 4.25), fitted.ERFINV_TAIL[x.dtype])
     return flip_sign(select(abs(x) < 1, size, select(abs(x) > 1, x.like(math.nan), math.inf)), sign_bit(x))
 
 
@@ -87,10 +75,10 @@ def lgamma(x: Scalar) -> Scalar:
     steps, product = _steps(size)
     is_large = size >= _ASYMPTOTIC
     logarithm = log(select(is_large, size, product))
-    series = (size - (steps + 2)) * polynomial(size - (steps + 1.75), LGAMMA[x.dtype])
+    series = (size - (steps + 2)) * polynomial(size - (steps + 1.75), fitted.LGAMMA[x.dtype])
     near = fma(size - (steps + 1), series, select(size < 1, -logarithm, logarithm))
     inverse = 1 / at_most(size, 2.0**30)
-    rest = fma(inverse, polynomial(inverse * inverse, LGAMMA_TAIL[x.dtype]), LOG_2PI / 2 - 0.5)
+    rest = fma(inverse, polynomial(inverse * inverse, fitted.LGAMMA_TAIL[x.dtype]), LOG_2PI / 2 - 0.5)
     of_size = select(is_large, fma(size - 0.5, logarithm - 1, rest), near)
     return rarely(x < -_TINY, _reflected_lgamma, [x, of_size], of_size)
 
@@ -107,9 +95,9 @@ def digamma(x: Scalar) -> Scalar:
     is_large = size >= _ASYMPTOTIC
     # The sum of the steps' reciprocals, or the reciprocal that Stirling's series needs.
     quotient = select(is_large, 1, select(size < 3.5, steps, fma(size, 2, -3))) / select(is_large, size, product)
-    root, root_low = DIGAMMA_ROOT[x.dtype]
-    near = fma(size - (steps + root) - root_low, polynomial(size - (steps + 1.75), DIGAMMA[x.dtype]), quotient)
-    far = fma(quotient, fma(quotient, polynomial(quotient * quotient, DIGAMMA_TAIL[x.dtype]), -0.5), log(size))
+    root, root_low = fitted.DIGAMMA_ROOT[x.dtype]
+    near = fma(size - (steps + root) - root_low, polynomial(size - (steps + 1.75), fitted.DIGAMMA[x.dtype]), quotient)
+    far = fma(quotient, fma(quotient, polynomial(quotient * quotient, fitted.DIGAMMA_TAIL[x.dtype]), -0.5), log(size))
     of_size = select(is_large, far, near)
     return rarely(bits_of(x) < 0, _reflected_digamma, [x, of_size], of_size)
 

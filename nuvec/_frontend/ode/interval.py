@@ -219,10 +219,6 @@ def _unpacked(op: Applied) -> tuple[Problem, Inputs, Leaves]:
     return problem, *problem.inputs(list(map(wrap, op.inputs)))
 
 
-def _differentiable(x: Inputs) -> Leaves:
-    return [x.start, x.end, *x.y, *x.parameters]
-
-
 def _jvp(op: Applied, tangents: Partials) -> Partials:
     problem, x, _ = _unpacked(op)
     return _padded(_with_tangents(problem, x, _arrays(tangents))[len(x.y) :], op.outs)
@@ -239,7 +235,7 @@ def _second_order(
     problem: Problem, x: Inputs, direction: Derivatives, wanted: Flags, cotangents: Derivatives
 ) -> Leaves:
     """The pullback of the last state and of its tangent in a direction."""
-    first = _differentiable(x)
+    first = [x.start, x.end, *x.y, *x.parameters]
 
     def solved(moved: Leaves) -> Leaves:
         return _with_tangents(problem, problem.inputs([*moved, *x.flat()[len(first) :]])[0], direction)

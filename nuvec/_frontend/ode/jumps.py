@@ -86,11 +86,9 @@ def _types_in(equation: Equation, roles: Roles) -> list[Type]:
     prim = equation.prim
     if prim.multi:
         types = [kind for inner in _inner_tapes(equation, roles) for kind in switch_types(*inner)]
-        return (
-            [kind.stacked(equation.params[0].length) for kind in types if equation.params[0].length]
-            if prim is LOOP
-            else types
-        )
+        if prim is not LOOP:
+            return types
+        return [kind.stacked(equation.params[0].length) for kind in types if equation.params[0].length]
     (result,) = equation.types
     if max(roles, default=FIXED) != MOVING or prim is STOP_GRADIENT or not result.size:
         return []

@@ -236,16 +236,11 @@ class Stepper(NamedTuple):
         if self.is_derivative:
             problems = [(is_spent, f"the derivative needs more than {spent} on the way to t[{{}}]; {fix}")]
         else:
+            look = "look at y0, t and what the function gives there"
+            cause = "the solution may blow up there, or the tolerances be too tight for the dtype"
             problems = [
-                (
-                    has_nan,
-                    "met a NaN or an infinity on the way to t[{}]; look at y0, t and what the function gives there",
-                ),
-                (
-                    is_stuck,
-                    "the step size fell to nothing on the way to t[{}]; the solution may blow up there, or the "
-                    "tolerances be too tight for the dtype",
-                ),
+                (has_nan, f"met a NaN or an infinity on the way to t[{{}}]; {look}"),
+                (is_stuck, f"the step size fell to nothing on the way to t[{{}}]; {cause}"),
                 (is_spent, f"has not reached t[{{}}] after {spent} from the time before it; {fix}"),
             ]
         node = is_running._read()

@@ -25,6 +25,7 @@ from nuvec._frontend.arrays.arguments import as_int, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op
 from nuvec._frontend.arrays.operands import as_node, promoted
+from nuvec._frontend.ops.elementwise import finite_mask
 from nuvec._frontend.ops.extending import pad
 from nuvec._frontend.ops.sliding import (
     Padding,
@@ -46,19 +47,15 @@ def transposed_convolution(w: Node, x: Node, slides: Slides) -> Node:
     if not any(any(slide.position_margins()) for slide in slides):
         return y
     operands = list(map(stop_gradient, (w, x, y)))
-    all_finite = reduce("prod", _is_finite(operands[0]), range(w.ndim))
+    all_finite = reduce("prod", finite_mask(operands[0]), range(w.ndim))
     return nudged(y, outputs(bind_branch(all_finite, operands, _branches((w.type, x.type, y.type), slides)))[0])
-
-
-def _is_finite(x: Node) -> Node:
-    return ew.less(ew.absolute(x), math.inf)
 
 
 @lru_cache(64)
 def _branches(types: tuple[Type, ...], slides: Slides) -> list[Recording]:
     def repaired(nodes: Nodes) -> Nodes:
         w, x, _ = nodes
-        is_finite, sign = _is_finite(w), ew.select(ew.equal(w, w), ew.sign(w), 0)
+        is_finite, sign = finite_mask(w), ew.select(ew.equal(w, w), ew.sign(w), 0)
         # At each pixel, how many products have a weight that is not finite, and the sum of their signs.
         count = convolution(Role.IMAGE, ew.select(is_finite, 0, full(w.type, 1)), full(x.type, 1), slides)
         balance = convolution(Role.IMAGE, ew.select(is_finite, 0, sign), ew.sign(x), slides)
@@ -107,10 +104,8 @@ def _applied(wanted: Role, x: Node, w: Node, slides: Slides) -> Node:
 def convolved(x: Node, w: Node, stride: Sizes, padding: Padding, dilation: Sizes, mode: Any, value: Any) -> Node:
     rank, taps = x.ndim - 3, w.shape[2:-1]
     strides, dilations = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
-    pairs, pad_mode = (
-        padding_pairs(padding, x.shape[1:-2], spans(taps, dilations), strides),
-        as_padding_mode(mode, value),
-    )
+    pairs = padding_pairs(padding, x.shape[1:-2], spans(taps, dilations), strides)
+    pad_mode = as_padding_mode(mode, value)
     if mode != "zeros":
         fill = {"constant_values": value} if mode == "constant" else {}
         x, pairs = as_node(pad(wrap(x), [(0, 0), *pairs, (0, 0), (0, 0)], pad_mode, **fill)), ((0, 0),) * rank

@@ -101,9 +101,9 @@ def _is_infinite(x: Node) -> Node:
     return ew.equal(ew.absolute(x), math.inf)
 
 
-def _is_finite(x: Node) -> Node:
+def finite_mask(x: Node) -> Node:
     if is_complex(x.dtype):
-        return ew.bitwise_and(_is_finite(ew.real(x)), _is_finite(ew.imag(x)))
+        return ew.bitwise_and(finite_mask(ew.real(x)), finite_mask(ew.imag(x)))
     return ew.less(ew.absolute(x), math.inf) if is_float(x.dtype) else full(x.type.with_dtype(bool_), True)
 
 
@@ -148,7 +148,7 @@ ceil = unary("ceil", REAL, _floats_only(ew.ceil), "Round up.")
 trunc = unary("trunc", REAL, _floats_only(ew.trunc), "Round towards zero.")
 isnan = unary("isnan", ANY, _is_nan, "Whether each element is NaN.")
 isinf = unary("isinf", "fc", _is_infinite, "Whether each element is infinite.")
-isfinite = unary("isfinite", ANY, _is_finite, "Whether each element is neither infinite nor NaN.")
+isfinite = unary("isfinite", ANY, finite_mask, "Whether each element is neither infinite nor NaN.")
 isposinf = unary("isposinf", "f", lambda x: ew.equal(x, math.inf), "Whether each element is positive infinity.")
 isneginf = unary("isneginf", "f", lambda x: ew.equal(x, -math.inf), "Whether each element is negative infinity.")
 

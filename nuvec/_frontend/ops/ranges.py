@@ -60,11 +60,8 @@ def arange(
     count = -((first - last) // stride) if is_whole else math.ceil(min(max((last - first) / stride, 0), 2**63))
     positions = wrap(sources.iota(as_shape(max(int(count), 0))[0], as_device(device)))
     result = as_dtype(dtype, int64 if is_whole else _typed_float(given))
-    values = (
-        positions
-        if is_whole and (is_integer(result) or max(abs(first), abs(last)) < 2**63)
-        else positions.astype(float64)
-    )
+    is_exact = is_whole and (is_integer(result) or max(abs(first), abs(last)) < 2**63)
+    values = positions if is_exact else positions.astype(float64)
     if values.dtype is int64:  # products may wrap, and the sum is still right
         first, stride = ((number + 2**63) % 2**64 - 2**63 for number in (first, stride))
     elif any(isinstance(number, Array) for number in given[::2]):  # their gradients must not be lost

@@ -46,9 +46,13 @@ __all__ = [
 ]  # fmt: skip
 
 
+def kept_shape(x: Node, axes: Shape) -> list[int]:
+    return [1 if axis in axes else extent for axis, extent in enumerate(x.shape)]
+
+
 def leading_power(x: Node, axes: Shape) -> Node:
     """The largest magnitude along `axes`, rounded down to a normal power of two. The axes are kept, with size 1."""
-    x, shape = stop_gradient(x), [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    x, shape = stop_gradient(x), kept_shape(x, axes)
     sizes = ew.maximum(ew.absolute(ew.real(x)), ew.absolute(ew.imag(x))) if is_complex(x.dtype) else ew.absolute(x)
     if not sizes.type.size:
         return full(sizes.type.with_shape(shape), 1)
@@ -63,18 +67,14 @@ def leading_power(x: Node, axes: Shape) -> Node:
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-600, 2.0**540
 
 
-def _kept(reduced: Node, x: Node, axes: Shape) -> Node:
-    return reshape(reduced, [1 if axis in axes else extent for axis, extent in enumerate(x.shape)])
-
-
 def spread_back(reduced: Node, x: Node, axes: Shape) -> Node:
-    return broadcast(_kept(reduced, x, axes), x.shape)
+    return broadcast(reshape(reduced, kept_shape(x, axes)), x.shape)
 
 
 def reduced_result(reduced: Node, x: Node, axes: Shape, keepdims: bool) -> Array:
     if not isinstance(keepdims, (int, np.bool_)):  # NumPy takes the dtype in this position
         raise InvalidTypeError("", f"keepdims must be True or False, not {keepdims!r}; give a dtype by name")
-    return wrap(_kept(reduced, x, axes) if keepdims else reduced)
+    return wrap(reshape(reduced, kept_shape(x, axes)) if keepdims else reduced)
 
 
 def _mask(where: ArrayLike, x: Node) -> Node | None:

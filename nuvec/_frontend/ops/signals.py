@@ -32,10 +32,6 @@ def _part(x: Array, axis: int, start: int | None, stop: int | None) -> Array:
     return x[(slice(None),) * axis + (slice(start, stop),)]
 
 
-def _given(part: ArrayLike) -> list[ArrayLike]:
-    return [] if part is None else [part]
-
-
 def _common(given: list[ArrayLike]) -> tuple[list[Array], DType]:
     """Operands in one dtype to compute in, and that of the result. Integers alone stay integers."""
     nodes = promoted(given)
@@ -52,7 +48,8 @@ def diff(x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None,
     >>> nv.diff([1, 4, 9, 16])
     array([3, 5, 7], dtype=int64)
     """
-    parts, dtype = _common([*_given(prepend), x, *_given(append)])
+    before, after = ([] if end is None else [end] for end in (prepend, append))
+    parts, dtype = _common([*before, x, *after])
     shape = parts[prepend is not None].shape
     along, times = as_axis(axis, len(shape)), as_int(n, "n")
     if times < 0:

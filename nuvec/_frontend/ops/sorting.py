@@ -124,11 +124,9 @@ def _order_near_an_end(rows: Node, kth: int | Sequence[int]) -> Node | None:
     from_start, from_end = max(place % length for place in places) + 1, max(~place % length for place in places) + 1
     if min(from_start, from_end) * _FEW > length:
         return None
-    return (
-        _best_first(rows, False, from_start)
-        if from_start < from_end
-        else backwards(_best_first(rows, True, from_end), axis)
-    )
+    if from_start < from_end:
+        return _best_first(rows, False, from_start)
+    return backwards(_best_first(rows, True, from_end), axis)
 
 
 @op

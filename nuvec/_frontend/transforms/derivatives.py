@@ -257,10 +257,8 @@ def _jacobian(name: str, f: Function, argnums: ArgNums, has_aux: bool) -> Functi
             rows, aux = [[failed(error)] * len(inputs)] * len(results), followed.finish()[1]
         elif name == "jacrev":
             reverse = _Reverse(followed)
-            rows, aux = (
-                [_along_basis(reverse.pull, results, i, is_reverse=True) for i in range(len(results))],
-                reverse.aux,
-            )
+            rows = [_along_basis(reverse.pull, results, i, is_reverse=True) for i in range(len(results))]
+            aux = reverse.aux
         else:
             push = functools.partial(_push, followed)
             columns = [_along_basis(push, inputs, i, is_reverse=False) for i in range(len(inputs))]
