@@ -25,7 +25,7 @@ from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op
 from nuvec._frontend.arrays.operands import as_float, as_node
 
-OPPOSITE_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
+_OPPOSITE_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 _OPPOSITE_KIND = {"fft": "ifft", "ifft": "fft", "rfft": "irfft", "irfft": "rfft"}
 _MAX_SHORT_LENGTH = 32
 
@@ -43,7 +43,7 @@ def _along_axis(x: NumpyArray, kind: str, axis: int, length: int, norm: str, out
     is_unscaled = norm == ("forward" if kind.startswith("i") else "backward")
     if is_unscaled and real_dtype(x.dtype) is float32 and (length > _MAX_SHORT_LENGTH or length.bit_count() == 1):
         # NumPy takes an unscaled transform in double precision, five times slower. Short ones stay exact on integers.
-        function(x, length, axis, OPPOSITE_NORM[norm], out)
+        function(x, length, axis, _OPPOSITE_NORM[norm], out)
         scaled = out.view(float32)
         scaled *= length
     else:
@@ -78,7 +78,7 @@ def _vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
     kind, axes, length, norm = op.params
     if kind == "rfft":
         cotangent = _by_multiplicity(cotangent, axes[-1], length, 0.5)
-    pulled = transform(cotangent, _OPPOSITE_KIND[kind], axes, length, OPPOSITE_NORM[norm])
+    pulled = transform(cotangent, _OPPOSITE_KIND[kind], axes, length, _OPPOSITE_NORM[norm])
     return [_by_multiplicity(pulled, axes[-1], length, 2) if kind == "irfft" else pulled]
 
 
@@ -91,7 +91,7 @@ def _read_fft(fields: Fields, x: Node) -> Node:
     require(
         x.shape[axes[-1]] == (size // 2 + 1 if kind == "irfft" else size), f"shape {x.shape} does not fit its length"
     )
-    return transform(x, kind, axes, size, fields.choice("norm", OPPOSITE_NORM))
+    return transform(x, kind, axes, size, fields.choice("norm", _OPPOSITE_NORM))
 
 
 # It is linear, and its adjoint is the transform the other way.
@@ -118,7 +118,7 @@ def resized(x: Node, shape: Sequence[int]) -> Node:
 
 
 def _checked_norm(norm: Norm) -> str:
-    if norm not in (None, *OPPOSITE_NORM):
+    if norm not in (None, *_OPPOSITE_NORM):
         raise InvalidValueError("", f"norm is 'backward', 'ortho' or 'forward', not {norm!r}")
     return norm or "backward"
 
@@ -204,7 +204,7 @@ def hfft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backw
     >>> nv.fft.hfft([1.0, 0.0, 0.0])
     array([1., 1., 1., 1.], dtype=float32)
     """
-    return irfft(ops.conj(a), n, axis, OPPOSITE_NORM[_checked_norm(norm)])
+    return irfft(ops.conj(a), n, axis, _OPPOSITE_NORM[_checked_norm(norm)])
 
 
 @op
@@ -214,7 +214,7 @@ def ihfft(a: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "back
     >>> nv.fft.ihfft(nv.ones(8)).shape
     (5,)
     """
-    return ops.conj(rfft(a, n, axis, OPPOSITE_NORM[_checked_norm(norm)]))
+    return ops.conj(rfft(a, n, axis, _OPPOSITE_NORM[_checked_norm(norm)]))
 
 
 @op

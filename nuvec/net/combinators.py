@@ -31,7 +31,7 @@ from nuvec.optim.leaves import is_trained
 from nuvec.optim.precision import master_value
 
 
-def are_weights(flat: Flat) -> list[bool]:
+def _are_weights(flat: Flat) -> list[bool]:
     return list(map(is_trained, flat.leaves, flat.in_module))
 
 
@@ -51,7 +51,7 @@ def add_sample(net: Callable[[Any], Any], sample: Any, total: list[Array] | None
         return loss
 
     loss, grads = value_and_grad(by_leaves)(flat.leaves)
-    terms = [loss, *map(ops.array, pick(grads, are_weights(flat)))]
+    terms = [loss, *map(ops.array, pick(grads, _are_weights(flat)))]
     return terms if total is None else [before + term for before, term in zip(total, terms, strict=True)]
 
 
@@ -83,7 +83,7 @@ def moved(weights: list[Array], grads: list[Array], rate: Array) -> list[Array]:
     return values
 
 
-def sample_adder(net: Callable[[Any], Any]) -> Callable[[Any, list[Array] | None], list[Array]]:
+def _sample_adder(net: Callable[[Any], Any]) -> Callable[[Any, list[Array] | None], list[Array]]:
     """`add_sample`, compiled once it is hot and a plain run has shown that the net keeps no Python state."""
     stateless, may_compile = entry_for(("net", Flat(net, "apply_gradient_step").structure), LARGE_ENTRY), True
 
@@ -184,7 +184,7 @@ class Net:
         [array(1., dtype=float32)]
         """
         weights, total = self._weights(), None
-        add_sample = sample_adder(self)
+        add_sample = _sample_adder(self)
         if not weights:
             raise InvalidValueError("apply_gradient_step", "the net has no weights; give it a Weight")
         for sample in as_iterable(samples, "samples", "apply_gradient_step"):
@@ -222,7 +222,7 @@ class Net:
     def _weights(self) -> list[Array]:
         flat = Flat(self, type(self).__name__)
         if all(isinstance(leaf, Array) for leaf in flat.leaves):
-            return pick(flat.leaves, are_weights(flat))
+            return pick(flat.leaves, _are_weights(flat))
         kind = kind_of(type(self))  # NumPy data could not be updated in place
         assert kind is not None
         converted = tree.unflatten(self, [x if isinstance(x, Array) else ops.array(x) for x in flat.leaves])

@@ -32,7 +32,7 @@ Setter: TypeAlias = Callable[[Any, str, Any], None]
 _PARAM_TYPE = r"(typing\.)?(Optional\[)?(\w+\.)*Param( \| None|\])?"  # annotations may be strings
 
 
-def keeping_params(store: Setter) -> Setter:
+def _keeping_params(store: Setter) -> Setter:
     """A `__setattr__` that makes a `Param` of a plain array, for a field that holds one or is declared to."""
 
     def __setattr__(module: Any, name: str, value: Any) -> None:
@@ -51,14 +51,14 @@ def keeping_params(store: Setter) -> Setter:
     return __setattr__
 
 
-store_field = keeping_params(object.__setattr__)
+_store_field = _keeping_params(object.__setattr__)
 
 
-def make_params(module: Any) -> None:
+def _make_params(module: Any) -> None:
     """For attrs' `__init__`, which bypasses `__setattr__` if the class is frozen or has validators or converters."""
     for attribute in attrs.fields(type(module)):
         if hasattr(module, attribute.name):
-            store_field(module, attribute.name, getattr(module, attribute.name))
+            _store_field(module, attribute.name, getattr(module, attribute.name))
 
 
 def _field(cls: type, name: str) -> Any:
@@ -70,7 +70,7 @@ def _is_declared_param(cls: type, name: str) -> bool:
     return declared is Param or re.fullmatch(_PARAM_TYPE, str(declared)) is not None
 
 
-def refuse_shared_params(cls: Any) -> None:
+def _refuse_shared_params(cls: Any) -> None:
     """For a class as it was written, whatever decorator it gets."""
     for name, value in vars(cls).items():
         refuse_params(value.default if isinstance(value, dataclasses.Field) else value, f"{cls.__name__}.{name}")
@@ -78,7 +78,7 @@ def refuse_shared_params(cls: Any) -> None:
         cls.__init__ = unshared_init(cls.__init__)
 
 
-def refuse_shared_layers(cls: type) -> None:
+def _refuse_shared_layers(cls: type) -> None:
     """For a class that has its fields. A layer outside them is out of reach of `eval()`."""
     for name, value in vars(cls).items():
         if leaves_within(value, (ModuleBase,)):
@@ -116,17 +116,17 @@ class Module(ModuleBase):
         super().__init_subclass__(**options)
         cls.__repr__ = cls.__repr__  # type: ignore[method-assign]  # attrs replaces one that is only inherited
         if "__attrs_attrs__" not in vars(cls):  # attrs makes each class a second time, with slots
-            refuse_shared_params(cls)
+            _refuse_shared_params(cls)
             return
-        refuse_shared_layers(cls)
+        _refuse_shared_layers(cls)
         if vars(cls).get("__attrs_own_setattr__"):  # for validators and converters; it bypasses the inherited one
-            cls.__setattr__ = keeping_params(cls.__setattr__)  # type: ignore[method-assign]
+            cls.__setattr__ = _keeping_params(cls.__setattr__)  # type: ignore[method-assign]
 
     if not TYPE_CHECKING:  # which would then allow any attribute
-        __setattr__ = store_field
+        __setattr__ = _store_field
 
     def __attrs_post_init__(self) -> None:
-        make_params(self)
+        _make_params(self)
 
     def __repr__(self) -> str:
         return summary(self)

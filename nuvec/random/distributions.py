@@ -149,12 +149,12 @@ def truncated_normal(
     start, stop = (ops.erf(bound / math.sqrt(2)) for bound in (a, b))
     below_one = 1 - 2.0**-53
     drawn = wrap(_from_erf(ops.clip(start + (stop - start) * share, -below_one, below_one)._read()))
-    if not are_numbers or max(lower, -upper) >= TAIL_FROM:
-        is_left = b <= -TAIL_FROM
-        is_tail = is_left | (a >= TAIL_FROM)
-        near = ops.where(is_tail, ops.where(is_left, -b, a), TAIL_FROM)
+    if not are_numbers or max(lower, -upper) >= _TAIL_FROM:
+        is_left = b <= -_TAIL_FROM
+        is_tail = is_left | (a >= _TAIL_FROM)
+        near = ops.where(is_tail, ops.where(is_left, -b, a), _TAIL_FROM)
         far = ops.where(is_tail, ops.where(is_left, -a, b), math.inf)
-        size = tail_quantile(near, far, ops.where(is_left, 1 - share, share))
+        size = _tail_quantile(near, far, ops.where(is_left, 1 - share, share))
         drawn = ops.where(is_tail, ops.where(is_left, -size, size), drawn)
     result = ops.where(a == b, a / 2 + b / 2, ops.clip(drawn, a, b)).astype(low.dtype)._read()
     if are_numbers:
@@ -279,7 +279,7 @@ def multivariate_normal(
     return ops.astype(centre + mixed, result)
 
 
-TAIL_FROM = 4.0  # up to here, `erf` resolves a range to 1e-12
+_TAIL_FROM = 4.0  # up to here, `erf` resolves a range to 1e-12
 _SERIES_FROM, _SERIES_TERMS, _NEWTON_STEPS = 20.0, 9, 4
 
 
@@ -292,8 +292,8 @@ def _mills_ratio(x: Array) -> Array:
     return ops.where(x < _SERIES_FROM, math.sqrt(math.pi / 2) * ops.erfc(near) * ops.exp(near * near), series * inverse)
 
 
-def tail_quantile(low: Array, high: Array, share: Array) -> Array:
-    """The float64 below which lies `share` of the normal mass from `low`, at least TAIL_FROM, to `high`."""
+def _tail_quantile(low: Array, high: Array, share: Array) -> Array:
+    """The float64 below which lies `share` of the normal mass from `low`, at least _TAIL_FROM, to `high`."""
     at_low = _mills_ratio(low)
 
     def decay(step: Array) -> Array:

@@ -106,15 +106,15 @@ def _with_log_limits(x: Scalar, usual: Scalar) -> Scalar:
     return rarely(~((x > 0) & (x < math.inf)), limit, [x], usual)
 
 
-def double_word_log(x: Scalar) -> tuple[Scalar, Scalar]:
+def _double_word_log(x: Scalar) -> tuple[Scalar, Scalar]:
     """log(x) as a sum of two floats, from log(m) = 2 atanh(s) with s = (m - 1) / (m + 1)."""
     exponent, mantissa = _split(_normalised_bits(x), x.dtype)
     f, reciprocal = mantissa - 1, 1 / (mantissa + 1)
     s = f * reciprocal
-    return log_of_ratio(exponent.cast(x.dtype), s, fma(-s, f, fma(s, -2, f)) * reciprocal)
+    return _log_of_ratio(exponent.cast(x.dtype), s, fma(-s, f, fma(s, -2, f)) * reciprocal)
 
 
-def log_of_ratio(e: Scalar, s: Scalar, s_low: Scalar) -> tuple[Scalar, Scalar]:
+def _log_of_ratio(e: Scalar, s: Scalar, s_low: Scalar) -> tuple[Scalar, Scalar]:
     """log(2^e (1 + s) / (1 - s)) as a sum of two floats, for |s| up to 3 - 2 sqrt(2)."""
     square, square_low = exact_product(s, s)
     square_low = fma(s + s, s_low, square_low)
@@ -206,7 +206,7 @@ def expm1(x: Scalar) -> Scalar:
 def power(x: Scalar, y: Scalar) -> Scalar:
     """exp(y log|x|) in double words. The error before the last rounding is small, so exact powers come out exact."""
     ln2_high, ln2_low = fitted.LN2[x.dtype]
-    log_high, log_low = double_word_log(abs(x))
+    log_high, log_low = _double_word_log(abs(x))
     product, product_low = exact_product(y, log_high)
 
     n, field = nearest_integer(product, LOG2_E)
@@ -292,7 +292,7 @@ def _log1p_of_fraction(u: DoubleWord) -> DoubleWord:
     e = select(u.high > math.sqrt(2) - 1, u.high.like(1), 0)
     (above, above_low), (below, below_low) = ordered_sum(-e, u.high), ordered_sum(2 + e, u.high)
     s = DoubleWord(above, above_low + u.low).over(DoubleWord(below, below_low + u.low))
-    return DoubleWord(*log_of_ratio(e, *s))
+    return DoubleWord(*_log_of_ratio(e, *s))
 
 
 def _near_zero(larger: Scalar, smaller: Scalar) -> Scalar:

@@ -85,7 +85,7 @@ def _inner_tapes(equation: Equation, roles: Roles) -> list[tuple[Tape, Roles]]:
 def _types_in(equation: Equation, roles: Roles) -> list[Type]:
     prim = equation.prim
     if prim.multi:
-        types = [kind for inner in _inner_tapes(equation, roles) for kind in switch_types(*inner)]
+        types = [kind for inner in _inner_tapes(equation, roles) for kind in _switch_types(*inner)]
         if prim is not LOOP:
             return types
         return [kind.stacked(equation.params[0].length) for kind in types if equation.params[0].length]
@@ -104,12 +104,12 @@ def _with_roles(tape: Tape, of_inputs: Roles) -> Iterator[tuple[Equation, Roles]
     return ((equation, [roles[variable] for variable in equation.inputs]) for equation in tape.equations)
 
 
-def switch_types(tape: Tape, roles: Roles) -> list[Type]:
+def _switch_types(tape: Tape, roles: Roles) -> list[Type]:
     """Those of the sides of the switches that the moving inputs reach."""
     return [kind for pair in _with_roles(tape, roles) for kind in _types_in(*pair)]
 
 
-def run_holding(tape: Tape, roles: Roles, inputs: Leaves, holds: Sequence[Hold]) -> tuple[Leaves, list[Reading]]:
+def _run_holding(tape: Tape, roles: Roles, inputs: Leaves, holds: Sequence[Hold]) -> tuple[Leaves, list[Reading]]:
     values, readings = list(inputs), list[Reading]()
     for equation, of_operands in _with_roles(tape, roles):
         operands = [values[variable] for variable in equation.inputs]
@@ -172,14 +172,14 @@ def _run_inner(
 ) -> tuple[Leaves, list[Reading]]:
     inner = _inner_tapes(equation, roles)
     if _is_inlined(equation):
-        return run_holding(*inner[0], operands, holds)
+        return _run_holding(*inner[0], operands, holds)
     if equation.prim is LOOP:
         return _run_loop(equation, inner[0][1], operands, holds)
-    parts = split(holds, len(switch_types(*inner[0])))
+    parts = split(holds, len(_switch_types(*inner[0])))
 
     def branch(taken: int) -> tuple[Leaves, list[Reading]]:
         readings = [[Reading(side, side, ops.zeros_like(side, dtype=float64)) for side, _ in part] for part in parts]
-        results, found = run_holding(*inner[taken], operands[1:], parts[taken])
+        results, found = _run_holding(*inner[taken], operands[1:], parts[taken])
         readings[taken] = [reading._replace(gap=reading.gap.astype(float64)) for reading in found]
         return results, readings[0] + readings[1]
 
@@ -194,7 +194,7 @@ def _run_loop(
 
     def step(consts: Nodes, carry: Nodes, rows: Nodes) -> Nodes:
         inputs, held = split(list(map(wrap, [*consts, *carry, *rows])), len(nodes))
-        results, readings = run_holding(loop.body, roles, inputs, list(map(Hold, held[::2], held[1::2])))
+        results, readings = _run_holding(loop.body, roles, inputs, list(map(Hold, held[::2], held[1::2])))
         return nodes_of([*results, *(x for reading in readings for x in reading)])
 
     node = build_loop(loop, count, consts, carry, [*xs, *nodes_of([x for hold in holds for x in hold])], step)
@@ -210,7 +210,7 @@ def jumps_of(system: System, x: Inputs) -> Jumps | None:
     roles = [MOVING] * system.block + [TANGENT] * (len(y) - system.block)
     roles += [MOVING if any(flags[i] for flags in system.orders) else FIXED for i in range(own)]
     roles += [TANGENT] * (len(parameters) - own) + [FIXED] * len(captured)
-    if not switch_types(tape, [FIXED, *roles]):
+    if not _switch_types(tape, [FIXED, *roles]):
         return None
     # A switch on the time alone may make another one flip, so it must be held too.
     constants = [*parameters, *map(wrap, captured)]
@@ -232,12 +232,12 @@ class Jumps(NamedTuple):
         count = len(self.tape.outputs)
         state = [*y, *self.x.y[len(y) :]][:count]
         inputs = [t, *state, *parameters, *self.constants[len(parameters) :]]
-        slopes, readings = run_holding(self.tape, self.roles, inputs, holds)
+        slopes, readings = _run_holding(self.tape, self.roles, inputs, holds)
         return slopes[: len(y)], readings
 
     def free(self, t: Array, y: Leaves) -> tuple[Leaves, list[Hold]]:
         """The slopes at a point, and what holds each switch on its side there."""
-        sides = [wrap(zeros(kind)) for kind in switch_types(self.tape, self.roles)]
+        sides = [wrap(zeros(kind)) for kind in _switch_types(self.tape, self.roles)]
         slopes, readings = self.run(t, y, [Hold(side, ops.zeros_like(side, dtype=bool_)) for side in sides])
         return slopes, _holding(readings)
 

@@ -41,7 +41,7 @@ from nuvec._frontend.ops.sliding import (
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_general", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
 
 
-def transposed_convolution(w: Node, x: Node, slides: Slides) -> Node:
+def _transposed_convolution(w: Node, x: Node, slides: Slides) -> Node:
     """The kernels multiply zeros beyond the input's edges, which makes NaN of infinite weights. This repairs that."""
     y = convolution(Role.IMAGE, w, x, slides)
     if not any(any(slide.position_margins()) for slide in slides):
@@ -90,7 +90,7 @@ def _applied(wanted: Role, x: Node, w: Node, slides: Slides) -> Node:
 
     def real(x: Node, w: Node) -> Node:
         if wanted is Role.IMAGE:
-            return transposed_convolution(views.transpose(w, (*window, 1, 0, last)), x, slides)
+            return _transposed_convolution(views.transpose(w, (*window, 1, 0, last)), x, slides)
         return convolution(wanted, x, views.transpose(w, (*window, last, 0, 1)), slides)
 
     if is_complex(x.dtype):

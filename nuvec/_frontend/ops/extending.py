@@ -27,7 +27,7 @@ from nuvec._frontend.ops.shapes import along_or_flat, flip
 __all__ = ["pad", "repeat", "resize", "roll", "tile"]
 
 
-def whole_counts(counts: Any, shape: tuple[int, ...], what: str) -> np.ndarray[Any, Any]:
+def _whole_counts(counts: Any, shape: tuple[int, ...], what: str) -> np.ndarray[Any, Any]:
     """Whole numbers from 0 up, broadcast to `shape`."""
     refuse_masked(counts)
     try:
@@ -90,8 +90,8 @@ def repeat(x: ArrayLike, /, repeats: ArrayLike, axis: int | None = None) -> Arra
     """
     node, along = along_or_flat(x, axis)
     if not isinstance(repeats, Sequence) and not getattr(repeats, "ndim", 0):
-        return wrap(_repeated(node, along, int(whole_counts(repeats, (), "repeats")), is_whole=False))
-    counts = whole_counts(repeats, (node.shape[along],), "repeats")
+        return wrap(_repeated(node, along, int(_whole_counts(repeats, (), "repeats")), is_whole=False))
+    counts = _whole_counts(repeats, (node.shape[along],), "repeats")
     require_room(8 * int(counts.sum(dtype=float)))
     return take(wrap(node), np.repeat(np.arange(len(counts)), counts), along)
 
@@ -149,14 +149,14 @@ def pad(
     node = as_node(x)
     if not isinstance(mode, str) or (mode := _SPELLINGS.get(mode, mode)) not in _MODES:
         raise InvalidValueError("", f"mode must be one of {', '.join(_MODES)}, not {mode!r}")
-    widths = whole_counts(pad_width, (node.ndim, 2), "pad_width").tolist()
+    widths = _whole_counts(pad_width, (node.ndim, 2), "pad_width").tolist()
     shape = as_shape([extent + sum(pair) for extent, pair in zip(node.shape, widths, strict=True)])
     values = as_node(end_values if mode == "linear_ramp" else constant_values, node.dtype, node.device)
     if mode == "constant" and not values.ndim:
         starts = tuple(before for before, _ in widths)
         return wrap(views.update(views.broadcast(values, shape), node, starts, (1,) * node.ndim))
     pairs = wrap(broadcast_into(values, (node.ndim, 2)))
-    lengths = whole_counts(max(shape, default=0) if stat_length is None else stat_length, pairs.shape, "stat_length")
+    lengths = _whole_counts(max(shape, default=0) if stat_length is None else stat_length, pairs.shape, "stat_length")
     for axis, pair in enumerate(widths):
         if not any(pair):
             continue

@@ -67,7 +67,7 @@ def leading_power(x: Node, axes: Shape) -> Node:
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-600, 2.0**540
 
 
-def spread_back(reduced: Node, x: Node, axes: Shape) -> Node:
+def _spread_back(reduced: Node, x: Node, axes: Shape) -> Node:
     return broadcast(reshape(reduced, kept_shape(x, axes)), x.shape)
 
 
@@ -244,9 +244,9 @@ def deviations(x: Node, axes: Shape, mask: Node | None = None) -> Node:
     if is_integer(x.dtype):
         if x.dtype.itemsize == 8 and x.type.size:
             lowest = reduce("min", _masked(x, mask, extremes(x.dtype)[1]), axes)
-            x = ew.cast(ew.subtract(x, spread_back(lowest, x, axes)), uint64)
+            x = ew.cast(ew.subtract(x, _spread_back(lowest, x, axes)), uint64)
         x = ew.cast(x, float64)
-    return _masked(ew.subtract(x, spread_back(_mean(x, axes, mask), x, axes)), mask)
+    return _masked(ew.subtract(x, _spread_back(_mean(x, axes, mask), x, axes)), mask)
 
 
 def _mean_square(x: Node, axes: Shape, mask: Node | None, ddof: float) -> Node:
@@ -334,7 +334,7 @@ def _shifted(x: Node, axes: Shape) -> tuple[Node, Node]:
     """`x` less its maximum, so that `exp` cannot overflow, and that maximum. An infinite one is left in."""
     largest = reduce("max", stop_gradient(x), axes)
     shift = ew.select(ew.less(ew.absolute(largest), math.inf), largest, 0)
-    return ew.subtract(x, spread_back(shift, x, axes)), shift
+    return ew.subtract(x, _spread_back(shift, x, axes)), shift
 
 
 def _log_total(shifted: Node, axes: Shape) -> Node:
@@ -369,7 +369,7 @@ def softmax(x: ArrayLike, /, axis: Axes = -1, *, precise: bool = True) -> Array:
     (node,), dtype = wide_floats([x])
     axes = as_axes(axis, node.ndim)
     weights = ew.exp(_shifted(node, axes)[0])
-    return wrap(ew.cast(ew.divide(weights, spread_back(reduce("sum", weights, axes), node, axes)), dtype))
+    return wrap(ew.cast(ew.divide(weights, _spread_back(reduce("sum", weights, axes), node, axes)), dtype))
 
 
 @op
@@ -382,7 +382,7 @@ def log_softmax(x: ArrayLike, /, axis: Axes = -1) -> Array:
     (node,), dtype = wide_floats([x])
     axes = as_axes(axis, node.ndim)
     shifted, _ = _shifted(node, axes)
-    return wrap(ew.cast(ew.subtract(shifted, spread_back(_log_total(shifted, axes), node, axes)), dtype))
+    return wrap(ew.cast(ew.subtract(shifted, _spread_back(_log_total(shifted, axes), node, axes)), dtype))
 
 
 # Other libraries' spellings.

@@ -74,7 +74,7 @@ class custom_function(FixedCallable):
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
         rules = {kind: functools.partial(rule, **options) for kind, rule in self._rules.items()}
-        given, named = args[0] if len(args) == 1 else args, traced_captures(rules.values())
+        given, named = args[0] if len(args) == 1 else args, _traced_captures(rules.values())
 
         def body(both: Any) -> Any:
             return self._function(*(both[:1] if len(args) == 1 else both[0]), **options)
@@ -108,7 +108,7 @@ class _Call:
     @context.restoring
     def _apply(self, kind: str, arguments: Nodes, *rest: Any, hidden: Flags = ()) -> Any:
         stand_ins = [None if i < len(hidden) and hidden[i] else node for i, node in enumerate(arguments)]
-        with standing_in(self._named, stand_ins[self._count :]):
+        with _standing_in(self._named, stand_ins[self._count :]):
             return self._rules[kind](build(self._given, handles(arguments)), *rest)
 
     def _checked(self, structure: Structure, types: Sequence[Type], tree: Any, what: str) -> list[Node]:
@@ -140,7 +140,7 @@ class _Call:
         return results, [axis is not None for _, axis in places]
 
 
-def traced_captures(rules: Iterable[Any]) -> list[Array]:
+def _traced_captures(rules: Iterable[Any]) -> list[Array]:
     """The traced arrays that the rules name directly. They travel with the op, as a rule may outlive their trace."""
     if innermost_abstract() is None:
         return []
@@ -148,7 +148,7 @@ def traced_captures(rules: Iterable[Any]) -> list[Array]:
     return [x for x in dict.fromkeys(named) if any(scope.abstract and scope.is_open for scope in x._node.scopes)]
 
 
-def standing_in(handles: Sequence[Handle], nodes: Sequence[Node | None]) -> AbstractContextManager[None]:
+def _standing_in(handles: Sequence[Handle], nodes: Sequence[Node | None]) -> AbstractContextManager[None]:
     """In this block each handle that has a node reads as that node."""
     if not handles:
         return nullcontext()

@@ -138,7 +138,7 @@ def value_aux_and_grad(
         kind = InvalidValueError if loss.shape else InvalidTypeError
         fix = "reduce it with sum or mean, or use nv.jacrev" if loss.shape else "use astype, nv.real or nv.abs"
         raise kind(name, f"the function must return a float of shape (), not {loss.type}; {fix}")
-    if not first_failure([loss, *followed.originals]) and (known := cached_gradients(followed)) is not None:
+    if not first_failure([loss, *followed.originals]) and (known := _cached_gradients(followed)) is not None:
         return *followed.finish(), followed.argument.rebuilt(_for_all_leaves(followed, known))
     reverse = _Reverse(followed)
     return reverse.value, reverse.aux, followed.argument.rebuilt(reverse.pull([full(loss.type, 1)]))
@@ -320,7 +320,7 @@ def stop_gradient(x: ArrayLike) -> Any:
     return flat.rebuilt(nodes)
 
 
-def cached_gradients(followed: Followed) -> list[Node] | None:
+def _cached_gradients(followed: Followed) -> list[Node] | None:
     """Uncompiled steps repeat their tape, so its backward pass is cached. None unless it is hot and plain."""
     tape, count = followed.tape, sum(followed.is_followed)
     if not count or context.notes_lines or not CachedOp.suits(tape):
