@@ -1,6 +1,6 @@
 """Lists each compiled case that costs over four times its neighbour for the same work.
 
-Every new kernel takes a compile, so the whole hunt takes hours on an empty cache. Narrow it by names and families.
+Every new kernel takes a compile, so the whole hunt is slow on an empty cache. Narrow it by names and families.
 """
 
 import argparse

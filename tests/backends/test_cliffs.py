@@ -11,6 +11,7 @@ from test_large_kernels import check_exactly
 import nuvec as nv
 from nuvec._backends.cpu.kernels import launches
 from nuvec._backends.cpu.kernels.loads import has_free_masks
+from nuvec._backends.cpu.target import target
 
 
 def printed(f, *args):
@@ -58,7 +59,7 @@ def test_a_bad_index_in_a_tail_is_reported():
         nv.compile(lambda x, places: x[places[:, :13]])(noise(5), places)
 
 
-@pytest.mark.skipif(has_free_masks(), reason="masks cost nothing on this CPU")
+@pytest.mark.skipif(has_free_masks() or not target().has("avx2"), reason="needs AVX2 without AVX-512")
 def test_short_rows_steps_and_tiles_move_memory_without_masks():
     def f(x, y):
         return x - x.max(1, keepdims=True), y[:, ::2] * 2, y.T * 2, y.at[:, ::2].set(0)

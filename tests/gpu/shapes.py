@@ -34,6 +34,8 @@ EDGES = {
     "columns of a team": (lambda x: x.sum(0), [(131, 34)]),
     "columns of a warp": (lambda x: x.sum(0), [(700, 2)]),
     "columns of a small team": (lambda x: x.max(0), [(13, 5)], np.float64),
+    "columns of merged axes": (lambda x: x.sum(0), [(13, 2, 5, 3)]),
+    "columns across a transpose": (lambda x: x.T.sum(-1), [(9, 3, 20)]),
     "scatter with several owners": (_scatter("add", 43), [(11, 3), (43, 3)]),
     "scatter where the last wins": (_scatter("set", 43), [(11,), (43,)]),
     "scatter wider than a block": (_scatter("max", 2), [(11, 259), (2, 259)]),
