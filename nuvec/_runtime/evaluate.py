@@ -144,7 +144,7 @@ def _settle(node: Node, inputs: tuple[Node, ...], fusion: Any = None) -> None:
     if not node.scopes:
         if not node.from_param:
             node.inputs = ()
-        elif not (node.prim.view and inputs[0].meta.owner):  # a view of a Param keeps its memory alive anyway
+        elif not (node.prim.view and inputs[0].owner):  # a view of a Param keeps its memory alive anyway
             for fused in fusion.fused if fusion else ():
                 note_history(fused, fused.inputs)
             note_history(node, inputs)

@@ -132,7 +132,7 @@ def _has_changed(node: Node, read: Read, positions: Mapping[Any, Node]) -> bool:
     if type(node) is not Source:
         return node.meta.leaf in positions
     store = None if node.is_input else node.store()
-    return node.changed > read.serial or (store is not None and store._node.meta.version != node.version)
+    return node.changed > read.serial or (store is not None and store._node.version != node.version)
 
 
 def _checked(op_name: str, read: Read, now: Node) -> Node:

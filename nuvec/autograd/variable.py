@@ -267,7 +267,7 @@ def _on_read(node: Node, how: str) -> None:
 
 
 def _on_param_read(node: Node, how: str) -> None:
-    if node.meta.owner or node.meta.note or node.inputs:
+    if node.owner or node.note or node.inputs:
         twin, in_graph = node.meta.twin, adopted(node)
         node.own_meta().twin = twin  # a read must not tie it to a `Param` that may change before it meets a variable
         if is_variable(in_graph):

@@ -363,7 +363,7 @@ def test_plain_loops_over_params_keep_no_history():
         w -= 0.1
         w.eval()
         assert old() is None
-    assert average._node.meta.note is None
+    assert average._node.note is None
 
 
 def test_numbers_that_would_drop_a_gradient_are_refused():

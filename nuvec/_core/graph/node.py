@@ -80,11 +80,8 @@ class Origin(NamedTuple):
 
 
 class AutogradMeta:
-    """What only variables and `Param`s need to know about a node. See `graph.variables`."""
+    """What only a graph of variables needs to know about a node. See `graph.variables`."""
 
-    owner: Any = None  # a weak reference to the `Param` whose value this is
-    version = 0  # changes with each new value of a leaf
-    note: Any = None  # how this evaluated node came from `Param`s: see `graph.param_history`
     is_draw = False  # a position of the global random key
     drawn: Any = None  # its `graph.drawn.Path`, or False if it has none
     twin: Node | None = None  # this plain node's copy in a graph of variables
@@ -125,7 +122,11 @@ class Node:
     origin: Origin | None = None
     runner: Any = None  # if known: the function that gives this small value from those of the inputs
     line = ""  # the user's file and line, for the profiler
+    # Plain ops on `Param`s use these four, and would pay for a side record.
     from_param = 0  # `BY_VALUE` or `BY_GRADIENT`; every op passes it on
+    owner: Any = None  # a weak reference to the `Param` whose value this is
+    version = 0  # changes with each new value of a leaf
+    note: Any = None  # how this evaluated node came from `Param`s: see `graph.param_history`
     meta: AutogradMeta = _NO_META  # write it through `own_meta()`
 
     if TYPE_CHECKING:

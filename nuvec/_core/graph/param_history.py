@@ -17,8 +17,8 @@ MAX_DEPTH = 2048
 
 def version_of(node: Node) -> int:
     """A number that identifies the value. Holding the node instead would keep a step from reusing its memory."""
-    if not (version := node.meta.version):
-        version = node.own_meta().version = next(serials)
+    if not (version := node.version):
+        version = node.version = next(serials)
     return version
 
 
@@ -30,10 +30,9 @@ def note_history(node: Node, inputs: tuple[Node, ...]) -> None:
     notes, depth, param = [], 0, None
     note: Any
     for source in inputs:
-        meta = source.meta
-        if meta.owner is not None:
-            note = param = 0, 0, meta.owner, meta.version or version_of(source)
-        elif note := meta.note or (source.inputs and _noted(source)):
+        if source.owner is not None:
+            note = param = 0, 0, source.owner, source.version or version_of(source)
+        elif note := source.note or (source.inputs and _noted(source)):
             if _current(param := note[2]) is None:  # or a running average of a Param would grow without bound
                 return
             depth = note[1] if note[1] > depth else depth
@@ -43,24 +42,24 @@ def note_history(node: Node, inputs: tuple[Node, ...]) -> None:
             return
         notes.append(note)
     if param is not None and depth < MAX_DEPTH:
-        node.own_meta().note = node.serial, depth + 1, param, notes, node.prim, node.params, node.type, node.types
+        node.note = node.serial, depth + 1, param, notes, node.prim, node.params, node.type, node.types
 
 
 def _noted(view: Node) -> Any:
     """The note of a view of a `Param`. Such a view keeps its input, so its note is made only on demand."""
-    if view.inputs[0].meta.owner is not None:
+    if view.inputs[0].owner is not None:
         note_history(view, view.inputs)
-    return view.meta.note
+    return view.note
 
 
 def _current(note: tuple[Any, ...]) -> Node | None:
     param = note[2]()
-    return param._node if param is not None and param._node.meta.version == note[3] else None
+    return param._node if param is not None and param._node.version == note[3] else None
 
 
 def pending_again(root: Node) -> Node | None:
     """A node like `root` before it was evaluated. None if that is not known, or one of its `Param`s has changed."""
-    notes, stack = {}, [root.meta.note]
+    notes, stack = {}, [root.note]
     while stack:
         note = stack.pop()
         if type(note) is tuple and id(note) not in notes:
@@ -71,7 +70,7 @@ def pending_again(root: Node) -> Node | None:
         if (node := _op(note, nodes) if note[1] else _current(note)) is None:
             return None
         nodes[id(note)] = node
-    return nodes.get(id(root.meta.note))
+    return nodes.get(id(root.note))
 
 
 def _op(note: tuple[Any, ...], nodes: dict[int, Node]) -> Node:

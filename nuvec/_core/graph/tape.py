@@ -191,7 +191,7 @@ def made_in(scope: Scope) -> Callable[[Node], bool]:
         if node.prim.once:  # a checkpoint takes its results as inputs
             return False
         is_pending = node.serial > scope.start and node.value is None and bool(node.inputs)
-        is_leaf = node.meta.owner is not None or node.meta.leaf is not None or node.prim is SMALL_OP
+        is_leaf = node.owner is not None or node.meta.leaf is not None or node.prim is SMALL_OP
         return is_pending and not is_leaf and all(source.device is node.device for source in node.inputs)
 
     return inside

@@ -130,8 +130,8 @@ def _adopted_alone(node: Node) -> Node | None:
     meta = node.meta
     if meta.twin is not None or not _may_lead_to_leaf(node):
         return meta.twin or node
-    if meta.owner is not None:
-        param = meta.owner()
+    if node.owner is not None:
+        param = node.owner()
         return use(param, node) if param is not None and param._node is node else node  # an old value is a constant
     if meta.is_draw:
         node.own_meta().twin = use(Draws(None), _copy(node, ()))

@@ -13,7 +13,7 @@ from nuvec._core.base.context import context, threads_off_fast_path
 from nuvec._core.base.devices import CPU
 from nuvec._core.base.dtypes import float32, float64
 from nuvec._core.base.errors import InvalidValueError
-from nuvec._core.graph.node import BY_GRADIENT, BY_VALUE, NO_VALUE, AutogradMeta, Node
+from nuvec._core.graph.node import BY_GRADIENT, BY_VALUE, NO_VALUE, Node
 from nuvec._core.graph.scope import VARIABLES
 from nuvec._core.graph.variables import alias, is_transformed, is_variable
 from nuvec._frontend.arrays.handle import Handle
@@ -100,22 +100,21 @@ class Trainable(Handle):
         if context.no_grad:
             return alias(node) if node.from_param and not is_transformed(node) else plain(node)
         mark = BY_VALUE if self.frozen else BY_GRADIENT
-        if (owner := node.meta.owner) and owner() is self:
+        if (owner := node.owner) and owner() is self:
             node.from_param = mark
             return node
         is_copy = context.scopes and getattr(self, "_born", 0) > context.scopes[0].start  # a transform's working copy
         if is_copy or node.error or node.prim is NO_VALUE or VARIABLES in node.scopes or is_transformed(node):
             return node
         own = alias(node)
-        meta = own.meta = AutogradMeta()
-        meta.owner, meta.version, own.from_param = weakref.ref(self), node.meta.version, mark
+        own.owner, own.version, own.from_param = weakref.ref(self), node.version, mark
         if self._node is node:  # else another thread has just written it, and that must not be lost
             self._node = own
         return own
 
     def _read(self) -> Node:
         node = self._node
-        owner = node.meta.owner
+        owner = node.owner
         if owner and owner() is self and not (node.error or threads_off_fast_path or context.no_grad):
             node.from_param = BY_VALUE if self.frozen else BY_GRADIENT
             return node  # the fast path of `_peek`

@@ -126,7 +126,7 @@ def refuse_bypassed_argument(followed: Followed) -> None:
 def _lost_its_history(node: Node, start: int) -> bool:
     """Whether the function computed it from some `Param`s, and evaluated it or got it from a compiled call."""
     is_new = not 0 < node.serial < start
-    return is_new and node.from_param == BY_GRADIENT and node.meta.owner is None and not node.inputs
+    return is_new and node.from_param == BY_GRADIENT and node.owner is None and not node.inputs
 
 
 def _sources(followed: Followed) -> list[Node]:
@@ -139,7 +139,7 @@ def _sources(followed: Followed) -> list[Node]:
     found = [node for variable, node in enumerate(followed.captured, count) if variable in needed]
     seen = set(found)
     for node in found:
-        is_leaf = node.meta.owner is not None or node.meta.leaf is not None
+        is_leaf = node.owner is not None or node.meta.leaf is not None
         is_op = not is_leaf and (node.prim.jvp is not None or node.prim is OUTPUT)
         if is_op and node.serial > followed.scope.start:
             found += (fresh := [source for source in dict.fromkeys(node.inputs) if source not in seen])
