@@ -6,7 +6,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from nuvec._backends.backend import Runner, backend_for
-from nuvec._backends.cpu.program import CpuProgram
 from nuvec._core.base.devices import CPU, Device
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.graph.node import Type
@@ -75,6 +74,8 @@ class _ByLayouts(dict[Any, Runner]):
         self._tape = tape
 
     def __missing__(self, layouts: tuple[Hashable, ...]) -> Runner:
+        from nuvec._backends.cpu.program import CpuProgram  # here, so that making an array loads no back end
+
         if len(self) >= _MAX_LAYOUTS:
             self.clear()
         program = program_for(self._tape, layouts)
