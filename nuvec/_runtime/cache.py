@@ -5,10 +5,9 @@ Work takes the general way until that has cost about as much as preparing a quic
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable
-from contextlib import suppress
 from math import inf
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from nuvec._backends.backend import Program, backend_for
@@ -19,8 +18,8 @@ from nuvec._core.graph.tape import Tape
 T = TypeVar("T")
 
 HOT = 9.0  # a call that builds its ops in Python counts 1, and a trace costs about as much as eight of them
-CAPACITY = 8192  # in units of what one op takes
-LARGE_ENTRY = CAPACITY // 64  # the size of an entry that has a long tape, or may keep a user's objects alive
+CAPACITY = 1 << 14  # in units of what one op takes
+LARGE_ENTRY = 128  # the size of an entry that has a long tape, or may keep a user's objects alive
 
 
 class Heat:
@@ -41,33 +40,40 @@ def work_of_call(nbytes: int) -> int:
 
 
 class Entry(Heat):
-    __slots__ = ("is_used", "size", "value")
+    """`age` counts the evictions since its last use, so a hot path need only `get` an entry and set that to 0."""
 
-    def __init__(self, size: int = 1) -> None:
-        self.heat, self.size, self.is_used = 0, size, False
+    __slots__ = ("age", "key", "size", "value")
+
+    def __init__(self, key: Hashable = None, size: int = 1) -> None:
+        self.key, self.heat, self.size, self.age = key, 0, size, 1  # it goes before those that were used again
         self.value: Any = None
 
 
-# Eviction is by second chance, so that a hot path need only `get` an entry and set `is_used`. Threads need no lock.
-entries: OrderedDict[Hashable, Entry] = OrderedDict()
-_total_size = 0
+entries: dict[Hashable, Entry] = {}
+_total_size = 0  # threads and Ctrl-C may miscount it, so each eviction counts anew
 
 
 def entry_for(key: Hashable, size: int = 1) -> Entry:
     global _total_size
     if (entry := entries.get(key)) is not None:
-        entry.is_used = True
+        entry.age = 0
         return entry
-    with suppress(KeyError):  # another thread was first
-        while _total_size + size > CAPACITY and entries:
-            oldest_key, oldest = entries.popitem(last=False)
-            if oldest.is_used:
-                oldest.is_used, entries[oldest_key] = False, oldest
-            else:
-                _total_size -= oldest.size
-    entry = entries.setdefault(key, new := Entry(size))
-    _total_size += size * (entry is new)
-    return entry
+    if _total_size + size > CAPACITY:
+        _total_size = _evict(CAPACITY * 7 // 8 - size)
+    _total_size += size
+    return entries.setdefault(key, Entry(key, size))
+
+
+def _evict(room: int) -> int:
+    """Drops the oldest entries until the others fit, and gives the size of those."""
+    found = sorted(entries.values(), key=attrgetter("age"), reverse=True)
+    total = sum(entry.size for entry in found)
+    for entry in found:
+        entry.age += 1
+        if total > room:
+            entries.pop(entry.key, None)
+            total -= entry.size
+    return total
 
 
 def when_hot(key: Hashable, work: float, build: Callable[[], T | None], size: int = 1) -> T | None:

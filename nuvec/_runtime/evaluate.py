@@ -131,7 +131,7 @@ def _settle(node: Node, inputs: tuple[Node, ...], fusion: Any = None) -> None:
             if node.prim.multi or node.origin is not None or not (entry := entries.get(key)) or not entry.value:
                 node.value, node.weight = _compute(node, inputs, key), node.type.nbytes
             else:
-                (runner, weight), entry.is_used = entry.value, True
+                (runner, weight), entry.age = entry.value, 0
                 node.value, node.weight = _silent.copy().run(runner, *values), weight
     except DeviceError:
         raise  # says nothing about the value: there may be room next time

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -19,13 +20,13 @@ from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import errors_of
 from nuvec._frontend.transforms.captures.checks import Before
 from nuvec._frontend.transforms.captures.discovery import Discovery
-from nuvec._frontend.transforms.compiling.compiled import Compiled, compile
+from nuvec._frontend.transforms.compiling.compiled import TracedOnRequest, compile
 from nuvec._frontend.transforms.derivatives import value_and_grad
 from nuvec._frontend.transforms.shapes import eval_shape
 from nuvec._frontend.trees.fields import define
 from nuvec._frontend.trees.flat import Flat
 from nuvec._frontend.trees.kinds import kind_of
-from nuvec._runtime.cache import LARGE_ENTRY, entry_for
+from nuvec._runtime.cache import entry_for
 from nuvec.nn.checks import widened
 from nuvec.optim.leaves import is_trained
 from nuvec.optim.precision import master_value
@@ -62,13 +63,8 @@ def _moved(weights: list[Array], masters: list[Array | None], grads: list[Array]
     return [w + ops.asarray(rate, w.dtype, device=w.device) * g for w, g in zip(wide, grads, strict=True)]
 
 
-def _quietly_compiled(f: Callable[..., Any]) -> Compiled:
-    compiled = compile(f)
-    compiled._has_warned = True  # all nets share it, so many traces are no sign of a fault
-    return compiled
-
-
-_compiled_step, _compiled_move = _quietly_compiled(add_sample), _quietly_compiled(_moved)
+_compiled_step, _compiled_move = TracedOnRequest(add_sample), compile(_moved)
+_compiled_move._has_warned = True  # all nets share it, so many traces are no sign of a fault
 _masters: dict[int, Array] = {}  # float32 copies of half-float weights, by their ids
 
 
@@ -84,22 +80,20 @@ def moved(weights: list[Array], grads: list[Array], rate: Array) -> list[Array]:
 
 
 def _sample_adder(net: Callable[[Any], Any]) -> Callable[[Any, list[Array] | None], list[Array]]:
-    """`add_sample`, compiled once it is hot and a plain run has shown that the net keeps no Python state."""
-    stateless, may_compile = entry_for(("net", Flat(net, "apply_gradient_step").structure), LARGE_ENTRY), True
+    """`add_sample`. Once hot, each kind of call is traced after a plain run of it has changed no Python state."""
+    heat, may_compile = entry_for(("net", hash(Flat(net, "apply_gradient_step").structure))), True
 
     def add(sample: Any, total: list[Array] | None) -> list[Array]:
         nonlocal may_compile
-        if may_compile and not stateless.value and stateless.is_hot():
-            before = Before(Discovery().run([("net", net)]))
-            total = add_sample(net, sample, total)
-            may_compile = stateless.value = not before.written()
-            return total
-        if may_compile and stateless.value:
-            try:
-                return _compiled_step(net, sample, total)  # type: ignore[no-any-return]
-            except (TraceError, TreeError):  # it reads values or changes itself; a true fault comes up again
-                may_compile = False
-        return add_sample(net, sample, total)
+        if not (may_compile and heat.is_hot()):
+            return add_sample(net, sample, total)
+        with suppress(TraceError, TreeError):  # a true fault comes up again below
+            if (result := _compiled_step(net, sample, total)) is not None:
+                return result  # type: ignore[no-any-return]
+        before = Before(found := Discovery().run([("net", net)]))
+        result = add_sample(net, sample, total)
+        may_compile = not (found.may_log or before.written()) and _compiled_step.try_tracing(net, sample, total)
+        return result
 
     return add
 

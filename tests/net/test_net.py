@@ -1,5 +1,7 @@
 """Nets from combinators, and as subclasses."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from helpers import assert_same
@@ -100,3 +102,48 @@ def test_steps_too_small_for_half_weights_add_up(dtype):
         (weight,) = trainer.get_weights()
         assert weight.dtype == dtype
         assert weight.item() == pytest.approx(2 + (start - 2) * (1 - 2e-4) ** 100, abs=8e-3)
+
+
+def scaling(note):
+    def scaled(w, x):
+        note(x)
+        return x * w
+
+    return Weight(1.0).using(lambda x: x).map(scaled).add_square_loss()
+
+
+def test_a_net_that_starts_to_keep_state_late_runs_at_every_sample():
+    counter, pairs = SimpleNamespace(count=0, is_on=False), [([1.0, 2.0],) * 2]
+
+    def note(x):
+        if counter.is_on or x.shape == (1,):
+            counter.count += 1
+
+    net = scaling(note)
+    net.apply_gradient_step(0.0, pairs * 12 + [([1.0], [1.0])] * 5)
+    assert counter.count == 5
+    counter.is_on = True
+    net.apply_gradient_step(0.0, pairs * 7)
+    assert counter.count == 12
+
+
+def test_a_net_that_only_writes_python_state_runs_at_every_sample():
+    called, passed, last = [], [], SimpleNamespace(x=None)
+
+    def store(x):
+        last.x = x
+
+    for note in (lambda x: called.append(x), passed.append, store):
+        scaling(note).apply_gradient_step(0.0, [(float(n), 0.0) for n in range(15)])
+    assert [x.item() for x in called] == [x.item() for x in passed] == [*range(15)] and last.x.item() == 14
+
+
+def test_a_hot_step_is_compiled_unless_the_net_reads_values_or_changes_itself(monkeypatch):
+    samples, moved = [(MATRIX, IDENTITY)] * 12, nn.BatchNorm(3)
+    for net in (Undecorated(IDENTITY), Input((3, 3)).then(moved), Plain(IDENTITY)):
+        trainer = net.add_square_loss()
+        losses = [trainer.apply_gradient_step(0.0, [sample]) for sample in samples]
+        assert losses == losses[:1] * 12
+    np.testing.assert_allclose(moved.running_mean, MATRIX.mean(0) * (1 - 0.9**12), rtol=1e-5)
+    monkeypatch.delattr("nuvec.net.combinators.add_sample")
+    assert trainer.apply_gradient_step(0.0, samples[:1]) == ((MATRIX - IDENTITY) ** 2).sum()

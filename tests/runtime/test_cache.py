@@ -1,20 +1,23 @@
 """The one cache, and the one rule of promotion."""
 
-from collections import OrderedDict
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
-from promotion import TRACES_AT_ONCE, hot_at
+from promotion import NEVER, TRACES_AT_ONCE, hot_at
 
 import nuvec as nv
 from nuvec import autograd, optim
 from nuvec._frontend.arrays.failures import impure_op, op
 from nuvec._runtime import cache
+from nuvec.autograd import programs
 
 
 @pytest.fixture
 def small(monkeypatch):
-    for name, value in {"entries": OrderedDict(), "_total_size": 0, "CAPACITY": 8}.items():
+    for name, value in {"entries": {}, "_total_size": 0, "CAPACITY": 8}.items():
         monkeypatch.setattr(cache, name, value)
 
 
@@ -31,6 +34,39 @@ def test_sizes_are_bounded_and_what_is_in_use_stays(small):
         assert cache.cached("used", lambda number=number: number) == 0
         cache.entry_for(number, 1 + number % 4)
         assert sum(entry.size for entry in cache.entries.values()) == cache._total_size <= 8
+
+
+def test_threads_do_not_wear_the_capacity_down(small):
+    class Key(int):  # as with a tape, a thread may be switched while it is hashed
+        def __hash__(self):
+            return int(self)
+
+    def use(seed):
+        for number in np.random.default_rng(seed).integers(0, 12, 20000).tolist():
+            cache.entry_for(Key(number))
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(use, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    for number in range(100, 120):
+        cache.entry_for(number)
+    assert 7 <= len(cache.entries) == cache._total_size <= 8
+
+
+def test_sixty_graphs_of_variables_fit_beside_their_ops(monkeypatch):
+    monkeypatch.setattr(programs, "Programs", made := mock.Mock(side_effect=programs.Programs))
+    weight = nv.Param(nv.ones(4))
+    with hot_at(NEVER):
+        for length in [*range(2, 62)] * 2:
+            x = autograd.tracked(np.ones((length, 4), np.float32))
+            (((x * weight + 1) * x - weight) / 2 * weight).sum().backward()
+            assert weight.grad.tolist() == [length / 2] * 4
+            weight.grad = None
+    assert made.call_count == 60
 
 
 def test_only_what_is_declared_pure_is_memoized():

@@ -80,7 +80,7 @@ def memoize_op(op: Callable[..., Any], *, any_number: bool = False) -> Callable[
             are_nodes = are_nodes and len(operands) == count
         key = tuple(spelled)
         if (entry := entries.get(key)) is not None and type(cached := entry.value) is CachedOp:
-            entry.is_used = True
+            entry.age = 0
         elif not operands or (cached := _learned(key, args, options, operands, number)) is None:
             return op(*args, **options)
         is_plain = is_unwatched

@@ -1,5 +1,6 @@
 """The simplest compiled calls never enter Python code, and repeated ones skip the general path."""
 
+import collections
 import functools
 import gc
 import operator
@@ -180,3 +181,10 @@ def test_a_call_goes_straight_to_its_own_trace(way):
     assert compiled.cache_info()[:2] == (24, 12)
     with pytest.raises(nv.Error, match="compile"):
         compiled(object())
+
+
+def test_looking_for_a_trace_adds_no_key_to_a_defaultdict():
+    count = nv.compile(lambda arrays: nv.array(len(arrays)))
+    assert [count({"a": nv.ones(n)}).item() for n in (2, 3) * 3] == [1] * 6
+    given = collections.defaultdict(list, b=nv.ones(2))
+    assert count(given).item() == 1 and list(given) == ["b"]

@@ -71,6 +71,7 @@ class Discovery:
         self.generators: dict[int, tuple[str, Any]] = {}  # of NumPy and Python, with their labels
         self.mentions: set[str] = set()  # the globals and attributes that reachable code names
         self.may_grow = False  # running the function may make more reachable, as an import does
+        self.may_log = False  # it may write something that it never reads, which therefore has no probe
         self._keyed, self._callbacks = keyed, set(map(id, callbacks))
         self._deferred = set(map(objects.code_of, callbacks))
         self._deferred_methods = {(id(f.__self__), f.__name__) for f in callbacks if isinstance(f, _METHODS)}
@@ -160,6 +161,7 @@ class Discovery:
             if step is GET and objects.is_plain_mapping(value):
                 continue
             if step.is_attribute and step.key in _WRITERS and type(value) in (list, set, dict, deque):
+                self.may_log = True
                 return ()
             if step.is_attribute and (id(value), step.key) in self._deferred_methods:
                 return ()
@@ -176,6 +178,8 @@ class Discovery:
                 self._guard(holder.attribute("shape"))
             elif use is not Use.STORE or objects.has_own_setter(cls):
                 self._escape(holder)
+            else:
+                self.may_log = True
         return ()
 
     def _guard(self, place: Place) -> Place | None:
@@ -305,6 +309,7 @@ class Discovery:
 
     def _open_method(self, place: Place, method: Any) -> None:
         if isinstance(method, types.BuiltinMethodType):
+            self.may_log |= method.__name__ in _WRITERS and isinstance(method.__self__, list | set | dict | deque)
             if method.__name__ not in _WRITERS and not isinstance(method.__self__, types.ModuleType):
                 self._escape(fixed(method.__self__, place.label))
             return

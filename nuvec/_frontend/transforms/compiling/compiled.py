@@ -280,6 +280,27 @@ class Compiled(FixedCallable):
         return f"nv.{self._op_name}({self._function!r})"
 
 
+class TracedOnRequest(Compiled):
+    """For code that nobody asked to compile. A call that has no trace runs nothing, and gives None."""
+
+    def __init__(self, f: Callable[..., Any]) -> None:
+        super().__init__("compile", f, cache_capacity=64)
+        self._has_warned = True
+
+    def _general_call(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        is_traced = self._cached(_Calls(self._op_name, self._parameters, args, options))
+        return super()._general_call(args, options) if is_traced else None
+
+    def try_tracing(self, *args: Any) -> bool:
+        """Whether the call now has a trace. Only tracing shows that a function reads values or changes an argument."""
+        try:
+            calls = _Calls(self._op_name, self._parameters, args, {})
+            self._clock.calls[0] += 1
+            return self._trace(calls, calls[self._names])[0] in self._traces
+        except (TraceError, TreeError):
+            return False
+
+
 class _Method(BoundCallable):
     def __init__(self, compiled: Compiled, instance: Any) -> None:
         self.__func__, self.__self__ = compiled, instance

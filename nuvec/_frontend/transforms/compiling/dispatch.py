@@ -73,8 +73,10 @@ def _is_atom(value: Any) -> bool:
 def _child(kind: Kind, name: Hashable, position: int) -> _Step:
     if isinstance(kind, RecordKind):
         return "getattr({0}, {1}, UNSET)", name
-    if kind.cls is dict or issubclass(kind.cls, tuple | list):
-        return "{0}[{1}]", name if kind.cls is dict else position
+    if kind.cls is dict:
+        return "dict.get({0}, {1})", name  # indexing would add the key to a defaultdict
+    if issubclass(kind.cls, tuple | list):
+        return "{0}[{1}]", position
     return f"{{1}}.split({{0}})[1][{position}]", kind
 
 
