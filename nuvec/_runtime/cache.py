@@ -87,10 +87,7 @@ def when_hot(key: Hashable, work: float, build: Callable[[], T | None], size: in
 
 def cached(key: Hashable, build: Callable[[], T], size: int = 1) -> T:
     """For what has no general way."""
-    entry = entry_for(key, size)
-    if entry.value is None:
-        entry.value = build()
-    return entry.value  # type: ignore[no-any-return]
+    return when_hot(key, inf, build, size)  # type: ignore[return-value]
 
 
 def size_of(tape: Tape) -> int:

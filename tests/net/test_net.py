@@ -129,13 +129,19 @@ def test_a_net_that_starts_to_keep_state_late_runs_at_every_sample():
 
 def test_a_net_that_only_writes_python_state_runs_at_every_sample():
     called, passed, last = [], [], SimpleNamespace(x=None)
+    bound = None
+
+    def bind(x):
+        nonlocal bound
+        bound = x
 
     def store(x):
         last.x = x
 
-    for note in (lambda x: called.append(x), passed.append, store):
+    for note in (lambda x: called.append(x), passed.append, store, bind):
         scaling(note).apply_gradient_step(0.0, [(float(n), 0.0) for n in range(15)])
-    assert [x.item() for x in called] == [x.item() for x in passed] == [*range(15)] and last.x.item() == 14
+    assert [x.item() for x in called] == [x.item() for x in passed] == [*range(15)]
+    assert last.x.item() == bound.item() == 14
 
 
 def test_a_hot_step_is_compiled_unless_the_net_reads_values_or_changes_itself(monkeypatch):

@@ -65,6 +65,24 @@ def test_memoized_ops_are_fused_too(case, planned, monkeypatch):
     assert len(planned) == 1 and not any(kind.dtype == nv.float32 and kind.size >= SIDE**2 for kind in stored)
 
 
+@pytest.mark.parametrize("dtype", [nv.float32, nv.bfloat16])
+def test_a_fused_matmul_has_the_bits_of_a_stored_and_a_compiled_one(dtype, planned):
+    x, w = noise(3, SIDE).astype(dtype).eval(), noise(SIDE, SIDE, seed=1).astype(dtype).eval()
+    stored = x @ (w * 1.1 + 0.3).eval().T
+    assert_same(x @ (w * 1.1 + 0.3).T, stored)
+    assert "multiply" in planned[-1] and planned[-1][-1] == "matmul"
+    assert_same(nv.compile(lambda: x @ (w * 1.1 + 0.3).T)(), stored)
+
+
+def test_a_bad_index_is_reported_though_the_matmul_does_not_read_its_row(planned):
+    rows = np.zeros(2 * SIDE, np.int64)
+    rows[-1] = 99
+    product = nv.ones((1, SIDE)) @ nv.array(floats(5, SIDE))[nv.array(rows)][:SIDE]
+    with pytest.raises(IndexError, match="index 99"):
+        product.eval()
+    assert "gather" in planned[0]
+
+
 def test_gather_mm_is_one_tape(planned):
     x, w = floats(2, 1, SIDE), floats(3, SIDE, SIDE)
     np.testing.assert_array_equal(nv.gather_mm(x, nv.array(w), rhs_indices=nv.array([2, 0])), x @ w[[2, 0]])

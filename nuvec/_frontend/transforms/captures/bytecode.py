@@ -42,6 +42,7 @@ class Summary(NamedTuple):
     attributes: frozenset[str]  # those that it reads outside its paths, and its strings, which may name one
     imports: tuple[tuple[str, int], ...]  # with the level of a relative import
     nested: tuple[types.CodeType, ...]
+    rebinds: bool  # it assigns to a global or nonlocal name
 
 
 class _Instruction(NamedTuple):
@@ -144,6 +145,7 @@ def summary_of(code: types.CodeType) -> Summary:
         frozenset(attributes | {c for c in constants if isinstance(c, str) and c.isidentifier()}),
         tuple((arg, reader.at(place - 2).arg or 0) for place, (op, arg) in numbered if op == "IMPORT_NAME"),
         tuple(c for c in code.co_consts if isinstance(c, types.CodeType)),
+        any(op == "STORE_GLOBAL" or (op == "STORE_DEREF" and arg in code.co_freevars) for op, arg in reader.code),
     )
 
 

@@ -128,6 +128,7 @@ class Discovery:
             summary = summary_of(code)
             named = {path.name for path in summary.paths if path.is_global}
             self._attributes |= summary.attributes
+            self.may_log |= summary.rebinds
             self.mentions |= summary.attributes | named
             for is_global, name, steps, use in summary.paths:
                 root = global_place(f, name) if is_global else known.get(name)
