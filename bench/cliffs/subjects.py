@@ -62,7 +62,7 @@ def _from_row(row, family):
     names = {dtype.name for dtype in row.dtypes}
     if family == "composites" and "float64" in names:  # the table tries these in one dtype, but they take any
         names |= {"float32", "int8", "int32", "int64"}
-    if family != "linalg" and names & set(FLOATS) and family != "bit_views":
+    if names & set(FLOATS) and family not in ("linalg", "bit_views"):
         names |= set(FLOATS)
     return Subject(row.name, family, row.function, partial(_row_arguments, row, family), (*names,), row.is_smooth)
 
@@ -88,7 +88,7 @@ def _row_arguments(row, family, rows, columns, dtype):
 def _growths(shape, family, rows, columns):
     """Maps from old extents to new ones, the most useful first."""
     if family in ("products", "linalg"):
-        return [dict.fromkeys(range(least, 6), columns - 192) for least in (3, 2)]  # their work is cubic
+        return [dict.fromkeys(range(least, 6), columns - 192) for least in (3, 2)]  # cubic work, so about 64
     if len(shape) == 1:
         return [{shape[0]: rows * columns}, {shape[0]: columns}]
     middle = int(np.prod(shape[1:-1]))

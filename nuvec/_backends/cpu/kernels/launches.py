@@ -9,12 +9,10 @@ from math import prod
 from nuvec._backends.cpu.kernels.loads import has_free_masks
 from nuvec._backends.cpu.kernels.vectors import scatters, tiles
 from nuvec._backends.cpu.kernels.vectors.columns import columns_module, columns_scratch_bytes
-from nuvec._backends.cpu.kernels.vectors.interleaving import find_strands
 from nuvec._backends.cpu.kernels.vectors.passes import Level, row_offset_code, split_passes
 from nuvec._backends.cpu.kernels.vectors.printer import VectorSchedule
-from nuvec._backends.cpu.kernels.vectors.row_blocks import row_blocks_module
-from nuvec._backends.cpu.kernels.vectors.rows import rows_module, rows_scratch_bytes
-from nuvec._backends.cpu.kernels.vectors.unrolling import unrolled
+from nuvec._backends.cpu.kernels.vectors.rows import row_blocks_module, rows_module, rows_scratch_bytes
+from nuvec._backends.cpu.kernels.vectors.short_axes import NEAR, find_strands, unrolled
 from nuvec._backends.cpu.loader import routine
 from nuvec._backends.cpu.runtime.frame import Call
 from nuvec._backends.cpu.runtime.threads import get_num_threads
@@ -34,7 +32,6 @@ _HEAVY_INSTRUCTIONS = 16  # such a body has long dependency chains
 _LONG_INSTRUCTIONS = 200  # but this one would run out of registers
 _PADDING = 1.1  # what wider vectors may add to a row
 _MIN_TILED, _MAX_TILES = 1 << 11, 8
-_NEAR = 4  # elements this far apart still share cache lines
 _MIN_SHARED_SCATTER = 1 << 15
 
 
@@ -87,8 +84,8 @@ def _transposed(launch: Launch) -> tuple[Launch, tuple[int, ...]]:
         return launch, ()
     loads = {instr.attr for instr in kernel.code if instr.op == "load"}
     others = {instr.attr for instr in kernel.code if instr.op == "store" or (instr.op == "load" and instr.args)}
-    far = sorted(number for number in loads - others if abs(operands[number].strides[-1]) > _NEAR)
-    for step, axis in product(range(1, _NEAR + 1), reversed(range(kernel.rank - 1))):
+    far = sorted(number for number in loads - others if abs(operands[number].strides[-1]) > NEAR)
+    for step, axis in product(range(1, NEAR + 1), reversed(range(kernel.rank - 1))):
         if extents[axis] > 4 and (found := [number for number in far if abs(operands[number].strides[axis]) == step]):
             order = [*range(axis), *range(axis + 1, kernel.rank - 1), axis, -1]
             moved = tuple(o._replace(strides=tuple(o.strides[a] for a in order)) for o in operands)

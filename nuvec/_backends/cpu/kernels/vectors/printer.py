@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from nuvec._backends.cpu.ir import Value, Variable
 from nuvec._backends.cpu.kernels import scalar_ops
-from nuvec._backends.cpu.kernels.loads import CACHE_LINE
+from nuvec._backends.cpu.kernels.loads import CACHE_LINE, has_free_masks
 from nuvec._backends.cpu.kernels.operands import Place, read_arguments
-from nuvec._backends.cpu.kernels.vectors.interleaving import Strand, load_strands, store_strands
 from nuvec._backends.cpu.kernels.vectors.passes import Level, row_offset_code, split_passes
+from nuvec._backends.cpu.kernels.vectors.short_axes import Strand, load_strands, store_strands
 from nuvec._backends.cpu.runtime.frame import KernelBuilder
 from nuvec._backends.cpu.target import target
 from nuvec._compiler.language import Kernel, Stride
@@ -50,10 +50,8 @@ def _as_bits(mask: Value) -> Value:
 
 def _resized(value: Value, lanes: int) -> Value:
     """The first lanes of a vector, or all of them and then zeros. A scalar stands for all lanes."""
-    if not lanes:
-        return value.lane(0)
-    if value.lanes in (0, lanes):
-        return value.splat(lanes)
+    if not lanes or value.lanes in (0, lanes):
+        return value if lanes else value.lane(0)
     return value.shuffle([min(lane, value.lanes) for lane in range(lanes)], value.like(0))
 
 
@@ -151,7 +149,7 @@ class Printer:
     def _mask(self, remaining: Value) -> Value:
         if self.schedule.length:
             return self.fn.first_lanes(self.schedule.length % self.lanes, self.lanes)
-        if not target().has("avx512bw"):
+        if not has_free_masks():
             return self.fn.first_lanes(remaining, self.lanes)
         bits = self.fn.const(-1).binary("lshr", self.fn.const(64) - remaining.min(self.lanes))
         word = bits if self.lanes == 64 else bits.convert("trunc", f"i{self.lanes}")
@@ -186,27 +184,22 @@ class Printer:
                 if i == bundle[0 if instr.op == "load" else -1]:
                     self._move_strands(bundle, column, moved, guard)
             elif instr.op == "load":
-                self.values[i] = self._load(instr, column, lanes, moved, guard)
+                place = self.places[instr.attr]
+                pointer = place.at(column, moved, *(_resized(offset, moved) for offset in args))
+                if pointer.lanes > target().vector_bytes // 4:
+                    loaded = self._gather(pointer, instr.dtype, guard)
+                elif pointer.lanes or place.access.inner is Stride.UNIT:
+                    loaded = scalar_ops.load(pointer, instr.dtype, moved, guard)
+                else:
+                    loaded = scalar_ops.load(pointer, instr.dtype)
+                self.values[i] = _resized(loaded, lanes) if moved else loaded.splat(lanes)
             elif instr.op == "store":
-                pointer = self._pointer(instr, instr.args[1:], column, moved)
-                scalar_ops.store(pointer, _resized(args[0], moved), guard)
+                value, *offset = (_resized(arg, moved) for arg in args)
+                scalar_ops.store(self.places[instr.attr].at(column, moved, *offset), value.splat(moved), guard)
             elif instr.op == "check":
                 self._check(*args, mask=mask)
             else:
                 self.values[i] = scalar_ops.emit_op(self.fn, instr, args, scalar_ops.source_dtype(code, instr))
-
-    def _pointer(self, access: Instr, offsets: Sequence[int], column: Value, lanes: int) -> Value:
-        values = [self.values[offset] for offset in offsets]
-        return self.places[access.attr].at(column, lanes, *(_resized(x, lanes) if x.lanes else x for x in values))
-
-    def _load(self, instr: Instr, column: Value, lanes: int, moved: int, mask: Value | None) -> Value:
-        """Only `moved` of the lanes come from memory."""
-        pointer = self._pointer(instr, instr.args, column, moved)
-        if pointer.lanes > target().vector_bytes // 4:
-            return _resized(self._gather(pointer, instr.dtype, mask), lanes)
-        if pointer.lanes or (lanes and not moved) or self.places[instr.attr].access.inner is Stride.UNIT:
-            return _resized(scalar_ops.load(pointer, instr.dtype, moved, mask), lanes)
-        return scalar_ops.load(pointer, instr.dtype)
 
     def _gather(self, pointers: Value, dtype: DType, mask: Value | None) -> Value:
         """Lane by lane, which beats the gather instruction over several vectors. A mask holds the first lanes."""
@@ -243,7 +236,7 @@ class Printer:
             loaded = load_strands(start, step, phases, instrs[0].dtype, lanes, mask)
             self.values.update((i, _resized(value, self.lanes)) for i, value in zip(bundle, loaded, strict=True))
         else:
-            values = [_resized(self.values[instr.args[0]], lanes) for instr in instrs]
+            values = [_resized(self.values[instr.args[0]], lanes).splat(lanes) for instr in instrs]
             store_strands(start, step, dict(zip(phases, values, strict=True)), mask)
 
     def _check(self, valid: Value, culprit: Value, number: Value, *, mask: Value | None) -> None:
