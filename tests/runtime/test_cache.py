@@ -58,6 +58,8 @@ def test_threads_do_not_wear_the_capacity_down(small):
 
 
 def test_sixty_graphs_of_variables_fit_beside_their_ops(monkeypatch):
+    monkeypatch.setattr(cache, "entries", {})
+    monkeypatch.setattr(cache, "_total_size", 0)
     monkeypatch.setattr(programs, "Programs", made := mock.Mock(side_effect=programs.Programs))
     weight = nv.Param(nv.ones(4))
     with hot_at(NEVER):
