@@ -52,11 +52,8 @@ def has_pieces(value: Expression) -> bool:
 
 
 def _joins(value: Expression) -> Iterator[Applied]:
-    return (
-        part
-        for part in (parts(value) if has_pieces(value) else ())
-        if isinstance(part, Applied) and part.prim is CONCAT
-    )
+    found = parts(value) if has_pieces(value) else ()
+    return (part for part in found if isinstance(part, Applied) and part.prim is CONCAT)
 
 
 def _position(join: Applied) -> tuple[Layout, list[int]]:

@@ -68,9 +68,8 @@ def launch_arguments(launch: Launch, address: Callable[[Buffer, int], int]) -> l
 def _scatter_call(launch: Launch, schedule: VectorSchedule, args: list[int]) -> Call:
     kernel = launch.kernel
     if prod(launch.extents) < _MIN_SHARED_SCATTER or not scatters.can_share(kernel):
-        return Call(
-            routine(scatters.single_scatter_module, kernel, schedule._replace(distant=())), args, 1, launch_time(launch)
-        )
+        code = routine(scatters.single_scatter_module, kernel, schedule._replace(distant=()))
+        return Call(code, args, 1, launch_time(launch))
     written, tasks = launch.operands[kernel.code[-1].attr].buffer, get_num_threads()
     assert written is not None
     code = routine(scatters.shared_scatter_module, kernel, schedule)

@@ -168,6 +168,5 @@ def _spread(start: Value, step: int, phases: Sequence[int], lanes: int, mask: Va
     if mask is None and len(phases) == step:
         return None
     wanted, unwanted = start.fn.const(1, "i1", lanes) if mask is None else mask, start.fn.const(0, "i1", lanes)
-    return wanted.shuffle(
-        [lane if phase in phases else lanes for lane in range(lanes) for phase in range(step)], unwanted
-    )
+    picks = [lane if phase in phases else lanes for lane in range(lanes) for phase in range(step)]
+    return wanted.shuffle(picks, unwanted)
