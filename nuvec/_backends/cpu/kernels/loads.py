@@ -83,11 +83,6 @@ def _exchange(vectors: list[Value], distance: int, picks: Sequence[Sequence[int]
             vectors[low], vectors[low + distance] = (first.shuffle(pick, second) for pick in picks)
 
 
-def known_step(stride: int) -> int | None:
-    """The strides that are worth a kernel of their own."""
-    return stride if stride in (1, -1) else None
-
-
 def load_along(pointer: Value, stride: Value, known: int | None, dtype: DType, mask: Value) -> Value:
     element = scalar_ops.memory_type(dtype)
     if known == -1:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from nuvec._backends.cpu.ir import Module, Value
 from nuvec._backends.cpu.kernels.gemm.arguments import divide
-from nuvec._backends.cpu.kernels.loads import known_step, load_along
+from nuvec._backends.cpu.kernels.loads import load_along
 from nuvec._backends.cpu.kernels.networks import Items, merge_vectors, precedes, sort_vectors
 from nuvec._backends.cpu.kernels.scalar_ops import memory_type
 from nuvec._backends.cpu.loader import routine
@@ -79,7 +79,8 @@ def calls(step: CustomCall, start: Callable[[View], int]) -> Iterator[Call]:
     written, other = (spares, results) if passes % 2 else (results, spares)
     pass_nanoseconds = rows * length * item_bytes / 16
 
-    steps = tuple(known_step(view.layout.strides[1]) for view in step.inputs)
+    strides = [view.layout.strides[1] for view in step.inputs]
+    steps = tuple(stride if stride in (1, -1) else None for stride in strides)  # these get kernels of their own
     sources = [word for view in step.inputs for word in (start(view), *view.layout.strides)]
     blocks, inner_passes = ceil_div(length, block), (block // network.size - 1).bit_length()
     args = [*sources, *written, length, block, blocks, inner_passes]
