@@ -44,6 +44,18 @@ def assert_same(got, want):
             raise AssertionError(f"the signs of zeros differ at {path!r}")
 
 
+def sum_in_documented_order(x):
+    """Along the last axis, in float32."""
+    while x.shape[-1] > 4096:
+        x = np.stack([sum_in_documented_order(x[..., i : i + 4096]) for i in range(0, x.shape[-1], 4096)], -1)
+    lanes = np.full((*x.shape[:-1], 64), -0.0, np.float32)
+    for i in range(x.shape[-1]):
+        lanes[..., i % 64] += x[..., i]
+    while lanes.shape[-1] > 1:
+        lanes = np.add(*np.split(lanes, 2, -1))
+    return lanes[..., 0]
+
+
 class Counted:
     """Wraps a function and counts how often its body runs."""
 

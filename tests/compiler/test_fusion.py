@@ -4,21 +4,9 @@ import re
 
 import numpy as np
 import pytest
-from helpers import assert_same, noise, temporary_bytes
+from helpers import assert_same, noise, sum_in_documented_order, temporary_bytes
 
 import nuvec as nv
-
-
-def sum_in_documented_order(x):
-    """Along the last axis, in float32."""
-    while x.shape[-1] > 4096:
-        x = np.stack([sum_in_documented_order(x[..., i : i + 4096]) for i in range(0, x.shape[-1], 4096)], -1)
-    lanes = np.full((*x.shape[:-1], 64), -0.0, np.float32)
-    for i in range(x.shape[-1]):
-        lanes[..., i % 64] += x[..., i]
-    while lanes.shape[-1] > 1:
-        lanes = np.add(*np.split(lanes, 2, -1))
-    return lanes[..., 0]
 
 
 @pytest.mark.parametrize("length", [2, 3, 15, 16, 17, 33, 63, 64, 65, 130, 1000, 4096, 4097, 9000])

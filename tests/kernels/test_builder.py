@@ -1,15 +1,15 @@
 """A kernel that is written once runs on both devices. This one has what small factorisations need."""
 
-from pathlib import Path
+import sys
 from unittest import mock
 
 import numpy as np
 import pytest
+from gpu.targets import GPU, assert_as_on_cpu, is_hardware, needs_extra, on_gpu, runs_on
 from helpers import run_python
 from scipy.linalg import lu_factor
 
 import nuvec as nv
-from gpu.targets import GPU, assert_as_on_cpu, is_hardware, needs_extra, on_gpu, runs_on
 from nuvec._compiler.language import View
 from nuvec._core.graph.node import apply_multi, outputs
 from nuvec._core.graph.primitive import Primitive
@@ -103,9 +103,9 @@ def test_the_same_kernel_compiles_for_the_gpu(tmp_path):
 def test_the_checked_mode_accepts_local_arrays():
     program = f"""
         import sys
-        sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+        sys.path[:0] = {sys.path!r}
         import nuvec as nv
-        from gpu.test_kernel_builder import factored, registered
+        from test_builder import factored, registered
 
         with registered():
             print(factored(nv.array([[[1.0, 2.0], [4.0, 4.0]]] * 3))[2].tolist())

@@ -4,8 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import noise
-from test_fusion import sum_in_documented_order
+from helpers import noise, sum_in_documented_order
 from test_large_kernels import check_exactly
 
 import nuvec as nv

@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same, noise, temporary_bytes
-from test_fusion import sum_in_documented_order
+from helpers import assert_same, noise, sum_in_documented_order, temporary_bytes
 
 import nuvec as nv
 

@@ -1,0 +1,1 @@
+from gpu.conftest import children, target  # noqa: F401
