@@ -142,8 +142,8 @@ def set_mode(tree: T, training: bool) -> T:
     False
     """
     for item in Flat(tree, "tree.set_mode").objects:
-        kind = kind_of(type(item))
-        for name in kind.modes if kind else ():
+        tree_kind = kind_of(type(item))
+        for name in tree_kind.modes if tree_kind else ():
             object.__setattr__(item, name, bool(training))
     return tree
 
@@ -170,10 +170,8 @@ def ravel(tree: T) -> tuple[Array, Callable[[ArrayLike], T]]:
         whole = ops.array(vector)
         if whole.shape != (ends[-1],):
             raise InvalidValueError("tree.ravel", f"the vector must have shape {(ends[-1],)}, not {whole.shape}")
-        parts = (
-            whole[start:stop].reshape(kind.shape) for start, stop, kind in zip(ends, ends[1:], types, strict=False)
-        )
-        typed = (x if weak else x.astype(kind.dtype) for x, kind, weak in zip(parts, types, is_number, strict=True))
+        parts = (whole[start:stop].reshape(t.shape) for start, stop, t in zip(ends, ends[1:], types, strict=False))
+        typed = (x if weak else x.astype(t.dtype) for x, t, weak in zip(parts, types, is_number, strict=True))
         return build(root, lambda role: new_handle(role, next(typed)._peek()))  # type: ignore[no-any-return]
 
     return vector, unravel

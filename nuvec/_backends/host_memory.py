@@ -13,7 +13,7 @@ import numpy as np
 from nuvec._core.base.dtypes import DType, NumpyArray
 from nuvec._core.base.errors import OutOfMemoryError
 from nuvec._core.base.layout import Shape, size_class
-from nuvec._core.base.room import require_capacity, require_room
+from nuvec._core.base.limits import require_capacity, require_room
 
 POOLED_BYTES = 1 << 16
 _ALIGNMENT = 128

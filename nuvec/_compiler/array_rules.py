@@ -22,9 +22,8 @@ from nuvec._compiler.expressions import (
 from nuvec._compiler.fusion import SHORT_AXIS, Store
 from nuvec._compiler.language import Callback, CustomCall, Matmul, Shift, View
 from nuvec._compiler.lowering import Lowering, Rule
-from nuvec._compiler.pairwise import is_pairwise_sum, written_out_sum
 from nuvec._compiler.pieces import MIN_PIECED, falls_into_boxes, fills_much_of, has_pieces, inset, joined
-from nuvec._compiler.recomputing import is_huge_broadcast
+from nuvec._compiler.recomputing import is_huge_broadcast, is_pairwise_sum, written_out_sum
 from nuvec._core.base.devices import preferences
 from nuvec._core.base.layout import Layout, Shape
 from nuvec._core.graph.primitive import Primitive
@@ -45,13 +44,15 @@ def _elementwise(lowering: Lowering, equation: Equation) -> list[Expression]:
 def _view(lowering: Lowering, equation: Equation) -> list[Expression]:
     (source,), shape, view = equation.inputs, equation.types[0].shape, equation.prim.view
     assert view is not None
-    value, kind = lowering.values[source], lowering.type(source)
-    if equation.prim is BROADCAST and kind.size < prod(shape):
+    value, array_type = lowering.values[source], lowering.type(source)
+    if equation.prim is BROADCAST and array_type.size < prod(shape):
         reads_nothing = not any(isinstance(part, View | Indexed) for part in parts(value)) and not has_pieces(value)
-        is_cheap = cost(value) < COSTLY if kind.size == 1 else cost(value) <= 2 and reads_nothing
+        is_cheap = cost(value) < COSTLY if array_type.size == 1 else cost(value) <= 2 and reads_nothing
         is_cheap |= isinstance(value, Applied) and value.prim.name == "astype" and cost(value) == 1  # part of a load
         # Such an axis is unrolled, so its elements share the work.
-        is_shared = kind.shape == (*shape[:-1], 1) and shape[-1] <= SHORT_AXIS and is_huge_broadcast(value, kind)
+        is_shared = (
+            array_type.shape == (*shape[:-1], 1) and shape[-1] <= SHORT_AXIS and is_huge_broadcast(value, array_type)
+        )
         value = value if is_cheap or is_shared else lowering.free_to_read(source)
     result = map_layouts(value, lambda layout: view(layout, shape, *equation.params))
     if result is None or not falls_into_boxes(result):  # a reshape that strides cannot express
@@ -113,11 +114,11 @@ def _on_host(lowering: Lowering, equation: Equation) -> list[Expression]:
 
 
 def _concat(lowering: Lowering, equation: Equation) -> list[Expression]:
-    (axis,), kind = equation.params, equation.types[0]
-    if kind.size >= MIN_PIECED and len(equation.inputs) <= _MAX_JOINED:
+    (axis,), array_type = equation.params, equation.types[0]
+    if array_type.size >= MIN_PIECED and len(equation.inputs) <= _MAX_JOINED:
         extents = [lowering.type(part).shape[axis] for part in equation.inputs]
-        return [joined([lowering.values[part] for part in equation.inputs], extents, axis, kind.shape)]
-    result = lowering.block.fresh(kind)
+        return [joined([lowering.values[part] for part in equation.inputs], extents, axis, array_type.shape)]
+    result = lowering.block.fresh(array_type)
     offset, strides = 0, result.layout.strides
     for part in equation.inputs:
         shape = lowering.type(part).shape
@@ -130,10 +131,10 @@ def _concat(lowering: Lowering, equation: Equation) -> list[Expression]:
 
 def _update(lowering: Lowering, equation: Equation) -> list[Expression]:
     source, part = equation.inputs
-    (starts, steps), kind, shape = equation.params, equation.types[0], lowering.type(part).shape
+    (starts, steps), array_type, shape = equation.params, equation.types[0], lowering.type(part).shape
     around, value = lowering.values[source], lowering.values[part]
-    if fills_much_of(kind.shape, shape, steps) and not _may_overwrite(around, value):
-        return [inset(value, shape, around, starts, kind.shape)]
+    if fills_much_of(array_type.shape, shape, steps) and not _may_overwrite(around, value):
+        return [inset(value, shape, around, starts, array_type.shape)]
     result = lowering.copy_of(source)
     window = View(result.buffer, result.layout.window(starts, steps, shape))
     lowering.block.store(Store(window, value, is_partial=True), overwrites=True)

@@ -25,13 +25,13 @@ class Tables:
         self.constants = bytearray()
         self.failures: list[Failure] = []
 
-    def constant(self, kind: Type, bits: int) -> View | Constant:
+    def constant(self, array_type: Type, bits: int) -> View | Constant:
         """Values other than 0 and 1 stay out of the code, so that kernels are shared."""
-        if bits in (0, to_bits(1, kind.dtype)):
-            return Constant(kind.dtype, bits)
-        buffer = Buffer(kind.dtype, 1, "constants", len(self.constants))
+        if bits in (0, to_bits(1, array_type.dtype)):
+            return Constant(array_type.dtype, bits)
+        buffer = Buffer(array_type.dtype, 1, "constants", len(self.constants))
         self.constants += bits.to_bytes(_CONSTANT_BYTES, "little")
-        return View(buffer, Layout.uniform(kind.shape))
+        return View(buffer, Layout.uniform(array_type.shape))
 
     def number_failure(self, failure: Failure) -> int:
         self.failures.append(failure)
@@ -54,14 +54,14 @@ class Block(Schedule):
     def store(self, store: Store, *, overwrites: bool = False, ordered_axes: int = 0) -> None:
         super().store(store._replace(line=self.line), overwrites=overwrites, ordered_axes=ordered_axes)
 
-    def fresh(self, kind: Type) -> View:
-        view = View.fresh(kind)
+    def fresh(self, array_type: Type) -> View:
+        view = View.fresh(array_type)
         self.local.add(view.buffer)
         return view
 
-    def stored(self, value: Expression, kind: Type) -> View:
+    def stored(self, value: Expression, array_type: Type) -> View:
         """The value in a new buffer."""
-        view = self.fresh(kind)
+        view = self.fresh(array_type)
         self.store(Store(view, value))
         return view
 

@@ -41,22 +41,22 @@ def _callback(lowering: Lowering, equation: Equation) -> list[Expression]:
 def _user_kernel(lowering: Lowering, equation: Equation) -> list[Expression]:
     (kernel, *true_types), block = equation.params, lowering.block
     inputs = [lowering.in_memory(variable, dense=True) for variable in equation.inputs]
-    results = [block.fresh(kind) for kind in equation.types]
+    results = [block.fresh(array_type) for array_type in equation.types]
     seen = list(map(_seen_as, [*inputs, *results], true_types)) or [*inputs, *results]
     block.append(Foreign(kernel, seen[: len(inputs)], seen[len(inputs) :]))
     return list(results)
 
 
-def _seen_as(stored: View, kind: Type) -> View:
+def _seen_as(stored: View, array_type: Type) -> View:
     """The same memory, with the 16-bit or complex dtype that it had before `native_dtypes`."""
-    offset = stored.layout.offset * stored.buffer.dtype.itemsize // kind.dtype.itemsize
-    alias = Buffer(kind.dtype, stored.buffer.nbytes // kind.dtype.itemsize, merged_into=stored.buffer)
-    return View(alias, Layout.dense(kind.shape)._replace(offset=offset))
+    offset = stored.layout.offset * stored.buffer.dtype.itemsize // array_type.dtype.itemsize
+    alias = Buffer(array_type.dtype, stored.buffer.nbytes // array_type.dtype.itemsize, merged_into=stored.buffer)
+    return View(alias, Layout.dense(array_type.shape)._replace(offset=offset))
 
 
 def _branch(lowering: Lowering, equation: Equation) -> list[Expression]:
     flag, operands = lowering.in_memory(equation.inputs[0]), [lowering.free_to_read(v) for v in equation.inputs[1:]]
-    results = [lowering.block.fresh(kind) for kind in equation.types]
+    results = [lowering.block.fresh(array_type) for array_type in equation.types]
     branches = []
     for tape in equation.params:
         inner = lowering.nested(tape, operands)
@@ -71,14 +71,14 @@ def _loop(lowering: Lowering, equation: Equation) -> list[Expression]:
     """One scalar kernel if its arrays are tiny, else steps that the driver repeats."""
     loop: Loop = equation.params[0]
     block = lowering.block
-    ys = [block.fresh(kind) for kind in equation.types[loop.carries :]]
+    ys = [block.fresh(array_type) for array_type in equation.types[loop.carries :]]
     if loop.is_partial:
         for y in ys:
             block.store(Store(y, Constant(y.buffer.dtype, 0), is_partial=True))
     try:
-        if any(kind.size > MAX_READ for kind in loop.body.output_types):  # before the inputs are stored for it
+        if any(t.size > MAX_READ for t in loop.body.output_types):  # before the inputs are stored for it
             raise TooLarge
-        final = [block.fresh(kind) for kind in equation.types[: loop.carries]]
+        final = [block.fresh(array_type) for array_type in equation.types[: loop.carries]]
         types, inputs = [lowering.type(v) for v in equation.inputs], [lowering.simple(v) for v in equation.inputs]
         block.append(lowering.serial_writer(loop.body).write_loop(loop, types, inputs, [*final, *ys]))
     except TooLarge:
@@ -107,13 +107,13 @@ class _SteppedLoop:
         steps = body.finish()
         copied = {copy.target for copy in copies if copy.source.root is not copy.target.root}
         spare = list(carry)
-        for number, kind in enumerate(self._carry_types):
+        for number, array_type in enumerate(self._carry_types):
             if (
                 carry[number].buffer in copied
-                and preferences(kind.device).swaps_carries
-                and kind.nbytes >= _MIN_SWAPPED_BYTES
+                and preferences(array_type.device).swaps_carries
+                and array_type.nbytes >= _MIN_SWAPPED_BYTES
             ):
-                spare[number] = block.fresh(kind)
+                spare[number] = block.fresh(array_type)
         if spare == carry:
             self._repeat(steps)
         else:

@@ -32,8 +32,8 @@ def describe_plan(plan: Plan, input_names: Sequence[str] = ()) -> str:
 
 
 def _tape_lines(tape: Tape, indent: str, input_names: Sequence[str] = ()) -> Iterator[str]:
-    for variable, kind in enumerate(tape.input_types):
-        yield f"{indent}v{variable}: {kind} = input {''.join(input_names[variable : variable + 1])}".rstrip()
+    for variable, array_type in enumerate(tape.input_types):
+        yield f"{indent}v{variable}: {array_type} = input {''.join(input_names[variable : variable + 1])}".rstrip()
     for equation, results in tape.numbered():
         defined = ", ".join(f"v{variable}: {tape.types[variable]}" for variable in results)
         yield f"{indent}{defined}{' = ' if results else ''}{equation.name}({', '.join(_arguments(equation))})"

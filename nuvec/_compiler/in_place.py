@@ -42,13 +42,13 @@ def find_chains(tape: Tape, donatable: Collection[int]) -> dict[int, Chain]:
     made_by = {results.start: e for e, results in tape.numbered() if e.prim in (UPDATE, SCATTER, RESHAPE)}
     chains = {}
     for number, output in enumerate(tape.outputs):
-        source, kind, writes = output, tape.types[output], list[Equation]()
+        source, array_type, writes = output, tape.types[output], list[Equation]()
         while equation := made_by.get(source):
             writes += [equation] if equation.prim is not RESHAPE else []
             source = equation.inputs[0]
         written = sum(tape.types[write.inputs[1]].size for write in writes)
-        repays = kind.nbytes >= MIN_BYTES and 0 < 2 * written <= kind.size
-        if repays and source in donatable and source not in tape.outputs and tape.types[source] == kind:
+        repays = array_type.nbytes >= MIN_BYTES and 0 < 2 * written <= array_type.size
+        if repays and source in donatable and source not in tape.outputs and tape.types[source] == array_type:
             chains[source] = Chain(number, writes, [])
     return chains
 
@@ -67,26 +67,26 @@ def saving(rule_for: Callable[[Primitive], Rule], chains: Collection[Chain]) -> 
 
 def _save(lowering: Lowering, equation: Equation) -> tuple[Buffer, Buffer]:
     source, values, *indices = equation.inputs
-    whole, kind, block = lowering.in_memory(source, dense=True), lowering.type(values), lowering.block
+    whole, array_type, block = lowering.in_memory(source, dense=True), lowering.type(values), lowering.block
     region: View | Indexed
     if equation.prim is UPDATE:
-        region = View(whole.buffer, whole.layout.window(equation.params[0], equation.params[1], kind.shape))
+        region = View(whole.buffer, whole.layout.window(equation.params[0], equation.params[1], array_type.shape))
     else:
         chosen = list(map(lowering.in_one_piece, indices))
         region = indexed_view(whole, chosen, lowering.type(indices[0]).shape, equation.params[1])
-    old, places = block.stored(region, kind), block.fresh(kind.with_dtype(int64))
-    block.store(Store(places, _places(block, region, kind.with_dtype(int64))), overwrites=True)  # after `old`
+    old, places = block.stored(region, array_type), block.fresh(array_type.with_dtype(int64))
+    block.store(Store(places, _places(block, region, array_type.with_dtype(int64))), overwrites=True)  # after `old`
     return places.buffer, old.buffer
 
 
-def _places(block: Block, region: View | Indexed, kind: Type) -> Expression:
+def _places(block: Block, region: View | Indexed, array_type: Type) -> Expression:
     if isinstance(region, View):
         return Position(region.layout)
-    add, multiply = (build(zeros(kind), zeros(kind)).prim for build in (ew.add, ew.multiply))
+    add, multiply = (build(zeros(array_type), zeros(array_type)).prim for build in (ew.add, ew.multiply))
     places: Expression = Position(region.view.layout)
     for index, stride in zip(region.indices, region.strides, strict=True):
         places = applied(
-            add, (), (places, applied(multiply, (), (index, Position(Layout.uniform(kind.shape, stride)))))
+            add, (), (places, applied(multiply, (), (index, Position(Layout.uniform(array_type.shape, stride)))))
         )
     return places
 

@@ -73,8 +73,8 @@ class View(NamedTuple):
     layout: Layout
 
     @staticmethod
-    def fresh(kind: Type) -> View:
-        return View(Buffer(kind.dtype, kind.size), Layout.dense(kind.shape))
+    def fresh(array_type: Type) -> View:
+        return View(Buffer(array_type.dtype, array_type.size), Layout.dense(array_type.shape))
 
     def is_whole(self) -> bool:
         layout = self.layout

@@ -66,12 +66,12 @@ class Lowering:
         return Lowering(Block(self.block.tables), tape, inputs, self._rule_for).run()
 
     def _needs_buffer(self, equation: Equation, variable: int) -> bool:
-        value, kind = self.values[variable], equation.types[0]
+        value, array_type = self.values[variable], equation.types[0]
         if equation.prim is CHECK:  # a view of it could skip some of its elements
             return True
         if equation.prim in (GATHER, SLICE) and equation.inputs[0] in self._overwritten:
             # Reading the part now lets the later update work in place.
-            return 2 * kind.size <= self.type(equation.inputs[0]).size
+            return 2 * array_type.size <= self.type(equation.inputs[0]).size
         if cost(value) > _MAX_INLINE_COST or count_boxes(value) > MAX_BOXES:
             return True
         users = self._users[variable]
@@ -80,12 +80,12 @@ class Lowering:
         if all(user and user.prim is MATMUL for user in users):
             return False  # the first stores it, in the order that suits it
         slices = [user.types[0].size for user in users if user and user.prim is SLICE]
-        if len(slices) == len(users) and sum(slices) <= kind.size and kind.size > MAX_UNROLLED:
+        if len(slices) == len(users) and sum(slices) <= array_type.size and array_type.size > MAX_UNROLLED:
             return False  # each takes a part of its own
         is_stored_anyway = any(
             not user or user.prim is MATMUL or user.prim.kernels or user.prim.multi for user in users
         )
-        return is_stored_anyway or not is_worth_recomputing(value, kind, sum(slices) / kind.size)
+        return is_stored_anyway or not is_worth_recomputing(value, array_type, sum(slices) / array_type.size)
 
     def type(self, variable: int) -> Type:
         return self.tape.types[variable]
@@ -93,15 +93,17 @@ class Lowering:
     def in_memory(self, variable: int, *, dense: bool = False) -> View:
         value = self.values[variable]
         if not isinstance(value, View) or (dense and not value.layout.is_dense()):
-            kind = self.type(variable)
-            value = self.values[variable] = self.block.stored(value, kind) if dense else self._as_it_lies(value, kind)
+            array_type = self.type(variable)
+            value = self.values[variable] = (
+                self.block.stored(value, array_type) if dense else self._as_it_lies(value, array_type)
+            )
         return value
 
-    def _as_it_lies(self, value: Expression, kind: Type) -> View:
+    def _as_it_lies(self, value: Expression, array_type: Type) -> View:
         """Stored in its source's order of axes, since transposing is several times slower."""
-        order = memory_order(value, len(kind.shape))
+        order = memory_order(value, len(array_type.shape))
         reordered = with_layouts(value, lambda layout: layout.pick(order))
-        buffer, layout = self.block.stored(reordered, kind.with_shape([kind.shape[axis] for axis in order]))
+        buffer, layout = self.block.stored(reordered, array_type.with_shape([array_type.shape[axis] for axis in order]))
         return View(buffer, layout.pick([order.index(axis) for axis in range(len(order))]))
 
     def addressable(self, variable: int) -> View | Indexed:

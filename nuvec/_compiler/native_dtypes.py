@@ -49,9 +49,9 @@ def with_native_dtypes(tape: Tape) -> Tape:
     return simplify(trace("compile", list(map(stored_type, tape.input_types)), replay).tape)
 
 
-def stored_type(kind: Type) -> Type:
-    part = _part_types([kind])[0]
-    return part.with_shape((*kind.shape, 2)) if is_complex(kind.dtype) else part
+def stored_type(array_type: Type) -> Type:
+    part = _part_types([array_type])[0]
+    return part.with_shape((*array_type.shape, 2)) if is_complex(array_type.dtype) else part
 
 
 def stored_layout(layout: Layout, dtype: DType) -> Layout:
@@ -62,14 +62,14 @@ def stored_layout(layout: Layout, dtype: DType) -> Layout:
 
 def _is_native(tape: Tape) -> bool:
     inner = (sub for equation in tape.equations if equation.prim.multi for sub in sub_tapes(equation.params))
-    return all(is_native(kind.dtype) for kind in tape.types) and all(map(_is_native, inner))
+    return all(is_native(array_type.dtype) for array_type in tape.types) and all(map(_is_native, inner))
 
 
 def _part_types(types: Iterable[Type]) -> list[Type]:
     return [
-        kind.with_dtype(uint16 if is_half(kind.dtype) else real_dtype(kind.dtype))
-        for kind in types
-        for _ in range(1 + is_complex(kind.dtype))
+        array_type.with_dtype(uint16 if is_half(array_type.dtype) else real_dtype(array_type.dtype))
+        for array_type in types
+        for _ in range(1 + is_complex(array_type.dtype))
     ]
 
 
@@ -79,7 +79,7 @@ def _flat(values: Iterable[Parts]) -> list[Node]:
 
 def _grouped(nodes: Iterable[Node], types: Iterable[Type]) -> list[Parts]:
     source = iter(nodes)
-    return [tuple(islice(source, 1 + is_complex(kind.dtype))) for kind in types]
+    return [tuple(islice(source, 1 + is_complex(array_type.dtype))) for array_type in types]
 
 
 def _bound(equation: Equation, inputs: Nodes, types: Iterable[Type], **changes: Any) -> list[Node]:
@@ -94,10 +94,10 @@ class _Rewriter:
     def __init__(self) -> None:
         self._whole: dict[Parts, Node] = {}
 
-    def split(self, stored: Node, kind: Type) -> Parts:
-        if not is_complex(kind.dtype):
+    def split(self, stored: Node, array_type: Type) -> Parts:
+        if not is_complex(array_type.dtype):
             return (stored,)
-        parts = tuple(reshape(slice_axis(stored, len(kind.shape), n, n + 1), kind.shape) for n in range(2))
+        parts = tuple(reshape(slice_axis(stored, len(array_type.shape), n, n + 1), array_type.shape) for n in range(2))
         self._whole[parts] = stored
         return parts
 
@@ -115,7 +115,7 @@ class _Rewriter:
         return [values[variable] for variable in tape.outputs]
 
     def _results(self, equation: Equation, operands: Sequence[Parts], types: Sequence[Type]) -> list[Parts]:
-        prim, dtypes = equation.prim, [kind.dtype for kind in (*types, *equation.types)]
+        prim, dtypes = equation.prim, [array_type.dtype for array_type in (*types, *equation.types)]
         if prim.multi and not (prim.host or prim.kernels or prim in (CALLBACK, USER_KERNEL)):
             params = tuple(map(_native_body, equation.params))
             return _grouped(
@@ -174,14 +174,14 @@ def _calling_out(equation: Equation, input_types: Sequence[Type]) -> Equation:
     """The op on stored arrays, whose Python or Numba code still sees the true dtypes."""
 
     def true(values: Sequence[NumpyArray]) -> list[NumpyArray]:
-        return [x.reshape(-1).view(kind.dtype).reshape(kind.shape) for x, kind in zip(values, input_types, strict=True)]
+        return [x.reshape(-1).view(t.dtype).reshape(t.shape) for x, t in zip(values, input_types, strict=True)]
 
     def host(stored_types: Sequence[Type], *values: NumpyArray) -> list[NumpyArray]:
         assert equation.prim.host is not None
         results = equation.prim.host(equation.types, *true(values), *equation.params)
         return [
-            np.ascontiguousarray(result, kind.dtype).reshape(-1).view(stored.dtype).reshape(stored.shape)
-            for result, kind, stored in zip(results, equation.types, stored_types, strict=True)
+            np.ascontiguousarray(result, array_type.dtype).reshape(-1).view(stored.dtype).reshape(stored.shape)
+            for result, array_type, stored in zip(results, equation.types, stored_types, strict=True)
         ]
 
     if equation.prim is CALLBACK:
@@ -206,8 +206,8 @@ def _half_op(equation: Equation, inputs: Nodes, dtypes: Sequence[DType]) -> list
         step = _on_patterns(_COMBINE, tuple(dtypes[:2]), dtypes[0])
         return [scatter("set", x, apply(step, (gather(x, indices, axes), values), (kind,), values.type), indices, axes)]
     wide = [_converted(x, dtype, accumulator(dtype)) for x, dtype in zip(inputs, dtypes, strict=True)]
-    results = _bound(equation, wide, [kind.with_dtype(accumulator(kind.dtype)) for kind in equation.types])
-    return [_converted(x, x.dtype, kind.dtype) for x, kind in zip(results, equation.types, strict=True)]
+    results = _bound(equation, wide, [t.with_dtype(accumulator(t.dtype)) for t in equation.types])
+    return [_converted(x, x.dtype, array_type.dtype) for x, array_type in zip(results, equation.types, strict=True)]
 
 
 def _converted(x: Node, source: DType, target: DType) -> Node:

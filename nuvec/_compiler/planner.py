@@ -38,22 +38,22 @@ def make_plan(tape: Tape, layouts: Sequence[Layout] | None = None, donatable: Co
 @context.restoring
 def _plan(tape: Tape, layouts: Sequence[Layout] | None, donatable: Collection[int]) -> Plan:
     arguments = len(tape.input_types)
-    layouts = layouts or [Layout.dense(kind.shape) for kind in tape.input_types]
+    layouts = layouts or [Layout.dense(array_type.shape) for array_type in tape.input_types]
     computed = list(dict.fromkeys(variable for variable in tape.outputs if variable >= arguments))
     with context.changed(watch_nans=False), context.holding("line", ""):
         native = tile_chains(with_native_dtypes(tape.with_outputs(computed)))
     inputs = [
-        View(Buffer(kind.dtype, kind.size, "input", i), stored_layout(layouts[i], tape.types[i].dtype))
-        for i, kind in enumerate(native.input_types)
+        View(Buffer(array_type.dtype, array_type.size, "input", i), stored_layout(layouts[i], tape.types[i].dtype))
+        for i, array_type in enumerate(native.input_types)
     ]
     block, chains = Block(Tables()), find_chains(native, set(donatable) - set(tape.outputs))
     values = _lower(block, native, inputs, saving(_rule_for, chains.values()))
 
     buffers: dict[Buffer, None] = {}
-    for kind, value in zip(native.output_types, values, strict=True):
+    for array_type, value in zip(native.output_types, values, strict=True):
         is_own = isinstance(value, View) and value.is_whole() and value.buffer in block.local
         if not isinstance(value, View) or not is_own or value.buffer in buffers:
-            value = block.stored(value, kind)
+            value = block.stored(value, array_type)
         buffers[value.buffer] = None
     records = [buffer for chain in chains.values() for pair in chain.saved for buffer in pair]
     buffers |= dict.fromkeys(records)
@@ -86,9 +86,9 @@ def _lower(
     block: Block, tape: Tape, inputs: Sequence[View], rule_for: Callable[[Primitive], Rule]
 ) -> Sequence[Expression]:
     lowering = Lowering(block, tape, inputs, rule_for)
-    if count_ops(tape) >= _MIN_SERIAL_OPS and all(kind.size <= MAX_UNROLLED for kind in tape.output_types):
+    if count_ops(tape) >= _MIN_SERIAL_OPS and all(array_type.size <= MAX_UNROLLED for array_type in tape.output_types):
         try:
-            results = [block.fresh(kind) for kind in tape.output_types]
+            results = [block.fresh(array_type) for array_type in tape.output_types]
             block.append(lowering.serial_writer(tape, _MAX_SERIAL_INSTRUCTIONS).write_tape(tape, inputs, results))
         except TooLarge:
             pass

@@ -89,11 +89,11 @@ class SerialWriter(KernelWriter):
             self.operand(view.buffer, (0,), view.layout.offset), view.buffer, view.layout._replace(offset=0)
         )
 
-    def _input(self, source: View | Constant, kind: Type) -> Unrolled:
+    def _input(self, source: View | Constant, array_type: Type) -> Unrolled:
         if isinstance(source, View):
             return self._in_memory(source)
         cell = _table((), lambda _: self.code.pure("literal", source.dtype, (), source.bits))
-        return np.broadcast_to(cell, kind.shape)
+        return np.broadcast_to(cell, array_type.shape)
 
     def _offset(self, array: _InMemory, index: Shape) -> Scalar:
         fixed = self.code.literal(array.layout.offset + int(np.dot(index, array.layout.strides)), int64)
@@ -224,7 +224,7 @@ class SerialWriter(KernelWriter):
                 self.code.effect("set", source.dtype, (target, source))
 
     def _branch(self, equation: Equation, args: Sequence[Unrolled]) -> list[Cells]:
-        variables = self._each("variable", [self._input(Constant(kind.dtype, 0), kind) for kind in equation.types])
+        variables = self._each("variable", [self._input(Constant(t.dtype, 0), t) for t in equation.types])
         flag = self._cells(args[0])[()]
         for condition, tape in zip((flag, ~flag), equation.params, strict=True):
             with self.code.block("if", condition):

@@ -5,23 +5,88 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from nuvec._compiler.liveness import live_in_loop, live_variables
-from nuvec._compiler.nan_checks import watch_for_nans
 from nuvec._compiler.rewrites import rewrite
 from nuvec._core.base.context import context
+from nuvec._core.base.dtypes import is_inexact
 from nuvec._core.control.branch import BRANCH, bind_branch
 from nuvec._core.control.foreign import USER_KERNEL
-from nuvec._core.control.lists import pick, spread
+from nuvec._core.control.lists import pick, split, spread
 from nuvec._core.control.loop import LOOP, Loop, bind_loop, captured_first, has_effects
 from nuvec._core.graph.node import Node, outputs, placeholder
-from nuvec._core.graph.primitive import Flags
+from nuvec._core.graph.primitive import Flags, Partials, Primitive
 from nuvec._core.graph.scope import Scope
 from nuvec._core.graph.tape import Equation, Tape, keep_effect, record, trace
+from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.elementwise import CHECK, cast, widen
+from nuvec._core.primitives.indexing import SCATTER
+from nuvec._core.primitives.matmul import MATMUL
+from nuvec._core.primitives.reductions import REDUCE
 from nuvec._core.primitives.sources import CONSTANT, zeros
 from nuvec._core.primitives.views import BROADCAST, ENTER, STOP_GRADIENT
 from nuvec._core.walks.activity import on_behalf_of
 from nuvec._core.walks.batching import example_types
+
+# Which variables of a tape are needed, looking inside loops, branches and inlined tapes.
+
+
+def live_variables(tape: Tape, used_outputs: Flags) -> list[bool]:
+    live = [False] * len(tape.types)
+    for variable, is_used in zip(tape.outputs, used_outputs, strict=True):
+        live[variable] |= is_used
+    for equation, results in reversed(list(tape.numbered())):
+        used = live[results.start : results.stop]
+        if equation.effect or any(used):
+            for variable, is_needed in zip(equation.inputs, _needed_inputs(equation, used), strict=True):
+                live[variable] |= is_needed
+    return live
+
+
+def _live_inputs(tape: Tape, used_outputs: Flags) -> list[bool]:
+    return live_variables(tape, used_outputs)[: len(tape.input_types)]
+
+
+def live_in_loop(loop: Loop, used_results: Flags) -> tuple[list[bool], list[bool]]:
+    """The body's needed inputs and outputs. A carry is needed if a result or a later step needs it."""
+    carry, ys = split(used_results, loop.carries)
+    if loop.is_while:
+        carry[:2] = True, True
+    while True:
+        consts, read, xs = loop.parts(_live_inputs(loop.body, [*carry, *ys]))
+        merged = [a or b for a, b in zip(carry, read, strict=True)]
+        if merged == carry:
+            return [*consts, *carry, *xs], [*carry, *ys]
+        carry = merged
+
+
+def _needed_inputs(equation: Equation, used: Flags) -> Flags:
+    if equation.prim is LOOP:
+        return [True, *live_in_loop(equation.params[0], used)[0]]
+    if equation.prim is BRANCH:
+        return [True, *map(any, zip(*(_live_inputs(tape, used) for tape in equation.params), strict=True))]
+    if equation.prim.inlined:
+        return _live_inputs(equation.params[0], used)
+    return [True] * len(equation.inputs)
+
+
+# The checks that `nv.debug.nans()` adds to a compiled program.
+
+
+def can_make_nan(prim: Primitive) -> bool:
+    """Whether the op computes, rather than moves or picks, its results."""
+    computes = bool(prim.scalar or prim.expand or prim.host or prim.kernels) and prim not in (ew.SELECT, ew.BITCAST)
+    return computes or prim in (REDUCE, MATMUL, SCATTER) or prim.name == "kernel"
+
+
+def watch_for_nans(equation: Equation, results: Partials) -> None:
+    """Add a check, in program order, after an op that was made inside `nv.debug.nans()`."""
+    if equation.origin is None or not can_make_nan(equation.prim):
+        return
+    for result in results:
+        if result is not None and is_inexact(result.dtype):
+            re, im = ew.real(result), ew.imag(result)  # it is too late for an op that must be expanded
+            valid = ew.bitwise_and(ew.equal(re, re), ew.equal(im, im)) if re is not result else ew.equal(re, re)
+            keep_effect(ew.check(valid, valid, valid, equation.origin.nan_failure(equation.name)))
+
 
 # These may fail or never end, so they must not leave a loop that might not run.
 _PINNED = (CHECK, LOOP, BRANCH, USER_KERNEL)
@@ -90,7 +155,7 @@ def _expansion(equation: Equation, inputs: Sequence[Node]) -> Tape:
         assert equation.prim.expand is not None
         operands = list(map(widen, operands)) if equation.prim.widens else operands
         results = equation.prim.expand(operands, *equation.params) or ()
-        return [cast(result, kind.dtype) for result, kind in zip(results, equation.types, strict=False)]
+        return [cast(result, array_type.dtype) for result, array_type in zip(results, equation.types, strict=False)]
 
     return trace(equation.name, [x.type for x in inputs], rounded_once).tape
 
@@ -117,7 +182,7 @@ def _loop(equation: Equation, inputs: Sequence[Any], used: Flags) -> Sequence[No
     carry, xs = (pick(part, flags) for part, flags in zip((carry, xs), loop.parts(live_in)[1:], strict=True))
     with Scope("scan", abstract=True) as scope:
         types = [*(x.type for x in carry), *example_types(xs, [True] * len(xs))]
-        varying = [placeholder(scope, kind) for kind in types]
+        varying = [placeholder(scope, array_type) for array_type in types]
         results = _Rebuilder().rebuild(loop.body, [*consts, *spread(varying, live_varying)], live_out)
         body, invariant, _ = record(
             varying, results, lambda x: scope in x.scopes or x.prim.is_source or _widens_much(x), scope.effects

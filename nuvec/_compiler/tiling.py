@@ -45,8 +45,8 @@ class _Cut(NamedTuple):
 
 def tile_chains(tape: Tape) -> Tape:
     """Takes and gives a simplified tape of native dtypes."""
-    large = (kind for _, kind, _ in _matmuls(tape) if kind.nbytes >= _MIN_TILES * _TILE_BYTES)
-    if not any(preferences(kind.device).tiles_chains for kind in large):
+    large = (array_type for _, array_type, _ in _matmuls(tape) if array_type.nbytes >= _MIN_TILES * _TILE_BYTES)
+    if not any(preferences(array_type.device).tiles_chains for array_type in large):
         return tape
     return trace("compile", tape.input_types, partial(_replay, tape)).tape
 
@@ -99,7 +99,7 @@ def _chain(tape: Tape, start: int, last_use: dict[int, int]) -> tuple[list[int],
         return (list(results), start) if first.prim is LOOP and not first.effect else ([], -1)
     chain, end, small = set[int](), start, max(tape.types[variable].size for variable in first.inputs)
     for place, (equation, results) in enumerate(tape.numbered()[start : start + _MAX_EQUATIONS], start):
-        is_large = any(kind.size > small for kind in equation.types)
+        is_large = any(array_type.size > small for array_type in equation.types)
         if (is_large and equation.prim is MATMUL) or not chain.isdisjoint(equation.inputs):
             if equation.prim.multi or equation.effect:
                 break
@@ -117,9 +117,9 @@ def _cuts(chain: Tape) -> list[_Cut]:
         return []
     seed, largest, _ = max(matmuls, key=lambda matmul: matmul[1].nbytes)
     wanted, is_loop = largest.nbytes // _TILE_BYTES, len(seed) > 1
-    if wanted < _MIN_TILES or (not is_loop and sum(kind.size for kind in chain.output_types) >= largest.size):
+    if wanted < _MIN_TILES or (not is_loop and sum(t.size for t in chain.output_types) >= largest.size):
         return []
-    if any(2 * len(kind.shape) >= MAX_AXES for kind in chain.types):  # each cut adds an axis
+    if any(2 * len(array_type.shape) >= MAX_AXES for array_type in chain.types):  # each cut adds an axis
         return []
     links = list(_links(chain))
     shapes = {path: shape for paths, own, _ in links for path, shape in zip(paths, own, strict=True)}
@@ -127,7 +127,7 @@ def _cuts(chain: Tape) -> list[_Cut]:
         axes = _independent_axes(links, seed, axis)
         if all(path in axes for path, _, _ in matmuls):
             extents = {shapes[path][own] for path, own in axes.items()}
-            by_rows = [(kind.shape, depth) for path, kind, depth in matmuls if axes[path] == len(kind.shape) - 2]
+            by_rows = [(t.shape, depth) for path, t, depth in matmuls if axes[path] == len(t.shape) - 2]
             most = min([*extents, *(m // max(_MIN_ROWS, 4 * min(depth, n)) for (*_, m, n), depth in by_rows)])
             if (parts := _parts(extents, min(wanted, most), most)) > 1:
                 cuts.append(_Cut(axes, parts))
@@ -207,8 +207,10 @@ def _independent_axes(links: Sequence[Link], seed: Path, axis: int) -> dict[Path
 
 def _shrunk(tape: Tape, cut: _Cut, path: Path = ()) -> Tape:
     def part(variable: int) -> Type:
-        kind, axis = tape.types[variable], cut.axes.get((*path, variable))
-        return kind.with_shape([ceil_div(n, cut.parts) if a == axis else n for a, n in enumerate(kind.shape)])
+        array_type, axis = tape.types[variable], cut.axes.get((*path, variable))
+        return array_type.with_shape(
+            [ceil_div(n, cut.parts) if a == axis else n for a, n in enumerate(array_type.shape)]
+        )
 
     equations = []
     for equation, results in tape.numbered():
@@ -221,9 +223,11 @@ def _run_tiles(chain: Tape, inputs: Nodes, cuts: Sequence[_Cut]) -> Iterator[Nod
     tile, grid, device = tile_chains(reduce(_shrunk, cuts, chain)), [cut.parts for cut in cuts], chain.types[0].device
     stacks, picked_by = list(inputs), [list[int]() for _ in inputs]
     for number, cut in enumerate(cuts):
-        for variable, kind in enumerate(tile.input_types):
+        for variable, array_type in enumerate(tile.input_types):
             if (axis := cut.axes.get((variable,))) is not None:
-                stacks[variable] = views.blocks(stacks[variable], axis + len(picked_by[variable]), kind.shape[axis])
+                stacks[variable] = views.blocks(
+                    stacks[variable], axis + len(picked_by[variable]), array_type.shape[axis]
+                )
                 picked_by[variable].insert(0, number)
 
     def step(consts: Nodes, carry: Nodes, rows: Nodes) -> Nodes:

@@ -74,7 +74,7 @@ class CachedOp:
         for equation in tape.equations:
             if equation.prim.multi or equation.origin or equation.types[0].device is not CPU:
                 return False
-        return all(kind.device is CPU for kind in tape.input_types)
+        return all(array_type.device is CPU for array_type in tape.input_types)
 
     def replay(self, nodes: list[Node], number: Any = None) -> list[Node]:
         """Adds a node for each equation to those of the inputs, as `Tape.run` would."""

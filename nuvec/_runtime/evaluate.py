@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from nuvec._backends.backend import backend_for
-from nuvec._compiler.nan_checks import can_make_nan
+from nuvec._compiler.simplify import can_make_nan
 from nuvec._core.base.context import context, profiling_threads, threads_off_fast_path
 from nuvec._core.base.devices import CPU
 from nuvec._core.base.dtypes import NumpyArray, is_inexact
 from nuvec._core.base.errors import DeviceError, Error, TraceError, refused_memory, user_line
-from nuvec._core.base.room import CHECKED_BYTES, require_capacity
+from nuvec._core.base.limits import CHECKED_BYTES, require_capacity
 from nuvec._core.control.foreign import CALLBACK
 from nuvec._core.control.loop import has_effects
 from nuvec._core.graph.node import LARGE_WEIGHT, NO_VALUE, OUTPUT, Node, data, shared_type
@@ -178,8 +178,8 @@ def _compute(node: Node, inputs: tuple[Node, ...], key: tuple[Any, ...]) -> Any:
         entry_for(key).value = runner, node.type.nbytes
         results = (_silent.copy().run(runner, *values),)
     if node.origin is not None and can_make_nan(prim):
-        for value, kind in zip(results, types, strict=True):
-            if is_inexact(kind.dtype) and np.isnan(backend.to_host(value, kind)).any():
+        for value, array_type in zip(results, types, strict=True):
+            if is_inexact(array_type.dtype) and np.isnan(backend.to_host(value, array_type)).any():
                 raise node.origin.nan_failure(equation.name).error(0)
     return results if prim.multi else results[0]
 

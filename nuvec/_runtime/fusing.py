@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nuvec._backends.backend import Runner
 from nuvec._core.base.cpython import item_references
 from nuvec._core.base.devices import CPU
-from nuvec._core.base.room import require_capacity
+from nuvec._core.base.limits import require_capacity
 from nuvec._core.graph.node import Node
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.scope import still_open

@@ -35,8 +35,8 @@ def boxes(blueprint: Blueprint, trainable: Flags) -> list[Box]:
         return len(found) - 1
 
     places: list[int | None] = [add("input", name or f"input {i}", [x]) for i, (name, x) in enumerate(blueprint.inputs)]
-    for number, ((name, kind), flag) in enumerate(zip(blueprint.weights, trainable, strict=True)):
-        places.append(add("trained" if flag else "fixed", name or f"weight {number}", [kind]))
+    for number, ((name, array_type), flag) in enumerate(zip(blueprint.weights, trainable, strict=True)):
+        places.append(add("trained" if flag else "fixed", name or f"weight {number}", [array_type]))
     places += [None] * (len(tape.input_types) - len(places))
     for op in tape.equations:
         sources = [places[variable] for variable in op.inputs]

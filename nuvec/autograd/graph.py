@@ -22,8 +22,7 @@ from nuvec._frontend.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec._frontend.arrays.trainable import plain, store_of
 from nuvec._frontend.files.disk import as_path, errors_about
 from nuvec._frontend.transforms.captures.host_random import traced_once
-from nuvec._frontend.transforms.compiling.calls import FlatCall, parameter_names
-from nuvec._frontend.transforms.compiling.names import direct_names
+from nuvec._frontend.transforms.compiling.calls import FlatCall, direct_names, parameter_names
 from nuvec._frontend.transforms.compiling.tracing import Trace
 from nuvec._frontend.trees.commits import snapshot
 from nuvec._frontend.trees.fields import define, field
@@ -79,9 +78,9 @@ class Graph(ModuleBase):
         weights, draws = [*(x for x in leaves if x not in set(sources)), *others], _draws_among(owners)
         places = {owner: place for place, owner in enumerate([*sources, *weights, *draws])}
         types = {x: x._type for x in sources} | dict(zip(owners, history.tape.input_types, strict=True))
-        kinds = [types[owner] for owner in places]
-        tape = trace("Graph", kinds, lambda nodes: history.tape.replay([nodes[places[x]] for x in owners])).tape
-        ports = [[Port(getattr(x, "name", None), kinds[places[x]]) for x in part] for part in (sources, weights)]
+        array_types = [types[owner] for owner in places]
+        tape = trace("Graph", array_types, lambda nodes: history.tape.replay([nodes[places[x]] for x in owners])).tape
+        ports = [[Port(getattr(x, "name", None), array_types[places[x]]) for x in part] for part in (sources, weights)]
         form = None if isinstance(outputs, Array) else list if isinstance(outputs, list) else tuple
         layers = [(tuple(places[x] - len(sources) for x in running), momentum) for running, momentum, _ in norms]
         blueprint = Blueprint(tape, ports[0], ports[1], list(map(copy, draws)), [], form, layers)
@@ -207,7 +206,7 @@ class Graph(ModuleBase):
         device = context.settings.device if device is None else checked_device(device, "Graph.load")
         with errors_about(path := as_path(path, "Graph.load"), "Graph.load"):
             blueprint, nodes, trainable = container.read(path, device)
-        inputs = [Leaf(ops.zeros(*kind[:2], device=device), False, name) for name, kind in blueprint.inputs]
+        inputs = [Leaf(ops.zeros(*array_type[:2], device=device), False, name) for name, array_type in blueprint.inputs]
         stored = zip(nodes, trainable, blueprint.weights, strict=True)
         graph = object.__new__(cls)
         graph._hold(blueprint, inputs, [Leaf(wrap(x), flag, port.name) for x, flag, port in stored], None)

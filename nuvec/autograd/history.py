@@ -128,14 +128,14 @@ def move_statistics(running: tuple[Any, ...], momentum: float, seen: Nodes) -> N
     move_towards(running, momentum, *(wrap(stop_gradient(x) if context.scopes else plain(x)) for x in seen))
 
 
-def fresh_positions(draws: Sequence[Draws], kinds: Sequence[Type]) -> list[Node]:
+def fresh_positions(draws: Sequence[Draws], array_types: Sequence[Type]) -> list[Node]:
     """Where each of the draws starts this time. The global key moves past them."""
     keys, positions = key_source(), []
-    for leaf, kind in zip(draws, kinds, strict=True):
+    for leaf, array_type in zip(draws, array_types, strict=True):
         if leaf.distance is None:  # a draw of unknown length starts at a random position, far from others
-            positions.append(_scattered(keys.draw(kind.device)))
+            positions.append(_scattered(keys.draw(array_type.device)))
         else:
-            positions.append(keys.position(kind.device))
+            positions.append(keys.position(array_type.device))
             keys.advance(0 if leaf.training is False else leaf.distance)
     return positions
 

@@ -17,7 +17,7 @@ from nuvec._frontend.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec._frontend.arrays.failures import errors_of
 from nuvec._frontend.arrays.operands import as_node
 from nuvec._frontend.arrays.trainable import plain
-from nuvec.autograd.reads import note_write
+from nuvec.autograd.guards import note_write
 from nuvec.autograd.variable import Variable, fitted, refuse_transforms
 
 
@@ -77,16 +77,16 @@ class Leaf(Variable):
         return self
 
     def feed(self, values: ArrayLike) -> Self:
-        kind = self._node.type
+        array_type = self._node.type
         refuse_transforms("feed")
-        if type(values) is np.ndarray and (values.shape, values.dtype, CPU) == kind[:]:
+        if type(values) is np.ndarray and (values.shape, values.dtype, CPU) == array_type[:]:
             node = Node()
-            node.type = node.ready = kind
+            node.type = node.ready = array_type
             node.value = values.copy()
-        elif type(values) is Array and values._node.ready is kind:
+        elif type(values) is Array and values._node.ready is array_type:
             node = values._node
         else:
-            node = plain(fitted("feed", "the value", values, kind))
+            node = plain(fitted("feed", "the value", values, array_type))
         self._param._node = node
         note_write(self)
         return self

@@ -24,11 +24,9 @@ from nuvec._core.walks.activity import active_variables
 from nuvec._frontend.arrays.array import Array, wrap
 from nuvec._frontend.arrays.trainable import GradState, at_once, freed_gradient, plain, store_of
 from nuvec._runtime.evaluate import dense_values, evaluate
-from nuvec.autograd.guards import Guards
+from nuvec.autograd.guards import Guards, log_of, reads_in_force
 from nuvec.autograd.history import History, fresh_positions, is_trainable, move_statistics, source_of
-from nuvec.autograd.programs import programs_for, pulled_back
-from nuvec.autograd.reads import log_of, reads_in_force
-from nuvec.autograd.retracing import TracedRuns
+from nuvec.autograd.programs import TracedRuns, programs_for, pulled_back
 
 _new, _multiplied, _added = object.__new__, at_once(np.multiply), at_once(np.add)
 
@@ -100,7 +98,7 @@ class Passes:
         self._draws = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Draws)}
         self._holders = [store if (store := store_of(leaf)) is not None else leaf for leaf in leaves]
         pairs = zip(map(store_of, leaves), history.tape.input_types, strict=True)
-        self._stores = [store if is_inexact(kind.dtype) else None for store, kind in pairs]
+        self._stores = [store if is_inexact(array_type.dtype) else None for store, array_type in pairs]
         self._guards: Guards | None = None
         self._runs: TracedRuns | None = None
         self.handles: list[Any] = []  # the leaves, once somebody has asked
@@ -126,8 +124,8 @@ class Passes:
             positions = {leaf: inputs[place] for place, leaf in self._draws.items()}
             guards.check(positions)
         values = [
-            node.value if node.ready is kind else _checked_value(node, kind)
-            for node, kind in zip(inputs, programs.input_types, strict=True)
+            node.value if node.ready is array_type else _checked_value(node, array_type)
+            for node, array_type in zip(inputs, programs.input_types, strict=True)
         ]
         results = programs.forward(values)
         if self._replayed is None:
@@ -161,8 +159,8 @@ class Passes:
         pairs = zip(self._holders, self._uses, strict=True)
         inputs = [holder._node if isinstance(holder, Array) else uses[0] for holder, uses in pairs]
         if self._draws:
-            kinds = [inputs[place].type for place in self._draws]
-            for place, node in zip(self._draws, fresh_positions([*self._draws.values()], kinds), strict=True):
+            array_types = [inputs[place].type for place in self._draws]
+            for place, node in zip(self._draws, fresh_positions([*self._draws.values()], array_types), strict=True):
                 inputs[place] = node
         return inputs
 
@@ -204,9 +202,9 @@ class Passes:
             if not has_saved:
                 root.value = results[-1]
             gradients = []
-            for value, kind in zip(results, pick(self._programs.input_types, wanted), strict=False):
+            for value, array_type in zip(results, pick(self._programs.input_types, wanted), strict=False):
                 gradients.append(node := Node())
-                node.type = node.ready = kind
+                node.type = node.ready = array_type
                 node.value = value
             self._finish(root, done, retain_graph)
         for store, node in zip(pick(self._stores, wanted), gradients, strict=True):
@@ -272,9 +270,9 @@ class Passes:
         self.changes[0] += 1
 
 
-def _checked_value(node: Node, kind: Type) -> Any:
-    if node.type != kind and node.error is None:
-        raise InvalidValueError("forward", f"the graph was built for a leaf of {kind}, which now is {node.type}")
+def _checked_value(node: Node, array_type: Type) -> Any:
+    if node.type != array_type and node.error is None:
+        raise InvalidValueError("forward", f"the graph was built for a leaf of {array_type}, which now is {node.type}")
     return dense_values([node])[0]
 
 

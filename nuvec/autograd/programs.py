@@ -2,24 +2,105 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import inf
 from typing import Any, TypeAlias
 
 from nuvec._core.base.cached import cached_property
 from nuvec._core.base.context import context
-from nuvec._core.base.errors import TraceError
+from nuvec._core.base.devices import CPU
+from nuvec._core.base.errors import InvalidValueError, TraceError
+from nuvec._core.control.custom import CUSTOM, Rules
 from nuvec._core.control.lists import filled, split
+from nuvec._core.control.loop import Loop, sub_tapes
 from nuvec._core.graph.node import Node, Type, shared_type
-from nuvec._core.graph.primitive import Flags, Nodes
+from nuvec._core.graph.primitive import Applied, Flags, Nodes
 from nuvec._core.graph.scope import Scope
-from nuvec._core.graph.tape import Tape, trace
+from nuvec._core.graph.tape import Equation, Tape, trace
 from nuvec._core.primitives.sources import full
 from nuvec._core.walks.reverse import Linearized
 from nuvec._runtime.cache import LARGE_ENTRY, Heat, cached, program_for
 from nuvec._runtime.evaluate import emit_effect, interpret
-from nuvec.autograd.retracing import Outline, is_same, ops_with_rules, traced_rule
+from nuvec.autograd.user_ops import PYTHON, OpRules
+
+# Users' rules and `Op`s may read any Python state, so a program that holds their ops traces them again to compare.
+
+
+Outline: TypeAlias = "tuple[Any, list[Node]] | None"  # a tape's content, and the nodes that it captured
+
+
+def ops_with_rules(tape: Tape) -> Iterator[Equation]:
+    for equation in tape.equations:
+        if equation.prim is CUSTOM and (equation.params[1].jvp or equation.params[1].vjp):
+            yield equation
+        elif equation.prim.multi:
+            for inner in sub_tapes(equation.params):
+                yield from ops_with_rules(inner)
+
+
+def traced_rule(equation: Equation) -> Outline:
+    """None if it cannot be traced. If the backward pass needs it, that fault comes up there."""
+    body, rules = equation.params
+
+    def pulled(nodes: list[Node]) -> Nodes:
+        inputs, results, cotangents = split(nodes, len(body.input_types), len(equation.types))
+        wanted = [place < rules.arguments for place in range(len(inputs))]
+        assert CUSTOM.vjp is not None
+        return [node for node in CUSTOM.vjp(Applied(inputs, results, equation.params), cotangents, wanted) if node]
+
+    try:
+        tape, captured, _ = trace(rules.name, [*body.input_types, *equation.types * 2], pulled)
+    except Exception:
+        return None
+    return _content(tape), captured
+
+
+class TracedRuns:
+    """The `Op`s of a graph whose `run` became part of its tape."""
+
+    def __init__(self, equations: Sequence[Equation]) -> None:
+        self._ops = [
+            (rules, body, (_content(body.without_effects()), self._traced(rules, body)[1]))
+            for body, rules in (equation.params for equation in equations)
+            if isinstance(rules, OpRules) and not any(op.prim is PYTHON for op in body.equations)
+        ]
+
+    @staticmethod
+    @context.restoring
+    def _traced(rules: OpRules, body: Tape) -> tuple[Any, list[Node]]:
+        with context.changed(**rules.settings._asdict()), context.holding("no_grad", False):
+            tape, captured, _ = trace(rules.name, body.input_types[: rules.arguments], rules.run)
+        return _content(tape.without_effects()), [node for node in captured if not node.scopes and not node.from_param]
+
+    def check(self) -> None:
+        for rules, body, built in self._ops:
+            if not is_same(built, self._traced(rules, body)):
+                problem = f"{rules.name}.run draws random numbers, or reads Python state that has changed"
+                raise InvalidValueError("forward", f"{problem}; pass those as inputs, or build the graph again")
+
+
+def is_same(old: Outline, new: Outline) -> bool:
+    if old is None or new is None:
+        return old is new
+    return old[0] == new[0] and all(map(_same_value, old[1], new[1]))
+
+
+def _content(param: Any) -> Any:
+    """Without the rules of inner functions, which are new objects at each call and have no part in the values."""
+    if isinstance(param, Tape):
+        return [(op.prim, op.inputs, op.types, [*map(_content, op.params)]) for op in param.equations], param.outputs
+    if isinstance(param, Loop):
+        return param._replace(body=_content(param.body))
+    return None if isinstance(param, Rules) else param
+
+
+def _same_value(a: Node, b: Node) -> bool:
+    """A NumPy array becomes a new node each time that it is used."""
+    if a is b or a.scopes or b.scopes or a.value is None or b.value is None or a.device is not CPU:
+        return a is b and not a.scopes
+    return bool(a.value.tobytes() == b.value.tobytes())
+
 
 Runner: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]  # from dense values to dense values
 
@@ -27,7 +108,7 @@ MAX_COMPILED_OPS = 4000  # a longer tape runs op by op: planning it would take s
 
 
 def runner(tape: Tape) -> Runner:
-    if len({kind.device for kind in tape.types}) == 1 and len(tape.equations) <= 4 * MAX_COMPILED_OPS:
+    if len({array_type.device for array_type in tape.types}) == 1 and len(tape.equations) <= 4 * MAX_COMPILED_OPS:
         return program_for(tape, is_owned=True).run
     return partial(interpret, tape, dense=True)
 

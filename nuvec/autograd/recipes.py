@@ -30,9 +30,9 @@ class Step(Node):
 class Source(Node):
     """A leaf of recipes. An input is one that `tracked` made."""
 
-    def __init__(self, leaf: Handle, kind: Type) -> None:
+    def __init__(self, leaf: Handle, array_type: Type) -> None:
         key, store = id(leaf), store_of(leaf)
-        self.type, self.value, self.ready = kind, None, None
+        self.type, self.value, self.ready = array_type, None, None
         self.is_input = store is not None and store is not leaf and store.frozen
         self.handle = weakref.ref(leaf, lambda _: (sources.pop(key, None), parameters.pop(key, None)))
         self.store = weakref.ref(leaf if store is None else store)

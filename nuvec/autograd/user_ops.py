@@ -138,7 +138,7 @@ def _has_keyword_grad(method: Callable[..., Any]) -> bool:
 def _on_host(types: Sequence[Type], *arguments: Any) -> list[Any]:
     *values, method = arguments
     results = [to_host(node) for node in method([as_node(x, None, CPU) for x in values])]
-    if [(x.shape, x.dtype) for x in results] != [kind[:2] for kind in types]:
+    if [(x.shape, x.dtype) for x in results] != [array_type[:2] for array_type in types]:
         raise InvalidValueError(method.op.name, "the shape and dtype of the result must not depend on the values")
     return results
 

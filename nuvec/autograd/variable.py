@@ -22,9 +22,9 @@ from nuvec._frontend.arrays.operands import as_node
 from nuvec._frontend.arrays.trainable import GradState, freed_gradient, plain, store_of, unless_failed
 from nuvec._frontend.arrays.views import ITEM, link
 from nuvec._runtime.evaluate import evaluate
+from nuvec.autograd.guards import attach_log, expect_updates, note_read
 from nuvec.autograd.history import History, carries_gradient, freed_graph, is_trainable
 from nuvec.autograd.passes import Pass, Passes, set_mode
-from nuvec.autograd.reads import attach_log, expect_updates, note_read
 
 
 class Statistics(NamedTuple):

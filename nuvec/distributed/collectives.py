@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from nuvec._core.base.context import context
 from nuvec._core.base.devices import Device, Stream
-from nuvec._core.base.dtypes import is_complex, is_inexact
+from nuvec._core.base.dtypes import bool_, is_complex, is_inexact
 from nuvec._core.base.errors import InvalidValueError, TraceError
-from nuvec._core.control.once import Refusal, with_derivative
-from nuvec._core.graph.node import Node, Type, outputs
-from nuvec._core.graph.primitive import Flags
+from nuvec._core.control.foreign import EXCHANGE
+from nuvec._core.control.lists import filled, present, spread
+from nuvec._core.control.once import Derivative, Refusal, with_derivative
+from nuvec._core.graph.node import Node, Type, apply_multi, outputs
+from nuvec._core.graph.primitive import Flags, Nodes, Partials
+from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.elementwise import needs_real
+from nuvec._core.primitives.sources import full
 from nuvec._core.primitives.views import reshape
 from nuvec._core.walks.activity import differentiating_scope
 from nuvec._frontend.arrays.arguments import ShapeLike, as_dtype, as_int, as_shape
@@ -22,9 +26,82 @@ from nuvec._frontend.arrays.failures import errors_of, on_stream
 from nuvec._frontend.arrays.operands import as_node
 from nuvec._frontend.transforms.bodies import NUMBERS
 from nuvec._frontend.trees.flat import Flat
-from nuvec.distributed.derivatives import exchanged
+from nuvec._runtime.evaluate import emit_effect
 from nuvec.distributed.exchange import Exchange
 from nuvec.distributed.groups import Group, as_group
+
+# A collective's nodes. Reverse mode gives the gradient of the sum of all ranks' losses.
+
+
+_ADJOINTS = {"gather": "scatter", "scatter": "gather", "broadcast": "sum"}  # the others are their own
+
+
+def exchanged(exchange: Exchange, inputs: Nodes, types: Sequence[Type] | None = None) -> list[Node]:
+    """Runs now, or in its turn in the trace that is being made."""
+    node = apply_multi(EXCHANGE, inputs, (exchange,), _result_types(exchange, inputs) if types is None else types)
+    emit_effect(node)
+    results = outputs(node)
+    if types is not None or not any(x.scopes or x.from_param for x in inputs):
+        return results
+    return outputs(with_derivative(_Derivative(exchange), inputs, results))
+
+
+def _result_types(exchange: Exchange, inputs: Nodes) -> list[Type]:
+    if exchange.kind not in ("gather", "scatter"):
+        return [x.type for x in inputs]
+    shape, axis, size = list(inputs[0].shape), exchange.axis, exchange.group.size()
+    shape[axis] = shape[axis] * size if exchange.kind == "gather" else shape[axis] // size
+    return [inputs[0].type.with_shape(shape)]
+
+
+class _Derivative(NamedTuple):
+    """Its collectives have names of their own, so that one rank's is never paired with another's next op."""
+
+    exchange: Exchange
+
+    def _apply(self, kind: str, which_pass: str, partials: Partials) -> Partials:
+        flags, name = present(partials), f"{which_pass} of {self.exchange.name}"
+        paths = tuple(path for path, flag in zip(self.exchange.paths, flags, strict=False) if flag)
+        exchange = self.exchange._replace(kind=kind, name=name, paths=paths, remarks=())
+        return spread(exchanged(exchange, [x for x in partials if x is not None]) if any(flags) else [], flags)
+
+    def jvp(self, inputs: Nodes, results: Nodes, tangents: Partials) -> Partials:
+        if self.exchange.kind not in ("max", "min"):
+            return self._apply(self.exchange.kind, "the forward-mode derivative", tangents)
+        (tangent,), won = filled(tangents, [inputs[0].type], [True]), _won(inputs[0], results[0])
+        return [
+            self._shared("the forward-mode derivative", ew.select(ew.equal(won, 0), 0, ew.widen(tangent)), won, tangent)
+        ]
+
+    def vjp(self, inputs: Nodes, results: Nodes, cotangents: Partials, wanted: Flags) -> Partials:
+        kind = self.exchange.kind
+        cotangents = [x if flag else None for x, flag in zip(cotangents, wanted, strict=True)]
+        if kind in ("max", "min"):
+            (cotangent,), won = filled(cotangents, [inputs[0].type], [True]), _won(inputs[0], results[0])
+            share = self._shared("the backward pass", ew.widen(cotangent), won, cotangent)
+            return [ew.select(ew.equal(won, 0), 0, share)]
+        pulled = self._apply(_ADJOINTS.get(kind, kind), "the backward pass", cotangents)
+        if kind != "broadcast":
+            return pulled
+        is_root = self.exchange.group.rank() == self.exchange.peer
+        # The other ranks keep the sum in their graphs, since a further derivative must find it on every rank.
+        return [x and ew.select(full(x.type.with_dtype(bool_), is_root), x, 0) for x in pulled]
+
+    def _shared(self, which_pass: str, partial: Node, won: Node, like: Node) -> Node:
+        """The sum over ranks, split evenly among those that tie, as `nv.max` does."""
+        total, winners = filled(self._apply("sum", which_pass, [partial, won]), [won.type] * 2, [True] * 2)
+        return ew.cast(ew.divide(total, winners), like.dtype)
+
+    def batched(self, inputs: Flags, results: Flags, size: int) -> tuple[Derivative, Flags, Flags]:
+        mapped = [a or b for a, b in zip(inputs, results, strict=True)]
+        return _Derivative(self.exchange.batched()), mapped, mapped
+
+
+def _won(x: Node, result: Node) -> Node:
+    """1 where this rank holds the result, which a NaN does, and else 0."""
+    x, result = ew.widen(x), ew.widen(result)
+    return ew.select(ew.bitwise_or(ew.equal(x, result), ew.not_equal(x, x)), full(x.type, 1), 0)
+
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -135,8 +212,8 @@ def send(x: ArrayLike, dst: int, *, group: Group | None = None, stream: Place = 
 @_op
 def recv(shape: ShapeLike, dtype: Any, src: int, *, group: Group | None = None, stream: Place = None) -> Array:
     """The next array that the rank `src` sends, which must have this shape and dtype."""
-    kind = Type(as_shape(shape), as_dtype(dtype), context.settings.device)
-    return wrap(exchanged(_between_two("recv", group, src, "src"), [], [kind])[0])
+    array_type = Type(as_shape(shape), as_dtype(dtype), context.settings.device)
+    return wrap(exchanged(_between_two("recv", group, src, "src"), [], [array_type])[0])
 
 
 @_op
@@ -185,11 +262,11 @@ def _flat(tree: Any, op_name: str) -> Flat:
     return Flat(wrap(as_node(tree)) if type(tree) in NUMBERS else tree, op_name)
 
 
-def _python_values(tree: Any, kinds: tuple[type, ...], *, in_modules: bool) -> tuple[str, ...]:
+def _python_values(tree: Any, classes: tuple[type, ...], *, in_modules: bool) -> tuple[str, ...]:
     """Those inside a tree do not travel, so ranks that differ in them must be told."""
-    flat = Flat(tree, "", numbers=kinds)
+    flat = Flat(tree, "", numbers=classes)
     leaves = zip(flat.paths, flat.leaves, flat.in_module, strict=True)
-    found = [(path, x) for path, x, is_inside in leaves if type(x) in kinds and (in_modules or not is_inside)]
+    found = [(path, x) for path, x, is_inside in leaves if type(x) in classes and (in_modules or not is_inside)]
     return tuple(f"the Python value {path} = {x!r}" for path, x in found if x is not tree)
 
 

@@ -92,8 +92,8 @@ def as_host_rule(function: Callable[..., Sequence[NumpyArray]], problem: str) ->
     """The `host` field of a primitive whose params are the public op's name and then the options of `function`."""
 
     def host(types: Sequence[Type], *arguments: Any) -> list[NumpyArray]:
-        if not any(kind.size for kind in types):
-            return [np.empty(kind.shape, kind.dtype) for kind in types]
+        if not any(array_type.size for array_type in types):
+            return [np.empty(array_type.shape, array_type.dtype) for array_type in types]
         arrays = [np.asarray(x, order="C") for x in arguments if isinstance(x, np.ndarray)]
         name, *options = arguments[len(arrays) :]
         if len(batch := arrays[0].shape[:-2]) > _MAX_BATCH_AXES:
@@ -104,7 +104,7 @@ def as_host_rule(function: Callable[..., Sequence[NumpyArray]], problem: str) ->
             except np.linalg.LinAlgError:
                 raise LinAlgError(name, f"a matrix of shape {arrays[0].shape[-2:]} {problem}") from None
             pairs = zip(results, types, strict=True)
-            return [np.asarray(x, kind.dtype, order="C").reshape(kind.shape) for x, kind in pairs]
+            return [np.asarray(x, array_type.dtype, order="C").reshape(array_type.shape) for x, array_type in pairs]
 
     return host
 

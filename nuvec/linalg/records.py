@@ -115,7 +115,7 @@ def routine(
         return _apply_rule(vjp, op, cotangents) if vjp else _transposed(jvp, op, cotangents, wanted)
 
     def stacked(op: Batched) -> MultiBatch:
-        node = apply_multi(prim, with_batch(op), op.params, [kind.stacked(op.size) for kind in op.types])
+        node = apply_multi(prim, with_batch(op), op.params, [array_type.stacked(op.size) for array_type in op.types])
         return MultiBatch(node, outputs(node), [True] * len(op.types))
 
     def read(fields: Fields, *inputs: Node) -> Nodes:

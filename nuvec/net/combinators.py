@@ -217,10 +217,10 @@ class Net:
         flat = Flat(self, type(self).__name__)
         if all(isinstance(leaf, Array) for leaf in flat.leaves):
             return pick(flat.leaves, _are_weights(flat))
-        kind = kind_of(type(self))  # NumPy data could not be updated in place
-        assert kind is not None
+        tree_kind = kind_of(type(self))  # NumPy data could not be updated in place
+        assert tree_kind is not None
         converted = tree.unflatten(self, [x if isinstance(x, Array) else ops.array(x) for x in flat.leaves])
-        kind.refill(self, *kind.split(converted))
+        tree_kind.refill(self, *tree_kind.split(converted))
         return self._weights()
 
     def _matched(self, op_name: str, given: Any) -> list[Array]:

@@ -23,11 +23,11 @@ def members(item: Any, path: str = "", *, deep: bool = True, above: tuple[int, .
 
     Unlike flattening, this meets a tied `Param` at each of its places.
     """
-    kind = kind_of(type(item))
-    if kind is None or id(item) in above:
+    tree_kind = kind_of(type(item))
+    if tree_kind is None or id(item) in above:
         return
-    for key, value in zip(*kind.split(item), strict=True):
-        if not kind.is_static(key):
+    for key, value in zip(*tree_kind.split(item), strict=True):
+        if not tree_kind.is_static(key):
             is_module = isinstance(value, ModuleBase)
             if is_module or kind_of(type(value)) is None:
                 yield join(path, key), value
@@ -37,20 +37,20 @@ def members(item: Any, path: str = "", *, deep: bool = True, above: tuple[int, .
 
 def replaced(item: Any, new: Mapping[str, Any], path: str = "") -> Any:
     """`item` with the values in `new` at their paths. Only tuples are made anew."""
-    kind = kind_of(type(item))
-    if kind is None:
+    tree_kind = kind_of(type(item))
+    if tree_kind is None:
         return item
-    keys, old = kind.split(item)
-    places = [None if kind.is_static(key) else join(path, key) for key in keys]
+    keys, old = tree_kind.split(item)
+    places = [None if tree_kind.is_static(key) else join(path, key) for key in keys]
     values = [
         value if place is None else new[place] if place in new else replaced(value, new, place)
         for place, value in zip(places, old, strict=True)
     ]
     if all(value is before for value, before in zip(values, old, strict=True)):
         return item
-    if not kind.is_mutable:
-        return kind.build(keys, values)
-    kind.refill(item, keys, values)
+    if not tree_kind.is_mutable:
+        return tree_kind.build(keys, values)
+    tree_kind.refill(item, keys, values)
     return item
 
 
@@ -66,8 +66,8 @@ class ParamIndex:
         self.stores = list(found.values())  # what holds the values and gradients
         self.notes: Any = None  # whatever the owner caches beside it
         self._class, self._kind = type(model), kind_of(type(model))
-        kinds = ((item, kind_of(type(item))) for item in flat.objects[1:])
-        self._inner = [(item, kind.split) for item, kind in kinds if kind is not None and kind.is_mutable]
+        tree_kinds = ((item, kind_of(type(item))) for item in flat.objects[1:])
+        self._inner = [(item, k.split) for item, k in tree_kinds if k is not None and k.is_mutable]
         self._contents = self._read(model)
 
     def _read(self, model: Any) -> list[Any]:
@@ -110,10 +110,10 @@ def _shown(value: Any) -> str:
 
 
 def _settings(module: Any) -> list[str]:
-    kind = kind_of(type(module))
-    assert kind is not None
-    hidden = kind.modes | {field.name for field in attrs.fields(type(module)) if not field.repr}
-    pairs = [(key, value) for key, value in zip(*kind.split(module), strict=True) if kind.is_static(key)]
+    tree_kind = kind_of(type(module))
+    assert tree_kind is not None
+    hidden = tree_kind.modes | {field.name for field in attrs.fields(type(module)) if not field.repr}
+    pairs = [(key, value) for key, value in zip(*tree_kind.split(module), strict=True) if tree_kind.is_static(key)]
     return [f"{key}={_shown(value)}" for key, value in pairs if key not in hidden and value is not UNSET]
 
 

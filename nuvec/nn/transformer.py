@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeAlias
 
 from nuvec._core.base.checks import require_function
 from nuvec._core.base.errors import InvalidTypeError
-from nuvec._core.base.room import require_arrays
+from nuvec._core.base.limits import require_arrays
 from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import errors_of
 from nuvec._frontend.transforms import checkpoints

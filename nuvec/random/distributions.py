@@ -33,17 +33,20 @@ from nuvec._frontend.arrays.arguments import ShapeLike, as_dtype, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.operands import as_node, common_shape, device_of, promoted
 from nuvec._frontend.transforms.loops import while_loop
-from nuvec.linalg.roots import symmetric_root
+from nuvec.linalg.spectral import symmetric_root
 from nuvec.random.keys import draw, fold_in, key_words, next_key, random_bits, split
 
 
-def unit(key: ArrayLike | None, kind: Type, *, is_open: bool = False) -> Node:
+def unit(key: ArrayLike | None, array_type: Type, *, is_open: bool = False) -> Node:
     """Uniform in [0, 1), or strictly inside and symmetric about one half. Half floats are drawn as float32."""
-    kind = kind.with_dtype(accumulator(kind.dtype))
-    words, (word, digits) = key_words(key, kind.device), (uint32, 24) if kind.dtype is float32 else (uint64, 53)
-    kept = ew.shift_right(random_bits(words, kind.shape, word), 8 * word.itemsize - digits)
+    array_type = array_type.with_dtype(accumulator(array_type.dtype))
+    words, (word, digits) = (
+        key_words(key, array_type.device),
+        (uint32, 24) if array_type.dtype is float32 else (uint64, 53),
+    )
+    kept = ew.shift_right(random_bits(words, array_type.shape, word), 8 * word.itemsize - digits)
     steps = ew.bitcast(ew.bitwise_or(kept, 1) if is_open else kept, as_dtype(f"i{word.itemsize}"))
-    return ew.multiply(ew.cast(steps, kind.dtype), 2.0**-digits)
+    return ew.multiply(ew.cast(steps, array_type.dtype), 2.0**-digits)
 
 
 def parameters(values: Sequence[ArrayLike], shape: ShapeLike | None, dtype: Any, key: Any) -> list[Node]:
@@ -104,8 +107,8 @@ def _from_erf(value: Node) -> Node:
     return ew.multiply(ew.erfinv(value), math.sqrt(2))
 
 
-def _standard_normal(key: ArrayLike | None, kind: Type) -> Node:
-    return _from_erf(ew.subtract(ew.multiply(unit(key, kind, is_open=True), 2), 1))
+def _standard_normal(key: ArrayLike | None, array_type: Type) -> Node:
+    return _from_erf(ew.subtract(ew.multiply(unit(key, array_type, is_open=True), 2), 1))
 
 
 @draw

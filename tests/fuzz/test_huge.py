@@ -5,7 +5,7 @@ import pytest
 from ways import plain_and_compiled
 
 import nuvec as nv
-from nuvec._core.base.room import host_memory
+from nuvec._core.base.limits import host_memory
 
 N = 2**31 + 4099
 LARGEST = 2**63 - 1

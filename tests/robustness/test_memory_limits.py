@@ -5,7 +5,7 @@ import sys
 import pytest
 from helpers import run_python
 
-from nuvec._core.base.room import host_memory
+from nuvec._core.base.limits import host_memory
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the size of memory is not looked up there")
@@ -13,8 +13,8 @@ def test_too_large_an_array_raises_a_memory_error():
     """With a limit of 200 MiB put in the system's place, so that a fault here does no harm."""
     run_python("""
         import pytest, nuvec as nv
-        from nuvec._core.base import room
-        room.host_memory = lambda: (200 << 20, 200 << 20)
+        from nuvec._core.base import limits
+        limits.host_memory = lambda: (200 << 20, 200 << 20)
         x, half = nv.arange(10_000.0), nv.arange(3_500.0)
         calls = [
             lambda: nv.zeros((10**4, 10**4)),

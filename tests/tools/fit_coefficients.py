@@ -267,10 +267,10 @@ GUARDED_FITS = {
 def table(name, meanings, rows):
     lines = ["", *(f"# {meaning}" for meaning in dict.fromkeys(meanings)), f"{name}: Table = {{"]
     for dtype, (values, remark) in rows.items():
-        lines.append(f"    {dtype}: ({remark}")
-        numbers = " ".join(f"{getattr(np, dtype)(float(value))!s}," for value in values)
-        lines += textwrap.wrap(numbers, 120, initial_indent=" " * 8, subsequent_indent=" " * 8, break_on_hyphens=False)
-        lines.append("    ),")
+        numbers = ", ".join(str(getattr(np, dtype)(float(value))) for value in values) + "," * (len(values) == 1)
+        text = f"{dtype}: ({numbers}),{remark.replace(' ', '_')}"  # the remark stays in one piece
+        wrapped = textwrap.wrap(text, 120, initial_indent=" " * 4, subsequent_indent=" " * 14, break_on_hyphens=False)
+        lines += [line.replace("_", " ") for line in wrapped]
     return [*lines, "}"]
 
 

@@ -16,7 +16,7 @@ from nuvec._compiler.planner import make_plan
 from nuvec._core.base.devices import Device, Stream
 from nuvec._core.base.dtypes import NumpyArray, float32, is_bfloat16, is_half, is_native
 from nuvec._core.base.layout import Layout, Shape
-from nuvec._core.base.room import require_capacity
+from nuvec._core.base.limits import require_capacity
 from nuvec._core.graph.node import Type
 from nuvec._core.graph.tape import Equation, Tape
 from nuvec._core.primitives.elementwise import CAST
@@ -43,15 +43,15 @@ class CpuBackend:
     def is_dense(self, value: NumpyArray) -> bool:
         return value.flags.c_contiguous
 
-    def dense(self, value: NumpyArray, kind: Type) -> NumpyArray:
-        result = allocate(kind.shape, kind.dtype)
+    def dense(self, value: NumpyArray, array_type: Type) -> NumpyArray:
+        result = allocate(array_type.shape, array_type.dtype)
         result[...] = value
         return result
 
-    def from_host(self, array: NumpyArray, kind: Type) -> NumpyArray:
+    def from_host(self, array: NumpyArray, array_type: Type) -> NumpyArray:
         return array
 
-    def to_host(self, value: NumpyArray, kind: Type) -> NumpyArray:
+    def to_host(self, value: NumpyArray, array_type: Type) -> NumpyArray:
         return value
 
     def synchronize(self, stream: Stream | None) -> None:
@@ -62,11 +62,11 @@ def open_device(device: Device) -> Backend:
     return CpuBackend()
 
 
-def _layout(kind: Type, strides: Shape) -> Layout:
+def _layout(array_type: Type, strides: Shape) -> Layout:
     """A value with no axes stands for its element, repeated."""
     if not strides:
-        return Layout.uniform(kind.shape)
-    return Layout(kind.shape, tuple(stride // kind.dtype.itemsize for stride in strides))
+        return Layout.uniform(array_type.shape)
+    return Layout(array_type.shape, tuple(stride // array_type.dtype.itemsize for stride in strides))
 
 
 def _suits_numpy(equation: Equation, types: Sequence[Type]) -> bool:

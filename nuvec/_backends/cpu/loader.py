@@ -17,10 +17,10 @@ from nuvec._backends.cpu.codegen import compile_object, toolchain
 from nuvec._backends.cpu.ir import Module
 from nuvec._backends.cpu.target import target
 from nuvec._backends.disk_cache import cached_code
+from nuvec._core.base.cached import LruCache
 from nuvec._core.base.errors import OutOfMemoryError
 from nuvec._core.base.forks import fork
 from nuvec._core.base.interrupts import uninterrupted
-from nuvec._core.base.lru import LruCache
 
 _LLVM_BYTES = 32 << 20
 _LIBRARIES_PER_ENGINE = 64

@@ -60,7 +60,7 @@ class CpuProgram:
         self._arguments = len(plan.tape.input_types)
         self._private: Collection[Buffer] = ()  # of the parallel loop whose body is being added
         prepared = {n for reuse in plan.reuses for n in chain([reuse.output], *reuse.saved)}
-        large = [n for n, kind in enumerate(plan.outputs) if kind.nbytes >= POOLED_BYTES or n in prepared]
+        large = [n for n, array_type in enumerate(plan.outputs) if array_type.nbytes >= POOLED_BYTES or n in prepared]
         small = sorted(set(range(len(plan.outputs))) - set(large))
         self._output_places = {number: place for place, number in enumerate([*large, *small], self._arguments)}
         self.pooled, self.returned = [plan.outputs[number][:2] for number in large], len(small)

@@ -23,12 +23,12 @@ from nuvec._compiler.block import Block, Tables
 from nuvec._compiler.language import Buffer, Plan, View
 from nuvec._compiler.native_dtypes import stored_layout, stored_type
 from nuvec._compiler.planner import make_plan
+from nuvec._core.base.cached import LruCache
 from nuvec._core.base.context import context
 from nuvec._core.base.devices import Device, Stream
 from nuvec._core.base.dtypes import NumpyArray, from_bits
 from nuvec._core.base.errors import DeviceError
 from nuvec._core.base.layout import Layout
-from nuvec._core.base.lru import LruCache
 from nuvec._core.control.checkpoint import BARRIER
 from nuvec._core.graph.node import Node, Type
 from nuvec._core.graph.tape import Equation, Tape

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from itertools import count, groupby
 from typing import NamedTuple, TypeAlias
@@ -9,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 from nuvec._backends.cuda.cublas import Gemm
 from nuvec._backends.cuda.kernels import frame, sorting
 from nuvec._backends.cuda.kernels.body import Site, needs_sound_input
-from nuvec._backends.cuda.kernels.builder import GpuBuilder, KernelCall
+from nuvec._backends.cuda.kernels.builder import WARP, GpuBuilder, KernelCall, Source
 from nuvec._backends.cuda.kernels.factors import Product
 from nuvec._backends.cuda.kernels.frame import RUN_ALIGNMENT, Address
 from nuvec._backends.cuda.kernels.maps import map_call
@@ -17,7 +18,6 @@ from nuvec._backends.cuda.kernels.products import matmul_calls
 from nuvec._backends.cuda.kernels.reductions import columns_call, rows_call
 from nuvec._backends.cuda.kernels.scatters import scatter_calls
 from nuvec._backends.cuda.kernels.tasks import job_call
-from nuvec._backends.cuda.waves import Chain, in_waves
 from nuvec._compiler.arena import aligned
 from nuvec._compiler.language import (
     Branch,
@@ -39,6 +39,67 @@ from nuvec._core.base.dtypes import int64
 from nuvec._core.primitives.sorting import SORT_WORDS
 from nuvec._kernels.serial import serial_job
 from nuvec._kernels.tasks import jobs_of
+
+# Orders a straight run of steps into waves of kernels that do not depend on each other.
+#
+# The small kernels of a wave merge into one launch, in which each keeps a range of blocks, since a launch costs more
+# than they do.
+
+
+_MAX_BLOCKS, _MAX_THREADS = 1024, 256
+_MAX_INSTRUCTIONS = 700  # a long kernel has many registers, which would slow its neighbours down
+_MAX_PARTS = 8
+
+
+class Chain(NamedTuple):
+    """Calls that follow one another, and the pieces of memory that they use."""
+
+    calls: Sequence[KernelCall]
+    reads: Collection[Hashable]
+    writes: Collection[Hashable]
+
+
+def in_waves(chains: Sequence[Chain]) -> list[KernelCall]:
+    """Each chain starts in the first wave after those whose work it reads or overwrites."""
+    waves: defaultdict[int, list[KernelCall]] = defaultdict(list)
+    readable: defaultdict[Hashable, int] = defaultdict(int)
+    writable: defaultdict[Hashable, int] = defaultdict(int)
+    for calls, reads, writes in chains:
+        first = max([0, *(readable[piece] for piece in reads), *(writable[piece] for piece in writes)])
+        for wave, call in enumerate(calls, first):
+            waves[wave].append(call)
+        for piece in (*reads, *writes):
+            writable[piece] = max(writable[piece], first + len(calls))
+        for piece in writes:
+            readable[piece] = first + len(calls)
+    return [call for wave in sorted(waves) for call in _merged_calls(waves[wave])]
+
+
+def _merged_calls(calls: Sequence[KernelCall]) -> list[KernelCall]:
+    """In an order that makes equal waves share their machine code."""
+    small = sorted(filter(_can_merge, calls), key=lambda call: call.source.key)
+    groups = [small[first : first + _MAX_PARTS] for first in range(0, len(small), _MAX_PARTS)]
+    merged = [_merged(group) if len(group) > 1 else group[0] for group in groups]
+    return [call for call in calls if not _can_merge(call)] + merged
+
+
+def _can_merge(call: KernelCall) -> bool:
+    """Spare threads of a merged launch end at once, which is safe beside barriers and shuffles only for whole warps."""
+    (part,) = call.source.parts
+    if call.threads % WARP and part.cooperates:
+        return False
+    return len(part.code) <= _MAX_INSTRUCTIONS and call.blocks <= _MAX_BLOCKS and call.threads <= _MAX_THREADS
+
+
+def _merged(calls: Sequence[KernelCall]) -> KernelCall:
+    args, blocks = [], 0
+    for call in calls:
+        args += [blocks, blocks + call.blocks, call.threads, *call.args]
+        blocks += call.blocks
+    key, parts = "\n".join(call.source.key for call in calls), [call.source.parts[0] for call in calls]
+    source = Source("merged_kernel", _MAX_THREADS, key, parts)
+    return KernelCall(source, blocks, max(call.threads for call in calls), tuple(args))
+
 
 ARENA, CONSTANTS, REPORT, FIRST_ARRAY = range(4)  # slots; the arrays are the inputs, then the outputs
 

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any, TypeVar
 
 from nuvec._core.base.errors import Error, InvalidTypeError
-from nuvec._core.base.room import require_arrays
+from nuvec._core.base.limits import require_arrays
 
 T = TypeVar("T")
 

@@ -76,9 +76,9 @@ def end_job(reason: str) -> NoReturn:
 def end_job_on_exception() -> None:
     show, process = sys.excepthook, os.getpid()
 
-    def show_and_end(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    def show_and_end(cls: type[BaseException], error: BaseException, trace: Any) -> None:
         try:
-            show(kind, error, trace)
+            show(cls, error, trace)
         finally:
             if os.getpid() == process:
                 end_job("".join(traceback.format_exception_only(error)).strip())

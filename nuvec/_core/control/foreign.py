@@ -34,7 +34,7 @@ def _no_rule(op: Applied, *partials: Any) -> Any:
 
 def _batch_exchange(op: Batched) -> MultiBatch:
     mapped = list(op.mapped[: len(op.types)])
-    types = [kind.stacked(op.size) if flag else kind for kind, flag in zip(op.types, mapped, strict=True)]
+    types = [t.stacked(op.size) if flag else t for t, flag in zip(op.types, mapped, strict=True)]
     node = apply_multi(EXCHANGE, op.inputs, (op.params[0].batched(),), types)
     return MultiBatch(node, outputs(node), mapped)
 

@@ -29,7 +29,7 @@ def present(items: Iterable[object]) -> list[bool]:
 
 def filled(partials: Partials, types: Sequence[Type], flags: Flags) -> list[Node]:
     """The flagged tangents or cotangents, with zeros for missing ones."""
-    return [or_zeros(node, kind) for node, kind, flag in zip(partials, types, flags, strict=True) if flag]
+    return [or_zeros(node, array_type) for node, array_type, flag in zip(partials, types, flags, strict=True) if flag]
 
 
 def marks_of(partials: MarkedPartials) -> list[bool]:
@@ -39,7 +39,7 @@ def marks_of(partials: MarkedPartials) -> list[bool]:
 def packed(partials: MarkedPartials, types: Sequence[Type], flags: Flags, marks: Needs) -> list[Node]:
     """`filled`, for passing into or out of a tape. Those with a true entry in `marks` are all marked."""
     rows = zip(partials, types, flags, marks, strict=True)
-    return [marked(x or kind).node if mark else unmarked(x or kind) for x, kind, flag, mark in rows if flag]
+    return [marked(x or t).node if mark else unmarked(x or t) for x, t, flag, mark in rows if flag]
 
 
 def unpacked(nodes: Iterable[Node], flags: Flags, marks: Needs) -> list[Partial | None]:

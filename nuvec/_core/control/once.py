@@ -217,7 +217,7 @@ def _logging_loop(loop: Loop, inputs: Nodes) -> Nodes:
         steps = own[loop.consts + 1]
         return [*carry, *(scatter("set", x, row, [steps], [0]) for x, row in zip(log, rows, strict=True))]
 
-    empty = [zeros(kind.stacked(max(loop.length, 1))) for kind in _log_types(body)]
+    empty = [zeros(array_type.stacked(max(loop.length, 1))) for array_type in _log_types(body)]
     carrying = trace("while_loop", [*body.input_types, *(x.type for x in empty)], step).tape
     return _kept(bind_loop(loop._replace(body=carrying, carries=loop.carries + len(empty)), count, [*operands, *empty]))
 

@@ -99,12 +99,12 @@ class Fields:
             raise FileError("", f"{reprlib.repr(entry)} should be an object")
         self._left, self._read_body = dict(entry), read_body
 
-    def take(self, name: str, *kinds: type) -> Any:
+    def take(self, name: str, *classes: type) -> Any:
         if name not in self._left:
             raise FileError("", f"'{name}' is missing")
         value = self._left.pop(name)
-        if type(value) not in kinds:
-            raise FileError("", f"'{name}' is {reprlib.repr(value)}, but should be of type {kinds[0].__name__}")
+        if type(value) not in classes:
+            raise FileError("", f"'{name}' is {reprlib.repr(value)}, but should be of type {classes[0].__name__}")
         return value
 
     def is_null(self, name: str) -> bool:

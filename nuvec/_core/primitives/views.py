@@ -13,7 +13,7 @@ from nuvec._core.base.devices import Device
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.base.layout import Layout, Shape, ceil_div
-from nuvec._core.base.room import CHECKED_BYTES, require_room
+from nuvec._core.base.limits import CHECKED_BYTES, require_room
 from nuvec._core.graph.node import Node, Type, apply, connect
 from nuvec._core.graph.primitive import Applied, Batched, Flags, MarkedPartials, Primitive
 from nuvec._core.graph.schema import FILE_ELEMENTS, MANY, Fields, OpSchema, require, require_type, shape_field

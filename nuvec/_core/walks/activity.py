@@ -22,7 +22,7 @@ from nuvec._core.primitives.zeros import Marked, Partial, is_structural
 
 
 def active_variables(tape: Tape, active_inputs: Flags) -> list[bool]:
-    active = [bool(flag) and is_inexact(kind.dtype) for flag, kind in zip(active_inputs, tape.input_types, strict=True)]
+    active = [bool(flag) and is_inexact(t.dtype) for flag, t in zip(active_inputs, tape.input_types, strict=True)]
     is_active = active.__getitem__
     for equation in tape.equations:
         flows = equation.prim.jvp is not None and True in map(is_active, equation.inputs)
@@ -149,7 +149,7 @@ def _has_elementwise_body(equation: Equation) -> bool:
     if not equation.prim.inlined:
         return False
     body: Tape = equation.params[0]
-    return all(kind.shape in ((), equation.types[0].shape) for kind in body.types) and all(
+    return all(array_type.shape in ((), equation.types[0].shape) for array_type in body.types) and all(
         inner.prim.scalar or inner.prim.is_source or inner.prim is BROADCAST for inner in body.equations
     )
 

@@ -57,7 +57,7 @@ def batch_tape(tape: Tape, mapped: Flags, size: int, at_least: Flags | None = No
         flags.extend(a or b for a, b in zip(found, at_least or found, strict=True))
         return made_mapped(results, found, flags, size)
 
-    types = [kind.stacked(size) if flag else kind for kind, flag in zip(tape.input_types, mapped, strict=True)]
+    types = [t.stacked(size) if flag else t for t, flag in zip(tape.input_types, mapped, strict=True)]
     return trace("vmap", types, batched).tape, flags
 
 
@@ -65,7 +65,7 @@ def batch_tape(tape: Tape, mapped: Flags, size: int, at_least: Flags | None = No
 def map_function(function: Callable[[list[Node]], Nodes], inputs: Nodes, mapped: Flags, size: int) -> Sequence[Node]:
     """Apply a function on nodes to each example. All of its results are mapped."""
     with Scope("vmap", abstract=True) as scope:
-        examples = [placeholder(scope, kind) for kind in example_types(inputs, mapped)]
+        examples = [placeholder(scope, array_type) for array_type in example_types(inputs, mapped)]
         tape, captured, _ = record(examples, function(examples), depends_on(scope), scope.effects)
     flags = [*mapped, *(False for _ in captured)]
     results, found = replay_batched(tape, [*inputs, *captured], flags, size, keep_effect)

@@ -231,8 +231,8 @@ class CotangentSum:
         node = self._flushed() if self._steps > _DIRECT_STEPS else self._dense
         return Marked(node) if self._is_marked else node
 
-    def _blank(self, kind: Type) -> Node:
-        return full(kind, -0.0 if self._is_marked else 0.0)
+    def _blank(self, array_type: Type) -> Node:
+        return full(array_type, -0.0 if self._is_marked else 0.0)
 
     def _taken(self, x: Node, place: _Window) -> tuple[Node, Node]:
         part = window(x, *place)

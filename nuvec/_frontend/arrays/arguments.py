@@ -12,8 +12,7 @@ from nuvec._core.base.devices import Device, checked_device
 from nuvec._core.base.dtypes import DType, canonical, complex_dtype
 from nuvec._core.base.errors import AxisError, Error, InvalidTypeError, InvalidValueError, TooLargeError
 from nuvec._core.base.layout import Shape
-from nuvec._core.base.limits import MAX_AXES, too_many_axes
-from nuvec._core.base.room import require_room
+from nuvec._core.base.limits import MAX_AXES, require_room, too_many_axes
 
 Axes: TypeAlias = int | Sequence[int] | None
 ShapeLike: TypeAlias = int | Sequence[int]

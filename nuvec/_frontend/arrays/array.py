@@ -21,10 +21,10 @@ _PLAIN_OPERANDS = (Handle, float, int)
 _OPERANDS = (np.ndarray, np.generic, list, tuple, complex)
 
 
-def overrides(kind: type, protocol: str) -> bool:
+def overrides(cls: type, protocol: str) -> bool:
     """Whether another library's class takes NumPy's calls itself, or refuses them (NEP 13 and NEP 18)."""
     default = getattr(np.ndarray, protocol)
-    return getattr(kind, protocol, default) is not default and not issubclass(kind, Handle)
+    return getattr(cls, protocol, default) is not default and not issubclass(cls, Handle)
 
 
 def _is_foreign(operand: Any) -> bool:

@@ -21,7 +21,7 @@ from nuvec._core.base.errors import (
     user_line,
 )
 from nuvec._core.base.layout import Shape
-from nuvec._core.base.room import require_room
+from nuvec._core.base.limits import require_room
 from nuvec._core.graph.node import FAILED, LARGE_WEIGHT, NO_VALUE, Node, Type
 from nuvec._core.graph.scope import VARIABLES, innermost_abstract, serials
 from nuvec._core.walks.activity import differentiating_scope

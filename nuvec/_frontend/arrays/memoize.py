@@ -49,8 +49,8 @@ def memoize_op(op: Callable[..., Any], *, any_number: bool = False) -> Callable[
         operands: list[Any] = []  # those that need no more than a look are here as their nodes
         number, are_nodes = None, is_unwatched
         for x in args:
-            kind = type(x)
-            if kind is Array:
+            cls = type(x)
+            if cls is Array:
                 node = x._node
                 spelled.append(node.type)
                 if is_unwatched and not (node.scopes or node.from_param or node.error):
@@ -58,13 +58,13 @@ def memoize_op(op: Callable[..., Any], *, any_number: bool = False) -> Callable[
                 else:
                     operands.append(x)
                     are_nodes = False
-            elif any_number and number is None and (kind is float or (kind is int and -_WORD <= x < _WORD)):
+            elif any_number and number is None and (cls is float or (cls is int and -_WORD <= x < _WORD)):
                 number = x  # its size tells which dtypes hold it, and whether a float compares exactly with integers
-                if kind is float:
+                if cls is float:
                     spelled += (_NUMBER, None if _HALF_TINY <= abs(x) <= _HALF_MAX else -_EXACT < x < _EXACT)
                 else:
                     spelled += (_NUMBER, x.bit_length() + 2 if x >= 0 else ~(~x).bit_length())
-            elif kind is int:
+            elif cls is int:
                 spelled.append(x)
             else:
                 count = len(operands)
@@ -109,12 +109,12 @@ def memoize_op(op: Callable[..., Any], *, any_number: bool = False) -> Callable[
     return memoized
 
 
-def _copied(array: NumpyArray, kind: Type) -> Node:
+def _copied(array: NumpyArray, array_type: Type) -> Node:
     """`from_numpy`, sooner."""
-    if array.nbytes >= SMALL_BYTES or array.dtype is not kind.dtype:
+    if array.nbytes >= SMALL_BYTES or array.dtype is not array_type.dtype:
         return from_numpy(array, CPU)
     node = Node()
-    node.type = node.ready = kind
+    node.type = node.ready = array_type
     node.value = array.copy()
     return node
 
@@ -130,31 +130,31 @@ def is_plain_slice(item: slice) -> bool:
 
 def _spell(x: Any, spelled: list[Any], operands: list[Any]) -> bool:
     """Adds the argument to the key, if it can be part of one. A class before each value tells 1 from 1.0 and True."""
-    kind = type(x)
-    if kind is Array or kind is Param:
+    cls = type(x)
+    if cls is Array or cls is Param:
         operands.append(x)
         spelled.append(x._node.type)
-    elif kind is ndarray:
+    elif cls is ndarray:
         operands.append(x)
-        spelled += (kind, x.shape, x.dtype)
-    elif kind is float:
-        spelled += (kind, x or str(x))  # -0.0 equals 0.0
-    elif kind is int or x is None:
+        spelled += (cls, x.shape, x.dtype)
+    elif cls is float:
+        spelled += (cls, x or str(x))  # -0.0 equals 0.0
+    elif cls is int or x is None:
         spelled.append(x)
-    elif kind is tuple or kind is list:
-        spelled += (kind, len(x))
+    elif cls is tuple or cls is list:
+        spelled += (cls, len(x))
         if len(x) > _MAX_ITEMS or len(spelled) > _MAX_ITEMS**2:  # lists may nest without end
             return False
         for item in x:
             if not _spell(item, spelled, operands):
                 return False
-    elif kind is slice:
-        spelled += (kind, x.start, x.stop, x.step)
+    elif cls is slice:
+        spelled += (cls, x.start, x.stop, x.step)
         return is_plain_slice(x)
-    elif kind in _COMPARED_BY_VALUE or isinstance(x, np.dtype):
-        spelled += (kind, x)
+    elif cls in _COMPARED_BY_VALUE or isinstance(x, np.dtype):
+        spelled += (cls, x)
     elif isinstance(x, np.number):
-        spelled += (kind, x.tobytes())
+        spelled += (cls, x.tobytes())
     elif isinstance(x, Watched):
         return _spell(used(x), spelled, operands)
     else:

@@ -26,8 +26,7 @@ from nuvec._core.base.dtypes import (
 )
 from nuvec._core.base.errors import Error, InvalidTypeError, InvalidValueError, RangeError
 from nuvec._core.base.layout import Shape
-from nuvec._core.base.limits import MAX_AXES
-from nuvec._core.base.room import require_room
+from nuvec._core.base.limits import MAX_AXES, require_room
 from nuvec._core.graph.node import Node, Type, host_data
 from nuvec._core.primitives.elementwise import cast
 from nuvec._core.primitives.sources import full
@@ -65,9 +64,9 @@ def leaf_types(nested: Sequence[Any]) -> set[type]:
     _require_room_for(nested)
     items = _samples(nested)
     for _ in range(MAX_AXES):
-        kinds = set(map(type, items))
-        found.update(kind for kind in kinds if not issubclass(kind, _SEQUENCES))
-        if kinds <= found:
+        classes = set(map(type, items))
+        found.update(cls for cls in classes if not issubclass(cls, _SEQUENCES))
+        if classes <= found:
             return found
         rows = {id(item): item for item in items if isinstance(item, _SEQUENCES)}  # each once, in case of a cycle
         items = list(chain.from_iterable(map(_samples, rows.values())))
@@ -96,22 +95,22 @@ def _weak_kind(x: Any) -> type | None:
         return type(x)
     if isinstance(x, np.ndarray):
         return None
-    kinds = leaf_types(x) if isinstance(x, _SEQUENCES) else {type(x)}
-    if any(issubclass(kind, np.generic) or not issubclass(kind, int | float | complex) for kind in kinds):
+    classes = leaf_types(x) if isinstance(x, _SEQUENCES) else {type(x)}
+    if any(issubclass(cls, np.generic) or not issubclass(cls, int | float | complex) for cls in classes):
         return None
-    if kinds == {bool}:
+    if classes == {bool}:
         return bool
-    if any(issubclass(kind, complex) for kind in kinds):
+    if any(issubclass(cls, complex) for cls in classes):
         return complex
-    return int if kinds and all(issubclass(kind, int) for kind in kinds) else float
+    return int if classes and all(issubclass(cls, int) for cls in classes) else float
 
 
-def _with_weak(dtype: DType | None, kinds: Sequence[type | None]) -> DType:
-    if complex in kinds:
+def _with_weak(dtype: DType | None, classes: Sequence[type | None]) -> DType:
+    if complex in classes:
         return complex_dtype(_with_weak(dtype, [float]))
-    if float in kinds and (dtype is None or not is_inexact(dtype)):
+    if float in classes and (dtype is None or not is_inexact(dtype)):
         return context.settings.default_float
-    if int in kinds and (dtype is None or dtype is bool_):
+    if int in classes and (dtype is None or dtype is bool_):
         return int64
     return bool_ if dtype is None else dtype
 
@@ -138,7 +137,7 @@ def _typed_node(x: Any, device: Device) -> Node:
     if isinstance(x, np.generic):
         return full(Type((), canonical(x.dtype), device), x)
     if isinstance(x, _SEQUENCES):
-        if all(kind is np.ndarray or issubclass(kind, np.generic) for kind in leaf_types(x)):
+        if all(cls is np.ndarray or issubclass(cls, np.generic) for cls in leaf_types(x)):
             try:
                 return from_numpy(np.array(x), device, copy=False)
             except ValueError as error:
@@ -166,10 +165,10 @@ def as_node(x: ArrayLike, dtype: DType | None = None, device: Device | None = No
     """
     if isinstance(x, Handle):
         node = x._read()
-    elif (kind := _weak_kind(x)) is not None:
-        if kind is complex and dtype is not None and not (is_complex(dtype) or dtype is bool_):
+    elif (cls := _weak_kind(x)) is not None:
+        if cls is complex and dtype is not None and not (is_complex(dtype) or dtype is bool_):
             raise InvalidTypeError("", f"a complex number does not fit {dtype}; use a complex dtype, or its real part")
-        return _weak_node(x, _with_weak(None, [kind]) if dtype is None else dtype, device or context.settings.device)
+        return _weak_node(x, _with_weak(None, [cls]) if dtype is None else dtype, device or context.settings.device)
     elif dtype is not None and isinstance(x, _SEQUENCES):
         return stacked([as_node(item, dtype, device) for item in x], 0)
     else:
@@ -198,13 +197,13 @@ def promoted(operands: Sequence[ArrayLike], *, floating: bool = False, device: D
             return alike
     nodes = [x._read() if isinstance(x, Handle) else None for x in operands]
     device = next((node.type.device for node in nodes if node is not None), device or context.settings.device)
-    kinds: list[type | None] = [float] if floating else []
+    classes: list[type | None] = [float] if floating else []
     for position, x in enumerate(operands):
         if nodes[position] is None:
-            kinds.append(_weak_kind(x))
-            if kinds[-1] is None:
+            classes.append(_weak_kind(x))
+            if classes[-1] is None:
                 nodes[position] = _typed_node(x, device)
-    dtype = promoted_dtype([node.type.dtype for node in nodes if node is not None], kinds)
+    dtype = promoted_dtype([node.type.dtype for node in nodes if node is not None], classes)
     pairs = zip(operands, nodes, strict=True)
     return [_weak_node(x, dtype, device) if node is None else cast(node, dtype) for x, node in pairs]
 

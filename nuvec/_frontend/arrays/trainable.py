@@ -55,13 +55,19 @@ def at_once(ufunc: np.ufunc) -> Callable[[Node, Any], Node | None]:
     compute = np.errstate(all="ignore")(ufunc)
 
     def done(x: Node, y: Any) -> Node | None:
-        kind = x.ready
-        if kind is None or threads_off_fast_path or kind.device is not CPU or not kind.shape or x.value.size > _SMALL:
+        array_type = x.ready
+        if (
+            array_type is None
+            or threads_off_fast_path
+            or array_type.device is not CPU
+            or not array_type.shape
+            or x.value.size > _SMALL
+        ):
             return None
-        if kind.dtype is not float32 and kind.dtype is not float64:
+        if array_type.dtype is not float32 and array_type.dtype is not float64:
             return None
         node = Node()
-        node.type = node.ready = kind
+        node.type = node.ready = array_type
         node.value = compute(x.value, y)
         return node
 

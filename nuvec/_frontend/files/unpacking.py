@@ -14,8 +14,7 @@ from nuvec._core.base.dtypes import DType, is_inexact, is_integer
 from nuvec._core.base.errors import FileError, user_line
 from nuvec._frontend.arrays.array import Array, Param
 from nuvec._frontend.files.contents import Contents, Tensor, is_plain
-from nuvec._frontend.files.optimizers import with_saved_slots
-from nuvec._frontend.files.packing import as_python, require_distinct, ties_of
+from nuvec._frontend.files.packing import as_python, require_distinct, ties_of, with_saved_slots
 from nuvec._frontend.trees.flat import ARRAY, Container, Flat, Leaf, Static, Structure, build, join, new_handle, shown
 from nuvec._frontend.trees.kinds import EXTRA, ModuleBase
 

@@ -311,11 +311,11 @@ def _read_problem(fields: Fields, inputs: Nodes) -> tuple[Problem, Inputs, Leave
     times = [start.type.with_shape(())] * 2
     scalars = [time] * (3 + (1 << len(orders)))
     control = [time.with_shape(TABLE.shape), *[time] * 4, time.with_dtype(int64)]
-    states = [kind.with_dtype(y[0].dtype) for kind in state] * (1 << len(orders))
+    states = [array_type.with_dtype(y[0].dtype) for array_type in state] * (1 << len(orders))
     types = [*times, *states, *(x.type for x in parameters), *scalars, *control]
     require(len(inputs) >= len(types), "it has too few inputs")
-    for x, kind in zip(inputs, types, strict=False):
-        require_type(x, kind)
+    for x, array_type in zip(inputs, types, strict=False):
+        require_type(x, array_type)
     return problem, *problem.inputs(list(map(wrap, inputs)))
 
 

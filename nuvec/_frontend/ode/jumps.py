@@ -85,10 +85,10 @@ def _inner_tapes(equation: Equation, roles: Roles) -> list[tuple[Tape, Roles]]:
 def _types_in(equation: Equation, roles: Roles) -> list[Type]:
     prim = equation.prim
     if prim.multi:
-        types = [kind for inner in _inner_tapes(equation, roles) for kind in _switch_types(*inner)]
+        types = [array_type for inner in _inner_tapes(equation, roles) for array_type in _switch_types(*inner)]
         if prim is not LOOP:
             return types
-        return [kind.stacked(equation.params[0].length) for kind in types if equation.params[0].length]
+        return [array_type.stacked(equation.params[0].length) for array_type in types if equation.params[0].length]
     (result,) = equation.types
     if max(roles, default=FIXED) != MOVING or prim is STOP_GRADIENT or not result.size:
         return []
@@ -106,7 +106,7 @@ def _with_roles(tape: Tape, of_inputs: Roles) -> Iterator[tuple[Equation, Roles]
 
 def _switch_types(tape: Tape, roles: Roles) -> list[Type]:
     """Those of the sides of the switches that the moving inputs reach."""
-    return [kind for pair in _with_roles(tape, roles) for kind in _types_in(*pair)]
+    return [array_type for pair in _with_roles(tape, roles) for array_type in _types_in(*pair)]
 
 
 def _run_holding(tape: Tape, roles: Roles, inputs: Leaves, holds: Sequence[Hold]) -> tuple[Leaves, list[Reading]]:
@@ -237,7 +237,7 @@ class Jumps(NamedTuple):
 
     def free(self, t: Array, y: Leaves) -> tuple[Leaves, list[Hold]]:
         """The slopes at a point, and what holds each switch on its side there."""
-        sides = [wrap(zeros(kind)) for kind in _switch_types(self.tape, self.roles)]
+        sides = [wrap(zeros(array_type)) for array_type in _switch_types(self.tape, self.roles)]
         slopes, readings = self.run(t, y, [Hold(side, ops.zeros_like(side, dtype=bool_)) for side in sides])
         return slopes, _holding(readings)
 

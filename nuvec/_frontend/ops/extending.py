@@ -10,7 +10,7 @@ import numpy as np
 
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
 from nuvec._core.base.layout import ceil_div
-from nuvec._core.base.room import require_room
+from nuvec._core.base.limits import require_room
 from nuvec._core.graph.node import Node
 from nuvec._core.primitives import views
 from nuvec._core.primitives.sources import iota, zeros

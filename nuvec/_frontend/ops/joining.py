@@ -8,7 +8,7 @@ from typing import Any
 
 from nuvec._core.base.checks import as_list
 from nuvec._core.base.errors import InvalidValueError
-from nuvec._core.base.room import require_arrays
+from nuvec._core.base.limits import require_arrays
 from nuvec._core.graph.node import Node
 from nuvec._core.primitives import views
 from nuvec._core.primitives.elementwise import cast

@@ -9,8 +9,7 @@ import numpy as np
 from nuvec._core.base.devices import Device
 from nuvec._core.base.dtypes import int64
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
-from nuvec._core.base.limits import MAX_AXES, too_many_axes
-from nuvec._core.base.room import require_room
+from nuvec._core.base.limits import MAX_AXES, require_room, too_many_axes
 from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import views

@@ -87,7 +87,7 @@ def apply_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: 
 
 
 def apply_function(function: Any, types: Iterable[type], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    if any(overrides(kind, "__array_function__") for kind in types):
+    if any(overrides(cls, "__array_function__") for cls in types):
         return NotImplemented
     if function in _DESCRIBING:
         return function.__wrapped__(*args, **options)
@@ -97,7 +97,7 @@ def apply_function(function: Any, types: Iterable[type], args: tuple[Any, ...], 
         try:
             return _call_in_numpys_precision(function, ours, call.args, call.kwargs)
         except (InvalidTypeError, InvalidValueError):  # NumPy may know an option's value that we do not
-            if not any(issubclass(kind, np.ma.MaskedArray) for kind in types):  # NumPy's functions drop masks too
+            if not any(issubclass(cls, np.ma.MaskedArray) for cls in types):  # NumPy's functions drop masks too
                 with suppress(Exception):  # our error says more
                     return _on_values(function, args, options)
             raise
@@ -115,9 +115,9 @@ def _in_numpys_precision(ufunc: np.ufunc, inputs: tuple[Any, ...]) -> tuple[Any,
         return inputs  # `a * x` comes here too, and must promote as `x * a` does
     if any(isinstance(x, Handle) and x.is_failed() for x in inputs):
         return inputs
-    kinds = [type(x) if type(x) in (int, float, complex) else _dtype_of(x) for x in inputs]
+    classes = [type(x) if type(x) in (int, float, complex) else _dtype_of(x) for x in inputs]
     try:
-        *loop, result = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout))
+        *loop, result = ufunc.resolve_dtypes((*classes, *[None] * ufunc.nout))
     except TypeError:  # our op takes them, or says why not
         return inputs
     if result.kind == "b":  # our comparisons are exact

@@ -177,8 +177,8 @@ def matching(x1: ArrayLike, x2: ArrayLike, kinds: str, *, broadcasts: bool = Fal
         swapped = matching(x2, x1, kinds) if isinstance(x2, Array) else None
         return swapped and (swapped[1], swapped[0])
     a = x1._read()
-    kind = a.type.dtype.kind
-    if kind not in kinds:
+    dtype_kind = a.type.dtype.kind
+    if dtype_kind not in kinds:
         return None
     if isinstance(x2, Array):
         b = x2._read()
@@ -188,9 +188,9 @@ def matching(x1: ArrayLike, x2: ArrayLike, kinds: str, *, broadcasts: bool = Fal
     if a.type.dtype is float16 and leaves_float16(x2):
         return None
     if type(x2) is float:
-        return (a, full(a.type, x2)) if kind == "f" else None
-    fits_every_number = type(x2) is int and (0 <= x2 < 128 or (kind == "f" and x2.bit_length() < 64))
-    return (a, full(a.type, x2)) if fits_every_number and kind in "iuf" else None
+        return (a, full(a.type, x2)) if dtype_kind == "f" else None
+    fits_every_number = type(x2) is int and (0 <= x2 < 128 or (dtype_kind == "f" and x2.bit_length() < 64))
+    return (a, full(a.type, x2)) if fits_every_number and dtype_kind in "iuf" else None
 
 
 def described(function: Any, name: str, doc: str) -> Any:

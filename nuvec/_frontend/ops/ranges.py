@@ -78,7 +78,7 @@ def _typed_float(numbers: Any) -> Any:
 def _ends(start: ArrayLike, stop: ArrayLike, dtype: Any, device: Device | None) -> tuple[Array, Array, Any]:
     """The ends in double precision, and the dtype of the result."""
     own = [node.type for node in on_one_device((start, stop))]
-    is_complex = any(kind.dtype.kind == "c" for kind in own)
+    is_complex = any(array_type.dtype.kind == "c" for array_type in own)
     first, last = (array(x, "c16" if is_complex else "f8", device=device or own[0].device) for x in (start, stop))
     samples = [zeros((), x.dtype) if hasattr(x, "dtype") else 1j if is_complex else 1.0 for x in (start, stop)]
     return first, last, as_dtype(dtype, elementwise.divide(*samples).dtype)

@@ -181,8 +181,8 @@ def plain_part(x: Node, index: Any) -> Node | None:
 
 
 @lru_cache(4096)
-def _plain_selection(kind: Type, *spelled: tuple[Any, ...]) -> tuple[Shape, Shape, Shape, Shape]:
-    chosen = select(zeros(kind), [slice(*bounds) if len(bounds) > 1 else bounds[0] for bounds in spelled])
+def _plain_selection(array_type: Type, *spelled: tuple[Any, ...]) -> tuple[Shape, Shape, Shape, Shape]:
+    chosen = select(zeros(array_type), [slice(*bounds) if len(bounds) > 1 else bounds[0] for bounds in spelled])
     return chosen.starts, chosen.steps, chosen.window, chosen.shape
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from nuvec._core.base.dtypes import DType, bool_, float64, int64, is_inexact, promote
 from nuvec._core.base.errors import InvalidValueError
-from nuvec._core.base.room import require_arrays
+from nuvec._core.base.limits import require_arrays
 from nuvec._frontend.arrays.arguments import Axes, as_axes, as_axis, as_int
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op

@@ -46,8 +46,8 @@ def plain_item(x: Array, index: Any) -> Array | None:
         return wrap(small_op(itemgetter((index, ...)), (node,), _NAME, row))
     if type(index) is Array:
         return _rows(node, _plain_node(index))
-    kind, items, has_ellipsis = node.type, index if type(index) is tuple else (index,), False
-    if type(index) is np.ndarray and _few_rows(kind, index.shape, index.dtype):
+    array_type, items, has_ellipsis = node.type, index if type(index) is tuple else (index,), False
+    if type(index) is np.ndarray and _few_rows(array_type, index.shape, index.dtype):
         items = (index.copy(),)
     else:
         for item in items:
@@ -57,12 +57,12 @@ def plain_item(x: Array, index: Any) -> Array | None:
                 return None
     runner = itemgetter(items if has_ellipsis else (*items, ...))  # without `...`, NumPy would give a scalar
     try:
-        found = runner(_stand_in(kind.shape))
+        found = runner(_stand_in(array_type.shape))
     except (IndexError, ValueError, OverflowError):
         return None
-    if found.size * kind.dtype.itemsize >= SMALL_BYTES:
+    if found.size * array_type.dtype.itemsize >= SMALL_BYTES:
         return None
-    return wrap(small_op(runner, (node,), _NAME, kind.with_shape(found.shape)))
+    return wrap(small_op(runner, (node,), _NAME, array_type.with_shape(found.shape)))
 
 
 def _plain_node(x: Array) -> Node | None:
@@ -73,16 +73,16 @@ def _plain_node(x: Array) -> Node | None:
 
 
 @lru_cache(256)
-def _row_type(kind: Type) -> Type | None:
-    row = kind.with_shape(kind.shape[1:])
+def _row_type(array_type: Type) -> Type | None:
+    row = array_type.with_shape(array_type.shape[1:])
     return row if row.nbytes < SMALL_BYTES else None
 
 
 @lru_cache(256)
-def _few_rows(kind: Type, shape: Shape, dtype: DType) -> Type | None:
+def _few_rows(array_type: Type, shape: Shape, dtype: DType) -> Type | None:
     """Their type. Empty results are left out, since NumPy checks no index for those."""
-    result = kind.with_shape(shape + kind.shape[1:])
-    is_usual = dtype.kind == "i" and kind.shape and kind.shape[0] and len(result.shape) <= MAX_AXES
+    result = array_type.with_shape(shape + array_type.shape[1:])
+    is_usual = dtype.kind == "i" and array_type.shape and array_type.shape[0] and len(result.shape) <= MAX_AXES
     return result if is_usual and 0 < result.nbytes < SMALL_BYTES else None
 
 

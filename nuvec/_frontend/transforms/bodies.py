@@ -56,7 +56,7 @@ class Body(NamedTuple):
 @context.restoring
 def trace_body(name: str, device: Device, types: Sequence[Type], function: Callable[[list[Node]], Nodes]) -> Body:
     with UserScope(name, abstract=True) as scope:
-        inputs = [placeholder(scope, kind) for kind in (position_type(device), *types)]
+        inputs = [placeholder(scope, array_type) for array_type in (position_type(device), *types)]
         keys = KeySource(inputs[0], 0, key_source().start)
         with context.holding("random", keys):
             results = function(inputs[1:])
@@ -82,7 +82,7 @@ def without_rebinding(name: str, found: Discovery, trace: Callable[[], Body]) ->
 
 def results_of(node: Node) -> list[Node]:
     for tape in sub_tapes(node.params):
-        if others := {kind.device for kind in tape.types} - {node.device}:
+        if others := {array_type.device for array_type in tape.types} - {node.device}:
             fix = "move the arrays before it, and make new ones with device="
             raise DeviceError(node.prim.name, f"the body has arrays on {node.device} and {others.pop()}; {fix}")
     return results_in_order(node, emit_effect)
@@ -183,7 +183,7 @@ class _Side:
         """This side with its Python numbers in the other's dtypes."""
         triples = zip(self.result.leaves, self.types, other.types, strict=True)
         if any(type(leaf) in NUMBERS and own.dtype is not theirs.dtype for leaf, own, theirs in triples):
-            return _Side(self._function, self._device, [kind.dtype for kind in other.types])
+            return _Side(self._function, self._device, [array_type.dtype for array_type in other.types])
         return self
 
 

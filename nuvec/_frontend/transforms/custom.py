@@ -21,7 +21,7 @@ from nuvec._core.primitives.views import move_axis
 from nuvec._frontend.arrays.array import Array, wrap
 from nuvec._frontend.arrays.handle import Handle
 from nuvec._frontend.arrays.operands import as_node
-from nuvec._frontend.transforms.compiling.names import direct_names
+from nuvec._frontend.transforms.compiling.calls import direct_names
 from nuvec._frontend.transforms.followed import Followed
 from nuvec._frontend.transforms.mapping import checked_axis, leaf_axes
 from nuvec._frontend.trees.flat import Flat, Structure, build, handles, leaf_paths, leaves_within, shown
@@ -133,9 +133,9 @@ class _Call:
             raise InvalidTypeError(self._name, problem)
         nodes = map(as_node, matching_leaves(self._result, found[0], self._name, what))
         places, results = leaf_axes(self._result, found[1], what), []
-        for node, (path, axis), kind in zip(nodes, places, self._result_types, strict=True):
+        for node, (path, axis), array_type in zip(nodes, places, self._result_types, strict=True):
             results.append(node if axis is None else move_axis(node, checked_axis(axis, node.ndim, path, what), 0))
-            if results[-1].type != (wanted := kind if axis is None else kind.stacked(size)):
+            if results[-1].type != (wanted := array_type if axis is None else array_type.stacked(size)):
                 raise TreeError(self._name, f"{what} at {shown(path)} is {results[-1].type}, but should be {wanted}")
         return results, [axis is not None for _, axis in places]
 

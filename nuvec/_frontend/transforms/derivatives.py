@@ -135,9 +135,9 @@ def value_aux_and_grad(
         raise TreeError(name, f"the function must return one float of shape (), not {found}; see has_aux=True")
     (loss,) = followed.results
     if loss.shape or not is_float(loss.dtype):
-        kind = InvalidValueError if loss.shape else InvalidTypeError
+        cls = InvalidValueError if loss.shape else InvalidTypeError
         fix = "reduce it with sum or mean, or use nv.jacrev" if loss.shape else "use astype, nv.real or nv.abs"
-        raise kind(name, f"the function must return a float of shape (), not {loss.type}; {fix}")
+        raise cls(name, f"the function must return a float of shape (), not {loss.type}; {fix}")
     if not first_failure([loss, *followed.originals]) and (known := _cached_gradients(followed)) is not None:
         return *followed.finish(), followed.argument.rebuilt(_for_all_leaves(followed, known))
     reverse = _Reverse(followed)
@@ -340,7 +340,7 @@ def _traced(tape: Tape, count: int, constants: tuple[int | None, ...]) -> Cached
         return None
     with Scope("derivative", abstract=True) as scope:
         pairs = zip(tape.input_types, (None,) * count + constants, strict=True)
-        values = tape.run([placeholder(scope, kind) if bits is None else constant(kind, bits) for kind, bits in pairs])
+        values = tape.run([placeholder(scope, t) if bits is None else constant(t, bits) for t, bits in pairs])
         seeds = [full(tape.output_types[0], 1), *(None for _ in tape.outputs[1:])]
         pulled = Linearized(tape, values, [True] * count + [False] * len(constants)).pull_back(seeds)
         backward, captured, _ = record(values, [*map(or_zeros, pulled[:count], tape.input_types)], made_in(scope))

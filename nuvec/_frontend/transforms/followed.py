@@ -16,7 +16,7 @@ from nuvec._core.graph.tape import depends_on, record
 from nuvec._core.primitives.views import enter, stop_gradient
 from nuvec._core.walks.activity import active_variables, differentiating_scope
 from nuvec._frontend.arrays.array import Param
-from nuvec._frontend.transforms.compiling.recorder import Recorder
+from nuvec._frontend.transforms.compiling.tracing import Recorder
 from nuvec._frontend.trees.changes import WorkingCopy
 from nuvec._frontend.trees.flat import Flat, shown
 from nuvec._runtime.evaluate import emit_effect

@@ -61,7 +61,7 @@ class _Carry:
 
     def settles(self, returned: Sequence[Type]) -> bool:
         """False if numbers had to change dtype, so that the body must be traced again."""
-        dtypes: list[DType | None] = [kind.dtype for kind in returned]
+        dtypes: list[DType | None] = [array_type.dtype for array_type in returned]
         adapted = leaf_nodes(self.flat, self.device, dtypes)
         for position, (old, new) in enumerate(zip(self.nodes, adapted, strict=True)):
             is_first_guess = old.dtype is as_node(self.flat.leaves[position]).dtype

@@ -121,7 +121,7 @@ class _MappedCall:
         with UserScope("vmap", abstract=True) as scope:
             types = example_types(batches, is_mapped)
             examples = [
-                placeholder(scope, kind) if flag else x for x, kind, flag in zip(nodes, types, is_mapped, strict=True)
+                placeholder(scope, t) if flag else x for x, t, flag in zip(nodes, types, is_mapped, strict=True)
             ]
             copy = WorkingCopy(self._flat, self._structure, examples)
             args, named = split(copy.tree, len(copy.tree) - len(self._names))

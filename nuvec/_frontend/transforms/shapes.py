@@ -7,8 +7,7 @@ from typing import Any
 
 from nuvec._core.base.checks import require_callable
 from nuvec._core.graph.node import NO_VALUE, Node, Type, connect, failed
-from nuvec._frontend.transforms.compiling.calls import FlatCall, parameter_names
-from nuvec._frontend.transforms.compiling.names import direct_names
+from nuvec._frontend.transforms.compiling.calls import FlatCall, direct_names, parameter_names
 from nuvec._frontend.transforms.compiling.tracing import Trace
 from nuvec._frontend.trees.flat import build, handles
 
@@ -24,10 +23,10 @@ def eval_shape(f: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     require_callable(f, "eval_shape")
     trace = Trace(f, FlatCall("eval_shape", direct_names(f), parameter_names(f), args, options))
     pairs = zip(trace.tape.output_types, trace.errors, strict=True)
-    return build(trace.result, handles(failed(error) if error else _valueless(kind) for kind, error in pairs))
+    return build(trace.result, handles(failed(error) if error else _valueless(t) for t, error in pairs))
 
 
-def _valueless(kind: Type) -> Node:
-    node = connect(NO_VALUE, (), (), kind)
+def _valueless(array_type: Type) -> Node:
+    node = connect(NO_VALUE, (), (), array_type)
     node.origin = None  # there is nothing to search for NaNs
     return node

@@ -115,8 +115,8 @@ class Kernel(custom_function):
             return [Type(shapes[form.rank], form.dtype, CPU) for form in forms], is_tuple
         types = declared[0]
         if len(forms) != len(types) or not all(
-            form.rank == len(kind.shape) and np.can_cast(form.dtype, kind.dtype, "same_kind")
-            for form, kind in zip(forms, types, strict=True)
+            form.rank == len(array_type.shape) and np.can_cast(form.dtype, array_type.dtype, "same_kind")
+            for form, array_type in zip(forms, types, strict=True)
         ):
             found, wanted = (" and ".join(map(str, parts)) for parts in (forms, types))
             raise InvalidTypeError("", f"the function returns {found}, but out gives {wanted}")

@@ -66,23 +66,23 @@ def undone_on_failure(action: Callable[[], object], *trees: Any) -> None:
         item = pending.pop()
         if isinstance(item, Array):
             objects[id(item)] = item
-        elif (kind := kind_of(type(item))) is not None and id(item) not in objects:
+        elif (tree_kind := kind_of(type(item))) is not None and id(item) not in objects:
             objects[id(item)] = item
-            pending += kind.split(item)[1]
+            pending += tree_kind.split(item)[1]
 
     def attempt() -> None:
         nodes = [(item, item._node) for item in objects.values() if isinstance(item, Array)]
-        kinds = [(item, kind_of(type(item))) for item in objects.values()]
-        split = [(item, kind, kind.split(item)) for item, kind in kinds if kind and kind.is_mutable]
-        contents = [(item, kind, keys, tuple(values)) for item, kind, (keys, values) in split]
+        tree_kinds = [(item, kind_of(type(item))) for item in objects.values()]
+        split = [(item, k, k.split(item)) for item, k in tree_kinds if k and k.is_mutable]
+        contents = [(item, k, keys, tuple(values)) for item, k, (keys, values) in split]
         try:
             action()
         except BaseException:
             for handle, node in nodes:
                 handle._node = node
-            for container, kind, keys, values in contents:
-                if list(map(id, kind.split(container)[1])) != list(map(id, values)):
-                    kind.refill(container, keys, values)
+            for container, tree_kind, keys, values in contents:
+                if list(map(id, tree_kind.split(container)[1])) != list(map(id, values)):
+                    tree_kind.refill(container, keys, values)
             raise
 
     commits.claiming([item for item in objects.values() if not isinstance(item, tuple)], attempt)
@@ -95,13 +95,13 @@ class _Contents(NamedTuple):
     snapshots: list[Hashable]
 
 
-def _contents(container: Any, kind: Kind) -> _Contents:
-    keys, values = kind.split(container)
+def _contents(container: Any, tree_kind: Kind) -> _Contents:
+    keys, values = tree_kind.split(container)
     snapshots = [
-        id(value) if _is_watched_itself(value) and not kind.is_static(key) else freeze(value, [])
+        id(value) if _is_watched_itself(value) and not tree_kind.is_static(key) else freeze(value, [])
         for key, value in zip(keys, values, strict=True)
     ]
-    return _Contents(kind, tuple(keys), tuple(values), snapshots)
+    return _Contents(tree_kind, tuple(keys), tuple(values), snapshots)
 
 
 def _is_watched_itself(value: Any) -> bool:
@@ -115,8 +115,8 @@ class Watch:
         self._objects, self._read = objects, read
         self._nodes = {n: read(item) for n, item in enumerate(objects) if isinstance(item, Array)}
         self._frozen = {n: item.frozen for n, item in enumerate(objects) if isinstance(item, Param)}
-        kinds = ((n, kind_of(type(item))) for n, item in enumerate(objects))
-        self._contents = {n: _contents(objects[n], kind) for n, kind in kinds if kind is not None and kind.is_mutable}
+        tree_kinds = ((n, kind_of(type(item))) for n, item in enumerate(objects))
+        self._contents = {n: _contents(objects[n], k) for n, k in tree_kinds if k is not None and k.is_mutable}
 
     def _refilled(self) -> Iterator[tuple[int, _Contents]]:
         for number, before in self._contents.items():

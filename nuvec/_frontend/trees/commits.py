@@ -46,9 +46,9 @@ def require_values(handles: Sequence[Any], values: Sequence[Any], donation: obje
         raise _conflict()
 
 
-def require_children(container: Any, kind: Kind, children: Sequence[Any]) -> None:
+def require_children(container: Any, tree_kind: Kind, children: Sequence[Any]) -> None:
     """Raise unless the container still holds the arrays and containers that the step read."""
-    now = kind.split(container)[1]
+    now = tree_kind.split(container)[1]
     if len(now) != len(children) or any(
         old is not None and new is not old for new, old in zip(now, children, strict=True)
     ):

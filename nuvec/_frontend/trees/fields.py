@@ -122,10 +122,10 @@ def own_copy(default: Any) -> Any:
     """With new arrays and containers. What is no tree, such as a function or a logger, stays the same object."""
     if not _is_mutable(default):
         return default
-    if (kind := kind_of(type(default))) is None:
+    if (tree_kind := kind_of(type(default))) is None:
         return copy.copy(default)
-    keys, items = kind.split(default)
-    return kind.build(keys, [own_copy(item) for item in items])
+    keys, items = tree_kind.split(default)
+    return tree_kind.build(keys, [own_copy(item) for item in items])
 
 
 def unshared_field(cls: type, field: attrs.Attribute[Any]) -> attrs.Attribute[Any]:

@@ -158,8 +158,8 @@ class Flattener:
             self.leaves.append(item)
             self.in_module.append(self._module_depth > 0)
             return role_of(item)
-        kind = kind_of(type(item))
-        return self.static(item) if kind is None else self._container(item, kind)
+        tree_kind = kind_of(type(item))
+        return self.static(item) if tree_kind is None else self._container(item, tree_kind)
 
     def static(self, value: Any) -> Static:
         opaque: list[Any] = []
@@ -184,21 +184,25 @@ class Flattener:
         problem = f"the tree nests more than {MAX_TREE_DEPTH} levels deep at '{reduce(join, trail[:8], '')}...'"
         return TreeError(self.op_name, f"{problem}; keep a long chain in one list")
 
-    def children(self, item: Any, kind: Kind) -> Container:
-        keys, values = kind.split(item)
+    def children(self, item: Any, tree_kind: Kind) -> Container:
+        keys, values = tree_kind.split(item)
         children: list[Structure] = []
         for key, value in zip(keys, values, strict=True):
             self._trail.append(key)
-            if isinstance(kind, RecordKind) and key not in kind.fields and leaves_within(value, (Array, np.ndarray)):
-                fix = f"declare it as a field of {kind}, and decorate the class with @nv.define"
+            if (
+                isinstance(tree_kind, RecordKind)
+                and key not in tree_kind.fields
+                and leaves_within(value, (Array, np.ndarray))
+            ):
+                fix = f"declare it as a field of {tree_kind}, and decorate the class with @nv.define"
                 raise TreeError(self.op_name, f"{shown(self._path())} holds arrays outside the fields; {fix}")
-            children.append(self.static(value) if kind.is_static(key) else self.visit(value))
+            children.append(self.static(value) if tree_kind.is_static(key) else self.visit(value))
             self._trail.pop()
-        has_odd_keys = isinstance(kind, DictKind) and any(type(key) is not str for key in keys)
+        has_odd_keys = isinstance(tree_kind, DictKind) and any(type(key) is not str for key in keys)
         key_snapshot = self._snapshot(keys, [], MAX_TREE_DEPTH) if has_odd_keys else None
-        return Container(kind, keys, tuple(children), key_snapshot)
+        return Container(tree_kind, keys, tuple(children), key_snapshot)
 
-    def _container(self, item: Any, kind: Kind) -> Container:
+    def _container(self, item: Any, tree_kind: Kind) -> Container:
         room = self._room
         if room <= 0 or id(item) in self._inside:
             raise self._nesting_error([(item, EXTRA)])
@@ -207,11 +211,11 @@ class Flattener:
         self.objects.append(item)
         self._inside.add(id(item))
         self._module_depth += is_module
-        structure = self.children(item, kind)
+        structure = self.children(item, tree_kind)
         self._module_depth -= is_module
         self._inside.remove(id(item))
         self._room = room
-        if (self.sharing and kind.is_mutable) or (is_module and len(self.leaves) > leaves):
+        if (self.sharing and tree_kind.is_mutable) or (is_module and len(self.leaves) > leaves):
             self.numbered[id(item)] = number
         return structure
 
@@ -236,8 +240,8 @@ class Flattener:
 
 
 def _has_identity(item: Any) -> bool:
-    kind = kind_of(type(item))
-    return isinstance(item, Array) or (kind is not None and kind.is_mutable)
+    tree_kind = kind_of(type(item))
+    return isinstance(item, Array) or (tree_kind is not None and tree_kind.is_mutable)
 
 
 class Flat(Flattener):
@@ -263,9 +267,9 @@ def leaves_within(item: Any, classes: tuple[type, ...] = (Array,)) -> list[Any]:
         item = pending.pop()
         if isinstance(item, classes):
             found.append(item)
-        elif (kind := kind_of(type(item))) is not None and id(item) not in seen:
+        elif (tree_kind := kind_of(type(item))) is not None and id(item) not in seen:
             seen[id(item)] = item  # kept, since a registered class may make its children anew
-            values = kind.split(item)[1]
+            values = tree_kind.split(item)[1]
             if not _PLAIN.issuperset(map(type, values)):
                 pending += values
     return found

@@ -164,16 +164,16 @@ def kind_of(cls: type) -> Kind | None:
     try:
         return _recent[cls]
     except KeyError:
-        kind = _registered.get(cls) or _in_use.get(cls)
-    if kind is None and (attrs.has(cls) or dataclasses.is_dataclass(cls) or issubclass(cls, ModuleBase)):
-        kind = RecordKind(cls)
-    elif kind is None and issubclass(cls, tuple) and hasattr(cls, "_fields"):
-        kind = Kind(cls)
+        tree_kind = _registered.get(cls) or _in_use.get(cls)
+    if tree_kind is None and (attrs.has(cls) or dataclasses.is_dataclass(cls) or issubclass(cls, ModuleBase)):
+        tree_kind = RecordKind(cls)
+    elif tree_kind is None and issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        tree_kind = Kind(cls)
     if len(_recent) >= _MAX_RECENT:
         _recent.clear()
-    if (kind := _recent.setdefault(cls, kind)) is not None:
-        _in_use[cls] = kind
-    return kind
+    if (tree_kind := _recent.setdefault(cls, tree_kind)) is not None:
+        _in_use[cls] = tree_kind
+    return tree_kind
 
 
 def register(cls: type, flatten: Callable[[Any], Any], unflatten: Callable[[Any, Any], Any]) -> None:

@@ -30,14 +30,19 @@ def match(
     if isinstance(other, spreads):
         values: Sequence[Any] = [other] * len(structure.keys)
     else:
-        kind, own = kind_of(type(other)), structure.kind
-        found = dict(zip(*kind.split(other), strict=True)) if kind else {}
-        if kind and issubclass(own.cls, _SEQUENCES) and type(other) in _SEQUENCES and len(other) == len(structure.keys):
+        tree_kind, own = kind_of(type(other)), structure.kind
+        found = dict(zip(*tree_kind.split(other), strict=True)) if tree_kind else {}
+        if (
+            tree_kind
+            and issubclass(own.cls, _SEQUENCES)
+            and type(other) in _SEQUENCES
+            and len(other) == len(structure.keys)
+        ):
             found = dict(zip(structure.keys, other, strict=True))
-        elif kind is not own and not (isinstance(kind, DictKind) and isinstance(own, DictKind)):
-            kind = None
+        elif tree_kind is not own and not (isinstance(tree_kind, DictKind) and isinstance(own, DictKind)):
+            tree_kind = None
         wanted = [key for key in structure.keys if not own.is_static(key)]
-        if kind is None or set(wanted) != {key for key in found if not own.is_static(key)}:
+        if tree_kind is None or set(wanted) != {key for key in found if not own.is_static(key)}:
             got = f"a {type(other).__name__}" + (f" with keys {[k for k in found if k is not EXTRA]}" if found else "")
             got = told_apart(describe(structure), got)
             raise TreeError(op_name, f"{what} should have {describe(structure)} at {shown(path)}, but has {got}")
@@ -59,19 +64,21 @@ def matching_nodes(
     found = match(structure, other, op_name, what, spreads=(type(None),))
     pairs = [(path, value) for path, part, value in found if isinstance(part, Leaf)]
     nodes: list[Node | None] = []
-    for (path, value), kind in zip(pairs, types, strict=True):
-        if value is None or not is_inexact(kind.dtype):
+    for (path, value), array_type in zip(pairs, types, strict=True):
+        if value is None or not is_inexact(array_type.dtype):
             nodes.append(None)
             continue
         try:
             if type(value) in _SEQUENCES and any(isinstance(item, Array) for item in value):
                 raise TreeError(op_name, f"it is a {type(value).__name__} of arrays")
-            node = as_node(value, kind.dtype, kind.device)
+            node = as_node(value, array_type.dtype, array_type.device)
         except Error as error:
             if error.is_inherited:
                 raise
             raise TreeError(op_name, f"{what} at {shown(path)} should be an array, but {error.detail}") from None
-        if node.shape != kind.shape:
-            raise TreeError(op_name, f"{what} at {shown(path)} has shape {node.shape}, but should have {kind.shape}")
+        if node.shape != array_type.shape:
+            raise TreeError(
+                op_name, f"{what} at {shown(path)} has shape {node.shape}, but should have {array_type.shape}"
+            )
         nodes.append(node)
     return nodes

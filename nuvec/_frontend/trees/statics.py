@@ -112,8 +112,8 @@ def freeze_within(value: Any, opaque: list[Any], room: int) -> Hashable:
     if cls is slice or cls is functools.partial:
         names = ("start", "stop", "step") if cls is slice else ("func", "args", "keywords")
         return cls, _frozen_parts(value, names, [getattr(value, name) for name in names], opaque, room)
-    if (kind := kind_of(cls)) is not None:
-        keys, items = kind.split(value)
+    if (tree_kind := kind_of(cls)) is not None:
+        keys, items = tree_kind.split(value)
         return cls, _frozen_parts(value, keys, items, opaque, room), _frozen_parts(value, keys, keys, opaque, room)
     opaque.append(value)
     return Identity(value)
@@ -136,8 +136,8 @@ def _frozen_parts(
 
 def private_copy(value: Any) -> Any:
     """The value with its containers copied."""
-    kind = kind_of(type(value))
-    if kind is None or is_immutable(value):
+    tree_kind = kind_of(type(value))
+    if tree_kind is None or is_immutable(value):
         return set(value) if type(value) is set else value
-    keys, items = kind.split(value)
-    return kind.build(keys, [private_copy(item) for item in items])
+    keys, items = tree_kind.split(value)
+    return tree_kind.build(keys, [private_copy(item) for item in items])

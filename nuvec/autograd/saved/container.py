@@ -33,8 +33,8 @@ _FORMS = {"array": None, "list": list, "tuple": tuple}
 
 
 def write(path: Path, blueprint: Blueprint, weights: Sequence[Node], trainable: Sequence[bool]) -> None:
-    def port(name: str | None, kind: Type) -> dict[str, Any]:
-        return {"name": name, "dtype": kind.dtype.name, "shape": kind.shape}
+    def port(name: str | None, array_type: Type) -> dict[str, Any]:
+        return {"name": name, "dtype": array_type.dtype.name, "shape": array_type.shape}
 
     body = described(blueprint.whole_tape)
     contents = [np.ascontiguousarray(to_host(node)).reshape(-1).view(uint8) for node in weights]
@@ -121,8 +121,8 @@ def _blueprint(header: Any, device: Device) -> tuple[Blueprint, list[bool], list
     require(count > 0 and (form or count == 1), f"it cannot return {count} arrays that way")
     blueprint = Blueprint(tape, inputs, weights, [*map(_draws, drawn)], captured, form, layers)
     for layer in blueprint.statistics:
-        kinds = [*(weights[place].type for place in layer.weights), *(tape.types[v] for v in layer.seen)]
-        fits = all(kind.shape == kinds[0].shape and is_float(kind.dtype) for kind in kinds)
+        array_types = [*(weights[place].type for place in layer.weights), *(tape.types[v] for v in layer.seen)]
+        fits = all(t.shape == array_types[0].shape and is_float(t.dtype) for t in array_types)
         require(fits and layer.result in blueprint.modes, "its running statistics do not fit its outputs")
     return blueprint, trainable, checksums
 
@@ -134,10 +134,10 @@ def _layer(fields: Fields, weights: int) -> tuple[tuple[int, ...], float]:
     return places, momentum
 
 
-def _weight(file: BinaryIO, kind: Type, checksum: int) -> Node:
-    values = allocate(kind.shape, kind.dtype)
+def _weight(file: BinaryIO, array_type: Type, checksum: int) -> Node:
+    values = allocate(array_type.shape, array_type.dtype)
     raw = values.reshape(-1).view(uint8)
     require(file.readinto(raw.data) == raw.size, "it is cut short")  # type: ignore[attr-defined]
     require(zlib.crc32(raw.data) == checksum, "a weight is damaged: its checksum is wrong")
-    require(kind.dtype is not bool_ or raw.max(initial=0) <= 1, "a weight of bools has a byte above 1")
-    return from_numpy(values, kind.device, copy=False)
+    require(array_type.dtype is not bool_ or raw.max(initial=0) <= 1, "a weight of bools has a byte above 1")
+    return from_numpy(values, array_type.device, copy=False)

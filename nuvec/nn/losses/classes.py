@@ -118,9 +118,9 @@ def _check_targets(scores: Array, targets: Array, axis: int, ignore_index: int |
         if ignore_index is not None and not is_integer(targets.dtype):
             raise InvalidValueError("", "ignore_index needs integer labels, not probabilities")
         return
-    kind = InvalidTypeError if targets.shape in (rows, scores.shape) else InvalidValueError
+    cls = InvalidTypeError if targets.shape in (rows, scores.shape) else InvalidValueError
     wanted = f"integer labels of shape {rows} or float probabilities of shape {scores.shape}"
-    raise kind("", f"logits of shape {scores.shape} need {wanted}, not {targets.dtype} of shape {targets.shape}")
+    raise cls("", f"logits of shape {scores.shape} need {wanted}, not {targets.dtype} of shape {targets.shape}")
 
 
 @op

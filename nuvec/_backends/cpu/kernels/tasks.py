@@ -8,7 +8,7 @@ from typing import Any
 
 from nuvec._backends.cpu.ir import Module, Value
 from nuvec._backends.cpu.kernels import scalar_ops
-from nuvec._backends.cpu.kernels.gemm.arguments import divide
+from nuvec._backends.cpu.kernels.gemm.product import divide
 from nuvec._backends.cpu.loader import routine
 from nuvec._backends.cpu.runtime.frame import POLL_INTERVAL_NS, Call, KernelBuilder, resolve
 from nuvec._compiler.language import View

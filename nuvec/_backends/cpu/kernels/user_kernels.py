@@ -69,8 +69,8 @@ def _call_from_python(step: Foreign, function: Any, views: Sequence[tuple[int, V
     try:
         result = function(*inputs, *([] if step.kernel.returns else outputs))
     except Exception as cause:
-        kind = next(ours for theirs, ours in _ERRORS if isinstance(cause, theirs))
-        raise kind(name, f"the kernel raised {type(cause).__name__}: {cause}".removesuffix(": ")) from cause
+        cls = next(ours for theirs, ours in _ERRORS if isinstance(cause, theirs))
+        raise cls(name, f"the kernel raised {type(cause).__name__}: {cause}".removesuffix(": ")) from cause
     parts = outputs if not step.kernel.returns else result if isinstance(result, tuple) else [result]
     for number, (part, output) in enumerate(zip(parts, outputs, strict=True)):
         if np.shape(part) != output.shape:

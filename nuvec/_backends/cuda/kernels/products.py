@@ -9,8 +9,7 @@ from __future__ import annotations
 from functools import reduce
 
 from nuvec._backends.cuda.kernels.builder import GpuBuilder, KernelCall
-from nuvec._backends.cuda.kernels.elements import Elements
-from nuvec._backends.cuda.kernels.factors import RUN, Factor, Product
+from nuvec._backends.cuda.kernels.factors import RUN, Elements, Factor, Product
 from nuvec._backends.cuda.kernels.frame import Address
 from nuvec._backends.cuda.kernels.tiles import LARGE, MEDIUM, SMALL, Tile, tiled_call
 from nuvec._core.base.layout import ceil_div

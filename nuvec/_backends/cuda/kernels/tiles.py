@@ -10,8 +10,7 @@ from math import prod
 from typing import NamedTuple
 
 from nuvec._backends.cuda.kernels.builder import WARP, GpuBuilder, KernelCall
-from nuvec._backends.cuda.kernels.elements import Elements
-from nuvec._backends.cuda.kernels.factors import RUN, Factor, Product
+from nuvec._backends.cuda.kernels.factors import RUN, Elements, Factor, Product
 from nuvec._backends.cuda.kernels.frame import Address
 from nuvec._core.base.layout import ceil_div
 from nuvec._core.scalar.code import fma

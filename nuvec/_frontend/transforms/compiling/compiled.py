@@ -31,9 +31,8 @@ from nuvec._frontend.arrays.failures import failed_array
 from nuvec._frontend.transforms.captures.checks import first_change
 from nuvec._frontend.transforms.captures.probes import Place, fixed
 from nuvec._frontend.transforms.compiling import fast_path
-from nuvec._frontend.transforms.compiling.calls import FlatCall, parameter_names
+from nuvec._frontend.transforms.compiling.calls import FlatCall, direct_names, parameter_names
 from nuvec._frontend.transforms.compiling.dispatch import FastCall, entry_point
-from nuvec._frontend.transforms.compiling.names import direct_names
 from nuvec._frontend.transforms.compiling.tracing import Trace, guarded_trace
 from nuvec._frontend.trees.flat import Structure, build, difference, shown
 from nuvec._frontend.trees.kinds import UNSET, kind_of

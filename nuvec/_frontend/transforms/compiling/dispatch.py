@@ -70,14 +70,14 @@ def _is_atom(value: Any) -> bool:
     return type(value) in ATOMS and value == value  # no table would find a NaN
 
 
-def _child(kind: Kind, name: Hashable, position: int) -> _Step:
-    if isinstance(kind, RecordKind):
+def _child(tree_kind: Kind, name: Hashable, position: int) -> _Step:
+    if isinstance(tree_kind, RecordKind):
         return "getattr({0}, {1}, UNSET)", name
-    if kind.cls is dict:
+    if tree_kind.cls is dict:
         return "dict.get({0}, {1})", name  # indexing would add the key to a defaultdict
-    if issubclass(kind.cls, tuple | list):
+    if issubclass(tree_kind.cls, tuple | list):
         return "{0}[{1}]", position
-    return f"{{1}}.split({{0}})[1][{position}]", kind
+    return f"{{1}}.split({{0}})[1][{position}]", tree_kind
 
 
 def entry_point(fast_calls: Sequence[FastCall], general: Callable[..., Any], clock: Clock) -> Callable[..., Any]:

@@ -86,18 +86,18 @@ def _run(source: Source, trace: Trace, guards: Guards, inputs: Sequence[str]) ->
         arrays = [*inputs, *pooled]
         made = source.unpack(f"{source.constant(native.call)}({', '.join(arrays)})", native.returned)
         places = zip(native.results, types, strict=True)
-        return [_node(source, arrays[n], kind) if n < len(arrays) else made[n - len(arrays)] for n, kind in places]
+        return [_node(source, arrays[n], t) if n < len(arrays) else made[n - len(arrays)] for n, t in places]
     call = f"{source.constant(program.run)}([{', '.join(inputs)}])"
     if guards.donatable:
         pairs = zip(guards.donatable, program.plan.reuses, strict=True)
         flags = [f"{unshared} and donation.take({handle}, id({inputs[x.input]}))" for (handle, unshared), x in pairs]
         call = f"donation.run([{', '.join(flags)}], [{', '.join(inputs)}])"
-    return [_node(source, value, kind) for value, kind in zip(source.unpack(call, len(types)), types, strict=True)]
+    return [_node(source, value, t) for value, t in zip(source.unpack(call, len(types)), types, strict=True)]
 
 
-def _node(source: Source, value: str, kind: Type) -> str:
+def _node(source: Source, value: str, array_type: Type) -> str:
     node = source.bind("Node()")
-    source.add(f"{node}.type = {node}.ready = {source.constant(shared_type(kind))}", f"{node}.value = {value}")
+    source.add(f"{node}.type = {node}.ready = {source.constant(shared_type(array_type))}", f"{node}.value = {value}")
     return node
 
 

@@ -115,20 +115,20 @@ class Guards:
                 self._guard(child_variable, child)
 
     def _children(self, variable: str, part: Container, instance: Any) -> list[str]:
-        kind, count = part.kind, len(part.keys)
-        if issubclass(kind.cls, tuple | list) and not isinstance(kind, RecordKind):
+        tree_kind, count = part.kind, len(part.keys)
+        if issubclass(tree_kind.cls, tuple | list) and not isinstance(tree_kind, RecordKind):
             return self._source.unpack(variable, count)
-        if isinstance(kind, RecordKind):
+        if isinstance(tree_kind, RecordKind):
             if hasattr(instance, "__dict__"):
                 self._miss_if(f"len({variable}.__dict__) != {len(vars(instance))}")
             fields = (self._source.attribute(variable, key, hasattr(instance, str(key))) for key in part.keys)
             return list(map(self._source.bind, fields))
-        if kind.cls is dict and not count:
+        if tree_kind.cls is dict and not count:
             self._miss_if(variable)
             return []
         keys, values = f"tuple({variable})", f"{variable}.values()"
-        if kind.cls is not dict:
-            keys, values = self._source.unpack(f"{self._constant(kind.split)}({variable})", 2)
+        if tree_kind.cls is not dict:
+            keys, values = self._source.unpack(f"{self._constant(tree_kind.split)}({variable})", 2)
         if part.key_snapshot is None:
             self._miss_if(f"{keys} != {self._constant(part.keys)}")
         else:
@@ -166,22 +166,22 @@ class Guards:
         """Objects whose sharing is in the key must still be distinct, also from what the trace holds by handle."""
         call, trace, constant = self._call, self._trace, self._constant
         captured = zip(trace.captures, trace.tape.input_types[len(call.leaves) - call.named_leaves :], strict=False)
-        held = [(handle, kind) for handle, kind in captured if not isinstance(handle, int)]
-        hidden = [(handle, kind) for handle, kind in held if call.mutates or isinstance(handle, Param)]
+        held = [(handle, array_type) for handle, array_type in captured if not isinstance(handle, int)]
+        hidden = [(handle, array_type) for handle, array_type in held if call.mutates or isinstance(handle, Param)]
         for handle, _ in hidden:
             if id(handle) in call.numbered:
                 self._miss_if(f"{self.objects[call.numbered[id(handle)]]} is not {constant(handle)}")
         # Other guards tell apart objects of different classes or array types, so only those of one sort are compared.
         leaves = zip(self.leaves, call.key.types, strict=True)
-        leaf_sorts = {variable: (role is not ARRAY, kind) for (variable, role), kind in leaves}
+        leaf_sorts = {variable: (role is not ARRAY, array_type) for (variable, role), array_type in leaves}
         objects = zip(self.objects, call.objects, strict=True)
         sorted_objects = [(leaf_sorts.get(variable, type(item)), variable) for variable, item in objects]
         is_covered = call.numbered.keys() <= call.named_ties.keys() and not (call.mutates or hidden)
         for ties in [call.named_ties] if is_covered else [call.named_ties, call.numbered]:
             members, others = [sorted_objects[number] for number in ties.values()], []
             if ties is call.numbered:
-                outside = [(handle, kind) for handle, kind in hidden if id(handle) not in ties]
-                members += [((isinstance(handle, Param), kind), constant(handle)) for handle, kind in outside]
+                outside = [(handle, array_type) for handle, array_type in hidden if id(handle) not in ties]
+                members += [((isinstance(handle, Param), t), constant(handle)) for handle, t in outside]
             if ties is call.numbered and call.mutates:  # no input may be an object of the state
                 given = zip(sorted_objects, call.objects, strict=True)
                 others = [entry for entry, item in given if id(item) not in ties and not isinstance(item, tuple)]
@@ -239,32 +239,32 @@ def _by_sort(variables: Iterable[tuple[object, str]]) -> defaultdict[object, lis
     return groups
 
 
-def _handle_value(handle: Any, kind: Type, is_written: bool = False) -> Any:
+def _handle_value(handle: Any, array_type: Type, is_written: bool = False) -> Any:
     """The value of an array that is not evaluated or not dense yet."""
     if not isinstance(handle, Array) or (is_written and getattr(handle, "_base", None)):  # `_write` tells a view's base
         raise Miss
     node = handle._node
-    if node.type != kind or node.error is not None or still_open(node.scopes):
+    if node.type != array_type or node.error is not None or still_open(node.scopes):
         raise Miss
     return dense_values([node])[0]
 
 
-def _argument_value(leaf: Any, kind: Type, must_copy: bool) -> Any:
+def _argument_value(leaf: Any, array_type: Type, must_copy: bool) -> Any:
     """NumPy data is read where it lies, since the call ends before the caller can change it."""
     if type(used(leaf)) is Array:
-        return _handle_value(leaf, kind)
-    if not isinstance(leaf, NUMPY_LEAVES) or leaf.shape != kind.shape or leaf.dtype != kind.dtype:
+        return _handle_value(leaf, array_type)
+    if not isinstance(leaf, NUMPY_LEAVES) or leaf.shape != array_type.shape or leaf.dtype != array_type.dtype:
         raise Miss
-    if kind.device is not context.settings.device:
+    if array_type.device is not context.settings.device:
         raise Miss
     if must_copy or type(leaf) is not np.ndarray or not (leaf.flags.c_contiguous and leaf.flags.aligned):
         refuse_masked(leaf)
         leaf = np.array(leaf, order="C")
-    return leaf if kind.device is CPU else backend_for(kind.device).from_host(leaf, kind)
+    return leaf if array_type.device is CPU else backend_for(array_type.device).from_host(leaf, array_type)
 
 
-def _position_value(kind: Type) -> Any:
+def _position_value(array_type: Type) -> Any:
     keys = key_source()
-    if keys.base is None and kind.device is CPU:
-        return np.array(keys.offset, kind.dtype)
-    return dense_values([keys.position(kind.device)])[0]
+    if keys.base is None and array_type.device is CPU:
+        return np.array(keys.offset, array_type.dtype)
+    return dense_values([keys.position(array_type.device)])[0]

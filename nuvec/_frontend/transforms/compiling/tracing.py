@@ -16,7 +16,7 @@ from nuvec._core.control.lists import split
 from nuvec._core.control.loop import sub_tapes
 from nuvec._core.graph.node import BY_GRADIENT, Node, data, placeholder
 from nuvec._core.graph.primitive import Nodes
-from nuvec._core.graph.scope import UserScope, still_open
+from nuvec._core.graph.scope import Scope, UserScope, still_open
 from nuvec._core.graph.tape import Tape, made_in, record
 from nuvec._frontend.arrays.array import Array, Param
 from nuvec._frontend.arrays.handle import Handle
@@ -27,7 +27,6 @@ from nuvec._frontend.transforms.captures.discovery import Discovery
 from nuvec._frontend.transforms.captures.host_random import without_host_draws
 from nuvec._frontend.transforms.captures.probes import ATOMS, Place
 from nuvec._frontend.transforms.compiling.calls import FlatCall
-from nuvec._frontend.transforms.compiling.recorder import Recorder
 from nuvec._frontend.transforms.keys import MASK, KeySource, key_source, position_type
 from nuvec._frontend.trees import commits
 from nuvec._frontend.trees.changes import Changes, Watch
@@ -49,6 +48,35 @@ from nuvec._frontend.trees.statics import is_immutable
 from nuvec._runtime.cache import program_for
 from nuvec._runtime.evaluate import dense_values, emit_effect, interpret
 from nuvec._runtime.native_calls import LastUse
+
+# Stands between a trace and the handles that were there before it, so that those are never touched.
+
+
+class Recorder:
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.inputs: dict[int, tuple[Handle, Node]] = {}  # by the handle's id
+        self.arguments: dict[int, Node] = {}  # the placeholders of the arguments, likewise
+        self.writes: dict[int, tuple[Handle, Node]] = {}
+
+    def read(self, handle: Handle) -> Node:
+        if getattr(handle, "_born", 0) > self.scope.start or handle._node.error is not None:
+            return handle._node
+        known = self.writes.get(id(handle)) or self.inputs.get(id(handle))
+        if known is None:
+            known = self.inputs[id(handle)] = handle, placeholder(self.scope, handle._node.type)
+        return known[1]
+
+    def write(self, handle: Handle, node: Node) -> None:
+        self.writes[id(handle)] = handle, node
+
+    def as_arguments(self) -> dict[Node, Node]:
+        """For each captured array that this call also got as an argument, the argument's placeholder."""
+        return {node: self.arguments[key] for key, (_, node) in self.inputs.items() if key in self.arguments}
+
+    def latest(self, handle: Handle) -> Node:
+        """Changes exactly when the handle is written, and counts as no read."""
+        return self.writes[id(handle)][1] if id(handle) in self.writes else handle._node
 
 
 def _refuse_replaced_scalars(state: Flat, marks: Sequence[Assumption | None], label: str) -> None:
@@ -177,14 +205,14 @@ class Trace:
 
     def fits_captures(self, call: FlatCall) -> bool:
         """Whether the handles that no key covers still have the types they were traced with, and no new ties."""
-        is_typed_so = all(handle._node.type == kind or handle.is_failed() for handle, kind in self._hidden)
+        is_typed_so = all(handle._node.type == array_type or handle.is_failed() for handle, array_type in self._hidden)
         is_marked_so = all(bool(mark_of(call.leaves[n])) is mark for n, mark in self.leaf_marks.items())
         return is_typed_so and is_marked_so and not self.hidden_ties(call)
 
     @cached_property
     def program(self) -> Program | None:
         """None for a tape on several devices, which runs op by op."""
-        is_on_one = len({kind.device for kind in self.tape.types}) <= 1
+        is_on_one = len({array_type.device for array_type in self.tape.types}) <= 1
         return program_for(self.tape, donatable=self.donatable, is_owned=True) if is_on_one else None
 
     def input_nodes(self, call: FlatCall) -> list[Node]:

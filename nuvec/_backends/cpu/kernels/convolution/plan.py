@@ -7,10 +7,8 @@ from math import prod
 from typing import NamedTuple
 
 from nuvec._backends.cpu.ir import BYTES
-from nuvec._backends.cpu.kernels.convolution.loops import PACKED_OFFSET, Loops, loops_kernel
-from nuvec._backends.cpu.kernels.convolution.margins import Reach, find_reach, row_tables
-from nuvec._backends.cpu.kernels.convolution.tables import MAX_ROWS, Axis, axes_words
-from nuvec._backends.cpu.kernels.convolution.tiles import Spread, Tile, panel_kernel
+from nuvec._backends.cpu.kernels.convolution.loops import PACKED_OFFSET, Loops, Spread, Tile, loops_kernel, panel_kernel
+from nuvec._backends.cpu.kernels.convolution.tables import MAX_ROWS, Axis, Reach, axes_words, find_reach, row_tables
 from nuvec._backends.cpu.kernels.gemm import packing
 from nuvec._backends.cpu.kernels.gemm.product import merged_axes
 from nuvec._backends.cpu.kernels.gemm.tiles import widest_tile
@@ -21,8 +19,7 @@ from nuvec._backends.cpu.runtime.threads import get_num_threads
 from nuvec._backends.cpu.target import target
 from nuvec._compiler.language import CustomCall, View
 from nuvec._core.base.layout import Layout, ceil_div, round_up
-from nuvec._core.primitives.contraction import Contraction
-from nuvec._core.primitives.convolution import Role, contractions
+from nuvec._core.primitives.convolution import Contraction, Role, contractions
 from nuvec._core.scalar.orders import MATMUL_BLOCK
 
 _TASK_ROWS = 512

@@ -1,4 +1,4 @@
-"""The loops around the micro-kernel. One routine serves every dtype, shape and layout."""
+"""A general product: the loops around the micro-kernel, what they pack, and how the result is cut into tasks."""
 
 from __future__ import annotations
 
@@ -6,9 +6,16 @@ from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from nuvec._backends.cpu.ir import Module, Value
-from nuvec._backends.cpu.kernels.gemm.arguments import Batch, call_part, distance, divide
-from nuvec._backends.cpu.kernels.gemm.windows import call_window
-from nuvec._backends.cpu.runtime.frame import KernelBuilder
+from nuvec._backends.cpu.kernels.gemm import packing, tiles
+from nuvec._backends.cpu.kernels.gemm.product import Batch, Fused, Product, batch_words, call_part, distance, divide
+from nuvec._backends.cpu.kernels.gemm.tiles import Reach
+from nuvec._backends.cpu.kernels.gemm.windows import Window, call_window, transposed_window, window, with_windows
+from nuvec._backends.cpu.kernels.loads import CACHE_LINE, has_masked_loads
+from nuvec._backends.cpu.loader import Routine, routine
+from nuvec._backends.cpu.runtime.frame import PARALLEL_NS, Call, KernelBuilder
+from nuvec._backends.cpu.runtime.threads import get_num_threads
+from nuvec._compiler.language import Operand
+from nuvec._core.base.layout import ceil_div, round_up
 from nuvec._core.scalar.orders import MATMUL_BLOCK
 
 Word = TypeVar("Word")
@@ -120,3 +127,190 @@ def blocked_kernel() -> Module:
             with fn.when(holds_sums & ~goes_on):
                 call_window(kernel, epilogue, corner, rows, right - left, held)
     return kernel.module
+
+
+_L1_BYTES = 32 << 10
+_L2_SHARE_BYTES = 448 << 10  # what one operand can count on keeping in a core's L2
+_CROWDING_BYTES = 1024  # rows a multiple of this apart fall into few of a cache's sets
+_PACKED_B_BYTES = 256 << 10
+_STRIP_ROWS, _PACKED_STRIP_ROWS = 48, 64
+_TASK_ROWS = 1024
+_ROW_UNIT = 16
+_PREFETCHED_WORK = 1 << 15  # enough multiplications to hide fetching the next product of a batch
+_L1_WORK = 1 << 17  # a product with fewer multiplications finds its operands in L1
+_L2_TOTAL_BYTES = 2 << 20  # of two cores
+_FMAS_PER_NS = 3.5
+
+# What it costs a task to fetch an operand, in rows (for B) or columns (for A) of arithmetic.
+_PACKED_COST, _CACHED_COST = 14.0, 1.5
+_DISTANT_A_COST, _DISTANT_B_COST = 10.0, 6.0
+_IMBALANCE = 0.2  # the part of a task's time that a thread expects to wait for the last one
+
+
+def blocked_call(p: Product) -> Call:
+    panel_columns = min(tiles.widest_tile() * p.lanes, round_up(p.n, p.lanes))
+    pack_a, pack_b = None if p.a_prologue else _a_packer(p, panel_columns), None if p.b_prologue else _b_packer(p)
+    packs_a, packs_b = bool(pack_a or p.a_prologue), bool(pack_b or p.b_prologue)
+    rows, columns = _task_shape(p, panel_columns, packs_a, packs_b)
+    row_tasks, column_tasks = ceil_div(p.m, rows), ceil_div(p.n, columns)
+    one_panel = not p.batch and row_tasks == 1 and p.n <= panel_columns and p.k <= MATMUL_BLOCK
+    if one_panel and not (packs_a or packs_b or p.epilogue) and _reach(p) != Reach.MEMORY:
+        # The loops around the micro-kernel would run once, and take as long as a tiny product.
+        args = [p.a, p.b, p.out, p.a_row, p.a_step, p.b_step, p.n * p.itemsize, p.m, p.k, p.n, 0]
+        return Call(_panel_routine(p, p.n), args, 1, _nanoseconds(p))
+    columns_outermost = p.n > p.m and p.k >= p.m  # neighbouring tasks then share the largest matrix
+    strip_rows = _strip_rows(p, rows, columns > panel_columns, packs_a)
+
+    depth = round_up(min(p.k, MATMUL_BLOCK), p.lanes)
+    b_bytes = round_up(depth * columns * p.itemsize, CACHE_LINE) if packs_b else 0
+    a_row = depth * p.itemsize + CACHE_LINE  # the padding spreads the rows over the cache's sets
+    a_bytes = round_up(round_up(strip_rows, p.lanes) * a_row, CACHE_LINE) if packs_a else 0
+    sums_row = round_up(columns * p.itemsize, CACHE_LINE) | CACHE_LINE
+    sums_bytes = min(rows if p.k > MATMUL_BLOCK else strip_rows, p.m) * sums_row if p.epilogue else 0
+
+    widths = (min(p.n, panel_columns), p.n % panel_columns or panel_columns)
+    parts = (*(_panel_routine(p, width, packs_a, packs_b) for width in widths), pack_a, pack_b)
+    (a, a_shrink), (b, b_shrink) = _source(p.a, p.a_prologue), _source(p.b, p.b_prologue)
+    b_runs = _runs(p, p.b_step, p.b_column, panel_columns, 1, None if _is_read_once(p, panel_columns) else b_shrink)
+    a_runs = _runs(p, p.a_step, p.a_row, strip_rows, columns // panel_columns, a_shrink)
+    blocking = Blocking(
+        *(p.m, p.k, p.n, p.itemsize, p.a_row, p.a_step, p.b_step, p.b_column, rows, columns),
+        *((1, column_tasks, row_tasks) if columns_outermost else (0, row_tasks, column_tasks)),
+        *(strip_rows, panel_columns, *(part.address if part else 0 for part in parts), depth, a_row, b_bytes),
+        *(sums_row, a_bytes + b_bytes, a_shrink or 0, b_shrink or 0, *b_runs, *a_runs),
+    )
+    loops = routine(blocked_kernel)
+    call = Call(
+        Routine(loops.address, (loops, parts)),
+        [a, b, p.out, *blocking, *batch_words(p.batch)],
+        p.products * row_tasks * column_tasks,
+        _nanoseconds(p),
+        a_bytes + b_bytes + sums_bytes,
+    )
+    return with_windows(
+        call,
+        p.a_prologue and _packing_window(p, p.a_prologue, p.a_step, a_row, MATMUL_BLOCK),
+        p.b_prologue and _packing_window(p, p.b_prologue, p.b_column, panel_columns * p.itemsize, panel_columns),
+        p.epilogue and window(p.epilogue, sums_row, columns if column_tasks > 1 else p.n, _reach(p) == Reach.MEMORY),
+    )
+
+
+def _packing_window(p: Product, prologue: Fused, stride: int, copy_step: int, width: int) -> Window:
+    if stride == p.itemsize:
+        return window(prologue, copy_step, width, _reach(p) == Reach.MEMORY)
+    return transposed_window(prologue, copy_step)
+
+
+def _source(factor: int, prologue: Fused | None) -> tuple[int, int | None]:
+    """The memory to prefetch for a factor, and the power of two by which its rows are shorter, if that is known."""
+    if prologue is None:
+        return factor, 0
+    (kernel, _, operands, *_), axis = prologue.launch, -prologue.row_axes - 1
+
+    def row_bytes(operand: Operand) -> int:
+        return operand.strides[axis] * operand.buffer.dtype.itemsize if operand.buffer else 0
+
+    loaded = [operands[instr.attr] for instr in kernel.code if instr.op == "load" and not instr.args]
+    source, own = max(loaded, key=row_bytes, default=None), row_bytes(operands[prologue.tile])
+    for shrink in range(5):
+        if source and source.buffer and row_bytes(source) << shrink == own:
+            return prologue.address(source.buffer, source.offset), shrink
+    return factor, None
+
+
+def _panel_routine(p: Product, width: int, packs_a: bool = False, packs_b: bool = False) -> Routine:
+    form = tiles.PanelForm(p.element, ceil_div(width, p.lanes), width % p.lanes != 0, _reach(p))
+    if width == tiles.widest_tile() * p.lanes and form.reach != Reach.L1 and (packs_a or p.a_step == p.itemsize):
+        form = form._replace(unit_a=True, dense_b=packs_b)
+    return routine(tiles.panel_kernel, form)
+
+
+def _strip_rows(p: Product, rows: int, many_panels: bool, packs_a: bool) -> int:
+    streams = _reach(p) == Reach.MEMORY
+    if rows < 2 * _STRIP_ROWS or not (many_panels or packs_a or streams):
+        return rows
+    if packs_a:
+        return _PACKED_STRIP_ROWS
+    # A shallow product mostly writes, and the hardware follows only so many rows at once.
+    return _STRIP_ROWS // 2 if streams and p.k <= MATMUL_BLOCK // 4 else _STRIP_ROWS
+
+
+def _reach(p: Product) -> Reach:
+    work, size = p.m * p.k * p.n, (p.m * p.k + p.k * p.n + p.m * p.n) * p.itemsize
+    if work >= _PREFETCHED_WORK and p.products * size > _L2_TOTAL_BYTES:
+        return Reach.MEMORY
+    return Reach.L1 if work < _L1_WORK else Reach.L2
+
+
+def _runs(p: Product, step: int, stride: int, width: int, shares: int, shrink: int | None) -> tuple[int, ...]:
+    """Bytes, stride and count of the contiguous runs in one of `shares` parts of an operand's k-block."""
+    depth = min(p.k, MATMUL_BLOCK)
+    if shrink is None:
+        return 0, 0, 0
+    if stride == p.itemsize:
+        return width * p.itemsize >> shrink, step >> shrink, ceil_div(depth, shares)
+    return depth * p.itemsize >> shrink, stride >> shrink, ceil_div(width, shares) if step == p.itemsize else 0
+
+
+def _nanoseconds(p: Product) -> float:
+    vectors = ceil_div(p.n, p.lanes)
+    return p.products * (30 + (p.m + 4) * (p.k + 4) * max(vectors, 1.5) / _FMAS_PER_NS)
+
+
+def _span(p: Product, step: int) -> int:
+    """The bytes that one k-block of an operand is spread over.
+
+    In a weight's gradient k is the batch size, so it is rounded up to a power of two: nearby sizes then share kernels.
+    """
+    return min(1 << (p.k - 1).bit_length(), MATMUL_BLOCK) * abs(step)
+
+
+def _a_packer(p: Product, panel_columns: int) -> Routine | None:
+    """A is read in place unless each step is a cache miss, and enough panels share the cost of a copy."""
+    panels = 1 if p.a_step % _CROWDING_BYTES == 0 else 2
+    if _span(p, p.a_step) <= _L1_BYTES or p.n <= panels * panel_columns or p.m < _ROW_UNIT:
+        return None
+    return routine(packing.pack_columns if p.a_row == p.itemsize else packing.pack_strided, p.element)
+
+
+def _b_packer(p: Product) -> Routine | None:
+    if p.b_column != p.itemsize:
+        return routine(packing.pack_columns if p.b_step == p.itemsize else packing.pack_strided, p.element)
+    span = _span(p, p.b_step)
+    splits_lines = p.b_step % (p.lanes * p.itemsize) != 0 and p.n > p.lanes and span > _L1_BYTES
+    worth_a_copy = p.m >= _STRIP_ROWS and (span > _L2_SHARE_BYTES or splits_lines)
+    if worth_a_copy or (p.n % p.lanes and not has_masked_loads()):
+        return routine(packing.pack_rows, p.element)
+    return None
+
+
+def _task_shape(p: Product, panel_columns: int, packs_a: bool, packs_b: bool) -> tuple[int, int]:
+    """Halve the tasks for as long as the better balance between threads outweighs fetching operands more often."""
+    depth_bytes = min(p.k, MATMUL_BLOCK) * p.itemsize
+    widest = max(panel_columns, (_PACKED_B_BYTES if packs_b else _L2_SHARE_BYTES) // max(depth_bytes, 256))
+    rows, columns = _even_part(p.m, _TASK_ROWS, _ROW_UNIT), _even_part(p.n, widest, panel_columns)
+    if _is_read_once(p, panel_columns) and not packs_b:
+        return _ROW_UNIT, columns
+    a_cost = _PACKED_COST if packs_a else _DISTANT_A_COST if _reach(p) == Reach.MEMORY else _CACHED_COST
+    b_cost = _PACKED_COST if packs_b else _DISTANT_B_COST if p.k * p.n * p.itemsize > _L2_SHARE_BYTES else _CACHED_COST
+    nanoseconds, imbalance = _nanoseconds(p), _IMBALANCE * max(get_num_threads() - 1, 1)
+    while True:
+        tasks = p.products * ceil_div(p.m, rows) * ceil_div(p.n, columns)
+        options = []
+        if rows > _ROW_UNIT:
+            options.append((b_cost / rows, round_up(ceil_div(rows, 2), _ROW_UNIT), columns))
+        if columns > panel_columns:
+            options.append((a_cost / columns, rows, round_up(columns // 2, panel_columns)))
+        if not options or nanoseconds / tasks < PARALLEL_NS or min(options)[0] > imbalance / tasks:
+            return rows, columns
+        _, rows, columns = min(options)
+
+
+def _is_read_once(p: Product, panel_columns: int) -> bool:
+    """Whether a large A meets one small panel. Its rows are then best read from end to end, a few at a time."""
+    is_small = p.n <= panel_columns and p.k * round_up(p.n, p.lanes) * p.itemsize <= _L2_SHARE_BYTES
+    return is_small and p.a_step == p.itemsize and p.k > MATMUL_BLOCK and _reach(p) == Reach.MEMORY
+
+
+def _even_part(extent: int, limit: int, unit: int) -> int:
+    return round_up(ceil_div(extent, ceil_div(extent, limit)), unit)

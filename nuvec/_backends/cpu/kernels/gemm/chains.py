@@ -7,7 +7,7 @@ from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
 
 from nuvec._backends.cpu.ir import BYTES, Module, Value, Variable
-from nuvec._backends.cpu.kernels.gemm.arguments import Batch, distance, divide
+from nuvec._backends.cpu.kernels.gemm.product import Batch, distance, divide
 from nuvec._backends.cpu.kernels.gemm.reader import Reader, RowForm
 from nuvec._backends.cpu.kernels.gemm.windows import call_window
 from nuvec._backends.cpu.kernels.loads import clamped_offsets, has_masked_loads, load_strided, transpose

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nuvec._backends.cpu.kernels.gemm.arguments import batch_words
 from nuvec._backends.cpu.kernels.gemm.chains import HELD_GROUPS, Access, ChainForm, blocks_kernel, lanes_kernel
-from nuvec._backends.cpu.kernels.gemm.product import STREAMED_BYTES, Axis, Product
+from nuvec._backends.cpu.kernels.gemm.product import STREAMED_BYTES, Axis, Product, batch_words
 from nuvec._backends.cpu.kernels.gemm.reader import RowForm
 from nuvec._backends.cpu.kernels.gemm.windows import window, with_windows
 from nuvec._backends.cpu.kernels.loads import has_masked_loads

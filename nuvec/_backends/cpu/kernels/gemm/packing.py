@@ -11,7 +11,7 @@ from functools import reduce
 from operator import add
 
 from nuvec._backends.cpu.ir import Module, Value
-from nuvec._backends.cpu.kernels.gemm.arguments import next_part_pointer
+from nuvec._backends.cpu.kernels.gemm.product import next_part_pointer
 from nuvec._backends.cpu.kernels.loads import clamped_offsets, lane_count, load_strided, load_up_to, transpose
 from nuvec._backends.cpu.runtime.frame import KernelBuilder
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from nuvec._backends.cpu.kernels.gemm import narrow, tiny
-from nuvec._backends.cpu.kernels.gemm.blocking import blocked_call
+from nuvec._backends.cpu.kernels.gemm.blocked import blocked_call
 from nuvec._backends.cpu.kernels.gemm.chains import MAX_COLUMNS
 from nuvec._backends.cpu.kernels.gemm.product import Product, describe
 from nuvec._backends.cpu.kernels.gemm.sweep import is_swept, sweep_call

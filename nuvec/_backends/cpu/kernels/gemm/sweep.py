@@ -6,8 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from nuvec._backends.cpu.ir import BYTES, Module, Value
-from nuvec._backends.cpu.kernels.gemm.arguments import Batch, batch_words, distance, divide
-from nuvec._backends.cpu.kernels.gemm.product import STREAMED_BYTES, Product
+from nuvec._backends.cpu.kernels.gemm.product import STREAMED_BYTES, Batch, Product, batch_words, distance, divide
 from nuvec._backends.cpu.kernels.gemm.reader import Reader, RowForm
 from nuvec._backends.cpu.kernels.gemm.windows import call_window, window, with_windows
 from nuvec._backends.cpu.kernels.loads import CACHE_LINE

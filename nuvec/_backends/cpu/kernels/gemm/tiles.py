@@ -3,14 +3,50 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 from nuvec._backends.cpu.ir import BYTES, Module, Value, Variable
-from nuvec._backends.cpu.kernels.gemm.arguments import next_part_pointer
-from nuvec._backends.cpu.kernels.gemm.prefetch import Lookahead, Reach, prefetch_to_l2
+from nuvec._backends.cpu.kernels.gemm.product import next_part_pointer
 from nuvec._backends.cpu.kernels.loads import CACHE_LINE, clamped_offsets, has_masked_loads, lane_count
 from nuvec._backends.cpu.runtime.frame import KernelBuilder
 from nuvec._backends.cpu.target import target
+
+# Prefetching for the micro-kernel. A prefetch is a hint that cannot fault, so it may point past an operand.
+
+
+_CHUNK_BYTES = 4 * CACHE_LINE
+
+
+class Reach(IntEnum):
+    """The cache that a product's matrices fit in, which decides what is worth prefetching."""
+
+    L1 = 1
+    L2 = 2
+    MEMORY = 3
+
+
+def prefetch_to_l2(start: Value, size: int) -> None:
+    for offset in range(0, size, CACHE_LINE):
+        (start + offset).prefetch(locality=2)
+
+
+class Lookahead:
+    """Brings `runs` runs of `run_bytes`, `stride` apart, into L2. A burst would stall, so it goes a chunk at a time."""
+
+    def __init__(self, start: Value, run_bytes: Value, stride: Value, runs: Value) -> None:
+        self.fn, self.run_bytes, self.stride = start.fn, run_bytes, stride
+        self.run, self.offset, self.runs_left = self.fn.variable(start), self.fn.variable(0), self.fn.variable(runs)
+
+    def advance(self) -> None:
+        with self.fn.when(self.runs_left.get() > 0):
+            prefetch_to_l2(self.run.get() + self.offset.get(), _CHUNK_BYTES)
+            self.offset.set(self.offset.get() + _CHUNK_BYTES)
+            with self.fn.when(self.offset.get() >= self.run_bytes):
+                self.run.set(self.run.get() + self.stride)
+                self.offset.set(0)
+                self.runs_left.set(self.runs_left.get() - 1)
+
 
 _ROWS, _UNROLLED_STEPS = 6, 4  # of the widest tile
 _PREFETCH_STEPS = 8  # how far ahead B is brought into L1

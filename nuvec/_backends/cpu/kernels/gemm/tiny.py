@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from nuvec._backends.cpu.ir import Module
-from nuvec._backends.cpu.kernels.gemm.arguments import Batch, batch_words, divide
-from nuvec._backends.cpu.kernels.gemm.product import Product
+from nuvec._backends.cpu.kernels.gemm.product import Batch, Product, batch_words, divide
 from nuvec._backends.cpu.kernels.loads import load_strided
 from nuvec._backends.cpu.loader import routine
 from nuvec._backends.cpu.runtime.frame import Call, KernelBuilder

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nuvec._backends.cpu.ir import Module, Operand, Value
-from nuvec._backends.cpu.kernels.gemm.arguments import divide
-from nuvec._backends.cpu.kernels.gemm.product import Fused
+from nuvec._backends.cpu.kernels.gemm.product import Fused, divide
 from nuvec._backends.cpu.kernels.gemm.reader import Reader, RowForm, digits
 from nuvec._backends.cpu.kernels.launches import launch_arguments, native_lanes, widened_lanes
 from nuvec._backends.cpu.kernels.loads import lane_count
