@@ -91,7 +91,7 @@ class AutogradMeta:
     is_freed = False
     on_forward: Any = None  # (running statistics, momentum, the batch's), which `forward()` moves as BatchNorm did
     history: Any = None  # the cached `Passes`, if this is a root
-    reads: Any = None  # what Python had read when this op was made: see `autograd.reads`
+    reads: Any = None  # what Python had read when this op was made: see `autograd.guards`
     step: Node | None = None  # its copy in `autograd.recipes`
     gradient: Any = None
 
