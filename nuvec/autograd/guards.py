@@ -174,14 +174,19 @@ def _prune() -> None:
     reads = list(filter(is_open, reads))
     kib = _kib_of(reads)
     if kib - _kib_of(reads[-1:]) > _MAX_KEPT_KIB:
-        merged = Step()
-        merged.prim, merged.serial = DATA, 0
-        merged.inputs = tuple(found.leaves_of(found.union(read.recipe for read in reads[:-1]) & alive))
-        is_of_params = all(read.is_of_params for read in reads[:-1])
-        reads = [reads[-2]._replace(recipe=merged, value=None, some_sources=(), is_of_params=is_of_params), reads[-1]]
+        # Only reads of the same leaves are merged, since another graph's leaf or a change excuses a whole read.
+        latest = {(found.masks[x.recipe] & alive, x.how in _STEERING, x.is_of_params): x for x in reads[:-1]}
+        merged = [_merged(read, found.leaves_of(mask)) for (mask, _, _), read in latest.items()]
+        reads = [*sorted(merged, key=attrgetter("serial")), reads[-1]]
         kib = _kib_of(reads)
     _state.log, _state.room = log_of(reads), min(max(_KIB_BEFORE_PRUNING, kib), _MAX_KEPT_KIB)
     _state.only_read = reads[0] if len(reads) == 1 else None
+
+
+def _merged(read: Read, leaves: Nodes) -> Read:
+    recipe = Step()
+    recipe.prim, recipe.serial, recipe.inputs = DATA, 0, tuple(leaves)
+    return read._replace(recipe=recipe, value=None, some_sources=())
 
 
 def _kib_of(reads: Sequence[Read]) -> int:

@@ -163,13 +163,18 @@ def test_logging_stops_no_replay():
     np.testing.assert_allclose(got, [loss_of(data[2]).item(), loss_of(data[1]).item()], 1e-6)
 
 
-def test_a_read_survives_many_later_ones():
-    x, w = tracked(1.0), trained(1.0)
+@pytest.mark.parametrize("other", ["nothing", "another graph's input", "a later update"])
+def test_a_read_survives_many_later_ones(other):
+    x, w, z = tracked(1.0), trained(1.0), tracked(1.0)
+    if other == "another graph's input":
+        (z * 2).item()
     sign = 1 if x > 0 else -1
     with no_grad():
         data = nv.ones(1 << 17)
     for scale in range(40):
         (w * (data + scale)).sum().item()
+    if other == "a later update":
+        w.feed(2.0)
     y = x * sign
     y.forward()
     x.feed(-1.0)

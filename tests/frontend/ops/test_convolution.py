@@ -7,6 +7,7 @@ from op_table import convolution as plain
 
 import nuvec as nv
 from nuvec import nn
+from nuvec._core.base.devices import preferences
 from nuvec._core.primitives import convolution
 
 # An input, a weight and options, for each way that the CPU's kernels can go.
@@ -55,7 +56,7 @@ def test_bits_equal_those_of_strips_and_matmuls(case, monkeypatch):
     *shapes, options = CASES[case]
     x, w = draw(*shapes)
     direct = [z.eval() for z in all_three(x, w, options)]
-    monkeypatch.setattr(convolution, "CPU", None)
+    monkeypatch.setattr(convolution, "preferences", lambda device: preferences(nv.gpu(0)))
     monkeypatch.setattr(convolution, "STRIP_ELEMENTS", 20_000)
     expanded = nv.compile(lambda x, w: all_three(x, w, options))
     assert "convolution of" not in expanded.explain(x, w)
