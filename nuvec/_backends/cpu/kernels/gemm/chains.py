@@ -114,9 +114,9 @@ class _Chains:
         step = fn.const(BYTES[spec.element]) if spec.unit_b else self.b_step
         right = _Operand(spec, "shared", self.b_lane, step, left)
 
-        def extend(chains: Sequence[Variable], column: Value, factors: Sequence[Value]) -> None:
+        def extend(chains: Sequence[Variable], column: Value, factor: Value) -> None:
             for number, chain in enumerate(chains):
-                _extend(chain, factors, right.read(b + self.b_column * number, column - left, len(factors)), None)
+                _extend(chain, [factor], right.read(b + self.b_column * number, column - left, 1), None)
 
         # Narrow elements are too few bytes for one chain to keep memory busy, so it takes two blocks at once.
         for blocks in (2, 1) if spec.columns == 1 else (1,):

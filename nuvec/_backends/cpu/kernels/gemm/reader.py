@@ -6,7 +6,7 @@ shuffle serves two half floats, four bytes or eight packed nibbles.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -26,7 +26,7 @@ _RUN_BYTES = 16
 _MAX_STEPS, _MAX_INSTRUCTIONS = 32, 1000  # that are unrolled
 _PREFETCH_COLUMNS = 2 * MATMUL_BLOCK
 
-Use: TypeAlias = Callable[[Value, Sequence[Value]], None]  # takes a column's number, and it and the next few
+Use: TypeAlias = Callable[[Value, Value], None]  # takes a column's number and its vector
 Index = TypeVar("Index", int, Value)
 
 
@@ -118,15 +118,17 @@ class Reader:
                 self.values[i] = self._read(i, fn.const(0), 1)[0] if i in self.starts else self._compute(i)
 
     def sweep(self, start: Value, stop: Value, uses: Sequence[Use], *, prefetches: bool = False) -> None:
-        """Go through this range of columns, a few at a time. Each further use gets those of the next k-block."""
+        """Go through this range of columns. Each further use gets those of the next k-block."""
         fn, steps = self.fn, self._steps()
         is_aligned = (start % steps).eq(0) | (not self.form.groups)
         whole = is_aligned.select(stop - (stop - start) % steps, start)
         per_line, shifts = steps * CACHE_LINE // _RUN_BYTES, range(0, len(uses) * MATMUL_BLOCK, MATMUL_BLOCK)
 
         def visit(column: Value, count: int) -> None:
-            for shift, use in zip(shifts, uses, strict=True):
-                use(column + shift, self._columns(column + shift, count))
+            blocks = [self._columns(column + shift, count) for shift in shifts]
+            for step, vectors in enumerate(zip(*blocks, strict=True)):  # in turns, so that the uses' chains overlap
+                for shift, use, vector in zip(shifts, uses, vectors, strict=True):
+                    use(column + (shift + step), vector)
 
         with fn.loop(start, whole, per_line) as line:
             # In the order of memory, since jumps within a page stop the hardware from fetching ahead.
@@ -151,14 +153,12 @@ class Reader:
         elements = set(self._elements(i, steps))
         return elements == set(range(len(elements))) and len(elements) * self.code[i].dtype.itemsize % _RUN_BYTES == 0
 
-    def _columns(self, first: Value, steps: int) -> list[Value]:
+    def _columns(self, first: Value, steps: int) -> Iterator[Value]:
         read = {i: self._read(i, first, steps) for i in self.moving if i in self.starts}
-        columns = []
         for step in range(steps):
             for i in self.moving:
                 self.values[i] = read[i][step] if i in read else self._compute(i)
-            columns.append(self._result())
-        return columns
+            yield self._result()
 
     def _result(self) -> Value:
         return self.values[self.form.kernel.code[-1].args[0]].splat(self.lanes)

@@ -105,10 +105,9 @@ def _transposed_module(form: RowForm) -> Module:
         reader.go_to_rows(row, fn.const(1), bottom - row)
         place = fn.variable(builder.scratch + (row - top) * dtype.itemsize)
 
-        def put(column: Value, vectors: Sequence[Value]) -> None:
-            for vector in vectors:
-                place.get().store(vector)
-                place.set(place.get() + tile_row)
+        def put(column: Value, vector: Value) -> None:
+            place.get().store(vector)
+            place.set(place.get() + tile_row)
 
         reader.sweep(left, right, [put])
     return builder.module
