@@ -44,6 +44,7 @@ class Block(Schedule):
         self.tables = tables
         self.local: set[Buffer] = set()
         self.fusible: dict[Buffer, float] = {}  # see `fuse_matmuls`
+        self.aliases: dict[Buffer, Buffer] = {}  # donated inputs, with the buffers that may be their very memory
         self.line = ""  # of the op that is being lowered
 
     def append(self, item: Item) -> None:
@@ -83,4 +84,4 @@ class Block(Schedule):
             elif item.stores:
                 steps.append(write_kernel(item, needed, self.tables.number_failure))
         kept = {buffer.root for buffer in needed_after}
-        return fuse_matmuls(steps, lambda buffer: buffer in self.local and buffer not in kept, self.fusible)
+        return fuse_matmuls(steps, self.local - kept, self.fusible, self.aliases)

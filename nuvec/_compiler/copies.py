@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from nuvec._compiler.fusion import Copy, Group, Item, Store, item_touches
+from nuvec._compiler.fusion import Copy, Group, Item, Store, uses_of
 from nuvec._compiler.language import Buffer, View
 from nuvec._core.base.layout import Layout
 
 
 def elide_copies(items: Sequence[Item], local: Collection[Buffer], needed_after: Collection[Buffer]) -> list[Item]:
     """The items without copies: each is gone or has become a kernel. Only `local` buffers are merged away."""
-    reads: defaultdict[Buffer, list[int]] = defaultdict(list)
-    writes: defaultdict[Buffer, list[int]] = defaultdict(list)
-    for position, item in enumerate(items):
-        for positions, buffers in zip((reads, writes), item_touches(item), strict=True):
-            for root in {buffer.root for buffer in buffers}:
-                positions[root].append(position)
+    reads, writes = uses_of(items)
     for buffer in needed_after:
         reads[buffer.root].append(len(items))
 

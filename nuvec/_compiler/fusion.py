@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
@@ -162,6 +163,16 @@ def item_touches(item: Item) -> tuple[set[Buffer], set[Buffer]]:
     pairs = [touched(step) for step in all_steps([item])]
     # A body's own buffers may have been merged into this block's, such as an inner carry into an outer one.
     return {b.root for reads, _ in pairs for b in reads}, {b.root for _, writes in pairs for b in writes}
+
+
+def uses_of(items: Sequence[Item]) -> tuple[defaultdict[Buffer, list[int]], ...]:
+    """The positions of the items that read each root buffer, and of those that write it."""
+    uses = defaultdict[Buffer, list[int]](list), defaultdict[Buffer, list[int]](list)
+    for position, item in enumerate(items):
+        for positions, buffers in zip(uses, item_touches(item), strict=True):
+            for root in {buffer.root for buffer in buffers}:
+                positions[root].append(position)
+    return uses
 
 
 class Schedule:

@@ -99,5 +99,6 @@ def drop_copy(block: Block, source: Buffer) -> Buffer | None:
             if not isinstance(item, Copy):
                 return None
             del block.items[position]
+            block.aliases[source] = item.target
             return item.target
     return None

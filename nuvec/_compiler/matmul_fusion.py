@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from math import prod
-from typing import TypeAlias
 
+from nuvec._compiler.fusion import item_touches, uses_of
 from nuvec._compiler.language import (
     Buffer,
     CustomCall,
@@ -17,8 +16,6 @@ from nuvec._compiler.language import (
     Operand,
     Step,
     View,
-    all_steps,
-    touched,
 )
 from nuvec._core.base.layout import Layout
 from nuvec._core.scalar.code import Instr
@@ -29,45 +26,32 @@ _THIN, _SHORT_ROW, _FULL_ROW = 32, 4, 16
 _CAST_WORK, _DEQUANTISING_WORK = 8, 48
 _COMPUTED_ONCE, _COMPUTED_SELDOM = 256, 1024
 
-IsTemporary: TypeAlias = Callable[[Buffer], bool]
 
-
-def fuse_matmuls(steps: Sequence[Step], is_temporary: IsTemporary, fusible: Mapping[Buffer, float]) -> list[Step]:
+def fuse_matmuls(
+    steps: Sequence[Step],
+    temporaries: Collection[Buffer],
+    fusible: Mapping[Buffer, float],
+    aliases: Mapping[Buffer, Buffer],
+) -> list[Step]:
     """A temporary is a buffer that nothing outside these steps uses.
 
     `fusible` has the products of the matmuls that may change, with the most instructions of their epilogues.
+    A write to one of the `aliases` changes its input too.
     """
     products = {at: step.out.buffer for at, step in enumerate(steps) if isinstance(step, Matmul)}
     chosen = {at: fusible[product] for at, product in products.items() if product in fusible}
     if chosen:
-        steps = _with_prologues(_with_epilogues(steps, chosen, is_temporary), chosen, is_temporary)
+        steps = _with_prologues(_with_epilogues(steps, chosen, temporaries), chosen, temporaries, aliases)
     return [step for step in steps if not isinstance(step, Launch) or step.kernel.code]
 
 
-class _Uses:
-    """The positions of the steps that read and write each buffer."""
-
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self.reads: defaultdict[Buffer, list[int]] = defaultdict(list)
-        self.writes: defaultdict[Buffer, list[int]] = defaultdict(list)
-        for at, step in enumerate(steps):
-            for positions, buffers in zip((self.reads, self.writes), _roots(step), strict=True):
-                for buffer in buffers:
-                    positions[buffer].append(at)
-
-
-def _roots(step: Step) -> tuple[set[Buffer], set[Buffer]]:
-    pairs = [touched(inner) for inner in all_steps([step])]
-    return {b.root for reads, _ in pairs for b in reads}, {b.root for _, writes in pairs for b in writes}
-
-
-def _with_epilogues(steps: Sequence[Step], longest: Mapping[int, float], is_temporary: IsTemporary) -> list[Step]:
+def _with_epilogues(steps: Sequence[Step], longest: Mapping[int, float], temporaries: Collection[Buffer]) -> list[Step]:
     """A launch moves up to the last step that it must follow, if that is a matmul whose product it reads."""
-    fused, readers, barrier = list(steps), _Uses(steps).reads, -1
+    fused, readers, barrier = list(steps), uses_of(steps)[0], -1
     last_read: dict[Buffer, int] = {}
     last_write: dict[Buffer, int] = {}
     for at, step in enumerate(steps):
-        reads, writes = _roots(step)
+        reads, writes = item_touches(step)
         earliest = max(
             [barrier, *(last_write.get(b, -1) for b in reads | writes), *(last_read.get(b, -1) for b in writes)]
         )
@@ -75,8 +59,8 @@ def _with_epilogues(steps: Sequence[Step], longest: Mapping[int, float], is_temp
         fits = isinstance(step, Launch) and _length(step.kernel.code) <= longest.get(earliest, -1)
         if fits and isinstance(step, Launch) and isinstance(before, Matmul) and not before.epilogue:
             product = before.out.buffer.root
-            is_kept = readers[product] != [at] or not is_temporary(product)
-            if writes.isdisjoint(set.union(*_roots(before))) and (both := _with_epilogue(before, step, is_kept)):
+            is_kept = readers[product] != [at] or product not in temporaries
+            if writes.isdisjoint(set.union(*item_touches(before))) and (both := _with_epilogue(before, step, is_kept)):
                 fused[earliest], fused[at], at = both, _pruned(step, ()), earliest
         barrier = barrier if isinstance(step, Launch | Matmul | CustomCall) else at
         last_read |= {buffer: max(at, last_read.get(buffer, at)) for buffer in reads}
@@ -108,19 +92,22 @@ def _with_epilogue(step: Matmul, launch: Launch, is_kept: bool) -> Matmul | None
     return epilogue and step._replace(out=View(sums, step.out.layout), epilogue=epilogue, lines=_lines(step, launch))
 
 
-def _with_prologues(steps: Sequence[Step], products: Collection[int], is_temporary: IsTemporary) -> list[Step]:
+def _with_prologues(
+    steps: Sequence[Step], products: Collection[int], temporaries: Collection[Buffer], aliases: Mapping[Buffer, Buffer]
+) -> list[Step]:
     """A stored factor is computed where it is read instead, if every step that reads it is a matmul that can."""
-    fused, uses = list(steps), _Uses(steps)
-    for buffer, (source, *others) in list(uses.writes.items()):
-        launch, readers = fused[source], uses.reads[buffer]
-        if others or not readers or buffer.size < MIN_FACTOR or not is_temporary(buffer):
+    fused, (reads, writes) = list(steps), uses_of(steps)
+    for buffer, (source, *others) in list(writes.items()):
+        launch, readers = fused[source], reads[buffer]
+        if others or not readers or buffer.size < MIN_FACTOR or buffer not in temporaries:
             continue
         if not isinstance(launch, Launch) or not _is_fusible(launch) or not all(at in products for at in readers):
             continue
         stores = [i for i, instr in enumerate(launch.kernel.code) if instr.op == "store"]
         own = [i for i in stores if _root(launch, launch.kernel.code[i]) is buffer]
         prologue = _pruned(launch, own)
-        overwritten = (source <= at <= readers[-1] for read in _roots(prologue)[0] for at in uses.writes[read])
+        sources = (aliases.get(read, read).root for read in item_touches(prologue)[0])
+        overwritten = (source <= at <= readers[-1] for read in sources for at in writes[read])
         if len(own) > 1 or any(overwritten):
             continue
         changed = {at: _with_prologue(fused[at], prologue, buffer) for at in readers}
@@ -148,7 +135,7 @@ def _with_prologue(step: Step, launch: Launch, buffer: Buffer) -> Matmul | None:
                 return None
             factors[side], prologues[side] = View(unstored, layout), prologue
     step = step._replace(a=factors[0], b=factors[1], prologues=tuple(prologues), lines=_lines(step, launch))
-    return None if buffer in _roots(step)[0] else step
+    return None if buffer in item_touches(step)[0] else step
 
 
 def _row_length(factor: Layout) -> int:

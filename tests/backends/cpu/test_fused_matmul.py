@@ -182,3 +182,18 @@ def random_product(rng):
 def test_random_products(seed):
     f, arguments = random_product(np.random.default_rng(seed))
     assert_same_bits(nv.compile(partial(f, nv.matmul))(*arguments), f(ordered_matmul, *arguments))
+
+
+def test_a_factor_is_not_read_from_a_state_that_has_been_written_in_place():
+    def step(state, x, y):
+        old = state["table"].astype(F32)
+        first = x @ old
+        state["table"][3] = first[0].astype(np.float16)
+        return y @ old
+
+    x, y, table = normal((1, 400), seed=1), normal((1, 400), seed=2), normal((400, 400)).astype(np.float16)
+    state, compiled = {"table": nv.array(table)}, nv.compile_mut(step)
+    for _ in range(5):
+        expected = ordered_matmul(y, table.astype(F32))
+        table[3] = ordered_matmul(x / 64, table.astype(F32))[0]
+        assert_same_bits(compiled(state, nv.array(x / 64), nv.array(y)), expected)
