@@ -170,7 +170,12 @@ def indexed_view(
 def _gather(lowering: Lowering, equation: Equation) -> list[Expression]:
     source, *indices = equation.inputs
     places = list(map(lowering.in_one_piece, indices))
-    return [indexed_view(lowering.addressable(source), places, lowering.type(indices[0]).shape, *equation.params)]
+    table, (axes,), last = lowering.addressable(source), equation.params, len(lowering.type(source).shape) - 1
+    if isinstance(table, View) and equation.types[0].size >= table.layout.size >= MIN_PIECED and last not in axes:
+        strides = table.layout.strides
+        if any(abs(strides[axis]) == 1 for axis in axes) and gathered_elements(table, last):
+            table = lowering.in_memory(source, dense=True)  # or each element of a row would cost a cache line
+    return [indexed_view(table, places, lowering.type(indices[0]).shape, *equation.params)]
 
 
 def _scatter(lowering: Lowering, equation: Equation) -> list[Expression]:

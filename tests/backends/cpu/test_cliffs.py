@@ -4,7 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import noise, sum_in_documented_order
+from helpers import noise, sum_in_documented_order, temporary_bytes
 from test_large_kernels import check_exactly
 
 import nuvec as nv
@@ -124,3 +124,13 @@ def test_every_float16_is_rounded_as_numpy_rounds_it():
     got = nv.compile(lambda x: [nv.floor(x), nv.ceil(x), nv.trunc(x), nv.rint(x)])(x)
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(got, [np.floor(x), np.ceil(x), np.trunc(x), np.rint(x)])
+
+
+def test_many_rows_of_a_transposed_table_are_read_from_a_dense_copy():
+    table, picks = np.asarray(noise(300, 400)), np.arange(450) * 7 % 400
+
+    def lookup(table, picks):
+        return table.T[picks]
+
+    assert temporary_bytes(lookup, table, picks) >= table.nbytes > 100 * temporary_bytes(lookup, table, picks[:9])
+    np.testing.assert_array_equal(nv.compile(lookup)(table, picks), table.T[picks])
