@@ -8,7 +8,7 @@ from types import ModuleType
 from nuvec._core.base.lazy import imported
 
 _RELEASED_MODULES = {
-    "nuvec": "arrays backends base files linalg.spectra ode ops profiling settings structure transforms",
+    "nuvec": "arrays backends base files linalg.spectra nn.declared ode ops profiling settings structure transforms",
     "nuvec.arrays": "array failures handle inspection",
     "nuvec.backends": "cpu cpu.runtime cpu.runtime.threads timing",
     "nuvec.base": "devices errors",
@@ -31,6 +31,9 @@ _HOMES = {  # of the names that `nuvec` does not export
     "nuvec._frontend.arrays.handle": "Handle",
     "nuvec._frontend.ops.inspection": "FloatInfo IntegerInfo",
     "nuvec._frontend.ops.sets": "UniqueAll UniqueCounts UniqueInverse",
+    # cloudpickle stores a script's class with the methods that `define` gave it, and they call these.
+    "nuvec._frontend.trees.fields": "_set_defaults",
+    "nuvec.nn.module": "_is_declared_param",
 }
 
 

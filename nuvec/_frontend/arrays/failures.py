@@ -100,10 +100,10 @@ def impure_op(function: F) -> F:
     return named_op(function.__name__)(function)
 
 
-def op_giving(count: int | Callable[..., int], kind: Callable[[Any], Any] = tuple) -> Callable[[F], F]:
+def op_giving(count: int | Callable[..., int], make: Callable[[Any], Any] = tuple) -> Callable[[F], F]:
     """`op`, for a function that gives several arrays: if it fails, its caller can still unpack `count` of them.
 
-    `count` may be a function of the op's arguments. `kind` makes the result from a list.
+    `count` may be a function of the op's arguments. `make` gives the result from a list.
     """
 
     def decorate(function: F) -> F:
@@ -114,7 +114,7 @@ def op_giving(count: int | Callable[..., int], kind: Callable[[Any], Any] = tupl
             results = guarded(*args, **options)
             if not (isinstance(results, Array) and results.is_failed()):
                 return results
-            return kind([wrap(results._peek()) for _ in range(count(*args, **options) if callable(count) else count)])
+            return make([wrap(results._peek()) for _ in range(count(*args, **options) if callable(count) else count)])
 
         return cast(F, several)
 

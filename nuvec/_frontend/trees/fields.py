@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -64,12 +65,35 @@ def define(cls: Any = None, /, **options: Any) -> Any:
         return [unshared_field(cls, field) for field in transform(cls, fields)]
 
     has_own_init = "__init__" in vars(cls)
+    has_own_state = "__getstate__" in vars(cls) or "__setstate__" in vars(cls)
     defined: Any = attrs.define(cls, **{"eq": False, "field_transformer": unshared, **options})
     if has_own_init and not options.get("init"):
         defined.__init__ = _with_defaults(unshared_init(defined.__init__))
     if "__setstate__" in vars(defined):
+        if not has_own_state:
+            defined.__getstate__, defined.__setstate__ = _whole_state, _with_other_attributes(defined.__setstate__)
         defined.__setstate__ = _filling_in(defined.__setstate__)
     return defined
+
+
+def _field_names(instance: Any) -> list[str]:
+    added = dataclasses.fields(instance) if dataclasses.is_dataclass(instance) else ()
+    return [field.name for field in (*attrs.fields(type(instance)), *added)]
+
+
+def _whole_state(self: Any) -> dict[str, Any]:
+    """attrs' own `__getstate__` would drop what a subclass without slots adds."""
+    fields = {name: getattr(self, name) for name in _field_names(self) if hasattr(self, name)}
+    return fields | getattr(self, "__dict__", {})
+
+
+def _with_other_attributes(restore: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    def __setstate__(self: Any, state: Any) -> None:
+        restore(self, state)
+        for name in state if hasattr(self, "__dict__") else state.keys() & _field_names(self):
+            object.__setattr__(self, name, state[name])
+
+    return __setstate__
 
 
 def _filling_in(restore: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
