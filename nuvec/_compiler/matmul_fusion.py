@@ -41,12 +41,19 @@ def fuse_matmuls(
     products = {at: step.out.buffer for at, step in enumerate(steps) if isinstance(step, Matmul)}
     chosen = {at: fusible[product] for at, product in products.items() if product in fusible}
     if chosen:
-        steps = _with_prologues(_with_epilogues(steps, chosen, temporaries), chosen, temporaries, aliases)
+        steps = _with_epilogues(steps, chosen, temporaries, has_undo_records=bool(aliases))
+        steps = _with_prologues(steps, chosen, temporaries, aliases)
     return [step for step in steps if not isinstance(step, Launch) or step.kernel.code]
 
 
-def _with_epilogues(steps: Sequence[Step], longest: Mapping[int, float], temporaries: Collection[Buffer]) -> list[Step]:
-    """A launch moves up to the last step that it must follow, if that is a matmul whose product it reads."""
+def _with_epilogues(
+    steps: Sequence[Step], longest: Mapping[int, float], temporaries: Collection[Buffer], *, has_undo_records: bool
+) -> list[Step]:
+    """A launch moves up to the last step that it must follow, if that is a matmul whose product it reads.
+
+    A call that stops must not have filled an undo record's places before its elements. So with such records, no launch
+    passes one that can stop the call.
+    """
     fused, readers, barrier = list(steps), uses_of(steps)[0], -1
     last_read: dict[Buffer, int] = {}
     last_write: dict[Buffer, int] = {}
@@ -62,7 +69,9 @@ def _with_epilogues(steps: Sequence[Step], longest: Mapping[int, float], tempora
             is_kept = readers[product] != [at] or product not in temporaries
             if writes.isdisjoint(set.union(*item_touches(before))) and (both := _with_epilogue(before, step, is_kept)):
                 fused[earliest], fused[at], at = both, _pruned(step, ()), earliest
-        barrier = barrier if isinstance(step, Launch | Matmul | CustomCall) else at
+        may_stop = isinstance(step, Launch) and any(instr.op in ("check", "loop") for instr in step.kernel.code)
+        if not isinstance(step, Launch | Matmul | CustomCall) or (has_undo_records and may_stop):
+            barrier = at
         last_read |= {buffer: max(at, last_read.get(buffer, at)) for buffer in reads}
         last_write |= dict.fromkeys(writes, at)
     return fused

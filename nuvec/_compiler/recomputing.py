@@ -31,6 +31,7 @@ from nuvec._core.scalar.orders import reduce_in_order
 _LARGE_BYTES, _HUGE_BYTES = 1 << 18, 1 << 20
 _GATHER = 1000
 _FREE_COST, _LARGE_COST, _HUGE_COST = 2, 7, 20  # what it is worth not to keep an element of a value of that size
+_MAX_TERMS, _MAX_COST, _MIN_PAIRS = 40, 160, 1 << 15  # of a sum that is written out
 
 
 def is_worth_recomputing(value: Expression, array_type: Type, shifts: float = 1) -> bool:
@@ -62,22 +63,15 @@ def _full_reads(value: Expression, array_type: Type) -> int:
     return sum(8 * distinct_elements(view.layout) > array_type.size for view in views)
 
 
-# Short sums within a huge broadcast, such as the distances between all pairs of points.
-#
-# They are written out term by term. So they need no buffer, and vectors run across the pairs instead of along the sum.
-
-
-_MAX_TERMS, _MAX_COST = 40, 160
-_MIN_PAIRS = 1 << 15
-
-
 def is_pairwise_sum(value: Expression, array_type: Type, axis: int) -> bool:
+    """Whether it is a short sum within a huge broadcast, such as the distances between all pairs of points."""
     length = array_type.shape[axis]
     is_short = length <= _MAX_TERMS and length * (cost(value) + 1) <= _MAX_COST
     return is_short and array_type.size >= _MIN_PAIRS * length and is_huge_broadcast(value, array_type)
 
 
 def written_out_sum(block: Block, value: Expression, array_type: Type, axis: int) -> Expression:
+    """Term by term. So it needs no buffer, and vectors run across the pairs instead of along the sum."""
     add, others = ew.add(zeros(array_type), zeros(array_type)).prim, other_axes(len(array_type.shape), [axis])
     value = _contiguous_along(block, value, array_type, max(other for other in others if array_type.shape[other] > 1))
 

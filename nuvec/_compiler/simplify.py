@@ -26,10 +26,13 @@ from nuvec._core.primitives.views import BROADCAST, ENTER, STOP_GRADIENT
 from nuvec._core.walks.activity import on_behalf_of
 from nuvec._core.walks.batching import example_types
 
-# Which variables of a tape are needed, looking inside loops, branches and inlined tapes.
+# These may fail or never end, so they must not leave a loop that might not run.
+_PINNED = (CHECK, LOOP, BRANCH, USER_KERNEL)
+_MIN_WIDENED_BYTES, _MAX_WIDENING_OPS = 1 << 20, 8
 
 
 def live_variables(tape: Tape, used_outputs: Flags) -> list[bool]:
+    """Which are needed, looking inside loops, branches and inlined tapes."""
     live = [False] * len(tape.types)
     for variable, is_used in zip(tape.outputs, used_outputs, strict=True):
         live[variable] |= is_used
@@ -68,9 +71,6 @@ def _needed_inputs(equation: Equation, used: Flags) -> Flags:
     return [True] * len(equation.inputs)
 
 
-# The checks that `nv.debug.nans()` adds to a compiled program.
-
-
 def can_make_nan(prim: Primitive) -> bool:
     """Whether the op computes, rather than moves or picks, its results."""
     computes = bool(prim.scalar or prim.expand or prim.host or prim.kernels) and prim not in (ew.SELECT, ew.BITCAST)
@@ -86,11 +86,6 @@ def watch_for_nans(equation: Equation, results: Partials) -> None:
             re, im = ew.real(result), ew.imag(result)  # it is too late for an op that must be expanded
             valid = ew.bitwise_and(ew.equal(re, re), ew.equal(im, im)) if re is not result else ew.equal(re, re)
             keep_effect(ew.check(valid, valid, valid, equation.origin.nan_failure(equation.name)))
-
-
-# These may fail or never end, so they must not leave a loop that might not run.
-_PINNED = (CHECK, LOOP, BRANCH, USER_KERNEL)
-_MIN_WIDENED_BYTES, _MAX_WIDENING_OPS = 1 << 20, 8
 
 
 @context.restoring

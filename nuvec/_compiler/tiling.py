@@ -123,6 +123,8 @@ def _cuts(chain: Tape) -> list[_Cut]:
         return []
     links = list(_links(chain))
     shapes = {path: shape for paths, own, _ in links for path, shape in zip(paths, own, strict=True)}
+    if seed not in shapes:  # it is in a branch, whose variables have no links
+        return []
     for axis in range(len(largest.shape) - 1 - is_loop):
         axes = _independent_axes(links, seed, axis)
         if all(path in axes for path, _, _ in matmuls):

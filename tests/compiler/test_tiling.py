@@ -88,6 +88,14 @@ def test_a_chain_needs_no_inputs():
     assert_same(nv.compile(lambda: (nv.ones((1024, 8)) @ nv.ones((8, 512))).sum(1))(), nv.full((1024,), 4096.0))
 
 
+def test_a_loop_s_largest_product_may_be_in_a_branch():
+    def f(x, w):
+        return nv.fori_loop(0, 3, lambda i, h: nv.cond(i > 0, lambda h: nv.tanh(h @ w), lambda h: h, h), x)
+
+    x, w = noise(8, 128, 128), noise(8, 128, 128, seed=1)
+    assert_same(nv.compile(f)(x, w), nv.tanh(nv.tanh(x @ w) @ w))
+
+
 def test_a_checkpoints_backward_pass_is_tiled_too():
     gradient = nv.grad(lambda args: nv.sin(nv.checkpoint(causal)(*args)).sum())
     args = inputs((16,), 256, 256)

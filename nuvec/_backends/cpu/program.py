@@ -125,8 +125,8 @@ class CpuProgram:
         for step in steps:
             match step:
                 case Repeat() if span := self._span_if_parallel(step):
-                    self._private = step.private
-                    table.parallel(step.tasks, self._start(step.counter), span, partial(self._add, table, step.body))
+                    self._private, values = step.private, range(step.tasks)[:: -1 if step.reverse else 1]
+                    table.parallel(values, self._start(step.counter), span, partial(self._add, table, step.body))
                     self._private = ()
                 case Repeat():
                     with table.repeat(self._start(step.counter), self._start(step.limit), -1 if step.reverse else 1):

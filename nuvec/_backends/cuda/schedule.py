@@ -40,12 +40,6 @@ from nuvec._core.primitives.sorting import SORT_WORDS
 from nuvec._kernels.serial import serial_job
 from nuvec._kernels.tasks import jobs_of
 
-# Orders a straight run of steps into waves of kernels that do not depend on each other.
-#
-# The small kernels of a wave merge into one launch, in which each keeps a range of blocks, since a launch costs more
-# than they do.
-
-
 _MAX_BLOCKS, _MAX_THREADS = 1024, 256
 _MAX_INSTRUCTIONS = 700  # a long kernel has many registers, which would slow its neighbours down
 _MAX_PARTS = 8
@@ -60,7 +54,10 @@ class Chain(NamedTuple):
 
 
 def in_waves(chains: Sequence[Chain]) -> list[KernelCall]:
-    """Each chain starts in the first wave after those whose work it reads or overwrites."""
+    """A wave's kernels are independent. Each chain starts in the first after those whose work it reads or overwrites.
+
+    A launch costs more than a small kernel does. So those of a wave merge into one, each with a range of its blocks.
+    """
     waves: defaultdict[int, list[KernelCall]] = defaultdict(list)
     readable: defaultdict[Hashable, int] = defaultdict(int)
     writable: defaultdict[Hashable, int] = defaultdict(int)

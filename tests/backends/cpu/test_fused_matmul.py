@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from helpers import run_python
 from test_matmul import assert_same_bits, normal, ordered_matmul
 
 import nuvec as nv
@@ -147,6 +148,19 @@ def test_heads_of_a_converted_array_are_windows_of_its_rows():
     )
 
 
+def test_heads_of_any_width_are_read_within_their_array():
+    source = """
+        import numpy as np, nuvec as nv
+
+        x = np.arange(128 * 320, dtype=np.float32).reshape(128, 320) % 7
+        heads = lambda x: (x * 2).reshape(128, 16, 20).swapaxes(0, 1)
+        for f, shape in ((lambda x, w: heads(x) @ w, (16, 20, 64)), (lambda x, w: w @ heads(x).mT, (16, 64, 20))):
+            w = np.arange(np.prod(shape), dtype=np.float32).reshape(shape) % 5
+            print("from multiply" in nv.compile(f).explain(x, w), np.array_equal(nv.compile(f)(x, w), f(x, w)))
+    """
+    assert run_python(source, NUVEC_CHECKED="1") == "True True\n" * 2
+
+
 def test_a_loop_reads_a_large_weight_in_its_own_dtype():
     x, q = normal((1, 600)), stored_as(np.int8, (600, 600))
     f = lambda x, q: nv.fori_loop(0, 2, lambda _, h: h @ (q.astype(F32) * 0.25).T, x)  # noqa: E731
@@ -197,3 +211,20 @@ def test_a_factor_is_not_read_from_a_state_that_has_been_written_in_place():
         expected = ordered_matmul(y, table.astype(F32))
         table[3] = ordered_matmul(x / 64, table.astype(F32))[0]
         assert_same_bits(compiled(state, nv.array(x / 64), nv.array(y)), expected)
+
+
+def test_a_failed_call_leaves_the_state_whole_if_a_product_picks_the_places_to_write():
+    def step(state, x, w, scales, pick):
+        product = x @ w
+        scaled = product * scales[nv.cumsum(product[:4] < 1e30)[0] * pick]
+        state["table"] = state["table"].at[product.astype(np.int64)].set(scaled, mode="clip")
+        return scaled
+
+    state, compiled = {"table": nv.arange(200_000.0)}, nv.compile_mut(step)
+    x, w, scales = normal((4,)), normal((4, 70_000), seed=1) * 1000, normal((10,), seed=2)
+    for _ in range(4):
+        compiled(state, x, w, scales, nv.array(1))
+    before = np.array(state["table"])
+    with pytest.raises(IndexError):
+        compiled(state, x * 50, w, scales, nv.array(50))
+    assert_same_bits(state["table"], before)

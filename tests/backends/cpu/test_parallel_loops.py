@@ -44,6 +44,15 @@ def test_the_first_iteration_that_fails_is_reported():
     assert_same(f(xs, places * 0), nv.stack([layer(x)[0] for x in xs]))
 
 
+def test_in_reverse_that_is_the_last_row():
+    f = nv.compile(lambda *xs: nv.scan(lambda _, row: (None, layer(row[0])[row[1]]), None, xs, reverse=True)[1])
+    xs, places = noise(16, 70, 40), np.zeros(16, np.int64)
+    assert_same(f(xs, places), nv.stack([layer(x)[0] for x in xs]))
+    places[:9] = np.arange(100, 109)
+    with pytest.raises(IndexError, match="108"):
+        f(xs, places)
+
+
 def test_callbacks_keep_their_order():
     seen = []
 

@@ -122,15 +122,15 @@ def _define_ask_host(fn: Function) -> None:
 def _define_iterations(kernel: KernelBuilder) -> None:
     """The kernel whose tasks are the iterations of a parallel loop. The body follows its arguments in the table."""
     fn, root = kernel.fn, kernel.frame
-    body, counter, frame_offset, private_offset = (kernel.next_integer() for _ in range(4))
-    table, frame = kernel.args.at(fn.const(4) - body), kernel.scratch + frame_offset
+    body, counter, first, step, frame_offset, private_offset = (kernel.next_integer() for _ in range(6))
+    table, frame = kernel.remaining().at(body * -1), kernel.scratch + frame_offset
     with fn.loop(0, table.at(SLOT_COUNT).load() + frames.SLOTS) as word:
         frame.at(word).store(root.at(word).load())
     with fn.when(kernel.scratch.ne(root.at(frames.CALLER_SCRATCH).load("ptr"))):
         frame.at(frames.SLOTS + PRIVATE_SLOT).store(kernel.scratch + private_offset)
     with fn.loop(kernel.begin, kernel.end) as iteration:
         fn.leave_if(root.at(frames.STATUS).atomic_load().ne(0))
-        resolve(frame, counter).store(iteration)
+        resolve(frame, counter).store(first + iteration * step)
         fn.call("run_table", [table, body, frame, kernel.scratch])
         with fn.when(frame.at(frames.STATUS).load().ne(0)):
             kernel.fail(frame.at(frames.STATUS).load(), frame.at(frames.CULPRIT).load())

@@ -121,9 +121,12 @@ class Table:
         self.scratch_bytes = max(self.scratch_bytes, call.scratch_bytes)
         return most
 
-    def parallel(self, tasks: int, counter: int, private: range, add_body: Callable[[], None]) -> None:
-        """A loop of tasks. Behind its kernels' scratch, a thread has a frame, and a worker its private buffers."""
-        position, before = self._instruction(Op.PARALLEL, *[0] * 7), (self._nanoseconds, self._shared_nanoseconds)
+    def parallel(self, values: range, counter: int, private: range, add_body: Callable[[], None]) -> None:
+        """A task for each of the counter's values.
+
+        Behind its kernels' scratch, a thread has a frame, and a worker its private buffers.
+        """
+        position, before = self._instruction(Op.PARALLEL, *[0] * 9), (self._nanoseconds, self._shared_nanoseconds)
         body, outer_scratch, self.scratch_bytes = len(self.words), self.scratch_bytes, 0
         planning = copy_context()  # unlike a flag, a context cannot stay set after Ctrl-C
         planning.run(threads.in_task.set, True)
@@ -133,7 +136,8 @@ class Table:
         self._instruction(Op.STOP)
         (self._nanoseconds, self._shared_nanoseconds), self.scratch_bytes = before, outer_scratch
         kernel, end = Routine(driver()["kernel"], None), frame + aligned(8 * (frames.SLOTS + self._slots))
-        call = Call(kernel, (body, counter, frame, end - private.start), tasks, tasks * nanoseconds, end)
+        args, tasks = (body, counter, values.start, values.step, frame, end - private.start), len(values)
+        call = Call(kernel, args, tasks, tasks * nanoseconds, end)
         most, fits = self._threads_for(call), end + len(private) <= frames.WORKER_BYTES
         self.words[position + 1 : body] = len(self.words), kernel.address, tasks, most if fits else 1, *call.args
 

@@ -1,4 +1,4 @@
-"""The two sides of a matmul, described alike."""
+"""A matmul's factors and product, whose elements lie in memory or pass through a fused launch."""
 
 from __future__ import annotations
 
@@ -14,8 +14,6 @@ from nuvec._core.base.dtypes import DType
 from nuvec._core.base.layout import Shape
 from nuvec._kernels.builder import Pointer, Value
 
-# A matmul's factors and product by flat index: in memory, or passing through a fused launch.
-
 
 class Fused(NamedTuple):
     launch: Launch
@@ -23,6 +21,8 @@ class Fused(NamedTuple):
 
 
 class InMemory(NamedTuple):
+    """Elements by flat index."""
+
     pointer: Pointer
 
     def moved(self, count: Value) -> InMemory:

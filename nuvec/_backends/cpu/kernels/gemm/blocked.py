@@ -189,16 +189,20 @@ def blocked_call(p: Product) -> Call:
     )
     return with_windows(
         call,
-        p.a_prologue and _packing_window(p, p.a_prologue, p.a_step, a_row, MATMUL_BLOCK),
-        p.b_prologue and _packing_window(p, p.b_prologue, p.b_column, panel_columns * p.itemsize, panel_columns),
+        _packing_window(p, p.a_step, p.k, a_row, MATMUL_BLOCK),
+        _packing_window(p.transposed(), p.b_column, p.n, panel_columns * p.itemsize, panel_columns),
         p.epilogue and window(p.epilogue, sums_row, columns if column_tasks > 1 else p.n, _reach(p) == Reach.MEMORY),
     )
 
 
-def _packing_window(p: Product, prologue: Fused, stride: int, copy_step: int, width: int) -> Window:
-    if stride == p.itemsize:
-        return window(prologue, copy_step, width, _reach(p) == Reach.MEMORY)
-    return transposed_window(prologue, copy_step)
+def _packing_window(p: Product, stride: int, extent: int, copy_step: int, width: int) -> Window | None:
+    """For A's prologue. `stride` and `extent` are those of the axis that is contiguous in the copy."""
+    if p.a_prologue is None:
+        return None
+    if stride != p.itemsize:
+        return transposed_window(p.a_prologue, copy_step)
+    matrices = [extent, *(axis.a // p.itemsize for axis in p.batch)]
+    return window(p.a_prologue, copy_step, width, _reach(p) == Reach.MEMORY, matrices)
 
 
 def _source(factor: int, prologue: Fused | None) -> tuple[int, int | None]:

@@ -12,9 +12,6 @@ from nuvec._backends.cpu.kernels.loads import CACHE_LINE, clamped_offsets, has_m
 from nuvec._backends.cpu.runtime.frame import KernelBuilder
 from nuvec._backends.cpu.target import target
 
-# Prefetching for the micro-kernel. A prefetch is a hint that cannot fault, so it may point past an operand.
-
-
 _CHUNK_BYTES = 4 * CACHE_LINE
 
 
@@ -27,6 +24,7 @@ class Reach(IntEnum):
 
 
 def prefetch_to_l2(start: Value, size: int) -> None:
+    """A prefetch is a hint that cannot fault, so it may point past an operand."""
     for offset in range(0, size, CACHE_LINE):
         (start + offset).prefetch(locality=2)
 

@@ -6,6 +6,7 @@ The buffer that such a launch stores or loads has no memory. The window of it is
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import gcd
 from typing import NamedTuple
 
 from nuvec._backends.cpu.ir import Module, Operand, Value
@@ -31,12 +32,15 @@ class Window(NamedTuple):
     args: Sequence[int]
 
 
-def window(fused: Fused, tile_row: int, width: int, prefetches: bool) -> Window:
-    """The tile's rows are `tile_row` bytes apart. Windows start at multiples of `width`, and end at one or the edge."""
+def window(fused: Fused, tile_row: int, width: int, prefetches: bool, matrices: Sequence[int] = ()) -> Window:
+    """The tile's rows are `tile_row` bytes apart. Windows cut each row of a matrix at multiples of `width`.
+
+    If a row of the buffer can hold several matrices, `matrices` has their width and the distances between them.
+    """
     launch, length = fused.launch, fused.launch.extents[-1]
     lanes = widened_lanes(launch.kernel, min(length, width) if width > 1 else length, native_lanes(launch.kernel))
     lanes = min(lanes, max(length, 4)) if fused.groups and not length & (length - 1) else lanes
-    schedule = VectorSchedule(lanes, has_tail=bool(length % lanes or width % lanes), prefetches=prefetches)
+    schedule = VectorSchedule(lanes, has_tail=bool(gcd(length, width, *matrices) % lanes), prefetches=prefetches)
     code = routine(_window_module, launch.kernel, schedule, fused.tile, fused.groups)
     return Window(code, [*launch_arguments(launch, fused.address), fused.length, tile_row])
 
