@@ -40,6 +40,8 @@ def agrees_with_numpy(row, operands, results):
         return False
     if row.op == "linalg.cholesky" and not np.isfinite(wide(args[0])).all():  # NumPy gives a part of the factor
         return False
+    if row.op == "linalg.lu" and not args[0].size:  # for an empty batch, SciPy leaves the pivots no length
+        return False
     with warnings.catch_warnings(action="ignore"):
         if not (is_exact or all(map(_is_tame, args))):
             return False
