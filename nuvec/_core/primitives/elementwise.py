@@ -15,6 +15,7 @@ from nuvec._core.base.dtypes import (
     accumulator,
     bool_,
     canonical,
+    int32,
     int64,
     is_complex,
     is_float,
@@ -146,7 +147,7 @@ divide: Builder = op(
     numpy=np.divide,
     on_parts=parts_by("divide", complex_functions.quotient),
 )
-fma = op("matmul", code.fma, saved_as=None)
+fma = op("fma", code.fma, by(lambda y, a, b, c: b), by(lambda y, a, b, c: a), unchanged)
 negative: Builder = op(
     "negative",
     operator.neg,
@@ -350,6 +351,24 @@ def widen(x: Node) -> Node:
 
 def bitcast(x: Node, dtype: DType) -> Node:
     return apply(BITCAST, (x,), (dtype,), x.type.with_dtype(dtype))
+
+
+def _bit_field(word: Scalar, place: Scalar, bits: int) -> Scalar:
+    return ((word >> ((place.cast(uint32) * bits) & 31)) & ((1 << bits) - 1)).cast(int32)
+
+
+def _read_bit_field(fields: Fields, word: Node, place: Node) -> Node:
+    require_type(word, word.type.with_dtype(uint32))
+    require_type(place, word.type.with_dtype(int64))
+    return bit_field(word, place, fields.integer("bits", 1, 16))
+
+
+BIT_FIELD = primitive("bit_field", _bit_field, schema=OpSchema("bit_field", 2, _read_bit_field, "bits"))
+
+
+def bit_field(word: Node, place: Node, bits: int) -> Node:
+    """One of the numbers of so many bits that fill a uint32 from its low end. Unlike a mask, `bits` is compiled in."""
+    return apply(BIT_FIELD, (word, place), (bits,), word.type.with_dtype(int32))
 
 
 def _random_bits(key0: Scalar, key1: Scalar, counter0: Scalar, counter1: Scalar, dtype: DType) -> Scalar:

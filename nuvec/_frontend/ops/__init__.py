@@ -15,6 +15,7 @@ from nuvec._frontend.ops.methods import *
 from nuvec._frontend.ops.methods import register as _register
 from nuvec._frontend.ops.nan_skipping import *
 from nuvec._frontend.ops.products import *
+from nuvec._frontend.ops.quantization import *
 from nuvec._frontend.ops.ranges import *
 from nuvec._frontend.ops.reductions import *
 from nuvec._frontend.ops.searching import *
