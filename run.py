@@ -2,7 +2,7 @@
 
   python run.py train   train a classifier on handwritten digits
   python run.py test    run the tests on all cores
-  python run.py bench   time nuvec beside JAX, PyTorch and NumPy
+  python run.py bench   time nuvec beside PyTorch, ONNX Runtime, JAX and NumPy
   python run.py docs    build the manual as a site, in build/site
 
 Further arguments go to the job. The environment is .venv, or the folder that NUVEC_VENV names.

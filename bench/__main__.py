@@ -1,4 +1,8 @@
-"""Runs each peer in a process of its own, checks that they agree, and prints the table of ratios."""
+"""Runs each peer in a process of its own, checks that they agree, and prints the tables of ratios.
+
+python -m bench --cases encoder gpt:width=512,tokens=128 --peers nuvec torch --rounds 2
+python -m bench --cases lstm --profile
+"""
 
 import argparse
 import json
@@ -12,13 +16,19 @@ from pathlib import Path
 
 import numpy as np
 
-from bench import report
-from bench.cases import CASES
-from bench.peers import PEERS
+from bench import models, report
+from bench.cases import CASES, find, make_data
+from bench.peers import PEERS, load
 from bench.turns import Peer
 
 _ROOT = Path(__file__).parent.parent
 _SIZES = [1 << bits for bits in (16, 20, 22, 24, 25)]  # bytes, for which the bandwidth is measured
+_GROUPS = {
+    "models": [model.__name__ for model in models.HEADLINE],
+    "basic": list(CASES),
+    "attentions": models.ATTENTIONS,
+}
+_MODEL_PEERS, _BASIC_PEERS = PEERS.keys() - {"jax", "numpy"}, PEERS.keys() - {"onnxruntime"}
 _AVX2 = {
     "NUMBA_CPU_NAME": "haswell",
     "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi,+bmi2",
@@ -56,7 +66,7 @@ def _share(case, moved, seconds, limits):
 
 def _compare(name, peers, rounds, limits):
     """Peers take turns, so that a machine that drifts treats them alike."""
-    times, first = {}, None
+    case, times, first = find(name), {}, None
     for _ in range(rounds):
         for peer in peers:
             if answer := peer.turn(name):
@@ -68,20 +78,30 @@ def _compare(name, peers, rounds, limits):
                 )
     seconds = {peer: statistics.median(found) for peer, found in times.items()}
     if "nuvec" not in seconds:
-        return report.Row(CASES[name], seconds, None, "")
+        return report.Row(case, seconds, None, "")
     ratio = min((time / seconds["nuvec"] for peer, time in seconds.items() if peer != "nuvec"), default=None)
-    return report.Row(CASES[name], seconds, ratio, _share(CASES[name], first["bytes"], seconds["nuvec"], limits))
+    return report.Row(case, seconds, ratio, _share(case, first["bytes"], seconds["nuvec"], limits))
 
 
-def _speed(options, rows):
-    limits = json.loads(_python("-m", "bench.limits", *map(str, _SIZES)))
-    yield report.table_head(options.peers)
+def _table(names, able, options, limits):
+    """Gives its lines as they come, and returns its rows."""
+    rows, chosen = [], [peer for peer in options.peers if peer in able]
+    if not (names and chosen):
+        return rows
+    yield report.table_head(chosen)
     with ExitStack() as stack:
-        peers = [stack.enter_context(closing(Peer(name, options.seconds))) for name in options.peers]
-        for name in filter(CASES.__contains__, options.cases):
+        peers = [stack.enter_context(closing(Peer(peer, names, options.seconds))) for peer in chosen]
+        for name in names:
             rows.append(_compare(name, peers, options.rounds, limits))
-            yield report.table_line(rows[-1], options.peers)
-    yield from ("", *report.means(rows))
+            yield report.table_line(rows[-1], chosen)
+    yield from ("", *report.means(rows), "")
+    return rows
+
+
+def _speed(names, options, rows):
+    limits = json.loads(_python("-m", "bench.limits", *map(str, _SIZES)))
+    rows += yield from _table([name for name in names if name not in CASES], _MODEL_PEERS, options, limits)
+    rows += yield from _table([name for name in names if name in CASES], _BASIC_PEERS, options, limits)
     rates = ", ".join(
         f"{rate / 1e9:.0f} GB/s for {size / 2**20:.2g} MiB" for size, rate in zip(_SIZES, limits[1], strict=True)
     )
@@ -92,7 +112,7 @@ def _step_memory(options):
     if sys.platform != "linux":
         return
     yield from ("", "| Peak memory of the transformer step | The step | The whole process |", "|---|---:|---:|")
-    for peer in (peer for peer in options.peers if peer != "numpy"):
+    for peer in (peer for peer in options.peers if peer not in ("numpy", "onnxruntime")):
         peaks = _python("-m", "bench.step_memory", peer, MALLOC_MMAP_THRESHOLD_="65536").split()
         yield f"| {peer} | {' | '.join(f'{int(peak) / 2**20:.0f} MiB' for peak in peaks)} |"
     yield ""
@@ -107,21 +127,46 @@ def _memory(options):
         yield (f"Peak memory of a 32-block net's gradient, {mode}: {peaks} ({saved / plain:.2f})")
 
 
+def _profile(name):
+    import nuvec as nv
+
+    (convert, build), (weights, batches) = load("nuvec"), make_data(name, 1)
+    run, inputs = build(name, [convert(array) for array in weights]), [convert(array) for array in batches[0]]
+    for _ in range(3):
+        run(*inputs)
+    with nv.profile() as profile:
+        for _ in range(5):
+            run(*inputs)
+    print(f"{find(name).title}, 5 calls", profile, sep="\n")
+
+
 _EXTRAS = {"step_memory": _step_memory, "memory": _memory}
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser = argparse.ArgumentParser("python -m bench", None, __doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--peers", nargs="+", choices=list(PEERS), default=list(PEERS))
-    parser.add_argument("--cases", nargs="+", choices=[*CASES, *_EXTRAS], default=[*CASES, *_EXTRAS])
-    parser.add_argument("--rounds", type=int, default=5, help="each figure is the median of the rounds' medians")
+    known = f"a case, a model with other sizes, or {', '.join([*_GROUPS, *_EXTRAS])}"
+    parser.add_argument("--cases", nargs="+", default=["models", "basic", *_EXTRAS], help=known)
+    parser.add_argument("--profile", action="store_true", help="print the times of nuvec's kernels instead")
+    parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of the rounds' medians")
     parser.add_argument("--seconds", type=float, default=0.15, help="for each case, peer and round")
     parser.add_argument("--avx2", action="store_true", help="hold nuvec and its peers to AVX2")
     parser.add_argument("--write", type=Path, metavar="STEM", help="write the table to STEM.md and a plot to STEM.svg")
     options = parser.parse_args()
     _set_environment(options.avx2)
+    names = [name for word in options.cases if word not in _EXTRAS for name in _GROUPS.get(word, [word])]
+    names = list(dict.fromkeys(names))
+    try:
+        list(map(find, names))
+    except ValueError as error:
+        parser.error(str(error))
+    if options.profile:
+        for name in names:
+            _profile(name)
+        return
     rows, lines = [], []
-    parts = [_speed(options, rows)] if CASES.keys() & options.cases else []
+    parts = [_speed(names, options, rows)] if names else []
     for part in [*parts, *(extra(options) for name, extra in _EXTRAS.items() if name in options.cases)]:
         for line in part:
             print(line, flush=True)

@@ -1,31 +1,16 @@
-"""The benchmarks, with their data. It is float32 unless a title says otherwise."""
+"""The benchmarks that are written once from basic ops, and all cases' data: float32 unless a title says otherwise."""
 
+from inspect import signature
 from itertools import pairwise
 from math import prod
-from typing import NamedTuple
 
 import numpy as np
 
 from bench import programs
+from bench.case import Case, Indices
+from bench.models import MODELS
 
 RATE, MOMENTUM = 0.01, 0.9
-
-
-class Indices(NamedTuple):
-    limit: int
-    shape: tuple
-
-
-class Case(NamedTuple):
-    title: str
-    program: object
-    inputs: object  # shapes of normal draws and `Indices`, or a function of a random generator
-    flops: float = 0  # the least arithmetic, where an fma is two and a transcendental one
-    target: float | None = None  # the ratio to reach; these cases enter the geometric mean
-    weights: object = None  # a function of a random generator
-    kind: str = "formula"  # or "step", which trains the weights on the program's loss, or "per_example"
-    dtype: type = np.float32
-    peers: tuple | None = None  # if not all that can run its kind
 
 
 def _uniform(rng, shape, fan_in):
@@ -57,11 +42,11 @@ def _transformer_weights(rng, width=128, words=256):
     return [*weights, *norm, matrix(width, words)]
 
 
-def _ode(title, loss, target, peers):
+def _ode(title, loss, peers):
     def populations(rng):
         return [rng.uniform(0.8, 1.2, 2), rng.uniform(0.5, 1.5, (programs.ODE_STEPS, 2))]
 
-    return Case(title, loss, populations, 1.8e5, target, lambda _: [np.array([1.1, 0.9, 1, 1.2])], "step", peers=peers)
+    return Case(title, loss, populations, 1.8e5, None, lambda _: [np.array([1.1, 0.9, 1, 1.2])], "step", peers=peers)
 
 
 _ROWS, _EDGES = (4096, 1024), Indices(10_007, (200_003,))
@@ -102,10 +87,9 @@ CASES = {
         "step",
         peers=_WITH_LOOPS,
     ),
-    "ode": _ode("ODE fit step, 1,000 RK4 steps", programs.ode_loss, 20, _WITH_LOOPS),
-    "ode_indexed_once": _ode(
-        "ODE fit step, each species indexed once", programs.ode_loss_indexed_once, None, ("nuvec", "jax")
-    ),
+    "ode_indexed_once": _ode("ODE fit step, 1,000 RK4 steps", programs.ode_loss_indexed_once, ("nuvec", "jax")),
+    # Its ratio tells more of a size limit in XLA than of nuvec.
+    "ode": _ode("the same, indexed at each use (in no mean)", programs.ode_loss, _WITH_LOOPS)._replace(in_means=False),
     "per_example": _mlp((64, 128, 10), 128, kind="per_example"),
     "n_body": Case(
         "n-body forces, 1,001 bodies, float64", programs.n_body, [(1001, 3), (1001,)], 18e6, dtype=np.float64
@@ -140,9 +124,26 @@ CASES = {
 }
 
 
+def find(name):
+    """A model's name may go on with other sizes, as in "gpt:width=512,tokens=128"."""
+    if name in CASES:
+        return CASES[name]
+    model, _, given = name.partition(":")
+    if model not in MODELS:
+        raise ValueError(f"no case is named {model!r}; there are {', '.join([*MODELS, *CASES])}")
+    usual = {size: parameter.default for size, parameter in signature(MODELS[model]).parameters.items()}
+    sizes = dict(usual)
+    for size, _, value in (pair.partition("=") for pair in given.split(",") if pair):
+        if size not in usual or not value.isdecimal() or not int(value):
+            raise ValueError(f"{model} takes positive sizes such as {','.join(f'{k}={v}' for k, v in usual.items())}")
+        sizes[size] = int(value)
+    case = MODELS[model](**sizes)
+    return case._replace(sizes=sizes, target=case.target if sizes == usual else None)
+
+
 def make_data(name, batches=4):
     """The weights, and several calls' inputs."""
-    rng, case = np.random.default_rng(0), CASES[name]
+    rng, case = np.random.default_rng(0), find(name)
 
     def draw(spec):
         return rng.integers(0, *spec) if isinstance(spec, Indices) else rng.standard_normal(spec, case.dtype)

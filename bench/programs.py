@@ -1,23 +1,38 @@
 """The programs, each written once for all peers. `xp` is the peer's library, under NumPy's names."""
 
+from functools import wraps
+
 ODE_STEPS, ODE_STEP_SIZE = 1000, 0.01
 HEADS = 4
 BINS = 1000
+
+
+def _unless_fused(formula):
+    """A peer that has a fused op of this name runs that."""
+
+    @wraps(formula)
+    def program(xp, *inputs):
+        return getattr(xp, formula.__name__)(*inputs) if hasattr(xp, formula.__name__) else formula(xp, *inputs)
+
+    return program
 
 
 def tiny(xp, x, y):
     return x * y + 1
 
 
+@_unless_fused
 def gelu(xp, x):
     return 0.5 * x * (1 + xp.tanh(0.7978845608 * (x + 0.044715 * x * x * x)))
 
 
+@_unless_fused
 def softmax(xp, x):
     weights = xp.exp(x - xp.max(x, axis=-1, keepdims=True))
     return weights / xp.sum(weights, axis=-1, keepdims=True)
 
 
+@_unless_fused
 def layer_norm(xp, x, gain, bias):
     centred = x - xp.mean(x, axis=-1, keepdims=True)
     variance = xp.mean(centred * centred, axis=-1, keepdims=True)
@@ -86,9 +101,13 @@ def gram(xp, x):
     return x.T @ x
 
 
-def attention(xp, queries, keys, values, mask=None):
+@_unless_fused
+def attention(xp, queries, keys, values, causal=False):
     scores = queries @ xp.swapaxes(keys, -1, -2) * queries.shape[-1] ** -0.5
-    return softmax(xp, scores if mask is None else xp.where(mask, scores, -1e9)) @ values
+    if causal:
+        order = xp.arange(scores.shape[-1])
+        scores = xp.where(order[:, None] >= order[None, :], scores, -1e9)
+    return softmax(xp, scores) @ values
 
 
 def logistic_gradient(xp, x, weights, targets):
@@ -107,20 +126,20 @@ def cnn_loss(xp, weights, x, labels):
     return xp.cross_entropy(xp.linear(x.reshape(len(x), -1), *weights[4:]), labels)
 
 
-def _transformer_layer(xp, x, mask, weights):
+def _transformer_layer(xp, x, weights):
     gain_1, bias_1, to_heads, from_heads, gain_2, bias_2, up, up_bias, down, down_bias = weights
     batch, length, width = x.shape
     parts = (layer_norm(xp, x, gain_1, bias_1) @ to_heads).reshape(batch, length, 3, HEADS, -1)
-    mixed = attention(xp, *(xp.swapaxes(parts[:, :, part], 1, 2) for part in range(3)), mask)
+    mixed = attention(xp, *(xp.swapaxes(parts[:, :, part], 1, 2) for part in range(3)), True)
     x = x + xp.swapaxes(mixed, 1, 2).reshape(batch, length, width) @ from_heads
     return x + gelu(xp, layer_norm(xp, x, gain_2, bias_2) @ up + up_bias) @ down + down_bias
 
 
 def transformer_loss(xp, weights, tokens, following):
     words, places, *layers, gain, bias, head = weights
-    x, order = words[tokens] + places, xp.arange(tokens.shape[1])
+    x = words[tokens] + places
     for start in range(0, len(layers), 10):
-        x = _transformer_layer(xp, x, order[:, None] >= order[None, :], layers[start : start + 10])
+        x = _transformer_layer(xp, x, layers[start : start + 10])
     logits = layer_norm(xp, x, gain, bias) @ head
     return xp.cross_entropy(logits.reshape(-1, logits.shape[-1]), following.reshape(-1))
 

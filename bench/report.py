@@ -5,9 +5,9 @@ import statistics
 from html import escape
 from typing import NamedTuple
 
-from bench.cases import Case
+from bench.case import Case
 
-_ROW_HEIGHT, _LABEL_WIDTH, _PLOT_WIDTH, _OCTAVES = 20, 330, 420, range(-1, 8)
+_ROW_HEIGHT, _LABEL_WIDTH, _PLOT_WIDTH, _OCTAVES = 20, 460, 420, range(-1, 5)
 
 
 class Row(NamedTuple):
@@ -32,8 +32,9 @@ def table_line(row, peers):
 
 
 def means(rows):
-    for label, has_target in (("with a target", True), ("without", False)):
-        if ratios := [row.ratio for row in rows if row.ratio and bool(row.case.target) == has_target]:
+    for label, has_target in (("with a target", True), ("without a target", False)):
+        ratios = [row.ratio for row in rows if row.ratio and row.case.in_means and bool(row.case.target) == has_target]
+        if len(ratios) > 1:
             yield f"Geometric mean of the {len(ratios)} ratios {label}: {statistics.geometric_mean(ratios):.2f}."
 
 
@@ -47,7 +48,7 @@ def plot(rows):
     def text(left, top, words, anchor="start"):
         return f'<text x="{left}" y="{top}" text-anchor="{anchor}">{escape(words)}</text>'
 
-    rows = [row for row in rows if row.ratio]
+    rows = [row for row in rows if row.ratio and row.case.in_means]
     bottom, width = (len(rows) + 1.5) * _ROW_HEIGHT, _LABEL_WIDTH + _PLOT_WIDTH + 60
     parts = [text(x(1), 18, "The fastest peer's time over nuvec's. Black ticks are targets.")]
     for ratio in (2**octave for octave in _OCTAVES):

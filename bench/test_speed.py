@@ -1,4 +1,4 @@
-"""Times one peer, named by BENCH_PEER, so that no other library's threads are in the process."""
+"""Times one peer, named by BENCH_PEER, on BENCH_CASES, so that no other library's threads are in the process."""
 
 import os
 from functools import lru_cache
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from bench import peers
-from bench.cases import CASES, make_data
+from bench.cases import CASES, find, make_data
 
 _SAMPLES = 1024
 
@@ -22,7 +22,7 @@ def _prepared(peer, name):
     """The call to time, values from all over its first results, and the least bytes that it must move."""
     convert, build = peers.load(peer)
     weights, batches = make_data(name)
-    run = build(name, [convert(array) for array in weights]) if peer in (CASES[name].peers or [peer]) else None
+    run = build(name, [convert(array) for array in weights]) if peer in (find(name).peers or [peer]) else None
     if run is None:
         pytest.skip("not compared with this peer")
     inputs, values = [[convert(array) for array in batch] for batch in batches], []
@@ -30,13 +30,13 @@ def _prepared(peer, name):
         result = _flat(run(*batch))
         values += result[np.linspace(0, len(result) - 1, min(_SAMPLES, len(result))).astype(int)].tolist()
     assert np.isfinite(values).all()
-    passes = 4 if CASES[name].kind == "step" else 1  # weights and velocities are read and written
+    passes = 4 if find(name).kind == "step" else 1  # weights and velocities are read and written
     moved = sum(array.nbytes for array in (result, *batches[0], *weights * passes))
     upcoming = cycle(inputs).__next__
     return lambda: run(*upcoming()), values, moved
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", os.environ.get("BENCH_CASES", "").split() or CASES)
 def test_speed(benchmark, case):
     call, values, moved = _prepared(os.environ.get("BENCH_PEER", "nuvec"), case)
     benchmark(call)

@@ -33,18 +33,18 @@ class _OnRequest:
             self._answer = {"seconds": benchmark.stats.stats.median, **benchmark.extra_info}
 
 
-def _serve(pipe, peer, seconds):
-    os.environ["BENCH_PEER"] = peer
+def _serve(pipe, peer, cases, seconds):
+    os.environ.update(BENCH_PEER=peer, BENCH_CASES=" ".join(cases))
     sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115
     timing = [f"--benchmark-max-time={seconds}", "--benchmark-min-time=0.0005", "--benchmark-min-rounds=1"]
     pytest.main([str(Path(__file__).with_name("test_speed.py")), "-Wignore", *timing], [_OnRequest(pipe)])
 
 
 class Peer:
-    def __init__(self, name, seconds):
+    def __init__(self, name, cases, seconds):
         context = multiprocessing.get_context("spawn")
         self.name, (self._pipe, other_end) = name, context.Pipe()
-        self._process = context.Process(target=_serve, args=(other_end, name, seconds))
+        self._process = context.Process(target=_serve, args=(other_end, name, cases, seconds))
         self._process.start()
         other_end.close()
 

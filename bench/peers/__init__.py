@@ -11,6 +11,7 @@ PEERS = {
     "jax": ("with_jax", "build"),
     "torch": ("with_torch", "build_eager"),
     "torch.compile": ("with_torch", "build_compiled"),
+    "onnxruntime": ("with_onnxruntime", "build"),
     "numpy": ("with_numpy", "build"),
 }
 _SHARED = ("arange", "exp", "log", "mean", "roll", "sqrt", "stack", "sum", "swapaxes", "tanh", "where", "zeros_like")

@@ -2,7 +2,7 @@ from functools import partial
 
 import nuvec as nv
 from bench import cases
-from bench.peers import namespace
+from bench.peers import namespace, nuvec_models
 from nuvec import nn, optim
 
 _XP = namespace(
@@ -35,7 +35,9 @@ def _trainer(loss_of, weights):
 
 def build(name, weights):
     """On the CPU, a compiled call has finished when it returns."""
-    case = cases.CASES[name]
+    case = cases.find(name)
+    if case.sizes:
+        return nuvec_models.build(case, weights)
     program = partial(case.program, _XP)
     if case.kind == "per_example":
         return partial(nv.compile(nv.vmap(nv.grad(program), in_axes=(None, 0, 0))), weights)

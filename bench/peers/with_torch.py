@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional
 
 from bench import cases
-from bench.peers import namespace
+from bench.peers import namespace, torch_models
 
 convert = torch.tensor
 
@@ -29,6 +29,10 @@ _XP = namespace(
     scan=_scan,
     relu=torch.relu,
     linear=functional.linear,
+    gelu=lambda x: functional.gelu(x, approximate="tanh"),
+    softmax=lambda x: torch.softmax(x, -1),
+    layer_norm=lambda x, gain, bias: functional.layer_norm(x, gain.shape, gain, bias),
+    attention=lambda q, k, v, causal=False: functional.scaled_dot_product_attention(q, k, v, is_causal=causal),
     cross_entropy=functional.cross_entropy,
     halving_conv=_halving_conv,
     segment_sum=lambda values, ids, count: values.new_zeros((count, *values.shape[1:])).index_add_(0, ids, values),
@@ -61,7 +65,9 @@ def _functional_trainer(loss_of, weights):
 
 
 def build_eager(name, weights, trainer=_trainer):
-    case = cases.CASES[name]
+    case = cases.find(name)
+    if case.sizes:
+        return torch_models.build(case, weights, compiled=False)
     program = partial(case.program, _XP)
     if case.kind == "per_example":
         return partial(torch.func.vmap(torch.func.grad(program), (None, 0, 0)), weights)
@@ -69,6 +75,8 @@ def build_eager(name, weights, trainer=_trainer):
 
 
 def build_compiled(name, weights):
-    """A whole step, update included, is one graph."""
+    """A whole step of basic ops, update included, is one graph."""
     torch.compiler.reset()
+    if (case := cases.find(name)).sizes:
+        return torch_models.build(case, weights, compiled=True)
     return torch.compile(build_eager(name, weights, _functional_trainer), dynamic=False, fullgraph=True)
