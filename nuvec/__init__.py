@@ -17,7 +17,7 @@ from nuvec._core.base.dtypes import bool_, float32, float64, int8, int16, int32,
 from nuvec._core.base.errors import DeviceError, Error
 
 if TYPE_CHECKING:
-    from nuvec import autograd, debug, distributed, fft, linalg, net, nn, optim, random, testing, tree
+    from nuvec import autograd, debug, distributed, fast, fft, linalg, net, nn, optim, random, testing, tree
     from nuvec._backends.cpu.runtime.threads import get_num_threads, set_num_threads
     from nuvec._core.base.dtypes import bfloat16
     from nuvec._frontend.arrays.failures import deferred_errors
@@ -69,7 +69,7 @@ newaxis = None
 
 # `tests/api/generate.py` writes this table and `__all__` from the imports above.
 _NAMES_BY_MODULE = {  # all others are in `ops`
-    "": "autograd debug distributed fft linalg net nn optim random testing tree",
+    "": "autograd debug distributed fast fft linalg net nn optim random testing tree",
     "_backends.cpu.runtime.threads": "get_num_threads set_num_threads",
     "_core.base.dtypes": "bfloat16",
     "_frontend.arrays.failures": "deferred_errors",
@@ -119,12 +119,12 @@ __all__ = [
     "diag_indices", "diagflat", "diagonal", "diff", "digamma", "digitize", "distributed", "divide", "divmod", "dot",
     "dsplit", "dstack", "dynamic_slice", "dynamic_update_slice", "e", "einsum", "einsum_path", "empty", "empty_like",
     "equal", "erf", "erfc", "erfinv", "euler_gamma", "eval", "eval_shape", "exp", "exp2", "expand_dims", "expm1", "eye",
-    "fabs", "fast_matmul", "fft", "field", "finfo", "flatnonzero", "flatten", "flip", "fliplr", "flipud", "float16",
-    "float32", "float64", "floating", "floor", "floor_divide", "fmax", "fmin", "fmod", "fori_loop", "from_dlpack",
-    "fromfunction", "full", "full_like", "gather_mm", "gather_qmm", "generic", "geomspace", "get_num_threads",
-    "get_printoptions", "gpu", "grad", "gradient", "greater", "greater_equal", "hadamard_transform", "hamming",
-    "hanning", "heaviside", "hessian", "histogram", "hsplit", "hstack", "hypot", "identity", "iinfo", "imag", "indices",
-    "inexact", "inf", "inner", "insert", "int8", "int16", "int32", "int64", "integer", "interp", "invert",
+    "fabs", "fast", "fast_matmul", "fft", "field", "finfo", "flatnonzero", "flatten", "flip", "fliplr", "flipud",
+    "float16", "float32", "float64", "floating", "floor", "floor_divide", "fmax", "fmin", "fmod", "fori_loop",
+    "from_dlpack", "fromfunction", "full", "full_like", "gather_mm", "gather_qmm", "generic", "geomspace",
+    "get_num_threads", "get_printoptions", "gpu", "grad", "gradient", "greater", "greater_equal", "hadamard_transform",
+    "hamming", "hanning", "heaviside", "hessian", "histogram", "hsplit", "hstack", "hypot", "identity", "iinfo", "imag",
+    "indices", "inexact", "inf", "inner", "insert", "int8", "int16", "int32", "int64", "integer", "interp", "invert",
     "is_available", "isclose", "iscomplexobj", "isdtype", "isfinite", "isin", "isinf", "isnan", "isneginf", "isposinf",
     "issubdtype", "ix_", "jacfwd", "jacrev", "jvp", "kernel", "kron", "left_shift", "less", "less_equal", "lexsort",
     "lgamma", "linalg", "linspace", "load", "log", "log1p", "log2", "log10", "log_softmax", "logaddexp", "logcumsumexp",

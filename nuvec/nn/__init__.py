@@ -67,6 +67,7 @@ from nuvec.nn.module import Module
 from nuvec.nn.normalization import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from nuvec.nn.pooling import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
 from nuvec.nn.positions import ALiBi, SinusoidalPositionalEncoding
+from nuvec.nn.quantized import QuantizedEmbedding, QuantizedLinear, quantize
 from nuvec.nn.recurrent import GRU, LSTM, RNN
 from nuvec.nn.rope import RoPE
 from nuvec.nn.sequential import Sequential
@@ -96,13 +97,13 @@ __all__ = [
     "BatchNorm", "Bilinear", "Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d",
     "Dropout", "Dropout2d", "Dropout3d", "Embedding", "GroupNorm", "HardShrink", "HardTanh", "Hardswish", "Identity",
     "InstanceNorm", "KVCache", "LayerNorm", "LeakyReLU", "Linear", "LoRA", "LogSigmoid", "LogSoftmax", "MaxPool1d",
-    "MaxPool2d", "MaxPool3d", "Mish", "Module", "MultiHeadAttention", "PReLU", "RMSNorm", "ReLU", "ReLU2", "ReLU6",
-    "RoPE", "Sequential", "SiLU", "Sigmoid", "SinusoidalPositionalEncoding", "Softmax", "Softmin", "Softplus",
-    "Softshrink", "Softsign", "Step", "Tanh", "Transformer", "TransformerDecoder", "TransformerDecoderLayer",
-    "TransformerEncoder", "TransformerEncoderLayer", "Upsample", "average_gradients", "celu", "elu", "gelu",
-    "gelu_approx", "gelu_fast_approx", "glu", "hard_shrink", "hard_tanh", "hardswish", "init", "leaky_relu",
-    "log_sigmoid", "log_softmax", "losses", "mish", "prelu", "relu", "relu2", "relu6", "scaled_dot_product_attention",
-    "selu", "sigmoid", "silu", "softmax", "softmin", "softplus", "softshrink", "softsign", "step", "tanh",
-    "value_and_grad",
+    "MaxPool2d", "MaxPool3d", "Mish", "Module", "MultiHeadAttention", "PReLU", "QuantizedEmbedding", "QuantizedLinear",
+    "RMSNorm", "ReLU", "ReLU2", "ReLU6", "RoPE", "Sequential", "SiLU", "Sigmoid", "SinusoidalPositionalEncoding",
+    "Softmax", "Softmin", "Softplus", "Softshrink", "Softsign", "Step", "Tanh", "Transformer", "TransformerDecoder",
+    "TransformerDecoderLayer", "TransformerEncoder", "TransformerEncoderLayer", "Upsample", "average_gradients", "celu",
+    "elu", "gelu", "gelu_approx", "gelu_fast_approx", "glu", "hard_shrink", "hard_tanh", "hardswish", "init",
+    "leaky_relu", "log_sigmoid", "log_softmax", "losses", "mish", "prelu", "quantize", "relu", "relu2", "relu6",
+    "scaled_dot_product_attention", "selu", "sigmoid", "silu", "softmax", "softmin", "softplus", "softshrink",
+    "softsign", "step", "tanh", "value_and_grad",
 ]  # fmt: skip
 __dir__ = __all__.copy

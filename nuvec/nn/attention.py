@@ -207,7 +207,7 @@ class MultiHeadAttention(Module):
         >>> nn.MultiHeadAttention(16, num_heads=4).make_cache(batch_size=2, capacity=10).keys.shape
         (2, 4, 10, 4)
         """
-        weight = next(iter(self.key_proj.parameters().values()))
+        weight = next(x for x in self.key_proj.parameters().values() if is_float(x.dtype))
         sizes = batch_size, self.num_kv_heads, capacity, *self.head_dims
         return KVCache(*sizes, dtype=weight.dtype, device=weight.device)
 

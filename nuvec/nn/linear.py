@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from nuvec import random
 from nuvec._core.base.dtypes import accumulator, is_integer
 from nuvec._core.base.errors import InvalidTypeError
+from nuvec._core.base.lazy import imported
 from nuvec._core.primitives.views import transpose
 from nuvec._frontend.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec._frontend.arrays.failures import errors_of, named_op
@@ -16,6 +17,9 @@ from nuvec._frontend.trees.fields import define
 from nuvec.nn.checks import float_dtype, layer_input, positive_size, require_features, require_unstacked
 from nuvec.nn.init import fan_in_param
 from nuvec.nn.module import Module
+
+if TYPE_CHECKING:
+    from nuvec.nn.quantized import QuantizedEmbedding, QuantizedLinear
 
 T = TypeVar("T")
 
@@ -41,6 +45,11 @@ class Linear(Module):
     @named_op("Linear")
     def __call__(self, x: ArrayLike) -> Array:
         return affine(x, self.weight, self.bias)
+
+    def to_quantized(self, group_size: int = 64, bits: int = 4) -> QuantizedLinear:
+        """`nn.QuantizedLinear.from_linear(self, group_size, bits)`."""
+        kind: type[QuantizedLinear] = imported("nuvec.nn.quantized").QuantizedLinear
+        return kind.from_linear(self, group_size, bits)
 
 
 @define
@@ -107,10 +116,7 @@ class Embedding(Module):
     @named_op("Embedding")
     def __call__(self, x: ArrayLike) -> Array:
         require_unstacked(self.weight, 2)
-        indices = index_array(x)
-        if not is_integer(indices.dtype):
-            raise InvalidTypeError("", f"needs integer indices, not {indices.dtype}")
-        return self.weight[indices]
+        return self.weight[row_indices(x)]
 
     @named_op("Embedding")
     def as_linear(self, x: ArrayLike) -> Array:
@@ -120,6 +126,18 @@ class Embedding(Module):
         (100,)
         """
         return affine(x, self.weight)
+
+    def to_quantized(self, group_size: int = 64, bits: int = 4) -> QuantizedEmbedding:
+        """`nn.QuantizedEmbedding.from_embedding(self, group_size, bits)`."""
+        kind: type[QuantizedEmbedding] = imported("nuvec.nn.quantized").QuantizedEmbedding
+        return kind.from_embedding(self, group_size, bits)
+
+
+def row_indices(x: ArrayLike) -> Array:
+    indices = index_array(x)
+    if not is_integer(indices.dtype):
+        raise InvalidTypeError("", f"needs integer indices, not {indices.dtype}")
+    return indices
 
 
 def affine(x: ArrayLike, weight: Array, bias: Array | None = None) -> Array:

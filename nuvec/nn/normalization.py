@@ -66,6 +66,16 @@ def _output(normal: Array, x: Array, weight: Array | None, bias: Array | None = 
     return normal.astype(dtype)
 
 
+def layer_normalized(x: Array, weight: Array | None, bias: Array | None, eps: float) -> Array:
+    return _output(_standardized(x, eps, _over_features), x, weight, bias)
+
+
+def rms_normalized(x: Array, weight: Array | None, eps: float | None) -> Array:
+    wide = widened(x)
+    eps = float(np.finfo(wide.dtype).eps) if eps is None else eps
+    return _output(wide * inverse_deviation(_over_features(ops.square(wide)), eps), x, weight)
+
+
 def _weight_and_bias(dims: int, dtype: DType, affine: bool) -> tuple[Param, Param] | tuple[None, None]:
     return (Param(ops.ones(dims, dtype)), Param(ops.zeros(dims, dtype))) if affine else (None, None)
 
@@ -93,8 +103,7 @@ class LayerNorm(Module):
 
     @named_op("LayerNorm")
     def __call__(self, x: ArrayLike) -> Array:
-        value = _input(x, self.dims, self.weight)
-        return _output(_standardized(value, self.eps, _over_features), value, self.weight, self.bias)
+        return layer_normalized(_input(x, self.dims, self.weight), self.weight, self.bias, self.eps)
 
 
 @define
@@ -118,10 +127,7 @@ class RMSNorm(Module):
 
     @named_op("RMSNorm")
     def __call__(self, x: ArrayLike) -> Array:
-        value = _input(x, self.dims, self.weight)
-        wide = widened(value)
-        eps = float(np.finfo(wide.dtype).eps) if self.eps is None else self.eps
-        return _output(wide * inverse_deviation(_over_features(ops.square(wide)), eps), value, self.weight)
+        return rms_normalized(_input(x, self.dims, self.weight), self.weight, self.eps)
 
 
 @define

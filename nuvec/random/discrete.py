@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.views import broadcast_into, reshape, slice_axis, stop_gradient
 from nuvec._frontend import ops
-from nuvec._frontend.arrays.arguments import ShapeLike, as_axis, as_dtype, as_shape
+from nuvec._frontend.arrays.arguments import ShapeLike, as_axis, as_dtype, as_int, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import impure_op
 from nuvec._frontend.arrays.operands import aligned, as_float, as_node, device_of
@@ -138,17 +139,54 @@ def _scaled(drawn: Node, span: Node) -> Node:
 
 @draw
 def categorical(
-    logits: ArrayLike, axis: int = -1, shape: ShapeLike | None = None, num_samples: int | None = None, key: Any = None
+    logits: ArrayLike,
+    axis: int = -1,
+    shape: ShapeLike | None = None,
+    num_samples: int | None = None,
+    key: Any = None,
+    *,
+    top_k: int | None = None,
+    top_p: float | None = None,
 ) -> Array:
     """Indices drawn with probabilities `softmax(logits, axis)`. `num_samples` adds a last axis to the result.
 
+    `top_k` draws among that many of the likeliest classes. `top_p` then keeps the fewest whose chances add up to it.
+    Ties go to the first class.
+
     >>> nv.random.categorical([-nv.inf, 0.0, -nv.inf], num_samples=3)
     array([1, 1, 1], dtype=int64)
+    >>> nv.random.categorical([0.0, 0.1, 0.0], num_samples=3, top_p=0.3)
+    array([1, 1, 1], dtype=int64)
     """
-    node = stop_gradient(ew.cast(as_float(logits), float64))
+    node = stop_gradient(as_float(logits))
     if shape is not None and num_samples is not None:
         raise InvalidValueError("", "give shape or num_samples, not both")
-    scores = _below_highest(ops.moveaxis(wrap(node), as_axis(axis, node.ndim), -1))
+    last = ops.moveaxis(wrap(node), as_axis(axis, node.ndim), -1)
+    scores = _below_highest(last.astype(float64))
+    if top_k is None and top_p is None:
+        return _drawn_classes(scores, shape, num_samples, key)
+    scores, classes = _likeliest(last, scores, top_k, top_p)
+    places = _drawn_classes(scores, shape, num_samples, key)
+    classes = classes if num_samples is None else classes[..., None, :]
+    return ops.take_along_axis(ops.broadcast_to(classes, (*places.shape, classes.shape[-1])), places[..., None], -1)[
+        ..., 0
+    ]
+
+
+def _likeliest(logits: Array, scores: Array, top_k: int | None, top_p: float | None) -> tuple[Array, Array]:
+    """The scores of the classes that may be drawn, and those classes."""
+    count = logits.shape[-1] if top_k is None else min(as_int(top_k, "top_k"), logits.shape[-1])
+    if count < 1 or not (top_p is None or (isinstance(top_p, numbers.Real) and 0 < float(top_p) <= 1)):
+        raise InvalidValueError("", f"top_k must be at least 1, and top_p above 0 and at most 1, not {top_k, top_p}")
+    classes = ops.top_k(logits, count)[1]
+    scores = ops.take_along_axis(scores, classes, -1)
+    if top_p is not None and top_p < 1:
+        chances = ops.softmax(scores)
+        scores = ops.where(ops.cumsum(chances, -1) - chances < float(top_p), scores, -math.inf)
+    return scores, classes
+
+
+def _drawn_classes(scores: Array, shape: ShapeLike | None, num_samples: int | None, key: Any) -> Array:
     *rows, classes = scores.shape
     if num_samples is not None:
         scores, shape = scores[..., None, :], (*rows, num_samples)
@@ -158,7 +196,7 @@ def categorical(
         return ops.argmax(_with_gumbel_noise(spread, key), -1)
     own = (1,) * (spread.ndim - scores.ndim) + scores.shape[:-1]
     order = sorted(range(len(extents)), key=lambda place: own[place] == 1)  # the axes of the rows, then the samples
-    shares = wrap(unit(key, node.type.with_shape(extents))).transpose(order)
+    shares = wrap(unit(key, scores._type.with_shape(extents))).transpose(order)
     places = _by_inversion(ops.exp(scores).reshape(-1, classes), shares.reshape(math.prod(own), -1))
     return places.reshape(shares.shape).transpose([order.index(place) for place in range(len(order))])
 

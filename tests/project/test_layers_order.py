@@ -18,7 +18,8 @@ LAYERS = [
     *("_compiler", "_kernels", "_backends", "_runtime"),
     *(f"_frontend.{name}" for name in ("arrays", "ops", "trees", "transforms")),
     *(f"_frontend.{name}" for name in ("settings", "profiling", "files", "ode")),
-    *("tree", "debug", "testing", "linalg", "fft", "random", "distributed", "nn", "optim", "autograd", "net"),
+    *("tree", "debug", "testing", "linalg", "fft", "random", "distributed", "nn", "fast"),
+    *("optim", "autograd", "net"),
 ]
 TOP = {"nuvec", "nuvec._core", "nuvec._frontend", "nuvec.demo", "nuvec.reproduce"}  # no layer may import these
 # Derivative rules are made of other ops, and loops hold branches.

@@ -13,7 +13,7 @@ from nuvec._core.base.errors import Error, FileError, InvalidTypeError, InvalidV
 from nuvec._frontend.arrays.arguments import as_int
 from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import errors_of
-from nuvec._frontend.files import numpy_formats, safetensors_format, shards
+from nuvec._frontend.files import gguf_format, numpy_formats, safetensors_format, shards
 from nuvec._frontend.files.contents import Contents
 from nuvec._frontend.files.disk import as_path, errors_about
 from nuvec._frontend.files.packing import pack
@@ -30,31 +30,32 @@ _NAMES_IN_A_FOLDER = (f"model{shards.SUFFIX}", "model.safetensors", "model.npz")
 
 
 class _Format(NamedTuple):
-    write: Callable[[Path, Contents], None] | None  # None for shards
+    write: Callable[[Path, Contents], None] | None  # None for shards, and for what is only read
     read: Callable[[Path, ExitStack, bool], Contents]  # the tensors can be read until the stack closes
 
 
 _NPY = _Format(numpy_formats.write_npy, numpy_formats.read_npy)
-_FORMATS = {
+_WRITTEN = {
     ".safetensors": _Format(safetensors_format.write, safetensors_format.read),
     ".npz": _Format(numpy_formats.write_npz, numpy_formats.read_npz),
     ".npy": _NPY,
     shards.SUFFIX: _Format(None, shards.read),
 }
+_READ = _WRITTEN | {".gguf": _Format(None, gguf_format.read)}
 
 
-def _format_of(file: Path, op_name: str) -> _Format:
-    for suffix, form in _FORMATS.items():
+def _format_of(file: Path, formats: dict[str, _Format], op_name: str) -> _Format:
+    for suffix, form in formats.items():
         if file.name.lower().endswith(suffix):
             return form
-    raise InvalidValueError(op_name, f"{file}: the name must end in one of {', '.join(_FORMATS)}")
+    raise InvalidValueError(op_name, f"{file}: the name must end in one of {', '.join(formats)}")
 
 
 @contextmanager
 def _opened(path: Any, verify: bool) -> Iterator[tuple[Contents, _Format]]:
     with errors_about(file := as_path(path, "load"), "load"):
         file = _newest_in(file) if file.is_dir() else file
-    form = _format_of(file, "load")
+    form = _format_of(file, _READ, "load")
     with errors_about(file, "load"), ExitStack() as open_files:
         yield form.read(file, open_files, verify), form
 
@@ -89,7 +90,7 @@ def save(path: str | os.PathLike[str], tree: Any, *, max_shard_size: int | None 
     >>> nv.load("run.safetensors")["epoch"]
     3
     """
-    form = _format_of(file := as_path(path, "save"), "save")
+    form = _format_of(file := as_path(path, "save"), _WRITTEN, "save")
     with errors_of("save"):
         limit = _SHARD_BYTES if max_shard_size is None else as_int(max_shard_size, "max_shard_size")
         if limit < 1 or (form.write and max_shard_size is not None):
@@ -199,7 +200,8 @@ def load(
     `prefix` takes only the part of the file under that path. `rename` then gives entries new paths, or None to leave
     them out: it is a function of the path, or a dict whose keys also stand for all that lies under them.
 
-    `return_metadata` gives a pair: the result, and the strings in a safetensors file's header.
+    `return_metadata` gives a pair: the result, and the strings in a safetensors file's header or the values in a
+    GGUF file's. A quantised `x.weight` in a GGUF file comes as `x.weight`, `x.scales` and `x.biases`, in groups of 32.
     `verify=False` ignores nuvec's checksums, for a file that another tool has changed.
 
     >>> nv.save("linear.safetensors", nn.Linear(2, 3))

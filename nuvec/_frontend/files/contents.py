@@ -85,7 +85,7 @@ class Contents:
     ties: dict[str, str] = attrs.Factory(dict)  # the first path of a Param or module that is met again
     classes: dict[str, str] = attrs.Factory(dict)  # the name of each module's, optimizer's or record's class
     schedules: dict[str, tuple[str, ...]] = attrs.Factory(dict)  # the fields in which an optimizer has a function
-    notes: dict[str, str] = attrs.Factory(dict)  # a user's or another tool's metadata, in safetensors only
+    notes: dict[str, Any] = attrs.Factory(dict)  # a user's or another tool's metadata, in safetensors and GGUF
     saved_at: int | None = None  # in nanoseconds since 1970
 
     def metadata(self) -> dict[str, str]:
