@@ -199,7 +199,7 @@ def _half_op(equation: Equation, inputs: Nodes, dtypes: Sequence[DType]) -> list
         return [_converted(inputs[0], dtypes[0], params[0])]
     if prim.scalar is not None and prim not in (ew.SELECT, ew.CHECK):
         return _bound(equation, inputs, patterns, prim=_on_patterns(prim, tuple(dtypes), equation.types[0].dtype))
-    if not (prim.kernels or prim in (REDUCE, MATMUL) or (prim is SCATTER and params[0] != "set")):
+    if not ((prim.kernels and prim.widens) or prim in (REDUCE, MATMUL) or (prim is SCATTER and params[0] != "set")):
         return _bound(equation, inputs, patterns)
     if prim is SCATTER and inputs[2].type.size == 1:  # widening all of the target would make a loop of these quadratic
         (x, values, *indices), (kind, axes) = inputs, params

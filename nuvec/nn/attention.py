@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,9 @@ from nuvec._frontend.arrays.failures import errors_of, impure_op, named_op
 from nuvec._frontend.arrays.operands import as_float, common_shape, promoted
 from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.blockwise import Visible, attend
-from nuvec.nn.checks import float_dtype, positive_size
+from nuvec.nn.checks import float_dtype, fraction, positive_size
+from nuvec.nn.dropout import Dropout
+from nuvec.nn.fused_attention import fused_attend
 from nuvec.nn.kv_cache import KVCache
 from nuvec.nn.linear import Linear
 from nuvec.nn.module import Module
@@ -34,6 +37,8 @@ def scaled_dot_product_attention(
     scale: ArrayLike | None = None,
     mask: ArrayLike | str | None = None,
     causal: bool = False,
+    window: int | None = None,
+    dropout: float | Dropout = 0.0,
     cache: KVCache | None = None,
 ) -> Array:
     """`softmax(scale * q @ k.mT + mask) @ v` for shapes (..., heads, tokens, dims), in memory linear in the tokens.
@@ -42,6 +47,9 @@ def scaled_dot_product_attention(
     `mask` broadcasts to (..., heads, queries, keys), and is added, or is bool and true where a key counts. With
     `mask="causal"`, or `causal=True` beside a mask, the queries are the last tokens and see no later key. A query that
     sees no key gives zeros. With a `cache`, `k` and `v` are appended to it, and the queries see all that it holds.
+
+    With a sliding `window`, a query sees only keys that are fewer places from its own. `dropout` is the probability of
+    dropping each weight, or a `Dropout` layer, which drops them in training only.
 
     >>> zeros, values = nv.zeros((2, 1)), nv.array([[2.0], [4.0]])
     >>> nn.scaled_dot_product_attention(zeros, zeros, values, mask="causal")
@@ -57,9 +65,11 @@ def scaled_dot_product_attention(
             raise InvalidValueError("", f"the mask must be an array or 'causal', not {mask!r}")
         mask, causal = None, True
     _check_cache(cache)
+    window = None if window is None else positive_size(window, "window")
+    dropper = dropout if isinstance(dropout, Dropout) else Dropout(fraction(dropout, "dropout")) if dropout else None
     count, length = queries.shape[-2], keys.shape[-2]
     allowed = None if mask is None else _checked_mask(mask, queries, (*batch, count), None if cache else length)
-    visible = Visible(length, causal, allowed)
+    visible = Visible(length, bool(causal), window, allowed)
     if cache is not None:
         visible = _with_cache(visible, cache)
         cache.append(keys, values)
@@ -69,10 +79,16 @@ def scaled_dot_product_attention(
     queries = queries.astype(accumulator(dtype))
     factor = 1 / math.sqrt(max(queries.shape[-1], 1)) if scale is None else scale
     queries = ops.broadcast_to(queries.multiply(factor).astype(queries.dtype), (*batch, *queries.shape[-2:]))
-    if keys.ndim > 2 and 1 < (groups := keys.shape[-3]) < batch[-1]:
-        queries, keys, values = (_grouped(x, groups) for x in (queries, keys, values))
-        visible = visible._replace(mask=None if visible.mask is None else _grouped(visible.mask, groups))
-    return attend(queries, keys, values, visible).reshape(*batch, count, values.shape[-1]).astype(dtype)
+    if allowed is not None and cache is None:  # a weight of 0 would not hide NaN, which padding may hold
+        keys, values = (ops.where(_is_seen(allowed, keys)[..., None], x, 0) for x in (keys, values))
+    if window and window >= count + keys.shape[-2]:
+        visible = visible._replace(window=None)
+    grouped = partial(_grouped, batch=batch, groups=keys.shape[-3] if keys.ndim > 2 else 1)
+    arrays, visible = [*map(grouped, (queries, keys, values))], Visible(*map(grouped, visible))
+    result = fused_attend(*arrays, visible)
+    if dropper is not None:
+        result = dropper._dropped(result, lambda _: attend(*arrays, visible, dropper.p))
+    return result.reshape(*batch, count, values.shape[-1]).astype(dtype)
 
 
 def _check_cache(cache: Any) -> None:
@@ -103,7 +119,16 @@ def _checked_mask(mask: ArrayLike, q: Array, rows: Shape, keys: int | None) -> A
     shape = (1,) * (len(wanted) - found.ndim) + found.shape
     if len(shape) > len(wanted) or any(size not in (1, full) for size, full in zip(shape, wanted, strict=True)):
         raise InvalidValueError("", f"a mask of shape {found.shape} does not broadcast to the scores' {wanted}")
-    return found.reshape(shape)
+    return (found if found.dtype is bool_ else found.astype(accumulator(q.dtype))).reshape(shape)
+
+
+def _is_seen(mask: Array, keys: Array) -> Array:
+    """Whether the mask shows each key to any query that it serves."""
+    shown = (mask if mask.dtype is bool_ else mask != -np.inf).any(-2)
+    sizes = (1,) * (mask.ndim - keys.ndim) + keys.shape[-mask.ndim : -2]
+    if sizes and 1 < sizes[-1] < shown.shape[-2]:
+        shown = shown.reshape(*shown.shape[:-2], sizes[-1], -1, shown.shape[-1]).any(-2)
+    return shown.any([axis for axis, size in enumerate(sizes) if size == 1], keepdims=True)
 
 
 def _with_cache(visible: Visible, cache: KVCache) -> Visible:
@@ -113,25 +138,26 @@ def _with_cache(visible: Visible, cache: KVCache) -> Visible:
         problem = f"the mask covers {width} keys, but the cache has {{}} with the new ones"
         failure = Failure(InvalidValueError, "scaled_dot_product_attention", problem, user_line())
         covers = ops.minimum(length, cache.capacity) <= width
-        if not (covers._is_traced() or covers):
-            raise failure.error(length.item())
-        length = wrap(check(length._read(), covers._read(), length._read(), failure))
-        filling = ops.zeros((*mask.shape[:-1], max(room - width, 0)), mask.dtype, device=mask.device)
-        mask = ops.concatenate([mask[..., :room], filling], -1)
-    return Visible(ops.minimum(length, room), visible.causal, mask)
+        if not (covers._is_traced() or covers.all()):
+            raise failure.error(length.max().item())
+        length, mask = wrap(check(length._read(), covers._read(), length._read(), failure)), mask[..., :room]
+    return visible._replace(length=length.reshape(-1, 1, 1, 1), mask=mask)
 
 
-def _grouped(x: Array, groups: int) -> Array:
-    """The heads as two axes: the groups, and the heads of each."""
-    *batch, heads, rows, columns = x.shape
-    return x.reshape(*batch, min(heads, groups), max(heads // groups, 1), rows, columns)
+def _grouped(x: Any, batch: Shape, groups: int) -> Any:
+    """An array with all axes of the batch, and its heads as two: the groups, and the heads of each."""
+    if not isinstance(x, Array):
+        return x
+    *outer, heads, rows, columns = (1,) * (max(len(batch), 1) + 2 - x.ndim) + x.shape
+    return x.reshape(*outer, min(heads, groups), max(heads // groups, 1), rows, columns)
 
 
 @define
 class MultiHeadAttention(Module):
     """Projects inputs of shape (..., tokens, features), attends with `num_heads` heads, and projects the result.
 
-    With `num_kv_heads`, groups of heads share their keys and values. `rope` rotates the queries and keys.
+    With `num_kv_heads`, groups of heads share their keys and values. `rope` rotates the queries and keys. `window`
+    and `dropout` are as in `scaled_dot_product_attention`.
 
     >>> nn.MultiHeadAttention(16, num_heads=4)(nv.ones((2, 5, 16)), mask="causal").shape
     (2, 5, 16)
@@ -145,6 +171,8 @@ class MultiHeadAttention(Module):
     num_heads: int = field(skip=True)
     num_kv_heads: int = field(skip=True)
     head_dims: tuple[int, int] = field(skip=True, repr=False)  # of keys and of values
+    window: int | None = field(skip=True, default=None)
+    dropout: Dropout | None = None
 
     def __init__(
         self,
@@ -159,6 +187,8 @@ class MultiHeadAttention(Module):
         *,
         num_kv_heads: int | None = None,
         rope: RoPE | None = None,
+        window: int | None = None,
+        dropout: float = 0.0,
         dtype: Any = None,
     ) -> None:
         with errors_of("MultiHeadAttention"):
@@ -171,6 +201,8 @@ class MultiHeadAttention(Module):
                 require_function(rope, "rope")
             if heads % shared:
                 raise InvalidValueError("", f"num_kv_heads {shared} must divide num_heads {heads}")
+            self.window = None if window is None else positive_size(window, "window")
+            self.dropout = Dropout(dropout) if fraction(dropout, "dropout") else None
         self.num_heads, self.num_kv_heads, self.rope = heads, shared, rope
         self.head_dims = dims // heads, value_dims // heads
         key_input_dims = key_input_dims or dims
@@ -198,7 +230,10 @@ class MultiHeadAttention(Module):
         v = _split_heads(self.value_proj(keys if values is None else values), self.num_kv_heads)
         if self.rope is not None:
             q, k = (self.rope(x, 0 if cache is None else cache.offset) for x in (q, k))
-        heads = ops.moveaxis(scaled_dot_product_attention(q, k, v, mask=mask, causal=causal, cache=cache), -3, -2)
+        heads = scaled_dot_product_attention(
+            q, k, v, mask=mask, causal=causal, window=self.window, dropout=self.dropout or 0.0, cache=cache
+        )
+        heads = ops.moveaxis(heads, -3, -2)
         return self.out_proj(heads.reshape(*heads.shape[:-2], self.num_heads * heads.shape[-1]))
 
     def make_cache(self, batch_size: int, capacity: int) -> KVCache:

@@ -11,17 +11,19 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from nuvec._core.base.dtypes import bool_, int32, int64
+from nuvec._core.base.dtypes import bool_, int32, int64, uint32, uint64
 from nuvec._core.base.layout import ceil_div, round_up
 from nuvec._core.control.loop import build_loop, loop_of
 from nuvec._core.graph.node import outputs
 from nuvec._core.graph.primitive import Nodes
+from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import views
 from nuvec._core.primitives.views import stop_gradient
+from nuvec._core.scalar.orders import ATTENTION_BLOCK as BLOCK
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, wrap
+from nuvec.random.keys import key_words, random_bits
 
-BLOCK = 128
 _UNROLLED_BLOCKS = 2  # so few keys need no loop, and their scores are kept for the backward pass
 
 Arrays: TypeAlias = Sequence[Array]
@@ -30,8 +32,9 @@ Arrays: TypeAlias = Sequence[Array]
 class Visible(NamedTuple):
     """Which keys count. The queries stand at the last places before `length`."""
 
-    length: int | Array
+    length: int | Array  # a cache's has the rank of the scores, and may differ between rows of the batch
     causal: bool
+    window: int | None  # a query sees only keys that are fewer places away
     mask: Array | None  # bool or additive. Each of its last two axes has the size of the scores', or 1
 
 
@@ -40,83 +43,85 @@ def padded_length(length: int) -> int:
     return length if length <= BLOCK else round_up(length, BLOCK)
 
 
-def attend(q: Array, k: Array, v: Array, visible: Visible) -> Array:
+def attend(q: Array, k: Array, v: Array, visible: Visible, dropout: float = 0.0) -> Array:
     """`softmax(q @ k.mT) @ v`, in the dtype of `q`, whose batch axes are the result's."""
     count, mask = q.shape[-2], visible.mask
-    if mask is not None and not isinstance(visible.length, Array):  # a cache is too large to copy
-        k, v = _only(_is_seen(mask, k), k, v)
     index = int32 if count + k.shape[-2] < 1 << 30 else int64  # narrow integers are compared in fewer instructions
-    places = (ops.arange(count, device=q.device)[:, None] + (visible.length - count)).astype(index)
-    if count <= BLOCK or k.shape[-2] <= _UNROLLED_BLOCKS * BLOCK:
-        return _attend_rows(q, k, v, places, visible)
+    by_rows = {"q": q, "places": (ops.arange(count, device=q.device)[:, None] + (visible.length - count)).astype(index)}
+    if mask is not None and mask.shape[-2] > 1:
+        by_rows["mask"] = mask
+    if dropout:  # a random key for each query, so that the backward pass can draw a block's weights again
+        by_rows["seeds"] = wrap(random_bits(key_words(None, q.device), (*q.shape[:-1], 1), uint64))
 
     def rows(_: Arrays, blocks: Arrays) -> Arrays:
-        own = visible._replace(mask=blocks[2]) if blocks[2:] else visible
-        return [_attend_rows(blocks[0], k, v, blocks[1], own)]
+        own = dict(zip(by_rows, blocks, strict=True))
+        return [_attend_rows(k, v, visible._replace(mask=own.pop("mask", mask)), dropout, **own)]
 
-    by_rows = [q, places, *([mask] if mask is not None and mask.shape[-2] > 1 else [])]
-    (stacked,) = _loop(rows, [], [_blocks(x, -2) for x in by_rows], ceil_div(count, BLOCK))
+    if count <= BLOCK or k.shape[-2] <= _UNROLLED_BLOCKS * BLOCK:
+        return rows([], list(by_rows.values()))[0]
+    (stacked,) = _loop(rows, [], [_blocks(x, -2) for x in by_rows.values()], ceil_div(count, BLOCK))
     return wrap(views.joined_blocks(stacked._read(), q.ndim - 2, count))
 
 
-def _is_seen(mask: Array, keys: Array) -> Array:
-    """Whether the mask shows each key to any query that it serves."""
-    shown = (mask if mask.dtype is bool_ else mask != -np.inf).any(-2)
-    sizes = (1,) * (mask.ndim - keys.ndim) + keys.shape[-mask.ndim : -2]
-    return shown.any([axis for axis, size in enumerate(sizes) if size == 1], keepdims=True)
-
-
-def _only(is_used: Array, keys: Array, values: Array) -> list[Array]:
-    """Zeros for the other tokens. A weight of 0 would not hide NaN, which padding and dropped tokens may hold."""
-    return [ops.where(is_used[..., None], x, 0) for x in (keys, values)]
-
-
-def _attend_rows(q: Array, k: Array, v: Array, places: Array, visible: Visible) -> Array:
-    length, causal, mask = visible
+def _attend_rows(
+    k: Array, v: Array, visible: Visible, dropout: float, q: Array, places: Array, seeds: Array | None = None
+) -> Array:
+    length, causal, window, mask = visible
     size = k.shape[-2]
-    has_unused_keys = isinstance(length, Array) or length < padded_length(size)
 
     def step(carry: Arrays, blocks: Arrays) -> Arrays:
         keys, values, columns, *masks = blocks
+        if isinstance(length, Array):  # a weight of 0 would not hide NaN, which dropped tokens may hold
+            keys, values = (ops.where(columns[:, None] < length, x, 0) for x in (keys, values))
         scores = q @ keys.astype(q.dtype).mT
         if (part := masks[0] if masks else mask) is not None:
-            scores = ops.where(part, scores, -np.inf) if part.dtype is bool_ else scores + part.astype(q.dtype)
-        if causal or has_unused_keys:
+            scores = ops.where(part, scores, -np.inf) if part.dtype is bool_ else scores + part
+        if causal or isinstance(length, Array) or length < padded_length(size):
             scores = ops.where(columns <= places if causal else columns < length, scores, -np.inf)
+        if window:
+            scores = ops.where(abs(columns - places) < window, scores, -np.inf)
         top = ops.maximum(wrap(stop_gradient(scores._read())).max(-1, keepdims=True), carry[0] if carry else lowest)
         weights = ops.exp(scores - top)
-        total, result = weights.sum(-1, keepdims=True), weights @ values.astype(q.dtype)
+        kept = weights if seeds is None else ops.where(_is_kept(seeds, columns, dropout), weights, 0)
+        total, result = weights.sum(-1, keepdims=True), kept @ values.astype(q.dtype)
         if not carry:
             return top, total, result
         shrink = ops.exp(carry[0] - top)
         return top, carry[1] * shrink + total, carry[2] * shrink + result
 
-    def last_step(carry: Arrays, blocks: Arrays) -> Arrays:
-        """Only this block of a cache reaches past the filled places."""
-        keys, values, columns, *masks = blocks
-        return step(carry, [*_only(columns < length, keys, values), columns, *masks])
-
     lowest = float(np.finfo(q.dtype).min)  # not -inf, so that a row with no visible key gives zeros
     columns = ops.arange(padded_length(size), dtype=places.dtype, device=q.device)
     by_keys = [_blocks(k, -2), _blocks(v, -2), _blocks(columns, -1)]
-    by_keys += [_blocks(mask, -1)] if mask is not None and mask.shape[-1] > 1 else []
+    if mask is not None and mask.shape[-1] > 1:  # a cache's may end after the filled places
+        by_keys.append(_blocks(ops.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, size - mask.shape[-1])]), -1))
     carry: Arrays = ()
-    if isinstance(length, Array) and size <= BLOCK:
-        carry = last_step(carry, [x[0] for x in by_keys])
-    elif not isinstance(length, Array) and size <= _UNROLLED_BLOCKS * BLOCK:
+    if size <= (BLOCK if isinstance(length, Array) else _UNROLLED_BLOCKS * BLOCK):
         for number in range(len(by_keys[0])):
             carry = step(carry, [x[number] for x in by_keys])
     else:
         starts = ((1, lowest), (1, 0), (v.shape[-1], 0))
         carry = [ops.full((*q.shape[:-1], width), value, q.dtype, device=q.device) for width, value in starts]
-        end = ops.maximum(places.max() + 1, 0) if causal else length
-        if isinstance(length, Array):
-            last = ops.clip((end - 1) // BLOCK, 0, len(by_keys[0]) - 1)
-            carry = last_step(_loop(step, carry, by_keys, last), [x[last] for x in by_keys])
-        else:
-            carry = _loop(step, carry, by_keys, (end + (BLOCK - 1)) // BLOCK)
+        end: int | Array = size
+        if causal or window or isinstance(length, Array):
+            reach = places.max() + (1 if causal else window or size)
+            end = ops.clip(ops.minimum(reach, ops.max(length) if isinstance(length, Array) else size), 0, size)
+        count = (end + (BLOCK - 1)) // BLOCK
+        most = (q.shape[-2] + (window or size) * (2 - causal)) // BLOCK + 2
+        if window and most < len(by_keys[0]) and places.size == q.shape[-2]:
+            first = ops.clip((places.ravel()[0] - window + 1) // BLOCK, 0, len(by_keys[0]) - most)
+            by_keys, count = (
+                [x[first + ops.arange(most, device=q.device)] for x in by_keys],
+                ops.maximum(count - first, 0),
+            )
+        carry = _loop(step, carry, by_keys, count)
     _, total, result = carry
+    total = total * (1 - dropout) if dropout else total
     return (result + 0.0) / ops.where(total == 0, 1, total)  # a masked block may or may not have turned -0.0 to 0.0
+
+
+def _is_kept(seeds: Array, columns: Array, dropout: float) -> Array:
+    low, high, counter = (x.astype(uint32)._read() for x in ops.broadcast_arrays(seeds, seeds >> 32, columns))
+    return wrap(ew.threefry(low, high, counter, counter, uint32)) >> 8 >= round(dropout * 2**24)
 
 
 def _blocks(x: Array, axis: int) -> Array:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import float32, is_inexact
 from nuvec._core.base.errors import InvalidValueError
@@ -40,10 +43,11 @@ class Dropout(Module):
     @named_op("Dropout")
     def __call__(self, x: ArrayLike) -> Array:
         value = ops.asarray(x)
-        return self._dropped(value, value.shape)
+        return self._dropped(value, partial(self._masked, value.shape))
 
     @context.restoring
-    def _dropped(self, x: Array, mask_shape: Shape) -> Array:
+    def _dropped(self, x: Array, masked: Callable[[Array], Array]) -> Array:
+        """`x`, or in training what `masked` makes of it with one draw."""
         is_switchable = is_variable(x._read()) and is_inexact(x.dtype)
         if self.p == 0:
             return x
@@ -51,18 +55,18 @@ class Dropout(Module):
             return wrap(in_fixed_mode(False, x._read())) if x._node.scopes and is_inexact(x.dtype) else x
         value = as_float(x)
         if not value.scopes:
-            return self._masked(wrap(value), mask_shape)
+            return masked(wrap(value))
         # A graph of variables holds both modes, and where its masks come from.
         keys = key_source()
         position = keys.position(value.device)
         is_own = is_switchable and position.meta.is_draw
         start = use(Draws(STEP, self.training), position) if is_own else tied(position, value)
         with context.holding("random", KeySource(start, 0, keys.start)):
-            dropped = self._masked(wrap(value), mask_shape)
+            dropped = masked(wrap(value))
         keys.advance(STEP if self.training else 0)
         return wrap(by_mode(self.training, dropped._read(), value))
 
-    def _masked(self, value: Array, mask_shape: Shape) -> Array:
+    def _masked(self, mask_shape: Shape, value: Array) -> Array:
         # 24 random bits are enough here, and faster than the 62 of `bernoulli`.
         is_kept = wrap(unit(None, Type(mask_shape, float32, value.device))) < 1 - self.p
         scaled = widened(value) * (1 / (1 - self.p) if self.p < 1 else 0)
@@ -80,7 +84,7 @@ class Dropout2d(Dropout):
     @named_op("Dropout2d")
     def __call__(self, x: ArrayLike) -> Array:
         value = ops.asarray(x)
-        return self._dropped(value, _per_channel(value.shape, 2))
+        return self._dropped(value, partial(self._masked, _per_channel(value.shape, 2)))
 
 
 @define(init=False)
@@ -94,7 +98,7 @@ class Dropout3d(Dropout):
     @named_op("Dropout3d")
     def __call__(self, x: ArrayLike) -> Array:
         value = ops.asarray(x)
-        return self._dropped(value, _per_channel(value.shape, 3))
+        return self._dropped(value, partial(self._masked, _per_channel(value.shape, 3)))
 
 
 def _per_channel(shape: Shape, spatial: int) -> Shape:

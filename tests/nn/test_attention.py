@@ -7,11 +7,13 @@ from nuvec._compiler.planner import make_plan
 from nuvec._core.graph.tape import trace
 from nuvec.nn.attention import MultiHeadAttention
 from nuvec.nn.attention import scaled_dot_product_attention as attention
+from nuvec.nn.blockwise import Visible, attend
+from nuvec.nn.fused_attention import fused_attend
 from nuvec.nn.kv_cache import KVCache
 from nuvec.nn.rope import RoPE
 
 
-def dense_attention(q, k, v, mask=None, causal=False):
+def dense_attention(q, k, v, mask=None, causal=False, window=None):
     """The definition, in float64."""
     q, k, v = (np.asarray(x, np.float64) for x in (q, k, v))
     k, v = (np.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
@@ -20,6 +22,9 @@ def dense_attention(q, k, v, mask=None, causal=False):
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
     if causal:
         scores = np.where(np.tri(*scores.shape[-2:], k.shape[-2] - q.shape[-2], bool), scores, -np.inf)
+    if window:
+        apart = np.arange(k.shape[-2]) - np.arange(k.shape[-2] - q.shape[-2], k.shape[-2])[:, None]
+        scores = np.where(abs(apart) < window, scores, -np.inf)
     weights = np.exp(scores)
     return weights @ v / np.maximum(weights.sum(-1, keepdims=True), 1e-300)
 
@@ -143,6 +148,8 @@ def test_rope_multiplies_pairs_by_complex_phases(traditional):
         (lambda: attention(*inputs(2, 3), mask=np.ones((2, 3), int)), "must be bool"),
         (lambda: attention(*inputs(2, 3), mask="casual"), "array or 'causal'"),
         (lambda: attention(*inputs(2, 3), cache=KVCache(1, 2, 9, 8)), r"keys of shape \(1, 2, 3, 8\)"),
+        (lambda: attention(*inputs(2, 3), window=0), "window"),
+        (lambda: attention(*inputs(2, 3), dropout=1.5), "dropout"),
         (lambda: MultiHeadAttention(10, 4), "4 heads must divide dims 10"),
         (lambda: RoPE(3), "must be even"),
         (lambda: RoPE(4)(nv.ones((2, 3, 4)), nv.arange(3)), "offset of shape"),
@@ -180,3 +187,71 @@ def test_masked_padding_may_hold_nan(is_additive):
     padded = [nv.where(shown.mT, x, np.nan) for x in (k, v)]
     got = nv.compile(lambda *given: attention(*given, mask=mask))(q, *padded)
     np.testing.assert_allclose(got, dense_attention(q, k, v, mask), atol=1e-5)
+
+
+def by_definition(q, k, v, **options):
+    """Under a derivative attention runs block by block, as it does on a GPU."""
+    return nv.vjp(lambda q: attention(q, k, v, **options), q)[0]
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "causal", "window"),
+    [(9, 9, True, 1), (700, 700, True, 130), (150, 700, False, 40), (9, 3, False, 2)],
+)
+def test_a_sliding_window_hides_distant_keys(queries, keys, causal, window):
+    q, k, v = inputs(queries, keys)
+    got = attention(q, k, v, causal=causal, window=window)
+    np.testing.assert_allclose(got, dense_attention(q, k, v, None, causal, window), atol=3e-6)
+    assert_same(got, by_definition(q, k, v, causal=causal, window=window))
+
+
+def test_a_window_has_the_gradient_of_its_mask():
+    q, k, v = (noise(1, 600, 4, seed=seed) for seed in range(3))
+    mask = np.tri(600, dtype=bool) & ~np.tri(600, k=-50, dtype=bool)
+    got = nv.grad(lambda x: attention(*x, causal=True, window=50).square().sum())((q, k, v))
+    want = nv.grad(lambda x: (nv.softmax(nv.where(mask, x[0] @ x[1].mT / 2, -np.inf)) @ x[2]).square().sum())((q, k, v))
+    np.testing.assert_allclose(got, want, atol=3e-5)
+
+
+@pytest.mark.parametrize(("dtype", "dims"), [(nv.float32, 21), (nv.float64, 1), (nv.float16, 16)])
+def test_the_kernel_has_the_bits_of_the_definition_in_any_layout(dtype, dims):
+    q, k, v = (noise(2, dims, tokens, seed=tokens).astype(dtype).mT for tokens in (31, 201, 201))
+    mask = noise(201, 31).T > -1
+    assert_same(attention(q, k, v, mask=mask, causal=True), by_definition(q, k, v, mask=mask, causal=True))
+
+
+@pytest.mark.parametrize("window", [None, 20])
+def test_each_row_of_a_cache_may_have_its_own_length(window):
+    (q, k, v), lengths = inputs(1, 290), [290, 131]
+    k, v = (x.astype(nv.bfloat16).astype(nv.float32) for x in (k, v))
+    cache = KVCache(2, 2, 300, 8, 6, dtype=nv.bfloat16)
+    cache.append(k, v)
+    cache.values[1, :, 131:] = np.nan
+    visible = Visible(nv.array(lengths).reshape(2, 1, 1, 1, 1), True, window, None)
+    arrays = q.reshape(2, 2, 2, 1, 8) * 8**-0.5, cache.keys[:, :, None], cache.values[:, :, None]
+    got = fused_attend(*arrays, visible)
+    assert_same(got, attend(*arrays, visible))
+    for row, n in enumerate(lengths):
+        assert_same(got[row].reshape(4, 1, 6), attention(q[row], k[row, :, :n], v[row, :, :n], window=window))
+
+
+@pytest.mark.parametrize("tokens", [60, 300])
+def test_dropout_zeroes_single_weights_and_scales_the_rest_in_both_passes(tokens):
+    q, k, identity = (
+        noise(2, tokens, 4),
+        noise(2, tokens, 4, seed=1),
+        nv.broadcast_to(nv.eye(tokens), (2, tokens, tokens)),
+    )
+    weights, pullback = nv.vjp(lambda v: attention(q, k, v, dropout=0.25), identity)
+    is_kept = np.asarray(weights != 0)
+    assert abs(is_kept.mean() - 0.75) < 0.02 and abs((is_kept[0] == is_kept[1]).mean() - 0.625) < 0.03
+    np.testing.assert_allclose(weights, is_kept * dense_attention(q, k, identity) / 0.75, atol=1e-6)
+    np.testing.assert_allclose(pullback(identity)[0], weights.mT, atol=1e-6)
+
+
+def test_a_layer_drops_weights_in_training_only():
+    layer, x = MultiHeadAttention(8, 2, dropout=0.5, window=3), noise(5, 8)
+    assert not nv.array_equal(layer(x), layer(x))
+    got = layer.eval()(x)
+    layer.dropout = layer.window = None
+    assert_same(got, layer(x, mask=abs(np.arange(5) - np.arange(5)[:, None]) < 3))

@@ -85,7 +85,7 @@ class Primitive:
     host: Callable[..., Sequence[Any]] | None = None
     # (inputs, *params) to the results, from other primitives. It gives None where `kernels` are to be used.
     expand: Callable[..., Nodes | None] | None = None
-    widens: bool = True  # `expand` is given float32 for 16-bit floats, and its results are rounded once
+    widens: bool = True  # `expand` and `kernels` are given float32 for 16-bit floats; results are rounded once
     kernels: str | None = None  # the module of `nuvec._kernels` that computes the op, unless a back end has its own
     jvp: Callable[[Applied, Any], Any] | None = None
     vjp: Callable[[Applied, Any, Flags], Sequence[Any]] | None = None  # the flags say which cotangents are wanted

@@ -9,6 +9,8 @@ half is combined into all of the second. The groups' totals are scanned by the s
 next group.
 
 A matmul splits k into blocks of MATMUL_BLOCK. Each block is one fma chain from +0.0, and the blocks are added in order.
+
+Attention takes ATTENTION_BLOCK keys at a time, with a running softmax: see `nuvec.nn.blockwise`.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ LANES = 64
 REDUCE_BLOCK = 4096
 SCAN_GROUP = 16
 MATMUL_BLOCK = 256
+ATTENTION_BLOCK = 128
 
 T = TypeVar("T")
 
