@@ -2,7 +2,7 @@
 
   python run.py train   train a classifier on handwritten digits
   python run.py test    run the tests on all cores
-  python run.py bench   time nuvec beside PyTorch, ONNX Runtime, JAX and NumPy
+  python run.py bench   time nuvec beside llama.cpp, PyTorch, ONNX Runtime, JAX and NumPy
   python run.py docs    build the manual as a site, in build/site
 
 Further arguments go to the job. The environment is .venv, or the folder that NUVEC_VENV names.
@@ -71,6 +71,9 @@ def main(arguments: list[str]) -> int:
     # With the CUDA compiler, the tests build GPU kernels even where there is no GPU.
     if extra == "test" and sys.platform == "linux" and not install(venv, "test-cuda"):
         print("Could not install nuvec[test-cuda], so the tests that need it will be skipped.", file=sys.stderr)
+    # pip builds llama.cpp for this CPU, which takes minutes and a C++ compiler.
+    if extra == "bench" and not install(venv, "bench-llama"):
+        print("Could not install nuvec[bench-llama], so llama.cpp will be left out.", file=sys.stderr)
     return subprocess.call([str(interpreter(venv)), *command, *arguments[1:]], cwd=ROOT)
 
 

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, closing
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -127,6 +128,13 @@ def _memory(options):
         yield (f"Peak memory of a 32-block net's gradient, {mode}: {peaks} ({saved / plain:.2f})")
 
 
+def _llama(options):
+    if find_spec("llama_cpp"):
+        yield from (*_python("-m", "bench.llama").splitlines(), "")
+    else:
+        yield from ("The language model is left out: it needs `pip install '.[bench-llama]'`.", "")
+
+
 def _profile(name):
     import nuvec as nv
 
@@ -140,7 +148,7 @@ def _profile(name):
     print(f"{find(name).title}, 5 calls", profile, sep="\n")
 
 
-_EXTRAS = {"step_memory": _step_memory, "memory": _memory}
+_EXTRAS = {"llama": _llama, "step_memory": _step_memory, "memory": _memory}
 
 
 def main():
@@ -166,8 +174,9 @@ def main():
             _profile(name)
         return
     rows, lines = [], []
-    parts = [_speed(names, options, rows)] if names else []
-    for part in [*parts, *(extra(options) for name, extra in _EXTRAS.items() if name in options.cases)]:
+    parts = [extra(options) for name, extra in _EXTRAS.items() if name in options.cases]
+    parts.insert("llama" in options.cases, _speed(names, options, rows) if names else [])
+    for part in parts:
         for line in part:
             print(line, flush=True)
             lines.append(line)

@@ -84,10 +84,10 @@ def scaled_dot_product_attention(
     if window and window >= count + keys.shape[-2]:
         visible = visible._replace(window=None)
     grouped = partial(_grouped, batch=batch, groups=keys.shape[-3] if keys.ndim > 2 else 1)
-    arrays, visible = [*map(grouped, (queries, keys, values))], Visible(*map(grouped, visible))
-    result = fused_attend(*arrays, visible)
+    (queries, keys, values), visible = map(grouped, (queries, keys, values)), Visible(*map(grouped, visible))
+    result = fused_attend(queries, keys, values, visible)
     if dropper is not None:
-        result = dropper._dropped(result, lambda _: attend(*arrays, visible, dropper.p))
+        result = dropper._dropped(result, lambda _: attend(queries, keys, values, visible, dropper.p))
     return result.reshape(*batch, count, values.shape[-1]).astype(dtype)
 
 

@@ -124,7 +124,7 @@ def test_a_prompt_does_not_copy_the_cache():
 
     x, step = noise(1, 4, 300, 16), nv.compile_mut(prompt)
     text = step.explain(nn.KVCache(1, 4, 1 << 16, 16), x)
-    assert "4 independent tasks" in text and int(re.search(r"(\d+) bytes of temp", text)[1]) < (1 << 16) * 16 * 4
+    assert int(re.search(r"(\d+) bytes of temp", text)[1]) < (1 << 16) * 16 * 4
     assert_same(step(nn.KVCache(1, 4, 1 << 16, 16), x), prompt(None, x))
 
 

@@ -3,6 +3,7 @@ import pytest
 from helpers import assert_same, noise
 
 import nuvec as nv
+from nuvec import autograd
 from nuvec._compiler.planner import make_plan
 from nuvec._core.graph.tape import trace
 from nuvec.nn.attention import MultiHeadAttention
@@ -255,3 +256,14 @@ def test_a_layer_drops_weights_in_training_only():
     got = layer.eval()(x)
     layer.dropout = layer.window = None
     assert_same(got, layer(x, mask=abs(np.arange(5) - np.arange(5)[:, None]) < 3))
+
+
+def test_a_graph_of_attention_switches_its_dropout_and_is_saved(tmp_path):
+    layer, x = MultiHeadAttention(8, 2, dropout=0.5), autograd.tracked(noise(5, 8))
+    graph = autograd.Graph([x], layer(x, mask="causal"))
+    graph.save(tmp_path / "attention.nvgraph")
+    loaded, want = autograd.Graph.load(tmp_path / "attention.nvgraph"), layer.eval()(noise(5, 8), mask="causal")
+    assert not np.array_equal(loaded(noise(5, 8)).tolist(), want)
+    loaded.eval_mode()
+    with autograd.no_grad():
+        assert_same(loaded(noise(5, 8)), want)

@@ -52,7 +52,7 @@ def test_a_failed_install_stops_the_job_and_is_tried_again(script):
         script.main(["bench"])
     script.failing = {"bench"}
     assert script.main(["bench"]) == 3
-    assert script.calls == ["venv", ".[bench]", ".[bench]", "bench"]
+    assert script.calls == ["venv", ".[bench]", ".[bench]", ".[bench-llama]", "bench"]
 
 
 @pytest.mark.parametrize(("platform", "extras"), [("linux", [".[test]", ".[test-cuda]"]), ("darwin", [".[test]"])])

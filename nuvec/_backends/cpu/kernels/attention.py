@@ -53,7 +53,7 @@ def calls(step: CustomCall, start: Callable[[View], int]) -> Iterator[Call]:
     for view in views:
         pairs = zip(view.layout.shape, view.layout.strides, strict=True)
         args += [start(view), *(stride * view.buffer.dtype.itemsize * (extent > 1) for extent, stride in pairs)]
-    rows, reach = heads * count, min(window or inf, count + size) - 1
+    rows, reach = heads * count, (window or count + size) - 1
     parts = max(ceil_div(rows, _TASK_ROWS), min(ceil_div(2 * get_num_threads(), prod(batch)), rows // _STRIP_ROWS))
     task_rows = round_up(ceil_div(rows, parts), _TILE_ROWS)
     args += [heads, count, size, reach, 0 if causal else reach, task_rows, ceil_div(rows, task_rows), *batch]
@@ -244,7 +244,8 @@ class _Attention:
                 self.places.at(1, row).store(start(mask, row))
         earliest, end = self.visible(0, rows - 1, fn.const(0), self.size)
         with fn.loop(earliest & -BLOCK, end, BLOCK) as block:
-            self.pack(*(x.base + (start(x) + block * x.row) for x in (k, v)), *self.visible(0, rows - 1, block))
+            keys, values = (x.base + (start(x) + block * x.row) for x in (k, v))
+            self.pack(keys, values, *self.visible(0, rows - 1, block))
             with fn.loop(0, padded, _STRIP_ROWS) as top:
                 height = (padded - top).min(_STRIP_ROWS)
                 low, high = self.visible(top, top + height - 1, block)

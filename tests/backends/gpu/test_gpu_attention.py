@@ -1,0 +1,16 @@
+"""Attention, which the GPU runs block by block, has the bits of the CPU's own kernel."""
+
+import numpy as np
+
+import nuvec as nv
+from gpu.targets import assert_as_on_cpu, runs_on
+
+
+@runs_on("simulator", "hardware")
+def test_windowed_attention_has_the_cpus_bits():
+    def attend(q, k, v):
+        return nv.nn.scaled_dot_product_attention(q, k, v, causal=True, window=70)
+
+    random = np.random.default_rng(0)
+    arrays = [random.standard_normal(shape, np.float32) for shape in ((2, 1, 2), (1, 130, 2), (1, 130, 2))]
+    assert_as_on_cpu(attend, *arrays, uncompiled=False)
