@@ -21,7 +21,7 @@ def _fused_attention(graph, q, k, v, mask, dropout, causal, *_):
     def swapped(x):
         return graph.op("Transpose", x, perm_i=[0, 2, 1, 3])
 
-    batch, heads, tokens, dims = q.type().sizes()
+    batch, heads, tokens, dims = graph.original_node.inputsAt(0).type().sizes()
     inputs = [graph.op("Reshape", swapped(x), constant([batch, tokens, -1])) for x in (q, k, v)]
     if causal.node().t("value").item():
         no_past = [graph.op("prim::Constant").setType(torch.OptionalType.ofTensor()) for _ in range(2)]
