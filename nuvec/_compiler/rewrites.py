@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from nuvec._compiler.pieces import fills_much_of
 from nuvec._core.base.devices import preferences
 from nuvec._core.base.dtypes import int64, is_float, is_native
+from nuvec._core.base.layout import Shape
 from nuvec._core.graph.node import Node, connect
 from nuvec._core.graph.primitive import Nodes, Primitive
 from nuvec._core.graph.tape import Equation
@@ -29,11 +30,12 @@ from nuvec._core.primitives.views import (
     slice_axis,
     transpose,
     update,
+    window,
 )
 from nuvec._core.scalar.orders import MATMUL_BLOCK, REDUCE_BLOCK
 
 _MIN_BLOCKS, _FEW_RESULTS, _SHARED_WORK = 4, (64 * 64, 128 * 128), 1 << 16
-_FEW_VECTORS = 16
+_FEW_VECTORS, _MAX_SLABS = 16, 8
 _MIN_ADDED = 1 << 16  # elements; fewer do not repay the kernels for all the edges
 
 
@@ -139,8 +141,51 @@ def _add_to_window(equation: Equation, inputs: Nodes) -> Node | None:
     )
 
 
+def _slabs_written(x: Node, axis: int) -> Iterator[tuple[range, Node]]:
+    """The last few updates that made `x`, latest first, for as long as each replaces a run along that axis."""
+    for _ in range(_MAX_SLABS):
+        if x.prim is not UPDATE or _slab_axis(x.shape, x.inputs[1].shape, x.params[1]) != axis:
+            return
+        start = x.params[0][axis]
+        yield range(start, start + x.inputs[1].shape[axis]), x
+        x = x.inputs[0]
+
+
+def _slab_axis(whole: Shape, part: Shape, steps: Shape) -> int | None:
+    cut = [axis for axis, extent in enumerate(part) if extent != whole[axis]]
+    return cut[0] if len(cut) == 1 and set(steps) == {1} else None
+
+
+def _slice_of_constant(equation: Equation, inputs: Nodes) -> Node | None:
+    """A slab that no update has written yet, as in the gradient of a `split`."""
+    (x,), (starts, steps), shape = inputs, equation.params, equation.types[0].shape
+    axis = _slab_axis(x.shape, shape, steps)
+    for run, written in _slabs_written(x, axis) if axis is not None else ():
+        if run.start - shape[axis] < starts[axis] < run.stop:
+            break
+        x = written.inputs[0]
+    return window(x, starts, steps, shape) if x.prim is CONSTANT else None
+
+
+def _update(equation: Equation, inputs: Nodes) -> Node | None:
+    """Slabs that fill the array are a concatenation, whose parts one kernel can write."""
+    x, part = inputs
+    if (axis := _slab_axis(x.shape, part.shape, equation.params[1])) is not None:
+        slabs = sorted(_slabs_written(equation.bind(inputs), axis), key=lambda slab: slab[0].start)
+        if [0, *(run.stop for run, _ in slabs)] == [*(run.start for run, _ in slabs), x.shape[axis]]:
+            return concat([written.inputs[1] for _, written in slabs], axis)
+    return _add_to_window(equation, inputs)
+
+
+def _one_transpose(equation: Equation, inputs: Nodes) -> Node | None:
+    (x,), (axes,) = inputs, equation.params
+    return transpose(x.inputs[0], [x.params[0][axis] for axis in axes]) if x.prim is TRANSPOSE else None
+
+
 _RULES: dict[Primitive, Callable[[Equation, Nodes], Node | None]] = {
     REDUCE: _reduction,
     MATMUL: _product,
-    UPDATE: _add_to_window,
+    UPDATE: _update,
+    SLICE: _slice_of_constant,
+    TRANSPOSE: _one_transpose,
 }

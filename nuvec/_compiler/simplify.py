@@ -179,11 +179,16 @@ def _loop(equation: Equation, inputs: Sequence[Any], used: Flags) -> Sequence[No
         types = [*(x.type for x in carry), *example_types(xs, [True] * len(xs))]
         varying = [placeholder(scope, array_type) for array_type in types]
         results = _Rebuilder().rebuild(loop.body, [*consts, *spread(varying, live_varying)], live_out)
+        next_carry, rows = split(results, len(carry))
+        stacks = {} if loop.is_partial else dict(zip(varying[len(carry) :], xs, strict=True))
+        new = [row for row in dict.fromkeys(rows) if row not in stacks]  # no row is stacked twice
         body, invariant, _ = record(
-            varying, results, lambda x: scope in x.scopes or x.prim.is_source or _widens_much(x), scope.effects
+            varying, next_carry + new, lambda x: scope in x.scopes or x.prim.is_source or _widens_much(x), scope.effects
         )
     loop = loop._replace(body=captured_first(body, len(invariant)), consts=len(invariant), carries=len(carry))
-    return spread(_results(bind_loop(loop, inputs[0], [*invariant, *carry, *xs]), equation), live_out)
+    final, ys = split(_results(bind_loop(loop, inputs[0], [*invariant, *carry, *xs]), equation), len(carry))
+    stacks.update(zip(new, ys, strict=True))
+    return spread([*final, *(stacks[row] for row in rows)], live_out)
 
 
 def _widens_much(node: Node, depth: int = _MAX_WIDENING_OPS) -> bool:

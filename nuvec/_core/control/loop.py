@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 from nuvec._core.base.devices import Device
 from nuvec._core.base.dtypes import accumulator, bool_, int64
 from nuvec._core.base.errors import TraceError
+from nuvec._core.control.checkpoint import CHECKPOINT
+from nuvec._core.control.deferred_products import DeferredSum, deferred_sum
 from nuvec._core.control.lists import marks_of, packed, pick, present, split, unpacked
 from nuvec._core.graph.node import Node, Type, apply_multi, outputs
 from nuvec._core.graph.primitive import (
@@ -225,10 +227,13 @@ def _linearize(op: Applied, wanted: Flags) -> tuple[Nodes, Pullback]:
     active_consts, active_carry, _ = loop.parts(active_in)
     needs = _cotangent_needs(loop, active_in, op.needs[1:])
     const_needs, carry_needs, _ = loop.parts(needs)
+    # A checkpoint asks that little be kept for each step, and a partial loop may take far fewer steps than it has rows.
+    may_defer = not (loop.is_partial or any(equation.prim is CHECKPOINT for equation in body.equations))
 
     def pullback(cotangents: MarkedPartials) -> MarkedPartials:
         of_carry, of_ys = split(cotangents, loop.carries)
         live_ys = [flag and y is not None for flag, y in zip(active_out[loop.carries :], of_ys, strict=True)]
+        deferred: dict[int, DeferredSum] = {}
 
         def step(fixed: Nodes, sums: Nodes, rows: Nodes) -> Nodes:
             totals, carried = split(sums, sum(active_consts))
@@ -238,14 +243,22 @@ def _linearize(op: Applied, wanted: Flags) -> tuple[Nodes, Pullback]:
                 [*unpacked(carried, active_carry, carry_needs), *unpacked(y_rows, live_ys, marks_of(of_ys))],
                 unpacked(totals, active_consts, const_needs),
             )
-            return packed(pulled, body.input_types, active_in, needs)
+            new = packed(pulled, body.input_types, active_in, needs)
+            for number, total in enumerate(totals if may_defer else ()):
+                if later := deferred_sum(total, new[number]):
+                    new[number], deferred[number] = total, later
+            return [*new, *(factor for later in deferred.values() for factor in later.factors())]
 
         wide = [x.type.with_dtype(accumulator(x.dtype)) for x in consts]
         sums = packed([None] * len(consts), wide, active_consts, const_needs)
         sums += packed(of_carry, [x.type for x in carry], active_carry, carry_needs)
         rows = [*xs, *histories, *packed(of_ys, [y.type for y in results[loop.carries :]], live_ys, marks_of(of_ys))]
         backward = build_loop(loop._replace(reverse=not loop.reverse), count, consts, sums, rows, step)
-        pairs = zip(outputs_with_effects(backward), pick(operands, active_in), strict=True)
+        found, stacks = split(outputs_with_effects(backward), sum(active_in))
+        unread = iter(stacks)
+        for number, later in deferred.items():
+            found[number] = later.total(sums[number], unread)
+        pairs = zip(found, pick(operands, active_in), strict=True)
         return [None, *unpacked([cast(cotangent, x.dtype) for cotangent, x in pairs], active_in, needs)]
 
     return results, pullback
