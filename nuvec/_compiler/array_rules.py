@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
+from math import inf, prod
 
 from nuvec._compiler.expressions import (
     COSTLY,
@@ -28,6 +28,7 @@ from nuvec._core.base.devices import preferences
 from nuvec._core.base.layout import Layout, Shape
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.tape import Equation
+from nuvec._core.primitives.convolution import CONVOLUTION, Role, is_depthwise
 from nuvec._core.primitives.indexing import GATHER, SCATTER, other_axes
 from nuvec._core.primitives.matmul import MATMUL
 from nuvec._core.primitives.reductions import REDUCE
@@ -102,6 +103,18 @@ def _custom_call(lowering: Lowering, equation: Equation) -> list[Expression]:
     inputs, results = list(map(lowering.in_memory, equation.inputs)), list(map(lowering.block.fresh, equation.types))
     lowering.block.append(CustomCall(equation.prim, equation.params, inputs, results))
     return list(results)
+
+
+def _convolution(lowering: Lowering, equation: Equation) -> list[Expression]:
+    wanted, slides, _ = equation.params
+    if not is_depthwise(wanted, lowering.type(equation.inputs[wanted is Role.FEATURES]).shape, slides):
+        return _custom_call(lowering, equation)
+    inputs = [lowering.in_memory(variable, dense=True) for variable in equation.inputs]  # vectors run along channels
+    result = lowering.block.fresh(equation.types[0])
+    lowering.block.append(CustomCall(equation.prim, equation.params, inputs, [result]))
+    if wanted is Role.FEATURES or all(slide.stride == 1 for slide in slides):  # one pass then makes all pixels
+        lowering.block.fusible[result.buffer] = inf
+    return [result]
 
 
 def _on_host(lowering: Lowering, equation: Equation) -> list[Expression]:
@@ -196,6 +209,7 @@ _RULES: dict[Primitive, Rule] = {
     IOTA: lambda lowering, equation: [Position(Layout.dense(equation.types[0].shape))],
     REDUCE: _reduce,
     MATMUL: _matmul,
+    CONVOLUTION: _convolution,
     CONCAT: _concat,
     UPDATE: _update,
     GATHER: _gather,
@@ -205,5 +219,5 @@ _RULES: dict[Primitive, Rule] = {
 
 def array_rule(prim: Primitive) -> Rule:
     if prim.kernels or prim.host:
-        return _custom_call if prim.kernels else _on_host
+        return _RULES.get(prim, _custom_call if prim.kernels else _on_host)
     return _view if prim.view else _elementwise if prim.scalar else _RULES[prim]

@@ -66,9 +66,9 @@ def describe_step(step: Step) -> str:
             f"{view.layout.shape}" + (f" from {_ops(fused.launch)}" if fused else "")
             for view, fused in zip((step.a, step.b), step.prologues, strict=True)
         )
-        return f"matmul of {a} and {b}" + (f", then {_ops(step.epilogue.launch)}" if step.epilogue else "")
+        return f"matmul of {a} and {b}{_epilogue(step)}"
     if isinstance(step, CustomCall):
-        return f"{step.prim.name} of {' and '.join(str(view.layout.shape) for view in step.inputs)}"
+        return f"{step.prim.name} of {' and '.join(str(view.layout.shape) for view in step.inputs)}{_epilogue(step)}"
     if isinstance(step, Callback):
         return f"{step.name}, on the host" if step.outputs else step.name
     if isinstance(step, Foreign):
@@ -76,6 +76,10 @@ def describe_step(step: Step) -> str:
     if isinstance(step, Repeat) and step.tasks:
         return f"repeat, as {step.tasks} independent tasks"
     return {Repeat: "repeat", Branch: "if"}.get(type(step), "while")
+
+
+def _epilogue(step: Matmul | CustomCall) -> str:
+    return f", then {_ops(step.epilogue.launch)}" if step.epilogue else ""
 
 
 def _ops(launch: Launch) -> str:

@@ -171,6 +171,7 @@ class CustomCall(NamedTuple):
     inputs: Sequence[View]  # in any layout
     outputs: Sequence[View]  # dense
     lines: Lines = ()
+    epilogue: FusedMap | None = None  # as a matmul's
 
 
 class Repeat(NamedTuple):
@@ -270,6 +271,9 @@ def touched(step: Step) -> tuple[list[Buffer], list[Buffer]]:
                 [b for each in side for b in each if b.home != "fused"] for side in zip(*pairs, strict=True)
             )
             return read, written
+        case CustomCall(epilogue=FusedMap(launch=launch)):
+            read, written = touched(launch)
+            return [*(view.buffer for view in step.inputs), *(b for b in read if b.home != "fused")], written
         case Repeat():
             reads, writes = [step.limit], [step.counter]
         case While() | Branch():

@@ -38,12 +38,30 @@ def fuse_matmuls(
     `fusible` has the products of the matmuls that may change, with the most instructions of their epilogues.
     A write to one of the `aliases` changes its input too.
     """
-    products = {at: step.out.buffer for at, step in enumerate(steps) if isinstance(step, Matmul)}
-    chosen = {at: fusible[product] for at, product in products.items() if product in fusible}
-    if chosen:
+    if fusible:
+        steps = _small_maps_first(steps, temporaries)
+        products = {at: _product(step).buffer for at, step in enumerate(steps) if isinstance(step, Matmul | CustomCall)}
+        chosen = {at: fusible[product] for at, product in products.items() if product in fusible}
         steps = _with_epilogues(steps, chosen, temporaries, has_undo_records=bool(aliases))
-        steps = _with_prologues(steps, chosen, temporaries, aliases)
+        steps = _with_prologues(steps, {at for at in chosen if isinstance(steps[at], Matmul)}, temporaries, aliases)
     return [step for step in steps if not isinstance(step, Launch) or step.kernel.code]
+
+
+def _product(step: Matmul | CustomCall) -> View:
+    return step.out if isinstance(step, Matmul) else step.outputs[0]
+
+
+def _small_maps_first(steps: Sequence[Step], temporaries: Collection[Buffer]) -> list[Step]:
+    """What an epilogue would wait for, such as a norm's scale or the margins of an image, goes before the product."""
+    ordered: list[Step] = []
+    for step in steps:
+        before, goes_first = ordered[-1] if ordered else None, False
+        if isinstance(step, Launch) and isinstance(before, Matmul | CustomCall) and _is_fusible(step):
+            (reads, writes), (factors, products) = item_touches(step), item_touches(before)
+            is_free = products.isdisjoint(reads | writes) and all(b in temporaries and b not in factors for b in writes)
+            goes_first = is_free and 4 * prod(step.extents) <= _product(before).buffer.size
+        ordered.insert(len(ordered) - goes_first, step)
+    return ordered
 
 
 def _with_epilogues(
@@ -64,8 +82,8 @@ def _with_epilogues(
         )
         before = fused[earliest]
         fits = isinstance(step, Launch) and _length(step.kernel.code) <= longest.get(earliest, -1)
-        if fits and isinstance(step, Launch) and isinstance(before, Matmul) and not before.epilogue:
-            product = before.out.buffer.root
+        if fits and isinstance(step, Launch) and isinstance(before, Matmul | CustomCall) and not before.epilogue:
+            product = _product(before).buffer.root
             is_kept = readers[product] != [at] or product not in temporaries
             if writes.isdisjoint(set.union(*item_touches(before))) and (both := _with_epilogue(before, step, is_kept)):
                 fused[earliest], fused[at], at = both, _pruned(step, ()), earliest
@@ -77,8 +95,9 @@ def _with_epilogues(
     return fused
 
 
-def _with_epilogue(step: Matmul, launch: Launch, is_kept: bool) -> Matmul | None:
-    (*_, m, n), product, code = step.out.layout.shape, step.out.buffer, launch.kernel.code
+def _with_epilogue(step: Matmul | CustomCall, launch: Launch, is_kept: bool) -> Step | None:
+    (product, layout), code = _product(step), launch.kernel.code
+    *_, m, n = layout.shape
     whole = Operand(product, Layout.dense(launch.extents).strides, 0)
     loads = [i for i, instr in enumerate(code) if instr.op == "load" and _root(launch, instr) is product.root]
     stored = [_root(launch, instr) for instr in code if instr.op == "store"]
@@ -90,7 +109,8 @@ def _with_epilogue(step: Matmul, launch: Launch, is_kept: bool) -> Matmul | None
     ):
         return None
     is_wide = n >= _FULL_ROW or n == 1 or (n > _SHORT_ROW and launch.kernel.rank > 1)
-    if max(m, n) <= _FULL_ROW or not is_wide or {prod(launch.extents), *(b.size for b in stored)} != {product.size}:
+    is_whole = prod(launch.extents) == product.size and all(b.size >= product.size for b in stored)
+    if max(m, n) <= _FULL_ROW or not is_wide or not is_whole:
         return None
     sums, operands = Buffer(product.dtype, product.size, "fused"), list(launch.operands)
     operands[code[loads[0]].attr] = whole._replace(buffer=sums)
@@ -98,7 +118,9 @@ def _with_epilogue(step: Matmul, launch: Launch, is_kept: bool) -> Matmul | None
         code += (Instr("store", product.dtype, (loads[0],), len(operands)),)
         operands.append(whole)
     epilogue = _by_rows(_rebuilt(launch, code, operands), n if n > 1 else m)
-    return epilogue and step._replace(out=View(sums, step.out.layout), epilogue=epilogue, lines=_lines(step, launch))
+    out = View(sums, layout)
+    step = step._replace(out=out) if isinstance(step, Matmul) else step._replace(outputs=[out])
+    return epilogue and step._replace(epilogue=epilogue, lines=_lines(step, launch))
 
 
 def _with_prologues(
@@ -204,7 +226,7 @@ def _by_rows(launch: Launch, length: int) -> FusedMap | None:
     return FusedMap(launch, row_axes) if row_axes == 1 or extents[-1] >= _SHORT_ROW else None
 
 
-def _lines(step: Matmul, launch: Launch) -> tuple[str, ...]:
+def _lines(step: Matmul | CustomCall, launch: Launch) -> tuple[str, ...]:
     return tuple(dict.fromkeys(step.lines + launch.lines))
 
 

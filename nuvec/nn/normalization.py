@@ -48,6 +48,16 @@ def _standardized(x: Array, eps: float, mean: Callable[[Array], Array]) -> Array
     return centred * inverse_deviation(mean(ops.square(centred)), eps)
 
 
+def _moments(x: Array, mean: Callable[[Array], Array]) -> tuple[Array, Array, Array]:
+    """A constant centre, the mean's distance from it, and the variance.
+
+    The distance is zero, but has the mean's derivatives, which thus need no pass over `x` of their own.
+    """
+    average = mean(x)
+    centre = stop_gradient(average)
+    return centre, average - centre, mean(ops.square(x - centre)) - ops.square(average - centre)
+
+
 def _over_features(x: Array) -> Array:
     return ops.mean(x, -1, keepdims=True)
 
@@ -58,12 +68,27 @@ def _over_positions(x: Array) -> Array:
 
 def _output(normal: Array, x: Array, weight: Array | None, bias: Array | None = None) -> Array:
     """Scaled and shifted, and rounded to the dtype of the input and the parameters."""
+    dtype = _result_dtype(x, weight, bias)
+    normal = normal if weight is None else normal * weight
+    return (normal if bias is None else normal + bias).astype(dtype)
+
+
+def _result_dtype(x: Array, *params: Array | None) -> DType:
     dtype = x.dtype
-    for param, apply in ((weight, ops.multiply), (bias, ops.add)):
+    for param in params:
         if param is not None:
             require_unstacked(param, 1)
-            normal, dtype = apply(normal, param), promote(dtype, param.dtype)
-    return normal.astype(dtype)
+            dtype = promote(dtype, param.dtype)
+    return dtype
+
+
+def _by_moments(
+    norm: GroupNorm | InstanceNorm | BatchNorm, x: Array, centre: Array, distance: ArrayLike, variance: Array
+) -> Array:
+    """Many positions share these moments, so they join the parameters before they meet `x`."""
+    dtype, gain = _result_dtype(x, norm.weight, norm.bias), inverse_deviation(widened(variance), norm.eps)
+    gain = gain if norm.weight is None else gain * norm.weight
+    return ((widened(x) - centre) * gain + ((0 if norm.bias is None else norm.bias) - distance * gain)).astype(dtype)
 
 
 def layer_normalized(x: Array, weight: Array | None, bias: Array | None, eps: float) -> Array:
@@ -169,7 +194,7 @@ class GroupNorm(Module):
         value = _input(x, self.dims, self.weight)
         if value.ndim < 2:
             raise InvalidValueError("", f"the input needs a batch axis, but its shape is {value.shape}")
-        return _output(_standardized(value, self.eps, self._group_mean), value, self.weight, self.bias)
+        return _by_moments(self, value, *_moments(widened(value), self._group_mean))
 
     def _group_mean(self, x: Array) -> Array:
         """Only the means per feature are split into groups, so that the passes over `x` keep its long rows."""
@@ -202,7 +227,7 @@ class InstanceNorm(Module):
         value = _input(x, self.dims, self.weight)
         if value.ndim < 3:
             raise InvalidValueError("", f"the input needs axes for batch and position, but its shape is {value.shape}")
-        return _output(_standardized(value, self.eps, _over_positions), value, self.weight, self.bias)
+        return _by_moments(self, value, *_moments(widened(value), _over_positions))
 
 
 @define
@@ -261,8 +286,7 @@ class BatchNorm(Module):
         return wrap(in_fixed_mode(self.training, result._read()))
 
     def _by_statistics(self, value: Array, mean: Array, variance: Array) -> Array:
-        normal = (widened(value) - mean) * inverse_deviation(widened(variance), self.eps)
-        return _output(normal, value, self.weight, self.bias)
+        return _by_moments(self, value, mean, 0, variance)
 
     def _by_batch(self, value: Array) -> tuple[Array, Array, Array]:
         """The result, and the batch's mean and unbiased variance."""
@@ -270,11 +294,8 @@ class BatchNorm(Module):
         if count < 2:
             problem = f"batch statistics need at least two values per feature, but the input's shape is {value.shape}"
             raise InvalidValueError("", f"{problem}; pass a larger batch, or call eval() to use the running ones")
-        mean = ops.mean(wide, axes)
-        centred = wide - mean
-        variance = ops.mean(ops.square(centred), axes)
-        result = _output(centred * inverse_deviation(variance, self.eps), value, self.weight, self.bias)
-        return result, mean, variance * (count / (count - 1))
+        mean, distance, variance = _moments(wide, lambda x: ops.mean(x, axes))
+        return _by_moments(self, value, mean, distance, variance), mean, variance * (count / (count - 1))
 
     def _in_both_modes(self, value: Array, running: tuple[Array, Array]) -> Array:
         """In a graph of variables, whose `forward()` reads and moves the running statistics anew."""

@@ -34,6 +34,7 @@ from nuvec._core.primitives.reductions import reduce
 from nuvec._core.primitives.sources import zeros
 from nuvec._core.primitives.views import concat, reshape, slice_axis, transpose, update, with_batch
 from nuvec._core.primitives.windows import Margins, Slide, Slides, read_slides, slide_fields, with_margins
+from nuvec._core.scalar.orders import MATMUL_BLOCK
 
 # A matmul whose rows, columns and depth each run over several strided axes. Every convolution is made of these.
 
@@ -116,6 +117,7 @@ def _chain(a: Node, b: Node, part: Contraction) -> Node:
 # A weight gradient is summed in shares of the images, which can run side by side. Only shapes decide the shares.
 _SHARE_DEPTH, _SHARED_ELEMENTS = 1024, 1 << 19
 _SMALL_GROUP = 4
+_DEPTHWISE_GROUPS, _LONGEST_ROW = range(16, 1 << 14), 32
 
 
 class Role(IntEnum):
@@ -147,6 +149,13 @@ def convolution(wanted: Role, a: Node, b: Node, slides: Slides) -> Node:
         merged = reshape(moved, (*moved.shape[:-2], a.shape[-2] * a.shape[-3]))
         a = transpose(reshape(merged, moved.shape), order)
     return bind_convolution(wanted, a, b, slides)
+
+
+def is_depthwise(wanted: Role, weights: Shape, slides: Slides) -> bool:
+    """Whether it slides one small window over each of enough channels to fill any vector."""
+    inputs, groups, outputs = weights[-3:]
+    is_small = slides[-1].taps <= _LONGEST_ROW and prod(slide.taps for slide in slides) <= MATMUL_BLOCK
+    return wanted is not Role.WEIGHTS and inputs == outputs == 1 and groups in _DEPTHWISE_GROUPS and is_small
 
 
 def bind_convolution(wanted: Role, a: Node, b: Node, slides: Slides, margins: Margins = ()) -> Node:

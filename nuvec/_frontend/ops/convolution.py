@@ -16,6 +16,7 @@ from nuvec._core.graph.tape import Recording, trace
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import views
 from nuvec._core.primitives.convolution import Role, convolution
+from nuvec._core.primitives.matmul import matmul_rows
 from nuvec._core.primitives.reductions import reduce
 from nuvec._core.primitives.sources import full
 from nuvec._core.primitives.transcendental import nudged
@@ -91,6 +92,8 @@ def _applied(wanted: Role, x: Node, w: Node, slides: Slides) -> Node:
     def real(x: Node, w: Node) -> Node:
         if wanted is Role.IMAGE:
             return _transposed_convolution(views.transpose(w, (*window, 1, 0, last)), x, slides)
+        if w.shape[0] == 1 and all(slide == Slide(slide.pixels, 1, slide.pixels) for slide in slides):
+            return matmul_rows(x, views.swap_last(views.reshape(w, (w.shape[1], w.shape[-1]))), False)  # pointwise
         return convolution(wanted, x, views.transpose(w, (*window, last, 0, 1)), slides)
 
     if is_complex(x.dtype):

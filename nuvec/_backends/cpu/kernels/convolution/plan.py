@@ -7,10 +7,11 @@ from math import prod
 from typing import NamedTuple
 
 from nuvec._backends.cpu.ir import BYTES
+from nuvec._backends.cpu.kernels.convolution.depthwise import depthwise_call
 from nuvec._backends.cpu.kernels.convolution.loops import PACKED_OFFSET, Loops, Spread, Tile, loops_kernel, panel_kernel
 from nuvec._backends.cpu.kernels.convolution.tables import MAX_ROWS, Axis, Reach, axes_words, find_reach, row_tables
 from nuvec._backends.cpu.kernels.gemm import packing
-from nuvec._backends.cpu.kernels.gemm.product import merged_axes
+from nuvec._backends.cpu.kernels.gemm.product import Fused, merged_axes
 from nuvec._backends.cpu.kernels.gemm.tiles import widest_tile
 from nuvec._backends.cpu.kernels.loads import CACHE_LINE, has_masked_loads, lane_count
 from nuvec._backends.cpu.loader import Routine, routine
@@ -19,7 +20,7 @@ from nuvec._backends.cpu.runtime.threads import get_num_threads
 from nuvec._backends.cpu.target import target
 from nuvec._compiler.language import CustomCall, View
 from nuvec._core.base.layout import Layout, ceil_div, round_up
-from nuvec._core.primitives.convolution import Contraction, Role, contractions
+from nuvec._core.primitives.convolution import Role, contractions, is_depthwise
 from nuvec._core.scalar.orders import MATMUL_BLOCK
 
 _TASK_ROWS = 512
@@ -51,6 +52,7 @@ def calls(step: CustomCall, start: Callable[[View], int]) -> list[Call]:
     pixels = a.layout.shape[-2 - len(slides) : -2]
     by_pixel = Layout.dense((*pixels, 1)).strides[:-1]
     spatial = Layout(a.layout.shape, (*[0] * (len(a.layout.shape) - len(pixels) - 2), *by_pixel, 0, 0))
+    epilogue = step.epilogue and Fused(*step.epilogue, lambda buffer, at: start(View(buffer, Layout((), (), at))))
     found = []
     for part, over_pixels in zip(
         *(contractions(wanted, x, b.layout, slides) for x in (a.layout, spatial)), strict=True
@@ -58,7 +60,12 @@ def calls(step: CustomCall, start: Callable[[View], int]) -> list[Call]:
         window, size = out.layout.window(part.starts, part.steps, part.shape), out.buffer.dtype.itemsize
         offsets = (*part.offsets, window.offset - out.layout.offset)
         addresses = [start(view) + offset * size for view, offset in zip((a, b, out), offsets, strict=True)]
-        p, reach = _describe(part, addresses, window.strides, size), None
+        free = [Axis(n, a * size, b * size, c * size) for (n, a, b), c in zip(part.free, window.strides, strict=True)]
+        depth = [Axis(n, a * size, b * size, 0) for n, a, b in part.depth]
+        if is_depthwise(wanted, b.layout.shape, slides):
+            found.append(depthwise_call(addresses, free[:-1], depth[:-1], epilogue, drops_sign=bool(margins)))
+            continue
+        p, reach = _describe(merged_axes(free), merged_axes(depth), addresses, size), None
         rows = prod(run.extent for run in part.free[:-2] if not run.b)
         if margins and not (p.is_swapped or p.columns.a) and _count(p.rows) == rows >= _COPY_ROWS:
             reach = find_reach(over_pixels, pixels, margins, rows)
@@ -66,9 +73,7 @@ def calls(step: CustomCall, start: Callable[[View], int]) -> list[Call]:
     return found
 
 
-def _describe(part: Contraction, addresses: Sequence[int], strides: Sequence[int], size: int) -> _Product:
-    free = merged_axes(Axis(n, a * size, b * size, c * size) for (n, a, b), c in zip(part.free, strides, strict=True))
-    depth = merged_axes(Axis(n, a * size, b * size, 0) for n, a, b in part.depth)
+def _describe(free: list[Axis], depth: list[Axis], addresses: Sequence[int], size: int) -> _Product:
     is_swapped = False
     if free and free[-1].c == size:
         last = free[-1]

@@ -63,13 +63,13 @@ def _define_fill(module: Module) -> None:
     fn = module.function("fill", ["ptr", "ptr", "i64", "i64"], attributes="noinline")
     table, axes, first, count = fn.params
     rank, counters = axes.load(), fn.stack(f"[{MAX_AXES} x i64]")
-    offsets = [fn.variable(0) for _ in (A, B, C)]
+    starts = [fn.variable(0) for _ in (A, B, C)]
 
     def extent(axis: Value | int) -> Value:
         return _word(fn, axes, axis, 0)
 
     def move(axis: Value | int, points: Value) -> None:
-        for column, offset in enumerate(offsets):
+        for column, offset in enumerate(starts):
             offset.set(offset.get() + points * _word(fn, axes, axis, 1 + column))
 
     rest = fn.variable(first)
@@ -81,7 +81,7 @@ def _define_fill(module: Module) -> None:
     done = fn.variable(0)
     with fn.forever():
         length = (extent(0) - counters.load()).min(count - done.get())
-        for column, offset in enumerate(offsets):
+        for column, offset in enumerate(starts):
             stride = _word(fn, axes, 0, 1 + column)
             run, start = fn.variable(fn.constants(range(_LANES)) * stride + offset.get()), done.get()
             with fn.loop(start, start + length, _LANES) as index:
@@ -122,21 +122,21 @@ class Reach(NamedTuple):
     turns: NumpyArray
 
 
-def _offsets(axes: Sequence[Sequence[int]], field: int) -> NumpyArray:
-    offsets = np.zeros(1, np.int64)
+def offsets(axes: Sequence[Sequence[int]], field: int) -> NumpyArray:
+    found = np.zeros(1, np.int64)
     for axis in axes:
-        offsets = np.add.outer(offsets, np.arange(axis[0]) * axis[field]).ravel()
-    return offsets
+        found = np.add.outer(found, np.arange(axis[0]) * axis[field]).ravel()
+    return found
 
 
 def find_reach(part: Contraction, pixels: Shape, margins: Margins, rows: int) -> Reach | None:
     """The offsets of the part's first factor count `pixels`, margins included. None if too little is padding."""
     *window, channels = part.depth
-    taps = _offsets(window, 1)
+    taps = offsets(window, 1)
     if channels.extent < TURN or rows > _MOST_POINTS or not 0 < taps.size * prod(pixels) <= _MOST_POINTS:
         return None
     is_real = np.pad(np.ones(np.subtract(pixels, np.sum(margins, 1)), bool), margins)
-    hits = is_real.ravel()[part.offsets[0] + np.add.outer(_offsets(part.free[-2 - is_real.ndim : -2], 1), taps)]
+    hits = is_real.ravel()[part.offsets[0] + np.add.outer(offsets(part.free[-2 - is_real.ndim : -2], 1), taps)]
     if hits.mean() > 1 - _LEAST_SAVING:
         return None
     bits = 1 << np.arange(taps.size) % 63
@@ -146,7 +146,7 @@ def find_reach(part: Contraction, pixels: Shape, margins: Margins, rows: int) ->
 
 def row_tables(axes: Sequence[Axis], reach: Reach, task_rows: int) -> NumpyArray:
     """Each task's table of rows, with their bits in column B."""
-    a, c = _offsets(axes, 1), _offsets(axes, 3)
+    a, c = offsets(axes, 1), offsets(axes, 3)
     columns = np.stack([a, np.resize(reach.rows, a.size), c])
     order = np.lexsort((columns[1], np.arange(a.size) // task_rows))
     slots = np.minimum(np.arange(COLUMN_BYTES // 8), task_rows - 1)  # spare ones repeat the last row
