@@ -1,6 +1,7 @@
 """Layers and losses against NumPy in float64. tests/peers has their gradients and training against other frameworks."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
@@ -171,3 +172,9 @@ def test_losses(loss, args, each):
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises(nv.Error, match=message):
         call()
+
+
+@pytest.mark.parametrize("make", [nn.BatchNorm, functools.partial(nn.GroupNorm, 2), nn.InstanceNorm])
+def test_norms_with_a_constant_centre_have_second_derivatives(make):
+    x = nv.array(np.random.default_rng(0).normal(3, 1, (2, 3, 4)))
+    nv.testing.check_gradients(lambda x: make(4, affine=True, dtype=nv.float64)(x), x, order=2)

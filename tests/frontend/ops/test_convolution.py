@@ -17,6 +17,9 @@ CASES = {
     "turns across taps": ((6, 4, 4, 24), (64, 3, 3, 24), {"padding": 2, "dilation": 2}),
     "pixels without a tap": ((2, 10, 16), (16, 2, 16), {"stride": 4, "dilation": 2}),
     "depthwise": ((2, 9, 8, 20), (20, 3, 3, 1), {"padding": 1, "groups": 20}),
+    "strided depthwise": ((1, 9, 21, 17), (17, 3, 5, 1), {"stride": 2, "dilation": (1, 2), "padding": 2, "groups": 17}),
+    "long depthwise": ((2, 45, 200), (200, 9, 1), {"groups": 200}),
+    "pointwise": ((2, 5, 7, 24), (40, 1, 1, 24), {}),
     "two filters a channel": ((2, 9, 8, 16), (32, 3, 3, 1), {"padding": 1, "groups": 16}),
     "groups": ((2, 6, 6, 32), (32, 3, 3, 4), {"stride": (1, 2), "groups": 8}),
     "one long filter": ((1, 700, 1), (1, 300, 1), {}),
@@ -73,6 +76,22 @@ def test_an_image_has_the_same_bits_alone_and_on_any_number_of_threads():
             assert_same(nv.compile(lambda x, w: nv.conv2d(x, w, padding=1))(x, w), whole)
     finally:
         nv.set_num_threads(before)
+
+
+def test_pointwise_and_depthwise_convolutions_take_epilogues():
+    x, *weights = draw((2, 8, 18, 19), (20, 1, 1, 8), (20, 3, 3, 1), (8, 1, 1, 20), (20,))
+
+    def block(conv, xp, x, widen, window, narrow, variance):
+        x = x.transpose(0, 2, 3, 1)
+        wide = xp.maximum(conv(x, widen) * (1 / xp.sqrt(1 + variance * variance)), 0)
+        filtered = conv(wide, window, padding=1, groups=20)
+        return filtered, x + conv(xp.maximum(filtered * (1 / xp.sqrt(2 + variance * variance)), 0), narrow)
+
+    compiled = nv.compile(lambda *args: block(nv.conv2d, nv, *args))
+    assert compiled.explain(x, *weights).count("then multiply") == 2
+    assert_same(compiled(x, *weights), block(nv.conv2d, nv, *map(nv.array, (x, *weights))))
+    for got, want in zip(compiled(x, *weights), block(plain.conv, np, x, *weights), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-4)
 
 
 def test_skipped_padding_still_meets_an_infinite_weight_and_leaves_no_negative_zero():

@@ -381,3 +381,38 @@ def test_a_change_of_mode_or_of_a_frozen_flag_is_not_lost(run):
         run(lambda layer: layer.eval(), nn.Dropout(0.5))
     with pytest.raises(nv.Error, match="a frozen Param"):
         run(frozen, nv.Param(nv.ones(2)))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_weights_gradient_is_one_product_after_the_loop(reverse):
+    def loss(loops, w, shared, xs):
+        def step(h, x):
+            gate, new = nv.split(h @ w.T, 2, -1)
+            h = squash(new + x @ shared[:40]) * squash(gate + h @ shared[40:])
+            return h, h
+
+        return loops.scan(step, xs[0], xs, reverse=reverse)[1].sum()
+
+    args = [noise(*shape, dtype=np.float64) / 4 for shape in ((80, 40), (80, 40), (5, 3, 40))]
+    gradient = nv.grad(functools.partial(loss, nv), (0, 1, 2))
+    assert_trees_close(gradient(*args), nv.grad(functools.partial(loss, Python), (0, 1, 2))(*args))
+    assert_same(nv.compile(gradient)(*args), gradient(*args))
+    assert nv.compile(gradient).explain(*args).count(", 15) and (15, 40)") == 3
+
+
+def test_a_deferred_gradient_is_summed_in_float32():
+    """Its 300 steps add up to more than float16 holds."""
+
+    def loss(w):
+        return nv.scan(lambda _, x: (None, x @ w.astype(nv.float16)), None, nv.full((300, 32), 256, nv.float16))[
+            1
+        ].sum()
+
+    assert_same(nv.grad(loss)(nv.zeros((32, 32))), nv.full((32, 32), 76800.0))
+
+
+@SIZES
+def test_rows_that_are_emitted_twice_or_unchanged(size):
+    xs = noise(4, size)
+    same, twice, again = nv.compile(lambda xs: nv.scan(lambda _, x: (None, (x, 2 * x, 2 * x)), None, xs)[1])(xs)
+    assert_same([same, twice, again, nv.scan(lambda _, x: (None, x), None, xs)[1]], [xs, 2 * xs, 2 * xs, xs])
