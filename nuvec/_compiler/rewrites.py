@@ -159,8 +159,9 @@ def _slab_axis(whole: Shape, part: Shape, steps: Shape) -> int | None:
 def _slice_of_constant(equation: Equation, inputs: Nodes) -> Node | None:
     """A slab that no update has written yet, as in the gradient of a `split`."""
     (x,), (starts, steps), shape = inputs, equation.params, equation.types[0].shape
-    axis = _slab_axis(x.shape, shape, steps)
-    for run, written in _slabs_written(x, axis) if axis is not None else ():
+    if (axis := _slab_axis(x.shape, shape, steps)) is None:
+        return None
+    for run, written in _slabs_written(x, axis):
         if run.start - shape[axis] < starts[axis] < run.stop:
             break
         x = written.inputs[0]

@@ -88,7 +88,8 @@ def _by_moments(
     """Many positions share these moments, so they join the parameters before they meet `x`."""
     dtype, gain = _result_dtype(x, norm.weight, norm.bias), inverse_deviation(widened(variance), norm.eps)
     gain = gain if norm.weight is None else gain * norm.weight
-    return ((widened(x) - centre) * gain + ((0 if norm.bias is None else norm.bias) - distance * gain)).astype(dtype)
+    shift = ops.subtract(0 if norm.bias is None else norm.bias, gain * distance)
+    return ((widened(x) - centre) * gain + shift).astype(dtype)
 
 
 def layer_normalized(x: Array, weight: Array | None, bias: Array | None, eps: float) -> Array:

@@ -60,8 +60,8 @@ def depthwise_kernel(row: Row) -> Module:
                     x, w = ((at + channel).load(element, lanes) for at in (image + unit * place, taps + b_tap * k))
                     sums[j].set(x.intrinsic("fma", w, sums[j].get()))
             for j, total in enumerate(sums):
-                place = sums_start + (pixel - left + j) * c_pixel + channel
-                place.store(total.get() + 0.0 if row.drops_sign else total.get())
+                result = sums_start + (pixel - left + j) * c_pixel + channel
+                result.store(total.get() + 0.0 if row.drops_sign else total.get())
         with fn.when(epilogue.ne(0)):
             first = distance(bases[C], c) + left * c_pixel
             call_window(kernel, epilogue, first, right - left, channel_bytes // BYTES[element], held)
