@@ -100,7 +100,8 @@ def _factor(lowering: Lowering, variable: int) -> tuple[View, list[Shift]]:
 
 
 def _custom_call(lowering: Lowering, equation: Equation) -> list[Expression]:
-    inputs, results = list(map(lowering.in_memory, equation.inputs)), list(map(lowering.block.fresh, equation.types))
+    inputs = [lowering.in_memory(variable, dense=equation.prim.has_dense_inputs) for variable in equation.inputs]
+    results = list(map(lowering.block.fresh, equation.types))
     lowering.block.append(CustomCall(equation.prim, equation.params, inputs, results))
     return list(results)
 

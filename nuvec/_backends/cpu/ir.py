@@ -115,6 +115,11 @@ class Value:
     def convert(self, op: str, element: str) -> Value:
         return self.fn.assign(f"{op} {self} to {_vector(element, self.lanes)}", element, self.lanes)
 
+    def reinterpret(self, element: str) -> Value:
+        """The bytes of a vector, as lanes of another size."""
+        lanes = self.lanes * BYTES[self.element] // BYTES[element]
+        return self.fn.assign(f"bitcast {self} to {_vector(element, lanes)}", element, lanes)
+
     def intrinsic(self, name: str, *others: Operand) -> Value:
         """Call `llvm.<name>`, whose arguments and result have one type."""
         args = [self, *map(self.like, others)]

@@ -12,25 +12,24 @@ from typing import Any
 
 import numpy as np
 
-from nuvec._core.base.dtypes import DType, accumulator, is_float, uint32
+from nuvec._core.base.dtypes import DType, is_float, uint32
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
 from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
+from nuvec._core.primitives.quantization import BITS, GROUP_SIZES, WORD_BITS, dequantized, packed_matmul, takes_integers
 from nuvec._core.primitives.sources import iota
-from nuvec._core.primitives.views import expand, reshape, stop_gradient
+from nuvec._core.primitives.views import broadcast_into, reshape, stop_gradient
 from nuvec._frontend.arrays.arguments import as_dtype, as_int
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op
-from nuvec._frontend.arrays.operands import aligned, as_node, on_one_device, promoted_dtype
+from nuvec._frontend.arrays.operands import as_node, common_shape, device_of, on_one_device, promoted_dtype
 from nuvec._frontend.ops.elementwise import clip, maximum, where
 from nuvec._frontend.ops.indexing import take
 from nuvec._frontend.ops.joining import stack
-from nuvec._frontend.ops.products import gather_mm, matmul
+from nuvec._frontend.ops.products import matmul
 
 __all__ = ["dequantize", "gather_qmm", "quantize", "quantized_matmul"]
 
-_GROUP_SIZES, _BITS = (32, 64, 128), (2, 3, 4, 5, 6, 8)
-_WORD = 32  # bits
 _LEAST_SCALE = 1e-7
 
 
@@ -40,10 +39,10 @@ def checked_format(group_size: Any, bits: Any, mode: str = "affine") -> tuple[in
     bits = 4 if bits is None else as_int(bits, "bits")
     if mode != "affine":
         raise InvalidValueError("", f"the only mode is 'affine', not {mode!r}")
-    if group_size not in _GROUP_SIZES:
-        raise InvalidValueError("", f"group_size must be one of {_GROUP_SIZES}, not {group_size}")
-    if bits not in _BITS:
-        raise InvalidValueError("", f"bits must be one of {_BITS}, not {bits}")
+    if group_size not in GROUP_SIZES:
+        raise InvalidValueError("", f"group_size must be one of {GROUP_SIZES}, not {group_size}")
+    if bits not in BITS:
+        raise InvalidValueError("", f"bits must be one of {BITS}, not {bits}")
     return group_size, bits
 
 
@@ -73,39 +72,21 @@ def quantize(
     scales = where(steps == 0, step, edge / steps).astype(node.dtype)
     biases = where(steps == 0, 0, edge).astype(node.dtype)
     levels = (groups - biases[..., None]) / scales[..., None]
-    levels = clip(levels.round(), 0, top).astype(uint32).reshape(*rows, length // _WORD, _WORD)
-    return _packed(levels, bits).reshape(*rows, length * bits // _WORD), scales, biases
+    levels = clip(levels.round(), 0, top).astype(uint32).reshape(*rows, length // WORD_BITS, WORD_BITS)
+    return _packed(levels, bits).reshape(*rows, length * bits // WORD_BITS), scales, biases
 
 
 def _packed(levels: Array, bits: int) -> Array:
     """Each 32 levels make `bits` words."""
-    if _WORD % bits == 0:
-        shifts = wrap(as_node(np.arange(0, _WORD, bits), uint32, levels.device))
-        return (levels.reshape(*levels.shape[:-1], bits, _WORD // bits) << shifts).sum(-1, dtype=uint32)
+    if WORD_BITS % bits == 0:
+        shifts = wrap(as_node(np.arange(0, WORD_BITS, bits), uint32, levels.device))
+        return (levels.reshape(*levels.shape[:-1], bits, WORD_BITS // bits) << shifts).sum(-1, dtype=uint32)
 
     def word(number: int) -> Array:
-        starts = ((levels[..., place], place * bits - number * _WORD) for place in range(_WORD))
-        return reduce(or_, [x << at if at >= 0 else x >> -at for x, at in starts if -bits < at < _WORD])
+        starts = ((levels[..., place], place * bits - number * WORD_BITS) for place in range(WORD_BITS))
+        return reduce(or_, [x << at if at >= 0 else x >> -at for x, at in starts if -bits < at < WORD_BITS])
 
     return stack([word(number) for number in range(bits)], -1)
-
-
-def _levels(words: Node, bits: int) -> Node:
-    """With the words of a group, or of 32 levels, on the last axis."""
-    if _WORD % bits == 0:
-        return ew.bit_field(*aligned([expand(words, words.ndim), iota(_WORD // bits, words.device)]), bits)
-    blocks = wrap(reshape(words, (*words.shape[:-1], words.shape[-1] // bits, bits)))
-    first, shift = (wrap(as_node(x, uint32, words.device)) for x in divmod(np.arange(_WORD) * bits, _WORD))
-    both = (take(blocks, first, -1) >> shift) | (take(blocks, (first + 1) % bits, -1) << (_WORD - shift))
-    return as_node(both & ((1 << bits) - 1))
-
-
-def _weights(words: Node, scales: Node, biases: Node, group_size: int, bits: int, dtype: DType) -> Array:
-    """Rounded once, to `dtype` or to float32 if that is wider."""
-    grouped = reshape(words, (*scales.shape, group_size * bits // _WORD))
-    levels = ew.cast(_levels(grouped, bits), accumulator(dtype))
-    factors = [reshape(ew.cast(x, levels.dtype), (*x.shape, 1, 1)) for x in (scales, biases)]
-    return wrap(reshape(ew.fma(*aligned([levels, *factors])), (*scales.shape[:-1], scales.shape[-1] * group_size)))
 
 
 def _checked(words: Node, scales: Node, biases: Node, group_size: int, bits: int) -> DType:
@@ -117,7 +98,7 @@ def _checked(words: Node, scales: Node, biases: Node, group_size: int, bits: int
         raise InvalidValueError(
             "", f"scales {scales.shape} and biases {biases.shape} must have one shape, with an axis"
         )
-    needed = (*scales.shape[:-1], scales.shape[-1] * group_size * bits // _WORD)
+    needed = (*scales.shape[:-1], scales.shape[-1] * group_size * bits // WORD_BITS)
     if words.shape != needed:
         problem = f"with group_size={group_size} and bits={bits}, scales {scales.shape} go with words {needed}"
         raise InvalidValueError("", f"{problem}, not {words.shape}; pass the values that were given to nv.quantize")
@@ -146,7 +127,7 @@ def dequantize(
     result = as_dtype(dtype, own)
     if not is_float(result):
         raise InvalidTypeError("", f"dtype must be a real float, not {result}")
-    return _weights(words, scale, bias, *layout, promoted_dtype([own, result], [])).astype(result)
+    return wrap(dequantized(words, scale, bias, *layout, promoted_dtype([own, result], []))).astype(result)
 
 
 @op
@@ -163,15 +144,14 @@ def quantized_matmul(
 ) -> Array:
     """`x @ dequantize(w, scales, biases).mT`, or without `.mT` unless `transpose`.
 
-    Weights are computed as they are read, in at least float32, and `x` is not quantised. Gradients flow to `x`, the
-    scales and the biases.
+    Weights are computed as they are read, in at least float32. Fastest are 4 and 8 bits with `x` and the scales in one
+    half float: each group of `x` is then held as 16-bit integers. Gradients flow to `x`, the scales and the biases.
 
     >>> nv.quantized_matmul(nv.ones((2, 64)), *nv.quantize(nv.ones((3, 64)))).round()
     array([[64., 64., 64.],
            [64., 64., 64.]], dtype=float32)
     """
-    left, right, dtype = _factors([x, w, scales, biases], None, transpose, *checked_format(group_size, bits, mode))
-    return matmul(left, right).astype(dtype)
+    return _product([x, w, scales, biases], None, transpose, *checked_format(group_size, bits, mode))
 
 
 @op
@@ -195,22 +175,46 @@ def gather_qmm(
     >>> nv.gather_qmm(nv.ones((2, 1, 64)), *nv.quantize(nv.ones((5, 3, 64))), rhs_indices=[4, 0]).shape
     (2, 1, 3)
     """
-    layout = checked_format(group_size, bits, mode)
-    left, right, dtype = _factors([x, w, scales, biases], rhs_indices, transpose, *layout)
-    return gather_mm(left, right, lhs_indices).astype(dtype)
+    left = as_node(x, None, device_of(w))
+    if left.ndim < 2:
+        raise InvalidValueError("", f"x must hold matrices, not have shape {left.shape}")
+    picked = wrap(left) if lhs_indices is None else take(wrap(_stacked(left)), lhs_indices, 0)
+    return _product([picked, w, scales, biases], rhs_indices, transpose, *checked_format(group_size, bits, mode))
 
 
-def _factors(
-    operands: list[ArrayLike], picks: ArrayLike, transpose: bool, group_size: int, bits: int
-) -> tuple[Array, Array, DType]:
+def _stacked(matrices: Node) -> Node:
+    return reshape(matrices, (prod(matrices.shape[:-2]), *matrices.shape[-2:]))
+
+
+def _product(operands: list[ArrayLike], indices: ArrayLike, transpose: bool, group_size: int, bits: int) -> Array:
     x, words, scales, biases = on_one_device(operands)
     dtype = promoted_dtype([x.dtype, _checked(words, scales, biases, group_size, bits)], [])
     if not is_float(dtype):
         raise InvalidTypeError("", f"needs real numbers, not {x.dtype}")
     if words.ndim < 2:
         raise InvalidValueError("", f"the weights must be matrices, not words of shape {words.shape}")
-    if picks is not None:
-        stacks = (wrap(reshape(part, (prod(part.shape[:-2]), *part.shape[-2:]))) for part in (words, scales, biases))
-        words, scales, biases = (as_node(take(matrices, picks, 0)) for matrices in stacks)
-    weights = _weights(words, scales, biases, group_size, bits, dtype)
-    return wrap(ew.cast(x, weights.dtype)), weights.mT if transpose else weights, dtype
+    length = scales.shape[-1] * group_size
+    if transpose and takes_integers(dtype, length, bits) and x.shape[-1:] == (length,):
+        return wrap(_integer_product(ew.cast(x, dtype), words, scales, biases, indices, group_size, bits))
+    if indices is not None:
+        words, scales, biases = (as_node(take(wrap(_stacked(part)), indices, 0)) for part in (words, scales, biases))
+    weights = wrap(dequantized(words, scales, biases, group_size, bits, dtype))
+    return matmul(wrap(ew.cast(x, weights.dtype)), weights.mT if transpose else weights).astype(dtype)
+
+
+def _integer_product(
+    x: Node, words: Node, scales: Node, biases: Node, indices: ArrayLike, group_size: int, bits: int
+) -> Node:
+    numbers = iota(prod(words.shape[:-2]), x.device)
+    picks = reshape(numbers, words.shape[:-2]) if indices is None else as_node(take(wrap(numbers), indices, 0))
+    batch, (*_, m, k) = common_shape(x.shape[:-2], picks.shape), (1, *x.shape)
+    if numbers.shape == (1,) and indices is None:
+        rows, picks = reshape(x, (1, prod(x.shape[:-1]), k)), numbers
+    else:
+        left = reshape(x, (*x.shape[:-2], m, k))
+        rows, picks = (
+            _stacked(broadcast_into(left, (*batch, m, k))),
+            reshape(broadcast_into(picks, batch), [prod(batch)]),
+        )
+    product = packed_matmul(rows, _stacked(words), _stacked(scales), _stacked(biases), picks, group_size, bits)
+    return reshape(product, (*batch, *x.shape[-2:-1], words.shape[-2]))

@@ -9,7 +9,7 @@ from nuvec._backends.cpu.kernels import scalar_ops
 from nuvec._backends.cpu.target import target
 from nuvec._core.base.dtypes import DType
 
-CACHE_LINE = 64
+CACHE_LINE, RUN_BYTES = 64, 16
 
 
 def lane_count(element: str) -> int:
@@ -52,6 +52,26 @@ def load_up_to(pointers: Sequence[Value], count: Value, element: str) -> list[Va
             for vector, pointer in zip(vectors, pointers, strict=True):
                 vector.set(pointer.load(element, lanes, used))
     return [vector.get() for vector in vectors]
+
+
+def load_run(pointer: Value, offsets: Sequence[Value], element: str, is_float16: bool = False) -> list[Value]:
+    """The elements in the 16 bytes at each offset, with a lane for each offset.
+
+    Narrow ones are transposed inside their words, but for float16, which hardware widens from whole vectors.
+    """
+    word = element if BYTES[element] >= 4 or (is_float16 and len(offsets) >= 8) else "i32"
+    count = RUN_BYTES // BYTES[word]
+    if len(offsets) < count:
+        words = [load_strided(pointer.at(at, word), offsets, word) for at in range(count)]
+    else:
+        runs = [(pointer + offset).load(word, count) for offset in offsets]
+        while len(runs) > count:
+            pairs = [(runs[at], runs[at + count]) for at in range(len(runs)) if not at & count]
+            runs = [low.shuffle(range(2 * low.lanes), high) for low, high in pairs]
+        words = transpose(runs)
+    if word == element:
+        return words
+    return [(each >> shift).convert("trunc", element) for each in words for shift in range(0, 32, 8 * BYTES[element])]
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
