@@ -194,7 +194,7 @@ def _calling_out(equation: Equation, input_types: Sequence[Type]) -> Equation:
 def _half_op(equation: Equation, inputs: Nodes, dtypes: Sequence[DType]) -> list[Node]:
     prim, params, patterns = equation.prim, equation.params, _part_types(equation.types)
     if prim is ew.BITCAST:
-        return [ew.bitcast(inputs[0], patterns[0].dtype)]
+        return [inputs[0] if inputs[0].dtype is patterns[0].dtype else ew.bitcast(inputs[0], patterns[0].dtype)]
     if prim in (ew.CAST, ew.SATURATE):
         return [_converted(inputs[0], dtypes[0], params[0])]
     if prim.scalar is not None and prim not in (ew.SELECT, ew.CHECK):

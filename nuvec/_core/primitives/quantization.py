@@ -23,6 +23,7 @@ from nuvec._core.primitives.views import broadcast, expand, move_axis, reshape, 
 
 GROUP_SIZES, BITS, WORD_BITS = (32, 64, 128), (2, 3, 4, 5, 6, 8), 32
 _TOP = 32767
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float32's low bits
 _LONGEST_ROW = 1 << 15  # a panel of such rows fits in a thread's scratch
 
 
@@ -70,10 +71,12 @@ def _expand(inputs: Nodes, group_size: int, bits: int) -> Nodes:
     x, words, scales, biases, picks = inputs
     groups = reshape(ew.widen(x), (*x.shape[:2], scales.shape[2], group_size))
     largest = reduce("max", ew.absolute(groups), [3])
-    integers = ew.cast(ew.rint(ew.multiply(ew.divide(groups, unreduced(largest, groups, 3)), _TOP)), int32)
-    sums, steps = ew.cast(reduce("sum", integers, [3]), float32), ew.divide(largest, _TOP)
+    ratios = ew.divide(groups, unreduced(ew.select(ew.equal(largest, 0), 1, largest), groups, 3))
+    rounded = ew.add(ew.multiply(ratios, _TOP), _ROUNDER)
+    integers = ew.cast(ew.bitcast(rounded, int32), int16)
+    sums, steps = reduce("sum", ew.subtract(rounded, _ROUNDER), [3]), ew.divide(largest, _TOP)
     weights = words, ew.bitcast(scales, uint16), ew.bitcast(biases, uint16)
-    operands = (reshape(ew.cast(integers, int16), x.shape), sums, steps, *weights, *[picks] * (words.shape[0] > 1))
+    operands = (reshape(integers, x.shape), sums, steps, *weights, *[picks] * (words.shape[0] > 1))
     result = steps.type.with_shape((*x.shape[:2], words.shape[1]))
     return [apply(INTEGER_PRODUCT, operands, (group_size, bits, scales.dtype), result)]
 
