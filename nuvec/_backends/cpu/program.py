@@ -45,7 +45,12 @@ from nuvec._kernels.tasks import jobs_of
 _MALLOC_ARENA_BYTES = 120 << 10  # below the size at which malloc maps fresh pages
 _MAX_PRIVATE_BYTES = WORKER_BYTES - 2 * MAX_SCRATCH_BYTES
 _BALANCED = 0.85  # the share of the time in which each thread has an iteration
-_OWN_KERNELS = ("attention", "convolution", "quantized", "sorting")  # tuned to the CPU's caches, so no other device shares them
+_OWN_KERNELS = (
+    "attention",
+    "convolution",
+    "quantized",
+    "sorting",
+)  # tuned to the CPU's caches, so no other device shares them
 _NOT_WRITTEN = -1  # a call stops only between kernels, so the first place speaks for all
 
 

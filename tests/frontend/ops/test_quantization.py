@@ -86,7 +86,9 @@ def test_stacks_picks_layouts_and_vmap_keep_the_bits():
         return nv.gather_qmm(x, *parts, rhs_indices=pick, group_size=32)
 
     def expected(rows, picks):
-        return np.stack([in_documented_order(x[i], *(p[j] for p in parts), 32, 4) for i, j in zip(rows, picks, strict=True)])
+        return np.stack(
+            [in_documented_order(x[i], *(p[j] for p in parts), 32, 4) for i, j in zip(rows, picks, strict=True)]
+        )
 
     each, picks = range(3), np.array([2, -3, 2])
     assert_same(single(x, *parts), expected(each, each))
