@@ -13,6 +13,7 @@ from nuvec._compiler.expressions import (
     Position,
     applied,
     cost,
+    distinct_elements,
     gathered_elements,
     is_uniform,
     map_layouts,
@@ -36,6 +37,7 @@ from nuvec._core.primitives.sources import CONSTANT, IOTA
 from nuvec._core.primitives.views import BROADCAST, CONCAT, UPDATE
 
 _MAX_JOINED = 4
+_LARGE_SLICE = 1024  # elements
 
 
 def _elementwise(lowering: Lowering, equation: Equation) -> list[Expression]:
@@ -49,7 +51,7 @@ def _view(lowering: Lowering, equation: Equation) -> list[Expression]:
     if equation.prim is BROADCAST and array_type.size < prod(shape):
         reads_nothing = not any(isinstance(part, View | Indexed) for part in parts(value)) and not has_pieces(value)
         is_cheap = cost(value) < COSTLY if array_type.size == 1 else cost(value) <= 2 and reads_nothing
-        is_cheap |= isinstance(value, Applied) and value.prim.name == "astype" and cost(value) == 1  # part of a load
+        is_cheap |= _is_a_load(value, array_type.size)
         # Such an axis is unrolled, so its elements share the work.
         is_shared = (
             array_type.shape == (*shape[:-1], 1) and shape[-1] <= SHORT_AXIS and is_huge_broadcast(value, array_type)
@@ -60,6 +62,14 @@ def _view(lowering: Lowering, equation: Equation) -> list[Expression]:
         buffer, layout = lowering.in_memory(source, dense=True)
         result = View(buffer, Layout.dense(shape)._replace(offset=layout.offset))
     return [result]
+
+
+def _is_a_load(value: Expression, size: int) -> bool:
+    """Perhaps with a cast, or from large slices that indices pick."""
+    loaded = value.args[0] if isinstance(value, Applied) and value.prim.name == "astype" else value
+    if isinstance(loaded, Indexed) and cost(loaded):
+        return all(isinstance(x, View) and distinct_elements(x.layout) * _LARGE_SLICE <= size for x in loaded.indices)
+    return cost(loaded) == 0
 
 
 def _reduce(lowering: Lowering, equation: Equation) -> list[Expression]:

@@ -27,6 +27,11 @@ class Config:
         return nn.Linear(inputs, outputs, bias=name in self.biased)
 
 
+def project(layer, x):
+    """A quantised layer is fastest on the half floats of its scales."""
+    return layer(x.astype(layer.scales.dtype) if hasattr(layer, "scales") else x).astype(nv.float32)
+
+
 @nv.define
 class Attention(nn.Module):
     q_proj: nn.Linear
@@ -52,13 +57,13 @@ class Attention(nn.Module):
     def __call__(self, x, cache=None):
         batch, tokens, _ = x.shape
         q, k, v = (
-            project(x).reshape(batch, tokens, -1, self.head_dims).transpose(0, 2, 1, 3)
-            for project in (self.q_proj, self.k_proj, self.v_proj)
+            project(layer, x).reshape(batch, tokens, -1, self.head_dims).transpose(0, 2, 1, 3)
+            for layer in (self.q_proj, self.k_proj, self.v_proj)
         )
         offset = 0 if cache is None else cache.offset
         q, k = self.rope(self.q_norm(q), offset), self.rope(self.k_norm(k), offset)
         mixed = nn.scaled_dot_product_attention(q, k, v, mask="causal", cache=cache)
-        return self.o_proj(mixed.transpose(0, 2, 1, 3).reshape(batch, tokens, -1))
+        return project(self.o_proj, mixed.transpose(0, 2, 1, 3).reshape(batch, tokens, -1))
 
 
 @nv.define
@@ -73,7 +78,7 @@ class Mlp(nn.Module):
         self.down_proj = config.linear("down_proj", config.mlp_dims, config.dims)
 
     def __call__(self, x):
-        return self.down_proj(nn.silu(self.gate_proj(x)) * self.up_proj(x))
+        return project(self.down_proj, nn.silu(project(self.gate_proj, x)) * project(self.up_proj, x))
 
 
 @nv.define
@@ -114,7 +119,9 @@ class Llama(nn.Module):
         return self.embed_tokens(tokens).astype(nv.float32)
 
     def logits(self, x):
-        return self.embed_tokens.as_linear(self.norm(x)) if self.lm_head is None else self.lm_head(self.norm(x))
+        head, x = self.lm_head or self.embed_tokens, self.norm(x)
+        x = x.astype(head.scales.dtype) if hasattr(head, "scales") else x
+        return (head.as_linear(x) if self.lm_head is None else head(x)).astype(nv.float32)
 
     def __call__(self, tokens, caches=None):
         """The logits of the next token at each place of a (batch, tokens) array."""

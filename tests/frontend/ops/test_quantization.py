@@ -123,6 +123,8 @@ def test_no_weight_is_copied(dtype):
         return nv.gather_qmm(x, *parts, rhs_indices=picks, group_size=32)
 
     assert temporary_bytes(picked, x, np.array([3, 1]), *parts) < parts[0][0].nbytes / 4
+    each = [nv.quantized_matmul(row, *(p[i] for p in parts), group_size=32) for row, i in zip(x, [3, 1], strict=True)]
+    assert_same(nv.compile(picked)(x, np.array([3, 1]), *parts), nv.stack(each))
 
 
 def test_float32_has_the_bits_of_the_plain_product():
@@ -139,8 +141,8 @@ def test_a_saved_graph_holds_both_products(tmp_path):
         return nv.quantized_matmul(x, *parts, group_size=32) + nv.quantized_matmul(x.astype(F32), *parts, group_size=32)
 
     x = noise(2, 64).astype(nv.float16)
-    variable = nv.autograd.Variable(x)
-    nv.autograd.Graph([variable], [f(variable)]).save(tmp_path / "f.nvgraph")
+    variable = nv.autograd.tracked(x)
+    nv.autograd.Graph([variable], f(variable)).save(tmp_path / "f.nvgraph")
     assert_same(nv.autograd.Graph.load(tmp_path / "f.nvgraph")(x), f(x))
 
 
