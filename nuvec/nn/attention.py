@@ -18,10 +18,10 @@ from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import errors_of, impure_op, named_op
 from nuvec._frontend.arrays.operands import as_float, common_shape, promoted
 from nuvec._frontend.trees.fields import define, field
-from nuvec.nn.blockwise import Visible, attend
+from nuvec.nn.blockwise import Arrays, Visible, running_sums
 from nuvec.nn.checks import float_dtype, fraction, positive_size
 from nuvec.nn.dropout import Dropout
-from nuvec.nn.fused_attention import fused_attend
+from nuvec.nn.fused_attention import fused_sums
 from nuvec.nn.kv_cache import KVCache
 from nuvec.nn.linear import Linear
 from nuvec.nn.module import Module
@@ -85,10 +85,15 @@ def scaled_dot_product_attention(
         visible = visible._replace(window=None)
     grouped = partial(_grouped, batch=batch, groups=keys.shape[-3] if keys.ndim > 2 else 1)
     (queries, keys, values), visible = map(grouped, (queries, keys, values)), Visible(*map(grouped, visible))
-    result = fused_attend(queries, keys, values, visible)
+    result = _mean(fused_sums(queries, keys, values, visible))
     if dropper is not None:
-        result = dropper._dropped(result, lambda _: attend(queries, keys, values, visible, dropper.p))
+        result = dropper._dropped(result, lambda _: _mean(running_sums(queries, keys, values, visible, dropper.p)))
     return result.reshape(*batch, count, values.shape[-1]).astype(dtype)
+
+
+def _mean(sums: Arrays) -> Array:
+    _, total, result = sums
+    return (result + 0.0) / ops.where(total == 0, 1, total)  # a masked block may or may not have turned -0.0 to 0.0
 
 
 def _check_cache(cache: Any) -> None:

@@ -20,6 +20,7 @@ from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import views
 from nuvec._core.primitives.views import stop_gradient
 from nuvec._core.scalar.orders import ATTENTION_BLOCK as BLOCK
+from nuvec._core.scalar.orders import LOWEST_SCORE
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, wrap
 from nuvec.random.keys import key_words, random_bits
@@ -43,80 +44,116 @@ def padded_length(length: int) -> int:
     return length if length <= BLOCK else round_up(length, BLOCK)
 
 
-def attend(q: Array, k: Array, v: Array, visible: Visible, dropout: float = 0.0) -> Array:
-    """`softmax(q @ k.mT) @ v`, in the dtype of `q`, whose batch axes are the result's."""
-    count, mask = q.shape[-2], visible.mask
-    index = int32 if count + k.shape[-2] < 1 << 30 else int64  # narrow integers are compared in fewer instructions
-    by_rows = {"q": q, "places": (ops.arange(count, device=q.device)[:, None] + (visible.length - count)).astype(index)}
-    if mask is not None and mask.shape[-2] > 1:
-        by_rows["mask"] = mask
+def running_sums(q: Array, k: Array, v: Array, visible: Visible, dropout: float = 0.0) -> Arrays:
+    """For each query: its top score, the sum of its weights `exp(score - top)`, and that of the weighted values.
+
+    They have the dtype and the batch axes of `q`. The top has no derivative, as the quotient does not depend on it.
+    """
+    by_rows = _by_rows(q, k, visible)
     if dropout:  # a random key for each query, so that the backward pass can draw a block's weights again
         by_rows["seeds"] = wrap(random_bits(key_words(None, q.device), (*q.shape[:-1], 1), uint64))
 
     def rows(_: Arrays, blocks: Arrays) -> Arrays:
         own = dict(zip(by_rows, blocks, strict=True))
-        return [_attend_rows(k, v, visible._replace(mask=own.pop("mask", mask)), dropout, **own)]
+        return _sums_of_rows(k, v, visible._replace(mask=own.pop("mask", visible.mask)), dropout, **own)
 
-    if count <= BLOCK or k.shape[-2] <= _UNROLLED_BLOCKS * BLOCK:
-        return rows([], list(by_rows.values()))[0]
-    (stacked,) = _loop(rows, [], [_blocks(x, -2) for x in by_rows.values()], ceil_div(count, BLOCK))
-    return wrap(views.joined_blocks(stacked._read(), q.ndim - 2, count))
+    if q.shape[-2] <= BLOCK or k.shape[-2] <= _UNROLLED_BLOCKS * BLOCK:
+        return rows([], list(by_rows.values()))
+    return [_joined(x, q) for x in _loop(rows, [], [_blocks(x, -2) for x in by_rows.values()])]
 
 
-def _attend_rows(
+def _sums_of_rows(
     k: Array, v: Array, visible: Visible, dropout: float, q: Array, places: Array, seeds: Array | None = None
-) -> Array:
-    length, causal, window, mask = visible
-    size = k.shape[-2]
-
+) -> Arrays:
     def step(carry: Arrays, blocks: Arrays) -> Arrays:
         keys, values, columns, *masks = blocks
-        if isinstance(length, Array):  # a weight of 0 would not hide NaN, which dropped tokens may hold
-            keys, values = (ops.where(columns[:, None] < length, x, 0) for x in (keys, values))
-        scores = q @ keys.astype(q.dtype).mT
-        if (part := masks[0] if masks else mask) is not None:
-            scores = ops.where(part, scores, -np.inf) if part.dtype is bool_ else scores + part
-        if causal or isinstance(length, Array) or length < padded_length(size):
-            scores = ops.where(columns <= places if causal else columns < length, scores, -np.inf)
-        if window:
-            scores = ops.where(abs(columns - places) < window, scores, -np.inf)
+        if is_cached:  # a weight of 0 would not hide NaN, which dropped tokens may hold
+            keys, values = (ops.where(columns[:, None] < visible.length, x, 0) for x in (keys, values))
+        scores = _scores(q, keys, places, columns, visible, *masks)
         top = ops.maximum(wrap(stop_gradient(scores._read())).max(-1, keepdims=True), carry[0] if carry else lowest)
-        weights = ops.exp(scores - top)
+        weights = _weights(scores - top)
         kept = weights if seeds is None else ops.where(_is_kept(seeds, columns, dropout), weights, 0)
-        total, result = weights.sum(-1, keepdims=True), kept @ values.astype(q.dtype)
+        total, result = weights.sum(-1, keepdims=True) * (1 - dropout), kept @ values.astype(q.dtype)
         if not carry:
             return top, total, result
-        shrink = ops.exp(carry[0] - top)
+        shrink = _weights(carry[0] - top)
         return top, carry[1] * shrink + total, carry[2] * shrink + result
 
     lowest = float(np.finfo(q.dtype).min)  # not -inf, so that a row with no visible key gives zeros
-    columns = ops.arange(padded_length(size), dtype=places.dtype, device=q.device)
-    by_keys = [_blocks(k, -2), _blocks(v, -2), _blocks(columns, -1)]
-    if mask is not None and mask.shape[-1] > 1:  # a cache's may end after the filled places
-        by_keys.append(_blocks(ops.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, size - mask.shape[-1])]), -1))
+    by_keys, is_cached, window = _by_keys(k, v, places, visible), isinstance(visible.length, Array), visible.window
     carry: Arrays = ()
-    if size <= (BLOCK if isinstance(length, Array) else _UNROLLED_BLOCKS * BLOCK):
+    if len(by_keys[0]) <= (1 if is_cached else _UNROLLED_BLOCKS):
         for number in range(len(by_keys[0])):
             carry = step(carry, [x[number] for x in by_keys])
-    else:
-        starts = ((1, lowest), (1, 0), (v.shape[-1], 0))
-        carry = [ops.full((*q.shape[:-1], width), value, q.dtype, device=q.device) for width, value in starts]
-        end: int | Array = size
-        if causal or window or isinstance(length, Array):
-            reach = places.max() + (1 if causal else window or size)
-            end = ops.clip(ops.minimum(reach, ops.max(length) if isinstance(length, Array) else size), 0, size)
-        count = (end + (BLOCK - 1)) // BLOCK
-        most = (q.shape[-2] + (window or size) * (2 - causal)) // BLOCK + 2
-        if window and most < len(by_keys[0]) and places.size == q.shape[-2]:
-            first = ops.clip((places.ravel()[0] - window + 1) // BLOCK, 0, len(by_keys[0]) - most)
-            by_keys, count = (
-                [x[first + ops.arange(most, device=q.device)] for x in by_keys],
-                ops.maximum(count - first, 0),
-            )
-        carry = _loop(step, carry, by_keys, count)
-    _, total, result = carry
-    total = total * (1 - dropout) if dropout else total
-    return (result + 0.0) / ops.where(total == 0, 1, total)  # a masked block may or may not have turned -0.0 to 0.0
+        return carry
+    starts = ((1, lowest), (1, 0), (v.shape[-1], 0))
+    carry = [ops.full((*q.shape[:-1], width), value, q.dtype, device=q.device) for width, value in starts]
+    count, most = _blocks_seen(k, places, visible), (q.shape[-2] + (window or 0) * (2 - visible.causal)) // BLOCK + 2
+    if window and most < len(by_keys[0]) and places.size == q.shape[-2]:
+        first = ops.clip((places.ravel()[0] - window + 1) // BLOCK, 0, len(by_keys[0]) - most)
+        by_keys, count = [x[first + ops.arange(most, device=q.device)] for x in by_keys], ops.maximum(count - first, 0)
+    return _loop(step, carry, by_keys, count)
+
+
+def cotangents(q: Array, k: Array, v: Array, visible: Visible, top: Array, d_total: Array, d_sums: Array) -> Arrays:
+    """Those of `q`, `k` and `v` from those of the sums, all with the batch axes of `q`. Not for a cache."""
+
+    def rows(carry: Arrays, blocks: Arrays) -> Arrays:
+        top, d_total, d_sums, q, places, *masks = blocks
+        own = visible._replace(mask=masks[0]) if masks else visible
+
+        def step(d_q: Arrays, blocks: Arrays) -> Arrays:
+            keys, values, columns, *masks = blocks
+            weights = _weights(_scores(q, keys, places, columns, own, *masks) - top)
+            d_scores = ops.where(weights == 0, 0, weights * (d_sums @ values.astype(q.dtype).mT + d_total))
+            return d_q[0] + d_scores @ keys.astype(q.dtype), d_scores.mT @ q, weights.mT @ d_sums
+
+        d_q, d_k, d_v = _loop(step, [ops.zeros_like(q)], _by_keys(k, v, places, own), _blocks_seen(k, places, own))
+        return carry[0] + d_k, carry[1] + d_v, d_q
+
+    zeros = [_blocks(ops.zeros(q.shape[:-2] + x.shape[-2:], q.dtype, device=q.device), -2) for x in (k, v)]
+    padding = [(0, 0)] * (q.ndim - 2) + [(0, padded_length(q.shape[-2]) - q.shape[-2]), (0, 0)]
+    top = ops.pad(top, padding, constant_values=np.inf)  # so that these rows have no weights
+    by_rows = [_blocks(x, -2) for x in (top, d_total, d_sums, *_by_rows(q, k, visible).values())]
+    d_k, d_v, d_q = _loop(rows, zeros, by_rows)
+    return _joined(d_q, q), _joined(d_k, k), _joined(d_v, v)
+
+
+def _by_rows(q: Array, k: Array, visible: Visible) -> dict[str, Array]:
+    count, mask = q.shape[-2], visible.mask
+    index = int32 if count + k.shape[-2] < 1 << 30 else int64  # narrow integers are compared in fewer instructions
+    places = (ops.arange(count, device=q.device)[:, None] + (visible.length - count)).astype(index)
+    return {"q": q, "places": places} | ({"mask": mask} if mask is not None and mask.shape[-2] > 1 else {})
+
+
+def _by_keys(k: Array, v: Array, places: Array, visible: Visible) -> list[Array]:
+    size, mask = k.shape[-2], visible.mask
+    columns = ops.arange(padded_length(size), dtype=places.dtype, device=k.device)
+    found = [_blocks(k, -2), _blocks(v, -2), _blocks(columns, -1)]
+    if mask is not None and mask.shape[-1] > 1:  # a cache's may end after the filled places
+        found.append(_blocks(ops.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, size - mask.shape[-1])]), -1))
+    return found
+
+
+def _blocks_seen(k: Array, places: Array, visible: Visible) -> int | Array:
+    (length, causal, window, _), end = visible, k.shape[-2]
+    if not (causal or window or isinstance(length, Array)):
+        return ceil_div(end, BLOCK)
+    filled = ops.minimum(length.max(), end) if isinstance(length, Array) else end
+    return (ops.clip(places.max() + (1 if causal else window or end), 0, filled) + (BLOCK - 1)) // BLOCK
+
+
+def _scores(q: Array, keys: Array, places: Array, columns: Array, visible: Visible, *masks: Array) -> Array:
+    (length, causal, window, mask), scores = visible, q @ keys.astype(q.dtype).mT
+    if (part := masks[0] if masks else mask) is not None:
+        scores = ops.where(part, scores, -np.inf) if part.dtype is bool_ else scores + part
+    if causal or isinstance(length, Array) or length < padded_length(length):
+        scores = ops.where(columns <= places if causal else columns < length, scores, -np.inf)
+    return ops.where(abs(columns - places) < window, scores, -np.inf) if window else scores
+
+
+def _weights(x: Array) -> Array:
+    return ops.where(x < LOWEST_SCORE[x.dtype.itemsize], 0, ops.exp(x))
 
 
 def _is_kept(seeds: Array, columns: Array, dropout: float) -> Array:
@@ -128,12 +165,19 @@ def _blocks(x: Array, axis: int) -> Array:
     return wrap(views.blocks(x._read(), axis + x.ndim, min(x.shape[axis], BLOCK)))
 
 
-def _loop(step: Callable[[Arrays, Arrays], Arrays], carry: Arrays, xs: Arrays, count: int | Array) -> Arrays:
+def _joined(blocks: Array, like: Array) -> Array:
+    return wrap(views.joined_blocks(blocks._read(), blocks.ndim - 3, like.shape[-2]))
+
+
+def _loop(
+    step: Callable[[Arrays, Arrays], Arrays], carry: Arrays, xs: Arrays, count: int | Array | None = None
+) -> Arrays:
     """A `scan` of only the first `count` rows. `step` gives the carry, then the rows to stack; so does this."""
 
     def body(_: Nodes, carried: Nodes, rows: Nodes) -> Nodes:
         return [x._read() for x in step(list(map(wrap, carried)), list(map(wrap, rows)))]
 
+    count = len(xs[0]) if count is None else count
     like = loop_of(len(xs[0]))._replace(is_partial=isinstance(count, Array) or count < len(xs[0]))
     trips = ops.asarray(count, int64, device=xs[0].device)._read()
     loop = build_loop(like, trips, [], [x._read() for x in carry], [x._read() for x in xs], body, "attention")

@@ -1,15 +1,21 @@
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from helpers import assert_same, noise
 
 import nuvec as nv
 from nuvec import autograd
+from nuvec._backends.cpu.backend import CpuBackend
+from nuvec._compiler.language import CustomCall
 from nuvec._compiler.planner import make_plan
 from nuvec._core.graph.tape import trace
+from nuvec.nn import fused_attention
 from nuvec.nn.attention import MultiHeadAttention
 from nuvec.nn.attention import scaled_dot_product_attention as attention
-from nuvec.nn.blockwise import Visible, attend
-from nuvec.nn.fused_attention import fused_attend
+from nuvec.nn.blockwise import Visible, running_sums
+from nuvec.nn.fused_attention import fused_sums
 from nuvec.nn.kv_cache import KVCache
 from nuvec.nn.rope import RoPE
 
@@ -190,20 +196,35 @@ def test_masked_padding_may_hold_nan(is_additive):
     np.testing.assert_allclose(got, dense_attention(q, k, v, mask), atol=1e-5)
 
 
-def by_definition(q, k, v, **options):
-    """Under a derivative attention runs block by block, as it does on a GPU."""
-    return nv.vjp(lambda q: attention(q, k, v, **options), q)[0]
+def assert_kernels_follow_the_definition(monkeypatch, q, k, v, **options):
+    """In both passes. Without kernels, attention runs block by block, as it does on a GPU."""
+
+    def both(nodes):
+        result, pull_back = nv.vjp(partial(attention, **options), *map(nv.Array._of, nodes))
+        return [x._read() for x in (result, *pull_back(result))]
+
+    (tape, captured, _), results = trace("test", [x._type for x in (q, k, v)], both), []
+    arrays = [np.asarray(x) for x in (q, k, v, *map(nv.Array._of, captured))]
+    for has_kernels in (True, False):
+        monkeypatch.setattr(
+            fused_attention, "preferences", lambda _, has=has_kernels: SimpleNamespace(tiles_chains=has)
+        )
+        program = CpuBackend().compile(tape, [x.strides for x in arrays])
+        assert any(isinstance(step, CustomCall) for step in program.plan.steps) == has_kernels
+        results.append(list(map(nv.array, program.run(arrays))))
+    assert_same(*results)
+    assert all(nv.isfinite(x).all() for x in results[0])
 
 
 @pytest.mark.parametrize(
     ("queries", "keys", "causal", "window"),
     [(9, 9, True, 1), (700, 700, True, 130), (150, 700, False, 40), (9, 3, False, 2)],
 )
-def test_a_sliding_window_hides_distant_keys(queries, keys, causal, window):
+def test_a_sliding_window_hides_distant_keys(queries, keys, causal, window, monkeypatch):
     q, k, v = inputs(queries, keys)
     got = attention(q, k, v, causal=causal, window=window)
     np.testing.assert_allclose(got, dense_attention(q, k, v, None, causal, window), atol=3e-6)
-    assert_same(got, by_definition(q, k, v, causal=causal, window=window))
+    assert_kernels_follow_the_definition(monkeypatch, q, k, v, causal=causal, window=window)
 
 
 def test_a_window_has_the_gradient_of_its_mask():
@@ -215,10 +236,10 @@ def test_a_window_has_the_gradient_of_its_mask():
 
 
 @pytest.mark.parametrize(("dtype", "dims"), [(nv.float32, 21), (nv.float64, 1), (nv.float16, 16)])
-def test_the_kernel_has_the_bits_of_the_definition_in_any_layout(dtype, dims):
-    q, k, v = (noise(2, dims, tokens, seed=tokens).astype(dtype).mT for tokens in (31, 201, 201))
-    mask = noise(201, 31).T > -1
-    assert_same(attention(q, k, v, mask=mask, causal=True), by_definition(q, k, v, mask=mask, causal=True))
+def test_the_kernel_has_the_bits_of_the_definition_in_any_layout(dtype, dims, monkeypatch):
+    q, k, v = (noise(2, dims, tokens, seed=tokens).astype(dtype).mT for tokens in (131, 201, 201))
+    mask = noise(201, 131).T > -1 if dims > 1 else noise(201) * 1000
+    assert_kernels_follow_the_definition(monkeypatch, q, k, v, mask=mask, causal=True)
 
 
 @pytest.mark.parametrize("window", [None, 20])
@@ -230,8 +251,9 @@ def test_each_row_of_a_cache_may_have_its_own_length(window):
     cache.values[1, :, 131:] = np.nan
     visible = Visible(nv.array(lengths).reshape(2, 1, 1, 1, 1), True, window, None)
     arrays = q.reshape(2, 2, 2, 1, 8) * 8**-0.5, cache.keys[:, :, None], cache.values[:, :, None]
-    got = fused_attend(*arrays, visible)
-    assert_same(got, attend(*arrays, visible))
+    _, total, sums = fused_sums(*arrays, visible)
+    assert_same([total, sums], running_sums(*arrays, visible)[1:])
+    got = sums / total
     for row, n in enumerate(lengths):
         assert_same(got[row].reshape(4, 1, 6), attention(q[row], k[row, :, :n], v[row, :, :n], window=window))
 
