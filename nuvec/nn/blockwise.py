@@ -19,6 +19,7 @@ from nuvec._core.graph.primitive import Nodes
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import views
 from nuvec._core.primitives.views import stop_gradient
+from nuvec._core.scalar.exp_log import LOG2_E
 from nuvec._core.scalar.orders import ATTENTION_BLOCK as BLOCK
 from nuvec._core.scalar.orders import LOWEST_SCORE
 from nuvec._frontend import ops
@@ -153,7 +154,7 @@ def _scores(q: Array, keys: Array, places: Array, columns: Array, visible: Visib
 
 
 def _weights(x: Array) -> Array:
-    return ops.where(x < LOWEST_SCORE[x.dtype.itemsize], 0, ops.exp(x))
+    return ops.where(x < LOWEST_SCORE[x.dtype.itemsize], 0, ops.exp2(x * LOG2_E))  # a shorter recipe than `exp`
 
 
 def _is_kept(seeds: Array, columns: Array, dropout: float) -> Array:

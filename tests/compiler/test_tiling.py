@@ -104,9 +104,11 @@ def test_a_checkpoints_backward_pass_is_tiled_too():
 
 
 @pytest.mark.parametrize("kv_heads", [4, 2])
-def test_the_loops_of_fused_attention_run_by_heads_forward_and_backward(kv_heads, monkeypatch):
+def test_the_loops_of_attention_with_dropout_run_by_heads_forward_and_backward(kv_heads, monkeypatch):
     def both(nodes):
-        result, pull_back = nv.vjp(partial(nn.scaled_dot_product_attention, mask="causal"), *map(nv.Array._of, nodes))
+        result, pull_back = nv.vjp(
+            partial(nn.scaled_dot_product_attention, mask="causal", dropout=0.1), *map(nv.Array._of, nodes)
+        )
         return [x._read() for x in (result, *pull_back(nv.sin(result)))]
 
     args = inputs((2, 4), 300, 300, (2, kv_heads))

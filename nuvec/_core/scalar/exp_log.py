@@ -143,9 +143,12 @@ def exp(x: Scalar) -> Scalar:
 
 
 def exp2(x: Scalar) -> Scalar:
+    return scale_over_full_range(x * LOG_2, *exp2_factors(x))
+
+
+def exp2_factors(x: Scalar) -> tuple[Scalar, Scalar]:
     n, field = nearest_integer(x, 1)
-    r = x - n
-    return scale_over_full_range(x * LOG_2, fma(polynomial(r, fitted.EXP2[x.dtype]), r, 1), field)
+    return fma(polynomial(x - n, fitted.EXP2[x.dtype]), x - n, 1), field
 
 
 def sigmoid(x: Scalar) -> Scalar:

@@ -23,7 +23,7 @@ REDUCE_BLOCK = 4096
 SCAN_GROUP = 16
 MATMUL_BLOCK = 256
 ATTENTION_BLOCK = 128
-LOWEST_SCORE = {4: -87, 8: -708}  # by itemsize. Further below its row's maximum, a key's weight is 0, never subnormal
+LOWEST_SCORE = {4: -86, 8: -707}  # by itemsize. Further below its row's maximum, a key's weight is 0, never subnormal
 
 T = TypeVar("T")
 

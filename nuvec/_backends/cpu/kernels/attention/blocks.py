@@ -48,9 +48,12 @@ class Form(NamedTuple):
         return max(min(lanes, LANES, 1 << (columns - 1).bit_length()), STEPS)
 
     def row_length(self, columns: int) -> int:
-        """In scratch. An odd number of cache lines spreads a column over the cache's sets."""
+        """In scratch, where 0 columns stand for a vector. An odd number of lines spreads rows over a cache's sets."""
         line = CACHE_LINE // self.arrays[0][0].itemsize
-        return round_up(columns, max(self.width(columns), line)) | line
+        return round_up(columns, max(self.width(columns), line)) | line if columns else 1
+
+    def bytes_of(self, rows: int, columns: int) -> int:
+        return round_up(rows * self.row_length(columns) * self.arrays[0][0].itemsize, CACHE_LINE)
 
 
 class Matrix(NamedTuple):
@@ -107,8 +110,8 @@ def _applied(recipe: Callable[[Scalar], Scalar], x: Value, dtype: DType) -> Valu
 
 
 def _weight(x: Scalar) -> Scalar:
-    """The bits of `exp`, whose slow path no score above the lowest needs."""
-    near_one, field = exp_log.exp_factors(x)
+    """The bits of `exp2`, whose slow path no score above the lowest needs."""
+    near_one, field = exp_log.exp2_factors(x * exp_log.LOG2_E)
     return select(x < LOWEST_SCORE[x.dtype.itemsize], 0, near_one * power_of_two(field, x.dtype))
 
 
@@ -122,8 +125,8 @@ class Blocks:
         self.count, self.size, self.behind, self.ahead = (self.kernel.next_integer() for _ in range(4))
         self.matrices, start = list[Matrix](), self.kernel.scratch
         for rows, columns in shapes:
-            self.matrices.append(Matrix(start, self.element, columns, form.row_length(columns)))
-            start = self.matrices[-1].at(rows).start
+            self.matrices.append(Matrix(start, self.element, max(columns, 1), form.row_length(columns)))
+            start = start + form.bytes_of(rows, columns)
 
     @contextmanager
     def tasks(self) -> Iterator[Value]:
@@ -148,7 +151,7 @@ class Blocks:
 
     def copy_in(self, matrix: Matrix, array: Array, first: Value, low: Operand, high: Value, unit: int) -> None:
         """The rows from `first + low` to `first + high`, and zeros up to a multiple of the unit."""
-        fn, lanes = self.fn, round_up(matrix.columns, self.form.width(matrix.columns))
+        fn, lanes = self.fn, min(round_up(matrix.columns, self.form.width(matrix.columns)), matrix.row)
         with fn.loop(low, high) as row:
             matrix.at(row).store(array.widened(array.row(first + row), 0, matrix.columns, lanes))
         with fn.loop(high, (high + (unit - 1)) // unit * unit) as row:

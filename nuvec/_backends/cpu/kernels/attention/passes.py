@@ -9,14 +9,13 @@ from operator import add
 import numpy as np
 
 from nuvec._backends.cpu.ir import Module, Value
-from nuvec._backends.cpu.kernels.attention.blocks import RUN, STEPS, Blocks, Form
+from nuvec._backends.cpu.kernels.attention.blocks import RUN, STEPS, Blocks, Form, Matrix
 from nuvec._backends.cpu.loader import routine
 from nuvec._backends.cpu.runtime.frame import Call
 from nuvec._backends.cpu.runtime.threads import get_num_threads
 from nuvec._compiler.language import CustomCall, View
 from nuvec._core.base.layout import ceil_div, round_up
 from nuvec._core.scalar.orders import ATTENTION_BLOCK as BLOCK
-from nuvec._core.scalar.orders import LANES
 
 _TILE_ROWS, _STRIP_ROWS, _TASK_ROWS = 6, 24, 264  # in registers, in L1 and in L2
 _LONGEST_PART = 2048  # rows and keys of a backward task, so that Ctrl-C need not wait long
@@ -43,7 +42,7 @@ def calls(step: CustomCall, start: Callable[[View], int]) -> Iterator[Call]:
     form = Form(tuple(zip(dtypes, is_dense, strict=True)), bool(masks), len(batch), heads, dims, value_dims, height)
     code = routine(_backward if is_backward else _forward, form)
     shapes = (_backward_scratch if is_backward else _forward_scratch)(form)
-    scratch = sum(number * form.row_length(columns) for number, columns in shapes) * q.dtype.itemsize
+    scratch = sum(form.bytes_of(*shape) for shape in shapes)
     nanoseconds = prod(batch) * (rows + 4) * min(size, 2 * reach + 1) * (dims + value_dims + 32) / _FMAS_PER_NS
     parts = ceil_div(2 * get_num_threads(), prod(batch))
     if not is_backward:
@@ -61,10 +60,14 @@ def calls(step: CustomCall, start: Callable[[View], int]) -> Iterator[Call]:
         yield Call(code, words, prod(batch) * parts, 2.5 * nanoseconds * parts / (down * across), scratch)
 
 
+def _strip_rows(form: Form) -> int:
+    return _STRIP_ROWS if form.height == _TILE_ROWS else form.height
+
+
 def _forward_scratch(form: Form) -> list[tuple[int, int]]:
-    rows, strip = (_TASK_ROWS, _STRIP_ROWS) if form.height == _TILE_ROWS else (form.height, form.height)
-    by_rows = [(rows, columns) for columns in (1, 1, form.value_dims, form.dims)]
-    return [*by_rows, (round_up(form.dims, STEPS), BLOCK), (BLOCK, form.value_dims), (strip, BLOCK), (strip, 2)]
+    rows, strip = _TASK_ROWS if form.height == _TILE_ROWS else form.height, _strip_rows(form)
+    by_rows = [(rows, columns) for columns in (0, 0, form.value_dims, form.dims)]
+    return [*by_rows, (round_up(form.dims, STEPS), BLOCK), (BLOCK, form.value_dims), (strip, BLOCK), (strip, 0)]
 
 
 def _forward(form: Form) -> Module:
@@ -72,13 +75,14 @@ def _forward(form: Form) -> Module:
     blocks = Blocks(form, _forward_scratch(form))
     fn, share = blocks.fn, blocks.kernel.next_integer()
     tops, totals, sums, queries, keys, values, scores, shrinks = blocks.matrices
+    strip = _strip_rows(form)
     with blocks.tasks() as part:
         every = blocks.count * form.heads
         first = ((every - 1) // share - part) * share  # later rows see more, so they go first
         count = (every - first).min(share)
         padded = (count + (form.height - 1)) // form.height * form.height
         blocks.copy_in(queries, blocks.q, first, 0, count, form.height)
-        with fn.loop(0, padded) as row:
+        with fn.loop(0, (count + (strip - 1)) // strip * strip) as row:
             tops.at(row).store(fn.const(float(np.finfo(blocks.dtype).min), blocks.element))
             totals.at(row).store(fn.const(0, blocks.element))
             sums.at(row).store(fn.const(0, blocks.element, sums.row))
@@ -93,30 +97,38 @@ def _forward(form: Form) -> Module:
                 with fn.when(low < high):
                     blocks.multiply(queries.at(top), keys, scores, ((0, rows), (0, form.dims), seen))
                     blocks.mask(scores, first + top, rows, block, low, high)
-                    # Three loops, so that no row waits for its own maximum or sum.
-                    with fn.loop(0, rows) as row:
-                        largest = fn.variable(tops.at(top + row).load().splat(RUN))
-                        with fn.loop(low & -RUN, high, RUN) as column:
-                            largest.set(largest.get().max(scores.at(row, column).load(RUN)))
-                        shrinks.at(row, 1).store(_folded(largest.get(), Value.max))
-                    with fn.loop(0, rows) as row, fn.loop(low & -RUN, high, RUN) as column:
-                        run = scores.at(row, column)
-                        run.store(blocks.weight(run.load(RUN) - shrinks.at(row, 1).load()))
-                    with fn.loop(0, rows) as row:
-                        even, odd = (fn.variable(fn.const(0, blocks.element, LANES // 2)) for _ in range(2))
-                        with fn.loop(low & -RUN, high, RUN) as column:
-                            longer = even.get() + scores.at(row, column).load(RUN)
-                            even.set(odd.get())
-                            odd.set(longer)
-                        new_top, total = shrinks.at(row, 1).load(), totals.at(top + row)
-                        shrink = blocks.weight(tops.at(top + row).load() - new_top)
-                        total.store(total.load() * shrink + _folded(even.get() + odd.get(), add))
-                        tops.at(top + row).store(new_top)
-                        shrinks.at(row).store(shrink)
+                    _softmax(blocks, scores, rows, seen, tops.at(top), totals.at(top), shrinks)
                     blocks.multiply(scores, values, sums.at(top), ((0, rows), seen, (0, form.value_dims)), shrinks)
         for matrix, result in zip((tops, totals, sums), blocks.arrays, strict=False):
             blocks.copy_out(matrix, result, first, count)
     return blocks.kernel.module
+
+
+def _softmax(
+    blocks: Blocks, scores: Matrix, rows: Value, seen: tuple[Value, Value], tops: Matrix, totals: Matrix, news: Matrix
+) -> None:
+    """Turns a strip's scores into weights, and leaves in `news` the factors by which the rows' earlier sums shrink.
+
+    Each stage has a loop of its own, so that no row waits for its maximum or its sum.
+    """
+    fn, runs, strip = blocks.fn, (seen[0] & -RUN, seen[1], RUN), _strip_rows(blocks.form)
+    old_tops, old_totals = tops.load(strip), totals.load(strip)
+    with fn.loop(0, rows) as row:
+        largest = fn.variable(tops.at(row).load().splat(RUN))
+        with fn.loop(*runs) as column:
+            largest.set(largest.get().max(scores.at(row, column).load(RUN)))
+        tops.at(row).store(_folded(largest.get(), Value.max))
+    with fn.loop(0, rows) as row, fn.loop(*runs) as column:
+        scores.at(row, column).store(blocks.weight(scores.at(row, column).load(RUN) - tops.at(row).load()))
+    with fn.loop(0, rows) as row:
+        even, odd = (fn.variable(fn.const(0, blocks.element, RUN)) for _ in range(2))  # the halves of a sum's lanes
+        with fn.loop(*runs) as column:
+            longer = even.get() + scores.at(row, column).load(RUN)
+            even.set(odd.get())
+            odd.set(longer)
+        totals.at(row).store(_folded(even.get() + odd.get(), add))
+    news.store(blocks.weight(old_tops - tops.load(strip)))
+    totals.store(old_totals * news.load(strip) + totals.load(strip))
 
 
 def _folded(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
@@ -127,7 +139,7 @@ def _folded(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
 
 def _backward_scratch(form: Form) -> list[tuple[int, int]]:
     dims, value_dims = form.dims, form.value_dims
-    whole = [(BLOCK, columns) for columns in (dims, dims, value_dims, 1, 1, value_dims, dims, dims, BLOCK, BLOCK)]
+    whole = [(BLOCK, columns) for columns in (dims, dims, value_dims, 0, 0, value_dims, dims, dims, BLOCK, BLOCK)]
     return [*whole, (round_up(dims, STEPS), BLOCK), (round_up(value_dims, STEPS), BLOCK)]
 
 
