@@ -51,8 +51,8 @@ def _bind(prim: Primitive, inputs: Nodes, *settings: Any) -> Node:
 def _fused(name: str, definition: Callable[..., Arrays]) -> Primitive:
     def defined(inputs: Nodes, causal: bool, window: int | None, is_cached: bool, _: Any) -> Nodes:
         arrays = list(map(wrap, inputs))
-        q, k, v, lengths, mask, *_ = *arrays[_first(prim) :], None
-        visible = Visible(lengths if is_cached else k.shape[-2], causal, window, mask)
+        q, k, v, lengths, *masks = arrays[_first(prim) :]
+        visible = Visible(lengths if is_cached else k.shape[-2], causal, window, masks[0] if masks else None)
         return [x._read() for x in definition(q, k, v, visible, *arrays[: _first(prim)])]
 
     def expanded(inputs: Nodes, *params: Any) -> Nodes | None:
