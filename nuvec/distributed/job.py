@@ -12,10 +12,10 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from fractions import Fraction
-from pathlib import Path
 
-from nuvec._backends.cpu.runtime.threads import container_quota, limit_default_threads
+from nuvec._backends.cpu.runtime.threads import limit_default_threads
 from nuvec._core.base import launcher
+from nuvec._core.base.cgroups import cpu_quota
 from nuvec.distributed.link import Header, JobError, Link
 
 _joining, _importer = threading.Lock(), os.getpid()
@@ -73,7 +73,7 @@ def _share_cores(link: Link) -> None:
     with link.turn("distributed.init"):
         notes = link.meet(peers, Header("init", note=json.dumps([host, cores])))
     neighbours = [theirs for where, theirs in map(json.loads, notes.values()) if where == host]
-    share = share_of_cores(cores, neighbours, container_quota(Path("/sys/fs/cgroup")))
+    share = share_of_cores(cores, neighbours, cpu_quota())
     link.is_crowded = share < 1
     limit_default_threads(int(share))
 

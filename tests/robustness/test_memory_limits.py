@@ -5,8 +5,6 @@ import sys
 import pytest
 from helpers import run_python
 
-from nuvec._core.base.limits import host_memory
-
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the size of memory is not looked up there")
 def test_too_large_an_array_raises_a_memory_error():
@@ -42,13 +40,3 @@ def test_too_large_an_array_raises_a_memory_error():
             assert isinstance(raised.value, nv.Error)
         assert (x + 1)[0].item() == 1
     """)
-
-
-def test_a_containers_limit_counts(tmp_path):
-    meminfo = tmp_path / "meminfo"
-    meminfo.write_text("MemTotal: 100 kB\nMemAvailable:  60 kB\nSwapTotal: 10 kB\nSwapFree: 5 kB\n")
-    for name, text in {"memory.max": "max", "memory.current": "9000", "memory.stat": "anon 1\nfile 2000"}.items():
-        (tmp_path / name).write_text(text)
-    assert host_memory(meminfo, tmp_path) == (110 * 1024, 65 * 1024)
-    (tmp_path / "memory.max").write_text("10000\n")
-    assert host_memory(meminfo, tmp_path) == (10_000, 3_000)

@@ -185,6 +185,11 @@ class Value:
         """Apply `op` (add, xchg, ...) to the word behind this pointer, and give its earlier value."""
         return self.fn.assign(f"atomicrmw {op} {self}, {self.fn.integer(value)} seq_cst", "i64")
 
+    def compare_exchange(self, expected: Value, value: Value) -> Value:
+        """Write the word behind this pointer if it is still as expected, and say whether it was."""
+        pair = self.fn.assign(f"cmpxchg {self}, {expected}, {value} seq_cst seq_cst", "{ i64, i1 }")
+        return self.fn.assign(f"extractvalue {pair}, 1", "i1")
+
 
 class Variable:
     """A value that loops and branches may change. LLVM keeps it in a register."""

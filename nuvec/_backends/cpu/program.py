@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from copy import copy
 from functools import partial
 from itertools import chain
 
@@ -13,6 +14,7 @@ from nuvec._backends.cpu.kernels.gemm import matmul_call
 from nuvec._backends.cpu.kernels.launches import launch_call
 from nuvec._backends.cpu.kernels.tasks import job_call
 from nuvec._backends.cpu.runtime import native_driver
+from nuvec._backends.cpu.runtime.binding import Native
 from nuvec._backends.cpu.runtime.frame import MAX_SCRATCH_BYTES, WORKER_BYTES, address
 from nuvec._backends.cpu.runtime.table import Frame, Table
 from nuvec._backends.cpu.runtime.threads import get_num_threads
@@ -63,26 +65,20 @@ class CpuProgram:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._arguments = len(plan.tape.input_types)
-        self._private: Collection[Buffer] = ()  # of the parallel loop whose body is being added
         prepared = {n for reuse in plan.reuses for n in chain([reuse.output], *reuse.saved)}
         large = [n for n, array_type in enumerate(plan.outputs) if array_type.nbytes >= POOLED_BYTES or n in prepared]
         small = sorted(set(range(len(plan.outputs))) - set(large))
         self._output_places = {number: place for place, number in enumerate([*large, *small], self._arguments)}
         self.pooled, self.returned = [plan.outputs[number][:2] for number in large], len(small)
-        arrays = self._arguments + len(large), [plan.outputs[number][:2] for number in small]
-        if CHECKED:
-            table: Table = imported("nuvec._backends.cpu.checked.table").CheckedTable(*arrays, plan)
-        else:
-            table = Table(*arrays)
-        self._add(table, plan.steps)
+        assembler = _Assembler(plan, dict(self._output_places), self._arguments + len(large), small)
+        table = assembler.table()
+        table.replanned = _Replanned(assembler)
         arena_bytes = plan.arena_bytes + table.scratch_bytes
         if arena_bytes > _MALLOC_ARENA_BYTES:
             self.pooled.append(((arena_bytes,), uint8))
             self._output_places |= {number: self._output_places[number] + 1 for number in small}
             arena_bytes = native_driver.PASSED_IN
-        self.native = table.bind(
-            arena_bytes, plan.arena_bytes, np.frombuffer(plan.constants, uint8).copy(), plan.failures
-        )
+        self.native = assembler.bind(table, arena_bytes)
         self.results = [r if r < self._arguments else self._output_places[r - self._arguments] for r in plan.results]
 
     def run(self, inputs: Sequence[NumpyArray]) -> list[NumpyArray]:
@@ -112,6 +108,47 @@ class CpuProgram:
                 target, written, old = (arrays[self._output_places[number]] for number in (reuse.output, *pair))
                 if written[0] != _NOT_WRITTEN:
                     target.reshape(-1).view(old.dtype)[written] = old
+
+
+class _Replanned:
+    """Runs a program under other numbers of threads than it was made for, with tasks that are cut anew for each."""
+
+    def __init__(self, assembler: _Assembler) -> None:
+        self._assembler = assembler
+        self._by_threads: dict[int, tuple[Native, int]] = {}
+
+    def __call__(self, *arrays: NumpyArray) -> tuple[NumpyArray, ...]:
+        assembler, threads = self._assembler, get_num_threads()
+        if threads not in self._by_threads:
+            table = (builder := copy(assembler)).table()  # a copy, since other threads may be here too
+            arena_bytes = max(assembler.plan.arena_bytes + table.scratch_bytes, POOLED_BYTES)  # pooled, so aligned
+            self._by_threads[threads] = builder.bind(table, native_driver.PASSED_IN), arena_bytes
+        native, arena_bytes = self._by_threads[threads]
+        if len(arrays) > assembler.arguments and arrays[-1].size >= arena_bytes:
+            return native(*arrays)
+        return native(*arrays[: assembler.arguments], allocate((arena_bytes,), uint8))
+
+
+class _Assembler:
+    """Writes a plan's table, for the present number of threads. `returned` are the outputs that are no `arguments`."""
+
+    def __init__(self, plan: Plan, output_places: Mapping[int, int], arguments: int, returned: Sequence[int]) -> None:
+        self.plan, self.arguments, self._output_places = plan, arguments, output_places
+        self._new_arrays = [plan.outputs[number][:2] for number in returned]
+        self._private: Collection[Buffer] = ()  # of the parallel loop whose body is being added
+
+    def table(self) -> Table:
+        arrays = self.arguments, self._new_arrays
+        if CHECKED:
+            table: Table = imported("nuvec._backends.cpu.checked.table").CheckedTable(*arrays, self.plan)
+        else:
+            table = Table(*arrays)
+        self._add(table, self.plan.steps)
+        return table
+
+    def bind(self, table: Table, arena_bytes: int) -> Native:
+        plan = self.plan
+        return table.bind(arena_bytes, plan.arena_bytes, np.frombuffer(plan.constants, uint8).copy(), plan.failures)
 
     def _address(self, buffer: Buffer, offset: int) -> int:
         root, byte_offset = buffer.root, offset * buffer.dtype.itemsize

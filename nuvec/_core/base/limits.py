@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from contextlib import suppress
 from functools import cache
 from math import prod
 from pathlib import Path
 
+from nuvec._core.base.cgroups import PROC, limited_memory, named_numbers
 from nuvec._core.base.errors import InvalidValueError, OutOfMemoryError, TooLargeError
 from nuvec._core.base.layout import Shape
 
@@ -38,11 +38,6 @@ def require_shape(op_name: str, shape: Shape) -> None:
 
 CHECKED_BYTES = 1 << 26  # asking the system costs as much as filling about a megabyte
 _ARRAY_BYTES = 1 << 10  # the Python objects of one slice
-# For control groups of version 2 and 1: the limit, the use, and the line of memory.stat that the system can reclaim.
-_GROUP_FILES = (
-    ("memory.max", "memory.current", "file"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_cache"),
-)
 
 
 def require_room(nbytes: int) -> None:
@@ -78,21 +73,12 @@ def _capacity() -> int:
     return host_memory()[0]
 
 
-def host_memory(meminfo: Path = Path("/proc/meminfo"), cgroup: Path = Path("/sys/fs/cgroup")) -> tuple[int, int]:
-    """The bytes that this process could ever use, and could still take. Swap and a container's limit count."""
+def host_memory(proc: Path = PROC) -> tuple[int, int]:
+    """The bytes that this process could ever use, and could still take. Swap and control groups count."""
     total = free = sys.maxsize  # Windows does not overcommit, so there the allocation itself fails
     with suppress(AttributeError, OSError, ValueError):
         total = free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, KeyError):
-        kib = _numbers(meminfo)
+        kib = named_numbers(proc / "meminfo")
         total, free = (kib["MemTotal"] + kib["SwapTotal"]) << 10, (kib["MemAvailable"] + kib["SwapFree"]) << 10
-    for limit_file, used_file, reclaimable in _GROUP_FILES:
-        with suppress(OSError, KeyError, ValueError):
-            limit, used = (int((cgroup / name).read_text()) for name in (limit_file, used_file))
-            used -= _numbers((cgroup / limit_file).with_name("memory.stat"))[reclaimable]
-            total, free = min(total, limit), min(free, limit - used)
-    return total, free
-
-
-def _numbers(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value in re.findall(r"^(\w+):?\s+(\d+)", path.read_text(), re.MULTILINE)}
+    return limited_memory(total, free, proc)

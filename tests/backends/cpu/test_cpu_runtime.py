@@ -6,7 +6,6 @@ import pytest
 from helpers import assert_same, noise, posix_only, run_python
 
 import nuvec as nv
-from nuvec._backends.cpu.runtime.threads import container_quota
 from nuvec._backends.cpu.target import target
 
 WORKLOAD = """
@@ -51,22 +50,6 @@ def test_a_bad_number_of_threads_is_refused(count, kind):
 
 def test_the_environment_sets_the_number_of_threads():
     assert run_python("import nuvec as nv; print(nv.get_num_threads())", NUVEC_NUM_THREADS="5") == "5\n"
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({"cpu.max": "150000 100000\n"}, 2),
-        ({"cpu.max": "max 100000\n"}, None),
-        ({"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 3),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
-    ],
-)
-def test_container_quotas_are_read(tmp_path, files, cores):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert container_quota(tmp_path) == cores
 
 
 @pytest.mark.parametrize(("cpu", "features"), [("haswell", "+avx,+avx2,+fma"), ("nehalem", "+sse4.2")])

@@ -10,6 +10,7 @@ import numpy as np
 from nuvec._backends.cpu.checked.bounds import SINK_BYTES, SLOTS_PER_BUFFER, Region, bounds_module
 from nuvec._backends.cpu.loader import Routine, routine
 from nuvec._backends.cpu.runtime import frame as frames
+from nuvec._backends.cpu.runtime.binding import Native
 from nuvec._backends.cpu.runtime.frame import Call
 from nuvec._backends.cpu.runtime.native_driver import FIRST_ARRAY_SLOT
 from nuvec._backends.cpu.runtime.table import Table
@@ -80,9 +81,7 @@ class CheckedTable(Table):
                 )
                 self._failures.append(Failure(DeviceError, "NUVEC_CHECKED", detail, next(iter(step.lines), None)))
 
-    def bind(
-        self, arena_bytes: int, scratch: int, constants: NumpyArray, failures: Sequence[Failure]
-    ) -> Callable[..., tuple[NumpyArray, ...]]:
+    def bind(self, arena_bytes: int, scratch: int, constants: NumpyArray, failures: Sequence[Failure]) -> Native:
         return super().bind(arena_bytes, scratch, constants, self._failures)
 
 

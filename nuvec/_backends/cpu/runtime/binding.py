@@ -6,12 +6,14 @@ import ctypes
 import sys
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 from nuvec._backends.cpu.loader import link
 from nuvec._backends.cpu.runtime import native_direct, native_driver
 from nuvec._core.base.cpython import array_constructor, keep_forever, python_api
 from nuvec._core.base.dtypes import NumpyArray
+
+Native: TypeAlias = Callable[..., tuple[NumpyArray, ...]]
 
 _METH_FASTCALL, _METH_KEYWORDS = 0x80, 0x02
 
@@ -60,9 +62,9 @@ def _definition(code: int, flags: int) -> int:
     return ctypes.addressof(definition)
 
 
-def bind_table(table: NumpyArray, host: Callable[[int], None]) -> Callable[..., tuple[NumpyArray, ...]]:
+def bind_table(table: NumpyArray, host: Callable[[int], None], replanned: Native | None) -> Native:
     """A built-in function that runs `table`. It takes dense, aligned arrays and checks nothing."""
-    bound = table, host, [None] * (2 * int(table[native_driver.NEW_ARRAYS]))
+    bound = table, host, [None] * (2 * int(table[native_driver.NEW_ARRAYS])), replanned
     return _new_builtin(_definition(driver()["entry"], _METH_FASTCALL), bound, None)  # type: ignore[no-any-return]
 
 

@@ -14,7 +14,8 @@ from nuvec._core.base import cpython
 # Words at the head of a table. After them come a record for each array to allocate, then code. A record has the
 # spare to replace next (or -1 to keep none), the dtype, the rank and the extents.
 SLOT_COUNT, ARENA_BYTES, CONSTANTS, SCRATCH, NEW_ARRAYS, RELEASES_GIL, POOL, ARRAY_TYPE, CODE = range(9)
-PROFILERS, HEADER_WORDS = 9, 10  # the set of threads that are profiling
+PROFILERS = 9  # the set of threads that are profiling
+THREADS, HEADER_WORDS = 10, 11  # for how many the tasks were cut, or 0 if the table suits any number
 PASSED_IN = -1  # as ARENA_BYTES: the arena is the call's last argument
 # A parallel loop's task has a copy of the call's frame, the root. A worker moves the private slot out of the arena.
 ARENA_SLOT, CONSTANTS_SLOT, ROOT_SLOT, PRIVATE_SLOT, *SHIFTED_SLOTS, FIRST_ARRAY_SLOT = range(7)
@@ -30,8 +31,8 @@ PYTHON_SYMBOLS = (
     "PyMem_RawFree",
     "PyMem_RawMalloc",
     "PyObject_CallOneArg",
+    "PyObject_Vectorcall",
     "PySet_Size",
-    "PyThread_acquire_lock",
     "PyThread_acquire_lock_timed",
     "PyThread_release_lock",
     "PyTuple_GetItem",
@@ -215,11 +216,18 @@ def _result_array(table: Value, record: Value, spares: Value, index: Value) -> V
 
 
 def _define_entry(fn: Function) -> None:
-    """A METH_FASTCALL function. Its `self` is (table, host, spares); it takes ndarrays and gives a tuple of them."""
+    """A METH_FASTCALL function that takes ndarrays and gives a tuple of them.
+
+    Its `self` is (table, host, spares, the function to call instead under another number of threads).
+    """
     bound, arrays, count = fn.params
     null = fn.const(0, "ptr")
 
     table = array_data(fn.call("PyTuple_GetItem", [bound, 0], "ptr"))
+    planned_for = table.at(THREADS).load()
+    with fn.when(planned_for.ne(0) & planned_for.ne(table.at(POOL).load("ptr").at(native_pool.WANTED).load())):
+        instead = fn.call("PyTuple_GetItem", [bound, 3], "ptr")
+        fn.ret(fn.call("PyObject_Vectorcall", [instead, arrays, count, null], "ptr"))
     frame_bytes = (table.at(SLOT_COUNT).load() + frames.SLOTS) * 8
     frame = fn.call("PyMem_RawMalloc", [frame_bytes + table.at(ARENA_BYTES).load().max(0) + 64], "ptr")
     with fn.when(frame.eq(0)):

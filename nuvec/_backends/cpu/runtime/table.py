@@ -13,7 +13,7 @@ import numpy as np
 from nuvec._backends.cpu.loader import Routine
 from nuvec._backends.cpu.runtime import frame as frames
 from nuvec._backends.cpu.runtime import native_driver, threads
-from nuvec._backends.cpu.runtime.binding import bind_table, driver
+from nuvec._backends.cpu.runtime.binding import Native, bind_table, driver
 from nuvec._backends.cpu.runtime.frame import Call
 from nuvec._backends.cpu.runtime.native_driver import Op
 from nuvec._backends.timing import Label, Span
@@ -81,6 +81,8 @@ class Table:
             self.words += [0 if prod(shape) * dtype.itemsize <= _SPARE_BYTES else -1, id(dtype), len(shape), *shape]
         self.words[native_driver.CODE] = len(self.words)
         self.scratch_bytes = 0
+        self.replanned: Native | None = None  # takes the calls that come under another number of threads
+        self._threads = threads.get_num_threads()
         self._host = _Host()
         self._nanoseconds = self._shared_nanoseconds = 0.0  # estimates, on one thread and on all
         self._needs_gil_released = False
@@ -116,7 +118,7 @@ class Table:
         most = 1 if threads.in_task.get() else max(1, int(min(call.tasks, 2 * call.nanoseconds / frames.PARALLEL_NS)))
         self._host.owned.append(call.routine)
         self._nanoseconds += call.nanoseconds + _CALL_NS
-        self._shared_nanoseconds += call.nanoseconds / min(most, threads.get_num_threads()) + frames.PARALLEL_NS / 2
+        self._shared_nanoseconds += call.nanoseconds / min(most, self._threads) + frames.PARALLEL_NS / 2
         self._needs_gil_released |= most > 1 or call.polls
         self.scratch_bytes = max(self.scratch_bytes, call.scratch_bytes)
         return most
@@ -186,9 +188,7 @@ class Table:
         self.words[back + 1] = top
         self._needs_gil_released = True
 
-    def bind(
-        self, arena_bytes: int, scratch: int, constants: NumpyArray, failures: Sequence[Failure]
-    ) -> Callable[..., tuple[NumpyArray, ...]]:
+    def bind(self, arena_bytes: int, scratch: int, constants: NumpyArray, failures: Sequence[Failure]) -> Native:
         """The function that runs this table. It allocates `arena_bytes` on each call; `scratch` is an offset there."""
         self._instruction(Op.STOP)
         header = {
@@ -200,9 +200,10 @@ class Table:
             native_driver.POOL: threads.pool().ctypes.data,
             native_driver.ARRAY_TYPE: id(np.ndarray),
             native_driver.PROFILERS: id(profiling_threads),
+            native_driver.THREADS: self._threads if self.replanned and self._nanoseconds >= frames.PARALLEL_NS else 0,
         }
         for word, value in header.items():
             self.words[word] = value
         self._host.owned.append(constants)
         self._host.failures, self._host.table_words = failures, len(self.words)
-        return bind_table(np.array(self.words, np.int64), self._host)
+        return bind_table(np.array(self.words, np.int64), self._host, self.replanned)

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import _thread
 import ctypes
-import math
 import operator
 import os
 import threading
-from contextlib import suppress
 from contextvars import ContextVar
-from pathlib import Path
 
 import numpy as np
 
@@ -18,6 +15,7 @@ from nuvec._backends.cpu.runtime import native_pool
 from nuvec._backends.cpu.runtime.binding import driver
 from nuvec._backends.cpu.runtime.frame import WORKER_BYTES
 from nuvec._backends.host_memory import aligned_bytes
+from nuvec._core.base.cgroups import cpu_quota
 from nuvec._core.base.cpython import keep_forever, python_api
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
@@ -71,17 +69,7 @@ def default_thread_count() -> int:
             raise InvalidValueError("NUVEC_NUM_THREADS", f"must be a whole number, not {chosen!r}")
         return _checked(int(chosen), "NUVEC_NUM_THREADS")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, container_quota(Path("/sys/fs/cgroup")) or cores, native_pool.MAX_THREADS)
-
-
-def container_quota(cgroup: Path) -> int | None:
-    """The cores that the control group (version 2, else 1) may use, if it is limited."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((cgroup / name).read_text() for name in names).split())
-            if quota > 0:
-                return math.ceil(quota / period)
-    return None
+    return min(cores, cpu_quota() or cores, native_pool.MAX_THREADS)
 
 
 def pool() -> NumpyArray:
@@ -95,7 +83,7 @@ def pool() -> NumpyArray:
 
 def _reset(words: NumpyArray, wanted: int) -> None:
     words[:] = 0
-    words[[native_pool.WANTED, native_pool.STARTED, native_pool.NAP_LOCK]] = wanted, 1, _held_lock()
+    words[[native_pool.WANTED, native_pool.STARTED, native_pool.WAKE_LOCKS]] = wanted, 1, _held_lock()
 
 
 def _held_lock() -> int:
@@ -113,7 +101,7 @@ def start_workers() -> None:
         for thread in range(words[native_pool.STARTED], words[native_pool.WANTED]):
             try:
                 scratch = aligned_bytes(WORKER_BYTES)
-                words[native_pool.record_word(thread, native_pool.WAKE_LOCK)] = _held_lock()
+                words[native_pool.WAKE_LOCKS + thread] = _held_lock()
                 args = (words.ctypes.data, thread, scratch.ctypes.data)
                 keep_forever(scratch)
                 words[native_pool.STARTED] = thread + 1  # first, so that Ctrl-C cannot lead to two with one number

@@ -138,7 +138,7 @@ _TASK_ROWS = 1024
 _ROW_UNIT = 16
 _PREFETCHED_WORK = 1 << 15  # enough multiplications to hide fetching the next product of a batch
 _L1_WORK = 1 << 17  # a product with fewer multiplications finds its operands in L1
-_L2_TOTAL_BYTES = 2 << 20  # of two cores
+_L2_CORE_BYTES = 1 << 20
 _FMAS_PER_NS = 3.5
 
 # What it costs a task to fetch an operand, in rows (for B) or columns (for A) of arithmetic.
@@ -241,7 +241,7 @@ def _strip_rows(p: Product, rows: int, many_panels: bool, packs_a: bool) -> int:
 
 def _reach(p: Product) -> Reach:
     work, size = p.m * p.k * p.n, (p.m * p.k + p.k * p.n + p.m * p.n) * p.itemsize
-    if work >= _PREFETCHED_WORK and p.products * size > _L2_TOTAL_BYTES:
+    if work >= _PREFETCHED_WORK and p.products * size > _L2_CORE_BYTES * get_num_threads():
         return Reach.MEMORY
     return Reach.L1 if work < _L1_WORK else Reach.L2
 
