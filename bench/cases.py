@@ -97,9 +97,24 @@ CASES = {
     "nearest": Case("nearest of 100 centres, 5,003 points of 19", programs.nearest, [(5003, 19), (100, 19)], 28.5e6),
     "normalize": Case("unit vectors, 1,000,003 x 3", programs.normalize, [(1_000_003, 3)], 9e6),
     "standardize": Case("standardize columns, 50,001 x 77", programs.standardize, [(50_001, 77)], 19e6),
+    "column_statistics": Case(
+        "mean, variance, min and max of columns, 20,011 x 300", programs.column_statistics, [(20_011, 300)], 36e6
+    ),
+    "mixture": Case(
+        "Gaussian mixture step, 50,000 points of 3, 10 components",
+        programs.mixture_loss,
+        lambda rng: [rng.standard_normal((50_000, 3)), rng.uniform(0.5, 1.5, 50_000)],
+        19e6,
+        weights=lambda rng: [rng.standard_normal((10, 3)), np.zeros((10, 3)), np.zeros(10)],
+        kind="step",
+    ),
     "log_sum_exp": Case("log-sum-exp over the middle of 63 x 301 x 130", programs.log_sum_exp, [(63, 301, 130)], 10e6),
     "heat": Case("heat stencil, 1001 x 1001, float64", programs.heat, [(1001, 1001)], 7e6, dtype=np.float64),
     "allen_cahn": Case("periodic stencil with roll, 1500 x 1500", programs.allen_cahn, [(1500, 1500)], 25e6),
+    "small_heat": Case("heat stencil, 256 x 256", programs.heat, [(256, 256)], 0.45e6),
+    "stepped_stencil": Case(
+        "100 steps of a periodic stencil, 100 x 100", programs.allen_cahn_steps, [(100, 100)], 11e6, peers=_WITH_LOOPS
+    ),
     "symmetrize": Case("(a + a.T) / 2, 1999 x 1999", programs.symmetrize, [(1999, 1999)], 8e6),
     "embedding_bag": Case(
         "mean of 30 embeddings of 96, 2,000 times",

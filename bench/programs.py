@@ -5,6 +5,7 @@ from functools import wraps
 ODE_STEPS, ODE_STEP_SIZE = 1000, 0.01
 HEADS = 4
 BINS = 1000
+STENCIL_STEPS = 100
 
 
 def _unless_fused(formula):
@@ -62,6 +63,19 @@ def standardize(xp, table):
     return centred / xp.sqrt(xp.mean(centred * centred, axis=0) + 1e-5)
 
 
+def column_statistics(xp, table):
+    mean = xp.mean(table, axis=0)
+    return xp.stack([mean, xp.mean((table - mean) ** 2, axis=0), xp.min(table, axis=0), xp.max(table, axis=0)])
+
+
+def mixture_loss(xp, weights, points, counts):
+    """A Gaussian mixture with diagonal covariances."""
+    means, log_scales, logits = weights
+    scaled = (points[:, None, :] - means) * xp.exp(-log_scales)
+    scores = logits - log_sum_exp(xp, logits[None]) - xp.sum(0.5 * scaled * scaled + log_scales, axis=-1)
+    return -xp.mean(counts * log_sum_exp(xp, scores))
+
+
 def log_sum_exp(xp, x):
     largest = xp.max(x, axis=1, keepdims=True)
     return xp.log(xp.sum(xp.exp(x - largest), axis=1)) + largest[:, 0]
@@ -75,6 +89,10 @@ def heat(xp, u):
 def allen_cahn(xp, u):
     around = xp.roll(u, 1, 0) + xp.roll(u, -1, 0) + xp.roll(u, 1, 1) + xp.roll(u, -1, 1)
     return u + 0.1 * (around - 4 * u + u - u * u * u)
+
+
+def allen_cahn_steps(xp, u):
+    return xp.scan(lambda u, _: (allen_cahn(xp, u), None), xp.tanh(u), None, length=STENCIL_STEPS)[0]
 
 
 def symmetrize(xp, a):

@@ -83,7 +83,8 @@ def _reduce(lowering: Lowering, equation: Equation) -> list[Expression]:
     result = lowering.block.fresh(equation.types[0])
     strides = result.layout.strides
     spread = Layout(shape, (*strides[:axis], 0, *strides[axis:]))
-    lowering.block.store(Store(View(result.buffer, spread), value, reduces=kind))
+    joins = preferences(equation.types[0].device).joins_columns
+    lowering.block.store(Store(View(result.buffer, spread), value, reduces=kind, joins_columns=joins))
     return [result]
 
 

@@ -28,7 +28,8 @@ from nuvec._core.base.layout import Layout, Shape
 SHORT_AXIS = 4
 _MAX_COST = 256  # beyond these, compile time and register spills outweigh the saved traffic
 _MAX_BUFFERS = 24
-_LOOK_BACK = 8
+_MAX_COLUMN_STORES = 6
+_LOOK_BACK, _LOOK_BACK_TO_REDUCE = 8, 48  # a result that is made early lives longer, but a reduction's is small
 _NARROW = 12
 
 
@@ -40,6 +41,7 @@ class Store(NamedTuple):
     reduces: str | None = None
     combines: str | None = None  # with what the target holds
     is_partial: bool = False  # other stores fill the rest of the buffer
+    joins_columns: bool = False  # as a column reduction, it may share a kernel with others
     line: str = ""  # of the op that asks for it
 
     @property
@@ -121,10 +123,13 @@ class Group:
 
     def fitted(self, store: Store, mode: Mode, shape: Shape) -> Store | None:
         """The store on this group's domain, or on one that splits its axes further, if it may join."""
-        if self.mode not in ("map", "rows") or mode not in ("map", "rows"):
+        is_beside = self.mode == mode == "columns" and store.joins_columns and len(self.stores) < _MAX_COLUMN_STORES
+        if not is_beside and (self.mode not in ("map", "rows") or mode not in ("map", "rows")):
             return None
         if self.cost + cost(store.value) > _MAX_COST or len(self.reads) + len(self.written) > _MAX_BUFFERS:
             return None
+        if is_beside:
+            return store if shape == self.shape and not any(b in self.written for b, _ in store.reads()) else None
         moved, domain = self._on_domain(store, mode, shape), self.shape
         if moved is None and self.mode == mode == "map" and (finer := _common_split(self.shape, shape)):
             moved, domain = store.on(finer), finer
@@ -220,7 +225,8 @@ class Schedule:
     def _join(self, store: Store, mode: Mode, shape: Shape) -> bool:
         reads = {buffer for buffer, _ in store.reads()}
         first = max([self._fence, *(self._last_write.get(buffer, 0) for buffer in reads)])
-        recent = range(max(first + 1, len(self.items) - _LOOK_BACK), len(self.items))
+        oldest = len(self.items) - (_LOOK_BACK_TO_REDUCE if store.reduces else _LOOK_BACK)
+        recent = range(max(first + 1, oldest), len(self.items))
         for position in (first, *recent) if first < len(self.items) else ():
             group = self.items[position]
             if not isinstance(group, Group) or any(other.combines for other in group.stores[:1]):

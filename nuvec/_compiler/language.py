@@ -14,7 +14,7 @@ A kernel's mode says how the points relate:
     map      They are independent. At one point all loads come before all stores, so a kernel may work in place.
     rows     `reduce` runs along the last axis, and gives every point of the row the result. A store whose operand
              does not move along the last axis happens once a row.
-    columns  One `reduce` runs along the last axis but one, and its result is stored.
+    columns  Each `reduce` runs along the last axis but one, and its result is stored. None needs another's.
     ordered  A scatter. Points may touch one place, so the first `ordered_axes` axes must run in order.
     serial   The domain has one axis of independent tasks, and the code has variables and control flow:
              `variable` (initial), `get` (variable), `set` (variable, value), `if` (condition) ... `end`,

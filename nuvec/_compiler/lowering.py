@@ -19,6 +19,7 @@ from nuvec._compiler.language import View
 from nuvec._compiler.pieces import MAX_BOXES, count_boxes, has_pieces
 from nuvec._compiler.recomputing import is_worth_recomputing
 from nuvec._compiler.serial import MAX_UNROLLED, SerialWriter
+from nuvec._core.base.devices import preferences
 from nuvec._core.control.loop import sub_tapes
 from nuvec._core.graph.node import Type
 from nuvec._core.graph.primitive import Primitive
@@ -47,6 +48,7 @@ class Lowering:
             for variable in variables:
                 self._users[variable].append(user)
         self._overwritten = {e.inputs[0] for e in tape.equations if e.prim in (UPDATE, SCATTER)}
+        self._scatter_indices = self._find_scatter_indices() if self._overwritten else set()
 
     def run(self) -> Lowering:
         for equation, results in self.tape.numbered():
@@ -67,6 +69,8 @@ class Lowering:
 
     def _needs_buffer(self, equation: Equation, variable: int) -> bool:
         value, array_type = self.values[variable], equation.types[0]
+        if variable in self._scatter_indices:
+            return cost(value) > _MAX_INLINE_COST or has_pieces(value)
         if equation.prim is CHECK:  # a view of it could skip some of its elements
             return True
         if equation.prim in (GATHER, SLICE) and equation.inputs[0] in self._overwritten:
@@ -86,6 +90,27 @@ class Lowering:
             not user or user.prim is MATMUL or user.prim.kernels or user.prim.multi for user in users
         )
         return is_stored_anyway or not is_worth_recomputing(value, array_type, sum(slices) / array_type.size)
+
+    def _find_scatter_indices(self) -> set[int]:
+        """Checked indices that only a scatter of single elements uses, and the steps that lead only to them. A pass
+        of their own would double its time.
+        """
+        found: dict[int, int] = {}  # by the ids of their equations
+        for equation, results in reversed(list(self.tape.numbered())):
+            users = self._users[results[0]] if equation.prim.scalar else []
+            if equation.prim is CHECK:
+                is_found = len(users) == 1 and self._scatters_elements_by(users[0], results[0])
+            else:
+                is_found = bool(users) and all(id(user) in found for user in users)
+            if is_found:
+                found[id(equation)] = results[0]
+        return set(found.values())
+
+    def _scatters_elements_by(self, user: Equation | None, index: int) -> bool:
+        if user is None or user.prim is not SCATTER or index in user.inputs[:2]:
+            return False
+        values = self.type(user.inputs[1])
+        return values.shape == self.type(index).shape and preferences(values.device).checks_in_scatters
 
     def type(self, variable: int) -> Type:
         return self.tape.types[variable]

@@ -30,6 +30,7 @@ from nuvec._core.scalar.orders import reduce_in_order
 
 _LARGE_BYTES, _HUGE_BYTES = 1 << 18, 1 << 20
 _GATHER = 1000
+_MIN_PARTNERS = 128
 _FREE_COST, _LARGE_COST, _HUGE_COST = 2, 7, 20  # what it is worth not to keep an element of a value of that size
 _MAX_TERMS, _MAX_COST, _MIN_PAIRS = 40, 160, 1 << 15  # of a sum that is written out
 
@@ -42,7 +43,7 @@ def is_worth_recomputing(value: Expression, array_type: Type, shifts: float = 1)
         return _full_reads(value, array_type) < _GATHER
     if array_type.nbytes < _LARGE_BYTES:
         return False
-    if shifts <= 1 and is_huge_broadcast(value, array_type):
+    if shifts <= 1 and is_huge_broadcast(value, array_type) and _is_over_pairs(value, array_type):
         return True
     limit = _HUGE_COST if array_type.nbytes >= _HUGE_BYTES else _LARGE_COST
     return cost(value) * max(shifts, 1) <= limit and _full_reads(value, array_type) <= 1
@@ -51,6 +52,11 @@ def is_worth_recomputing(value: Expression, array_type: Type, shifts: float = 1)
 def is_huge_broadcast(value: Expression, array_type: Type) -> bool:
     """Whether it is made from far smaller arrays, like the differences between all pairs of points."""
     return isinstance(value, Applied) and array_type.nbytes >= _HUGE_BYTES and _full_reads(value, array_type) == 0
+
+
+def _is_over_pairs(value: Expression, array_type: Type) -> bool:
+    """Of two long axes, so that storing it would take memory of another order, unlike points by a few components."""
+    return all(_MIN_PARTNERS * distinct_elements(layout) <= array_type.size for layout in layouts(value))
 
 
 def _full_reads(value: Expression, array_type: Type) -> int:

@@ -11,11 +11,11 @@ import numpy as np
 
 from nuvec._backends.cpu.checked import CHECKED
 from nuvec._backends.cpu.kernels.gemm import matmul_call
-from nuvec._backends.cpu.kernels.launches import launch_call
+from nuvec._backends.cpu.kernels.launches import launch_call, scatter_calls
 from nuvec._backends.cpu.kernels.tasks import job_call
 from nuvec._backends.cpu.runtime import native_driver
 from nuvec._backends.cpu.runtime.binding import Native
-from nuvec._backends.cpu.runtime.frame import MAX_SCRATCH_BYTES, WORKER_BYTES, address
+from nuvec._backends.cpu.runtime.frame import BALANCED, MAX_SCRATCH_BYTES, WORKER_BYTES, address
 from nuvec._backends.cpu.runtime.table import Frame, Table
 from nuvec._backends.cpu.runtime.threads import get_num_threads
 from nuvec._backends.cpu.target import target
@@ -46,7 +46,6 @@ from nuvec._kernels.tasks import jobs_of
 
 _MALLOC_ARENA_BYTES = 120 << 10  # below the size at which malloc maps fresh pages
 _MAX_PRIVATE_BYTES = WORKER_BYTES - 2 * MAX_SCRATCH_BYTES
-_BALANCED = 0.85  # the share of the time in which each thread has an iteration
 _OWN_KERNELS = (
     "attention",
     "convolution",
@@ -189,7 +188,7 @@ class _Assembler:
             return None
         span = range(min(b.place for b in loop.private), max(b.place + b.nbytes for b in loop.private))
         speedup, trial = loop.tasks / ceil_div(loop.tasks, get_num_threads()), Table()
-        if speedup < _BALANCED * get_num_threads():
+        if speedup < BALANCED * get_num_threads():
             self._add(trial, loop.body)
         return span if len(span) <= _MAX_PRIVATE_BYTES and speedup >= trial.speedup else None
 
@@ -208,6 +207,9 @@ class _Assembler:
         match step:
             case Launch() if step.kernel.mode == "serial":
                 table.call(job_call(serial_job(step), start))
+            case Launch() if step.kernel.mode == "ordered":
+                for call in scatter_calls(step, locate):
+                    table.call(call)
             case Launch():
                 table.call(launch_call(step, locate))
             case Matmul():

@@ -21,11 +21,13 @@ class Preferences(NamedTuple):
     scatters_permutations: bool  # rather than sorting them
     convolves: bool  # with kernels of its own
     tiles_chains: bool  # of matmuls and maps, so that their temporaries stay in a core's cache
+    joins_columns: bool  # one kernel runs several reductions down the same columns
+    checks_in_scatters: bool  # a scatter of single elements checks its indices as it goes
 
 
 _PREFERENCES = {
-    "cpu": Preferences(False, math.inf, True, True, True, True, True, True),
-    "gpu": Preferences(True, 64, False, False, False, False, False, False),
+    "cpu": Preferences(False, math.inf, True, True, True, True, True, True, True, True),
+    "gpu": Preferences(True, 64, False, False, False, False, False, False, False, False),
 }
 
 

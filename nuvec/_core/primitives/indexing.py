@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nuvec._core.base.devices import Device
-from nuvec._core.base.dtypes import NumpyArray, int64, is_bfloat16, is_complex, uint16
+from nuvec._core.base.dtypes import NumpyArray, int64, is_bfloat16, is_complex, uint16, uint64
 from nuvec._core.base.errors import Failure, InvalidIndexError
 from nuvec._core.base.layout import Layout, Shape
 from nuvec._core.base.limits import MAX_AXES
@@ -48,7 +48,7 @@ def positions_along(axis: int, shape: Shape, device: Device) -> Node:
 
 
 def is_within(place: Node, length: int) -> Node:
-    return ew.bitwise_and(ew.less_equal(0, place), ew.less(place, length))
+    return ew.less(ew.cast(place, uint64), length)  # a negative one becomes huge
 
 
 def within(place: Node, length: int, culprit: Node, failure: Failure) -> Node:

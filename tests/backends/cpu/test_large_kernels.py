@@ -32,6 +32,49 @@ def test_sums_over_and_beside_short_axes_keep_their_order(shape):
         assert_same(nv.compile(nv.sum)(x, axis=axis), nv.array(sum_in_documented_order(np.moveaxis(x, axis, -1))))
 
 
+@pytest.mark.parametrize("shape", [(4500, 3), (1000, 77), (300, 1100), (2, 259, 16), (40, 600)])
+def test_reductions_of_the_same_columns_share_a_pass(shape):
+    def f(x):
+        return x.sum(-2), (x * x).sum(-2), x.min(-2), (x > 3).any(-2), x.astype(nv.float64).max(-2)
+
+    x = np.array(noise(*shape))
+    x[..., 17, 1] = np.nan
+    sums = (sum_in_documented_order(np.swapaxes(y, -1, -2)) for y in (x, x * x))
+    wanted = *sums, x.min(-2), (x > 3).any(-2), x.astype(np.float64).max(-2)
+    for ours, theirs in zip(nv.compile(f)(x), wanted, strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+    if shape[-2] <= 4096:
+        assert nv.compile(f).explain(x).count("by columns") == 1
+
+
+def test_a_column_reduction_waits_for_the_one_that_it_needs():
+    check_exactly(lambda xp, x: [xp.max(x - xp.min(x, axis=0), axis=0), xp.max(x, axis=0)], (300, 40))
+
+
+@pytest.mark.parametrize("width", [11, 17, 100, 4099 + 2048])
+def test_rows_that_are_no_whole_vectors(width):
+    check_exactly(lambda xp, u: [u[1:, 1:] - u[:-1, :-1] * 2], (9, width + 1))
+    # A map that writes over its operand, whether a dead one or a carry, must not do any element twice.
+    check_exactly(lambda xp, x, row: [xp.sort(xp.sort(x) * 2 + row)], (500, width), (width,))
+    x, row = noise(5, width), noise(width)
+    assert_same(
+        nv.fori_loop(0, 2, lambda _, x: x + row, x), nv.array(np.asarray(x) + np.asarray(row) + np.asarray(row))
+    )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8, np.bool_])
+def test_single_elements_are_gathered_to_the_end_of_a_row(dtype):
+    rng = np.random.default_rng(0)
+    x, places = rng.integers(0, 3, (7, 50)).astype(dtype), rng.integers(-50, 50, (7, 29))
+    got = nv.compile(lambda x, places: (nv.take_along_axis(x, places, 1), x[:, places[0]]))(x, places)
+    assert_same(got, (nv.array(np.take_along_axis(x, places, 1), dtype), nv.array(x[:, places[0]], dtype)))
+
+
+def test_a_scatter_of_single_elements_stores_no_indices():
+    places = np.zeros(50_000, np.int32)
+    assert temporary_bytes(lambda x, places, v: x.at[places].add(v), noise(10), places, noise(50_000)) == 0
+
+
 def test_an_unrolled_kernel_may_work_in_place_and_fail():
     x, row = noise(3001, 3), nv.array([1.0, 2.0, -1.0])
     assert_same(nv.fori_loop(0, 2, lambda _, x: x * row, x), nv.array(np.asarray(x) * np.float32([1, 4, 1])))

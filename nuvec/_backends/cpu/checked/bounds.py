@@ -106,6 +106,7 @@ def _define_locate(fn: Function) -> None:
             table = _region(bounds, buffers).at(number * 2)
             allow(table.load(), table.at(1).load(), 0)
     with fn.when(tag.eq(SCRATCH_TAG)):
+        allow(frame.at(frames.CALLER_SCRATCH).load(), bounds.at(SCRATCH_BYTES).load(), 1)
         allow(own.at(guards.SCRATCH).load() & _ADDRESS, bounds.at(SCRATCH_BYTES).load(), 1)
     number = tag - FIRST_BUFFER_TAG
     with fn.when((number >= 0) & (number < buffers)):

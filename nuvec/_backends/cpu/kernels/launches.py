@@ -6,6 +6,8 @@ from collections.abc import Callable
 from itertools import product
 from math import prod
 
+import attrs
+
 from nuvec._backends.cpu.kernels.loads import has_free_masks
 from nuvec._backends.cpu.kernels.vectors import scatters, tiles
 from nuvec._backends.cpu.kernels.vectors.columns import columns_module, columns_scratch_bytes
@@ -14,37 +16,39 @@ from nuvec._backends.cpu.kernels.vectors.printer import VectorSchedule
 from nuvec._backends.cpu.kernels.vectors.rows import row_blocks_module, rows_module, rows_scratch_bytes
 from nuvec._backends.cpu.kernels.vectors.short_axes import NEAR, find_strands, unrolled
 from nuvec._backends.cpu.loader import routine
-from nuvec._backends.cpu.runtime.frame import Call
+from nuvec._backends.cpu.runtime.frame import BALANCED, PARALLEL_NS, Call
 from nuvec._backends.cpu.runtime.threads import get_num_threads
 from nuvec._backends.cpu.target import target
-from nuvec._compiler.language import Buffer, Kernel, Launch, Stride
+from nuvec._compiler.language import Buffer, Kernel, Launch, Stride, touched
 from nuvec._core.base.layout import ceil_div, round_up
 from nuvec._core.scalar.orders import LANES
 
 _PIECE = 2048  # elements of a long row that make one task
-_COLUMN_PIECE_BYTES = (256, 4096)  # the least and the most
-_NARROW_BYTES = 512
+_COLUMN_PIECE_BYTES = (128, 4096)  # the unit, which holds whole vectors, and the most
+_NARROW_BYTES = 1024
 _BLOCKED_ROW = 160  # elements; a longer row has enough independent work
 _MANY_ROWS = 1 << 10  # so many short ones repay a kernel for their length, whose tail needs no masks
-_CACHED_BYTES = 1 << 21
+_CACHED_BYTES = 1 << 20  # by each core
 _DISTANT_BYTES = 1 << 19
 _HEAVY_INSTRUCTIONS = 16  # such a body has long dependency chains
+_GATHER_INSTRUCTIONS = 24  # but those that check an index fill the registers with 64-bit lanes
 _LONG_INSTRUCTIONS = 200  # but this one would run out of registers
 _PADDING = 1.1  # what wider vectors may add to a row
 _MIN_TILED, _MAX_TILES = 1 << 11, 8
-_MIN_SHARED_SCATTER = 1 << 15
+_MIN_SORTED, _SORTED_ROWS = 1 << 15, 1 << 20  # the elements that repay two kernels, and the rows that fit scratch
+_SCATTERED_PIECE = 128  # elements; a shorter part of a row does not repay reading its index
+_SCATTERED_NS, _SORTING_NS = 0.25, 6  # for an element, and for a row
+_MISS_NS = {_DISTANT_BYTES: 2, 1 << 23: 10}  # what a target of over so many bytes adds to each row
 
 
 def launch_call(launch: Launch, address: Callable[[Buffer, int], int]) -> Call:
     launch, transposed = _transposed(unrolled(launch, native_lanes(launch.kernel)) if _shuffles() else launch)
     kernel, (*outer, length) = launch.kernel, launch.extents
     piece = tiles.TILE_COLUMNS if transposed else _piece(launch)
-    schedule = _schedule(launch, bool(piece), transposed)
+    schedule = _schedule(launch, piece, transposed)
     args, pieces = launch_arguments(launch, address) + [piece] * schedule.is_cut, ceil_div(length, piece or length)
-    if kernel.mode == "ordered":
-        return _scatter_call(launch, schedule, args)
     if kernel.mode == "columns":
-        module, rows, scratch = columns_module, prod(outer[:-1]), columns_scratch_bytes(schedule, piece or length)
+        module, rows, scratch = columns_module, prod(outer[:-1]), columns_scratch_bytes(kernel, schedule, piece)
     elif transposed:
         rows = prod(outer[:-1]) * ceil_div(outer[-1], tiles.TILE_ROWS)
         module, scratch = tiles.tiles_module, len(transposed) * tiles.TILE_BYTES
@@ -65,15 +69,45 @@ def launch_arguments(launch: Launch, address: Callable[[Buffer, int], int]) -> l
     return args
 
 
-def _scatter_call(launch: Launch, schedule: VectorSchedule, args: list[int]) -> Call:
-    kernel = launch.kernel
-    if prod(launch.extents) < _MIN_SHARED_SCATTER or not scatters.can_share(kernel):
-        code = routine(scatters.single_scatter_module, kernel, schedule._replace(distant=()))
-        return Call(code, args, 1, launch_time(launch))
-    written, tasks = launch.operands[kernel.code[-1].attr].buffer, get_num_threads()
-    assert written is not None
-    code = routine(scatters.shared_scatter_module, kernel, schedule)
-    return Call(code, [*args, ceil_div(written.size, tasks)], tasks, launch_time(launch))
+def scatter_calls(launch: Launch, address: Callable[[Buffer, int], int]) -> list[Call]:
+    """By columns if rows are long enough for all threads, or if sorting them would cost more than threads gain."""
+    given, is_single = launch, launch.kernel.ordered_axes == launch.kernel.rank
+    launch = _with_unit_axis(launch) if is_single else launch
+    kernel, (*outer, length), threads = launch.kernel, launch.extents, get_num_threads()
+    args, rows, (target, strides, _) = (
+        launch_arguments(launch, address),
+        prod(outer),
+        launch.operands[kernel.code[-1].attr],
+    )
+    assert target is not None
+    per_row = 1 + length * _SCATTERED_NS + sum(ns for size, ns in _MISS_NS.items() if target.nbytes > size)
+    pieces = min(threads, max(1, length // (_SCATTERED_PIECE if strides[-1] == 1 else LANES // 4)))
+    can_sort = kernel.ordered_axes == len(outer) and row_offset_code(kernel, len(kernel.code) - 1)
+    if not can_sort or rows * length < _MIN_SORTED or (per_row + _SORTING_NS) / threads > BALANCED * per_row / pieces:
+        if is_single and rows >= _MANY_ROWS:
+            code = routine(scatters.elements_module, given.kernel, VectorSchedule(0))
+            return [Call(code, launch_arguments(given, address), 1, rows * per_row)]
+        piece = round_up(ceil_div(length, pieces), LANES // 4)
+        code = routine(scatters.by_columns_module, kernel, _schedule(launch, piece, ()))
+        return [Call(code, [*args, piece], ceil_div(length, piece), launch_time(launch))]
+    schedule, calls = _schedule(launch, 0, ()), []
+    sort, scatter = (
+        routine(module, kernel, schedule) for module in (scatters.sorting_module, scatters.by_places_module)
+    )
+    factor = ((threads << scatters.OWNER_SHIFT) - 1) // (target.size - (length - 1) * strides[-1])
+    for first in range(0, rows, _SORTED_ROWS):
+        some = min(_SORTED_ROWS, rows - first)
+        batches, words = ceil_div(some, scatters.BATCH_ROWS), [*args, first, first + some, threads, factor]
+        calls.append(Call(sort, words, batches, some * _SORTING_NS, batches * scatters.BATCH_BYTES))
+        calls.append(Call(scatter, words, threads, some * per_row, batches * scatters.BATCH_BYTES))
+    return calls
+
+
+def _with_unit_axis(launch: Launch) -> Launch:
+    """Each element becomes a row."""
+    operands = tuple(operand._replace(strides=(*operand.strides, 0)) for operand in launch.operands)
+    kernel = attrs.evolve(launch.kernel, rank=launch.kernel.rank + 1, accesses=tuple(o.access() for o in operands))
+    return launch._replace(kernel=kernel, extents=(*launch.extents, 1), operands=operands)
 
 
 def _transposed(launch: Launch) -> tuple[Launch, tuple[int, ...]]:
@@ -96,12 +130,20 @@ def _piece(launch: Launch) -> int:
     """The length of the tasks that rows are cut into, or 0."""
     kernel, length = launch.kernel, launch.extents[-1]
     if kernel.mode == "columns":
-        least, most = (size // _element_bytes(kernel) for size in _COLUMN_PIECE_BYTES)
-        per_row = ceil_div(get_num_threads(), prod(launch.extents[:-2]))
-        if length * _element_bytes(kernel) <= _NARROW_BYTES * (2 if per_row == 1 else 1):
-            return 0
-        return max(least, round_up(ceil_div(length, round_up(ceil_div(length, most), per_row)), LANES // 4))
+        return _column_piece(launch)
     return _PIECE if kernel.mode == "map" and length > 1 and (kernel.rank == 1 or length > 2 * _PIECE) else 0
+
+
+def _column_piece(launch: Launch) -> int:
+    """The one with which the busiest thread ends first. Each row of a piece costs about half a unit more."""
+    unit, most = (size // _element_bytes(launch.kernel) for size in _COLUMN_PIECE_BYTES)
+    rows, length = prod(launch.extents[:-2]), launch.extents[-1]
+    threads = min(get_num_threads(), 1 + int(launch_time(launch) / PARALLEL_NS))
+
+    def time(piece: int) -> int:
+        return ceil_div(rows * ceil_div(length, piece), threads) * (min(piece, length) + unit // 2)
+
+    return min(range(unit, min(most, round_up(length, unit)) + 1, unit), key=time)
 
 
 def _shuffles() -> bool:
@@ -121,10 +163,10 @@ def native_lanes(kernel: Kernel) -> int:
     return target().vector_bytes // _element_bytes(kernel)
 
 
-def _schedule(launch: Launch, is_cut: bool, transposed: tuple[int, ...]) -> VectorSchedule:
+def _schedule(launch: Launch, piece: int, transposed: tuple[int, ...]) -> VectorSchedule:
     kernel, length = launch.kernel, launch.extents[-1]
-    if length == 1 or kernel.ordered_axes == kernel.rank:
-        return VectorSchedule(0)
+    if length == 1:
+        return VectorSchedule(0, is_cut=piece > 0, distant=_distant_loads(launch))
     native = native_lanes(kernel)
     strands = find_strands(launch, transposed) if _shuffles() else ()
     interleaves = any(strand and strand.step > 1 for strand in strands)
@@ -134,29 +176,40 @@ def _schedule(launch: Launch, is_cut: bool, transposed: tuple[int, ...]) -> Vect
         length = LANES + 1  # it often follows the batch, and one form serves all these lengths
     lanes = native if is_long else widened_lanes(kernel, length, native)
     has_tail = length % lanes != 0
+    overlaps = has_tail and length > lanes and not (is_fixed or transposed or has_free_masks()) and _may_redo(launch)
+    has_tail &= not overlaps
     streamed = sum(o.buffer.nbytes for o in launch.operands if o.buffer and o.strides[-1] == 1 and 0 not in o.strides)
     return VectorSchedule(
         lanes,
         has_body=not has_tail or (length > lanes and (interleaves or not has_free_masks())),
         has_tail=has_tail,
+        overlaps=overlaps,
         length=length if is_fixed and has_tail else 0,
-        is_cut=is_cut,
+        is_cut=piece > 0,
         is_short=kernel.mode == "rows" and length <= lanes < LANES,
         block_rows=native if kernel.mode == "rows" and kernel.rank > 1 and length <= _BLOCKED_ROW else 0,
-        prefetches=min(streamed, prod(launch.extents) * 4 * len(launch.operands)) > _CACHED_BYTES,
-        is_narrow=kernel.mode == "columns" and not is_cut,
+        prefetches=min(streamed, prod(launch.extents) * 4 * len(launch.operands)) > _CACHED_BYTES * get_num_threads(),
+        is_narrow=kernel.mode == "columns" and piece * _element_bytes(kernel) <= _NARROW_BYTES,
         strands=strands,
         transposed=transposed,
         distant=() if transposed else _distant_loads(launch),
     )
 
 
+def _may_redo(launch: Launch) -> bool:
+    """Whether it is a map over many rows that reads nothing of what it writes, so that a point may run twice."""
+    reads, writes = ({(buffer.root.home, buffer.root.place) for buffer in side} for side in touched(launch))
+    return launch.kernel.mode == "map" and launch.kernel.rank > 1 and not reads & writes
+
+
 def widened_lanes(kernel: Kernel, length: int, native: int) -> int:
     """The lanes of several vectors at once, whose chains of dependent steps overlap, if the row can fill them."""
     if kernel.mode == "rows":
         most, may_pad = min(LANES, 4 * native), kernel.rank == 1
-    elif kernel.mode == "map" and _is_heavy(kernel):
+    elif kernel.mode == "map" and len(kernel.code) > _HEAVY_INSTRUCTIONS + _GATHER_INSTRUCTIONS * _gathers(kernel):
         most, may_pad = native * target().vector_registers // 8, length >= 16 * native
+    elif kernel.mode == "columns":
+        most, may_pad = native * (2 if len(split_passes(kernel).passes[0].reductions) <= 3 else 1), False
     else:
         return native
     lanes = native
@@ -165,10 +218,9 @@ def widened_lanes(kernel: Kernel, length: int, native: int) -> int:
     return lanes
 
 
-def _is_heavy(kernel: Kernel) -> bool:
+def _gathers(kernel: Kernel) -> int:
     levels = split_passes(kernel).levels
-    gathers = any(op == "load" and args and levels[args[0]] is Level.ELEMENT for op, _, args, _ in kernel.code)
-    return gathers or len(kernel.code) > _HEAVY_INSTRUCTIONS
+    return sum(op == "load" and levels[args[0]] is Level.ELEMENT for op, _, args, _ in kernel.code if args)
 
 
 def _distant_loads(launch: Launch) -> tuple[int, ...]:
@@ -180,7 +232,7 @@ def _distant_loads(launch: Launch) -> tuple[int, ...]:
             if (
                 buffer
                 and buffer.nbytes > _DISTANT_BYTES
-                and strides[-2:] == (0, 1)
+                and strides[-2:] == (0, int(launch.extents[-1] > 1))
                 and row_offset_code(launch.kernel, i)
             ):
                 found.append(i)
@@ -190,7 +242,7 @@ def _distant_loads(launch: Launch) -> tuple[int, ...]:
 def launch_time(launch: Launch) -> float:
     """Rough nanoseconds on one core."""
     kernel = launch.kernel
-    per_vector = 0.25 * len(kernel.code)
+    per_vector = 0.25 * len(kernel.code) + 4 * _gathers(kernel)
     per_vector += sum({Stride.ZERO: 0, Stride.UNIT: 1, Stride.ANY: 8}[a.inner] for a in kernel.accesses if a.dtype)
     vectors = ceil_div(launch.extents[-1] * _element_bytes(kernel), target().vector_bytes)
     return prod(launch.extents[:-1]) * (vectors * per_vector + 3)

@@ -35,6 +35,7 @@ POLL_INTERVAL_NS = 20_000_000
 MAX_SCRATCH_BYTES = 4 << 20  # of one kernel
 WORKER_BYTES = 24 << 20  # a worker's scratch, which also holds the frame and temporaries of a parallel loop's body
 PARALLEL_NS = 8_000  # less work than this is not worth sharing, and each further thread needs half as much again
+BALANCED = 0.85  # the share of the time in which each thread should have a task
 
 _OFFSET_BITS = 42
 _BIAS = 1 << (_OFFSET_BITS - 1)  # an input with a negative stride has elements before its first
@@ -76,9 +77,9 @@ class KernelBuilder:
         self.fn = self.module.function("body", ["i64"] * 5, attributes="alwaysinline")
         args, frame, self.begin, self.end, scratch = self.fn.params
         self.args, self.frame, self.scratch = (word.convert("inttoptr", "ptr") for word in (args, frame, scratch))
-        self._thread, self._taken = self.scratch, 0
+        self._thread, self._taken, self._tag = self.scratch, 0, is_checked * SCRATCH_TAG << TAG_SHIFT
         if is_checked:
-            self.scratch = (scratch | (SCRATCH_TAG << TAG_SHIFT)).convert("inttoptr", "ptr")
+            self.scratch = (scratch | self._tag).convert("inttoptr", "ptr")
 
     def next_integer(self) -> Value:
         self._taken += 1
@@ -90,6 +91,10 @@ class KernelBuilder:
 
     def next_pointer(self) -> Value:
         return resolve(self.frame, self.next_integer())
+
+    def caller_scratch(self) -> Value:
+        """The calling thread's scratch, in which one call can leave data for all threads of the next."""
+        return (self.frame.at(CALLER_SCRATCH).load() | self._tag).convert("inttoptr", "ptr")
 
     def poll(self) -> Value:
         """Let Python see signals, and give the call's status."""

@@ -138,7 +138,7 @@ def _tasks_left(tasks: Value, left: Value, chunks: Value) -> Value:
 
 def _define_worker(fn: Function) -> None:
     pool, thread, scratch = fn.params
-    seen, idle_since, offered, nap = map(fn.variable, (0, clock(fn), 0, _FIRST_NAP_US))
+    seen, idle_since, offered, nap = fn.variable(0), fn.variable(clock(fn)), fn.variable(0), fn.variable(_FIRST_NAP_US)
     with fn.loop(1, 1 << 62) as spins:
         job = pool.at(JOB).atomic_load()
         with fn.when(job.ne(seen.get()) & (thread < _threads(job))):

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 
 from nuvec._backends.cpu.ir import Module, Value
 from nuvec._backends.cpu.kernels import scalar_ops
+from nuvec._backends.cpu.kernels.vectors.passes import dependents, split_passes
 from nuvec._backends.cpu.kernels.vectors.printer import ROWS_AHEAD, Printer, VectorSchedule
 from nuvec._compiler.language import Kernel
 from nuvec._core.scalar.orders import LANES
 
 _LEVELS = LANES.bit_length()
+_DEPTH = 4  # rows of a lane that are added at once; more would evict each other from the first cache
+_SLIGHT_INSTRUCTIONS = 4
 
 
 def columns_module(kernel: Kernel, schedule: VectorSchedule) -> Module:
@@ -20,31 +23,37 @@ def columns_module(kernel: Kernel, schedule: VectorSchedule) -> Module:
     return printer.builder.module
 
 
-def columns_scratch_bytes(schedule: VectorSchedule, piece: int) -> int:
-    return (LANES if schedule.is_narrow else _LEVELS) * (piece + schedule.lanes) * 8
+def columns_scratch_bytes(kernel: Kernel, schedule: VectorSchedule, piece: int) -> int:
+    reductions = len(split_passes(kernel).passes[0].reductions)
+    return reductions * (LANES if schedule.is_narrow else _LEVELS) * (piece + schedule.lanes) * 8
 
 
 class _ColumnPrinter(Printer):
     def print_task(self, outer: Sequence[Value], start: Value, stop: Value) -> None:
-        (reduced,) = self.passes[0].reductions
-        self._outer, self._start, self._stop, self._reduction = outer, start, stop, self.kernel.code[reduced]
-        self._row_bytes = ((self.piece + (self.lanes - 1)) & -self.lanes) * self._reduction.dtype.itemsize
+        code, first = self.kernel.code, self.passes[0]
+        self._outer, self._start, self._stop = outer, start, stop
+        self._reductions = {i: code[i] for i in first.reductions}
+        self._width = (self.piece + (self.lanes - 1)) & -max(self.lanes, 1)
+        # Going down a column redoes a row's own work for each vector, so that work must be slight.
+        is_slight = all(code[i].op == "load" and not code[i].args for i in first.before[_SLIGHT_INSTRUCTIONS:])
+        self._depth = _DEPTH if is_slight and not self.schedule.distant else 1
         if self.schedule.is_narrow:
             self._reduce_in_row_order()
         else:
             self._reduce_lane_by_lane()
 
         def finish(column: Value, mask: Value | None) -> None:
-            self.values[reduced] = self._running(0, column)
-            self.emit(range(reduced + 1, len(self.kernel.code)), column, mask)
+            self.values |= {i: self._running(i, 0, column) for i in self._reductions}
+            self.emit(sorted(dependents(self.kernel, first.reductions).difference(first.reductions)), column, mask)
 
         self.go_to_row(outer)
         self.sweep(start, stop, finish)
 
     def _reduce_in_row_order(self) -> None:
-        fn, length = self.fn, self.extents[-2]
-        with fn.loop(0, length) as row:
-            self._add_row(row, row & (LANES - 1), row + ROWS_AHEAD)
+        fn, length, block = self.fn, self.extents[-2], self._depth * LANES
+        with fn.loop(0, length, block) as top, fn.loop(0, (length - top).min(LANES)) as lane:
+            ahead = (lane < LANES - ROWS_AHEAD).select(ROWS_AHEAD, ROWS_AHEAD + block - LANES)
+            self._add_rows(top + lane, lane, ahead)
         with fn.loop(1, _LEVELS) as level:
             half = fn.const(LANES) >> level
             with fn.loop(0, half.min(length - half)) as lane:
@@ -52,7 +61,7 @@ class _ColumnPrinter(Printer):
 
     def _reduce_lane_by_lane(self) -> None:
         """In the order in which they are folded, so that the lanes that wait form a short stack in the first cache."""
-        fn, length = self.fn, self.extents[-2]
+        fn, length, block = self.fn, self.extents[-2], self._depth * LANES
 
         def lane_of(turn: Value) -> Value:
             return turn.intrinsic("bitreverse").binary("lshr", 65 - _LEVELS)
@@ -61,8 +70,8 @@ class _ColumnPrinter(Printer):
         with fn.loop(0, LANES) as turn:
             lane, following = lane_of(turn), lane_of(turn + 1)
             following = (following < length).select(following, lane_of(turn + 2))
-            with fn.loop(lane, length, LANES) as row:
-                self._add_row(row, height.get(), (row + LANES < length).select(row + LANES, following))
+            with fn.loop(lane, length, block) as row:
+                self._add_rows(row, height.get(), (row + block < length).select(block, following - row))
             height.set(height.get() + (lane < length).select(1, 0))
             upper, half = fn.variable(lane), fn.variable(LANES // 2)
             with fn.forever():
@@ -73,20 +82,38 @@ class _ColumnPrinter(Printer):
                 upper.set(upper.get() - half.get())
                 half.set(half.get() >> 1)
 
-    def _add_row(self, row: Value, slot: Value, later: Value) -> None:
-        first, reduction = self.passes[0], self._reduction
+    def _add_rows(self, top: Value, slot: Value, ahead: Value) -> None:
+        """A lane's next few rows, whose results stay in registers meanwhile. Those `ahead` rows on come later."""
+        fn, first, reductions = self.fn, self.passes[0], self._reductions
+
+        def enter(row: Value) -> None:
+            self.go_to_row([*self._outer, row])
+            self.emit(first.before)
 
         def add(column: Value, mask: Value | None) -> None:
-            if self.schedule.prefetches:
-                self.prefetch_ahead(column, lambda place: (later - row) * place.outer[-1])
-            self.emit(first.body, column, mask)
-            so_far = (row >= LANES).select(self._running(slot, column), self.neutral(reduction))
-            scalar_ops.store(self._place(slot, column), self.combine(reduction, so_far, self.values[reduction.args[0]]))
+            totals = {
+                i: fn.variable((top >= LANES).select(self._running(i, slot, column), self.neutral(reduction)))
+                for i, reduction in reductions.items()
+            }
+            row = fn.variable(top)
+            with fn.forever():
+                if self._depth > 1:
+                    enter(row.get())
+                if self.schedule.prefetches:
+                    self.prefetch_ahead(column, lambda place: ahead * place.outer[-1])
+                self.emit(first.body, column, mask)
+                for i, total in totals.items():
+                    total.set(self.combine(reductions[i], total.get(), self.values[reductions[i].args[0]]))
+                row.set(row.get() + LANES)
+                fn.leave_if(row.get() >= bottom)
+            for i, total in totals.items():
+                scalar_ops.store(self._place(i, slot, column), total.get())
 
         if self.schedule.distant:
-            self.prefetch_gathered(self._row_ahead(later), self._start, self._stop)
-        self.go_to_row([*self._outer, row])
-        self.emit(first.before)
+            self.prefetch_gathered(self._row_ahead(top + ahead), self._start, self._stop)
+        if self._depth == 1:
+            enter(top)
+        bottom = top + LANES if self._depth == 1 else self.extents[-2].min(top + self._depth * LANES)
         self.sweep(self._start, self._stop, add)
 
     def _row_ahead(self, row: Value) -> list[Value]:
@@ -99,12 +126,16 @@ class _ColumnPrinter(Printer):
 
     def _fold(self, lower: Value, upper: Value) -> None:
         with self.fn.loop(self._start, self._stop, self.lanes) as column:
-            folded = self.combine(self._reduction, self._running(lower, column), self._running(upper, column))
-            scalar_ops.store(self._place(lower, column), folded)
+            for i, reduction in self._reductions.items():
+                folded = self.combine(reduction, self._running(i, lower, column), self._running(i, upper, column))
+                scalar_ops.store(self._place(i, lower, column), folded)
 
-    def _place(self, slot: Value | int, column: Value) -> Value:
-        element = scalar_ops.memory_type(self._reduction.dtype)
-        return (self.builder.scratch + self._row_bytes * slot).at(column - self._start, element)
+    def _place(self, reduction: int, slot: Value | int, column: Value) -> Value:
+        """A slot holds a row for each reduction."""
+        sizes = {i: instr.dtype.itemsize for i, instr in self._reductions.items()}
+        start = self.fn.integer(slot) * sum(sizes.values()) + sum(size for i, size in sizes.items() if i < reduction)
+        element = scalar_ops.memory_type(self._reductions[reduction].dtype)
+        return (self.builder.scratch + self._width * start).at(column - self._start, element)
 
-    def _running(self, slot: Value | int, column: Value) -> Value:
-        return scalar_ops.load(self._place(slot, column), self._reduction.dtype, self.lanes)
+    def _running(self, reduction: int, slot: Value | int, column: Value) -> Value:
+        return scalar_ops.load(self._place(reduction, slot, column), self._reductions[reduction].dtype, self.lanes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
@@ -81,6 +82,15 @@ def row_offset_code(kernel: Kernel, access: int) -> list[int] | None:
             needed.add(i)
             pending += code[i].args
     return sorted(needed)
+
+
+def dependents(kernel: Kernel, sources: Iterable[int]) -> set[int]:
+    """Those instructions, and all that need one of them."""
+    found = set(sources)
+    for i, instr in enumerate(kernel.code):
+        if found.intersection(instr.args):
+            found.add(i)
+    return found
 
 
 def _work(kernel: Kernel, levels: list[Level], root: int) -> int:

@@ -9,20 +9,19 @@ from typing import NamedTuple
 
 from nuvec._backends.cpu.ir import Value, Variable
 from nuvec._backends.cpu.kernels import scalar_ops
-from nuvec._backends.cpu.kernels.loads import CACHE_LINE, has_free_masks
+from nuvec._backends.cpu.kernels.loads import CACHE_LINE, has_free_masks, load_strided
 from nuvec._backends.cpu.kernels.operands import Place, read_arguments
 from nuvec._backends.cpu.kernels.vectors.passes import Level, row_offset_code, split_passes
 from nuvec._backends.cpu.kernels.vectors.short_axes import Strand, load_strands, store_strands
 from nuvec._backends.cpu.runtime.frame import KernelBuilder
 from nuvec._backends.cpu.target import target
 from nuvec._compiler.language import Kernel, Stride
-from nuvec._core.base.dtypes import DType
+from nuvec._core.base.dtypes import bool_
 from nuvec._core.scalar.arithmetic import combine_code, neutral
 from nuvec._core.scalar.code import Instr
 
 ROWS_AHEAD = 8  # of the row whose gathered operands are prefetched
 _GATHERED_BYTES = 512  # by then the hardware has seen where a row lies
-_GATHERED_AT_ONCE = 4
 _DIRECT = (("load", 0), ("store", 1))  # ops with their counts of arguments when they have no offset
 
 
@@ -32,6 +31,7 @@ class VectorSchedule(NamedTuple):
     lanes: int  # 0 for scalar code
     has_body: bool = True  # a loop over full vectors
     has_tail: bool = False  # a loop over masked ones
+    overlaps: bool = False  # instead, the first and the last vector overlap their neighbours
     length: int = 0  # of every row, if the code is made for just that; the tail then moves memory without a mask
     is_cut: bool = False  # rows are cut into tasks, whose length is the last argument
     is_short: bool = False  # a row to reduce fits one vector
@@ -129,13 +129,17 @@ class Printer:
             dtype, inner, moves_outer = place.access
             if dtype is not None and inner is Stride.UNIT and (moves_outer or self.kernel.rank == 1):
                 ahead = place.at(column + distance(place), 0)
-                for line in range(0, self.lanes * dtype.itemsize, CACHE_LINE):
+                for line in range(0, max(self.lanes, 1) * dtype.itemsize, CACHE_LINE):
                     (ahead + line).prefetch()
 
     def sweep(self, start: Value, stop: Value, body: Callable[[Value, Value | None], None]) -> None:
         fn, lanes = self.fn, max(self.lanes, 1)
         if self.schedule.is_short:
             body(start, self._mask(stop) if self.schedule.has_tail else None)
+            return
+        if self.schedule.overlaps:
+            with fn.loop(start - self._misalignment(start, stop), stop, lanes) as column:
+                body(column.max(start).min(stop - lanes), None)
             return
         if self.schedule.has_body:
             full_stop = stop - ((stop - start) & (lanes - 1)) if self.schedule.has_tail else stop
@@ -145,6 +149,14 @@ class Printer:
         if self.schedule.has_tail:
             with fn.loop(start, stop, lanes) as column:
                 body(column, self._mask(stop - column))
+
+    def _misalignment(self, start: Value, stop: Value) -> Value:
+        """Of the last store, in elements, if the row is long enough to repay one more vector."""
+        op, dtype, args, operand = self.kernel.code[-1]
+        if (op, len(args)) != ("store", 1) or self.places[operand].access.inner is not Stride.UNIT:
+            return self.fn.const(0)
+        element = self.places[operand].at(start, 0).convert("ptrtoint", "i64") // dtype.itemsize
+        return (stop - start > 8 * self.lanes).select(element & (min(self.lanes, 32 // dtype.itemsize) - 1), 0)
 
     def _mask(self, remaining: Value) -> Value:
         if self.schedule.length:
@@ -185,9 +197,10 @@ class Printer:
                     self._move_strands(bundle, column, moved, guard)
             elif instr.op == "load":
                 place = self.places[instr.attr]
-                pointer = place.at(column, moved, *(_resized(offset, moved) for offset in args))
-                if pointer.lanes > target().vector_bytes // 4:
-                    loaded = self._gather(pointer, instr.dtype, guard)
+                offsets = [_resized(offset, moved) for offset in args]
+                pointer = place.at(column, moved, *offsets)
+                if pointer.lanes > has_free_masks() * target().vector_bytes // 4:
+                    loaded = self._gather(place, column, offsets, moved, guard)
                 elif pointer.lanes or place.access.inner is Stride.UNIT:
                     loaded = scalar_ops.load(pointer, instr.dtype, moved, guard)
                 else:
@@ -201,26 +214,14 @@ class Printer:
             else:
                 self.values[i] = scalar_ops.emit_op(self.fn, instr, args, scalar_ops.source_dtype(code, instr))
 
-    def _gather(self, pointers: Value, dtype: DType, mask: Value | None) -> Value:
-        """Lane by lane, which beats the gather instruction over several vectors. A mask holds the first lanes."""
-        fn, lanes, element = self.fn, pointers.lanes, scalar_ops.memory_type(dtype)
-        zeros, count = fn.const(0, element, lanes), fn.const(lanes)
-        places, gathered = fn.stack(pointers.type), fn.stack(zeros.type)
-        places.store(pointers)
-
-        def fetch(lane: Value) -> None:
-            gathered.at(lane, element).store(places.at(lane).load("ptr").load(element))
-
-        if mask is not None:
-            gathered.store(zeros)
-            count = _as_bits(mask).intrinsic("ctpop")
-        whole = count & -_GATHERED_AT_ONCE
-        with fn.loop(0, whole, _GATHERED_AT_ONCE) as first:
-            for lane in range(_GATHERED_AT_ONCE):
-                fetch(first + lane)
-        with fn.loop(whole, count) as rest:
-            fetch(rest)
-        return scalar_ops.load(gathered, dtype, lanes)
+    def _gather(self, place: Place, column: Value, offsets: Sequence[Value], lanes: int, mask: Value | None) -> Value:
+        """Lane by lane, which beats the gather instruction except on AVX-512. Masked lanes repeat the first."""
+        dtype, steps = place.access.dtype, sum(offsets, self.fn.constants(range(lanes)) * place.step)
+        assert dtype is not None
+        steps = steps if mask is None else mask.select(steps, steps.lane(0))
+        distances = [steps.lane(lane) * dtype.itemsize for lane in range(lanes)]
+        gathered = load_strided(place.at(column, 0), distances, scalar_ops.memory_type(dtype))
+        return gathered.ne(0) if dtype is bool_ else gathered
 
     def _strand(self, index: int) -> Strand | None:
         op, _, args, operand = self.kernel.code[index]
@@ -241,7 +242,7 @@ class Printer:
 
     def _check(self, valid: Value, culprit: Value, number: Value, *, mask: Value | None) -> None:
         invalid = (~valid if mask is None else ~valid & mask).splat(culprit.lanes)
-        with self.fn.when(invalid.any()):
+        with self.fn.when(invalid.any().intrinsic("expect", 0)):
             if culprit.lanes:
                 culprit = culprit.lane(
                     self.fn.call("llvm.cttz.i64", [_as_bits(invalid), self.fn.const(0, "i1")], "i64")
