@@ -10,7 +10,7 @@ import attrs
 
 from nuvec._backends.cpu.kernels.loads import has_free_masks
 from nuvec._backends.cpu.kernels.vectors import scatters, tiles
-from nuvec._backends.cpu.kernels.vectors.columns import columns_module, columns_scratch_bytes
+from nuvec._backends.cpu.kernels.vectors.columns import column_depth, columns_module, columns_scratch_bytes
 from nuvec._backends.cpu.kernels.vectors.passes import Level, row_offset_code, split_passes
 from nuvec._backends.cpu.kernels.vectors.printer import VectorSchedule
 from nuvec._backends.cpu.kernels.vectors.rows import row_blocks_module, rows_module, rows_scratch_bytes
@@ -48,7 +48,8 @@ def launch_call(launch: Launch, address: Callable[[Buffer, int], int]) -> Call:
     schedule = _schedule(launch, piece, transposed)
     args, pieces = launch_arguments(launch, address) + [piece] * schedule.is_cut, ceil_div(length, piece or length)
     if kernel.mode == "columns":
-        module, rows, scratch = columns_module, prod(outer[:-1]), columns_scratch_bytes(kernel, schedule, piece)
+        module, rows = columns_module, prod(outer[:-1])
+        scratch = columns_scratch_bytes(kernel, schedule, outer[-1], piece)
     elif transposed:
         rows = prod(outer[:-1]) * ceil_div(outer[-1], tiles.TILE_ROWS)
         module, scratch = tiles.tiles_module, len(transposed) * tiles.TILE_BYTES
@@ -179,6 +180,7 @@ def _schedule(launch: Launch, piece: int, transposed: tuple[int, ...]) -> Vector
     overlaps = has_tail and length > lanes and not (is_fixed or transposed or has_free_masks()) and _may_redo(launch)
     has_tail &= not overlaps
     streamed = sum(o.buffer.nbytes for o in launch.operands if o.buffer and o.strides[-1] == 1 and 0 not in o.strides)
+    distant = () if transposed else _distant_loads(launch)
     return VectorSchedule(
         lanes,
         has_body=not has_tail or (length > lanes and (interleaves or not has_free_masks())),
@@ -190,9 +192,10 @@ def _schedule(launch: Launch, piece: int, transposed: tuple[int, ...]) -> Vector
         block_rows=native if kernel.mode == "rows" and kernel.rank > 1 and length <= _BLOCKED_ROW else 0,
         prefetches=min(streamed, prod(launch.extents) * 4 * len(launch.operands)) > _CACHED_BYTES * get_num_threads(),
         is_narrow=kernel.mode == "columns" and piece * _element_bytes(kernel) <= _NARROW_BYTES,
+        depth=column_depth(kernel, launch.extents[-2]) if kernel.mode == "columns" and not distant else 1,
         strands=strands,
         transposed=transposed,
-        distant=() if transposed else _distant_loads(launch),
+        distant=distant,
     )
 
 

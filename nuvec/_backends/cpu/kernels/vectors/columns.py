@@ -23,9 +23,15 @@ def columns_module(kernel: Kernel, schedule: VectorSchedule) -> Module:
     return printer.builder.module
 
 
-def columns_scratch_bytes(kernel: Kernel, schedule: VectorSchedule, piece: int) -> int:
-    reductions = len(split_passes(kernel).passes[0].reductions)
-    return reductions * (LANES if schedule.is_narrow else _LEVELS) * (piece + schedule.lanes) * 8
+def column_depth(kernel: Kernel, rows: int) -> int:
+    """Going down a column redoes a row's own work for each vector, so that must be little more than loads."""
+    work = [kernel.code[i] for i in split_passes(kernel).passes[0].before if kernel.code[i].args]
+    return _DEPTH if rows >= _DEPTH * LANES and len(work) <= _SLIGHT_INSTRUCTIONS else 1
+
+
+def columns_scratch_bytes(kernel: Kernel, schedule: VectorSchedule, rows: int, piece: int) -> int:
+    column_bytes = sum(kernel.code[i].dtype.itemsize for i in split_passes(kernel).passes[0].reductions)
+    return min(rows, LANES if schedule.is_narrow else _LEVELS) * piece * column_bytes
 
 
 class _ColumnPrinter(Printer):
@@ -33,10 +39,6 @@ class _ColumnPrinter(Printer):
         code, first = self.kernel.code, self.passes[0]
         self._outer, self._start, self._stop = outer, start, stop
         self._reductions = {i: code[i] for i in first.reductions}
-        self._width = (self.piece + (self.lanes - 1)) & -max(self.lanes, 1)
-        # Going down a column redoes a row's own work for each vector, so that work must be slight.
-        is_slight = all(code[i].op == "load" and not code[i].args for i in first.before[_SLIGHT_INSTRUCTIONS:])
-        self._depth = _DEPTH if is_slight and not self.schedule.distant else 1
         if self.schedule.is_narrow:
             self._reduce_in_row_order()
         else:
@@ -50,7 +52,7 @@ class _ColumnPrinter(Printer):
         self.sweep(start, stop, finish)
 
     def _reduce_in_row_order(self) -> None:
-        fn, length, block = self.fn, self.extents[-2], self._depth * LANES
+        fn, length, block = self.fn, self.extents[-2], self.schedule.depth * LANES
         with fn.loop(0, length, block) as top, fn.loop(0, (length - top).min(LANES)) as lane:
             ahead = (lane < LANES - ROWS_AHEAD).select(ROWS_AHEAD, ROWS_AHEAD + block - LANES)
             self._add_rows(top + lane, lane, ahead)
@@ -61,7 +63,7 @@ class _ColumnPrinter(Printer):
 
     def _reduce_lane_by_lane(self) -> None:
         """In the order in which they are folded, so that the lanes that wait form a short stack in the first cache."""
-        fn, length, block = self.fn, self.extents[-2], self._depth * LANES
+        fn, length, block = self.fn, self.extents[-2], self.schedule.depth * LANES
 
         def lane_of(turn: Value) -> Value:
             return turn.intrinsic("bitreverse").binary("lshr", 65 - _LEVELS)
@@ -84,7 +86,8 @@ class _ColumnPrinter(Printer):
 
     def _add_rows(self, top: Value, slot: Value, ahead: Value) -> None:
         """A lane's next few rows, whose results stay in registers meanwhile. Those `ahead` rows on come later."""
-        fn, first, reductions = self.fn, self.passes[0], self._reductions
+        fn, first, reductions, depth = self.fn, self.passes[0], self._reductions, self.schedule.depth
+        unrolled = depth if len(first.body) + len(reductions) <= _SLIGHT_INSTRUCTIONS else 1
 
         def enter(row: Value) -> None:
             self.go_to_row([*self._outer, row])
@@ -95,26 +98,29 @@ class _ColumnPrinter(Printer):
                 i: fn.variable((top >= LANES).select(self._running(i, slot, column), self.neutral(reduction)))
                 for i, reduction in reductions.items()
             }
-            row = fn.variable(top)
-            with fn.forever():
-                if self._depth > 1:
-                    enter(row.get())
-                if self.schedule.prefetches:
-                    self.prefetch_ahead(column, lambda place: ahead * place.outer[-1])
-                self.emit(first.body, column, mask)
-                for i, total in totals.items():
-                    total.set(self.combine(reductions[i], total.get(), self.values[reductions[i].args[0]]))
-                row.set(row.get() + LANES)
-                fn.leave_if(row.get() >= bottom)
+            with fn.loop(0, depth, unrolled) as step:
+                for row in (top + (step + turn) * LANES for turn in range(unrolled)):
+                    if depth > 1:
+                        fn.leave_if(row >= self.extents[-2])
+                        enter(row)
+                    if self.schedule.prefetches:
+                        self._prefetch(row, column, ahead)
+                    self.emit(first.body, column, mask)
+                    for i, total in totals.items():
+                        total.set(self.combine(reductions[i], total.get(), self.values[reductions[i].args[0]]))
             for i, total in totals.items():
                 scalar_ops.store(self._place(i, slot, column), total.get())
 
         if self.schedule.distant:
             self.prefetch_gathered(self._row_ahead(top + ahead), self._start, self._stop)
-        if self._depth == 1:
+        if depth == 1:
             enter(top)
-        bottom = top + LANES if self._depth == 1 else self.extents[-2].min(top + self._depth * LANES)
         self.sweep(self._start, self._stop, add)
+
+    def _prefetch(self, row: Value, column: Value, ahead: Value) -> None:
+        if not self.schedule.is_narrow:  # far beyond the array, each prefetch would search the page tables
+            ahead = (row + ahead < self.extents[-2]).select(ahead, 0)
+        self.prefetch_ahead(column, lambda place: ahead * place.outer[-1])
 
     def _row_ahead(self, row: Value) -> list[Value]:
         """Past the last row come those of the next result."""
@@ -135,7 +141,7 @@ class _ColumnPrinter(Printer):
         sizes = {i: instr.dtype.itemsize for i, instr in self._reductions.items()}
         start = self.fn.integer(slot) * sum(sizes.values()) + sum(size for i, size in sizes.items() if i < reduction)
         element = scalar_ops.memory_type(self._reductions[reduction].dtype)
-        return (self.builder.scratch + self._width * start).at(column - self._start, element)
+        return (self.builder.scratch + self.piece * start).at(column - self._start, element)
 
     def _running(self, reduction: int, slot: Value | int, column: Value) -> Value:
         return scalar_ops.load(self._place(reduction, slot, column), self._reductions[reduction].dtype, self.lanes)

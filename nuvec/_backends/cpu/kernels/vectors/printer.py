@@ -38,6 +38,7 @@ class VectorSchedule(NamedTuple):
     block_rows: int = 0  # so many rows are reduced together
     prefetches: bool = False  # the operands do not fit the core's own caches
     is_narrow: bool = False  # the running results of all lanes of a column reduction fit the first cache
+    depth: int = 1  # so many rows of such a lane are added at once
     strands: tuple[Strand | None, ...] = ()  # by operand
     transposed: tuple[int, ...] = ()  # operands whose elements lie close along the last axis but one
     distant: tuple[int, ...] = ()  # loads of rows that an index picks from a large array
@@ -125,7 +126,8 @@ class Printer:
 
     def prefetch_ahead(self, column: Value, distance: Callable[[Place], Value]) -> None:
         """Fetch a vector of each streamed operand, that many elements on."""
-        for place in self.places:
+        results = {i.attr for i in self.kernel.code if i.op == "store" and self.kernel.mode == "columns"}
+        for place in (place for number, place in enumerate(self.places) if number not in results):
             dtype, inner, moves_outer = place.access
             if dtype is not None and inner is Stride.UNIT and (moves_outer or self.kernel.rank == 1):
                 ahead = place.at(column + distance(place), 0)
