@@ -27,7 +27,7 @@ import nuvec as nv
 sys.path.insert(0, str(Path(__file__).parents[1] / "docs" / "examples"))
 
 from llama import loading
-from llama.generation import Generator, decode
+from llama.generation import Generator
 from llama.text import load_text
 
 FORMATS = ("float32", "bfloat16", "8bit", "4bit")
@@ -156,7 +156,6 @@ def print_speed(folder, options):
                         for token in tokens[SHORT_PROMPT : SHORT_PROMPT + options.tokens]:
                             ours.step(token)
                 print(profile)
-        decode.cache_clear()
 
 
 def print_peak(who, path, weight_format):

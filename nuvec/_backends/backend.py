@@ -20,9 +20,22 @@ Runner: TypeAlias = Callable[..., Any]
 
 class Program(Protocol):
     plan: Plan
+    results: Sequence[int]  # places among the arguments of `native`, followed by what it returns
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """The tape's outputs, from its inputs. A failed check raises its error; inputs are never written."""
+
+    def owns_memory(self, value: Any) -> bool:
+        """Whether all who can see the value's memory refer to the value."""
+
+    def prepare(self, inputs: Sequence[Any], donated: Sequence[bool]) -> list[Any]:
+        """The arguments of `native`. `donated` says, for each of the plan's reuses, if its input may be written."""
+
+    @property
+    def native(self) -> Callable[..., Sequence[Any]]: ...
+
+    def undo(self, arrays: Sequence[Any]) -> None:
+        """Take back the writes of a call on these arguments, however far it came."""
 
 
 class Backend(Protocol):

@@ -12,9 +12,9 @@ from nuvec._compiler.array_rules import indexed_view
 from nuvec._compiler.block import Block
 from nuvec._compiler.expressions import Expression, Indexed, Position, applied
 from nuvec._compiler.fusion import Copy, Store, item_touches
-from nuvec._compiler.language import Buffer, View
+from nuvec._compiler.language import Buffer, Reuse, View
 from nuvec._compiler.lowering import Lowering, Rule
-from nuvec._core.base.dtypes import int64
+from nuvec._core.base.dtypes import NumpyArray, int64
 from nuvec._core.base.layout import Layout
 from nuvec._core.graph.node import Type
 from nuvec._core.graph.primitive import Primitive
@@ -25,6 +25,7 @@ from nuvec._core.primitives.sources import zeros
 from nuvec._core.primitives.views import RESHAPE, UPDATE
 
 MIN_BYTES = 1 << 15  # a smaller array is copied in less time than the bookkeeping takes
+NOT_WRITTEN = -1  # put in a record's first place, which speaks for all, since a call stops only between kernels
 
 
 class Chain(NamedTuple):
@@ -89,6 +90,13 @@ def _places(block: Block, region: View | Indexed, array_type: Type) -> Expressio
             add, (), (places, applied(multiply, (), (index, Position(Layout.uniform(array_type.shape, stride)))))
         )
     return places
+
+
+def undo_writes(reuse: Reuse, output: Callable[[int], NumpyArray]) -> None:
+    """Puts back what the records hold, into the outputs of a call that may have stopped anywhere."""
+    for written, old in (map(output, pair) for pair in reversed(reuse.saved)):
+        if written[0] != NOT_WRITTEN:
+            output(reuse.output).reshape(-1).view(old.dtype)[written] = old
 
 
 def drop_copy(block: Block, source: Buffer) -> Buffer | None:

@@ -8,10 +8,8 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from nuvec._backends.cpu.program import CpuProgram
-from nuvec._backends.host_memory import owns_memory
+from nuvec._backends.backend import Program, backend_for
 from nuvec._core.base.cpython import attribute_references, item_references
-from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.errors import DeviceError
 from nuvec._core.graph.node import Node
 
@@ -19,11 +17,11 @@ from nuvec._core.graph.node import Node
 class Donation:
     """One call, which holds `lock` until the state is whole again. Meanwhile the handles have stand-in nodes."""
 
-    def __init__(self, program: CpuProgram) -> None:
+    def __init__(self, program: Program) -> None:
         self.lock, self._program, self._process = threading.RLock(), program, os.getpid()
         # The call ends the donation by emptying these.
         self.taken: tuple[tuple[Any, _StandIn], ...] = ()
-        self.arrays: Sequence[NumpyArray] = ()
+        self.arrays: Sequence[Any] = ()
 
     def take(self, handle: Any, value_id: int) -> bool:
         """Whether the handle's value, which the caller has in one variable, may be overwritten."""
@@ -31,12 +29,16 @@ class Donation:
         self.taken += ((handle, stand_in),)
         # The swap comes first, so that no other thread can get at the node once its holders have been counted.
         stand_in.type, stand_in.donor, handle._node = handle._node.type, handle._node, stand_in
-        if id(stand_in.donor.value) == value_id and stand_in.is_donatable():
+        if (
+            id(stand_in.donor.value) == value_id
+            and stand_in.is_unshared()
+            and self._program.owns_memory(stand_in.donor.value)
+        ):
             return True
         handle._node = stand_in.donor
         return False
 
-    def run(self, donated: Sequence[bool], inputs: Sequence[NumpyArray]) -> list[NumpyArray]:
+    def run(self, donated: Sequence[bool], inputs: Sequence[Any]) -> list[Any]:
         self.arrays = self._program.prepare(inputs, donated)
         arrays = [*self.arrays, *self._program.native(*self.arrays)]
         return [arrays[place] for place in self._program.results]
@@ -50,18 +52,22 @@ class Donation:
                 handle._node = stand_in.donor
         self.taken = self.arrays = ()
 
-    def read(self, value: NumpyArray) -> NumpyArray:
+    def read(self, donor: Node) -> Any:
         """Another thread waits for the step. A signal's handler, which runs inside the step, gets the old value."""
         is_forked = os.getpid() != self._process
         with nullcontext() if is_forked else self.lock:
             if not self.arrays:
-                return value.copy()
+                return _copy(donor)
             if is_forked:
                 raise DeviceError("fork", "another thread was writing this array in place; fork between steps")
-            written = {id(stand_in.donor.value) for _, stand_in in self.taken}
-            copies = {id(array): array.copy() if id(array) in written else array for array in self.arrays}
+            written = {id(stand_in.donor.value): stand_in.donor for _, stand_in in self.taken}
+            copies = {id(array): _copy(written[id(array)]) if id(array) in written else array for array in self.arrays}
             self._program.undo([copies[id(array)] for array in self.arrays])
-            return copies.get(id(value), value)
+            return copies.get(id(donor.value), donor.value)
+
+
+def _copy(node: Node) -> Any:
+    return backend_for(node.type.device).dense(node.value, node.type)
 
 
 class _StandIn(Node):
@@ -73,15 +79,15 @@ class _StandIn(Node):
     def __init__(self, donation: Donation) -> None:
         self.donation = donation
 
-    def is_donatable(self) -> bool:
+    def is_unshared(self) -> bool:
         """Whether no handle, pending op, view or export has the donor's value. One variable has it."""
         is_unshared = attribute_references(self, "donor") == 1 and attribute_references(self.donor, "value") == 2
-        return is_unshared and self.donor.ready is not None and owns_memory(self.donor.value)
+        return is_unshared and self.donor.ready is not None
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("value", "ready"):
             raise AttributeError(name)
-        self.value = self.donation.read(self.donor.value)
+        self.value = self.donation.read(self.donor)
         self.ready = self.donor.ready
         return getattr(self, name)
 

@@ -31,7 +31,13 @@ class CacheFullError(InvalidIndexError, ValueError):
 def _write(arrays: Sequence[Array], parts: Sequence[Array], start: Array) -> None:
     """Compiled, so that the write is in place even when the caller is uncompiled."""
     for whole, part in zip(arrays, parts, strict=True):
-        whole.assign(ops.dynamic_update_slice(whole, part, (0, 0, start, 0)))
+        if start.ndim:
+            rows, steps = (ops.arange(size, device=start.device) for size in (len(part), part.shape[2]))
+            whole.assign(
+                whole.at[rows[:, None], :, start[:, None] + steps].set(part.astype(whole.dtype).swapaxes(1, 2))
+            )
+        else:
+            whole.assign(ops.dynamic_update_slice(whole, part, (0, 0, start, 0)))
 
 
 _write._has_warned = True  # a trace for each length of prompt is nothing that the caller could mend
@@ -49,6 +55,8 @@ class KVCache:
 
     Its shapes never change and `offset` is an array, so a step is traced once. A write does not copy it, uncompiled or
     in the state of `nv.compile_mut`. `keys` and `values` are (batch, heads, at least `capacity`, head_dims).
+
+    With `offset_per_row`, `offset` has shape (batch,), so that the rows may hold texts of different lengths.
 
     >>> cache = nn.KVCache(batch_size=1, num_heads=2, capacity=8, head_dims=4)
     >>> cache.append(nv.ones((1, 2, 3, 4)), nv.ones((1, 2, 3, 4)))
@@ -69,6 +77,7 @@ class KVCache:
         head_dims: int,
         value_head_dims: int | None = None,
         *,
+        offset_per_row: bool = False,
         dtype: Any = None,
         device: Any = None,
     ) -> None:
@@ -78,7 +87,7 @@ class KVCache:
             widths = head_dims, head_dims if value_head_dims is None else value_head_dims
             shapes = [(*rows, padded_length(self.capacity), positive_size(width, "head_dims")) for width in widths]
             self.keys, self.values = (_empty(shape, float_dtype(dtype), device) for shape in shapes)
-        self.offset = ops.zeros((), int64, device=device)
+        self.offset = ops.zeros(rows[:1] if offset_per_row else (), int64, device=device)
 
     def append(self, keys: ArrayLike, values: ArrayLike) -> None:
         """Write keys and values of shape (batch, heads, tokens, head_dims) at `offset`, and move it past them."""
@@ -87,13 +96,17 @@ class KVCache:
         for name, part, whole in zip(("keys", "values"), new, (self.keys, self.values), strict=True):
             if part.shape != (wanted := (*whole.shape[:-2], count, whole.shape[-1])):
                 raise InvalidValueError("KVCache", f"it takes {name} of shape {wanted}, not {part.shape}")
+        if self.offset.shape not in ((), self.keys.shape[:1]):
+            raise InvalidValueError(
+                "KVCache", f"an offset of shape {self.offset.shape} does not fit {len(self.keys)} rows"
+            )
         if count > self.capacity:
             raise CacheFullError("KVCache", f"the cache is full at {self.capacity} tokens, and cannot take {count}")
         problem = f"the cache is full: it holds {{}} of {self.capacity} tokens, and cannot take {count} more"
         failure = Failure(CacheFullError, "KVCache", f"{problem}; make a larger one, or reset it", user_line())
         fits = (self.offset >= 0) & (self.offset <= self.capacity - count)
-        if not (fits._is_traced() or fits):  # before anything changes
-            raise failure.error(self.offset.item())
+        if not (fits._is_traced() or fits.all()):  # before anything changes
+            raise failure.error(self.offset.ravel()[fits.argmin()].item())
         start = wrap(check(ops.where(fits, self.offset, 0)._read(), fits._read(), self.offset._read(), failure))
         _write((self.keys, self.values), new, start)
         self.offset.assign(start + count)

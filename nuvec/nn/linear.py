@@ -134,7 +134,7 @@ class Embedding(Module):
 
 
 def row_indices(x: ArrayLike) -> Array:
-    indices = index_array(x)
+    indices: Array = index_array(x)
     if not is_integer(indices.dtype):
         raise InvalidTypeError("", f"needs integer indices, not {indices.dtype}")
     return indices

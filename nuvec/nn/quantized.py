@@ -6,17 +6,19 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from nuvec._core.base.checks import require_function
-from nuvec._core.base.context import context
 from nuvec._core.base.errors import Error, InvalidTypeError, InvalidValueError, TreeError
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike, Param
 from nuvec._frontend.arrays.failures import errors_of, named_op
-from nuvec._frontend.settings import eval as evaluate
+from nuvec._frontend.transforms.compiling.compiled import compile
 from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.checks import layer_input, require_features, require_unstacked
 from nuvec.nn.linear import Embedding, Linear, row_indices
 from nuvec.nn.members import members
 from nuvec.nn.module import Module
+
+_quantize = compile(ops.quantize)  # stores no temporary, and leaves nothing pending that would hold the float weight
+_quantize._has_warned = True  # a trace for each shape of weight is nothing that the caller could mend
 
 
 @define
@@ -41,7 +43,7 @@ class QuantizedLayer(Module):
         return new
 
     def _take(self, layer: Any, group_size: int, bits: int) -> None:
-        parts = ops.quantize(layer.weight, group_size, bits)
+        parts = _quantize(layer.weight, group_size, bits)
         self.weight, self.scales, self.biases = (Param(part, frozen=True) for part in parts)
         self.training, self.group_size, self.bits = layer.training, int(group_size), int(bits)
 
@@ -171,9 +173,6 @@ def quantize(
             own = choice if isinstance(choice, Mapping) else {}
             new[path] = _quantized(path, layer, {"group_size": group_size, "bits": bits, **own})
     _tie(model, [(path, old[path], layer) for path, layer in new.items()])
-    if not context.scopes:
-        for layer in new.values():
-            evaluate(layer)  # or it would keep the float weight alive until its first use
     if new:
         Module.update_modules(model, new)
 

@@ -1,24 +1,19 @@
-"""Reads a prompt in chunks, and then decodes with one compiled step."""
+"""Reads a prompt in chunks, and then decodes a token at a time. The position is an array, so it needs no trace."""
 
 import numpy as np
 
 import nuvec as nv
 
 CHUNKS = (256, 64, 16)  # a row has the same bits in any chunk, so a few sizes serve prompts of all lengths
+LAYERS_PER_CALL = 5  # in decoding. Like layers share a trace, and one of the whole model would take seconds to make
 
 
 @nv.compile_mut
-def read_chunk(cache, block, x, position):
-    """One trace serves all layers, so the first token does not wait for a trace of the whole model."""
-    cache.offset.assign(position)
-    return block(x, cache)
-
-
-@nv.compile_mut
-def decode(caches, model, token, position):
-    for cache in caches:
-        cache.offset.assign(position)
-    return model(token, caches)[0, 0]
+def run_blocks(caches, blocks, x, position):
+    for cache, block in zip(caches, blocks, strict=True):
+        cache.offset.assign(position)  # so a chunk's padding is overwritten before anything attends to it
+        x = block(x, cache)
+    return x
 
 
 class Generator:
@@ -32,7 +27,15 @@ class Generator:
 
         self.model, self.context, self.choose = model, min(context, model.config.context), nv.compile(choose)
         self.caches = model.make_caches(self.context + CHUNKS[-1])  # with room for a chunk's padding
+        self.embed, self.logits = nv.compile(model.embed), nv.compile(lambda x: model.logits(x[0, 0]))
         self.tokens = []  # those in the caches
+
+    def _features(self, tokens, layers_per_call):
+        x, position = self.embed(tokens), np.array(len(self.tokens))
+        for first in range(0, len(self.caches), layers_per_call):
+            part = slice(first, first + layers_per_call)
+            x = run_blocks(self.caches[part], self.model.layers[part], x, position)
+        return x
 
     def read(self, prompt):
         """The logits of the token after the prompt."""
@@ -43,15 +46,13 @@ class Generator:
         while rest := prompt[len(self.tokens) :]:
             size = next(size for size in CHUNKS if size < len(rest) + CHUNKS[-1])
             count = min(size, len(rest))
-            x = self.model.embed(np.pad(rest[:count], (0, size - count))[None])
-            for block, cache in zip(self.model.layers, self.caches, strict=True):
-                x = read_chunk(cache, block, x, np.int64(len(self.tokens)))
+            x = self._features(np.pad(rest[:count], (0, size - count))[None], layers_per_call=1)
             self.tokens += rest[:count]
-        return self.model.logits(x[0, count - 1])
+        return self.logits(x[:, count - 1 : count])
 
     def step(self, token):
         """The logits of the token after this one."""
-        logits = decode(self.caches, self.model, np.array([[token]]), np.int64(len(self.tokens)))
+        logits = self.logits(self._features(np.array([[token]]), LAYERS_PER_CALL))
         self.tokens.append(token)
         return logits
 

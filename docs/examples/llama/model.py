@@ -62,7 +62,7 @@ class Attention(nn.Module):
         )
         offset = 0 if cache is None else cache.offset
         q, k = self.rope(self.q_norm(q), offset), self.rope(self.k_norm(k), offset)
-        mixed = nn.scaled_dot_product_attention(q, k, v, mask="causal", cache=cache)
+        mixed = nn.scaled_dot_product_attention(q, k, v, mask="causal", window=self.window, cache=cache)
         return project(self.o_proj, mixed.transpose(0, 2, 1, 3).reshape(batch, tokens, -1))
 
 

@@ -19,7 +19,8 @@ from nuvec._backends.cpu.runtime.frame import BALANCED, MAX_SCRATCH_BYTES, WORKE
 from nuvec._backends.cpu.runtime.table import Frame, Table
 from nuvec._backends.cpu.runtime.threads import get_num_threads
 from nuvec._backends.cpu.target import target
-from nuvec._backends.host_memory import POOLED_BYTES, allocate
+from nuvec._backends.host_memory import POOLED_BYTES, allocate, owns_memory
+from nuvec._compiler.in_place import NOT_WRITTEN, undo_writes
 from nuvec._compiler.language import (
     Branch,
     Buffer,
@@ -52,7 +53,6 @@ _OWN_KERNELS = (
     "quantized",
     "sorting",
 )  # tuned to the CPU's caches, so no other device shares them
-_NOT_WRITTEN = -1  # a call stops only between kernels, so the first place speaks for all
 
 
 class CpuProgram:
@@ -85,8 +85,9 @@ class CpuProgram:
         arrays += self.native(*arrays)
         return [arrays[place] for place in self.results]
 
+    owns_memory = staticmethod(owns_memory)
+
     def prepare(self, inputs: Sequence[NumpyArray], donated: Sequence[bool]) -> list[NumpyArray]:
-        """The arguments of `native`. `donated` says, for each of the plan's reuses, if its input may be written."""
         if not donated:
             return [*inputs, *[allocate(shape, dtype) for shape, dtype in self.pooled]]
         reuses, places = self.plan.reuses, self._output_places
@@ -97,16 +98,12 @@ class CpuProgram:
             if not is_donated:
                 arrays[places[reuse.output]][...] = inputs[reuse.input]
             for written, _ in reuse.saved:
-                arrays[places[written]][0] = _NOT_WRITTEN
+                arrays[places[written]][0] = NOT_WRITTEN
         return arrays
 
     def undo(self, arrays: Sequence[NumpyArray]) -> None:
-        """Take back the writes of a call on these arguments, however far it came."""
         for reuse in self.plan.reuses:
-            for pair in reversed(reuse.saved):
-                target, written, old = (arrays[self._output_places[number]] for number in (reuse.output, *pair))
-                if written[0] != _NOT_WRITTEN:
-                    target.reshape(-1).view(old.dtype)[written] = old
+            undo_writes(reuse, lambda number: arrays[self._output_places[number]])
 
 
 class _Replanned:

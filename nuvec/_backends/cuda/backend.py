@@ -18,6 +18,7 @@ from nuvec._backends.cuda.driver import Driver
 from nuvec._backends.cuda.kernels.builder import Source
 from nuvec._backends.cuda.memory import DeviceArray, Queue, pooled_size
 from nuvec._backends.cuda.program import CudaProgram, Reports
+from nuvec._backends.cuda.schedule import can_undo
 from nuvec._backends.cuda.toolchain import is_simulated
 from nuvec._compiler.block import Block, Tables
 from nuvec._compiler.language import Buffer, Plan, View
@@ -69,10 +70,10 @@ class CudaBackend:
         return self._functions[source]
 
     def upload(self, array: NumpyArray, queue: Queue) -> DeviceArray:
-        allocation = queue.allocate(pooled_size(array.nbytes))
+        value = queue.new_array(pooled_size(array.nbytes))
         if array.size:
-            self.driver.upload(allocation.address, array, queue.stream)
-        return DeviceArray(allocation, allocation.address)
+            self.driver.upload(value.address, array, queue.stream)
+        return value
 
     layout_key: Any = attrgetter("strides", "is_aligned")
 
@@ -81,7 +82,8 @@ class CudaBackend:
         pairs = zip(tape.input_types, keys, strict=True)
         given = [Layout.dense(x.shape) if strides is None else Layout(x.shape, strides) for x, (strides, _) in pairs]
         misaligned = [number for number, (_, is_aligned) in enumerate(keys) if not is_aligned]
-        return CudaProgram(self, make_plan(tape, given), misaligned)
+        plan = make_plan(tape, given, donatable)
+        return CudaProgram(self, plan if can_undo(plan) else make_plan(tape, given), misaligned)
 
     def prepare(self, equation: Equation, types: Sequence[Type], by_program: Runner) -> Runner:
         return lambda *inputs: self._without_kernel(equation, inputs, types) or by_program(*inputs)

@@ -98,6 +98,10 @@ class Queue:
             raise OutOfMemoryError("eval", f"{self.device} is out of memory: {room}; drop arrays or use smaller ones")
         return Allocation(self, address, size)
 
+    def new_array(self, size: int) -> DeviceArray:
+        allocation = self.allocate(size)
+        return DeviceArray(allocation, allocation.address)
+
     def read(self, allocation: Allocation) -> None:
         """Let this stream use an allocation. A value never changes, so waiting once is enough."""
         if allocation.queue is not self and self not in allocation.readers:

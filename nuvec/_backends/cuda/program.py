@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from itertools import count
+from itertools import chain, count
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,9 +18,11 @@ from nuvec._backends.cuda.memory import DeviceArray, Queue, pooled_size
 from nuvec._backends.cuda.schedule import CONSTANTS, Conditional, Counted, Library, Run, Schedule, Stage
 from nuvec._backends.timing import Label
 from nuvec._compiler.explain import describe_step
+from nuvec._compiler.in_place import NOT_WRITTEN, undo_writes
 from nuvec._compiler.language import Callback, Foreign, Plan, View, Work, all_steps
 from nuvec._core.base.cached import cached_property
 from nuvec._core.base.context import context, profiling_threads
+from nuvec._core.base.cpython import attribute_references
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.errors import Error, InvalidValueError
 from nuvec._core.base.layout import ceil_div
@@ -70,7 +72,7 @@ class _Frame:
 
 class CudaProgram:
     def __init__(self, backend: CudaBackend, plan: Plan, misaligned: Collection[int] = ()) -> None:
-        self.plan, self._backend = plan, backend
+        self.plan, self.results, self._backend = plan, plan.results, backend
         self.schedule = schedule = Schedule(plan, misaligned, may_use_cublas=backend.driver.has_cublas)
         queue = backend.queue()
         self.functions = {call.source: backend.function(call.source) for call in schedule.calls}
@@ -81,11 +83,45 @@ class CudaProgram:
         self._idle_frames: defaultdict[Queue, list[_Frame]] = defaultdict(list)
 
     def run(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
+        arrays = self.prepare(inputs, [False] * len(self.plan.reuses))
+        self.native(*arrays)
+        return [arrays[place] for place in self.results]
+
+    def owns_memory(self, value: DeviceArray) -> bool:
+        """Whether no view, other library or other stream can see it."""
+        is_alone = attribute_references(value, "allocation") == 1 and not hasattr(value, "exported")
+        memory = value.allocation
+        is_seen = memory.readers or memory.is_exported or memory.lender is not None
+        return is_alone and not is_seen and memory.queue is self._backend.queue()
+
+    def prepare(self, inputs: Sequence[DeviceArray], donated: Sequence[bool]) -> list[DeviceArray]:
+        queue, given = self._backend.queue(), {}
+        for reuse, is_donated in zip(self.plan.reuses, donated, strict=True):
+            old = inputs[reuse.input]
+            given[reuse.output] = old if is_donated else self._backend.dense(old, self.plan.outputs[reuse.output])
+        outputs = [given.get(number) or queue.new_array(size) for number, size in enumerate(self._output_sizes)]
+        for written, _ in (pair for reuse in self.plan.reuses for pair in reuse.saved):
+            queue.driver.upload_words(outputs[written].address, [NOT_WRITTEN], queue.stream)
+        return [*inputs, *outputs]
+
+    def native(self, *arrays: DeviceArray) -> tuple[()]:
         """Returns as soon as the work is queued, its checks have passed, and the host has done its steps."""
         if not profiling_threads or context.timings is None:
-            return self._queue_call(inputs)
-        with context.timings.timing(self._label, lambda: self._backend.synchronize(None)):
-            return self._queue_call(inputs)
+            self._queue_call(arrays)
+        else:
+            with context.timings.timing(self._label, lambda: self._backend.synchronize(None)):
+                self._queue_call(arrays)
+        return ()
+
+    def undo(self, arrays: Sequence[DeviceArray]) -> None:
+        """On the host, since it is rare."""
+        outputs, backend = arrays[len(self.plan.tape.input_types) :], self._backend
+        for reuse in self.plan.reuses:
+            numbers = (reuse.output, *chain(*reuse.saved))
+            copies = {number: backend.to_host(outputs[number], self.plan.outputs[number]) for number in numbers}
+            undo_writes(reuse, copies.__getitem__)
+            target = outputs[reuse.output]
+            backend.driver.upload(target.address, copies[reuse.output], target.allocation.queue.stream)
 
     @cached_property
     def _label(self) -> Label:
@@ -95,13 +131,11 @@ class CudaProgram:
         lines = dict.fromkeys(line for step in steps for line in step.lines)
         return Label(f"{name}, on {self._backend.device}", tuple(lines))
 
-    def _queue_call(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
+    def _queue_call(self, arrays: Sequence[DeviceArray]) -> None:
         queue, constants = self._backend.queue(), self._constants
-        for value in inputs if constants is None else (*inputs, constants):
+        for value in arrays if constants is None else (*arrays, constants):
             if value.allocation.queue is not queue:
                 queue.read(value.allocation)
-        outputs = map(queue.allocate, self._output_sizes)
-        arrays = [*inputs, *[DeviceArray(allocation, allocation.address) for allocation in outputs]]
         arena = queue.allocate(self._arena_size) if self._arena_size else None
         ticket, report = self._backend.reports.take() if self.plan.failures else (0, 0)
         slots = [arena.address if arena else 0, constants.address if constants else 0, report]
@@ -115,7 +149,6 @@ class CudaProgram:
         finally:
             if frame is not None:
                 self._idle_frames[queue].append(frame)
-        return [arrays[place] for place in self.plan.results]
 
     def _take_frame(self, queue: Queue, ticket: int, slots: Sequence[int]) -> _Frame:
         """The stream orders this upload after the kernels of the call before, which read the same frame."""

@@ -143,6 +143,8 @@ class Schedule:
     def __init__(self, plan: Plan, misaligned: Collection[int] = (), *, may_use_cublas: bool = False) -> None:
         self._plan, self._misaligned, self._may_use_cublas = plan, misaligned, may_use_cublas
         self._launch_numbers = count(1)
+        self._shared = {("input", reuse.input): ("output", reuse.output) for reuse in plan.reuses}
+        self._undoable = _undoable_outputs(plan)
         self.runs: list[Run] = []
         self.calls: list[KernelCall] = []  # every one, in no order
         self._own_places, self._scratch = _own_places(plan)
@@ -195,14 +197,16 @@ class Schedule:
         scratch, scratch_bytes = Address(ARENA, self._scratch), 0
         match step:
             case Launch():
-                site = Site(self.address, next(self._launch_numbers) if self._plan.failures else 0)
+                is_undoable = not self._undoable.isdisjoint(writes)
+                site = Site(self.address, next(self._launch_numbers) if self._plan.failures else 0, is_undoable)
+                stops = is_undoable or needs_sound_input(step)
                 if step.kernel.mode == "ordered":
                     calls, scratch_bytes = scatter_calls(step, site, scratch)
                 elif step.kernel.mode == "serial":
-                    calls = [job_call(serial_job(step), self.start, site.number * needs_sound_input(step))]
+                    calls = [job_call(serial_job(step), self.start, site.number * stops)]
                 else:
                     calls = [_BUILDERS[step.kernel.mode](step, site)]
-                reads += [_STATUS] * needs_sound_input(step)
+                reads += [_STATUS] * stops
                 writes += [_STATUS] * any(instr.op == "check" for instr in step.kernel.code)
             case Matmul():
                 site = Site(self.address, next(self._launch_numbers) if self._plan.failures else 0)
@@ -219,6 +223,8 @@ class Schedule:
 
     def _piece(self, buffer: Buffer) -> Hashable:
         root = buffer.root
+        if root.home in ("input", "output"):  # a donated input is its output's memory
+            return self._shared.get((root.home, root.place), (root.home, root.place))
         return _SHARED_ARENA if root.home == "arena" and root not in self._own_places else root
 
     def _library(self, step: Matmul) -> Library | None:
@@ -253,6 +259,16 @@ class Schedule:
         if slot != CONSTANTS:
             return None
         return int.from_bytes(self._plan.constants[start : start + view.buffer.dtype.itemsize], "little", signed=True)
+
+
+def _undoable_outputs(plan: Plan) -> set[tuple[str, int]]:
+    return {("output", number) for reuse in plan.reuses for pair in reuse.saved for number in (reuse.output, *pair)}
+
+
+def can_undo(plan: Plan) -> bool:
+    """Whether each write in place, and each record of one, is by a kernel that a failure before it stops."""
+    unstoppable = (touched(step)[1] for step in all_steps(plan.steps) if not isinstance(step, Launch))
+    return _undoable_outputs(plan).isdisjoint((x.root.home, x.root.place) for writes in unstoppable for x in writes)
 
 
 def _own_places(plan: Plan) -> tuple[dict[Buffer, int], int]:

@@ -34,9 +34,9 @@ class _Quantized(NamedTuple):
         return np.dtype([("scale", "<f2"), ("bias", "<f2"), codes] if self.zero is None else [("scale", "<f2"), codes])
 
     def words(self, blocks: NumpyArray) -> NumpyArray:
-        codes = np.ascontiguousarray(blocks["codes"])
+        codes: NumpyArray = np.ascontiguousarray(blocks["codes"])
         if self.bits == 8:
-            return (codes ^ 128).view(uint32)  # they are signed
+            return np.asarray(codes ^ 128).view(uint32)  # they are signed
         # Byte i holds codes i and i + 16, and must hold codes 2i and 2i + 1.
         pairs = codes.view(np.uint16)
         halves = [(x & 0xF | x >> 4 & 0xF0).astype(np.uint8) for x in (pairs, pairs >> 4)]
@@ -49,7 +49,7 @@ class _Quantized(NamedTuple):
         if self.zero is None:
             return blocks["bias"]
         with np.errstate(over="raise"):  # a product with a power of two is exact otherwise
-            return blocks["scale"] * np.float16(-self.zero)
+            return np.asarray(blocks["scale"] * np.float16(-self.zero))
 
 
 _QUANTIZED = {"Q8_0": _Quantized(8, 128), "Q4_0": _Quantized(4, 8), "Q4_1": _Quantized(4, None)}

@@ -22,6 +22,7 @@ class Site(NamedTuple):
 
     address: Callable[[Buffer, int], Address]
     number: int  # of the launch, from 1; 0 if nothing in the program can fail
+    is_undoable: bool = False  # it writes in place, or records what that overwrites, and so must not follow a failure
 
 
 class Body:
@@ -34,7 +35,7 @@ class Body:
         self._strides: dict[tuple[int, int], Value] = {}
         self._indices: Sequence[Value | None] = ()
         self._run = 0
-        if site.number and needs_sound_input(launch):
+        if site.number and (site.is_undoable or needs_sound_input(launch)):
             self.builder.return_after_failure(site.number)
 
     @staticmethod
