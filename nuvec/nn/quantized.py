@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Self
 
 from nuvec._core.base.checks import require_function
 from nuvec._core.base.errors import Error, InvalidTypeError, InvalidValueError, TreeError
+from nuvec._core.graph.node import NO_VALUE
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike, Param
 from nuvec._frontend.arrays.failures import errors_of, named_op
 from nuvec._frontend.transforms.compiling.compiled import compile
+from nuvec._frontend.transforms.shapes import eval_shape
 from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.checks import layer_input, require_features, require_unstacked
 from nuvec.nn.linear import Embedding, Linear, row_indices
@@ -43,7 +46,8 @@ class QuantizedLayer(Module):
         return new
 
     def _take(self, layer: Any, group_size: int, bits: int) -> None:
-        parts = _quantize(layer.weight, group_size, bits)
+        has_value = layer.weight._peek().prim is not NO_VALUE  # a model from `eval_shape` can then take a checkpoint
+        parts = (_quantize if has_value else partial(eval_shape, ops.quantize))(layer.weight, group_size, bits)
         self.weight, self.scales, self.biases = (Param(part, frozen=True) for part in parts)
         self.training, self.group_size, self.bits = layer.training, int(group_size), int(bits)
 

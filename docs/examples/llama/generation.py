@@ -1,5 +1,7 @@
 """Reads a prompt in chunks, and then decodes a token at a time. The position is an array, so it needs no trace."""
 
+import copy
+
 import numpy as np
 
 import nuvec as nv
@@ -27,7 +29,9 @@ class Generator:
 
         self.model, self.context, self.choose = model, min(context, model.config.context), nv.compile(choose)
         self.caches = model.make_caches(self.context + CHUNKS[-1])  # with room for a chunk's padding
-        self.embed, self.logits = nv.compile(model.embed), nv.compile(lambda x: model.logits(x[0, 0]))
+        ends = copy.copy(model)
+        ends.layers = []  # a compiled call checks all of the model that it is given
+        self.embed, self.logits = nv.compile(ends.embed), nv.compile(lambda x: ends.logits(x[0, 0]))
         self.tokens = []  # those in the caches
 
     def _features(self, tokens, layers_per_call):

@@ -61,11 +61,8 @@ def skeleton(kind, arguments, shapes):
         inputs, words, groups = layer.weight.shape[1], shapes[f"{path}.weight"][-1], shapes[f"{path}.scales"][-1]
         return {"group_size": inputs // groups, "bits": 32 * words // inputs}
 
-    def make():
-        nn.quantize(module := kind(*arguments), class_predicate=layout)
-        return module
-
-    return nv.eval_shape(make)
+    nn.quantize(module := nv.eval_shape(lambda: kind(*arguments)), class_predicate=layout)
+    return module
 
 
 def filled(kind, arguments, arrays, prefix):
@@ -106,10 +103,13 @@ def load_model(path, weight_format=None, group_size=32):
         return nv.load(path, rename=rename, return_metadata=True)
 
     arrays, metadata = load(lambda _: not weight_format)
-    if path.is_dir():
-        config = configs.from_json(read_json(path / "config.json"), paths)
-    else:
-        config = configs.from_gguf(metadata, paths, arrays.get(ROPE_FACTORS, 1))
+    try:
+        if path.is_dir():
+            config = configs.from_json(read_json(path / "config.json"), paths)
+        else:
+            config = configs.from_gguf(metadata, paths, arrays.get(ROPE_FACTORS, 1))
+    except KeyError as error:
+        raise ValueError(f"the config of {path} lacks {error}") from None
     del metadata  # with its vocabulary
     if weight_format and any(name.endswith(".scales") for name in paths):
         raise ValueError(f"{path} is quantised already, so it cannot be converted to {weight_format}")

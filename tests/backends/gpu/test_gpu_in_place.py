@@ -1,5 +1,7 @@
 """A compiled step overwrites a state array on the GPU too, where nobody could tell."""
 
+import gc
+
 import numpy as np
 import pytest
 from helpers import assert_same, noise
@@ -51,6 +53,7 @@ def test_a_step_that_fails_is_undone():
         if 99 in indices:
             with pytest.raises(IndexError):
                 step(state, *given)
+            gc.collect()  # the traceback holds the array
         else:
             assert step(state, *given).tolist() == _step(expected, *indices).tolist()
         assert address(state["x"]) == place
