@@ -1,6 +1,6 @@
 """A language model beside llama.cpp: decoding, a prompt of 256 tokens, and peak memory, in each format.
 
-    python -m bench.llama [--model FOLDER] [--formats 8bit 4bit] [--only speed|memory] [--profile]
+    python -m bench.llama [--model FOLDER] [--formats 8bit 4bit] [--only speed|memory|perplexity] [--profile]
 
 Both read one GGUF file, take turns on the same tokens, and must give the same logits but for llama.cpp's rounding of
 its activations. llama.cpp runs with and without flash attention, and its better time counts. It must be built for
@@ -23,6 +23,7 @@ from pathlib import Path
 import numpy as np
 
 import nuvec as nv
+from nuvec import nn
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "docs" / "examples"))
 
@@ -158,6 +159,20 @@ def print_speed(folder, options):
                 print(profile)
 
 
+def perplexity(model, tokens):
+    logits = model(tokens[None, :-1])[0]
+    return nv.exp(nn.losses.cross_entropy(logits, tokens[1:])).item()
+
+
+def print_perplexity(folder, options):
+    tokens = np.array(load_text(folder).tokenizer.encode(TEXT.read_text("utf-8")).ids)
+    print(f"{f'perplexity on {len(tokens)} tokens':<26}{'converted':>10}{'GGUF':>10}")
+    for name in options.formats:
+        sources = (folder, name), (gguf_file(folder, name),)
+        found = (perplexity(loading.load_model(*source), tokens) for source in sources)
+        print(f"{name:<26}{''.join(f'{value:>10.3f}' for value in found)}", flush=True)
+
+
 def print_peak(who, path, weight_format):
     """Runs in a process of its own."""
 
@@ -197,7 +212,7 @@ def main():
     parser.add_argument("--cases", nargs="+", choices=["decoding", "prompt"], default=["decoding", "prompt"])
     parser.add_argument("--tokens", type=int, default=32, help="to decode in a turn")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["speed", "memory"])
+    parser.add_argument("--only", choices=["speed", "memory", "perplexity"], help="perplexity runs only if named")
     parser.add_argument("--alone", action="store_true", help="leave llama.cpp out")
     parser.add_argument("--profile", action="store_true", help="also print nuvec's time by kernel")
     parser.add_argument("--peak-of", nargs=3, help=argparse.SUPPRESS)
@@ -207,9 +222,11 @@ def main():
         print_peak(who, Path(path), weight_format)
         return
     folder = loading.find(options.model)
-    if options.only != "speed":
+    if options.only == "perplexity":
+        print_perplexity(folder, options)
+    if options.only in (None, "memory"):
         print_memory(folder, options)  # before this process grows
-    if options.only != "memory":
+    if options.only in (None, "speed"):
         print_speed(folder, options)
 
 

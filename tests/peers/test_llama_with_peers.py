@@ -46,7 +46,9 @@ def test_the_published_models_logits_and_prompts_are_those_of_transformers(publi
     messages = [{"role": "user", "content": STORY[:1200]}, {"role": "assistant", "content": AWKWARD}]
     tokenizer = transformers.AutoTokenizer.from_pretrained(published)
     prompt = text.load_text(published).prompt(messages)
-    assert prompt == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert tokenizer.decode(prompt) == tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=False
+    )
     with torch.no_grad():
         expected = theirs(torch.tensor([prompt])).logits[0].numpy()
     model = loading.load_model(published, "float32")
