@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from nuvec._backends.cpu.ir import BYTES, Value
 from nuvec._backends.cpu.kernels import scalar_ops
 from nuvec._backends.cpu.target import target
-from nuvec._core.base.dtypes import DType
+from nuvec._core.base.dtypes import DType, int8
 
 CACHE_LINE, RUN_BYTES = 64, 16
 
@@ -54,11 +54,12 @@ def load_up_to(pointers: Sequence[Value], count: Value, element: str) -> list[Va
     return [vector.get() for vector in vectors]
 
 
-def load_run(pointer: Value, offsets: Sequence[Value], element: str, is_float16: bool = False) -> list[Value]:
+def load_run(pointer: Value, offsets: Sequence[Value], dtype: DType, is_float16: bool = False) -> list[Value]:
     """The elements in the 16 bytes at each offset, with a lane for each offset.
 
     Narrow ones are transposed inside their words, but for float16, which hardware widens from whole vectors.
     """
+    element = scalar_ops.memory_type(dtype)
     word = element if BYTES[element] >= 4 or (is_float16 and len(offsets) >= 8) else "i32"
     count = RUN_BYTES // BYTES[word]
     if len(offsets) < count:
@@ -71,7 +72,20 @@ def load_run(pointer: Value, offsets: Sequence[Value], element: str, is_float16:
         words = transpose(runs)
     if word == element:
         return words
+    if dtype is int8:
+        return [(_at_top(each, byte) >> 24).convert("trunc", element) for each in words for byte in range(4)]
     return [(each >> shift).convert("trunc", element) for each in words for shift in range(0, 32, 8 * BYTES[element])]
+
+
+def _at_top(words: Value, byte: int) -> Value:
+    """By a shuffle, since the shift that spreads the sign keeps the shifters busy."""
+    picks = [start + byte for start in range(0, 4 * words.lanes, 4) for _ in range(4)]
+    return words if byte == 3 else fenced(words.reinterpret("i8").shuffle(picks).reinterpret("i32"))
+
+
+def fenced(words: Value) -> Value:
+    """The same 32-bit integers, through which LLVM cannot see."""
+    return words.reinterpret("float").intrinsic("arithmetic.fence").reinterpret("i32")
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:

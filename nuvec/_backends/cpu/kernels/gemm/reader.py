@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
+from operator import itemgetter
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from nuvec._backends.cpu.ir import Value
@@ -45,6 +46,7 @@ class RowForm(NamedTuple):
     kernel: Kernel
     groups: Shape  # the extents of the row's axes but the first
     strides: tuple[Shape, ...]  # by operand, along the row's axes
+    from_zero: tuple[int, ...]  # the positions that start there, so that those within a group become constants
 
     @staticmethod
     def of(fused: Fused) -> tuple[RowForm, list[int]]:
@@ -53,7 +55,8 @@ class RowForm(NamedTuple):
         operands = tuple(o._replace(strides=(*o.strides[:-count], 0)) for o in launch.operands)
         kernel = Kernel("map", len(launch.extents) - count + 1, tuple(o.access() for o in operands), launch.kernel.code)
         rows = launch._replace(kernel=kernel, extents=(*launch.extents[:-count], fused.length), operands=operands)
-        form = RowForm(kernel, fused.groups, tuple(o.strides[-count:] for o in launch.operands))
+        from_zero = tuple(n for n, o in enumerate(operands) if not (o.buffer or o.offset))
+        form = RowForm(kernel, fused.groups, tuple(o.strides[-count:] for o in launch.operands), from_zero)
         return form, launch_arguments(rows, fused.address)
 
     def offset(self, operand: int, column: Index) -> Index:
@@ -68,6 +71,8 @@ class Reader:
     def __init__(self, builder: KernelBuilder, form: RowForm, lanes: int) -> None:
         self.fn, self.form, self.lanes, self.code = builder.fn, form, lanes, form.kernel.code[:-1]
         (*self.extents, self.length), self.places = read_arguments(builder, form.kernel)
+        for number in form.from_zero:
+            self.places[number].base = self.fn.const(0)
         self.moving: list[int] = []  # the instructions that change along a row
         for i, (op, _, args, attr) in enumerate(self.code):
             if (op in ("load", "position") and any(form.strides[attr])) or any(arg in self.moving for arg in args):
@@ -125,9 +130,10 @@ class Reader:
 
         def visit(column: Value, count: int) -> None:
             blocks = [self._columns(column + shift, count) for shift in shifts]
-            for step, vectors in enumerate(zip(*blocks, strict=True)):  # in turns, so that the uses' chains overlap
-                for shift, use, vector in zip(shifts, uses, vectors, strict=True):
-                    use(column + (shift + step), vector)
+            # In turns, so that the uses' chains overlap, unless the values of a group would then crowd the registers.
+            turns = list(product(range(count), range(len(uses))))
+            for step, block in sorted(turns, key=itemgetter(1)) if self.form.groups else turns:
+                uses[block](column + (shifts[block] + step), next(blocks[block]))
 
         with fn.loop(start, whole, per_line) as line:
             # In the order of memory, since jumps within a page stop the hardware from fetching ahead.
@@ -136,7 +142,7 @@ class Reader:
                 for offset in self.offsets[i] if self._is_run(i, steps) else ():
                     (self._pointer(i, ahead + number * per_line) + offset).prefetch()
             with fn.loop(line, whole.min(line + per_line), steps) as column:
-                visit(column, steps)
+                visit(column & -steps if self.form.groups else column, steps)  # which tells LLVM that it is aligned
         with fn.loop(whole, stop) as column:
             visit(column, 1)
 
@@ -181,7 +187,7 @@ class Reader:
         elif self._is_run(i, steps):
             is_float16 = any(instr.op == "builtin" and i in instr.args for instr in self.code)
             runs = (pointer + start for start in range(0, len(distinct) * dtype.itemsize, RUN_BYTES))
-            found = [part for run in runs for part in load_run(run, self.offsets[i], element, is_float16)]
+            found = [part for run in runs for part in load_run(run, self.offsets[i], dtype, is_float16)]
         else:
             found = [load_strided(pointer.at(at, element), self.offsets[i], element) for at in distinct]
         found = [value.ne(0) for value in found] if dtype is bool_ else found

@@ -43,11 +43,6 @@ def dot_pairs(a: Value, b: Value) -> Value:
     return products.shuffle(range(0, a.lanes, 2)) + products.shuffle(range(1, a.lanes, 2))
 
 
-def fenced(words: Value) -> Value:
-    """The same 32-bit integers, through which LLVM cannot see."""
-    return words.reinterpret("float").intrinsic("arithmetic.fence").reinterpret("i32")
-
-
 def group_term(dot: Value, scale: Value, bias: Value, sums: Value) -> Value:
     return dot.convert("sitofp", "float").intrinsic("fma", scale, bias * sums)
 

@@ -11,8 +11,9 @@ from functools import reduce
 from operator import add
 
 from nuvec._backends.cpu.ir import Module, Value
-from nuvec._backends.cpu.kernels.loads import CACHE_LINE, RUN_BYTES, load_run, load_strided
-from nuvec._backends.cpu.kernels.quantized.panels import Form, Panels, dot_pairs, fenced, group_term, integer_lanes
+from nuvec._backends.cpu.kernels.loads import CACHE_LINE, RUN_BYTES, fenced, load_run, load_strided
+from nuvec._backends.cpu.kernels.quantized.panels import Form, Panels, dot_pairs, group_term, integer_lanes
+from nuvec._core.base.dtypes import float32
 
 _GROUPS_AHEAD = 128
 _RUN = RUN_BYTES // 4  # lanes, inside which shuffles are cheapest
@@ -75,7 +76,7 @@ class _Stream(Panels):
         total, whole = self.zero("float"), self.groups & -_RUN
         offsets = [self.groups * (4 * lane) for lane in range(self.lanes)]
         with self.fn.loop(0, whole, _RUN) as group:
-            for number, term in enumerate(load_run(self.terms.at(group, "float"), offsets, "float")):
+            for number, term in enumerate(load_run(self.terms.at(group, "float"), offsets, float32)):
                 self.add_term(total, term, row, group + number)
         with self.fn.loop(whole, self.groups) as group:
             self.add_term(total, load_strided(self.terms.at(group, "float"), offsets, "float"), row, group)

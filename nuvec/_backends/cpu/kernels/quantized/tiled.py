@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nuvec._backends.cpu.ir import Module, Operand, Value
-from nuvec._backends.cpu.kernels.loads import CACHE_LINE, RUN_BYTES, clamped_offsets, load_run, load_strided
-from nuvec._backends.cpu.kernels.quantized.panels import Form, Panels, dot_pairs, fenced, group_term, integer_lanes
+from nuvec._backends.cpu.kernels.loads import CACHE_LINE, RUN_BYTES, clamped_offsets, fenced, load_run, load_strided
+from nuvec._backends.cpu.kernels.quantized.panels import Form, Panels, dot_pairs, group_term, integer_lanes
+from nuvec._core.base.dtypes import int32
 
 ROWS, VECTORS = 4, 2  # of a tile
 _UNROLLED_PAIRS = 8
@@ -34,7 +35,7 @@ class _Tiles(Panels):
                 ahead = self.words + (first + (self.groups + group) * self.lanes) * form.group_bytes + byte * self.lanes
                 for line in range(0, RUN_BYTES * self.lanes, CACHE_LINE):
                     (ahead + line).prefetch(locality=2)
-                run = load_run(self.words + (first + group) * form.group_bytes + byte, words, "i32")
+                run = load_run(self.words + (first + group) * form.group_bytes + byte, words, int32)
                 levels = [(word >> shift) & ((1 << form.bits) - 1) for word in run for shift in range(0, 32, form.bits)]
                 for pair, (low, high) in enumerate(zip(levels[::2], levels[1::2], strict=True)):
                     self.packed(group, byte * 4 // form.bits + pair, vector).store(low | (high << 16))
