@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from nuvec._compiler.rewrites import rewrite
+from nuvec._compiler.rewrites import gains_from_panels, product_by_panels, rewrite
 from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import is_inexact
 from nuvec._core.control.branch import BRANCH, bind_branch
@@ -29,6 +29,7 @@ from nuvec._core.walks.batching import example_types
 # These may fail or never end, so they must not leave a loop that might not run.
 _PINNED = (CHECK, LOOP, BRANCH, USER_KERNEL)
 _MIN_WIDENED_BYTES, _MAX_WIDENING_OPS = 1 << 20, 8
+_MANY_STEPS = 8
 
 
 def live_variables(tape: Tape, used_outputs: Flags) -> list[bool]:
@@ -98,7 +99,8 @@ def simplify(tape: Tape) -> Tape:
 class _Rebuilder:
     """Replays a tape into the innermost scope. Dead variables are None."""
 
-    def __init__(self) -> None:
+    def __init__(self, long_loop: Scope | None = None) -> None:
+        self._long_loop = long_loop
         self._known: dict[Hashable, Sequence[Node | None]] = {}
 
     def rebuild(self, tape: Tape, inputs: Sequence[Node | None], used_outputs: Flags) -> list[Node]:
@@ -138,9 +140,15 @@ class _Rebuilder:
         if prim is BRANCH:
             branches = [_branch(tape, inputs[1:], used) for tape in equation.params]
             return spread(_results(bind_branch(inputs[0], [], branches), equation), used)
-        results = _results(rewrite(equation, inputs) or equation.bind(inputs), equation)
+        is_packed = prim is MATMUL and self._is_fixed(inputs[1]) and gains_from_panels(*inputs)
+        node = product_by_panels(equation, *inputs) if is_packed else rewrite(equation, inputs)
+        results = _results(node or equation.bind(inputs), equation)
         watch_for_nans(equation, results)
         return results
+
+    def _is_fixed(self, factor: Node) -> bool:
+        """Whether it is laid out once, before many steps."""
+        return self._long_loop is not None and self._long_loop not in factor.scopes and not _widens_much(factor)
 
 
 def _expansion(equation: Equation, inputs: Sequence[Node]) -> Tape:
@@ -178,7 +186,8 @@ def _loop(equation: Equation, inputs: Sequence[Any], used: Flags) -> Sequence[No
     with Scope("scan", abstract=True) as scope:
         types = [*(x.type for x in carry), *example_types(xs, [True] * len(xs))]
         varying = [placeholder(scope, array_type) for array_type in types]
-        results = _Rebuilder().rebuild(loop.body, [*consts, *spread(varying, live_varying)], live_out)
+        rebuilder = _Rebuilder(scope if (loop.length or 0) >= _MANY_STEPS else None)
+        results = rebuilder.rebuild(loop.body, [*consts, *spread(varying, live_varying)], live_out)
         next_carry, rows = split(results, len(carry))
         stacks = {} if loop.is_partial else dict(zip(varying[len(carry) :], xs, strict=True))
         new = [row for row in dict.fromkeys(rows) if row not in stacks]  # no row is stacked twice
