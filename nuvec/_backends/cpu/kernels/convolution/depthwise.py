@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import product
+from itertools import groupby, product
 from math import gcd, prod
+from operator import itemgetter
 from typing import NamedTuple
 
-from nuvec._backends.cpu.ir import BYTES, Module
+from nuvec._backends.cpu.ir import BYTES, Module, Value, Variable
 from nuvec._backends.cpu.kernels.convolution.tables import TABLE_BYTES, A, Axis, B, C, axes_words, entry, fill, offsets
 from nuvec._backends.cpu.kernels.gemm.product import Fused, distance, divide
 from nuvec._backends.cpu.kernels.gemm.windows import call_window, window, with_windows
@@ -16,7 +17,7 @@ from nuvec._backends.cpu.loader import routine
 from nuvec._backends.cpu.runtime.frame import Call, KernelBuilder
 from nuvec._core.base.layout import ceil_div
 
-_TILE_PIXELS = 8
+_TILE_PIXELS, _MOST_PREFETCHED = 7, 16
 _TASK_BYTES = 16 << 10  # of sums, which the epilogue finds in L1
 _NS_PER_FMA = 0.4
 
@@ -39,9 +40,7 @@ def depthwise_kernel(row: Row) -> Module:
     bases = [kernel.next_pointer() for _ in (A, B, C)]
     width, runs, channel_bytes, unit, b_tap, c_pixel, tap_words = (kernel.next_integer() for _ in range(7))
     tap_rows, point, held = kernel.remaining(), kernel.scratch, kernel.scratch + TABLE_BYTES
-    # In the order of the input's pixels, each is loaded once, and each sum still meets its taps in order.
-    terms = [(j * row.stride + k * row.dilation, j, k) for j, k in product(range(row.pixels), range(row.taps))]
-    terms.sort(reverse=row.dilation < 0)
+    span = row.pixels * row.stride
     with fn.loop(kernel.begin, kernel.end) as task:
         number, run = divide(task, runs)
         fill(point, tap_rows.at(tap_words), number, 1)
@@ -52,13 +51,11 @@ def depthwise_kernel(row: Row) -> Module:
             pixel, channel = next_pixel.min(right - row.pixels), next_channel.min(channel_bytes - vector_bytes)
             sums = [fn.variable(fn.const(0, element, lanes)) for _ in range(row.pixels)]
             with fn.loop(0, tap_words, 2) as word:
-                image, taps = a + tap_rows.at(word).load() + pixel * unit * row.stride, b + tap_rows.at(word + 1).load()
-                ahead = image + (unit * (row.pixels * row.stride + 2) + next_channel * (row.pixels * row.stride))
-                for line in range(0, vector_bytes * min(row.pixels * row.stride, 16), CACHE_LINE):
+                image = a + tap_rows.at(word).load() + pixel * unit * row.stride
+                ahead = image + (unit * (span + 2) + next_channel * span)  # a share of the next tile's pixels
+                for line in range(0, vector_bytes * min(span, _MOST_PREFETCHED), CACHE_LINE):
                     (ahead + line).prefetch()
-                for place, j, k in terms:
-                    x, w = ((at + channel).load(element, lanes) for at in (image + unit * place, taps + b_tap * k))
-                    sums[j].set(x.intrinsic("fma", w, sums[j].get()))
+                _add_row(row, sums, image + channel, unit, b + tap_rows.at(word + 1).load() + channel, b_tap)
             for j, total in enumerate(sums):
                 result = sums_start + (pixel - left + j) * c_pixel + channel
                 result.store(total.get() + 0.0 if row.drops_sign else total.get())
@@ -68,26 +65,37 @@ def depthwise_kernel(row: Row) -> Module:
     return kernel.module
 
 
+def _add_row(row: Row, sums: Sequence[Variable], image: Value, unit: Value, taps: Value, b_tap: Value) -> None:
+    """In the order of the input's pixels. Each is loaded once, and each sum still meets its taps in order."""
+    terms = [(j * row.stride + k * row.dilation, k, j) for j, k in product(range(row.pixels), range(row.taps))]
+    lanes, last, weights = lane_count(row.element), 0, dict[int, Value]()
+    for place, uses in groupby(sorted(terms, reverse=row.dilation < 0), itemgetter(0)):
+        image, last = image + unit * (place - last), place
+        x = image.load(row.element, lanes)
+        for _, k, j in uses:
+            if k not in weights:
+                weights[k] = (taps + b_tap * k).load(row.element, lanes)
+            sums[j].set(x.intrinsic("fma", weights[k], sums[j].get()))
+
+
 def depthwise_call(
     addresses: Sequence[int], free: Sequence[Axis], depth: Sequence[Axis], epilogue: Fused | None, *, drops_sign: bool
 ) -> Call:
     """The free axes end with pixels and channels, and the depth with a row of taps. Channels are contiguous."""
     (*outer, pixels, channels), (*tap_rows, taps), size = free, depth, free[-1].c
     element, channel_bytes = "float" if size == 4 else "double", channels.extent * size
-    tile = ceil_div(pixels.extent, ceil_div(pixels.extent, _TILE_PIXELS - (taps.extent >= _TILE_PIXELS)))
+    tile = ceil_div(pixels.extent, ceil_div(pixels.extent, _TILE_PIXELS))
     runs = max(pixels.extent // (tile * max(_TASK_BYTES // (tile * channel_bytes), 1)), 1)
     unit = gcd(pixels.a, taps.a) or 1
     row = Row(element, tile, taps.extent, pixels.a // unit, taps.a // unit, drops_sign)
     tap_words = [int(word) for pair in zip(offsets(tap_rows, 1), offsets(tap_rows, 2), strict=True) for word in pair]
     sizes = [pixels.extent, runs, channel_bytes, unit, taps.b, pixels.c, len(tap_words)]
+    vectors = prod(axis.extent for axis in free) / lane_count(element)
     call = Call(
         routine(depthwise_kernel, row),
         [*addresses, *sizes, *tap_words, *axes_words(outer)],
         prod(axis.extent for axis in outer) * runs,
-        prod(axis.extent for axis in free)
-        * (prod(axis.extent for axis in depth) + 2)
-        / lane_count(element)
-        * _NS_PER_FMA,
+        vectors * (prod(axis.extent for axis in depth) + 2) * _NS_PER_FMA,
         TABLE_BYTES + (ceil_div(pixels.extent, runs) * channel_bytes if epilogue else 0),
     )
     return with_windows(call, epilogue and window(epilogue, channel_bytes, channels.extent, prefetches=True))

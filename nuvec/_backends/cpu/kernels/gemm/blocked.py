@@ -148,7 +148,7 @@ _IMBALANCE = 0.2  # the part of a task's time that a thread expects to wait for 
 
 
 def blocked_call(p: Product) -> Call:
-    panel_columns = min(tiles.widest_tile() * p.lanes, round_up(p.n, p.lanes))
+    panel_columns = tiles.panel_width(p.n, p.lanes)
     pack_a, pack_b = None if p.a_prologue else _a_packer(p, panel_columns), None if p.b_prologue else _b_packer(p)
     packs_a, packs_b = bool(pack_a or p.a_prologue), bool(pack_b or p.b_prologue)
     rows, columns = _task_shape(p, panel_columns, packs_a, packs_b)
@@ -224,7 +224,11 @@ def _source(factor: int, prologue: Fused | None) -> tuple[int, int | None]:
 
 def _panel_routine(p: Product, width: int, packs_a: bool = False, packs_b: bool = False) -> Routine:
     form = tiles.PanelForm(p.element, ceil_div(width, p.lanes), width % p.lanes != 0, _reach(p))
-    if width == tiles.widest_tile() * p.lanes and form.reach != Reach.L1 and (packs_a or p.a_step == p.itemsize):
+    if (
+        width == form.vectors * p.lanes >= tiles.widest_tile() * p.lanes
+        and form.reach != Reach.L1
+        and (packs_a or p.a_step == p.itemsize)
+    ):
         form = form._replace(unit_a=True, dense_b=packs_b)
     return routine(tiles.panel_kernel, form)
 
@@ -297,7 +301,8 @@ def _task_shape(p: Product, panel_columns: int, packs_a: bool, packs_b: bool) ->
         return _ROW_UNIT, columns
     a_cost = _PACKED_COST if packs_a else _DISTANT_A_COST if _reach(p) == Reach.MEMORY else _CACHED_COST
     b_cost = _PACKED_COST if packs_b else _DISTANT_B_COST if p.k * p.n * p.itemsize > _L2_SHARE_BYTES else _CACHED_COST
-    nanoseconds, imbalance = _nanoseconds(p), _IMBALANCE * max(get_num_threads() - 1, 1)
+    nanoseconds, threads = _nanoseconds(p), get_num_threads()
+    imbalance = _IMBALANCE * max(threads - 1, 1)
     while True:
         tasks = p.products * ceil_div(p.m, rows) * ceil_div(p.n, columns)
         options = []
@@ -305,7 +310,7 @@ def _task_shape(p: Product, panel_columns: int, packs_a: bool, packs_b: bool) ->
             options.append((b_cost / rows, round_up(ceil_div(rows, 2), _ROW_UNIT), columns))
         if columns > panel_columns:
             options.append((a_cost / columns, rows, round_up(columns // 2, panel_columns)))
-        if not options or nanoseconds / tasks < PARALLEL_NS or min(options)[0] > imbalance / tasks:
+        if not options or nanoseconds / tasks < PARALLEL_NS or min(options)[0] > (imbalance + -tasks % threads) / tasks:
             return rows, columns
         _, rows, columns = min(options)
 

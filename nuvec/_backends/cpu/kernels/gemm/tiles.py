@@ -11,6 +11,7 @@ from nuvec._backends.cpu.kernels.gemm.product import next_part_pointer
 from nuvec._backends.cpu.kernels.loads import CACHE_LINE, clamped_offsets, has_masked_loads, lane_count
 from nuvec._backends.cpu.runtime.frame import KernelBuilder
 from nuvec._backends.cpu.target import target
+from nuvec._core.base.layout import ceil_div
 
 _CHUNK_BYTES = 4 * CACHE_LINE
 
@@ -56,6 +57,12 @@ def widest_tile() -> int:
     return target().vector_registers // 8
 
 
+def panel_width(columns: int, lanes: int) -> int:
+    """In columns. A last panel of one vector would load more than it computes, so a narrow result has one of three."""
+    vectors = ceil_div(columns, lanes)
+    return lanes * (3 if widest_tile() == 2 and vectors in (3, 5) else min(widest_tile(), vectors))
+
+
 class PanelForm(NamedTuple):
     element: str
     vectors: int  # in a row of B, where they are contiguous
@@ -70,6 +77,8 @@ def panel_kernel(form: PanelForm) -> Module:
     panel = _Panel(form)
     if form.vectors < widest_tile():
         panel.tiles(8, panel.rows)  # narrow tiles are taller, to keep enough sums in flight
+    elif form.vectors > widest_tile():
+        panel.tiles(4, panel.rows)
     else:
         # Sixes and fours add up to any even count, so one or two spare rows borrow a six to make two fours.
         spare = (panel.rows.convert("trunc", "i32") % 6).convert("zext", "i64")
@@ -131,7 +140,11 @@ class _Panel:
     ) -> None:
         """Extend the chains by `count` steps along k, which moves `a` and `b` on."""
         fn, left = self.kernel.fn, self.kernel.fn.variable(count)
-        for at_once in (_UNROLLED_STEPS, 1) if self.form.unit_a and len(a_rows) == _ROWS else (1,):
+        for at_once in (
+            (_UNROLLED_STEPS, 1)
+            if self.form.unit_a and len(a_rows) * len(self.masks) == _ROWS * widest_tile()
+            else (1,)
+        ):
             with fn.forever():
                 fn.leave_if(left.get() < at_once)
                 for step in range(at_once):
