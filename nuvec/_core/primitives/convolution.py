@@ -117,7 +117,7 @@ def _chain(a: Node, b: Node, part: Contraction) -> Node:
 # A weight gradient is summed in shares of the images, which can run side by side. Only shapes decide the shares.
 _SHARE_DEPTH, _SHARED_ELEMENTS = 1024, 1 << 19
 _SMALL_GROUP = 4
-_DEPTHWISE_GROUPS, _LONGEST_ROW = range(16, 1 << 14), 32
+_DEPTHWISE_GROUPS, _LONGEST_ROW = range(2, 1 << 14), 32
 
 
 class Role(IntEnum):
@@ -152,7 +152,7 @@ def convolution(wanted: Role, a: Node, b: Node, slides: Slides) -> Node:
 
 
 def is_depthwise(wanted: Role, weights: Shape, slides: Slides) -> bool:
-    """Whether it slides one small window over each of enough channels to fill any vector."""
+    """Whether it slides one small window over each of several channels."""
     inputs, groups, outputs = weights[-3:]
     is_small = slides[-1].taps <= _LONGEST_ROW and prod(slide.taps for slide in slides) <= MATMUL_BLOCK
     return wanted is not Role.WEIGHTS and inputs == outputs == 1 and groups in _DEPTHWISE_GROUPS and is_small

@@ -19,6 +19,7 @@ CASES = {
     "depthwise": ((2, 9, 8, 20), (20, 3, 3, 1), {"padding": 1, "groups": 20}),
     "strided depthwise": ((1, 9, 21, 17), (17, 3, 5, 1), {"stride": 2, "dilation": (1, 2), "padding": 2, "groups": 17}),
     "long depthwise": ((2, 45, 200), (200, 9, 1), {"groups": 200}),
+    "blur": ((2, 6, 9, 3), (3, 5, 5, 1), {"padding": 2, "groups": 3}),
     "pointwise": ((2, 5, 7, 24), (40, 1, 1, 24), {}),
     "two filters a channel": ((2, 9, 8, 16), (32, 3, 3, 1), {"padding": 1, "groups": 16}),
     "groups": ((2, 6, 6, 32), (32, 3, 3, 4), {"stride": (1, 2), "groups": 8}),

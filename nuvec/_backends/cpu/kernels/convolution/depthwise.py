@@ -26,6 +26,7 @@ class Row(NamedTuple):
     """Tap `k` of a tile's pixel `j` reads the input `j * stride + k * dilation` units on."""
 
     element: str
+    lanes: int
     pixels: int
     taps: int
     stride: int
@@ -35,7 +36,7 @@ class Row(NamedTuple):
 
 def depthwise_kernel(row: Row) -> Module:
     """A task is a run of one row's pixels. A last tile or vector overlaps the one before it, so nothing is masked."""
-    kernel, element, lanes = KernelBuilder(), row.element, lane_count(row.element)
+    kernel, element, lanes = KernelBuilder(), row.element, row.lanes
     fn, epilogue, vector_bytes = kernel.fn, kernel.next_integer(), lanes * BYTES[element]
     bases = [kernel.next_pointer() for _ in (A, B, C)]
     width, runs, channel_bytes, unit, b_tap, c_pixel, tap_words = (kernel.next_integer() for _ in range(7))
@@ -68,7 +69,7 @@ def depthwise_kernel(row: Row) -> Module:
 def _add_row(row: Row, sums: Sequence[Variable], image: Value, unit: Value, taps: Value, b_tap: Value) -> None:
     """In the order of the input's pixels. Each is loaded once, and each sum still meets its taps in order."""
     terms = [(j * row.stride + k * row.dilation, k, j) for j, k in product(range(row.pixels), range(row.taps))]
-    lanes, last, weights = lane_count(row.element), 0, dict[int, Value]()
+    lanes, last, weights = row.lanes, 0, dict[int, Value]()
     for place, uses in groupby(sorted(terms, reverse=row.dilation < 0), itemgetter(0)):
         image, last = image + unit * (place - last), place
         x = image.load(row.element, lanes)
@@ -86,11 +87,11 @@ def depthwise_call(
     element, channel_bytes = "float" if size == 4 else "double", channels.extent * size
     tile = ceil_div(pixels.extent, ceil_div(pixels.extent, _TILE_PIXELS))
     runs = max(pixels.extent // (tile * max(_TASK_BYTES // (tile * channel_bytes), 1)), 1)
-    unit = gcd(pixels.a, taps.a) or 1
-    row = Row(element, tile, taps.extent, pixels.a // unit, taps.a // unit, drops_sign)
+    unit, lanes = gcd(pixels.a, taps.a) or 1, min(lane_count(element), 1 << (channels.extent.bit_length() - 1))
+    row = Row(element, lanes, tile, taps.extent, pixels.a // unit, taps.a // unit, drops_sign)
     tap_words = [int(word) for pair in zip(offsets(tap_rows, 1), offsets(tap_rows, 2), strict=True) for word in pair]
     sizes = [pixels.extent, runs, channel_bytes, unit, taps.b, pixels.c, len(tap_words)]
-    vectors = prod(axis.extent for axis in free) / lane_count(element)
+    vectors = prod(axis.extent for axis in free) / lanes
     call = Call(
         routine(depthwise_kernel, row),
         [*addresses, *sizes, *tap_words, *axes_words(outer)],

@@ -24,7 +24,7 @@ from nuvec._core.primitives.convolution import Role, contractions, is_depthwise
 from nuvec._core.scalar.orders import MATMUL_BLOCK
 
 _TASK_ROWS = 512
-_TASK_PANELS = 2
+_TASK_PANELS, _FEW_TAPS = 2, 64
 _STREAMED_BYTES = 256 << 10
 _COPY_ROWS = 48  # that repay a copy of B which only brings its rows together
 _PACK_ROWS = 12  # of arithmetic, that take as long as packing B
@@ -111,10 +111,10 @@ def _call(p: _Product, reach: Reach | None, *, drops_sign: bool) -> Call:
     products, rows, depth, columns = _count(p.batch), _count(p.rows), _count(p.depth), p.columns.extent
     panel_columns = min(widest_tile() * lanes, round_up(columns, lanes))
     nanoseconds = products * (30 + (rows + 4) * (depth + 4) * max(columns / lanes, 1.5) / _FMAS_PER_NS)
-    task_rows, task_columns = _task_shape(products, rows, columns, panel_columns, nanoseconds)
+    task_rows, task_columns = _task_shape(p, panel_columns, nanoseconds)
     pack = _packer(p, task_rows, panel_columns, must=reach is not None)
     runs = _runs(p, panel_columns) if depth * columns * size > _STREAMED_BYTES else (0, 0, 0)
-    streams, leaps = runs[-1] > 0, depth > MATMUL_BLOCK and abs(p.depth[-1].a) >= CACHE_LINE and not p.columns.a
+    streams, leaps = runs[-1] > 0, depth > MATMUL_BLOCK and abs(p.depth[-1].a) >= CACHE_LINE
     tables = (row_tables(p.rows, reach, task_rows), reach.turns) if reach else (None, None)
 
     def panel(width: int) -> Routine:
@@ -161,11 +161,13 @@ def _runs(p: _Product, panel_columns: int) -> tuple[int, int, int]:
     return MATMUL_BLOCK * size, p.columns.b, panel_columns if step.b == size else 0
 
 
-def _task_shape(products: int, rows: int, columns: int, panel_columns: int, nanoseconds: float) -> tuple[int, int]:
+def _task_shape(p: _Product, panel_columns: int, nanoseconds: float) -> tuple[int, int]:
     """Cut for as long as the better balance between threads outweighs fetching B more often."""
+    products, rows, columns = _count(p.batch), _count(p.rows), p.columns.extent
     threads, panels = get_num_threads(), ceil_div(columns, panel_columns)
     row_tasks = ceil_div(rows, min(_TASK_ROWS, MAX_ROWS))
     task_panels = min(panels, max(_TASK_PANELS, _TASK_ROWS // (8 * rows) if rows < 8 else 0))
+    task_panels = panels if p.columns.a and rows <= _FEW_TAPS else task_panels  # a depthwise gradient's whole pixels
     while True:
         tasks = products * row_tasks * ceil_div(panels, task_panels)
         waiting = (-tasks % threads + _IMBALANCE * (threads - 1)) / tasks
