@@ -416,3 +416,12 @@ def test_rows_that_are_emitted_twice_or_unchanged(size):
     xs = noise(4, size)
     same, twice, again = nv.compile(lambda xs: nv.scan(lambda _, x: (None, (x, 2 * x, 2 * x)), None, xs)[1])(xs)
     assert_same([same, twice, again, nv.scan(lambda _, x: (None, x), None, xs)[1]], [xs, 2 * xs, 2 * xs, xs])
+
+
+def test_a_fixed_weight_is_stored_in_panels_once():
+    def project(loops, w, xs):
+        return loops.scan(lambda _, x: (None, x @ w.T), None, xs)[1]
+
+    w, xs, compiled = noise(520, 260), noise(8, 3, 260), nv.compile(functools.partial(project, nv))
+    assert "matmul of (9, 3, 260) and (9, 260, 64)" in compiled.explain(w, xs)
+    assert_same(compiled(w, xs), project(Python, w, xs))
