@@ -165,3 +165,10 @@ def test_signed_zeros_and_infinities(name, layout):
     assert_same_bits(multiply(a * 0, b, layout, layout), np.zeros((m, n), np.float32))  # chains start at +0.0
     a[-1, -1] = np.inf
     assert_same_bits(multiply(a, b, layout, layout), ordered_matmul(a, b))
+
+
+@pytest.mark.parametrize("n", [21, 24, 37, 40])
+@pytest.mark.parametrize("layout", ["dense", "transposed"])
+def test_panels_of_three_vectors(n, layout):
+    a, b = normal((131, 300)), normal((300, n))
+    assert_is_product(multiply(a, b, b_layout=layout), a, b)

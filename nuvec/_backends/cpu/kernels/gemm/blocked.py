@@ -224,11 +224,8 @@ def _source(factor: int, prologue: Fused | None) -> tuple[int, int | None]:
 
 def _panel_routine(p: Product, width: int, packs_a: bool = False, packs_b: bool = False) -> Routine:
     form = tiles.PanelForm(p.element, ceil_div(width, p.lanes), width % p.lanes != 0, _reach(p))
-    if (
-        width == form.vectors * p.lanes >= tiles.widest_tile() * p.lanes
-        and form.reach != Reach.L1
-        and (packs_a or p.a_step == p.itemsize)
-    ):
+    is_full = width == tiles.panel_width(p.n, p.lanes) >= tiles.widest_tile() * p.lanes
+    if is_full and form.reach != Reach.L1 and (packs_a or p.a_step == p.itemsize):
         form = form._replace(unit_a=True, dense_b=packs_b)
     return routine(tiles.panel_kernel, form)
 

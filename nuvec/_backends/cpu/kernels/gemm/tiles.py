@@ -140,11 +140,8 @@ class _Panel:
     ) -> None:
         """Extend the chains by `count` steps along k, which moves `a` and `b` on."""
         fn, left = self.kernel.fn, self.kernel.fn.variable(count)
-        for at_once in (
-            (_UNROLLED_STEPS, 1)
-            if self.form.unit_a and len(a_rows) * len(self.masks) == _ROWS * widest_tile()
-            else (1,)
-        ):
+        is_full = len(a_rows) * len(self.masks) == _ROWS * widest_tile()
+        for at_once in (_UNROLLED_STEPS, 1) if self.form.unit_a and is_full else (1,):
             with fn.forever():
                 fn.leave_if(left.get() < at_once)
                 for step in range(at_once):
