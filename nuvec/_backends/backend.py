@@ -20,7 +20,10 @@ Runner: TypeAlias = Callable[..., Any]
 
 class Program(Protocol):
     plan: Plan
-    results: Sequence[int]  # places among the arguments of `native`, followed by what it returns
+
+    @property
+    def results(self) -> Sequence[int]:
+        """Places among the arguments of `native`, followed by what it returns."""
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """The tape's outputs, from its inputs. A failed check raises its error; inputs are never written."""
