@@ -4,6 +4,7 @@ import numpy as np
 
 from bench import cases
 from bench.peers import with_nuvec
+from nuvec._backends import cache
 from nuvec._backends.cpu import loader
 
 _FROM_128, _FROM_32 = (128, 127, 100, 96, 64, 37, 256, 1000), (32, 31, 20, 17)
@@ -21,9 +22,10 @@ def kernels(name, batch):
     weights, (inputs,) = cases.make_data(name, 1)
     step = with_nuvec.build(name, list(map(with_nuvec.convert, weights)))
     inputs = [with_nuvec.convert(np.resize(x, (batch, *x.shape[1:]))) for x in inputs]
-    loader._routines.entries.clear()
+    cache.entries.clear()
     step(*inputs)
-    return {str(generate(*spec)): (generate, spec) for generate, spec in loader._routines.entries}
+    loaded = [key for key, entry in cache.entries.items() if isinstance(entry.value, loader.Routine)]
+    return {str(generate(*spec)): (generate, spec) for generate, spec in loaded}
 
 
 def table(series=SERIES):

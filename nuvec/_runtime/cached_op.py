@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nuvec._backends.backend import Runner
+from nuvec._backends.cache import Heat, cached
 from nuvec._core.base.devices import CPU
 from nuvec._core.base.dtypes import is_bfloat16, rounded
 from nuvec._core.graph.node import SMALL_BYTES, Node, Type, connect
@@ -18,7 +19,6 @@ from nuvec._core.primitives.reductions import REDUCE
 from nuvec._core.primitives.sources import CONSTANT, constant, full, repeated
 from nuvec._core.primitives.views import BROADCAST
 from nuvec._runtime import fusing
-from nuvec._runtime.cache import Heat, cached
 from nuvec._runtime.overwriting import READS, WRITES
 from nuvec._runtime.runners import op_runner, tape_runner
 

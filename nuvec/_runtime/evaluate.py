@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from nuvec._backends.backend import backend_for
+from nuvec._backends.cache import entries, entry_for
 from nuvec._compiler.simplify import can_make_nan
 from nuvec._core.base.context import context, profiling_threads, threads_off_fast_path
 from nuvec._core.base.devices import CPU
@@ -26,7 +27,6 @@ from nuvec._core.graph.tape import Equation, Tape
 from nuvec._core.primitives.sources import CONSTANT
 from nuvec._core.primitives.views import ENTER, TRANSFER
 from nuvec._runtime import fusing
-from nuvec._runtime.cache import entries, entry_for
 from nuvec._runtime.overwriting import PARTIAL_OPS, compute_part, detach
 from nuvec._runtime.runners import op_runner
 from nuvec._runtime.unread import overdue

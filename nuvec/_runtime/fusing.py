@@ -6,6 +6,7 @@ from math import inf
 from typing import NamedTuple
 
 from nuvec._backends.backend import Runner
+from nuvec._backends.cache import size_of, when_hot
 from nuvec._core.base.cpython import item_references
 from nuvec._core.base.devices import CPU
 from nuvec._core.base.limits import require_capacity
@@ -16,7 +17,6 @@ from nuvec._core.graph.tape import record
 from nuvec._core.primitives.indexing import GATHER
 from nuvec._core.primitives.matmul import MATMUL
 from nuvec._core.primitives.reductions import REDUCE
-from nuvec._runtime.cache import size_of, when_hot
 from nuvec._runtime.runners import tape_runner
 
 MIN_FUSED_BYTES = 1 << 20  # a smaller value is stored sooner than its tape is recorded

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from nuvec._backends.backend import Runner, backend_for
+from nuvec._backends.cache import entry_for, program_for
 from nuvec._core.base.devices import CPU, Device
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.graph.node import Type
@@ -13,7 +14,6 @@ from nuvec._core.graph.tape import Equation, Tape
 from nuvec._core.primitives.elementwise import CHECK
 from nuvec._core.primitives.indexing import GATHER
 from nuvec._core.primitives.views import CONCAT, RESHAPE, UPDATE, is_view
-from nuvec._runtime.cache import entry_for, program_for
 
 _THREADED_ELEMENTS = 1 << 17  # from this size our kernels beat NumPy
 _ELEMENTS_PER_WORK = 1 << 21  # so that NumPy takes about as long as a compile would before a primitive is hot

@@ -7,6 +7,7 @@ from functools import partial
 from math import inf
 from typing import Any, TypeAlias
 
+from nuvec._backends.cache import LARGE_ENTRY, Heat, cached, program_for
 from nuvec._core.base.cached import cached_property
 from nuvec._core.base.context import context
 from nuvec._core.base.devices import CPU
@@ -20,7 +21,6 @@ from nuvec._core.graph.scope import Scope
 from nuvec._core.graph.tape import Equation, Tape, trace
 from nuvec._core.primitives.sources import full
 from nuvec._core.walks.reverse import Linearized
-from nuvec._runtime.cache import LARGE_ENTRY, Heat, cached, program_for
 from nuvec._runtime.evaluate import emit_effect, interpret
 from nuvec.autograd.user_ops import PYTHON, OpRules
 

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from nuvec import tree
+from nuvec._backends.cache import entry_for
 from nuvec._core.base.checks import as_iterable, as_list, require_callable
 from nuvec._core.base.dtypes import is_half
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError, TraceError, TreeError
@@ -26,7 +27,6 @@ from nuvec._frontend.transforms.shapes import eval_shape
 from nuvec._frontend.trees.fields import define
 from nuvec._frontend.trees.flat import Flat
 from nuvec._frontend.trees.kinds import kind_of
-from nuvec._runtime.cache import entry_for
 from nuvec.nn.checks import widened
 from nuvec.optim.leaves import is_trained
 from nuvec.optim.precision import master_value

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any
 
+from nuvec._backends.cache import Heat, work_of_call
 from nuvec._core.base.context import context
 from nuvec._core.base.errors import TraceError, TreeError, user_line
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.arrays.trainable import plain
 from nuvec._frontend.transforms.compiling.compiled import Compiled
 from nuvec._frontend.trees.flat import Flat, Static, walk
-from nuvec._runtime.cache import Heat, work_of_call
 from nuvec.nn.members import param_index
 from nuvec.optim import updater
 from nuvec.optim.leaves import trainable

@@ -8,15 +8,16 @@ import weakref
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
+from promotion import forget_kernels
 
 import nuvec as nv
 from nuvec import nn
-from nuvec._backends import host_memory
+from nuvec._backends import cache, host_memory
 from nuvec._backends.cpu import codegen, loader
 from nuvec._core.graph.node import Node
 from nuvec._frontend.transforms.compiling.tracing import Trace
 from nuvec._frontend.trees import kinds
-from nuvec._runtime import cache, unread
+from nuvec._runtime import unread
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*retraces again and again")
 
@@ -117,8 +118,9 @@ def test_classes_that_are_made_and_dropped_go_but_structures_stay_equal(monkeypa
 
 
 def some_kernel():
-    nv.exp(nv.arange(99.0)).eval()
-    generate, spec = next(iter(loader._routines.entries))
+    forget_kernels()
+    nv.compile(nv.exp)(nv.arange(99.0))
+    generate, spec = next(key for key, entry in cache.entries.items() if isinstance(entry.value, loader.Routine))
     return generate(*spec)
 
 

@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 from helpers import bits, noise, posix_only
 from interrupting import Points, interrupted
+from promotion import forget_kernels
 
 import nuvec as nv
 from nuvec import nn, optim
-from nuvec._backends.cpu import loader
 from nuvec._core.base.context import context, threads_off_fast_path
 
 X = noise(2, 2)
@@ -184,7 +184,7 @@ def test_compiling_and_loading_a_kernel(tmp_path, monkeypatch):
     points = Points(1, ("loader.py", "llvmlite/binding/ffi.py", "interrupts.py"))
 
     def compile_afresh():
-        loader._routines.entries.clear()
+        forget_kernels()
         results.append(nv.compile(lambda x: x * x - x)(X))
 
     results = []

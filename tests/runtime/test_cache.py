@@ -10,8 +10,8 @@ from promotion import NEVER, TRACES_AT_ONCE, hot_at
 
 import nuvec as nv
 from nuvec import autograd, optim
+from nuvec._backends import cache
 from nuvec._frontend.arrays.failures import impure_op, op
-from nuvec._runtime import cache
 from nuvec.autograd import programs
 
 

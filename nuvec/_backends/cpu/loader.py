@@ -13,11 +13,11 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from nuvec._backends.cache import KERNEL_ENTRY, cached
 from nuvec._backends.cpu.codegen import compile_object, toolchain
 from nuvec._backends.cpu.ir import Module
 from nuvec._backends.cpu.target import target
 from nuvec._backends.disk_cache import cached_code
-from nuvec._core.base.cached import LruCache
 from nuvec._core.base.errors import OutOfMemoryError
 from nuvec._core.base.forks import fork
 from nuvec._core.base.interrupts import uninterrupted
@@ -44,17 +44,17 @@ class _Library:
 # Dead code is unloaded by the next `link`. A destructor could be cut by Ctrl-C or a fork while it holds LLVM's lock.
 _loaded: dict[weakref.ref[_Library], tuple[Any, Any]] = {}  # its code, and the engine that must outlive that
 _dead: list[weakref.ref[_Library]] = []
-_routines: LruCache[Routine] = LruCache(2048)
 _serial, _compiling = itertools.count(), threading.RLock()
 
 
 def routine(generate: Callable[..., Module], *spec: Hashable) -> Routine:
     """The kernel that `generate(*spec)` describes, from memory, from disk or newly compiled."""
-    found = _routines.get((generate, spec))
-    if found is None:
+
+    def load() -> Routine:
         library = link(generate(*spec), ["kernel"], {})
-        found = _routines.put((generate, spec), Routine(library["kernel"], library))
-    return found
+        return Routine(library["kernel"], library)
+
+    return cached((generate, spec), load, KERNEL_ENTRY)
 
 
 def link(module: Module, exports: Sequence[str], imports: Mapping[str, int]) -> Any:

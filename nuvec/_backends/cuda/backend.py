@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from nuvec._backends.backend import Backend, Runner
+from nuvec._backends.cache import KERNEL_ENTRY, cached
 from nuvec._backends.cuda import driver
 from nuvec._backends.cuda.driver import Driver
 from nuvec._backends.cuda.kernels.builder import Source
@@ -23,7 +24,6 @@ from nuvec._compiler.block import Block, Tables
 from nuvec._compiler.language import Buffer, Plan, View
 from nuvec._compiler.native_dtypes import stored_layout, stored_type
 from nuvec._compiler.planner import make_plan
-from nuvec._core.base.cached import LruCache
 from nuvec._core.base.context import context
 from nuvec._core.base.devices import Device, Stream
 from nuvec._core.base.dtypes import NumpyArray, from_bits
@@ -40,7 +40,6 @@ class CudaBackend:
         self.device, self.driver = device, driver
         driver.activate()
         self.reports = Reports(driver)
-        self._copies: LruCache[CudaProgram] = LruCache(2048)
         self._functions: dict[Source, Any] = {}
         self._lock = threading.Lock()
         self._queues: list[Queue] = []
@@ -106,12 +105,12 @@ class CudaBackend:
 
     def dense(self, value: DeviceArray, array_type: Type) -> DeviceArray:
         """Always a copy."""
-        key = (array_type, value.strides, value.is_aligned)
-        program = self._copies.get(key)
-        if program is None:
+
+        def build() -> CudaProgram:
             plan = _copy_plan(array_type, value.layout(array_type.shape))
-            program = self._copies.put(key, CudaProgram(self, plan, () if value.is_aligned else (0,)))
-        return program.run([value])[0]
+            return CudaProgram(self, plan, () if value.is_aligned else (0,))
+
+        return cached((self, array_type, value.strides, value.is_aligned), build, KERNEL_ENTRY).run([value])[0]
 
     def from_host(self, array: NumpyArray, array_type: Type) -> DeviceArray:
         return self.upload(np.asarray(array, order="C"), self.queue())

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from nuvec._backends.cache import entries, when_hot, work_of_call
 from nuvec._core.base.context import context, threads_off_fast_path
 from nuvec._core.base.devices import CPU, Device
 from nuvec._core.base.dtypes import NumpyArray, canonical, to_bits
@@ -23,7 +24,6 @@ from nuvec._core.primitives.sources import CONSTANT
 from nuvec._frontend.arrays.array import Array, Param, wrap
 from nuvec._frontend.arrays.operands import from_numpy
 from nuvec._frontend.arrays.unread_writes import Watched, used
-from nuvec._runtime.cache import entries, when_hot, work_of_call
 from nuvec._runtime.cached_op import CachedOp
 
 _MAX_ITEMS, _WORD = 16, 1 << 63

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nuvec._backends.cache import LARGE_ENTRY, Entry, entry_for
 from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import int64, is_inexact, real_dtype
 from nuvec._core.base.errors import user_line
@@ -31,7 +32,6 @@ from nuvec._frontend.ode.stepper import TABLE, Inputs, Problem, Step, Stepper, l
 from nuvec._frontend.ode.system import Derivatives, Function, Leaves, System, nodes_of, pulled, traced
 from nuvec._frontend.transforms.derivatives import stop_gradient
 from nuvec._frontend.transforms.loops import partial_scan
-from nuvec._runtime.cache import LARGE_ENTRY, Entry, entry_for
 from nuvec._runtime.evaluate import emit_effect
 
 _FEW = 16  # a parameter of up to this many elements meets the tolerances in each, a larger one as a whole

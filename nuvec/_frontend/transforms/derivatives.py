@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from nuvec._backends.cache import when_hot
 from nuvec._core.base.checks import as_list, require_callable
 from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import is_complex, is_float, is_inexact
@@ -28,7 +29,6 @@ from nuvec._frontend.transforms.followed import Followed, refuse_bypassed_argume
 from nuvec._frontend.trees.flat import Flat, Leaf, build, describe, shown
 from nuvec._frontend.trees.hidden import refuse_hidden_arrays
 from nuvec._frontend.trees.matching import matching_nodes
-from nuvec._runtime.cache import when_hot
 from nuvec._runtime.cached_op import CachedOp
 from nuvec._runtime.evaluate import emit_effect
 

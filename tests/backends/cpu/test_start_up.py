@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 from helpers import noise, run_python
+from promotion import forget_kernels
 
 import nuvec as nv
 from nuvec import nn, optim
@@ -71,7 +72,7 @@ def test_a_new_batch_size_compiles_no_machine_code(make, monkeypatch):
 
     (model, shape), optimizer, asked, link = make(), optim.SGD(0.01, momentum=0.9), [], loader.link
     optimizer.init(model)
-    monkeypatch.setattr(loader, "_routines", loader.LruCache(2048))
+    forget_kernels()
     monkeypatch.setattr(loader, "link", lambda module, *rest: asked.append(str(module)) or link(module, *rest))
     known = modules_asked_for(128)  # sizes that move the data to another level of cache may differ
     assert known

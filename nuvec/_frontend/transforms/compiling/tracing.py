@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from nuvec._backends.backend import Program
+from nuvec._backends.cache import program_for
 from nuvec._core.base.cached import cached_property
 from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import is_inexact
@@ -45,7 +46,6 @@ from nuvec._frontend.trees.flat import (
     walk,
 )
 from nuvec._frontend.trees.statics import is_immutable
-from nuvec._runtime.cache import program_for
 from nuvec._runtime.evaluate import dense_values, emit_effect, interpret
 from nuvec._runtime.native_calls import LastUse
 

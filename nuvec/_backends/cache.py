@@ -1,4 +1,4 @@
-"""The one cache of programs and traced tapes, and the one rule for when they are worth making.
+"""The one cache of kernels, programs and traced tapes, and the one rule for when they are worth making.
 
 Work takes the general way until that has cost about as much as preparing a quicker way would. `Heat` counts that cost.
 """
@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 HOT = 9.0  # a call that builds its ops in Python counts 1, and a trace costs about as much as eight of them
 CAPACITY = 1 << 14  # in units of what one op takes
+KERNEL_ENTRY = 8  # the size of an entry that keeps machine code loaded
 LARGE_ENTRY = 128  # the size of an entry that has a long tape, or may keep a user's objects alive
 
 
