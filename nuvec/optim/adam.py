@@ -37,6 +37,7 @@ class Adam(Optimizer):
     bias_correction: bool = field(skip=True)
     m: Slots = field(factory=dict, repr=False)
     v: Slots = field(factory=dict, repr=False)
+    _zero_slots = ("m", "v")
 
     def __init__(
         self,
@@ -51,9 +52,6 @@ class Adam(Optimizer):
         with errors_of(type(self).__name__):
             self.betas, self.eps = checked_betas(betas), checked_number(eps, "eps")
         self.bias_correction = bool(bias_correction)
-
-    def init_single(self, parameter: Array, state: State) -> None:
-        state.update(m=ops.zeros_like(parameter), v=ops.zeros_like(parameter))
 
     def _counts_steps(self) -> bool:
         return self.bias_correction
@@ -121,17 +119,12 @@ class Lion(Optimizer):
     betas: tuple[float, ...] = field(skip=True)
     m: Slots = field(factory=dict, repr=False)
     _decouples_decay = True
+    _zero_slots, _ignores_steps = ("m",), True
 
     def __init__(self, learning_rate: Rate, betas: Sequence[float] = (0.9, 0.99), weight_decay: float = 0.0) -> None:
         super().__init__(learning_rate, weight_decay)
         with errors_of("Lion"):
             self.betas = checked_betas(betas)
-
-    def init_single(self, parameter: Array, state: State) -> None:
-        state["m"] = ops.zeros_like(parameter)
-
-    def _counts_steps(self) -> bool:
-        return False
 
     def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
         direction = ops.sign(self.betas[0] * state["m"] + (1 - self.betas[0]) * gradient)

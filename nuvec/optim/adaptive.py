@@ -23,17 +23,12 @@ class Adagrad(Optimizer):
 
     eps: float = field(skip=True)
     v: Slots = field(factory=dict, repr=False)
+    _zero_slots, _ignores_steps = ("v",), True
 
     def __init__(self, learning_rate: Rate, eps: float = 1e-10, *, weight_decay: float = 0.0) -> None:
         super().__init__(learning_rate, weight_decay)
         with errors_of("Adagrad"):
             self.eps = checked_number(eps, "eps")
-
-    def init_single(self, parameter: Array, state: State) -> None:
-        state["v"] = ops.zeros_like(parameter)
-
-    def _counts_steps(self) -> bool:
-        return False
 
     def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
         state["v"] = nan_if_infinite(state["v"] + ops.square(gradient))
@@ -52,6 +47,7 @@ class RMSprop(Optimizer):
     alpha: float = field(skip=True)
     eps: float = field(skip=True)
     v: Slots = field(factory=dict, repr=False)
+    _zero_slots, _ignores_steps = ("v",), True
 
     def __init__(
         self, learning_rate: Rate, alpha: float = 0.99, eps: float = 1e-8, *, weight_decay: float = 0.0
@@ -59,12 +55,6 @@ class RMSprop(Optimizer):
         super().__init__(learning_rate, weight_decay)
         with errors_of("RMSprop"):
             self.alpha, self.eps = checked_number(alpha, "alpha", below=1), checked_number(eps, "eps")
-
-    def init_single(self, parameter: Array, state: State) -> None:
-        state["v"] = ops.zeros_like(parameter)
-
-    def _counts_steps(self) -> bool:
-        return False
 
     def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
         root = ops.sqrt(mean_square(state, "v", gradient, self.alpha))
@@ -84,17 +74,12 @@ class Adadelta(Optimizer):
     eps: float = field(skip=True)
     v: Slots = field(factory=dict, repr=False)
     u: Slots = field(factory=dict, repr=False)
+    _zero_slots, _ignores_steps = ("v", "u"), True
 
     def __init__(self, learning_rate: Rate, rho: float = 0.9, eps: float = 1e-6, *, weight_decay: float = 0.0) -> None:
         super().__init__(learning_rate, weight_decay)
         with errors_of("Adadelta"):
             self.rho, self.eps = checked_number(rho, "rho", below=1), checked_number(eps, "eps")
-
-    def init_single(self, parameter: Array, state: State) -> None:
-        state.update(v=ops.zeros_like(parameter), u=ops.zeros_like(parameter))
-
-    def _counts_steps(self) -> bool:
-        return False
 
     def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
         v = mean_square(state, "v", gradient, self.rho)

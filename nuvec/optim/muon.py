@@ -47,6 +47,7 @@ class Muon(Optimizer):
     ns_steps: int = field(skip=True)
     v: Slots = field(factory=dict, repr=False)
     _decouples_decay, _is_elementwise = True, False
+    _zero_slots, _ignores_steps = ("v",), True
 
     def __init__(
         self,
@@ -60,12 +61,6 @@ class Muon(Optimizer):
         with errors_of("Muon"):
             self.momentum = checked_number(momentum, "momentum", below=1)
             self.nesterov, self.ns_steps = bool(nesterov), positive_size(ns_steps, "ns_steps")
-
-    def init_single(self, parameter: Array, state: State) -> None:
-        state["v"] = ops.zeros_like(parameter)
-
-    def _counts_steps(self) -> bool:
-        return False
 
     def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
         v, rate, shape = averaged(state, "v", gradient, self.momentum), state["learning_rate"], parameter.shape

@@ -140,6 +140,8 @@ class Optimizer(Updater):
     rounds_steps: bool = field(skip=True, default=False, init=False, repr=False)  # see `_upgrade`
     _decouples_decay: ClassVar[bool] = False  # shrink the parameter rather than add to its gradient
     _is_elementwise: ClassVar[bool] = True
+    _ignores_steps: ClassVar[bool] = False
+    _zero_slots: ClassVar[tuple[str, ...]] = ()  # which start as zeros of the parameter's type
 
     def __init__(self, learning_rate: Rate, weight_decay: float = 0.0) -> None:
         with errors_of(type(self).__name__):
@@ -151,6 +153,7 @@ class Optimizer(Updater):
 
     def init_single(self, parameter: Array, state: State) -> None:
         """Put the first value of each of the parameter's slots into `state`."""
+        state.update({name: ops.zeros_like(parameter) for name in self._zero_slots})
 
     def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
         """The parameter's new value. `state` has its slots, to be replaced by their new values, and "learning_rate".
@@ -166,7 +169,7 @@ class Optimizer(Updater):
 
     def _counts_steps(self) -> bool:
         """Whether the rule depends on how many updates a parameter has had."""
-        return True
+        return not self._ignores_steps
 
     def _rule_slots(self) -> dict[str, Slots]:
         """The slots that the update rule has made, by name."""

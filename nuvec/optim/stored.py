@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from math import inf
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nuvec._backends.cache import Heat, work_of_call
 from nuvec._core.base.context import context
@@ -12,15 +12,17 @@ from nuvec._core.base.errors import TraceError, TreeError, user_line
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.arrays.trainable import plain
 from nuvec._frontend.transforms.compiling.compiled import Compiled
-from nuvec._frontend.trees.flat import Flat, Static, walk
+from nuvec._frontend.trees.flat import Flat
 from nuvec.nn.members import param_index
-from nuvec.optim import updater
 from nuvec.optim.leaves import trainable
+
+if TYPE_CHECKING:
+    from nuvec.optim.updater import Updater
 
 _new = object.__new__
 
 
-def update(optimizer: updater.Updater, model: Any) -> None:
+def update(optimizer: Updater, model: Any) -> None:
     index = param_index(model, "update", optimizer)
     grads = [None if store.frozen else store.grad for store in index.stores]
     present = [grad is not None for grad in grads]
@@ -37,14 +39,14 @@ class _CompiledIfPure(Compiled):
         self.heat, self._has_warned = Heat(), True  # nobody asked for it to be compiled
 
     def _general_call(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
-        if _is_pure(args[0][0]):
+        if args[0][0]._is_pure():
             return super()._general_call(args, options)
         self.heat = Heat(-inf)
         return self._function(*args)
 
 
 class _Step:
-    def __init__(self, optimizer: updater.Updater, model: Any, stores: Sequence[Array], present: list[bool]) -> None:
+    def __init__(self, optimizer: Updater, model: Any, stores: Sequence[Array], present: list[bool]) -> None:
         op_name = f"{type(optimizer).__name__}.update"
         self.present, self._op_name = present, op_name
         places = {id(store): place for place, store in enumerate(stores) if present[place]}
@@ -60,13 +62,13 @@ class _Step:
         self._work = work_of_call(sum(param.nbytes for param in self._params))
         paths = [path for path, _ in leaves]
 
-        def step(state: tuple[updater.Updater, list[Array]], *grads: Array) -> None:
+        def step(state: tuple[Updater, list[Array]], *grads: Array) -> None:
             by_path = dict(zip(used, grads, strict=True))
             state[0]._step(op_name, [(path, x, by_path.get(path)) for path, x in zip(paths, state[1], strict=True)])
 
         self._step, self._compiled = step, _CompiledIfPure(step)
 
-    def take(self, optimizer: updater.Updater, grads: Sequence[Any]) -> None:
+    def take(self, optimizer: Updater, grads: Sequence[Any]) -> None:
         if context.scopes:
             problem = f"the gradients from backward() cannot be used inside {context.scopes[-1].name}"
             raise TraceError(self._op_name, f"{problem}; pass what nv.grad gives", user_line())
@@ -77,16 +79,3 @@ class _Step:
             array._node = plain(node) if node.scopes else node
         step = self._compiled if self._compiled.heat.is_hot(self._work) else self._step
         step((optimizer, self._params), *arrays)
-
-
-def _is_pure(optimizer: updater.Updater) -> bool:
-    """A user's rule, schedule or object may keep Python state, which a trace would read only once."""
-    flat = Flat(optimizer, "update")
-    pending = [*flat.objects, *(part.value for _, part in walk(flat.structure) if isinstance(part, Static))]
-    while pending:
-        item = pending.pop()
-        pending += item if isinstance(item, tuple) else ()
-        is_code = callable(item) or isinstance(item, updater.Updater)
-        if is_code and type(item) not in updater.PURE_CLASSES:
-            return False
-    return not flat.opaque

@@ -15,9 +15,10 @@ from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import errors_of
 from nuvec._frontend.arrays.trainable import mark_as_parameters
 from nuvec._frontend.trees.changes import undone_on_failure
-from nuvec._frontend.trees.flat import Flat, leaves_within
+from nuvec._frontend.trees.flat import Flat, Static, leaves_within, walk
 from nuvec._frontend.trees.kinds import SKIP
 from nuvec.nn.checks import widened
+from nuvec.optim import stored
 from nuvec.optim.leaves import Given, Slots, Trained, parameters, refuse_swapped, trainable, with_gradients
 from nuvec.optim.precision import has_overflowed, undone_if
 
@@ -73,6 +74,17 @@ class Updater:
     def _scale(self) -> float | Array:
         """What the gradients are divided by."""
         return 1.0
+
+    def _is_pure(self) -> bool:
+        """A user's rule, schedule or object may keep Python state, which a trace would read only once."""
+        flat = Flat(self, "update")
+        pending = [*flat.objects, *(part.value for _, part in walk(flat.structure) if isinstance(part, Static))]
+        while pending:
+            item = pending.pop()
+            pending += item if isinstance(item, tuple) else ()
+            if (callable(item) or isinstance(item, Updater)) and type(item) not in PURE_CLASSES:
+                return False
+        return not flat.opaque
 
     def _named_slots(self) -> dict[str, Slots]:
         fields = attrs.fields(type(self))  # type: ignore[arg-type]
@@ -193,6 +205,3 @@ def checked_optimizer(value: Any) -> Updater:
     if not isinstance(value, Updater):
         raise InvalidTypeError("", f"needs an optimizer such as optim.Adam(1e-3), not a {type(value).__name__}")
     return value
-
-
-from nuvec.optim import stored  # noqa: E402

@@ -22,7 +22,7 @@ LAYERS = [
 ]
 TOP = {"nuvec", "nuvec._core", "nuvec._frontend", "nuvec.demo", "nuvec.reproduce"}  # no layer may import these
 # Derivative rules are made of other ops, and loops hold branches.
-WITH_CYCLES = {"_core.primitives", "_core.control", "optim"}
+WITH_CYCLES = {"_core.primitives", "_core.control"}
 
 
 def height(module):
