@@ -1,17 +1,6 @@
 """Several processes, on one machine or many, through MPI. Without a launcher, a process is a group of one."""
 
-from nuvec.distributed.collectives import (
-    all_gather,
-    all_max,
-    all_min,
-    all_sum,
-    average_gradients,
-    broadcast,
-    recv,
-    recv_like,
-    send,
-    sum_scatter,
-)
+from nuvec.distributed.collectives import *
 from nuvec.distributed.groups import Group, init, is_available
 
 __all__ = [

@@ -30,6 +30,11 @@ from nuvec._runtime.evaluate import emit_effect
 from nuvec.distributed.exchange import Exchange
 from nuvec.distributed.groups import Group, as_group
 
+__all__ = [
+    "all_gather", "all_max", "all_min", "all_sum", "average_gradients", "broadcast", "recv", "recv_like", "send",
+    "sum_scatter",
+]  # fmt: skip
+
 # A collective's nodes. Reverse mode gives the gradient of the sum of all ranks' losses.
 
 

@@ -7,18 +7,7 @@ from nuvec.linalg.least_squares import lstsq, matrix_rank, pinv
 from nuvec.linalg.norms import cond, matrix_norm, norm, vector_norm
 from nuvec.linalg.products import cross, diagonal, multi_dot, trace
 from nuvec.linalg.spectral import eig, eigh, eigvals, eigvalsh, svd, svdvals
-from nuvec.linalg.systems import (
-    cholesky_inv,
-    det,
-    inv,
-    matrix_power,
-    slogdet,
-    solve,
-    solve_triangular,
-    tensorinv,
-    tensorsolve,
-    tri_inv,
-)
+from nuvec.linalg.systems import *
 
 __all__ = [
     "LinAlgError", "cholesky", "cholesky_inv", "cond", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh",

@@ -33,6 +33,11 @@ from nuvec.linalg.records import (
     widened,
 )
 
+__all__ = [
+    "cholesky_inv", "det", "inv", "matrix_power", "slogdet", "solve", "solve_triangular", "tensorinv", "tensorsolve",
+    "tri_inv",
+]  # fmt: skip
+
 _SINGULAR = "is singular; linalg.lstsq and linalg.pinv take such matrices"
 _TRANSPOSED_PART = {"all": "all", "lower": "upper", "upper": "lower"}
 

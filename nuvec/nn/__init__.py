@@ -4,58 +4,8 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from nuvec._frontend.ops import log_softmax, sigmoid, softmax, tanh
 from nuvec.nn import init, losses
-from nuvec.nn.activation_layers import (
-    CELU,
-    ELU,
-    GELU,
-    GLU,
-    SELU,
-    HardShrink,
-    Hardswish,
-    HardTanh,
-    LeakyReLU,
-    LogSigmoid,
-    LogSoftmax,
-    Mish,
-    PReLU,
-    ReLU,
-    ReLU2,
-    ReLU6,
-    Sigmoid,
-    SiLU,
-    Softmax,
-    Softmin,
-    Softplus,
-    Softshrink,
-    Softsign,
-    Step,
-    Tanh,
-)
-from nuvec.nn.activations import (
-    celu,
-    elu,
-    gelu,
-    gelu_approx,
-    gelu_fast_approx,
-    glu,
-    hard_shrink,
-    hard_tanh,
-    hardswish,
-    leaky_relu,
-    log_sigmoid,
-    mish,
-    prelu,
-    relu,
-    relu2,
-    relu6,
-    selu,
-    silu,
-    softmin,
-    softplus,
-    softshrink,
-    softsign,
-    step,
-)
+from nuvec.nn.activation_layers import *
+from nuvec.nn.activations import *
 from nuvec.nn.attention import MultiHeadAttention, scaled_dot_product_attention
 from nuvec.nn.convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from nuvec.nn.dropout import Dropout, Dropout2d, Dropout3d

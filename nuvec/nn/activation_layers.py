@@ -14,6 +14,12 @@ from nuvec.nn import activations
 from nuvec.nn.checks import float_dtype, layer_input, positive_size, require_features
 from nuvec.nn.module import Module
 
+__all__ = [
+    "CELU", "ELU", "GELU", "GLU", "SELU", "HardShrink", "HardTanh", "Hardswish", "LeakyReLU", "LogSigmoid",
+    "LogSoftmax", "Mish", "PReLU", "ReLU", "ReLU2", "ReLU6", "SiLU", "Sigmoid", "Softmax", "Softmin", "Softplus",
+    "Softshrink", "Softsign", "Step", "Tanh",
+]  # fmt: skip
+
 _GELUS = {
     "none": activations.gelu,
     "tanh": activations.gelu_approx,
@@ -23,277 +29,247 @@ _GELUS = {
 
 
 class _Activation(Module):
-    """Calls `_function` with the input and the fields that `_arguments` names."""
+    """Calls `function` with the input and the fields that the class declares."""
 
     _function: ClassVar[Callable[..., Array]]
-    _arguments: ClassVar[tuple[str, ...]] = ()
+    _arguments: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls, function: Callable[..., Array] | None = None, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if function is not None:  # a subclass of a layer keeps the layer's
+            cls._function, cls._arguments = function, tuple(cls.__annotations__)
 
     def __call__(self, x: ArrayLike) -> Array:
         return type(self)._function(x, *(getattr(self, name) for name in self._arguments))
 
 
 @define
-class ReLU(_Activation):
+class ReLU(_Activation, function=activations.relu):
     """`relu` as a layer.
 
     >>> nn.ReLU()([-1.0, 2.0])
     array([0., 2.], dtype=float32)
     """
 
-    _function = activations.relu
-
 
 @define
-class ReLU2(_Activation):
+class ReLU2(_Activation, function=activations.relu2):
     """`relu2` as a layer.
 
     >>> nn.ReLU2()([-1.0, 3.0])
     array([0., 9.], dtype=float32)
     """
 
-    _function = activations.relu2
-
 
 @define
-class ReLU6(_Activation):
+class ReLU6(_Activation, function=activations.relu6):
     """`relu6` as a layer.
 
     >>> nn.ReLU6()([-1.0, 7.0])
     array([0., 6.], dtype=float32)
     """
 
-    _function = activations.relu6
-
 
 @define
-class LeakyReLU(_Activation):
+class LeakyReLU(_Activation, function=activations.leaky_relu):
     """`leaky_relu` as a layer.
 
     >>> nn.LeakyReLU(0.25)([-1.0, 2.0])
     array([-0.25,  2.  ], dtype=float32)
     """
 
-    _function, _arguments = activations.leaky_relu, ("negative_slope",)
     negative_slope: float = field(skip=True, default=0.01)
 
 
 @define
-class ELU(_Activation):
+class ELU(_Activation, function=activations.elu):
     """`elu` as a layer.
 
     >>> nn.ELU(2.0)([-20.0, 2.0])
     array([-2.,  2.], dtype=float32)
     """
 
-    _function, _arguments = activations.elu, ("alpha",)
     alpha: float = field(skip=True, default=1.0)
 
 
 @define
-class CELU(_Activation):
+class CELU(_Activation, function=activations.celu):
     """`celu` as a layer.
 
     >>> nn.CELU(2.0)([-50.0, 2.0])
     array([-2.,  2.], dtype=float32)
     """
 
-    _function, _arguments = activations.celu, ("alpha",)
     alpha: float = field(skip=True, default=1.0)
 
 
 @define
-class SELU(_Activation):
+class SELU(_Activation, function=activations.selu):
     """`selu` as a layer.
 
     >>> nn.SELU()([0.0, 1.0])
     array([0.      , 1.050701], dtype=float32)
     """
 
-    _function = activations.selu
-
 
 @define
-class SiLU(_Activation):
+class SiLU(_Activation, function=activations.silu):
     """`silu` as a layer.
 
     >>> nn.SiLU()([0.0, 1.0])
     array([0.       , 0.7310586], dtype=float32)
     """
 
-    _function = activations.silu
-
 
 @define
-class Hardswish(_Activation):
+class Hardswish(_Activation, function=activations.hardswish):
     """`hardswish` as a layer.
 
     >>> nn.Hardswish()([1.5, 4.0])
     array([1.125, 4.   ], dtype=float32)
     """
 
-    _function = activations.hardswish
-
 
 @define
-class Mish(_Activation):
+class Mish(_Activation, function=activations.mish):
     """`mish` as a layer.
 
     >>> nn.Mish()([0.0, 1.0])
     array([0.        , 0.86509836], dtype=float32)
     """
 
-    _function = activations.mish
-
 
 @define
-class Sigmoid(_Activation):
+class Sigmoid(_Activation, function=ops.sigmoid):
     """`sigmoid` as a layer.
 
     >>> nn.Sigmoid()([0.0, nv.inf])
     array([0.5, 1. ], dtype=float32)
     """
 
-    _function = ops.sigmoid
-
 
 @define
-class LogSigmoid(_Activation):
+class LogSigmoid(_Activation, function=activations.log_sigmoid):
     """`log_sigmoid` as a layer.
 
     >>> nn.LogSigmoid()([-500.0, -200.0])
     array([-500., -200.], dtype=float32)
     """
 
-    _function = activations.log_sigmoid
-
 
 @define
-class Tanh(_Activation):
+class Tanh(_Activation, function=ops.tanh):
     """`tanh` as a layer.
 
     >>> nn.Tanh()([0.0, nv.inf])
     array([0., 1.], dtype=float32)
     """
 
-    _function = ops.tanh
-
 
 @define
-class HardTanh(_Activation):
+class HardTanh(_Activation, function=activations.hard_tanh):
     """`hard_tanh` as a layer.
 
     >>> nn.HardTanh(0.0, 2.0)([-1.0, 3.0])
     array([0., 2.], dtype=float32)
     """
 
-    _function, _arguments = activations.hard_tanh, ("min_val", "max_val")
     min_val: float = field(skip=True, default=-1.0)
     max_val: float = field(skip=True, default=1.0)
 
 
 @define
-class Softplus(_Activation):
+class Softplus(_Activation, function=activations.softplus):
     """`softplus` as a layer.
 
     >>> nn.Softplus()([-1000.0, 1000.0])
     array([   0., 1000.], dtype=float32)
     """
 
-    _function = activations.softplus
-
 
 @define
-class Softsign(_Activation):
+class Softsign(_Activation, function=activations.softsign):
     """`softsign` as a layer.
 
     >>> nn.Softsign()([-1.0, 3.0])
     array([-0.5 ,  0.75], dtype=float32)
     """
 
-    _function = activations.softsign
-
 
 @define
-class Softshrink(_Activation):
+class Softshrink(_Activation, function=activations.softshrink):
     """`softshrink` as a layer.
 
     >>> nn.Softshrink(1.0)([0.5, 3.0])
     array([0., 2.], dtype=float32)
     """
 
-    _function, _arguments = activations.softshrink, ("lambd",)
     lambd: float = field(skip=True, default=0.5)
 
 
 @define
-class HardShrink(_Activation):
+class HardShrink(_Activation, function=activations.hard_shrink):
     """`hard_shrink` as a layer.
 
     >>> nn.HardShrink(1.0)([0.5, 3.0])
     array([0., 3.], dtype=float32)
     """
 
-    _function, _arguments = activations.hard_shrink, ("lambd",)
     lambd: float = field(skip=True, default=0.5)
 
 
 @define
-class Step(_Activation):
+class Step(_Activation, function=activations.step):
     """`step` as a layer.
 
     >>> nn.Step(1.0)([0.5, 3.0])
     array([0., 1.], dtype=float32)
     """
 
-    _function, _arguments = activations.step, ("threshold",)
     threshold: float = field(skip=True, default=0.0)
 
 
 @define
-class GLU(_Activation):
+class GLU(_Activation, function=activations.glu):
     """`glu` as a layer.
 
     >>> nn.GLU()(nv.ones((3, 8))).shape
     (3, 4)
     """
 
-    _function, _arguments = activations.glu, ("axis",)
     axis: int = field(skip=True, default=-1)
 
 
 @define
-class Softmax(_Activation):
+class Softmax(_Activation, function=ops.softmax):
     """`softmax` as a layer.
 
     >>> nn.Softmax()([1.0, 1.0])
     array([0.5, 0.5], dtype=float32)
     """
 
-    _function, _arguments = ops.softmax, ("axis",)
     axis: int = field(skip=True, default=-1)
 
 
 @define
-class LogSoftmax(_Activation):
+class LogSoftmax(_Activation, function=ops.log_softmax):
     """`log_softmax` as a layer.
 
     >>> nn.LogSoftmax()([0.0, -200.0])
     array([   0., -200.], dtype=float32)
     """
 
-    _function, _arguments = ops.log_softmax, ("axis",)
     axis: int = field(skip=True, default=-1)
 
 
 @define
-class Softmin(_Activation):
+class Softmin(_Activation, function=activations.softmin):
     """`softmin` as a layer.
 
     >>> nn.Softmin()([0.0, nv.inf])
     array([1., 0.], dtype=float32)
     """
 
-    _function, _arguments = activations.softmin, ("axis",)
     axis: int = field(skip=True, default=-1)
 
 

@@ -15,6 +15,12 @@ from nuvec._frontend.arrays.failures import op
 from nuvec._frontend.arrays.operands import as_float
 from nuvec.nn.checks import widened
 
+__all__ = [
+    "celu", "elu", "gelu", "gelu_approx", "gelu_fast_approx", "glu", "hard_shrink", "hard_tanh", "hardswish",
+    "leaky_relu", "log_sigmoid", "mish", "prelu", "relu", "relu2", "relu6", "selu", "silu", "softmin", "softplus",
+    "softshrink", "softsign", "step",
+]  # fmt: skip
+
 P = ParamSpec("P")
 
 _SATURATED = 1000.0  # beyond it, every gate is exactly 0 or 1, in float64 too

@@ -2,18 +2,7 @@
 
 from nuvec.random.counts import binomial, poisson
 from nuvec.random.discrete import bernoulli, bits, categorical, choice, geometric, permutation, rademacher, randint
-from nuvec.random.distributions import (
-    cauchy,
-    exponential,
-    gumbel,
-    laplace,
-    logistic,
-    lognormal,
-    multivariate_normal,
-    normal,
-    truncated_normal,
-    uniform,
-)
+from nuvec.random.distributions import *
 from nuvec.random.gamma_family import beta, chisquare, dirichlet, gamma, t
 from nuvec.random.keys import fold_in, get_state, key, next_key, seed, set_state, split, using
 

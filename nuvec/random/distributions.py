@@ -36,6 +36,11 @@ from nuvec._frontend.transforms.loops import while_loop
 from nuvec.linalg.spectral import symmetric_root
 from nuvec.random.keys import draw, fold_in, key_words, next_key, random_bits, split
 
+__all__ = [
+    "cauchy", "exponential", "gumbel", "laplace", "logistic", "lognormal", "multivariate_normal", "normal",
+    "truncated_normal", "uniform",
+]  # fmt: skip
+
 
 def unit(key: ArrayLike | None, array_type: Type, *, is_open: bool = False) -> Node:
     """Uniform in [0, 1), or strictly inside and symmetric about one half. Half floats are drawn as float32."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[2] / "nuvec"
 OPS = PACKAGE / "_frontend" / "ops"
-_MAKE_AN_OP = {"op", "op_giving", "unary", "binary"}
+_MAKE_AN_OP = {"op", "op_giving", "unary", "binary", "draw", "_activation", "_op", "define"}
 _WIDTH = 120
 
 
@@ -44,10 +44,10 @@ def _replaced(source, name, text):
 
 
 def _names_of_ops(tree):
-    """What the module lists already, with its public ops and their other spellings."""
+    """What the module lists already, with its public ops and layers and their other spellings."""
     names = set(ast.literal_eval(_assignment(tree, "__all__").value))
     for node in tree.body:
-        if isinstance(node, ast.FunctionDef):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
             makers, defined = node.decorator_list, [node.name]
         elif isinstance(node, ast.Assign):
             makers = getattr(node.value, "elts", [node.value])
@@ -68,11 +68,16 @@ def _lazy_imports(tree):
     return [x for node in tree.body if isinstance(node, ast.If) for x in _imports(node.body)]
 
 
-def _names_of_package(tree, ops):
-    """The public names that it imports or assigns."""
-    names = [alias.asname or alias.name for x in (*_imports(tree.body), *_lazy_imports(tree)) for alias in x.names]
-    names += [ast.unparse(x.targets[0]) for x in tree.body if isinstance(x, ast.Assign)]
-    return [name for listed in names for name in (ops if listed == "*" else [listed]) if _is_public(name)]
+def _file_of(node):
+    return PACKAGE.parent.joinpath(*node.module.split(".")).with_suffix(".py")
+
+
+def _names_of_package(tree, listed):
+    """The public names that it imports or assigns. `listed` has what `*` gives, by file."""
+    names = [ast.unparse(x.targets[0]) for x in tree.body if isinstance(x, ast.Assign)]
+    for node in (*_imports(tree.body), *_lazy_imports(tree)):
+        names += listed[_file_of(node)] if node.names[0].name == "*" else [x.asname or x.name for x in node.names]
+    return list(filter(_is_public, names))
 
 
 def _lazy_table(tree):
@@ -90,12 +95,14 @@ def sources():
     """The text that each file with a generated `__all__` should have."""
     files = {*OPS.glob("*.py"), *PACKAGE.rglob("__init__.py"), PACKAGE / "tree.py", PACKAGE / "nn" / "init.py"}
     trees = {file: ast.parse(_source(file)) for file in files}
+    starred = {_file_of(x) for tree in trees.values() for x in _imports(tree.body) if x.names[0].name == "*"}
+    trees |= {file: ast.parse(_source(file)) for file in starred}
     listing = [file for file, tree in trees.items() if _assignment(tree, "__all__")]
     names = {file: _names_of_ops(trees[file]) for file in listing if file.stem != "__init__"}
     ops = set().union(*(found for file, found in names.items() if file.parent == OPS))
     internal = set(PACKAGE.glob("_*/**/*.py"))
     packages = [file for file in listing if file not in names and file not in internal]
-    names |= {file: _names_of_package(trees[file], ops) for file in packages}
+    names |= {file: _names_of_package(trees[file], names | {OPS.with_suffix(".py"): ops}) for file in packages}
     texts = {file: _replaced(_source(file), "__all__", _listed(found)) for file, found in names.items()}
     top = PACKAGE / "__init__.py"
     return texts | {top: _replaced(texts[top], "_NAMES_BY_MODULE", _lazy_table(trees[top]))}

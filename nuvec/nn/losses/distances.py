@@ -17,6 +17,11 @@ from nuvec.nn.activations import relu
 from nuvec.nn.checks import finite_number
 from nuvec.nn.losses.terms import difference, paired, reduced
 
+__all__ = [
+    "cosine_similarity_loss", "gaussian_nll_loss", "hinge_loss", "huber_loss", "l1_loss", "log_cosh_loss",
+    "margin_ranking_loss", "mse_loss", "smooth_l1_loss", "triplet_loss",
+]  # fmt: skip
+
 _STRAIGHT_FROM = 20  # where log(cosh(x)) is abs(x) - log(2) to the last bit
 
 
