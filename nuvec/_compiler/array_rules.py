@@ -28,7 +28,7 @@ from nuvec._core.base.devices import preferences
 from nuvec._core.base.layout import Layout, Shape
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.tape import Equation
-from nuvec._core.primitives.indexing import GATHER, SCATTER, other_axes
+from nuvec._core.primitives.indexing import GATHER, SCATTER, STRIDED, other_axes
 from nuvec._core.primitives.matmul import MATMUL
 from nuvec._core.primitives.reductions import REDUCE
 from nuvec._core.primitives.sources import CONSTANT, IOTA
@@ -54,10 +54,16 @@ def _view(lowering: Lowering, equation: Equation) -> list[Expression]:
             array_type.shape == (*shape[:-1], 1) and shape[-1] <= SHORT_AXIS and is_huge_broadcast(value, array_type)
         )
         value = value if is_cheap or is_shared else lowering.free_to_read(source)
-    result = map_layouts(value, lambda layout: view(layout, shape, *equation.params))
-    if result is None or not falls_into_boxes(result):  # a reshape that strides cannot express
-        buffer, layout = lowering.in_memory(source, dense=True)
-        result = View(buffer, Layout.dense(shape)._replace(offset=layout.offset))
+    elif equation.prim is STRIDED and array_type.size < prod(shape):  # overlapping windows
+        value = lowering.free_to_read(source)
+
+    def viewed(layout: Layout) -> Layout | None:
+        return view(layout, shape, *equation.params)
+
+    result = map_layouts(value, viewed)
+    if result is None or not falls_into_boxes(result):  # strides cannot express it
+        result = map_layouts(lowering.in_memory(source, dense=True), viewed)
+    assert result is not None
     return [result]
 
 

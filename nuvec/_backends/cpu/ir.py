@@ -116,7 +116,9 @@ class Value:
         return self.fn.assign(f"{op} {self} to {_vector(element, self.lanes)}", element, self.lanes)
 
     def intrinsic(self, name: str, *others: Operand) -> Value:
-        """Call `llvm.<name>`, whose arguments and result have one type."""
+        """Call `llvm.<name>`, whose arguments and result have one type. Integers have an fma too, which wraps."""
+        if name == "fma" and not self.is_float:
+            return self * others[0] + others[1]
         args = [self, *map(self.like, others)]
         lanes = max(arg.lanes for arg in args)
         args = [arg.splat(lanes) for arg in args]

@@ -1,4 +1,4 @@
-"""The product of (*batch, m, k) and (*batch, k, n) floats or complex numbers.
+"""The product of (*batch, m, k) and (*batch, k, n) floats, complex numbers, or integers of 32 or 64 bits.
 
 A row's bits depend on nothing but the row and `b`.
 """
@@ -22,7 +22,8 @@ def matmul(a: Node, b: Node, fast: bool | None = None) -> Node:
     result = a.type.with_shape((*a.shape[:-1], b.shape[-1]))
     if a.shape[-1] == 0 or result.size == 0:
         return zeros(result)
-    return apply(MATMUL, (a, b), (context.settings.fast_matmul if fast is None else fast,), result)
+    is_fast = (context.settings.fast_matmul if fast is None else fast) and a.dtype.kind not in "iu"
+    return apply(MATMUL, (a, b), (is_fast,), result)
 
 
 def matmul_rows(a: Node, b: Node, fast: bool | None = None) -> Node:
@@ -62,7 +63,7 @@ def _batch(op: Batched) -> Node:
 
 
 def _read_matmul(fields: Fields, a: Node, b: Node) -> Node:
-    require_dtype(a.dtype, "fc")
+    require_dtype(a.dtype, "iufc" if a.dtype.itemsize >= 4 else "f")
     require(a.ndim == b.ndim >= 2, f"shapes {a.shape} and {b.shape} cannot be multiplied")
     require_type(b, a.type.with_shape((*a.shape[:-2], a.shape[-1], b.shape[-1])))
     return matmul(a, b, False)

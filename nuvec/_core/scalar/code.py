@@ -135,8 +135,10 @@ def _typed(*operands: Operand) -> list[Scalar]:
 
 
 def fma(a: S | float, b: S | float, c: S | float) -> S:
-    """`a * b + c`, rounded once."""
+    """`a * b + c`, rounded once. Integers wrap."""
     args = _typed(a, b, c)
+    if args[0].dtype.kind != "f":
+        return cast(S, args[0] * args[1] + args[2])
     return cast(S, args[0].code.pure("fma", args[0].dtype, args))
 
 

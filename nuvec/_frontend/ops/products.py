@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nuvec._core.base.dtypes import NumpyArray, bool_, float64, int64, is_inexact, is_integer
+from nuvec._core.base.dtypes import NumpyArray, bool_, float64, int32, int64, is_inexact, is_integer
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
 from nuvec._core.base.layout import ceil_div
 from nuvec._core.graph.node import Node
@@ -19,7 +19,6 @@ from nuvec._core.primitives import matmul as products
 from nuvec._core.primitives.elementwise import widen
 from nuvec._core.primitives.indexing import other_axes
 from nuvec._core.primitives.reductions import reduce
-from nuvec._core.primitives.sources import zeros
 from nuvec._core.primitives.views import broadcast, expand, move_axis, reshape, swap_last, transpose
 from nuvec._frontend.arrays.arguments import as_axes, as_axis, as_int
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
@@ -53,28 +52,15 @@ def product_of_matrices(a: Node, b: Node) -> Node:
     batch = common_shape(a.shape[:-2], b.shape[:-2])
     shape = (*batch, a.shape[-2], b.shape[-1])
     if not is_inexact(a.dtype):
-        return _exact_product(a, b, shape)
+        depth, rows = a.shape[-1], prod(shape[:-1]) if prod(b.shape[:-2]) == 1 else shape[-2]
+        if depth * prod(shape) <= _MAX_STORED_PRODUCTS or min(rows, shape[-1]) < _MIN_GEMM_SIDE:
+            return sum_of_products(expand(a, a.ndim - 1), expand(swap_last(b), b.ndim - 2), [len(shape)])
+        if a.dtype.itemsize < 4:  # CPUs multiply floats faster, and a float64 holds all sums but the deepest
+            wide = float64 if 16 * a.dtype.itemsize + depth.bit_length() <= _EXACT_BITS else int32
+            return ew.cast(ew.cast(product_of_matrices(ew.cast(a, wide), ew.cast(b, wide)), int64), a.dtype)
     if prod(b.shape[:-2]) == 1:
         return reshape(products.matmul_rows(a, reshape(b, b.shape[-2:])), shape)
     return products.matmul(broadcast(a, batch + a.shape[-2:]), broadcast(b, batch + b.shape[-2:]))
-
-
-def _exact_product(a: Node, b: Node, shape: tuple[int, ...]) -> Node:
-    """Integers and bool. Large ones are cut into digits so short that a float64 product of them is exact."""
-    depth, rows = a.shape[-1], prod(shape[:-1]) if prod(b.shape[:-2]) == 1 else shape[-2]
-    if depth * prod(shape) <= _MAX_STORED_PRODUCTS or min(rows, shape[-1]) < _MIN_GEMM_SIDE:
-        return sum_of_products(expand(a, a.ndim - 1), expand(swap_last(b), b.ndim - 2), [len(shape)])
-    width = (_EXACT_BITS - depth.bit_length()) // 2
-    shifts = range(0, 8 * a.dtype.itemsize, width)
-    left, right = (
-        [ew.cast(ew.bitwise_and(ew.shift_right(wide, shift), (1 << width) - 1), float64) for shift in shifts]
-        for wide in (ew.cast(a, int64), ew.cast(b, int64))
-    )
-    total = zeros(a.type.with_shape(shape).with_dtype(int64))
-    for i, digits in enumerate(left):
-        for j, others in enumerate(right[: len(shifts) - i]):  # the rest would be shifted out
-            total = ew.add(total, ew.shift_left(ew.cast(product_of_matrices(digits, others), int64), shifts[i + j]))
-    return ew.cast(total, a.dtype)
 
 
 @op

@@ -6,9 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from nuvec._core.base.dtypes import DType, bool_, float64, int64, is_inexact, promote
+from nuvec._core.base.dtypes import DType, bool_, float64, int32, is_inexact, promote
 from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.base.layout import Layout
 from nuvec._core.base.limits import require_arrays
+from nuvec._core.primitives.indexing import strided
+from nuvec._core.primitives.matmul import matmul
+from nuvec._core.primitives.windows import with_margins
 from nuvec._frontend.arrays.arguments import Axes, as_axes, as_axis, as_int
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op
@@ -213,17 +217,12 @@ def convolve(a: ArrayLike, v: ArrayLike, /, mode: str = "full") -> Array:
     pairs = {"full": (taps - 1, taps - 1), "same": (taps // 2, (taps - 1) // 2), "valid": (0, 0)}
     if not isinstance(mode, str) or mode not in pairs:
         raise InvalidValueError("", f"mode must be 'full', 'same' or 'valid', not {mode!r}")
-
-    def summed_over_columns(x: Array, w: Array) -> Array:
-        image, flipped = x[None, :, None]._read(), flipped_window(w[None, None]._read())
-        return wrap(convolved(image, flipped, 1, [pairs[mode]], 1, "zeros", 0)).ravel()
-
-    x, w = (wrap(z).reshape(-1, 1) for z in (signal, window))
+    x, w = wrap(signal).ravel(), wrap(window).ravel()
     if is_inexact(dtype):
-        return summed_over_columns(x, w)
-    # Integers are exact and wrap: they go digit by digit, with digits so short that float64 holds every sum.
-    bits = 16 if taps < 2**19 else 8
-    shifts = range(0, 8 * dtype.itemsize, bits)
-    x, w = ((z.astype(int64) >> list(shifts) & (2**bits - 1)).astype(float64) for z in (x, w))
-    sums = [summed_over_columns(x[:, : i + 1], w[:, i::-1]).astype(int64) << shift for i, shift in enumerate(shifts)]
-    return sum(sums[1:], sums[0]).astype(dtype)
+        image, flipped = x[None, :, None, None]._read(), flipped_window(w[None, None, :, None]._read())
+        return wrap(convolved(image, flipped, 1, [pairs[mode]], 1, "zeros", 0)).ravel()
+    # The kernels for convolution take only floats, so a matmul reads the overlapping windows where they lie.
+    wide = dtype if dtype.itemsize >= 4 else int32
+    padded = with_margins(x.astype(wide)._read(), [pairs[mode]], 0)
+    windows = strided(padded, Layout((padded.type.size - taps + 1, taps), (1, 1)))
+    return wrap(matmul(windows, w[::-1, None].astype(wide)._read())).ravel().astype(dtype)

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from nuvec._backends.cpu.ir import BYTES, Operand, Value
 from nuvec._backends.cpu.kernels.loads import lane_count
+from nuvec._backends.cpu.kernels.scalar_ops import memory_type
 from nuvec._backends.cpu.runtime.frame import KernelBuilder, resolve
 from nuvec._backends.cpu.runtime.native_pool import call_kernel
 from nuvec._compiler.language import Buffer, Launch, Matmul
@@ -111,7 +112,7 @@ def describe(step: Matmul, a: int, b: int, address: Callable[[Buffer, int], int]
         m, a_row, _ = batch.pop() if batch and batch[-1].b == 0 else Axis(1, size, 0)
     strides = (a_row, a_step, b_step, size if n == 1 else b_column)
     fused = (each and Fused(*each, address) for each in step.fused)
-    element, out = "float" if size == 4 else "double", address(step.out.buffer, step.out.layout.offset)
+    element, out = memory_type(step.out.buffer.dtype), address(step.out.buffer, step.out.layout.offset)
     return Product(element, a, b, out, tuple(batch), m, k, n, *strides, *fused)
 
 
