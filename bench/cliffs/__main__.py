@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 
 import nuvec as nv
-from bench.cliffs.cases import DTYPES, SHAPE, Program, pairs, with_gradients
+from bench.cliffs.cases import DTYPES, SHAPE, Program, laid_out, pairs, with_gradients
 from bench.cliffs.subjects import FAMILIES, FLOATS, subjects
 
 VARIED = ("dtype", "layout", "short", "size", "threshold")
@@ -40,9 +40,11 @@ def hunt(subject, function, cases, limit):
     @cache
     def program(case):
         arguments = arguments_for(*case.shape, case.dtype)
+        if not arguments or (case.layout != "dense" and not laid_out(arguments, case.layout)):
+            return None
         try:
             nv.random.seed(0)
-            return arguments and Program(function, arguments, case.layout)
+            return Program(function, arguments, case.layout)
         except nv.Error:  # the op does not take this dtype or shape
             return None
 
@@ -58,7 +60,7 @@ def hunt(subject, function, cases, limit):
             for ours, theirs in zip(both[0].results, both[1].results, strict=True):
                 np.testing.assert_array_equal(ours.astype(complex), theirs.astype(complex), f"{subject.name}, {case}")
         times = list(map(glance, both))
-        if ratio(*both, *times) > limit:
+        if ratio(*both, *times) > limit / 2:  # a disturbed neighbour could hide a cliff
             times = np.min([[side.seconds(_CLOSE_LOOK) for side in both] for _ in range(_ROUNDS)], 0)
         if (found := ratio(*both, *times)) <= limit:
             yield None

@@ -60,6 +60,14 @@ def pairs(subject, varied, dtypes):
             yield Case(dtype, shape=other), Case(dtype, shape=one)
 
 
+def laid_out(arguments, layout):
+    """The places of the arguments that take the layout: the first large one, or for the other axis all."""
+    shapes = [x.shape if _is_numpy(x) and x.size else () for x in arguments]
+    is_swapped = LAYOUTS[layout][0] is _swapped
+    laid = [at for at, shape in enumerate(shapes) if len(shape) > 1 or (not is_swapped and shape > (SHAPE[1] * 2,))]
+    return laid if layout == "other axis" else laid[:1]
+
+
 class Program:
     """A case, compiled. `work` is the bytes of its arguments and results, with none counted as narrower than four.
 
@@ -70,12 +78,11 @@ class Program:
     def __init__(self, function, arguments, layout):
         store, view = LAYOUTS[layout]
         shapes = [x.shape if isinstance(x, np.ndarray) else () for x in arguments]
-        laid = [place for place, shape in enumerate(shapes) if len(shape) > 1 or shape[:1] > (SHAPE[1] * 2,)]
-        laid = laid if layout == "other axis" else laid[:1]
+        laid = laid_out(arguments, layout)
 
         def run(*stored):
             results = function(*(view(x, shapes[place]) if place in laid else x for place, x in enumerate(stored)))
-            return nv.tree.map(_swapped_like(shapes[laid[0]]), results) if layout == "other axis" and laid else results
+            return nv.tree.map(_swapped_like(shapes[laid[0]]), results) if layout == "other axis" else results
 
         stored = [store(x) if place in laid else x for place, x in enumerate(arguments)]
         self.arguments = [nv.array(np.ascontiguousarray(x) if x.ndim else x) if _is_numpy(x) else x for x in stored]

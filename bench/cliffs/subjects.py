@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 import nuvec as nv
+from bench.cliffs.grown import GROWN
 from nuvec import nn
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
@@ -40,7 +41,8 @@ class Subject(NamedTuple):
 
 def subjects(family):
     if family in TABLE_FAMILIES:
-        return [_from_row(row, family) for row in import_module(f"op_table.{family}").ROWS if row.is_traceable]
+        rows = import_module(f"op_table.{family}").ROWS
+        return [_from_row(row, family) for row in rows if row.is_traceable and GROWN.get(row.name, row)]
     layers = LAYERS if family == "layers" else PRODUCT_LAYERS
     return [Subject(name, family, _apply, partial(_layer_arguments, *layer), FLOATS) for name, layer in layers.items()]
 
@@ -64,7 +66,15 @@ def _from_row(row, family):
         names |= {"float32", "int8", "int32", "int64"}
     if names & set(FLOATS) and family not in ("linalg", "bit_views"):
         names |= set(FLOATS)
-    return Subject(row.name, family, row.function, partial(_row_arguments, row, family), (*names,), row.is_smooth)
+    function, arguments = row.function, partial(_row_arguments, row, family)
+    if row.name in GROWN:
+        function, arguments = GROWN[row.name][0], partial(_filled, GROWN[row.name][1], row.domain)
+    return Subject(row.name, family, function, arguments, (*names,), row.is_smooth)
+
+
+def _filled(form, domain, rows, columns, dtype):
+    entries = enumerate(form(rows, columns))
+    return [_drawn(entry, dtype, domain, place) if isinstance(entry, tuple) else entry for place, entry in entries]
 
 
 def _row_arguments(row, family, rows, columns, dtype):

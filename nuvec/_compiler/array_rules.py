@@ -14,6 +14,7 @@ from nuvec._compiler.expressions import (
     applied,
     cost,
     gathered_elements,
+    is_transposed,
     is_uniform,
     map_layouts,
     parts,
@@ -26,13 +27,14 @@ from nuvec._compiler.pieces import MIN_PIECED, falls_into_boxes, fills_much_of, 
 from nuvec._compiler.recomputing import is_huge_broadcast, is_pairwise_sum, written_out_sum
 from nuvec._core.base.devices import preferences
 from nuvec._core.base.layout import Layout, Shape
+from nuvec._core.graph.node import Type
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.tape import Equation
 from nuvec._core.primitives.indexing import GATHER, SCATTER, STRIDED, other_axes
 from nuvec._core.primitives.matmul import MATMUL
 from nuvec._core.primitives.reductions import REDUCE
 from nuvec._core.primitives.sources import CONSTANT, IOTA
-from nuvec._core.primitives.views import BROADCAST, CONCAT, UPDATE
+from nuvec._core.primitives.views import BROADCAST, CONCAT, TRANSPOSE, UPDATE
 
 _MAX_JOINED = 4
 
@@ -56,6 +58,8 @@ def _view(lowering: Lowering, equation: Equation) -> list[Expression]:
         value = value if is_cheap or is_shared else lowering.free_to_read(source)
     elif equation.prim is STRIDED and array_type.size < prod(shape):  # overlapping windows
         value = lowering.free_to_read(source)
+    elif equation.prim is TRANSPOSE and equation.params[0][-1] != len(shape) - 1 and _picks_rows(value, array_type):
+        value = lowering.in_memory(source)
 
     def viewed(layout: Layout) -> Layout | None:
         return view(layout, shape, *equation.params)
@@ -65,6 +69,13 @@ def _view(lowering: Lowering, equation: Equation) -> list[Expression]:
         result = map_layouts(lowering.in_memory(source, dense=True), viewed)
     assert result is not None
     return [result]
+
+
+def _picks_rows(value: Expression, array_type: Type) -> bool:
+    """Whether it gathers many long rows, each of whose elements would cost a cache line if read across them."""
+    if array_type.size < MIN_PIECED or array_type.shape[-1] <= SHORT_AXIS:
+        return False
+    return any(isinstance(part, Indexed) and cost(part) and part.view.layout.strides[-1] == 1 for part in parts(value))
 
 
 def _reduce(lowering: Lowering, equation: Equation) -> list[Expression]:
@@ -177,19 +188,20 @@ def _gather(lowering: Lowering, equation: Equation) -> list[Expression]:
     source, *indices = equation.inputs
     places = list(map(lowering.in_one_piece, indices))
     table, (axes,), last = lowering.addressable(source), equation.params, len(lowering.type(source).shape) - 1
-    if isinstance(table, View) and equation.types[0].size >= table.layout.size >= MIN_PIECED and last not in axes:
-        strides = table.layout.strides
-        if any(abs(strides[axis]) == 1 for axis in axes) and gathered_elements(table, last):
-            table = lowering.in_memory(source, dense=True)  # or each element of a row would cost a cache line
+    whole = lowering.type(source)
+    if equation.types[0].size >= whole.size and last not in axes and is_transposed(table, whole.shape):
+        table = lowering.in_memory(source, dense=True)  # or each element of a row would cost a cache line
     return [indexed_view(table, places, lowering.type(indices[0]).shape, *equation.params)]
 
 
 def _scatter(lowering: Lowering, equation: Equation) -> list[Expression]:
     (source, values, *indices), (kind, axes) = equation.inputs, equation.params
-    index_shape = lowering.type(indices[0]).shape
-    by_rows = len(lowering.type(values).shape) > len(index_shape)
+    index_shape, shape = lowering.type(indices[0]).shape, lowering.type(values).shape
+    by_rows = len(shape) > len(index_shape)
     if cost(lowering.values[values]) >= COSTLY * (2 if by_rows else 1):  # single elements go one by one, in order
         lowering.in_memory(values)
+    if by_rows and len(lowering.type(source).shape) - 1 not in axes and is_transposed(lowering.values[values], shape):
+        lowering.in_memory(values, dense=True)
     result = lowering.copy_of(source)
     target = indexed_view(result, list(map(lowering.in_one_piece, indices)), index_shape, axes)
     store = Store(target, lowering.in_one_piece(values), combines=kind, is_partial=True)

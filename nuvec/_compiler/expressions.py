@@ -11,7 +11,7 @@ import attrs
 
 from nuvec._compiler.language import View
 from nuvec._core.base.dtypes import DType
-from nuvec._core.base.layout import Layout
+from nuvec._core.base.layout import Layout, Shape
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.primitives.views import CONCAT
 
@@ -49,6 +49,7 @@ class Applied:
 Expression: TypeAlias = View | Constant | Position | Indexed | Applied
 
 _FAR = 12  # elements
+_MIN_TRANSPOSED = 1 << 13
 COSTLY = 8  # in units of one cheap op
 
 
@@ -151,3 +152,9 @@ def memory_order(expression: Expression, rank: int) -> list[int]:
 def gathered_elements(expression: Expression, axis: int) -> int:
     """How many elements vectors along that axis would have to collect from far apart."""
     return sum(distinct_elements(layout) for layout in layouts(expression) if abs(layout.strides[axis]) > _FAR)
+
+
+def is_transposed(expression: Expression, shape: Shape) -> bool:
+    """Whether it is large, and reads an array across its long rows. Only a map can do that fast, by tiles."""
+    size = prod(shape)
+    return size >= _MIN_TRANSPOSED and shape[-1] > _FAR and gathered_elements(expression, -1) >= size

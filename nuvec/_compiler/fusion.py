@@ -16,6 +16,7 @@ from nuvec._compiler.expressions import (
     Indexed,
     cost,
     gathered_elements,
+    is_transposed,
     layouts,
     map_layouts,
     parts,
@@ -135,6 +136,9 @@ class Group:
         return moved
 
     def _on_domain(self, store: Store, mode: Mode, shape: Shape) -> Store | None:
+        maps = [store] if mode == "map" else self.stores
+        if mode != self.mode and any(is_transposed(each.value, each.view.layout.shape) for each in maps):
+            return None
         if shape == self.shape:
             return store
         if prod(shape) == prod(self.shape) and (mode == "map" or shape[-1] == self.shape[-1]):

@@ -12,6 +12,7 @@ from nuvec._compiler.expressions import (
     Expression,
     Indexed,
     cost,
+    is_transposed,
     memory_order,
     with_layouts,
 )
@@ -58,7 +59,9 @@ class Lowering:
                 continue
             self.values += self._rule_for(equation.prim)(self, equation)
             if not equation.prim.multi and self._needs_buffer(equation, results[0]):
-                self.values[-1] = self.block.stored(self.values[-1], equation.types[0])
+                value, array_type = self.values[-1], equation.types[0]
+                keeps_order = is_transposed(value, array_type.shape) and None not in self._users[results[0]]
+                self.values[-1] = (self._as_it_lies if keeps_order else self.block.stored)(value, array_type)
         return self
 
     def nested(self, tape: Tape, inputs: Sequence[Expression]) -> Lowering:

@@ -91,6 +91,11 @@ def _safe_divisor(b: Scalar) -> Scalar:
     return select(b.eq(0) | b.eq(-1) if b.dtype.kind == "i" else b.eq(0), 1, b)
 
 
+def _rest(a: Scalar, divisor: Scalar) -> Scalar:
+    """By the quotient, so that one division serves both."""
+    return a - a.quot(divisor) * divisor
+
+
 def _rounds_the_wrong_way(rest: Scalar, b: Scalar) -> Scalar:
     return rest.ne(0) & ((rest < 0) ^ (b < 0))
 
@@ -107,24 +112,21 @@ def floor_divide(a: Scalar, b: Scalar) -> Scalar:
     divisor = _safe_divisor(b)
     quotient = a.quot(divisor)
     if a.dtype.kind == "i":
-        quotient = select(b.eq(-1), -a, select(_rounds_the_wrong_way(a.rem(divisor), b), quotient - 1, quotient))
+        quotient = select(b.eq(-1), -a, select(_rounds_the_wrong_way(_rest(a, divisor), b), quotient - 1, quotient))
     return select(b.eq(0), 0, quotient)
 
 
 def remainder(a: Scalar, b: Scalar) -> Scalar:
-    rest = fmod(a, b) if is_float(a.dtype) else a.rem(_safe_divisor(b))
+    rest = fmod(a, b) if is_float(a.dtype) else _rest(a, _safe_divisor(b))
     floored = select(_rounds_the_wrong_way(rest, b), rest + b, rest)
     return select(rest.eq(0), copy_sign(rest, b), floored) if is_float(a.dtype) else floored
 
 
 def integer_power(base: Scalar, exponent: Scalar) -> Scalar:
     """Wraps like repeated multiplication. A negative exponent gives the true result, truncated."""
-    is_unusual = (exponent >> _USUAL_EXPONENT_BITS).ne(0)
-    return rarely(is_unusual, _any_power, [base, exponent], _by_squaring(base, exponent, _USUAL_EXPONENT_BITS))
-
-
-def _any_power(base: Scalar, exponent: Scalar) -> Scalar:
-    return select((exponent < 0) & absolute(base).ne(1), 0, _by_squaring(base, exponent, 8 * base.dtype.itemsize))
+    usual = select((exponent < 0) & absolute(base).ne(1), 0, _by_squaring(base, exponent, _USUAL_EXPONENT_BITS))
+    any_power = partial(_by_squaring, bits=8 * base.dtype.itemsize)
+    return rarely(exponent >= 1 << _USUAL_EXPONENT_BITS, any_power, [base, exponent], usual)
 
 
 def _by_squaring(base: Scalar, exponent: Scalar, bits: int) -> Scalar:

@@ -342,9 +342,9 @@ def _rounded_integers(x: Node, digits: int) -> Node:
     wide, step = ew.cast(x, int32 if x.dtype.itemsize < 4 else x.dtype), 10 ** min(digits, 20)
     if step > extremes(wide.dtype)[1]:
         return full(x.type, 0)
-    below = ew.floor_divide(wide, step)
-    goes_up = ew.less(step // 2, ew.add(ew.remainder(wide, step), ew.bitwise_and(below, 1)))
-    return ew.cast(ew.multiply(ew.add(below, ew.cast(goes_up, wide.dtype)), step), x.dtype)
+    rest = ew.remainder(wide, step)
+    goes_up = ew.less(step // 2, ew.add(rest, ew.bitwise_and(ew.floor_divide(wide, step), 1)))
+    return ew.cast(ew.subtract(wide, ew.select(goes_up, ew.subtract(rest, step), rest)), x.dtype)
 
 
 # Other libraries' spellings.

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from nuvec._core.base.dtypes import bool_, float64, is_inexact, is_integer
+from nuvec._core.base.dtypes import bool_, float64, is_inexact, is_integer, uint64
 from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.elementwise import cast, widen
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op
-from nuvec._frontend.arrays.operands import as_node
+from nuvec._frontend.arrays.operands import aligned, as_node
 from nuvec._frontend.ops.creation import zeros_like
 from nuvec._frontend.ops.elementwise import add, isfinite, isnan, multiply, where
 from nuvec._frontend.ops.promotion import (
@@ -67,7 +67,10 @@ def isclose(a: ArrayLike, b: ArrayLike, /, rtol: float = 1e-5, atol: float = 1e-
     is_finite = isfinite(y)
     finite = where(is_finite, y, 0)
     gap = x - finite
-    if any(is_integer(node.dtype) for node in nodes):
+    if nodes[0].dtype is nodes[1].dtype and is_integer(nodes[0].dtype) and nodes[0].dtype.itemsize == 8:
+        pair = aligned(nodes)
+        gap = wrap(cast(cast(ew.subtract(ew.maximum(*pair), ew.minimum(*pair)), uint64), float64))
+    elif any(is_integer(node.dtype) for node in nodes):
         gap = gap + (wrap(two_floats(nodes[0])[1]) - wrap(two_floats(nodes[1])[1]))
     is_near = is_finite & (abs(gap) <= add(multiply(abs(finite), rtol), atol))
     return is_near | _equal(wrap(nodes[0]), wrap(nodes[1]), equal_nan)

@@ -10,7 +10,7 @@ import numpy as np
 
 from nuvec._core.base.checks import require_function
 from nuvec._core.base.devices import Device
-from nuvec._core.base.dtypes import float64, int64, is_integer
+from nuvec._core.base.dtypes import float32, float64, int32, int64, is_half, is_integer
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError, RangeError
 from nuvec._core.primitives import sources, views
 from nuvec._frontend.arrays.arguments import ShapeLike, as_device, as_dtype, as_int, as_shape
@@ -67,7 +67,10 @@ def arange(
     elif any(isinstance(number, Array) for number in given[::2]):  # their gradients must not be lost
         offset, scale = (array(number, float64, device=values.device).reshape(()) for number in given[::2])
         return (values * scale + offset).astype(result)
-    return (values if (first, stride) == (0, 1) else values * stride + first).astype(result)
+    values = values if (first, stride) == (0, 1) else values * stride + first
+    if is_exact and is_half(result) and max(abs(first), abs(last)) <= 2**24:  # far faster than rounding an int64 once
+        values = values.astype(int32).astype(float32)
+    return values.astype(result)
 
 
 def _typed_float(numbers: Any) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 from nuvec._core.base.checks import as_number
 from nuvec._core.base.dtypes import (
     DType,
+    accumulator,
     bool_,
     canonical,
     extremes,
@@ -330,11 +331,14 @@ def std(
     return _dispersion(_standard_deviation, x, axis, keepdims, _either(ddof, correction), dtype, where)
 
 
-def _shifted(x: Node, axes: Shape) -> tuple[Node, Node]:
-    """`x` less its maximum, so that `exp` cannot overflow, and that maximum. An infinite one is left in."""
+def _shifted(x: Node, axes: Shape, result: DType) -> tuple[Node, Node]:
+    """`x` less its maximum, so that `exp` cannot overflow, and that maximum. An infinite one is left in.
+
+    Long integers need their float64 only until then, since a difference that float32 rounds has no weight.
+    """
     largest = reduce("max", stop_gradient(x), axes)
     shift = ew.select(ew.less(ew.absolute(largest), math.inf), largest, 0)
-    return ew.subtract(x, _spread_back(shift, x, axes)), shift
+    return ew.cast(ew.subtract(x, _spread_back(shift, x, axes)), accumulator(result)), shift
 
 
 def _log_total(shifted: Node, axes: Shape) -> Node:
@@ -354,8 +358,8 @@ def logsumexp(x: ArrayLike, /, axis: Axes = None, keepdims: bool = False) -> Arr
     """
     (node,), dtype = wide_floats([x])
     axes = as_axes(axis, node.ndim)
-    shifted, shift = _shifted(node, axes)
-    result = ew.add(_log_total(shifted, axes), shift)
+    shifted, shift = _shifted(node, axes, dtype)
+    result = ew.add(ew.cast(_log_total(shifted, axes), shift.dtype), shift)
     return reduced_result(ew.cast(result, dtype), node, axes, keepdims)
 
 
@@ -368,7 +372,7 @@ def softmax(x: ArrayLike, /, axis: Axes = -1, *, precise: bool = True) -> Array:
     """
     (node,), dtype = wide_floats([x])
     axes = as_axes(axis, node.ndim)
-    weights = ew.exp(_shifted(node, axes)[0])
+    weights = ew.exp(_shifted(node, axes, dtype)[0])
     return wrap(ew.cast(ew.divide(weights, _spread_back(reduce("sum", weights, axes), node, axes)), dtype))
 
 
@@ -381,7 +385,7 @@ def log_softmax(x: ArrayLike, /, axis: Axes = -1) -> Array:
     """
     (node,), dtype = wide_floats([x])
     axes = as_axes(axis, node.ndim)
-    shifted, _ = _shifted(node, axes)
+    shifted, _ = _shifted(node, axes, dtype)
     return wrap(ew.cast(ew.subtract(shifted, _spread_back(_log_total(shifted, axes), node, axes)), dtype))
 
 

@@ -10,6 +10,7 @@ from nuvec._core.base.dtypes import DType, bool_, float64, int32, is_inexact, pr
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.base.layout import Layout
 from nuvec._core.base.limits import require_arrays
+from nuvec._core.primitives.elementwise import widen
 from nuvec._core.primitives.indexing import strided
 from nuvec._core.primitives.matmul import matmul
 from nuvec._core.primitives.windows import with_margins
@@ -145,6 +146,7 @@ def polyval(p: ArrayLike, x: ArrayLike, /) -> Array:
     if not coefficients.ndim:
         raise InvalidValueError("", "the coefficients must have an axis")
     require_arrays(len(coefficients))
+    coefficients, points = (wrap(widen(z._read())) for z in (coefficients, points))
     result = zeros_like(points)
     for position, coefficient in enumerate(coefficients):
         result = (result * points if position else result) + coefficient

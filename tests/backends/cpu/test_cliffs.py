@@ -8,7 +8,7 @@ from helpers import noise, sum_in_documented_order, temporary_bytes
 from test_large_kernels import check_exactly
 
 import nuvec as nv
-from nuvec._backends.cpu.kernels import launches
+from nuvec._backends.cpu.kernels import launches, sorting
 from nuvec._backends.cpu.kernels.loads import has_free_masks
 from nuvec._backends.cpu.target import target
 
@@ -113,6 +113,18 @@ def test_narrow_integers_are_divided_exactly_in_vectors(dtype):
     assert "fdiv" in printed(nv.divmod, a, b)
 
 
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_long_integers_are_divided_and_converted_exactly(dtype):
+    rng = np.random.default_rng(0)
+    edges = [sign * (2**bits + step) for bits in (0, 31, 32, 53, 62) for step in (-1, 0, 1, 3) for sign in (1, -1)]
+    values = np.array([*edges, -(2**63), *(rng.integers(-(2**63), 2**63 - 1, 60) >> rng.integers(0, 63, 60))])
+    a, b = (grid.ravel().repeat(16).astype(dtype) for grid in np.meshgrid(values, values))  # whole vectors of each
+    got = nv.compile(lambda a, b: (*nv.divmod(a, b), a.astype(nv.float64)))(a, b)
+    with np.errstate(all="ignore"):
+        for ours, wanted in zip(got, (*np.divmod(a, b), a.astype(np.float64)), strict=True):
+            np.testing.assert_array_equal(np.asarray(ours), wanted, strict=True)
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.uint64])
 def test_integer_powers_on_both_sides_of_the_usual_exponents(dtype):
     base, exponent = (grid.ravel().astype(dtype) for grid in np.meshgrid([0, 1, 2, 3, 77], range(128), indexing="ij"))
@@ -134,3 +146,59 @@ def test_many_rows_of_a_transposed_table_are_read_from_a_dense_copy():
 
     assert temporary_bytes(lookup, table, picks) >= table.nbytes > 100 * temporary_bytes(lookup, table, picks[:9])
     np.testing.assert_array_equal(nv.compile(lookup)(table, picks), table.T[picks])
+
+
+def test_the_temporaries_of_a_transposed_array_keep_its_order():
+    def slope(x):
+        return nv.grad(lambda y: y.max(1).sum())(x.T).T
+
+    x = np.random.default_rng(0).integers(0, 9, (100, 120)).astype(np.float32)
+    wins = (x == x.max(0)).astype(np.float32)
+    np.testing.assert_array_equal(nv.compile(slope)(x), wins / wins.sum(0))
+    assert "(120, 100)" not in nv.compile(slope).explain(x).partition("kernels:")[2]
+
+
+def test_rows_are_summed_gathered_and_scattered_apart_from_their_transposing():
+    def f(x, y, picks):
+        doubled = x.T * 2
+        return doubled, (doubled + y).sum(1), y[picks].T, y.at[picks].add(x.T)
+
+    x, y, picks = np.asarray(noise(100, 120)), np.asarray(noise(120, 100)), np.arange(120) * 7 % 50
+    added = y.copy()
+    np.add.at(added, picks, x.T)
+    wanted = x.T * 2, sum_in_documented_order(x.T * 2 + y), y[picks].T, added
+    for ours, theirs in zip(nv.compile(f)(x, y, picks), wanted, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+    assert "llvm.masked.gather" not in printed(f, x, y, picks)
+
+
+@pytest.mark.parametrize("length", [13, 21])
+def test_short_rows_fill_only_the_first_lanes_of_a_sum(length):
+    x = np.asarray(noise(1030, length)) ** 5
+    np.testing.assert_array_equal(nv.compile(lambda x: x.sum(1))(x), sum_in_documented_order(x))
+
+
+@pytest.mark.parametrize(("length", "dtype"), [(2, np.int8), (7, np.float64), (19, np.float32)])
+def test_many_short_rows_are_sorted_stably(length, dtype):
+    x = np.random.default_rng(0).integers(-4, 5, (length, 1027)).astype(dtype)
+    values, places = nv.compile(lambda x: (nv.sort(x, 0), nv.argsort(x.T[::-1])))(x)
+    np.testing.assert_array_equal(values, np.sort(x, 0))
+    np.testing.assert_array_equal(places, np.argsort(x.T[::-1], kind="stable"))
+
+
+def test_the_network_for_short_rows_sorts_every_length():
+    for length in range(2, 33):
+        patterns = np.arange(1 << length) if length < 15 else np.random.default_rng(0).integers(1 << length, size=9999)
+        wires = list(patterns >> np.arange(length)[:, None] & 1)  # a network that sorts all bits sorts all numbers
+        for low, high in sorting._comparisons(length):
+            wires[low], wires[high] = wires[low] & wires[high], wires[low] | wires[high]
+        assert (np.diff(wires, axis=0) >= 0).all(), length
+
+
+def test_windows_over_a_padded_or_computed_array():
+    def f(x):
+        return [nv.as_strided(y, (9000, 5), (1, 1)) for y in (nv.pad(x, 2), nv.concat([x, x[:4] + 1]))]
+
+    x = np.asarray(noise(9000))
+    wanted = [np.lib.stride_tricks.sliding_window_view(y, 5) for y in (np.pad(x, 2), np.concatenate([x, x[:4] + 1]))]
+    np.testing.assert_array_equal(nv.compile(f)(x), wanted)

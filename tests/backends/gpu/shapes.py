@@ -65,6 +65,9 @@ FULL_SIZE = {
 }
 
 
+INTEGER_PRODUCTS = [(np.uint32, nv.matmul, [(16, 270), (270, 16)]), (np.int64, nv.convolve, [(70,), (5,)])]
+
+
 def arguments(shapes, dtype=np.float32):
     random = np.random.default_rng(3)
     return [random.standard_normal(shape).astype(dtype) for shape in shapes]

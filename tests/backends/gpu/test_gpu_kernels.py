@@ -7,7 +7,7 @@ import pytest
 from fuzz.recipes import Recipe, Step, write
 
 import nuvec as nv
-from gpu.shapes import EDGES, FULL_SIZE, arguments
+from gpu.shapes import EDGES, FULL_SIZE, INTEGER_PRODUCTS, arguments
 from gpu.targets import GPU, assert_as_on_cpu, on_driver, on_gpu, runs_on
 from nuvec._backends.cuda.kernels import builder, products, tiles
 from nuvec._compiler.planner import make_plan
@@ -51,6 +51,14 @@ def test_full_sizes(name):
 def test_each_tile_without_a_split_of_k(tile, m, k, n):
     with mock.patch.multiple(products, choose_tile=lambda product: getattr(tiles, tile), _MAX_PARTIAL_BYTES=0):
         assert_as_on_cpu(nv.matmul, *arguments([(m, k), (k, n)]), uncompiled=False)
+
+
+@pytest.mark.parametrize(("dtype", "f", "shapes"), INTEGER_PRODUCTS)
+@runs_on("simulator", "hardware")
+def test_integer_products_wrap(dtype, f, shapes):
+    arrays = (np.random.default_rng(0).integers(-(2**62), 2**62, shape).astype(dtype) for shape in shapes)
+    with nv.fast_matmul():
+        assert_as_on_cpu(f, *arrays, uncompiled=False)
 
 
 @pytest.mark.parametrize("n", [1, 9])

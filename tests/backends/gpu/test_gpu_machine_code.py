@@ -13,7 +13,7 @@ import pytest
 from helpers import run_python
 
 import nuvec as nv
-from gpu.shapes import EDGES, FULL_SIZE, arguments
+from gpu.shapes import EDGES, FULL_SIZE, INTEGER_PRODUCTS, arguments
 from gpu.table_cases import IS_EXHAUSTIVE, PIECES, cases
 from gpu.targets import GPU, is_hardware, needs_extra
 from nuvec._backends.cuda import toolchain
@@ -95,6 +95,10 @@ def test_the_op_table(piece, tmp_path):
 @pytest.mark.parametrize("forms", [EDGES, FULL_SIZE], ids=["edges", "full size"])
 def test_every_form_of_kernel(forms, tmp_path):
     check_all([source for f, *form in forms.values() for source in sources(f, arguments(*form))], tmp_path)
+
+
+def test_integer_products(tmp_path):
+    check_all([s for dtype, f, shapes in INTEGER_PRODUCTS for s in sources(f, arguments(shapes, dtype))], tmp_path)
 
 
 def test_indices_of_64_bits(tmp_path):

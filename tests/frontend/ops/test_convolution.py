@@ -181,6 +181,7 @@ def test_convolve_of_integers_is_exact_and_wraps(dtype):
     values = np.random.default_rng(0).integers(-(2**62), 2**62, 13)
     a, v = np.split(values > 2**60 if dtype is np.bool_ else values.astype(dtype), [9])
     assert_same(nv.convolve(a, v), np.convolve(a, v))
+    assert_same(nv.compile(nv.convolve)(np.tile(a, 999), v), np.convolve(np.tile(a, 999), v))
 
 
 @pytest.mark.parametrize(("over", "under"), [(11, 10), (7, 3), (7, 100), (27, 10)])

@@ -66,6 +66,15 @@ def test_large_integer_products_wrap(dtype):
     np.testing.assert_array_equal(np.asarray(nv.matmul(a, b)), a @ b, strict=True)
 
 
+@pytest.mark.parametrize(("m", "k", "n"), [(300, 1, 301), (9, 1100, 9), (8, 12, 700)])
+def test_integer_products_with_their_neighbours(m, k, n):
+    def f(a, b):
+        return ((a + 1) @ b.T) >> 3
+
+    a, b = (np.random.default_rng(0).integers(-(2**31), 2**31 - 1, (rows, k), np.int32) for rows in (m, n))
+    np.testing.assert_array_equal(np.asarray(nv.compile(f)(a, b)), f(a, b), strict=True)
+
+
 def test_cross_products_in_the_plane():
     assert nv.cross([1, 2], [3, 4]).tolist() == -2
     assert nv.linalg.cross([1, 2], [3, 4]).tolist() == [0, 0, -2]

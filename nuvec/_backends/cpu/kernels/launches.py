@@ -18,7 +18,7 @@ from nuvec._backends.cpu.runtime.frame import Call
 from nuvec._backends.cpu.runtime.threads import get_num_threads
 from nuvec._backends.cpu.target import target
 from nuvec._compiler.language import Buffer, Kernel, Launch, Stride
-from nuvec._core.base.layout import ceil_div, round_up
+from nuvec._core.base.layout import ceil_div, next_power_of_two, round_up
 from nuvec._core.scalar.orders import LANES
 
 _PIECE = 2048  # elements of a long row that make one task
@@ -129,7 +129,8 @@ def _schedule(launch: Launch, is_cut: bool, transposed: tuple[int, ...]) -> Vect
     strands = find_strands(launch, transposed) if _shuffles() else ()
     interleaves = any(strand and strand.step > 1 for strand in strands)
     is_long = interleaves or len(kernel.code) > _LONG_INSTRUCTIONS
-    is_fixed = length <= LANES and prod(launch.extents[:-1]) >= _MANY_ROWS and not has_free_masks()
+    is_many_short = length <= LANES and prod(launch.extents[:-1]) >= _MANY_ROWS
+    is_fixed = is_many_short and not has_free_masks()
     if (kernel.rank == 1 or kernel.mode == "ordered") and length <= _PIECE and not is_fixed:
         length = LANES + 1  # it often follows the batch, and one form serves all these lengths
     lanes = native if is_long else widened_lanes(kernel, length, native)
@@ -142,6 +143,7 @@ def _schedule(launch: Launch, is_cut: bool, transposed: tuple[int, ...]) -> Vect
         length=length if is_fixed and has_tail else 0,
         is_cut=is_cut,
         is_short=kernel.mode == "rows" and length <= lanes < LANES,
+        sum_lanes=max(lanes, next_power_of_two(length)) if kernel.mode == "rows" and is_many_short else LANES,
         block_rows=native if kernel.mode == "rows" and kernel.rank > 1 and length <= _BLOCKED_ROW else 0,
         prefetches=min(streamed, prod(launch.extents) * 4 * len(launch.operands)) > _CACHED_BYTES,
         is_narrow=kernel.mode == "columns" and not is_cut,

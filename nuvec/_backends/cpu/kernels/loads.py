@@ -10,6 +10,7 @@ from nuvec._backends.cpu.target import target
 from nuvec._core.base.dtypes import DType
 
 CACHE_LINE = 64
+RUN_BYTES = 16
 
 
 def lane_count(element: str) -> int:
@@ -74,6 +75,24 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
         _exchange(vectors, distance, unzipped)
         distance *= 2
     return vectors
+
+
+def load_runs(pointer: Value, offsets: Sequence[Value], element: str) -> list[Value]:
+    """The elements in the 16 bytes at each offset, with a lane for each offset. No shuffle crosses 128 bits."""
+    count = RUN_BYTES // BYTES[element]
+    if len(offsets) < count:
+        return [load_strided(pointer.at(at, element), offsets, element) for at in range(count)]
+    runs = [(pointer + offset).load(element, count) for offset in offsets]
+    while len(runs) > count:
+        pairs = [(runs[at], runs[at + count]) for at in range(len(runs)) if not at & count]
+        runs = [low.shuffle(range(2 * low.lanes), high) for low, high in pairs]
+    return transpose(runs)
+
+
+def load_square(pointer: Value, offsets: Sequence[Value], element: str) -> list[Value]:
+    """As many elements at each offset as there are offsets, transposed."""
+    starts = range(0, len(offsets) * BYTES[element], RUN_BYTES)
+    return [vector for start in starts for vector in load_runs(pointer + start, offsets, element)]
 
 
 def _exchange(vectors: list[Value], distance: int, picks: Sequence[Sequence[int]]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from nuvec._backends.cpu.ir import Function, Value
 from nuvec._backends.cpu.target import target
 from nuvec._backends.llvm_ops import BINARY, COMPARISONS, cast_op, opcode
-from nuvec._core.base.dtypes import DType, bool_, float32, float64, from_bits
+from nuvec._core.base.dtypes import DType, bool_, float32, float64, from_bits, int32, int64, to_bits
 from nuvec._core.scalar.code import Builtin, Instr
 
 _INTRINSICS = {"abs": "fabs", "rint": "rint"} | {op: op for op in ("sqrt", "fma", "floor", "ceil", "trunc")}
@@ -40,11 +40,8 @@ def store(pointer: Value, value: Value, mask: Value | None = None) -> None:
 def emit_op(fn: Function, instr: Instr, args: Sequence[Value], source: DType) -> Value:
     """Emit one pure instruction. `source` is the dtype of its first argument."""
     op, element = instr.op, register_type(instr.dtype)
-    if op in ("quot", "rem") and source.kind != "f" and source.itemsize <= 4 and (args[0].lanes or args[1].lanes):
-        # CPUs divide integers one at a time. A float of twice the width never rounds up to the next integer.
-        wide = float64 if source.itemsize == 4 else float32
-        quotient = _cast(_cast(args[0], source, wide).binary("fdiv", _cast(args[1], source, wide)), wide, source)
-        return quotient if op == "quot" else args[0] - quotient * args[1]
+    if op == "quot" and (args[0].lanes or args[1].lanes):
+        return _quotient(*args[0].paired(args[1]), source)
     if op in BINARY:
         return args[0].binary(opcode(op, source), args[1])
     if op in COMPARISONS:
@@ -88,8 +85,27 @@ def source_dtype(instrs: Sequence[Instr], instr: Instr) -> DType:
     return instrs[instr.args[0]].dtype if instr.args else instr.dtype
 
 
-def _cast(value: Value, source: DType, target: DType) -> Value:
-    return value.convert(cast_op(source, target), register_type(target))
+def _quotient(a: Value, b: Value, dtype: DType) -> Value:
+    """CPUs divide integers one at a time. A float of twice the width never rounds up to the next integer."""
+    if dtype.itemsize <= 4:
+        wide = float64 if dtype.itemsize == 4 else float32
+        return _cast(_cast(a, dtype, wide).binary("fdiv", _cast(b, dtype, wide)), wide, dtype)
+    bias = 2**31 if dtype.kind == "i" else 0
+    is_long, result = ((a + bias) | (b + bias)).compare("uge", 2**31 + bias).any(), a.fn.variable(a)
+    with a.fn.when(is_long):
+        result.set(a.binary(opcode("quot", dtype), b))
+    with a.fn.when(~is_long):
+        result.set(_cast(_quotient(_cast(a, dtype, int32), _cast(b, dtype, int32), int32), int32, int64))
+    return result.get()
+
+
+def _cast(value: Value, source: DType, result: DType) -> Value:
+    if value.lanes and (source, result) == (int64, float64) and target().is_x86 and not target().has("avx512dq"):
+        # No instruction does this. Each half becomes the fraction of a float, and only their sum is rounded.
+        high = (value.binary("lshr", 32) ^ (to_bits(2.0**84, float64) + 2**31)).convert("bitcast", "double")
+        low = (value & (2**32 - 1) | to_bits(2.0**52, float64)).convert("bitcast", "double")
+        return high - (2.0**84 + 2.0**63 + 2.0**52) + low
+    return value.convert(cast_op(source, result), register_type(result))
 
 
 def _builtin(fn: Function, builtin: Builtin, x: Value) -> Value:

@@ -7,11 +7,12 @@ merges the blocks of long rows in pairs, with each merge cut into pieces for the
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, product
 from typing import NamedTuple, TypeAlias
 
 from nuvec._backends.cpu.ir import Module, Value
 from nuvec._backends.cpu.kernels.gemm.product import divide
-from nuvec._backends.cpu.kernels.loads import load_along
+from nuvec._backends.cpu.kernels.loads import clamped_offsets, lane_count, load_along, load_strided
 from nuvec._backends.cpu.kernels.scalar_ops import memory_type
 from nuvec._backends.cpu.loader import routine
 from nuvec._backends.cpu.runtime.frame import Call, KernelBuilder
@@ -36,6 +37,14 @@ class _Register(NamedTuple):
 
 def precedes(a: Items, b: Items) -> Value:
     return a[0] < b[0] if len(a) == 1 else (a[0] < b[0]) | (a[0].eq(b[0]) & precedes(a[1:], b[1:]))
+
+
+def _in_turn(a: Items, b: Items) -> tuple[Items, Items]:
+    """The smaller item of each lane, and the larger."""
+    if len(a) == 1:
+        return [a[0].intrinsic("smin", b[0])], [a[0].intrinsic("smax", b[0])]
+    is_first = precedes(a, b)
+    return list(map(is_first.select, a, b)), list(map(is_first.select, b, a))
 
 
 def sort_vectors(vectors: Sequence[Items]) -> list[Items]:
@@ -70,12 +79,7 @@ def _compare(registers: list[_Register], bit: int, flip: int) -> list[_Register]
     for pair in _pairs(registers, offset):
         lower = [wire for register in pair for wire in register.wires if not wire & bit]
         upper = [wire ^ flip for wire in lower]
-        a, b = _gathered(pair, lower), _gathered(pair, upper)
-        if len(a) == 1:
-            low, high = [a[0].intrinsic("smin", b[0])], [a[0].intrinsic("smax", b[0])]
-        else:
-            is_first = precedes(a, b)
-            low, high = (list(map(is_first.select, *sides)) for sides in ((a, b), (b, a)))
+        low, high = _in_turn(_gathered(pair, lower), _gathered(pair, upper))
         compared += [_Register(low, lower), _Register(high, upper)]
     return compared
 
@@ -121,6 +125,7 @@ def _gathered(pair: tuple[_Register, _Register], wires: list[int]) -> Items:
 _BLOCK_BYTES = 1 << 18
 _SHARED_BYTES = 1 << 14  # a lone row of this size is cut in two for the threads
 _PIECE_BYTES = 1 << 16
+_SHORT_ROW, _MANY_ROWS = 32, 1 << 10  # so many short rows repay a kernel for their length
 
 
 class _Form(NamedTuple):
@@ -164,6 +169,11 @@ class _Form(NamedTuple):
 def calls(step: CustomCall, start: Callable[[View], int]) -> Iterator[Call]:
     (rows, length), dtype, words = step.inputs[0].layout.shape, step.inputs[0].buffer.dtype, len(step.inputs)
     lanes, item_bytes = target().vector_bytes // dtype.itemsize, words * dtype.itemsize
+    sources = [word for view in step.inputs for word in (start(view), *view.layout.strides)]
+    if length <= _SHORT_ROW and rows >= _MANY_ROWS:
+        code, args = routine(_short_rows_kernel, dtype, words, length), [*map(start, step.outputs[:words]), rows]
+        yield Call(code, sources + args, ceil_div(rows, lanes), rows * length * item_bytes / 3)
+        return
     padded = max(8, next_power_of_two(length))
     vectors = max(2, min(padded // lanes, target().vector_registers // (2 * words)))
     network = _Form(dtype, words, min(lanes, padded // 2), vectors)
@@ -178,7 +188,6 @@ def calls(step: CustomCall, start: Callable[[View], int]) -> Iterator[Call]:
 
     strides = [view.layout.strides[1] for view in step.inputs]
     steps = tuple(stride if stride in (1, -1) else None for stride in strides)  # these get kernels of their own
-    sources = [word for view in step.inputs for word in (start(view), *view.layout.strides)]
     blocks, inner_passes = ceil_div(length, block), (block // network.size - 1).bit_length()
     args = [*sources, *written, length, block, blocks, inner_passes]
     code = routine(_blocks_kernel, network, merging, steps)
@@ -189,6 +198,41 @@ def calls(step: CustomCall, start: Callable[[View], int]) -> Iterator[Call]:
         args = [*written, *other, length, width, pairs, pieces, ceil_div(2 * width, pieces)]
         yield Call(routine(_merge_kernel, merging), args, rows * pairs * pieces, pass_nanoseconds)
         written, other = other, written
+
+
+def _comparisons(length: int) -> Iterator[tuple[int, int]]:
+    """Batcher's odd-even merge sort. Wires past the length would hold the largest items, and so are left out."""
+    for level in range((length - 1).bit_length()):
+        for gap in (1 << n for n in range(level, -1, -1)):
+            for low in range(length - gap):
+                if bool(low & gap) == (gap < 1 << level) and low >> level + 1 == (low + gap) >> level + 1:
+                    yield low, low + gap
+
+
+def _short_rows_kernel(dtype: DType, words: int, length: int) -> Module:
+    """Each lane sorts a row of its own, so nothing is shuffled or padded."""
+    kernel, element = KernelBuilder(), memory_type(dtype)
+    fn, lanes = kernel.fn, lane_count(element)
+    sources = [(kernel.next_pointer(), kernel.next_integer(), kernel.next_integer()) for _ in range(words)]
+    results, rows = [kernel.next_pointer() for _ in range(words)], kernel.next_integer()
+    rooms = [fn.stack(f"[{length} x <{lanes} x {element}>]") for _ in range(words)]
+    with fn.loop(kernel.begin * lanes, kernel.end * lanes, lanes) as top:
+        for room, (base, down, step) in zip(rooms, sources, strict=True):
+            offsets = clamped_offsets(rows - top, down * dtype.itemsize, lanes)
+            with fn.loop(0, length) as column:
+                vector = load_strided(base.at(top * down + column * step, element), offsets, element)
+                room.at(column * lanes, element).store(vector)
+        places = [[room.at(column * lanes, element) for room in rooms] for column in range(length)]
+        wires: list[Items] = [[place.load(element, lanes) for place in wire] for wire in places]
+        for low, high in _comparisons(length):
+            wires[low], wires[high] = _in_turn(wires[low], wires[high])
+        for place, vector in zip(chain(*places), chain(*wires), strict=True):
+            place.store(vector)
+        with fn.loop(0, (rows - top).min(lanes)) as lane:
+            for (room, result), column in product(zip(rooms, results, strict=True), range(length)):
+                item = room.at(lane + column * lanes, element).load(element)
+                result.at((top + lane) * length + column, element).store(item)
+    return kernel.module
 
 
 def _blocks_kernel(network: _Form, merging: _Form | None, steps: Sequence[int | None]) -> Module:

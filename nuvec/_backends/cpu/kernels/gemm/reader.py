@@ -14,7 +14,7 @@ from nuvec._backends.cpu.ir import BYTES, Value
 from nuvec._backends.cpu.kernels import scalar_ops
 from nuvec._backends.cpu.kernels.gemm.product import Fused
 from nuvec._backends.cpu.kernels.launches import launch_arguments
-from nuvec._backends.cpu.kernels.loads import CACHE_LINE, load_strided, transpose
+from nuvec._backends.cpu.kernels.loads import CACHE_LINE, RUN_BYTES, load_runs, load_strided
 from nuvec._backends.cpu.kernels.operands import Place, read_arguments
 from nuvec._backends.cpu.runtime.frame import KernelBuilder
 from nuvec._compiler.language import Kernel
@@ -22,7 +22,6 @@ from nuvec._core.base.dtypes import bool_
 from nuvec._core.base.layout import Shape
 from nuvec._core.scalar.orders import MATMUL_BLOCK
 
-_RUN_BYTES = 16
 _MAX_STEPS, _MAX_INSTRUCTIONS = 32, 1000  # that are unrolled
 _PREFETCH_COLUMNS = 2 * MATMUL_BLOCK
 
@@ -122,7 +121,7 @@ class Reader:
         fn, steps = self.fn, self._steps()
         is_aligned = (start % steps).eq(0) | (not self.form.groups)
         whole = is_aligned.select(stop - (stop - start) % steps, start)
-        per_line, shifts = steps * CACHE_LINE // _RUN_BYTES, range(0, len(uses) * MATMUL_BLOCK, MATMUL_BLOCK)
+        per_line, shifts = steps * CACHE_LINE // RUN_BYTES, range(0, len(uses) * MATMUL_BLOCK, MATMUL_BLOCK)
 
         def visit(column: Value, count: int) -> None:
             blocks = [self._columns(column + shift, count) for shift in shifts]
@@ -151,7 +150,7 @@ class Reader:
 
     def _is_run(self, i: int, steps: int) -> bool:
         elements = set(self._elements(i, steps))
-        return elements == set(range(len(elements))) and len(elements) * self.code[i].dtype.itemsize % _RUN_BYTES == 0
+        return elements == set(range(len(elements))) and len(elements) * self.code[i].dtype.itemsize % RUN_BYTES == 0
 
     def _columns(self, first: Value, steps: int) -> Iterator[Value]:
         read = {i: self._read(i, first, steps) for i in self.moving if i in self.starts}
@@ -183,29 +182,14 @@ class Reader:
             # Hardware widens whole vectors of float16, which are better not spread over words.
             is_packed = any(instr.op == "builtin" and i in instr.args for instr in self.code) and self.lanes >= 8
             word = element if is_packed or dtype.itemsize >= 4 else "i32"
-            runs = (pointer + start for start in range(0, len(distinct) * dtype.itemsize, _RUN_BYTES))
+            runs = (pointer + start for start in range(0, len(distinct) * dtype.itemsize, RUN_BYTES))
             found = [
-                part
-                for run in runs
-                for words in _load_runs(run, self.offsets[i], word)
-                for part in _cut(words, element)
+                part for run in runs for words in load_runs(run, self.offsets[i], word) for part in _cut(words, element)
             ]
         else:
             found = [load_strided(pointer.at(at, element), self.offsets[i], element) for at in distinct]
         found = [value.ne(0) for value in found] if dtype is bool_ else found
         return [found[distinct.index(at)] for at in elements]
-
-
-def _load_runs(pointer: Value, offsets: Sequence[Value], element: str) -> list[Value]:
-    """The elements in the 16 bytes at each offset, with a lane for each offset."""
-    count = _RUN_BYTES // BYTES[element]
-    if len(offsets) < count:
-        return [load_strided(pointer.at(at, element), offsets, element) for at in range(count)]
-    runs = [(pointer + offset).load(element, count) for offset in offsets]
-    while len(runs) > count:
-        pairs = [(runs[at], runs[at + count]) for at in range(len(runs)) if not at & count]
-        runs = [low.shuffle(range(2 * low.lanes), high) for low, high in pairs]
-    return transpose(runs)
 
 
 def _cut(words: Value, element: str) -> list[Value]:

@@ -60,7 +60,7 @@ class _ColumnPrinter(Printer):
         height = fn.variable(0)
         with fn.loop(0, LANES) as turn:
             lane, following = lane_of(turn), lane_of(turn + 1)
-            following = (following < length).select(following, lane_of(turn + 2))
+            following = (following < length).select(following, lane_of(turn + 2)).min(length - 1)
             with fn.loop(lane, length, LANES) as row:
                 self._add_row(row, height.get(), (row + LANES < length).select(row + LANES, following))
             height.set(height.get() + (lane < length).select(1, 0))

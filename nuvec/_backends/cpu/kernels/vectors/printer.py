@@ -19,6 +19,7 @@ from nuvec._compiler.language import Kernel, Stride
 from nuvec._core.base.dtypes import DType
 from nuvec._core.scalar.arithmetic import combine_code, neutral
 from nuvec._core.scalar.code import Instr
+from nuvec._core.scalar.orders import LANES
 
 ROWS_AHEAD = 8  # of the row whose gathered operands are prefetched
 _GATHERED_BYTES = 512  # by then the hardware has seen where a row lies
@@ -35,6 +36,7 @@ class VectorSchedule(NamedTuple):
     length: int = 0  # of every row, if the code is made for just that; the tail then moves memory without a mask
     is_cut: bool = False  # rows are cut into tasks, whose length is the last argument
     is_short: bool = False  # a row to reduce fits one vector
+    sum_lanes: int = LANES  # of the 64 in the order of a sum, those that a row can reach
     block_rows: int = 0  # so many rows are reduced together
     prefetches: bool = False  # the operands do not fit the core's own caches
     is_narrow: bool = False  # the running results of all lanes of a column reduction fit the first cache

@@ -55,8 +55,8 @@ class RowPrinter(Printer):
         """
         if not (one_pass.body or one_pass.reductions):
             return {}
-        code, count = self.kernel.code, 1 if self.schedule.is_short else LANES // max(self.lanes, 1)
-        sums = {i: [self.fn.variable(self.neutral(code[i])) for _ in range(count)] for i in one_pass.reductions}
+        code = self.kernel.code
+        sums = {i: self._accumulators(code[i]) for i in one_pass.reductions}
 
         def body(column: Value, mask: Value | None) -> None:
             for i in one_pass.recalled:
@@ -82,6 +82,12 @@ class RowPrinter(Printer):
         assert place.access.dtype is not None
         least = self.fn.const(_PREFETCH_BYTES // place.access.dtype.itemsize)
         return least.max(self.extents[-1]) if self.kernel.mode == "rows" else least
+
+    def _accumulators(self, reduction: Instr) -> list[Variable]:
+        """Only floats that are added or multiplied need the lanes of the fixed order."""
+        is_ordered = reduction.dtype.kind == "f" and reduction.attr in ("sum", "prod")
+        count = self.schedule.sum_lanes // max(self.lanes, 1) if is_ordered and not self.schedule.is_short else 1
+        return [self.fn.variable(self.neutral(reduction)) for _ in range(count)]
 
     def _accumulate(self, reduction: Instr, accumulators: Sequence[Variable], mask: Value | None) -> None:
         oldest, *others = (accumulator.get() for accumulator in accumulators)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from nuvec._backends.cpu.ir import BYTES, Module, Value
 from nuvec._backends.cpu.kernels import scalar_ops
-from nuvec._backends.cpu.kernels.loads import CACHE_LINE, clamped_offsets, lane_count, load_strided, transpose
+from nuvec._backends.cpu.kernels.loads import CACHE_LINE, clamped_offsets, lane_count, load_square, load_strided
 from nuvec._backends.cpu.kernels.operands import Place
 from nuvec._backends.cpu.kernels.vectors.printer import VectorSchedule
 from nuvec._backends.cpu.kernels.vectors.rows import RowPrinter
@@ -42,10 +42,9 @@ class _Tile(Place):
             offsets = clamped_offsets(right - column, stride, lanes)
             with fn.loop(self._top, whole, lanes) as row:
                 corner, copy = corners(row, column)
-                pointers = [corner + offset for offset in offsets]
-                for pointer in pointers if prefetches else ():
-                    (pointer + stride * TILE_COLUMNS).prefetch(locality=2)
-                for number, vector in enumerate(transpose([pointer.load(element, lanes) for pointer in pointers])):
+                for offset in offsets if prefetches else ():
+                    (corner + offset + stride * TILE_COLUMNS).prefetch(locality=2)
+                for number, vector in enumerate(load_square(corner, offsets, element)):
                     (copy + number * self._row_bytes).store(vector)
             with fn.loop(whole, bottom) as row:
                 corner, copy = corners(row, column)
