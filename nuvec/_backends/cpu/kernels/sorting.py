@@ -229,9 +229,9 @@ def _short_rows_kernel(dtype: DType, words: int, length: int) -> Module:
         for place, vector in zip(chain(*places), chain(*wires), strict=True):
             place.store(vector)
         with fn.loop(0, (rows - top).min(lanes)) as lane:
-            for (room, result), column in product(zip(rooms, results, strict=True), range(length)):
-                item = room.at(lane + column * lanes, element).load(element)
-                result.at((top + lane) * length + column, element).store(item)
+            for (room, result), at in product(zip(rooms, results, strict=True), range(length)):
+                item = room.at(lane + at * lanes, element).load(element)
+                result.at((top + lane) * length + at, element).store(item)
     return kernel.module
 
 
