@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import TypeAlias
 
 from nuvec._compiler.block import Block
@@ -12,6 +13,7 @@ from nuvec._compiler.expressions import (
     Expression,
     Indexed,
     cost,
+    gathered_elements,
     is_transposed,
     memory_order,
     with_layouts,
@@ -59,9 +61,8 @@ class Lowering:
                 continue
             self.values += self._rule_for(equation.prim)(self, equation)
             if not equation.prim.multi and self._needs_buffer(equation, results[0]):
-                value, array_type = self.values[-1], equation.types[0]
-                keeps_order = is_transposed(value, array_type.shape) and None not in self._users[results[0]]
-                self.values[-1] = (self._as_it_lies if keeps_order else self.block.stored)(value, array_type)
+                store = self._as_it_lies if self._keeps_order(results[0]) else self.block.stored
+                self.values[-1] = store(self.values[-1], equation.types[0])
         return self
 
     def nested(self, tape: Tape, inputs: Sequence[Expression]) -> Lowering:
@@ -89,6 +90,13 @@ class Lowering:
             not user or user.prim is MATMUL or user.prim.kernels or user.prim.multi for user in users
         )
         return is_stored_anyway or not is_worth_recomputing(value, array_type, sum(slices) / array_type.size)
+
+    def _keeps_order(self, variable: int) -> bool:
+        """Whether it is a temporary whose large sources are all transposed alike."""
+        value, (shape, *_) = self.values[variable], self.type(variable)
+        if None in self._users[variable] or not is_transposed(value, shape):
+            return False
+        return gathered_elements(value, memory_order(value, len(shape))[-1]) < prod(shape)
 
     def type(self, variable: int) -> Type:
         return self.tape.types[variable]
