@@ -37,6 +37,7 @@ from nuvec._core.primitives.sources import CONSTANT, IOTA
 from nuvec._core.primitives.views import BROADCAST, CONCAT, TRANSPOSE, UPDATE
 
 _MAX_JOINED = 4
+_LINE_COST = 8  # of reading an element from a cache line of its own, in elements that a tile transposes
 
 
 def _elementwise(lowering: Lowering, equation: Equation) -> list[Expression]:
@@ -189,7 +190,7 @@ def _gather(lowering: Lowering, equation: Equation) -> list[Expression]:
     places = list(map(lowering.in_one_piece, indices))
     table, (axes,), last = lowering.addressable(source), equation.params, len(lowering.type(source).shape) - 1
     whole = lowering.type(source)
-    if equation.types[0].size >= whole.size and last not in axes and is_transposed(table, whole.shape):
+    if equation.types[0].size * _LINE_COST >= whole.size and last not in axes and is_transposed(table, whole.shape):
         table = lowering.in_memory(source, dense=True)  # or each element of a row would cost a cache line
     return [indexed_view(table, places, lowering.type(indices[0]).shape, *equation.params)]
 

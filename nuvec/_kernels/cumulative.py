@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from nuvec._compiler.language import CustomCall, View
-from nuvec._core.base.layout import ceil_div
+from nuvec._core.base.layout import ceil_div, next_power_of_two
 from nuvec._core.scalar.arithmetic import combine
 from nuvec._core.scalar.orders import SCAN_GROUP
 from nuvec._kernels.builder import Value
@@ -31,7 +31,8 @@ def jobs(step: CustomCall, vector_bytes: int) -> Iterator[Job]:
         yield Job(_along_rows, (scan,), rows, [], (outer, length), scan.group, nanoseconds)
     else:
         grid = outer, ceil_div(length, scan.group), inner
-        yield Job(_down_columns, (scan,), arrays, [length], grid, vector_bytes // itemsize, nanoseconds)
+        lanes = min(vector_bytes // itemsize, next_power_of_two(inner))
+        yield Job(_down_columns, (scan,), arrays, [length], grid, lanes, nanoseconds)
 
 
 class _Scan(NamedTuple):
