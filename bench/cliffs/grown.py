@@ -119,8 +119,8 @@ GROWN = {
     "logspace": _made(lambda r, c, dtype: nv.logspace(-1, 2, r * c, dtype=dtype)),
     "geomspace": _made(lambda r, c, dtype: nv.geomspace(-1, -8, r * c, dtype=dtype)),
     **{name: _vector_made(getattr(nv, name)) for name in _WINDOWS},
-    "random.permutation": (lambda x, key: nv.random.permutation(x, key=key), lambda r, c: [(r, c), _KEY]),
-    "random.choice": (lambda x, key: nv.random.choice(x, len(x), key=key), lambda r, c: [(r, c), _KEY]),
+    "random.permutation": (lambda x, key: nv.random.permutation(x, key=key), lambda r, c: [(r * c,), _KEY]),
+    "random.choice": (lambda x, key: nv.random.choice(x, len(x), key=key), lambda r, c: [(r * c,), _KEY]),
     "random.split": (lambda x, key: nv.random.split(key, len(x) * x.shape[1]), lambda r, c: [(r, c, 0), _KEY]),
     # Products
     "matmul of vectors": (nv.matmul, lambda r, c: [(r * c,)] * 2),

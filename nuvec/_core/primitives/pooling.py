@@ -30,15 +30,25 @@ def max_pool(x: Node, slides: Slides) -> Node:
     slides = tuple(slide.with_pixels(*pair) for slide, pair in zip(slides, margins, strict=True))
     if prod(slide.taps for slide in slides) <= _MOST_TAPS:
         return _bind(x, slides)
-    if all(slide.positions == 1 or slide.stride == slide.taps for slide in slides):
-        used = _part(x, [0] * len(slides), [1] * len(slides), [slide.positions * slide.taps for slide in slides])
-        tiles = reshape(used, _around(x, [n for s in slides for n in (s.positions, s.taps)], len(slides)))
-        return reduce_axes("max", tiles, range(lead + 1, tiles.ndim - 1, 2))
+    if are_tiles(slides):
+        return reduce_tiles("max", x, slides)
     for axis, slide in enumerate(slides):
         for stage in _stages(slide):
             still = [Slide(extent, 1, extent) for extent in x.shape[lead:-1]]
             x = _bind(x, (*still[:axis], stage, *still[axis + 1 :]))
     return x
+
+
+def are_tiles(slides: Slides) -> bool:
+    """Whether the windows lie side by side, inside the image."""
+    return all((s.positions == 1 or s.stride == s.taps) and not any(s.pixel_margins()) for s in slides)
+
+
+def reduce_tiles(kind: str, x: Node, slides: Slides) -> Node:
+    rank = len(slides)
+    used = _part(x, [0] * rank, [1] * rank, [slide.positions * slide.taps for slide in slides])
+    tiles = reshape(used, _around(x, [n for s in slides for n in (s.positions, s.taps)], rank))
+    return reduce_axes(kind, tiles, range(x.ndim - rank, tiles.ndim - 1, 2))
 
 
 def _stages(slide: Slide) -> list[Slide]:

@@ -131,6 +131,10 @@ def avg_pool(x: ArrayLike, /, kernel_size: Sizes, stride: Sizes | None = None, p
     node = as_float(x)
     slides, wide = _slides(node, kernel_size, stride, padding), ew.widen(node)
     taps = [slide.taps for slide in slides]
-    ones = full(wide.type.with_shape((*taps, 1, node.shape[-1], 1)), 1)
-    sums = convolution(Role.FEATURES, views.expand(wide, node.ndim), ones, slides)
-    return wrap(ew.cast(ew.divide(views.reshape(sums, sums.shape[:-1]), prod(taps)), node.dtype))
+    if pooling.are_tiles(slides):  # a convolution needs many channels to fill its vectors
+        sums = pooling.reduce_tiles("sum", wide, slides)
+    else:
+        ones = full(wide.type.with_shape((*taps, 1, node.shape[-1], 1)), 1)
+        sums = convolution(Role.FEATURES, views.expand(wide, node.ndim), ones, slides)
+        sums = views.reshape(sums, sums.shape[:-1])
+    return wrap(ew.cast(ew.divide(sums, prod(taps)), node.dtype))

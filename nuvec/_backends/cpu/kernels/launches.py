@@ -36,7 +36,8 @@ _MIN_SHARED_SCATTER = 1 << 15
 
 
 def launch_call(launch: Launch, address: Callable[[Buffer, int], int]) -> Call:
-    launch, transposed = _transposed(unrolled(launch, native_lanes(launch.kernel)) if _shuffles() else launch)
+    launch = unrolled(launch, native_lanes(launch.kernel)) if _shuffles() else launch
+    launch, transposed = _transposed(_with_many_rows(launch))
     kernel, (*outer, length) = launch.kernel, launch.extents
     piece = tiles.TILE_COLUMNS if transposed else _piece(launch)
     schedule = _schedule(launch, bool(piece), transposed)
@@ -87,10 +88,23 @@ def _transposed(launch: Launch) -> tuple[Launch, tuple[int, ...]]:
     steps = range(1, 2 * NEAR + 1 if all(abs(operands[number].strides[-1]) >= LANES for number in far) else NEAR + 1)
     for step, axis in product(steps, reversed(range(kernel.rank - 1))):
         if extents[axis] > 4 and (found := [number for number in far if abs(operands[number].strides[axis]) == step]):
-            order = [*range(axis), *range(axis + 1, kernel.rank - 1), axis, -1]
-            moved = tuple(o._replace(strides=tuple(o.strides[a] for a in order)) for o in operands)
-            return launch._replace(extents=tuple(extents[a] for a in order), operands=moved), tuple(found[:_MAX_TILES])
+            return _with_rows_along(launch, axis), tuple(found[:_MAX_TILES])
     return launch, ()
+
+
+def _with_many_rows(launch: Launch) -> Launch:
+    """Short rows share their steps with those that follow, of which a short axis has too few."""
+    extents = launch.extents
+    if launch.kernel.mode not in ("map", "rows") or len(extents) < 3 or prod(extents) < _MIN_TILED:
+        return launch
+    is_better = extents[-1] <= LANES // 4 and extents[-2] <= NEAR and extents[-3] > 2 * extents[-2]
+    return _with_rows_along(launch, len(extents) - 3) if is_better else launch
+
+
+def _with_rows_along(launch: Launch, axis: int) -> Launch:
+    order = [*range(axis), *range(axis + 1, launch.kernel.rank - 1), axis, -1]
+    moved = tuple(o._replace(strides=tuple(o.strides[a] for a in order)) for o in launch.operands)
+    return launch._replace(extents=tuple(launch.extents[a] for a in order), operands=moved)
 
 
 def _piece(launch: Launch) -> int:
