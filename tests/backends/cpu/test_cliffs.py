@@ -202,3 +202,10 @@ def test_windows_over_a_padded_or_computed_array():
     x = np.asarray(noise(9000))
     wanted = [np.lib.stride_tricks.sliding_window_view(y, 5) for y in (np.pad(x, 2), np.concatenate([x, x[:4] + 1]))]
     np.testing.assert_array_equal(nv.compile(f)(x), wanted)
+
+
+def test_short_rows_in_short_groups():
+    def f(xp, x, scales):
+        return [xp.max(x * scales, axis=-1), x - xp.min(x, axis=0)]
+
+    check_exactly(f, (300, 3, 7), (3, 1))
