@@ -58,7 +58,7 @@ def backend_for(device: Device) -> Backend:
 
 def import_foreign(array: Any, *, copy: bool) -> Node:
     """Another library's GPU array, through DLPack or `__cuda_array_interface__`."""
-    return imported("nuvec._backends.cuda.backend").import_foreign(array, copy=copy)  # type: ignore[no-any-return]
+    return imported("nuvec._backends.cuda.exchange").import_array(array, copy=copy)  # type: ignore[no-any-return]
 
 
 def count_gpus() -> int:

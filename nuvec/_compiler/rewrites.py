@@ -102,7 +102,7 @@ def _product(equation: Equation, inputs: Nodes) -> Node | None:
 
 
 def _is_transposed(factor: Node) -> bool:
-    while factor.prim is not None and factor.prim.scalar is not None and len(factor.inputs) == 1:
+    while factor.prim.scalar is not None and len(factor.inputs) == 1:
         (factor,) = factor.inputs
     return factor.prim is TRANSPOSE
 
@@ -129,7 +129,7 @@ def _product_by_blocks(equation: Equation, a: Node, b: Node) -> Node:
 def _add_to_window(equation: Equation, inputs: Nodes) -> Node | None:
     """Several of these, as in a stencil's gradient, then take one pass. Adding -0.0 changes no bit."""
     (x, new), (starts, steps) = inputs, equation.params
-    if new.prim is None or new.prim.name != "add" or not is_float(x.dtype) or x.type.size < _MIN_ADDED:
+    if new.prim.name != "add" or not is_float(x.dtype) or x.type.size < _MIN_ADDED:
         return None
     old, term = new.inputs
     if old.prim is not SLICE or old.inputs[0] is not x or old.params != equation.params:

@@ -1,4 +1,7 @@
-"""Logs the values that Python reads from variables, and checks that a replay would read the same."""
+"""Logs the values that Python reads from variables, and checks that a replay would read the same.
+
+A value that is read may decide which ops follow, so each new variable points to the log as it then stands.
+"""
 
 from __future__ import annotations
 
@@ -24,11 +27,6 @@ from nuvec._runtime.evaluate import evaluate
 from nuvec.autograd import recipes
 from nuvec.autograd.history import History
 from nuvec.autograd.recipes import Dependencies, Source, Step, recipe_of, value_of
-
-# Logs the values that Python reads from variables, since they may shape the ops that follow.
-#
-# Each new variable points to the log as it then stands, and `autograd.guards` checks those reads on a replay.
-
 
 _KIB_BEFORE_PRUNING, _MAX_KEPT_KIB = 256, 4096  # an entry counts as 1 KiB
 
@@ -79,7 +77,7 @@ def note_read(node: Node, how: str, plain: Node | None = None) -> None:
 def note_write(leaf: Handle) -> None:
     if (source := recipes.sources.get(id(leaf))) is not None:
         if not source.is_input:  # or the next poll would note it again
-            source.version = version_of(recipes.value_of(leaf))
+            source.version = version_of(value_of(leaf))
         _note_change([source])
 
 

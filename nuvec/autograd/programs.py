@@ -24,13 +24,11 @@ from nuvec._core.walks.reverse import Linearized
 from nuvec._runtime.evaluate import emit_effect, interpret
 from nuvec.autograd.user_ops import PYTHON, OpRules
 
-# Users' rules and `Op`s may read any Python state, so a program that holds their ops traces them again to compare.
-
-
 Outline: TypeAlias = "tuple[Any, list[Node]] | None"  # a tape's content, and the nodes that it captured
 
 
 def ops_with_rules(tape: Tape) -> Iterator[Equation]:
+    """Users' rules and `Op`s may read any Python state, so a program traces these ops' rules again to compare."""
     for equation in tape.equations:
         if equation.prim is CUSTOM and (equation.params[1].jvp or equation.params[1].vjp):
             yield equation

@@ -35,9 +35,7 @@ __all__ = [
     "sum_scatter",
 ]  # fmt: skip
 
-# A collective's nodes. Reverse mode gives the gradient of the sum of all ranks' losses.
-
-
+# Reverse mode gives the gradient of the sum of all ranks' losses.
 _ADJOINTS = {"gather": "scatter", "scatter": "gather", "broadcast": "sum"}  # the others are their own
 
 

@@ -30,7 +30,7 @@ from nuvec._core.base.dtypes import NumpyArray, from_bits
 from nuvec._core.base.errors import DeviceError
 from nuvec._core.base.layout import Layout
 from nuvec._core.control.checkpoint import BARRIER
-from nuvec._core.graph.node import Node, Type
+from nuvec._core.graph.node import Type
 from nuvec._core.graph.tape import Equation, Tape
 from nuvec._core.primitives.sources import CONSTANT
 
@@ -161,7 +161,3 @@ def count_devices() -> int:
 def device_of(address: int) -> int:
     """The index of the GPU that holds an address."""
     return int((_simulator() if is_simulated() else driver).device_of(address))
-
-
-def import_foreign(array: Any, *, copy: bool) -> Node:
-    return import_module("nuvec._backends.cuda.exchange").import_array(array, copy=copy)  # type: ignore[no-any-return]

@@ -7,7 +7,7 @@ has no xs or ys: it runs while carry[0] is true, and carry[1] counts its steps.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from nuvec._core.base.devices import Device
@@ -110,6 +110,14 @@ def map_examples(prim: Primitive, op: Batched) -> MultiBatch:
 
 def sub_tapes(params: tuple[object, ...]) -> list[Tape]:
     return [p.body if isinstance(p, Loop) else p for p in params if isinstance(p, Loop | Tape)]
+
+
+def all_equations(tape: Tape) -> Iterator[Equation]:
+    """Those in the bodies of its loops and branches too."""
+    for equation in tape.equations:
+        yield equation
+        for inner in sub_tapes(equation.params) if equation.prim.multi else ():
+            yield from all_equations(inner)
 
 
 def map_sub_tapes(change: Callable[[Tape], Tape], params: tuple[object, ...]) -> tuple[object, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from nuvec._core.base.errors import InvalidValueError
-from nuvec._core.control.loop import Loop, sub_tapes
+from nuvec._core.control.loop import all_equations, map_sub_tapes
 from nuvec._core.graph.node import Node, apply
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.schema import Fields, OpSchema, require_dtype, require_type
@@ -53,13 +53,7 @@ def in_fixed_mode(training: bool, result: Node) -> Node:
 
 
 def fixed_modes(tape: Tape) -> set[bool]:
-    found = set()
-    for op in tape.equations:
-        if op.prim is MODE and op.inputs[0] == op.inputs[1]:
-            found.add(op.params[0])
-        elif op.prim.multi:
-            found.update(*map(fixed_modes, sub_tapes(op.params)))
-    return found
+    return {op.params[0] for op in all_equations(tape) if op.prim is MODE and op.inputs[0] == op.inputs[1]}
 
 
 def refuse_to_switch(op_name: str, tape: Tape, training: bool) -> None:
@@ -83,16 +77,10 @@ def in_mode(op: Node | Equation, training: bool) -> tuple[Any, tuple[Any, ...]]:
     """The op's inputs and params in that mode."""
     if op.prim is MODE:
         return op.inputs if op.params[0] == training else op.inputs[::-1], (training,)
-    return op.inputs, tuple([_param_in_mode(param, training) for param in op.params])
+    return op.inputs, map_sub_tapes(lambda tape: tape_in_mode(tape, training), op.params)
 
 
 def tape_in_mode(tape: Tape, training: bool) -> Tape:
     switched = ((op, *in_mode(op, training)) for op in tape.equations)
     equations = (op._replace(inputs=inputs, params=params) for op, inputs, params in switched)
     return Tape(tape.input_types, tuple(equations), tape.outputs)
-
-
-def _param_in_mode(param: Any, training: bool) -> Any:
-    if isinstance(param, Loop):
-        return param._replace(body=tape_in_mode(param.body, training))
-    return tape_in_mode(param, training) if isinstance(param, Tape) else param

@@ -14,7 +14,7 @@ from typing import NamedTuple, NoReturn, Protocol
 from nuvec._core.base.errors import TraceError
 from nuvec._core.control.branch import BRANCH
 from nuvec._core.control.lists import split
-from nuvec._core.control.loop import Loop, bind_loop, has_effects, sub_tapes
+from nuvec._core.control.loop import Loop, all_equations, bind_loop, has_effects, sub_tapes
 from nuvec._core.graph.node import Node, Type, apply_multi, outputs
 from nuvec._core.graph.primitive import Applied, Batched, Flags, MarkedPartials, MultiBatch, Nodes, Partials, Primitive
 from nuvec._core.graph.scope import innermost_abstract
@@ -151,12 +151,9 @@ def results_in_order(node: Node, on_effect: Callable[[Node], None]) -> list[Node
 
 def refuse_to_replay(op_name: str, tape: Tape) -> None:
     """A graph of variables holds what its collectives gave as constants, which new inputs would not change."""
-    for equation in tape.equations:
-        if equation.prim is KNOWN:
-            fix = "build it again for each input, or use nv.compile"
-            raise TraceError(op_name, f"a graph in which ranks communicate cannot be replayed; {fix}")
-        for inner in sub_tapes(equation.params):
-            refuse_to_replay(op_name, inner)
+    if any(equation.prim is KNOWN for equation in all_equations(tape)):
+        fix = "build it again for each input, or use nv.compile"
+        raise TraceError(op_name, f"a graph in which ranks communicate cannot be replayed; {fix}")
 
 
 def _logged(tape: Tape) -> list[int]:

@@ -79,8 +79,8 @@ class Followed:
         """What the tape's inputs stand for outside."""
         return [*pick(self.originals, self.is_followed), *self.captured]
 
-    def padded(self, per_result: Sequence[Any], filler: Any = None) -> list[Any]:
-        return [*per_result, *[filler] * (len(self.outputs) - len(per_result))]
+    def padded(self, per_result: Sequence[Any]) -> list[Any]:
+        return [*per_result, *[None] * (len(self.outputs) - len(per_result))]
 
     def finish(self, outputs: Nodes | None = None, *, detach: bool = True) -> tuple[Any, Any]:
         """Write the changes back, and give the result and the auxiliary result."""

@@ -12,7 +12,7 @@ from nuvec._backends.cuda.kernels.builder import GpuBuilder, reach
 from nuvec._backends.cuda.kernels.frame import Address
 from nuvec._compiler.language import Buffer, Launch
 from nuvec._core.base.dtypes import int64, uint32
-from nuvec._core.scalar.arithmetic import combine, neutral
+from nuvec._core.scalar.arithmetic import neutral
 from nuvec._core.scalar.code import Instr
 from nuvec._kernels.builder import Pointer, Value
 
@@ -61,9 +61,6 @@ class Body:
                 self._check(number, *args)
             else:
                 self.values[number] = self.builder.pure(instr.op, instr.dtype, args, instr.attr)
-
-    def combine(self, reduction: Instr, a: Value, b: Value) -> Value:
-        return combine(reduction.attr, a, b)
 
     def neutral(self, reduction: Instr) -> Value:
         return self.builder.literal(neutral(reduction.attr, reduction.dtype), reduction.dtype)

@@ -104,11 +104,11 @@ class GpuBuilder(Builder):
     def barrier(self) -> None:
         self.effect("barrier")
 
-    def unravel(self, flat: Value, extents: Sequence[int]) -> list[Value]:
-        """Row-major indices."""
+    def unravel(self, flat: Value, extents: Sequence[int | Value]) -> list[Value]:
+        """Row-major indices. The first extent is not read."""
         indices = []
         for extent in reversed(extents[1:]):
-            flat, index = flat.divmod(self.argument(extent))
+            flat, index = flat.divmod(extent if isinstance(extent, Value) else self.argument(extent))
             indices.append(index)
         return [flat, *reversed(indices)] if extents else []
 

@@ -77,13 +77,10 @@ class Computed(NamedTuple):
         return [i for i, instr in enumerate(self.body.code) if instr.op in ("load", "position")]
 
     def _go_to(self, index: Value, run: int) -> None:
-        flat, indices = self.start + index, list[Value]()
+        flat = self.start + index
         if run and self.body.launch.extents[-1] % run:
             flat, run = flat.steps(1, run), 0
-        for extent in reversed(self.extents):
-            flat, last = flat.divmod(extent)
-            indices.insert(0, last)
-        self.body.go_to([flat, *indices], run)
+        self.body.go_to(self.body.builder.unravel(flat, [0, *self.extents]), run)
 
 
 Elements = InMemory | Computed

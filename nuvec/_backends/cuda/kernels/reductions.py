@@ -8,6 +8,7 @@ from nuvec._backends.cuda.kernels.body import Body, Site
 from nuvec._backends.cuda.kernels.builder import WARP, KernelCall
 from nuvec._compiler.language import Launch
 from nuvec._core.base.layout import ceil_div, next_power_of_two, round_up
+from nuvec._core.scalar.arithmetic import combine
 from nuvec._core.scalar.code import Instr
 from nuvec._core.scalar.orders import LANES
 from nuvec._kernels.builder import Value
@@ -57,14 +58,14 @@ def rows_call(launch: Launch, site: Site) -> KernelCall:
 def _chain(body: Body, reduction: Instr, pack: Value, width: int, total: Value | None = None) -> Value:
     """Combine successive parts of a pack, in order."""
     for start in range(0, pack.lanes, width):
-        total = pack.part(start, width) if total is None else body.combine(reduction, total, pack.part(start, width))
+        total = pack.part(start, width) if total is None else combine(reduction.attr, total, pack.part(start, width))
     assert total is not None
     return total
 
 
 def _fold(body: Body, reduction: Instr, pack: Value) -> Value:
     while half := pack.lanes // 2:
-        pack = body.combine(reduction, pack.part(0, half), pack.part(half, half))
+        pack = combine(reduction.attr, pack.part(0, half), pack.part(half, half))
     return pack.lane(0)
 
 
@@ -72,7 +73,7 @@ def _reduce_in_warp(body: Body, reduction: Instr, pack: Value, team: int) -> Val
     """Member m has the lanes m, m + team, ..., so the first folds are within a thread and the rest are shuffles."""
     total = _fold(body, reduction, _chain(body, reduction, pack, min(pack.lanes, LANES // team)))
     while team := team // 2:
-        total = body.combine(reduction, total, body.builder.effect("shuffle_xor", total.dtype, [total], team))
+        total = combine(reduction.attr, total, body.builder.effect("shuffle_xor", total.dtype, [total], team))
     return total
 
 

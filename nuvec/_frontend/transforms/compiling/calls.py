@@ -29,11 +29,12 @@ from nuvec._frontend.trees.flat import (
 )
 from nuvec._frontend.trees.kinds import ModuleBase, kind_of
 
-# The variables that a function names directly. A tree of arrays in one counts, whole, as an argument.
-
 
 def direct_names(f: Any) -> list[Place]:
-    """Looks through transforms, `partial`, `__wrapped__` and methods."""
+    """The variables that a function names directly, also through transforms, `partial`, `__wrapped__` and methods.
+
+    A tree of arrays in one counts, whole, as an argument.
+    """
     names: list[Place] = []
     pending, seen = [f], set()
     while pending:

@@ -14,7 +14,7 @@ from nuvec._core.base.errors import TraceError
 from nuvec._core.base.interrupts import completed
 from nuvec._core.control.foreign import CALLBACK
 from nuvec._core.control.lists import split
-from nuvec._core.control.loop import sub_tapes
+from nuvec._core.control.loop import all_equations
 from nuvec._core.graph.node import BY_GRADIENT, Node, data, placeholder
 from nuvec._core.graph.primitive import Nodes
 from nuvec._core.graph.scope import Scope, UserScope, still_open
@@ -49,10 +49,10 @@ from nuvec._frontend.trees.statics import is_immutable
 from nuvec._runtime.evaluate import dense_values, emit_effect, interpret
 from nuvec._runtime.native_calls import LastUse
 
-# Stands between a trace and the handles that were there before it, so that those are never touched.
-
 
 class Recorder:
+    """Stands between a trace and the handles that were there before it, so that those are never touched."""
+
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self.inputs: dict[int, tuple[Handle, Node]] = {}  # by the handle's id
@@ -291,7 +291,7 @@ def guarded_trace(
         call = with_names([*call.names, *further])
     before = Before(found)
     trace = without_host_draws(call.op_name, found, lambda: Trace(f, call))
-    written, callbacks = before.written(), list(_callbacks(trace.tape))
+    written, callbacks = before.written(), _callbacks(trace.tape)
     if written or callbacks or found.may_grow:
         trace.checks = before.without(written, _discover(f, direct, callbacks))
     else:
@@ -311,9 +311,6 @@ def _discover(f: Callable[..., Any], call: FlatCall, callbacks: Sequence[Any] = 
     return Discovery(keyed, callbacks).run([("self", f), *statics], classes, leaves)
 
 
-def _callbacks(tape: Tape) -> Iterator[Any]:
-    tapes = [tape] if tape.has_effects else []
-    for equation in (equation for each in tapes for equation in each.equations):
-        tapes += sub_tapes(equation.params)
-        if equation.prim is CALLBACK:
-            yield getattr(equation.params[0], "__wrapped__", None)
+def _callbacks(tape: Tape) -> list[Any]:
+    equations = all_equations(tape) if tape.has_effects else ()
+    return [getattr(op.params[0], "__wrapped__", None) for op in equations if op.prim is CALLBACK]
