@@ -7,7 +7,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[2] / "nuvec"
 OPS = PACKAGE / "_frontend" / "ops"
-_MAKE_AN_OP = {"op", "op_giving", "unary", "binary", "draw", "_activation", "_op", "define"}
+_MAKE_AN_OP = {"op", "op_giving", "unary", "binary", "draw", "_activation", "_op", "_skipping_nan", "define"}
 _WIDTH = 120
 
 

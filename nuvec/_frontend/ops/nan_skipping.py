@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, cast
 
 from nuvec._core.base.dtypes import is_float
 from nuvec._frontend.arrays.arguments import Axes
@@ -17,101 +19,28 @@ from nuvec._frontend.ops.reductions import all, max, mean, min, prod, std, sum, 
 
 __all__ = ["nancumprod", "nancumsum", "nanmax", "nanmean", "nanmin", "nanprod", "nanstd", "nansum", "nanvar"]
 
-
-def _skipping_nan(reduction: Any, x: ArrayLike, where: ArrayLike, *args: Any, **options: Any) -> Array:
-    values = array(x)
-    counted = values == values if where is None else logical_and(values == values, where)
-    return reduction(values, *args, where=counted, **options)  # type: ignore[no-any-return]
+P = ParamSpec("P")
 
 
-@op
-def nansum(
-    x: ArrayLike,
-    /,
-    axis: Axes = None,
-    keepdims: bool = False,
-    *,
-    dtype: Any = None,
-    initial: ArrayLike = None,
-    where: ArrayLike = None,
-) -> Array:
-    """`sum` of the elements that are not NaN.
+def _skipping_nan(reduction: Callable[P, Array], example: str) -> Callable[P, Array]:
+    """The reduction, with the same parameters, of the elements that are not NaN."""
 
-    >>> nv.nansum([1.0, nv.nan, 3.0])
-    array(4., dtype=float32)
-    """
-    return _skipping_nan(sum, x, where, axis, keepdims, dtype=dtype, initial=initial)
+    def function(x: ArrayLike, /, *args: Any, where: ArrayLike = None, **options: Any) -> Array:
+        values = array(x)
+        counted = values == values if where is None else logical_and(values == values, where)
+        return cast(Callable[..., Array], reduction)(values, *args, where=counted, **options)
+
+    function.__name__ = function.__qualname__ = f"nan{reduction.__name__}"
+    function.__doc__ = f"`{reduction.__name__}` of the elements that are not NaN.\n\n{example}"
+    function.__signature__ = inspect.signature(reduction)  # type: ignore[attr-defined]
+    return cast(Callable[P, Array], op(function))
 
 
-@op
-def nanprod(
-    x: ArrayLike,
-    /,
-    axis: Axes = None,
-    keepdims: bool = False,
-    *,
-    dtype: Any = None,
-    initial: ArrayLike = None,
-    where: ArrayLike = None,
-) -> Array:
-    """`prod` of the elements that are not NaN.
-
-    >>> nv.nanprod([2.0, nv.nan, 3.0])
-    array(6., dtype=float32)
-    """
-    return _skipping_nan(prod, x, where, axis, keepdims, dtype=dtype, initial=initial)
-
-
-@op
-def nanmean(
-    x: ArrayLike, /, axis: Axes = None, keepdims: bool = False, *, dtype: Any = None, where: ArrayLike = None
-) -> Array:
-    """`mean` of the elements that are not NaN.
-
-    >>> nv.nanmean([1.0, nv.nan, 3.0])
-    array(2., dtype=float32)
-    """
-    return _skipping_nan(mean, x, where, axis, keepdims, dtype=dtype)
-
-
-@op
-def nanvar(
-    x: ArrayLike,
-    /,
-    axis: Axes = None,
-    keepdims: bool = False,
-    ddof: float = 0,
-    *,
-    correction: float = 0,
-    dtype: Any = None,
-    where: ArrayLike = None,
-) -> Array:
-    """`var` of the elements that are not NaN.
-
-    >>> nv.nanvar([1.0, nv.nan, 5.0])
-    array(4., dtype=float32)
-    """
-    return _skipping_nan(var, x, where, axis, keepdims, ddof, correction=correction, dtype=dtype)
-
-
-@op
-def nanstd(
-    x: ArrayLike,
-    /,
-    axis: Axes = None,
-    keepdims: bool = False,
-    ddof: float = 0,
-    *,
-    correction: float = 0,
-    dtype: Any = None,
-    where: ArrayLike = None,
-) -> Array:
-    """`std` of the elements that are not NaN.
-
-    >>> nv.nanstd([1.0, nv.nan, 5.0])
-    array(2., dtype=float32)
-    """
-    return _skipping_nan(std, x, where, axis, keepdims, ddof, correction=correction, dtype=dtype)
+nansum = _skipping_nan(sum, ">>> nv.nansum([1.0, nv.nan, 3.0])\narray(4., dtype=float32)")
+nanprod = _skipping_nan(prod, ">>> nv.nanprod([2.0, nv.nan, 3.0])\narray(6., dtype=float32)")
+nanmean = _skipping_nan(mean, ">>> nv.nanmean([1.0, nv.nan, 3.0])\narray(2., dtype=float32)")
+nanvar = _skipping_nan(var, ">>> nv.nanvar([1.0, nv.nan, 5.0])\narray(4., dtype=float32)")
+nanstd = _skipping_nan(std, ">>> nv.nanstd([1.0, nv.nan, 5.0])\narray(2., dtype=float32)")
 
 
 @op
