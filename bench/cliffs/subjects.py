@@ -66,10 +66,11 @@ def _from_row(row, family):
         names |= {"float32", "int8", "int32", "int64"}
     if names & set(FLOATS) and family not in ("linalg", "bit_views"):
         names |= set(FLOATS)
-    function, arguments = row.function, partial(_row_arguments, row, family)
-    if row.name in GROWN:
-        function, arguments = GROWN[row.name][0], partial(_filled, GROWN[row.name][1], row.domain)
-    return Subject(row.name, family, function, arguments, (*names,), row.is_smooth)
+    if row.name not in GROWN:
+        return Subject(row.name, family, row.function, partial(_row_arguments, row, family), (*names,), row.is_smooth)
+    function, form = GROWN[row.name]
+    is_smooth = row.is_smooth and np.all(form(8, 256)[0])  # an empty argument only carries sizes
+    return Subject(row.name, family, function, partial(_filled, form, row.domain), (*names,), is_smooth)
 
 
 def _filled(form, domain, rows, columns, dtype):

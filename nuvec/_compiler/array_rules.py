@@ -17,6 +17,7 @@ from nuvec._compiler.expressions import (
     is_transposed,
     is_uniform,
     map_layouts,
+    memory_order,
     parts,
     with_layouts,
 )
@@ -87,11 +88,21 @@ def _reduce(lowering: Lowering, equation: Equation) -> list[Expression]:
     long_axes = [other for other, extent in enumerate(shape) if extent > SHORT_AXIS]
     if prod(shape) >= MIN_PIECED and all(gathered_elements(value, a) >= prod(shape) for a in (axis, *long_axes)):
         value = lowering.block.stored(value, lowering.type(source)) if cost(value) else value  # a map transposes tiles
-    result = lowering.block.fresh(equation.types[0])
+    result = lowering.block.fresh(equation.types[0], _order_of_totals(value, shape, axis))
     strides = result.layout.strides
     spread = Layout(shape, (*strides[:axis], 0, *strides[axis:]))
     lowering.block.store(Store(View(result.buffer, spread), value, reduces=kind))
     return [result]
+
+
+def _order_of_totals(value: Expression, shape: Shape, axis: int) -> list[int]:
+    """That of a transposed source, whose vectors would else be stored lane by lane. Empty, for dense ones."""
+    if prod(shape) < MIN_PIECED * shape[axis]:
+        return []
+    order = memory_order(value, len(shape))
+    kept = [other for other in order if other != axis]
+    runs_across = (order[-1] != axis or shape[axis] <= SHORT_AXIS) and shape[kept[-1]] > SHORT_AXIS
+    return [other - (other > axis) for other in kept] if runs_across and kept[-1] != max(kept) else []
 
 
 def _matmul(lowering: Lowering, equation: Equation) -> list[Expression]:
@@ -197,12 +208,13 @@ def _gather(lowering: Lowering, equation: Equation) -> list[Expression]:
 
 def _scatter(lowering: Lowering, equation: Equation) -> list[Expression]:
     (source, values, *indices), (kind, axes) = equation.inputs, equation.params
-    index_shape, shape = lowering.type(indices[0]).shape, lowering.type(values).shape
-    by_rows = len(shape) > len(index_shape)
+    index_shape = lowering.type(indices[0]).shape
+    by_rows = len(lowering.type(values).shape) > len(index_shape)
     if cost(lowering.values[values]) >= COSTLY * (2 if by_rows else 1):  # single elements go one by one, in order
         lowering.in_memory(values)
-    if by_rows and len(lowering.type(source).shape) - 1 not in axes and is_transposed(lowering.values[values], shape):
-        lowering.in_memory(values, dense=True)
+    for operand in () if by_rows and len(lowering.type(source).shape) - 1 in axes else (values, *indices):
+        if is_transposed(lowering.values[operand], lowering.type(operand).shape):
+            lowering.in_memory(operand, dense=True)
     result = lowering.copy_of(source)
     target = indexed_view(result, list(map(lowering.in_one_piece, indices)), index_shape, axes)
     store = Store(target, lowering.in_one_piece(values), combines=kind, is_partial=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from nuvec._compiler.copies import elide_copies
 from nuvec._compiler.expressions import Constant, Expression
@@ -55,7 +55,11 @@ class Block(Schedule):
     def store(self, store: Store, *, overwrites: bool = False, ordered_axes: int = 0) -> None:
         super().store(store._replace(line=self.line), overwrites=overwrites, ordered_axes=ordered_axes)
 
-    def fresh(self, array_type: Type) -> View:
+    def fresh(self, array_type: Type, order: Sequence[int] = ()) -> View:
+        """Dense, or with its axes in that order in memory."""
+        if order:
+            buffer, layout = self.fresh(array_type.with_shape([array_type.shape[axis] for axis in order]))
+            return View(buffer, layout.pick([order.index(axis) for axis in range(len(order))]))
         view = View.fresh(array_type)
         self.local.add(view.buffer)
         return view

@@ -18,6 +18,7 @@ from nuvec._compiler.expressions import (
     memory_order,
     with_layouts,
 )
+from nuvec._compiler.fusion import Store
 from nuvec._compiler.language import View
 from nuvec._compiler.pieces import MAX_BOXES, count_boxes, has_pieces
 from nuvec._compiler.recomputing import is_worth_recomputing
@@ -113,9 +114,9 @@ class Lowering:
     def _as_it_lies(self, value: Expression, array_type: Type) -> View:
         """Stored in its source's order of axes, since transposing is several times slower."""
         order = memory_order(value, len(array_type.shape))
-        reordered = with_layouts(value, lambda layout: layout.pick(order))
-        buffer, layout = self.block.stored(reordered, array_type.with_shape([array_type.shape[axis] for axis in order]))
-        return View(buffer, layout.pick([order.index(axis) for axis in range(len(order))]))
+        view, reordered = self.block.fresh(array_type, order), with_layouts(value, lambda layout: layout.pick(order))
+        self.block.store(Store(View(view.buffer, view.layout.pick(order)), reordered))
+        return view
 
     def addressable(self, variable: int) -> View | Indexed:
         """In memory, where run-time scalars may decide its place."""

@@ -204,6 +204,18 @@ def test_windows_over_a_padded_or_computed_array():
     np.testing.assert_array_equal(nv.compile(f)(x), wanted)
 
 
+def test_totals_and_scattered_elements_of_transposed_arrays():
+    def f(xp, x):
+        return [x.transpose(0, 2, 1).max(0) * 2, x[:, :, :3].transpose(2, 1, 0).min(0)]
+
+    check_exactly(f, (95, 90, 93))
+    x, places = np.asarray(noise(90, 100)), np.random.default_rng(0).integers(0, 90, (90, 100))
+    wanted = np.zeros((100, 90), np.float32)
+    np.put_along_axis(wanted, places.T, x.T, 1)
+    got = nv.compile(lambda x, places: nv.put_along_axis(nv.zeros((100, 90)), places.T, x.T, 1))(x, places)
+    np.testing.assert_array_equal(got, wanted)
+
+
 def test_short_rows_in_short_groups():
     def f(xp, x, scales):
         return [xp.max(x * scales, axis=-1), x - xp.min(x, axis=0)]
