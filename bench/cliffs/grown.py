@@ -57,6 +57,11 @@ def _block_masked(a, b):
     return nv.block_masked_mm(a, b, 32, mask_lhs=np.eye(-(-len(a) // 32)) > 0)
 
 
+def _of_large_integers(a, b):
+    """Small values would let an int64 product run in float64."""
+    return (a << 50 if a.dtype == nv.int64 else a) @ b
+
+
 def _tensor(columns):
     return _side(columns), 1, _side(columns)
 
@@ -124,6 +129,7 @@ GROWN = {
     "random.split": (lambda x, key: nv.random.split(key, len(x) * x.shape[1]), lambda r, c: [(r, c, 0), _KEY]),
     # Products
     "matmul of vectors": (nv.matmul, lambda r, c: [(r * c,)] * 2),
+    "matmul of large integers": (_of_large_integers, lambda r, c: [(_side(c), _side(c))] * 2),
     "vecdot": (nv.vecdot, lambda r, c: [(r, c), (c,)]),
     "vdot": (nv.vdot, lambda r, c: [(r, c), (r * c,)]),
     "outer": (nv.outer, lambda r, c: [(r,), (c,)]),

@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from nuvec._core.base.dtypes import NumpyArray, bool_, float64, int32, int64, is_inexact, is_integer
+from nuvec._core.base.dtypes import DType, NumpyArray, bool_, float64, int32, int64, is_inexact, is_integer
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
 from nuvec._core.base.layout import ceil_div
-from nuvec._core.graph.node import Node
+from nuvec._core.control.branch import bind_branch
+from nuvec._core.graph.node import Node, outputs
+from nuvec._core.graph.tape import trace
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import matmul as products
 from nuvec._core.primitives.elementwise import widen
@@ -36,9 +38,9 @@ __all__ = [
     "segmented_mm", "tensordot", "vdot", "vecdot",
 ]  # fmt: skip
 
-_MAX_STORED_PRODUCTS = 1 << 16
+_MAX_STORED_PRODUCTS, _MIN_BRANCHED = 1 << 16, 1 << 20
 _MIN_GEMM_SIDE = 8
-_EXACT_BITS = 53  # of a float64
+_EXACT_SUMS = 2**53  # a float64 holds every integer up to this
 
 
 def sum_of_products(a: Node, b: Node, axes: Sequence[int]) -> Node:
@@ -49,18 +51,34 @@ def sum_of_products(a: Node, b: Node, axes: Sequence[int]) -> Node:
 
 def product_of_matrices(a: Node, b: Node) -> Node:
     """Of one dtype, which may be any. Batch axes broadcast."""
+    return _gemm(a, b) if is_inexact(a.dtype) else _exact_product(a, b)
+
+
+def _gemm(a: Node, b: Node) -> Node:
     batch = common_shape(a.shape[:-2], b.shape[:-2])
-    shape = (*batch, a.shape[-2], b.shape[-1])
-    if not is_inexact(a.dtype):
-        depth, rows = a.shape[-1], prod(shape[:-1]) if prod(b.shape[:-2]) == 1 else shape[-2]
-        if depth * prod(shape) <= _MAX_STORED_PRODUCTS or min(rows, shape[-1]) < _MIN_GEMM_SIDE:
-            return sum_of_products(expand(a, a.ndim - 1), expand(swap_last(b), b.ndim - 2), [len(shape)])
-        if a.dtype.itemsize < 4:  # CPUs multiply floats faster, and a float64 holds all sums but the deepest
-            wide = float64 if 16 * a.dtype.itemsize + depth.bit_length() <= _EXACT_BITS else int32
-            return ew.cast(ew.cast(product_of_matrices(ew.cast(a, wide), ew.cast(b, wide)), int64), a.dtype)
     if prod(b.shape[:-2]) == 1:
-        return reshape(products.matmul_rows(a, reshape(b, b.shape[-2:])), shape)
+        return reshape(products.matmul_rows(a, reshape(b, b.shape[-2:])), (*batch, a.shape[-2], b.shape[-1]))
     return products.matmul(broadcast(a, batch + a.shape[-2:]), broadcast(b, batch + b.shape[-2:]))
+
+
+def _exact_product(a: Node, b: Node) -> Node:
+    """Integers and bool. Vectors multiply float64 far faster than int64, so that serves where it holds every sum."""
+    shape = (*common_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    depth, rows = a.shape[-1], prod(shape[:-1]) if prod(b.shape[:-2]) == 1 else shape[-2]
+    if depth * prod(shape) <= _MAX_STORED_PRODUCTS or min(rows, shape[-1]) < _MIN_GEMM_SIDE:
+        return sum_of_products(expand(a, a.ndim - 1), expand(swap_last(b), b.ndim - 2), [len(shape)])
+
+    def by_way_of(wide: DType) -> Node:
+        product = _gemm(ew.cast(a, wide), ew.cast(b, wide))
+        return ew.cast(ew.cast(product, int64) if wide is float64 else product, a.dtype)
+
+    if a.dtype.itemsize < 8:
+        return by_way_of(float64 if depth << 16 * a.dtype.itemsize <= _EXACT_SUMS else int32)
+    if depth * prod(shape) < _MIN_BRANCHED and not (a.scopes or b.scopes):  # each call would trace the branches anew
+        return _gemm(a, b)
+    largest = [reduce("max", ew.absolute(ew.cast(x, float64)), range(x.ndim)) for x in (a, b)]
+    ways = [trace("matmul", [], lambda _, wide=wide: [by_way_of(wide)]) for wide in (float64, a.dtype)]
+    return outputs(bind_branch(ew.less(ew.multiply(*largest), _EXACT_SUMS // depth), [], ways))[0]
 
 
 @op

@@ -5,6 +5,7 @@ import pytest
 from helpers import assert_same, noise
 
 import nuvec as nv
+from nuvec.autograd import Graph, no_grad
 
 
 def random_contraction(random):
@@ -64,6 +65,23 @@ def test_large_integer_products_wrap(dtype):
     a, b = (random.integers(info.min, info.max, shape, dtype, endpoint=True) for shape in ((20, 255), (255, 30)))
     a[0], b[:, 0] = info.max, info.max
     np.testing.assert_array_equal(np.asarray(nv.matmul(a, b)), a @ b, strict=True)
+
+
+def test_int64_products_on_both_sides_of_what_float64_holds():
+    b = np.full((255, 30), -(2**22) - 1)
+    edge = 2**53 // (255 * (2**22 + 1))
+    a = np.stack([np.full((20, 255), size) for size in (3, edge - 1, edge + 1, edge + 2, 2**60 + 1)])
+    np.testing.assert_array_equal([nv.compile(nv.matmul)(one, b) for one in a], a @ b, strict=True)
+    np.testing.assert_array_equal(np.asarray(nv.matmul(np.tile(a[1], (7, 1)), b))[:20], a[1] @ b, strict=True)
+    np.testing.assert_array_equal(np.asarray(nv.compile(nv.vmap(nv.matmul, (0, None)))(a, b)), a @ b, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_an_integer_product_in_a_graph_file(dtype, tmp_path):
+    a = np.arange(-1250, 1250, dtype=dtype).reshape(50, 50)
+    Graph.trace(lambda x: x @ x, nv.array(a)).save(tmp_path / "square.nvgraph")
+    with no_grad():
+        np.testing.assert_array_equal(Graph.load(tmp_path / "square.nvgraph")(a), a @ a)
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(300, 1, 301), (9, 1100, 9), (8, 12, 700)])
