@@ -77,7 +77,7 @@ def _exact_product(a: Node, b: Node) -> Node:
     if depth * prod(shape) < _MIN_BRANCHED and not (a.scopes or b.scopes):  # each call would trace the branches anew
         return _gemm(a, b)
     largest = [reduce("max", ew.absolute(ew.cast(x, float64)), range(x.ndim)) for x in (a, b)]
-    ways = [trace("matmul", [], lambda _, wide=wide: [by_way_of(wide)]) for wide in (float64, a.dtype)]
+    ways = trace("matmul", [], lambda _: [by_way_of(float64)]), trace("matmul", [], lambda _: [_gemm(a, b)])
     return outputs(bind_branch(ew.less(ew.multiply(*largest), _EXACT_SUMS // depth), [], ways))[0]
 
 
