@@ -15,8 +15,10 @@ from nuvec._compiler.expressions import (
     cost,
     distinct_elements,
     gathered_elements,
+    is_transposed,
     is_uniform,
     map_layouts,
+    memory_order,
     parts,
     with_layouts,
 )
@@ -27,17 +29,19 @@ from nuvec._compiler.pieces import MIN_PIECED, falls_into_boxes, fills_much_of, 
 from nuvec._compiler.recomputing import is_huge_broadcast, is_pairwise_sum, written_out_sum
 from nuvec._core.base.devices import preferences
 from nuvec._core.base.layout import Layout, Shape
+from nuvec._core.graph.node import Type
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.tape import Equation
 from nuvec._core.primitives.convolution import CONVOLUTION, Role, is_depthwise
-from nuvec._core.primitives.indexing import GATHER, SCATTER, other_axes
+from nuvec._core.primitives.indexing import GATHER, SCATTER, STRIDED, other_axes
 from nuvec._core.primitives.matmul import MATMUL
 from nuvec._core.primitives.reductions import REDUCE
 from nuvec._core.primitives.sources import CONSTANT, IOTA
-from nuvec._core.primitives.views import BROADCAST, CONCAT, UPDATE
+from nuvec._core.primitives.views import BROADCAST, CONCAT, TRANSPOSE, UPDATE
 
 _MAX_JOINED = 4
 _LARGE_SLICE = 1024  # elements
+_LINE_COST = 8  # of reading an element from a cache line of its own, in elements that a tile transposes
 
 
 def _elementwise(lowering: Lowering, equation: Equation) -> list[Expression]:
@@ -57,10 +61,18 @@ def _view(lowering: Lowering, equation: Equation) -> list[Expression]:
             array_type.shape == (*shape[:-1], 1) and shape[-1] <= SHORT_AXIS and is_huge_broadcast(value, array_type)
         )
         value = value if is_cheap or is_shared else lowering.free_to_read(source)
-    result = map_layouts(value, lambda layout: view(layout, shape, *equation.params))
-    if result is None or not falls_into_boxes(result):  # a reshape that strides cannot express
-        buffer, layout = lowering.in_memory(source, dense=True)
-        result = View(buffer, Layout.dense(shape)._replace(offset=layout.offset))
+    elif equation.prim is STRIDED and array_type.size < prod(shape):  # overlapping windows
+        value = lowering.free_to_read(source)
+    elif equation.prim is TRANSPOSE and equation.params[0][-1] != len(shape) - 1 and _picks_rows(value, array_type):
+        value = lowering.in_memory(source)
+
+    def viewed(layout: Layout) -> Layout | None:
+        return view(layout, shape, *equation.params)
+
+    result = map_layouts(value, viewed)
+    if result is None or not falls_into_boxes(result):  # strides cannot express it
+        result = map_layouts(lowering.in_memory(source, dense=True), viewed)
+    assert result is not None
     return [result]
 
 
@@ -72,6 +84,13 @@ def _is_a_load(value: Expression, size: int) -> bool:
     return cost(loaded) == 0
 
 
+def _picks_rows(value: Expression, array_type: Type) -> bool:
+    """Whether it gathers many long rows, each of whose elements would cost a cache line if read across them."""
+    if array_type.size < MIN_PIECED or array_type.shape[-1] <= SHORT_AXIS:
+        return False
+    return any(isinstance(part, Indexed) and cost(part) and part.view.layout.strides[-1] == 1 for part in parts(value))
+
+
 def _reduce(lowering: Lowering, equation: Equation) -> list[Expression]:
     (source,), (kind, axis) = equation.inputs, equation.params
     value, shape = lowering.in_one_piece(source), lowering.type(source).shape
@@ -80,12 +99,22 @@ def _reduce(lowering: Lowering, equation: Equation) -> list[Expression]:
     long_axes = [other for other, extent in enumerate(shape) if extent > SHORT_AXIS]
     if prod(shape) >= MIN_PIECED and all(gathered_elements(value, a) >= prod(shape) for a in (axis, *long_axes)):
         value = lowering.block.stored(value, lowering.type(source)) if cost(value) else value  # a map transposes tiles
-    result = lowering.block.fresh(equation.types[0])
+    result = lowering.block.fresh(equation.types[0], _order_of_totals(value, shape, axis))
     strides = result.layout.strides
     spread = Layout(shape, (*strides[:axis], 0, *strides[axis:]))
     joins = preferences(equation.types[0].device).joins_columns
     lowering.block.store(Store(View(result.buffer, spread), value, reduces=kind, joins_columns=joins))
     return [result]
+
+
+def _order_of_totals(value: Expression, shape: Shape, axis: int) -> list[int]:
+    """That of a transposed source, whose vectors would else be stored lane by lane. Empty, for dense ones."""
+    if prod(shape) < MIN_PIECED * shape[axis]:
+        return []
+    order = memory_order(value, len(shape))
+    kept = [other for other in order if other != axis]
+    runs_across = (order[-1] != axis or shape[axis] <= SHORT_AXIS) and shape[kept[-1]] > SHORT_AXIS
+    return [other - (other > axis) for other in kept] if runs_across and kept[-1] != max(kept) else []
 
 
 def _matmul(lowering: Lowering, equation: Equation) -> list[Expression]:
@@ -196,10 +225,9 @@ def _gather(lowering: Lowering, equation: Equation) -> list[Expression]:
     source, *indices = equation.inputs
     places = list(map(lowering.in_one_piece, indices))
     table, (axes,), last = lowering.addressable(source), equation.params, len(lowering.type(source).shape) - 1
-    if isinstance(table, View) and equation.types[0].size >= table.layout.size >= MIN_PIECED and last not in axes:
-        strides = table.layout.strides
-        if any(abs(strides[axis]) == 1 for axis in axes) and gathered_elements(table, last):
-            table = lowering.in_memory(source, dense=True)  # or each element of a row would cost a cache line
+    whole = lowering.type(source)
+    if equation.types[0].size * _LINE_COST >= whole.size and last not in axes and is_transposed(table, whole.shape):
+        table = lowering.in_memory(source, dense=True)  # or each element of a row would cost a cache line
     return [indexed_view(table, places, lowering.type(indices[0]).shape, *equation.params)]
 
 
@@ -209,6 +237,9 @@ def _scatter(lowering: Lowering, equation: Equation) -> list[Expression]:
     by_rows = len(lowering.type(values).shape) > len(index_shape)
     if cost(lowering.values[values]) >= COSTLY * (2 if by_rows else 1):  # single elements go one by one, in order
         lowering.in_memory(values)
+    for operand in () if by_rows and len(lowering.type(source).shape) - 1 in axes else (values, *indices):
+        if is_transposed(lowering.values[operand], lowering.type(operand).shape):
+            lowering.in_memory(operand, dense=True)
     result = lowering.copy_of(source)
     target = indexed_view(result, list(map(lowering.in_one_piece, indices)), index_shape, axes)
     store = Store(target, lowering.in_one_piece(values), combines=kind, is_partial=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import TypeAlias
 
 from nuvec._compiler.block import Block
@@ -12,9 +13,12 @@ from nuvec._compiler.expressions import (
     Expression,
     Indexed,
     cost,
+    gathered_elements,
+    is_transposed,
     memory_order,
     with_layouts,
 )
+from nuvec._compiler.fusion import Store
 from nuvec._compiler.language import View
 from nuvec._compiler.pieces import MAX_BOXES, count_boxes, has_pieces
 from nuvec._compiler.recomputing import is_worth_recomputing
@@ -60,7 +64,8 @@ class Lowering:
                 continue
             self.values += self._rule_for(equation.prim)(self, equation)
             if not equation.prim.multi and self._needs_buffer(equation, results[0]):
-                self.values[-1] = self.block.stored(self.values[-1], equation.types[0])
+                store = self._as_it_lies if self._keeps_order(results[0]) else self.block.stored
+                self.values[-1] = store(self.values[-1], equation.types[0])
         return self
 
     def nested(self, tape: Tape, inputs: Sequence[Expression]) -> Lowering:
@@ -112,6 +117,13 @@ class Lowering:
         values = self.type(user.inputs[1])
         return values.shape == self.type(index).shape and preferences(values.device).checks_in_scatters
 
+    def _keeps_order(self, variable: int) -> bool:
+        """Whether it is a temporary whose large sources are all transposed alike."""
+        value, (shape, *_) = self.values[variable], self.type(variable)
+        if None in self._users[variable] or not is_transposed(value, shape):
+            return False
+        return gathered_elements(value, memory_order(value, len(shape))[-1]) < prod(shape)
+
     def type(self, variable: int) -> Type:
         return self.tape.types[variable]
 
@@ -127,9 +139,9 @@ class Lowering:
     def _as_it_lies(self, value: Expression, array_type: Type) -> View:
         """Stored in its source's order of axes, since transposing is several times slower."""
         order = memory_order(value, len(array_type.shape))
-        reordered = with_layouts(value, lambda layout: layout.pick(order))
-        buffer, layout = self.block.stored(reordered, array_type.with_shape([array_type.shape[axis] for axis in order]))
-        return View(buffer, layout.pick([order.index(axis) for axis in range(len(order))]))
+        view, reordered = self.block.fresh(array_type, order), with_layouts(value, lambda layout: layout.pick(order))
+        self.block.store(Store(View(view.buffer, view.layout.pick(order)), reordered))
+        return view
 
     def addressable(self, variable: int) -> View | Indexed:
         """In memory, where run-time scalars may decide its place."""

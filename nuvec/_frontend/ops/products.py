@@ -10,16 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from nuvec._core.base.dtypes import NumpyArray, bool_, float64, int64, is_inexact, is_integer
+from nuvec._core.base.dtypes import DType, NumpyArray, bool_, float64, int32, int64, is_inexact, is_integer
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
 from nuvec._core.base.layout import ceil_div
-from nuvec._core.graph.node import Node
+from nuvec._core.control.branch import bind_branch
+from nuvec._core.graph.node import Node, outputs
+from nuvec._core.graph.tape import trace
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import matmul as products
 from nuvec._core.primitives.elementwise import widen
 from nuvec._core.primitives.indexing import other_axes
 from nuvec._core.primitives.reductions import reduce
-from nuvec._core.primitives.sources import zeros
 from nuvec._core.primitives.views import broadcast, expand, move_axis, reshape, swap_last, transpose
 from nuvec._frontend.arrays.arguments import as_axes, as_axis, as_int
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
@@ -37,9 +38,9 @@ __all__ = [
     "segmented_mm", "tensordot", "vdot", "vecdot",
 ]  # fmt: skip
 
-_MAX_STORED_PRODUCTS = 1 << 16
+_MAX_STORED_PRODUCTS, _MIN_BRANCHED = 1 << 16, 1 << 20
 _MIN_GEMM_SIDE = 8
-_EXACT_BITS = 53  # of a float64
+_EXACT_SUMS = 2**53  # a float64 holds every integer up to this
 
 
 def sum_of_products(a: Node, b: Node, axes: Sequence[int]) -> Node:
@@ -50,31 +51,34 @@ def sum_of_products(a: Node, b: Node, axes: Sequence[int]) -> Node:
 
 def product_of_matrices(a: Node, b: Node) -> Node:
     """Of one dtype, which may be any. Batch axes broadcast."""
+    return _gemm(a, b) if is_inexact(a.dtype) else _exact_product(a, b)
+
+
+def _gemm(a: Node, b: Node) -> Node:
     batch = common_shape(a.shape[:-2], b.shape[:-2])
-    shape = (*batch, a.shape[-2], b.shape[-1])
-    if not is_inexact(a.dtype):
-        return _exact_product(a, b, shape)
     if prod(b.shape[:-2]) == 1:
-        return reshape(products.matmul_rows(a, reshape(b, b.shape[-2:])), shape)
+        return reshape(products.matmul_rows(a, reshape(b, b.shape[-2:])), (*batch, a.shape[-2], b.shape[-1]))
     return products.matmul(broadcast(a, batch + a.shape[-2:]), broadcast(b, batch + b.shape[-2:]))
 
 
-def _exact_product(a: Node, b: Node, shape: tuple[int, ...]) -> Node:
-    """Integers and bool. Large ones are cut into digits so short that a float64 product of them is exact."""
+def _exact_product(a: Node, b: Node) -> Node:
+    """Integers and bool. Vectors multiply float64 far faster than int64, so that serves where it holds every sum."""
+    shape = (*common_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     depth, rows = a.shape[-1], prod(shape[:-1]) if prod(b.shape[:-2]) == 1 else shape[-2]
     if depth * prod(shape) <= _MAX_STORED_PRODUCTS or min(rows, shape[-1]) < _MIN_GEMM_SIDE:
         return sum_of_products(expand(a, a.ndim - 1), expand(swap_last(b), b.ndim - 2), [len(shape)])
-    width = (_EXACT_BITS - depth.bit_length()) // 2
-    shifts = range(0, 8 * a.dtype.itemsize, width)
-    left, right = (
-        [ew.cast(ew.bitwise_and(ew.shift_right(wide, shift), (1 << width) - 1), float64) for shift in shifts]
-        for wide in (ew.cast(a, int64), ew.cast(b, int64))
-    )
-    total = zeros(a.type.with_shape(shape).with_dtype(int64))
-    for i, digits in enumerate(left):
-        for j, others in enumerate(right[: len(shifts) - i]):  # the rest would be shifted out
-            total = ew.add(total, ew.shift_left(ew.cast(product_of_matrices(digits, others), int64), shifts[i + j]))
-    return ew.cast(total, a.dtype)
+
+    def by_way_of(wide: DType) -> Node:
+        product = _gemm(ew.cast(a, wide), ew.cast(b, wide))
+        return ew.cast(ew.cast(product, int64) if wide is float64 else product, a.dtype)
+
+    if a.dtype.itemsize < 8:
+        return by_way_of(float64 if depth << 16 * a.dtype.itemsize <= _EXACT_SUMS else int32)
+    if depth * prod(shape) < _MIN_BRANCHED and not (a.scopes or b.scopes):  # each call would trace the branches anew
+        return _gemm(a, b)
+    largest = [reduce("max", ew.absolute(ew.cast(x, float64)), range(x.ndim)) for x in (a, b)]
+    ways = trace("matmul", [], lambda _: [by_way_of(float64)]), trace("matmul", [], lambda _: [_gemm(a, b)])
+    return outputs(bind_branch(ew.less(ew.multiply(*largest), _EXACT_SUMS // depth), [], ways))[0]
 
 
 @op

@@ -20,7 +20,7 @@ from nuvec._backends.cpu.runtime.frame import BALANCED, PARALLEL_NS, Call
 from nuvec._backends.cpu.runtime.threads import get_num_threads
 from nuvec._backends.cpu.target import target
 from nuvec._compiler.language import Buffer, Kernel, Launch, Stride, touched
-from nuvec._core.base.layout import ceil_div, round_up
+from nuvec._core.base.layout import ceil_div, next_power_of_two, round_up
 from nuvec._core.scalar.orders import LANES
 
 _PIECE = 2048  # elements of a long row that make one task
@@ -42,7 +42,8 @@ _MISS_NS = {_DISTANT_BYTES: 2, 1 << 23: 10}  # what a target of over so many byt
 
 
 def launch_call(launch: Launch, address: Callable[[Buffer, int], int]) -> Call:
-    launch, transposed = _transposed(unrolled(launch, native_lanes(launch.kernel)) if _shuffles() else launch)
+    launch = unrolled(launch, native_lanes(launch.kernel)) if _shuffles() else launch
+    launch, transposed = _transposed(_with_many_rows(launch))
     kernel, (*outer, length) = launch.kernel, launch.extents
     piece = tiles.TILE_COLUMNS if transposed else _piece(launch)
     schedule = _schedule(launch, piece, transposed)
@@ -119,12 +120,26 @@ def _transposed(launch: Launch) -> tuple[Launch, tuple[int, ...]]:
     loads = {instr.attr for instr in kernel.code if instr.op == "load"}
     others = {instr.attr for instr in kernel.code if instr.op == "store" or (instr.op == "load" and instr.args)}
     far = sorted(number for number in loads - others if abs(operands[number].strides[-1]) > NEAR)
-    for step, axis in product(range(1, NEAR + 1), reversed(range(kernel.rank - 1))):
+    steps = range(1, 2 * NEAR + 1 if all(abs(operands[number].strides[-1]) >= LANES for number in far) else NEAR + 1)
+    for step, axis in product(steps, reversed(range(kernel.rank - 1))):
         if extents[axis] > 4 and (found := [number for number in far if abs(operands[number].strides[axis]) == step]):
-            order = [*range(axis), *range(axis + 1, kernel.rank - 1), axis, -1]
-            moved = tuple(o._replace(strides=tuple(o.strides[a] for a in order)) for o in operands)
-            return launch._replace(extents=tuple(extents[a] for a in order), operands=moved), tuple(found[:_MAX_TILES])
+            return _with_rows_along(launch, axis), tuple(found[:_MAX_TILES])
     return launch, ()
+
+
+def _with_many_rows(launch: Launch) -> Launch:
+    """Short rows share their steps with those that follow, of which a short axis has too few."""
+    extents = launch.extents
+    if launch.kernel.mode not in ("map", "rows") or len(extents) < 3 or prod(extents) < _MIN_TILED:
+        return launch
+    is_better = extents[-1] <= LANES // 4 and extents[-2] <= NEAR and extents[-3] > 2 * extents[-2]
+    return _with_rows_along(launch, len(extents) - 3) if is_better else launch
+
+
+def _with_rows_along(launch: Launch, axis: int) -> Launch:
+    order = [*range(axis), *range(axis + 1, launch.kernel.rank - 1), axis, -1]
+    moved = tuple(o._replace(strides=tuple(o.strides[a] for a in order)) for o in launch.operands)
+    return launch._replace(extents=tuple(launch.extents[a] for a in order), operands=moved)
 
 
 def _piece(launch: Launch) -> int:
@@ -172,7 +187,8 @@ def _schedule(launch: Launch, piece: int, transposed: tuple[int, ...]) -> Vector
     strands = find_strands(launch, transposed) if _shuffles() else ()
     interleaves = any(strand and strand.step > 1 for strand in strands)
     is_long = interleaves or len(kernel.code) > _LONG_INSTRUCTIONS
-    is_fixed = length <= LANES and prod(launch.extents[:-1]) >= _MANY_ROWS and not has_free_masks()
+    is_many_short = length <= LANES and prod(launch.extents[:-1]) >= _MANY_ROWS
+    is_fixed = is_many_short and not has_free_masks()
     if (kernel.rank == 1 or kernel.mode == "ordered") and length <= _PIECE and not is_fixed:
         length = LANES + 1  # it often follows the batch, and one form serves all these lengths
     lanes = native if is_long else widened_lanes(kernel, length, native)
@@ -189,6 +205,7 @@ def _schedule(launch: Launch, piece: int, transposed: tuple[int, ...]) -> Vector
         length=length if is_fixed and has_tail else 0,
         is_cut=piece > 0,
         is_short=kernel.mode == "rows" and length <= lanes < LANES,
+        sum_lanes=max(lanes, next_power_of_two(length)) if kernel.mode == "rows" and is_many_short else LANES,
         block_rows=native if kernel.mode == "rows" and kernel.rank > 1 and length <= _BLOCKED_ROW else 0,
         prefetches=min(streamed, prod(launch.extents) * 4 * len(launch.operands)) > _CACHED_BYTES * get_num_threads(),
         is_narrow=kernel.mode == "columns" and piece * _element_bytes(kernel) <= _NARROW_BYTES,

@@ -61,15 +61,7 @@ def load_run(pointer: Value, offsets: Sequence[Value], dtype: DType, is_float16:
     """
     element = scalar_ops.memory_type(dtype)
     word = element if BYTES[element] >= 4 or (is_float16 and len(offsets) >= 8) else "i32"
-    count = RUN_BYTES // BYTES[word]
-    if len(offsets) < count:
-        words = [load_strided(pointer.at(at, word), offsets, word) for at in range(count)]
-    else:
-        runs = [(pointer + offset).load(word, count) for offset in offsets]
-        while len(runs) > count:
-            pairs = [(runs[at], runs[at + count]) for at in range(len(runs)) if not at & count]
-            runs = [low.shuffle(range(2 * low.lanes), high) for low, high in pairs]
-        words = transpose(runs)
+    words = _load_words(pointer, offsets, word)
     if word == element:
         return words
     if dtype is int8:
@@ -108,6 +100,24 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
         _exchange(vectors, distance, unzipped)
         distance *= 2
     return vectors
+
+
+def _load_words(pointer: Value, offsets: Sequence[Value], element: str) -> list[Value]:
+    """The elements in the 16 bytes at each offset, with a lane for each offset. No shuffle crosses 128 bits."""
+    count = RUN_BYTES // BYTES[element]
+    if len(offsets) < count:
+        return [load_strided(pointer.at(at, element), offsets, element) for at in range(count)]
+    runs = [(pointer + offset).load(element, count) for offset in offsets]
+    while len(runs) > count:
+        pairs = [(runs[at], runs[at + count]) for at in range(len(runs)) if not at & count]
+        runs = [low.shuffle(range(2 * low.lanes), high) for low, high in pairs]
+    return transpose(runs)
+
+
+def load_square(pointer: Value, offsets: Sequence[Value], element: str) -> list[Value]:
+    """As many elements at each offset as there are offsets, transposed."""
+    starts = range(0, len(offsets) * BYTES[element], RUN_BYTES)
+    return [vector for start in starts for vector in _load_words(pointer + start, offsets, element)]
 
 
 def _exchange(vectors: list[Value], distance: int, picks: Sequence[Sequence[int]]) -> None:
