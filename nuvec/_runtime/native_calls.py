@@ -80,7 +80,7 @@ def direct_call(program: Program, reads: Sequence[Read], gives_tuple: bool, last
         native.READS: table.ctypes.data,
         native.LAST_USED: last_use.direct_call.ctypes.data,
     }
-    return _to_nodes(program, header, table, reads, last_use).__self__
+    return _to_nodes(program, header, table, reads, last_use).__self__  # type: ignore[attr-defined]
 
 
 def direct_table(
