@@ -2,6 +2,7 @@
 
 Only axes along which elements are independent are cut, such as attention's heads and query rows. A tile runs the same
 equations on smaller arrays, so no bit changes. The tiles are the iterations of one loop, which the CPU runs as tasks.
+A backward pass also sums over the query rows. Those are cut into a matmul's own blocks, which a loop adds in order.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from functools import partial, reduce
 from math import gcd, prod
 from typing import NamedTuple, TypeAlias
 
+from nuvec._compiler.rematerializing import are_scores, rematerialized
 from nuvec._core.base.devices import preferences
 from nuvec._core.base.layout import Shape, ceil_div
 from nuvec._core.base.limits import MAX_AXES
@@ -25,8 +27,9 @@ from nuvec._core.primitives import views
 from nuvec._core.primitives.indexing import GATHER, SCATTER, gather, other_axes
 from nuvec._core.primitives.matmul import MATMUL
 from nuvec._core.primitives.reductions import REDUCE
-from nuvec._core.primitives.sources import CONSTANT, iota
+from nuvec._core.primitives.sources import CONSTANT, full, iota
 from nuvec._core.primitives.views import BROADCAST, CONCAT, RESHAPE, SLICE, TRANSPOSE, UPDATE
+from nuvec._core.scalar.orders import MATMUL_BLOCK
 
 _TILE_BYTES, _MIN_TILES = 1 << 16, 4
 _UNCACHED_BYTES = 1 << 20  # a smaller product stays in cache as it is, unless a loop has many like it
@@ -41,6 +44,7 @@ Link: TypeAlias = tuple[list[Path], list[Shape], list[Tie]]  # those variables, 
 class _Cut(NamedTuple):
     axes: dict[Path, int]
     parts: int
+    size: int = 0  # of a part, if they are not about equal
 
 
 def tile_chains(tape: Tape) -> Tape:
@@ -48,7 +52,7 @@ def tile_chains(tape: Tape) -> Tape:
     large = (array_type for _, array_type, _ in _matmuls(tape) if array_type.nbytes >= _MIN_TILES * _TILE_BYTES)
     if not any(preferences(array_type.device).tiles_chains for array_type in large):
         return tape
-    return trace("compile", tape.input_types, partial(_replay, tape)).tape
+    return trace("compile", tape.input_types, partial(_replay, rematerialized(tape))).tape
 
 
 def _matmuls(tape: Tape, path: Path = ()) -> Iterator[tuple[Path, Type, int]]:
@@ -72,13 +76,21 @@ def _replay(tape: Tape, inputs: Nodes) -> Nodes:
         if prim in (BROADCAST, CONSTANT) or (is_cheap and broadcasts.issuperset(operands)):
             broadcasts.add(node)
         if place > end:
-            chain, end = _chain(tape, place, last_use)
+            start, (chain, end) = place, _chain(tape, place, last_use)
         if place == end:
-            kept = [variable for variable in chain if last_use.get(variable, 0) > end]
+            others = [pair for pair in tape.numbered()[start : end + 1] if pair[1].start not in chain]
+            read = {variable for other, _ in others for variable in other.inputs}
+            kept = [variable for variable in chain if last_use.get(variable, 0) > end or variable in read]
             members = {node, *(values[variable] for variable in chain)}
             part, captured, _ = record([], [values[v] for v in kept], lambda x: x in members or x in broadcasts)  # noqa: B023
-            if cuts := _cuts(part):
-                for variable, result in zip(kept, _run_tiles(part, captured, cuts), strict=True):
+            if tiled := list(
+                _run_tiles(part, captured, cuts) if (cuts := _cuts(part)) else _run_in_order(part, captured)
+            ):
+                changed = dict(zip(kept, tiled, strict=True))
+                for other, own in others:  # what branched off on the way
+                    if not changed.keys().isdisjoint(other.inputs):
+                        changed[own.start] = other.bind([changed.get(v, values[v]) for v in other.inputs])
+                for variable, result in changed.items():
                     values[variable] = result
                 continue
         if prim.multi and sub_tapes(equation.params):
@@ -97,7 +109,12 @@ def _chain(tape: Tape, start: int, last_use: dict[int, int]) -> tuple[list[int],
     first, results = tape.numbered()[start]
     if first.prim is not MATMUL or first.types[0].nbytes < _UNCACHED_BYTES:
         return (list(results), start) if first.prim is LOOP and not first.effect else ([], -1)
-    chain, end, small = set[int](), start, max(tape.types[variable].size for variable in first.inputs)
+    chain, large, end, small = (
+        set[int](),
+        set[int](),
+        start,
+        max(tape.types[variable].size for variable in first.inputs),
+    )
     for place, (equation, results) in enumerate(tape.numbered()[start : start + _MAX_EQUATIONS], start):
         is_large = any(array_type.size > small for array_type in equation.types)
         if (is_large and equation.prim is MATMUL) or not chain.isdisjoint(equation.inputs):
@@ -105,8 +122,13 @@ def _chain(tape: Tape, start: int, last_use: dict[int, int]) -> tuple[list[int],
                 break
             chain.add(results.start)
             end = max(end, last_use.get(results.start, 0)) if is_large else end
+            large.update(results if is_large else ())
         if place == end:
-            return sorted(chain), end if chain else -1
+            needed = set(large)
+            for equation, results in reversed(tape.numbered()[start : end + 1]):
+                if results.start in chain and (results.start in needed or not large.isdisjoint(equation.inputs)):
+                    needed.update(equation.inputs, results)
+            return sorted(chain & needed), end if chain else -1
     return [], -1
 
 
@@ -146,12 +168,14 @@ def _parts(extents: set[int], wanted: int, most: int) -> int:
     return ceil_div(common, ceil_div(common, wanted)) if wanted and len(extents) == 1 else 1
 
 
-def _links(tape: Tape, path: Path = ()) -> Iterator[Link]:
+def _links(tape: Tape, path: Path = (), *, contracts: bool = False) -> Iterator[Link]:
     for equation, results in tape.numbered():
         variables = [(*path, variable) for variable in (*equation.inputs, *results)]
         shapes = [tape.types[variable[-1]].shape for variable in variables]
         if equation.prim is not LOOP:
-            yield variables, shapes, _ties(equation, shapes)
+            last = len(shapes[-1]) - 1 if shapes else 0
+            summed: list[Tie] = [(last, last - 1, None)] if contracts and equation.prim is MATMUL else []
+            yield variables, shapes, _ties(equation, shapes) + summed
             continue
         (loop,), inner = equation.params, (*path, results.start)
         body, passed = loop.body, [*range(len(loop.body.input_types)), *loop.body.outputs]
@@ -211,7 +235,7 @@ def _shrunk(tape: Tape, cut: _Cut, path: Path = ()) -> Tape:
     def part(variable: int) -> Type:
         array_type, axis = tape.types[variable], cut.axes.get((*path, variable))
         return array_type.with_shape(
-            [ceil_div(n, cut.parts) if a == axis else n for a, n in enumerate(array_type.shape)]
+            [(cut.size or ceil_div(n, cut.parts)) if a == axis else n for a, n in enumerate(array_type.shape)]
         )
 
     equations = []
@@ -248,3 +272,49 @@ def _run_tiles(chain: Tape, inputs: Nodes, cuts: Sequence[_Cut]) -> Iterator[Nod
             else:
                 x = views.joined_blocks(x, axis + x.ndim - 1 - len(whole), whole[axis])
         yield x
+
+
+def _run_in_order(chain: Tape, inputs: Nodes) -> Nodes:
+    """The results of a chain that ends in matmuls over its rows, block by block. Empty if it is no such chain."""
+    matmuls = list(_matmuls(chain))
+    if not matmuls or any(equation.prim.multi for equation in chain.equations):
+        return []
+    seed, largest, depth = max(matmuls, key=lambda matmul: matmul[1].nbytes)
+    count = largest.shape[-2]
+    if (
+        count < 2 * MATMUL_BLOCK
+        or not are_scores(largest, depth)
+        or sum(t.size for t in chain.output_types) >= largest.size
+    ):
+        return []
+    axes = _independent_axes(list(_links(chain, contracts=True)), seed, len(largest.shape) - 2)
+    summed = [
+        own.start
+        for e, own in chain.numbered()
+        if e.prim is MATMUL and e.inputs[:1] in axes and (own.start,) not in axes
+    ]
+    read = {variable for equation in chain.equations for variable in equation.inputs}
+    are_last = read.isdisjoint(summed) and {v for v in chain.outputs if (v,) not in axes} == set(summed)
+    if not (summed and are_last and {chain.types[v].shape[axis] for (v,), axis in axes.items()} == {count}):
+        return []
+    cut = {n: axes[n,] for n in range(len(inputs)) if (n,) in axes}
+    stacked, whole = [v for v in chain.outputs if v not in summed], count - count % MATMUL_BLOCK
+    totals, parts = [full(chain.types[variable], -0.0) for variable in summed], []
+    for start, stop in filter(lambda span: span[0] < span[1], ((0, whole), (whole, count))):
+        size = min(stop - start, MATMUL_BLOCK)
+        tile = _shrunk(chain, _Cut(axes, 0, size)).with_outputs([*summed, *stacked])
+
+        def step(consts: Nodes, carry: Nodes, rows: Nodes, tile: Tape = tile) -> Nodes:
+            own = dict(zip(cut, rows, strict=True))
+            results = tile.replay([own.get(n, x) for n, x in enumerate(consts)])
+            return [*map(ew.add, carry, results), *results[len(carry) :]]
+
+        xs = [views.blocks(views.slice_axis(inputs[n], axis, start, stop), axis, size) for n, axis in cut.items()]
+        trips = (stop - start) // size
+        loop = outputs(build_loop(loop_of(trips), trip_count(trips, largest.device), inputs, totals, xs, step))
+        totals = loop[: len(summed)]
+        parts.append(
+            [views.joined_blocks(x, axes[v,], stop - start) for v, x in zip(stacked, loop[len(summed) :], strict=True)]
+        )
+    joined = [views.concat(column, axes[v,]) for v, *column in zip(stacked, *parts, strict=True)]
+    return list(map(dict(zip([*summed, *stacked], [*totals, *joined], strict=True)).__getitem__, chain.outputs))

@@ -96,6 +96,19 @@ def test_a_loop_s_largest_product_may_be_in_a_branch():
     assert_same(nv.compile(f)(x, w), nv.tanh(nv.tanh(x @ w) @ w))
 
 
+def two_layers(x, w):
+    for _ in range(2):
+        x = nv.tanh(causal(x, x @ w, x * 2) @ w + x.mean(-2, keepdims=True))
+    return x.square().sum()
+
+
+@pytest.mark.parametrize("shape", [(600, 16), (4, 512, 16)])
+def test_the_gradient_of_attention_from_basic_ops_stores_no_scores(shape):
+    gradient, w = nv.value_and_grad(two_layers, (0, 1)), noise(16, 16, seed=1)
+    assert_same(nv.compile(gradient)(noise(*shape), w), gradient(noise(*shape), w))
+    assert tasks_and_bytes(gradient, nv.zeros((*shape[:-2], 16384, 16)), w)[1] < 16384**2 * 4 / 8
+
+
 def test_a_checkpoints_backward_pass_is_tiled_too():
     gradient = nv.grad(lambda args: nv.sin(nv.checkpoint(causal)(*args)).sum())
     args = inputs((16,), 256, 256)
