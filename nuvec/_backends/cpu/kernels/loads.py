@@ -40,20 +40,6 @@ def load_strided(pointer: Value, offsets: Sequence[Value], element: str) -> Valu
     return vector
 
 
-def load_up_to(pointers: Sequence[Value], count: Value, element: str) -> list[Value]:
-    """A vector from each pointer, of which only `count` lanes may exist."""
-    fn, lanes = count.fn, lane_count(element)
-    mask = fn.first_lanes(count, lanes)
-    if has_free_masks():
-        return [pointer.load(element, lanes, mask) for pointer in pointers]
-    vectors = [fn.variable(fn.const(0, element, lanes)) for _ in pointers]
-    for condition, used in ((count >= lanes, None), (count < lanes, mask)):
-        with fn.when(condition):
-            for vector, pointer in zip(vectors, pointers, strict=True):
-                vector.set(pointer.load(element, lanes, used))
-    return [vector.get() for vector in vectors]
-
-
 def load_run(pointer: Value, offsets: Sequence[Value], dtype: DType, is_float16: bool = False) -> list[Value]:
     """The elements in the 16 bytes at each offset, with a lane for each offset.
 

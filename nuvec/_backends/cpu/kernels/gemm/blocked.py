@@ -10,7 +10,7 @@ from nuvec._backends.cpu.kernels.gemm import packing, tiles
 from nuvec._backends.cpu.kernels.gemm.product import Batch, Fused, Product, batch_words, call_part, distance, divide
 from nuvec._backends.cpu.kernels.gemm.tiles import Reach
 from nuvec._backends.cpu.kernels.gemm.windows import Window, call_window, transposed_window, window, with_windows
-from nuvec._backends.cpu.kernels.loads import CACHE_LINE, has_masked_loads
+from nuvec._backends.cpu.kernels.loads import CACHE_LINE, has_free_masks, has_masked_loads
 from nuvec._backends.cpu.loader import Routine, routine
 from nuvec._backends.cpu.runtime.frame import PARALLEL_NS, Call, KernelBuilder
 from nuvec._backends.cpu.runtime.threads import get_num_threads
@@ -223,7 +223,10 @@ def _source(factor: int, prologue: Fused | None) -> tuple[int, int | None]:
 
 
 def _panel_routine(p: Product, width: int, packs_a: bool = False, packs_b: bool = False) -> Routine:
-    form = tiles.PanelForm(p.element, ceil_div(width, p.lanes), width % p.lanes != 0, _reach(p))
+    ragged: tiles.Ragged = "padded" if packs_b else "overlapping"
+    if has_free_masks() or (has_masked_loads() and (p.b_prologue if packs_b else p.n < p.lanes)):
+        ragged = "masked"  # a prologue leaves its padding unwritten, and stale subnormals would be slow
+    form = tiles.PanelForm(p.element, ceil_div(width, p.lanes), ragged if width % p.lanes else None, _reach(p))
     is_full = width == tiles.panel_width(p.n, p.lanes) >= tiles.widest_tile() * p.lanes
     if is_full and form.reach != Reach.L1 and (packs_a or p.a_step == p.itemsize):
         form = form._replace(unit_a=True, dense_b=packs_b)
@@ -242,7 +245,9 @@ def _strip_rows(p: Product, rows: int, many_panels: bool, packs_a: bool) -> int:
 
 def _reach(p: Product) -> Reach:
     work, size = p.m * p.k * p.n, (p.m * p.k + p.k * p.n + p.m * p.n) * p.itemsize
-    if work >= _PREFETCHED_WORK and p.products * size > _L2_CORE_BYTES * get_num_threads():
+    # A layer on a few rows waits for its weight, which the other layers have evicted.
+    is_weight = p.m <= _STRIP_ROWS and p.b_column != p.itemsize and p.k * p.n * p.itemsize >= _PACKED_B_BYTES
+    if work >= _PREFETCHED_WORK and (is_weight or p.products * size > _L2_CORE_BYTES * get_num_threads()):
         return Reach.MEMORY
     return Reach.L1 if work < _L1_WORK else Reach.L2
 
@@ -284,7 +289,7 @@ def _b_packer(p: Product) -> Routine | None:
     span = _span(p, p.b_step)
     splits_lines = p.b_step % (p.lanes * p.itemsize) != 0 and p.n > p.lanes and span > _L1_BYTES
     worth_a_copy = p.m >= _STRIP_ROWS and (span > _L2_SHARE_BYTES or splits_lines)
-    if worth_a_copy or (p.n % p.lanes and not has_masked_loads()):
+    if worth_a_copy or (p.n < p.lanes and not has_masked_loads()):
         return routine(packing.pack_rows, p.element)
     return None
 

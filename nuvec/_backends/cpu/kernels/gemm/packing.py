@@ -1,6 +1,6 @@
 """Copies a block of an operand into scratch, as `depth` aligned rows of `width` contiguous elements.
 
-The copy's rows are padded to whole vectors, and its depth to a multiple of the lanes. If `tabled`, the source's
+The copy's rows are padded to whole vectors. If `tabled`, the source's
 step is the address of a table with the offset of each of its rows, and the word NOT_FINITE before the copy says
 whether it holds an infinity or a NaN.
 """
@@ -10,13 +10,14 @@ from __future__ import annotations
 from functools import reduce
 from operator import add
 
-from nuvec._backends.cpu.ir import Module, Value
+from nuvec._backends.cpu.ir import BYTES, Module, Value
 from nuvec._backends.cpu.kernels.gemm.product import next_part_pointer
-from nuvec._backends.cpu.kernels.loads import clamped_offsets, lane_count, load_strided, load_up_to, transpose
+from nuvec._backends.cpu.kernels.loads import CACHE_LINE, RUN_BYTES, clamped_offsets, lane_count, load_run, load_strided
 from nuvec._backends.cpu.runtime.frame import KernelBuilder
+from nuvec._core.base.dtypes import float32, float64
 
 NOT_FINITE = -1
-_PREFETCH_ROWS = 8
+_PREFETCH_ROWS, _PREFETCH_BYTES = 8, 3 * CACHE_LINE
 
 
 class _Block:
@@ -66,14 +67,25 @@ def pack_columns(element: str, tabled: bool = False) -> Module:
     """For a source that is contiguous along its depth."""
     block, lanes = _Block(element, tabled), lane_count(element)
     fn = block.kernel.fn
+    per_line, dtype = CACHE_LINE // BYTES[element], float32 if element == "float" else float64
     with fn.loop(0, block.width, lanes) as column:
-        offsets = clamped_offsets(block.width - column, block.stride, lanes)
-        with fn.loop(0, block.depth, lanes) as k:
-            source = block.row(k) + column * block.stride
-            copy = (block.copy + k * block.copy_step).at(column, element)
-            for row in transpose(load_up_to([source + offset for offset in offsets], block.depth - k, element)):
-                block.put(copy, row)
-                copy += block.copy_step
+        offsets, done = clamped_offsets(block.width - column, block.stride, lanes), fn.const(0)
+        for steps in (lanes if tabled else per_line, RUN_BYTES // BYTES[element], 1):
+            start, done = done, block.depth & -steps
+            with fn.loop(start, done, steps) as k:
+                source = block.row(k) + column * block.stride
+                copy = (block.copy + k * block.copy_step).at(column, element)
+                for offset in offsets if steps == per_line else ():
+                    (source + offset + _PREFETCH_BYTES).prefetch()
+                for run in range(0, steps * BYTES[element], RUN_BYTES):
+                    rows = (
+                        load_run(source + run, offsets, dtype)
+                        if steps > 1
+                        else [load_strided(source, offsets, element)]
+                    )
+                    for row in rows:
+                        block.put(copy, row)
+                        copy += block.copy_step
     return block.finish()
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from nuvec._backends.cpu.ir import BYTES, Module, Value, Variable
 from nuvec._backends.cpu.kernels.gemm.product import next_part_pointer
-from nuvec._backends.cpu.kernels.loads import CACHE_LINE, clamped_offsets, has_masked_loads, lane_count
+from nuvec._backends.cpu.kernels.loads import CACHE_LINE, clamped_offsets, lane_count
 from nuvec._backends.cpu.runtime.frame import KernelBuilder
 from nuvec._backends.cpu.target import target
 from nuvec._core.base.layout import ceil_div
@@ -63,10 +63,14 @@ def panel_width(columns: int, lanes: int) -> int:
     return lanes * (3 if widest_tile() == 2 and vectors in (3, 5) else min(widest_tile(), vectors))
 
 
+# Under a mask, which is slow on AMD; whole, from a packed copy; or whole, from so far left that it ends with the row.
+Ragged: TypeAlias = Literal["masked", "padded", "overlapping"]
+
+
 class PanelForm(NamedTuple):
     element: str
     vectors: int  # in a row of B, where they are contiguous
-    ragged: bool  # the last of them is partial
+    ragged: Ragged | None  # how the last of them is loaded, if it is partial
     reach: Reach
     unit_a: bool = False  # A is contiguous along k, so steps can share their address arithmetic
     dense_b: bool = False  # the rows of B follow one another, so the hardware fetches them ahead
@@ -96,6 +100,10 @@ class _Panel:
         self.a_row, self.a_step, self.b_step, self.c_row = (kernel.next_integer() for _ in range(4))
         self.rows, self.depth, width, self.adds = (kernel.next_integer() for _ in range(4))
         last = kernel.fn.first_lanes(width - (vectors - 1) * self.lanes, self.lanes) if form.ragged else None
+        self.back: Value | None = None
+        if form.ragged == "overlapping":
+            repeated = width * -1 + vectors * self.lanes
+            last, self.back = ~kernel.fn.first_lanes(repeated, self.lanes), repeated * -BYTES[form.element]
         self.masks = [*[None] * (vectors - 1), last]
         self.row_bytes = vectors * target().vector_bytes
         if form.unit_a:
@@ -128,12 +136,13 @@ class _Panel:
             with fn.loop(0, (self.depth + (per_turn - 1)) // per_turn) as turn:
                 with fn.when(turn < len(c_rows)):
                     prefetch_to_l2(c + turn * self.c_row, self.row_bytes)
-                for _ in range(2 if self.form.unit_a or len(self.masks) == 1 else 1):  # a narrow tile uses A up faster
+                # A narrow tile uses A up faster, and a packed panel may meet only a few rows before the next is due.
+                for _ in range(4 if self.form.dense_b else 2 if self.form.unit_a or len(self.masks) == 1 else 1):
                     self.lookahead.advance()
                 self._steps(rows, a_at, a_rows, b_at, (self.depth - turn * per_turn).min(per_turn))
         else:
             self._steps(rows, a_at, a_rows, b_at, self.depth)
-        store_sums(rows, [c + offset for offset in c_rows], self.masks, self.adds)
+        store_sums(rows, [c + offset for offset in c_rows], self.masks, self.adds, self.back)
 
     def _steps(
         self, sums: Sequence[Sequence[Variable]], a: Variable, a_rows: Sequence[Value], b: Variable, count: Value
@@ -152,8 +161,10 @@ class _Panel:
 
     def _step(self, sums: Sequence[Sequence[Variable]], a: Value, a_rows: Sequence[Value], b: Value) -> None:
         element, lanes = self.form.element, self.lanes
-        masks = self.masks if has_masked_loads() else [None] * len(self.masks)  # then a ragged panel is packed
-        b_row = [place.load(element, lanes, mask) for place, mask in zip(across(b, len(masks)), masks, strict=True)]
+        masks = self.masks if self.form.ragged == "masked" else [None] * len(self.masks)
+        b_row = [
+            at.load(element, lanes, mask) for at, mask in zip(across(b, len(masks), self.back), masks, strict=True)
+        ]
         if self.form.reach != Reach.L1 and not self.form.dense_b:
             # From L2, asking for every other line is enough, and leaves more of the core to the arithmetic.
             for line in range(0, self.row_bytes, CACHE_LINE * (1 if self.form.reach == Reach.MEMORY else 2)):
@@ -164,18 +175,24 @@ class _Panel:
                 total.set(factor.intrinsic("fma", vector, total.get()))
 
 
-def across(row: Value, vectors: int) -> list[Value]:
-    return [row, *(row + vector * target().vector_bytes for vector in range(1, vectors))]
+def across(row: Value, vectors: int, back: Value | None = None) -> list[Value]:
+    """`back` moves the last vector by so many bytes."""
+    *places, last = row, *(row + vector * target().vector_bytes for vector in range(1, vectors))
+    return [*places, last if back is None else last + back]
 
 
 def store_sums(
-    sums: Sequence[Sequence[Variable]], rows: Sequence[Value], masks: Sequence[Value | None], adds: Value
+    sums: Sequence[Sequence[Variable]],
+    rows: Sequence[Value],
+    masks: Sequence[Value | None],
+    adds: Value,
+    back: Value | None = None,
 ) -> None:
     """Write a tile to its rows, or add it to them unless `adds` is 0."""
     cells = [
         cell
         for totals, row in zip(sums, rows, strict=True)
-        for cell in zip(totals, across(row, len(masks)), masks, strict=True)
+        for cell in zip(totals, across(row, len(masks), back), masks, strict=True)
     ]
     # A repeated row must not see its own store, so all loads come first.
     with adds.fn.when(adds.ne(0)):
