@@ -8,16 +8,19 @@ from nuvec._core.graph.node import Node, Type, connect, outputs
 from nuvec._core.graph.primitive import Nodes
 from nuvec._core.graph.tape import Equation, Tape, keep_effect, trace
 from nuvec._core.primitives.matmul import MATMUL
+from nuvec._core.primitives.reductions import REDUCE
 from nuvec._core.primitives.views import BROADCAST
 
-_MIN_GROWTH, _MAX_DEPTH, _MIN_BYTES = 4, 128, 1 << 20
+_MIN_GROWTH, _MAX_DEPTH = 4, 128
+_MIN_BYTES = 8 << 20  # smaller scores are kept, which saves a fifth of the time
 _MAX_EQUATIONS = 64
 
 
 def rematerialized(tape: Tape) -> Tape:
     """Scores are what a shallow matmul makes from far smaller factors, and the values as large that follow from it.
 
-    Once a matmul has shrunk them and its result has been read, further uses get a copy, which is computed there.
+    Once they have been reduced, as by a softmax, and a matmul of them has been read, further uses get a copy, which is
+    computed there.
     """
     if not any(_makes_scores(tape, equation) for equation in tape.equations):
         return tape
@@ -26,15 +29,16 @@ def rematerialized(tape: Tape) -> Tape:
 
 def are_scores(product: Type, depth: int) -> bool:
     *_, m, n = product.shape
-    return product.nbytes >= _MIN_BYTES and depth <= _MAX_DEPTH and m * n >= _MIN_GROWTH * depth * (m + n)
+    return depth <= _MAX_DEPTH and m * n >= _MIN_GROWTH * depth * (m + n)
 
 
 def _makes_scores(tape: Tape, equation: Equation) -> bool:
-    return equation.prim is MATMUL and are_scores(equation.types[0], tape.types[equation.inputs[0]].shape[-1])
+    is_large = equation.prim is MATMUL and equation.types[0].nbytes >= _MIN_BYTES
+    return is_large and are_scores(equation.types[0], tape.types[equation.inputs[0]].shape[-1])
 
 
 def _replay(tape: Tape, inputs: Nodes) -> Nodes:
-    values, copies, finished = list(inputs), dict[int, Node](), set[int]()
+    values, copies, reduced, finished = list(inputs), dict[int, Node](), set[int](), set[int]()
     scores: dict[int, tuple[int, Equation]] = {}  # by variable: the product that it follows from, and its own equation
     shrunk: dict[int, int] = {}  # the same product, for a matmul of scores and its views
 
@@ -56,10 +60,14 @@ def _replay(tape: Tape, inputs: Nodes) -> Nodes:
             keep_effect(node)
         elif _makes_scores(tape, equation):
             scores[results.start] = results.start, equation
+        elif sources and prim is REDUCE:
+            reduced.update(sources)
         elif sources and prim is MATMUL:
-            shrunk |= {results.start: sources[0]} if node.type.size < tape.types[sources[0]].size else {}
-        elif sources and not prim.multi and node.type.size >= tape.types[sources[0]].size:
-            scores |= {results.start: (sources[0], equation)} if results.start < sources[0] + _MAX_EQUATIONS else {}
+            if sources[0] in reduced and node.type.size < tape.types[sources[0]].size:
+                shrunk[results.start] = sources[0]
+        elif sources and not prim.multi and results.start < sources[0] + _MAX_EQUATIONS:
+            if node.type.size >= tape.types[sources[0]].size:
+                scores[results.start] = sources[0], equation
         elif read and prim.view:
             shrunk[results.start] = read[0]
     return [values[variable] for variable in tape.outputs]

@@ -102,7 +102,7 @@ def two_layers(x, w):
     return x.square().sum()
 
 
-@pytest.mark.parametrize("shape", [(600, 16), (4, 512, 16)])
+@pytest.mark.parametrize("shape", [(1500, 16), (4, 768, 16)])
 def test_the_gradient_of_attention_from_basic_ops_stores_no_scores(shape):
     gradient, w = nv.value_and_grad(two_layers, (0, 1)), noise(16, 16, seed=1)
     assert_same(nv.compile(gradient)(noise(*shape), w), gradient(noise(*shape), w))
