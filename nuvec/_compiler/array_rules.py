@@ -25,7 +25,7 @@ from nuvec._compiler.expressions import (
 from nuvec._compiler.fusion import SHORT_AXIS, Store
 from nuvec._compiler.language import Callback, CustomCall, Matmul, Shift, View
 from nuvec._compiler.lowering import Lowering, Rule
-from nuvec._compiler.pieces import MIN_PIECED, falls_into_boxes, fills_much_of, has_pieces, inset, joined
+from nuvec._compiler.pieces import MIN_PIECED, MIN_ROLLED, falls_into_boxes, fills_much_of, has_pieces, inset, joined
 from nuvec._compiler.recomputing import is_huge_broadcast, is_pairwise_sum, written_out_sum
 from nuvec._core.base.devices import preferences
 from nuvec._core.base.layout import Layout, Shape
@@ -169,9 +169,10 @@ def _on_host(lowering: Lowering, equation: Equation) -> list[Expression]:
 
 def _concat(lowering: Lowering, equation: Equation) -> list[Expression]:
     (axis,), array_type = equation.params, equation.types[0]
-    if array_type.size >= MIN_PIECED and len(equation.inputs) <= _MAX_JOINED:
-        extents = [lowering.type(part).shape[axis] for part in equation.inputs]
-        return [joined([lowering.values[part] for part in equation.inputs], extents, axis, array_type.shape)]
+    values = [lowering.values[part] for part in equation.inputs]
+    is_roll = all(isinstance(value, View) and value.buffer is getattr(values[0], "buffer", None) for value in values)
+    if array_type.size >= (MIN_ROLLED if is_roll else MIN_PIECED) and len(values) <= _MAX_JOINED:
+        return [joined(values, [lowering.type(part).shape[axis] for part in equation.inputs], axis, array_type.shape)]
     result = lowering.block.fresh(array_type)
     offset, strides = 0, result.layout.strides
     for part in equation.inputs:

@@ -17,6 +17,7 @@ from nuvec._core.base.layout import Layout, Shape
 from nuvec._core.primitives.views import CONCAT
 
 MIN_PIECED = 1 << 13  # elements; fewer are filled faster by one kernel than by one for each box
+MIN_ROLLED = 1200  # the same for parts of one array, as in a roll, of which a stencil has several
 MAX_BOXES = 27  # a stencil in three dimensions
 
 

@@ -54,7 +54,7 @@ PROGRAMS = {
     "a gather": lambda: (lambda x, i: x[i], zeros(1000), places(1000, 1 << 20)),
     "single elements": lambda: (lambda x, i, v: x.at[i].add(v), zeros(9000), places(9000, 1 << 20), zeros(1 << 20)),
     "short rows": lambda: (lambda x, i, v: x.at[i].add(v), zeros(500, 8), places(500, 1 << 19), zeros(1 << 19, 8)),
-    "long rows": lambda: (lambda x, i, v: x.at[i].add(v), zeros(4, 8192), places(4, 500), zeros(500, 8192)),
+    "long rows": lambda: (lambda x, i, v: x.at[i].add(v), zeros(4, 1 << 15), places(4, 100), zeros(100, 1 << 15)),
 }
 
 
@@ -100,7 +100,7 @@ def test_a_replanned_program_goes_with_its_function(monkeypatch):
 @pytest.mark.parametrize("threads", [1, 3, 16, 64])
 @pytest.mark.parametrize(
     ("shape", "index_shape", "kind"),
-    [((70,), (1_050_001,), "add"), ((9001,), (40_003,), "max"), ((300, 5), (9001,), "set"), ((7, 300), (200,), "add")],
+    [((70,), (300_001,), "add"), ((9001,), (40_003,), "max"), ((300, 5), (9001,), "set"), ((7, 1100), (20,), "add")],
 )
 def test_scatters_keep_their_order(threads, shape, index_shape, kind):
     nv.set_num_threads(threads)

@@ -16,7 +16,7 @@ from nuvec._backends.cpu.kernels.vectors.printer import VectorSchedule
 from nuvec._backends.cpu.kernels.vectors.rows import row_blocks_module, rows_module, rows_scratch_bytes
 from nuvec._backends.cpu.kernels.vectors.short_axes import NEAR, find_strands, unrolled
 from nuvec._backends.cpu.loader import routine
-from nuvec._backends.cpu.runtime.frame import BALANCED, PARALLEL_NS, Call
+from nuvec._backends.cpu.runtime.frame import BALANCED, MAX_SCRATCH_BYTES, PARALLEL_NS, Call
 from nuvec._backends.cpu.runtime.threads import get_num_threads
 from nuvec._backends.cpu.target import target
 from nuvec._compiler.language import Buffer, Kernel, Launch, Stride, touched
@@ -31,13 +31,13 @@ _MANY_ROWS = 1 << 10  # so many short ones repay a kernel for their length, whos
 _CACHED_BYTES = 1 << 20  # by each core
 _DISTANT_BYTES = 1 << 19
 _HEAVY_INSTRUCTIONS = 16  # such a body has long dependency chains
-_GATHER_INSTRUCTIONS = 24  # but those that check an index fill the registers with 64-bit lanes
 _LONG_INSTRUCTIONS = 200  # but this one would run out of registers
+_GATHER_INSTRUCTIONS = 24  # so would an index and its check, with their 64-bit lanes, so they do not count
 _PADDING = 1.1  # what wider vectors may add to a row
 _MIN_TILED, _MAX_TILES = 1 << 11, 8
-_MIN_SORTED, _SORTED_ROWS = 1 << 15, 1 << 20  # the elements that repay two kernels, and the rows that fit scratch
-_SCATTERED_PIECE = 128  # elements; a shorter part of a row does not repay reading its index
-_SCATTERED_NS, _SORTING_NS = 0.25, 6  # for an element, and for a row
+_MIN_SORTED = 1 << 15  # elements of a scatter; fewer do not repay two kernels
+_SCATTERED_PIECE = 512  # elements; with shorter parts of rows, threads contend for the cache lines between them
+_SCATTERED_NS, _SORTING_NS = 0.25, 7  # for an element, and for a row
 _MISS_NS = {_DISTANT_BYTES: 2, 1 << 23: 10}  # what a target of over so many bytes adds to each row
 
 
@@ -73,36 +73,33 @@ def launch_arguments(launch: Launch, address: Callable[[Buffer, int], int]) -> l
 
 def scatter_calls(launch: Launch, address: Callable[[Buffer, int], int]) -> list[Call]:
     """By columns if rows are long enough for all threads, or if sorting them would cost more than threads gain."""
-    given, is_single = launch, launch.kernel.ordered_axes == launch.kernel.rank
-    launch = _with_unit_axis(launch) if is_single else launch
-    kernel, (*outer, length), threads = launch.kernel, launch.extents, get_num_threads()
-    args, rows, (target, strides, _) = (
-        launch_arguments(launch, address),
-        prod(outer),
-        launch.operands[kernel.code[-1].attr],
-    )
+    by_rows = _with_unit_axis(launch) if launch.kernel.ordered_axes == launch.kernel.rank else launch
+    kernel, (*outer, length), threads = by_rows.kernel, by_rows.extents, get_num_threads()
+    args, rows = launch_arguments(by_rows, address), prod(outer)
+    target, (*_, step), _ = by_rows.operands[kernel.code[-1].attr]
     assert target is not None
     per_row = 1 + length * _SCATTERED_NS + sum(ns for size, ns in _MISS_NS.items() if target.nbytes > size)
-    pieces = min(threads, max(1, length // (_SCATTERED_PIECE if strides[-1] == 1 else LANES // 4)))
+    pieces = min(threads, max(1, length // (_SCATTERED_PIECE if step == 1 else LANES // 2)))
     can_sort = kernel.ordered_axes == len(outer) and row_offset_code(kernel, len(kernel.code) - 1)
-    if not can_sort or rows * length < _MIN_SORTED or (per_row + _SORTING_NS) / threads > BALANCED * per_row / pieces:
-        if is_single and rows >= _MANY_ROWS:
-            code = routine(scatters.elements_module, given.kernel, VectorSchedule(0))
-            return [Call(code, launch_arguments(given, address), 1, rows * per_row)]
-        piece = round_up(ceil_div(length, pieces), LANES // 4)
-        code = routine(scatters.by_columns_module, kernel, _schedule(launch, piece, ()))
-        return [Call(code, [*args, piece], ceil_div(length, piece), launch_time(launch))]
-    schedule, calls = _schedule(launch, 0, ()), []
-    sort, scatter = (
-        routine(module, kernel, schedule) for module in (scatters.sorting_module, scatters.by_places_module)
-    )
-    factor = ((threads << scatters.OWNER_SHIFT) - 1) // (target.size - (length - 1) * strides[-1])
-    for first in range(0, rows, _SORTED_ROWS):
-        some = min(_SORTED_ROWS, rows - first)
-        batches, words = ceil_div(some, scatters.BATCH_ROWS), [*args, first, first + some, threads, factor]
-        calls.append(Call(sort, words, batches, some * _SORTING_NS, batches * scatters.BATCH_BYTES))
-        calls.append(Call(scatter, words, threads, some * per_row, batches * scatters.BATCH_BYTES))
-    return calls
+    if can_sort and rows * length >= _MIN_SORTED and (per_row + _SORTING_NS) / threads < BALANCED * per_row / pieces:
+        factor = ((threads << scatters.OWNER_SHIFT) - 1) // (target.size - (length - 1) * step)
+        spec, calls = (kernel, _schedule(by_rows, 0, ())), []
+        most = MAX_SCRATCH_BYTES // scatters.BATCH_BYTES * scatters.BATCH_ROWS
+        for first in range(0, rows, most):
+            some = min(most, rows - first)
+            batches, words = ceil_div(some, scatters.BATCH_ROWS), [*args, first, first + some, threads, factor]
+            scratch = batches * scatters.BATCH_BYTES
+            calls.append(Call(routine(scatters.sorting_module, *spec), words, batches, some * _SORTING_NS, scratch))
+            calls.append(
+                Call(routine(scatters.by_places_module, *spec), [*args, batches], threads, some * per_row, scratch)
+            )
+        return calls
+    if by_rows is not launch and rows >= _MANY_ROWS:
+        code = routine(scatters.elements_module, launch.kernel, VectorSchedule(0))
+        return [Call(code, launch_arguments(launch, address), 1, rows * per_row)]
+    piece = round_up(ceil_div(length, pieces), LANES // 2)
+    code = routine(scatters.by_columns_module, kernel, _schedule(by_rows, piece, ()))
+    return [Call(code, [*args, piece], ceil_div(length, piece), launch_time(by_rows))]
 
 
 def _with_unit_axis(launch: Launch) -> Launch:
@@ -182,7 +179,7 @@ def native_lanes(kernel: Kernel) -> int:
 def _schedule(launch: Launch, piece: int, transposed: tuple[int, ...]) -> VectorSchedule:
     kernel, length = launch.kernel, launch.extents[-1]
     if length == 1:
-        return VectorSchedule(0, is_cut=piece > 0, distant=_distant_loads(launch))
+        return VectorSchedule(0, is_cut=piece > 0)
     native = native_lanes(kernel)
     strands = find_strands(launch, transposed) if _shuffles() else ()
     interleaves = any(strand and strand.step > 1 for strand in strands)
@@ -228,7 +225,7 @@ def widened_lanes(kernel: Kernel, length: int, native: int) -> int:
         most, may_pad = min(LANES, 4 * native), kernel.rank == 1
     elif kernel.mode == "map" and len(kernel.code) > _HEAVY_INSTRUCTIONS + _GATHER_INSTRUCTIONS * _gathers(kernel):
         most, may_pad = native * target().vector_registers // 8, length >= 16 * native
-    elif kernel.mode == "columns":
+    elif kernel.mode in ("columns", "ordered"):
         most, may_pad = native * (2 if len(split_passes(kernel).passes[0].reductions) <= 3 else 1), False
     else:
         return native
@@ -252,7 +249,7 @@ def _distant_loads(launch: Launch) -> tuple[int, ...]:
             if (
                 buffer
                 and buffer.nbytes > _DISTANT_BYTES
-                and strides[-2:] == (0, int(launch.extents[-1] > 1))
+                and strides[-2:] == (0, 1)
                 and row_offset_code(launch.kernel, i)
             ):
                 found.append(i)
@@ -263,6 +260,7 @@ def launch_time(launch: Launch) -> float:
     """Rough nanoseconds on one core."""
     kernel = launch.kernel
     per_vector = 0.25 * len(kernel.code) + 4 * _gathers(kernel)
-    per_vector += sum({Stride.ZERO: 0, Stride.UNIT: 1, Stride.ANY: 8}[a.inner] for a in kernel.accesses if a.dtype)
+    streams = {operand.buffer for operand in launch.operands if operand.strides[-1] == 1}  # a stencil reads one
+    per_vector += len(streams - {None}) + 8 * sum(a.inner is Stride.ANY for a in kernel.accesses if a.dtype)
     vectors = ceil_div(launch.extents[-1] * _element_bytes(kernel), target().vector_bytes)
     return prod(launch.extents[:-1]) * (vectors * per_vector + 3)

@@ -32,7 +32,7 @@ class VectorSchedule(NamedTuple):
     lanes: int  # 0 for scalar code
     has_body: bool = True  # a loop over full vectors
     has_tail: bool = False  # a loop over masked ones
-    overlaps: bool = False  # instead, the first and the last vector overlap their neighbours
+    overlaps: bool = False  # instead, the last vector overlaps the one before it
     length: int = 0  # of every row, if the code is made for just that; the tail then moves memory without a mask
     is_cut: bool = False  # rows are cut into tasks, whose length is the last argument
     is_short: bool = False  # a row to reduce fits one vector
@@ -122,9 +122,11 @@ class Printer:
         for load in self.schedule.distant:
             _, dtype, (offset,), operand = self.kernel.code[load]
             self.emit(row_offset_code(self.kernel, load) or ())
-            first = self.places[operand].at(start, 0, self.values[offset])
-            with self.fn.loop(0, ((stop - start) * dtype.itemsize).min(_GATHERED_BYTES), CACHE_LINE) as line:
-                (first + line).prefetch()
+            self.prefetch_run(self.places[operand].at(start, 0, self.values[offset]), (stop - start) * dtype.itemsize)
+
+    def prefetch_run(self, first: Value, nbytes: Value) -> None:
+        with self.fn.loop(0, nbytes.min(_GATHERED_BYTES), CACHE_LINE) as line:
+            (first + line).prefetch()
 
     def prefetch_ahead(self, column: Value, distance: Callable[[Place], Value]) -> None:
         """Fetch a vector of each streamed operand, that many elements on."""
@@ -142,8 +144,8 @@ class Printer:
             body(start, self._mask(stop) if self.schedule.has_tail else None)
             return
         if self.schedule.overlaps:
-            with fn.loop(start - self._misalignment(start, stop), stop, lanes) as column:
-                body(column.max(start).min(stop - lanes), None)
+            with fn.loop(start, stop, lanes) as column:
+                body(column.min(stop - lanes), None)
             return
         if self.schedule.has_body:
             full_stop = stop - ((stop - start) & (lanes - 1)) if self.schedule.has_tail else stop
@@ -153,14 +155,6 @@ class Printer:
         if self.schedule.has_tail:
             with fn.loop(start, stop, lanes) as column:
                 body(column, self._mask(stop - column))
-
-    def _misalignment(self, start: Value, stop: Value) -> Value:
-        """Of the last store, in elements, if the row is long enough to repay one more vector."""
-        op, dtype, args, operand = self.kernel.code[-1]
-        if (op, len(args)) != ("store", 1) or self.places[operand].access.inner is not Stride.UNIT:
-            return self.fn.const(0)
-        element = self.places[operand].at(start, 0).convert("ptrtoint", "i64") // dtype.itemsize
-        return (stop - start > 8 * self.lanes).select(element & (min(self.lanes, 32 // dtype.itemsize) - 1), 0)
 
     def _mask(self, remaining: Value) -> Value:
         if self.schedule.length:
@@ -252,3 +246,5 @@ class Printer:
                     self.fn.call("llvm.cttz.i64", [_as_bits(invalid), self.fn.const(0, "i1")], "i64")
                 )
             self.builder.fail(number, culprit)
+            if self.kernel.mode == "ordered":  # then LLVM knows that the index is valid from here on
+                self.fn.ret()
