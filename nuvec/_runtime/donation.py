@@ -25,17 +25,17 @@ class Donation:
 
     def take(self, handle: Any, value_id: int) -> bool:
         """Whether the handle's value, which the caller has in one variable, may be overwritten."""
-        stand_in = _StandIn(self)
+        stand_in = _StandIn()
+        stand_in.donation = self
         self.taken += ((handle, stand_in),)
         # The swap comes first, so that no other thread can get at the node once its holders have been counted.
         stand_in.type, stand_in.donor, handle._node = handle._node.type, handle._node, stand_in
-        if (
-            id(stand_in.donor.value) == value_id
-            and stand_in.is_unshared()
-            and self._program.owns_memory(stand_in.donor.value)
-        ):
+        donor = stand_in.donor
+        # No other handle, pending op, view or export may have it. One variable has the node, and one its value.
+        is_unshared = attribute_references(stand_in, "donor") == 2 and attribute_references(donor, "value") == 2
+        if is_unshared and id(donor.value) == value_id and donor.ready and self._program.owns_memory(donor.value):
             return True
-        handle._node = stand_in.donor
+        handle._node = donor
         return False
 
     def run(self, donated: Sequence[bool], inputs: Sequence[Any]) -> list[Any]:
@@ -74,15 +74,8 @@ class _StandIn(Node):
     """`value` and `ready` stay unset until someone asks."""
 
     __slots__ = ("donation", "donor")
+    donation: Donation
     donor: Node
-
-    def __init__(self, donation: Donation) -> None:
-        self.donation = donation
-
-    def is_unshared(self) -> bool:
-        """Whether no handle, pending op, view or export has the donor's value. One variable has it."""
-        is_unshared = attribute_references(self, "donor") == 1 and attribute_references(self.donor, "value") == 2
-        return is_unshared and self.donor.ready is not None
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("value", "ready"):

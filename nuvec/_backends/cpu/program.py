@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from nuvec._backends.cpu.runtime.table import Frame, Table
 from nuvec._backends.cpu.runtime.threads import get_num_threads
 from nuvec._backends.cpu.target import target
 from nuvec._backends.host_memory import POOLED_BYTES, allocate, owns_memory
+from nuvec._compiler.arena import aligned
 from nuvec._compiler.in_place import NOT_WRITTEN, undo_writes
 from nuvec._compiler.language import (
     Branch,
@@ -37,7 +38,7 @@ from nuvec._compiler.language import (
     While,
     Work,
 )
-from nuvec._core.base.dtypes import NumpyArray, uint8
+from nuvec._core.base.dtypes import NumpyArray, int64, uint8
 from nuvec._core.base.forks import fork
 from nuvec._core.base.layout import ceil_div
 from nuvec._core.base.lazy import imported
@@ -64,12 +65,23 @@ class CpuProgram:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._arguments = len(plan.tape.input_types)
-        prepared = {n for reuse in plan.reuses for n in chain([reuse.output], *reuse.saved)}
-        large = [n for n, array_type in enumerate(plan.outputs) if array_type.nbytes >= POOLED_BYTES or n in prepared]
-        small = sorted(set(range(len(plan.outputs))) - set(large))
-        self._output_places = {number: place for place, number in enumerate([*large, *small], self._arguments)}
+        # The records of writes in place share one array, since a step may have hundreds.
+        records = [number for reuse in plan.reuses for number in chain(*reuse.saved)]
+        *starts, record_bytes = accumulate((aligned(plan.outputs[number].nbytes) for number in records), initial=0)
+        self._record_starts = dict(zip(records, starts, strict=True))
+        self._marks = np.array(starts[::2], np.intp) // 8  # the first of each record's places
+        reused = [reuse.output for reuse in plan.reuses]
+        others = sorted(set(range(len(plan.outputs))) - {*reused, *records})
+        large = reused + [number for number in others if plan.outputs[number].nbytes >= POOLED_BYTES]
+        small = [number for number in others if plan.outputs[number].nbytes < POOLED_BYTES]
         self.pooled, self.returned = [plan.outputs[number][:2] for number in large], len(small)
-        assembler = _Assembler(plan, dict(self._output_places), self._arguments + len(large), small)
+        self._records_place = self._arguments + len(large)
+        self.pooled += [((record_bytes // 8,), int64)] if records else []
+        passed = self._arguments + len(self.pooled)
+        self._output_places = {number: place for place, number in enumerate(large, self._arguments)}
+        self._output_places |= {number: place for place, number in enumerate(small, passed)}
+        places = self._output_places | dict.fromkeys(records, self._records_place)
+        assembler = _Assembler(plan, places, self._record_starts, passed, small)
         table = assembler.table()
         table.replanned = _Replanned(assembler)
         arena_bytes = plan.arena_bytes + table.scratch_bytes
@@ -90,20 +102,24 @@ class CpuProgram:
     def prepare(self, inputs: Sequence[NumpyArray], donated: Sequence[bool]) -> list[NumpyArray]:
         if not donated:
             return [*inputs, *[allocate(shape, dtype) for shape, dtype in self.pooled]]
-        reuses, places = self.plan.reuses, self._output_places
-        given = {places[reuse.output]: inputs[reuse.input] for reuse, flag in zip(reuses, donated, strict=True) if flag}
-        fresh = enumerate(self.pooled, self._arguments)
-        arrays = [*inputs, *[given[place] if place in given else allocate(*kind) for place, kind in fresh]]
-        for reuse, is_donated in zip(reuses, donated, strict=True):
+        arrays = list(inputs)
+        for reuse, is_donated, kind in zip(self.plan.reuses, donated, self.pooled, strict=False):
+            arrays.append(inputs[reuse.input] if is_donated else allocate(*kind))
             if not is_donated:
-                arrays[places[reuse.output]][...] = inputs[reuse.input]
-            for written, _ in reuse.saved:
-                arrays[places[written]][0] = NOT_WRITTEN
+                arrays[-1][...] = inputs[reuse.input]
+        arrays += [allocate(shape, dtype) for shape, dtype in self.pooled[len(donated) :]]
+        arrays[self._records_place][self._marks] = NOT_WRITTEN
         return arrays
 
     def undo(self, arrays: Sequence[NumpyArray]) -> None:
+        def output(number: int) -> NumpyArray:
+            if number not in self._record_starts:
+                return arrays[self._output_places[number]]
+            shape, dtype, _ = self.plan.outputs[number]
+            return np.ndarray(shape, dtype, arrays[self._records_place], self._record_starts[number])
+
         for reuse in self.plan.reuses:
-            undo_writes(reuse, lambda number: arrays[self._output_places[number]])
+            undo_writes(reuse, output)
 
 
 class _Replanned:
@@ -126,10 +142,20 @@ class _Replanned:
 
 
 class _Assembler:
-    """Writes a plan's table, for the present number of threads. `returned` are the outputs that are no `arguments`."""
+    """Writes a plan's table, for the present number of threads. `returned` are the outputs that are no `arguments`.
 
-    def __init__(self, plan: Plan, output_places: Mapping[int, int], arguments: int, returned: Sequence[int]) -> None:
-        self.plan, self.arguments, self._output_places = plan, arguments, output_places
+    `starts` are in bytes, for the outputs that share an argument.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        output_places: Mapping[int, int],
+        starts: Mapping[int, int],
+        arguments: int,
+        returned: Sequence[int],
+    ) -> None:
+        self.plan, self.arguments, self._output_places, self._starts = plan, arguments, output_places, starts
         self._new_arrays = [plan.outputs[number][:2] for number in returned]
         self._private: Collection[Buffer] = ()  # of the parallel loop whose body is being added
 
@@ -153,8 +179,10 @@ class _Assembler:
             return address(slot, root.place + byte_offset)
         if root.home == "constants":
             return address(native_driver.CONSTANTS_SLOT, root.place + byte_offset)
-        place = root.place if root.home == "input" else self._output_places[root.place]
-        return address(native_driver.FIRST_ARRAY_SLOT + place, byte_offset)
+        if root.home == "input":
+            return address(native_driver.FIRST_ARRAY_SLOT + root.place, byte_offset)
+        slot = native_driver.FIRST_ARRAY_SLOT + self._output_places[root.place]
+        return address(slot, self._starts.get(root.place, 0) + byte_offset)
 
     def _start(self, view: View) -> int:
         return self._address(view.buffer, view.layout.offset)

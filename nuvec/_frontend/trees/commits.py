@@ -40,7 +40,8 @@ def require_values(handles: Sequence[Any], values: Sequence[Any], donation: obje
     """Raise unless each handle still has the value that the step read, or has donated it to the step."""
     for handle, value in zip(handles, values, strict=True):
         node = handle._node
-        if (node.donation is not donation) if is_donated(node) else (value is None or node.value is not value):
+        taker = getattr(node, "donation", None)
+        if (value is None or node.value is not value) if taker is None else taker is not donation:
             raise _conflict()
     if claims and rival_claim(handles) is not None:
         raise _conflict()
