@@ -85,7 +85,10 @@ def _with_epilogues(
         if fits and isinstance(step, Launch) and isinstance(before, Matmul | CustomCall) and not before.epilogue:
             product = _product(before).buffer.root
             is_kept = readers[product] != [at] or product not in temporaries
-            if writes.isdisjoint(set.union(*item_touches(before))) and (both := _with_epilogue(before, step, is_kept)):
+            # It may fill the inside of a padded temporary, but no part of what may be a donated input.
+            is_free = all(b.size == product.size or (b.size > product.size and b in temporaries) for b in writes)
+            is_free = is_free and writes.isdisjoint(set.union(*item_touches(before)))
+            if is_free and (both := _with_epilogue(before, step, is_kept)):
                 fused[earliest], fused[at], at = both, _pruned(step, ()), earliest
         may_stop = isinstance(step, Launch) and any(instr.op in ("check", "loop") for instr in step.kernel.code)
         if not isinstance(step, Launch | Matmul | CustomCall) or (has_undo_records and may_stop):
@@ -100,7 +103,6 @@ def _with_epilogue(step: Matmul | CustomCall, launch: Launch, is_kept: bool) -> 
     *_, m, n = layout.shape
     whole = Operand(product, Layout.dense(launch.extents).strides, 0)
     loads = [i for i, instr in enumerate(code) if instr.op == "load" and _root(launch, instr) is product.root]
-    stored = [_root(launch, instr) for instr in code if instr.op == "store"]
     if (
         not _is_fusible(launch)
         or len(loads) != 1
@@ -109,8 +111,7 @@ def _with_epilogue(step: Matmul | CustomCall, launch: Launch, is_kept: bool) -> 
     ):
         return None
     is_wide = n >= _FULL_ROW or n == 1 or (n > _SHORT_ROW and launch.kernel.rank > 1)
-    is_whole = prod(launch.extents) == product.size and all(b.size >= product.size for b in stored)
-    if max(m, n) <= _FULL_ROW or not is_wide or not is_whole:
+    if max(m, n) <= _FULL_ROW or not is_wide or prod(launch.extents) != product.size:
         return None
     sums, operands = Buffer(product.dtype, product.size, "fused"), list(launch.operands)
     operands[code[loads[0]].attr] = whole._replace(buffer=sums)

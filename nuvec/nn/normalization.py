@@ -42,20 +42,14 @@ def _input(x: ArrayLike, features: int, like: Array | None) -> Array:
     return value
 
 
-def _standardized(x: Array, eps: float, mean: Callable[[Array], Array]) -> Array:
-    wide = widened(x)
-    centred = wide - mean(wide)
-    return centred * inverse_deviation(mean(ops.square(centred)), eps)
-
-
 def _moments(x: Array, mean: Callable[[Array], Array]) -> tuple[Array, Array, Array]:
-    """A constant centre, the mean's distance from it, and the variance.
+    """A constant centre, the variance, and the mean's distance from the centre.
 
     The distance is zero, but has the mean's derivatives, which thus need no pass over `x` of their own.
     """
     average = mean(x)
     centre = stop_gradient(average)
-    return centre, average - centre, mean(ops.square(x - centre)) - ops.square(average - centre)
+    return centre, mean(ops.square(x - centre)) - ops.square(average - centre), average - centre
 
 
 def _over_features(x: Array) -> Array:
@@ -83,7 +77,7 @@ def _result_dtype(x: Array, *params: Array | None) -> DType:
 
 
 def _by_moments(
-    norm: GroupNorm | InstanceNorm | BatchNorm, x: Array, centre: Array, distance: ArrayLike, variance: Array
+    norm: GroupNorm | InstanceNorm | BatchNorm, x: Array, centre: Array, variance: Array, distance: ArrayLike = 0
 ) -> Array:
     """Many positions share these moments, so they join the parameters before they meet `x`."""
     dtype, gain = _result_dtype(x, norm.weight, norm.bias), inverse_deviation(widened(variance), norm.eps)
@@ -93,7 +87,9 @@ def _by_moments(
 
 
 def layer_normalized(x: Array, weight: Array | None, bias: Array | None, eps: float) -> Array:
-    return _output(_standardized(x, eps, _over_features), x, weight, bias)
+    wide = widened(x)
+    centred = wide - _over_features(wide)
+    return _output(centred * inverse_deviation(_over_features(ops.square(centred)), eps), x, weight, bias)
 
 
 def rms_normalized(x: Array, weight: Array | None, eps: float | None) -> Array:
@@ -283,11 +279,8 @@ class BatchNorm(Module):
             result, *seen = self._by_batch(value)
             move_towards(running, self.momentum, *stop_gradient(seen))
         else:
-            result = self._by_statistics(value, *running)
+            result = _by_moments(self, value, *running)
         return wrap(in_fixed_mode(self.training, result._read()))
-
-    def _by_statistics(self, value: Array, mean: Array, variance: Array) -> Array:
-        return _by_moments(self, value, mean, 0, variance)
 
     def _by_batch(self, value: Array) -> tuple[Array, Array, Array]:
         """The result, and the batch's mean and unbiased variance."""
@@ -295,13 +288,13 @@ class BatchNorm(Module):
         if count < 2:
             problem = f"batch statistics need at least two values per feature, but the input's shape is {value.shape}"
             raise InvalidValueError("", f"{problem}; pass a larger batch, or call eval() to use the running ones")
-        mean, distance, variance = _moments(wide, lambda x: ops.mean(x, axes))
-        return _by_moments(self, value, mean, distance, variance), mean, variance * (count / (count - 1))
+        mean, variance, distance = _moments(wide, lambda x: ops.mean(x, axes))
+        return _by_moments(self, value, mean, variance, distance), mean, variance * (count / (count - 1))
 
     def _in_both_modes(self, value: Array, running: tuple[Array, Array]) -> Array:
         """In a graph of variables, whose `forward()` reads and moves the running statistics anew."""
         trained, *seen = self._by_batch(value)
-        evaluated = self._by_statistics(value, *(wrap(use(x, plain(x._read()))) for x in running))
+        evaluated = _by_moments(self, value, *(wrap(use(x, plain(x._read()))) for x in running))
         result = by_mode(self.training, trained._read(), evaluated._read())
         result.own_meta().on_forward = running, self.momentum, [x._read() for x in seen]
         if self.training:

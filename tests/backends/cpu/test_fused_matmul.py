@@ -228,3 +228,16 @@ def test_a_failed_call_leaves_the_state_whole_if_a_product_picks_the_places_to_w
     with pytest.raises(IndexError):
         compiled(state, x * 50, w, scales, nv.array(50))
     assert_same_bits(state["table"], before)
+
+
+def test_a_write_in_place_does_not_become_an_epilogue_that_passes_a_reader():
+    def step(state, a, b):
+        product = a @ b
+        before = state["table"].sum(0)
+        state["table"][:40] = product + 1
+        return before
+
+    a, b, compiled = nv.ones((40, 32)), nv.ones((32, 64)), nv.compile_mut(step)
+    state = {"table": nv.zeros((4096, 64)).eval()}
+    for scale, want in ((1, 0), (2, 40 * 33), (3, 40 * 65)):
+        assert compiled(state, (a * scale).eval(), b).tolist() == [want] * 64
