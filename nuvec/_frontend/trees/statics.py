@@ -10,8 +10,9 @@ import functools
 import pathlib
 import struct
 import types
-from collections.abc import Hashable, Iterable
-from itertools import repeat
+from collections.abc import Callable, Hashable, Iterable
+from itertools import chain, repeat
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -75,6 +76,21 @@ def is_immutable(value: Any) -> bool:
         elif not isinstance(part, _IMMUTABLE):
             return False
     return True
+
+
+def shallow_match(value: Any, snapshot: Hashable) -> Callable[[Any], bool] | None:
+    """For a container of immutable parts, such as a model's settings: a quick test that another has the very same."""
+    cls = type(value)
+    if (tree_kind := kind_of(cls)) is None:
+        return None
+    split = tree_kind.split
+    parts = tuple(chain(*split(value)))
+
+    def matches(other: Any) -> bool:
+        own = tuple(chain(*split(other))) if type(other) is cls else None
+        return own is not None and len(own) == len(parts) and all(map(is_, own, parts))
+
+    return matches if is_immutable(parts) and freeze(value, []) == snapshot else None
 
 
 class NestingError(Exception):
