@@ -14,6 +14,13 @@ def _scatter(how, count):
     return lambda x, values: getattr(x.at[nv.arange(count) * 7 % 11], how)(values)
 
 
+def _quantized(dtype):
+    def f(x, w):
+        return nv.gather_qmm(x.astype(dtype), *nv.quantize(w.astype(dtype), 32), rhs_indices=[1, 0], group_size=32)
+
+    return f
+
+
 # By name: a function, its arguments' shapes, and their dtype if it is not float32.
 EDGES = {
     "map in runs": (lambda x, y: x * y + x, [(257, 4), (4,)]),
@@ -43,6 +50,8 @@ EDGES = {
     "matrix by vector": (nv.matmul, [(66, 260), (260,)]),
     "vector by matrix": (nv.matmul, [(515,), (515, 5)]),
     "batches of tiny matrices": (nv.matmul, [(2, 1, 3, 5), (3, 5, 2)], np.float64),
+    "quantised weights and integers": (_quantized(nv.bfloat16), [(2, 64), (2, 3, 64)]),
+    "quantised weights and floats": (_quantized(nv.float32), [(1, 32), (2, 2, 32)]),
     "tiles": (nv.matmul, [(17, 35), (35, 18)]),
     "tiles in runs": (nv.matmul, [(2, 9, 36), (2, 36, 12)], np.float64),
     "tiles of transposes": (lambda a, b: a.T @ b.T, [(33, 9), (10, 33)]),

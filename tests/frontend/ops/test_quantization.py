@@ -6,6 +6,7 @@ from helpers import assert_same, close, noise, temporary_bytes
 from op_table.quantization import dequantized, words
 
 import nuvec as nv
+from nuvec._backends.cpu.kernels.quantized import plan
 
 F32, F64 = np.float32, np.float64
 
@@ -60,6 +61,15 @@ def test_half_floats_are_multiplied_as_integers(group_size, bits, dtype):
         want = x.astype(F64) @ exact(*parts, group_size, bits).T
         close(got.astype(F64), want, 2.0**-8 if dtype is nv.bfloat16 else 2.0**-11, 1e-4 * abs(want).max())
         assert_same(nv.quantized_matmul(x[-1], *parts, group_size=group_size, bits=bits), got[-1])
+
+
+@pytest.mark.parametrize(("lanes", "bits"), [(4, 8), (16, 4)])
+def test_other_vector_widths_keep_the_bits(monkeypatch, lanes, bits):
+    monkeypatch.setattr(plan, "integer_lanes", lambda: lanes)
+    parts = weights(35, 448, group_size=64, bits=bits, dtype=nv.float16)
+    for x in (noise(m, 448).astype(nv.float16) for m in (2, 7)):
+        got = nv.compile(lambda *args: nv.quantized_matmul(*args, bits=bits))(x, *parts)
+        assert_same(got, in_documented_order(x, *parts, 64, bits))
 
 
 def test_the_largest_sums_do_not_overflow():

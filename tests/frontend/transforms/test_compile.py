@@ -163,6 +163,21 @@ def test_a_change_inside_a_static_container_is_seen(make):
     agree(compiled, f, model)
 
 
+def test_settings_that_change_in_place_are_seen():
+    settings = dataclasses.make_dataclass("Settings", ["scale"])
+
+    def f(model):
+        return model.weight * model.shift.scale
+
+    compiled, first, second = nv.compile(f), affine(shift=settings(2)), affine(shift=settings(2))
+    compiled(first)
+    first.shift.scale = 3
+    for model in (second, first, second):
+        agree(compiled, f, model)
+    second.shift.scale = -0.0
+    agree(compiled, f, second)
+
+
 def test_keyword_arguments_count_by_name():
     def f(x, self=1.0, *, options=0.0):
         return x * self - options

@@ -20,6 +20,7 @@ class Form(NamedTuple):
     group_size: int
     bits: int
     half: DType
+    lanes: int
     has_picks: bool
 
     @property
@@ -37,7 +38,7 @@ def integer_lanes() -> int:
 
 def dot_pairs(a: Value, b: Value) -> Value:
     """For each two neighbouring 16-bit lanes, the sum of their products."""
-    if target().is_x86:
+    if target().is_x86 and a.lanes == 2 * integer_lanes():
         return a.fn.call(f"llvm.x86.{_PMADDWD[a.lanes // 2]}", [a, b], "i32", a.lanes // 2)
     products = a.convert("sext", "i32") * b.convert("sext", "i32")
     return products.shuffle(range(0, a.lanes, 2)) + products.shuffle(range(1, a.lanes, 2))
@@ -49,7 +50,7 @@ def group_term(dot: Value, scale: Value, bias: Value, sums: Value) -> Value:
 
 class Panels:
     def __init__(self, form: Form) -> None:
-        self.form, self.lanes, self.kernel = form, integer_lanes(), KernelBuilder()
+        self.form, self.lanes, self.kernel = form, form.lanes, KernelBuilder()
         self.fn, pointer, integer = self.kernel.fn, self.kernel.next_pointer, self.kernel.next_integer
         self.out, self.integers, self.sums, self.steps = (pointer() for _ in range(4))
         self.words, self.scales, self.biases = (pointer() for _ in range(3))

@@ -18,7 +18,7 @@ _TASK_BYTES, _LEAST_TASK_ROWS = 1 << 19, 96  # of `x`, which every panel reads a
 def calls(step: CustomCall, start: Callable[[View], int]) -> Iterator[Call]:
     (products, m, n), k = step.outputs[0].layout.shape, step.inputs[0].layout.shape[2]
     (group_size, bits, half), lanes = step.params, integer_lanes()
-    form, groups = Form(group_size, bits, half, has_picks=len(step.inputs) > 6), k // group_size
+    form, groups = Form(group_size, bits, half, lanes, has_picks=len(step.inputs) > 6), k // group_size
     if m <= _MOST_STREAMED_ROWS and n >= lanes:
         code, width, scratch = routine(streamed.kernel, form), lanes, streamed.scratch_bytes(form, m, groups)
     else:
@@ -26,4 +26,6 @@ def calls(step: CustomCall, start: Callable[[View], int]) -> Iterator[Call]:
     rows = round_up(ceil_div(m, ceil_div(m, max(_TASK_BYTES // (2 * k), _LEAST_TASK_ROWS))), tiled.ROWS)
     chunks, panels = ceil_div(m, rows), ceil_div(n, width)
     args = [*map(start, (*step.outputs, *step.inputs)), m, n, groups, rows, chunks, panels]
-    yield Call(code, args, products * chunks * panels, products * panels * k * (m + 1) / 4, scratch)
+    yield Call(
+        code, args, products * chunks * panels, products * panels * width * k * (m + 0.5) / (1.5 * lanes), scratch
+    )

@@ -12,7 +12,7 @@ from operator import add
 
 from nuvec._backends.cpu.ir import Module, Value
 from nuvec._backends.cpu.kernels.loads import CACHE_LINE, RUN_BYTES, fenced, load_run, load_strided
-from nuvec._backends.cpu.kernels.quantized.panels import Form, Panels, dot_pairs, group_term, integer_lanes
+from nuvec._backends.cpu.kernels.quantized.panels import Form, Panels, dot_pairs, group_term
 from nuvec._core.base.dtypes import float32
 
 _GROUPS_AHEAD = 128
@@ -21,8 +21,7 @@ _RUN = RUN_BYTES // 4  # lanes, inside which shuffles are cheapest
 
 def scratch_bytes(form: Form, rows: int, groups: int) -> int:
     """A panel's terms, and then each row's planes and sums."""
-    lanes = integer_lanes()
-    return 4 * lanes * groups + rows * (groups + lanes) * (2 * form.group_size + CACHE_LINE)
+    return 4 * form.lanes * groups + rows * (groups + form.lanes) * (2 * form.group_size + CACHE_LINE)
 
 
 class _Stream(Panels):

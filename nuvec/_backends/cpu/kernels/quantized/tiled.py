@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from nuvec._backends.cpu.ir import Module, Operand, Value
 from nuvec._backends.cpu.kernels.loads import CACHE_LINE, RUN_BYTES, clamped_offsets, fenced, load_run, load_strided
-from nuvec._backends.cpu.kernels.quantized.panels import Form, Panels, dot_pairs, group_term, integer_lanes
+from nuvec._backends.cpu.kernels.quantized.panels import Form, Panels, dot_pairs, group_term
 from nuvec._core.base.dtypes import int32
 
 ROWS, VECTORS = 4, 2  # of a tile
@@ -15,7 +15,7 @@ _UNROLLED_PAIRS = 8
 
 def scratch_bytes(form: Form, groups: int) -> int:
     """For each group: its pairs of levels, its scales and its biases."""
-    return groups * (form.group_size // 2 + 2) * VECTORS * 4 * integer_lanes()
+    return groups * (form.group_size // 2 + 2) * VECTORS * 4 * form.lanes
 
 
 class _Tiles(Panels):
