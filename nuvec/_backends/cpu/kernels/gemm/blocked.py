@@ -288,7 +288,8 @@ def _b_packer(p: Product) -> Routine | None:
         return routine(packing.pack_columns if p.b_step == p.itemsize else packing.pack_strided, p.element)
     span = _span(p, p.b_step)
     splits_lines = p.b_step % (p.lanes * p.itemsize) != 0 and p.n > p.lanes and span > _L1_BYTES
-    worth_a_copy = p.m >= _STRIP_ROWS and (span > _L2_SHARE_BYTES or splits_lines)
+    is_crowded = p.b_step % _CROWDING_BYTES == 0 and span > _L1_BYTES and p.m >= 2 * _STRIP_ROWS
+    worth_a_copy = p.m >= _STRIP_ROWS and (span > _L2_SHARE_BYTES or splits_lines or is_crowded)
     if worth_a_copy or (p.n < p.lanes and not has_masked_loads()):
         return routine(packing.pack_rows, p.element)
     return None
