@@ -65,6 +65,13 @@ def test_derivatives_match_finite_differences(tokens):
     nv.testing.check_gradients(lambda q, k, v, bias: attention(q, k, v, mask=bias, causal=True), q, k, v, bias, order=1)
 
 
+def test_the_gradient_can_be_differentiated_and_mapped():
+    q, k, v = (noise(heads, 6, 3, dtype=np.float64, seed=i) for i, heads in enumerate((2, 1, 1)))
+    nv.testing.check_gradients(partial(attention, causal=True), q, k, v, order=2)
+    gradient = nv.grad(lambda k, q: attention(q, k, v[0], causal=True).square().sum())
+    assert_same(nv.vmap(gradient, (None, 0))(k[0], q), nv.stack([gradient(k[0], row) for row in q]))
+
+
 def test_a_row_has_the_same_bits_alone_mapped_and_compiled():
     def causal(q, k, v):
         return attention(q, k, v, mask="causal")
@@ -75,6 +82,8 @@ def test_a_row_has_the_same_bits_alone_mapped_and_compiled():
     assert_same(causal(q[:, :, :9], k[:, :, :9], v[:, :, :9]), whole[:, :, :9])
     assert_same(nv.vmap(causal)(q, k, v), whole)
     assert_same(nv.compile(causal)(q, k, v), whole)
+    v[:, :, 41::40, 0] = np.inf  # nor do its tasks decide which rows a hidden infinity reaches
+    assert_same(causal(q[1, :2], k[1, :1], v[1, :1]), causal(q, k, v)[1, :2])
 
 
 def test_memory_is_linear_in_the_length_forward_and_backward():

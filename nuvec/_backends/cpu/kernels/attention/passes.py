@@ -47,7 +47,7 @@ def calls(step: CustomCall, start: Callable[[View], int]) -> Iterator[Call]:
     parts = ceil_div(2 * get_num_threads(), prod(batch))
     if not is_backward:
         parts = max(ceil_div(rows, _TASK_ROWS), min(parts, rows // _STRIP_ROWS))
-        share = round_up(ceil_div(rows, parts), _TILE_ROWS)
+        share = round_up(ceil_div(rows, parts), _STRIP_ROWS)  # strips decide how far a NaN value spreads
         parts = ceil_div(rows, share)
         yield Call(code, [*args, share, *batch, parts], prod(batch) * parts, nanoseconds, scratch)
         return
@@ -90,6 +90,7 @@ def _forward(form: Form) -> Module:
         with fn.loop(earliest & -BLOCK, end, BLOCK) as block:
             low, high = blocks.visible(first, first + count - 1, block)
             blocks.transpose_in(keys, blocks.k, form.dims, block, low, high)
+            high = ((high + (STEPS - 1)) & -STEPS).min(blocks.length - block)
             blocks.copy_in(values, blocks.v, block, low & -STEPS, high, STEPS)
             with fn.loop(0, padded, _STRIP_ROWS) as top:
                 rows = (padded - top).min(_STRIP_ROWS)
