@@ -117,13 +117,14 @@ def _vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
 
 def _batch(op: Batched) -> Node:
     (count, rows, columns), (x, *weights, picks) = op.types[0].shape, with_batch(op)
+    _, words, scales, biases, own_picks = op.inputs
     if not any(op.mapped[1:]):
         tall = reshape(move_axis(x, 0, 1), (count, op.size * rows, x.shape[-1]))
-        product = packed_matmul(tall, *op.inputs[1:], *op.params)  # type: ignore[call-arg]
+        product = packed_matmul(tall, words, scales, biases, own_picks, *op.params)
         return move_axis(reshape(product, (count, op.size, rows, columns)), 1, 0)
     if any(op.mapped[1:4]):
         picks = ew.add(picks, ew.multiply(positions_along(0, picks.shape, picks.device), weights[0].shape[1]))
-    words, scales, biases = map(_flat, weights) if any(op.mapped[1:4]) else op.inputs[1:4]
+        words, scales, biases = map(_flat, weights)
     product = packed_matmul(_flat(x), words, scales, biases, _flat(picks), *op.params)
     return reshape(product, (op.size, count, rows, columns))
 
