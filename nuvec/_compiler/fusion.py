@@ -276,6 +276,12 @@ def _reduction_mode(store: Store, axes: list[int]) -> tuple[Mode, list[int]]:
         is_short = across and shape[last] <= SHORT_AXIS  # its results share one pass
         saved = gathered(reduced) - gathered(last)
         is_better = across > along or ((across == along or is_short) and reduced < last)
-        if saved > 0 or (is_better and not saved):
+        # Rows that lie whole in memory outweigh any number of values for each row.
+        whole = [
+            abs(each.strides[last])
+            for each in read
+            if each.strides[reduced] == 1 and all(each.strides[a] for a in axes)
+        ]
+        if saved > 0 or (is_better and not saved and max(whole, default=0) <= SHORT_AXIS):
             return "columns", [*(axis for axis in kept if axis != last), reduced, last]
     return "rows", [*kept, reduced]
