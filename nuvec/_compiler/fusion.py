@@ -277,11 +277,7 @@ def _reduction_mode(store: Store, axes: list[int]) -> tuple[Mode, list[int]]:
         saved = gathered(reduced) - gathered(last)
         is_better = across > along or ((across == along or is_short) and reduced < last)
         # Rows that lie whole in memory outweigh any number of values for each row.
-        whole = [
-            abs(each.strides[last])
-            for each in read
-            if each.strides[reduced] == 1 and all(each.strides[a] for a in axes)
-        ]
-        if saved > 0 or (is_better and not saved and max(whole, default=0) <= SHORT_AXIS):
+        whole = (each.strides for each in read if each.strides[reduced] == 1 and all(each.strides[a] for a in axes))
+        if saved > 0 or (is_better and not saved and all(abs(steps[last]) <= SHORT_AXIS for steps in whole)):
             return "columns", [*(axis for axis in kept if axis != last), reduced, last]
     return "rows", [*kept, reduced]

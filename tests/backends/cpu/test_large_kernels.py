@@ -47,6 +47,15 @@ def test_reductions_of_the_same_columns_share_a_pass(shape):
         assert nv.compile(f).explain(x).count("by columns") == 1
 
 
+def test_values_by_points_and_components_are_computed_once():
+    def f(x, means):
+        weights = nv.exp(-((x[:, None] - means) ** 2).sum(-1))
+        return weights.sum(0), weights.max(1), (weights[:, :, None] * x[:, None]).sum(0)
+
+    kernels = nv.compile(f).explain(noise(8 * 4096, 4), noise(10, 4)).partition("kernels:")[2]
+    assert kernels.count("exp") == 1
+
+
 def test_a_column_reduction_waits_for_the_one_that_it_needs():
     check_exactly(lambda xp, x: [xp.max(x - xp.min(x, axis=0), axis=0), xp.max(x, axis=0)], (300, 40))
 

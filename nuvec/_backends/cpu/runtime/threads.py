@@ -31,6 +31,8 @@ in_task = ContextVar("in_task", default=False)  # while the kernels of a paralle
 def set_num_threads(n: int) -> None:
     """Use `n` threads for CPU kernels, in the whole process. Results do not depend on it.
 
+    A function that was compiled under another number cuts its work anew at its next call.
+
     >>> before = nv.get_num_threads()
     >>> nv.set_num_threads(1)
     >>> nv.get_num_threads()

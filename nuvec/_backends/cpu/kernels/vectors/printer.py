@@ -122,11 +122,9 @@ class Printer:
         for load in self.schedule.distant:
             _, dtype, (offset,), operand = self.kernel.code[load]
             self.emit(row_offset_code(self.kernel, load) or ())
-            self.prefetch_run(self.places[operand].at(start, 0, self.values[offset]), (stop - start) * dtype.itemsize)
-
-    def prefetch_run(self, first: Value, nbytes: Value) -> None:
-        with self.fn.loop(0, nbytes.min(_GATHERED_BYTES), CACHE_LINE) as line:
-            (first + line).prefetch()
+            first = self.places[operand].at(start, 0, self.values[offset])
+            with self.fn.loop(0, ((stop - start) * dtype.itemsize).min(_GATHERED_BYTES), CACHE_LINE) as line:
+                (first + line).prefetch()
 
     def prefetch_ahead(self, column: Value, distance: Callable[[Place], Value]) -> None:
         """Fetch a vector of each streamed operand, that many elements on."""

@@ -17,7 +17,7 @@ from nuvec._backends.cpu.kernels.vectors.passes import Level, dependents
 from nuvec._backends.cpu.kernels.vectors.printer import ROWS_AHEAD, VectorSchedule
 from nuvec._backends.cpu.kernels.vectors.rows import RowPrinter
 from nuvec._backends.cpu.runtime.native_pool import MAX_THREADS
-from nuvec._compiler.language import Kernel, Stride
+from nuvec._compiler.language import Kernel
 
 # A sorted batch has a record for each row: its number or, for a single element, its offset and its value.
 # Then comes the position of each owner's first record, and the end of the last one's.
@@ -35,6 +35,7 @@ class _ScatterPrinter(RowPrinter):
         self.update = sorted(dependents(kernel, [*old, len(code)]))  # the instructions that touch the target
         needed = {arg for i in self.update for arg in kernel.code[i].args}.difference(self.update)
         self.recorded = sorted(i for i in needed if self.levels[i] is not Level.KERNEL)
+        assert len(self.recorded) <= 2
 
     def all_rows(self) -> AbstractContextManager[list[Value]]:
         return self.points(self.extents[:-1], self.fn.const(0), reduce(mul, self.extents[:-1], self.fn.const(1)))
@@ -138,14 +139,10 @@ def by_places_module(kernel: Kernel, schedule: VectorSchedule) -> Module:
         with fn.loop(begin, end) as turn:
             if schedule.lanes:
                 printer.prefetch_gathered(row_at((turn + ROWS_AHEAD).min(end - 1)), start, length)
-                for place in printer.places:  # the hardware cannot foresee which rows of the values come
-                    if place.outer and place.access.dtype and place.access.inner is Stride.UNIT:
-                        printer.prefetch_run(place.row, length * place.access.dtype.itemsize)
                 printer.print_row(row_at(turn), start, length)
             else:
+                record = words.at(turn * len(printer.recorded))
                 for word, i in enumerate(printer.recorded):
-                    printer.values[i] = scalar_ops.load(
-                        words.at(turn * len(printer.recorded) + word), kernel.code[i].dtype
-                    )
+                    printer.values[i] = scalar_ops.load(record.at(word), kernel.code[i].dtype)
                 printer.update_element()
     return builder.module
