@@ -52,7 +52,7 @@ def test_values_by_points_and_components_are_computed_once():
         weights = nv.exp(-((x[:, None] - means) ** 2).sum(-1))
         return weights.sum(0), weights.max(1), (weights[:, :, None] * x[:, None]).sum(0)
 
-    kernels = nv.compile(f).explain(noise(8 * 4096, 4), noise(10, 4)).partition("kernels:")[2]
+    kernels = nv.compile(f).explain(noise(8 * 4096, 8), noise(10, 8)).partition("kernels:")[2]
     assert kernels.count("exp") == 1
 
 
