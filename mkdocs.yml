@@ -8,6 +8,7 @@ validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn
 exclude_docs: |
   /site/*.py
   /tutorials/*.py
+  /examples/llama/__init__.py
   __pycache__/
 hooks: [docs/site/reference.py, docs/site/hooks.py]
 extra_css: [site/style.css]
@@ -75,6 +76,7 @@ nav:
           - layers.md
           - convolution.md
           - attention.md
+          - language-models.md
           - autograd.md
           - files.md
           - science.md
@@ -92,6 +94,13 @@ nav:
       - examples/ensemble.py
       - examples/data_parallel.py
       - examples/gpt2.py
+      - Chat:
+          - examples/chat.py
+          - examples/llama/model.py
+          - examples/llama/generation.py
+          - examples/llama/loading.py
+          - examples/llama/configs.py
+          - examples/llama/text.py
       - examples/resnet.py
   - Reference:
       - api.md

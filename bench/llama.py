@@ -202,7 +202,9 @@ def print_memory(folder, options):
     for name in options.formats:
         file = gguf_file(folder, name)
         for who, path in [("nuvec", file), ("converted", folder), ("llama.cpp", file)][: 2 if options.alone else 3]:
-            subprocess.run([sys.executable, "-m", "bench.llama", "--peak-of", who, path, name], check=True)
+            command = [sys.executable, "-m", "bench.llama", "--peak-of", who, path, name]
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)  # fills the kernel cache and the disk's
+            subprocess.run(command, check=True)
 
 
 def main():

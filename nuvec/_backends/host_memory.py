@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import mmap
+import os
 import weakref
 from collections import defaultdict
 from contextlib import suppress
@@ -33,6 +35,10 @@ class _Block(np.ndarray[Any, Any]):
         self.lease = None
         if _pool is not None:  # an array may outlive this module's names when the interpreter exits
             _pool.take_back(self)
+
+
+class _Pages(mmap.mmap):
+    """Memory of its own from the system, for one array."""
 
 
 class _Pool:
@@ -95,12 +101,24 @@ make_room = _pool.make_room  # for what NumPy is about to allocate
 
 def owns_memory(array: NumpyArray) -> bool:
     """Whether the array is no view, so that all views of its memory refer to it."""
-    return array.flags.writeable and (array.base is None or type(array.base) is _Block)
+    return array.flags.writeable and (array.base is None or type(array.base) in (_Block, _Pages))
 
 
 def aligned_bytes(size: int) -> NumpyArray:
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+
+
+def untouched_zeros(shape: Shape, dtype: DType) -> NumpyArray:
+    """They take memory only where they are written. NumPy's may come in huge pages, or be cleared by `calloc`."""
+    if (size := prod(shape) * dtype.itemsize) < POOLED_BYTES:
+        return np.zeros(shape, dtype)
+    access = mmap.ACCESS_DEFAULT if os.name == "nt" else mmap.ACCESS_COPY  # so that a forked child has its own
+    try:
+        pages = _Pages(-1, size, access=access)
+    except (OSError, OverflowError):
+        raise OutOfMemoryError("allocate", f"the system refused {size:,} bytes; work in smaller pieces") from None
+    return np.ndarray(shape, dtype, pages)
 
 
 def allocate(shape: Shape, dtype: DType) -> NumpyArray:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from nuvec._backends.host_memory import untouched_zeros
 from nuvec._core.base.context import context
 from nuvec._core.base.devices import CPU
 from nuvec._core.base.dtypes import DType, int64
@@ -44,9 +43,11 @@ _write._has_warned = True  # a trace for each length of prompt is nothing that t
 
 
 def _empty(shape: Shape, dtype: DType, device: Any) -> Array:
-    """NumPy's zeros take memory only where they are written, so the unfilled part of a cache is free."""
+    """On the CPU, the unfilled part of a cache takes no memory."""
     zeros = ops.zeros(shape, dtype, device=device)
-    return wrap(host_data(np.zeros(shape, dtype), dtype)) if zeros.device is CPU and not context.scopes else zeros
+    return (
+        wrap(host_data(untouched_zeros(shape, dtype), dtype)) if zeros.device is CPU and not context.scopes else zeros
+    )
 
 
 @define

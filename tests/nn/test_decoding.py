@@ -60,3 +60,13 @@ def test_rows_of_different_lengths_have_the_bits_that_they_have_alone():
     with pytest.raises(IndexError, match="holds 133 of 133"):
         step(cache, x[:, :1])
     assert cache.offset.tolist() == [133, 4, 130]
+
+
+def test_a_large_cache_is_written_in_place_unless_a_view_can_see_it():
+    cache, token = nn.KVCache(1, 2, 4096, 16), nv.ones((1, 2, 1, 16))
+    address = np.asarray(cache.keys).ctypes.data
+    cache.append(token, token)
+    view = np.asarray(cache.keys)[0, 0]
+    cache.append(token, token)
+    assert view.ctypes.data == address and view[:3, 0].tolist() == [1, 0, 0]
+    assert cache.keys[0, 0, :3, 0].tolist() == [1, 1, 0]

@@ -1,5 +1,6 @@
 """The chat example beside transformers, MLX and llama.cpp."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ from llama.generation import Generator
 import nuvec as nv
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-text = pytest.importorskip("llama.text")
+tokenizers, text = pytest.importorskip("tokenizers"), pytest.importorskip("llama.text")
 ROOT = Path(__file__).parents[2]
 STORY = (ROOT / "docs" / "examples" / "lighthouse.txt").read_text("utf-8")
 AWKWARD = "It's  1234.50 € —\n\n\tdéjà vu, 灯台 🙂<|im_end|> I'LL"
@@ -122,3 +123,62 @@ def test_a_gguf_file_gives_the_folders_text_and_llama_cpps_logits(published, tmp
     theirs = llama_cpp.Llama(str(file), logits_all=True, verbose=False)
     theirs.eval(prompt)
     assert np.std(theirs.scores[len(prompt) - 1] - np.array(ours)) < 0.02 * np.std(np.array(ours))
+
+
+def add_vocabulary(writer, kind):
+    """Learns merges from the story, and gives the number of tokens."""
+    is_pieces, learner = kind == "sentencepiece", tokenizers.Tokenizer(tokenizers.models.BPE())
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    learner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace() if is_pieces else byte_level(use_regex=False)
+    alphabet = [] if is_pieces else byte_level.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=900, initial_alphabet=alphabet, max_token_length=5)
+    learner.train_from_iterator([*STORY.split("\n"), *["It's  1234.50 —\n\n\t I'LL"] * 9], trainer)
+    learned, fallback = json.loads(learner.to_str())["model"], [f"<0x{x:02X}>" for x in range(256)] * is_pieces
+    tokens = ["<unk>", "<s>", "<|im_end|>", *fallback, *learned["vocab"]]
+    writer.add_tokenizer_model("llama" if is_pieces else "gpt2")
+    writer.add_tokenizer_pre("default" if is_pieces else kind)
+    writer.add_token_list(tokens)
+    writer.add_token_types([2, 3, 3, *[6] * len(fallback), *[1] * len(learned["vocab"])])
+    writer.add_token_scores([-float(rank) for rank in range(len(tokens))])
+    writer.add_token_merges([" ".join(pair) for pair in learned["merges"]])
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+    return len(tokens)
+
+
+@pytest.mark.parametrize(
+    ("family", "vocabulary"),
+    [("llama", "sentencepiece"), ("llama", "llama-bpe"), ("qwen2", "qwen2"), ("qwen3", "gpt-2")],
+)
+def test_each_kind_of_gguf_file_gives_llama_cpps_tokens_and_logits(family, vocabulary, tmp_path):
+    llama_cpp, gguf, rng = pytest.importorskip("llama_cpp"), pytest.importorskip("gguf"), np.random.default_rng(0)
+    writer = gguf.GGUFWriter(file := tmp_path / "tiny.gguf", family)
+    sizes = {"block_count": 1, "context_length": 512, "embedding_length": 64, "feed_forward_length": 64}
+    for key, size in (sizes | {"attention.head_count": 4, "attention.head_count_kv": 2}).items():
+        writer.add_uint32(f"{family}.{key}", size)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+    writer.add_rope_scaling_factor(2.0)
+    words = add_vocabulary(writer, vocabulary)
+    rows = {"attn_q": 64, "attn_k": 32, "attn_v": 32}
+    layer = {
+        f"{name}.weight": (rows.get(name, 64), 64) for name in (*rows, "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+    }
+    layer |= {"attn_norm.weight": 64, "ffn_norm.weight": 64}
+    layer |= {f"{name}.bias": size for name, size in rows.items() if family == "qwen2"}
+    layer |= {f"attn_{x}_norm.weight": 16 for x in "qk" if family == "qwen3"}
+    shapes = {"token_embd.weight": (words, 64), "output.weight": (words, 64), "output_norm.weight": 64}
+    for name, shape in (shapes | {f"blk.0.{name}": shape for name, shape in layer.items()}).items():
+        writer.add_tensor(name, rng.normal(0, 1 if isinstance(shape, int) else 0.2, shape).astype("f"))
+    if vocabulary == "llama-bpe":
+        writer.add_tensor("rope_freqs.weight", np.linspace(1, 8, 8, dtype="f"))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    theirs, tokenizer = llama_cpp.Llama(str(file), logits_all=True, verbose=False), text.load_text(file).tokenizer
+    tokens = tokenizer.encode(sample := STORY[:200] + AWKWARD).ids
+    assert tokens == theirs.tokenize(sample.encode(), special=True)
+    assert tokenizer.decode(tokenizer.encode(plain := sample.partition("<|")[0]).ids) == plain
+    theirs.eval(tokens)
+    np.testing.assert_allclose(loading.load_model(file)([tokens])[0], theirs.scores[: len(tokens)], atol=0.05)
