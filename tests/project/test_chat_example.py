@@ -9,6 +9,7 @@ from helpers import assert_same
 from llama import generation, loading
 
 import nuvec as nv
+from nuvec import nn
 
 CONFIG = {"model_type": "mistral", "vocab_size": 20, "hidden_size": 32, "intermediate_size": 32, "sliding_window": 9}
 CONFIG |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "rms_norm_eps": 1e-5}
@@ -116,3 +117,19 @@ def test_a_chat_follows_the_template_and_forgets_turns_that_no_longer_fit(folder
 
     first = reply("srhellot")
     assert capsys.readouterr().out.split() == [first, reply(f"srhellot{first}rbadt"), reply(f"sr{'abc' * 11}t")]
+
+
+def test_results_beyond_float16_pass_a_quantised_mlp(folder):
+    mlp = loading.load_model(folder, "float16").layers[0].mlp
+    x = nv.array(WEIGHTS["embed_tokens"] * 200)
+    expected = np.array(mlp(x))
+    nn.quantize(mlp, 32, 8)
+    assert np.abs(expected).max() > 65504
+    np.testing.assert_allclose(mlp(x), expected, atol=0.02 * np.abs(expected).max())
+
+
+def test_logits_that_are_nan_choose_no_token(folder):
+    model = loading.load_model(folder)
+    model.norm.weight[3] = np.nan
+    with pytest.raises(ValueError, match="NaN"):
+        next(generation.Generator(model).stream(TOKENS[:1]))

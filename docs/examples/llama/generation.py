@@ -24,7 +24,7 @@ class Generator:
     def __init__(self, model, context=4096, temperature=0.0, top_k=None, top_p=None):
         def choose(logits):
             if temperature == 0:
-                return logits.argmax()
+                return nv.where(nv.isnan(logits).any(), -1, logits.argmax())
             return nv.random.categorical(logits / temperature, top_k=top_k, top_p=top_p)
 
         self.model, self.context, self.choose = model, min(context, model.config.context), nv.compile(choose)
@@ -62,6 +62,10 @@ class Generator:
 
     def stream(self, prompt):
         """Yields tokens until the context is full."""
-        yield (token := self.choose(self.read(prompt)).item())
-        while len(self.tokens) < self.context:
-            yield (token := self.choose(self.step(token)).item())
+        logits = self.read(prompt)
+        while (token := self.choose(logits).item()) >= 0:
+            yield token
+            if len(self.tokens) == self.context:
+                return
+            logits = self.step(token)
+        raise ValueError("the model's logits are NaN, so its weights are damaged or its activations overflow")

@@ -78,7 +78,10 @@ class Mlp(nn.Module):
         self.down_proj = config.linear("down_proj", config.mlp_dims, config.dims)
 
     def __call__(self, x):
-        return project(self.down_proj, nn.silu(project(self.gate_proj, x)) * project(self.up_proj, x))
+        hidden = nn.silu(project(self.gate_proj, x)) * project(self.up_proj, x)
+        # Trained models have a few huge results here, which float16 could not hold. A bias must not be scaled.
+        headroom = 64 if hasattr(self.down_proj, "scales") and self.down_proj.bias is None else 1
+        return project(self.down_proj, hidden * (1 / headroom)) * headroom
 
 
 @nv.define
@@ -101,7 +104,7 @@ class Block(nn.Module):
 
 @nv.define
 class Llama(nn.Module):
-    """The activations are float32, whatever the weights are."""
+    """Between layers the activations are float32, whatever the weights are."""
 
     embed_tokens: nn.Embedding
     lm_head: nn.Linear | None
