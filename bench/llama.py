@@ -36,6 +36,8 @@ FILES = Path.home() / ".cache" / "nuvec-bench"
 TEXT = Path(__file__).parents[1] / "docs" / "examples" / "lighthouse.txt"
 SHORT_PROMPT, LONG_PROMPT, CONTEXT = 16, 256, 1024
 SETTLE_SECONDS = 0.03  # until the last contender's threads have stopped spinning
+# A child's peak memory starts at its parent's.
+THROUGH_A_SMALL_PROCESS = sys.executable, "-c", "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:]))"
 TOLERANCE = 0.1  # of the spread of the logits
 
 
@@ -78,7 +80,7 @@ class LlamaCpp:
 
 
 def gguf_file(folder, weight_format):
-    """Written once, by another process, since a child's peak memory starts at its parent's size."""
+    """Written once."""
     weights = [(str(file.resolve()), file.stat().st_mtime_ns) for file in sorted(folder.glob("*.safetensors"))]
     file = FILES / f"{hashlib.sha256(repr(weights).encode()).hexdigest()[:16]}-{weight_format}.gguf"
     if not file.exists():
@@ -202,7 +204,7 @@ def print_memory(folder, options):
     for name in options.formats:
         file = gguf_file(folder, name)
         for who, path in [("nuvec", file), ("converted", folder), ("llama.cpp", file)][: 2 if options.alone else 3]:
-            command = [sys.executable, "-m", "bench.llama", "--peak-of", who, path, name]
+            command = [*THROUGH_A_SMALL_PROCESS, sys.executable, "-m", "bench.llama", "--peak-of", who, path, name]
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)  # fills the kernel cache and the disk's
             subprocess.run(command, check=True)
 
@@ -227,7 +229,7 @@ def main():
     if options.only == "perplexity":
         print_perplexity(folder, options)
     if options.only in (None, "memory"):
-        print_memory(folder, options)  # before this process grows
+        print_memory(folder, options)
     if options.only in (None, "speed"):
         print_speed(folder, options)
 
