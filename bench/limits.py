@@ -14,7 +14,7 @@ from nuvec._backends.cpu.runtime.table import Table
 from nuvec._backends.cpu.target import target
 
 _CHAINS, _STEPS = 12, 20_000
-_SECONDS = 0.1
+_SECONDS = 0.2
 
 
 def _best_seconds(call):

@@ -1,7 +1,8 @@
 """Attention one block of keys at a time, with a running softmax, so that memory is linear in the lengths.
 
 Blocks always start at multiples of BLOCK, and a masked key changes no bit. So a query's result does not depend on the
-batch, on the other queries, or on whether its keys came from a cache.
+batch, on the other queries, or on whether its keys came from a cache. This is the definition, which the CPU's kernels
+follow bit for bit.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, wrap
 from nuvec.random.keys import key_words, random_bits
 
-_UNROLLED_BLOCKS = 2  # so few keys need no loop, and their scores are kept for the backward pass
+_UNROLLED_BLOCKS = 2  # so few keys need no loop
 
 Arrays: TypeAlias = Sequence[Array]
 

@@ -17,7 +17,7 @@ from nuvec._compiler.language import CustomCall, View
 from nuvec._core.base.layout import ceil_div, round_up
 from nuvec._core.scalar.orders import ATTENTION_BLOCK as BLOCK
 
-_TILE_ROWS, _STRIP_ROWS, _TASK_ROWS = 6, 24, 264  # in registers, in L1 and in L2
+_TILE_ROWS, _STRIP_ROWS, _TASK_ROWS = 6, 12, 264  # in registers, in L1 and in L2
 _LONGEST_PART = 2048  # rows and keys of a backward task, so that Ctrl-C need not wait long
 _FMAS_PER_NS = 24
 
@@ -149,16 +149,17 @@ def _backward(form: Form) -> Module:
     blocks = Blocks(form, _backward_scratch(form))
     fn, (share, first_part, wave) = blocks.fn, [blocks.kernel.next_integer() for _ in range(3)]
     d_q, d_k, d_v, tops, d_totals, d_sums, queries, keys, weights, d_scores, keys_t, values_t = blocks.matrices
-    by_rows, by_keys = (
-        [(blocks.matrices[number], blocks.arrays[number]) for number in numbers]
-        for numbers in ((0, 3, 4, 5, 6), (1, 2, 7))
-    )
+    copies = list(zip(blocks.matrices, blocks.arrays, strict=False))  # up to the keys, both have the same order
+    by_rows, by_keys = [copies[0], *copies[3:7]], [*copies[1:3], copies[7]]  # each with the results first
     with blocks.tasks() as part:
         top, left = (first_part + part) * share, (wave - first_part - part) * share
         bottom, right = blocks.count.min(top + share), blocks.size.min(left + share)
-        for pairs, is_new, span in ((by_rows[:1], left.eq(0), (top, bottom)), (by_keys[:2], top.eq(0), (left, right))):
+        for results, is_new, span in (
+            (by_rows[:1], left.eq(0), (top, bottom)),
+            (by_keys[:2], top.eq(0), (left, right)),
+        ):
             with fn.when(is_new), fn.loop(*span) as row:
-                for matrix, result in pairs:
+                for matrix, result in results:
                     result.row(row).store(fn.const(0, blocks.element, matrix.columns))
         earliest, end = blocks.visible(top, bottom - 1, 0, right)
         with fn.loop(left.max(earliest & -BLOCK), end, BLOCK) as block:
