@@ -32,7 +32,7 @@ def test_sums_over_and_beside_short_axes_keep_their_order(shape):
         assert_same(nv.compile(nv.sum)(x, axis=axis), nv.array(sum_in_documented_order(np.moveaxis(x, axis, -1))))
 
 
-@pytest.mark.parametrize("shape", [(4500, 3), (1000, 77), (300, 1100), (2, 259, 16), (40, 600)])
+@pytest.mark.parametrize("shape", [(4500, 3), (1801, 77), (300, 1100), (32, 259, 16), (40, 600)])
 def test_reductions_of_the_same_columns_share_a_pass(shape):
     def f(x):
         return x.sum(-2), (x * x).sum(-2), x.min(-2), (x > 3).any(-2), x.astype(nv.float64).max(-2)

@@ -178,7 +178,7 @@ def native_lanes(kernel: Kernel) -> int:
 
 def _schedule(launch: Launch, piece: int, transposed: tuple[int, ...]) -> VectorSchedule:
     kernel, length = launch.kernel, launch.extents[-1]
-    if length == 1:
+    if length == 1 or (not transposed and _walks_columns(launch)):
         return VectorSchedule(0, is_cut=piece > 0)
     native = native_lanes(kernel)
     strands = find_strands(launch, transposed) if _shuffles() else ()
@@ -206,11 +206,19 @@ def _schedule(launch: Launch, piece: int, transposed: tuple[int, ...]) -> Vector
         block_rows=native if kernel.mode == "rows" and kernel.rank > 1 and length <= _BLOCKED_ROW else 0,
         prefetches=min(streamed, prod(launch.extents) * 4 * len(launch.operands)) > _CACHED_BYTES * get_num_threads(),
         is_narrow=kernel.mode == "columns" and piece * _element_bytes(kernel) <= _NARROW_BYTES,
-        depth=column_depth(kernel, launch.extents[-2]) if kernel.mode == "columns" and not distant else 1,
+        depth=column_depth(kernel, launch.extents) if kernel.mode == "columns" and not distant else 1,
         strands=strands,
         transposed=transposed,
         distant=distant,
     )
+
+
+def _walks_columns(launch: Launch) -> bool:
+    """Whether it is a map that does little but move elements that lie far apart, as on a stencil's edges. Vectors
+    would be no faster, and take ten times as long to compile.
+    """
+    far = sum(abs(operand.strides[-1]) > LANES // 4 for operand in launch.operands if operand.buffer)
+    return launch.kernel.mode == "map" and far > 3 and len(launch.kernel.code) <= 10 * far
 
 
 def _may_redo(launch: Launch) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 
 from nuvec._backends.cpu.ir import Module, Value
 from nuvec._backends.cpu.kernels import scalar_ops
@@ -14,6 +15,7 @@ from nuvec._core.scalar.orders import LANES
 _LEVELS = LANES.bit_length()
 _DEPTH = 4  # rows of a lane that are added at once; more would evict each other from the first cache
 _SLIGHT_INSTRUCTIONS = 4
+_MIN_DEEP = 1 << 17  # elements; fewer do not repay a kernel of their own
 
 
 def columns_module(kernel: Kernel, schedule: VectorSchedule) -> Module:
@@ -23,10 +25,11 @@ def columns_module(kernel: Kernel, schedule: VectorSchedule) -> Module:
     return printer.builder.module
 
 
-def column_depth(kernel: Kernel, rows: int) -> int:
+def column_depth(kernel: Kernel, extents: Sequence[int]) -> int:
     """Going down a column redoes a row's own work for each vector, so that must be little more than loads."""
     work = [kernel.code[i] for i in split_passes(kernel).passes[0].before if kernel.code[i].args]
-    return _DEPTH if rows >= _DEPTH * LANES and len(work) <= _SLIGHT_INSTRUCTIONS else 1
+    is_large = extents[-2] >= _DEPTH * LANES and prod(extents) >= _MIN_DEEP
+    return _DEPTH if is_large and len(work) <= _SLIGHT_INSTRUCTIONS else 1
 
 
 def columns_scratch_bytes(kernel: Kernel, schedule: VectorSchedule, rows: int, piece: int) -> int:
@@ -87,7 +90,7 @@ class _ColumnPrinter(Printer):
     def _add_rows(self, top: Value, slot: Value, ahead: Value) -> None:
         """A lane's next few rows, whose results stay in registers meanwhile. Those `ahead` rows on come later."""
         fn, first, reductions, depth = self.fn, self.passes[0], self._reductions, self.schedule.depth
-        unrolled = depth if len(first.body) + len(reductions) <= _SLIGHT_INSTRUCTIONS else 1
+        is_light = len(first.body) + len(reductions) <= _SLIGHT_INSTRUCTIONS
 
         def enter(row: Value) -> None:
             self.go_to_row([*self._outer, row])
@@ -98,6 +101,7 @@ class _ColumnPrinter(Printer):
                 i: fn.variable((top >= LANES).select(self._running(i, slot, column), self.neutral(reduction)))
                 for i, reduction in reductions.items()
             }
+            unrolled = depth if is_light and (mask is None or not self.schedule.has_body) else 1
             with fn.loop(0, depth, unrolled) as step:
                 for row in (top + (step + turn) * LANES for turn in range(unrolled)):
                     if depth > 1:
