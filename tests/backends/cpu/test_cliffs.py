@@ -116,7 +116,7 @@ def test_narrow_integers_are_divided_exactly_in_vectors(dtype):
 @pytest.mark.parametrize("dtype", [np.int64, np.uint64])
 def test_long_integers_are_divided_and_converted_exactly(dtype):
     rng = np.random.default_rng(0)
-    edges = [sign * (2**bits + step) for bits in (0, 31, 32, 53, 62) for step in (-1, 0, 1, 3) for sign in (1, -1)]
+    edges = [sign * (2**bits + step) for bits in (0, 30, 31, 53, 62) for step in (-1, 0, 1, 3) for sign in (1, -1)]
     values = np.array([*edges, -(2**63), *(rng.integers(-(2**63), 2**63 - 1, 60) >> rng.integers(0, 63, 60))])
     a, b = (grid.ravel().repeat(16).astype(dtype) for grid in np.meshgrid(values, values))  # whole vectors of each
     got = nv.compile(lambda a, b: (*nv.divmod(a, b), a.astype(nv.float64)))(a, b)
@@ -195,13 +195,14 @@ def test_the_network_for_short_rows_sorts_every_length():
         assert (np.diff(wires, axis=0) >= 0).all(), length
 
 
-def test_windows_over_a_padded_or_computed_array():
+@pytest.mark.parametrize("step", [1, 5])
+def test_windows_over_a_padded_or_joined_array(step):
     def f(x):
-        return [nv.as_strided(y, (9000, 5), (1, 1)) for y in (nv.pad(x, 2), nv.concat([x, x[:4] + 1]))]
+        return [nv.as_strided(y, (9000 // step, 5), (step, 1)) for y in (nv.pad(x, 2), nv.concat([x, x[:4] + 1]))]
 
     x = np.asarray(noise(9000))
     wanted = [np.lib.stride_tricks.sliding_window_view(y, 5) for y in (np.pad(x, 2), np.concatenate([x, x[:4] + 1]))]
-    np.testing.assert_array_equal(nv.compile(f)(x), wanted)
+    np.testing.assert_array_equal(nv.compile(f)(x), [windows[::step] for windows in wanted])
 
 
 def test_totals_and_scattered_elements_of_transposed_arrays():

@@ -85,8 +85,8 @@ def _transposed(launch: Launch) -> tuple[Launch, tuple[int, ...]]:
     loads = {instr.attr for instr in kernel.code if instr.op == "load"}
     others = {instr.attr for instr in kernel.code if instr.op == "store" or (instr.op == "load" and instr.args)}
     far = sorted(number for number in loads - others if abs(operands[number].strides[-1]) > NEAR)
-    steps = range(1, 2 * NEAR + 1 if all(abs(operands[number].strides[-1]) >= LANES for number in far) else NEAR + 1)
-    for step, axis in product(steps, reversed(range(kernel.rank - 1))):
+    widest = 2 * NEAR if all(abs(operands[number].strides[-1]) >= LANES for number in far) else NEAR
+    for step, axis in product(range(1, widest + 1), reversed(range(kernel.rank - 1))):
         if extents[axis] > 4 and (found := [number for number in far if abs(operands[number].strides[axis]) == step]):
             return _with_rows_along(launch, axis), tuple(found[:_MAX_TILES])
     return launch, ()

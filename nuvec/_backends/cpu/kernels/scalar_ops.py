@@ -90,8 +90,8 @@ def _quotient(a: Value, b: Value, dtype: DType) -> Value:
     if dtype.itemsize <= 4:
         wide = float64 if dtype.itemsize == 4 else float32
         return _cast(_cast(a, dtype, wide).binary("fdiv", _cast(b, dtype, wide)), wide, dtype)
-    bias = 2**31 if dtype.kind == "i" else 0
-    is_long, result = ((a + bias) | (b + bias)).compare("uge", 2**31 + bias).any(), a.fn.variable(a)
+    bias = 2**30 if dtype.kind == "i" else 0
+    is_long, result = ((a + bias) | (b + bias)).compare("uge", 2**31).any(), a.fn.variable(a)
     with a.fn.when(is_long):
         result.set(a.binary(opcode("quot", dtype), b))
     with a.fn.when(~is_long):
