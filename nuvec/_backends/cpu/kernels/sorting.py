@@ -215,7 +215,7 @@ def _short_rows_kernel(dtype: DType, words: int, length: int) -> Module:
     fn, lanes = kernel.fn, lane_count(element)
     sources = [(kernel.next_pointer(), kernel.next_integer(), kernel.next_integer()) for _ in range(words)]
     results, rows = [kernel.next_pointer() for _ in range(words)], kernel.next_integer()
-    rooms = [fn.stack(f"[{length} x <{lanes} x {element}>]") for _ in range(words)]
+    rooms = [fn.stack(f"<{length * lanes} x {element}>") for _ in range(words)]
     with fn.loop(kernel.begin * lanes, kernel.end * lanes, lanes) as top:
         for room, (base, down, step) in zip(rooms, sources, strict=True):
             offsets = clamped_offsets(rows - top, down * dtype.itemsize, lanes)
