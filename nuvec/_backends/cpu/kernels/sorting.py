@@ -170,7 +170,7 @@ def calls(step: CustomCall, start: Callable[[View], int]) -> Iterator[Call]:
     (rows, length), dtype, words = step.inputs[0].layout.shape, step.inputs[0].buffer.dtype, len(step.inputs)
     lanes, item_bytes = target().vector_bytes // dtype.itemsize, words * dtype.itemsize
     sources = [word for view in step.inputs for word in (start(view), *view.layout.strides)]
-    if length <= _SHORT_ROW and rows >= _MANY_ROWS:
+    if length * words**2 <= _SHORT_ROW and rows >= _MANY_ROWS:  # two words take far longer to compile
         code, args = routine(_short_rows_kernel, dtype, words, length), [*map(start, step.outputs[:words]), rows]
         yield Call(code, sources + args, ceil_div(rows, lanes), rows * length * item_bytes / 3)
         return
