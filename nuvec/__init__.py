@@ -42,9 +42,8 @@ if TYPE_CHECKING:
         synchronize,
     )
     from nuvec._frontend.transforms.bodies import cond
-    from nuvec._frontend.transforms.checkpoints import checkpoint
     from nuvec._frontend.transforms.compiling.compiled import Compiled, compile, compile_flat, compile_mut
-    from nuvec._frontend.transforms.custom import custom_function
+    from nuvec._frontend.transforms.custom import checkpoint, custom_function
     from nuvec._frontend.transforms.derivatives import (
         grad,
         hessian,
@@ -80,9 +79,8 @@ _NAMES_BY_MODULE = {  # all others are in `ops`
     "_frontend.settings": "async_eval default_device default_dtype default_stream devices eval fast_matmul "
     "set_default_device set_default_dtype set_default_stream stream synchronize",
     "_frontend.transforms.bodies": "cond",
-    "_frontend.transforms.checkpoints": "checkpoint",
     "_frontend.transforms.compiling.compiled": "Compiled compile compile_flat compile_mut",
-    "_frontend.transforms.custom": "custom_function",
+    "_frontend.transforms.custom": "checkpoint custom_function",
     "_frontend.transforms.derivatives": "grad hessian jacfwd jacrev jvp stop_gradient value_and_grad vjp",
     "_frontend.transforms.loops": "fori_loop scan while_loop",
     "_frontend.transforms.mapping": "vmap",

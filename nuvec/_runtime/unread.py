@@ -15,6 +15,7 @@ from itertools import cycle, islice
 from typing import TypeAlias
 from weakref import ref
 
+from nuvec._core.base.iterators import drained
 from nuvec._core.graph.node import LARGE_WEIGHT, Node
 from nuvec._core.graph.scope import innermost_abstract, still_open
 from nuvec._runtime.fusing import is_fusible
@@ -107,11 +108,4 @@ def _exempt_inputs(node: Node, *, only_params: bool) -> None:
 
 def _drain(entries: _Entries) -> list[tuple[Node, int]]:
     """Empties it, whatever other threads do, and gives the entries whose nodes are alive."""
-    alive = []
-    try:
-        while True:
-            reference, weight = entries.popleft()
-            if (node := reference()) is not None:
-                alive.append((node, weight))
-    except IndexError:
-        return alive
+    return [(node, weight) for reference, weight in drained(entries.popleft) if (node := reference()) is not None]

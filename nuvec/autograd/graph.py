@@ -11,7 +11,7 @@ from nuvec._core.base.checks import require_callable
 from nuvec._core.base.context import context
 from nuvec._core.base.devices import Device, checked_device
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
-from nuvec._core.base.forks import fork
+from nuvec._core.base.lazy import imported
 from nuvec._core.graph.node import Node
 from nuvec._core.graph.primitive import Nodes
 from nuvec._core.graph.scope import VARIABLES
@@ -61,21 +61,21 @@ class Graph(ModuleBase):
     _blueprint: Blueprint = field(skip=True, repr=False)
     _variables: _Variables = field(skip=True, repr=False)
 
-    @context.restoring
+    @context.holding("no_grad", False)
     def __init__(self, inputs: Variable | Sequence[Variable], outputs: Variable | Sequence[Variable]) -> None:
         refuse_transforms("Graph")
         sources, results = _listed(inputs, "inputs"), _listed(outputs, "outputs")
         if not results or len(set(sources)) < len(sources):
             raise InvalidValueError("Graph", "needs at least one output, and no input may be given twice")
-        with context.holding("no_grad", False):
-            cuts = {x._read(): x for x in sources if not isinstance(x, Leaf)}
-            roots = [adopted(x._read()) for x in results]
-            history, norms = _history(roots, sources, list(cuts))
+        cuts = {x._read(): x for x in sources if not isinstance(x, Leaf)}
+        roots = [adopted(x._read()) for x in results]
+        history, norms = _history(roots, sources, list(cuts))
         pairs = list(zip(history.leaves, history.values, strict=False))
         owners = [cuts[x] if x in cuts else Param(wrap(x), True) if leaf is None else leaf for leaf, x in pairs]
         known = {*sources, *(leaves := history.handles())}
         others = dict.fromkeys(x for x in owners if isinstance(x, Array) and x not in known)
-        weights, draws = [*(x for x in leaves if x not in set(sources)), *others], _draws_among(owners)
+        draws = dict.fromkeys(x for x in owners if isinstance(x, Draws))
+        weights = [*(x for x in leaves if x not in set(sources)), *others]
         places = {owner: place for place, owner in enumerate([*sources, *weights, *draws])}
         types = {x: x._type for x in sources} | dict(zip(owners, history.tape.input_types, strict=True))
         array_types = [types[owner] for owner in places]
@@ -91,7 +91,7 @@ class Graph(ModuleBase):
         self._blueprint, self._variables = blueprint, _Variables(inputs, weights, outputs)
 
     @classmethod
-    @context.restoring
+    @context.holding("no_grad", False)
     def trace(cls, f: Callable[..., Any], *inputs: ArrayLike) -> Self:
         """The graph of a function or a model, for inputs like these. The `Param`s that it reads are trainable.
 
@@ -103,17 +103,16 @@ class Graph(ModuleBase):
         """
         require_callable(f, "Graph.trace")
         refuse_transforms("Graph.trace")
-        with context.holding("no_grad", False):
-            sources = [Leaf(x, False, getattr(x, "name", None) if isinstance(x, Leaf) else None) for x in inputs]
-            call = FlatCall("Graph.trace", direct_names(f), parameter_names(f), sources, {})
-            traced = traced_once("Graph.trace", f, [], lambda: Trace(f, call))
-            if traced.tape.has_effects:
-                raise InvalidValueError("Graph.trace", "a graph cannot hold the function's callback or collective")
-            nodes = traced.input_nodes(call)
-            if traced.draws:
-                place = len(nodes) - len(traced.constants) - 1
-                nodes[place] = use(Draws(traced.distance), nodes[place])
-            result = build(traced.result, handles(traced.tape.replay(nodes)))
+        sources = [Leaf(x, False, getattr(x, "name", None) if isinstance(x, Leaf) else None) for x in inputs]
+        call = FlatCall("Graph.trace", direct_names(f), parameter_names(f), sources, {})
+        traced = traced_once("Graph.trace", f, [], lambda: Trace(f, call))
+        if traced.tape.has_effects:
+            raise InvalidValueError("Graph.trace", "a graph cannot hold the function's callback or collective")
+        nodes = traced.input_nodes(call)
+        if traced.draws:
+            place = len(nodes) - len(traced.constants) - 1
+            nodes[place] = use(Draws(traced.distance), nodes[place])
+        result = build(traced.result, handles(traced.tape.replay(nodes)))
         return cls(sources, result)
 
     @property
@@ -122,12 +121,11 @@ class Graph(ModuleBase):
         return list(self._variables.inputs)
 
     @property
-    @context.restoring
+    @context.holding("no_grad", False)
     def outputs(self) -> list[Variable]:
         """The output variables, for `forward()` and `backward()`."""
         if self._variables.outputs is None:
-            with context.holding("no_grad", False):
-                self._variables.outputs = self._run(self.inputs, moves_statistics=False)
+            self._variables.outputs = self._run(self.inputs, moves_statistics=False)
         return list(self._variables.outputs)
 
     def _leaves(self) -> list[Any]:
@@ -188,24 +186,19 @@ class Graph(ModuleBase):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph and the present values of its weights. The file is replaced only once it is whole."""
-        with fork.lock:
-            from nuvec.autograd.saved import container
-
         pairs = zip(snapshot(list(self.weights), "Graph.save"), self._blueprint.weights, strict=True)
         weights = [plain(fitted("Graph.save", "a weight", x, port.type)) for x, port in pairs]
         with errors_about(path := as_path(path, "Graph.save"), "Graph.save"):
-            container.write(path, self._blueprint, weights, list(map(is_trainable, self.weights)))
+            trainable = list(map(is_trainable, self.weights))
+            imported("nuvec.autograd.saved.container").write(path, self._blueprint, weights, trainable)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: Device | None = None) -> Self:
         """The graph in a file, on `device` or the default one. Only users' `Op`s need their code."""
-        with fork.lock:
-            from nuvec.autograd.saved import container
-
         refuse_transforms("Graph.load")
         device = context.settings.device if device is None else checked_device(device, "Graph.load")
         with errors_about(path := as_path(path, "Graph.load"), "Graph.load"):
-            blueprint, nodes, trainable = container.read(path, device)
+            blueprint, nodes, trainable = imported("nuvec.autograd.saved.container").read(path, device)
         inputs = [Leaf(ops.zeros(*array_type[:2], device=device), False, name) for name, array_type in blueprint.inputs]
         stored = zip(nodes, trainable, blueprint.weights, strict=True)
         graph = object.__new__(cls)
@@ -244,10 +237,6 @@ def _listed(given: Any, what: str) -> list[Any]:
             fix = "make them with tracked(x), or use Graph.trace(f, *inputs) for a function"
             raise InvalidTypeError("Graph", f"the {what} must be variables, not a {type(item).__name__}; {fix}")
     return items
-
-
-def _draws_among(owners: Sequence[Any]) -> list[Draws]:
-    return list(dict.fromkeys(owner for owner in owners if isinstance(owner, Draws)))
 
 
 def _tracked(node: Node) -> Node:

@@ -11,14 +11,13 @@ from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.base.lazy import imported
 from nuvec._core.control.modes import refuse_unmoved_statistics
 from nuvec._core.control.once import refuse_to_replay
-from nuvec._core.graph.drawn import has_unheld_draw
-from nuvec._core.graph.node import OUTPUT, Node, Type
+from nuvec._core.graph.node import Node, Type
 from nuvec._core.graph.primitive import Nodes
 from nuvec._core.graph.scope import VARIABLES
 from nuvec._core.graph.tape import frozen, region
-from nuvec._core.graph.variables import Draws, LostHistory
+from nuvec._core.graph.variables import Draws, LostHistory, has_unheld_draw
 from nuvec._core.primitives import elementwise as ew
-from nuvec._core.primitives.views import ENTER, stop_gradient
+from nuvec._core.primitives.views import stop_gradient
 from nuvec._core.walks.activity import active_outputs
 from nuvec._frontend.arrays.array import wrap
 from nuvec._frontend.arrays.trainable import plain, store_of
@@ -100,27 +99,6 @@ class History:
 def is_trainable(leaf: Any) -> bool:
     store = store_of(leaf)
     return store is not None and not store.frozen and is_inexact(store._node.type.dtype)
-
-
-def carries_gradient(root: Node) -> bool:
-    """Whether `backward()` would reach a leaf through the node. It does not enter a custom function's body."""
-    seen, stack = set(), [root]
-    while stack:
-        node = stack.pop()
-        if node in seen or VARIABLES not in node.scopes or not is_inexact(node.dtype):
-            continue
-        seen.add(node)
-        if is_trainable(node.meta.leaf):
-            return True
-        entered = node.scopes - node.inputs[0].scopes if node.prim is ENTER else ()
-        if (node.prim.jvp or node.prim is OUTPUT) and not any(x.has_own_rules and x.is_open for x in entered):
-            stack += node.inputs
-    return False
-
-
-def source_of(node: Node) -> Node:
-    """The plain node behind an input of a history."""
-    return node if node.meta.leaf is None else node.inputs[0]
 
 
 def move_statistics(running: tuple[Any, ...], momentum: float, seen: Nodes) -> None:

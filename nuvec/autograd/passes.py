@@ -25,7 +25,7 @@ from nuvec._frontend.arrays.array import Array, wrap
 from nuvec._frontend.arrays.trainable import GradState, at_once, freed_gradient, plain, store_of
 from nuvec._runtime.evaluate import dense_values, evaluate
 from nuvec.autograd.guards import Guards, log_of, reads_in_force
-from nuvec.autograd.history import History, fresh_positions, is_trainable, move_statistics, source_of
+from nuvec.autograd.history import History, fresh_positions, is_trainable, move_statistics
 from nuvec.autograd.programs import TracedRuns, programs_for, pulled_back
 
 _new, _multiplied, _added = object.__new__, at_once(np.multiply), at_once(np.add)
@@ -186,7 +186,7 @@ class Passes:
         if replayed is not None and replayed[0] == self.changes[1]:
             (_, inputs, values), has_saved = replayed, True
         else:
-            inputs = [source_of(uses[0]) for uses in self._uses]
+            inputs = [uses[0] if uses[0].meta.leaf is None else uses[0].inputs[0] for uses in self._uses]
             has_saved = root.value is not None and all(node.value is not None for node in self._saved)
         is_compiled = replayed is not None or self._programs.rebuilds.is_hot()
         program = self._programs.backward(wanted, has_saved, seed is not None) if is_compiled else None

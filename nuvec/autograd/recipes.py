@@ -9,6 +9,7 @@ from functools import reduce
 from itertools import accumulate
 from operator import attrgetter, or_
 
+from nuvec._core.base.iterators import reachable
 from nuvec._core.graph.node import Node, Type
 from nuvec._core.graph.param_history import version_of
 from nuvec._core.graph.scope import VARIABLES
@@ -84,24 +85,16 @@ class Dependencies:
     """Which leaves some recipes depend on, as bit masks. The walk stops at the `given` nodes, which count as leaves."""
 
     def __init__(self, recipes: Iterable[Node], given: Iterable[Node] = ()) -> None:
-        self.leaves: list[Node] = []  # `Source`s, draws and given nodes, by bit
-        self.masks: dict[Node, int] = {}
-        self.kib = 0
-        steps, stack, cuts = [], list(recipes), set(given)
-        while stack:
-            node = stack.pop()
-            if node in self.masks:
-                continue
-            self.masks[node] = 0
-            if type(node) is Source or isinstance(node.meta.leaf, Draws) or node in cuts:
-                self.masks[node] = 1 << len(self.leaves)
-                self.leaves.append(node)
-            elif type(node) is Step:
-                steps.append(node)
-                stack += node.inputs
-            else:
-                self.kib += kib_of(node)
-        self.kib += len(steps)
+        cuts = set(given)
+
+        def is_leaf(node: Node) -> bool:
+            return type(node) is Source or isinstance(node.meta.leaf, Draws) or node in cuts
+
+        nodes = list(reachable(recipes, lambda node: node.inputs if type(node) is Step and not is_leaf(node) else ()))
+        self.leaves = list(filter(is_leaf, nodes))  # `Source`s, draws and given nodes, by bit
+        self.masks = dict.fromkeys(nodes, 0) | {node: 1 << bit for bit, node in enumerate(self.leaves)}
+        steps = [node for node in nodes if type(node) is Step and not self.masks[node]]
+        self.kib = len(steps) + sum(kib_of(node) for node in nodes if type(node) is not Step and not self.masks[node])
         for step in sorted(steps, key=attrgetter("serial")):
             for source in step.inputs:
                 self.masks[step] |= self.masks[source]

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
-from nuvec._core.base.context import context
+from nuvec._core.base.context import Override, context
 from nuvec._core.base.dtypes import is_complex, is_inexact
 from nuvec._core.base.errors import Error, InvalidTypeError, InvalidValueError, TraceError, user_line
 from nuvec._core.graph.node import Node, Type
 from nuvec._core.graph.scope import VARIABLES
 from nuvec._core.graph.variables import adopted, alias, is_transformed, is_variable, use
 from nuvec._core.primitives.views import broadcast, stop_gradient, transfer
-from nuvec._core.walks.activity import active_variables
+from nuvec._core.walks.activity import active_variables, flowing_into
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec._frontend.arrays.failures import errors_of
@@ -23,7 +22,7 @@ from nuvec._frontend.arrays.trainable import GradState, freed_gradient, plain, s
 from nuvec._frontend.arrays.views import ITEM, link
 from nuvec._runtime.evaluate import evaluate
 from nuvec.autograd.guards import attach_log, expect_updates, note_read
-from nuvec.autograd.history import History, carries_gradient, freed_graph, is_trainable
+from nuvec.autograd.history import History, freed_graph, is_trainable
 from nuvec.autograd.passes import Pass, Passes, set_mode
 
 
@@ -37,8 +36,7 @@ class Statistics(NamedTuple):
     trainable_values: int  # the elements of the trainable leaves
 
 
-@contextmanager
-def no_grad() -> Iterator[None]:
+def no_grad() -> Override:
     """In this block, or decorated function, variables and `Param`s are plain arrays, and no graph is kept.
 
     >>> with nv.autograd.no_grad():
@@ -46,8 +44,7 @@ def no_grad() -> Iterator[None]:
     >>> isinstance(y, nv.autograd.Variable)
     False
     """
-    with context.holding("no_grad", True):
-        yield
+    return context.holding("no_grad", True)
 
 
 def refuse_transforms(op_name: str) -> None:
@@ -261,7 +258,7 @@ def _on_write(handle: Array) -> None:
 
 def _on_read(node: Node, how: str) -> None:
     """Refuses implicit reads, by `math` or NumPy, that would lose a gradient. `.item()` is explicit, and allowed."""
-    if how in ("float", "complex", "asarray", "export") and carries_gradient(node):
+    if how in ("float", "complex", "asarray", "export") and any(is_trainable(x.meta.leaf) for x in flowing_into(node)):
         raise lost_gradient("autograd", how)
     note_read(node, how)
 

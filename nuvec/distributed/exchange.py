@@ -18,7 +18,7 @@ from nuvec._core.base.errors import TraceError
 from nuvec._core.graph.node import Type
 from nuvec._core.scalar.orders import reduce_in_order
 from nuvec.distributed import job
-from nuvec.distributed.groups import Group, members_of, peers_of, titled
+from nuvec.distributed.groups import Group, peers_of, titled
 from nuvec.distributed.link import Header, Link
 
 _COMBINE: dict[str, Callable[[NumpyArray, NumpyArray], NumpyArray]] = {
@@ -56,7 +56,7 @@ class Exchange(NamedTuple):
         lines = [f"{path} {dtype} {x.shape}".lstrip() for path, x in zip(paths, described, strict=True)]
         if kind in ("gather", "scatter"):
             values = [np.moveaxis(values[0], self.axis, 0)]
-        peer = members_of(group)[self.peer]
+        peer = group._members[self.peer]
         with link.turn(self.name):
             if kind == "send":
                 link.send(peer, lines, _packed(values))
@@ -74,7 +74,7 @@ class Exchange(NamedTuple):
 
 
 def _collected(link: Link, exchange: Exchange, given: NumpyArray, size: int) -> NumpyArray:
-    kind, members, rank = exchange.kind, members_of(exchange.group), exchange.group.rank()
+    kind, members, rank = exchange.kind, exchange.group._members, exchange.group.rank()
     others, whole = [place for place in range(len(members)) if place != rank], allocate((size,), given.dtype)
     parts, shards = _shards(given, len(members)), _shards(whole, len(members))
     own, receivers = whole if kind == "scatter" else shards[rank], others

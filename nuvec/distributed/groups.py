@@ -59,10 +59,6 @@ class Group:
         return f"Group(rank={self.rank()}, size={self.size()})"
 
 
-def members_of(group: Group) -> tuple[int, ...]:
-    return group._members
-
-
 def peers_of(group: Group) -> list[int]:
     return [member for member in group._members if member != group._own]
 

@@ -14,18 +14,8 @@ from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import op, op_giving
 from nuvec.linalg import lapack
-from nuvec.linalg.records import (
-    Cores,
-    Saved,
-    Use,
-    adjoint,
-    as_matrices,
-    hermitian_from_lower,
-    identity_like,
-    like_last,
-    narrowed,
-    routine,
-)
+from nuvec.linalg.matrices import adjoint, as_matrices, hermitian_from_lower, identity_like, narrowed
+from nuvec.linalg.records import Cores, Saved, Use, like_last, routine
 from nuvec.linalg.systems import right_solution, solution
 
 _QR_MODES = ("reduced", "complete")
@@ -140,12 +130,6 @@ def _lu_cores(a: Node) -> Cores:
 LU = routine("lu", lapack.lu, _lu_cores, _lu_jvp, saved=Saved(square=False))
 
 
-def _factored(x: ArrayLike, name: str) -> list[Array]:
-    a, dtype = as_matrices(x)
-    packed, pivots, places, _ = LU(name, [a])
-    return [narrowed(packed, dtype), pivots, places]
-
-
 @op_giving(2)
 def lu_factor(a: ArrayLike) -> tuple[Array, Array]:
     """`L` and `U` in one matrix, without the ones of `L`, and the pivots: row `i` was swapped with `pivots[i]`.
@@ -153,8 +137,9 @@ def lu_factor(a: ArrayLike) -> tuple[Array, Array]:
     >>> nv.linalg.lu_factor([[1.0, 2.0], [2.0, 6.0]])[1]
     array([1, 1], dtype=int32)
     """
-    packed, pivots, _ = _factored(a, "lu_factor")
-    return packed, pivots
+    a, dtype = as_matrices(a)
+    packed, pivots, _, _ = LU("lu_factor", [a])
+    return narrowed(packed, dtype), pivots
 
 
 @op_giving(3)
@@ -166,5 +151,6 @@ def lu(a: ArrayLike) -> tuple[Array, Array, Array]:
     array([[1., 2.],
            [2., 6.]], dtype=float32)
     """
-    packed, _, places = _factored(a, "lu")
-    return places, *_triangles(packed)
+    a, dtype = as_matrices(a)
+    packed, _, places, _ = LU("lu", [a])
+    return places, *_triangles(narrowed(packed, dtype))

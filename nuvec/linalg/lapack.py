@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from math import prod
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.errors import Error, InvalidValueError
+from nuvec._core.base.forks import register_at_fork
 from nuvec._core.base.lazy import imported
 from nuvec._core.graph.node import Type
 from nuvec._frontend.arrays.arguments import as_int
@@ -73,8 +73,7 @@ class _ThreadLimit:
 
 
 _limit = _ThreadLimit()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_limit.reset)
+register_at_fork(after_in_child=_limit.reset)
 
 
 def set_num_threads(n: int) -> None:
@@ -109,17 +108,24 @@ def as_host_rule(function: Callable[..., Sequence[NumpyArray]], problem: str) ->
     return host
 
 
-def _on_finite(function: Callable[[NumpyArray], Sequence[NumpyArray]], a: NumpyArray) -> Sequence[NumpyArray]:
+def _on_finite(function: Callable[..., Sequence[NumpyArray]], a: NumpyArray, *options: Any) -> Sequence[NumpyArray]:
     """A matrix that holds NaN or an infinity gives NaN. LAPACK never sees it, since its iterations might not end."""
     if np.isfinite(a).all():
-        return function(a)
+        return function(a, *options)
     finite = np.asarray(np.isfinite(a).all((-2, -1)))
-    results = function(np.where(finite[..., None, None], a, np.eye(*a.shape[-2:], dtype=a.dtype)))
+    results = function(np.where(finite[..., None, None], a, np.eye(*a.shape[-2:], dtype=a.dtype)), *options)
     return [np.where(finite.reshape(finite.shape + (1,) * (x.ndim - finite.ndim)), x, np.nan) for x in results]
 
 
-def _on_lower(function: Callable[[NumpyArray], Sequence[NumpyArray]], a: NumpyArray) -> Sequence[NumpyArray]:
-    return function(a) if np.isfinite(a).all() else _on_finite(function, np.tril(a))
+def _on_lower(function: Callable[..., Sequence[NumpyArray]], a: NumpyArray, *options: Any) -> Sequence[NumpyArray]:
+    return function(a, *options) if np.isfinite(a).all() else _on_finite(function, np.tril(a), *options)
+
+
+cholesky = partial(_on_lower, lambda a: [np.linalg.cholesky(a)])
+eigh = partial(_on_lower, lambda a, vectors: np.linalg.eigh(a) if vectors else [np.linalg.eigvalsh(a)])
+eig = partial(_on_finite, lambda a, vectors: np.linalg.eig(a) if vectors else [np.linalg.eigvals(a)])
+svd = partial(_on_finite, lambda a, full: np.linalg.svd(a, full))
+svdvals = partial(_on_finite, lambda a: [np.linalg.svdvals(a)])
 
 
 def _doubled(a: NumpyArray) -> NumpyArray:
@@ -128,26 +134,6 @@ def _doubled(a: NumpyArray) -> NumpyArray:
 
 def _adjoint(a: NumpyArray) -> NumpyArray:
     return a.mT.conj()
-
-
-def cholesky(a: NumpyArray) -> Sequence[NumpyArray]:
-    return _on_lower(lambda a: [np.linalg.cholesky(a)], a)
-
-
-def eigh(a: NumpyArray, vectors: bool) -> Sequence[NumpyArray]:
-    return _on_lower(np.linalg.eigh if vectors else lambda a: [np.linalg.eigvalsh(a)], a)
-
-
-def eig(a: NumpyArray, vectors: bool) -> Sequence[NumpyArray]:
-    return _on_finite(np.linalg.eig if vectors else lambda a: [np.linalg.eigvals(a)], a)
-
-
-def svd(a: NumpyArray, full: bool) -> Sequence[NumpyArray]:
-    return _on_finite(lambda a: np.linalg.svd(a, full), a)
-
-
-def svdvals(a: NumpyArray) -> Sequence[NumpyArray]:
-    return _on_finite(lambda a: [np.linalg.svdvals(a)], a)
 
 
 def least_squares(a: NumpyArray, rtol: NumpyArray, b: NumpyArray | None = None) -> Sequence[NumpyArray]:

@@ -17,18 +17,9 @@ from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op, op_giving
 from nuvec._frontend.arrays.operands import as_node, common_shape
 from nuvec.linalg import lapack
+from nuvec.linalg.matrices import adjoint, as_matrices, narrowed, require_matrices, widened
 from nuvec.linalg.products import multi_dot
-from nuvec.linalg.records import (
-    Saved,
-    Use,
-    adjoint,
-    as_matrices,
-    narrowed,
-    require_matrices,
-    require_right_side,
-    routine,
-    widened,
-)
+from nuvec.linalg.records import Saved, Use, require_right_side, routine
 from nuvec.linalg.spectral import SVD, singular_values
 from nuvec.linalg.systems import right_hand_sides
 
@@ -44,10 +35,6 @@ def _cutoff(a: Array, *spellings: ArrayLike | None) -> Array:
         raise InvalidValueError("", "the tolerance has two names; give only one of them")
     rtol = given[0] if given else _rounding(a)
     return wrap(broadcast_into(stop_gradient(as_node(rtol, real_dtype(a.dtype), a.device)), a.shape[:-2]))
-
-
-def _rank(s: Array, threshold: Array) -> Array:
-    return ops.sum(s > threshold, -1)
 
 
 def _least_squares(a: Array, rtol: Array, name: str, b: Array | None = None) -> Array:
@@ -120,7 +107,7 @@ def matrix_rank(a: ArrayLike, tol: ArrayLike = None, hermitian: bool = False, *,
     (a,), _ = widened(a)
     a = a.reshape(1, a.size) if a.ndim < 2 else a
     s, cutoff = singular_values(a, "matrix_rank"), _cutoff(a, tol, rtol)[..., None]
-    return _rank(s, cutoff * s[..., :1] if tol is None else cutoff)
+    return ops.sum(s > (cutoff * s[..., :1] if tol is None else cutoff), -1)
 
 
 @op_giving(4)
@@ -142,5 +129,5 @@ def lstsq(a: ArrayLike, b: ArrayLike, rcond: ArrayLike = None) -> tuple[Array, A
     x, s = _least_squares(a, rtol, "lstsq", columns), singular_values(a, "lstsq")
     misses = (columns - a @ x)[..., : None if a.shape[-2] > a.shape[-1] else 0]
     residuals = ops.sum(ops.real(ops.conj(misses) * misses), -2)
-    x, rank = x[..., 0] if b.ndim == 1 else x, _rank(s, rtol[..., None] * s[..., :1])
+    x, rank = x[..., 0] if b.ndim == 1 else x, ops.sum(s > rtol[..., None] * s[..., :1], -1)
     return narrowed(x, dtype), narrowed(residuals, dtype), rank, narrowed(s, dtype)

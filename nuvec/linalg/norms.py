@@ -13,7 +13,7 @@ from nuvec._frontend.arrays.arguments import Axes, as_axes
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op
 from nuvec.linalg.length import length
-from nuvec.linalg.records import as_matrices, identity_like, narrowed, widened
+from nuvec.linalg.matrices import as_matrices, identity_like, narrowed, widened
 from nuvec.linalg.spectral import singular_values
 from nuvec.linalg.systems import inv, slogdet
 

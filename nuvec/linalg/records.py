@@ -1,4 +1,4 @@
-"""What the factorisations share: their primitive's record, argument checks, and small pieces of algebra.
+"""The record of a primitive that LAPACK computes.
 
 Rules are written on `Array`s. Most give only a jvp, which is linear in the tangents, so its transpose is the vjp.
 """
@@ -8,22 +8,18 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from nuvec._core.base.dtypes import DType, is_half
-from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.base.dtypes import DType
 from nuvec._core.base.layout import Shape
 from nuvec._core.control.lists import filled, pick, present, spread
 from nuvec._core.graph.node import Node, Type, apply_multi, outputs
 from nuvec._core.graph.primitive import HARMLESS, Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
 from nuvec._core.graph.schema import Fields, OpSchema, require, require_dtype, require_type
 from nuvec._core.graph.tape import Tape, trace
-from nuvec._core.primitives.elementwise import widen
 from nuvec._core.primitives.sources import zeros
 from nuvec._core.primitives.views import with_batch
 from nuvec._core.primitives.zeros import Marked, is_structural
 from nuvec._core.walks.reverse import pull_back_tape
-from nuvec._frontend import ops
-from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
-from nuvec._frontend.arrays.operands import promoted
+from nuvec._frontend.arrays.array import Array, wrap
 from nuvec.linalg.lapack import as_host_rule
 
 
@@ -138,42 +134,3 @@ def routine(
         schema=OpSchema(name, saved.inputs, read, f"_ {saved.option}"),
     )
     return Routine(prim, results)
-
-
-def widened(*operands: ArrayLike) -> tuple[list[Array], DType]:
-    """The operands in one float type of at least single precision, and the dtype that results should have."""
-    nodes = promoted(operands, floating=True)
-    return [wrap(widen(x)) for x in nodes], nodes[0].dtype
-
-
-def narrowed(x: Array, dtype: DType) -> Array:
-    return x.astype(dtype) if is_half(dtype) else x
-
-
-def require_matrices(a: Array, *, square: bool = False) -> None:
-    if a.ndim < 2 or (square and a.shape[-1] != a.shape[-2]):
-        raise InvalidValueError("", f"needs a {'square ' * square}matrix or a batch of them, not shape {a.shape}")
-
-
-def as_matrices(x: ArrayLike, *, square: bool = False) -> tuple[Array, DType]:
-    (a,), dtype = widened(x)
-    require_matrices(a, square=square)
-    return a, dtype
-
-
-def adjoint(a: Array) -> Array:
-    return ops.conj(a.mT)
-
-
-def diagonal_of(a: Array) -> Array:
-    return ops.diagonal(a, 0, -2, -1)
-
-
-def identity_like(a: Array) -> Array:
-    return ops.broadcast_to(ops.eye(a.shape[-2], a.shape[-1], dtype=a.dtype, device=a.device), a.shape)
-
-
-def hermitian_from_lower(a: Array) -> Array:
-    """The matrix that LAPACK takes the lower triangle to stand for."""
-    below = ops.tril(a, -1)
-    return below + adjoint(below) + ops.triu(ops.tril(ops.real(a)))

@@ -18,19 +18,9 @@ from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import op, op_giving
 from nuvec.linalg import lapack
 from nuvec.linalg.factors import completed_tangent
-from nuvec.linalg.records import (
-    Cores,
-    Saved,
-    Use,
-    adjoint,
-    as_matrices,
-    diagonal_of,
-    hermitian_from_lower,
-    identity_like,
-    like_last,
-    narrowed,
-    routine,
-)
+from nuvec.linalg.matrices import adjoint, as_matrices, hermitian_from_lower, identity_like, narrowed
+from nuvec.linalg.products import diagonal
+from nuvec.linalg.records import Cores, Saved, Use, like_last, routine
 from nuvec.linalg.repeats import Cotangent, Flow, Gaps, ill_conditioned, tied, unless_defective
 from nuvec.linalg.systems import solution
 
@@ -90,7 +80,7 @@ def _from_values(left: Array, values: Array, right: Array, flow: Flow) -> Array:
 
 def _values_tangent(use: Use, values: Array, within: Array, hides_a_term: Array) -> Array:
     """`within` is the tangent in the basis of the vectors."""
-    tangent = tied(diagonal_of(within), values)
+    tangent = tied(diagonal(within), values)
     return ops.where(hides_a_term, np.nan, tangent) if sum(use.used) > 1 else tangent
 
 
@@ -267,7 +257,7 @@ def _svd_vjp(use: Use, of_whole_u: Array | None, of_s: Array | None, of_vh: Arra
 
 def _svdvals_jvp(use: Use, da: Array) -> Sequence[Array]:
     u, s, vh = SVD(use.name, use.inputs, False)
-    return [ops.real(tied(diagonal_of(adjoint(u) @ (da @ adjoint(vh))), s))]
+    return [ops.real(tied(diagonal(adjoint(u) @ (da @ adjoint(vh))), s))]
 
 
 def _svdvals_vjp(use: Use, of_s: Array) -> Sequence[Array]:

@@ -19,19 +19,8 @@ from nuvec._frontend.arrays.failures import op, op_giving
 from nuvec._frontend.arrays.operands import as_node, common_shape
 from nuvec._frontend.transforms.derivatives import jvp
 from nuvec.linalg import lapack
-from nuvec.linalg.records import (
-    Saved,
-    Use,
-    adjoint,
-    as_matrices,
-    identity_like,
-    like_last,
-    narrowed,
-    require_matrices,
-    require_right_side,
-    routine,
-    widened,
-)
+from nuvec.linalg.matrices import adjoint, as_matrices, identity_like, narrowed, require_matrices, widened
+from nuvec.linalg.records import Saved, Use, like_last, require_right_side, routine
 
 __all__ = [
     "cholesky_inv", "det", "inv", "matrix_power", "slogdet", "solve", "solve_triangular", "tensorinv", "tensorsolve",

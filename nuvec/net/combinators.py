@@ -26,7 +26,7 @@ from nuvec._frontend.transforms.derivatives import value_and_grad
 from nuvec._frontend.transforms.shapes import eval_shape
 from nuvec._frontend.trees.fields import define
 from nuvec._frontend.trees.flat import Flat
-from nuvec._frontend.trees.kinds import kind_of
+from nuvec._frontend.trees.kinds import RecordKind, kind_of
 from nuvec.nn.checks import widened
 from nuvec.optim.leaves import is_trained
 from nuvec.optim.precision import master_value
@@ -116,7 +116,7 @@ class Net:
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "__attrs_attrs__" not in vars(cls):
-            tree.register(cls, _attributes, lambda names, values: _with_attributes(cls, names, values))
+            tree.register(cls, _attributes, RecordKind(cls).build)
 
     def __call__(self, x: Any) -> Any:
         raise InvalidTypeError(type(self).__name__, "a net must define __call__(self, x)")
@@ -251,13 +251,6 @@ def _attributes(net: Net) -> tuple[list[Any], tuple[str, ...]]:
     slots = (item.name for item in getattr(net, "__attrs_attrs__", ()) if hasattr(net, item.name))
     names = tuple(dict.fromkeys([*slots, *vars(net)]))
     return [getattr(net, name) for name in names], names
-
-
-def _with_attributes(cls: type, names: tuple[str, ...], values: list[Any]) -> Any:
-    net: Any = object.__new__(cls)
-    for name, value in zip(names, values, strict=True):
-        object.__setattr__(net, name, value)
-    return net
 
 
 def _arrays(x: Any, *, takes_shapes: bool = False) -> Any:

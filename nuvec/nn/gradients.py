@@ -11,7 +11,7 @@ from nuvec._core.base.context import context
 from nuvec._core.base.errors import InvalidTypeError
 from nuvec._core.graph.node import Node
 from nuvec._frontend.arrays.array import Array, Param
-from nuvec._frontend.transforms.derivatives import value_aux_and_grad
+from nuvec._frontend.transforms.derivatives import follow, value_aux_and_grad
 from nuvec._frontend.trees.fields import define
 from nuvec.nn.module import Module
 
@@ -65,7 +65,7 @@ class _ValueAndGrad:
             return result[0] if isinstance(result, tuple | list) else result, result
 
         # A module's Python floats are its settings, so they stay as they are in the gradient.
-        _, result, grads = value_aux_and_grad("nn.value_and_grad", loss, 0, True, [self.model], {}, numbers=())
+        _, result, grads = value_aux_and_grad(follow("nn.value_and_grad", loss, 0, True, [self.model], {}, numbers=()))
         return result, grads
 
 

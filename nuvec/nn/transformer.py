@@ -13,7 +13,7 @@ from nuvec._core.base.errors import InvalidTypeError
 from nuvec._core.base.limits import require_arrays
 from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import errors_of
-from nuvec._frontend.transforms import checkpoints
+from nuvec._frontend.transforms.custom import checkpoint as checkpointed
 from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.activations import relu
 from nuvec.nn.attention import MultiHeadAttention
@@ -174,7 +174,7 @@ class _Stack(Module):
     def _run(self, x: ArrayLike, caches: Sequence[KVCache] | None, *others: Any) -> Array:
         if caches is not None and not (isinstance(caches, list | tuple) and len(caches) == len(self.layers)):
             raise InvalidTypeError(type(self).__name__, f"cache must be a list of {len(self.layers)}; see make_cache")
-        call = checkpoints.checkpoint(_call) if self.checkpoint else _call
+        call = checkpointed(_call) if self.checkpoint else _call
         for number, layer in enumerate(self.layers):
             x = call(layer, x, *others, *([] if caches is None else [caches[number]]))
         return self.ln(x)

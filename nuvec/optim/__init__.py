@@ -9,8 +9,12 @@ from nuvec.optim.muon import Muon
 from nuvec.optim.optimizer import Optimizer
 from nuvec.optim.schedules import cosine_decay, exponential_decay, join_schedules, linear_schedule, step_decay
 from nuvec.optim.sgd import SGD
+from nuvec.optim.updater import PURE_CLASSES as _PURE_CLASSES
 from nuvec.optim.updater import Updater
 from nuvec.optim.wrappers import GradientAccumulation, MasterWeights
+
+_PURE_CLASSES.update((SGD, Adadelta, Adafactor, Adagrad, Adam, Adamax, AdamW, Lion, Muon, RMSprop))
+_PURE_CLASSES.update((GradientAccumulation, MasterWeights, MultiOptimizer))
 
 __all__ = [
     "SGD", "AdaDelta", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "GradientAccumulation", "Lion",

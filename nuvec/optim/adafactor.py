@@ -16,14 +16,12 @@ from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.checks import finite_number
 from nuvec.optim.leaves import Slots
 from nuvec.optim.optimizer import Optimizer, Rate, State, averaged, checked_number, euclidean_norm
-from nuvec.optim.updater import pure
 
 
 def _root_mean_square(x: Array) -> Array:
     return nan_if_infinite(euclidean_norm(x)) / math.sqrt(x.size or 1)
 
 
-@pure
 @define
 class Adafactor(Optimizer):
     """Divides the gradient by the root of its running mean square, which is factored over the last two axes.
@@ -79,9 +77,8 @@ class Adafactor(Optimizer):
     def init_single(self, parameter: Array, state: State) -> None:
         shape = parameter.shape
         factors = {"exp_avg_sq_row": shape[:-1], "exp_avg_sq_col": shape[:-2] + shape[-1:]}
-        shapes = (factors if len(shape) >= 2 else {"exp_avg_sq": shape}) | (
-            {} if self.beta_1 is None else {"exp_avg": shape}
-        )
+        shapes = factors if len(shape) >= 2 else {"exp_avg_sq": shape}
+        shapes |= {} if self.beta_1 is None else {"exp_avg": shape}
         state.update({name: ops.zeros(size, parameter.dtype, device=parameter.device) for name, size in shapes.items()})
 
     def _numbers(self, count: Array) -> State:

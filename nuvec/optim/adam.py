@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
+from nuvec._core.base.errors import InvalidValueError
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.arrays.failures import errors_of
 from nuvec._frontend.trees.fields import define, field
 from nuvec.optim.leaves import Slots
-from nuvec.optim.optimizer import (
-    Optimizer,
-    Rate,
-    State,
-    averaged,
-    checked_betas,
-    checked_number,
-    flushed,
-    mean_square,
-    with_eps,
-)
-from nuvec.optim.updater import pure
+from nuvec.optim.optimizer import Optimizer, Rate, State, averaged, checked_number, flushed, mean_square, with_eps
 
 
-@pure
+def _checked_betas(betas: Any) -> tuple[float, ...]:
+    if not isinstance(betas, tuple | list) or len(betas) != 2:
+        raise InvalidValueError("", f"betas must be a pair of numbers, not {betas!r}")
+    return tuple(checked_number(beta, "each beta", below=1) for beta in betas)
+
+
 @define
 class Adam(Optimizer):
     """Steps along `m / (sqrt(v) + eps)`: running means of the gradient and its square, corrected for their bias.
@@ -50,7 +46,7 @@ class Adam(Optimizer):
     ) -> None:
         super().__init__(learning_rate, weight_decay)
         with errors_of(type(self).__name__):
-            self.betas, self.eps = checked_betas(betas), checked_number(eps, "eps")
+            self.betas, self.eps = _checked_betas(betas), checked_number(eps, "eps")
         self.bias_correction = bool(bias_correction)
 
     def _counts_steps(self) -> bool:
@@ -70,7 +66,6 @@ class Adam(Optimizer):
         return parameter - state["learning_rate"] * m / with_eps(root, self.eps, gradient)
 
 
-@pure
 @define
 class AdamW(Adam):
     """Adam, after shrinking each parameter by `learning_rate * weight_decay` of itself.
@@ -92,7 +87,6 @@ class AdamW(Adam):
         super().__init__(learning_rate, betas, eps, bias_correction, weight_decay=weight_decay)
 
 
-@pure
 @define(init=False)
 class Adamax(Adam):
     """Adam with a decaying maximum of the gradient's size in place of the root of its mean square.
@@ -107,7 +101,6 @@ class Adamax(Adam):
         return parameter - state["learning_rate"] * m / v
 
 
-@pure
 @define
 class Lion(Optimizer):
     """Steps along the sign of a blend of the gradient and its running mean. Weight decay is AdamW's.
@@ -124,7 +117,7 @@ class Lion(Optimizer):
     def __init__(self, learning_rate: Rate, betas: Sequence[float] = (0.9, 0.99), weight_decay: float = 0.0) -> None:
         super().__init__(learning_rate, weight_decay)
         with errors_of("Lion"):
-            self.betas = checked_betas(betas)
+            self.betas = _checked_betas(betas)
 
     def apply_single(self, gradient: Array, parameter: Array, state: State) -> Array:
         direction = ops.sign(self.betas[0] * state["m"] + (1 - self.betas[0]) * gradient)

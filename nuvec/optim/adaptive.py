@@ -9,10 +9,8 @@ from nuvec._frontend.ops.squares import nan_if_infinite
 from nuvec._frontend.trees.fields import define, field
 from nuvec.optim.leaves import Slots
 from nuvec.optim.optimizer import Optimizer, Rate, State, checked_number, mean_square, with_eps
-from nuvec.optim.updater import pure
 
 
-@pure
 @define
 class Adagrad(Optimizer):
     """Steps along `grad / (sqrt(v) + eps)`, where `v` is the sum of the squared gradients.
@@ -35,7 +33,6 @@ class Adagrad(Optimizer):
         return parameter - state["learning_rate"] * gradient / with_eps(ops.sqrt(state["v"]), self.eps, gradient)
 
 
-@pure
 @define
 class RMSprop(Optimizer):
     """Steps along `grad / (sqrt(v) + eps)`, where `v` is a running mean of the squared gradient.
@@ -61,7 +58,6 @@ class RMSprop(Optimizer):
         return parameter - state["learning_rate"] * gradient / with_eps(root, self.eps, gradient)
 
 
-@pure
 @define
 class Adadelta(Optimizer):
     """Steps along `grad * sqrt((u + eps) / (v + eps))`: running means of the squared step and the squared gradient.

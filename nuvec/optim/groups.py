@@ -16,7 +16,7 @@ from nuvec._frontend.trees.fields import define, field
 from nuvec.optim.leaves import Slots, Trained
 from nuvec.optim.optimizer import checked_rate
 from nuvec.optim.schedules import scaled
-from nuvec.optim.updater import Updater, checked_optimizer, pure
+from nuvec.optim.updater import Updater, checked_optimizer
 from nuvec.optim.wrappers import require_fixed_scale
 
 Filter: TypeAlias = str | Callable[[str, Array], bool]
@@ -36,7 +36,6 @@ class _GroupRate(Array):
         self.owner.learning_rate = wrap(node)
 
 
-@pure
 @define
 class MultiOptimizer(Updater):
     """Gives each leaf to the optimizer of the first filter that takes it, and what is left to the last optimizer.

@@ -12,7 +12,6 @@ from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.checks import positive_size
 from nuvec.optim.leaves import Slots
 from nuvec.optim.optimizer import Optimizer, Rate, State, averaged, checked_number, euclidean_norm
-from nuvec.optim.updater import pure
 
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315  # the odd polynomial that each step applies to the singular values
 
@@ -28,7 +27,6 @@ def _orthogonalized(matrix: Array, steps: int) -> Array:
     return x
 
 
-@pure
 @define
 class Muon(Optimizer):
     """Steps along the nearly orthogonal matrix nearest to the running mean of the gradient. Weight decay is AdamW's.

@@ -60,12 +60,6 @@ def from_reals(x: Array, like: Array) -> Array:
     return whole.astype(like.dtype)
 
 
-def checked_betas(betas: Any) -> tuple[float, ...]:
-    if not isinstance(betas, tuple | list) or len(betas) != 2:
-        raise InvalidValueError("", f"betas must be a pair of numbers, not {betas!r}")
-    return tuple(checked_number(beta, "each beta", below=1) for beta in betas)
-
-
 def flushed(average: Array) -> Array:
     """Without subnormals. A decaying average would stick at the smallest, and x86 computes on those very slowly."""
     return ops.where(ops.abs(average) < float(np.finfo(average.dtype).tiny), 0, average)

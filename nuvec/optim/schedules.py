@@ -15,10 +15,9 @@ from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import errors_of
 from nuvec.nn.checks import positive_size
 from nuvec.optim.optimizer import Schedule, checked_number
-from nuvec.optim.updater import pure
+from nuvec.optim.updater import PURE_CLASSES
 
 
-@pure
 class _Blend(NamedTuple):
     start: float
     end: float
@@ -31,7 +30,6 @@ class _Blend(NamedTuple):
         return left * self.start + (1 - left) * self.end
 
 
-@pure
 class _Decay(NamedTuple):
     start: float
     factor: float
@@ -41,7 +39,6 @@ class _Decay(NamedTuple):
         return self.start * self.factor ** ops.floor(ops.asarray(step, float64) / self.period)
 
 
-@pure
 class _Joined(NamedTuple):
     schedules: tuple[Schedule, ...]
     boundaries: tuple[int, ...]
@@ -54,7 +51,6 @@ class _Joined(NamedTuple):
         return rate
 
 
-@pure
 class _Scaled(NamedTuple):
     schedule: Schedule
     factor: float
@@ -62,6 +58,9 @@ class _Scaled(NamedTuple):
     def __call__(self, step: ArrayLike) -> Array:
         count = ops.asarray(step)
         return self.factor * ops.asarray(self.schedule(count), float64, device=count.device)
+
+
+PURE_CLASSES.update((_Blend, _Decay, _Joined, _Scaled))
 
 
 def scaled(schedule: Schedule, factor: float) -> Schedule:

@@ -9,10 +9,8 @@ from nuvec._frontend.arrays.failures import errors_of
 from nuvec._frontend.trees.fields import define, field
 from nuvec.optim.leaves import Slots
 from nuvec.optim.optimizer import Optimizer, Rate, State, checked_number, flushed
-from nuvec.optim.updater import pure
 
 
-@pure
 @define
 class SGD(Optimizer):
     """`v = momentum * v + grad`, then `param -= learning_rate * v`. Without momentum it keeps no `v`.

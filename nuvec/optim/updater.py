@@ -2,35 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from math import inf
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 
 from nuvec import tree
+from nuvec._backends.cache import Heat, work_of_call
+from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import bool_, is_half
-from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.base.errors import InvalidTypeError, InvalidValueError, TraceError, TreeError, user_line
+from nuvec._core.base.iterators import reachable
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import errors_of
-from nuvec._frontend.arrays.trainable import mark_as_parameters
+from nuvec._frontend.arrays.trainable import mark_as_parameters, plain
+from nuvec._frontend.transforms.compiling.compiled import Compiled
 from nuvec._frontend.trees.changes import undone_on_failure
 from nuvec._frontend.trees.flat import Flat, Static, leaves_within, walk
 from nuvec._frontend.trees.kinds import SKIP
 from nuvec.nn.checks import widened
-from nuvec.optim import stored
+from nuvec.nn.members import param_index
 from nuvec.optim.leaves import Given, Slots, Trained, parameters, refuse_swapped, trainable, with_gradients
 from nuvec.optim.precision import has_overflowed, undone_if
 
 T = TypeVar("T")
 
-PURE_CLASSES: set[type] = set()
-
-
-def pure(cls: type[T]) -> type[T]:
-    """Declares that a rule or schedule keeps no Python state, so it may be compiled unasked. It is not inherited."""
-    PURE_CLASSES.add(cls)
-    return cls
+PURE_CLASSES: set[type] = set()  # of rules and schedules that keep no Python state, and so may be compiled unasked
 
 
 class Updater:
@@ -78,13 +77,9 @@ class Updater:
     def _is_pure(self) -> bool:
         """A user's rule, schedule or object may keep Python state, which a trace would read only once."""
         flat = Flat(self, "update")
-        pending = [*flat.objects, *(part.value for _, part in walk(flat.structure) if isinstance(part, Static))]
-        while pending:
-            item = pending.pop()
-            pending += item if isinstance(item, tuple) else ()
-            if (callable(item) or isinstance(item, Updater)) and type(item) not in PURE_CLASSES:
-                return False
-        return not flat.opaque
+        held = [*flat.objects, *(part.value for _, part in walk(flat.structure) if isinstance(part, Static))]
+        items = reachable(held, lambda item: item if isinstance(item, tuple) else ())
+        return not flat.opaque and all(type(x) in PURE_CLASSES for x in items if callable(x) or isinstance(x, Updater))
 
     def _named_slots(self) -> dict[str, Slots]:
         fields = attrs.fields(type(self))  # type: ignore[arg-type]
@@ -145,7 +140,12 @@ class Updater:
         array([0.5, 1. ], dtype=float32)
         """
         if grads is ...:
-            stored.update(self, model)
+            index = param_index(model, "update", self)
+            grads = [None if store.frozen else store.grad for store in index.stores]
+            present = [grad is not None for grad in grads]
+            if index.notes is None or index.notes.present != present:
+                index.notes = _StoredStep(self, model, index.stores, present)
+            index.notes.take(self, grads)
         else:
             flat = Flat(model, f"{type(self).__name__}.update")
             refuse_swapped(flat.op_name, flat.leaves, grads, "update(model, grads)")
@@ -205,3 +205,55 @@ def checked_optimizer(value: Any) -> Updater:
     if not isinstance(value, Updater):
         raise InvalidTypeError("", f"needs an optimizer such as optim.Adam(1e-3), not a {type(value).__name__}")
     return value
+
+
+class _CompiledIfPure(Compiled):
+    """Generated guards notice a new schedule, so only a call that misses them need look at the optimizer's code."""
+
+    def __init__(self, step: Callable[..., None]) -> None:
+        super().__init__("compile_mut", step, cache_capacity=64)
+        self.heat, self._has_warned = Heat(), True  # nobody asked for it to be compiled
+
+    def _general_call(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        if args[0][0]._is_pure():
+            return super()._general_call(args, options)
+        self.heat = Heat(-inf)
+        return self._function(*args)
+
+
+class _StoredStep:
+    """An update with the gradients that `backward()` left in the parameters. Once hot, it runs compiled."""
+
+    def __init__(self, optimizer: Updater, model: Any, stores: Sequence[Array], present: list[bool]) -> None:
+        op_name = f"{type(optimizer).__name__}.update"
+        self.present, self._op_name = present, op_name
+        places = {id(store): place for place, store in enumerate(stores) if present[place]}
+        flat = Flat(model, op_name)
+        leaves = [(path, x) for _, path, x in trainable(flat) if id(x) in places or optimizer._accumulates(path)]
+        used = [path for path, param in leaves if id(param) in places]
+        if not used:
+            fix = "call loss.backward() first, on a loss of tracked inputs, or pass what nv.grad gives"
+            raise TreeError(op_name, f"no parameter has a gradient; {fix}")
+        optimizer._check_model(flat)
+        self._params = [param for _, param in leaves]
+        self._places = [places[id(param)] for param in self._params if id(param) in places]
+        self._work = work_of_call(sum(param.nbytes for param in self._params))
+        paths = [path for path, _ in leaves]
+
+        def step(state: tuple[Updater, list[Array]], *grads: Array) -> None:
+            by_path = dict(zip(used, grads, strict=True))
+            state[0]._step(op_name, [(path, x, by_path.get(path)) for path, x in zip(paths, state[1], strict=True)])
+
+        self._step, self._compiled = step, _CompiledIfPure(step)
+
+    def take(self, optimizer: Updater, grads: Sequence[Any]) -> None:
+        if context.scopes:
+            problem = f"the gradients from backward() cannot be used inside {context.scopes[-1].name}"
+            raise TraceError(self._op_name, f"{problem}; pass what nv.grad gives", user_line())
+        arrays = []
+        for place in self._places:
+            node = grads[place]._node
+            arrays.append(array := object.__new__(Array))  # a compiled call is quickest on this very class
+            array._node = plain(node) if node.scopes else node
+        step = self._compiled if self._compiled.heat.is_hot(self._work) else self._step
+        step((optimizer, self._params), *arrays)

@@ -19,7 +19,7 @@ from nuvec.optim.clipping import clip_grad_norm
 from nuvec.optim.leaves import Slots, Trained, add_missing
 from nuvec.optim.optimizer import checked_number
 from nuvec.optim.precision import add_masters, apply_to_masters, raising_now
-from nuvec.optim.updater import Updater, checked_optimizer, pure
+from nuvec.optim.updater import Updater, checked_optimizer
 
 _Pending: TypeAlias = tuple[Updater, Slots, Slots]  # an optimizer, parameters and their summed gradients
 
@@ -57,7 +57,6 @@ def require_fixed_scale(optimizer: Updater) -> None:
         raise InvalidValueError("", 'a dynamic loss scale serves the whole model; put loss_scale="dynamic" outside')
 
 
-@pure
 @define
 class MasterWeights(_Wrapper):
     """Has `optimizer` train float32 copies of half-float parameters, from gradients divided by a loss scale.
@@ -124,7 +123,6 @@ class MasterWeights(_Wrapper):
             self.good_steps.assign(ops.where(overflowed | grows, 0, self.good_steps + 1))
 
 
-@pure
 @define
 class GradientAccumulation(_Wrapper):
     """Adds up gradients, and on every `steps`-th update gives `optimizer` their mean, clipped to `max_norm` if given.

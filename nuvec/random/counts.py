@@ -9,12 +9,12 @@ from typing import Any
 from nuvec._core.base.dtypes import DType, extremes, float64, int64, is_integer
 from nuvec._core.base.errors import Failure, InvalidTypeError, RangeError, user_line
 from nuvec._core.primitives.elementwise import check
-from nuvec._core.primitives.views import stop_gradient
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import ShapeLike, as_dtype
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import impure_op
 from nuvec._frontend.arrays.scalars import marking
+from nuvec._frontend.transforms.derivatives import stop_gradient
 from nuvec._frontend.transforms.loops import while_loop
 from nuvec.random.distributions import checked, first_accepted, keys_for, open_unit, parameters
 
@@ -36,10 +36,6 @@ def _as_counts(name: str, counts: Array, dtype: DType) -> Array:
     failure = Failure(RangeError, name, f"it drew {{}}, which does not fit {dtype}; use a wider dtype", user_line())
     fits = counts <= extremes(dtype)[1]
     return wrap(check(counts.astype(dtype)._read(), fits._read(), counts._read(), failure))
-
-
-def _constant(x: Array) -> Array:
-    return wrap(stop_gradient(x._read()))
 
 
 def _by_search(first_mass: Array, growth: Callable[[Array], Array], key: Array) -> Array:
@@ -91,7 +87,7 @@ def poisson(lam: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, k
     (5, 2)
     """
     result, rule = _count_dtype(dtype), f"lam must be from 0 to {_MAX_RATE:g}"
-    (rate,) = map(_constant, checked("poisson", (lam,), shape, key, lambda x: (x >= 0) & (x <= _MAX_RATE), rule))
+    (rate,) = map(stop_gradient, checked("poisson", (lam,), shape, key, lambda x: (x >= 0) & (x <= _MAX_RATE), rule))
     is_small, (first, second) = rate < _MAX_SEARCHED_RATE, keys_for(key, rate, 2)
     small = _by_search(ops.exp(-ops.where(is_small, rate, 0)), lambda k: rate, first)
     large = _poisson_by_rejection(ops.where(is_small, _MAX_SEARCHED_RATE, rate), second)
@@ -124,7 +120,7 @@ def binomial(n: ArrayLike, p: ArrayLike, shape: ShapeLike | None = None, dtype: 
     rule = f"n must be a whole number from 0 to {_MAX_RATE:g}"
     (trials,) = checked("binomial", (n,), like.shape, first, lambda x: (x >= 0) & (x <= _MAX_RATE) & (x % 1 == 0), rule)
     (chance,) = checked("binomial", (p,), like.shape, first, lambda x: (x >= 0) & (x <= 1), "p must be from 0 to 1")
-    trials, rarer = _constant(trials), _constant(ops.minimum(chance, 1 - chance))
+    trials, rarer = stop_gradient(trials), stop_gradient(ops.minimum(chance, 1 - chance))
     is_small = trials * rarer < _MAX_SEARCHED_RATE
     few, odds = ops.where(is_small, trials, 0), rarer / (1 - rarer)
     small = _by_search(ops.exp(few * ops.log1p(-rarer)), lambda k: (few - k) * odds, first)

@@ -45,11 +45,9 @@ __all__ = [
 def unit(key: ArrayLike | None, array_type: Type, *, is_open: bool = False) -> Node:
     """Uniform in [0, 1), or strictly inside and symmetric about one half. Half floats are drawn as float32."""
     array_type = array_type.with_dtype(accumulator(array_type.dtype))
-    words, (word, digits) = (
-        key_words(key, array_type.device),
-        (uint32, 24) if array_type.dtype is float32 else (uint64, 53),
-    )
-    kept = ew.shift_right(random_bits(words, array_type.shape, word), 8 * word.itemsize - digits)
+    word, digits = (uint32, 24) if array_type.dtype is float32 else (uint64, 53)
+    bits = random_bits(key_words(key, array_type.device), array_type.shape, word)
+    kept = ew.shift_right(bits, 8 * word.itemsize - digits)
     steps = ew.bitcast(ew.bitwise_or(kept, 1) if is_open else kept, as_dtype(f"i{word.itemsize}"))
     return ew.multiply(ew.cast(steps, array_type.dtype), 2.0**-digits)
 
@@ -274,12 +272,9 @@ def multivariate_normal(
     centre, spread = (wrap(ew.widen(parameters((wrap(node),), None, result, key)[0])) for node in given)
     if not centre.ndim or spread.shape[-2:] != centre.shape[-1:] * 2:
         raise InvalidValueError("", f"needs shapes (..., n) and (..., n, n), not {centre.shape} and {spread.shape}")
-    if method == "svd":
-        root = symmetric_root(spread, "multivariate_normal")
-    elif method == "cholesky":
-        root = linalg.cholesky(spread)
-    else:
+    if method not in ("svd", "cholesky"):
         raise InvalidValueError("", f'method must be "svd" or "cholesky", not {method!r}')
+    root = symmetric_root(spread, "multivariate_normal") if method == "svd" else linalg.cholesky(spread)
     batch = () if shape is None else as_shape(shape)
     extents = *common_shape(batch, centre.shape[:-1], spread.shape[:-2]), centre.shape[-1]
     noise = wrap(_standard_normal(key, centre._type.with_shape(extents)))

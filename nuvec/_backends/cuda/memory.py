@@ -15,6 +15,7 @@ from nuvec._backends.cuda.driver import Driver
 from nuvec._backends.cuda.kernels.frame import RUN_ALIGNMENT
 from nuvec._core.base.devices import Device
 from nuvec._core.base.errors import OutOfMemoryError
+from nuvec._core.base.iterators import drained
 from nuvec._core.base.layout import Layout, Shape, round_up, size_class
 from nuvec._core.graph.node import Type
 
@@ -105,11 +106,7 @@ class Queue:
             allocation.readers += (self,)
 
     def _reclaim(self) -> None:
-        while True:
-            try:
-                address, size, readers, is_exported, lender = self.retired.popleft()
-            except IndexError:
-                return
+        for address, size, readers, is_exported, lender in drained(self.retired.popleft):
             if is_exported or lender is not None:  # the other library's streams are unknown
                 self.driver.synchronize(None)
             for reader in readers:
@@ -120,13 +117,7 @@ class Queue:
     def _release(self) -> None:
         """Give unused memory back to the driver."""
         self._reclaim()
-        unused = []
-        for addresses in list(self.free.values()):
-            try:
-                while True:
-                    unused.append(addresses.pop())
-            except IndexError:
-                pass
+        unused = [address for addresses in list(self.free.values()) for address in drained(addresses.pop)]
         self.driver.synchronize(self.stream)
         for address in unused:
             self.driver.free(address)

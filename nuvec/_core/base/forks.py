@@ -34,5 +34,5 @@ def _after_fork() -> None:
 
 
 fork = _Fork()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+register_at_fork = getattr(os, "register_at_fork", lambda **hooks: None)  # Windows has no fork
+register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

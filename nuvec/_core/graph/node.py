@@ -83,7 +83,7 @@ class AutogradMeta:
     """What only a graph of variables needs to know about a node. See `graph.variables`."""
 
     is_draw = False  # a position of the global random key
-    drawn: Any = None  # its `graph.drawn.Path`, or False if it has none
+    drawn: Any = None  # its `graph.variables.Path`, or False if it has none
     twin: Node | None = None  # this plain node's copy in a graph of variables
     leaf: Any = None  # the variable, `Param` or draw that this node reads
     is_stopped = False  # it depends on variables only through `stop_gradient`

@@ -9,6 +9,7 @@ from __future__ import annotations
 from operator import itemgetter
 from typing import Any
 
+from nuvec._core.base.iterators import reachable
 from nuvec._core.graph.node import BY_VALUE, Node
 from nuvec._core.graph.scope import serials
 
@@ -59,14 +60,9 @@ def _current(note: tuple[Any, ...]) -> Node | None:
 
 def pending_again(root: Node) -> Node | None:
     """A node like `root` before it was evaluated. None if that is not known, or one of its `Param`s has changed."""
-    notes, stack = {}, [root.note]
-    while stack:
-        note = stack.pop()
-        if type(note) is tuple and id(note) not in notes:
-            notes[id(note)] = note
-            stack += note[3] if note[1] else ()
+    notes = reachable([root.note], lambda note: note[3] if note[1] else (), lambda note: type(note) is tuple)
     nodes: dict[int, Node] = {}
-    for note in sorted(notes.values(), key=itemgetter(0)):
+    for note in sorted(notes, key=itemgetter(0)):
         if (node := _op(note, nodes) if note[1] else _current(note)) is None:
             return None
         nodes[id(note)] = node

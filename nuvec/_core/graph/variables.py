@@ -10,13 +10,16 @@ A `Param` reads as a plain node, and so does `weight.T`. When such a node meets 
 
 from __future__ import annotations
 
-from typing import Any
+import weakref
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import attrs
 
 from nuvec._core.base.dtypes import is_inexact, uint64
 from nuvec._core.base.errors import user_line
-from nuvec._core.graph.drawn import path_to_draws
+from nuvec._core.base.iterators import reachable
 from nuvec._core.graph.node import BY_GRADIENT, Node
 from nuvec._core.graph.param_history import pending_again
 from nuvec._core.graph.primitive import Primitive
@@ -92,9 +95,40 @@ def _join(node: Node) -> None:
         node.from_param = 0
 
 
+class Path(NamedTuple):
+    """From a plain node back to random draws. It outlasts the nodes' evaluation, and does not keep them.
+
+    A draw that the user holds in an array is data. One made on the spot, as in `x + nv.random.normal(shape)`, is noise
+    that building the graph again would draw anew, which a replay cannot do.
+    """
+
+    node: weakref.ref[Node]
+    inputs: list[Path]
+    serial: int
+
+
+def _may_be_drawn(node: Node) -> bool:
+    return node.meta.drawn is None and (node.meta.is_draw or node.value is None)
+
+
+def _path_to_draws(root: Node) -> Path | None:
+    """None if the node is evaluated, or leads to no draw from the global key."""
+    fresh = reachable([root], lambda x: x.inputs, _may_be_drawn)
+    for node in sorted(fresh, key=attrgetter("serial")):
+        inputs = [source.meta.drawn for source in node.inputs if source.meta.drawn]
+        node.own_meta().drawn = Path(weakref.ref(node), inputs, node.serial) if inputs or node.meta.is_draw else False
+    return root.meta.drawn if root.meta.drawn and root.value is None else None
+
+
+def has_unheld_draw(paths: Iterable[Path], after: int) -> bool:
+    """Whether a draw newer than `after` is held by no array. The paths' nodes must have been evaluated."""
+    unheld = reachable(paths, lambda path: path.inputs if path.node() is None else ())
+    return any(not path.inputs and path.serial > after for path in unheld)
+
+
 def _noting_draws(node: Node) -> Node:
     """An alias of a constant that was drawn, so that only the user's arrays keep the constant itself alive."""
-    if node.scopes or (path := path_to_draws(node)) is None:
+    if node.scopes or (path := _path_to_draws(node)) is None:
         return node
     other = alias(node)
     other.own_meta().drawn = path

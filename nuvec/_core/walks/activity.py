@@ -5,11 +5,12 @@ A variable's *need* is the worst hazard that its derivative goes on to meet. Whe
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce as fold
 
 from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import is_inexact
+from nuvec._core.base.iterators import reachable
 from nuvec._core.graph.node import OUTPUT, Node
 from nuvec._core.graph.primitive import HARMLESS, MULTIPLIES, STEEP, Flags, Needs
 from nuvec._core.graph.scope import Scope
@@ -53,20 +54,23 @@ class on_behalf_of:
         context.origin, context.line = self._before
 
 
+def _entered(node: Node) -> list[Scope]:
+    return [scope for scope in node.scopes - node.inputs[0].scopes if scope.is_open] if node.prim is ENTER else []
+
+
+def flowing_into(root: Node) -> Iterator[Node]:
+    """The nodes whose derivatives reach the root, but for those that a custom rule hides."""
+
+    def sources(node: Node) -> Sequence[Node]:
+        has_derivative = node.prim.jvp is not None or node.prim is OUTPUT
+        return node.inputs if has_derivative and not any(scope.has_own_rules for scope in _entered(node)) else ()
+
+    return reachable([root], sources, lambda node: node.scopes and is_inexact(node.dtype))
+
+
 def differentiating_scope(root: Node) -> Scope | None:
-    """The running `grad` or the like whose derivative flows through the node, unless a custom rule hides it."""
-    seen, stack = set(), [root]
-    while stack:
-        node = stack.pop()
-        if node in seen or not (node.scopes and is_inexact(node.dtype)):
-            continue
-        seen.add(node)
-        own = [scope for scope in node.scopes - node.inputs[0].scopes if scope.is_open] if node.prim is ENTER else []
-        if own and own[0].differentiates:
-            return own[0]
-        if not (own and own[0].has_own_rules) and (node.prim.jvp is not None or node.prim is OUTPUT):
-            stack += node.inputs
-    return None
+    """The running `grad` or the like whose derivative flows through the node."""
+    return next((scope for node in flowing_into(root) for scope in _entered(node) if scope.differentiates), None)
 
 
 def reverse_needs(tape: Tape, active: Flags, of_inputs: Needs = ()) -> list[int]:

@@ -47,6 +47,10 @@ def _methods(names: str) -> Iterator[Callable[..., Array]]:
     return map(_method, names.split())
 
 
+def _property(name: str, doc: str) -> Any:
+    return property(lambda self: OPS[name](self), doc=doc)
+
+
 def _operator(name: str, *, swap: bool = False) -> Callable[[Array, ArrayLike], Array]:
     def operator(self: Array, other: ArrayLike, /) -> Any:
         if not isinstance(other, _PLAIN_OPERANDS) and (not isinstance(other, _OPERANDS) or _is_foreign(other)):
@@ -125,25 +129,10 @@ class Array(Handle):
         """`x.transpose()`, `x.transpose(1, 0)` or `x.transpose((1, 0))`."""
         return OPS["transpose"](self, order[0] if len(order) == 1 else order or axes, **options)
 
-    @property
-    def T(self) -> Array:
-        """With the order of the axes reversed."""
-        return OPS["transpose"](self)
-
-    @property
-    def mT(self) -> Array:
-        """With the last two axes swapped."""
-        return OPS["matrix_transpose"](self)
-
-    @property
-    def real(self) -> Array:
-        """The real part."""
-        return OPS["real"](self)
-
-    @property
-    def imag(self) -> Array:
-        """The imaginary part."""
-        return OPS["imag"](self)
+    T: Array = _property("transpose", "With the order of the axes reversed.")
+    mT: Array = _property("matrix_transpose", "With the last two axes swapped.")
+    real: Array = _property("real", "The real part.")
+    imag: Array = _property("imag", "The imaginary part.")
 
     def to_device(self, device: Device, /, *, stream: Any = None) -> Array:
         """The same values on another device. Gradients flow through the move.

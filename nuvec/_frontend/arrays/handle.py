@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from itertools import accumulate
-from operator import mul
+from operator import attrgetter, mul
 from typing import Any, Self
 
 import numpy as np
@@ -42,6 +42,10 @@ def lost_gradient(op_name: str, how: str) -> TraceError:
         problem, fix = f"{call} would give only the value of this array", "compute with nuvec's functions"
     way_out = "or read nv.stop_gradient(x) if that is meant"
     return TraceError(op_name, f"{problem}, and its gradient would be lost; {fix}, {way_out}", user_line())
+
+
+def _of_type(name: str, doc: str) -> Any:
+    return property(attrgetter(f"_type.{name}"), doc=doc)
 
 
 class Handle:
@@ -112,40 +116,17 @@ class Handle:
             raise node.error.fresh(inherited=True)
         return node.type
 
-    @property
-    def shape(self) -> Shape:
-        """The size of each axis."""
-        return self._type.shape
-
-    @property
-    def dtype(self) -> DType:
-        """The type of the elements, such as `nv.float32`."""
-        return self._type.dtype
-
-    @property
-    def device(self) -> Device:
-        """Where the array lives."""
-        return self._type.device
+    shape: Shape = _of_type("shape", "The size of each axis.")
+    dtype: DType = _of_type("dtype", "The type of the elements, such as `nv.float32`.")
+    device: Device = _of_type("device", "Where the array lives.")
+    size: int = _of_type("size", "The number of elements.")
+    nbytes: int = _of_type("nbytes", "The bytes that the elements take.")
+    itemsize: int = _of_type("dtype.itemsize", "The bytes of one element.")
 
     @property
     def ndim(self) -> int:
         """The number of axes."""
         return len(self._type.shape)
-
-    @property
-    def size(self) -> int:
-        """The number of elements."""
-        return self._type.size
-
-    @property
-    def nbytes(self) -> int:
-        """The bytes that the elements take."""
-        return self._type.nbytes
-
-    @property
-    def itemsize(self) -> int:
-        """The bytes of one element."""
-        return self._type.dtype.itemsize
 
     def __len__(self) -> int:
         if not self.shape:

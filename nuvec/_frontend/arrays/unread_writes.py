@@ -123,18 +123,6 @@ def own_write(handle: Any) -> UnreadWrite | None:
 class UnreadWrite:
     """`write_back(view)` puts the view's value into its nearest base, and tells whether it could."""
 
-    __slots__ = (
-        "_bases",
-        "_is_base_used",
-        "_is_settled",
-        "_line",
-        "_scopes",
-        "_thread",
-        "_write_back",
-        "error",
-        "view_id",
-    )
-
     def __init__(self, view: Any, bases: list[Any], write_back: Callable[[Any], bool]) -> None:
         self.view_id: int | None = id(view)
         self.error: BaseException | None = None  # once the write is known to be lost

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Protocol, TypeGuard
 
@@ -29,8 +30,6 @@ from nuvec._frontend.trees.flat import (
     walk,
 )
 from nuvec._frontend.trees.kinds import EXTRA, RecordKind, kind_of
-
-# Fits the optimizers in `like` to those that were saved.
 
 
 class Optimizer(Protocol):
@@ -143,11 +142,8 @@ def ties_of(structure: Structure) -> dict[str, str]:
 
 
 def require_distinct(paths: list[str], op_name: str) -> None:
-    seen: set[str] = set()
-    for path in paths:
-        if path in seen:
-            raise TreeError(op_name, f"two entries of the tree have the path {shown(path)}; rename a key")
-        seen.add(path)
+    if twice := [path for path, count in Counter(paths).items() if count > 1]:
+        raise TreeError(op_name, f"two entries of the tree have the path {shown(twice[0])}; rename a key")
 
 
 def as_python(value: Any) -> Any:

@@ -20,7 +20,7 @@ from nuvec._core.base.errors import user_line
 from nuvec._core.control.lists import pick, present, split, spread
 from nuvec._core.control.loop import map_examples
 from nuvec._core.control.once import Refusal, results_in_order, with_derivative
-from nuvec._core.graph.node import Node, apply_multi, outputs
+from nuvec._core.graph.node import Node, Type, apply_multi, outputs
 from nuvec._core.graph.primitive import Applied, Flags, Nodes, Partials, Primitive
 from nuvec._core.graph.schema import MANY, Fields, OpSchema, require, require_dtype, require_type
 from nuvec._core.graph.tape import Equation, Tape, trace
@@ -284,10 +284,10 @@ def _read_flags(flags: Any, parameters: Nodes) -> tuple[bool, ...]:
     return tuple(flags)
 
 
-def _require_like(found: Leaves, wanted: Nodes) -> None:
-    require(len(found) == len(wanted), "it has too few inputs")
-    for x, like in zip(found, wanted, strict=True):
-        require_type(x._read(), like.type)
+def _require_first(inputs: Nodes, types: Sequence[Type]) -> None:
+    require(len(inputs) >= len(types), "it has too few inputs")
+    for x, array_type in zip(inputs, types, strict=False):
+        require_type(x, array_type)
 
 
 def _read_problem(fields: Fields, inputs: Nodes) -> tuple[Problem, Inputs, Leaves]:
@@ -312,10 +312,7 @@ def _read_problem(fields: Fields, inputs: Nodes) -> tuple[Problem, Inputs, Leave
     scalars = [time] * (3 + (1 << len(orders)))
     control = [time.with_shape(TABLE.shape), *[time] * 4, time.with_dtype(int64)]
     states = [array_type.with_dtype(y[0].dtype) for array_type in state] * (1 << len(orders))
-    types = [*times, *states, *(x.type for x in parameters), *scalars, *control]
-    require(len(inputs) >= len(types), "it has too few inputs")
-    for x, array_type in zip(inputs, types, strict=False):
-        require_type(x, array_type)
+    _require_first(inputs, [*times, *states, *(x.type for x in parameters), *scalars, *control])
     return problem, *problem.inputs(list(map(wrap, inputs)))
 
 
@@ -326,7 +323,7 @@ def _read_interval(fields: Fields, *inputs: Node) -> list[Node]:
 
 def _read_adjoint(fields: Fields, *inputs: Node) -> list[Node]:
     problem, x, rest = _read_problem(fields, inputs)
-    _require_like(rest[: 2 * len(x.y) + 1], nodes_of([*x.y, x.control.number, *x.y]))
+    _require_first(nodes_of(rest), [like._type for like in (*x.y, x.control.number, *x.y)])
     y, (steps,), cotangents, _ = split(rest, len(x.y), 1, len(x.y))
     wanted = _read_flags(fields.take("wanted", list), nodes_of(x.parameters))
     steps = wrap(guarded(steps._read(), problem.max_steps + 1))

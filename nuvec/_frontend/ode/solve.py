@@ -12,8 +12,8 @@ import numpy as np
 from nuvec._core.base.checks import require_callable
 from nuvec._core.base.devices import Device
 from nuvec._core.base.dtypes import DType, float32, float64, int64, is_complex, is_inexact, promote, real_dtype
-from nuvec._core.base.errors import Error, InvalidTypeError, InvalidValueError, TreeError, user_line
-from nuvec._core.graph.node import Node, Type, failed
+from nuvec._core.base.errors import InvalidTypeError, InvalidValueError, TreeError, user_line
+from nuvec._core.graph.node import Node, Type
 from nuvec._core.primitives.elementwise import cast
 from nuvec._core.primitives.sources import zeros
 from nuvec._frontend import ops
@@ -24,7 +24,7 @@ from nuvec._frontend.arrays.operands import as_node, promoted
 from nuvec._frontend.ode.interval import solve_interval
 from nuvec._frontend.ode.stepper import RESTING_STEPS, TABLE, Control, Inputs, Problem
 from nuvec._frontend.ode.system import Leaves, System
-from nuvec._frontend.transforms.bodies import NUMBERS, Body, body_device, trace_body
+from nuvec._frontend.transforms.bodies import NUMBERS, Body, body_device, or_failed, trace_body
 from nuvec._frontend.transforms.captures.host_random import traced_once
 from nuvec._frontend.transforms.derivatives import stop_gradient
 from nuvec._frontend.transforms.keys import STEP, key_source, position_type
@@ -128,18 +128,12 @@ def odeint(
     state = Flat(y0, "odeint", numbers=NUMBERS)
     if not state.leaves:
         raise TreeError("odeint", "y0 holds no array or number")
-    try:
-        paths = _solve(f, state, t, args, rtol, atol, max_steps, hmax)
-    except Error as error:
-        if not error.is_inherited:
-            raise
-        return state.rebuilt([failed(error)] * len(state.leaves))
-    return state.rebuilt(path._peek() for path in paths)
+    return or_failed(lambda: _solve(f, state, t, args, rtol, atol, max_steps, hmax), lambda: y0)
 
 
 def _solve(
     f: Callable[..., Any], state: Flat, t: Any, args: Sequence[Any], rtol: Any, atol: Any, max_steps: Any, hmax: Any
-) -> Leaves:
+) -> Any:
     device = body_device((state.leaves, t, args))
     with errors_of("odeint"):
         if max_steps is not None and (max_steps := as_int(max_steps, "max_steps")) < 1:
@@ -161,7 +155,7 @@ def _solve(
     settings = [_setting(*pair, dtype, device) for pair in (("rtol", rtol), ("atol", atol), ("hmax", hmax))]
     system, parameters = _system(body, device)
     problem = Problem(system, max_steps or _default_max_steps(leaves, len(times)), user_line())
-    return _path(problem, leaves, parameters, times, settings)
+    return state.rebuilt(path._peek() for path in _path(problem, leaves, parameters, times, settings))
 
 
 def _initial_dtype(state: Flat, t: ArrayLike, device: Device) -> DType:

@@ -136,6 +136,16 @@ def failed_like(tree: Any, error: Error) -> Any:
     return flat.rebuilt([failed(error)] * len(flat.leaves))
 
 
+def or_failed(run: Callable[[], Any], like: Callable[[], Any]) -> Any:
+    """What `run` gives or, if it meets a failed array, a failed tree like the one that `like` gives."""
+    try:
+        return run()
+    except Error as error:
+        if not error.is_inherited:
+            raise
+        return failed_like(like(), error)
+
+
 def in_order_of(like: Structure, tree: Any) -> Any:
     """`tree`, with the entries of its plain dicts in the order that `like` has them."""
     if not isinstance(like, Container) or like.kind is not kind_of(type(tree)) or like.kind.cls not in _PLAIN:
@@ -197,12 +207,8 @@ def cond(pred: ArrayLike, true_fun: Callable[..., Any], false_fun: Callable[...,
     """
     require_callable(true_fun, "cond")
     require_callable(false_fun, "cond")
-    try:
-        return _cond(pred, true_fun, false_fun, Flat(operands, "cond"))
-    except Error as error:
-        if not error.is_inherited:
-            raise
-        return failed_like(eval_shape(true_fun, *operands), error)
+    flat = Flat(operands, "cond")
+    return or_failed(lambda: _cond(pred, true_fun, false_fun, flat), lambda: eval_shape(true_fun, *operands))
 
 
 def _cond(pred: ArrayLike, true_fun: Callable[..., Any], false_fun: Callable[..., Any], operands: Flat) -> Any:

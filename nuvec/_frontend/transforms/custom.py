@@ -1,4 +1,4 @@
-"""`custom_function`: a function with its own derivative and batching rules."""
+"""Functions that say how they are differentiated: `custom_function`, by its own rules, and `checkpoint`."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from typing import Any, Self
 from nuvec._core.base.checks import require_callable
 from nuvec._core.base.context import context
 from nuvec._core.base.errors import InvalidTypeError, TreeError
+from nuvec._core.control.checkpoint import bind_checkpoint
 from nuvec._core.control.custom import Rules, bind_custom
 from nuvec._core.control.lists import split
 from nuvec._core.graph.node import Node, Type, first_failure, outputs
 from nuvec._core.graph.primitive import Flags, Nodes
 from nuvec._core.graph.scope import innermost_abstract
+from nuvec._core.graph.tape import made_in
 from nuvec._core.primitives.sources import or_zeros, zeros
 from nuvec._core.primitives.views import move_axis
 from nuvec._frontend.arrays.array import Array, wrap
@@ -166,3 +168,26 @@ class _StandIns:
 
     def read(self, handle: Handle) -> Node:
         return self._nodes.get(id(handle)) or (self._outer.read(handle) if self._outer else handle._node)
+
+
+def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
+    """`f`, whose intermediate values the backward pass recomputes instead of keeping, with the same random draws.
+
+    >>> nv.grad(nv.checkpoint(lambda x: x * x * x))(2.0)
+    array(12., dtype=float32)
+    """
+    require_callable(f, "checkpoint")
+
+    def call(arguments: Any) -> Any:
+        return f(*arguments[0], **arguments[1])
+
+    @functools.wraps(f, updated=())
+    def recomputed(*args: Any, **options: Any) -> Any:
+        argument = Flat((args, options), "checkpoint")
+        followed = Followed(call, argument, follows=lambda *_: False, inside=made_in, numbers=())
+        results = followed.outputs
+        if followed.inputs and not first_failure(results):
+            results = outputs(bind_checkpoint(followed.tape, followed.inputs))
+        return followed.finish(results, detach=False)[0]  # as without the checkpoint; `grad` detaches at its end
+
+    return recomputed

@@ -35,18 +35,17 @@ from nuvec._runtime.evaluate import emit_effect
 Function: TypeAlias = Callable[..., Any]
 ArgNums: TypeAlias = int | Sequence[int]
 
-_FLOATS = (float, complex)
 
-
-def _follow(
+def follow(
     name: str,
     f: Function,
     argnums: ArgNums,
     has_aux: bool,
     args: Sequence[Any],
     options: Any,
-    numbers: tuple[type, ...] = _FLOATS,
+    numbers: tuple[type, ...] = (float, complex),
 ) -> Followed:
+    """Python numbers in the argument are differentiated if their type is among `numbers`."""
     is_one = isinstance(argnums, int)
     chosen = [argnums] if isinstance(argnums, int) else as_list(argnums, "argnums", name)
     if any(not isinstance(number, int) or not -len(args) <= number < len(args) for number in chosen):
@@ -115,17 +114,8 @@ def _like(f: Function, name: str) -> Callable[[Function], Function]:
     return functools.wraps(f, updated=())
 
 
-def value_aux_and_grad(
-    name: str,
-    f: Function,
-    argnums: ArgNums,
-    has_aux: bool,
-    args: Any,
-    options: Any,
-    numbers: tuple[type, ...] = _FLOATS,
-) -> Any:
-    """Python numbers in the argument are differentiated if their type is among `numbers`."""
-    followed = _follow(name, f, argnums, has_aux, args, options, numbers)
+def value_aux_and_grad(followed: Followed) -> Any:
+    name = followed.argument.op_name
     mark_as_parameters(followed.argument.leaves)
     if not isinstance(followed.result.structure, Leaf):
         shapes = [
@@ -156,7 +146,7 @@ def value_and_grad(f: Function, argnums: ArgNums = 0, has_aux: bool = False) -> 
 
     @_like(f, "value_and_grad")
     def both(*args: Any, **options: Any) -> Any:
-        value, aux, gradient = value_aux_and_grad("value_and_grad", f, argnums, has_aux, args, options)
+        value, aux, gradient = value_aux_and_grad(follow("value_and_grad", f, argnums, has_aux, args, options))
         return (value, aux) if has_aux else value, gradient
 
     return both
@@ -171,7 +161,7 @@ def grad(f: Function, argnums: ArgNums = 0, has_aux: bool = False) -> Function:
 
     @_like(f, "grad")
     def gradient(*args: Any, **options: Any) -> Any:
-        _, aux, result = value_aux_and_grad("grad", f, argnums, has_aux, args, options)
+        _, aux, result = value_aux_and_grad(follow("grad", f, argnums, has_aux, args, options))
         return (result, aux) if has_aux else result
 
     return gradient
@@ -186,7 +176,7 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: b
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise InvalidTypeError("jvp", "primals and tangents must be tuples or lists, with an entry for each argument")
     require_callable(f, "jvp")
-    followed = _follow("jvp", f, range(len(primals)), has_aux, primals, {})
+    followed = follow("jvp", f, range(len(primals)), has_aux, primals, {})
     types = [node.type for node in followed.originals]
     if error := first_failure([*followed.originals, *Flat(tuple(tangents), "jvp").nodes()]):
         pushed = [failed(error)] * len(followed.results)
@@ -204,7 +194,7 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     (array([ 2., 40.], dtype=float32),)
     """
     require_callable(f, "vjp")
-    followed = _follow("vjp", f, range(len(primals)), has_aux, primals, {})
+    followed = follow("vjp", f, range(len(primals)), has_aux, primals, {})
     reverse, types = _Reverse(followed), [node.type for node in followed.results]
 
     def pullback(cotangent: Any) -> Any:
@@ -251,7 +241,7 @@ def _from_real_parts(a: Node, b: Node) -> Node:
 def _jacobian(name: str, f: Function, argnums: ArgNums, has_aux: bool) -> Function:
     @_like(f, name)
     def jacobian(*args: Any, **options: Any) -> Any:
-        followed = _follow(name, f, argnums, has_aux, args, options)
+        followed = follow(name, f, argnums, has_aux, args, options)
         inputs, results = followed.originals, followed.results
         if error := first_failure([*results, *inputs]):
             rows, aux = [[failed(error)] * len(inputs)] * len(results), followed.finish()[1]

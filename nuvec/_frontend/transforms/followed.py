@@ -8,6 +8,7 @@ from typing import Any
 from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import is_inexact
 from nuvec._core.base.errors import InvalidTypeError, TraceError, user_line
+from nuvec._core.base.iterators import reachable
 from nuvec._core.control.lists import pick, split
 from nuvec._core.graph.node import BY_GRADIENT, OUTPUT, Node
 from nuvec._core.graph.primitive import Nodes
@@ -66,18 +67,11 @@ class Followed:
             self._changes, changed = copy.changes()
             self.outputs = [*self.result.nodes(), *self.aux.nodes(), *changed]
             self.tape, self.captured, self.values = record(pick(nodes, self.is_followed), self.outputs, inside(scope))
+        self.results = self.outputs[: len(self.result.leaves)]
+        self.inputs = [*pick(self.originals, self.is_followed), *self.captured]  # the tape's, as nodes outside
         for node in self.values[: sum(self.is_followed)] + self.values[len(self.tape.input_types) :]:
             if node.value is not None and not still_open(node.scopes):  # read on the way; the tape has its history
                 node.inputs, node.scopes = (), NO_SCOPES
-
-    @property
-    def results(self) -> list[Node]:
-        return self.outputs[: len(self.result.leaves)]
-
-    @property
-    def inputs(self) -> list[Node]:
-        """What the tape's inputs stand for outside."""
-        return [*pick(self.originals, self.is_followed), *self.captured]
 
     def padded(self, per_result: Sequence[Any]) -> list[Any]:
         return [*per_result, *[None] * (len(self.outputs) - len(per_result))]
@@ -136,12 +130,9 @@ def _sources(followed: Followed) -> list[Node]:
     for equation, results in reversed(list(tape.numbered())):
         if any(variable in needed and active[variable] for variable in results):
             needed.update(equation.inputs)
-    found = [node for variable, node in enumerate(followed.captured, count) if variable in needed]
-    seen = set(found)
-    for node in found:
-        is_leaf = node.owner is not None or node.meta.leaf is not None
-        is_op = not is_leaf and (node.prim.jvp is not None or node.prim is OUTPUT)
-        if is_op and node.serial > followed.scope.start:
-            found += (fresh := [source for source in dict.fromkeys(node.inputs) if source not in seen])
-            seen.update(fresh)
-    return found
+
+    def sources(node: Node) -> Nodes:
+        is_op = node.owner is None and node.meta.leaf is None and (node.prim.jvp is not None or node.prim is OUTPUT)
+        return node.inputs if is_op and node.serial > followed.scope.start else ()
+
+    return list(reachable([node for v, node in enumerate(followed.captured, count) if v in needed][::-1], sources))

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import os
 import secrets
 import threading
 from weakref import WeakKeyDictionary, WeakSet
@@ -19,6 +18,7 @@ from nuvec._core.base.context import context
 from nuvec._core.base.devices import Device
 from nuvec._core.base.dtypes import uint64
 from nuvec._core.base.errors import TraceError, user_line
+from nuvec._core.base.forks import register_at_fork
 from nuvec._core.graph.node import Node, Type
 from nuvec._core.graph.scope import innermost_abstract
 from nuvec._core.primitives.elementwise import add
@@ -161,5 +161,4 @@ def _reseed_child() -> None:
     _threads = _ThreadSeeds(own.offset)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_count_fork, after_in_child=_reseed_child)
+register_at_fork(before=_count_fork, after_in_child=_reseed_child)

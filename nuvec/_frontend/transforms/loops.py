@@ -32,6 +32,7 @@ from nuvec._frontend.transforms.bodies import (
     failed_like,
     in_order_of,
     leaf_nodes,
+    or_failed,
     require_same_structure,
     require_same_types,
     results_of,
@@ -230,13 +231,12 @@ def while_loop(
     """
     require_callable(cond_fun, "while_loop")
     require_callable(body_fun, "while_loop")
-    try:
+
+    def run() -> Any:
         carry = _Carry("while_loop", init_val, body_device(init_val))
         return _while(carry, lambda _, value: cond_fun(value), lambda _, value: body_fun(value), max_steps)
-    except Error as error:
-        if not error.is_inherited:
-            raise
-        return failed_like(init_val, error)
+
+    return or_failed(run, lambda: init_val)
 
 
 def fori_loop(
@@ -256,18 +256,11 @@ def fori_loop(
     array(6, dtype=int64)
     """
     require_callable(body_fun, "fori_loop")
-    try:
-        carry = _Carry("fori_loop", init_val, body_device((lower, upper, init_val)))
-        return _fori(lower, upper, body_fun, carry, max_steps)
-    except Error as error:
-        if not error.is_inherited:
-            raise
-        return failed_like(init_val, error)
+    return or_failed(lambda: _fori(lower, upper, body_fun, init_val, max_steps), lambda: init_val)
 
 
-def _fori(
-    lower: ArrayLike, upper: ArrayLike, body: Callable[[Array, Any], Any], carry: _Carry, max_steps: int | None
-) -> Any:
+def _fori(lower: Any, upper: Any, body: Callable[[Array, Any], Any], init: Any, max_steps: int | None) -> Any:
+    carry = _Carry("fori_loop", init, body_device((lower, upper, init)))
     with errors_of("fori_loop"):
         start, stop = promoted((lower, upper), device=carry.device)
     if start.shape or stop.shape or not is_integer(start.dtype):

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from nuvec._core.base.errors import TreeError
 from nuvec._core.base.interrupts import completed
+from nuvec._core.base.iterators import reachable
 from nuvec._core.graph.node import Node
 from nuvec._frontend.arrays.array import Array, Param
 from nuvec._frontend.trees import commits
-from nuvec._frontend.trees.flat import Container, Flattener, Structure, build, handles, object_paths, shown
+from nuvec._frontend.trees.flat import Container, Flattener, Structure, build, handles, object_paths, parts_of, shown
 from nuvec._frontend.trees.kinds import Keys, Kind, kind_of
 from nuvec._frontend.trees.statics import freeze, is_immutable
 
@@ -60,19 +61,11 @@ def undone_on_failure(action: Callable[[], object], *trees: Any) -> None:
 
     Other threads' changes to the trees come wholly before it or after it.
     """
-    objects: dict[int, Any] = {}
-    pending = list(trees)
-    while pending:
-        item = pending.pop()
-        if isinstance(item, Array):
-            objects[id(item)] = item
-        elif (tree_kind := kind_of(type(item))) is not None and id(item) not in objects:
-            objects[id(item)] = item
-            pending += tree_kind.split(item)[1]
+    objects = [item for item in reachable(trees, parts_of) if isinstance(item, Array) or kind_of(type(item))]
 
     def attempt() -> None:
-        nodes = [(item, item._node) for item in objects.values() if isinstance(item, Array)]
-        tree_kinds = [(item, kind_of(type(item))) for item in objects.values()]
+        nodes = [(item, item._node) for item in objects if isinstance(item, Array)]
+        tree_kinds = [(item, kind_of(type(item))) for item in objects]
         split = [(item, k, k.split(item)) for item, k in tree_kinds if k and k.is_mutable]
         contents = [(item, k, keys, tuple(values)) for item, k, (keys, values) in split]
         try:
@@ -85,7 +78,7 @@ def undone_on_failure(action: Callable[[], object], *trees: Any) -> None:
                     tree_kind.refill(container, keys, values)
             raise
 
-    commits.claiming([item for item in objects.values() if not isinstance(item, tuple)], attempt)
+    commits.claiming([item for item in objects if not isinstance(item, tuple)], attempt)
 
 
 class _Contents(NamedTuple):

@@ -6,13 +6,13 @@ An uncompiled update writes as it goes, so it claims its handles first.
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from nuvec._core.base.context import context
 from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.base.forks import register_at_fork
 from nuvec._core.graph.node import Node
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.arrays.trainable import store_of
@@ -114,8 +114,7 @@ def _after_fork() -> None:
     LOCK.release()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=_after_fork)
+register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=_after_fork)
 
 
 def snapshot(tree: Any, op_name: str = "save") -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 import inspect
@@ -16,7 +15,7 @@ from nuvec._core.base.errors import InvalidTypeError, InvalidValueError, TreeErr
 from nuvec._frontend.arrays.array import Array, Param
 from nuvec._frontend.trees.flat import leaves_within
 from nuvec._frontend.trees.kinds import MODE, SKIP, kind_of
-from nuvec._frontend.trees.statics import is_immutable
+from nuvec._frontend.trees.statics import is_immutable, private_copy
 
 C = TypeVar("C", bound=type)
 
@@ -71,8 +70,8 @@ def define(cls: Any = None, /, **options: Any) -> Any:
         defined.__init__ = _with_defaults(unshared_init(defined.__init__))
     if "__setstate__" in vars(defined):
         if not has_own_state:
-            defined.__getstate__, defined.__setstate__ = _whole_state, _with_other_attributes(defined.__setstate__)
-        defined.__setstate__ = _filling_in(defined.__setstate__)
+            defined.__getstate__ = _whole_state
+        defined.__setstate__ = _filling_in(defined.__setstate__, is_whole_state=not has_own_state)
     return defined
 
 
@@ -87,20 +86,14 @@ def _whole_state(self: Any) -> dict[str, Any]:
     return fields | getattr(self, "__dict__", {})
 
 
-def _with_other_attributes(restore: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
-    def __setstate__(self: Any, state: Any) -> None:
-        restore(self, state)
-        for name in state if hasattr(self, "__dict__") else state.keys() & _field_names(self):
-            object.__setattr__(self, name, state[name])
-
-    return __setstate__
-
-
-def _filling_in(restore: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
-    """A pickle from before a field was added gets that field's default."""
+def _filling_in(restore: Callable[[Any, Any], None], is_whole_state: bool) -> Callable[[Any, Any], None]:
+    """Sets what `restore` leaves out of a `_whole_state`. A pickle from before a field was added gets its default."""
 
     def __setstate__(self: Any, state: Any) -> None:
         restore(self, state)
+        if is_whole_state:
+            for name in state if hasattr(self, "__dict__") else state.keys() & _field_names(self):
+                object.__setattr__(self, name, state[name])
         _set_defaults(self, from_self=False)
 
     return __setstate__
@@ -144,12 +137,7 @@ def _is_mutable(default: Any) -> bool:
 
 def own_copy(default: Any) -> Any:
     """With new arrays and containers. What is no tree, such as a function or a logger, stays the same object."""
-    if not _is_mutable(default):
-        return default
-    if (tree_kind := kind_of(type(default))) is None:
-        return copy.copy(default)
-    keys, items = tree_kind.split(default)
-    return tree_kind.build(keys, [own_copy(item) for item in items])
+    return private_copy(default, (Array, np.ndarray, set))
 
 
 def unshared_field(cls: type, field: attrs.Attribute[Any]) -> attrs.Attribute[Any]:

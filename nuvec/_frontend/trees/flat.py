@@ -5,7 +5,7 @@ The structure has the tree's classes, keys, static values, frozen flags and ties
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from nuvec._core.base.cached import cached_property
 from nuvec._core.base.errors import TreeError
+from nuvec._core.base.iterators import reachable
 from nuvec._core.base.limits import MAX_TREE_DEPTH, WRAPPING_LEVELS
 from nuvec._core.graph.node import Node
 from nuvec._frontend import ops  # noqa: F401  # trees make arrays, whose methods need the ops
@@ -78,12 +79,12 @@ def walk(structure: Structure, path: str = "") -> Iterator[tuple[str, Structure]
             yield from walk(child, join(path, key))
 
 
-def leaf_paths(structure: Structure) -> list[str]:
-    return [path for path, part in walk(structure) if isinstance(part, Leaf)]
+def leaf_paths(structure: Structure, top: str = "") -> list[str]:
+    return [path for path, part in walk(structure, top) if isinstance(part, Leaf)]
 
 
-def object_paths(structure: Structure) -> list[str]:
-    return [path for path, part in walk(structure) if isinstance(part, Leaf | Container)]
+def object_paths(structure: Structure, top: str = "") -> list[str]:
+    return [path for path, part in walk(structure, top) if isinstance(part, Leaf | Container)]
 
 
 def describe(structure: Structure) -> str:
@@ -129,10 +130,6 @@ NUMPY_LEAVES = (np.ndarray, np.generic)
 _PLAIN = frozenset((bool, int, float, str))
 
 
-def role_of(leaf: Any) -> Leaf:
-    return (FROZEN_PARAM if leaf.frozen else PARAM) if isinstance(leaf, Param) else ARRAY
-
-
 class Flattener:
     """A `Param` or module that is met again is `Same`. With `sharing`, so is every handle and mutable container."""
 
@@ -157,7 +154,7 @@ class Flattener:
             self.objects.append(item)
             self.leaves.append(item)
             self.in_module.append(self._module_depth > 0)
-            return role_of(item)
+            return (FROZEN_PARAM if item.frozen else PARAM) if isinstance(item, Param) else ARRAY
         tree_kind = kind_of(type(item))
         return self.static(item) if tree_kind is None else self._container(item, tree_kind)
 
@@ -260,19 +257,15 @@ class Flat(Flattener):
         return build(self.structure, handles(nodes, self.marks()))
 
 
+def parts_of(item: Any) -> Sequence[Any]:
+    """What a container holds, unless that is nothing but numbers and strings."""
+    values = () if (tree_kind := kind_of(type(item))) is None else tree_kind.split(item)[1]
+    return () if _PLAIN.issuperset(map(type, values)) else values
+
+
 def leaves_within(item: Any, classes: tuple[type, ...] = (Array,)) -> list[Any]:
-    """The arrays anywhere inside, in no order, whatever else is there."""
-    found, pending, seen = [], [item], {}
-    while pending:
-        item = pending.pop()
-        if isinstance(item, classes):
-            found.append(item)
-        elif (tree_kind := kind_of(type(item))) is not None and id(item) not in seen:
-            seen[id(item)] = item  # kept, since a registered class may make its children anew
-            values = tree_kind.split(item)[1]
-            if not _PLAIN.issuperset(map(type, values)):
-                pending += values
-    return found
+    """The arrays anywhere inside, each once and in no order, whatever else is there."""
+    return [part for part in reachable([item], parts_of) if isinstance(part, classes)]
 
 
 def new_handle(role: Leaf, node: Node) -> Array:

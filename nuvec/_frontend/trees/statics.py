@@ -11,6 +11,7 @@ import pathlib
 import struct
 import types
 from collections.abc import Hashable, Iterable
+from copy import copy
 from itertools import repeat
 from typing import Any
 
@@ -134,10 +135,10 @@ def _frozen_parts(
     return tuple(snapshots)
 
 
-def private_copy(value: Any) -> Any:
-    """The value with its containers copied."""
+def private_copy(value: Any, also: tuple[type, ...] = ()) -> Any:
+    """The value with its containers and sets copied, and `also` the instances of some classes."""
     tree_kind = kind_of(type(value))
     if tree_kind is None or is_immutable(value):
-        return set(value) if type(value) is set else value
+        return copy(value) if type(value) is set or isinstance(value, also) else value
     keys, items = tree_kind.split(value)
-    return tree_kind.build(keys, [private_copy(item) for item in items])
+    return tree_kind.build(keys, [private_copy(item, also) for item in items])

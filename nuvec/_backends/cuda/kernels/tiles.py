@@ -142,10 +142,8 @@ def tiled_call(product: Product, tile: Tile, out: Address, splits: int) -> Kerne
     stop = (start + span).min(builder.argument(product.k))
     pair_size = tile.depth * (tile.rows.pitch + tile.columns.pitch)
     shared = builder.shared(2 * pair_size * dtype.itemsize, dtype)
-    slices, current = (
-        [shared, shared.moved(builder.index(tile.depth * tile.rows.pitch))],
-        builder.variable(builder.index(0)),
-    )
+    slices = [shared, shared.moved(builder.index(tile.depth * tile.rows.pitch))]
+    current = builder.variable(builder.index(0))
 
     for loader, place in zip(loaders, slices, strict=True):
         loader.stash(loader.fetch(start), start, place)
@@ -168,8 +166,8 @@ def tiled_call(product: Product, tile: Tile, out: Address, splits: int) -> Kerne
             builder.barrier()
         totals.set(totals.get() + chains.get())
 
-    row, column = (origin + corner for origin, corner in zip(origins, corners, strict=True))
-    _write(builder, tile, totals.get(), target, row, column, m, n, in_runs=out.is_aligned and n % RUN == 0)
+    first = [origin + corner for origin, corner in zip(origins, corners, strict=True)]
+    _write(builder, product, tile, totals.get(), target, first, in_runs=out.is_aligned and n % RUN == 0)
     return builder.finish(splits * tile.count(product), tile.threads, tile.threads)
 
 
@@ -195,19 +193,10 @@ def _multiply(tile: Tile, a: Pointer, b: Pointer, chains: Value) -> Value:
 
 
 def _write(
-    builder: GpuBuilder,
-    tile: Tile,
-    totals: Value,
-    out: Elements,
-    row: Value,
-    column: Value,
-    m: int,
-    n: int,
-    *,
-    in_runs: bool,
+    builder: GpuBuilder, product: Product, tile: Tile, totals: Value, out: Elements, at: Sequence[Value], in_runs: bool
 ) -> None:
-    rows, columns, _ = tile
-    height, width = builder.argument(m), builder.argument(n)
+    (rows, columns, _), (row, column) = tile, at
+    height, width = builder.argument(product.a.extent), builder.argument(product.b.extent)
     starts = [column + start for start in columns.run_starts]
     places = reduce(Value.join, [start.steps(1, columns.run) for start in starts])
     for number, down in enumerate(start + step for start in rows.run_starts for step in range(rows.run)):

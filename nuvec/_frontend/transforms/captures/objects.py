@@ -59,13 +59,10 @@ def _owner(package: str, file: str) -> Owner:
         return Owner.NUVEC
     if "site-packages" in file or "dist-packages" in file:
         return Owner.USER if package == "__main__" or _uses_nuvec(package) else Owner.THIRD_PARTY
-    is_standard = package in sys.stdlib_module_names and (not file or file.startswith(_standard_folders()))
+    if package not in sys.stdlib_module_names:
+        return Owner.USER
+    is_standard = not file or file.startswith((sysconfig.get_path("stdlib"), sys.base_prefix))
     return Owner.STANDARD_LIBRARY if is_standard else Owner.USER
-
-
-@functools.cache
-def _standard_folders() -> tuple[str, ...]:
-    return sysconfig.get_path("stdlib"), sys.base_prefix
 
 
 def _uses_nuvec(package: str) -> bool:

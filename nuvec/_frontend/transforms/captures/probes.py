@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from nuvec._core.base.dtypes import NumpyArray
+from nuvec._core.base.iterators import reachable
 from nuvec._frontend.trees.kinds import UNSET
 from nuvec._frontend.trees.statics import Identity, freeze
 
@@ -130,19 +131,12 @@ def pickled(value: Any) -> bytes | None:
 
 def is_plain_data(container: Any) -> bool:
     """Whether it is built-in containers of nothing but numbers, text and NumPy's data."""
-    pending, seen = [container], set()
-    while pending:
-        item = pending.pop()
-        if id(item) not in seen:
-            seen.add(id(item))
-            parts = [*item, *item.values()] if isinstance(item, dict) else item
-            others = [part for part in parts if type(part) not in ATOMS]
-            pending += [part for part in others if type(part) in (list, tuple, dict)]
-            if not all(
-                isinstance(part, np.ndarray | np.generic) or type(part) in (list, tuple, dict) for part in others
-            ):
-                return False
-    return True
+
+    def nonatomic(item: Any) -> list[Any]:
+        parts = [*item, *item.values()] if isinstance(item, dict) else item
+        return [x for x in parts if type(x) not in ATOMS and not isinstance(x, np.ndarray | np.generic)]
+
+    return all(item is container or type(item) in (list, tuple, dict) for item in reachable([container], nonatomic))
 
 
 class Lacks:

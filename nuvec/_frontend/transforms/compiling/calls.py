@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nuvec._core.base.context import Settings, context
@@ -21,7 +21,6 @@ from nuvec._frontend.trees.flat import (
     Flattener,
     Structure,
     difference,
-    join,
     leaf_paths,
     leaves_within,
     object_paths,
@@ -88,14 +87,10 @@ class Key(NamedTuple):
     settings: Settings
 
     def leaf_paths(self) -> list[str]:
-        return self._paths(leaf_paths)
+        return [path for paths in map(leaf_paths, self.parts, self.labels) for path in paths]
 
     def object_paths(self) -> list[str]:
-        return self._paths(object_paths)
-
-    def _paths(self, within: Callable[[Structure], list[str]]) -> list[str]:
-        labelled = zip(self.labels, self.parts, strict=True)
-        return [_under(label, path) for label, part in labelled for path in within(part)]
+        return [path for paths in map(object_paths, self.parts, self.labels) for path in paths]
 
     def change_from(self, old: Key) -> str:
         if self.labels != old.labels:
@@ -110,10 +105,6 @@ class Key(NamedTuple):
             if set_then != set_now:
                 return f"the setting {name} changed from {set_then} to {set_now}"
         return "the earlier trace was not in the cache"
-
-
-def _under(label: str, path: str) -> str:
-    return join(label, path) if path else label
 
 
 def _counts_as_argument(name: Place) -> bool:
@@ -184,7 +175,5 @@ class FlatCall(Flattener):
     def _refuse_numpy_state(self, label: str) -> None:
         for position, leaf in enumerate(self.state.leaves):
             if not isinstance(leaf, Array):
-                path = shown(_under(label, self.state.paths[position]))
-                raise TreeError(
-                    self.op_name, f"the state has NumPy data at {path}, which could not be written back; use nv.array"
-                )
+                problem = f"the state has NumPy data at {shown(leaf_paths(self.state.structure, label)[position])}"
+                raise TreeError(self.op_name, f"{problem}, which could not be written back; use nv.array")

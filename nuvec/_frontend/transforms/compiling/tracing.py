@@ -41,7 +41,7 @@ from nuvec._frontend.trees.flat import (
     build,
     difference,
     handles,
-    join,
+    leaf_paths,
     shown,
     walk,
 )
@@ -83,7 +83,7 @@ def _refuse_replaced_scalars(state: Flat, marks: Sequence[Assumption | None], la
     replaced = {id(scalar) for mark in marks if mark is not None for scalar in mark.replaced}
     for position, leaf in enumerate(state.leaves if replaced else ()):
         if id(leaf) in replaced:
-            path = shown(join(label, state.paths[position]) if state.paths[position] else label)
+            path = shown(leaf_paths(state.structure, label)[position])
             problem = f"{path} is an element or a computed number, which `+=` replaces, so the state would not change"
             fix = "make it with nv.array(...), or write `t = t + ...` if that is meant"
             raise TraceError(state.op_name, f"{problem}; {fix}")

@@ -1,0 +1,28 @@
+"""Walks a graph of any objects, and empties a container that threads share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def reachable(
+    roots: Iterable[T], parts_of: Callable[[T], Iterable[T]], keep: Callable[[T], object] | None = None
+) -> Iterator[T]:
+    """Each object that the roots lead to, once. The walk neither gives nor enters one that `keep` refuses."""
+    seen, stack = {}, list(roots)
+    while stack:
+        if id(item := stack.pop()) not in seen and (keep is None or keep(item)):
+            seen[id(item)] = item  # held, since `parts_of` may make objects anew, whose ids would come again
+            yield item
+            stack += parts_of(item)
+
+
+def drained(pop: Callable[[], T]) -> Iterator[T]:
+    """Pops until nothing is left, whatever other threads take meanwhile."""
+    with suppress(IndexError):
+        while True:
+            yield pop()
