@@ -97,7 +97,7 @@ def _reduce(lowering: Lowering, equation: Equation) -> list[Expression]:
 
 def _order_of_totals(value: Expression, shape: Shape, axis: int) -> list[int]:
     """That of a transposed source, whose vectors would else be stored lane by lane. Empty, for dense ones."""
-    if prod(shape) < MIN_PIECED * shape[axis]:
+    if prod(shape) < MIN_PIECED or len(shape) < 3:
         return []
     order = memory_order(value, len(shape))
     kept = [other for other in order if other != axis]

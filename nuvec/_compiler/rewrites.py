@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from nuvec._compiler.fusion import SHORT_AXIS
 from nuvec._compiler.pieces import fills_much_of
 from nuvec._core.base.devices import preferences
 from nuvec._core.base.dtypes import int64, is_float, is_native
@@ -11,7 +12,7 @@ from nuvec._core.graph.node import Node, connect
 from nuvec._core.graph.primitive import Nodes, Primitive
 from nuvec._core.graph.tape import Equation
 from nuvec._core.primitives import elementwise as ew
-from nuvec._core.primitives.indexing import scatter
+from nuvec._core.primitives.indexing import SCATTER, positions_along, scatter
 from nuvec._core.primitives.matmul import MATMUL
 from nuvec._core.primitives.reductions import REDUCE, reduce
 from nuvec._core.primitives.sources import CONSTANT, full, zeros
@@ -139,8 +140,23 @@ def _add_to_window(equation: Equation, inputs: Nodes) -> Node | None:
     )
 
 
+def _add_to_columns(equation: Equation, inputs: Nodes) -> Node | None:
+    """As in the gradient of `points[:, places]`. Selections take one pass in vectors; a scatter, one for each place."""
+    (x, values, places, *_), last = inputs, inputs[0].ndim - 1
+    if equation.params != ("sum", (last,)) or not is_float(x.dtype) or x.type.size < _MIN_ADDED:
+        return None
+    if x.shape[last] > SHORT_AXIS or places.ndim != 1 or not 1 < places.type.size <= 2 * SHORT_AXIS:
+        return None
+    for turn in range(places.type.size):
+        place, term = (slice_axis(y, 0, turn, turn + 1) for y in (places, values))
+        is_hit = ew.equal(positions_along(0, x.shape[last:], x.device), broadcast(place, x.shape[last:]))
+        x = ew.add(x, ew.select(broadcast(is_hit, x.shape), broadcast(move_axis(term, 0, last), x.shape), -0.0))
+    return x
+
+
 _RULES: dict[Primitive, Callable[[Equation, Nodes], Node | None]] = {
     REDUCE: _reduction,
     MATMUL: _product,
+    SCATTER: _add_to_columns,
     UPDATE: _add_to_window,
 }

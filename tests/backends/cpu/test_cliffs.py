@@ -90,7 +90,7 @@ def test_a_reversed_or_stepped_transpose_is_read_by_tiles():
 def test_a_reduction_runs_its_vectors_along_whichever_axis_is_contiguous():
     x, f = np.asarray(noise(70, 6, 40)), nv.compile(lambda x: x.T.sum(-1))
     np.testing.assert_array_equal(f(x), sum_in_documented_order(x.T))
-    assert "by columns over (6, 70, 40)" in f.explain(x)
+    assert "by columns over (70, 240)" in f.explain(x)
 
 
 def test_a_sum_over_a_batch_runs_its_vectors_over_pixels_and_channels_alike():
@@ -222,3 +222,14 @@ def test_short_rows_in_short_groups():
         return [xp.max(x * scales, axis=-1), x - xp.min(x, axis=0)]
 
     check_exactly(f, (300, 3, 7), (3, 1))
+
+
+def test_additions_to_a_few_columns_keep_their_order_and_signed_zeros():
+    x, values, places = np.array(noise(22000, 3)), np.asarray(noise(22000, 5)), np.array([2, 0, 2, -1, 0])
+    x[:, 1] = -0.0
+    f, wanted = nv.compile(lambda x, places, values: x.at[:, places].add(values)), x.copy()
+    np.add.at(wanted, np.s_[:, places], values)
+    np.testing.assert_array_equal(np.asarray(f(x, places, values)).view(np.int32), wanted.view(np.int32))
+    assert "in order" not in f.explain(x, places, values)
+    with pytest.raises(IndexError, match="7"):
+        f(x, np.array([0, 1, 7, 1, 0]), values)
