@@ -69,12 +69,8 @@ class CachedOp:
 
     @staticmethod
     def suits(tape: Tape) -> bool:
-        if len(tape.equations) > _MAX_EQUATIONS:
-            return False
-        for equation in tape.equations:
-            if equation.prim.multi or equation.origin or equation.types[0].device is not CPU:
-                return False
-        return all(array_type.device is CPU for array_type in tape.input_types)
+        is_plain = len(tape.equations) <= _MAX_EQUATIONS and not any(e.prim.multi or e.origin for e in tape.equations)
+        return is_plain and all(array_type.device is CPU for array_type in tape.types)
 
     def replay(self, nodes: list[Node], number: Any = None) -> list[Node]:
         """Adds a node for each equation to those of the inputs, as `Tape.run` would."""

@@ -93,9 +93,6 @@ class Variable(Array):
             raise freed_graph(op_name)
         return node if node.scopes else self.check()._node
 
-    def _history(self, op_name: str) -> History:
-        return History(op_name, [self._root(op_name)])
-
     def detach(self) -> Array:
         """The present value as a plain array."""
         node = self._read()
@@ -155,7 +152,7 @@ class Variable(Array):
         return state and ops.zeros_like(self)
 
     def _set_gradients(self, op_name: str, new: GradState, *, only_if: GradState | None = None) -> Self:
-        history = self._history(op_name)
+        history = History(op_name, [self._root(op_name)])
         active = active_variables(history.tape, list(map(is_trainable, history.leaves)))
         carriers = (node for node in history.computed if node in history.numbers and active[history.numbers[node]])
         metas = (node.own_meta() for node in carriers)
@@ -191,8 +188,8 @@ class Variable(Array):
 
     def inputs(self) -> list[Any]:
         """All leaves of the graph: tracked and trained variables, and `Param`s."""
-        passes = Passes.of("inputs", self._root("inputs"))
-        passes.handles = passes.handles or self._history("inputs").handles()
+        passes = Passes.of("inputs", root := self._root("inputs"))
+        passes.handles = passes.handles or History("inputs", [root]).handles()
         return list(passes.handles)
 
     def parameters(self) -> list[Any]:
@@ -205,7 +202,7 @@ class Variable(Array):
         >>> (nv.autograd.trained([1.0, 2.0]) * nv.autograd.tracked([3.0, 4.0])).statistics()
         Statistics(nodes=3, ops=1, gradients=2, variables=2, trainable_values=2)
         """
-        history = self._history("statistics")
+        history = History("statistics", [self._root("statistics")])
         leaves, active = history.handles(), active_variables(history.tape, list(map(is_trainable, history.leaves)))
         trainable = [leaf for leaf in leaves if is_trainable(leaf)]
         count = sum(not op.prim.is_source for op in history.tape.equations)

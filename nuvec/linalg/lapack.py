@@ -200,9 +200,9 @@ def _products_of_others(s: NumpyArray) -> NumpyArray:
     return np.asarray(before * after)
 
 
-def _cofactors_by_svd(a: NumpyArray, direction: NumpyArray | None = None) -> NumpyArray:
+def cofactors_by_svd(a: NumpyArray, direction: NumpyArray | None = None) -> Sequence[NumpyArray]:
     """The cofactors of a product are the product of the cofactors, and those of a diagonal matrix are plain."""
-    u, s, vh = svd(a, False)
+    u, s, vh = svd(_doubled(a), False)
     identity = np.eye(a.shape[-1], dtype=bool)
     if direction is None:
         middle = identity * _products_of_others(s)[..., None]
@@ -210,7 +210,7 @@ def _cofactors_by_svd(a: NumpyArray, direction: NumpyArray | None = None) -> Num
         turned = _adjoint(u) @ direction @ _adjoint(vh)
         without_pair = np.where(identity, 0, _products_of_others(np.where(identity, 1, s[..., None, :])))
         middle = identity * (without_pair @ np.linalg.diagonal(turned)[..., None]) - without_pair * turned.mT
-    return np.asarray(np.linalg.det(u @ vh)[..., None, None] * (u.conj() @ middle @ vh.conj()))
+    return [np.linalg.det(u @ vh)[..., None, None] * (u.conj() @ middle @ vh.conj())]
 
 
 def cofactors(a: NumpyArray) -> Sequence[NumpyArray]:
@@ -221,9 +221,5 @@ def cofactors(a: NumpyArray) -> Sequence[NumpyArray]:
     invertible = np.where(regular[..., None, None], a, np.eye(a.shape[-1]))
     result = determinants[..., None, None] * np.linalg.inv(invertible).mT
     if (rest := ~(regular & np.isfinite(result).all((-2, -1)))).any():
-        result[rest] = _cofactors_by_svd(a[rest])
+        result[rest] = cofactors_by_svd(a[rest])[0]
     return [result]
-
-
-def cofactor_slope(a: NumpyArray, direction: NumpyArray) -> Sequence[NumpyArray]:
-    return [_cofactors_by_svd(_doubled(a), direction)]

@@ -271,7 +271,7 @@ def _slogdet_jvp(use: Use, da: Array) -> Sequence[Array]:
 
 COFACTOR_SLOPE = routine(
     "cofactor_slope",
-    lapack.cofactor_slope,
+    lapack.cofactors_by_svd,
     like_last,
     _cofactor_slope_jvp,
     _cofactor_slope_vjp,

@@ -109,7 +109,7 @@ class _Filler:
 
     def filled(self, arrays_only: bool) -> Loaded:
         contents, like = self._contents, self._like
-        names = [self._name_for(path) for path in like.paths]
+        names = [self._names.get(path, self._names.get(_first_path(path, contents.ties))) for path in like.paths]
         self._used.update(name for name in names if name is not None)
         self._missing += [path for path, name in zip(like.paths, names, strict=True) if name is None]
         structure = like.structure if arrays_only else self._with_values(like.structure, "", is_required=True)
@@ -140,9 +140,6 @@ class _Filler:
         elif lacks and self._strict:
             problems += [", and ".join(lacks), "pass rename= if the paths differ, or strict=False to load what matches"]
         return [*problems, *narrowed, "pass strict=False to convert"] if narrowed else problems
-
-    def _name_for(self, path: str) -> str | None:
-        return self._names.get(path, self._names.get(_first_path(path, self._contents.ties)))
 
     def _saved(self, path: str, section: dict[str, Any]) -> str | None:
         """The name under which a section of the file has this path."""

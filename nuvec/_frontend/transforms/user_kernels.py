@@ -61,7 +61,8 @@ class Kernel(custom_function):
         if not self._is_cuda and self._takes(len(args)):
             user_kernel, (types, is_tuple) = self._returning, self._returned(inputs, declared)
         else:
-            user_kernel, (types, is_tuple) = self._filling, declared or ([self._first_array(args, inputs)], False)
+            like = next((x for x, arg in zip(inputs, args, strict=True) if isinstance(arg, _ARRAYS)), inputs[0])
+            user_kernel, (types, is_tuple) = self._filling, declared or ([like.type], False)
             self._prepare_filling(inputs, types)
         results = tuple(map(wrap, outputs(apply_multi(USER_KERNEL, inputs, (user_kernel,), types))))
         return results if is_tuple else results[0]
@@ -81,10 +82,6 @@ class Kernel(custom_function):
             kind, place = ("@cuda.jit", "nv.gpu(0)") if self._is_cuda else ("@njit", "nv.cpu()")
             raise DeviceError("", f"a {kind} kernel cannot take arrays on {device}; use x.to_device({place})")
         return [as_node(arg, float64 if type(arg) is float else None, device) for arg in args]
-
-    @staticmethod
-    def _first_array(args: Sequence[Any], inputs: Nodes) -> Type:
-        return next((x.type for x, arg in zip(inputs, args, strict=True) if isinstance(arg, _ARRAYS)), inputs[0].type)
 
     @staticmethod
     def _declared(likes: Any, inputs: Nodes) -> tuple[list[Type], bool]:

@@ -65,8 +65,7 @@ def undone_on_failure(action: Callable[[], object], *trees: Any) -> None:
 
     def attempt() -> None:
         nodes = [(item, item._node) for item in objects if isinstance(item, Array)]
-        tree_kinds = [(item, kind_of(type(item))) for item in objects]
-        split = [(item, k, k.split(item)) for item, k in tree_kinds if k and k.is_mutable]
+        split = [(item, k, k.split(item)) for item in objects if (k := kind_of(type(item))) and k.is_mutable]
         contents = [(item, k, keys, tuple(values)) for item, k, (keys, values) in split]
         try:
             action()
