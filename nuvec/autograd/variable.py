@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
-from nuvec._core.base.context import context
+from nuvec._core.base.context import Override, context
 from nuvec._core.base.dtypes import is_complex, is_inexact
 from nuvec._core.base.errors import Error, InvalidTypeError, InvalidValueError, TraceError, user_line
 from nuvec._core.graph.node import Node, Type
 from nuvec._core.graph.scope import VARIABLES
 from nuvec._core.graph.variables import adopted, alias, is_transformed, is_variable, use
 from nuvec._core.primitives.views import broadcast, stop_gradient, transfer
-from nuvec._core.walks.activity import active_variables
+from nuvec._core.walks.activity import active_variables, flowing_into
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec._frontend.arrays.failures import errors_of
@@ -23,7 +22,7 @@ from nuvec._frontend.arrays.trainable import GradState, freed_gradient, plain, s
 from nuvec._frontend.arrays.views import ITEM, link
 from nuvec._runtime.evaluate import evaluate
 from nuvec.autograd.guards import attach_log, expect_updates, note_read
-from nuvec.autograd.history import History, carries_gradient, freed_graph, is_trainable
+from nuvec.autograd.history import History, freed_graph, is_trainable
 from nuvec.autograd.passes import Pass, Passes, set_mode
 
 
@@ -37,8 +36,7 @@ class Statistics(NamedTuple):
     trainable_values: int  # the elements of the trainable leaves
 
 
-@contextmanager
-def no_grad() -> Iterator[None]:
+def no_grad() -> Override:
     """In this block, or decorated function, variables and `Param`s are plain arrays, and no graph is kept.
 
     >>> with nv.autograd.no_grad():
@@ -46,8 +44,7 @@ def no_grad() -> Iterator[None]:
     >>> isinstance(y, nv.autograd.Variable)
     False
     """
-    with context.holding("no_grad", True):
-        yield
+    return context.holding("no_grad", True)
 
 
 def refuse_transforms(op_name: str) -> None:
@@ -95,9 +92,6 @@ class Variable(Array):
         if node.meta.is_freed:
             raise freed_graph(op_name)
         return node if node.scopes else self.check()._node
-
-    def _history(self, op_name: str) -> History:
-        return History(op_name, [self._root(op_name)])
 
     def detach(self) -> Array:
         """The present value as a plain array."""
@@ -158,7 +152,7 @@ class Variable(Array):
         return state and ops.zeros_like(self)
 
     def _set_gradients(self, op_name: str, new: GradState, *, only_if: GradState | None = None) -> Self:
-        history = self._history(op_name)
+        history = History(op_name, [self._root(op_name)])
         active = active_variables(history.tape, list(map(is_trainable, history.leaves)))
         carriers = (node for node in history.computed if node in history.numbers and active[history.numbers[node]])
         metas = (node.own_meta() for node in carriers)
@@ -194,8 +188,8 @@ class Variable(Array):
 
     def inputs(self) -> list[Any]:
         """All leaves of the graph: tracked and trained variables, and `Param`s."""
-        passes = Passes.of("inputs", self._root("inputs"))
-        passes.handles = passes.handles or self._history("inputs").handles()
+        passes = Passes.of("inputs", root := self._root("inputs"))
+        passes.handles = passes.handles or History("inputs", [root]).handles()
         return list(passes.handles)
 
     def parameters(self) -> list[Any]:
@@ -208,7 +202,7 @@ class Variable(Array):
         >>> (nv.autograd.trained([1.0, 2.0]) * nv.autograd.tracked([3.0, 4.0])).statistics()
         Statistics(nodes=3, ops=1, gradients=2, variables=2, trainable_values=2)
         """
-        history = self._history("statistics")
+        history = History("statistics", [self._root("statistics")])
         leaves, active = history.handles(), active_variables(history.tape, list(map(is_trainable, history.leaves)))
         trainable = [leaf for leaf in leaves if is_trainable(leaf)]
         count = sum(not op.prim.is_source for op in history.tape.equations)
@@ -261,7 +255,7 @@ def _on_write(handle: Array) -> None:
 
 def _on_read(node: Node, how: str) -> None:
     """Refuses implicit reads, by `math` or NumPy, that would lose a gradient. `.item()` is explicit, and allowed."""
-    if how in ("float", "complex", "asarray", "export") and carries_gradient(node):
+    if how in ("float", "complex", "asarray", "export") and any(is_trainable(x.meta.leaf) for x in flowing_into(node)):
         raise lost_gradient("autograd", how)
     note_read(node, how)
 

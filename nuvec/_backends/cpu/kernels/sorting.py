@@ -170,7 +170,7 @@ def calls(step: CustomCall, start: Callable[[View], int]) -> Iterator[Call]:
     (rows, length), dtype, words = step.inputs[0].layout.shape, step.inputs[0].buffer.dtype, len(step.inputs)
     lanes, item_bytes = target().vector_bytes // dtype.itemsize, words * dtype.itemsize
     sources = [word for view in step.inputs for word in (start(view), *view.layout.strides)]
-    if length <= _SHORT_ROW and rows >= _MANY_ROWS:
+    if length * words**2 <= _SHORT_ROW and rows >= _MANY_ROWS:  # two words take far longer to compile
         code, args = routine(_short_rows_kernel, dtype, words, length), [*map(start, step.outputs[:words]), rows]
         yield Call(code, sources + args, ceil_div(rows, lanes), rows * length * item_bytes / 3)
         return
@@ -215,7 +215,7 @@ def _short_rows_kernel(dtype: DType, words: int, length: int) -> Module:
     fn, lanes = kernel.fn, lane_count(element)
     sources = [(kernel.next_pointer(), kernel.next_integer(), kernel.next_integer()) for _ in range(words)]
     results, rows = [kernel.next_pointer() for _ in range(words)], kernel.next_integer()
-    rooms = [fn.stack(f"[{length} x <{lanes} x {element}>]") for _ in range(words)]
+    rooms = [fn.stack(f"<{length * lanes} x {element}>") for _ in range(words)]
     with fn.loop(kernel.begin * lanes, kernel.end * lanes, lanes) as top:
         for room, (base, down, step) in zip(rooms, sources, strict=True):
             offsets = clamped_offsets(rows - top, down * dtype.itemsize, lanes)
