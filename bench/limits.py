@@ -58,4 +58,5 @@ def bytes_per_second(size):
 
 
 if __name__ == "__main__":
-    print(json.dumps([flops_per_second(), [bytes_per_second(int(size)) for size in sys.argv[1:]]]))
+    before, rates = flops_per_second(), [bytes_per_second(int(size)) for size in sys.argv[1:]]
+    print(json.dumps([max(before, flops_per_second()), rates]))  # a new worker may share its caller's core for a while
