@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from nuvec._core.base.errors import InvalidValueError
+from nuvec._frontend.arrays.arguments import as_int
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
-from nuvec._frontend.arrays.failures import op
+from nuvec._frontend.arrays.failures import impure_op, op
 from nuvec._frontend.arrays.operands import as_float
 from nuvec._frontend.ops.promotion import real_only
-from nuvec.nn.attention import scaled_dot_product_attention
+from nuvec.nn import attention
 from nuvec.nn.checks import finite_number, fraction, layer_input
 from nuvec.nn.normalization import layer_normalized, rms_normalized
 from nuvec.nn.rope import even_dims, positive_base, rotated
@@ -71,6 +72,26 @@ def rope(
         raise InvalidValueError("", "exactly one of base and freqs must be None")
     base, scale = positive_base(base) if freqs is None else 1.0, finite_number(scale, "scale")
     return rotated(a, even_dims(dims), bool(traditional), base, scale, offset, freqs, positions)
+
+
+@impure_op
+def scaled_dot_product_attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    scale: ArrayLike | None = None,
+    window_size: int = -1,
+    mask: ArrayLike | str | None = None,
+) -> Array:
+    """`nn.scaled_dot_product_attention`, with MLX's name for the `window`, where -1 is none.
+
+    >>> zeros, values = nv.zeros((3, 1)), nv.array([[2.0], [4.0], [8.0]])
+    >>> nv.fast.scaled_dot_product_attention(zeros, zeros, values, scale=1.0, mask="causal", window_size=2).ravel()
+    array([2., 3., 6.], dtype=float32)
+    """
+    window = None if as_int(window_size, "window_size") == -1 else window_size
+    return attention.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask, window=window)
 
 
 __all__ = ["layer_norm", "rms_norm", "rope", "scaled_dot_product_attention"]

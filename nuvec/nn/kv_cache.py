@@ -32,9 +32,8 @@ def _write(arrays: Sequence[Array], parts: Sequence[Array], start: Array) -> Non
     for whole, part in zip(arrays, parts, strict=True):
         if start.ndim:
             rows, steps = (ops.arange(size, device=start.device) for size in (len(part), part.shape[2]))
-            whole.assign(
-                whole.at[rows[:, None], :, start[:, None] + steps].set(part.astype(whole.dtype).swapaxes(1, 2))
-            )
+            places = whole.at[rows[:, None], :, start[:, None] + steps]
+            whole.assign(places.set(part.astype(whole.dtype).swapaxes(1, 2)))
         else:
             whole.assign(ops.dynamic_update_slice(whole, part, (0, 0, start, 0)))
 
@@ -45,9 +44,8 @@ _write._has_warned = True  # a trace for each length of prompt is nothing that t
 def _empty(shape: Shape, dtype: DType, device: Any) -> Array:
     """On the CPU, the unfilled part of a cache takes no memory."""
     zeros = ops.zeros(shape, dtype, device=device)
-    return (
-        wrap(host_data(untouched_zeros(shape, dtype), dtype)) if zeros.device is CPU and not context.scopes else zeros
-    )
+    is_plain = zeros.device is CPU and not context.scopes
+    return wrap(host_data(untouched_zeros(shape, dtype), dtype)) if is_plain else zeros
 
 
 @define
@@ -98,9 +96,7 @@ class KVCache:
             if part.shape != (wanted := (*whole.shape[:-2], count, whole.shape[-1])):
                 raise InvalidValueError("KVCache", f"it takes {name} of shape {wanted}, not {part.shape}")
         if self.offset.shape not in ((), self.keys.shape[:1]):
-            raise InvalidValueError(
-                "KVCache", f"an offset of shape {self.offset.shape} does not fit {len(self.keys)} rows"
-            )
+            raise InvalidValueError("KVCache", f"offset needs shape () or ({len(self.keys)},), not {self.offset.shape}")
         if count > self.capacity:
             raise CacheFullError("KVCache", f"the cache is full at {self.capacity} tokens, and cannot take {count}")
         problem = f"the cache is full: it holds {{}} of {self.capacity} tokens, and cannot take {count} more"

@@ -12,6 +12,7 @@ from nuvec._core.graph.node import NO_VALUE
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike, Param
 from nuvec._frontend.arrays.failures import errors_of, named_op
+from nuvec._frontend.ops.quantization import checked_format
 from nuvec._frontend.transforms.compiling.compiled import compile
 from nuvec._frontend.transforms.shapes import eval_shape
 from nuvec._frontend.trees.fields import define, field
@@ -46,10 +47,12 @@ class QuantizedLayer(Module):
         return new
 
     def _take(self, layer: Any, group_size: int, bits: int) -> None:
+        with errors_of(type(self).__name__):
+            group_size, bits = checked_format(group_size, bits)
         has_value = layer.weight._peek().prim is not NO_VALUE  # a model from `eval_shape` can then take a checkpoint
         parts = (_quantize if has_value else partial(eval_shape, ops.quantize))(layer.weight, group_size, bits)
         self.weight, self.scales, self.biases = (Param(part, frozen=True) for part in parts)
-        self.training, self.group_size, self.bits = layer.training, int(group_size), int(bits)
+        self.training, self.group_size, self.bits = layer.training, group_size, bits
 
     def _product(self, x: ArrayLike) -> Array:
         rows = layer_input(x, self.scales)
@@ -152,7 +155,7 @@ def quantize(
     model: Module,
     group_size: int = 64,
     bits: int = 4,
-    class_predicate: Callable[[str, Any], bool | Mapping[str, int]] | None = None,
+    class_predicate: Callable[[str, Any], bool | Mapping[str, Any]] | None = None,
 ) -> None:
     """Replace, in place, each layer that has `to_quantized`, as `Linear` and `Embedding` do. Ties stay ties.
 
@@ -181,11 +184,12 @@ def quantize(
         Module.update_modules(model, new)
 
 
-def _quantized(path: str, layer: Any, options: dict[str, int]) -> Any:
+def _quantized(path: str, layer: Any, options: dict[str, Any]) -> Any:
     fix = "leave it out with class_predicate"
     if not hasattr(layer, "to_quantized"):
         raise InvalidTypeError("nn.quantize", f"'{path}', a {type(layer).__name__}, has no to_quantized; {fix}")
     try:
+        checked_format(None, None, options.pop("mode", "affine"))  # MLX's configs name it
         return layer.to_quantized(**options)
     except Error as error:
         raise InvalidValueError("nn.quantize", f"'{path}' cannot be quantised ({error.detail}); or {fix}") from None

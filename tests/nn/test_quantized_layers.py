@@ -53,7 +53,7 @@ def test_a_model_computes_with_its_unpacked_weights_and_keeps_its_ties():
 
 def test_a_predicate_chooses_layers_and_their_formats():
     model = Tied().eval()
-    nn.quantize(model, 32, class_predicate=lambda path, layer: path == "hidden" and {"bits": 8})
+    nn.quantize(model, 32, class_predicate=lambda path, layer: path == "hidden" and {"bits": 8, "mode": "affine"})
     assert (model.hidden.group_size, model.hidden.bits, model.hidden.training) == (32, 8, False)
     assert (type(model.table), type(model.head)) == (nn.Embedding, nn.Linear)
 
