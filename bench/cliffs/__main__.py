@@ -1,6 +1,7 @@
 """Lists each compiled case that costs over four times its neighbour for the same work.
 
 Every new kernel takes a compile, so the whole hunt is slow on an empty cache. Narrow it by names and families.
+With NUVEC_NUM_THREADS=1 other work on the machine disturbs it less.
 """
 
 import argparse

@@ -53,6 +53,10 @@ def _combined_in_a_slice(kind):
     return lambda x, y: getattr(x.at[1:, ::2], kind)(y), lambda rows, columns: [(rows, columns), ((columns + 1) // 2,)]
 
 
+def _combined_by_rows(kind):
+    return lambda x, places, y: getattr(x.at[places], kind)(y), lambda r, c: [(r, c), _places(r, r), (r, c)]
+
+
 def _block_masked(a, b):
     return nv.block_masked_mm(a, b, 32, mask_lhs=np.eye(-(-len(a) // 32)) > 0)
 
@@ -68,6 +72,7 @@ def _tensor(columns):
 
 _IDLE = ("tile no times", "diagonal 9", "arange of nothing", "index by integers")
 _EMPTY_INDICES = ("an empty slice", "an empty list", "False")
+_COMBINED = ("add", "subtract", "multiply", "min", "max")
 _WINDOWS = ("hanning", "hamming", "blackman", "bartlett")
 
 GROWN = {
@@ -86,9 +91,8 @@ GROWN = {
     **_indexed("an integer and a list", lambda a, b, c: np.s_[:, 1, _places(c, c)]),
     **_indexed("a NumPy mask", lambda a, b, c: _places((a, b), 2) > 0),
     **_indexed("a NumPy mask and a slice", lambda a, b, c: np.s_[1:, np.arange(b) != 1]),
-    **{
-        f"index {kind} in a slice": _combined_in_a_slice(kind) for kind in ("add", "subtract", "multiply", "min", "max")
-    },
+    **{f"index {kind} in a slice": _combined_in_a_slice(kind) for kind in _COMBINED},
+    **{f"index {kind} by an array": _combined_by_rows(kind) for kind in ("set", *_COMBINED)},
     "index by an array on the last axis": (lambda x, places: x[..., places], lambda r, c: [(r, c), _places(c, c)]),
     "take_along_axis": (nv.take_along_axis, lambda r, c: [(r, c), _places((r, c), c)]),
     "put_along_axis": (lambda x, *rest: nv.put_along_axis(x, *rest, 1), lambda r, c: [(r, c), _places((r, c), c), ()]),
@@ -138,6 +142,7 @@ GROWN = {
     "linalg.cross": (lambda x, y: nv.linalg.cross(x, y, axis=-2), lambda r, c: [(r // 3, 3, c)] * 2),
     "hadamard_transform": (nv.hadamard_transform, lambda r, c: [(r + c, 256)]),
     "block_masked_mm": (_block_masked, lambda r, c: [(_side(c), _side(c))] * 2),
+    "linalg.cholesky": (lambda x: nv.linalg.cholesky(x + 999 * nv.eye(len(x))), lambda r, c: [(_side(c), _side(c))]),
     "linalg.tensorinv": (lambda x: nv.linalg.tensorinv(x, 2), lambda r, c: [_tensor(c)]),
     "linalg.tensorsolve": (nv.linalg.tensorsolve, lambda r, c: [_tensor(c), _tensor(c)[:2]]),
     "fft.fftfreq": _vector_made(nv.fft.fftfreq),
