@@ -47,7 +47,7 @@ def load_run(pointer: Value, offsets: Sequence[Value], dtype: DType, is_float16:
     """
     element = scalar_ops.memory_type(dtype)
     word = element if BYTES[element] >= 4 or (is_float16 and len(offsets) >= 8) else "i32"
-    words = _load_words(pointer, offsets, word)
+    words = load_words(pointer, offsets, word)
     if word == element:
         return words
     if dtype is int8:
@@ -88,7 +88,7 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
     return vectors
 
 
-def _load_words(pointer: Value, offsets: Sequence[Value], element: str) -> list[Value]:
+def load_words(pointer: Value, offsets: Sequence[Value], element: str) -> list[Value]:
     """The elements in the 16 bytes at each offset, with a lane for each offset. No shuffle crosses 128 bits."""
     count = RUN_BYTES // BYTES[element]
     if len(offsets) < count:
@@ -103,7 +103,7 @@ def _load_words(pointer: Value, offsets: Sequence[Value], element: str) -> list[
 def load_square(pointer: Value, offsets: Sequence[Value], element: str) -> list[Value]:
     """As many elements at each offset as there are offsets, transposed."""
     starts = range(0, len(offsets) * BYTES[element], RUN_BYTES)
-    return [vector for start in starts for vector in _load_words(pointer + start, offsets, element)]
+    return [vector for start in starts for vector in load_words(pointer + start, offsets, element)]
 
 
 def _exchange(vectors: list[Value], distance: int, picks: Sequence[Sequence[int]]) -> None:

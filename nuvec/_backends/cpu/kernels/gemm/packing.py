@@ -12,9 +12,15 @@ from operator import add
 
 from nuvec._backends.cpu.ir import BYTES, Module, Value
 from nuvec._backends.cpu.kernels.gemm.product import next_part_pointer
-from nuvec._backends.cpu.kernels.loads import CACHE_LINE, RUN_BYTES, clamped_offsets, lane_count, load_run, load_strided
+from nuvec._backends.cpu.kernels.loads import (
+    CACHE_LINE,
+    RUN_BYTES,
+    clamped_offsets,
+    lane_count,
+    load_strided,
+    load_words,
+)
 from nuvec._backends.cpu.runtime.frame import KernelBuilder
-from nuvec._core.base.dtypes import float32, float64
 
 NOT_FINITE = -1
 _PREFETCH_ROWS, _PREFETCH_BYTES = 8, 3 * CACHE_LINE
@@ -67,7 +73,7 @@ def pack_columns(element: str, tabled: bool = False) -> Module:
     """For a source that is contiguous along its depth."""
     block, lanes = _Block(element, tabled), lane_count(element)
     fn = block.kernel.fn
-    per_line, dtype = CACHE_LINE // BYTES[element], float32 if element == "float" else float64
+    per_line = CACHE_LINE // BYTES[element]
     with fn.loop(0, block.width, lanes) as column:
         offsets, done = clamped_offsets(block.width - column, block.stride, lanes), fn.const(0)
         for steps in (lanes if tabled else per_line, RUN_BYTES // BYTES[element], 1):
@@ -79,7 +85,7 @@ def pack_columns(element: str, tabled: bool = False) -> Module:
                     (source + offset + _PREFETCH_BYTES).prefetch()
                 for run in range(0, steps * BYTES[element], RUN_BYTES):
                     rows = (
-                        load_run(source + run, offsets, dtype)
+                        load_words(source + run, offsets, element)
                         if steps > 1
                         else [load_strided(source, offsets, element)]
                     )
