@@ -22,8 +22,8 @@ def jobs(step: CustomCall, vector_bytes: int) -> Iterator[Job]:
 
 def _element(task: Task, group_size: int, bits: int, half: DType) -> None:
     builder, (product, row), column = task.builder, task.outer, task.span.start
-    (out, integers, sums, steps, words, scales, biases, *picks), (groups,) = task.arrays, task.sizes
-    matrix = picks[0][product,].cast(builder.index_dtype) if picks else builder.index(0)
+    (out, integers, sums, steps, words, scales, biases, picks), (groups,) = task.arrays, task.sizes
+    matrix = picks[product,].cast(builder.index_dtype)
     total, per_word = builder.variable(builder.literal(0, float32)), WORD_BITS // bits
     with builder.loop(0, groups) as group:
         dot, first = builder.variable(builder.literal(0, int32)), group * (group_size // per_word)

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from nuvec._core.base.devices import Device
 from nuvec._core.base.dtypes import accumulator, bool_, int64
 from nuvec._core.base.errors import TraceError
-from nuvec._core.control.checkpoint import CHECKPOINT
-from nuvec._core.control.deferred_products import DeferredSum, deferred_sum
+from nuvec._core.control.deferred_products import DeferredSum, deferred_sum, weights_of
 from nuvec._core.control.lists import marks_of, packed, pick, present, split, unpacked
 from nuvec._core.graph.node import Node, Type, apply_multi, outputs
 from nuvec._core.graph.primitive import (
@@ -235,8 +234,8 @@ def _linearize(op: Applied, wanted: Flags) -> tuple[Nodes, Pullback]:
     active_consts, active_carry, _ = loop.parts(active_in)
     needs = _cotangent_needs(loop, active_in, op.needs[1:])
     const_needs, carry_needs, _ = loop.parts(needs)
-    # A checkpoint asks that little be kept for each step, and a partial loop may take far fewer steps than it has rows.
-    may_defer = not (loop.is_partial or any(equation.prim is CHECKPOINT for equation in body.equations))
+    # A partial loop may take far fewer steps than it has rows.
+    weights = set() if loop.is_partial else weights_of(body, loop.consts, saved)
 
     def pullback(cotangents: MarkedPartials) -> MarkedPartials:
         of_carry, of_ys = split(cotangents, loop.carries)
@@ -252,9 +251,9 @@ def _linearize(op: Applied, wanted: Flags) -> tuple[Nodes, Pullback]:
                 unpacked(totals, active_consts, const_needs),
             )
             new = packed(pulled, body.input_types, active_in, needs)
-            for number, total in enumerate(totals if may_defer else ()):
-                if later := deferred_sum(total, new[number]):
-                    new[number], deferred[number] = total, later
+            for number, const in enumerate(pick(range(loop.consts), active_consts)):
+                if const in weights and (later := deferred_sum(totals[number], new[number])):
+                    new[number], deferred[number] = totals[number], later
             return [*new, *(factor for later in deferred.values() for factor in later.factors())]
 
         wide = [x.type.with_dtype(accumulator(x.dtype)) for x in consts]

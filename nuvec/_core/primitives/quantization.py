@@ -76,14 +76,12 @@ def _expand(inputs: Nodes, group_size: int, bits: int) -> Nodes:
     integers = ew.cast(ew.bitcast(rounded, int32), int16)
     sums, steps = reduce("sum", ew.subtract(rounded, _ROUNDER), [3]), ew.divide(largest, _TOP)
     weights = words, ew.bitcast(scales, uint16), ew.bitcast(biases, uint16)
-    operands = (reshape(integers, x.shape), sums, steps, *weights, *[picks] * (words.shape[0] > 1))
+    operands = (reshape(integers, x.shape), sums, steps, *weights, picks)
     result = steps.type.with_shape((*x.shape[:2], words.shape[1]))
     return [apply(INTEGER_PRODUCT, operands, (group_size, bits, scales.dtype), result)]
 
 
 def _picked(parts: Nodes, picks: Node) -> list[Node]:
-    if parts[0].shape[0] == 1:
-        return [broadcast(part, (*picks.shape, *part.shape[1:])) for part in parts]
     return [gather(part, [picks], [0]) for part in parts]
 
 
@@ -156,5 +154,5 @@ QUANTIZED_MATMUL = Primitive(
     costly=True,
     schema=OpSchema("quantized_matmul", 5, _read, "group_size bits"),
 )
-# Inputs: integers, sums and steps; words, and the bits of scales and biases; picks, if there are several matrices.
+# Inputs: integers, sums and steps; words, and the bits of scales and biases; picks.
 INTEGER_PRODUCT = Primitive("quantized_matmul", kernels="quantized", has_dense_inputs=True, costly=True)

@@ -111,6 +111,17 @@ def test_stacks_picks_layouts_and_vmap_keep_the_bits():
         nv.eval(picked(x, np.array([0, 3, 1])))
 
 
+def test_a_pick_among_one_matrix_is_checked_when_compiled():
+    x, parts = noise(2, 1, 64).astype(nv.float16), weights(1, 5, 64, group_size=32, bits=4, dtype=nv.float16)
+
+    def picked(x, picks):
+        return nv.gather_qmm(x, *parts, rhs_indices=picks, group_size=32).sum()
+
+    for f in (picked, nv.grad(picked)):
+        with pytest.raises(IndexError):
+            nv.eval(nv.compile(f)(x, np.array([0, 3])))
+
+
 def test_derivatives_in_half_floats_follow_those_in_float64():
     packed, *factors = weights(2, 5, 64, group_size=32, bits=4, dtype=nv.float16)
     args = noise(3, 2, 64).astype(nv.float16), *factors

@@ -7,7 +7,7 @@ import functools
 
 import numpy as np
 import pytest
-from helpers import Counted, assert_same, noise
+from helpers import Counted, assert_same, noise, temporary_bytes
 from transform_checks import Python, assert_compiles, assert_maps, assert_trees_close, summed, wide, with_key
 from ways import both_ways
 
@@ -398,6 +398,25 @@ def test_a_weights_gradient_is_one_product_after_the_loop(reverse):
     assert_trees_close(gradient(*args), nv.grad(functools.partial(loss, Python), (0, 1, 2))(*args))
     assert_same(nv.compile(gradient)(*args), gradient(*args))
     assert nv.compile(gradient).explain(*args).count(", 15) and (15, 40)") == 3
+
+
+@pytest.mark.parametrize("product", [lambda c, x: c @ x, lambda c, x: (x.T @ c.T).T], ids=["left", "right"])
+def test_a_fixed_rows_gradient_has_the_same_bits_in_any_batch(product):
+    def loss(rows):
+        return nv.scan(lambda _, x: (None, squash(product(rows, x))), None, noise(6, 40, 4))[1].sum()
+
+    batch = noise(48, 40) / 8
+    alone = nv.grad(loss)(batch[:1])
+    assert_same(nv.grad(loss)(batch)[:1], alone)
+    assert_same(nv.grad(lambda batch: nv.vmap(loss)(batch[:, None]).sum())(batch)[:1], alone)
+
+
+def test_a_wide_factor_that_is_cheap_to_make_is_not_stored_for_every_step():
+    def loss(w, rates):
+        return nv.fori_loop(0, 500, lambda _, t: t + squash((t * rates) @ w).sum(), nv.ones(()))
+
+    w = noise(4000, 2)
+    assert temporary_bytes(nv.grad(loss), w, noise(4000)) < 10 * w.nbytes
 
 
 def test_a_deferred_gradient_is_summed_in_float32():

@@ -21,7 +21,6 @@ class Form(NamedTuple):
     bits: int
     half: DType
     lanes: int
-    has_picks: bool
 
     @property
     def group_bytes(self) -> int:
@@ -53,15 +52,14 @@ class Panels:
         self.form, self.lanes, self.kernel = form, form.lanes, KernelBuilder()
         self.fn, pointer, integer = self.kernel.fn, self.kernel.next_pointer, self.kernel.next_integer
         self.out, self.integers, self.sums, self.steps = (pointer() for _ in range(4))
-        self.words, self.scales, self.biases = (pointer() for _ in range(3))
-        self._picks = pointer() if form.has_picks else None
+        self.words, self.scales, self.biases, self._picks = (pointer() for _ in range(4))
         self._m, self.n, self.groups, self._rows, self._chunks, self._panels = (integer() for _ in range(6))
 
     def go_to(self, task: Value) -> tuple[Value, Value]:
         """Gives the task's range among all rows of `x`."""
         rest, self.panel = divide(task, self._panels)
         product, chunk = divide(rest, self._chunks)
-        self._matrix = self.n.like(0) if self._picks is None else self._picks.at(product).load() * self.n
+        self._matrix = self._picks.at(product).load() * self.n
         top = chunk * self._rows
         return product * self._m + top, product * self._m + self._m.min(top + self._rows)
 

@@ -18,7 +18,7 @@ _TASK_BYTES, _LEAST_TASK_ROWS = 1 << 19, 96  # of `x`, which every panel reads a
 def calls(step: CustomCall, start: Callable[[View], int]) -> Iterator[Call]:
     (products, m, n), k = step.outputs[0].layout.shape, step.inputs[0].layout.shape[2]
     (group_size, bits, half), lanes = step.params, integer_lanes()
-    form, groups = Form(group_size, bits, half, lanes, has_picks=len(step.inputs) > 6), k // group_size
+    form, groups = Form(group_size, bits, half, lanes), k // group_size
     if m <= _MOST_STREAMED_ROWS and n >= lanes:
         code, width, scratch = routine(streamed.kernel, form), lanes, streamed.scratch_bytes(form, m, groups)
     else:
