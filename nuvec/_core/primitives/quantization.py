@@ -29,18 +29,23 @@ _LONGEST_ROW = 1 << 15  # a panel of such rows fits in a thread's scratch
 
 def _levels(words: Node, bits: int) -> Node:
     """With the words of a group on the last axis, which becomes two."""
-    *outer, count = words.shape
-    if WORD_BITS % bits == 0:
-        shape = (*words.shape, WORD_BITS // bits)
-        places = positions_along(words.ndim, shape, words.device)
-        return ew.bit_field(broadcast(expand(words, words.ndim), shape), places, bits)
-    blocks, last = reshape(words, (*outer, count // bits, bits)), words.ndim
-    starts = ew.multiply(iota(WORD_BITS, words.device), bits)
-    first = ew.floor_divide(starts, WORD_BITS)
-    low, high = (move_axis(gather(blocks, [x], [last]), 0, last) for x in (first, ew.remainder(ew.add(first, 1), bits)))
-    shift = broadcast(reshape(ew.cast(ew.remainder(starts, WORD_BITS), uint32), (*[1] * last, WORD_BITS)), low.shape)
-    both = ew.bitwise_or(ew.shift_right(low, shift), ew.shift_left(high, ew.subtract(WORD_BITS, shift)))
-    return ew.bitwise_and(both, (1 << bits) - 1)
+    per_word = 1 << ((WORD_BITS // bits).bit_length() - 1)
+    words = words if per_word * bits == WORD_BITS else _realigned(words, bits, per_word)
+    shape = (*words.shape, per_word)
+    places = positions_along(words.ndim, shape, words.device)
+    return ew.bit_field(broadcast(expand(words, words.ndim), shape), places, bits)
+
+
+def _realigned(words: Node, bits: int, per_word: int) -> Node:
+    """Words that each start with so many levels, so that none straddles two."""
+    count, last = words.shape[-1], words.ndim - 1
+    starts = ew.multiply(iota(count * WORD_BITS // (per_word * bits), words.device), per_word * bits)
+    ends = starts, ew.add(starts, per_word * bits - 1)
+    low, high = (move_axis(gather(words, [ew.floor_divide(x, WORD_BITS)], [last]), 0, last) for x in ends)
+    shift = broadcast(
+        reshape(ew.cast(ew.remainder(starts, WORD_BITS), uint32), (*[1] * last, *starts.shape)), low.shape
+    )
+    return ew.bitwise_or(ew.shift_right(low, shift), ew.shift_left(high, ew.subtract(WORD_BITS, shift)))
 
 
 def _float_levels(words: Node, scales: Node, group_size: int, bits: int, dtype: DType) -> Node:

@@ -148,6 +148,17 @@ def test_no_weight_is_copied(dtype):
     assert_same(nv.compile(picked)(x, np.array([3, 1]), *parts), nv.stack(each))
 
 
+@pytest.mark.parametrize("bits", [3, 5, 6])
+def test_levels_that_straddle_words_are_never_stored_as_floats(bits):
+    x, parts = noise(2, 512) / 512, weights(512, 512, group_size=64, bits=bits, dtype=F32)
+
+    def repeated(x, *parts):
+        return nv.fori_loop(0, 8, lambda _, x: nv.quantized_matmul(x, *parts, bits=bits), x)
+
+    assert temporary_bytes(repeated, x, *parts) < 2 * parts[0].nbytes
+    assert_same(nv.quantized_matmul(x, *parts, bits=bits), x @ nv.dequantize(*parts, bits=bits).eval().T)
+
+
 def test_float32_has_the_bits_of_the_plain_product():
     x, parts = noise(2, 576), weights(70, 576, group_size=32, bits=4, dtype=nv.float16)
     plain = nv.dequantize(*parts, 32, dtype=F32).eval()
