@@ -83,7 +83,8 @@ def _expand(inputs: Nodes, group_size: int, bits: int) -> Nodes:
     weights = words, ew.bitcast(scales, uint16), ew.bitcast(biases, uint16)
     operands = (reshape(integers, x.shape), sums, steps, *weights, picks)
     result = steps.type.with_shape((*x.shape[:2], words.shape[1]))
-    return [apply(INTEGER_PRODUCT, operands, (group_size, bits, scales.dtype), result)]
+    total = apply(INTEGER_PRODUCT, operands, (group_size, bits, scales.dtype), result)
+    return [ew.add(total, ew.subtract(total, total))]  # NaN for an infinity, since a term may overflow before its step
 
 
 def _picked(parts: Nodes, picks: Node) -> list[Node]:

@@ -79,6 +79,11 @@ def test_the_largest_sums_do_not_overflow():
         assert (np.asarray(got) == -128 * 256).all()
 
 
+def test_a_term_that_overflows_gives_no_false_infinity():
+    x, huge = np.full((1, 64), 1e-30, nv.bfloat16), np.full((1, 1), 1e36, nv.bfloat16)
+    assert np.isnan(nv.quantized_matmul(x, words(1, 8), huge, huge).item())
+
+
 def test_a_row_that_is_not_finite_spoils_only_itself():
     x, parts = noise(3, 64).astype(nv.float16), weights(5, 64, group_size=32, bits=4, dtype=nv.float16)
     x[0, 3], x[1, 40] = np.nan, np.inf
