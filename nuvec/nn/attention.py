@@ -69,6 +69,9 @@ def scaled_dot_product_attention(
     dropper = dropout if isinstance(dropout, Dropout) else Dropout(fraction(dropout, "dropout")) if dropout else None
     count, length = queries.shape[-2], keys.shape[-2]
     allowed = None if mask is None else _checked_mask(mask, queries, (*batch, count), None if cache else length)
+    queries = queries.astype(accumulator(dtype))
+    factor = 1 / math.sqrt(max(queries.shape[-1], 1)) if scale is None else scale
+    queries = ops.broadcast_to(queries.multiply(factor).astype(queries.dtype), (*batch, *queries.shape[-2:]))
     visible = Visible(length, bool(causal), window, allowed)
     if cache is not None:
         visible = _with_cache(visible, cache)
@@ -76,11 +79,6 @@ def scaled_dot_product_attention(
         keys, values = cache.keys, cache.values
     if 0 in (*batch, count, keys.shape[-2]):
         return ops.zeros((*batch, count, values.shape[-1]), dtype, device=queries.device)
-    queries = queries.astype(accumulator(dtype))
-    factor = 1 / math.sqrt(max(queries.shape[-1], 1)) if scale is None else scale
-    queries = ops.broadcast_to(queries.multiply(factor).astype(queries.dtype), (*batch, *queries.shape[-2:]))
-    if allowed is not None and cache is None:  # a weight of 0 would not hide NaN, which padding may hold
-        keys, values = (ops.where(_is_seen(allowed, keys)[..., None], x, 0) for x in (keys, values))
     if window and window >= count + keys.shape[-2]:
         visible = visible._replace(window=None)
     grouped = partial(_grouped, batch=batch, groups=keys.shape[-3] if keys.ndim > 2 else 1)
@@ -125,15 +123,6 @@ def _checked_mask(mask: ArrayLike, q: Array, rows: Shape, keys: int | None) -> A
     if len(shape) > len(wanted) or any(size not in (1, full) for size, full in zip(shape, wanted, strict=True)):
         raise InvalidValueError("", f"a mask of shape {found.shape} does not broadcast to the scores' {wanted}")
     return (found if found.dtype is bool_ else found.astype(accumulator(q.dtype))).reshape(shape)
-
-
-def _is_seen(mask: Array, keys: Array) -> Array:
-    """Whether the mask shows each key to any query that it serves."""
-    shown = (mask if mask.dtype is bool_ else mask != -np.inf).any(-2)
-    sizes = (1,) * (mask.ndim - keys.ndim) + keys.shape[-mask.ndim : -2]
-    if sizes and 1 < sizes[-1] < shown.shape[-2]:
-        shown = shown.reshape(*shown.shape[:-2], sizes[-1], -1, shown.shape[-1]).any(-2)
-    return shown.any([axis for axis, size in enumerate(sizes) if size == 1], keepdims=True)
 
 
 def _with_cache(visible: Visible, cache: KVCache) -> Visible:

@@ -3,6 +3,9 @@
 Blocks always start at multiples of BLOCK, and a masked key changes no bit. So a query's result does not depend on the
 batch, on the other queries, or on whether its keys came from a cache. This is the definition, which the CPU's kernels
 follow bit for bit.
+
+A weight of 0 would not hide an infinity or a NaN. So a token that holds one enters the products as zeros, and has NaN
+for its scores: it spoils the rows that see it, and no others.
 """
 
 from __future__ import annotations
@@ -68,10 +71,11 @@ def _sums_of_rows(
     k: Array, v: Array, visible: Visible, dropout: float, q: Array, places: Array, seeds: Array | None = None
 ) -> Arrays:
     def step(carry: Arrays, blocks: Arrays) -> Arrays:
-        keys, values, columns, *masks = blocks
-        if is_cached:  # a weight of 0 would not hide NaN, which dropped tokens may hold
-            keys, values = (ops.where(columns[:, None] < visible.length, x, 0) for x in (keys, values))
-        scores = _scores(q, keys, places, columns, visible, *masks)
+        if is_cached:  # so that a step costs time for the filled blocks only
+            blocks = [*_screened(blocks[0], blocks[1], q), *blocks[2:]]
+        keys, values, is_finite, columns, *masks = blocks
+        scores = ops.where(is_finite.mT, q @ keys.astype(q.dtype).mT, np.nan)
+        scores = _masked(scores, places, columns, visible, *masks)
         top = ops.maximum(wrap(stop_gradient(scores._read())).max(-1, keepdims=True), carry[0] if carry else lowest)
         weights = _weights(scores - top)
         kept = weights if seeds is None else ops.where(_is_kept(seeds, columns, dropout), weights, 0)
@@ -82,7 +86,8 @@ def _sums_of_rows(
         return top, carry[1] * shrink + total, carry[2] * shrink + result
 
     lowest = float(np.finfo(q.dtype).min)  # not -inf, so that a row with no visible key gives zeros
-    by_keys, is_cached, window = _by_keys(k, v, places, visible), isinstance(visible.length, Array), visible.window
+    is_cached, window = isinstance(visible.length, Array), visible.window
+    by_keys = _by_keys((k, v) if is_cached else _screened(k, v, q), places, visible)
     carry: Arrays = ()
     if len(by_keys[0]) <= (1 if is_cached else _UNROLLED_BLOCKS):
         for number in range(len(by_keys[0])):
@@ -98,7 +103,11 @@ def _sums_of_rows(
 
 
 def cotangents(q: Array, k: Array, v: Array, visible: Visible, top: Array, d_total: Array, d_sums: Array) -> Arrays:
-    """Those of `q`, `k` and `v` from those of the sums, all with the batch axes of `q`. Not for a cache."""
+    """Those of `q`, `k` and `v` from those of the sums, all with the batch axes of `q`. Not for a cache.
+
+    `top` must be NaN where the total is. Such a row spoils only the keys that it sees.
+    """
+    (k, v, _), (q, d_sums, is_finite) = _screened(k, v, q), _screened(q, d_sums, q)
 
     def rows(carry: Arrays, blocks: Arrays) -> Arrays:
         top, d_total, d_sums, q, places, *masks = blocks
@@ -106,16 +115,17 @@ def cotangents(q: Array, k: Array, v: Array, visible: Visible, top: Array, d_tot
 
         def step(d_q: Arrays, blocks: Arrays) -> Arrays:
             keys, values, columns, *masks = blocks
-            weights = _weights(_scores(q, keys, places, columns, own, *masks) - top)
+            scores = _masked(q @ keys.astype(q.dtype).mT, places, columns, own, *masks)
+            weights = ops.where(scores == -np.inf, 0, _weights(scores - top))
             d_scores = ops.where(weights == 0, 0, weights * (d_sums @ values.astype(q.dtype).mT + d_total))
             return d_q[0] + d_scores @ keys.astype(q.dtype), d_scores.mT @ q, weights.mT @ d_sums
 
-        d_q, d_k, d_v = _loop(step, [ops.zeros_like(q)], _by_keys(k, v, places, own), _blocks_seen(k, places, own))
+        d_q, d_k, d_v = _loop(step, [ops.zeros_like(q)], _by_keys((k, v), places, own), _blocks_seen(k, places, own))
         return carry[0] + d_k, carry[1] + d_v, d_q
 
     zeros = [_blocks(ops.zeros(q.shape[:-2] + x.shape[-2:], q.dtype, device=q.device), -2) for x in (k, v)]
     padding = [(0, 0)] * (q.ndim - 2) + [(0, padded_length(q.shape[-2]) - q.shape[-2]), (0, 0)]
-    top = ops.pad(top, padding, constant_values=np.inf)  # so that these rows have no weights
+    top = ops.pad(ops.where(is_finite, top, np.nan), padding, constant_values=np.inf)  # so padding has no weights
     by_rows = [_blocks(x, -2) for x in (top, d_total, d_sums, *_by_rows(q, k, visible).values())]
     d_k, d_v, d_q = _loop(rows, zeros, by_rows)
     return _joined(d_q, q), _joined(d_k, k), _joined(d_v, v)
@@ -128,10 +138,16 @@ def _by_rows(q: Array, k: Array, visible: Visible) -> dict[str, Array]:
     return {"q": q, "places": places} | ({"mask": mask} if mask is not None and mask.shape[-2] > 1 else {})
 
 
-def _by_keys(k: Array, v: Array, places: Array, visible: Visible) -> list[Array]:
-    size, mask = k.shape[-2], visible.mask
-    columns = ops.arange(padded_length(size), dtype=places.dtype, device=k.device)
-    found = [_blocks(k, -2), _blocks(v, -2), _blocks(columns, -1)]
+def _screened(a: Array, b: Array, q: Array) -> Arrays:
+    """Both, with zeros for each row that is not finite in either; and which rows are finite in the dtype of `q`."""
+    in_a, in_b = (ops.isfinite(x.astype(q.dtype)).all(-1, keepdims=True) for x in (a, b))
+    return ops.where(is_finite := in_a & in_b, a, 0), ops.where(is_finite, b, 0), is_finite
+
+
+def _by_keys(arrays: Arrays, places: Array, visible: Visible) -> list[Array]:
+    size, mask = arrays[0].shape[-2], visible.mask
+    columns = ops.arange(padded_length(size), dtype=places.dtype, device=places.device)
+    found = [*(_blocks(x, -2) for x in arrays), _blocks(columns, -1)]
     if mask is not None and mask.shape[-1] > 1:  # a cache's may end after the filled places
         found.append(_blocks(ops.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, size - mask.shape[-1])]), -1))
     return found
@@ -145,10 +161,11 @@ def _blocks_seen(k: Array, places: Array, visible: Visible) -> int | Array:
     return (ops.clip(places.max() + (1 if causal else window or end), 0, filled) + (BLOCK - 1)) // BLOCK
 
 
-def _scores(q: Array, keys: Array, places: Array, columns: Array, visible: Visible, *masks: Array) -> Array:
-    (length, causal, window, mask), scores = visible, q @ keys.astype(q.dtype).mT
+def _masked(scores: Array, places: Array, columns: Array, visible: Visible, *masks: Array) -> Array:
+    length, causal, window, mask = visible
     if (part := masks[0] if masks else mask) is not None:
-        scores = ops.where(part, scores, -np.inf) if part.dtype is bool_ else scores + part
+        is_shown, scores = (part, scores) if part.dtype is bool_ else (part != -np.inf, scores + part)
+        scores = ops.where(is_shown, scores, -np.inf)
     if causal or isinstance(length, Array) or length < padded_length(length):
         scores = ops.where(columns <= places if causal else columns < length, scores, -np.inf)
     return ops.where(abs(columns - places) < window, scores, -np.inf) if window else scores

@@ -15,7 +15,7 @@ from nuvec._core.control.checkpoint import CHECKPOINT
 from nuvec._core.graph.node import Node, apply_multi, outputs
 from nuvec._core.graph.primitive import MULTIPLIES, Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
 from nuvec._core.graph.tape import Tape, trace
-from nuvec._core.primitives.elementwise import cast
+from nuvec._core.primitives.elementwise import add, cast, multiply
 from nuvec._core.primitives.reductions import reduce
 from nuvec._core.primitives.sources import zeros
 from nuvec._core.primitives.views import broadcast, expand, reshape
@@ -70,7 +70,8 @@ def _fused(name: str, definition: Callable[..., Arrays]) -> Primitive:
         if prim is not ATTENTION or op.params[2] or any(wanted[3:]):
             return pull_back_tape(tape(op.params), op.inputs, wanted, given)
         of_sums = [x or zeros(out.type) for x, out in zip(given[1:], op.outs[1:], strict=True)]
-        found = outputs(_bind(_GRADIENT, [op.outs[0], *of_sums, *op.inputs], *op.params[:-1]))
+        top = add(op.outs[0], multiply(op.outs[1], 0))  # the kernel's maximum may pass over a NaN
+        found = outputs(_bind(_GRADIENT, [top, *of_sums, *op.inputs], *op.params[:-1]))
         return [*map(_summed_like, found, op.inputs), *[None] * len(op.inputs[3:])]
 
     def batch(op: Batched) -> MultiBatch:

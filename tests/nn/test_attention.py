@@ -82,8 +82,6 @@ def test_a_row_has_the_same_bits_alone_mapped_and_compiled():
     assert_same(causal(q[:, :, :9], k[:, :, :9], v[:, :, :9]), whole[:, :, :9])
     assert_same(nv.vmap(causal)(q, k, v), whole)
     assert_same(nv.compile(causal)(q, k, v), whole)
-    v[:, :, 41::40, 0] = np.inf  # nor do its tasks decide which rows a hidden infinity reaches
-    assert_same(causal(q[1, :2], k[1, :1], v[1, :1]), causal(q, k, v)[1, :2])
 
 
 def test_memory_is_linear_in_the_length_forward_and_backward():
@@ -205,7 +203,7 @@ def test_masked_padding_may_hold_nan(is_additive):
     np.testing.assert_allclose(got, dense_attention(q, k, v, mask), atol=1e-5)
 
 
-def assert_kernels_follow_the_definition(monkeypatch, q, k, v, **options):
+def results_of_kernels_and_definition(monkeypatch, q, k, v, **options):
     """In both passes. Without kernels, attention runs block by block, as it does on a GPU."""
 
     def both(nodes):
@@ -222,7 +220,25 @@ def assert_kernels_follow_the_definition(monkeypatch, q, k, v, **options):
         assert any(isinstance(step, CustomCall) for step in program.plan.steps) == has_kernels
         results.append(list(map(nv.array, program.run(arrays))))
     assert_same(*results)
-    assert all(nv.isfinite(x).all() for x in results[0])
+    return results[0]
+
+
+def assert_kernels_follow_the_definition(*arguments, **options):
+    assert all(nv.isfinite(x).all() for x in results_of_kernels_and_definition(*arguments, **options))
+
+
+@pytest.mark.parametrize("is_additive", [False, True])
+def test_what_is_not_finite_reaches_only_the_rows_that_see_it(is_additive, monkeypatch):
+    shown = np.tri(140, dtype=bool) & ~np.tri(140, k=-9, dtype=bool)
+    options = {"mask": np.where(shown, 0, -np.inf)} if is_additive else {"causal": True, "window": 9}
+    q, k, v = inputs(140, 140)
+    clean = results_of_kernels_and_definition(monkeypatch, q, k, v, **options)
+    q[..., 10, 0], k[..., 50, 7], v[..., 90, 5], v[..., 125, 0] = np.nan, -np.inf, np.inf, np.nan
+    rows = shown[:, [50, 90, 125]].any(1) | (np.arange(140) == 10)
+    keys = shown[rows].any(0)
+    found = results_of_kernels_and_definition(monkeypatch, q, k, v, **options)
+    for got, want, is_spoiled in zip(found, clean, (rows, rows, keys, keys), strict=True):
+        assert_same(got, nv.where(is_spoiled[:, None], np.nan, want))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from math import inf
+from functools import reduce
+from math import inf, nan
+from operator import add
 from typing import NamedTuple, TypeAlias
 
 from nuvec._backends.cpu.ir import Operand, Value
@@ -157,22 +159,46 @@ class Blocks:
         with fn.loop(high, (high + (unit - 1)) // unit * unit) as row:
             matrix.at(row).store(fn.const(0, self.element, lanes))
 
+    def screen(self, matrix: Matrix, span: Span, spoiled: Matrix | None = None) -> None:
+        """Gives zeros to each row that is not finite, and NaN to the start of that row in `spoiled`."""
+        fn, width = self.fn, self.form.width(matrix.columns)
+
+        def parts(row: Value) -> list[Matrix]:
+            return [matrix.at(row, column) for column in range(0, matrix.columns, width)]
+
+        total = fn.variable(zeros := fn.const(0, self.element, width))
+        with fn.loop(*span) as row:
+            total.set(total.get() + reduce(add, [part.load(width) for part in parts(row)]))
+        with fn.when((total.get() * 0).ne(0).any()), fn.loop(*span) as row:
+            check = reduce(add, [part.load(width) * 0 for part in parts(row)])
+            with fn.when(check.ne(0).any()):
+                for part in parts(row):
+                    part.store(zeros)
+                if spoiled is not None:
+                    spoiled.at(row).store(fn.const(nan, self.element))
+
     def copy_out(self, matrix: Matrix, array: Array, first: Value, count: Value) -> None:
         with self.fn.loop(0, count) as row:
             array.row(first + row).store(matrix.at(row).load(matrix.columns))
 
     def transpose_in(self, matrix: Matrix, array: Array, dims: int, first: Value, low: Value, high: Value) -> None:
-        """Rows become columns, 16 bytes at a time, which needs no shuffle across the halves of a register."""
+        """Rows become columns, 16 bytes at a time, which needs no shuffle across the halves of a register.
+
+        One that is not finite starts with NaN, so that no score of it is -inf.
+        """
         lanes, run = (size // self.dtype.itemsize for size in (target().vector_bytes, 16))
         width = self.form.width(BLOCK)
         with self.fn.loop(low & -width, (high + (width - 1)) & -width, lanes) as key:
             rows = [array.row(first + (key + lane).min(high - 1)) for lane in range(lanes)]
+            checks = [self.fn.const(0, self.element, lanes)] * run
             for column in range(0, round_up(dims, STEPS), run):
                 runs = [array.widened(row, column, dims, run) for row in rows]
                 while len(runs) > run:
                     runs = [x.shuffle(range(2 * x.lanes), runs[at + run]) for at, x in enumerate(runs) if not at & run]
                 for dim, vector in enumerate(transpose(runs), column):
                     matrix.at(dim, key).store(vector)
+                    checks[dim % run] = vector.intrinsic("fma", 0, checks[dim % run])
+            matrix.at(0, key).store(reduce(add, checks, matrix.at(0, key).load(lanes)))
 
     def multiply(
         self, a: Matrix, b: Matrix, c: Matrix, spans: tuple[Span, Span, Span], old: Matrix | bool = False
@@ -212,7 +238,8 @@ class Blocks:
                     for condition, lanes in ((is_inside, None), (~is_inside, is_visible)):
                         with fn.when(condition):
                             part.set(mask.load(own, block + column, RUN, lanes))
-                    x = part.get().ne(0).select(x, -inf) if mask.dtype is bool_ else x + part.get()
+                    is_visible &= part.get().ne(0 if mask.dtype is bool_ else -inf)
+                    x = x if mask.dtype is bool_ else x + part.get()
                 # Without the fence LLVM makes this a masked store, which is slow on AMD.
                 scores.at(row, column).store(is_visible.select(x, -inf).intrinsic("arithmetic.fence"))
 

@@ -47,7 +47,7 @@ def calls(step: CustomCall, start: Callable[[View], int]) -> Iterator[Call]:
     parts = ceil_div(2 * get_num_threads(), prod(batch))
     if not is_backward:
         parts = max(ceil_div(rows, _TASK_ROWS), min(parts, rows // _STRIP_ROWS))
-        share = round_up(ceil_div(rows, parts), _STRIP_ROWS)  # strips decide how far a NaN value spreads
+        share = round_up(ceil_div(rows, parts), _STRIP_ROWS)
         parts = ceil_div(rows, share)
         yield Call(code, [*args, share, *batch, parts], prod(batch) * parts, nanoseconds, scratch)
         return
@@ -90,8 +90,8 @@ def _forward(form: Form) -> Module:
         with fn.loop(earliest & -BLOCK, end, BLOCK) as block:
             low, high = blocks.visible(first, first + count - 1, block)
             blocks.transpose_in(keys, blocks.k, form.dims, block, low, high)
-            high = ((high + (STEPS - 1)) & -STEPS).min(blocks.length - block)
             blocks.copy_in(values, blocks.v, block, low & -STEPS, high, STEPS)
+            blocks.screen(values, (low & -STEPS, high), keys.transposed())
             with fn.loop(0, padded, _STRIP_ROWS) as top:
                 rows = (padded - top).min(_STRIP_ROWS)
                 low, high = seen = blocks.visible(first + top, first + top + rows - 1, block)
@@ -166,6 +166,7 @@ def _backward(form: Form) -> Module:
             length = (right - block).min(BLOCK)
             for matrix, array in by_keys:
                 blocks.copy_in(matrix, array, block, 0, length, STEPS)
+            blocks.screen(keys, (0, length))
             blocks.transpose_in(keys_t, blocks.k, form.dims, block, fn.const(0), length)
             blocks.transpose_in(values_t, blocks.v, form.value_dims, block, fn.const(0), length)
             with fn.loop(top, bottom, BLOCK) as first:
@@ -174,6 +175,8 @@ def _backward(form: Form) -> Module:
                 with fn.when(low < high):
                     for matrix, array in by_rows:
                         blocks.copy_in(matrix, array, first, 0, count, STEPS)
+                    for matrix in (queries, d_sums):
+                        blocks.screen(matrix, (0, count), tops)
                     with fn.loop(count, (count + (STEPS - 1)) & -STEPS) as row:  # so that padding has no weights
                         tops.at(row).store(fn.const(inf, blocks.element))
                     with fn.loop(0, count, RUN) as strip:
@@ -184,7 +187,8 @@ def _backward(form: Form) -> Module:
                         blocks.multiply(d_sums.at(strip), values_t, d_p, ((0, rows), (0, form.value_dims), seen))
                         blocks.mask(p, first + strip, rows, block, *seen)
                         with fn.loop(0, rows) as row, fn.loop(seen[0] & -RUN, seen[1], RUN) as column:
-                            weight = blocks.weight(p.at(row, column).load(RUN) - tops.at(strip + row).load())
+                            score = p.at(row, column).load(RUN)
+                            weight = score.eq(-inf).select(0, blocks.weight(score - tops.at(strip + row).load()))
                             slope = d_p.at(row, column).load(RUN) + d_totals.at(strip + row).load()
                             p.at(row, column).store(weight)
                             d_p.at(row, column).store(weight.eq(0).select(0, weight * slope))
