@@ -63,18 +63,29 @@ def chat(options):
     generator = Generator(model, options.context, options.temperature, options.top_k, options.top_p)
     system, history = [{"role": "system", "content": options.system}] if options.system else [], []
     room = generator.context - min(options.tokens, generator.context // 2)  # the rest is for the reply
-    for message in turns() if options.message is None else [options.message]:
-        history.append({"role": "user", "content": message})
-        prompt = text.tokenizer.encode(message).ids if options.raw else text.prompt(system + history)
-        while len(prompt) > room and len(history) > 1 and not options.raw:
-            del history[:2]
-            prompt = text.prompt(system + history)
+
+    def answer(message):
+        """The conversation after this turn, without the old turns that no longer fit."""
+        f"{message}{options.system}".encode()  # names any bytes that were not text
+        kept = [*history, {"role": "user", "content": message}]
+        prompt = text.tokenizer.encode(message).ids if options.raw else text.prompt(system + kept)
+        while len(prompt) > room and len(kept) > 1 and not options.raw:
+            del kept[:2]
+            prompt = text.prompt(system + kept)
         reply = ""
         for piece in text.pieces(islice(generator.stream(prompt), options.tokens)):
             print(piece, end="", flush=True)
             reply += piece
         print()
-        history.append({"role": "assistant", "content": reply})
+        return [*kept, {"role": "assistant", "content": reply}]
+
+    for message in turns() if options.message is None else [options.message]:
+        try:
+            history = answer(message)
+        except ValueError as error:
+            if options.message is not None or not sys.stdin.isatty():
+                raise
+            print(f"error: {error}", file=sys.stderr)  # a person can try again, and keeps the conversation
 
 
 def main(arguments=None):

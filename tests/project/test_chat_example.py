@@ -118,6 +118,17 @@ def test_a_chat_follows_the_template_and_forgets_turns_that_no_longer_fit(folder
     first = reply("srhellot")
     assert capsys.readouterr().out.split() == [first, reply(f"srhellot{first}rbadt"), reply(f"sr{'abc' * 11}t")]
 
+    monkeypatch.setattr("sys.stdin", typed := io.StringIO(f"hello\n{'a' * 60}\n\udcff\nbad\n"))
+    typed.isatty = lambda: True
+    chat.main(["--model", str(folder), "--temperature", "0", "--tokens", "4"])
+    out, errors = capsys.readouterr()
+    assert out.replace(">", "").split() == [first, reply(f"srhellot{first}rbadt")]
+    assert "must have from 1 to 48" in errors and "can't encode" in errors
+    for template in ("{{ 1 // 0 }}", "{{ ''.__class__.__mro__ }}", "{{ messages.clear() }}"):
+        (folder / "chat_template.jinja").write_text(template)
+        with pytest.raises(SystemExit, match="chat template fails"):
+            chat.main(["--model", str(folder), "hello"])
+
 
 def test_results_beyond_float16_pass_a_quantised_mlp(folder):
     mlp = loading.load_model(folder, "float16").layers[0].mlp

@@ -42,7 +42,7 @@ class Text:
         jinja.globals |= {"raise_exception": refuse, "strftime_now": datetime.now().strftime, **self.special}
         try:
             text = jinja.from_string(self.template).render(messages=messages, add_generation_prompt=True)
-        except TemplateError as error:
+        except Exception as error:  # a template is a program, and can fail in any way
             raise ValueError(f"the model's chat template fails: {error}") from None
         return self.tokenizer.encode(text, add_special_tokens=False).ids
 
@@ -56,7 +56,12 @@ class Text:
 
 
 def load_text(path):
-    return from_folder(path) if path.is_dir() else from_gguf(nv.load(path, rename={"": None}, return_metadata=True)[1])
+    try:
+        if path.is_dir():
+            return from_folder(path)
+        return from_gguf(nv.load(path, rename={"": None}, return_metadata=True)[1])
+    except KeyError as error:
+        raise ValueError(f"the tokenizer of {path} lacks {error}") from None
 
 
 def from_folder(folder):
