@@ -83,15 +83,19 @@ def scaled_dot_product_attention(
     scale: ArrayLike | None = None,
     window_size: int = -1,
     mask: ArrayLike | str | None = None,
+    sinks: ArrayLike | None = None,
+    force_fused: bool = False,
 ) -> Array:
     """`nn.scaled_dot_product_attention`, with MLX's name for the `window`, where -1 is none.
+
+    `force_fused` changes nothing, since all forms have the same bits and need memory linear in the tokens.
 
     >>> zeros, values = nv.zeros((3, 1)), nv.array([[2.0], [4.0], [8.0]])
     >>> nv.fast.scaled_dot_product_attention(zeros, zeros, values, scale=1.0, mask="causal", window_size=2).ravel()
     array([2., 3., 6.], dtype=float32)
     """
     window = None if as_int(window_size, "window_size") == -1 else window_size
-    return attention.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask, window=window)
+    return attention.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask, window=window, sinks=sinks)
 
 
 __all__ = ["layer_norm", "rms_norm", "rope", "scaled_dot_product_attention"]

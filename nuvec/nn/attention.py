@@ -40,6 +40,7 @@ def scaled_dot_product_attention(
     window: int | None = None,
     dropout: float | Dropout = 0.0,
     cache: KVCache | None = None,
+    sinks: ArrayLike | None = None,
 ) -> Array:
     """`softmax(scale * q @ k.mT + mask) @ v` for shapes (..., heads, tokens, dims), in memory linear in the tokens.
 
@@ -49,7 +50,8 @@ def scaled_dot_product_attention(
     sees no key gives zeros. With a `cache`, `k` and `v` are appended to it, and the queries see all that it holds.
 
     With a sliding `window`, a query sees only keys that are fewer places from its own. `dropout` is the probability of
-    dropping each weight, or a `Dropout` layer, which drops them in training only.
+    dropping each weight, or a `Dropout` layer, which drops them in training only. `sinks` has a score for each head,
+    which takes part in every softmax, as a key whose value is zero would.
 
     >>> zeros, values = nv.zeros((2, 1)), nv.array([[2.0], [4.0]])
     >>> nn.scaled_dot_product_attention(zeros, zeros, values, mask="causal")
@@ -70,6 +72,9 @@ def scaled_dot_product_attention(
     count, length = queries.shape[-2], keys.shape[-2]
     allowed = None if mask is None else _checked_mask(mask, queries, (*batch, count), None if cache else length)
     queries = queries.astype(accumulator(dtype))
+    sinks = None if sinks is None else ops.asarray(sinks, device=queries.device).astype(queries.dtype)
+    if sinks is not None and sinks.shape != batch[-1:]:
+        raise InvalidValueError("", f"sinks needs shape {batch[-1:]}, with one for each head, not {sinks.shape}")
     factor = 1 / math.sqrt(max(queries.shape[-1], 1)) if scale is None else scale
     queries = ops.broadcast_to(queries.multiply(factor).astype(queries.dtype), (*batch, *queries.shape[-2:]))
     visible = Visible(length, bool(causal), window, allowed)
@@ -83,9 +88,12 @@ def scaled_dot_product_attention(
         visible = visible._replace(window=None)
     grouped = partial(_grouped, batch=batch, groups=keys.shape[-3] if keys.ndim > 2 else 1)
     (queries, keys, values), visible = map(grouped, (queries, keys, values)), Visible(*map(grouped, visible))
-    result = _mean(fused_sums(queries, keys, values, visible))
+    top, total, _ = sums = fused_sums(queries, keys, values, visible)
+    result = _mean(sums)
     if dropper is not None:
         result = dropper._dropped(result, lambda _: _mean(running_sums(queries, keys, values, visible, dropper.p)))
+    if sinks is not None:
+        result = result * ops.sigmoid(top - grouped(sinks[..., None, None]) + ops.log(ops.where(total == 0, 1, total)))
     return result.reshape(*batch, count, values.shape[-1]).astype(dtype)
 
 

@@ -252,6 +252,29 @@ def test_a_sliding_window_hides_distant_keys(queries, keys, causal, window, monk
     assert_kernels_follow_the_definition(monkeypatch, q, k, v, causal=causal, window=window)
 
 
+def test_a_sink_is_a_key_whose_value_is_zero():
+    def with_sinks(q, k, v, sinks):
+        return nv.fast.scaled_dot_product_attention(q, k, v, scale=1.0, mask="causal", sinks=sinks)
+
+    def dense(q, k, v, sinks):
+        scores = nv.where(np.tri(7, 5, -2, bool), q @ k.repeat(2, 1).mT, -np.inf)
+        scores = nv.concatenate([scores, nv.broadcast_to(sinks[:, None, None], (2, 4, 7, 1))], -1)
+        return nv.softmax(scores)[..., :5] @ v.repeat(2, 1)
+
+    arrays = (*inputs(7, 5), nv.array([0.5, -1.0, 200.0, -200.0]))
+    (got, pull_back), (want, wanted_pull_back) = (nv.vjp(f, *arrays) for f in (with_sinks, dense))
+    for x, y in zip((got, *pull_back(want)), (want, *wanted_pull_back(want)), strict=True):
+        np.testing.assert_allclose(x, y, atol=2e-5)
+
+
+def test_a_bad_scale_or_sink_leaves_the_cache_as_it_was():
+    cache = KVCache(2, 2, 9, 8, 6)
+    for options in ({"scale": np.ones(5)}, {"sinks": np.ones(2)}):
+        with pytest.raises(ValueError, match="shape"):
+            attention(*inputs(2, 3), cache=cache, **options)
+    assert cache.offset == 0
+
+
 def test_a_window_has_the_gradient_of_its_mask():
     q, k, v = (noise(1, 600, 4, seed=seed) for seed in range(3))
     mask = np.tri(600, dtype=bool) & ~np.tri(600, k=-50, dtype=bool)
