@@ -13,4 +13,6 @@ def test_windowed_attention_has_the_cpus_bits():
 
     random = np.random.default_rng(0)
     arrays = [random.standard_normal(shape, np.float32) for shape in ((2, 1, 2), (1, 130, 2), (1, 130, 2))]
+    arrays[1][0, 3, 0], arrays[2][0, 5, 1] = np.nan, np.inf  # outside the window
+    assert np.isfinite(attend(*arrays)).all()
     assert_as_on_cpu(attend, *arrays, uncompiled=False)

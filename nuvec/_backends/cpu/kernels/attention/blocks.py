@@ -111,6 +111,10 @@ def _applied(recipe: Callable[[Scalar], Scalar], x: Value, dtype: DType) -> Valu
     return scalar_ops.emit_function(x.fn, function_of(recipe, [dtype]), [x])
 
 
+def _is_spoiled(x: Value) -> Value:
+    return (x * 0).ne(0).any()
+
+
 def _weight(x: Scalar) -> Scalar:
     """The bits of `exp2`, whose slow path no score above the lowest needs."""
     near_one, field = exp_log.exp2_factors(x * exp_log.LOG2_E)
@@ -151,30 +155,32 @@ class Blocks:
         low, high = self.place(first) - self.behind, self.place(last) + self.ahead + 1
         return (low - block).max(0), (high.min(self.length) - block).min(room)
 
-    def copy_in(self, matrix: Matrix, array: Array, first: Value, low: Operand, high: Value, unit: int) -> None:
-        """The rows from `first + low` to `first + high`, and zeros up to a multiple of the unit."""
-        fn, lanes = self.fn, min(round_up(matrix.columns, self.form.width(matrix.columns)), matrix.row)
-        with fn.loop(low, high) as row:
-            matrix.at(row).store(array.widened(array.row(first + row), 0, matrix.columns, lanes))
-        with fn.loop(high, (high + (unit - 1)) // unit * unit) as row:
-            matrix.at(row).store(fn.const(0, self.element, lanes))
+    def copy_in(
+        self, matrix: Matrix, array: Array, first: Value, span: Span, unit: int, spoiled: Matrix | bool = False
+    ) -> None:
+        """The span of rows from `first` on, and zeros up to a multiple of the unit.
 
-    def screen(self, matrix: Matrix, span: Span, spoiled: Matrix | None = None) -> None:
-        """Gives zeros to each row that is not finite, and NaN to the start of that row in `spoiled`."""
-        fn, width = self.fn, self.form.width(matrix.columns)
-
-        def parts(row: Value) -> list[Matrix]:
-            return [matrix.at(row, column) for column in range(0, matrix.columns, width)]
-
-        total = fn.variable(zeros := fn.const(0, self.element, width))
+        If `spoiled`, a row that is not finite becomes zeros too, and a matrix gets NaN at the start of that row.
+        """
+        fn, high, width = self.fn, self.fn.integer(span[1]), self.form.width(matrix.columns)
+        lanes = min(round_up(matrix.columns, width), matrix.row)
+        total, zeros = fn.variable(fn.const(0, self.element, width)), fn.const(0, self.element, lanes)
         with fn.loop(*span) as row:
-            total.set(total.get() + reduce(add, [part.load(width) for part in parts(row)]))
-        with fn.when((total.get() * 0).ne(0).any()), fn.loop(*span) as row:
-            check = reduce(add, [part.load(width) * 0 for part in parts(row)])
-            with fn.when(check.ne(0).any()):
-                for part in parts(row):
-                    part.store(zeros)
-                if spoiled is not None:
+            matrix.at(row).store(x := array.widened(array.row(first + row), 0, matrix.columns, lanes))
+            if spoiled:
+                total.set(
+                    total.get() + reduce(add, [x.shuffle(range(at, at + width)) for at in range(0, lanes, width)])
+                )
+        with fn.loop(high, (high + (unit - 1)) // unit * unit) as row:
+            matrix.at(row).store(zeros)
+        if spoiled:
+            with (
+                fn.when(_is_spoiled(total.get())),
+                fn.loop(*span) as row,
+                fn.when(_is_spoiled(matrix.at(row).load(lanes))),
+            ):
+                matrix.at(row).store(zeros)
+                if spoiled is not True:
                     spoiled.at(row).store(fn.const(nan, self.element))
 
     def copy_out(self, matrix: Matrix, array: Array, first: Value, count: Value) -> None:

@@ -81,7 +81,7 @@ def _forward(form: Form) -> Module:
         first = ((every - 1) // share - part) * share  # later rows see more, so they go first
         count = (every - first).min(share)
         padded = (count + (form.height - 1)) // form.height * form.height
-        blocks.copy_in(queries, blocks.q, first, 0, count, form.height)
+        blocks.copy_in(queries, blocks.q, first, (0, count), form.height)
         with fn.loop(0, (count + (strip - 1)) // strip * strip) as row:
             tops.at(row).store(fn.const(float(np.finfo(blocks.dtype).min), blocks.element))
             totals.at(row).store(fn.const(0, blocks.element))
@@ -90,8 +90,7 @@ def _forward(form: Form) -> Module:
         with fn.loop(earliest & -BLOCK, end, BLOCK) as block:
             low, high = blocks.visible(first, first + count - 1, block)
             blocks.transpose_in(keys, blocks.k, form.dims, block, low, high)
-            blocks.copy_in(values, blocks.v, block, low & -STEPS, high, STEPS)
-            blocks.screen(values, (low & -STEPS, high), keys.transposed())
+            blocks.copy_in(values, blocks.v, block, (low & -STEPS, high), STEPS, keys.transposed())
             with fn.loop(0, padded, _STRIP_ROWS) as top:
                 rows = (padded - top).min(_STRIP_ROWS)
                 low, high = seen = blocks.visible(first + top, first + top + rows - 1, block)
@@ -165,8 +164,7 @@ def _backward(form: Form) -> Module:
         with fn.loop(left.max(earliest & -BLOCK), end, BLOCK) as block:
             length = (right - block).min(BLOCK)
             for matrix, array in by_keys:
-                blocks.copy_in(matrix, array, block, 0, length, STEPS)
-            blocks.screen(keys, (0, length))
+                blocks.copy_in(matrix, array, block, (0, length), STEPS, matrix is keys)
             blocks.transpose_in(keys_t, blocks.k, form.dims, block, fn.const(0), length)
             blocks.transpose_in(values_t, blocks.v, form.value_dims, block, fn.const(0), length)
             with fn.loop(top, bottom, BLOCK) as first:
@@ -174,9 +172,9 @@ def _backward(form: Form) -> Module:
                 low, high = blocks.visible(first, first + count - 1, block)
                 with fn.when(low < high):
                     for matrix, array in by_rows:
-                        blocks.copy_in(matrix, array, first, 0, count, STEPS)
-                    for matrix in (queries, d_sums):
-                        blocks.screen(matrix, (0, count), tops)
+                        blocks.copy_in(
+                            matrix, array, first, (0, count), STEPS, (matrix is queries or matrix is d_sums) and tops
+                        )
                     with fn.loop(count, (count + (STEPS - 1)) & -STEPS) as row:  # so that padding has no weights
                         tops.at(row).store(fn.const(inf, blocks.element))
                     with fn.loop(0, count, RUN) as strip:
