@@ -144,3 +144,8 @@ def test_logits_that_are_nan_choose_no_token(folder):
     model.norm.weight[3] = np.nan
     with pytest.raises(ValueError, match="NaN"):
         next(generation.Generator(model).stream(TOKENS[:1]))
+
+
+def test_a_missing_folder_is_not_taken_for_a_name_on_the_hub(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no folder or file"):
+        loading.find(str(tmp_path / "absent"))

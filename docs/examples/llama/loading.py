@@ -31,6 +31,8 @@ def find(model=MODEL):
     """The folder or file of that name, or else the hub's folder, which is downloaded once."""
     if (path := Path(model).expanduser()).exists() or path.suffix.lower() == ".gguf":
         return path
+    if path.is_absolute() or model.startswith("."):
+        raise FileNotFoundError(f"there is no folder or file {model}")
     from huggingface_hub import snapshot_download
 
     needed = ["*config.json", "tokenizer.json", "*.jinja", "model*.safetensors*"]
