@@ -224,7 +224,8 @@ def convolve(a: ArrayLike, v: ArrayLike, /, mode: str = "full") -> Array:
         image, flipped = x[None, :, None, None]._read(), flipped_window(w[None, None, :, None]._read())
         return wrap(convolved(image, flipped, 1, [pairs[mode]], 1, "zeros", 0)).ravel()
     # The kernels for convolution take only floats, so a matmul reads the overlapping windows where they lie.
+    # It is a batch of one, since `vmap` would join the rows of plain matrices, and so copy every window.
     wide = dtype if dtype.itemsize >= 4 else int32
     padded = with_margins(x.astype(wide)._read(), [pairs[mode]], 0)
-    windows = strided(padded, Layout((padded.type.size - taps + 1, taps), (1, 1)))
-    return wrap(matmul(windows, w[::-1, None].astype(wide)._read())).ravel().astype(dtype)
+    windows = strided(padded, Layout((1, padded.type.size - taps + 1, taps), (0, 1, 1)))
+    return wrap(matmul(windows, w[None, ::-1, None].astype(wide)._read())).ravel().astype(dtype)

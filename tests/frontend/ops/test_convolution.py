@@ -1,5 +1,7 @@
 """Convolution and pooling beyond the op table: every kernel's order of sums, padding, and the layers' arguments."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from helpers import assert_same
@@ -7,6 +9,7 @@ from op_table import convolution as plain
 
 import nuvec as nv
 from nuvec import nn
+from nuvec._backends import host_memory
 from nuvec._core.base.devices import preferences
 from nuvec._core.primitives import convolution
 
@@ -202,6 +205,20 @@ def test_convolve_of_integers_is_exact_and_wraps(dtype):
     a, v = np.split(values > 2**60 if dtype is np.bool_ else values.astype(dtype), [9])
     assert_same(nv.convolve(a, v), np.convolve(a, v))
     assert_same(nv.compile(nv.convolve)(np.tile(a, 999), v), np.convolve(np.tile(a, 999), v))
+
+
+def test_a_batch_of_integer_signals_is_convolved_without_copying_its_windows(monkeypatch):
+    rng, convolve = np.random.default_rng(0), nv.vmap(nv.convolve, (0, None))
+    signals, window = rng.integers(-9, 9, (3, 9000)), rng.integers(-9, 9, 500)
+    assert_same(convolve(signals, window), np.stack([np.convolve(signal, window) for signal in signals]))
+    monkeypatch.setattr(host_memory, "_pool", host_memory._Pool())  # so that no earlier block is used again
+    tracemalloc.start()
+    try:
+        nv.eval(convolve(signals, window))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 50 * signals.nbytes
 
 
 @pytest.mark.parametrize(("over", "under"), [(11, 10), (7, 3), (7, 100), (27, 10)])
