@@ -95,6 +95,16 @@ def test_a_config_that_asks_for_another_model_is_refused(folder, change, message
         loading.load_model(folder)
 
 
+def test_a_message_that_names_a_control_token_stays_text():
+    tokenizers, _ = pytest.importorskip("tokenizers"), pytest.importorskip("jinja2")
+    from llama.text import Text
+
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({x: number for number, x in enumerate("<e>")}, []))
+    tokenizer.add_special_tokens(["<e>"])
+    text = Text(tokenizer, "{{ messages[0].content }}<e>", {}, set())
+    assert text.prompt([{"role": "user", "content": "e<e>"}]) == [1, 0, 1, 2, 3]
+
+
 def test_a_chat_follows_the_template_and_forgets_turns_that_no_longer_fit(folder, monkeypatch, capsys):
     tokenizers, _ = pytest.importorskip("tokenizers"), pytest.importorskip("jinja2")
     import chat

@@ -16,6 +16,7 @@ from llama.loading import read_json
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|NUMBER|"
 WORDS += r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 SPLITS = {"gpt-2": None, "smollm": None, "llama-bpe": r"\p{N}{1,3}", "qwen2": r"\p{N}"}
+BREAK = "\udc00"  # no text holds half of a surrogate pair
 CONTROL, USER_DEFINED = 3, 4  # GGUF's types of token
 ENDS = ("<|eot_id|>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>")  # a GGUF file may list only one of its own
 
@@ -40,11 +41,19 @@ class Text:
         )
         jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
         jinja.globals |= {"raise_exception": refuse, "strftime_now": datetime.now().strftime, **self.special}
+        plain = [{**message, "content": self._as_text(message["content"])} for message in messages]
         try:
-            text = jinja.from_string(self.template).render(messages=messages, add_generation_prompt=True)
+            text = jinja.from_string(self.template).render(messages=plain, add_generation_prompt=True)
         except Exception as error:  # a template is a program, and can fail in any way
             raise ValueError(f"the model's chat template fails: {error}") from None
-        return self.tokenizer.encode(text, add_special_tokens=False).ids
+        return [x for part in text.split(BREAK) for x in self.tokenizer.encode(part, add_special_tokens=False).ids]
+
+    def _as_text(self, content):
+        """Breaks up the names of control tokens, so that a message cannot end its own turn."""
+        for token in self.tokenizer.get_added_tokens_decoder().values():
+            if token.special:
+                content = content.replace(token.content, token.content[0] + BREAK + token.content[1:])
+        return content
 
     def pieces(self, tokens):
         """Yields the text of a reply as it comes. A character may take several tokens."""
