@@ -64,7 +64,7 @@ def _view(lowering: Lowering, equation: Equation) -> list[Expression]:
     elif equation.prim is STRIDED and array_type.size < prod(shape):  # overlapping windows
         value = lowering.free_to_read(source)
     elif equation.prim is TRANSPOSE and equation.params[0][-1] != len(shape) - 1 and _picks_rows(value, array_type):
-        value = lowering.in_memory(source)
+        value = value if lowering.is_only_a_factor(len(lowering.values)) else lowering.in_memory(source)
 
     def viewed(layout: Layout) -> Layout | None:
         return view(layout, shape, *equation.params)
@@ -227,7 +227,8 @@ def _gather(lowering: Lowering, equation: Equation) -> list[Expression]:
     places = list(map(lowering.in_one_piece, indices))
     table, (axes,), last = lowering.addressable(source), equation.params, len(lowering.type(source).shape) - 1
     whole = lowering.type(source)
-    if equation.types[0].size * _LINE_COST >= whole.size and last not in axes and is_transposed(table, whole.shape):
+    is_large = equation.types[0].size * _LINE_COST >= whole.size and not lowering.is_only_a_factor(len(lowering.values))
+    if is_large and last not in axes and is_transposed(table, whole.shape):
         table = lowering.in_memory(source, dense=True)  # or each element of a row would cost a cache line
     return [indexed_view(table, places, lowering.type(indices[0]).shape, *equation.params)]
 

@@ -86,7 +86,7 @@ class Lowering:
         users = self._users[variable]
         if len(users) < 2 or cost(value) == 0 or equation.prim is BROADCAST:
             return False
-        if all(user and user.prim is MATMUL for user in users):
+        if self.is_only_a_factor(variable):
             return False  # the first stores it, in the order that suits it
         slices = [user.types[0].size for user in users if user and user.prim is SLICE]
         if len(slices) == len(users) and sum(slices) <= array_type.size and array_type.size > MAX_UNROLLED:
@@ -95,6 +95,10 @@ class Lowering:
             not user or user.prim is MATMUL or user.prim.kernels or user.prim.multi for user in users
         )
         return is_stored_anyway or not is_worth_recomputing(value, array_type, sum(slices) / array_type.size)
+
+    def is_only_a_factor(self, variable: int) -> bool:
+        """Of matmuls, which read it in either order."""
+        return all(user and user.prim is MATMUL for user in self._users[variable])
 
     def _find_scatter_indices(self) -> set[int]:
         """Checked indices that only a scatter of single elements uses, and the steps that lead only to them. A pass

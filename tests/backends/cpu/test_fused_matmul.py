@@ -82,6 +82,7 @@ def test_gather_mm_copies_no_weights(rows, is_transposed):
         return nv.gather_mm(x, experts.mT if is_transposed else experts, rhs_indices=picks)
 
     assert temporaries(f, x, experts, picks) < experts[0].nbytes
+    assert temporaries(lambda x, experts, picks: x @ experts[picks].mT, x, experts, picks) < experts[0].nbytes
     chosen = experts[picks].swapaxes(1, 2) if is_transposed else experts[picks]
     assert_same_bits(nv.compile(f)(x, experts, picks), ordered_matmul(x, chosen))
     with pytest.raises(IndexError):

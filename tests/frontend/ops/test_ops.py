@@ -14,8 +14,9 @@ from promotion import NEVER, hot_at
 
 import nuvec as nv
 from nuvec._core.graph.primitive import Primitive
-from nuvec._core.primitives import elementwise, views
+from nuvec._core.primitives import views
 from nuvec._core.primitives.indexing import GUARD
+from nuvec._core.primitives.quantization import QUANTIZED_MATMUL
 from nuvec._frontend.ops import inspection
 
 TRACEABLE = [row for row in ROWS if row.is_traceable]
@@ -206,10 +207,9 @@ def test_every_primitive_is_reached_and_differentiated():
     reached = differentiated | {
         node.prim for row, args in samples + on_complex for node in pending_nodes(run(row, args))
     }
-    # Moving takes a second device, only the compiler makes fused multiply-adds, and only graph files need guards.
-    (fma,) = (cell.cell_contents for cell in elementwise.fma.__closure__ if isinstance(cell.cell_contents, Primitive))
+    # Moving takes a second device, only graph files need guards, and the integer product takes only half floats.
     # Those without a batching rule are made only by expanding others.
-    records = {prim for prim in primitives() if prim.batch} - {views.TRANSFER, fma, GUARD}
+    records = {prim for prim in primitives() if prim.batch} - {views.TRANSFER, GUARD, QUANTIZED_MATMUL}
     assert len(records) > 50
     assert records - reached == set()
     assert {prim for prim in records if prim.jvp} - differentiated == set()
