@@ -264,8 +264,17 @@ def parts_of(item: Any) -> Sequence[Any]:
 
 
 def leaves_within(item: Any, classes: tuple[type, ...] = (Array,)) -> list[Any]:
-    """The arrays anywhere inside, each once and in no order, whatever else is there."""
-    return [part for part in reachable([item], parts_of) if isinstance(part, classes)]
+    """The arrays anywhere inside, in no order, whatever else is there."""
+    found: list[Any] = []
+
+    def others(parts: Sequence[Any]) -> list[Any]:
+        """Leaves stay out of the walk, which would cost `eval` a microsecond for each."""
+        found.extend([part for part in parts if isinstance(part, classes)])
+        return [part for part in parts if not isinstance(part, classes)]
+
+    for _ in reachable(others([item]), lambda container: others(parts_of(container))):
+        pass
+    return found
 
 
 def new_handle(role: Leaf, node: Node) -> Array:
