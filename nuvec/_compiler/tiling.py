@@ -83,9 +83,8 @@ def _replay(tape: Tape, inputs: Nodes) -> Nodes:
             kept = [variable for variable in chain if last_use.get(variable, 0) > end or variable in read]
             members = {node, *(values[variable] for variable in chain)}
             part, captured, _ = record([], [values[v] for v in kept], lambda x: x in members or x in broadcasts)  # noqa: B023
-            if tiled := list(
-                _run_tiles(part, captured, cuts) if (cuts := _cuts(part)) else _run_in_order(part, captured)
-            ):
+            cuts = _cuts(part)
+            if tiled := list(_run_tiles(part, captured, cuts) if cuts else _run_in_order(part, captured)):
                 changed = dict(zip(kept, tiled, strict=True))
                 for other, own in others:  # what branched off on the way
                     if not changed.keys().isdisjoint(other.inputs):
@@ -109,12 +108,8 @@ def _chain(tape: Tape, start: int, last_use: dict[int, int]) -> tuple[list[int],
     first, results = tape.numbered()[start]
     if first.prim is not MATMUL or first.types[0].nbytes < _UNCACHED_BYTES:
         return (list(results), start) if first.prim is LOOP and not first.effect else ([], -1)
-    chain, large, end, small = (
-        set[int](),
-        set[int](),
-        start,
-        max(tape.types[variable].size for variable in first.inputs),
-    )
+    chain, large, end = set[int](), set[int](), start
+    small = max(tape.types[variable].size for variable in first.inputs)
     for place, (equation, results) in enumerate(tape.numbered()[start : start + _MAX_EQUATIONS], start):
         is_large = any(array_type.size > small for array_type in equation.types)
         if (is_large and equation.prim is MATMUL) or not chain.isdisjoint(equation.inputs):

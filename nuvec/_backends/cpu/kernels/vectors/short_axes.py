@@ -45,9 +45,8 @@ def _short_axis(launch: Launch, lanes: int) -> int | None:
     budget = min(max(_INSTRUCTIONS[0], prod(extents) // _POINTS_PER_INSTRUCTION), _INSTRUCTIONS[1])
     repeated = split_passes(kernel).levels.count(Level.ELEMENT)
     longest = max(8, lanes * 3 // 4) if kernel.mode == "rows" else max(4, lanes // 2)
-    has_many_rows = rows > 2 * length or (
-        kernel.rank > 2 and rows <= 4 and rows * length <= _MAX_STEP
-    )  # or so few that they are unrolled next
+    unrolls_next = kernel.rank > 2 and rows <= 4 and rows * length <= _MAX_STEP
+    has_many_rows = rows > 2 * length or unrolls_next
     if length <= longest and has_many_rows and length * repeated <= budget and _loads_across_rows(launch):
         return kernel.rank - 1
     is_few = rows <= (_MAX_ROWS if prod(extents) >= _MANY_POINTS else _FEW_ROWS)  # such a count often follows the batch
