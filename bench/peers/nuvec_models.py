@@ -111,13 +111,18 @@ def build(case, weights):
         parameter.assign(value)
     if case.kind == "inference":
         return partial(nv.compile(function), model.eval())
+    return trainer(function, model)
+
+
+def trainer(loss_of, model):
+    """A compiled step of SGD with momentum, on any tree of parameters."""
     optimizer = optim.SGD(cases.RATE, momentum=cases.MOMENTUM)
     optimizer.init(model)
 
     @nv.compile_mut
     def step(state, x, y):
         model, optimizer = state
-        loss, grads = nv.value_and_grad(function)(model, x, y)
+        loss, grads = nv.value_and_grad(loss_of)(model, x, y)
         optimizer.update(model, grads)
         return loss
 

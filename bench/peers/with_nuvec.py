@@ -3,7 +3,7 @@ from functools import partial
 import nuvec as nv
 from bench import cases
 from bench.peers import namespace, nuvec_models
-from nuvec import nn, optim
+from nuvec import nn
 
 _XP = namespace(
     nv,
@@ -19,20 +19,6 @@ def convert(array):
     return nv.array(array, dtype=array.dtype)
 
 
-def _trainer(loss_of, weights):
-    state = [nv.Param(weight) for weight in weights], optim.SGD(cases.RATE, momentum=cases.MOMENTUM)
-    state[1].init(state[0])
-
-    @nv.compile_mut
-    def step(state, x, y):
-        weights, optimizer = state
-        loss, grads = nv.value_and_grad(loss_of)(weights, x, y)
-        optimizer.update(weights, grads)
-        return loss
-
-    return partial(step, state)
-
-
 def build(name, weights):
     """On the CPU, a compiled call has finished when it returns."""
     case = cases.find(name)
@@ -41,4 +27,6 @@ def build(name, weights):
     program = partial(case.program, _XP)
     if case.kind == "per_example":
         return partial(nv.compile(nv.vmap(nv.grad(program), in_axes=(None, 0, 0))), weights)
-    return _trainer(program, weights) if case.kind == "step" else nv.compile(program)
+    if case.kind == "step":
+        return nuvec_models.trainer(program, [nv.Param(weight) for weight in weights])
+    return nv.compile(program)

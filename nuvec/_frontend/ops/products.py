@@ -260,6 +260,11 @@ def _matrices(x1: ArrayLike, x2: ArrayLike) -> tuple[Array, Array]:
     return a, b
 
 
+def picked_matrices(x: Array, indices: ArrayLike) -> Array:
+    """Indices count through the flattened batch axes. None leaves `x` as it is."""
+    return x if indices is None else take(x.reshape(prod(x.shape[:-2]), *x.shape[-2:]), indices, 0)
+
+
 @op
 def gather_mm(
     a: ArrayLike,
@@ -277,11 +282,7 @@ def gather_mm(
     >>> nv.gather_mm(nv.ones((5, 2, 3)), nv.ones((7, 3, 4)), [0, 4], [6, 6]).shape
     (2, 2, 4)
     """
-
-    def gathered(x: Array, indices: ArrayLike) -> Array:
-        return x if indices is None else take(x.reshape(prod(x.shape[:-2]), *x.shape[-2:]), indices, 0)
-
-    return matmul(*map(gathered, _matrices(a, b), (lhs_indices, rhs_indices)))
+    return matmul(*map(picked_matrices, _matrices(a, b), (lhs_indices, rhs_indices)))
 
 
 def _masked(x: Array, mask: ArrayLike, side: int) -> Array:

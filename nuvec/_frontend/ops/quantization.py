@@ -26,7 +26,7 @@ from nuvec._frontend.arrays.operands import as_node, common_shape, device_of, on
 from nuvec._frontend.ops.elementwise import clip, maximum, where
 from nuvec._frontend.ops.indexing import take
 from nuvec._frontend.ops.joining import stack
-from nuvec._frontend.ops.products import matmul
+from nuvec._frontend.ops.products import matmul, picked_matrices
 
 __all__ = ["dequantize", "gather_qmm", "quantize", "quantized_matmul"]
 
@@ -178,7 +178,7 @@ def gather_qmm(
     left = as_node(x, None, device_of(w))
     if left.ndim < 2:
         raise InvalidValueError("", f"x must hold matrices, not have shape {left.shape}")
-    picked = wrap(left) if lhs_indices is None else take(wrap(_stacked(left)), lhs_indices, 0)
+    picked = picked_matrices(wrap(left), lhs_indices)
     return _product([picked, w, scales, biases], rhs_indices, transpose, *checked_format(group_size, bits, mode))
 
 
@@ -196,8 +196,7 @@ def _product(operands: list[ArrayLike], indices: ArrayLike, transpose: bool, gro
     length = scales.shape[-1] * group_size
     if transpose and takes_integers(dtype, length, bits) and x.shape[-1:] == (length,):
         return wrap(_integer_product(ew.cast(x, dtype), words, scales, biases, indices, group_size, bits))
-    if indices is not None:
-        words, scales, biases = (as_node(take(wrap(_stacked(part)), indices, 0)) for part in (words, scales, biases))
+    words, scales, biases = (as_node(picked_matrices(wrap(part), indices)) for part in (words, scales, biases))
     weights = wrap(dequantized(words, scales, biases, group_size, bits, dtype))
     return matmul(wrap(ew.cast(x, weights.dtype)), weights.mT if transpose else weights).astype(dtype)
 

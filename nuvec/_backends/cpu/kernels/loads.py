@@ -93,7 +93,12 @@ def load_words(pointer: Value, offsets: Sequence[Value], element: str) -> list[V
     count = RUN_BYTES // BYTES[element]
     if len(offsets) < count:
         return [load_strided(pointer.at(at, element), offsets, element) for at in range(count)]
-    runs = [(pointer + offset).load(element, count) for offset in offsets]
+    return transpose_runs([(pointer + offset).load(element, count) for offset in offsets])
+
+
+def transpose_runs(runs: Sequence[Value]) -> list[Value]:
+    """A vector for each element of these runs of 16 bytes, with a lane for each run."""
+    count = runs[0].lanes
     while len(runs) > count:
         pairs = [(runs[at], runs[at + count]) for at in range(len(runs)) if not at & count]
         runs = [low.shuffle(range(2 * low.lanes), high) for low, high in pairs]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nuvec._backends.cpu.ir import Function, Value
 from nuvec._backends.cpu.target import target
 from nuvec._backends.llvm_ops import BINARY, COMPARISONS, cast_op, opcode
 from nuvec._core.base.dtypes import DType, bool_, float32, float64, from_bits, int32, int64, to_bits
-from nuvec._core.scalar.code import Builtin, Instr
+from nuvec._core.scalar.code import Builtin, Instr, Scalar, function_of
 
 _INTRINSICS = {"abs": "fabs", "rint": "rint"} | {op: op for op in ("sqrt", "fma", "floor", "ceil", "trunc")}
 
@@ -79,6 +79,11 @@ def emit_function(fn: Function, instrs: Sequence[Instr], inputs: Sequence[Value]
         else:
             values.append(emit_op(fn, instr, [values[a] for a in instr.args], source_dtype(instrs, instr)))
     return values[instrs[-1].args[0]]
+
+
+def emit_recipe(recipe: Callable[[Scalar], Scalar], x: Value, dtype: DType) -> Value:
+    """Apply a recipe to a value of that dtype."""
+    return emit_function(x.fn, function_of(recipe, [dtype]), [x])
 
 
 def source_dtype(instrs: Sequence[Instr], instr: Instr) -> DType:

@@ -8,7 +8,7 @@ from typing import Any
 
 from nuvec._backends.cpu.ir import Module, Value
 from nuvec._backends.cpu.kernels import scalar_ops
-from nuvec._backends.cpu.kernels.gemm.product import divide
+from nuvec._backends.cpu.kernels.gemm.product import unravel
 from nuvec._backends.cpu.loader import routine
 from nuvec._backends.cpu.runtime.frame import POLL_INTERVAL_NS, Call, KernelBuilder, resolve
 from nuvec._compiler.language import View
@@ -46,9 +46,7 @@ def _job_module(signature: Signature, rank: int, polls: bool) -> Module:
         run_tasks([], kernel.begin, kernel.end)
         return kernel.module
     with fn.loop(kernel.begin, kernel.end) as flat:
-        indices = [flat]
-        for extent in [pieces, *grid[-2:0:-1]]:
-            indices[:1] = divide(indices[0], extent)
+        indices = unravel(flat, [*grid[:-1], pieces])
         run_tasks(indices[:-1], indices[-1], indices[-1] + 1)
     return kernel.module
 

@@ -5,7 +5,7 @@ Query rows are numbered token by token, over the heads that share their keys.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from math import inf, nan
@@ -14,14 +14,14 @@ from typing import NamedTuple, TypeAlias
 
 from nuvec._backends.cpu.ir import Operand, Value
 from nuvec._backends.cpu.kernels import scalar_ops
-from nuvec._backends.cpu.kernels.gemm.product import divide
-from nuvec._backends.cpu.kernels.loads import CACHE_LINE, transpose
+from nuvec._backends.cpu.kernels.gemm.product import unravel
+from nuvec._backends.cpu.kernels.loads import CACHE_LINE, transpose_runs
 from nuvec._backends.cpu.runtime.frame import KernelBuilder
 from nuvec._backends.cpu.target import target
 from nuvec._core.base.dtypes import DType, bool_, is_half, uint16
 from nuvec._core.base.layout import round_up
 from nuvec._core.scalar import exp_log, halves
-from nuvec._core.scalar.code import Scalar, function_of, select
+from nuvec._core.scalar.code import Scalar, select
 from nuvec._core.scalar.float_tools import power_of_two
 from nuvec._core.scalar.orders import ATTENTION_BLOCK as BLOCK
 from nuvec._core.scalar.orders import LANES, LOWEST_SCORE
@@ -103,12 +103,8 @@ class Array:
             return (halves.widened(x, self.dtype) if is_half(self.dtype) else x).cast(self.result)
 
         count = max(min(stop - first, lanes), 0)
-        x = _applied(widen, self.load(row, min(first, stop - 1), max(count, 1)), self.stored)
+        x = scalar_ops.emit_recipe(widen, self.load(row, min(first, stop - 1), max(count, 1)), self.stored)
         return x.shuffle([lane if lane < count else x.lanes for lane in range(lanes)], x.like(0))
-
-
-def _applied(recipe: Callable[[Scalar], Scalar], x: Value, dtype: DType) -> Value:
-    return scalar_ops.emit_function(x.fn, function_of(recipe, [dtype]), [x])
 
 
 def _is_spoiled(x: Value) -> Value:
@@ -139,9 +135,7 @@ class Blocks:
         """Points the arrays at each task's heads, and gives the number of its part of them."""
         extents = [self.kernel.next_integer() for _ in range(self.form.batch_axes + 1)]
         with self.fn.loop(self.kernel.begin, self.kernel.end) as task:
-            indices = [task]
-            for extent in extents[:0:-1]:
-                indices[:1] = divide(indices[0], extent)
+            indices = unravel(task, extents)
             for array in self.arrays:
                 array.start = sum(map(Value.__mul__, indices, array.batch), array.base)
             self.length = self.lengths.start.load().min(self.size)
@@ -199,9 +193,7 @@ class Blocks:
             checks = [self.fn.const(0, self.element, lanes)] * run
             for column in range(0, round_up(dims, STEPS), run):
                 runs = [array.widened(row, column, dims, run) for row in rows]
-                while len(runs) > run:
-                    runs = [x.shuffle(range(2 * x.lanes), runs[at + run]) for at, x in enumerate(runs) if not at & run]
-                for dim, vector in enumerate(transpose(runs), column):
+                for dim, vector in enumerate(transpose_runs(runs), column):
                     matrix.at(dim, key).store(vector)
                     checks[dim % run] = vector.intrinsic("fma", 0, checks[dim % run])
             matrix.at(0, key).store(reduce(add, checks, matrix.at(0, key).load(lanes)))
@@ -250,4 +242,4 @@ class Blocks:
                 scores.at(row, column).store(is_visible.select(x, -inf).intrinsic("arithmetic.fence"))
 
     def weight(self, x: Value) -> Value:
-        return _applied(_weight, x, self.dtype)
+        return scalar_ops.emit_recipe(_weight, x, self.dtype)

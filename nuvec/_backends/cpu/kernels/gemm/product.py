@@ -148,6 +148,14 @@ def divide(index: Value, extent: Value) -> tuple[Value, Value]:
     return quotient.get(), index - quotient.get() * extent
 
 
+def unravel(index: Value, extents: Sequence[Value]) -> list[Value]:
+    """Row-major indices. The first extent is not read."""
+    indices = [index]
+    for extent in extents[:0:-1]:
+        indices[:1] = divide(indices[0], extent)
+    return indices
+
+
 def distance(start: Value, end: Value) -> Value:
     """In bytes, between two pointers."""
     return end.convert("ptrtoint", "i64") - start.convert("ptrtoint", "i64")

@@ -10,7 +10,6 @@ from nuvec._backends.cpu.kernels.gemm.product import divide
 from nuvec._backends.cpu.runtime.frame import KernelBuilder
 from nuvec._backends.cpu.target import target
 from nuvec._core.base.dtypes import DType, uint16
-from nuvec._core.scalar.code import function_of
 from nuvec._core.scalar.halves import widened
 
 _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
@@ -27,7 +26,7 @@ class Form(NamedTuple):
         return self.group_size * self.bits // 8
 
     def widened(self, patterns: Value) -> Value:
-        return scalar_ops.emit_function(patterns.fn, function_of(lambda x: widened(x, self.half), [uint16]), [patterns])
+        return scalar_ops.emit_recipe(lambda x: widened(x, self.half), patterns, uint16)
 
 
 def integer_lanes() -> int:
