@@ -2,6 +2,7 @@
 
 python -m bench --cases encoder gpt:width=512,tokens=128 --peers nuvec torch --rounds 2
 python -m bench --cases lstm --profile
+python -m bench --cases science
 """
 
 import argparse
@@ -17,8 +18,9 @@ from pathlib import Path
 
 import numpy as np
 
-from bench import models, report
+from bench import models, report, science
 from bench.cases import CASES, find, make_data
+from bench.overheads.starting import science_first_calls
 from bench.peers import PEERS, load
 from bench.turns import Peer
 
@@ -28,8 +30,10 @@ _GROUPS = {
     "models": [model.__name__ for model in models.HEADLINE],
     "basic": list(CASES),
     "attentions": models.ATTENTIONS,
+    "science": list(science.SCIENCE),
+    "science_sizes": science.OTHER_SIZES,
 }
-_MODEL_PEERS, _BASIC_PEERS = PEERS.keys() - {"jax", "numpy"}, PEERS.keys() - {"onnxruntime"}
+_MODEL_PEERS, _BASIC_PEERS = PEERS.keys() - {"jax", "numpy", "scipy"}, PEERS.keys() - {"onnxruntime", "scipy"}
 _AVX2 = {
     "NUMBA_CPU_NAME": "haswell",
     "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi,+bmi2",
@@ -73,9 +77,9 @@ def _compare(name, peers, rounds, limits):
             if answer := peer.turn(name):
                 times.setdefault(peer.name, []).append(answer["seconds"])
                 first = first or answer
-                slack = 2e-5 * np.abs(first["values"]).max()
+                slack = case.tolerance / 10 * np.abs(first["values"]).max()
                 np.testing.assert_allclose(
-                    answer["values"], first["values"], 2e-4, slack, err_msg=f"{peer.name}, {name}"
+                    answer["values"], first["values"], case.tolerance, slack, err_msg=f"{peer.name}, {name}"
                 )
     seconds = {peer: statistics.median(found) for peer, found in times.items()}
     if "nuvec" not in seconds:
@@ -101,8 +105,13 @@ def _table(names, able, options, limits):
 
 def _speed(names, options, rows):
     limits = json.loads(_python("-m", "bench.limits", *map(str, _SIZES)))
-    rows += yield from _table([name for name in names if name not in CASES], _MODEL_PEERS, options, limits)
+    scientific = [name for name in names if find(name).kind == "science"]
+    layered = [name for name in names if name not in (*CASES, *scientific)]
+    rows += yield from _table(layered, _MODEL_PEERS, options, limits)
     rows += yield from _table([name for name in names if name in CASES], _BASIC_PEERS, options, limits)
+    rows += yield from _table(scientific, {peer for name in scientific for peer in find(name).program}, options, limits)
+    if "science" in options.cases and {"nuvec", "jax"} <= set(options.peers):
+        yield from (*science_first_calls(scientific), "")
     rates = ", ".join(
         f"{rate / 1e9:.0f} GB/s for {size / 2**20:.2g} MiB" for size, rate in zip(_SIZES, limits[1], strict=True)
     )
@@ -113,7 +122,7 @@ def _step_memory(options):
     if sys.platform != "linux":
         return
     yield from ("", "| Peak memory of the transformer step | The step | The whole process |", "|---|---:|---:|")
-    for peer in (peer for peer in options.peers if peer not in ("numpy", "onnxruntime")):
+    for peer in (peer for peer in options.peers if peer not in ("numpy", "scipy", "onnxruntime")):
         peaks = _python("-m", "bench.step_memory", peer, MALLOC_MMAP_THRESHOLD_="65536").split()
         yield f"| {peer} | {' | '.join(f'{int(peak) / 2**20:.0f} MiB' for peak in peaks)} |"
     yield ""
@@ -154,9 +163,10 @@ _EXTRAS = {"llama": _llama, "step_memory": _step_memory, "memory": _memory}
 def main():
     parser = argparse.ArgumentParser("python -m bench", None, __doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--peers", nargs="+", choices=list(PEERS), default=list(PEERS))
-    known = f"a case, a model with other sizes, or {', '.join([*_GROUPS, *_EXTRAS])}"
+    known = f"a case, one with other sizes, or {', '.join([*_GROUPS, *_EXTRAS])}"
     parser.add_argument("--cases", nargs="+", default=["models", "basic", *_EXTRAS], help=known)
     parser.add_argument("--profile", action="store_true", help="print the times of nuvec's kernels instead")
+    parser.add_argument("--first-calls", action="store_true", help="time only first calls, of cases of science")
     parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of the rounds' medians")
     parser.add_argument("--seconds", type=float, default=0.15, help="for each case, peer and round")
     parser.add_argument("--avx2", action="store_true", help="hold nuvec and its peers to AVX2")
@@ -172,6 +182,9 @@ def main():
     if options.profile:
         for name in names:
             _profile(name)
+        return
+    if options.first_calls:
+        print(*science_first_calls([name for name in names if find(name).kind == "science"]), sep="\n")
         return
     rows, lines = [], []
     parts = [extra(options) for name, extra in _EXTRAS.items() if name in options.cases]

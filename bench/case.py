@@ -14,6 +14,7 @@ class Case(NamedTuple):
     """The `kind` of a program of basic ops is "formula", "per_example", or "step", which trains on its loss.
 
     That of a model is "inference" or "training", and its `program` names the function with which each peer builds it.
+    For "science", see that package.
     """
 
     title: str
@@ -25,5 +26,6 @@ class Case(NamedTuple):
     kind: str = "formula"
     dtype: type = np.float32
     peers: tuple | None = None  # if not all that can run its kind
-    sizes: dict | None = None  # a model's
+    sizes: dict | None = None  # of a case that is a function of them
     in_means: bool = True
+    tolerance: float = 2e-4  # between peers' results; a tenth of it counts relative to the largest

@@ -9,6 +9,7 @@ import numpy as np
 from bench import programs
 from bench.case import Case, Indices
 from bench.models import MODELS
+from bench.science import SCIENCE
 
 RATE, MOMENTUM = 0.01, 0.9
 
@@ -140,19 +141,19 @@ CASES = {
 
 
 def find(name):
-    """A model's name may go on with other sizes, as in "gpt:width=512,tokens=128"."""
+    """The name of a model or of a case of science may go on with other sizes, as in "gpt:width=512,tokens=128"."""
     if name in CASES:
         return CASES[name]
-    model, _, given = name.partition(":")
-    if model not in MODELS:
-        raise ValueError(f"no case is named {model!r}; there are {', '.join([*MODELS, *CASES])}")
-    usual = {size: parameter.default for size, parameter in signature(MODELS[model]).parameters.items()}
+    (model, _, given), sized = name.partition(":"), MODELS | SCIENCE
+    if model not in sized:
+        raise ValueError(f"no case is named {model!r}; there are {', '.join([*sized, *CASES])}")
+    usual = {size: parameter.default for size, parameter in signature(sized[model]).parameters.items()}
     sizes = dict(usual)
     for size, _, value in (pair.partition("=") for pair in given.split(",") if pair):
         if size not in usual or not value.isdecimal() or not int(value):
             raise ValueError(f"{model} takes positive sizes such as {','.join(f'{k}={v}' for k, v in usual.items())}")
         sizes[size] = int(value)
-    case = MODELS[model](**sizes)
+    case = sized[model](**sizes)
     return case._replace(sizes=sizes, target=case.target if sizes == usual else None)
 
 

@@ -14,7 +14,8 @@ _SAMPLES = 1024
 
 
 def _flat(result):
-    return np.concatenate([np.asarray(array).ravel() for array in (result if isinstance(result, list) else [result])])
+    arrays = result if isinstance(result, list | tuple) else [result]
+    return np.concatenate([np.asarray(array).ravel() for array in arrays])
 
 
 @lru_cache(1)

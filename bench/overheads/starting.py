@@ -44,12 +44,12 @@ def imports(rounds=4):
         yield f"| {title} | {best:.2f} |"
 
 
-def _cold_and_warm(peer, name):
+def _cold_and_warm(peer, name, runs=2):
     """The seconds and the loss with an empty disk cache, and then with a full one. Every peer keeps all it can."""
     with tempfile.TemporaryDirectory() as folder:
         settings = dict.fromkeys(("NUVEC_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), folder)
         settings["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-        return [_python("-m", "bench.overheads.starting", peer, name, **settings) for _ in range(2)]
+        return [_python("-m", "bench.overheads.starting", peer, name, **settings) for _ in range(runs)]
 
 
 def first_calls(peer="jax", names=CASES):
@@ -59,6 +59,14 @@ def first_calls(peer="jax", names=CASES):
         for cache, (own, loss), (other, other_loss) in runs:
             np.testing.assert_allclose(loss, other_loss, 1e-4)
             yield f"| {cases.CASES[name].title} | {cache} | {own:.2f} | {other:.2f} | {other / own:.2f} |"
+
+
+def science_first_calls(names):
+    yield "| First call from an empty cache, seconds | nuvec | jax | nuvec / jax |\n|---|---:|---:|---:|"
+    for name in names:
+        if "jax" in (case := cases.find(name)).program:
+            own, other = (_cold_and_warm(peer, name, 1)[0][0] for peer in ("nuvec", "jax"))
+            yield f"| {case.title} | {own:.2f} | {other:.2f} | {own / other:.2f} |"
 
 
 def torch_first_calls():
@@ -71,7 +79,8 @@ def _first_call(peer, name):
     weights, (inputs,) = cases.make_data(name, 1)
     step, inputs = build(name, list(map(convert, weights))), list(map(convert, inputs))
     start = time.perf_counter()
-    loss = float(step(*inputs))
+    result = step(*inputs)
+    loss = 0 if cases.find(name).kind == "science" else float(result)  # those are compared where they are timed
     print(time.perf_counter() - start, loss)
 
 

@@ -6,6 +6,8 @@ The function finishes its work before it returns. A training step returns its lo
 from importlib import import_module
 from types import SimpleNamespace
 
+from bench.cases import find
+
 PEERS = {
     "nuvec": ("with_nuvec", "build"),
     "jax": ("with_jax", "build"),
@@ -13,13 +15,22 @@ PEERS = {
     "torch.compile": ("with_torch", "build_compiled"),
     "onnxruntime": ("with_onnxruntime", "build"),
     "numpy": ("with_numpy", "build"),
+    "scipy": ("with_numpy", "build"),
 }
 _SHARED = ("arange", "exp", "log", "mean", "roll", "sqrt", "stack", "sum", "swapaxes", "tanh", "where", "zeros_like")
 
 
 def load(peer):
     module = import_module(f"bench.peers.{PEERS[peer][0]}")
-    return module.convert, getattr(module, PEERS[peer][1])
+
+    def build(name, weights):
+        if (case := find(name)).kind != "science":
+            return getattr(module, PEERS[peer][1])(name, weights)
+        if peer not in case.program:
+            return None
+        return module.build_science(case, weights) if peer == "jax" else case.program[peer](*weights)
+
+    return module.convert, build
 
 
 def namespace(library, **own):

@@ -52,6 +52,12 @@ def _trainer(loss_of, weights):
     return run
 
 
+def build_science(case, weights):
+    jax.config.update("jax_enable_x64", case.dtype is np.float64)
+    run = case.program["jax"](*weights)
+    return lambda *inputs: jax.block_until_ready(run(*inputs))
+
+
 def build(name, weights):
     case = cases.CASES[name]
     jax.config.update("jax_enable_x64", case.dtype is np.float64)
