@@ -22,6 +22,7 @@ from nuvec._runtime.fusing import is_fusible
 from nuvec._runtime.overwriting import WRITES, is_read_of_written
 
 MAX_QUEUED_BYTES = MAX_EXEMPT_BYTES = 1 << 26
+URGENT_WEIGHT = 1 << 40  # fills the queue at once, so that no result of such a node stays pending
 _MAX_ENTRIES, _MAX_VISITS = 64, 16
 _FREE_EXEMPTIONS = 3  # the largest are outside the budget, which a data set would not fit
 _MAX_RATIO = 8  # of what a result may keep to its own size, without joining the queue

@@ -12,7 +12,7 @@ from nuvec._core.base.errors import InvalidValueError
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.arrays.failures import errors_of
-from nuvec._frontend.transforms.bodies import cond
+from nuvec._frontend.transforms.branches import cond
 from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.checks import positive_size, widened
 from nuvec.optim.clipping import clip_grad_norm

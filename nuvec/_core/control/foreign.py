@@ -11,6 +11,7 @@ from nuvec._core.base.errors import TraceError
 from nuvec._core.control.loop import map_examples
 from nuvec._core.graph.node import Type, apply_multi, outputs
 from nuvec._core.graph.primitive import Applied, Batched, MultiBatch, Primitive
+from nuvec._core.walks.batching import made_mapped
 
 
 @attrs.frozen(eq=False)
@@ -25,6 +26,30 @@ class UserKernel:
     function: Any
     returns: bool
     grid: Callable[[Sequence[Type]], tuple[Any, Any]] | None = None
+
+
+@attrs.frozen(eq=False)
+class HostFunction:
+    """The function of a `pure_callback`. `run` takes the result types and the values, and checks what it gives."""
+
+    __wrapped__: Any = attrs.field(alias="function")  # `compile` does not guard what it reads
+    run: Callable[..., Sequence[Any]]
+    vmap_method: str | None
+    line: str
+
+
+def _no_host_rule(op: Applied, *partials: Any) -> Any:
+    fix = "call it in an nv.custom_function with a .jvp or .vjp rule, or pass nv.stop_gradient(x) if none is meant"
+    raise TraceError("pure_callback", f"a Python function has no derivative; {fix}", op.params[0].line)
+
+
+def _batch_host(op: Batched) -> MultiBatch:
+    if (method := op.params[0].vmap_method) in (None, "sequential"):
+        return map_examples(PURE_CALLBACK, op)
+    every = [True] * len(op.inputs)
+    inputs = made_mapped(op.inputs, op.mapped, every, op.size if method == "broadcast_all" else 1)
+    node = apply_multi(PURE_CALLBACK, inputs, op.params, [array_type.stacked(op.size) for array_type in op.types])
+    return MultiBatch(node, outputs(node), [True] * len(op.types))
 
 
 def _no_rule(op: Applied, *partials: Any) -> Any:
@@ -42,6 +67,17 @@ def _batch_exchange(op: Batched) -> MultiBatch:
 # params: (a function of NumPy arrays,). No results.
 CALLBACK: Primitive = Primitive(
     "callback", multi=True, batch=lambda op: map_examples(CALLBACK, op), unsaved_as="a callback"
+)
+# params: (a HostFunction,).
+PURE_CALLBACK: Primitive = Primitive(
+    "pure_callback",
+    multi=True,
+    host=lambda types, *rest: rest[-1].run(types, *rest[:-1]),
+    jvp=_no_host_rule,
+    vjp=_no_host_rule,
+    batch=_batch_host,
+    costly=True,
+    unsaved_as="a callback",
 )
 # params: (a UserKernel,).
 USER_KERNEL: Primitive = Primitive(

@@ -35,7 +35,7 @@ from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, wrap
 from nuvec._frontend.ode.stepper import Inputs, Step
 from nuvec._frontend.ode.system import Derivatives, Leaves, System, nodes_of, pulled, pushed, traced
-from nuvec._frontend.transforms.bodies import cond
+from nuvec._frontend.transforms.branches import cond
 from nuvec._frontend.transforms.loops import while_loop
 
 FIXED, MOVING, TANGENT = range(3)  # how a variable depends on what is differentiated

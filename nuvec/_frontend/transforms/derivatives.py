@@ -15,7 +15,7 @@ from nuvec._core.control.lists import pick, spread
 from nuvec._core.graph.node import Node, failed, first_failure, placeholder
 from nuvec._core.graph.primitive import MarkedPartials, Nodes, Partials
 from nuvec._core.graph.scope import Scope
-from nuvec._core.graph.tape import Tape, made_in, record
+from nuvec._core.graph.tape import Tape, depends_on, made_in, record
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import views
 from nuvec._core.primitives.sources import CONSTANT, constant, full, or_zeros
@@ -184,6 +184,33 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: b
         pushed = _push(followed, matching_nodes(followed.argument.structure, types, tangents, "jvp", "the tangent"))
     value, aux = followed.finish()
     return (value, followed.result.rebuilt(pushed), aux)[: 2 + bool(has_aux)]
+
+
+@context.restoring
+def linearize(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`f(*primals)` and the linear function from the primals' tangents to its tangent; then aux, with `has_aux`.
+
+    Unlike repeated calls of `jvp`, it runs `f` once, and computes the slopes once.
+
+    >>> y, along = nv.linearize(lambda x: x * x, nv.array([1.0, 2.0]))
+    >>> along(nv.array([1.0, 10.0]))
+    array([ 2., 40.], dtype=float32)
+    """
+    require_callable(f, "linearize")
+    followed = follow("linearize", f, range(len(primals)), has_aux, primals, {})
+    types = [node.type for node in followed.originals]
+    with Scope("linearize", abstract=True) as scope:
+        inputs = [placeholder(scope, array_type) for array_type in types]
+        tape, slopes, _ = record(inputs, _push(followed, inputs), depends_on(scope), scope.effects)
+    value, aux = followed.finish()
+
+    def along(*tangents: Any) -> Any:
+        if error := first_failure([*slopes, *Flat(tangents, "linearize").nodes()]):
+            return followed.result.rebuilt([failed(error)] * len(tape.outputs))
+        nodes = matching_nodes(followed.argument.structure, types, tangents, "linearize", "the tangent")
+        return followed.result.rebuilt(tape.replay([*map(or_zeros, nodes, types), *slopes], emit_effect))
+
+    return (value, along, aux)[: 2 + bool(has_aux)]
 
 
 def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:

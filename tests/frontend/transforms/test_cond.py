@@ -183,3 +183,50 @@ def test_a_branch_that_raises_after_a_write_leaves_its_operand_usable():
     with pytest.raises(ValueError, match="stop") as caught:
         nv.cond(True, branch, lambda x: x, x)
     assert x.tolist() == [1, 1] and caught.tb  # the traceback still holds the copy
+
+
+def five_ways(w):
+    return [nv.sin, lambda x: x * w, lambda x: nv.sqrt(x * x), lambda x: w * w, lambda x: x * x * w]
+
+
+def switched(index, w, x):
+    return nv.switch(index, five_ways(w), x)
+
+
+def test_switch_runs_the_nearest_branch_under_every_transform():
+    indices, (_, w, x) = nv.arange(-1, 7), arguments(1.0, 2)
+    plain = [lambda w, x, i=i: five_ways(w)[min(max(i, 0), 4)](x) for i in indices.tolist()]
+    assert_same(assert_compiles(nv.vmap(switched, (0, None, None)), indices, w, x), nv.stack([f(w, x) for f in plain]))
+    got = nv.vmap(nv.grad(summed(switched), (1, 2)), (0, None, None))(indices, w, x)
+    assert_trees_close(got, nv.tree.stack([nv.grad(summed(f), (0, 1))(w, x) for f in plain]))
+    nv.testing.check_gradients(functools.partial(switched, nv.array(4)), w, x, order=2)
+
+
+def test_switch_has_only_the_effects_and_draws_of_its_branch():
+    seen = []
+
+    def branch(count):
+        nv.debug.callback(seen.append, count)
+        return sum(nv.random.uniform() for _ in range(count))
+
+    compiled = nv.compile(lambda i: nv.switch(i, [functools.partial(branch, n) for n in range(3)]))
+    for count in (1, 2):
+        assert_same(with_key(compiled, nv.array(count)), with_key(branch, count))
+    assert seen == [1, 1, 2, 2]
+
+
+def test_numbers_in_a_switch_take_the_dtype_of_any_branchs_array():
+    assert_same(nv.switch(2, [lambda: 1, wide, lambda: 0.1]), nv.array(0.1, nv.float64))
+    assert nv.switch(nv.array(2**63, nv.uint64), [lambda: 1, lambda: 2]).item() == nv.switch(5, [lambda: 2]).item() == 2
+
+
+def test_misuse_of_switch_is_explained():
+    for index, branches, message in [
+        (0, [], "at least one"),
+        (0, nv.sin, "must be a sequence"),
+        (0.5, [nv.sin], "must be an integer"),
+        ([0, 1], [nv.sin], r"of shape \(\)"),
+        (0, [nv.sin, nv.cos, nv.sum], r"branch 0 gives float32 \(2,\) and branch 2 float32 \(\)"),
+    ]:
+        with pytest.raises(nv.Error, match=f"switch: .*{message}"):
+            nv.switch(index, branches, nv.ones(2))

@@ -12,7 +12,7 @@ from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import is_inexact
 from nuvec._core.base.errors import TraceError
 from nuvec._core.base.interrupts import completed
-from nuvec._core.control.foreign import CALLBACK
+from nuvec._core.control.foreign import CALLBACK, PURE_CALLBACK
 from nuvec._core.control.lists import split
 from nuvec._core.control.loop import all_equations
 from nuvec._core.graph.node import BY_GRADIENT, Node, data, placeholder
@@ -312,5 +312,5 @@ def _discover(f: Callable[..., Any], call: FlatCall, callbacks: Sequence[Any] = 
 
 
 def _callbacks(tape: Tape) -> list[Any]:
-    equations = all_equations(tape) if tape.has_effects else ()
-    return [getattr(op.params[0], "__wrapped__", None) for op in equations if op.prim is CALLBACK]
+    calls = [op.params[0] for op in all_equations(tape) if op.prim is CALLBACK or op.prim is PURE_CALLBACK]
+    return [getattr(call, "__wrapped__", None) for call in calls]
