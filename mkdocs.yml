@@ -63,6 +63,7 @@ nav:
           - dtypes.md
           - random.md
           - linalg.md
+          - sparse.md
           - sorting.md
           - standard.md
       - Transforms:
@@ -119,6 +120,7 @@ nav:
       - reference/random.md
       - reference/linalg.md
       - reference/fft.md
+      - reference/sparse.md
       - reference/debug.md
       - reference/nn.md
       - reference/init.md

@@ -28,6 +28,7 @@ from nuvec._compiler.lowering import Lowering, Rule
 from nuvec._compiler.pieces import MIN_PIECED, MIN_ROLLED, falls_into_boxes, fills_much_of, has_pieces, inset, joined
 from nuvec._compiler.recomputing import is_huge_broadcast, is_pairwise_sum, written_out_sum
 from nuvec._core.base.devices import preferences
+from nuvec._core.base.errors import Failure
 from nuvec._core.base.layout import Layout, Shape
 from nuvec._core.graph.node import Type
 from nuvec._core.graph.primitive import Primitive
@@ -142,7 +143,8 @@ def _factor(lowering: Lowering, variable: int) -> tuple[View, list[Shift]]:
 def _custom_call(lowering: Lowering, equation: Equation) -> list[Expression]:
     inputs = [lowering.in_memory(variable, dense=equation.prim.has_dense_inputs) for variable in equation.inputs]
     results = list(map(lowering.block.fresh, equation.types))
-    lowering.block.append(CustomCall(equation.prim, equation.params, inputs, results))
+    failures = [lowering.block.tables.number_failure(x) for x in equation.params if isinstance(x, Failure)]
+    lowering.block.append(CustomCall(equation.prim, equation.params, inputs, results, failures=failures))
     return list(results)
 
 

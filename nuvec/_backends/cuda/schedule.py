@@ -215,7 +215,9 @@ class Schedule:
             case CustomCall() if step.prim is SORT_WORDS:
                 calls = list(sorting.calls(step, self.start))
             case CustomCall():
-                calls = [job_call(job, self.start) for job in jobs_of(step, vector_bytes=0)]
+                jobs, status = jobs_of(step, vector_bytes=0), [_STATUS] * bool(step.failures)
+                calls = [job_call(job, self.start, next(self._launch_numbers) if status else 0) for job in jobs]
+                reads, writes = reads + status, writes + status
             case _:
                 return None
         self.arena_bytes = max(self.arena_bytes, self._scratch + scratch_bytes)

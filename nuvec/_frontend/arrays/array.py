@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeAlias, TypedDict, Unpack
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from nuvec._core.base.devices import Device
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.base.lazy import imported
 from nuvec._core.graph.node import Node
 from nuvec._frontend.arrays.handle import Handle
 from nuvec._frontend.arrays.scalars import mark_of
@@ -30,6 +32,14 @@ def overrides(cls: type, protocol: str) -> bool:
 def _is_foreign(operand: Any) -> bool:
     """Whether it does its own arithmetic (NEP 13), as a NumPy array with units does."""
     return type(operand) is not np.ndarray and overrides(type(operand), "__array_ufunc__")
+
+
+def is_scipy_sparse(x: Any) -> bool:
+    return (module := sys.modules.get("scipy.sparse")) is not None and bool(module.issparse(x))
+
+
+def from_scipy(matrix: Any) -> Any:
+    return imported("nuvec.sparse.csr").from_scipy(matrix)
 
 
 def _method(name: str) -> Callable[..., Array]:
@@ -54,6 +64,8 @@ def _property(name: str, doc: str) -> Any:
 def _operator(name: str, *, swap: bool = False) -> Callable[[Array, ArrayLike], Array]:
     def operator(self: Array, other: ArrayLike, /) -> Any:
         if not isinstance(other, _PLAIN_OPERANDS) and (not isinstance(other, _OPERANDS) or _is_foreign(other)):
+            if name == "matmul" and is_scipy_sparse(other) and other.ndim == 2:
+                return from_scipy(other) @ self if swap else self @ from_scipy(other)
             return NotImplemented
         return OPS[name](other, self) if swap else OPS[name](self, other)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from itertools import accumulate
 from operator import attrgetter, mul
+from types import FrameType
 from typing import Any, Self
 
 import numpy as np
@@ -46,6 +48,16 @@ def lost_gradient(op_name: str, how: str) -> TraceError:
 
 def _of_type(name: str, doc: str) -> Any:
     return property(attrgetter(f"_type.{name}"), doc=doc)
+
+
+def _is_sparse_product(frame: FrameType | None) -> bool:
+    """Whether SciPy asks for the `x` of `A @ x`. It gives way to `x.__rmatmul__` only if `x` seems to be no array."""
+    caller = frame and frame.f_back
+    if caller is None or caller.f_code.co_name != "__matmul__":
+        return False
+    return (
+        str(caller.f_globals.get("__name__")).startswith("scipy.sparse._") and len(caller.f_locals["self"].shape) == 2
+    )
 
 
 class Handle:
@@ -239,6 +251,8 @@ class Handle:
         return int(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NumpyArray:
+        if _is_sparse_product(sys._getframe().f_back):
+            return np.array(None)
         value = self._values("asarray")
         if copy is False and self.device is not CPU:
             raise InvalidValueError("asarray", f"an array on {self.device} reaches NumPy only as a copy")

@@ -11,7 +11,8 @@ import nuvec._core.control.modes
 import nuvec._core.primitives.cross_entropy
 import nuvec._frontend.ode
 import nuvec.fft
-import nuvec.linalg.spectral  # noqa: F401
+import nuvec.linalg.spectral
+import nuvec.sparse.products  # noqa: F401
 from nuvec._core.base.dtypes import is_complex
 from nuvec._core.base.errors import Error, FileError, InvalidValueError
 from nuvec._core.control.custom import CUSTOM

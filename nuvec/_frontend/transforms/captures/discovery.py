@@ -21,7 +21,7 @@ from weakref import ReferenceType
 
 import numpy as np
 
-from nuvec._frontend.arrays.array import Array
+from nuvec._frontend.arrays.array import Array, is_scipy_sparse
 from nuvec._frontend.arrays.trainable import store_of
 from nuvec._frontend.transforms.captures import objects, probes
 from nuvec._frontend.transforms.captures.bytecode import GET, Step, Use, attributes_in, summary_of
@@ -283,6 +283,8 @@ class Discovery:
             self._probe(place, probes.of_numpy(value))
         elif objects.is_generator(value):
             self.generators[id(value)] = place.label, value
+        elif is_scipy_sparse(value):  # one format is a dict only in name
+            self._open_object(place, value)
         else:
             self._open_items(place, value)
             if cls not in (list, tuple, dict, set, frozenset):
@@ -389,7 +391,7 @@ class Discovery:
             isinstance(kind_of(cls), RecordKind)
             or isinstance(value, functools.partial)
             or {Owner.USER, Owner.NUVEC} <= owners
-            or (Owner.THIRD_PARTY in owners and self._foreign <= _MAX_FOREIGN)
+            or (Owner.THIRD_PARTY in owners and (self._foreign <= _MAX_FOREIGN or is_scipy_sparse(value)))
         ):
             for name in list(members):
                 self._escape(members.pop(name))
