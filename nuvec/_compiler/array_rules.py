@@ -141,8 +141,10 @@ def _factor(lowering: Lowering, variable: int) -> tuple[View, list[Shift]]:
 
 
 def _custom_call(lowering: Lowering, equation: Equation) -> list[Expression]:
-    inputs = [lowering.in_memory(variable, dense=equation.prim.has_dense_inputs) for variable in equation.inputs]
-    results = list(map(lowering.block.fresh, equation.types))
+    copies = [lowering.copy_of(variable) for variable in equation.inputs[: equation.prim.overwrites]]
+    others = equation.inputs[len(copies) :]
+    inputs = copies + [lowering.in_memory(variable, dense=equation.prim.has_dense_inputs) for variable in others]
+    results = copies + list(map(lowering.block.fresh, equation.types[len(copies) :]))
     failures = [lowering.block.tables.number_failure(x) for x in equation.params if isinstance(x, Failure)]
     lowering.block.append(CustomCall(equation.prim, equation.params, inputs, results, failures=failures))
     return list(results)

@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from nuvec._core.base.dtypes import int32
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.graph.node import Node
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import op, op_giving
-from nuvec.linalg import lapack
+from nuvec.linalg import hosted, lapack, large
 from nuvec.linalg.matrices import adjoint, as_matrices, hermitian_from_lower, identity_like, narrowed
 from nuvec.linalg.records import Cores, Saved, Use, like_last, routine
 from nuvec.linalg.systems import right_solution, solution
@@ -35,7 +33,7 @@ def _cholesky_jvp(use: Use, da: Array) -> Sequence[Array]:
 
 CHOLESKY = routine(
     "cholesky",
-    lapack.cholesky,
+    large.cholesky,
     like_last,
     _cholesky_jvp,
     problem="is not positive definite; if rounding is the cause, add a small multiple of the identity",
@@ -81,7 +79,7 @@ def _qr_cores(a: Node, mode: str) -> Cores:
     return ((rows, inner), a.dtype), ((inner, columns), a.dtype)
 
 
-QR = routine("qr", np.linalg.qr, _qr_cores, _qr_jvp, saved=Saved(square=False, option="mode", choices=_QR_MODES))
+QR = routine("qr", lapack.qr, _qr_cores, _qr_jvp, saved=Saved(square=False, option="mode", choices=_QR_MODES))
 
 
 @op_giving(2, QRResult._make)
@@ -127,7 +125,7 @@ def _lu_cores(a: Node) -> Cores:
     return (core, a.dtype), ((min(core),), int32), rows, rows
 
 
-LU = routine("lu", lapack.lu, _lu_cores, _lu_jvp, saved=Saved(square=False))
+LU = routine("lu", hosted.lu, _lu_cores, _lu_jvp, saved=Saved(square=False))
 
 
 @op_giving(2)

@@ -1,26 +1,36 @@
-"""What runs on the host: NumPy's LAPACK on stacks of matrices, on a set number of threads."""
+"""What is left to SciPy's LAPACK: large QR, eigenvalues and singular values, and complex matrices.
+
+These functions build the calls for one matrix, which compiled code then makes without Python. LAPACK stores matrices by
+columns, so what goes in and comes out is transposed.
+"""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from math import prod
-from typing import Any
+from functools import wraps
+from math import ceil
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from nuvec._core.base.dtypes import NumpyArray
-from nuvec._core.base.errors import Error, InvalidValueError
-from nuvec._core.base.forks import register_at_fork
+from nuvec._core.base.devices import CPU
+from nuvec._core.base.dtypes import DType, complex128, float64, int32, is_complex, real_dtype
+from nuvec._core.base.errors import Error, InvalidValueError, TooLargeError
 from nuvec._core.base.lazy import imported
-from nuvec._core.graph.node import Type
+from nuvec._core.graph.node import Type, apply_multi, outputs
+from nuvec._core.graph.primitive import Primitive
+from nuvec._core.primitives.complex_parts import make_complex
+from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import as_int
+from nuvec._frontend.arrays.array import Array, wrap
 from nuvec._frontend.arrays.failures import errors_of
 
-_BLOCK = 32  # rows or columns that are worked on between two matrix products
-_MAX_BATCH_AXES = 24  # more are merged, since parts of NumPy stop at 32
-_BELOW = np.tri(_BLOCK, k=-1, dtype=bool)
+_CALLER = "nuvec._backends.cpu.kernels.lapack"
+_PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
+_LARGEST_INTEGER = (1 << 31) - 1
+
+# params: (the routine's name, its arguments). See `_CALLER`.
+LAPACK = Primitive("lapack", multi=True, kernels="lapack", has_dense_inputs=True, overwrites=True)
 
 
 class LinAlgError(Error, np.linalg.LinAlgError):
@@ -36,46 +46,6 @@ class LinAlgError(Error, np.linalg.LinAlgError):
     """
 
 
-@cache
-def _libraries() -> list[Any]:
-    return list(imported("threadpoolctl").ThreadpoolController().select(user_api="blas").lib_controllers)
-
-
-def _set_threads(library: Any, count: int) -> None:
-    """Since 3.8, threadpoolctl's plain setter heeds only the first thread that called it, and ignores the others."""
-    getattr(library, "_real_set_num_threads", library.set_num_threads)(count)
-
-
-class _ThreadLimit:
-    """A library's thread count belongs to the whole process, so the last call to leave gives it back."""
-
-    def __init__(self) -> None:
-        self.count = 1
-        self.reset()
-
-    def reset(self) -> None:
-        self._lock, self._callers = threading.Lock(), set[int]()  # unlike a count, this heals after Ctrl-C
-        self._before: dict[Any, int] = {}
-
-    def __enter__(self) -> None:
-        with self._lock:
-            for library in _libraries():
-                if (found := library.get_num_threads()) != self.count:
-                    self._before.setdefault(library, found)
-                    _set_threads(library, self.count)
-            self._callers.add(threading.get_ident())
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._callers.discard(threading.get_ident())
-            while self._before and not self._callers:
-                _set_threads(*self._before.popitem())
-
-
-_limit = _ThreadLimit()
-register_at_fork(after_in_child=_limit.reset)
-
-
 def set_num_threads(n: int) -> None:
     """Let LAPACK use `n` threads from now on, instead of one. The last bits of its results may then change.
 
@@ -84,142 +54,146 @@ def set_num_threads(n: int) -> None:
     with errors_of("linalg.set_num_threads"):
         if as_int(n, "the number of threads") < 1:
             raise InvalidValueError("", f"the number of threads must be at least 1, not {n}")
-    _limit.count = int(n)
+    imported(_CALLER).set_threads(int(n))
 
 
-def as_host_rule(function: Callable[..., Sequence[NumpyArray]], problem: str) -> Callable[..., list[NumpyArray]]:
-    """The `host` field of a primitive whose params are the public op's name and then the options of `function`."""
+class Outcome(NamedTuple):
+    """For one matrix. A failure raises, unless the op is not to throw. Then, or if spoiled, the results are NaN."""
 
-    def host(types: Sequence[Type], *arguments: Any) -> list[NumpyArray]:
-        if not any(array_type.size for array_type in types):
-            return [np.empty(array_type.shape, array_type.dtype) for array_type in types]
-        arrays = [np.asarray(x, order="C") for x in arguments if isinstance(x, np.ndarray)]
-        name, *options = arguments[len(arrays) :]
-        if len(batch := arrays[0].shape[:-2]) > _MAX_BATCH_AXES:
-            arrays = [x.reshape(prod(batch), *x.shape[len(batch) :]) if x.ndim else x for x in arrays]
-        with _limit, np.errstate(all="ignore"):
-            try:
-                results = function(*arrays, *options)
-            except np.linalg.LinAlgError:
-                raise LinAlgError(name, f"a matrix of shape {arrays[0].shape[-2:]} {problem}") from None
-            pairs = zip(results, types, strict=True)
-            return [np.asarray(x, array_type.dtype, order="C").reshape(array_type.shape) for x, array_type in pairs]
-
-    return host
+    results: Sequence[Array]
+    is_failed: Array | None = None
+    is_spoiled: Array | None = None
 
 
-def _on_finite(function: Callable[..., Sequence[NumpyArray]], a: NumpyArray, *options: Any) -> Sequence[NumpyArray]:
-    """A matrix that holds NaN or an infinity gives NaN. LAPACK never sees it, since its iterations might not end."""
-    if np.isfinite(a).all():
-        return function(a, *options)
-    finite = np.asarray(np.isfinite(a).all((-2, -1)))
-    results = function(np.where(finite[..., None, None], a, np.eye(*a.shape[-2:], dtype=a.dtype)), *options)
-    return [np.where(finite.reshape(finite.shape + (1,) * (x.ndim - finite.ndim)), x, np.nan) for x in results]
+class _Workspace(NamedTuple):
+    """Stands for two arguments: an array, and its length, which the routine is asked for."""
+
+    dtype: DType
 
 
-def _on_lower(function: Callable[..., Sequence[NumpyArray]], a: NumpyArray, *options: Any) -> Sequence[NumpyArray]:
-    return function(a, *options) if np.isfinite(a).all() else _on_finite(function, np.tril(a), *options)
+def _out(dtype: DType, *shape: int) -> Type:
+    return Type(shape, dtype, CPU)
 
 
-cholesky = partial(_on_lower, lambda a: [np.linalg.cholesky(a)])
-eigh = partial(_on_lower, lambda a, vectors: np.linalg.eigh(a) if vectors else [np.linalg.eigvalsh(a)])
-eig = partial(_on_finite, lambda a, vectors: np.linalg.eig(a) if vectors else [np.linalg.eigvals(a)])
-svd = partial(_on_finite, lambda a, full: np.linalg.svd(a, full))
-svdvals = partial(_on_finite, lambda a: [np.linalg.svdvals(a)])
+def _call(routine: str, a: Array, *arguments: str | int | Array | Type | _Workspace) -> tuple[list[Array], Array]:
+    """Gives what became of `a` and the outputs, which are passed as their types, and then whether it failed."""
+    name, types, words = _PREFIXES[a.dtype.name] + routine, [a._type], []
+    inputs = [a, *(x for x in arguments if isinstance(x, Array) and x is not a)]
+    for x in _with_workspace(name, [*arguments, _out(int32)]):
+        if isinstance(x, Type):
+            words.append(~(len(inputs) + len(types) - 1))
+            types.append(x)
+        else:
+            words.append(~[y is x for y in inputs].index(True) if isinstance(x, Array) else x)
+    nodes = [(ops.stack([ops.real(x), ops.imag(x)], -1) if is_complex(x.dtype) else x)._read() for x in inputs]
+    stored = [_out(real_dtype(t.dtype), *t.shape, 2) if is_complex(t.dtype) else t for t in types]
+    found = zip(map(wrap, outputs(apply_multi(LAPACK, nodes, (name, tuple(words)), stored))), types, strict=True)
+    *results, info = (_complex(x[..., 0], x[..., 1]) if is_complex(t.dtype) else x for x, t in found)
+    return results, info != 0
 
 
-def _doubled(a: NumpyArray) -> NumpyArray:
-    return a.astype(np.result_type(a.dtype, np.float64), copy=False)
+def _with_workspace(name: str, arguments: Sequence[Any]) -> list[Any]:
+    """With letters as integers too."""
+    words = [ord(x) if isinstance(x, str) else x for x in arguments]
+    _require_countable(*(x for x in words if isinstance(x, int)))
+    groups = [[np.zeros(1, x.dtype), np.array(-1)] if isinstance(x, _Workspace) else [x] for x in words]
+    if any(len(group) > 1 for group in groups):
+        passed = [np.array(x) if isinstance(x, int) else x for group in groups for x in group]
+        imported(_CALLER).call_now(name, [x if isinstance(x, np.ndarray) else np.zeros(2) for x in passed])
+    for group in (group for group in groups if len(group) > 1):
+        length = max(1, ceil(group[0][0].real * (1 + 2**-20)))  # it may have been rounded to single precision
+        group[:] = _out(group[0].dtype, length), min(length, _LARGEST_INTEGER)
+    return [x for group in groups for x in group]
 
 
-def _adjoint(a: NumpyArray) -> NumpyArray:
-    return a.mT.conj()
+def _require_countable(*counts: int) -> None:
+    if max(counts) > _LARGEST_INTEGER:
+        raise TooLargeError("linalg", "the matrix is too large for LAPACK, which counts with 32 bits")
 
 
-def least_squares(a: NumpyArray, rtol: NumpyArray, b: NumpyArray | None = None) -> Sequence[NumpyArray]:
-    """`pinv(a)`, or its product with `b`, for which applying the factors in turn is more accurate."""
-    u, s, vh = svd(_doubled(a), False)
-    inverses = np.where(s <= rtol[..., None] * s[..., :1], 0, 1 / s)[..., None]
-    return [_adjoint(vh) @ (inverses * (_adjoint(u) if b is None else _adjoint(u) @ b))]
+def _complex(real: Array, imag: Array) -> Array:
+    return wrap(make_complex(real._read(), imag._read()))
 
 
-def _substitute_back(upper: NumpyArray, x: NumpyArray) -> None:
-    """Solves in place. NumPy has no such routine, but on a small upper triangle its `solve` swaps no rows."""
-    if (size := upper.shape[-1]) <= _BLOCK:
-        x[...] = np.linalg.solve(np.where(_BELOW[:size, :size], 0, upper), x)
-        return
-    half = size // 2
-    _substitute_back(upper[..., half:, half:], x[..., half:, :])
-    x[..., :half, :] -= upper[..., :half, half:] @ x[..., half:, :]
-    _substitute_back(upper[..., :half, :half], x[..., :half, :])
+def _on_finite(*, is_lower: bool = False) -> Callable[[Callable[..., Outcome]], Callable[..., Outcome]]:
+    """The method gets the transpose in double precision, but never NaN or infinities, on which it might not end."""
+
+    def decorate(method: Callable[..., Outcome]) -> Callable[..., Outcome]:
+        @wraps(method)
+        def guarded(a: Array, *options: Any) -> Outcome:
+            read = ops.tril(a) if is_lower else a
+            is_finite, dtype = ops.all(ops.isfinite(read)), complex128 if is_complex(a.dtype) else float64
+            results, is_failed, _ = method(ops.where(is_finite, read, 0).astype(dtype).mT, *options)
+            return Outcome(results, is_failed & is_finite, ~is_finite)
+
+        return guarded
+
+    return decorate
 
 
-def _substitute_forward(lower: NumpyArray, x: NumpyArray) -> None:
-    if lower.shape[-1] <= _BLOCK:
-        _substitute_back(lower[..., ::-1, ::-1], x[..., ::-1, :])
-        return
-    half = lower.shape[-1] // 2
-    _substitute_forward(lower[..., :half, :half], x[..., :half, :])
-    x[..., half:, :] -= lower[..., half:, :half] @ x[..., :half, :]
-    _substitute_forward(lower[..., half:, half:], x[..., half:, :])
+@_on_finite(is_lower=True)
+def cholesky(a: Array) -> Outcome:
+    (lower,), is_failed = _call("potrf", a, "L", len(a), a, len(a))
+    return Outcome([lower.mT], is_failed)
 
 
-def solve(a: NumpyArray, b: NumpyArray, part: str) -> Sequence[NumpyArray]:
-    if part == "all":
-        return [np.linalg.solve(a, b)]
-    x = b.copy()
-    (_substitute_back if part == "upper" else _substitute_forward)(a, x)
-    return [x]
+def lu(a: Array) -> Outcome:
+    (m, n), a = a.shape, a.mT
+    (packed, pivots), _ = _call("getrf", a, m, n, a, m, _out(int32, min(m, n)))
+    return Outcome([packed.mT, pivots - 1])
 
 
-def lu(a: NumpyArray) -> Sequence[NumpyArray]:
-    """Both factors in one matrix, LAPACK's pivots from 0, the place that each row went to, and the inverse of that."""
-    *batch, rows, columns = a.shape
-    count, steps = int(np.prod(batch)), min(rows, columns)
-    work, each = a.reshape(count, rows, columns).copy(), np.arange(count)
-    pivots, order = np.empty((count, steps), np.intp), np.tile(np.arange(rows), (count, 1))
-    for start in range(0, steps, _BLOCK):
-        stop = min(start + _BLOCK, steps)
-        for j in range(start, stop):
-            column = work[:, j:, j]
-            column -= (work[:, j:, start:j] @ work[:, start:j, j, None])[..., 0]
-            pivots[:, j] = pivot = j + (abs(column.real) + abs(column.imag)).argmax(-1)
-            for table in (work, order):
-                table[each, pivot], table[:, j] = table[:, j].copy(), table[each, pivot]
-            column[:, 1:] /= np.where(column[:, :1] == 0, 1, column[:, :1])
-            work[:, j, j + 1 :] -= (work[:, j, None, start:j] @ work[:, start:j, j + 1 :])[:, 0]
-        work[:, stop:, stop:] -= work[:, stop:, start:stop] @ work[:, start:stop, stop:]
-    order = order.reshape(*batch, rows)
-    return [work.reshape(a.shape), pivots.reshape(*batch, steps), order.argsort(), order]
+def solve(a: Array, b: Array, part: str) -> Outcome:
+    (n, count), b = b.shape, b.mT
+    triangle, diagonal = "U" if "upper" in part else "L", "U" if "unit" in part else "N"
+    (x,), is_failed = _call("trtrs", b, triangle, "N", diagonal, n, count, a.mT, n, b, n)
+    return Outcome([x.mT], is_failed)
 
 
-def _products_of_others(s: NumpyArray) -> NumpyArray:
-    """Along the last axis, without dividing."""
-    before, after = np.ones_like(s), np.ones_like(s)
-    before[..., 1:], after[..., :-1] = np.cumprod(s[..., :-1], -1), np.cumprod(s[..., :0:-1], -1)[..., ::-1]
-    return np.asarray(before * after)
+def qr(a: Array, mode: str) -> Outcome:
+    (m, n), a, work = a.shape, a.mT, _Workspace(a.dtype)
+    rank, inner = min(m, n), m if mode == "complete" else min(m, n)
+    (packed, scales, _), _ = _call("geqrf", a, m, n, a, m, _out(a.dtype, rank), work)
+    q = ops.pad(packed[:rank], ((0, inner - rank), (0, 0)))
+    (q, _), _ = _call("ungqr" if is_complex(a.dtype) else "orgqr", q, m, inner, rank, q, m, scales, work)
+    return Outcome([q.mT, ops.triu(packed.mT[:inner])])
 
 
-def cofactors_by_svd(a: NumpyArray, direction: NumpyArray | None = None) -> Sequence[NumpyArray]:
-    """The cofactors of a product are the product of the cofactors, and those of a diagonal matrix are plain."""
-    u, s, vh = svd(_doubled(a), False)
-    identity = np.eye(a.shape[-1], dtype=bool)
-    if direction is None:
-        middle = identity * _products_of_others(s)[..., None]
-    else:
-        turned = _adjoint(u) @ direction @ _adjoint(vh)
-        without_pair = np.where(identity, 0, _products_of_others(np.where(identity, 1, s[..., None, :])))
-        middle = identity * (without_pair @ np.linalg.diagonal(turned)[..., None]) - without_pair * turned.mT
-    return [np.linalg.det(u @ vh)[..., None, None] * (u.conj() @ middle @ vh.conj())]
+@_on_finite(is_lower=True)
+def eigh(a: Array, has_vectors: bool) -> Outcome:
+    n, routine = len(a), "heevd" if is_complex(a.dtype) else "syevd"
+    _require_countable(3 * n * n * has_vectors)
+    work = map(_Workspace, dict.fromkeys([a.dtype, float64, int32]))
+    (vectors, values, *_), is_failed = _call(routine, a, "NV"[has_vectors], "L", n, a, n, _out(float64, n), *work)
+    return Outcome([values, vectors.mT][: 1 + has_vectors], is_failed)
 
 
-def cofactors(a: NumpyArray) -> Sequence[NumpyArray]:
-    """The gradient of the determinant. The inverse gives it accurately for all but exactly singular matrices."""
-    a = _doubled(a)
-    determinants = np.linalg.det(a)
-    regular = np.asarray(abs(determinants) >= np.finfo(a.dtype).tiny)
-    invertible = np.where(regular[..., None, None], a, np.eye(a.shape[-1]))
-    result = determinants[..., None, None] * np.linalg.inv(invertible).mT
-    if (rest := ~(regular & np.isfinite(result).all((-2, -1)))).any():
-        result[rest] = cofactors_by_svd(a[rest])[0]
-    return [result]
+@_on_finite()
+def svd(a: Array, is_full: bool | None = None) -> Outcome:
+    """Only the values, if `is_full` is None."""
+    (n, m), rank, has_vectors = a.shape, min(a.shape), is_full is not None
+    job, left, right = ("A", m, n) if is_full else ("S", rank, rank) if has_vectors else ("N", 0, 0)
+    real_work = rank * (max(5 * rank + 5, 2 * (m + n) + 1) if has_vectors else 7)
+    _require_countable(7 * rank * rank * has_vectors, real_work * is_complex(a.dtype))
+    results = _out(float64, rank), _out(a.dtype, left, m), m, _out(a.dtype, n, right), max(right, 1)
+    work = _Workspace(a.dtype), *[_out(float64, real_work)] * is_complex(a.dtype), _out(int32, 8 * rank)
+    (_, s, u, vh, *_), is_failed = _call("gesdd", a, job, m, n, a, m, *results, *work)
+    return Outcome([u.mT, s, vh.mT] if has_vectors else [s], is_failed)
+
+
+@_on_finite()
+def eig(a: Array, has_vectors: bool) -> Outcome:
+    n, work = len(a), _Workspace(a.dtype)
+    start, values = ("N", "NV"[has_vectors], n, a, n), _out(a.dtype, n)
+    rest = _out(a.dtype, 0), 1, _out(a.dtype, n * has_vectors, n), n, work
+    if is_complex(a.dtype):
+        (_, w, _, rows, *_), is_failed = _call("geev", a, *start, values, *rest, _out(float64, 2 * n))
+        return Outcome([w, rows.mT][: 1 + has_vectors], is_failed)
+    (_, real, imag, _, rows, _), is_failed = _call("geev", a, *start, values, values, *rest)
+    if not has_vectors:
+        return Outcome([_complex(real, imag)], is_failed)
+    # A conjugate pair shares two rows: the real part, and the imaginary part of the first.
+    is_first, is_second = imag[:, None] > 0, imag[:, None] < 0
+    of_real = ops.where(is_second, ops.roll(rows, 1, 0), rows)
+    of_imag = ops.where(is_first, ops.roll(rows, -1, 0), ops.where(is_second, -rows, 0))
+    return Outcome([_complex(real, imag), _complex(of_real, of_imag).mT], is_failed)

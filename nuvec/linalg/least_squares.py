@@ -16,7 +16,7 @@ from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op, op_giving
 from nuvec._frontend.arrays.operands import as_node, common_shape
-from nuvec.linalg import lapack
+from nuvec.linalg import hosted
 from nuvec.linalg.matrices import adjoint, as_matrices, narrowed, require_matrices, widened
 from nuvec.linalg.products import multi_dot
 from nuvec.linalg.records import Saved, Use, require_right_side, routine
@@ -76,7 +76,7 @@ def _check_saved(a: Node, rtol: Node, *b: Node) -> None:
 
 LEAST_SQUARES = routine(
     "least_squares",
-    lapack.least_squares,
+    hosted.least_squares,
     lambda a, rtol, *b: [((a.shape[-1], b[0].shape[-1] if b else a.shape[-2]), a.dtype)],
     _least_squares_jvp,
     saved=Saved(square=False, inputs=range(2, 4), check=_check_saved, called="lstsq"),

@@ -20,7 +20,8 @@ from nuvec._core.primitives.views import with_batch
 from nuvec._core.primitives.zeros import Marked, is_structural
 from nuvec._core.walks.reverse import pull_back_tape
 from nuvec._frontend.arrays.array import Array, wrap
-from nuvec.linalg.lapack import as_host_rule
+from nuvec.linalg.hosted import as_host_rule
+from nuvec.linalg.large import Large
 
 
 class Use(NamedTuple):
@@ -95,7 +96,7 @@ def require_right_side(a: Node, b: Node) -> None:
 
 def routine(
     name: str,
-    function: Callable[..., Sequence[Any]],
+    function: Callable[..., Any],
     results: Callable[..., Cores],
     jvp: Rule,
     vjp: Rule | None = None,
@@ -122,10 +123,12 @@ def routine(
         options = [fields.choice(key, saved.choices) if saved.choices else fields.flag(key) for key in names]
         return [x._read() for x in Routine(prim, results)(saved.called or name, [*map(wrap, inputs)], *options)]
 
+    large = Large(function, results, problem) if function.__module__.endswith(("large", "lapack")) else None
     prim = Primitive(
         name,
         multi=True,
-        host=as_host_rule(function, problem),
+        expand=large and large.expand,
+        host=large.host if large else as_host_rule(function, problem),
         jvp=lambda op, tangents: _apply_rule(jvp, op, tangents),
         vjp=pull_back,
         hazard=hazard,

@@ -16,7 +16,7 @@ from nuvec._core.graph.schema import require_alike
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import op, op_giving
-from nuvec.linalg import lapack
+from nuvec.linalg import hosted, lapack
 from nuvec.linalg.factors import completed_tangent
 from nuvec.linalg.matrices import adjoint, as_matrices, hermitian_from_lower, identity_like, narrowed
 from nuvec.linalg.products import diagonal
@@ -270,7 +270,7 @@ SVD = routine(
 )
 SVDVALS = routine(
     "svdvals",
-    lapack.svdvals,
+    lapack.svd,
     lambda a: _svd_cores(a, False)[1:2],
     _svdvals_jvp,
     _svdvals_vjp,
@@ -314,12 +314,12 @@ def svdvals(a: ArrayLike) -> Array:
 
 
 def _root_on_host(a: NumpyArray) -> Sequence[NumpyArray]:
-    values, vectors = lapack.eigh(a.astype(np.float64), True)
+    values, vectors = hosted.eigh(a.astype(np.float64), True)
     return [(vectors * np.sqrt(abs(values))[..., None, :]) @ vectors.mT]
 
 
 def _sylvester_on_host(root: NumpyArray, b: NumpyArray) -> Sequence[NumpyArray]:
-    values, vectors = lapack.eigh(root.astype(np.float64), True)
+    values, vectors = hosted.eigh(root.astype(np.float64), True)
     sums = abs(values[..., None]) + abs(values[..., None, :])
     is_null = sums <= np.finfo(root.dtype).eps * sums.max((-2, -1), keepdims=True)
     within = vectors.mT @ b @ vectors

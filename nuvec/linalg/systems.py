@@ -18,7 +18,7 @@ from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op, op_giving
 from nuvec._frontend.arrays.operands import as_node, common_shape
 from nuvec._frontend.transforms.derivatives import jvp
-from nuvec.linalg import lapack
+from nuvec.linalg import hosted, large
 from nuvec.linalg.matrices import adjoint, as_matrices, identity_like, narrowed, require_matrices, widened
 from nuvec.linalg.records import Saved, Use, like_last, require_right_side, routine
 
@@ -42,7 +42,7 @@ def solution(a: Array, b: Array, name: str, part: str = "all") -> Array:
     b = ops.broadcast_to(b, batch + b.shape[-2:])
     if prod(a.shape[:-2]) == 1 and prod(batch) > 1:
         return _as_columns(a.reshape(a.shape[-2:]), b, len(batch), name, part)
-    return SOLVE(name, [ops.broadcast_to(a, batch + a.shape[-2:]), b], part)[0]
+    return (SOLVE if part == "all" else TRIANGULAR)(name, [ops.broadcast_to(a, batch + a.shape[-2:]), b], part)[0]
 
 
 def right_solution(upper: Array, b: Array, name: str) -> Array:
@@ -86,13 +86,23 @@ def _solve_for_one_matrix(use: Batched) -> MultiBatch | None:
 
 SOLVE = routine(
     "solve",
-    lapack.solve,
+    hosted.solve,
     lambda a, b, part: like_last(b),
     _solve_jvp,
     _solve_vjp,
     problem=_SINGULAR,
     batch=_solve_for_one_matrix,
     saved=Saved(option="part", choices=("all", "lower", "upper"), inputs=2, check=require_right_side),
+)
+TRIANGULAR = routine(
+    "solve_triangular",
+    large.solve,
+    lambda a, b, part: like_last(b),
+    _solve_jvp,
+    _solve_vjp,
+    problem=_SINGULAR,
+    batch=_solve_for_one_matrix,
+    saved=Saved(option="part", choices=("lower", "upper"), inputs=2, check=require_right_side),
 )
 INV = routine(
     "inv",
@@ -271,7 +281,7 @@ def _slogdet_jvp(use: Use, da: Array) -> Sequence[Array]:
 
 COFACTOR_SLOPE = routine(
     "cofactor_slope",
-    lapack.cofactors_by_svd,
+    hosted.cofactors_by_svd,
     like_last,
     _cofactor_slope_jvp,
     _cofactor_slope_vjp,
@@ -279,7 +289,7 @@ COFACTOR_SLOPE = routine(
 )
 COFACTORS = routine(
     "cofactors",
-    lapack.cofactors,
+    hosted.cofactors,
     like_last,
     lambda use, da: [_slope_of_cofactors(use.inputs[0], da)],
     lambda use, cotangent: [ops.conj(_slope_of_cofactors(use.inputs[0], ops.conj(cotangent)))],

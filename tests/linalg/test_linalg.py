@@ -1,17 +1,14 @@
 """What the op table cannot say about `nv.linalg`: complex and degenerate matrices, failures, loops and threads."""
 
 import pickle
-import threading
 
 import numpy as np
 import pytest
 import scipy.linalg
 from helpers import assert_same, close, run_python
-from threadpoolctl import threadpool_info, threadpool_limits
 
 import nuvec as nv
 from nuvec import linalg as la
-from nuvec.linalg import lapack
 
 SINGULAR = np.array([[1.0, 2, 3], [2, 4, 6], [1, 0, 1]])
 
@@ -251,39 +248,3 @@ def test_halves_are_computed_in_single_precision():
     for function in (la.norm, la.inv, la.svdvals):
         assert_same(function(a), function(a.astype(nv.float32)).astype(nv.float16))
     assert la.eigvals(a).dtype == nv.complex64
-
-
-def blas_threads():
-    used = {library.filepath for library in lapack._libraries()}
-    return {info["num_threads"] for info in threadpool_info() if info["filepath"] in used}
-
-
-def test_bits_do_not_depend_on_the_threads_of_blas():
-    a, results = matrix(300, 300), []
-
-    def work():
-        results.append((la.inv(a).eval(), la.eigvalsh(a).eval()))
-
-    with threadpool_limits(1):
-        work()
-    with threadpool_limits(2):
-        before, workers = blas_threads(), [threading.Thread(target=work) for _ in range(3)]
-        for worker in workers:
-            worker.start()
-        for worker in workers:
-            worker.join()
-        assert blas_threads() == before
-    assert_same(results[1:], results[:1] * 3)
-
-
-def test_more_threads_can_be_asked_for():
-    probe = lapack.as_host_rule(lambda a: [max(blas_threads(), default=a)], "")
-    kind = [nv.zeros(())._type]
-    try:
-        for count in (1, 2):
-            la.set_num_threads(count)
-            assert probe(kind, np.array(count), "probe")[0] == count
-    finally:
-        la.set_num_threads(1)
-    with pytest.raises(ValueError, match="at least 1"):
-        la.set_num_threads(0)

@@ -35,7 +35,7 @@ class CpuBackend:
 
     def prepare(self, equation: Equation, types: Sequence[Type], by_program: Runner) -> Runner:
         """By NumPy where that gives our bits and is no slower."""
-        if (host := equation.prim.host) is not None:
+        if (host := equation.prim.host) is not None and equation.prim.expand is None:
             wanted = slice(None) if equation.prim.multi else 0
             return lambda *values: host(equation.types, *values, *equation.params)[wanted]
         return _by_numpy(equation) if _suits_numpy(equation, types) else by_program

@@ -48,7 +48,8 @@ from nuvec._kernels.tasks import jobs_of
 
 _MALLOC_ARENA_BYTES = 120 << 10  # below the size at which malloc maps fresh pages
 _MAX_PRIVATE_BYTES = WORKER_BYTES - 2 * MAX_SCRATCH_BYTES
-_OWN_KERNELS = ("attention", "convolution", "quantized", "sorting")  # tuned to the CPU, so no other device shares them
+# Tuned to the CPU, so no other device shares them.
+_OWN_KERNELS = ("attention", "convolution", "elimination", "lapack", "quantized", "sorting")
 
 
 class CpuProgram:

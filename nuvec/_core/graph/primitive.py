@@ -88,6 +88,7 @@ class Primitive:
     widens: bool = True  # `expand` and `kernels` are given float32 for 16-bit floats; results are rounded once
     kernels: str | None = None  # the module of `nuvec._kernels` that computes the op, unless a back end has its own
     has_dense_inputs: bool = False  # its kernels know no strides
+    overwrites: bool = False  # its kernels turn a copy of the first input into the first result
     jvp: Callable[[Applied, Any], Any] | None = None
     vjp: Callable[[Applied, Any, Flags], Sequence[Any]] | None = None  # the flags say which cotangents are wanted
     # Instead of `vjp`: redoes the op so that it saves what its pullback needs.

@@ -10,6 +10,9 @@ next group.
 
 A matmul splits k into blocks of MATMUL_BLOCK. Each block is one fma chain from +0.0, and the blocks are added in order.
 
+A large triangular solve takes SUBSTITUTION_BLOCK unknowns at a time. Each has one chain over those before it in its
+block, and a matmul takes the block from the rows that remain.
+
 Attention takes ATTENTION_BLOCK keys at a time, with a running softmax: see `nuvec.nn.blockwise`.
 """
 
@@ -22,6 +25,7 @@ LANES = 64
 REDUCE_BLOCK = 4096
 SCAN_GROUP = 16
 MATMUL_BLOCK = 256
+SUBSTITUTION_BLOCK = 128
 ATTENTION_BLOCK = 128
 LOWEST_SCORE = {4: -86, 8: -707}  # by itemsize. Further below its row's maximum, a key's weight is 0, never subnormal
 

@@ -15,7 +15,7 @@ from nuvec._backends.cpu.runtime.frame import Call
 from nuvec._backends.cpu.runtime.native_driver import FIRST_ARRAY_SLOT
 from nuvec._backends.cpu.runtime.table import Table
 from nuvec._compiler.explain import describe_step
-from nuvec._compiler.language import Buffer, Callback, Foreign, Plan, Work, touched
+from nuvec._compiler.language import Buffer, Callback, CustomCall, Foreign, Plan, Work, touched
 from nuvec._core.base.dtypes import DType, NumpyArray
 from nuvec._core.base.errors import DeviceError, Failure
 from nuvec._core.base.layout import Shape
@@ -32,7 +32,8 @@ class CheckedTable(Table):
         self._regions: dict[Buffer, Region] = {}
 
     def addressing(self, step: Work, address: Callable[[Buffer, int], int]) -> Callable[[Buffer, int], int]:
-        if isinstance(step, Callback | Foreign):  # their code is not ours
+        is_lapack = isinstance(step, CustomCall) and step.prim.kernels == "lapack"
+        if is_lapack or isinstance(step, Callback | Foreign):  # their code is not ours
             self._step = None
             return address
         reads, writes = touched(step)

@@ -32,6 +32,8 @@ class Blocking(NamedTuple, Generic[Word]):
     a_step: Word
     b_step: Word
     b_column: Word
+    added_row: Word
+    is_upper: Word
     task_rows: Word
     task_columns: Word
     columns_outermost: Word  # the order of tasks
@@ -66,7 +68,8 @@ def blocked_kernel() -> Module:
     plan = Blocking(*(kernel.next_integer() for _ in Blocking._fields))
     batch = Batch(kernel)
     packs_a, packs_b, holds_sums = (plan.pack_a | a_window).ne(0), (plan.pack_b | b_window).ne(0), epilogue.ne(0)
-    c_row, panel_bytes = plan.n * plan.itemsize, plan.panel_columns * plan.itemsize
+    c_row = plan.added_row.ne(0).select(plan.added_row, plan.n * plan.itemsize)
+    panel_bytes, below = plan.panel_columns * plan.itemsize, plan.is_upper.ne(0).select(0, plan.m)
     packed_a = kernel.scratch + plan.packed_a_offset
 
     def pack(routine: Value, window: Value, base: Value, words: Sequence[Value]) -> None:
@@ -86,7 +89,8 @@ def blocked_kernel() -> Module:
         a_next, b_next = batch.locate(product + 1, a_base, b_base)
         top = plan.columns_outermost.ne(0).select(inner, outer) * plan.task_rows
         left = plan.columns_outermost.ne(0).select(outer, inner) * plan.task_columns
-        bottom, right = plan.m.min(top + plan.task_rows), plan.n.min(left + plan.task_columns)
+        right = plan.n.min(left + plan.task_columns)
+        bottom = plan.m.min(top + plan.task_rows).min(right + below)
         with fn.loop(0, plan.k, MATMUL_BLOCK) as k, fn.loop(top, bottom, plan.strip_rows) as row:
             depth, rows = (plan.k - k).min(MATMUL_BLOCK), (bottom - row).min(plan.strip_rows)
             strip = a + row * plan.a_row + k * plan.a_step
@@ -120,7 +124,8 @@ def blocked_kernel() -> Module:
                     packs_a.select(plan.packed_a_row, plan.a_row),
                     packs_a.select(plan.itemsize, plan.a_step),
                     packs_b.select(panel_bytes, plan.b_step),
-                    *(holds_sums.select(plan.sums_row, c_row), rows, depth, width, k),
+                    holds_sums.select(plan.sums_row, c_row),
+                    *(rows.min(column + width + below - row).max(0), depth, width, k | plan.added_row),
                     *map(fetches_b.select, b_lookahead, a_lookahead),
                 ]
                 call_part(kernel, width.eq(plan.panel_columns).select(plan.panel, plan.last_panel), words)
@@ -154,7 +159,7 @@ def blocked_call(p: Product) -> Call:
     rows, columns = _task_shape(p, panel_columns, packs_a, packs_b)
     row_tasks, column_tasks = ceil_div(p.m, rows), ceil_div(p.n, columns)
     one_panel = not p.batch and row_tasks == 1 and p.n <= panel_columns and p.k <= MATMUL_BLOCK
-    if one_panel and not (packs_a or packs_b or p.epilogue) and _reach(p) != Reach.MEMORY:
+    if one_panel and not (packs_a or packs_b or p.epilogue or p.added_row) and _reach(p) != Reach.MEMORY:
         # The loops around the micro-kernel would run once, and take as long as a tiny product.
         args = [p.a, p.b, p.out, p.a_row, p.a_step, p.b_step, p.n * p.itemsize, p.m, p.k, p.n, 0]
         return Call(_panel_routine(p, p.n), args, 1, _nanoseconds(p))
@@ -174,7 +179,7 @@ def blocked_call(p: Product) -> Call:
     b_runs = _runs(p, p.b_step, p.b_column, panel_columns, 1, None if _is_read_once(p, panel_columns) else b_shrink)
     a_runs = _runs(p, p.a_step, p.a_row, strip_rows, columns // panel_columns, a_shrink)
     blocking = Blocking(
-        *(p.m, p.k, p.n, p.itemsize, p.a_row, p.a_step, p.b_step, p.b_column, rows, columns),
+        *(p.m, p.k, p.n, p.itemsize, p.a_row, p.a_step, p.b_step, p.b_column, p.added_row, p.is_upper, rows, columns),
         *((1, column_tasks, row_tasks) if columns_outermost else (0, row_tasks, column_tasks)),
         *(strip_rows, panel_columns, *(part.address if part else 0 for part in parts), depth, a_row, b_bytes),
         *(sums_row, a_bytes + b_bytes, a_shrink or 0, b_shrink or 0, *b_runs, *a_runs),
@@ -305,7 +310,7 @@ def _task_shape(p: Product, panel_columns: int, packs_a: bool, packs_b: bool) ->
     a_cost = _PACKED_COST if packs_a else _DISTANT_A_COST if _reach(p) == Reach.MEMORY else _CACHED_COST
     b_cost = _PACKED_COST if packs_b else _DISTANT_B_COST if p.k * p.n * p.itemsize > _L2_SHARE_BYTES else _CACHED_COST
     nanoseconds, threads = _nanoseconds(p), get_num_threads()
-    imbalance = _IMBALANCE * max(threads - 1, 1)
+    imbalance = _IMBALANCE * max(threads - 1, 1) * (1 + 3 * p.is_upper)
     while True:
         tasks = p.products * ceil_div(p.m, rows) * ceil_div(p.n, columns)
         options = []

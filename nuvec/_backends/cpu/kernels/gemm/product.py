@@ -65,6 +65,8 @@ class Product(NamedTuple):
     a_prologue: Fused | None
     b_prologue: Fused | None
     epilogue: Fused | None
+    added_row: int = 0  # if the product is added to `out`, the stride of its rows
+    is_upper: bool = False  # nothing below the result's diagonal is needed
 
     @property
     def itemsize(self) -> int:
