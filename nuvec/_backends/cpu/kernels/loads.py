@@ -26,6 +26,14 @@ def has_free_masks() -> bool:
     return target().has("avx512bw")
 
 
+def prefetch_once(place: Value) -> None:
+    """For weights that stream past. On AMD the hint keeps them out of L3, so they do not evict the interpreter's data.
+
+    On Intel it would also bypass L2, whose prefetcher a core needs to reach its bandwidth.
+    """
+    place.prefetch(locality=0 if target().cpu.startswith("znver") else 3)
+
+
 def clamped_offsets(count: Value, stride: Value, slots: int) -> list[Value]:
     """Byte offsets of `slots` rows. Slots past `count` repeat the last row, so edges need no code of their own."""
     return [stride.like(0), *((count - 1).min(slot) * stride for slot in range(1, slots))]

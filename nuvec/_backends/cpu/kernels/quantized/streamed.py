@@ -8,10 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
-from operator import add
 
 from nuvec._backends.cpu.ir import Module, Value
-from nuvec._backends.cpu.kernels.loads import CACHE_LINE, RUN_BYTES, fenced, load_run, load_strided
+from nuvec._backends.cpu.kernels.loads import CACHE_LINE, RUN_BYTES, fenced, load_run, load_strided, prefetch_once
 from nuvec._backends.cpu.kernels.quantized.panels import Form, Panels, dot_pairs, group_term
 from nuvec._core.base.dtypes import float32
 
@@ -55,15 +54,16 @@ class _Stream(Panels):
         def dots(byte: int) -> Value:
             halves, mask = (words + byte).load("i16", 2 * lanes), (1 << form.bits) - 1
             factors = ((plane + start + byte).load("i16", 2 * lanes) for plane in planes)
-            return reduce(add, map(dot_pairs, (halves.binary("lshr", shift) & mask for shift in self.shifts), factors))
+            products = map(dot_pairs, (halves.binary("lshr", shift) & mask for shift in self.shifts), factors)
+            return reduce(lambda a, b: fenced(a + b), products)  # or LLVM puts all additions last, and spills
 
         with fn.loop(0, self.groups * lanes, lanes) as group:
             words, start = self.words + (first + group) * form.group_bytes, phase.get() * form.group_bytes
             factors = [x.at(first + group, "i16") for x in (self.scales, self.biases)]
             for line in range(0, lanes * form.group_bytes, CACHE_LINE):
-                (words + (_GROUPS_AHEAD * form.group_bytes + line)).prefetch()
+                prefetch_once(words + (_GROUPS_AHEAD * form.group_bytes + line))
             for place in factors:
-                place.at(2 * _GROUPS_AHEAD, "i16").prefetch()
+                prefetch_once(place.at(2 * _GROUPS_AHEAD, "i16"))
             dot = _group_sums([dots(byte) for byte in range(0, lanes * form.group_bytes, 4 * lanes)])
             scale, bias = (form.widened(place.load("i16", lanes)) for place in factors)
             sums = planes[-1].at(phase.get(), "float").load("float", lanes)
