@@ -44,7 +44,7 @@ _MIN_ADDED = 1 << 16  # elements; fewer do not repay the kernels for all the edg
 
 
 def rewrite(equation: Equation, inputs: Nodes) -> Node | None:
-    rule = _before_broadcast if equation.prim.scalar is not None else _RULES.get(equation.prim)
+    rule = _RULES.get(equation.prim, _before_broadcast if equation.prim.scalar is not None else None)
     return rule(equation, inputs) if rule and is_native(equation.types[0].dtype) else None
 
 
@@ -59,6 +59,15 @@ def _before_broadcast(equation: Equation, inputs: Nodes) -> Node | None:
     small = [x.inputs[0] if x.inputs else connect(CONSTANT, (), x.params, x.type.with_shape(shape)) for x in inputs]
     result = equation._replace(types=(equation.types[0].with_shape(shape),)).bind(small)
     return broadcast(result, equation.types[0].shape)
+
+
+def _select(equation: Equation, inputs: Nodes) -> Node | None:
+    """With a strict test, clipping is one instruction. At a bound other than zero, both sides have the same bits."""
+    test, bound, x = inputs
+    is_clip = test.prim.name == "less_equal" and {*test.inputs} == {bound, x} and bound.prim is CONSTANT
+    if is_clip and bound.params[0] % (1 << (8 * x.dtype.itemsize - 1)):
+        return ew.select(ew.less(*test.inputs), bound, x)
+    return _before_broadcast(equation, inputs)
 
 
 def _reduction(equation: Equation, inputs: Nodes) -> Node | None:
@@ -216,6 +225,7 @@ def _add_to_columns(equation: Equation, inputs: Nodes) -> Node | None:
 
 
 _RULES: dict[Primitive, Callable[[Equation, Nodes], Node | None]] = {
+    ew.SELECT: _select,
     REDUCE: _reduction,
     MATMUL: _product,
     UPDATE: _update,

@@ -15,12 +15,13 @@ from nuvec._core.base.dtypes import DType, accumulator, promote
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.control.modes import by_mode, in_fixed_mode
 from nuvec._core.graph.variables import is_variable, use
+from nuvec._core.primitives.elementwise import fma
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike, Param, wrap
-from nuvec._frontend.arrays.failures import errors_of, named_op
+from nuvec._frontend.arrays.failures import errors_of, named_op, op
 from nuvec._frontend.arrays.operands import as_float
 from nuvec._frontend.arrays.trainable import plain
-from nuvec._frontend.ops.promotion import real_only
+from nuvec._frontend.ops.promotion import operands, real_only
 from nuvec._frontend.ops.squares import inverse_deviation
 from nuvec._frontend.transforms.derivatives import stop_gradient
 from nuvec._frontend.trees.fields import define, field
@@ -83,7 +84,12 @@ def _by_moments(
     dtype, gain = _result_dtype(x, norm.weight, norm.bias), inverse_deviation(widened(variance), norm.eps)
     gain = gain if norm.weight is None else gain * norm.weight
     shift = ops.subtract(0 if norm.bias is None else norm.bias, gain * distance)
-    return ((widened(x) - centre) * gain + shift).astype(dtype)
+    return _multiply_add(widened(x) - centre, gain, shift).astype(dtype)
+
+
+@op
+def _multiply_add(a: Array, b: Array, c: Array) -> Array:
+    return wrap(fma(*operands((a, b, c), "f")))
 
 
 def layer_normalized(x: Array, weight: Array | None, bias: Array | None, eps: float) -> Array:

@@ -76,8 +76,8 @@ def _bounds(kernel: KernelBuilder, itemsize: int, length: Value) -> tuple[Value,
 class _WindowPrinter(RowPrinter):
     row_axis = 0
 
-    def prefetch_distance(self, place: Place) -> Value:
-        return place.outer[self.row_axis] * _ROWS_AHEAD if place.outer else self.fn.const(0)
+    def prefetch_distance(self, place: Place) -> Value | None:
+        return place.outer[self.row_axis] * _ROWS_AHEAD if place.outer else None
 
 
 def _window_module(kernel: Kernel, schedule: VectorSchedule, tile: int, groups: Shape) -> Module:

@@ -126,13 +126,14 @@ class Printer:
             with self.fn.loop(0, ((stop - start) * dtype.itemsize).min(_GATHERED_BYTES), CACHE_LINE) as line:
                 (first + line).prefetch()
 
-    def prefetch_ahead(self, column: Value, distance: Callable[[Place], Value]) -> None:
-        """Fetch a vector of each streamed operand, that many elements on."""
+    def prefetch_ahead(self, column: Value, distance: Callable[[Place], Value | None]) -> None:
+        """Fetch a vector of each streamed operand, that many elements on, unless that is None."""
         results = {i.attr for i in self.kernel.code if i.op == "store" and self.kernel.mode == "columns"}
         for place in (place for number, place in enumerate(self.places) if number not in results):
             dtype, inner, moves_outer = place.access
-            if dtype is not None and inner is Stride.UNIT and (moves_outer or self.kernel.rank == 1):
-                ahead = place.at(column + distance(place), 0)
+            is_streamed = inner is Stride.UNIT and (moves_outer or self.kernel.rank == 1)
+            if dtype is not None and is_streamed and (elements := distance(place)) is not None:
+                ahead = place.at(column + elements, 0)
                 for line in range(0, max(self.lanes, 1) * dtype.itemsize, CACHE_LINE):
                     (ahead + line).prefetch()
 

@@ -73,7 +73,7 @@ class RowPrinter(Printer):
         self.sweep(start, stop, body)
         return {i: self._fold(code[i], [total.get() for total in totals], width) for i, totals in sums.items()}
 
-    def prefetch_distance(self, place: Place) -> Value:
+    def prefetch_distance(self, place: Place) -> Value | None:
         """Hardware stops fetching at each page, and idles while later passes work in the cache. So the longest pass
         fetches the next row of every operand.
         """
