@@ -5,29 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from nuvec._compiler.fusion import SHORT_AXIS
+from nuvec._compiler.matmul_rewrites import rewrite_matmul
 from nuvec._compiler.pieces import fills_much_of
-from nuvec._core.base.devices import preferences
-from nuvec._core.base.dtypes import float32, float64, int64, is_float, is_native
+from nuvec._core.base.dtypes import is_float, is_native
 from nuvec._core.base.layout import Shape
 from nuvec._core.graph.node import Node, connect
 from nuvec._core.graph.primitive import Nodes, Primitive
 from nuvec._core.graph.tape import Equation
 from nuvec._core.primitives import elementwise as ew
-from nuvec._core.primitives.indexing import SCATTER, positions_along, scatter
-from nuvec._core.primitives.matmul import MATMUL, matmul
+from nuvec._core.primitives.indexing import SCATTER, positions_along
+from nuvec._core.primitives.matmul import MATMUL
 from nuvec._core.primitives.reductions import REDUCE, reduce
-from nuvec._core.primitives.sources import CONSTANT, full, zeros
+from nuvec._core.primitives.sources import CONSTANT, full
 from nuvec._core.primitives.views import (
     BROADCAST,
     RESHAPE,
     SLICE,
     TRANSPOSE,
     UPDATE,
-    blocks,
     broadcast,
     concat,
     expand,
-    joined_blocks,
     move_axis,
     reshape,
     slice_axis,
@@ -35,11 +33,9 @@ from nuvec._core.primitives.views import (
     update,
     window,
 )
-from nuvec._core.scalar.orders import MATMUL_BLOCK, REDUCE_BLOCK
+from nuvec._core.scalar.orders import REDUCE_BLOCK
 
-_MIN_BLOCKS, _FEW_RESULTS, _SHARED_WORK = 4, (64 * 64, 128 * 128), 1 << 16
-_FEW_VECTORS, _MAX_SLABS = 16, 8
-_PANEL_COLUMNS, _FEW_ROWS, _PACKED_BYTES = 64, range(2, 49), range(1 << 19, 1 << 23)
+_MAX_SLABS = 8
 _MIN_ADDED = 1 << 16  # elements; fewer do not repay the kernels for all the edges
 
 
@@ -98,61 +94,6 @@ def _reduce_by_blocks(kind: str, x: Node, axis: int) -> Node:
             parts.append(expand(reduce(kind, slice_axis(x, axis, whole, length), [axis]), axis))
         x = concat(parts, axis)
     return reduce(kind, x, [axis])
-
-
-def _product(equation: Equation, inputs: Nodes) -> Node | None:
-    (a, b), (result,) = inputs, equation.types
-    depth = a.shape[-1]
-    if depth == 1:
-        return ew.fma(broadcast(a, result.shape), broadcast(b, result.shape), zeros(result))
-    is_deep = depth >= _MIN_BLOCKS * MATMUL_BLOCK and depth * result.size >= _SHARED_WORK
-    is_deep = is_deep and result.size <= min(max(_FEW_RESULTS[0], 4 * depth), _FEW_RESULTS[1])
-    (m, n), few = result.shape[-2:], _FEW_VECTORS
-    # Many long rows are best read from end to end, and are enough to share between threads.
-    has_long_rows = (n <= few and m >= MATMUL_BLOCK and not _is_transposed(a)) or (
-        m <= few and n >= MATMUL_BLOCK and _is_transposed(b)
-    )
-    is_deep = is_deep and not has_long_rows
-    return _product_by_blocks(equation, a, b) if is_deep and preferences(result.device).splits_deep_products else None
-
-
-def _is_transposed(factor: Node) -> bool:
-    while factor.prim.scalar is not None and len(factor.inputs) == 1:
-        (factor,) = factor.inputs
-    return factor.prim is TRANSPOSE
-
-
-def _product_by_blocks(equation: Equation, a: Node, b: Node) -> Node:
-    """Too few results to share between threads, so the blocks of k become a batch. They are still added in order."""
-    (result,), last, depth = equation.types, a.ndim - 1, a.shape[-1]
-    count, whole = depth // MATMUL_BLOCK, depth - depth % MATMUL_BLOCK
-
-    def blocked(x: Node, axis: int) -> Node:
-        shape = (*x.shape[:axis], count, MATMUL_BLOCK, *x.shape[axis + 1 :])
-        return move_axis(reshape(slice_axis(x, axis, 0, whole), shape), axis, 0)
-
-    parts = equation._replace(types=(result.with_shape((count, *result.shape)),)).bind(
-        [blocked(a, last), blocked(b, last - 1)]
-    )
-    first, places = slice_axis(parts, 0, 0, 1), zeros(result.with_shape((count - 1,)).with_dtype(int64))
-    total = reshape(scatter("sum", first, slice_axis(parts, 0, 1, count), [places], (0,)), result.shape)
-    if whole == depth:
-        return total
-    return ew.add(total, equation.bind([slice_axis(a, last, whole, depth), slice_axis(b, last - 1, whole, depth)]))
-
-
-def gains_from_panels(a: Node, b: Node) -> bool:
-    """Whether a few rows meet a matrix that fits the cache, but whose own rows lie on a page each."""
-    if b.ndim != 2 or b.dtype not in (float32, float64) or not preferences(b.device).tiles_chains:
-        return False
-    return a.shape[0] in _FEW_ROWS and b.shape[1] >= 8 * _PANEL_COLUMNS and b.type.nbytes in _PACKED_BYTES
-
-
-def product_by_panels(equation: Equation, a: Node, b: Node) -> Node:
-    """A loop stores the panels of a fixed `b` once, so that no step packs them."""
-    panels = blocks(b, 1, _PANEL_COLUMNS)
-    parts = matmul(broadcast(a, (panels.shape[0], *a.shape)), panels, *equation.params)
-    return joined_blocks(parts, 1, b.shape[1])
 
 
 def _add_to_window(equation: Equation, inputs: Nodes) -> Node | None:
@@ -227,7 +168,7 @@ def _add_to_columns(equation: Equation, inputs: Nodes) -> Node | None:
 _RULES: dict[Primitive, Callable[[Equation, Nodes], Node | None]] = {
     ew.SELECT: _select,
     REDUCE: _reduction,
-    MATMUL: _product,
+    MATMUL: rewrite_matmul,
     UPDATE: _update,
     SLICE: _slice_of_constant,
     TRANSPOSE: _one_transpose,

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from nuvec._compiler.rewrites import gains_from_panels, product_by_panels, rewrite
+from nuvec._compiler.matmul_rewrites import gains_from_panels, product_by_panels
+from nuvec._compiler.rewrites import rewrite
 from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import is_inexact
 from nuvec._core.control.branch import BRANCH, bind_branch

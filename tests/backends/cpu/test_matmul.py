@@ -172,3 +172,17 @@ def test_signed_zeros_and_infinities(name, layout):
 def test_panels_of_three_vectors(n, layout):
     a, b = normal((131, 300)), normal((300, n))
     assert_is_product(multiply(a, b, b_layout=layout), a, b)
+
+
+@pytest.mark.parametrize(("k", "n"), [(131, 8), (131, 24), (2 * BLOCK + 3, 16), (2 * BLOCK + 3, 45)])
+def test_a_tall_matrix_that_streams_past_a_narrow_one(k, n):
+    a, b = normal((2, 503, k)), normal((2, k, n))
+    assert_is_product(multiply(a, b), a, b)
+
+
+@pytest.mark.parametrize("rows", [5, 16, 29])
+def test_a_few_rows_fill_the_lanes_beside_a_transposed_weight(rows):
+    x, weight, layer = normal((rows, 389)), normal((401, 389)), nv.compile(lambda x, w: x @ w.T)
+    weight[3, 5] = np.inf  # which meets the zeros that pad the rows
+    assert "matmul of (401, 389) and (389," in layer.explain(x, weight)
+    assert_same_bits(layer(x, weight), ordered_matmul(x, weight.T))

@@ -141,6 +141,7 @@ _PACKED_B_BYTES = 256 << 10
 _STRIP_ROWS, _PACKED_STRIP_ROWS = 48, 64
 _TASK_ROWS = 1024
 _ROW_UNIT = 16
+_STREAM_COLUMNS = 48
 _PREFETCHED_WORK = 1 << 15  # enough multiplications to hide fetching the next product of a batch
 _L1_WORK = 1 << 17  # a product with fewer multiplications finds its operands in L1
 _L2_CORE_BYTES = 1 << 20
@@ -159,7 +160,7 @@ def blocked_call(p: Product) -> Call:
     rows, columns = _task_shape(p, panel_columns, packs_a, packs_b)
     row_tasks, column_tasks = ceil_div(p.m, rows), ceil_div(p.n, columns)
     one_panel = not p.batch and row_tasks == 1 and p.n <= panel_columns and p.k <= MATMUL_BLOCK
-    if one_panel and not (packs_a or packs_b or p.epilogue or p.added_row) and _reach(p) != Reach.MEMORY:
+    if one_panel and not (packs_a or packs_b or p.epilogue or p.added_row) and _reach(p) < Reach.MEMORY:
         # The loops around the micro-kernel would run once, and take as long as a tiny product.
         args = [p.a, p.b, p.out, p.a_row, p.a_step, p.b_step, p.n * p.itemsize, p.m, p.k, p.n, 0]
         return Call(_panel_routine(p, p.n), args, 1, _nanoseconds(p))
@@ -196,7 +197,7 @@ def blocked_call(p: Product) -> Call:
         call,
         _packing_window(p, p.a_step, p.k, a_row, MATMUL_BLOCK),
         _packing_window(p.transposed(), p.b_column, p.n, panel_columns * p.itemsize, panel_columns),
-        p.epilogue and window(p.epilogue, sums_row, columns if column_tasks > 1 else p.n, _reach(p) == Reach.MEMORY),
+        p.epilogue and window(p.epilogue, sums_row, columns if column_tasks > 1 else p.n, _reach(p) >= Reach.MEMORY),
     )
 
 
@@ -233,13 +234,16 @@ def _panel_routine(p: Product, width: int, packs_a: bool = False, packs_b: bool 
         ragged = "masked"  # a prologue leaves its padding unwritten, and stale subnormals would be slow
     form = tiles.PanelForm(p.element, ceil_div(width, p.lanes), ragged if width % p.lanes else None, _reach(p))
     is_full = width == tiles.panel_width(p.n, p.lanes) >= tiles.widest_tile() * p.lanes
-    if is_full and form.reach != Reach.L1 and (packs_a or p.a_step == p.itemsize):
+    if form.reach == Reach.STREAM:
+        b_row = tiles.panel_width(p.n, p.lanes) * p.itemsize if packs_b else p.b_step
+        form = form._replace(unit_a=True, dense_b=b_row == form.vectors * p.lanes * p.itemsize)
+    elif is_full and form.reach != Reach.L1 and (packs_a or p.a_step == p.itemsize):
         form = form._replace(unit_a=True, dense_b=packs_b)
     return routine(tiles.panel_kernel, form)
 
 
 def _strip_rows(p: Product, rows: int, many_panels: bool, packs_a: bool) -> int:
-    streams = _reach(p) == Reach.MEMORY
+    streams = _reach(p) >= Reach.MEMORY
     if rows < 2 * _STRIP_ROWS or not (many_panels or packs_a or streams):
         return rows
     if packs_a:
@@ -250,11 +254,22 @@ def _strip_rows(p: Product, rows: int, many_panels: bool, packs_a: bool) -> int:
 
 def _reach(p: Product) -> Reach:
     work, size = p.m * p.k * p.n, (p.m * p.k + p.k * p.n + p.m * p.n) * p.itemsize
+    if _streams_a(p):
+        return Reach.STREAM
     # A layer on a few rows waits for its weight, which the other layers have evicted.
     is_weight = p.m <= _STRIP_ROWS and p.b_column != p.itemsize and p.k * p.n * p.itemsize >= _PACKED_B_BYTES
     if work >= _PREFETCHED_WORK and (is_weight or p.products * size > _L2_CORE_BYTES * get_num_threads()):
         return Reach.MEMORY
     return Reach.L1 if work < _L1_WORK else Reach.L2
+
+
+def _streams_a(p: Product) -> bool:
+    """Whether a large dense A meets a narrow B. Over several k-blocks a task has too few rows to repay packing B."""
+    size = p.itemsize
+    is_tall = p.m * p.k * size >= _PACKED_B_BYTES and p.n <= min(p.k, p.m // 4, _STREAM_COLUMNS)
+    reads_b = (p.b_step, p.b_column) == (p.n * size, size) and p.n >= p.lanes and not p.b_prologue
+    is_dense = (p.a_row, p.a_step) == (p.k * size, size) and not p.a_prologue
+    return is_tall and is_dense and (reads_b or p.k <= MATMUL_BLOCK) and not p.added_row
 
 
 def _runs(p: Product, step: int, stride: int, width: int, shares: int, shrink: int | None) -> tuple[int, ...]:
@@ -291,6 +306,8 @@ def _a_packer(p: Product, panel_columns: int) -> Routine | None:
 def _b_packer(p: Product) -> Routine | None:
     if p.b_column != p.itemsize:
         return routine(packing.pack_columns if p.b_step == p.itemsize else packing.pack_strided, p.element)
+    if _streams_a(p) and p.k > MATMUL_BLOCK:
+        return None
     span = _span(p, p.b_step)
     splits_lines = p.b_step % (p.lanes * p.itemsize) != 0 and p.n > p.lanes and span > _L1_BYTES
     is_crowded = p.b_step % _CROWDING_BYTES == 0 and span > _L1_BYTES and p.m >= 2 * _STRIP_ROWS
@@ -305,9 +322,11 @@ def _task_shape(p: Product, panel_columns: int, packs_a: bool, packs_b: bool) ->
     depth_bytes = min(p.k, MATMUL_BLOCK) * p.itemsize
     widest = max(panel_columns, (_PACKED_B_BYTES if packs_b else _L2_SHARE_BYTES) // max(depth_bytes, 256))
     rows, columns = _even_part(p.m, _TASK_ROWS, _ROW_UNIT), _even_part(p.n, widest, panel_columns)
+    if _streams_a(p) and p.k > MATMUL_BLOCK:
+        return tiles.STREAM_ROWS, round_up(p.n, panel_columns)
     if _is_read_once(p, panel_columns) and not packs_b:
         return _ROW_UNIT, columns
-    a_cost = _PACKED_COST if packs_a else _DISTANT_A_COST if _reach(p) == Reach.MEMORY else _CACHED_COST
+    a_cost = _PACKED_COST if packs_a else _DISTANT_A_COST if _reach(p) >= Reach.MEMORY else _CACHED_COST
     b_cost = _PACKED_COST if packs_b else _DISTANT_B_COST if p.k * p.n * p.itemsize > _L2_SHARE_BYTES else _CACHED_COST
     nanoseconds, threads = _nanoseconds(p), get_num_threads()
     imbalance = _IMBALANCE * max(threads - 1, 1) * (1 + 3 * p.is_upper)

@@ -22,6 +22,7 @@ class Reach(IntEnum):
     L1 = 1
     L2 = 2
     MEMORY = 3
+    STREAM = 4  # B fits, and A is one run of memory that is read once
 
 
 def prefetch_to_l2(start: Value, size: int) -> None:
@@ -49,6 +50,7 @@ class Lookahead:
 
 _ROWS, _UNROLLED_STEPS = 6, 4  # of the widest tile
 _PREFETCH_STEPS = 8  # how far ahead B is brought into L1
+STREAM_ROWS = 16  # how far ahead a streamed A is fetched
 _LOOKAHEAD_STEPS = 16  # between two chunks that are brought into L2
 
 
@@ -113,6 +115,9 @@ class _Panel:
         self.top = kernel.fn.variable(0)
         if form.reach == Reach.MEMORY:
             self.lookahead = Lookahead(next_part_pointer(kernel), *(kernel.next_integer() for _ in range(3)))
+        if form.reach == Reach.STREAM:  # `adds` is the block's first k, and earlier blocks have fetched their share
+            fetched = self.adds * (self.rows - 1) * self.a_step
+            self.ahead = kernel.fn.variable(self.a + self.a_row * STREAM_ROWS + fetched)
 
     def tiles(self, height: int, stop: Value) -> None:
         """Do the rows up to `stop`: a run of whole tiles, then perhaps one that repeats its last row."""
@@ -149,15 +154,23 @@ class _Panel:
     ) -> None:
         """Extend the chains by `count` steps along k, which moves `a` and `b` on."""
         fn, left = self.kernel.fn, self.kernel.fn.variable(count)
-        is_full = len(a_rows) * len(self.masks) == _ROWS * widest_tile()
-        for at_once in (_UNROLLED_STEPS, 1) if self.form.unit_a and is_full else (1,):
+        is_full, streams = len(a_rows) * len(self.masks) == _ROWS * widest_tile(), self.form.reach == Reach.STREAM
+        for at_once in (_UNROLLED_STEPS, 1) if (self.form.unit_a and is_full) or streams else (1,):
             with fn.forever():
                 fn.leave_if(left.get() < at_once)
+                if streams:
+                    self._fetch(at_once * len(a_rows) * BYTES[self.form.element])
                 for step in range(at_once):
                     self._step(sums, a.get() + self.a_step * step, a_rows, b.get() + self.b_step * step)
                 a.set(a.get() + self.a_step * at_once)
                 b.set(b.get() + self.b_step * at_once)
                 left.set(left.get() - at_once)
+
+    def _fetch(self, size: int) -> None:
+        """As much of a streamed A as some steps use. In the order of memory, it arrives while they compute."""
+        for line in range(0, size, CACHE_LINE):
+            (self.ahead.get() + line).prefetch()
+        self.ahead.set(self.ahead.get() + size)
 
     def _step(self, sums: Sequence[Sequence[Variable]], a: Value, a_rows: Sequence[Value], b: Value) -> None:
         element, lanes = self.form.element, self.lanes
@@ -165,7 +178,7 @@ class _Panel:
         b_row = [
             at.load(element, lanes, mask) for at, mask in zip(across(b, len(masks), self.back), masks, strict=True)
         ]
-        if self.form.reach != Reach.L1 and not self.form.dense_b:
+        if self.form.reach in (Reach.L2, Reach.MEMORY) and not self.form.dense_b:
             # From L2, asking for every other line is enough, and leaves more of the core to the arithmetic.
             for line in range(0, self.row_bytes, CACHE_LINE * (1 if self.form.reach == Reach.MEMORY else 2)):
                 (b + self.b_step * _PREFETCH_STEPS + line).prefetch()
