@@ -28,7 +28,6 @@ from nuvec._compiler.lowering import Lowering, Rule
 from nuvec._compiler.pieces import MIN_PIECED, MIN_ROLLED, falls_into_boxes, fills_much_of, has_pieces, inset, joined
 from nuvec._compiler.recomputing import is_huge_broadcast, is_pairwise_sum, written_out_sum
 from nuvec._core.base.devices import preferences
-from nuvec._core.base.errors import Failure
 from nuvec._core.base.layout import Layout, Shape
 from nuvec._core.graph.node import Type
 from nuvec._core.graph.primitive import Primitive
@@ -145,7 +144,9 @@ def _custom_call(lowering: Lowering, equation: Equation) -> list[Expression]:
     others = equation.inputs[len(copies) :]
     inputs = copies + [lowering.in_memory(variable, dense=equation.prim.has_dense_inputs) for variable in others]
     results = copies + list(map(lowering.block.fresh, equation.types[len(copies) :]))
-    failures = [lowering.block.tables.number_failure(x) for x in equation.params if isinstance(x, Failure)]
+    failures = [
+        *map(lowering.block.tables.number_failure, equation.prim.failures(inputs[0].layout.shape, *equation.params))
+    ]
     lowering.block.append(CustomCall(equation.prim, equation.params, inputs, results, failures=failures))
     return list(results)
 

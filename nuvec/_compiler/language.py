@@ -172,7 +172,7 @@ class CustomCall(NamedTuple):
     outputs: Sequence[View]  # dense
     lines: Lines = ()
     epilogue: FusedMap | None = None  # as a matmul's
-    failures: Sequence[int] = ()  # the plan's number for each `Failure` among the params
+    failures: Sequence[int] = ()  # the plan's number for each of `prim.failures`
 
 
 class Repeat(NamedTuple):

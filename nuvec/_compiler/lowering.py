@@ -169,5 +169,5 @@ class Lowering:
         return target
 
     def serial_writer(self, tape: Tape, limit: int = _MAX_SERIAL_INSTRUCTIONS) -> SerialWriter:
-        budget = min(_SERIAL_INSTRUCTIONS_PER_OP * (count_ops(tape) + 4), limit)
-        return SerialWriter(budget, self.block.tables.constant, self.block.tables.number_failure)
+        budget = _SERIAL_INSTRUCTIONS_PER_OP * (count_ops(tape) + 4)
+        return SerialWriter(budget, limit, self.block.tables.constant, self.block.tables.number_failure)

@@ -91,6 +91,7 @@ def _with_epilogues(
             if is_free and (both := _with_epilogue(before, step, is_kept)):
                 fused[earliest], fused[at], at = both, _pruned(step, ()), earliest
         may_stop = isinstance(step, Launch) and any(instr.op in ("check", "loop") for instr in step.kernel.code)
+        may_stop |= isinstance(step, CustomCall) and bool(step.failures)
         if not isinstance(step, Launch | Matmul | CustomCall) or (has_undo_records and may_stop):
             barrier = at
         last_read |= {buffer: max(at, last_read.get(buffer, at)) for buffer in reads}

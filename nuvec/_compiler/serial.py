@@ -12,6 +12,7 @@ import numpy as np
 from nuvec._compiler.expressions import Constant
 from nuvec._compiler.kernels import KernelWriter
 from nuvec._compiler.language import Buffer, Launch, View
+from nuvec._compiler.workspace import Output, Workspace
 from nuvec._core.base.dtypes import int64
 from nuvec._core.base.errors import Failure
 from nuvec._core.base.layout import Layout, Shape
@@ -62,9 +63,13 @@ def _table(shape: Shape, element: Callable[[Shape], Scalar]) -> Cells:
 
 
 class SerialWriter(KernelWriter):
-    def __init__(self, budget: int, constant: Callable[[Type, int], Any], number_failure: Callable[[Failure], int]):
+    """`budget` is the count of instructions up to which it beats separate kernels, and `limit` the most to compile."""
+
+    def __init__(
+        self, budget: int, limit: int, constant: Callable[[Type, int], Any], number_failure: Callable[[Failure], int]
+    ) -> None:
         super().__init__(1, number_failure)
-        self._budget, self._constant, self._trips = budget, constant, 1
+        self._budget, self._limit, self._constant, self._trips = budget, limit, constant, 1
 
     def write_tape(self, tape: Tape, inputs: Sequence[View | Constant], results: Sequence[View]) -> Launch:
         values = self._run(tape, list(map(self._input, inputs, tape.input_types)))
@@ -141,7 +146,7 @@ class SerialWriter(KernelWriter):
         for equation in tape.equations:
             self.lines[equation.line] = None
             values += self._equation(equation, [values[variable] for variable in equation.inputs])
-            if len(self.code.instrs) > self._budget:
+            if len(self.code.instrs) > min(self._budget, self._limit):
                 raise TooLarge
         return [values[variable] for variable in tape.outputs]
 
@@ -163,6 +168,8 @@ class SerialWriter(KernelWriter):
             return self._loop(params[0], args, [])
         if prim is BRANCH:
             return self._branch(equation, args)
+        if prim.algorithm is not None:
+            return self._on_matrices(equation, list(map(self._cells, args)))
         if prim.multi:
             raise TooLarge
         return [self._array_op(equation, args)]
@@ -192,6 +199,26 @@ class SerialWriter(KernelWriter):
         if prim.numpy is not None and (prim.view is not None or prim in (UPDATE, CONCAT)):
             return prim.numpy(result, *cells, *params)
         raise TooLarge
+
+    def _on_matrices(self, equation: Equation, args: Sequence[Cells]) -> list[Cells]:
+        prim, (*batch, rows, columns), before = equation.prim, args[0].shape, len(self.code.instrs)
+        results, check = [np.empty(result.shape, object) for result in equation.types], None
+        for failure in prim.failures(args[0].shape, *equation.params):
+            number = self.integer(self._number_failure(failure))
+            check = lambda valid: self.code.effect("check", args=(valid, number.like(0), number))  # noqa: B023, E731
+        for at in np.ndindex(*batch):
+            arrays = [array[*at, ...] for array in (*args, *results)]
+            for column in range(arrays[-1].shape[-1]) if prim.algorithm.by_columns else [None]:
+                own = arrays if column is None else [*arrays[:-2], *(array[:, column] for array in arrays[-2:])]
+                inputs, targets = split(own, len(args))
+                outputs = [
+                    Output(x.shape, t.dtype, x.__setitem__) for x, t in zip(targets, equation.types, strict=True)
+                ]
+                workspace = Workspace(self.code, (rows, columns), check)
+                prim.algorithm.write(workspace, [x.item for x in inputs], equation.params[1:], outputs)
+        self.ops[prim.name] = None
+        self._budget += len(self.code.instrs) - before  # a kernel of its own would take no fewer
+        return results
 
     def _dot(self, row: Cells, column: Cells) -> Scalar:
         self.ops["matmul"] = None

@@ -167,7 +167,8 @@ def _expansion(equation: Equation, inputs: Sequence[Node]) -> Tape:
 def _results(node: Node, equation: Equation) -> list[Node]:
     if equation.effect or has_effects(node):
         keep_effect(node)
-    if equation.prim in _PINNED or equation.prim.host:
+    may_fail = equation.prim.kernels and equation.prim.failures(node.inputs[0].shape, *equation.params)
+    if equation.prim in _PINNED or equation.prim.host or may_fail:
         node.scopes |= {context.scopes[-1]}
     return outputs(node)
 

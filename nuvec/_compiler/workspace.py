@@ -32,7 +32,9 @@ class Algorithm(NamedTuple):
     work: float  # roughly, the multiplications for each element of the matrix, over its shorter side
     by_columns: bool = False  # it sees one column of its last input and of its result
 
-    def write(self, w: Workspace, inputs: Sequence[Elements], options: Sequence[Any], outputs: Sequence[Output]) -> None:
+    def write(
+        self, w: Workspace, inputs: Sequence[Elements], options: Sequence[Any], outputs: Sequence[Output]
+    ) -> None:
         def widened(read: Elements) -> Elements:
             return lambda *at: (x := read(*at)).cast(float64 if x.dtype.kind == "f" else int64)
 
@@ -63,7 +65,7 @@ def pick(condition: Scalar | bool, if_true: Scalar, if_false: Scalar | float) ->
 class Workspace:
     """For a first input of `rows` and `columns`. `check` takes whether all is well, if a failure is to raise."""
 
-    def __init__(self, code: Code, shape: Sequence[Index], check: Callable[[Scalar], None] | None) -> None:
+    def __init__(self, code: Code, shape: Sequence[Index], check: Callable[[Scalar], object] | None) -> None:
         self.code, (self.rows, self.columns), self.check = code, shape, check
         self.is_wide, self.zero = self.rows < self.columns, code.literal(0, float64)
 

@@ -58,10 +58,10 @@ def jobs(step: CustomCall, vector_bytes: int) -> Iterator[Job]:
         () if unrolls else room,
         0 if lanes or unrolls else width,
         tuple(layout.strides[-1] == 0 and bool(lanes) for layout in layouts),
-        bool(step.failure),
+        bool(step.failures),
     )
     arrays = [View(view.buffer, layout) for view, layout in zip(views, layouts, strict=True)]
-    sizes = [step.failure, grid[last], *(extent for core in cores for extent in core if not unrolls)]
+    sizes = [sum(step.failures), grid[last], *(extent for core in cores for extent in core if not unrolls)]
     work = rows * columns * (2 + algorithm.work * (1 if algorithm.by_columns else 4 + min(rows, columns)))
     yield Job(_task, (form,), arrays, sizes, layouts[0].shape[-rank:], lanes, prod(grid) * work / (4 if lanes else 2))
 

@@ -136,7 +136,7 @@ class _Band:
         return self.e[k] * self.e[k] > fma(abs(self.d[k - 1] * self.d[k]), _EPS**2, floor)  # type: ignore[no-any-return]
 
     def sweeps(self, scale: _Scale) -> Iterator[tuple[Scalar, Index]]:
-        """The first and last rows of a block to sweep, until all is diagonal. They are equal for a lane that is done."""
+        """The first and last rows of each block to sweep. A lane that is done has them equal."""
         w, rounding = self._w, fma(scale.largest * _EPS**2, scale.largest, _NEGLIGIBLE_SQUARE)
         for last in w.down(1, self._n):
             count = w.cell(w.number(0))

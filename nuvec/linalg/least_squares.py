@@ -16,10 +16,9 @@ from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op, op_giving
 from nuvec._frontend.arrays.operands import as_node, common_shape
-from nuvec.linalg import hosted
-from nuvec.linalg.matrices import adjoint, as_matrices, narrowed, require_matrices, widened
+from nuvec.linalg.matrices import adjoint, as_matrices, doubled, narrowed, require_matrices, widened
 from nuvec.linalg.products import multi_dot
-from nuvec.linalg.records import Saved, Use, require_right_side, routine
+from nuvec.linalg.records import Saved, Use, blamed, require_right_side, routine
 from nuvec.linalg.spectral import SVD, singular_values
 from nuvec.linalg.systems import right_hand_sides
 
@@ -40,6 +39,13 @@ def _cutoff(a: Array, *spellings: ArrayLike | None) -> Array:
 def _least_squares(a: Array, rtol: Array, name: str, b: Array | None = None) -> Array:
     """`pinv(a) @ b`, or `pinv(a)`."""
     return LEAST_SQUARES(name, [a, rtol] if b is None else [a, rtol, b])[0]
+
+
+def _by_svd(name: str, a: Array, rtol: Array, b: Array | None = None) -> Sequence[Array]:
+    """Applying the factors in turn is more accurate than a product with the pseudo-inverse."""
+    u, s, vh = SVD(name, [doubled(a)], False)
+    inverses = ops.where(s <= rtol[..., None] * s[..., :1], 0, 1 / s)[..., None]
+    return [adjoint(vh) @ (inverses * (adjoint(u) if b is None else adjoint(u) @ b))]
 
 
 def _truncated_tangent(a: Array, rtol: Array, da: Array, name: str) -> Array:
@@ -76,15 +82,18 @@ def _check_saved(a: Node, rtol: Node, *b: Node) -> None:
 
 LEAST_SQUARES = routine(
     "least_squares",
-    hosted.least_squares,
+    None,
     lambda a, rtol, *b: [((a.shape[-1], b[0].shape[-1] if b else a.shape[-2]), a.dtype)],
     _least_squares_jvp,
+    composed=_by_svd,
     saved=Saved(square=False, inputs=range(2, 4), check=_check_saved, called="lstsq"),
 )
 
 
 @op
-def pinv(a: ArrayLike, rcond: ArrayLike = None, hermitian: bool = False, *, rtol: ArrayLike = None) -> Array:
+def pinv(
+    a: ArrayLike, rcond: ArrayLike = None, hermitian: bool = False, *, rtol: ArrayLike = None, throw: bool = True
+) -> Array:
     """The pseudo-inverse. Singular values up to `rtol` (or `rcond`) times the largest count as zero.
 
     That defaults to the longer side times the dtype's epsilon. `hermitian` is a hint that changes nothing.
@@ -94,7 +103,7 @@ def pinv(a: ArrayLike, rcond: ArrayLike = None, hermitian: bool = False, *, rtol
            [0.16]], dtype=float32)
     """
     a, dtype = as_matrices(a)
-    return narrowed(_least_squares(a, _cutoff(a, rcond, rtol), "pinv"), dtype)
+    return narrowed(_least_squares(a, _cutoff(a, rcond, rtol), blamed("pinv", throw)), dtype)
 
 
 @op
@@ -111,7 +120,9 @@ def matrix_rank(a: ArrayLike, tol: ArrayLike = None, hermitian: bool = False, *,
 
 
 @op_giving(4)
-def lstsq(a: ArrayLike, b: ArrayLike, rcond: ArrayLike = None) -> tuple[Array, Array, Array, Array]:
+def lstsq(
+    a: ArrayLike, b: ArrayLike, rcond: ArrayLike = None, *, throw: bool = True
+) -> tuple[Array, Array, Array, Array]:
     """The shortest `x` that minimises `norm(a @ x - b)`, the squared residuals, and `a`'s rank and singular values.
 
     There is a residual for each column of `b` if `a` has more rows than columns, whatever its rank, and else none.
@@ -126,7 +137,8 @@ def lstsq(a: ArrayLike, b: ArrayLike, rcond: ArrayLike = None) -> tuple[Array, A
     a, columns = (ops.broadcast_to(y, batch + y.shape[-2:]) for y in (a, columns))
     is_negative = isinstance(rcond, int | float) and rcond < 0  # NumPy's way to ask for epsilon
     rtol = _cutoff(a, float(np.finfo(a.dtype).eps) if is_negative else rcond)
-    x, s = _least_squares(a, rtol, "lstsq", columns), singular_values(a, "lstsq")
+    name = blamed("lstsq", throw)
+    x, s = _least_squares(a, rtol, name, columns), singular_values(a, name)
     misses = (columns - a @ x)[..., : None if a.shape[-2] > a.shape[-1] else 0]
     residuals = ops.sum(ops.real(ops.conj(misses) * misses), -2)
     x, rank = x[..., 0] if b.ndim == 1 else x, ops.sum(s > rtol[..., None] * s[..., :1], -1)

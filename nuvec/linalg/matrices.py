@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nuvec._core.base.dtypes import DType, is_half
+from nuvec._core.base.dtypes import DType, complex128, float64, is_complex, is_half
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.primitives.elementwise import widen
 from nuvec._frontend import ops
@@ -18,6 +18,10 @@ def widened(*operands: ArrayLike) -> tuple[list[Array], DType]:
 
 def narrowed(x: Array, dtype: DType) -> Array:
     return x.astype(dtype) if is_half(dtype) else x
+
+
+def doubled(a: Array) -> Array:
+    return a.astype(complex128 if is_complex(a.dtype) else float64)
 
 
 def require_matrices(a: Array, *, square: bool = False) -> None:

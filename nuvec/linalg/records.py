@@ -1,31 +1,40 @@
-"""The record of a primitive that LAPACK computes.
+"""The record of a primitive on matrices.
 
+Its first param is the name of the public op, which errors go by. An empty name asks for NaN in place of an error.
 Rules are written on `Array`s. Most give only a jvp, which is linear in the tangents, so its transpose is the vjp.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
-from nuvec._core.base.dtypes import DType
+import attrs
+
+from nuvec._compiler.workspace import Algorithm
+from nuvec._core.base.dtypes import DType, is_complex
+from nuvec._core.base.errors import Failure
 from nuvec._core.base.layout import Shape
 from nuvec._core.control.lists import filled, pick, present, spread
 from nuvec._core.graph.node import Node, Type, apply_multi, outputs
 from nuvec._core.graph.primitive import HARMLESS, Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
-from nuvec._core.graph.schema import Fields, OpSchema, require, require_dtype, require_type
-from nuvec._core.graph.tape import Tape, trace
+from nuvec._core.graph.schema import Fields, OpSchema, register, require, require_dtype, require_type
+from nuvec._core.graph.tape import Equation, Tape, trace
 from nuvec._core.primitives.sources import zeros
 from nuvec._core.primitives.views import with_batch
 from nuvec._core.primitives.zeros import Marked, is_structural
 from nuvec._core.walks.reverse import pull_back_tape
+from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, wrap
-from nuvec.linalg.hosted import as_host_rule
+from nuvec.linalg.lapack import LinAlgError, Outcome
 from nuvec.linalg.large import Large
+
+_MAX_SMALL_SIDE, _MAX_SMALL_ELEMENTS = 32, 2048
 
 
 class Use(NamedTuple):
-    """One use of a primitive, as its rules see it. `name` is the public op, which errors go by."""
+    """One use of a primitive, as its rules see it."""
 
     inputs: Sequence[Array]
     outs: Sequence[Array]
@@ -60,18 +69,38 @@ def _transposed(jvp: Rule, op: Applied, cotangents: Partials, wanted: Flags) -> 
     return spread(pulled[: len(types)], wanted)
 
 
+def blamed(name: str, throw: bool) -> str:
+    """The name to give a routine."""
+    return name if throw else ""
+
+
 class Routine(NamedTuple):
-    """A primitive that LAPACK computes. Inputs and results share their leading axes."""
+    """An op on matrices, whose inputs and results share their leading axes.
+
+    Small real ones have a primitive of their own. The choice ignores the batch, and so do the bits.
+    """
 
     prim: Primitive
+    small: Primitive | None
     results: Callable[..., Cores]  # from `(*inputs, *options)`
 
     def __call__(self, name: str, inputs: Sequence[Array], *options: Any) -> list[Array]:
-        """`name` is the public op, which errors go by."""
         nodes = [x._read() for x in inputs]
-        batch, device = nodes[0].shape[:-2], nodes[0].device
-        types = [Type((*batch, *shape), dtype, device) for shape, dtype in self.results(*nodes, *options)]
-        return [*map(wrap, outputs(apply_multi(self.prim, nodes, (name, *options), types)))]
+        batch, matrix, device = nodes[0].shape[:-2], nodes[0].shape[-2:], nodes[0].device
+        cores, prim = self.results(*nodes, *options), self.prim
+        types = [Type((*batch, *shape), dtype, device) for shape, dtype in cores]
+        if self.small is not None and 0 in matrix:
+            return [_of_nothing(array_type, shape) for array_type, (shape, _) in zip(types, cores, strict=True)]
+        if self.small is not None and min(matrix) <= _MAX_SMALL_SIDE and not is_complex(nodes[0].dtype):
+            held = [matrix] if self.small.algorithm.by_columns else [matrix, *(shape for shape, _ in cores)]
+            prim = self.small if max(map(prod, held)) <= _MAX_SMALL_ELEMENTS else prim
+        return [*map(wrap, outputs(apply_multi(prim, nodes, (name, *options), types)))]
+
+
+def _of_nothing(result: Type, core: Shape) -> Array:
+    """An empty matrix has a determinant of 1, and any basis will do for it."""
+    placed: dict[str, Any] = {"dtype": result.dtype, "device": result.device}
+    return ops.broadcast_to(ops.eye(*core, **placed) if len(core) == 2 else ops.ones(core, **placed), result.shape)
 
 
 class Saved(NamedTuple):
@@ -81,7 +110,7 @@ class Saved(NamedTuple):
     option: str = ""
     choices: Collection[str] = ()  # without any, the option is a flag
     inputs: int | range = 1
-    check: Callable[..., None] = lambda *inputs: None  # beyond the first being matrices
+    check: Callable[..., Any] = lambda *inputs: None  # beyond the first being matrices. It may give guarded inputs
     called: str = ""  # the public op that errors go by, if not its own name
 
 
@@ -94,46 +123,83 @@ def require_right_side(a: Node, b: Node) -> None:
     require_type(b, a.type.with_shape((*a.shape[:-1], b.shape[-1])))
 
 
+def _schema(name: str, build: Callable[..., Sequence[Array]], saved: Saved) -> OpSchema:
+    names = saved.option.split()
+
+    def read(fields: Fields, *inputs: Node) -> Nodes:
+        a = inputs[0]
+        require_dtype(a.dtype, "Fc")
+        require(a.ndim >= 2 and (not saved.square or a.shape[-1] == a.shape[-2]), f"it does not take shape {a.shape}")
+        inputs = saved.check(*inputs) or inputs
+        options = [fields.choice(key, saved.choices) if saved.choices else fields.flag(key) for key in names]
+        called = blamed(saved.called or name, fields.flag("throw", True))
+        return [x._read() for x in build(called, [*map(wrap, inputs)], *options)]
+
+    def write(op: Equation) -> dict[str, Any]:
+        return dict(zip(names, op.params[1:], strict=True)) | ({} if op.params[0] else {"throw": False})
+
+    return OpSchema(name, saved.inputs, read, write)
+
+
+def read_as(name: str, build: Callable[..., Sequence[Array]], saved: Saved = Saved()) -> None:  # noqa: B008
+    """An op of older graph files, which is now made of others."""
+    register(_schema(name, build, saved))
+
+
 def routine(
     name: str,
-    function: Callable[..., Any],
+    function: Callable[..., Outcome] | None,
     results: Callable[..., Cores],
     jvp: Rule,
     vjp: Rule | None = None,
     *,
-    problem: str = "made the iteration fail to converge",
+    small: Algorithm | None = None,
+    composed: Callable[..., Sequence[Array]] | None = None,
+    factored: int = 0,
+    problem: str = "",
     hazard: int | Callable[..., int] = HARMLESS,
     batch: Callable[[Batched], MultiBatch | None] = lambda op: None,
     saved: Saved = Saved(),  # noqa: B008
 ) -> Routine:
-    """`problem` is what LAPACK's failure says about the matrix."""
+    """What `small` does not take goes to `function` (see `large`), or is `composed` of other ops.
+
+    That one takes `(name, *inputs, *options)`. An input after the first `factored` is the matrix that they factorise,
+    which only derivatives read. `problem` is what a failure says about the matrix.
+    """
 
     def pull_back(op: Applied, cotangents: Partials, wanted: Flags) -> Partials:
         return _apply_rule(vjp, op, cotangents) if vjp else _transposed(jvp, op, cotangents, wanted)
 
     def stacked(op: Batched) -> MultiBatch:
-        node = apply_multi(prim, with_batch(op), op.params, [array_type.stacked(op.size) for array_type in op.types])
-        return MultiBatch(node, outputs(node), [True] * len(op.types))
+        nodes = [x._read() for x in made(op.params[0], [*map(wrap, with_batch(op))], *op.params[1:])]
+        return MultiBatch(nodes[0], nodes, [True] * len(nodes))
 
-    def read(fields: Fields, *inputs: Node) -> Nodes:
-        a, names = inputs[0], saved.option.split()
-        require_dtype(a.dtype, "Fc")
-        require(a.ndim >= 2 and (not saved.square or a.shape[-1] == a.shape[-2]), f"it does not take shape {a.shape}")
-        saved.check(*inputs)
-        options = [fields.choice(key, saved.choices) if saved.choices else fields.flag(key) for key in names]
-        return [x._read() for x in Routine(prim, results)(saved.called or name, [*map(wrap, inputs)], *options)]
+    def failures(shape: Shape, called: str, *options: Any) -> list[Failure]:
+        return [Failure(LinAlgError, called, f"a matrix of shape {shape[-2:]} {problem}")] if called and problem else []
 
-    large = Large(function, results, problem) if function.__module__.endswith(("large", "lapack")) else None
-    prim = Primitive(
+    def without_matrix(inputs: Nodes, called: str, *options: Any) -> Nodes | None:
+        arrays = [*map(wrap, inputs[:factored])]
+        return [x._read() for x in made(called, arrays, *options)] if 0 < factored < len(inputs) else None
+
+    def expand(inputs: Nodes, called: str, *options: Any) -> Nodes:
+        assert composed is not None
+        return [x._read() for x in composed(called, *map(wrap, inputs[: factored or None]), *options)]
+
+    shared = Primitive(
         name,
         multi=True,
-        expand=large and large.expand,
-        host=large.host if large else as_host_rule(function, problem),
+        failures=failures,
         jvp=lambda op, tangents: _apply_rule(jvp, op, tangents),
         vjp=pull_back,
         hazard=hazard,
         batch=lambda op: batch(op) or stacked(op),
         costly=True,
-        schema=OpSchema(name, saved.inputs, read, f"_ {saved.option}"),
+        schema=_schema(name, lambda *arguments: made(*arguments), saved),
     )
-    return Routine(prim, results)
+    large = function and Large(function, results, problem)
+    prim = attrs.evolve(shared, expand=large.expand if large else expand, host=large and large.host)
+    own = small and attrs.evolve(
+        shared, kernels="matrices", algorithm=small, expand=without_matrix if factored else None
+    )
+    made = Routine(prim, own, results)
+    return made

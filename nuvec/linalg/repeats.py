@@ -93,7 +93,7 @@ class Gaps(NamedTuple):
 
     @staticmethod
     def of(sizes: Array, values: Array, *, skips_diagonal: bool = False) -> Gaps:
-        # LAPACK, which works in double precision, errs by a part of the largest value. Rounding adds a part of each.
+        # The algorithm, in double precision, errs by a part of the largest value. Rounding adds a part of each.
         own = abs(values)[..., None, :]
         own = ops.maximum(own, own.mT) if sizes.shape[-2] > 1 else own
         noise = float(np.finfo(float).eps) * _largest(values) + _eps(values) * own
@@ -125,14 +125,14 @@ class Gaps(NamedTuple):
         errors = _eps(values) * sizes + (quotients if is_matrix else 0) * self.noise
         is_unknown = self.is_lost | (self.is_small & (errors > tolerance * scale * abs(self.sizes)))
         counts = (values_count & vectors_count) | (abs(numerators) > tolerance**2 * sizes)
-        is_dropped = _refusing(is_unknown | self.is_unused, ops.any(is_unknown & counts), name, _REPEATED)
-        return self._quotients(numerators, is_dropped)
+        return refusing(self._quotients(numerators, is_unknown | self.is_unused), is_unknown & counts, name, _REPEATED)
 
 
-def _refusing(x: Array, is_bad: Array, name: str, problem: str) -> Array:
-    """`x`, which is real, and fails when it is computed if `is_bad`."""
-    valid = ops.broadcast_to(~is_bad, x.shape)._read()
-    return wrap(ew.check(x._read(), valid, valid, Failure(LinAlgError, name, problem)))
+def refusing(x: Array, is_bad: Array, name: str, problem: str) -> Array:
+    """`x`, but a matrix for which any `is_bad` fails when it is computed, or without a name is NaN."""
+    valid = (~ops.any(is_bad, (-2, -1), keepdims=True))._read()
+    checked = ew.check(valid, valid, valid, Failure(LinAlgError, name, problem)) if name else valid
+    return ops.where(wrap(checked), x, np.nan)
 
 
 def tied(partials: Array, values: Array) -> Array:
@@ -154,5 +154,4 @@ def ill_conditioned(values: Array, inverse_vectors: Array) -> tuple[Array, Array
 
 def unless_defective(x: Array, values: Array, inverse_vectors: Array, flow: Flow, name: str) -> Array:
     of_values, of_vectors = (flags[..., None, :] for flags in ill_conditioned(values, inverse_vectors))
-    is_bad = ops.any((of_values & flow.values_count) | (of_vectors & flow.vectors_count))
-    return ops.where(_refusing(is_bad, is_bad, name, _DEFECTIVE), np.nan, x)
+    return refusing(x, (of_values & flow.values_count) | (of_vectors & flow.vectors_count), name, _DEFECTIVE)

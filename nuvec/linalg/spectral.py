@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nuvec._core.base.dtypes import NumpyArray, complex_dtype, is_complex, real_dtype
+from nuvec._core.base.dtypes import complex_dtype, is_complex, real_dtype
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.graph.node import Node
 from nuvec._core.graph.primitive import STEEP
@@ -16,13 +16,14 @@ from nuvec._core.graph.schema import require_alike
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import op, op_giving
-from nuvec.linalg import hosted, lapack
+from nuvec._kernels import orthogonal
+from nuvec.linalg import lapack
 from nuvec.linalg.factors import completed_tangent
-from nuvec.linalg.matrices import adjoint, as_matrices, hermitian_from_lower, identity_like, narrowed
+from nuvec.linalg.matrices import adjoint, as_matrices, doubled, hermitian_from_lower, identity_like, narrowed
 from nuvec.linalg.products import diagonal
-from nuvec.linalg.records import Cores, Saved, Use, like_last, routine
+from nuvec.linalg.records import Cores, Saved, Use, blamed, like_last, routine
 from nuvec.linalg.repeats import Cotangent, Flow, Gaps, ill_conditioned, tied, unless_defective
-from nuvec.linalg.systems import solution
+from nuvec.linalg.solutions import solution
 
 
 class EigResult(NamedTuple):
@@ -54,9 +55,9 @@ def _values_come_apart(use: Use) -> bool:
     if (tape := use.tape) is None or use.used[len(use.outs) == 3]:
         return False
     return any(
-        tape.types[equation.inputs[0]] == use.inputs[0]._type and results[equation.prim is SVD.prim] in tape.used
+        tape.types[equation.inputs[0]] == use.inputs[0]._type and results[equation.prim.name == "svd"] in tape.used
         for equation, results in tape.numbered()
-        if equation.prim in (EIGH.prim, EIG.prim, SVD.prim, SVDVALS.prim)
+        if equation.prim.name in ("eigh", "eig", "svd", "svdvals")
     )
 
 
@@ -141,8 +142,11 @@ def _eig_vjp(use: Use, of_values: Array | None, of_vectors: Array | None = None)
     return [whole if is_complex(use.inputs[0].dtype) else ops.real(whole)]
 
 
-EIGH = routine("eigh", lapack.eigh, _eigh_cores, _eigh_jvp, _eigh_vjp, hazard=_hazard, saved=Saved(option="vectors"))
-EIG = routine("eig", lapack.eig, _eig_cores, _eig_jvp, _eig_vjp, hazard=_hazard, saved=Saved(option="vectors"))
+_iteration = partial(routine, problem="made the iteration fail to converge", hazard=_hazard)
+EIGH = _iteration(
+    "eigh", lapack.eigh, _eigh_cores, _eigh_jvp, _eigh_vjp, small=orthogonal.EIGH, saved=Saved(option="vectors")
+)
+EIG = _iteration("eig", lapack.eig, _eig_cores, _eig_jvp, _eig_vjp, saved=Saved(option="vectors"))
 
 
 def _hermitian_spectrum(x: ArrayLike, triangle: str, name: str, vectors: bool) -> list[Array]:
@@ -153,7 +157,7 @@ def _hermitian_spectrum(x: ArrayLike, triangle: str, name: str, vectors: bool) -
 
 
 @op_giving(2, EigResult._make)
-def eigh(a: ArrayLike, UPLO: str = "L") -> EigResult:
+def eigh(a: ArrayLike, UPLO: str = "L", *, throw: bool = True) -> EigResult:
     """The ascending eigenvalues of a symmetric or Hermitian matrix, and its eigenvectors as columns.
 
     Only the lower ("L") or upper ("U") triangle is read.
@@ -161,37 +165,37 @@ def eigh(a: ArrayLike, UPLO: str = "L") -> EigResult:
     >>> nv.linalg.eigh([[2.0, 1.0], [1.0, 2.0]]).eigenvalues
     array([1., 3.], dtype=float32)
     """
-    return EigResult(*_hermitian_spectrum(a, UPLO, "eigh", True))
+    return EigResult(*_hermitian_spectrum(a, UPLO, blamed("eigh", throw), True))
 
 
 @op
-def eigvalsh(a: ArrayLike, UPLO: str = "L") -> Array:
+def eigvalsh(a: ArrayLike, UPLO: str = "L", *, throw: bool = True) -> Array:
     """The eigenvalues of `eigh`.
 
     >>> nv.linalg.eigvalsh([[2.0, 1.0], [1.0, 2.0]])
     array([1., 3.], dtype=float32)
     """
-    return _hermitian_spectrum(a, UPLO, "eigvalsh", False)[0]
+    return _hermitian_spectrum(a, UPLO, blamed("eigvalsh", throw), False)[0]
 
 
 @op_giving(2, EigResult._make)
-def eig(a: ArrayLike) -> EigResult:
+def eig(a: ArrayLike, *, throw: bool = True) -> EigResult:
     """The eigenvalues of any square matrix, unordered, and its unit eigenvectors as columns. Both are complex.
 
     >>> nv.linalg.eig([[2.0, 1.0], [0.0, 3.0]]).eigenvalues
     array([2.+0.j, 3.+0.j], dtype=complex64)
     """
-    return EigResult(*EIG("eig", [as_matrices(a, square=True)[0]], True))
+    return EigResult(*EIG(blamed("eig", throw), [as_matrices(a, square=True)[0]], True))
 
 
 @op
-def eigvals(a: ArrayLike) -> Array:
+def eigvals(a: ArrayLike, *, throw: bool = True) -> Array:
     """The eigenvalues of `eig`.
 
     >>> nv.linalg.eigvals([[2.0, 1.0], [0.0, 3.0]])
     array([2.+0.j, 3.+0.j], dtype=complex64)
     """
-    return EIG("eigvals", [as_matrices(a, square=True)[0]], False)[0]
+    return EIG(blamed("eigvals", throw), [as_matrices(a, square=True)[0]], False)[0]
 
 
 def _svd_cores(a: Node, full: bool) -> Cores:
@@ -265,16 +269,16 @@ def _svdvals_vjp(use: Use, of_s: Array) -> Sequence[Array]:
     return [_from_values(u, s, adjoint(vh), Flow.of(s, _cotangent(use, 0, of_s)))]
 
 
-SVD = routine(
-    "svd", lapack.svd, _svd_cores, _svd_jvp, _svd_vjp, hazard=_hazard, saved=Saved(square=False, option="full")
+SVD = _iteration(
+    "svd", lapack.svd, _svd_cores, _svd_jvp, _svd_vjp, small=orthogonal.SVD, saved=Saved(square=False, option="full")
 )
-SVDVALS = routine(
+SVDVALS = _iteration(
     "svdvals",
     lapack.svd,
     lambda a: _svd_cores(a, False)[1:2],
     _svdvals_jvp,
     _svdvals_vjp,
-    hazard=_hazard,
+    small=orthogonal.SVD,
     saved=Saved(square=False),
 )
 
@@ -285,7 +289,9 @@ def singular_values(x: ArrayLike, name: str) -> Array:
 
 
 @op_giving(3, SVDResult._make)
-def svd(a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
+def svd(
+    a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False, *, throw: bool = True
+) -> Any:
     """`U`, the descending singular values `S`, and `Vh`. Without `full_matrices`, `(U * S) @ Vh == a`.
 
     Without `compute_uv` it gives only `S`. `hermitian` is a hint that changes nothing.
@@ -295,37 +301,36 @@ def svd(a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, hermi
     ((5, 3), (3,), (3, 3))
     """
     if not compute_uv:
-        return singular_values(a, "svd")
+        return singular_values(a, blamed("svd", throw))
     a, dtype = as_matrices(a)
-    return SVDResult._make(narrowed(x, dtype) for x in SVD("svd", [a], bool(full_matrices)))
+    return SVDResult._make(narrowed(x, dtype) for x in SVD(blamed("svd", throw), [a], bool(full_matrices)))
 
 
 @op
-def svdvals(a: ArrayLike) -> Array:
+def svdvals(a: ArrayLike, *, throw: bool = True) -> Array:
     """The singular values, in descending order.
 
     >>> nv.linalg.svdvals([[2.0, 0.0], [0.0, -3.0]])
     array([3., 2.], dtype=float32)
     """
-    return singular_values(a, "svdvals")
+    return singular_values(a, blamed("svdvals", throw))
 
 
 # The symmetric square root of a real covariance. Unlike its eigenvectors, it is smooth where eigenvalues repeat.
 
 
-def _root_on_host(a: NumpyArray) -> Sequence[NumpyArray]:
-    values, vectors = hosted.eigh(a.astype(np.float64), True)
-    return [(vectors * np.sqrt(abs(values))[..., None, :]) @ vectors.mT]
+def _root(name: str, a: Array) -> Sequence[Array]:
+    values, vectors = EIGH(name, [doubled(a)], True)
+    return [(vectors * ops.sqrt(abs(values))[..., None, :]) @ vectors.mT]
 
 
-def _sylvester_on_host(root: NumpyArray, b: NumpyArray) -> Sequence[NumpyArray]:
-    values, vectors = hosted.eigh(root.astype(np.float64), True)
-    sums = abs(values[..., None]) + abs(values[..., None, :])
-    is_null = sums <= np.finfo(root.dtype).eps * sums.max((-2, -1), keepdims=True)
-    within = vectors.mT @ b @ vectors
+def _by_eigenvectors(name: str, root: Array, b: Array) -> Sequence[Array]:
+    (values, vectors), eps = EIGH(name, [doubled(root)], True), float(np.finfo(root.dtype).eps)
+    sums, within = abs(values[..., None]) + abs(values[..., None, :]), vectors.mT @ b @ vectors
+    is_null = sums <= eps * ops.max(sums, (-2, -1), keepdims=True)
     # Like the root of a number at zero, that of a singular matrix has an infinite slope out of its null space.
-    is_steep = abs(within) > np.sqrt(np.finfo(root.dtype).eps) * abs(within).max((-2, -1), keepdims=True)
-    return [vectors @ np.where(is_null, np.where(is_steep, np.nan, 0), within / sums) @ vectors.mT]
+    is_steep = abs(within) > eps**0.5 * ops.max(abs(within), (-2, -1), keepdims=True)
+    return [vectors @ ops.where(is_null & is_steep, np.nan, ops.where(is_null, 0, within / sums)) @ vectors.mT]
 
 
 def _sylvester(root: Array, b: Array, name: str) -> Array:
@@ -350,9 +355,15 @@ def _root_jvp(use: Use, da: Array) -> Sequence[Array]:
 
 _SAVED = Saved(check=lambda *inputs: require_alike(inputs, "F"), called="symmetric_root")
 SYLVESTER = routine(
-    "sylvester", _sylvester_on_host, like_last, _sylvester_jvp, _sylvester_vjp, saved=_SAVED._replace(inputs=2)
+    "sylvester",
+    None,
+    like_last,
+    _sylvester_jvp,
+    _sylvester_vjp,
+    composed=_by_eigenvectors,
+    saved=_SAVED._replace(inputs=2),
 )
-ROOT = routine("symmetric_root", _root_on_host, like_last, _root_jvp, saved=_SAVED)
+ROOT = routine("symmetric_root", None, like_last, _root_jvp, composed=_root, saved=_SAVED)
 
 
 def symmetric_root(a: Array, name: str) -> Array:

@@ -2,120 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from nuvec._core.base.dtypes import real_dtype
-from nuvec._core.base.errors import InvalidValueError
-from nuvec._core.graph.primitive import Batched, MultiBatch
-from nuvec._core.graph.schema import require_type
+from nuvec._core.base.dtypes import is_integer
+from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import as_int, as_ints
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op, op_giving
-from nuvec._frontend.arrays.operands import as_node, common_shape
-from nuvec._frontend.transforms.derivatives import jvp
-from nuvec.linalg import hosted, large
+from nuvec._frontend.arrays.operands import as_node
+from nuvec.linalg.determinants import DET, sign_and_log
 from nuvec.linalg.matrices import adjoint, as_matrices, identity_like, narrowed, require_matrices, widened
-from nuvec.linalg.records import Saved, Use, like_last, require_right_side, routine
+from nuvec.linalg.records import blamed
+from nuvec.linalg.solutions import guarded_pivots, inverse, lu_solution, solution
 
 __all__ = [
-    "cholesky_inv", "det", "inv", "matrix_power", "slogdet", "solve", "solve_triangular", "tensorinv", "tensorsolve",
-    "tri_inv",
+    "cho_solve", "cholesky_inv", "det", "inv", "lu_solve", "matrix_power", "slogdet", "solve", "solve_triangular",
+    "tensorinv", "tensorsolve", "tri_inv",
 ]  # fmt: skip
-
-_SINGULAR = "is singular; linalg.lstsq and linalg.pinv take such matrices"
-_TRANSPOSED_PART = {"all": "all", "lower": "upper", "upper": "lower"}
 
 
 class SlogdetResult(NamedTuple):
     sign: Array
     logabsdet: Array
-
-
-def solution(a: Array, b: Array, name: str, part: str = "all") -> Array:
-    """`inv(a) @ b`, reading "all" of `a` or its "lower" or "upper" triangle. Batch axes broadcast."""
-    batch = common_shape(a.shape[:-2], b.shape[:-2])
-    b = ops.broadcast_to(b, batch + b.shape[-2:])
-    if prod(a.shape[:-2]) == 1 and prod(batch) > 1:
-        return _as_columns(a.reshape(a.shape[-2:]), b, len(batch), name, part)
-    return (SOLVE if part == "all" else TRIANGULAR)(name, [ops.broadcast_to(a, batch + a.shape[-2:]), b], part)[0]
-
-
-def right_solution(upper: Array, b: Array, name: str) -> Array:
-    """`b @ inv(upper)`, reading its upper triangle."""
-    return solution(upper.mT, b.mT, name, "lower").mT
-
-
-def _as_columns(a: Array, b: Array, count: int, name: str, part: str) -> Array:
-    """The first `count` axes of `b` join its columns, so that `a` is factorised once for all of them."""
-    moved = ops.moveaxis(b, range(count), range(-count, 0))
-    columns = moved.reshape(*a.shape[:-1], prod(moved.shape[a.ndim - 1 :]))
-    return ops.moveaxis(solution(a, columns, name, part).reshape(moved.shape), range(-count, 0), range(count))
-
-
-def _part_of(a: Array, part: str) -> Array:
-    return a if part == "all" else ops.tril(a) if part == "lower" else ops.triu(a)
-
-
-def _solve_jvp(use: Use, da: Array | None, db: Array | None) -> Sequence[Array]:
-    (a, _), (x,), (part,) = use.inputs, use.outs, use.options
-    if da is not None:
-        moved = _part_of(da, part) @ x
-        db = -moved if db is None else db - moved
-    assert db is not None
-    return [solution(a, db, use.name, part)]
-
-
-def _solve_vjp(use: Use, cotangent: Array) -> Sequence[Array]:
-    (a, _), (x,), (part,) = use.inputs, use.outs, use.options
-    pulled = solution(adjoint(a), cotangent, use.name, _TRANSPOSED_PART[part])
-    return [_part_of(-pulled @ adjoint(x), part), pulled]
-
-
-def _solve_for_one_matrix(use: Batched) -> MultiBatch | None:
-    if use.mapped[0]:
-        return None
-    a, b = map(wrap, use.inputs)
-    x = _as_columns(a, b, 1, *use.params)._read()
-    return MultiBatch(x, [x], [True])
-
-
-SOLVE = routine(
-    "solve",
-    hosted.solve,
-    lambda a, b, part: like_last(b),
-    _solve_jvp,
-    _solve_vjp,
-    problem=_SINGULAR,
-    batch=_solve_for_one_matrix,
-    saved=Saved(option="part", choices=("all", "lower", "upper"), inputs=2, check=require_right_side),
-)
-TRIANGULAR = routine(
-    "solve_triangular",
-    large.solve,
-    lambda a, b, part: like_last(b),
-    _solve_jvp,
-    _solve_vjp,
-    problem=_SINGULAR,
-    batch=_solve_for_one_matrix,
-    saved=Saved(option="part", choices=("lower", "upper"), inputs=2, check=require_right_side),
-)
-INV = routine(
-    "inv",
-    lambda a: [np.linalg.inv(a)],
-    like_last,
-    lambda use, da: [-use.outs[0] @ da @ use.outs[0]],
-    lambda use, cotangent: [-adjoint(use.outs[0]) @ cotangent @ adjoint(use.outs[0])],
-    problem=_SINGULAR,
-)
-
-
-def _inverse(a: Array, name: str) -> Array:
-    return INV(name, [a])[0]
 
 
 def right_hand_sides(a: Array, b: Array) -> Array:
@@ -126,28 +38,78 @@ def right_hand_sides(a: Array, b: Array) -> Array:
     return b[:, None] if b.ndim == 1 else b
 
 
-def _solved(x1: ArrayLike, x2: ArrayLike, name: str, part: str, unit_diagonal: bool = False) -> Array:
+def solved_by(solve: Callable[[Array, Array], Array], x1: ArrayLike, x2: ArrayLike) -> Array:
+    """`solve` takes square matrices and columns."""
     (a, b), dtype = widened(x1, x2)
     require_matrices(a, square=True)
-    if unit_diagonal:
-        a = ops.where(identity_like(a) != 0, 1, a)
-    x = solution(a, right_hand_sides(a, b), name, part)
+    x = solve(a, right_hand_sides(a, b))
     return narrowed(x[..., 0] if b.ndim == 1 else x, dtype)
 
 
+def as_pair(factors: Any, source: str) -> tuple[Any, Any]:
+    if not isinstance(factors, tuple | list) or len(factors) != 2:
+        raise InvalidTypeError("", f"the first argument is the pair that {source} gives, not {type(factors).__name__}")
+    return factors[0], factors[1]
+
+
 @op
-def solve(a: ArrayLike, b: ArrayLike) -> Array:
+def solve(a: ArrayLike, b: ArrayLike, *, throw: bool = True) -> Array:
     """The `x` with `a @ x == b`. `b` is a vector if it has one axis, else columns. Batch axes broadcast.
+
+    A singular matrix raises. With `throw=False` it gives NaN, here and in the other solves and inverses.
 
     >>> nv.linalg.solve([[2.0, 1.0], [1.0, 3.0]], [4.0, 7.0])
     array([1., 2.], dtype=float32)
     """
-    return _solved(a, b, "solve", "all")
+    return solved_by(partial(solution, name=blamed("solve", throw)), a, b)
+
+
+@op
+def cho_solve(c_and_lower: tuple[ArrayLike, bool], b: ArrayLike, *, throw: bool = True) -> Array:
+    """`solve` for the matrix that `cho_factor` took. Only one triangle of the factor is read.
+
+    >>> nv.linalg.cho_solve(nv.linalg.cho_factor([[4.0, 2.0], [2.0, 10.0]]), [6.0, 12.0])
+    array([1., 1.], dtype=float32)
+    """
+    (factor, is_lower), name = as_pair(c_and_lower, "cho_factor"), blamed("cho_solve", throw)
+
+    def by_triangles(c: Array, b: Array) -> Array:
+        lower = c if is_lower else adjoint(c)
+        return solution(adjoint(lower), solution(lower, b, name, "lower"), name, "upper")
+
+    return solved_by(by_triangles, factor, b)
+
+
+@op
+def lu_solve(lu_and_piv: tuple[ArrayLike, ArrayLike], b: ArrayLike, trans: int = 0, *, throw: bool = True) -> Array:
+    """`solve` for the matrix that `lu_factor` took. With `trans` 1 it is for its transpose, and with 2 for its adjoint.
+
+    >>> nv.linalg.lu_solve(nv.linalg.lu_factor([[2.0, 1.0], [1.0, 3.0]]), [4.0, 7.0])
+    array([1., 2.], dtype=float32)
+    """
+    factors, swaps = as_pair(lu_and_piv, "lu_factor")
+    if as_int(trans, "trans") not in (0, 1, 2):
+        raise InvalidValueError("", f"trans is 0, 1 or 2, not {trans}")
+
+    def by_factors(packed: Array, b: Array) -> Array:
+        pivots = wrap(as_node(swaps, None, packed.device))
+        if pivots.shape != packed.shape[:-1] or not is_integer(pivots.dtype):
+            raise InvalidValueError("", f"the pivots must be integers of shape {packed.shape[:-1]}, not {pivots._type}")
+        packed = ops.conj(packed) if trans == 2 else packed
+        return lu_solution(packed, guarded_pivots(pivots, "lu_solve"), b, blamed("lu_solve", throw), bool(trans))
+
+    return solved_by(by_factors, factors, b)
 
 
 @op
 def solve_triangular(
-    a: ArrayLike, b: ArrayLike, *, upper: bool = False, lower: bool | None = None, unit_diagonal: bool = False
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    upper: bool = False,
+    lower: bool | None = None,
+    unit_diagonal: bool = False,
+    throw: bool = True,
 ) -> Array:
     """`solve` that reads one triangle of `a`: the lower, unless `upper=True` or `lower=False`.
 
@@ -157,11 +119,12 @@ def solve_triangular(
     if upper and lower:
         raise InvalidValueError("", "a matrix is upper or lower triangular; ask for one of them")
     is_upper = upper if lower is None else not lower
-    return _solved(a, b, "solve_triangular", "upper" if is_upper else "lower", unit_diagonal)
+    part = "unit_" * bool(unit_diagonal) + ("upper" if is_upper else "lower")
+    return solved_by(partial(solution, name=blamed("solve_triangular", throw), part=part), a, b)
 
 
 @op
-def inv(a: ArrayLike) -> Array:
+def inv(a: ArrayLike, *, throw: bool = True) -> Array:
     """The inverse. `solve` is faster and more accurate than multiplying by it.
 
     >>> nv.linalg.inv([[2.0, 1.0], [1.0, 1.0]])
@@ -169,11 +132,11 @@ def inv(a: ArrayLike) -> Array:
            [-1.,  2.]], dtype=float32)
     """
     a, dtype = as_matrices(a, square=True)
-    return narrowed(_inverse(a, "inv"), dtype)
+    return narrowed(inverse(a, blamed("inv", throw)), dtype)
 
 
 @op
-def tri_inv(a: ArrayLike, upper: bool = False) -> Array:
+def tri_inv(a: ArrayLike, upper: bool = False, *, throw: bool = True) -> Array:
     """The inverse of the lower or upper triangle of `a`.
 
     >>> nv.linalg.tri_inv([[2.0, 0.0], [1.0, 1.0]])
@@ -181,11 +144,11 @@ def tri_inv(a: ArrayLike, upper: bool = False) -> Array:
            [-0.5,  1. ]], dtype=float32)
     """
     a, dtype = as_matrices(a, square=True)
-    return narrowed(solution(a, identity_like(a), "tri_inv", "upper" if upper else "lower"), dtype)
+    return narrowed(solution(a, identity_like(a), blamed("tri_inv", throw), "upper" if upper else "lower"), dtype)
 
 
 @op
-def cholesky_inv(a: ArrayLike, upper: bool = False) -> Array:
+def cholesky_inv(a: ArrayLike, upper: bool = False, *, throw: bool = True) -> Array:
     """The inverse of the matrix whose Cholesky factor is `a`.
 
     >>> nv.linalg.cholesky_inv([[1.0, 0.0], [1.0, 1.0]])
@@ -193,7 +156,7 @@ def cholesky_inv(a: ArrayLike, upper: bool = False) -> Array:
            [-1.,  1.]], dtype=float32)
     """
     a, dtype = as_matrices(a, square=True)
-    root = solution(adjoint(a) if upper else a, identity_like(a), "cholesky_inv", "lower")
+    root = solution(adjoint(a) if upper else a, identity_like(a), blamed("cholesky_inv", throw), "lower")
     return narrowed(adjoint(root) @ root, dtype)
 
 
@@ -209,7 +172,7 @@ def matrix_power(a: ArrayLike, n: int) -> Array:
     require_matrices(base, square=True)
     if count < 0:
         base, dtype = as_matrices(base)
-        return narrowed(matrix_power(_inverse(base, "matrix_power"), -count), dtype)
+        return narrowed(matrix_power(inverse(base, "matrix_power"), -count), dtype)
     result = base if count else identity_like(base)
     for bit in bin(count)[3:]:
         result = result @ result @ base if bit == "1" else result @ result
@@ -217,7 +180,7 @@ def matrix_power(a: ArrayLike, n: int) -> Array:
 
 
 @op
-def tensorinv(a: ArrayLike, ind: int = 2) -> Array:
+def tensorinv(a: ArrayLike, ind: int = 2, *, throw: bool = True) -> Array:
     """The inverse under `tensordot(..., ind)`: the first `ind` axes count as rows, and the others as columns.
 
     >>> nv.linalg.tensorinv(nv.eye(6).reshape(2, 3, 6)).shape
@@ -227,11 +190,12 @@ def tensorinv(a: ArrayLike, ind: int = 2) -> Array:
     rows, columns = a.shape[: as_int(ind, "ind")], a.shape[ind:]
     if ind < 1 or prod(rows) != prod(columns):
         raise InvalidValueError("", f"the first {ind} axes of shape {a.shape} must hold as many elements as the rest")
-    return narrowed(_inverse(a.reshape(prod(rows), prod(rows)), "tensorinv").reshape(columns + rows), dtype)
+    inverted = inverse(a.reshape(prod(rows), prod(rows)), blamed("tensorinv", throw))
+    return narrowed(inverted.reshape(columns + rows), dtype)
 
 
 @op
-def tensorsolve(a: ArrayLike, b: ArrayLike, axes: Sequence[int] | None = None) -> Array:
+def tensorsolve(a: ArrayLike, b: ArrayLike, axes: Sequence[int] | None = None, *, throw: bool = True) -> Array:
     """The `x` with `tensordot(a, x, x.ndim) == b`, after `axes` of `a` are moved to its end.
 
     >>> nv.linalg.tensorsolve(nv.eye(6).reshape(6, 2, 3), nv.ones(6)).shape
@@ -242,65 +206,8 @@ def tensorsolve(a: ArrayLike, b: ArrayLike, axes: Sequence[int] | None = None) -
         a = ops.moveaxis(a, axes, range(-len(as_ints(axes, "an axis")), 0))
     if a.shape[: b.ndim] != b.shape or a.size != b.size**2:
         raise InvalidValueError("", f"shape {a.shape} must start with {b.shape}, and the rest hold as many elements")
-    x = solution(a.reshape(b.size, b.size), b.reshape(b.size, 1), "tensorsolve")
+    x = solution(a.reshape(b.size, b.size), b.reshape(b.size, 1), blamed("tensorsolve", throw))
     return narrowed(x.reshape(a.shape[b.ndim :]), dtype)
-
-
-def _sum_of_products(a: Array, b: Array) -> Array:
-    return ops.sum(a * b, (-2, -1))
-
-
-def _slope_of_cofactors(a: Array, direction: Array) -> Array:
-    return COFACTOR_SLOPE("det", [a, direction])[0]
-
-
-def _cofactor_slope_jvp(use: Use, da: Array | None, d_direction: Array | None) -> Sequence[Array]:
-    """Third derivatives of the determinant are the first that need an invertible matrix."""
-    a, direction = use.inputs
-
-    def by_inverse(a: Array) -> Array:
-        inverse = _inverse(a, "det")
-        along = _sum_of_products(inverse.mT, direction)[..., None, None]
-        return det(a)[..., None, None] * (along * inverse - inverse @ direction @ inverse).mT
-
-    terms = [] if da is None else [jvp(by_inverse, (a,), (da,))[1]]
-    terms += [] if d_direction is None else [_slope_of_cofactors(a, d_direction)]
-    return [sum(terms[1:], terms[0])]
-
-
-def _cofactor_slope_vjp(use: Use, cotangent: Array) -> Sequence[Array]:
-    """Derivatives of any order are symmetric in their directions."""
-    turned = ops.conj(cotangent)
-    return [ops.conj(_cofactor_slope_jvp(use, *pair)[0]) for pair in ((turned, None), (None, turned))]
-
-
-def _slogdet_jvp(use: Use, da: Array) -> Sequence[Array]:
-    change = _sum_of_products(_inverse(use.inputs[0], use.name).mT, da)
-    return [use.outs[0] * (change - ops.real(change)), ops.real(change)]
-
-
-COFACTOR_SLOPE = routine(
-    "cofactor_slope",
-    hosted.cofactors_by_svd,
-    like_last,
-    _cofactor_slope_jvp,
-    _cofactor_slope_vjp,
-    saved=Saved(inputs=2, check=lambda a, direction: require_type(direction, a.type), called="det"),
-)
-COFACTORS = routine(
-    "cofactors",
-    hosted.cofactors,
-    like_last,
-    lambda use, da: [_slope_of_cofactors(use.inputs[0], da)],
-    lambda use, cotangent: [ops.conj(_slope_of_cofactors(use.inputs[0], ops.conj(cotangent)))],
-)
-DET = routine(
-    "det",
-    lambda a: [np.linalg.det(a)],
-    lambda a: [((), a.dtype)],
-    lambda use, da: [_sum_of_products(COFACTORS("det", use.inputs)[0], da)],
-)
-SLOGDET = routine("slogdet", np.linalg.slogdet, lambda a: [((), a.dtype), ((), real_dtype(a.dtype))], _slogdet_jvp)
 
 
 @op
@@ -315,12 +222,12 @@ def det(a: ArrayLike) -> Array:
 
 
 @op_giving(2, SlogdetResult._make)
-def slogdet(a: ArrayLike) -> SlogdetResult:
+def slogdet(a: ArrayLike, *, throw: bool = True) -> SlogdetResult:
     """The determinant's sign and the logarithm of its magnitude, which do not overflow where it does.
 
     >>> nv.linalg.slogdet([[0.0, 1.0], [1.0, 0.0]])
     SlogdetResult(sign=array(-1., dtype=float32), logabsdet=array(0., dtype=float32))
     """
     a, dtype = as_matrices(a, square=True)
-    parts = SLOGDET("slogdet", [a])
+    parts = sign_and_log(blamed("slogdet", throw), [a])
     return SlogdetResult._make(narrowed(x, dtype) for x in parts)

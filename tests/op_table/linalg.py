@@ -63,6 +63,24 @@ def inverse_of_lower(a):
     return np.linalg.inv(np.tril(a))
 
 
+def factored(factor):
+    """The op takes what the factorisation of that name gives, from its own library."""
+
+    def around(f):
+        library = scipy.linalg if f.__module__.startswith("scipy") else nv.linalg
+        return shifted()(lambda a, b: f(getattr(library, factor)(a), b))
+
+    return around
+
+
+def lower_factor(f):
+    return f if f is np.linalg.cholesky else lambda a: f(a, True)[0]
+
+
+def tridiagonal(dl, d, du, b):
+    return np.linalg.solve(np.diag(dl, -1) + np.diag(d) + np.diag(du, 1), b)
+
+
 def stft(x, n_fft):
     frames = np.lib.stride_tricks.sliding_window_view(np.pad(x, n_fft // 2, "reflect"), n_fft)
     return (np.fft.fft if np.iscomplexobj(x) else np.fft.rfft)(frames[:: n_fft // 4]).T
@@ -92,6 +110,10 @@ not_square = partial(row, bad=[(2, 3)])
 ROWS = [
     row("solve", SYSTEMS, around=shifted(), bad=[(3, 3), (2,)]),
     row("solve_triangular", SYSTEMS, lambda a, b: np.linalg.solve(np.tril(a), b), around=shifted(), bad=[(2, 3), (2,)]),
+    row("lu_solve", SYSTEMS[:1], scipy.linalg.lu_solve, around=factored("lu_factor"), bad=[(3, 3), (2,)]),
+    row("cho_solve", SYSTEMS[:1], scipy.linalg.cho_solve, around=factored("cho_factor"), bad=[(3, 3), (2,)]),
+    not_square("cho_factor", SQUARE, np.linalg.cholesky, around=lambda f: shifted()(lower_factor(f))),
+    row("solve_tridiagonal", [[(3,), (4,), (3,), (4, 2)]], tridiagonal, bad=[(2,), (4,), (3,), (4,)]),
     not_square("inv", SQUARE, around=shifted(), special=with_nan),
     not_square("tri_inv", SQUARE, inverse_of_lower, around=shifted()),
     not_square("cholesky_inv", SQUARE, lambda a: inverse_of_lower(a).mT.conj() @ inverse_of_lower(a), around=shifted()),

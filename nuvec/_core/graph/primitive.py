@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import attrs
 
+from nuvec._core.base.errors import Failure
 from nuvec._core.graph.schema import OpSchema, register
 
 if TYPE_CHECKING:
@@ -87,6 +88,9 @@ class Primitive:
     expand: Callable[..., Nodes | None] | None = None
     widens: bool = True  # `expand` and `kernels` are given float32 for 16-bit floats; results are rounded once
     kernels: str | None = None  # the module of `nuvec._kernels` that computes the op, unless a back end has its own
+    algorithm: Any = None  # for an op on each small matrix of a batch: see `nuvec._compiler.workspace`
+    # What its kernels may report, from (the first input's shape, *params).
+    failures: Callable[..., Sequence[Failure]] = lambda shape, *params: [x for x in params if isinstance(x, Failure)]
     has_dense_inputs: bool = False  # its kernels know no strides
     overwrites: bool = False  # its kernels turn a copy of the first input into the first result
     jvp: Callable[[Applied, Any], Any] | None = None

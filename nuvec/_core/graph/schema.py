@@ -115,8 +115,8 @@ class Fields:
         if self._left:
             raise FileError("", f"there is an unknown field {reprlib.repr(next(iter(self._left)))}")
 
-    def flag(self, name: str) -> bool:
-        return bool(self.take(name, bool))
+    def flag(self, name: str, default: bool | None = None) -> bool:
+        return bool(self.take(name, bool)) if default is None or name in self._left else default
 
     def text(self, name: str) -> str:
         value: str = self.take(name, str)
