@@ -11,12 +11,10 @@ from nuvec.linalg.systems import *
 from nuvec.linalg.tridiagonal import solve_tridiagonal
 
 __all__ = [
-    "LinAlgError", "cho_factor", "cho_solve",
-    "cholesky", "cholesky_inv", "cond", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh",
-    "inv", "lstsq", "lu", "lu_factor", "lu_solve",
-    "matmul", "matrix_norm", "matrix_power", "matrix_rank", "matrix_transpose",
-    "multi_dot", "norm", "outer", "pinv", "qr", "set_num_threads", "slogdet", "solve", "solve_triangular", "solve_tridiagonal",
-    "svd",
-    "svdvals", "tensordot", "tensorinv", "tensorsolve", "trace", "tri_inv", "vecdot", "vector_norm",
+    "LinAlgError", "cho_factor", "cho_solve", "cholesky", "cholesky_inv", "cond", "cross", "det", "diagonal", "eig",
+    "eigh", "eigvals", "eigvalsh", "inv", "lstsq", "lu", "lu_factor", "lu_solve", "matmul", "matrix_norm",
+    "matrix_power", "matrix_rank", "matrix_transpose", "multi_dot", "norm", "outer", "pinv", "qr", "set_num_threads",
+    "slogdet", "solve", "solve_triangular", "solve_tridiagonal", "svd", "svdvals", "tensordot", "tensorinv",
+    "tensorsolve", "trace", "tri_inv", "vecdot", "vector_norm",
 ]  # fmt: skip
 __dir__ = __all__.copy
