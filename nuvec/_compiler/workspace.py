@@ -65,7 +65,7 @@ def pick(condition: Scalar | bool, if_true: Scalar, if_false: Scalar | float) ->
 class Workspace:
     """For a first input of `rows` and `columns`. `check` takes whether all is well, if a failure is to raise."""
 
-    def __init__(self, code: Code, shape: Sequence[Index], check: Callable[[Scalar], object] | None) -> None:
+    def __init__(self, code: Code, shape: Sequence[Index], check: Callable[[Any], object] | None) -> None:
         self.code, (self.rows, self.columns), self.check = code, shape, check
         self.is_wide, self.zero = self.rows < self.columns, code.literal(0, float64)
 

@@ -82,7 +82,7 @@ def _task(task: Task, form: _Form) -> None:
     given = iter(extents)
     shapes = [[extent or next(given) for extent in shape] for shape in form.shapes]
     # The last vector overlaps the one before it, and stores the same results again. Masks would cost more.
-    span = Span(start.min(count - lanes), lanes) if lanes else start
+    span: Any = Span(start.min(count - lanes), lanes) if lanes else start
 
     def reader(array: Array, is_shared: bool) -> Elements:
         return lambda *at: array[*at, *task.outer, 0 if is_shared else span]

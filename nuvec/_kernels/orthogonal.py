@@ -59,7 +59,7 @@ class _Reflections:
         self.vectors[k, first], factor = alpha.like(1), select(has_tail[()], 1 / (alpha - beta), 0)
         for i in w.range(first + 1, self._length):
             self.vectors[k, i] = x(i) * scale * factor
-        return select(has_tail[()], beta * two_to(power), head)
+        return pick(has_tail[()], beta * two_to(power), head)
 
     def combination(self, k: Index, x: Elements) -> Scalar:
         """`tau * dot(v, x)`."""
@@ -273,7 +273,7 @@ def _singular_shift(w: Workspace, band: _Band, first: Scalar, last: Index) -> Sc
         smallest[()] = select(is_inside & (size < smallest[()]), size, smallest[()])
         largest[()] = select(is_inside, _larger(_larger(size, abs(e[k + 1])), largest[()]), largest[()])
     f, g, h = abs(d[last - 1]), e[last], abs(d[last])
-    return select(smallest[()] * _SHIFTED_RANGE > largest[()], 2 * f * h / (_length(f + h, g) + _length(f - h, g)), 0)
+    return pick(smallest[()] * _SHIFTED_RANGE > largest[()], 2 * f * h / (_length(f + h, g) + _length(f - h, g)), 0)
 
 
 def _svd(w: Workspace, a: Elements, full: bool | None = None) -> Outcome:
@@ -308,7 +308,10 @@ def _svd(w: Workspace, a: Elements, full: bool | None = None) -> Outcome:
         signs, left_signs = band.signs(), w.copy(lambda k: w.zero.like(1), m)
         for k in w.range(0, n):
             left_signs[k] = _signed(signs[k], d[k])
-        rows = [lambda k, i: left[k, i] * left_signs[k] + 0.0, lambda k, j: right[k, j] * signs[k] + 0.0]
+        rows: list[Elements] = [
+            lambda k, i: left[k, i] * left_signs[k] + 0.0,
+            lambda k, j: right[k, j] * signs[k] + 0.0,
+        ]
         of_u, vh = rows[::-1] if w.is_wide else rows
         results = [lambda i, k: of_u(k, i), *results, vh]
     return Outcome(results, band.failed[()], scale.is_spoiled)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any
 
 from nuvec._core.base.dtypes import int32
 from nuvec._core.base.errors import Failure, InvalidIndexError
@@ -20,7 +19,7 @@ from nuvec._frontend.transforms.loops import scan
 from nuvec._kernels import elimination
 from nuvec.linalg import large
 from nuvec.linalg.matrices import adjoint, identity_like
-from nuvec.linalg.records import Cores, Saved, Use, like_last, read_as, require_right_side, routine
+from nuvec.linalg.records import Cores, Routine, Saved, Use, like_last, read_as, require_right_side, routine
 
 SINGULAR = "is singular; linalg.lstsq and linalg.pinv take such matrices"
 _TRANSPOSED = {"lower": "upper", "upper": "lower", "unit_lower": "unit_upper", "unit_upper": "unit_lower"}
@@ -29,7 +28,8 @@ _TRANSPOSED = {"lower": "upper", "upper": "lower", "unit_lower": "unit_upper", "
 def solution(a: Array, b: Array, name: str, part: str = "all") -> Array:
     """`inv(a) @ b`, reading "all" of `a` or a triangle: see `_TRANSPOSED`. Batch axes broadcast."""
     if part == "all":
-        return lu_solution(*factorised(a, name), b, name, False, a)
+        packed, pivots = factorised(a, name)
+        return lu_solution(packed, pivots, b, name, False, a)
     return for_each_side(lambda b, a: SOLVE_TRIANGULAR(name, [a, b], part)[0], b, a)
 
 
@@ -105,7 +105,7 @@ def _triangular_vjp(use: Use, cotangent: Array) -> Sequence[Array]:
     return [_part_of(-pulled @ adjoint(x), part), pulled]
 
 
-SOLVE_TRIANGULAR: Any = routine(
+SOLVE_TRIANGULAR: Routine = routine(
     "solve_triangular",
     large.solve,
     lambda a, b, part: like_last(b),
@@ -218,7 +218,7 @@ def _check_lu_solve(packed: Node, pivots: Node, b: Node, *a: Node) -> Sequence[N
     return *check_factors(packed, pivots, *a)[:2], b, *a
 
 
-LU_SOLVE: Any = routine(
+LU_SOLVE: Routine = routine(
     "lu_solve",
     None,
     lambda packed, pivots, b, *rest: like_last(b),
