@@ -24,7 +24,7 @@ from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.tape import Equation
 from nuvec._core.primitives.matmul import MATMUL
 
-_MIN_SWAPPED_BYTES = 1 << 13  # a smaller carry is copied as fast as a branch is taken
+_MIN_SWAPPED_BYTES = 1 << 12  # a smaller carry is copied as fast as a branch is taken
 
 
 def _barrier(lowering: Lowering, equation: Equation) -> list[Expression]:

@@ -179,7 +179,7 @@ def native_lanes(kernel: Kernel) -> int:
 def _schedule(launch: Launch, piece: int, transposed: tuple[int, ...]) -> VectorSchedule:
     kernel, length = launch.kernel, launch.extents[-1]
     if length == 1 or (not transposed and _walks_columns(launch)):
-        return VectorSchedule(0, is_cut=piece > 0)
+        return VectorSchedule(0, is_cut=piece > 0, alike=_stencil_operands(launch))
     native = native_lanes(kernel)
     strands = find_strands(launch, transposed) if _shuffles() else ()
     interleaves = any(strand and strand.step > 1 for strand in strands)
@@ -210,7 +210,18 @@ def _schedule(launch: Launch, piece: int, transposed: tuple[int, ...]) -> Vector
         strands=strands,
         transposed=transposed,
         distant=distant,
+        alike=() if transposed else _stencil_operands(launch),
     )
+
+
+def _stencil_operands(launch: Launch) -> tuple[int, ...]:
+    """Those of a map that are shifted windows of one array, if there are enough to run out of registers."""
+    moving = [
+        (o.buffer, o.strides) if o.buffer and o.strides[-1] and o.strides != (1,) else None for o in launch.operands
+    ]
+    most = max(filter(None, moving), key=moving.count, default=None)
+    is_stencil = launch.kernel.mode == "map" and most is not None and moving.count(most) > 3
+    return tuple(number for number, own in enumerate(moving) if own == most) if is_stencil else ()
 
 
 def _walks_columns(launch: Launch) -> bool:

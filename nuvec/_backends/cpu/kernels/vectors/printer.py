@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import NamedTuple
 
 from nuvec._backends.cpu.ir import Value, Variable
@@ -44,6 +45,7 @@ class VectorSchedule(NamedTuple):
     strands: tuple[Strand | None, ...] = ()  # by operand
     transposed: tuple[int, ...] = ()  # operands whose elements lie close along the last axis but one
     distant: tuple[int, ...] = ()  # loads of rows that an index picks from a large array
+    alike: tuple[int, ...] = ()  # operands with the same strides, which one set of registers can hold
 
 
 def _as_bits(mask: Value) -> Value:
@@ -64,6 +66,8 @@ class Printer:
         self.builder = KernelBuilder()
         self.fn = self.builder.fn
         self.extents, self.places = read_arguments(self.builder, kernel)
+        for earlier, place in pairwise(self.places[number] for number in schedule.alike):
+            place.outer, place.step = earlier.outer, earlier.step
         if schedule.length:
             self.extents[-1] = self.fn.const(schedule.length)
         self.piece = self.builder.next_integer() if schedule.is_cut else self.extents[-1]
