@@ -16,8 +16,8 @@ from nuvec._core.walks.activity import active_variables, flowing_into
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec._frontend.arrays.failures import errors_of
-from nuvec._frontend.arrays.handle import lost_gradient
 from nuvec._frontend.arrays.operands import as_node
+from nuvec._frontend.arrays.refusals import CONVERSIONS, lost_gradient
 from nuvec._frontend.arrays.trainable import GradState, freed_gradient, plain, store_of, unless_failed
 from nuvec._frontend.arrays.views import ITEM, link
 from nuvec._runtime.evaluate import evaluate
@@ -255,7 +255,7 @@ def _on_write(handle: Array) -> None:
 
 def _on_read(node: Node, how: str) -> None:
     """Refuses implicit reads, by `math` or NumPy, that would lose a gradient. `.item()` is explicit, and allowed."""
-    if how in ("float", "complex", "asarray", "export") and any(is_trainable(x.meta.leaf) for x in flowing_into(node)):
+    if how in CONVERSIONS and any(is_trainable(x.meta.leaf) for x in flowing_into(node)):
         raise lost_gradient("autograd", how)
     note_read(node, how)
 

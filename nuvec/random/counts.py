@@ -1,4 +1,4 @@
-"""Poisson and binomial counts: by search where the mean is small, and by rejection elsewhere."""
+"""Poisson, binomial and multinomial counts: by search where the mean is small, and by rejection elsewhere."""
 
 from __future__ import annotations
 
@@ -6,16 +6,19 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from nuvec._core.base.dtypes import DType, extremes, float64, int64, is_integer
-from nuvec._core.base.errors import Failure, InvalidTypeError, RangeError, user_line
+from nuvec._core.base.dtypes import DType, extremes, float64, float_info, int64, is_float, is_integer
+from nuvec._core.base.errors import Failure, InvalidTypeError, InvalidValueError, RangeError, user_line
 from nuvec._core.primitives.elementwise import check
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import ShapeLike, as_dtype
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import impure_op
+from nuvec._frontend.arrays.operands import device_of
 from nuvec._frontend.arrays.scalars import marking
+from nuvec._frontend.ops.promotion import exact_node
 from nuvec._frontend.transforms.derivatives import stop_gradient
-from nuvec._frontend.transforms.loops import while_loop
+from nuvec._frontend.transforms.loops import scan, while_loop
+from nuvec.random.discrete import required
 from nuvec.random.distributions import checked, first_accepted, keys_for, open_unit, parameters
 
 _MAX_RATE = 1e12  # beyond it, the acceptance test loses too many digits
@@ -107,6 +110,27 @@ def _binomial_by_rejection(n: Array, p: Array, key: Array) -> Array:
     return _transformed_rejection(a, b, n * p + 0.5, bound, n, lambda k: log_mass(k) - peak, key)
 
 
+def _trials(name: str, n: ArrayLike, shape: ShapeLike, beside: Array) -> Array:
+    rule = f"n must be a whole number from 0 to {_MAX_RATE:g}"
+    (trials,) = checked(name, (n,), shape, beside, lambda x: (x >= 0) & (x <= _MAX_RATE) & (x % 1 == 0), rule)
+    return stop_gradient(trials)  # type: ignore[no-any-return]
+
+
+def _chances(name: str, p: ArrayLike, shape: ShapeLike | None, beside: Array) -> Array:
+    (chance,) = checked(name, (p,), shape, beside, lambda x: (x >= 0) & (x <= 1), "p must be from 0 to 1")
+    return stop_gradient(chance)  # type: ignore[no-any-return]
+
+
+def _successes(trials: Array, chance: Array, keys: Array) -> Array:
+    rarer = ops.minimum(chance, 1 - chance)
+    is_small = trials * rarer < _MAX_SEARCHED_RATE
+    few, odds = ops.where(is_small, trials, 0), rarer / (1 - rarer)
+    small = _by_search(ops.exp(few * ops.log1p(-rarer)), lambda k: (few - k) * odds, keys[0])
+    large = _binomial_by_rejection(ops.where(is_small, 100, trials), ops.where(is_small, 0.5, rarer), keys[1])
+    counts = ops.where(is_small, ops.minimum(small, trials), large)
+    return ops.where(chance > 0.5, trials - counts, counts)
+
+
 @marking
 @impure_op
 def binomial(n: ArrayLike, p: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
@@ -116,14 +140,36 @@ def binomial(n: ArrayLike, p: ArrayLike, shape: ShapeLike | None = None, dtype: 
     (3,)
     """
     result, like = _count_dtype(dtype), wrap(parameters((n, p), shape, float64, key)[0])
-    first, second = keys_for(key, like, 2)
-    rule = f"n must be a whole number from 0 to {_MAX_RATE:g}"
-    (trials,) = checked("binomial", (n,), like.shape, first, lambda x: (x >= 0) & (x <= _MAX_RATE) & (x % 1 == 0), rule)
-    (chance,) = checked("binomial", (p,), like.shape, first, lambda x: (x >= 0) & (x <= 1), "p must be from 0 to 1")
-    trials, rarer = stop_gradient(trials), stop_gradient(ops.minimum(chance, 1 - chance))
-    is_small = trials * rarer < _MAX_SEARCHED_RATE
-    few, odds = ops.where(is_small, trials, 0), rarer / (1 - rarer)
-    small = _by_search(ops.exp(few * ops.log1p(-rarer)), lambda k: (few - k) * odds, first)
-    large = _binomial_by_rejection(ops.where(is_small, 100, trials), ops.where(is_small, 0.5, rarer), second)
-    counts = ops.where(is_small, ops.minimum(small, trials), large)
-    return _as_counts("binomial", ops.where(chance > 0.5, trials - counts, counts), result)
+    keys = keys_for(key, like, 2)
+    trials, chance = _trials("binomial", n, like.shape, keys), _chances("binomial", p, like.shape, keys)
+    return _as_counts("binomial", _successes(trials, chance, keys), result)
+
+
+@impure_op
+def multinomial(
+    n: ArrayLike, pvals: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None
+) -> Array:
+    """How often each outcome comes up in `n` trials, along a last axis after `shape`; int64 unless `dtype` is given.
+
+    The last axis of `pvals` has the probabilities. As in NumPy, the last outcome gets what the others leave of 1.
+
+    >>> nv.random.multinomial(10, [0.2, 0.3, 0.5], shape=(2,)).sum(-1)
+    array([10, 10], dtype=int64)
+    """
+    result, given = _count_dtype(dtype), exact_node(pvals, device_of(n, key))
+    if not given.ndim or not given.shape[-1]:
+        raise InvalidValueError("", f"pvals needs an axis with at least one outcome, not shape {given.shape}")
+    chances = ops.moveaxis(_chances("multinomial", pvals, None, wrap(given)), -1, 0)
+    slack = max(8 * float(float_info(given.dtype).eps), 1e-12) if is_float(given.dtype) else 0
+    left = 1 - chances[:-1].sum(0)
+    left = required(left, left >= -slack, InvalidValueError, "multinomial", "pvals must add up to at most 1")
+    chances[-1] = ops.where(abs(left - chances[-1]) <= slack, chances[-1], ops.maximum(left, 0))  # 0 stays 0
+    shares = ops.where(chances > 0, ops.minimum(chances / ops.cumsum(chances[::-1], 0)[::-1], 1), 0)
+    trials = _trials("multinomial", n, parameters((n, left), shape, float64, key)[0].shape, left)
+
+    def take(trials: Array, outcome: tuple[Array, Array]) -> tuple[Array, Array]:
+        count = _successes(trials, ops.broadcast_to(outcome[0], trials.shape), outcome[1])
+        return trials - count, count
+
+    counts = scan(take, trials, (shares, keys_for(key, trials, 2 * len(shares)).reshape(-1, 2, 2)))[1]
+    return _as_counts("multinomial", ops.moveaxis(counts, 0, -1), result)

@@ -112,7 +112,7 @@ def _array_range(low: ArrayLike, high: ArrayLike, dtype: DType, device: Device |
     first = ew.check(ew.cast(start, uint64), ops.less(wrap(start), wrap(stop))._read(), start, failure)
     last, (least, most) = wrap(stop) - 1, extremes(dtype)
     fits = (wrap(start) >= max(least, extremes(start.dtype)[0])) & (last <= min(most, extremes(stop.dtype)[1]))
-    last = _required(last, fits, RangeError, "randint", f"the range does not fit {dtype}")
+    last = required(last, fits, RangeError, "randint", f"the range does not fit {dtype}")
     return [first, last.astype(uint64)._read()]
 
 
@@ -207,7 +207,7 @@ def _below_highest(logits: Array) -> Array:
         raise InvalidValueError("", "needs at least one class")
     highest = ops.max(logits, -1, keepdims=True)
     rule = "each row of logits needs one that is above -inf, and none may be NaN"
-    highest = _required(highest, highest > -math.inf, InvalidValueError, "categorical", rule)
+    highest = required(highest, highest > -math.inf, InvalidValueError, "categorical", rule)
     return ops.where(logits == highest, 0, logits - highest)
 
 
@@ -223,7 +223,7 @@ def _by_inversion(weights: Array, shares: Array) -> Array:
     return ops.searchsorted(steps[..., :-1], shares * steps[..., -1:], "right")
 
 
-def _required(x: Array, is_valid: Array, error: type[Error], name: str, rule: str) -> Array:
+def required(x: Array, is_valid: Array, error: type[Error], name: str, rule: str) -> Array:
     valid = broadcast_into(is_valid._read(), x.shape)
     return wrap(ew.check(x._read(), valid, valid, Failure(error, name, rule, user_line())))
 
@@ -240,7 +240,7 @@ def geometric(p: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, k
     trials, result = ops.floor(failures) + 1, as_dtype(dtype, int64)
     if not is_inexact(result):  # a cast alone would saturate
         rule = f"a draw does not fit {result}; use a wider dtype, or float64"
-        trials = _required(trials, trials < float(extremes(result)[1] + 1), RangeError, "geometric", rule)
+        trials = required(trials, trials < float(extremes(result)[1] + 1), RangeError, "geometric", rule)
     return trials.astype(result)
 
 
@@ -312,7 +312,7 @@ def _weighted_places(p: Node, length: int, count: int, replace: bool, key: Any) 
     needed, weights = 1 if replace else count, wrap(stop_gradient(p))
     is_valid = ops.all((weights >= 0) & (weights < math.inf)) & (ops.sum(weights > 0) >= needed)
     rule = f"p must be finite and not negative, and at least {needed} of it above 0"
-    weights = _required(weights, is_valid, InvalidValueError, "choice", rule)
+    weights = required(weights, is_valid, InvalidValueError, "choice", rule)
     if not replace:
         return ops.top_k(_with_gumbel_noise(ops.log(weights), key), count)[1]
     return _by_inversion(weights / ops.max(weights), wrap(unit(key, p.type.with_shape([count]))))  # or sums overflow

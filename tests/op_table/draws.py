@@ -76,6 +76,11 @@ def scaled(name, law):
     )
 
 
+def one_trial(key, p):
+    is_first = unit(np.ravel(threefry(key, 0, 1)), p.shape, nv.float64, is_open=True) > 1 - p
+    return np.stack([is_first, ~is_first], -1).astype(np.int64)
+
+
 ROWS = [
     scaled("laplace", stats.laplace.ppf),
     scaled("logistic", stats.logistic.ppf),
@@ -96,6 +101,15 @@ ROWS = [
         dtypes=(nv.float32,),
         domain=(0, 1),
         invalid=[(lambda: nv.random.choice(2, 3, replace=False), ValueError)],
+    ),
+    Row(  # with one trial, the first outcome is a Bernoulli draw by inversion
+        "random.multinomial",
+        lambda key, p: nv.random.multinomial(1, nv.stack([p, 1 - p], -1), key=key),
+        one_trial,
+        [[KEY, (20,)], [KEY, (0,)]],
+        dtypes=(nv.float64,),
+        domain=(0, 0.5),
+        is_smooth=False,
     ),
     *(row for dtype in FLOATS for row in float_rows(dtype)),
     draw(

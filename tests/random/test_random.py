@@ -196,6 +196,10 @@ def test_shapes_and_dtypes_follow_the_parameters():
         ("beta", (1, np.inf), {}, ValueError),
         ("poisson", (nv.array([1, -1]),), {}, ValueError),
         ("poisson", (1,), {"dtype": nv.float32}, TypeError),
+        ("multinomial", (2, [0.7, 0.7, 0]), {}, ValueError),
+        ("multinomial", (2, [-0.1, 1]), {}, ValueError),
+        ("multinomial", (-1, [1]), {}, ValueError),
+        ("multinomial", (2, []), {}, ValueError),
         ("binomial", (2.5, 0.5), {}, ValueError),
         ("binomial", (2, nv.array(1.5)), {}, ValueError),
         ("geometric", (0,), {}, ValueError),
@@ -308,3 +312,19 @@ def test_multivariate_normal_has_derivatives_where_eigenvalues_repeat():
         return nv.random.multivariate_normal(np.zeros(3), cov, (2,), key=nv.random.key(0))
 
     nv.testing.check_gradients(draws, nv.array(np.diag([2.0, 2, 5])))
+
+
+def test_multinomial_counts_have_the_exact_joint_law():
+    chances = [0.2, 0.0, 0.5, 0.3, 0.0]
+    counts = np.asarray(random.multinomial(4, nv.array(chances), 20_000, key=random.key(0)))
+    outcomes, seen = np.unique(counts, axis=0, return_counts=True)
+    assert len(outcomes) == 15 and counts.dtype == np.int64
+    assert stats.chisquare(seen, 20_000 * stats.multinomial.pmf(outcomes, 4, chances)).pvalue > 1e-3
+
+
+def test_multinomial_broadcasts_maps_and_leaves_the_rest_to_the_last():
+    trials, chances, keys = np.array([[10**9], [0]] * 5), np.array([[0.25, 0], [1, 0]]), random.split(random.key(1))
+    counts = nv.compile(nv.vmap(lambda key: random.multinomial(trials, chances, key=key)))(keys)
+    assert_same(counts[1], random.multinomial(trials, chances, key=keys[1]))
+    np.testing.assert_allclose(counts[0], trials[..., None] * [[0.25, 0.75], [1, 0]], rtol=1e-3)
+    assert (counts.sum(-1) == trials).all()

@@ -5,15 +5,17 @@ from __future__ import annotations
 import itertools
 import sys
 from collections.abc import Callable
+from traceback import walk_tb
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from nuvec._core.base.context import context
-from nuvec._core.base.errors import TraceError, user_line
+from nuvec._core.base.errors import Error, TraceError, user_line
 from nuvec._core.base.limits import MAX_NESTED_TRANSFORMS, MAX_TRACED_OPS
 
 if TYPE_CHECKING:
     from nuvec._core.graph.node import Node
 
+LIBRARIES = ("numpy.", "scipy.")
 serials = itertools.count(2, 2)  # creation order of nodes, handles and scopes; odd ones are for `variables.use`
 
 
@@ -26,6 +28,7 @@ class Scope:
     differentiates = False  # derivatives are taken with respect to its inputs
     has_own_rules = False  # derivatives use a custom rule, not the ops inside
     ops_left = sys.maxsize
+    refusal: TraceError | None = None  # the latest error for reading one of its arrays
 
     def __init__(self, name: str, *, abstract: bool, on_effect: Callable[[Node], None] | None = None) -> None:
         self.name, self.abstract = name, abstract
@@ -55,6 +58,16 @@ class UserScope(Scope):
             problem = f"transforms, loops and branches nest at most {MAX_NESTED_TRANSFORMS} deep"
             raise TraceError(self.name, f"{problem}; write a recursion with nv.while_loop or nv.scan", user_line())
         return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        """NumPy and SciPy may swallow a refusal, or say "setting an array element with a sequence" instead."""
+        super().__exit__()
+        ours, self.refusal = self.refusal, None
+        if ours is not None and not isinstance(error[1], Error):
+            catcher = ours.__traceback__ and ours.__traceback__.tb_frame.f_globals.get("__name__")
+            failed_lines = [f"{frame.f_code.co_filename}:{number}" for frame, number in walk_tb(error[2])]
+            if ours.where in failed_lines or (error[1] is None and str(catcher).startswith(LIBRARIES)):
+                raise ours.fresh().with_traceback(error[2]) from None
 
 
 def too_many_ops(scope: Scope) -> TraceError:

@@ -25,25 +25,13 @@ from nuvec._core.base.errors import (
 from nuvec._core.base.layout import Shape
 from nuvec._core.base.limits import require_room
 from nuvec._core.graph.node import FAILED, LARGE_WEIGHT, NO_VALUE, Node, Type
-from nuvec._core.graph.scope import VARIABLES, innermost_abstract, serials
+from nuvec._core.graph.scope import VARIABLES, innermost_abstract, serials, still_open
 from nuvec._core.walks.activity import differentiating_scope
+from nuvec._frontend.arrays.refusals import lost_gradient, refuse_foreign_read
 from nuvec._frontend.arrays.unread_writes import check_overdue, overdue
 from nuvec._runtime.evaluate import dense_values, evaluate_early, evaluate_one, to_host
 
 _STEP_FUNCTIONS = ("bool", "int")  # their slope is zero, so reading by them drops no gradient
-
-
-def lost_gradient(op_name: str, how: str) -> TraceError:
-    """For reading the values of an array that carries a gradient. `how` is "float", "item", "asarray" and so on."""
-    if how in ("asarray", "export"):
-        reader = "NumPy" if how == "asarray" else "another library"
-        problem = f"{reader} would get only the values of this array"
-        fix = "use nuvec's functions and arrays (`a = a + x`, not `a += x`, for a NumPy `a`)"
-    else:
-        call = f".{how}()" if how in ("item", "tolist") else f"{how}(x), which `math` and `%` formats call too,"
-        problem, fix = f"{call} would give only the value of this array", "compute with nuvec's functions"
-    way_out = "or read nv.stop_gradient(x) if that is meant"
-    return TraceError(op_name, f"{problem}, and its gradient would be lost; {fix}, {way_out}", user_line())
 
 
 def _of_type(name: str, doc: str) -> Any:
@@ -166,16 +154,18 @@ class Handle:
             check_overdue(is_final=True)
         return to_host(node)
 
-    def _released(self, how: str) -> Node:
+    def _released(self, how: str, function: Any = None) -> Node:
         """The evaluated node, for code that derivatives cannot follow and a graph of variables cannot replay."""
         node = self._peek()
         if overdue:
             check_overdue(is_final=True)
         if node.value is None:
+            if node.scopes and (tracing := [x for x in still_open(node.scopes) if x.abstract]):
+                refuse_foreign_read(max(tracing, key=attrgetter("start")).name, how, function)
             evaluate_one(node)
         if node.scopes:
             if context.scopes and how not in _STEP_FUNCTIONS and (scope := differentiating_scope(node)) is not None:
-                raise lost_gradient(scope.name, how)
+                raise lost_gradient(scope.name, how, function)
             if VARIABLES in node.scopes:
                 VARIABLES.on_read(node, how)
         elif node.from_param and VARIABLES.on_param_read and node.type.size == 1:

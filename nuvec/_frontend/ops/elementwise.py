@@ -21,7 +21,7 @@ from nuvec._core.base.dtypes import (
     is_inexact,
     is_integer,
 )
-from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
 from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import transcendental
@@ -41,6 +41,7 @@ from nuvec._frontend.ops.promotion import (
     on_each_part,
     operands,
     promoting,
+    real_only,
     rounds_integers,
     saturated,
     unary,
@@ -49,10 +50,10 @@ from nuvec._frontend.ops.transcendental import degrees
 
 __all__ = [
     "abs", "absolute", "add", "angle", "around", "ceil", "clip", "conj", "conjugate", "copysign", "divide", "divmod",
-    "fabs", "floor", "floor_divide", "fmax", "fmin", "fmod", "heaviside", "imag", "isfinite", "isinf", "isnan",
-    "isneginf", "isposinf", "maximum", "minimum", "mod", "multiply", "nan_to_num", "negative", "nextafter", "positive",
-    "pow", "power", "real", "reciprocal", "remainder", "rint", "round", "rsqrt", "sign", "signbit", "sqrt", "square",
-    "subtract", "true_divide", "trunc", "where",
+    "fabs", "floor", "floor_divide", "fmax", "fmin", "fmod", "frexp", "heaviside", "imag", "isfinite", "isinf", "isnan",
+    "isneginf", "isposinf", "ldexp", "maximum", "minimum", "mod", "multiply", "nan_to_num", "negative", "nextafter",
+    "positive", "pow", "power", "real", "reciprocal", "remainder", "rint", "round", "rsqrt", "sign", "signbit", "sqrt",
+    "square", "subtract", "true_divide", "trunc", "where",
 ]  # fmt: skip
 
 _MAX_MULTIPLIED_POWER = 4  # beyond it, repeated products round worse than `power`
@@ -290,6 +291,43 @@ nextafter = binary(
     "nextafter", "f", _next_after, "The next float from `x1` towards `x2`. Its derivative is that of `x1`.", None
 )
 heaviside = binary("heaviside", "f", _step, "0 where `x1` is negative, 1 where it is positive, and `x2` where it is 0.")
+
+
+@op
+def ldexp(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """`x1 * 2 ** x2` for integers `x2`, rounded once, and with no overflow on the way.
+
+    >>> nv.ldexp(0.75, [2, -1])
+    array([3.   , 0.375], dtype=float32)
+    """
+    device = device_of(x1, x2)
+    (x,), exponents = promoted([x1], floating=True, device=device), as_node(x2, None, device)
+    if is_inexact(exponents.dtype):
+        raise InvalidTypeError("", f"the exponents must be integers, not {exponents.dtype}")
+    result = wrap(ew.widen(real_only(x)))
+    info, left = float_info(result.dtype), wrap(saturated(exponents, int32)).astype(_bits(result._read()).dtype)
+    for is_last in (False, False, True):
+        # An early step down leaves so much to the last that, if it rounds, the result is 0 anyway.
+        lowest = info.minexp + (not is_last) * (info.nmant + 1)
+        step = where(left < info.minexp, lowest, clip(left, info.minexp, info.maxexp - 1) * (is_last | (left > 0)))
+        result, left = result * ((step + info.maxexp - 1) << info.nmant).view(result.dtype), left - step
+    return result.astype(x.dtype)
+
+
+@op_giving(2)
+def frexp(x: ArrayLike, /) -> tuple[Array, Array]:
+    """The mantissas, from 0.5 up to 1 in size, and the exponents for `ldexp`. 0, infinity and NaN have exponent 0.
+
+    >>> nv.frexp(3.0)
+    (array(0.75, dtype=float32), array(2, dtype=int32))
+    """
+    node = real_only(as_float(x))
+    size = abs(wrap(ew.widen(node)))
+    info = float_info(size.dtype)
+    is_subnormal = size < float(info.tiny)
+    field = (wrap(_bits(where(is_subnormal, size * 2.0**64, size)._read())) >> info.nmant).astype(int32)
+    exponents = where((size > 0) & (size < math.inf), where(is_subnormal, field - 64, field) + info.minexp, 0)
+    return ldexp(wrap(node), -exponents), exponents
 
 
 @op

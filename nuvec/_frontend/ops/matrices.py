@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 from typing import Any
 
 import numpy as np
@@ -17,14 +18,16 @@ from nuvec._core.primitives.indexing import other_axes, positions_along
 from nuvec._core.primitives.sources import iota, zeros
 from nuvec._frontend.arrays.arguments import as_axes, as_axis, as_device, as_dtype, as_int, as_offset, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
-from nuvec._frontend.arrays.failures import op, op_giving
+from nuvec._frontend.arrays.failures import named_op, op, op_giving
 from nuvec._frontend.arrays.operands import as_node
+from nuvec._frontend.arrays.views import current
 from nuvec._frontend.ops.creation import array, ones
+from nuvec._frontend.ops.extending import resize
 from nuvec._frontend.ops.reductions import sum
 
 __all__ = [
-    "diag", "diag_indices", "diagflat", "diagonal", "eye", "identity", "one_hot", "trace", "tri", "tril",
-    "tril_indices", "triu", "triu_indices", "vander",
+    "diag", "diag_indices", "diagflat", "diagonal", "eye", "fill_diagonal", "identity", "one_hot", "trace", "tri",
+    "tril", "tril_indices", "triu", "triu_indices", "vander",
 ]  # fmt: skip
 
 
@@ -91,6 +94,29 @@ def diag_indices(n: int, ndim: int = 2) -> tuple[Array, ...]:
     if rank > MAX_AXES:
         raise too_many_axes("", rank)
     return tuple(wrap(iota(length, as_device(None))) for _ in range(rank))
+
+
+@named_op("fill_diagonal")
+def _with_diagonal(x: Array, val: ArrayLike, wraps: bool) -> Array:
+    if x.ndim < 2 or (x.ndim > 2 and len(set(x.shape)) > 1):
+        raise InvalidValueError("", f"needs a matrix, or more axes of one size, not shape {x.shape}")
+    side, values = x.shape[-1], wrap(as_node(val, x.dtype, x.device))
+    places = slice(0, None if wraps else side**x.ndim, builtins.sum(side**power for power in range(x.ndim)))
+    count = len(range(x.size)[places])
+    return x.ravel().at[places].set(resize(values, count)).reshape(x.shape) if values.size else x
+
+
+def fill_diagonal(a: Array, val: ArrayLike, wrap: bool = False) -> None:
+    """Write `val`, repeated as needed, to the main diagonal, in place. With `wrap`, it starts again in a tall matrix.
+
+    >>> a = nv.zeros((2, 2))
+    >>> nv.fill_diagonal(a, [1, 2])
+    >>> a.tolist()
+    [[1.0, 0.0], [0.0, 2.0]]
+    """
+    if not isinstance(a, Array):
+        raise InvalidTypeError("fill_diagonal", f"works in place, so it needs an nv.Array, not a {type(a).__name__}")
+    a.assign(_with_diagonal(current(a), val, wrap))
 
 
 def _diagonal_and_columns(node: Node, k: int) -> tuple[Node, Node]:

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from nuvec._core.base.lazy import imported
 from nuvec._frontend.arrays import views
 from nuvec._frontend.arrays.array import OPS, Array, ArrayLike, Param, overrides
 from nuvec._frontend.arrays.handle import Handle
+from nuvec._frontend.arrays.operands import device_of
 from nuvec._frontend.arrays.scalars import mark_of, replaced
 from nuvec._frontend.arrays.unread_writes import Watched, used
 from nuvec._frontend.ops import creation, subscripts
@@ -52,12 +53,15 @@ _CONVERTING = {
     np.array_equal,
     np.empty_like,
 }
+_CONVERTING |= {np.apply_along_axis, np.piecewise}  # the function that these get may need values
+_ABOVE_THE_OPS = ("apply_along_axis", "piecewise", "polyfit")
 _NAMESAKES = {np.put_along_axis}  # NumPy's works in place
 # NumPy would first convert these functions' integer operands to the dtype that they share with the floats.
 _MIXING = {
     *(np.dot, np.vdot, np.inner, np.outer, np.tensordot, np.einsum, np.kron, np.cross, np.convolve, np.linalg.solve),
     *(np.concatenate, np.stack, np.hstack, np.vstack, np.dstack, np.column_stack, np.append, np.where, np.clip),
     *(np.interp, np.trapezoid, np.average, np.cov, np.corrcoef, np.polyval, np.linalg.lstsq),
+    *(np.correlate, np.histogram2d, np.intersect1d, np.union1d, np.setxor1d),
 }
 _OPERATORS = {np.add, np.subtract, np.multiply, np.divide, np.floor_divide, np.remainder, np.power, np.matmul}
 
@@ -72,6 +76,8 @@ def apply_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: 
         elif isinstance(x, _TYPED):
             has_integers |= x.dtype.kind in "biu"
     ours = _op_for(ufunc)
+    if ours and method == "outer" and not options:
+        return _outer(ufunc, *inputs)
     if ours and method == "__call__" and not options:
         return ours(*(_in_numpys_precision(ufunc, inputs) if has_integers else inputs))
     out = options.get("out", [None])[0]
@@ -83,7 +89,13 @@ def apply_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: 
         return out.assign(result)  # type: ignore[attr-defined]
     if method == "at" and isinstance(inputs[0], Handle):  # NumPy would write through the read-only flag
         return NotImplemented
-    return _on_values(getattr(ufunc, method), inputs, options)
+    return _on_values(ufunc if method == "__call__" else getattr(ufunc, method), inputs, options)
+
+
+def _outer(op: Callable[..., Any], x1: ArrayLike, x2: ArrayLike, /) -> Any:
+    """The op of each element of `x1` with each of `x2`. The result has the axes of `x1`, then those of `x2`."""
+    first, second = (creation.array(x, device=device_of(x1, x2)) if isinstance(x, Sequence) else x for x in (x1, x2))
+    return op(first[(..., *[None] * np.ndim(second))] if np.ndim(first) else first, second)
 
 
 def apply_function(function: Any, types: Iterable[type], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -115,6 +127,8 @@ def _in_numpys_precision(ufunc: np.ufunc, inputs: tuple[Any, ...]) -> tuple[Any,
         return inputs  # `a * x` comes here too, and must promote as `x * a` does
     if any(isinstance(x, Handle) and x.is_failed() for x in inputs):
         return inputs
+    if ufunc is np.ldexp and type(first) in (int, float):  # its exponents stay integers, so they widen nothing
+        return np.float64(first), inputs[1]
     classes = [type(x) if type(x) in (int, float, complex) else _dtype_of(x) for x in inputs]
     try:
         *loop, result = ufunc.resolve_dtypes((*classes, *[None] * ufunc.nout))
@@ -164,7 +178,7 @@ def _op_for(ufunc: np.ufunc) -> Callable[..., Any] | None:
 def _op(module: str, name: str) -> Callable[..., Any] | None:
     """Our namesake of a function in one of NumPy's modules."""
     if module == "numpy":
-        return OPS.get(name)
+        return getattr(sys.modules["nuvec"], name) if name in _ABOVE_THE_OPS else OPS.get(name)
     found = getattr(imported(_SUBMODULES[module]), name, None) if module in _SUBMODULES else None
     return found if callable(found) else None
 
@@ -200,13 +214,14 @@ def _translated(function: Any, ours: Any, args: tuple[Any, ...], options: dict[s
 
 
 def _on_values(function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    return function(*_values(args), **{name: _values(value) for name, value in options.items()})
+    def values(x: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return (list if isinstance(x, list) else tuple)(map(values, x))
+        if isinstance(x, Handle) and context.scopes:
+            x._released("asarray", function)  # so that a refusal names the function
+        return np.asarray(x) if isinstance(x, Handle) else x
 
-
-def _values(x: Any) -> Any:
-    if isinstance(x, list | tuple):
-        return (list if isinstance(x, list) else tuple)(map(_values, x))
-    return np.asarray(x) if isinstance(x, Handle) else x
+    return function(*values(args), **{name: values(value) for name, value in options.items()})
 
 
 _PLAIN_INDICES = (int, slice)
@@ -238,6 +253,9 @@ def _update_in_place(x: Array, name: str, other: ArrayLike) -> Any:
 def register(namespace: Mapping[str, Any]) -> None:
     """Fills `OPS` with the public functions, and with the internal ones under a leading underscore."""
     OPS.update((name, value) for name, value in namespace.items() if callable(value))
+    for name, op in OPS.items():
+        if isinstance(ufunc := vars(np).get(name), np.ufunc) and ufunc.nin == 2 and ufunc.signature is None:
+            op.outer = partial(_outer, op)  # type: ignore[attr-defined]
     internal: list[Any] = [_subscript, _set_items, _update_in_place, views.current, views.note_write, views.rows]
     internal += [subscripts.get_item, subscripts.change_items, subscripts.assigned, creation.to_device]
     internal += [apply_ufunc, apply_function]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import prod
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from nuvec._core.primitives.sorting import put_back
 from nuvec._frontend.arrays.arguments import as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op, op_giving
-from nuvec._frontend.arrays.operands import as_node
+from nuvec._frontend.arrays.operands import as_node, on_one_device, promoted
 from nuvec._frontend.ops import creation, joining, ranges, shapes, sorting
 from nuvec._frontend.ops.cumulative import cumsum
 from nuvec._frontend.ops.elementwise import minimum, where
@@ -22,7 +23,10 @@ from nuvec._frontend.ops.promotion import unrounded
 from nuvec._frontend.ops.searching import flatnonzero
 from nuvec._frontend.ops.sorting import searchsorted
 
-__all__ = ["isin", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"]
+__all__ = [
+    "intersect1d", "isin", "setdiff1d", "setxor1d", "union1d", "unique", "unique_all", "unique_counts",
+    "unique_inverse", "unique_values",
+]  # fmt: skip
 
 _MAX_COMPARED = 8  # with more candidates, `isin` sorts them
 
@@ -45,10 +49,20 @@ class UniqueInverse(NamedTuple):
 
 
 class _Groups:
-    """The runs of equal items in sorted order. Items are elements, or the slices along an axis."""
+    """The runs of equal items in sorted order. Items are elements, or the slices along an axis.
+
+    With `keeps`, which tests the sorted items, the other runs are left out. There is then no inverse and no count.
+    """
 
     def __init__(
-        self, name: str, x: ArrayLike, size: int | None, fill: Any, axis: int | None = None, equal_nan: bool = False
+        self,
+        name: str,
+        x: ArrayLike,
+        size: int | None,
+        fill: Any,
+        axis: int | None = None,
+        equal_nan: bool = False,
+        keeps: Callable[[Array], Array] | None = None,
     ) -> None:
         source = wrap(as_node(x))
         node, self._axis = shapes.along_or_flat(source, axis)
@@ -60,13 +74,15 @@ class _Groups:
         differs = (later != earlier) & ((later == later) | (earlier == earlier)) if equal_nan else later != earlier
         differs = differs.any(tuple(range(1, node.ndim)))
         self._is_first = wrap(with_first(differs._read(), 0, True))[:length]
+        if keeps is not None:
+            self._is_first = self._is_first & keeps(self._sorted)
         self._is_padded = size is not None
         if size is not None:
             self._size = as_shape(size)[0]
             if self._size and not length and fill is None:
                 raise InvalidValueError("", f"an empty array needs a fill_value to give a size of {size}")
             self._starts = searchsorted(self._numbers, ranges.arange(self._size + 1, device=node.device))
-        elif source._is_traced():
+        elif self._is_first._is_traced():
             hint = "the number of distinct elements depends on a traced array's values; give size="
             raise TraceError(name, hint, user_line())
         else:
@@ -83,7 +99,7 @@ class _Groups:
         columns = self._items.reshape(self._length, prod(self._items.shape[1:])).T
         return sorting.lexsort(columns[::-1]) if columns.size else ranges.arange(self._length, device=columns.device)
 
-    def _firsts(self, items: Array, fill: Any = None) -> Array:
+    def firsts(self, items: Array, fill: Any = None) -> Array:
         """Places beyond the last group hold `fill`, or else repeat the first group."""
         starts = self._starts[:-1]
         if not self._is_padded:
@@ -91,7 +107,7 @@ class _Groups:
         if not self._length:
             return creation.full((self._size, *items.shape[1:]), fill or 0, items.dtype, device=items.device)
         exists = starts < self._length
-        firsts = items[where(exists, starts, 0)]
+        firsts = items[where(exists, starts, starts[:1] % self._length)]
         if fill is None:
             return firsts
         return where(
@@ -99,10 +115,10 @@ class _Groups:
         )
 
     def values(self) -> Array:
-        return shapes.moveaxis(self._firsts(self._sorted, self._fill), 0, self._axis)
+        return shapes.moveaxis(self.firsts(self._sorted, self._fill), 0, self._axis)
 
     def indices(self) -> Array:
-        return self._firsts(self._order)
+        return self.firsts(self._order)
 
     def inverse(self) -> Array:
         numbers = minimum(self._numbers, max(self._size - 1, 0))
@@ -198,3 +214,74 @@ def isin(x1: ArrayLike, x2: ArrayLike, /, assume_unique: bool = False, invert: b
         candidates = sorting.sort(candidates)
         found = candidates[searchsorted(candidates[:-1], elements)] == elements
     return ~found if invert else found
+
+
+def _vectors(ar1: ArrayLike, ar2: ArrayLike) -> list[Array]:
+    return [wrap(node).ravel() for node in promoted([ar1, ar2])]
+
+
+@op
+def union1d(ar1: ArrayLike, ar2: ArrayLike, /, *, size: int | None = None, fill_value: Any = None) -> Array:
+    """The distinct elements that are in either array. See `unique_values` for `size`.
+
+    >>> nv.union1d([3, 1], [2, 3])
+    array([1, 2, 3], dtype=int64)
+    """
+    return _Groups("union1d", joining.concat(_vectors(ar1, ar2)), size, fill_value, equal_nan=True).values()
+
+
+@op
+def intersect1d(
+    ar1: ArrayLike,
+    ar2: ArrayLike,
+    /,
+    assume_unique: bool = False,
+    return_indices: bool = False,
+    *,
+    size: int | None = None,
+    fill_value: Any = None,
+) -> Any:
+    """The distinct elements that are in both arrays; with `return_indices`, also where each first occurs in them.
+
+    >>> nv.intersect1d([3, 1], [2, 3])
+    array([3], dtype=int64)
+    """
+    a, b = _vectors(ar1, ar2)
+    common = _Groups("intersect1d", a, size, fill_value, keeps=lambda x: isin(x, b))
+    if not return_indices:
+        return common.values()
+    return common.values(), common.indices(), _Groups("intersect1d", b, size, 0, keeps=lambda x: isin(x, a)).indices()
+
+
+@op
+def setdiff1d(
+    ar1: ArrayLike, ar2: ArrayLike, /, assume_unique: bool = False, *, size: int | None = None, fill_value: Any = None
+) -> Array:
+    """The distinct elements of `ar1` that are not in `ar2`. With `assume_unique` they keep their order.
+
+    >>> nv.setdiff1d([3, 1], [2, 3])
+    array([1], dtype=int64)
+    """
+    a = wrap(on_one_device((ar1, ar2))[0]).ravel()
+    if not assume_unique:
+        return _Groups("setdiff1d", a, size, fill_value, equal_nan=True, keeps=lambda x: ~isin(x, ar2)).values()
+    places = ranges.arange(a.size, device=a.device)
+    return _Groups("setdiff1d", places, size, fill_value, keeps=lambda _: ~isin(a, ar2)).firsts(a, fill_value)
+
+
+@op
+def setxor1d(
+    ar1: ArrayLike, ar2: ArrayLike, /, assume_unique: bool = False, *, size: int | None = None, fill_value: Any = None
+) -> Array:
+    """The distinct elements that are in just one of the arrays.
+
+    >>> nv.setxor1d([3, 1], [2, 3])
+    array([1, 2], dtype=int64)
+    """
+    a, b = _vectors(ar1, ar2)
+
+    def keeps(x: Array) -> Array:
+        nans = (a != a).any().astype(int) + (b != b).any()  # each array has its own
+        return ~(isin(x, a) & isin(x, b)) & (cumsum(x != x) <= nans)
+
+    return _Groups("setxor1d", joining.concat([a, b]), size, fill_value, keeps=keeps).values()

@@ -26,10 +26,11 @@ from nuvec._frontend.ops.joining import concat
 from nuvec._frontend.ops.logic import greater_equal
 from nuvec._frontend.ops.promotion import rounds_integers, wide_floats
 from nuvec._frontend.ops.ranges import arange
-from nuvec._frontend.ops.shapes import broadcast_to, moveaxis
+from nuvec._frontend.ops.shapes import broadcast_to, flip, moveaxis
 
 __all__ = [
-    "bartlett", "blackman", "convolve", "diff", "gradient", "hamming", "hanning", "polyval", "trapezoid", "unwrap",
+    "bartlett", "blackman", "convolve", "correlate", "diff", "gradient", "hamming", "hanning", "polyval", "trapezoid",
+    "unwrap",
 ]  # fmt: skip
 
 
@@ -229,3 +230,16 @@ def convolve(a: ArrayLike, v: ArrayLike, /, mode: str = "full") -> Array:
     padded = with_margins(x.astype(wide)._read(), [pairs[mode]], 0)
     windows = strided(padded, Layout((1, padded.type.size - taps + 1, taps), (0, 1, 1)))
     return wrap(matmul(windows, w[None, ::-1, None].astype(wide)._read())).ravel().astype(dtype)
+
+
+@op
+def correlate(a: ArrayLike, v: ArrayLike, /, mode: str = "valid") -> Array:
+    """For each lag `k`, the sum of `a[n + k] * conj(v[n])`. The modes are those of `convolve`.
+
+    >>> nv.correlate([1.0, 2.0, 3.0], [1.0, 10.0])
+    array([21., 32.], dtype=float32)
+    """
+    x, w = map(wrap, promoted([a, v]))
+    if x.size < w.size and mode == "same":  # NumPy then rounds the centre the other way
+        return flip(convolve(w.conj(), flip(x), mode))
+    return convolve(x, flip(w).conj(), mode)

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 from nuvec._core.base.checks import as_list
-from nuvec._core.base.dtypes import float64, int64, is_complex, is_inexact, promote, real_dtype
+from nuvec._core.base.dtypes import DType, float64, int64, is_complex, is_inexact, promote, real_dtype
 from nuvec._core.base.errors import Failure, InvalidValueError, user_line
 from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
@@ -22,7 +23,7 @@ from nuvec._core.primitives.views import broadcast, move_axis, reshape, slice_ax
 from nuvec._frontend.arrays.arguments import as_int, as_ints
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op, op_giving
-from nuvec._frontend.arrays.operands import as_float, as_node
+from nuvec._frontend.arrays.operands import as_float, as_node, on_one_device
 from nuvec._frontend.ops import elementwise, indexing, joining, ranges, reductions
 from nuvec._frontend.ops.elementwise import where
 from nuvec._frontend.ops.joining import unstack
@@ -30,8 +31,8 @@ from nuvec._frontend.ops.promotion import real_only, rounds_integers, saturated,
 from nuvec._frontend.ops.shapes import along_or_flat
 
 __all__ = [
-    "argpartition", "argsort", "digitize", "histogram", "interp", "lexsort", "partition", "searchsorted", "sort",
-    "top_k", "topk",
+    "argpartition", "argsort", "digitize", "histogram", "histogram2d", "interp", "lexsort", "partition", "searchsorted",
+    "sort", "top_k", "topk",
 ]  # fmt: skip
 
 _KINDS = (None, "stable", "mergesort", "quicksort", "heapsort")
@@ -278,7 +279,7 @@ def interp(
     return where(at < xs[0], ys[0] if left is None else left, line).astype(dtype)
 
 
-def _even_edges(x: Array, count: int, limits: tuple[ArrayLike, ArrayLike] | None) -> Array:
+def _even_edges(name: str, x: Array, count: int, limits: tuple[ArrayLike, ArrayLike] | None) -> Array:
     if count < 1:
         raise InvalidValueError("", f"needs at least 1 bin, not {count}")
     ends = as_list(limits, "range") if limits is not None else (x.min(), x.max()) if x.size else (0, 1)
@@ -286,11 +287,33 @@ def _even_edges(x: Array, count: int, limits: tuple[ArrayLike, ArrayLike] | None
         raise InvalidValueError("", f"range must be a pair, not {limits!r}")
     low, high = (wrap(as_node(limit, float64, x.device)) for limit in ends)
     is_valid = (elementwise.isfinite(high - low) & (low <= high))._read()
-    failure = Failure(InvalidValueError, "histogram", "the range must be finite, with its low end first", user_line())
+    failure = Failure(InvalidValueError, name, "the range must be finite, with its low end first", user_line())
     margin = wrap(ew.check((low == high).astype(float64)._read(), is_valid, is_valid, failure)) / 2
     places = ranges.arange(count + 1, device=x.device)
     low, high = low - margin, high + margin
     return where(places == count, high, low + places * ((high - low) / count))
+
+
+def _binned(name: str, x: ArrayLike, bins: ArrayLike, limits: Any) -> tuple[Array, Array, DType]:
+    """The values and the edges to compare them with, and the dtype in which the caller gets the edges."""
+    values = wrap(as_node(x))
+    if isinstance(bins, list | tuple) or getattr(bins, "ndim", 0) > 0:
+        dtype = as_node(bins).dtype
+        wide = dtype
+        if is_inexact(dtype) and not hasattr(bins, "dtype"):  # Python's floats keep the precision of the values
+            dtype = promote(dtype, real_dtype(values.dtype))
+            wide = dtype if is_inexact(values.dtype) else float64
+        edges = _vector(as_node(bins, wide, values.device), "bins")
+        is_valid = broadcast(reductions.all(edges[:-1] <= edges[1:])._read(), edges.shape)
+        failure = Failure(InvalidValueError, name, "the edges of the bins must rise", user_line())
+        edges = wrap(ew.check(edges._read(), is_valid, is_valid, failure))
+    else:
+        dtype = as_float(values).dtype
+        values = values.astype(float64 if rounds_integers([values], dtype) else dtype)
+        edges = _even_edges(name, values, as_int(bins, "bins"), limits).astype(values.dtype)
+    if not edges.size:
+        raise InvalidValueError("", "needs at least one edge")
+    return values, edges, dtype
 
 
 def _counts(values: Array, edges: Array) -> Array:
@@ -299,13 +322,15 @@ def _counts(values: Array, edges: Array) -> Array:
     return below[1:] - below[:-1]
 
 
-def _weights(values: Array, edges: Array, amounts: Node) -> Array:
-    if amounts.shape != values.shape:
-        raise InvalidValueError("", f"needs weights of shape {values.shape}, not {amounts.shape}")
+def _weights(amounts: Node, *axes: tuple[Array, Array]) -> Array:
+    """The sum in each bin. An axis has the values and the edges."""
+    if amounts.shape != axes[0][0].shape:
+        raise InvalidValueError("", f"needs weights of shape {axes[0][0].shape}, not {amounts.shape}")
     exact = ew.cast(amounts, promote(amounts.dtype, float64) if is_inexact(amounts.dtype) else int64)
-    places = where(values == edges[-1], edges.size - 1, searchsorted(edges, values, "right"))
-    totals = scatter("sum", zeros(exact.type.with_shape([edges.size + 1])), exact, [places._read()], [0])
-    inside = wrap(totals)[1:-1]  # the two outer places take what lies beyond the edges
+    places = [where(x == edges[-1], edges.size - 1, searchsorted(edges, x, "right"))._read() for x, edges in axes]
+    empty = zeros(exact.type.with_shape([edges.size + 1 for _, edges in axes]))
+    totals = wrap(scatter("sum", empty, exact, places, range(len(axes))))
+    inside = totals[(slice(1, -1),) * len(axes)]  # the outer places take what lies beyond the edges
     return inside.astype(amounts.dtype) if is_inexact(amounts.dtype) else inside
 
 
@@ -325,27 +350,44 @@ def histogram(
     >>> nv.histogram([0.0, 1.0, 1.5, 2.0], bins=2)
     (array([1, 3], dtype=int64), array([0., 1., 2.], dtype=float32))
     """
-    values = wrap(as_node(x))
-    if isinstance(bins, list | tuple) or getattr(bins, "ndim", 0) > 0:
-        dtype = as_node(bins).dtype
-        wide = dtype
-        if is_inexact(dtype) and not hasattr(bins, "dtype"):  # Python's floats keep the precision of the values
-            dtype = promote(dtype, real_dtype(values.dtype))
-            wide = dtype if is_inexact(values.dtype) else float64
-        edges = _vector(as_node(bins, wide, values.device), "bins")
-        is_valid = broadcast(reductions.all(edges[:-1] <= edges[1:])._read(), edges.shape)
-        failure = Failure(InvalidValueError, "histogram", "the edges of the bins must rise", user_line())
-        edges = wrap(ew.check(edges._read(), is_valid, is_valid, failure))
-    else:
-        dtype = as_float(values).dtype
-        values = values.astype(float64 if rounds_integers([values], dtype) else dtype)
-        edges = _even_edges(values, as_int(bins, "bins"), range).astype(values.dtype)
-    if not edges.size:
-        raise InvalidValueError("", "needs at least one edge")
+    values, edges, dtype = _binned("histogram", x, bins, range)
     counts = (
-        _counts(values, edges) if weights is None else _weights(values, edges, as_node(weights, None, values.device))
+        _counts(values, edges) if weights is None else _weights(as_node(weights, None, values.device), (values, edges))
     )
     if density:
         widths = edges[1:].astype(float64) - edges[:-1].astype(float64)
         counts = (counts.astype(float64) / counts.sum() / widths).astype(as_float(edges.astype(dtype)).dtype)
     return counts, edges.astype(dtype)
+
+
+@op_giving(3)
+def histogram2d(
+    x: ArrayLike,
+    y: ArrayLike,
+    /,
+    bins: Any = 10,
+    range: Any = None,
+    density: bool | None = None,
+    weights: ArrayLike | None = None,
+) -> tuple[Array, Array, Array]:
+    """`histogram` of points in a plane: float64 counts with a row for each bin of `x`, and the edges for `x` and `y`.
+
+    `bins` is for both, or a pair. `range` is a pair of ranges.
+
+    >>> nv.histogram2d([0.0, 1.0, 1.0], [0.0, 0.0, 1.0], bins=2)[0].tolist()
+    [[1.0, 0.0], [1.0, 1.0]]
+    """
+    points = list(map(wrap, on_one_device((x, y))))
+    is_pair = len(bins) == 2 if isinstance(bins, list | tuple) else getattr(bins, "shape", ())[:1] == (2,)
+    limits = [None, None] if range is None else as_list(range, "range")
+    if points[0].ndim != 1 or points[0].shape != points[1].shape or len(limits) != 2:
+        found = f"{points[0].shape}, {points[1].shape} and {len(limits)}"
+        raise InvalidValueError("", f"needs two vectors of one length, and no range or two, not {found}")
+    axes = [_binned("histogram2d", *axis) for axis in zip(points, bins if is_pair else [bins] * 2, limits, strict=True)]
+    amounts = as_node(1 if weights is None else weights, float64, points[0].device)
+    counts = _weights(broadcast(amounts, points[0].shape) if weights is None else amounts, *(x[:2] for x in axes))
+    if density:
+        heights, widths = (edges[1:].astype(float64) - edges[:-1] for _, edges, _ in axes)
+        counts = counts / counts.sum() / heights[:, None] / widths
+    x_edges, y_edges = (edges.astype(dtype) for _, edges, dtype in axes)
+    return counts, x_edges, y_edges

@@ -1,0 +1,140 @@
+"""NumPy's functions that take a function. Here it is traced once, and never called in a loop."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from nuvec._core.base.checks import as_list, require_callable
+from nuvec._core.base.dtypes import bool_
+from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.graph.tape import trace
+from nuvec._core.primitives.reductions import REDUCE
+from nuvec._core.walks.activity import active_variables
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.arguments import as_axis, as_dtype
+from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
+from nuvec._frontend.arrays.failures import errors_of, impure_op
+from nuvec._frontend.arrays.operands import as_node, common_shape, on_one_device
+from nuvec._frontend.transforms.mapping import vmap
+from nuvec._runtime.evaluate import emit_effect
+
+_OPERANDS = r"\((\w+(,\w+)*)?\)(,\((\w+(,\w+)*)?\))*"
+
+
+def _over_leading_axes(f: Callable[..., Any], arrays: Sequence[Array], core_ranks: Sequence[int]) -> Any:
+    """Maps `f` over the axes before each array's core ones. They broadcast, with no copy."""
+    leading = [x.shape[: x.ndim - rank] for x, rank in zip(arrays, core_ranks, strict=True)]
+    whole = common_shape(*leading)
+    for back in range(1, len(whole) + 1):
+        f = vmap(f, [0 if len(shape) >= back and shape[-back] == whole[-back] else None for shape in leading])
+    repeated = [[at for at, size in enumerate(shape) if size != whole[at - len(shape)]] for shape in leading]
+    return f(*map(ops.squeeze, arrays, repeated))
+
+
+def _require_cores(what: str, arrays: Sequence[Array], cores: Sequence[list[str]], sizes: dict[str, int]) -> None:
+    """Notes the size of each named axis."""
+    if len(arrays) != len(cores):
+        raise InvalidValueError("vectorize", f"the signature has {len(cores)} {what}s, not {len(arrays)}")
+    for number, (x, core) in enumerate(zip(arrays, cores, strict=True)):
+        pairs = zip(core[::-1], x.shape[::-1], strict=False)
+        has_rank = x.ndim == len(core) if what == "result" else x.ndim >= len(core)
+        if not has_rank or any(sizes.setdefault(name, size) != size for name, size in pairs):
+            wanted = f"({','.join(core)})" + "".join(f", {name}={size}" for name, size in sizes.items())
+            raise InvalidValueError("vectorize", f"{what} {number} has shape {x.shape}, but the signature has {wanted}")
+
+
+def vectorize(
+    pyfunc: Callable[..., Any],
+    otypes: Any = None,
+    *,
+    excluded: Collection[int | str] | None = None,
+    signature: str | None = None,
+) -> Callable[..., Any]:
+    """Make a function of numbers take arrays that broadcast. It runs under `vmap`, so write `if` as `where` or `cond`.
+
+    With a `signature` such as "(m,n),(n)->(m)" it takes and gives arrays with those last axes. The arguments at the
+    positions or names in `excluded` pass unchanged. `otypes` has a dtype for each result.
+
+    >>> nv.vectorize(nv.dot, signature="(n),(n)->()")([[1, 2], [3, 4]], [1, 10])
+    array([21, 43], dtype=int64)
+    """
+    require_callable(pyfunc, "vectorize")
+    with errors_of("vectorize"):
+        fixed, dtypes = as_list(excluded or (), "excluded"), list(map(as_dtype, as_list(otypes or (), "otypes")))
+    text = str(signature).replace(" ", "")
+    if signature is not None and not re.fullmatch(f"{_OPERANDS}->{_OPERANDS}", text):
+        raise InvalidValueError("vectorize", f"a signature looks like '(m,n),(n)->(m)', not {signature!r}")
+    sides = [[re.findall(r"\w+", core) for core in side.split("),")] for side in text.split("->")]
+
+    @functools.wraps(pyfunc, updated=())
+    def vectorized(*args: Any, **options: Any) -> Any:
+        given: dict[Any, Any] = dict(enumerate(args)) | options
+        keys, sizes = [key for key in given if key not in fixed], dict[str, int]()
+
+        def call(*cores: Array) -> Any:
+            values = given | dict(zip(keys, cores, strict=True))
+            found = pyfunc(*(values[at] for at in range(len(args))), **{name: values[name] for name in options})
+            parts = found if isinstance(found, tuple) else (found,)
+            if len(dtypes) not in (0, len(parts)):
+                raise InvalidValueError("vectorize", f"otypes has {len(dtypes)} dtypes, for {len(parts)} results")
+            results = tuple(map(ops.asarray, parts, dtypes or [None] * len(parts)))
+            _require_cores("result", results, sides[1] if signature else [[]] * len(results), sizes)
+            return results if isinstance(found, tuple) else results[0]
+
+        with errors_of("vectorize"):
+            arrays = list(map(wrap, on_one_device([given[key] for key in keys])))
+            cores = sides[0] if signature else [[]] * len(keys)
+            _require_cores("argument", arrays, cores, sizes)
+            return _over_leading_axes(call, arrays, list(map(len, cores)))
+
+    return vectorized
+
+
+@impure_op
+def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: ArrayLike, *args: Any, **kwargs: Any) -> Array:
+    """`func1d(row, *args, **kwargs)` for each vector along `axis`, under `vmap`. Its result's axes replace that one.
+
+    >>> nv.apply_along_axis(lambda row: row[-1] - row[0], 1, [[1, 4], [2, 9]])
+    array([3, 7], dtype=int64)
+    """
+    require_callable(func1d, "")
+    x = wrap(as_node(arr))
+    along, rest = as_axis(axis, x.ndim), x.ndim - 1
+    y = _over_leading_axes(lambda row: ops.asarray(func1d(row, *args, **kwargs)), [ops.moveaxis(x, along, -1)], [1])
+    return ops.transpose(y, [*range(along), *range(rest, y.ndim), *range(along, rest)])
+
+
+def _piece(f: Callable[[Array], ArrayLike], x: Array) -> Array:
+    """`f(x)` for all of `x`. NumPy gives `f` only the chosen elements, whose sum or mean would be another."""
+    tape, captured, _ = trace("piecewise", [x._type], lambda nodes: [ops.asarray(f(wrap(nodes[0])), x.dtype)._read()])
+    varies = active_variables(tape, [True] + [False] * len(captured))
+    if any(op.prim is REDUCE and varies[op.inputs[0]] and op.types[0].size < x.size for op in tape.equations):
+        raise InvalidValueError("", "each function must work element by element; use a reduction's where= and nv.where")
+    return wrap(tape.replay([x._read(), *captured], emit_effect)[0])
+
+
+@impure_op
+def piecewise(x: ArrayLike, condlist: ArrayLike, funclist: Sequence[Any], *args: Any, **kw: Any) -> Array:
+    """For each element, `f(x, *args, **kw)` of the last function whose condition holds, in the dtype of `x`.
+
+    A number stands for a constant function. Where no condition holds, the result is 0, or that of one further function.
+
+    >>> x = nv.array([-4.0, 4.0])
+    >>> nv.piecewise(x, [x < 0], [-1, nv.sqrt])
+    array([-1.,  2.], dtype=float32)
+    """
+    points, pieces = wrap(as_node(x)), as_list(funclist, "funclist")
+    conditions = wrap(as_node(condlist, bool_, points.device))
+    conditions = conditions[None] if conditions.ndim <= points.ndim else conditions
+    if len(pieces) - len(conditions) not in (0, 1):
+        raise InvalidValueError(
+            "", f"{len(conditions)} conditions need as many functions or one more, not {len(pieces)}"
+        )
+    result = ops.zeros_like(points)
+    for holds, f in [*((True, f) for f in pieces[len(conditions) :]), *zip(conditions, pieces, strict=False)]:
+        values = _piece(lambda x: f(x, *args, **kw) if callable(f) else f, points)  # noqa: B023
+        result = ops.where(ops.broadcast_to(holds, points.shape), ops.broadcast_to(values, points.shape), result)
+    return result
