@@ -21,9 +21,9 @@ from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.ops import creation
 from nuvec._frontend.trees import flat as flattening
 from nuvec._frontend.trees.changes import write_all
-from nuvec._frontend.trees.flat import ARRAY, NUMPY_LEAVES, Flat, Leaf, build, new_handle, shown
+from nuvec._frontend.trees.flat import ARRAY, NUMPY_LEAVES, Flat, Leaf, Static, build, new_handle, shown
 from nuvec._frontend.trees.kinds import kind_of, register
-from nuvec._frontend.trees.matching import matching_leaves
+from nuvec._frontend.trees.matching import match, matching_leaves
 
 __all__ = [
     "Structure", "assign", "astype", "flatten", "leaves", "map", "map_with_path", "paths", "ravel", "register",
@@ -110,7 +110,16 @@ def unflatten(like: T, leaves: Iterable[Any]) -> T:
 
 
 def _columns(flat: Flat, others: Sequence[Any]) -> list[list[Any]]:
-    return [matching_leaves(flat.structure, other, flat.op_name, f"tree {i}") for i, other in enumerate(others, 1)]
+    """The other trees' values at the first one's leaves. An array at one of its numbers would be dropped unseen."""
+    columns = []
+    for number, other in enumerate(others, 1):
+        found = list(match(flat.structure, other, flat.op_name, f"tree {number}"))
+        for path, part, value in found:
+            if isinstance(part, Static) and isinstance(part.value, int | float) and isinstance(value, Array):
+                problem = f"{shown(path)} is a Python number, which is static, but tree {number} has an array there"
+                raise TreeError(flat.op_name, f"{problem}; make the number an nv.array, or put None in that tree")
+        columns.append([value for _, part, value in found if isinstance(part, Leaf)])
+    return columns
 
 
 def map(f: Callable[..., Any], tree: T, *rest: Any) -> T:
@@ -186,8 +195,8 @@ def assign(dst: T, src: Any) -> T:
     array([1., 1.], dtype=float32)
     """
     flat = Flat(dst, "tree.assign")
-    values = []
-    for path, leaf, value in zip(flat.paths, flat.leaves, *_columns(flat, [src]), strict=True):
+    values, given = [], matching_leaves(flat.structure, src, flat.op_name, "tree 1")
+    for path, leaf, value in zip(flat.paths, flat.leaves, given, strict=True):
         if not isinstance(leaf, Array):
             raise TreeError("tree.assign", f"{shown(path)} is NumPy data, which cannot be assigned; use nv.array")
         if value is None:

@@ -171,5 +171,6 @@ def multinomial(
         count = _successes(trials, ops.broadcast_to(outcome[0], trials.shape), outcome[1])
         return trials - count, count
 
-    counts = scan(take, trials, (shares, keys_for(key, trials, 2 * len(shares)).reshape(-1, 2, 2)))[1]
+    keys = keys_for(key, trials, 2 * len(shares))
+    counts = scan(take, trials, (shares, keys.reshape(len(keys) // 2, 2, 2)))[1]
     return _as_counts("multinomial", ops.moveaxis(counts, 0, -1), result)

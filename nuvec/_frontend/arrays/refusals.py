@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dis
 import sys
-from functools import reduce
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -13,6 +12,7 @@ from nuvec._core.base.errors import TraceError
 from nuvec._core.graph.scope import LIBRARIES
 
 CONVERSIONS = ("float", "complex", "asarray", "export")  # the ways to read that other code takes, unseen by the user
+_NAMED = (*LIBRARIES, "math.")
 _PASSING_ON = (*LIBRARIES, "nuvec._frontend.arrays.", "nuvec._frontend.ops.methods.", "nuvec.autograd.variable.")
 _OUR_NAMES = {  # where ours is not at the same path
     "array": "array([...])",
@@ -31,7 +31,7 @@ def _public_name(value: Any, written: str = "") -> str:
     for item in (value, type(value)):
         name = str(getattr(item, "__name__", written))
         home = str(getattr(item, "__module__", "scipy.special")).partition("._")[0]  # its ufuncs name no module
-        if f"{home}.".startswith((*LIBRARIES, "math.")) and getattr(sys.modules.get(home), name, ...) is item:
+        if f"{home}.".startswith(_NAMED) and getattr(sys.modules.get(home), name, ...) is item:
             return f"{home}.{name}"
     return written
 
@@ -51,8 +51,10 @@ def _activity(frame: FrameType) -> tuple[str, str]:
 
 def _way_out(name: str) -> str:
     library, _, path = name.replace("ndarray.", "").partition(".")
-    found: Any = reduce(lambda owner, part: getattr(owner, part, None), path.split("."), sys.modules["nuvec"])
-    if f"{library}.".startswith((*LIBRARIES, "math.")) and (callable(found) or path in _OUR_NAMES):
+    found: Any = sys.modules["nuvec"] if f"{library}.".startswith(_NAMED) else None
+    for part in _OUR_NAMES.get(path, path).removesuffix("([...])").split("."):
+        found = getattr(found, part, None)
+    if callable(found):
         return f"use nv.{_OUR_NAMES.get(path, path)}"
     return "use nuvec's functions, or call it through nv.pure_callback(f, like, *args)"
 

@@ -21,6 +21,7 @@ from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
 from nuvec._core.base.lazy import imported
 from nuvec._frontend.arrays import views
 from nuvec._frontend.arrays.array import OPS, Array, ArrayLike, Param, overrides
+from nuvec._frontend.arrays.failures import named_op
 from nuvec._frontend.arrays.handle import Handle
 from nuvec._frontend.arrays.operands import device_of
 from nuvec._frontend.arrays.scalars import mark_of, replaced
@@ -255,7 +256,7 @@ def register(namespace: Mapping[str, Any]) -> None:
     OPS.update((name, value) for name, value in namespace.items() if callable(value))
     for name, op in OPS.items():
         if isinstance(ufunc := vars(np).get(name), np.ufunc) and ufunc.nin == 2 and ufunc.signature is None:
-            op.outer = partial(_outer, op)  # type: ignore[attr-defined]
+            op.outer = partial(named_op(name)(_outer), op)  # type: ignore[attr-defined]
     internal: list[Any] = [_subscript, _set_items, _update_in_place, views.current, views.note_write, views.rows]
     internal += [subscripts.get_item, subscripts.change_items, subscripts.assigned, creation.to_device]
     internal += [apply_ufunc, apply_function]

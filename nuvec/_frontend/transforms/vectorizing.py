@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Collection, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from nuvec._core.base.checks import as_list, require_callable
@@ -16,7 +17,7 @@ from nuvec._core.walks.activity import active_variables
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import as_axis, as_dtype
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
-from nuvec._frontend.arrays.failures import errors_of, impure_op
+from nuvec._frontend.arrays.failures import errors_of, impure_op, named_op
 from nuvec._frontend.arrays.operands import as_node, common_shape, on_one_device
 from nuvec._frontend.transforms.mapping import vmap
 from nuvec._runtime.evaluate import emit_effect
@@ -70,6 +71,7 @@ def vectorize(
     sides = [[re.findall(r"\w+", core) for core in side.split("),")] for side in text.split("->")]
 
     @functools.wraps(pyfunc, updated=())
+    @named_op("vectorize")
     def vectorized(*args: Any, **options: Any) -> Any:
         given: dict[Any, Any] = dict(enumerate(args)) | options
         keys, sizes = [key for key in given if key not in fixed], dict[str, int]()
@@ -80,15 +82,14 @@ def vectorize(
             parts = found if isinstance(found, tuple) else (found,)
             if len(dtypes) not in (0, len(parts)):
                 raise InvalidValueError("vectorize", f"otypes has {len(dtypes)} dtypes, for {len(parts)} results")
-            results = tuple(map(ops.asarray, parts, dtypes or [None] * len(parts)))
+            results = tuple(ops.asarray(part, dtype) for part, dtype in zip_longest(parts, dtypes))
             _require_cores("result", results, sides[1] if signature else [[]] * len(results), sizes)
             return results if isinstance(found, tuple) else results[0]
 
-        with errors_of("vectorize"):
-            arrays = list(map(wrap, on_one_device([given[key] for key in keys])))
-            cores = sides[0] if signature else [[]] * len(keys)
-            _require_cores("argument", arrays, cores, sizes)
-            return _over_leading_axes(call, arrays, list(map(len, cores)))
+        arrays = list(map(wrap, on_one_device([given[key] for key in keys])))
+        cores = sides[0] if signature else [[]] * len(keys)
+        _require_cores("argument", arrays, cores, sizes)
+        return _over_leading_axes(call, arrays, list(map(len, cores)))
 
     return vectorized
 
@@ -97,8 +98,8 @@ def vectorize(
 def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: ArrayLike, *args: Any, **kwargs: Any) -> Array:
     """`func1d(row, *args, **kwargs)` for each vector along `axis`, under `vmap`. Its result's axes replace that one.
 
-    >>> nv.apply_along_axis(lambda row: row[-1] - row[0], 1, [[1, 4], [2, 9]])
-    array([3, 7], dtype=int64)
+    >>> nv.apply_along_axis(nv.roll, 1, [[1, 2, 3]], 1)
+    array([[3, 1, 2]], dtype=int64)
     """
     require_callable(func1d, "")
     x = wrap(as_node(arr))
@@ -123,7 +124,7 @@ def piecewise(x: ArrayLike, condlist: ArrayLike, funclist: Sequence[Any], *args:
     A number stands for a constant function. Where no condition holds, the result is 0, or that of one further function.
 
     >>> x = nv.array([-4.0, 4.0])
-    >>> nv.piecewise(x, [x < 0], [-1, nv.sqrt])
+    >>> nv.piecewise(x, [x < 0], [-1, nv.power], 0.5)
     array([-1.,  2.], dtype=float32)
     """
     points, pieces = wrap(as_node(x)), as_list(funclist, "funclist")

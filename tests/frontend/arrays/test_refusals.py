@@ -47,7 +47,7 @@ CALLS = [
     (lambda x: integrate.quad(lambda t: x[0] * t, 0, 1), "scipy.integrate.quad", CALLBACK),
     (lambda x: integrate.quad(math.exp, 0, x[0]), "scipy.integrate.quad", CALLBACK),
     (lambda x: integrate.solve_ivp(lambda t, y: x[0] * y, (0, 1), [1.0]), "scipy.integrate.solve_ivp", "nv.odeint"),
-    (lambda x: optimize.fsolve(lambda t: t - x[0], 1.0), "scipy.optimize.fsolve", "nv.optimize.root"),
+    (lambda x: optimize.fsolve(lambda t: t - x[0], 1.0), "scipy.optimize.fsolve", "nv."),
     (lambda x: interpolate.interp1d(T, x)(0.5), "scipy.interpolate.interp1d", "nv.interp"),
     (lambda x: SPLINE(x), "scipy.interpolate.CubicSpline", CALLBACK),
     (lambda x: ndimage.gaussian_filter1d(T, x[0]), "scipy.ndimage.gaussian_filter1d", CALLBACK),

@@ -303,3 +303,11 @@ def test_a_class_that_was_defined_again_is_told_from_the_old_one():
     for call in (lambda: nv.tree.map(nv.add, old, new), lambda: nv.tree.stack([old, new])):
         with pytest.raises(nv.Error, match=r"a Pair with keys.*another one that reads the same"):
             call()
+
+
+def test_an_array_that_meets_a_static_number_is_not_dropped_unseen():
+    params = {"w": nv.ones(2), "b": 0.5}
+    grads = nv.grad(lambda p: (p["w"] * p["b"]).sum())(params)
+    with pytest.raises(nv.Error, match=r"'b' is a Python number.*nv\.array"):
+        nv.tree.map(nv.subtract, params, grads)
+    assert nv.tree.map(nv.subtract, params, grads | {"b": None})["b"] == 0.5
