@@ -14,7 +14,7 @@ from nuvec._backends.cpu.kernels.loads import CACHE_LINE, RUN_BYTES, fenced, loa
 from nuvec._backends.cpu.kernels.quantized.panels import Form, Panels, dot_pairs, group_term
 from nuvec._core.base.dtypes import float32
 
-_GROUPS_AHEAD = 128
+_BYTES_AHEAD = 2048
 _RUN = RUN_BYTES // 4  # lanes, inside which shuffles are cheapest
 
 
@@ -61,9 +61,9 @@ class _Stream(Panels):
             words, start = self.words + (first + group) * form.group_bytes, phase.get() * form.group_bytes
             factors = [x.at(first + group, "i16") for x in (self.scales, self.biases)]
             for line in range(0, lanes * form.group_bytes, CACHE_LINE):
-                prefetch_once(words + (_GROUPS_AHEAD * form.group_bytes + line))
+                prefetch_once(words + (_BYTES_AHEAD + line))
             for place in factors:
-                prefetch_once(place.at(2 * _GROUPS_AHEAD, "i16"))
+                prefetch_once(place.at(2 * _BYTES_AHEAD // form.group_bytes, "i16"))
             dot = _group_sums([dots(byte) for byte in range(0, lanes * form.group_bytes, 4 * lanes)])
             scale, bias = (form.widened(place.load("i16", lanes)) for place in factors)
             sums = planes[-1].at(phase.get(), "float").load("float", lanes)
