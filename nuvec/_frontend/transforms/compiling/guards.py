@@ -56,6 +56,7 @@ class Guards:
         source.names |= {"Array": Array, "Param": Param, "Miss": Miss, "freeze": freeze}
         source.names |= {"context": context, "threads_off_fast_path": threads_off_fast_path, "used": used}
         self._source, self._constant, self._trace, self._call = source, source.constant, trace, call
+        self._miss_if = source.miss_if
         self.in_state = {id(item) for item in call.state.objects} if call.mutates else set()
         self.parameters = source.fresh(call.key.positional)
         self.objects: list[str] = []  # the variable of each leaf and container, by number
@@ -66,9 +67,6 @@ class Guards:
         self.donatable = self._find_donatable()
         self._guard_distinct()
         self.inputs = self._read_inputs()
-
-    def _miss_if(self, condition: str) -> None:
-        self._source.add(f"if {condition}: raise Miss")
 
     def _guard_key(self) -> None:
         call, key = self._call, self._call.key
@@ -96,6 +94,8 @@ class Guards:
     def _guard(self, variable: str, part: Structure) -> None:
         if isinstance(part, Same):
             self._miss_if(f"{variable} is not {self.objects[part.number]}")
+        elif isinstance(part, Static) and (part.value is None or type(part.value) is bool):
+            self._miss_if(f"{variable} is not {part.value}")
         elif isinstance(part, Static):
             is_other = f"{variable} is not {self._constant(part.value)} and " if is_immutable(part.value) else ""
             if not is_other and (matches := shallow_match(part.value, part.snapshot)):
@@ -124,7 +124,8 @@ class Guards:
             if hasattr(instance, "__dict__"):
                 self._miss_if(f"len({variable}.__dict__) != {len(vars(instance))}")
             fields = (self._source.attribute(variable, key, hasattr(instance, str(key))) for key in part.keys)
-            return list(map(self._source.bind, fields))
+            pairs = zip(fields, part.children, strict=True)  # a static value is mostly read once, so needs no variable
+            return [field if isinstance(child, Static) else self._source.bind(field) for field, child in pairs]
         if tree_kind.cls is dict and not count:
             self._miss_if(variable)
             return []

@@ -10,6 +10,8 @@ from typing import Any
 from nuvec._frontend.transforms.captures.probes import Access, Place
 from nuvec._frontend.trees.kinds import UNSET
 
+_MISS = ": raise Miss"
+
 
 class Source:
     def __init__(self) -> None:
@@ -29,6 +31,13 @@ class Source:
 
     def add(self, *lines: str) -> None:
         self._lines += lines
+
+    def miss_if(self, condition: str) -> None:
+        """Neighbouring tests share a statement, since Python's compiler takes time and memory for each."""
+        if self._lines and self._lines[-1].endswith(_MISS):
+            self._lines[-1] = f"{self._lines[-1].removesuffix(_MISS)} or {condition}{_MISS}"
+        else:
+            self.add(f"if {condition}{_MISS}")
 
     def bind(self, expression: str) -> str:
         (variable,) = self.fresh(1)
