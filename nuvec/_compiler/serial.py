@@ -123,9 +123,11 @@ class SerialWriter(KernelWriter):
             ]
             moved = reduce(add, steps if array.moved is None else [array.moved, *steps])
             return array._replace(layout=array.layout.pick(other_axes(len(array.layout.shape), axes)), moved=moved)
+        front = np.moveaxis(array, axes, range(len(axes)))
+        if array.size and not any(front.strides[: len(axes)]):  # a constant, such as the cotangent of a sum of the ys
+            return front[*[0] * len(axes), ...]
         if array.size > MAX_READ:
             raise TooLarge
-        front = np.moveaxis(array, axes, range(len(axes)))
         places = list(self._places(front.shape[: len(axes)], indices))
 
         def choose(rest: Shape) -> Scalar:

@@ -88,7 +88,10 @@ def _task(task: Task, form: _Form) -> None:
         return lambda *at: array[*at, *task.outer, 0 if is_shared else span]
 
     def output(array: Array, shape: Sequence[Index]) -> Output:
-        return Output(shape, array.pointer.dtype, lambda at, x: array.__setitem__((*at, *task.outer, span), x))
+        def store(at: tuple[Index, ...], x: Any) -> None:
+            array[*at, *task.outer, span] = x
+
+        return Output(shape, array.pointer.dtype, store)
 
     w = (_Loops if form.room else _Lanes)(task, form, shapes[0])
     if form.raises:
@@ -130,7 +133,7 @@ class _Loops(_Lanes):
         lanes = self.form.across or 1
         array = _Memory(self.task.local(dtype, (self.form.room[len(shape) - 1],)), (shape[-1] + lanes - 1) & -lanes)
         for j in self.across(0, array.width * (shape[0] if shape[1:] else 1)):
-            array[j] = self.code.literal(0, dtype)
+            array[j] = self.task.builder.literal(0, dtype)
         return array
 
     def cell(self, initial: Any) -> Local:

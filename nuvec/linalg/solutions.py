@@ -73,7 +73,7 @@ def _as_columns(solve: Callable[[Array], Array], b: Array, count: int) -> Array:
     return ops.moveaxis(solve(columns).reshape(moved.shape), range(-count, 0), range(count))
 
 
-def for_one_matrix(op: Batched, place: int, solve: Callable[..., list[Array]]) -> MultiBatch | None:
+def for_one_matrix(op: Batched, place: int, solve: Routine) -> MultiBatch | None:
     """The batching rule for a solve of which only the right-hand side, at that place, is mapped."""
     if sum(op.mapped) > op.mapped[place]:
         return None
