@@ -22,22 +22,22 @@ def two_to(power: Scalar) -> Scalar:
 def _cholesky(w: Workspace, a: Elements) -> Outcome:
     """On the transpose, so that updates run along rows."""
     n, true = w.rows, w.code.literal(True, bool_)
-    u, roots, is_finite, is_positive = w.zeros(n, n), w.zeros(n), w.cell(true), w.cell(true)
+    u, row, is_finite, is_positive = w.zeros(n, n), w.zeros(n), w.cell(true), w.cell(true)
     for i in w.range(0, n):
         for j in w.range(0, i + 1):
             u[j, i] = x = a(i, j)
             is_finite[()] &= abs(x) < inf
     for k in w.range(0, n):
-        is_positive[()] &= u[k, k] > 0
-        roots[k] = root = u[k, k].unary("sqrt")
+        for j in w.across(k, n):
+            total = w.cell(u[k, j])
+            for i in w.range(0, k):
+                total[()] = fma(-u[i, k], u[i, j], total[()])
+            row[j] = total[()]
+        is_positive[()] &= row[k] > 0
+        root = row[k].unary("sqrt")
         for j in w.across(k + 1, n):
-            u[k, j] /= root
-        for i in w.range(k + 1, n):
-            factor = -u[k, i]
-            for j in w.across(i, n):
-                u[i, j] = fma(factor, u[k, j], u[i, j])
-    for k in w.range(0, n):
-        u[k, k] = roots[k]
+            u[k, j] = row[j] / root
+        u[k, k] = root
     return Outcome([lambda i, j: u[j, i]], is_finite[()] & ~is_positive[()], ~is_finite[()])
 
 

@@ -44,7 +44,9 @@ def jobs(step: CustomCall, vector_bytes: int) -> Iterator[Job]:
     room = (next_power_of_two(side + 1), next_power_of_two(max(*padded, min(side, _SHARED_SIDE) ** 2)))
     # Columns that share their matrix make the best lanes.
     last = rank - 1 if algorithm.by_columns and grid[-1] >= width else max(range(rank), key=grid.__getitem__)
-    lanes = min(width, width if algorithm.by_columns else _MAX_LOCAL // room[1])
+    lanes = min(width, _MAX_LOCAL // room[1])
+    if algorithm.by_columns:  # two vectors hide each other's latency
+        lanes = width * (1 + (last == rank - 1 and grid[last] >= 2 * width))
     lanes = lanes if 1 < lanes <= grid[last] else 0
     unrolls = prod(grid) >= _MIN_UNROLLED_BATCH and max(map(prod, cores)) <= MAX_UNROLLED
     order = [*(axis for axis in range(rank) if axis != last), last]

@@ -9,6 +9,7 @@ from typing import Any
 from nuvec._backends.cpu.ir import Module, Value
 from nuvec._backends.cpu.kernels import scalar_ops
 from nuvec._backends.cpu.kernels.gemm.product import unravel
+from nuvec._backends.cpu.kernels.loads import load_strided
 from nuvec._backends.cpu.loader import routine
 from nuvec._backends.cpu.runtime.frame import POLL_INTERVAL_NS, Call, KernelBuilder, resolve
 from nuvec._compiler.language import View
@@ -91,7 +92,7 @@ class _Printer:
             case "pointer":
                 return resolve(self._kernel.frame, self._words[attr])
             case "local":
-                return fn.stack(f"[{attr} x {scalar_ops.memory_type(dtype)}]")
+                return fn.stack(f"[{ceil_div(attr * dtype.itemsize, 64)} x <8 x i64>]")  # aligned to cache lines
             case "moved":
                 return args[0].at(args[1], scalar_ops.memory_type(dtype))
             case "load" | "store":
@@ -116,6 +117,17 @@ class _Printer:
         step = self._code[steps.args[1]] if steps.op == "steps" else None
         known = from_bits(step.attr, step.dtype) if step and step.op == "literal" else None
         is_run = known == 1 or (known == -1 and not is_store)
+        if step and not is_run and mask is None:  # faster than a vector of addresses, and than the gather instruction
+            first, stride = (self.values[arg] for arg in steps.args)
+            place, offsets = (
+                pointer.at(first, element),
+                [stride * (n * instr.dtype.itemsize) for n in range(index.lanes)],
+            )
+            if not is_store:
+                return load_strided(place, offsets, element)
+            for lane, offset in enumerate(offsets):
+                (place + offset).store(args[0].lane(lane))
+            return None
         place = pointer.at(self.values[steps.args[0]] if is_run else index, element)
         if is_store:
             place.store(args[0].splat(index.lanes), mask)
