@@ -77,7 +77,9 @@ def _batch(name, use, size, count, target=None, sides=()):
         return lambda *arrays: use(torch.linalg, *arrays)
 
     peers = {"nuvec": with_nuvec, "jax": with_jax, "torch": with_torch}
-    return Case(f"{count:,} `{name}` of {size} by {size}", peers, inputs, target=target, kind="science", dtype=np.float64)
+    return Case(
+        f"{count:,} `{name}` of {size} by {size}", peers, inputs, target=target, kind="science", dtype=np.float64
+    )
 
 
 def solves(size=3, count=50_000):

@@ -19,7 +19,7 @@ from nuvec._core.base.layout import Layout, Shape
 from nuvec._core.control.branch import BRANCH
 from nuvec._core.control.checkpoint import BARRIER
 from nuvec._core.control.lists import split
-from nuvec._core.control.loop import LOOP, Loop
+from nuvec._core.control.loop import LOOP, Loop, all_equations
 from nuvec._core.graph.node import Type
 from nuvec._core.graph.tape import Equation, Tape
 from nuvec._core.primitives.indexing import GATHER, SCATTER, other_axes
@@ -32,7 +32,9 @@ from nuvec._core.scalar.code import Scalar, fma, select
 from nuvec._core.scalar.orders import reduce_in_order
 
 MAX_UNROLLED = 16  # elements of a computed array; vectors win beyond that
+_MAX_BESIDE_MATRICES = 36  # in a loop with factorisations, whose kernels would keep the others from fusing
 MAX_READ = 64  # elements that one op may read
+_MAX_MATRIX_WORK = 200  # iterations on more than 4 by 4 take too long to compile
 _WHILE_TRIPS = 64
 
 
@@ -70,6 +72,7 @@ class SerialWriter(KernelWriter):
     ) -> None:
         super().__init__(1, number_failure)
         self._budget, self._limit, self._constant, self._trips = budget, limit, constant, 1
+        self._largest = MAX_UNROLLED
 
     def write_tape(self, tape: Tape, inputs: Sequence[View | Constant], results: Sequence[View]) -> Launch:
         values = self._run(tape, list(map(self._input, inputs, tape.input_types)))
@@ -79,6 +82,8 @@ class SerialWriter(KernelWriter):
 
     def write_loop(self, loop: Loop, types: Sequence[Type], inputs: Sequence[Any], results: Sequence[View]) -> Launch:
         """Only this outermost loop can have ys. Without a carry, its steps become independent tasks."""
+        if any(equation.prim.algorithm for equation in all_equations(loop.body)):
+            self._largest = _MAX_BESIDE_MATRICES
         values = list(map(self._input, inputs, types))
         final, ys = split([self._in_memory(view) for view in results], loop.carries)
         if loop.carries or loop.is_partial:
@@ -164,7 +169,7 @@ class SerialWriter(KernelWriter):
                 return [args[0]._replace(layout=layout)]
         if prim is GATHER and all(index.ndim == 0 for index in map(self._cells, args[1:])):
             return [self._picked(args[0], [self._cells(index)[()] for index in args[1:]], *params)]
-        if prim.view is None and any(not 0 < result.size <= MAX_UNROLLED for result in equation.types):
+        if prim.view is None and any(not 0 < result.size <= self._largest for result in equation.types):
             raise TooLarge
         if prim is LOOP and len(equation.types) == params[0].carries:
             return self._loop(params[0], args, [])
@@ -204,6 +209,8 @@ class SerialWriter(KernelWriter):
 
     def _on_matrices(self, equation: Equation, args: Sequence[Cells]) -> list[Cells]:
         prim, (*batch, rows, columns), before = equation.prim, args[0].shape, len(self.code.instrs)
+        if prim.algorithm.work * rows * columns > _MAX_MATRIX_WORK:
+            raise TooLarge
         results, check = [np.empty(result.shape, object) for result in equation.types], None
         for failure in prim.failures(args[0].shape, *equation.params):
             number = self.integer(self._number_failure(failure))
@@ -240,7 +247,7 @@ class SerialWriter(KernelWriter):
         return result
 
     def _each(self, op: str, arrays: Sequence[Unrolled]) -> list[Cells]:
-        if any(cells.size > MAX_UNROLLED for cells in map(self._cells, arrays)):
+        if any(cells.size > self._largest for cells in map(self._cells, arrays)):
             raise TooLarge
         return [
             _table(cells.shape, lambda at: self.code.effect(op, cells[at].dtype, [cells[at]]))  # noqa: B023
