@@ -29,7 +29,7 @@ _XP = namespace(
 
 
 def convert(array):
-    with jax.enable_x64(array.dtype == np.float64):
+    with jax.enable_x64(array.dtype in (np.float64, np.complex128)):
         return jnp.asarray(array)
 
 

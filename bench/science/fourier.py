@@ -5,15 +5,16 @@ import numpy as np
 from bench.case import Case
 
 
-def spectral_steps(size=256, steps=20, bits=32):
+def spectral_steps(size=256, axes=2, steps=20, bits=32):
     """Diffusion in Fourier space, and a reaction in real space."""
+    shape, suffix = (size,) * axes, {1: "", 2: "2"}.get(axes, "n")
 
     def damping(_):
-        waves = np.fft.fftfreq(size)[:, None] ** 2 + np.fft.rfftfreq(size) ** 2
-        return [np.exp(-waves)]
+        waves = np.meshgrid(*[np.fft.fftfreq(size)] * (axes - 1), np.fft.rfftfreq(size), indexing="ij")
+        return [np.exp(-sum(np.square(waves)))]
 
     def step(xp, factors, u):
-        return xp.fft.irfft2(xp.fft.rfft2(u + 0.01 * (u - u * u * u)) * factors, (size, size))
+        return xp.fft.irfftn(xp.fft.rfftn(u + 0.01 * (u - u * u * u)) * factors, shape)
 
     def with_nuvec(factors):
         import nuvec as nv
@@ -36,10 +37,10 @@ def spectral_steps(size=256, steps=20, bits=32):
         return run
 
     return Case(
-        f"{steps} steps of rfft2 and irfft2 on {size} x {size}, float{bits}",
+        f"{steps} steps of rfft{suffix} and irfft{suffix} on {' x '.join(map(str, shape))}, float{bits}",
         {"nuvec": with_nuvec, "jax": with_jax, "torch": with_torch},
-        [(size, size)],
-        flops=steps * 4 * size**2 * np.log2(size**2),
+        [shape],
+        flops=steps * 4 * size**axes * np.log2(size**axes),
         target=1.25,
         weights=damping,
         kind="science",
@@ -47,5 +48,47 @@ def spectral_steps(size=256, steps=20, bits=32):
     )
 
 
-CASES = [spectral_steps]
-OTHER_SIZES = ["spectral_steps:size=360", "spectral_steps:bits=64"]
+def _transform(name, batch, size, bits):
+    def draw(rng):
+        parts = rng.standard_normal((batch, size, 2), f"float{bits}")
+        return [parts[..., 0] if name == "rfft" else parts.view(f"complex{2 * bits}")[..., 0]]
+
+    def with_nuvec():
+        import nuvec as nv
+
+        return nv.compile(getattr(nv.fft, name))
+
+    def with_jax():
+        import jax
+
+        return jax.jit(getattr(jax.numpy.fft, name))
+
+    def with_torch():
+        import torch
+
+        return getattr(torch.fft, name)
+
+    return Case(
+        f"{name} of {batch:,} x {size:,}, float{bits}",
+        {"nuvec": with_nuvec, "jax": with_jax, "torch": with_torch},
+        draw,
+        flops=(2 if name == "rfft" else 4) * batch * size * np.log2(size),
+        kind="science",
+        dtype=np.dtype(f"float{bits}").type,
+    )
+
+
+def fft(batch=1, size=2**20, bits=32):
+    return _transform("fft", batch, size, bits)
+
+
+def rfft(batch=1000, size=1024, bits=32):
+    return _transform("rfft", batch, size, bits)
+
+
+CASES = [spectral_steps, fft, rfft]
+OTHER_SIZES = [
+    *(f"spectral_steps:{sizes}" for sizes in ("size=360", "size=225", "bits=64", "size=64,axes=3", "size=1024,axes=1")),
+    *(f"fft:{sizes}" for sizes in ("size=100000,bits=64", "size=10007", "batch=20000,size=16", "batch=100,size=4096")),
+    "rfft:batch=1,size=1000000",
+]

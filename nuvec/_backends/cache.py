@@ -20,6 +20,7 @@ T = TypeVar("T")
 HOT = 9.0  # a call that builds its ops in Python counts 1, and a trace costs about as much as eight of them
 CAPACITY = 1 << 14  # in units of what one op takes
 KERNEL_ENTRY = 8  # the size of an entry that keeps machine code loaded
+_BYTES_PER_UNIT = 1 << 13  # of a program's constants, such as a long Fourier transform's tables
 LARGE_ENTRY = 128  # the size of an entry that has a long tape, or may keep a user's objects alive
 
 
@@ -107,4 +108,13 @@ def program_for(
         device = tape.types[0].device if tape.types else context.settings.device
         return backend_for(device).compile(tape, layouts, donatable)
 
-    return build() if is_owned else cached((tape, layouts, *donatable), build, size_of(tape))
+    def build_and_weigh() -> Program:
+        global _total_size
+        program = build()
+        tables = min(len(program.plan.constants) // _BYTES_PER_UNIT, CAPACITY // 4)
+        entry_for(key, size_of(tape)).size += tables
+        _total_size += tables
+        return program
+
+    key = tape, layouts, *donatable
+    return build() if is_owned else cached(key, build_and_weigh, size_of(tape))

@@ -36,7 +36,7 @@ from nuvec._core.primitives.convolution import CONVOLUTION, Role, is_depthwise
 from nuvec._core.primitives.indexing import GATHER, SCATTER, STRIDED, other_axes
 from nuvec._core.primitives.matmul import MATMUL
 from nuvec._core.primitives.reductions import REDUCE
-from nuvec._core.primitives.sources import CONSTANT, IOTA
+from nuvec._core.primitives.sources import CONSTANT, IOTA, TABLE
 from nuvec._core.primitives.views import BROADCAST, CONCAT, TRANSPOSE, UPDATE
 
 _MAX_JOINED = 4
@@ -257,6 +257,7 @@ def _scatter(lowering: Lowering, equation: Equation) -> list[Expression]:
 _RULES: dict[Primitive, Rule] = {
     CONSTANT: lambda lowering, equation: [lowering.block.tables.constant(equation.types[0], equation.params[0])],
     IOTA: lambda lowering, equation: [Position(Layout.dense(equation.types[0].shape))],
+    TABLE: lambda lowering, equation: [lowering.block.tables.table(equation.types[0], equation.params)],
     REDUCE: _reduce,
     MATMUL: _matmul,
     CONVOLUTION: _convolution,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
 
 from nuvec._compiler.copies import elide_copies
 from nuvec._compiler.expressions import Constant, Expression
@@ -24,6 +25,7 @@ class Tables:
     def __init__(self) -> None:
         self.constants = bytearray()
         self.failures: list[Failure] = []
+        self._tables: dict[Hashable, View] = {}
 
     def constant(self, array_type: Type, bits: int) -> View | Constant:
         """Values other than 0 and 1 stay out of the code, so that kernels are shared."""
@@ -32,6 +34,15 @@ class Tables:
         buffer = Buffer(array_type.dtype, 1, "constants", len(self.constants))
         self.constants += bits.to_bytes(_CONSTANT_BYTES, "little")
         return View(buffer, Layout.uniform(array_type.shape))
+
+    def table(self, array_type: Type, params: tuple[Any, ...]) -> View:
+        """See `sources.table`."""
+        if (view := self._tables.get((array_type, params))) is None:
+            buffer = Buffer(array_type.dtype, array_type.size, "constants", len(self.constants))
+            self.constants += params[0](*params[1:]).astype(array_type.dtype, "C", copy=False).reshape(buffer.size).data
+            self.constants += bytes(-len(self.constants) % _CONSTANT_BYTES)
+            view = self._tables[array_type, params] = View(buffer, Layout.dense(array_type.shape))
+        return view
 
     def number_failure(self, failure: Failure) -> int:
         self.failures.append(failure)

@@ -24,7 +24,7 @@ from nuvec._core.graph.node import Node, Type, apply, connect, outputs
 from nuvec._core.graph.primitive import Nodes, Primitive
 from nuvec._core.graph.tape import Equation, Tape, keep_effect, trace
 from nuvec._core.primitives import elementwise as ew
-from nuvec._core.primitives.complex_parts import COMPLEX, CONJ, IMAG, REAL
+from nuvec._core.primitives.complex_parts import AS_PAIRS, COMPLEX, CONJ, FROM_PAIRS, IMAG, REAL
 from nuvec._core.primitives.indexing import SCATTER, gather, scatter
 from nuvec._core.primitives.matmul import MATMUL, matmul
 from nuvec._core.primitives.reductions import REDUCE
@@ -128,6 +128,10 @@ class _Rewriter:
                 _calling_out(equation, types), list(map(self.joined, operands)), map(stored_type, equation.types)
             )
             return list(map(self.split, stored, equation.types))
+        if prim is AS_PAIRS:
+            return [(self.joined(operands[0]),)]
+        if prim is FROM_PAIRS:
+            return [self.split(operands[0][0], equation.types[0])]
         if prim is MATMUL and is_complex(dtypes[0]):
             return [self._matmul(operands[0], operands[1], *equation.params)]
         if prim is RESHAPE and operands[0] in self._whole:

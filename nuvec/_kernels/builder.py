@@ -6,6 +6,7 @@ recipes work on vectors as they are. Each back end has a printer for these furth
     parameter   one of the kernel's 64-bit arguments, cut to the dtype; attr: its position
     pointer     the place that such an argument names; attr: its position
     local       a pointer to memory of the task's own; attr: the count of elements
+    scratch     likewise, to the job's `scratch_bytes`, which may be too many for a stack. Only on the CPU
     moved       args: (pointer, count of elements)
     load        args: (pointer, index) or (pointer, index, mask). Lanes outside the mask are zero
     store       args: (value, pointer, index) or (value, pointer, index, mask)
@@ -31,7 +32,7 @@ from nuvec._core.scalar.code import Code, Instr, Scalar, select
 
 Index: TypeAlias = "Value | int"
 
-ENTRY_OPS = ("literal", "parameter", "pointer", "local")
+ENTRY_OPS = ("literal", "parameter", "pointer", "local", "scratch")
 
 
 class Value(Scalar):

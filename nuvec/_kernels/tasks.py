@@ -124,6 +124,7 @@ class Job(NamedTuple):
     lanes: int  # the points of the grid's last axis that a task has as a vector, or 0 for one point
     nanoseconds: float  # a rough time on one core
     may_be_long: bool = False  # Ctrl-C must be able to stop a task's loops
+    scratch_bytes: int = 0
 
     def signature(self, is_aligned: Callable[[View], bool] = lambda view: False) -> Signature:
         types = [ArrayType(x.buffer.dtype, len(x.layout.shape), _known_step(x), is_aligned(x)) for x in self.arrays]

@@ -1,4 +1,4 @@
-"""Fourier transforms. They run on the host, in NumPy, and keep single precision."""
+"""Fourier transforms. They keep single precision."""
 
 from nuvec.fft.short_time import istft, stft
 from nuvec.fft.transforms import *

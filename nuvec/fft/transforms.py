@@ -5,25 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from nuvec._backends.host_memory import allocate
 from nuvec._core.base.devices import Device
-from nuvec._core.base.dtypes import NumpyArray, complex_dtype, float32, float64, is_complex, is_float, real_dtype
+from nuvec._core.base.dtypes import complex_dtype, float64, is_complex, is_float, real_dtype
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
-from nuvec._core.base.lazy import imported
 from nuvec._core.graph.node import Node, Type, apply
 from nuvec._core.graph.primitive import Applied, Flags, Partials, Primitive
 from nuvec._core.graph.schema import Fields, OpSchema, require, require_dtype
 from nuvec._core.primitives import elementwise as ew
-from nuvec._core.primitives.indexing import positions_along
-from nuvec._core.primitives.sources import full, zeros
+from nuvec._core.primitives.sources import zeros
 from nuvec._core.primitives.views import update, window
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import Axes, as_axes, as_dtype, as_int, as_ints, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op
 from nuvec._frontend.arrays.operands import as_float, as_node
+from nuvec.fft.stages import by_multiplicity, expand
 
 __all__ = [
     "fft", "fft2", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifft2", "ifftn", "ifftshift", "ihfft", "irfft",
@@ -32,7 +28,6 @@ __all__ = [
 
 _OPPOSITE_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 _OPPOSITE_KIND = {"fft": "ifft", "ifft": "fft", "rfft": "irfft", "irfft": "rfft"}
-_MAX_SHORT_LENGTH = 32
 
 
 def transform(x: Node, kind: str, axes: tuple[int, ...], length: int, norm: str) -> Node:
@@ -43,48 +38,12 @@ def transform(x: Node, kind: str, axes: tuple[int, ...], length: int, norm: str)
     return apply(FFT, (x,), (kind, axes, length, norm), Type(tuple(shape), dtype, x.device))
 
 
-def _along_axis(x: NumpyArray, kind: str, axis: int, length: int, norm: str, out: NumpyArray) -> NumpyArray:
-    function = getattr(imported("numpy.fft"), kind)
-    is_unscaled = norm == ("forward" if kind.startswith("i") else "backward")
-    if is_unscaled and real_dtype(x.dtype) is float32 and (length > _MAX_SHORT_LENGTH or length.bit_count() == 1):
-        # NumPy takes an unscaled transform in double precision, five times slower. Short ones stay exact on integers.
-        function(x, length, axis, _OPPOSITE_NORM[norm], out)
-        scaled = out.view(float32)
-        scaled *= length
-    else:
-        function(x, length, axis, norm, out)
-    return out
-
-
-def _on_host(
-    types: Sequence[Type], x: NumpyArray, kind: str, axes: tuple[int, ...], length: int, norm: str
-) -> list[NumpyArray]:
-    out = allocate(types[0].shape, types[0].dtype)
-    with np.errstate(all="ignore"):
-        if kind == "irfft":
-            spectrum = allocate(x.shape, x.dtype) if axes[1:] else x
-            for axis in axes[:-1]:
-                x = _along_axis(x, "ifft", axis, x.shape[axis], norm, spectrum)
-        _along_axis(x, kind, axes[-1], length, norm, out)
-        for axis in axes[:-1] if kind != "irfft" else ():
-            _along_axis(out, kind.removeprefix("r"), axis, out.shape[axis], norm, out)
-    return [out]
-
-
-def _by_multiplicity(half: Node, axis: int, length: int, factor: float) -> Node:
-    """Scales those terms of half a spectrum that stand for two, because their mirror image is left out."""
-    places = positions_along(half.ndim + axis, half.shape, half.device)
-    is_paired = ew.bitwise_and(ew.less(0, places), ew.less(places, (length + 1) // 2))
-    weights = ew.select(is_paired, full(half.type.with_dtype(real_dtype(half.dtype)), factor), 1)
-    return ew.make_complex(ew.multiply(ew.real(half), weights), ew.multiply(ew.imag(half), weights))
-
-
 def _vjp(op: Applied, cotangent: Node, wanted: Flags) -> Partials:
     kind, axes, length, norm = op.params
     if kind == "rfft":
-        cotangent = _by_multiplicity(cotangent, axes[-1], length, 0.5)
+        cotangent = by_multiplicity(cotangent, axes[-1], length, 0.5)
     pulled = transform(cotangent, _OPPOSITE_KIND[kind], axes, length, _OPPOSITE_NORM[norm])
-    return [_by_multiplicity(pulled, axes[-1], length, 2) if kind == "irfft" else pulled]
+    return [by_multiplicity(pulled, axes[-1], length, 2) if kind == "irfft" else pulled]
 
 
 def _read_fft(fields: Fields, x: Node) -> Node:
@@ -102,7 +61,7 @@ def _read_fft(fields: Fields, x: Node) -> Node:
 # It is linear, and its adjoint is the transform the other way.
 FFT = Primitive(
     "fft",
-    host=_on_host,
+    expand=expand,
     jvp=lambda op, tangents: transform(tangents[0], *op.params),
     vjp=_vjp,
     batch=lambda op: transform(op.inputs[0], *op.params),

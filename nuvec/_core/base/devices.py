@@ -23,11 +23,12 @@ class Preferences(NamedTuple):
     tiles_chains: bool  # of matmuls and maps, so that their temporaries stay in a core's cache
     joins_columns: bool  # one kernel runs several reductions down the same columns
     checks_in_scatters: bool  # a scatter of single elements checks its indices as it goes
+    fft_points: int  # the most that a task of a Fourier transform should hold in its local memory
 
 
 _PREFERENCES = {
-    "cpu": Preferences(False, math.inf, True, True, True, True, True, True, True, True),
-    "gpu": Preferences(True, 64, False, False, False, False, False, False, False, False),
+    "cpu": Preferences(False, math.inf, True, True, True, True, True, True, True, True, 4096),
+    "gpu": Preferences(True, 64, False, False, False, False, False, False, False, False, 16),
 }
 
 

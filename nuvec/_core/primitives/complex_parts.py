@@ -34,6 +34,15 @@ def make_complex(re: Node, im: Node | None = None) -> Node:
     return apply(COMPLEX, (re, or_zeros(im, re.type)), (), re.type.with_dtype(complex_dtype(re.dtype)))
 
 
+def as_pairs(z: Node) -> Node:
+    """The parts along a new last axis, which is how memory holds them. Only for use in expansions."""
+    return z.inputs[0] if z.prim is FROM_PAIRS else apply(AS_PAIRS, (z,), (), real(z).type.with_shape((*z.shape, 2)))
+
+
+def from_pairs(x: Node) -> Node:
+    return apply(FROM_PAIRS, (x,), (), Type(x.shape[:-1], complex_dtype(x.dtype), x.device))
+
+
 def _linear(name: str, build: Callable[..., Node], numpy: Any, transposed: Callable[[Node], Nodes]) -> Primitive:
     def jvp(op: Applied, tangents: MarkedPartials) -> Partial:
         from nuvec._core.primitives.elementwise import added  # here, since it imports this module
@@ -63,3 +72,4 @@ REAL = _linear("real", real, lambda result, z: z.real, lambda x: [make_complex(x
 IMAG = _linear("imag", imag, lambda result, z: z.imag, lambda x: [make_complex(zeros(x.type), x)])
 CONJ = _linear("conj", conj, np.conjugate, lambda z: [conj(z)])
 COMPLEX = _linear("complex", make_complex, _complex_numpy, lambda z: [real(z), imag(z)])
+AS_PAIRS, FROM_PAIRS = Primitive("as_pairs"), Primitive("from_pairs")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from nuvec._core.base.context import context
 from nuvec._core.base.devices import CPU, Device
 from nuvec._core.base.dtypes import NumpyArray, bool_, int64, to_bits
+from nuvec._core.base.layout import Shape
 from nuvec._core.graph.node import Node, Type, connect
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.schema import Fields, OpSchema, require, shape_field
@@ -52,6 +54,7 @@ IOTA = Primitive(
     is_source=True,
     schema=OpSchema("iota", 0, _read_iota, lambda op: {"length": op.types[0].size}),
 )
+TABLE = Primitive("table", is_source=True)  # only expansions make it
 
 
 @lru_cache(256)
@@ -80,6 +83,11 @@ def is_zeros(node: Node) -> bool:
 
 def or_zeros(node: Node | None, result: Type) -> Node:
     return zeros(result) if node is None else node
+
+
+def table(like: Type, shape: Shape, build: Callable[..., NumpyArray], *args: Hashable) -> Node:
+    """The elements of `build(*args)`, which is called when a program is planned, and kept among its constants."""
+    return connect(TABLE, (), (build, *args), like.with_shape(shape))
 
 
 def iota(length: int, device: Device) -> Node:

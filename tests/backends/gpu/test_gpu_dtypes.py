@@ -45,3 +45,11 @@ def test_a_sparse_product_with_a_long_row():
     assert_as_on_cpu(nv.value_and_grad(loss, (0, 1)), *arguments([(4200,), (3,)]), uncompiled=False)
     with pytest.raises(IndexError, match="index 3 is out of range"):
         loss(nv.ones(4200, device=GPU), nv.ones(3, device=GPU), indices + 1).eval()
+
+
+@on_gpu
+def test_fourier_transforms_in_stages():
+    def f(x):
+        return nv.fft.irfft2(nv.fft.rfft2(x)), nv.fft.ifft(x[0], 101)
+
+    assert_as_on_cpu(f, *arguments([(7, 120)]), uncompiled=False)

@@ -28,7 +28,7 @@ def job_call(job: Job, start: Callable[[View], int]) -> Call:
     pieces = ceil_div(job.grid[-1], piece)
     code = routine(_job_module, job.signature(), len(job.grid), job.may_be_long)
     args = [piece, pieces, *job.grid, *job.arguments(start)]
-    return Call(code, args, prod(job.grid[:-1]) * pieces, job.nanoseconds, polls=job.may_be_long)
+    return Call(code, args, prod(job.grid[:-1]) * pieces, job.nanoseconds, job.scratch_bytes, polls=job.may_be_long)
 
 
 def _job_module(signature: Signature, rank: int, polls: bool) -> Module:
@@ -93,6 +93,8 @@ class _Printer:
                 return resolve(self._kernel.frame, self._words[attr])
             case "local":
                 return fn.stack(f"[{ceil_div(attr * dtype.itemsize, 64)} x <8 x i64>]")  # aligned to cache lines
+            case "scratch":
+                return self._kernel.scratch
             case "moved":
                 return args[0].at(args[1], scalar_ops.memory_type(dtype))
             case "load" | "store":
