@@ -10,12 +10,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from operator import add
 
+import attrs
+
 from nuvec._compiler.language import CustomCall, View
 from nuvec._core.base.dtypes import int32, int64, uint64
 from nuvec._core.base.layout import ceil_div, next_power_of_two
 from nuvec._core.scalar.orders import REDUCE_BLOCK, reduce_in_order
 from nuvec._kernels.builder import Value
-from nuvec._kernels.tasks import Job, Span, Task
+from nuvec._kernels.tasks import Array, Job, Span, Task
 
 DATA, RIGHT, LEFT = range(3)  # of the sum of `left[row, k] * data[entry] * right[column, k]`
 _MAX_LANES, _DOT_LANES = 16, 8
@@ -41,7 +43,7 @@ def jobs(step: CustomCall, vector_bytes: int) -> Iterator[Job]:
         if lanes := min(stop - first, _MAX_LANES):
             spans, nanoseconds = (stop - first) // lanes, batch * (rows + entries) * (1.5 + (stop - first) / 4)
             kernel = _by_columns if result == RIGHT else _by_rows
-            yield Job(kernel, (lanes,), arrays, [*sizes, first], (batch, shares, spans), 0, nanoseconds)
+            yield Job(kernel, (lanes, lanes == width), arrays, [*sizes, first], (batch, shares, spans), 0, nanoseconds)
     if result == LEFT and entries > REDUCE_BLOCK:
         yield Job(_add_blocks, (), step.outputs, [shares], (batch, width), 0, batch * width * shares)
 
@@ -103,14 +105,24 @@ class _Share:
         self.each_row(lambda row, begin, end: visit(row, begin, end.min(begin + REDUCE_BLOCK), False))
 
 
-def _span(task: Task, lanes: int) -> tuple[Span, Value]:
-    """The task's columns of the dense operand, and a zero for each."""
-    span = Span(task.sizes[6] + task.span.start * lanes, lanes * (lanes > 1))
+def _span(task: Task, lanes: int, is_all: bool) -> tuple[Span, Value]:
+    """The task's columns of the dense operands, and a zero for each."""
+    start = task.builder.index(0) if is_all else task.sizes[6] + task.span.start * lanes
+    span = Span(start, lanes * (lanes > 1))
     return span, task.builder.literal(0, task.arrays[2].pointer.dtype).spread(span.lanes)
 
 
-def _by_rows(task: Task, lanes: int) -> None:
-    share, (span, zero), (data, right, left, later_sums, later_rows) = _Share(task), _span(task, lanes), task.arrays[2:]
+def _dense(task: Task, width: int) -> list[Array]:
+    """The operands and results. A `width` other than 0 is known in advance, which spares each access a product."""
+    known = [task.builder.index(width), task.builder.index(1)]
+    return [
+        attrs.evolve(x, strides=[*x.strides[:-2], *known]) if width and x.strides[2:] else x for x in task.arrays[2:]
+    ]
+
+
+def _by_rows(task: Task, lanes: int, is_all: bool) -> None:
+    share, (span, zero) = _Share(task), _span(task, lanes, is_all)
+    data, right, left, later_sums, later_rows = _dense(task, lanes * is_all)
     builder, batch = task.builder, share.batch
 
     def visit(row: Value, begin: Value, end: Value, is_later: bool) -> None:
@@ -134,9 +146,9 @@ def _add_blocks(task: Task) -> None:
             left[batch, row, k] += later_sums[batch, number, k]
 
 
-def _by_columns(task: Task, lanes: int) -> None:
+def _by_columns(task: Task, lanes: int, is_all: bool) -> None:
     """The transposed product. Each share has a result of its own, to which it adds its entries in order."""
-    share, (span, zero), (data, left, right) = _Share(task), _span(task, lanes), task.arrays[2:]
+    share, (span, zero), (data, left, right) = _Share(task), _span(task, lanes, is_all), _dense(task, lanes * is_all)
     builder, batch = task.builder, share.batch
 
     def visit(row: Value, begin: Value, end: Value) -> None:
@@ -151,7 +163,7 @@ def _by_columns(task: Task, lanes: int) -> None:
 
 def _sampled(task: Task, lanes: int) -> None:
     """For each entry, the dot product of its row of `left` and its row of `right`."""
-    share, (right, left, data), width = _Share(task), task.arrays[2:], task.sizes[6]
+    share, (right, left, data), width = _Share(task), _dense(task, int(lanes == 1)), task.sizes[6]
     builder, batch = task.builder, share.batch
 
     def dot(row: Value, column: Value) -> Value:
