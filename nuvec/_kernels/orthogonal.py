@@ -1,4 +1,4 @@
-"""QR, eigenvalues and singular values of small matrices, by Householder's reflections and implicit QR sweeps.
+"""QR, eigenvalues and singular values of small matrices, by Householder's reflections and QR sweeps.
 
 See `nuvec._compiler.workspace` for how they are written. A lane that a sweep does not concern gets rotations by no
 angle. Those change only the signs of zeros, which nothing reads and no result keeps.
@@ -222,19 +222,17 @@ def _eigh(w: Workspace, a: Elements, vectors: bool) -> Outcome:
     for first, last in band.sweeps(scale):
         half = (d[last - 1] - d[last]) * 0.5
         shift = d[last] - e[last] * e[last] / (half + _signed(_length(half, e[last]), half))  # Wilkinson's
-        cosine, sine, moved, lead = w.cell(w.zero.like(1)), w.cell(w.zero), w.cell(w.zero), w.cell(w.zero)
+        # The shift is explicit, as in Pal, Walker and Kahan's sweep, so that nothing cancels in a graded matrix.
+        cosine, sine, pivot = w.cell(w.zero.like(1)), w.cell(w.zero), w.cell(d[0] - shift)
         for k in w.range(0, last):
-            starts, coupling = first.eq(w.number(k)), cosine[()] * e[k + 1]
-            f, bulge = select(starts, d[k] - shift, lead[()]), select(starts, 1, sine[()]) * e[k + 1]
-            c, s, r = band.rotation(first <= w.number(k), f, bulge)
-            band.close(k, first, r)
-            here = d[k] - moved[()]
-            mixed = fma(d[k + 1] - here, s, (coupling + coupling) * c)
-            cosine[()], sine[()], moved[()], lead[()] = c, s, s * mixed, fma(c, mixed, -coupling)
-            d[k] = here + moved[()]
+            is_active, before = first <= w.number(k), cosine[()] * pivot[()]
+            c, s, r = band.rotation(is_active, pivot[()], e[k + 1])
+            band.close(k, first, sine[()] * r)
+            pivot[()], cosine[()], sine[()] = fma(c, d[k + 1] - shift, -s * (cosine[()] * e[k + 1])), c, s
+            d[k] = select(is_active, before + fma(-c, pivot[()], d[k + 1]), d[k])
             band.turn(0, k, c, s)
-        d[last] -= moved[()]
-        band.close(last, first, lead[()])
+        d[last] = select(first < w.number(last), fma(cosine[()], pivot[()], shift), d[last])
+        band.close(last, first, sine[()] * pivot[()])
     band.sort(lambda k: -d[k])
     signs = band.signs()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
+from math import prod
 
 from nuvec._backends.cpu.ir import BYTES, Function, Module
 
@@ -45,8 +46,8 @@ class GuardedModule(Module):
 
 
 def _lanes_and_size(llvm_type: str) -> tuple[int, int]:
-    count, _, element = llvm_type.strip("<>[]").rpartition(" x ")
-    return int(count or 1), BYTES[element]
+    *counts, element = (part.strip("<>[]") for part in llvm_type.split(" x "))
+    return prod(map(int, counts)), BYTES[element]
 
 
 class _Guard:
