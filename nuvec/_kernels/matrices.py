@@ -41,7 +41,7 @@ def jobs(step: CustomCall, vector_bytes: int) -> Iterator[Job]:
     width = vector_bytes // float64.itemsize
     side = max(rows, columns, _SHARED_SIDE * bool(width))
     padded = [round_up(a, width or 1) * b for core in cores if len(core) == 2 for a, b in (core, core[::-1])]
-    room = (next_power_of_two(side + 1), next_power_of_two(max(*padded, min(side, _SHARED_SIDE) ** 2)))
+    room = (next_power_of_two(side + 1), next_power_of_two(max(*padded, _SHARED_SIDE**2 * bool(width))))
     # Columns that share their matrix make the best lanes.
     last = rank - 1 if algorithm.by_columns and grid[-1] >= width else max(range(rank), key=grid.__getitem__)
     lanes = min(width, _MAX_LOCAL // room[1])

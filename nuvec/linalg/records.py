@@ -15,7 +15,7 @@ import attrs
 from nuvec._compiler.workspace import Algorithm
 from nuvec._core.base.dtypes import DType, is_complex
 from nuvec._core.base.errors import Failure
-from nuvec._core.base.layout import Shape
+from nuvec._core.base.layout import Shape, round_up
 from nuvec._core.control.lists import filled, pick, present, spread
 from nuvec._core.graph.node import Node, Type, apply_multi, outputs
 from nuvec._core.graph.primitive import HARMLESS, Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
@@ -30,7 +30,7 @@ from nuvec._frontend.arrays.array import Array, wrap
 from nuvec.linalg.lapack import LinAlgError, Outcome
 from nuvec.linalg.large import Large
 
-_MAX_SMALL_SIDE, _MAX_SMALL_ELEMENTS = 32, 2048
+_MAX_SMALL_SIDE, _MAX_SMALL_ELEMENTS = 32, 4096  # with both sides padded to whole vectors
 
 
 class Use(NamedTuple):
@@ -93,7 +93,8 @@ class Routine(NamedTuple):
             return [_of_nothing(array_type, shape) for array_type, (shape, _) in zip(types, cores, strict=True)]
         if self.small is not None and min(matrix) <= _MAX_SMALL_SIDE and not is_complex(nodes[0].dtype):
             held = [matrix] if self.small.algorithm.by_columns else [matrix, *(shape for shape, _ in cores)]
-            prim = self.small if max(map(prod, held)) <= _MAX_SMALL_ELEMENTS else prim
+            room = max(prod(round_up(extent, 8) for extent in shape) for shape in held)
+            prim = self.small if room <= _MAX_SMALL_ELEMENTS else prim
         return [*map(wrap, outputs(apply_multi(prim, nodes, (name, *options), types)))]
 
 

@@ -48,7 +48,7 @@ def factorised(a):
 @on_gpu
 @pytest.mark.parametrize("shape", [(3, 5, 5), pytest.param((260, 3, 3), marks=pytest.mark.long)], ids=str)
 def test_small_factorisations_have_the_same_bits_on_the_gpu(shape):
-    assert_as_on_cpu(factorised, noise(*shape) + 3 * np.eye(shape[-1], dtype=np.float32), uncompiled=False)
+    assert_as_on_cpu(factorised, np.asarray(noise(*shape)) + 3 * np.eye(shape[-1], dtype=np.float32), uncompiled=False)
 
 
 @pytest.mark.long
@@ -57,7 +57,7 @@ def test_small_factorisations_have_the_same_bits_on_the_gpu(shape):
 def test_small_factorisations_compile_for_the_gpu(tmp_path):
     from gpu.test_gpu_machine_code import check_all, sources
 
-    check_all(sources(lambda a: (la.solve(a, a), la.eigh(a)), [noise(130, 5, 5)]), tmp_path)
+    check_all(sources(lambda a: (la.solve(a, a), la.eigh(a)), [np.ones((130, 5, 5))]), tmp_path)
 
 
 def test_the_checked_mode_accepts_local_arrays():
@@ -70,4 +70,4 @@ def test_the_checked_mode_accepts_local_arrays():
 def test_the_simulator_refuses_an_access_out_of_bounds(kernel):
     registered = mock.patch.object(tasks, "imported", lambda name: mock.Mock(jobs=jobs))
     with registered, pytest.raises(nv.DeviceError, match="out of bounds"):
-        overrun(nv.array(noise(3, 2, 2), device=GPU), kernel).eval()
+        overrun(nv.array(np.ones((3, 2, 2)), device=GPU), kernel).eval()

@@ -203,7 +203,7 @@ class Schedule:
                 if step.kernel.mode == "ordered":
                     calls, scratch_bytes = scatter_calls(step, site, scratch)
                 elif step.kernel.mode == "serial":
-                    calls = [job_call(serial_job(step), self.start, site.number * stops)]
+                    calls = [job_call(serial_job(step), self.start, scratch, site.number * stops)[0]]
                 else:
                     calls = [_BUILDERS[step.kernel.mode](step, site)]
                 reads += [_STATUS] * stops
@@ -216,7 +216,8 @@ class Schedule:
                 calls = list(sorting.calls(step, self.start))
             case CustomCall():
                 jobs, status = jobs_of(step, vector_bytes=0), [_STATUS] * bool(step.failures)
-                calls = [job_call(job, self.start, next(self._launch_numbers) if status else 0) for job in jobs]
+                made = [job_call(job, self.start, scratch, next(self._launch_numbers) if status else 0) for job in jobs]
+                calls, scratch_bytes = [call for call, _ in made], max((used for _, used in made), default=0)
                 reads, writes = reads + status, writes + status
             case _:
                 return None
