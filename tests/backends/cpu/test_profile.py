@@ -90,7 +90,7 @@ def test_work_on_the_host_is_timed_in_seconds(operands):
     @nv.compile
     def f(w):
         nv.debug.callback(lambda _: time.sleep(0.02), w)
-        return nv.linalg.det(w)
+        return nv.pure_callback(np.negative, w, w)
 
     with nv.profile() as p:
         f(operands[1])
