@@ -20,6 +20,7 @@ _EPS = 2.0**-53
 _SCALED_EXPONENT = 470  # of the largest element, which leaves the most room below it for squares
 _TINY_SQUARE, _NEGLIGIBLE_SQUARE = 2.0**-960, 2.0**-900
 _STRICT_SWEEPS, _MAX_SWEEPS = 100, 300  # for one value. After the first, only its error beside the largest counts
+_DOUBLINGS = 13  # of the tolerance's square, which takes it to that of LAPACK's SVD
 _SHIFTED_RANGE = 2.0**11  # a shift would spoil the small singular values of a block with a wider one
 _GENERIC_RATIO = 0.7390851  # of the weights of a sum that no vector with a pattern makes zero
 
@@ -132,23 +133,29 @@ class _Band:
         for k in self._w.range(1, self._n):
             self.d[k], self.e[k] = a[k, k], a[k - 1, k]
 
-    def _is_coupled(self, k: Index, floor: Scalar) -> Scalar:
-        return self.e[k] * self.e[k] > fma(abs(self.d[k - 1] * self.d[k]), _EPS**2, floor)  # type: ignore[no-any-return]
+    def _is_coupled(self, k: Index, tolerance: Scalar | float, floor: Scalar) -> Scalar:
+        """Both limits are squares. The first is relative to the neighbours."""
+        e: Scalar = self.e[k]
+        return e * e > fma(abs(self.d[k - 1] * self.d[k]), tolerance, floor)
 
     def sweeps(self, scale: _Scale) -> Iterator[tuple[Scalar, Index]]:
-        """The first and last rows of each block to sweep. A lane that is done has them equal."""
+        """The first and last rows of each block to sweep. A lane that is done has them equal.
+
+        The tolerance grows from sweep to sweep, since rounding keeps equal values slightly coupled.
+        """
         w, rounding = self._w, fma(scale.largest * _EPS**2, scale.largest, _NEGLIGIBLE_SQUARE)
         for last in w.down(1, self._n):
             count = w.cell(w.number(0))
             for _ in w.repeat(count, self.d, self.e, *(basis for basis, _ in self.bases)):
+                tolerance = two_to(at_most(count[()], _DOUBLINGS)) * _EPS**2
                 floor = select(count[()] < _STRICT_SWEEPS, _NEGLIGIBLE_SQUARE, rounding)
-                w.leave_unless(self._is_coupled(last, floor) & (count[()] < _MAX_SWEEPS))
+                w.leave_unless(self._is_coupled(last, tolerance, floor) & (count[()] < _MAX_SWEEPS))
                 first = w.cell(w.number(0))
                 for k in w.range(1, last + 1):
-                    first[()] = select(self._is_coupled(k, floor), first[()], w.number(k))
+                    first[()] = select(self._is_coupled(k, tolerance, floor), first[()], w.number(k))
                 count[()] += 1
                 yield first[()], last
-            self.failed[()] |= self._is_coupled(last, rounding)
+            self.failed[()] |= self._is_coupled(last, 2**_DOUBLINGS * _EPS**2, rounding)
 
     def rotation(self, is_active: Scalar, f: Scalar, g: Scalar) -> tuple[Scalar, Scalar, Scalar]:
         """The cosine and sine that turn `(f, g)` into `(r, 0)`, and r."""

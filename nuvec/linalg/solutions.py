@@ -59,6 +59,8 @@ def lu_solution(packed: Array, pivots: Array, b: Array, name: str, transposed: b
 def for_each_side(solve: Callable[..., Array], b: Array, *parts: Array) -> Array:
     """`solve(b, *parts)` with the batch axes broadcast. The first of the matrix's parts has two more."""
     rank = parts[0].ndim - 2
+    if parts[0].shape[:rank] == b.shape[:-2]:
+        return solve(b, *parts)
     batch = common_shape(parts[0].shape[:rank], b.shape[:-2])
     b = ops.broadcast_to(b, batch + b.shape[-2:])
     if prod(parts[0].shape[:rank]) == 1 and prod(batch) > 1:

@@ -46,7 +46,7 @@ def arrays(results):
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 2), (3, 3), (7, 7), (16, 16), (32, 32), (9, 4), (3, 8)], ids=str)
 def test_hard_matrices_are_factorised_to_rounding(shape):
-    a, rank = hard_matrices(*shape), min(shape)
+    a, rank = np.concatenate([hard_matrices(*shape, seed) for seed in range(8)]), min(shape)
     q, r = arrays(la.qr(a, "complete"))
     assert_small(q @ r - a, a)
     assert_orthonormal(q)
@@ -72,7 +72,7 @@ def test_graded_matrices_keep_their_small_values(flip):
     with mpmath.workdps(130):
         values = mpmath.eigsy(mpmath.matrix(positive), eigvals_only=True)
         singular = mpmath.svd_r(mpmath.matrix(bidiagonal), compute_uv=False)
-    close(la.eigh(positive).eigenvalues, [*map(float, values)], 1e-12, 0)
+    close(la.eigh(positive).eigenvalues, [*map(float, values)], 1e-10, 0)
     close(la.svd(bidiagonal).S, [*map(float, singular)], 1e-13, 0)
     close(la.cholesky(positive), np.linalg.cholesky(positive), 1e-13, 0)
 
