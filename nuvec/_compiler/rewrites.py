@@ -8,7 +8,7 @@ from nuvec._compiler.fusion import SHORT_AXIS
 from nuvec._compiler.matmul_rewrites import rewrite_matmul
 from nuvec._compiler.pieces import fills_much_of
 from nuvec._core.base.dtypes import is_float, is_native
-from nuvec._core.base.layout import Shape
+from nuvec._core.base.layout import Layout, Shape
 from nuvec._core.graph.node import Node, connect
 from nuvec._core.graph.primitive import Nodes, Primitive
 from nuvec._core.graph.tape import Equation
@@ -36,6 +36,7 @@ from nuvec._core.primitives.views import (
 from nuvec._core.scalar.orders import REDUCE_BLOCK
 
 _MAX_SLABS = 8
+_MIN_FLATTENED = 1 << 10
 _MIN_ADDED = 1 << 16  # elements; fewer do not repay the kernels for all the edges
 
 
@@ -136,6 +137,25 @@ def _slice_of_constant(equation: Equation, inputs: Nodes) -> Node | None:
     return window(x, starts, steps, shape) if x.prim is CONSTANT else None
 
 
+def _diagonal_view(source: Layout, shape: Shape) -> Layout:
+    *outer, row, column = source.strides
+    return Layout(shape, (*outer, row + column), source.offset)
+
+
+_DIAGONAL = Primitive("diagonal", view=_diagonal_view, numpy=lambda result, x: x.diagonal(0, -2, -1))
+
+
+def _slice(equation: Equation, inputs: Nodes) -> Node | None:
+    """`diagonal` slices the flattened matrix, and to flatten one that is transposed or padded is to copy it."""
+    (x,), (starts, steps), (result,) = inputs, equation.params, equation.types
+    if x.prim is RESHAPE and x.ndim and x.shape[-1] >= _MIN_FLATTENED and not any(starts):
+        whole, size = x.inputs[0], result.shape[-1]
+        is_square = whole.shape == (*result.shape, size) and x.shape[-1] == size * size
+        if is_square and steps == (*[1] * (x.ndim - 1), size + 1):
+            return connect(_DIAGONAL, (whole,), (), result)
+    return _slice_of_constant(equation, inputs)
+
+
 def _update(equation: Equation, inputs: Nodes) -> Node | None:
     """Slabs that fill the array are a concatenation, whose parts one kernel can write."""
     x, part = inputs
@@ -170,7 +190,7 @@ _RULES: dict[Primitive, Callable[[Equation, Nodes], Node | None]] = {
     REDUCE: _reduction,
     MATMUL: rewrite_matmul,
     UPDATE: _update,
-    SLICE: _slice_of_constant,
+    SLICE: _slice,
     TRANSPOSE: _one_transpose,
     SCATTER: _add_to_columns,
 }

@@ -18,7 +18,7 @@ from nuvec._kernels import elimination
 from nuvec.linalg.matrices import adjoint, doubled, identity_like
 from nuvec.linalg.products import diagonal
 from nuvec.linalg.records import Saved, Use, like_last, read_as, routine
-from nuvec.linalg.solutions import LU, check_factors, factorised, inverse, lu_solution
+from nuvec.linalg.solutions import LU, check_factors, factorised, inverse, lu_inverse
 from nuvec.linalg.spectral import SVD
 
 
@@ -33,7 +33,7 @@ def _slogdet_jvp(use: Use, d_packed: None, d_pivots: None, da: Array | None) -> 
     if da is None:
         return [None, None]
     packed, pivots, a = use.inputs
-    change = _sum_of_products(lu_solution(packed, pivots, identity_like(a), use.name, True, a), da)
+    change = _sum_of_products(lu_inverse(packed, pivots, a, use.name, True), da)
     return [use.outs[0] * (change - ops.real(change)), ops.real(change)]
 
 

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.graph.node import Node
+from nuvec._core.graph.schema import require_alike
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import named_op, op, op_giving
 from nuvec._kernels import elimination, orthogonal
 from nuvec.linalg import lapack, large
 from nuvec.linalg.matrices import adjoint, as_matrices, hermitian_from_lower, narrowed
-from nuvec.linalg.records import Cores, Saved, Use, blamed, like_last, routine
-from nuvec.linalg.solutions import LU, right_solution, row_orders, solution, triangles
+from nuvec.linalg.records import Cores, Saved, Use, blamed, is_large_real, like_last, routine
+from nuvec.linalg.solutions import LU, residual, right_solution, row_orders, solution, triangles
 
 _QR_MODES = ("reduced", "complete")
 
@@ -24,18 +25,50 @@ class QRResult(NamedTuple):
     R: Array
 
 
+def _halved_diagonal(x: Array) -> Array:
+    """And zeros above it."""
+    return (ops.tril(x) + ops.tril(x, -1)) / 2
+
+
+def _cholesky_tangent(lower: Array, hermitian: Array, name: str) -> Array:
+    return lower @ _halved_diagonal(right_solution(adjoint(lower), solution(lower, hermitian, name, "lower"), name))
+
+
 def _cholesky_jvp(use: Use, da: Array) -> Sequence[Array]:
+    return [_cholesky_tangent(use.outs[0], hermitian_from_lower(da), use.name)]
+
+
+def _cholesky_vjp(use: Use, cotangent: Array) -> Sequence[Array]:
+    """One substitution is a sixth of the work of the transposed jvp."""
     (lower,) = use.outs
-    left = solution(lower, hermitian_from_lower(da), use.name, "lower")
-    both = right_solution(adjoint(lower), left, use.name)
-    return [lower @ ((ops.tril(both) + ops.tril(both, -1)) / 2)]
+    return [_halved_diagonal(SOLVE_SYMMETRIC(use.name, [lower, cotangent])[0])] if is_large_real(lower) else []
 
 
+def _symmetric_jvp(use: Use, d_lower: Array | None, db: Array | None) -> Sequence[Array]:
+    moved = None if d_lower is None else use.outs[0] @ ops.tril(d_lower)
+    return SOLVE_SYMMETRIC(use.name, [use.inputs[0], residual(db, moved)])
+
+
+def _symmetric_vjp(use: Use, cotangent: Array) -> Sequence[Array]:
+    pulled = _cholesky_tangent(use.inputs[0], cotangent + cotangent.mT, use.name)
+    return [-ops.tril(use.outs[0] @ pulled), pulled]
+
+
+# From a real lower triangular matrix and `b`, the symmetric `x` with `tril(x @ lower) == tril(b)`.
+SOLVE_SYMMETRIC = routine(
+    "solve_symmetric",
+    large.solve_symmetric,
+    like_last,
+    _symmetric_jvp,
+    _symmetric_vjp,
+    saved=Saved(inputs=2, check=lambda *inputs: require_alike(inputs, "F"), called="cholesky"),
+)
 CHOLESKY = routine(
     "cholesky",
     large.cholesky,
     like_last,
     _cholesky_jvp,
+    _cholesky_vjp,
     small=elimination.CHOLESKY,
     problem="is not positive definite; if rounding is the cause, add a small multiple of the identity",
 )

@@ -14,7 +14,7 @@ import numpy as np
 
 from nuvec._backends.cache import program_for
 from nuvec._core.base.devices import CPU
-from nuvec._core.base.dtypes import DType, NumpyArray, int32, is_complex, is_inexact
+from nuvec._core.base.dtypes import DType, NumpyArray, bool_, int32, is_complex, is_inexact
 from nuvec._core.base.errors import Failure
 from nuvec._core.base.layout import Shape, ceil_div
 from nuvec._core.control.loop import build_loop, loop_of, trip_count
@@ -29,6 +29,7 @@ from nuvec.linalg import lapack
 from nuvec.linalg.lapack import LinAlgError, Outcome
 
 _LINE_BYTES = 64
+_FLAGS = [Type((2,), bool_, CPU)]  # whether it failed, and whether it is spoiled
 
 # params: (what to do, the number of columns). See `nuvec._backends.cpu.kernels.elimination`.
 ELIMINATE = Primitive("eliminate", multi=True, kernels="elimination", overwrites=True)
@@ -78,34 +79,37 @@ class Large(NamedTuple):
         return [ops.where(is_lost, np.nan, x) if is_inexact(x.dtype) else x for x in results]
 
 
-def _eliminated(kind: str, x: Array, *triangle: Array, pivots: Sequence[Type] = ()) -> list[Array]:
+def _eliminated(kind: str, x: Array, *triangle: Array, also: Sequence[Type] = ()) -> list[Array]:
     """Rows are padded to whole cache lines, and to a number of them that spreads a column over the cache's sets."""
     columns, lanes = x.shape[1], _LINE_BYTES // x.dtype.itemsize
     lines = ceil_div(columns, lanes)
     width = 1 if columns == 1 and triangle else (lines + (lines % 4 == 0)) * lanes
     nodes = [y._read() for y in (ops.pad(-x, ((0, 0), (0, width - columns))), *triangle)]
-    work, *rest = map(wrap, outputs(apply_multi(ELIMINATE, nodes, (kind, columns), [nodes[0].type, *pivots])))
+    work, *rest = map(wrap, outputs(apply_multi(ELIMINATE, nodes, (kind, columns), [nodes[0].type, *also])))
     return [work[:, :columns], *rest]
 
 
 def cholesky(a: Array) -> Outcome:
     if is_complex(a.dtype):
         return lapack.cholesky(a)
-    (upper,) = _eliminated("cholesky", a.mT)
-    least = ops.min(ops.diagonal(upper))
-    return Outcome([ops.tril(upper.mT)], is_failed=least == -np.inf, is_spoiled=ops.isnan(least))
+    upper, flags = _eliminated("cholesky", a.mT, also=_FLAGS)
+    return Outcome([ops.tril(upper.mT)], flags[0], flags[1])
 
 
 def lu(a: Array) -> Outcome:
     if is_complex(a.dtype):
         return lapack.lu(a)
-    return Outcome(_eliminated("lu", a, pivots=[Type((min(a.shape),), int32, a.device)]))
+    return Outcome(_eliminated("lu", a, also=[Type((min(a.shape),), int32, a.device)]))
 
 
 def solve(a: Array, b: Array, part: str) -> Outcome:
+    """If `part` starts with "inverse", `b` is the identity."""
     if is_complex(a.dtype):
         return lapack.solve(a, b, part)
-    return Outcome(_eliminated(part, b, a), is_failed=None if "unit" in part else ops.any(ops.diagonal(a) == 0))
+    if "unit" in part:
+        return Outcome(_eliminated(part, b, a))
+    x, flags = _eliminated(part, b, a, also=_FLAGS)
+    return Outcome([x], flags[0])
 
 
 def solve_symmetric(lower: Array, b: Array) -> Outcome:

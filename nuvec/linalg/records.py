@@ -2,6 +2,7 @@
 
 Its first param is the name of the public op, which errors go by. An empty name asks for NaN in place of an error.
 Rules are written on `Array`s. Most give only a jvp, which is linear in the tangents, so its transpose is the vjp.
+It also stands in where a vjp gives nothing.
 """
 
 from __future__ import annotations
@@ -72,6 +73,11 @@ def _transposed(jvp: Rule, op: Applied, cotangents: Partials, wanted: Flags) -> 
 def blamed(name: str, throw: bool) -> str:
     """The name to give a routine."""
     return name if throw else ""
+
+
+def is_large_real(a: Array) -> bool:
+    """Whether a square matrix goes to our blocked kernels."""
+    return a.shape[-1] > _MAX_SMALL_SIDE and not is_complex(a.dtype)
 
 
 class Routine(NamedTuple):
@@ -169,7 +175,7 @@ def routine(
     """
 
     def pull_back(op: Applied, cotangents: Partials, wanted: Flags) -> Partials:
-        return _apply_rule(vjp, op, cotangents) if vjp else _transposed(jvp, op, cotangents, wanted)
+        return (vjp and _apply_rule(vjp, op, cotangents)) or _transposed(jvp, op, cotangents, wanted)
 
     def stacked(op: Batched) -> MultiBatch:
         nodes = [x._read() for x in made(op.params[0], [*map(wrap, with_batch(op))], *op.params[1:])]

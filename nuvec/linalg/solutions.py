@@ -19,7 +19,17 @@ from nuvec._frontend.transforms.loops import scan
 from nuvec._kernels import elimination
 from nuvec.linalg import large
 from nuvec.linalg.matrices import adjoint, identity_like
-from nuvec.linalg.records import Cores, Routine, Saved, Use, like_last, read_as, require_right_side, routine
+from nuvec.linalg.records import (
+    Cores,
+    Routine,
+    Saved,
+    Use,
+    is_large_real,
+    like_last,
+    read_as,
+    require_right_side,
+    routine,
+)
 
 SINGULAR = "is singular; linalg.lstsq and linalg.pinv take such matrices"
 _TRANSPOSED = {"lower": "upper", "upper": "lower", "unit_lower": "unit_upper", "unit_upper": "unit_lower"}
@@ -39,7 +49,14 @@ def right_solution(upper: Array, b: Array, name: str) -> Array:
 
 
 def inverse(a: Array, name: str) -> Array:
-    return solution(a, identity_like(a), name)
+    packed, pivots = factorised(a, name)
+    return lu_inverse(packed, pivots, a, name, False)
+
+
+def lu_inverse(packed: Array, pivots: Array, a: Array, name: str, transposed: bool) -> Array:
+    if is_large_real(a):
+        return LU_INVERSE(name, [packed, pivots, a], transposed)[0]
+    return lu_solution(packed, pivots, identity_like(a), name, transposed, a)
 
 
 def factorised(a: Array, name: str) -> list[Array]:
@@ -232,6 +249,29 @@ LU_SOLVE: Routine = routine(
     problem=SINGULAR,
     batch=lambda op: for_one_matrix(op, 2, LU_SOLVE),
     saved=Saved(option="transposed", inputs=range(3, 5), check=_check_lu_solve, called="solve"),
+)
+
+
+def _inverse_by_triangles(name: str, packed: Array, pivots: Array, transposed: bool) -> Sequence[Array]:
+    """The swaps come last, so that the first solve gives a triangle, for a third of the work."""
+    first, second = ("lower", "unit_upper") if transposed else ("unit_lower", "upper")
+    factors, places = packed.mT if transposed else packed, row_orders(pivots, packed.shape[-1])[0][..., None]
+    x = solution(factors, solution(factors, identity_like(packed), name, f"inverse_{first}"), name, second)
+    return [ops.take_along_axis(x, places, -2) if transposed else ops.take_along_axis(x, places.mT, -1)]
+
+
+def _inverse_jvp(use: Use, d_packed: None, d_pivots: None, da: Array | None) -> Sequence[Array | None]:
+    return [None if da is None else -use.outs[0] @ (da.mT if use.options[0] else da) @ use.outs[0]]
+
+
+LU_INVERSE = routine(
+    "lu_inverse",
+    None,
+    lambda packed, *rest: like_last(packed),
+    _inverse_jvp,
+    composed=_inverse_by_triangles,
+    factored=2,
+    saved=Saved(option="transposed", inputs=3, check=check_factors, called="inv"),
 )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import IntEnum
 from math import inf
 
-from nuvec._backends.cpu.ir import BYTES, Module, Value
+from nuvec._backends.cpu.ir import BYTES, Module, Value, Variable
 from nuvec._backends.cpu.kernels.gemm.product import divide
 from nuvec._backends.cpu.kernels.loads import CACHE_LINE, clamped_offsets
 from nuvec._backends.cpu.runtime.frame import KernelBuilder
@@ -30,36 +30,37 @@ def substitution_kernel(element: str, lanes: int) -> Module:
     a, x, c = (kernel.next_pointer() for _ in range(3))
     a_row, a_step, x_row, rows, depth, task_rows, lines, mode, is_upper = (kernel.next_integer() for _ in range(9))
 
-    def solve_row(place: Value, negated: Value, row: Value, left: Value) -> Value:
-        diagonal, unknowns = a + row * (a_row + a_step), fn.variable(_final(negated))
-        pivot, makes_pivot = fn.variable(diagonal.load(element)), mode.eq(Mode.ROOT) & (row >= left)
-        with fn.when(makes_pivot):
-            square = _final(pivot.get())
-            pivot.set((square > 0).select(square.intrinsic("sqrt"), -inf) + (square - square))
-        with fn.when(mode.ne(Mode.UNIT)):
-            unknowns.set(unknowns.get().binary("fdiv", pivot.get()))
-        place.store(unknowns.get())
-        with fn.when(makes_pivot):
-            diagonal.store(pivot.get())
-        return unknowns.get()
+    def unknowns(k: Value, left: Value) -> Value:
+        return (x + k * x_row).at(left, element).load(element, lanes)
+
+    def finish(row: Value, top: Value, left: Value, total: Variable) -> None:
+        place, diagonal = (c + row * x_row).at(left, element), a + row * (a_row + a_step)
+        with fn.loop(top, mode.eq(Mode.UPDATE).select(top, row)) as k:
+            total.set((a + row * a_row + k * a_step).load(element).intrinsic("fma", unknowns(k, left), total.get()))
+        updated = place.load(element, lanes) + total.get()
+        place.store(mode.eq(Mode.UPDATE).select(updated, _final(updated)))
+        with fn.when(mode >= Mode.DIVIDE):
+            found, makes_pivot = diagonal.load(element), mode.eq(Mode.ROOT) & (row >= left)
+            pivot = fn.variable(found)
+            with fn.when(makes_pivot):
+                pivot.set((found > 0).select(found.intrinsic("sqrt"), -inf) + (found - found))
+            place.store(_final(updated).binary("fdiv", pivot.get()))
+            with fn.when(makes_pivot):
+                diagonal.store(pivot.get())
 
     def tile(top: Value, stop: Value, left: Value) -> None:
         a_rows = [a + top * a_row + offset for offset in clamped_offsets(stop - top, a_row, height)]
         totals = [fn.variable(fn.const(0, element, lanes)) for _ in a_rows]
-
-        def extend(k: Value, unknowns: Value, first: int = 0) -> None:
-            for start, total in zip(a_rows[first:], totals[first:], strict=True):
-                total.set((start + k * a_step).load(element).intrinsic("fma", unknowns, total.get()))
-
         with fn.loop(0, mode.eq(Mode.UPDATE).select(depth, top)) as k:
             (a_rows[0] + a_row * (2 * height) + k * a_step).prefetch()
-            extend(k, (x + k * x_row).at(left, element).load(element, lanes))
+            known = unknowns(k, left)
+            for start, total in zip(a_rows, totals, strict=True):
+                total.set((start + k * a_step).load(element).intrinsic("fma", known, total.get()))
+        spilled = fn.stack(f"[{height * lanes} x {element}]")
         for number, total in enumerate(totals):
-            with fn.when((row := top + number) < stop):
-                place = (c + row * x_row).at(left, element)
-                place.store(updated := place.load(element, lanes) + total.get())
-                with fn.when(mode.ne(Mode.UPDATE)):
-                    extend(row, solve_row(place, updated, row, left), number + 1)
+            spilled.at(number * lanes, element).store(total.get())
+        with fn.loop(top, stop.min(top + height)) as row:
+            finish(row, top, left, fn.variable(spilled.at((row - top) * lanes, element).load(element, lanes)))
 
     # Each line of a Cholesky factor needs those before it, so one task has them all.
     with fn.loop(kernel.begin, mode.eq(Mode.ROOT).select(lines, kernel.end)) as task:
@@ -123,4 +124,19 @@ def symmetric_kernel(element: str) -> Module:
         place, pivot = unknowns + row * x_row, (factors + row * a_step).load(element)
         place.store(found := _final(place.load(element) + total.get()).binary("fdiv", pivot))
         (x + column * x_row).at(row, element).store(found)
+    return kernel.module
+
+
+def diagonal_kernel(element: str) -> Module:
+    """Writes two flags: whether a diagonal shows a failure, and whether it is that of a spoiled Cholesky factor."""
+    kernel = KernelBuilder()
+    fn, a, flags = kernel.fn, kernel.next_pointer(), kernel.next_pointer()
+    step, size, is_factor = kernel.next_integer(), kernel.next_integer(), kernel.next_integer().ne(0)
+    is_failed, is_spoiled = (fn.variable(fn.const(0, "i1")) for _ in range(2))
+    with fn.loop(0, size) as row:
+        pivot = (a + row * step).load(element)
+        is_failed.set(is_failed.get() | is_factor.select(pivot < 0, pivot.eq(0)))
+        is_spoiled.set(is_spoiled.get() | (is_factor & pivot.ne(pivot)))
+    flags.store((is_failed.get() & ~is_spoiled.get()).convert("zext", "i8"))
+    (flags + 1).store(is_spoiled.get().convert("zext", "i8"))
     return kernel.module

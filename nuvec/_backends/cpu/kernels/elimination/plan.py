@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from nuvec._backends.cpu.kernels.elimination.leaves import Mode, pivoting_kernel, substitution_kernel, symmetric_kernel
+from nuvec._backends.cpu.kernels.elimination import leaves
+from nuvec._backends.cpu.kernels.elimination.leaves import Mode
 from nuvec._backends.cpu.kernels.gemm.blocked import blocked_call
 from nuvec._backends.cpu.kernels.gemm.packing import pack_columns
 from nuvec._backends.cpu.kernels.gemm.product import Product
@@ -14,6 +15,7 @@ from nuvec._backends.cpu.kernels.scalar_ops import memory_type
 from nuvec._backends.cpu.loader import routine
 from nuvec._backends.cpu.runtime.frame import Call
 from nuvec._compiler.language import CustomCall, View
+from nuvec._core.base.dtypes import bool_
 from nuvec._core.base.layout import ceil_div, round_up
 from nuvec._core.scalar.orders import MATMUL_BLOCK, SUBSTITUTION_BLOCK
 
@@ -33,20 +35,27 @@ class _Matrix(NamedTuple):
 
 
 def calls(step: CustomCall, start: Callable[[View], int]) -> Iterator[Call]:
-    """The first input has rows of whole lines, or one column, and becomes the result. A second is a triangle."""
+    """The first input has rows of whole lines, or one column, and becomes the result. A second is a triangle.
+
+    A second result takes the pivots, or the flags of `diagonal_kernel`.
+    """
     (kind, columns), dtype, rows = step.params, step.inputs[0].buffer.dtype, range(step.inputs[0].layout.shape[0])
     x, *given = (_Matrix(start(v), *(s * dtype.itemsize for s in v.layout.strides)) for v in step.inputs)
     a = given[0] if given else x if kind == "lu" else _Matrix(x.address, x.step, x.row)
     lanes = CACHE_LINE // dtype.itemsize if x.row > dtype.itemsize else 1
     work, columns = _Elimination(memory_type(dtype), lanes, a, x), range(columns)
     if kind == "cholesky":
-        return work.cholesky(rows)
-    if kind == "lu":
-        return work.lu(rows, columns, len(columns), start(step.outputs[1]))
-    if kind == "symmetric":
-        return work.solve_symmetric(rows)
-    mode = Mode.UNIT if "unit" in kind else Mode.DIVIDE
-    return work.solve(rows, columns, mode, is_back="upper" in kind, is_inverse="inverse" in kind)
+        yield from work.cholesky(rows)
+    elif kind == "lu":
+        yield from work.lu(rows, columns, len(columns), start(step.outputs[1]))
+    elif kind == "symmetric":
+        yield from work.solve_symmetric(rows)
+    else:
+        mode = Mode.UNIT if "unit" in kind else Mode.DIVIDE
+        yield from work.solve(rows, columns, mode, is_back="upper" in kind, is_inverse="inverse" in kind)
+    if (flags := step.outputs[-1]).buffer.dtype is bool_:
+        args = [a.address, start(flags), a.row + a.step, len(rows), kind == "cholesky"]
+        yield Call(routine(leaves.diagonal_kernel, work.element), args, 1, len(rows))
 
 
 class _Elimination(NamedTuple):
@@ -60,11 +69,10 @@ class _Elimination(NamedTuple):
     def solve(
         self, rows: range, columns: range, mode: Mode, *, is_back: bool = False, is_inverse: bool = False
     ) -> Iterator[Call]:
-        """For an inverse, `x` is a triangle like `a`, and its zeros are left alone."""
+        """For an inverse, `x` is a lower triangle, and its zeros are left alone."""
         for first in range(0, len(rows), SUBSTITUTION_BLOCK)[:: -1 if is_back else 1]:
             block, end = rows[first : first + SUBSTITUTION_BLOCK], first + SUBSTITUTION_BLOCK
-            part = columns if not is_inverse else columns[first:] if is_back else columns[:end]
-            order = block[::-1] if is_back else block
+            order, part = block[::-1] if is_back else block, columns[:end] if is_inverse else columns
             yield self._substitution(order, order, part, mode)
             yield from self._update(rows[:first] if is_back else rows[end:], block, part)
 
@@ -81,7 +89,7 @@ class _Elimination(NamedTuple):
         if len(columns) <= self.lanes:
             stop = min(rows.stop, columns.stop)
             args = [self.x.address, pivots, self.x.row, rows.stop, width, columns.start, stop]
-            yield Call(routine(pivoting_kernel, self.element), args, 1, self.lanes * len(rows) * _PIVOTING_NS)
+            yield Call(routine(leaves.pivoting_kernel, self.element), args, 1, self.lanes * len(rows) * _PIVOTING_NS)
             return
         half = min(self._half(columns), round_up(len(rows), self.lanes))
         yield from self.lu(rows, columns[:half], width, pivots)
@@ -94,7 +102,7 @@ class _Elimination(NamedTuple):
         a, x, first = self.a, self.x, rows.start
         if len(rows) <= self.lanes:
             args = [a.at(first, first), x.at(first, first), a.row, a.step, x.row, len(rows)]
-            yield Call(routine(symmetric_kernel, self.element), args, 1, len(rows) ** 3 / 2)
+            yield Call(routine(leaves.symmetric_kernel, self.element), args, 1, len(rows) ** 3 / 2)
             return
         top, bottom = rows[: self._half(rows)], rows[self._half(rows) :]
         yield from self.solve_symmetric(bottom)
@@ -126,5 +134,5 @@ class _Elimination(NamedTuple):
         args += [sign * a.row, sign * a.step, sign * x.row, len(rows), len(known), task_rows, lines, mode, is_upper]
         depth = len(known) / (1 + (mode is not Mode.UPDATE)) / (1 + is_upper) + 8
         nanoseconds = len(rows) * depth * lines * ceil_div(self.lanes, lane_count(self.element)) / _FMAS_PER_NS
-        code = routine(substitution_kernel, self.element, self.lanes)
+        code = routine(leaves.substitution_kernel, self.element, self.lanes)
         return Call(code, args, ceil_div(len(rows), task_rows) * lines, nanoseconds)

@@ -258,7 +258,8 @@ def _reach(p: Product) -> Reach:
         return Reach.STREAM
     # A layer on a few rows waits for its weight, which the other layers have evicted.
     is_weight = p.m <= _STRIP_ROWS and p.b_column != p.itemsize and p.k * p.n * p.itemsize >= _PACKED_B_BYTES
-    if work >= _PREFETCHED_WORK and (is_weight or p.products * size > _L2_CORE_BYTES * get_num_threads()):
+    is_part = bool(p.added_row)  # of a larger matrix
+    if work >= _PREFETCHED_WORK and (is_weight or is_part or p.products * size > _L2_CORE_BYTES * get_num_threads()):
         return Reach.MEMORY
     return Reach.L1 if work < _L1_WORK else Reach.L2
 
@@ -312,7 +313,7 @@ def _b_packer(p: Product) -> Routine | None:
     splits_lines = p.b_step % (p.lanes * p.itemsize) != 0 and p.n > p.lanes and span > _L1_BYTES
     is_crowded = p.b_step % _CROWDING_BYTES == 0 and span > _L1_BYTES and p.m >= 2 * _STRIP_ROWS
     worth_a_copy = p.m >= _STRIP_ROWS and (span > _L2_SHARE_BYTES or splits_lines or is_crowded)
-    if worth_a_copy or (p.n < p.lanes and not has_masked_loads()):
+    if worth_a_copy or p.added_row or (p.n < p.lanes and not has_masked_loads()):
         return routine(packing.pack_rows, p.element)
     return None
 
