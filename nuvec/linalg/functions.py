@@ -25,12 +25,12 @@ from nuvec._frontend.transforms.mapping import vmap
 from nuvec.linalg.matrices import adjoint, as_matrices, doubled, identity_like, narrowed
 from nuvec.linalg.records import Saved, Use, blamed, like_last, routine
 from nuvec.linalg.repeats import refusing
+from nuvec.linalg.solutions import inverse, solution
 from nuvec.linalg.spectral import EIGH
-from nuvec.linalg.systems import solution
 
 _TAYLOR_DEGREES = {4: 12, 8: 20}  # by the bytes of a real number; exact to rounding up to a norm of 1
 _MAX_STEPS, _CLOSE, _STEPS_WHEN_CLOSE = 64, 0.01, 3  # each step squares the distance from the root
-_ROOT_TOLERANCE = 1e-11
+_ROOT_TOLERANCE = 1e-10
 _NEAR_IDENTITY = 0.25
 _GAUSS = (  # the positive half of the rule with eight points
     (0.1834346424956498, 0.362683783378362),
@@ -79,17 +79,20 @@ def _root(a: Array) -> Array:
     """Denman and Beavers's iteration, on the root and its inverse. It gives NaN unless its result is right."""
     identity, scale = identity_like(a), ops.sqrt(_norm(a))
 
+    def distance(pair: Array) -> Array:
+        return _norm(pair[1] @ pair[0] - identity)
+
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         pair, steps_left = state
-        inverses = solution(pair, identity, "")[::-1]
-        is_far = _norm(pair[1] @ pair[0] - identity) > _CLOSE
+        inverses, is_far = inverse(pair, "")[::-1], distance(pair) > _CLOSE
         balance = ops.where(is_far, ops.sqrt(_norm(inverses) / _norm(pair)), 1)
         steps_left = ops.where(is_far, steps_left, ops.minimum(steps_left, _STEPS_WHEN_CLOSE))
         return (pair * balance + inverses / balance) / 2, steps_left - 1
 
     start = ops.stack([a / scale / scale, identity]), ops.full_like(scale, _MAX_STEPS)
-    root = while_loop(lambda state: state[1] > 0, step, start)[0][0] * scale
-    is_right = _norm(root @ root - a) <= _ROOT_TOLERANCE * _norm(root) ** 2
+    pair = while_loop(lambda state: state[1] > 0, step, start)[0]
+    root = pair[0] * scale
+    is_right = (distance(pair) <= _CLOSE) & (_norm(root @ root - a) < _ROOT_TOLERANCE * _norm(root) ** 2)
     return root * ops.where(is_right, ops.ones_like(scale), np.nan)  # type: ignore[no-any-return]
 
 
@@ -97,7 +100,7 @@ def _logarithm(a: Array) -> Array:
     """Roots lead to `I + x` near the identity, whose logarithm is the integral of `x / (I + t x)` from 0 to 1."""
     identity = identity_like(a)
     near, scale = while_loop(
-        lambda state: _norm(state[0] - identity) > _NEAR_IDENTITY,
+        lambda state: (_norm(state[0] - identity) > _NEAR_IDENTITY) & ops.isfinite(state[1]),
         lambda state: (_root(state[0]), 2 * state[1]),
         (a, ops.ones_like(_norm(a))),
     )

@@ -7,15 +7,14 @@ from math import prod
 
 from nuvec._core.base.dtypes import int32
 from nuvec._core.base.errors import Failure, InvalidIndexError
-from nuvec._core.graph.node import Node
-from nuvec._core.graph.primitive import Batched, MultiBatch
-from nuvec._core.graph.schema import require_type
+from nuvec._core.graph.node import Node, apply_multi, outputs
+from nuvec._core.graph.primitive import Batched, MultiBatch, Primitive
+from nuvec._core.graph.schema import Fields, OpSchema, require, require_type
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.views import stop_gradient
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, wrap
 from nuvec._frontend.arrays.operands import common_shape
-from nuvec._frontend.transforms.loops import scan
 from nuvec._kernels import elimination
 from nuvec.linalg import large
 from nuvec.linalg.matrices import adjoint, identity_like
@@ -139,19 +138,26 @@ SOLVE_TRIANGULAR: Routine = routine(
 
 def row_orders(pivots: Array, rows: int) -> tuple[Array, Array]:
     """The place that the swaps take each row to, and the row that they bring to each place."""
-    numbers = ops.arange(rows, dtype=int32, device=pivots.device)
-
-    def swap(order: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
-        row, other = step
-        return order.at[row].set(order[other]).at[other].set(order[row]), None
-
-    def of_one(_: None, swaps: Array) -> tuple[None, tuple[Array, Array]]:
-        order = scan(swap, numbers, (numbers[: len(swaps)], swaps))[0]
-        return None, (numbers.at[order].set(numbers), order)
-
-    found = scan(of_one, None, pivots.reshape(prod(pivots.shape[:-1]), pivots.shape[-1]))[1]
-    places, order = (x.reshape(*pivots.shape[:-1], rows) for x in found)
+    *batch, swaps = pivots.shape
+    flat = pivots.reshape(prod(batch), swaps)._read()
+    found = outputs(apply_multi(ROW_ORDERS, [flat], (rows,), [flat.type.with_shape((prod(batch), rows))] * 2))
+    places, order = (wrap(x).reshape(*batch, rows) for x in found)
     return places, order
+
+
+def _batch_row_orders(op: Batched) -> MultiBatch:
+    nodes = [x._read() for x in row_orders(wrap(op.inputs[0]), *op.params)]
+    return MultiBatch(nodes[0], nodes, [True, True])
+
+
+def _read_row_orders(fields: Fields, pivots: Node) -> Sequence[Node]:
+    rows = fields.integer("rows")
+    require(pivots.dtype is int32 and pivots.ndim and pivots.shape[-1] <= rows < 1 << 31, "those are no pivots")
+    return [x._read() for x in row_orders(wrap(pivots), rows)]
+
+
+_ORDERS_SCHEMA = OpSchema("row_orders", 1, _read_row_orders, "rows")
+ROW_ORDERS = Primitive("row_orders", multi=True, kernels="pivots", batch=_batch_row_orders, schema=_ORDERS_SCHEMA)
 
 
 def _swapped(x: Array, pivots: Array, back: bool = False) -> Array:
