@@ -6,7 +6,7 @@ columns, so what goes in and comes out is transposed.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
 from math import ceil
 from typing import Any, NamedTuple
@@ -92,18 +92,21 @@ def _call(routine: str, a: Array, *arguments: str | int | Array | Type | _Worksp
     return results, info != 0
 
 
-def _with_workspace(name: str, arguments: Sequence[Any]) -> list[Any]:
-    """With letters as integers too."""
-    words = [ord(x) if isinstance(x, str) else x for x in arguments]
+def _with_workspace(name: str, arguments: Sequence[Any]) -> Iterator[Any]:
+    """With letters as integers too. Given a length of -1, a routine only writes the length that it wants."""
+    words, passed = [ord(x) if isinstance(x, str) else x for x in arguments], []
     _require_countable(*(x for x in words if isinstance(x, int)))
-    groups = [[np.zeros(1, x.dtype), np.array(-1)] if isinstance(x, _Workspace) else [x] for x in words]
-    if any(len(group) > 1 for group in groups):
-        passed = [np.array(x) if isinstance(x, int) else x for group in groups for x in group]
-        imported(_CALLER).call_now(name, [x if isinstance(x, np.ndarray) else np.zeros(2) for x in passed])
-    for group in (group for group in groups if len(group) > 1):
-        length = max(1, ceil(group[0][0].real * (1 + 2**-20)))  # it may have been rounded to single precision
-        group[:] = _out(group[0].dtype, length), min(length, _LARGEST_INTEGER)
-    return [x for group in groups for x in group]
+    answers = {place: np.zeros(1, x.dtype) for place, x in enumerate(words) if isinstance(x, _Workspace)}
+    for place, x in enumerate(words):
+        passed += [answers[place], np.array(-1)] if place in answers else [np.array(x if isinstance(x, int) else 0)]
+    if answers:
+        imported(_CALLER).call_now(name, passed)
+    for place, x in enumerate(words):
+        if place in answers:
+            length = max(1, ceil(answers[place].real.item() * (1 + 2**-20)))  # it may have been rounded to float32
+            yield _out(x.dtype, length)
+            x = min(length, _LARGEST_INTEGER)
+        yield x
 
 
 def _require_countable(*counts: int) -> None:
@@ -176,7 +179,7 @@ def svd(a: Array, is_full: bool | None = None) -> Outcome:
     real_work = rank * (max(5 * rank + 5, 2 * (m + n) + 1) if has_vectors else 7)
     _require_countable(7 * rank * rank * has_vectors, real_work * is_complex(a.dtype))
     results = _out(float64, rank), _out(a.dtype, left, m), m, _out(a.dtype, n, right), max(right, 1)
-    work = _Workspace(a.dtype), *[_out(float64, real_work)] * is_complex(a.dtype), _out(int32, 8 * rank)
+    work: list[Any] = [_Workspace(a.dtype), *[_out(float64, real_work)] * is_complex(a.dtype), _out(int32, 8 * rank)]
     (_, s, u, vh, *_), is_failed = _call("gesdd", a, job, m, n, a, m, *results, *work)
     return Outcome([u.mT, s, vh.mT] if has_vectors else [s], is_failed)
 

@@ -48,7 +48,9 @@ class Large(NamedTuple):
             return None
         cores, batch = self.results(*inputs, *options), inputs[0].shape[:-2]
         if not all(x.type.size for x in inputs):  # what is not empty then is a complete basis
-            blanks = [(ops.eye(*s, dtype=t, device=CPU) if s[1:] else ops.zeros(s, t, device=CPU)) for s, t in cores]
+            blanks = [
+                (ops.eye(s[0], s[1], 0, t, device=CPU) if s[1:] else ops.zeros(s, t, device=CPU)) for s, t in cores
+            ]
             return [ops.broadcast_to(x, batch + x.shape)._read() for x in blanks]
 
         def for_one(consts: Nodes, carry: Nodes, matrices: Nodes) -> Nodes:
@@ -64,7 +66,7 @@ class Large(NamedTuple):
 
     def host(self, types: Sequence[Type], *arguments: Any) -> Sequence[NumpyArray]:
         """For another device, which so gets the CPU's bits."""
-        arrays = [np.require(x, requirements="CA") for x in arguments if isinstance(x, np.ndarray)]
+        arrays = [np.require(x, requirements=["C", "A"]) for x in arguments if isinstance(x, np.ndarray)]
         given, params = [Type(x.shape, x.dtype, CPU) for x in arrays], arguments[len(arrays) :]
         return program_for(trace("linalg", given, lambda xs: self.expand(xs, *params) or ()).tape).run(arrays)
 

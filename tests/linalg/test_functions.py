@@ -45,8 +45,12 @@ def test_roots_and_logarithms_need_no_gaps(name):
     for a in (np.eye(3), REPEATED, REPEATED + 1e-9 * DIRECTION @ DIRECTION.T, JORDAN):
         close(function(a), reference(a), 1e-12)
         close(nv.grad(lambda a: (function(a) * DIRECTION).sum())(a), slope(reference, a.T), 1e-7)
+
+
+@pytest.mark.parametrize("name", ["sqrtm", pytest.param("logm", marks=pytest.mark.long)])
+def test_second_derivatives_at_repeated_eigenvalues(name):
     for a in (np.eye(3), REPEATED):
-        nv.testing.check_gradients(function, nv.array(a), order=2)
+        nv.testing.check_gradients(getattr(la, name), nv.array(a), order=2)
 
 
 def test_singular_and_negative_matrices():

@@ -122,7 +122,8 @@ ROWS = [
     not_square("slogdet", SQUARE, dtypes=(nv.int32, nv.float64), floating=True),
     not_square("expm", [[(3, 3)]], scipy.linalg.expm, dtypes=(nv.float64,), tolerance=2000),
     not_square("sqrtm", [[(3, 3)]], scipy.linalg.sqrtm, around=shifted(), dtypes=(nv.float64,)),
-    not_square("logm", [[(3, 3)]], scipy.linalg.logm, around=shifted(), dtypes=(nv.float64,)),
+    # Its second derivative is slow to compile, and is among the long tests.
+    not_square("logm", [[(3, 3)]], scipy.linalg.logm, around=shifted(), dtypes=(nv.float64,), is_smooth=False),
     row("block_diag", [[(2, 3), (2,), ()]], scipy.linalg.block_diag, bad=[(2, 1, 1), (3, 1, 1)], dtypes=(nv.float64,)),
     row("toeplitz", [[(3,), (4,)], [(3,)]], scipy.linalg.toeplitz, bad=[(2, 1), (3, 1)], dtypes=(nv.float64,)),
     not_square("matrix_power", SQUARE, around=given(5), dtypes=(nv.int32, nv.float64)),

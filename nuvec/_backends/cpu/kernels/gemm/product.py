@@ -113,9 +113,9 @@ def describe(step: Matmul, a: int, b: int, address: Callable[[Buffer, int], int]
         batch = merged_axes([*batch, Axis(m, a_row, 0)])
         m, a_row, _ = batch.pop() if batch and batch[-1].b == 0 else Axis(1, size, 0)
     strides = (a_row, a_step, b_step, size if n == 1 else b_column)
-    fused = (each and Fused(*each, address) for each in step.fused)
+    a_prologue, b_prologue, epilogue = (each and Fused(*each, address) for each in step.fused)
     element, out = memory_type(step.out.buffer.dtype), address(step.out.buffer, step.out.layout.offset)
-    return Product(element, a, b, out, tuple(batch), m, k, n, *strides, *fused)
+    return Product(element, a, b, out, tuple(batch), m, k, n, *strides, a_prologue, b_prologue, epilogue)
 
 
 def batch_words(axes: Sequence[Axis]) -> list[int]:
