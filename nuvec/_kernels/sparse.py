@@ -1,7 +1,7 @@
 """The products of a sparse matrix in CSR.
 
 Rows and entries both take time, so tasks have equal shares of the two together: a row's *position* is its number plus
-that of its first entry. A row is summed in order, in blocks of `REDUCE_BLOCK` entries, whose sums are added in order.
+that of its first entry. A row is summed in order, in blocks of `BLOCK` entries, whose sums are added in order.
 So a long row is shared among tasks, and no task's share has the start of more than one of the later blocks.
 """
 
@@ -15,24 +15,24 @@ import attrs
 from nuvec._compiler.language import CustomCall, View
 from nuvec._core.base.dtypes import int32, int64, uint64
 from nuvec._core.base.layout import ceil_div, next_power_of_two
-from nuvec._core.scalar.orders import REDUCE_BLOCK, reduce_in_order
+from nuvec._core.scalar.orders import reduce_in_order
 from nuvec._kernels.builder import Value
 from nuvec._kernels.tasks import Array, Job, Span, Task
 
 DATA, RIGHT, LEFT = range(3)  # of the sum of `left[row, k] * data[entry] * right[column, k]`
+BLOCK = 1 << 14  # a multiple of a share's size, but for the transposed product
 _MAX_LANES, _DOT_LANES = 16, 8
+_AHEAD = 3
 
 
 def jobs(step: CustomCall, vector_bytes: int) -> Iterator[Job]:
     """The arrays are `indices` and `indptr`, the two operands, the result, and for rows the sums of later blocks."""
-    result, columns = step.params[:2]
+    result, columns, size = step.params[:3]
     batch, width = step.inputs[3].layout.shape[::2]
     pattern = [View(buffer, layout.broadcast((batch, layout.shape[1]))) for buffer, layout in step.inputs[:2]]
     arrays = [*pattern, *step.inputs[2:], *step.outputs]
     entries, rows = pattern[0].layout.shape[1], pattern[1].layout.shape[1] - 1
-    shares = step.outputs[0].layout.shape[1] if result == RIGHT else ceil_div(rows + entries, REDUCE_BLOCK)
-    sizes = [rows, columns, entries, ceil_div(rows + entries, shares) if result == RIGHT else REDUCE_BLOCK]
-    sizes += step.failures
+    shares, sizes = ceil_div(rows + entries, size), [rows, columns, entries, size, *step.failures]
     if result == DATA:
         nanoseconds = batch * (rows + entries) * (1.5 + width / 4)
         lanes = min(next_power_of_two(width), _DOT_LANES)
@@ -44,8 +44,10 @@ def jobs(step: CustomCall, vector_bytes: int) -> Iterator[Job]:
             spans, nanoseconds = (stop - first) // lanes, batch * (rows + entries) * (1.5 + (stop - first) / 4)
             kernel = _by_columns if result == RIGHT else _by_rows
             yield Job(kernel, (lanes, lanes == width), arrays, [*sizes, first], (batch, shares, spans), 0, nanoseconds)
-    if result == LEFT and entries > REDUCE_BLOCK:
-        yield Job(_add_blocks, (), step.outputs, [shares], (batch, width), 0, batch * width * shares)
+    if result == LEFT and entries > BLOCK:
+        yield Job(
+            _add_blocks, (), step.outputs, [shares, BLOCK // size], (batch, width, shares), 0, batch * width * shares
+        )
 
 
 class _Share:
@@ -55,11 +57,11 @@ class _Share:
         self.builder, (self.batch, self.number, *_) = task.builder, (*task.outer, task.span.start)
         self._indices, self._indptr = task.arrays[:2]
         self.rows, self.columns, self._entries, size, self._bad_index, self._bad_pointer = task.sizes[:6]
-        self._start = self.number * size
-        self._first, self._stop = self._first_row_from(self._start), self._first_row_from(self._start + size)
+        self._start, self._end = self.number * size, (self.number + 1) * size
+        self._first, self._stop = self._first_row_from(self._start), self._first_row_from(self._end)
         # With these ends, the tasks' rows cover the matrix even if `indptr` is out of order.
         self._first = self.number.eq(0).select(0, self._first)
-        self._stop = (self._start + size >= self.rows + self._entries).select(self.rows, self._stop)
+        self._stop = (self._end >= self.rows + self._entries).select(self.rows, self._stop)
         self._check(self._pointer(0).eq(0), self._pointer(0), self._bad_pointer)
         self._check(self._pointer(self.rows).eq(self._entries.cast(int64)), self._pointer(self.rows), self._bad_pointer)
 
@@ -86,9 +88,28 @@ class _Share:
         return begin.cast(row.dtype), end.cast(row.dtype)
 
     def column(self, entry: Value) -> Value:
-        column = self._indices[self.batch, entry].cast(int64)
+        return self._checked(self._indices[self.batch, entry].cast(int64))
+
+    def _checked(self, column: Value) -> Value:
         self._check(column.cast(uint64) < self.columns.cast(uint64), column, self._bad_index)
-        return column.cast(entry.dtype)
+        return column.cast(self.columns.dtype)
+
+    def columns_in_order(self) -> Callable[[Value], Value]:
+        """`column`, for a walk over all entries. It reads ahead, since a load may wait for earlier stores' places."""
+
+        def read(entry: Value) -> Value:
+            return self._indices[self.batch, entry.min(self._entries - 1)].cast(int64)
+
+        first = self._pointer(self._first).min(self._entries.cast(int64)).max(0).cast(self.rows.dtype)
+        waiting = [self.builder.variable(read(first + n)) for n in range(_AHEAD)]
+
+        def column(entry: Value) -> Value:
+            present, *later = (each.get() for each in waiting)
+            for each, value in zip(waiting, [*later, read(entry + _AHEAD)], strict=True):
+                each.set(value)
+            return self._checked(present)
+
+        return column
 
     def each_row(self, visit: Callable[[Value, Value, Value], None]) -> None:
         """Calls `visit(row, begin, end)` for those that start here."""
@@ -99,10 +120,10 @@ class _Share:
         """Likewise for blocks, with a flag for the one that continues an earlier task's row."""
         with self.builder.when(self._first > 0):
             begin, end = self._bounds(row := self._first - 1)
-            begin += (self._start - row - begin + (REDUCE_BLOCK - 1)).max(0) & -REDUCE_BLOCK
-            with self.builder.when(begin < end):
-                visit(row, begin, end.min(begin + REDUCE_BLOCK), True)
-        self.each_row(lambda row, begin, end: visit(row, begin, end.min(begin + REDUCE_BLOCK), False))
+            begin += (self._start - row - begin + (BLOCK - 1)).max(0) & -BLOCK
+            with self.builder.when((begin < end) & (row + begin < self._end)):
+                visit(row, begin, end.min(begin + BLOCK), True)
+        self.each_row(lambda row, begin, end: visit(row, begin, end.min(begin + BLOCK), False))
 
 
 def _span(task: Task, lanes: int, is_all: bool) -> tuple[Span, Value]:
@@ -139,22 +160,25 @@ def _by_rows(task: Task, lanes: int, is_all: bool) -> None:
 
 
 def _add_blocks(task: Task) -> None:
-    (left, later_sums, later_rows), (batch,), k = task.arrays, task.outer, task.span
-    with task.builder.loop(0, task.sizes[0]) as number:
-        row = later_rows[batch, number, k].cast(number.dtype)
-        with task.builder.when(row >= 0):
-            left[batch, row, k] += later_sums[batch, number, k]
+    """The task whose share has a row's second block adds that and all later ones, which are `step` shares apart."""
+    (left, later_sums, later_rows), (batch, k), (shares, step) = task.arrays, task.outer, task.sizes
+    builder, first = task.builder, task.span.start
+    row = later_rows[batch, first, k]
+    is_second = (first < step) | later_rows[batch, (first - step).max(0), k].ne(row)
+    with builder.when((row >= 0) & is_second), builder.loop(first, shares, step) as number:
+        builder.exit_unless(later_rows[batch, number, k].eq(row))
+        left[batch, row.cast(first.dtype), k] += later_sums[batch, number, k]
 
 
 def _by_columns(task: Task, lanes: int, is_all: bool) -> None:
     """The transposed product. Each share has a result of its own, to which it adds its entries in order."""
     share, (span, zero), (data, left, right) = _Share(task), _span(task, lanes, is_all), _dense(task, lanes * is_all)
-    builder, batch = task.builder, share.batch
+    builder, batch, column_of = task.builder, share.batch, share.columns_in_order()
 
     def visit(row: Value, begin: Value, end: Value) -> None:
         factor = left[batch, row, span]
         with builder.loop(begin, end) as entry:
-            right[batch, share.number, share.column(entry), span] += data[batch, entry] * factor
+            right[batch, share.number, column_of(entry), span] += data[batch, entry] * factor
 
     with builder.loop(0, share.columns) as column:
         right[batch, share.number, column, span] = zero

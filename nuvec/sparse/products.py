@@ -9,19 +9,20 @@ from __future__ import annotations
 
 from functools import reduce
 
+from nuvec._core.base.devices import preferences
 from nuvec._core.base.dtypes import int32, int64, is_complex
 from nuvec._core.base.errors import Failure, InvalidIndexError
-from nuvec._core.base.layout import ceil_div
+from nuvec._core.base.layout import ceil_div, next_power_of_two
 from nuvec._core.graph.node import Node, apply, apply_multi, outputs
 from nuvec._core.graph.primitive import Applied, Batched, Flags, Nodes, Partials, Primitive
 from nuvec._core.graph.schema import Fields, OpSchema, require, require_dtype, require_type
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.sources import zeros
 from nuvec._core.primitives.views import broadcast, move_axis, reshape, slice_axis, with_batch
-from nuvec._core.scalar.orders import REDUCE_BLOCK
-from nuvec._kernels.sparse import DATA, LEFT, RIGHT
+from nuvec._kernels.sparse import BLOCK, DATA, LEFT, RIGHT
 
-_MAX_SHARES, _ENTRIES_PER_SUM = 16, 4  # of the transposed product, where each share has sums for all columns
+_MIN_SHARE = 1024
+_MAX_SHARES, _ENTRIES_PER_SUM = 16, 2  # of the transposed product, where each share has sums for all columns
 
 
 def sparse_product(indices: Node, indptr: Node, a: Node, b: Node, result: int, columns: int) -> Node:
@@ -41,23 +42,21 @@ def _expand(inputs: Nodes, result: int, columns: int) -> Nodes:
         product = ew.complex_product(lambda x, y: sparse_product(indices, indptr, x, y, result, columns), *parts)
         return [ew.make_complex(*product)]
     (batch, _, width), entries = b.shape, indices.shape[1]
-    array_type, shares = (
-        sparse_product(indices, indptr, a, b, result, columns).type,
-        ceil_div(indptr.shape[1] - 1 + entries, REDUCE_BLOCK),
-    )
-    types = [array_type]
+    array_type, work = sparse_product(indices, indptr, a, b, result, columns).type, indptr.shape[1] - 1 + entries
+    types, size = [array_type], min(preferences(b.device).sparse_share, next_power_of_two(max(work // 32, _MIN_SHARE)))
     if result == LEFT:
-        later = array_type.with_shape((batch, shares, width))
+        later = array_type.with_shape((batch, ceil_div(work, size), width))
         types += [later, later.with_dtype(int64)]
     elif result == RIGHT:
-        most = max(1, min(_MAX_SHARES, shares, entries // (_ENTRIES_PER_SUM * columns)))
-        types = [array_type.with_shape((batch, 1 << most.bit_length() - 1, columns, width))]
+        most = max(1, min(_MAX_SHARES, work // BLOCK, entries // (_ENTRIES_PER_SUM * columns)))
+        size = ceil_div(work, 1 << most.bit_length() - 1)
+        types = [array_type.with_shape((batch, ceil_div(work, size), columns, width))]
     problems = (
         f"index {{}} is out of range for size {columns}",
         f"indptr must rise from 0 to the number of entries, {entries}, but {{}} is out of place",
     )
     failures = [Failure(InvalidIndexError, "csr_array", problem) for problem in problems]
-    out = outputs(apply_multi(_KERNELS, inputs, (result, columns, *failures), types))[0]
+    out = outputs(apply_multi(_KERNELS, inputs, (result, columns, size, *failures), types))[0]
     if result == RIGHT:
         out = reshape(reduce(ew.add, [slice_axis(out, 1, n, n + 1) for n in range(out.shape[1])]), array_type.shape)
     return [out]

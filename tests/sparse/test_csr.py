@@ -23,7 +23,7 @@ def dense(*shape):
 
 
 SMALL = uneven([2, 0, 3, 1], 4)
-SKEWED = uneven([0, 4096, 1, 30_000, 4097, *[0] * 5000, *[3] * 3000, 8192, 0], 500)
+SKEWED = uneven([0, 16_384, 1, 70_000, 16_385, *[0] * 5000, *[3] * 3000, 32_768, 0], 500)
 FORMS = ["csr_matrix", "csc_array", "coo_array", "lil_array", "dok_array", "dia_matrix", "bsr_array"]
 
 

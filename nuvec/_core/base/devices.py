@@ -24,11 +24,12 @@ class Preferences(NamedTuple):
     joins_columns: bool  # one kernel runs several reductions down the same columns
     checks_in_scatters: bool  # a scatter of single elements checks its indices as it goes
     fft_points: int  # the most that a task of a Fourier transform should hold in its local memory
+    sparse_share: int  # the most rows and entries for a task of a sparse product: a power of two
 
 
 _PREFERENCES = {
-    "cpu": Preferences(False, math.inf, True, True, True, True, True, True, True, True, 4096),
-    "gpu": Preferences(True, 64, False, False, False, False, False, False, False, False, 16),
+    "cpu": Preferences(False, math.inf, True, True, True, True, True, True, True, True, 4096, 1 << 14),
+    "gpu": Preferences(True, 64, False, False, False, False, False, False, False, False, 16, 64),
 }
 
 

@@ -37,14 +37,14 @@ def test_lapack_and_fft_in_a_loop():
 
 @on_gpu
 def test_a_sparse_product_with_a_long_row():
-    indices, indptr = np.arange(4200) % 3, np.array([0, 1, 4200])
+    indices, indptr = np.arange(17_000) % 3, np.array([0, 1, 17_000])
 
     def loss(data, x, indices=indices):
         return nv.sum((nv.sparse.csr_array((data, indices, indptr), shape=(2, 3)) @ x) ** 2)
 
-    assert_as_on_cpu(nv.value_and_grad(loss, (0, 1)), *arguments([(4200,), (3,)]), uncompiled=False)
+    assert_as_on_cpu(nv.value_and_grad(loss, (0, 1)), *arguments([(17_000,), (3,)]), uncompiled=False)
     with pytest.raises(IndexError, match="index 3 is out of range"):
-        loss(nv.ones(4200, device=GPU), nv.ones(3, device=GPU), indices + 1).eval()
+        loss(nv.ones(17_000, device=GPU), nv.ones(3, device=GPU), indices + 1).eval()
 
 
 @on_gpu
