@@ -22,7 +22,7 @@ from nuvec._kernels.tasks import Array, Job, Span, Subscript, Task
 
 MAX_RADIX = 100  # a stage with no vector unit has no more points than that
 TWIDDLE_BYTES = 64  # of neighbouring terms' twiddles that lie together, where each lane has its own
-DONE_AXIS = 2
+DONE_AXIS, PASS_WORDS = 2, 5
 UNTWIDDLED = 0  # in a plan, for a first pass of radix 4, whose twiddles are all 1
 
 
@@ -52,7 +52,7 @@ def jobs(step: CustomCall, vector_bytes: int) -> Iterator[Job]:
         return
     # A kernel has the code for whole families of radices, so that few are compiled. 0 stands for any.
     radices = (2, 4) + (3, 5) * any(r in (3, 5) for r in stage.radices) + (0,) * any(r > 5 for r in stage.radices)
-    sizes = [grid[-1], points, loaded, stored, (tables[1].layout.size - points) // 5, stage.is_inverse]
+    sizes = [grid[-1], points, loaded, stored, (tables[1].layout.size - points) // PASS_WORDS, stage.is_inverse]
     nanoseconds = prod(grid[:-1]) * max(grid[-1], lanes) * points * (4 + sum(stage.radices) / 2) / max(lanes, 1) / 2
     params = radices, stage.lane_axis == DONE_AXIS
     job = Job(_stage, params, [x, out, *tables], list(map(int, sizes)), tuple(grid), lanes, nanoseconds)
@@ -131,7 +131,8 @@ def _stage(task: Task, radices: Sequence[int], has_own_twiddles: bool) -> None:
     first_twiddle = twiddles.pointer.moved(block * twiddles.strides[0] + lane)
     own = _Points(first_twiddle, lanes, width) if has_own_twiddles else _Points(first_twiddle, 0, 1)
     with builder.loop(0, passes) as number:
-        radix, span, roots, start, stop = (planned(points + 5 * number + field + 1) for field in range(5))
+        entry = points + 1 + number * PASS_WORDS
+        radix, span, roots, start, stop = (planned(entry + word) for word in range(PASS_WORDS))
         with builder.when(radix.eq(UNTWIDDLED)), builder.loop(start, stop, 4) as first:
             for j, value in enumerate(_even_butterfly([work.moved(first)[j] for j in range(4)])):
                 work.moved(first)[j] = value
@@ -200,12 +201,14 @@ def _odd_butterfly(builder: Builder, first: _Complex, get: _Get, put: _Put, radi
 
 
 def _tangle(get: _Get, put: _Put, factors: _Points, k: Value, points: Value, is_inverse: bool) -> None:
-    """Between terms `k` and `points - k` of a real signal's spectrum, and twice those of the packed signal's."""
+    """Between terms `k` and `points - k` of a real signal's spectrum, and those of the packed signal's.
+
+    The inverse gives twice those, as its transform has half the length.
+    """
     mirror, is_end = points - k, k.eq(0)
     wrapped = is_end.select(0, mirror)
     a, b = get(k), get(mirror if is_inverse else wrapped)
-    if is_inverse:
-        a, b = (_Complex(z.re, is_end.select(0, z.im)) for z in (a, b))
+    a, b = (_Complex(z.re, is_end.select(0, z.im)) if is_inverse else _Complex(z.re * 0.5, z.im * 0.5) for z in (a, b))
     total, factor = _Complex(a.re + b.re, a.im - b.im), factors[k + 1]
     turned = _Complex(a.re - b.re, a.im + b.im) * factor
     put(wrapped if is_inverse else mirror, _Complex(total.re - turned.re, turned.im - total.im))

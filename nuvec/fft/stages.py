@@ -16,7 +16,7 @@ from nuvec._core.primitives.cumulative import backwards
 from nuvec._core.primitives.indexing import positions_along
 from nuvec._core.primitives.sources import full, table, zeros
 from nuvec._core.primitives.views import broadcast, concat, reshape, slice_axis, swap_last
-from nuvec._kernels.fft import DONE_AXIS, MAX_RADIX, TWIDDLE_BYTES, Stage
+from nuvec._kernels.fft import DONE_AXIS, MAX_RADIX, PASS_WORDS, TWIDDLE_BYTES, Stage
 from nuvec.fft import tables
 
 _FEW_LINES = 4  # fewer leave most of a vector idle
@@ -52,17 +52,22 @@ def by_multiplicity(half: Node, axis: int, length: int, factor: float) -> Node:
 def _from_real(x: Node, scale: float) -> Node:
     outer, length, inner = x.shape
     if length % 2:
-        return slice_axis(from_pairs(_complex(as_pairs(ew.make_complex(x)), False, scale)), 1, 0, length // 2 + 1)
-    return from_pairs(_complex(swap_last(reshape(x, (outer, length // 2, 2, inner))), False, scale / 2, is_real=True))
+        spectrum = from_pairs(_complex(as_pairs(ew.make_complex(x)), False, scale))
+        return _with_real_mean(slice_axis(spectrum, 1, 0, length // 2 + 1))
+    return from_pairs(_complex(swap_last(reshape(x, (outer, length // 2, 2, inner))), False, scale, is_real=True))
 
 
 def _to_real(x: Node, length: int, scale: float) -> Node:
     outer, _, inner = x.shape
     if length % 2 == 0:
         return reshape(swap_last(_complex(as_pairs(x), True, scale, is_real=True)), (outer, length, inner))
-    is_first = ew.equal(positions_along(1, x.shape, x.device), 0)
-    half = by_multiplicity(ew.make_complex(ew.real(x), ew.select(is_first, 0, ew.imag(x))), -2, length, 2)
+    half = by_multiplicity(_with_real_mean(x), -2, length, 2)
     return ew.real(from_pairs(_complex(_padded(as_pairs(half), length), True, scale)))
+
+
+def _with_real_mean(spectrum: Node) -> Node:
+    is_mean = ew.equal(positions_along(1, spectrum.shape, spectrum.device), 0)
+    return ew.make_complex(ew.real(spectrum), ew.select(is_mean, 0, ew.imag(spectrum)))
 
 
 def _padded(x: Node, length: int) -> Node:
@@ -116,21 +121,13 @@ def _stage(x: Node, done: int, radices: tuple[int, ...], is_inverse: bool, is_re
     points, tangled = prod(radices) if radices else length, length * is_real
     extents = outer, length // (done * points), done, inner
     lane_axis = max(range(4), key=lambda axis: (min(extents[axis], _FEW_LINES), axis))
-    pairs, lanes = (
-        tables.square_places(radices, tangled)[-1],
-        TWIDDLE_BYTES // x.dtype.itemsize if lane_axis == DONE_AXIS else 1,
-    )
+    pairs = tables.square_places(radices, tangled)[-1]
     constants = [table(x.type, (pairs, 2), tables.coefficients, scale, radices, tangled, is_inverse and is_real)]
     if radices:
+        words = points + 1 + PASS_WORDS * len(tables.passes(radices, tangled, done))
+        lanes = TWIDDLE_BYTES // x.dtype.itemsize if lane_axis == DONE_AXIS else 1
         constants += [
-            table(
-                x.type.with_dtype(int32),
-                (5 * len(tables.passes(radices, tangled, done)) + points + 1,),
-                tables.plan,
-                radices,
-                tangled,
-                done,
-            ),
+            table(x.type.with_dtype(int32), (words,), tables.plan, radices, tangled, done),
             table(x.type, (ceil_div(done, lanes), points * 2 * lanes), tables.twiddles, radices, done, lanes, x.dtype),
         ]
     source = reshape(x, (outer, points + loaded - length, *extents[1:], 2))
@@ -150,6 +147,6 @@ def _bluestein(x: Node, is_inverse: bool, scale: float) -> Node:
         return as_pairs(ew.multiply(from_pairs(a), broadcast(from_pairs(b), a.shape[:-1])))
 
     mirrored = concat([_padded(chirp, size - length + 1), backwards(slice_axis(chirp, 1, 1, length), 1)], 1)
-    spectrum = _complex(as_pairs(ew.conj(from_pairs(mirrored))), False, scale / size)
-    convolved = _complex(times(_complex(_padded(times(x, chirp), size), False, 1), spectrum), True, 1)
+    spectrum = _complex(as_pairs(ew.conj(from_pairs(mirrored))), False, 1 / size)
+    convolved = _complex(times(_complex(_padded(times(x, chirp), size), False, 1), spectrum), True, scale)
     return times(slice_axis(convolved, 1, 0, length), chirp)

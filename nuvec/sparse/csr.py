@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
+from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import DType, bool_, int32, int64, is_integer
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
 from nuvec._core.primitives.elementwise import cast
@@ -13,7 +14,7 @@ from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, is_scipy_sparse, wrap
 from nuvec._frontend.arrays.failures import errors_of, named_op
-from nuvec._frontend.arrays.operands import as_node, device_of, promoted
+from nuvec._frontend.arrays.operands import as_node, device_of, from_numpy, promoted
 from nuvec._frontend.trees.fields import define, field
 from nuvec._frontend.trees.kinds import RecordKind
 from nuvec._kernels.sparse import LEFT, RIGHT
@@ -137,9 +138,22 @@ def _arrays_of(matrix: Any) -> tuple[Any, Any, Any]:
     return rows.data[: rows.nnz], rows.indices[: rows.nnz], rows.indptr
 
 
-def from_scipy(matrix: Any) -> csr_array:
+def from_scipy(matrix: Any, *, copy: bool = True) -> csr_array:
     """Compressed columns stay as they are, which saves sorting the entries."""
-    return csr_array(matrix.T).T if matrix.format == "csc" else csr_array(matrix)
+    if matrix.format == "csc":
+        return from_scipy(matrix.T, copy=copy).T
+    arrays = (wrap(from_numpy(x, context.settings.device, copy=copy)) for x in _arrays_of(matrix))
+    return csr_array(tuple(arrays), matrix.shape)
+
+
+@context.restoring
+def scipy_product(matrix: Any, dense: Array, is_left: bool) -> Array:
+    """If no transform needs the matrix later, the product is computed now, from the matrix's own memory."""
+    node = dense._peek()
+    is_plain = not (context.scopes or node.scopes or node.from_param)
+    with context.changed(device=node.device):
+        product = _matmul(from_scipy(matrix, copy=not is_plain), dense, is_left)
+    return product.eval() if is_plain and not product.is_failed() else product
 
 
 def _scalar(x: ArrayLike) -> Any:

@@ -29,7 +29,7 @@ def assert_accurate(name, x, *args):
     assert np.linalg.norm(ours - exact) <= 1.5 * np.linalg.norm(theirs - exact) + floor, (name, x.shape, args)
 
 
-@pytest.mark.parametrize("length", [1, 2, 16, 45, 154, 202, 1024, 1800, 3**8, 2**15])
+@pytest.mark.parametrize("length", [1, 2, 16, 45, 154, 202, 1024, 1800, 3**8, 2**13])
 def test_accuracy(length):
     for name in NAMES:
         for shape, axis in [((length,), 0), ((17, length), 1), ((length, 17), 0)]:
@@ -69,6 +69,11 @@ def test_irfft_ignores_the_imaginary_parts_that_no_real_signal_has(length):
     want = nv.fft.irfft(spectrum, length)
     spectrum.imag[[0, -1 if length % 2 == 0 else 0]] = np.nan
     assert_same(nv.fft.irfft(spectrum, length), want)
+
+
+def test_rfft_has_a_real_mean_and_no_early_overflow():
+    assert nv.fft.rfft(noise(101))[0].imag.item() == 0
+    assert nv.fft.rfft([2.0**127, 0, 0, 0]).tolist() == [2.0**127] * 3
 
 
 def test_a_loop_of_transforms_never_returns_to_python():

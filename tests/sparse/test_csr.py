@@ -78,6 +78,14 @@ def test_scipys_matrices_under_transforms(form):
     close(nv.scan(lambda x, _: (f(x), None), x, None, length=2)[0], want @ want @ np.asarray(x))
 
 
+def test_a_later_change_does_not_reach_a_product():
+    matrix, x = SMALL.copy(), dense(4)
+    product, (_, pullback) = matrix @ x, nv.vjp(lambda x: matrix @ x, x)
+    matrix.data[:] = 0
+    close(product, SMALL @ np.asarray(x))
+    close(pullback(x)[0], SMALL.T @ np.asarray(x))
+
+
 @pytest.mark.parametrize("form", ["csr", "lil", "dok"])
 @pytest.mark.filterwarnings("ignore::scipy.sparse.SparseEfficiencyWarning")
 def test_a_compiled_function_notices_a_change(form):
@@ -112,6 +120,7 @@ def test_bad_indices_raise(name, place, value):
         (lambda: csr_array(([1.0], [0, 0], [0, 1]), shape=(1, 1)), "one length"),
         (lambda: csr_array(([1.0], [0], [0, 1]), shape=(2, 1)), "indptr must have shape"),
         (lambda: csr_array(SMALL) @ nv.ones(3), "do not fit"),
+        (lambda: nv.grad(lambda a: (a @ dense(4)).sum())(SMALL), "convert it with nv.sparse.csr_array"),
         (lambda: csr_array(SMALL) @ SMALL, "must be dense"),
         (lambda: csr_array(SMALL) * nv.ones(4), "only a scalar"),
     ],

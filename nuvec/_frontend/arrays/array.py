@@ -38,10 +38,6 @@ def is_scipy_sparse(x: Any) -> bool:
     return (module := sys.modules.get("scipy.sparse")) is not None and bool(module.issparse(x))
 
 
-def from_scipy(matrix: Any) -> Any:
-    return imported("nuvec.sparse.csr").from_scipy(matrix)
-
-
 def _method(name: str) -> Callable[..., Array]:
     def method(self: Array, *args: Any, **options: Any) -> Any:
         for unset in ("out", "dtype") if options else ():  # np.sum(x) and its kin pass these
@@ -65,7 +61,7 @@ def _operator(name: str, *, swap: bool = False) -> Callable[[Array, ArrayLike], 
     def operator(self: Array, other: ArrayLike, /) -> Any:
         if not isinstance(other, _PLAIN_OPERANDS) and (not isinstance(other, _OPERANDS) or _is_foreign(other)):
             if name == "matmul" and is_scipy_sparse(other) and other.ndim == 2:
-                return from_scipy(other) @ self if swap else self @ from_scipy(other)
+                return imported("nuvec.sparse.csr").scipy_product(other, self, not swap)
             return NotImplemented
         return OPS[name](other, self) if swap else OPS[name](self, other)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from nuvec._core.base.dtypes import is_inexact
 from nuvec._core.base.errors import TreeError
-from nuvec._frontend.arrays.array import Array, Param
+from nuvec._frontend.arrays.array import Array, Param, is_scipy_sparse
 from nuvec._frontend.trees.flat import Container, Flat, Static, Structure, join, leaves_within, shown
 from nuvec._frontend.trees.kinds import ModuleBase
 from nuvec._frontend.trees.statics import FixedCallable
@@ -39,6 +39,8 @@ def refuse_hidden_batch(path: str, value: Any) -> None:
 def _no_tree(op_name: str, path: str, value: Any, consequence: str) -> TreeError:
     name = type(value).__name__
     fix = f"use a plain tuple, list or dict, or make {name} a tree with @nv.define or nv.tree.register"
+    if is_scipy_sparse(value):
+        name, fix = f"SciPy {name}", "convert it with nv.sparse.csr_array, or pass it as an argument of its own"
     return TreeError(op_name, f"{shown(path)} is a {name}, which is no tree, so {consequence}; {fix}")
 
 

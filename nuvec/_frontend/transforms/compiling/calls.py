@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from nuvec._core.base.context import Settings, context
 from nuvec._core.base.errors import InvalidTypeError, TreeError
+from nuvec._core.base.lazy import imported
 from nuvec._core.graph.node import Type
-from nuvec._frontend.arrays.array import Array, Param, from_scipy, is_scipy_sparse
+from nuvec._frontend.arrays.array import Array, Param, is_scipy_sparse
 from nuvec._frontend.transforms.captures.bytecode import attribute_names, global_names
 from nuvec._frontend.transforms.captures.probes import Place, cell_places, fixed, global_place
 from nuvec._frontend.trees.commits import AsRead
@@ -170,7 +171,9 @@ class FlatCall(Flattener):
     def visit(self, item: Any) -> Structure:
         if self._in_captures and isinstance(item, NUMPY_LEAVES):
             return self.static(item)  # it may have been used in any way, so it is no input
-        return super().visit(from_scipy(item) if not self.sharing and is_scipy_sparse(item) else item)
+        if is_scipy_sparse(item) and not self.sharing:
+            item = imported("nuvec.sparse.csr").from_scipy(item)
+        return super().visit(item)
 
     def _refuse_numpy_state(self, label: str) -> None:
         for position, leaf in enumerate(self.state.leaves):
