@@ -10,7 +10,7 @@ from nuvec._core.graph.node import Node
 from nuvec._core.graph.schema import require_alike
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike
-from nuvec._frontend.arrays.failures import named_op, op, op_giving
+from nuvec._frontend.arrays.failures import op, op_giving
 from nuvec._kernels import elimination, orthogonal
 from nuvec.linalg import lapack, large
 from nuvec.linalg.matrices import adjoint, as_matrices, hermitian_from_lower, narrowed
@@ -93,6 +93,7 @@ def _cholesky(a: ArrayLike, upper: bool, name: str) -> Array:
     return narrowed(lower.mT if upper else lower, dtype)
 
 
+@op_giving(2)
 def cho_factor(a: ArrayLike, lower: bool = False, *, throw: bool = True) -> tuple[Array, bool]:
     """What `cho_solve` takes: Cholesky's factor and `lower`. As in SciPy, the upper triangle is the default.
 
@@ -100,12 +101,7 @@ def cho_factor(a: ArrayLike, lower: bool = False, *, throw: bool = True) -> tupl
     array([[2., 1.],
            [0., 3.]], dtype=float32)
     """
-    return _cho_factor(a, not lower, throw), bool(lower)
-
-
-@named_op("cho_factor", pure=True)
-def _cho_factor(a: ArrayLike, upper: bool, throw: bool) -> Array:
-    return _cholesky(a, upper, blamed("cho_factor", throw))
+    return _cholesky(a, not lower, blamed("cho_factor", throw)), bool(lower)
 
 
 def completed_tangent(basis: Array, tangent: Array) -> Array:

@@ -132,7 +132,7 @@ def lstsq(
     """
     (a, b), dtype = widened(a, b)
     require_matrices(a)
-    columns = right_hand_sides(a, b)
+    columns = right_hand_sides(a.shape, b)
     batch = common_shape(a.shape[:-2], columns.shape[:-2])
     a, columns = (ops.broadcast_to(y, batch + y.shape[-2:]) for y in (a, columns))
     is_negative = isinstance(rcond, int | float) and rcond < 0  # NumPy's way to ask for epsilon

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from nuvec._core.base.dtypes import is_integer
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.base.layout import Shape
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import as_int, as_ints
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
@@ -30,11 +31,11 @@ class SlogdetResult(NamedTuple):
     logabsdet: Array
 
 
-def right_hand_sides(a: Array, b: Array) -> Array:
-    """`b` as columns."""
-    if not b.ndim or b.shape[-min(b.ndim, 2)] != a.shape[-2]:
-        fix = f"the right-hand side must be a vector of {a.shape[-2]} or have as many rows"
-        raise InvalidValueError("", f"shapes {a.shape} and {b.shape} do not fit: {fix}")
+def right_hand_sides(shape: Shape, b: Array) -> Array:
+    """`b` as columns, for matrices of that shape."""
+    if not b.ndim or b.shape[-min(b.ndim, 2)] != shape[-2]:
+        fix = f"the right-hand side must be a vector of {shape[-2]} or have as many rows"
+        raise InvalidValueError("", f"shapes {shape} and {b.shape} do not fit: {fix}")
     return b[:, None] if b.ndim == 1 else b
 
 
@@ -42,7 +43,7 @@ def solved_by(solve: Callable[[Array, Array], Array], x1: ArrayLike, x2: ArrayLi
     """`solve` takes square matrices and columns."""
     (a, b), dtype = widened(x1, x2)
     require_matrices(a, square=True)
-    x = solve(a, right_hand_sides(a, b))
+    x = solve(a, right_hand_sides(a.shape, b))
     return narrowed(x[..., 0] if b.ndim == 1 else x, dtype)
 
 
@@ -65,7 +66,7 @@ def solve(a: ArrayLike, b: ArrayLike, *, throw: bool = True) -> Array:
 
 
 @op
-def cho_solve(c_and_lower: tuple[ArrayLike, bool], b: ArrayLike, *, throw: bool = True) -> Array:
+def cho_solve(c_and_lower: tuple[ArrayLike, bool | Array], b: ArrayLike, *, throw: bool = True) -> Array:
     """`solve` for the matrix that `cho_factor` took. Only one triangle of the factor is read.
 
     >>> nv.linalg.cho_solve(nv.linalg.cho_factor([[4.0, 2.0], [2.0, 10.0]]), [6.0, 12.0])
@@ -74,7 +75,10 @@ def cho_solve(c_and_lower: tuple[ArrayLike, bool], b: ArrayLike, *, throw: bool 
     (factor, is_lower), name = as_pair(c_and_lower, "cho_factor"), blamed("cho_solve", throw)
 
     def by_triangles(c: Array, b: Array) -> Array:
-        lower = c if is_lower else adjoint(c)
+        if isinstance(is_lower, Array):  # as it becomes in a carry, or under vmap
+            lower = ops.where(is_lower[..., None, None], c, adjoint(c))
+        else:
+            lower = c if is_lower else adjoint(c)
         return solution(adjoint(lower), solution(lower, b, name, "lower"), name, "upper")
 
     return solved_by(by_triangles, factor, b)

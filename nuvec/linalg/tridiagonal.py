@@ -88,6 +88,6 @@ def solve_tridiagonal(dl: ArrayLike, d: ArrayLike, du: ArrayLike, b: ArrayLike, 
     below, above = ops.broadcast_arrays(dl[..., dl.shape[-1] - n + 1 :], du[..., : n - 1], d[..., 1:])[:2]
     blank = ops.zeros((*below.shape[:-1], min(n, 1)), d.dtype, device=d.device)
     bands = ops.stack(ops.broadcast_arrays(ops.concat([blank, below], -1), d, ops.concat([above, blank], -1)), -1)
-    name = blamed("solve_tridiagonal", throw)
-    x = for_each_side(lambda b, bands: TRIDIAGONAL(name, [bands, b])[0], right_hand_sides(bands, b), bands)
+    name, columns = blamed("solve_tridiagonal", throw), right_hand_sides((*d.shape, n), b)
+    x = for_each_side(lambda b, bands: TRIDIAGONAL(name, [bands, b])[0], columns, bands)
     return narrowed(x[..., 0] if b.ndim == 1 else x, dtype)

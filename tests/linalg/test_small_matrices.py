@@ -175,6 +175,11 @@ def test_lu_solve_agrees_with_scipy_and_has_derivatives_by_the_factors(dtype, tr
         )
 
 
+def test_a_cholesky_factor_passes_through_vmap_with_its_flag():
+    a, b = np.array([[[4.0, 2], [2, 10]], [[1, 0], [0, 2]]]), np.ones(2)
+    close(nv.vmap(lambda factor: la.cho_solve(factor, b))(nv.vmap(la.cho_factor)(a)), np.linalg.solve(a, b))
+
+
 @pytest.mark.parametrize("pivots", [[2, 1], [1, 0], [-1, 1], [2**32, 1]])
 def test_pivots_that_lu_factor_cannot_give_are_refused(pivots):
     with pytest.raises(IndexError, match="not from lu_factor"):
