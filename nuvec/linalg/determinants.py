@@ -18,7 +18,7 @@ from nuvec._kernels import elimination
 from nuvec.linalg.matrices import adjoint, doubled, identity_like
 from nuvec.linalg.products import diagonal
 from nuvec.linalg.records import Saved, Use, like_last, read_as, routine
-from nuvec.linalg.solutions import LU, check_factors, factorised, inverse, lu_inverse
+from nuvec.linalg.solutions import LU, LU_INVERSE, check_factors, factorised, inverse
 from nuvec.linalg.spectral import SVD
 
 
@@ -32,8 +32,7 @@ def _from_factors(name: str, packed: Array, pivots: Array) -> Sequence[Array]:
 def _slogdet_jvp(use: Use, d_packed: None, d_pivots: None, da: Array | None) -> Sequence[Array | None]:
     if da is None:
         return [None, None]
-    packed, pivots, a = use.inputs
-    change = _sum_of_products(lu_inverse(packed, pivots, a, use.name, True), da)
+    change = _sum_of_products(LU_INVERSE(use.name, use.inputs, True)[0], da)
     return [use.outs[0] * (change - ops.real(change)), ops.real(change)]
 
 

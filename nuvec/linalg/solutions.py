@@ -48,14 +48,7 @@ def right_solution(upper: Array, b: Array, name: str) -> Array:
 
 
 def inverse(a: Array, name: str) -> Array:
-    packed, pivots = factorised(a, name)
-    return lu_inverse(packed, pivots, a, name, False)
-
-
-def lu_inverse(packed: Array, pivots: Array, a: Array, name: str, transposed: bool) -> Array:
-    if is_large_real(a):
-        return LU_INVERSE(name, [packed, pivots, a], transposed)[0]
-    return lu_solution(packed, pivots, identity_like(a), name, transposed, a)
+    return LU_INVERSE(name, [*factorised(a, name), a], False)[0]
 
 
 def factorised(a: Array, name: str) -> list[Array]:
@@ -259,7 +252,9 @@ LU_SOLVE: Routine = routine(
 
 
 def _inverse_by_triangles(name: str, packed: Array, pivots: Array, transposed: bool) -> Sequence[Array]:
-    """The swaps come last, so that the first solve gives a triangle, for a third of the work."""
+    """For a large matrix the swaps come last, so that the first solve gives a triangle, for a third of the work."""
+    if not is_large_real(packed):
+        return [lu_solution(packed, pivots, identity_like(packed), name, transposed)]
     first, second = ("lower", "unit_upper") if transposed else ("unit_lower", "upper")
     factors, places = packed.mT if transposed else packed, row_orders(pivots, packed.shape[-1])[0][..., None]
     x = solution(factors, solution(factors, identity_like(packed), name, f"inverse_{first}"), name, second)
@@ -270,7 +265,7 @@ def _inverse_jvp(use: Use, d_packed: None, d_pivots: None, da: Array | None) -> 
     return [None if da is None else -use.outs[0] @ (da.mT if use.options[0] else da) @ use.outs[0]]
 
 
-LU_INVERSE = routine(
+LU_INVERSE: Routine = routine(
     "lu_inverse",
     None,
     lambda packed, *rest: like_last(packed),
