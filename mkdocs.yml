@@ -121,6 +121,8 @@ nav:
       - reference/linalg.md
       - reference/fft.md
       - reference/sparse.md
+      - reference/special.md
+      - reference/stats.md
       - reference/debug.md
       - reference/nn.md
       - reference/init.md

@@ -17,7 +17,23 @@ from nuvec._core.base.dtypes import bool_, float32, float64, int8, int16, int32,
 from nuvec._core.base.errors import DeviceError, Error
 
 if TYPE_CHECKING:
-    from nuvec import autograd, debug, distributed, fast, fft, linalg, net, nn, optim, random, sparse, testing, tree
+    from nuvec import (
+        autograd,
+        debug,
+        distributed,
+        fast,
+        fft,
+        linalg,
+        net,
+        nn,
+        optim,
+        random,
+        sparse,
+        special,
+        stats,
+        testing,
+        tree,
+    )
     from nuvec._backends.cpu.runtime.threads import get_num_threads, set_num_threads
     from nuvec._core.base.dtypes import bfloat16
     from nuvec._frontend.arrays.failures import deferred_errors
@@ -73,7 +89,7 @@ newaxis = None
 
 # `tests/api/generate.py` writes this table and `__all__` from the imports above.
 _NAMES_BY_MODULE = {  # all others are in `ops`
-    "": "autograd debug distributed fast fft linalg net nn optim random sparse testing tree",
+    "": "autograd debug distributed fast fft linalg net nn optim random sparse special stats testing tree",
     "_backends.cpu.runtime.threads": "get_num_threads set_num_threads",
     "_core.base.dtypes": "bfloat16",
     "_frontend.arrays.failures": "deferred_errors",
@@ -149,11 +165,11 @@ __all__ = [
     "save", "save_safetensors", "savez", "savez_compressed", "scan", "searchsorted", "segmented_mm", "select",
     "set_default_device", "set_default_dtype", "set_default_stream", "set_num_threads", "set_printoptions", "setdiff1d",
     "setxor1d", "shape", "sigmoid", "sign", "signbit", "signedinteger", "sin", "sinc", "sinh", "size", "slice",
-    "slice_update", "sliding_window_view", "softmax", "sort", "sparse", "split", "sqrt", "square", "squeeze", "stack",
-    "std", "stop_gradient", "stream", "subtract", "sum", "swapaxes", "switch", "synchronize", "take", "take_along_axis",
-    "tan", "tanh", "tensordot", "testing", "tile", "top_k", "topk", "trace", "transpose", "trapezoid", "tree", "tri",
-    "tril", "tril_indices", "triu", "triu_indices", "true_divide", "trunc", "uint8", "uint16", "uint32", "uint64",
-    "unflatten", "union1d", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unravel_index",
-    "unsignedinteger", "unstack", "unwrap", "value_and_grad", "vander", "var", "vdot", "vecdot", "vectorize", "view",
-    "vjp", "vmap", "vsplit", "vstack", "where", "while_loop", "zeros", "zeros_like",
+    "slice_update", "sliding_window_view", "softmax", "sort", "sparse", "special", "split", "sqrt", "square", "squeeze",
+    "stack", "stats", "std", "stop_gradient", "stream", "subtract", "sum", "swapaxes", "switch", "synchronize", "take",
+    "take_along_axis", "tan", "tanh", "tensordot", "testing", "tile", "top_k", "topk", "trace", "transpose",
+    "trapezoid", "tree", "tri", "tril", "tril_indices", "triu", "triu_indices", "true_divide", "trunc", "uint8",
+    "uint16", "uint32", "uint64", "unflatten", "union1d", "unique", "unique_all", "unique_counts", "unique_inverse",
+    "unique_values", "unravel_index", "unsignedinteger", "unstack", "unwrap", "value_and_grad", "vander", "var", "vdot",
+    "vecdot", "vectorize", "view", "vjp", "vmap", "vsplit", "vstack", "where", "while_loop", "zeros", "zeros_like",
 ]  # fmt: skip

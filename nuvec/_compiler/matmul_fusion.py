@@ -18,7 +18,7 @@ from nuvec._compiler.language import (
     View,
 )
 from nuvec._core.base.layout import Layout
-from nuvec._core.scalar.code import Instr
+from nuvec._core.scalar.code import Instr, written_out
 
 MIN_FACTOR = 1 << 14  # elements; a smaller factor is stored, which costs little and keeps kernels shared
 _THIN, _SHORT_ROW, _FULL_ROW = 32, 4, 16
@@ -183,7 +183,7 @@ def _row_length(factor: Layout) -> int:
 
 
 def _is_cheap(launch: Launch, other_extent: int) -> bool:
-    work = sum(instr.op not in ("load", "store", "literal", "position") for instr in launch.kernel.code)
+    work = written_out([i for i in launch.kernel.code if i.op not in ("load", "store", "literal", "position")])
     *read, written = (buffer.dtype.itemsize for buffer, strides, _ in launch.operands if buffer and 0 not in strides)
     if work > _CAST_WORK:  # only worth it to read fewer bytes
         return work <= _DEQUANTISING_WORK and sum(read) < written and other_extent <= _COMPUTED_SELDOM
@@ -195,14 +195,14 @@ def _gathers_rows(fused: FusedMap) -> bool:
     (kernel, extents, operands, *_), moves = fused.launch, list[bool]()
     for op, _, args, attr in kernel.code:
         moves.append(any(moves[arg] for arg in args))
-        if op == "rare" or (op == "load" and moves[-1]):
+        if op in ("rare", "call") or (op == "load" and moves[-1]):
             return False
         moves[-1] |= op in ("load", "position") and any(operands[attr].strides[-fused.row_axes :])
     return not any(extent & (extent - 1) for extent in extents[kernel.rank - fused.row_axes + 1 :])
 
 
 def _length(code: Sequence[Instr]) -> int:
-    return sum(_length(instr.attr) if instr.op == "rare" else instr.op != "literal" for instr in code)
+    return sum(_length(instr.attr) if instr.op in ("rare", "call") else instr.op != "literal" for instr in code)
 
 
 def _is_fusible(launch: Launch) -> bool:

@@ -34,5 +34,5 @@ def page():
         if schema.kinds:
             rows[_DTYPES[schema.kinds]][schema.inputs > 1].append(f"`{name}`")
     table = "".join(f"| {title} | {', '.join(one)} | {', '.join(more)} |\n" for title, (one, more) in rows.items())
-    heading = "| Dtypes | One input | Two inputs, or three for `fma` |\n|---|---|---|\n"
+    heading = "| Dtypes | One input | Several inputs |\n|---|---|---|\n"
     return re.sub(r"(?m)^\| Dtypes .*\n(\|.*\n)*", heading + table.replace("|  |", "| |"), PAGE.read_text("utf-8"))

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -85,6 +86,72 @@ def stirling_rest(x):
 def scaled_erfc(t):
     x = 3 * t / (1 - t)
     return mp.erfc(x) * mp.exp(x * x) * (1 + 2 * x)
+
+
+def far_erfinv_ratio(logarithm):
+    """erfinv(x) / sqrt(w) from log(w), where x is too close to 1 to be written down."""
+    w = mp.exp(logarithm)
+    rest = -w - mp.log(1 + mp.sqrt(-mp.expm1(-w)))  # log(1 - x)
+    return mp.findroot(lambda y: mp.log(mp.erfc(y)) - rest, mp.sqrt(w)) / mp.sqrt(w)
+
+
+@cache
+def hankel(order, x):
+    """P + iQ of Hankel's expansion."""
+    return mp.hankel1(order, x) * mp.sqrt(mp.pi * x / 2) * mp.expj((2 * order + 1) * mp.pi / 4 - x)
+
+
+def bessel_fits(n, pick):
+    front = ("", "x/2 ")[n]
+
+    def series(sign, z):
+        return mp.hyp0f1(n + 1, sign * z / 4)
+
+    def wave(z):
+        return hankel(n, 1 / mp.sqrt(z)) / mp.sqrt(mp.pi)
+
+    return {
+        f"I{n}": Fit(
+            f"I{n}(x) = {front}(1 + x^2 P(x^2))",
+            lambda z: (series(1, z) - 1) / z,
+            lambda z: z / series(1, z),
+            0,
+            81,
+            pick(10, 16),
+        ),
+        f"I{n}_TAIL": Fit(
+            f"I{n}(x) = exp(x) P(1/x - 1/18) / sqrt(x)",
+            lambda t: mp.besseli(n, x := 1 / (t + 1 / 18)) * mp.exp(-x) * mp.sqrt(x),
+            lambda t: 2.5,
+            -1 / 18,
+            1 / 18,
+            pick(6, 23),
+        ),
+        f"J{n}": Fit(
+            f"J{n}(x) = {front}(1 + x^2 P(x^2 - 16))",
+            lambda t: (series(-1, t + 16) - 1) / (t + 16),
+            lambda t: t + 16,
+            -16,
+            9,
+            pick(8, 14),
+        ),
+        f"J{n}_P": Fit(
+            f"Hankel's P for J{n}(x), over sqrt(pi): P(1/x^2)",
+            lambda z: wave(z).real,
+            lambda z: 2,
+            0,
+            0.04,
+            pick(6, 18),
+        ),
+        f"J{n}_Q": Fit(
+            f"Hankel's Q for J{n}(x), over sqrt(pi): P(1/x^2) / x",
+            lambda z: wave(z).imag / mp.sqrt(z),
+            lambda z: 2 * mp.sqrt(z),
+            0,
+            0.04,
+            pick(4, 17),
+        ),
+    }
 
 
 def fits(dtype):
@@ -254,6 +321,24 @@ def fits(dtype):
             4.5**-2,
             pick(3, 8),
         ),
+        "ERFCX": Fit(  # as ERFC, but up to infinity, and close enough to be differentiated
+            "erfcx(x) = (1 + t P(t - 1/2)) / (1 + 2 x), with t = x / (x + 3)",
+            lambda t: (scaled_erfc(t + 0.5) - 1) / (t + 0.5),
+            lambda t: t + 0.5,
+            -0.5,
+            0.5,
+            pick(11, 28),
+        ),
+        "ERFINV_FAR": Fit(
+            f"erfinv(x) = sqrt(w) (1 + P(log(w) - {pick(3.75, 5)}))",
+            lambda t: far_erfinv_ratio(t + pick(3.75, 5)) - 1,
+            lambda t: 1,
+            pick(-0.98, -1.42),
+            pick(0.89, 1.62),
+            pick(7, 19),
+        ),
+        **bessel_fits(0, pick),
+        **bessel_fits(1, pick),
     }
 
 

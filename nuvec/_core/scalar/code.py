@@ -15,15 +15,21 @@ literal               attr: the bit pattern
 rare                  args: condition, usual value, inputs; attr: instructions that give the value where the
                       condition holds. They read `argument` (attr: its position) and end with `result`.
 builtin               args: inputs; attr: a `Builtin`, whose recipe a back end may replace by one machine instruction
+call                  args: inputs; attr: instructions, as for `rare`
+
+Nested instructions may have the variables, branches and loops of a serial kernel (see `nuvec._compiler.language`), and
+`any`, which says whether some lane is true. `lazily` and `repeated` write them, so that no lane depends on another.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar, cast
 
-from nuvec._core.base.dtypes import DType, bool_, to_bits
+from nuvec._core.base.dtypes import DType, bool_, int32, to_bits
+
+EFFECTS = ("variable", "get", "set", "exit_unless")  # of a nested function, besides its blocks
 
 
 class Instr(NamedTuple):
@@ -33,9 +39,12 @@ class Instr(NamedTuple):
     attr: Any = None
 
 
+Function: TypeAlias = tuple[Instr, ...]  # it reads `argument`s and ends with a `result`
+
+
 class Builtin(NamedTuple):
     name: str
-    recipe: tuple[Instr, ...]
+    recipe: Function
 
 
 class Code:
@@ -70,6 +79,7 @@ class Code:
 
 
 Operand: TypeAlias = "Scalar | float"
+T = TypeVar("T")
 S = TypeVar("S", bound="Scalar")  # the builder of kernels has values of its own, with lanes
 
 
@@ -159,8 +169,61 @@ def builtin(name: str, compute: Callable[[Scalar], Scalar], dtype: DType) -> Cal
     return lambda x: x.code.pure("builtin", known.recipe[-1].dtype, (x,), known)
 
 
-def function_of(compute: Callable[..., Scalar], dtypes: Sequence[DType]) -> tuple[Instr, ...]:
-    """Instructions that read `argument`s and end with a `result`."""
+def call(function: Function, inputs: Sequence[Scalar]) -> Scalar:
+    return inputs[0].code.pure("call", function[-1].dtype, inputs, function)
+
+
+def lazily(condition: Scalar, compute: Callable[[], Scalar], otherwise: Scalar) -> Scalar:
+    """`select(condition, compute(), otherwise)` as a branch, which only a nested function may hold."""
+    code, dtype = condition.code, otherwise.dtype
+    cell = code.effect("variable", dtype, [otherwise])
+    with code.block("if", condition.unary("any")):
+        code.effect("set", dtype, [cell, select(condition, compute(), otherwise)])
+    return code.effect("get", dtype, [cell])
+
+
+def repeated(step: Callable[..., Sequence[Scalar]], goes_on: Scalar, result: Scalar, *state: Scalar) -> Scalar:
+    """A loop, for a nested function. `step` takes n = 1, 2, ..., the result and the state, and gives whether its lane
+    `goes_on`, and the next result and state.
+    """
+    code = result.code
+    cells = [code.effect("variable", x.dtype, [x]) for x in (code.literal(1, int32), goes_on, result, *state)]
+    with code.block("loop"):
+        count, goes_on, result, *before = (code.effect("get", cell.dtype, [cell]) for cell in cells)
+        code.effect("exit_unless", args=[goes_on.unary("any")])
+        still, stepped, *after = step(count.cast(result.dtype), result, *before)
+        for cell, x in zip(cells, (count + 1, goes_on & still, select(goes_on, stepped, result), *after), strict=True):
+            code.effect("set", x.dtype, [cell, x])
+    return code.effect("get", result.dtype, [cells[2]])
+
+
+def interpret(
+    function: Sequence[Instr],
+    inputs: Sequence[T],
+    emit: Callable[[Instr, list[T]], Any],
+    block: Callable[..., AbstractContextManager[None]],
+) -> T:
+    """The result, given the value of each instruction by `emit`. `block(op, *args)` opens a branch or a loop."""
+    values, blocks = list[Any](), list[ExitStack]()
+    for instr in function[:-1]:
+        args, value = [values[a] for a in instr.args], None
+        if instr.op in ("if", "loop"):
+            blocks.append(ExitStack())
+            blocks[-1].enter_context(block(instr.op, *args))
+        elif instr.op == "end":
+            blocks.pop().close()
+        else:
+            value = inputs[instr.attr] if instr.op == "argument" else emit(instr, args)
+        values.append(value)
+    return cast(T, values[function[-1].args[0]])
+
+
+def written_out(code: Sequence[Instr]) -> int:
+    """How many instructions there are, with those of calls."""
+    return sum(written_out(instr.attr) if instr.op == "call" else 1 for instr in code)
+
+
+def function_of(compute: Callable[..., Scalar], dtypes: Sequence[DType]) -> Function:
     code = Code()
     result = compute(*(code.pure("argument", dtype, (), position) for position, dtype in enumerate(dtypes)))
     code.effect("result", result.dtype, (result,))

@@ -73,6 +73,18 @@ def log1p(x: Scalar) -> Scalar:
     return _with_log_limits(total, select(x.eq(0), x, _log_of_parts(exponent, f)))
 
 
+def log_ratio(a: Scalar, b: Scalar, difference: Scalar | None = None) -> Scalar:
+    """log(a / b), also where the quotient is close to 1 or out of range. Neither may be negative."""
+    difference = a - b if difference is None else difference
+    excess = abs(difference) / select(a < b, a, b)
+    usual = flip_sign(log1p(excess), sign_bit(difference))
+    return rarely(~((excess >= 0) & (excess < math.inf)), lambda a, b: log(a) - log(b), [a, b], usual)
+
+
+def logit(p: Scalar) -> Scalar:
+    return log_ratio(p, 1 - p, fma(p, 2, -1))
+
+
 def _normalised_bits(x: Scalar) -> Scalar:
     """The bits of a positive float. Those of a subnormal get a leading one and an exponent field below 1."""
     form = FORMATS[x.dtype]
@@ -106,7 +118,7 @@ def _with_log_limits(x: Scalar, usual: Scalar) -> Scalar:
     return rarely(~((x > 0) & (x < math.inf)), limit, [x], usual)
 
 
-def _double_word_log(x: Scalar) -> tuple[Scalar, Scalar]:
+def double_word_log(x: Scalar) -> tuple[Scalar, Scalar]:
     """log(x) as a sum of two floats, from log(m) = 2 atanh(s) with s = (m - 1) / (m + 1)."""
     exponent, mantissa = _split(_normalised_bits(x), x.dtype)
     f, reciprocal = mantissa - 1, 1 / (mantissa + 1)
@@ -209,7 +221,7 @@ def expm1(x: Scalar) -> Scalar:
 def power(x: Scalar, y: Scalar) -> Scalar:
     """exp(y log|x|) in double words. The error before the last rounding is small, so exact powers come out exact."""
     ln2_high, ln2_low = fitted.LN2[x.dtype]
-    log_high, log_low = _double_word_log(abs(x))
+    log_high, log_low = double_word_log(abs(x))
     product, product_low = exact_product(y, log_high)
 
     n, field = nearest_integer(product, LOG2_E)

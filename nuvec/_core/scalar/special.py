@@ -23,6 +23,8 @@ from nuvec._core.scalar.float_tools import (
 )
 from nuvec._core.scalar.trigonometric import sin_of_half_turns, tan_of_half_turns
 
+ERFINV_GAP = 0.0019304541362277093  # 1 - x^2 where w is 6.25, and the central polynomial ends
+
 
 def erf(x: Scalar) -> Scalar:
     size = at_most(abs(x), by_width(x, 4, 6))
@@ -45,26 +47,33 @@ def erfc(x: Scalar) -> Scalar:
 
 def erfinv(x: Scalar) -> Scalar:
     """Polynomials in w = -log(1 - x^2). The central one serves 99.9% of the interval."""
-    (slope_rest,) = fitted.ERFINV_SLOPE_REST[x.dtype]
     gap = fma(-x, x, 1)
     w = -log_of_normal(gap)
-    centre = fma(x, 0.875, x * fma(w, polynomial(w - 3, fitted.ERFINV_CENTRE[x.dtype]), slope_rest))
-    return rarely(gap < 0.0019304541362277093, _erfinv_tail, [x, w], centre)  # where w > 6.25
+    return rarely(gap < ERFINV_GAP, _erfinv_beyond, [x, w], central_erfinv(x, w))
 
 
-def _erfinv_tail(x: Scalar, w: Scalar) -> Scalar:
+def central_erfinv(x: Scalar, w: Scalar) -> Scalar:
+    (slope_rest,) = fitted.ERFINV_SLOPE_REST[x.dtype]
+    return fma(x, 0.875, x * fma(w, polynomial(w - 3, fitted.ERFINV_CENTRE[x.dtype]), slope_rest))
+
+
+def erfinv_tail(w: Scalar) -> Scalar:
+    """As far as a float x can take w."""
     root = w.unary("sqrt")
-    size = root + polynomial(root - by_width(x, 3, 4.25), fitted.ERFINV_TAIL[x.dtype])
-    return flip_sign(select(abs(x) < 1, size, select(abs(x) > 1, x.like(math.nan), math.inf)), sign_bit(x))
+    return root + polynomial(root - by_width(w, 3, 4.25), fitted.ERFINV_TAIL[w.dtype])
 
 
-_ASYMPTOTIC = 4.5  # Stirling's series serves from here on; below, at most two steps lead into [1, 2.5]
+def _erfinv_beyond(x: Scalar, w: Scalar) -> Scalar:
+    return flip_sign(select(abs(x) < 1, erfinv_tail(w), select(abs(x) > 1, x.like(math.nan), math.inf)), sign_bit(x))
+
+
+ASYMPTOTIC = 4.5  # Stirling's series serves from here on; below, at most two steps lead into [1, 2.5]
 _TINY = 2.0**-60  # below it, the pole at 0 is all there is
 # How many terms of the zeta function are added one by one, and how many corrections follow the integral of the rest.
-_ZETA_TERMS = {float32: (5, 4), float64: (10, 10)}
+ZETA_TERMS = {float32: (5, 4), float64: (10, 10)}
 
 
-def _steps(x: Scalar) -> tuple[Scalar, Scalar]:
+def steps_down(x: Scalar) -> tuple[Scalar, Scalar]:
     """The whole k that brings x - k into [1, 2.5], and the product of x - 1 ... x - k, which is x for k = -1."""
     steps = select(x < 2.5, select(x < 1, x.like(-1), 0), select(x < 3.5, x.like(1), 2))
     return steps, select(x < 2.5, select(x < 1, x, 1), select(x < 3.5, x - 1, (x - 1) * (x - 2)))
@@ -72,8 +81,8 @@ def _steps(x: Scalar) -> tuple[Scalar, Scalar]:
 
 def lgamma(x: Scalar) -> Scalar:
     size = abs(x)
-    steps, product = _steps(size)
-    is_large = size >= _ASYMPTOTIC
+    steps, product = steps_down(size)
+    is_large = size >= ASYMPTOTIC
     logarithm = log(select(is_large, size, product))
     series = (size - (steps + 2)) * polynomial(size - (steps + 1.75), fitted.LGAMMA[x.dtype])
     near = fma(size - (steps + 1), series, select(size < 1, -logarithm, logarithm))
@@ -91,8 +100,8 @@ def _reflected_lgamma(x: Scalar, of_size: Scalar) -> Scalar:
 
 def digamma(x: Scalar) -> Scalar:
     size = abs(x)
-    steps, product = _steps(size)
-    is_large = size >= _ASYMPTOTIC
+    steps, product = steps_down(size)
+    is_large = size >= ASYMPTOTIC
     # The sum of the steps' reciprocals, or the reciprocal that Stirling's series needs.
     quotient = select(is_large, 1, select(size < 3.5, steps, fma(size, 2, -3))) / select(is_large, size, product)
     root, root_low = fitted.DIGAMMA_ROOT[x.dtype]
@@ -110,7 +119,7 @@ def _reflected_digamma(x: Scalar, of_size: Scalar) -> Scalar:
 
 def polygamma(x: Scalar, order: int) -> Scalar:
     """A derivative of digamma, (-1)^(order + 1) order! zeta(order + 1, x), computed in float64."""
-    terms = _ZETA_TERMS[x.dtype]
+    terms = ZETA_TERMS[x.dtype]
 
     def zeta(x: Scalar) -> Scalar:
         return _zeta_times_factorial(x, order, *terms)
@@ -130,7 +139,7 @@ def polygamma(x: Scalar, order: int) -> Scalar:
 def _zeta_times_factorial(x: Scalar, order: int, direct: int, corrections: int) -> Scalar:
     """Euler and Maclaurin's sum. Each power takes its share of the factorial, which keeps both in range."""
     share = 1 << (math.factorial(order).bit_length() // (order + 1))
-    weights = [_bernoulli(2 * k) * math.perm(order + 2 * k - 1, 2 * k - 1) for k in range(1, corrections + 1)]
+    weights = [bernoulli(2 * k) * math.perm(order + 2 * k - 1, 2 * k - 1) for k in range(1, corrections + 1)]
     series = [float(weight / math.factorial(2 * k + 2)) for k, weight in enumerate(weights)]
     inverse = 1 / (x + direct)
     tail = fma(fma(polynomial(inverse * inverse, series), inverse, 0.5), inverse, 1 / order)
@@ -148,5 +157,5 @@ def _whole_power(base: Scalar, exponent: int) -> Scalar:
 
 
 @cache
-def _bernoulli(n: int) -> Fraction:
-    return Fraction(-sum(math.comb(n + 1, k) * _bernoulli(k) for k in range(n)), n + 1) if n else Fraction(1)
+def bernoulli(n: int) -> Fraction:
+    return Fraction(-sum(math.comb(n + 1, k) * bernoulli(k) for k in range(n)), n + 1) if n else Fraction(1)

@@ -39,6 +39,8 @@ _UFUNC_SPELLINGS = {
     "expit": "sigmoid",
     "gammaln": "lgamma",
     "psi": "digamma",
+    "_zeta": "zeta",
+    "_riemann_zeta": "zeta",
 }
 # These look only at an array's attributes.
 _DESCRIBING = {np.shape, np.ndim, np.size, np.iscomplexobj, np.isrealobj, np.result_type, np.can_cast}
@@ -68,15 +70,15 @@ _OPERATORS = {np.add, np.subtract, np.multiply, np.divide, np.floor_divide, np.r
 
 
 def apply_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    has_integers = False
+    kinds = ""
     for x in (*inputs, *options.get("out", ()), options.get("where")) if options else inputs:
         if isinstance(x, Handle):
-            has_integers |= x._node.type.dtype.kind in "biu"
+            kinds += x._node.type.dtype.kind
         elif type(x) is not np.ndarray and overrides(type(x), "__array_ufunc__"):
             return NotImplemented
         elif isinstance(x, _TYPED):
-            has_integers |= x.dtype.kind in "biu"
-    ours = _op_for(ufunc)
+            kinds += x.dtype.kind
+    ours, has_integers = _op_for(ufunc, "c" in kinds or complex in map(type, inputs)), kinds.strip("fcV")
     if ours and method == "outer" and not options:
         return _outer(ufunc, *inputs)
     if ours and method == "__call__" and not options:
@@ -168,11 +170,15 @@ def _call_in_numpys_precision(function: Any, ours: Any, args: tuple[Any, ...], o
 
 
 @lru_cache(256)
-def _op_for(ufunc: np.ufunc) -> Callable[..., Any] | None:
+def _op_for(ufunc: np.ufunc, is_complex: bool) -> Callable[..., Any] | None:
     """Our op of the ufunc's name. Only NumPy's and SciPy's count, since another's name may mean anything."""
     name = ufunc.__name__
-    is_known = ufunc is getattr(np, name, None) or ufunc is getattr(sys.modules.get("scipy.special"), name, None)
-    return OPS.get(_UFUNC_SPELLINGS.get(name, name)) if is_known else None
+    spelled = _UFUNC_SPELLINGS.get(name, name)
+    if ufunc is getattr(np, name, None):
+        return OPS.get(spelled)
+    if ufunc is getattr(sys.modules.get("scipy.special._ufuncs"), name, None):
+        return OPS.get(spelled) or (None if is_complex else getattr(imported("nuvec.special"), spelled, None))
+    return None
 
 
 @cache

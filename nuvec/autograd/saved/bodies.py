@@ -9,6 +9,7 @@ from typing import Any
 # These define the primitives that the ops do not import.
 import nuvec._core.control.modes
 import nuvec._core.primitives.cross_entropy
+import nuvec._core.primitives.special
 import nuvec._frontend.ode
 import nuvec.fft
 import nuvec.linalg.spectral

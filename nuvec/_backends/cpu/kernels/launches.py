@@ -21,6 +21,7 @@ from nuvec._backends.cpu.runtime.threads import get_num_threads
 from nuvec._backends.cpu.target import target
 from nuvec._compiler.language import Buffer, Kernel, Launch, Stride, touched
 from nuvec._core.base.layout import ceil_div, next_power_of_two, round_up
+from nuvec._core.scalar.code import written_out
 from nuvec._core.scalar.orders import LANES
 
 _PIECE = 2048  # elements of a long row that make one task
@@ -183,7 +184,7 @@ def _schedule(launch: Launch, piece: int, transposed: tuple[int, ...]) -> Vector
     native = native_lanes(kernel)
     strands = find_strands(launch, transposed) if _shuffles() else ()
     interleaves = any(strand and strand.step > 1 for strand in strands)
-    is_long = interleaves or len(kernel.code) > _LONG_INSTRUCTIONS
+    is_long = interleaves or written_out(kernel.code) > _LONG_INSTRUCTIONS
     is_many_short = length <= LANES and prod(launch.extents[:-1]) >= _MANY_ROWS
     is_fixed = is_many_short and not has_free_masks()
     if (kernel.rank == 1 or kernel.mode == "ordered") and length <= _PIECE and not is_fixed:
@@ -229,7 +230,7 @@ def _walks_columns(launch: Launch) -> bool:
     would be no faster, and take ten times as long to compile.
     """
     far = sum(abs(operand.strides[-1]) > LANES // 4 for operand in launch.operands if operand.buffer)
-    return launch.kernel.mode == "map" and far > 3 and len(launch.kernel.code) <= 10 * far
+    return launch.kernel.mode == "map" and far > 3 and written_out(launch.kernel.code) <= 10 * far
 
 
 def _may_redo(launch: Launch) -> bool:
@@ -242,7 +243,10 @@ def widened_lanes(kernel: Kernel, length: int, native: int) -> int:
     """The lanes of several vectors at once, whose chains of dependent steps overlap, if the row can fill them."""
     if kernel.mode == "rows":
         most, may_pad = min(LANES, 4 * native), kernel.rank == 1
-    elif kernel.mode == "map" and len(kernel.code) > _HEAVY_INSTRUCTIONS + _GATHER_INSTRUCTIONS * _gathers(kernel):
+    elif (
+        kernel.mode == "map"
+        and written_out(kernel.code) - _GATHER_INSTRUCTIONS * _gathers(kernel) > _HEAVY_INSTRUCTIONS
+    ):
         most, may_pad = native * target().vector_registers // 8, length >= 16 * native
     elif kernel.mode in ("columns", "ordered"):
         most, may_pad = native * (2 if len(split_passes(kernel).passes[0].reductions) <= 3 else 1), False
@@ -278,7 +282,7 @@ def _distant_loads(launch: Launch) -> tuple[int, ...]:
 def launch_time(launch: Launch) -> float:
     """Rough nanoseconds on one core."""
     kernel = launch.kernel
-    per_vector = 0.25 * len(kernel.code) + 4 * _gathers(kernel)
+    per_vector = 0.25 * written_out(kernel.code) + 4 * _gathers(kernel)
     streams = {operand.buffer for operand in launch.operands if operand.strides[-1] == 1}  # a stencil reads one
     per_vector += len(streams - {None}) + 8 * sum(a.inner is Stride.ANY for a in kernel.accesses if a.dtype)
     vectors = ceil_div(launch.extents[-1] * _element_bytes(kernel), target().vector_bytes)

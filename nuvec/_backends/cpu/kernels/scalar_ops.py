@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from nuvec._backends.cpu.ir import Function, Value
 from nuvec._backends.cpu.target import target
 from nuvec._backends.llvm_ops import BINARY, COMPARISONS, cast_op, opcode
 from nuvec._core.base.dtypes import DType, bool_, float32, float64, from_bits, int32, int64, to_bits
-from nuvec._core.scalar.code import Builtin, Instr, Scalar, function_of
+from nuvec._core.scalar.code import Builtin, Instr, Scalar, function_of, interpret
 
 _INTRINSICS = {"abs": "fabs", "rint": "rint"} | {op: op for op in ("sqrt", "fma", "floor", "ceil", "trunc")}
 
@@ -67,18 +68,25 @@ def emit_op(fn: Function, instr: Instr, args: Sequence[Value], source: DType) ->
             return _rare(fn, instr.attr, args[0], args[1], args[2:])
         case "builtin":
             return _builtin(fn, instr.attr, args[0])
+        case "call":
+            return emit_function(fn, instr.attr, args).splat(max(arg.lanes for arg in args))
     raise NotImplementedError(op)
 
 
 def emit_function(fn: Function, instrs: Sequence[Instr], inputs: Sequence[Value]) -> Value:
     """Emit instructions that read `argument`s and end with a `result`."""
-    values: list[Value] = []
-    for instr in instrs[:-1]:
-        if instr.op == "argument":
-            values.append(inputs[instr.attr])
-        else:
-            values.append(emit_op(fn, instr, [values[a] for a in instr.args], source_dtype(instrs, instr)))
-    return values[instrs[-1].args[0]]
+
+    def emit(instr: Instr, args: list[Value]) -> Any:
+        match instr.op:
+            case "variable":
+                return fn.variable(args[0].splat(max(x.lanes for x in inputs)))
+            case "get" | "set" | "any":
+                return getattr(args[0], instr.op)(*args[1:])
+            case "exit_unless":
+                return fn.leave_if(~args[0])
+        return emit_op(fn, instr, args, source_dtype(instrs, instr))
+
+    return interpret(instrs, inputs, emit, lambda op, *args: fn.when(*args) if args else fn.forever())
 
 
 def emit_recipe(recipe: Callable[[Scalar], Scalar], x: Value, dtype: DType) -> Value:

@@ -22,7 +22,7 @@ from nuvec._backends.cuda.kernels import frame
 from nuvec._backends.cuda.kernels.frame import Address
 from nuvec._core.base.dtypes import DType, int32, int64, uint32, uint64
 from nuvec._core.base.layout import ceil_div
-from nuvec._core.scalar.code import Instr
+from nuvec._core.scalar.code import EFFECTS, Instr, interpret
 from nuvec._kernels.builder import Builder, Pointer, Value
 
 WARP = 32
@@ -116,6 +116,8 @@ class GpuBuilder(Builder):
         """Recipes within an instruction are written out."""
         if op == "builtin":
             return self.inline(attr.recipe, args)
+        if op == "call":
+            return self.inline(attr, args).spread(max(arg.lanes for arg in args))
         if op != "rare":
             return super().pure(op, dtype, args, attr)
         condition: Value = args[0]
@@ -126,10 +128,14 @@ class GpuBuilder(Builder):
 
     def inline(self, function: Sequence[Instr], inputs: Sequence[Value]) -> Value:
         """Instructions that read `argument`s and end with a `result`."""
-        values: list[Value] = []
-        for op, dtype, args, attr in function[:-1]:
-            values.append(inputs[attr] if op == "argument" else self.pure(op, dtype, [values[a] for a in args], attr))
-        return values[function[-1].args[0]]
+
+        def emit(instr: Instr, args: list[Value]) -> Value:
+            op, dtype, _, attr = instr
+            if op in ("variable", "set"):
+                args[-1] = args[-1].spread(max(x.lanes for x in inputs))
+            return (self.effect if op in EFFECTS else self.pure)(op, dtype, args, attr)
+
+        return interpret(function, inputs, emit, self.block)
 
     def return_after_failure(self, launch: int) -> None:
         """End the kernel, which is the launch of this number, if an earlier one has failed."""

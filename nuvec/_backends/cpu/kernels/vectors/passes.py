@@ -101,6 +101,6 @@ def _work(kernel: Kernel, levels: list[Level], root: int) -> int:
             seen.add(i)
             instr = kernel.code[i]
             is_gather = instr.op == "load" and (instr.args or kernel.accesses[instr.attr].inner is Stride.ANY)
-            work += 8 if is_gather or instr.op in ("div", "sqrt", "rem", "quot") else 1
+            work += 8 if is_gather or instr.op in ("div", "sqrt", "rem", "quot", "call") else 1
             pending += instr.args
     return work
