@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 from helpers import assert_same, close, run_python
+from threadpoolctl import threadpool_limits
 
 import nuvec as nv
 from nuvec import linalg as la
@@ -21,14 +22,16 @@ def conditioned(size, dtype, *, is_symmetric):
 
 
 def miss(left, right, product):
-    left, right = (np.asarray(x).astype(np.float64) for x in (left, right))
-    return np.linalg.norm(left @ right - product) / (np.linalg.norm(left) * np.linalg.norm(right))
+    """On a sample, in extended precision where there is any: the BLAS would repeat LAPACK's own roundings."""
+    left, right = (np.asarray(x).astype(np.longdouble) for x in (left[::4], right[:, ::4]))
+    return np.linalg.norm(left @ right - product[::4, ::4]) / (np.linalg.norm(left) * np.linalg.norm(right))
 
 
 WIDER = [pytest.param(n, t, marks=pytest.mark.long) for n in (33, 128, 129, 1024) for t in (np.float32, np.float64)]
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(387, np.float64), *WIDER])
+@threadpool_limits.wrap(1)
 def test_backward_errors_are_those_of_lapack(size, dtype):
     a, s = (conditioned(size, dtype, is_symmetric=flag) for flag in (False, True))
     b, lower, theirs = matrix(size, 150, dtype=dtype), np.asarray(la.cholesky(s)), scipy.linalg.cholesky(s, True)

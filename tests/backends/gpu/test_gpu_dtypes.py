@@ -53,3 +53,12 @@ def test_fourier_transforms_in_stages():
         return nv.fft.irfft2(nv.fft.rfft2(x)), nv.fft.ifft(x[0], 101)
 
     assert_as_on_cpu(f, *arguments([(7, 120)]), uncompiled=False)
+
+
+@on_gpu
+def test_large_factorisations_run_on_the_host():
+    def f(x):
+        a = x[:, None] * x + nv.eye(33, dtype=x.dtype)
+        return nv.grad(lambda a: nv.linalg.cholesky(a)[-1, 0])(a), nv.linalg.solve(a, x), nv.linalg.eigvalsh(a)
+
+    assert_as_on_cpu(f, *arguments([(33,)]), uncompiled=False)
