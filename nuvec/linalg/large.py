@@ -47,11 +47,6 @@ class Large(NamedTuple):
         if inputs[0].device is not CPU:
             return None
         cores, batch = self.results(*inputs, *options), inputs[0].shape[:-2]
-        if not all(x.type.size for x in inputs):  # what is not empty then is a complete basis
-            blanks = [
-                (ops.eye(s[0], s[1], 0, t, device=CPU) if s[1:] else ops.zeros(s, t, device=CPU)) for s, t in cores
-            ]
-            return [ops.broadcast_to(x, batch + x.shape)._read() for x in blanks]
 
         def for_one(consts: Nodes, carry: Nodes, matrices: Nodes) -> Nodes:
             found = self._checked(self.method(*map(wrap, matrices), *options), name, matrices[0].shape)

@@ -95,7 +95,7 @@ class Routine(NamedTuple):
         batch, matrix, device = nodes[0].shape[:-2], nodes[0].shape[-2:], nodes[0].device
         cores, prim = self.results(*nodes, *options), self.prim
         types = [Type((*batch, *shape), dtype, device) for shape, dtype in cores]
-        if self.small is not None and 0 in matrix:
+        if (self.small or prim.host) and (0 in matrix or not any(prod(shape) for shape, _ in cores)):
             return [_of_nothing(array_type, shape) for array_type, (shape, _) in zip(types, cores, strict=True)]
         if self.small is not None and min(matrix) <= _MAX_SMALL_SIDE and not is_complex(nodes[0].dtype):
             held = [matrix] if self.small.algorithm.by_columns else [matrix, *(shape for shape, _ in cores)]

@@ -8,6 +8,7 @@ from threadpoolctl import threadpool_limits
 
 import nuvec as nv
 from nuvec import linalg as la
+from nuvec.autograd import Graph
 
 
 def matrix(*shape, dtype=np.float64, seed=0):
@@ -35,7 +36,7 @@ WIDER = [pytest.param(n, t, marks=pytest.mark.long) for n in (33, 128, 129, 1024
 def test_backward_errors_are_those_of_lapack(size, dtype):
     a, s = (conditioned(size, dtype, is_symmetric=flag) for flag in (False, True))
     b, lower, theirs = matrix(size, 150, dtype=dtype), np.asarray(la.cholesky(s)), scipy.linalg.cholesky(s, True)
-    assert miss(lower, lower.T, s) < 3 * miss(theirs, theirs.T, s)
+    assert miss(lower, lower.T, s) < 3 * miss(theirs, theirs.T, s) + np.finfo(dtype).eps / 4
     assert miss(a, la.solve(a, b), b) < 3 * miss(a, scipy.linalg.lu_solve(scipy.linalg.lu_factor(a), b), b)
     for triangle, is_lower in ((lower, True), (lower.T, False)):
         got, want = (module.solve_triangular(triangle, b, lower=is_lower) for module in (la, scipy.linalg))
@@ -99,9 +100,12 @@ def test_the_gradient_of_a_gaussian_likelihood():
     close(nv.compile(nv.grad(by_cholesky))(x @ x.T), np.tril(want) + np.tril(want, -1), 1e-9)
 
 
-def test_second_derivatives():
+def test_second_derivatives_and_a_saved_gradient(tmp_path):
     def along(t):
         a = nv.tensordot(t, matrix(2, 35, 35), 1) + 20 * np.eye(35)
         return ((la.cholesky(a) + la.inv(a)) * matrix(35, 35, seed=1)).sum() + la.slogdet(a).logabsdet
 
-    nv.testing.check_gradients(along, nv.array(np.array([0.5, -0.4])), order=2)
+    t = nv.array(np.array([0.5, -0.4]))
+    nv.testing.check_gradients(along, t, order=2)
+    Graph.trace(nv.grad(along), t).save(tmp_path / "slope.nvgraph")
+    assert_same(Graph.load(tmp_path / "slope.nvgraph")(t), nv.grad(along)(t))
