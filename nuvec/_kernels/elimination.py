@@ -5,14 +5,16 @@ from __future__ import annotations
 from math import inf
 
 from nuvec._compiler.workspace import Algorithm, Elements, Local, Outcome, Workspace
-from nuvec._core.base.dtypes import bool_, float64, int64
+from nuvec._core.base.dtypes import bool_, float64, int32, int64, uint64
+from nuvec._core.scalar import exp_log
 from nuvec._core.scalar.code import Scalar, fma, select
-from nuvec._core.scalar.float_tools import at_least, at_most, bits_of, power_of_two
+from nuvec._core.scalar.float_tools import LOG_2, at_least, at_most, power_of_two
 
 
 def exponent(x: Scalar) -> Scalar:
     """Held where two to its power, and to minus that, are normal numbers."""
-    return at_most(at_least((bits_of(x) >> 52 & 0x7FF) - 1023, -1022), 1022)
+    size = at_least(select(abs(x) < 2.0**1022, abs(x), 2.0**1022), 2.0**-1022)
+    return (size.bitcast(uint64) >> 52).bitcast(int64) - 1023
 
 
 def two_to(power: Scalar) -> Scalar:
@@ -41,7 +43,7 @@ def _cholesky(w: Workspace, a: Elements) -> Outcome:
     return Outcome([lambda i, j: u[j, i]], is_finite[()] & ~is_positive[()], ~is_finite[()])
 
 
-def _eliminated(w: Workspace, a: Elements) -> tuple[Local, Local]:
+def _lu(w: Workspace, a: Elements) -> Outcome:
     """Quotients and products are each rounded, so that a row which is a multiple of another usually cancels."""
     m, n = w.rows, w.columns
     steps = m if w.is_wide else n
@@ -58,25 +60,30 @@ def _eliminated(w: Workspace, a: Elements) -> tuple[Local, Local]:
                 packed[i, j] -= factors[i] * above
         for i in w.range(k + 1, m):
             packed[i, k] = factors[i]
-    return packed, pivots
-
-
-def _lu(w: Workspace, a: Elements) -> Outcome:
-    packed, pivots = _eliminated(w, a)
     return Outcome([lambda i, j: packed[i, j], lambda i: pivots[i]])
 
 
-def _det(w: Workspace, a: Elements) -> Outcome:
-    """The exponents are summed apart, so that only the result can overflow."""
-    packed, pivots = _eliminated(w, a)
-    total, power = w.cell(w.zero.like(1)), w.cell(w.number(0))
+def _diagonal_product(w: Workspace, packed: Elements, pivots: Elements) -> tuple[Scalar, Scalar]:
+    """The determinant, as a number and a power of two, so that nothing overflows."""
+    total, power = w.cell(w.zero.like(2.0**900)), w.cell(w.number(-900))  # leaves room for subnormal pivots
     for k in w.range(0, w.rows):
-        pivot = packed[k, k]
-        total[()] *= select(pivots[k].eq(w.number(k)), pivot, -pivot) * two_to(-exponent(pivot))
+        pivot = packed(k, k)
+        total[()] *= select(pivots(k).eq(w.number(k)), pivot, -pivot) * two_to(-exponent(pivot))
         power[()] += exponent(pivot)
-    half = at_most(at_least(power[()] >> 1, -1022), 1022)
-    rest = at_most(at_least(power[()] - half, -1022), 1022)
-    return Outcome([lambda: total[()] * two_to(half) * two_to(rest) + 0.0])
+    return total[()] * two_to(-exponent(total[()])), power[()] + exponent(total[()])
+
+
+def _det(w: Workspace, a: Elements) -> Outcome:
+    total, power = _diagonal_product(w, *_lu(w, a).results)
+    power = at_most(at_least(power, -2044), 2044)
+    return Outcome([lambda: total * two_to(power >> 1) * two_to(power - (power >> 1)) + 0.0])
+
+
+def _slogdet(w: Workspace, packed: Elements, pivots: Elements) -> Outcome:
+    total, power = _diagonal_product(w, packed, pivots)
+    near = at_most(at_least(power, -64), 64)  # taken in before the logarithm, which near 1 would else cancel
+    log = fma((power - near).cast(int32).cast(float64), LOG_2, exp_log.log(abs(total) * two_to(near)))
+    return Outcome([lambda: select(total > 0, 1, select(total < 0, -1, abs(total))), lambda: log])
 
 
 def _substitute(w: Workspace, a: Elements, x: Local, is_singular: Local, part: str) -> None:
@@ -107,5 +114,6 @@ def _lu_solve(w: Workspace, packed: Elements, pivots: Elements, b: Elements, tra
     return Outcome([lambda i: x[i]], is_singular[()])
 
 
-CHOLESKY, LU, DET = Algorithm(_cholesky, 0.2), Algorithm(_lu, 0.4), Algorithm(_det, 0.4)
+CHOLESKY, LU = Algorithm(_cholesky, 0.2), Algorithm(_lu, 0.4)
+DET, SLOGDET = Algorithm(_det, 0.4), Algorithm(_slogdet, 0.1)
 SOLVE_TRIANGULAR, LU_SOLVE = Algorithm(_solve_triangular, 0.5, True), Algorithm(_lu_solve, 1, True)

@@ -41,6 +41,7 @@ SLOGDET = routine(
     None,
     lambda packed, *rest: [((), packed.dtype), ((), real_dtype(packed.dtype))],
     _slogdet_jvp,
+    small=elimination.SLOGDET,
     composed=_from_factors,
     factored=2,
     saved=Saved(inputs=3, check=check_factors, called="slogdet"),

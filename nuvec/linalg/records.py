@@ -95,9 +95,9 @@ class Routine(NamedTuple):
         batch, matrix, device = nodes[0].shape[:-2], nodes[0].shape[-2:], nodes[0].device
         cores, prim = self.results(*nodes, *options), self.prim
         types = [Type((*batch, *shape), dtype, device) for shape, dtype in cores]
-        if (self.small or prim.host) and (0 in matrix or not any(prod(shape) for shape, _ in cores)):
+        if prim.host and (0 in matrix or not any(prod(shape) for shape, _ in cores)):
             return [_of_nothing(array_type, shape) for array_type, (shape, _) in zip(types, cores, strict=True)]
-        if self.small is not None and min(matrix) <= _MAX_SMALL_SIDE and not is_complex(nodes[0].dtype):
+        if self.small is not None and 0 < min(matrix) <= _MAX_SMALL_SIDE and not is_complex(nodes[0].dtype):
             held = [matrix] if self.small.algorithm.by_columns else [matrix, *(shape for shape, _ in cores)]
             room = max(prod(round_up(extent, 8) for extent in shape) for shape in held)
             prim = self.small if room <= _MAX_SMALL_ELEMENTS else prim
@@ -105,7 +105,7 @@ class Routine(NamedTuple):
 
 
 def _of_nothing(result: Type, core: Shape) -> Array:
-    """An empty matrix has a determinant of 1, and any basis will do for it."""
+    """Any basis will do for an empty matrix."""
     placed: dict[str, Any] = {"dtype": result.dtype, "device": result.device}
     return ops.broadcast_to(ops.eye(*core, **placed) if len(core) == 2 else ops.ones(core, **placed), result.shape)
 

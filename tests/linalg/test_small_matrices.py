@@ -81,6 +81,10 @@ def test_a_determinant_overflows_only_if_its_value_does():
     diagonals = [[1e200, 1e200, 1e-300], [1e-200, 1e-200, 1e300], [1e-310, 1e300, -2], [1e200, 1e200, 0], [1e200] * 3]
     got = [la.det(np.diag(diagonal)).item() for diagonal in diagonals]
     assert got == pytest.approx([1e100, 1e-100, -2e-10, 0, np.inf], rel=1e-13, abs=0)
+    a = np.stack([*map(np.diag, [*diagonals, [1 - 1e-10, 1, -1]])])
+    close(nv.stack(la.slogdet(a)), np.linalg.slogdet(a), 1e-13, 0)
+    close(la.slogdet(1e-320 * np.eye(32)).logabsdet, 32 * np.log(1e-320))
+    assert [x.item() for x in la.slogdet(np.zeros((0, 0)))] == [1, 0]
 
 
 def test_rows_that_are_multiples_are_found_singular():
@@ -92,7 +96,7 @@ def eliminations(a):
     positive = a @ a.mT + nv.eye(a.shape[-1], dtype=a.dtype)
     factors = la.lu_factor(a)
     solved = la.solve(a, positive), la.lu_solve(factors, a[..., :1], 1), la.solve_triangular(a, a, upper=True)
-    return la.cholesky(positive), factors, la.det(a), solved
+    return la.cholesky(positive), factors, la.det(a), la.slogdet(a), solved
 
 
 ROUTED = {"eliminations": eliminations, "qr": la.qr, "eigh": la.eigh, "svd": la.svd}
