@@ -81,6 +81,7 @@ nav:
           - autograd.md
           - files.md
           - science.md
+          - optimize.md
       - Hardware:
           - gpu.md
           - distributed.md
@@ -121,6 +122,7 @@ nav:
       - reference/linalg.md
       - reference/fft.md
       - reference/sparse.md
+      - reference/optimize.md
       - reference/special.md
       - reference/stats.md
       - reference/debug.md

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         net,
         nn,
         optim,
+        optimize,
         random,
         sparse,
         special,
@@ -89,7 +90,7 @@ newaxis = None
 
 # `tests/api/generate.py` writes this table and `__all__` from the imports above.
 _NAMES_BY_MODULE = {  # all others are in `ops`
-    "": "autograd debug distributed fast fft linalg net nn optim random sparse special stats testing tree",
+    "": "autograd debug distributed fast fft linalg net nn optim optimize random sparse special stats testing tree",
     "_backends.cpu.runtime.threads": "get_num_threads set_num_threads",
     "_core.base.dtypes": "bfloat16",
     "_frontend.arrays.failures": "deferred_errors",
@@ -157,9 +158,9 @@ __all__ = [
     "median", "meshgrid", "min", "minimum", "minmax", "mod", "moveaxis", "multiply", "nan", "nan_to_num", "nanargmax",
     "nanargmin", "nancumprod", "nancumsum", "nanmax", "nanmean", "nanmedian", "nanmin", "nanpercentile", "nanprod",
     "nanquantile", "nanstd", "nansum", "nanvar", "ndim", "negative", "net", "new_stream", "newaxis", "nextafter", "nn",
-    "nonzero", "not_equal", "number", "odeint", "one_hot", "ones", "ones_like", "optim", "outer", "pad", "partition",
-    "percentile", "permute_dims", "pi", "piecewise", "polyfit", "polygamma", "polyval", "positive", "pow", "power",
-    "printoptions", "prod", "profile", "promote_types", "ptp", "pure_callback", "put_along_axis", "quantile",
+    "nonzero", "not_equal", "number", "odeint", "one_hot", "ones", "ones_like", "optim", "optimize", "outer", "pad",
+    "partition", "percentile", "permute_dims", "pi", "piecewise", "polyfit", "polygamma", "polyval", "positive", "pow",
+    "power", "printoptions", "prod", "profile", "promote_types", "ptp", "pure_callback", "put_along_axis", "quantile",
     "quantize", "quantized_matmul", "rad2deg", "radians", "random", "ravel", "ravel_multi_index", "real", "reciprocal",
     "remainder", "repeat", "reshape", "resize", "result_type", "right_shift", "rint", "roll", "rot90", "round", "rsqrt",
     "save", "save_safetensors", "savez", "savez_compressed", "scan", "searchsorted", "segmented_mm", "select",

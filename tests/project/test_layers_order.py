@@ -18,7 +18,21 @@ LAYERS = [
     *("_compiler", "_kernels", "_backends", "_runtime"),
     *(f"_frontend.{name}" for name in ("arrays", "ops", "trees", "transforms")),
     *(f"_frontend.{name}" for name in ("settings", "profiling", "files", "ode")),
-    *("tree", "debug", "testing", "linalg", "fft", "sparse", "special", "stats", "random", "distributed", "nn", "fast"),
+    *(
+        "tree",
+        "debug",
+        "testing",
+        "linalg",
+        "fft",
+        "optimize",
+        "sparse",
+        "special",
+        "stats",
+        "random",
+        "distributed",
+        "nn",
+        "fast",
+    ),
     *("optim", "autograd", "net"),
 ]
 TOP = {"nuvec", "nuvec._core", "nuvec._frontend", "nuvec.demo", "nuvec.reproduce"}  # no layer may import these

@@ -1,0 +1,122 @@
+"""What the iterative methods share. They work on one vector, and no derivative is taken of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from nuvec import tree
+from nuvec._core.walks.batching import map_function
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.array import Array, wrap
+from nuvec._frontend.transforms.derivatives import linearize
+from nuvec._frontend.transforms.loops import fori_loop, while_loop
+
+T = TypeVar("T")
+Function: TypeAlias = Callable[[Array], Array]
+
+RUNNING, SOLVED, STALLED, OUT_OF_STEPS, NOT_FINITE, FLAT = range(6)
+FEW, MANY = 64, 2048  # unknowns. A matrix is always built for few, and never for many
+
+
+class Options(NamedTuple):
+    rtol: float
+    atol: float | None  # None follows the size of the start
+    max_steps: int
+    memory: int = 0  # the vectors that L-BFGS or GMRES keeps
+
+
+class Outcome(NamedTuple):
+    x: Array
+    steps: Array
+    status: Array
+
+
+def epsilon(x: Array) -> float:
+    return float(np.finfo(x.dtype).eps)
+
+
+def dot(a: Array, b: Array) -> Array:
+    return ops.sum(ops.conj(a) * b)
+
+
+def length(x: Array) -> Array:
+    """For a vector that has been scaled, so that its squares stay in range."""
+    return ops.sqrt(ops.real(dot(x, x)))
+
+
+def is_finite(x: Array) -> Array:
+    return ops.all(ops.isfinite(x))
+
+
+def scalar(value: float, like: Array) -> Array:
+    """A float gets the default dtype, which is that of the problem."""
+    return ops.full((), value, device=like.device)
+
+
+def chosen(condition: Array, if_true: T, if_false: T) -> T:
+    return tree.map(lambda a, b: ops.where(condition, a, b), if_true, if_false)  # type: ignore[no-any-return]
+
+
+def first_status(*cases: tuple[Array, int | Array]) -> Array:
+    """That of the first condition that holds."""
+    (condition, status), *others = cases
+    return ops.where(condition, status, first_status(*others) if others else RUNNING)
+
+
+def repeated(step: Callable[[Any], T], start: T) -> T:
+    """Steps from one state to the next, while its `status` is RUNNING."""
+    return while_loop(lambda state: state.status == RUNNING, step, start)  # type: ignore[no-any-return]
+
+
+def images(linear: Function, rows: Array) -> Array:
+    """The function of each row."""
+    return wrap(map_function(lambda row: [linear(wrap(row[0]))._read()], [rows._read()], [True], len(rows))[0])
+
+
+def identity(like: Array) -> Array:
+    return ops.eye(len(like), dtype=like.dtype, device=like.device)
+
+
+def value_and_columns(f: Function, x: Array) -> tuple[Array, Array]:
+    """`f(x)` and its transposed Jacobian."""
+    value, slope = linearize(f, x)
+    return value, images(slope, identity(x))
+
+
+def typical_size(x0: Array) -> Array:
+    """What to measure an unknown by where it comes close to zero."""
+    return ops.where(x0 == 0, 1, ops.minimum(abs(x0), 1))
+
+
+def tolerance(x: Array, floor: Array, options: Options) -> Array:
+    """The change in each unknown that no longer counts."""
+    return options.rtol * abs(x) + (floor if options.atol is None else options.atol)
+
+
+def scattered(like: Array, seed: Array) -> Array:
+    """Numbers of size 0.5 to 1 and either sign, in no pattern that a problem would share."""
+    places = ops.arange(1, len(like) + 1, device=like.device)
+    spread = ((places * 40503 + seed * 12289) * (places + seed) % 65521 - 32760.5).astype(like.dtype) / 65521
+    return spread + ops.sign(spread) / 2
+
+
+def gradient_changes(
+    gradient: Function, x: Array, at_x: Array, typical: Array, options: Options
+) -> tuple[Array, Array]:
+    """How far each slope changes when `x` moves a little, and how far it was moved.
+
+    A method may stop because rounding hides its progress, or because it is stuck. At a stationary point no slope is
+    larger than this change, whatever the units of the function and of each unknown.
+    """
+    fraction = max(epsilon(x) ** (1 / 3), 30 * options.rtol)
+    reach = fraction * ops.maximum(abs(x), typical) + 30 * (options.atol or 0)
+
+    def probe(number: Array, changes: Array) -> Array:
+        moved = x + ops.where(number < 2, fraction * abs(x), reach) * scattered(x, number)
+        change = abs(gradient(moved) - at_x)
+        return ops.where(ops.isfinite(change), ops.maximum(changes, change), changes)
+
+    return fori_loop(0, 5, probe, ops.zeros_like(x)), reach
