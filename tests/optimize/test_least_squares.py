@@ -35,7 +35,8 @@ def test_nist_from_both_starts(name):
 
 
 def test_derivatives_count_the_curvature_of_the_residuals():
-    (a, k), e = np.array(fitted(Y)), np.exp(-np.array(fitted(Y))[1] * T)
+    a, k = np.array(fitted(Y))
+    e = np.exp(-k * T)
     jac, r = np.stack([e, -a * T * e], 1), a * e - Y
     hessian = jac.T @ jac + np.array([[0, -r @ (T * e)], [-r @ (T * e), a * r @ (T * T * e)]])
     wanted = np.linalg.solve(hessian, jac.T)
@@ -66,7 +67,7 @@ def test_an_ill_conditioned_fit_and_its_derivative_lose_the_condition_only_once(
     y = matrix.sum(1)
     x, slope = nv.jvp(lambda y: least_squares(lambda p: matrix @ p - y, np.zeros(columns, dtype)).x, [y], [y])
     assert x.dtype == dtype and np.linalg.cond(matrix) ** 2 * np.finfo(dtype).eps > 1
-    np.testing.assert_allclose(x, 1, tolerance)
+    np.testing.assert_allclose([x, slope], 1, tolerance)
 
 
 @pytest.mark.long
