@@ -29,6 +29,7 @@ _COLUMN_PIECE_BYTES = (128, 4096)  # the unit, which holds whole vectors, and th
 _NARROW_BYTES = 1024
 _BLOCKED_ROW = 160  # elements; a longer row has enough independent work
 _MANY_ROWS = 1 << 10  # so many short ones repay a kernel for their length, whose tail needs no masks
+_FEW_LANES = 16  # a sum of no more elements would spend most of its time on folding the 64 lanes
 _CACHED_BYTES = 1 << 20  # by each core
 _DISTANT_BYTES = 1 << 19
 _HEAVY_INSTRUCTIONS = 16  # such a body has long dependency chains
@@ -190,6 +191,7 @@ def _schedule(launch: Launch, piece: int, transposed: tuple[int, ...]) -> Vector
     if (kernel.rank == 1 or kernel.mode == "ordered") and length <= _PIECE and not is_fixed:
         length = LANES + 1  # it often follows the batch, and one form serves all these lengths
     lanes = native if is_long else widened_lanes(kernel, length, native)
+    reached = next_power_of_two(length) if is_many_short else _FEW_LANES if lanes < length <= _FEW_LANES else LANES
     has_tail = length % lanes != 0
     overlaps = has_tail and length > lanes and not (is_fixed or transposed or has_free_masks()) and _may_redo(launch)
     has_tail &= not overlaps
@@ -203,7 +205,7 @@ def _schedule(launch: Launch, piece: int, transposed: tuple[int, ...]) -> Vector
         length=length if is_fixed and has_tail else 0,
         is_cut=piece > 0,
         is_short=kernel.mode == "rows" and length <= lanes < LANES,
-        sum_lanes=max(lanes, next_power_of_two(length)) if kernel.mode == "rows" and is_many_short else LANES,
+        sum_lanes=max(lanes, reached) if kernel.mode == "rows" else LANES,
         block_rows=native if kernel.mode == "rows" and kernel.rank > 1 and length <= _BLOCKED_ROW else 0,
         prefetches=min(streamed, prod(launch.extents) * 4 * len(launch.operands)) > _CACHED_BYTES * get_num_threads(),
         is_narrow=kernel.mode == "columns" and piece * _element_bytes(kernel) <= _NARROW_BYTES,
