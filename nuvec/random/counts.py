@@ -16,6 +16,7 @@ from nuvec._frontend.arrays.failures import impure_op
 from nuvec._frontend.arrays.operands import device_of
 from nuvec._frontend.arrays.scalars import marking
 from nuvec._frontend.ops.promotion import exact_node
+from nuvec._frontend.transforms.branches import cond
 from nuvec._frontend.transforms.derivatives import stop_gradient
 from nuvec._frontend.transforms.loops import scan, while_loop
 from nuvec.random.discrete import required
@@ -126,7 +127,8 @@ def _successes(trials: Array, chance: Array, keys: Array) -> Array:
     is_small = trials * rarer < _MAX_SEARCHED_RATE
     few, odds = ops.where(is_small, trials, 0), rarer / (1 - rarer)
     small = _by_search(ops.exp(few * ops.log1p(-rarer)), lambda k: (few - k) * odds, keys[0])
-    large = _binomial_by_rejection(ops.where(is_small, 100, trials), ops.where(is_small, 0.5, rarer), keys[1])
+    others = ops.where(is_small, 100, trials), ops.where(is_small, 0.5, rarer), keys[1]
+    large = cond(is_small.all(), lambda *_: small, _binomial_by_rejection, *others)
     counts = ops.where(is_small, ops.minimum(small, trials), large)
     return ops.where(chance > 0.5, trials - counts, counts)
 

@@ -81,6 +81,7 @@ ROWS = [
         errors=[
             lambda: nv.piecewise(ones(2), [True], [1, 2, 3]),
             lambda: nv.piecewise(ones(2), [True], [lambda x: x - x.mean()]),
+            lambda: nv.piecewise([1, 2], [True], [nv.cumsum]),
         ],
     ),
     row(

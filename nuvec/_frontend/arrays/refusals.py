@@ -71,9 +71,9 @@ def _reader(how: str, function: Any) -> tuple[str, str, str]:
     line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
     if how in CONVERSIONS and instruction.startswith("STORE"):
         return "an assignment into a NumPy array", "make that array with nv.zeros, or use nv.array([...])", line
-    if how == "asarray" and instruction.startswith("BINARY") and written.startswith("numpy.ndarray"):
+    if how == "asarray" and instruction.startswith("BINARY") and not written.startswith("scipy."):
         return "an index or in-place operator of a NumPy array", "make that array an nv.array first", line
-    if "CALL" in instruction and (written.startswith(LIBRARIES) or (how in CONVERSIONS and not name)):
+    if "CALL" in instruction and (written.startswith(LIBRARIES) if name else how in CONVERSIONS):
         name = written
     return name, _way_out(name), line
 

@@ -107,7 +107,9 @@ def apply_function(function: Any, types: Iterable[type], args: tuple[Any, ...], 
     if function in _DESCRIBING:
         return function.__wrapped__(*args, **options)
     ours = _op(function.__module__, function.__name__)
-    is_wanted = function not in _CONVERTING or any(isinstance(x, Handle) and x._is_followed() for x in args)
+    is_wanted = function not in _CONVERTING or any(
+        isinstance(x, Handle) and x._is_followed() for x in (*args, *options.values())
+    )
     if ours and is_wanted and function not in _NAMESAKES and (call := _translated(function, ours, args, options)):
         try:
             return _call_in_numpys_precision(function, ours, call.args, call.kwargs)

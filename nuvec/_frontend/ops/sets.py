@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 from nuvec._core.base.cached import cached_property
 from nuvec._core.base.dtypes import bool_, is_complex
-from nuvec._core.base.errors import InvalidValueError, TraceError, user_line
+from nuvec._core.base.errors import Failure, InvalidValueError, TraceError, user_line
 from nuvec._core.primitives.cumulative import with_first
+from nuvec._core.primitives.elementwise import check
 from nuvec._core.primitives.indexing import gather
 from nuvec._core.primitives.sorting import put_back
+from nuvec._core.primitives.views import broadcast
 from nuvec._frontend.arrays.arguments import as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op, op_giving
@@ -82,6 +84,10 @@ class _Groups:
             if self._size and not length and fill is None:
                 raise InvalidValueError("", f"an empty array needs a fill_value to give a size of {size}")
             self._starts = searchsorted(self._numbers, ranges.arange(self._size + 1, device=node.device))
+            if keeps is not None and self._size and fill is None:
+                found = broadcast(self._is_first.any()._read(), self._starts.shape)
+                failure = Failure(InvalidValueError, name, "an empty result needs a fill_value", user_line())
+                self._starts = wrap(check(self._starts._read(), found, found, failure))
         elif self._is_first._is_traced():
             hint = "the number of distinct elements depends on a traced array's values; give size="
             raise TraceError(name, hint, user_line())

@@ -15,7 +15,7 @@ from nuvec._core.base.errors import InvalidTypeError, InvalidValueError, TraceEr
 from nuvec._core.control.foreign import PURE_CALLBACK, HostFunction
 from nuvec._core.graph.node import Type, apply_multi, outputs
 from nuvec._frontend.arrays.array import Array
-from nuvec._frontend.arrays.operands import from_numpy
+from nuvec._frontend.arrays.operands import from_numpy, refuse_masked
 from nuvec._frontend.transforms.bodies import NUMBERS, body_device, leaf_nodes, or_failed
 from nuvec._frontend.transforms.captures.discovery import Discovery
 from nuvec._frontend.trees.flat import Flat, Static, Structure, build, leaf_paths, shown, walk
@@ -28,6 +28,7 @@ _VMAP_METHODS = (None, "sequential", "expand_dims", "broadcast_all")
 
 
 def _checked(value: Any, path: str, wanted: Type, line: str) -> NumpyArray:
+    refuse_masked(value)
     found = np.asarray(value)
     has_integers = is_integer(wanted.dtype) and is_integer(found.dtype)
     if has_integers or np.can_cast(found.dtype, accumulator(wanted.dtype), "same_kind"):

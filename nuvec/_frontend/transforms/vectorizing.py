@@ -9,11 +9,13 @@ from itertools import zip_longest
 from typing import Any
 
 from nuvec._core.base.checks import as_list, require_callable
+from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import bool_
 from nuvec._core.base.errors import InvalidValueError
-from nuvec._core.graph.tape import trace
-from nuvec._core.primitives.reductions import REDUCE
-from nuvec._core.walks.activity import active_variables
+from nuvec._core.graph.node import placeholder
+from nuvec._core.graph.scope import UserScope
+from nuvec._core.graph.tape import depends_on, record
+from nuvec._core.primitives.cumulative import ACCUMULATE
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import as_axis, as_dtype
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
@@ -108,11 +110,15 @@ def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: ArrayLike, *arg
     return ops.transpose(y, [*range(along), *range(rest, y.ndim), *range(along, rest)])
 
 
+@context.restoring
 def _piece(f: Callable[[Array], ArrayLike], x: Array) -> Array:
-    """`f(x)` for all of `x`. NumPy gives `f` only the chosen elements, whose sum or mean would be another."""
-    tape, captured, _ = trace("piecewise", [x._type], lambda nodes: [ops.asarray(f(wrap(nodes[0])), x.dtype)._read()])
-    varies = active_variables(tape, [True] + [False] * len(captured))
-    if any(op.prim is REDUCE and varies[op.inputs[0]] and op.types[0].size < x.size for op in tape.equations):
+    """`f(x)` for all of `x`. NumPy gives `f` only the chosen elements, whose mean or running sum would be another."""
+    with UserScope("piecewise", abstract=True) as scope:
+        given = placeholder(scope, x._type)
+        tape, captured, _ = record(
+            [given], [as_node(f(wrap(given)), x.dtype, x.device)], depends_on(scope), scope.effects
+        )
+    if any(op.prim is ACCUMULATE or not (op.prim.multi or op.types[0].size >= x.size) for op in tape.equations):
         raise InvalidValueError("", "each function must work element by element; use a reduction's where= and nv.where")
     return wrap(tape.replay([x._read(), *captured], emit_effect)[0])
 

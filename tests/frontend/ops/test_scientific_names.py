@@ -55,6 +55,8 @@ def test_numpy_reaches_ours_and_gets_its_own_results(name):
 
 def test_sets_need_a_size_in_a_trace_and_pad_with_their_first():
     assert nv.compile(lambda a, b: nv.intersect1d(a, b, size=3))(N, M).tolist() == [3, 5, 3]
+    with pytest.raises(nv.Error, match="an empty result needs a fill_value"):
+        nv.intersect1d(N, M + 10, size=3).eval()
     with pytest.raises(nv.Error, match=r"setdiff1d: .*give size="):
         nv.compile(lambda b: nv.setdiff1d(N, b))(M)
 
