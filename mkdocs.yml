@@ -92,7 +92,7 @@ nav:
           - accuracy.md
   - Examples:
       - examples/hare_and_lynx.py
-      - examples/hamiltonian_monte_carlo.py
+      - examples/eight_schools.py
       - examples/ensemble.py
       - examples/data_parallel.py
       - examples/gpt2.py

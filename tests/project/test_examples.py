@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 from helpers import assert_same
+from scipy import stats
 from scipy.integrate import solve_ivp
 from scipy.optimize import least_squares
 
@@ -41,12 +42,26 @@ def test_the_hare_and_lynx_fit_agrees_with_one_by_scipy_alone(capsys):
     assert "hare_birth      0.5402 +- 0.0548" in capsys.readouterr().out
 
 
-def test_hamiltonian_monte_carlo_finds_the_exact_posterior():
-    example = run("hamiltonian_monte_carlo.py")
-    whitened = np.linalg.solve(np.linalg.cholesky(example["covariance"]), (example["draws"] - example["mean"]).T)
-    assert whitened.shape == (3, 16_000) and 0.8 < example["acceptance"] < 1
-    np.testing.assert_allclose(whitened.mean(1), 0, atol=0.05)
-    np.testing.assert_allclose(np.cov(whitened), np.eye(3), atol=0.07)
+def test_nuts_finds_the_posterior_of_the_eight_schools_that_quadrature_gives():
+    example = run("eight_schools.py")
+    y, errors = example["EFFECTS"], example["ERRORS"]
+    # Given their mean and spread the effects are normal, which leaves two axes for the midpoint rule.
+    mean, spread = np.arange(-30, 30, 0.5)[:, None, None], np.arange(0.05, 150, 0.1)[:, None]
+    weights = stats.norm.pdf(y, mean, np.hypot(errors, spread)).prod(-1, keepdims=True)
+    weights *= stats.norm.pdf(mean, 0, 5) * stats.halfcauchy.pdf(spread, 0, 5)
+    variances = 1 / (errors**-2 + spread**-2)
+    effects = variances * (y / errors**2 + mean / spread**2)
+
+    def expected(*values):
+        return np.hstack([(weights * x).sum((0, 1)) for x in values]) / weights.sum()
+
+    means = expected(mean, spread, effects)
+    deviations = np.sqrt(expected(mean**2, spread**2, effects**2 + variances) - means**2)
+    draws = np.asarray(example["draws"]).reshape(20_000, 10)
+    np.testing.assert_allclose((draws.mean(0) - means) / deviations, 0, atol=0.035)  # four standard errors
+    np.testing.assert_allclose(draws.std(0), deviations, rtol=0.05)
+    np.testing.assert_allclose(np.mean(draws[:, 1] < 1), expected(spread < 1), atol=0.015)
+    assert 0.75 < example["acceptance"].mean() < 0.95 and example["has_diverged"].mean() < 0.002
 
 
 def test_each_model_of_the_ensemble_learns_as_it_would_alone():

@@ -199,3 +199,12 @@ def test_an_uncompiled_matmul_takes_in_its_operands():
         rows = nv.array(q)[1:].eval()  # which are not aligned
         np.testing.assert_array_equal(nv.array(x) @ (rows.astype(nv.float32) * 2).T, x @ (q[1:] * 2).T)
     assert planned.call_count == 1
+
+
+@runs_on("simulator", "hardware")
+def test_switches_associative_scans_and_pure_callbacks():
+    def f(index, x):
+        y = nv.switch(index, [nv.negative, nv.abs, lambda x: nv.pure_callback(np.flip, x, x)], x)
+        return nv.associative_scan(nv.add, y)
+
+    assert_as_on_cpu(f, np.array(2), np.arange(3, dtype=np.float32))
