@@ -243,12 +243,10 @@ def _may_redo(launch: Launch) -> bool:
 
 def widened_lanes(kernel: Kernel, length: int, native: int) -> int:
     """The lanes of several vectors at once, whose chains of dependent steps overlap, if the row can fill them."""
+    heavy = _HEAVY_INSTRUCTIONS + _GATHER_INSTRUCTIONS * _gathers(kernel)
     if kernel.mode == "rows":
         most, may_pad = min(LANES, 4 * native), kernel.rank == 1
-    elif (
-        kernel.mode == "map"
-        and written_out(kernel.code) - _GATHER_INSTRUCTIONS * _gathers(kernel) > _HEAVY_INSTRUCTIONS
-    ):
+    elif kernel.mode == "map" and written_out(kernel.code) > heavy:
         most, may_pad = native * target().vector_registers // 8, length >= 16 * native
     elif kernel.mode in ("columns", "ordered"):
         most, may_pad = native * (2 if len(split_passes(kernel).passes[0].reductions) <= 3 else 1), False
