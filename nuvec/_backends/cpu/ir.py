@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 BYTES = {"i1": 1, "i8": 1, "i16": 2, "i32": 4, "i64": 8, "float": 4, "double": 8, "ptr": 8}
 _FLOATS = {"float": "f32", "double": "f64"}
@@ -312,6 +312,7 @@ class Module:
     def __init__(self) -> None:
         self.functions: dict[str, Function] = {}
         self.declared: dict[str, str] = {}
+        self.callees: dict[str, Any] = {}  # the routines behind declared names, which are compiled on their own
 
     def function(self, name: str, params: Sequence[str], result: str = "void", attributes: str = "") -> Function:
         self.functions[name] = Function(self, name, params, result, attributes)

@@ -47,12 +47,13 @@ _dead: list[weakref.ref[_Library]] = []
 _serial, _compiling = itertools.count(), threading.RLock()
 
 
-def routine(generate: Callable[..., Module], *spec: Hashable) -> Routine:
+def routine(generate: Callable[..., Module], *spec: Hashable, name: str = "kernel") -> Routine:
     """The kernel that `generate(*spec)` describes, from memory, from disk or newly compiled."""
 
     def load() -> Routine:
-        library = link(generate(*spec), ["kernel"], {})
-        return Routine(library["kernel"], library)
+        module = generate(*spec)
+        library = link(module, [name], {symbol: callee.address for symbol, callee in module.callees.items()})
+        return Routine(library[name], (library, module.callees))
 
     return cached((generate, spec), load, KERNEL_ENTRY)
 

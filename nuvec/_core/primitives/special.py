@@ -20,7 +20,6 @@ from nuvec._core.primitives.elementwise_records import Builder, by, op
 from nuvec._core.primitives.transcendental import polygamma
 from nuvec._core.scalar import bessel, exp_log, incomplete, normal
 from nuvec._core.scalar import gamma as gammas
-from nuvec._core.scalar.code import Scalar
 from nuvec._core.scalar.smooth import Recipe, derivative, whole
 
 _MAX_ORDER = 4  # each order triples the code, and a fitted polynomial loses two digits to it
@@ -28,12 +27,20 @@ _RECIPES: dict[str, tuple[Recipe, int]] = {}  # with their counts of inputs
 
 
 def _special(name: str, recipe: Recipe, *slopes: Callable[..., Node] | None, inputs: int = 0) -> Builder:
-    """A slope takes `(result, *inputs)`. For None, the recipe is differentiated. Any further `inputs` are flags."""
+    """A slope takes `(result, *inputs)`. For None, the recipe is differentiated.
+
+    With `inputs`, the last of them is a flag, and the recipe is for float64 alone.
+    """
     if None in slopes:
         _RECIPES[name] = recipe, inputs or len(slopes)
     rules = [by(slope or partial(_slope, name, (place,))) for place, slope in enumerate(slopes)]
-    flags = [None] * (inputs - len(slopes))
-    return op(name, whole(recipe) if None in slopes else recipe, *rules, *flags, costly=True, hazard=STEEP)
+    scalar = _in_double(recipe) if inputs else whole(recipe) if None in slopes else recipe
+    return op(name, scalar, *rules, *[None] * bool(inputs), costly=True, hazard=STEEP)
+
+
+def _in_double(recipe: Recipe) -> Recipe:
+    one_call = whole(recipe)
+    return lambda *inputs: one_call(*(x.cast(float64) for x in inputs)).cast(inputs[0].dtype)
 
 
 def _slope(name: str, places: tuple[int, ...], result: Node, *inputs: Node) -> Node:
@@ -45,13 +52,9 @@ def _slope(name: str, places: tuple[int, ...], result: Node, *inputs: Node) -> N
 @cache
 def _derivative(name: str, places: tuple[int, ...]) -> Builder:
     recipe, count = _RECIPES[name]
-    in_double = whole(reduce(derivative, places, recipe))
-
-    def scalar(*inputs: Scalar) -> Scalar:
-        return in_double(*(x.cast(float64) for x in inputs)).cast(inputs[0].dtype)
-
+    scalar = _in_double(reduce(derivative, places, recipe))
     rules = [by(partial(_slope, name, (*places, place))) for place in range(count)]
-    schema = _SLOPE._replace(fields=lambda op: {"of": name, "by": places})
+    schema = _SLOPE._replace(fields=lambda op: {"of": name, "by": list(places)})
     return op(f"{name} slope", scalar, *rules, costly=True, hazard=STEEP, saved_as=schema)
 
 

@@ -74,11 +74,17 @@ def log1p(x: Scalar) -> Scalar:
 
 
 def log_ratio(a: Scalar, b: Scalar, difference: Scalar | None = None) -> Scalar:
-    """log(a / b), also where the quotient is close to 1 or out of range. Neither may be negative."""
-    difference = a - b if difference is None else difference
-    excess = abs(difference) / select(a < b, a, b)
-    usual = flip_sign(log1p(excess), sign_bit(difference))
-    return rarely(~((excess >= 0) & (excess < math.inf)), lambda a, b: log(a) - log(b), [a, b], usual)
+    """log(a / b), also where the quotient is close to 1 or out of range. The caller may know `a - b` better.
+
+    With b scaled by a power of two to near a, it is that power's logarithm plus 2 atanh((a - b) / (a + b)).
+    """
+    form = FORMATS[a.dtype]
+    exponent = (bits_of(a) - bits_of(b) + (1 << form.fraction_bits - 1)) >> form.fraction_bits
+    scaled, e = (bits_of(b) + (exponent << form.fraction_bits)).bitcast(a.dtype), exponent.cast(int32).cast(a.dtype)
+    s = (a - scaled if difference is None else select(e.eq(0), difference, a - scaled)) / (a + scaled)
+    series = polynomial(s * s, [2 / (2 * k + 1) for k in range(int(by_width(a, 5, 12)))])
+    is_usual = (select(a < b, a, b) > 2.0 ** (2 - form.bias)) & (a + b < 2.0 ** (form.bias - 1))
+    return rarely(~is_usual, lambda a, b: log(a) - log(b), [a, b], fma(s, series, e * LOG_2))
 
 
 def logit(p: Scalar) -> Scalar:

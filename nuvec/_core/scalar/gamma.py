@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import math
 
-from nuvec._core.base.dtypes import float64
+from nuvec._core.base.dtypes import DType, float64
 from nuvec._core.scalar import coefficients as fitted
 from nuvec._core.scalar import exp_log, special
 from nuvec._core.scalar.code import Scalar, fma, lazily, rarely, repeated, select
 from nuvec._core.scalar.float_tools import LOG_2PI, DoubleWord, at_most, by_width, exact_sum, polynomial, power_of_two
 from nuvec._core.scalar.smooth import exp, lgamma, log, log1p, log_ratio, power, sin, whole
-from nuvec._core.scalar.special import ASYMPTOTIC, ZETA_TERMS, bernoulli, steps_down
+from nuvec._core.scalar.special import ASYMPTOTIC, bernoulli, steps_down
 from nuvec._core.scalar.trigonometric import sin_of_half_turns
 
 _LARGE = 8  # from this parameter on, plain sums of logarithms lose more than Stirling's form
@@ -156,22 +156,24 @@ def log_beta_density(a: Scalar, b: Scalar, x: Scalar) -> Scalar:
     return rarely(is_large, lambda *given: log_beta_front(*given[:3]) - given[3], [a, b, x, left + right], plain)
 
 
-def _euler_maclaurin(s: Scalar, q: Scalar, excess: Scalar, direct: int, corrections: int) -> Scalar:
-    """The sum of (q + k)^-s. `excess` is s - 1, which the caller may know better."""
+def _euler_maclaurin(s: Scalar, q: Scalar, excess: Scalar, dtype: DType) -> Scalar:
+    """The sum of (q + k)^-s, good enough for `dtype`. `excess` is s - 1, which the caller may know better."""
+    direct, corrections = (7, 14) if dtype is float64 else (3, 7)
+    raised = power if dtype is float64 else lambda base, exponent: exp(exponent * log(base))
     start = q + direct
     inverse, series = 1 / start, s.like(0)
     for k in range(2 * corrections, 0, -2):
         series = fma(series, (s + (k - 1)) * inverse * ((s + k) * inverse), float(bernoulli(k) / math.factorial(k)))
-    scale = power(start, -excess)
+    scale = raised(start, -excess)
     tail = select(scale.eq(0), 0, scale * fma(fma(series, s * inverse, 0.5), inverse, 1 / excess))
-    return repeated(lambda n, total: (n < direct, total + power(q + (direct - n), -s)), q.eq(q), tail)
+    return repeated(lambda n, total: (n < direct, total + raised(q + (direct - n), -s)), q.eq(q), tail)
 
 
 def hurwitz_zeta(s: Scalar, q: Scalar) -> Scalar:
     dtype, s, q = s.dtype, s.cast(float64), q.cast(float64)
 
     def series(start: Scalar) -> Scalar:
-        return _euler_maclaurin(s, start, s - 1, *ZETA_TERMS[dtype])
+        return _euler_maclaurin(s, start, s - 1, dtype)
 
     def of_negative() -> Scalar:
         """The terms right of 0, and those left of it: all of them, less those beyond q."""
@@ -186,7 +188,7 @@ def hurwitz_zeta(s: Scalar, q: Scalar) -> Scalar:
 def riemann_zeta(s: Scalar) -> Scalar:
     dtype, s = s.dtype, s.cast(float64)
     is_reflected = s < -0.125
-    usual = _euler_maclaurin(select(is_reflected, 1 - s, s), s.like(1), select(is_reflected, -s, s - 1), 10, 10)
+    usual = _euler_maclaurin(select(is_reflected, 1 - s, s), s.like(1), select(is_reflected, -s, s - 1), float64)
 
     def reflected() -> Scalar:
         n = (s * 0.5).unary("rint")

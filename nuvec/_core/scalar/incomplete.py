@@ -1,4 +1,4 @@
-"""Recipes for the regularised incomplete gamma and beta functions, and their logarithms, computed in float64.
+"""Recipes for the regularised incomplete gamma and beta functions, and their logarithms, in float64.
 
 Gamma's tails are limits of beta's, so three methods serve both. Each finds the logarithm of one tail in such a way
 that the other follows without loss, and none takes more than about a hundred steps, whatever the parameters:
@@ -14,7 +14,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from nuvec._core.base.dtypes import float32, float64
+from nuvec._core.base.dtypes import float64
 from nuvec._core.scalar import coefficients as fitted
 from nuvec._core.scalar.code import Scalar, fma, lazily, repeated, select
 from nuvec._core.scalar.float_tools import LOG_2, polynomial
@@ -23,16 +23,9 @@ from nuvec._core.scalar.normal import ROOT_HALF, positive_erfcx
 from nuvec._core.scalar.smooth import exp, expm1, log, log1p, magnitude
 
 _SERIES_REACH = 1.5  # of a, and of (a + b) x
-_MIN_SPREAD, _MAX_DEVIATIONS = 300, 3  # where the expansion serves
+_MIN_SPREAD, _MAX_DEVIATIONS, _TERMS = 300, 3, 13  # where the expansion serves, and its length
 _SHIFT = 5  # steps that take any positive number to where Stirling's series holds
-
-
-class _Precision(NamedTuple):
-    tolerance: float
-    terms: int  # of the expansion
-
-
-_PRECISION = {float32: _Precision(2.0**-28, 7), float64: _Precision(2.0**-55, 13)}
+_TOLERANCE = 2.0**-55
 
 
 class _Side(NamedTuple):
@@ -58,19 +51,17 @@ class _Problem(NamedTuple):
 
 def gamma_tail(a: Scalar, x: Scalar, upper: Scalar, *, in_logs: bool) -> Scalar:
     """P(a, x), or Q(a, x) where `upper` is not 0."""
-    dtype, a, x = a.dtype, a.cast(float64), x.cast(float64)
     zero, one = a.like(0), a.like(1)
     sides = _Side(a, one, x, zero, one), _Side(one, zero, a, one, zero)
     parts = lambda: log_gamma_front(a, x), lambda: a * log(x), lambda: curvature(a, a - x)
     is_empty, is_full = x.eq(0) | a.eq(math.inf), a.eq(0) | x.eq(math.inf)
     is_valid = (a >= 0) & (x >= 0) & ~(is_empty & is_full & a.eq(x))
-    found = _log_tail(_Problem(*sides, a - x, a, zero, *parts), is_valid, is_empty, is_full, _PRECISION[dtype])
-    return _wanted(*found, upper.ne(0), in_logs).cast(dtype)
+    found = _log_tail(_Problem(*sides, a - x, a, zero, *parts), is_valid, is_empty, is_full)
+    return _wanted(*found, upper.ne(0), in_logs)
 
 
 def beta_tail(a: Scalar, b: Scalar, x: Scalar, upper: Scalar, *, in_logs: bool) -> Scalar:
     """I_x(a, b), or its complement where `upper` is not 0."""
-    dtype, a, b, x = a.dtype, a.cast(float64), b.cast(float64), x.cast(float64)
     is_valid = (a >= 0) & (b >= 0) & (x >= 0) & (x <= 1) & (a.ne(b) | ((a > 0) & (a < math.inf)))
     flips = x > 0.5  # then 1 - x is exact
     a, b, x = select(flips, b, a), select(flips, a, b), select(flips, 1 - x, x)
@@ -83,8 +74,8 @@ def beta_tail(a: Scalar, b: Scalar, x: Scalar, upper: Scalar, *, in_logs: bool) 
     )
     problem = _Problem(*sides, gap, beta_spread(a, b), a / (a + b), *parts)
     is_empty, is_full = x.eq(0) | b.eq(0) | a.eq(math.inf), a.eq(0) | b.eq(math.inf)
-    found = _log_tail(problem, is_valid, is_empty, is_full, _PRECISION[dtype])
-    return _wanted(*found, upper.ne(0) ^ flips, in_logs).cast(dtype)
+    found = _log_tail(problem, is_valid, is_empty, is_full)
+    return _wanted(*found, upper.ne(0) ^ flips, in_logs)
 
 
 def _wanted(logarithm: Scalar, is_upper: Scalar, wants_upper: Scalar, in_logs: bool) -> Scalar:
@@ -95,9 +86,7 @@ def _wanted(logarithm: Scalar, is_upper: Scalar, wants_upper: Scalar, in_logs: b
     return lazily(is_other & (logarithm > -LOG_2), lambda: log(-expm1(logarithm)), other)
 
 
-def _log_tail(
-    problem: _Problem, is_valid: Scalar, is_empty: Scalar, is_full: Scalar, precision: _Precision
-) -> tuple[Scalar, Scalar]:
+def _log_tail(problem: _Problem, is_valid: Scalar, is_empty: Scalar, is_full: Scalar) -> tuple[Scalar, Scalar]:
     """The logarithm of a tail, and whether that is the upper one. The flags are about the lower."""
     lower, gap, spread = problem.lower, problem.gap, problem.spread
     is_inside, is_above = is_valid & ~(is_empty | is_full), gap < 0
@@ -106,14 +95,14 @@ def _log_tail(
 
     def away_from_mean() -> Scalar:
         side = _Side(*(select(is_above, *pair) for pair in zip(problem.upper, lower, strict=True)))
-        divisor = _fraction(side, magnitude(gap), is_inside & ~(is_small | is_central), precision.tolerance)
-        return problem.log_front() - log(lazily(is_central, lambda: _expansion(problem, precision.terms), divisor))
+        divisor = _fraction(side, magnitude(gap), is_inside & ~(is_small | is_central))
+        return problem.log_front() - log(lazily(is_central, lambda: _expansion(problem), divisor))
 
     # At the start of a density that starts level, the upper tail's series carries the derivatives.
     is_level = lower.a.eq(1) & lower.bx.eq(0) & (lower.x.eq(0))
     edge = select(is_valid, select(is_level, lower.bx * fma(lower.x, -0.5, -1), -math.inf), math.nan)
     result = lazily(is_inside & ~is_small, away_from_mean, edge)
-    result = lazily(is_small, lambda: problem.log_power() + _series(lower, is_small, precision.tolerance), result)
+    result = lazily(is_small, lambda: problem.log_power() + _series(lower, is_small), result)
     return result, (is_inside & is_above & ~is_small) | (~is_inside & (is_level | ~is_empty))
 
 
@@ -122,14 +111,14 @@ def _bounded(factor: Scalar, x: Scalar) -> Scalar:
     return select(abs(factor) > x, abs(factor), x)
 
 
-def _series(side: _Side, goes_on: Scalar, tolerance: float) -> Scalar:
+def _series(side: _Side, goes_on: Scalar) -> Scalar:
     """The logarithm of the tail less `log_power`. Each part is a multiple of a, so a tiny a keeps its digits."""
     a, _, bx, x, _ = side
 
     def step(n: Scalar, total: Scalar, term: Scalar, bound: Scalar) -> tuple[Scalar, ...]:
         factor, inverse = fma(n, x, -bx), 1 / n
         term, bound = term * (factor * inverse), bound * (_bounded(factor, x) * inverse)
-        return bound > tolerance, total + term / (a + n), term, bound
+        return bound > _TOLERANCE, total + term / (a + n), term, bound
 
     total = repeated(step, goes_on, a.like(0), a.like(1), a.like(1))
     return fma(a * (1 - a), polynomial(a - 0.75, fitted.LGAMMA[float64]), log1p(a * total))  # less lgamma(1 + a)
@@ -149,7 +138,7 @@ def _log_rising(b: Scalar, a: Scalar) -> Scalar:
     return fma(start - 0.5, log1p(a * v), -a) - tails - log1p(excess)
 
 
-def _fraction(side: _Side, gap: Scalar, goes_on: Scalar, tolerance: float) -> Scalar:
+def _fraction(side: _Side, gap: Scalar, goes_on: Scalar) -> Scalar:
     """The front over the tail, summed by Steed's method."""
     a, unit, bx, x, y = side
 
@@ -159,13 +148,13 @@ def _fraction(side: _Side, gap: Scalar, goes_on: Scalar, tolerance: float) -> Sc
         denominator = fma(fma(n, unit, a) * following, fma(n, 1 + y, 1 + gap), fma(n * own, factor, n))
         ratio = 1 / fma(weight, factor * ratio, denominator)
         term, bound = weight * (factor * ratio) * carry, weight * (_bounded(factor, x) * ratio) * bound
-        return [abs(bound) > tolerance * total, total + term, following, ratio, -ratio * term, ratio * bound]
+        return [abs(bound) > _TOLERANCE * total, total + term, following, ratio, -ratio * term, ratio * bound]
 
     inverse = 1 / (a + unit)
     return repeated(step, goes_on, a * inverse * (1 + gap), inverse, a.like(0), a.like(1), a.like(1))
 
 
-def _expansion(problem: _Problem, terms: int) -> Scalar:
+def _expansion(problem: _Problem) -> Scalar:
     """The front over the tail. With the deviance as z^2 / 2, and u standard deviations from the mean, the tail is the
     integral of exp(-z^2 / 2) z / u. The series of u follows from u u' = z (1 - skew u - bend u^2).
     """
@@ -175,7 +164,7 @@ def _expansion(problem: _Problem, terms: int) -> Scalar:
     zero, one = z.like(0), z.like(1)
     u, square, inverse = [one], [zero, one], [one]  # the coefficients of u / z, u^2 / z and z / u
     moments, power = [math.sqrt(math.pi / 2) * positive_erfcx(z * ROOT_HALF)], one
-    for k in range(1, terms):
+    for k in range(1, _TERMS):
         square.append(fma(skew, u[k - 1], bend * square[k - 1]) * (-2 / (k + 2)))
         u.append(0.5 * (square[k + 1] - _convolved(u[1:], u[1:], zero)))
         inverse.append(-_convolved(u[1:], inverse, zero))

@@ -70,7 +70,7 @@ def _erfinv_beyond(x: Scalar, w: Scalar) -> Scalar:
 ASYMPTOTIC = 4.5  # Stirling's series serves from here on; below, at most two steps lead into [1, 2.5]
 _TINY = 2.0**-60  # below it, the pole at 0 is all there is
 # How many terms of the zeta function are added one by one, and how many corrections follow the integral of the rest.
-ZETA_TERMS = {float32: (5, 4), float64: (10, 10)}
+_ZETA_TERMS = {float32: (5, 4), float64: (10, 10)}
 
 
 def steps_down(x: Scalar) -> tuple[Scalar, Scalar]:
@@ -119,7 +119,7 @@ def _reflected_digamma(x: Scalar, of_size: Scalar) -> Scalar:
 
 def polygamma(x: Scalar, order: int) -> Scalar:
     """A derivative of digamma, (-1)^(order + 1) order! zeta(order + 1, x), computed in float64."""
-    terms = ZETA_TERMS[x.dtype]
+    terms = _ZETA_TERMS[x.dtype]
 
     def zeta(x: Scalar) -> Scalar:
         return _zeta_times_factorial(x, order, *terms)

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nuvec._backends.cpu.ir import Function, Value
+from nuvec._backends.cpu.ir import Function, Module, Value
+from nuvec._backends.cpu.loader import routine
+from nuvec._backends.cpu.runtime.frame import KernelBuilder
 from nuvec._backends.cpu.target import target
 from nuvec._backends.llvm_ops import BINARY, COMPARISONS, cast_op, opcode
 from nuvec._core.base.dtypes import DType, bool_, float32, float64, from_bits, int32, int64, to_bits
-from nuvec._core.scalar.code import Builtin, Instr, Scalar, function_of, interpret
+from nuvec._core.scalar.code import Builtin, Instr, Scalar, function_of, interpret, written_out
 
 _INTRINSICS = {"abs": "fabs", "rint": "rint"} | {op: op for op in ("sqrt", "fma", "floor", "ceil", "trunc")}
+_MAX_INLINED = 500  # instructions of a call; a longer one is compiled once, for all the kernels that use it
 
 
 def register_type(dtype: DType) -> str:
@@ -69,7 +72,7 @@ def emit_op(fn: Function, instr: Instr, args: Sequence[Value], source: DType) ->
         case "builtin":
             return _builtin(fn, instr.attr, args[0])
         case "call":
-            return emit_function(fn, instr.attr, args).splat(max(arg.lanes for arg in args))
+            return _call(fn, instr.attr, args)
     raise NotImplementedError(op)
 
 
@@ -130,6 +133,25 @@ def _builtin(fn: Function, builtin: Builtin, x: Value) -> Value:
         if builtin.name == "round_to_float16":
             return x.convert("fptrunc", "half").convert("bitcast", "i16")
     return emit_function(fn, builtin.recipe, [x])
+
+
+def _call(fn: Function, instrs: Sequence[Instr], inputs: Sequence[Value]) -> Value:
+    lanes, element = max(x.lanes for x in inputs), memory_type(instrs[-1].dtype)
+    if written_out(instrs) <= _MAX_INLINED:
+        return emit_function(fn, instrs, inputs).splat(lanes)
+    cells, name = [fn.variable(x.splat(lanes)).cell for x in inputs], f"callee{len(fn.module.callees)}"
+    fn.module.callees[name] = routine(_callee_module, instrs, len(inputs), lanes, name="callee")
+    fn.call(name, cells)
+    return cells[0].load(element, lanes)
+
+
+def _callee_module(instrs: Sequence[Instr], count: int, lanes: int) -> Module:
+    """The inputs have the result's dtype. They come by address, and the result replaces the first."""
+    module = KernelBuilder(is_checked=False).module
+    fn = module.function("callee", ["ptr"] * count)
+    inputs = [cell.load(memory_type(instrs[-1].dtype), lanes) for cell in fn.params]
+    fn.params[0].store(emit_function(fn, instrs, inputs).splat(lanes))
+    return module
 
 
 def _rare(fn: Function, instrs: Sequence[Instr], condition: Value, usual: Value, inputs: Sequence[Value]) -> Value:
