@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from nuvec._frontend.arrays.failures import deferred_errors
     from nuvec._frontend.files.checkpoints import load, save, save_safetensors, savez, savez_compressed
     from nuvec._frontend.files.unpacking import PartialLoadWarning
-    from nuvec._frontend.ode import odeint
+    from nuvec._frontend.ode import OdeEvent, OdeSolution, odeint
     from nuvec._frontend.ops import *
     from nuvec._frontend.ops.inspection import __array_api_version__, __array_namespace_info__
     from nuvec._frontend.profiling import Profile, profile
@@ -96,7 +96,7 @@ _NAMES_BY_MODULE = {  # all others are in `ops`
     "_frontend.arrays.failures": "deferred_errors",
     "_frontend.files.checkpoints": "load save save_safetensors savez savez_compressed",
     "_frontend.files.unpacking": "PartialLoadWarning",
-    "_frontend.ode": "odeint",
+    "_frontend.ode": "OdeEvent OdeSolution odeint",
     "_frontend.profiling": "Profile profile",
     "_frontend.settings": "async_eval default_device default_dtype default_stream devices eval fast_matmul "
     "set_default_device set_default_dtype set_default_stream stream synchronize",
@@ -125,28 +125,28 @@ if "PMI_FD" in _os.environ:  # a rank of an MPI job, for which the others would 
         _launcher.end_job_on_exception()
 
 __all__ = [
-    "Array", "ArrayLike", "Compiled", "Device", "DeviceError", "Dtype", "Error", "Param", "PartialLoadWarning",
-    "Profile", "Stream", "__array_api_version__", "__array_namespace_info__", "abs", "absolute", "acos", "acosh", "add",
-    "addmm", "all", "allclose", "amax", "amin", "angle", "any", "append", "apply_along_axis", "arange", "arccos",
-    "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argpartition", "argsort",
-    "argwhere", "around", "array", "array_equal", "array_split", "as_strided", "asarray", "ascontiguousarray", "asin",
-    "asinh", "associative_scan", "astype", "async_eval", "atan", "atan2", "atanh", "atleast_1d", "atleast_2d",
-    "atleast_3d", "autograd", "average", "avg_pool", "bartlett", "bfloat16", "bincount", "bitwise_and",
-    "bitwise_invert", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
-    "blackman", "block", "block_masked_mm", "bool", "bool_", "broadcast_arrays", "broadcast_shapes", "broadcast_to",
-    "can_cast", "cbrt", "ceil", "checkpoint", "choose", "clip", "column_stack", "compile", "compile_flat",
-    "compile_mut", "complex64", "complex128", "complexfloating", "compress", "concat", "concatenate", "cond", "conj",
-    "conjugate", "contiguous", "conv1d", "conv2d", "conv3d", "conv_general", "conv_transpose1d", "conv_transpose2d",
-    "conv_transpose3d", "convolve", "copy", "copysign", "corrcoef", "correlate", "cos", "cosh", "count_nonzero", "cov",
-    "cpu", "cross", "cummax", "cummin", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "custom_function",
-    "debug", "default_device", "default_dtype", "default_stream", "deferred_errors", "define", "deg2rad", "degrees",
-    "delete", "dequantize", "device_count", "devices", "diag", "diag_indices", "diagflat", "diagonal", "diff",
-    "digamma", "digitize", "distributed", "divide", "divmod", "dot", "dsplit", "dstack", "dynamic_slice",
-    "dynamic_update_slice", "e", "einsum", "einsum_path", "empty", "empty_like", "equal", "erf", "erfc", "erfinv",
-    "euler_gamma", "eval", "eval_shape", "exp", "exp2", "expand_dims", "expm1", "eye", "fabs", "fast", "fast_matmul",
-    "fft", "field", "fill_diagonal", "finfo", "flatnonzero", "flatten", "flip", "fliplr", "flipud", "float16",
-    "float32", "float64", "floating", "floor", "floor_divide", "fmax", "fmin", "fmod", "fori_loop", "frexp",
-    "from_dlpack", "fromfunction", "full", "full_like", "gather_mm", "gather_qmm", "generic", "geomspace",
+    "Array", "ArrayLike", "Compiled", "Device", "DeviceError", "Dtype", "Error", "OdeEvent", "OdeSolution", "Param",
+    "PartialLoadWarning", "Profile", "Stream", "__array_api_version__", "__array_namespace_info__", "abs", "absolute",
+    "acos", "acosh", "add", "addmm", "all", "allclose", "amax", "amin", "angle", "any", "append", "apply_along_axis",
+    "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin",
+    "argpartition", "argsort", "argwhere", "around", "array", "array_equal", "array_split", "as_strided", "asarray",
+    "ascontiguousarray", "asin", "asinh", "associative_scan", "astype", "async_eval", "atan", "atan2", "atanh",
+    "atleast_1d", "atleast_2d", "atleast_3d", "autograd", "average", "avg_pool", "bartlett", "bfloat16", "bincount",
+    "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift",
+    "bitwise_xor", "blackman", "block", "block_masked_mm", "bool", "bool_", "broadcast_arrays", "broadcast_shapes",
+    "broadcast_to", "can_cast", "cbrt", "ceil", "checkpoint", "choose", "clip", "column_stack", "compile",
+    "compile_flat", "compile_mut", "complex64", "complex128", "complexfloating", "compress", "concat", "concatenate",
+    "cond", "conj", "conjugate", "contiguous", "conv1d", "conv2d", "conv3d", "conv_general", "conv_transpose1d",
+    "conv_transpose2d", "conv_transpose3d", "convolve", "copy", "copysign", "corrcoef", "correlate", "cos", "cosh",
+    "count_nonzero", "cov", "cpu", "cross", "cummax", "cummin", "cumprod", "cumsum", "cumulative_prod",
+    "cumulative_sum", "custom_function", "debug", "default_device", "default_dtype", "default_stream",
+    "deferred_errors", "define", "deg2rad", "degrees", "delete", "dequantize", "device_count", "devices", "diag",
+    "diag_indices", "diagflat", "diagonal", "diff", "digamma", "digitize", "distributed", "divide", "divmod", "dot",
+    "dsplit", "dstack", "dynamic_slice", "dynamic_update_slice", "e", "einsum", "einsum_path", "empty", "empty_like",
+    "equal", "erf", "erfc", "erfinv", "euler_gamma", "eval", "eval_shape", "exp", "exp2", "expand_dims", "expm1", "eye",
+    "fabs", "fast", "fast_matmul", "fft", "field", "fill_diagonal", "finfo", "flatnonzero", "flatten", "flip", "fliplr",
+    "flipud", "float16", "float32", "float64", "floating", "floor", "floor_divide", "fmax", "fmin", "fmod", "fori_loop",
+    "frexp", "from_dlpack", "fromfunction", "full", "full_like", "gather_mm", "gather_qmm", "generic", "geomspace",
     "get_num_threads", "get_printoptions", "gpu", "grad", "gradient", "greater", "greater_equal", "hadamard_transform",
     "hamming", "hanning", "heaviside", "hessian", "histogram", "histogram2d", "hsplit", "hstack", "hypot", "identity",
     "iinfo", "imag", "indices", "inexact", "inf", "inner", "insert", "int8", "int16", "int32", "int64", "integer",

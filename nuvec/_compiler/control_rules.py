@@ -72,7 +72,7 @@ def _loop(lowering: Lowering, equation: Equation) -> list[Expression]:
     loop: Loop = equation.params[0]
     block = lowering.block
     ys = [block.fresh(array_type) for array_type in equation.types[loop.carries :]]
-    if loop.is_partial:
+    if loop.clears and (loop.is_partial or loop.is_while):
         for y in ys:
             block.store(Store(y, Constant(y.buffer.dtype, 0), is_partial=True))
     try:
@@ -158,7 +158,7 @@ class _SteppedLoop:
                     value = body.block.stored(value, body.type(variable))  # no carry changes until all have been read
                 copies.append(Copy(value.buffer, target.buffer))
         for stacked, variable in zip(self._ys, emitted, strict=True):
-            row = indexed_view(stacked, [self._counter], (), [0])
+            row = indexed_view(stacked, [old[1] if loop.is_while else self._counter], (), [0])
             body.block.store(Store(row, body.values[variable], is_partial=True))
         for copy in copies:
             body.block.append(copy)

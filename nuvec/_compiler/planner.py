@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from functools import cache
 
 from nuvec._compiler.arena import plan_arena
 from nuvec._compiler.array_rules import array_rule
@@ -17,7 +18,9 @@ from nuvec._compiler.serial import MAX_UNROLLED, TooLarge
 from nuvec._compiler.simplify import simplify
 from nuvec._compiler.tiling import tile_chains
 from nuvec._core.base.context import context
+from nuvec._core.base.devices import preferences
 from nuvec._core.base.layout import Layout
+from nuvec._core.control.rare import has_rare_code, without_rare_code
 from nuvec._core.graph.node import Type
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.tape import Tape
@@ -32,6 +35,10 @@ def make_plan(tape: Tape, layouts: Sequence[Layout] | None = None, donatable: Co
 
     The plan's `reuses` are among the `donatable`.
     """
+    if has_rare_code(tape) and preferences(tape.types[-1].device).defers_rare_code and not tape.has_effects:
+        first = _plan(simplify(without_rare_code(tape)), layouts, donatable)
+        if not first.reuses:  # with effects or writes in place, a run could not start again
+            return first._replace(completed=cache(lambda: _plan(simplify(tape), layouts, ())))
     return _plan(simplify(tape), layouts, donatable)
 
 

@@ -81,7 +81,7 @@ class SerialWriter(KernelWriter):
         return self.launch("serial", (1,), trips=self._trips)
 
     def write_loop(self, loop: Loop, types: Sequence[Type], inputs: Sequence[Any], results: Sequence[View]) -> Launch:
-        """Only this outermost loop can have ys. Without a carry, its steps become independent tasks."""
+        """Only this outermost loop can have large ys. Without a carry, its steps become independent tasks."""
         if any(equation.prim.algorithm for equation in all_equations(loop.body)):
             self._largest = _MAX_BESIDE_MATRICES
         values = list(map(self._input, inputs, types))
@@ -171,8 +171,9 @@ class SerialWriter(KernelWriter):
             return [self._picked(args[0], [self._cells(index)[()] for index in args[1:]], *params)]
         if prim.view is None and any(not 0 < result.size <= self._largest for result in equation.types):
             raise TooLarge
-        if prim is LOOP and len(equation.types) == params[0].carries:
-            return self._loop(params[0], args, [])
+        if prim is LOOP:
+            ys = self._zeroed_variables(equation.types[params[0].carries :])
+            return self._loop(params[0], args, ys) + self._each("get", ys)
         if prim is BRANCH:
             return self._branch(equation, args)
         if prim.algorithm is not None:
@@ -259,15 +260,18 @@ class SerialWriter(KernelWriter):
             for target, source in zip(targets.ravel(), sources.ravel(), strict=True):
                 self.code.effect("set", source.dtype, (target, source))
 
+    def _zeroed_variables(self, types: Sequence[Type]) -> list[Cells]:
+        return self._each("variable", [self._input(Constant(t.dtype, 0), t) for t in types])
+
     def _branch(self, equation: Equation, args: Sequence[Unrolled]) -> list[Cells]:
-        variables = self._each("variable", [self._input(Constant(t.dtype, 0), t) for t in equation.types])
+        variables = self._zeroed_variables(equation.types)
         flag = self._cells(args[0])[()]
         for condition, tape in zip((flag, ~flag), equation.params, strict=True):
             with self.code.block("if", condition):
                 self._set(variables, self._run(tape, args[1:]))
         return self._each("get", variables)
 
-    def _loop(self, loop: Loop, args: Sequence[Unrolled], ys: Sequence[_InMemory]) -> list[Cells]:
+    def _loop(self, loop: Loop, args: Sequence[Unrolled], ys: Sequence[Unrolled]) -> list[Cells]:
         consts, carry, xs = loop.parts(args[1:])
         self.ops["loop"] = None
         self._trips *= _WHILE_TRIPS if loop.is_while else loop.length or 1
@@ -280,7 +284,8 @@ class SerialWriter(KernelWriter):
         with self.code.block("loop"):
             done, state = self.code.effect("get", int64, [counter]), self._each("get", variables)
             self.code.effect("exit_unless", args=[state[0][()] if loop.is_while else done < count])
-            self._set(variables, self._step(loop, consts, state, xs, ys, count - 1 - done if loop.reverse else done))
+            row = state[1][()] if loop.is_while else count - 1 - done if loop.reverse else done
+            self._set(variables, self._step(loop, consts, state, xs, ys, row))
             self.code.effect("set", int64, (counter, done + 1))
         return self._each("get", variables)
 
@@ -289,7 +294,9 @@ class SerialWriter(KernelWriter):
     ) -> list[Unrolled]:
         results = self._run(loop.body, [*consts, *carry, *(self._picked(x, [row], [0]) for x in xs)])
         for stacked, value in zip(ys, results[loop.carries :], strict=True):
-            target = self._picked(stacked, [row], [0])
-            assert isinstance(target, _InMemory)
-            self._store(target, value)
+            if isinstance(stacked, _InMemory):
+                self._store(self._picked(stacked, [row], [0]), value)
+            else:
+                (old,), index = self._each("get", [stacked]), _table((), lambda _: row)
+                self._set([stacked], [self._scatter(old, self._cells(value), [index], "set", (0,))])
         return results[: loop.carries]

@@ -47,7 +47,9 @@ def live_variables(tape: Tape, used_outputs: Flags) -> list[bool]:
 
 
 def _live_inputs(tape: Tape, used_outputs: Flags) -> list[bool]:
-    return live_variables(tape, used_outputs)[: len(tape.input_types)]
+    if (key := tuple(used_outputs)) not in tape.live_inputs:
+        tape.live_inputs[key] = live_variables(tape, used_outputs)[: len(tape.input_types)]
+    return tape.live_inputs[key]
 
 
 def live_in_loop(loop: Loop, used_results: Flags) -> tuple[list[bool], list[bool]]:

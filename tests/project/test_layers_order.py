@@ -17,23 +17,9 @@ LAYERS = [
     *(f"_core.{name}" for name in ("base", "scalar", "graph", "primitives", "walks", "control")),
     *("_compiler", "_kernels", "_backends", "_runtime"),
     *(f"_frontend.{name}" for name in ("arrays", "ops", "trees", "transforms")),
-    *(f"_frontend.{name}" for name in ("settings", "profiling", "files", "ode")),
-    *(
-        "tree",
-        "debug",
-        "testing",
-        "linalg",
-        "fft",
-        "optimize",
-        "sparse",
-        "special",
-        "stats",
-        "random",
-        "distributed",
-        "nn",
-        "fast",
-    ),
-    *("optim", "autograd", "net"),
+    *(f"_frontend.{name}" for name in ("settings", "profiling", "files")),
+    *("tree", "debug", "testing", "linalg", "fft", "optimize", "sparse", "special", "stats", "random"),
+    *("distributed", "nn", "fast", "_frontend.ode", "optim", "autograd", "net"),
 ]
 TOP = {"nuvec", "nuvec._core", "nuvec._frontend", "nuvec.demo", "nuvec.reproduce"}  # no layer may import these
 # Derivative rules are made of other ops, and loops hold branches.

@@ -119,19 +119,31 @@ class CpuProgram:
 
 
 class _Replanned:
-    """Runs a program under other numbers of threads than it was made for, with tasks that are cut anew for each."""
+    """Runs a program under other numbers of threads than it was made for, with tasks that are cut anew for each.
+
+    It also runs the whole plan, once a run has reached the rare code that the first plan left out.
+    """
 
     def __init__(self, assembler: _Assembler) -> None:
         self._assembler = assembler
         self._by_threads: dict[int, tuple[Native, int]] = {}
 
+    def complete(self) -> None:
+        assembler = copy(self._assembler)
+        if assembler.plan.completed is not None:
+            assembler.plan = assembler.plan.completed()
+            assert assembler.plan.results == self._assembler.plan.results
+        self._assembler, self._by_threads = assembler, {}
+
     def __call__(self, *arrays: NumpyArray) -> tuple[NumpyArray, ...]:
-        assembler, threads = self._assembler, get_num_threads()
-        if threads not in self._by_threads:
+        by_threads, assembler, threads = self._by_threads, self._assembler, get_num_threads()
+        if threads not in by_threads:
             table = (builder := copy(assembler)).table()  # a copy, since other threads may be here too
+            if assembler.plan.completed is not None:
+                table.replanned = self
             arena_bytes = max(assembler.plan.arena_bytes + table.scratch_bytes, POOLED_BYTES)  # pooled, so aligned
-            self._by_threads[threads] = builder.bind(table, native_driver.PASSED_IN), arena_bytes
-        native, arena_bytes = self._by_threads[threads]
+            by_threads[threads] = builder.bind(table, native_driver.PASSED_IN), arena_bytes
+        native, arena_bytes = by_threads[threads]
         if len(arrays) > assembler.arguments and arrays[-1].size >= arena_bytes:
             return native(*arrays)
         return native(*arrays[: assembler.arguments], allocate((arena_bytes,), uint8))

@@ -23,13 +23,14 @@ class Preferences(NamedTuple):
     tiles_chains: bool  # of matmuls and maps, so that their temporaries stay in a core's cache
     joins_columns: bool  # one kernel runs several reductions down the same columns
     checks_in_scatters: bool  # a scatter of single elements checks its indices as it goes
+    defers_rare_code: bool  # until a run reaches it
     fft_points: int  # the most that a task of a Fourier transform should hold in its local memory
     sparse_share: int  # the most rows and entries for a task of a sparse product: a power of two
 
 
 _PREFERENCES = {
-    "cpu": Preferences(False, math.inf, True, True, True, True, True, True, True, True, 4096, 1 << 14),
-    "gpu": Preferences(True, 64, False, False, False, False, False, False, False, False, 16, 64),
+    "cpu": Preferences(False, math.inf, True, True, True, True, True, True, True, True, True, 4096, 1 << 14),
+    "gpu": Preferences(True, 64, False, False, False, False, False, False, False, False, False, 16, 64),
 }
 
 

@@ -2,7 +2,7 @@
 
 Its inputs are (count, *consts, *carry, *xs) and its results (*carry, *ys). The body takes (*consts, *carry, *rows of
 xs) and gives (*carry, *rows of ys). It runs for the rows below `count`; any further rows of ys are zero. A while loop
-has no xs or ys: it runs while carry[0] is true, and carry[1] counts its steps.
+has no xs: it runs while carry[0] is true, and carry[1] counts its steps. With a length it may have ys.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from nuvec._core.graph.primitive import (
 )
 from nuvec._core.graph.schema import MANY, Fields, OpSchema, require, require_type
 from nuvec._core.graph.tape import Equation, Tape, keep_effect, trace
-from nuvec._core.primitives.elementwise import cast
+from nuvec._core.primitives.elementwise import bitwise_and, cast, less
 from nuvec._core.primitives.indexing import guarded
 from nuvec._core.primitives.sources import full
 from nuvec._core.primitives.views import move_axis
@@ -58,6 +58,7 @@ class Loop(NamedTuple):
     reverse: bool = False
     is_while: bool = False
     is_partial: bool = False  # count may be below length
+    clears: bool = True  # if not, nothing may read the further rows of ys, whose memory is left untouched
 
     def parts(self, per_body_input: Sequence[T]) -> list[list[T]]:
         return split(per_body_input, self.consts, self.carries)
@@ -224,12 +225,12 @@ def _linearize(op: Applied, wanted: Flags) -> tuple[Nodes, Pullback]:
     (count, *operands), (loop,), body = op.inputs, op.params, op.params[0].body
     if loop.length is None:
         return op.outs, _needs_max_steps
-    if loop.is_while:
-        count, loop = op.outs[1], loop._replace(is_while=False, is_partial=True)
     active_in, active_out = _settled(loop, wanted[1:], lambda flags: active_outputs(body, flags))
     saved = _saved_variables(loop)
     saving = loop._replace(body=body.with_outputs([*body.outputs, *saved]))
     results, histories = split(outputs(bind_loop(saving, count, operands)), len(op.outs))
+    if loop.is_while:
+        count, loop = results[1], loop._replace(is_while=False, is_partial=True)
     consts, carry, xs = loop.parts(operands)
     active_consts, active_carry, _ = loop.parts(active_in)
     needs = _cotangent_needs(loop, active_in, op.needs[1:])
@@ -307,15 +308,16 @@ def _read_loop(fields: Fields, count: Node, *operands: Node) -> Nodes:
         require(is_while, "a while loop runs forwards, scans nothing, and first carries a flag and a count")
 
     def counted(carry: Nodes) -> list[Node]:
-        """Reverse mode reads as many rows as a while loop says that it took steps."""
-        return (
-            [carry[0], guarded(carry[1], length + 1), *carry[2:]] if like.is_while and length is not None else [*carry]
-        )
+        """A while loop writes the row that its count names, and reverse mode reads as many."""
+        if not like.is_while or length is None:
+            return [*carry]
+        steps = guarded(carry[1], length + 1)
+        return [bitwise_and(carry[0], less(steps, length)), steps, *carry[2:]]
 
     def step(*parts: Nodes) -> Nodes:
         carried, rows = split(body([x for part in parts for x in part]), len(carry))
         require([x.type for x in carried] == [x.type for x in carry], "its body changes the types of the carry")
-        require(not (like.is_while and rows), "a while loop gives no rows")
+        require(length is not None or not rows, "a loop without a length gives no rows")
         return [*counted(carried), *rows]
 
     count = guarded(count, (length or 0) + 1) if kind == "partial" else trip_count(length or 0, count.device)

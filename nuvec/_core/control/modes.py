@@ -1,4 +1,4 @@
-"""Two primitives that give their first input. With them a built graph can switch its dropout, and draw new masks."""
+"""Primitives that give their first input. With two of them a built graph can switch its dropout, and draw new masks."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from nuvec._core.graph.tape import Equation, Tape
 from nuvec._core.primitives.views import with_batch
 
 
-def _first_of_two(schema: OpSchema) -> Primitive:
+def _first_of_two(schema: OpSchema, followed: int = 0) -> Primitive:
+    """It has the derivative of the `followed` input."""
     prim: Primitive = Primitive(
         schema.name,
         numpy=lambda result, first, *rest: first,
         expand=lambda inputs, *params: inputs[:1],
-        jvp=lambda op, tangents: tangents[0],
-        vjp=lambda op, cotangent, wanted: [cotangent, None],
+        jvp=lambda op, tangents: tangents[followed],
+        vjp=lambda op, cotangent, wanted: [None, cotangent] if followed else [cotangent, None],
         takes_marks=True,
         batch=lambda op: apply(prim, tuple(with_batch(op)), op.params, op.types[0].stacked(op.size)),
         schema=schema,
@@ -37,9 +38,16 @@ def _read_tie(fields: Fields, position: Node, x: Node) -> Node:
     return tied(position, x)
 
 
+def with_derivative_of(value: Node, other: Node) -> Node:
+    """Compiled code computes `other` only if a derivative is taken."""
+    require_type(other, value.type)
+    return apply(_WITH_DERIVATIVE, (value, other), (), value.type)
+
+
 # inputs: the result in the present mode, and in the other. params: (training,)
 MODE = _first_of_two(OpSchema("mode", 2, _read_mode, "training"))
 TIE = _first_of_two(OpSchema("tie", 2, _read_tie))
+_WITH_DERIVATIVE = _first_of_two(OpSchema("with_derivative", 2, lambda _, *inputs: with_derivative_of(*inputs)), 1)
 
 
 def by_mode(training: bool, if_training: Node, otherwise: Node) -> Node:

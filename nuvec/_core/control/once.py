@@ -19,7 +19,6 @@ from nuvec._core.graph.node import Node, Type, apply_multi, outputs
 from nuvec._core.graph.primitive import Applied, Batched, Flags, MarkedPartials, MultiBatch, Nodes, Partials, Primitive
 from nuvec._core.graph.scope import innermost_abstract
 from nuvec._core.graph.tape import Tape, keep_effect, trace
-from nuvec._core.primitives.indexing import scatter
 from nuvec._core.primitives.sources import zeros
 from nuvec._core.primitives.zeros import unmarked
 from nuvec._core.walks.batching import batch_tape, made_mapped
@@ -204,22 +203,10 @@ def _logging_loop(loop: Loop, inputs: Nodes) -> Nodes:
     (count, *operands), body = inputs, loop.body
     if loop.length is None:
         return _kept(bind_loop(loop, count, operands))
-    logging = body.with_outputs([*body.outputs, *_logged(body)])
-    if not loop.is_while:
-        return _kept(bind_loop(loop._replace(body=logging), count, operands))
-
-    def step(nodes: list[Node]) -> Nodes:  # a while loop stacks nothing, so it carries its log
-        own, log = split(nodes, len(body.input_types))
-        carry, rows = split(logging.replay(own, keep_effect), loop.carries)
-        steps = own[loop.consts + 1]
-        return [*carry, *(scatter("set", x, row, [steps], [0]) for x, row in zip(log, rows, strict=True))]
-
-    empty = [zeros(array_type.stacked(max(loop.length, 1))) for array_type in _log_types(body)]
-    carrying = trace("while_loop", [*body.input_types, *(x.type for x in empty)], step).tape
-    return _kept(bind_loop(loop._replace(body=carrying, carries=loop.carries + len(empty)), count, [*operands, *empty]))
+    return _kept(bind_loop(loop._replace(body=body.with_outputs([*body.outputs, *_logged(body)])), count, operands))
 
 
 def _reading_loop(loop: Loop, inputs: Nodes, log: Nodes) -> Node:
     if loop.is_while:
-        loop = loop._replace(is_while=False, is_partial=True, length=max(loop.length or 0, 1))
+        loop = loop._replace(is_while=False, is_partial=True)
     return bind_loop(loop._replace(body=_reading(loop.body)), inputs[0], [*inputs[1:], *log])

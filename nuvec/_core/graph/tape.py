@@ -66,6 +66,11 @@ class Tape:
         """The variables that are outputs, or inputs of an op that has a derivative."""
         return {*self.outputs, *(v for equation in self.equations if equation.prim.jvp for v in equation.inputs)}
 
+    @cached_property
+    def live_inputs(self) -> dict[tuple[bool, ...], list[bool]]:
+        """By the outputs that are used. The compiler fills it, and asks again at each level of nested loops."""
+        return {}
+
     def without_effects(self) -> Tape:
         if not self.has_effects:
             return self

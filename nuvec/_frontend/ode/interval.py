@@ -1,4 +1,4 @@
-"""The op that solves from one output time to the next, and the op of its pullback.
+"""The op that solves from one time to the next or to an event, and the op of its pullback.
 
 Each runs a tape of the solver's loops, but has derivative rules that solve equations of their own. Differentiating the
 loops instead would keep the state's steps, at which a derivative may be inaccurate, or unstable without bound.
@@ -7,15 +7,11 @@ loops instead would keep the state's steps, at which a derivative may be inaccur
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import reduce
-from operator import add
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from nuvec._backends.cache import LARGE_ENTRY, Entry, entry_for
 from nuvec._core.base.context import context
-from nuvec._core.base.dtypes import int64, is_inexact, real_dtype
+from nuvec._core.base.dtypes import float64, int64, is_inexact, real_dtype
 from nuvec._core.base.errors import user_line
 from nuvec._core.control.lists import pick, present, split, spread
 from nuvec._core.control.loop import map_examples
@@ -24,93 +20,17 @@ from nuvec._core.graph.node import Node, Type, apply_multi, outputs
 from nuvec._core.graph.primitive import Applied, Flags, Nodes, Partials, Primitive
 from nuvec._core.graph.schema import MANY, Fields, OpSchema, require, require_dtype, require_type
 from nuvec._core.graph.tape import Equation, Tape, trace
-from nuvec._core.primitives.indexing import guarded
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, wrap
+from nuvec._frontend.ode.adjoint import pull_back
+from nuvec._frontend.ode.equations import largest, moved
+from nuvec._frontend.ode.events import Conditions
 from nuvec._frontend.ode.jumps import jumps_of
-from nuvec._frontend.ode.stepper import TABLE, Inputs, Problem, Step, Stepper, largest, mean_of, squared_ratio
+from nuvec._frontend.ode.problem import Inputs, Problem
+from nuvec._frontend.ode.stepper import METHODS, Options, Pace
 from nuvec._frontend.ode.system import Derivatives, Function, Leaves, System, nodes_of, pulled, traced
 from nuvec._frontend.transforms.derivatives import stop_gradient
-from nuvec._frontend.transforms.loops import partial_scan
 from nuvec._runtime.evaluate import emit_effect
-
-_FEW = 16  # a parameter of up to this many elements meets the tolerances in each, a larger one as a whole
-
-
-class _Tolerances:
-    """An error counts by what it does to the loss, beside what the state's own tolerance does to it."""
-
-    def __init__(self, problem: Problem, x: Inputs, y: Leaves, cotangents: Leaves, parameters: Leaves) -> None:
-        self._problem, self._rtol = problem, x.control.rtol
-        resolutions = [x.resolution(abs(leaf)) for leaf in y[: problem.system.block]] * len(x.units)
-        units = [unit for unit in x.units for _ in range(problem.system.block)]
-        loss = largest([abs(c) * unit * least for c, unit, least in zip(cotangents, units, resolutions, strict=True)])
-        self._of_state = [loss / ops.maximum(abs(leaf), unit) for leaf, unit in zip(y, units, strict=True)]
-        self._of_parameters = [(loss, x.scale_of(p), float(ops.finfo(p.dtype).eps)) for p in parameters]
-
-    def errors(self, changes: Leaves, sizes: Leaves) -> Leaves:
-        count = len(self._of_state)
-        of_state = zip(changes, self._of_state, sizes, strict=False)
-        squares = [squared_ratio(change, floor + self._rtol * size) for change, floor, size in of_state]
-        errors = list(map(mean_of, self._problem.blocks(squares)))
-        for change, size, (loss, scale, eps) in zip(changes[count:], sizes[count:], self._of_parameters, strict=True):
-            rtol = ops.maximum(self._rtol, eps)  # each stage rounds the gradient to the parameter's dtype
-            if change.size <= _FEW:
-                errors.append(squared_ratio(change, loss / scale + rtol * size))
-            else:
-                whole = mean_of([size * scale])
-                errors.append(mean_of([squared_ratio(change * scale, loss + rtol * whole)]))
-        return errors
-
-
-def _inner_product(slopes: Leaves, cotangents: Leaves) -> Array:
-    return reduce(add, (ops.real(ops.sum(ops.conj(a) * b)) for a, b in zip(slopes, cotangents, strict=True)))
-
-
-def pull_back(problem: Problem, x: Inputs, y: Leaves, steps: Array, cotangents: Leaves, wanted: Flags) -> Leaves:
-    """The cotangents of the two times, the first state and the wanted parameters. The solution ended at `y`.
-
-    It solves the adjoint equations backwards along each forward step's interpolant, in shorter steps where needed.
-    """
-    system, clock, parameters = problem.system, x.clock(), pick(x.parameters, wanted)
-    jumps = jumps_of(system.with_tangents(wanted), x)
-    forward = problem.stepper(x, None if jumps is None else jumps._replace(system=system))
-    start = forward.start(x.y, x.step_size)
-    if jumps is not None:  # finding them takes other steps than the solution took
-        steps = forward.run(start).steps
-    steps = ops.where(largest([abs(c) for c in cotangents]) == 0, 0, steps)
-    _, history = partial_scan(lambda now, _: forward.attempt(now), start, None, steps, length=problem.max_steps)
-    tolerances = _Tolerances(problem, x, y, cotangents, parameters)
-
-    def step_back(carry: tuple[Leaves, Array], step: Step) -> tuple[tuple[Leaves, Array], None]:
-        (totals, step_size), (y_after, state_at) = carry, forward.interpolant(step)
-
-        def slopes(adjoint: Leaves, elapsed: Array) -> Leaves:
-            fraction = ops.maximum(1 - elapsed / step.size, 0)
-            inputs = [clock.at(step.after - elapsed), *state_at(fraction), *x.parameters]
-            found = pulled(system.of_inputs, inputs, [False, *[True] * len(y), *wanted], adjoint)
-            found = system.without_poles(found, (fraction == 0) & (step.elapsed == 0))
-            return [slope.astype(total.dtype) for slope, total in zip(found, totals, strict=True)]
-
-        if jumps is not None:
-            totals = jumps.pulled_back(step, y_after, totals)
-        course = step.size, clock.direction, x.derivative_control(), problem.max_steps, problem.where
-        backward = Stepper(slopes, tolerances.errors, len(y), *course, is_derivative=True)
-        first = backward.start(totals, ops.where(step_size > 0, step_size, step.size))
-        last = backward.run(first._replace(is_running=step.size > 0))
-        return (last.y, last.step_size), None
-
-    wide = [
-        ops.zeros_like(p, dtype=np.result_type(x.step_size.dtype, 1j if p.dtype.kind == "c" else 1)) for p in parameters
-    ]
-    first = [*cotangents, *wide], ops.zeros_like(x.step_size)
-    (totals, _), _ = partial_scan(step_back, first, history, steps, reverse=True)
-    of_state, gradients = split(totals, len(y))
-    of_start = -_inner_product(system.slopes(x.arrival, x.y, x.parameters), of_state)
-    of_end = _inner_product(system.slopes(clock.at(clock.length), y, x.parameters), cotangents)
-    found = [of_start, of_end, *of_state, *gradients]
-    return [total.astype(like.dtype) for total, like in zip(found, [x.start, x.end, *y, *parameters], strict=True)]
-
 
 _COLLECTIVES = Refusal(
     "odeint", "there is no derivative if ranks communicate in the function; solve with fixed steps in nv.scan"
@@ -118,61 +38,85 @@ _COLLECTIVES = Refusal(
 _MAX_SAVED_ORDER = 8  # of forward derivatives
 
 
-class Solution(NamedTuple):
+class Outputs(NamedTuple):
+    """The first two have derivatives, the second only if there are events."""
+
     y: Leaves
+    end: Array  # the time of the event, if there was one
     arrival: Array
-    step_size: Array
+    event: Array
     steps: Array
+    stiff_steps: Array
+    pace: Pace
+    sides: Leaves
+
+    @staticmethod
+    def of(flat: Leaves, leaves: int) -> Outputs:
+        y, (end,), rest = split(flat, leaves, 1)
+        (arrival, event, steps, stiff_steps), pace, sides = split(stop_gradient(rest), 4, len(Pace._fields))
+        return Outputs(y, end, arrival, event, steps, stiff_steps, Pace(*pace), sides)
 
 
 def problem_of(params: tuple[Any, ...]) -> Problem:
-    """An op's params are the solver's tape, the function's tape, the orders, `max_steps` and the user's line."""
+    """An op's params are the solver's tape, the function's tape, the orders, the conditions' tape and the options."""
     return Problem(System(*params[1:3]), *params[3:5])
 
 
-def _solver_tape(name: Hashable, problem: Problem, solver: Function, inputs: Leaves) -> tuple[Tape, list[Node]]:
+def solver_tape(name: Hashable, problem: Problem, solver: Function, inputs: Leaves) -> tuple[Tape, list[Node]]:
     """With what it captures. `name` tells the solvers of one problem apart."""
     key = name, problem, context.settings, context.origin, context.line, *(x._type for x in inputs)
     # An op with tapes inside may hold the user's rules, which are Python and may change.
-    has_rules = any(equation.prim.multi for equation in problem.system.tape.equations)
+    tapes = filter(None, (problem.system.tape, problem.conditions))
+    has_rules = any(equation.prim.multi for tape in tapes for equation in tape.equations)
     entry = Entry() if has_rules else entry_for(key, LARGE_ENTRY)  # uncompiled code mostly solves one problem again
-    if entry.value is not None:
-        return entry.value, []
-    tape, captured, _ = traced(solver, inputs)
-    entry.value = None if captured else tape
-    return tape, captured
+    if entry.value is None:
+        entry.value = traced(solver, inputs)[:2]  # without rules it captures only the methods' tables
+    return entry.value  # type: ignore[no-any-return]
 
 
 def _bind(prim: Primitive, problem: Problem, solver: Function, inputs: Leaves, *params: Any) -> Leaves:
-    (tape, captured), (function, orders) = _solver_tape((prim, params), problem, solver, inputs), problem.system
+    (tape, captured), (function, orders) = solver_tape((prim, params), problem, solver, inputs), problem.system
     nodes = [*nodes_of(inputs), *captured]
-    if any(equation.prim.once for equation in function.equations):
+    if problem.system.communicates:
         results = tape.replay(nodes_of(stop_gradient(list(map(wrap, nodes)))), emit_effect)
         return list(map(wrap, outputs(with_derivative(_COLLECTIVES, nodes, results))))
     params = tape, function.without_effects(), orders, *problem[1:], *params
     return list(map(wrap, results_in_order(apply_multi(prim, nodes, params, tape.output_types), emit_effect)))
 
 
-def solve_interval(problem: Problem, inputs: Inputs) -> Solution:
+def _solved(problem: Problem, inputs: Inputs) -> Leaves:
     def solver(flat: Leaves) -> Leaves:
-        x, _ = problem.inputs(flat)
-        stepper = problem.stepper(x, jumps_of(problem.system, x) if problem.system.orders else None)
-        end = stepper.run(stepper.start(x.y, x.step_size))
-        return [*end.y, x.clock().at(stepper.length), end.step_size, end.steps]
+        (x, _), system = problem.inputs(flat), problem.system
+        clock, jumps = x.clock(), jumps_of(system, x) if system.orders else None
+        # A derivative ends at a known time, but its own steps might carry it across a jump that lies on the event.
+        stepper = problem.stepper(x, jumps, stops=not system.orders or bool(jumps), interpolates=False)
+        last = stepper.run(stepper.start(x.y, x.sides, x.pace))
+        end = (clock.start + clock.direction * last.elapsed).astype(x.end.dtype)
+        end = ops.where((last.event >= 0) & (clock.direction * (x.end - end) > 0), end, x.end) if x.sides else x.end
+        return [*last.y, end, clock.at(last.elapsed), last.event, last.steps, last.stiff_steps, *last.pace, *last.sides]
 
-    y, others = split(_bind(INTERVAL, problem, solver, inputs.flat()), len(inputs.y))
-    return Solution(y, *stop_gradient(others))
+    return _bind(INTERVAL, problem, solver, inputs.flat())
+
+
+def solve_interval(problem: Problem, inputs: Inputs) -> Outputs:
+    return Outputs.of(_solved(problem, inputs), len(inputs.y))
 
 
 def pull_back_interval(
-    problem: Problem, inputs: Inputs, y: Leaves, steps: Array, cotangents: Leaves, wanted: Flags
+    problem: Problem, inputs: Inputs, y: Leaves, arrival: Array, cotangents: Leaves, wanted: Flags
 ) -> Leaves:
     def solver(flat: Leaves) -> Leaves:
         x, rest = problem.inputs(flat)
-        y, (steps,), cotangents = split(rest, len(x.y), 1)
-        return pull_back(problem, x, y, steps, cotangents, wanted)
+        y, (arrival,), cotangents = split(rest, len(x.y), 1)
+        return pull_back(problem, x, y, arrival, cotangents, wanted)
 
-    return _bind(ADJOINT, problem, solver, [*inputs.flat(), *stop_gradient(y), steps, *cotangents], tuple(wanted))
+    return _bind(ADJOINT, problem, solver, [*inputs.flat(), *stop_gradient(y), arrival, *cotangents], tuple(wanted))
+
+
+def _slopes(problem: Problem, x: Inputs, y: Leaves, time: Array, seen: Array) -> Leaves:
+    """At the time that the function has `seen`, which moves with `time`."""
+    t = stop_gradient(seen) + (time - stop_gradient(time)).astype(seen.dtype)
+    return problem.system.slopes(t, y, x.parameters)
 
 
 def _with_tangents(problem: Problem, x: Inputs, tangents: Derivatives) -> Leaves:
@@ -181,11 +125,7 @@ def _with_tangents(problem: Problem, x: Inputs, tangents: Derivatives) -> Leaves
     (of_start, of_end), of_y, of_parameters, _ = split(tangents, 2, len(x.y), len(x.parameters))
 
     def along_solution(dots: Leaves, y: Leaves, time: Array, seen: Array, shift: Array | None) -> Leaves:
-        if shift is None:
-            return dots
-        t = stop_gradient(seen) + (time - stop_gradient(time)).astype(seen.dtype)
-        slopes = system.slopes(t, y, x.parameters)
-        return [dot + shift.astype(seen.dtype) * slope for dot, slope in zip(dots, slopes, strict=True)]
+        return dots if shift is None else moved(dots, shift.astype(x.dtype), _slopes(problem, x, y, time, seen))
 
     dots = along_solution(_dense(of_y, x.y), x.y, x.start, x.arrival, None if of_start is None else -of_start)
     flags = present(of_parameters)
@@ -196,8 +136,8 @@ def _with_tangents(problem: Problem, x: Inputs, tangents: Derivatives) -> Leaves
     size = stop_gradient(largest(relative))
     size = ops.where(size > 0, size, 1)
     y, parameters, units = x.y + dots, x.parameters + parameter_dots, x.units + [size * unit for unit in x.units]
-    problem = problem._replace(system=system.with_tangents(flags))
-    solution = solve_interval(problem, x._replace(y=y, parameters=parameters, units=units))
+    doubled = problem._replace(system=system.with_tangents(flags))
+    solution = solve_interval(doubled, x._replace(y=y, parameters=parameters, units=units))
     y, dots = split(solution.y, len(x.y))
     return y + along_solution(dots, y, x.end, solution.arrival, of_end)
 
@@ -219,16 +159,49 @@ def _unpacked(op: Applied) -> tuple[Problem, Inputs, Leaves]:
     return problem, *problem.inputs(list(map(wrap, op.inputs)))
 
 
+def _stops(problem: Problem) -> bool:
+    return problem.conditions is not None and not problem.system.orders
+
+
+def _at_stop(problem: Problem, x: Inputs, out: Outputs, dots: Leaves, of_end: Array, others: Derivatives) -> Leaves:
+    """The tangents of the last state and time, from that of the state at a fixed time and of the conditions' inputs."""
+    assert problem.conditions is not None
+    slopes, conditions = (
+        _slopes(problem, x, out.y, out.end, out.arrival),
+        Conditions(problem.conditions, x.of_conditions),
+    )
+    delay = conditions.delay(out.event, out.end, out.y, slopes, [*dots, *others])
+    delay = ops.where(out.event < 0, of_end, delay.astype(of_end.dtype))
+    return [*moved(dots, delay.astype(x.dtype), slopes), delay]
+
+
 def _jvp(op: Applied, tangents: Partials) -> Partials:
-    problem, x, _ = _unpacked(op)
-    return _padded(_with_tangents(problem, x, _arrays(tangents))[len(x.y) :], op.outs)
+    (problem, x, _), given = _unpacked(op), _arrays(tangents)
+    if not _stops(problem):
+        return _padded(_with_tangents(problem, x, given)[len(x.y) :], op.outs)
+    out = Outputs.of(list(map(wrap, op.outs)), len(x.y))
+    (of_start, of_end), own, of_conditions, _ = split(given, 2, len(x.y) + len(x.parameters), len(x.of_conditions))
+    dots = _with_tangents(problem, x._replace(end=out.end), [of_start, None, *own])[len(x.y) :]
+    return _padded(_at_stop(problem, x, out, dots, *_dense([of_end], [x.end]), of_conditions), op.outs)
 
 
 def _vjp(op: Applied, cotangents: Partials, wanted: Flags) -> Partials:
     problem, x, _ = _unpacked(op)
-    y, wanted = list(map(wrap, op.outs[: len(x.y)])), wanted[2 + len(x.y) :][: len(x.parameters)]
-    found = pull_back_interval(problem, x, y, wrap(op.outs[-1]), _dense(_arrays(cotangents[: len(y)]), y), wanted)
-    return _padded(spread(found, [True] * (2 + len(y)) + [*wanted]), op.inputs)
+    out, given = Outputs.of(list(map(wrap, op.outs)), len(x.y)), _arrays(cotangents[: len(x.y) + 1])
+    _, wanted, of_conditions, _ = split(wanted, 2 + len(x.y), len(x.parameters), len(x.of_conditions))
+    flags = [True] * (2 + len(x.y)) + wanted
+    if not _stops(problem):
+        found = pull_back_interval(problem, x, out.y, out.arrival, _dense(given[:-1], out.y), wanted)
+        return _padded(spread(found, flags), op.inputs)
+
+    def linear(dots: Leaves) -> Leaves:
+        of_y, (of_end,), others = split(dots, len(x.y), 1)
+        return _at_stop(problem, x, out, of_y, of_end, spread(others, of_conditions))
+
+    origin = list(map(ops.zeros_like, [*x.y, x.end, *pick(x.of_conditions, of_conditions)]))
+    of_y, (of_end,), others = split(pulled(linear, origin, [True] * len(origin), given), len(x.y), 1)
+    of_start, _, *found = pull_back_interval(problem, x._replace(end=out.end), out.y, out.arrival, of_y, wanted)
+    return _padded(spread([of_start, of_end, *found, *others], flags + of_conditions), op.inputs)
 
 
 def _second_order(
@@ -246,10 +219,10 @@ def _second_order(
 def _adjoint_jvp(op: Applied, tangents: Partials) -> Partials:
     """A gradient's tangent is the gradient of a tangent."""
     (problem, x, rest), wanted = _unpacked(op), op.params[-1]
-    y, (steps,), cotangents, _ = split(rest, len(x.y), 1, len(x.y))
+    y, (arrival,), cotangents, _ = split(rest, len(x.y), 1, len(x.y))
     direction, _, of_cotangents, _ = split(_arrays(tangents), len(x.flat()), len(y) + 1, len(y))
     if not any(present(direction)):
-        return nodes_of(pull_back_interval(problem, x, y, steps, _dense(of_cotangents, y), wanted))
+        return nodes_of(pull_back_interval(problem, x, y, arrival, _dense(of_cotangents, y), wanted))
     flags = [True] * (2 + len(y)) + [*wanted]
     return nodes_of(_second_order(problem, x, direction, flags, [*of_cotangents, *cotangents]))
 
@@ -266,16 +239,12 @@ def _adjoint_vjp(op: Applied, incoming: Partials, wanted: Flags) -> Partials:
 
 def _fields(op: Equation) -> dict[str, Any]:
     """A graph file holds the user's function, and the reader builds the solver around it."""
-    system, max_steps, _ = problem_of(op.params)
-    counts = {"leaves": system.block, "parameters": len(system.tape.input_types) - 1 - system.block}
-    wanted = {"wanted": list(op.params[-1])} if op.prim is ADJOINT else {}
-    return {
-        **counts,
-        "orders": list(map(list, system.orders)),
-        "max_steps": max_steps,
-        **wanted,
-        "function": op.params[1],
-    }
+    system, conditions, (method, max_steps, throw, _) = problem_of(op.params)
+    fields = {"leaves": system.block, "orders": list(map(list, system.orders))}
+    fields |= {"method": method, "max_steps": max_steps, "throw": throw}
+    for name, count, tape in (("function", "parameters", system.tape), ("conditions", "of_conditions", conditions)):
+        fields |= {count: len(tape.input_types) - 1 - system.block if tape else 0, name: tape}
+    return fields | ({"wanted": list(op.params[-1])} if op.prim is ADJOINT else {})
 
 
 def _read_flags(flags: Any, parameters: Nodes) -> tuple[bool, ...]:
@@ -291,7 +260,6 @@ def _require_first(inputs: Nodes, types: Sequence[Type]) -> None:
 
 
 def _read_problem(fields: Fields, inputs: Nodes) -> tuple[Problem, Inputs, Leaves]:
-    function = fields.body("function")
     block, count = fields.integer("leaves", 1, len(inputs)), fields.integer("parameters", 0, len(inputs))
     orders = fields.take("orders", list)
     require(len(orders) <= _MAX_SAVED_ORDER, f"its order is past the limit of {_MAX_SAVED_ORDER}")
@@ -300,34 +268,43 @@ def _read_problem(fields: Fields, inputs: Nodes) -> tuple[Problem, Inputs, Leave
     require_dtype(start.dtype, "F")
     require_dtype(y[0].dtype, "Fc")
     time, state = start.type._replace(shape=(), dtype=real_dtype(y[0].dtype)), [x.type for x in y[:block]]
-    tape, captured, _ = trace("odeint", [time, *state, *(x.type for x in parameters)], function)
-    require(not captured and list(tape.output_types) == state, "its function does not give slopes like the state")
-    system = System(tape)
+
+    def read_tape(name: str, parameters: Nodes) -> Tape:
+        tape, captured, _ = trace("odeint", [time, *state, *(x.type for x in parameters)], fields.body(name))
+        require(not captured, f"'{name}' reads more than its inputs")
+        return tape
+
+    system = System(read_tape("function", parameters))
+    require(list(system.tape.output_types) == state, "its function does not give slopes like the state")
     for flags in orders:
         system = system.with_tangents(_read_flags(flags, parameters))
         parameters += pick(parameters, flags)
+    others = inputs[2 + len(y) + len(parameters) :][: fields.integer("of_conditions", 0, len(inputs))]
+    conditions, of_events = None if fields.is_null("conditions") else read_tape("conditions", others), []
+    if conditions is not None:
+        gaps = time.with_shape((sum(result.size for result in conditions.output_types) // 2,))
+        require(gaps.size and conditions.output_types == (gaps, gaps), "its conditions do not give two vectors")
+        of_events = [*(x.type for x in others), gaps]
 
-    problem = Problem(system, fields.integer("max_steps", 1), user_line())
-    times = [start.type.with_shape(())] * 2
-    scalars = [time] * (3 + (1 << len(orders)))
-    control = [time.with_shape(TABLE.shape), *[time] * 4, time.with_dtype(int64)]
+    options = fields.choice("method", METHODS), fields.integer("max_steps", 1), fields.flag("throw")
+    problem = Problem(system, conditions, Options(*options, user_line()))
+    times, span, counter = [start.type.with_shape(())] * 2, time.with_dtype(float64), time.with_dtype(int64)
+    settings = [*[time] * (1 << len(orders)), time, span, counter, time, time, span, span, span, counter]
     states = [array_type.with_dtype(y[0].dtype) for array_type in state] * (1 << len(orders))
-    _require_first(inputs, [*times, *states, *(x.type for x in parameters), *scalars, *control])
+    _require_first(inputs, [*times, *states, *(x.type for x in parameters), *of_events, *settings])
     return problem, *problem.inputs(list(map(wrap, inputs)))
 
 
 def _read_interval(fields: Fields, *inputs: Node) -> list[Node]:
-    y, *others = solve_interval(*_read_problem(fields, inputs)[:2])
-    return nodes_of([*y, *others])
+    return nodes_of(_solved(*_read_problem(fields, inputs)[:2]))
 
 
 def _read_adjoint(fields: Fields, *inputs: Node) -> list[Node]:
     problem, x, rest = _read_problem(fields, inputs)
-    _require_first(nodes_of(rest), [like._type for like in (*x.y, x.control.number, *x.y)])
-    y, (steps,), cotangents, _ = split(rest, len(x.y), 1, len(x.y))
+    _require_first(nodes_of(rest), [like._type for like in (*x.y, x.arrival, *x.y)])
+    y, (arrival,), cotangents, _ = split(rest, len(x.y), 1, len(x.y))
     wanted = _read_flags(fields.take("wanted", list), nodes_of(x.parameters))
-    steps = wrap(guarded(steps._read(), problem.max_steps + 1))
-    return nodes_of(pull_back_interval(problem, x, y, steps, cotangents, wanted))
+    return nodes_of(pull_back_interval(problem, x, y, arrival, cotangents, wanted))
 
 
 def _primitive(name: str, read: Callable[..., Nodes], **rules: Any) -> Primitive:
@@ -336,7 +313,7 @@ def _primitive(name: str, read: Callable[..., Nodes], **rules: Any) -> Primitive
     return prim
 
 
-# Inputs: those of `Inputs`. Results: those of `Solution`.
+# Inputs: those of `Inputs`. Results: those of `Outputs`.
 INTERVAL = _primitive("odeint", _read_interval, jvp=_jvp, vjp=_vjp, costly=True)
-# Further inputs: the last state, the steps taken, and the state's cotangent. One more param: the wanted parameters.
+# Further inputs: the last state, its arrival, and its cotangent. One more param: the wanted parameters.
 ADJOINT = _primitive("odeint_adjoint", _read_adjoint, jvp=_adjoint_jvp, vjp=_adjoint_vjp)

@@ -10,7 +10,7 @@ which no derivative of the function shows. The stepper closes in on such a jump,
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import accumulate
 from operator import add
@@ -33,7 +33,9 @@ from nuvec._core.primitives.views import STOP_GRADIENT
 from nuvec._core.walks.activity import active_variables
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, wrap
-from nuvec._frontend.ode.stepper import Inputs, Step
+from nuvec._frontend.ode.equations import Norm
+from nuvec._frontend.ode.problem import Inputs
+from nuvec._frontend.ode.stepper import Step
 from nuvec._frontend.ode.system import Derivatives, Leaves, System, nodes_of, pulled, pushed, traced
 from nuvec._frontend.transforms.branches import cond
 from nuvec._frontend.transforms.loops import while_loop
@@ -245,9 +247,9 @@ class Jumps(NamedTuple):
         clock = self.x.clock()
         return ops.where(step.is_first, self.x.arrival, clock.at(step.elapsed)), clock.at(step.after)
 
-    def are_within(self, step: Step, y: Leaves, is_good: Array, norm: Callable[[Leaves], Array]) -> Array:
+    def are_within(self, step: Step, is_good: Array, norm: Norm) -> Array:
         """At a jump the two sides differ by about as much at both ends of the step. At a kink that changes sign."""
-        early, late = self.times(step)
+        (early, late), y = self.times(step), step.new
         (first, before), (last, after) = self.free(early, step.y), self.free(late, y)
 
         def differs() -> Array:
@@ -275,9 +277,9 @@ class Jumps(NamedTuple):
 
         return cond(step.has_jump, cross, lambda: y)  # type: ignore[no-any-return]
 
-    def pulled_back(self, step: Step, y: Leaves, totals: Leaves) -> Leaves:
+    def pulled_back(self, step: Step, totals: Leaves) -> Leaves:
         """The transpose of `crossed`, for a lower order's state. `totals` are the cotangents, then the gradients."""
-        lower, wanted = self.system.lower, self.system.orders[-1]
+        lower, wanted, y = self.system.lower, self.system.orders[-1], step.new
 
         def cross() -> Leaves:
             crossing = _Crossing(self._replace(system=lower), step, y)

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
+from nuvec._core.control.branch import BRANCH
+from nuvec._core.control.checkpoint import CHECKPOINT
 from nuvec._core.control.lists import split, spread
+from nuvec._core.control.loop import LOOP, all_equations, sub_tapes
 from nuvec._core.graph.node import Node
 from nuvec._core.graph.primitive import STEEP, Flags
-from nuvec._core.graph.tape import Recording, Tape, keep_effect, trace
+from nuvec._core.graph.tape import Equation, Recording, Tape, keep_effect, trace
 from nuvec._core.primitives.sources import or_zeros
+from nuvec._core.primitives.views import STOP_GRADIENT
 from nuvec._core.walks.activity import worst_hazard
 from nuvec._core.walks.forward import push_forward
 from nuvec._core.walks.reverse import pull_back_tape
@@ -46,6 +50,11 @@ def pulled(function: Function, inputs: Sequence[Array], wanted: Flags, cotangent
     return [wrap(or_zeros(node, x._type)) for node, x, flag in zip(found, inputs, wanted, strict=False) if flag]
 
 
+def _hides_slope(equation: Equation) -> bool:
+    prim = equation.prim
+    return prim is STOP_GRADIENT or (prim.multi and bool(equation.types) and prim not in (LOOP, BRANCH, CHECKPOINT))
+
+
 class System(NamedTuple):
     """Each derivative doubles the state, whose second half is the tangent of its first, and adds to the parameters.
 
@@ -62,6 +71,27 @@ class System(NamedTuple):
     @property
     def leaves(self) -> int:
         return self.block << len(self.orders)
+
+    @property
+    def blocks(self) -> list[slice]:
+        return [slice(first, first + self.block) for first in range(0, self.leaves, self.block)]
+
+    @property
+    def communicates(self) -> bool:
+        return any(equation.prim.once for equation in self.tape.equations)
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether the time or the state reaches an op whose derivative may be missing, or other than its slope."""
+        tape = self.tape
+        moves = [variable <= self.block for variable in range(len(tape.input_types))]
+        for equation in tape.equations:
+            is_reached = any(moves[variable] for variable in equation.inputs)
+            moves += [is_reached] * len(equation.types)
+            inner = (x for body in sub_tapes(equation.params) for x in all_equations(body))
+            if is_reached and any(map(_hides_slope, (equation, *inner))):
+                return True
+        return False
 
     @property
     def lower(self) -> System:

@@ -187,6 +187,26 @@ def partial_scan(
     return final, emitted[-1].rebuilt(ys)
 
 
+def while_scan(
+    test: Callable[[Any], Array], f: Callable[[Any], tuple[Any, Any]], init: Any, length: int, *, clears: bool = True
+) -> tuple[Any, Any]:
+    """`carry, y = f(carry)` while `test(carry)` holds, at most `length` times. See `Loop` for the other rows of ys."""
+    carry, emitted = _Carry("scan", init, body_device(init)), list[Flat]()
+    counter = Type((), int64, carry.device)
+
+    def own(tree: Any, steps: Node) -> Nodes:
+        return ew.bitwise_and(test(tree)._read(), ew.less(steps, length)), steps
+
+    def step(inner: Nodes, tree: Any, rows: Nodes) -> tuple[Nodes, Any, Nodes]:
+        tree, y = f(tree)
+        emitted.append(Flat(y, "scan"))
+        return own(tree, ew.add(inner[1], 1)), tree, leaf_nodes(emitted[-1], carry.device)
+
+    like, own_types = loop_of(length, is_while=True)._replace(clears=clears), [counter.with_dtype(bool_), counter]
+    final, ys = _run_loop(carry, like, lambda: own(init, zeros(counter)), own_types, [], step)
+    return final, emitted[-1].rebuilt(ys)
+
+
 def _while(
     carry: _Carry, test: Callable[[Array, Any], Any], body: Callable[[Array, Any], Any], max_steps: int | None
 ) -> Any:

@@ -16,6 +16,7 @@ from nuvec._core.base import cpython
 SLOT_COUNT, ARENA_BYTES, CONSTANTS, SCRATCH, NEW_ARRAYS, RELEASES_GIL, POOL, ARRAY_TYPE, CODE = range(9)
 PROFILERS = 9  # the set of threads that are profiling
 THREADS, HEADER_WORDS = 10, 11  # for how many the tasks were cut, or 0 if the table suits any number
+OUTDATED = -1  # as THREADS: the table lacks rare code that a run has reached
 PASSED_IN = -1  # as ARENA_BYTES: the arena is the call's last argument
 # A parallel loop's task has a copy of the call's frame, the root. A worker moves the private slot out of the arena.
 ARENA_SLOT, CONSTANTS_SLOT, ROOT_SLOT, PRIVATE_SLOT, *SHIFTED_SLOTS, FIRST_ARRAY_SLOT = range(7)
@@ -218,23 +219,27 @@ def _result_array(table: Value, record: Value, spares: Value, index: Value) -> V
 def _define_entry(fn: Function) -> None:
     """A METH_FASTCALL function that takes ndarrays and gives a tuple of them.
 
-    Its `self` is (table, host, spares, the function to call instead under another number of threads).
+    Its `self` is (table, host, spares, the function to call instead under other threads or for rare code).
     """
     bound, arrays, count = fn.params
     null = fn.const(0, "ptr")
 
+    def call_instead(count: Value) -> Value:
+        return fn.call(
+            "PyObject_Vectorcall", [fn.call("PyTuple_GetItem", [bound, 3], "ptr"), arrays, count, null], "ptr"
+        )
+
     table = array_data(fn.call("PyTuple_GetItem", [bound, 0], "ptr"))
     planned_for = table.at(THREADS).load()
     with fn.when(planned_for.ne(0) & planned_for.ne(table.at(POOL).load("ptr").at(native_pool.WANTED).load())):
-        instead = fn.call("PyTuple_GetItem", [bound, 3], "ptr")
-        fn.ret(fn.call("PyObject_Vectorcall", [instead, arrays, count, null], "ptr"))
+        fn.ret(call_instead(count))
     frame_bytes = (table.at(SLOT_COUNT).load() + frames.SLOTS) * 8
     frame = fn.call("PyMem_RawMalloc", [frame_bytes + table.at(ARENA_BYTES).load().max(0) + 64], "ptr")
     with fn.when(frame.eq(0)):
         fn.ret(fn.call("PyErr_NoMemory", [], "ptr"))
     slots = frame.at(frames.SLOTS)
     slots.at(ARENA_SLOT).store((frame.convert("ptrtoint", "i64") + frame_bytes + 63) & -64)
-    is_arena_passed = table.at(ARENA_BYTES).load().eq(PASSED_IN)
+    is_arena_passed, given = table.at(ARENA_BYTES).load().eq(PASSED_IN), count
     count = is_arena_passed.select(count - 1, count)
     with fn.when(is_arena_passed):
         slots.at(ARENA_SLOT).store(array_data(arrays.at(count).load("ptr")))
@@ -275,10 +280,13 @@ def _define_entry(fn: Function) -> None:
     with fn.when(releases_gil):
         _take_gil(frame)
     with fn.when(status.load() > 0):
-        _call_host(frame)  # raises the failed check's error
-    failed = status.load().ne(0)
+        _call_host(frame)  # raises the failed check's error, unless the run has only reached rare code
+    failed, starts_again = status.load().ne(0), status.load() > 0
     fn.call("PyMem_RawFree", [frame])
     with fn.when(failed):
         fn.call("Py_DecRef", [results])
+        with fn.when(starts_again):
+            table.at(THREADS).store(OUTDATED)
+            fn.ret(call_instead(given))
         fn.ret(null)
     fn.ret(results)

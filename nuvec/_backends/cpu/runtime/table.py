@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import copy_context
 from math import prod
+from typing import Protocol
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from nuvec._core.base.context import context, profiling_threads
 from nuvec._core.base.dtypes import DType, NumpyArray
 from nuvec._core.base.errors import Failure
 from nuvec._core.base.layout import Shape
+from nuvec._core.control.rare import REACHED
 
 _HOLD_GIL_NS = 20_000  # releasing the GIL costs more than a shorter program would give to other threads
 _SPARE_BYTES = 1024  # of a result that is worth keeping for the next call
@@ -45,6 +47,14 @@ class Frame:
         return np.ndarray(shape, dtype, memoryview(memory.from_address(self.words[frames.SLOTS + slot] + offset)))
 
 
+class Replanned(Protocol):
+    """Takes the calls that come under another number of threads, and from `complete` on those that need rare code."""
+
+    def __call__(self, *arrays: NumpyArray) -> tuple[NumpyArray, ...]: ...
+
+    def complete(self) -> None: ...
+
+
 class _Host:
     """Serves a program's requests to Python, and keeps alive what its table points to."""
 
@@ -54,12 +64,15 @@ class _Host:
         self.owned: list[Routine | NumpyArray] = []
         self.steps: list[tuple[Work, list[int]]] = []  # with the places of their instructions
         self.table_words = 0
+        self.replanned: Replanned | None = None
 
     def __call__(self, pointer: int) -> None:
         frame = Frame(pointer)
         if status := frame.words[frames.STATUS]:
-            raise self.failures[status - 1].error(frame.words[frames.CULPRIT])
-        if (request := frame.words[frames.REQUEST]) == frames.START_WORKERS:
+            if self.failures[status - 1] != REACHED or self.replanned is None:
+                raise self.failures[status - 1].error(frame.words[frames.CULPRIT])
+            self.replanned.complete()
+        elif (request := frame.words[frames.REQUEST]) == frames.START_WORKERS:
             threads.start_workers()
         elif request != frames.FIND_COUNTERS:
             self.callbacks[request](frame)
@@ -81,7 +94,7 @@ class Table:
             self.words += [0 if prod(shape) * dtype.itemsize <= _SPARE_BYTES else -1, id(dtype), len(shape), *shape]
         self.words[native_driver.CODE] = len(self.words)
         self.scratch_bytes = 0
-        self.replanned: Native | None = None  # takes the calls that come under another number of threads
+        self.replanned: Replanned | None = None
         self._threads = threads.get_num_threads()
         self._host = _Host()
         self._nanoseconds = self._shared_nanoseconds = 0.0  # estimates, on one thread and on all
@@ -205,5 +218,5 @@ class Table:
         for word, value in header.items():
             self.words[word] = value
         self._host.owned.append(constants)
-        self._host.failures, self._host.table_words = failures, len(self.words)
+        self._host.failures, self._host.table_words, self._host.replanned = failures, len(self.words), self.replanned
         return bind_table(np.array(self.words, np.int64), self._host, self.replanned)
