@@ -92,6 +92,7 @@ nav:
           - accuracy.md
   - Examples:
       - examples/hare_and_lynx.py
+      - examples/pharmacokinetics.py
       - examples/eight_schools.py
       - examples/ensemble.py
       - examples/data_parallel.py

@@ -64,6 +64,30 @@ def test_nuts_finds_the_posterior_of_the_eight_schools_that_quadrature_gives():
     assert 0.75 < example["acceptance"].mean() < 0.95 and example["has_diverged"].mean() < 0.002
 
 
+def test_the_pharmacokinetic_fit_agrees_with_one_by_scipy_alone():
+    example = run("pharmacokinetics.py")
+    hours, measured, truth = example["HOURS"], np.asarray(example["measured"]), example["TRUTH"]
+    values, errors = (np.array([float(example[name][key]) for key in truth]) for name in ("values", "errors"))
+
+    def residuals(logs):
+        lag, absorption, volume, fastest, half = np.exp(logs)
+
+        def flows(t, y):
+            return [-absorption * y[0], absorption * y[0] - fastest * y[1] / (half * volume + y[1])]
+
+        y, starts, found = np.zeros(2), example["DOSE_HOURS"] + lag, []
+        for start, end, dose in zip(starts, [*starts[1:], hours[-1]], example["DOSES"].tolist(), strict=True):
+            path = solve_ivp(flows, (start, end), y + np.array([dose, 0]), "DOP853", dense_output=True, rtol=1e-10)
+            y, found = path.y[:, -1], [*found, *path.sol(hours[(start < hours) & (hours <= end)])[1]]
+        return np.log(np.array(found) / volume / measured)
+
+    found = least_squares(residuals, np.log(list(truth.values())), "3-point", diff_step=1e-4, ftol=1e-12)
+    variances = np.diag(np.linalg.inv(found.jac.T @ found.jac)) * 2 * found.cost / (len(hours) - 5)
+    np.testing.assert_allclose(values, np.exp(found.x), rtol=1e-4)
+    np.testing.assert_allclose(errors / values, np.sqrt(variances), rtol=1e-3)
+    assert (abs(values - list(truth.values())) < 3 * errors).all()
+
+
 def test_each_model_of_the_ensemble_learns_as_it_would_alone():
     example = run("ensemble.py")
     models, losses = example["models"], np.asarray(example["losses"])

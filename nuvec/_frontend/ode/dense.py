@@ -28,7 +28,7 @@ from nuvec._runtime.evaluate import emit_effect
 class Course(NamedTuple):
     segments: Inputs  # stacked, without the parameters
     parameters: Leaves
-    count: Array  # of the segments that were solved
+    used: Array  # how many of the segments were solved
     sign: Array  # that makes the times rise
 
     def segment(self, index: Array) -> Inputs:
@@ -65,10 +65,10 @@ def tabulated(problem: Problem, course: Course, rows: int) -> tuple[Dense, Array
             y = nan_unless(all_finite(now.y), step.y)
             return (used + 1, index + ~now.is_running, now), [*times, *y, *(x for term in step.terms for x in term)]
 
-        zero = ops.zeros_like(course.count)
+        zero = ops.zeros_like(course.used)
         first = zero, zero, begun(course.segment(zero))
-        (used, index, _), columns = while_scan(lambda carry: carry[1] < course.count, one_step, first, rows)
-        return [index == course.count, used, *columns]
+        (used, index, _), columns = while_scan(lambda carry: carry[1] < course.used, one_step, first, rows)
+        return [index == course.used, used, *columns]
 
     tape, captured = solver_tape(("dense", rows), problem, table, flat.leaves)
     is_whole, used, *columns = map(wrap, tape.replay([*nodes_of(flat.leaves), *captured], emit_effect))
@@ -79,7 +79,7 @@ def tabulated(problem: Problem, course: Course, rows: int) -> tuple[Dense, Array
 def _solved_to(problem: Problem, course: Course, t: Array) -> Leaves:
     """In order, each time from the one before it, or from the start of its segment."""
     order = ops.argsort(stop_gradient(course.sign * t))
-    places = course.first_to_reach(course.segments.end, course.count, t[order])
+    places = course.first_to_reach(course.segments.end, course.used, t[order])
 
     def solve(carry: tuple[Array, Inputs], row: tuple[Array, Array]) -> tuple[Any, Leaves]:
         (last, before), (place, end) = carry, row
@@ -87,7 +87,7 @@ def _solved_to(problem: Problem, course: Course, t: Array) -> Leaves:
         out = solve_interval(problem, x._replace(end=end, parameters=course.parameters))
         return (place, x._replace(start=end, y=out.y, arrival=out.arrival, pace=out.pace)), out.y
 
-    zero = ops.zeros_like(course.count)
+    zero = ops.zeros_like(course.used)
     _, y = scan(solve, (zero, course.segment(zero)._replace(parameters=[])), (places, t[order]))
     return [leaf[ops.argsort(order)] for leaf in y]
 

@@ -30,7 +30,7 @@ class Equations(NamedTuple):
 
     @property
     def states(self) -> int:
-        return max(block.stop for block in self.blocks)
+        return max(int(block.stop) for block in self.blocks)
 
 
 class Trial(NamedTuple):

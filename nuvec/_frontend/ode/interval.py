@@ -182,7 +182,7 @@ def _jvp(op: Applied, tangents: Partials) -> Partials:
     out = Outputs.of(list(map(wrap, op.outs)), len(x.y))
     (of_start, of_end), own, of_conditions, _ = split(given, 2, len(x.y) + len(x.parameters), len(x.of_conditions))
     dots = _with_tangents(problem, x._replace(end=out.end), [of_start, None, *own])[len(x.y) :]
-    return _padded(_at_stop(problem, x, out, dots, *_dense([of_end], [x.end]), of_conditions), op.outs)
+    return _padded(_at_stop(problem, x, out, dots, _dense([of_end], [x.end])[0], of_conditions), op.outs)
 
 
 def _vjp(op: Applied, cotangents: Partials, wanted: Flags) -> Partials:

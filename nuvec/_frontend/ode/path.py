@@ -94,11 +94,11 @@ class Path(NamedTuple):
         first = Position(y0, start, zero, sides, fixed[0].astype(dtype), pace, zero, zero)
         if not self.updates:
             return *scan(segment, first, self.stops), None
-        count, options = len(fixed), self.problem.options
+        count, options, (times, jumps) = len(fixed), self.problem.options, self.stops
 
         def step(carry: tuple[Position, Array, Array, Array]) -> tuple[Any, tuple[Segment, Array]]:
             position, index, events, _ = carry
-            position, done = segment(position, Stop(*(x if x is None else x[index] for x in self.stops)))
+            position, done = segment(position, Stop(times[index], None if jumps is None else jumps[index]))
             has_fired = done.event > 0
             is_over = has_fired & (events == max_events)
             if not options.throw:
@@ -117,13 +117,14 @@ class Path(NamedTuple):
 
     def _gaps(self, t: Array, y: Leaves) -> Leaves:
         tape = self.problem.conditions
-        return [] if tape is None else stop_gradient(Conditions(tape, self.of_conditions).read(t, y)[:1])  # type: ignore[no-any-return]
+        return [] if tape is None else stop_gradient(Conditions(tape, self.of_conditions).read(t, y)[:1])
 
     def _segment(self, final: Array, duration: Array, now: Position, stop: Stop) -> tuple[Position, Segment]:
         problem, start, unit = self.problem, now.time, ops.ones_like(now.arrival)
         left = stop_gradient(ops.fmax(abs(stop.time - start), abs(final - start))).astype(float64)
         resting_size = left / max(1, min(RESTING_STEPS, problem.options.max_steps // 4))
-        control = Control(*self.tolerances, duration, resting_size, now.number)
+        rtol, atol, hmax = self.tolerances
+        control = Control(rtol, atol, hmax, duration, resting_size, now.number)
         x = Inputs(start, stop.time, now.y, [], [], [], [unit], now.arrival, now.pace, control)
         out = solve_interval(
             problem, x._replace(parameters=self.parameters, of_conditions=self.of_conditions, sides=now.sides)

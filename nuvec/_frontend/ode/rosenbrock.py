@@ -20,7 +20,7 @@ from nuvec._core.control.lists import split
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.ode.equations import Equations, Trial, largest, moved, unknowns, weighted
-from nuvec._frontend.ode.system import Derivatives, Leaves, pushed
+from nuvec._frontend.ode.system import Derivatives, Function, Leaves, pushed
 from nuvec._frontend.transforms.loops import scan
 from nuvec.linalg import lu_factor, lu_solve
 
@@ -109,7 +109,8 @@ class _Linearized:
 
     def __init__(self, equations: Equations, state: Leaves, elapsed: Array, size: Array) -> None:
         t = equations.time_at(elapsed)
-        self._function, self._point = (lambda x: equations.function(x[0], x[1], x[2:])), [t, elapsed, *state]
+        self._function: Function = lambda x: equations.function(x[0], x[1], x[2:])
+        self._point = [t, elapsed, *state]
         self._scales: Leaves = []
         if equations.is_opaque:
             self._value, self._scales = self._function(self._point), [ops.sqrt(size * (size + abs(t)))] * 2

@@ -131,8 +131,8 @@ def odeint(
             found.success, found._dense = success & is_whole, (_evaluator(plain), table)
         return found
 
-    like = OdeSolution(y0, *[0] * 4, *((0, y0, 0) if events else ())) if full_output or dense else y0
-    return or_failed(solve, lambda: like)
+    fields: list[Any] = [y0, 0, 0, 0, 0, *((0, y0, 0) if events else ())]
+    return or_failed(solve, lambda: OdeSolution(*fields) if full_output or dense else y0)
 
 
 def _tree(like: Flat, leaves: Leaves) -> Any:
@@ -151,7 +151,7 @@ def _evaluator(problem: Problem) -> Callable[[OdeSolution, ArrayLike], Any]:
 
     def evaluate(solution: OdeSolution, t: ArrayLike) -> Any:
         dense = solution._dense[1]
-        if dense.course.count.ndim:
+        if dense.course.used.ndim:
             raise InvalidValueError("odeint", "this is a batch of solutions; call each one under nv.vmap")
         with errors_of("odeint"):
             times = wrap(as_node(t, solution.t.dtype, solution.t.device))
@@ -195,9 +195,9 @@ def _times(like: Array, t: Any, jump_times: Any) -> tuple[Array, Array | None]:
 
 
 def _in_one_direction(times: Array, options: Options) -> Array:
-    turns = ops.any(heading(times) * ops.diff(times) < 0)
+    turns = heading(times) * ops.diff(times, prepend=times[:1]) < 0
     problem = "with jump times, events or dense output, the times in t must all rise or all fall"
-    return options._replace(throw=True).checked(times, *[ops.broadcast_to(turns, times.shape)] * 2, problem)
+    return options._replace(throw=True).checked(times, turns, turns, problem)
 
 
 def _tolerances(rtol: Any, atol: Any, hmax: Any, like: Array) -> Leaves:
