@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -6,6 +7,19 @@ import pytest
 import nuvec as nv
 
 os.environ.setdefault("NUVEC_NUM_THREADS", "2")  # plans depend on it, and tests must not depend on the host's cores
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # its idle threads would spin while another worker needs the core
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Modules and tests last for the whole run, so the garbage collector need not walk them again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(5000, 10, 30)
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

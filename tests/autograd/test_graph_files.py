@@ -116,7 +116,9 @@ def test_every_primitive_has_a_schema_or_a_reason():
     for file in (package := Path(nv.__file__).parent).rglob("*.py"):
         if re.search(r"[Pp]rimitive\(|= (ew\.)?op\(", file.read_text(encoding="utf-8")):
             import_module(".".join(file.relative_to(package.parent).with_suffix("").parts))
+    gc.unfreeze()  # or it would not list what was there when the tests were collected
     known = [item for item in gc.get_objects() if type(item) is Primitive and (item.batch or item.is_source)]
+    gc.freeze()
     assert len(known) > 100
     bare = [prim for prim in known if not (prim.schema or prim.is_identity or prim.unsaved_as or prim.scalar is fma)]
     assert [prim for prim in bare if not getattr(prim.scalar, "__qualname__", "").startswith("parts_by.")] == [CUSTOM]

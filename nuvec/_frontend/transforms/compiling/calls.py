@@ -61,10 +61,12 @@ def direct_names(f: Any) -> list[Place]:
 
 
 def _of_function(f: types.FunctionType) -> Iterator[Place]:
-    if f.__globals__.get("__name__", "").startswith("nuvec._frontend.transforms"):
+    module = f.__globals__.get("__name__", "")
+    if module.startswith("nuvec._frontend.transforms"):
         return
     yield from cell_places(f).values()
-    yield from (global_place(f, name) for name in global_names(f.__code__))
+    if not module.startswith("nuvec._"):  # an op's globals are large caches, and none of the user's arrays
+        yield from (global_place(f, name) for name in global_names(f.__code__))
     defaults = (*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values())
     yield from (fixed(default, f"default {i}") for i, default in enumerate(defaults))
 
