@@ -94,7 +94,8 @@ def _call(routine: str, a: Array, *arguments: str | int | Array | Type | _Worksp
 
 def _with_workspace(name: str, arguments: Sequence[Any]) -> Iterator[Any]:
     """With letters as integers too. Given a length of -1, a routine only writes the length that it wants."""
-    words, passed = [ord(x) if isinstance(x, str) else x for x in arguments], []
+    words = [ord(x) if isinstance(x, str) else x for x in arguments]
+    passed: list[Any] = []
     _require_countable(*(x for x in words if isinstance(x, int)))
     answers = {place: np.zeros(1, x.dtype) for place, x in enumerate(words) if isinstance(x, _Workspace)}
     for place, x in enumerate(words):
@@ -102,11 +103,12 @@ def _with_workspace(name: str, arguments: Sequence[Any]) -> Iterator[Any]:
     if answers:
         imported(_CALLER).call_now(name, passed)
     for place, x in enumerate(words):
-        if place in answers:
+        if isinstance(x, _Workspace):
             length = max(1, ceil(answers[place].real.item() * (1 + 2**-20)))  # it may have been rounded to float32
             yield _out(x.dtype, length)
-            x = min(length, _LARGEST_INTEGER)
-        yield x
+            yield min(length, _LARGEST_INTEGER)
+        else:
+            yield x
 
 
 def _require_countable(*counts: int) -> None:
