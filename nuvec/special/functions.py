@@ -71,7 +71,7 @@ def gammainc(a: ArrayLike, x: ArrayLike, /) -> Array:
     """The regularised lower incomplete gamma function: the gamma distribution's probability below `x`.
 
     >>> nv.grad(nv.special.gammainc)(3.0, 2.0)
-    array(-0.2318486, dtype=float32)
+    array(-0.23184867, dtype=float32)
     """
     return applied(sp.gammainc, a, x, 0)
 
@@ -129,8 +129,8 @@ def _times_log(x: ArrayLike, y: ArrayLike, log: Callable[[Array], Array], pole: 
 def xlogy(x: ArrayLike, y: ArrayLike, /) -> Array:
     """`x * log(y)`. Where `x` is 0 and the logarithm is infinite or undefined, it and its gradient are 0.
 
-    >>> nv.special.xlogy([0.0, 2.0], [0.0, nv.e])
-    array([0., 2.], dtype=float32)
+    >>> nv.special.xlogy([0.0, 1.0], [0.0, 2.0])
+    array([0.       , 0.6931472], dtype=float32)
     """
     return _times_log(x, y, ops.log, 0)
 

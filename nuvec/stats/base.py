@@ -65,7 +65,7 @@ def from_tails(wanted: Array, other: Array, in_logs: bool) -> Array:
     return ops.where(wanted < other, ops.log(wanted), ops.log1p(-other)) if in_logs else wanted
 
 
-def from_log_tail(logarithm: Array, is_wanted: Array, in_logs: bool) -> Array:
+def from_log_tail(logarithm: Array, is_wanted: Array | bool, in_logs: bool) -> Array:
     """Given the logarithm of one tail, that tail or the other."""
     if not in_logs:
         return ops.where(is_wanted, exp_of(logarithm), 0 - ops.expm1(logarithm))
@@ -77,13 +77,14 @@ class Univariate:
     """The formulas of a subclass take z, which is x less `loc`, over `scale` if there is one."""
 
     __slots__ = ()
+    __attrs_attrs__: ClassVar[Any]
     _support: ClassVar[tuple[float, float]] = -math.inf, math.inf
 
     def _standardised(self, x: Array) -> tuple[Array, Array]:
         """z, and whether the parameters are valid."""
         raise NotImplementedError
 
-    def _is_valid(self) -> Array | bool:
+    def _is_valid(self) -> ArrayLike:
         return True
 
     def _log_density(self, z: Array) -> Array:
@@ -164,7 +165,7 @@ class Discrete(Univariate):
     __slots__ = ()
     loc: ArrayLike
 
-    def _last(self) -> Array | float:
+    def _last(self) -> ArrayLike:
         return math.inf
 
     def _standardised(self, x: Array) -> tuple[Array, Array]:

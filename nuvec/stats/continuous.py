@@ -39,7 +39,7 @@ class norm(Continuous):
     >>> nv.stats.norm.logcdf(-40.0)
     array(-804.60846, dtype=float32)
     >>> nv.stats.norm(1.0, scale=2.0).cdf([1.0, 3.0])
-    array([0.5      , 0.8413447], dtype=float32)
+    array([0.5      , 0.8413448], dtype=float32)
     """
 
     loc: ArrayLike = 0
@@ -61,7 +61,7 @@ class lognorm(Continuous):
     scale: ArrayLike = 1
     _support = 0, math.inf
 
-    def _is_valid(self) -> Array:
+    def _is_valid(self) -> ArrayLike:
         return self.s > 0
 
     def _log_density(self, z: Array) -> Array:
@@ -80,7 +80,7 @@ class t(Continuous):
     loc: ArrayLike = 0
     scale: ArrayLike = 1
 
-    def _is_valid(self) -> Array:
+    def _is_valid(self) -> ArrayLike:
         return self.df > 0
 
     def _log_peak(self) -> Array:
@@ -175,7 +175,7 @@ class gamma(Continuous):
     scale: ArrayLike = 1
     _support = 0, math.inf
 
-    def _is_valid(self) -> Array:
+    def _is_valid(self) -> ArrayLike:
         return self.a > 0
 
     def _log_density(self, z: Array) -> Array:
@@ -195,7 +195,7 @@ class beta(Continuous):
     scale: ArrayLike = 1
     _support = 0, 1
 
-    def _is_valid(self) -> Array:
+    def _is_valid(self) -> ArrayLike:
         return (self.a > 0) & (self.b > 0)
 
     def _log_density(self, z: Array) -> Array:

@@ -23,7 +23,7 @@ class poisson(Discrete):
     mu: ArrayLike
     loc: ArrayLike = 0
 
-    def _is_valid(self) -> Array:
+    def _is_valid(self) -> ArrayLike:
         return self.mu >= 0
 
     def _log_density(self, z: Array) -> Array:
@@ -40,7 +40,7 @@ class bernoulli(Discrete):
     p: ArrayLike
     loc: ArrayLike = 0
 
-    def _is_valid(self) -> Array:
+    def _is_valid(self) -> ArrayLike:
         return (self.p >= 0) & (self.p <= 1)
 
     def _last(self) -> float:
@@ -61,10 +61,10 @@ class binom(Discrete):
     p: ArrayLike
     loc: ArrayLike = 0
 
-    def _is_valid(self) -> Array:
+    def _is_valid(self) -> ArrayLike:
         return (self.n >= 0) & (self.n == ops.floor(self.n)) & (self.p >= 0) & (self.p <= 1)
 
-    def _last(self) -> Array:
+    def _last(self) -> ArrayLike:
         return self.n
 
     def _log_density(self, z: Array) -> Array:
@@ -85,7 +85,7 @@ class nbinom(Discrete):
     p: ArrayLike
     loc: ArrayLike = 0
 
-    def _is_valid(self) -> Array:
+    def _is_valid(self) -> ArrayLike:
         return (self.n > 0) & (self.p > 0) & (self.p <= 1)
 
     def _log_density(self, z: Array) -> Array:

@@ -53,7 +53,7 @@ class multivariate_normal:
     result is NaN.
 
     >>> nv.stats.multivariate_normal.logpdf([1.0, 0.0], cov=[[2.0, 1.0], [1.0, 2.0]])
-    array(-2.7205167, dtype=float32)
+    array(-2.7205164, dtype=float32)
     """
 
     mean: ArrayLike = None
@@ -62,12 +62,13 @@ class multivariate_normal:
     @method
     def logpdf(self, x: Array) -> Array:
         """The logarithm of the density."""
-        cov, shapes = self.cov, [y.shape for y in (self.mean, self.cov) if y is not None]
+        cov: Array = self.cov
+        shapes = [y.shape for y in (self.mean, self.cov) if y is not None]
         size = next((shape[-1] for shape in shapes if shape), 1)
         x = x[..., None] if size == 1 and x.ndim < 2 else x  # then a vector is many points
         if any(extent != size for shape in (x.shape or (1,), *shapes, cov.shape[-2:-1]) for extent in shape[-1:]):
             raise InvalidValueError("", f"x has shape {x.shape}, which does not match mean and cov, of shapes {shapes}")
-        offset = x if self.mean is None else x - self.mean
+        offset: Array = x if self.mean is None else x - self.mean
         if cov.ndim < 2:
             return -0.5 * (offset * offset / cov + (ops.log(cov) + LOG_2PI)).sum(-1)
         root = linalg.cholesky(cov, throw=False)

@@ -13,7 +13,7 @@ from nuvec._core.scalar import coefficients as fitted
 from nuvec._core.scalar import exp_log, special
 from nuvec._core.scalar.code import Scalar, fma, lazily, rarely, repeated, select
 from nuvec._core.scalar.float_tools import LOG_2PI, DoubleWord, at_most, by_width, exact_sum, polynomial, power_of_two
-from nuvec._core.scalar.smooth import exp, lgamma, log, log1p, log_ratio, power, sin, whole
+from nuvec._core.scalar.smooth import Recipe, exp, lgamma, log, log1p, log_ratio, power, sin, whole
 from nuvec._core.scalar.special import ASYMPTOTIC, bernoulli, steps_down
 from nuvec._core.scalar.trigonometric import sin_of_half_turns
 
@@ -159,7 +159,7 @@ def log_beta_density(a: Scalar, b: Scalar, x: Scalar) -> Scalar:
 def _euler_maclaurin(s: Scalar, q: Scalar, excess: Scalar, dtype: DType) -> Scalar:
     """The sum of (q + k)^-s, good enough for `dtype`. `excess` is s - 1, which the caller may know better."""
     direct, corrections = (7, 14) if dtype is float64 else (3, 7)
-    raised = power if dtype is float64 else lambda base, exponent: exp(exponent * log(base))
+    raised: Recipe = power if dtype is float64 else lambda base, exponent: exp(exponent * log(base))
     start = q + direct
     inverse, series = 1 / start, s.like(0)
     for k in range(2 * corrections, 0, -2):
