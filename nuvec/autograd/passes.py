@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from nuvec._core.base.cpython import collector_paused
 from nuvec._core.base.dtypes import is_inexact
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.control.lists import pick
@@ -29,18 +28,6 @@ from nuvec.autograd.history import History, fresh_positions, is_trainable, move_
 from nuvec.autograd.programs import TracedRuns, programs_for, pulled_back
 
 _new, _multiplied, _added = object.__new__, at_once(np.multiply), at_once(np.add)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Nodes form no cycles, and searching a long graph for some again and again would double the time of a pass."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Gradient(Array):
@@ -108,7 +95,7 @@ class Passes:
     def of(cls, op_name: str, root: Node) -> Passes:
         passes: Passes | None = root.meta.history
         if passes is None or passes._version != cls.changes[0]:
-            with _collector_paused():
+            with collector_paused():
                 passes = cls(op_name, root)
             root.own_meta().history = passes if root.meta.leaf is None else None
         return passes
@@ -210,7 +197,7 @@ class Passes:
         for store, node in zip(pick(self._stores, wanted), gradients, strict=True):
             _add_gradient(store, node)
 
-    @_collector_paused()
+    @collector_paused()
     def _op_by_op(self, root: Node, done: Pass, retain_graph: bool) -> list[Node]:
         saved = zip(self._programs.saved, self._saved, strict=True)
         known = {variable: alias(node) for variable, node in saved if node.value is not None}
@@ -228,7 +215,7 @@ class Passes:
             root.inputs = ()
         return [alias(plain(node)) for node in gradients]
 
-    @_collector_paused()
+    @collector_paused()
     def backward_as_graph(self, root: Node, seed: Node | None) -> None:
         """The gradients are variables of the same graph."""
         self._wanted(root)

@@ -7,8 +7,10 @@ one proves that nothing else can see the object. On any other, importing nuvec f
 from __future__ import annotations
 
 import ctypes
+import gc
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -79,3 +81,15 @@ def array_constructor() -> int:
     """The address of `PyArray_NewFromDescr`."""
     table = capsule_pointer(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
     return ctypes.c_size_t.from_address(table + 8 * _NEW_FROM_DESCR).value
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work that makes many objects and no garbage. Searching them for cycles can double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
