@@ -120,7 +120,7 @@ def cached_tape(key: Hashable, function: Tape, build: Callable[..., Arrays], inp
 def solve(problem: Problem, function: Tape, x0: Array, b: Array, parameters: Arrays) -> Outcome:
     def run(x0: Array, b: Array, *parameters: Array) -> Arrays:
         with default_dtype(real_dtype(x0.dtype)):
-            x, steps, status = problem.run(*(output_of(function, parameters, n) for n in (0, 1)), x0, b)
+            x, steps, status = problem.run(output_of(function, parameters), output_of(function, parameters, 1), x0, b)
         status = problem.settled(steps, status)
         return [ops.where(status == SOLVED, x, math.nan), steps, status]
 
@@ -196,7 +196,7 @@ class _Solution:
 
 def _jvp(op: Applied, tangents: Partials) -> Partials:
     solution = _Solution(op)
-    of_b, *dots = (node and wrap(node) for node in tangents[1 : 2 + len(solution.parameters)])
+    of_b, *dots = (None if node is None else wrap(node) for node in tangents[1 : 2 + len(solution.parameters)])
     flags = present(dots)
 
     def tangent() -> Array:

@@ -57,7 +57,7 @@ def scalar(value: float, like: Array) -> Array:
 
 
 def chosen(condition: Array, if_true: T, if_false: T) -> T:
-    return tree.map(lambda a, b: ops.where(condition, a, b), if_true, if_false)  # type: ignore[no-any-return]
+    return tree.map(lambda a, b: ops.where(condition, a, b), if_true, if_false)
 
 
 def first_status(*cases: tuple[Array, int | Array]) -> Array:

@@ -148,7 +148,7 @@ def krylov_or_lu(method: str, a: Operator, b: Array, options: Options) -> Outcom
     """Unless it is large, a system gets as many products as its matrix would take, and then LU."""
     if len(b) > MANY:
         by_cg, by_gmres = (partial(krylov, name, a, b, None, options) for name in CYCLES)
-        return by_cg() if method == "cg" else cond(_is_symmetric(a.apply, b), by_cg, by_gmres)  # type: ignore[no-any-return]
+        return by_cg() if method == "cg" else cond(_is_symmetric(a.apply, b), by_cg, by_gmres)
     first = krylov(method, a, b, None, options._replace(max_steps=len(b)))
 
     def densely() -> Any:

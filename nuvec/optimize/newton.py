@@ -45,7 +45,7 @@ class _Search(NamedTuple):
 
 
 def _line_search(
-    f: Function, x: Array, step: Array, first: Array, measure: Function, limit: Array, reach: Array
+    f: Function, x: Array, step: Array, first: Array, measure: Function, limit: Array, reach: Array, status: Array
 ) -> _Search:
     """`measure` takes a residual to what must shrink, which is `first` at `x`. Up to `limit`, it does not count.
 
@@ -71,7 +71,7 @@ def _line_search(
         fraction = ops.where(status == RUNNING, ops.where(is_tiny, _OVERSHOOT, fraction), ops.minimum(now.fraction, 1))
         return _Search(fraction, is_tiny, status)
 
-    return attempt
+    return repeated(attempt, _Search(scalar(1.0, x), scalar(False, x), status))
 
 
 class _Progress(NamedTuple):
@@ -103,8 +103,7 @@ def newton(f: Function, x0: Array, options: Options) -> Outcome:
         is_close = is_exact & ops.all(abs(step) <= allowed)
         reach = ops.where(is_exact, ops.max(abs(step) / ops.maximum(abs(x), 1)), math.inf)
         status = first_status((is_root | is_close, SOLVED), (~is_usable, STALLED))
-        attempt = _line_search(f, x, step, first, measure, limit, reach)
-        search = repeated(attempt, _Search(scalar(1.0, x), scalar(False, x), status))
+        search = _line_search(f, x, step, first, measure, limit, reach, status)
 
         # Where the Jacobian is singular, or the residual has a minimum that is no root, only a jump can help.
         is_stuck = search.status == STALLED

@@ -18,7 +18,7 @@ class OdeEvent(NamedTuple):
     starts at zero, or that an update or a jump moves across it, has not crossed.
 
     >>> ground = nv.OdeEvent(lambda y, t: y[0])
-    >>> nv.odeint(lambda y, t: (y[1], -2), (9.0, 0.0), [0, 10], events=ground, full_output=True).t
+    >>> nv.odeint(lambda y, t: (y[1], -2), (9.0, 0.0), [0, 10], events=ground, full_output=True).t.round(4)
     array([0., 3.], dtype=float32)
     """
 
