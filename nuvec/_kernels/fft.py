@@ -14,8 +14,10 @@ from math import prod
 from typing import NamedTuple, TypeAlias
 
 import attrs
+import numpy as np
 
 from nuvec._compiler.language import CustomCall, View
+from nuvec._core.base.dtypes import int32
 from nuvec._core.scalar.code import fma
 from nuvec._kernels.builder import Builder, Index, Pointer, Value
 from nuvec._kernels.tasks import Array, Job, Span, Subscript, Task
@@ -120,8 +122,6 @@ def _stage(task: Task, radices: Sequence[int], has_own_twiddles: bool) -> None:
         outside[place(point)] = value
 
     count = (lines - task.span.start).min(max(lanes, 1))
-    with builder.when(count < lanes), builder.loop(0, loaded) as point:  # unused lanes must not hold subnormals
-        work[point] = _Complex(*[builder.literal(0, x.pointer.dtype)] * 2)
     _Lines(task, x, count, loaded).load(outside, place)
     if not has_own_twiddles:
         with builder.when(loaded > points), builder.loop(0, (points >> 1) + 1) as k:
@@ -229,7 +229,8 @@ def _tangle_alone(task: Task, is_inverse: bool) -> None:
 class _Lines:
     """Moves a task's `count` lines between an array of pairs and local memory.
 
-    Where the lines are neighbours, or each is contiguous, runs of 16 bytes move, within which shuffles are cheapest.
+    Where each line is contiguous, or the lines are neighbours, whole vectors move, so that no cache line is needed
+    twice: lines that are a power of two apart evict each other.
     """
 
     def __init__(self, task: Task, array: Array, count: Value, points: Value) -> None:
@@ -239,49 +240,62 @@ class _Lines:
     def _at(self, lane: Index, point: Value) -> Subscript:
         return *self._task.outer, self._task.span.start + lane, point
 
-    def _tiles(self) -> Iterator[tuple[Value, int, list[Subscript]]]:
-        """In a loop for each layout: a tile's first point, its number of vectors, and the places of its runs."""
-        builder, (*_, line_stride, stride, _) = self._task.builder, self._array.strides
-        layouts = [(line_stride, 2), (stride, self._run)] if self._lanes else []
-        for step, width in layouts:
-            fits = step.eq(2) & self._count.eq(self._lanes) & (self._points >= width // 2)
-            with builder.when(fits), builder.loop(0, self._points, width // 2) as start:
-                point, run = start.min(self._points - width // 2), Span(builder.index(0), self._run)
-                lanes = range(0, self._lanes, self._run // width)
-                yield point, width, [(*self._at(lane, point), run) for lane in lanes]
-            self._count = fits.select(0, self._count)
+    def _tiles(self) -> Iterator[tuple[Value, list[Subscript]]]:
+        """In a loop for each layout: a tile's first point, and the places of its vectors."""
+        if not self._lanes:
+            return
+        builder, (*_, line_stride, stride, _), half = self._task.builder, self._array.strides, self._lanes // 2
+        vector = Span(builder.index(0), self._lanes)
+        are_neighbours, is_full = line_stride.eq(2), self._count.eq(self._lanes)
+        with builder.when(are_neighbours & is_full), builder.loop(0, self._points) as point:
+            yield point, [(*self._at(lane, point), vector) for lane in (0, half)]
+        with builder.when(are_neighbours & ~is_full), builder.loop(0, self._points) as point:  # masks may be slow
+            numbers = (2 * self._count).cast(int32)
+            masks = [numbers.like(first).steps(1, self._lanes) < numbers for first in (0, self._lanes)]
+            yield point, [(*self._at(n * half, point), vector._replace(mask=mask)) for n, mask in enumerate(masks)]
+        are_contiguous = stride.eq(2) & (self._points >= half)
+        with builder.when(are_contiguous), builder.loop(0, self._points, half) as start:
+            point = start.min(self._points - half)  # the last tile overlaps, and spare lanes go to the last line
+            yield point, [(*self._at((self._count - 1).min(lane), point), vector) for lane in range(self._lanes)]
+        self._count = (are_neighbours | are_contiguous).select(0, self._count)
 
     def _others(self, work: _Points) -> Iterator[tuple[Value, _Points, Subscript]]:
         """In a loop over what is in no tile: a point, its lane of local memory, and its place."""
         with self._task.builder.loop(0, self._count) as lane, self._task.builder.loop(0, self._points) as point:
             yield point, attrs.evolve(work, pointer=work.pointer.moved(lane), lanes=0), self._at(lane, point)
 
-    def _interleaved(self, vectors: list[Value], ways: int) -> list[Value]:
-        """Within each 16 bytes, numbers are taken in turn from so many equal parts of all the vectors."""
-        run, half = self._run, len(vectors) // 2
-        low = [lane - lane % run + lane % run // 2 + lane % 2 * self._lanes for lane in range(self._lanes)]
-        for _ in range(ways.bit_length() - 1):
-            pairs = zip(vectors[:half], vectors[half:], strict=True)
-            vectors = [a.shuffle([pick + start for pick in low], b) for a, b in pairs for start in (0, run // 2)]
-        return vectors
-
     def load(self, work: _Points, place: Callable[[Value], Value]) -> None:
-        for point, width, runs in self._tiles():
-            vectors = [self._array[run] for run in runs]
-            while len(vectors) > width:
-                vectors = [vectors[n].join(vectors[n + width]) for n in range(len(vectors)) if not n & width]
-            parts = self._interleaved(vectors, self._run)
-            for n in range(width // 2):
+        for point, places in self._tiles():
+            parts = _transposed([self._array[at] for at in places], self._lanes)
+            for n in range(len(parts) // 2):
                 work[place(point + n)] = _Complex(*parts[2 * n : 2 * n + 2])
+        builder = self._task.builder
+        with builder.when((self._count > 0) & (self._count < self._lanes)), builder.loop(0, self._points) as point:
+            work[point] = _Complex(*[builder.literal(0, work.pointer.dtype)] * 2)  # subnormals would slow spare lanes
         for point, line, pair in self._others(work):
             line[place(point)] = _Complex(self._array[*pair, 0], self._array[*pair, 1])
 
     def store(self, work: _Points, scale: Value) -> None:
-        for point, width, runs in self._tiles():
-            parts = [part * scale for n in range(width // 2) for part in attrs.astuple(work[point + n], recurse=False)]
-            vectors = self._interleaved(parts, width)
-            for n, run in enumerate(runs):
-                self._array[run] = vectors[n % width].part(n // width * self._run, self._run)
+        for point, places in self._tiles():
+            values = [work[point + n] for n in range(len(places) // 2)]
+            parts = [part * scale for z in values for part in (z.re, z.im)]
+            for at, vector in zip(places[::-1], _transposed(parts, len(parts))[::-1], strict=True):
+                self._array[at] = vector  # backwards, so that the last line overwrites the spare lanes
         for point, line, pair in self._others(work):
             z = line[point]
             self._array[*pair, 0], self._array[*pair, 1] = z.re * scale, z.im * scale
+
+
+def _transposed(vectors: list[Value], rows: int) -> list[Value]:
+    """Of a matrix that fills the vectors row by row."""
+    lanes, count = vectors[0].lanes, len(vectors)
+    if count < lanes:
+        picks = np.arange(2 * lanes).reshape(rows, -1).T.reshape(2, lanes).tolist()
+        return [vectors[0].shuffle(each, vectors[1]) for each in picks]
+    vectors = list(vectors)
+    for bit in (1 << n for n in range(lanes.bit_length() - 1)):
+        low = [lane ^ bit | lanes if lane & bit else lane for lane in range(lanes)]
+        for n in (n for n in range(lanes) if not n & bit):
+            a, b = vectors[n], vectors[n + bit]
+            vectors[n], vectors[n + bit] = a.shuffle(low, b), a.shuffle([pick + bit for pick in low], b)
+    return vectors
