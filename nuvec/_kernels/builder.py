@@ -10,6 +10,7 @@ recipes work on vectors as they are. Each back end has a printer for these furth
     moved       args: (pointer, count of elements)
     load        args: (pointer, index) or (pointer, index, mask). Lanes outside the mask are zero
     store       args: (value, pointer, index) or (value, pointer, index, mask)
+    prefetch    args: (pointer,), which may point anywhere. Only on the CPU
     steps       args: (start, step); attr: the lanes of the vector start, start + step, ...
     shuffle     args: one or two values; attr: for each lane of the result, its place among theirs.
                 On the CPU, two must have the same number of lanes
@@ -108,6 +109,9 @@ class Pointer(NamedTuple):
     def store(self, index: Index, value: Value, *, run: int = 0, where: Value | None = None) -> None:
         stored = value.cast(self.address.dtype)
         self.address.code.effect("store", stored.dtype, [stored, *self._access(index, run, where)], bool(run))
+
+    def prefetch(self) -> None:
+        self.address.code.effect("prefetch", args=[self.address])
 
     def _access(self, index: Index, run: int, where: Value | None) -> list[Value]:
         at = self.address.code.literal(index, int32) if isinstance(index, int) else index

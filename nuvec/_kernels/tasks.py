@@ -51,6 +51,9 @@ class Array:
         pointer, index, run, mask = self._place(subscript)
         pointer.store(index, value, run=run, where=mask)
 
+    def prefetch(self, *subscript: Value | int) -> None:
+        self._place(subscript)[0].prefetch()
+
     def _place(self, subscript: Subscript) -> tuple[Pointer, Index, int, Value | None]:
         pointer, vectors, mask = self.pointer, [], None
         for index, stride in zip((*subscript, *self.trailing), self.strides, strict=True):

@@ -101,7 +101,7 @@ class _Printer:
                 return self._access(instr, args)
             case "variable":
                 return fn.variable(args[0])
-            case "get" | "set" | "any":
+            case "get" | "set" | "any" | "prefetch":
                 return getattr(args[0], op)(*args[1:])
             case "steps":
                 return args[0] + fn.constants(range(attr), args[0].element) * args[1]
