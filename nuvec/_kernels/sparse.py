@@ -8,6 +8,7 @@ So a long row is shared among tasks, and no task's share has the start of more t
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from operator import add
 
 import attrs
@@ -22,7 +23,8 @@ from nuvec._kernels.tasks import Array, Job, Span, Task
 DATA, RIGHT, LEFT = range(3)  # of the sum of `left[row, k] * data[entry] * right[column, k]`
 BLOCK = 1 << 14  # a multiple of a share's size, but for the transposed product
 _MAX_LANES, _DOT_LANES = 16, 8
-_AHEAD = 3
+_CACHED_NUMBERS = 1 << 18  # with more, the operand that the columns index is worth prefetching
+_MATRIX_AHEAD, _OPERAND_AHEAD = 512, 128  # entries
 
 
 def jobs(step: CustomCall, vector_bytes: int) -> Iterator[Job]:
@@ -33,17 +35,19 @@ def jobs(step: CustomCall, vector_bytes: int) -> Iterator[Job]:
     arrays = [*pattern, *step.inputs[2:], *step.outputs]
     entries, rows = pattern[0].layout.shape[1], pattern[1].layout.shape[1] - 1
     shares, sizes = ceil_div(rows + entries, size), [rows, columns, entries, size, *step.failures]
+    prefetches = vector_bytes > 0 and columns * width > _CACHED_NUMBERS
     if result == DATA:
         nanoseconds = batch * (rows + entries) * (1.5 + width / 4)
         lanes = min(next_power_of_two(width), _DOT_LANES)
-        yield Job(_sampled, (lanes,), arrays, [*sizes, width], (batch, shares), 0, nanoseconds)
+        yield Job(_sampled, (lanes, prefetches), arrays, [*sizes, width], (batch, shares), 0, nanoseconds)
         return
     whole = width - width % _MAX_LANES
     for first, stop in ((0, whole), (whole, width)):  # the rest has a kernel of its own, as masks are slow
         if lanes := min(stop - first, _MAX_LANES):
             spans, nanoseconds = (stop - first) // lanes, batch * (rows + entries) * (1.5 + (stop - first) / 4)
             kernel = _by_columns if result == RIGHT else _by_rows
-            yield Job(kernel, (lanes, lanes == width), arrays, [*sizes, first], (batch, shares, spans), 0, nanoseconds)
+            params = lanes, lanes == width, prefetches
+            yield Job(kernel, params, arrays, [*sizes, first], (batch, shares, spans), 0, nanoseconds)
     if result == LEFT and entries > BLOCK:
         yield Job(
             _add_blocks, (), step.outputs, [shares, BLOCK // size], (batch, width, shares), 0, batch * width * shares
@@ -53,9 +57,9 @@ def jobs(step: CustomCall, vector_bytes: int) -> Iterator[Job]:
 class _Share:
     """A task's part of the matrix. Every index is checked before it is used."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, prefetches: bool) -> None:
         self.builder, (self.batch, self.number, *_) = task.builder, (*task.outer, task.span.start)
-        self._indices, self._indptr = task.arrays[:2]
+        (self._indices, self._indptr), self._prefetches = task.arrays[:2], prefetches
         self.rows, self.columns, self._entries, size, self._bad_index, self._bad_pointer = task.sizes[:6]
         self._start, self._end = self.number * size, (self.number + 1) * size
         self._first, self._stop = self._first_row_from(self._start), self._first_row_from(self._end)
@@ -88,28 +92,21 @@ class _Share:
         return begin.cast(row.dtype), end.cast(row.dtype)
 
     def column(self, entry: Value) -> Value:
-        return self._checked(self._indices[self.batch, entry].cast(int64))
-
-    def _checked(self, column: Value) -> Value:
+        column = self._indices[self.batch, entry].cast(int64)
         self._check(column.cast(uint64) < self.columns.cast(uint64), column, self._bad_index)
         return column.cast(self.columns.dtype)
 
-    def columns_in_order(self) -> Callable[[Value], Value]:
-        """`column`, for a walk over all entries. It reads ahead, since a load may wait for earlier stores' places."""
-
-        def read(entry: Value) -> Value:
-            return self._indices[self.batch, entry.min(self._entries - 1)].cast(int64)
-
-        first = self._pointer(self._first).min(self._entries.cast(int64)).max(0).cast(self.rows.dtype)
-        waiting = [self.builder.variable(read(first + n)) for n in range(_AHEAD)]
-
-        def column(entry: Value) -> Value:
-            present, *later = (each.get() for each in waiting)
-            for each, value in zip(waiting, [*later, read(entry + _AHEAD)], strict=True):
-                each.set(value)
-            return self._checked(present)
-
-        return column
+    @contextmanager
+    def entries(self, begin: Value, end: Value, data: Array, by_column: Callable[[Value], None]) -> Iterator[Value]:
+        """A loop that prefetches the matrix, and through `by_column` what the entries to come will need."""
+        if self._prefetches:
+            for array in (self._indices, data):
+                array.prefetch(self.batch, begin + _MATRIX_AHEAD)
+            ahead = (self._entries - end).min(_OPERAND_AHEAD)
+        with self.builder.loop(begin, end) as entry:
+            if self._prefetches:
+                by_column(self._indices[self.batch, entry + ahead].cast(entry.dtype))
+            yield entry
 
     def each_row(self, visit: Callable[[Value, Value, Value], None]) -> None:
         """Calls `visit(row, begin, end)` for those that start here."""
@@ -141,21 +138,21 @@ def _dense(task: Task, width: int) -> list[Array]:
     ]
 
 
-def _by_rows(task: Task, lanes: int, is_all: bool) -> None:
-    share, (span, zero) = _Share(task), _span(task, lanes, is_all)
+def _by_rows(task: Task, lanes: int, is_all: bool, prefetches: bool) -> None:
+    builder, (batch, number), (span, zero) = task.builder, task.outer, _span(task, lanes, is_all)
     data, right, left, later_sums, later_rows = _dense(task, lanes * is_all)
-    builder, batch = task.builder, share.batch
+    later_rows[batch, number, span] = builder.index(-1)  # before a check can end the task
+    share = _Share(task, prefetches)
 
     def visit(row: Value, begin: Value, end: Value, is_later: bool) -> None:
         total = builder.variable(zero)
-        with builder.loop(begin, end) as entry:
+        with share.entries(begin, end, data, lambda column: right.prefetch(batch, column, span.start)) as entry:
             total.set(total.get() + data[batch, entry] * right[batch, share.column(entry), span])
         if is_later:
-            later_sums[batch, share.number, span], later_rows[batch, share.number, span] = total.get(), row
+            later_sums[batch, number, span], later_rows[batch, number, span] = total.get(), row
         else:
             left[batch, row, span] = total.get()
 
-    later_rows[batch, share.number, span] = builder.index(-1)
     share.each_block(visit)
 
 
@@ -170,24 +167,25 @@ def _add_blocks(task: Task) -> None:
         left[batch, row.cast(first.dtype), k] += later_sums[batch, number, k]
 
 
-def _by_columns(task: Task, lanes: int, is_all: bool) -> None:
+def _by_columns(task: Task, lanes: int, is_all: bool, prefetches: bool) -> None:
     """The transposed product. Each share has a result of its own, to which it adds its entries in order."""
-    share, (span, zero), (data, left, right) = _Share(task), _span(task, lanes, is_all), _dense(task, lanes * is_all)
-    builder, batch, column_of = task.builder, share.batch, share.columns_in_order()
+    share, (span, zero) = _Share(task, prefetches), _span(task, lanes, is_all)
+    data, left, right = _dense(task, lanes * is_all)
+    builder, batch = task.builder, share.batch
 
     def visit(row: Value, begin: Value, end: Value) -> None:
         factor = left[batch, row, span]
-        with builder.loop(begin, end) as entry:
-            right[batch, share.number, column_of(entry), span] += data[batch, entry] * factor
+        with share.entries(begin, end, data, lambda at: right.prefetch(batch, share.number, at, span.start)) as entry:
+            right[batch, share.number, share.column(entry), span] += data[batch, entry] * factor
 
     with builder.loop(0, share.columns) as column:
         right[batch, share.number, column, span] = zero
     share.each_row(visit)
 
 
-def _sampled(task: Task, lanes: int) -> None:
+def _sampled(task: Task, lanes: int, prefetches: bool) -> None:
     """For each entry, the dot product of its row of `left` and its row of `right`."""
-    share, (right, left, data), width = _Share(task), _dense(task, int(lanes == 1)), task.sizes[6]
+    share, (right, left, data), width = _Share(task, prefetches), _dense(task, int(lanes == 1)), task.sizes[6]
     builder, batch = task.builder, share.batch
 
     def dot(row: Value, column: Value) -> Value:
@@ -201,7 +199,7 @@ def _sampled(task: Task, lanes: int) -> None:
         return reduce_in_order([total.get().lane(lane) for lane in range(lanes)], add)
 
     def visit(row: Value, begin: Value, end: Value, is_later: bool) -> None:
-        with builder.loop(begin, end) as entry:
+        with share.entries(begin, end, data, lambda column: right.prefetch(batch, column, 0)) as entry:
             data[batch, entry] = dot(row, share.column(entry))
 
     share.each_block(visit)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from math import prod
-from typing import Any
+from typing import Any, NoReturn
 
 from nuvec._core.base.context import context
+from nuvec._core.base.devices import Device
 from nuvec._core.base.dtypes import DType, bool_, int32, int64, is_integer
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.graph.node import Node
 from nuvec._core.primitives.elementwise import cast
 from nuvec._core.primitives.views import expand, move_axis, reshape
 from nuvec._frontend import ops
@@ -17,7 +19,7 @@ from nuvec._frontend.arrays.failures import errors_of, named_op
 from nuvec._frontend.arrays.operands import as_node, device_of, from_numpy, promoted
 from nuvec._frontend.trees.fields import define, field
 from nuvec._frontend.trees.kinds import RecordKind
-from nuvec._kernels.sparse import LEFT, RIGHT
+from nuvec._kernels.sparse import DATA, LEFT, RIGHT
 from nuvec.sparse.products import sparse_product
 
 
@@ -51,12 +53,13 @@ class csr_array:
             if is_scipy_sparse(matrix) or isinstance(matrix, csr_array):
                 if shape is not None and as_shape(shape) != matrix.shape:
                     raise InvalidValueError("", f"the matrix has shape {matrix.shape}, not {shape}")
-                shape, matrix = matrix.shape, _arrays_of(matrix)
+                shape = matrix.shape
             elif not (isinstance(matrix, tuple) and len(matrix) == 3 and shape is not None):
                 fix = "for other forms, pass scipy.sparse.csr_array(...)"
                 raise InvalidTypeError("", f"needs a SciPy matrix, or (data, indices, indptr) and shape=; {fix}")
             if len(extents := as_shape(shape)) != 2:
                 raise InvalidValueError("", f"a sparse matrix has two axes, not shape {extents}")
+            matrix = matrix if isinstance(matrix, tuple) else _arrays_of(matrix)
             self.shape, device = (extents[0], extents[1]), device_of(*matrix)
             self.data, self.indices, self.indptr = (
                 x if isinstance(x, Array) else wrap(as_node(x, None, device)) for x in matrix
@@ -76,6 +79,13 @@ class csr_array:
             raise InvalidValueError("", f"{problem}; for a batch of matrices, use nv.vmap")
         if indptr.shape != (wanted := (self.shape[self.is_transposed] + 1,)):
             raise InvalidValueError("", f"for shape {self.shape}, indptr must have shape {wanted}, not {indptr.shape}")
+
+    def _pattern(self, device: Device) -> tuple[Node, Node]:
+        """`indices` and `indptr`, as `sparse_product` takes them."""
+        self._check()
+        nodes = (as_node(x, None, device) for x in (self.indices, self.indptr))
+        indices, indptr = (expand(x if x.dtype is int32 else cast(x, int64), 0) for x in nodes)
+        return indices, indptr
 
     def _with(self, data: Array, *, transpose: bool = False) -> csr_array:
         shape = self.shape[::-1] if transpose else self.shape
@@ -104,7 +114,19 @@ class csr_array:
         >>> nv.sparse.csr_array(([5.0], [1], [0, 1]), shape=(1, 2)).toarray()
         array([[0., 5.]], dtype=float32)
         """
-        return self @ ops.eye(self.shape[1], dtype=self.dtype, device=self.data.device)
+        if self.is_transposed:
+            return self.T.toarray().T
+        with errors_of("toarray"):
+            (height, width), device = self.shape, self.data.device
+            ones, numbers = ops.ones((1, width, 1), int64, device=device), ops.arange(height, device=device)
+            pattern = self._pattern(device)
+            rows = sparse_product(*pattern, ones._read(), numbers[None, :, None]._read(), DATA, width)  # checks them
+            return (
+                ops.zeros(self.shape, self.dtype, device=device).at[wrap(rows)[0], wrap(pattern[0])[0]].add(self.data)
+            )
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        raise InvalidTypeError("csr_array", "a dense array is needed here; write A @ x for a product, or A.toarray()")
 
     def __matmul__(self, other: ArrayLike) -> Array:
         return _matmul(self, other, False)
@@ -167,16 +189,12 @@ def _matmul(matrix: csr_array, dense: ArrayLike, is_left: bool) -> Array:
     """`is_left` is said of the dense operand."""
     if isinstance(dense, csr_array) or is_scipy_sparse(dense):
         raise InvalidTypeError("", "one operand must be dense; write A @ (B @ x), or multiply the two in SciPy first")
-    matrix._check()
     data, x = promoted((matrix.data, dense))
     axis, (rows, inner) = max(x.ndim - 2 + is_left, 0), matrix.shape[:: -1 if is_left else 1]
     if not x.ndim or x.shape[axis] != inner:
         first, second = (x.shape, matrix.shape) if is_left else (matrix.shape, x.shape)
         raise InvalidValueError("", f"shapes {first} and {second} do not fit: the inner sizes must be equal")
-    indices, indptr = (
-        expand(index if index.dtype is int32 else cast(index, int64), 0)
-        for index in (as_node(matrix.indices, None, x.device), as_node(matrix.indptr, None, x.device))
-    )
+    indices, indptr = matrix._pattern(x.device)
     wide, turned = int64 if x.dtype is bool_ else x.dtype, move_axis(x, axis, 0)
     operands = expand(cast(data, wide), 0), reshape(cast(turned, wide), (1, inner, prod(turned.shape[1:])))
     role = (RIGHT, rows) if matrix.is_transposed != is_left else (LEFT, inner)

@@ -22,7 +22,7 @@ from nuvec._core.primitives.views import broadcast, move_axis, reshape, slice_ax
 from nuvec._kernels.sparse import BLOCK, DATA, LEFT, RIGHT
 
 _MIN_SHARE = 1024
-_MAX_SHARES, _ENTRIES_PER_SUM = 16, 2  # of the transposed product, where each share has sums for all columns
+_MAX_SHARES, _ENTRIES_PER_SUM = 16, 2.5  # of the transposed product, where each share has sums for all columns
 
 
 def sparse_product(indices: Node, indptr: Node, a: Node, b: Node, result: int, columns: int) -> Node:
@@ -30,7 +30,7 @@ def sparse_product(indices: Node, indptr: Node, a: Node, b: Node, result: int, c
     batch, _, width = b.shape
     shapes = (indices.shape[1],), (columns, width), (indptr.shape[1] - 1, width)
     array_type = b.type.with_shape((batch, *shapes[result]))
-    if not (array_type.size and indices.type.size and width):
+    if not (array_type.size and width and indices.shape[1] + indptr.shape[1] > 1):
         return zeros(array_type)
     return apply(SPARSE_PRODUCT, (indices, indptr, a, b), (result, columns), array_type)
 
@@ -48,7 +48,7 @@ def _expand(inputs: Nodes, result: int, columns: int) -> Nodes:
         later = array_type.with_shape((batch, ceil_div(work, size), width))
         types += [later, later.with_dtype(int64)]
     elif result == RIGHT:
-        most = max(1, min(_MAX_SHARES, work // BLOCK, entries // (_ENTRIES_PER_SUM * columns)))
+        most = max(1, min(_MAX_SHARES, work // BLOCK, 1 + int(entries / (_ENTRIES_PER_SUM * columns))))
         size = ceil_div(work, 1 << most.bit_length() - 1)
         types = [array_type.with_shape((batch, ceil_div(work, size), columns, width))]
     problems = (
@@ -103,8 +103,8 @@ def _read(fields: Fields, indices: Node, indptr: Node, a: Node, b: Node) -> Node
     require(b.ndim == 3, "its last input needs three axes")
     batch, _, width = b.shape
     for x in (indices, indptr):
-        fits = x.dtype in (int32, int64) and x.ndim == 2 and x.shape[0] in (1, batch) and x.shape[1]
-        require(fits, f"an index array is {x.type}")
+        fits = x.dtype in (int32, int64) and x.ndim == 2 and x.shape[0] in (1, batch)
+        require(fits and (x is not indptr or x.shape[1]), f"an index array is {x.type}")
     shapes = [(indices.shape[1],), (columns, width), (indptr.shape[1] - 1, width)]
     del shapes[result]
     for x, shape in zip((a, b), shapes, strict=True):

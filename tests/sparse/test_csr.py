@@ -8,6 +8,8 @@ import scipy.sparse
 from helpers import assert_same, close, noise
 
 import nuvec as nv
+from nuvec._frontend.arrays import handle
+from nuvec._kernels import sparse as kernels
 from nuvec.sparse import csr_array
 
 
@@ -60,8 +62,40 @@ def test_stacks_scalars_and_pickles():
     matrix, x = pickle.loads(pickle.dumps(csr_array(SMALL[:3]))), dense(3, 4, 1)
     close((-2 * matrix / 4) @ x, -0.5 * SMALL[:3].toarray() @ np.asarray(x))
     close(np.asarray(x).mT @ matrix.T, np.asarray(x).mT @ SMALL[:3].toarray().T)
-    close(matrix.T.toarray(), SMALL[:3].toarray().T)
     assert (csr_array(([], [], [0, 0]), shape=(1, 2)) @ nv.ones(2)).tolist() == [0]
+
+
+def test_toarray_keeps_an_infinity_in_its_place():
+    matrix = SMALL[:3].copy()
+    matrix.data[0] = np.inf
+    close(csr_array(matrix).toarray(), matrix.toarray())
+    close(csr_array(matrix).T.toarray(), matrix.toarray().T)
+    close(nv.grad(lambda a: a.toarray()[2].sum())(csr_array(matrix)).data, np.array([0.0, 0, 1, 1, 1]))
+
+
+def test_prefetching_changes_no_bit_and_skips_no_check(monkeypatch):
+    def slopes(a):
+        return nv.compile(nv.grad(lambda a, x: nv.sum((a @ x) ** 2), (0, 1)))(a, dense(500))
+
+    matrix = csr_array(SKEWED)
+    want = slopes(matrix)
+    monkeypatch.setattr(kernels, "_CACHED_NUMBERS", 0)
+    assert_same(slopes(matrix), want)
+    matrix.indices[-1] = 2**31 - 1
+    with pytest.raises(IndexError, match="out of range"):
+        slopes(matrix)
+
+
+def test_a_list_of_arrays_is_left_to_scipy():
+    close(SMALL @ list(dense(4)), SMALL @ np.asarray(dense(4)))
+
+
+def test_a_product_that_scipy_keeps_to_itself_is_right_or_refused(monkeypatch):
+    monkeypatch.setattr(handle, "_is_in_sparse_product", lambda x, frame: False)
+    close(SMALL @ dense(4), SMALL.toarray() @ np.asarray(dense(4)))
+    for transform in (nv.grad, nv.compile):
+        with pytest.raises(nv.Error, match=r"SciPy matrix .*nv\.sparse\.csr_array"):
+            transform(lambda x: (SMALL @ x).sum())(dense(4))
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -106,7 +140,7 @@ def test_a_compiled_function_notices_a_change(form):
 def test_bad_indices_raise(name, place, value):
     matrix, x, y = csr_array(SKEWED), dense(500), dense(SKEWED.shape[0])
     getattr(matrix, name)[place] = value
-    for product in (lambda a: a @ x, lambda a: y @ a, nv.grad(lambda a: y @ (a @ x))):
+    for product in (lambda a: a @ x, lambda a: y @ a, nv.grad(lambda a: y @ (a @ x)), csr_array.toarray):
         with pytest.raises(IndexError, match="out of range" if name == "indices" else "indptr must rise"):
             nv.eval(product(matrix))
 
@@ -121,6 +155,10 @@ def test_bad_indices_raise(name, place, value):
         (lambda: csr_array(([1.0], [0], [0, 1]), shape=(2, 1)), "indptr must have shape"),
         (lambda: csr_array(SMALL) @ nv.ones(3), "do not fit"),
         (lambda: nv.grad(lambda a: (a @ dense(4)).sum())(SMALL), "convert it with nv.sparse.csr_array"),
+        (lambda: (csr_array(([], [], [0, 5]), shape=(1, 4)) @ dense(4)).eval(), "indptr must rise"),
+        (lambda: csr_array(scipy.sparse.coo_array(np.ones(3))), "two axes"),
+        (lambda: np.dot(csr_array(SMALL), np.ones(4)), "write A @ x"),
+        (lambda: nv.matmul(csr_array(SMALL), nv.ones(4)), "write A @ x"),
         (lambda: csr_array(SMALL) @ SMALL, "must be dense"),
         (lambda: csr_array(SMALL) * nv.ones(4), "only a scalar"),
     ],

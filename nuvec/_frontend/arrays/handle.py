@@ -38,14 +38,17 @@ def _of_type(name: str, doc: str) -> Any:
     return property(attrgetter(f"_type.{name}"), doc=doc)
 
 
-def _is_sparse_product(frame: FrameType | None) -> bool:
-    """Whether SciPy asks for the `x` of `A @ x`. It gives way to `x.__rmatmul__` only if `x` seems to be no array."""
+def _is_in_sparse_product(x: Handle, frame: FrameType | None) -> bool:
+    """Whether SciPy converts `x` for `A @ x`. It has no protocol, and gives way only to what seems to be no array.
+
+    If this misses, SciPy multiplies the values, which a transform refuses as it does any other read.
+    """
     caller = frame and frame.f_back
     if caller is None or caller.f_code.co_name != "__matmul__":
         return False
-    return (
-        str(caller.f_globals.get("__name__")).startswith("scipy.sparse._") and len(caller.f_locals["self"].shape) == 2
-    )
+    if not str(caller.f_globals.get("__name__")).startswith("scipy.sparse._"):
+        return False
+    return caller.f_locals.get("other") is x and getattr(caller.f_locals.get("self"), "ndim", None) == 2
 
 
 class Handle:
@@ -241,7 +244,7 @@ class Handle:
         return int(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NumpyArray:
-        if _is_sparse_product(sys._getframe().f_back):
+        if _is_in_sparse_product(self, sys._getframe().f_back):
             return np.array(None)
         value = self._values("asarray")
         if copy is False and self.device is not CPU:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import dis
 import sys
 from types import FrameType, ModuleType
@@ -73,7 +74,10 @@ def _reader(how: str, function: Any) -> tuple[str, str, str]:
         return "an assignment into a NumPy array", "make that array with nv.zeros, or use nv.array([...])", line
     if how == "asarray" and instruction.startswith("BINARY") and not written.startswith("scipy."):
         return "an index or in-place operator of a NumPy array", "make that array an nv.array first", line
-    if "CALL" in instruction and (written.startswith(LIBRARIES) if name else how in CONVERSIONS):
+    if instruction.startswith("BINARY") and written.startswith("scipy.sparse."):
+        return "this operator of a SciPy matrix", "write A @ x, or use nv.sparse.csr_array", line
+    is_foreign = written.startswith(LIBRARIES) if name else how in CONVERSIONS and not hasattr(builtins, written)
+    if "CALL" in instruction and is_foreign:
         name = written
     return name, _way_out(name), line
 

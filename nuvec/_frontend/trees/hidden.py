@@ -40,7 +40,7 @@ def _no_tree(op_name: str, path: str, value: Any, consequence: str) -> TreeError
     name = type(value).__name__
     fix = f"use a plain tuple, list or dict, or make {name} a tree with @nv.define or nv.tree.register"
     if is_scipy_sparse(value):
-        name, fix = f"SciPy {name}", "convert it with nv.sparse.csr_array, or pass it as an argument of its own"
+        name, fix = f"SciPy {name}", "convert it with nv.sparse.csr_array, or let the function capture it"
     return TreeError(op_name, f"{shown(path)} is a {name}, which is no tree, so {consequence}; {fix}")
 
 

@@ -6,13 +6,13 @@ import re
 import numpy as np
 import pytest
 import scipy.linalg
-from scipy import integrate, interpolate, ndimage, optimize, special, stats
+from scipy import integrate, interpolate, ndimage, optimize, sparse, special, stats
 from scipy.linalg import solve as imported_under_another_name
 
 import nuvec as nv
 
 T, X = np.arange(3.0), np.array([0.5, 1.2, 2.0])
-SPLINE, CALLBACK = interpolate.CubicSpline(T, X), "nv.pure_callback("
+SPLINE, SPARSE, CALLBACK = interpolate.CubicSpline(T, X), sparse.eye(3).tocsr(), "nv.pure_callback("
 
 
 def assign(x):
@@ -49,6 +49,7 @@ CALLS = [
     (lambda x: integrate.solve_ivp(lambda t, y: x[0] * y, (0, 1), [1.0]), "scipy.integrate.solve_ivp", "nv.odeint"),
     (lambda x: optimize.fsolve(lambda t: t - x[0], 1.0), "scipy.optimize.fsolve", "nv."),
     (lambda x: interpolate.interp1d(T, x)(0.5), "scipy.interpolate.interp1d", "nv.interp"),
+    (lambda x: SPARSE * x, "operator of a SciPy matrix", "A @ x"),
     (lambda x: SPLINE(x), "scipy.interpolate.CubicSpline", CALLBACK),
     (lambda x: ndimage.gaussian_filter1d(T, x[0]), "scipy.ndimage.gaussian_filter1d", CALLBACK),
 ]
