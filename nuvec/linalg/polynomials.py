@@ -29,7 +29,8 @@ def polyfit(
     """The polynomial of degree `deg` that minimises `norm(w * (polyval(p, x) - y))`, for each column of `y`.
 
     As in NumPy, its coefficients are float64, the highest power's first. `full` adds `lstsq`'s other results and
-    `rcond`. `cov` adds their covariance, scaled by the residuals, or with "unscaled" for a `w` of 1 / sigma.
+    `rcond`. `cov` adds their covariance, scaled by the residuals, or with "unscaled" for a `w` of 1 / sigma. It is
+    NaN if the points do not determine the coefficients.
 
     >>> nv.polyfit([0, 1, 2], [1, 3, 5], 1)
     array([2., 1.], dtype=float64)
@@ -47,11 +48,11 @@ def polyfit(
         rcond = count * float(float_info(real_dtype(given[0].dtype) if is_inexact(given[0].dtype) else float64).eps)
     design = ops.vander(points, terms) * weights[..., None]
     lengths = norm(design, axis=0)  # the powers may differ by many orders of magnitude
-    scaled, residuals, *others = lstsq(design / lengths, (values.T * weights).T, rcond)
+    scaled, residuals, rank, singular = lstsq(design / lengths, (values.T * weights).T, rcond)
     fit = (scaled.T / lengths).T
     if full or not cov:
-        return (fit, residuals, *others, rcond) if full else fit
-    inverse = pinv(design / lengths, 0) / lengths[:, None]
+        return (fit, residuals, rank, singular, rcond) if full else fit
+    inverse = ops.where(rank == terms, pinv(design / lengths, 0) / lengths[:, None], float("nan"))
     variances = (
         ops.ones_like(values[0]).real if cov == "unscaled" else residuals.reshape(fit.shape[1:]) / (count - terms)
     )

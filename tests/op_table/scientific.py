@@ -1,5 +1,7 @@
 """NumPy's functions for fitting, signals, sets and functions of functions."""
 
+from functools import partial
+
 import numpy as np
 
 import nuvec as nv
@@ -81,7 +83,7 @@ ROWS = [
         errors=[
             lambda: nv.piecewise(ones(2), [True], [1, 2, 3]),
             lambda: nv.piecewise(ones(2), [True], [lambda x: x - x.mean()]),
-            lambda: nv.piecewise([1, 2], [True], [nv.cumsum]),
+            *(partial(nv.piecewise, [1, 2], [True], [f]) for f in (nv.cumsum, nv.flip, nv.sort)),
         ],
     ),
     row(

@@ -16,13 +16,14 @@ from nuvec._core.graph.node import placeholder
 from nuvec._core.graph.scope import UserScope
 from nuvec._core.graph.tape import depends_on, record
 from nuvec._core.primitives.cumulative import ACCUMULATE
+from nuvec._core.primitives.views import SLICE
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import as_axis, as_dtype
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import errors_of, impure_op, named_op
 from nuvec._frontend.arrays.operands import as_node, common_shape, on_one_device
+from nuvec._frontend.transforms.branches import switch
 from nuvec._frontend.transforms.mapping import vmap
-from nuvec._runtime.evaluate import emit_effect
 
 _OPERANDS = r"\((\w+(,\w+)*)?\)(,\((\w+(,\w+)*)?\))*"
 
@@ -111,16 +112,15 @@ def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: ArrayLike, *arg
 
 
 @context.restoring
-def _piece(f: Callable[[Array], ArrayLike], x: Array) -> Array:
-    """`f(x)` for all of `x`. NumPy gives `f` only the chosen elements, whose mean or running sum would be another."""
+def _require_elementwise(f: Callable[[Array], Array], x: Array) -> None:
+    """NumPy gives `f` all the chosen elements, whose mean, running sum or reverse is not that of each alone."""
     with UserScope("piecewise", abstract=True) as scope:
-        given = placeholder(scope, x._type)
-        tape, captured, _ = record(
-            [given], [as_node(f(wrap(given)), x.dtype, x.device)], depends_on(scope), scope.effects
-        )
-    if any(op.prim is ACCUMULATE or not (op.prim.multi or op.types[0].size >= x.size) for op in tape.equations):
-        raise InvalidValueError("", "each function must work element by element; use a reduction's where= and nv.where")
-    return wrap(tape.replay([x._read(), *captured], emit_effect)[0])
+        given = placeholder(scope, x._type.with_shape((2,)))
+        tape = record([given], [f(wrap(given))._read()], depends_on(scope), scope.effects)[0]
+    for op in tape.equations:
+        is_reversal = op.prim is SLICE and min(op.params[1]) < 0
+        if is_reversal or op.prim is ACCUMULATE or not (op.prim.multi or op.types[0].size > 1):
+            raise InvalidValueError("", "each function must work element by element; use nv.where, or where= to reduce")
 
 
 @impure_op
@@ -128,6 +128,7 @@ def piecewise(x: ArrayLike, condlist: ArrayLike, funclist: Sequence[Any], *args:
     """For each element, `f(x, *args, **kw)` of the last function whose condition holds, in the dtype of `x`.
 
     A number stands for a constant function. Where no condition holds, the result is 0, or that of one further function.
+    The functions run under `vmap`, each on the elements that choose it.
 
     >>> x = nv.array([-4.0, 4.0])
     >>> nv.piecewise(x, [x < 0], [-1, nv.power], 0.5)
@@ -140,8 +141,15 @@ def piecewise(x: ArrayLike, condlist: ArrayLike, funclist: Sequence[Any], *args:
         raise InvalidValueError(
             "", f"{len(conditions)} conditions need as many functions or one more, not {len(pieces)}"
         )
-    result = ops.zeros_like(points)
-    for holds, f in [*((True, f) for f in pieces[len(conditions) :]), *zip(conditions, pieces, strict=False)]:
-        values = _piece(lambda x: f(x, *args, **kw) if callable(f) else f, points)  # noqa: B023
-        result = ops.where(ops.broadcast_to(holds, points.shape), ops.broadcast_to(values, points.shape), result)
+
+    def branch(f: Any, x: Array) -> Array:
+        return wrap(as_node(f(x, *args, **kw) if callable(f) else f, x.dtype, x.device))
+
+    branches = [functools.partial(branch, f) for f in [*pieces, 0][: len(conditions) + 1]]
+    for f in branches:
+        _require_elementwise(f, points)
+    chosen = ops.full(points.shape, len(conditions), device=points.device)
+    for number, holds in enumerate(conditions):
+        chosen = ops.where(ops.broadcast_to(holds, points.shape), number, chosen)
+    result: Array = _over_leading_axes(lambda n, x: switch(n, branches, x).reshape(()), [chosen, points], [0, 0])
     return result

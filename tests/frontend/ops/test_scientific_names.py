@@ -33,6 +33,7 @@ TRACEABLE = {
     "outer": (lambda n, m: [np.divide.outer(n, m), np.less.outer([2, 4], m)], N, M),
     "fill_diagonal of a view": (filled, np.outer(M, M)),
     "piecewise of integers": (lambda n: np.piecewise(n, n > 2, [lambda n, k: n / k], 2), N),
+    "piecewise that guards an index": (lambda n, m: np.piecewise(n, [n < 3], [lambda n: m[n]]), N, M),
     "apply_along_axis": (lambda x: np.apply_along_axis(np.std, 0, x, ddof=1), np.outer(X, Y)),
 }
 SETS = {
@@ -59,6 +60,10 @@ def test_sets_need_a_size_in_a_trace_and_pad_with_their_first():
         nv.intersect1d(N, M + 10, size=3).eval()
     with pytest.raises(nv.Error, match=r"setdiff1d: .*give size="):
         nv.compile(lambda b: nv.setdiff1d(N, b))(M)
+
+
+def test_coefficients_that_the_points_leave_open_have_no_covariance():
+    assert nv.isnan(nv.polyfit(np.ones(7), Y, 2, cov="unscaled")[1]).all()
 
 
 def test_vectorize_traces_once_and_takes_numpys_options():
