@@ -67,7 +67,7 @@ def pure_callback(
     `vmap` calls `f` for each example. With `vmap_method="broadcast_all"` it calls `f` once, with the batch as every
     array's first axis; with "expand_dims", that axis has size 1 in the arrays that are not mapped.
 
-    >>> nv.compile(lambda x: nv.pure_callback(np.cbrt, x, x) + 1)(nv.array([8.0, 27.0]))
+    >>> nv.compile(lambda x: nv.pure_callback(np.sort, x, x) + 1)(nv.array([3.0, 2.0]))
     array([3., 4.], dtype=float32)
     """
     require_callable(f, _NAME)
