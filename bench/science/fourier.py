@@ -90,5 +90,7 @@ CASES = [spectral_steps, fft, rfft]
 OTHER_SIZES = [
     *(f"spectral_steps:{sizes}" for sizes in ("size=360", "size=225", "bits=64", "size=64,axes=3", "size=1024,axes=1")),
     *(f"fft:{sizes}" for sizes in ("size=100000,bits=64", "size=10007", "batch=20000,size=16", "batch=100,size=4096")),
+    "fft:batch=100,size=1009",
+    "rfft:batch=1000,size=375",
     "rfft:batch=1,size=1000000",
 ]

@@ -15,11 +15,12 @@ from nuvec._core.primitives.complex_parts import as_pairs, from_pairs
 from nuvec._core.primitives.cumulative import backwards
 from nuvec._core.primitives.indexing import positions_along
 from nuvec._core.primitives.sources import full, table, zeros
-from nuvec._core.primitives.views import broadcast, concat, reshape, slice_axis, swap_last
+from nuvec._core.primitives.views import broadcast, concat, move_axis, reshape, slice_axis, swap_last
 from nuvec._kernels.fft import DONE_AXIS, MAX_RADIX, PASS_WORDS, TWIDDLE_BYTES, Stage
 from nuvec.fft import tables
 
 _FEW_LINES = 4  # fewer leave most of a vector idle
+_WORTH_TRANSPOSING = 64  # from this length on, so few interleaved lines are quicker apart
 _WORTH_SPLITTING = (64, _FEW_LINES), (512, 16)  # from this length on, so few lines leave lanes or threads idle
 
 _STAGE = Primitive("fft", kernels="fft", has_dense_inputs=True, costly=True)
@@ -98,6 +99,10 @@ def _groups(radices: list[int], stages: int, most: int) -> Iterator[tuple[int, .
 def _complex(x: Node, is_inverse: bool, scale: float, *, is_real: bool = False) -> Node:
     """Along the second axis of (outer, points, inner, 2). With `is_real` the signal is a packed real one."""
     outer, length, inner, _ = x.shape
+    if 1 < inner < _FEW_LINES and length >= _WORTH_TRANSPOSING:
+        lines = reshape(move_axis(x, 2, 1), (outer * inner, length, 1, 2))
+        result = _complex(lines, is_inverse, scale, is_real=is_real)
+        return move_axis(reshape(result, (outer, inner, result.shape[1], 2)), 1, 2)
     length -= is_real and is_inverse
     radices, stages = _radices(length), 1 + any(length >= n and outer * inner < lines for n, lines in _WORTH_SPLITTING)
     groups = list(_groups(radices or [], stages, preferences(x.device).fft_points))

@@ -45,6 +45,12 @@ def test_accuracy_at_many_lengths(dtype):
                 assert_accurate(name, signal(name, shape, dtype), length, axis)
 
 
+def test_a_few_interleaved_lines():
+    for name in NAMES:
+        for length in (10, 128):
+            assert_accurate(name, signal(name, (5, length, 3)), length, 1)
+
+
 def test_double_precision_over_three_axes():
     for name in NAMES:
         assert_accurate(f"{name}n", signal(name, (6, 20, 32), np.float64), (6, 20, 32), (0, 1, 2), "ortho")
