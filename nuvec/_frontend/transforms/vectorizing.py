@@ -11,10 +11,10 @@ from typing import Any
 from nuvec._core.base.checks import as_list, require_callable
 from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import bool_
-from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.base.errors import Failure, InvalidValueError
 from nuvec._core.graph.node import placeholder
 from nuvec._core.graph.scope import UserScope
-from nuvec._core.graph.tape import depends_on, record
+from nuvec._core.graph.tape import Tape, depends_on, record
 from nuvec._core.primitives.cumulative import ACCUMULATE
 from nuvec._core.primitives.views import SLICE
 from nuvec._frontend import ops
@@ -22,7 +22,7 @@ from nuvec._frontend.arrays.arguments import as_axis, as_dtype
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import errors_of, impure_op, named_op
 from nuvec._frontend.arrays.operands import as_node, common_shape, on_one_device
-from nuvec._frontend.transforms.branches import switch
+from nuvec._frontend.transforms.branches import cond
 from nuvec._frontend.transforms.mapping import vmap
 
 _OPERANDS = r"\((\w+(,\w+)*)?\)(,\((\w+(,\w+)*)?\))*"
@@ -112,7 +112,7 @@ def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: ArrayLike, *arg
 
 
 @context.restoring
-def _require_elementwise(f: Callable[[Array], Array], x: Array) -> None:
+def _elementwise_tape(f: Callable[[Array], Array], x: Array) -> Tape:
     """NumPy gives `f` all the chosen elements, whose mean, running sum or reverse is not that of each alone."""
     with UserScope("piecewise", abstract=True) as scope:
         given = placeholder(scope, x._type.with_shape((2,)))
@@ -121,6 +121,19 @@ def _require_elementwise(f: Callable[[Array], Array], x: Array) -> None:
         is_reversal = op.prim is SLICE and min(op.params[1]) < 0
         if is_reversal or op.prim is ACCUMULATE or not (op.prim.multi or op.types[0].size > 1):
             raise InvalidValueError("", "each function must work element by element; use nv.where, or where= to reduce")
+    return tape
+
+
+def _piece(f: Callable[[Array], Array], holds: Array, x: Array, other: Array) -> Array:
+    """`f(x)` where `holds`. What may fail or loop elsewhere takes a branch, which is slower than `where`."""
+    equations = _elementwise_tape(f, x).equations
+    is_harmless = not any(op.prim.multi or Failure in map(type, op.params) for op in equations)
+
+    def one(holds: Array, x: Array, other: Array) -> Any:
+        return ops.where(holds, f(x), other) if is_harmless else cond(holds, lambda: f(x), lambda: other)
+
+    result: Array = _over_leading_axes(one, [ops.broadcast_to(holds, x.shape), x, other], [0, 0, 0])
+    return result
 
 
 @impure_op
@@ -128,7 +141,7 @@ def piecewise(x: ArrayLike, condlist: ArrayLike, funclist: Sequence[Any], *args:
     """For each element, `f(x, *args, **kw)` of the last function whose condition holds, in the dtype of `x`.
 
     A number stands for a constant function. Where no condition holds, the result is 0, or that of one further function.
-    The functions run under `vmap`, each on the elements that choose it.
+    The functions run under `vmap`.
 
     >>> x = nv.array([-4.0, 4.0])
     >>> nv.piecewise(x, [x < 0], [-1, nv.power], 0.5)
@@ -142,14 +155,11 @@ def piecewise(x: ArrayLike, condlist: ArrayLike, funclist: Sequence[Any], *args:
             "", f"{len(conditions)} conditions need as many functions or one more, not {len(pieces)}"
         )
 
-    def branch(f: Any, x: Array) -> Array:
-        return wrap(as_node(f(x, *args, **kw) if callable(f) else f, x.dtype, x.device))
+    def value(f: Any, x: Array) -> Array:
+        found = wrap(as_node(f(x, *args, **kw) if callable(f) else f, x.dtype, x.device))
+        return ops.broadcast_to(found.squeeze(), x.shape)
 
-    branches = [functools.partial(branch, f) for f in [*pieces, 0][: len(conditions) + 1]]
-    for f in branches:
-        _require_elementwise(f, points)
-    chosen = ops.full(points.shape, len(conditions), device=points.device)
-    for number, holds in enumerate(conditions):
-        chosen = ops.where(ops.broadcast_to(holds, points.shape), number, chosen)
-    result: Array = _over_leading_axes(lambda n, x: switch(n, branches, x).reshape(()), [chosen, points], [0, 0])
+    result = ops.zeros_like(points)
+    for holds, f in zip([*conditions, ~conditions.any(0)], pieces, strict=False):
+        result = _piece(functools.partial(value, f), holds, points, result)
     return result
