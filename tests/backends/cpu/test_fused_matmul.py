@@ -52,6 +52,23 @@ def test_the_left_factor_too(columns, dtype):
         assert_same_bits(nv.compile(f)(weight, x), expected)
 
 
+@pytest.mark.parametrize("odd", ["none", "wide", "subnormal", "underflow", "overflow"])
+@pytest.mark.parametrize("shape", [(101, 530, 203), (30, 290, 64)], ids=str)
+def test_two_bfloat16_factors_keep_the_order_of_float32(shape, odd):
+    """Some CPUs take two steps at once, and flush subnormals. The odd values are in one strip or panel alone."""
+    (m, k, n), exact = shape, lambda x: x.astype(nv.bfloat16).astype(F32)
+    x, w = exact(normal((m, k))), exact(normal((n, k)) * (normal((n, k), seed=1) > -1))
+    if odd == "wide":
+        x[-1, -1] = 1 + 2.0**-20
+    elif odd == "subnormal":
+        w[-1] = exact(w[-1] * 2.0**-130)
+    elif odd != "none":
+        x[3], w[5] = (values * 2.0 ** (-66 if odd == "underflow" else 63) for values in (x[3], w[5]))
+    expected, narrow = np.nan_to_num(ordered_matmul(x, w.T)), w.astype(nv.bfloat16)
+    for f, weight in ((lambda x, w: x @ w.astype(F32).T, narrow), (lambda x, w: x @ w.astype(F32), narrow.T.copy())):
+        assert_same_bits(np.nan_to_num(np.asarray(nv.compile(f)(x, weight))), expected)
+
+
 def dequantised(xp, words, scales, biases, bits):
     shifts = xp.arange(0, 32, bits).astype(np.uint32)
     levels = ((words[..., None] >> shifts) & np.uint32(2**bits - 1)).reshape(*scales.shape, -1).astype(F32)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from nuvec._backends.cpu.ir import Module, Value
-from nuvec._backends.cpu.kernels.gemm import packing, tiles
+from nuvec._backends.cpu.kernels.gemm import packing, pairs, tiles
 from nuvec._backends.cpu.kernels.gemm.product import Batch, Fused, Product, batch_words, call_part, distance, divide
 from nuvec._backends.cpu.kernels.gemm.tiles import Reach
 from nuvec._backends.cpu.kernels.gemm.windows import Window, call_window, transposed_window, window, with_windows
@@ -60,12 +60,13 @@ class Blocking(NamedTuple, Generic[Word]):
     a_runs: Word
 
 
-def blocked_kernel() -> Module:
+def blocked_kernel(has_pairs: bool) -> Module:
     kernel = KernelBuilder()
     fn = kernel.fn
     a_window, b_window, epilogue = (kernel.next_integer() for _ in range(3))
     a_base, b_base, out = (kernel.next_pointer() for _ in range(3))
     plan = Blocking(*(kernel.next_integer() for _ in Blocking._fields))
+    paired = pairs.Pairs(kernel, plan.strip_rows, plan.panel_columns) if has_pairs else None
     batch = Batch(kernel)
     packs_a, packs_b, holds_sums = (plan.pack_a | a_window).ne(0), (plan.pack_b | b_window).ne(0), epilogue.ne(0)
     c_row = plan.added_row.ne(0).select(plan.added_row, plan.n * plan.itemsize)
@@ -96,6 +97,9 @@ def blocked_kernel() -> Module:
             strip = a + row * plan.a_row + k * plan.a_step
             words = [strip, packed_a, plan.a_row, plan.a_step, plan.packed_a_row, rows, depth]
             pack(plan.pack_a, a_window, a_base, words)
+            strip_read, a_row = packs_a.select(packed_a, strip), packs_a.select(plan.packed_a_row, plan.a_row)
+            if paired:
+                paired.narrow_strip(strip_read, a_row, rows, depth)
             corner = (product * plan.m + row) * c_row + left * plan.itemsize
             held = kernel.scratch + plan.sums_offset + (plan.k > MATMUL_BLOCK).select(row - top, 0) * plan.sums_row
             sums = holds_sums.select(held, out + corner)
@@ -108,9 +112,12 @@ def blocked_kernel() -> Module:
                 width = (right - column).min(plan.panel_columns)
                 panel = b + k * plan.b_step + column * plan.b_column
                 packed_b = kernel.scratch + (column - left) * plan.packed_depth * plan.itemsize
+                panel_read, b_step = packs_b.select(packed_b, panel), packs_b.select(panel_bytes, plan.b_step)
                 with fn.when(row.eq(top)):
                     words = [panel, packed_b, plan.b_step, plan.b_column, panel_bytes, depth, width]
                     pack(plan.pack_b, b_window, b_base, words)
+                    if paired:
+                        paired.narrow_panel(panel_read, b_step, column - left, depth, width)
                 next_block = goes_on.select(b + (k + MATMUL_BLOCK) * plan.b_step, b_next) + left * plan.b_column
                 b_ahead = (column + width < right).select(panel + width * plan.b_column, next_block)
                 b_ahead = b_base + (distance(b_base, b_ahead) >> plan.b_shrink)
@@ -118,17 +125,14 @@ def blocked_kernel() -> Module:
                 a_lookahead = (a_ahead.get(), plan.a_run_bytes, plan.a_run_stride, plan.a_runs)
                 a_ahead.set(a_ahead.get() + plan.a_runs * plan.a_run_stride)
                 words = [
-                    packs_a.select(packed_a, strip),
-                    packs_b.select(packed_b, panel),
-                    sums + (column - left) * plan.itemsize,
-                    packs_a.select(plan.packed_a_row, plan.a_row),
-                    packs_a.select(plan.itemsize, plan.a_step),
-                    packs_b.select(panel_bytes, plan.b_step),
+                    *(strip_read, panel_read, sums + (column - left) * plan.itemsize),
+                    *(a_row, packs_a.select(plan.itemsize, plan.a_step), b_step),
                     holds_sums.select(plan.sums_row, c_row),
                     *(rows.min(column + width + below - row).max(0), depth, width, k | plan.added_row),
                     *map(fetches_b.select, b_lookahead, a_lookahead),
                 ]
-                call_part(kernel, width.eq(plan.panel_columns).select(plan.panel, plan.last_panel), words)
+                part = width.eq(plan.panel_columns).select(plan.panel, plan.last_panel)
+                call_part(kernel, *(paired.substituted(part, words, column - left) if paired else (part, words)))
             with fn.when(holds_sums & ~goes_on):
                 call_window(kernel, epilogue, corner, rows, right - left, held)
     return kernel.module
@@ -185,13 +189,19 @@ def blocked_call(p: Product) -> Call:
         *(strip_rows, panel_columns, *(part.address if part else 0 for part in parts), depth, a_row, b_bytes),
         *(sums_row, a_bytes + b_bytes, a_shrink or 0, b_shrink or 0, *b_runs, *a_runs),
     )
-    loops = routine(blocked_kernel)
+    scratch_bytes, paired = a_bytes + b_bytes + sums_bytes, []
+    args = [a, b, p.out, *blocking]
+    if pairs.suits(p) and (packs_a or p.a_step == p.itemsize):
+        paired = [_panel_routine(p, width, True, True, paired=True) for width in widths]
+        args += [scratch_bytes, *(part.address for part in paired)]
+        scratch_bytes += pairs.scratch_bytes(strip_rows, columns)
+    loops = routine(blocked_kernel, bool(paired))
     call = Call(
-        Routine(loops.address, (loops, parts)),
-        [a, b, p.out, *blocking, *batch_words(p.batch)],
+        Routine(loops.address, (loops, parts, paired)),
+        [*args, *batch_words(p.batch)],
         p.products * row_tasks * column_tasks,
         _nanoseconds(p),
-        a_bytes + b_bytes + sums_bytes,
+        scratch_bytes,
     )
     return with_windows(
         call,
@@ -228,7 +238,9 @@ def _source(factor: int, prologue: Fused | None) -> tuple[int, int | None]:
     return factor, None
 
 
-def _panel_routine(p: Product, width: int, packs_a: bool = False, packs_b: bool = False) -> Routine:
+def _panel_routine(
+    p: Product, width: int, packs_a: bool = False, packs_b: bool = False, paired: bool = False
+) -> Routine:
     ragged: tiles.Ragged = "padded" if packs_b else "overlapping"
     if has_free_masks() or (has_masked_loads() and (p.b_prologue if packs_b else p.n < p.lanes)):
         ragged = "masked"  # a prologue leaves its padding unwritten, and stale subnormals would be slow
@@ -239,7 +251,7 @@ def _panel_routine(p: Product, width: int, packs_a: bool = False, packs_b: bool 
         form = form._replace(unit_a=True, dense_b=b_row == form.vectors * p.lanes * p.itemsize)
     elif is_full and form.reach != Reach.L1 and (packs_a or p.a_step == p.itemsize):
         form = form._replace(unit_a=True, dense_b=packs_b)
-    return routine(tiles.panel_kernel, form)
+    return routine(tiles.panel_kernel, form._replace(paired=paired))
 
 
 def _strip_rows(p: Product, rows: int, many_panels: bool, packs_a: bool) -> int:

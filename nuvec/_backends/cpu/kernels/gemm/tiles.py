@@ -7,6 +7,7 @@ from enum import IntEnum
 from typing import Literal, NamedTuple, TypeAlias
 
 from nuvec._backends.cpu.ir import BYTES, Module, Value, Variable
+from nuvec._backends.cpu.kernels.gemm.pairs import two_steps
 from nuvec._backends.cpu.kernels.gemm.product import next_part_pointer
 from nuvec._backends.cpu.kernels.loads import CACHE_LINE, clamped_offsets, lane_count
 from nuvec._backends.cpu.runtime.frame import KernelBuilder
@@ -76,6 +77,7 @@ class PanelForm(NamedTuple):
     reach: Reach
     unit_a: bool = False  # A is contiguous along k, so steps can share their address arithmetic
     dense_b: bool = False  # the rows of B follow one another, so the hardware fetches them ahead
+    paired: bool = False  # each element is two steps, in bfloat16
 
 
 def panel_kernel(form: PanelForm) -> Module:
@@ -185,7 +187,10 @@ class _Panel:
         for offset, totals in zip(a_rows, sums, strict=True):
             factor = (a + offset).load(element).splat(lanes)
             for vector, total in zip(b_row, totals, strict=True):
-                total.set(factor.intrinsic("fma", vector, total.get()))
+                so_far = total.get()
+                total.set(
+                    two_steps(so_far, factor, vector) if self.form.paired else factor.intrinsic("fma", vector, so_far)
+                )
 
 
 def across(row: Value, vectors: int, back: Value | None = None) -> list[Value]:
