@@ -28,8 +28,12 @@ class Config:
 
 
 def project(layer, x):
-    """A quantised layer is fastest on the half floats of its scales."""
-    return layer(x.astype(layer.scales.dtype) if hasattr(layer, "scales") else x).astype(nv.float32)
+    """A quantised layer is fastest on the half floats of its scales, and one in bfloat16 on those."""
+    if hasattr(layer, "scales"):
+        x = x.astype(layer.scales.dtype)
+    elif layer.weight.dtype == nv.bfloat16:
+        x = x.astype(nv.bfloat16)
+    return layer(x).astype(nv.float32)
 
 
 @nv.define
