@@ -2,7 +2,6 @@
 
 from nuvec._frontend.ops.transcendental import digamma, erf, erfc, erfinv
 from nuvec._frontend.ops.transcendental import lgamma as gammaln
-from nuvec._frontend.ops.transcendental import sigmoid as expit
 from nuvec.special.functions import *
 
 __all__ = [

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from nuvec._core.base.dtypes import float64
+from nuvec._core.base.dtypes import float32, float64
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
@@ -16,22 +16,31 @@ from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import Axes, as_int
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op
-from nuvec._frontend.arrays.operands import aligned
-from nuvec._frontend.ops.promotion import real_only, unary, wide_floats
+from nuvec._frontend.arrays.operands import aligned, as_node
+from nuvec._frontend.ops.promotion import holds, real_only, unary, wide_floats
 from nuvec._frontend.ops.transcendental import lgamma
 from nuvec._frontend.ops.transcendental import polygamma as polygamma_of_order
 
 __all__ = [
-    "beta", "betainc", "betaln", "entr", "erfcx", "gamma", "gammainc", "gammaincc", "i0", "i0e", "i1", "i1e", "j0",
-    "j1", "log_ndtr", "logit", "logsumexp", "multigammaln", "ndtr", "ndtri", "polygamma", "rel_entr", "xlog1py",
+    "beta", "betainc", "betaln", "entr", "erfcx", "expit", "gamma", "gammainc", "gammaincc", "i0", "i0e", "i1", "i1e",
+    "j0", "j1", "log_ndtr", "logit", "logsumexp", "multigammaln", "ndtr", "ndtri", "polygamma", "rel_entr", "xlog1py",
     "xlogy", "zeta",
 ]  # fmt: skip
+
+_LARGEST_FACTORIAL = 170  # that float64 holds
 
 
 def real_floats(*operands: ArrayLike) -> tuple[list[Array], Callable[[Array], Array]]:
     """The operands in the float to compute in, and the function that rounds a result to its dtype."""
     nodes, dtype = wide_floats(operands)
-    return [wrap(real_only(node)) for node in nodes], lambda result: wrap(ew.cast(result._read(), dtype))
+    is_long = any(type(x) is int and not holds(float32, x) for x in operands)  # counts that may be subtracted
+    wide, device = float64 if is_long else real_only(nodes[0]).dtype, nodes[0].device
+    # Python's numbers start again, since a half float would round them, or overflow.
+    arrays = [
+        wrap(as_node(x, wide, device) if type(x) in (int, float) else ew.cast(real_only(node), wide))
+        for x, node in zip(operands, nodes, strict=True)
+    ]
+    return arrays, lambda result: wrap(ew.cast(result._read(), dtype))
 
 
 def applied(build: Callable[..., Node], *operands: ArrayLike) -> Array:
@@ -44,6 +53,7 @@ erfcx = unary("erfcx", "f", sp.erfcx, "`exp(x**2) * erfc(x)`, which falls like `
 ndtr = unary("ndtr", "f", sp.ndtr, "The standard normal distribution function.")
 log_ndtr = unary("log_ndtr", "f", sp.log_ndtr, "`log(ndtr(x))`, accurate in both tails.")
 ndtri = unary("ndtri", "f", sp.ndtri, "The inverse of `ndtr`: the quantile of the standard normal distribution.")
+expit = unary("expit", "f", sp.expit, "`1 / (1 + exp(-x))`, as `sigmoid`, with a slope that is accurate in both tails.")
 logit = unary("logit", "f", sp.logit, "`log(x / (1 - x))`, the inverse of `expit`.")
 gamma = unary("gamma", "f", sp.gamma, "The gamma function. It is NaN at the negative integers.")
 i0 = unary("i0", "f", sp.i0, "The modified Bessel function of the first kind and order 0.")
@@ -96,13 +106,14 @@ def zeta(x: ArrayLike, q: ArrayLike = None) -> Array:
 
 @op
 def polygamma(n: ArrayLike, x: ArrayLike) -> Array:
-    """The derivative of order `n` of `digamma`. Unlike that of `nv.polygamma`, `n` may be an array."""
+    """The derivative of order `n` of `digamma`. Unlike that of `nv.polygamma`, `n` may be an array, up to 170."""
     if isinstance(n, int):
         return polygamma_of_order(n, x)
     (x,), rounded = real_floats(x)
     n = ops.asarray(n, dtype=float64, device=x.device)
     size = gamma(n + 1) * zeta(n + 1, x)
-    return rounded(ops.where(n == 0, polygamma_of_order(0, x), ops.where(n % 2 == 0, -size, size)))
+    result = ops.where(n == 0, polygamma_of_order(0, x), ops.where(n % 2 == 0, -size, size))
+    return rounded(result * nan_unless((n % 1 == 0) & (n <= _LARGEST_FACTORIAL), result))
 
 
 @op

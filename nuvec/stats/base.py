@@ -15,11 +15,12 @@ from typing import Any, ClassVar
 import attrs
 
 from nuvec._core.base.errors import InvalidTypeError
+from nuvec._core.primitives.transcendental import nudged
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import named_op
 from nuvec._frontend.arrays.operands import common_shape
-from nuvec.special.functions import nan_unless, real_floats
+from nuvec.special.functions import applied, nan_unless, real_floats
 
 
 class method:
@@ -90,6 +91,10 @@ class Univariate:
     def _log_density(self, z: Array) -> Array:
         raise NotImplementedError
 
+    def _density(self, z: Array) -> Array:
+        """For its derivatives. The logarithm cannot give them where the density is 0, but rises."""
+        return exp_of(self._log_density(z))
+
     def _tail(self, z: Array, upper: bool, in_logs: bool) -> Array:
         raise NotImplementedError
 
@@ -143,10 +148,17 @@ class Continuous(Univariate):
         return (x - self.loc) / self.scale, self.scale > 0
 
     def _logpdf(self, z: Array) -> Array:
-        inside, (low, high) = self._log_density(z) - ops.log(self.scale), self._support
-        if low == -math.inf:
+        inside = self._log_density(z) - ops.log(self.scale)
+        if self._support[0] == -math.inf:
             return inside
-        return ops.where((z < low) | (z > high) | (inside == -math.inf), -math.inf, inside)
+        return ops.where(self._is_outside(z) | (inside == -math.inf), -math.inf, inside)
+
+    def _pdf(self, z: Array) -> Array:
+        inside = applied(nudged, self._density(z) / self.scale, ops.exp(self._logpdf(z)))
+        return inside if self._support[0] == -math.inf else ops.where(self._is_outside(z), 0, inside)
+
+    def _is_outside(self, z: Array) -> Array:
+        return (z < self._support[0]) | (z > self._support[1])
 
     @method
     def logpdf(self, x: Array) -> Array:
@@ -156,7 +168,7 @@ class Continuous(Univariate):
     @method
     def pdf(self, x: Array) -> Array:
         """The density."""
-        return self._checked(x, lambda z: exp_of(self._logpdf(z)))
+        return self._checked(x, self._pdf)
 
 
 class Discrete(Univariate):
@@ -174,10 +186,15 @@ class Discrete(Univariate):
     def _beyond(self, z: Array) -> tuple[Array, Array]:
         return z < 0, z >= self._last()
 
+    def _is_possible(self, k: Array) -> Array:
+        return (k >= 0) & (k <= self._last()) & (k - ops.floor(k) == 0)
+
     def _logpmf(self, k: Array) -> Array:
         inside = self._log_density(k)
-        is_possible = (k >= 0) & (k <= self._last()) & (k - ops.floor(k) == 0) & (inside != -math.inf)
-        return ops.where(is_possible, inside, -math.inf)
+        return ops.where(self._is_possible(k) & (inside != -math.inf), inside, -math.inf)
+
+    def _pmf(self, k: Array) -> Array:
+        return ops.where(self._is_possible(k), applied(nudged, self._density(k), ops.exp(self._log_density(k))), 0)
 
     @method
     def logpmf(self, k: Array) -> Array:
@@ -187,4 +204,4 @@ class Discrete(Univariate):
     @method
     def pmf(self, k: Array) -> Array:
         """The probability of `k`."""
-        return self._checked(k, lambda k: exp_of(self._logpmf(k)))
+        return self._checked(k, self._pmf)

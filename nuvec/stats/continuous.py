@@ -10,7 +10,7 @@ from nuvec._core.scalar.float_tools import LOG_2, LOG_2PI
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.trees.fields import define
-from nuvec.special.functions import applied, betaln, log_ndtr, ndtr
+from nuvec.special.functions import applied, log_ndtr, ndtr
 from nuvec.stats.base import Continuous, from_log_tail, from_tails
 
 
@@ -83,14 +83,9 @@ class t(Continuous):
     def _is_valid(self) -> ArrayLike:
         return self.df > 0
 
-    def _log_peak(self) -> Array:
-        """In float64, since its terms cancel."""
-        df = self.df.astype(float64)
-        return ops.where(df > 1e8, -LOG_2PI / 2 - 0.25 / df, -betaln(df / 2, 0.5) - ops.log(df) / 2)
-
     def _log_density(self, z: Array) -> Array:
         fall = ops.where(self.df == math.inf, z * z, (self.df + 1) * _log1p_of_square(z / ops.sqrt(self.df)))
-        return self._log_peak().astype(z.dtype) - 0.5 * fall
+        return applied(sp.log_t_peak, self.df) - 0.5 * fall
 
     def _tail(self, z: Array, upper: bool, in_logs: bool) -> Array:
         df, z = ops.minimum(self.df.astype(float64), 1e150), (-z if upper else z).astype(float64)
@@ -102,7 +97,7 @@ class t(Continuous):
         both = beta_tail(a, b, ops.where(is_near, square, 1) / (1 + square), is_near, True) - df * excess
         # Its slope is infinite at z = 0, so there the density is integrated term by term.
         bend = (df + 1) * square
-        centre = 0.5 + ops.exp(self._log_peak()) * z * (1 - bend / 6 * (1 - 0.15 * (df + 3) * square))
+        centre = 0.5 + ops.exp(applied(sp.log_t_peak, df)) * z * (1 - bend / 6 * (1 - 0.15 * (df + 3) * square))
         beyond = from_log_tail(both - LOG_2, z < 0, in_logs)
         return ops.where(bend < 1e-4, ops.log(centre) if in_logs else centre, beyond)
 
@@ -181,6 +176,9 @@ class gamma(Continuous):
     def _log_density(self, z: Array) -> Array:
         return applied(sp.log_gamma_density, self.a, z)
 
+    def _density(self, z: Array) -> Array:
+        return applied(sp.gamma_density, self.a, z)
+
     def _tail(self, z: Array, upper: bool, in_logs: bool) -> Array:
         return gamma_tail(self.a, z, upper, in_logs)
 
@@ -200,6 +198,9 @@ class beta(Continuous):
 
     def _log_density(self, z: Array) -> Array:
         return applied(sp.log_beta_density, self.a, self.b, z)
+
+    def _density(self, z: Array) -> Array:
+        return applied(sp.beta_density, self.a, self.b, z)
 
     def _tail(self, z: Array, upper: bool, in_logs: bool) -> Array:
         return beta_tail(self.a, self.b, z, upper, in_logs)

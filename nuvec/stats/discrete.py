@@ -29,6 +29,9 @@ class poisson(Discrete):
     def _log_density(self, z: Array) -> Array:
         return applied(sp.log_gamma_density, z + 1, self.mu)
 
+    def _density(self, z: Array) -> Array:
+        return applied(sp.gamma_density, z + 1, self.mu)
+
     def _tail(self, z: Array, upper: bool, in_logs: bool) -> Array:
         return gamma_tail(ops.floor(z) + 1, self.mu, not upper, in_logs)
 
@@ -48,6 +51,9 @@ class bernoulli(Discrete):
 
     def _log_density(self, z: Array) -> Array:
         return ops.where(z == 1, ops.log(self.p), ops.log1p(-self.p))
+
+    def _density(self, z: Array) -> Array:
+        return ops.where(z == 1, self.p, 1 - self.p)
 
     def _tail(self, z: Array, upper: bool, in_logs: bool) -> Array:
         return from_tails(self.p, 1 - self.p, in_logs) if upper else from_tails(1 - self.p, self.p, in_logs)
@@ -73,6 +79,9 @@ class binom(Discrete):
         at_ends = xlogy(z, self.p) + xlog1py(self.n - z, -self.p)
         return applied(nudged, usual, ops.where((z == 0) | (z == self.n), at_ends, usual))
 
+    def _density(self, z: Array) -> Array:
+        return applied(sp.beta_density, z + 1, self.n - z + 1, self.p) / (self.n + 1)
+
     def _tail(self, z: Array, upper: bool, in_logs: bool) -> Array:
         return beta_tail(ops.floor(z) + 1, self.n - ops.floor(z), self.p, not upper, in_logs)
 
@@ -91,6 +100,9 @@ class nbinom(Discrete):
     def _log_density(self, z: Array) -> Array:
         usual = applied(sp.log_beta_density, self.n, z + 1, self.p) + ops.log(self.p / (self.n + z))
         return applied(nudged, usual, ops.where(z == 0, self.n * ops.log(self.p), usual))
+
+    def _density(self, z: Array) -> Array:
+        return applied(sp.beta_density, self.n, z + 1, self.p) * (self.p / (self.n + z))
 
     def _tail(self, z: Array, upper: bool, in_logs: bool) -> Array:
         return beta_tail(self.n, ops.floor(z) + 1, self.p, upper, in_logs)

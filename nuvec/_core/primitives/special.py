@@ -6,7 +6,7 @@ Where a slope has no formula, or one that cancels, it is a primitive of its own:
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import cache, partial, reduce
 
 from nuvec._core.base.dtypes import float64
@@ -18,24 +18,25 @@ from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.elementwise import add, divide, multiply, negative, subtract
 from nuvec._core.primitives.elementwise_records import Builder, by, op
 from nuvec._core.primitives.transcendental import polygamma
-from nuvec._core.scalar import bessel, exp_log, incomplete, normal
+from nuvec._core.scalar import bessel, densities, exp_log, incomplete, normal, zetas
 from nuvec._core.scalar import gamma as gammas
-from nuvec._core.scalar.smooth import Recipe, derivative, whole
+from nuvec._core.scalar.code import Scalar
+from nuvec._core.scalar.smooth import Recipe, derivative, exp, magnitude, whole
 
 _MAX_ORDER = 4  # each order triples the code, and a fitted polynomial loses two digits to it
 _RECIPES: dict[str, tuple[Recipe, int]] = {}  # with their counts of inputs
 
 
-def _special(name: str, recipe: Recipe, *slopes: Callable[..., Node] | None, inputs: int = 0) -> Builder:
+def _special(name: str, recipe: Recipe, *slopes: Builder | None, has_flag: bool = False) -> Builder:
     """A slope takes `(result, *inputs)`. For None, the recipe is differentiated.
 
-    With `inputs`, the last of them is a flag, and the recipe is for float64 alone.
+    A flag is one more input, which has no slope. A recipe with one is for float64 alone.
     """
     if None in slopes:
-        _RECIPES[name] = recipe, inputs or len(slopes)
+        _RECIPES[name] = recipe, len(slopes) + has_flag
     rules = [by(slope or partial(_slope, name, (place,))) for place, slope in enumerate(slopes)]
-    scalar = _in_double(recipe) if inputs else whole(recipe) if None in slopes else recipe
-    return op(name, scalar, *rules, *[None] * bool(inputs), costly=True, hazard=STEEP)
+    scalar = _in_double(recipe) if has_flag else whole(recipe) if None in slopes else recipe
+    return op(name, scalar, *rules, *[None] * has_flag, costly=True, hazard=STEEP)
 
 
 def _in_double(recipe: Recipe) -> Recipe:
@@ -71,6 +72,12 @@ _SLOPE = OpSchema("slope", range(1, 5), _read_slope)
 register(_SLOPE)
 
 
+def _logistic_density(x: Scalar) -> Scalar:
+    """Unlike the slope of `sigmoid`, it keeps its digits where that function rounds to 1."""
+    decayed = exp(-magnitude(x))
+    return decayed / ((1 + decayed) * (1 + decayed))
+
+
 def _bell(x: Node, factor: float) -> Node:
     return ew.exp(multiply(multiply(x, factor), x))
 
@@ -80,14 +87,58 @@ def _log_slope(a: Node, x: Node) -> Node:
     return divide(subtract(a, 1), ew.select(ew.bitwise_and(ew.equal(a, 1), ew.equal(x, 0)), 1, x))
 
 
-def _tail_slope(log_density: Node, upper: Node) -> Node:
-    """Where the density vanishes, so do its derivatives, though those of its logarithm do not."""
-    density = ew.select(ew.equal(log_density, -math.inf), 0, ew.exp(log_density))
-    return ew.select(ew.equal(upper, 0), density, negative(density))
+def _times(density: Node, log_slope: Node) -> Node:
+    """Where a density vanishes, so does its slope, though that of its logarithm may be infinite."""
+    return ew.select(ew.equal(density, 0), 0, multiply(density, log_slope))
+
+
+def _is_lowered(a: Node, x: Node) -> Node:
+    """Near 0, a small power of x is differentiated by lowering it, since the slope of its logarithm has a pole."""
+    return ew.bitwise_and(ew.bitwise_and(ew.less_equal(2, a), ew.less(a, 8)), ew.less(x, 0.5))
+
+
+def _gamma_density_slope(y: Node, a: Node, x: Node) -> Node:
+    lowered = multiply(gamma_density(subtract(a, 1), x), subtract(1, divide(x, subtract(a, 1))))
+    return ew.select(_is_lowered(a, x), lowered, _times(y, _LOG_GAMMA_SLOPES[1](y, a, x)))
+
+
+def _beta_density_slope(y: Node, a: Node, b: Node, x: Node) -> Node:
+    rest = subtract(1, x)
+    at_0, at_1, power_a, power_b = _is_lowered(a, x), _is_lowered(b, rest), subtract(a, 1), subtract(b, 1)
+    density = beta_density(ew.select(at_0, power_a, a), ew.select(at_0, b, power_b), x)
+    from_0 = subtract(1, divide(multiply(power_b, x), multiply(power_a, rest)))
+    from_1 = subtract(divide(multiply(power_a, rest), multiply(power_b, x)), 1)
+    lowered = multiply(multiply(density, add(power_a, b)), ew.select(at_0, from_0, from_1))
+    return ew.select(ew.bitwise_or(at_0, at_1), lowered, _times(y, _LOG_BETA_SLOPES[2](y, a, b, x)))
+
+
+def _density(name: str, log_recipe: Recipe, log_slopes: Sequence[Builder], by_point: Builder) -> Builder:
+    by_shapes = [lambda y, *inputs, slope=slope: _times(y, slope(y, *inputs)) for slope in log_slopes[:-1]]
+    return _special(name, lambda *inputs: exp_log.exp(log_recipe(*inputs)), *by_shapes, by_point)
+
+
+def _tails(name: str, recipe: Recipe, density: Builder, shapes: int) -> tuple[Builder, Builder]:
+    """A tail and its logarithm. They take the shapes, the point, and a flag that is not 0 for the upper tail."""
+
+    def slope(y: Node, *inputs: Node) -> Node:
+        size = density(*inputs[:-1])
+        return ew.select(ew.equal(inputs[-1], 0), size, negative(size))
+
+    def log_slope(y: Node, *inputs: Node) -> Node:
+        """The recipe's derivative follows a small tail past its underflow. A large one needs the density's care."""
+        of_large = multiply(slope(y, *inputs), ew.exp(negative(y)))
+        return ew.select(ew.less(y, -1), _slope(f"log_{name}", (shapes,), y, *inputs), of_large)
+
+    return (
+        _special(name, partial(recipe, in_logs=False), *[None] * shapes, slope, has_flag=True),
+        _special(f"log_{name}", partial(recipe, in_logs=True), *[None] * shapes, log_slope, has_flag=True),
+    )
 
 
 _ROOT_2PI = math.sqrt(2 * math.pi)
 
+_expit_slope = _special("expit_slope", _logistic_density, None)
+expit = _special("expit", exp_log.sigmoid, lambda y, x: _expit_slope(x))
 logit = _special("logit", exp_log.logit, lambda y, p: divide(1, multiply(p, subtract(1, p))))
 log_ratio = _special("log_ratio", exp_log.log_ratio, lambda y, a, b: divide(1, a), lambda y, a, b: divide(-1, b))
 
@@ -112,38 +163,25 @@ beta = _special(
     lambda y, a, b: multiply(y, _slope("betaln", (0,), y, a, b)),
     lambda y, a, b: multiply(y, _slope("betaln", (1,), y, a, b)),
 )
-riemann_zeta = _special("riemann_zeta", gammas.riemann_zeta, None)
-zeta: Builder = _special("zeta", gammas.hurwitz_zeta, None, lambda y, s, q: multiply(negative(s), zeta(add(s, 1), q)))
+riemann_zeta = _special("riemann_zeta", zetas.riemann, None)
+zeta: Builder = _special("zeta", zetas.hurwitz, None, lambda y, s, q: multiply(negative(s), zeta(add(s, 1), q)))
 
-log_gamma_density = _special(
-    "log_gamma_density",
-    gammas.log_gamma_density,
+log_t_peak = _special("log_t_peak", densities.log_t_peak, None)
+
+_LOG_GAMMA_SLOPES: list[Builder] = [
     lambda y, a, x: subtract(ew.log(x), polygamma(0)(a)),
     lambda y, a, x: subtract(_log_slope(a, x), 1),
-)
-log_beta_density = _special(
-    "log_beta_density",
-    gammas.log_beta_density,
-    lambda y, a, b, x: subtract(ew.log(x), _slope("betaln", (0,), y, a, b)),
-    lambda y, a, b, x: subtract(ew.log1p(negative(x)), _slope("betaln", (1,), y, a, b)),
+]
+_LOG_BETA_SLOPES: list[Builder] = [
+    lambda y, a, b, x: subtract(ew.log(x), _digamma_gap(a, b)),
+    lambda y, a, b, x: subtract(ew.log1p(negative(x)), _digamma_gap(b, a)),
     lambda y, a, b, x: subtract(_log_slope(a, x), _log_slope(b, subtract(1, x))),
-)
+]
+_digamma_gap = _special("digamma_gap", gammas.digamma_gap, None, None)
+log_gamma_density = _special("log_gamma_density", densities.log_gamma_density, *_LOG_GAMMA_SLOPES)
+log_beta_density = _special("log_beta_density", densities.log_beta_density, *_LOG_BETA_SLOPES)
+gamma_density = _density("gamma_density", densities.log_gamma_density, _LOG_GAMMA_SLOPES, _gamma_density_slope)
+beta_density = _density("beta_density", densities.log_beta_density, _LOG_BETA_SLOPES, _beta_density_slope)
 
-# The last input of these says, by not being 0, that the upper tail is wanted.
-gammainc = _special(
-    "gammainc",
-    partial(incomplete.gamma_tail, in_logs=False),
-    None,
-    lambda y, a, x, upper: _tail_slope(log_gamma_density(a, x), upper),
-    inputs=3,
-)
-betainc = _special(
-    "betainc",
-    partial(incomplete.beta_tail, in_logs=False),
-    None,
-    None,
-    lambda y, a, b, x, upper: _tail_slope(log_beta_density(a, b, x), upper),
-    inputs=4,
-)
-log_gammainc = _special("log_gammainc", partial(incomplete.gamma_tail, in_logs=True), None, None, inputs=3)
-log_betainc = _special("log_betainc", partial(incomplete.beta_tail, in_logs=True), None, None, None, inputs=4)
+gammainc, log_gammainc = _tails("gammainc", incomplete.gamma_tail, gamma_density, 1)
+betainc, log_betainc = _tails("betainc", incomplete.beta_tail, beta_density, 2)

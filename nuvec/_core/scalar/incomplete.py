@@ -17,14 +17,14 @@ from typing import NamedTuple
 from nuvec._core.base.dtypes import float64
 from nuvec._core.scalar import coefficients as fitted
 from nuvec._core.scalar.code import Scalar, fma, lazily, repeated, select
+from nuvec._core.scalar.densities import beta_gap, beta_spread, curvature, log_beta_front, log_gamma_front
 from nuvec._core.scalar.float_tools import LOG_2, polynomial
-from nuvec._core.scalar.gamma import beta_gap, beta_spread, curvature, log_beta_front, log_gamma_front
+from nuvec._core.scalar.gamma import SHIFT, divided_difference
 from nuvec._core.scalar.normal import ROOT_HALF, positive_erfcx
 from nuvec._core.scalar.smooth import exp, expm1, log, log1p, magnitude
 
 _SERIES_REACH = 1.5  # of a, and of (a + b) x
 _MIN_SPREAD, _MAX_DEVIATIONS, _TERMS = 300, 3, 13  # where the expansion serves, and its length
-_SHIFT = 5  # steps that take any positive number to where Stirling's series holds
 _TOLERANCE = 2.0**-55
 
 
@@ -69,7 +69,7 @@ def beta_tail(a: Scalar, b: Scalar, x: Scalar, upper: Scalar, *, in_logs: bool) 
     sides = _Side(a, one, b * x, x, 1 - x), _Side(b, one, a * (1 - x), 1 - x, x)
     parts = (
         lambda: log_beta_front(a, b, x),
-        lambda: fma(a, log(x * (b + _SHIFT + a)), _log_rising(b, a)),
+        lambda: fma(a, log(x * (b + SHIFT + a)), _log_rising(b, a)),
         lambda: curvature(a, gap) + curvature(b, -gap),
     )
     problem = _Problem(*sides, gap, beta_spread(a, b), a / (a + b), *parts)
@@ -98,12 +98,10 @@ def _log_tail(problem: _Problem, is_valid: Scalar, is_empty: Scalar, is_full: Sc
         divisor = _fraction(side, magnitude(gap), is_inside & ~(is_small | is_central))
         return problem.log_front() - log(lazily(is_central, lambda: _expansion(problem), divisor))
 
-    # At the start of a density that starts level, the upper tail's series carries the derivatives.
-    is_level = lower.a.eq(1) & lower.bx.eq(0) & (lower.x.eq(0))
-    edge = select(is_valid, select(is_level, lower.bx * fma(lower.x, -0.5, -1), -math.inf), math.nan)
+    edge = select(is_valid, gap.like(-math.inf), math.nan)
     result = lazily(is_inside & ~is_small, away_from_mean, edge)
     result = lazily(is_small, lambda: problem.log_power() + _series(lower, is_small), result)
-    return result, (is_inside & is_above & ~is_small) | (~is_inside & (is_level | ~is_empty))
+    return result, (is_inside & is_above & ~is_small) | (~is_inside & ~is_empty)
 
 
 def _bounded(factor: Scalar, x: Scalar) -> Scalar:
@@ -125,15 +123,13 @@ def _series(side: _Side, goes_on: Scalar) -> Scalar:
 
 
 def _log_rising(b: Scalar, a: Scalar) -> Scalar:
-    """lgamma(b + a) - lgamma(b) - a log(b + _SHIFT + a), also as a multiple of a."""
+    """lgamma(b + a) - lgamma(b) - a log(b + SHIFT + a), also as a multiple of a."""
     excess = a.like(0)  # of the product of the (b + k + a) / (b + k) over 1
-    for k in range(_SHIFT):
+    for k in range(SHIFT):
         excess = fma(a / (b + k), 1 + excess, excess)
-    start = b + _SHIFT
+    start = b + SHIFT
     u, v = 1 / (start + a), 1 / start
-    at_v, divided = a.like(0), a.like(0)  # Stirling's series, and its divided difference between u and v
-    for coefficient in reversed(fitted.LGAMMA_TAIL[float64]):
-        at_v, divided = fma(at_v, v * v, coefficient), fma(divided, u * u, at_v)
+    at_v, divided = divided_difference(fitted.LGAMMA_TAIL[float64], u, v)
     tails = fma(divided, u * (u + v), at_v) * (a * u * v)
     return fma(start - 0.5, log1p(a * v), -a) - tails - log1p(excess)
 

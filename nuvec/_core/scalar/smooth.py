@@ -38,7 +38,7 @@ class _Dual(NamedTuple):
 
 
 def derivative(recipe: Recipe, position: int) -> Recipe:
-    """By the input at that position."""
+    """By the input at that position. It is NaN where the recipe is."""
 
     def differentiated(*inputs: Scalar) -> Scalar:
         code = inputs[0].code
@@ -56,7 +56,8 @@ def derivative(recipe: Recipe, position: int) -> Recipe:
 
         duals = [_Dual(x, x.like(1) if place == position else None) for place, x in enumerate(inputs)]
         function = function_of(recipe, [x.dtype for x in inputs])
-        return _or_zero(interpret(function, duals, emit, lambda op, *args: code.block(op, *(x.value for x in args))))
+        result = interpret(function, duals, emit, lambda op, *args: code.block(op, *(x.value for x in args)))
+        return select(result.value.ne(result.value), result.value, _or_zero(result))  # a literal NaN has no tangent
 
     return differentiated
 
@@ -105,6 +106,8 @@ power = whole(exp_log.power, lambda y, a, b: [y / a * b, y * log(a)])
 sin: Recipe = whole(trigonometric.sin, lambda y, x: [cos(x)])
 cos: Recipe = whole(trigonometric.cos, lambda y, x: [-sin(x)])
 lgamma = whole(special.lgamma, lambda y, x: [_polygamma(0)(x)])
+_positive_digamma = whole(special.positive_digamma, lambda y, x: [_polygamma(1)(x)])
+positive_lgamma = whole(special.positive_lgamma, lambda y, x: [_positive_digamma(x)])
 
 
 def magnitude(x: Scalar) -> Scalar:

@@ -80,16 +80,19 @@ def steps_down(x: Scalar) -> tuple[Scalar, Scalar]:
 
 
 def lgamma(x: Scalar) -> Scalar:
-    size = abs(x)
-    steps, product = steps_down(size)
-    is_large = size >= ASYMPTOTIC
-    logarithm = log(select(is_large, size, product))
-    series = (size - (steps + 2)) * polynomial(size - (steps + 1.75), fitted.LGAMMA[x.dtype])
-    near = fma(size - (steps + 1), series, select(size < 1, -logarithm, logarithm))
-    inverse = 1 / at_most(size, 2.0**30)
-    rest = fma(inverse, polynomial(inverse * inverse, fitted.LGAMMA_TAIL[x.dtype]), LOG_2PI / 2 - 0.5)
-    of_size = select(is_large, fma(size - 0.5, logarithm - 1, rest), near)
+    of_size = positive_lgamma(abs(x))
     return rarely(x < -_TINY, _reflected_lgamma, [x, of_size], of_size)
+
+
+def positive_lgamma(x: Scalar) -> Scalar:
+    steps, product = steps_down(x)
+    is_large = x >= ASYMPTOTIC
+    logarithm = log(select(is_large, x, product))
+    series = (x - (steps + 2)) * polynomial(x - (steps + 1.75), fitted.LGAMMA[x.dtype])
+    near = fma(x - (steps + 1), series, select(x < 1, -logarithm, logarithm))
+    inverse = 1 / at_most(x, 2.0**30)
+    rest = fma(inverse, polynomial(inverse * inverse, fitted.LGAMMA_TAIL[x.dtype]), LOG_2PI / 2 - 0.5)
+    return select(is_large, fma(x - 0.5, logarithm - 1, rest), near)
 
 
 def _reflected_lgamma(x: Scalar, of_size: Scalar) -> Scalar:
@@ -99,16 +102,19 @@ def _reflected_lgamma(x: Scalar, of_size: Scalar) -> Scalar:
 
 
 def digamma(x: Scalar) -> Scalar:
-    size = abs(x)
-    steps, product = steps_down(size)
-    is_large = size >= ASYMPTOTIC
-    # The sum of the steps' reciprocals, or the reciprocal that Stirling's series needs.
-    quotient = select(is_large, 1, select(size < 3.5, steps, fma(size, 2, -3))) / select(is_large, size, product)
-    root, root_low = fitted.DIGAMMA_ROOT[x.dtype]
-    near = fma(size - (steps + root) - root_low, polynomial(size - (steps + 1.75), fitted.DIGAMMA[x.dtype]), quotient)
-    far = fma(quotient, fma(quotient, polynomial(quotient * quotient, fitted.DIGAMMA_TAIL[x.dtype]), -0.5), log(size))
-    of_size = select(is_large, far, near)
+    of_size = positive_digamma(abs(x))
     return rarely(bits_of(x) < 0, _reflected_digamma, [x, of_size], of_size)
+
+
+def positive_digamma(x: Scalar) -> Scalar:
+    steps, product = steps_down(x)
+    is_large = x >= ASYMPTOTIC
+    # The sum of the steps' reciprocals, or the reciprocal that Stirling's series needs.
+    quotient = select(is_large, 1, select(x < 3.5, steps, fma(x, 2, -3))) / select(is_large, x, product)
+    root, root_low = fitted.DIGAMMA_ROOT[x.dtype]
+    near = fma(x - (steps + root) - root_low, polynomial(x - (steps + 1.75), fitted.DIGAMMA[x.dtype]), quotient)
+    far = fma(quotient, fma(quotient, polynomial(quotient * quotient, fitted.DIGAMMA_TAIL[x.dtype]), -0.5), log(x))
+    return select(is_large, far, near)
 
 
 def _reflected_digamma(x: Scalar, of_size: Scalar) -> Scalar:

@@ -36,7 +36,6 @@ _UFUNC_SPELLINGS = {
     "absolute": "abs",
     "rint": "round",
     "invert": "bitwise_invert",
-    "expit": "sigmoid",
     "gammaln": "lgamma",
     "psi": "digamma",
     "_zeta": "zeta",
