@@ -12,6 +12,7 @@ from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import special as sp
 from nuvec._core.primitives.views import stop_gradient
+from nuvec._core.scalar.float_tools import LOG_PI
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import Axes, as_int
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
@@ -123,7 +124,7 @@ def multigammaln(a: ArrayLike, d: int) -> Array:
         raise InvalidValueError("", f"d must be at least 1, not {d}")
     (a,), rounded = real_floats(a)
     terms = lgamma(a[..., None] - ops.arange(d, dtype=a.dtype, device=a.device) / 2)
-    return rounded((terms.sum(-1) + d * (d - 1) / 4 * math.log(math.pi)) * nan_unless(a > (d - 1) / 2, a))
+    return rounded((terms.sum(-1) + d * (d - 1) / 4 * LOG_PI) * nan_unless(a > (d - 1) / 2, a))
 
 
 def nan_unless(is_valid: Array, like: Array) -> Array:

@@ -6,7 +6,7 @@ import math
 
 from nuvec._core.base.dtypes import float64
 from nuvec._core.primitives import special as sp
-from nuvec._core.scalar.float_tools import LOG_2, LOG_2PI
+from nuvec._core.scalar.float_tools import LOG_2, LOG_2PI, LOG_PI
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.trees.fields import define
@@ -110,7 +110,7 @@ class cauchy(Continuous):
     scale: ArrayLike = 1
 
     def _log_density(self, z: Array) -> Array:
-        return -math.log(math.pi) - _log1p_of_square(z)
+        return -LOG_PI - _log1p_of_square(z)
 
     def _tail(self, z: Array, upper: bool, in_logs: bool) -> Array:
         z = z if upper else -z

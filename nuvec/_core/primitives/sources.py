@@ -54,7 +54,7 @@ IOTA = Primitive(
     is_source=True,
     schema=OpSchema("iota", 0, _read_iota, lambda op: {"length": op.types[0].size}),
 )
-TABLE = Primitive("table", is_source=True)  # only expansions make it
+TABLE = Primitive("table", is_source=True, unsaved_as="a table")  # only expansions make it
 
 
 @lru_cache(256)

@@ -11,6 +11,7 @@ from nuvec._core.scalar.code import Operand, Scalar, fma, select
 
 LOG_2 = 0.6931471805599453
 LOG_10 = 2.302585092994046
+LOG_PI = 1.1447298858494002
 LOG_2PI = 1.8378770664093456
 
 

@@ -172,8 +172,8 @@ def test_no_constant_comes_from_libm():
 
 def test_the_constants_are_correctly_rounded():
     with mpmath.workdps(40):
-        exact = [float(mpmath.log(x)) for x in (2, 10, 2 * mpmath.pi)]
-    assert exact == [float_tools.LOG_2, float_tools.LOG_10, float_tools.LOG_2PI]
+        exact = [float(mpmath.log(x)) for x in (2, 10, mpmath.pi, 2 * mpmath.pi)]
+    assert exact == [float_tools.LOG_2, float_tools.LOG_10, float_tools.LOG_PI, float_tools.LOG_2PI]
 
 
 def test_rounding_to_decimals_uses_the_nearest_power_of_ten():
