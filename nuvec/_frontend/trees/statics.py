@@ -94,6 +94,20 @@ def shallow_match(value: Any, snapshot: Hashable) -> Callable[[Any], bool] | Non
     return matches if is_immutable(parts) and freeze(value, []) == snapshot else None
 
 
+def equal_match(value: Any) -> Callable[[Any], bool] | None:
+    """For a plain number or text, or a tuple of them, of which each layer has its own: a quick test of another."""
+    if _equal_means_same(value):
+        return lambda other: type(other) is type(value) and other == value
+    if type(value) is not tuple or not all(map(_equal_means_same, value)):
+        return None
+    classes = list(map(type, value))
+    return lambda other: type(other) is tuple and list(map(type, other)) == classes and other == value
+
+
+def _equal_means_same(value: Any) -> bool:
+    return type(value) in (int, str, bool, types.NoneType) or (type(value) is float and value != 0)  # 0.0 == -0.0
+
+
 class NestingError(Exception):
     """`steps` leads from the value that was frozen to the depth at which that stopped: containers, with a key each."""
 

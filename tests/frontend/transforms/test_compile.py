@@ -178,6 +178,21 @@ def test_settings_that_change_in_place_are_seen():
     agree(compiled, f, second)
 
 
+@pytest.mark.parametrize("wrap", [lambda number: number, lambda number: (2.5, number)])
+@pytest.mark.parametrize("first, second", [(0.0, -0.0), (1, True), (1, 1.0), (1.5, np.float64(1.5)), (1.5, 2.5)])
+def test_settings_that_look_alike_get_their_own_traces(wrap, first, second):
+    seen = []
+
+    @nv.compile
+    def f(model):
+        seen.append(model.shift)
+        return model.weight
+
+    for number in (first, first, pickle.loads(pickle.dumps(first)), second):
+        f(affine(shift=wrap(number)))
+    assert repr(seen) == repr([wrap(first), wrap(second)])
+
+
 def test_keyword_arguments_count_by_name():
     def f(x, self=1.0, *, options=0.0):
         return x * self - options

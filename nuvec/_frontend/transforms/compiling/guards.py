@@ -25,7 +25,7 @@ from nuvec._frontend.transforms.compiling.tracing import Trace
 from nuvec._frontend.transforms.keys import key_source
 from nuvec._frontend.trees.flat import ARRAY, FROZEN_PARAM, NUMPY_LEAVES, Container, Leaf, Same, Static, Structure
 from nuvec._frontend.trees.kinds import RecordKind
-from nuvec._frontend.trees.statics import freeze, is_immutable, shallow_match
+from nuvec._frontend.trees.statics import equal_match, freeze, is_immutable, shallow_match
 from nuvec._runtime.donation import are_unshared
 from nuvec._runtime.evaluate import dense_values
 
@@ -98,8 +98,8 @@ class Guards:
             self._miss_if(f"{variable} is not {part.value}")
         elif isinstance(part, Static):
             is_other = f"{variable} is not {self._constant(part.value)} and " if is_immutable(part.value) else ""
-            if not is_other and (matches := shallow_match(part.value, part.snapshot)):
-                is_other = f"not {self._constant(matches)}({variable}) and "
+            if matches := equal_match(part.value) if is_other else shallow_match(part.value, part.snapshot):
+                is_other += f"not {self._constant(matches)}({variable}) and "
             self._miss_if(f"{is_other}freeze({variable}, []) != {self._constant(part.snapshot)}")
         elif isinstance(part, Leaf):
             self.objects.append(variable)
