@@ -164,7 +164,7 @@ def main():
     parser = argparse.ArgumentParser("python -m bench", None, __doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--peers", nargs="+", choices=list(PEERS), default=list(PEERS))
     known = f"a case, one with other sizes, or {', '.join([*_GROUPS, *_EXTRAS])}"
-    parser.add_argument("--cases", nargs="+", default=["models", "basic", *_EXTRAS], help=known)
+    parser.add_argument("--cases", nargs="+", default=["models", "science", "basic", *_EXTRAS], help=known)
     parser.add_argument("--profile", action="store_true", help="print the times of nuvec's kernels instead")
     parser.add_argument("--first-calls", action="store_true", help="time only first calls, of cases of science")
     parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of the rounds' medians")
