@@ -22,7 +22,8 @@ from nuvec._compiler.fusion import Store
 from nuvec._compiler.language import View
 from nuvec._compiler.pieces import MAX_BOXES, count_boxes, has_pieces
 from nuvec._compiler.recomputing import is_worth_recomputing
-from nuvec._compiler.serial import MAX_UNROLLED, SerialWriter
+from nuvec._compiler.serial import MAX_UNROLLED, SerialWriter, TooLarge
+from nuvec._compiler.stretches import Stretch, cut_out, stretches
 from nuvec._core.base.devices import preferences
 from nuvec._core.control.loop import sub_tapes
 from nuvec._core.graph.node import Type
@@ -54,8 +55,8 @@ class Lowering:
         self._overwritten = {e.inputs[0] for e in tape.equations if e.prim in (UPDATE, SCATTER)}
         self._scatter_indices = self._find_scatter_indices() if self._overwritten else set()
 
-    def run(self) -> Lowering:
-        for equation, results in self.tape.numbered():
+    def run(self, stretch: Stretch | None = None) -> None:
+        for equation, results in self.tape.numbered() if stretch is None else stretch:
             self.block.line = equation.line
             if equation.effect:
                 self.block.fence()
@@ -66,11 +67,25 @@ class Lowering:
             if not equation.prim.multi and self._needs_buffer(equation, results[0]):
                 store = self._as_it_lies if self._keeps_order(results[0]) else self.block.stored
                 self.values[-1] = store(self.values[-1], equation.types[0])
-        return self
+
+    def _run_as_scalar_kernel(self, stretch: Stretch) -> None:
+        tape, reads, gives = cut_out(self.tape, stretch)
+        results = {variable: self.block.fresh(self.type(variable)) for variable in gives}
+        inputs, writer, self.block.line = list(map(self.simple, reads)), self.serial_writer(tape), ""
+        writer.make_room_for_matrices(tape)
+        self.block.append(writer.write_tape(tape, inputs, list(results.values())))
+        # Nothing reads the others.
+        self.values += (results.get(v) or Constant(self.type(v).dtype, 0) for _, own in stretch for v in own)
 
     def nested(self, tape: Tape, inputs: Sequence[Expression]) -> Lowering:
         """A loop's body or a branch, lowered into a block of its own."""
-        return Lowering(Block(self.block.tables), tape, inputs, self._rule_for).run()
+        inner = Lowering(Block(self.block.tables), tape, inputs, self._rule_for)
+        for stretch, is_scalar in stretches(tape):
+            try:
+                (inner._run_as_scalar_kernel if is_scalar else inner.run)(stretch)
+            except TooLarge:
+                inner.run(stretch)
+        return inner
 
     def _needs_buffer(self, equation: Equation, variable: int) -> bool:
         value, array_type = self.values[variable], equation.types[0]

@@ -74,6 +74,10 @@ class SerialWriter(KernelWriter):
         self._budget, self._limit, self._constant, self._trips = budget, limit, constant, 1
         self._largest = MAX_UNROLLED
 
+    def make_room_for_matrices(self, body: Tape) -> None:
+        if any(equation.prim.algorithm for equation in all_equations(body)):
+            self._largest = _MAX_BESIDE_MATRICES
+
     def write_tape(self, tape: Tape, inputs: Sequence[View | Constant], results: Sequence[View]) -> Launch:
         values = self._run(tape, list(map(self._input, inputs, tape.input_types)))
         for view, value in zip(results, values, strict=True):
@@ -82,8 +86,7 @@ class SerialWriter(KernelWriter):
 
     def write_loop(self, loop: Loop, types: Sequence[Type], inputs: Sequence[Any], results: Sequence[View]) -> Launch:
         """Only this outermost loop can have large ys. Without a carry, its steps become independent tasks."""
-        if any(equation.prim.algorithm for equation in all_equations(loop.body)):
-            self._largest = _MAX_BESIDE_MATRICES
+        self.make_room_for_matrices(loop.body)
         values = list(map(self._input, inputs, types))
         final, ys = split([self._in_memory(view) for view in results], loop.carries)
         if loop.carries or loop.is_partial:
