@@ -49,7 +49,7 @@ _SYMMETRIC = ("minimize", "least_squares", "cg")
 _WHY_STALLED = {
     "root": "there may be no root near x0, or the Jacobian may be singular; try another x0, or least_squares",
     "fixed_point": "there may be no fixed point near x0",
-    "minimize": "the gradient is not zero there, so the function may have no minimum, or a kink or a NaN nearby",
+    "minimize": "the gradient is not zero there, so the function may have no minimum, or a NaN or a kink (smooth it)",
     "least_squares": "the gradient is not zero there, so the best fit may lie at infinity, a kink or a NaN",
     "cg": "the matrix and M must be Hermitian and positive definite, and not too ill-conditioned for the dtype",
     "gmres": "the matrix may be singular, or need a larger restart or a preconditioner M",
@@ -139,6 +139,7 @@ class _Solution:
     def __init__(self, op: Applied) -> None:
         _, self._function, self._problem = op.params
         self.x, self.parameters = wrap(op.out), list(map(wrap, op.inputs[2:][: len(self._function.input_types) - 1]))
+        self.is_dense_fit = self._problem.method == "least_squares" and len(self.x) <= FEW
 
     def equations(self, x: Array, parameters: Arrays) -> Array:
         f, method = output_of(self._function, parameters), self._problem.method
@@ -147,12 +148,12 @@ class _Solution:
             return pull(residuals)[0]  # type: ignore[no-any-return]
         return grad(f)(x) if method == "minimize" else f(x) - x if method == "fixed_point" else f(x)
 
-    def by_parameters(self, flags: Flags) -> Callable[[Arrays], Array]:
-        """The equations at the solution, as a function of the flagged parameters."""
+    def by_parameters(self, flags: Flags) -> Callable[..., Array]:
+        """The equations as a function of the flagged parameters, by default at the solution."""
 
-        def equations(moved: Arrays) -> Array:
+        def equations(moved: Arrays, x: Array = self.x) -> Array:
             pairs = zip(spread(moved, flags), self.parameters, strict=True)
-            return self.equations(self.x, [fixed if given is None else given for given, fixed in pairs])
+            return self.equations(x, [fixed if given is None else given for given, fixed in pairs])
 
         return equations
 
@@ -177,7 +178,7 @@ class _Solution:
         return solve(problem, tape, ops.zeros_like(b), b, list(map(wrap, captured))).x
 
     def _densely(self, apply: Function, b: Array) -> Array:
-        if self._problem.method != "least_squares":
+        if not self.is_dense_fit:
             return by_lu(images(apply, identity(b)), b)
         # A fit's Hessian has the square of its Jacobian's condition, but not in a basis that makes that orthonormal.
         columns = iteration.value_and_columns(
@@ -200,11 +201,16 @@ def _jvp(op: Applied, tangents: Partials) -> Partials:
     flags = present(dots)
 
     def tangent() -> Array:
-        change = ops.zeros_like(solution.x) if of_b is None else of_b
+        change, moved = ops.zeros_like(solution.x) if of_b is None else of_b, pick(solution.parameters, flags)
+        equations = solution.by_parameters(flags)
         if any(flags):
-            moved = pick(solution.parameters, flags)
-            change = change - jvp(solution.by_parameters(flags), [moved], [pick(dots, flags)])[1]
-        return solution.inverse_times(change, is_adjoint=False)
+            change = change - jvp(equations, [moved], [pick(dots, flags)])[1]
+        found = solution.inverse_times(change, is_adjoint=False)
+        if solution.is_dense_fit:
+            # `change` has the rounding of the normal equations. Here the residuals' tangents cancel before it.
+            left = jvp(equations, [moved, solution.x], [pick(dots, flags), found])[1]
+            found = found - solution.inverse_times(left, is_adjoint=False)
+        return found
 
     if of_b is None and not any(flags):
         return [None] * 3

@@ -103,20 +103,36 @@ def scattered(like: Array, seed: Array) -> Array:
     return spread + ops.sign(spread) / 2
 
 
-def gradient_changes(
-    gradient: Function, x: Array, at_x: Array, typical: Array, options: Options
-) -> tuple[Array, Array]:
-    """How far each slope changes when `x` moves a little, and how far it was moved.
+def probe_distance(x: Array, typical: Array | float, options: Options) -> Array:
+    """How far to move each unknown, so that neither rounding nor the tolerance hides the effect."""
+    return max(epsilon(x) ** (1 / 3), 30 * options.rtol) * ops.maximum(abs(x), typical) + 30 * (options.atol or 0)
 
-    A method may stop because rounding hides its progress, or because it is stuck. At a stationary point no slope is
-    larger than this change, whatever the units of the function and of each unknown.
+
+class Probes(NamedTuple):
+    is_stationary: Array
+    changes: Array  # the most of each slope
+    downhill: Array  # a move at whose end the function falls, or zeros
+
+
+def probe_gradient(gradient: Function, x: Array, at_x: Array, typical: Array, options: Options) -> Probes:
+    """A method may stop because rounding hides its progress, or because it is stuck. Small moves tell which.
+
+    At a stationary point they change each slope by more than its size, whatever the units. So they do on a kink, along
+    which the function may still fall; but there a far smaller move changes the slopes as much.
     """
-    fraction = max(epsilon(x) ** (1 / 3), 30 * options.rtol)
-    reach = fraction * ops.maximum(abs(x), typical) + 30 * (options.atol or 0)
+    reach = probe_distance(x, typical, options)
 
-    def probe(number: Array, changes: Array) -> Array:
-        moved = x + ops.where(number < 2, fraction * abs(x), reach) * scattered(x, number)
-        change = abs(gradient(moved) - at_x)
-        return ops.where(ops.isfinite(change), ops.maximum(changes, change), changes)
+    def probe(number: Array, found: tuple[Array, ...]) -> tuple[Array, ...]:
+        least, most, downhill = found
+        is_tiny = number < 2
+        distance = ops.where(number < 4, probe_distance(x, 0, options), reach) / ops.where(is_tiny, 200, 1)
+        # In opposite pairs, since a kink or an inflection shows on one side only.
+        move = ops.where(number & 1, -distance, distance) * scattered(x, number >> 1)
+        slopes = gradient(x + move)
+        change = abs(slopes - at_x)
+        most = ops.where(ops.isfinite(change), ops.maximum(most, change), most)
+        return ops.where(is_tiny, most, least), most, ops.where(~is_tiny & (dot(slopes, move) < 0), move, downhill)
 
-    return fori_loop(0, 5, probe, ops.zeros_like(x)), reach
+    least, most, downhill = fori_loop(0, 10, probe, (ops.zeros_like(x),) * 3)
+    is_smooth = (dot(least, reach) <= dot(most, reach) / 8) | (len(x) == 1)
+    return Probes(is_smooth & ops.all(abs(at_x) <= most), most, downhill)

@@ -23,8 +23,9 @@ from nuvec.optimize.iteration import (
     dot,
     epsilon,
     first_status,
-    gradient_changes,
     is_finite,
+    probe_distance,
+    probe_gradient,
     repeated,
     scalar,
     scattered,
@@ -155,8 +156,8 @@ def lbfgs(f: Function, x0: Array, options: Options) -> Outcome:
         end = descend(start, ops.where(is_first, guess, now.diagonal), first_value, now.steps)
         is_lower = end.point.value < now.best.value - now.best.noise()
         best = chosen(is_first | is_lower, end.point, now.best)
-        changes, reach = gradient_changes(lambda x: evaluate(x).gradient, best.x, best.gradient, typical, options)
-        is_stationary = ops.all(abs(best.gradient) <= changes)
+        probes = probe_gradient(lambda x: evaluate(x).gradient, best.x, best.gradient, typical, options)
+        (is_stationary, changes, downhill), reach = probes, probe_distance(best.x, typical, options)
         has_moved = is_first | is_lower & ops.any(abs(best.x - now.best.x) > reach)
         status = first_status(
             (is_first & ~(is_finite(start.gradient) & ops.isfinite(start.value)), NOT_FINITE),
@@ -168,6 +169,7 @@ def lbfgs(f: Function, x0: Array, options: Options) -> Outcome:
         measured = reach / ops.maximum(changes, epsilon(x0) * abs(best.gradient))
         measured = ops.where(measured < math.inf, measured, ops.min(measured))
         nudge = 100 * options.rtol * ops.maximum(abs(best.x), typical) * scattered(x0, now.rounds)
+        nudge = ops.where(ops.any(downhill != 0), downhill, nudge)
         return _Round(best, best.x + nudge, measured, first_value, now.rounds + 1, end.steps, status)
 
     zero, count = scalar(0.0, x0), scalar(0, x0)

@@ -33,11 +33,13 @@ from nuvec.optimize.iteration import (
     dot,
     epsilon,
     first_status,
-    gradient_changes,
     identity,
     length,
+    probe_distance,
+    probe_gradient,
     repeated,
     scalar,
+    scattered,
     tolerance,
     typical_size,
     value_and_columns,
@@ -60,6 +62,10 @@ class _Model(NamedTuple):
     norms: Array  # of the Jacobian's columns
     undamped: Array  # Gauss and Newton's step, or NaN if the Jacobian is singular
     factors: Any = None  # R and Q.T @ residuals, for the Jacobian Q @ R
+
+    def noise(self) -> Array:
+        """The share of the cost that is rounding."""
+        return 4 * epsilon(self.x) * (1 + ops.sum(self.norms * abs(self.x)) / self.size)
 
 
 def _by_qr(rows: Array) -> tuple[Array, Array]:
@@ -182,20 +188,14 @@ class _Progress(NamedTuple):
     status: Array
 
 
-def levenberg_marquardt(f: Function, x0: Array, options: Options) -> Outcome:
-    """The start is the first trial point, so that the function is compiled once."""
-    eps, typical, zeros, one = epsilon(x0), typical_size(x0), ops.zeros_like(x0), scalar(1.0, x0)
-    floor = eps * eps * typical
-    method = (_Dense if has_dense_jacobian(eval_shape(f, x0).size, len(x0)) else _MatrixFree)(f)
-
-    def noise_of(model: _Model) -> Array:
-        """The share of the cost that is rounding."""
-        return 4 * eps * (1 + ops.sum(model.norms * abs(model.x)) / model.size)
+def _descend(method: _Dense | _MatrixFree, x0: Array, typical: Array, options: Options) -> _Progress:
+    """To a stationary point. The start is the first trial point, so that the function is compiled once."""
+    zeros, one, floor = ops.zeros_like(x0), scalar(1.0, x0), epsilon(x0) ** 2 * typical
 
     def iterate(now: _Progress) -> _Progress:
         old, trial, new, is_first = now.model, now.trial, method.model(now.trial.x), now.steps < 0
         is_valid = ops.isfinite(new.size + ops.sum(new.norms))
-        removed, noise = ops.where(is_valid, 1 - ops.square(new.size / old.size), -math.inf), noise_of(old)
+        removed, noise = ops.where(is_valid, 1 - ops.square(new.size / old.size), -math.inf), old.noise()
         ratio, is_unseen = removed / trial.predicted, ~(trial.predicted > noise)
         # Near the solution the cost is too flat to judge a step, but the next step's gain still can.
         is_last = is_unseen & ~trial.is_damped
@@ -212,7 +212,7 @@ def levenberg_marquardt(f: Function, x0: Array, options: Options) -> Outcome:
         radius = ops.where(is_first, extent, ops.where(corrects, now.radius, radius))
 
         is_small = ops.all(abs(model.undamped) <= tolerance(model.x, floor, options))
-        is_spent = _gain(model, model.undamped) <= options.rtol + noise_of(model)
+        is_spent = _gain(model, model.undamped) <= options.rtol + model.noise()
         is_close = is_small & is_spent | ops.all(abs(model.undamped) <= tolerance(zeros, floor, options))
         status = first_status(
             (is_first & ~is_valid, NOT_FINITE),
@@ -230,13 +230,42 @@ def levenberg_marquardt(f: Function, x0: Array, options: Options) -> Outcome:
 
     blank = _Model(x0, one, zeros, zeros, zeros, (identity(x0), zeros) if isinstance(method, _Dense) else None)
     first = _Trial(x0, one, one, scalar(False, x0), scalar(False, x0))
-    end = repeated(iterate, _Progress(blank, zeros, one, first, scalar(-1, x0), scalar(RUNNING, x0)))
+    return repeated(iterate, _Progress(blank, zeros, one, first, scalar(-1, x0), scalar(RUNNING, x0)))
 
-    def verdict() -> Array:
-        model = end.model
-        gradient = model.slope * model.size
-        changes, _ = gradient_changes(method.gradient, model.x, gradient, typical, options)
-        is_flat = ops.all(changes == 0) | ops.any((changes == 0) & (model.norms == 0) & (end.norms > 0))
-        return ops.where(is_flat, FLAT, ops.where(ops.all(abs(gradient) <= changes), SOLVED, STALLED))
 
-    return Outcome(end.trial.x, end.steps, cond(end.status == STALLED, verdict, lambda: end.status))
+class _Round(NamedTuple):
+    start: Array
+    best: Outcome
+    size: Array  # of its residuals
+    status: Array
+
+
+def levenberg_marquardt(f: Function, x0: Array, options: Options) -> Outcome:
+    """A symmetric start, such as zeros, can lead to a saddle of the cost.
+
+    Then an unknown has never moved, or the Jacobian is singular, and a second descent starts from nearby.
+    """
+    method = (_Dense if has_dense_jacobian(eval_shape(f, x0).size, len(x0)) else _MatrixFree)(f)
+    typical = typical_size(x0)
+
+    def play(now: _Round) -> _Round:
+        end, is_first = _descend(method, now.start, typical, options), now.best.status == RUNNING
+        model, gradient = end.model, end.model.slope * end.model.size
+
+        def verdict() -> tuple[Array, Array]:
+            is_stationary, changes, downhill = probe_gradient(method.gradient, model.x, gradient, typical, options)
+            is_flat = ops.all(changes == 0) | ops.any((changes == 0) & (model.norms == 0) & (end.norms > 0))
+            return ops.where(is_flat, FLAT, ops.where(is_stationary, SOLVED, STALLED)), downhill
+
+        status, downhill = cond(end.status == STALLED, verdict, lambda: (end.status, ops.zeros_like(x0)))
+        is_lower = 1 - ops.square(model.size / now.size) > ops.fmin(model.noise(), 0.5)
+        x, status = chosen(is_first | is_lower, (end.trial.x, status), (now.best.x, now.best.status))
+        is_suspect = (status == SOLVED) & (model.size > 0) & ops.any((model.x == x0) | ops.isnan(model.undamped))
+        nudge = ops.where(
+            ops.any(downhill != 0), downhill, probe_distance(x, typical, options) * scattered(x, end.steps)
+        )
+        best = Outcome(x, now.best.steps + end.steps, status)
+        return _Round(x + nudge, best, model.size, ops.where(is_first & is_suspect, RUNNING, SOLVED))
+
+    running = scalar(RUNNING, x0)
+    return repeated(play, _Round(x0, Outcome(x0, scalar(0, x0), running), scalar(math.inf, x0), running)).best

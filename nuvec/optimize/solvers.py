@@ -23,7 +23,7 @@ from nuvec.optimize.vectors import Packing, options_of
 
 _DEFAULTS = {  # rtol in float32 and in float64, and max_steps
     "root": (2e-6, 1e-12, 500),
-    "fixed_point": (2e-6, 1e-12, 2000),
+    "fixed_point": (2e-6, 1e-12, 10_000),
     "minimize": (1e-5, 1e-10, 20_000),
     "least_squares": (1e-5, 1e-8, 5000),
 }
@@ -139,7 +139,7 @@ def fixed_point(
     max_steps: int | None = None,
     throw: bool = True,
 ) -> OptimizeResult:
-    """The `x` that equals `f(x, *args)`. It iterates `f` from `x0`, and finishes as `root` does.
+    """The `x` that equals `f(x, *args)`. It iterates `f` from `x0`, and if that does not settle goes on as `root` does.
 
     >>> nv.optimize.fixed_point(lambda x: x / 2 + 1, 0.0).x
     array(2., dtype=float32)
