@@ -198,14 +198,16 @@ def _descend(method: _Dense | _MatrixFree, x0: Array, typical: Array, options: O
         removed, noise = ops.where(is_valid, 1 - ops.square(new.size / old.size), -math.inf), old.noise()
         ratio, is_unseen = removed / trial.predicted, ~(trial.predicted > noise)
         # Near the solution the cost is too flat to judge a step, but the next step's gain still can.
-        is_last = is_unseen & ~trial.is_damped
-        is_closer = (removed > -noise) & (_gain(new, new.undamped) < trial.predicted)
+        is_last = is_unseen & ~trial.is_damped & (removed > -noise)
+        is_closer = _gain(new, new.undamped) < trial.predicted
         # A long step leaves a curved valley, to which a short one from its end returns.
         corrects = is_valid & (ratio < 0.25) & ~(is_first | is_last | trial.is_corrected)
         is_accepted = is_first | ~corrects & ops.where(is_last, (removed > noise) | is_closer, ratio > 1e-4)
         model = chosen(is_accepted, new, old)
 
         norms = ops.maximum(now.norms, model.norms)
+        # An unknown that has little effect as yet must not leap far beyond its own size.
+        scale = ops.maximum(norms, 0.3 * model.size / ops.maximum(abs(model.x), ops.maximum(abs(x0), 1)))
         radius = ops.where(is_last | (ratio > 0.75), ops.maximum(now.radius, 2 * trial.reach), now.radius)
         radius = ops.where(is_accepted & (is_last | (ratio > 0.25)), radius, trial.reach / 3)
         extent = ops.maximum(ops.sum(norms * abs(x0)) / 2, model.size / 100)
@@ -222,7 +224,7 @@ def _descend(method: _Dense | _MatrixFree, x0: Array, typical: Array, options: O
             (now.steps + 1 >= options.max_steps, OUT_OF_STEPS),
         )
         origin, bound = chosen(corrects & (status == RUNNING), (new, trial.reach / 10), (model, radius))
-        step, reach, damping = _damped(method, origin, ops.where(norms > 0, norms, 1), bound, status == RUNNING)
+        step, reach, damping = _damped(method, origin, scale, bound, status == RUNNING)
         predicted = _gain(model, step) + damping * ops.square(reach / model.size)
         x = origin.x + ops.where((status == RUNNING) | is_close, step, 0)
         trial = _Trial(x, *chosen(corrects, trial[1:4], (reach, predicted, damping > 0)), corrects)
@@ -241,9 +243,9 @@ class _Round(NamedTuple):
 
 
 def levenberg_marquardt(f: Function, x0: Array, options: Options) -> Outcome:
-    """A symmetric start, such as zeros, can lead to a saddle of the cost.
+    """A symmetric start, such as zeros, can lead to a saddle, and rounding can end the descent of a narrow valley.
 
-    Then an unknown has never moved, or the Jacobian is singular, and a second descent starts from nearby.
+    So if an unknown has never moved, or the undamped step is still long, a second descent starts from nearby.
     """
     method = (_Dense if has_dense_jacobian(eval_shape(f, x0).size, len(x0)) else _MatrixFree)(f)
     typical = typical_size(x0)
@@ -258,12 +260,13 @@ def levenberg_marquardt(f: Function, x0: Array, options: Options) -> Outcome:
             return ops.where(is_flat, FLAT, ops.where(is_stationary, SOLVED, STALLED)), downhill
 
         status, downhill = cond(end.status == STALLED, verdict, lambda: (end.status, ops.zeros_like(x0)))
-        is_lower = 1 - ops.square(model.size / now.size) > ops.fmin(model.noise(), 0.5)
+        reach = probe_distance(model.x, typical, options)
+        is_determined = ops.all(abs(model.undamped) < reach)
+        margin = ops.where(is_determined & (status == SOLVED), 0, ops.fmin(model.noise(), 0.5))
+        is_lower = 1 - ops.square(model.size / now.size) > margin
         x, status = chosen(is_first | is_lower, (end.trial.x, status), (now.best.x, now.best.status))
-        is_suspect = (status == SOLVED) & (model.size > 0) & ops.any((model.x == x0) | ops.isnan(model.undamped))
-        nudge = ops.where(
-            ops.any(downhill != 0), downhill, probe_distance(x, typical, options) * scattered(x, end.steps)
-        )
+        is_suspect = (status == SOLVED) & (model.size > 0) & (ops.any(model.x == x0) | ~is_determined)
+        nudge = ops.where(ops.any(downhill != 0), downhill, reach * scattered(x, end.steps))
         best = Outcome(x, now.best.steps + end.steps, status)
         return _Round(x + nudge, best, model.size, ops.where(is_first & is_suspect, RUNNING, SOLVED))
 

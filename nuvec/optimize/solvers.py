@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from nuvec._core.base.checks import require_callable
+from nuvec._core.base.checks import call_as, require_callable
 from nuvec._core.base.dtypes import float32
 from nuvec._core.base.errors import TreeError, user_line
 from nuvec._core.graph.tape import Tape
@@ -62,7 +62,7 @@ def _optimize(name: str, f: Callable[..., Any], x0: Any, args: Sequence[Any], th
 
     def function(x: Any) -> list[Array]:
         nonlocal values
-        result = f(x, *args)
+        result = call_as(name, "f(x, *args)", f, x, *args)
         if name == "fixed_point":
             return [unknowns.packed(result, "the function's result")]
         values = Packing(name, in_order_of(unknowns.flat.structure, result), unknowns.flat.leaves)

@@ -55,6 +55,19 @@ def test_a_failed_fit_is_nan_alone_and_the_others_keep_their_bits():
         fitted(ys[1]).eval()
 
 
+def test_a_start_on_a_saddle_or_a_maximum_is_left():
+    assert np.isclose(least_squares(lambda p: p[0] * p[1] * T - T, np.zeros(2)).x.prod(), 1)
+    found = least_squares(lambda p: nv.stack([p[0], 2 * p[0] ** 2 - 2, p[1] - 3]), np.zeros(2))
+    np.testing.assert_allclose(abs(found.x), [(7 / 8) ** 0.5, 3])
+
+
+@pytest.mark.long
+def test_rounding_does_not_end_a_float32_fit_in_a_curved_valley():
+    residuals, starts, certified, _ = nist.problem("Bennett5", nv, np.float32)
+    starts = starts[0] * np.random.default_rng(0).normal(1, 0.01, (10, 3)).astype("f")
+    np.testing.assert_allclose(nv.vmap(lambda start: least_squares(residuals, start).x)(starts) / certified, 1, 3e-3)
+
+
 def test_a_start_on_a_plateau_is_no_solution():
     with pytest.raises(nv.Error, match="flat"):
         least_squares(lambda p, y: p[0] * nv.exp(-p[1] * (T + 1)) - y, np.array([1, 1e4]), Y).x.eval()

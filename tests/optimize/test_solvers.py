@@ -80,6 +80,12 @@ def test_hard_roots_are_found_and_no_others(dtype):
     assert not any(root(f, dtype(3), throw=False).success for f in NO_ROOTS)
 
 
+def test_neither_a_pole_nor_an_underflow_is_a_root():
+    assert root(lambda x: 1 / (x - 1) - 2, ONE + 1e-13).x == 1.5
+    assert not root(nv.exp, 0.0, throw=False).success
+    assert root(lambda x: nv.exp(x) - 1, 1e-17).success
+
+
 def test_errors_name_the_cause():
     def solve(a, **options):
         return root(lambda x, a: x**3 - a, ONE, a, **options).x
@@ -98,6 +104,7 @@ def test_errors_name_the_cause():
     ("call", "message"),
     [
         (lambda: root(3, 1.0), "needs a function"),
+        (lambda: root(lambda x: x, 1.0, 2), r"it calls f\(x, \*args\), but .* takes 1 positional"),
         (lambda: root(nv.sin, {}), "x0 holds no number"),
         (lambda: root(lambda x: (x, x), 1.0), "2 real numbers for 1 unknowns"),
         (lambda: root(nv.sin, 1.0, rtol=-1), "rtol must be at least 0"),
@@ -124,7 +131,14 @@ def test_a_fixed_point_is_the_one_that_attracts_and_is_accurate_when_slow():
     wanted = scipy.optimize.brentq(lambda m: np.tanh(2 * m) - m, 0.5, 1)
     assert np.isclose(fixed_point(lambda m: nv.tanh(2 * m), 0.01 * ONE).x, wanted, 1e-12)
     assert np.isclose(fixed_point(lambda x: 0.99999 * x + 1, ONE).x, 1e5, 1e-10)
-    assert not fixed_point(lambda x: x + 1, ONE, throw=False).success
+    for f in (lambda x: x + 1, lambda x: x + nv.exp(-x)):
+        assert not fixed_point(f, ONE, throw=False).success
+
+
+def test_a_markov_chain_ends_in_its_stationary_distribution():
+    chain = np.array([[0.9, 0.1, 0], [0.3, 0.3, 0.4], [0.1, 0.7, 0.2]])
+    found = fixed_point(lambda p: p @ chain, np.array([1.0, 0, 0]))
+    np.testing.assert_allclose(found.x, np.linalg.matrix_power(chain, 200)[0], 1e-13)
 
 
 @long
@@ -171,6 +185,14 @@ def test_minima_are_found_in_any_units_and_no_saddles(dtype):
     assert np.allclose(abs(minimize(lambda x: x[0] ** 2 + (x[1] ** 2 - 1) ** 2, start).x), [0, 1], atol=1e-4)
     for f in (nv.sum, lambda x: x[0] ** 2 - x[1] ** 2, lambda x: nv.exp(-x).sum(), lambda x: -nv.exp(-1e4 * x[0] ** 2)):
         assert not minimize(f, start, throw=False).success
+
+
+@long
+def test_neither_an_inflection_nor_a_point_on_a_falling_kink_is_a_minimum():
+    assert not minimize(lambda x: x**3, ONE, throw=False).success
+    assert not minimize(
+        lambda p: 100 * abs(p[1] - p[0] ** 2) + (1 - p[0]) ** 2, np.array([-1.2, 1.3]), throw=False
+    ).success
 
 
 @long

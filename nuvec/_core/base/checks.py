@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -42,3 +42,13 @@ def as_number(value: Any, what: str, op_name: str = "") -> float:
 def require_callable(f: Any, op_name: str) -> None:
     if not callable(f):
         raise InvalidTypeError(op_name, f"needs a function, not a {type(f).__name__}")
+
+
+def call_as(op_name: str, form: str, f: Callable[..., T], *args: Any) -> T:
+    """`f(*args)`. If the user's function does not take these arguments, the error shows the `form` of the call."""
+    try:
+        return f(*args)
+    except TypeError as error:
+        if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+            raise
+        raise InvalidTypeError(op_name, f"it calls {form}, but {error}") from None

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nuvec._core.base.checks import call_as
 from nuvec._core.base.devices import Device
 from nuvec._core.base.dtypes import DType, is_complex, promote, real_dtype
 from nuvec._core.base.errors import InvalidTypeError, TreeError
@@ -40,7 +41,7 @@ class Caller(NamedTuple):
 
     def conditions(self, events: Sequence[OdeEvent], dtype: DType) -> tuple[Tape, Leaves]:
         def read(y: Leaves, t: Array) -> Leaves:
-            results = [event.condition(self.state.rebuilt(nodes_of(y)), t, *self.args) for event in events]
+            results = [self._call("an event's condition", event.condition, y, t) for event in events]
             with errors_of("odeint"):
                 gaps = [wrap(as_node(x, t.dtype if type(x) is float else None, self.device)) for x in results]
             for gap in gaps:
@@ -59,8 +60,12 @@ class Caller(NamedTuple):
             raise InvalidTypeError("odeint", f"{what} gives complex numbers for a real state; make y0 complex")
         return [leaf.astype(y[0].dtype) for leaf in new]
 
+    def _call(self, what: str, function: Callable[..., Any], y: Leaves, t: Array, *more: Array) -> Any:
+        form = f"{what} with (y, t, {'i, ' * len(more)}*args)"
+        return call_as("odeint", form, function, self.state.rebuilt(nodes_of(y)), wrap(t._read()), *more, *self.args)
+
     def _like_state(self, what: str, function: Callable[..., Any], y: Leaves, t: Array, *more: Array) -> Leaves:
-        result = function(self.state.rebuilt(nodes_of(y)), wrap(t._read()), *more, *self.args)
+        result = self._call(what, function, y, t, *more)
         found = matching_leaves(self.state.structure, result, "odeint", f"{what}'s result, like y0,")
         with errors_of("odeint"):
             leaves = [wrap(promoted([t, like, leaf])[2]) for like, leaf in zip(y, found, strict=True)]

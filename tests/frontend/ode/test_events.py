@@ -252,6 +252,7 @@ def solve(t=(0, 1), **options):
         (lambda: solve(events=nv.OdeEvent(lambda y, t: t, lambda y, t: t)), r"but an event's update gives \(\)"),
         (lambda: solve(events=nv.OdeEvent(lambda y, t: t), max_events=0), "max_events must be at least 1"),
         (lambda: solve(jump=lambda y, t, i: y), "jump needs jump_times"),
+        (lambda: solve(jump_times=[0.5], jump=lambda y, t: y), r"it calls jump with \(y, t, i, \*args\)"),
         (lambda: solve(jump_times=0.5), "jump_times must lie along one axis"),
         (lambda: solve(jump_times=[0.5], jump=lambda y, t, i: 1j * y), "complex numbers for a real state"),
         (lambda: solve([0, 2, 1], jump_times=[0.5]).eval(), "must all rise or all fall"),
