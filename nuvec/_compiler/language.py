@@ -241,8 +241,8 @@ class Plan(NamedTuple):
     arena_bytes: int
     failures: Sequence[Failure]
     reuses: Sequence[Reuse] = ()
-    # If rare code is left out: gives the whole plan, which has the same outputs. A run that reaches it starts again.
-    completed: Callable[[], Plan] | None = None
+    # If rare code is left out: the plan with that of a subject, and the same outputs. A run that needs it starts again.
+    completed: Callable[[str], Plan] | None = None
 
 
 def bodies(step: Step) -> list[Sequence[Step]]:

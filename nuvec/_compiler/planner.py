@@ -20,7 +20,7 @@ from nuvec._compiler.tiling import tile_chains
 from nuvec._core.base.context import context
 from nuvec._core.base.devices import preferences
 from nuvec._core.base.layout import Layout
-from nuvec._core.control.rare import has_rare_code, without_rare_code
+from nuvec._core.control.rare import rare_subjects, without_rare_code
 from nuvec._core.graph.node import Type
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.tape import Tape
@@ -35,11 +35,16 @@ def make_plan(tape: Tape, layouts: Sequence[Layout] | None = None, donatable: Co
 
     The plan's `reuses` are among the `donatable`.
     """
-    if has_rare_code(tape) and preferences(tape.types[-1].device).defers_rare_code and not tape.has_effects:
-        first = _plan(simplify(without_rare_code(tape)), layouts, donatable)
+
+    def without(subjects: set[str], donatable: Collection[int]) -> Plan:
+        plan = _plan(simplify(without_rare_code(subjects, tape) if subjects else tape), layouts, donatable)
+        return plan._replace(completed=cache(lambda name: without(subjects - {name}, ())) if subjects else None)
+
+    if (rare := rare_subjects(tape)) and preferences(tape.types[-1].device).defers_rare_code and not tape.has_effects:
+        first = without(rare, donatable)
         if not first.reuses:  # with effects or writes in place, a run could not start again
-            return first._replace(completed=cache(lambda: _plan(simplify(tape), layouts, ())))
-    return _plan(simplify(tape), layouts, donatable)
+            return first
+    return without(set(), donatable)
 
 
 @context.restoring

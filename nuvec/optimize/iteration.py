@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from nuvec import tree
+from nuvec._core.control.rare import rare
 from nuvec._core.walks.batching import map_function
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, wrap
@@ -69,6 +70,11 @@ def first_status(*cases: tuple[Array, int | Array]) -> Array:
 def repeated(step: Callable[[Any], T], start: T) -> T:
     """Steps from one state to the next, while its `status` is RUNNING."""
     return while_loop(lambda state: state.status == RUNNING, step, start)  # type: ignore[no-any-return]
+
+
+def seldom(x: Array, subject: str) -> Array:
+    """Marks a branch that few problems take, so that it is compiled only for those."""
+    return wrap(rare(x._read(), subject))
 
 
 def images(linear: Function, rows: Array) -> Array:

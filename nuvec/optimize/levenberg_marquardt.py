@@ -40,6 +40,7 @@ from nuvec.optimize.iteration import (
     repeated,
     scalar,
     scattered,
+    seldom,
     tolerance,
     typical_size,
     value_and_columns,
@@ -47,6 +48,7 @@ from nuvec.optimize.iteration import (
 from nuvec.optimize.linear import Operator, cg_cycle
 
 _MOST_ELEMENTS, _MOST_DAMPINGS, _CG_STEPS = 1 << 26, 10, 500
+_SAFEGUARDS = "a fit's safeguards"
 
 
 def has_dense_jacobian(residuals: int, unknowns: int) -> bool:
@@ -97,7 +99,7 @@ class _Dense(NamedTuple):
         is_in_range = ops.all((norms > math.sqrt(np.finfo(x.dtype).tiny / eps)) & (norms < math.inf))
         is_accurate = is_in_range & ops.all(ops.diagonal(lower) > eps**0.25 * norms[:-1])
         triangle, projected, norms = cond(
-            is_accurate, lambda: quick, lambda: (*_by_qr(rows), linalg.norm(rows, axis=1))
+            is_accurate, lambda: quick, lambda: (*_by_qr(seldom(rows, _SAFEGUARDS)), linalg.norm(rows, axis=1))
         )
         is_regular = ops.all(abs(ops.diagonal(triangle)) > 4 * eps * norms[:-1])
         slope = ops.sum(triangle * (projected / norms[-1])[:, None], 0)
@@ -255,7 +257,8 @@ def levenberg_marquardt(f: Function, x0: Array, options: Options) -> Outcome:
         model, gradient = end.model, end.model.slope * end.model.size
 
         def verdict() -> tuple[Array, Array]:
-            is_stationary, changes, downhill = probe_gradient(method.gradient, model.x, gradient, typical, options)
+            x = seldom(model.x, _SAFEGUARDS)
+            is_stationary, changes, downhill = probe_gradient(method.gradient, x, gradient, typical, options)
             is_flat = ops.all(changes == 0) | ops.any((changes == 0) & (model.norms == 0) & (end.norms > 0))
             return ops.where(is_flat, FLAT, ops.where(is_stationary, SOLVED, STALLED)), downhill
 

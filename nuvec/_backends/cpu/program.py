@@ -121,17 +121,17 @@ class CpuProgram:
 class _Replanned:
     """Runs a program under other numbers of threads than it was made for, with tasks that are cut anew for each.
 
-    It also runs the whole plan, once a run has reached the rare code that the first plan left out.
+    It also runs a fuller plan, once a run has reached rare code that the first plan left out.
     """
 
     def __init__(self, assembler: _Assembler) -> None:
         self._assembler = assembler
         self._by_threads: dict[int, tuple[Native, int]] = {}
 
-    def complete(self) -> None:
+    def complete(self, subject: str) -> None:
         assembler = copy(self._assembler)
         if assembler.plan.completed is not None:
-            assembler.plan = assembler.plan.completed()
+            assembler.plan = assembler.plan.completed(subject)
             assert assembler.plan.results == self._assembler.plan.results
         self._assembler, self._by_threads = assembler, {}
 

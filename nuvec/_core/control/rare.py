@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from functools import partial
+
 from nuvec._core.base.dtypes import bool_, int64
 from nuvec._core.base.errors import Failure, TraceError
 from nuvec._core.control.loop import all_equations, map_sub_tapes
@@ -12,30 +15,38 @@ from nuvec._core.primitives.elementwise import cast, check
 from nuvec._core.primitives.sources import zeros
 from nuvec._core.primitives.views import broadcast
 
-REACHED = Failure(TraceError, "compile", "the program reached code that was left out")
-_RARE = Primitive("rare", expand=lambda inputs: inputs, batch=lambda op: rare(op.inputs[0]), is_identity=True)
+_RARE = Primitive(
+    "rare", expand=lambda inputs, _: inputs, batch=lambda op: rare(op.inputs[0], *op.params), is_identity=True
+)
 
 
-def rare(x: Node) -> Node:
-    """Marks the loop's body or the branch that uses the result. It has no derivative."""
-    return apply(_RARE, (x,), (), x.type)
+class LeftOut(TraceError):
+    """A run has reached rare code. Its `op_name` is the subject."""
 
 
-def has_rare_code(tape: Tape) -> bool:
-    return any(equation.prim is _RARE for equation in all_equations(tape))
+def rare(x: Node, subject: str) -> Node:
+    """Marks the loop's body or the branch that uses the result. It has no derivative.
+
+    All the code of one subject is compiled together.
+    """
+    return apply(_RARE, (x,), (subject,), x.type)
 
 
-def without_rare_code(tape: Tape) -> Tape:
-    """Each marked body only fails with `REACHED`."""
+def rare_subjects(tape: Tape) -> set[str]:
+    return {equation.params[0] for equation in all_equations(tape) if equation.prim is _RARE}
+
+
+def without_rare_code(subjects: Collection[str], tape: Tape) -> Tape:
+    """Each body that is marked with one of them only fails with `LeftOut`."""
+    marks = [e.params[0] for e in tape.equations if e.prim is _RARE and e.params[0] in subjects]
 
     def stub(_: Nodes) -> Nodes:
         no = zeros(Type((), bool_, tape.types[-1].device))
-        no = check(no, no, zeros(no.type.with_dtype(int64)), REACHED)
+        no = check(no, no, zeros(no.type.with_dtype(int64)), Failure(LeftOut, marks[0], "it was left out"))
         return [broadcast(cast(no, result.dtype), result.shape) for result in tape.output_types]
 
-    if any(equation.prim is _RARE for equation in tape.equations):
+    if marks:
         return trace("rare", tape.input_types, stub).tape
-    inner = (
-        e._replace(params=map_sub_tapes(without_rare_code, e.params)) if e.prim.multi else e for e in tape.equations
-    )
+    without = partial(without_rare_code, subjects)
+    inner = (e._replace(params=map_sub_tapes(without, e.params)) if e.prim.multi else e for e in tape.equations)
     return Tape(tape.input_types, tuple(inner), tape.outputs)

@@ -179,7 +179,7 @@ class Stepper(NamedTuple):
 
         if method == STIFF:
             if self.options.method == AUTO:
-                size = wrap(rare(size._read()))
+                size = wrap(rare(size._read(), STIFF))
             trial = rosenbrock(self.equations, now.y, elapsed, size.astype(dtype), self.interpolates)
         else:
             trial = dormand_prince(self.equations, now.y, elapsed, size.astype(dtype), now.slope, now.has_slope)

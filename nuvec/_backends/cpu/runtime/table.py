@@ -25,7 +25,7 @@ from nuvec._core.base.context import context, profiling_threads
 from nuvec._core.base.dtypes import DType, NumpyArray
 from nuvec._core.base.errors import Failure
 from nuvec._core.base.layout import Shape
-from nuvec._core.control.rare import REACHED
+from nuvec._core.control.rare import LeftOut
 
 _HOLD_GIL_NS = 20_000  # releasing the GIL costs more than a shorter program would give to other threads
 _SPARE_BYTES = 1024  # of a result that is worth keeping for the next call
@@ -52,7 +52,7 @@ class Replanned(Protocol):
 
     def __call__(self, *arrays: NumpyArray) -> tuple[NumpyArray, ...]: ...
 
-    def complete(self) -> None: ...
+    def complete(self, subject: str) -> None: ...
 
 
 class _Host:
@@ -69,9 +69,10 @@ class _Host:
     def __call__(self, pointer: int) -> None:
         frame = Frame(pointer)
         if status := frame.words[frames.STATUS]:
-            if self.failures[status - 1] != REACHED or self.replanned is None:
-                raise self.failures[status - 1].error(frame.words[frames.CULPRIT])
-            self.replanned.complete()
+            failure = self.failures[status - 1]
+            if failure.kind is not LeftOut or self.replanned is None:
+                raise failure.error(frame.words[frames.CULPRIT])
+            self.replanned.complete(failure.op_name)
         elif (request := frame.words[frames.REQUEST]) == frames.START_WORKERS:
             threads.start_workers()
         elif request != frames.FIND_COUNTERS:
