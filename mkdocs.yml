@@ -64,6 +64,7 @@ nav:
           - random.md
           - linalg.md
           - sparse.md
+          - special.md
           - sorting.md
           - standard.md
       - Transforms:

@@ -150,9 +150,10 @@ def find(name):
     usual = {size: parameter.default for size, parameter in signature(sized[model]).parameters.items()}
     sizes = dict(usual)
     for size, _, value in (pair.partition("=") for pair in given.split(",") if pair):
-        if size not in usual or not value.isdecimal() or not int(value):
+        is_name = isinstance(usual.get(size), str)
+        if size not in usual or not (is_name or (value.isdecimal() and int(value))):
             raise ValueError(f"{model} takes positive sizes such as {','.join(f'{k}={v}' for k, v in usual.items())}")
-        sizes[size] = int(value)
+        sizes[size] = value if is_name else int(value)
     case = sized[model](**sizes)
     return case._replace(sizes=sizes, target=case.target if sizes == usual else None)
 

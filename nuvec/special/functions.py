@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,7 @@ __all__ = [
 ]  # fmt: skip
 
 _LARGEST_FACTORIAL = 170  # that float64 holds
+_LOG_SMALLEST = -708  # of its normal numbers
 
 
 def real_floats(*operands: ArrayLike) -> tuple[list[Array], Callable[[Array], Array]]:
@@ -112,9 +114,11 @@ def polygamma(n: ArrayLike, x: ArrayLike) -> Array:
         return polygamma_of_order(n, x)
     (x,), rounded = real_floats(x)
     n = ops.asarray(n, dtype=float64, device=x.device)
-    size = gamma(n + 1) * zeta(n + 1, x)
+    series = zeta(n + 1, x)
+    size = gamma(n + 1) * series
+    has_underflowed = (abs(series) < sys.float_info.min) & (lgamma(n) - n * ops.log(x) > _LOG_SMALLEST)
     result = ops.where(n == 0, polygamma_of_order(0, x), ops.where(n % 2 == 0, -size, size))
-    return rounded(result * nan_unless((n % 1 == 0) & (n <= _LARGEST_FACTORIAL), result))
+    return rounded(result * nan_unless((n % 1 == 0) & (n <= _LARGEST_FACTORIAL) & ~has_underflowed, result))
 
 
 @op
@@ -174,8 +178,8 @@ def _logsumexp_and_sign(a: ArrayLike, axis: Axes, b: ArrayLike, keepdims: bool) 
     counted = ops.where(b == 0, -math.inf, wrap(stop_gradient(a._read())))
     largest = ops.max(counted, axis, keepdims=True, initial=-math.inf)
     shift = ops.where(ops.isfinite(largest), largest, 0)
-    weights = ops.exp(a - shift)
-    terms, leads = ops.where((b == 0) & ~ops.isfinite(weights), 0, b * weights), counted == largest
+    root = ops.exp(0.5 * (a - shift))  # its square could underflow where a large b makes up for that
+    terms, leads = ops.where((b == 0) & ~ops.isfinite(root), 0, b * root * root), counted == largest
     # The largest terms are kept apart, or a total near 1 would round away the others.
     head, rest = (ops.where(chosen, terms, 0).sum(axis, keepdims) for chosen in (leads, ~leads))
     total = head + rest

@@ -24,9 +24,12 @@ from nuvec.special.functions import applied, nan_unless, real_floats
 
 
 class method:
-    """Makes `norm.pdf(x, loc, scale)` and `norm(loc, scale).pdf(x)` one op, whose `self` holds arrays of one float."""
+    """Makes `norm.pdf(x, loc, scale)` and `norm(loc, scale).pdf(x)` one op, whose `self` holds arrays of one float.
 
-    def __init__(self, compute: Callable[[Any, Array], Array]) -> None:
+    Half floats arrive widened. A method with a parameter `given` also gets its point as the caller gave it.
+    """
+
+    def __init__(self, compute: Callable[..., Array]) -> None:
         self._op = cache(partial(_as_op, compute))
 
     def __get__(self, frozen: Any, cls: type) -> Callable[..., Array]:
@@ -34,8 +37,8 @@ class method:
         return function if frozen is None else partial(function, **attrs.asdict(frozen, recurse=False))
 
 
-def _as_op(compute: Callable[[Any, Array], Array], cls: type) -> Callable[..., Array]:
-    point = [*inspect.signature(compute).parameters.values()][1]
+def _as_op(compute: Callable[..., Array], cls: type) -> Callable[..., Array]:
+    _, point, *wants_given = inspect.signature(compute).parameters.values()
     point = point.replace(name="k") if issubclass(cls, Discrete) else point
     signature = inspect.Signature([point, *inspect.signature(cls).parameters.values()])
 
@@ -48,7 +51,8 @@ def _as_op(compute: Callable[[Any, Array], Array], cls: type) -> Callable[..., A
         absent = [name for name, x in bound.arguments.items() if x is None is signature.parameters[name].default]
         given = {name: x for name, x in bound.arguments.items() if name not in absent}
         (x, *parameters), rounded = real_floats(*given.values())
-        return rounded(compute(cls(**dict(zip([*given][1:], parameters, strict=True))), x))
+        distribution = cls(**dict(zip([*given][1:], parameters, strict=True)))
+        return rounded(compute(distribution, x, *[given[point.name]] * len(wants_given)))
 
     function.__name__, function.__qualname__ = compute.__name__, f"{cls.__name__}.{compute.__name__}"
     function.__doc__, function.__module__ = compute.__doc__, cls.__module__
@@ -91,9 +95,13 @@ class Univariate:
     def _log_density(self, z: Array) -> Array:
         raise NotImplementedError
 
+    def _vanishes(self, z: Array) -> Array | bool:
+        """Where the density is 0 inside the support. Asking its formula would make a gradient compute the value."""
+        return False
+
     def _density(self, z: Array) -> Array:
         """For its derivatives. The logarithm cannot give them where the density is 0, but rises."""
-        return exp_of(self._log_density(z))
+        return ops.where(self._vanishes(z), 0, exp_of(self._log_density(z)))
 
     def _tail(self, z: Array, upper: bool, in_logs: bool) -> Array:
         raise NotImplementedError
@@ -151,14 +159,14 @@ class Continuous(Univariate):
         inside = self._log_density(z) - ops.log(self.scale)
         if self._support[0] == -math.inf:
             return inside
-        return ops.where(self._is_outside(z) | (inside == -math.inf), -math.inf, inside)
+        return ops.where(self._is_outside(z) | self._vanishes(z), -math.inf, inside)
 
     def _pdf(self, z: Array) -> Array:
         inside = applied(nudged, self._density(z) / self.scale, ops.exp(self._logpdf(z)))
         return inside if self._support[0] == -math.inf else ops.where(self._is_outside(z), 0, inside)
 
     def _is_outside(self, z: Array) -> Array:
-        return (z < self._support[0]) | (z > self._support[1])
+        return (z < self._support[0]) | (z > self._support[1]) | (z == math.inf)
 
     @method
     def logpdf(self, x: Array) -> Array:
@@ -190,8 +198,7 @@ class Discrete(Univariate):
         return (k >= 0) & (k <= self._last()) & (k - ops.floor(k) == 0)
 
     def _logpmf(self, k: Array) -> Array:
-        inside = self._log_density(k)
-        return ops.where(self._is_possible(k) & (inside != -math.inf), inside, -math.inf)
+        return ops.where(~self._is_possible(k) | self._vanishes(k), -math.inf, self._log_density(k))
 
     def _pmf(self, k: Array) -> Array:
         return ops.where(self._is_possible(k), applied(nudged, self._density(k), ops.exp(self._log_density(k))), 0)

@@ -64,9 +64,12 @@ class lognorm(Continuous):
     def _is_valid(self) -> ArrayLike:
         return self.s > 0
 
+    def _vanishes(self, z: Array) -> Array:
+        return z == 0
+
     def _log_density(self, z: Array) -> Array:
         y = ops.log(z)
-        return ops.where(z == 0, -math.inf, -0.5 * ops.square(y / self.s) - y - (ops.log(self.s) + LOG_2PI / 2))
+        return -0.5 * ops.square(y / self.s) - y - (ops.log(self.s) + LOG_2PI / 2)
 
     def _tail(self, z: Array, upper: bool, in_logs: bool) -> Array:
         return _normal_tail(ops.log(z) / self.s, upper, in_logs)
@@ -173,6 +176,9 @@ class gamma(Continuous):
     def _is_valid(self) -> ArrayLike:
         return self.a > 0
 
+    def _vanishes(self, z: Array) -> Array:
+        return (z == 0) & (self.a > 1)
+
     def _log_density(self, z: Array) -> Array:
         return applied(sp.log_gamma_density, self.a, z)
 
@@ -195,6 +201,9 @@ class beta(Continuous):
 
     def _is_valid(self) -> ArrayLike:
         return (self.a > 0) & (self.b > 0)
+
+    def _vanishes(self, z: Array) -> Array:
+        return ((z == 0) & (self.a > 1)) | ((z == 1) & (self.b > 1))
 
     def _log_density(self, z: Array) -> Array:
         return applied(sp.log_beta_density, self.a, self.b, z)

@@ -1,6 +1,8 @@
-"""Distributions of counts. Their masses and tails are those of the gamma and beta distributions, seen sideways."""
+"""Distributions of counts. Their masses and tails are gamma and beta densities and tails, with the count as a shape."""
 
 from __future__ import annotations
+
+import math
 
 from nuvec._core.primitives import special as sp
 from nuvec._core.primitives.transcendental import nudged
@@ -26,6 +28,9 @@ class poisson(Discrete):
     def _is_valid(self) -> ArrayLike:
         return self.mu >= 0
 
+    def _vanishes(self, z: Array) -> Array:
+        return ((z > 0) & (self.mu == 0)) | (self.mu == math.inf)
+
     def _log_density(self, z: Array) -> Array:
         return applied(sp.log_gamma_density, z + 1, self.mu)
 
@@ -48,6 +53,9 @@ class bernoulli(Discrete):
 
     def _last(self) -> float:
         return 1
+
+    def _vanishes(self, z: Array) -> Array:
+        return self.p == 1 - z
 
     def _log_density(self, z: Array) -> Array:
         return ops.where(z == 1, ops.log(self.p), ops.log1p(-self.p))
@@ -73,6 +81,9 @@ class binom(Discrete):
     def _last(self) -> ArrayLike:
         return self.n
 
+    def _vanishes(self, z: Array) -> Array:
+        return ((z > 0) & (self.p == 0)) | ((z < self.n) & (self.p == 1))
+
     def _log_density(self, z: Array) -> Array:
         usual = applied(sp.log_beta_density, z + 1, self.n - z + 1, self.p) - ops.log1p(self.n)
         # Only at the ends can the probability be close to 1, where its logarithm needs more digits than that leaves.
@@ -96,6 +107,9 @@ class nbinom(Discrete):
 
     def _is_valid(self) -> ArrayLike:
         return (self.n > 0) & (self.p > 0) & (self.p <= 1)
+
+    def _vanishes(self, z: Array) -> Array:
+        return (z > 0) & (self.p == 1)
 
     def _log_density(self, z: Array) -> Array:
         usual = applied(sp.log_beta_density, self.n, z + 1, self.p) + ops.log(self.p / (self.n + z))

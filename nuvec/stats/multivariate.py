@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from nuvec import linalg
-from nuvec._core.base.dtypes import float64
+from nuvec._core.base.dtypes import float64, float_info, is_half
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.scalar.float_tools import LOG_2PI
 from nuvec._frontend import ops
@@ -27,8 +27,16 @@ class dirichlet:
     alpha: ArrayLike
 
     @method
-    def logpdf(self, x: Array) -> Array:
+    def logpdf(self, x: Array, given: ArrayLike) -> Array:
         """The logarithm of the density, which is `-inf` off the simplex."""
+        return self._logpdf(x, given)
+
+    @method
+    def pdf(self, x: Array, given: ArrayLike) -> Array:
+        """The density."""
+        return exp_of(self._logpdf(x, given))
+
+    def _logpdf(self, x: Array, given: ArrayLike) -> Array:
         if self.alpha.ndim != 1 or not x.ndim or len(self.alpha) - len(x) not in (0, 1):
             wanted = "a vector alpha, and x with as many components along its first axis, or one fewer"
             raise InvalidValueError("", f"needs {wanted}, not shapes {self.alpha.shape} and {x.shape}")
@@ -36,21 +44,18 @@ class dirichlet:
         if x.shape[-1] < len(alpha):
             x = ops.concat([x, 1 - x.sum(-1, keepdims=True)], -1)
         inside = xlogy(alpha - 1, x).sum(-1) + (ops.lgamma(alpha.sum()) - ops.lgamma(alpha).sum())
-        is_outside = (x < 0).any(-1) | (abs(x.sum(-1) - 1) > _SIMPLEX_TOLERANCE) | (inside == -math.inf)
+        dtype = ops.asarray(given).dtype
+        tolerance = float(float_info(dtype).eps) if is_half(dtype) else _SIMPLEX_TOLERANCE
+        is_outside = (x < 0).any(-1) | (abs(x.sum(-1) - 1) > tolerance) | (inside == -math.inf)
         return ops.where(is_outside, -math.inf, inside) * nan_unless((alpha > 0).all(), x)
-
-    @method
-    def pdf(self, x: Array) -> Array:
-        """The density."""
-        return exp_of(self.logpdf(x))
 
 
 @define
 class multivariate_normal:
     """The normal distribution of vectors, which lie along the last axis of `x`. The mean is 0 by default.
 
-    `cov` is a matrix or a batch of them, a vector of variances, or one variance. Unless it is positive definite, the
-    result is NaN.
+    `cov` is a matrix or a batch of them, a vector of variances, or one variance. Only a matrix's lower triangle is
+    read. Unless it is positive definite, the result is NaN.
 
     >>> nv.stats.multivariate_normal.logpdf([1.0, 0.0], cov=[[2.0, 1.0], [1.0, 2.0]])
     array(-2.7205164, dtype=float32)

@@ -18,7 +18,7 @@ class Case(NamedTuple):
     limit: float  # in last places
     kinds: list  # functions of a generator and a size, which give the arguments
     scale: Callable = lambda y, *inputs: y  # the number in whose last place the error is measured
-    function: str = ""  # if the name says more
+    function: Callable | None = None  # if the name says more
 
 
 def between(low, high):
@@ -93,6 +93,10 @@ def betaln(a, b):
         return mp.log(abs(mp.beta(a, b)))
 
 
+def beta(a, b):
+    return mp.exp(betaln(a, b)) * mp.sign(mp.rgamma(a) * mp.rgamma(b) * mp.rgamma(a + b))
+
+
 def envelope(y, x):
     return max(abs(y), mp.sqrt(2 / mp.pi / abs(x))) if abs(x) > 2 else y
 
@@ -118,9 +122,15 @@ CASES = {
     "log_ndtr": Case(log_ndtr, 5, [between(-3, 3), between(-15, 15), between(-50, 39), powers(0, 18, -1)]),
     "ndtri": Case(ndtri, 5, [between(0, 1), between(0.999, 1), powers(-45, 0), powers(-323, 0)]),
     "logit": Case(lambda p: mp.log(p / (1 - p)), 3, [between(0, 1), between(0.499, 0.501), powers(-323, 0), SMALL]),
+    "expit": Case(mp.sigmoid, 2, [between(-3, 3), between(-110, 20), between(-750, 40)]),
     "gamma": Case(mp.gamma, 6, [between(-6, 6), between(-40, 36), between(-180, 172), SMALL, powers(-30, 0, -1)]),
     "betaln": Case(betaln, 40, BETA, lambda y, a, b: max(abs(y), 1)),
-    "beta": Case(lambda a, b: mp.exp(betaln(a, b)), 40, BETA[:3], by_its_logarithm),
+    "beta": Case(
+        beta,
+        40,
+        BETA[:3],
+        by_its_logarithm,
+    ),
     "gammainc": Case(lambda a, x: gamma_tails(a, x)[0], 40, GAMMA_TAILS, by_its_logarithm),
     "gammaincc": Case(lambda a, x: gamma_tails(a, x)[1], 40, GAMMA_TAILS, by_its_logarithm),
     "betainc": Case(lambda a, b, x: beta_tails(a, b, x)[0], 60, BETA_TAILS, by_its_logarithm),
@@ -134,13 +144,26 @@ CASES = {
         lambda s, q: mp.extradps(40)(mp.zeta)(s, q),
         12,
         [together(between(1, 12), powers(-3, 2)), together(between(1, 3), powers(0, 9))],
-        function="zeta",
+        function=nv.special.zeta,
     ),
-    "zeta(x)": Case(mp.zeta, 60, [between(-1.9, 3), between(-60, 60)], by_its_logarithm, "zeta"),
+    "zeta(x)": Case(mp.zeta, 60, [between(-1.9, 3), between(-60, 60)], by_its_logarithm, nv.special.zeta),
+    "entr": Case(lambda x: -x * mp.log(x), 3, [between(0, 2), SMALL, HUGE]),
+    "xlogy": Case(lambda x, y: x * mp.log(y), 3, [together(between(-9, 9), y) for y in (between(0, 2), SMALL, HUGE)]),
+    "xlog1py": Case(lambda x, y: x * mp.log1p(y), 4, [together(between(-9, 9), y) for y in (between(-1, 1), SMALL)]),
+    "multigammaln(a, 3)": Case(
+        lambda a: 1.5 * mp.log(mp.pi) + sum(mp.loggamma(a - k / 2) for k in range(3)),
+        6,
+        [between(1, 9), powers(0.5, 30)],
+        function=lambda a: nv.special.multigammaln(a, 3),
+    ),
     "rel_entr": Case(
         lambda x, y: x * mp.log(x / y), 4, [together(*[between(0.9, 1)] * 2), together(*[powers(-30, 30)] * 2)]
     ),
 }
+
+
+def ours(name):
+    return CASES[name].function or getattr(nv.special, name)
 
 
 def samples(case, dtype, size):
@@ -168,7 +191,7 @@ def largest_error(name, dtype, size):
     """With the point that has it."""
     case = CASES[name]
     points = samples(case, dtype, size)
-    found = errors(case, points, np.asarray(getattr(nv.special, case.function or name)(*points)))
+    found = errors(case, points, np.asarray(ours(name)(*points)))
     return found.max(), points[:, found.argmax()].tolist()
 
 

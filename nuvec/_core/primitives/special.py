@@ -17,6 +17,7 @@ from nuvec._core.graph.schema import Fields, OpSchema, register, require, requir
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.elementwise import add, divide, multiply, negative, subtract
 from nuvec._core.primitives.elementwise_records import Builder, by, op
+from nuvec._core.primitives.sources import full
 from nuvec._core.primitives.transcendental import polygamma
 from nuvec._core.scalar import bessel, densities, exp_log, incomplete, normal, zetas
 from nuvec._core.scalar import gamma as gammas
@@ -32,7 +33,7 @@ def _special(name: str, recipe: Recipe, *slopes: Builder | None, has_flag: bool 
 
     A flag is one more input, which has no slope. A recipe with one is for float64 alone.
     """
-    if None in slopes:
+    if None in slopes or has_flag:
         _RECIPES[name] = recipe, len(slopes) + has_flag
     rules = [by(slope or partial(_slope, name, (place,))) for place, slope in enumerate(slopes)]
     scalar = _in_double(recipe) if has_flag else whole(recipe) if None in slopes else recipe
@@ -124,13 +125,19 @@ def _tails(name: str, recipe: Recipe, density: Builder, shapes: int) -> tuple[Bu
         size = density(*inputs[:-1])
         return ew.select(ew.equal(inputs[-1], 0), size, negative(size))
 
+    def by_shape(place: int, y: Node, *inputs: Node) -> Node:
+        """The recipe treats a shape of 0 as a constant, so the slope there is taken just beside it."""
+        moved = add(inputs[place], ew.select(ew.equal(inputs[place], 0), full(y.type, 1e-30), 0))
+        return _slope(name, (place,), y, *inputs[:place], moved, *inputs[place + 1 :])
+
     def log_slope(y: Node, *inputs: Node) -> Node:
         """The recipe's derivative follows a small tail past its underflow. A large one needs the density's care."""
         of_large = multiply(slope(y, *inputs), ew.exp(negative(y)))
         return ew.select(ew.less(y, -1), _slope(f"log_{name}", (shapes,), y, *inputs), of_large)
 
+    by_shapes = [partial(by_shape, place) for place in range(shapes)]
     return (
-        _special(name, partial(recipe, in_logs=False), *[None] * shapes, slope, has_flag=True),
+        _special(name, partial(recipe, in_logs=False), *by_shapes, slope, has_flag=True),
         _special(f"log_{name}", partial(recipe, in_logs=True), *[None] * shapes, log_slope, has_flag=True),
     )
 

@@ -112,6 +112,7 @@ def beta(a: Scalar, b: Scalar) -> Scalar:
 
     def signed(a: Scalar, b: Scalar, size: Scalar) -> Scalar:
         first, second, third = (sign_of_power(select(x < 0, x.unary("floor"), 0)) for x in (a, b, a + b))
-        return select(size < math.inf, first * second * third * size, size)
+        is_pole = size.eq(math.inf) & (((a <= 0) & is_whole(a)) | ((b <= 0) & is_whole(b)))
+        return select(is_pole, size, first * second * third * size)
 
     return rarely((a < 0) | (b < 0), signed, [wide_a, wide_b, result], result).cast(a.dtype)

@@ -60,7 +60,7 @@ def ndtri(p: Scalar) -> Scalar:
     """sqrt(2) erfinv(2 p - 1), where 1 - (2 p - 1)^2 comes straight from p."""
     x, gap = fma(p, 2, -1), 4 * fma(-p, p, p)
     usual = central_erfinv(x, -exp_log.log_of_normal(gap))
-    return math.sqrt(2) * rarely(gap < ERFINV_GAP, _far_erfinv, [x, gap], usual)
+    return math.sqrt(2) * rarely(~(gap >= ERFINV_GAP), _far_erfinv, [x, gap], usual)
 
 
 def _far_erfinv(x: Scalar, gap: Scalar) -> Scalar:

@@ -6,6 +6,7 @@ does not exist. The elementary functions work on bit patterns, so here each is o
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import NamedTuple, TypeAlias
@@ -38,7 +39,7 @@ class _Dual(NamedTuple):
 
 
 def derivative(recipe: Recipe, position: int) -> Recipe:
-    """By the input at that position. It is NaN where the recipe is."""
+    """By the input at that position. It is NaN where the recipe is, or has overflowed from a clamped input."""
 
     def differentiated(*inputs: Scalar) -> Scalar:
         code = inputs[0].code
@@ -57,7 +58,8 @@ def derivative(recipe: Recipe, position: int) -> Recipe:
         duals = [_Dual(x, x.like(1) if place == position else None) for place, x in enumerate(inputs)]
         function = function_of(recipe, [x.dtype for x in inputs])
         result = interpret(function, duals, emit, lambda op, *args: code.block(op, *(x.value for x in args)))
-        return select(result.value.ne(result.value), result.value, _or_zero(result))  # a literal NaN has no tangent
+        value, tangent = result.value, _or_zero(result)
+        return select(value.ne(value) | (abs(value).eq(math.inf) & tangent.eq(0)), math.nan, tangent)
 
     return differentiated
 

@@ -69,7 +69,7 @@ LOSSY = {
     "out": lambda x: np.exp(x, out=np.zeros(3)),
     "a slice assigned": assigned(slice(None)),
     "an element assigned": assigned(0),
-    "a ufunc that nuvec lacks": special.j0,
+    "a ufunc that nuvec lacks": special.y0,
     "a ufunc's method": np.add.accumulate,
     "a function that nuvec lacks": np.i0,
     "an option that nuvec lacks": lambda x: np.gradient(x, edge_order=2),

@@ -151,7 +151,7 @@ def test_every_public_op_has_a_row():
     public = [
         name for name in nv.__all__ if getattr(getattr(nv, name), "__module__", "").startswith("nuvec._frontend.ops.")
     ]
-    public += [f"{module}.{name}" for module in ("linalg", "fft") for name in getattr(nv, module).__all__]
+    public += [f"{module}.{name}" for module in ("linalg", "fft", "special") for name in getattr(nv, module).__all__]
     assert len(public) > 100
     assert [name for name in public if resolved(name) not in covered and name not in NO_ARRAY_OPS] == []
 
