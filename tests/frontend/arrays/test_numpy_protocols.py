@@ -100,7 +100,7 @@ def test_a_custom_function_may_call_numpy():
     bessel = nv.custom_function(lambda x: nv.array(special.j0(np.asarray(x))))
     with pytest.raises(nv.Error, match="would be lost"):  # so far it has no rule
         nv.grad(lambda x: bessel(x).sum())(WEIGHTS)
-    bessel.vjp(lambda x, cotangent, result: -cotangent * special.j1(x))
+    bessel.vjp(lambda x, cotangent, result: -cotangent * special.j1(np.asarray(x)))
     np.testing.assert_array_equal(nv.grad(lambda x: bessel(x).sum())(WEIGHTS), -special.j1(WEIGHTS))
 
 
