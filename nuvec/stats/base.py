@@ -95,7 +95,7 @@ class Univariate:
     def _log_density(self, z: Array) -> Array:
         raise NotImplementedError
 
-    def _vanishes(self, z: Array) -> Array | bool:
+    def _vanishes(self, z: Array) -> ArrayLike:
         """Where the density is 0 inside the support. Asking its formula would make a gradient compute the value."""
         return False
 

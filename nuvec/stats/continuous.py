@@ -64,7 +64,7 @@ class lognorm(Continuous):
     def _is_valid(self) -> ArrayLike:
         return self.s > 0
 
-    def _vanishes(self, z: Array) -> Array:
+    def _vanishes(self, z: Array) -> ArrayLike:
         return z == 0
 
     def _log_density(self, z: Array) -> Array:
@@ -176,7 +176,7 @@ class gamma(Continuous):
     def _is_valid(self) -> ArrayLike:
         return self.a > 0
 
-    def _vanishes(self, z: Array) -> Array:
+    def _vanishes(self, z: Array) -> ArrayLike:
         return (z == 0) & (self.a > 1)
 
     def _log_density(self, z: Array) -> Array:
@@ -202,7 +202,7 @@ class beta(Continuous):
     def _is_valid(self) -> ArrayLike:
         return (self.a > 0) & (self.b > 0)
 
-    def _vanishes(self, z: Array) -> Array:
+    def _vanishes(self, z: Array) -> ArrayLike:
         return ((z == 0) & (self.a > 1)) | ((z == 1) & (self.b > 1))
 
     def _log_density(self, z: Array) -> Array:

@@ -28,7 +28,7 @@ class poisson(Discrete):
     def _is_valid(self) -> ArrayLike:
         return self.mu >= 0
 
-    def _vanishes(self, z: Array) -> Array:
+    def _vanishes(self, z: Array) -> ArrayLike:
         return ((z > 0) & (self.mu == 0)) | (self.mu == math.inf)
 
     def _log_density(self, z: Array) -> Array:
@@ -54,7 +54,7 @@ class bernoulli(Discrete):
     def _last(self) -> float:
         return 1
 
-    def _vanishes(self, z: Array) -> Array:
+    def _vanishes(self, z: Array) -> ArrayLike:
         return self.p == 1 - z
 
     def _log_density(self, z: Array) -> Array:
@@ -81,7 +81,7 @@ class binom(Discrete):
     def _last(self) -> ArrayLike:
         return self.n
 
-    def _vanishes(self, z: Array) -> Array:
+    def _vanishes(self, z: Array) -> ArrayLike:
         return ((z > 0) & (self.p == 0)) | ((z < self.n) & (self.p == 1))
 
     def _log_density(self, z: Array) -> Array:
@@ -91,7 +91,7 @@ class binom(Discrete):
         return applied(nudged, usual, ops.where((z == 0) | (z == self.n), at_ends, usual))
 
     def _density(self, z: Array) -> Array:
-        return applied(sp.beta_density, z + 1, self.n - z + 1, self.p) / (self.n + 1)
+        return ops.divide(applied(sp.beta_density, z + 1, self.n - z + 1, self.p), self.n + 1)
 
     def _tail(self, z: Array, upper: bool, in_logs: bool) -> Array:
         return beta_tail(ops.floor(z) + 1, self.n - ops.floor(z), self.p, not upper, in_logs)
@@ -108,7 +108,7 @@ class nbinom(Discrete):
     def _is_valid(self) -> ArrayLike:
         return (self.n > 0) & (self.p > 0) & (self.p <= 1)
 
-    def _vanishes(self, z: Array) -> Array:
+    def _vanishes(self, z: Array) -> ArrayLike:
         return (z > 0) & (self.p == 1)
 
     def _log_density(self, z: Array) -> Array:
@@ -116,7 +116,7 @@ class nbinom(Discrete):
         return applied(nudged, usual, ops.where(z == 0, self.n * ops.log(self.p), usual))
 
     def _density(self, z: Array) -> Array:
-        return applied(sp.beta_density, self.n, z + 1, self.p) * (self.p / (self.n + z))
+        return ops.multiply(applied(sp.beta_density, self.n, z + 1, self.p), self.p / (self.n + z))
 
     def _tail(self, z: Array, upper: bool, in_logs: bool) -> Array:
         return beta_tail(self.n, ops.floor(z) + 1, self.p, upper, in_logs)

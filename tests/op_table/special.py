@@ -8,7 +8,7 @@ import scipy
 import nuvec as nv
 from op_table.row import FLOATS, Row, ones
 
-SHAPE = (3, 5)
+SHAPE = (4, 5)  # too many elements to be unrolled
 
 
 def row(name, count=1, domain=(0.2, 0.8), call=lambda f, *args: f(*args)):

@@ -62,7 +62,8 @@ def check_arithmetic(source, ptx, opcodes):
         assert not [opcode for opcode in opcodes if re.match(r"D(ADD|MUL|FMA|SETP|MNMX)|.*\.F64", opcode)], source.key
     if "rem" not in ops:
         # Only a product or sum without a rounding mode may be contracted by the assembler.
-        assert not re.findall(r"\b(?:mul|add|sub|mad)\.f\d\d|\.approx|\.full", ptx), source.key
+        uncounted = re.sub(r"add\.f64\s+(%\w+), \1, 0d3FF0{13};", "", ptx)  # NVVM may count a loop's steps in a float
+        assert not re.findall(r"\b(?:mul|add|sub|mad)\.f\d\d|\.approx|\.full", uncounted), source.key
         assert "fma" in ops or "fma." not in ptx, source.key
     if not ops & {"div", "sqrt", "rem"} and ("loop" not in ops or "fma." not in ptx):
         assert len(fmas) <= ptx.count("fma."), source.key
