@@ -195,7 +195,7 @@ class Discrete(Univariate):
         return z < 0, z >= self._last()
 
     def _is_possible(self, k: Array) -> Array:
-        return (k >= 0) & (k <= self._last()) & (k - ops.floor(k) == 0)
+        return (k >= 0) & ops.less_equal(k, self._last()) & (k - ops.floor(k) == 0)
 
     def _logpmf(self, k: Array) -> Array:
         return ops.where(~self._is_possible(k) | self._vanishes(k), -math.inf, self._log_density(k))

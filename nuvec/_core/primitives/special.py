@@ -174,6 +174,7 @@ riemann_zeta = _special("riemann_zeta", zetas.riemann, None)
 zeta: Builder = _special("zeta", zetas.hurwitz, None, lambda y, s, q: multiply(negative(s), zeta(add(s, 1), q)))
 
 log_t_peak = _special("log_t_peak", densities.log_t_peak, None)
+_digamma_gap = _special("digamma_gap", gammas.digamma_gap, None, None)
 
 _LOG_GAMMA_SLOPES: list[Builder] = [
     lambda y, a, x: subtract(ew.log(x), polygamma(0)(a)),
@@ -184,7 +185,6 @@ _LOG_BETA_SLOPES: list[Builder] = [
     lambda y, a, b, x: subtract(ew.log1p(negative(x)), _digamma_gap(b, a)),
     lambda y, a, b, x: subtract(_log_slope(a, x), _log_slope(b, subtract(1, x))),
 ]
-_digamma_gap = _special("digamma_gap", gammas.digamma_gap, None, None)
 log_gamma_density = _special("log_gamma_density", densities.log_gamma_density, *_LOG_GAMMA_SLOPES)
 log_beta_density = _special("log_beta_density", densities.log_beta_density, *_LOG_BETA_SLOPES)
 gamma_density = _density("gamma_density", densities.log_gamma_density, _LOG_GAMMA_SLOPES, _gamma_density_slope)
