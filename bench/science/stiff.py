@@ -17,6 +17,9 @@ _WEIGHTS, _DIFFUSION, _ERROR = np.array([1, 1e4, 2]), 1e-3, 1e-5
 # For each number of cells: nuvec's rtol; and Diffrax's, with its method, root finder and mode.
 _SETTINGS = {
     1: (1e-7, (1e-7, "Kvaerno4", "Chord", "forward")),
+    3: (1e-5, (1e-6, "Kvaerno4", "Chord", "forward")),
+    10: (1e-5, (3e-6, "Kvaerno3", "VeryChord", "forward")),
+    40: (1e-5, (3e-6, "Kvaerno4", "Chord", "forward")),
 }
 
 
@@ -85,7 +88,7 @@ def _by_scipy(cells, logs):
         return np.ravel([_slopes(np, y, rates), *(x.imag * 1e30 for x in moved)])
 
     first = np.append(start, np.zeros(3 * start.size))
-    found = solve_ivp(slopes, _TIMES[[0, -1]], first, "LSODA", _TIMES, rtol=1e-11, atol=1e-14).y
+    found = solve_ivp(slopes, _TIMES[[0, -1]], first, "LSODA", _TIMES, rtol=1e-9, atol=1e-12).y
     return [_total(block.T) for block in np.split(found, 4)]
 
 

@@ -45,7 +45,7 @@ _METHODS = {
     "minimize": lbfgs,
     "least_squares": levenberg_marquardt,
 }
-_SYMMETRIC = ("minimize", "least_squares", "cg")
+_HESSIANS = ("minimize", "least_squares")  # their systems are symmetric. CG also solves some that are not
 _WHY_STALLED = {
     "root": "there may be no root near x0, or the Jacobian may be singular; try another x0, or least_squares",
     "fixed_point": "there may be no fixed point near x0",
@@ -82,6 +82,7 @@ class Problem(NamedTuple):
             f"or loosen rtol. Otherwise {why.removeprefix('the gradient is not zero there, so ')}",
             iteration.NOT_FINITE: f"there is a NaN or an infinity {start}, in a value or a slope",
             iteration.FLAT: "the function is flat where the search ended, so x is not determined; try another x0",
+            iteration.UNBOUNDED: "x has run away towards infinity, and is not determined; try another x0 or model",
         }
 
     def settled(self, steps: Array, status: Array) -> Array:
@@ -159,7 +160,7 @@ class _Solution:
 
     def inverse_times(self, b: Array, *, is_adjoint: bool) -> Array:
         problem, x = self._problem, self.x
-        is_symmetric, is_krylov = problem.method in _SYMMETRIC, problem.name in CYCLES
+        is_symmetric, is_krylov = problem.name in _HESSIANS, problem.name in CYCLES
 
         def linearized(f: Function) -> Function:
             if is_adjoint and not is_symmetric:
@@ -168,7 +169,8 @@ class _Solution:
 
         apply = linearized(lambda x: self.equations(x, self.parameters))
         options = problem.options._replace(atol=None) if is_krylov else default_options(b)
-        problem = Problem(problem.name, "cg" if is_symmetric else "gmres", options, problem.throw, True, problem.where)
+        method = problem.name if is_krylov else "cg" if is_symmetric else "gmres"
+        problem = Problem(problem.name, method, options, problem.throw, True, problem.where)
         if len(b) <= FEW and not is_krylov:
             y = self._densely(apply, b)
             status = ops.where(is_finite(y), SOLVED, ops.where(is_finite(b), iteration.STALLED, NOT_FINITE))

@@ -18,7 +18,7 @@ from nuvec._frontend.transforms.loops import fori_loop, while_loop
 T = TypeVar("T")
 Function: TypeAlias = Callable[[Array], Array]
 
-RUNNING, SOLVED, STALLED, OUT_OF_STEPS, NOT_FINITE, FLAT = range(6)
+RUNNING, SOLVED, STALLED, OUT_OF_STEPS, NOT_FINITE, FLAT, UNBOUNDED = range(7)
 FEW, MANY = 64, 2048  # unknowns. A matrix is always built for few, and never for many
 
 

@@ -26,6 +26,7 @@ from nuvec.optimize.iteration import (
     RUNNING,
     SOLVED,
     STALLED,
+    UNBOUNDED,
     Function,
     Options,
     Outcome,
@@ -47,7 +48,7 @@ from nuvec.optimize.iteration import (
 )
 from nuvec.optimize.linear import Operator, cg_cycle
 
-_MOST_ELEMENTS, _MOST_DAMPINGS, _CG_STEPS = 1 << 26, 10, 500
+_MOST_ELEMENTS, _MOST_DAMPINGS, _MOST_GROWTH, _CG_STEPS = 1 << 26, 10, 16, 500
 _SAFEGUARDS = "a fit's safeguards"
 
 
@@ -65,9 +66,13 @@ class _Model(NamedTuple):
     undamped: Array  # Gauss and Newton's step, or NaN if the Jacobian is singular
     factors: Any = None  # R and Q.T @ residuals, for the Jacobian Q @ R
 
+    def extent(self) -> Array:
+        """About the length of the terms that add up to the residuals."""
+        return self.size + ops.sum(self.norms * abs(self.x))
+
     def noise(self) -> Array:
         """The share of the cost that is rounding."""
-        return 4 * epsilon(self.x) * (1 + ops.sum(self.norms * abs(self.x)) / self.size)
+        return 4 * epsilon(self.x) * self.extent() / self.size
 
 
 def _by_qr(rows: Array) -> tuple[Array, Array]:
@@ -184,10 +189,17 @@ class _Trial(NamedTuple):
 class _Progress(NamedTuple):
     model: _Model  # at the best point
     norms: Array  # the largest so far
+    leverage: Array  # likewise, relative to the extent. Its inverse is a natural size for each unknown
     radius: Array
     trial: _Trial
     steps: Array
     status: Array
+
+    def has_run_away(self) -> Array:
+        """Along a valley that falls for ever, until rounding hid the fall. The next step would still be long."""
+        model = self.model
+        is_settled = ops.sum(model.norms * abs(model.undamped)) < model.extent() / 100
+        return ~is_settled & (model.noise() < 1) & ops.any(self.leverage * abs(model.x) > _MOST_GROWTH)
 
 
 def _descend(method: _Dense | _MatrixFree, x0: Array, typical: Array, options: Options) -> _Progress:
@@ -212,8 +224,8 @@ def _descend(method: _Dense | _MatrixFree, x0: Array, typical: Array, options: O
         scale = ops.maximum(norms, 0.3 * model.size / ops.maximum(abs(model.x), ops.maximum(abs(x0), 1)))
         radius = ops.where(is_last | (ratio > 0.75), ops.maximum(now.radius, 2 * trial.reach), now.radius)
         radius = ops.where(is_accepted & (is_last | (ratio > 0.25)), radius, trial.reach / 3)
-        extent = ops.maximum(ops.sum(norms * abs(x0)) / 2, model.size / 100)
-        radius = ops.where(is_first, extent, ops.where(corrects, now.radius, radius))
+        first_radius = ops.maximum(ops.sum(norms * abs(x0)) / 2, model.size / 100)
+        radius = ops.where(is_first, first_radius, ops.where(corrects, now.radius, radius))
 
         is_small = ops.all(abs(model.undamped) <= tolerance(model.x, floor, options))
         is_spent = _gain(model, model.undamped) <= options.rtol + model.noise()
@@ -230,11 +242,12 @@ def _descend(method: _Dense | _MatrixFree, x0: Array, typical: Array, options: O
         predicted = _gain(model, step) + damping * ops.square(reach / model.size)
         x = origin.x + ops.where((status == RUNNING) | is_close, step, 0)
         trial = _Trial(x, *chosen(corrects, trial[1:4], (reach, predicted, damping > 0)), corrects)
-        return _Progress(model, norms, radius, trial, now.steps + 1, status)
+        leverage = ops.fmax(now.leverage, model.norms / model.extent())
+        return _Progress(model, norms, leverage, radius, trial, now.steps + 1, status)
 
     blank = _Model(x0, one, zeros, zeros, zeros, (identity(x0), zeros) if isinstance(method, _Dense) else None)
     first = _Trial(x0, one, one, scalar(False, x0), scalar(False, x0))
-    return repeated(iterate, _Progress(blank, zeros, one, first, scalar(-1, x0), scalar(RUNNING, x0)))
+    return repeated(iterate, _Progress(blank, zeros, zeros, one, first, scalar(-1, x0), scalar(RUNNING, x0)))
 
 
 class _Round(NamedTuple):
@@ -260,7 +273,8 @@ def levenberg_marquardt(f: Function, x0: Array, options: Options) -> Outcome:
             x = seldom(model.x, _SAFEGUARDS)
             is_stationary, changes, downhill = probe_gradient(method.gradient, x, gradient, typical, options)
             is_flat = ops.all(changes == 0) | ops.any((changes == 0) & (model.norms == 0) & (end.norms > 0))
-            return ops.where(is_flat, FLAT, ops.where(is_stationary, SOLVED, STALLED)), downhill
+            status = ops.where(is_flat, FLAT, ops.where(is_stationary, SOLVED, STALLED))
+            return ops.where(end.has_run_away(), UNBOUNDED, status), downhill
 
         status, downhill = cond(end.status == STALLED, verdict, lambda: (end.status, ops.zeros_like(x0)))
         reach = probe_distance(model.x, typical, options)

@@ -68,6 +68,11 @@ def test_rounding_does_not_end_a_float32_fit_in_a_curved_valley():
     np.testing.assert_allclose(nv.vmap(lambda start: least_squares(residuals, start).x)(starts) / certified, 1, 3e-3)
 
 
+def test_the_far_end_of_a_valley_that_falls_for_ever_is_no_solution():
+    with pytest.raises(nv.Error, match="run away towards infinity"):
+        least_squares(lambda p: p[0] * (nv.exp(-p[1] * T) - 1) + 2 - Y, -START).x.eval()
+
+
 def test_a_start_on_a_plateau_is_no_solution():
     with pytest.raises(nv.Error, match="flat"):
         least_squares(lambda p, y: p[0] * nv.exp(-p[1] * (T + 1)) - y, np.array([1, 1e4]), Y).x.eval()

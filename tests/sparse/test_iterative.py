@@ -27,6 +27,12 @@ def test_solutions_and_gradients(solve, a):
     assert np.allclose(by_a.data, -np.outer(multiplier, x)[a.nonzero()], 0, 1e-7)
 
 
+def test_the_gradient_is_right_where_cg_solves_a_system_that_is_not_symmetric():
+    a = banded(100, -0.9, 7.0)
+    by_b = nv.vjp(cg, csr_array(a), B)[1](B)[1]
+    assert np.allclose(by_b, np.linalg.solve(a.toarray().T, B), 0, 1e-9)
+
+
 @SYSTEMS
 def test_right_sides_of_any_size_and_failures(solve, a):
     def solved(b):
