@@ -105,5 +105,6 @@ OTHER_SIZES = [
     *(f"special:name={name}" for name in ("gamma", "betaln", "gammainc", "betainc", "ndtri", "i0e", "j0", "zeta")),
     *(f"special:name={name}" for name in ("t.logpdf", "t.cdf", "gamma.logpdf", "poisson.logpmf", "binom.logpmf")),
     *(f"likelihood_gradient:name={name}" for name in ("t.logpdf", "beta.logpdf", "norm.logcdf", "gamma.cdf")),
+    "likelihood_gradient:name=beta.logpdf,parameters=shared",
     "special:bits=32",
 ]

@@ -166,7 +166,8 @@ class Continuous(Univariate):
         return inside if self._support[0] == -math.inf else ops.where(self._is_outside(z), 0, inside)
 
     def _is_outside(self, z: Array) -> Array:
-        return (z < self._support[0]) | (z > self._support[1]) | (z == math.inf)
+        low, high = self._support
+        return (z < low) | (z == high if high == math.inf else z > high)
 
     @method
     def logpdf(self, x: Array) -> Array:

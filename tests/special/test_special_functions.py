@@ -51,6 +51,7 @@ def test_poles_signs_and_overflows():
     close(special.betaln(a, b), scipy.special.betaln(a, b), 1e-9)
     s, q = np.array([[1, 2], [0.5, 2], [2, 0], [2, -1], [3, -1.5], [2.5, -1.5], [2, inf]]).T.copy()
     close(special.zeta(s, q), scipy.special.zeta(s, q))
+    close(special.betainc(*np.array([[0.3], [1], [5e-324]])), [5e-324**0.3], 1e-12, 0)
     x = np.array([-inf, -800, 800, inf])
     assert (special.i0(x).tolist(), special.i1(x).tolist()) == ([inf] * 4, [-inf, -inf, inf, inf])
 

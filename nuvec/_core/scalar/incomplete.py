@@ -21,7 +21,7 @@ from nuvec._core.scalar.densities import beta_gap, beta_spread, curvature, log_b
 from nuvec._core.scalar.float_tools import LOG_2, polynomial
 from nuvec._core.scalar.gamma import SHIFT, divided_difference
 from nuvec._core.scalar.normal import ROOT_HALF, positive_erfcx
-from nuvec._core.scalar.smooth import exp, expm1, log, log1p, magnitude
+from nuvec._core.scalar.smooth import exp, expm1, log, log1p, log_ratio, magnitude
 
 _SERIES_REACH = 1.5  # of a, and of (a + b) x
 _MIN_SPREAD, _MAX_DEVIATIONS, _TERMS = 300, 3, 13  # where the expansion serves, and its length
@@ -69,7 +69,7 @@ def beta_tail(a: Scalar, b: Scalar, x: Scalar, upper: Scalar, *, in_logs: bool) 
     sides = _Side(a, one, b * x, x, 1 - x), _Side(b, one, a * (1 - x), 1 - x, x)
     parts = (
         lambda: log_beta_front(a, b, x),
-        lambda: fma(a, log(x * (b + SHIFT + a)), _log_rising(b, a)),
+        lambda: fma(a, log_ratio(x, 1 / (b + SHIFT + a)), _log_rising(b, a)),  # a product could be subnormal
         lambda: curvature(a, gap) + curvature(b, -gap),
     )
     problem = _Problem(*sides, gap, beta_spread(a, b), a / (a + b), *parts)
