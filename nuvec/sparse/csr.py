@@ -121,9 +121,9 @@ class csr_array:
             ones, numbers = ops.ones((1, width, 1), int64, device=device), ops.arange(height, device=device)
             pattern = self._pattern(device)
             rows = sparse_product(*pattern, ones._read(), numbers[None, :, None]._read(), DATA, width)  # checks them
-            return (
-                ops.zeros(self.shape, self.dtype, device=device).at[wrap(rows)[0], wrap(pattern[0])[0]].add(self.data)
-            )
+            zeros = ops.zeros(self.shape, self.dtype, device=device)
+            dense: Array = zeros.at[wrap(rows)[0], wrap(pattern[0])[0]].add(self.data)
+            return dense
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         raise InvalidTypeError("csr_array", "a dense array is needed here; write A @ x for a product, or A.toarray()")

@@ -98,7 +98,8 @@ def test_every_op_passes_a_failure_on(make, op_name):
     bad = make()
     for row in ROWS:
         args = row.samples(row.dtypes[-1])[0]
-        for position in range(0 if row.op in READ_ONLY_A_TYPE else len(args)):
+        first = row.op == "sparse.csr_array"  # its constructor gives no array that could fail, so it raises
+        for position in range(first, 0 if row.op in READ_ONLY_A_TYPE else len(args)):
             results = row.function(*(bad if i == position else nv.array(x) for i, x in enumerate(args)))
             for result in nv.tree.leaves(results):
                 assert result.is_failed(), row
