@@ -19,7 +19,7 @@ _SETTINGS = {
     1: (1e-7, (1e-7, "Kvaerno4", "Chord", "forward")),
     3: (1e-5, (1e-6, "Kvaerno4", "Chord", "forward")),
     10: (1e-5, (3e-6, "Kvaerno3", "VeryChord", "forward")),
-    40: (1e-5, (3e-6, "Kvaerno4", "Chord", "forward")),
+    40: (1e-7, (3e-6, "Kvaerno4", "Chord", "forward")),
 }
 
 

@@ -7,95 +7,47 @@ derivative of `x` solves a linear system with F's Jacobian, which is this op aga
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from nuvec import linalg
-from nuvec._backends.cache import LARGE_ENTRY, Entry, entry_for
-from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import real_dtype
-from nuvec._core.base.errors import Failure, InvalidValueError, user_line
+from nuvec._core.base.errors import user_line
 from nuvec._core.control.lists import pick, present, spread
-from nuvec._core.control.loop import all_equations, map_examples
+from nuvec._core.control.loop import map_examples
 from nuvec._core.control.once import Refusal, results_in_order, with_derivative
 from nuvec._core.graph.node import Node, apply_multi, outputs
 from nuvec._core.graph.primitive import Applied, Flags, Nodes, Partials, Primitive
 from nuvec._core.graph.schema import MANY, Fields, OpSchema, require, require_dtype, require_type
 from nuvec._core.graph.tape import Equation, Tape, keep_effect, trace
-from nuvec._core.primitives.elementwise import check
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, wrap
 from nuvec._frontend.settings import default_dtype
 from nuvec._frontend.transforms.branches import cond
 from nuvec._frontend.transforms.derivatives import grad, jvp, linearize, stop_gradient, vjp
+from nuvec._frontend.transforms.solver_tapes import method_tape, nodes_of
 from nuvec._runtime.evaluate import emit_effect
-from nuvec.optimize import iteration
-from nuvec.optimize.iteration import FEW, NOT_FINITE, SOLVED, Function, Options, Outcome, identity, images, is_finite
-from nuvec.optimize.lbfgs import lbfgs
-from nuvec.optimize.levenberg_marquardt import levenberg_marquardt
-from nuvec.optimize.linear import CYCLES, Operator, by_lu, default_options, krylov, krylov_or_lu
-from nuvec.optimize.newton import iterate_then_newton, newton
+from nuvec.optimize.iteration import (
+    FEW,
+    NOT_FINITE,
+    SOLVED,
+    STALLED,
+    Function,
+    Options,
+    Outcome,
+    epsilon,
+    identity,
+    images,
+    is_finite,
+    value_and_columns,
+)
+from nuvec.optimize.linear import CYCLES, by_lu, default_options
+from nuvec.optimize.problem import METHODS, Problem
 
 Arrays: TypeAlias = Sequence[Array]
 
-_METHODS = {
-    "root": newton,
-    "fixed_point": iterate_then_newton,
-    "minimize": lbfgs,
-    "least_squares": levenberg_marquardt,
-}
 _HESSIANS = ("minimize", "least_squares")  # their systems are symmetric. CG also solves some that are not
-_WHY_STALLED = {
-    "root": "there may be no root near x0, or the Jacobian may be singular; try another x0, or least_squares",
-    "fixed_point": "there may be no fixed point near x0",
-    "minimize": "the gradient is not zero there, so the function may have no minimum, or a NaN or a kink (smooth it)",
-    "least_squares": "the gradient is not zero there, so the best fit may lie at infinity, a kink or a NaN",
-    "cg": "the matrix and M must be Hermitian and positive definite, and not too ill-conditioned for the dtype",
-    "gmres": "the matrix may be singular, or need a larger restart or a preconditioner M",
-}
-
-
-class Problem(NamedTuple):
-    name: str  # the public function
-    method: str  # the same, but "cg" or "gmres" for a derivative's system
-    options: Options
-    throw: bool
-    is_derivative: bool
-    where: str  # the user's line
-
-    def run(self, f: Function, precondition: Function, x0: Array, b: Array) -> Outcome:
-        if self.method in _METHODS:
-            return _METHODS[self.method](f, x0, self.options)
-        if self.name in CYCLES:
-            return krylov(self.method, Operator(f, precondition), b, x0, self.options)
-        return krylov_or_lu(self.method, Operator(f), b, self.options)
-
-    def failures(self) -> dict[int, str]:
-        if self.is_derivative:
-            problem = "the derivative's linear system has no solution to be found; it is singular or ill-conditioned"
-            return dict.fromkeys((iteration.STALLED, iteration.OUT_OF_STEPS), problem)
-        why, start = _WHY_STALLED[self.method], "in b or the matrix" if self.method in CYCLES else "at x0"
-        return {
-            iteration.STALLED: f"made no more progress after {{}} steps; {why}",
-            iteration.OUT_OF_STEPS: f"has not converged after max_steps={self.options.max_steps} steps; allow more, "
-            f"or loosen rtol. Otherwise {why.removeprefix('the gradient is not zero there, so ')}",
-            iteration.NOT_FINITE: f"there is a NaN or an infinity {start}, in a value or a slope",
-            iteration.FLAT: "the function is flat where the search ended, so x is not determined; try another x0",
-            iteration.UNBOUNDED: "x has run away towards infinity, and is not determined; try another x0 or model",
-        }
-
-    def settled(self, steps: Array, status: Array) -> Array:
-        """The status, which with `throw` can only be read if it is no failure."""
-        verdict = status._read()
-        for code, problem in self.failures().items() if self.throw else ():
-            failure = Failure(InvalidValueError, self.name, problem, self.where)
-            verdict = check(verdict, (status != code)._read(), steps._read(), failure)
-        return wrap(verdict)
-
-
-def nodes_of(arrays: Arrays) -> list[Node]:
-    return [x._read() for x in arrays]
 
 
 def output_of(function: Tape, parameters: Arrays, number: int = 0) -> Function:
@@ -105,27 +57,15 @@ def output_of(function: Tape, parameters: Arrays, number: int = 0) -> Function:
     return lambda x: wrap(function.replay(nodes_of([x, *parameters]), keep_effect)[number])
 
 
-def cached_tape(key: Hashable, function: Tape, build: Callable[..., Arrays], inputs: Arrays) -> tuple[Tape, list[Node]]:
-    """That of `build(*inputs)`, and all its inputs. Uncompiled code mostly solves one problem again."""
-    # The user's own rules and callbacks are Python, which may change.
-    has_python = any(equation.prim.multi and equation.prim.schema is None for equation in all_equations(function))
-    key = key, function, context.settings, context.origin, context.line
-    entry = Entry() if has_python else entry_for(key, LARGE_ENTRY)
-    if entry.value is not None:
-        return entry.value, nodes_of(inputs)
-    tape, captured, _ = trace("solver", [x._type for x in inputs], lambda nodes: nodes_of(build(*map(wrap, nodes))))
-    entry.value = None if captured else tape
-    return tape, [*nodes_of(inputs), *captured]
-
-
 def solve(problem: Problem, function: Tape, x0: Array, b: Array, parameters: Arrays) -> Outcome:
-    def run(x0: Array, b: Array, *parameters: Array) -> Arrays:
+    def run(inputs: Arrays) -> Arrays:
+        x0, b, *parameters = inputs
         with default_dtype(real_dtype(x0.dtype)):
             x, steps, status = problem.run(output_of(function, parameters), output_of(function, parameters, 1), x0, b)
-        status = problem.settled(steps, status)
+        status = problem.checked(steps, status)
         return [ops.where(status == SOLVED, x, math.nan), steps, status]
 
-    tape, inputs = cached_tape(problem, function, run, [x0, b, *parameters])
+    tape, inputs = method_tape(problem, [function], run, [x0, b, *parameters])
     if any(equation.prim.once for equation in function.equations):
         results = tape.replay(nodes_of(stop_gradient(list(map(wrap, inputs)))), emit_effect)
         refusal = Refusal(problem.name, "the solution has no derivative if ranks communicate in the function")
@@ -173,8 +113,8 @@ class _Solution:
         problem = Problem(problem.name, method, options, problem.throw, True, problem.where)
         if len(b) <= FEW and not is_krylov:
             y = self._densely(apply, b)
-            status = ops.where(is_finite(y), SOLVED, ops.where(is_finite(b), iteration.STALLED, NOT_FINITE))
-            return y * (problem.settled(status, status) > 0)
+            status = ops.where(is_finite(y), SOLVED, ops.where(is_finite(b), STALLED, NOT_FINITE))
+            return y * (problem.checked(status, status) > 0)
         maps = apply, linearized(output_of(self._function, self.parameters, 1))
         tape, captured, _ = trace(problem.name, [b._type], lambda v: nodes_of([f(wrap(v[0])) for f in maps]))
         return solve(problem, tape, ops.zeros_like(b), b, list(map(wrap, captured))).x
@@ -183,10 +123,9 @@ class _Solution:
         if not self.is_dense_fit:
             return by_lu(images(apply, identity(b)), b)
         # A fit's Hessian has the square of its Jacobian's condition, but not in a basis that makes that orthonormal.
-        columns = iteration.value_and_columns(
-            output_of(self._function, stop_gradient(self.parameters)), stop_gradient(self.x)
-        )[1]
-        floor = identity(b) * (iteration.epsilon(b) * linalg.norm(columns, axis=1))
+        residuals = output_of(self._function, stop_gradient(self.parameters))
+        columns = value_and_columns(residuals, stop_gradient(self.x))[1]
+        floor = identity(b) * (epsilon(b) * linalg.norm(columns, axis=1))
         triangle = linalg.qr(ops.concat([columns, floor], 1).T, "r", throw=False)
         basis = linalg.solve_triangular(triangle.T, identity(b), throw=False)
         basis = ops.where(is_finite(basis), basis, identity(b))
@@ -246,7 +185,7 @@ def _fields(op: Equation) -> dict[str, Any]:
 
 
 def _read(fields: Fields, x0: Node, b: Node, *others: Node) -> Nodes:
-    name, method = (fields.choice(key, _WHY_STALLED) for key in ("name", "method"))
+    name, method = (fields.choice(key, METHODS) for key in ("name", "method"))
     rtol, atol = fields.take("rtol", float), None if fields.is_null("atol") else fields.take("atol", float)
     options = Options(rtol, atol, fields.integer("max_steps", 1), fields.integer("memory", 1))
     problem = Problem(name, method, options, fields.flag("throw"), fields.flag("derivative"), user_line())

@@ -15,10 +15,13 @@ from nuvec._frontend.arrays.array import Array, wrap
 from nuvec._frontend.transforms.bodies import in_order_of, or_failed
 from nuvec._frontend.transforms.branches import cond
 from nuvec._frontend.transforms.derivatives import grad
+from nuvec._frontend.transforms.shapes import eval_shape
+from nuvec._frontend.transforms.solver_tapes import method_tape
 from nuvec._frontend.trees.flat import Leaf, describe
-from nuvec.optimize.implicit import Problem, cached_tape, output_of, solve
+from nuvec.optimize.implicit import output_of, solve
 from nuvec.optimize.iteration import MANY, SOLVED, Function, Options, value_and_columns
 from nuvec.optimize.levenberg_marquardt import has_dense_jacobian
+from nuvec.optimize.problem import Problem
 from nuvec.optimize.vectors import Packing, options_of
 
 _DEFAULTS = {  # rtol in float32 and in float64, and max_steps
@@ -83,17 +86,18 @@ def _optimize(name: str, f: Callable[..., Any], x0: Any, args: Sequence[Any], th
     start, problem = unknowns.packed(), Problem(name, name, options, bool(throw), False, user_line())
     x, steps, status = solve(problem, tape, start, ops.zeros_like(start), parameters)
 
-    def report(x: Array, *parameters: Array) -> list[Array]:
-        """The function is not run on a failed example's NaNs."""
-        found = []
-        for of in _reports(name, output_of(tape.without_effects(), parameters), tape):
-            value = of(x)
-            found.append(
-                value if throw else cond(ops.isnan(x[0]), partial(ops.broadcast_to, x[0], value.shape), partial(of, x))
-            )
-        return found
+    def report(inputs: list[Array]) -> list[Array]:
+        x, *parameters = inputs
 
-    reporter, inputs = cached_tape((name, bool(throw)), tape, report, [x, *parameters])
+        def unless_failed(function: Function) -> Array:
+            """The function is not run on a failed example's NaNs."""
+            nans = partial(ops.broadcast_to, x[0], eval_shape(function, x).shape)
+            return cond(ops.isnan(x[0]), nans, partial(function, x))  # type: ignore[no-any-return]
+
+        functions = _reports(name, output_of(tape.without_effects(), parameters), tape)
+        return [function(x) if throw else unless_failed(function) for function in functions]
+
+    reporter, inputs = method_tape((name, bool(throw)), [tape], report, [x, *parameters])
     fun, *others = map(wrap, reporter.replay(inputs))
     result = OptimizeResult(unknowns.unpacked(x), status == SOLVED, steps, values.unpacked(fun.reshape(-1)))
     if name == "minimize":

@@ -21,7 +21,7 @@ from nuvec._frontend.arrays.failures import errors_of
 from nuvec._frontend.arrays.operands import as_node, promoted
 from nuvec._frontend.transforms.bodies import NUMBERS, body_device, trace_body
 from nuvec._frontend.transforms.captures.host_random import traced_once
-from nuvec._frontend.transforms.keys import STEP, key_source, position_type
+from nuvec._frontend.transforms.solver_tapes import with_parameters
 from nuvec._frontend.trees.flat import Flat, shown
 from nuvec._frontend.trees.hidden import refuse_hidden_arrays
 from nuvec._frontend.trees.matching import matching_leaves
@@ -77,25 +77,18 @@ class Packing:
         return self.flat.rebuilt(x or fixed for x, fixed in zip(spread(found, self._is_free), self._nodes, strict=True))
 
     def traced(self, function: Callable[[Any], Sequence[Array]]) -> tuple[Tape, list[Array]]:
-        """From the vector and parameters to what the function gives for such a tree, to which `dtype` is widened.
-
-        The first parameter is the random position: the function draws the same numbers at every call.
-        """
+        """From the vector and parameters to what the function gives for such a tree, to which `dtype` is widened."""
 
         def results(nodes: list[Node]) -> list[Node]:
             found = function(self.unpacked(wrap(nodes[0])))
             return [ew.cast(x._read(), self._widened(self.dtype, *(y.dtype for y in found))) for x in found]
 
         trace = partial(trace_body, self.name, self.device, [Type((self.size,), self.dtype, self.device)], results)
-        (tape, captured, _), draws, distance = traced_once(self.name, function, self.flat.objects, trace)
-        if (widest := tape.output_types[1].dtype) is not self.dtype:
+        body = traced_once(self.name, function, self.flat.objects, trace)
+        if (widest := body.recording.tape.output_types[1].dtype) is not self.dtype:
             self.dtype = widest
             return self.traced(function)
-        keys = key_source()
-        position = keys.position(self.device) if draws else zeros(position_type(self.device))
-        keys.advance(STEP if distance is None else distance)
-        tape = tape.with_outputs(tape.outputs[1:]).with_inputs([1, 0, *range(2, len(tape.input_types))])
-        return tape, list(map(wrap, [position, *captured]))
+        return with_parameters(body, self.device)
 
 
 def options_of(name: str, defaults: Options, **given: Any) -> Options:

@@ -9,8 +9,9 @@ from nuvec._core.base.errors import InvalidValueError, user_line
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.transforms.bodies import or_failed
-from nuvec.optimize.implicit import Problem, solve
+from nuvec.optimize.implicit import solve
 from nuvec.optimize.linear import default_options
+from nuvec.optimize.problem import Problem
 from nuvec.optimize.vectors import Packing, options_of
 
 
@@ -26,11 +27,9 @@ def _as_function(name: str, matrix: Any, what: str, b: Any) -> Callable[[Any], A
 
 def _solve(name: str, a: Any, b: Any, x0: Any, preconditioner: Any, throw: bool, **given: Any) -> Any:
     b = b if callable(a) else ops.asarray(b)
-    maps = {
-        key: _as_function(name, x, key, b)
-        for key, x in (("a", a), ("M", preconditioner))
-        if x is not None or key == "a"
-    }
+    maps = {"a": _as_function(name, a, "a", b)}
+    if preconditioner is not None:
+        maps["M"] = _as_function(name, preconditioner, "M", b)
     unknowns = Packing(name, b, (), keeps_complex=True)
     if not unknowns.size:
         return b

@@ -11,22 +11,22 @@ from nuvec.optimize import fixed_point, least_squares, minimize, root
 
 long = pytest.mark.long
 ONE, A = np.float64(1), np.float64(8)
-CUBE_ROOTS = [
-    pytest.param(lambda a, **o: root(lambda x, a: x**3 - a, ONE, a, **o), id="root"),
-    pytest.param(lambda a, **o: fixed_point(lambda x: nv.sqrt(a / x), ONE, **o), id="fixed_point", marks=long),
-    pytest.param(lambda a, **o: minimize(lambda x: x**4 / 4 - a * x, ONE, **o), id="minimize", marks=long),
-    pytest.param(lambda a, **o: least_squares(lambda x: x**3 - a, ONE, **o), id="least_squares", marks=long),
-]
+CUBE_ROOTS = {
+    "root": lambda a, **o: root(lambda x, a: x**3 - a, ONE, a, **o),
+    "fixed_point": lambda a, **o: fixed_point(lambda x: nv.sqrt(a / x), ONE, **o),
+    "minimize": lambda a, **o: minimize(lambda x: x**4 / 4 - a * x, ONE, **o),
+    "least_squares": lambda a, **o: least_squares(lambda x: x**3 - a, ONE, **o),
+}
 
 
 def rosenbrock(x):
     return nv.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
 
 
-@pytest.mark.parametrize("solve", CUBE_ROOTS)
-def test_derivatives_in_both_modes_to_second_order(solve):
+@pytest.mark.parametrize("name", CUBE_ROOTS)
+def test_derivatives_in_both_modes_to_second_order(name):
     def x(a):
-        return solve(a).x
+        return CUBE_ROOTS[name](a).x
 
     for first in (nv.jacfwd, nv.grad):
         assert np.isclose(first(x)(A), 1 / 12, 1e-9)
@@ -34,8 +34,10 @@ def test_derivatives_in_both_modes_to_second_order(solve):
             assert np.isclose(second(first(x))(A), -1 / 144, 1e-9)
 
 
-@pytest.mark.parametrize("solve", CUBE_ROOTS)
-def test_a_failed_example_spoils_no_other_gradient(solve):
+@pytest.mark.parametrize("name", [x if x == "root" else pytest.param(x, marks=long) for x in CUBE_ROOTS])
+def test_a_failed_example_spoils_no_other_gradient(name):
+    solve = CUBE_ROOTS[name]
+
     def total(shift, a):
         found = nv.vmap(lambda a: solve(shift + a, throw=False))(a)
         return nv.where(found.success, found.x**2 + 0 * found.fun, 0).sum()

@@ -14,13 +14,14 @@ from nuvec._core.control.modes import with_derivative_of
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, wrap
 from nuvec._frontend.ode.equations import all_finite, interpolated, nan_unless
-from nuvec._frontend.ode.interval import solve_interval, solver_tape
+from nuvec._frontend.ode.interval import solve_interval
 from nuvec._frontend.ode.problem import Inputs, Problem
 from nuvec._frontend.ode.stepper import Progress
-from nuvec._frontend.ode.system import Leaves, nodes_of
+from nuvec._frontend.ode.system import Leaves
 from nuvec._frontend.transforms.branches import cond
 from nuvec._frontend.transforms.derivatives import stop_gradient
 from nuvec._frontend.transforms.loops import scan, while_scan
+from nuvec._frontend.transforms.solver_tapes import method_tape, nodes_of
 from nuvec._frontend.trees.flat import Flat
 from nuvec._runtime.evaluate import emit_effect
 
@@ -70,8 +71,8 @@ def tabulated(problem: Problem, course: Course, rows: int) -> tuple[Dense, Array
         (used, index, _), columns = while_scan(lambda carry: carry[1] < course.used, one_step, first, rows)
         return [index == course.used, used, *columns]
 
-    tape, captured = solver_tape(("dense", rows), problem, table, flat.leaves)
-    is_whole, used, *columns = map(wrap, tape.replay([*nodes_of(flat.leaves), *captured], emit_effect))
+    tape, inputs = method_tape(("dense", rows, problem), problem.functions, table, flat.leaves)
+    is_whole, used, *columns = map(wrap, tape.replay(inputs, emit_effect))
     too_many = f"dense output needs more than {rows} steps; pass a larger number as dense="
     return Dense(course, [problem.options.checked(used, ~is_whole, used, too_many), *columns]), is_whole
 

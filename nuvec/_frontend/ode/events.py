@@ -16,8 +16,9 @@ from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, wrap
 from nuvec._frontend.ode.equations import interpolated
 from nuvec._frontend.ode.stepper import UNDEFINED, Step
-from nuvec._frontend.ode.system import Derivatives, Leaves, nodes_of, pushed
+from nuvec._frontend.ode.system import Derivatives, Leaves, pushed
 from nuvec._frontend.transforms.loops import while_loop
+from nuvec._frontend.transforms.solver_tapes import nodes_of
 
 _FINEST = 2.0**-12  # the part of a step down to which a gap is searched for two crossings that cancel
 

@@ -14,16 +14,15 @@ from nuvec._core.base.dtypes import DType, is_complex, promote, real_dtype
 from nuvec._core.base.errors import InvalidTypeError, TreeError
 from nuvec._core.graph.node import Node, Type
 from nuvec._core.graph.tape import Tape
-from nuvec._core.primitives.sources import zeros
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, wrap
 from nuvec._frontend.arrays.failures import errors_of
 from nuvec._frontend.arrays.operands import as_node, promoted
 from nuvec._frontend.ode.records import OdeEvent
-from nuvec._frontend.ode.system import Leaves, nodes_of
+from nuvec._frontend.ode.system import Leaves
 from nuvec._frontend.transforms.bodies import Body, trace_body
 from nuvec._frontend.transforms.captures.host_random import traced_once
-from nuvec._frontend.transforms.keys import STEP, key_source, position_type
+from nuvec._frontend.transforms.solver_tapes import nodes_of, with_parameters
 from nuvec._frontend.trees.flat import Flat, shown
 from nuvec._frontend.trees.matching import matching_leaves
 
@@ -37,7 +36,7 @@ class Caller(NamedTuple):
         """From the time and a state of this dtype to the slopes, or of the wider one that the slopes have."""
         body = self._traced(partial(self._like_state, "the function", f), dtype)
         widest = body.recording.tape.output_types[1].dtype
-        return self._with_parameters(body) if widest is dtype else self.slopes(f, widest)
+        return with_parameters(body, self.device) if widest is dtype else self.slopes(f, widest)
 
     def conditions(self, events: Sequence[OdeEvent], dtype: DType) -> tuple[Tape, Leaves]:
         def read(y: Leaves, t: Array) -> Leaves:
@@ -51,7 +50,7 @@ class Caller(NamedTuple):
             directions = [ops.full_like(t, event.direction) for event in events]
             return [ops.stack(gaps).astype(t.dtype), ops.stack(directions)]
 
-        tape, parameters = self._with_parameters(self._traced(read, dtype))
+        tape, parameters = with_parameters(self._traced(read, dtype), self.device)
         return tape.without_effects(), parameters
 
     def update(self, what: str, function: Callable[..., Any], y: Leaves, t: Array, *more: Array) -> Leaves:
@@ -83,11 +82,3 @@ class Caller(NamedTuple):
         state, device = self.state, self.device
         types = [Type((), real_dtype(dtype), device), *(Type(np.shape(leaf), dtype, device) for leaf in state.leaves)]
         return traced_once("odeint", on_nodes, state.objects, partial(trace_body, "odeint", device, types, on_nodes))
-
-    def _with_parameters(self, body: Body) -> tuple[Tape, Leaves]:
-        """The first is the random position: the function draws the same numbers at every call."""
-        (tape, captured, _), keys, own = body.recording, key_source(), len(self.state.leaves) + 2
-        position = keys.position(self.device) if body.draws else zeros(position_type(self.device))
-        keys.advance(STEP if body.distance is None else body.distance)
-        tape = tape.with_outputs(tape.outputs[1:]).with_inputs([*range(1, own), 0, *range(own, len(tape.input_types))])
-        return tape, list(map(wrap, [position, *captured]))

@@ -6,11 +6,9 @@ loops instead would keep the state's steps, at which a derivative may be inaccur
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from nuvec._backends.cache import LARGE_ENTRY, Entry, entry_for
-from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import float64, int64, is_inexact, real_dtype
 from nuvec._core.base.errors import user_line
 from nuvec._core.control.lists import pick, present, split, spread
@@ -28,8 +26,9 @@ from nuvec._frontend.ode.events import Conditions
 from nuvec._frontend.ode.jumps import jumps_of
 from nuvec._frontend.ode.problem import Inputs, Problem
 from nuvec._frontend.ode.stepper import METHODS, Options, Pace
-from nuvec._frontend.ode.system import Derivatives, Function, Leaves, System, nodes_of, pulled, traced
+from nuvec._frontend.ode.system import Derivatives, Function, Leaves, System, pulled
 from nuvec._frontend.transforms.derivatives import stop_gradient
+from nuvec._frontend.transforms.solver_tapes import method_tape, nodes_of
 from nuvec._runtime.evaluate import emit_effect
 
 _COLLECTIVES = Refusal(
@@ -57,26 +56,14 @@ class Outputs(NamedTuple):
         return Outputs(y, end, arrival, event, steps, stiff_steps, Pace(*pace), sides)
 
 
-def problem_of(params: tuple[Any, ...]) -> Problem:
+def _problem_of(params: tuple[Any, ...]) -> Problem:
     """An op's params are the solver's tape, the function's tape, the orders, the conditions' tape and the options."""
     return Problem(System(*params[1:3]), *params[3:5])
 
 
-def solver_tape(name: Hashable, problem: Problem, solver: Function, inputs: Leaves) -> tuple[Tape, list[Node]]:
-    """With what it captures. `name` tells the solvers of one problem apart."""
-    key = name, problem, context.settings, context.origin, context.line, *(x._type for x in inputs)
-    # An op with tapes inside may hold the user's rules, which are Python and may change.
-    tapes = filter(None, (problem.system.tape, problem.conditions))
-    has_rules = any(equation.prim.multi for tape in tapes for equation in tape.equations)
-    entry = Entry() if has_rules else entry_for(key, LARGE_ENTRY)  # uncompiled code mostly solves one problem again
-    if entry.value is None:
-        entry.value = traced(solver, inputs)[:2]  # without rules it captures only the methods' tables
-    return entry.value  # type: ignore[no-any-return]
-
-
 def _bind(prim: Primitive, problem: Problem, solver: Function, inputs: Leaves, *params: Any) -> Leaves:
-    (tape, captured), (function, orders) = solver_tape((prim, params), problem, solver, inputs), problem.system
-    nodes = [*nodes_of(inputs), *captured]
+    tape, nodes = method_tape((prim, params, problem), problem.functions, solver, inputs)
+    function, orders = problem.system
     if problem.system.communicates:
         results = tape.replay(nodes_of(stop_gradient(list(map(wrap, nodes)))), emit_effect)
         return list(map(wrap, outputs(with_derivative(_COLLECTIVES, nodes, results))))
@@ -155,7 +142,7 @@ def _padded(leaves: Derivatives, like: Sequence[Node]) -> Partials:
 
 
 def _unpacked(op: Applied) -> tuple[Problem, Inputs, Leaves]:
-    problem = problem_of(op.params)
+    problem = _problem_of(op.params)
     return problem, *problem.inputs(list(map(wrap, op.inputs)))
 
 
@@ -239,7 +226,7 @@ def _adjoint_vjp(op: Applied, incoming: Partials, wanted: Flags) -> Partials:
 
 def _fields(op: Equation) -> dict[str, Any]:
     """A graph file holds the user's function, and the reader builds the solver around it."""
-    system, conditions, (method, max_steps, throw, _) = problem_of(op.params)
+    system, conditions, (method, max_steps, throw, _) = _problem_of(op.params)
     fields = {"leaves": system.block, "orders": list(map(list, system.orders))}
     fields |= {"method": method, "max_steps": max_steps, "throw": throw}
     for name, count, tape in (("function", "parameters", system.tape), ("conditions", "of_conditions", conditions)):

@@ -36,9 +36,10 @@ from nuvec._frontend.arrays.array import Array, wrap
 from nuvec._frontend.ode.equations import Norm
 from nuvec._frontend.ode.problem import Inputs
 from nuvec._frontend.ode.stepper import Step
-from nuvec._frontend.ode.system import Derivatives, Leaves, System, nodes_of, pulled, pushed, traced
+from nuvec._frontend.ode.system import Derivatives, Leaves, System, pulled, pushed, traced
 from nuvec._frontend.transforms.branches import cond
 from nuvec._frontend.transforms.loops import while_loop
+from nuvec._frontend.transforms.solver_tapes import nodes_of
 
 FIXED, MOVING, TANGENT = range(3)  # how a variable depends on what is differentiated
 Roles: TypeAlias = Sequence[int]

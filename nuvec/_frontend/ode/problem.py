@@ -95,6 +95,10 @@ class Problem(NamedTuple):
     conditions: Tape | None  # of the events that may end the interval early
     options: Options
 
+    @property
+    def functions(self) -> list[Tape]:
+        return [self.system.tape] if self.conditions is None else [self.system.tape, self.conditions]
+
     def inputs(self, flat: Sequence[Array]) -> tuple[Inputs, Leaves]:
         """The inputs that a list starts with, and the rest of it."""
         system, tape = self.system, self.conditions

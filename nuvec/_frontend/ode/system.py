@@ -9,7 +9,6 @@ from nuvec._core.control.branch import BRANCH
 from nuvec._core.control.checkpoint import CHECKPOINT
 from nuvec._core.control.lists import split, spread
 from nuvec._core.control.loop import LOOP, all_equations, sub_tapes
-from nuvec._core.graph.node import Node
 from nuvec._core.graph.primitive import STEEP, Flags
 from nuvec._core.graph.tape import Equation, Recording, Tape, keep_effect, trace
 from nuvec._core.primitives.sources import or_zeros
@@ -19,14 +18,11 @@ from nuvec._core.walks.forward import push_forward
 from nuvec._core.walks.reverse import pull_back_tape
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, wrap
+from nuvec._frontend.transforms.solver_tapes import nodes_of
 
 Leaves: TypeAlias = list[Array]
 Function: TypeAlias = Callable[[Leaves], Leaves]
 Derivatives: TypeAlias = Sequence[Array | None]  # None is zero
-
-
-def nodes_of(leaves: Sequence[Array]) -> list[Node]:
-    return [leaf._read() for leaf in leaves]
 
 
 def traced(function: Function, like: Sequence[Array]) -> Recording:
