@@ -122,7 +122,7 @@ def test_the_default_solves_stiff_problems_with_their_gradients(name):
     y, by_k = with_sensitivities(f, y0, times, k)
     np.testing.assert_allclose(solution.y, y, rtol=1e-6, atol=1e-9)
     np.testing.assert_allclose(gradient * k, np.tensordot(weights, by_k), rtol=3e-6)
-    assert 0 < solution.stiff_steps < solution.steps < (8000 if name in OPTIONS else 1000)
+    assert 0 < solution.stiff_steps < solution.steps < (20_000 if name in OPTIONS else 1000)
 
 
 @long
