@@ -137,8 +137,10 @@ def reads_in_force(logs: Iterable[Log]) -> list[Read]:
         heads.add(log[0].serial if log else 0)
         entries.update((entry.serial, entry) for entry in _entries(log, seen))
     ordered = sorted(entries.values(), key=attrgetter("serial"), reverse=True)
-    masks = Dependencies(entry.recipe for entry in ordered if isinstance(entry, Read)).masks
-    found, changed = [], 0
+    dependencies = Dependencies(entry.recipe for entry in ordered if isinstance(entry, Read))
+    if dependencies.kib > _MAX_KEPT_KIB:  # or every later graph would walk it, though its variables may be gone
+        _prune()
+    masks, found, changed = dependencies.masks, [], 0
     for entry in ordered:
         if entry.serial in heads:
             changed = 0

@@ -14,7 +14,7 @@ from op_table import ROWS
 
 import nuvec as nv
 from nuvec import nn, optim
-from nuvec.autograd import Graph, Op, Variable, no_grad, programs, tracked, trained
+from nuvec.autograd import Graph, Op, Variable, guards, no_grad, programs, tracked, trained
 
 
 def mlp(*middle):
@@ -463,6 +463,9 @@ def test_a_graph_of_100_000_nodes_takes_linear_work():
         y = y + x
     y.backward()
     assert x.grad.item() == y.item() == 100_001
+    del x, y
+    Graph.trace(lambda x: x + 1, np.float64(1))
+    assert guards._kib_of(guards.reads_in_force([guards._state.log])) < 1000  # later graphs do not pay for it
 
 
 @pytest.mark.parametrize(("rebuilds", "steps"), [(False, 10_000), (True, 1000)])
