@@ -112,7 +112,7 @@ def test_an_absent_gpu_is_explained():
 
 @pytest.mark.parametrize("name", reproduce.TASKS)
 def test_threads_and_blocked_products_take_part(monkeypatch, name):
-    calls, add_call, blocked = [], Table.call, routine(blocked_kernel).address
+    calls, add_call, blocked = [], Table.call, routine(blocked_kernel, False).address
     monkeypatch.setattr(Table, "call", lambda self, call: (calls.append(call), add_call(self, call))[1])
     reproduce.train(reproduce.TASKS[name], 1, compiled=True)
     shared = [call for call in calls if call.tasks > 1 and call.nanoseconds >= PARALLEL_NS]

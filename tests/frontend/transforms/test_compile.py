@@ -638,7 +638,9 @@ def test_reading_a_traced_value_names_the_line(read):
     def f(x):
         return read(x.sum() > 0)
 
-    with pytest.raises(nv.Error, match=rf"cannot be read.*nv\.cond.*test_compile\.py:{f.__code__.co_firstlineno + 1}"):
+    way_out = {float: "pure_callback", np.asarray: "asarray"}.get(read, "cond")
+    line = f.__code__.co_firstlineno + 1
+    with pytest.raises(nv.Error, match=rf"cannot be read.*nv\.{way_out}.*test_compile\.py:{line}"):
         nv.compile(f)(noise(3))
 
 
