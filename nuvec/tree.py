@@ -171,9 +171,9 @@ def ravel(tree: T) -> tuple[Array, Callable[[ArrayLike], T]]:
     flat = Flat(tree, "tree.ravel", numbers=(float,))
     arrays = [ops.array(leaf) for leaf in flat.leaves]
     types, ends = [x._type for x in arrays], [0, *accumulate(x.size for x in arrays)]
-    rows = [[leaf] if type(leaf) is float else ops.flatten(leaf) for leaf in flat.leaves]
+    rows = [[leaf] if leaf.__class__ is float else ops.flatten(leaf) for leaf in flat.leaves]
     vector = ops.concat(rows) if rows else ops.zeros(0)
-    root, is_number = flat.structure, [type(leaf) is float for leaf in flat.leaves]
+    root, is_number = flat.structure, [leaf.__class__ is float for leaf in flat.leaves]
 
     def unravel(vector: ArrayLike) -> T:
         whole = ops.array(vector)

@@ -48,6 +48,12 @@ class Backend(Protocol):
     def compile(self, tape: Tape, layouts: Sequence[Any] | None = None, donatable: Collection[int] = ()) -> Program:
         """Inputs are dense, unless `layouts` has their keys. The plan's `reuses` are among the `donatable` inputs."""
 
+    def plan(self, tape: Tape, donatable: Collection[int]) -> Plan:
+        """The first half of `compile`, for dense inputs. Sizes may be symbolic."""
+
+    def load(self, plan: Plan) -> Program:
+        """The second half."""
+
     def prepare(self, equation: Equation, types: Sequence[Type], by_program: Runner) -> Runner:
         """One op as a function of values of the given types, in any layouts. Where it needs a kernel, that is
         `by_program`. For a `multi` primitive it gives a sequence.

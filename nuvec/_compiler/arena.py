@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 from nuvec._compiler.language import Buffer, Launch, Repeat, Step, all_steps, bodies, touched
 from nuvec._core.base.dtypes import uint8
 from nuvec._core.base.layout import round_up
+from nuvec._core.base.sizes import deferred, estimate, is_symbolic
 
 ALIGNMENT = 64
 _MIN_REPLACED_BYTES = 1 << 14
@@ -43,23 +44,44 @@ def _place(spans: Spans, steps: Sequence[Step]) -> int:
     for buffer, (first, last) in spans.items():
         born[first].append(buffer)
         dead[last].append(buffer)
-    arena = _Arena()
+    arena, heirs = _Arena(), dict[Buffer, Buffer]()
     for time in sorted({*born, *dead}):
         for buffer in born[time]:
             older = (other for other in dead[time] if spans[other][0] < time)
             if replaced := next((other for other in older if _may_replace(steps[time], buffer, other)), None):
-                buffer.place = replaced.place
+                buffer.place, heirs[replaced] = replaced.place, buffer
                 dead[time].remove(replaced)
             else:
-                buffer.place = arena.take(aligned(buffer.nbytes))
+                buffer.place = arena.take(aligned(estimate(buffer.nbytes)))
         for buffer in dead[time]:
-            arena.give_back(buffer.place, aligned(buffer.nbytes))
-    return arena.size
+            arena.give_back(buffer.place, aligned(estimate(buffer.nbytes)))
+    return _stack(spans, heirs, len(steps)) if any(is_symbolic(buffer.size) for buffer in spans) else arena.size
+
+
+def _stack(spans: Spans, heirs: Mapping[Buffer, Buffer], end: int) -> int:
+    """For symbolic sizes, each buffer goes on top of those that lie below it at the sizes of this call."""
+    tops: list[Any] = [0] * end  # at each time
+    for buffer in sorted(spans.keys() - heirs.values(), key=lambda buffer: (buffer.place, spans[buffer])):
+        sharers = [buffer]
+        while sharers[-1] in heirs:
+            sharers.append(heirs[sharers[-1]])
+        first, last = spans[buffer][0], spans[sharers[-1]][1] + 1
+        place = _highest(tops[first:last])
+        tops[first:last] = [place + aligned(buffer.nbytes)] * (last - first)
+        for sharer in sharers:
+            sharer.place = place
+    return _highest(tops)
+
+
+def _highest(places: Sequence[int]) -> int:
+    symbolic = {id(place): place for place in places if type(place) is not int}.values()
+    others = [*symbolic, *filter(None, [max((place for place in places if type(place) is int), default=0)])]
+    return deferred(max, *others) if others[1:] else sum(others)
 
 
 def _may_replace(step: Step, new: Buffer, old: Buffer) -> bool:
     """Whether each element of `new` can be written over the element of `old` that it comes from, while in cache."""
-    if not isinstance(step, Launch) or step.kernel.mode != "map" or new.nbytes < _MIN_REPLACED_BYTES:
+    if not isinstance(step, Launch) or step.kernel.mode != "map" or estimate(new.nbytes) < _MIN_REPLACED_BYTES:
         return False
     places = set()
     for op, dtype, args, number in step.kernel.code:

@@ -29,6 +29,7 @@ from nuvec._compiler.pieces import MIN_PIECED, MIN_ROLLED, falls_into_boxes, fil
 from nuvec._compiler.recomputing import is_huge_broadcast, is_pairwise_sum, written_out_sum
 from nuvec._core.base.devices import preferences
 from nuvec._core.base.layout import Layout, Shape
+from nuvec._core.base.sizes import estimates
 from nuvec._core.graph.node import Type
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.tape import Equation
@@ -51,17 +52,21 @@ def _elementwise(lowering: Lowering, equation: Equation) -> list[Expression]:
 def _view(lowering: Lowering, equation: Equation) -> list[Expression]:
     (source,), shape, view = equation.inputs, equation.types[0].shape, equation.prim.view
     assert view is not None
-    value, array_type = lowering.values[source], lowering.type(source)
-    if equation.prim is BROADCAST and array_type.size < prod(shape):
+    value, array_type, seen = (
+        lowering.values[source],
+        lowering.type(source).estimated,
+        equation.types[0].estimated.shape,
+    )
+    if equation.prim is BROADCAST and array_type.size < prod(seen):
         reads_nothing = not any(isinstance(part, View | Indexed) for part in parts(value)) and not has_pieces(value)
         is_cheap = cost(value) < COSTLY if array_type.size == 1 else cost(value) <= 2 and reads_nothing
         is_cheap |= _is_a_load(value, array_type.size)
         # Such an axis is unrolled, so its elements share the work.
         is_shared = (
-            array_type.shape == (*shape[:-1], 1) and shape[-1] <= SHORT_AXIS and is_huge_broadcast(value, array_type)
+            array_type.shape == (*seen[:-1], 1) and seen[-1] <= SHORT_AXIS and is_huge_broadcast(value, array_type)
         )
         value = value if is_cheap or is_shared else lowering.free_to_read(source)
-    elif equation.prim is STRIDED and array_type.size < prod(shape):  # overlapping windows
+    elif equation.prim is STRIDED and array_type.size < prod(seen):  # overlapping windows
         value = lowering.free_to_read(source)
     elif equation.prim is TRANSPOSE and equation.params[0][-1] != len(shape) - 1 and _picks_rows(value, array_type):
         value = value if lowering.is_only_a_factor(len(lowering.values)) else lowering.in_memory(source)
@@ -96,10 +101,11 @@ def _reduce(lowering: Lowering, equation: Equation) -> list[Expression]:
     value, shape = lowering.in_one_piece(source), lowering.type(source).shape
     if kind == "sum" and is_pairwise_sum(value, lowering.type(source), axis):
         return [written_out_sum(lowering.block, value, lowering.type(source), axis)]
-    long_axes = [other for other, extent in enumerate(shape) if extent > SHORT_AXIS]
-    if prod(shape) >= MIN_PIECED and all(gathered_elements(value, a) >= prod(shape) for a in (axis, *long_axes)):
+    seen = estimates(shape)
+    long_axes = [other for other, extent in enumerate(seen) if extent > SHORT_AXIS]
+    if prod(seen) >= MIN_PIECED and all(gathered_elements(value, a) >= prod(seen) for a in (axis, *long_axes)):
         value = lowering.block.stored(value, lowering.type(source)) if cost(value) else value  # a map transposes tiles
-    result = lowering.block.fresh(equation.types[0], _order_of_totals(value, shape, axis))
+    result = lowering.block.fresh(equation.types[0], _order_of_totals(value, seen, axis))
     strides = result.layout.strides
     spread = Layout(shape, (*strides[:axis], 0, *strides[axis:]))
     joins = preferences(equation.types[0].device).joins_columns
@@ -176,7 +182,7 @@ def _concat(lowering: Lowering, equation: Equation) -> list[Expression]:
     (axis,), array_type = equation.params, equation.types[0]
     values = [lowering.values[part] for part in equation.inputs]
     is_roll = all(isinstance(value, View) and value.buffer is getattr(values[0], "buffer", None) for value in values)
-    if array_type.size >= (MIN_ROLLED if is_roll else MIN_PIECED) and len(values) <= _MAX_JOINED:
+    if array_type.estimated.size >= (MIN_ROLLED if is_roll else MIN_PIECED) and len(values) <= _MAX_JOINED:
         return [joined(values, [lowering.type(part).shape[axis] for part in equation.inputs], axis, array_type.shape)]
     result = lowering.block.fresh(array_type)
     offset, strides = 0, result.layout.strides
@@ -231,8 +237,10 @@ def _gather(lowering: Lowering, equation: Equation) -> list[Expression]:
     source, *indices = equation.inputs
     places = list(map(lowering.in_one_piece, indices))
     table, (axes,), last = lowering.addressable(source), equation.params, len(lowering.type(source).shape) - 1
-    whole = lowering.type(source)
-    is_large = equation.types[0].size * _LINE_COST >= whole.size and not lowering.is_only_a_factor(len(lowering.values))
+    whole = lowering.type(source).estimated
+    is_large = equation.types[0].estimated.size * _LINE_COST >= whole.size and not lowering.is_only_a_factor(
+        len(lowering.values)
+    )
     if is_large and last not in axes and is_transposed(table, whole.shape):
         table = lowering.in_memory(source, dense=True)  # or each element of a row would cost a cache line
     return [indexed_view(table, places, lowering.type(indices[0]).shape, *equation.params)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 from nuvec._compiler.copies import elide_copies
@@ -14,6 +15,7 @@ from nuvec._compiler.matmul_fusion import fuse_matmuls
 from nuvec._core.base.dtypes import to_bits
 from nuvec._core.base.errors import Failure
 from nuvec._core.base.layout import Layout
+from nuvec._core.base.sizes import deferred, estimate
 from nuvec._core.graph.node import Type
 
 _CONSTANT_BYTES = 8
@@ -26,13 +28,19 @@ class Tables:
         self.constants = bytearray()
         self.failures: list[Failure] = []
         self._tables: dict[Hashable, View] = {}
+        self._varying: dict[int, int] = {}  # the symbolic constants, by their places
 
     def constant(self, array_type: Type, bits: int) -> View | Constant:
         """Values other than 0 and 1 stay out of the code, so that kernels are shared."""
-        if bits in (0, to_bits(1, array_type.dtype)):
+        if type(bits) is int and bits in (0, to_bits(1, array_type.dtype)):
             return Constant(array_type.dtype, bits)
+        return self.stored_constant(array_type, bits)
+
+    def stored_constant(self, array_type: Type, bits: int) -> View:
         buffer = Buffer(array_type.dtype, 1, "constants", len(self.constants))
-        self.constants += bits.to_bytes(_CONSTANT_BYTES, "little")
+        if type(bits) is not int:
+            self._varying[buffer.place] = bits
+        self.constants += estimate(bits).to_bytes(_CONSTANT_BYTES, "little")
         return View(buffer, Layout.uniform(array_type.shape))
 
     def table(self, array_type: Type, params: tuple[Any, ...]) -> View:
@@ -44,9 +52,19 @@ class Tables:
             view = self._tables[array_type, params] = View(buffer, Layout.dense(array_type.shape))
         return view
 
+    def contents(self) -> bytes:
+        return deferred(partial(_patched, bytes(self.constants), [*self._varying]), *self._varying.values())
+
     def number_failure(self, failure: Failure) -> int:
         self.failures.append(failure)
         return len(self.failures)
+
+
+def _patched(constants: bytes, places: Sequence[int], *values: int) -> bytes:
+    patched = bytearray(constants)
+    for place, bits in zip(places, values, strict=True):
+        patched[place : place + _CONSTANT_BYTES] = bits.to_bytes(_CONSTANT_BYTES, "little")
+    return bytes(patched)
 
 
 class Block(Schedule):

@@ -14,6 +14,7 @@ from nuvec._compiler.serial import MAX_READ, TooLarge
 from nuvec._core.base.devices import preferences
 from nuvec._core.base.dtypes import bool_, int64
 from nuvec._core.base.layout import Layout
+from nuvec._core.base.sizes import is_at_most
 from nuvec._core.control.branch import BRANCH
 from nuvec._core.control.checkpoint import BARRIER
 from nuvec._core.control.foreign import CALLBACK, USER_KERNEL
@@ -76,7 +77,7 @@ def _loop(lowering: Lowering, equation: Equation) -> list[Expression]:
         for y in ys:
             block.store(Store(y, Constant(y.buffer.dtype, 0), is_partial=True))
     try:
-        if any(t.size > MAX_READ for t in loop.body.output_types):  # before the inputs are stored for it
+        if not all(is_at_most(t.size, MAX_READ) for t in loop.body.output_types):  # before the inputs are stored for it
             raise TooLarge
         final = [block.fresh(array_type) for array_type in equation.types[: loop.carries]]
         types, inputs = [lowering.type(v) for v in equation.inputs], [lowering.simple(v) for v in equation.inputs]
@@ -111,7 +112,7 @@ class _SteppedLoop:
             if (
                 carry[number].buffer in copied
                 and preferences(array_type.device).swaps_carries
-                and array_type.nbytes >= _MIN_SWAPPED_BYTES
+                and array_type.estimated.nbytes >= _MIN_SWAPPED_BYTES
             ):
                 spare[number] = block.fresh(array_type)
         if spare == carry:

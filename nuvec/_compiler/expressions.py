@@ -12,6 +12,7 @@ import attrs
 from nuvec._compiler.language import View
 from nuvec._core.base.dtypes import DType
 from nuvec._core.base.layout import Layout, Shape
+from nuvec._core.base.sizes import estimate, estimates
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.primitives.views import CONCAT
 
@@ -131,7 +132,8 @@ def layouts(expression: Expression) -> Iterator[Layout]:
 
 
 def distinct_elements(layout: Layout) -> int:
-    return prod(extent for extent, stride in zip(layout.shape, layout.strides, strict=True) if stride)
+    """An estimate, as are the measures below."""
+    return prod(compress(estimates(layout.shape), layout.strides))
 
 
 def memory_order(expression: Expression, rank: int) -> list[int]:
@@ -139,11 +141,11 @@ def memory_order(expression: Expression, rank: int) -> list[int]:
 
     def strides(part: View | Indexed) -> list[float]:
         picks = [layout for index in part.indices for layout in layouts(index)] if isinstance(part, Indexed) else []
-        own = (part.view if isinstance(part, Indexed) else part).layout.strides
+        own = estimates((part.view if isinstance(part, Indexed) else part).layout.strides)
         return [inf if any(pick.strides[axis] for pick in picks) else abs(own[axis]) for axis in range(rank)]
 
     reads = [strides(part) for part in parts(expression) if isinstance(part, View | Indexed)]
-    shape = next(layouts(expression), Layout.dense(())).shape
+    shape = estimates(next(layouts(expression), Layout.dense(())).shape)
     largest = max(reads, key=lambda own: prod(compress(shape, own)), default=[0] * rank)
     moving = iter(sorted(compress(range(rank), largest), key=lambda axis: -largest[axis]))
     return [next(moving) if largest[axis] else axis for axis in range(rank)]
@@ -151,10 +153,12 @@ def memory_order(expression: Expression, rank: int) -> list[int]:
 
 def gathered_elements(expression: Expression, axis: int) -> int:
     """How many elements vectors along that axis would have to collect from far apart."""
-    return sum(distinct_elements(layout) for layout in layouts(expression) if abs(layout.strides[axis]) > _FAR)
+    return sum(
+        distinct_elements(layout) for layout in layouts(expression) if abs(estimate(layout.strides[axis])) > _FAR
+    )
 
 
 def is_transposed(expression: Expression, shape: Shape) -> bool:
     """Whether it is large, and reads an array across its long rows. Only a map can do that fast, by tiles."""
-    size = prod(shape)
-    return size >= _MIN_TRANSPOSED and shape[-1] > _FAR and gathered_elements(expression, -1) >= size
+    size = estimate(prod(shape))
+    return size >= _MIN_TRANSPOSED and estimate(shape[-1]) > _FAR and gathered_elements(expression, -1) >= size

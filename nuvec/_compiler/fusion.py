@@ -25,6 +25,7 @@ from nuvec._compiler.expressions import (
 from nuvec._compiler.language import Buffer, Mode, Step, View, all_steps, touched
 from nuvec._compiler.pieces import all_cuts, has_pieces, resolved
 from nuvec._core.base.layout import Layout, Shape
+from nuvec._core.base.sizes import divides, estimate, estimates, is_at_most
 
 SHORT_AXIS = 4
 _MAX_COST = 256  # beyond these, compile time and register spills outweigh the saved traffic
@@ -74,9 +75,12 @@ class Store(NamedTuple):
 
 def _common_split(first: Shape, second: Shape) -> Shape | None:
     """A shape whose axes split those of both, with the first's rows, as for packed weights and their groups."""
-    cuts = sorted({prod(shape[axis:]) for shape in (first, second) for axis in range(len(shape) + 1)}, reverse=True)
-    finer = tuple(outer // inner for outer, inner in pairwise(cuts))
-    return finer if prod(first) == prod(second) == prod(finer) and finer[-1:] == first[-1:] else None
+    cuts = {prod(shape[axis:]) for shape in (first, second) for axis in range(len(shape) + 1)}
+    pairs = list(pairwise(sorted(cuts, key=estimate, reverse=True)))
+    if prod(first) != prod(second) or not all(divides(inner, outer) for outer, inner in pairs):
+        return None
+    finer = tuple(outer // inner for outer, inner in pairs)
+    return finer if finer[-1:] == first[-1:] else None
 
 
 def _boxes(store: Store) -> Iterator[Store]:
@@ -87,7 +91,11 @@ def _boxes(store: Store) -> Iterator[Store]:
         return
     axis, cut = min(all_cuts(store.value))
     bounds: Sequence[int] = (0, cut, shape[axis])
-    if 0 < axis == len(shape) - 1 and shape[axis] <= _NARROW and shape[axis] * cost(store.value) <= _MAX_COST // 2:
+    if (
+        0 < axis == len(shape) - 1
+        and is_at_most(shape[axis], _NARROW)
+        and shape[axis] * cost(store.value) <= _MAX_COST // 2
+    ):
         bounds = range(shape[axis] + 1)  # single columns have one shape, so one kernel can write them all
     for start, stop in pairwise(bounds):
         part = store._replace(is_partial=True).map_layouts(partial(window_along, axis=axis, start=start, stop=stop))
@@ -236,7 +244,7 @@ class Schedule:
             if not isinstance(group, Group) or any(other.combines for other in group.stores[:1]):
                 continue
             shares_data = any(
-                buffer in group.written or (buffer in group.reads and buffer.size > 1) for buffer in reads
+                buffer in group.written or (buffer in group.reads and estimate(buffer.size) > 1) for buffer in reads
             )
             interleaves = store.view.buffer in group.written and shape and _shares_lines(store.view.layout)
             fitted = group.fitted(store, mode, shape) if shares_data or interleaves or not shape else None
@@ -251,7 +259,7 @@ class Schedule:
 
 def _shares_lines(part: Layout) -> bool:
     """Whether a buffer's other parts lie in the same cache lines, so that they are best written together."""
-    return part.strides[-1] > 1 or part.shape[-1] <= SHORT_AXIS
+    return estimate(part.strides[-1]) > 1 or estimate(part.shape[-1]) <= SHORT_AXIS
 
 
 def _with_wider_rows(layout: Layout) -> Layout | None:
@@ -268,16 +276,16 @@ def _reduction_mode(store: Store, axes: list[int]) -> tuple[Mode, list[int]]:
     reduced = next(axis for axis in axes if strides[axis] == 0)
     kept = [axis for axis in axes if axis != reduced]
     if kept:
-        read, shape = list(layouts(store.value)), store.view.layout.shape
+        read, shape = [estimates(layout.strides) for layout in layouts(store.value)], estimates(store.view.layout.shape)
         gathered = partial(gathered_elements, store.value)
         # Where the last axis would be gathered, the vectors run along a long one that would not.
         last = min((axis for axis in reversed(kept) if axis == kept[-1] or shape[axis] > SHORT_AXIS), key=gathered)
-        along, across = (sum(layout.strides[axis] in (1, 2) for layout in read) for axis in (reduced, last))
+        along, across = (sum(steps[axis] in (1, 2) for steps in read) for axis in (reduced, last))
         is_short = across and shape[last] <= SHORT_AXIS  # its results share one pass
         saved = gathered(reduced) - gathered(last)
         is_better = across > along or ((across == along or is_short) and reduced < last)
         # Rows that lie whole in memory outweigh any number of values for each row.
-        whole = (each.strides for each in read if each.strides[reduced] == 1 and all(each.strides[a] for a in axes))
+        whole = (steps for steps in read if steps[reduced] == 1 and all(steps[a] for a in axes))
         if saved > 0 or (is_better and not saved and all(abs(steps[last]) <= SHORT_AXIS for steps in whole)):
             return "columns", [*(axis for axis in kept if axis != last), reduced, last]
     return "rows", [*kept, reduced]

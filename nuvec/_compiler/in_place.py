@@ -47,8 +47,8 @@ def find_chains(tape: Tape, donatable: Collection[int]) -> dict[int, Chain]:
         while equation := made_by.get(source):
             writes += [equation] if equation.prim is not RESHAPE else []
             source = equation.inputs[0]
-        written = sum(tape.types[write.inputs[1]].size for write in writes)
-        repays = array_type.nbytes >= MIN_BYTES and 0 < 2 * written <= array_type.size
+        written = sum(tape.types[write.inputs[1]].estimated.size for write in writes)
+        repays = array_type.estimated.nbytes >= MIN_BYTES and 0 < 2 * written <= array_type.estimated.size
         if repays and source in donatable and source not in tape.outputs and tape.types[source] == array_type:
             chains[source] = Chain(number, writes, [])
     return chains

@@ -88,14 +88,14 @@ class Lowering:
         return inner
 
     def _needs_buffer(self, equation: Equation, variable: int) -> bool:
-        value, array_type = self.values[variable], equation.types[0]
+        value, array_type = self.values[variable], equation.types[0].estimated
         if variable in self._scatter_indices:
             return cost(value) > _MAX_INLINE_COST or has_pieces(value)
         if equation.prim is CHECK:  # a view of it could skip some of its elements
             return True
         if equation.prim in (GATHER, SLICE) and equation.inputs[0] in self._overwritten:
             # Reading the part now lets the later update work in place.
-            return 2 * array_type.size <= self.type(equation.inputs[0]).size
+            return 2 * array_type.size <= self.type(equation.inputs[0]).estimated.size
         if cost(value) > _MAX_INLINE_COST or count_boxes(value) > MAX_BOXES:
             return True
         users = self._users[variable]
@@ -103,7 +103,7 @@ class Lowering:
             return False
         if self.is_only_a_factor(variable):
             return False  # the first stores it, in the order that suits it
-        slices = [user.types[0].size for user in users if user and user.prim is SLICE]
+        slices = [user.types[0].estimated.size for user in users if user and user.prim is SLICE]
         if len(slices) == len(users) and sum(slices) <= array_type.size and array_type.size > MAX_UNROLLED:
             return False  # each takes a part of its own
         is_stored_anyway = any(
@@ -138,7 +138,7 @@ class Lowering:
 
     def _keeps_order(self, variable: int) -> bool:
         """Whether it is a temporary whose large sources are all transposed alike."""
-        value, (shape, *_) = self.values[variable], self.type(variable)
+        value, (shape, *_) = self.values[variable], self.type(variable).estimated
         if None in self._users[variable] or not is_transposed(value, shape):
             return False
         return gathered_elements(value, memory_order(value, len(shape))[-1]) < prod(shape)
@@ -185,4 +185,4 @@ class Lowering:
 
     def serial_writer(self, tape: Tape, limit: int = _MAX_SERIAL_INSTRUCTIONS) -> SerialWriter:
         budget = _SERIAL_INSTRUCTIONS_PER_OP * (count_ops(tape) + 4)
-        return SerialWriter(budget, limit, self.block.tables.constant, self.block.tables.number_failure)
+        return SerialWriter(budget, limit, self.block.tables)

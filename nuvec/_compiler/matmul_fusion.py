@@ -18,6 +18,7 @@ from nuvec._compiler.language import (
     View,
 )
 from nuvec._core.base.layout import Layout
+from nuvec._core.base.sizes import divides, estimate, is_symbolic
 from nuvec._core.scalar.code import Instr, written_out
 
 MIN_FACTOR = 1 << 14  # elements; a smaller factor is stored, which costs little and keeps kernels shared
@@ -59,7 +60,7 @@ def _small_maps_first(steps: Sequence[Step], temporaries: Collection[Buffer]) ->
         if isinstance(step, Launch) and isinstance(before, Matmul | CustomCall) and _is_fusible(step):
             (reads, writes), (factors, products) = item_touches(step), item_touches(before)
             is_free = products.isdisjoint(reads | writes) and all(b in temporaries and b not in factors for b in writes)
-            goes_first = is_free and 4 * prod(step.extents) <= _product(before).buffer.size
+            goes_first = is_free and 4 * estimate(prod(step.extents)) <= estimate(_product(before).buffer.size)
         ordered.insert(len(ordered) - goes_first, step)
     return ordered
 
@@ -132,7 +133,7 @@ def _with_prologues(
     fused, (reads, writes) = list(steps), uses_of(steps)
     for buffer, (source, *others) in list(writes.items()):
         launch, readers = fused[source], reads[buffer]
-        if others or not readers or buffer.size < MIN_FACTOR or buffer not in temporaries:
+        if others or not readers or estimate(buffer.size) < MIN_FACTOR or buffer not in temporaries:
             continue
         if not isinstance(launch, Launch) or not _is_fusible(launch) or not all(at in products for at in readers):
             continue
@@ -163,7 +164,7 @@ def _with_prologue(step: Step, launch: Launch, buffer: Buffer) -> Matmul | None:
         layout = factors[side].layout
         if factors[side].buffer.root is buffer and not step.shifts[side]:
             length = _row_length(layout)
-            is_worth_it = length and own > _THIN and _is_cheap(launch, other)
+            is_worth_it = length and own > _THIN and _is_cheap(launch, estimate(other))
             if not is_worth_it or not (prologue := _by_rows(launch, length)) or not _gathers_rows(prologue):
                 return None
             factors[side], prologues[side] = View(unstored, layout), prologue
@@ -198,7 +199,9 @@ def _gathers_rows(fused: FusedMap) -> bool:
         if op in ("rare", "call") or (op == "load" and moves[-1]):
             return False
         moves[-1] |= op in ("load", "position") and any(operands[attr].strides[-fused.row_axes :])
-    return not any(extent & (extent - 1) for extent in extents[kernel.rank - fused.row_axes + 1 :])
+    return not any(
+        is_symbolic(extent) or extent & (extent - 1) for extent in extents[kernel.rank - fused.row_axes + 1 :]
+    )
 
 
 def _length(code: Sequence[Instr]) -> int:
@@ -215,9 +218,9 @@ def _by_rows(launch: Launch, length: int) -> FusedMap | None:
     if any(operand.strides[-1] not in (0, 1) for operand in launch.operands):
         return None
     extents, axis = launch.extents, launch.kernel.rank - 1
-    while axis and length % extents[axis] == 0 and length > 1:
+    while axis and divides(extents[axis], length) and length > 1:
         length, axis = length // extents[axis], axis - 1
-    if extents[axis] % length:
+    if not divides(length, extents[axis]):
         return None
     row_axes = len(extents) - axis - (length == 1)
     if length > 1:

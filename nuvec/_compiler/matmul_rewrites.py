@@ -5,6 +5,7 @@ from __future__ import annotations
 from nuvec._core.base.devices import preferences
 from nuvec._core.base.dtypes import float32, float64, int64
 from nuvec._core.base.layout import round_up
+from nuvec._core.base.sizes import estimate, is_at_most
 from nuvec._core.control.checkpoint import barrier
 from nuvec._core.graph.node import Node, outputs
 from nuvec._core.graph.primitive import Nodes
@@ -34,9 +35,9 @@ _WIDER = 12  # times as many columns and steps repay transposing the rows and th
 
 def rewrite_matmul(equation: Equation, inputs: Nodes) -> Node | None:
     (a, b), (result,) = inputs, equation.types
-    depth = a.shape[-1]
-    if depth == 1:
+    if a.shape[-1] == 1:
         return ew.fma(broadcast(a, result.shape), broadcast(b, result.shape), zeros(result))
+    depth, result = estimate(a.shape[-1]), result.estimated
     if _fills_vectors_with_rows(a, b):
         return _transposed_product(equation, a, b.inputs[0])
     is_deep = depth >= _MIN_BLOCKS * MATMUL_BLOCK and depth * result.size >= _SHARED_WORK
@@ -54,9 +55,14 @@ def _fills_vectors_with_rows(a: Node, b: Node) -> bool:
     """Whether a few rows meet a large transposed input, as in a linear layer on a small batch."""
     if b.ndim != 2 or b.prim is not TRANSPOSE or b.inputs[0].inputs or not preferences(b.device).tiles_chains:
         return False
-    rows = a.shape[0]
-    is_large = b.dtype in (float32, float64) and b.type.nbytes >= _WEIGHT_BYTES and min(b.shape) >= _WIDER * rows
-    return is_large and 0 < rows <= _MOST_LANES and -rows % _LANE_UNIT < _LANE_UNIT // 2
+    rows, weight = a.shape[0], b.type.estimated
+    is_large = b.dtype in (float32, float64) and weight.nbytes >= _WEIGHT_BYTES
+    return (
+        is_large
+        and is_at_most(rows, _MOST_LANES)
+        and 0 < _WIDER * rows <= min(weight.shape)
+        and -rows % _LANE_UNIT < _LANE_UNIT // 2
+    )
 
 
 def _transposed_product(equation: Equation, a: Node, weight: Node) -> Node:
@@ -96,7 +102,11 @@ def gains_from_panels(a: Node, b: Node) -> bool:
     """Whether a few rows meet a matrix that fits the cache, but whose own rows lie on a page each."""
     if b.ndim != 2 or b.dtype not in (float32, float64) or not preferences(b.device).tiles_chains:
         return False
-    return a.shape[0] in _FEW_ROWS and b.shape[1] >= 8 * _PANEL_COLUMNS and b.type.nbytes in _PACKED_BYTES
+    return (
+        estimate(a.shape[0]) in _FEW_ROWS
+        and estimate(b.shape[1]) >= 8 * _PANEL_COLUMNS
+        and estimate(b.type.nbytes) in _PACKED_BYTES
+    )
 
 
 def product_by_panels(equation: Equation, a: Node, b: Node) -> Node:

@@ -14,6 +14,7 @@ from operator import mul
 
 from nuvec._compiler.expressions import Applied, Expression, Position, applied, parts, with_layouts
 from nuvec._core.base.layout import Layout, Shape
+from nuvec._core.base.sizes import estimate
 from nuvec._core.primitives.views import CONCAT
 
 MIN_PIECED = 1 << 13  # elements; fewer are filled faster by one kernel than by one for each box
@@ -23,7 +24,7 @@ MAX_BOXES = 27  # a stencil in three dimensions
 
 def fills_much_of(whole: Shape, shape: Shape, steps: Shape) -> bool:
     """Whether a window is worth writing together with what lies around it."""
-    return set(steps) == {1} and MIN_PIECED <= prod(whole) <= 4 * prod(shape)
+    return set(steps) == {1} and MIN_PIECED <= estimate(prod(whole)) <= 4 * estimate(prod(shape))
 
 
 def joined(values: Sequence[Expression], extents: Sequence[int], axis: int, shape: Shape) -> Expression:

@@ -20,6 +20,7 @@ from nuvec._compiler.tiling import tile_chains
 from nuvec._core.base.context import context
 from nuvec._core.base.devices import preferences
 from nuvec._core.base.layout import Layout
+from nuvec._core.base.sizes import is_at_most
 from nuvec._core.control.rare import rare_subjects, without_rare_code
 from nuvec._core.graph.node import Type
 from nuvec._core.graph.primitive import Primitive
@@ -40,7 +41,8 @@ def make_plan(tape: Tape, layouts: Sequence[Layout] | None = None, donatable: Co
         plan = _plan(simplify(without_rare_code(subjects, tape) if subjects else tape), layouts, donatable)
         return plan._replace(completed=cache(lambda name: without(subjects - {name}, ())) if subjects else None)
 
-    if (rare := rare_subjects(tape)) and preferences(tape.types[-1].device).defers_rare_code and not tape.has_effects:
+    may_defer = not (tape.has_effects or context.symbols)
+    if may_defer and (rare := rare_subjects(tape)) and preferences(tape.types[-1].device).defers_rare_code:
         first = without(rare, donatable)
         if not first.reuses:  # with effects or writes in place, a run could not start again
             return first
@@ -87,7 +89,7 @@ def _plan(tape: Tape, layouts: Sequence[Layout] | None, donatable: Collection[in
     outputs = [tape.types[variable] for variable in computed]
     outputs += [Type((buffer.size,), buffer.dtype, outputs[0].device) for buffer in records]
     tables = block.tables
-    return Plan(tape, steps, outputs, results, bytes(tables.constants), plan_arena(steps), tables.failures, reuses)
+    return Plan(tape, steps, outputs, results, tables.contents(), plan_arena(steps), tables.failures, reuses)
 
 
 def _rule_for(prim: Primitive) -> Rule:
@@ -98,7 +100,9 @@ def _lower(
     block: Block, tape: Tape, inputs: Sequence[View], rule_for: Callable[[Primitive], Rule]
 ) -> Sequence[Expression]:
     lowering = Lowering(block, tape, inputs, rule_for)
-    if count_ops(tape) >= _MIN_SERIAL_OPS and all(array_type.size <= MAX_UNROLLED for array_type in tape.output_types):
+    if count_ops(tape) >= _MIN_SERIAL_OPS and all(
+        is_at_most(array_type.size, MAX_UNROLLED) for array_type in tape.output_types
+    ):
         try:
             results = [block.fresh(array_type) for array_type in tape.output_types]
             block.append(lowering.serial_writer(tape, _MAX_SERIAL_INSTRUCTIONS).write_tape(tape, inputs, results))

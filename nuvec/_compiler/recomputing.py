@@ -21,6 +21,7 @@ from nuvec._compiler.expressions import (
 from nuvec._compiler.language import View
 from nuvec._compiler.pieces import has_pieces
 from nuvec._core.base.layout import Layout
+from nuvec._core.base.sizes import is_at_most
 from nuvec._core.graph.node import Type
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.indexing import other_axes
@@ -71,8 +72,8 @@ def _full_reads(value: Expression, array_type: Type) -> int:
 
 def is_pairwise_sum(value: Expression, array_type: Type, axis: int) -> bool:
     """Whether it is a short sum within a huge broadcast, such as the distances between all pairs of points."""
-    length = array_type.shape[axis]
-    is_short = length <= _MAX_TERMS and length * (cost(value) + 1) <= _MAX_COST
+    length, array_type = array_type.shape[axis], array_type.estimated
+    is_short = is_at_most(length, _MAX_TERMS) and length * (cost(value) + 1) <= _MAX_COST
     return is_short and array_type.size >= _MIN_PAIRS * length and is_huge_broadcast(value, array_type)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from nuvec._core.base.sizes import estimates
 from nuvec._core.graph.node import Node, Type, connect, outputs
 from nuvec._core.graph.primitive import Nodes
 from nuvec._core.graph.tape import Equation, Tape, keep_effect, trace
@@ -28,12 +29,12 @@ def rematerialized(tape: Tape) -> Tape:
 
 
 def are_scores(product: Type, depth: int) -> bool:
-    *_, m, n = product.shape
+    *_, m, n, depth = estimates((*product.shape, depth))
     return depth <= _MAX_DEPTH and m * n >= _MIN_GROWTH * depth * (m + n)
 
 
 def _makes_scores(tape: Tape, equation: Equation) -> bool:
-    is_large = equation.prim is MATMUL and equation.types[0].nbytes >= _MIN_BYTES
+    is_large = equation.prim is MATMUL and equation.types[0].estimated.nbytes >= _MIN_BYTES
     return is_large and are_scores(equation.types[0], tape.types[equation.inputs[0]].shape[-1])
 
 
@@ -43,7 +44,9 @@ def _replay(tape: Tape, inputs: Nodes) -> Nodes:
     shrunk: dict[int, int] = {}  # the same product, for a matmul of scores and its views
 
     def value(variable: int) -> Node:
-        if (node := values[variable]).prim is BROADCAST and node.type.nbytes >= _MIN_BYTES:  # lest the passes share it
+        if (
+            node := values[variable]
+        ).prim is BROADCAST and node.type.estimated.nbytes >= _MIN_BYTES:  # lest the passes share it
             return connect(BROADCAST, node.inputs, node.params, node.type)
         if variable not in scores or scores[variable][0] not in finished:
             return node
@@ -63,10 +66,10 @@ def _replay(tape: Tape, inputs: Nodes) -> Nodes:
         elif sources and prim is REDUCE:
             reduced.update(sources)
         elif sources and prim is MATMUL:
-            if sources[0] in reduced and node.type.size < tape.types[sources[0]].size:
+            if sources[0] in reduced and node.type.estimated.size < tape.types[sources[0]].estimated.size:
                 shrunk[results.start] = sources[0]
         elif sources and not prim.multi and results.start < sources[0] + _MAX_EQUATIONS:
-            if node.type.size >= tape.types[sources[0]].size:
+            if node.type.estimated.size >= tape.types[sources[0]].estimated.size:
                 scores[results.start] = sources[0], equation
         elif read and prim.view:
             shrunk[results.start] = read[0]

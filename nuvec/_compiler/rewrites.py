@@ -9,6 +9,7 @@ from nuvec._compiler.matmul_rewrites import rewrite_matmul
 from nuvec._compiler.pieces import fills_much_of
 from nuvec._core.base.dtypes import is_float, is_native
 from nuvec._core.base.layout import Layout, Shape
+from nuvec._core.base.sizes import estimate, is_at_most, is_symbolic
 from nuvec._core.graph.node import Node, connect
 from nuvec._core.graph.primitive import Nodes, Primitive
 from nuvec._core.graph.tape import Equation
@@ -62,7 +63,7 @@ def _select(equation: Equation, inputs: Nodes) -> Node | None:
     """With a strict test, clipping is one instruction. At a bound other than zero, both sides have the same bits."""
     test, bound, x = inputs
     is_clip = test.prim.name == "less_equal" and {*test.inputs} == {bound, x} and bound.prim is CONSTANT
-    if is_clip and bound.params[0] % (1 << (8 * x.dtype.itemsize - 1)):
+    if is_clip and not is_symbolic(bound.params) and bound.params[0] % (1 << (8 * x.dtype.itemsize - 1)):
         return ew.select(ew.less(*test.inputs), bound, x)
     return _before_broadcast(equation, inputs)
 
@@ -100,7 +101,7 @@ def _reduce_by_blocks(kind: str, x: Node, axis: int) -> Node:
 def _add_to_window(equation: Equation, inputs: Nodes) -> Node | None:
     """Several of these, as in a stencil's gradient, then take one pass. Adding -0.0 changes no bit."""
     (x, new), (starts, steps) = inputs, equation.params
-    if new.prim.name != "add" or not is_float(x.dtype) or x.type.size < _MIN_ADDED:
+    if new.prim.name != "add" or not is_float(x.dtype) or x.type.estimated.size < _MIN_ADDED:
         return None
     old, term = new.inputs
     if old.prim is not SLICE or old.inputs[0] is not x or old.params != equation.params:
@@ -110,13 +111,13 @@ def _add_to_window(equation: Equation, inputs: Nodes) -> Node | None:
     )
 
 
-def _slabs_written(x: Node, axis: int) -> Iterator[tuple[range, Node]]:
+def _slabs_written(x: Node, axis: int) -> Iterator[tuple[slice, Node]]:
     """The last few updates that made `x`, latest first, for as long as each replaces a run along that axis."""
     for _ in range(_MAX_SLABS):
         if x.prim is not UPDATE or _slab_axis(x.shape, x.inputs[1].shape, x.params[1]) != axis:
             return
         start = x.params[0][axis]
-        yield range(start, start + x.inputs[1].shape[axis]), x
+        yield slice(start, start + x.inputs[1].shape[axis]), x
         x = x.inputs[0]
 
 
@@ -148,7 +149,7 @@ _DIAGONAL = Primitive("diagonal", view=_diagonal_view, numpy=lambda result, x: x
 def _slice(equation: Equation, inputs: Nodes) -> Node | None:
     """`diagonal` slices the flattened matrix, and to flatten one that is transposed or padded is to copy it."""
     (x,), (starts, steps), (result,) = inputs, equation.params, equation.types
-    if x.prim is RESHAPE and x.ndim and x.shape[-1] >= _MIN_FLATTENED and not any(starts):
+    if x.prim is RESHAPE and x.ndim and estimate(x.shape[-1]) >= _MIN_FLATTENED and not any(starts):
         whole, size = x.inputs[0], result.shape[-1]
         is_square = whole.shape == (*result.shape, size) and x.shape[-1] == size * size
         if is_square and steps == (*[1] * (x.ndim - 1), size + 1):
@@ -174,9 +175,11 @@ def _one_transpose(equation: Equation, inputs: Nodes) -> Node | None:
 def _add_to_columns(equation: Equation, inputs: Nodes) -> Node | None:
     """As in the gradient of `points[:, places]`. Selections take one pass in vectors; a scatter, one for each place."""
     (x, values, places, *_), last = inputs, inputs[0].ndim - 1
-    if equation.params != ("sum", (last,)) or not is_float(x.dtype) or x.type.size < _MIN_ADDED:
+    if equation.params != ("sum", (last,)) or not is_float(x.dtype) or x.type.estimated.size < _MIN_ADDED:
         return None
-    if x.shape[last] > SHORT_AXIS or places.ndim != 1 or not 1 < places.type.size <= 2 * SHORT_AXIS:
+    if not (is_at_most(x.shape[last], SHORT_AXIS) and is_at_most(places.type.size, 2 * SHORT_AXIS)):
+        return None
+    if places.ndim != 1 or places.type.size < 2:
         return None
     for turn in range(places.type.size):
         place, term = (slice_axis(y, 0, turn, turn + 1) for y in (places, values))

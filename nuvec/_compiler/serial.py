@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
-from operator import add
+from math import prod
+from operator import add, mul
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from nuvec._compiler.block import Tables
 from nuvec._compiler.expressions import Constant
 from nuvec._compiler.kernels import KernelWriter
 from nuvec._compiler.language import Buffer, Launch, View
 from nuvec._compiler.workspace import Output, Workspace
 from nuvec._core.base.dtypes import int64
-from nuvec._core.base.errors import Failure
 from nuvec._core.base.layout import Layout, Shape
+from nuvec._core.base.sizes import estimate, is_at_most, is_symbolic
 from nuvec._core.control.branch import BRANCH
 from nuvec._core.control.checkpoint import BARRIER
 from nuvec._core.control.lists import split
@@ -56,7 +58,7 @@ Unrolled: TypeAlias = Cells | _InMemory
 
 
 def _table(shape: Shape, element: Callable[[Shape], Scalar]) -> Cells:
-    if np.prod(shape) > MAX_READ:
+    if not is_at_most(prod(shape), MAX_READ):
         raise TooLarge
     cells = np.empty(shape, object)
     for index in np.ndindex(shape):
@@ -67,11 +69,9 @@ def _table(shape: Shape, element: Callable[[Shape], Scalar]) -> Cells:
 class SerialWriter(KernelWriter):
     """`budget` is the count of instructions up to which it beats separate kernels, and `limit` the most to compile."""
 
-    def __init__(
-        self, budget: int, limit: int, constant: Callable[[Type, int], Any], number_failure: Callable[[Failure], int]
-    ) -> None:
-        super().__init__(1, number_failure)
-        self._budget, self._limit, self._constant, self._trips = budget, limit, constant, 1
+    def __init__(self, budget: int, limit: int, tables: Tables) -> None:
+        super().__init__(1, tables.number_failure)
+        self._budget, self._limit, self._tables, self._trips = budget, limit, tables, 1
         self._largest = MAX_UNROLLED
 
     def make_room_for_matrices(self, body: Tape) -> None:
@@ -103,13 +103,16 @@ class SerialWriter(KernelWriter):
         )
 
     def _input(self, source: View | Constant, array_type: Type) -> Unrolled:
+        if isinstance(source, Constant) and is_symbolic(array_type.shape):
+            source = self._tables.stored_constant(array_type, source.bits)
         if isinstance(source, View):
             return self._in_memory(source)
         cell = _table((), lambda _: self.code.pure("literal", source.dtype, (), source.bits))
         return np.broadcast_to(cell, array_type.shape)
 
     def _offset(self, array: _InMemory, index: Shape) -> Scalar:
-        fixed = self.code.literal(array.layout.offset + int(np.dot(index, array.layout.strides)), int64)
+        place = array.layout.offset + sum(map(mul, index, array.layout.strides))
+        fixed = self.integer(place) if is_symbolic(place) else self.code.literal(place, int64)
         return fixed if array.moved is None else array.moved + fixed
 
     def _cells(self, array: Unrolled) -> Cells:
@@ -163,7 +166,7 @@ class SerialWriter(KernelWriter):
     def _equation(self, equation: Equation, args: Sequence[Unrolled]) -> Sequence[Unrolled]:
         prim, params = equation.prim, equation.params
         if prim is CONSTANT:
-            return [self._input(self._constant(equation.types[0], params[0]), equation.types[0])]
+            return [self._input(self._tables.constant(equation.types[0], params[0]), equation.types[0])]
         if prim is BARRIER:
             return args
         if prim.view is not None and isinstance(args[0], _InMemory):
@@ -172,7 +175,9 @@ class SerialWriter(KernelWriter):
                 return [args[0]._replace(layout=layout)]
         if prim is GATHER and all(index.ndim == 0 for index in map(self._cells, args[1:])):
             return [self._picked(args[0], [self._cells(index)[()] for index in args[1:]], *params)]
-        if prim.view is None and any(not 0 < result.size <= self._largest for result in equation.types):
+        if is_symbolic(tuple(x.shape for x in equation.types)):
+            raise TooLarge
+        if prim.view is None and not all(is_at_most(x.size, self._largest) and x.size for x in equation.types):
             raise TooLarge
         if prim is LOOP:
             ys = self._zeroed_variables(equation.types[params[0].carries :])
@@ -277,9 +282,9 @@ class SerialWriter(KernelWriter):
     def _loop(self, loop: Loop, args: Sequence[Unrolled], ys: Sequence[Unrolled]) -> list[Cells]:
         consts, carry, xs = loop.parts(args[1:])
         self.ops["loop"] = None
-        self._trips *= _WHILE_TRIPS if loop.is_while else loop.length or 1
+        self._trips *= _WHILE_TRIPS if loop.is_while else estimate(loop.length) or 1
         for const in consts:  # read small ones before the loop; the back end drops the loads that nothing uses
-            if isinstance(const, _InMemory) and const.layout.size <= MAX_UNROLLED:
+            if isinstance(const, _InMemory) and is_at_most(const.layout.size, MAX_UNROLLED):
                 self._cells(const)
         variables = self._each("variable", carry)
         count = self._cells(args[0])[()]

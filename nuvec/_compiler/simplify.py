@@ -9,6 +9,7 @@ from nuvec._compiler.matmul_rewrites import gains_from_panels, product_by_panels
 from nuvec._compiler.rewrites import rewrite
 from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import is_inexact
+from nuvec._core.base.sizes import estimate
 from nuvec._core.control.branch import BRANCH, bind_branch
 from nuvec._core.control.foreign import USER_KERNEL
 from nuvec._core.control.lists import pick, split, spread
@@ -190,7 +191,7 @@ def _loop(equation: Equation, inputs: Sequence[Any], used: Flags) -> Sequence[No
     with Scope("scan", abstract=True) as scope:
         types = [*(x.type for x in carry), *example_types(xs, [True] * len(xs))]
         varying = [placeholder(scope, array_type) for array_type in types]
-        rebuilder = _Rebuilder(scope if (loop.length or 0) >= _MANY_STEPS else None)
+        rebuilder = _Rebuilder(scope if (estimate(loop.length) or 0) >= _MANY_STEPS else None)
         results = rebuilder.rebuild(loop.body, [*consts, *spread(varying, live_varying)], live_out)
         next_carry, rows = split(results, len(carry))
         stacks = {} if loop.is_partial else dict(zip(varying[len(carry) :], xs, strict=True))
@@ -207,7 +208,7 @@ def _loop(equation: Equation, inputs: Sequence[Any], used: Flags) -> Sequence[No
 def _widens_much(node: Node, depth: int = _MAX_WIDENING_OPS) -> bool:
     """Whether it is large, and a few cheap ops make it from far fewer bytes, which a loop had better read instead."""
     prim = node.prim
-    if node.type.nbytes < _MIN_WIDENED_BYTES or not depth or prim.costly or prim is CHECK:
+    if node.type.estimated.nbytes < _MIN_WIDENED_BYTES or not depth or prim.costly or prim is CHECK:
         return False
     if prim.view is not None:
         return prim is not BROADCAST and _widens_much(node.inputs[0], depth - 1)

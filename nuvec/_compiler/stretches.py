@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import TypeAlias
 
 from nuvec._compiler.serial import MAX_UNROLLED
+from nuvec._core.base.sizes import is_at_most
 from nuvec._core.control.loop import LOOP
 from nuvec._core.graph.tape import Equation, Tape
 from nuvec._core.primitives.reductions import REDUCE
@@ -26,7 +27,7 @@ def stretches(tape: Tape) -> Iterator[tuple[Stretch, bool]]:
         equation, results = numbered
         is_serial = equation.prim is not LOOP or equation.params[0].carries > 0  # or else threads share it
         sizes = (tape.types[variable].size for variable in (*equation.inputs, *results))
-        return is_serial and not equation.effect and all(0 < size <= MAX_UNROLLED for size in sizes)
+        return is_serial and not equation.effect and all(is_at_most(size, MAX_UNROLLED) and size for size in sizes)
 
     for tiny, group in groupby(tape.numbered(), is_tiny):
         stretch = list(group)

@@ -17,6 +17,7 @@ from nuvec._compiler.rematerializing import are_scores, rematerialized
 from nuvec._core.base.devices import preferences
 from nuvec._core.base.layout import Shape, ceil_div
 from nuvec._core.base.limits import MAX_AXES
+from nuvec._core.base.sizes import divides, estimate, estimates, is_symbolic
 from nuvec._core.control.checkpoint import barrier
 from nuvec._core.control.loop import LOOP, build_loop, loop_of, map_sub_tapes, sub_tapes, trip_count
 from nuvec._core.graph.node import Node, Type, outputs
@@ -56,10 +57,14 @@ def tile_chains(tape: Tape) -> Tape:
 
 
 def _matmuls(tape: Tape, path: Path = ()) -> Iterator[tuple[Path, Type, int]]:
-    """The result and the depth of each."""
+    """The result and the depth of each, as estimates."""
     for equation, results in tape.numbered():
         if equation.prim is MATMUL:
-            yield (*path, results.start), equation.types[0], tape.types[equation.inputs[0]].shape[-1]
+            yield (
+                (*path, results.start),
+                equation.types[0].estimated,
+                estimate(tape.types[equation.inputs[0]].shape[-1]),
+            )
         for body in sub_tapes(equation.params) if equation.prim.multi else ():
             yield from _matmuls(body, (*path, results.start))
 
@@ -106,12 +111,12 @@ def _chain(tape: Tape, start: int, last_use: dict[int, int]) -> tuple[list[int],
     A chain is a loop, or runs from a matmul whose result is larger than its operands until nothing so large is live.
     """
     first, results = tape.numbered()[start]
-    if first.prim is not MATMUL or first.types[0].nbytes < _UNCACHED_BYTES:
+    if first.prim is not MATMUL or first.types[0].estimated.nbytes < _UNCACHED_BYTES:
         return (list(results), start) if first.prim is LOOP and not first.effect else ([], -1)
     chain, large, end = set[int](), set[int](), start
-    small = max(tape.types[variable].size for variable in first.inputs)
+    small = max(tape.types[variable].estimated.size for variable in first.inputs)
     for place, (equation, results) in enumerate(tape.numbered()[start : start + _MAX_EQUATIONS], start):
-        is_large = any(array_type.size > small for array_type in equation.types)
+        is_large = any(array_type.estimated.size > small for array_type in equation.types)
         if (is_large and equation.prim is MATMUL) or not chain.isdisjoint(equation.inputs):
             if equation.prim.multi or equation.effect:
                 break
@@ -134,7 +139,7 @@ def _cuts(chain: Tape) -> list[_Cut]:
         return []
     seed, largest, _ = max(matmuls, key=lambda matmul: matmul[1].nbytes)
     wanted, is_loop = largest.nbytes // _TILE_BYTES, len(seed) > 1
-    if wanted < _MIN_TILES or (not is_loop and sum(t.size for t in chain.output_types) >= largest.size):
+    if wanted < _MIN_TILES or (not is_loop and sum(t.estimated.size for t in chain.output_types) >= largest.size):
         return []
     if any(2 * len(array_type.shape) >= MAX_AXES for array_type in chain.types):  # each cut adds an axis
         return []
@@ -147,20 +152,33 @@ def _cuts(chain: Tape) -> list[_Cut]:
         if all(path in axes for path, _, _ in matmuls):
             extents = {shapes[path][own] for path, own in axes.items()}
             by_rows = [(t.shape, depth) for path, t, depth in matmuls if axes[path] == len(t.shape) - 2]
-            most = min([*extents, *(m // max(_MIN_ROWS, 4 * min(depth, n)) for (*_, m, n), depth in by_rows)])
-            if (parts := _parts(extents, min(wanted, most), most)) > 1:
-                cuts.append(_Cut(axes, parts))
-                wanted //= parts
-    return cuts if prod(cut.parts for cut in cuts) >= _MIN_TILES else []
+            most = min(
+                [*estimates(extents), *(m // max(_MIN_ROWS, 4 * min(depth, n)) for (*_, m, n), depth in by_rows)]
+            )
+            choose = _symbolic_parts if is_symbolic(tuple(extents)) else _parts
+            cut = _Cut(axes, *choose(extents, min(wanted, most), most))
+            if estimate(cut.parts) > 1:
+                cuts.append(cut)
+                wanted //= estimate(cut.parts)
+    return cuts if prod(estimate(cut.parts) for cut in cuts) >= _MIN_TILES else []
 
 
-def _parts(extents: set[int], wanted: int, most: int) -> int:
+def _symbolic_parts(extents: set[int], wanted: int, most: int) -> tuple[int, int]:
+    """With the size of each, if that is fixed. No divisor is known but the shortest extent itself."""
+    shortest = min(extents, key=estimate)
+    if wanted and len(extents) == 1 and (size := estimate(shortest) // wanted) > 1:
+        return ceil_div(shortest, size), size
+    is_cut = wanted > 1 and estimate(shortest) <= most and all(divides(shortest, extent) for extent in extents)
+    return shortest if is_cut else 1, 0
+
+
+def _parts(extents: set[int], wanted: int, most: int) -> tuple[int]:
     """About as many as wanted. Unequal parts need padding, which a reshape that merges axes rules out."""
     common, fewer, more = gcd(*extents), range(wanted, wanted // 2, -1), range(wanted + 1, min(2 * wanted, most) + 1)
     for parts in list(fewer) + list(more):
         if common % parts == 0:
-            return parts
-    return ceil_div(common, ceil_div(common, wanted)) if wanted and len(extents) == 1 else 1
+            return (parts,)
+    return (ceil_div(common, ceil_div(common, wanted)) if wanted and len(extents) == 1 else 1,)
 
 
 def _links(tape: Tape, path: Path = (), *, contracts: bool = False) -> Iterator[Link]:
@@ -275,11 +293,11 @@ def _run_in_order(chain: Tape, inputs: Nodes) -> Nodes:
     if not matmuls or any(equation.prim.multi for equation in chain.equations):
         return []
     seed, largest, depth = max(matmuls, key=lambda matmul: matmul[1].nbytes)
-    count = largest.shape[-2]
+    count = chain.types[seed[0]].shape[-2]
     if (
-        count < 2 * MATMUL_BLOCK
+        estimate(count) < 2 * MATMUL_BLOCK
         or not are_scores(largest, depth)
-        or sum(t.size for t in chain.output_types) >= largest.size
+        or sum(t.estimated.size for t in chain.output_types) >= largest.size
     ):
         return []
     axes = _independent_axes(list(_links(chain, contracts=True)), seed, len(largest.shape) - 2)

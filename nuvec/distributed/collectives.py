@@ -262,7 +262,7 @@ def average_gradients(
 
 
 def _flat(tree: Any, op_name: str) -> Flat:
-    return Flat(wrap(as_node(tree)) if type(tree) in NUMBERS else tree, op_name)
+    return Flat(wrap(as_node(tree)) if tree.__class__ in NUMBERS else tree, op_name)
 
 
 def _python_values(tree: Any, classes: tuple[type, ...], *, in_modules: bool) -> tuple[str, ...]:

@@ -255,7 +255,7 @@ def _attributes(net: Net) -> tuple[list[Any], tuple[str, ...]]:
 
 def _arrays(x: Any, *, takes_shapes: bool = False) -> Any:
     """Tuples and dicts hold several inputs. Anything else is one array."""
-    if takes_shapes and type(x) is tuple and all(type(size) is int for size in x):
+    if takes_shapes and type(x) is tuple and all(size.__class__ is int for size in x):
         return ops.zeros(x)
     if type(x) is tuple and not all(isinstance(item, int | float) for item in x):
         return tuple(_arrays(item, takes_shapes=takes_shapes) for item in x)

@@ -85,7 +85,7 @@ def uniform(
     >>> nv.all((x >= 2) & (x < 3))
     array(True, dtype=bool)
     """
-    is_shape = isinstance(low, tuple | list) and low and all(type(size) is int and size > 0 for size in low)
+    is_shape = isinstance(low, tuple | list) and low and all(size.__class__ is int and size > 0 for size in low)
     if is_shape and shape is None and isinstance(high, float) and high == 1:
         raise InvalidValueError("", f"the bounds come first, and low={low} is not below high=1; write shape={low}")
     start, stop = parameters((low, high), shape, dtype, key)

@@ -36,11 +36,11 @@ _LOG_SMALLEST = -708  # of its normal numbers
 def real_floats(*operands: ArrayLike) -> tuple[list[Array], Callable[[Array], Array]]:
     """The operands in the float to compute in, and the function that rounds a result to its dtype."""
     nodes, dtype = wide_floats(operands)
-    is_long = any(type(x) is int and not holds(float32, x) for x in operands)  # counts that may be subtracted
+    is_long = any(x.__class__ is int and not holds(float32, x) for x in operands)  # counts that may be subtracted
     wide, device = float64 if is_long else real_only(nodes[0]).dtype, nodes[0].device
     # Python's numbers start again, since a half float would round them, or overflow.
     arrays = [
-        wrap(as_node(x, wide, device) if type(x) in (int, float) else ew.cast(real_only(node), wide))
+        wrap(as_node(x, wide, device) if x.__class__ in (int, float) else ew.cast(real_only(node), wide))
         for x, node in zip(operands, nodes, strict=True)
     ]
     return arrays, lambda result: wrap(ew.cast(result._read(), dtype))

@@ -12,6 +12,7 @@ import numpy as np
 from nuvec._backends.backend import Backend, Runner
 from nuvec._backends.cpu.program import CpuProgram
 from nuvec._backends.host_memory import POOLED_BYTES, allocate, make_room
+from nuvec._compiler.language import Plan
 from nuvec._compiler.planner import make_plan
 from nuvec._core.base.devices import Device, Stream
 from nuvec._core.base.dtypes import NumpyArray, float32, is_bfloat16, is_half, is_native
@@ -32,6 +33,12 @@ class CpuBackend:
 
     def compile(self, tape: Tape, layouts: Sequence[Any] | None = None, donatable: Collection[int] = ()) -> CpuProgram:
         return CpuProgram(make_plan(tape, layouts and list(map(_layout, tape.input_types, layouts)), donatable))
+
+    def plan(self, tape: Tape, donatable: Collection[int]) -> Plan:
+        return make_plan(tape, None, donatable)
+
+    def load(self, plan: Plan) -> CpuProgram:
+        return CpuProgram(plan)
 
     def prepare(self, equation: Equation, types: Sequence[Type], by_program: Runner) -> Runner:
         """By NumPy where that gives our bits and is no slower."""

@@ -81,8 +81,14 @@ class CudaBackend:
         pairs = zip(tape.input_types, keys, strict=True)
         given = [Layout.dense(x.shape) if strides is None else Layout(x.shape, strides) for x, (strides, _) in pairs]
         misaligned = [number for number, (_, is_aligned) in enumerate(keys) if not is_aligned]
-        plan = make_plan(tape, given, donatable)
-        return CudaProgram(self, plan if can_undo(plan) else make_plan(tape, given), misaligned)
+        return CudaProgram(self, self.plan(tape, donatable, given), misaligned)
+
+    def plan(self, tape: Tape, donatable: Collection[int], layouts: Sequence[Layout] | None = None) -> Plan:
+        plan = make_plan(tape, layouts, donatable)
+        return plan if can_undo(plan) else make_plan(tape, layouts)
+
+    def load(self, plan: Plan) -> CudaProgram:
+        return CudaProgram(self, plan)
 
     def prepare(self, equation: Equation, types: Sequence[Type], by_program: Runner) -> Runner:
         return lambda *inputs: self._without_kernel(equation, inputs, types) or by_program(*inputs)

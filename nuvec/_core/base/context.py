@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import lru_cache, partial, wraps
 from operator import attrgetter
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -33,7 +33,7 @@ _EVERY_THREAD = -1  # in `threads_off_fast_path` while the process's own setting
 profiling_threads: set[int] = set()
 
 
-_HELD = ("recorder", "origin", "line", "random", "defer_errors", "no_grad")
+_HELD = ("recorder", "symbols", "origin", "line", "random", "defer_errors", "no_grad")
 _snapshot = attrgetter("scopes", "_overrides", *_HELD)
 
 
@@ -50,6 +50,7 @@ class Context(threading.local):
     untraced: Settings | None = DEFAULTS
     scopes: tuple[Any, ...] = ()  # the open scopes, outermost first
     recorder: Any = None  # stands between a compile trace and the arrays that it captures
+    symbols: Any = None  # of the shapeless trace or plan that is being made
     origin: Any = None  # stands in for the user's line while a transform rewrites an op
     line: str | None = None  # the same for the line that the profiler shows
     notes_lines = False  # while tracing, since a profile may come later, and while profiling
@@ -162,3 +163,13 @@ class Override:
 
 _first_streams: dict[Device, Stream] = {}
 context = Context()
+
+
+def shape_cache(size: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """`lru_cache` for a function of shapes. To hash a symbolic size would fix it."""
+
+    def decorate(function: Callable[..., T]) -> Callable[..., T]:
+        cached = lru_cache(size)(function)
+        return wraps(function)(lambda *args: (function if threads_off_fast_path and context.symbols else cached)(*args))
+
+    return decorate

@@ -12,6 +12,7 @@ import numpy as np
 
 from nuvec._core.base.errors import InvalidTypeError
 from nuvec._core.base.lazy import imported
+from nuvec._core.base.sizes import SYMBOLIC, deferred
 
 DType: TypeAlias = np.dtype[Any]
 NumpyArray: TypeAlias = np.ndarray[Any, Any]
@@ -155,7 +156,9 @@ def rounded(values: Any, dtype: DType) -> NumpyArray:
 
 def to_bits(value: Any, dtype: DType) -> int:
     """`value` rounded to `dtype`, as its bit pattern: unlike floats, patterns tell -0.0 from 0.0 and equal NaN."""
-    return (_number_bits if type(value) is int or (type(value) is float and value) else _bits)(value, dtype)
+    if type(value) is int or (type(value) is float and value):
+        return _number_bits(value, dtype)
+    return deferred(_bits, value, dtype) if type(value) in SYMBOLIC else _bits(value, dtype)
 
 
 def _bits(value: Any, dtype: DType) -> int:

@@ -74,6 +74,11 @@ class Layout(NamedTuple):
         return Layout(shape, tuple(reversed(strides)), self.offset)
 
 
+def is_same_shape(a: Shape, b: Shape) -> bool:
+    """Tuples compare their items before their lengths, which would guard that unrelated symbolic sizes differ."""
+    return len(a) == len(b) and a == b
+
+
 def ceil_div(count: int, unit: int) -> int:
     return -(-count // unit)
 

@@ -15,6 +15,7 @@ from nuvec._core.base.dtypes import DType, NumpyArray, float32
 from nuvec._core.base.errors import DeviceError, Error, Failure, NanError, user_line
 from nuvec._core.base.layout import Shape
 from nuvec._core.base.limits import MAX_AXES, MAX_ELEMENTS, require_shape
+from nuvec._core.base.sizes import estimates, is_symbolic
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.scope import (
     NO_SCOPES,
@@ -62,6 +63,11 @@ class Type(NamedTuple):
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def estimated(self) -> Type:
+        """With plain sizes and no guard, for a choice that only speed depends on."""
+        return self if type(prod(self.shape)) is int else self.with_shape(estimates(self.shape))
 
     def __str__(self) -> str:
         return f"{self.dtype} {self.shape}" + ("" if self.device is CPU else f" on {self.device}")
@@ -171,7 +177,7 @@ def connect(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], 
     if not 0 < (size := prod(result.shape)) <= MAX_ELEMENTS or len(result.shape) > MAX_AXES:
         require_shape(prim.name, result.shape)
     scopes, fresh_weight, from_param = NO_SCOPES, 0, 0
-    largest_weight = 0 if size < _LARGE_SIZE or prim.view else LARGE_WEIGHT
+    largest_weight = 0 if type(size) is not int or size < _LARGE_SIZE or prim.view else LARGE_WEIGHT
     for source in inputs:
         if source.from_param > from_param:
             from_param = source.from_param
@@ -193,6 +199,8 @@ def connect(prim: Primitive, inputs: tuple[Node, ...], params: tuple[Any, ...], 
         node.weight = 0  # evaluating it would free nothing
         VARIABLES.on_node(node)
     if threads_off_fast_path:
+        if context.symbols and (own := context.symbols.scope) and own not in node.scopes:
+            node.scopes |= {own} if is_symbolic((result.shape, params)) else NO_SCOPES  # it has no one value
         if inputs and context.scopes:  # an abstract scope also records ops that depend on none
             for scope in node.scopes or [outer for outer in context.scopes if outer.abstract][-1:]:
                 scope.ops_left -= 1

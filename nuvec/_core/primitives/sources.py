@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from nuvec._core.base.context import context
+from nuvec._core.base.context import context, threads_off_fast_path
 from nuvec._core.base.devices import CPU, Device
 from nuvec._core.base.dtypes import NumpyArray, bool_, int64, to_bits
 from nuvec._core.base.layout import Shape
+from nuvec._core.base.sizes import is_symbolic
 from nuvec._core.graph.node import Node, Type, connect
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.schema import Fields, OpSchema, require, shape_field
@@ -65,7 +66,8 @@ def _ready_value(result: Type, bits: int) -> NumpyArray | None:
 
 def constant(result: Type, bits: int) -> Node:
     node = connect(CONSTANT, (), (bits,), result)
-    node.value = _ready_value(result, bits)
+    if not (threads_off_fast_path and context.symbols and is_symbolic((result.shape, bits))):
+        node.value = _ready_value(result, bits)
     return node
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from nuvec._core.base.devices import Device
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.errors import InvalidValueError
-from nuvec._core.base.layout import Layout, Shape, ceil_div
+from nuvec._core.base.layout import Layout, Shape, ceil_div, is_same_shape
 from nuvec._core.base.limits import CHECKED_BYTES, require_room
 from nuvec._core.graph.node import Node, Type, apply, connect
 from nuvec._core.graph.primitive import Applied, Batched, Flags, MarkedPartials, Primitive
@@ -56,7 +56,7 @@ def _viewed(prim: Primitive, x: Node, shape: Shape, *params: Any) -> Node:
 
 
 def reshape(x: Node, shape: Sequence[int]) -> Node:
-    return x if x.type.shape == tuple(shape) else _viewed(RESHAPE, x, tuple(shape))
+    return x if is_same_shape(x.type.shape, shape := tuple(shape)) else _viewed(RESHAPE, x, shape)
 
 
 def expand(x: Node, axis: int) -> Node:
@@ -80,7 +80,7 @@ def swap_last(x: Node) -> Node:
 
 
 def broadcast(x: Node, shape: Sequence[int]) -> Node:
-    return x if x.type.shape == tuple(shape) else _viewed(BROADCAST, x, tuple(shape))
+    return x if is_same_shape(x.type.shape, shape := tuple(shape)) else _viewed(BROADCAST, x, shape)
 
 
 def broadcast_into(node: Node, shape: Shape) -> Node:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import to_bits
-from nuvec._core.base.layout import Shape
+from nuvec._core.base.layout import Shape, is_same_shape
 from nuvec._core.graph.node import Node, Type, outputs
 from nuvec._core.graph.primitive import Applied, Flags, MarkedPartials, Needs, Nodes, Pullback
 from nuvec._core.graph.tape import Equation, Tape
@@ -62,13 +62,14 @@ class Linearized:
     def _share_views(self) -> None:
         """A loop over `x.T[i]` makes the same view each time. Its parts all send their cotangents to the first."""
         first: dict[int, int] = {}
-        known: dict[Equation, int] = {}
+        known: dict[Hashable, list[tuple[Shape, int]]] = {}  # not by shape, since a hash would fix symbolic sizes
         for place, (equation, results, pullback) in enumerate(self._steps):
             prim = equation.prim
             if prim is RESHAPE or prim is TRANSPOSE:
                 source = first.get(equation.inputs[0], equation.inputs[0])
-                view = Equation(prim, (source,), equation.params, equation.types)
-                first[results.start] = known.setdefault(view, results.start)
+                views, shape = known.setdefault((prim, source, equation.params), []), equation.types[0].shape
+                first[results.start] = next((v for own, v in views if is_same_shape(own, shape)), results.start)
+                views += [(shape, results.start)] * (first[results.start] == results.start)
             elif (prim is SLICE or prim is GATHER) and equation.inputs[0] in first:
                 inputs = (first[equation.inputs[0]], *equation.inputs[1:])
                 self._steps[place] = equation._replace(inputs=inputs), results, pullback

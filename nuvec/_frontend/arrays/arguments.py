@@ -13,6 +13,7 @@ from nuvec._core.base.dtypes import DType, canonical, complex_dtype
 from nuvec._core.base.errors import AxisError, Error, InvalidTypeError, InvalidValueError, TooLargeError
 from nuvec._core.base.layout import Shape
 from nuvec._core.base.limits import MAX_AXES, require_room, too_many_axes
+from nuvec._core.base.sizes import Size, plain
 
 Axes: TypeAlias = int | Sequence[int] | None
 ShapeLike: TypeAlias = int | Sequence[int]
@@ -22,7 +23,7 @@ _MAX_ELEMENTS = 1 << 40
 
 def as_int(value: Any, what: str) -> int:
     try:
-        return operator.index(value)
+        return value if type(value) is Size else operator.index(value)  # type: ignore[return-value]
     except Error:
         raise
     except TypeError:
@@ -63,7 +64,7 @@ def as_axis(axis: Any, rank: int) -> int:
     position = as_int(axis, "an axis")
     if not -rank <= position < rank:
         raise AxisError("", f"axis {position} is out of range for an array with {rank} axes")
-    return position % rank
+    return plain(position) % rank
 
 
 def as_axes(axes: Axes, rank: int) -> tuple[int, ...]:

@@ -44,6 +44,8 @@ def memoize_op(op: Callable[..., Any], *, any_number: bool = False) -> Callable[
 
     @functools.wraps(op)
     def memoized(*args: Any, **options: Any) -> Any:
+        if threads_off_fast_path and context.symbols:
+            return op(*args, **options)
         spelled: list[Any] = [op, context.settings] if threads_off_fast_path else [op]
         is_unwatched = not threads_off_fast_path or nothing_watches()
         operands: list[Any] = []  # those that need no more than a look are here as their nodes

@@ -11,7 +11,7 @@ import numpy as np
 
 from nuvec._backends.host_memory import POOLED_BYTES, allocate
 from nuvec._core.base import dtypes
-from nuvec._core.base.context import context
+from nuvec._core.base.context import context, shape_cache
 from nuvec._core.base.devices import Device
 from nuvec._core.base.dtypes import (
     DType,
@@ -27,6 +27,7 @@ from nuvec._core.base.dtypes import (
 from nuvec._core.base.errors import Error, InvalidTypeError, InvalidValueError, RangeError
 from nuvec._core.base.layout import Shape
 from nuvec._core.base.limits import MAX_AXES, require_room
+from nuvec._core.base.sizes import Real, Size, plain
 from nuvec._core.graph.node import Node, Type, host_data
 from nuvec._core.primitives.elementwise import cast
 from nuvec._core.primitives.sources import full
@@ -36,6 +37,7 @@ from nuvec._frontend.arrays.array import ArrayLike
 from nuvec._frontend.arrays.handle import Handle
 
 _SEQUENCES = (list, tuple, range)
+_PLAIN_CLASSES: dict[type, type] = {Size: int, Real: float}
 
 
 def refuse_masked(x: Any) -> None:
@@ -64,7 +66,7 @@ def leaf_types(nested: Sequence[Any]) -> set[type]:
     _require_room_for(nested)
     items = _samples(nested)
     for _ in range(MAX_AXES):
-        classes = set(map(type, items))
+        classes = {_PLAIN_CLASSES.get(cls, cls) for cls in set(map(type, items))}
         found.update(cls for cls in classes if not issubclass(cls, _SEQUENCES))
         if classes <= found:
             return found
@@ -91,8 +93,8 @@ def _require_room_for(nested: Any) -> None:
 
 def _weak_kind(x: Any) -> type | None:
     """The widest type of a Python number, or of nested lists of nothing else. They take their dtype from others."""
-    if type(x) in (float, int):
-        return type(x)
+    if (cls := x.__class__) in (float, int):
+        return cls
     if isinstance(x, np.ndarray):
         return None
     classes = leaf_types(x) if isinstance(x, _SEQUENCES) else {type(x)}
@@ -121,7 +123,7 @@ def _weak_node(x: Any, dtype: DType, device: Device, shape: Shape = ()) -> Node:
     try:
         if not isinstance(x, _SEQUENCES):
             return full(Type(shape, dtype, device), x)
-        return from_numpy(dtypes.rounded(x, dtype), device, copy=False)
+        return from_numpy(dtypes.rounded(plain(x) if context.symbols else x, dtype), device, copy=False)
     except OverflowError:
         shown = "a number" if isinstance(x, _SEQUENCES) else x
         raise RangeError("", f"{shown} does not fit {dtype}; cast the array to a wider dtype first") from None
@@ -218,23 +220,23 @@ def _promote_all(*typed: DType) -> DType:
     return reduce(dtypes.promote, inexact or typed)
 
 
-@lru_cache(1024)
+@shape_cache(1024)
 def common_shape(*shapes: Shape) -> Shape:
-    distinct = {shape for shape in shapes if shape}
-    if len(distinct) <= 1:
-        return distinct.pop() if distinct else ()
-    # np.broadcast_shapes stops at 32 axes.
-    columns = [set(sizes) - {1} or {1} for sizes in zip_longest(*map(reversed, distinct), fillvalue=1)]
-    if any(len(sizes) > 1 for sizes in columns):
-        listed = " and ".join(map(str, shapes))
-        hint = "from the last axis back, sizes must be equal or 1"
-        raise InvalidValueError("", f"shapes {listed} do not broadcast; {hint}")
-    return tuple(sizes.pop() for sizes in reversed(columns))
+    """`np.broadcast_shapes` stops at 32 axes."""
+    common = []
+    for column in zip_longest(*map(reversed, shapes), fillvalue=1):
+        sizes = [size for size in column if size != 1] or [1]
+        if sizes.count(sizes[0]) < len(sizes):
+            listed = " and ".join(map(str, shapes))
+            hint = "from the last axis back, sizes must be equal or 1"
+            raise InvalidValueError("", f"shapes {listed} do not broadcast; {hint}")
+        common.append(sizes[0])
+    return tuple(reversed(common))
 
 
 def aligned(nodes: Sequence[Node]) -> list[Node]:
     shape = common_shape(*[node.type.shape for node in nodes])
-    return [node if node.type.shape == shape else broadcast(node, shape) for node in nodes]
+    return [broadcast(node, shape) for node in nodes]
 
 
 def device_of(*values: Any) -> Device | None:

@@ -14,6 +14,7 @@ from weakref import ref
 import numpy as np
 
 from nuvec._core.base.dtypes import is_complex, is_integer
+from nuvec._core.base.sizes import Size
 from nuvec._core.graph.node import LARGE_WEIGHT, Node
 from nuvec._core.primitives.elementwise import make_complex
 from nuvec._frontend.arrays.array import OPS, Array, wrap
@@ -137,7 +138,7 @@ def _put_if_contiguous(rule: ViewRule, step: Link, old: Array, values: Array) ->
 
 def _keeps_order(step: Link) -> bool:
     if step.rule is ITEM or step.rule is ROW:
-        return type(step.arguments) is int or (type(step.arguments) is slice and step.arguments.step in (None, 1))
+        return step.arguments.__class__ is int or (type(step.arguments) is slice and step.arguments.step in (None, 1))
     return step.rule is not None and step.rule.put in (_put_reshaped, _put_if_contiguous)
 
 
@@ -227,10 +228,10 @@ def link_item(item: Array, base: Array, index: Any) -> Array:
     for part in index if isinstance(index, tuple) else (index,):
         if type(part) is slice:
             bounds = (part.start, part.stop, part.step)
-            part = slice(*[operator.index(x) if hasattr(x, "__index__") else x for x in bounds])
+            part = slice(*[operator.index(x) if hasattr(x, "__index__") and type(x) is not Size else x for x in bounds])
         elif isinstance(part, Array) and not part.is_failed() and not part.shape and is_integer(part.dtype):
             part = wrap(part._peek())  # the handle may change
-        elif not (part is None or part is ... or type(part) is int or isinstance(part, np.integer)):
+        elif not (part is None or part is ... or part.__class__ is int or isinstance(part, np.integer)):
             return item
         parts.append(part)
     if not item._node.type.shape and any(part is ... for part in parts):

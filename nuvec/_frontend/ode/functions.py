@@ -42,7 +42,7 @@ class Caller(NamedTuple):
         def read(y: Leaves, t: Array) -> Leaves:
             results = [self._call("an event's condition", event.condition, y, t) for event in events]
             with errors_of("odeint"):
-                gaps = [wrap(as_node(x, t.dtype if type(x) is float else None, self.device)) for x in results]
+                gaps = [wrap(as_node(x, t.dtype if x.__class__ is float else None, self.device)) for x in results]
             for gap in gaps:
                 if gap.shape or gap.dtype.kind != "f":
                     wanted = "an event's condition must give one float that crosses zero, such as y[0] - 1"

@@ -217,6 +217,6 @@ def _tolerances(rtol: Any, atol: Any, hmax: Any, like: Array) -> Leaves:
 
 def _initial_dtype(state: Flat, t: ArrayLike, device: Device) -> DType:
     """One float dtype for the leaves. If none is a float array, the times have a say in it."""
-    has_floats = any(type(leaf) not in NUMBERS and is_inexact(leaf.dtype) for leaf in state.leaves)
+    has_floats = any(leaf.__class__ not in NUMBERS and is_inexact(leaf.dtype) for leaf in state.leaves)
     dtype = promoted([*state.leaves, *([] if has_floats else [t])], floating=True, device=device)[0].dtype
     return promote(dtype, float32)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from functools import lru_cache
 from math import prod
 from string import ascii_letters
 from typing import Any, NamedTuple, TypeAlias
 
+from nuvec._core.base.context import shape_cache
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.base.layout import Shape
 from nuvec._core.base.lazy import imported
@@ -85,7 +85,7 @@ def _spelt_out(term: str, rank: int | None, unnamed: Labels) -> Labels:
     return before + unnamed[len(unnamed) - extra :] + after
 
 
-@lru_cache(1024)
+@shape_cache(1024)
 def _parse(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[tuple[Labels, ...], Labels]:
     left, arrow, right = subscripts.replace(" ", "").partition("->")
     terms = left.split(",")
@@ -108,7 +108,7 @@ def _parse(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[tuple[Labels, ..
     return inputs, output
 
 
-@lru_cache(1024)
+@shape_cache(1024)
 def _search(inputs: tuple[Labels, ...], output: Labels, shapes: tuple[Shape, ...], strategy: Hashable) -> Any:
     # Its report is easier to read with letters in place of our own labels.
     own = [label for label in dict.fromkeys("".join(inputs)) if ord(label) >= _NUMBERED]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
+from nuvec._core.base.context import shape_cache
 from nuvec._core.base.dtypes import is_complex
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.control.branch import bind_branch
@@ -52,7 +52,7 @@ def _transposed_convolution(w: Node, x: Node, slides: Slides) -> Node:
     return nudged(y, outputs(bind_branch(all_finite, operands, _branches((w.type, x.type, y.type), slides)))[0])
 
 
-@lru_cache(64)
+@shape_cache(64)
 def _branches(types: tuple[Type, ...], slides: Slides) -> list[Recording]:
     def repaired(nodes: Nodes) -> Nodes:
         w, x, _ = nodes

@@ -174,7 +174,7 @@ def power(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     base, exponent = matching(x1, x2, "iufc") or (
         ew.cast(x, int8) if x.dtype is bool_ else x for x in operands((x1, x2), ANY)
     )
-    if type(x2) in (int, float):
+    if x2.__class__ in (int, float):
         if x2 < 0 and is_integer(base.dtype):
             raise InvalidValueError("", f"{base.dtype} has no negative powers; convert to a float with astype")
         if x2 == 0.5:
@@ -239,7 +239,7 @@ def clip(
 def _bound_for(x: Any, bound: ArrayLike) -> ArrayLike:
     """A bound of the same kind as `x`, as the nearest value of its dtype."""
     dtype = canonical(x.dtype)
-    if type(bound) is int and is_integer(dtype):
+    if bound.__class__ is int and is_integer(dtype):
         lowest, highest = extremes(dtype)
         return min(max(bound, lowest), highest)
     if not isinstance(bound, TYPED):

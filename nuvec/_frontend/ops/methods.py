@@ -131,9 +131,9 @@ def _in_numpys_precision(ufunc: np.ufunc, inputs: tuple[Any, ...]) -> tuple[Any,
         return inputs  # `a * x` comes here too, and must promote as `x * a` does
     if any(isinstance(x, Handle) and x.is_failed() for x in inputs):
         return inputs
-    if ufunc is np.ldexp and type(first) in (int, float):  # its exponents stay integers, so they widen nothing
+    if ufunc is np.ldexp and first.__class__ in (int, float):  # its exponents stay integers, so they widen nothing
         return np.float64(first), inputs[1]
-    classes = [type(x) if type(x) in (int, float, complex) else _dtype_of(x) for x in inputs]
+    classes = [x.__class__ if x.__class__ in (int, float, complex) else _dtype_of(x) for x in inputs]
     try:
         *loop, result = ufunc.resolve_dtypes((*classes, *[None] * ufunc.nout))
     except TypeError:  # our op takes them, or says why not

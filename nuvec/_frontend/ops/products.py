@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from math import prod
 from typing import Any
 
@@ -91,19 +91,19 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     left, right = promoted((x1, x2))
     if left.ndim == right.ndim == 2 and left.shape[1] == right.shape[0] and is_inexact(left.dtype):
         return wrap(products.matmul(left, right))
-    shapes = f"shapes {left.shape} and {right.shape}"
+    shapes = partial("shapes {} and {}".format, left.shape, right.shape)
     if not left.ndim or not right.ndim:
-        raise InvalidValueError("", f"{shapes} include a scalar; use * to scale")
+        raise InvalidValueError("", f"{shapes()} include a scalar; use * to scale")
     a, b = (expand(left, 0) if left.ndim == 1 else left), (expand(right, 1) if right.ndim == 1 else right)
     if a.shape[-1] != b.shape[-2]:
         sizes = f"{a.shape[-1]} and {b.shape[-2]}"
         raise InvalidValueError(
-            "", f"{shapes} do not fit: the inner sizes {sizes} must be equal; transpose or reshape one"
+            "", f"{shapes()} do not fit: the inner sizes {sizes} must be equal; transpose or reshape one"
         )
     try:
         batch = common_shape(a.shape[:-2], b.shape[:-2])
     except InvalidValueError:
-        raise InvalidValueError("", f"the batch axes of {shapes} do not broadcast") from None
+        raise InvalidValueError("", f"the batch axes of {shapes()} do not broadcast") from None
     result = product_of_matrices(a, b)
     return wrap(reshape(result, batch + left.shape[-2:-1] + (right.shape[-1:] if right.ndim > 1 else ())))
 

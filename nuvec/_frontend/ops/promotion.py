@@ -53,7 +53,7 @@ def holds(dtype: DType, number: int) -> bool:
 
 def leaves_float16(x: ArrayLike) -> bool:
     """Whether this is a Python number that float16 could turn into 0 or infinity. `memoize_op` tells them apart too."""
-    return not holds(float16, x) if type(x) is int else type(x) is float and not 2.0**-14 <= abs(x) <= 65504
+    return not holds(float16, x) if x.__class__ is int else x.__class__ is float and not 2.0**-14 <= abs(x) <= 65504
 
 
 def exact_node(x: ArrayLike, device: Device | None) -> Node:
@@ -94,7 +94,7 @@ def unrounded(x1: ArrayLike, x2: ArrayLike) -> list[Node]:
     device = device_of(x1, x2)
     given = [x1, x2]
     for place, x in enumerate(given):
-        if type(x) is int and not -(2**63) <= x < 2**64:
+        if x.__class__ is int and not -(2**63) <= x < 2**64:
             is_beyond = x.bit_length() > 1023 or not is_inexact(exact_node(given[1 - place], device).dtype)
             given[place] = (math.inf if x > 0 else -math.inf) if is_beyond else float(x)
     nodes = [exact_node(x, device) for x in given]
@@ -113,11 +113,11 @@ def unrounded(x1: ArrayLike, x2: ArrayLike) -> list[Node]:
     (place,) = floats
     number, whole, own = given[place], given[1 - place], nodes[place].dtype
     for dtype in (own, accumulator(own), promote(own, float64)):
-        if holds(dtype, whole) if type(whole) is int else _digits(nodes[1 - place].dtype) <= _digits(dtype):
+        if holds(dtype, whole) if whole.__class__ is int else _digits(nodes[1 - place].dtype) <= _digits(dtype):
             break
     else:
         # A rounded integer is on the right side of every float below 2**53. Complex numbers compare as in NumPy.
-        if dtype is float64 and not (type(number) is float and abs(number) < 2.0**53):
+        if dtype is float64 and not (number.__class__ is float and abs(number) < 2.0**53):
             nodes[place] = ew.cast(nodes[place], dtype)
             return nodes
     return [as_node(x, dtype, device) for x in given]
@@ -182,14 +182,14 @@ def matching(x1: ArrayLike, x2: ArrayLike, kinds: str, *, broadcasts: bool = Fal
         return None
     if isinstance(x2, Array):
         b = x2._read()
-        if b.type == a.type:
+        if len(b.type.shape) == len(a.type.shape) and b.type == a.type:
             return a, b
         return aligned((a, b)) if broadcasts and b.type.dtype is a.type.dtype else None
     if a.type.dtype is float16 and leaves_float16(x2):
         return None
-    if type(x2) is float:
+    if x2.__class__ is float:
         return (a, full(a.type, x2)) if dtype_kind == "f" else None
-    fits_every_number = type(x2) is int and (0 <= x2 < 128 or (dtype_kind == "f" and x2.bit_length() < 64))
+    fits_every_number = x2.__class__ is int and (0 <= x2 < 128 or (dtype_kind == "f" and x2.bit_length() < 64))
     return (a, full(a.type, x2)) if fits_every_number and dtype_kind in "iuf" else None
 
 

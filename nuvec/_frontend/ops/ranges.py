@@ -31,7 +31,7 @@ def _number(value: Any) -> float:
     plain = value.item() if is_scalar else value
     if not isinstance(plain, int | float):
         raise InvalidTypeError("", f"needs real numbers, not {value!r}")
-    if not math.isfinite(plain):
+    if isinstance(plain, float) and not -math.inf < plain < math.inf:
         raise InvalidValueError("", f"needs finite numbers, not {plain}")
     return plain
 
@@ -58,12 +58,12 @@ def arange(
         raise InvalidValueError("", "step must not be 0")
     is_whole = all(isinstance(number, int) for number in (first, last, stride))
     count = -((first - last) // stride) if is_whole else math.ceil(min(max((last - first) / stride, 0), 2**63))
-    positions = wrap(sources.iota(as_shape(max(int(count), 0))[0], as_device(device)))
+    positions = wrap(sources.iota(as_shape(max(count, 0))[0], as_device(device)))
     result = as_dtype(dtype, int64 if is_whole else _typed_float(given))
     is_exact = is_whole and (is_integer(result) or max(abs(first), abs(last)) < 2**63)
     values = positions if is_exact else positions.astype(float64)
     if values.dtype is int64:  # products may wrap, and the sum is still right
-        first, stride = ((number + 2**63) % 2**64 - 2**63 for number in (first, stride))
+        first, stride = (x if abs(x) < 2**63 else (x + 2**63) % 2**64 - 2**63 for x in (first, stride))
     elif any(isinstance(number, Array) for number in given[::2]):  # their gradients must not be lost
         offset, scale = (array(number, float64, device=values.device).reshape(()) for number in given[::2])
         return (values * scale + offset).astype(result)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import operator
-from functools import lru_cache, reduce
+from functools import reduce
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nuvec._core.base.context import context
+from nuvec._core.base.context import context, shape_cache
 from nuvec._core.base.devices import Device
 from nuvec._core.base.dtypes import bool_, int64, is_integer
 from nuvec._core.base.errors import (
@@ -21,7 +21,8 @@ from nuvec._core.base.errors import (
     TraceError,
     user_line,
 )
-from nuvec._core.base.layout import Shape
+from nuvec._core.base.layout import Shape, ceil_div
+from nuvec._core.base.sizes import deferred
 from nuvec._core.graph.node import Node, Type
 from nuvec._core.graph.scope import VARIABLES, innermost_abstract
 from nuvec._core.primitives import elementwise as ew
@@ -88,7 +89,8 @@ def checked_index(
     """An int64 node from 0 to `length - 1`. Host data is checked now, and arrays when they are computed."""
     if mode not in _MODES:
         raise InvalidValueError("", f"mode must be one of {', '.join(_MODES[1:])}, not {mode!r}")
-    template, raises = f"index {{}} is out of range for axis {axis} with size {length}", mode in _RAISING_MODES
+    template = deferred("index {{}} is out of range for axis {} with size {}".format, axis, length)
+    raises = mode in _RAISING_MODES
     if raises and not isinstance(index, Array):
         places = np.asarray(index)
         lowest, highest = (int(places.min()), int(places.max())) if places.size else (0, -1)
@@ -140,7 +142,7 @@ def index_array(item: Any) -> Any:
 
 
 def _item(item: Any) -> Any:
-    if item is None or item is ... or type(item) in (int, slice):
+    if item is None or item is ... or item.__class__ in (int, slice):
         return item
     is_number = hasattr(item, "__index__") and not isinstance(item, bool | Array | np.ndarray | np.bool_)
     return operator.index(item) if is_number and not getattr(item, "ndim", 0) else index_array(item)
@@ -154,9 +156,19 @@ def is_mask(item: Any) -> bool:
     return isinstance(item, Array | np.ndarray) and item.dtype == bool_
 
 
-def _span(item: slice, length: int) -> range:
+class _Span(NamedTuple):
+    """A range, whose numbers may be symbolic."""
+
+    start: int
+    length: int
+    step: int = 1
+
+
+def _span(item: slice, length: int) -> _Span:
     try:
-        return range(length)[item]
+        start, stop, step = (
+            x if x is None or x.__class__ is int else operator.index(x) for x in (item.start, item.stop, item.step)
+        )
     except Error:
         if any(isinstance(bound, Array) and bound._is_traced() for bound in (item.start, item.stop)):
             hint = "a slice's bounds cannot be traced arrays; use nv.dynamic_slice or nv.dynamic_update_slice"
@@ -164,8 +176,15 @@ def _span(item: slice, length: int) -> range:
         raise
     except TypeError:
         raise InvalidTypeError("", f"the bounds of {item} must be integers or None") from None
-    except ValueError:
-        raise InvalidValueError("", "a slice's step must not be 0") from None
+    if (step := 1 if step is None else step) == 0:
+        raise InvalidValueError("", "a slice's step must not be 0")
+    low, high = (0, length) if step > 0 else (-1, length - 1)
+    first, last = (
+        default if bound is None else max(bound + length, low) if bound < 0 else min(bound, high)
+        for bound, default in zip((start, stop), (low, high) if step > 0 else (high, low), strict=True)
+    )
+    count = max(ceil_div(last - first, step), 0)
+    return _Span(first if count else 0, count, step if step == 1 or count > 1 else 1)
 
 
 def plain_part(x: Node, index: Any) -> Node | None:
@@ -180,7 +199,7 @@ def plain_part(x: Node, index: Any) -> Node | None:
     return views.reshape(views.window(x, starts, steps, window), shape)
 
 
-@lru_cache(4096)
+@shape_cache(4096)
 def _plain_selection(array_type: Type, *spelled: tuple[Any, ...]) -> tuple[Shape, Shape, Shape, Shape]:
     chosen = select(zeros(array_type), [slice(*bounds) if len(bounds) > 1 else bounds[0] for bounds in spelled])
     return chosen.starts, chosen.steps, chosen.window, chosen.shape
@@ -194,7 +213,7 @@ def select(x: Node, items: list[Any], mode: str | None = None) -> Selection:
         problem = "there is more than one ..." if ellipses > 1 else f"{taken} axes are indexed"
         raise InvalidIndexError("", f"{problem}, for an array of shape {x.shape}")
     has_arrays = mode is not None or any(isinstance(item, Array | np.ndarray) for item in items)
-    spans: list[range] = []
+    spans: list[_Span] = []
     plain: list[int] = []
     indexed: dict[int, Node] = {}
     in_range: list[Node] = []
@@ -210,24 +229,24 @@ def select(x: Node, items: list[Any], mode: str | None = None) -> Selection:
             plain.append(1)
         elif item is ... or isinstance(item, slice):
             lengths = source[axis : axis + (x.ndim - taken if item is ... else 1)]
-            spans += [range(length) if item is ... else _span(item, length) for length in lengths]
-            plain += map(len, spans[axis:])
+            spans += [_Span(0, length) if item is ... else _span(item, length) for length in lengths]
+            plain += [span.length for span in spans[axis:]]
         elif not is_advanced:
             if not -source[axis] <= item < source[axis]:
                 raise InvalidIndexError("", f"index {item} is out of range for axis {axis} with size {source[axis]}")
-            spans.append(range(source[axis])[item:][:1])
+            spans.append(_Span(item + source[axis] if item < 0 else item, 1))
         elif is_mask(item):
             covered = source[axis : axis + item.ndim]
             if any(own not in (0, size) for own, size in zip(item.shape, covered, strict=True)):  # as in NumPy
                 raise InvalidIndexError("", f"a mask of shape {item.shape} does not fit axes of sizes {covered}")
             source = (*source[:axis], prod(covered), *source[axis + item.ndim :])
             indexed[axis] = true_places(item, x.device)
-            spans.append(range(source[axis]))
+            spans.append(_Span(0, source[axis]))
         else:
             indexed[axis] = checked_index(item, source[axis], axis, x.device, mode=mode)
             if mode in _SKIPPING_MODES:
                 in_range.append(is_within(_from_the_end(item, source[axis], x.device)[1], source[axis]))
-            spans.append(range(source[axis]))
+            spans.append(_Span(0, source[axis]))
     shapes = [node.shape for node in indexed.values()]
     try:
         index_shape = common_shape(*shapes)
@@ -237,9 +256,9 @@ def select(x: Node, items: list[Any], mode: str | None = None) -> Selection:
         ) from None
     return Selection(
         source,
-        tuple(span.start if span else 0 for span in spans),
-        tuple(span.step if len(span) > 1 else 1 for span in spans),
-        tuple(map(len, spans)),
+        tuple(span.start for span in spans),
+        tuple(span.step for span in spans),
+        tuple(span.length for span in spans),
         [views.broadcast(node, index_shape) for node in indexed.values()],
         list(indexed),
         tuple(plain),

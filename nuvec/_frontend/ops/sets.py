@@ -197,7 +197,7 @@ def unique(
     >>> nv.unique([3.0, 1.0, 3.0], return_counts=True)
     (array([1., 3.], dtype=float32), array([1, 2], dtype=int64))
     """
-    if type(return_index) is int and size is None:
+    if return_index.__class__ is int and size is None:
         size, return_index = return_index, False
     groups = _Groups("unique", x, size, fill_value, axis, equal_nan)
     wanted = {groups.indices: return_index, groups.inverse: return_inverse, groups.counts: return_counts}

@@ -93,7 +93,7 @@ def leaf_nodes(flat: Flat, device: Device, dtypes: Sequence[DType | None] = ()) 
     """Python numbers take the dtype at their place, where that can hold their kind. A failed array raises."""
     nodes = []
     for position, leaf in enumerate(flat.leaves):
-        dtype = dtypes[position] if position < len(dtypes) and type(leaf) in NUMBERS else None
+        dtype = dtypes[position] if position < len(dtypes) and leaf.__class__ in NUMBERS else None
         fits = dtype is not None and kind_of_dtype(dtype) in _HOLDERS[type(leaf)]
         nodes.append(as_node(leaf, dtype if fits else None, device))
     return nodes

@@ -55,13 +55,13 @@ class _Side:
 
     def with_numbers_in(self, dtypes: Sequence[DType]) -> _Side:
         triples = zip(self.result.leaves, self.types, dtypes, strict=True)
-        fits = all(type(leaf) not in NUMBERS or own.dtype is dtype for leaf, own, dtype in triples)
+        fits = all(leaf.__class__ not in NUMBERS or own.dtype is dtype for leaf, own, dtype in triples)
         return self if fits else self._again(dtypes)
 
 
 def _shared_dtype(sides: Sequence[_Side], place: int) -> DType:
     """Python numbers take the dtype of the arrays that other branches give there."""
-    arrays = [side for side in sides if type(side.result.leaves[place]) not in NUMBERS]
+    arrays = [side for side in sides if side.result.leaves[place].__class__ not in NUMBERS]
     return promoted_dtype([side.types[place].dtype for side in arrays or sides], ())
 
 

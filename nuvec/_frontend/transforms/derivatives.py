@@ -69,7 +69,9 @@ def follow(
 
 
 def _may_be_float(leaf: Any) -> bool:
-    return type(leaf) in (float, complex) or (isinstance(leaf, Array) and leaf.is_failed()) or is_inexact(leaf.dtype)
+    return (
+        leaf.__class__ in (float, complex) or (isinstance(leaf, Array) and leaf.is_failed()) or is_inexact(leaf.dtype)
+    )
 
 
 def _running_rules() -> Scope:

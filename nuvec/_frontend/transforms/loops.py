@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -295,5 +294,5 @@ def _fori(lower: Any, upper: Any, body: Callable[[Array, Any], Any], init: Any, 
 
     if isinstance(lower, Array) or isinstance(upper, Array):
         return _while(carry, lambda n, _: index(n) < wrap(stop), lambda n, value: body(index(n), value), max_steps)
-    like = loop_of(min(max(operator.index(upper) - operator.index(lower), 0), sys.maxsize))
+    like = loop_of(min(max(as_int(upper, "upper") - as_int(lower, "lower"), 0), sys.maxsize))
     return _run_loop(carry, like, lambda: [start], [start.type], [], step)[0]

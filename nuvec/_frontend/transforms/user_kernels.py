@@ -81,7 +81,7 @@ class Kernel(custom_function):
         if self._is_cuda == (device is CPU):
             kind, place = ("@cuda.jit", "nv.gpu(0)") if self._is_cuda else ("@njit", "nv.cpu()")
             raise DeviceError("", f"a {kind} kernel cannot take arrays on {device}; use x.to_device({place})")
-        return [as_node(arg, float64 if type(arg) is float else None, device) for arg in args]
+        return [as_node(arg, float64 if arg.__class__ is float else None, device) for arg in args]
 
     @staticmethod
     def _declared(likes: Any, inputs: Nodes) -> tuple[list[Type], bool]:

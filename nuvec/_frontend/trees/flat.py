@@ -148,7 +148,7 @@ class Flattener:
     def visit(self, item: Any) -> Structure:
         if (number := self.numbered.get(id(item))) is not None and id(item) not in self._inside:
             return Same(number)
-        if isinstance(item, (Array, *NUMPY_LEAVES)) or type(item) in self.numbers:
+        if isinstance(item, (Array, *NUMPY_LEAVES)) or item.__class__ in self.numbers:
             if isinstance(item, Param) or (self.sharing and isinstance(item, Array)):
                 self.numbered[id(item)] = len(self.objects)
             self.objects.append(item)

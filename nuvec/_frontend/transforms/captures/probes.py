@@ -18,6 +18,7 @@ import numpy as np
 
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.iterators import reachable
+from nuvec._core.base.sizes import SYMBOLIC
 from nuvec._frontend.trees.kinds import UNSET
 from nuvec._frontend.trees.statics import Identity, freeze
 
@@ -104,7 +105,7 @@ def cell_places(f: types.FunctionType) -> dict[str, Place]:
     return {name: fixed(cell, name).attribute("cell_contents", name) for name, cell in cells}
 
 
-ATOMS = frozenset((bool, int, float, complex, str, bytes, type(None)))
+ATOMS = frozenset((bool, int, float, complex, str, bytes, type(None), *SYMBOLIC))
 
 
 def frozen(value: Any) -> Hashable:

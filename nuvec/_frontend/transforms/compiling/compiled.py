@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import types
 import warnings
@@ -33,6 +34,7 @@ from nuvec._frontend.transforms.captures.probes import Place, fixed
 from nuvec._frontend.transforms.compiling import fast_path
 from nuvec._frontend.transforms.compiling.calls import FlatCall, direct_names, parameter_names
 from nuvec._frontend.transforms.compiling.dispatch import FastCall, entry_point
+from nuvec._frontend.transforms.compiling.shapeless import ShapelessTrace, differing_axes, input_axes, is_transformed
 from nuvec._frontend.transforms.compiling.tracing import Trace, guarded_trace
 from nuvec._frontend.trees.flat import Structure, build, difference, shown
 from nuvec._frontend.trees.kinds import UNSET, kind_of
@@ -79,14 +81,14 @@ class Compiled(FixedCallable):
     __slots__ = ("__call__", "__dict__", "__weakref__")
     __call__: Callable[..., Any]
 
-    def __init__(self, op_name: str, f: Callable[..., Any], cache_capacity: int) -> None:
+    def __init__(self, op_name: str, f: Callable[..., Any], cache_capacity: int, shapeless: bool = False) -> None:
         require_callable(f, op_name)
         if not isinstance(cache_capacity, int) or cache_capacity < 0:
             raise InvalidValueError(op_name, f"cache_capacity must be a whole number from 0, not {cache_capacity!r}")
         functools.update_wrapper(self, f, updated=())
         self._op_name, self._function = op_name, f
         self._names, self._parameters = tuple(direct_names(f)), parameter_names(f)
-        self._capacity = cache_capacity
+        self._capacity, self._shapeless = cache_capacity, shapeless
         self._has_warned = False
         self._attribute = ""
         self.cache_clear()
@@ -102,6 +104,7 @@ class Compiled(FixedCallable):
         self._traces: dict[Trace, None] = {}
         self._fast_calls: dict[Trace, FastCall] = {}  # those that `__call__` leads to
         self._clock, self._misses = Clock(), 0
+        self._needs_plain_sizes = ""  # why, once the function has turned out to
         self._last: Trace | None = None  # of the general path; it may not be cached
         self._state_became: tuple[int, Structure | None] = 0, None  # after the call of this number
         self.last_retrace: str | None = None
@@ -118,7 +121,7 @@ class Compiled(FixedCallable):
         return self._general_call(args, options)
 
     def _general_call(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
-        if self._op_name == "compile_mut" and context.scopes:
+        if context.scopes and (self._op_name == "compile_mut" or context.symbols):
             return self._function(*args, **options)
         try:
             return self._keyed_call(args, options)
@@ -129,9 +132,10 @@ class Compiled(FixedCallable):
         """Several traces may have one key, if the Python state that they read differs."""
         for trace in sorted(self._traces, key=_last_use, reverse=True):
             known = calls.made.get(id(trace.names))
-            if (known is None or known.key_hash == trace.key_hash) and first_change(trace.checks) is None:
+            may_fit = known is None or known.key_hash == trace.key_hash or isinstance(trace, ShapelessTrace)
+            if may_fit and first_change(trace.checks) is None:
                 call = calls[trace.names]
-                if call.key_hash == trace.key_hash and call.key == trace.key and trace.fits_captures(call):
+                if trace.takes(call) and trace.fits_captures(call):
                     return trace, call
         return None
 
@@ -153,7 +157,8 @@ class Compiled(FixedCallable):
         trace.refuse_hidden_sharing(call)
         self._refuse_endless_change(trace, call, number)
         is_kept = trace in self._traces
-        program = trace.program if is_kept and trace.new_state is None and not context.scopes else None
+        sized = trace.for_call(call)
+        program = sized.program if is_kept and trace.new_state is None and not context.scopes else None
         if program is not None and program.plan.reuses:
             fast = self._use_fast_call(trace, call)
             try:
@@ -167,13 +172,13 @@ class Compiled(FixedCallable):
             call = FlatCall(self._op_name, trace.names, self._parameters, args, options)
             inputs = trace.input_nodes(call)
         try:
-            outputs = trace.compute(inputs)
+            outputs = sized.compute(inputs)
         except Error as error:
             return self._failed_call(trace, error)
         if is_cached and program is not None:
             self._use_fast_call(trace, call)
         self._state_became = number, trace.new_state
-        return trace.finish(call, outputs)
+        return sized.finish(call, outputs)
 
     def _use_fast_call(self, trace: Trace, call: FlatCall) -> FastCall:
         if (fast := self._fast_calls.get(trace)) is None:
@@ -189,8 +194,32 @@ class Compiled(FixedCallable):
             self.__call__, self._fast_calls = entry, kept
 
     def _new_trace(self, calls: _Calls, call: FlatCall) -> tuple[Trace, FlatCall]:
+        has_rules = any(isinstance(old, ShapelessTrace) and old.has_rules for old in list(self._traces))
+        if not self._shapeless or self._needs_plain_sizes or (has_rules and is_transformed(call)):
+            return self._traced(calls, call, Trace)
+        try:
+            trace, full = self._traced(calls, call, self._shapeless_trace)
+            if not trace.has_failed:
+                return trace, full
+            problem = next(filter(None, trace.errors))
+        except Exception as error:  # if the function itself is at fault, it raises again
+            problem = error
+            if os.environ.get("NV_DEBUG"):
+                raise
+        trace, full = self._traced(calls, call, Trace)
+        self._needs_plain_sizes = "" if trace.has_failed else f"; with symbolic sizes it raised {problem!r}"
+        return trace, full
+
+    def _shapeless_trace(self, f: Callable[..., Any], call: FlatCall) -> Trace:
+        free = input_axes(call)
+        for old in list(self._traces):
+            if isinstance(old, ShapelessTrace) and (changed := differing_axes(old.key, call.key)) is not None:
+                free |= {*old.free, *(axis for axis in changed if axis[0] >= call.named_leaves)}
+        return ShapelessTrace(f, call, free)
+
+    def _traced(self, calls: _Calls, call: FlatCall, make: Callable[..., Trace]) -> tuple[Trace, FlatCall]:
         while True:
-            trace, full = guarded_trace(self._function, call, calls.__getitem__)
+            trace, full = guarded_trace(self._function, call, calls.__getitem__, make)
             if not (params := trace.hidden_ties(full)):
                 return trace, full
             # As named captures, their ties are in the key.
@@ -200,7 +229,8 @@ class Compiled(FixedCallable):
         self._misses += 1
         if (last := max(filter(None, [self._last, *self._traces]), key=_last_use, default=None)) is not None:
             change = first_change(last.checks)
-            self.last_retrace = change.change() if change else calls[last.names].key.change_from(last.key)
+            self.last_retrace = change.change() if change else last.change_to(calls[last.names].key)
+            self.last_retrace += self._needs_plain_sizes
             if change and change.is_of_numpy:  # its old values will hardly come back, and the trace holds a copy
                 self._traces.pop(last, None)
         trace, call = self._new_trace(calls, call)
@@ -250,7 +280,9 @@ class Compiled(FixedCallable):
             return _Method(self, instance)
         cached = vars(instance).get(f"<compiled {self._attribute}>")
         if cached is None or cached.__wrapped__.__self__ is not instance:  # a copied instance brings its original's
-            cached = Compiled(self._op_name, types.MethodType(self._function, instance), self._capacity)
+            cached = Compiled(
+                self._op_name, types.MethodType(self._function, instance), self._capacity, self._shapeless
+            )
             vars(instance)[f"<compiled {self._attribute}>"] = cached
         return cached
 
@@ -273,7 +305,7 @@ class Compiled(FixedCallable):
             found = getattr(found, part, None)
         if found is self:
             return name
-        return Compiled, (self._op_name, self._function, self._capacity)
+        return Compiled, (self._op_name, self._function, self._capacity, self._shapeless)
 
     def __repr__(self) -> str:
         return f"nv.{self._op_name}({self._function!r})"
@@ -316,10 +348,10 @@ class _Method(BoundCallable):
 
 
 @overload
-def compile(f: Callable[..., Any], *, cache_capacity: int = 64) -> Compiled: ...
+def compile(f: Callable[..., Any], *, shapeless: bool = False, cache_capacity: int = 64) -> Compiled: ...
 @overload
-def compile(*, cache_capacity: int = 64) -> Callable[[Callable[..., Any]], Compiled]: ...
-def compile(f: Any = None, *, cache_capacity: int = 64) -> Any:
+def compile(*, shapeless: bool = False, cache_capacity: int = 64) -> Callable[[Callable[..., Any]], Compiled]: ...
+def compile(f: Any = None, *, shapeless: bool = False, cache_capacity: int = 64) -> Any:
     """Trace `f` once for each structure, shape and dtype of its arguments, and run it as one native call.
 
     The results have the bits that `f` itself gives. Python scalars are static, and captured arrays are read at every
@@ -334,15 +366,15 @@ def compile(f: Any = None, *, cache_capacity: int = 64) -> Any:
     1
     """
     if f is None:
-        return functools.partial(compile, cache_capacity=cache_capacity)
-    return Compiled("compile", f, cache_capacity)
+        return functools.partial(compile, shapeless=shapeless, cache_capacity=cache_capacity)
+    return Compiled("compile", f, cache_capacity, shapeless)
 
 
 @overload
-def compile_mut(f: Callable[..., Any], *, cache_capacity: int = 64) -> Compiled: ...
+def compile_mut(f: Callable[..., Any], *, shapeless: bool = False, cache_capacity: int = 64) -> Compiled: ...
 @overload
-def compile_mut(*, cache_capacity: int = 64) -> Callable[[Callable[..., Any]], Compiled]: ...
-def compile_mut(f: Any = None, *, cache_capacity: int = 64) -> Any:
+def compile_mut(*, shapeless: bool = False, cache_capacity: int = 64) -> Callable[[Callable[..., Any]], Compiled]: ...
+def compile_mut(f: Any = None, *, shapeless: bool = False, cache_capacity: int = 64) -> Any:
     """As `compile`, for `f(state, *inputs)` that changes `state` in place. A step that raises changes nothing.
 
     >>> @nv.compile_mut
@@ -355,8 +387,8 @@ def compile_mut(f: Any = None, *, cache_capacity: int = 64) -> Any:
     array(6., dtype=float32)
     """
     if f is None:
-        return functools.partial(compile_mut, cache_capacity=cache_capacity)
-    return Compiled("compile_mut", f, cache_capacity)
+        return functools.partial(compile_mut, shapeless=shapeless, cache_capacity=cache_capacity)
+    return Compiled("compile_mut", f, cache_capacity, shapeless)
 
 
 def compile_flat(f: Callable[[list[Array]], Sequence[Array]], *, cache_capacity: int = 64) -> Compiled:

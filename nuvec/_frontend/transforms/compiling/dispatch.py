@@ -10,7 +10,7 @@ from types import MappingProxyType
 from typing import Any, TypeAlias
 
 from nuvec._core.base.cached import cached_property
-from nuvec._core.base.context import DEFAULTS
+from nuvec._core.base.context import DEFAULTS, context, threads_off_fast_path
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.transforms.captures.checks import Check, first_change
 from nuvec._frontend.transforms.captures.probes import ATOMS, Access
@@ -24,6 +24,8 @@ from nuvec._runtime.native_calls import Clock, Read, direct_call, direct_table
 # A step of an expression is source, in which {0} is the value so far and {1} a constant, and that constant.
 _Step: TypeAlias = tuple[str, Hashable]
 _Probe: TypeAlias = tuple[_Step, ...]
+
+_CONTEXT = {"context": context, "threads_off_fast_path": threads_off_fast_path}
 
 
 class FastCall:
@@ -41,13 +43,15 @@ class FastCall:
     @cached_property
     def probes(self) -> dict[_Probe, Any]:
         """Expressions that are quick to evaluate, and what they give for a call of this trace."""
-        trace, key, types = self._trace, self._trace.key, iter(self._trace.key.types)
+        trace, key, types = self._trace, self._trace.key, enumerate(self._trace.key.types)
         found: dict[_Probe, Any] = {(("arity + len(rest)", None),): key.positional}
 
         def visit(path: _Probe, part: Structure) -> None:
             if isinstance(part, Leaf):
-                for name, value in zip(("shape", "dtype"), next(types), strict=False):
-                    found[*path, ("getattr({0}, '_node', {0})." + name, None)] = value  # NumPy data has no node
+                place, array_type = next(types)
+                for name in ["dtype"] if place in (trace.sized_leaves or ()) else ["shape", "dtype"]:
+                    step = "getattr({0}, '_node', {0})." + name, None  # NumPy data has no node
+                    found[*path, step] = getattr(array_type, name)
             elif isinstance(part, Static) and _is_atom(part.value):
                 found[path] = part.value
             elif isinstance(part, Static):
@@ -97,7 +101,7 @@ def entry_point(fast_calls: Sequence[FastCall], general: Callable[..., Any], clo
         call = f"attempt({_parameters(arity)}*rest, **options)"
         asking = ["for attempt in attempts:", f"    if (result := {call}) is not UNSET:", "        return result"]
         body = _looking_up("attempts", key, asking)
-    entry = _function(arity, body, names | {"table": table, "arity": arity}, general)
+    entry = _function(arity, body, names | {"table": table, "arity": arity} | _CONTEXT, general)
     direct = [fast.direct for fast in fast_calls if fast.direct is not None]
     return direct_table(direct, Array, UNSET, clock, entry) if direct else entry
 
@@ -123,7 +127,9 @@ def _key(fast_calls: Sequence[FastCall]) -> tuple[str, list[tuple[Any, ...]], di
 
 def _looking_up(target: str, key: str, then: Sequence[str]) -> list[str]:
     """The arguments may be anything. If the key fails on them, the general path will say what is wrong."""
-    return ["try:", f"    {target} = table[{key}]", "except Exception:", "    pass", "else:", *indented(then)]
+    is_symbolic = "threads_off_fast_path and context.symbols"  # a hash would fix those sizes
+    lookup = f"    {target} = table[None if {is_symbolic} else {key}]"
+    return ["try:", lookup, "except Exception:", "    pass", "else:", *indented(then)]
 
 
 def _parameters(arity: int, default: str = "") -> str:
@@ -145,12 +151,13 @@ def _direct_call(trace: Trace) -> Any:
     leaves = result.children if isinstance(result, Container) and result.kind.cls is tuple else (result,)
     is_simple = (
         key.settings is DEFAULTS
+        and trace.sized_leaves is None
         and len(key.parts) == key.positional == len(trace.tape.input_types)
         and len(leaves) == len(trace.tape.outputs)
         and all(part is ARRAY for part in (*key.parts, *leaves))
         and not (trace.tape.has_effects or trace.leaf_marks or any(trace.result_marks))
     )
-    if trace.program is None or not is_simple or (reads := _reads(trace.checks)) is None:
+    if not is_simple or trace.program is None or (reads := _reads(trace.checks)) is None:
         return None
     return direct_call(trace.program, reads, result is not ARRAY, trace.last_use)
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from nuvec._backends.host_memory import allocate
 from nuvec._core.base.errors import Error
-from nuvec._core.graph.node import BY_GRADIENT, Node, Type, shared_type
+from nuvec._core.base.sizes import is_symbolic
+from nuvec._core.graph.node import BY_GRADIENT, Node, shared_type
 from nuvec._frontend.transforms.compiling.calls import FlatCall
 from nuvec._frontend.transforms.compiling.guards import Guards
 from nuvec._frontend.transforms.compiling.source import Source, indented
@@ -65,7 +66,8 @@ def _step(source: Source, trace: Trace, guards: Guards) -> list[str]:
         [*_reporting_errors(source.take_lines(), "donation.cancel()"), *writes], "donation.cancel()"
     )
     locked = indented([*run, f"return {result}"])
-    return ["node = None", f"donation = {source.constant(Donation)}(trace.program)", "with donation.lock:", *locked]
+    donation = f"donation = {source.constant(Donation)}({guards.sized or 'trace'}.program)"
+    return ["node = None", donation, "with donation.lock:", *locked]
 
 
 def _reporting_errors(lines: Sequence[str], *undo: str) -> list[str]:
@@ -79,15 +81,18 @@ def _on_any_exception(lines: Sequence[str], *repair: str) -> list[str]:
 
 def _run(source: Source, trace: Trace, guards: Guards, inputs: Sequence[str]) -> list[str]:
     """Runs the program, and gives the variables of its results' nodes."""
-    program, types = trace.program, trace.tape.output_types
-    assert program is not None
-    if not guards.donatable and (native := node_call(program)) is not None:
+    program, sized = guards.program, guards.sized
+    types = [
+        f"{sized}.output_types[{place}]" if is_symbolic(array_type) else source.constant(shared_type(array_type))
+        for place, array_type in enumerate(trace.output_types)
+    ]
+    if not (guards.donatable or sized) and (native := node_call(program)) is not None:
         pooled = [source.bind(f"{source.constant(allocate)}(*{source.constant(kind)})") for kind in native.pooled]
         arrays = [*inputs, *pooled]
         made = source.unpack(f"{source.constant(native.call)}({', '.join(arrays)})", native.returned)
         places = zip(native.results, types, strict=True)
         return [_node(source, arrays[n], t) if n < len(arrays) else made[n - len(arrays)] for n, t in places]
-    call = f"{source.constant(program.run)}([{', '.join(inputs)}])"
+    call = f"{f'{sized}.program.run' if sized else source.constant(program.run)}([{', '.join(inputs)}])"
     if guards.donatable:
         pairs = zip(guards.donatable, program.plan.reuses, strict=True)
         flags = [f"{unshared} and donation.take({handle}, id({inputs[x.input]}))" for (handle, unshared), x in pairs]
@@ -95,9 +100,9 @@ def _run(source: Source, trace: Trace, guards: Guards, inputs: Sequence[str]) ->
     return [_node(source, value, t) for value, t in zip(source.unpack(call, len(types)), types, strict=True)]
 
 
-def _node(source: Source, value: str, array_type: Type) -> str:
+def _node(source: Source, value: str, array_type: str) -> str:
     node = source.bind("Node()")
-    source.add(f"{node}.type = {node}.ready = {source.constant(shared_type(array_type))}", f"{node}.value = {value}")
+    source.add(f"{node}.type = {node}.ready = {array_type}", f"{node}.value = {value}")
     return node
 
 
@@ -119,13 +124,14 @@ def _write_back(source: Source, trace: Trace, guards: Guards, nodes: Sequence[st
         values = source.bind(f"[{', '.join([_build(source, child, changed, known) for child in part.children])}]")
         writes.append(f"{source.constant(part.kind.refill)}({objects[number]}, {source.constant(part.keys)}, {values})")
     writes += [f"{objects[number]}.frozen = {flag}" for number, flag in changes.frozen]
-    if trace.distance != 0:
+    distance = f"{guards.sized}.distance" if is_symbolic(trace.distance) else trace.distance
+    if distance != 0:
         keys = source.bind(f"{source.constant(key_source)}()")
         if trace.distance is None:
             position = source.bind(f"int({source.constant(to_host)}({nodes[-1]}))")
             writes.append(f"{keys}.base, {keys}.offset = None, {position}")
         else:
-            writes.append(f"{keys}.offset = {source.bind(f'({keys}.offset + {trace.distance}) & {MASK}')}")
+            writes.append(f"{keys}.offset = {source.bind(f'({keys}.offset + {distance}) & {MASK}')}")
     return writes, source.bind(_build(source, trace.result, results, []))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from nuvec._backends.backend import backend_for
 from nuvec._core.base.context import DEFAULTS, context, threads_off_fast_path
 from nuvec._core.base.devices import CPU
+from nuvec._core.base.sizes import is_symbolic
 from nuvec._core.graph.node import Type, shared_type
 from nuvec._core.graph.scope import still_open
 from nuvec._frontend.arrays.array import Array, Param
@@ -20,6 +21,7 @@ from nuvec._frontend.arrays.scalars import mark_of
 from nuvec._frontend.arrays.unread_writes import used
 from nuvec._frontend.transforms.captures.checks import Check
 from nuvec._frontend.transforms.compiling.calls import FlatCall
+from nuvec._frontend.transforms.compiling.shapeless import ShapelessTrace
 from nuvec._frontend.transforms.compiling.source import Source
 from nuvec._frontend.transforms.compiling.tracing import Trace
 from nuvec._frontend.transforms.keys import key_source
@@ -57,6 +59,9 @@ class Guards:
         source.names |= {"context": context, "threads_off_fast_path": threads_off_fast_path, "used": used}
         self._source, self._constant, self._trace, self._call = source, source.constant, trace, call
         self._miss_if = source.miss_if
+        program = trace.for_call(call).program
+        assert program is not None
+        self.program = program  # for a shapeless trace, that of this call
         self.in_state = {id(item) for item in call.state.objects} if call.mutates else set()
         self.parameters = source.fresh(call.key.positional)
         self.objects: list[str] = []  # the variable of each leaf and container, by number
@@ -66,6 +71,7 @@ class Guards:
         self._guard_handles()
         self.donatable = self._find_donatable()
         self._guard_distinct()
+        self.sized = self._find_sized_trace() if isinstance(trace, ShapelessTrace) else ""
         self.inputs = self._read_inputs()
 
     def _guard_key(self) -> None:
@@ -156,9 +162,8 @@ class Guards:
 
         It counts references, so it comes before any further variable holds a handle.
         """
-        assert self._trace.program is not None
         found = []
-        for reuse in self._trace.program.plan.reuses:
+        for reuse in self.program.plan.reuses:
             handle, dropped = self._trace.donatable[reuse.input]
             holders = "".join(f"{self.objects[number]}, " for number in dropped)
             test = f"{self._constant(are_unshared)}(({holders}))"
@@ -174,9 +179,13 @@ class Guards:
         for handle, _ in hidden:
             if id(handle) in call.numbered:
                 self._miss_if(f"{self.objects[call.numbered[id(handle)]]} is not {constant(handle)}")
+
         # Other guards tell apart objects of different classes or array types, so only those of one sort are compared.
+        def told_by(array_type: Type) -> object:
+            return array_type if trace.sized_leaves is None else (array_type.dtype, len(array_type.shape))
+
         leaves = zip(self.leaves, call.key.types, strict=True)
-        leaf_sorts = {variable: (role is not ARRAY, array_type) for (variable, role), array_type in leaves}
+        leaf_sorts = {variable: (role is not ARRAY, told_by(array_type)) for (variable, role), array_type in leaves}
         objects = zip(self.objects, call.objects, strict=True)
         sorted_objects = [(leaf_sorts.get(variable, type(item)), variable) for variable, item in objects]
         is_covered = call.numbered.keys() <= call.named_ties.keys() and not (call.mutates or hidden)
@@ -184,7 +193,7 @@ class Guards:
             members, others = [sorted_objects[number] for number in ties.values()], []
             if ties is call.numbered:
                 outside = [(handle, array_type) for handle, array_type in hidden if id(handle) not in ties]
-                members += [((isinstance(handle, Param), t), constant(handle)) for handle, t in outside]
+                members += [((isinstance(handle, Param), told_by(t)), constant(handle)) for handle, t in outside]
             if ties is call.numbered and call.mutates:  # no input may be an object of the state
                 given = zip(sorted_objects, call.objects, strict=True)
                 others = [entry for entry, item in given if id(item) not in ties and not isinstance(item, tuple)]
@@ -206,17 +215,31 @@ class Guards:
                 f"type({other}) is Array and {other} in {tracked}" if are_leaves else f"id({other}) in {tracked}"
             )
 
+    def _find_sized_trace(self) -> str:
+        trace, reused = self._trace, [reuse.input for reuse in self.program.plan.reuses]
+        assert isinstance(trace, ShapelessTrace)
+        leaves = (self.leaves[place][0] for place in trace.sized_leaves)
+        shapes = "".join(f"getattr({leaf}, '_node', {leaf}).shape, " for leaf in leaves)  # NumPy data has no node
+        sized = self._source.bind(f"{self._constant(trace.for_shapes)}(({shapes}))")
+        self._miss_if(f"{sized} is None or {sized}.reused != {reused}")
+        return sized
+
     def _read_inputs(self) -> list[Input]:
         source, trace, call = self._source, self._trace, self._call
-        assert trace.program is not None
         source.names |= {"handle_value": _handle_value, "argument_value": _argument_value}
         inputs: list[Input] = []
-        types, passed_through = iter(trace.tape.input_types), set(trace.program.plan.results)
+        types, passed_through = enumerate(trace.input_types), set(self.program.plan.results)
         changed = {self.objects[number] for number in trace.changes.written}
         written = changed - {handle for handle, _ in self.donatable}
 
         def read(handle: str, may_be_numpy: bool = False) -> None:
-            wanted, node = source.constant(shared_type(next(types))), source.fresh(1)[0] if handle in written else ""
+            place, array_type = next(types)
+            wanted = (
+                f"{self.sized}.input_types[{place}]"
+                if is_symbolic(array_type)
+                else source.constant(shared_type(array_type))
+            )
+            node = source.fresh(1)[0] if handle in written else ""
             name = node or "node"
             is_ready = f"(({name} := {handle}._node).ready is {wanted} or {name}.ready == {wanted})"
             if may_be_numpy:
@@ -231,7 +254,7 @@ class Guards:
         for capture in trace.captures:
             read(self.objects[capture] if isinstance(capture, int) else source.constant(capture))
         if trace.draws:
-            inputs.append(Input(source.bind(f"{source.constant(_position_value)}({source.constant(next(types))})")))
+            inputs.append(Input(source.bind(f"{source.constant(_position_value)}({source.constant(next(types)[1])})")))
         return [*inputs, *(Input(source.constant(value)) for value in dense_values(trace.constants))]
 
 

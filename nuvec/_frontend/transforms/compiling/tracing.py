@@ -12,10 +12,11 @@ from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import is_inexact
 from nuvec._core.base.errors import TraceError
 from nuvec._core.base.interrupts import completed
+from nuvec._core.base.sizes import Symbols
 from nuvec._core.control.foreign import CALLBACK, PURE_CALLBACK
 from nuvec._core.control.lists import split
 from nuvec._core.control.loop import all_equations
-from nuvec._core.graph.node import BY_GRADIENT, Node, data, placeholder
+from nuvec._core.graph.node import BY_GRADIENT, Node, Type, data, placeholder
 from nuvec._core.graph.primitive import Nodes
 from nuvec._core.graph.scope import Scope, UserScope, still_open
 from nuvec._core.graph.tape import Tape, made_in, record
@@ -27,7 +28,7 @@ from nuvec._frontend.transforms.captures.checks import Before, Check
 from nuvec._frontend.transforms.captures.discovery import Discovery
 from nuvec._frontend.transforms.captures.host_random import without_host_draws
 from nuvec._frontend.transforms.captures.probes import ATOMS, Place
-from nuvec._frontend.transforms.compiling.calls import FlatCall
+from nuvec._frontend.transforms.compiling.calls import FlatCall, Key
 from nuvec._frontend.transforms.keys import MASK, KeySource, key_source, position_type
 from nuvec._frontend.trees import commits
 from nuvec._frontend.trees.changes import Changes, Watch
@@ -94,8 +95,13 @@ class Trace:
     draws, and constants. Its outputs are the result's leaves, the changes, and the position if that is not fixed.
     """
 
+    sized_leaves: Sequence[int] | None = None  # if it is shapeless, those of the key that may have other shapes
+
     @context.restoring
-    def __init__(self, f: Callable[..., Any], call: FlatCall) -> None:
+    def __init__(
+        self, f: Callable[..., Any], call: FlatCall, types: Sequence[Type] = (), symbols: Symbols | None = None
+    ) -> None:
+        """With `symbols`, the arguments have the given `types`."""
         self.key = key = call.key
         self.key_hash, self.names = call.key_hash, tuple(call.names)
         self.checks: Sequence[Check] = ()  # of the Python state that the function could read
@@ -103,8 +109,11 @@ class Trace:
         with UserScope(call.op_name, abstract=True) as scope:
             recorder, start = Recorder(scope), placeholder(scope, position_type(key.settings.device))
             keys = KeySource(start, 0, scope.start)
-            with context.holding("recorder", recorder), context.holding("random", keys):
-                inputs = [placeholder(scope, node.type) for node in call.argument_nodes]
+            if symbols:
+                symbols.scope = scope
+            holding = context.holding
+            with holding("recorder", recorder), holding("random", keys), holding("symbols", symbols or context.symbols):
+                inputs = [placeholder(scope, x) for x in types or [node.type for node in call.argument_nodes]]
                 recorder.arguments = dict(zip(map(id, call.leaves[call.named_leaves :]), inputs, strict=True))
                 outputs = self._run(f, call, inputs, recorder)
                 self.draws = keys.was_read or keys.base is not start
@@ -113,6 +122,7 @@ class Trace:
             read = list(recorder.inputs.values())
             inputs += [*(node for _, node in read), *([start] if self.draws else [])]
             self.tape, self.constants, _ = record(inputs, outputs, made_in(scope), scope.effects)
+        self.input_types, self.output_types = self.tape.input_types, self.tape.output_types
         numbers = {id(item): number for number, item in enumerate(call.objects[: call.named_objects])}
         # A named capture goes by its number, since it may be rebound; any other is read from its very handle.
         self.captures: list[int | Handle] = [numbers.get(id(handle), handle) for handle, _ in read]
@@ -184,6 +194,16 @@ class Trace:
             )
             raise TraceError(call.op_name, f"the function changes {what}, which is not written back; {fix}")
 
+    def takes(self, call: FlatCall) -> bool:
+        return call.key_hash == self.key_hash and call.key == self.key
+
+    def change_to(self, key: Key) -> str:
+        return key.change_from(self.key)
+
+    def for_call(self, call: FlatCall) -> Trace:
+        """The trace to run for a call that this one takes."""
+        return self
+
     def refuse_hidden_sharing(self, call: FlatCall) -> None:
         """The trace read such an array through its handle, and would not see the step's change to it."""
         hidden = {id(handle) for handle, _ in self._hidden}
@@ -226,7 +246,7 @@ class Trace:
             return self.tape.replay(inputs, emit_effect)
         values = dense_values(inputs)
         results = interpret(self.tape, values, dense=True) if self.program is None else self.program.run(values)
-        nodes = list(map(data, results, self.tape.output_types))
+        nodes = list(map(data, results, self.output_types))
         is_from_param = self.hides_params or any(inputs[n].from_param == BY_GRADIENT for n in self.plain_inputs)
         if is_from_param and not context.no_grad:
             for node in nodes[: self.result_leaves]:
@@ -278,7 +298,10 @@ def _donatable_inputs(call: FlatCall, changes: Changes) -> dict[int, tuple[int, 
 
 
 def guarded_trace(
-    f: Callable[..., Any], call: FlatCall, with_names: Callable[[Sequence[Place]], FlatCall]
+    f: Callable[..., Any],
+    call: FlatCall,
+    with_names: Callable[[Sequence[Place]], FlatCall],
+    make: Callable[[Callable[..., Any], FlatCall], Trace] = Trace,
 ) -> tuple[Trace, FlatCall]:
     """A trace with the checks on the Python state that it could read.
 
@@ -290,7 +313,7 @@ def guarded_trace(
     if further:
         call = with_names([*call.names, *further])
     before = Before(found)
-    trace = without_host_draws(call.op_name, found, lambda: Trace(f, call))
+    trace = without_host_draws(call.op_name, found, lambda: make(f, call))
     written, callbacks = before.written(), _callbacks(trace.tape)
     if written or callbacks or found.may_grow:
         trace.checks = before.without(written, _discover(f, direct, callbacks))
