@@ -87,7 +87,10 @@ def _with_epilogues(
             product = _product(before).buffer.root
             is_kept = readers[product] != [at] or product not in temporaries
             # It may fill the inside of a padded temporary, but no part of what may be a donated input.
-            is_free = all(b.size == product.size or (b.size > product.size and b in temporaries) for b in writes)
+            is_free = all(
+                b.size == product.size or (estimate(b.size) > estimate(product.size) and b in temporaries)
+                for b in writes
+            )
             is_free = is_free and writes.isdisjoint(set.union(*item_touches(before)))
             if is_free and (both := _with_epilogue(before, step, is_kept)):
                 fused[earliest], fused[at], at = both, _pruned(step, ()), earliest
