@@ -49,10 +49,11 @@ class Backend(Protocol):
         """Inputs are dense, unless `layouts` has their keys. The plan's `reuses` are among the `donatable` inputs."""
 
     def plan(self, tape: Tape, donatable: Collection[int]) -> Plan:
-        """The first half of `compile`, for dense inputs. Sizes may be symbolic."""
+        """With `assemble` and `load`, the steps of `compile` for dense inputs. The first two take symbolic sizes."""
 
-    def load(self, plan: Plan) -> Program:
-        """The second half."""
+    def assemble(self, plan: Plan) -> Any: ...
+
+    def load(self, assembly: Any) -> Program: ...
 
     def prepare(self, equation: Equation, types: Sequence[Type], by_program: Runner) -> Runner:
         """One op as a function of values of the given types, in any layouts. Where it needs a kernel, that is

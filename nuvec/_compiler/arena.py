@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from nuvec._compiler.language import Buffer, Launch, Repeat, Step, all_steps, bodies, touched
 from nuvec._core.base.dtypes import uint8
 from nuvec._core.base.layout import round_up
-from nuvec._core.base.sizes import deferred, estimate, is_symbolic
+from nuvec._core.base.sizes import estimate, is_symbolic, largest
 
 ALIGNMENT = 64
 _MIN_REPLACED_BYTES = 1 << 14
@@ -66,17 +66,11 @@ def _stack(spans: Spans, heirs: Mapping[Buffer, Buffer], end: int) -> int:
         while sharers[-1] in heirs:
             sharers.append(heirs[sharers[-1]])
         first, last = spans[buffer][0], spans[sharers[-1]][1] + 1
-        place = _highest(tops[first:last])
+        place = largest(*tops[first:last])
         tops[first:last] = [place + aligned(buffer.nbytes)] * (last - first)
         for sharer in sharers:
             sharer.place = place
-    return _highest(tops)
-
-
-def _highest(places: Sequence[int]) -> int:
-    symbolic = {id(place): place for place in places if type(place) is not int}.values()
-    others = [*symbolic, *filter(None, [max((place for place in places if type(place) is int), default=0)])]
-    return deferred(max, *others) if others[1:] else sum(others)
+    return largest(*tops)
 
 
 def _may_replace(step: Step, new: Buffer, old: Buffer) -> bool:

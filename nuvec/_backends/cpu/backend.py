@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nuvec._backends.backend import Backend, Runner
-from nuvec._backends.cpu.program import CpuProgram
+from nuvec._backends.cpu.program import Assembly, CpuProgram
 from nuvec._backends.host_memory import POOLED_BYTES, allocate, make_room
 from nuvec._compiler.language import Plan
 from nuvec._compiler.planner import make_plan
@@ -37,8 +37,11 @@ class CpuBackend:
     def plan(self, tape: Tape, donatable: Collection[int]) -> Plan:
         return make_plan(tape, None, donatable)
 
-    def load(self, plan: Plan) -> CpuProgram:
-        return CpuProgram(plan)
+    def assemble(self, plan: Plan) -> Assembly:
+        return Assembly(plan)
+
+    def load(self, assembly: Assembly) -> CpuProgram:
+        return CpuProgram(assembly.plan, assembly)
 
     def prepare(self, equation: Equation, types: Sequence[Type], by_program: Runner) -> Runner:
         """By NumPy where that gives our bits and is no slower."""

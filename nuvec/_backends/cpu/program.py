@@ -42,6 +42,8 @@ from nuvec._core.base.dtypes import NumpyArray, int64, uint8
 from nuvec._core.base.forks import fork
 from nuvec._core.base.layout import ceil_div
 from nuvec._core.base.lazy import imported
+from nuvec._core.base.sizes import estimate, largest, smallest
+from nuvec._core.base.templates import Later, Record
 from nuvec._core.control.lists import split
 from nuvec._kernels.serial import serial_job
 from nuvec._kernels.tasks import jobs_of
@@ -52,41 +54,49 @@ _MAX_PRIVATE_BYTES = WORKER_BYTES - 2 * MAX_SCRATCH_BYTES
 _OWN_KERNELS = ("attention", "convolution", "elimination", "lapack", "quantized", "sorting")
 
 
+class Assembly(Record):
+    """A plan's table, and the places of its arrays. Nothing is bound yet, so sizes may be symbolic."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, arguments = plan._replace(steps=()), len(plan.tape.input_types)
+        # The records of writes in place share one array, since a step may have hundreds.
+        records = [number for reuse in plan.reuses for number in chain(*reuse.saved)]
+        *starts, record_bytes = accumulate((aligned(plan.outputs[number].nbytes) for number in records), initial=0)
+        self.record_starts = dict(zip(records, starts, strict=True))
+        reused = [reuse.output for reuse in plan.reuses]
+        others = sorted(set(range(len(plan.outputs))) - {*reused, *records})
+        large = reused + [number for number in others if plan.outputs[number].estimated.nbytes >= POOLED_BYTES]
+        small = [number for number in others if plan.outputs[number].estimated.nbytes < POOLED_BYTES]
+        self.pooled, self.returned = [plan.outputs[number][:2] for number in large], len(small)
+        self.records_place = arguments + len(large)
+        self.pooled += [((record_bytes // 8,), int64)] if records else []
+        passed = arguments + len(self.pooled)
+        self.output_places = {number: place for place, number in enumerate(large, arguments)}
+        self.output_places |= {number: place for place, number in enumerate(small, passed)}
+        places = self.output_places | dict.fromkeys(records, self.records_place)
+        self.assembler = Later(_Assembler(plan, places, self.record_starts, passed, small))
+        self.table = self.assembler.value.table()
+        self.arena_bytes = plan.arena_bytes + self.table.scratch_bytes
+        if estimate(self.arena_bytes) > _MALLOC_ARENA_BYTES:
+            self.pooled.append(((self.arena_bytes,), uint8))
+            self.output_places |= {number: self.output_places[number] + 1 for number in small}
+            self.arena_bytes = native_driver.PASSED_IN
+        self.results = [r if r < arguments else self.output_places[r - arguments] for r in plan.results]
+
+
 class CpuProgram:
     """`native(*inputs, *pooled)` runs it, where `pooled` are new arrays of the shapes and dtypes listed here.
 
     It gives a tuple of the `returned` small outputs. `results` are places among its arguments followed by those.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self._arguments = len(plan.tape.input_types)
-        # The records of writes in place share one array, since a step may have hundreds.
-        records = [number for reuse in plan.reuses for number in chain(*reuse.saved)]
-        *starts, record_bytes = accumulate((aligned(plan.outputs[number].nbytes) for number in records), initial=0)
-        self._record_starts = dict(zip(records, starts, strict=True))
-        self._marks = np.array(starts[::2], np.intp) // 8  # the first of each record's places
-        reused = [reuse.output for reuse in plan.reuses]
-        others = sorted(set(range(len(plan.outputs))) - {*reused, *records})
-        large = reused + [number for number in others if plan.outputs[number].nbytes >= POOLED_BYTES]
-        small = [number for number in others if plan.outputs[number].nbytes < POOLED_BYTES]
-        self.pooled, self.returned = [plan.outputs[number][:2] for number in large], len(small)
-        self._records_place = self._arguments + len(large)
-        self.pooled += [((record_bytes // 8,), int64)] if records else []
-        passed = self._arguments + len(self.pooled)
-        self._output_places = {number: place for place, number in enumerate(large, self._arguments)}
-        self._output_places |= {number: place for place, number in enumerate(small, passed)}
-        places = self._output_places | dict.fromkeys(records, self._records_place)
-        assembler = _Assembler(plan, places, self._record_starts, passed, small)
-        table = assembler.table()
-        table.replanned = _Replanned(assembler)
-        arena_bytes = plan.arena_bytes + table.scratch_bytes
-        if arena_bytes > _MALLOC_ARENA_BYTES:
-            self.pooled.append(((arena_bytes,), uint8))
-            self._output_places |= {number: self._output_places[number] + 1 for number in small}
-            arena_bytes = native_driver.PASSED_IN
-        self.native = assembler.bind(table, arena_bytes)
-        self.results = [r if r < self._arguments else self._output_places[r - self._arguments] for r in plan.results]
+    def __init__(self, plan: Plan, assembly: Assembly | None = None) -> None:
+        made = assembly or Assembly(plan)
+        self.plan, self.pooled, self.returned, self.results = plan, made.pooled, made.returned, made.results
+        self._output_places, self._records_place = made.output_places, made.records_place
+        self._record_starts = made.record_starts
+        self._marks = np.array([*made.record_starts.values()][::2], np.intp) // 8  # the first of each record's places
+        self.native = _bind(plan, made.table, made.arena_bytes, _Replanned(made.assembler))
 
     def run(self, inputs: Sequence[NumpyArray]) -> list[NumpyArray]:
         arrays = self.prepare(inputs, [False] * len(self.plan.reuses))
@@ -118,38 +128,43 @@ class CpuProgram:
             undo_writes(reuse, output)
 
 
+def _bind(plan: Plan, table: Table, arena_bytes: int, replanned: _Replanned | None) -> Native:
+    return table.bind(
+        arena_bytes, plan.arena_bytes, np.frombuffer(plan.constants, uint8).copy(), plan.failures, replanned
+    )
+
+
 class _Replanned:
     """Runs a program under other numbers of threads than it was made for, with tasks that are cut anew for each.
 
     It also runs a fuller plan, once a run has reached rare code that the first plan left out.
     """
 
-    def __init__(self, assembler: _Assembler) -> None:
+    def __init__(self, assembler: Later[_Assembler]) -> None:
         self._assembler = assembler
         self._by_threads: dict[int, tuple[Native, int]] = {}
 
     def complete(self, subject: str) -> None:
-        assembler = copy(self._assembler)
+        assembler = copy(self._assembler.value)
         if assembler.plan.completed is not None:
             assembler.plan = assembler.plan.completed(subject)
-            assert assembler.plan.results == self._assembler.plan.results
-        self._assembler, self._by_threads = assembler, {}
+            assert assembler.plan.results == self._assembler.value.plan.results
+        self._assembler, self._by_threads = Later(assembler), {}
 
     def __call__(self, *arrays: NumpyArray) -> tuple[NumpyArray, ...]:
-        by_threads, assembler, threads = self._by_threads, self._assembler, get_num_threads()
+        by_threads, assembler, threads = self._by_threads, self._assembler.value, get_num_threads()
         if threads not in by_threads:
-            table = (builder := copy(assembler)).table()  # a copy, since other threads may be here too
-            if assembler.plan.completed is not None:
-                table.replanned = self
+            table = copy(assembler).table()  # a copy, since other threads may be here too
+            replanned = None if assembler.plan.completed is None else self
             arena_bytes = max(assembler.plan.arena_bytes + table.scratch_bytes, POOLED_BYTES)  # pooled, so aligned
-            by_threads[threads] = builder.bind(table, native_driver.PASSED_IN), arena_bytes
+            by_threads[threads] = _bind(assembler.plan, table, native_driver.PASSED_IN, replanned), arena_bytes
         native, arena_bytes = by_threads[threads]
         if len(arrays) > assembler.arguments and arrays[-1].size >= arena_bytes:
             return native(*arrays)
         return native(*arrays[: assembler.arguments], allocate((arena_bytes,), uint8))
 
 
-class _Assembler:
+class _Assembler(Record):
     """Writes a plan's table, for the present number of threads. `returned` are the outputs that are no `arguments`.
 
     `starts` are in bytes, for the outputs that share an argument.
@@ -176,10 +191,6 @@ class _Assembler:
         self._add(table, self.plan.steps)
         return table
 
-    def bind(self, table: Table, arena_bytes: int) -> Native:
-        plan = self.plan
-        return table.bind(arena_bytes, plan.arena_bytes, np.frombuffer(plan.constants, uint8).copy(), plan.failures)
-
     def _address(self, buffer: Buffer, offset: int) -> int:
         root, byte_offset = buffer.root, offset * buffer.dtype.itemsize
         if root.home in ("arena", "fused"):
@@ -199,8 +210,8 @@ class _Assembler:
         for step in steps:
             match step:
                 case Repeat() if span := self._span_if_parallel(step):
-                    self._private, values = step.private, range(step.tasks)[:: -1 if step.reverse else 1]
-                    table.parallel(values, self._start(step.counter), span, partial(self._add, table, step.body))
+                    self._private, body = step.private, partial(self._add, table, step.body)
+                    table.parallel(step.tasks, step.reverse, self._start(step.counter), span, body)
                     self._private = ()
                 case Repeat():
                     with table.repeat(self._start(step.counter), self._start(step.limit), -1 if step.reverse else 1):
@@ -215,15 +226,15 @@ class _Assembler:
                     with table.step(step):
                         self._add_work(table, step)
 
-    def _span_if_parallel(self, loop: Repeat) -> range | None:
+    def _span_if_parallel(self, loop: Repeat) -> slice | None:
         """Its private part of the arena, if threads do better to share its iterations than each kernel of its body."""
-        if loop.tasks < 2 or self._private:
+        if estimate(loop.tasks) < 2 or self._private:
             return None
-        span = range(min(b.place for b in loop.private), max(b.place + b.nbytes for b in loop.private))
-        speedup, trial = loop.tasks / ceil_div(loop.tasks, get_num_threads()), Table()
+        start, stop = smallest(*(b.place for b in loop.private)), largest(*(b.place + b.nbytes for b in loop.private))
+        speedup, trial = estimate(loop.tasks) / ceil_div(estimate(loop.tasks), get_num_threads()), Table()
         if speedup < BALANCED * get_num_threads():
             self._add(trial, loop.body)
-        return span if len(span) <= _MAX_PRIVATE_BYTES and speedup >= trial.speedup else None
+        return slice(start, stop) if stop - start <= _MAX_PRIVATE_BYTES and speedup >= trial.speedup else None
 
     def _add_work(self, table: Table, step: Work) -> None:
         locate = table.addressing(step, self._address)

@@ -18,7 +18,7 @@ class Target(NamedTuple):
     features: str
 
     def has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
+        return feature in _enabled(self.features)
 
     @property
     def is_x86(self) -> bool:
@@ -35,6 +35,11 @@ class Target(NamedTuple):
     @property
     def vector_registers(self) -> int:
         return 16 if self.is_x86 and not self.has("avx512f") else 32
+
+
+@cache
+def _enabled(features: str) -> frozenset[str]:
+    return frozenset(feature[1:] for feature in features.split(",") if feature.startswith("+"))
 
 
 @cache

@@ -87,8 +87,11 @@ class CudaBackend:
         plan = make_plan(tape, layouts, donatable)
         return plan if can_undo(plan) else make_plan(tape, layouts)
 
-    def load(self, plan: Plan) -> CudaProgram:
-        return CudaProgram(self, plan)
+    def assemble(self, plan: Plan) -> Plan:
+        return plan
+
+    def load(self, assembly: Plan) -> CudaProgram:
+        return CudaProgram(self, assembly)
 
     def prepare(self, equation: Equation, types: Sequence[Type], by_program: Runner) -> Runner:
         return lambda *inputs: self._without_kernel(equation, inputs, types) or by_program(*inputs)

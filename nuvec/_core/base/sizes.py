@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from numbers import Number
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -33,15 +33,15 @@ class Guard(NamedTuple):
 
 
 class Symbols:
-    """The symbols of one trace or one plan, with all that is computed from them, and the guards.
+    """The symbols of one stage of compiling, with all that is computed from them, and the guards.
 
-    Once they are closed, a trace's numbers count as their values, since the user may have kept some. A plan's are
-    private, and any use of one is then an error. They hash by their form, and `!=` records no guard: what the
-    compiler does for sizes that differ is right for equal ones too.
+    A trace's guards note the user's lines. A plan's sizes hash by their form, and `!=` records no guard: what the
+    compiler does for sizes that differ is right for equal ones too. Once they are closed, any use of one is an error.
+    The other stages' then count as their values, since the user or a cache may have kept some.
     """
 
-    def __init__(self, values: Iterable[int], names: Sequence[str], *, is_private: bool = False) -> None:
-        self.names, self.is_private, self.is_open = names, is_private, True
+    def __init__(self, values: Iterable[int], names: Sequence[str], stage: Literal["trace", "plan", "table"]) -> None:
+        self.names, self.of_trace, self.of_plan, self.is_open = names, stage == "trace", stage == "plan", True
         self.scope: Any = None  # of the trace, to which every array with one of its sizes belongs
         self.numbers: list[Symbolic] = []  # each after those that it is computed from
         self.guards: dict[Hashable, Guard] = {}
@@ -81,7 +81,7 @@ class Symbols:
             for weaker in (operator.le, operator.ge):
                 self.guards.pop((subject.number, weaker, None), None)
         if relation in (operator.le, operator.ge) or key not in self.guards:
-            self.guards[key] = Guard(subject, relation, bound, "" if self.is_private else user_line())
+            self.guards[key] = Guard(subject, relation, bound, user_line() if self.of_trace else "")
 
     def roots(self) -> list[tuple[int | None, int]]:
         """Each symbol as an offset from the first that the guards tie it to, or from nothing if they fix it."""
@@ -112,6 +112,24 @@ def is_at_most(size: int, limit: int) -> bool:
     return type(size) is int and size <= limit
 
 
+def largest(*sizes: int) -> int:
+    """`max`, with no guard."""
+    return _extreme(max, sizes)
+
+
+def smallest(*sizes: int) -> int:
+    return _extreme(min, sizes)
+
+
+def _extreme(choose: Callable[..., int], sizes: Sequence[int]) -> int:
+    symbolic = {id(size): size for size in sizes if type(size) in SYMBOLIC}
+    if not symbolic:
+        return choose(sizes)
+    numbers = [size for size in sizes if type(size) not in SYMBOLIC]
+    distinct = [*symbolic.values(), *([choose(numbers)] if numbers else [])]
+    return deferred(choose, *distinct) if distinct[1:] else distinct[0]
+
+
 def divides(divisor: int, size: int) -> bool:
     """Whether it does for all values of the symbols."""
     if type(divisor) is int and type(size) is int:
@@ -133,6 +151,8 @@ def plain(value: T) -> T:
 
 def deferred(function: Callable[..., T], *args: Any, bounds: Bounds = UNBOUNDED) -> T:
     """`function(*args)`, to be called again for other sizes. It must be pure."""
+    if SYMBOLIC.isdisjoint(map(type, args)):
+        return function(*args)
     own = next((x.symbols for x in args if type(x) in SYMBOLIC and x.symbols.is_open), None)
     if own is None:
         return function(*map(plain, args))
@@ -149,7 +169,7 @@ def deferred(function: Callable[..., T], *args: Any, bounds: Bounds = UNBOUNDED)
         else:
             result = (Real if type(value) is float else Symbolic)(own, value, function, args)
         own.known[key] = result
-        if bounds is UNBOUNDED and not own.is_private:
+        if bounds is UNBOUNDED and own.of_trace:
             own.guard(result, isinstance, type(value))  # for other sizes it may raise, or be complex
     return result  # type: ignore[no-any-return]
 
@@ -172,7 +192,7 @@ class Symbolic:
         if self.symbols.is_open:
             self._fix()
         else:
-            assert not self.symbols.is_private, "a plan holds a size that was not filled in"
+            assert not self.symbols.of_plan, "a plan holds a size that was not filled in"
         return self.value
 
     def _fix(self) -> None:
@@ -187,13 +207,13 @@ class Symbolic:
         return other is self or bool(self.fixed() == plain(other))
 
     def __hash__(self) -> int:
-        return id(self) >> 4 if self.symbols.is_private else hash(self.fixed())
+        return id(self) >> 4 if self.symbols.of_plan else hash(self.fixed())
 
     def __bool__(self) -> bool:
         return bool(self.fixed())
 
     def __repr__(self) -> str:
-        is_shown = self.symbols.is_private and not self.symbols.is_open
+        is_shown = self.symbols.of_plan and not self.symbols.is_open
         return formula(self) if is_shown else repr(self.fixed())
 
     def __format__(self, spec: str) -> str:
@@ -332,7 +352,7 @@ class Size(Real):
             if own == base.value:
                 base.low = base.high = own
                 self.symbols.guard(base, operator.eq, own)
-            elif not self.symbols.is_private:
+            elif not self.symbols.of_plan:
                 self.symbols.guard(base, operator.ne, own)
         return bool(self.value == number)
 
@@ -461,7 +481,7 @@ def _quotient(a: Any, b: Size) -> Any:
     return deferred(operator.floordiv, a, b, bounds=bounds)
 
 
-SYMBOLIC = Size, Real, Symbolic
+SYMBOLIC = frozenset((Size, Real, Symbolic))
 _REAL = int, float, bool, Size, Real
 
 
@@ -472,7 +492,7 @@ def formula(x: Any, name_of: Callable[[Any], str] | None = None) -> str:
 
     def part(y: Any) -> str:
         text = (name_of or formula)(y)
-        return f"({text})" if " " in text or text.startswith("-") else text
+        return f"({text})" if {" ", "*", "-"} & {*text} else text
 
     if x.number < len(x.symbols.sizes):
         return str(x.symbols.names[x.number])

@@ -4,15 +4,28 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 from operator import itemgetter
+from types import FunctionType
 from typing import Any, Generic, TypeVar
 
 import attrs
 import numpy as np
 
+from nuvec._core.base.cached import cached_property
 from nuvec._core.base.devices import Device
-from nuvec._core.base.sizes import MAX_SYMBOL, MIN_SYMBOL, SIGNS, SYMBOLIC, Guard, Symbolic, Symbols, deferred, formula
+from nuvec._core.base.sizes import (
+    MAX_SYMBOL,
+    MIN_SYMBOL,
+    SIGNS,
+    SYMBOLIC,
+    Guard,
+    Symbolic,
+    Symbols,
+    deferred,
+    formula,
+    is_symbolic,
+)
 
 T = TypeVar("T")
 
@@ -24,10 +37,10 @@ _UNDEFINED = ArithmeticError, ValueError, TypeError  # what a number raises for 
 class _Program:
     """Straight-line code in which each number is computed once."""
 
-    def __init__(self, symbols: Symbols, *, takes_symbols: bool = False) -> None:
+    def __init__(self, symbols: Symbols) -> None:
         self.lines: list[str] = []
-        self._symbols, self._takes_symbols = symbols, takes_symbols
-        self._names: dict[str, Any] = {"deferred": deferred, "UNDEFINED": _UNDEFINED}
+        self._symbols, self._functions = symbols, list[str]()
+        self._names: dict[str, Any] = {"UNDEFINED": _UNDEFINED}
         self._done = set(range(len(symbols.sizes)))
 
     def name(self, x: Any) -> str:
@@ -51,13 +64,18 @@ class _Program:
     def _source(self, x: Symbolic) -> str:
         if x.function is None or x.function in SIGNS:
             return formula(x, self.name)
-        function, args = self.name(x.function), ", ".join(map(self.name, x.args))
-        return f"deferred({function}, {args})" if self._takes_symbols else f"{function}({args})"
+        self._functions.append(function := self.name(x.function))
+        return f"{function}({', '.join(map(self.name, x.args))})"
 
     def function(self, lines: Iterable[str]) -> Callable[..., Any]:
         head = f"def run({', '.join(f'n{number}' for number in range(len(self._symbols.sizes)))}):"
         exec(compile("\n    ".join([head, *lines]), "<nuvec sizes>", "exec"), self._names)
         return self._names.pop("run")  # type: ignore[no-any-return]
+
+    def for_symbols(self, function: Any) -> Callable[..., Any]:
+        """The same code for the symbols of a later stage."""
+        lifted = {name: partial(deferred, self._names[name]) for name in self._functions}
+        return FunctionType(function.__code__, self._names | lifted)
 
 
 def guard_test(symbols: Symbols) -> Callable[..., Guard | None]:
@@ -85,13 +103,39 @@ def _test(guard: Guard, subject: str, bound: str) -> str:
     )
 
 
+class Record:
+    """A plain object whose attributes a template may fill in."""
+
+
+class Later(Generic[T]):
+    """A part that is large and seldom read, which a template fills in only then."""
+
+    def __init__(self, value: T) -> None:
+        self.value = value
+
+
+class _Unfilled(Later[T]):
+    def __init__(self, template: Callable[[], Template[T]], values: Sequence[int]) -> None:
+        self._template, self._values = template, values
+
+    @cached_property
+    def value(self) -> T:  # type: ignore[override]
+        return self._template().filled(self._values)
+
+
+def _record(cls: type, names: Sequence[str], values: Sequence[Any]) -> Any:
+    record: Any = object.__new__(cls)
+    vars(record).update(zip(names, values, strict=True))
+    return record
+
+
 class Template(Generic[T]):
-    """Tuples, lists, sets and attrs objects that hold symbolic numbers. What holds none is shared by all copies.
+    """Containers, attrs objects and records that hold symbolic numbers. What holds none is shared by all copies.
 
     Instances of `constants` are not looked into. `opaque` lists all else that could not be.
     """
 
-    def __init__(self, value: T, symbols: Symbols, constants: tuple[type, ...] = (), *, takes_symbols: bool = False):
+    def __init__(self, value: T, symbols: Symbols, constants: tuple[type, ...] = ()) -> None:
         self.opaque: list[Any] = []
         self._constants, self._symbols = (*_CONSTANT, *constants), symbols
         self._start: list[Any] = []  # each part has a slot here, in which those that vary are yet to be made
@@ -102,10 +146,11 @@ class Template(Generic[T]):
         root = self._visit(value)
         self._root = self._slot(value) if root is None else root
         del self._slots, self._visited
-        program = _Program(symbols, takes_symbols=takes_symbols)
+        program = _Program(symbols)
         stores = [f"slots[{slot}] = {program.name(symbols.numbers[number])}" for number, slot in self._numbers.items()]
         start = f"slots = {program.name(self._start)}.copy()"
         self._evaluate = program.function([*program.lines, start, *stores, "return slots"])
+        self._substitute = program.for_symbols(self._evaluate)
 
     def _slot(self, value: Any = None) -> int:
         self._start.append(value)
@@ -129,10 +174,18 @@ class Template(Generic[T]):
         make: Callable[[Any], Any]
         if isinstance(value, self._constants):
             return None
-        if isinstance(value, tuple):
+        if isinstance(value, Later):
+            template = cache(partial(Template, value.value, self._symbols, self._constants))
+            parts, make = self._symbols.sizes, partial(_Unfilled, template)
+        elif isinstance(value, tuple):
             parts, make = value, partial(tuple.__new__, cls)
         elif cls in (list, set, frozenset):
             parts, make = value, cls
+        elif cls is dict:
+            keys = list(value)
+            parts, make = tuple(value.values()), lambda values: dict(zip(keys, values, strict=True))
+        elif isinstance(value, Record):
+            parts, make = tuple(vars(value).values()), partial(_record, cls, list(vars(value)))
         elif attrs.has(cls):
             parts, make = tuple(getattr(value, field.name) for field in attrs.fields(cls)), lambda args: cls(*args)
         else:
@@ -158,7 +211,7 @@ class Template(Generic[T]):
 
     def filled(self, values: Sequence[Any]) -> T:
         """For these values of the symbols, which must pass the guards."""
-        slots = self._evaluate(*values)
+        slots = (self._substitute if is_symbolic(tuple(values)) else self._evaluate)(*values)
         for slot, make, get in self._steps:
             slots[slot] = make(get(slots))
         return slots[self._root]  # type: ignore[no-any-return]

@@ -13,7 +13,7 @@ from nuvec._backends.cpu.runtime import frame as frames
 from nuvec._backends.cpu.runtime.binding import Native
 from nuvec._backends.cpu.runtime.frame import Call
 from nuvec._backends.cpu.runtime.native_driver import FIRST_ARRAY_SLOT
-from nuvec._backends.cpu.runtime.table import Table
+from nuvec._backends.cpu.runtime.table import Replanned, Table
 from nuvec._compiler.explain import describe_step
 from nuvec._compiler.language import Buffer, Callback, CustomCall, Foreign, Plan, Work, touched
 from nuvec._core.base.dtypes import DType, NumpyArray
@@ -82,8 +82,15 @@ class CheckedTable(Table):
                 )
                 self._failures.append(Failure(DeviceError, "NUVEC_CHECKED", detail, next(iter(step.lines), None)))
 
-    def bind(self, arena_bytes: int, scratch: int, constants: NumpyArray, failures: Sequence[Failure]) -> Native:
-        return super().bind(arena_bytes, scratch, constants, self._failures)
+    def bind(
+        self,
+        arena_bytes: int,
+        scratch: int,
+        constants: NumpyArray,
+        failures: Sequence[Failure],
+        replanned: Replanned | None = None,
+    ) -> Native:
+        return super().bind(arena_bytes, scratch, constants, self._failures, replanned)
 
 
 def _arrays_in(owner: Any) -> Iterator[NumpyArray]:

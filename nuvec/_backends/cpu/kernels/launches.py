@@ -21,6 +21,7 @@ from nuvec._backends.cpu.runtime.threads import get_num_threads
 from nuvec._backends.cpu.target import target
 from nuvec._compiler.language import Buffer, Kernel, Launch, Stride, touched
 from nuvec._core.base.layout import ceil_div, next_power_of_two, round_up
+from nuvec._core.base.sizes import divides, estimate, estimates, is_at_most, is_symbolic
 from nuvec._core.scalar.code import written_out
 from nuvec._core.scalar.orders import LANES
 
@@ -80,14 +81,19 @@ def scatter_calls(launch: Launch, address: Callable[[Buffer, int], int]) -> list
     args, rows = launch_arguments(by_rows, address), prod(outer)
     target, (*_, step), _ = by_rows.operands[kernel.code[-1].attr]
     assert target is not None
-    per_row = 1 + length * _SCATTERED_NS + sum(ns for size, ns in _MISS_NS.items() if target.nbytes > size)
-    pieces = min(threads, max(1, length // (_SCATTERED_PIECE if step == 1 else LANES // 2)))
+    per_row = 1 + estimate(length) * _SCATTERED_NS
+    per_row += sum(ns for size, ns in _MISS_NS.items() if estimate(target.nbytes) > size)
+    pieces = min(threads, max(1, estimate(length) // (_SCATTERED_PIECE if step == 1 else LANES // 2)))
     can_sort = kernel.ordered_axes == len(outer) and row_offset_code(kernel, len(kernel.code) - 1)
-    if can_sort and rows * length >= _MIN_SORTED and (per_row + _SORTING_NS) / threads < BALANCED * per_row / pieces:
+    if (
+        can_sort
+        and estimate(rows * length) >= _MIN_SORTED
+        and (per_row + _SORTING_NS) / threads < BALANCED * per_row / pieces
+    ):
         factor = ((threads << scatters.OWNER_SHIFT) - 1) // (target.size - (length - 1) * step)
         spec, calls = (kernel, _schedule(by_rows, 0, ())), []
         most = MAX_SCRATCH_BYTES // scatters.BATCH_BYTES * scatters.BATCH_ROWS
-        for first in range(0, rows, most):
+        for first in range(0, ceil_div(rows, most) * most, most):
             some = min(most, rows - first)
             batches, words = ceil_div(some, scatters.BATCH_ROWS), [*args, first, first + some, threads, factor]
             scratch = batches * scatters.BATCH_BYTES
@@ -96,7 +102,7 @@ def scatter_calls(launch: Launch, address: Callable[[Buffer, int], int]) -> list
                 Call(routine(scatters.by_places_module, *spec), [*args, batches], threads, some * per_row, scratch)
             )
         return calls
-    if by_rows is not launch and rows >= _MANY_ROWS:
+    if by_rows is not launch and estimate(rows) >= _MANY_ROWS:
         code = routine(scatters.elements_module, launch.kernel, VectorSchedule(0))
         return [Call(code, launch_arguments(launch, address), 1, rows * per_row)]
     piece = round_up(ceil_div(length, pieces), LANES // 2)
@@ -114,21 +120,25 @@ def _with_unit_axis(launch: Launch) -> Launch:
 def _transposed(launch: Launch) -> tuple[Launch, tuple[int, ...]]:
     """The launch with the axis along which its transposed operands lie closest last but one, and those operands."""
     kernel, extents, operands = launch.kernel, launch.extents, launch.operands
-    if kernel.mode != "map" or prod(extents) < _MIN_TILED or extents[-1] <= 4:
+    if kernel.mode != "map" or estimate(prod(extents)) < _MIN_TILED or extents[-1] <= 4:
         return launch, ()
     loads = {instr.attr for instr in kernel.code if instr.op == "load"}
     others = {instr.attr for instr in kernel.code if instr.op == "store" or (instr.op == "load" and instr.args)}
-    far = sorted(number for number in loads - others if abs(operands[number].strides[-1]) > NEAR)
-    widest = 2 * NEAR if all(abs(operands[number].strides[-1]) >= LANES for number in far) else NEAR
-    for step, axis in product(range(1, widest + 1), reversed(range(kernel.rank - 1))):
-        if extents[axis] > 4 and (found := [number for number in far if abs(operands[number].strides[axis]) == step]):
+    inner = {number: abs(estimate(operands[number].strides[-1])) for number in sorted(loads - others)}
+    far = [number for number, stride in inner.items() if stride > NEAR]
+    widest = 2 * NEAR if all(inner[number] >= LANES for number in far) else NEAR
+    for step, axis in product(range(1, widest + 1), reversed(range(kernel.rank - 1))) if far else ():
+        found = [
+            number for number in far if is_at_most(own := operands[number].strides[axis], step) and abs(own) == step
+        ]
+        if found and extents[axis] > 4:
             return _with_rows_along(launch, axis), tuple(found[:_MAX_TILES])
     return launch, ()
 
 
 def _with_many_rows(launch: Launch) -> Launch:
     """Short rows share their steps with those that follow, of which a short axis has too few."""
-    extents = launch.extents
+    extents = estimates(launch.extents)
     if launch.kernel.mode not in ("map", "rows") or len(extents) < 3 or prod(extents) < _MIN_TILED:
         return launch
     is_better = extents[-1] <= LANES // 4 and extents[-2] <= NEAR and extents[-3] > 2 * extents[-2]
@@ -146,14 +156,14 @@ def _piece(launch: Launch) -> int:
     kernel, length = launch.kernel, launch.extents[-1]
     if kernel.mode == "columns":
         return _column_piece(launch)
-    return _PIECE if kernel.mode == "map" and length > 1 and (kernel.rank == 1 or length > 2 * _PIECE) else 0
+    return _PIECE if kernel.mode == "map" and length > 1 and (kernel.rank == 1 or estimate(length) > 2 * _PIECE) else 0
 
 
 def _column_piece(launch: Launch) -> int:
     """The one with which the busiest thread ends first. Each row of a piece costs about half a unit more."""
     unit, most = (size // _element_bytes(launch.kernel) for size in _COLUMN_PIECE_BYTES)
-    rows, length = prod(launch.extents[:-2]), launch.extents[-1]
-    threads = min(get_num_threads(), 1 + int(launch_time(launch) / PARALLEL_NS))
+    rows, length = estimates((prod(launch.extents[:-2]), launch.extents[-1]))
+    threads = min(get_num_threads(), 1 + int(estimate(launch_time(launch)) / PARALLEL_NS))
 
     def time(piece: int) -> int:
         return ceil_div(rows * ceil_div(length, piece), threads) * (min(piece, length) + unit // 2)
@@ -186,16 +196,21 @@ def _schedule(launch: Launch, piece: int, transposed: tuple[int, ...]) -> Vector
     strands = find_strands(launch, transposed) if _shuffles() else ()
     interleaves = any(strand and strand.step > 1 for strand in strands)
     is_long = interleaves or written_out(kernel.code) > _LONG_INSTRUCTIONS
-    is_many_short = length <= LANES and prod(launch.extents[:-1]) >= _MANY_ROWS
+    is_many_short = is_at_most(length, LANES) and estimate(prod(launch.extents[:-1])) >= _MANY_ROWS
     is_fixed = is_many_short and not has_free_masks()
-    if (kernel.rank == 1 or kernel.mode == "ordered") and length <= _PIECE and not is_fixed:
+    if (kernel.rank == 1 or kernel.mode == "ordered") and estimate(length) <= _PIECE and not is_fixed:
         length = LANES + 1  # it often follows the batch, and one form serves all these lengths
-    lanes = native if is_long else widened_lanes(kernel, length, native)
+    lanes = native if is_long else widened_lanes(kernel, estimate(length), native)
+    is_blocked = kernel.mode == "rows" and kernel.rank > 1 and length <= _BLOCKED_ROW
+    may_overlap = not (is_fixed or transposed or has_free_masks() or is_symbolic(length))
+    if is_symbolic(length):
+        length = 2 * LANES * lanes + (not divides(lanes, length))  # likewise
     reached = next_power_of_two(length) if is_many_short else _FEW_LANES if lanes < length <= _FEW_LANES else LANES
     has_tail = length % lanes != 0
-    overlaps = has_tail and length > lanes and not (is_fixed or transposed or has_free_masks()) and _may_redo(launch)
+    overlaps = has_tail and length > lanes and may_overlap and _may_redo(launch)
     has_tail &= not overlaps
-    streamed = sum(o.buffer.nbytes for o in launch.operands if o.buffer and o.strides[-1] == 1 and 0 not in o.strides)
+    whole = (o.buffer for o in launch.operands if o.buffer and o.strides[-1] == 1 and 0 not in o.strides)
+    streamed = min(sum(estimate(x.nbytes) for x in whole), estimate(prod(launch.extents)) * 4 * len(launch.operands))
     distant = () if transposed else _distant_loads(launch)
     return VectorSchedule(
         lanes,
@@ -206,9 +221,9 @@ def _schedule(launch: Launch, piece: int, transposed: tuple[int, ...]) -> Vector
         is_cut=piece > 0,
         is_short=kernel.mode == "rows" and length <= lanes < LANES,
         sum_lanes=max(lanes, reached) if kernel.mode == "rows" else LANES,
-        block_rows=native if kernel.mode == "rows" and kernel.rank > 1 and length <= _BLOCKED_ROW else 0,
-        prefetches=min(streamed, prod(launch.extents) * 4 * len(launch.operands)) > _CACHED_BYTES * get_num_threads(),
-        is_narrow=kernel.mode == "columns" and piece * _element_bytes(kernel) <= _NARROW_BYTES,
+        block_rows=native if is_blocked else 0,
+        prefetches=streamed > _CACHED_BYTES * get_num_threads(),
+        is_narrow=kernel.mode == "columns" and estimate(piece) * _element_bytes(kernel) <= _NARROW_BYTES,
         depth=column_depth(kernel, launch.extents) if kernel.mode == "columns" and not distant else 1,
         strands=strands,
         transposed=transposed,
@@ -231,14 +246,14 @@ def _walks_columns(launch: Launch) -> bool:
     """Whether it is a map that does little but move elements that lie far apart, as on a stencil's edges. Vectors
     would be no faster, and take ten times as long to compile.
     """
-    far = sum(abs(operand.strides[-1]) > LANES // 4 for operand in launch.operands if operand.buffer)
+    far = sum(abs(estimate(operand.strides[-1])) > LANES // 4 for operand in launch.operands if operand.buffer)
     return launch.kernel.mode == "map" and far > 3 and written_out(launch.kernel.code) <= 10 * far
 
 
 def _may_redo(launch: Launch) -> bool:
     """Whether it is a map over many rows that reads nothing of what it writes, so that a point may run twice."""
-    reads, writes = ({(buffer.root.home, buffer.root.place) for buffer in side} for side in touched(launch))
-    return launch.kernel.mode == "map" and launch.kernel.rank > 1 and not reads & writes
+    reads, writes = ([(buffer.root.home, buffer.root.place) for buffer in side] for side in touched(launch))
+    return launch.kernel.mode == "map" and launch.kernel.rank > 1 and not any(place in reads for place in writes)
 
 
 def widened_lanes(kernel: Kernel, length: int, native: int) -> int:
@@ -271,7 +286,7 @@ def _distant_loads(launch: Launch) -> tuple[int, ...]:
             buffer, strides, _ = launch.operands[instr.attr]
             if (
                 buffer
-                and buffer.nbytes > _DISTANT_BYTES
+                and estimate(buffer.nbytes) > _DISTANT_BYTES
                 and strides[-2:] == (0, 1)
                 and row_offset_code(launch.kernel, i)
             ):

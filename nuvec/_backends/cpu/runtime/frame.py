@@ -15,6 +15,7 @@ from nuvec._backends.cpu.ir import Module, Value
 from nuvec._backends.cpu.loader import Routine
 from nuvec._core.base.errors import TooLargeError
 from nuvec._core.base.lazy import imported
+from nuvec._core.base.sizes import estimate
 
 # Words of a frame.
 STATUS = 0  # 0, the number of the check that failed, or RAISED
@@ -43,7 +44,7 @@ _BIAS = 1 << (_OFFSET_BITS - 1)  # an input with a negative stride has elements 
 
 def address(slot: int, byte_offset: int) -> int:
     """One argument word that names a place in a buffer."""
-    if not -_BIAS <= byte_offset < _BIAS:
+    if not -_BIAS <= estimate(byte_offset) < _BIAS:
         raise TooLargeError("allocate", f"a buffer needs over {_BIAS >> 40} TiB; check the shapes that are broadcast")
     return (slot << _OFFSET_BITS) + _BIAS + byte_offset
 

@@ -9,6 +9,7 @@ from contextvars import copy_context
 from math import prod
 from typing import Protocol
 
+import attrs
 import numpy as np
 
 from nuvec._backends.cpu.loader import Routine
@@ -25,6 +26,8 @@ from nuvec._core.base.context import context, profiling_threads
 from nuvec._core.base.dtypes import DType, NumpyArray
 from nuvec._core.base.errors import Failure
 from nuvec._core.base.layout import Shape
+from nuvec._core.base.sizes import deferred, estimate, is_at_most, largest
+from nuvec._core.base.templates import Later, Record
 from nuvec._core.control.rare import LeftOut
 
 _HOLD_GIL_NS = 20_000  # releasing the GIL costs more than a shorter program would give to other threads
@@ -55,16 +58,16 @@ class Replanned(Protocol):
     def complete(self, subject: str) -> None: ...
 
 
+@attrs.frozen(eq=False)
 class _Host:
     """Serves a program's requests to Python, and keeps alive what its table points to."""
 
-    def __init__(self) -> None:
-        self.callbacks: list[Callable[[Frame], None]] = []
-        self.failures: Sequence[Failure] = ()
-        self.owned: list[Routine | NumpyArray] = []
-        self.steps: list[tuple[Work, list[int]]] = []  # with the places of their instructions
-        self.table_words = 0
-        self.replanned: Replanned | None = None
+    callbacks: Sequence[Callable[[Frame], None]]
+    failures: Sequence[Failure]
+    owned: Sequence[Routine | NumpyArray]
+    steps: Later[list[tuple[Work, list[int]]]]  # with the places of their instructions
+    table_words: int
+    replanned: Replanned | None
 
     def __call__(self, pointer: int) -> None:
         frame = Frame(pointer)
@@ -81,10 +84,10 @@ class _Host:
             frame.words[frames.COUNTERS] = context.timings.counters(self, self.table_words, self._spans).ctypes.data
 
     def _spans(self) -> list[Span]:
-        return [Span(Label(describe_step(step), step.lines), places) for step, places in self.steps if places]
+        return [Span(Label(describe_step(step), step.lines), places) for step, places in self.steps.value if places]
 
 
-class Table:
+class Table(Record):
     """The last slots hold the `arguments` arrays passed in, and then `new_arrays`, which each call returns."""
 
     def __init__(self, arguments: int = 0, new_arrays: Sequence[tuple[Shape, DType]] = ()) -> None:
@@ -92,12 +95,18 @@ class Table:
         self.words = [0] * native_driver.HEADER_WORDS
         self.words[native_driver.NEW_ARRAYS] = len(new_arrays)
         for shape, dtype in new_arrays:
-            self.words += [0 if prod(shape) * dtype.itemsize <= _SPARE_BYTES else -1, id(dtype), len(shape), *shape]
+            self.words += [
+                0 if is_at_most(prod(shape) * dtype.itemsize, _SPARE_BYTES) else -1,
+                id(dtype),
+                len(shape),
+                *shape,
+            ]
         self.words[native_driver.CODE] = len(self.words)
         self.scratch_bytes = 0
-        self.replanned: Replanned | None = None
         self._threads = threads.get_num_threads()
-        self._host = _Host()
+        self._callbacks: list[Callable[[Frame], None]] = []
+        self._owned: list[Routine | NumpyArray] = []
+        self._steps = Later(list[tuple[Work, list[int]]]())
         self._nanoseconds = self._shared_nanoseconds = 0.0  # estimates, on one thread and on all
         self._needs_gil_released = False
         self._places: list[int] = []
@@ -113,7 +122,7 @@ class Table:
         """The profiler counts the instructions that are added in this block for the step."""
         first = len(self._places)
         yield
-        self._host.steps.append((step, self._places[first:]))
+        self._steps.value.append((step, self._places[first:]))
 
     def addressing(self, step: Work, address: Callable[[Buffer, int], int]) -> Callable[[Buffer, int], int]:
         """How the calls of this step are to name an element of a buffer."""
@@ -129,15 +138,18 @@ class Table:
 
     def _threads_for(self, call: Call) -> int:
         """The most that may share the call, which is added to the table's needs and estimates."""
-        most = 1 if threads.in_task.get() else max(1, int(min(call.tasks, 2 * call.nanoseconds / frames.PARALLEL_NS)))
-        self._host.owned.append(call.routine)
-        self._nanoseconds += call.nanoseconds + _CALL_NS
-        self._shared_nanoseconds += call.nanoseconds / min(most, self._threads) + frames.PARALLEL_NS / 2
-        self._needs_gil_released |= most > 1 or call.polls
-        self.scratch_bytes = max(self.scratch_bytes, call.scratch_bytes)
+        most = 1 if threads.in_task.get() else deferred(_useful_threads, call.tasks, call.nanoseconds)
+        self._owned.append(call.routine)
+        self._nanoseconds += estimate(call.nanoseconds) + _CALL_NS
+        self._shared_nanoseconds += (
+            estimate(call.nanoseconds) / min(estimate(most), self._threads) + frames.PARALLEL_NS / 2
+        )
+        self._needs_gil_released |= not is_at_most(most, 1) or call.polls
+        self.scratch_bytes = largest(self.scratch_bytes, call.scratch_bytes)
+        bool(call.scratch_bytes <= frames.MAX_SCRATCH_BYTES)  # a guard: what fits now must fit for other sizes
         return most
 
-    def parallel(self, values: range, counter: int, private: range, add_body: Callable[[], None]) -> None:
+    def parallel(self, tasks: int, reverse: bool, counter: int, private: slice, add_body: Callable[[], None]) -> None:
         """A task for each of the counter's values.
 
         Behind its kernels' scratch, a thread has a frame, and a worker its private buffers.
@@ -152,9 +164,9 @@ class Table:
         self._instruction(Op.STOP)
         (self._nanoseconds, self._shared_nanoseconds), self.scratch_bytes = before, outer_scratch
         kernel, end = Routine(driver()["kernel"], None), frame + aligned(8 * (frames.SLOTS + self._slots))
-        args, tasks = (body, counter, values.start, values.step, frame, end - private.start), len(values)
+        args = body, counter, *((tasks - 1, -1) if reverse else (0, 1)), frame, end - private.start
         call = Call(kernel, args, tasks, tasks * nanoseconds, end)
-        most, fits = self._threads_for(call), end + len(private) <= frames.WORKER_BYTES
+        most, fits = self._threads_for(call), end + private.stop - private.start <= frames.WORKER_BYTES
         self.words[position + 1 : body] = len(self.words), kernel.address, tasks, most if fits else 1, *call.args
 
     def shift(self, slot: int, address: int, index: int, byte_stride: int) -> int:
@@ -164,8 +176,8 @@ class Table:
 
     def request(self, function: Callable[[Frame], None]) -> int:
         """The number by which native code asks the host to call the function."""
-        self._host.callbacks.append(function)
-        return len(self._host.callbacks) - 1
+        self._callbacks.append(function)
+        return len(self._callbacks) - 1
 
     def callback(self, function: Callable[[Frame], None]) -> None:
         self._instruction(Op.HOST, self.request(function))
@@ -202,9 +214,16 @@ class Table:
         self.words[back + 1] = top
         self._needs_gil_released = True
 
-    def bind(self, arena_bytes: int, scratch: int, constants: NumpyArray, failures: Sequence[Failure]) -> Native:
+    def bind(
+        self,
+        arena_bytes: int,
+        scratch: int,
+        constants: NumpyArray,
+        failures: Sequence[Failure],
+        replanned: Replanned | None = None,
+    ) -> Native:
         """The function that runs this table. It allocates `arena_bytes` on each call; `scratch` is an offset there."""
-        self._instruction(Op.STOP)
+        words = [*self.words, Op.STOP, len(self.words) + 2]
         header = {
             native_driver.SLOT_COUNT: self._slots,
             native_driver.ARENA_BYTES: arena_bytes,
@@ -214,10 +233,13 @@ class Table:
             native_driver.POOL: threads.pool().ctypes.data,
             native_driver.ARRAY_TYPE: id(np.ndarray),
             native_driver.PROFILERS: id(profiling_threads),
-            native_driver.THREADS: self._threads if self.replanned and self._nanoseconds >= frames.PARALLEL_NS else 0,
+            native_driver.THREADS: self._threads if replanned and self._nanoseconds >= frames.PARALLEL_NS else 0,
         }
         for word, value in header.items():
-            self.words[word] = value
-        self._host.owned.append(constants)
-        self._host.failures, self._host.table_words, self._host.replanned = failures, len(self.words), self.replanned
-        return bind_table(np.array(self.words, np.int64), self._host, self.replanned)
+            words[word] = value
+        host = _Host(self._callbacks, failures, [*self._owned, constants], self._steps, len(words), replanned)
+        return bind_table(np.array(words, np.int64), host, replanned)
+
+
+def _useful_threads(tasks: int, nanoseconds: float) -> int:
+    return max(1, int(min(tasks, 2 * nanoseconds / frames.PARALLEL_NS)))

@@ -64,14 +64,14 @@ class ShapelessTrace(Trace):
         self._axes = sorted((place, axis) for place, axis in free if types[place].shape[axis] >= MIN_SYMBOL)
         self.sized_leaves = sorted({place for place, _ in self._axes})
         names = [f"{paths[place]}.shape[{axis}]" for place, axis in self._axes]
-        with Symbols([types[place].shape[axis] for place, axis in self._axes], names) as symbols:
+        with Symbols([types[place].shape[axis] for place, axis in self._axes], names, "trace") as symbols:
             sizes = dict(zip(self._axes, symbols.sizes, strict=True))
             given = [
                 x.with_shape([sizes.get((place, axis), size) for axis, size in enumerate(x.shape)])
                 for place, x in enumerate(types)
             ]
             super().__init__(f, call, given[call.named_leaves :], symbols)
-            self.tapes = Template(self.tape, symbols, (Primitive,), takes_symbols=True)
+            self.tapes = Template(self.tape, symbols, (Primitive,))
             self._fix_what_python_keeps(symbols)
         self.symbols, self._broken = symbols, guard_test(symbols)
         self.signatures = Template((self.input_types, self.output_types, self.distance), symbols)

@@ -15,6 +15,7 @@ from nuvec._backends.cpu.runtime.frame import Call
 from nuvec._backends.cpu.runtime.threads import get_num_threads
 from nuvec._compiler.language import CustomCall, View
 from nuvec._core.base.layout import ceil_div, round_up
+from nuvec._core.base.sizes import largest, smallest
 from nuvec._core.scalar.orders import ATTENTION_BLOCK as BLOCK
 
 _TILE_ROWS, _STRIP_ROWS, _TASK_ROWS = 6, 12, 264  # in registers, in L1 and in L2
@@ -43,16 +44,16 @@ def calls(step: CustomCall, start: Callable[[View], int]) -> Iterator[Call]:
     code = routine(_backward if is_backward else _forward, form)
     shapes = (_backward_scratch if is_backward else _forward_scratch)(form)
     scratch = sum(form.bytes_of(*shape) for shape in shapes)
-    nanoseconds = prod(batch) * (rows + 4) * min(size, 2 * reach + 1) * (dims + value_dims + 32) / _FMAS_PER_NS
+    nanoseconds = prod(batch) * (rows + 4) * smallest(size, 2 * reach + 1) * (dims + value_dims + 32) / _FMAS_PER_NS
     parts = ceil_div(2 * get_num_threads(), prod(batch))
     if not is_backward:
-        parts = max(ceil_div(rows, _TASK_ROWS), min(parts, rows // _STRIP_ROWS))
+        parts = largest(ceil_div(rows, _TASK_ROWS), smallest(parts, rows // _STRIP_ROWS))
         share = round_up(ceil_div(rows, parts), _STRIP_ROWS)
         parts = ceil_div(rows, share)
         yield Call(code, [*args, share, *batch, parts], prod(batch) * parts, nanoseconds, scratch)
         return
     # Sums go over rows and over keys in order, so a head's squares can run together only along an antidiagonal.
-    share = min(round_up(ceil_div(max(count, size), 2 * parts - 1), BLOCK), _LONGEST_PART)
+    share = smallest(round_up(ceil_div(largest(count, size), 2 * parts - 1), BLOCK), _LONGEST_PART)
     down, across = ceil_div(count, share), ceil_div(size, share)
     for wave in range(down + across - 1):
         first, parts = max(wave - across + 1, 0), min(wave + 1, down, across, down + across - 1 - wave)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
-from nuvec._backends.cpu.ir import Module, Value
+from nuvec._backends.cpu.ir import BYTES, Module, Value
 from nuvec._backends.cpu.kernels.gemm import packing, pairs, tiles
 from nuvec._backends.cpu.kernels.gemm.product import Batch, Fused, Product, batch_words, call_part, distance, divide
 from nuvec._backends.cpu.kernels.gemm.tiles import Reach
 from nuvec._backends.cpu.kernels.gemm.windows import Window, call_window, transposed_window, window, with_windows
-from nuvec._backends.cpu.kernels.loads import CACHE_LINE, has_free_masks, has_masked_loads
+from nuvec._backends.cpu.kernels.loads import CACHE_LINE, has_free_masks, has_masked_loads, lane_count
 from nuvec._backends.cpu.loader import Routine, routine
 from nuvec._backends.cpu.runtime.frame import PARALLEL_NS, Call, KernelBuilder
 from nuvec._backends.cpu.runtime.threads import get_num_threads
 from nuvec._compiler.language import Operand
 from nuvec._core.base.layout import ceil_div, round_up
+from nuvec._core.base.sizes import deferred, estimate, estimates, is_at_most, is_symbolic, largest, smallest
 from nuvec._core.scalar.orders import MATMUL_BLOCK
 
 Word = TypeVar("Word")
@@ -143,7 +145,7 @@ _L2_SHARE_BYTES = 448 << 10  # what one operand can count on keeping in a core's
 _CROWDING_BYTES = 1024  # rows a multiple of this apart fall into few of a cache's sets
 _PACKED_B_BYTES = 256 << 10
 _STRIP_ROWS, _PACKED_STRIP_ROWS = 48, 64
-_TASK_ROWS = 1024
+_TASK_ROWS, _FEW_TASKS = 1024, 8
 _ROW_UNIT = 16
 _STREAM_COLUMNS = 48
 _PREFETCHED_WORK = 1 << 15  # enough multiplications to hide fetching the next product of a batch
@@ -158,30 +160,32 @@ _IMBALANCE = 0.2  # the part of a task's time that a thread expects to wait for 
 
 
 def blocked_call(p: Product) -> Call:
-    panel_columns = tiles.panel_width(p.n, p.lanes)
+    seen, reach = p.estimated, _reach(p)
+    panel_columns = tiles.panel_width(seen.n, p.lanes)
     pack_a, pack_b = None if p.a_prologue else _a_packer(p, panel_columns), None if p.b_prologue else _b_packer(p)
     packs_a, packs_b = bool(pack_a or p.a_prologue), bool(pack_b or p.b_prologue)
     rows, columns = _task_shape(p, panel_columns, packs_a, packs_b)
     row_tasks, column_tasks = ceil_div(p.m, rows), ceil_div(p.n, columns)
-    one_panel = not p.batch and row_tasks == 1 and p.n <= panel_columns and p.k <= MATMUL_BLOCK
-    if one_panel and not (packs_a or packs_b or p.epilogue or p.added_row) and _reach(p) < Reach.MEMORY:
+    is_plain = not (packs_a or packs_b or p.epilogue or p.added_row or p.batch) and reach < Reach.MEMORY
+    if is_plain and is_at_most(p.n, panel_columns) and row_tasks == 1 and p.k <= MATMUL_BLOCK:
         # The loops around the micro-kernel would run once, and take as long as a tiny product.
         args = [p.a, p.b, p.out, p.a_row, p.a_step, p.b_step, p.n * p.itemsize, p.m, p.k, p.n, 0]
-        return Call(_panel_routine(p, p.n), args, 1, _nanoseconds(p))
-    columns_outermost = p.n > p.m and p.k >= p.m  # neighbouring tasks then share the largest matrix
-    strip_rows = _strip_rows(p, rows, columns > panel_columns, packs_a)
+        return Call(_panel_routine(p, reach, p.n), args, 1, _nanoseconds(p))
+    columns_outermost = seen.n > seen.m and seen.k >= seen.m  # neighbouring tasks then share the largest matrix
+    strip_rows = _strip_rows(seen, reach, rows, estimate(columns) > panel_columns, packs_a)
 
-    depth = round_up(min(p.k, MATMUL_BLOCK), p.lanes)
+    depth = round_up(smallest(p.k, MATMUL_BLOCK), p.lanes)
     b_bytes = round_up(depth * columns * p.itemsize, CACHE_LINE) if packs_b else 0
     a_row = depth * p.itemsize + CACHE_LINE  # the padding spreads the rows over the cache's sets
     a_bytes = round_up(round_up(strip_rows, p.lanes) * a_row, CACHE_LINE) if packs_a else 0
     sums_row = round_up(columns * p.itemsize, CACHE_LINE) | CACHE_LINE
-    sums_bytes = min(rows if p.k > MATMUL_BLOCK else strip_rows, p.m) * sums_row if p.epilogue else 0
+    sums_rows = strip_rows if is_at_most(p.k, MATMUL_BLOCK) else largest(rows, strip_rows)
+    sums_bytes = smallest(sums_rows, p.m) * sums_row if p.epilogue else 0
 
-    widths = (min(p.n, panel_columns), p.n % panel_columns or panel_columns)
-    parts = (*(_panel_routine(p, width, packs_a, packs_b) for width in widths), pack_a, pack_b)
+    widths = p.n if is_at_most(p.n, panel_columns) else panel_columns, (p.n - 1) % panel_columns + 1
+    parts = (*(_panel_routine(p, reach, width, packs_a, packs_b) for width in widths), pack_a, pack_b)
     (a, a_shrink), (b, b_shrink) = _source(p.a, p.a_prologue), _source(p.b, p.b_prologue)
-    b_runs = _runs(p, p.b_step, p.b_column, panel_columns, 1, None if _is_read_once(p, panel_columns) else b_shrink)
+    b_runs = _runs(p, p.b_step, p.b_column, panel_columns, 1, None if _is_read_once(seen, panel_columns) else b_shrink)
     a_runs = _runs(p, p.a_step, p.a_row, strip_rows, columns // panel_columns, a_shrink)
     blocking = Blocking(
         *(p.m, p.k, p.n, p.itemsize, p.a_row, p.a_step, p.b_step, p.b_column, p.added_row, p.is_upper, rows, columns),
@@ -192,7 +196,7 @@ def blocked_call(p: Product) -> Call:
     scratch_bytes, paired = a_bytes + b_bytes + sums_bytes, []
     args = [a, b, p.out, *blocking]
     if pairs.suits(p) and (packs_a or p.a_step == p.itemsize):
-        paired = [_panel_routine(p, width, True, True, paired=True) for width in widths]
+        paired = [_panel_routine(p, reach, width, True, True, paired=True) for width in widths]
         args += [scratch_bytes, *(part.address for part in paired)]
         scratch_bytes += pairs.scratch_bytes(strip_rows, columns)
     loops = routine(blocked_kernel, bool(paired))
@@ -207,7 +211,8 @@ def blocked_call(p: Product) -> Call:
         call,
         _packing_window(p, p.a_step, p.k, a_row, MATMUL_BLOCK),
         _packing_window(p.transposed(), p.b_column, p.n, panel_columns * p.itemsize, panel_columns),
-        p.epilogue and window(p.epilogue, sums_row, columns if column_tasks > 1 else p.n, _reach(p) >= Reach.MEMORY),
+        p.epilogue
+        and window(p.epilogue, sums_row, p.n if is_at_most(column_tasks, 1) else columns, reach >= Reach.MEMORY),
     )
 
 
@@ -239,24 +244,32 @@ def _source(factor: int, prologue: Fused | None) -> tuple[int, int | None]:
 
 
 def _panel_routine(
-    p: Product, width: int, packs_a: bool = False, packs_b: bool = False, paired: bool = False
+    p: Product, reach: Reach, width: int, packs_a: bool = False, packs_b: bool = False, paired: bool = False
 ) -> Routine:
     ragged: tiles.Ragged = "padded" if packs_b else "overlapping"
     if has_free_masks() or (has_masked_loads() and (p.b_prologue if packs_b else p.n < p.lanes)):
         ragged = "masked"  # a prologue leaves its padding unwritten, and stale subnormals would be slow
-    form = tiles.PanelForm(p.element, ceil_div(width, p.lanes), ragged if width % p.lanes else None, _reach(p))
-    is_full = width == tiles.panel_width(p.n, p.lanes) >= tiles.widest_tile() * p.lanes
+    form = tiles.PanelForm(p.element, 0, ragged, reach, packs_a or p.a_step == p.itemsize, packs_b, paired)
+    panel_columns = tiles.panel_width(estimate(p.n), p.lanes)
+    b_row = 0 if reach != Reach.STREAM else panel_columns * p.itemsize if packs_b else p.b_step
+    found = deferred(_fitted_panel, form, width, panel_columns, b_row)
+    return Routine(deferred(attrgetter("address"), found), found)
+
+
+def _fitted_panel(form: tiles.PanelForm, width: int, panel_columns: int, b_row: int) -> Routine:
+    """`form` has what may be assumed of the operands. Only a panel that repays it gets a kernel for that."""
+    lanes = lane_count(form.element)
+    form = form._replace(vectors=ceil_div(width, lanes), ragged=form.ragged if width % lanes else None)
     if form.reach == Reach.STREAM:
-        b_row = tiles.panel_width(p.n, p.lanes) * p.itemsize if packs_b else p.b_step
-        form = form._replace(unit_a=True, dense_b=b_row == form.vectors * p.lanes * p.itemsize)
-    elif is_full and form.reach != Reach.L1 and (packs_a or p.a_step == p.itemsize):
-        form = form._replace(unit_a=True, dense_b=packs_b)
-    return routine(tiles.panel_kernel, form._replace(paired=paired))
+        form = form._replace(unit_a=True, dense_b=b_row == form.vectors * lanes * BYTES[form.element])
+    elif not (width == panel_columns >= tiles.widest_tile() * lanes and form.reach != Reach.L1 and form.unit_a):
+        form = form._replace(unit_a=False, dense_b=False)
+    return routine(tiles.panel_kernel, form)
 
 
-def _strip_rows(p: Product, rows: int, many_panels: bool, packs_a: bool) -> int:
-    streams = _reach(p) >= Reach.MEMORY
-    if rows < 2 * _STRIP_ROWS or not (many_panels or packs_a or streams):
+def _strip_rows(p: Product, reach: Reach, rows: int, many_panels: bool, packs_a: bool) -> int:
+    streams = reach >= Reach.MEMORY
+    if estimate(rows) < 2 * _STRIP_ROWS or not (many_panels or packs_a or streams):
         return rows
     if packs_a:
         return _PACKED_STRIP_ROWS
@@ -265,9 +278,10 @@ def _strip_rows(p: Product, rows: int, many_panels: bool, packs_a: bool) -> int:
 
 
 def _reach(p: Product) -> Reach:
-    work, size = p.m * p.k * p.n, (p.m * p.k + p.k * p.n + p.m * p.n) * p.itemsize
     if _streams_a(p):
         return Reach.STREAM
+    p = p.estimated
+    work, size = p.m * p.k * p.n, (p.m * p.k + p.k * p.n + p.m * p.n) * p.itemsize
     # A layer on a few rows waits for its weight, which the other layers have evicted.
     is_weight = p.m <= _STRIP_ROWS and p.b_column != p.itemsize and p.k * p.n * p.itemsize >= _PACKED_B_BYTES
     is_part = bool(p.added_row)  # of a larger matrix
@@ -278,16 +292,17 @@ def _reach(p: Product) -> Reach:
 
 def _streams_a(p: Product) -> bool:
     """Whether a large dense A meets a narrow B. Over several k-blocks a task has too few rows to repay packing B."""
-    size = p.itemsize
-    is_tall = p.m * p.k * size >= _PACKED_B_BYTES and p.n <= min(p.k, p.m // 4, _STREAM_COLUMNS)
+    size, (m, k) = p.itemsize, estimates((p.m, p.k))
+    if m * k * size < _PACKED_B_BYTES or not is_at_most(p.n, min(k, m // 4, _STREAM_COLUMNS)):
+        return False
     reads_b = (p.b_step, p.b_column) == (p.n * size, size) and p.n >= p.lanes and not p.b_prologue
     is_dense = (p.a_row, p.a_step) == (p.k * size, size) and not p.a_prologue
-    return is_tall and is_dense and (reads_b or p.k <= MATMUL_BLOCK) and not p.added_row
+    return is_dense and (reads_b or p.k <= MATMUL_BLOCK) and not p.added_row
 
 
 def _runs(p: Product, step: int, stride: int, width: int, shares: int, shrink: int | None) -> tuple[int, ...]:
     """Bytes, stride and count of the contiguous runs in one of `shares` parts of an operand's k-block."""
-    depth = min(p.k, MATMUL_BLOCK)
+    depth = smallest(p.k, MATMUL_BLOCK)
     if shrink is None:
         return 0, 0, 0
     if stride == p.itemsize:
@@ -297,7 +312,7 @@ def _runs(p: Product, step: int, stride: int, width: int, shares: int, shrink: i
 
 def _nanoseconds(p: Product) -> float:
     vectors = ceil_div(p.n, p.lanes)
-    return p.products * (30 + (p.m + 4) * (p.k + 4) * max(vectors, 1.5) / _FMAS_PER_NS)
+    return p.products * (30 + (p.m + 4) * (p.k + 4) * deferred(max, vectors, 1.5) / _FMAS_PER_NS)
 
 
 def _span(p: Product, step: int) -> int:
@@ -310,8 +325,9 @@ def _span(p: Product, step: int) -> int:
 
 def _a_packer(p: Product, panel_columns: int) -> Routine | None:
     """A is read in place unless each step is a cache miss, and enough panels share the cost of a copy."""
-    panels = 1 if p.a_step % _CROWDING_BYTES == 0 else 2
-    if _span(p, p.a_step) <= _L1_BYTES or p.n <= panels * panel_columns or p.m < _ROW_UNIT:
+    seen = p.estimated
+    panels = 1 if seen.a_step % _CROWDING_BYTES == 0 else 2
+    if _span(seen, seen.a_step) <= _L1_BYTES or seen.n <= panels * panel_columns or seen.m < _ROW_UNIT:
         return None
     return routine(packing.pack_columns if p.a_row == p.itemsize else packing.pack_strided, p.element)
 
@@ -321,22 +337,34 @@ def _b_packer(p: Product) -> Routine | None:
         return routine(packing.pack_columns if p.b_step == p.itemsize else packing.pack_strided, p.element)
     if _streams_a(p) and p.k > MATMUL_BLOCK:
         return None
+    is_needed, p = p.added_row or (not has_masked_loads() and p.n < p.lanes), p.estimated
     span = _span(p, p.b_step)
     splits_lines = p.b_step % (p.lanes * p.itemsize) != 0 and p.n > p.lanes and span > _L1_BYTES
     is_crowded = p.b_step % _CROWDING_BYTES == 0 and span > _L1_BYTES and p.m >= 2 * _STRIP_ROWS
     worth_a_copy = p.m >= _STRIP_ROWS and (span > _L2_SHARE_BYTES or splits_lines or is_crowded)
-    if worth_a_copy or p.added_row or (p.n < p.lanes and not has_masked_loads()):
+    if worth_a_copy or is_needed:
         return routine(packing.pack_rows, p.element)
     return None
 
 
 def _task_shape(p: Product, panel_columns: int, packs_a: bool, packs_b: bool) -> tuple[int, int]:
+    """A symbolic extent that is cut into a few parts keeps their number, so that they stay equal."""
+    if _streams_a(p) and p.k > MATMUL_BLOCK:
+        return tiles.STREAM_ROWS, round_up(p.n, panel_columns)
+
+    def kept(extent: int, part: int, unit: int) -> int:
+        parts = ceil_div(estimate(extent), part)
+        return round_up(ceil_div(extent, parts), unit) if is_symbolic(extent) and parts <= _FEW_TASKS else part
+
+    rows, columns = _balanced_shape(p.estimated, panel_columns, packs_a, packs_b)
+    return kept(p.m, rows, _ROW_UNIT), kept(p.n, columns, panel_columns)
+
+
+def _balanced_shape(p: Product, panel_columns: int, packs_a: bool, packs_b: bool) -> tuple[int, int]:
     """Halve the tasks for as long as the better balance between threads outweighs fetching operands more often."""
     depth_bytes = min(p.k, MATMUL_BLOCK) * p.itemsize
     widest = max(panel_columns, (_PACKED_B_BYTES if packs_b else _L2_SHARE_BYTES) // max(depth_bytes, 256))
     rows, columns = _even_part(p.m, _TASK_ROWS, _ROW_UNIT), _even_part(p.n, widest, panel_columns)
-    if _streams_a(p) and p.k > MATMUL_BLOCK:
-        return tiles.STREAM_ROWS, round_up(p.n, panel_columns)
     if _is_read_once(p, panel_columns) and not packs_b:
         return _ROW_UNIT, columns
     a_cost = _PACKED_COST if packs_a else _DISTANT_A_COST if _reach(p) >= Reach.MEMORY else _CACHED_COST

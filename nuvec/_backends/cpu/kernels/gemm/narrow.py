@@ -31,8 +31,9 @@ def rows_call(p: Product) -> Call:
 def is_streamed(p: Product) -> bool:
     """Whether the time goes into reading a large A with contiguous rows from memory, or into computing it."""
     least = STREAMED_BYTES // 4 if p.n == 1 else STREAMED_BYTES  # a model's other weights evict even a smaller one
-    is_large = p.m * p.k * p.itemsize >= least and min(p.m, p.k) >= MATMUL_BLOCK
-    return (is_large or bool(p.a_prologue)) and p.a_step == p.itemsize != p.a_row and 2 * p.n <= p.lanes
+    if not (p.a_step == p.itemsize != p.a_row and 2 * p.n <= p.lanes):
+        return False
+    return bool(p.a_prologue) or (p.m * p.k * p.itemsize >= least and min(p.m, p.k) >= MATMUL_BLOCK)
 
 
 def streamed_call(p: Product, *, transposes_result: bool = False) -> Call:

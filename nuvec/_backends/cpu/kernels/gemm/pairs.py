@@ -25,8 +25,9 @@ _SMALLEST, _LARGEST = (127 - 55) << 23, (127 + 55) << 23
 def suits(p: Product) -> bool:
     """Intel's instruction is no faster than two fmas."""
     is_fast = target().has("avx512bf16") and target().cpu.startswith("znver")
-    is_large = p.m >= _LEAST_ROWS and p.n >= _LEAST_COLUMNS and p.k % 2 == 0
-    return is_fast and is_large and p.element == "float" and any(map(_widens_bfloat16, (p.a_prologue, p.b_prologue)))
+    if not (is_fast and p.element == "float" and any(map(_widens_bfloat16, (p.a_prologue, p.b_prologue)))):
+        return False
+    return p.estimated.m >= _LEAST_ROWS and p.n >= _LEAST_COLUMNS and p.k % 2 == 0
 
 
 def _widens_bfloat16(prologue: Fused | None) -> bool:

@@ -12,6 +12,7 @@ from nuvec._backends.cpu.kernels.gemm.sweep import is_swept, sweep_call
 from nuvec._backends.cpu.kernels.launches import launch_time
 from nuvec._backends.cpu.runtime.frame import Call
 from nuvec._compiler.language import Buffer, Matmul
+from nuvec._core.base.sizes import estimate, is_at_most
 from nuvec._core.scalar.orders import MATMUL_BLOCK
 
 _LARGE_BATCH = 16  # enough products to be worth a kernel for their shape
@@ -27,7 +28,7 @@ def matmul_call(step: Matmul, a: int, b: int, address: Callable[[Buffer, int], i
 def _call(p: Product) -> Call:
     if _is_tiny(p):
         return tiny.tiny_call(p)
-    if p.m == p.n == 1:
+    if (p.m, p.n) == (1, 1):
         return _dot_call(p)
     if 1 in (p.m, p.n):
         return _matrix_vector_call(p if p.n == 1 else p.transposed())
@@ -54,12 +55,13 @@ def _matrix_vector_call(p: Product) -> Call:
 
 def _is_tiny(p: Product) -> bool:
     is_long_vector = p.n == 1 and p.m > tiny.MAX_EXTENT and p.a_row != p.itemsize
-    deepest = p.lanes - 1 if p.m == p.n == 1 or is_long_vector else tiny.MAX_DEPTH
+    deepest = p.lanes - 1 if (p.m, p.n) == (1, 1) or is_long_vector else tiny.MAX_DEPTH
     longest = tiny.MAX_EXTENT * (2 if is_long_vector else 1)
-    return p.products >= _LARGE_BATCH and max(p.m, p.n) <= longest and p.k <= deepest
+    return estimate(p.products) >= _LARGE_BATCH and all(map(is_at_most, (p.m, p.n, p.k), (longest, longest, deepest)))
 
 
 def _is_narrow(p: Product) -> bool:
     """Whether vectors are better filled with rows of the result than with its columns."""
-    loads_vectors = (p.a_row == p.itemsize and not p.a_prologue) or (p.a_step == p.itemsize and p.k >= p.lanes)
-    return p.n <= min(MAX_COLUMNS, p.lanes // 2) and p.m >= p.lanes and loads_vectors
+    if not (is_at_most(p.n, min(MAX_COLUMNS, p.lanes // 2)) and p.m >= p.lanes):
+        return False
+    return (p.a_row == p.itemsize and not p.a_prologue) or (p.a_step == p.itemsize and p.k >= p.lanes)

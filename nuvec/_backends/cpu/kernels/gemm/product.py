@@ -12,7 +12,9 @@ from nuvec._backends.cpu.kernels.scalar_ops import memory_type
 from nuvec._backends.cpu.runtime.frame import KernelBuilder, resolve
 from nuvec._backends.cpu.runtime.native_pool import call_kernel
 from nuvec._compiler.language import Buffer, Launch, Matmul
+from nuvec._core.base.context import context, threads_off_fast_path
 from nuvec._core.base.layout import Shape
+from nuvec._core.base.sizes import estimates
 
 STREAMED_BYTES = 1 << 21  # a larger matrix is not in a core's own caches
 
@@ -79,6 +81,13 @@ class Product(NamedTuple):
     @property
     def products(self) -> int:
         return prod(axis.extent for axis in self.batch)
+
+    @property
+    def estimated(self) -> Product:
+        """With plain sizes and no guard, for a choice that only speed depends on."""
+        if not (threads_off_fast_path and context.symbols):
+            return self
+        return Product(*estimates(self))._replace(batch=tuple(Axis(*estimates(axis)) for axis in self.batch))
 
     def transposed(self) -> Product:
         """`b.T @ a.T`, which fills `out` in the same order if the results are vectors."""

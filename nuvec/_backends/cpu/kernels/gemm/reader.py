@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from operator import itemgetter
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from nuvec._backends.cpu.ir import Value
 from nuvec._backends.cpu.kernels import scalar_ops
@@ -21,6 +21,7 @@ from nuvec._backends.cpu.runtime.frame import KernelBuilder
 from nuvec._compiler.language import Kernel
 from nuvec._core.base.dtypes import bool_
 from nuvec._core.base.layout import Shape
+from nuvec._core.base.sizes import is_symbolic
 from nuvec._core.scalar.orders import MATMUL_BLOCK
 
 _MAX_STEPS, _MAX_INSTRUCTIONS = 32, 1000  # that are unrolled
@@ -45,7 +46,7 @@ class RowForm(NamedTuple):
 
     kernel: Kernel
     groups: Shape  # the extents of the row's axes but the first
-    strides: tuple[Shape, ...]  # by operand, along the row's axes
+    strides: tuple[tuple[int | None, ...], ...]  # by operand, along the row's axes; None for a further argument
     from_zero: tuple[int, ...]  # the positions that start there, so that those within a group become constants
 
     @staticmethod
@@ -56,26 +57,22 @@ class RowForm(NamedTuple):
         kernel = Kernel("map", len(launch.extents) - count + 1, tuple(o.access() for o in operands), launch.kernel.code)
         rows = launch._replace(kernel=kernel, extents=(*launch.extents[:-count], fused.length), operands=operands)
         from_zero = tuple(n for n, o in enumerate(operands) if not (o.buffer or o.offset))
-        form = RowForm(kernel, fused.groups, tuple(o.strides[-count:] for o in launch.operands), from_zero)
-        return form, launch_arguments(rows, fused.address)
-
-    def offset(self, operand: int, column: Index) -> Index:
-        """In elements, from the start of the operand's row."""
-        total = column * 0
-        for digit, stride in zip(digits(column, self.groups), self.strides[operand], strict=True):
-            total = total + digit * stride
-        return total
+        along = [o.strides[-count:] for o in launch.operands]
+        strides = tuple(tuple(None if is_symbolic(stride) else stride for stride in own) for own in along)
+        further = [stride for own in along for stride in own if is_symbolic(stride)]
+        return RowForm(kernel, fused.groups, strides, from_zero), launch_arguments(rows, fused.address) + further
 
 
 class Reader:
     def __init__(self, builder: KernelBuilder, form: RowForm, lanes: int) -> None:
         self.fn, self.form, self.lanes, self.code = builder.fn, form, lanes, form.kernel.code[:-1]
         (*self.extents, self.length), self.places = read_arguments(builder, form.kernel)
+        self.strides = [[builder.next_integer() if x is None else x for x in own] for own in form.strides]
         for number in form.from_zero:
             self.places[number].base = self.fn.const(0)
         self.moving: list[int] = []  # the instructions that change along a row
         for i, (op, _, args, attr) in enumerate(self.code):
-            if (op in ("load", "position") and any(form.strides[attr])) or any(arg in self.moving for arg in args):
+            if (op in ("load", "position") and {*form.strides[attr]} != {0}) or any(arg in self.moving for arg in args):
                 self.moving.append(i)
         self.values: dict[int, Value] = {}
         self.starts: dict[int, Value] = {}  # by load or position: where each lane's row starts, in elements
@@ -149,10 +146,19 @@ class Reader:
     def _steps(self) -> int:
         """Enough columns for a run of every load that is contiguous along a row."""
         counts = [1 << bits for bits in range(_MAX_STEPS.bit_length()) if len(self.moving) << bits <= _MAX_INSTRUCTIONS]
+        if any(None in own for own in self.form.strides):  # distances are then known only within a group
+            counts = [count for count in counts if count <= self.form.groups[-1]]
         return max([1, *(next((n for n in counts if self._is_run(i, n)), 1) for i in self.offsets)])
 
+    def _offset(self, column: Index, strides: Sequence[Any]) -> Index:
+        """In elements, from the start of an operand's row."""
+        total = column * 0
+        for digit, stride in zip(digits(column, self.form.groups), strides, strict=True):
+            total = total + digit * stride
+        return total
+
     def _elements(self, i: int, steps: int) -> list[int]:
-        return [self.form.offset(self.code[i].attr, step) for step in range(steps)]
+        return [self._offset(step, [x or 0 for x in self.form.strides[self.code[i].attr]]) for step in range(steps)]
 
     def _is_run(self, i: int, steps: int) -> bool:
         elements = set(self._elements(i, steps))
@@ -174,7 +180,7 @@ class Reader:
 
     def _pointer(self, i: int, column: Value) -> Value:
         place: Place = self.places[self.code[i].attr]
-        return place.moved(place.base, self.form.offset(self.code[i].attr, column))
+        return place.moved(place.base, self._offset(column, self.strides[self.code[i].attr]))
 
     def _read(self, i: int, first: Value, steps: int) -> list[Value]:
         """The values of a load or a position in the next columns."""

@@ -15,6 +15,7 @@ from nuvec._backends.cpu.runtime.frame import Call, KernelBuilder
 from nuvec._backends.cpu.runtime.threads import get_num_threads
 from nuvec._backends.cpu.target import target
 from nuvec._core.base.layout import ceil_div, round_up
+from nuvec._core.base.sizes import estimate
 from nuvec._core.scalar.orders import MATMUL_BLOCK
 
 _ROWS_AT_ONCE = 8
@@ -25,11 +26,13 @@ _FEW_VECTORS, _MAX_VECTORS = 16, 32
 
 def is_swept(p: Product) -> bool:
     """Whether the time goes into reading a large B, with long contiguous rows, from memory."""
-    is_long = p.b_column == p.itemsize and p.n * p.itemsize >= 2 * _SHORTEST_RUN_BYTES
-    most = _FEW_VECTORS if p.b_step % 4096 else _MAX_VECTORS  # tiles would find such rows crowded in a few cache sets
+    is_long = p.b_column == p.itemsize and estimate(p.n) * p.itemsize >= 2 * _SHORTEST_RUN_BYTES
+    most = (
+        _FEW_VECTORS if estimate(p.b_step) % 4096 else _MAX_VECTORS
+    )  # tiles would find such rows crowded in a few cache sets
     if p.b_prologue:  # tiles would not repay packing it
         return p.b_column == p.itemsize and p.m <= most and not p.b_prologue.groups
-    return is_long and p.m <= most and p.k * p.n * p.itemsize >= STREAMED_BYTES
+    return is_long and estimate(p.k * p.n) * p.itemsize >= STREAMED_BYTES and p.m <= most
 
 
 def sweep_call(p: Product) -> Call:

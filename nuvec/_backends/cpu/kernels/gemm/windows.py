@@ -6,7 +6,6 @@ The buffer that such a launch stores or loads has no memory. The window of it is
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import gcd
 from typing import NamedTuple
 
 from nuvec._backends.cpu.ir import Module, Operand, Value
@@ -22,6 +21,7 @@ from nuvec._backends.cpu.runtime.frame import Call, KernelBuilder
 from nuvec._backends.cpu.runtime.native_pool import call_kernel
 from nuvec._compiler.language import Kernel
 from nuvec._core.base.layout import Shape
+from nuvec._core.base.sizes import divides, estimate, estimates
 
 _ROWS_AHEAD = 4
 _ROWS_SHIFT = 32
@@ -38,9 +38,11 @@ def window(fused: Fused, tile_row: int, width: int, prefetches: bool, matrices: 
     If a row of the buffer can hold several matrices, `matrices` has their width and the distances between them.
     """
     launch, length = fused.launch, fused.launch.extents[-1]
-    lanes = widened_lanes(launch.kernel, min(length, width) if width > 1 else length, native_lanes(launch.kernel))
+    run = min(estimates((length, width))) if width > 1 else estimate(length)
+    lanes = widened_lanes(launch.kernel, run, native_lanes(launch.kernel))
     lanes = min(lanes, max(length, 4)) if fused.groups and not length & (length - 1) else lanes
-    schedule = VectorSchedule(lanes, has_tail=bool(gcd(length, width, *matrices) % lanes), prefetches=prefetches)
+    has_tail = not all(divides(lanes, size) for size in (length, width, *matrices))
+    schedule = VectorSchedule(lanes, has_tail=has_tail, prefetches=prefetches)
     code = routine(_window_module, launch.kernel, schedule, fused.tile, fused.groups)
     return Window(code, [*launch_arguments(launch, fused.address), fused.length, tile_row])
 
@@ -57,7 +59,8 @@ def with_windows(call: Call, *windows: Window | None) -> Call:
     for part in windows:
         places.append(len(windows) + len(args) if part else 0)
         args += [part.routine.address, *part.args] if part else ()
-    return call._replace(routine=Routine(call.routine.address, (call.routine, windows)), args=[*places, *args])
+    owner = call.routine, [part.routine for part in windows if part]
+    return call._replace(routine=Routine(call.routine.address, owner), args=[*places, *args])
 
 
 def call_window(

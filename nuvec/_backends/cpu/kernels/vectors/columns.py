@@ -10,6 +10,7 @@ from nuvec._backends.cpu.kernels import scalar_ops
 from nuvec._backends.cpu.kernels.vectors.passes import dependents, split_passes
 from nuvec._backends.cpu.kernels.vectors.printer import ROWS_AHEAD, Printer, VectorSchedule
 from nuvec._compiler.language import Kernel
+from nuvec._core.base.sizes import estimate, smallest
 from nuvec._core.scalar.orders import LANES
 
 _LEVELS = LANES.bit_length()
@@ -28,13 +29,13 @@ def columns_module(kernel: Kernel, schedule: VectorSchedule) -> Module:
 def column_depth(kernel: Kernel, extents: Sequence[int]) -> int:
     """Going down a column redoes a row's own work for each vector, so that must be little more than loads."""
     work = [kernel.code[i] for i in split_passes(kernel).passes[0].before if kernel.code[i].args]
-    is_large = extents[-2] >= _DEPTH * LANES and prod(extents) >= _MIN_DEEP
+    is_large = estimate(prod(extents)) >= _MIN_DEEP and extents[-2] >= _DEPTH * LANES
     return _DEPTH if is_large and len(work) <= _SLIGHT_INSTRUCTIONS else 1
 
 
 def columns_scratch_bytes(kernel: Kernel, schedule: VectorSchedule, rows: int, piece: int) -> int:
     column_bytes = sum(kernel.code[i].dtype.itemsize for i in split_passes(kernel).passes[0].reductions)
-    return min(rows, LANES if schedule.is_narrow else _LEVELS) * piece * column_bytes
+    return smallest(rows, LANES if schedule.is_narrow else _LEVELS) * piece * column_bytes
 
 
 class _ColumnPrinter(Printer):

@@ -19,6 +19,7 @@ from nuvec._backends.cpu.kernels.loads import has_free_masks
 from nuvec._backends.cpu.kernels.vectors.passes import Level, split_passes
 from nuvec._compiler.language import Kernel, Launch, Mode, Operand
 from nuvec._core.base.dtypes import DType
+from nuvec._core.base.sizes import estimate, estimates, is_at_most
 from nuvec._core.scalar.arithmetic import combine
 from nuvec._core.scalar.code import Code, Scalar
 from nuvec._core.scalar.orders import reduce_in_order
@@ -38,7 +39,7 @@ def unrolled(launch: Launch, lanes: int) -> Launch:
 
 
 def _short_axis(launch: Launch, lanes: int) -> int | None:
-    kernel, extents = launch.kernel, launch.extents
+    kernel, extents = launch.kernel, estimates(launch.extents)
     if kernel.mode not in ("map", "rows", "columns") or kernel.rank < 2 or prod(extents) < _MIN_POINTS:
         return None
     *_, rows, length = extents
@@ -47,9 +48,11 @@ def _short_axis(launch: Launch, lanes: int) -> int | None:
     longest = max(8, lanes * 3 // 4) if kernel.mode == "rows" else max(4, lanes // 2)
     unrolls_next = kernel.rank > 2 and rows <= 4 and rows * length <= _MAX_STEP
     has_many_rows = rows > 2 * length or unrolls_next
-    if length <= longest and has_many_rows and length * repeated <= budget and _loads_across_rows(launch):
+    is_short = is_at_most(launch.extents[-1], longest) and length * repeated <= budget
+    if is_short and has_many_rows and _loads_across_rows(launch):
         return kernel.rank - 1
-    is_few = rows <= (_MAX_ROWS if prod(extents) >= _MANY_POINTS else _FEW_ROWS)  # such a count often follows the batch
+    # Such a count often follows the batch.
+    is_few = is_at_most(launch.extents[-2], _MAX_ROWS if prod(extents) >= _MANY_POINTS else _FEW_ROWS)
     if kernel.mode == "columns" and is_few and rows * repeated <= _INSTRUCTIONS[0]:
         return kernel.rank - 2
     return None
@@ -61,7 +64,7 @@ def _loads_across_rows(launch: Launch) -> bool:
         if instr.op in ("load", "store"):
             *_, step, inner = launch.operands[instr.attr].strides
             is_indexed = len(instr.args) > (instr.op == "store")
-            if inner == 1 and (is_indexed or not -1 <= step <= _MAX_STEP):
+            if inner == 1 and (is_indexed or not -1 <= estimate(step) <= _MAX_STEP):
                 return False
     return True
 
