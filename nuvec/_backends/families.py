@@ -24,7 +24,7 @@ from nuvec._core.graph.tape import Tape
 T = TypeVar("T")
 
 # Either is tuned to its own sizes, and serves those that are up to so many times larger or smaller.
-_REACH = {"plan": 8, "table": 3}
+REACH = {"plan": 8, "table": 3}
 _MAX_VARIANTS = 32
 _TOLERATED = 3  # variants that never served other sizes
 
@@ -36,7 +36,7 @@ class Variant(Generic[T]):
     def __init__(
         self, stage: Literal["plan", "table"], make: Callable[[Any], T], values: Sequence[int], names: Sequence[str]
     ) -> None:
-        self._values, self._reach, self.is_reused = values, _REACH[stage], False
+        self._values, self._reach, self.is_reused = values, REACH[stage], False
         with Symbols(values, names, stage) as symbols, context.holding("symbols", symbols):
             with Scope("compile", abstract=False):  # takes this thread off the paths that hash shapes
                 made = make(symbols.sizes)

@@ -48,7 +48,9 @@ class _Pool:
         self._idle: defaultdict[int, list[_Block]] = defaultdict(list)
         self._idle_bytes = self._used_bytes = 0
 
-    def lend(self, size: int) -> _Block:
+    def lend(self, size: int, is_temporary: bool) -> _Block:
+        if is_temporary and not self._idle[size]:  # a larger one will soon be back, and is mapped already
+            size = min((other for other, idle in list(self._idle.items()) if idle and other > size), default=size)
         try:
             block = self._idle[size].pop()  # the most recently used, which may still be in a cache
         except IndexError:
@@ -121,12 +123,12 @@ def untouched_zeros(shape: Shape, dtype: DType) -> NumpyArray:
     return np.ndarray(shape, dtype, pages)
 
 
-def allocate(shape: Shape, dtype: DType) -> NumpyArray:
+def allocate(shape: Shape, dtype: DType, is_temporary: bool = False) -> NumpyArray:
     """An uninitialised dense array."""
     size = prod(shape) * dtype.itemsize
     if size < POOLED_BYTES:
         return np.empty(shape, dtype)
-    block = _pool.lend(size_class(size) + _ALIGNMENT)
+    block = _pool.lend(size_class(size) + _ALIGNMENT, is_temporary)
     array: NumpyArray = np.ndarray(shape, dtype, block, block.start)
     block.lease = weakref.ref(array, block.release)
     return array

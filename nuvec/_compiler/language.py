@@ -112,7 +112,7 @@ class Operand(NamedTuple):
     offset: int
 
     def access(self) -> Access:
-        inner = Stride(self.strides[-1]) if self.strides[-1] in (0, 1) else Stride.ANY
+        inner = Stride.UNIT if self.strides[-1] == 1 else Stride.ANY if self.strides[-1] else Stride.ZERO
         return Access(self.buffer.dtype if self.buffer else None, inner, any(self.strides[:-1]))
 
 

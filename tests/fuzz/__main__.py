@@ -19,10 +19,11 @@ from fuzz.recipes import RECIPES, SETTINGS, drawn_recipes, without_source_consta
 from nuvec._backends.cpu.checked import CHECKED
 
 
-def run_programs(count, seed, size, seconds):
+def run_programs(count, seed, size, seconds, shapeless):
     counts = Counter()
     with suppress(KeyboardInterrupt):
         for recipe in takewhile(lambda _: time.process_time() < seconds, drawn_recipes(count, seed, size)):
+            recipe = recipe._replace(shapeless=shapeless)
             try:
                 counts += check(recipe).counts
             except Exception as error:
@@ -47,6 +48,7 @@ def main():
     parser = argparse.ArgumentParser("python -m fuzz", description=__doc__)
     parser.add_argument("count", type=int, help="how many to run")
     parser.add_argument("--histories", action="store_true", help="of a compiled step, in place of programs")
+    parser.add_argument("--shapeless", action="store_true", help="run each program at other sizes, with one trace")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--size", choices=RECIPES, default="full", help="short programs have fewer steps")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no program after this much CPU time")
@@ -56,7 +58,7 @@ def main():
     if options.histories:
         counts = run_histories(options.count, options.seed)
     else:
-        counts = run_programs(options.count, options.seed, options.size, options.seconds)
+        counts = run_programs(options.count, options.seed, options.size, options.seconds, options.shapeless)
     for name, count in sorted(counts.items()):
         if options.details or name.split()[0] not in ("row", "step", "refused"):
             print(f"{count:8} {name}")

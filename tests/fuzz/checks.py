@@ -10,6 +10,7 @@ from promotion import COMPILES_AT_ONCE, TRACES_AT_ONCE, hot_at
 import nuvec as nv
 from fuzz.oracles import WrongValue, derivatives_agree
 from fuzz.recipes import smaller, write
+from fuzz.sizes import compare_sizes
 from fuzz.writer import FLAVOURS, is_double, is_refusal
 
 
@@ -89,8 +90,12 @@ def check(recipe):
     with threads(1), hot_at_once(compiles=recipe.seed % 8 == 1) if recipe.seed % 2 else nullcontext():
         program = write(recipe)
         try:
-            _compare_bits(program, recipe)
-            _compare_derivatives(program)
+            if recipe.shapeless:
+                with threads(1 + recipe.seed % 3):
+                    compare_sizes(program, recipe.seed, _outcome)
+            else:
+                _compare_bits(program, recipe)
+                _compare_derivatives(program)
         except Exception as error:
             error.add_note(program.source)
             raise

@@ -41,6 +41,7 @@ class Recipe(NamedTuple):
     flavour: str
     steps: tuple
     reruns: int = 2  # with data of other flavours
+    shapeless: bool = False  # it runs at other sizes instead
 
 
 def _steps(simple, depth, least, most, longest_body):

@@ -9,7 +9,7 @@ from op_table.row import COMPLEX, HALVES, Row
 
 import nuvec as nv
 from fuzz.oracles import agrees_with_numpy, wide
-from fuzz.writer import DTYPES, NAMES, Refused
+from fuzz.writer import DTYPES, Refused
 from nuvec._core.base.dtypes import is_inexact
 
 _POINTWISE = [row for row in ROWS if any(row.forms is forms for forms in FORMS.values()) or row.name == "where"]
@@ -28,7 +28,7 @@ def _judged(w, row, expression, *operands):
 
 def _same_in_numpy(w, expression, *operands, **options):
     def reference(*arrays):
-        return eval(expression, NAMES | {"xp": np} | {x.name: a for x, a in zip(operands, arrays, strict=True)})
+        return eval(expression, w.names | {"xp": np} | {x.name: a for x, a in zip(operands, arrays, strict=True)})
 
     return _judged(w, Row(expression, None, reference, (), **options), expression, *operands)
 
@@ -162,9 +162,9 @@ def view(w):
         f"{x}[{_slices(w, x)}]",
         f"xp.transpose({x}, {order})",
         f"xp.flip({x}, {axis})",
-        f"{x}.reshape({w.choose([(-1, length), (factor, -1), (-1, factor), (-1,), x.shape[::-1]])})",
+        f"{x}.reshape({w.spelled(w.choose([(-1, length), (factor, -1), (-1, factor), (-1,), x.shape[::-1]]), x)})",
         f"xp.repeat({x}, {w.choose([2, 3])}, {axis})",
-        f"xp.broadcast_to(xp.expand_dims({x}, {axis}), {(*x.shape[:axis], w.choose(w.extents), *x.shape[axis:])})",
+        f"xp.broadcast_to(xp.expand_dims({x}, {axis}), {w.spelled((*x.shape[:axis], w.choose(w.extents), *x.shape[axis:]), x)})",
         f"xp.roll({x}, {w.choose([1, -2, 17])}, {axis})",
         f"xp.pad({x}, {[tuple(w.rng.integers(3, size=2).tolist()) for _ in x.shape]})",
     ]
@@ -174,7 +174,7 @@ def view(w):
 def join(w):
     x, axis = _with_axis(w)
     y = w.partner(x)
-    parts = [x, f"xp.broadcast_to({y}, {x.shape})", f"xp.flip({x})"]
+    parts = [x, f"xp.broadcast_to({y}, {x}.shape)", f"xp.flip({x})"]
     listed = ", ".join(str(w.choose(parts)) for _ in range(w.choose([1, 1, 2, 4])))
     _same_in_numpy(w, f"xp.{w.choose(['concatenate', 'stack'])}([{x}, {listed}], {axis})", x, y)
 
@@ -186,7 +186,7 @@ def _index(w, x, axis):
         return _slices(w, x), []
     if integers and w.chance(0.7):
         y = w.cast(integers[-1], nv.int64)
-        (places,) = w.line(f"{y} % {length}", y)
+        (places,) = w.line(f"{y} % {x}.shape[{axis}]", y)
     else:
         places = w.given(w.rng.integers(-length, length, w.choose([(), (1,), (5,), (2, 3), (40,)])), is_fixed=True)
     return ":, " * axis + str(places), [places]
@@ -249,8 +249,8 @@ def window(w):
 
 def draw(w):
     x = w.pick()
-    law = w.choose([f"normal({x.shape})", f"uniform(0, 1, {x.shape})", f"bernoulli(0.7, {x.shape})"])
-    law = w.choose([law, law, f"randint(0, 9, {x.shape})", f"gumbel({x.shape})"])
+    law = w.choose([f"normal({x}.shape)", f"uniform(0, 1, {x}.shape)", f"bernoulli(0.7, {x}.shape)"])
+    law = w.choose([law, law, f"randint(0, 9, {x}.shape)", f"gumbel({x}.shape)"])
     if "vmap" in w.enclosing:  # it refuses the global key
         law = f"{law[:-1]}, key={w.given(np.uint32(w.rng.integers(1 << 32, size=2)), is_fixed=True)})"
     w.line(f"{x} * nv.random.{law}", x)

@@ -124,6 +124,12 @@ class Writer:
             shape = tuple(1 if self.chance(0.4) else n for n in shape[self.rng.integers(len(shape) + 1) :])
         return self.fresh(shape, x.dtype)
 
+    def spelled(self, shape, *near):
+        """Each size as that of a value which has it, so that the program works for other sizes too."""
+        known = [*near, *self.inputs, *self.values]
+        sizes = (next((f"{x}.shape[{x.shape.index(n)}]" for x in known if n > 1 and n in x.shape), n) for n in shape)
+        return f"({''.join(f'{size}, ' for size in sizes)})"
+
     def cast(self, x, dtype):
         if x.dtype == dtype:
             return x
@@ -133,7 +139,7 @@ class Writer:
     def fitted(self, x, shape, dtype):
         if x.shape != shape and not x.size:
             return self.fresh(shape, dtype)
-        return self.cast(x if x.shape == shape else self.line(f"xp.resize({x}, {shape})", x)[0], dtype)
+        return self.cast(x if x.shape == shape else self.line(f"xp.resize({x}, {self.spelled(shape)})", x)[0], dtype)
 
     def evaluate(self, expression, **names):
         """The arrays that an expression gives. Errors of nuvec's own, or of a row's adapter, are refusals."""

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from functools import partial
 from itertools import accumulate, chain
+from typing import Any
 
 import numpy as np
 
@@ -67,7 +68,8 @@ class Assembly(Record):
         others = sorted(set(range(len(plan.outputs))) - {*reused, *records})
         large = reused + [number for number in others if plan.outputs[number].estimated.nbytes >= POOLED_BYTES]
         small = [number for number in others if plan.outputs[number].estimated.nbytes < POOLED_BYTES]
-        self.pooled, self.returned = [plan.outputs[number][:2] for number in large], len(small)
+        self.pooled: list[tuple[Any, ...]] = [plan.outputs[number][:2] for number in large]
+        self.returned = len(small)
         self.records_place = arguments + len(large)
         self.pooled += [((record_bytes // 8,), int64)] if records else []
         passed = arguments + len(self.pooled)
@@ -78,14 +80,14 @@ class Assembly(Record):
         self.table = self.assembler.value.table()
         self.arena_bytes = plan.arena_bytes + self.table.scratch_bytes
         if estimate(self.arena_bytes) > _MALLOC_ARENA_BYTES:
-            self.pooled.append(((self.arena_bytes,), uint8))
+            self.pooled.append(((self.arena_bytes,), uint8, True))
             self.output_places |= {number: self.output_places[number] + 1 for number in small}
             self.arena_bytes = native_driver.PASSED_IN
         self.results = [r if r < arguments else self.output_places[r - arguments] for r in plan.results]
 
 
 class CpuProgram:
-    """`native(*inputs, *pooled)` runs it, where `pooled` are new arrays of the shapes and dtypes listed here.
+    """`native(*inputs, *pooled)` runs it, where `pooled` are new arrays, with the arguments of `allocate` listed here.
 
     It gives a tuple of the `returned` small outputs. `results` are places among its arguments followed by those.
     """
@@ -107,13 +109,13 @@ class CpuProgram:
 
     def prepare(self, inputs: Sequence[NumpyArray], donated: Sequence[bool]) -> list[NumpyArray]:
         if not donated:
-            return [*inputs, *[allocate(shape, dtype) for shape, dtype in self.pooled]]
+            return [*inputs, *[allocate(*kind) for kind in self.pooled]]
         arrays = list(inputs)
         for reuse, is_donated, kind in zip(self.plan.reuses, donated, self.pooled, strict=False):
             arrays.append(inputs[reuse.input] if is_donated else allocate(*kind))
             if not is_donated:
                 arrays[-1][...] = inputs[reuse.input]
-        arrays += [allocate(shape, dtype) for shape, dtype in self.pooled[len(donated) :]]
+        arrays += [allocate(*kind) for kind in self.pooled[len(donated) :]]
         arrays[self._records_place][self._marks] = NOT_WRITTEN
         return arrays
 
@@ -161,7 +163,7 @@ class _Replanned:
         native, arena_bytes = by_threads[threads]
         if len(arrays) > assembler.arguments and arrays[-1].size >= arena_bytes:
             return native(*arrays)
-        return native(*arrays[: assembler.arguments], allocate((arena_bytes,), uint8))
+        return native(*arrays[: assembler.arguments], allocate((arena_bytes,), uint8, True))
 
 
 class _Assembler(Record):

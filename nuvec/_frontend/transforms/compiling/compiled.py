@@ -204,8 +204,10 @@ class Compiled(FixedCallable):
             problem = next(filter(None, trace.errors))
         except Exception as error:  # if the function itself is at fault, it raises again
             problem = error
-            if os.environ.get("NV_DEBUG"):
-                raise
+            if os.environ.get("NV_DEBUG") and not isinstance(error, Error):
+                import traceback
+
+                traceback.print_exc(-4)
         trace, full = self._traced(calls, call, Trace)
         self._needs_plain_sizes = "" if trace.has_failed else f"; with symbolic sizes it raised {problem!r}"
         return trace, full
