@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 from nuvec._core.base.devices import preferences
 from nuvec._core.base.layout import Layout, Shape
+from nuvec._core.base.sizes import plain
 from nuvec._core.graph.node import Node, Type, apply
 from nuvec._core.graph.primitive import Applied, Batched, Flags, Nodes, Partials, Primitive
 from nuvec._core.graph.schema import Fields, OpSchema, require, require_dtype, require_size
@@ -155,7 +156,7 @@ def is_depthwise(wanted: Role, weights: Shape, slides: Slides) -> bool:
     """Whether it slides one small window over each of several channels."""
     inputs, groups, outputs = weights[-3:]
     is_small = slides[-1].taps <= _LONGEST_ROW and prod(slide.taps for slide in slides) <= MATMUL_BLOCK
-    return wanted is not Role.WEIGHTS and inputs == outputs == 1 and groups in _DEPTHWISE_GROUPS and is_small
+    return wanted is not Role.WEIGHTS and inputs == outputs == 1 and plain(groups) in _DEPTHWISE_GROUPS and is_small
 
 
 def bind_convolution(wanted: Role, a: Node, b: Node, slides: Slides, margins: Margins = ()) -> Node:

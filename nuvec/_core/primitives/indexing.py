@@ -16,6 +16,7 @@ from nuvec._core.base.dtypes import NumpyArray, int64, is_bfloat16, is_complex, 
 from nuvec._core.base.errors import Failure, InvalidIndexError
 from nuvec._core.base.layout import Layout, Shape
 from nuvec._core.base.limits import MAX_AXES
+from nuvec._core.base.sizes import deferred
 from nuvec._core.graph.node import Node, Type, apply, connect
 from nuvec._core.graph.primitive import Applied, Batched, Flags, MarkedPartials, Nodes, Primitive
 from nuvec._core.graph.schema import FILE_AXES, FILE_ELEMENTS, Fields, OpSchema, require, require_type
@@ -57,7 +58,7 @@ def within(place: Node, length: int, culprit: Node, failure: Failure) -> Node:
 
 
 def _out_of_range(length: int) -> Failure:
-    return Failure(InvalidIndexError, "Graph", f"index {{}} is out of range for size {length}")
+    return Failure(InvalidIndexError, "Graph", deferred("index {{}} is out of range for size {}".format, length))
 
 
 def _guard_numpy(result: Type, places: NumpyArray, length: int) -> NumpyArray:

@@ -11,6 +11,7 @@ from typing import Any
 
 from nuvec._core.base.devices import preferences
 from nuvec._core.base.dtypes import canonical, extremes, int32, int64, to_bits
+from nuvec._core.base.sizes import estimate
 from nuvec._core.graph.node import Node, Type, apply, apply_multi, connect, outputs
 from nuvec._core.graph.primitive import Batched, Nodes, Primitive
 from nuvec._core.graph.schema import Fields, OpSchema, require, require_dtype, require_type
@@ -133,8 +134,8 @@ def _first_places(keys: Node, places: Node, length: int, count: int) -> Node:
 def _smallest(x: Node, descending: bool, count: int) -> Node:
     """Cuts each row into groups. Its first `count` elements lie in the `count` groups that have the best ones."""
     rows, length = x.shape
-    size = 1 << isqrt(length // count).bit_length()
-    if size < _SMALLEST_GROUP:
+    size = 1 << isqrt(estimate(length // count)).bit_length()
+    if size < _SMALLEST_GROUP or length // size < count:
         return _first_places(ordered_keys(x, descending), _columns(x), length, count)
     groups = length // size
     grouped = reshape(slice_axis(x, 1, 0, groups * size), (rows, groups, size))

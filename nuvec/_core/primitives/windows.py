@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from math import gcd
 from typing import Any, NamedTuple, TypeAlias
 
+from nuvec._core.base.layout import ceil_div
 from nuvec._core.graph.node import Node
 from nuvec._core.graph.schema import FILE_ELEMENTS, Fields, require
 from nuvec._core.primitives.sources import full
@@ -51,7 +52,7 @@ class Slide(NamedTuple):
         for start in range(min(self.stride, self.pixels)):
             taps = range(first_taps.get(start, self.taps), self.taps, period)
             position = (start + self.before - taps.start * self.dilation) // self.stride
-            pixels = len(range(start, self.pixels, self.stride))
+            pixels = ceil_div(self.pixels - start, self.stride)
             found.append(Phase(start, pixels, taps, position, self.dilation // shared))
         return found
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -156,7 +157,7 @@ def pad(
         starts = tuple(before for before, _ in widths)
         return wrap(views.update(views.broadcast(values, shape), node, starts, (1,) * node.ndim))
     pairs = wrap(broadcast_into(values, (node.ndim, 2)))
-    lengths = _whole_counts(max(shape, default=0) if stat_length is None else stat_length, pairs.shape, "stat_length")
+    lengths = _whole_counts(sys.maxsize if stat_length is None else stat_length, pairs.shape, "stat_length")
     for axis, pair in enumerate(widths):
         if not any(pair):
             continue

@@ -12,6 +12,7 @@ from nuvec._core.base.checks import as_list
 from nuvec._core.base.dtypes import int64, is_integer
 from nuvec._core.base.errors import Error, Failure, InvalidIndexError, InvalidTypeError, InvalidValueError, user_line
 from nuvec._core.base.layout import Layout, Shape
+from nuvec._core.base.sizes import deferred
 from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import views
@@ -200,6 +201,9 @@ def insert(x: ArrayLike, /, obj: Any, values: ArrayLike, axis: int | None = None
     return take(concat([new, wrap(node)], along), np.argsort(ranks, kind="stable"), along)
 
 
+_BAD_START = "start {{}} puts a window of {} out of range for axis {} with size {}"
+
+
 def _each(starts: Any) -> list[Any]:
     return list(starts) if isinstance(starts, list | tuple) or getattr(starts, "ndim", 0) > 0 else [starts]
 
@@ -216,9 +220,12 @@ def _window_indices(x: Node, starts: Any, sizes: Shape, op_name: str) -> tuple[l
         if start.ndim or not is_integer(start.dtype):
             raise InvalidTypeError("", f"each start must be one integer, not {start.type}")
         start, is_signed = ew.cast(start, int64), start.dtype.kind == "i"
-        template = f"start {{}} puts a window of {sizes[axis]} out of range for axis {axis} with size {x.shape[axis]}"
+        template = deferred(_BAD_START.format, sizes[axis], axis, x.shape[axis])
         failure, room = Failure(InvalidIndexError, op_name, template, user_line()), x.shape[axis] - sizes[axis] + 1
-        if not isinstance(each[axis], Array) and not 0 <= int(each[axis]) + x.shape[axis] * int(each[axis] < 0) < room:
+        if (
+            not isinstance(each[axis], Array)
+            and not 0 <= (first := as_int(each[axis], "a start")) + x.shape[axis] * (first < 0) < room
+        ):
             raise failure._replace(where=None).error(each[axis])
         first = ew.select(ew.less(start, 0), ew.add(start, x.shape[axis]), start) if is_signed else start
         first = within(first, room, start, failure)

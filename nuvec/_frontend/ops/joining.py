@@ -16,6 +16,7 @@ from nuvec._frontend.arrays.arguments import as_axis, as_dtype, as_int, as_ints,
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op, op_giving
 from nuvec._frontend.arrays.operands import as_node, leaf_types, on_one_device, promoted, stacked
+from nuvec._frontend.ops.selection import span_of
 from nuvec._frontend.ops.shapes import atleast_1d, atleast_2d, atleast_3d
 
 __all__ = [
@@ -175,8 +176,8 @@ def _pieces(node: Node, indices_or_sections: Any, axis: int, *, equal: bool = Tr
             raise InvalidValueError("", f"axis {along} of shape {node.shape} has no {sections} equal sections")
         require_arrays(sections)
         cuts = [length // sections * section + min(section, length % sections) for section in range(sections + 1)]
-    spans = (range(length)[start:stop] for start, stop in pairwise(cuts))
-    return [wrap(views.slice_axis(node, along, span.start, span.start + len(span))) for span in spans]
+    spans = (span_of(slice(start, stop), length) for start, stop in pairwise(cuts))
+    return [wrap(views.slice_axis(node, along, span.start, span.start + span.length)) for span in spans]
 
 
 @_splitting

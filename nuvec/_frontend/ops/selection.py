@@ -156,7 +156,7 @@ def is_mask(item: Any) -> bool:
     return isinstance(item, Array | np.ndarray) and item.dtype == bool_
 
 
-class _Span(NamedTuple):
+class Span(NamedTuple):
     """A range, whose numbers may be symbolic."""
 
     start: int
@@ -164,7 +164,7 @@ class _Span(NamedTuple):
     step: int = 1
 
 
-def _span(item: slice, length: int) -> _Span:
+def span_of(item: slice, length: int) -> Span:
     try:
         start, stop, step = (
             x if x is None or x.__class__ is int else operator.index(x) for x in (item.start, item.stop, item.step)
@@ -184,7 +184,7 @@ def _span(item: slice, length: int) -> _Span:
         for bound, default in zip((start, stop), (low, high) if step > 0 else (high, low), strict=True)
     )
     count = max(ceil_div(last - first, step), 0)
-    return _Span(first if count else 0, count, step if step == 1 or count > 1 else 1)
+    return Span(first if count else 0, count, step if step == 1 or count > 1 else 1)
 
 
 def plain_part(x: Node, index: Any) -> Node | None:
@@ -213,7 +213,7 @@ def select(x: Node, items: list[Any], mode: str | None = None) -> Selection:
         problem = "there is more than one ..." if ellipses > 1 else f"{taken} axes are indexed"
         raise InvalidIndexError("", f"{problem}, for an array of shape {x.shape}")
     has_arrays = mode is not None or any(isinstance(item, Array | np.ndarray) for item in items)
-    spans: list[_Span] = []
+    spans: list[Span] = []
     plain: list[int] = []
     indexed: dict[int, Node] = {}
     in_range: list[Node] = []
@@ -229,24 +229,24 @@ def select(x: Node, items: list[Any], mode: str | None = None) -> Selection:
             plain.append(1)
         elif item is ... or isinstance(item, slice):
             lengths = source[axis : axis + (x.ndim - taken if item is ... else 1)]
-            spans += [_Span(0, length) if item is ... else _span(item, length) for length in lengths]
+            spans += [Span(0, length) if item is ... else span_of(item, length) for length in lengths]
             plain += [span.length for span in spans[axis:]]
         elif not is_advanced:
             if not -source[axis] <= item < source[axis]:
                 raise InvalidIndexError("", f"index {item} is out of range for axis {axis} with size {source[axis]}")
-            spans.append(_Span(item + source[axis] if item < 0 else item, 1))
+            spans.append(Span(item + source[axis] if item < 0 else item, 1))
         elif is_mask(item):
             covered = source[axis : axis + item.ndim]
             if any(own not in (0, size) for own, size in zip(item.shape, covered, strict=True)):  # as in NumPy
                 raise InvalidIndexError("", f"a mask of shape {item.shape} does not fit axes of sizes {covered}")
             source = (*source[:axis], prod(covered), *source[axis + item.ndim :])
             indexed[axis] = true_places(item, x.device)
-            spans.append(_Span(0, source[axis]))
+            spans.append(Span(0, source[axis]))
         else:
             indexed[axis] = checked_index(item, source[axis], axis, x.device, mode=mode)
             if mode in _SKIPPING_MODES:
                 in_range.append(is_within(_from_the_end(item, source[axis], x.device)[1], source[axis]))
-            spans.append(_Span(0, source[axis]))
+            spans.append(Span(0, source[axis]))
     shapes = [node.shape for node in indexed.values()]
     try:
         index_shape = common_shape(*shapes)

@@ -9,6 +9,7 @@ import numpy as np
 
 from nuvec._core.base.dtypes import float_info, int64, is_float, is_integer
 from nuvec._core.base.errors import Failure, InvalidIndexError, InvalidTypeError, InvalidValueError, user_line
+from nuvec._core.base.sizes import deferred
 from nuvec._core.primitives import cross_entropy as fused
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.views import stop_gradient
@@ -27,7 +28,8 @@ _LOG_OF_ZERO = -100.0  # as in PyTorch, which keeps the loss of a certain, wrong
 def _checked(name: str, targets: Any, labels: Array, classes: int, ignore_index: int | None) -> Array:
     """The labels as int64. They fail when they are computed if one is no class."""
     labels = labels.astype(int64)
-    template = f"label {{}} is outside the classes 0 to {classes - 1}; to skip a label, pass it as ignore_index"
+    problem = "label {{}} is outside the classes 0 to {}; to skip a label, pass it as ignore_index"
+    template = deferred(problem.format, classes - 1)
     if isinstance(targets, np.ndarray):  # host data can be checked at the call
         outside = targets[((targets < 0) | (targets >= classes)) & (targets != ignore_index)]
         if outside.size:

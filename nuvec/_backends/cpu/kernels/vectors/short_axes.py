@@ -19,7 +19,7 @@ from nuvec._backends.cpu.kernels.loads import has_free_masks
 from nuvec._backends.cpu.kernels.vectors.passes import Level, split_passes
 from nuvec._compiler.language import Kernel, Launch, Mode, Operand
 from nuvec._core.base.dtypes import DType
-from nuvec._core.base.sizes import estimate, estimates, is_at_most
+from nuvec._core.base.sizes import estimate, estimates, formula, is_at_most, plain
 from nuvec._core.scalar.arithmetic import combine
 from nuvec._core.scalar.code import Code, Scalar
 from nuvec._core.scalar.orders import reduce_in_order
@@ -124,16 +124,16 @@ def find_strands(launch: Launch, skipped: Collection[int]) -> tuple[Strand | Non
             continue
         if strides[-1] == -1:
             strands[number] = Strand(-1, number, 0)
-        elif 1 < strides[-1] <= _MAX_STEP:
-            alike[buffer, strides].append((offset, number))
-    for (_, (*_, step)), places in alike.items():
+        elif is_at_most(strides[-1], _MAX_STEP) and strides[-1] > 1:
+            alike[buffer, tuple(map(formula, strides)), strides[-1]].append((offset, number))  # a hash would fix sizes
+    for (*_, step), places in alike.items():
         places.sort()
         while places:
             start, first = places[0]
             bundle = [(offset, number) for offset, number in places if offset < start + step]
             places = places[len(bundle) :]
             if step <= NEAR * len(bundle):
-                strands |= {number: Strand(step, first, offset - start) for offset, number in bundle}
+                strands |= {number: Strand(step, first, plain(offset - start)) for offset, number in bundle}
     return tuple(map(strands.get, range(len(launch.operands))))
 
 
