@@ -116,7 +116,7 @@ def _with_epilogue(step: Matmul | CustomCall, launch: Launch, is_kept: bool) -> 
     ):
         return None
     is_wide = n >= _FULL_ROW or n == 1 or (n > _SHORT_ROW and launch.kernel.rank > 1)
-    if max(m, n) <= _FULL_ROW or not is_wide or prod(launch.extents) != product.size:
+    if (n <= _FULL_ROW and m <= _FULL_ROW) or not is_wide or prod(launch.extents) != product.size:
         return None
     sums, operands = Buffer(product.dtype, product.size, "fused"), list(launch.operands)
     operands[code[loads[0]].attr] = whole._replace(buffer=sums)

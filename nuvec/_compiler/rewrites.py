@@ -70,6 +70,8 @@ def _select(equation: Equation, inputs: Nodes) -> Node | None:
 
 def _reduction(equation: Equation, inputs: Nodes) -> Node | None:
     (x,), (kind, axis) = inputs, equation.params
+    if x.shape[axis] == 1:  # a size that was symbolic
+        return reshape(x, equation.types[0].shape)
     if kind in ("max", "min") and axis == 0 and x.prim is RESHAPE and x.inputs[0].prim is TRANSPOSE:
         moved = x.inputs[0]
         count = moved.ndim - x.ndim + 1

@@ -11,6 +11,7 @@ from nuvec._core.base.devices import CPU
 from nuvec._core.base.dtypes import DType, int64
 from nuvec._core.base.errors import Failure, InvalidIndexError, InvalidValueError, user_line
 from nuvec._core.base.layout import Shape
+from nuvec._core.base.sizes import deferred
 from nuvec._core.graph.node import host_data
 from nuvec._core.primitives.elementwise import check
 from nuvec._frontend import ops
@@ -99,8 +100,10 @@ class KVCache:
             raise InvalidValueError("KVCache", f"offset needs shape () or ({len(self.keys)},), not {self.offset.shape}")
         if count > self.capacity:
             raise CacheFullError("KVCache", f"the cache is full at {self.capacity} tokens, and cannot take {count}")
-        problem = f"the cache is full: it holds {{}} of {self.capacity} tokens, and cannot take {count} more"
-        failure = Failure(CacheFullError, "KVCache", f"{problem}; make a larger one, or reset it", user_line())
+        problem = (
+            "the cache is full: it holds {{}} of {} tokens, and cannot take {} more; make a larger one, or reset it"
+        )
+        failure = Failure(CacheFullError, "KVCache", deferred(problem.format, self.capacity, count), user_line())
         fits = (self.offset >= 0) & (self.offset <= self.capacity - count)
         if not (fits._is_traced() or fits.all()):  # before anything changes
             raise failure.error(self.offset.ravel()[fits.argmin()].item())

@@ -71,7 +71,7 @@ class Upsample(Module):
             self.scale_factor if isinstance(self.scale_factor, tuple) else (self.scale_factor,) * max(node.ndim - 2, 1)
         )
         require_images(node, len(scales))
-        sizes = [int(extent * scale) for extent, scale in zip(node.shape[1:-1], scales, strict=True)]
+        sizes = [math.floor(extent * scale) for extent, scale in zip(node.shape[1:-1], scales, strict=True)]
         as_shape((node.shape[0], *sizes, node.shape[-1]))
         if 0 in sizes:
             raise InvalidValueError("", f"scale_factor {self.scale_factor} leaves no pixels of shape {node.shape}")

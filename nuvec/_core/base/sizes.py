@@ -130,6 +130,11 @@ def _extreme(choose: Callable[..., int], sizes: Sequence[int]) -> int:
     return deferred(choose, *distinct) if distinct[1:] else distinct[0]
 
 
+def are_alike(a: Sequence[int], b: Sequence[int]) -> bool:
+    """Whether two shapes of one rank are equal for all values of the symbols."""
+    return all(x is y or (type(x) is type(y) is int and x == y) for x, y in zip(a, b, strict=True))
+
+
 def divides(divisor: int, size: int) -> bool:
     """Whether it does for all values of the symbols."""
     if type(divisor) is int and type(size) is int:
@@ -296,7 +301,7 @@ def _on_integers(name: str) -> Callable[[Callable[[Any, Any], T]], Callable[[Any
 
     def decorate(method: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
         def checked(self: Size, other: Any) -> Any:
-            symbols, cls = self.symbols, type(other)
+            symbols, cls = self.symbols, type(other := int(other) if type(other) is bool else other)
             if not (symbols.is_open and (cls is int or (cls is Size and other.symbols is symbols))):
                 return general(self, other)
             if not is_remembered:

@@ -22,8 +22,9 @@ from typing import Any, NamedTuple
 
 from nuvec._core.base.devices import preferences
 from nuvec._core.base.layout import Layout, Shape
-from nuvec._core.base.sizes import plain
-from nuvec._core.graph.node import Node, Type, apply
+from nuvec._core.base.limits import MAX_ELEMENTS
+from nuvec._core.base.sizes import deferred, is_symbolic, plain
+from nuvec._core.graph.node import Node, Type, apply, connect
 from nuvec._core.graph.primitive import Applied, Batched, Flags, Nodes, Partials, Primitive
 from nuvec._core.graph.schema import Fields, OpSchema, require, require_dtype, require_size
 from nuvec._core.graph.tape import Equation
@@ -31,7 +32,7 @@ from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.elementwise import add
 from nuvec._core.primitives.indexing import strided
 from nuvec._core.primitives.matmul import matmul
-from nuvec._core.primitives.reductions import reduce
+from nuvec._core.primitives.reductions import REDUCE, reduce
 from nuvec._core.primitives.sources import zeros
 from nuvec._core.primitives.views import concat, reshape, slice_axis, transpose, update, with_batch
 from nuvec._core.primitives.windows import Margins, Slide, Slides, read_slides, slide_fields, with_margins
@@ -139,10 +140,10 @@ def convolution(wanted: Role, a: Node, b: Node, slides: Slides) -> Node:
         a, b, slides, _ = _padded(wanted, a, b, slides)  # before the reshape, so that the forward pass's copy serves
         axis = a.ndim - len(slides) - 3
         images, size = a.shape[axis], prod(result.shape[axis:])
-        most = min(images, images * prod(s.positions for s in slides) // _SHARE_DEPTH, _SHARED_ELEMENTS // size)
-        shares = next((count for count in range(most, 1, -1) if images % count == 0), 1)
+        shares = deferred(_count_shares, images, prod(s.positions for s in slides), size, bounds=(1, MAX_ELEMENTS))
         a, b = (reshape(x, (*x.shape[:axis], shares, images // shares, *x.shape[axis + 1 :])) for x in (a, b))
-        return reduce("sum", bind_convolution(wanted, a, b, slides), [axis])
+        parts = bind_convolution(wanted, a, b, slides)
+        return connect(REDUCE, (parts,), ("sum", axis), result) if is_symbolic(shares) else reduce("sum", parts, [axis])
     if wanted is Role.IMAGE and 1 < a.shape[-3] <= _SMALL_GROUP and a.shape[-2] > 1:
         # Merging the groups with their channels lays them out as the image's, so that several share a vector.
         order = [*range(a.ndim - 3), a.ndim - 1, a.ndim - 2, a.ndim - 3]
@@ -157,6 +158,11 @@ def is_depthwise(wanted: Role, weights: Shape, slides: Slides) -> bool:
     inputs, groups, outputs = weights[-3:]
     is_small = slides[-1].taps <= _LONGEST_ROW and prod(slide.taps for slide in slides) <= MATMUL_BLOCK
     return wanted is not Role.WEIGHTS and inputs == outputs == 1 and plain(groups) in _DEPTHWISE_GROUPS and is_small
+
+
+def _count_shares(images: int, positions: int, size: int) -> int:
+    most = min(images, images * positions // _SHARE_DEPTH, _SHARED_ELEMENTS // size)
+    return next((count for count in range(most, 1, -1) if images % count == 0), 1)
 
 
 def bind_convolution(wanted: Role, a: Node, b: Node, slides: Slides, margins: Margins = ()) -> Node:

@@ -10,6 +10,7 @@ from math import prod
 from nuvec._core.base.devices import Device
 from nuvec._core.base.dtypes import extremes, uint32
 from nuvec._core.base.layout import Shape
+from nuvec._core.base.sizes import are_alike, smallest
 from nuvec._core.graph.node import Node, Type, apply
 from nuvec._core.graph.primitive import Applied, Flags, MarkedPartials, Nodes, Primitive
 from nuvec._core.graph.schema import Fields, OpSchema, require, require_dtype
@@ -41,7 +42,7 @@ def max_pool(x: Node, slides: Slides) -> Node:
 
 def are_tiles(slides: Slides) -> bool:
     """Whether the windows lie side by side, inside the image."""
-    return all((s.positions == 1 or s.stride == s.taps) and not any(s.pixel_margins()) for s in slides)
+    return all((s.stride == s.taps or s.positions == 1) and not any(s.pixel_margins()) for s in slides)
 
 
 def reduce_tiles(kind: str, x: Node, slides: Slides) -> Node:
@@ -73,7 +74,7 @@ def _spread(x: Node, spatial: Sequence[int], filler: int) -> Shape:
 
 
 def _part(x: Node, starts: Sequence[int], steps: Sequence[int], extents: Sequence[int]) -> Node:
-    return window(x, _spread(x, starts, 0), _spread(x, steps, 1), _around(x, extents, len(extents)))
+    return window(x, _spread(x, starts, 0), _spread(x, steps, 1), _around(x, extents, len(extents)), are_alike)
 
 
 def _taps(x: Node, slides: Slides) -> Iterator[Node]:
@@ -131,7 +132,7 @@ def _to_winners(op: Applied, shares: Node, zero: float) -> Node:
             ew.select(ew.equal(ew.bitwise_and(won, broadcast(_bits(slides, lags, x.device), shape)), 0), zero, share)
         )
     covered = [count * s.stride for count, s in zip(cells, slides, strict=True)]
-    kept = [min(count, s.pixels) for count, s in zip(covered, slides, strict=True)]
+    kept = [smallest(count, s.pixels) for count, s in zip(covered, slides, strict=True)]
     result = _part(reshape(reduce(ew.add, terms), _around(x, covered, rank)), [0] * rank, ones, kept)
     return with_margins(result, [(0, s.pixels - count) for count, s in zip(kept, slides, strict=True)], lead, zero)
 

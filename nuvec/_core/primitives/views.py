@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from math import prod
+from operator import eq
 from typing import Any
 
 import numpy as np
@@ -90,9 +91,12 @@ def broadcast_into(node: Node, shape: Shape) -> Node:
     return broadcast(node, shape)
 
 
-def window(x: Node, starts: Shape, steps: Shape, shape: Shape) -> Node:
-    """A strided slice of every axis."""
-    if shape == x.shape and all(step == 1 for step in steps):
+def window(x: Node, starts: Shape, steps: Shape, shape: Shape, is_whole: Callable[..., bool] = eq) -> Node:
+    """A strided slice of every axis.
+
+    Whether it is all of `x` decides the order in which gradients add up. A result with one use may take `are_alike`.
+    """
+    if is_whole(shape, x.shape) and all(step == 1 for step in steps):
         return x
     return _viewed(SLICE, x, shape, starts, steps)
 
@@ -227,9 +231,9 @@ def stop_gradient(x: Node) -> Node:
     return connect(STOP_GRADIENT, (x,), (), x.type) if x.scopes or x.from_param else x
 
 
-def update(x: Node, values: Node, starts: Shape, steps: Shape) -> Node:
-    """`x` with a strided window replaced."""
-    if values.shape == x.shape and all(step == 1 for step in steps):
+def update(x: Node, values: Node, starts: Shape, steps: Shape, is_whole: Callable[..., bool] = eq) -> Node:
+    """`x` with a strided `window` replaced."""
+    if is_whole(values.shape, x.shape) and all(step == 1 for step in steps):
         return values
     return apply(UPDATE, (x, values), (starts, steps), x.type) if values.type.size else x
 

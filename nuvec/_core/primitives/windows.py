@@ -7,6 +7,7 @@ from math import gcd
 from typing import Any, NamedTuple, TypeAlias
 
 from nuvec._core.base.layout import ceil_div
+from nuvec._core.base.sizes import are_alike, is_at_most, largest
 from nuvec._core.graph.node import Node
 from nuvec._core.graph.schema import FILE_ELEMENTS, Fields, require
 from nuvec._core.primitives.sources import full
@@ -39,7 +40,9 @@ class Slide(NamedTuple):
     def pixel_margins(self) -> tuple[int, int]:
         """How far the windows reach past each end of the image."""
         last = (self.positions - 1) * self.stride + (self.taps - 1) * self.dilation - self.before
-        return max(self.before, 0), max(last + 1 - self.pixels, 0)
+        if is_at_most(self.before, 0):  # mostly it has no padding, for any size
+            return 0, max(0, last + 1 - self.pixels)
+        return largest(self.before, 0), largest(last + 1 - self.pixels, 0)
 
     def with_pixels(self, before: int, after: int) -> Slide:
         return self._replace(pixels=before + self.pixels + after, before=self.before - before)
@@ -75,7 +78,9 @@ def with_margins(x: Node, margins: Sequence[tuple[int, int]], first_axis: int, v
     """`x` with `value` before and after each of the axes from `first_axis` on."""
     pairs = [*[(0, 0)] * first_axis, *margins, *[(0, 0)] * (x.ndim - first_axis - len(margins))]
     shape = [before + extent + after for extent, (before, after) in zip(x.shape, pairs, strict=True)]
-    return update(full(x.type.with_shape(shape), value), x, tuple(before for before, _ in pairs), (1,) * x.ndim)
+    return update(
+        full(x.type.with_shape(shape), value), x, tuple(before for before, _ in pairs), (1,) * x.ndim, are_alike
+    )
 
 
 def slide_fields(slides: Slides) -> dict[str, Any]:

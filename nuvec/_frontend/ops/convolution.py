@@ -125,7 +125,7 @@ def _transposed(x: Node, w: Node, stride: Sizes, padding: Padding, dilation: Siz
         spanned = tuple(map(max, spanned, strides))
     axes = zip(positions, strides, spanned, pairs, extras, strict=True)
     pixels = tuple((count - 1) * step + span - sum(pair) + extra for count, step, span, pair, extra in axes)
-    if min(pixels) < 1:
+    if any(extent < 1 for extent in pixels):
         raise InvalidValueError("", f"padding {padding!r} leaves an output of size {pixels} from {positions} pixels")
     slides = tuple(map(Slide, pixels, taps, positions, strides, dilations, [before for before, _ in pairs]))
     return _applied(Role.IMAGE, x, w, slides)

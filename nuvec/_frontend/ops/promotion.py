@@ -189,7 +189,7 @@ def matching(x1: ArrayLike, x2: ArrayLike, kinds: str, *, broadcasts: bool = Fal
         return None
     if x2.__class__ is float:
         return (a, full(a.type, x2)) if dtype_kind == "f" else None
-    fits_every_number = x2.__class__ is int and (0 <= x2 < 128 or (dtype_kind == "f" and x2.bit_length() < 64))
+    fits_every_number = type(x2) is int and (0 <= x2 < 128 or (dtype_kind == "f" and x2.bit_length() < 64))
     return (a, full(a.type, x2)) if fits_every_number and dtype_kind in "iuf" else None
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.base.layout import Shape
+from nuvec._core.base.sizes import largest
 from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import pooling, views
@@ -86,7 +87,7 @@ def padding_pairs(padding: Any, pixels: Shape, spanned: Shape, strides: Shape) -
     pairs = as_padding(padding, len(pixels))
     if not isinstance(pairs, str):
         return pairs
-    totals = [max(span - (n - 1) % stride - 1, 0) for n, span, stride in zip(pixels, spanned, strides, strict=True)]
+    totals = [largest(span - (n - 1) % stride - 1, 0) for n, span, stride in zip(pixels, spanned, strides, strict=True)]
     return tuple((total // 2, total - total // 2) for total in totals)
 
 

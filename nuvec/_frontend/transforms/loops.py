@@ -129,10 +129,11 @@ def _scan_length(length: Any, flat: Flat, nodes: Nodes) -> int:
         lengths[f"xs at {shown(path)}"] = node.shape[0]
     if not lengths:
         raise InvalidValueError("scan", "give xs or length; a list or range of numbers counts only as nv.array(xs)")
-    if len(set(lengths.values())) != 1:
+    first = next(iter(lengths.values()))
+    if any(size != first for size in lengths.values()):
         found = ", ".join(f"{where} is {size}" for where, size in lengths.items())
         raise InvalidValueError("scan", f"the lengths must agree, but {found}")
-    return next(iter(lengths.values()))
+    return first
 
 
 def scan(

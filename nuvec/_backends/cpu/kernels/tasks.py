@@ -15,6 +15,7 @@ from nuvec._backends.cpu.runtime.frame import POLL_INTERVAL_NS, Call, KernelBuil
 from nuvec._compiler.language import View
 from nuvec._core.base.dtypes import from_bits, int64
 from nuvec._core.base.layout import ceil_div
+from nuvec._core.base.sizes import estimate
 from nuvec._core.scalar.code import Instr
 from nuvec._kernels.builder import ENTRY_OPS, Builder
 from nuvec._kernels.tasks import Job, Signature
@@ -24,7 +25,7 @@ _PIECE_NS = 2000  # of the tasks along the grid's last axis that a thread takes 
 
 def job_call(job: Job, start: Callable[[View], int]) -> Call:
     lanes = max(job.lanes, 1)
-    piece = lanes * ceil_div(_PIECE_NS * prod(job.grid), lanes * max(int(job.nanoseconds), 1))
+    piece = lanes * ceil_div(_PIECE_NS * estimate(prod(job.grid)), lanes * max(int(estimate(job.nanoseconds)), 1))
     pieces = ceil_div(job.grid[-1], piece)
     code = routine(_job_module, job.signature(), len(job.grid), job.may_be_long)
     args = [piece, pieces, *job.grid, *job.arguments(start)]
