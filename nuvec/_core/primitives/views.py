@@ -15,6 +15,7 @@ from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.base.layout import Layout, Shape, ceil_div, is_same_shape
 from nuvec._core.base.limits import CHECKED_BYTES, require_room
+from nuvec._core.base.sizes import are_alike
 from nuvec._core.graph.node import Node, Type, apply, connect
 from nuvec._core.graph.primitive import Applied, Batched, Flags, MarkedPartials, Primitive
 from nuvec._core.graph.schema import FILE_ELEMENTS, MANY, Fields, OpSchema, require, require_type, shape_field
@@ -246,7 +247,7 @@ def _update_numpy(result: Type, x: NumpyArray, values: NumpyArray, starts: Shape
 
 def _updated(op: Applied, around: Partial | Type, part: Partial | Type, need: int) -> Partial:
     starts, steps = op.params
-    return moved(lambda x, values: update(x, values, starts, steps), around, part, need=need)
+    return moved(lambda x, values: update(x, values, starts, steps, are_alike), around, part, need=need)
 
 
 def _update_jvp(op: Applied, tangents: MarkedPartials) -> Partial:
