@@ -6,16 +6,17 @@ Planning and assembling are each done with symbols, and done again only for size
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from math import prod
 from operator import truediv
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, TypeVar
 
-from nuvec._backends.backend import Program, backend_for
+from nuvec._backends.backend import Backend, Program, backend_for
 from nuvec._backends.cache import Heat
 from nuvec._compiler.language import Kernel, Plan
 from nuvec._core.base.context import context
 from nuvec._core.base.devices import Device
-from nuvec._core.base.sizes import Symbols
+from nuvec._core.base.sizes import Stage, Symbols
 from nuvec._core.base.templates import Template, guard_test
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.scope import Scope
@@ -29,17 +30,21 @@ _MAX_VARIANTS = 32
 _TOLERATED = 3  # variants that never served other sizes
 
 
+@context.restoring
+def _with_symbols(
+    stage: Stage, make: Callable[[Any], T], values: Sequence[int], names: Sequence[str]
+) -> tuple[T, Symbols]:
+    scope = Scope("compile", abstract=False)  # it takes this thread off the paths that hash shapes
+    with Symbols(values, names, stage) as symbols, context.holding("symbols", symbols), scope:
+        return make(symbols.sizes), symbols
+
+
 class Variant(Generic[T]):
     """What `make` gave for symbols that had these values."""
 
-    @context.restoring
-    def __init__(
-        self, stage: Literal["plan", "table"], make: Callable[[Any], T], values: Sequence[int], names: Sequence[str]
-    ) -> None:
+    def __init__(self, stage: Stage, make: Callable[[Any], T], values: Sequence[int], names: Sequence[str]) -> None:
         self._values, self._reach, self.is_reused = values, REACH[stage], False
-        with Symbols(values, names, stage) as symbols, context.holding("symbols", symbols):
-            with Scope("compile", abstract=False):  # takes this thread off the paths that hash shapes
-                made = make(symbols.sizes)
+        made, symbols = _with_symbols(stage, make, values, names)
         self.symbols, self._broken = symbols, guard_test(symbols)
         self.template = Template(made, symbols, (Primitive, Kernel))
 
@@ -54,7 +59,7 @@ class Variant(Generic[T]):
 class _Variants(Generic[T]):
     """Making one takes longer than doing without symbols. So while few of them are reused, few more are made."""
 
-    def __init__(self, stage: Literal["plan", "table"], make: Callable[[Any], T], names: Sequence[str]) -> None:
+    def __init__(self, stage: Stage, make: Callable[[Any], T], names: Sequence[str]) -> None:
         self._stage, self._make, self._names = stage, make, names
         self.made: list[Variant[T]] = []
         self._heat = Heat()
@@ -69,39 +74,61 @@ class _Variants(Generic[T]):
         return found
 
 
-class Family:
-    """Its plans have a symbol for each of the tape's that is free: neither fixed by the guards, nor tied to another."""
+class _Plans:
+    """Those that have symbols for the same sizes. `tape` gives the tape for any values of these."""
 
-    def __init__(self, device: Device, tape: Template[Tape], symbols: Symbols, donatable: Collection[int]) -> None:
-        self._backend, self._tape, self._donatable = backend_for(device), tape, donatable
-        self._roots = symbols.roots()
-        self._free = [number for number, (root, _) in enumerate(self._roots) if root == number]
-        self.names = [symbols.names[number] for number in self._free]
-        self._plans = _Variants("plan", self._plan, self.names)
-        self._tables: dict[Variant[Plan], _Variants[Any]] = {}
+    def __init__(self, backend: Backend, tape: Callable[[Any], Tape], donatable: Collection[int], names: Sequence[str]):
+        self._backend, self._tape, self._donatable, self._names = backend, tape, donatable, names
+        self.variants = _Variants("plan", self._plan, names)
+        self.tables: dict[Variant[Plan], _Variants[Any]] = {}
 
-    def tape_for(self, free: Sequence[int]) -> Tape:
-        known = dict(zip(self._free, free, strict=True))
-        return self._tape.filled([offset if root is None else known[root] + offset for root, offset in self._roots])
-
-    def free_values(self, values: Sequence[int]) -> list[int]:
-        return [values[number] for number in self._free]
-
-    def _plan(self, free: Sequence[int]) -> Plan:
-        plan = self._backend.plan(self.tape_for(free), self._donatable)
+    def _plan(self, sizes: Sequence[int]) -> Plan:
+        plan = self._backend.plan(self._tape(sizes), self._donatable)
         return plan._replace(tape=Tape(plan.tape.input_types, (), ()))  # all that a back end reads
 
     def program(self, values: Sequence[int]) -> Program:
-        backend, free = self._backend, self.free_values(values)
-        plan = self._plans.find(free) if free else None
+        backend, plan = self._backend, self.variants.find(values) if values else None
         if plan is None or plan.template.opaque:  # a step on the host holds its types
-            return backend.compile(self.tape_for(free), None, self._donatable)
+            return backend.compile(self._tape(values), None, self._donatable)
 
         def assemble(sizes: Sequence[int]) -> Any:
             return backend.assemble(plan.template.filled(sizes))
 
-        if plan not in self._tables:
-            kept = {old: tables for old, tables in self._tables.items() if old in self._plans.made}
-            self._tables = kept | {plan: _Variants("table", assemble, self.names)}
-        table = self._tables[plan].find(free)
-        return backend.load(table.template.filled(free) if table else assemble(free))
+        if (tables := self.tables.get(plan)) is None:
+            tables = _Variants("table", assemble, self._names)
+            self.tables = {old: self.tables[old] for old in self.variants.made if old in self.tables} | {plan: tables}
+        table = tables.find(values)
+        return backend.load(table.template.filled(values) if table else assemble(values))
+
+
+class Family:
+    """A size is symbolic in the plans once it has changed. Until then they may unroll it, as they do a point's axes."""
+
+    def __init__(self, device: Device, tape: Template[Tape], symbols: Symbols, donatable: Collection[int]) -> None:
+        self._backend, self._tape, self._donatable = backend_for(device), tape, donatable
+        self._symbols, self._roots = symbols, symbols.roots()
+        self._free = [number for number, (root, _) in enumerate(self._roots) if root == number]
+        self.plans: tuple[list[int], _Plans | None] = [], None  # after the numbers of the symbols that have changed
+
+    def _tape_for(self, numbers: Sequence[int], sizes: Sequence[int]) -> Tape:
+        """The other symbols keep the values that were traced, or follow those to which the guards tie them."""
+        known = dict(zip(numbers, sizes, strict=True))
+        pairs = zip(self._roots, self._symbols.sizes, strict=True)
+        return self._tape.filled([known[root] + offset if root in known else x.value for (root, offset), x in pairs])
+
+    def whole_plan(self, values: Sequence[int]) -> tuple[Plan, Symbols]:
+        """With its tape, and a symbol for each size that may change."""
+
+        def plan(sizes: Sequence[int]) -> Plan:
+            return self._backend.plan(self._tape_for(self._free, sizes), self._donatable)
+
+        names = [self._symbols.names[n] for n in self._free]
+        return _with_symbols("plan", plan, [values[n] for n in self._free], names)
+
+    def program(self, values: Sequence[int]) -> Program:
+        before, plans = self.plans
+        changed = [n for n in self._free if n in before or values[n] != self._symbols.sizes[n].value]
+        if plans is None or changed != before:
+            tape, names = partial(self._tape_for, changed), [self._symbols.names[n] for n in changed]
+            self.plans = changed, (plans := _Plans(self._backend, tape, self._donatable, names))
+        return plans.program([values[n] for n in changed])

@@ -18,17 +18,36 @@ from nuvec._compiler.language import (
     bodies,
 )
 from nuvec._core.base.dtypes import from_bits
+from nuvec._core.base.errors import shown_line
+from nuvec._core.base.sizes import Guard, Symbols, estimate, formula
+from nuvec._core.base.templates import guard_source
 from nuvec._core.control.loop import sub_tapes
 from nuvec._core.graph.tape import Equation, Tape
 from nuvec._core.primitives.sources import CONSTANT
 
+_LIMIT = 1 << 24
 _MODES = {"map": "element-wise", "rows": "by rows", "columns": "by columns", "ordered": "in order", "serial": "scalar"}
 
 
 def describe_plan(plan: Plan, input_names: Sequence[str] = ()) -> str:
     kernels = sum(isinstance(step, Launch | Matmul | CustomCall | Foreign) for step in all_steps(plan.steps))
-    heading = f"kernels: {kernels}, with {plan.arena_bytes} bytes of temporaries"
+    heading = f"kernels: {kernels}, with {estimate(plan.arena_bytes)} bytes of temporaries"
     return "\n".join(["tape:", *_tape_lines(plan.tape, "  ", input_names), heading, *_step_lines(plan.steps, "  ")])
+
+
+def describe_guard(guard: Guard) -> str:
+    test = guard_source(guard, formula(guard.subject), getattr(guard.bound, "__name__", repr(guard.bound)))
+    return f"{test} (at {shown_line(guard.line)})" if guard.line else test
+
+
+def describe_guards(symbols: Symbols) -> list[str]:
+    """Without those that only keep numbers within the limits of their types."""
+    shown = (
+        x
+        for x in symbols.guards.values()
+        if x.relation is not isinstance and not (type(x.bound) is int and abs(x.bound) > _LIMIT)
+    )
+    return [f"  {describe_guard(guard)}" for guard in shown]
 
 
 def _tape_lines(tape: Tape, indent: str, input_names: Sequence[str] = ()) -> Iterator[str]:
@@ -43,6 +62,8 @@ def _tape_lines(tape: Tape, indent: str, input_names: Sequence[str] = ()) -> Ite
 
 
 def _arguments(equation: Equation) -> list[str]:
+    if equation.prim is CONSTANT and type(bits := equation.params[0]) is not int:
+        return [formula(bits.args[0] if bits.args else bits)]
     if equation.prim is CONSTANT:
         return [str(from_bits(equation.params[0], equation.types[0].dtype))]
     plain = [str(param) for param in equation.params if type(param) in (int, tuple)]

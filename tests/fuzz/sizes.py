@@ -11,7 +11,7 @@ from fuzz.writer import MAX_SIZE, filled
 from nuvec._backends import families
 
 EDGES = (2, 3, 4, 5, 8, 15, 16, 17, 32, 33, 63, 64, 65, 128, 255, 256, 257, 512, 1024, 4095, 4096, 4097, 8192, 8193)
-_TRIES, _RUNS = 14, 6
+_TRIES, _RUNS = 16, 8
 
 
 def _resized(program, rng):
@@ -64,5 +64,3 @@ def compare_sizes(program, seed, outcome):
             error.add_note(f"shapeless, with shapes {[x.shape for x in inputs]}")
             raise
     counts["programs that need plain sizes"] += bool(compiled._needs_plain_sizes)
-    if compiled._needs_plain_sizes:
-        print("PLAIN", compiled._needs_plain_sizes[:200])

@@ -1,4 +1,4 @@
-"""Reads a prompt in chunks, and then decodes a token at a time. The position is an array, so it needs no trace."""
+"""Reads a prompt in chunks, and then decodes a token at a time. No position or length needs a trace of its own."""
 
 import copy
 
@@ -6,14 +6,14 @@ import numpy as np
 
 import nuvec as nv
 
-CHUNKS = (256, 64, 16)  # a row has the same bits in any chunk, so a few sizes serve prompts of all lengths
+CHUNK = 256  # tokens, which bounds the memory. A row has the same bits in any chunk
 LAYERS_PER_CALL = 5  # in decoding. Like layers share a trace, and one of the whole model would take seconds to make
 
 
-@nv.compile_mut
+@nv.compile_mut(shapeless=True)
 def run_blocks(caches, blocks, x, position):
     for cache, block in zip(caches, blocks, strict=True):
-        cache.offset.assign(position)  # so a chunk's padding is overwritten before anything attends to it
+        cache.offset.assign(position)  # a new prompt may go back
         x = block(x, cache)
     return x
 
@@ -28,17 +28,19 @@ class Generator:
             return nv.random.categorical(logits / temperature, top_k=top_k, top_p=top_p)
 
         self.model, self.context, self.choose = model, min(context, model.config.context), nv.compile(choose)
-        self.caches = model.make_caches(self.context + CHUNKS[-1])  # with room for a chunk's padding
+        self.caches = model.make_caches(self.context)
         ends = copy.copy(model)
         ends.layers = []  # a compiled call checks all of the model that it is given
-        self.embed, self.logits = nv.compile(ends.embed), nv.compile(lambda x: ends.logits(x[0, 0]))
+        self.embed, self.logits = nv.compile(ends.embed, shapeless=True), nv.compile(lambda x: ends.logits(x[0, 0]))
         self.tokens = []  # those in the caches
 
-    def _features(self, tokens, layers_per_call):
-        x, position = self.embed(tokens), np.array(len(self.tokens))
+    def _features(self, tokens):
+        x, position = self.embed(np.array([tokens])), np.array(len(self.tokens))
+        layers_per_call = 1 if tokens[1:] else LAYERS_PER_CALL
         for first in range(0, len(self.caches), layers_per_call):
             part = slice(first, first + layers_per_call)
             x = run_blocks(self.caches[part], self.model.layers[part], x, position)
+        self.tokens += tokens
         return x
 
     def read(self, prompt):
@@ -47,18 +49,13 @@ class Generator:
             raise ValueError(f"the prompt has {len(prompt)} tokens, and must have from 1 to {self.context}")
         pairs = enumerate(zip(self.tokens, prompt, strict=False))
         del self.tokens[next((place for place, (old, new) in pairs if old != new), len(prompt) - 1) :]
-        while rest := prompt[len(self.tokens) :]:
-            size = next(size for size in CHUNKS if size < len(rest) + CHUNKS[-1])
-            count = min(size, len(rest))
-            x = self._features(np.pad(rest[:count], (0, size - count))[None], layers_per_call=1)
-            self.tokens += rest[:count]
-        return self.logits(x[:, count - 1 : count])
+        while chunk := prompt[len(self.tokens) :][:CHUNK]:
+            x = self._features(chunk)
+        return self.logits(x[:, -1:])
 
     def step(self, token):
         """The logits of the token after this one."""
-        logits = self.logits(self._features(np.array([[token]]), LAYERS_PER_CALL))
-        self.tokens.append(token)
-        return logits
+        return self.logits(self._features([token]))
 
     def stream(self, prompt):
         """Yields tokens until the context is full."""

@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from numbers import Number
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from nuvec._core.base.errors import user_line
 from nuvec._core.base.polynomials import UNBOUNDED, Bounds, Polynomial
 
 T = TypeVar("T")
+Stage: TypeAlias = Literal["trace", "plan", "table"]
 
 MIN_SYMBOL, MAX_SYMBOL = 2, 1 << 48  # sizes 0 and 1 are special to so many ops that they stay plain
 _MAX_EXPANDED_POWER = 4
@@ -40,13 +41,13 @@ class Symbols:
     The other stages' then count as their values, since the user or a cache may have kept some.
     """
 
-    def __init__(self, values: Iterable[int], names: Sequence[str], stage: Literal["trace", "plan", "table"]) -> None:
+    def __init__(self, values: Iterable[int], names: Sequence[str], stage: Stage) -> None:
         self.names, self.of_trace, self.of_plan, self.is_open = names, stage == "trace", stage == "plan", True
         self.scope: Any = None  # of the trace, to which every array with one of its sizes belongs
         self.numbers: list[Symbolic] = []  # each after those that it is computed from
         self.guards: dict[Hashable, Guard] = {}
         self.known: dict[Hashable, Any] = {}
-        self.sizes = [self.factor(value, (MIN_SYMBOL, MAX_SYMBOL)) for value in values]
+        self.sizes: list[Any] = [self.factor(value, (MIN_SYMBOL, MAX_SYMBOL)) for value in values]
 
     def __enter__(self) -> Self:
         return self
@@ -100,7 +101,7 @@ class Symbols:
 
 def estimate(number: T) -> T:
     """Its value with no guard, for a choice that only speed depends on."""
-    return number.value if type(number) in SYMBOLIC else number  # type: ignore[attr-defined, no-any-return]
+    return number.value if type(number) in SYMBOLIC else number  # type: ignore[attr-defined]
 
 
 def estimates(numbers: Iterable[T]) -> tuple[T, ...]:
@@ -147,17 +148,24 @@ def is_symbolic(value: Any) -> bool:
     return type(value) in SYMBOLIC or (isinstance(value, tuple) and any(map(is_symbolic, value)))
 
 
+def settled(number: T) -> T:
+    """The plain value of a size that the guards have fixed. An array that is made with it belongs to no trace."""
+    x: Any = number
+    return x.value if type(x) is Size and (x.low == x.high or not (x.symbols.is_open or x.symbols.of_plan)) else number
+
+
 def plain(value: T) -> T:
     """The plain value of a symbolic one, or of lists and tuples of them."""
     if type(value) in (list, tuple):
         return type(value)(map(plain, value))  # type: ignore[call-arg, call-overload]
-    return value.fixed() if type(value) in SYMBOLIC else value  # type: ignore[attr-defined, no-any-return]
+    return value.fixed() if type(value) in SYMBOLIC else value  # type: ignore[attr-defined]
 
 
 def deferred(function: Callable[..., T], *args: Any, bounds: Bounds = UNBOUNDED) -> T:
     """`function(*args)`, to be called again for other sizes. It must be pure."""
     if SYMBOLIC.isdisjoint(map(type, args)):
         return function(*args)
+    args = tuple(map(settled, args))
     own = next((x.symbols for x in args if type(x) in SYMBOLIC and x.symbols.is_open), None)
     if own is None:
         return function(*map(plain, args))
@@ -255,13 +263,13 @@ class Real(Symbolic):
         return bool(self != 0)
 
     def __int__(self) -> int:
-        return int(math.trunc(self).__index__())  # type: ignore[call-overload]
+        return int(math.trunc(self).__index__())
 
     def __float__(self) -> float:
         return float(self.fixed())
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return self // other, self % other  # type: ignore[operator]
+        return self // other, self % other
 
     def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
         return other // self, other % self
@@ -301,8 +309,10 @@ def _on_integers(name: str) -> Callable[[Callable[[Any, Any], T]], Callable[[Any
 
     def decorate(method: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
         def checked(self: Size, other: Any) -> Any:
-            symbols, cls = self.symbols, type(other := int(other) if type(other) is bool else other)
-            if not (symbols.is_open and (cls is int or (cls is Size and other.symbols is symbols))):
+            symbols, cls = self.symbols, type(other := int(other) if type(other) is bool else settled(other))
+            if not (
+                symbols.is_open and self.low < self.high and (cls is int or (cls is Size and other.symbols is symbols))
+            ):
                 return general(self, other)
             if not is_remembered:
                 return method(self, other)
@@ -399,7 +409,7 @@ class Size(Real):
 
     @_on_integers("__ge__")
     def __ge__(self, other: Any) -> bool:
-        return self > other - 1
+        return bool(self > other - 1)
 
     @_on_integers("__lt__")
     def __lt__(self, other: Any) -> bool:
@@ -451,8 +461,8 @@ class Size(Real):
 
     def __pow__(self, other: Any, *modulus: Any) -> Any:
         if type(other) is int and 0 <= other <= _MAX_EXPANDED_POWER and not modulus:
-            return math.prod([self] * other)  # type: ignore[type-var]
-        return Real.__pow__(self, other, *modulus)  # type: ignore[attr-defined]
+            return math.prod([self] * other)
+        return _operator(pow)(self, other, *modulus)
 
     def _divided(self, divisor: int) -> Any:
         """Whole multiples come out, so that what is left has small positive coefficients."""
@@ -486,7 +496,7 @@ def _quotient(a: Any, b: Size) -> Any:
     return deferred(operator.floordiv, a, b, bounds=bounds)
 
 
-SYMBOLIC = frozenset((Size, Real, Symbolic))
+SYMBOLIC: frozenset[type] = frozenset((Size, Real, Symbolic))
 _REAL = int, float, bool, Size, Real
 
 

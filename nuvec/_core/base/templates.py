@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import cache, partial
 from operator import itemgetter
 from types import FunctionType
@@ -83,7 +83,7 @@ def guard_test(symbols: Symbols) -> Callable[..., Guard | None]:
     program = _Program(symbols)
     for guard in symbols.guards.values():
         program.lines.append(f"guard = {program.name(guard)}")
-        test = _test(guard, program.name(guard.subject), program.name(guard.bound))
+        test = guard_source(guard, program.name(guard.subject), program.name(guard.bound))
         program.lines.append(f"if not {test}: return guard")
     body = ["pass", *program.lines]
     return program.function(["try:", *(f"    {line}" for line in body), "except UNDEFINED:", "    return guard"])
@@ -93,11 +93,7 @@ def are_symbol_values(values: Iterable[int]) -> bool:
     return all(MIN_SYMBOL <= value <= MAX_SYMBOL for value in values)
 
 
-def describe_guard(guard: Guard) -> str:
-    return _test(guard, formula(guard.subject), getattr(guard.bound, "__name__", repr(guard.bound)))
-
-
-def _test(guard: Guard, subject: str, bound: str) -> str:
+def guard_source(guard: Guard, subject: str, bound: str) -> str:
     return (
         f"{subject} {SIGNS[guard.relation]} {bound}" if guard.relation in SIGNS else f"isinstance({subject}, {bound})"
     )
@@ -172,6 +168,7 @@ class Template(Generic[T]):
 
     def _visit_parts(self, value: Any, cls: type) -> int | None:
         make: Callable[[Any], Any]
+        parts: Collection[Any]
         if isinstance(value, self._constants):
             return None
         if isinstance(value, Later):

@@ -13,7 +13,7 @@ from nuvec._core.base.dtypes import DType, canonical, complex_dtype
 from nuvec._core.base.errors import AxisError, Error, InvalidTypeError, InvalidValueError, TooLargeError
 from nuvec._core.base.layout import Shape
 from nuvec._core.base.limits import MAX_AXES, require_room, too_many_axes
-from nuvec._core.base.sizes import Size, plain
+from nuvec._core.base.sizes import Size, plain, settled
 
 Axes: TypeAlias = int | Sequence[int] | None
 ShapeLike: TypeAlias = int | Sequence[int]
@@ -23,7 +23,7 @@ _MAX_ELEMENTS = 1 << 40
 
 def as_int(value: Any, what: str) -> int:
     try:
-        return value if type(value) is Size else operator.index(value)  # type: ignore[return-value]
+        return settled(value) if type(value) is Size else operator.index(value)  # type: ignore[return-value]
     except Error:
         raise
     except TypeError:

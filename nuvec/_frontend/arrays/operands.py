@@ -93,8 +93,8 @@ def _require_room_for(nested: Any) -> None:
 
 def _weak_kind(x: Any) -> type | None:
     """The widest type of a Python number, or of nested lists of nothing else. They take their dtype from others."""
-    if (cls := x.__class__) in (float, int):
-        return cls
+    if x.__class__ in (float, int):
+        return float if isinstance(x, float) else int
     if isinstance(x, np.ndarray):
         return None
     classes = leaf_types(x) if isinstance(x, _SEQUENCES) else {type(x)}

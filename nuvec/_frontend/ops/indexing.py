@@ -224,7 +224,7 @@ def _window_indices(x: Node, starts: Any, sizes: Shape, op_name: str) -> tuple[l
         failure, room = Failure(InvalidIndexError, op_name, template, user_line()), x.shape[axis] - sizes[axis] + 1
         if (
             not isinstance(each[axis], Array)
-            and not 0 <= (first := as_int(each[axis], "a start")) + x.shape[axis] * (first < 0) < room
+            and not 0 <= (at := as_int(each[axis], "a start")) + x.shape[axis] * (at < 0) < room
         ):
             raise failure._replace(where=None).error(each[axis])
         first = ew.select(ew.less(start, 0), ew.add(start, x.shape[axis]), start) if is_signed else start

@@ -58,7 +58,7 @@ def arange(
         raise InvalidValueError("", "step must not be 0")
     is_whole = all(isinstance(number, int) for number in (first, last, stride))
     count = -((first - last) // stride) if is_whole else math.ceil(min(max((last - first) / stride, 0), 2**63))
-    positions = wrap(sources.iota(as_shape(max(count, 0))[0], as_device(device)))
+    positions = wrap(sources.iota(as_shape(max(math.trunc(count), 0))[0], as_device(device)))
     result = as_dtype(dtype, int64 if is_whole else _typed_float(given))
     is_exact = is_whole and (is_integer(result) or max(abs(first), abs(last)) < 2**63)
     values = positions if is_exact else positions.astype(float64)

@@ -72,6 +72,7 @@ class Discovery:
         self.mentions: set[str] = set()  # the globals and attributes that reachable code names
         self.may_grow = False  # running the function may make more reachable, as an import does
         self.may_log = False  # it may write something that it never reads, which therefore has no probe
+        self.type_test = ""  # the function, if any, that may ask whether `type(x) is int`
         self._keyed, self._callbacks = keyed, set(map(id, callbacks))
         self._deferred = set(map(objects.code_of, callbacks))
         self._deferred_methods = {(id(f.__self__), f.__name__) for f in callbacks if isinstance(f, _METHODS)}
@@ -134,6 +135,8 @@ class Discovery:
                 root = global_place(f, name) if is_global else known.get(name)
                 self._attributes |= attributes_in(steps if root is None else self._follow(root, steps, use))
                 self.mentions |= attributes_in(steps)
+            if "type" in named and not named.isdisjoint(("int", "float")):
+                self.type_test = f.__qualname__
             if not named.isdisjoint(("super", "locals", "eval", "exec")):
                 for place in known.values():
                     self._escape(place)

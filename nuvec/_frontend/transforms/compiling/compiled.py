@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
 import types
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, overload
 
-from nuvec._compiler.explain import describe_plan
-from nuvec._compiler.planner import make_plan
 from nuvec._core.base.checks import require_callable
 from nuvec._core.base.context import context
 from nuvec._core.base.errors import (
@@ -30,6 +27,7 @@ from nuvec._core.graph.node import first_failure
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.arrays.failures import failed_array
 from nuvec._frontend.transforms.captures.checks import first_change
+from nuvec._frontend.transforms.captures.discovery import Discovery
 from nuvec._frontend.transforms.captures.probes import Place, fixed
 from nuvec._frontend.transforms.compiling import fast_path
 from nuvec._frontend.transforms.compiling.calls import FlatCall, direct_names, parameter_names
@@ -110,12 +108,10 @@ class Compiled(FixedCallable):
         self.last_retrace: str | None = None
 
     def explain(self, /, *args: Any, **options: Any) -> str:
-        """The tape and the fused kernels for these arguments. Nothing runs."""
+        """The tape and the fused kernels for these arguments, and any symbols and guards. Nothing runs."""
         calls = _Calls(self._op_name, self._parameters, args, options)
         trace, call = self._cached(calls) or self._new_trace(calls, calls[self._names])
-        return describe_plan(
-            make_plan(trace.tape, donatable=trace.donatable), call.key.leaf_paths()[call.named_leaves :]
-        )
+        return trace.explained(call)
 
     def _first_call(self, /, *args: Any, **options: Any) -> Any:
         return self._general_call(args, options)
@@ -196,28 +192,29 @@ class Compiled(FixedCallable):
     def _new_trace(self, calls: _Calls, call: FlatCall) -> tuple[Trace, FlatCall]:
         has_rules = any(isinstance(old, ShapelessTrace) and old.has_rules for old in list(self._traces))
         if not self._shapeless or self._needs_plain_sizes or (has_rules and is_transformed(call)):
-            return self._traced(calls, call, Trace)
+            return self._traced(calls, call, self._plain_trace)
         try:
             trace, full = self._traced(calls, call, self._shapeless_trace)
             if not trace.has_failed:
                 return trace, full
-            problem = next(filter(None, trace.errors))
+            problem: Exception = next(filter(None, trace.errors))
         except Exception as error:  # if the function itself is at fault, it raises again
             problem = error
-            if os.environ.get("NV_DEBUG") and not isinstance(error, Error):
-                import traceback
-
-                traceback.print_exc(-4)
-        trace, full = self._traced(calls, call, Trace)
-        self._needs_plain_sizes = "" if trace.has_failed else f"; with symbolic sizes it raised {problem!r}"
+        trace, full = self._traced(calls, call, self._plain_trace)
+        self._needs_plain_sizes = "" if trace.has_failed else f"; with symbolic sizes, {problem}"
         return trace, full
 
-    def _shapeless_trace(self, f: Callable[..., Any], call: FlatCall) -> Trace:
+    def _plain_trace(self, call: FlatCall, found: Discovery) -> Trace:
+        return Trace(self._function, call)
+
+    def _shapeless_trace(self, call: FlatCall, found: Discovery) -> Trace:
+        if found.type_test:
+            raise TraceError(found.type_test, "type(size) is not int, so use isinstance")
         free = input_axes(call)
         for old in list(self._traces):
             if isinstance(old, ShapelessTrace) and (changed := differing_axes(old.key, call.key)) is not None:
                 free |= {*old.free, *(axis for axis in changed if axis[0] >= call.named_leaves)}
-        return ShapelessTrace(f, call, free)
+        return ShapelessTrace(self._function, call, free)
 
     def _traced(self, calls: _Calls, call: FlatCall, make: Callable[..., Trace]) -> tuple[Trace, FlatCall]:
         while True:
@@ -246,7 +243,9 @@ class Compiled(FixedCallable):
             if is_thrashing and not self._has_warned:
                 self._has_warned = True
                 name = getattr(self, "__qualname__", "a compiled function")
-                advice = "pass values that change as arrays of one shape"
+                is_by_sizes = last is not None and differing_axes(last.key, call.key) and not self._shapeless
+                advice = "compile it with shapeless=True" if is_by_sizes else "pass values that change as arrays"
+                advice = "see f.explain(...) for the guards" if self._shapeless else advice
                 message = (
                     f"{name} retraces again and again: {self.last_retrace}; {advice} (at {shown_line(user_line())})"
                 )
@@ -357,7 +356,8 @@ def compile(f: Any = None, *, shapeless: bool = False, cache_capacity: int = 64)
     """Trace `f` once for each structure, shape and dtype of its arguments, and run it as one native call.
 
     The results have the bits that `f` itself gives. Python scalars are static, and captured arrays are read at every
-    call. To change arguments in place, use `compile_mut`.
+    call. To change arguments in place, use `compile_mut`. With `shapeless`, one trace serves all sizes for which `f`
+    would do the same.
 
     >>> f = nv.compile(lambda x, y: x * y + 1)
     >>> f(nv.array([1.0, 2.0]), nv.array([3.0, 4.0]))

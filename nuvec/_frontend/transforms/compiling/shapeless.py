@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 
 from nuvec._backends.backend import Program
 from nuvec._backends.families import Family
+from nuvec._compiler.explain import describe_guard, describe_guards, describe_plan
 from nuvec._compiler.lowering import count_ops
 from nuvec._core.base.cached import cached_property
 from nuvec._core.base.context import context
-from nuvec._core.base.errors import shown_line
 from nuvec._core.base.layout import Shape
 from nuvec._core.base.sizes import MIN_SYMBOL, Symbols, plain
-from nuvec._core.base.templates import Template, are_symbol_values, describe_guard, guard_test
+from nuvec._core.base.templates import Template, are_symbol_values, guard_test
 from nuvec._core.control.loop import all_equations
 from nuvec._core.graph.node import Type
 from nuvec._core.graph.primitive import Primitive
@@ -27,7 +27,7 @@ Axes: TypeAlias = Collection[tuple[int, int]]  # each is the number of a call's 
 Shapes: TypeAlias = tuple[Shape, ...]
 
 _MAX_OPS, _MIN_SIZED = 1 << 20, 64  # they bound the programs that a trace keeps
-_SHARED = "result", "result_leaves", "result_marks", "changes", "hides_params", "plain_inputs"
+_SHARED = "result", "result_leaves", "result_marks", "changes", "hides_params", "plain_inputs", "donatable"
 
 
 def input_axes(call: FlatCall) -> set[tuple[int, int]]:
@@ -56,6 +56,8 @@ def differing_axes(old: Key, new: Key) -> set[tuple[int, int]] | None:
 
 class ShapelessTrace(Trace):
     """Its key is that of the call that was traced. Of the `free` axes, those of size 0 or 1 got no symbol."""
+
+    sized_leaves: Sequence[int]
 
     @context.restoring
     def __init__(self, f: Callable[..., Any], call: FlatCall, free: Axes) -> None:
@@ -122,6 +124,17 @@ class ShapelessTrace(Trace):
         changed = differing_axes(self.key, call.key)
         return changed is not None and changed <= {*self._axes} and bool(self.for_shapes(self._shapes_in(call.key)))
 
+    def explained(self, call: FlatCall) -> str:
+        values = self._values(self._shapes_in(call.key))
+        assert values is not None
+        lines = ["symbols:", *(f"  {name} = {value}" for name, value in zip(self.symbols.names, values, strict=True))]
+        lines += ["guards of the trace:", *describe_guards(self.symbols)]
+        if self.family is None:
+            return "\n".join([*lines, Trace.explained(self.for_call(call), call)])
+        plan, symbols = self.family.whole_plan(values)
+        names = call.key.leaf_paths()[call.named_leaves :]
+        return "\n".join([*lines, "guards of the plan:", *describe_guards(symbols), describe_plan(plan, names)])
+
     def change_to(self, key: Key) -> str:
         change, changed = super().change_to(key), differing_axes(self.key, key)
         if not changed or not changed <= {*self.free}:
@@ -129,11 +142,7 @@ class ShapelessTrace(Trace):
         if not changed <= {*self._axes} or (values := self._values(self._shapes_in(key))) is None:
             return f"{change}, and sizes 0 and 1 have traces of their own"
         guard = self._broken(*values)
-        return (
-            f"{change}, but the trace assumed {describe_guard(guard)} (at {shown_line(guard.line)})"
-            if guard
-            else change
-        )
+        return f"{change}, but the trace assumed {describe_guard(guard)}" if guard else change
 
 
 def is_transformed(call: FlatCall, hidden: Sequence[tuple[Any, Type]] = ()) -> bool:
@@ -153,10 +162,10 @@ class SizedTrace(Trace):
         return self._tapes.filled(self.values)
 
     @cached_property
-    def program(self) -> Program | None:  # type: ignore[override]
-        return self._family and self._family.program(self.values)
+    def program(self) -> Program | None:
+        return None if self._family is None else self._family.program(self.values)
 
     @cached_property
     def reused(self) -> list[int] | None:
         """The inputs that it may write in place."""
-        return self.program and [reuse.input for reuse in self.program.plan.reuses]
+        return None if self.program is None else [reuse.input for reuse in self.program.plan.reuses]

@@ -7,6 +7,8 @@ from typing import Any
 
 from nuvec._backends.backend import Program
 from nuvec._backends.cache import program_for
+from nuvec._compiler.explain import describe_plan
+from nuvec._compiler.planner import make_plan
 from nuvec._core.base.cached import cached_property
 from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import is_inexact
@@ -197,6 +199,10 @@ class Trace:
     def takes(self, call: FlatCall) -> bool:
         return call.key_hash == self.key_hash and call.key == self.key
 
+    def explained(self, call: FlatCall) -> str:
+        plan = make_plan(self.tape, donatable=self.donatable)
+        return describe_plan(plan, call.key.leaf_paths()[call.named_leaves :])
+
     def change_to(self, key: Key) -> str:
         return key.change_from(self.key)
 
@@ -301,9 +307,9 @@ def guarded_trace(
     f: Callable[..., Any],
     call: FlatCall,
     with_names: Callable[[Sequence[Place]], FlatCall],
-    make: Callable[[Callable[..., Any], FlatCall], Trace] = Trace,
+    make: Callable[[FlatCall, Discovery], Trace],
 ) -> tuple[Trace, FlatCall]:
-    """A trace with the checks on the Python state that it could read.
+    """The trace that `make` gives, with the checks on the Python state that it could read.
 
     `call` has the trees that `f` names directly. The one that comes back also has the arrays that it can reach.
     """
@@ -313,7 +319,7 @@ def guarded_trace(
     if further:
         call = with_names([*call.names, *further])
     before = Before(found)
-    trace = without_host_draws(call.op_name, found, lambda: make(f, call))
+    trace = without_host_draws(call.op_name, found, lambda: make(call, found))
     written, callbacks = before.written(), _callbacks(trace.tape)
     if written or callbacks or found.may_grow:
         trace.checks = before.without(written, _discover(f, direct, callbacks))

@@ -312,7 +312,7 @@ def _runs(p: Product, step: int, stride: int, width: int, shares: int, shrink: i
 
 def _nanoseconds(p: Product) -> float:
     vectors = ceil_div(p.n, p.lanes)
-    return p.products * (30 + (p.m + 4) * (p.k + 4) * deferred(max, vectors, 1.5) / _FMAS_PER_NS)
+    return p.products * (30 + (p.m + 4) * (p.k + 4) * largest(2 * vectors, 3) / 2 / _FMAS_PER_NS)
 
 
 def _span(p: Product, step: int) -> int:

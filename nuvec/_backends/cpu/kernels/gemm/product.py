@@ -87,7 +87,7 @@ class Product(NamedTuple):
         """With plain sizes and no guard, for a choice that only speed depends on."""
         if not (threads_off_fast_path and context.symbols):
             return self
-        return Product(*estimates(self))._replace(batch=tuple(Axis(*estimates(axis)) for axis in self.batch))
+        return Product._make(estimates(self))._replace(batch=tuple(Axis(*estimates(axis)) for axis in self.batch))
 
     def transposed(self) -> Product:
         """`b.T @ a.T`, which fills `out` in the same order if the results are vectors."""
