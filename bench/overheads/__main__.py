@@ -1,8 +1,8 @@
-"""Measures start-up, compile time, new batch sizes, cached shapes, uncompiled ops, and crowded machines."""
+"""Measures start-up, compile time, cached and changing shapes, uncompiled ops, and crowded machines."""
 
 import argparse
 
-from bench.overheads import batches, crowding, shapes, starting, tapes, uncompiled
+from bench.overheads import batches, crowding, shapes, sizes, starting, tapes, uncompiled
 
 PARTS = {
     "import": starting.imports,
@@ -11,6 +11,7 @@ PARTS = {
     "tapes": tapes.table,
     "batches": batches.table,
     "shapes": shapes.table,
+    "sizes": sizes.table,
     "small_ops": uncompiled.small,
     "gradients": uncompiled.gradients,
     "large_ops": uncompiled.large,

@@ -94,7 +94,7 @@ def describe_step(step: Step) -> str:
         return f"{step.name}, on the host" if step.outputs else step.name
     if isinstance(step, Foreign):
         return f"kernel {step.kernel.name}"
-    if isinstance(step, Repeat) and step.tasks:
+    if isinstance(step, Repeat) and estimate(step.tasks):
         return f"repeat, as {step.tasks} independent tasks"
     return {Repeat: "repeat", Branch: "if"}.get(type(step), "while")
 

@@ -60,7 +60,8 @@ def agrees_with_numpy(row, operands, results):
             if is_inexact(got.dtype):
                 dtype = want.dtype if is_half(want.dtype) else got.dtype  # the coarser, where the op sets its own
                 wrong = _far(row, got.astype(dtype), want.astype(dtype), others, is_exact)
-                if row.op.endswith("prod") and np.isinf(got).any():  # a product that overflowed, and then met a zero
+                is_long = row.op.startswith("xp.prod") and args[0].size > 1000 * got.size
+                if is_long or (row.op.endswith("prod") and np.isinf(got).any()):  # it overflowed, and then met a zero
                     wrong &= ~(np.isnan(got) & (want == 0))
             else:
                 wrong = (got != want) & all(np.array_equal(other, want) for other in others)

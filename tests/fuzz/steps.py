@@ -157,6 +157,7 @@ def view(w):
     x, axis = _with_axis(w)
     order, length = tuple(w.rng.permutation(x.ndim).tolist()), x.shape[axis]
     factor = w.choose([n for n in (1, 2, 3, 4, 7, 8) if x.size % n == 0])
+    wider = (*x.shape[:axis], w.choose(w.extents), *x.shape[axis:])
     options = [
         f"{x}[{_slices(w, x)}]",
         f"{x}[{_slices(w, x)}]",
@@ -164,7 +165,7 @@ def view(w):
         f"xp.flip({x}, {axis})",
         f"{x}.reshape({w.spelled(w.choose([(-1, length), (factor, -1), (-1, factor), (-1,), x.shape[::-1]]), x)})",
         f"xp.repeat({x}, {w.choose([2, 3])}, {axis})",
-        f"xp.broadcast_to(xp.expand_dims({x}, {axis}), {w.spelled((*x.shape[:axis], w.choose(w.extents), *x.shape[axis:]), x)})",
+        f"xp.broadcast_to(xp.expand_dims({x}, {axis}), {w.spelled(wider, x)})",
         f"xp.roll({x}, {w.choose([1, -2, 17])}, {axis})",
         f"xp.pad({x}, {[tuple(w.rng.integers(3, size=2).tolist()) for _ in x.shape]})",
     ]

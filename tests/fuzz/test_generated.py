@@ -1,5 +1,6 @@
 """A few random programs and histories. `python -m fuzz` runs more."""
 
+from collections import Counter
 from unittest import mock
 
 import hypothesis
@@ -19,6 +20,11 @@ def test_programs_have_one_answer():
             check(recipe)
         except Exception as error:
             raise shrunk(recipe, error) from None
+
+
+def test_programs_have_one_answer_at_other_sizes():
+    counts = sum((check(recipe._replace(shapeless=True)).counts for recipe in drawn_recipes(5, 0, "short")), Counter())
+    assert counts["of them without a new trace"] > 10
 
 
 def test_a_compiled_step_does_what_the_plain_one_does():

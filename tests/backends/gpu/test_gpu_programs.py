@@ -36,6 +36,18 @@ def _trained(device, compile_step):
 
 
 @on_gpu
+def test_one_trace_serves_other_sizes():
+    def f(x, w):
+        return nv.tanh(x @ w).mean(0) * nv.arange(x.shape[0], device=x.device)[-1]
+
+    compiled = nv.compile(f, shapeless=True)
+    for rows in (5, 6, 9):
+        x, w = arguments([(rows, 4), (4, 3)])
+        assert_same(compiled(nv.array(x, device=GPU), nv.array(w, device=GPU)), f(nv.array(x), nv.array(w)))
+    assert compiled.cache_info().misses == 1
+
+
+@on_gpu
 def test_five_steps_of_compiled_training():
     assert_same(_trained(GPU, nv.compile_mut), _trained(nv.cpu(), lambda step: step))
 
