@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from copy import copy
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from nuvec._core.base.cached import cached_property
 from nuvec._core.base.context import context
@@ -17,6 +19,9 @@ from nuvec._frontend.trees.statics import FixedCallable
 from nuvec._runtime.evaluate import dense_values
 from nuvec.autograd.history import fresh_positions
 from nuvec.autograd.programs import Runner, runner
+
+if TYPE_CHECKING:
+    from nuvec.autograd.saved.variants import Variants
 
 
 class Port(NamedTuple):
@@ -40,6 +45,8 @@ class Blueprint(FixedCallable):
     each of the `statistics`, whose three variables are the last outputs of `whole_tape`.
     """
 
+    variants: Variants | None = None  # if the graph has free axes, what gives the blueprints for other shapes
+
     def __init__(
         self,
         whole_tape: Tape,
@@ -58,7 +65,12 @@ class Blueprint(FixedCallable):
         self.statistics = [RunningStatistics(*layer, variables[i], variables[i + 1 : i + 3]) for layer, i in starts]
         self.modes = {results[0]: op.params[0] for op, results in whole_tape.numbered() if op.prim is MODE}
 
+    def for_inputs(self, inputs: Sequence[Any]) -> Blueprint:
+        return self.variants.for_shapes(list(map(np.shape, inputs))) if self.variants else self
+
     def in_mode(self, training: bool) -> Blueprint:
+        if self.variants:
+            return self.variants.in_mode(training).for_shapes([port.type.shape for port in self.inputs])
         refuse_to_switch("Graph.train" if training else "Graph.eval_mode", self.tape, training)
         draws = [Draws(leaf.distance, leaf.training if leaf.training is None else training) for leaf in self.draws]
         tape, layers = tape_in_mode(self.whole_tape, training), [(x.weights, x.momentum) for x in self.statistics]

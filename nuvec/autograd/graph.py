@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from typing import Any, Self
 
@@ -92,23 +92,36 @@ class Graph(ModuleBase):
 
     @classmethod
     @context.holding("no_grad", False)
-    def trace(cls, f: Callable[..., Any], *inputs: ArrayLike) -> Self:
+    def trace(cls, f: Callable[..., Any], *inputs: ArrayLike, dynamic_axes: Mapping[int, Any] | None = None) -> Self:
         """The graph of a function or a model, for inputs like these. The `Param`s that it reads are trainable.
 
         As under `nv.compile`, `f` cannot read values. It returns an array, or a list or tuple of them.
+        `dynamic_axes` maps an input's position to the axes whose sizes may change, as in `{0: [0, 1]}`.
 
         >>> graph = nv.autograd.Graph.trace(nn.Linear(2, 3), nv.ones(2))
         >>> sorted(weight.shape for weight in graph.parameters())
         [(3,), (3, 2)]
+        >>> graph = nv.autograd.Graph.trace(nn.Linear(2, 3), nv.ones((4, 2)), dynamic_axes={0: [0]})
+        >>> graph(nv.ones((7, 2))).shape
+        (7, 3)
         """
         require_callable(f, "Graph.trace")
         refuse_transforms("Graph.trace")
         sources = [Leaf(x, False, getattr(x, "name", None) if isinstance(x, Leaf) else None) for x in inputs]
         call = FlatCall("Graph.trace", direct_names(f), parameter_names(f), sources, {})
-        traced = traced_once("Graph.trace", f, [], lambda: Trace(f, call))
-        if traced.tape.has_effects:
-            raise InvalidValueError("Graph.trace", "a graph cannot hold the function's callback or collective")
-        nodes = traced.input_nodes(call)
+
+        def traced_for(*given: Any) -> Trace:
+            traced = traced_once("Graph.trace", f, [], lambda: Trace(f, call, *given))
+            if traced.tape.has_effects:
+                raise InvalidValueError("Graph.trace", "a graph cannot hold the function's callback or collective")
+            return traced
+
+        free_axes = None if dynamic_axes is None else imported("nuvec.autograd.free_axes")
+        if free_axes and (axes := free_axes.checked_axes(dynamic_axes, sources)):
+            blueprint, weights = free_axes.traced_with_free_axes(traced_for, call, sources, axes)
+            (graph := object.__new__(cls))._hold(blueprint, sources, weights, None)
+            return graph
+        nodes = (traced := traced_for()).input_nodes(call)
         if traced.draws:
             place = len(nodes) - len(traced.constants) - 1
             nodes[place] = use(Draws(traced.distance), nodes[place])
@@ -153,7 +166,7 @@ class Graph(ModuleBase):
         return self.train(False)
 
     def __call__(self, *inputs: ArrayLike) -> Any:
-        """The outputs for new inputs of the same shapes, as variables. Under `no_grad()` they are plain arrays.
+        """The outputs for new inputs, as variables. Under `no_grad()` they are plain arrays.
 
         In training mode it moves the running statistics of its `BatchNorm`s.
         """
@@ -166,7 +179,7 @@ class Graph(ModuleBase):
         return results[0] if blueprint.form is None else blueprint.form(results)
 
     def _run(self, inputs: Sequence[ArrayLike], *, moves_statistics: bool) -> list[Any]:
-        blueprint, leaves = self._blueprint, self._leaves()
+        blueprint, leaves = self._blueprint.for_inputs(inputs), self._leaves()
         nodes = [fitted("Graph", f"input {i}", x, blueprint.inputs[i].type) for i, x in enumerate(inputs)]
         weights = [fitted("Graph", f"weight {i}", x, blueprint.weights[i].type) for i, x in enumerate(leaves)]
         if keeps_graph := not (context.no_grad or context.scopes):
@@ -247,4 +260,4 @@ def _is_packed(given: Any, ports: Sequence[Port]) -> bool:
     """Whether a list holds the inputs, rather than the rows of one."""
     if not isinstance(given, list | tuple) or len(given) != len(ports):
         return False
-    return len(ports) != 1 or getattr(given[0], "shape", None) == ports[0].type.shape
+    return len(ports) != 1 or getattr(given[0], "ndim", None) == len(ports[0].type.shape)

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from nuvec._core.base.devices import preferences
-from nuvec._core.base.dtypes import int64
+from nuvec._core.base.dtypes import bool_, int64
 from nuvec._core.control.checkpoint import CHECKPOINT
 from nuvec._core.graph.node import Node, apply_multi, outputs
 from nuvec._core.graph.primitive import MULTIPLIES, Applied, Batched, Flags, MultiBatch, Nodes, Partials, Primitive
+from nuvec._core.graph.schema import Fields, OpSchema, require, require_dtype
 from nuvec._core.graph.tape import Tape, trace
 from nuvec._core.primitives.elementwise import add, cast, multiply
 from nuvec._core.primitives.reductions import reduce
@@ -48,7 +49,33 @@ def _bind(prim: Primitive, inputs: Nodes, *settings: Any) -> Node:
     return apply_multi(prim, inputs, (*settings, tuple(x.type for x in inputs)), types)
 
 
-def _fused(name: str, definition: Callable[..., Arrays]) -> Primitive:
+def _read(fields: Fields, q: Node, k: Node, v: Node, lengths: Node, mask: Node | None = None) -> Nodes:
+    causal, is_cached = fields.flag("causal"), fields.flag("cached")
+    window = None if fields.is_null("window") else fields.integer("window", 1)
+    others = [k, v, lengths, *([] if mask is None else [mask])]
+    require(q.ndim >= 4 and all(x.ndim == q.ndim and x.type.size for x in others), "its inputs lack axes or elements")
+    require_dtype(q.dtype, "F")
+    require_dtype(k.dtype, "f")
+    require(
+        v.dtype is k.dtype and lengths.dtype is int64 and (mask or q).dtype in (bool_, q.dtype), "its dtypes differ"
+    )
+    *batch, count, width = q.shape
+    scores = (*batch, count, min((mask or k).shape[-1], k.shape[-2]) if is_cached else k.shape[-2])
+    fits = [
+        (k.shape[:-2], (*batch[:-1], 1)),
+        (lengths.shape, (*batch, 1, 1)),
+        *([(mask.shape, scores)] if mask else []),
+    ]
+    is_spread = all(size in (1, full) for shape, whole in fits for size, full in zip(shape, whole, strict=True))
+    require(is_spread and q.type.size and k.shape[-1] == width and v.shape[:-1] == k.shape[:-1], "its shapes differ")
+    visible = Visible(wrap(lengths) if is_cached else k.shape[-2], causal, window, None if mask is None else wrap(mask))
+    sums = running_sums if is_cached else fused_sums  # the kernel would trust a file's lengths
+    return [x._read() for x in sums(wrap(q), wrap(k), wrap(v), visible)]
+
+
+def _fused(name: str, definition: Callable[..., Arrays], schema: OpSchema | None = None) -> Primitive:
+    """Without a `schema`, graph files hold its definition."""
+
     def defined(inputs: Nodes, causal: bool, window: int | None, is_cached: bool, _: Any) -> Nodes:
         arrays = list(map(wrap, inputs))
         q, k, v, lengths, *masks = arrays[_first(prim) :]
@@ -80,7 +107,7 @@ def _fused(name: str, definition: Callable[..., Arrays]) -> Primitive:
         node = _bind(prim, [*whole, *inputs[len(whole) :]], *op.params[:-1])
         return MultiBatch(node, outputs(node), [True] * 3)
 
-    schema = CHECKPOINT.schema and CHECKPOINT.schema._replace(fields=lambda op: {"body": tape(op.params)})
+    schema = schema or (CHECKPOINT.schema and CHECKPOINT.schema._replace(fields=lambda op: {"body": tape(op.params)}))
     rules: dict[str, Any] = {"expand": expanded, "jvp": jvp, "vjp": vjp, "batch": batch, "schema": schema}
     prim = Primitive(name, multi=True, widens=False, kernels="attention", hazard=MULTIPLIES, costly=True, **rules)
     return prim
@@ -91,4 +118,5 @@ def _summed_like(cotangent: Node, x: Node) -> Node:
     return cast(reshape(reduce("sum", cotangent, shared), x.shape), x.dtype)
 
 
-ATTENTION, _GRADIENT = _fused("attention", running_sums), _fused("attention_gradient", cotangents)
+ATTENTION = _fused("attention", running_sums, OpSchema("attention", range(4, 6), _read, "causal window cached _"))
+_GRADIENT = _fused("attention_gradient", cotangents)

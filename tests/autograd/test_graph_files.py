@@ -165,7 +165,7 @@ def first(header, name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda h: h.update(version=2, more=1), "version 2.*upgrade"),
+        (lambda h: h.update(version=3, more=1), "version 3.*upgrade"),
         (lambda h: first(h, "tanh").update(op="__import__"), "'__import__'.*unknown op"),
         (lambda h: first(h, "user").update(name="os.system"), "'os.system' is an unknown op"),
         (lambda h: first(h, "user").update(attributes={"run": "x"}), "attribute 'run'"),

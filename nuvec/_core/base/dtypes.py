@@ -158,15 +158,15 @@ def to_bits(value: Any, dtype: DType) -> int:
     """`value` rounded to `dtype`, as its bit pattern: unlike floats, patterns tell -0.0 from 0.0 and equal NaN."""
     if type(value) is int or (type(value) is float and value):
         return _number_bits(value, dtype)
-    return deferred(_bits, value, dtype) if type(value) in SYMBOLIC else _bits(value, dtype)
+    return deferred(bits_of, value, dtype) if type(value) in SYMBOLIC else bits_of(value, dtype)
 
 
-def _bits(value: Any, dtype: DType) -> int:
+def bits_of(value: Any, dtype: DType) -> int:
     is_plain = -3e38 < float(value) < 3e38 if dtype is float32 else is_native(dtype)
     return int.from_bytes((dtype.type(value) if is_plain else rounded(value, dtype)).tobytes(), "little")
 
 
-_number_bits = lru_cache(256, typed=True)(_bits)  # not for 0.0, which equals -0.0
+_number_bits = lru_cache(256, typed=True)(bits_of)  # not for 0.0, which equals -0.0
 
 
 def from_bits(bits: int, dtype: DType) -> Any:

@@ -12,7 +12,7 @@ from nuvec._core.base.context import context, threads_off_fast_path
 from nuvec._core.base.devices import CPU, Device
 from nuvec._core.base.dtypes import NumpyArray, bool_, int64, to_bits
 from nuvec._core.base.layout import Shape
-from nuvec._core.base.sizes import is_symbolic
+from nuvec._core.base.sizes import deferred, is_symbolic
 from nuvec._core.graph.node import Node, Type, connect
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.schema import Fields, OpSchema, require, shape_field
@@ -30,9 +30,13 @@ def repeated(element: Any, result: Type) -> NumpyArray:
     return np.ndarray(result.shape, result.dtype, element, 0, (0,) * len(result.shape))
 
 
+def hex_bits(bits: int, digits: int) -> str:
+    return f"{bits:0{digits}x}"
+
+
 def _constant_fields(op: Equation) -> dict[str, Any]:
     dtype = op.types[0].dtype
-    return shape_field(op) | {"dtype": dtype.name, "bits": f"{op.params[0]:0{2 * dtype.itemsize}x}"}
+    return shape_field(op) | {"dtype": dtype.name, "bits": deferred(hex_bits, op.params[0], 2 * dtype.itemsize)}
 
 
 def _read_constant(fields: Fields) -> Node:

@@ -13,6 +13,7 @@ import nuvec._core.primitives.special
 import nuvec._frontend.ode
 import nuvec.fft
 import nuvec.linalg.spectral
+import nuvec.nn.fused_attention
 import nuvec.optimize
 import nuvec.sparse.products  # noqa: F401
 from nuvec._core.base.dtypes import is_complex

@@ -6,6 +6,7 @@ import json
 import os
 import zlib
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,7 +17,9 @@ from nuvec._core.base.context import context
 from nuvec._core.base.devices import CPU, Device
 from nuvec._core.base.dtypes import bool_, is_float, is_inexact, uint8
 from nuvec._core.base.errors import FileError
+from nuvec._core.control.lists import split
 from nuvec._core.graph.node import Node, Type
+from nuvec._core.graph.primitive import Nodes
 from nuvec._core.graph.schema import Fields, require
 from nuvec._core.graph.tape import trace
 from nuvec._core.graph.variables import Draws
@@ -26,8 +29,9 @@ from nuvec._frontend.transforms.keys import MASK, position_type
 from nuvec._runtime.evaluate import to_host
 from nuvec.autograd.blueprint import Blueprint, Port
 from nuvec.autograd.saved.bodies import built, described
+from nuvec.autograd.saved.variants import Variants
 
-SIGNATURE, VERSION = b"\x89nvgraph", 1
+SIGNATURE, VERSION = b"\x89nvgraph", 2
 MAX_HEADER_BYTES = 1 << 26
 _FORMS = {"array": None, "list": list, "tuple": tuple}
 
@@ -36,23 +40,26 @@ def write(path: Path, blueprint: Blueprint, weights: Sequence[Node], trainable: 
     def port(name: str | None, array_type: Type) -> dict[str, Any]:
         return {"name": name, "dtype": array_type.dtype.name, "shape": array_type.shape}
 
-    body = described(blueprint.whole_tape)
+    if blueprint.variants:
+        computation = blueprint.variants.fields()
+    else:  # version 1, which older releases read too
+        draws = [{"distance": leaf.distance, "training": leaf.training} for leaf in blueprint.draws]
+        computation = {"draws": draws, "body": described(blueprint.whole_tape)}
     contents = [np.ascontiguousarray(to_host(node)).reshape(-1).view(uint8) for node in weights]
     stored = zip(blueprint.weights, trainable, contents, strict=True)
     header = {
-        "version": VERSION,
+        "version": VERSION if blueprint.variants else 1,
         "inputs": [port(*x) for x in blueprint.inputs],
         "weights": [port(*x) | {"trainable": flag, "crc32": zlib.crc32(raw.data)} for x, flag, raw in stored],
-        "draws": [{"distance": leaf.distance, "training": leaf.training} for leaf in blueprint.draws],
         "returns": next(name for name, form in _FORMS.items() if form is blueprint.form),
-        "body": body,
+        **computation,
     }
     if blueprint.statistics:
         header["statistics"] = [{"weights": x.weights, "momentum": float(x.momentum)} for x in blueprint.statistics]
     text = json.dumps(header, separators=(",", ":")).encode()
     _require_header_size(len(text))
     _blueprint(_parsed(text), CPU)  # never write what could not be read
-    with replacing(path) as partial, partial.open("wb") as file:
+    with replacing(path) as staged, staged.open("wb") as file:
         file.writelines([SIGNATURE, len(text).to_bytes(8, "little"), text, *(raw.data for raw in contents)])
 
 
@@ -95,36 +102,62 @@ def _draws(fields: Fields) -> Draws:
     return leaf
 
 
-@context.restoring
 def _blueprint(header: Any, device: Device) -> tuple[Blueprint, list[bool], list[int]]:
     """With each weight's flag and checksum."""
     fields = Fields(header)
     version = fields.integer("version", 1)
     require(version <= VERSION, f"it has format version {version}, and this nuvec reads up to {VERSION}; upgrade nuvec")
-    given, stored, drawn = ([*map(Fields, fields.take(name, list))] for name in ("inputs", "weights", "draws"))
+    given, stored = ([*map(Fields, fields.take(name, list))] for name in ("inputs", "weights"))
     trainable, checksums = [x.flag("trainable") for x in stored], [x.integer("crc32") for x in stored]
     inputs, weights = ([_port(x, device) for x in part] for part in (given, stored))
-    form, body = _FORMS[fields.choice("returns", _FORMS)], fields.take("body", dict)
-    layers = [
-        _layer(Fields(x), len(weights)) for x in (fields.take("statistics", list) if "statistics" in header else ())
-    ]
-    fields.finish()
     for port, flag in zip(weights, trainable, strict=True):
         require(is_inexact(port.type.dtype) or not flag, f"a weight of {port.type.dtype} cannot be trainable")
+    build = partial(blueprint_of, weights=weights, form=_FORMS[fields.choice("returns", _FORMS)], device=device)
+    if version > 1:
+        variants = Variants.read(fields, inputs, build)
+        fields.finish()
+        variants.check()
+        return variants.for_shapes([port.type.shape for port in inputs]), trainable, checksums
+    body, drawn = fields.take("body", dict), fields.take("draws", list)
+    statistics = fields.take("statistics", list) if "statistics" in header else ()
+    fields.finish()
+    layers = [_layer(Fields(x), len(weights)) for x in statistics]
+    return build(inputs, body, drawn, range(len(weights)), layers=layers), trainable, checksums
+
+
+@context.restoring
+def blueprint_of(
+    inputs: Sequence[Port],
+    body: Any,
+    drawn: Sequence[Any],
+    used: Sequence[Any],
+    *,
+    weights: Sequence[Port],
+    form: type | None,
+    device: Device,
+    layers: Sequence[tuple[tuple[int, ...], float]] = (),
+) -> Blueprint:
+    """From JSON. `used` has the places of the weights that the body takes."""
+    require(all(type(place) is int and 0 <= place < len(weights) for place in used), "it uses a weight that it lacks")
     types = [*(port.type for port in (*inputs, *weights)), *[position_type(device)] * len(drawn)]
+
+    def outputs(nodes: Nodes) -> Nodes:
+        given, stored, positions = split(nodes, len(inputs), len(weights))
+        return built(body, [*given, *(stored[place] for place in used), *positions])
+
     try:
         with context.changed(device=device, watch_nans=False):
-            tape, captured, _ = trace("Graph.load", types, lambda nodes: built(body, nodes))
+            tape, captured, _ = trace("Graph.load", types, outputs)
     except RecursionError:
         raise FileError("", "its header is nested too deeply") from None
     count = len(tape.outputs) - 3 * len(layers)
     require(count > 0 and (form or count == 1), f"it cannot return {count} arrays that way")
-    blueprint = Blueprint(tape, inputs, weights, [*map(_draws, drawn)], captured, form, layers)
+    blueprint = Blueprint(tape, inputs, weights, [_draws(Fields(x)) for x in drawn], captured, form, layers)
     for layer in blueprint.statistics:
         array_types = [*(weights[place].type for place in layer.weights), *(tape.types[v] for v in layer.seen)]
         fits = all(t.shape == array_types[0].shape and is_float(t.dtype) for t in array_types)
         require(fits and layer.result in blueprint.modes, "its running statistics do not fit its outputs")
-    return blueprint, trainable, checksums
+    return blueprint
 
 
 def _layer(fields: Fields, weights: int) -> tuple[tuple[int, ...], float]:

@@ -87,7 +87,7 @@ def test_a_program_is_planned_once_for_each_number_of_threads(calls):
 
 def test_a_replanned_program_goes_with_its_function(monkeypatch):
     hosts, make = [], table._Host
-    monkeypatch.setattr(table, "_Host", lambda: hosts.append(weakref.ref(host := make())) or host)
+    monkeypatch.setattr(table, "_Host", lambda *args: hosts.append(weakref.ref(host := make(*args))) or host)
     f, x = nv.compile(lambda x: x.sum(0)), np.ones((1000, 700), np.float32)
     for threads in (1, 3):
         nv.set_num_threads(threads)
