@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from nuvec._backends.backend import Program, backend_for
 from nuvec._compiler.lowering import count_ops
 from nuvec._core.base.context import context
+from nuvec._core.base.cpython import seldom_collecting
 from nuvec._core.graph.tape import Tape
 
 T = TypeVar("T")
@@ -106,7 +107,8 @@ def program_for(
 
     def build() -> Program:
         device = tape.types[0].device if tape.types else context.settings.device
-        return backend_for(device).compile(tape, layouts, donatable)
+        with seldom_collecting():
+            return backend_for(device).compile(tape, layouts, donatable)
 
     def build_and_weigh() -> Program:
         global _total_size

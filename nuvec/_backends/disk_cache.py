@@ -1,4 +1,4 @@
-"""Machine code on disk, keyed by content. A damaged, missing or unwritable entry only costs a recompile.
+"""Machine code and bytecode on disk, keyed by content. A damaged or missing entry only costs a recompile.
 
 Processes share the folder without locks. A file's time of change is that of its last use.
 """

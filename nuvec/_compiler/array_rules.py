@@ -75,7 +75,7 @@ def _view(lowering: Lowering, equation: Equation) -> list[Expression]:
         return view(layout, shape, *equation.params)
 
     result = map_layouts(value, viewed)
-    if result is None or not falls_into_boxes(result):  # strides cannot express it
+    if result is None or (has_pieces(result) and not falls_into_boxes(result)):  # strides cannot express it
         result = map_layouts(lowering.in_memory(source, dense=True), viewed)
     assert result is not None
     return [result]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from itertools import compress
 from math import inf, prod
 from typing import Any, NamedTuple, TypeAlias
@@ -55,9 +55,10 @@ COSTLY = 8  # in units of one cheap op
 
 
 def applied(prim: Primitive, params: tuple[Any, ...], args: tuple[Expression, ...], line: str = "") -> Applied:
-    distinct = {id(arg): arg for arg in args}.values()
-    has_pieces = prim is CONCAT or any(isinstance(arg, Applied) and arg.has_pieces for arg in args)
-    return Applied(prim, params, args, (COSTLY if prim.costly else 1) + sum(map(cost, distinct)), has_pieces, line)
+    total, has_pieces = COSTLY if prim.costly else 1, prim is CONCAT
+    for arg in {id(arg): arg for arg in args}.values():
+        total, has_pieces = total + cost(arg), has_pieces or (type(arg) is Applied and arg.has_pieces)
+    return Applied(prim, params, args, total, has_pieces, line)
 
 
 def cost(expression: Expression) -> int:
@@ -77,28 +78,29 @@ class _NeedsCopy(Exception):
 
 def map_layouts(expression: Expression, change: Callable[[Layout], Layout | None]) -> Expression | None:
     """The expression with every leaf's layout changed, or None if one cannot be."""
-    done: dict[int, Any] = {}
-
-    def visit(part: Expression) -> Any:
-        if id(part) not in done:
-            if isinstance(part, Applied):
-                done[id(part)] = Applied(
-                    part.prim, part.params, tuple(map(visit, part.args)), part.cost, part.has_pieces, part.line
-                )
-            elif isinstance(part, Indexed):
-                done[id(part)] = Indexed(visit(part.view), tuple(map(visit, part.indices)), part.strides)
-            elif isinstance(part, Constant):
-                return part
-            elif (layout := change(part.layout)) is None:
-                raise _NeedsCopy
-            else:
-                done[id(part)] = part._replace(layout=layout)
-        return done[id(part)]
-
     try:
-        return visit(expression)  # type: ignore[no-any-return]
+        return _mapped(expression, change, {})  # type: ignore[no-any-return]
     except _NeedsCopy:
         return None
+
+
+def _mapped(part: Any, change: Callable[[Layout], Layout | None], done: dict[int, Any]) -> Any:
+    if (cls := type(part)) is Constant:
+        return part
+    if (result := done.get(id(part))) is not None:
+        return result
+    if cls is Applied:
+        args = tuple([_mapped(arg, change, done) for arg in part.args])
+        result = Applied(part.prim, part.params, args, part.cost, part.has_pieces, part.line)
+    elif cls is Indexed:
+        view, *indices = [_mapped(x, change, done) for x in (part.view, *part.indices)]
+        result = Indexed(view, tuple(indices), part.strides)
+    elif (layout := change(part.layout)) is None:
+        raise _NeedsCopy
+    else:
+        result = View(part.buffer, layout) if cls is View else Position(layout)
+    done[id(part)] = result
+    return result
 
 
 def with_layouts(expression: Expression, change: Callable[[Layout], Layout]) -> Expression:
@@ -112,23 +114,25 @@ def window_along(layout: Layout, axis: int, start: int, stop: int) -> Layout:
     return Layout(shape, layout.strides, layout.offset + start * layout.strides[axis])
 
 
-def parts(expression: Expression) -> Iterator[Expression]:
+def parts(expression: Expression) -> Collection[Expression]:
     """Each distinct subexpression. The view of an `Indexed` is no value of its own, and is left out."""
-    seen, pending = set(), [expression]
+    found, pending = {}, [expression]
     while pending:
         part = pending.pop()
-        if id(part) not in seen:
-            seen.add(id(part))
-            yield part
-            pending += part.args if isinstance(part, Applied) else part.indices if isinstance(part, Indexed) else ()
+        if id(part) not in found:
+            found[id(part)] = part
+            if type(part) is Applied:
+                pending += part.args
+            elif type(part) is Indexed:
+                pending += part.indices
+    return found.values()
 
 
-def layouts(expression: Expression) -> Iterator[Layout]:
-    for part in parts(expression):
-        if isinstance(part, View | Position):
-            yield part.layout
-        elif isinstance(part, Indexed):
-            yield part.view.layout
+def layouts(expression: Expression) -> list[Layout]:
+    if type(expression) is View:
+        return [expression.layout]
+    found: Any = parts(expression)
+    return [(x.view if type(x) is Indexed else x).layout for x in found if type(x) not in (Applied, Constant)]
 
 
 def distinct_elements(layout: Layout) -> int:
@@ -145,7 +149,7 @@ def memory_order(expression: Expression, rank: int) -> list[int]:
         return [inf if any(pick.strides[axis] for pick in picks) else abs(own[axis]) for axis in range(rank)]
 
     reads = [strides(part) for part in parts(expression) if isinstance(part, View | Indexed)]
-    shape = estimates(next(layouts(expression), Layout.dense(())).shape)
+    shape = estimates([*layouts(expression), Layout.dense(())][0].shape)
     largest = max(reads, key=lambda own: prod(compress(shape, own)), default=[0] * rank)
     moving = iter(sorted(compress(range(rank), largest), key=lambda axis: -largest[axis]))
     return [next(moving) if largest[axis] else axis for axis in range(rank)]

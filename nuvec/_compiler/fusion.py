@@ -50,21 +50,21 @@ class Store(NamedTuple):
     def view(self) -> View:
         return self.target.view if isinstance(self.target, Indexed) else self.target
 
-    def reads(self) -> Iterator[tuple[Buffer, Layout | None]]:
+    def reads(self) -> list[tuple[Buffer, Layout | None]]:
         """The layout is None where an index decides the place."""
-        for expression in (self.value, *(self.target.indices if isinstance(self.target, Indexed) else ())):
+        found: list[tuple[Buffer, Layout | None]] = []
+        for expression in (self.value, *(self.target.indices if type(self.target) is Indexed else ())):
             for part in parts(expression):
-                if isinstance(part, View):
-                    yield part
-                elif isinstance(part, Indexed):
-                    yield part.view.buffer, None
-        if self.combines:
-            yield self.view.buffer, None
+                if type(part) is View:
+                    found.append(part)
+                elif type(part) is Indexed:
+                    found.append((part.view.buffer, None))
+        return [*found, (self.view.buffer, None)] if self.combines else found
 
     def map_layouts(self, change: Callable[[Layout], Layout | None]) -> Store | None:
         """The same store on another domain, or None if strides cannot express that."""
         target, value = map_layouts(self.target, change), map_layouts(self.value, change)
-        return self._replace(target=target, value=value) if isinstance(target, View | Indexed) and value else None
+        return Store(target, value, *self[2:]) if isinstance(target, View | Indexed) and value else None
 
     def on(self, shape: Shape) -> Store:
         """On a domain whose axes split its own."""
@@ -224,7 +224,7 @@ class Schedule:
         mode: Mode = "ordered" if ordered_axes else "map"
         if store.reduces:
             mode, axes = _reduction_mode(store, axes)
-        squeezed = store.map_layouts(lambda layout: layout.pick(axes))
+        squeezed = store if axes == list(range(len(shape))) else store.map_layouts(lambda layout: layout.pick(axes))
         assert squeezed is not None
         while mode == "columns" and (wider := squeezed.map_layouts(_with_wider_rows)):
             squeezed = wider

@@ -30,10 +30,9 @@ class KernelWriter:
 
     def operand(self, buffer: Buffer | None, strides: Shape, offset: int) -> int:
         operand = Operand(buffer, strides, offset)
-        if operand not in self._numbers:
-            self._numbers[operand] = len(self.operands)
+        if (number := self._numbers.setdefault(operand, len(self.operands))) == len(self.operands):
             self.operands.append(operand)
-        return self._numbers[operand]
+        return number
 
     def integer(self, value: int) -> Scalar:
         """An int64 that arrives at run time. Each gets its own operand, so that equal values do not alter the code."""
@@ -54,6 +53,7 @@ class KernelWriter:
         return result + 0.0 if kind in ("max", "min") and is_float(result.dtype) else result
 
     def launch(self, mode: Mode, extents: Shape, ordered_axes: int = 0, trips: int = 1) -> Launch:
+        self.code.known.clear()  # its values refer to it, and only the collector would free such a cycle
         accesses = tuple(operand.access() for operand in self.operands)
         kernel = Kernel(mode, self.rank, accesses, tuple(self.code.instrs), ordered_axes)
         return Launch(kernel, extents, tuple(self.operands), tuple(self.ops), trips, tuple(filter(None, self.lines)))
@@ -98,7 +98,7 @@ class _GroupWriter(KernelWriter):
         return value, offset
 
     def _place(self, buffer: Buffer | None, layout: Layout) -> int:
-        return self.operand(buffer, tuple(layout.strides[axis] for axis in self._axes) or (0,), layout.offset)
+        return self.operand(buffer, tuple([layout.strides[axis] for axis in self._axes]) or (0,), layout.offset)
 
     def _load(self, view: View, offset: Sequence[Scalar] = ()) -> Scalar:
         dtype: DType = view.buffer.dtype
@@ -133,9 +133,8 @@ class _GroupWriter(KernelWriter):
 def _merge_axes(group: Group) -> tuple[list[int], Shape, int]:
     """Merge neighbouring axes that every operand walks as one. Gives each run's last axis and its extent."""
     shape, rank = group.shape, len(group.shape)
-    used = [
-        layout.strides for store in group.stores for part in (store.target, store.value) for layout in layouts(part)
-    ]
+    stores = group.stores if rank > 1 else ()
+    used = [layout.strides for store in stores for part in (store.target, store.value) for layout in layouts(part)]
     kept_apart = {"rows": {rank - 1}, "columns": {rank - 2, rank - 1}}.get(group.mode, {group.ordered_axes})
     axes: list[int] = []
     extents: list[int] = []

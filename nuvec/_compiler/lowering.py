@@ -96,7 +96,7 @@ class Lowering:
         if equation.prim in (GATHER, SLICE) and equation.inputs[0] in self._overwritten:
             # Reading the part now lets the later update work in place.
             return 2 * array_type.size <= self.type(equation.inputs[0]).estimated.size
-        if cost(value) > _MAX_INLINE_COST or count_boxes(value) > MAX_BOXES:
+        if cost(value) > _MAX_INLINE_COST or (has_pieces(value) and count_boxes(value) > MAX_BOXES):
             return True
         users = self._users[variable]
         if len(users) < 2 or cost(value) == 0 or equation.prim is BROADCAST:
@@ -158,7 +158,8 @@ class Lowering:
     def _as_it_lies(self, value: Expression, array_type: Type) -> View:
         """Stored in its source's order of axes, since transposing is several times slower."""
         order = memory_order(value, len(array_type.shape))
-        view, reordered = self.block.fresh(array_type, order), with_layouts(value, lambda layout: layout.pick(order))
+        view = self.block.fresh(array_type, order)
+        reordered = value if order == sorted(order) else with_layouts(value, lambda layout: layout.pick(order))
         self.block.store(Store(View(view.buffer, view.layout.pick(order)), reordered))
         return view
 

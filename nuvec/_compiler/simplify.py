@@ -40,8 +40,10 @@ def live_variables(tape: Tape, used_outputs: Flags) -> list[bool]:
     for variable, is_used in zip(tape.outputs, used_outputs, strict=True):
         live[variable] |= is_used
     for equation, results in reversed(list(tape.numbered())):
-        used = live[results.start : results.stop]
-        if equation.effect or any(used):
+        if not equation.prim.multi:
+            for variable in equation.inputs if equation.effect or live[results.start] else ():
+                live[variable] = True
+        elif any(used := live[results.start : results.stop]) or equation.effect:
             for variable, is_needed in zip(equation.inputs, _needed_inputs(equation, used), strict=True):
                 live[variable] |= is_needed
     return live
@@ -118,9 +120,9 @@ class _Rebuilder:
                 values += self._emit(equation, arguments, used)
             elif any(used):
                 key = (equation.prim, arguments, equation.params, equation.types, used)
-                if key not in self._known:
-                    self._known[key] = self._emit(equation, arguments, used)
-                values += self._known[key]
+                if (known := self._known.get(key)) is None:
+                    known = self._known[key] = self._emit(equation, arguments, used)
+                values += known
             else:
                 values += [None] * len(results)
         return pick([values[variable] for variable in tape.outputs], used_outputs)

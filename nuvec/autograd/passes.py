@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from nuvec._core.base.cpython import collector_paused
+from nuvec._core.base.cpython import seldom_collecting
 from nuvec._core.base.dtypes import is_inexact
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.control.lists import pick
@@ -95,7 +95,7 @@ class Passes:
     def of(cls, op_name: str, root: Node) -> Passes:
         passes: Passes | None = root.meta.history
         if passes is None or passes._version != cls.changes[0]:
-            with collector_paused():
+            with seldom_collecting():
                 passes = cls(op_name, root)
             root.own_meta().history = passes if root.meta.leaf is None else None
         return passes
@@ -197,7 +197,7 @@ class Passes:
         for store, node in zip(pick(self._stores, wanted), gradients, strict=True):
             _add_gradient(store, node)
 
-    @collector_paused()
+    @seldom_collecting()
     def _op_by_op(self, root: Node, done: Pass, retain_graph: bool) -> list[Node]:
         saved = zip(self._programs.saved, self._saved, strict=True)
         known = {variable: alias(node) for variable, node in saved if node.value is not None}
@@ -215,7 +215,7 @@ class Passes:
             root.inputs = ()
         return [alias(plain(node)) for node in gradients]
 
-    @collector_paused()
+    @seldom_collecting()
     def backward_as_graph(self, root: Node, seed: Node | None) -> None:
         """The gradients are variables of the same graph."""
         self._wanted(root)

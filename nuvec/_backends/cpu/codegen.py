@@ -10,7 +10,7 @@ import llvmlite.binding as llvm
 
 from nuvec._backends.cpu.target import target
 from nuvec._backends.disk_cache import cached_code, package_version
-from nuvec._core.base.cpython import collector_paused
+from nuvec._core.base.cpython import seldom_collecting
 
 
 @cache
@@ -26,7 +26,7 @@ def _shell() -> bytes:
     return cached_code(["shell", *toolchain()], _compile_shell)
 
 
-@collector_paused()
+@seldom_collecting()
 def _compile_shell() -> bytes:
     from nuvec._backends.cpu.njit import shell_ir
 

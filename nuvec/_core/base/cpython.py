@@ -83,13 +83,21 @@ def array_constructor() -> int:
     return ctypes.c_size_t.from_address(table + 8 * _NEW_FROM_DESCR).value
 
 
+_YOUNG_OBJECTS = 1_000_003
+
+
 @contextmanager
-def collector_paused() -> Iterator[None]:
-    """For work that makes many objects and no garbage. Searching them for cycles can double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+def seldom_collecting() -> Iterator[None]:
+    """For work that makes many objects and little garbage. Searching them for cycles can double its time.
+
+    The collector still runs, since the work may be a user's. Blocks may nest, and overlap in threads.
+    """
+    usual = gc.get_threshold()[0]
+    is_outermost = 0 < usual < _YOUNG_OBJECTS
     try:
+        if is_outermost:
+            gc.set_threshold(_YOUNG_OBJECTS)
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        if is_outermost and gc.get_threshold()[0] == _YOUNG_OBJECTS:
+            gc.set_threshold(usual)

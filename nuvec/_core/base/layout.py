@@ -43,7 +43,8 @@ class Layout(NamedTuple):
 
     def pick(self, axes: Sequence[int]) -> Layout:
         """Reorder the axes; those left out stay at index 0."""
-        return Layout(tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes), self.offset)
+        shape, strides, offset = self
+        return Layout(tuple([shape[a] for a in axes]), tuple([strides[a] for a in axes]), offset)
 
     def broadcast(self, shape: Shape) -> Layout:
         kept = tuple(0 if extent == 1 else stride for extent, stride in zip(self.shape, self.strides, strict=True))

@@ -55,13 +55,13 @@ class Code:
         self.known: dict[Instr, Scalar] = {}
 
     def pure(self, op: str, dtype: DType, args: Sequence[Scalar] = (), attr: Any = None) -> Scalar:
-        instr = Instr(op, dtype, tuple(arg.index for arg in args), attr)
-        if instr not in self.known:
-            self.known[instr] = self.effect(op, dtype, args, attr)
-        return self.known[instr]
+        instr = Instr(op, dtype, tuple([arg.index for arg in args]), attr)
+        if (result := self.known.get(instr)) is None:
+            result = self.known[instr] = self.effect(op, dtype, args, attr)
+        return result
 
     def effect(self, op: str, dtype: DType = bool_, args: Sequence[Scalar] = (), attr: Any = None) -> Scalar:
-        self.instrs.append(Instr(op, dtype, tuple(arg.index for arg in args), attr))
+        self.instrs.append(Instr(op, dtype, tuple([arg.index for arg in args]), attr))
         return Scalar(self, len(self.instrs) - 1, dtype)
 
     def literal(self, value: Any, dtype: DType) -> Scalar:

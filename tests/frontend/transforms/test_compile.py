@@ -699,3 +699,16 @@ def test_an_index_out_of_range_raises_on_any_call():
         with pytest.raises(IndexError, match="7"):
             compiled(nv.arange(3), nv.array(7))
         assert compiled(nv.arange(3), nv.array(-1)).item() == 2
+
+
+def test_compiling_leaves_the_collector_as_it_was():
+    before, inside = gc.get_threshold(), []
+
+    def f(x, fails):
+        inside.append(gc.isenabled())
+        return nv.compile(nv.tanh)(x).reshape(7 if fails else -1)
+
+    nv.compile(f)(nv.ones(3), False)
+    with pytest.raises(ValueError, match="reshape"):
+        nv.compile(f)(nv.ones(3), True)
+    assert (gc.get_threshold(), all(inside)) == (before, True)

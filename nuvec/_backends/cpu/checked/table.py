@@ -19,6 +19,7 @@ from nuvec._compiler.language import Buffer, Callback, CustomCall, Foreign, Plan
 from nuvec._core.base.dtypes import DType, NumpyArray
 from nuvec._core.base.errors import DeviceError, Failure
 from nuvec._core.base.layout import Shape
+from nuvec._core.base.sizes import plain
 
 _sink = np.zeros(SINK_BYTES, np.uint8)  # a refused access goes here, and its kernel runs on to its end
 
@@ -48,7 +49,7 @@ class CheckedTable(Table):
     def _region(self, buffer: Buffer, address: int, is_written: bool) -> Region:
         root, plan, argument = buffer.root, self._plan, frames.split_address(address)[0] - FIRST_ARRAY_SLOT
         if root.home in ("arena", "constants"):
-            room, argument = (plan.arena_bytes if root.home == "arena" else len(plan.constants)) - root.place, -1
+            room, argument = (plan.arena_bytes if root.home == "arena" else len(plain(plan.constants))) - root.place, -1
         else:
             room = (plan.tape.input_types if root.home == "input" else plan.outputs)[root.place].nbytes
         is_writable = is_written and root.home in ("arena", "output")
@@ -95,7 +96,7 @@ class CheckedTable(Table):
 
 def _arrays_in(owner: Any) -> Iterator[NumpyArray]:
     """The constant tables that a routine keeps alive, and so may read."""
-    if isinstance(owner, np.ndarray):
+    if isinstance(owner := plain(owner), np.ndarray):
         yield owner
     elif isinstance(owner, Routine):
         yield from _arrays_in(owner.owner)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, overload
 
 from nuvec._core.base.checks import require_callable
 from nuvec._core.base.context import context
+from nuvec._core.base.cpython import seldom_collecting
 from nuvec._core.base.errors import (
     DeviceError,
     Error,
@@ -120,7 +121,8 @@ class Compiled(FixedCallable):
         if context.scopes and (self._op_name == "compile_mut" or context.symbols):
             return self._function(*args, **options)
         try:
-            return self._keyed_call(args, options)
+            with seldom_collecting():
+                return self._keyed_call(args, options)
         except MemoryError as error:
             raise refused_memory(self._op_name, error) from None
 

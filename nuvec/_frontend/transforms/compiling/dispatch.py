@@ -5,10 +5,14 @@ It only chooses whom to ask. Each fast call has its own guards, and the general 
 
 from __future__ import annotations
 
+import marshal
+import sys
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
+from nuvec._backends.disk_cache import cached_code
 from nuvec._core.base.cached import cached_property
 from nuvec._core.base.context import DEFAULTS, context, threads_off_fast_path
 from nuvec._frontend.arrays.array import Array
@@ -25,6 +29,7 @@ from nuvec._runtime.native_calls import Clock, Read, direct_call, direct_table
 _Step: TypeAlias = tuple[str, Hashable]
 _Probe: TypeAlias = tuple[_Step, ...]
 
+_LONG_SOURCE = 1 << 14  # characters
 _CONTEXT = {"context": context, "threads_off_fast_path": threads_off_fast_path}
 
 
@@ -141,8 +146,16 @@ def _function(arity: int, body: Sequence[str], names: dict[str, Any], missed: Ca
     lines = [*body, f"return missed(given({_parameters(arity)}) + rest, options)"]
     scope: dict[str, Any] = names | {"UNSET": UNSET, "missed": missed}
     scope["given"] = lambda *args: tuple([arg for arg in args if arg is not UNSET])
-    exec(compile("\n".join([head, *indented(lines)]), "<nuvec compiled call>", "exec"), scope)
+    exec(_bytecode("\n".join([head, *indented(lines)])), scope)
     return scope["call"]  # type: ignore[no-any-return]
+
+
+def _bytecode(source: str) -> Any:
+    """The guards of a large model take a tenth of its first call to compile, so they are kept with the kernels."""
+    compiled = partial(compile, source, "<nuvec compiled call>", "exec")
+    if len(source) < _LONG_SOURCE:
+        return compiled()
+    return marshal.loads(cached_code(["bytecode", sys.version, source], lambda: marshal.dumps(compiled())))
 
 
 def _direct_call(trace: Trace) -> Any:
