@@ -9,7 +9,7 @@ from typing import Any
 from nuvec._compiler.copies import elide_copies
 from nuvec._compiler.expressions import Constant, Expression
 from nuvec._compiler.fusion import Copy, Group, Item, Schedule, Store, item_touches
-from nuvec._compiler.kernels import write_kernel
+from nuvec._compiler.kernels import Kernels
 from nuvec._compiler.language import Buffer, Step, View, Work
 from nuvec._compiler.matmul_fusion import fuse_matmuls
 from nuvec._core.base.dtypes import to_bits
@@ -27,6 +27,7 @@ class Tables:
     def __init__(self) -> None:
         self.constants = bytearray()
         self.failures: list[Failure] = []
+        self.kernels = Kernels(self.number_failure)
         self._tables: dict[Hashable, View] = {}
         self._varying: dict[int, int] = {}  # the symbolic constants, by their places
 
@@ -115,6 +116,6 @@ class Block(Schedule):
             if not isinstance(item, Group):
                 steps.append(item)
             elif item.stores:
-                steps.append(write_kernel(item, needed, self.tables.number_failure))
+                steps.append(self.tables.kernels.write(item, needed))
         kept = {buffer.root for buffer in needed_after}
         return fuse_matmuls(steps, self.local - kept, self.fusible, self.aliases)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import reduce
 from operator import add
+from typing import Any
+
+import attrs
 
 from nuvec._compiler.expressions import Applied, Constant, Expression, Indexed, Position, layouts
 from nuvec._compiler.fusion import Group, Store
@@ -15,7 +18,7 @@ from nuvec._core.base.layout import Layout, Shape
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.primitives.elementwise import CHECK
 from nuvec._core.scalar.arithmetic import combine
-from nuvec._core.scalar.code import Code, Scalar
+from nuvec._core.scalar.code import Code, Instr, Scalar
 
 
 class KernelWriter:
@@ -40,11 +43,14 @@ class KernelWriter:
         return self.code.pure("position", int64, (), len(self.operands) - 1)
 
     def apply(self, prim: Primitive, params: Sequence[object], args: Sequence[Scalar]) -> Scalar:
-        assert prim.scalar is not None
         self.ops[prim.name] = None
         if prim is CHECK:
             assert isinstance(params[0], Failure)
             self.code.effect("check", args=(*args[1:], self.integer(self._number_failure(params[0]))))
+        return self._computed(prim, params, args)
+
+    def _computed(self, prim: Primitive, params: Sequence[object], args: Sequence[Scalar]) -> Scalar:
+        assert prim.scalar is not None
         return prim.scalar(*args, *params)
 
     def reduced(self, kind: str, result: Scalar) -> Scalar:
@@ -59,16 +65,45 @@ class KernelWriter:
         return Launch(kernel, extents, tuple(self.operands), tuple(self.ops), trips, tuple(filter(None, self.lines)))
 
 
-def write_kernel(group: Group, needed: Collection[Buffer], number_failure: Callable[[Failure], int]) -> Launch:
-    """Stores to buffers that are not `needed` elsewhere stay in registers."""
-    return _GroupWriter(group, number_failure).write(needed)
+class Kernels:
+    """Those of one plan. An outline has one `apply` instruction for each op, so a model's layers are expanded once."""
+
+    def __init__(self, number_failure: Callable[[Failure], int]) -> None:
+        self.number_failure = number_failure
+        self._dtypes: dict[Hashable, DType] = {}
+        self._by_outline: dict[Kernel, Kernel] = {}
+
+    def write(self, group: Group, needed: Collection[Buffer]) -> Launch:
+        """Stores to buffers that are not `needed` elsewhere stay in registers."""
+        outline, *rest = _GroupWriter(group, self).write(needed)
+        if (kernel := self._by_outline.get(outline)) is None:
+            kernel = self._by_outline[outline] = attrs.evolve(outline, code=_expanded(outline.code))
+        return Launch._make((kernel, *rest))
+
+    def result_dtype(self, op: tuple[Any, ...], dtypes: Sequence[DType]) -> DType:
+        if (dtype := self._dtypes.get(key := (op, *dtypes))) is None:
+            code, (prim, *params) = Code(), op
+            args = [code.pure("argument", own, (), place) for place, own in enumerate(dtypes)]
+            dtype = self._dtypes[key] = prim.scalar(*args, *params).dtype
+        return dtype
+
+
+def _expanded(outline: Sequence[Instr]) -> tuple[Instr, ...]:
+    code, values = Code(), list[Scalar]()
+    for op, dtype, places, attr in outline:
+        args = [values[place] for place in places]
+        if op == "apply":
+            values.append(attr[0].scalar(*args, *attr[1:]))
+        else:
+            values.append((code.effect if op in ("store", "check") else code.pure)(op, dtype, args, attr))
+    return tuple(code.instrs)
 
 
 class _GroupWriter(KernelWriter):
-    def __init__(self, group: Group, number_failure: Callable[[Failure], int]) -> None:
-        self._group = group
+    def __init__(self, group: Group, kernels: Kernels) -> None:
+        self._group, self._kernels = group, kernels
         self._axes, self._extents, self._ordered_axes = _merge_axes(group)
-        super().__init__(len(self._extents), number_failure)
+        super().__init__(len(self._extents), kernels.number_failure)
         self._values: dict[int, Scalar] = {}
         self._stored: dict[Buffer, Scalar] = {}
 
@@ -85,6 +120,10 @@ class _GroupWriter(KernelWriter):
         for view, value, offset in pending:
             self.code.effect("store", value.dtype, (value, *offset), self._place(*view))
         return self.launch(self._group.mode, self._extents, self._ordered_axes)
+
+    def _computed(self, prim: Primitive, params: Sequence[object], args: Sequence[Scalar]) -> Scalar:
+        op = prim, *params
+        return self.code.pure("apply", self._kernels.result_dtype(op, [arg.dtype for arg in args]), args, op)
 
     def _stored_value(self, store: Store) -> tuple[Scalar, tuple[Scalar, ...]]:
         value = self._value(store.value)

@@ -23,6 +23,7 @@ A kernel's mode says how the points relate:
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -104,6 +105,11 @@ class Kernel:
     accesses: tuple[Access, ...]
     code: tuple[Instr, ...]
     ordered_axes: int = 0
+
+    @functools.cached_property
+    def accessed(self) -> list[list[int]]:
+        """The operands that it loads, and those that it stores."""
+        return [[instr.attr for instr in self.code if instr.op == op] for op in ("load", "store")]
 
 
 class Operand(NamedTuple):
@@ -264,8 +270,8 @@ def touched(step: Step) -> tuple[list[Buffer], list[Buffer]]:
     writes: Sequence[View] = ()
     match step:
         case Launch(kernel=kernel, operands=operands):
-            used = [(i.op, operands[i.attr].buffer) for i in kernel.code if i.op in ("load", "store")]
-            return [b for op, b in used if b and op == "load"], [b for op, b in used if b and op == "store"]
+            loaded, stored = kernel.accessed
+            return [b for n in loaded if (b := operands[n].buffer)], [b for n in stored if (b := operands[n].buffer)]
         case Matmul():
             factors = [step.a, step.b, *(shift.steps for each in step.shifts for shift in each)]
             pairs = [([view.buffer for view in factors], [step.out.buffer])]

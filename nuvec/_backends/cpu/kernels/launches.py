@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 from itertools import product
 from math import prod
 
@@ -176,6 +177,7 @@ def _shuffles() -> bool:
     return target().has("avx2")
 
 
+@lru_cache(256)
 def _element_bytes(kernel: Kernel) -> int:
     """The size of the elements that most of the work is on."""
     levels = split_passes(kernel).levels
@@ -273,6 +275,7 @@ def widened_lanes(kernel: Kernel, length: int, native: int) -> int:
     return lanes
 
 
+@lru_cache(256)
 def _gathers(kernel: Kernel) -> int:
     levels = split_passes(kernel).levels
     return sum(op == "load" and levels[args[0]] is Level.ELEMENT for op, _, args, _ in kernel.code if args)
