@@ -23,7 +23,7 @@ def dequantized(w, scales, biases, group_size, bits):
 def scales_and_biases(w):
     groups = w.reshape(len(w), w.shape[1] // 32, 32)
     edge = np.take_along_axis(groups, abs(groups).argmax(-1)[..., None], -1)[..., 0]
-    return -edge / np.round(abs(edge) / (np.ptp(groups, axis=-1) / 15)), edge
+    return -edge / np.round(abs(edge) / np.maximum(np.ptp(groups, axis=-1) / 15, 1e-7)), edge
 
 
 def product(x, *weights, **layout):
