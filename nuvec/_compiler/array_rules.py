@@ -52,11 +52,7 @@ def _elementwise(lowering: Lowering, equation: Equation) -> list[Expression]:
 def _view(lowering: Lowering, equation: Equation) -> list[Expression]:
     (source,), shape, view = equation.inputs, equation.types[0].shape, equation.prim.view
     assert view is not None
-    value, array_type, seen = (
-        lowering.values[source],
-        lowering.type(source).estimated,
-        equation.types[0].estimated.shape,
-    )
+    value, array_type, seen = lowering.values[source], lowering.type(source).estimated, estimates(shape)
     if equation.prim is BROADCAST and array_type.size < prod(seen):
         reads_nothing = not any(isinstance(part, View | Indexed) for part in parts(value)) and not has_pieces(value)
         is_cheap = cost(value) < COSTLY if array_type.size == 1 else cost(value) <= 2 and reads_nothing
@@ -238,9 +234,8 @@ def _gather(lowering: Lowering, equation: Equation) -> list[Expression]:
     places = list(map(lowering.in_one_piece, indices))
     table, (axes,), last = lowering.addressable(source), equation.params, len(lowering.type(source).shape) - 1
     whole = lowering.type(source).estimated
-    is_large = equation.types[0].estimated.size * _LINE_COST >= whole.size and not lowering.is_only_a_factor(
-        len(lowering.values)
-    )
+    is_large = equation.types[0].estimated.size * _LINE_COST >= whole.size
+    is_large = is_large and not lowering.is_only_a_factor(len(lowering.values))
     if is_large and last not in axes and is_transposed(table, whole.shape):
         table = lowering.in_memory(source, dense=True)  # or each element of a row would cost a cache line
     return [indexed_view(table, places, lowering.type(indices[0]).shape, *equation.params)]

@@ -108,9 +108,7 @@ class _Tracer:
 
     def _weights(self, traced: Trace) -> list[tuple[Hashable, Any]]:
         handles = [self._call.objects[x] if isinstance(x, int) else x for x in traced.captures]
-        found: list[tuple[Hashable, Any]] = [
-            (id(x), x if store_of(x) is not None else _frozen(x._read())) for x in handles
-        ]
+        found = [(id(x), x if store_of(x) is not None else _frozen(x._read())) for x in handles]
         return [*found, *(((x.type, to_host(x).tobytes()), _frozen(x)) for x in traced.constants)]
 
     def explore(self) -> None:

@@ -21,3 +21,12 @@ def test_right_plans_pass_and_wrong_ones_are_caught():
 
 def test_random_programs_stay_inside_their_buffers():
     assert "4 programs in the checked mode" in run_checked("fuzz", "4", "--seed", "1")
+
+
+def test_so_do_they_at_other_sizes():
+    source = """
+        import nuvec as nv
+        f = nv.compile(lambda x, i: (x @ x.T)[i] / x.shape[0], shapeless=True)
+        print([f(nv.ones((rows, 3)), nv.array([1])).sum().item() for rows in (2, 4, 8)])
+    """
+    assert run_python(source, NUVEC_CHECKED="1").strip() == "[3.0, 3.0, 3.0]"

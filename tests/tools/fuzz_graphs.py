@@ -54,6 +54,14 @@ def sample_graph():
     return Graph.trace(f, nv.zeros((4, 3)))
 
 
+def free_graph():
+    def f(x, mask):
+        mixed = nn.scaled_dot_product_attention(x, x, x, mask=mask, window=3)
+        return [mixed[1:] / x.shape[0] ** 0.5, x[mask.argmax()] + nv.random.normal(x.shape)]
+
+    return Graph.trace(f, nv.zeros((4, 3)), nv.ones(4) > 0, dynamic_axes={0: [0], 1: [0]})
+
+
 def edited(contents, change):
     end = 16 + int.from_bytes(contents[8:16], "little")
     header = json.loads(contents[16:end])
@@ -118,7 +126,7 @@ def _run(graph):
 def fuzz(folder, seed, count, runs, graphs=None):
     """How many files loaded, and how many were refused. The first `runs` that load are run."""
     rng, path, originals, loaded = random.Random(seed), Path(folder) / "fuzzed.nvgraph", [], 0
-    for graph in graphs or [sample_graph()]:
+    for graph in graphs or [sample_graph(), free_graph()]:
         graph.save(path)
         originals.append(path.read_bytes())
     for _ in range(count):

@@ -222,10 +222,8 @@ def _window_indices(x: Node, starts: Any, sizes: Shape, op_name: str) -> tuple[l
         start, is_signed = ew.cast(start, int64), start.dtype.kind == "i"
         template = deferred(_BAD_START.format, sizes[axis], axis, x.shape[axis])
         failure, room = Failure(InvalidIndexError, op_name, template, user_line()), x.shape[axis] - sizes[axis] + 1
-        if (
-            not isinstance(each[axis], Array)
-            and not 0 <= (at := as_int(each[axis], "a start")) + x.shape[axis] * (at < 0) < room
-        ):
+        at = None if isinstance(each[axis], Array) else as_int(each[axis], "a start")
+        if at is not None and not 0 <= at + x.shape[axis] * (at < 0) < room:
             raise failure._replace(where=None).error(each[axis])
         first = ew.select(ew.less(start, 0), ew.add(start, x.shape[axis]), start) if is_signed else start
         first = within(first, room, start, failure)

@@ -94,7 +94,7 @@ def leaf_nodes(flat: Flat, device: Device, dtypes: Sequence[DType | None] = ()) 
     nodes = []
     for position, leaf in enumerate(flat.leaves):
         dtype = dtypes[position] if position < len(dtypes) and leaf.__class__ in NUMBERS else None
-        fits = dtype is not None and kind_of_dtype(dtype) in _HOLDERS[type(leaf)]
+        fits = dtype is not None and kind_of_dtype(dtype) in _HOLDERS[leaf.__class__]
         nodes.append(as_node(leaf, dtype if fits else None, device))
     return nodes
 

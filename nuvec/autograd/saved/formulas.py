@@ -51,6 +51,7 @@ _WITH_TEXT: dict[str, Callable[..., Any]] = {
     "is": lambda x, name: type(x).__name__ == name,
     "join": lambda *parts: "".join(map(str, parts)),
 }
+_FUNCTIONS |= _WITH_TEXT
 
 
 class Writer:
@@ -100,11 +101,7 @@ class Writer:
 
     def _number(self, x: Any) -> Any:
         if x.function is None:
-            terms = [
-                [*[factor] * (factor != 1 or not monomial), *self._factors(monomial)]
-                for monomial, factor in x.terms.items()
-            ]
-            return self._folded("add", [self._folded("mul", term) for term in terms])
+            return self._folded("add", [self._term(*term) for term in x.terms.items()])
         is_finite = all(type(arg) is not float or math.isfinite(arg) for arg in x.args)
         if is_finite and x.function in _NAMES:
             return self._added(_NAMES[x.function], *self.written(x.args))
@@ -113,8 +110,9 @@ class Writer:
         plain(tuple(x.args))
         return x.value
 
-    def _factors(self, monomial: Sequence[int]) -> list[Any]:
-        return [self.written(self._symbols.numbers[number]) for number in monomial]
+    def _term(self, monomial: Sequence[int], coefficient: int) -> Any:
+        factors = [self.written(self._symbols.numbers[number]) for number in monomial]
+        return self._folded("mul", factors if factors and coefficient == 1 else [coefficient, *factors])
 
     def _folded(self, name: str, parts: Sequence[Any]) -> Any:
         return reduce(lambda a, b: self._added(name, a, b), parts)
@@ -144,7 +142,7 @@ def evaluated(formulas: Sequence[Any], sizes: Sequence[int]) -> list[Any]:
     """The table. A number that does not exist for these sizes is None, which fails any guard and any field."""
     table: list[Any] = list(sizes)
     for entry in formulas:
-        is_known = type(entry) is list and entry and type(entry[0]) is str and entry[0] in _FUNCTIONS | _WITH_TEXT
+        is_known = type(entry) is list and entry and type(entry[0]) is str and entry[0] in _FUNCTIONS
         require(is_known, f"{reprlib.repr(entry)} is no formula")
         table.append(_result(entry[0], filled(entry[1:], table)))
     return table
@@ -154,7 +152,7 @@ def _result(name: str, args: Sequence[Any]) -> Any:
     if not all(type(x) in (int, float, bool) or (type(x) is str and name in _WITH_TEXT) for x in args):
         return None
     try:
-        value = (_WITH_TEXT.get(name) or _FUNCTIONS[name])(*args)
+        value = _FUNCTIONS[name](*args)
     except _UNDEFINED:
         return None
     is_large = (type(value) is int and value.bit_length() > _MAX_BITS) or (type(value) is str and value[_MAX_TEXT:])

@@ -49,6 +49,7 @@ SYMBOLIC = {
     "a loop": lambda x: nv.fori_loop(0, x.size, lambda i, total: total / 2 + x[i], 0.0),
     "a scan with draws": lambda x: nv.scan(lambda c, row: (c / 2 + row * nv.random.normal(()), c), 0.0, x)[1],
     "a size in a branch": lambda x: x * nv.cond(x[0] > 0, lambda: x.size, lambda: 2 * x.size),
+    "a size as a carry": lambda x: nv.scan(lambda c, row: (x.size, c * row), nv.array(0.5), x)[1],
     "a gradient": nv.grad(lambda x: (x[1:] * x[:-1]).mean()),
     "isinstance": lambda x: x * isinstance(x.size, int) * isinstance(x.size / 2, float),
     "a compiled function": lambda x: _times_size(x),
