@@ -77,6 +77,7 @@ if TYPE_CHECKING:
     from nuvec._frontend.transforms.mapping import vmap
     from nuvec._frontend.transforms.prefixes import associative_scan
     from nuvec._frontend.transforms.shapes import eval_shape
+    from nuvec._frontend.transforms.to_numba import njit
     from nuvec._frontend.transforms.user_kernels import kernel
     from nuvec._frontend.transforms.vectorizing import apply_along_axis, piecewise, vectorize
     from nuvec._frontend.trees.fields import define, field
@@ -109,6 +110,7 @@ _NAMES_BY_MODULE = {  # all others are in `ops`
     "_frontend.transforms.mapping": "vmap",
     "_frontend.transforms.prefixes": "associative_scan",
     "_frontend.transforms.shapes": "eval_shape",
+    "_frontend.transforms.to_numba": "njit",
     "_frontend.transforms.user_kernels": "kernel",
     "_frontend.transforms.vectorizing": "apply_along_axis piecewise vectorize",
     "_frontend.trees.fields": "define field",
@@ -157,20 +159,21 @@ __all__ = [
     "logical_xor", "logspace", "logsumexp", "matmul", "matrix_transpose", "max", "max_pool", "maximum", "mean",
     "median", "meshgrid", "min", "minimum", "minmax", "mod", "moveaxis", "multiply", "nan", "nan_to_num", "nanargmax",
     "nanargmin", "nancumprod", "nancumsum", "nanmax", "nanmean", "nanmedian", "nanmin", "nanpercentile", "nanprod",
-    "nanquantile", "nanstd", "nansum", "nanvar", "ndim", "negative", "net", "new_stream", "newaxis", "nextafter", "nn",
-    "nonzero", "not_equal", "number", "odeint", "one_hot", "ones", "ones_like", "optim", "optimize", "outer", "pad",
-    "partition", "percentile", "permute_dims", "pi", "piecewise", "polyfit", "polygamma", "polyval", "positive", "pow",
-    "power", "printoptions", "prod", "profile", "promote_types", "ptp", "pure_callback", "put_along_axis", "quantile",
-    "quantize", "quantized_matmul", "rad2deg", "radians", "random", "ravel", "ravel_multi_index", "real", "reciprocal",
-    "remainder", "repeat", "reshape", "resize", "result_type", "right_shift", "rint", "roll", "rot90", "round", "rsqrt",
-    "save", "save_safetensors", "savez", "savez_compressed", "scan", "searchsorted", "segmented_mm", "select",
-    "set_default_device", "set_default_dtype", "set_default_stream", "set_num_threads", "set_printoptions", "setdiff1d",
-    "setxor1d", "shape", "sigmoid", "sign", "signbit", "signedinteger", "sin", "sinc", "sinh", "size", "slice",
-    "slice_update", "sliding_window_view", "softmax", "sort", "sparse", "special", "split", "sqrt", "square", "squeeze",
-    "stack", "stats", "std", "stop_gradient", "stream", "subtract", "sum", "swapaxes", "switch", "synchronize", "take",
-    "take_along_axis", "tan", "tanh", "tensordot", "testing", "tile", "top_k", "topk", "trace", "transpose",
-    "trapezoid", "tree", "tri", "tril", "tril_indices", "triu", "triu_indices", "true_divide", "trunc", "uint8",
-    "uint16", "uint32", "uint64", "unflatten", "union1d", "unique", "unique_all", "unique_counts", "unique_inverse",
-    "unique_values", "unravel_index", "unsignedinteger", "unstack", "unwrap", "value_and_grad", "vander", "var", "vdot",
-    "vecdot", "vectorize", "view", "vjp", "vmap", "vsplit", "vstack", "where", "while_loop", "zeros", "zeros_like",
+    "nanquantile", "nanstd", "nansum", "nanvar", "ndim", "negative", "net", "new_stream", "newaxis", "nextafter",
+    "njit", "nn", "nonzero", "not_equal", "number", "odeint", "one_hot", "ones", "ones_like", "optim", "optimize",
+    "outer", "pad", "partition", "percentile", "permute_dims", "pi", "piecewise", "polyfit", "polygamma", "polyval",
+    "positive", "pow", "power", "printoptions", "prod", "profile", "promote_types", "ptp", "pure_callback",
+    "put_along_axis", "quantile", "quantize", "quantized_matmul", "rad2deg", "radians", "random", "ravel",
+    "ravel_multi_index", "real", "reciprocal", "remainder", "repeat", "reshape", "resize", "result_type", "right_shift",
+    "rint", "roll", "rot90", "round", "rsqrt", "save", "save_safetensors", "savez", "savez_compressed", "scan",
+    "searchsorted", "segmented_mm", "select", "set_default_device", "set_default_dtype", "set_default_stream",
+    "set_num_threads", "set_printoptions", "setdiff1d", "setxor1d", "shape", "sigmoid", "sign", "signbit",
+    "signedinteger", "sin", "sinc", "sinh", "size", "slice", "slice_update", "sliding_window_view", "softmax", "sort",
+    "sparse", "special", "split", "sqrt", "square", "squeeze", "stack", "stats", "std", "stop_gradient", "stream",
+    "subtract", "sum", "swapaxes", "switch", "synchronize", "take", "take_along_axis", "tan", "tanh", "tensordot",
+    "testing", "tile", "top_k", "topk", "trace", "transpose", "trapezoid", "tree", "tri", "tril", "tril_indices",
+    "triu", "triu_indices", "true_divide", "trunc", "uint8", "uint16", "uint32", "uint64", "unflatten", "union1d",
+    "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unravel_index", "unsignedinteger",
+    "unstack", "unwrap", "value_and_grad", "vander", "var", "vdot", "vecdot", "vectorize", "view", "vjp", "vmap",
+    "vsplit", "vstack", "where", "while_loop", "zeros", "zeros_like",
 ]  # fmt: skip

@@ -2,7 +2,7 @@
 
 import argparse
 
-from bench.overheads import batches, crowding, shapes, sizes, starting, tapes, uncompiled
+from bench.overheads import batches, in_numba, crowding, shapes, sizes, starting, tapes, uncompiled
 
 PARTS = {
     "import": starting.imports,
@@ -12,6 +12,7 @@ PARTS = {
     "batches": batches.table,
     "shapes": shapes.table,
     "sizes": sizes.table,
+    "in_numba": in_numba.table,
     "small_ops": uncompiled.small,
     "gradients": uncompiled.gradients,
     "large_ops": uncompiled.large,

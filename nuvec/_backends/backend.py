@@ -96,6 +96,14 @@ def check_njit_kernel(kernel: UserKernel, inputs: Sequence[Type], outputs: Seque
         specialized(kernel, *([Form(x.dtype, len(x.shape)) for x in types] for types in (inputs, outputs)))
 
 
+def numba_function(*args: Any) -> Any:
+    """See `for_numba`."""
+    with fork.lock:
+        from nuvec._backends.cpu import for_numba
+
+        return for_numba.numba_function(*args)
+
+
 def njit_kernel_results(kernel: UserKernel, inputs: Sequence[Type]) -> tuple[Sequence[Any], bool]:
     """The `dtype` and `rank` of each value that a user's `@njit` function returns, and whether they are in a tuple."""
     with fork.lock:

@@ -31,17 +31,19 @@ _MIN_SERIAL_OPS = 12
 _MAX_SERIAL_INSTRUCTIONS = 1000
 
 
-def make_plan(tape: Tape, layouts: Sequence[Layout] | None = None, donatable: Collection[int] = ()) -> Plan:
+def make_plan(
+    tape: Tape, layouts: Sequence[Layout] | None = None, donatable: Collection[int] = (), *, defers: bool = True
+) -> Plan:
     """Inputs are dense unless `layouts` says otherwise. An input that is also an output is passed through as it is.
 
-    The plan's `reuses` are among the `donatable`.
+    The plan's `reuses` are among the `donatable`. Unless it `defers`, it holds all rare code at once.
     """
 
     def without(subjects: set[str], donatable: Collection[int]) -> Plan:
         plan = _plan(simplify(without_rare_code(subjects, tape) if subjects else tape), layouts, donatable)
         return plan._replace(completed=cache(lambda name: without(subjects - {name}, ())) if subjects else None)
 
-    may_defer = not (tape.has_effects or context.symbols)
+    may_defer = defers and not (tape.has_effects or context.symbols)
     if may_defer and (rare := rare_subjects(tape)) and preferences(tape.types[-1].device).defers_rare_code:
         first = without(rare, donatable)
         if not first.reuses:  # with effects or writes in place, a run could not start again

@@ -18,7 +18,7 @@ from nuvec._backends.cpu.runtime import native_driver
 from nuvec._backends.cpu.runtime.binding import Native
 from nuvec._backends.cpu.runtime.frame import BALANCED, MAX_SCRATCH_BYTES, WORKER_BYTES, address
 from nuvec._backends.cpu.runtime.table import Frame, Table
-from nuvec._backends.cpu.runtime.threads import get_num_threads
+from nuvec._backends.cpu.runtime.threads import get_num_threads, start_workers
 from nuvec._backends.cpu.target import target
 from nuvec._backends.host_memory import POOLED_BYTES, allocate, owns_memory
 from nuvec._compiler.arena import aligned
@@ -40,6 +40,7 @@ from nuvec._compiler.language import (
     Work,
 )
 from nuvec._core.base.dtypes import NumpyArray, int64, uint8
+from nuvec._core.base.errors import Failure
 from nuvec._core.base.forks import fork
 from nuvec._core.base.layout import ceil_div
 from nuvec._core.base.lazy import imported
@@ -128,6 +129,18 @@ class CpuProgram:
 
         for reuse in self.plan.reuses:
             undo_writes(reuse, output)
+
+
+def standalone(plan: Plan) -> tuple[NumpyArray, Sequence[Failure], Native]:
+    """For the driver's `standalone`, which takes all inputs and outputs: the table, its failures, and their owner."""
+    inputs = len(plan.tape.input_types)
+    places = {number: inputs + number for number in range(len(plan.outputs))}
+    table = _Assembler(plan, places, {}, inputs + len(places), ()).table()
+    if table.speedup > 1:
+        start_workers()  # the table cannot ask for them
+    native: Any = _bind(plan, table, plan.arena_bytes + table.scratch_bytes, None)
+    words, host, *_ = native.__self__
+    return words, host.failures, native
 
 
 def _bind(plan: Plan, table: Table, arena_bytes: int, replanned: _Replanned | None) -> Native:

@@ -38,7 +38,7 @@ def bounds_module() -> Module:
         start, slots = resolve(frame, address).convert("ptrtoint", "i64"), _slots(frame, bounds, number)
         for word, value in enumerate([start | ((number + FIRST_BUFFER_TAG) << TAG_SHIFT), start, start + nbytes]):
             slots.at(word).store(value)
-        with fn.when(argument >= 0):
+        with fn.when((argument >= 0) & frame.at(frames.HOST).load().ne(0)):
             for word, end in enumerate(_ends(frame.at(frames.ARRAYS).load("ptr").at(argument).load("ptr")), 1):
                 slots.at(word).store(end)
     return kernel.module

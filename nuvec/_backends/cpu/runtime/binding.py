@@ -41,7 +41,7 @@ def _yield_address() -> int:
 @cache
 def driver() -> Any:
     imports = _python_symbols(native_driver.PYTHON_SYMBOLS) | {"PyArray_NewFromDescr": array_constructor()}
-    exports = ["entry", "ask_host", "worker", "kernel"]
+    exports = ["entry", "standalone", "ask_host", "worker", "kernel"]
     library = link(native_driver.driver_module(), exports, imports | {"yield": _yield_address()})
     keep_forever(library)  # workers run this code until the process ends
     return library

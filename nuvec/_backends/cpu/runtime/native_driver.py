@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import IntEnum
 
 from nuvec._backends.cpu.checked import CHECKED
@@ -69,6 +70,7 @@ def driver_module() -> Module:
     _define_ask_host(module.function("ask_host", ["ptr", "i64"], attributes="noinline"))
     _define_run_table(module.function("run_table", ["ptr", "i64", "ptr", "ptr"], attributes="noinline"))
     _define_entry(module.function("entry", ["ptr", "ptr", "i64"], "ptr"))
+    _define_standalone(module.function("standalone", ["ptr", "ptr", "i64", "ptr", "i64", "ptr"], "i64"))
     return module
 
 
@@ -101,7 +103,8 @@ def _call_host(frame: Value) -> None:
 def _define_poll(fn: Function) -> None:
     frame, scratch = fn.params
     status = frame.at(frames.SLOTS + ROOT_SLOT).load("ptr").at(frames.STATUS)
-    with fn.when(scratch.eq(frame.at(frames.CALLER_SCRATCH).load("ptr")) & status.atomic_load().eq(0)):
+    is_caller = scratch.eq(frame.at(frames.CALLER_SCRATCH).load("ptr"))
+    with fn.when(is_caller & frame.at(frames.HOST).load().ne(0) & status.atomic_load().eq(0)):
         _take_gil(frame)
         with fn.when(fn.call("PyErr_CheckSignals", [], "i32").ne(0)):
             status.atomic("xchg", frames.RAISED)
@@ -114,7 +117,7 @@ def _define_poll(fn: Function) -> None:
 
 def _define_ask_host(fn: Function) -> None:
     frame, request = fn.params
-    with fn.when(frame.at(frames.STATUS).load().eq(0)):
+    with fn.when(frame.at(frames.STATUS).load().eq(0) & frame.at(frames.HOST).load().ne(0)):
         frame.at(frames.REQUEST).store(request)
         _take_gil(frame)
         _call_host(frame)
@@ -216,6 +219,49 @@ def _result_array(table: Value, record: Value, spares: Value, index: Value) -> V
     return found.get()
 
 
+def _new_frame(table: Value, if_refused: Callable[[], Value]) -> Value:
+    """With its arena behind it."""
+    fn, frame_bytes = table.fn, (table.at(SLOT_COUNT).load() + frames.SLOTS) * 8
+    frame = fn.call("PyMem_RawMalloc", [frame_bytes + table.at(ARENA_BYTES).load().max(0) + 64], "ptr")
+    with fn.when(frame.eq(0)):
+        fn.ret(if_refused())
+    frame.at(frames.SLOTS + ARENA_SLOT).store((frame.convert("ptrtoint", "i64") + frame_bytes + 63) & -64)
+    return frame
+
+
+def _fill_frame(table: Value, frame: Value, host: Value) -> Value:
+    """Gives the caller's scratch."""
+    slots = frame.at(frames.SLOTS)
+    slots.at(PRIVATE_SLOT).store(slots.at(ARENA_SLOT).load())
+    slots.at(ROOT_SLOT).store(frame)
+    slots.at(CONSTANTS_SLOT).store(table.at(CONSTANTS).load())
+    scratch = slots.at(ARENA_SLOT).load("ptr") + table.at(SCRATCH).load()
+    frame.at(frames.CALLER_SCRATCH).store(scratch)
+    frame.at(frames.POLL).store(Value(table.fn, "ptr", 0, "@poll"))
+    frame.at(frames.HOST).store(host)
+    frame.at(frames.FUEL).store(frames.POLL_INTERVAL_NS)
+    frame.at(frames.COUNTERS).store(0)
+    return scratch
+
+
+def _define_standalone(fn: Function) -> None:
+    """Runs a table with no host, on any thread, and gives the status. The arrays' addresses come in two lists."""
+    table, first, first_count, second, second_count, culprit = fn.params
+    frame = _new_frame(table, lambda: fn.const(frames.RAISED))
+    arrays = frame.at(frames.SLOTS + FIRST_ARRAY_SLOT)
+    with fn.loop(0, first_count) as index:
+        arrays.at(index).store(first.at(index).load())
+    with fn.loop(0, second_count) as index:
+        arrays.at(first_count + index).store(second.at(index).load())
+    frame.at(frames.STATUS).store(0)
+    frame.at(frames.CULPRIT).store(0)
+    fn.call("run_table", [table, table.at(CODE).load(), frame, _fill_frame(table, frame, fn.const(0, "ptr"))])
+    status = frame.at(frames.STATUS).load()
+    culprit.store(frame.at(frames.CULPRIT).load())
+    fn.call("PyMem_RawFree", [frame])
+    fn.ret(status)
+
+
 def _define_entry(fn: Function) -> None:
     """A METH_FASTCALL function that takes ndarrays and gives a tuple of them.
 
@@ -233,19 +279,12 @@ def _define_entry(fn: Function) -> None:
     planned_for = table.at(THREADS).load()
     with fn.when(planned_for.ne(0) & planned_for.ne(table.at(POOL).load("ptr").at(native_pool.WANTED).load())):
         fn.ret(call_instead(count))
-    frame_bytes = (table.at(SLOT_COUNT).load() + frames.SLOTS) * 8
-    frame = fn.call("PyMem_RawMalloc", [frame_bytes + table.at(ARENA_BYTES).load().max(0) + 64], "ptr")
-    with fn.when(frame.eq(0)):
-        fn.ret(fn.call("PyErr_NoMemory", [], "ptr"))
+    frame = _new_frame(table, lambda: fn.call("PyErr_NoMemory", [], "ptr"))
     slots = frame.at(frames.SLOTS)
-    slots.at(ARENA_SLOT).store((frame.convert("ptrtoint", "i64") + frame_bytes + 63) & -64)
     is_arena_passed, given = table.at(ARENA_BYTES).load().eq(PASSED_IN), count
     count = is_arena_passed.select(count - 1, count)
     with fn.when(is_arena_passed):
         slots.at(ARENA_SLOT).store(array_data(arrays.at(count).load("ptr")))
-    slots.at(PRIVATE_SLOT).store(slots.at(ARENA_SLOT).load())
-    slots.at(ROOT_SLOT).store(frame)
-    slots.at(CONSTANTS_SLOT).store(table.at(CONSTANTS).load())
     with fn.loop(0, count) as index:
         slots.at(index + FIRST_ARRAY_SLOT).store(array_data(arrays.at(index).load("ptr")))
 
@@ -262,12 +301,7 @@ def _define_entry(fn: Function) -> None:
         slots.at(index + count + FIRST_ARRAY_SLOT).store(array_data(array))
         fn.call("PyTuple_SetItem", [results, index, array], "i32")
 
-    scratch = slots.at(ARENA_SLOT).load("ptr") + table.at(SCRATCH).load()
-    frame.at(frames.CALLER_SCRATCH).store(scratch)
-    frame.at(frames.POLL).store(Value(fn, "ptr", 0, "@poll"))
-    frame.at(frames.HOST).store(fn.call("PyTuple_GetItem", [bound, 1], "ptr"))
-    frame.at(frames.FUEL).store(frames.POLL_INTERVAL_NS)
-    frame.at(frames.COUNTERS).store(0)
+    scratch = _fill_frame(table, frame, fn.call("PyTuple_GetItem", [bound, 1], "ptr"))
     if CHECKED:
         frame.at(frames.ARRAYS).store(arrays)
     with fn.when(fn.call("PySet_Size", [table.at(PROFILERS).load("ptr")], "i64").ne(0) & status.load().eq(0)):
