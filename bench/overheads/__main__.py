@@ -2,7 +2,7 @@
 
 import argparse
 
-from bench.overheads import batches, in_numba, crowding, shapes, sizes, starting, tapes, uncompiled
+from bench.overheads import batches, crowding, in_numba, shapes, sizes, starting, tapes, uncompiled
 
 PARTS = {
     "import": starting.imports,
