@@ -105,8 +105,9 @@ REPLACEMENTS = {
     "the other handle": lambda y: y,
     "a copy of it": copy.copy,
     "a pending op": lambda y: y * 2,
-    "a reversed view": lambda y: y[::-1].eval(),
-    "a broadcast": lambda y: nv.broadcast_to(y[0], y.shape).eval(),
+    # A copy of a handle has the view's memory, but no base that an unread write could be meant for.
+    "a reversed view": lambda y: copy.copy(y[::-1].eval()),
+    "a broadcast": lambda y: copy.copy(nv.broadcast_to(y[0], y.shape).eval()),
     "a Param": nv.Param,
     "its export": lambda y: nv.asarray(np.ascontiguousarray(y), copy=False),
 }

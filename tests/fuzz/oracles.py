@@ -8,6 +8,9 @@ import nuvec as nv
 from nuvec._core.base.dtypes import float_info, is_half, is_inexact
 
 _MAX_REFERENCE_SIZE = 40_000  # some references loop in Python
+# NumPy gives a part of the factor, or passes NaN to a LAPACK routine that refuses it. The reference for a dilated
+# input multiplies by the zeros in its gaps.
+_NO_JUDGE_OF_NAN = "linalg.cholesky", "linalg.lstsq", "polyfit", "conv_general"
 
 
 class WrongValue(AssertionError):
@@ -38,7 +41,7 @@ def agrees_with_numpy(row, operands, results):
     is_exact = not row.tolerance and all(x.dtype.kind != "c" for x in args)
     if any(x.size > _MAX_REFERENCE_SIZE for x in args):
         return False
-    if row.op == "linalg.cholesky" and not np.isfinite(wide(args[0])).all():  # NumPy gives a part of the factor
+    if row.op in _NO_JUDGE_OF_NAN and not all(np.isfinite(wide(x)).all() for x in args):
         return False
     if row.op == "linalg.lu" and not args[0].size:  # for an empty batch, SciPy leaves the pivots no length
         return False

@@ -11,6 +11,7 @@ from nuvec._core.base.interrupts import completed
 from nuvec._core.base.iterators import reachable
 from nuvec._core.graph.node import Node
 from nuvec._frontend.arrays.array import Array, Param
+from nuvec._frontend.arrays.unread_writes import used
 from nuvec._frontend.trees import commits
 from nuvec._frontend.trees.flat import Container, Flattener, Structure, build, handles, object_paths, parts_of, shown
 from nuvec._frontend.trees.kinds import Keys, Kind, kind_of
@@ -25,6 +26,7 @@ class Changes(NamedTuple):
     frozen: Sequence[tuple[int, bool]]
     leaf_count: int
     marks: Sequence[Any] = ()  # of the new leaves
+    read: Sequence[int] = ()  # the handles that were read after their last write, which decides a view's write
 
     def numbers(self) -> list[int]:
         return [*self.written, *(number for number, _ in (*self.refilled, *self.frozen))]
@@ -43,6 +45,8 @@ class Changes(NamedTuple):
             for number, node in zip(self.written, nodes, strict=False):
                 if isinstance(objects[number], Array):  # else it became an array only on the way in
                     objects[number]._write(node)
+            for number in self.read:
+                used(objects[number])
             for (number, container), values in zip(self.refilled, contents, strict=True):
                 container.kind.refill(objects[number], container.keys, values)
             for number, flag in self.frozen:

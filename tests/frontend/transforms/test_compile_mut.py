@@ -368,3 +368,31 @@ def test_a_whole_training_loop_may_be_one_step():
     for _ in range(CALLS):
         assert_same(step(state, xs, ys), nv.stack([train(plain, x, y) for x, y in zip(xs, ys, strict=True)]))
     assert_same(state, plain)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, nv.compile_mut])
+def test_a_write_to_a_view_stays_there_only_if_the_step_reads_it(transform):
+    @transform
+    def clear(row, reads):
+        row[0] = 0.0
+        return row.sum() if reads else None
+
+    for _ in range(3):
+        x = nv.ones((2, 2))
+        assert clear(x[0], True).item() == 1
+        clear(x[1], False)
+        assert x.tolist() == [[1, 1], [0, 1]]
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, nv.compile_mut])
+def test_a_step_that_reads_the_base_instead_of_the_written_view_raises(transform):
+    @transform
+    def step(state):
+        state["row"][0] = 0.0
+        state["row"] = state["whole"].sum(0)
+
+    state = {"whole": (x := nv.ones((2, 2))), "row": x[0]}
+    with pytest.raises(nv.Error, match="not read again"):
+        step(state)
+        x.tolist()
+    assert x.tolist() == [[1, 1], [1, 1]]

@@ -61,8 +61,16 @@ class Recorder:
         self.inputs: dict[int, tuple[Handle, Node]] = {}  # by the handle's id
         self.arguments: dict[int, Node] = {}  # the placeholders of the arguments, likewise
         self.writes: dict[int, tuple[Handle, Node]] = {}
+        self._last_read: dict[int, Node] = {}
 
     def read(self, handle: Handle) -> Node:
+        node = self._last_read[id(handle)] = self._node_of(handle)
+        return node
+
+    def was_read_as_it_is(self, item: Any) -> bool:
+        return isinstance(item, Handle) and self._last_read.get(id(item)) is self.latest(item)
+
+    def _node_of(self, handle: Handle) -> Node:
         if getattr(handle, "_born", 0) > self.scope.start or handle._node.error is not None:
             return handle._node
         known = self.writes.get(id(handle)) or self.inputs.get(id(handle))
@@ -160,7 +168,8 @@ class Trace:
             mark_as_parameters(own for own, copy in zip(call.objects, objects, strict=True) if is_parameter(copy))
             self.result, self.result_leaves = result.structure, len(result.leaves)
             self.changes, changed = watch.changes(call.op_name)
-            self.changes = self.changes._replace(marks=list(map(bool, self.changes.marks)))
+            read = [n for n, x in enumerate(objects) if self.changes.written and recorder.was_read_as_it_is(x)]
+            self.changes = self.changes._replace(marks=list(map(bool, self.changes.marks)), read=read)
             self.result_marks = list(map(bool, result.marks()))
             numbered = enumerate(marks, call.named_leaves)
             # The leaves with no axes for which it mattered whether `+=` changes them in place.
