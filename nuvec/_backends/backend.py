@@ -99,9 +99,7 @@ def check_njit_kernel(kernel: UserKernel, inputs: Sequence[Type], outputs: Seque
 def numba_function(*args: Any) -> Any:
     """See `for_numba`."""
     with fork.lock:
-        from nuvec._backends.cpu import for_numba
-
-        return for_numba.numba_function(*args)
+        return imported("nuvec._backends.cpu.for_numba").numba_function(*args)
 
 
 def njit_kernel_results(kernel: UserKernel, inputs: Sequence[Type]) -> tuple[Sequence[Any], bool]:

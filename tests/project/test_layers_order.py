@@ -105,7 +105,7 @@ def test_the_cpu_uses_only_numbas_public_modules():
                 used |= {f"{node.module}.{alias.name}" for alias in node.names}
             elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
                 used.add(f"{node.value.id}.{node.attr}")
-    public = "carray cfunc config extending.intrinsic from_dtype int64 jit njit types void"
+    public = "TypingError carray cfunc config extending.intrinsic from_dtype int64 jit njit types void"
     assert {name.removeprefix("numba.") for name in used if name.startswith("numba.")} <= set(public.split())
     assert "numba.njit" in used
 

@@ -10,8 +10,6 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.errors import TypingError
 from numba.extending import intrinsic
 
 from nuvec._backends.cpu.program import standalone
@@ -65,6 +63,11 @@ def _call(context: Any, builder: Any, address: int, result: Any, args: Sequence[
     return builder.call(builder.bitcast(_address(context, builder, address), signature.as_pointer()), args)
 
 
+def _on_stack(builder: Any, element: Any, count: int = 1) -> Any:
+    with builder.goto_entry_block():  # or a loop that it is inlined into would grow the stack
+        return builder.alloca(element, count)
+
+
 def _python(name: str) -> int:
     return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
 
@@ -74,8 +77,8 @@ def _keep_if_lost(typing: Any, table: Any, number: Any, culprit: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         words = builder.bitcast(_address(context, builder, _lost.words.ctypes.data), _WORD.as_pointer())
         thread = _call(context, builder, _python("PyGILState_GetThisThreadState"), _POINTER, [])
-        with builder.if_then(cgutils.is_null(builder, thread)):
-            is_first = cgutils.is_null(builder, builder.atomic_rmw("xchg", words, _WORD(1), "seq_cst"))
+        with builder.if_then(builder.icmp_unsigned("==", thread, _POINTER(None))):
+            is_first = builder.icmp_unsigned("==", builder.atomic_rmw("xchg", words, _WORD(1), "seq_cst"), _WORD(0))
             with builder.if_then(is_first):
                 for place, word in enumerate(args, 1):
                     builder.store(word, builder.gep(words, [_WORD(place)]))
@@ -115,7 +118,7 @@ def _type_check(name: str, inputs: Sequence[Type], labels: Sequence[str]) -> Any
     def check(typing: Any, given: Any) -> Any:
         for own, wanted, label in zip(given, inputs, labels, strict=True):
             if not _fits(own, wanted):
-                raise TypingError(f"{name} was compiled for {wanted} as {label}, not for {own}")
+                raise numba.TypingError(f"{name} was compiled for {wanted} as {label}, not for {own}")
         return types.none(given), lambda context, *_: context.get_dummy_value()
 
     return intrinsic(check)
@@ -128,14 +131,14 @@ def _runner(table: int, fixed: NumpyArray, count: int) -> Any:
         result = types.Tuple([types.int64, types.int64, *given.types[count:]])
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            values = cgutils.unpack_tuple(builder, args[0])
-            pointers, culprit = cgutils.alloca_once(builder, _POINTER, len(values)), cgutils.alloca_once(builder, _WORD)
+            values = [builder.extract_value(args[0], place) for place in range(len(given))]
+            pointers, culprit = _on_stack(builder, _POINTER, len(values)), _on_stack(builder, _WORD)
             cells = {}
             for place, (own, value) in enumerate(zip(given, values, strict=True)):
                 if isinstance(own, types.Array):
                     data = context.make_array(own)(context, builder, value).data
                 else:
-                    data = cells[place] = cgutils.alloca_once(builder, context.get_data_type(own))
+                    data = cells[place] = _on_stack(builder, context.get_data_type(own))
                     context.pack_value(builder, own, value, data)
                 builder.store(builder.bitcast(data, _POINTER), builder.gep(pointers, [_WORD(place)]))
             words = [_address(context, builder, table), _address(context, builder, fixed.ctypes.data)]
