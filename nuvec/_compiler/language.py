@@ -106,7 +106,7 @@ class Kernel:
     code: tuple[Instr, ...]
     ordered_axes: int = 0
 
-    @functools.cached_property
+    @functools.cached_property  # attrs makes this one a slot, with no lock
     def accessed(self) -> list[list[int]]:
         """The operands that it loads, and those that it stores."""
         return [[instr.attr for instr in self.code if instr.op == op] for op in ("load", "store")]

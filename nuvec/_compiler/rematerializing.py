@@ -44,9 +44,8 @@ def _replay(tape: Tape, inputs: Nodes) -> Nodes:
     shrunk: dict[int, int] = {}  # the same product, for a matmul of scores and its views
 
     def value(variable: int) -> Node:
-        if (
-            node := values[variable]
-        ).prim is BROADCAST and node.type.estimated.nbytes >= _MIN_BYTES:  # lest the passes share it
+        node = values[variable]
+        if node.prim is BROADCAST and node.type.estimated.nbytes >= _MIN_BYTES:  # lest the passes share it
             return connect(BROADCAST, node.inputs, node.params, node.type)
         if variable not in scores or scores[variable][0] not in finished:
             return node

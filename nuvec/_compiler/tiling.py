@@ -155,8 +155,10 @@ def _cuts(chain: Tape) -> list[_Cut]:
             most = min(
                 [*estimates(extents), *(m // max(_MIN_ROWS, 4 * min(depth, n)) for (*_, m, n), depth in by_rows)]
             )
-            choose = _symbolic_parts if is_symbolic(tuple(extents)) else _parts
-            cut = _Cut(axes, *choose(extents, min(wanted, most), most))
+            if is_symbolic(tuple(extents)):
+                cut = _Cut(axes, *_symbolic_parts(extents, min(wanted, most), most))
+            else:
+                cut = _Cut(axes, _parts(extents, min(wanted, most), most))
             if estimate(cut.parts) > 1:
                 cuts.append(cut)
                 wanted //= estimate(cut.parts)
@@ -172,13 +174,13 @@ def _symbolic_parts(extents: set[int], wanted: int, most: int) -> tuple[int, int
     return shortest if is_cut else 1, 0
 
 
-def _parts(extents: set[int], wanted: int, most: int) -> tuple[int]:
+def _parts(extents: set[int], wanted: int, most: int) -> int:
     """About as many as wanted. Unequal parts need padding, which a reshape that merges axes rules out."""
     common, fewer, more = gcd(*extents), range(wanted, wanted // 2, -1), range(wanted + 1, min(2 * wanted, most) + 1)
     for parts in list(fewer) + list(more):
         if common % parts == 0:
-            return (parts,)
-    return (ceil_div(common, ceil_div(common, wanted)) if wanted and len(extents) == 1 else 1,)
+            return parts
+    return ceil_div(common, ceil_div(common, wanted)) if wanted and len(extents) == 1 else 1
 
 
 def _links(tape: Tape, path: Path = (), *, contracts: bool = False) -> Iterator[Link]:

@@ -12,7 +12,7 @@ from nuvec._core.base.context import context
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
 from nuvec._core.base.layout import Shape
 from nuvec._core.base.sizes import MIN_SYMBOL, Guard, Symbols
-from nuvec._core.graph.node import BY_GRADIENT, Node
+from nuvec._core.graph.node import BY_GRADIENT, Node, with_sizes
 from nuvec._core.graph.scope import VARIABLES
 from nuvec._core.graph.tape import Tape
 from nuvec._frontend.arrays.array import Array, Param, wrap
@@ -26,7 +26,7 @@ from nuvec.autograd.leaves import Leaf
 from nuvec.autograd.saved import container
 from nuvec.autograd.saved.bodies import described
 from nuvec.autograd.saved.formulas import Writer
-from nuvec.autograd.saved.variants import MAX_VARIANTS, Sizes, Variant, Variants, with_sizes
+from nuvec.autograd.saved.variants import MAX_VARIANTS, Sizes, Variant, Variants
 
 Move: TypeAlias = tuple[int, int]  # a free axis, and a new size for it
 

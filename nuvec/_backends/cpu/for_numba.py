@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from nuvec._backends.cpu.program import standalone
 from nuvec._backends.cpu.runtime.binding import driver
 from nuvec._compiler.language import Callback, Foreign, Plan, all_steps
 from nuvec._compiler.planner import make_plan
-from nuvec._core.base.cpython import keep_forever
+from nuvec._core.base.cpython import keep_forever, python_address
 from nuvec._core.base.dtypes import NumpyArray, is_integer
 from nuvec._core.base.errors import Failure, InvalidValueError, OutOfMemoryError
 from nuvec._core.graph.node import Type
@@ -68,22 +67,18 @@ def _on_stack(builder: Any, element: Any, count: int = 1) -> Any:
         return builder.alloca(element, count)
 
 
-def _python(name: str) -> int:
-    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
-
-
 @intrinsic  # type: ignore[untyped-decorator]
 def _keep_if_lost(typing: Any, table: Any, number: Any, culprit: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         words = builder.bitcast(_address(context, builder, _lost.words.ctypes.data), _WORD.as_pointer())
-        thread = _call(context, builder, _python("PyGILState_GetThisThreadState"), _POINTER, [])
+        thread = _call(context, builder, python_address("PyGILState_GetThisThreadState"), _POINTER, [])
         with builder.if_then(builder.icmp_unsigned("==", thread, _POINTER(None))):
             is_first = builder.icmp_unsigned("==", builder.atomic_rmw("xchg", words, _WORD(1), "seq_cst"), _WORD(0))
             with builder.if_then(is_first):
                 for place, word in enumerate(args, 1):
                     builder.store(word, builder.gep(words, [_WORD(place)]))
-                pending = [_address(context, builder, x) for x in (_python("PyObject_IsTrue"), id(_lost))]
-                _call(context, builder, _python("Py_AddPendingCall"), ir.IntType(32), pending)
+                pending = [_address(context, builder, x) for x in (python_address("PyObject_IsTrue"), id(_lost))]
+                _call(context, builder, python_address("Py_AddPendingCall"), ir.IntType(32), pending)
         return context.get_dummy_value()
 
     return types.none(types.int64, types.int64, types.int64), generate

@@ -72,6 +72,11 @@ def python_api(name: str, result: Any, *params: Any) -> Callable[..., Any]:
     return ctypes.PYFUNCTYPE(result, *params)((name, ctypes.pythonapi))
 
 
+def python_address(name: str) -> int:
+    """That of a function of Python's C API, for native code to call."""
+    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+
+
 keep_forever = python_api("Py_IncRef", None, ctypes.py_object)
 capsule_name = python_api("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)
 capsule_pointer = python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)

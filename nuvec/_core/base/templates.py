@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 _PLAIN = frozenset([int, float, bool, str, bytes, type(None)])
 _CONSTANT = np.dtype, Device, enum.Enum, type, range
-_UNDEFINED = ArithmeticError, ValueError, TypeError  # what a number raises for sizes that it was not made for
+UNDEFINED = ArithmeticError, ValueError, TypeError  # what a number raises for sizes that it was not made for
 
 
 class _Program:
@@ -40,7 +40,7 @@ class _Program:
     def __init__(self, symbols: Symbols) -> None:
         self.lines: list[str] = []
         self._symbols, self._functions = symbols, list[str]()
-        self._names: dict[str, Any] = {"UNDEFINED": _UNDEFINED}
+        self._names: dict[str, Any] = {"UNDEFINED": UNDEFINED}
         self._done = set(range(len(symbols.sizes)))
 
     def name(self, x: Any) -> str:

@@ -73,6 +73,15 @@ class Type(NamedTuple):
         return f"{self.dtype} {self.shape}" + ("" if self.device is CPU else f" on {self.device}")
 
 
+def with_sizes(types: Sequence[Type], axes: Sequence[Shape], sizes: Sequence[int]) -> list[Type]:
+    """Each of the `axes` is a type's place and one of its axes."""
+    given = dict(zip(axes, sizes, strict=True))
+    return [
+        x.with_shape([given.get((place, axis), size) for axis, size in enumerate(x.shape)])
+        for place, x in enumerate(types)
+    ]
+
+
 class Origin(NamedTuple):
     """Where an op came from. Only ops made inside `nv.debug.nans()` have one."""
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from nuvec._core.graph.primitive import Nodes
     from nuvec._core.graph.tape import Equation
 
-FILE_ELEMENTS, FILE_AXES, _MAX_TEXT = 1 << 32, 32, 1000
+FILE_ELEMENTS, FILE_AXES, FILE_TEXT = 1 << 32, 32, 1000
 DTYPES = (*(dtype.name for dtype in dtypes.IN_NUMPY), "bfloat16")  # names, so that `ml_dtypes` is not imported
 
 
@@ -120,7 +120,7 @@ class Fields:
 
     def text(self, name: str) -> str:
         value: str = self.take(name, str)
-        require(len(value) <= _MAX_TEXT, f"'{name}' is past the limit of {_MAX_TEXT} characters")
+        require(len(value) <= FILE_TEXT, f"'{name}' is past the limit of {FILE_TEXT} characters")
         return value
 
     def choice(self, name: str, options: Collection[str]) -> str:

@@ -14,12 +14,11 @@ import numpy as np
 
 from nuvec._core.base import dtypes
 from nuvec._core.base.sizes import MIN_SYMBOL, SIGNS, SYMBOLIC, Guard, Symbolic, Symbols, formula, plain
-from nuvec._core.base.templates import guard_source
-from nuvec._core.graph.schema import DTYPES, Fields, require
+from nuvec._core.base.templates import UNDEFINED, guard_source
+from nuvec._core.graph.schema import DTYPES, FILE_TEXT, Fields, require
 from nuvec._core.primitives.sources import hex_bits
 
-_MAX_BITS, _MAX_TEXT = 256, 1000
-_UNDEFINED = ArithmeticError, ValueError, TypeError
+_MAX_BITS = 256
 
 
 def _bounded(function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
@@ -93,7 +92,7 @@ class Writer:
         is_of_type = guard.relation is isinstance
         name, bound = ("is", guard.bound.__name__) if is_of_type else (_NAMES[guard.relation], guard.bound)
         text = guard_source(guard, formula(guard.subject), bound if is_of_type else repr(bound))
-        return {"test": self._added(name, self.written(guard.subject), bound), "text": text[:_MAX_TEXT]}
+        return {"test": self._added(name, self.written(guard.subject), bound), "text": text[:FILE_TEXT]}
 
     def _added(self, *entry: Any) -> dict[str, int]:
         self.formulas.append(list(entry))
@@ -153,7 +152,7 @@ def _result(name: str, args: Sequence[Any]) -> Any:
         return None
     try:
         value = _FUNCTIONS[name](*args)
-    except _UNDEFINED:
+    except UNDEFINED:
         return None
-    is_large = (type(value) is int and value.bit_length() > _MAX_BITS) or (type(value) is str and value[_MAX_TEXT:])
+    is_large = (type(value) is int and value.bit_length() > _MAX_BITS) or (type(value) is str and value[FILE_TEXT:])
     return None if is_large or type(value) is complex else value

@@ -9,9 +9,8 @@ from typing import Any, TypeAlias
 from nuvec._core.base.errors import FileError, InvalidValueError
 from nuvec._core.base.layout import Shape
 from nuvec._core.base.sizes import plain
-from nuvec._core.graph.node import Type
+from nuvec._core.graph.node import with_sizes
 from nuvec._core.graph.schema import Fields, require, require_size
-from nuvec._frontend.trees.statics import FixedCallable
 from nuvec.autograd.blueprint import Blueprint, Port
 from nuvec.autograd.saved.formulas import evaluated, filled
 
@@ -41,7 +40,7 @@ class Variant:
         return filled(self._contents, evaluated(self._formulas, sizes))
 
 
-class Variants(FixedCallable):
+class Variants:
     """`axes` has an input's place and one of its axes. Blueprints are put in the mode `training`, unless it is None."""
 
     def __init__(
@@ -108,11 +107,3 @@ class Variants(FixedCallable):
         blueprint = blueprint if self.training is None else blueprint.in_mode(self.training)
         blueprint.variants = self
         return blueprint
-
-
-def with_sizes(types: Sequence[Type], axes: Sequence[Shape], sizes: Sequence[int]) -> list[Type]:
-    given = dict(zip(axes, sizes, strict=True))
-    return [
-        x.with_shape([given.get((place, axis), size) for axis, size in enumerate(x.shape)])
-        for place, x in enumerate(types)
-    ]

@@ -17,7 +17,7 @@ from nuvec._backends.cpu.ir import Module
 from nuvec._backends.cpu.loader import routine
 from nuvec._backends.cpu.runtime.frame import Call, KernelBuilder, resolve
 from nuvec._compiler.language import CustomCall, View
-from nuvec._core.base.cpython import keep_forever, python_api
+from nuvec._core.base.cpython import capsule_name, capsule_pointer, keep_forever
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.forks import register_at_fork
 from nuvec._core.base.lazy import imported
@@ -30,8 +30,6 @@ _THREAD_CONTROLS = (
     "flexiblas_{}_num_threads",
     "bli_thread_{}_num_threads",
 )
-_capsule_name = python_api("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)
-_capsule_pointer = python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 
 _LOCK, _CALLERS, _THREADS_BEFORE, _THREADS = range(4)
 _state = np.array([0, 0, 0, 1], np.int64)
@@ -45,7 +43,7 @@ def set_threads(count: int) -> None:
 
 def _address(name: str) -> int:
     capsule = imported("scipy.linalg.cython_lapack").__pyx_capi__[name]
-    return int(_capsule_pointer(capsule, _capsule_name(capsule)))
+    return int(capsule_pointer(capsule, capsule_name(capsule)))
 
 
 def _libraries() -> Iterator[Any]:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from nuvec._backends.cpu.loader import link
 from nuvec._backends.cpu.runtime import native_direct, native_driver
-from nuvec._core.base.cpython import array_constructor, keep_forever, python_api
+from nuvec._core.base.cpython import array_constructor, keep_forever, python_address, python_api
 from nuvec._core.base.dtypes import NumpyArray
 
 Native: TypeAlias = Callable[..., tuple[NumpyArray, ...]]
@@ -26,7 +26,7 @@ _new_builtin = python_api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p
 
 
 def _python_symbols(names: Iterable[str]) -> dict[str, int]:
-    return {name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in names}
+    return {name: python_address(name) for name in names}
 
 
 def _yield_address() -> int:

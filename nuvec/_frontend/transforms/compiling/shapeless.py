@@ -15,7 +15,7 @@ from nuvec._core.base.layout import Shape
 from nuvec._core.base.sizes import MIN_SYMBOL, Symbols, plain
 from nuvec._core.base.templates import Template, are_symbol_values, guard_test
 from nuvec._core.control.loop import all_equations
-from nuvec._core.graph.node import Type
+from nuvec._core.graph.node import Type, with_sizes
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.tape import Tape
 from nuvec._frontend.arrays.array import Array, Param
@@ -67,11 +67,7 @@ class ShapelessTrace(Trace):
         self.sized_leaves = sorted({place for place, _ in self._axes})
         names = [f"{paths[place]}.shape[{axis}]" for place, axis in self._axes]
         with Symbols([types[place].shape[axis] for place, axis in self._axes], names, "trace") as symbols:
-            sizes = dict(zip(self._axes, symbols.sizes, strict=True))
-            given = [
-                x.with_shape([sizes.get((place, axis), size) for axis, size in enumerate(x.shape)])
-                for place, x in enumerate(types)
-            ]
+            given = with_sizes(types, self._axes, symbols.sizes)
             super().__init__(f, call, given[call.named_leaves :], symbols)
             self.tapes = Template(self.tape, symbols, (Primitive,))
             self._fix_what_python_keeps(symbols)

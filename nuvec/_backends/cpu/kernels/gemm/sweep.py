@@ -27,9 +27,8 @@ _FEW_VECTORS, _MAX_VECTORS = 16, 32
 def is_swept(p: Product) -> bool:
     """Whether the time goes into reading a large B, with long contiguous rows, from memory."""
     is_long = p.b_column == p.itemsize and estimate(p.n) * p.itemsize >= 2 * _SHORTEST_RUN_BYTES
-    most = (
-        _FEW_VECTORS if estimate(p.b_step) % 4096 else _MAX_VECTORS
-    )  # tiles would find such rows crowded in a few cache sets
+    # Tiles would find rows that are whole pages apart crowded in a few cache sets.
+    most = _FEW_VECTORS if estimate(p.b_step) % 4096 else _MAX_VECTORS
     if p.b_prologue:  # tiles would not repay packing it
         return p.b_column == p.itemsize and p.m <= most and not p.b_prologue.groups
     return is_long and estimate(p.k * p.n) * p.itemsize >= STREAMED_BYTES and p.m <= most
