@@ -7,6 +7,7 @@ from nuvec.nn import init, losses
 from nuvec.nn.activation_layers import *
 from nuvec.nn.activations import *
 from nuvec.nn.attention import MultiHeadAttention, scaled_dot_product_attention
+from nuvec.nn.cells import GRUCell, LSTMCell, RNNCell
 from nuvec.nn.convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from nuvec.nn.dropout import Dropout, Dropout2d, Dropout3d
 from nuvec.nn.gradients import value_and_grad
@@ -45,15 +46,16 @@ else:
 __all__ = [
     "CELU", "ELU", "GELU", "GLU", "GRU", "LSTM", "RNN", "SELU", "ALiBi", "AvgPool1d", "AvgPool2d", "AvgPool3d",
     "BatchNorm", "Bilinear", "Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d",
-    "Dropout", "Dropout2d", "Dropout3d", "Embedding", "GroupNorm", "HardShrink", "HardTanh", "Hardswish", "Identity",
-    "InstanceNorm", "KVCache", "LayerNorm", "LeakyReLU", "Linear", "LoRA", "LogSigmoid", "LogSoftmax", "MaxPool1d",
-    "MaxPool2d", "MaxPool3d", "Mish", "Module", "MultiHeadAttention", "PReLU", "QuantizedEmbedding", "QuantizedLinear",
-    "RMSNorm", "ReLU", "ReLU2", "ReLU6", "RoPE", "Sequential", "SiLU", "Sigmoid", "SinusoidalPositionalEncoding",
-    "Softmax", "Softmin", "Softplus", "Softshrink", "Softsign", "Step", "Tanh", "Transformer", "TransformerDecoder",
-    "TransformerDecoderLayer", "TransformerEncoder", "TransformerEncoderLayer", "Upsample", "average_gradients", "celu",
-    "elu", "gelu", "gelu_approx", "gelu_fast_approx", "glu", "hard_shrink", "hard_tanh", "hardswish", "init",
-    "leaky_relu", "log_sigmoid", "log_softmax", "losses", "mish", "prelu", "quantize", "relu", "relu2", "relu6",
-    "scaled_dot_product_attention", "selu", "sigmoid", "silu", "softmax", "softmin", "softplus", "softshrink",
-    "softsign", "step", "tanh", "value_and_grad",
+    "Dropout", "Dropout2d", "Dropout3d", "Embedding", "GRUCell", "GroupNorm", "HardShrink", "HardTanh", "Hardswish",
+    "Identity", "InstanceNorm", "KVCache", "LSTMCell", "LayerNorm", "LeakyReLU", "Linear", "LoRA", "LogSigmoid",
+    "LogSoftmax", "MaxPool1d", "MaxPool2d", "MaxPool3d", "Mish", "Module", "MultiHeadAttention", "PReLU",
+    "QuantizedEmbedding", "QuantizedLinear", "RMSNorm", "RNNCell", "ReLU", "ReLU2", "ReLU6", "RoPE", "Sequential",
+    "SiLU", "Sigmoid", "SinusoidalPositionalEncoding", "Softmax", "Softmin", "Softplus", "Softshrink", "Softsign",
+    "Step", "Tanh", "Transformer", "TransformerDecoder", "TransformerDecoderLayer", "TransformerEncoder",
+    "TransformerEncoderLayer", "Upsample", "average_gradients", "celu", "elu", "gelu", "gelu_approx",
+    "gelu_fast_approx", "glu", "hard_shrink", "hard_tanh", "hardswish", "init", "leaky_relu", "log_sigmoid",
+    "log_softmax", "losses", "mish", "prelu", "quantize", "relu", "relu2", "relu6", "scaled_dot_product_attention",
+    "selu", "sigmoid", "silu", "softmax", "softmin", "softplus", "softshrink", "softsign", "step", "tanh",
+    "value_and_grad",
 ]  # fmt: skip
 __dir__ = __all__.copy

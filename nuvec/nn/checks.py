@@ -6,8 +6,11 @@ import math
 import numbers
 from typing import Any
 
-from nuvec._core.base.dtypes import DType, float32, is_float, is_half
-from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.base.dtypes import DType, float32, int64, is_float, is_half, is_integer
+from nuvec._core.base.errors import Failure, InvalidTypeError, InvalidValueError, user_line
+from nuvec._core.base.layout import Shape
+from nuvec._core.base.sizes import deferred
+from nuvec._core.primitives import elementwise as ew
 from nuvec._frontend.arrays.arguments import as_dtype, as_int
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.operands import as_node
@@ -59,3 +62,16 @@ def require_features(x: Array, count: int) -> None:
 def require_unstacked(weight: Array, rank: int) -> None:
     if weight.ndim != rank:
         raise InvalidValueError("", f"a weight has shape {weight.shape}; call a stacked model under nv.vmap")
+
+
+def checked_lengths(op_name: str, what: str, given: ArrayLike, shape: Shape, most: int, like: Array) -> Array:
+    """One length for each sequence, as int64. They fail when they are computed if one is not from 0 to `most`."""
+    lengths = wrap(as_node(given, None, like.device))
+    if not is_integer(lengths.dtype):
+        raise InvalidTypeError("", f"{what} must be integers, not {lengths.dtype}")
+    if lengths.shape != shape:
+        raise InvalidValueError("", f"{what} needs shape {shape}, one for each sequence, not {lengths.shape}")
+    lengths = lengths.astype(int64)
+    template = deferred("{} must be from 0 to the padded length {}, but one is {{}}".format, what, most)
+    is_valid, failure = (lengths >= 0) & (lengths <= most), Failure(InvalidValueError, op_name, template, user_line())
+    return wrap(ew.check(lengths._read(), is_valid._read(), lengths._read(), failure))

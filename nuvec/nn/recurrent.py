@@ -1,74 +1,111 @@
-"""Recurrent layers. They take (..., length, input_size) and give their state at every step, (..., length, hidden_size).
+"""Recurrent layers. One product projects a layer's whole input, and one `scan` runs each direction.
 
-One product projects the whole input before the loop, and a state that is not given starts at zero.
+A layer's own weights are those of its first level going forward. `reverse` holds the other direction, and `above` the
+further levels, each as a layer of the same kind.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias, overload
 
-from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
-from nuvec._core.primitives.views import broadcast_into
+from nuvec._core.base.errors import InvalidValueError
 from nuvec._frontend import ops
-from nuvec._frontend.arrays.array import Array, ArrayLike, Param, wrap
+from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import errors_of, named_op
-from nuvec._frontend.arrays.operands import as_node
 from nuvec._frontend.transforms.loops import scan
-from nuvec._frontend.trees.fields import define
-from nuvec.nn.checks import float_dtype, layer_input, positive_size, require_features
-from nuvec.nn.init import fan_in_param
-from nuvec.nn.linear import affine
-from nuvec.nn.module import Module
+from nuvec._frontend.trees.fields import define, field
+from nuvec.nn.cells import Elman, Gated, LongShortTerm, States, both_states, unpackable
+from nuvec.nn.checks import checked_lengths, fraction, layer_input, positive_size, require_features
+from nuvec.nn.dropout import Dropout
 
-States: TypeAlias = tuple[Array, ...]
-
-
-def _weights(
-    name: str, gates: int, input_size: int, hidden_size: int, bias: bool, dtype: Any
-) -> tuple[Param, Param, Param | None]:
-    """For the input, for the state, and the bias, each with the gates stacked along its first axis."""
-    with errors_of(name):
-        inputs, size = positive_size(input_size, "input_size"), positive_size(hidden_size, "hidden_size")
-        dtype = float_dtype(dtype)
-        if bias not in (True, False, None):
-            raise InvalidTypeError("", f"bias must be a bool, not {bias!r}; for more layers, make more of these")
-    rows = gates * size
-    for_input, for_state = fan_in_param((rows, inputs), size, dtype), fan_in_param((rows, size), size, dtype)
-    return for_input, for_state, fan_in_param((rows,), size, dtype) if bias else None
+Layer: TypeAlias = "RNN | GRU | LSTM"
+Start: TypeAlias = "ArrayLike | None"
+Pair: TypeAlias = tuple[Array, Array]
 
 
-def _unrolled(
-    cell: Callable[..., States], x: ArrayLike, weight: Array, bias: Array | None, size: int, *starts: ArrayLike | None
-) -> States:
-    """The history of each state under `cell(projected_input, *states)`."""
+def _extend(layer: Any, make: Callable[..., Any], num_layers: int, bidirectional: bool, dropout: float) -> None:
+    """`make(input_size, **options)` gives another layer of one level."""
+    with errors_of(type(layer).__name__):
+        depth, share = positive_size(num_layers, "num_layers"), fraction(dropout, "dropout")
+    inputs, size = (weight.shape[-1] for weight in layer._weights()[:2])
+    layer.reverse = make(inputs) if bidirectional else None
+    layer.above = [make(2 * size if bidirectional else size, bidirectional=bidirectional) for _ in range(depth - 1)]
+    layer.dropout = Dropout(share) if share and depth > 1 else None
+
+
+def _by_direction(start: Start, count: int, sequence: Array) -> list[Start]:
+    """A first state, for each of the `count` directions of all levels."""
+    if start is None:
+        return [None] * count
+    state = layer_input(start, sequence)
+    if state.ndim == sequence.ndim and state.shape[0] == count:
+        return list(ops.unstack(state))
+    if count > 1 and state.ndim:
+        wanted = f"(layers * directions, ..., hidden_size), here {sequence.ndim} axes with {count} first"
+        raise InvalidValueError("", f"a first state must be {wanted}, but its shape is {state.shape}")
+    return [start] * count
+
+
+def _scanned(
+    layer: Layer, rows: Array, starts: Sequence[Start], is_valid: Array | None, reverse: bool
+) -> tuple[States, States]:
+    """The last states and their histories, for one direction. Time is the first axis."""
+    projected = layer._projected(rows)
+
+    def advance(states: States, step: tuple[Array, Array | None]) -> tuple[States, States]:
+        new = layer._step(step[0], *states)
+        if step[1] is None:
+            return new, new
+        kept = tuple(ops.where(step[1], after, before) for after, before in zip(new, states, strict=True))
+        return kept, kept
+
+    first = layer._states(starts, projected.shape[1:-1], projected)
+    last, histories = scan(advance, first, (projected, is_valid), reverse=reverse)
+    return last, histories if is_valid is None else tuple(ops.where(is_valid, history, 0) for history in histories)
+
+
+def _run(layer: Layer, x: ArrayLike, starts: Sequence[Start], lengths: ArrayLike | None, return_state: bool) -> Any:
+    weight = layer._weights()[0]
     sequence = layer_input(x, weight)
     require_features(sequence, weight.shape[-1])
     if sequence.ndim < 2:
         raise InvalidValueError("", f"the input must be (..., length, features), but its shape is {sequence.shape}")
-    projected = affine(ops.moveaxis(sequence, -2, 0), weight, bias)
-    nodes = [as_node(0 if start is None else start, projected.dtype, projected.device) for start in starts]
-    first = tuple(wrap(broadcast_into(node, (*sequence.shape[:-2], size))) for node in nodes)
+    rows, is_valid = ops.moveaxis(sequence, -2, 0), None
+    if lengths is not None:
+        ends = checked_lengths(type(layer).__name__, "lengths", lengths, sequence.shape[:-2], rows.shape[0], rows)
+        is_valid = ops.arange(rows.shape[0], device=rows.device).reshape(-1, *[1] * (rows.ndim - 1)) < ends[..., None]
+        rows = ops.where(is_valid, rows, 0)  # a NaN in the padding would reach the weights' gradients
+    levels = [[level] if level.reverse is None else [level, level.reverse] for level in (layer, *layer.above)]
+    firsts = zip(*(_by_direction(start, sum(map(len, levels)), sequence) for start in starts), strict=True)
+    lasts: list[States] = []
+    for depth, directions in enumerate(levels):
+        rows = layer.dropout(rows) if depth and layer.dropout is not None else rows
+        runs = [_scanned(each, rows, next(firsts), is_valid, way == 1) for way, each in enumerate(directions)]
+        lasts += [last for last, _ in runs]
+        sides = zip(*(history for _, history in runs), strict=True)
+        histories = [ops.concat(side, -1) if len(side) > 1 else side[0] for side in sides]
+        rows = histories[0]
+    if not return_state:
+        return _one_or_pair([ops.moveaxis(history, 0, -2) for history in histories])
+    return ops.moveaxis(rows, 0, -2), _one_or_pair([ops.stack(states) for states in zip(*lasts, strict=True)])
 
-    def advance(states: States, row: Array) -> tuple[States, States]:
-        new = cell(row, *states)
-        return new, new
 
-    return tuple(ops.moveaxis(history, 0, -2) for history in scan(advance, first, projected)[1])
+def _one_or_pair(arrays: list[Array]) -> Array | States:
+    return tuple(arrays) if len(arrays) > 1 else arrays[0]
 
 
 @define
-class RNN(Module):
-    """`hidden = nonlinearity(x @ Wxh.T + hidden @ Whh.T + bias)`, by default with tanh.
+class RNN(Elman):
+    """`hidden = nonlinearity(x @ Wxh.T + hidden @ Whh.T + bias)`, by default with tanh. It is used as `GRU` is.
 
     >>> nn.RNN(3, 8)(nv.ones((2, 5, 3))).shape
     (2, 5, 8)
     """
 
-    Wxh: Param
-    Whh: Param
-    bias: Param | None
-    nonlinearity: Callable[[Array], Array]
+    reverse: RNN | None = None
+    above: list[RNN] = field(factory=list)
+    dropout: Dropout | None = None
 
     def __init__(
         self,
@@ -77,71 +114,149 @@ class RNN(Module):
         bias: bool = True,
         nonlinearity: Callable[[Array], Array] | None = None,
         *,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        dropout: float = 0.0,
         dtype: Any = None,
     ) -> None:
-        if not (nonlinearity is None or callable(nonlinearity)):
-            raise InvalidTypeError("RNN", f"nonlinearity must be a function such as nn.relu, not {nonlinearity!r}")
-        self.Wxh, self.Whh, self.bias = _weights("RNN", 1, input_size, hidden_size, bias, dtype)
-        self.nonlinearity = nonlinearity or ops.tanh
+        def make(inputs: int, bidirectional: bool = False) -> RNN:
+            return RNN(inputs, hidden_size, bias, nonlinearity, bidirectional=bidirectional, dtype=dtype)
 
-    @named_op("RNN")
-    def __call__(self, x: ArrayLike, hidden: ArrayLike | None = None) -> Array:
-        return _unrolled(self._cell, x, self.Wxh, self.bias, self.Whh.shape[-1], hidden)[0]
+        super().__init__(input_size, hidden_size, bias, nonlinearity, dtype=dtype)
+        _extend(self, make, num_layers, bidirectional, dropout)
 
-    def _cell(self, projected: Array, hidden: Array) -> States:
-        return (self.nonlinearity(projected + hidden @ self.Whh.T),)
+    @overload
+    def __call__(
+        self, x: ArrayLike, hidden: Start = None, *, lengths: Start = None, return_state: Literal[False] = False
+    ) -> Array: ...
+    @overload
+    def __call__(
+        self, x: ArrayLike, hidden: Start = None, *, lengths: Start = None, return_state: Literal[True]
+    ) -> Pair: ...
+    def __call__(self, x: ArrayLike, hidden: Start = None, *, lengths: Start = None, return_state: bool = False) -> Any:
+        result = named_op("RNN")(_run)(self, x, [hidden], lengths, return_state)
+        return unpackable(result) if return_state else result
 
 
 @define
-class GRU(Module):
+class GRU(Gated):
     """A gated recurrent unit, with gates in the order reset, update, new. `bhn` is inside the reset gate's product.
+
+    It takes (..., length, input_size), and gives the top level's state at every step. If `bidirectional`, the two
+    directions stand side by side on the last axis. `dropout` acts between the `num_layers` levels. A call also takes:
+
+    - `lengths`, of shape (...): the steps past each are padding, which changes no state and gives zeros.
+    - `return_state=True`, for PyTorch's result: the output, and the last states as (layers * directions, ...,
+      hidden_size).
+    - `hidden`, the first states, in that shape. One level in one direction needs no first axis. They default to zeros.
 
     >>> nn.GRU(3, 8)(nv.ones((2, 5, 3))).shape
     (2, 5, 8)
+    >>> gru = nn.GRU(3, 8, num_layers=2, bidirectional=True)
+    >>> output, last = gru(nv.ones((2, 5, 3)), lengths=[5, 3], return_state=True)
+    >>> output.shape, last.shape
+    ((2, 5, 16), (4, 2, 8))
     """
 
-    Wx: Param
-    Wh: Param
-    b: Param | None
-    bhn: Param | None
+    reverse: GRU | None = None
+    above: list[GRU] = field(factory=list)
+    dropout: Dropout | None = None
 
-    def __init__(self, input_size: int, hidden_size: int, bias: bool = True, *, dtype: Any = None) -> None:
-        self.Wx, self.Wh, self.b = _weights("GRU", 3, input_size, hidden_size, bias, dtype)
-        self.bhn = fan_in_param(self.Wh.shape[1:], hidden_size, self.Wh.dtype) if bias else None
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        *,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        dropout: float = 0.0,
+        dtype: Any = None,
+    ) -> None:
+        def make(inputs: int, bidirectional: bool = False) -> GRU:
+            return GRU(inputs, hidden_size, bias, bidirectional=bidirectional, dtype=dtype)
 
-    @named_op("GRU")
-    def __call__(self, x: ArrayLike, hidden: ArrayLike | None = None) -> Array:
-        return _unrolled(self._cell, x, self.Wx, self.b, self.Wh.shape[-1], hidden)[0]
+        super().__init__(input_size, hidden_size, bias, dtype=dtype)
+        _extend(self, make, num_layers, bidirectional, dropout)
 
-    def _cell(self, projected: Array, hidden: Array) -> States:
-        x_reset, x_update, x_new = ops.split(projected, 3, -1)
-        h_reset, h_update, h_new = ops.split(hidden @ self.Wh.T, 3, -1)
-        reset, update = ops.sigmoid(x_reset + h_reset), ops.sigmoid(x_update + h_update)
-        new = ops.tanh(x_new + reset * (h_new if self.bhn is None else h_new + self.bhn))
-        return (new + update * (hidden - new),)
+    @overload
+    def __call__(
+        self, x: ArrayLike, hidden: Start = None, *, lengths: Start = None, return_state: Literal[False] = False
+    ) -> Array: ...
+    @overload
+    def __call__(
+        self, x: ArrayLike, hidden: Start = None, *, lengths: Start = None, return_state: Literal[True]
+    ) -> Pair: ...
+    def __call__(self, x: ArrayLike, hidden: Start = None, *, lengths: Start = None, return_state: bool = False) -> Any:
+        result = named_op("GRU")(_run)(self, x, [hidden], lengths, return_state)
+        return unpackable(result) if return_state else result
 
 
 @define
-class LSTM(Module):
-    """A long short-term memory, with gates in the order input, forget, cell, output. It gives (hidden, cell).
+class LSTM(LongShortTerm):
+    """A long short-term memory, with gates in the order input, forget, cell, output. It is used as `GRU` is.
+
+    It gives (hidden, cell) at every step, or with `return_state=True` PyTorch's `output, (hidden, cell)`. The first
+    states may come as one such pair.
 
     >>> hidden, cell = nn.LSTM(3, 8)(nv.ones((2, 5, 3)))
     >>> hidden[:, -1].shape
     (2, 8)
+    >>> lstm = nn.LSTM(3, 8, num_layers=2)
+    >>> output, state = lstm(nv.ones((2, 5, 3)), return_state=True)
+    >>> lstm(nv.ones((2, 1, 3)), state)[0].shape
+    (2, 1, 8)
     """
 
-    Wx: Param
-    Wh: Param
-    bias: Param | None
+    reverse: LSTM | None = None
+    above: list[LSTM] = field(factory=list)
+    dropout: Dropout | None = None
 
-    def __init__(self, input_size: int, hidden_size: int, bias: bool = True, *, dtype: Any = None) -> None:
-        self.Wx, self.Wh, self.bias = _weights("LSTM", 4, input_size, hidden_size, bias, dtype)
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        *,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        dropout: float = 0.0,
+        dtype: Any = None,
+    ) -> None:
+        def make(inputs: int, bidirectional: bool = False) -> LSTM:
+            return LSTM(inputs, hidden_size, bias, bidirectional=bidirectional, dtype=dtype)
 
-    def __call__(self, x: ArrayLike, hidden: ArrayLike | None = None, cell: ArrayLike | None = None) -> States:
-        result = named_op("LSTM")(_unrolled)(self._cell, x, self.Wx, self.bias, self.Wh.shape[-1], hidden, cell)
-        return (result, result.copy()) if isinstance(result, Array) else result  # one array is a deferred failure
+        super().__init__(input_size, hidden_size, bias, dtype=dtype)
+        _extend(self, make, num_layers, bidirectional, dropout)
 
-    def _cell(self, projected: Array, hidden: Array, cell: Array) -> States:
-        write, forget, candidate, read = ops.split(projected + hidden @ self.Wh.T, 4, -1)
-        cell = ops.sigmoid(forget) * cell + ops.sigmoid(write) * ops.tanh(candidate)
-        return ops.sigmoid(read) * ops.tanh(cell), cell
+    @overload
+    def __call__(
+        self,
+        x: ArrayLike,
+        hidden: Start | Pair = None,
+        cell: Start = None,
+        *,
+        lengths: Start = None,
+        return_state: Literal[False] = False,
+    ) -> Pair: ...
+    @overload
+    def __call__(
+        self,
+        x: ArrayLike,
+        hidden: Start | Pair = None,
+        cell: Start = None,
+        *,
+        lengths: Start = None,
+        return_state: Literal[True],
+    ) -> tuple[Array, Pair]: ...
+    def __call__(
+        self,
+        x: ArrayLike,
+        hidden: Start | Pair = None,
+        cell: Start = None,
+        *,
+        lengths: Start = None,
+        return_state: bool = False,
+    ) -> Any:
+        result = named_op("LSTM")(_run)(self, x, both_states(hidden, cell), lengths, return_state)
+        return (result, unpackable(result.copy())) if return_state and isinstance(result, Array) else unpackable(result)

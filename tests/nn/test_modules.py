@@ -202,3 +202,17 @@ def test_structured_initialisers():
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises(nv.Error, match=message):
         call()
+
+
+def test_a_sequential_is_a_sequence_of_its_layers():
+    model = nn.Sequential(nn.Linear(2, 3), nn.relu, nn.Linear(3, 1)).eval()
+    assert len(model) == 3 and list(model) == model.layers and model[-1] is model.layers[2]
+    assert model[:2].layers == model.layers[:2] and not model[:2].training
+    middle = nv.compile(lambda x: model[1](x))
+    assert [middle(nv.array(-2.0)).item() for _ in range(3)] == [0] * 3
+    model[1] = nv.abs
+    assert middle(nv.array(-2.0)).item() == 2 and len(model.append(nn.Tanh())) == 4
+    with pytest.raises(IndexError, match="Sequential: index 4 is outside its 4 layers"):
+        model[4]
+    with pytest.raises(nv.Error, match="the new layer is the class ReLU"):
+        model[0] = nn.ReLU

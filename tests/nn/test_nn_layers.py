@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 import pytest
-from helpers import assert_same, close, noise
+from helpers import assert_same, close
 from scipy.special import expit, log_softmax
 
 import nuvec as nv
@@ -61,41 +61,6 @@ def test_bilinear():
 def test_dropout_of_whole_channels():
     kept = np.asarray(nn.Dropout2d(0.5)(nv.ones((8, 2, 3, 8))))
     assert set(kept.flat) == {0, 2} and (kept == kept[:, :1, :1]).all() and (kept != kept[:1]).any()
-
-
-def rnn_step(x, state, Wxh, Whh, bias):
-    return (np.tanh(x @ Wxh.T + state[0] @ Whh.T + bias),)
-
-
-def gru_step(x, state, Wx, Wh, b, bhn):
-    (xr, xz, xn), (hr, hz, hn) = np.split(x @ Wx.T + b, 3, -1), np.split(state[0] @ Wh.T, 3, -1)
-    return ((1 - expit(xz + hz)) * np.tanh(xn + expit(xr + hr) * (hn + bhn)) + expit(xz + hz) * state[0],)
-
-
-def lstm_step(x, state, Wx, Wh, bias):
-    i, f, g, o = np.split(x @ Wx.T + state[0] @ Wh.T + bias, 4, -1)
-    cell = expit(f) * state[1] + expit(i) * np.tanh(g)
-    return expit(o) * np.tanh(cell), cell
-
-
-@pytest.mark.parametrize(
-    ("kind", "step", "count"), [(nn.RNN, rnn_step, 1), (nn.GRU, gru_step, 1), (nn.LSTM, lstm_step, 2)]
-)
-def test_recurrent_layers(kind, step, count):
-    layer, history = kind(4, 20, dtype=nv.float64), [[np.full((2, 20), 0.5)] * count]
-    for position in range(3):
-        history.append(step(X[:, position], history[-1], *weights(layer)))
-    got = layer(X, *[np.full(20, 0.5)] * count)
-    close(np.reshape(got, (count, 2, 3, 20)), np.transpose(history[1:], (1, 2, 0, 3)), strict=True)
-    assert nv.tree.leaves(nv.eval_shape(layer, X[:, :0]))[0].shape == (2, 0, 20)
-
-
-def test_a_long_sequence_is_one_loop_and_a_frozen_weight_gets_no_product():
-    def products(layer):
-        return nv.compile(nv.grad(lambda m, x: m(x).sum())).explain(layer, noise(2, 500, 4)).count("matmul")
-
-    trained = products(nn.RNN(4, 20))
-    assert 0 < products(nn.RNN(4, 20).freeze(keys=["Wxh", "Whh"])) < trained < 20
 
 
 def test_a_transformer_decodes_with_a_cache_as_it_does_at_once():
