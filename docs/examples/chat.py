@@ -61,7 +61,8 @@ def chat(options):
     path = loading.find(options.model)
     model, text = loading.load_model(path, options.format, options.group_size), load_text(path)
     generator = Generator(model, options.context, options.temperature, options.top_k, options.top_p)
-    system, history = [{"role": "system", "content": options.system}] if options.system else [], []
+    system = [{"role": "system", "content": options.system}] if options.system else []
+    history: list[dict[str, str]] = []
     room = generator.context - min(options.tokens, generator.context // 2)  # the rest is for the reply
 
     def answer(message):

@@ -7,6 +7,7 @@ mpiexec -n 3 python docs/examples/data_parallel.py --steps 200 --checkpoint run.
 import argparse
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,7 @@ def train(steps, checkpoint):
     nv.random.seed(world.rank())  # each rank has its own random numbers, as dropout would need
     model, opt = nn.Sequential(nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, 2)), optim.Adam(0.02)
     opt.init(model)
-    run = {"model": model, "opt": opt}
+    run: dict[str, Any] = {"model": model, "opt": opt}
     if world.rank() == 0 and checkpoint and checkpoint.exists():
         run = nv.load(checkpoint, like=run)
     run = distributed.broadcast(run)  # all start from rank 0's state, and only it needs the file

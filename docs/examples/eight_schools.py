@@ -42,12 +42,12 @@ class Path(NamedTuple):
 
     end: Point
     proposal: Point
-    log_weight: nv.Array
+    log_weight: nv.ArrayLike
     momentum_sum: nv.Array
-    steps: nv.Array
-    acceptance_sum: nv.Array
-    has_turned: nv.Array
-    has_diverged: nv.Array
+    steps: nv.ArrayLike
+    acceptance_sum: nv.ArrayLike
+    has_turned: nv.ArrayLike
+    has_diverged: nv.ArrayLike
 
 
 def pick(condition, first, second):
@@ -119,14 +119,14 @@ class Tuning(NamedTuple):
     average: nv.Array
     centre: nv.Array
     shortfall: nv.Array
-    count: nv.Array
+    updates: nv.Array
 
     @classmethod
     def starting_at(cls, log_step):
         return cls(log_step, log_step, log_step + np.log(10), nv.zeros(()), nv.zeros(()))
 
     def after(self, acceptance):
-        count = self.count + 1
+        count = self.updates + 1
         shortfall = self.shortfall + (TARGET_ACCEPTANCE - acceptance - self.shortfall) / (count + 10)
         log_step = self.centre - nv.sqrt(count) / 0.05 * shortfall
         return Tuning(log_step, self.average + (log_step - self.average) * count**-0.75, self.centre, shortfall, count)

@@ -203,7 +203,7 @@ def check_destination(file):
         raise ValueError(f"{file} must be a .safetensors or .npz file in a folder that exists")
     if file.stem.lower() == "model" and file.with_name("config.json").exists():
         raise ValueError(f"{file} would take the place of the model in its folder; give the adapter another name")
-    paths = []
+    paths: list[str] = []
     if file.exists():
         nv.load(file, rename=paths.append)  # lists the entries, and reads none
     if not all(path.endswith(("lora_a", "lora_b")) for path in paths):

@@ -11,7 +11,7 @@ from nuvec._core.base.errors import InvalidValueError
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import as_axis
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
-from nuvec._frontend.arrays.failures import op
+from nuvec._frontend.arrays.failures import Op, op
 from nuvec._frontend.arrays.operands import as_float
 from nuvec.nn.checks import widened
 
@@ -26,7 +26,7 @@ P = ParamSpec("P")
 _SATURATED = 1000.0  # beyond it, every gate is exactly 0 or 1, in float64 too
 
 
-def _activation(formula: Callable[Concatenate[Array, P], Array]) -> Callable[Concatenate[ArrayLike, P], Array]:
+def _activation(formula: Callable[Concatenate[Array, P], Array]) -> Op[Concatenate[ArrayLike, P], Array]:
     """An op on floats from its formula. Half floats are rounded once, at the end."""
 
     @functools.wraps(formula)
@@ -36,7 +36,7 @@ def _activation(formula: Callable[Concatenate[Array, P], Array]) -> Callable[Con
         result = formula(wide, *args, **options)
         return result if wide is value else result.astype(value.dtype)
 
-    return op(activation)  # type: ignore[return-value]
+    return op(activation)
 
 
 def _gated(x: Array, gate: Callable[[Array], Array]) -> Array:

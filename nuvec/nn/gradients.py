@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from nuvec import tree
 from nuvec._core.base.checks import require_callable
@@ -14,6 +14,9 @@ from nuvec._frontend.arrays.array import Array, Param
 from nuvec._frontend.transforms.derivatives import follow, value_aux_and_grad
 from nuvec._frontend.trees.fields import define
 from nuvec.nn.module import Module
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def _lending(nodes: list[tuple[Array, Node]], function: Callable[[], Any]) -> Any:
@@ -69,7 +72,7 @@ class _ValueAndGrad:
         return result, grads
 
 
-def value_and_grad(model: Module, fn: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
+def value_and_grad(model: Module, fn: Callable[P, R]) -> Callable[P, tuple[R, Any]]:
     """A function that gives `fn(*args)` and its gradient for the trainable parameters of `model`, as a like model.
 
     `fn` gets at the model as an argument or a closure variable. It returns the loss, or a tuple that starts with it.

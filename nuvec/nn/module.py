@@ -122,7 +122,11 @@ class Module(ModuleBase):
         if vars(cls).get("__attrs_own_setattr__"):  # for validators and converters; it bypasses the inherited one
             cls.__setattr__ = _keeping_params(cls.__setattr__)  # type: ignore[method-assign]
 
-    if not TYPE_CHECKING:  # which would then allow any attribute
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: Any, **options: Any) -> Any: ...
+
+    else:  # a type checker would take it to allow any attribute
         __setattr__ = _store_field
 
     def __attrs_post_init__(self) -> None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 
 from nuvec._core.base.context import context
 from nuvec._core.base.devices import Device
@@ -20,7 +20,7 @@ from nuvec._core.primitives.sources import full, iota
 from nuvec._core.primitives.views import broadcast, reshape, slice_axis, transfer
 from nuvec._frontend.arrays.arguments import as_int, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
-from nuvec._frontend.arrays.failures import F, errors_of, impure_op
+from nuvec._frontend.arrays.failures import Op, P, R, errors_of, impure_op
 from nuvec._frontend.arrays.operands import as_node, stacked
 from nuvec._frontend.arrays.scalars import marking
 from nuvec._frontend.transforms.keys import MASK, KeySource, key_source, position_type
@@ -48,7 +48,7 @@ def key_words(key: ArrayLike | None, device: Device | None = None) -> tuple[Node
     return reshape(slice_axis(node, 0, 0, 1), ()), reshape(slice_axis(node, 0, 1, 2), ())
 
 
-def draw(function: F) -> F:
+def draw(function: Callable[P, R]) -> Op[P, R]:
     """`impure_op`, for a draw that would mistake a key in JAX's place for its shape or its first parameter."""
 
     @functools.wraps(function)
@@ -57,7 +57,7 @@ def draw(function: F) -> F:
             raise InvalidTypeError("", "the first argument looks like a key; pass that by name, as key=key")
         return function(*args, **options)
 
-    return marking(impure_op(cast(F, checked)))
+    return marking(impure_op(checked))
 
 
 def random_bits(words: tuple[Node, Node], shape: Shape, dtype: DType, use: int = _DRAW) -> Node:

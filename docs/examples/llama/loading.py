@@ -89,7 +89,7 @@ def convert(module, weight_format, group_size):
 
 def part_of(path):
     """The prefix of the block that holds a path, or "" for the rest of the model."""
-    return re.match(r"(layers\.\d+\.)?", path)[0]
+    return block[0] if (block := re.match(r"layers\.\d+\.", path)) else ""
 
 
 def load_model(path, weight_format=None, group_size=32):

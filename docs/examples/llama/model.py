@@ -128,7 +128,7 @@ class Llama(nn.Module):
     def logits(self, x):
         head, x = self.lm_head or self.embed_tokens, self.norm(x)
         x = x.astype(head.scales.dtype) if hasattr(head, "scales") else x
-        return (head.as_linear(x) if self.lm_head is None else head(x)).astype(nv.float32)
+        return (self.embed_tokens.as_linear(x) if self.lm_head is None else head(x)).astype(nv.float32)
 
     def __call__(self, tokens, caches=None):
         """The logits of the next token at each place of a (batch, tokens) array."""

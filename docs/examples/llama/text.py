@@ -113,9 +113,11 @@ def byte_pairs(found, ids):
     require("pre-tokenizer", rule := found.get("pre"), SPLITS)
     merges = [tuple(pair.split(" ")) for pair in found["merges"]]
     tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=rule == "llama-bpe"))
-    steps = [pre_tokenizers.Digits(individual_digits=True)] if rule == "smollm" else []
-    steps += [pre_tokenizers.Split(Regex(WORDS.replace("NUMBER", SPLITS[rule])), "isolated")] if SPLITS[rule] else []
-    steps += [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not SPLITS[rule])]
+    digits = SPLITS[rule]
+    steps: list[pre_tokenizers.PreTokenizer] = []
+    steps += [pre_tokenizers.Digits(individual_digits=True)] if rule == "smollm" else []
+    steps += [pre_tokenizers.Split(Regex(WORDS.replace("NUMBER", digits)), "isolated")] if digits else []
+    steps += [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not digits)]
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
     return tokenizer
 

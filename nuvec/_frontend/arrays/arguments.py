@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, TypeAlias
 
 from nuvec._core.base.context import context
-from nuvec._core.base.devices import Device, checked_device
+from nuvec._core.base.devices import Device, Stream, checked_device
 from nuvec._core.base.dtypes import DType, canonical, complex_dtype
 from nuvec._core.base.errors import AxisError, Error, InvalidTypeError, InvalidValueError, TooLargeError
 from nuvec._core.base.layout import Shape
@@ -17,6 +17,7 @@ from nuvec._core.base.sizes import Size, plain, settled
 
 Axes: TypeAlias = int | Sequence[int] | None
 ShapeLike: TypeAlias = int | Sequence[int]
+StreamLike: TypeAlias = Stream | Device | Callable[[], Device] | None  # the function is `nv.cpu` or `nv.gpu`
 
 _MAX_ELEMENTS = 1 << 40
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeAlias, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, TypedDict, Unpack, cast
 
 import numpy as np
 
@@ -12,9 +12,15 @@ from nuvec._core.base.devices import Device
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
 from nuvec._core.base.lazy import imported
 from nuvec._core.graph.node import Node
+from nuvec._frontend.arrays.arguments import StreamLike
 from nuvec._frontend.arrays.handle import Handle
 from nuvec._frontend.arrays.scalars import mark_of
 from nuvec._frontend.arrays.trainable import Trainable
+
+if TYPE_CHECKING:
+    from nuvec._frontend.arrays.methods import Methods
+else:
+    Methods = Handle
 
 ArrayLike: TypeAlias = Any  # an Array, a NumPy array or scalar, a Python number, or nested lists of those
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
@@ -77,7 +83,7 @@ def _operators(name: str) -> tuple[Callable[[Array, ArrayLike], Array], ...]:
     return _operator(name), _operator(name, swap=True), in_place
 
 
-class Array(Handle):
+class Array(Methods):
     """A lazy array: a mutable handle on an immutable value. Make one with `nv.array`.
 
     In-place syntax (`x += y`, `x[i] = v`, `x.assign(v)`) changes this handle only, and keeps its shape and dtype.
@@ -116,18 +122,19 @@ class Array(Handle):
     __neg__, __pos__, __abs__, __invert__ = _methods("negative positive abs bitwise_invert")
     __hash__ = object.__hash__
 
-    add, subtract, multiply, divide, matmul, dot = _methods("add subtract multiply divide matmul dot")
-    abs, square, sqrt, rsqrt, reciprocal, sign = _methods("abs square sqrt rsqrt reciprocal sign")
-    exp, expm1, log, log1p, log2, log10, sigmoid = _methods("exp expm1 log log1p log2 log10 sigmoid")
-    sin, cos, tan, tanh, erf, conj, conjugate = _methods("sin cos tan tanh erf conj conjugate")
-    clip, round, floor, ceil, astype, view = _methods("clip round floor ceil astype view")
-    sum, prod, mean, var, std, max, min, all, any = _methods("sum prod mean var std max min all any")
-    argmax, argmin, nonzero, logsumexp, softmax = _methods("argmax argmin nonzero logsumexp softmax")
-    cumsum, cumprod, cummax, cummin, logcumsumexp = _methods("cumsum cumprod cummax cummin logcumsumexp")
-    argsort, argpartition, searchsorted, take = _methods("argsort argpartition searchsorted take")
-    squeeze, flatten, unflatten, ravel, swapaxes = _methods("squeeze flatten unflatten ravel swapaxes")
-    moveaxis, diag, diagonal, trace, repeat, split = _methods("moveaxis diag diagonal trace repeat split")
-    zeros_like, ones_like, copy = _methods("zeros_like ones_like copy")
+    if not TYPE_CHECKING:  # `Methods` has their signatures
+        add, subtract, multiply, divide, matmul, dot = _methods("add subtract multiply divide matmul dot")
+        abs, square, sqrt, rsqrt, reciprocal, sign = _methods("abs square sqrt rsqrt reciprocal sign")
+        exp, expm1, log, log1p, log2, log10, sigmoid = _methods("exp expm1 log log1p log2 log10 sigmoid")
+        sin, cos, tan, tanh, erf, conj, conjugate = _methods("sin cos tan tanh erf conj conjugate")
+        clip, round, floor, ceil, astype, view = _methods("clip round floor ceil astype view")
+        sum, prod, mean, var, std, max, min, all, any = _methods("sum prod mean var std max min all any")
+        argmax, argmin, nonzero, logsumexp, softmax = _methods("argmax argmin nonzero logsumexp softmax")
+        cumsum, cumprod, cummax, cummin, logcumsumexp = _methods("cumsum cumprod cummax cummin logcumsumexp")
+        argsort, argpartition, searchsorted, take = _methods("argsort argpartition searchsorted take")
+        squeeze, flatten, unflatten, ravel, swapaxes = _methods("squeeze flatten unflatten ravel swapaxes")
+        moveaxis, diag, diagonal, trace, repeat, split = _methods("moveaxis diag diagonal trace repeat split")
+        zeros_like, ones_like, copy = _methods("zeros_like ones_like copy")
 
     def reshape(self, *sizes: Any, shape: Any = (), **options: Any) -> Array:
         """`x.reshape(2, 3)` or `x.reshape((2, 3))`."""
@@ -142,7 +149,7 @@ class Array(Handle):
     real: Array = _property("real", "The real part.")
     imag: Array = _property("imag", "The imaginary part.")
 
-    def to_device(self, device: Device, /, *, stream: Any = None) -> Array:
+    def to_device(self, device: Device, /, *, stream: StreamLike = None) -> Array:
         """The same values on another device. Gradients flow through the move.
 
         >>> nv.ones(2).to_device(nv.gpu(0)).device
@@ -258,11 +265,15 @@ class AtOptions(TypedDict, total=False):
     unique_indices: bool
 
 
-def _update(kind: str) -> Any:
+class _Update(Protocol):
+    def __call__(self, values: ArrayLike, **options: Unpack[AtOptions]) -> Array: ...
+
+
+def _update(kind: str) -> _Update:
     def method(self: At, values: ArrayLike, **options: Unpack[AtOptions]) -> Array:
         return OPS["_change_items"](self._array, self._index, values, kind, _mode(options))
 
-    return method
+    return cast(_Update, method)
 
 
 def _mode(options: AtOptions) -> str | None:

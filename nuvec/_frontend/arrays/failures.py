@@ -5,18 +5,32 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar, cast
+from typing import Any, ParamSpec, Protocol, TypeVar, cast, overload
 
 from nuvec._core.base.context import context
 from nuvec._core.base.devices import Stream, named_device
 from nuvec._core.base.errors import Error, NanError, TraceError, refused_memory, user_line
 from nuvec._core.graph.node import failed
 from nuvec._core.graph.scope import serials
+from nuvec._frontend.arrays.arguments import StreamLike
 from nuvec._frontend.arrays.array import Array, wrap
 from nuvec._frontend.arrays.memoize import memoize_op
 from nuvec._frontend.arrays.views import linking
 
 F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+
+
+class Op(Protocol[P, R]):
+    """An op, to a type checker. No keyword can be added to a `ParamSpec`, so `stream=` has an overload of its own."""
+
+    __name__: str
+
+    @overload
+    def __call__(self, *args: P.args, **options: P.kwargs) -> R: ...
+    @overload
+    def __call__(self, *args: Any, stream: StreamLike, **options: Any) -> R: ...
 
 
 def deferred_errors() -> AbstractContextManager[None]:
@@ -90,23 +104,25 @@ def errors_of(name: str) -> Iterator[None]:
         raise refused_memory(name, error) from None
 
 
-def op(function: F) -> F:
+def op(function: Callable[P, R]) -> Op[P, R]:
     """Declares a pure op: its result follows from its arguments and the settings, and it changes nothing."""
-    return named_op(function.__name__, pure=True)(function)
+    return cast("Op[P, R]", named_op(function.__name__, pure=True)(function))
 
 
-def impure_op(function: F) -> F:
+def impure_op(function: Callable[P, R]) -> Op[P, R]:
     """Declares an op that may draw, read state or change an argument, and so must run at every call."""
-    return named_op(function.__name__)(function)
+    return cast("Op[P, R]", named_op(function.__name__)(function))
 
 
-def op_giving(count: int | Callable[..., int], make: Callable[[Any], Any] = tuple) -> Callable[[F], F]:
+def op_giving(
+    count: int | Callable[..., int], make: Callable[[Any], Any] = tuple
+) -> Callable[[Callable[P, R]], Op[P, R]]:
     """`op`, for a function that gives several arrays: if it fails, its caller can still unpack `count` of them.
 
     `count` may be a function of the op's arguments. `make` gives the result from a list.
     """
 
-    def decorate(function: F) -> F:
+    def decorate(function: Callable[P, R]) -> Op[P, R]:
         guarded = op(function)
 
         @functools.wraps(function)
@@ -116,7 +132,7 @@ def op_giving(count: int | Callable[..., int], make: Callable[[Any], Any] = tupl
                 return results
             return make([wrap(results._peek()) for _ in range(count(*args, **options) if callable(count) else count)])
 
-        return cast(F, several)
+        return cast("Op[P, R]", several)
 
     return decorate
 

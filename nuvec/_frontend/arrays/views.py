@@ -117,7 +117,7 @@ def _write_back(view: Array) -> bool:
 
 
 def _with_items(x: Array, index: Any, values: Array) -> Array:
-    return x.at[index].set(values)  # type: ignore[no-any-return]
+    return x.at[index].set(values)
 
 
 def _put_item(rule: ViewRule, step: Link, old: Array, values: Array) -> Array:

@@ -28,7 +28,7 @@ from nuvec._core.primitives import transcendental
 from nuvec._core.primitives.sources import full
 from nuvec._core.primitives.transcendental import atan2
 from nuvec._core.primitives.views import broadcast_into, stop_gradient
-from nuvec._frontend.arrays.arguments import as_int
+from nuvec._frontend.arrays.arguments import StreamLike, as_int
 from nuvec._frontend.arrays.array import OPS, Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import op, op_giving
 from nuvec._frontend.arrays.operands import aligned, as_float, as_node, device_of, promoted
@@ -198,9 +198,9 @@ def _multiplied(base: Node, exponent: int) -> Node:
 
 
 @overload
-def where(condition: ArrayLike, /) -> tuple[Array, ...]: ...
+def where(condition: ArrayLike, /, *, stream: StreamLike = None) -> tuple[Array, ...]: ...
 @overload
-def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Array: ...
+def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /, *, stream: StreamLike = None) -> Array: ...
 @op
 def where(condition: ArrayLike, x1: ArrayLike = None, x2: ArrayLike = None, /) -> Any:
     """`x1` where the condition holds, else `x2`. The side that is not picked adds zero to gradients, never NaN.

@@ -15,6 +15,7 @@ from nuvec._frontend.ops.creation import zeros_like
 from nuvec._frontend.ops.elementwise import add, isfinite, isnan, multiply, where
 from nuvec._frontend.ops.promotion import (
     REAL,
+    BinaryOp,
     binary,
     comparable,
     described,
@@ -33,7 +34,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _comparison(name: str, build: Callable[..., Node], doc: str) -> Callable[[ArrayLike, ArrayLike], Array]:
+def _comparison(name: str, build: Callable[..., Node], doc: str) -> BinaryOp:
     def function(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         pair = matching(x1, x2, REAL)
         if pair and pair[0].dtype.kind == "f" and type(number := x2 if isinstance(x1, Array) else x1) is int:

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, cast
 from nuvec._core.base.dtypes import is_float
 from nuvec._frontend.arrays.arguments import Axes
 from nuvec._frontend.arrays.array import Array, ArrayLike
-from nuvec._frontend.arrays.failures import op
+from nuvec._frontend.arrays.failures import Op, op
 from nuvec._frontend.ops.creation import array
 from nuvec._frontend.ops.elementwise import isnan
 from nuvec._frontend.ops.elementwise import where as select
@@ -22,7 +22,7 @@ __all__ = ["nancumprod", "nancumsum", "nanmax", "nanmean", "nanmin", "nanprod", 
 P = ParamSpec("P")
 
 
-def _skipping_nan(reduction: Callable[P, Array], example: str) -> Callable[P, Array]:
+def _skipping_nan(reduction: Op[P, Array], example: str) -> Op[P, Array]:
     """The reduction, with the same parameters, of the elements that are not NaN."""
 
     def function(x: ArrayLike, /, *args: Any, where: ArrayLike = None, **options: Any) -> Array:
@@ -33,7 +33,7 @@ def _skipping_nan(reduction: Callable[P, Array], example: str) -> Callable[P, Ar
     function.__name__ = function.__qualname__ = f"nan{reduction.__name__}"
     function.__doc__ = f"`{reduction.__name__}` of the elements that are not NaN.\n\n{example}"
     function.__signature__ = inspect.signature(reduction)  # type: ignore[attr-defined]
-    return cast(Callable[P, Array], op(function))
+    return cast("Op[P, Array]", op(function))
 
 
 nansum = _skipping_nan(sum, ">>> nv.nansum([1.0, nv.nan, 3.0])\narray(4., dtype=float32)")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -34,7 +34,7 @@ from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.sources import full
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
-from nuvec._frontend.arrays.failures import named_op
+from nuvec._frontend.arrays.failures import Op, named_op
 from nuvec._frontend.arrays.operands import aligned, as_node, device_of, promoted
 
 TYPED = (Array, np.ndarray, np.generic)
@@ -216,7 +216,7 @@ def promoting(build: Callable[..., Node], values: tuple[ArrayLike, ...], kinds: 
 
 def unary(
     name: str, kinds: str, build: Callable[[Node], Node], doc: str, wide: DType | None = float32
-) -> Callable[[ArrayLike], Array]:
+) -> Op[[ArrayLike], Array]:
     def function(x: ArrayLike, /) -> Array:
         node = x._read() if isinstance(x, Array) else None
         return wrap(build(node) if node and node.type.dtype.kind in kinds else promoting(build, (x,), kinds, wide))
@@ -224,9 +224,11 @@ def unary(
     return described(function, name, doc)  # type: ignore[no-any-return]
 
 
-def binary(
-    name: str, kinds: str, build: Callable[..., Node], doc: str, wide: DType | None = float32
-) -> Callable[[ArrayLike, ArrayLike], Array]:
+class BinaryOp(Op[[ArrayLike, ArrayLike], Array], Protocol):
+    def outer(self, x1: ArrayLike, x2: ArrayLike, /) -> Array: ...
+
+
+def binary(name: str, kinds: str, build: Callable[..., Node], doc: str, wide: DType | None = float32) -> BinaryOp:
     def function(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         pair = matching(x1, x2, kinds, broadcasts=True)
         return wrap(build(*pair) if pair else promoting(build, (x1, x2), kinds, wide))

@@ -235,7 +235,7 @@ def rot90(x: ArrayLike, /, k: int = 1, axes: Sequence[int] = (0, 1)) -> Array:
     plane = as_axes(axes, node.ndim)
     if len(plane) != 2:
         raise InvalidValueError("", f"needs two axes, not {axes}")
-    flipped = flip(wrap(node), [(), plane[1], plane, plane[0]][turns])  # type: ignore[arg-type]
+    flipped = flip(wrap(node), [(), plane[1], plane, plane[0]][turns])  # type: ignore[call-overload]
     return swapaxes(flipped, *plane) if turns % 2 else flipped
 
 

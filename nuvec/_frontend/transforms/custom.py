@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import MethodType
-from typing import Any, Self
+from typing import Any, ParamSpec, Self, TypeVar
 
 from nuvec._core.base.checks import require_callable
 from nuvec._core.base.context import context
@@ -31,6 +31,8 @@ from nuvec._frontend.trees.hidden import refuse_hidden_arrays
 from nuvec._frontend.trees.matching import matching_leaves, matching_nodes
 from nuvec._frontend.trees.statics import FixedCallable
 
+P = ParamSpec("P")
+R = TypeVar("R")
 Rule = Callable[..., Any]
 
 
@@ -170,7 +172,7 @@ class _StandIns:
         return self._nodes.get(id(handle)) or (self._outer.read(handle) if self._outer else handle._node)
 
 
-def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
+def checkpoint(f: Callable[P, R]) -> Callable[P, R]:
     """`f`, whose intermediate values the backward pass recomputes instead of keeping, with the same random draws.
 
     >>> nv.grad(nv.checkpoint(lambda x: x * x * x))(2.0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from nuvec._backends.cache import when_hot
 from nuvec._core.base.checks import as_list, require_callable
@@ -32,6 +32,8 @@ from nuvec._frontend.trees.matching import matching_nodes
 from nuvec._runtime.cached_op import CachedOp
 from nuvec._runtime.evaluate import emit_effect
 
+P = ParamSpec("P")
+R = TypeVar("R")
 Function: TypeAlias = Callable[..., Any]
 ArgNums: TypeAlias = int | Sequence[int]
 
@@ -136,7 +138,7 @@ def value_aux_and_grad(followed: Followed) -> Any:
     return reverse.value, reverse.aux, followed.argument.rebuilt(reverse.pull([full(loss.type, 1)]))
 
 
-def value_and_grad(f: Function, argnums: ArgNums = 0, has_aux: bool = False) -> Function:
+def value_and_grad(f: Callable[P, R], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[P, tuple[R, Any]]:
     """A function that gives `f`'s scalar value and its gradient, which has the argument's structure.
 
     Frozen, integer and bool leaves get zeros. A complex leaf gets the direction of steepest ascent, as in PyTorch.
@@ -154,7 +156,7 @@ def value_and_grad(f: Function, argnums: ArgNums = 0, has_aux: bool = False) -> 
     return both
 
 
-def grad(f: Function, argnums: ArgNums = 0, has_aux: bool = False) -> Function:
+def grad(f: Callable[P, Any], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[P, Any]:
     """A function that gives the gradient of `f`, or (gradient, aux) with `has_aux`. See `value_and_grad`.
 
     >>> nv.grad(lambda x: x**3)(2.0)
@@ -296,7 +298,7 @@ def _rotated(x: Node, leading: int) -> Node:
     return views.transpose(x, [*range(leading, x.ndim), *range(leading)])
 
 
-def jacfwd(f: Function, argnums: ArgNums = 0, has_aux: bool = False) -> Function:
+def jacfwd(f: Callable[P, Any], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[P, Any]:
     """The Jacobian by forward mode, for few inputs. Each block has the output's axes and then the input's.
 
     >>> nv.jacfwd(lambda x: x * x[0])(nv.array([1.0, 2.0]))
@@ -306,7 +308,7 @@ def jacfwd(f: Function, argnums: ArgNums = 0, has_aux: bool = False) -> Function
     return _jacobian("jacfwd", f, argnums, has_aux)
 
 
-def jacrev(f: Function, argnums: ArgNums = 0, has_aux: bool = False) -> Function:
+def jacrev(f: Callable[P, Any], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[P, Any]:
     """The Jacobian by reverse mode, for few outputs. Each block has the output's axes and then the input's.
 
     >>> nv.jacrev(lambda x: x * x[0])(nv.array([1.0, 2.0]))
@@ -316,7 +318,7 @@ def jacrev(f: Function, argnums: ArgNums = 0, has_aux: bool = False) -> Function
     return _jacobian("jacrev", f, argnums, has_aux)
 
 
-def hessian(f: Function, argnums: ArgNums = 0, has_aux: bool = False) -> Function:
+def hessian(f: Callable[P, Any], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[P, Any]:
     """The second derivatives, as `jacfwd(jacrev(f))`.
 
     >>> nv.hessian(lambda x: x[0] ** 2 * x[1])(nv.array([1.0, 2.0]))

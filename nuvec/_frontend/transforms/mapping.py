@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -37,10 +37,12 @@ from nuvec._frontend.trees.kinds import Kind
 from nuvec._frontend.trees.matching import match
 from nuvec._runtime.evaluate import emit_effect
 
+P = ParamSpec("P")
+R = TypeVar("R")
 _AXIS = (int, np.integer, type(None))
 
 
-def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+def vmap(f: Callable[P, R], in_axes: Any = 0, out_axes: Any = 0) -> Callable[P, R]:
     """Map `f` over an axis of its arguments. Each example gets the bits that a call of its own would give.
 
     `in_axes` and `out_axes` are an axis, None for unmapped, or a tree of those that stops at any depth. Keyword

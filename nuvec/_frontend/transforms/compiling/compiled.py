@@ -7,7 +7,7 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
 from nuvec._core.base.checks import require_callable
 from nuvec._core.base.context import context
@@ -41,6 +41,16 @@ from nuvec._frontend.trees.statics import BoundCallable, FixedCallable
 from nuvec._runtime.evaluate import dense_values
 from nuvec._runtime.native_calls import Clock
 
+if TYPE_CHECKING:  # with defaults, so that a bare `nv.Compiled` is a whole annotation
+    import typing_extensions
+
+    P = typing_extensions.ParamSpec("P", default=...)
+    R = typing_extensions.TypeVar("R", covariant=True, default=Any)
+else:
+    P, R = ParamSpec("P"), TypeVar("R", covariant=True)
+Q = ParamSpec("Q")
+T = TypeVar("T")
+
 _RETRACES_BEFORE_WARNING = 8
 
 
@@ -70,7 +80,7 @@ class _Calls:
         return self.made[id(names)]
 
 
-class Compiled(FixedCallable):
+class Compiled(FixedCallable, Generic[P, R]):
     """What `compile`, `compile_mut` and `compile_flat` give. Call it as the function itself.
 
     `last_retrace` says which path changed, and how, when it last had to trace again.
@@ -78,9 +88,11 @@ class Compiled(FixedCallable):
 
     # As a slot, `__call__` is looked up on the instance, so that it can be the generated code itself.
     __slots__ = ("__call__", "__dict__", "__weakref__")
-    __call__: Callable[..., Any]
+    if TYPE_CHECKING:
 
-    def __init__(self, op_name: str, f: Callable[..., Any], cache_capacity: int, shapeless: bool = False) -> None:
+        def __call__(self, /, *args: P.args, **options: P.kwargs) -> R: ...
+
+    def __init__(self, op_name: str, f: Callable[P, R], cache_capacity: int, shapeless: bool = False) -> None:
         require_callable(f, op_name)
         if not isinstance(cache_capacity, int) or cache_capacity < 0:
             raise InvalidValueError(op_name, f"cache_capacity must be a whole number from 0, not {cache_capacity!r}")
@@ -99,7 +111,7 @@ class Compiled(FixedCallable):
 
     def cache_clear(self) -> None:
         """Forget all traces, and free what they hold."""
-        self.__call__ = self._first_call
+        self.__call__ = self._first_call  # type: ignore[method-assign]
         self._traces: dict[Trace, None] = {}
         self._fast_calls: dict[Trace, FastCall] = {}  # those that `__call__` leads to
         self._clock, self._misses = Clock(), 0
@@ -108,7 +120,7 @@ class Compiled(FixedCallable):
         self._state_became: tuple[int, Structure | None] = 0, None  # after the call of this number
         self.last_retrace: str | None = None
 
-    def explain(self, /, *args: Any, **options: Any) -> str:
+    def explain(self, /, *args: P.args, **options: P.kwargs) -> str:
         """The tape and the fused kernels for these arguments, and any symbols and guards. Nothing runs."""
         calls = _Calls(self._op_name, self._parameters, args, options)
         trace, call = self._cached(calls) or self._new_trace(calls, calls[self._names])
@@ -189,7 +201,7 @@ class Compiled(FixedCallable):
         kept = {trace: fast for trace, fast in fast_calls.items() if trace in self._traces}
         if kept != self._fast_calls:
             entry = entry_point([*kept.values()], self._general_call, self._clock) if kept else self._first_call
-            self.__call__, self._fast_calls = entry, kept
+            self.__call__, self._fast_calls = entry, kept  # type: ignore[method-assign]
 
     def _new_trace(self, calls: _Calls, call: FlatCall) -> tuple[Trace, FlatCall]:
         has_rules = any(isinstance(old, ShapelessTrace) and old.has_rules for old in list(self._traces))
@@ -275,6 +287,12 @@ class Compiled(FixedCallable):
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = name
 
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: Compiled[Concatenate[Any, Q], T], instance: object, owner: type | None = None
+    ) -> Compiled[Q, T]: ...
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """A tree is passed as the first argument. Any other instance gets a compiled function of its own."""
         if instance is None:
@@ -351,9 +369,9 @@ class _Method(BoundCallable):
 
 
 @overload
-def compile(f: Callable[..., Any], *, shapeless: bool = False, cache_capacity: int = 64) -> Compiled: ...
+def compile(f: Callable[Q, T], *, shapeless: bool = False, cache_capacity: int = 64) -> Compiled[Q, T]: ...
 @overload
-def compile(*, shapeless: bool = False, cache_capacity: int = 64) -> Callable[[Callable[..., Any]], Compiled]: ...
+def compile(*, shapeless: bool = False, cache_capacity: int = 64) -> Callable[[Callable[Q, T]], Compiled[Q, T]]: ...
 def compile(f: Any = None, *, shapeless: bool = False, cache_capacity: int = 64) -> Any:
     """Trace `f` once for each structure, shape and dtype of its arguments, and run it as one native call.
 
@@ -375,9 +393,9 @@ def compile(f: Any = None, *, shapeless: bool = False, cache_capacity: int = 64)
 
 
 @overload
-def compile_mut(f: Callable[..., Any], *, shapeless: bool = False, cache_capacity: int = 64) -> Compiled: ...
+def compile_mut(f: Callable[Q, T], *, shapeless: bool = False, cache_capacity: int = 64) -> Compiled[Q, T]: ...
 @overload
-def compile_mut(*, shapeless: bool = False, cache_capacity: int = 64) -> Callable[[Callable[..., Any]], Compiled]: ...
+def compile_mut(*, shapeless: bool = False, cache_capacity: int = 64) -> Callable[[Callable[Q, T]], Compiled[Q, T]]: ...
 def compile_mut(f: Any = None, *, shapeless: bool = False, cache_capacity: int = 64) -> Any:
     """As `compile`, for `f(state, *inputs)` that changes `state` in place. A step that raises changes nothing.
 
@@ -395,7 +413,9 @@ def compile_mut(f: Any = None, *, shapeless: bool = False, cache_capacity: int =
     return Compiled("compile_mut", f, cache_capacity, shapeless)
 
 
-def compile_flat(f: Callable[[list[Array]], Sequence[Array]], *, cache_capacity: int = 64) -> Compiled:
+def compile_flat(
+    f: Callable[[list[Array]], Sequence[Array]], *, cache_capacity: int = 64
+) -> Compiled[[Sequence[Array]], list[Array]]:
     """As `compile`, for a function from a list of arrays to a list of arrays.
 
     >>> nv.compile_flat(lambda xs: [xs[0] * xs[1] + 1])([nv.array([1.0, 2.0]), nv.array([3.0, 4.0])])
