@@ -6,9 +6,10 @@ import ctypes
 import struct
 import sys
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module, metadata
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -16,6 +17,8 @@ from nuvec._backends.cuda import toolchain
 from nuvec._backends.cuda.kernels.builder import Source
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.errors import DeviceError
+from nuvec._core.base.layout import round_up
+from nuvec._core.control.foreign import UserKernel
 from nuvec._core.graph.node import Type
 
 if TYPE_CHECKING:
@@ -25,7 +28,8 @@ Driver: TypeAlias = "CudaDriver | Simulator"
 
 _OLDEST_CAPABILITY = (7, 5)
 _MAX_PARAMETERS = 4095  # of 8 bytes each
-_GET_DRIVER = "install NVIDIA's driver (580 or later), or set NUMBA_ENABLE_CUDASIM=1 to simulate a GPU"
+_STAGING_BYTES = 4 << 20
+_GET_DRIVER = "install NVIDIA's driver, or set NUMBA_ENABLE_CUDASIM=1 to simulate a GPU"
 _UPDATE_DRIVER = "the driver and the CUDA libraries do not work together; update the driver"
 _ADVICE = {
     "CUDA_ERROR_NO_DEVICE": "the driver sees no GPU; check CUDA_VISIBLE_DEVICES",
@@ -38,6 +42,7 @@ _ADVICE = {
     "CUDA_ERROR_NO_BINARY_FOR_GPU": _UPDATE_DRIVER,
     "CUDA_ERROR_ILLEGAL_ADDRESS": "a kernel left its arrays, and this process cannot use the GPU again",
 }
+_filters_lock = threading.Lock()
 
 
 class Loaded(NamedTuple):
@@ -81,7 +86,8 @@ def _initialised() -> Any:
     supported, needed = _checked(cu.cuDriverGetVersion()) // 1000, cu.CUDA_VERSION // 1000
     if supported < needed:
         detail = f"the driver supports CUDA {supported} but the libraries are for CUDA {needed}"
-        raise DeviceError("eval", f"{detail}; update the driver, or install 'numba-cuda[cu{supported}]'")
+        fix = f", or {toolchain.switch_to_cuda_12()}" if supported == 12 else ""
+        raise DeviceError("eval", f"{detail}; update the driver{fix}")
     return cu
 
 
@@ -107,6 +113,40 @@ class _Parameters(threading.local):
         return ctypes.addressof(self._pointers)
 
 
+class _Staging:
+    """Pinned memory for a stream's uploads. NVIDIA does not say when an asynchronous copy reads its source.
+
+    Uploads fill two buffers in turn. The host waits only before it refills one from which copies are still queued.
+    """
+
+    def __init__(self, cu: Any, stream: int) -> None:
+        self._cu, self._stream, self._lock = cu, stream, threading.Lock()
+        first, flags = int(_checked(cu.cuMemHostAlloc(2 * _STAGING_BYTES, 0))), cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        self._buffers = [(first + n * _STAGING_BYTES, _checked(cu.cuEventCreate(int(flags)))) for n in range(2)]
+        self._used = 0  # of the first buffer
+
+    def upload(self, address: int, source: int | bytes, nbytes: int) -> None:
+        with self._lock:
+            if self._used + nbytes > _STAGING_BYTES:
+                (_, filled), (_, emptied) = self._buffers
+                _checked(self._cu.cuEventRecord(filled, self._stream))
+                _checked(self._cu.cuEventSynchronize(emptied))  # an event that was never recorded has happened
+                self._buffers, self._used = self._buffers[::-1], 0
+            staged = self._buffers[0][0] + self._used
+            self._used += round_up(nbytes, 64)
+            ctypes.memmove(staged, source, nbytes)
+            _checked(self._cu.cuMemcpyHtoDAsync(address, staged, nbytes, self._stream))
+
+
+@lru_cache(128)
+def _configured(function: Any, grid: tuple[Any, Any], stream: int, is_default_grid: bool) -> Any:
+    """Numba warns of a grid with few blocks. Ours has a thread for each element, so the user could do nothing."""
+    with _filters_lock, warnings.catch_warnings():  # cached, since this resets Python's record of warnings shown
+        if is_default_grid:
+            warnings.filterwarnings("ignore", ".*Grid size")
+        return function[(*grid, toolchain.numba_cuda().external_stream(stream))]
+
+
 class CudaDriver:
     """One device, in its primary context, which it shares with other libraries.
 
@@ -126,6 +166,7 @@ class CudaDriver:
             raise DeviceError("eval", f"gpu({index}) has compute capability {major}.{minor}; nuvec needs 7.5 or more")
         self._index, self._capability, self._parameters = index, (major, minor), _Parameters()
         self._context = _checked(cu.cuDevicePrimaryCtxRetain(device))
+        self._staging: dict[int, _Staging] = {}
 
     def activate(self) -> None:
         """Make the device current on this thread, as the other methods expect."""
@@ -147,26 +188,27 @@ class CudaDriver:
         return int(_checked(self._cu.cuMemGetInfo()))
 
     def upload(self, address: int, array: NumpyArray, stream: int) -> None:
-        """The array may change once this returns. The driver has read pageable memory by then, but not pinned."""
-        cu, source = self._cu, array.ctypes.data
-        _checked(cu.cuMemcpyHtoDAsync(address, source, array.nbytes, stream))
-        is_pageable = cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, source)[0]
-        if not is_pageable:  # the driver answers with an error for memory that it does not know
-            self.synchronize(stream)
+        """The array may change once this returns."""
+        source = array.ctypes.data
+        for start in range(0, array.nbytes, _STAGING_BYTES):
+            self._staging[stream].upload(address + start, source + start, min(_STAGING_BYTES, array.nbytes - start))
 
     def upload_words(self, address: int, words: Sequence[int], stream: int) -> None:
-        data = struct.pack(f"{len(words)}q", *words)
-        _checked(self._cu.cuMemcpyHtoDAsync(address, data, len(data), stream))
+        self._staging[stream].upload(address, struct.pack(f"{len(words)}q", *words), 8 * len(words))
 
     def download(self, array: NumpyArray, address: int, stream: int) -> None:
-        _checked(self._cu.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, stream))
-        self.synchronize(stream)
+        try:
+            _checked(self._cu.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, stream))
+        finally:  # even after Ctrl-C, the array must outlive the copy
+            self.synchronize(stream)
 
     def clear(self, address: int, nbytes: int, stream: int) -> None:
         _checked(self._cu.cuMemsetD8Async(address, 0, nbytes, stream))
 
     def new_stream(self) -> int:
-        return int(_checked(self._cu.cuStreamCreate(int(self._cu.CUstream_flags.CU_STREAM_NON_BLOCKING))))
+        stream = int(_checked(self._cu.cuStreamCreate(int(self._cu.CUstream_flags.CU_STREAM_NON_BLOCKING))))
+        self._staging[stream] = _Staging(self._cu, stream)
+        return stream
 
     def order(self, first: int, then: int) -> None:
         """Later work on the stream `then` waits for what has been queued on `first`."""
@@ -220,7 +262,7 @@ class CudaDriver:
         weakref.finalize(replay, cu.cuGraphExecDestroy, executable).atexit = False  # a launch in flight still ends
         return replay
 
-    def launch_foreign(self, function: Any, grid: tuple[Any, Any], args: Sequence[Any], stream: int) -> None:
+    def launch_foreign(self, kernel: UserKernel, grid: tuple[Any, Any], args: Sequence[Any], stream: int) -> None:
         """Run a `@cuda.jit` function. An argument is a NumPy scalar or a `DenseArray`."""
         cuda = toolchain.numba_cuda()
 
@@ -235,5 +277,5 @@ class CudaDriver:
             return cuda.from_cuda_array_interface(described | {"version": 3})
 
         with cuda.gpus[self._index]:
-            function[(*grid, cuda.external_stream(stream))](*map(converted, args))
+            _configured(kernel.function, grid, stream, kernel.grid is None)(*map(converted, args))
         self.activate()

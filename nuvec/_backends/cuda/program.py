@@ -267,7 +267,7 @@ def _launch_user_kernel(kernel: UserKernel, inputs: Sequence[Any], outputs: Sequ
     else:
         return
     try:
-        queue.driver.launch_foreign(kernel.function, (grid[0], grid[1]), [*inputs, *outputs], queue.stream)
+        queue.driver.launch_foreign(kernel, (grid[0], grid[1]), [*inputs, *outputs], queue.stream)
     except Error:
         raise
     except Exception as error:

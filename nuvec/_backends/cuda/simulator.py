@@ -20,6 +20,7 @@ from nuvec._backends.cuda.toolchain import numba_cuda
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.errors import DeviceError
 from nuvec._core.base.interrupts import uninterrupted
+from nuvec._core.control.foreign import UserKernel
 
 _ALIGNMENT = 256
 _CAPACITY = 1 << 32
@@ -101,9 +102,9 @@ class Simulator:
 
         return replay
 
-    def launch_foreign(self, function: Any, grid: tuple[Any, Any], args: Sequence[Any], stream: int) -> None:
+    def launch_foreign(self, kernel: UserKernel, grid: tuple[Any, Any], args: Sequence[Any], stream: int) -> None:
         with self._lock:
-            function[grid](*[self._array(arg) if isinstance(arg, DenseArray) else arg for arg in args])
+            kernel.function[grid](*[self._array(arg) if isinstance(arg, DenseArray) else arg for arg in args])
 
     def device_of(self, address: int) -> int:
         self._locate(address)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import threading
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module, metadata
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -19,13 +21,22 @@ from nuvec._core.base.errors import DeviceError
 
 Capability: TypeAlias = tuple[int, int]
 
-INSTALL = "install the extra nuvec[cuda], with `pip install '.[cuda]'` in a clone"
+INSTALL = "install the extra nuvec[cuda], with `pip install '.[cuda]'` in a clone (cuda12 for a driver older than 580)"
+if sys.version_info >= (3, 15):
+    INSTALL = f"numba-cuda has no wheel for Python 3.15 or later, so use Python 3.14 or earlier, and {INSTALL}"
+_CUDA_13 = ("nvidia-nvvm", "nvidia-nvjitlink", "nvidia-cuda-nvrtc", "nvidia-cuda-runtime", "nvidia-cuda-cccl")
+_TOOLS = ("numba-cuda", "cuda-bindings", *_CUDA_13[:2], "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12")
 _NEWEST_PTX_TARGET = (8, 0)  # kernels use nothing newer, and PTX assembles for every later GPU
 _import_lock = threading.Lock()
 
 
 def is_simulated() -> bool:
     return os.environ.get("NUMBA_ENABLE_CUDASIM", "0").strip() not in ("", "0")
+
+
+def switch_to_cuda_12() -> str:
+    """NVIDIA's loader prefers CUDA 13's wheels wherever they are installed, and their names differ from 12's."""
+    return f"run `pip uninstall {' '.join(_CUDA_13)}`, then `pip install '.[cuda12]'` in a clone"
 
 
 @cache
@@ -93,7 +104,8 @@ def assemble(texts: Sequence[str], capability: Capability) -> bytes:
         linker = import_module("cuda.bindings.nvjitlink")
         handle = linker.create(len(options), options)
         try:
-            for code in map(str.encode, texts):
+            for text in texts:
+                code = _for_linker(text, linker.version()).encode()
                 linker.add_data(handle, linker.InputType.PTX, code, len(code), "kernel.ptx")
             linker.complete(handle)
             result = bytearray(linker.get_linked_cubin_size(handle))
@@ -106,15 +118,20 @@ def assemble(texts: Sequence[str], capability: Capability) -> bytes:
             linker.destroy(handle)
     except Exception as error:
         reason = log.decode(errors="replace").strip("\0\n") or error
-        raise _mismatch("nvJitLink could not assemble a kernel; it must not be older than NVVM", reason) from error
+        raise _mismatch("nvJitLink could not assemble a kernel", reason) from error
     return bytes(result)
 
 
-def _installed(name: str) -> str:
-    try:
-        return f"{name} {metadata.version(name)}"
-    except metadata.PackageNotFoundError:
-        return f"no {name} wheel"
+def _for_linker(text: str, version: tuple[int, int]) -> str:
+    """NVVM declares its own version of PTX, which an older nvJitLink refuses, though kernels use nothing so new.
+
+    So they declare that of the linker's first release: 9.0 for CUDA 13, and 8.0 for 12. It checks that this is true.
+    """
+    return re.sub(r"(?m)^\.version \S+", f".version {version[0] - 4}.0", text, count=1)
+
+
+def _installed(*names: str) -> list[str]:
+    return [f"{name} {found.version}" for name in names for found in islice(metadata.distributions(name=name), 1)]
 
 
 @cache
@@ -122,9 +139,9 @@ def _versions() -> list[str]:
     """What a cubin depends on besides its source. They are read without importing Numba."""
     here = Path(__file__).parent
     ours = [(here / name).read_text() for name in ("printer.py", "../llvm_ops.py", "toolchain.py", "kernels/frame.py")]
-    return [*ours, *map(_installed, ("numba-cuda", "cuda-bindings", "nvidia-nvvm", "nvidia-nvjitlink"))]
+    return [*ours, *_installed(*_TOOLS)]
 
 
 def _mismatch(what: str, reason: object) -> DeviceError:
-    found = ", ".join(map(_installed, ("numba", "numba-cuda", "numpy", "nvidia-nvvm", "nvidia-nvjitlink")))
+    found = ", ".join(_installed("numba", "numpy", *_TOOLS))
     return DeviceError("eval", f"{what} ({reason}). These versions may not work together: {found}; {INSTALL}")

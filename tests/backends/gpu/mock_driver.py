@@ -45,7 +45,7 @@ class Backwards(Simulator):
 class MockDriver:
     def __init__(self):
         self.gpu, self.calls, self.faults = Backwards(), Counter(), {}
-        self.version, self.capability, self.room, self.pinned = real.CUDA_VERSION, (9, 0), 1 << 30, set()
+        self.version, self.capability, self.room, self.pinned = real.CUDA_VERSION, (9, 0), 1 << 30, []
         self.objects, self.pending = {}, defaultdict(deque)
         self._handles, self._thread, self._lock, self._checked = (
             itertools.count(16),
@@ -128,7 +128,9 @@ class MockDriver:
         return real.CUdeviceptr(address)
 
     def _cuMemHostAlloc(self, nbytes, flags):
-        return self.gpu.allocate(nbytes)
+        address = self.gpu.allocate(nbytes)
+        self.pinned.append(range(address, address + nbytes))
+        return address
 
     def _cuMemFree(self, address):
         self.room += self.objects.pop(address)
@@ -138,16 +140,14 @@ class MockDriver:
         return self.room
 
     def _cuPointerGetAttribute(self, attribute, address):
-        if attribute.name.endswith("MEMORY_TYPE"):
-            return 1 if address in self.pinned else STATUS.CUDA_ERROR_INVALID_VALUE
         try:
             return self.gpu.device_of(address)
         except DeviceError:
             return STATUS.CUDA_ERROR_INVALID_VALUE
 
     def _cuMemcpyHtoDAsync(self, target, source, count, stream):
-        data = np.frombuffer(source, np.uint8) if isinstance(source, bytes) else _host_bytes(source, count)
-        self.pending[stream].append(partial(self.gpu.upload, target, data if source in self.pinned else data.copy(), 0))
+        assert any(source in block and source + count - 1 in block for block in self.pinned), "pageable memory"
+        self.pending[stream].append(partial(self.gpu.upload, target, _host_bytes(source, count), 0))
 
     def _cuMemcpyDtoHAsync(self, target, source, count, stream):
         self.pending[stream].append(partial(self.gpu.download, _host_bytes(target, count), source, 0))
@@ -174,6 +174,10 @@ class MockDriver:
     def _cuEventRecord(self, event, stream):
         self.pending[stream].append(mark := lambda: None)
         self.objects[int(event)] = stream, mark
+
+    def _cuEventSynchronize(self, event):
+        if recorded := self.objects[int(event)]:
+            self._finish(*recorded)
 
     def _cuStreamWaitEvent(self, stream, event, flags):
         self.pending[stream].append(partial(self._finish, *self.objects[int(event)]))

@@ -15,7 +15,7 @@ from helpers import assert_same, run_python
 
 import nuvec as nv
 from gpu.shapes import arguments
-from gpu.targets import GPU, on_driver, runs_on
+from gpu.targets import GPU, needs_extra, on_driver, runs_on
 from nuvec._backends.cuda import backend, cublas, driver, schedule, toolchain
 from nuvec._backends.cuda.driver import DenseArray
 from nuvec._core.graph.node import Type
@@ -117,13 +117,26 @@ def test_threads_share_a_compiled_function():
             assert_same(results, [_several_kernels(nv.array(x))] * 3)
 
 
+@on_driver
+def test_an_array_may_change_once_it_has_been_passed():
+    """Small uploads share a staging buffer, and large ones go round both several times."""
+    sizes = [3, 5, driver._STAGING_BYTES - 64, 7, 5 * driver._STAGING_BYTES + 1, 3]
+    wanted = [np.random.default_rng(size).integers(256, size=size, dtype=np.uint8) for size in sizes]
+    results = []
+    for data in map(np.copy, wanted):
+        results.append(nv.array(data, device=GPU))
+        nv.async_eval(results[-1])
+        data[:] = 0
+    assert all(map(np.array_equal, results, wanted))
+
+
 @on_mock
-def test_pinned_memory_is_read_before_the_call_returns():
+def test_a_compiled_call_has_read_its_numpy_arguments_without_waiting():
     f, data = nv.compile(nv.negative), np.ones(3, np.float32)
-    with nv.stream(GPU), mock.patch.object(_mock(), "pinned", {data.ctypes.data}):
+    with nv.stream(GPU), _counting() as calls:
         results = [f(data) for _ in range(4)]
     data[:] = 0
-    assert [result.tolist() for result in results] == [[-1] * 3] * 4
+    assert not calls["cuStreamSynchronize"] and [result.tolist() for result in results] == [[-1] * 3] * 4
 
 
 @on_mock
@@ -147,12 +160,13 @@ def test_running_out_of_memory_changes_nothing():
         assert step(state, 3).tolist() == [0, 2, 4]
 
 
-@pytest.mark.parametrize("fault", ["old driver", "old GPU", "no GPU", "mismatch", "other GPU"])
+@pytest.mark.parametrize("fault", ["old driver", "CUDA 12", "old GPU", "no GPU", "mismatch", "other GPU"])
 @on_mock
 def test_a_device_that_cannot_be_opened(fault):
     status = _mock().CUresult
     changes, message = {
-        "old driver": ({"version": 11080}, "supports CUDA 11.*update the driver"),
+        "old driver": ({"version": 11080}, "supports CUDA 11.*update the driver$"),
+        "CUDA 12": ({"version": 12080, "CUDA_VERSION": 13000}, r"pip uninstall nvidia-nvvm .*'\.\[cuda12\]'"),
         "old GPU": ({"capability": (6, 1)}, "capability 6.1"),
         "no GPU": ({"faults": {"cuInit": status.CUDA_ERROR_NO_DEVICE}}, "CUDA_VISIBLE_DEVICES"),
         "mismatch": ({"faults": {"cuInit": status.CUDA_ERROR_SYSTEM_DRIVER_MISMATCH}}, "do not work together"),
@@ -255,9 +269,28 @@ def test_cublas_gets_every_layout_that_it_can_read():
 def test_a_users_kernel_is_launched_by_numba_on_our_stream():
     cuda, function, x = mock.MagicMock(), mock.MagicMock(), DenseArray(4096, Type((300,), nv.float32, GPU))
     with mock.patch.object(toolchain, "numba_cuda", lambda: cuda):
-        driver.CudaDriver(0).launch_foreign(function, (2, 256), [x, np.float64(2)], 77)
+        driver.CudaDriver(0).launch_foreign(
+            SimpleNamespace(function=function, grid=None), (2, 256), [x, np.float64(2)], 77
+        )
     cuda.external_stream.assert_called_once_with(77)
     described = {"shape": (300,), "typestr": "<f4", "data": (4096, False), "version": 3}
     cuda.from_cuda_array_interface.assert_called_once_with(described)
     function.__getitem__.assert_called_once_with((2, 256, cuda.external_stream.return_value))
     function.__getitem__.return_value.assert_called_once_with(cuda.from_cuda_array_interface.return_value, 2)
+
+
+@needs_extra
+def test_only_a_grid_that_the_user_chose_warns():
+    """With Numba's real dispatcher, which the simulator replaces."""
+    source = """
+        import warnings
+        from nuvec._backends.cuda import driver, toolchain
+
+        cuda = toolchain.numba_cuda()
+        cuda.external_stream, function = int, cuda.jit(lambda out: None)
+        for is_default_grid in (True, False):
+            with warnings.catch_warnings(record=True) as caught:
+                driver._configured(function, (2 + is_default_grid, 256), 0, is_default_grid)
+            print([warning.category.__name__ for warning in caught])
+    """
+    assert run_python(source, NUMBA_ENABLE_CUDASIM="0").split() == ["[]", "['NumbaPerformanceWarning']"]

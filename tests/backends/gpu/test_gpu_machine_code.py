@@ -130,11 +130,12 @@ def test_the_large_gemm_keeps_everything_in_registers(tmp_path):
     assert opcodes.count("FFMA") == 1024 and not [opcode for opcode in opcodes if opcode.startswith(("LDL", "STL"))]
 
 
-def test_tools_that_do_not_fit_are_named():
+def test_nvvm_may_be_newer_than_nvjitlink_and_tools_that_do_not_fit_are_named():
     (source,) = sources(nv.negative, arguments([(3,)]))
     newer = re.sub(r"\.version \S+", ".version 99.9", toolchain.ptx(source, (9, 0)))
-    with pytest.raises(nv.DeviceError, match=r"(?s)older than NVVM.*99\.9.*numba-cuda 0"):
-        toolchain.assemble([newer], (9, 0))
+    assert toolchain.assemble([newer], (9, 0)).startswith(b"\x7fELF")
+    with pytest.raises(nv.DeviceError, match=r"(?s)could not assemble.*novel.*numba-cuda 0"):
+        toolchain.assemble([newer.replace("ret;", "novel;")], (9, 0))
 
 
 def test_cubins_are_cached_and_need_no_row_stack(tmp_path):
