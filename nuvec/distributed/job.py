@@ -64,15 +64,18 @@ def _join() -> None:
     _links.append(link := Link(MPI))
     # MPI deletes this attribute first of all if the program calls `MPI.Finalize()` itself.
     MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: _leave(link)), None)
-    _share_cores(link)
+    _meet(link)
 
 
-def _share_cores(link: Link) -> None:
+def _meet(link: Link) -> None:
+    """The ranks tell each other where they run."""
     cores = sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
     host, peers = platform.node(), [peer for peer in range(link.size) if peer != link.rank]
     with link.turn("distributed.init"):
-        notes = link.meet(peers, Header("init", note=json.dumps([host, cores])))
-    neighbours = [theirs for where, theirs in map(json.loads, notes.values()) if where == host]
+        notes = link.meet(peers, Header("init", note=json.dumps([host, cores, link.hosts.own])))
+    places = {peer: json.loads(note) for peer, note in notes.items()}
+    link.hosts.watch({peer: addresses for peer, (_, _, addresses) in places.items()})
+    neighbours = [theirs for where, theirs, _ in places.values() if where == host]
     share = share_of_cores(cores, neighbours, cpu_quota())
     link.is_crowded = share < 1
     limit_default_threads(int(share))
@@ -96,6 +99,8 @@ def _leave(link: Link) -> None:
         link.leave()
     except KeyboardInterrupt:
         launcher.end_job("KeyboardInterrupt")
+    except JobError as error:
+        launcher.end_job(str(error))
 
 
 def _finalize() -> None:

@@ -19,6 +19,7 @@ import numpy as np
 
 from nuvec._core.base.dtypes import NumpyArray, uint8
 from nuvec._core.base.errors import Error, InvalidValueError
+from nuvec.distributed.hosts import Hosts
 
 PIECE_BYTES = 1 << 22  # MPI counts in 32 bits
 _HEADER_TAG, _DATA_TAG = 1, 2
@@ -51,6 +52,7 @@ class Link:
         self._world = mpi.COMM_WORLD.Dup()  # apart from the user's own messages
         self.rank: int = self._world.Get_rank()
         self.size: int = self._world.Get_size()
+        self.hosts = Hosts()
         self.is_crowded = False  # there are more ranks than cores
         self.is_broken = False  # an op was left halfway
         self.process, self._is_over = os.getpid(), False
@@ -140,6 +142,7 @@ class Link:
         self._announce(peers, Header(_ENDED))
         self._wait_for_headers(lambda: all(self._inbox[peer] and self._inbox[peer][-1].op == _ENDED for peer in peers))
         self._complete()
+        self.hosts.close()
 
     def unreceived(self) -> list[int]:
         """The ranks that sent an array for which no `recv` has come."""
@@ -169,29 +172,30 @@ class Link:
         def poll() -> bool:
             while (message := self._world.Improbe(self._mpi.ANY_SOURCE, _HEADER_TAG, status)) is not None:
                 encoded = bytearray(status.Get_count())
-                message.Recv(encoded)
+                self._wait(message.Irecv(encoded).Test, _SPIN_SECONDS, _BUSY_SECONDS)
                 self._inbox[status.Get_source()].append(Header(*json.loads(encoded)))
             return is_done()
 
-        _wait(poll, 0, _SPIN_SECONDS if self.is_crowded else _BUSY_SECONDS)
+        self._wait(poll, 0, _SPIN_SECONDS if self.is_crowded else _BUSY_SECONDS)
 
     def _complete(self) -> None:
         for request in self._requests:  # the peers are here, and data moves only while both sides poll
-            _wait(request.Test, _SPIN_SECONDS, _BUSY_SECONDS)
+            self._wait(request.Test, _SPIN_SECONDS, _BUSY_SECONDS)
         self._requests.clear()
 
-
-def _wait(is_done: Callable[[], bool], spin_seconds: float, busy_seconds: float) -> None:
-    """Poll in bursts of `spin_seconds`. Between them give way to other processes, and after `busy_seconds` sleep."""
-    start = burst = time.monotonic()
-    while not is_done():
-        if (now := time.monotonic()) - burst < spin_seconds:
-            continue
-        if now - start < busy_seconds:
-            _give_way()
-        else:
-            time.sleep(min((now - start) / 32, _LONGEST_NAP))
-        burst = time.monotonic()
+    def _wait(self, is_done: Callable[[], bool], spin_seconds: float, busy_seconds: float) -> None:
+        """Poll in bursts of `spin_seconds`. Between them give way to others, and after `busy_seconds` sleep."""
+        start = burst = time.monotonic()
+        while not is_done():
+            if (now := time.monotonic()) - burst < spin_seconds:
+                continue
+            if now - start < busy_seconds:
+                _give_way()
+            elif lost := self.hosts.lost(start):
+                raise JobError("", f"{lost}; check the network, or set NUVEC_LINK_TIMEOUT to wait longer")
+            else:
+                time.sleep(min((now - start) / 32, _LONGEST_NAP))
+            burst = time.monotonic()
 
 
 def _disagreement(headers: dict[int, Header]) -> InvalidValueError:
