@@ -48,7 +48,8 @@ def layer_norm(x: ArrayLike, weight: ArrayLike | None, bias: ArrayLike | None, e
     """
     rows = _rows(x)
     factors, shifts = _per_feature(weight, "weight", rows), _per_feature(bias, "bias", rows)
-    return layer_normalized(rows, factors, shifts, fraction(eps, "eps"))
+    result = layer_normalized(rows, factors, shifts, fraction(eps, "eps"))
+    return result.astype(rows.dtype) if weight is None else result  # as in MLX, a bias alone does not widen it
 
 
 @op

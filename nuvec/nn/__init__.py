@@ -6,21 +6,31 @@ from nuvec._frontend.ops import log_softmax, sigmoid, softmax, tanh
 from nuvec.nn import init, losses
 from nuvec.nn.activation_layers import *
 from nuvec.nn.activations import *
+from nuvec.nn.adaptive_pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
+    AdaptiveMaxPool3d,
+)
 from nuvec.nn.attention import MultiHeadAttention, scaled_dot_product_attention
 from nuvec.nn.cells import GRUCell, LSTMCell, RNNCell
 from nuvec.nn.convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
-from nuvec.nn.dropout import Dropout, Dropout2d, Dropout3d
+from nuvec.nn.dropout import Dropout, Dropout2d, Dropout3d, dropout
 from nuvec.nn.gradients import value_and_grad
 from nuvec.nn.kv_cache import KVCache
 from nuvec.nn.linear import Bilinear, Embedding, Identity, Linear
 from nuvec.nn.lora import LoRA
 from nuvec.nn.module import Module
-from nuvec.nn.normalization import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+from nuvec.nn.normalization import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm, normalize
 from nuvec.nn.pooling import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
 from nuvec.nn.positions import ALiBi, SinusoidalPositionalEncoding
 from nuvec.nn.quantized import QuantizedEmbedding, QuantizedLinear, quantize
 from nuvec.nn.recurrent import GRU, LSTM, RNN
+from nuvec.nn.reshaping import Flatten, PixelShuffle, PixelUnshuffle
 from nuvec.nn.rope import RoPE
+from nuvec.nn.sampling import grid_sample
 from nuvec.nn.sequential import Sequential
 from nuvec.nn.transformer import (
     Transformer,
@@ -29,7 +39,7 @@ from nuvec.nn.transformer import (
     TransformerEncoder,
     TransformerEncoderLayer,
 )
-from nuvec.nn.upsample import Upsample
+from nuvec.nn.upsample import Upsample, interpolate
 
 if _TYPE_CHECKING:
     from nuvec.distributed import average_gradients
@@ -44,18 +54,19 @@ else:
 
 
 __all__ = [
-    "CELU", "ELU", "GELU", "GLU", "GRU", "LSTM", "RNN", "SELU", "ALiBi", "AvgPool1d", "AvgPool2d", "AvgPool3d",
-    "BatchNorm", "Bilinear", "Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d",
-    "Dropout", "Dropout2d", "Dropout3d", "Embedding", "GRUCell", "GroupNorm", "HardShrink", "HardTanh", "Hardswish",
-    "Identity", "InstanceNorm", "KVCache", "LSTMCell", "LayerNorm", "LeakyReLU", "Linear", "LoRA", "LogSigmoid",
-    "LogSoftmax", "MaxPool1d", "MaxPool2d", "MaxPool3d", "Mish", "Module", "MultiHeadAttention", "PReLU",
-    "QuantizedEmbedding", "QuantizedLinear", "RMSNorm", "RNNCell", "ReLU", "ReLU2", "ReLU6", "RoPE", "Sequential",
-    "SiLU", "Sigmoid", "SinusoidalPositionalEncoding", "Softmax", "Softmin", "Softplus", "Softshrink", "Softsign",
-    "Step", "Tanh", "Transformer", "TransformerDecoder", "TransformerDecoderLayer", "TransformerEncoder",
-    "TransformerEncoderLayer", "Upsample", "average_gradients", "celu", "elu", "gelu", "gelu_approx",
-    "gelu_fast_approx", "glu", "hard_shrink", "hard_tanh", "hardswish", "init", "leaky_relu", "log_sigmoid",
-    "log_softmax", "losses", "mish", "prelu", "quantize", "relu", "relu2", "relu6", "scaled_dot_product_attention",
-    "selu", "sigmoid", "silu", "softmax", "softmin", "softplus", "softshrink", "softsign", "step", "tanh",
-    "value_and_grad",
+    "CELU", "ELU", "GELU", "GLU", "GRU", "LSTM", "RNN", "SELU", "ALiBi", "AdaptiveAvgPool1d", "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d", "AdaptiveMaxPool1d", "AdaptiveMaxPool2d", "AdaptiveMaxPool3d", "AvgPool1d", "AvgPool2d",
+    "AvgPool3d", "BatchNorm", "Bilinear", "Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d",
+    "ConvTranspose3d", "Dropout", "Dropout2d", "Dropout3d", "Embedding", "Flatten", "GRUCell", "GroupNorm",
+    "HardShrink", "HardTanh", "Hardswish", "Identity", "InstanceNorm", "KVCache", "LSTMCell", "LayerNorm", "LeakyReLU",
+    "Linear", "LoRA", "LogSigmoid", "LogSoftmax", "MaxPool1d", "MaxPool2d", "MaxPool3d", "Mish", "Module",
+    "MultiHeadAttention", "PReLU", "PixelShuffle", "PixelUnshuffle", "QuantizedEmbedding", "QuantizedLinear", "RMSNorm",
+    "RNNCell", "ReLU", "ReLU2", "ReLU6", "RoPE", "Sequential", "SiLU", "Sigmoid", "SinusoidalPositionalEncoding",
+    "Softmax", "Softmin", "Softplus", "Softshrink", "Softsign", "Step", "Tanh", "Transformer", "TransformerDecoder",
+    "TransformerDecoderLayer", "TransformerEncoder", "TransformerEncoderLayer", "Upsample", "average_gradients", "celu",
+    "dropout", "elu", "gelu", "gelu_approx", "gelu_fast_approx", "glu", "grid_sample", "hard_shrink", "hard_tanh",
+    "hardswish", "init", "interpolate", "leaky_relu", "log_sigmoid", "log_softmax", "losses", "mish", "normalize",
+    "prelu", "quantize", "relu", "relu2", "relu6", "scaled_dot_product_attention", "selu", "sigmoid", "silu", "softmax",
+    "softmin", "softplus", "softshrink", "softsign", "step", "tanh", "value_and_grad",
 ]  # fmt: skip
 __dir__ = __all__.copy

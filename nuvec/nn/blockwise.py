@@ -74,7 +74,7 @@ def _sums_of_rows(
         if is_cached:  # so that a step costs time for the filled blocks only
             blocks = [*_screened(blocks[0], blocks[1], q), *blocks[2:]]
         keys, values, is_finite, columns, *masks = blocks
-        scores = ops.where(is_finite.mT, q @ keys.astype(q.dtype).mT, np.nan)
+        scores = ops.where(is_finite.mT & is_usable, q @ keys.astype(q.dtype).mT, np.nan)
         scores = _masked(scores, places, columns, visible, *masks)
         top = ops.maximum(wrap(stop_gradient(scores._read())).max(-1, keepdims=True), carry[0] if carry else lowest)
         weights = _weights(scores - top)
@@ -87,6 +87,10 @@ def _sums_of_rows(
 
     lowest = float(np.finfo(q.dtype).min)  # not -inf, so that a row with no visible key gives zeros
     is_cached, window = isinstance(visible.length, Array), visible.window
+    # A bad query enters as zeros too, or it would spoil the gradients of keys that it does not see. The kernels, which
+    # have no dropout, multiply an infinite one as it is.
+    is_usable = (ops.isfinite(q) if dropout else ~ops.isnan(q)).all(-1, keepdims=True)
+    q = ops.where(is_usable, q, 0)
     by_keys = _by_keys((k, v) if is_cached else _screened(k, v, q), places, visible)
     carry: Arrays = ()
     if len(by_keys[0]) <= (1 if is_cached else _UNROLLED_BLOCKS):

@@ -73,6 +73,18 @@ class Dropout(Module):
         return ops.where(is_kept, scaled.astype(value.dtype), 0)
 
 
+@named_op("dropout")
+def dropout(x: ArrayLike, p: float = 0.5, training: bool = True) -> Array:
+    """`Dropout` as a function. No `eval()` reaches it, so in a module pass `training=self.training`.
+
+    >>> nn.dropout(nv.ones(2), 0.5, training=False)
+    array([1., 1.], dtype=float32)
+    """
+    layer = Dropout(p)
+    layer.training = bool(training)
+    return layer(x)
+
+
 @define(init=False)
 class Dropout2d(Dropout):
     """`Dropout` of whole channels, for (height, width, channels) or a batch of those.

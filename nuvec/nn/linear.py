@@ -5,15 +5,17 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from nuvec import random
-from nuvec._core.base.dtypes import accumulator, is_integer
-from nuvec._core.base.errors import InvalidTypeError
+from nuvec._core.base.dtypes import accumulator, int64, is_integer
+from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
 from nuvec._core.base.lazy import imported
-from nuvec._core.primitives.views import transpose
+from nuvec._core.primitives.views import stop_gradient, transpose
+from nuvec._frontend import ops
+from nuvec._frontend.arrays.arguments import as_int
 from nuvec._frontend.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec._frontend.arrays.failures import errors_of, named_op
 from nuvec._frontend.arrays.operands import as_node
 from nuvec._frontend.ops.selection import index_array
-from nuvec._frontend.trees.fields import define
+from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.checks import float_dtype, layer_input, positive_size, require_features, require_unstacked
 from nuvec.nn.init import fan_in_param
 from nuvec.nn.module import Module
@@ -101,22 +103,36 @@ class Identity(Module):
 class Embedding(Module):
     """A table of `num_embeddings` vectors, looked up by integer. It starts standard normal.
 
+    The row `padding_idx` starts as zeros, and its lookups give it no gradient.
+
     >>> nn.Embedding(100, 8)([[5, 7, 5]]).shape
     (1, 3, 8)
     """
 
     weight: Param
+    padding_idx: int | None = field(skip=True, default=None, kw_only=True)
 
-    def __init__(self, num_embeddings: int, dims: int, *, dtype: Any = None) -> None:
+    def __init__(self, num_embeddings: int, dims: int, *, padding_idx: int | None = None, dtype: Any = None) -> None:
         with errors_of("Embedding"):
             shape = positive_size(num_embeddings, "num_embeddings"), positive_size(dims, "dims")
             dtype = float_dtype(dtype)
-        self.weight = Param(random.normal(shape, accumulator(dtype)).astype(dtype))
+            if padding_idx is not None and not -shape[0] <= as_int(padding_idx, "padding_idx") < shape[0]:
+                raise InvalidValueError("", f"padding_idx {padding_idx} is outside the {shape[0]} rows")
+        table = random.normal(shape, accumulator(dtype)).astype(dtype)
+        if padding_idx is not None:
+            self.padding_idx = int(padding_idx) % shape[0]
+            table = table.at[self.padding_idx].set(0)
+        self.weight = Param(table)
 
     @named_op("Embedding")
     def __call__(self, x: ArrayLike) -> Array:
         require_unstacked(self.weight, 2)
-        return self.weight[row_indices(x)]
+        indices = row_indices(x)
+        rows = self.weight[indices]
+        if self.padding_idx is None:
+            return rows
+        is_padding = ops.asarray(indices, int64, device=rows.device) % self.weight.shape[0] == self.padding_idx
+        return ops.where(is_padding[..., None], wrap(stop_gradient(rows._read())), rows)
 
     @named_op("Embedding")
     def as_linear(self, x: ArrayLike) -> Array:

@@ -112,7 +112,9 @@ def _shown(value: Any) -> str:
 def _settings(module: Any) -> list[str]:
     tree_kind = kind_of(type(module))
     assert tree_kind is not None
-    hidden = tree_kind.modes | {field.name for field in attrs.fields(type(module)) if not field.repr}
+    fields = attrs.fields(type(module))
+    hidden = tree_kind.modes | {field.name for field in fields if not field.repr}
+    hidden |= {field.name for field in fields if field.kw_only and getattr(module, field.name, UNSET) is field.default}
     pairs = [(key, value) for key, value in zip(*tree_kind.split(module), strict=True) if tree_kind.is_static(key)]
     return [f"{key}={_shown(value)}" for key, value in pairs if key not in hidden and value is not UNSET]
 

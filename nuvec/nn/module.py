@@ -13,7 +13,7 @@ import numpy as np
 
 from nuvec import tree
 from nuvec._core.base.checks import as_list, require_function
-from nuvec._core.base.dtypes import DType, accumulator, is_float
+from nuvec._core.base.dtypes import DType, accumulator, is_float, is_inexact
 from nuvec._core.base.errors import TreeError
 from nuvec._core.base.lazy import imported
 from nuvec._frontend import ops
@@ -218,13 +218,13 @@ class Module(ModuleBase):
         return self
 
     def unfreeze(self, *, recurse: bool = True, keys: Keys = None, strict: bool = True) -> Self:
-        """Let the `Param`s inside be trained. The arguments are those of `freeze`.
+        """Let the `Param`s inside be trained, except integers such as quantised weights. The arguments are `freeze`'s.
 
         >>> list(nn.Linear(2, 3).freeze().unfreeze(keys="bias").trainable_parameters())
         ['bias']
         """
         for param in _selected(self, "Module.unfreeze", recurse, keys, strict):
-            param.frozen = False
+            param.frozen = param.frozen and not is_inexact(param.dtype)
         return self
 
     def zero_grad(self) -> Self:

@@ -13,10 +13,12 @@ import numpy as np
 from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import DType, accumulator, promote
 from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.base.lazy import imported
 from nuvec._core.control.modes import by_mode, in_fixed_mode
 from nuvec._core.graph.variables import is_variable, use
 from nuvec._core.primitives.elementwise import fma
 from nuvec._frontend import ops
+from nuvec._frontend.arrays.arguments import Axes
 from nuvec._frontend.arrays.array import Array, ArrayLike, Param, wrap
 from nuvec._frontend.arrays.failures import errors_of, named_op, op
 from nuvec._frontend.arrays.operands import as_float
@@ -315,3 +317,17 @@ def move_towards(running: tuple[Array, Array], momentum: float, *seen: Array) ->
         old = widened(wrap(plain(average._read())))  # and it stays wide, if a conversion of the whole tree narrowed it
         moved = ((1 - momentum) * old + momentum * statistic).astype(old.dtype)
         average._write(ops.where(is_finite, moved, old)._read())
+
+
+@op
+def normalize(x: ArrayLike, p: float = 2.0, axis: Axes = -1, eps: float = 1e-12) -> Array:
+    """`x` over its `p`-norm along `axis`, or over `eps` if that is more. PyTorch's default axis is 1.
+
+    >>> nn.normalize([[3.0, 4.0], [0.0, 0.0]])
+    array([[0.6, 0.8],
+           [0. , 0. ]], dtype=float32)
+    """
+    value = wrap(as_float(x))
+    wide = widened(value)
+    length = imported("nuvec.linalg").vector_norm(wide, axis=axis, keepdims=True, ord=p)
+    return ops.divide(wide, ops.maximum(length, fraction(eps, "eps"))).astype(value.dtype)

@@ -17,26 +17,53 @@ from nuvec.nn.module import Module
 @define
 class _Pool(Module):
     _rank: ClassVar[int]
-    _averages: ClassVar[bool]
 
     kernel_size: Shape = field(skip=True)
     stride: Shape = field(skip=True)
     padding: Pairs | str = field(skip=True)
+    ceil_mode: bool = field(skip=True, default=False, kw_only=True)
 
-    def __init__(self, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding | None = 0) -> None:
+    def __init__(
+        self, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding | None = 0, *, ceil_mode: bool = False
+    ) -> None:
         with errors_of(type(self).__name__):
             self.kernel_size = per_axis(kernel_size, self._rank, "kernel_size")
             self.stride = self.kernel_size if stride is None else per_axis(stride, self._rank, "stride")
             self.padding = as_padding(0 if padding is None else padding, self._rank)
+        self.ceil_mode = bool(ceil_mode)
 
     def __call__(self, x: ArrayLike) -> Array:
         @named_op(type(self).__name__)
         def run() -> Array:
-            node, pool = as_node(x), ops.avg_pool if self._averages else ops.max_pool
+            node = as_node(x)
             require_images(node, self._rank)
-            return pool(wrap(node), self.kernel_size, self.stride, self.padding)
+            return self._pooled(wrap(node))
 
         return run()
+
+    def _pooled(self, x: Array) -> Array:
+        return ops.max_pool(x, self.kernel_size, self.stride, self.padding, ceil_mode=self.ceil_mode)
+
+
+@define
+class _AvgPool(_Pool):
+    count_include_pad: bool = field(skip=True, default=True, kw_only=True)
+
+    def __init__(
+        self,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Padding | None = 0,
+        *,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, ceil_mode=ceil_mode)
+        self.count_include_pad = bool(count_include_pad)
+
+    def _pooled(self, x: Array) -> Array:
+        window = self.kernel_size, self.stride, self.padding
+        return ops.avg_pool(x, *window, ceil_mode=self.ceil_mode, count_include_pad=self.count_include_pad)
 
 
 @define(init=False)
@@ -47,7 +74,7 @@ class MaxPool1d(_Pool):
     (1, 4, 3)
     """
 
-    _rank, _averages = 1, False
+    _rank = 1
 
 
 @define(init=False)
@@ -58,7 +85,7 @@ class MaxPool2d(_Pool):
     (1, 4, 4, 3)
     """
 
-    _rank, _averages = 2, False
+    _rank = 2
 
 
 @define(init=False)
@@ -69,37 +96,37 @@ class MaxPool3d(_Pool):
     (1, 4, 4, 4, 3)
     """
 
-    _rank, _averages = 3, False
+    _rank = 3
 
 
 @define(init=False)
-class AvgPool1d(_Pool):
+class AvgPool1d(_AvgPool):
     """`nv.avg_pool` of (batch, length, channels).
 
     >>> nn.AvgPool1d(2)(nv.ones((1, 8, 3))).shape
     (1, 4, 3)
     """
 
-    _rank, _averages = 1, True
+    _rank = 1
 
 
 @define(init=False)
-class AvgPool2d(_Pool):
+class AvgPool2d(_AvgPool):
     """`nv.avg_pool` of (batch, height, width, channels).
 
     >>> nn.AvgPool2d(2)(nv.ones((1, 8, 8, 3))).shape
     (1, 4, 4, 3)
     """
 
-    _rank, _averages = 2, True
+    _rank = 2
 
 
 @define(init=False)
-class AvgPool3d(_Pool):
+class AvgPool3d(_AvgPool):
     """`nv.avg_pool` of (batch, depth, height, width, channels).
 
     >>> nn.AvgPool3d(2)(nv.ones((1, 8, 8, 8, 3))).shape
     (1, 4, 4, 4, 3)
     """
 
-    _rank, _averages = 3, True
+    _rank = 3

@@ -103,9 +103,9 @@ class RNN(Elman):
     (2, 5, 8)
     """
 
-    reverse: RNN | None = None
-    above: list[RNN] = field(factory=list)
-    dropout: Dropout | None = None
+    reverse: RNN | None = field(default=None, kw_only=True)
+    above: list[RNN] = field(factory=list, kw_only=True)
+    dropout: Dropout | None = field(default=None, kw_only=True)
 
     def __init__(
         self,
@@ -158,9 +158,9 @@ class GRU(Gated):
     ((2, 5, 16), (4, 2, 8))
     """
 
-    reverse: GRU | None = None
-    above: list[GRU] = field(factory=list)
-    dropout: Dropout | None = None
+    reverse: GRU | None = field(default=None, kw_only=True)
+    above: list[GRU] = field(factory=list, kw_only=True)
+    dropout: Dropout | None = field(default=None, kw_only=True)
 
     def __init__(
         self,
@@ -208,9 +208,9 @@ class LSTM(LongShortTerm):
     (2, 1, 8)
     """
 
-    reverse: LSTM | None = None
-    above: list[LSTM] = field(factory=list)
-    dropout: Dropout | None = None
+    reverse: LSTM | None = field(default=None, kw_only=True)
+    above: list[LSTM] = field(factory=list, kw_only=True)
+    dropout: Dropout | None = field(default=None, kw_only=True)
 
     def __init__(
         self,

@@ -227,6 +227,22 @@ def assert_kernels_follow_the_definition(*arguments, **options):
     assert all(nv.isfinite(x).all() for x in results_of_kernels_and_definition(*arguments, **options))
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+def test_a_query_that_sees_nothing_may_hold_nan(dropout):
+    """With dropout, or a gradient for the mask, the derivative is not the kernel's."""
+
+    def loss(q, k, v, mask):
+        nv.random.seed(0)
+        return attention(q, k, v, mask=mask, dropout=dropout).sum()
+
+    q, k, v = inputs(5, 5)
+    mask = np.where(np.arange(5)[:, None] == 3, -np.inf, np.zeros((5, 5))).astype(np.float32)
+    clean = nv.grad(loss, (0, 1, 2, 3))(q, k, v, mask)
+    q[..., 3, 0] = np.nan
+    for got, want in zip(nv.grad(loss, (0, 1, 2, 3))(q, k, v, mask), clean, strict=True):
+        np.testing.assert_array_equal(got, want)
+
+
 @pytest.mark.parametrize("is_additive", [False, True])
 def test_what_is_not_finite_reaches_only_the_rows_that_see_it(is_additive, monkeypatch):
     shown = np.tri(140, dtype=bool) & ~np.tri(140, k=-9, dtype=bool)

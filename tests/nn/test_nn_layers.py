@@ -77,6 +77,8 @@ def test_half_floats_are_computed_with_in_float32(dtype):
     for layer in (nn.LayerNorm(4), nn.RMSNorm(4), nn.GroupNorm(2, 4), nn.BatchNorm(4), nn.Softmax(), nn.GELU()):
         assert_same(copy.deepcopy(layer).set_dtype(dtype)(x), layer(wide).astype(dtype))
     assert_same(losses.cross_entropy(x, labels), losses.cross_entropy(wide, labels))
+    shifted = nv.fast.layer_norm(x, None, wide[0, 0], 1e-5)
+    assert_same(shifted, nv.fast.layer_norm(wide, None, wide[0, 0], 1e-5).astype(dtype))
     assert_same(losses.mse_loss(x, -x), losses.mse_loss(wide, -wide))
 
 

@@ -116,6 +116,7 @@ def test_lora_trains_on_a_quantised_model_and_merges():
 def test_unfreezing_trains_scales_and_biases_but_not_the_packed_words():
     layer, x = nn.QuantizedLinear(64, 3, group_size=32).unfreeze(), noise(64)
     words, opt = np.array(layer.weight), optim.AdamW(0.1)
+    assert list(layer.trainable_parameters()) == ["scales", "biases", "bias"]
     opt.update(layer, grads := nv.grad(lambda layer: layer(x).sum())(layer))
     np.testing.assert_allclose(grads.biases, np.tile(np.array(x).reshape(2, 32).sum(1), (3, 1)), atol=1e-5)
     np.testing.assert_array_equal(layer.weight, words)

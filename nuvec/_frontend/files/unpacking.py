@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import enum
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 
 from nuvec._core.base.context import context
@@ -88,6 +89,12 @@ def _fits(tensor: Tensor, dtype: DType) -> bool:
     return True
 
 
+def _is_default(record: Container, key: Hashable, setting: Structure) -> bool:
+    """A file from before a setting was added lacks it, and means its default."""
+    declared = attrs.fields_dict(record.kind.cls).get(str(key)) if attrs.has(record.kind.cls) else None
+    return declared is not None and isinstance(setting, Static) and repr(setting.value) == repr(declared.default)
+
+
 class _Filler:
     """What is tied in the file or in `like` is tied in the result."""
 
@@ -156,7 +163,8 @@ class _Filler:
         is_required = is_whole if issubclass(part.kind.cls, ModuleBase) else is_required
         for key, child in zip(part.keys, part.children, strict=True):
             if key is not EXTRA and key not in part.kind.modes:
-                child = self._with_values(child, join(path, key), is_whole if part.kind.is_static(key) else is_required)
+                is_needed = is_whole and not _is_default(part, key, child) if part.kind.is_static(key) else is_required
+                child = self._with_values(child, join(path, key), is_needed)
             children.append(child)
         return part._replace(children=tuple(children))
 

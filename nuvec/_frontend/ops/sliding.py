@@ -14,7 +14,7 @@ from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives import pooling, views
 from nuvec._core.primitives.convolution import Role, convolution
-from nuvec._core.primitives.sources import full
+from nuvec._core.primitives.sources import full, iota
 from nuvec._core.primitives.windows import Slide, Slides
 from nuvec._frontend.arrays.arguments import as_ints, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
@@ -102,35 +102,76 @@ def slides_over(pixels: Shape, taps: Shape, strides: Shape, dilations: Shape, pa
     return tuple(map(Slide, pixels, taps, positions, steps, dilations, [before for before, _ in pairs]))
 
 
-def _slides(x: Node, kernel_size: Sizes, stride: Sizes | None, padding: Padding) -> Slides:
+def _overhang(padded: int, end: int, taps: int, stride: int) -> int:
+    """How far past the padding one more window reaches, if pixels are left over and it starts before their `end`."""
+    rest = (padded - taps) % stride
+    return stride - rest if rest and padded - taps - rest + stride < end else 0
+
+
+def _slides(
+    x: Node, kernel_size: Sizes, stride: Sizes | None, padding: Padding, ceil_mode: bool
+) -> tuple[Slides, Pairs]:
     rank, pixels = max(x.ndim - 2, 1), x.shape[1:-1]
     require_images(x, rank)
     real_only(x)
     taps = per_axis(kernel_size, rank, "kernel_size")
     strides = taps if stride is None else per_axis(stride, rank, "stride")
-    return slides_over(pixels, taps, strides, (1,) * rank, padding_pairs(padding, pixels, taps, strides))
+    pairs = reaches = padding_pairs(padding, pixels, taps, strides)
+    if ceil_mode:
+        axes = zip(pixels, pairs, taps, strides, strict=True)
+        reaches = tuple((a, b + _overhang(a + n + b, a + n, size, step)) for n, (a, b), size, step in axes)
+    return slides_over(pixels, taps, strides, (1,) * rank, reaches), pairs
 
 
 @op
-def max_pool(x: ArrayLike, /, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0) -> Array:
+def max_pool(
+    x: ArrayLike, /, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, *, ceil_mode: bool = False
+) -> Array:
     """The largest value in each window over (batch, *pixels, channels). `stride` defaults to `kernel_size`.
+
+    With `ceil_mode`, the pixels that are left over get a last window, which hangs over the end.
 
     >>> nv.max_pool(nv.array([1.0, 3.0, 2.0, 0.0]).reshape(1, 4, 1), 2).ravel()
     array([3., 2.], dtype=float32)
     """
     node = as_node(x)
-    return wrap(pooling.max_pool(node, _slides(node, kernel_size, stride, padding)))
+    return wrap(pooling.max_pool(node, _slides(node, kernel_size, stride, padding, ceil_mode)[0]))
+
+
+def _counts(sums: Node, slides: Slides, margins: Pairs) -> Node | int:
+    """How many taps of each window lie on the image or within these margins of it."""
+    total: Node | int = 1
+    for axis, (slide, (before, after)) in enumerate(zip(slides, margins, strict=True), 1):
+        count: Node | int = slide.taps
+        if any(reach > margin for reach, margin in zip(slide.pixel_margins(), (before, after), strict=True)):
+            starts = ew.subtract(ew.multiply(iota(slide.positions, sums.device), slide.stride), slide.before)
+            stops = ew.minimum(ew.add(starts, slide.taps), slide.pixels + after)
+            inside = ew.cast(ew.maximum(ew.subtract(stops, ew.maximum(starts, -before)), 0), sums.dtype)
+            count = views.broadcast(views.reshape(inside, (slide.positions, *[1] * (sums.ndim - axis - 1))), sums.shape)
+        total = ew.multiply(total, count) if isinstance(total, Node) or isinstance(count, Node) else total * count
+    return total
 
 
 @op
-def avg_pool(x: ArrayLike, /, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0) -> Array:
-    """The mean of each window over (batch, *pixels, channels). Padding counts, as zeros.
+def avg_pool(
+    x: ArrayLike,
+    /,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    *,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Array:
+    """The mean of each window over (batch, *pixels, channels). Padding counts, as zeros, if `count_include_pad`.
+
+    `ceil_mode` is that of `max_pool`. What hangs over the padding never counts.
 
     >>> nv.avg_pool(nv.array([1.0, 3.0, 2.0, 0.0]).reshape(1, 4, 1), 2).ravel()
     array([2., 1.], dtype=float32)
     """
     node = as_float(x)
-    slides, wide = _slides(node, kernel_size, stride, padding), ew.widen(node)
+    (slides, pairs), wide = _slides(node, kernel_size, stride, padding, ceil_mode), ew.widen(node)
     taps = [slide.taps for slide in slides]
     if pooling.are_tiles(slides):  # a convolution needs many channels to fill its vectors
         sums = pooling.reduce_tiles("sum", wide, slides)
@@ -138,4 +179,6 @@ def avg_pool(x: ArrayLike, /, kernel_size: Sizes, stride: Sizes | None = None, p
         ones = full(wide.type.with_shape((*taps, 1, node.shape[-1], 1)), 1)
         sums = convolution(Role.FEATURES, views.expand(wide, node.ndim), ones, slides)
         sums = views.reshape(sums, sums.shape[:-1])
-    return wrap(ew.cast(ew.divide(sums, prod(taps)), node.dtype))
+    is_cut = ceil_mode or not count_include_pad
+    counts = _counts(sums, slides, pairs if count_include_pad else ((0, 0),) * len(pairs)) if is_cut else prod(taps)
+    return wrap(ew.cast(ew.divide(sums, counts), node.dtype))
