@@ -4,14 +4,17 @@
   python run.py test    run the tests on all cores
   python run.py bench   time nuvec beside llama.cpp, PyTorch, ONNX Runtime, JAX and NumPy
   python run.py docs    build the manual as a site, in build/site
+  python run.py gpu     run the GPU's tests and benchmark in under eight minutes
 
 Further arguments go to the job. The environment is .venv, or the folder that NUVEC_VENV names.
+Only `gpu` installs nothing: it uses the Python that runs this script, and needs no network.
 """
 
 from __future__ import annotations
 
 import hashlib
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -23,6 +26,7 @@ JOBS = {  # the extra that each needs, and the arguments of python
     "bench": ("bench", ["-m", "bench"]),
     "docs": ("docs", ["-m", "mkdocs", "build"]),
 }
+GPU_JOB = ROOT / "tests" / "backends" / "gpu" / "on_hardware.py"
 
 
 def succeeds(*command: object) -> bool:
@@ -48,8 +52,8 @@ def install(venv: Path, extra: str) -> bool:
     wanted = hashlib.sha256(os.fsencode(ROOT) + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
     if stamp.exists() and stamp.read_text() == wanted:
         return True
-    print(f"Installing nuvec[{extra}] into {venv}", flush=True)
-    pip = [interpreter(venv), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    print(f"Installing nuvec[{extra}] into {venv}. This happens once, and may take minutes.", flush=True)
+    pip = [interpreter(venv), "-m", "pip", "install", "--disable-pip-version-check"]
     if not succeeds(*pip, "--editable", f".[{extra}]"):
         return False
     stamp.write_text(wanted)
@@ -59,6 +63,9 @@ def install(venv: Path, extra: str) -> bool:
 def main(arguments: list[str]) -> int:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(f"nuvec needs Python 3.11 or later, but this is {sys.version.split()[0]}.")
+    if arguments[:1] == ["gpu"]:
+        sys.argv[1:] = arguments[1:]
+        return runpy.run_path(str(GPU_JOB))["main"]()
     if not arguments or arguments[0] not in JOBS:
         wants_help = arguments[:1] in (["-h"], ["--help"])
         print(__doc__, file=sys.stdout if wants_help else sys.stderr)

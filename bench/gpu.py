@@ -8,6 +8,7 @@ import json
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,6 +21,7 @@ _ELEMENTS = 1 << 27  # ten times an H100's L2 cache
 _SQUARE = 4096
 _CHECKED_CALLS = 3
 _SAMPLED = 1000
+_RESULT = "result:"
 
 
 def _benchmarks(elements, square):
@@ -143,12 +145,13 @@ def _measure(peer, function, inputs, seconds):
 
 
 def _run_peer(name, benchmarks, options):
+    """Prints each result as it comes, so that a time limit or a fault loses only the rest."""
     try:
         peer = _PEERS[name](options.dry_run)
     except ImportError as error:
         print(f"{name} is left out: {error}", file=sys.stderr)
-        return {}
-    pool, results = np.random.default_rng(0).standard_normal(1 << 24, np.float32), {}
+        return
+    pool = np.random.default_rng(0).standard_normal(1 << 24, np.float32)
     for title, (case, shapes, kind) in benchmarks.items():
         weights, (arrays,) = cases.make_data(case, 1) if shapes is None else ([], [None])
         arrays = arrays or [np.resize(pool[number:], shape) for number, shape in enumerate(shapes)]
@@ -159,8 +162,22 @@ def _run_peer(name, benchmarks, options):
 
         variants = peer.variants(case, state, inputs, kind)
         if measured := [_measure(peer, function, inputs, options.seconds) for function in variants]:
-            results[title] = min(measured)
-    return results
+            print(_RESULT, json.dumps([title, min(measured)]), flush=True)
+
+
+def _results_of(name, limit):
+    """What a peer measured, and its exit status, which is None if it ran out of time."""
+    command = [sys.executable, "-m", "bench.gpu", *sys.argv[1:], "--peer", name]
+    with tempfile.TemporaryFile("w+") as output:
+        try:
+            status = subprocess.run(command, cwd=Path(__file__).parent.parent, stdout=output, timeout=limit).returncode
+        except subprocess.TimeoutExpired:
+            status = None
+        output.seek(0)
+        lines = [line.removeprefix(_RESULT) for line in output if line.startswith(_RESULT) and line.endswith("\n")]
+    if status != 0:
+        print(f"{name} {'failed' if status else 'ran out of time'} after {len(lines)} cases", file=sys.stderr)
+    return dict(map(json.loads, lines)), status
 
 
 def _cell(results, title, shapes, kind):
@@ -174,7 +191,8 @@ def _cell(results, title, shapes, kind):
 
 
 def _report(benchmarks, results):
-    ours, copy = results["nuvec"], results.get("torch", {}).get("copy")
+    """Gives whether all results agree."""
+    ours, copy, all_agree = results.get("nuvec", {}), results.get("torch", {}).get("copy"), True
     print(f"| Case | {' | '.join(results)} | nuvec's speed over the best peer's | Share of a copy's bandwidth |")
     print("|---" * (len(results) + 3) + "|")
     for title, (_, shapes, kind) in benchmarks.items():
@@ -182,18 +200,19 @@ def _report(benchmarks, results):
         if title in ours:
             seconds, values = ours[title]
             peers = [peer[title] for name, peer in results.items() if name != "nuvec" and title in peer]
-            for _, theirs in peers:
-                slack = (2e-2 if kind == "tf32" else 1e-4) * np.abs(theirs).max()
-                np.testing.assert_allclose(values, theirs, rtol=0, atol=slack, err_msg=title)
-            ratio = f"{min(peers)[0] / seconds:.2f}" if peers else ""
+            ratio, slack = f"{min(peers)[0] / seconds:.2f}" if peers else "", 2e-2 if kind == "tf32" else 1e-4
+            if not all(np.allclose(values, theirs, 0, slack * np.abs(theirs).max()) for _, theirs in peers):
+                ratio, all_agree = "RESULTS DIFFER", False
             share = f"{copy[0] / seconds:.0%}" if copy and kind == "memory" else ""
         cells = [_cell(peer, title, shapes, kind) for peer in results.values()]
         print(f"| {' | '.join([title, *cells, ratio, share])} |")
+    return all_agree
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=1.0, help="how long to time each case")
+    parser.add_argument("--limit", type=float, default=3600, help="seconds for it all; the rest is left out")
     parser.add_argument("--dry-run", action="store_true", help="tiny sizes and peers on the CPU, for the simulator")
     parser.add_argument("--peer", choices=_PEERS, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -201,19 +220,16 @@ def main():
     if options.dry_run:
         del benchmarks[cases.CASES["large_mlp"].title]
     if options.peer:
-        print(json.dumps(_run_peer(options.peer, benchmarks, options)))
+        _run_peer(options.peer, benchmarks, options)
         return
-    results = {}
-    for name in filter(find_spec, _PEERS):
-        command = [sys.executable, "-m", "bench.gpu", *sys.argv[1:], "--peer", name]
-        done = subprocess.run(command, cwd=Path(__file__).parent.parent, stdout=subprocess.PIPE, text=True)
-        if done.returncode and name == "nuvec":
-            sys.exit("nuvec could not run the benchmark")
-        if done.returncode:
-            print(f"{name} is left out: it failed", file=sys.stderr)
-        elif measured := json.loads(done.stdout.splitlines()[-1]):
-            results[name] = measured
-    _report(benchmarks, results)
+    results, statuses, names, end = {}, {}, list(filter(find_spec, _PEERS)), time.monotonic() + options.limit
+    for name in names:  # each may take most of the time that is left, since the earlier ones matter more
+        share = 1 if name == names[-1] else 0.6
+        results[name], statuses[name] = _results_of(name, share * (end - time.monotonic()))
+    if not _report(benchmarks, {name: measured for name, measured in results.items() if measured}) or statuses["nuvec"]:
+        sys.exit("nuvec failed, or its results differ from a peer's")
+    if None in statuses.values():
+        sys.exit(2)
 
 
 if __name__ == "__main__":

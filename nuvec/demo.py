@@ -98,6 +98,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     total_steps = options.epochs * (len(training[1]) // BATCH_SIZE)
     state, step = new_state(total_steps), nv.compile_mut(train_step)
 
+    print("The first run compiles the kernels, which takes some seconds. Later runs load them.", file=sys.stderr)
     with tqdm(total=total_steps, desc="training", unit="step") as bar:
         for _ in range(options.epochs):
             for images, labels in batches(training, shuffler):

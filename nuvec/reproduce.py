@@ -1,4 +1,4 @@
-"""Trains three models and prints hashes, to compare between machines and settings: `python -m nuvec.reproduce`."""
+"""Trains three models and checks that this machine gives the bits of the release: `python -m nuvec.reproduce`."""
 
 from __future__ import annotations
 
@@ -18,6 +18,12 @@ Batch: TypeAlias = tuple[nv.Array, nv.Array]  # inputs and labels
 
 # Sums here span several blocks, rows end in part of a vector, and most kernels are worth sharing between threads.
 CLASSES, WIDTH = 40, 72
+STEPS = 5
+RELEASE_HASHES = {  # after STEPS steps. A change to any op's bits changes them, and belongs in the changelog
+    "mlp": "55b9de96ad504e40e459013caacd5efe",
+    "cnn": "9f6a47d4b23580eb834f237eb9a6e5d3",
+    "transformer": "c3e8a5431619a9ec6c287ec3b033e6fc",
+}
 
 
 class Task(NamedTuple):
@@ -94,26 +100,36 @@ def train(task: Task, steps: int, *, compiled: bool) -> tuple[str, float]:
     return digest.hexdigest()[:32], float(losses[-1])
 
 
-def report(steps: int, *, compiled: bool) -> None:
+def report(steps: int, *, compiled: bool) -> dict[str, str]:
     """The hashes go to standard output, and the settings to standard error, so that two outputs can be compared."""
     device = nv.default_device()
     place = f"{target().triple} ({target().cpu}), threads: {nv.get_num_threads()}" if device is nv.cpu() else device
     print(f"{'compiled' if compiled else 'uncompiled'} on {place}", file=sys.stderr)
     print(f"nuvec {nv.__version__}, steps: {steps}")
-    overall = hashlib.sha256()
+    overall, hashes = hashlib.sha256(), {}
     for name, task in TASKS.items():
         digest, loss = train(task, steps, compiled=compiled)
         overall.update(digest.encode())
+        hashes[name] = digest
         print(f"{name:12} {digest}  loss {loss:.6f}", flush=True)
     print(f"{'overall':12} {overall.hexdigest()[:32]}")
+    return hashes
+
+
+def compare_with_release(hashes: dict[str, str]) -> None:
+    if wrong := [f"{name} should give {wanted}" for name, wanted in RELEASE_HASHES.items() if hashes[name] != wanted]:
+        sys.exit(f"DIFFERENT from the release: {', '.join(wrong)}. `python -m nuvec` describes this machine.")
+    print("These are the release's own hashes.")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m nuvec.reproduce",
-        description="Train an MLP, a CNN and a transformer, and print hashes. Only --steps should change them.",
+        description="Train an MLP, a CNN and a transformer, and compare their hashes with those of the release.",
     )
-    parser.add_argument("--steps", type=int, default=5, help="training steps for each model (default: 5)")
+    parser.add_argument(
+        "--steps", type=int, default=STEPS, help="for each model; the release has hashes for the default, 5"
+    )
     parser.add_argument("--uncompiled", action="store_true", help="run op by op")
     parser.add_argument("--threads", type=int, help="CPU threads (default: one for each core)")
     parser.add_argument("--device", choices=("cpu", "gpu"), default="cpu", help="where to train (default: cpu)")
@@ -124,9 +140,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         if options.threads is not None:
             nv.set_num_threads(options.threads)
         with nv.stream(nv.gpu() if options.device == "gpu" else nv.cpu()):
-            report(options.steps, compiled=not options.uncompiled)
+            hashes = report(options.steps, compiled=not options.uncompiled)
     except nv.Error as error:
         sys.exit(str(error))
+    if options.steps == STEPS:
+        compare_with_release(hashes)
 
 
 if __name__ == "__main__":

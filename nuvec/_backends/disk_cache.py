@@ -77,6 +77,13 @@ def cached_code(key_parts: Sequence[str], build: Callable[[], bytes]) -> bytes:
     return code
 
 
+def description() -> str:
+    if not (limit := size_limit()) or (folder := _private_folder()) is None:
+        return "not used" if limit else "turned off by NUVEC_CACHE_SIZE"
+    blocks = [_blocks(_size(path)) for path in folder.glob("*.kernel")]
+    return f"{folder}, {sum(blocks) * _BLOCK / 2**20:,.1f} of {limit / 2**20:,.0f} MiB, entries: {len(blocks):,}"
+
+
 def _private_folder() -> Path | None:
     """The cache's folder, made if need be. None if it cannot be made, or if others could put code in it."""
     try:

@@ -21,7 +21,8 @@ LAYERS = [
     *("tree", "debug", "testing", "linalg", "fft", "optimize", "sparse", "special", "stats", "random"),
     *("distributed", "nn", "fast", "_frontend.ode", "optim", "autograd", "net"),
 ]
-TOP = {"nuvec", "nuvec._core", "nuvec._frontend", "nuvec.demo", "nuvec.reproduce"}  # no layer may import these
+# No layer may import these.
+TOP = {"nuvec", "nuvec._core", "nuvec._frontend", "nuvec.__main__", "nuvec.demo", "nuvec.reproduce"}
 # Derivative rules are made of other ops, and loops hold branches.
 WITH_CYCLES = {"_core.primitives", "_core.control"}
 

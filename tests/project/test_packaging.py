@@ -1,17 +1,20 @@
 """The set-up script, with its subprocesses recorded rather than run, and what the package needs to be imported."""
 
 import importlib.util
+import re
 import sys
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import run_python
 
 import nuvec as nv
 
 ROOT = Path(__file__).parents[2]
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+PROJECT = SETTINGS["project"]
 
 
 @pytest.fixture
@@ -81,3 +84,19 @@ def test_the_package_works_without_its_extras():
         print(nv.nn.relu(nv.array([-1.0, 2.0])).tolist())
     """
     assert run_python(source).strip() == "[0.0, 2.0]"
+
+
+def test_the_package_describes_its_surroundings(tmp_path):
+    (tmp_path / "any.kernel").write_bytes(bytes(1 << 20))
+    source = "import runpy; runpy.run_module('nuvec', run_name='__main__')"
+    printed = run_python(source, NUVEC_CACHE_DIR=str(tmp_path), NUVEC_CACHE_SIZE="8M", NUVEC_NUM_THREADS="3")
+    wanted = [f"{nv.__version__}, in", f"numpy {np.__version__}", "threads: 3", f"{tmp_path}, 1.0 of 8 MiB, entries: 1"]
+    assert [part for part in wanted if part not in printed] == [] and re.search(r"^(GPU|gpu\(0\))", printed, re.M)
+
+
+def test_the_description_links_to_no_file_of_the_repository():
+    text = (ROOT / "README.md").read_text(encoding="utf-8") + "![a](a.svg) [b](b.md#c) [kept](https://example.com/)"
+    for rule in SETTINGS["tool"]["hatch"]["metadata"]["hooks"]["fancy-pypi-readme"]["substitutions"]:
+        text = re.sub(rule["pattern"], rule["replacement"], text)
+    prose = re.sub(r"(?s)```.*?```", "", text)
+    assert prose.endswith(" b [kept](https://example.com/)") and not re.findall(r"\]\((?!https:).*", prose)

@@ -71,7 +71,7 @@ def _bindings() -> Any:
     try:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
-        raise DeviceError("eval", f"there is no GPU driver; {_GET_DRIVER}, and {toolchain.INSTALL}") from None
+        raise DeviceError("eval", f"there is no GPU driver; {_GET_DRIVER}. Also {toolchain.INSTALL}") from None
     try:
         metadata.version("numba-cuda")
         return import_module("cuda.bindings.driver")
@@ -167,6 +167,12 @@ class CudaDriver:
         self._index, self._capability, self._parameters = index, (major, minor), _Parameters()
         self._context = _checked(cu.cuDevicePrimaryCtxRetain(device))
         self._staging: dict[int, _Staging] = {}
+
+    def description(self) -> str:
+        cu, (major, minor) = self._cu, self._capability
+        name = _checked(cu.cuDeviceGetName(256, _checked(cu.cuDeviceGet(self._index)))).partition(b"\0")[0].decode()
+        version = _checked(cu.cuDriverGetVersion())
+        return f"{name}, compute capability {major}.{minor}, driver for CUDA {version // 1000}.{version % 1000 // 10}"
 
     def activate(self) -> None:
         """Make the device current on this thread, as the other methods expect."""

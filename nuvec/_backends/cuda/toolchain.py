@@ -25,7 +25,7 @@ INSTALL = "install the extra nuvec[cuda], with `pip install '.[cuda]'` in a clon
 if sys.version_info >= (3, 15):
     INSTALL = f"numba-cuda has no wheel for Python 3.15 or later, so use Python 3.14 or earlier, and {INSTALL}"
 _CUDA_13 = ("nvidia-nvvm", "nvidia-nvjitlink", "nvidia-cuda-nvrtc", "nvidia-cuda-runtime", "nvidia-cuda-cccl")
-_TOOLS = ("numba-cuda", "cuda-bindings", *_CUDA_13[:2], "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12")
+TOOLS = ("numba-cuda", "cuda-bindings", *_CUDA_13[:2], "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12")
 _NEWEST_PTX_TARGET = (8, 0)  # kernels use nothing newer, and PTX assembles for every later GPU
 _import_lock = threading.Lock()
 
@@ -130,7 +130,8 @@ def _for_linker(text: str, version: tuple[int, int]) -> str:
     return re.sub(r"(?m)^\.version \S+", f".version {version[0] - 4}.0", text, count=1)
 
 
-def _installed(*names: str) -> list[str]:
+def installed(*names: str) -> list[str]:
+    """Each of these packages that is installed, with its version."""
     return [f"{name} {found.version}" for name in names for found in islice(metadata.distributions(name=name), 1)]
 
 
@@ -139,9 +140,9 @@ def _versions() -> list[str]:
     """What a cubin depends on besides its source. They are read without importing Numba."""
     here = Path(__file__).parent
     ours = [(here / name).read_text() for name in ("printer.py", "../llvm_ops.py", "toolchain.py", "kernels/frame.py")]
-    return [*ours, *_installed(*_TOOLS)]
+    return [*ours, *installed(*TOOLS)]
 
 
 def _mismatch(what: str, reason: object) -> DeviceError:
-    found = ", ".join(_installed("numba", "numpy", *_TOOLS))
+    found = ", ".join(installed("numba", "numpy", *TOOLS))
     return DeviceError("eval", f"{what} ({reason}). These versions may not work together: {found}; {INSTALL}")

@@ -1,4 +1,4 @@
-"""`python -m nuvec.reproduce` prints the same on every setting and target. Runs are compared; no hash is pinned."""
+"""`python -m nuvec.reproduce` prints the same on every setting and target."""
 
 import contextlib
 import io
@@ -8,7 +8,6 @@ from pathlib import Path
 
 import mpmath
 import pytest
-from gpu.targets import is_hardware
 from helpers import run_python
 
 import nuvec as nv
@@ -75,6 +74,15 @@ def test_the_models_learn_and_each_has_a_hash_of_its_own(reference):
     assert [after < before for before, after in zip(early, late, strict=True)] == [True] * 3
 
 
+def test_the_hashes_are_the_releases(monkeypatch):
+    """If this fails on purpose, put the new ones in `RELEASE_HASHES`."""
+    assert printed().endswith("These are the release's own hashes.\n")
+    monkeypatch.setitem(reproduce.RELEASE_HASHES, "cnn", "another")
+    monkeypatch.setattr(reproduce, "report", lambda *_, **__: reproduce.RELEASE_HASHES | {"cnn": "ours"})
+    with pytest.raises(SystemExit, match=r"DIFFERENT from the release: cnn should give another\."):
+        printed()
+
+
 def test_one_bit_of_one_weight_changes_the_hash(reference):
     def nudged():
         model = reproduce.mlp()
@@ -94,13 +102,6 @@ def test_bad_options_are_refused(capsys, options, message):
     with pytest.raises(SystemExit) as refusal:
         printed(*options)
     assert message in capsys.readouterr().err + str(refusal.value)
-
-
-@pytest.mark.gpu
-def test_a_gpu_gives_the_same_hashes(reference):
-    if not is_hardware() or len(nv.devices()) < 2:
-        pytest.skip("needs a GPU")
-    assert printed(*STEPS, "--device", "gpu") == reference
 
 
 def test_an_absent_gpu_is_explained():

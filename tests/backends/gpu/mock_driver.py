@@ -103,6 +103,9 @@ class MockDriver:
     def _cuDeviceGet(self, index):
         return real.CUdevice(index)
 
+    def _cuDeviceGetName(self, length, device):
+        return b"Mock\0".ljust(length)
+
     def _cuDeviceGetAttribute(self, attribute, device):
         return self.capability[
             ["MAJOR", "MINOR"].index(attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_"))

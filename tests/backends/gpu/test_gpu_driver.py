@@ -179,6 +179,12 @@ def test_a_device_that_cannot_be_opened(fault):
 
 
 @on_mock
+def test_a_device_describes_itself():
+    with mock.patch.object(_mock(), "version", 13020):
+        assert driver.CudaDriver(0).description() == "Mock, compute capability 9.0, driver for CUDA 13.2"
+
+
+@on_mock
 def test_a_fault_does_not_stick_to_the_array():
     x = nv.arange(3, device=GPU).astype(nv.int16) ^ 5
     faults = {"cuModuleLoadData": _mock().CUresult.CUDA_ERROR_NO_BINARY_FOR_GPU}

@@ -4,11 +4,10 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from fuzz.recipes import Recipe, Step, write
 
 import nuvec as nv
 from gpu.shapes import EDGES, FULL_SIZE, INTEGER_PRODUCTS, arguments
-from gpu.targets import GPU, assert_as_on_cpu, on_driver, on_gpu, runs_on
+from gpu.targets import GPU, assert_as_on_cpu, is_installed, on_driver, on_gpu, runs_on
 from nuvec._backends.cuda.kernels import builder, products, tiles
 from nuvec._compiler.planner import make_plan
 from nuvec._core.graph.node import Type
@@ -94,9 +93,12 @@ def test_a_view_that_is_not_aligned():
     assert_as_on_cpu(f, *arguments([(40,)]), compiled=False)
 
 
+@pytest.mark.skipif(not is_installed("hypothesis"), reason="needs hypothesis")
 @pytest.mark.parametrize("first", range(0, 8, 4))
 @on_driver
 def test_random_programs(first):
+    from fuzz.recipes import Recipe, Step, write
+
     for seed in range(first, first + 4):
         kinds = ("arithmetic", "view", "reduction", "update", "join", "pointwise", "product", "gather")
         steps = [Step(kind, seed) for kind in kinds]

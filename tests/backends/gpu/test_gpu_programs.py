@@ -9,7 +9,7 @@ from helpers import assert_same
 import nuvec as nv
 from gpu.shapes import arguments
 from gpu.targets import GPU, assert_as_on_cpu, on_gpu, runs_on
-from nuvec import nn, optim
+from nuvec import nn, optim, reproduce
 from nuvec._runtime import evaluate, fusing
 
 
@@ -220,3 +220,11 @@ def test_switches_associative_scans_and_pure_callbacks():
         return nv.associative_scan(nv.add, y)
 
     assert_as_on_cpu(f, np.array(2), np.arange(3, dtype=np.float32))
+
+
+@pytest.mark.parametrize("name", reproduce.TASKS)
+@runs_on("hardware")
+def test_training_gives_the_releases_hash(name):
+    with nv.stream(GPU):
+        digest, _ = reproduce.train(reproduce.TASKS[name], reproduce.STEPS, compiled=True)
+    assert digest == reproduce.RELEASE_HASHES[name]
