@@ -6,6 +6,7 @@ Any other value in a tree is static. A tied `Param` is listed once, at its first
 from __future__ import annotations
 
 import builtins
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -26,8 +27,8 @@ from nuvec._frontend.trees.kinds import kind_of, register
 from nuvec._frontend.trees.matching import match, matching_leaves
 
 __all__ = [
-    "Structure", "assign", "astype", "flatten", "leaves", "map", "map_with_path", "paths", "ravel", "register",
-    "set_mode", "stack", "structure", "to_device", "unflatten", "unstack",
+    "Structure", "assign", "astype", "flatten", "leaves", "map", "map_with_path", "paths", "ravel", "reduce",
+    "register", "set_mode", "stack", "structure", "to_device", "unflatten", "unstack",
 ]  # fmt: skip
 __dir__ = __all__.copy
 
@@ -142,6 +143,17 @@ def map_with_path(f: Callable[..., Any], tree: T, *rest: Any) -> T:
     require_function(f, "f", "tree.map_with_path")
     flat = Flat(tree, "tree.map_with_path")
     return _filled(flat, builtins.map(f, flat.paths, flat.leaves, *_columns(flat, rest)))  # type: ignore[no-any-return]
+
+
+def reduce(f: Callable[[Any, Any], Any], tree: Any, initializer: Any = None) -> Any:
+    """`total = f(total, leaf)` for each leaf in order, from `initializer` or else the first leaf.
+
+    >>> nv.tree.reduce(lambda count, leaf: count + leaf.size, nn.Linear(2, 3), 0)
+    9
+    """
+    require_function(f, "f", "tree.reduce")
+    found = iter(Flat(tree, "tree.reduce").leaves)
+    return functools.reduce(f, found, next(found, None) if initializer is None else initializer)
 
 
 def set_mode(tree: T, training: bool) -> T:

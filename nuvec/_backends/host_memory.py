@@ -6,12 +6,14 @@ import mmap
 import os
 import weakref
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from nuvec._backends.usage import Usage
 from nuvec._core.base.dtypes import DType, NumpyArray
 from nuvec._core.base.errors import OutOfMemoryError
 from nuvec._core.base.layout import Shape, size_class
@@ -47,6 +49,7 @@ class _Pool:
     def __init__(self) -> None:
         self._idle: defaultdict[int, list[_Block]] = defaultdict(list)
         self._idle_bytes = self._used_bytes = 0
+        self.usage = Usage()
 
     def lend(self, size: int, is_temporary: bool) -> _Block:
         if is_temporary and not self._idle[size]:  # a larger one will soon be back, and is mapped already
@@ -58,6 +61,7 @@ class _Pool:
         else:
             self._idle_bytes -= size
         self._used_bytes += size
+        self.usage.add(size)
         return block
 
     def _fresh(self, size: int) -> _Block:
@@ -82,6 +86,7 @@ class _Pool:
     def take_back(self, block: _Block) -> None:
         self._idle[block.size].append(block)
         self._used_bytes -= block.size
+        self.usage.active -= block.size
         self._idle_bytes += block.size
         if self._idle_bytes > (spare := max(_SPARE_BYTES, self._used_bytes)):
             self._trim(block.size, spare)
@@ -99,6 +104,18 @@ class _Pool:
 
 _pool = _Pool()
 make_room = _pool.make_room  # for what NumPy is about to allocate
+usage = _pool.usage
+
+
+def unpooled_bytes(values: Iterable[Any]) -> int:
+    """Of the NumPy arrays among these that the pool did not lend. Views of one array count once, as all of it."""
+    owners = {}
+    for value in values:
+        while isinstance(base := getattr(value, "base", None), np.ndarray):
+            value = base
+        if isinstance(value, np.ndarray) and type(value) is not _Block:
+            owners[id(value)] = value
+    return sum(owner.nbytes for owner in owners.values())
 
 
 def owns_memory(array: NumpyArray) -> bool:

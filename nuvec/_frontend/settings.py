@@ -55,6 +55,25 @@ def fast_matmul(enabled: bool = True) -> AbstractContextManager[None]:
     return context.changed(fast_matmul=bool(enabled))
 
 
+def disable_compile() -> None:
+    """Have compiled functions run their Python at every call, in all threads, so that it can print and be debugged.
+
+    >>> nv.disable_compile()
+    >>> nv.compile(lambda x: print(x))(nv.ones(1))
+    array([1.], dtype=float32)
+    >>> nv.enable_compile()
+    """
+    context.set_default("compiles", False)
+
+
+def enable_compile() -> None:
+    """Undo `disable_compile`. Functions still have their traces.
+
+    >>> nv.enable_compile()
+    """
+    context.set_default("compiles", True)
+
+
 def devices() -> list[Device]:
     """The CPU, and then every GPU that can be used.
 

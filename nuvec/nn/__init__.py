@@ -46,10 +46,11 @@ if _TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name != "average_gradients":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from nuvec._core.base.habits import missing_name
         from nuvec._core.base.lazy import imported
 
+        if name != "average_gradients":
+            raise missing_name(__name__, name)
         return imported("nuvec.distributed").average_gradients  # a process that imports this takes part in the job
 
 

@@ -15,6 +15,7 @@ from nuvec import tree
 from nuvec._core.base.checks import as_list, require_function
 from nuvec._core.base.dtypes import DType, accumulator, is_float, is_inexact
 from nuvec._core.base.errors import TreeError
+from nuvec._core.base.habits import OF_MODULES, advise, refuse_unused_forward
 from nuvec._core.base.lazy import imported
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.arguments import as_dtype
@@ -117,6 +118,7 @@ class Module(ModuleBase):
         cls.__repr__ = cls.__repr__  # type: ignore[method-assign]  # attrs replaces one that is only inherited
         if "__attrs_attrs__" not in vars(cls):  # attrs makes each class a second time, with slots
             _refuse_shared_params(cls)
+            refuse_unused_forward(cls)
             return
         _refuse_shared_layers(cls)
         if vars(cls).get("__attrs_own_setattr__"):  # for validators and converters; it bypasses the inherited one
@@ -329,6 +331,9 @@ class Module(ModuleBase):
     def save_weights(self, file: str | os.PathLike[str]) -> None:
         """`nv.save(file, self)`."""
         imported("nuvec._frontend.files.checkpoints").save(file, self)
+
+
+advise(Module, OF_MODULES)
 
 
 def _arrays(model: Module) -> list[tuple[Module, str, Array]]:

@@ -3,6 +3,7 @@
 from nuvec.optim.adafactor import Adafactor
 from nuvec.optim.adam import Adam, Adamax, AdamW, Lion
 from nuvec.optim.adaptive import AdaDelta, Adadelta, Adagrad, RMSprop
+from nuvec.optim.averaging import EMA
 from nuvec.optim.clipping import clip_grad_norm, clip_grad_value
 from nuvec.optim.groups import MultiOptimizer
 from nuvec.optim.muon import Muon
@@ -17,8 +18,8 @@ _PURE_CLASSES.update((SGD, Adadelta, Adafactor, Adagrad, Adam, Adamax, AdamW, Li
 _PURE_CLASSES.update((GradientAccumulation, MasterWeights, MultiOptimizer))
 
 __all__ = [
-    "SGD", "AdaDelta", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "GradientAccumulation", "Lion",
-    "MasterWeights", "MultiOptimizer", "Muon", "Optimizer", "RMSprop", "Updater", "clip_grad_norm", "clip_grad_value",
-    "cosine_decay", "exponential_decay", "join_schedules", "linear_schedule", "step_decay",
+    "EMA", "SGD", "AdaDelta", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "GradientAccumulation",
+    "Lion", "MasterWeights", "MultiOptimizer", "Muon", "Optimizer", "RMSprop", "Updater", "clip_grad_norm",
+    "clip_grad_value", "cosine_decay", "exponential_decay", "join_schedules", "linear_schedule", "step_decay",
 ]  # fmt: skip
 __dir__ = __all__.copy

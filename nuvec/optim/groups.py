@@ -8,6 +8,7 @@ from functools import reduce
 from typing import Any, TypeAlias
 
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError, TreeError
+from nuvec._core.base.habits import refuse_call
 from nuvec._core.graph.node import Node
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, wrap
@@ -16,7 +17,7 @@ from nuvec._frontend.trees.fields import define, field
 from nuvec.optim.leaves import Slots, Trained
 from nuvec.optim.optimizer import checked_rate
 from nuvec.optim.schedules import scaled
-from nuvec.optim.updater import Updater, checked_optimizer
+from nuvec.optim.updater import STEP_ADVICE, Updater, checked_optimizer
 from nuvec.optim.wrappers import require_fixed_scale
 
 Filter: TypeAlias = str | Callable[[str, Array], bool]
@@ -73,6 +74,7 @@ class MultiOptimizer(Updater):
     @property
     def step(self) -> Array:
         """That of the first optimizer."""
+        refuse_call("step", STEP_ADVICE)
         return self.optimizers[0].step
 
     @property

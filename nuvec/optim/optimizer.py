@@ -11,6 +11,7 @@ import numpy as np
 
 from nuvec._core.base.dtypes import DType, float64, int64, is_complex, is_half
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.base.habits import UncalledSlot
 from nuvec._core.base.lazy import imported
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.views import broadcast_into
@@ -25,7 +26,7 @@ from nuvec._frontend.trees.kinds import ModuleBase
 from nuvec.nn.checks import widened
 from nuvec.optim.leaves import Slots, Trained, add_missing
 from nuvec.optim.precision import add_masters, apply_to_masters
-from nuvec.optim.updater import Updater
+from nuvec.optim.updater import STEP_ADVICE, Updater
 
 Schedule: TypeAlias = Callable[[Array], ArrayLike]
 Rate: TypeAlias = ArrayLike | Schedule
@@ -243,3 +244,6 @@ class Optimizer(Updater):
         if self.weight_decay and self._decouples_decay:
             numbers["kept"] = 1 - self.learning_rate * self.weight_decay
         return {name: scalar_for(param, number) for name, number in numbers.items()} | {"step": count}
+
+
+UncalledSlot.replace(Optimizer, "step", STEP_ADVICE)

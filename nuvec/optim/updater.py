@@ -13,6 +13,7 @@ from nuvec._backends.cache import Heat, work_of_call
 from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import bool_, is_half
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError, TraceError, TreeError, user_line
+from nuvec._core.base.habits import OF_OPTIMIZERS, advise
 from nuvec._core.base.iterators import reachable
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike
@@ -199,6 +200,10 @@ class Updater:
     def state(self) -> dict[str, Array]:
         """The optimizer's own arrays by path."""
         return dict(tree.flatten(self))
+
+
+advise(Updater, OF_OPTIMIZERS)
+STEP_ADVICE = "opt.step counts the updates; to take one, call opt.update(model, grads)"
 
 
 def checked_optimizer(value: Any) -> Updater:

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 from nuvec import tree
 from nuvec._core.base.dtypes import float32, int64
 from nuvec._core.base.errors import InvalidValueError
+from nuvec._core.base.habits import refuse_call
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.arrays.failures import errors_of
@@ -19,7 +20,7 @@ from nuvec.optim.clipping import clip_grad_norm
 from nuvec.optim.leaves import Slots, Trained, add_missing
 from nuvec.optim.optimizer import checked_number
 from nuvec.optim.precision import add_masters, apply_to_masters, raising_now
-from nuvec.optim.updater import Updater, checked_optimizer
+from nuvec.optim.updater import STEP_ADVICE, Updater, checked_optimizer
 
 _Pending: TypeAlias = tuple[Updater, Slots, Slots]  # an optimizer, parameters and their summed gradients
 
@@ -33,6 +34,7 @@ class _Wrapper(Updater):
     @property
     def step(self) -> Array:
         """That of `optimizer`."""
+        refuse_call("step", STEP_ADVICE)
         return self.optimizer.step
 
     @property

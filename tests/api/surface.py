@@ -7,6 +7,7 @@ import numpy as np
 
 import nuvec as nv
 from api import graph_ops
+from nuvec._core.base.habits import Absent
 
 PINNED = Path(__file__).with_name("pinned.txt")
 HEADING = "# Every public name, signature and op of graph files. `python tests/api/generate.py` rewrites this file.\n"
@@ -80,7 +81,7 @@ def members(cls):
     bases = [base for base in cls.__mro__[1:] if base in CLASSES]
     own = [base for base in cls.__mro__ if is_ours(base) and not any(base in other.__mro__ for other in bases)]
     found = dict.fromkeys(_SET_LATER.get(cls, ()))
-    for name in {name for base in own for name in vars(base)}:
+    for name in {name for base in own for name, x in vars(base).items() if not isinstance(x, Absent)} - {"__dir__"}:
         value = getattr(cls, name, None)
         is_operator = cls is nv.Array and name.endswith("__") and inspect.isfunction(getattr(value, "fget", value))
         is_made = name == "__init__" or name.startswith("__annotate")

@@ -106,7 +106,7 @@ def test_wrong_types_get_our_errors(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("op_name", "call"),
     [
-        ("grad", lambda: nv.grad(nv.sum, None)(1.0)),
+        ("grad", lambda: nv.grad(nv.sum, 1.5)(1.0)),
         ("MultiHeadAttention", lambda: nv.nn.MultiHeadAttention(4, 2, rope=True)),
         ("Transformer", lambda: nv.nn.Transformer(4, 2, 1, 1, custom_encoder="text")),
         ("Module.update", lambda: nv.nn.Linear(1, 1).update("weights.npz")),

@@ -100,3 +100,62 @@ def test_one_plain_array_is_not_trained_as_two():
 def test_the_error_gives_the_spelling(call, message):
     with pytest.raises(nv.Error, match=message):
         call()
+
+
+X, LINEAR, ADAM = nv.ones((2, 3)), nn.Linear(3, 1), optim.Adam(0.1)
+
+
+@nv.define
+class Forward(nn.Module):
+    def forward(self, x):
+        return x
+
+
+class Overriding(nn.ReLU):
+    def forward(self, x):
+        return -x
+
+
+@pytest.mark.parametrize(
+    "call, kind, message",
+    [
+        (lambda: X.sum(dim=0), TypeError, "sum: .*'dim'; use axis="),
+        (lambda: nv.mean(X, axis=0, keepdim=True), TypeError, "use keepdims="),
+        (lambda: nv.compile(lambda x: nn.softmax(x, dim=0))(X), TypeError, "use axis="),
+        (lambda: nn.Softmax(dim=0), TypeError, "Softmax: .*use axis="),
+        (lambda: nn.ReLU(inplace=True), TypeError, "drop it"),
+        (lambda: nn.GRU(2, 2, batch_first=True), TypeError, "batch always comes first"),
+        (lambda: nn.Linear(in_features=2, out_features=3), TypeError, "use input_dims="),
+        (lambda: nn.losses.cross_entropy(X, [0, 1], weight=X[0]), TypeError, "use class_weights="),
+        (lambda: optim.AdamW(lr=0.1), TypeError, "AdamW: .*use learning_rate="),
+        (lambda: X.size(0), TypeError, r"x.shape\[axis\]"),
+        (lambda: X.view(2, -1), TypeError, "x.reshape"),
+        (lambda: ADAM.step(), TypeError, r"opt.update\(model, grads\)"),
+        (lambda: optim.MasterWeights(ADAM).step(), TypeError, "opt.update"),
+        (lambda: Forward()(X), TypeError, "Forward: .*name that method __call__"),
+        (lambda: Overriding()(X), TypeError, "name that method __call__"),
+        (lambda: X.unsqueeze(0), AttributeError, "nv.expand_dims"),
+        (lambda: setattr(LINEAR.bias, "requires_grad", False), AttributeError, "freeze"),
+        (lambda: LINEAR.forward(X), AttributeError, "call the module itself"),
+        (lambda: ADAM.zero_grad(), AttributeError, "model.zero_grad"),
+        (lambda: nv.cat, AttributeError, "nv.concat"),
+        (lambda: nn.Parameter, AttributeError, "nv.Param"),
+    ],
+)
+def test_pytorchs_spelling_gets_ours(call, kind, message):
+    with pytest.raises(kind, match=message) as caught:
+        call()
+    assert isinstance(caught.value, nv.Error)
+
+
+def test_the_advice_changes_nothing_that_works():
+    @nv.define
+    class Own(Forward):
+        to: int = 1
+
+        def __call__(self, x):
+            return self.forward(x)
+
+    assert Own()(X) is X and Forward().forward(X) is X and Own().to == 1 and "to" in dir(Own())
+    assert not hasattr(X, "detach") and "detach" not in dir(X) and not hasattr(LINEAR, "forward")
+    assert type(X.size) is int and X.size.bit_length() == 3 and ADAM.step.item() == 0 and not callable(ADAM.step)

@@ -17,9 +17,9 @@ LAYERS = [
     *(f"_core.{name}" for name in ("base", "scalar", "graph", "primitives", "walks", "control")),
     *("_compiler", "_kernels", "_backends", "_runtime"),
     *(f"_frontend.{name}" for name in ("arrays", "ops", "trees", "transforms")),
-    *(f"_frontend.{name}" for name in ("settings", "profiling", "files")),
+    *(f"_frontend.{name}" for name in ("settings", "memory", "profiling", "files")),
     *("tree", "debug", "testing", "linalg", "fft", "optimize", "sparse", "special", "stats", "random"),
-    *("distributed", "nn", "fast", "_frontend.ode", "optim", "autograd", "net"),
+    *("distributed", "nn", "data", "fast", "_frontend.ode", "optim", "autograd", "net"),
 ]
 # No layer may import these.
 TOP = {"nuvec", "nuvec._core", "nuvec._frontend", "nuvec.__main__", "nuvec.demo", "nuvec.reproduce"}

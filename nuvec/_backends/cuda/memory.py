@@ -13,6 +13,7 @@ from typing import Any
 
 from nuvec._backends.cuda.driver import Driver
 from nuvec._backends.cuda.kernels.frame import RUN_ALIGNMENT
+from nuvec._backends.usage import Usage
 from nuvec._core.base.devices import Device
 from nuvec._core.base.errors import OutOfMemoryError
 from nuvec._core.base.iterators import drained
@@ -35,9 +36,11 @@ class Allocation:
         self.queue, self.address, self.size, self.lender = queue, address, size, lender
         self.readers: tuple[Queue, ...] = ()  # other streams that have used it
         self.is_exported = False
+        queue.usage.add(size if lender is None else 0)
 
     def __del__(self) -> None:
         """This may run on any thread at any time, so whatever needs the driver is left for the next allocation."""
+        self.queue.usage.active -= self.size if self.lender is None else 0
         if self.readers or self.is_exported or self.lender is not None:
             self.queue.retired.append((self.address, self.size, self.readers, self.is_exported, self.lender))
         else:
@@ -78,6 +81,7 @@ class Queue:
         self.driver, self.device, self.stream, self._siblings = driver, device, driver.new_stream(), siblings
         self.free: defaultdict[int, list[int]] = defaultdict(list)
         self.retired: deque[tuple[int, int, tuple[Queue, ...], bool, Any]] = deque()
+        self.usage: Usage = siblings[0].usage if siblings else Usage()  # of the whole device
         siblings.append(self)
 
     def allocate(self, size: int) -> Allocation:

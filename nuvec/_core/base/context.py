@@ -23,6 +23,7 @@ class Settings(NamedTuple):
     default_float: DType = float32
     watch_nans: bool = False
     fast_matmul: bool = False
+    compiles: bool = True
 
 
 DEFAULTS = Settings()

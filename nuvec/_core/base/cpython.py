@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import opcode
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -55,6 +57,18 @@ def item_references(items: Sequence[Any], index: int) -> int:
 def attribute_references(holder: Any, name: str) -> int:
     """How many references there are to an attribute's value, that of `holder` among them."""
     return sys.getrefcount(getattr(holder, name)) - _COUNTERS_OWN
+
+
+_LOAD_METHOD = opcode.opmap["LOAD_METHOD" if sys.version_info < (3, 12) else "LOAD_ATTR"]
+_METHOD_FLAG = int(sys.version_info >= (3, 12))  # the low bit of LOAD_ATTR's argument
+
+
+def is_looking_up_method(frame: FrameType | None, name: str) -> bool:
+    """Whether the frame is at the `x.name` of a call `x.name(...)`. It may miss one, so only messages rely on it."""
+    if frame is None or (code := frame.f_code.co_code)[at := frame.f_lasti] != _LOAD_METHOD:
+        return False
+    argument = code[at + 1] | (code[at - 1] << 8 if code[at - 2] == opcode.EXTENDED_ARG else 0)
+    return argument & _METHOD_FLAG == _METHOD_FLAG and frame.f_code.co_names[argument >> _METHOD_FLAG] == name
 
 
 @cache

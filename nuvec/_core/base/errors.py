@@ -49,6 +49,10 @@ class InvalidTypeError(Error, TypeError):
     """A dtype or an argument's type does not fit the op."""
 
 
+class InvalidAttributeError(Error, AttributeError):
+    """A name is another library's."""
+
+
 class InvalidIndexError(Error, IndexError):
     """An index is out of range or malformed."""
 

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from nuvec._core.base.forks import fork
+from nuvec._core.base.habits import missing_name
 from nuvec._core.base.interrupts import uninterrupted
 
 
@@ -29,7 +30,7 @@ def lazy_names(
 
     def find(name: str) -> Any:
         if name not in package["__all__"]:
-            raise AttributeError(f"module {package['__name__']!r} has no attribute {name!r}")
+            raise missing_name(package["__name__"], name)
         home = homes.get(name, default_module)
         module = imported(f"{package['__name__']}.{home or name}")
         return package.setdefault(name, getattr(module, name) if home else module)

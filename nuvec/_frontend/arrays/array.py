@@ -51,8 +51,14 @@ def _method(name: str) -> Callable[..., Array]:
                 del options[unset]
         return OPS[name](self, *args, **options)
 
-    method.__name__, method.__doc__ = name, f"`nv.{name}` of this array."
-    return method
+    def view(self: Array, *args: Any, **options: Any) -> Any:
+        if args and isinstance(args[0], int | tuple):
+            raise InvalidTypeError("view", "takes a dtype; for another shape, use x.reshape(...)")
+        return method(self, *args, **options)
+
+    chosen = view if name == "view" else method
+    chosen.__name__, chosen.__doc__ = name, f"`nv.{name}` of this array."
+    return chosen
 
 
 def _methods(names: str) -> Iterator[Callable[..., Array]]:

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, cast, overload
 from nuvec._core.base.context import context
 from nuvec._core.base.devices import Stream, named_device
 from nuvec._core.base.errors import Error, NanError, TraceError, refused_memory, user_line
+from nuvec._core.base.habits import refuse_keyword
 from nuvec._core.graph.node import failed
 from nuvec._core.graph.scope import serials
 from nuvec._frontend.arrays.arguments import StreamLike
@@ -69,6 +70,9 @@ def named_op(name: str, *, pure: bool = False, any_number: bool = False) -> Call
                 if not (error.is_inherited or defers):
                     raise
                 return failed_array(error)
+            except TypeError as error:
+                refuse_keyword(name, function, options, error)
+                raise
             except MemoryError as error:
                 raise refused_memory(name, error) from None
             if isinstance(result, Array) and getattr(result, "_born", 0) > start:

@@ -22,6 +22,7 @@ from nuvec._core.base.errors import (
     refused_memory,
     user_line,
 )
+from nuvec._core.base.habits import OF_ARRAYS, advise, refuse_call
 from nuvec._core.base.layout import Shape
 from nuvec._core.base.limits import require_room
 from nuvec._core.graph.node import FAILED, LARGE_WEIGHT, NO_VALUE, Node, Type
@@ -122,9 +123,14 @@ class Handle:
     shape: Shape = _of_type("shape", "The size of each axis.")
     dtype: DType = _of_type("dtype", "The type of the elements, such as `nv.float32`.")
     device: Device = _of_type("device", "Where the array lives.")
-    size: int = _of_type("size", "The number of elements.")
     nbytes: int = _of_type("nbytes", "The bytes that the elements take.")
     itemsize: int = _of_type("dtype.itemsize", "The bytes of one element.")
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        refuse_call("size", "x.size is the number of elements; for the axes' sizes, use x.shape or x.shape[axis]")
+        return self._type.size
 
     @property
     def ndim(self) -> int:
@@ -321,3 +327,6 @@ class Handle:
 
     def __format__(self, spec: str) -> str:
         return format(self._scalar("format"), spec) if spec else str(self)
+
+
+advise(Handle, OF_ARRAYS)

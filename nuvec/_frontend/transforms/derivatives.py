@@ -38,6 +38,16 @@ Function: TypeAlias = Callable[..., Any]
 ArgNums: TypeAlias = int | Sequence[int]
 
 
+def _positions(name: str, argnums: ArgNums, count: int) -> list[int]:
+    chosen = [argnums] if isinstance(argnums, int) else as_list(argnums, "argnums", name)
+    if any(not isinstance(number, int) or not -count <= number < count for number in chosen):
+        raise InvalidValueError(name, f"argnums={argnums} does not fit a call with {count} positional arguments")
+    chosen = [number % count for number in chosen]
+    if len(set(chosen)) < len(chosen):
+        raise InvalidValueError(name, f"argnums={argnums} names an argument twice")
+    return chosen
+
+
 def follow(
     name: str,
     f: Function,
@@ -49,12 +59,7 @@ def follow(
 ) -> Followed:
     """Python numbers in the argument are differentiated if their type is among `numbers`."""
     is_one = isinstance(argnums, int)
-    chosen = [argnums] if isinstance(argnums, int) else as_list(argnums, "argnums", name)
-    if any(not isinstance(number, int) or not -len(args) <= number < len(args) for number in chosen):
-        raise InvalidValueError(name, f"argnums={argnums} does not fit a call with {len(args)} positional arguments")
-    chosen = [number % len(args) for number in chosen]
-    if len(set(chosen)) < len(chosen):
-        raise InvalidValueError(name, f"argnums={argnums} names an argument twice")
+    chosen = _positions(name, argnums, len(args))
     argument = Flat(args[chosen[0]] if is_one else tuple(args[number] for number in chosen), name, numbers=numbers)
     refuse_hidden_arrays(argument)
     if not any(map(_may_be_float, argument.leaves)):
@@ -138,11 +143,35 @@ def value_aux_and_grad(followed: Followed) -> Any:
     return reverse.value, reverse.aux, followed.argument.rebuilt(reverse.pull([full(loss.type, 1)]))
 
 
-def value_and_grad(f: Callable[P, R], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[P, tuple[R, Any]]:
+def _by_arguments(
+    name: str, f: Function, argnums: ArgNums | None, argnames: Any, has_aux: bool, args: Sequence[Any], options: Any
+) -> Any:
+    """`value_aux_and_grad`. The keyword arguments in `argnames` are followed as one more positional argument."""
+    keys = [argnames] if isinstance(argnames, str) else as_list(argnames, "argnames", name)
+    if not keys:
+        return value_aux_and_grad(follow(name, f, 0 if argnums is None else argnums, has_aux, args, options))
+    if absent := [key for key in keys if not isinstance(key, str) or key not in options]:
+        raise InvalidValueError(name, f"argnames has {absent[0]!r}, but the call has no keyword argument of that name")
+
+    def call(*given: Any) -> Any:
+        return f(*given[:-1], **options | given[-1])
+
+    chosen = [*_positions(name, () if argnums is None else argnums, len(args)), len(args)]
+    followed = follow(name, call, chosen, has_aux, (*args, {key: options[key] for key in keys}), {})
+    value, aux, (*by_position, by_name) = value_aux_and_grad(followed)
+    return value, aux, (by_position[0] if isinstance(argnums, int) else tuple(by_position) or None, by_name)
+
+
+def value_and_grad(
+    f: Callable[P, R], argnums: ArgNums | None = None, has_aux: bool = False, *, argnames: str | Sequence[str] = ()
+) -> Callable[P, tuple[R, Any]]:
     """A function that gives `f`'s scalar value and its gradient, which has the argument's structure.
 
     Frozen, integer and bool leaves get zeros. A complex leaf gets the direction of steepest ascent, as in PyTorch.
     With `has_aux`, `f` returns (value, aux) and this ((value, aux), grad).
+
+    `argnums` defaults to the first argument. `argnames` chooses keyword arguments instead, or as well. As in MLX, the
+    gradient is then a pair: that for `argnums`, or None, and a dict by name.
 
     >>> nv.value_and_grad(lambda x: nv.sum(x * x))(nv.array([1.0, 2.0]))
     (array(5., dtype=float32), array([2., 4.], dtype=float32))
@@ -150,22 +179,26 @@ def value_and_grad(f: Callable[P, R], argnums: ArgNums = 0, has_aux: bool = Fals
 
     @_like(f, "value_and_grad")
     def both(*args: Any, **options: Any) -> Any:
-        value, aux, gradient = value_aux_and_grad(follow("value_and_grad", f, argnums, has_aux, args, options))
+        value, aux, gradient = _by_arguments("value_and_grad", f, argnums, argnames, has_aux, args, options)
         return (value, aux) if has_aux else value, gradient
 
     return both
 
 
-def grad(f: Callable[P, Any], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[P, Any]:
+def grad(
+    f: Callable[P, Any], argnums: ArgNums | None = None, has_aux: bool = False, *, argnames: str | Sequence[str] = ()
+) -> Callable[P, Any]:
     """A function that gives the gradient of `f`, or (gradient, aux) with `has_aux`. See `value_and_grad`.
 
     >>> nv.grad(lambda x: x**3)(2.0)
     array(12., dtype=float32)
+    >>> nv.grad(lambda x, rate: x * rate, argnames="rate")(2.0, rate=0.5)
+    (None, {'rate': array(2., dtype=float32)})
     """
 
     @_like(f, "grad")
     def gradient(*args: Any, **options: Any) -> Any:
-        _, aux, result = value_aux_and_grad(follow("grad", f, argnums, has_aux, args, options))
+        _, aux, result = _by_arguments("grad", f, argnums, argnames, has_aux, args, options)
         return (result, aux) if has_aux else result
 
     return gradient

@@ -12,6 +12,7 @@ import attrs
 import numpy as np
 
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError, TreeError
+from nuvec._core.base.habits import advising
 from nuvec._frontend.arrays.array import Array, Param
 from nuvec._frontend.trees.flat import leaves_within
 from nuvec._frontend.trees.kinds import MODE, SKIP, kind_of
@@ -66,6 +67,8 @@ def define(cls: Any = None, /, **options: Any) -> Any:
     has_own_init = "__init__" in vars(cls)
     has_own_state = "__getstate__" in vars(cls) or "__setstate__" in vars(cls)
     defined: Any = attrs.define(cls, **{"eq": False, "field_transformer": unshared, **options})
+    if "__init__" in vars(defined) and cls.__module__.startswith("nuvec."):
+        defined.__init__ = advising(defined.__init__)
     if has_own_init and not options.get("init"):
         defined.__init__ = _with_defaults(unshared_init(defined.__init__))
     if "__setstate__" in vars(defined):

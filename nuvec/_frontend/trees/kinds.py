@@ -23,6 +23,17 @@ class ModuleBase:
     """Marks the trees in which only `Param`s are trained, and which stay one object when they appear twice."""
 
 
+class Batch(dict[Any, Any]):
+    """Stands for another library's mapping of arrays. As in Hugging Face's, its entries are attributes too."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the batch has no entry {name!r}")
+        return self[name]
+
+
 class _Marker(enum.Enum):
     UNSET = "<unset>"  # a field that was never assigned
     EXTRA = "<static>"  # the key of a container's own static data
@@ -152,7 +163,7 @@ class RegisteredKind(Kind):
 
 
 _registered: dict[type, Kind] = {tuple: Kind(tuple), list: ListKind(list)}
-_registered |= {cls: DictKind(cls) for cls in (dict, OrderedDict, defaultdict)}
+_registered |= {cls: DictKind(cls) for cls in (dict, OrderedDict, defaultdict, Batch)}
 # Kinds compare by identity, so a class keeps one while any structure uses it. Weak values let classes be freed.
 _in_use: WeakValueDictionary[type, Kind] = WeakValueDictionary()
 _recent: dict[type, Kind | None] = {}

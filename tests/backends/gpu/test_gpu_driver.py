@@ -300,3 +300,13 @@ def test_only_a_grid_that_the_user_chose_warns():
             print([warning.category.__name__ for warning in caught])
     """
     assert run_python(source, NUMBA_ENABLE_CUDASIM="0").split() == ["[]", "['NumbaPerformanceWarning']"]
+
+
+@on_driver
+def test_active_memory_counts_the_devices_arrays():
+    gc.collect()
+    nv.reset_peak_memory(GPU)
+    start, x = nv.get_active_memory(GPU), nv.array(np.ones(4096, np.uint8), device=GPU).eval()
+    assert nv.get_active_memory(GPU) == start + 4096
+    del x
+    assert nv.get_active_memory(GPU) == start and nv.get_peak_memory(GPU) == start + 4096

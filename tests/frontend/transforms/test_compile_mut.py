@@ -396,3 +396,22 @@ def test_a_step_that_reads_the_base_instead_of_the_written_view_raises(transform
         step(state)
         x.tolist()
     assert x.tolist() == [[1, 1], [1, 1]]
+
+
+def test_disable_compile_runs_the_python_of_warm_functions():
+    def add(state, x):
+        assert isinstance(x, nv.Array)
+        state["total"] += x
+
+    step, double = nv.compile_mut(counted := Counted(add)), nv.compile(lambda x: x * (1 if x._is_traced() else 2))
+    state, x = {"total": nv.zeros(1)}, np.ones(1, np.float32)
+    for is_disabled, runs in [(False, 1), (True, 5), (False, 5)]:
+        try:
+            nv.disable_compile() if is_disabled else None
+            for _ in range(4):
+                step(state, x)
+                assert double(nv.array(x)) == 1 + is_disabled
+        finally:
+            nv.enable_compile()
+        assert counted.runs == runs
+    assert state["total"] == 12

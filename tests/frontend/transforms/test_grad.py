@@ -334,3 +334,17 @@ def test_the_sign_of_a_zero_gradient_does_not_depend_on_compiling():
         nv.grad(lambda x, factor, weight: x * factor * weight), *(nv.full((), v) for v in (1.0, -2.0, 0.0))
     )
     assert gradient.item() == 0
+
+
+def test_argnames_are_differentiated_as_in_mlx():
+    def f(a, b, c, d):
+        return a * b * c["x"] * d, d
+
+    options = {"c": {"x": 5.0}, "d": 7.0}
+    for argnums, want in [(None, None), (-1, 70), ((0, 1), (105, 70))]:
+        slopes, aux = nv.grad(f, argnums, has_aux=True, argnames="c")(2.0, 3.0, **options)
+        assert nv.tree.map(float, slopes) == (want, {"c": {"x": 42}}) and aux == 7
+    both = nv.compile(nv.value_and_grad(f, has_aux=True, argnames=["d", "b"]))
+    assert nv.tree.map(float, both(2.0, b=nv.array(3.0), **options)[1]) == (None, {"d": 30, "b": 70})
+    with pytest.raises(nv.Error, match="grad: argnames has 'b', but the call has no keyword argument"):
+        nv.grad(f, argnames="b")(2.0, 3.0, **options)

@@ -311,3 +311,9 @@ def test_an_array_that_meets_a_static_number_is_not_dropped_unseen():
     with pytest.raises(nv.Error, match=r"'b' is a Python number.*nv\.array"):
         nv.tree.map(nv.subtract, params, grads)
     assert nv.tree.map(nv.subtract, params, grads | {"b": None})["b"] == 0.5
+
+
+def test_reduce_folds_the_leaves_in_order():
+    tree = {"a": nv.array(8), "b": [None, "static", nv.array(3), nv.array(1)]}
+    assert nv.tree.reduce(nv.subtract, tree) == 4 and nv.tree.reduce(nv.subtract, tree, 0) == -12
+    assert nv.tree.reduce(nv.add, []) is None and nv.tree.reduce(nv.add, [], 0) == 0

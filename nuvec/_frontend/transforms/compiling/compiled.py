@@ -25,6 +25,7 @@ from nuvec._core.base.errors import (
     user_line,
 )
 from nuvec._core.graph.node import first_failure
+from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.arrays.failures import failed_array
 from nuvec._frontend.transforms.captures.checks import first_change
@@ -36,6 +37,7 @@ from nuvec._frontend.transforms.compiling.dispatch import FastCall, entry_point
 from nuvec._frontend.transforms.compiling.shapeless import ShapelessTrace, differing_axes, input_axes, is_transformed
 from nuvec._frontend.transforms.compiling.tracing import Trace, guarded_trace
 from nuvec._frontend.trees.flat import Structure, build, difference, shown
+from nuvec._frontend.trees.foreign import as_tree
 from nuvec._frontend.trees.kinds import UNSET, kind_of
 from nuvec._frontend.trees.statics import BoundCallable, FixedCallable
 from nuvec._runtime.evaluate import dense_values
@@ -122,14 +124,26 @@ class Compiled(FixedCallable, Generic[P, R]):
 
     def explain(self, /, *args: P.args, **options: P.kwargs) -> str:
         """The tape and the fused kernels for these arguments, and any symbols and guards. Nothing runs."""
-        calls = _Calls(self._op_name, self._parameters, args, options)
+        calls = _Calls(self._op_name, self._parameters, *self._as_trees(args, options) or (args, options))
         trace, call = self._cached(calls) or self._new_trace(calls, calls[self._names])
         return trace.explained(call)
 
     def _first_call(self, /, *args: Any, **options: Any) -> Any:
         return self._general_call(args, options)
 
+    def _as_trees(self, args: Sequence[Any], options: dict[str, Any], convert: Any = None) -> Any:
+        """The arguments after `as_tree`, or None if that changes none. A state must stay the caller's own object."""
+        start = int(self._op_name == "compile_mut")
+        inputs = tuple(args[start:]), options
+        new = as_tree(inputs, self._op_name, convert)
+        return None if new is inputs else ((*args[:start], *new[0]), new[1])
+
     def _general_call(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        if not context.settings.compiles:
+            args, options = self._as_trees(args, options, ops.array) or (args, options)
+            return self._function(*args, **options)
+        if converted := self._as_trees(args, options):  # which a fast call may take
+            return self(*converted[0], **converted[1])
         if context.scopes and (self._op_name == "compile_mut" or context.symbols):
             return self._function(*args, **options)
         try:
@@ -377,7 +391,7 @@ def compile(f: Any = None, *, shapeless: bool = False, cache_capacity: int = 64)
 
     The results have the bits that `f` itself gives. Python scalars are static, and captured arrays are read at every
     call. To change arguments in place, use `compile_mut`. With `shapeless`, one trace serves all sizes for which `f`
-    would do the same.
+    would do the same. Arguments may hold other libraries' tensors and mappings, as data loaders give them.
 
     >>> f = nv.compile(lambda x, y: x * y + 1)
     >>> f(nv.array([1.0, 2.0]), nv.array([3.0, 4.0]))

@@ -12,6 +12,7 @@ import numpy as np
 from nuvec._backends.backend import backend_for
 from nuvec._core.base.context import DEFAULTS, context, threads_off_fast_path
 from nuvec._core.base.devices import CPU
+from nuvec._core.base.habits import UncalledSlot
 from nuvec._core.base.sizes import is_symbolic
 from nuvec._core.graph.node import Type, shared_type
 from nuvec._core.graph.scope import still_open
@@ -44,6 +45,11 @@ class Input(NamedTuple):
     value: str
     handle: str = ""
     node: str = ""  # only for an array of the state that is not written in place, which a reference would prevent
+
+
+def _slot_name(cls: type, key: Any) -> Any:
+    field = getattr(cls, str(key), None)
+    return field.alias if isinstance(field, UncalledSlot) else key
 
 
 def _is_not(variable: str, cls: str) -> str:
@@ -129,7 +135,8 @@ class Guards:
         if isinstance(tree_kind, RecordKind):
             if hasattr(instance, "__dict__"):
                 self._miss_if(f"len({variable}.__dict__) != {len(vars(instance))}")
-            fields = (self._source.attribute(variable, key, hasattr(instance, str(key))) for key in part.keys)
+            names = (_slot_name(tree_kind.cls, key) for key in part.keys)
+            fields = (self._source.attribute(variable, name, hasattr(instance, str(name))) for name in names)
             pairs = zip(fields, part.children, strict=True)  # a static value is mostly read once, so needs no variable
             return [field if isinstance(child, Static) else self._source.bind(field) for field, child in pairs]
         if tree_kind.cls is dict and not count:

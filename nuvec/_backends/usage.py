@@ -1,0 +1,22 @@
+"""The count of a device's memory that is in use."""
+
+from __future__ import annotations
+
+
+class Usage:
+    """In bytes. No call lies between a read and its write, so threads and finalizers need no lock."""
+
+    __slots__ = ("_found", "active", "peak")
+
+    def __init__(self) -> None:
+        self.active = self.peak = self._found = 0
+
+    def add(self, size: int) -> None:
+        self.active += size
+        if self.active > self.peak:
+            self.peak = self.active
+
+    def found(self, size: int) -> None:
+        """Replaces the share that no allocator reports, and that a search found."""
+        change, self._found = size - self._found, size
+        self.add(change)

@@ -1,0 +1,38 @@
+"""The moving average of weights, against its recurrence."""
+
+import copy
+
+import numpy as np
+import pytest
+from helpers import assert_same, close, noise
+
+import nuvec as nv
+from nuvec import nn, optim
+
+
+def test_weights_are_averaged_and_buffers_copied(tmp_path):
+    model = nn.BatchNorm(2, dtype=nv.bfloat16)
+    ema, want = optim.EMA(model, 0.999), None
+    twin, step = copy.deepcopy(ema), nv.compile_mut(lambda ema, model: ema.update(model))
+    for seed in range(4):
+        model.update({"weight": noise(2, seed=seed), "running_mean": noise(2, seed=9 + seed)})
+        step(ema, model), twin.update(model)
+        weight = np.array(model.weight, np.float64)
+        want = weight if want is None else 0.999 * want + 0.001 * weight
+    close(ema.model.weight, want, 1e-6)
+    assert_same(ema.model.running_mean, model.running_mean)
+    assert_same(ema, twin)
+    assert step.cache_info().misses == 1 and model.training and not ema.model.training
+    nv.save(tmp_path / "ema.npz", ema)
+    assert_same(nv.load(tmp_path / "ema.npz", like=optim.EMA(model)), ema)
+
+
+def test_a_decay_that_follows_the_step_gives_the_plain_mean():
+    ema = optim.EMA({"w": nv.zeros(1)}, lambda step: step / (step + 1))
+    for value in (1.0, 2.0, 6.0):
+        ema.update({"w": np.array([value])})
+    close(ema.model["w"], [3], 1e-6)
+    for other, message in [({"v": nv.zeros(1)}, "only one of .* 'v'"), ({"w": nv.zeros(2)}, r"'w' has shape \(2,\)")]:
+        with pytest.raises(nv.Error, match=message):
+            ema.update(other)
+    assert ema.step == 3
