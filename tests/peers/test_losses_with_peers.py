@@ -83,4 +83,4 @@ def test_a_loss_agrees_with_torch(name, function, arrays, options):
 
 
 def test_every_loss_has_a_row():
-    assert {row[0] for row in LIKE_MLX} == set(nn.losses.__all__)
+    assert {row[0] for row in LIKE_MLX} == set(nn.losses.__all__) - {"ctc_loss"}  # MLX lacks it
