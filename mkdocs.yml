@@ -81,6 +81,7 @@ nav:
           - language-models.md
           - autograd.md
           - files.md
+          - onnx.md
           - science.md
           - optimize.md
       - Hardware:

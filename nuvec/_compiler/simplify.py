@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from nuvec._compiler.matmul_rewrites import gains_from_panels, product_by_panels
@@ -15,7 +15,7 @@ from nuvec._core.control.foreign import USER_KERNEL
 from nuvec._core.control.lists import pick, split, spread
 from nuvec._core.control.loop import LOOP, Loop, bind_loop, captured_first, has_effects
 from nuvec._core.graph.node import Node, outputs, placeholder
-from nuvec._core.graph.primitive import Flags, Partials, Primitive
+from nuvec._core.graph.primitive import Flags, Nodes, Partials, Primitive
 from nuvec._core.graph.scope import Scope
 from nuvec._core.graph.tape import Equation, Tape, keep_effect, record, trace
 from nuvec._core.primitives import elementwise as ew
@@ -96,14 +96,17 @@ def watch_for_nans(equation: Equation, results: Partials) -> None:
 
 
 @context.restoring
-def simplify(tape: Tape) -> Tape:
+def simplify(tape: Tape, rebuilder: type[Rebuilder] | None = None) -> Tape:
     with context.changed(watch_nans=False), context.holding("line", ""):
-        used = [True] * len(tape.outputs)
-        return trace("compile", tape.input_types, lambda inputs: _Rebuilder().rebuild(tape, inputs, used)).tape
+        used, rebuild = [True] * len(tape.outputs), (rebuilder or Rebuilder)().rebuild
+        return trace("compile", tape.input_types, lambda inputs: rebuild(tape, inputs, used)).tape
 
 
-class _Rebuilder:
-    """Replays a tape into the innermost scope. Dead variables are None."""
+class Rebuilder:
+    """Replays a tape into the innermost scope. Dead variables are None.
+
+    For another target than our kernels, a subclass has its own `key`, `definition` and `rewrite`.
+    """
 
     def __init__(self, long_loop: Scope | None = None) -> None:
         self._long_loop = long_loop
@@ -119,7 +122,7 @@ class _Rebuilder:
             if equation.effect:
                 values += self._emit(equation, arguments, used)
             elif any(used):
-                key = (equation.prim, arguments, equation.params, equation.types, used)
+                key = (equation.prim, arguments, self.key(equation), used)
                 if (known := self._known.get(key)) is None:
                     known = self._known[key] = self._emit(equation, arguments, used)
                 values += known
@@ -137,33 +140,42 @@ class _Rebuilder:
             return inputs
         if prim.inlined:
             return spread(self.rebuild(equation.params[0], inputs, used), used)
-        if prim.expand is not None and (expansion := _expansion(equation, inputs)).outputs:
+        if (define := self.definition(equation, inputs)) and (expansion := _traced(define, equation, inputs)).outputs:
             expanded = spread(self.rebuild(expansion, inputs, used), used)
             watch_for_nans(equation, expanded)
             return expanded
         if prim is LOOP:
-            return _loop(equation, inputs, used)
+            return _loop(type(self), equation, inputs, used)
         if prim is BRANCH:
-            branches = [_branch(tape, inputs[1:], used) for tape in equation.params]
+            branches = [_branch(type(self), tape, inputs[1:], used) for tape in equation.params]
             return spread(_results(bind_branch(inputs[0], [], branches), equation), used)
-        is_packed = prim is MATMUL and self._is_fixed(inputs[1]) and gains_from_panels(*inputs)
-        node = product_by_panels(equation, *inputs) if is_packed else rewrite(equation, inputs)
-        results = _results(node or equation.bind(inputs), equation)
+        results = _results(self.rewrite(equation, inputs) or equation.bind(inputs), equation)
         watch_for_nans(equation, results)
         return results
+
+    def key(self, equation: Equation) -> Hashable:
+        """What tells apart two uses of a primitive on the same inputs."""
+        return equation.params, equation.types
+
+    def definition(self, equation: Equation, inputs: Nodes) -> Callable[..., Nodes | None] | None:
+        """Like a primitive's `expand`."""
+        return equation.prim.expand
+
+    def rewrite(self, equation: Equation, inputs: Nodes) -> Node | None:
+        is_packed = equation.prim is MATMUL and self._is_fixed(inputs[1]) and gains_from_panels(*inputs)
+        return product_by_panels(equation, *inputs) if is_packed else rewrite(equation, inputs)
 
     def _is_fixed(self, factor: Node) -> bool:
         """Whether it is laid out once, before many steps."""
         return self._long_loop is not None and self._long_loop not in factor.scopes and not _widens_much(factor)
 
 
-def _expansion(equation: Equation, inputs: Sequence[Node]) -> Tape:
+def _traced(define: Callable[..., Nodes | None], equation: Equation, inputs: Nodes) -> Tape:
     """The op in terms of other primitives. It has no outputs if the op stays as it is."""
 
     def rounded_once(operands: list[Node]) -> list[Node]:
-        assert equation.prim.expand is not None
         operands = list(map(widen, operands)) if equation.prim.widens else operands
-        results = equation.prim.expand(operands, *equation.params) or ()
+        results = define(operands, *equation.params) or ()
         return [cast(result, array_type.dtype) for result, array_type in zip(results, equation.types, strict=False)]
 
     return trace(equation.name, [x.type for x in inputs], rounded_once).tape
@@ -178,11 +190,11 @@ def _results(node: Node, equation: Equation) -> list[Node]:
     return outputs(node)
 
 
-def _branch(tape: Tape, inputs: Sequence[Node | None], used: Flags) -> Any:
-    return trace("cond", [], lambda _: _Rebuilder().rebuild(tape, inputs, used))
+def _branch(cls: type[Rebuilder], tape: Tape, inputs: Sequence[Node | None], used: Flags) -> Any:
+    return trace("cond", [], lambda _: cls().rebuild(tape, inputs, used))
 
 
-def _loop(equation: Equation, inputs: Sequence[Any], used: Flags) -> Sequence[Node | None]:
+def _loop(cls: type[Rebuilder], equation: Equation, inputs: Sequence[Any], used: Flags) -> Sequence[Node | None]:
     loop: Loop = equation.params[0]
     consts, carry, xs = loop.parts(inputs[1:])
     if loop.length == 0 and not loop.is_while:
@@ -193,7 +205,7 @@ def _loop(equation: Equation, inputs: Sequence[Any], used: Flags) -> Sequence[No
     with Scope("scan", abstract=True) as scope:
         types = [*(x.type for x in carry), *example_types(xs, [True] * len(xs))]
         varying = [placeholder(scope, array_type) for array_type in types]
-        rebuilder = _Rebuilder(scope if (estimate(loop.length) or 0) >= _MANY_STEPS else None)
+        rebuilder = cls(scope if (estimate(loop.length) or 0) >= _MANY_STEPS else None)
         results = rebuilder.rebuild(loop.body, [*consts, *spread(varying, live_varying)], live_out)
         next_carry, rows = split(results, len(carry))
         stacks = {} if loop.is_partial else dict(zip(varying[len(carry) :], xs, strict=True))

@@ -23,6 +23,7 @@ from nuvec._frontend.arrays.trainable import plain, store_of
 from nuvec._frontend.files.disk import as_path, errors_about
 from nuvec._frontend.transforms.captures.host_random import traced_once
 from nuvec._frontend.transforms.compiling.calls import FlatCall, direct_names, parameter_names
+from nuvec._frontend.transforms.compiling.exploring import checked_axes
 from nuvec._frontend.transforms.compiling.tracing import Trace
 from nuvec._frontend.trees.commits import snapshot
 from nuvec._frontend.trees.fields import define, field
@@ -116,8 +117,8 @@ class Graph(ModuleBase):
                 raise InvalidValueError("Graph.trace", "a graph cannot hold the function's callback or collective")
             return traced
 
-        free_axes = None if dynamic_axes is None else imported("nuvec.autograd.free_axes")
-        if free_axes and (axes := free_axes.checked_axes(dynamic_axes, sources)):
+        if dynamic_axes is not None and (axes := checked_axes("Graph.trace", dynamic_axes, [x.ndim for x in sources])):
+            free_axes = imported("nuvec.autograd.free_axes")
             blueprint, weights = free_axes.traced_with_free_axes(traced_for, call, sources, axes)
             (graph := object.__new__(cls))._hold(blueprint, sources, weights, None)
             return graph

@@ -22,7 +22,7 @@ from nuvec.linalg.solutions import LU, LU_INVERSE, check_factors, factorised, in
 from nuvec.linalg.spectral import SVD
 
 
-def _from_factors(name: str, packed: Array, pivots: Array) -> Sequence[Array]:
+def from_factors(name: str, packed: Array, pivots: Array) -> Sequence[Array]:
     values = doubled(diagonal(packed))
     is_kept, sizes = pivots == ops.arange(pivots.shape[-1], dtype=pivots.dtype, device=pivots.device), abs(values)
     signs = ops.sign(values)
@@ -42,7 +42,7 @@ SLOGDET = routine(
     lambda packed, *rest: [((), packed.dtype), ((), real_dtype(packed.dtype))],
     _slogdet_jvp,
     small=elimination.SLOGDET,
-    composed=_from_factors,
+    composed=from_factors,
     factored=2,
     saved=Saved(inputs=3, check=check_factors, called="slogdet"),
 )
@@ -55,8 +55,8 @@ def sign_and_log(name: str, inputs: Sequence[Array]) -> Sequence[Array]:
 read_as("slogdet", sign_and_log)
 
 
-def _det(name: str, a: Array) -> Sequence[Array]:
-    sign, log = _from_factors(name, *LU("", [doubled(a)]))
+def by_elimination(name: str, a: Array) -> Sequence[Array]:
+    sign, log = from_factors(name, *LU("", [doubled(a)]))
     return [sign * ops.exp(log)]
 
 
@@ -143,5 +143,5 @@ DET = routine(
     lambda a: [((), a.dtype)],
     lambda use, da: [_sum_of_products(COFACTORS("det", use.inputs)[0], da)],
     small=elimination.DET,
-    composed=_det,
+    composed=by_elimination,
 )

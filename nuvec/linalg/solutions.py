@@ -196,7 +196,7 @@ def _lu_cores(a: Node) -> Cores:
 LU = routine("lu_factor", large.lu, _lu_cores, _lu_jvp, small=elimination.LU, saved=Saved(square=False))
 
 
-def _by_triangles(name: str, packed: Array, pivots: Array, b: Array, transposed: bool) -> Sequence[Array]:
+def by_triangles(name: str, packed: Array, pivots: Array, b: Array, transposed: bool) -> Sequence[Array]:
     if transposed:
         x = solution(packed.mT, solution(packed.mT, b, name, "lower"), name, "unit_upper")
         return [_swapped(x, pivots, back=True)]
@@ -243,7 +243,7 @@ LU_SOLVE: Routine = routine(
     _lu_solve_jvp,
     _lu_solve_vjp,
     small=elimination.LU_SOLVE,
-    composed=_by_triangles,
+    composed=by_triangles,
     factored=3,
     problem=SINGULAR,
     batch=lambda op: for_one_matrix(op, 2, LU_SOLVE),

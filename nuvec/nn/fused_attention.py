@@ -98,7 +98,7 @@ def _fused(name: str, definition: Callable[..., Arrays], schema: OpSchema | None
             return pull_back_tape(tape(op.params), op.inputs, wanted, given)
         of_sums = [x or zeros(out.type) for x, out in zip(given[1:], op.outs[1:], strict=True)]
         top = add(op.outs[0], multiply(op.outs[1], 0))  # the kernel's maximum may pass over a NaN
-        found = outputs(_bind(_GRADIENT, [top, *of_sums, *op.inputs], *op.params[:-1]))
+        found = outputs(_bind(ATTENTION_GRADIENT, [top, *of_sums, *op.inputs], *op.params[:-1]))
         return [*map(_summed_like, found, op.inputs), *[None] * len(op.inputs[3:])]
 
     def batch(op: Batched) -> MultiBatch:
@@ -119,4 +119,4 @@ def _summed_like(cotangent: Node, x: Node) -> Node:
 
 
 ATTENTION = _fused("attention", running_sums, OpSchema("attention", range(4, 6), _read, "causal window cached _"))
-_GRADIENT = _fused("attention_gradient", cotangents)
+ATTENTION_GRADIENT = _fused("attention_gradient", cotangents)

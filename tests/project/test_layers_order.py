@@ -19,7 +19,7 @@ LAYERS = [
     *(f"_frontend.{name}" for name in ("arrays", "ops", "trees", "transforms")),
     *(f"_frontend.{name}" for name in ("settings", "memory", "profiling", "files")),
     *("tree", "debug", "testing", "linalg", "fft", "optimize", "sparse", "special", "stats", "random"),
-    *("distributed", "nn", "data", "fast", "_frontend.ode", "optim", "autograd", "net"),
+    *("distributed", "nn", "data", "fast", "_frontend.ode", "optim", "autograd", "net", "_onnx"),
 ]
 # No layer may import these.
 TOP = {"nuvec", "nuvec._core", "nuvec._frontend", "nuvec.__main__", "nuvec.demo", "nuvec.reproduce"}

@@ -114,10 +114,11 @@ def roll(x: ArrayLike, /, shift: ArrayLike, axis: Axes = None) -> Array:
     shifts, axes = as_ints(shift, "each shift"), as_ints(along, "an axis")
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise InvalidValueError("", f"shift {shift} and axis {axis} differ in length")
-    for distance, position in np.broadcast(shifts, axes):
+    count = len(axes) if len(shifts) == 1 else len(shifts)
+    for distance, position in zip((shifts * count)[:count], (axes * count)[:count], strict=True):
         position = as_axis(position, node.ndim)
         length = node.shape[position]
-        if length and (cut := -int(distance) % length):
+        if length and (cut := -distance % length):
             parts = [views.slice_axis(node, position, cut, length), views.slice_axis(node, position, 0, cut)]
             node = views.concat(parts, position)
     return wrap(views.reshape(node, source.shape))

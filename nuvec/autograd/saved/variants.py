@@ -11,13 +11,12 @@ from nuvec._core.base.layout import Shape
 from nuvec._core.base.sizes import plain
 from nuvec._core.graph.node import with_sizes
 from nuvec._core.graph.schema import Fields, require, require_size
+from nuvec._frontend.transforms.compiling.exploring import MAX_VARIANTS, Sizes
 from nuvec.autograd.blueprint import Blueprint, Port
 from nuvec.autograd.saved.formulas import evaluated, filled
 
-Sizes: TypeAlias = tuple[int, ...]  # one for each free axis
 Build: TypeAlias = Callable[..., Blueprint]  # from the inputs, and the JSON of a variant's body, draws and weights
 
-MAX_VARIANTS = 32
 _KEPT_BLUEPRINTS = 64
 
 
