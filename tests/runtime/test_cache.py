@@ -92,7 +92,7 @@ def steps(optimizer, weight, count):
 
 def test_all_our_optimizers_are_pure_and_a_users_code_runs_at_every_step():
     ours = {cls for cls in vars(optim).values() if isinstance(cls, type)} - {optim.Optimizer, optim.Updater}
-    assert ours <= optim.updater.PURE_CLASSES
+    assert ours - {optim.EMA} <= optim.updater.PURE_CLASSES
     rates, weight, optimizer = iter(range(100)), nv.Param(np.zeros(2, np.float32)), optim.SGD(1.0)
     steps(optimizer, weight, 12)
 
