@@ -107,6 +107,9 @@ nav:
           - examples/llama/configs.py
           - examples/llama/text.py
       - examples/resnet.py
+      - examples/minilm.py
+      - examples/vit.py
+      - examples/whisper.py
   - Reference:
       - api.md
       - reference/array.md

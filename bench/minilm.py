@@ -9,6 +9,7 @@ seeded random tokens of about a sentence's length. There is no dropout, so that 
 
 import argparse
 import json
+import runpy
 import subprocess
 import sys
 import time
@@ -16,7 +17,8 @@ from pathlib import Path
 
 import numpy as np
 
-MODEL, LAYERS, HEADS, EPS = "sentence-transformers/all-MiniLM-L6-v2", 6, 12, 1e-12
+EXAMPLE = Path(__file__).parents[1] / "docs" / "examples" / "minilm.py"
+LAYERS, DIMS, HEADS, EPS = 6, 384, 12, 1e-12
 BATCH, CLASSES, RATE = 16, 4, 2e-5
 
 
@@ -28,88 +30,66 @@ def batches(count):
         yield (rng.integers(1000, 2000, mask.shape) + 1000 * labels[:, None]) * mask, mask, labels
 
 
-def logits(ops, weights, tokens, mask):
-    """BERT, with a mean over the tokens and a linear head."""
-
-    def linear(name, x):
-        return ops.linear(x, weights[f"{name}.weight"], weights[f"{name}.bias"])
-
-    def norm(name, x):
-        return ops.layer_norm(x, weights[f"{name}.LayerNorm.weight"], weights[f"{name}.LayerNorm.bias"])
-
-    words, places, kinds = (weights[f"embeddings.{x}_embeddings.weight"] for x in ("word", "position", "token_type"))
-    x = norm("embeddings", ops.embed(words, tokens) + places[: tokens.shape[1]] + kinds[0])
-    for at in (f"encoder.layer.{number}" for number in range(LAYERS)):
-        q, k, v = (
-            linear(f"{at}.attention.self.{part}", x).reshape(*tokens.shape, HEADS, -1).swapaxes(1, 2)
-            for part in ("query", "key", "value")
-        )
-        mixed = ops.attend(q, k, v, mask[:, None, None]).swapaxes(1, 2).reshape(x.shape)
-        x = norm(f"{at}.attention.output", x + linear(f"{at}.attention.output.dense", mixed))
-        x = norm(f"{at}.output", x + linear(f"{at}.output.dense", ops.gelu(linear(f"{at}.intermediate.dense", x))))
-    return linear("head", (x * mask[..., None]).sum(1) / mask.sum(1)[:, None])
-
-
-def initial_weights(file):
-    from safetensors.numpy import load_file
-
-    weights = {name: x for name, x in load_file(file).items() if x.dtype == np.float32 and "pooler" not in name}
-    head = np.random.default_rng(1).normal(0, 0.02, (CLASSES, weights["embeddings.LayerNorm.bias"].size))
-    return weights | {"head.weight": head.astype(np.float32), "head.bias": np.zeros(CLASSES, np.float32)}
+def initial_head():
+    return np.random.default_rng(1).normal(0, 0.02, (CLASSES, DIMS)).astype(np.float32), np.zeros(CLASSES, np.float32)
 
 
 def with_nuvec(file):
     import nuvec as nv
     from nuvec import nn, optim
 
-    class Ops:
-        gelu = nn.gelu
-
-        def embed(table, tokens):
-            return table[tokens]
-
-        def linear(x, weight, bias):
-            return x @ weight.T + bias
-
-        def layer_norm(x, weight, bias):
-            return nv.fast.layer_norm(x, weight, bias, EPS)
-
-        def attend(q, k, v, mask):
-            return nn.scaled_dot_product_attention(q, k, v, mask=mask)
+    def loss_of(model, tokens, mask, labels):
+        bert, head = model
+        return nn.losses.cross_entropy(head(bert(tokens, mask)), labels)
 
     @nv.compile_mut(shapeless=True)
-    def step(state, tokens, mask, labels):
-        loss, grads = nv.value_and_grad(lambda w: nn.losses.cross_entropy(logits(Ops, w, tokens, mask), labels))(
-            state[0]
-        )
+    def step(state, *batch):
+        loss, grads = nv.value_and_grad(loss_of)(state[0], *batch)
         state[1].update(state[0], grads)
         return loss
 
-    state = {name: nv.Param(nv.array(x)) for name, x in initial_weights(file).items()}, optim.AdamW(RATE)
+    head = nn.Linear(DIMS, CLASSES).update(dict(zip(("weight", "bias"), initial_head(), strict=True)))
+    state = [runpy.run_path(str(EXAMPLE))["load"](Path(file).parent), head], optim.AdamW(RATE)
     state[1].init(state[0])
     return lambda *batch: step(state, *batch).item()
 
 
 def with_torch(file):
     import torch
+    from safetensors.torch import load_file
     from torch.nn import functional
 
-    class Ops:
-        gelu, linear, attend = functional.gelu, functional.linear, functional.scaled_dot_product_attention
+    weights = {name: x for name, x in load_file(file).items() if x.is_floating_point() and "pooler" not in name}
+    weights["head.weight"], weights["head.bias"] = map(torch.tensor, initial_head())
+    optimizer = torch.optim.AdamW([x.requires_grad_() for x in weights.values()], RATE, fused=True)
 
-        def embed(table, tokens):
-            return functional.embedding(tokens, table)
+    def linear(name, x):
+        return functional.linear(x, weights[f"{name}.weight"], weights[f"{name}.bias"])
 
-        def layer_norm(x, weight, bias):
-            return functional.layer_norm(x, weight.shape, weight, bias, EPS)
+    def norm(name, x):
+        scale, shift = weights[f"{name}.LayerNorm.weight"], weights[f"{name}.LayerNorm.bias"]
+        return functional.layer_norm(x, (DIMS,), scale, shift, EPS)
 
-    weights = {name: torch.tensor(x, requires_grad=True) for name, x in initial_weights(file).items()}
-    optimizer = torch.optim.AdamW(weights.values(), RATE, fused=True)
+    def logits(tokens, mask):
+        words, places, kinds = (
+            weights[f"embeddings.{x}_embeddings.weight"] for x in ("word", "position", "token_type")
+        )
+        x = norm("embeddings", functional.embedding(tokens, words) + places[: tokens.shape[1]] + kinds[0])
+        for at in (f"encoder.layer.{number}" for number in range(LAYERS)):
+            q, k, v = (
+                linear(f"{at}.attention.self.{part}", x).reshape(*tokens.shape, HEADS, -1).swapaxes(1, 2)
+                for part in ("query", "key", "value")
+            )
+            mixed = functional.scaled_dot_product_attention(q, k, v, mask[:, None, None]).swapaxes(1, 2)
+            x = norm(f"{at}.attention.output", x + linear(f"{at}.attention.output.dense", mixed.reshape(x.shape)))
+            hidden = functional.gelu(linear(f"{at}.intermediate.dense", x))
+            x = norm(f"{at}.output", x + linear(f"{at}.output.dense", hidden))
+        return linear("head", (x * mask[..., None]).sum(1) / mask.sum(1)[:, None])
 
     def step(*batch):
         tokens, mask, labels = map(torch.from_numpy, batch)
         optimizer.zero_grad()
-        (loss := functional.cross_entropy(logits(Ops, weights, tokens, mask), labels)).backward()
+        (loss := functional.cross_entropy(logits(tokens, mask), labels)).backward()
         optimizer.step()
         return loss.item()
 
@@ -134,9 +114,7 @@ def main():
         step = PEERS[options.run[0]](options.run[1])
         print(json.dumps([step(*batch) for batch in batches(options.batches)]))
         return
-    from huggingface_hub import hf_hub_download
-
-    file = hf_hub_download(MODEL, "model.safetensors")
+    file = str(runpy.run_path(str(EXAMPLE))["find_folder"]() / "model.safetensors")
     timed("nuvec", file, options.batches), timed("torch", file, 1)
     (own, losses), (other, wanted) = (timed(peer, file, options.batches) for peer in PEERS)
     np.testing.assert_allclose(losses, wanted, rtol=0.02)

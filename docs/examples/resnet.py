@@ -79,13 +79,11 @@ def fetch(source, name):
 
 def load(source=MODEL):
     """The model in evaluation mode, and its configuration."""
-    config, tensors = json.loads(fetch(source, "config.json").read_text()), nv.load(fetch(source, "model.safetensors"))
+    config = json.loads(fetch(source, "config.json").read_text())
     if config.get("architecture") != "resnet18":
         raise ValueError(f"{source} holds a {config.get('architecture')}, not a resnet18")
     like = nv.eval_shape(lambda: ResNet18(config["num_classes"]))
-    # PyTorch keeps a filter's input channels before its window.
-    leaves = [nv.moveaxis(x, 1, -1) if x.ndim == 4 else x for x in map(tensors.__getitem__, nv.tree.paths(like))]
-    return nv.tree.unflatten(like, leaves).eval(), config
+    return nv.load(fetch(source, "model.safetensors"), like=like, layout="torch").eval(), config
 
 
 def prepare(path, settings):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
@@ -27,6 +26,11 @@ from nuvec._frontend.trees.fields import FACTORY_FIX, define, field, own_copy, r
 from nuvec._frontend.trees.flat import leaves_within
 from nuvec._frontend.trees.kinds import ModuleBase, kind_of
 from nuvec.nn.members import members, param_index, replaced, summary
+
+if TYPE_CHECKING:
+    from nuvec._frontend.files.checkpoints import File
+    from nuvec._frontend.files.layouts import Layout, Tensors
+    from nuvec._frontend.files.renaming import Rename
 
 Setter: TypeAlias = Callable[[Any, str, Any], None]
 
@@ -298,27 +302,47 @@ class Module(ModuleBase):
 
     def load_weights(
         self,
-        file_or_weights: str | os.PathLike[str] | Mapping[str, ArrayLike] | Iterable[tuple[str, ArrayLike]],
+        file_or_weights: File | Mapping[str, Any] | Iterable[tuple[str, Any]],
         strict: bool = True,
+        *,
+        layout: Layout = None,
+        prefix: str = "",
+        rename: Rename | None = None,
     ) -> Self:
         """Assign the arrays from a file, a dict by path or such pairs. With `strict`, none may be missing or extra.
 
-        Without it, an `nv.PartialLoadWarning` lists those that are. If no path matches, it raises.
+        Without it, an `nv.PartialLoadWarning` lists those that are. If no path matches, it raises. `prefix` and
+        `rename` are those of `nv.load`.
+
+        `layout="torch"` takes a `state_dict()` of PyTorch's, or a file of one, and converts it for each layer inside:
+        the axes of convolutions and `Bilinear`, the indices of `Sequential`, attention's packed projections, and the
+        names and biases of transformer and recurrent layers. Your own fields need PyTorch's names, or `rename`.
+        Weights hold no settings, so give the layers PyTorch's: its transformer layers have `bias=True` and
+        `norm_first=False`. Channels are last here. A `Linear` after a convolution and `Flatten` in a `Sequential` is
+        reordered for that; where your own code flattens an image, first move its channels to axis 1.
+
+        Where another tool's file, or a dict of PyTorch's tensors, could be read in two ways, the layout must be stated:
+        "torch", or "nuvec", which is also MLX's.
 
         >>> nn.Linear(2, 1).update({"bias": nv.ones(1)}).save_weights("linear.safetensors")
         >>> nn.Linear(2, 1).load_weights("linear.safetensors").bias
         Param([1.], dtype=float32)
+        >>> model = nn.Sequential(nn.Conv1d(2, 1, kernel_size=2, bias=False))
+        >>> model.load_weights({"0.weight": nv.array([[[1, 2], [3, 4]]])}, layout="torch").layers[0].weight.ravel()
+        array([1., 3., 2., 4.], dtype=float32)
         """
         files = imported("nuvec._frontend.files.checkpoints")
-        if isinstance(file_or_weights, str | os.PathLike):
-            loaded, missing, unexpected = files.load_arrays(file_or_weights, self, strict)
+        files.require_layout(layout, "Module.load_weights")
+        if files.is_file(file_or_weights):
+            loaded, missing, unexpected = files.load_arrays(file_or_weights, self, strict, layout, prefix, rename)
             files.report_partial_load("Module.load_weights", missing, unexpected)
             return tree.assign(self, loaded)
         try:
-            weights = dict(file_or_weights)
+            weights = dict(file_or_weights)  # type: ignore[arg-type]
         except (TypeError, ValueError):
             found = type(file_or_weights).__name__
             raise TreeError("Module.load_weights", f"needs a file, a dict by path or pairs, not a {found}") from None
+        weights = files.converted(weights, self, layout, prefix, rename)
         own = {path: leaf for path, leaf in members(self) if isinstance(leaf, Array)}
         given = {id(leaf) for path, leaf in own.items() if path in weights}
         missing = [path for path, leaf in tree.flatten(self) if id(leaf) not in given]
@@ -328,7 +352,12 @@ class Module(ModuleBase):
         files.report_partial_load("Module.load_weights", missing, [path for path in weights if path not in own])
         return self
 
-    def save_weights(self, file: str | os.PathLike[str]) -> None:
+    def _from_torch(self, tensors: Tensors) -> Tensors:
+        """What files need of a module: PyTorch's tensors under our paths, and in our layouts."""
+        converted: Tensors = imported("nuvec.nn.torch_layout").from_torch(self, tensors)
+        return converted
+
+    def save_weights(self, file: File) -> None:
         """`nv.save(file, self)`."""
         imported("nuvec._frontend.files.checkpoints").save(file, self)
 

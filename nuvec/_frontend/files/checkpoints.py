@@ -7,15 +7,18 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import IO, Any, NamedTuple, TypeAlias, TypeVar, overload
+
+import numpy as np
 
 from nuvec._core.base.errors import Error, FileError, InvalidTypeError, InvalidValueError
 from nuvec._frontend.arrays.arguments import as_int
 from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import errors_of
-from nuvec._frontend.files import gguf_format, numpy_formats, safetensors_format, shards
-from nuvec._frontend.files.contents import Contents
+from nuvec._frontend.files import gguf_format, numpy_formats, safetensors_format, shards, streams, torch_format
+from nuvec._frontend.files.contents import Contents, Tensor
 from nuvec._frontend.files.disk import as_path, errors_about
+from nuvec._frontend.files.layouts import Layout, in_our_layout, require_layout
 from nuvec._frontend.files.packing import pack
 from nuvec._frontend.files.renaming import Rename, renamed
 from nuvec._frontend.files.staging import replacing
@@ -24,6 +27,7 @@ from nuvec._frontend.ops import asarray
 from nuvec._frontend.trees.commits import snapshot
 
 T = TypeVar("T")
+File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
 _SHARD_BYTES = 5 * 10**9
 _NAMES_IN_A_FOLDER = (f"model{shards.SUFFIX}", "model.safetensors", "model.npz")
@@ -41,7 +45,8 @@ _WRITTEN = {
     ".npy": _NPY,
     shards.SUFFIX: _Format(None, shards.read),
 }
-_READ = _WRITTEN | {".gguf": _Format(None, gguf_format.read)}
+_TORCH = _Format(None, torch_format.read)
+_READ = _WRITTEN | {".gguf": _Format(None, gguf_format.read)} | dict.fromkeys((".pt", ".pth", ".bin"), _TORCH)
 
 
 def _format_of(file: Path, formats: dict[str, _Format], op_name: str) -> _Format:
@@ -53,6 +58,11 @@ def _format_of(file: Path, formats: dict[str, _Format], op_name: str) -> _Format
 
 @contextmanager
 def _opened(path: Any, verify: bool) -> Iterator[tuple[Contents, _Format]]:
+    if streams.is_stream(path):
+        with errors_about(streams.name_of(path), "load"), streams.copy_of(path) as file, ExitStack() as open_files:
+            form = _READ[streams.suffix_for(file)]
+            yield form.read(file, open_files, verify), form
+        return
     with errors_about(file := as_path(path, "load"), "load"):
         file = _newest_in(file) if file.is_dir() else file
     form = _format_of(file, _READ, "load")
@@ -63,6 +73,8 @@ def _opened(path: Any, verify: bool) -> Iterator[tuple[Contents, _Format]]:
 def _newest_in(folder: Path) -> Path:
     """By the times that the files record if all do, since copying changes those on the disk."""
     files = [folder / name for name in _NAMES_IN_A_FOLDER if (folder / name).exists()]
+    if not files and (folder / "pytorch_model.bin").exists():
+        return folder / "pytorch_model.bin"
     if len(files) < 2:
         return files[0] if files else folder / "model.safetensors"
     times = [time for file in files if (time := _saved_at(file)) is not None]
@@ -80,32 +92,45 @@ def _saved_at(file: Path) -> int | None:
     return None
 
 
-def save(path: str | os.PathLike[str], tree: Any, *, max_shard_size: int | None = None) -> None:
+def save(path: File, tree: Any, *, max_shard_size: int | None = None) -> None:
     """Write a tree's arrays, plain numbers, strings and ties to a .safetensors or .npz file, or one array to .npy.
 
     A name that ends in .safetensors.index.json gives that index and shards of up to `max_shard_size` bytes (5 GB).
     An existing checkpoint is replaced only once the new one is complete.
 
+    An open binary file gets the format that its name ends in. Without one, an array becomes npy and a tree safetensors.
+
     >>> nv.save("run.safetensors", {"w": nv.ones(2), "epoch": 3})
     >>> nv.load("run.safetensors")["epoch"]
     3
     """
-    form = _format_of(file := as_path(path, "save"), _WRITTEN, "save")
+    if streams.is_stream(path):
+        file = Path(streams.name_of(path))
+        if not file.name.lower().endswith(tuple(_READ)):
+            file = Path("unnamed.npy" if isinstance(tree, Array | np.ndarray) else "unnamed.safetensors")
+    else:
+        file = as_path(path, "save")
+    form = _format_of(file, _WRITTEN, "save")
     with errors_of("save"):
         limit = _SHARD_BYTES if max_shard_size is None else as_int(max_shard_size, "max_shard_size")
         if limit < 1 or (form.write and max_shard_size is not None):
             raise InvalidValueError("", f"max_shard_size must be positive, and needs a name ending in {shards.SUFFIX}")
         contents = pack(tree)
-    with errors_about(file, "save"):
-        if form.write is None:
+    if form.write is not None:
+        _write("save", path, "", form.write, contents)
+    elif streams.is_stream(path):
+        raise InvalidValueError("save", "shards are several files, so pass the index's path, not an open file")
+    else:
+        with errors_about(file, "save"):
             shards.write(file, contents, limit)
-        else:
-            with replacing(file) as unfinished:
-                form.write(unfinished, contents)
 
 
 def _write(op_name: str, path: Any, suffix: str, write: Callable[[Path, Contents], None], contents: Contents) -> None:
     """NumPy and MLX add a missing suffix."""
+    if streams.is_stream(path):
+        with errors_about(streams.name_of(path), op_name), streams.copied_to(path) as unfinished:
+            write(unfinished, contents)
+        return
     file = as_path(path, op_name)
     file = file if file.name.lower().endswith(suffix) else Path(f"{file}{suffix}")
     with errors_about(file, op_name), replacing(file) as unfinished:
@@ -122,7 +147,7 @@ def _zip(op_name: str, file: Any, args: tuple[ArrayLike, ...], named: dict[str, 
     _write(op_name, file, ".npz", partial(numpy_formats.write_npz, compressed=compressed), contents)
 
 
-def savez(file: str | os.PathLike[str], /, *args: ArrayLike, **named: ArrayLike) -> None:
+def savez(file: File, /, *args: ArrayLike, **named: ArrayLike) -> None:
     """Write arrays to an npz file. Those without a name are called `arr_0`, `arr_1` and so on.
 
     >>> nv.savez("arrays.npz", nv.ones(2), w=nv.zeros(2))
@@ -132,7 +157,7 @@ def savez(file: str | os.PathLike[str], /, *args: ArrayLike, **named: ArrayLike)
     _zip("savez", file, args, named, False)
 
 
-def savez_compressed(file: str | os.PathLike[str], /, *args: ArrayLike, **named: ArrayLike) -> None:
+def savez_compressed(file: File, /, *args: ArrayLike, **named: ArrayLike) -> None:
     """`savez` with compression.
 
     >>> nv.savez_compressed("arrays.npz", w=nv.zeros(2))
@@ -142,7 +167,7 @@ def savez_compressed(file: str | os.PathLike[str], /, *args: ArrayLike, **named:
     _zip("savez_compressed", file, args, named, True)
 
 
-def save_safetensors(file: str | os.PathLike[str], arrays: Any, metadata: Mapping[str, str] | None = None) -> None:
+def save_safetensors(file: File, arrays: Any, metadata: Mapping[str, str] | None = None) -> None:
     """Write a dict of arrays, or any tree, to a safetensors file, with strings of your own in its header.
 
     >>> nv.save_safetensors("w.safetensors", {"w": nv.ones(2)}, {"note": "first"})
@@ -162,7 +187,7 @@ def save_safetensors(file: str | os.PathLike[str], arrays: Any, metadata: Mappin
 
 @overload
 def load(
-    path: str | os.PathLike[str],
+    path: File,
     like: None = None,
     strict: bool = True,
     *,
@@ -173,16 +198,17 @@ def load(
 ) -> Any: ...
 @overload
 def load(
-    path: str | os.PathLike[str],
+    path: File,
     like: T,
     strict: bool = True,
     *,
     prefix: str = "",
     rename: Rename | None = None,
     verify: bool = True,
+    layout: Layout = None,
 ) -> T: ...
 def load(
-    path: str | os.PathLike[str],
+    path: File,
     like: Any = None,
     strict: bool = True,
     *,
@@ -190,8 +216,12 @@ def load(
     rename: Rename | None = None,
     return_metadata: bool = False,
     verify: bool = True,
+    layout: Layout = None,
 ) -> Any:
-    """A file's entries as a dict by path (the array itself for .npy), or a new tree with the structure of `like`.
+    """A file's entries as a dict by path (a lone array as itself), or a new tree with the structure of `like`.
+
+    It reads what `save` writes, .gguf, and PyTorch's .pt, .pth and .bin, for which it calls
+    `torch.load(weights_only=True)`. An open binary file is read to its end, and its first bytes tell the format.
 
     With `strict`, an array or number that the file lacks, an entry that `like` has no place for and a dtype that would
     be narrowed are errors. Without it they keep their value, are skipped and are converted. Something must match
@@ -199,6 +229,7 @@ def load(
 
     `prefix` takes only the part of the file under that path. `rename` then gives entries new paths, or None to leave
     them out: it is a function of the path, or a dict whose keys also stand for all that lies under them.
+    `layout="torch"` then converts PyTorch's weights for the layers in `like`, as `nn.Module.load_weights` describes.
 
     `return_metadata` gives a pair: the result, and the strings in a safetensors file's header or the values in a
     GGUF file's. A quantised `x.weight` in a GGUF file comes as `x.weight`, `x.scales` and `x.biases`, in groups of 32.
@@ -210,20 +241,46 @@ def load(
     >>> nv.load("linear.safetensors", like=nn.Linear(2, 3)).weight.shape
     (3, 2)
     """
+    require_layout(layout, "load")
+    if layout == "torch" and like is None:
+        raise InvalidValueError("load", "layout='torch' converts the weights of layers, so pass the model as like=")
     with _opened(path, verify) as (contents, form):
-        notes = contents.notes
-        if prefix or rename is not None:
-            contents = renamed(contents, prefix, rename)
+        notes, contents = contents.notes, renamed(contents, prefix, rename)
         if like is not None:
-            result, missing, unexpected = unpack_like(contents, like, strict)
+            result, missing, unexpected = unpack_like(in_our_layout(contents, like, layout), like, strict)
             report_partial_load("load", missing, unexpected)
         else:
             entries = unpack(contents)
-            result = entries.get("", entries) if form is _NPY else entries
+            result = entries.get("", entries) if form in (_NPY, _TORCH) and len(entries) == 1 else entries
         return (result, notes) if return_metadata else result
 
 
-def load_arrays(path: str | os.PathLike[str], like: Any, strict: bool) -> Loaded:
+def is_file(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) or streams.is_stream(source)
+
+
+def load_arrays(path: File, like: Any, strict: bool, layout: Layout, prefix: str, rename: Rename | None) -> Loaded:
     """`load` of the arrays alone, with the paths that did not match."""
     with _opened(path, verify=True) as (contents, _):
+        contents = in_our_layout(renamed(contents, prefix, rename), like, layout)
         return unpack_like(contents, like, strict, arrays_only=True)
+
+
+def converted(weights: dict[str, Any], like: Any, layout: Layout, prefix: str, rename: Rename | None) -> dict[str, Any]:
+    """Weights in memory under the paths and in the layout of `like`. PyTorch's tensors count as a file of its own."""
+    with errors_about("the dict", "Module.load_weights"):
+        items = list(torch_format.entries(weights))
+    is_foreign = any(torch_format.is_tensor(item) for _, item in items)
+    if not (is_foreign or layout == "torch" or prefix or rename is not None):
+        return weights
+    contents = Contents(has_our_layout=not is_foreign)
+    with errors_about("the dict", "Module.load_weights"):
+        for name, item in items:
+            if torch_format.is_tensor(item):
+                contents.tensors[name] = torch_format.as_tensor(name, item)
+            elif hasattr(item, "__array__"):
+                contents.tensors[name] = Tensor.of(asarray(item))
+            else:
+                contents.values[name] = item
+        contents = in_our_layout(renamed(contents, prefix, rename), like, layout)
+        return contents.values | {name: tensor.read() for name, tensor in contents.tensors.items()}

@@ -87,6 +87,7 @@ class Contents:
     schedules: dict[str, tuple[str, ...]] = attrs.Factory(dict)  # the fields in which an optimizer has a function
     notes: dict[str, Any] = attrs.Factory(dict)  # a user's or another tool's metadata, in safetensors and GGUF
     saved_at: int | None = None  # in nanoseconds since 1970
+    has_our_layout: bool = False  # it says that nuvec or MLX wrote it
 
     def metadata(self) -> dict[str, str]:
         try:
@@ -103,6 +104,7 @@ class Contents:
         if (version := version_in(metadata)) > VERSION:
             raise FileError("", f"it has format version {version}, and this nuvec reads up to {VERSION}; upgrade nuvec")
         contents = cls(**{name: _section(metadata, name) for name in _SECTIONS})  # type: ignore[arg-type]
+        contents.has_our_layout = version > 0 or metadata.get("format") == "mlx"
         with suppress(KeyError, ValueError, TypeError, OverflowError):
             contents.saved_at = int(metadata[_TIME_KEY])
         return contents

@@ -25,7 +25,9 @@ class ForbiddenFileError(DiskError, PermissionError):
 
 def as_path(path: Any, op_name: str) -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise InvalidTypeError(op_name, f"the first argument must be the file's path, not a {type(path).__name__}")
+        raise InvalidTypeError(
+            op_name, f"the first argument must be the file's path or an open binary file, not a {type(path).__name__}"
+        )
     text = os.fsdecode(path)
     try:
         if b"\0" in os.fsencode(text):

@@ -43,9 +43,12 @@ def _containers_moved(old: str, new: str) -> dict[str, str]:
 
 def renamed(contents: Contents, prefix: str, rename: Rename | None) -> Contents:
     """An entry that is tied stays if any one of its paths does."""
+    if not prefix and rename is None:
+        return contents
     if not isinstance(prefix, str) or not (rename is None or callable(rename) or isinstance(rename, Mapping)):
         raise InvalidTypeError("load", "prefix must be a string, and rename a dict or a function of the path")
-    result, sources, prefix = Contents(), dict[str, str](), prefix.removesuffix(".")
+    result = Contents(has_our_layout=contents.has_our_layout)
+    sources, prefix = dict[str, str](), prefix.removesuffix(".")
     containers: dict[str, str] = {}  # the old path of each new one
     for section in ("tensors", "values", "settings", "enums"):
         entries: dict[str, Any] = getattr(contents, section)
