@@ -83,7 +83,7 @@ def _bindings() -> Any:
 def _initialised() -> Any:
     cu = _bindings()
     _checked(cu.cuInit(0))
-    supported, needed = _checked(cu.cuDriverGetVersion()) // 1000, cu.CUDA_VERSION // 1000
+    supported, needed = _checked(cu.cuDriverGetVersion()) // 1000, max(cu.CUDA_VERSION // 1000, toolchain.series())
     if supported < needed:
         detail = f"the driver supports CUDA {supported} but the libraries are for CUDA {needed}"
         fix = f", or {toolchain.switch_to_cuda_12()}" if supported == 12 else ""

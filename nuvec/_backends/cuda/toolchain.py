@@ -34,8 +34,12 @@ def is_simulated() -> bool:
     return os.environ.get("NUMBA_ENABLE_CUDASIM", "0").strip() not in ("", "0")
 
 
+def series() -> int:
+    """NVIDIA's loader prefers CUDA 13's wheels. Those of 12 have other names, so they do not replace them."""
+    return 13 if installed(*_CUDA_13[:2]) else 12
+
+
 def switch_to_cuda_12() -> str:
-    """NVIDIA's loader prefers CUDA 13's wheels wherever they are installed, and their names differ from 12's."""
     return f"run `pip uninstall {' '.join(_CUDA_13)}`, then `pip install '.[cuda12]'` in a clone"
 
 

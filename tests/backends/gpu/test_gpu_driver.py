@@ -179,6 +179,16 @@ def test_a_device_that_cannot_be_opened(fault):
 
 
 @on_mock
+def test_cuda_12_works_only_without_the_wheels_of_13():
+    with mock.patch.multiple(_mock(), version=12080, CUDA_VERSION=12090):
+        driver._initialised.cache_clear()
+        with mock.patch.object(toolchain, "installed", lambda *names: ["nvidia-nvvm 13.0"]):
+            pytest.raises(nv.DeviceError, driver.device_count).match("pip uninstall")
+        with mock.patch.object(toolchain, "installed", lambda *names: []):
+            assert driver.device_count() == 1
+
+
+@on_mock
 def test_a_device_describes_itself():
     with mock.patch.object(_mock(), "version", 13020):
         assert driver.CudaDriver(0).description() == "Mock, compute capability 9.0, driver for CUDA 13.2"
