@@ -42,8 +42,7 @@ def facts() -> Iterator[tuple[str, str]]:
 def main() -> None:
     argparse.ArgumentParser("python -m nuvec", description="Print versions, CPU, devices and cache.").parse_args()
     try:
-        for label, text in facts():
-            print(f"{label:13} {text}", flush=True)
+        print("\n".join(f"{label:13} {text}" for label, text in facts()))
     except nv.Error as error:
         sys.exit(str(error))
 

@@ -180,10 +180,11 @@ def test_a_device_that_cannot_be_opened(fault):
 
 @on_mock
 def test_cuda_12_works_only_without_the_wheels_of_13():
+    all_installed = mock.patch.object(toolchain, "installed", lambda *names: names)
     with mock.patch.multiple(_mock(), version=12080, CUDA_VERSION=12090):
         driver._initialised.cache_clear()
-        with mock.patch.object(toolchain, "installed", lambda *names: ["nvidia-nvvm 13.0"]):
-            pytest.raises(nv.DeviceError, driver.device_count).match("pip uninstall")
+        with all_installed, pytest.raises(nv.DeviceError, match="pip uninstall"):
+            driver.device_count()
         with mock.patch.object(toolchain, "installed", lambda *names: []):
             assert driver.device_count() == 1
 
