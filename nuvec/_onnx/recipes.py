@@ -12,6 +12,7 @@ from typing import Any
 from nuvec._core.base.dtypes import DType, bool_, canonical, float32, float64, from_bits, int64
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.scalar.code import Function, Instr, function_of, interpret
+from nuvec._core.scalar.float_tools import LOG_2, LOG_10
 from nuvec._onnx.builder import Builder, Value
 
 
@@ -61,8 +62,8 @@ _ON_FLOAT32: dict[str, str | Callable[..., Value]] = {
     "exp2": lambda x: x.like(2).op("Pow", x),
     "expm1": _in_float64(lambda x: (abs(x) < 1e-8).where(x, x.op("Exp") - 1)),
     "log1p": _in_float64(_log1p),
-    "log2": _in_float64(lambda x: x.op("Log") / math.log(2)),
-    "log10": _in_float64(lambda x: x.op("Log") / math.log(10)),
+    "log2": _in_float64(lambda x: x.op("Log") / LOG_2),
+    "log10": _in_float64(lambda x: x.op("Log") / LOG_10),
     "logaddexp": _in_float64(_log_add_exp),
 }
 
