@@ -90,8 +90,9 @@ def _fits(tensor: Tensor, dtype: DType) -> bool:
 
 
 def _is_default(record: Container, key: Hashable, setting: Structure) -> bool:
-    """A file from before a setting was added lacks it, and means its default."""
-    declared = attrs.fields_dict(record.kind.cls).get(str(key)) if attrs.has(record.kind.cls) else None
+    """A file from before one of our classes gained a setting lacks it, and means its default."""
+    ours = next((cls for cls in record.kind.cls.__mro__ if cls.__module__.startswith("nuvec.")), object)
+    declared = attrs.fields_dict(ours).get(str(key)) if attrs.has(ours) else None
     return declared is not None and isinstance(setting, Static) and repr(setting.value) == repr(declared.default)
 
 
