@@ -291,6 +291,7 @@ class Module(ModuleBase):
         _require_container(parameters, "Module.update")
         own = {path: leaf for path, leaf in members(self) if isinstance(leaf, Array)}
         given = dict(tree.flatten(parameters) if isinstance(parameters, Module) else members(parameters))
+        imported("nuvec._frontend.files.in_memory").require_our_layout(given, self, "Module.update")
         if strict and (unknown := [path for path in given if path not in own]):
             raise TreeError("Module.update", f"the model has no arrays at {unknown}; pass strict=False to skip them")
         paths = [path for path in given if path in own]
@@ -321,8 +322,8 @@ class Module(ModuleBase):
         `norm_first=False`. Channels are last here. A `Linear` after a convolution and `Flatten` in a `Sequential` is
         reordered for that; where your own code flattens an image, first move its channels to axis 1.
 
-        Where another tool's file, or a dict of PyTorch's tensors, could be read in two ways, the layout must be stated:
-        "torch", or "nuvec", which is also MLX's.
+        Where another tool's file, the arrays that `nv.load` gave for it, or PyTorch's tensors could be read in two
+        ways, the layout must be stated: "torch", or "nuvec", which is also MLX's.
 
         >>> nn.Linear(2, 1).update({"bias": nv.ones(1)}).save_weights("linear.safetensors")
         >>> nn.Linear(2, 1).load_weights("linear.safetensors").bias
@@ -342,7 +343,7 @@ class Module(ModuleBase):
         except (TypeError, ValueError):
             found = type(file_or_weights).__name__
             raise TreeError("Module.load_weights", f"needs a file, a dict by path or pairs, not a {found}") from None
-        weights = files.converted(weights, self, layout, prefix, rename)
+        weights = imported("nuvec._frontend.files.in_memory").converted(weights, self, layout, prefix, rename)
         own = {path: leaf for path, leaf in members(self) if isinstance(leaf, Array)}
         given = {id(leaf) for path, leaf in own.items() if path in weights}
         missing = [path for path, leaf in tree.flatten(self) if id(leaf) not in given]

@@ -66,6 +66,13 @@ def test_a_file_that_reads_in_two_ways_needs_its_layout(tmp_path, metadata):
     assert_same(
         nv.load(file, like={"conv": conv}, layout="nuvec")["conv"].weight.tolist(), saved["conv.weight"].tolist()
     )
+    arrays = nv.load(file, prefix="conv")
+    for assign in (conv.load_weights, conv.update):
+        with pytest.raises(nv.Error, match="pass layout='torch'"):
+            assign(arrays)
+        assign({"weight": nv.moveaxis(arrays["weight"], 1, -1)})
+        assert_same(nn.Conv2d(3, 2, 3, bias=False).load_weights(arrays, layout="torch"), conv)
+    assert conv.load_weights(arrays, layout="nuvec").weight.tolist() == saved["conv.weight"].tolist()
     found = nv.load(file, like={"conv": conv}, layout="torch")["conv"].weight
     np.testing.assert_array_equal(found, saved["conv.weight"].transpose(0, 2, 3, 1))
 

@@ -82,3 +82,48 @@ def test_whisper(speech, capsys):
     want = theirs(features, decoder_input_ids=tokens)
     assert_close("Whisper's logits", nv.compile(model)(spectrogram, tokens.numpy()), want.logits)
     assert_close("Whisper's memory", nv.compile(model.encode)(features.mT.numpy()), want.encoder_last_hidden_state)
+
+
+def exported(folder, f, *examples, dynamic_axes=None):
+    """`f`, run by ONNX Runtime."""
+    pytest.importorskip("onnx")
+    nv.export_onnx(folder / "model.onnx", f, *examples, dynamic_axes=dynamic_axes)
+    session = pytest.importorskip("onnxruntime").InferenceSession(folder / "model.onnx")
+    return lambda *x: session.run(None, {port.name: y for port, y in zip(session.get_inputs(), x, strict=True)})[0]
+
+
+def test_onnx_runtime_reproduces_minilm_at_other_shapes(tmp_path):
+    def batch(count, length):
+        rng = np.random.default_rng(length)
+        return rng.integers(1000, 20_000, (count, length)), np.arange(length) < rng.integers(1, length + 1, (count, 1))
+
+    model = minilm.load(downloaded(minilm))
+    run = exported(tmp_path, model, *batch(2, 9), dynamic_axes={0: [0, 1], 1: [0, 1]})
+    for shape in ((1, 1), (5, 23), (2, 512)):
+        assert_close(f"MiniLM in ONNX at {shape}", run(*batch(*shape)), nv.compile(model)(*batch(*shape)))
+
+
+def test_onnx_runtime_reproduces_vit_at_other_batches(tmp_path):
+    model, images = vit.load(downloaded(vit))[0], np.random.default_rng(0).random((3, 224, 224, 3), np.float32)
+    run, want = exported(tmp_path, model, images[:1], dynamic_axes={0: [0]}), nv.compile(model)(images)
+    for count in (2, 3):
+        assert_close(f"ViT in ONNX at {count}", run(images[:count]), want[:count])
+
+
+def test_onnx_runtime_reproduces_whisper_at_other_shapes_and_transcribes(speech, tmp_path):
+    (model, settings), rng = whisper.load(downloaded(whisper)), np.random.default_rng(0)
+    sound = np.pad(sound := whisper.read_sound(speech), (0, model.samples - len(sound)))
+    spectrograms = np.array([whisper.log_mel(x, 80) for x in (sound, np.roll(sound, 50_000))])
+    run = exported(
+        tmp_path, model, spectrograms[:1], rng.integers(50_000, size=(1, 4)), dynamic_axes={0: [0], 1: [0, 1]}
+    )
+    for shape in ((2, 1), (2, 17), (1, 448)):
+        inputs = spectrograms[: shape[0]], rng.integers(50_000, size=shape)
+        assert_close(f"Whisper in ONNX at {shape}", run(*inputs), nv.compile(model)(*inputs))
+    rules = (
+        nv.array(whisper.allowed_tokens(settings, 51_865)),
+        settings["decoder_start_token_id"],
+        settings["eos_token_id"],
+    )
+    run = exported(tmp_path, lambda x: whisper.greedy(model, x, *rules), np.zeros_like(sound))
+    assert run(sound).tolist() == whisper.greedy(model, sound, *rules).tolist()

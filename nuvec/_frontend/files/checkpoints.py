@@ -15,8 +15,16 @@ from nuvec._core.base.errors import Error, FileError, InvalidTypeError, InvalidV
 from nuvec._frontend.arrays.arguments import as_int
 from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import errors_of
-from nuvec._frontend.files import gguf_format, numpy_formats, safetensors_format, shards, streams, torch_format
-from nuvec._frontend.files.contents import Contents, Tensor
+from nuvec._frontend.files import (
+    gguf_format,
+    in_memory,
+    numpy_formats,
+    safetensors_format,
+    shards,
+    streams,
+    torch_format,
+)
+from nuvec._frontend.files.contents import Contents
 from nuvec._frontend.files.disk import as_path, errors_about
 from nuvec._frontend.files.layouts import Layout, in_our_layout, require_layout
 from nuvec._frontend.files.packing import pack
@@ -251,6 +259,8 @@ def load(
             report_partial_load("load", missing, unexpected)
         else:
             entries = unpack(contents)
+            if layout is None and not contents.has_our_layout:
+                in_memory.mark_as_foreign(entries)
             result = entries.get("", entries) if form in (_NPY, _TORCH) and len(entries) == 1 else entries
         return (result, notes) if return_metadata else result
 
@@ -264,23 +274,3 @@ def load_arrays(path: File, like: Any, strict: bool, layout: Layout, prefix: str
     with _opened(path, verify=True) as (contents, _):
         contents = in_our_layout(renamed(contents, prefix, rename), like, layout)
         return unpack_like(contents, like, strict, arrays_only=True)
-
-
-def converted(weights: dict[str, Any], like: Any, layout: Layout, prefix: str, rename: Rename | None) -> dict[str, Any]:
-    """Weights in memory under the paths and in the layout of `like`. PyTorch's tensors count as a file of its own."""
-    with errors_about("the dict", "Module.load_weights"):
-        items = list(torch_format.entries(weights))
-    is_foreign = any(torch_format.is_tensor(item) for _, item in items)
-    if not (is_foreign or layout == "torch" or prefix or rename is not None):
-        return weights
-    contents = Contents(has_our_layout=not is_foreign)
-    with errors_about("the dict", "Module.load_weights"):
-        for name, item in items:
-            if torch_format.is_tensor(item):
-                contents.tensors[name] = torch_format.as_tensor(name, item)
-            elif hasattr(item, "__array__"):
-                contents.tensors[name] = Tensor.of(asarray(item))
-            else:
-                contents.values[name] = item
-        contents = in_our_layout(renamed(contents, prefix, rename), like, layout)
-        return contents.values | {name: tensor.read() for name, tensor in contents.tensors.items()}

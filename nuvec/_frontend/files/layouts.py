@@ -55,7 +55,8 @@ def _require_one_reading(stored: Tensors, converted: Tensors, like: Flat) -> Non
         path in stored and stored[path].shape == shapes.get(path) != converted[path].shape for path in changed
     ):
         problem = f"it may hold PyTorch's weights, where '{changed[0]}' has another name or order of elements"
-        raise FileError("", f"{problem}; pass layout='torch', or layout='nuvec' for weights from nuvec or MLX")
+        fix = "pass layout='torch' to load_weights or nv.load, or layout='nuvec' for weights from nuvec or MLX"
+        raise FileError("", f"{problem}; {fix}")
 
 
 def take_under(path: str, tensors: Tensors) -> Tensors:

@@ -32,9 +32,9 @@ def read(path: Path, open_files: ExitStack, verify: bool) -> Contents:
         raise
     except pickle.UnpicklingError as error:
         problem = "it is damaged, or holds objects that only running code from it could rebuild"
-        raise FileError("", f"{problem}; save the model's state_dict(), not the model") from error
+        raise FileError("", f"{problem}; save only tensors and Python's numbers, as in a state_dict()") from error
     except Exception as error:  # damage raises many unrelated types
-        raise FileError("", f"it is cut short, damaged or no file of torch.save ({error})") from error
+        raise FileError("", "it is cut short, damaged, TorchScript or no file of torch.save") from error
     contents = Contents()
     for name, item in entries(saved):
         if name in contents.tensors or name in contents.values:
@@ -65,8 +65,8 @@ def is_tensor(item: Any) -> bool:
 def as_tensor(name: str, tensor: Any) -> Tensor:
     """Each read is a copy, since tensors may share their memory."""
     torch, code = sys.modules["torch"], str(tensor.dtype).removeprefix("torch.")
-    if tensor.is_meta:
-        return Tensor.unreadable(FileError("", f"tensor '{name}' is on PyTorch's meta device, so it has no values"))
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return Tensor.unreadable(FileError("", f"tensor '{name}' has no values: it is lazy, or on the meta device"))
     is_float8 = code.startswith("float8")
     try:
         dtype = canonical("float32" if is_float8 else code)

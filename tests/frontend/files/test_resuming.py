@@ -85,7 +85,7 @@ class Scaled(Plain):
 def test_a_module_needs_its_numbers_unless_only_weights_were_saved(path):
     nv.save(path, saved := Plain(nn.Linear(1, 1)))
     with pytest.raises(ValueError, match="it lacks 'scale', 'limit'"):
-        nv.load(path, like=Scaled(nn.Linear(1, 1), limit=3.0))  # a setting at its default may be newer than the file
+        nv.load(path, like=Scaled(nn.Linear(1, 1)))
     nv.save(path, saved.parameters())
     assert_same(nv.load(path, like=Scaled(nn.Linear(1, 1))), saved)
 
