@@ -3,8 +3,8 @@
     python -m bench.ports [--sound speech.wav] [--seconds 8]
 
 It needs the `peers` extra. Both run in float32 with their fused attention, and take turns; times are the best ones.
-MiniLM embeds 16 texts of up to 32 tokens, ViT classifies one image, and Whisper transcribes the file's first 30 seconds,
-from the samples to the tokens. Without a file, Whisper is left out.
+MiniLM embeds 16 texts of up to 32 tokens, ViT classifies one image, and Whisper transcribes the file's first 30
+seconds, from the samples to the tokens. Without a file, Whisper is left out.
 """
 
 import argparse
