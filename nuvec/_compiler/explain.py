@@ -40,14 +40,17 @@ def describe_guard(guard: Guard) -> str:
     return f"{test} (at {shown_line(guard.line)})" if guard.line else test
 
 
-def describe_guards(symbols: Symbols) -> list[str]:
+def shown_guards(symbols: Symbols) -> list[Guard]:
     """Without those that only keep numbers within the limits of their types."""
-    shown = (
+    return [
         x
         for x in symbols.guards.values()
         if x.relation is not isinstance and not (type(x.bound) is int and abs(x.bound) > _LIMIT)
-    )
-    return [f"  {describe_guard(guard)}" for guard in shown]
+    ]
+
+
+def describe_guards(symbols: Symbols) -> list[str]:
+    return [f"  {describe_guard(guard)}" for guard in shown_guards(symbols)]
 
 
 def _tape_lines(tape: Tape, indent: str, input_names: Sequence[str] = ()) -> Iterator[str]:

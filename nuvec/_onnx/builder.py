@@ -67,6 +67,8 @@ class Value:
         self.graph, self.dtype, self.contents = graph, dtype, contents
         self.name = ""  # if it is the user's
         self.number: Any = None  # of a constant with no axes
+        self.source: Op | None = None
+        self.is_static = contents is not None  # it depends on weights and constants alone
 
     def like(self, other: Operand) -> Value:
         return other if isinstance(other, Value) else self.graph.constant(other, self.dtype)
@@ -175,8 +177,13 @@ class Builder:
     ) -> Sequence[Value]:
         key = op_type, name, *inputs, *((label, x) for label, x in attributes.items())
         if (results := next((body.known[key] for body in self._open if key in body.known), None)) is None:
-            results = self._open[-1].known[key] = [Value(self, dtype) for dtype in dtypes]
-            self._open[-1].ops.append(Op(op_type, inputs, attributes, results, name))
+            # What only weights go into belongs to the main graph, so that a runtime computes and keeps it once.
+            is_static = not name and op_type not in ("If", "Loop") and all(x is None or x.is_static for x in inputs)
+            body = self.top if is_static else self._open[-1]
+            results = body.known[key] = [Value(self, dtype) for dtype in dtypes]
+            body.ops.append(Op(op_type, inputs, attributes, results, name))
+            for value in results:
+                value.source, value.is_static = body.ops[-1], is_static
         return results
 
     @contextmanager
@@ -189,8 +196,9 @@ class Builder:
             self._open.pop()
 
     @contextmanager
-    def at_top(self) -> Iterator[None]:
-        nested, self._open = self._open, [self.top]
+    def within(self, body: Body) -> Iterator[None]:
+        """Adds to a body that can see only the main graph, even from one of its own subgraphs."""
+        nested, self._open = self._open, [self.top, body]
         try:
             yield
         finally:

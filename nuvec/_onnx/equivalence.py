@@ -23,6 +23,7 @@ from nuvec._core.primitives.reductions import REDUCE
 from nuvec._core.primitives.sorting import ARGSORT, SORT
 from nuvec._core.primitives.sources import CONSTANT, IOTA
 from nuvec._frontend.trees.statics import Identity
+from nuvec._onnx.definitions import NATIVE
 
 _VIEWS = views.RESHAPE, views.TRANSPOSE, views.BROADCAST, views.SLICE
 
@@ -118,4 +119,9 @@ class Terms:
             return inputs[0] if _is(shapes[0][params[1]], 1) else (inputs, params[0], _around(shapes[0], params[1]))
         if prim is MATMUL:
             return inputs, prod(shape[:-2]), shapes[0][-2:], shape[-1]
+        if prim is NATIVE and "strides" in (attributes := dict(params[2])):
+            # A lone window has no stride, and it is all the same how far the padding reaches beyond it.
+            rank, ends = len(shape) - 2, attributes.pop("pads", ())
+            moves = zip(shape[2:], attributes.pop("strides"), ends[rank:] or [0] * rank, strict=True)
+            params = params[0], [*attributes.items()], ends[:rank], [move for move in moves if not _is(move[0], 1)]
         return params, inputs, shapes, shape

@@ -8,29 +8,53 @@ from functools import reduce as fold
 from itertools import product
 from typing import Any
 
-from nuvec._core.base.dtypes import bool_, float32
-from nuvec._core.base.sizes import are_alike, largest, plain, settled
+from nuvec._core.base.dtypes import bool_, float32, to_bits
+from nuvec._core.base.layout import Shape
+from nuvec._core.base.sizes import are_alike, estimate, is_symbolic, largest, plain, settled
 from nuvec._core.control.branch import bind_branch
-from nuvec._core.graph.node import Node, outputs
+from nuvec._core.graph.node import OUTPUT, Node, outputs
 from nuvec._core.graph.primitive import Nodes
 from nuvec._core.graph.tape import trace
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.convolution import Role
 from nuvec._core.primitives.matmul import matmul
-from nuvec._core.primitives.pooling import MAX_POOL
-from nuvec._core.primitives.sources import full, zeros
-from nuvec._core.primitives.views import concat, expand, move_axis, reshape, slice_axis, transpose, update, window
-from nuvec._core.primitives.windows import Slides, with_margins
+from nuvec._core.primitives.pooling import largest_taps
+from nuvec._core.primitives.sources import CONSTANT, full, zeros
+from nuvec._core.primitives.views import (
+    TRANSPOSE,
+    UPDATE,
+    concat,
+    expand,
+    move_axis,
+    reshape,
+    slice_axis,
+    transpose,
+    update,
+    window,
+)
+from nuvec._core.primitives.windows import Slide, Slides, with_margins
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, wrap
-from nuvec._onnx.definitions import native
+from nuvec._onnx.definitions import NATIVE, native
 from nuvec.nn.blockwise import Visible, cotangents
+
+_MAX_OPS_BETWEEN = 8  # a bias, a norm and an activation
 
 
 def _if_finite(x: Node, usual: Callable[[], Node], careful: Callable[[], Node]) -> Node:
     total = native("ReduceSum", [x], (), keepdims=0)
     branches = [trace("cond", [], lambda _, compute=compute: [compute()]) for compute in (usual, careful)]  # type: ignore[misc]
     return outputs(bind_branch(ew.less(ew.absolute(total), math.inf), [], branches))[0]
+
+
+def _slid(op_type: str, operands: Nodes, channels: int, slides: Slides, afters: Shape, **attributes: Any) -> Node:
+    """On (n, channels, *pixels). What the padding `afters` adds to the positions is cut off."""
+    spans = [s.pixels + s.before + after - (s.taps - 1) * s.dilation for s, after in zip(slides, afters, strict=True)]
+    outer, rank = (operands[0].shape[0], channels), len(slides) + 2
+    shape = (*outer, *((span - 1) // s.stride + 1 for span, s in zip(spans, slides, strict=True)))
+    attributes |= {"pads": (*(s.before for s in slides), *afters), **_window_attributes(slides)}
+    result = native(op_type, operands, shape, **attributes)
+    return window(result, (0,) * rank, (1,) * rank, (*outer, *(s.positions for s in slides)), are_alike)
 
 
 def _window_attributes(slides: Slides) -> dict[str, Any]:
@@ -66,22 +90,31 @@ def convolution(inputs: Nodes, wanted: Role, slides: Slides, _: Any) -> Nodes:
 
 
 def _features(image: Node, weights: Node, slides: Slides) -> Node:
-    """The padding is constant where it can be, and what it adds to the positions is cut off."""
     if not all(type(settled(s.before)) is int and s.before >= 0 for s in slides):
         margins = [s.pixel_margins() for s in slides]
         starts = [largest(-s.before, 0) for s in slides]
         image = with_margins(image, margins, 1)
         image = _cropped(image, starts, [size - start for size, start in zip(image.shape[1:], starts, strict=False)])
         slides = tuple(s._replace(pixels=size, before=0) for s, size in zip(slides, image.shape[1:], strict=False))
-        afters = [0] * len(slides)
+        afters = (0,) * len(slides)
     else:
-        afters = [_padding_after(*s) for s in slides]
-    spans = [s.pixels + s.before + after - (s.taps - 1) * s.dilation for s, after in zip(slides, afters, strict=True)]
-    positions = [(span - 1) // s.stride + 1 for span, s in zip(spans, slides, strict=True)]
-    groups, shape = weights.shape[-2], (image.shape[0], weights.shape[-2] * weights.shape[-1], *positions)
-    operands, pads = [_channels_first(image), _kernels(weights)], (*(s.before for s in slides), *afters)
-    result = native("Conv", operands, shape, group=groups, pads=pads, **_window_attributes(slides))
-    return _cropped(_channels_last(result, groups), [0] * len(slides), [s.positions for s in slides])
+        afters = tuple(_padding_after(*s) for s in slides)
+    operands, groups = [_channels_first(image), _kernels(weights)], weights.shape[-2]
+    return _channels_last(_slid("Conv", operands, groups * weights.shape[-1], slides, afters, group=groups), groups)
+
+
+def follows_convolution(x: Node, depth: int = _MAX_OPS_BETWEEN) -> bool:
+    """Whether a runtime has it with its channels first."""
+    if x.prim is TRANSPOSE:  # pooling's result is a branch's
+        return x.ndim > 3 and x.params[0] == (0, *range(2, x.ndim), 1) and x.inputs[0].prim in (NATIVE, OUTPUT)
+    return bool(depth and x.prim.scalar) and any(follows_convolution(y, depth - 1) for y in x.inputs)
+
+
+def pointwise(image: Node, kernels: Node) -> Node:
+    """The product of (n, *pixels, in) with (out, in), as the convolution that it was."""
+    slides, last = tuple(Slide(size, 1, size) for size in image.shape[1:-1]), image.ndim - 1
+    operands = [move_axis(image, last, 1), reshape(kernels, (*kernels.shape, *[1] * len(slides)))]
+    return move_axis(_slid("Conv", operands, kernels.shape[0], slides, (0,) * len(slides), group=1), 1, last)
 
 
 def _padding_after(pixels: int, taps: int, positions: int, stride: int, dilation: int, before: int) -> int:
@@ -90,13 +123,11 @@ def _padding_after(pixels: int, taps: int, positions: int, stride: int, dilation
     needed = settled((positions - 1) * stride + reach + 1 - before - pixels)
     if type(needed) is int:
         return before if needed <= before < needed + stride else max(needed, 0)
-    most = getattr(needed, "value", needed) + plain(stride)
-    fits = (
-        n
-        for n in range(max(most, 0), -1, -1)
-        if are_alike([(pixels + before + n - reach - 1) // stride + 1], [positions])
-    )
-    return next(fits, most if needed <= max(most, 0) and most >= 0 else 0)
+    for after in range(estimate(needed) + plain(stride), -1, -1):
+        if are_alike([(pixels + before + after - reach - 1) // stride + 1], [positions]):
+            return after
+    most = max(estimate(needed) + plain(stride), 0)
+    return most if needed <= most else 0  # it is, and now a guard says so
 
 
 def _image(weights: Node, features: Node, slides: Slides) -> Node:
@@ -150,27 +181,34 @@ def _by_taps(a: Node, b: Node, wanted: Role, slides: Slides) -> Node:
     return reshape(stacked, (*batch, *(s.taps for s in slides), *stacked.shape[-3:]))
 
 
-def max_pool(inputs: Nodes, slides: Slides) -> Nodes:
-    """The windows are inside the image. ONNX Runtime's op passes over NaN and -inf, so these take the long way."""
-    (x,), rank = inputs, len(slides)
+def max_pool(padded: Node, slides: Slides) -> Node:
+    """ONNX Runtime's op passes over NaN and -inf, so an image with such a pixel takes the long way."""
+    x, own = _unpadded(padded, slides)
+    rank, afters = len(slides), tuple(_padding_after(*s) for s in own)
+    if any(max(s.before, after) >= s.taps for s, after in zip(own, afters, strict=True)):
+        x, own, afters = padded, slides, (0,) * rank
+    outer, last = x.shape[: -rank - 1], rank + 1
+    images = reshape(x, (math.prod(outer), *x.shape[-last:]))
 
     def by_taps() -> Node:
-        assert MAX_POOL.expand is not None
-        return (MAX_POOL.expand(inputs, slides) or inputs)[0]
+        margins = [(s.before, whole.pixels - s.pixels - s.before) for s, whole in zip(own, slides, strict=True)]
+        return move_axis(largest_taps([with_margins(images, margins, 1, -math.inf)], slides)[0], last, 1)
 
-    if x.dtype.kind != "f" or rank > 3:
-        return [by_taps()]
-    images, channels, positions = math.prod(x.shape[: -rank - 1]), x.shape[-1], [s.positions for s in slides]
-    planes = move_axis(reshape(x, (images, *x.shape[-rank - 1 :])), rank + 1, 1)
-    extents = [(s.pixels - (s.taps - 1) * s.dilation - 1) // s.stride + 1 for s in slides]
-    taps = tuple(s.taps for s in slides)
-    pooled = native("MaxPool", [planes], (images, channels, *extents), kernel_shape=taps, **_window_attributes(slides))
-    pooled = window(pooled, (0,) * (rank + 2), (1,) * (rank + 2), (images, channels, *positions), are_alike)
-    result = reshape(move_axis(pooled, 1, rank + 1), (*x.shape[: -rank - 1], *positions, channels))
-    lowest = native("ReduceMin", [pooled], (), keepdims=0)
-    # Padding is -inf, so only the result can tell a window of nothing else: it has the lowest finite float.
-    total = native("ReduceSum", [native("Relu", [planes], planes.shape)], (), keepdims=0)
-    return [_if_finite(ew.add(total, ew.add(lowest, lowest)), lambda: result, by_taps)]
+    planes = move_axis(images, last, 1)
+    pooled = _slid("MaxPool", [planes], x.shape[-1], own, afters, kernel_shape=tuple(s.taps for s in own))
+    result = move_axis(_if_finite(planes, lambda: pooled, by_taps), 1, last)
+    return reshape(result, (*outer, *result.shape[1:]))
+
+
+def _unpadded(x: Node, slides: Slides) -> tuple[Node, Slides]:
+    """The image that was padded for the pooling, if it was."""
+    if x.prim is UPDATE and x.inputs[0].prim is CONSTANT and not is_symbolic((x.inputs[0].params, x.params)):
+        (around, image), (starts, steps), first = x.inputs, x.params, x.ndim - len(slides) - 1
+        others = [(*y.shape[:first], y.shape[-1]) for y in x.inputs]
+        if around.params[0] == to_bits(-math.inf, x.dtype) and set(steps) == {1} and are_alike(*others):
+            axes = zip(slides, image.shape[first:], starts[first:], strict=False)
+            return image, tuple(s._replace(pixels=pixels, before=before) for s, pixels, before in axes)
+    return x, slides
 
 
 def _visible(inputs: Nodes, causal: bool, window: int | None, is_cached: bool) -> tuple[Array, Array, Array, Visible]:

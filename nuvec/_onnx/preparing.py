@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any
 
 from nuvec._compiler.simplify import Rebuilder, simplify
-from nuvec._core.base.dtypes import is_complex, real_dtype
-from nuvec._core.base.sizes import plain
+from nuvec._core.base.dtypes import float32, is_complex, real_dtype
+from nuvec._core.base.layout import Shape
+from nuvec._core.base.sizes import are_alike, plain
 from nuvec._core.graph.node import Node, connect
 from nuvec._core.graph.primitive import Nodes
 from nuvec._core.graph.tape import Equation, Tape
@@ -24,7 +25,7 @@ from nuvec._core.primitives.reductions import REDUCE
 from nuvec._core.primitives.searching import FIRST_EXTREME
 from nuvec._core.primitives.sorting import ARGSORT, BISECT, SORT
 from nuvec._core.primitives.sources import CONSTANT, TABLE, constant
-from nuvec._core.primitives.views import RESHAPE, reshape
+from nuvec._core.primitives.views import RESHAPE, TRANSPOSE, reshape, transpose
 from nuvec._onnx import definitions, layers, linalg
 from nuvec._onnx.equivalence import key_of
 from nuvec.fft.transforms import FFT
@@ -32,9 +33,9 @@ from nuvec.linalg.solutions import ROW_ORDERS
 from nuvec.nn.fused_attention import ATTENTION, ATTENTION_GRADIENT
 from nuvec.sparse.products import SPARSE_PRODUCT
 
+_MAX_POOLED_AXES = 3  # of ONNX Runtime's
 _DEFINITIONS: dict[Any, Callable[..., Nodes] | None] = {
     CONVOLUTION: layers.convolution,
-    MAX_POOL: layers.max_pool,
     ATTENTION: layers.attention,
     ATTENTION_GRADIENT: layers.attention_gradient,
     BISECT: definitions.bisect,
@@ -62,6 +63,8 @@ class _ForOnnx(Rebuilder):
         if prim.multi:
             return linalg.ROUTINES.get(prim.name) or (None if prim.host or prim.kernels else prim.expand)
         kind = equation.types[0].dtype.kind
+        if prim is MAX_POOL and equation.types[0].dtype is float32 and len(params[0]) <= _MAX_POOLED_AXES:
+            return None
         if prim is ACCUMULATE and (params[0] != "sum" or kind == "b"):
             return definitions.running
         if prim is REDUCE and params[0] == "prod" and kind in "iu":
@@ -80,9 +83,28 @@ class _ForOnnx(Rebuilder):
             return inputs[0].inputs[prim is IMAG]
         if (prim, source) == (AS_PAIRS, FROM_PAIRS):
             return inputs[0].inputs[0]
-        if prim is RESHAPE and source is RESHAPE:  # so that a runtime sees the transposes around layers cancel
-            return reshape(inputs[0].inputs[0], equation.types[0].shape)
+        if prim is MAX_POOL:
+            return layers.max_pool(inputs[0], *equation.params)
+        if prim is TRANSPOSE:
+            return _transposed(inputs[0], *equation.params)
+        if prim is RESHAPE:
+            return _reshaped(inputs[0], equation.types[0].shape)
         return connect(TABLE, (), plain(equation.params), equation.types[0]) if prim is TABLE else None
+
+
+def _transposed(x: Node, axes: Shape) -> Node:
+    return transpose(x.inputs[0], [x.params[0][axis] for axis in axes]) if x.prim is TRANSPOSE else transpose(x, axes)
+
+
+def _reshaped(x: Node, shape: Shape) -> Node:
+    """Reshapes between layers would keep a runtime from seeing that their transposes cancel."""
+    x = x.inputs[0] if x.prim is RESHAPE else x
+    if x.prim is MATMUL and x.ndim == 2 and x.dtype is float32 and x.inputs[0].prim is RESHAPE:
+        image, weights = x.inputs[0].inputs[0], x.inputs[1]
+        fits = image.ndim == len(shape) and are_alike((*image.shape, shape[-1]), (*shape[:-1], *weights.shape))
+        if fits and layers.follows_convolution(image):
+            return layers.pointwise(image, _transposed(weights, (1, 0)))
+    return reshape(x, shape)
 
 
 def _on_each_part(equation: Equation, inputs: Nodes, *params: Any) -> Nodes:

@@ -47,6 +47,15 @@ def _sigmoid(x: Value) -> Value:
     return x.op("Min", x.like(0)).op("Exp") / ((-abs(x)).op("Exp") + 1)
 
 
+def _multiply_add(a: Value, b: Value, c: Value) -> Value:
+    """Unlike a recipe's, it may round twice. A batch norm gets the form that runtimes fold into a convolution."""
+    if a.source is not None and a.source.op_type == "Sub" and b.is_static and c.is_static:
+        x, centre = a.source.inputs
+        if x is not None and centre is not None and centre.is_static:
+            return x * b + (c - centre * b)
+    return a * b + c
+
+
 # By the names in graph files, which tell all primitives apart.
 _ON_FLOATS: dict[str, str | Callable[..., Value]] = {
     **{name: name.capitalize() for name in ("exp", "log", "tanh", "sin", "cos")},
@@ -54,7 +63,7 @@ _ON_FLOATS: dict[str, str | Callable[..., Value]] = {
     "minimum": "Min",
     "power": "Pow",
     "sigmoid": _sigmoid,
-    "fma": lambda a, b, c: a * b + c,  # no op of a tape needs the single rounding, unlike the recipes
+    "fma": _multiply_add,
 }
 _ON_FLOAT32: dict[str, str | Callable[..., Value]] = {
     **{name: name.capitalize() for name in ("erf", "tan", "asin", "acos", "atan", "sinh", "cosh")},

@@ -10,9 +10,9 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import cache, partial, reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from nuvec._compiler.explain import describe_guard
+from nuvec._compiler.explain import describe_guard, shown_guards
 from nuvec._compiler.simplify import live_variables
 from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import NumpyArray, int64, is_complex, real_dtype
@@ -34,7 +34,11 @@ from nuvec._onnx.preparing import prepared
 from nuvec._onnx.sizes import SizeValues
 from nuvec._runtime.evaluate import to_host
 
-Group = Sequence[Shape]  # free axes that have one size. Each is an input's place, and one of its axes
+Group: TypeAlias = Sequence[Shape]  # free axes that have one size. Each is an input's place, and one of its axes
+
+_MAX_VARIANTS, _MAX_VERSIONS = 128, 32
+_MAX_SHOWN_GUARD = 80  # characters
+_USUAL_VARIANTS = 2  # the guards of the others are computed only where theirs fail
 
 
 class _Version(NamedTuple):
@@ -47,7 +51,20 @@ class _Version(NamedTuple):
     fixed: list[Any]
     sources: Sequence[Hashable]  # of the tape's inputs
     sizes: Sizes
-    serves: list[Value]
+
+
+class _Variant(NamedTuple):
+    """The sizes that one trace serves."""
+
+    version: int
+    plain: Sizes  # 0 or 1 for an axis of that size, and 2 for a symbol
+    broken_guard: Callable[..., Any]  # of the symbols' values
+    body: Body
+    holds: Value  # the same test, in `body`
+
+
+def _plain(sizes: Sizes) -> Sizes:
+    return tuple([min(size, MIN_SYMBOL) for size in sizes])
 
 
 def _stored_dtype(array_type: Type) -> Any:
@@ -94,7 +111,8 @@ class Variants(Explorer):
             self._sources[place].name = paths[place]
         self._axes = [[self._size_of(*axis) for axis in group] for group in groups]
         self._versions: list[_Version] = []
-        self._tests: list[tuple[Sizes, Callable[..., Any]]] = []
+        self._variants: list[_Variant] = []
+        self._last_served = 0
         self._results: list[tuple[str, Any, int]] = []  # the path, the dtype and the rank of each
         self._assumed: list[str] = []
 
@@ -106,29 +124,30 @@ class Variants(Explorer):
         return self._sources[place].op("Shape", dtype=int64).op("Gather", self.graph.constant(axis))
 
     def serves(self, sizes: Sizes) -> bool:
-        return any(
-            all(min(size, MIN_SYMBOL) == min(own, MIN_SYMBOL) for size, own in zip(sizes, traced, strict=True))
-            and not broken(*(size for size in sizes if size >= MIN_SYMBOL))
-            for traced, broken in self._tests
-        )
+        plain, values = _plain(sizes), [size for size in sizes if size >= MIN_SYMBOL]
+        for number in (self._last_served, *range(len(self._variants))):
+            if (variant := self._variants[number]).plain == plain and not variant.broken_guard(*values):
+                self._last_served = number
+                return True
+        return False
+
+    def is_full(self) -> bool:
+        return len(self._variants) >= _MAX_VARIANTS or len(self._versions) >= _MAX_VERSIONS
 
     def trace(self, sizes: Sizes, given: Sequence[Any], symbols: Symbols) -> None:
         traced = self._trace(self._with_sizes(given), symbols)
         symbols.scope = None
         tape = self._prepared(traced)
         sources = self._sources_of(traced, tape)
-        values = SizeValues(self.graph, symbols, given, [axes[0] for axes in self._axes])
-        version = self._equal_version(tape, sources, given, symbols) if self._versions else None
-        made = version or self._lowered(tape, sources, sizes, values, symbols)
-        made.serves.append(values.guards_hold())
+        values, tests = (SizeValues(self.graph, symbols, given, [axes[0] for axes in self._axes]) for _ in range(2))
+        number = self._equal_version(tape, sources, given, symbols) if self._versions else None
+        new = [self._lowered(tape, sources, sizes, values, symbols)] if number is None else []
+        holds, number = tests.guards_hold(), len(self._versions) if number is None else number
         if not self._versions:
-            self._assumed = [
-                describe_guard(x._replace(line=""))
-                for x in symbols.guards.values()
-                if x.relation not in (isinstance, operator.ne)
-            ]
-        self._versions += [made] * (version is None)
-        self._tests.append((sizes, guard_test(symbols)))
+            shown = (x._replace(line="") for x in shown_guards(symbols) if x.relation is not operator.ne)
+            self._assumed = [text for text in map(describe_guard, shown) if len(text) <= _MAX_SHOWN_GUARD]
+        self._versions += new
+        self._variants.append(_Variant(number, _plain(sizes), guard_test(symbols), tests.body, holds))
 
     def _prepared(self, traced: Trace) -> Tape:
         for error in filter(None, traced.errors):
@@ -169,7 +188,7 @@ class Variants(Explorer):
 
     def _equal_version(
         self, tape: Tape, sources: Sequence[Hashable], given: Sequence[Any], symbols: Symbols
-    ) -> _Version | None:
+    ) -> int | None:
         """Both tapes get this trace's sizes, in the one form that its guards allow."""
         own = [offset if root is None else symbols.sizes[root] + offset for root, offset in symbols.roots()]
         remaining, terms = iter(own), Terms()
@@ -179,19 +198,19 @@ class Variants(Explorer):
             return terms.of_tape(tape, [terms.term("input", source) for source in sources])
 
         wanted = term(Template(tape, symbols, (Primitive,)).filled(own), sources)
-        for version in self._versions:
+        for number, version in enumerate(self._versions):
             pairs = list(zip(sizes, version.sizes, strict=True))
             if all(traced >= MIN_SYMBOL or key_of(size) == traced for size, traced in pairs):
                 with suppress(*UNDEFINED):
                     other, fixed = version.template().filled([size for size, traced in pairs if traced >= MIN_SYMBOL])
                     if key_of(fixed) == key_of(version.fixed) and term(other, version.sources) == wanted:
-                        return version
+                        return number
         return None
 
     def _lowered(
         self, tape: Tape, sources: Sequence[Hashable], sizes: Sizes, values: SizeValues, symbols: Symbols
     ) -> _Version:
-        with self.graph.subgraph() as body:
+        with self.graph.within(values.body):
             given = [self._sources.get(source) or self.graph.constant(0) for source in sources]
             inputs = [
                 Held(x.cast(held_dtype(t.dtype)), held_shape(t)) for x, t in zip(given, tape.input_types, strict=True)
@@ -202,27 +221,36 @@ class Variants(Explorer):
         symbols.names, for_people = list(names), symbols.names
         dims = [[n if type(n) is int else formula(n) for n in map(settled, held_shape(x))] for x in tape.output_types]
         symbols.names = for_people
-        template = cache(partial(Template, (tape, fixed := values.fixed()), symbols, (Primitive,)))
-        return _Version(body, results, dims, template, [x.value for x in fixed], sources, sizes, [])
+        template = cache(partial(Template, (tape, fixed := values.held_as_constants()), symbols, (Primitive,)))
+        return _Version(values.body, results, dims, template, [x.value for x in fixed], sources, sizes)
+
+    def _version_among(self, variants: Sequence[_Variant]) -> Value:
+        """The number of the one that serves the inputs, or -1."""
+        number = self.graph.constant(-1)
+        for variant in reversed(variants):
+            self.graph.include(variant.body)
+            number = variant.holds.where(variant.version, number)
+        return number
+
+    def _results_among(self, numbers: range, chosen: Value) -> Sequence[Value]:
+        """By halves, since protobuf limits the depth of a file."""
+        if len(numbers) == 1:
+            self.graph.include(self._versions[numbers[0]].body)
+            return self._versions[numbers[0]].results
+        low, high = numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
+        bodies = [self.graph.body_of(partial(self._results_among, half, chosen)) for half in (low, high)]
+        return self.graph.branch(chosen < high[0], *bodies)
 
     def finished(self) -> Body:
         graph, versions = self.graph, self._versions
-        served = [reduce(operator.or_, version.serves) for version in versions]
+        usual = chosen = self._version_among(self._variants[:_USUAL_VARIANTS])
+        if others := self._variants[_USUAL_VARIANTS:]:
+            bodies = graph.body_of(lambda: [self._version_among(others)]), graph.body_of(lambda: [usual])
+            (chosen,) = graph.branch(usual < 0, *bodies)
         are_tied = [first.eq(other) for first, *others in self._axes for other in others]
-        zero = graph.require(reduce(operator.and_, are_tied, reduce(operator.or_, served)), self._refusal())
-
-        def own(number: int) -> Sequence[Value]:
-            graph.include(versions[number].body)
-            return versions[number].results
-
-        def chosen(number: int) -> Sequence[Value]:
-            if number == len(versions) - 1:
-                return own(number)
-            return graph.branch(
-                served[number], *map(graph.body_of, (partial(own, number), partial(chosen, number + 1)))
-            )
-
-        for number, (value, (path, _, _)) in enumerate(zip(chosen(0), self._results, strict=True)):
+        zero = graph.require(reduce(operator.and_, are_tied, chosen > -1), self._refusal())
+        results = self._results_among(range(len(versions)), chosen + zero)
+        for number, (value, (path, _, _)) in enumerate(zip(results, self._results, strict=True)):
             choices = zip(*(version.dims[number] or () for version in versions), strict=True)
             dims = [sizes[0] if len(set(sizes)) == 1 else None for sizes in choices]
             output = graph.output(graph.after(zero, value) if self._groups else value, dims)
@@ -235,5 +263,5 @@ class Variants(Explorer):
             for name, group in zip(self.names, self._groups, strict=True)
             if group[1:]
         ]
-        assumed = " and ".join([*ties, *self._assumed[:8]]) or "sizes of 1 or more"
-        return f"the model does not take these sizes; it was exported for {assumed}"
+        assumed = " and ".join([*ties, *self._assumed[:8]])
+        return "the model does not take these sizes" + (assumed and f"; its example had {assumed}")

@@ -24,7 +24,7 @@ from nuvec.autograd.leaves import Leaf
 from nuvec.autograd.saved import container
 from nuvec.autograd.saved.bodies import described
 from nuvec.autograd.saved.formulas import Writer
-from nuvec.autograd.saved.variants import Variant, Variants
+from nuvec.autograd.saved.variants import MAX_VARIANTS, Variant, Variants
 
 _NAME = "Graph.trace"
 
@@ -44,6 +44,9 @@ class _Tracer(Explorer):
 
     def serves(self, sizes: Sizes) -> bool:
         return any(variant.broken_guard(sizes) is None for variant in self.variants)
+
+    def is_full(self) -> bool:
+        return len(self.variants) >= MAX_VARIANTS
 
     def trace(self, sizes: Sizes, given: Sequence[Any], symbols: Symbols) -> None:
         traced = self._trace(with_sizes(self._types, self._axes, given), symbols)

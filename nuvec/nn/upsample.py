@@ -6,13 +6,14 @@ import math
 import numbers
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from nuvec._core.base.dtypes import NumpyArray, real_dtype
+from nuvec._core.base.dtypes import NumpyArray, float64, int64, real_dtype
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.base.layout import Shape
+from nuvec._core.base.sizes import is_symbolic, plain
 from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.indexing import gather
@@ -29,6 +30,8 @@ from nuvec.nn.adaptive_pooling import adaptively_pooled
 from nuvec.nn.checks import positive_size
 from nuvec.nn.fusing import fused
 from nuvec.nn.module import Module
+
+Taps: TypeAlias = tuple[Any, Any]  # NumPy's arrays or ours
 
 FILTERS = {name: name for name in ("nearest", "nearest-exact", "linear", "cubic", "area")}
 FILTERS |= {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
@@ -100,7 +103,7 @@ class Upsample(Module):
         as_shape((x.shape[0], *sizes, x.shape[-1]))
         if 0 in sizes:
             raise InvalidValueError("", f"scale_factor {self.scale_factor} leaves no pixels of shape {x.shape}")
-        return sizes, numbers if self.size is None else [float(size / extent) for extent, size in pairs]
+        return sizes, numbers if self.size is None else [size / extent for extent, size in pairs]
 
     def _nearest(self, x: Array, sizes: list[int], scales: list[float]) -> Array:
         """Repeats where they serve, since their gradient needs no scatter."""
@@ -161,35 +164,41 @@ def _filtered(x: Array, sizes: Shape, scales: tuple[float, ...], *settings: Any)
     result = ew.widen(x._read())
     for axis in range(len(scales), 0, -1):  # the last pass, which is the largest, then moves whole rows
         if scales[axis - 1] != 1:
-            result = _blended(result, axis, *_taps(x.shape[axis], sizes[axis - 1], scales[axis - 1], *settings))
+            result = _blended(result, axis, sizes[axis - 1], scales[axis - 1], *settings)
     return wrap(ew.cast(result, x.dtype))
 
 
-def _blended(x: Node, axis: int, places: NumpyArray, weights: NumpyArray) -> Node:
-    places = np.clip(places, 0, x.shape[axis] - 1).astype(np.int64)
+def _blended(x: Node, axis: int, size: int, scale: float, mode: str, *settings: bool) -> Node:
+    geometry: Any = x.shape[axis], size, scale, mode, *settings
+    # With symbolic sizes the program computes its own taps, to the same bits. Only a gradient needs plain ones.
+    is_free = is_symbolic(geometry) and not settings[1]
+    new = ops.arange(size, device=x.device).astype(float64) if is_free else np.arange(plain(size))
+    places, weights = _taps(new, *(geometry if is_free else plain(geometry)))
+
+    def pull_back(y: Array, cotangent: Array, result: Array) -> Array:
+        taps = _taps(np.arange(plain(size)), *plain(geometry)) if is_free else (places, weights)
+        return _weighted_sum(cotangent, axis, *_transposed(*taps, plain(x.shape[axis])))
+
     blend = custom_function(lambda y: _weighted_sum(y, axis, places, weights))
-    if np.bincount(places.ravel()).max() <= _MOST_GATHERED:  # gathers fuse and use all threads; scatters do not
-        back = _transposed(places, weights, x.shape[axis])
-        blend.vjp(lambda y, cotangent, result: _weighted_sum(cotangent, axis, *back))
+    if 2 * _RADII[mode] * scale <= _MOST_GATHERED:  # gathers fuse and use all threads; scatters do not
+        blend.vjp(pull_back)
     return as_node(blend(wrap(x)))
 
 
-def _taps(
-    extent: int, size: int, scale: float, mode: str, align_corners: bool, antialias: bool
-) -> tuple[NumpyArray, NumpyArray]:
-    """Old pixels and their weights, each as (taps, size)."""
-    new = np.arange(size)
+def _taps(new: Any, extent: int, size: int, scale: float, mode: str, align_corners: bool, antialias: bool) -> Taps:
+    """For the `new` pixels, the old ones and their weights, each as (taps, size)."""
+    xp: Any = ops if isinstance(new, Array) else np
     centres = new * (extent - 1) / max(size - 1, 1) if align_corners else (new + 0.5) / scale - 0.5
     stretch = max(1 / scale, 1) if antialias else 1
     radius = math.ceil(_RADII[mode] * stretch)
-    places = np.floor(centres) + np.arange(1 - radius, radius + 1)[:, None]
-    distance = np.abs(places - centres) / stretch
+    places = xp.floor(centres) + xp.arange(1 - radius, radius + 1, device=new.device)[:, None]
+    distance = abs(places - centres) / stretch
     slope = -0.5 if antialias else CUBIC_SLOPE
-    weights = np.maximum(1 - distance, 0) if mode == "linear" else _cubic(distance, slope)
+    weights = xp.maximum(1 - distance, 0) if mode == "linear" else _cubic(xp, distance, slope)
     if antialias:  # the filter is cut off at the borders, where otherwise their pixels repeat
         weights = weights * ((places >= 0) & (places < extent))
         weights /= weights.sum(0)
-    return places, weights
+    return xp.clip(places, 0, extent - 1).astype(np.int64), weights
 
 
 def cubic_near(t: ArrayLike, slope: float) -> ArrayLike:
@@ -202,11 +211,11 @@ def cubic_far(t: ArrayLike, slope: float) -> ArrayLike:
     return slope * (t - 1) * (t - 2) * (t - 2)
 
 
-def _cubic(t: NumpyArray, slope: float) -> NumpyArray:
-    return np.where(t < 1, cubic_near(t, slope), np.where(t < 2, cubic_far(t, slope), 0))
+def _cubic(xp: Any, t: Any, slope: float) -> Any:
+    return xp.where(t < 1, cubic_near(t, slope), xp.where(t < 2, cubic_far(t, slope), 0))
 
 
-def _weighted_sum(x: Array, axis: int, places: NumpyArray, weights: NumpyArray) -> Array:
+def _weighted_sum(x: Array, axis: int, places: Any, weights: Any) -> Array:
     node, shape = as_node(x), (-1, *[1] * (x.ndim - axis - 1))
     terms = [
         wrap(_picked(node, axis, place)) * wrap(as_node(weight.reshape(shape), real_dtype(x.dtype), x.device))
@@ -222,9 +231,9 @@ def _transposed(places: NumpyArray, weights: NumpyArray, extent: int) -> tuple[N
     np.minimum.at(first, places, new)
     band = np.zeros(((new - first[places]).max() + 1, extent))
     np.add.at(band, (new - first[places], places), weights)
-    return first + np.arange(len(band))[:, None], band
+    return np.minimum(first + np.arange(len(band))[:, None], places.shape[1] - 1), band
 
 
-def _picked(x: Node, axis: int, places: NumpyArray) -> Node:
-    index = as_node(np.clip(places, 0, x.shape[axis] - 1).astype(np.int64), None, x.device)
+def _picked(x: Node, axis: int, places: Any) -> Node:
+    index = as_node(places, int64, x.device)
     return move_axis(gather(x, [index], [axis]), 0, axis)

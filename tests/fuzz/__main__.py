@@ -19,11 +19,11 @@ from fuzz.recipes import RECIPES, SETTINGS, drawn_recipes, without_source_consta
 from nuvec._backends.cpu.checked import CHECKED
 
 
-def run_programs(count, seed, size, seconds, shapeless):
+def run_programs(count, seed, size, seconds, **ways):
     counts = Counter()
     with suppress(KeyboardInterrupt):
         for recipe in takewhile(lambda _: time.process_time() < seconds, drawn_recipes(count, seed, size)):
-            recipe = recipe._replace(shapeless=shapeless)
+            recipe = recipe._replace(**ways)
             try:
                 counts += check(recipe).counts
             except Exception as error:
@@ -49,6 +49,7 @@ def main():
     parser.add_argument("count", type=int, help="how many to run")
     parser.add_argument("--histories", action="store_true", help="of a compiled step, in place of programs")
     parser.add_argument("--shapeless", action="store_true", help="run each program at other sizes, with one trace")
+    parser.add_argument("--onnx", action="store_true", help="export each program, and run it in ONNX Runtime")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--size", choices=RECIPES, default="full", help="short programs have fewer steps")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no program after this much CPU time")
@@ -58,7 +59,8 @@ def main():
     if options.histories:
         counts = run_histories(options.count, options.seed)
     else:
-        counts = run_programs(options.count, options.seed, options.size, options.seconds, options.shapeless)
+        ways = {"shapeless": options.shapeless, "exported": options.onnx}
+        counts = run_programs(options.count, options.seed, options.size, options.seconds, **ways)
     for name, count in sorted(counts.items()):
         if options.details or name.split()[0] not in ("row", "step", "refused"):
             print(f"{count:8} {name}")

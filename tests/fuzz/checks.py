@@ -8,6 +8,7 @@ from helpers import assert_same
 from promotion import COMPILES_AT_ONCE, TRACES_AT_ONCE, hot_at
 
 import nuvec as nv
+from fuzz.exports import compare_export
 from fuzz.oracles import WrongValue, derivatives_agree
 from fuzz.recipes import smaller, write
 from fuzz.sizes import compare_sizes
@@ -90,7 +91,9 @@ def check(recipe):
     with threads(1), hot_at_once(compiles=recipe.seed % 8 == 1) if recipe.seed % 2 else nullcontext():
         program = write(recipe)
         try:
-            if recipe.shapeless:
+            if recipe.exported:
+                compare_export(program, recipe.seed)
+            elif recipe.shapeless:
                 with threads(1 + recipe.seed % 3):
                     compare_sizes(program, recipe.seed, _outcome)
             else:

@@ -42,6 +42,7 @@ class Recipe(NamedTuple):
     steps: tuple
     reruns: int = 2  # with data of other flavours
     shapeless: bool = False  # it runs at other sizes instead
+    exported: bool = False  # or in ONNX Runtime
 
 
 def _steps(simple, depth, least, most, longest_body):

@@ -27,6 +27,11 @@ def test_programs_have_one_answer_at_other_sizes():
     assert counts["of them without a new trace"] > 10
 
 
+def test_programs_keep_their_answer_in_onnx_runtime():
+    counts = sum((check(recipe._replace(exported=True)).counts for recipe in drawn_recipes(5, 0, "short")), Counter())
+    assert counts["runs compared in ONNX Runtime"] > 10
+
+
 def test_a_compiled_step_does_what_the_plain_one_does():
     settings = hypothesis.settings(SETTINGS, max_examples=6, stateful_step_count=15)
     with without_source_constants():

@@ -83,7 +83,7 @@ def _taps(x: Node, slides: Slides) -> Iterator[Node]:
         yield _part(x, starts, [s.stride for s in slides], [s.positions for s in slides])
 
 
-def _expand(inputs: Nodes, slides: Slides) -> Nodes:
+def largest_taps(inputs: Nodes, slides: Slides) -> Nodes:
     return [reduce(ew.maximum, _taps(inputs[0], slides))]
 
 
@@ -160,7 +160,7 @@ def _read_max_pool(fields: Fields, x: Node) -> Node:
 
 MAX_POOL = Primitive(
     "max_pool",
-    expand=_expand,
+    expand=largest_taps,
     jvp=_jvp,
     vjp=_vjp,
     takes_marks=True,

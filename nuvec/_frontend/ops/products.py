@@ -73,7 +73,7 @@ def _exact_product(a: Node, b: Node) -> Node:
         return ew.cast(ew.cast(product, int64) if wide is float64 else product, a.dtype)
 
     if a.dtype.itemsize < 8:
-        return by_way_of(float64 if depth << 16 * a.dtype.itemsize <= _EXACT_SUMS else int32)
+        return by_way_of(float64 if depth <= _EXACT_SUMS >> 16 * a.dtype.itemsize else int32)
     if depth * prod(shape) < _MIN_BRANCHED and not (a.scopes or b.scopes):  # each call would trace the branches anew
         return _gemm(a, b)
     largest = [reduce("max", ew.absolute(ew.cast(x, float64)), range(x.ndim)) for x in (a, b)]

@@ -11,12 +11,13 @@ from nuvec._core.base.layout import Shape
 from nuvec._core.base.sizes import plain
 from nuvec._core.graph.node import with_sizes
 from nuvec._core.graph.schema import Fields, require, require_size
-from nuvec._frontend.transforms.compiling.exploring import MAX_VARIANTS, Sizes
+from nuvec._frontend.transforms.compiling.exploring import Sizes
 from nuvec.autograd.blueprint import Blueprint, Port
 from nuvec.autograd.saved.formulas import evaluated, filled
 
 Build: TypeAlias = Callable[..., Blueprint]  # from the inputs, and the JSON of a variant's body, draws and weights
 
+MAX_VARIANTS = 32
 _KEPT_BLUEPRINTS = 64
 
 

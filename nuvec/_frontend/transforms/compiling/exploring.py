@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, takewhile
 from typing import Any, TypeAlias
 
 from nuvec._compiler.explain import describe_guard
@@ -16,10 +17,10 @@ from nuvec._core.base.sizes import MIN_SYMBOL, Guard, Symbols
 Sizes: TypeAlias = tuple[int, ...]  # one for each free axis
 Move: TypeAlias = tuple[int, int]  # a free axis, and a new size for it
 
-MAX_VARIANTS = 32
 _HOPELESS = 8  # sizes of an axis that each need a trace of their own, as under a Python loop over it
 _MAX_EDGE = 1 << 20  # guards beyond it only keep numbers within their types
 _PROBES = sorted({1, *(2**power + step for power in range(1, 13) for step in (0, 1))})
+_SMALL_SIZES, _MAX_FAILURES = range(1, 130), 64
 
 
 def checked_axes(op_name: str, dynamic_axes: Any, ranks: Sequence[int]) -> list[Shape]:
@@ -51,6 +52,9 @@ class Explorer(ABC):
     def serves(self, sizes: Sizes) -> bool: ...
 
     @abstractmethod
+    def is_full(self) -> bool: ...
+
+    @abstractmethod
     def trace(self, sizes: Sizes, given: Sequence[Any], symbols: Symbols) -> None:
         """Adds a variant. `given` has a symbol for each of the sizes but 0 and 1."""
 
@@ -59,11 +63,12 @@ class Explorer(ABC):
         self._add(tuple(max(size, MIN_SYMBOL) for size in example))
         if not self.serves(example):
             self._add(example)
-        failed = set()
+        failed = set[tuple[Move, ...]]()
         for start, roots, edges in zip(self._sizes, self._roots, self._edges, strict=True):  # they grow meanwhile
-            for move in _moves(start, roots, edges):
-                sizes = tuple(dict(move).get(number, size) for number, size in enumerate(start))
-                if len(self._sizes) < MAX_VARIANTS and move not in failed and not self.serves(sizes):
+            further = takewhile(lambda _: len(failed) < _MAX_FAILURES, _further_moves(start, roots))
+            for move in chain(_moves(start, roots, edges), further):
+                sizes = tuple(map(dict(move).get, range(len(start)), start))
+                if not self.is_full() and move not in failed and not self.serves(sizes):
                     try:
                         self._add(sizes)
                     except Exception:  # the function does not take them, so the file need not
@@ -93,11 +98,23 @@ class Explorer(ABC):
         self._equalities = self._equalities or [x for x in symbols.guards.values() if x.relation is operator.eq]
 
 
+def _tied(sizes: Sizes, roots: Sequence[int | None], wanted: Iterable[Move]) -> Iterator[tuple[Move, ...]]:
+    free = [number for number, size in enumerate(sizes) if size >= MIN_SYMBOL]
+    for moved, size in wanted:
+        move = tuple((n, sizes[n] + size - sizes[moved]) for n in free if roots[n] == roots[moved])
+        if moved in free and all(size > 0 for _, size in move):
+            yield move
+
+
 def _moves(sizes: Sizes, roots: Sequence[int | None], edges: Iterable[Move]) -> Iterator[tuple[Move, ...]]:
     """Axes that are tied move together. They also move alone, since two may have been equal by chance."""
-    free = [number for number, size in enumerate(sizes) if size >= MIN_SYMBOL]
-    for moved, wanted in [*((number, probe) for probe in _PROBES for number in free), *edges]:
-        move = tuple((n, sizes[n] + wanted - sizes[moved]) for n in free if roots[n] == roots[moved])
-        if all(size > 0 for _, size in move):
-            yield move
+    yield from _tied(sizes, roots, [*((number, probe) for probe in _PROBES for number in range(len(sizes))), *edges])
     yield from (((number, size + 1),) for number, size in enumerate(sizes))
+
+
+def _further_moves(sizes: Sizes, roots: Sequence[int | None]) -> Iterator[tuple[Move, ...]]:
+    """For guards that are not on one axis: two may meet, or a size that is computed from them may be 1."""
+    for size in (*(other + step for other in sizes for step in (-1, 0, 1)), *_SMALL_SIZES):
+        yield from _tied(sizes, roots, ((number, size) for number in range(len(sizes))))
+        if size > 0:
+            yield tuple((number, size) for number, own in enumerate(sizes) if own >= MIN_SYMBOL)

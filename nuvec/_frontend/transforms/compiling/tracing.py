@@ -52,6 +52,11 @@ from nuvec._frontend.trees.statics import is_immutable
 from nuvec._runtime.evaluate import dense_values, emit_effect, interpret
 from nuvec._runtime.native_calls import LastUse
 
+_FIXES_OF_CHANGES = {
+    "compile_mut": "pass it in the state, the first argument",
+    "export_onnx": "put a model in eval(), or change a copy.deepcopy of an argument and return that",
+}
+
 
 class Recorder:
     """Stands between a trace and the handles that were there before it, so that those are never touched."""
@@ -198,11 +203,7 @@ class Trace:
         numbers = [number for number in self.changes.numbers() if id(call.objects[number]) not in in_state]
         if numbers or not recorder.writes.keys() <= in_state & set(map(id, call.objects[: call.named_objects])):
             what = shown(call.key.object_paths()[numbers[0]]) if numbers else "a captured array"
-            fix = (
-                "pass it in the state, the first argument"
-                if call.mutates
-                else "use nv.compile_mut, with it in the state"
-            )
+            fix = _FIXES_OF_CHANGES.get(call.op_name, "use nv.compile_mut, with it in the state")
             raise TraceError(call.op_name, f"the function changes {what}, which is not written back; {fix}")
 
     def takes(self, call: FlatCall) -> bool:
