@@ -101,15 +101,16 @@ class Terms:
             return inputs[0] if order == kept else (inputs, [shapes[0][a] for a in kept], [*map(kept.index, order)])
         if prim is views.BROADCAST:
             padded = (1,) * (len(shape) - len(shapes[0])) + shapes[0]
-            pairs = [pair for pair in zip(padded, shape, strict=True) if not _is(pair[1], 1)]
-            return (inputs, pairs) if any(_is(size, 1) for size, _ in pairs) else inputs[0]
+            pairs = [pair for pair in zip(padded, shape, strict=True) if key_of(pair) != (1, 1)]
+            return (inputs, pairs) if any(key_of(a) != key_of(b) for a, b in pairs) else inputs[0]
         if prim in (views.SLICE, views.UPDATE):
             part = shape if prim is views.SLICE else shapes[1]
             if any(_is(size, 0) for size in part):
                 return inputs[0]
             axes = zip(shapes[0], part, *params, strict=True)
-            cuts = [(n, m, start, 1 if _is(m, 1) else step) for n, m, start, step in axes if not _is(n, 1)]
-            is_whole = all(key_of(n) == key_of(m) and _is(step, 1) for n, m, _, step in cuts)
+            cuts = [(n, m, start, 1 if _is(m, 1) else step) for n, m, start, step in axes]
+            cuts = [cut for cut in cuts if key_of(cut) != (1, 1, 0, 1)]
+            is_whole = all(key_of(cut) == key_of((cut[0], cut[0], 0, 1)) for cut in cuts)
             return inputs[-1] if is_whole else (inputs, cuts)
         if prim is views.CONCAT:
             parts = [(x, _around(own, params[0])) for x, own in zip(inputs, shapes, strict=True)]

@@ -46,7 +46,8 @@ def export_onnx(
 
     **Ops.** The file has opset 21, or 26 if an op needs the bits of a float. What ONNX lacks is spelled in other ops.
     Eigenvalues, singular values, callbacks, kernels and collectives cannot be, and raise an error that names them.
-    Results differ from nuvec's by rounding. 16-bit floats are computed as float32, and rounded after each op.
+    Results differ from nuvec's by rounding, and a softmax over `inf` is all NaN. 16-bit floats are computed as float32,
+    and rounded after each op.
 
     >>> nv.export_onnx("linear.onnx", nn.Linear(2, 3), nv.ones((4, 2)), dynamic_axes={0: [0]})
     >>> import onnxruntime
@@ -71,7 +72,7 @@ def export_onnx(
 
     groups = tied_axes(trace, types, [] if dynamic_axes is None else _free_axes(call, dynamic_axes))
     variants = Variants(trace, call, groups)
-    variants.explore(tuple(min(types[place].shape[axis] for place, axis in group) for group in groups))
+    variants.explore(tuple(types[place].shape[axis] for (place, axis), *_ in groups))
     with errors_about(path, OP_NAME):
         name = getattr(f, "__name__", None) or type(f).__name__
         imported("nuvec._onnx.writing").write(path, variants.finished(), str(name))

@@ -63,7 +63,7 @@ class Lowering:
     def outputs(self, tape: Tape, inputs: Sequence[Held]) -> list[Value]:
         values, checks = list(inputs), []
         for equation, results in tape.numbered():
-            if found := self._matcher.match(tape, results.start):
+            if equation.prim.scalar and (found := self._matcher.match(tape, results.start)):
                 spell, variables = found
                 fused = spell(*(self._dense(values[v], tape.types[v]) for v in variables))
                 values.append(Held(fused, equation.types[0].shape))

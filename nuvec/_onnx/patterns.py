@@ -82,8 +82,8 @@ class Matcher:
     def match(self, tape: Tape, variable: int) -> tuple[Callable[..., Value], Sequence[int]] | None:
         """How to spell the variable, and from which others."""
         equations, near, front = self._of(tape), set[str](), {variable}
-        if variable >= len(equations) or (root := equations[variable]) is None or not root.prim.scalar:
-            return None
+        root = equations[variable]
+        assert root is not None
         if (result := tape.types[variable]).dtype is not float32 or any(type(n) is int and not n for n in result.shape):
             return None
         for _ in range(_DEPTH + 1):

@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 from nuvec._core.base.dtypes import DType, bool_, canonical, float32, float64, from_bits, int64
@@ -14,6 +14,9 @@ from nuvec._core.graph.primitive import Primitive
 from nuvec._core.scalar.code import Function, Instr, function_of, interpret
 from nuvec._core.scalar.float_tools import LOG_2, LOG_10
 from nuvec._onnx.builder import Builder, Value
+
+# Its parts. The first two have 33 bits, so that their products with integers below 2**20 are exact.
+_HALF_PI = 1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21
 
 
 def elementwise(prim: Primitive, params: tuple[Any, ...], inputs: Sequence[Value]) -> Value:
@@ -47,6 +50,18 @@ def _sigmoid(x: Value) -> Value:
     return x.op("Min", x.like(0)).op("Exp") / ((-abs(x)).op("Exp") + 1)
 
 
+def _sinusoid(op_type: str, x: Value) -> Value:
+    """In float64, ONNX Runtime's lose digits near their zeros, so this takes the sine of the distance to one."""
+    if x.dtype is float32:
+        return x.op(op_type)
+    is_cos = op_type == "Cos"
+    half_turns = (x / math.pi).op("Floor" if is_cos else "Round")
+    distance = reduce(lambda rest, part: rest - (half_turns * 2 + is_cos) * part, _HALF_PI, x)
+    is_odd = (half_turns / 2).op("Floor") * 2 < half_turns
+    near = distance.op("Sin") * (is_odd ^ is_cos).where(-1, x.like(1))
+    return ((abs(x) > 1) & (abs(x) < 1e6)).where(near, x.op(op_type))
+
+
 def _multiply_add(a: Value, b: Value, c: Value) -> Value:
     """Unlike a recipe's, it may round twice. A batch norm gets the form that runtimes fold into a convolution."""
     if a.source is not None and a.source.op_type == "Sub" and b.is_static and c.is_static:
@@ -58,7 +73,9 @@ def _multiply_add(a: Value, b: Value, c: Value) -> Value:
 
 # By the names in graph files, which tell all primitives apart.
 _ON_FLOATS: dict[str, str | Callable[..., Value]] = {
-    **{name: name.capitalize() for name in ("exp", "log", "tanh", "sin", "cos")},
+    **{name: name.capitalize() for name in ("exp", "log", "tanh")},
+    "sin": partial(_sinusoid, "Sin"),
+    "cos": partial(_sinusoid, "Cos"),
     "maximum": "Max",
     "minimum": "Min",
     "power": "Pow",

@@ -7,6 +7,7 @@ too. The others become branches, and sizes that no trace serves fail the run.
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import cache, partial, reduce
@@ -86,7 +87,8 @@ def tied_axes(trace: Callable[..., Trace], types: Sequence[Type], axes: Sequence
         return [[axis] for axis in axes]
     with Symbols(sizes, [f"input {place}'s axis {axis}" for place, axis in axes], "trace") as symbols:
         trace(with_sizes(types, axes, symbols.sizes), symbols)
-    labels: list[Any] = [(number,) if root[0] is None else root for number, root in enumerate(symbols.roots())]
+    roots = [(number,) if root[0] is None else root for number, root in enumerate(symbols.roots())]
+    labels: list[Any] = [(root, types[place].shape[axis]) for root, (place, axis) in zip(roots, axes, strict=True)]
     # They may have been compared only by chance, so each tries to leave: alone, or with the same axis of other inputs.
     for number, (_, axis) in enumerate(axes):
         group = [n for n, label in enumerate(labels) if label == labels[number]]
@@ -103,6 +105,7 @@ class Variants(Explorer):
     def __init__(self, trace: Callable[..., Trace], call: FlatCall, groups: Sequence[Group]) -> None:
         self.graph, self._trace, self._call, self._groups = Builder(), trace, call, groups
         self._types, paths = [node.type for node in call.argument_nodes], call.key.leaf_paths()[call.named_leaves :]
+        paths = [re.sub("^argument ", "input", path) for path in paths]
         super().__init__(OP_NAME, [f"{paths[place]}.shape[{axis}]" for (place, axis), *_ in groups])
         self._dim_names = [f"{paths[place]}_dim{axis}" for (place, axis), *_ in groups]
         self._sources: dict[Hashable, Value] = {}  # the inputs by their places, and the weights

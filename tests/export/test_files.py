@@ -97,8 +97,9 @@ def test_a_write_that_fails_leaves_the_old_model(tmp_path, monkeypatch):
 
 
 def printing(x):
+    zeros, is_low = nv.zeros_like(x), x <= 0
     nv.debug.print("{}", x)
-    return x
+    return nv.where(is_low, zeros, x)
 
 
 REFUSED = {

@@ -171,6 +171,11 @@ def test_a_solver_exports_with_its_steps_and_failures(export):
         model(np.ones((2, 2)), np.ones(2))
 
 
+def test_a_float64_sine_and_cosine_keep_their_digits_near_zeros(export):
+    x = np.arange(-9, 9) * np.pi / 2 + 1e-7
+    np.testing.assert_allclose(export(lambda x: (nv.sin(x), nv.cos(x)), x)(x), [np.sin(x), np.cos(x)], rtol=4e-15)
+
+
 @pytest.mark.parametrize("dtype", [nv.float16, nv.bfloat16])
 def test_half_floats_are_rounded_after_each_op(dtype, export):
     x, weight = normal(50), nv.array(normal(50).astype(dtype))

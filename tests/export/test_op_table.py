@@ -19,7 +19,8 @@ LACKING = {
     **dict.fromkeys(["linalg.svdvals", "linalg.matrix_rank", "linalg.cond"], "svdvals"),
     **dict.fromkeys(["linalg.matrix_norm ord=2", "linalg.matrix_norm ord=nuc"], "svdvals"),
 }
-EXPORTED = [row for row in ROWS if row.is_traceable and row.name not in LACKING]
+TRACEABLE = [row for row in ROWS if row.is_traceable or row.name == "from_dlpack"]
+EXPORTED = [row for row in TRACEABLE if row.name not in LACKING]
 LOSE_AN_AXIS_OF_1 = {"squeeze", "cov", "corrcoef"}
 NEED_PLAIN_SIZES = {
     *("avg_pool", "conv_general", "conv_transpose3d"),  # that size is also the taps' or the groups'
@@ -66,6 +67,12 @@ def test_an_op_that_onnx_lacks_is_named(row, tmp_path):
     with pytest.raises(nv.Error, match=f"export_onnx: ONNX has no op for {LACKING[row.name]};"):
         nv.export_onnx(tmp_path / "row.onnx", row.function, *row.samples(first_dtype(row))[0])
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("row", [row for row in ROWS if row not in TRACEABLE], ids=repr)
+def test_a_shape_that_depends_on_values_is_refused_as_under_compile(row, tmp_path):
+    with pytest.raises(nv.Error, match="traced"):
+        nv.export_onnx(tmp_path / "row.onnx", row.function, *map(nv.array, row.samples(first_dtype(row))[0]))
 
 
 def resized_samples(row, old, sizes):

@@ -20,6 +20,7 @@ FUNCTIONS = {
     "arithmetic": lambda xp, x: x / x.shape[0] ** 0.5 + -x.shape[0] // 3 + math.ceil(x.shape[0] / 4) + x.shape[0] % -5,
     "a size that is fixed in one branch": lambda xp, x: x + float(x.shape[0] if x.shape[0] < 4 else 0),
     "slices": lambda xp, x: xp.concatenate([x[1:], x[:-2:3], x[::-2], x[x.shape[0] // 2 :]]),
+    "a slice that starts beyond a short axis": lambda xp, x: x[1::-2],
     "fftshift": lambda xp, x: xp.fft.fftshift(x) - 2 * xp.fft.ifftshift(x),
     "a mean": lambda xp, x: x - x.mean(),
 }
@@ -58,6 +59,11 @@ def test_axes_that_are_equal_by_chance_stay_apart_and_tied_ones_are_checked(expo
         assert model(np.ones(shape), np.ones(shape))[0].shape == shape[::-1]
     with pytest.raises(RunError, match="does not take these sizes"):
         model(np.ones((3, 5)), np.ones((1, 5)))
+
+
+def test_the_example_is_served_although_it_broadcasts(export):
+    model = export(nv.add, count(1), count(2), dynamic_axes={0: [0], 1: [0]})
+    assert [model(count(a), count(b))[0].tolist() for a, b in ((1, 2), (3, 3))] == [[2, 3], [2, 4, 6]]
 
 
 def test_two_free_axes_may_meet(export):
