@@ -1,0 +1,1 @@
+"""`nv.export_onnx`, judged in ONNX Runtime."""
