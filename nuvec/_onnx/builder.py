@@ -96,6 +96,8 @@ class Value:
         return self ^ True if self.dtype is bool_ else self.op("BitwiseNot")  # see `where`
 
     def cast(self, dtype: DType) -> Value:
+        if self.number is not None and np.can_cast(self.dtype, dtype):
+            return self.graph.constant(self.number, dtype)
         return self if dtype is self.dtype else self.op("Cast", to=dtype, dtype=dtype)
 
     def bitcast(self, dtype: DType) -> Value:

@@ -41,13 +41,13 @@ def export_onnx(
 
     **Free axes.** `dynamic_axes` maps an example's position to the axes whose sizes may change, as in `{0: [0, 1]}`;
     for a tree, those of each array. Axes that `f` needs to be equal share a name. Where `f` acts on a size, as in
-    `if len(x) > 8`, each side is traced. The model checks whatever else was assumed, and a size of 0 unless the example
-    has it. A run that breaks this, or in which nuvec would raise, fails in a `Gather` whose name says why.
+    `if x.shape[0] > 8`, each side is traced. An axis that it needs as a plain number, as `len(x)` does, is refused.
+    The model checks all else that was assumed, and takes a size of 0 only where the example has one. A run that breaks
+    this fails, as does one in which nuvec would raise. ONNX has no assertion, so the reason is a failing node's name.
 
     **Ops.** The file has opset 21, or 26 if an op needs the bits of a float. What ONNX lacks is spelled in other ops.
     Eigenvalues, singular values, callbacks, kernels and collectives cannot be, and raise an error that names them.
-    Results differ from nuvec's by rounding, and a softmax over `inf` is all NaN. 16-bit floats are computed as float32,
-    and rounded after each op.
+    Results differ from nuvec's by rounding. 16-bit floats are computed as float32, and rounded after each op.
 
     >>> nv.export_onnx("linear.onnx", nn.Linear(2, 3), nv.ones((4, 2)), dynamic_axes={0: [0]})
     >>> import onnxruntime

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from nuvec._core.base.dtypes import bool_, int64, is_complex, is_half
+from nuvec._core.base.dtypes import bool_, int64, is_half
 from nuvec._core.base.errors import Failure, InvalidValueError
 from nuvec._core.base.layout import Shape
 from nuvec._core.base.sizes import SYMBOLIC, are_alike, estimate, settled
@@ -68,7 +68,8 @@ class Lowering:
                 fused = spell(*(self._dense(values[v], tape.types[v]) for v in variables))
                 values.append(Held(fused, equation.types[0].shape))
                 continue
-            values += self._results(equation, *([of[v] for v in equation.inputs] for of in (values, tape.types)))  # type: ignore[arg-type]
+            operands, types = [values[v] for v in equation.inputs], [tape.types[v] for v in equation.inputs]
+            values += self._results(equation, operands, types)
             if equation.effect:
                 checks.append(values[results.start].value.op("Size", dtype=int64) * 0)
         outputs = [self._dense(values[v], tape.types[v]) for v in tape.outputs]
@@ -94,9 +95,8 @@ class Lowering:
             raise _lacks(equation)
         (result,) = equation.types
         if prim is CONSTANT or any(is_plain(size, 0) for size in result.shape):
-            dtype, is_empty = held_dtype(result.dtype), prim is not CONSTANT or is_complex(result.dtype)
-            element = self._graph.constant(0, dtype) if is_empty else self._sizes.element(params[0], result.dtype)
-            return [Held(element.cast(dtype), ())]
+            element = self._sizes.element(params[0], result.dtype) if prim is CONSTANT else self._graph.constant(0)
+            return [Held(element.cast(held_dtype(result.dtype)), ())]
         if prim.scalar is not None:
             value = self._mapped(equation, [x.value for x in inputs], types)
             shape = _common_shape([x.shape for x in (inputs[:1] if prim is ew.CHECK else inputs)], result.shape)
@@ -115,7 +115,7 @@ class Lowering:
     def _mapped(self, equation: Equation, values: Sequence[Value], types: Sequence[Type]) -> Value:
         prim, dtype = equation.prim, equation.types[0].dtype
         if prim is ew.CHECK:
-            is_valid = self._dense(Held(values[1], (-1,) * (len(types[1].shape) + 1)), types[1])  # it may be empty
+            is_valid = values[1].op("Expand", self._sizes.vector(types[1].shape))  # it may be empty
             return self._graph.after(self._graph.require(is_valid, _message(equation.params[0])), values[0])
         if prim is ew.BITCAST:
             return values[0].cast(types[0].dtype).bitcast(dtype)
@@ -159,6 +159,6 @@ class Lowering:
 
 def _lacks(equation: Equation) -> InvalidValueError:
     prim = equation.prim
-    what = prim.unsaved_as or ("loop or branch that only calls back" if prim in (LOOP, BRANCH) else equation.name)
+    what = prim.unsaved_as or ("a loop or branch that only calls back" if prim in (LOOP, BRANCH) else equation.name)
     problem = f"ONNX has no op for {what}; compute that outside the function, and pass the result in"
     return InvalidValueError(OP_NAME, problem, equation.line or None)

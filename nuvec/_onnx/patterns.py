@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -39,6 +40,19 @@ def _gelu(approximate: str, x: Value) -> Value:
     return x.op("Max", x.like(_SATURATED)).op("Gelu", approximate=approximate)
 
 
+def _softmax(op_type: str, axis: int, x: Value) -> Value:
+    """ONNX's makes NaN of a whole row that holds `inf`, where ours spares the other elements."""
+    graph, axes, usual = x.graph, x.graph.constant([axis]), x.op(op_type, axis=axis)
+
+    def spared() -> Sequence[Value]:
+        totals = (weights := x.op("Exp")).op("ReduceSum", axes)
+        unshifted = weights / totals if op_type == "Softmax" else x - totals.op("Log")
+        return [x.eq(math.inf).op("ReduceMax", axes).where(unshifted, usual)]
+
+    has_nan = usual.op("ReduceSum", keepdims=0).op("IsNaN")
+    return graph.branch(has_nan, graph.body_of(spared), graph.body_of(lambda: [usual]))[0]
+
+
 def _layer_norm(eps: float, x: Value, *vectors: Value) -> Value:
     """Where the variance overflows, ONNX Runtime would give zeros."""
     vectors = vectors or (x.like(1).op("Expand", x.op("Shape", dtype=x.graph.constant(0).dtype, start=-1)),)
@@ -57,9 +71,9 @@ def _patterns(root: str, near: set[str], rank: int) -> Iterator[_Pattern]:
         yield _Pattern(activations.gelu_approx, partial(_gelu, "tanh"))
     for axis in reversed(range(rank)):
         if root == "divide" and "exp" in near:
-            yield _Pattern(partial(ops.softmax, axis=axis), partial(Value.op, op_type="Softmax", axis=axis))
+            yield _Pattern(partial(ops.softmax, axis=axis), partial(_softmax, "Softmax", axis))
         if root == "subtract" and "log1p" in near:
-            yield _Pattern(partial(ops.log_softmax, axis=axis), partial(Value.op, op_type="LogSoftmax", axis=axis))
+            yield _Pattern(partial(ops.log_softmax, axis=axis), partial(_softmax, "LogSoftmax", axis))
     if root in ("add", "multiply") and "sqrt" in near and rank:
         for count in (2,) if root == "add" else (1, 0):
             yield _Pattern(lambda x, w=None, b=None: layer_normalized(x, w, b, _ANY_EPS), _layer_norm, count)

@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 import pytest
-from export.runs import RunError
 from scipy import special
 
 import nuvec as nv
+from export.runs import RunError
 from nuvec import nn
 
 RANDOM = np.random.default_rng(0)
@@ -65,6 +65,16 @@ def test_max_pooling_keeps_nan_and_minus_infinity(export):
     x = np.array([1, np.nan, 2, 3, -np.inf, -np.inf, -np.inf, 5], np.float32)
     model = export(lambda x: nv.max_pool(x[None, :, None], 3, 1, 1).ravel(), x)
     np.testing.assert_array_equal(model(x)[0], [np.nan, np.nan, np.nan, 3, 3, -np.inf, 5, 5])
+
+
+def test_a_softmax_over_infinities_is_nuvecs(export):
+    def f(x):
+        return nv.softmax(x), nv.log_softmax(x)
+
+    x = np.array([[np.inf, 0, -np.inf], [-np.inf] * 3, [np.nan, 0, 1], [1000, -np.inf, 999]], np.float32)
+    model = export(f, x)
+    assert {"Softmax", "LogSoftmax"} <= set(model.op_types)
+    assert_as_nuvec(model, f, x)
 
 
 def test_a_layer_norm_whose_variance_overflows_gives_nan(export):

@@ -15,6 +15,11 @@ def _plain(x):
     return x.astype(nv.float32) if x.dtype == nv.bfloat16 else x
 
 
+def _tamed(x):
+    """Without the largest finite floats, whose sums overflow or not by their order."""
+    return np.where(np.isfinite(x) & (np.abs(x) > 1e4), 3, x).astype(x.dtype) if x.dtype.kind == "f" else x
+
+
 def _assert_close(results, wanted, tolerance):
     for got, want in zip(results, (as_pairs(np.asarray(x)) for x in wanted), strict=True):
         assert (got.dtype, got.shape) == (want.dtype, want.shape)
@@ -56,7 +61,7 @@ def compare_export(program, seed):
         resized = [tuple(new if n == old else n for n in shape) for shape in shapes]
         if new == old or max(map(np.prod, resized)) <= 2 * MAX_SIZE:
             triples = zip(inputs, shapes, resized, strict=True)
-            args = [_plain(x if a == b else filled(rng, b, x.dtype, "ordinary")) for x, a, b in triples]
+            args = [_tamed(_plain(x if a == b else filled(rng, b, x.dtype, "ordinary"))) for x, a, b in triples]
             _compare(model, exported, args, tolerance, counts, new == old)
 
 
