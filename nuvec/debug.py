@@ -25,7 +25,8 @@ __dir__ = __all__.copy
 def callback(f: Callable[..., Any], /, *args: Any, ordered: bool = True, **options: Any) -> None:
     """Call `f(*args, **options)` each time the program gets here, with NumPy arrays in place of the arrays.
 
-    `ordered` is accepted as in JAX; calls are always in order.
+    `ordered` is accepted as in JAX; calls are always in order. Derivatives do not repeat it. Under `vmap` it runs for
+    each example if any argument is mapped, and otherwise once.
 
     >>> seen = []
     >>> nv.compile(lambda x: nv.debug.callback(seen.append, x * 2))(nv.ones(2))
@@ -69,7 +70,9 @@ def print(fmt: Any, /, *args: Any, **options: Any) -> None:
 def nans(enabled: bool = True) -> AbstractContextManager[None]:
     """In this block the first op to give a NaN raises `FloatingPointError`, with its name and your line.
 
-    It covers derivatives, compiled code and loops. Every op is checked, so it is slow.
+    It covers derivatives, compiled code and loops. Every op is checked, so it is slow. A NaN that `where` later
+    discards counts, as does the first op on an input that was NaN already. Compiled functions trace again for it, and
+    skip ops whose results nothing uses.
 
     >>> try:
     ...     with nv.debug.nans():

@@ -126,6 +126,8 @@ def _columns(flat: Flat, others: Sequence[Any]) -> list[list[Any]]:
 def map(f: Callable[..., Any], tree: T, *rest: Any) -> T:
     """A new tree of `f(leaf, *other_leaves)`, with the same classes, static fields and `Param` flags.
 
+    Dicts in the other trees may be in any order. An array there raises if the first tree has a Python number.
+
     >>> nv.tree.map(lambda w, g: w - g, {"w": nv.array(3.0)}, {"w": nv.array(1.0)})
     {'w': array(2., dtype=float32)}
     """

@@ -118,8 +118,9 @@ def _duration(seconds: float) -> str:
 def profile() -> Profile:
     """`with nv.profile() as p:` times each kernel that this thread runs in the block, compiled or not.
 
-    `print(p)` shows the most costly with their lines of source, and `p.records` has them all. Nothing is retraced,
-    and results keep their bits.
+    `print(p)` shows the most costly with their lines of source, and `p.records` has them all. Nothing is retraced, and
+    results keep their bits. Times are by the clock, not summed over threads. Blocks nest. Inside one, each call costs
+    some microseconds more.
 
     >>> step = nv.compile(lambda x: nv.exp(x) + 1)
     >>> with nv.profile() as p:

@@ -96,8 +96,9 @@ class Graph(ModuleBase):
     def trace(cls, f: Callable[..., Any], *inputs: ArrayLike, dynamic_axes: Mapping[int, Any] | None = None) -> Self:
         """The graph of a function or a model, for inputs like these. The `Param`s that it reads are trainable.
 
-        As under `nv.compile`, `f` cannot read values. It returns an array, or a list or tuple of them.
-        `dynamic_axes` maps an input's position to the axes whose sizes may change, as in `{0: [0, 1]}`.
+        As under `nv.compile`, `f` cannot read values. It returns an array, or a list or tuple of them. `dynamic_axes`
+        maps an input's position to the axes whose sizes may change, as in `{0: [0, 1]}`. They may be any from 1 up. `f`
+        is traced up to 32 times, for sizes that need other ops, and a call with sizes that no trace covers raises.
 
         >>> graph = nv.autograd.Graph.trace(nn.Linear(2, 3), nv.ones(2))
         >>> sorted(weight.shape for weight in graph.parameters())

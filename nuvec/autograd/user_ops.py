@@ -37,6 +37,10 @@ class Op:
     A subclass is registered under its `name`, by default that of the class. A saved graph holds that name and the
     instance's attributes, which must be numbers, strings or tuples of those.
 
+    The methods are traced. One that reads values, as NumPy code does, is instead called each time, after a trial run
+    for its result's shape; such a `derive` has no second order. `derive` sees the attributes that `run` set, and the
+    globals as they are at each `backward()`. `forward()` raises if a traced `run` draws, or reads a changed global.
+
     >>> class Cube(nv.autograd.Op):
     ...     def run(self, x):
     ...         return x**3

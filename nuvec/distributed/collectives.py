@@ -138,6 +138,8 @@ def _collective(kind: str, name: str, x: Node, group: Group | None) -> Array:
 def all_sum(x: ArrayLike, *, group: Group | None = None, stream: Place = None) -> Array:
     """The sum of the ranks' `x`, in `x`'s dtype and with the same bits on every rank.
 
+    Those are the bits of `nv.sum` over the stacked arrays. A sum of bools is their "or".
+
     >>> nv.distributed.all_sum(nv.array([1.0, 2.0]))
     array([1., 2.], dtype=float32)
     """
@@ -204,7 +206,10 @@ def _between_two(kind: str, group: Group | None, rank: int, what: str) -> Exchan
 
 @_op
 def send(x: ArrayLike, dst: int, *, group: Group | None = None, stream: Place = None) -> Array:
-    """Send `x` to the rank `dst`, and give `x`. It waits until that rank calls `recv`, or `send`."""
+    """Send `x` to the rank `dst`, and give `x`. It waits until that rank calls `recv`, or `send`.
+
+    So all ranks of a ring may send first; then only `recv` reports a wrong shape or dtype.
+    """
     node = as_node(x)
     if differentiating_scope(node) is not None:
         raise TraceError(*_NOT_ACROSS_RANKS)

@@ -194,7 +194,8 @@ def sqrtm(a: ArrayLike, *, throw: bool = True) -> Array:
     """The principal square root, in the dtype of `a`.
 
     Only a Hermitian matrix may have eigenvalues of zero, or negative ones if its dtype is complex. Any other such
-    matrix raises `LinAlgError`, or gives NaN without `throw`.
+    matrix raises `LinAlgError`, or gives NaN without `throw`. A matrix that is not Hermitian takes an iteration, which
+    may fail if it is nearly singular. So do all second derivatives, which are NaN where it fails.
 
     >>> nv.linalg.sqrtm([[4.0, 5.0], [0.0, 9.0]])
     array([[2., 1.],

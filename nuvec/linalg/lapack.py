@@ -49,6 +49,8 @@ class LinAlgError(Error, np.linalg.LinAlgError):
 def set_num_threads(n: int) -> None:
     """Let LAPACK use `n` threads from now on, instead of one. The last bits of its results may then change.
 
+    The limit is put on SciPy's BLAS only while a call runs, but in that time it holds for all Python threads.
+
     >>> nv.linalg.set_num_threads(1)
     """
     with errors_of("linalg.set_num_threads"):

@@ -169,7 +169,8 @@ class Net:
     def apply_gradient_step(self, rate: ArrayLike, samples: Iterable[Any]) -> float:
         """Add `rate` times the gradient, summed over the pairs of input and target, and give the summed loss.
 
-        A negative rate descends. If a sample is invalid, no weight changes.
+        A negative rate descends. If a sample is invalid, no weight changes. The step is compiled from the tenth sample
+        on, unless the net reads values, writes Python state or draws from NumPy.
 
         >>> model = nv.net.Input(()).using(nv.net.Weight(0.0)).map(lambda x, w: x * w).add_square_loss()
         >>> print(model.apply_gradient_step(-0.25, [(1.0, 2.0)]))

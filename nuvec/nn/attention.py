@@ -53,6 +53,9 @@ def scaled_dot_product_attention(
     dropping each weight, or a `Dropout` layer, which drops them in training only. `sinks` has a score for each head,
     which takes part in every softmax, as a key whose value is zero would.
 
+    With a cache, a mask's columns stand for its first places, and must cover the filled ones. 16-bit floats are
+    computed in float32. A weight below about 1e-37 of its row's largest (1e-307 in float64) counts as zero.
+
     >>> zeros, values = nv.zeros((2, 1)), nv.array([[2.0], [4.0]])
     >>> nn.scaled_dot_product_attention(zeros, zeros, values, mask="causal")
     array([[2.],

@@ -90,7 +90,10 @@ class KVCache:
         self.offset = ops.zeros(rows[:1] if offset_per_row else (), int64, device=device)
 
     def append(self, keys: ArrayLike, values: ArrayLike) -> None:
-        """Write keys and values of shape (batch, heads, tokens, head_dims) at `offset`, and move it past them."""
+        """Write keys and values of shape (batch, heads, tokens, head_dims) at `offset`, and move it past them.
+
+        If they do not fit, it raises an `IndexError` and changes nothing.
+        """
         new = [ops.asarray(x, device=self.keys.device) for x in (keys, values)]
         count = new[0].shape[-2] if new[0].ndim > 1 else 0
         for name, part, whole in zip(("keys", "values"), new, (self.keys, self.values), strict=True):

@@ -115,6 +115,9 @@ class Optimizer(Updater):
     `learning_rate` is an array. Assign it a number, an array, or a schedule: a function of the step.
 
     Subclasses define `init_single` and `apply_single`, and declare each slot as `name: dict = nv.field(factory=dict)`.
+    Slots are dicts by the parameter's path, in at least float32. One that decays into the subnormal range, where x86 is
+    slow, becomes zero. A sum of squares that overflows makes its parameter NaN. A complex parameter is trained as its
+    two parts, except by `Adafactor` and `Muon`, which refuse it.
 
     >>> @nv.define(init=False)
     ... class SignDescent(optim.Optimizer):

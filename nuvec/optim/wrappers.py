@@ -64,7 +64,8 @@ class MasterWeights(_Wrapper):
     """Has `optimizer` train float32 copies of half-float parameters, from gradients divided by a loss scale.
 
     Differentiate `opt.scale_loss(loss)`, so that float16 gradients do not underflow. A step that overflows is skipped.
-    With `loss_scale="dynamic"` that also halves `scale`, which doubles after `growth_interval` good steps in a row.
+    With `loss_scale="dynamic"` that also halves `scale`, which doubles after `growth_interval` good steps in a row. A
+    dynamic scale starts at 2**15, and does not fall below 1.
 
     >>> w, opt = nv.ones(1, nv.float16), optim.MasterWeights(optim.SGD(0.125), loss_scale="dynamic")
     >>> for _ in range(2):

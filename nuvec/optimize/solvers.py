@@ -180,6 +180,9 @@ def least_squares(
 ) -> OptimizeResult:
     """The `x` that minimises the sum of squares of the residuals `f(x, *args)`, by Levenberg-Marquardt. See `root`.
 
+    It builds no Jacobian for over 1,024 unknowns, or for over 64 if that would pass 2**26 elements. Its steps then come
+    from conjugate gradients, and `jac` is None.
+
     >>> t, y = nv.array([0.0, 1.0, 2.0]), nv.array([1.0, 3.0, 5.0])
     >>> nv.optimize.least_squares(lambda p: p[0] + p[1] * t - y, nv.ones(2)).x.round(4)
     array([1., 2.], dtype=float32)

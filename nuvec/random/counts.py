@@ -87,6 +87,8 @@ def _poisson_by_rejection(rate: Array, key: Array) -> Array:
 def poisson(lam: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """Poisson counts with mean `lam`; int64 unless `dtype` is given.
 
+    `lam` may be up to 1e12.
+
     >>> nv.random.poisson([0.0, 4.0], shape=(5, 2)).shape
     (5, 2)
     """
@@ -137,6 +139,8 @@ def _successes(trials: Array, chance: Array, keys: Array) -> Array:
 @impure_op
 def binomial(n: ArrayLike, p: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None, key: Any = None) -> Array:
     """The successes in `n` trials, each with probability `p`; int64 unless `dtype` is given.
+
+    `n` may be up to 1e12.
 
     >>> nv.random.binomial(10, 0.5, shape=(3,)).shape
     (3,)

@@ -9,6 +9,8 @@ They are the three partial derivatives of one sum, that of `image * weights * fe
 So given any two, the primitive makes the third. It adds as a matmul does, along (*taps, in) for the features, along
 (*taps that meet the pixel, out) for the image, and along (n, *positions) for the weights. Padding is zeros that
 take part. A padded image or features are never -0.0, which lets a kernel skip those zeros.
+
+Winograd's transforms are not used: with them, a large pixel under a zero weight spoils the result.
 """
 
 from __future__ import annotations

@@ -173,7 +173,8 @@ def conv2d(
     """Slide a weight (out, height, width, in / groups), unflipped, over an input (batch, height, width, in).
 
     `padding` is an integer, an integer or a pair (before, after) for each axis, "valid" or "same". `padding_mode` is
-    "zeros", "constant" (with `padding_value`), "reflect", "replicate" or "circular".
+    "zeros", "constant" (with `padding_value`), "reflect", "replicate" or "circular". With "same", the size is divided
+    by the stride, rounding up, and an odd pixel of padding goes at the end. Integers become the default float.
 
     >>> nv.conv2d(nv.ones((8, 32, 32, 3)), nv.ones((16, 3, 3, 3)), stride=2, padding=1).shape
     (8, 16, 16, 16)

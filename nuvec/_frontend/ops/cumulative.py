@@ -74,6 +74,9 @@ def cumsum(
 ) -> Array:
     """Running sums. Bool and integers add up in 64 bits unless `dtype` is given.
 
+    Floats are added in a fixed tree, so the error grows with the logarithm of the length, and sums of positive numbers
+    can step down by a rounding error.
+
     >>> nv.cumsum([1.0, 2.0, 3.0])
     array([1., 3., 6.], dtype=float32)
     >>> nv.cumsum([1.0, 2.0, 3.0], reverse=True, inclusive=False)

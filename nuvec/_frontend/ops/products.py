@@ -308,6 +308,8 @@ def block_masked_mm(
 ) -> Array:
     """`a @ b`, where each square block of the factors and the result is scaled by one element of its mask.
 
+    It multiplies in full, so the masks save no work.
+
     >>> nv.block_masked_mm(nv.ones((2, 2)), nv.ones((2, 2)), 1, mask_out=[[True, False], [False, True]])
     array([[2., 0.],
            [0., 2.]], dtype=float32)
@@ -321,6 +323,8 @@ def block_masked_mm(
 @op
 def segmented_mm(a: ArrayLike, b: ArrayLike, /, segments: ArrayLike) -> Array:
     """`a[:, start:stop] @ b[start:stop]` for each pair `(start, stop)` along the last axis of `segments`.
+
+    Each segment costs a whole product.
 
     >>> nv.segmented_mm(nv.ones((2, 5)), nv.ones((5, 3)), [[0, 2], [2, 5]]).shape
     (2, 2, 3)
@@ -357,7 +361,7 @@ def _hadamard(size: int) -> NumpyArray:
 def hadamard_transform(x: ArrayLike, /, scale: float | None = None) -> Array:
     """The Walsh-Hadamard transform of the last axis, whose size is a power of two times 1, 12, 20 or 28.
 
-    The default `scale` makes it orthonormal.
+    The default `scale` makes it orthonormal. For 20 and 28 it uses Paley's matrices, which are not MLX's.
 
     >>> nv.hadamard_transform([1.0, 1.0, 1.0, 1.0])
     array([2., 0., 0., 0.], dtype=float32)

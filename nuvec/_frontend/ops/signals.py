@@ -210,6 +210,8 @@ def bartlett(M: int) -> Array:
 def convolve(a: ArrayLike, v: ArrayLike, /, mode: str = "full") -> Array:
     """The convolution of two vectors: "full", "same" (as long as the longer one) or "valid" (where they overlap).
 
+    Integers are exact, and wrap.
+
     >>> nv.convolve([1.0, 2.0, 3.0], [1.0, 1.0])
     array([1., 3., 5., 3.], dtype=float32)
     """

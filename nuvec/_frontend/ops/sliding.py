@@ -129,7 +129,8 @@ def max_pool(
 ) -> Array:
     """The largest value in each window over (batch, *pixels, channels). `stride` defaults to `kernel_size`.
 
-    With `ceil_mode`, the pixels that are left over get a last window, which hangs over the end.
+    With `ceil_mode`, the pixels that are left over get a last window, which hangs over the end. Padding is the lowest
+    value, and pixels that tie share the gradient.
 
     >>> nv.max_pool(nv.array([1.0, 3.0, 2.0, 0.0]).reshape(1, 4, 1), 2).ravel()
     array([3., 2.], dtype=float32)

@@ -68,6 +68,9 @@ def sort(
 ) -> Array:
     """The elements in order along an axis, or of the flattened array for None. The sort is always stable.
 
+    NaN is the largest value, -0.0 equals 0.0, and complex numbers go by their real parts first. In a row of over
+    8,388,606 floats narrower than float64, a -0.0 may pass a 0.0 a few places before it; `argsort` has no such limit.
+
     >>> nv.sort([3.0, 1.0, 2.0], descending=True)
     array([3., 2., 1.], dtype=float32)
     """
@@ -133,6 +136,8 @@ def _order_near_an_end(rows: Node, kth: int | Sequence[int]) -> Node | None:
 @op
 def partition(x: ArrayLike, /, kth: int | Sequence[int], axis: int | None = -1) -> Array:
     """The elements with that at `kth` in its sorted place, none larger before it, and none smaller after it.
+
+    It is a full sort, unless `kth` is near an end.
 
     >>> nv.partition([3.0, 1.0, 2.0], 1)
     array([1., 2., 3.], dtype=float32)

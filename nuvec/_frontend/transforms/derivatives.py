@@ -334,6 +334,8 @@ def _rotated(x: Node, leading: int) -> Node:
 def jacfwd(f: Callable[P, Any], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[P, Any]:
     """The Jacobian by forward mode, for few inputs. Each block has the output's axes and then the input's.
 
+    For a complex input `x + iy`, here and in `jacrev`, an entry is `df/dx + i df/dy` if `f` is real, and else `df/dx`.
+
     >>> nv.jacfwd(lambda x: x * x[0])(nv.array([1.0, 2.0]))
     array([[2., 0.],
            [2., 1.]], dtype=float32)
