@@ -159,3 +159,29 @@ def test_the_advice_changes_nothing_that_works():
     assert Own()(X) is X and Forward().forward(X) is X and Own().to == 1 and "to" in dir(Own())
     assert not hasattr(X, "detach") and "detach" not in dir(X) and not hasattr(LINEAR, "forward")
     assert type(X.size) is int and X.size.bit_length() == 3 and ADAM.step.item() == 0 and not callable(ADAM.step)
+
+
+def test_the_advice_hides_no_mixin_and_is_no_default_of_a_field():
+    scale = [2.0]
+
+    class Scales:
+        def to(self, x):
+            return x * scale[0]
+
+    class Calls:
+        def __call__(self, x):
+            return self.to(self.forward(x))
+
+    @nv.define
+    class Mixed(Forward, Scales, Calls):
+        pass
+
+    @dataclasses.dataclass
+    class Bidirectional(nn.Module):
+        forward: nn.Linear
+        backward: nn.Linear
+
+    call = nv.compile(lambda model, x: model(x))
+    for scale[0] in (2.0, 3.0):
+        assert_same(call(Mixed(), X), X * scale[0])
+    assert Mixed.to is Scales.to and Bidirectional(LINEAR, LINEAR).forward is LINEAR

@@ -130,18 +130,20 @@ def missing_name(package: str, name: str) -> AttributeError:
 class Absent:
     """An attribute that only raises. Unlike `__getattr__`, it does not slow down the reading of the others."""
 
-    def __init__(self, name: str, advice: str) -> None:
-        self._name, self.__doc__ = name, f"has no attribute {name!r}; {advice}"
+    def __init__(self, cls: type, name: str, advice: str) -> None:
+        self._cls, self._name, self.__doc__ = cls, name, f"has no attribute {name!r}; {advice}"
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Absent:
-        if instance is None:  # tools read all that `dir` of a class lists
-            return self
-        raise InvalidAttributeError(self._name, f"{type(instance).__name__} {self.__doc__}")
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        """A later base class of the user's may have the name."""
+        later = super(self._cls, owner if instance is None else instance)  # type: ignore[arg-type]
+        if (found := getattr(later, self._name, self)) is not self:
+            return found
+        raise InvalidAttributeError(self._name, f"{(owner or type(instance)).__name__} {self.__doc__}")
 
 
 class _Unassignable(Absent):
     def __set__(self, instance: Any, value: Any) -> None:
-        self.__get__(instance)
+        raise InvalidAttributeError(self._name, f"{type(instance).__name__} {self.__doc__}")
 
 
 def advise(cls: type, table: Mapping[str, str]) -> None:
@@ -152,7 +154,7 @@ def advise(cls: type, table: Mapping[str, str]) -> None:
         return [x for x in names if x not in table or not isinstance(inspect.getattr_static(self, x), Absent)]
 
     for name, advice in table.items():
-        setattr(cls, name, (_Unassignable if name == "requires_grad" else Absent)(name, advice))
+        setattr(cls, name, (_Unassignable if name == "requires_grad" else Absent)(cls, name, advice))
     cls.__dir__ = __dir__  # type: ignore[method-assign, assignment]
 
 
@@ -208,9 +210,13 @@ def advising(init: Callable[..., None]) -> Callable[..., None]:
 
 def refuse_unused_forward(cls: type) -> None:
     """For a module that has a `forward`, but no `__call__` of the user's. One of our layers' would pass it over."""
-    caller = next((base for base in cls.__mro__ if "__call__" in vars(base)), None)
-    if callable(vars(cls).get("forward")) and (caller is None or caller.__module__.startswith("nuvec.")):
-        cls.__call__ = _call_without_forward  # type: ignore[method-assign]
+    callers = [base for base in cls.__mro__ if "__call__" in vars(base)]
+    caller = next((base for base in callers if vars(base)["__call__"] is not _call_without_forward), None)
+    if caller is None or caller.__module__.startswith("nuvec."):
+        if callable(vars(cls).get("forward")):
+            cls.__call__ = _call_without_forward  # type: ignore[method-assign]
+    elif caller is not callers[0]:  # an earlier base's refusal would hide the user's own
+        cls.__call__ = vars(caller)["__call__"]  # type: ignore[method-assign]
 
 
 def _call_without_forward(module: Any, /, *args: Any, **options: Any) -> NoReturn:
