@@ -6,8 +6,9 @@ import mmap
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import compress
 from math import prod
 from typing import Any
 
@@ -43,6 +44,10 @@ class _Pages(mmap.mmap):
     """Memory of its own from the system, for one array."""
 
 
+def _refused(size: int) -> OutOfMemoryError:
+    return OutOfMemoryError("allocate", f"the system refused {size:,} bytes; work in smaller pieces")
+
+
 class _Pool:
     """Threads share it without a lock: each list operation is atomic, and the byte counts only guide trimming."""
 
@@ -72,7 +77,7 @@ class _Pool:
         except MemoryError:
             if self._trim(0, 0):
                 return self._fresh(size)
-            raise OutOfMemoryError("allocate", f"the system refused {size:,} bytes; work in smaller pieces") from None
+            raise _refused(size) from None
         block.start = -block.ctypes.data % _ALIGNMENT
         return block
 
@@ -105,17 +110,33 @@ class _Pool:
 _pool = _Pool()
 make_room = _pool.make_room  # for what NumPy is about to allocate
 usage = _pool.usage
+_counted: dict[int, weakref.ref[NumpyArray]] = {}  # by id
 
 
-def unpooled_bytes(values: Iterable[Any]) -> int:
-    """Of the NumPy arrays among these that the pool did not lend. Views of one array count once, as all of it."""
-    owners = {}
-    for value in values:
-        while isinstance(base := getattr(value, "base", None), np.ndarray):
-            value = base
-        if isinstance(value, np.ndarray) and type(value) is not _Block:
-            owners[id(value)] = value
-    return sum(owner.nbytes for owner in owners.values())
+def counted(array: NumpyArray, operands: Sequence[NumpyArray]) -> NumpyArray:
+    """An op's result, which is in `usage` until it dies if NumPy allocated it."""
+    if array.base is None and (key := id(array)) not in map(id, operands):
+        size = array.nbytes
+
+        def release(_: object, references: dict[int, Any] = _counted, usage: Usage = usage) -> None:
+            del references[key]  # defaults, since an array may outlive this module's names
+            usage.active -= size
+
+        _counted[key] = weakref.ref(array, release)
+        usage.add(size)
+    return array
+
+
+def uncounted_bytes(values: Iterable[Any]) -> int:
+    """Of the NumPy arrays among these that are neither pooled nor `counted`. Views count once, as their whole base."""
+    bases = {id(base): base for value in values if isinstance(value, np.ndarray) for base in [_base(value)]}
+    others = (base for key, base in bases.items() if type(base) is not _Block and key not in _counted)
+    return sum(prod(compress(base.shape, base.strides)) * base.itemsize for base in others if base.size)
+
+
+def _base(array: NumpyArray) -> NumpyArray:
+    base = array.base if isinstance(array.base, np.ndarray) else getattr(array.base, "base", None)  # for as_strided
+    return _base(base) if isinstance(base, np.ndarray) else array
 
 
 def owns_memory(array: NumpyArray) -> bool:
@@ -136,7 +157,7 @@ def untouched_zeros(shape: Shape, dtype: DType) -> NumpyArray:
     try:
         pages = _Pages(-1, size, access=access)
     except (OSError, OverflowError):
-        raise OutOfMemoryError("allocate", f"the system refused {size:,} bytes; work in smaller pieces") from None
+        raise _refused(size) from None
     return np.ndarray(shape, dtype, pages)
 
 

@@ -6,17 +6,17 @@ from __future__ import annotations
 class Usage:
     """In bytes. No call lies between a read and its write, so threads and finalizers need no lock."""
 
-    __slots__ = ("_found", "active", "peak")
+    __slots__ = ("_uncounted", "active", "peak")
 
     def __init__(self) -> None:
-        self.active = self.peak = self._found = 0
+        self.active = self.peak = self._uncounted = 0
 
     def add(self, size: int) -> None:
         self.active += size
         if self.active > self.peak:
             self.peak = self.active
 
-    def found(self, size: int) -> None:
-        """Replaces the share that no allocator reports, and that a search found."""
-        change, self._found = size - self._found, size
+    def set_uncounted(self, size: int) -> None:
+        """Replaces the share that no allocator reports, which takes a search to find."""
+        change, self._uncounted = size - self._uncounted, size
         self.add(change)

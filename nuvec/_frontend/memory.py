@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import gc
-
 from nuvec._backends import host_memory
 from nuvec._backends.backend import backend_for
 from nuvec._backends.usage import Usage
 from nuvec._core.base.context import context
 from nuvec._core.base.devices import CPU, Device, checked_device
-from nuvec._core.graph.node import Node
+from nuvec._core.graph.node import live_values
 
 
 def _usage(device: Device | None, op_name: str) -> Usage:
@@ -17,8 +15,7 @@ def _usage(device: Device | None, op_name: str) -> Usage:
     if chosen is not CPU:
         return backend_for(chosen).queue().usage  # type: ignore[attr-defined, no-any-return]
     # Small arrays are NumPy's own. To count them as they come and go would slow down every small op.
-    values = (getattr(node, "value", None) for node in gc.get_referrers(Node) if type(node) is Node)
-    host_memory.usage.found(host_memory.unpooled_bytes(values))
+    host_memory.usage.set_uncounted(host_memory.uncounted_bytes(live_values()))
     return host_memory.usage
 
 
@@ -36,7 +33,8 @@ def get_active_memory(device: Device | None = None) -> int:
 def get_peak_memory(device: Device | None = None) -> int:
     """The most that `get_active_memory` has been since `reset_peak_memory`, or since the start.
 
-    The CPU's arrays under 64 KiB are counted at each of these queries, and all others as they are made.
+    Memory is counted as it is allocated. On the CPU, arrays under 64 KiB and those that share another library's
+    memory are counted at each of these queries instead.
 
     >>> nv.get_active_memory() <= nv.get_peak_memory()
     True

@@ -11,7 +11,7 @@ import numpy as np
 
 from nuvec._backends.backend import Backend, Runner
 from nuvec._backends.cpu.program import Assembly, CpuProgram
-from nuvec._backends.host_memory import POOLED_BYTES, allocate, make_room
+from nuvec._backends.host_memory import POOLED_BYTES, allocate, counted, make_room
 from nuvec._compiler.language import Plan
 from nuvec._compiler.planner import make_plan
 from nuvec._core.base.devices import Device, Stream
@@ -111,6 +111,8 @@ def _by_numpy(equation: Equation) -> Runner:
         elif prim.view is None:
             make_room(result.nbytes)
         found = rule(result, *values, *params)
-        return found if prim.multi else np.asarray(found)
+        if prim.multi:
+            return found
+        return np.asarray(found) if prim.view else counted(np.asarray(found), values)
 
     return run

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from math import prod
@@ -290,6 +291,11 @@ def failed(error: Error) -> Node:
     node.type, node.prim, node.error = Type((), float32, CPU), FAILED, error.fresh()
     node.value = node.ready = None
     return node
+
+
+def live_values() -> list[Any]:
+    """Those of all nodes in the process, by a search of the whole heap."""
+    return [getattr(node, "value", None) for node in gc.get_referrers(Node, _Op) if type(node) in (Node, _Op)]
 
 
 def first_failure(nodes: Iterable[Node]) -> Error | None:
