@@ -128,7 +128,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         description="Train an MLP, a CNN and a transformer, and compare their hashes with those of the release.",
     )
     parser.add_argument(
-        "--steps", type=int, default=STEPS, help="for each model; the release has hashes for the default, 5"
+        "--steps", type=int, default=STEPS, help=f"for each model; the release has hashes for the default, {STEPS}"
     )
     parser.add_argument("--uncompiled", action="store_true", help="run op by op")
     parser.add_argument("--threads", type=int, help="CPU threads (default: one for each core)")

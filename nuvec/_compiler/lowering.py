@@ -65,7 +65,7 @@ class Lowering:
                 continue
             self.values += self._rule_for(equation.prim)(self, equation)
             if not equation.prim.multi and self._needs_buffer(equation, results[0]):
-                store = self._as_it_lies if self._keeps_order(results[0]) else self.block.stored
+                store = self._stored_in_source_order if self._keeps_order(results[0]) else self.block.stored
                 self.values[-1] = store(self.values[-1], equation.types[0])
 
     def _run_as_scalar_kernel(self, stretch: Stretch) -> None:
@@ -151,12 +151,12 @@ class Lowering:
         if not isinstance(value, View) or (dense and not value.layout.is_dense()):
             array_type = self.type(variable)
             value = self.values[variable] = (
-                self.block.stored(value, array_type) if dense else self._as_it_lies(value, array_type)
+                self.block.stored(value, array_type) if dense else self._stored_in_source_order(value, array_type)
             )
         return value
 
-    def _as_it_lies(self, value: Expression, array_type: Type) -> View:
-        """Stored in its source's order of axes, since transposing is several times slower."""
+    def _stored_in_source_order(self, value: Expression, array_type: Type) -> View:
+        """Transposing it would be several times slower."""
         order = memory_order(value, len(array_type.shape))
         view = self.block.fresh(array_type, order)
         reordered = value if order == sorted(order) else with_layouts(value, lambda layout: layout.pick(order))

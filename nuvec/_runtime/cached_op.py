@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from nuvec._backends.backend import Runner
 from nuvec._backends.cache import Heat, cached
 from nuvec._core.base.devices import CPU
 from nuvec._core.base.dtypes import is_bfloat16, rounded
+from nuvec._core.base.iterators import picker
 from nuvec._core.graph.node import SMALL_BYTES, Node, Type, connect
 from nuvec._core.graph.tape import Equation, Tape
 from nuvec._core.primitives.matmul import MATMUL
@@ -43,7 +43,7 @@ class CachedOp:
             for equation, runner in zip(tape.equations, runners, strict=True)
         ]  # `overwriting` must see the reads of a large array
         self._steps = [
-            (equation.prim, _picker(equation.inputs), equation.params, equation.types[0], runner)
+            (equation.prim, picker(equation.inputs), equation.params, equation.types[0], runner)
             for equation, runner in zip(tape.equations, replayed, strict=True)
         ]
         self.fused = None
@@ -104,13 +104,6 @@ def _runner(equation: Equation, tape: Tape) -> Runner | None:
     if equation.types[0].nbytes >= SMALL_BYTES:
         return None
     return op_runner(equation, [tape.types[v] for v in equation.inputs])
-
-
-def _picker(places: Sequence[int]) -> Callable[[Any], Any]:
-    """Gives a sequence for any number of places."""
-    if len(places) > 1:
-        return itemgetter(*places)
-    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 def _chained(tape: Tape, runners: Sequence[Any], takes_number: bool) -> Runner:

@@ -83,7 +83,8 @@ def _bindings() -> Any:
 def _initialised() -> Any:
     cu = _bindings()
     _checked(cu.cuInit(0))
-    supported, needed = _checked(cu.cuDriverGetVersion()) // 1000, max(cu.CUDA_VERSION // 1000, toolchain.series())
+    supported = _checked(cu.cuDriverGetVersion()) // 1000
+    needed = max(cu.CUDA_VERSION // 1000, toolchain.cuda_major_version())
     if supported < needed:
         detail = f"the driver supports CUDA {supported} but the libraries are for CUDA {needed}"
         fix = f", or {toolchain.switch_to_cuda_12()}" if supported == 12 else ""

@@ -34,8 +34,8 @@ def is_simulated() -> bool:
     return os.environ.get("NUMBA_ENABLE_CUDASIM", "0").strip() not in ("", "0")
 
 
-def series() -> int:
-    """NVIDIA's loader prefers CUDA 13's wheels. Those of 12 have other names, so they do not replace them."""
+def cuda_major_version() -> int:
+    """Of the wheels in use. Those of 12 and 13 have different names, and NVIDIA's loader prefers 13."""
     return 13 if installed(*_CUDA_13[:2]) else 12
 
 
@@ -127,9 +127,9 @@ def assemble(texts: Sequence[str], capability: Capability) -> bytes:
 
 
 def _for_linker(text: str, version: tuple[int, int]) -> str:
-    """NVVM declares its own version of PTX, which an older nvJitLink refuses, though kernels use nothing so new.
+    """Lowers the PTX version to the first of the linker's major release: 9.0 for CUDA 13, and 8.0 for CUDA 12.
 
-    So they declare that of the linker's first release: 9.0 for CUDA 13, and 8.0 for 12. It checks that this is true.
+    An older nvJitLink refuses the version that NVVM writes, though our kernels use nothing so new.
     """
     return re.sub(r"(?m)^\.version \S+", f".version {version[0] - 4}.0", text, count=1)
 

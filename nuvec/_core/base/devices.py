@@ -29,8 +29,36 @@ class Preferences(NamedTuple):
 
 
 _PREFERENCES = {
-    "cpu": Preferences(False, math.inf, True, True, True, True, True, True, True, True, True, 4096, 1 << 14),
-    "gpu": Preferences(True, 64, False, False, False, False, False, False, False, False, False, 16, 64),
+    "cpu": Preferences(
+        has_blas=False,
+        longest_epilogue=math.inf,
+        shifts_factors=True,
+        splits_deep_products=True,
+        swaps_carries=True,
+        scatters_permutations=True,
+        convolves=True,
+        tiles_chains=True,
+        joins_columns=True,
+        checks_in_scatters=True,
+        defers_rare_code=True,
+        fft_points=4096,
+        sparse_share=1 << 14,
+    ),
+    "gpu": Preferences(
+        has_blas=True,
+        longest_epilogue=64,
+        shifts_factors=False,
+        splits_deep_products=False,
+        swaps_carries=False,
+        scatters_permutations=False,
+        convolves=False,
+        tiles_chains=False,
+        joins_columns=False,
+        checks_in_scatters=False,
+        defers_rare_code=False,
+        fft_points=16,
+        sparse_share=64,
+    ),
 }
 
 

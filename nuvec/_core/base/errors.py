@@ -50,7 +50,7 @@ class InvalidTypeError(Error, TypeError):
 
 
 class InvalidAttributeError(Error, AttributeError):
-    """A name is another library's."""
+    """An attribute is missing that another library has."""
 
 
 class InvalidIndexError(Error, IndexError):

@@ -1,4 +1,4 @@
-"""PyTorch's spellings. Each stays an error of the class that Python would raise, and gains our spelling."""
+"""Errors for PyTorch's spellings. Each is of the class that Python would raise, and names nuvec's spelling."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def _table(advice: dict[str, str]) -> dict[str, str]:
     return {name: text for names, text in advice.items() for name in names.split()}
 
 
-_KEYWORDS = _table(  # ours, of which the first that the function has is meant
+_KEYWORDS = _table(  # to our keywords; the advice names the first that the function has
     {
         "dim dims": "axis axes",
         "keepdim": "keepdims",
@@ -135,7 +135,7 @@ class Absent:
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         """A later base class of the user's may have the name."""
-        later = super(self._cls, owner if instance is None else instance)  # type: ignore[arg-type]
+        later = super(self._cls, owner if instance is None else instance)
         if (found := getattr(later, self._name, self)) is not self:
             return found
         raise InvalidAttributeError(self._name, f"{(owner or type(instance)).__name__} {self.__doc__}")
@@ -159,7 +159,7 @@ def advise(cls: type, table: Mapping[str, str]) -> None:
 
 
 def refuse_call(name: str, advice: str) -> None:
-    """For the getter of a property that is a method in PyTorch. Its value would say only that it is not callable."""
+    """For the getter of a property that is a method in PyTorch. Python would only say "not callable"."""
     if is_looking_up_method(sys._getframe(1).f_back, name):
         raise InvalidTypeError(name, advice)
 
@@ -209,7 +209,7 @@ def advising(init: Callable[..., None]) -> Callable[..., None]:
 
 
 def refuse_unused_forward(cls: type) -> None:
-    """For a module that has a `forward`, but no `__call__` of the user's. One of our layers' would pass it over."""
+    """Makes calling the module an error if it has a `forward` but no `__call__` of the user's, which could run it."""
     callers = [base for base in cls.__mro__ if "__call__" in vars(base)]
     caller = next((base for base in callers if vars(base)["__call__"] is not _call_without_forward), None)
     if caller is None or caller.__module__.startswith("nuvec."):

@@ -1,10 +1,11 @@
-"""Walks a graph of any objects, and empties a container that threads share."""
+"""Ways through containers and graphs of any objects that the standard library lacks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from operator import itemgetter
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -19,6 +20,13 @@ def reachable(
             seen[id(item)] = item  # held, since `parts_of` may make objects anew, whose ids would come again
             yield item
             stack += parts_of(item)
+
+
+def picker(places: Sequence[int]) -> Callable[[Any], Any]:
+    """An `itemgetter` that gives a sequence for any number of places."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 def drained(pop: Callable[[], T]) -> Iterator[T]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import cache, partial
-from operator import itemgetter
 from types import FunctionType
 from typing import Any, Generic, TypeVar
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from nuvec._core.base.cached import cached_property
 from nuvec._core.base.devices import Device
+from nuvec._core.base.iterators import picker
 from nuvec._core.base.sizes import (
     MAX_SYMBOL,
     MIN_SYMBOL,
@@ -201,9 +201,8 @@ class Template(Generic[T]):
         if isinstance(value, tuple) and key in self._slots:
             return self._slots[key]
         slots = [self._slot(part) if slot is None else slot for part, slot in zip(parts, found, strict=True)]
-        get = itemgetter(*slots) if slots[1:] else itemgetter(slice(slots[0], slots[0] + 1))
         self._slots[key] = slot = self._slot()
-        self._steps.append((slot, make, get))
+        self._steps.append((slot, make, picker(slots)))
         return slot
 
     def filled(self, values: Sequence[Any]) -> T:

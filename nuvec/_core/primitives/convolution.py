@@ -40,9 +40,6 @@ from nuvec._core.primitives.views import concat, reshape, slice_axis, transpose,
 from nuvec._core.primitives.windows import Margins, Slide, Slides, read_slides, slide_fields, with_margins
 from nuvec._core.scalar.orders import MATMUL_BLOCK
 
-# A matmul whose rows, columns and depth each run over several strided axes. Every convolution is made of these.
-
-
 STRIP_ELEMENTS = 1 << 24  # the most that is copied at once for a matmul
 _UNROLLED_DEPTH = 64
 
@@ -56,7 +53,10 @@ class Run(NamedTuple):
 
 
 class Contraction(NamedTuple):
-    """Fills a strided window of the result, whose axes are `free`, with sums over the flattened `depth`."""
+    """A matmul whose rows, columns and depth each run over several strided axes. Every convolution is made of these.
+
+    It fills a strided window of the result, whose axes are `free`, with sums over the flattened `depth`.
+    """
 
     free: Sequence[Run]
     depth: Sequence[Run]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import to_bits
-from nuvec._core.base.layout import Shape, is_same_shape
+from nuvec._core.base.layout import Shape, ceil_div, is_same_shape
 from nuvec._core.graph.node import Node, Type, outputs
 from nuvec._core.graph.primitive import Applied, Flags, MarkedPartials, Needs, Nodes, Pullback
 from nuvec._core.graph.tape import Equation, Tape
@@ -283,7 +283,7 @@ class CotangentSum:
     def _assembled(self, cut: _Cut, slabs: dict[int, Node], *, on_dense: bool) -> Node:
         """The slabs, with the rows of `_dense` or zeros between them."""
         parts, first = [], 0
-        for number in [*sorted(slabs), -(-self._dense.shape[cut.axis] // cut.height)]:
+        for number in [*sorted(slabs), ceil_div(self._dense.shape[cut.axis], cut.height)]:
             if first < number:
                 gap = self._type_of_rows(cut, first, number)
                 parts.append(self._rows(cut, first, number) if on_dense else self._blank(gap))

@@ -19,6 +19,7 @@ from nuvec._core.base.cgroups import cpu_quota
 from nuvec._core.base.cpython import keep_forever, python_api
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError
+from nuvec._core.base.forks import register_at_fork
 
 _allocate_lock = python_api("PyThread_allocate_lock", ctypes.c_void_p)
 _acquire_lock = python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
@@ -121,5 +122,4 @@ def _forget_workers() -> None:
         _reset(words, int(words[native_pool.WANTED]))
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_workers)
+register_at_fork(after_in_child=_forget_workers)

@@ -1,8 +1,7 @@
 """Copies a block of an operand into scratch, as `depth` aligned rows of `width` contiguous elements.
 
-The copy's rows are padded to whole vectors. If `tabled`, the source's
-step is the address of a table with the offset of each of its rows, and the word NOT_FINITE before the copy says
-whether it holds an infinity or a NaN.
+The copy's rows are padded to whole vectors. If `tabled`, the source's step is the address of a table with the offset
+of each of its rows, and the word NOT_FINITE before the copy says whether it holds an infinity or a NaN.
 """
 
 from __future__ import annotations
