@@ -6,11 +6,11 @@ from contextlib import suppress
 import attrs
 import numpy as np
 import pytest
-from export.runs import Exported
 from op_table import ROWS
 from op_table.row import COMPLEX
 
 import nuvec as nv
+from export.runs import Exported
 
 LACKING = {
     **dict.fromkeys(["linalg.eigh", "linalg.eigvalsh", "linalg.sqrtm", "linalg.logm"], "eigh"),

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 import pytest
-from export.runs import RunError
 
 import nuvec as nv
+from export.runs import RunError
 
 
 def count(n):
