@@ -104,14 +104,13 @@ class Prefetch:
         return len(self._source)
 
     def __iter__(self) -> Iterator[Any]:
-        items, convert = iter(self._source), partial(ops.array, device=context.settings.device)
+        items = iter(self._source)
 
         def fetch() -> Any:
-            return as_tree(
-                next(items, _END), "Prefetch", lambda x: convert(x).eval() if x.dtype.kind not in "OSU" else x
-            )
+            return as_tree(next(items, _END), "Prefetch", lambda x: x if x.dtype.kind in "OSU" else ops.array(x).eval())
 
-        worker = ThreadPoolExecutor(1, "nuvec-prefetch")
+        settings = context.settings._asdict()  # a `with` block's are this thread's alone
+        worker = ThreadPoolExecutor(1, "nuvec-prefetch", initializer=lambda: context.override(settings))
         try:
             ahead = deque(worker.submit(fetch) for _ in range(self._size))
             while (item := ahead.popleft().result()) is not _END:

@@ -69,7 +69,7 @@ class _Checker:
         for higher in derived if order > 1 else ():
             self.check(higher, order - 1)
 
-    def _turned(self, x: Array) -> Any:
+    def _phases(self, x: Array) -> Any:
         """Random numbers of magnitude 1."""
         if is_complex(x.dtype):
             return np.exp(2j * np.pi * self._random.random(x.shape))
@@ -81,7 +81,7 @@ class _Checker:
             center = _host(x)
             finite = np.isfinite(center)
             size = np.maximum(self._eps, 16 * self._rounding * np.abs(np.where(finite, center, 0)))
-            step = size * self._random.uniform(0.5, 1.5, x.shape) * self._turned(x)
+            step = size * self._random.uniform(0.5, 1.5, x.shape) * self._phases(x)
             ahead.append(_like(x, center + step * (number in moved)))
             behind.append(_like(x, center - step * (number in moved)))
             # The direction that was really taken, after rounding.
@@ -126,7 +126,7 @@ class _Checker:
         results, pullback = vjp(problem.function, *problem.point)
         cotangents = []
         for y, allowed in zip(results, slope.allowed, strict=True):
-            drawn = self._random.standard_normal(y.shape) * (self._turned(y) if is_complex(y.dtype) else 1)
+            drawn = self._random.standard_normal(y.shape) * (self._phases(y) if is_complex(y.dtype) else 1)
             cotangents.append(_like(y, drawn * ~np.isinf(allowed)))
         weights, gradients = list(map(_host, cotangents)), list(map(_host, pullback(cotangents)))
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeAlias
 
 from nuvec._compiler.language import Plan
 from nuvec._core.base.devices import CPU, Device, Stream
+from nuvec._core.base.dlpack import resolved
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.forks import fork
 from nuvec._core.base.lazy import imported
@@ -81,7 +82,8 @@ def backend_for(device: Device) -> Backend:
 
 def import_foreign(array: Any, *, copy: bool) -> Node:
     """Another library's GPU array, through DLPack or `__cuda_array_interface__`."""
-    return imported("nuvec._backends.cuda.exchange").import_array(array, copy=copy)  # type: ignore[no-any-return]
+    exchange = imported("nuvec._backends.cuda.exchange")
+    return exchange.import_array(resolved(array), copy=copy)  # type: ignore[no-any-return]
 
 
 def count_gpus() -> int:

@@ -55,6 +55,11 @@ def test_prefetch_works_ahead_and_raises_in_turn():
         next(loader)
 
 
+def test_prefetch_runs_the_source_with_the_loops_settings():
+    with nv.default_dtype(nv.float64):
+        assert [x.dtype for x in Prefetch(nv.ones(1) for _ in range(1))] == [nv.float64]
+
+
 def test_a_loop_that_is_left_ends_its_thread():
     before = set(threading.enumerate())
     for _ in Prefetch(iter(int, 1)):

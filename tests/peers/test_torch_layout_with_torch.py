@@ -1,6 +1,7 @@
 """PyTorch's modules give their outputs here too, with their weights from a dict, a .pt file and safetensors."""
 
 import io
+import json
 
 import numpy as np
 import pytest
@@ -263,6 +264,26 @@ def test_every_dtype_and_view_comes_from_a_path_a_folder_and_an_open_file(tmp_pa
         assert_same(dict(sorted(nv.load(source).items())), dict(sorted(want.items())))
     torch.save(grid, file)
     assert_same(nv.load(file), want["int64"])
+
+
+def test_shards_of_pytorchs_format_load_by_their_index(tmp_path):
+    weights = tn.Conv1d(2, 3, 2).state_dict()
+    shards = {name: f"pytorch_model-0000{number}-of-00002.bin" for number, name in enumerate(weights, 1)}
+    for name, shard in shards.items():
+        torch.save({name: weights[name]}, tmp_path / shard)
+    (index := tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shards}))
+    for source in (index, tmp_path):
+        ours = nn.Conv1d(2, 3, 2).load_weights(source, layout="torch")
+        np.testing.assert_array_equal(ours.weight, weights["weight"].movedim(1, -1))
+        np.testing.assert_array_equal(ours.bias, weights["bias"])
+    (tmp_path / shards["bias"]).unlink()
+    with pytest.raises(FileNotFoundError, match="00002-of-00002"):
+        nv.load(tmp_path)
+
+
+def test_a_lazily_negated_tensor_keeps_its_sign():
+    negated = torch.tensor([1 + 2j]).conj().imag
+    assert nv.from_dlpack(negated).tolist() == nv.compile(lambda x: x)(negated).tolist() == [-2]
 
 
 def test_a_whole_model_and_a_damaged_file_are_refused(tmp_path):

@@ -73,7 +73,13 @@ def is_on_host(exporter: Any) -> bool:
     return hasattr(exporter, "__dlpack_device__") and exporter.__dlpack_device__()[0] in _HOST_DEVICES
 
 
+def resolved(exporter: Any) -> Any:
+    """PyTorch would export a lazily negated tensor without its sign."""
+    return exporter.resolve_neg() if hasattr(type(exporter), "resolve_neg") else exporter
+
+
 def host_array_of(exporter: Any) -> NumpyArray:
+    exporter = resolved(exporter)
     try:
         return np.from_dlpack(exporter)
     except (BufferError, RuntimeError):  # NumPy does not know bfloat16

@@ -15,7 +15,7 @@ import numpy as np
 from nuvec._core.base.errors import user_line
 from nuvec._frontend.arrays.handle import Handle
 from nuvec._frontend.arrays.trainable import Trainable, is_parameter
-from nuvec._frontend.arrays.unread_writes import LostWriteError, UnreadWrite
+from nuvec._frontend.arrays.unread_writes import LostWriteError, UnreadWrite, Watched, node_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 _DROPPED = ()  # the false mark of a scalar whose last update was never read
@@ -37,7 +37,7 @@ def mark_of(leaf: Any) -> Any:
     """A leaf's `_in_place`: None if it has axes, and false for a scalar."""
     if not isinstance(leaf, Handle):
         return None if getattr(leaf, "shape", ()) else isinstance(leaf, np.ndarray)
-    if leaf._node.type.shape:
+    if (node_of(leaf) if isinstance(leaf, Watched) else leaf._node).type.shape:  # which is no read of a view
         return None
     mark = True if isinstance(leaf, Trainable) else getattr(leaf, "_in_place", None)
     return False if mark is None or mark is _DROPPED else mark

@@ -39,6 +39,7 @@ File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
 _SHARD_BYTES = 5 * 10**9
 _NAMES_IN_A_FOLDER = (f"model{shards.SUFFIX}", "model.safetensors", "model.npz")
+_TORCH_NAMES_IN_A_FOLDER = ("pytorch_model.bin", f"pytorch_model{shards.TORCH_SUFFIX}")  # only if it has none of those
 
 
 class _Format(NamedTuple):
@@ -54,7 +55,12 @@ _WRITTEN = {
     shards.SUFFIX: _Format(None, shards.read),
 }
 _TORCH = _Format(None, torch_format.read)
-_READ = _WRITTEN | {".gguf": _Format(None, gguf_format.read)} | dict.fromkeys((".pt", ".pth", ".bin"), _TORCH)
+_READ = {
+    **_WRITTEN,
+    ".gguf": _Format(None, gguf_format.read),
+    **dict.fromkeys((".pt", ".pth", ".bin"), _TORCH),
+    shards.TORCH_SUFFIX: _Format(None, shards.read),
+}
 
 
 def _format_of(file: Path, formats: dict[str, _Format], op_name: str) -> _Format:
@@ -81,8 +87,7 @@ def _opened(path: Any, verify: bool) -> Iterator[tuple[Contents, _Format]]:
 def _newest_in(folder: Path) -> Path:
     """By the times that the files record if all do, since copying changes those on the disk."""
     files = [folder / name for name in _NAMES_IN_A_FOLDER if (folder / name).exists()]
-    if not files and (folder / "pytorch_model.bin").exists():
-        return folder / "pytorch_model.bin"
+    files = files or [folder / name for name in _TORCH_NAMES_IN_A_FOLDER if (folder / name).exists()]
     if len(files) < 2:
         return files[0] if files else folder / "model.safetensors"
     times = [time for file in files if (time := _saved_at(file)) is not None]
@@ -95,6 +100,8 @@ def _newest_in(folder: Path) -> Path:
 
 
 def _saved_at(file: Path) -> int | None:
+    if file.name in _TORCH_NAMES_IN_A_FOLDER:  # they record none, and are slow to open
+        return None
     with suppress(Error), _opened(file, verify=True) as (contents, _):
         return contents.saved_at
     return None
@@ -228,7 +235,7 @@ def load(
 ) -> Any:
     """A file's entries as a dict by path (a lone array as itself), or a new tree with the structure of `like`.
 
-    It reads what `save` writes, .gguf, and PyTorch's .pt, .pth and .bin, for which it calls
+    It reads what `save` writes, .gguf, and PyTorch's .pt, .pth, .bin and .bin.index.json, for which it calls
     `torch.load(weights_only=True)`. An open binary file is read to its end, and its first bytes tell the format.
 
     With `strict`, an array or number that the file lacks, an entry that `like` has no place for and a dtype that would

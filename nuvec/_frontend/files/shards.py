@@ -1,4 +1,4 @@
-"""A checkpoint in several safetensors files, with the JSON index that Hugging Face's tools use."""
+"""A checkpoint in several files, with the JSON index that Hugging Face's tools use."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.errors import Error, FileError
-from nuvec._frontend.files import checksums, safetensors_format
+from nuvec._frontend.files import checksums, safetensors_format, torch_format
 from nuvec._frontend.files.contents import VERSION_KEY, Contents, Tensor, time_stamp
 from nuvec._frontend.files.disk import errors_about
 from nuvec._frontend.files.staging import part_of, replacing
 
-SUFFIX = ".safetensors.index.json"
+SUFFIX, TORCH_SUFFIX = ".safetensors.index.json", ".bin.index.json"
 _MAX_OPEN = 100  # an open shard outlives a save that deletes it, but a process may have as few as 256 open files
 
 
@@ -113,7 +113,9 @@ def _read_shard(index: Path, shard: str, open_files: ExitStack, verify: bool) ->
     with errors_about(f"{index}: its shard {shard}", "load"):
         # Shards lie beside the file that a link leads to, but in Hugging Face's cache beside the link.
         folder = index.parent if (index.parent / shard).exists() else index.resolve().parent
-        return safetensors_format.read(folder / shard, open_files, verify).tensors
+        form = torch_format if index.name.lower().endswith(TORCH_SUFFIX) else safetensors_format
+        contents: Contents = form.read(folder / shard, open_files, verify)
+        return contents.tensors
 
 
 def _reopened(index: Path, shard: str, name: str, verify: bool) -> NumpyArray:

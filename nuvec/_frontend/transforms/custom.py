@@ -171,6 +171,9 @@ class _StandIns:
     def read(self, handle: Handle) -> Node:
         return self._nodes.get(id(handle)) or (self._outer.read(handle) if self._outer else handle._node)
 
+    def was_read_as_it_is(self, item: Any) -> bool:
+        return bool(self._outer and self._outer.was_read_as_it_is(item))
+
 
 def checkpoint(f: Callable[P, R]) -> Callable[P, R]:
     """`f`, whose intermediate values the backward pass recomputes instead of keeping, with the same random draws.

@@ -43,6 +43,7 @@ from nuvec._frontend.transforms.captures.host_random import without_host_draws
 from nuvec._frontend.transforms.keys import key_source, position_type
 from nuvec._frontend.transforms.shapes import eval_shape
 from nuvec._frontend.trees.flat import Flat, shown
+from nuvec._frontend.trees.hidden import refuse_hidden_batch
 
 _CARRY_CHANGED = "the carry must keep its structure, shapes and dtypes, but at {} it goes in as {} and comes out as {}"
 
@@ -166,6 +167,8 @@ def partial_scan(
 ) -> tuple[Any, Any]:
     """`scan` over the first `count` rows, of which there must be as many. The other rows of ys are zero."""
     device, flat_xs = body_device((init, xs)), Flat((xs,), "scan")
+    labelled_xs = Flat(xs, "scan")
+    refuse_hidden_batch(labelled_xs, labelled_xs.structure)
     emitted: list[Flat] = []
 
     def step(own: Nodes, carry: Any, rows: Nodes) -> tuple[Nodes, Any, Nodes]:
@@ -177,7 +180,7 @@ def partial_scan(
 
     try:
         x_nodes = leaf_nodes(flat_xs, device)
-        like = loop_of(_scan_length(length, Flat(xs, "scan"), x_nodes), reverse=bool(reverse))
+        like = loop_of(_scan_length(length, labelled_xs, x_nodes), reverse=bool(reverse))
         like, trips = like._replace(is_partial=count is not None), None if count is None else count._read()
         final, ys = _run_loop(_Carry("scan", init, device), like, list, [], x_nodes, step, trips)
     except Error as error:

@@ -103,8 +103,8 @@ class _MappedCall:
         matched = list(match(self._structure, each, "vmap", "in_axes", spreads=_AXIS))
         self._objects = [(path, axes) for path, part, axes in matched if isinstance(part, Leaf | Container)]
         for path, part, axes in matched:
-            if isinstance(part, Static) and axes is not None:
-                refuse_hidden_batch(path, part.value)
+            if axes is not None and (isinstance(part, Static) or isinstance(axes, _AXIS)):
+                refuse_hidden_batch(self._flat, part, path)
             if isinstance(part, Same) and axes != self._objects[part.number][1]:
                 raise TreeError(
                     "vmap", f"{shown(path)} is tied to {shown(self._objects[part.number][0])} but has another axis"

@@ -13,6 +13,7 @@ from nuvec._frontend.arrays.array import Array, wrap
 from nuvec._frontend.arrays.failures import errors_of
 from nuvec._frontend.transforms.bodies import in_order_of, or_failed, require_same_structure, require_same_types
 from nuvec._frontend.trees.flat import Flat
+from nuvec._frontend.trees.hidden import refuse_hidden_batch
 
 _NAME = "associative_scan"
 _CHANGED = "the function must keep the structure, shapes and dtypes, but at {} it takes {} and gives {}"
@@ -40,6 +41,7 @@ def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = 
     """
     require_callable(fn, _NAME)
     flat, order = Flat(elems, _NAME), slice(None, None, -1 if reverse else 1)
+    refuse_hidden_batch(flat, flat.structure)
 
     def tree_of(xs: list[Array]) -> Any:
         return flat.rebuilt([ops.moveaxis(x, 0, axis)._read() for x in xs])

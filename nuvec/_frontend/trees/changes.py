@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from nuvec._core.base.context import context
 from nuvec._core.base.errors import TreeError
 from nuvec._core.base.interrupts import completed
 from nuvec._core.base.iterators import reachable
 from nuvec._core.graph.node import Node
-from nuvec._frontend.arrays.array import Array, Param
-from nuvec._frontend.arrays.unread_writes import used
+from nuvec._frontend.arrays.array import Array, Param, wrap
+from nuvec._frontend.arrays.unread_writes import own_write, used
+from nuvec._frontend.arrays.views import ITEM, link
 from nuvec._frontend.trees import commits
 from nuvec._frontend.trees.flat import Container, Flattener, Structure, build, handles, object_paths, parts_of, shown
 from nuvec._frontend.trees.kinds import Keys, Kind, kind_of
@@ -47,6 +49,8 @@ class Changes(NamedTuple):
                     objects[number]._write(node)
             for number in self.read:
                 used(objects[number])
+                if context.recorder is not None:
+                    context.recorder.read(objects[number])
             for (number, container), values in zip(self.refilled, contents, strict=True):
                 container.kind.refill(objects[number], container.keys, values)
             for number, flag in self.frozen:
@@ -145,13 +149,26 @@ class WorkingCopy:
 
     def __init__(self, flat: Flattener, structure: Structure, nodes: Sequence[Node]) -> None:
         self._flat, self._structure = flat, structure
-        objects: list[Any] = []
-        self.tree = build(structure, handles(nodes, flat.marks()), objects)
-        self._watch = Watch(objects)
+        self._objects: list[Any] = []
+        self.tree = build(structure, handles(nodes, flat.marks()), self._objects)
+        self._watch = Watch(self._objects)
+        # The copy of a view is a view too, of a dummy, so that it shows whether a write to it is read.
+        self._dummies: dict[int, Array] = {}
+        for number, item in enumerate(flat.objects):
+            if isinstance(item, Array) and getattr(item, "_base", None) is not None:
+                self._dummies[number] = dummy = wrap(self._objects[number]._node)
+                link(self._objects[number], dummy, ITEM, slice(None))
+
+    def _read_since_written(self) -> set[int]:
+        if (recorder := context.recorder) is not None:  # compile's own copies do not show which are views
+            return {number for number, item in enumerate(self._objects) if recorder.was_read_as_it_is(item)}
+        return {number for number in self._dummies if own_write(self._objects[number]) is None}
 
     def changes(self) -> tuple[Changes, list[Node]]:
+        read = self._read_since_written()
         changes, nodes = self._watch.changes(self._flat.op_name)
         if changed := changes.numbers():
+            changes = changes._replace(read=[number for number in changes.written if number in read])
             uses = Counter(map(id, self._flat.objects))
             for number in changed:
                 if uses[id(self._flat.objects[number])] > 1:

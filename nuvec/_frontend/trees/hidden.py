@@ -13,8 +13,19 @@ import numpy as np
 
 from nuvec._core.base.dtypes import is_inexact
 from nuvec._core.base.errors import TreeError
+from nuvec._core.base.iterators import reachable
 from nuvec._frontend.arrays.array import Array, Param, is_scipy_sparse
-from nuvec._frontend.trees.flat import Container, Flat, Static, Structure, join, leaves_within, shown
+from nuvec._frontend.trees.flat import (
+    NUMPY_LEAVES,
+    Container,
+    Flat,
+    Flattener,
+    Static,
+    Structure,
+    join,
+    parts_of,
+    shown,
+)
 from nuvec._frontend.trees.kinds import ModuleBase
 from nuvec._frontend.trees.statics import FixedCallable
 
@@ -28,12 +39,21 @@ def refuse_hidden_arrays(flat: Flat) -> None:
             raise _no_tree(flat.op_name, path, value, "derivatives would miss the values in it")
 
 
-def refuse_hidden_batch(path: str, value: Any) -> None:
-    """For a static value that `vmap` is told to map. Any other object is passed whole, as a model or a setting."""
-    if isinstance(value, Mapping | tuple | list | deque):
-        items = value.values() if isinstance(value, Mapping) else value
-        if leaves_within(list(items), (Array, np.ndarray)):
-            raise _no_tree("vmap", path, value, "its arrays would not be mapped")
+def refuse_hidden_batch(flat: Flattener, part: Structure, top: str = "") -> None:
+    """For a part that is to be mapped or scanned. Any other object in it is passed whole, as a model or a setting."""
+    for path, value, _ in _static_entries(part, top, False) if flat.opaque else ():
+        if isinstance(value, Mapping | tuple | list | deque):
+            items = reachable(value.values() if isinstance(value, Mapping) else value, parts_of)
+            if any(isinstance(item, Array | np.ndarray) or _is_foreign_array(item) for item in items):
+                raise _no_tree(flat.op_name, path, value, "its arrays would be passed whole")
+        elif _is_foreign_array(value):
+            raise _no_tree(flat.op_name, path, value, "it would be passed whole")
+
+
+def _is_foreign_array(value: Any) -> bool:
+    """Another library's, such as a PyTorch tensor or a pandas column."""
+    is_array = hasattr(type(value), "__dlpack__") or hasattr(type(value), "__array__")
+    return is_array and not isinstance(value, (Array, *NUMPY_LEAVES))
 
 
 def _no_tree(op_name: str, path: str, value: Any, consequence: str) -> TreeError:
@@ -41,6 +61,8 @@ def _no_tree(op_name: str, path: str, value: Any, consequence: str) -> TreeError
     fix = f"use a plain tuple, list or dict, or make {name} a tree with @nv.define or nv.tree.register"
     if is_scipy_sparse(value):
         name, fix = f"SciPy {name}", "convert it with nv.sparse.csr_array, or let the function capture it"
+    elif _is_foreign_array(value):
+        fix = "convert it with nv.array, or let the function capture it"
     return TreeError(op_name, f"{shown(path)} is a {name}, which is no tree, so {consequence}; {fix}")
 
 
@@ -55,7 +77,7 @@ def _static_entries(part: Structure, path: str, in_module: bool) -> Iterator[tup
 
 
 def _holds_differentiable(root: Any, in_module: bool, numbers: tuple[type, ...]) -> bool:
-    """Only `Param`s count in a module or a `partial`. Python floats count in collections, which are no settings."""
+    """Only `Param`s count in a module or a `partial`. Floats and tensors count in collections, not as settings."""
     only_params = in_module or isinstance(root, functools.partial)
     pending, seen = [(root, True)], set()
     while pending:
@@ -66,7 +88,7 @@ def _holds_differentiable(root: Any, in_module: bool, numbers: tuple[type, ...])
         elif isinstance(item, Array | np.ndarray | np.generic):
             if not only_params and is_inexact(item.dtype):
                 return True
-        elif type(item) in numbers:
+        elif type(item) in numbers or (numbers and hasattr(type(item), "__dlpack__")):
             if in_collections and not only_params:
                 return True
         elif id(item) not in seen and not isinstance(item, _CODE):

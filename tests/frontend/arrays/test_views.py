@@ -312,6 +312,23 @@ def test_a_step_on_a_view_writes_through():
     assert x.tolist() == [[2, 2]] * 4
 
 
+@pytest.mark.parametrize("outer", [lambda f: f, nv.compile_mut])
+@pytest.mark.parametrize("inner", [lambda f: f, nv.grad, nv.vmap, nv.checkpoint, lambda f: nv.vmap(nv.grad(f))])
+def test_a_transform_keeps_a_write_that_it_reads_in_the_view(outer, inner):
+    def clear(view, reads):
+        before = view.sum()
+        view.reshape(-1)[:] = 0
+        return view.sum() if reads else before
+
+    def step(view, reads):
+        inner(lambda view: clear(view, reads))(view)
+
+    for reads in (True, False):
+        x = nv.ones((2, 1, 2))
+        outer(step)(x[0], reads)
+        assert x.tolist() == [[[reads, reads]], [[1, 1]]]
+
+
 def test_a_stale_view_never_overwrites_later_steps():
     @nv.compile_mut
     def step(x):

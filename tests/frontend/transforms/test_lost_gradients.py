@@ -101,6 +101,27 @@ def test_vmap_refuses_to_pass_by_arrays_in_a_collection_that_is_no_tree():
     assert nv.vmap(lambda x, row: x * row[0], in_axes=(0, None))(*arguments).tolist() == [[0, 1], [0, 1]]
 
 
+def test_another_librarys_tensor_is_not_taken_for_a_constant():
+    class Tensor:
+        def __dlpack__(self): ...
+
+    @nv.define
+    class Record:
+        item: object
+
+    x = nv.ones(2)
+    for held in (Tensor(), Record(Tensor()), UserDict(item=Tensor())):
+        for call in (
+            partial(nv.vmap(lambda x, _: x), x, held),
+            partial(nv.scan, lambda carry, _: (carry, None), x, (x, held)),
+            partial(nv.associative_scan, lambda first, _: first, (x, held)),
+            partial(nv.grad(lambda p: p[0].sum()), (x, held)),
+        ):
+            with pytest.raises(nv.Error, match=r"'1(\.item)?' is a \w+, which is no tree"):
+                call()
+        assert nv.vmap(lambda x, _: x, in_axes=(0, None))(x, held).shape == (2,)
+
+
 def test_the_gradient_of_a_python_float_is_not_dropped_by_an_optimizer():
     params = {"w": nv.ones(2), "b": 0.5}
     grads = nv.grad(lambda p: (p["w"] * p["b"]).sum())(params)
