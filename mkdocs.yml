@@ -65,7 +65,6 @@ nav:
           - linalg.md
           - sparse.md
           - special.md
-          - sorting.md
           - standard.md
       - Transforms:
           - trees.md
@@ -76,7 +75,6 @@ nav:
       - Models:
           - training.md
           - layers.md
-          - convolution.md
           - attention.md
           - language-models.md
           - autograd.md
