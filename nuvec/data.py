@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sized
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -87,10 +88,13 @@ class Prefetch:
     """The items of any iterable, such as `Batches` or a `DataLoader`, of which a thread keeps the next `size` ready.
 
     Tensors and NumPy data in them become arrays on the default device. An error is raised at the item that caused it.
+    Over a generator or a built-in iterator, a further loop goes on where the last one stopped.
 
     >>> list(nv.data.Prefetch(np.full(1, number) for number in range(2)))
     [array([0], dtype=int64), array([1], dtype=int64)]
     """
+
+    _last: _Prefetching | None = None  # over a source that is its own iterator
 
     def __init__(self, source: Iterable[Any], size: int = 2) -> None:
         with errors_of("Prefetch"):
@@ -104,17 +108,38 @@ class Prefetch:
         return len(self._source)
 
     def __iter__(self) -> Iterator[Any]:
-        items = iter(self._source)
+        if not isinstance(self._source, Iterator):
+            return _Prefetching(iter(self._source), self._size)
+        if self._last is not None:
+            if not isinstance(type(self._source).__iter__, FunctionType):  # Python's own iterators never start again
+                return self._last
+            self._last.close(wait=True)  # or its thread could take an item of the new epoch
+        self._last = _Prefetching(iter(self._source), self._size)
+        return self._last
 
-        def fetch() -> Any:
-            return as_tree(next(items, _END), "Prefetch", lambda x: x if x.dtype.kind in "OSU" else ops.array(x).eval())
 
-        settings = context.settings._asdict()  # a `with` block's are this thread's alone
-        worker = ThreadPoolExecutor(1, "nuvec-prefetch", initializer=lambda: context.override(settings))
-        try:
-            ahead = deque(worker.submit(fetch) for _ in range(self._size))
-            while (item := ahead.popleft().result()) is not _END:
-                ahead.append(worker.submit(fetch))
-                yield item
-        finally:
-            worker.shutdown(wait=False, cancel_futures=True)
+class _Prefetching(Iterator[Any]):
+    def __init__(self, items: Iterator[Any], size: int) -> None:
+        settings = context.settings._asdict()  # those of a `with` block hold only in its own thread
+        self._worker = ThreadPoolExecutor(1, "nuvec-prefetch", initializer=lambda: context.override(settings))
+        self._fetch = partial(_fetched, items)
+        self._ahead = deque(self._worker.submit(self._fetch) for _ in range(size))
+
+    def __next__(self) -> Any:
+        if not self._ahead:
+            raise StopIteration
+        if self._ahead[0].exception() is None and self._ahead[0].result() is _END:
+            self.close()
+            raise StopIteration
+        self._ahead.append(self._worker.submit(self._fetch))
+        return self._ahead.popleft().result()
+
+    def close(self, wait: bool = False) -> None:
+        self._ahead = deque()
+        self._worker.shutdown(wait=wait, cancel_futures=True)
+
+    __del__ = close
+
+
+def _fetched(items: Iterator[Any]) -> Any:
+    return as_tree(next(items, _END), "Prefetch", lambda x: x if x.dtype.kind in "OSU" else ops.array(x).eval())

@@ -2,6 +2,7 @@
 
 import threading
 from collections import UserDict
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -60,6 +61,27 @@ def test_prefetch_runs_the_source_with_the_loops_settings():
         assert [x.dtype for x in Prefetch(nv.ones(1) for _ in range(1))] == [nv.float64]
 
 
+def test_a_further_loop_over_an_iterator_skips_nothing():
+    loader = Prefetch(map(int, "012x45"))
+    assert next(iter(loader)) == 0 and list(islice(loader, 2)) == [1, 2]
+    with pytest.raises(ValueError, match="'x'"):
+        list(loader)
+    assert list(loader) == [4, 5] and not list(loader)
+
+
+def test_an_iterator_that_rewinds_gives_each_epoch_whole():
+    class Rewinding:
+        def __iter__(self):
+            self.rest = iter(range(4))
+            return self
+
+        def __next__(self):
+            return next(self.rest)
+
+    loader = Prefetch(Rewinding())
+    assert next(iter(loader)) == 0 and list(loader) == list(loader) == [0, 1, 2, 3]
+
+
 def test_a_loop_that_is_left_ends_its_thread():
     before = set(threading.enumerate())
     for _ in Prefetch(iter(int, 1)):
@@ -89,6 +111,14 @@ def test_tensors_and_mappings_go_into_compiled_calls():
         step(total, batch, scale=[Tensor(np.array(2))])
     assert total == 2 * sum(25 + 5 * start for start in range(4)) and counted.runs == 1
     assert "multiply" in step.explain(total, batch, scale=[Tensor(np.array(2))])
+
+
+def test_a_mapping_is_read_by_its_own_rules():
+    class Doubling(dict):
+        def __getitem__(self, key):
+            return 2 * super().__getitem__(key)
+
+    assert nv.compile(lambda batch: batch["x"])(Doubling(x=ROWS)).tolist() == (2 * ROWS).tolist()
 
 
 @pytest.mark.parametrize(

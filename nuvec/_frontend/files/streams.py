@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import shutil
 import tempfile
@@ -53,7 +54,16 @@ def copied_to(stream: Any) -> Iterator[Path]:
     with _temporary(stream, "wb") as path:
         yield path
         with path.open("rb") as copy:
-            shutil.copyfileobj(copy, stream)
+            if isinstance(stream, io.RawIOBase):  # its `write` may take only a part
+                buffered = io.BufferedWriter(stream)
+                try:
+                    shutil.copyfileobj(copy, buffered)
+                finally:
+                    buffered.detach()
+            else:
+                shutil.copyfileobj(copy, stream)
+        if hasattr(stream, "flush"):  # so that a full disk shows now, and the file can be read by its name
+            stream.flush()
 
 
 def suffix_for(path: Path) -> str:

@@ -60,3 +60,14 @@ def test_a_file_that_cannot_serve_is_named(tmp_path):
     for whole in (buffer.getvalue(), path.read_bytes()):
         with pytest.raises(nv.Error, match=r"the open file: .*(cut short|cannot be read)"):
             nv.load(io.BytesIO(whole[:-30]))
+
+
+def test_a_save_is_whole_when_it_returns(tmp_path):
+    class ShortWrites(io.FileIO):
+        def write(self, data):
+            return super().write(data[:50])
+
+    for opened in (ShortWrites, open):
+        with opened(path := tmp_path / "x.safetensors", "wb") as file:
+            nv.save(file, {"x": nv.arange(100)})
+            assert nv.load(path)["x"].tolist() == list(range(100)) and not file.closed
