@@ -60,7 +60,9 @@ def running_sums(q: Array, k: Array, v: Array, visible: Visible, dropout: float 
 
     def rows(_: Arrays, blocks: Arrays) -> Arrays:
         own = dict(zip(by_rows, blocks, strict=True))
-        return _sums_of_rows(k, v, visible._replace(mask=own.pop("mask", visible.mask)), dropout, **own)
+        top, total, sums = _sums_of_rows(k, v, visible._replace(mask=own.pop("mask", visible.mask)), dropout, **own)
+        # This stops a spoiled row's NaN cotangent, which a weight of 0 would pass on to the values that it masks.
+        return top, total, ops.where(ops.isnan(total), np.nan, sums) if dropout else sums
 
     if q.shape[-2] <= BLOCK or k.shape[-2] <= _UNROLLED_BLOCKS * BLOCK:
         return rows([], list(by_rows.values()))
@@ -78,11 +80,15 @@ def _sums_of_rows(
         scores = _masked(scores, places, columns, visible, *masks)
         top = ops.maximum(wrap(stop_gradient(scores._read())).max(-1, keepdims=True), carry[0] if carry else lowest)
         weights = _weights(scores - top)
-        kept = weights if seeds is None else ops.where(_is_kept(seeds, columns, dropout), weights, 0)
+        kept = weights
+        if seeds is not None:  # in a spoiled row, even the weights of masked keys are NaN
+            kept = ops.where(_is_kept(seeds, columns, dropout) & (scores != -np.inf), weights, 0)
         total, result = weights.sum(-1, keepdims=True) * (1 - dropout), kept @ values.astype(q.dtype)
         if not carry:
             return top, total, result
         shrink = _weights(carry[0] - top)
+        if seeds is not None:  # its NaN would reach the gradients of all earlier values
+            shrink = ops.where(ops.isnan(shrink), 0, shrink)
         return top, carry[1] * shrink + total, carry[2] * shrink + result
 
     lowest = float(np.finfo(q.dtype).min)  # not -inf, so that a row with no visible key gives zeros

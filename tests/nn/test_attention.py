@@ -243,6 +243,23 @@ def test_a_query_that_sees_nothing_may_hold_nan(dropout):
         np.testing.assert_array_equal(got, want)
 
 
+def test_with_dropout_a_spoiled_row_spares_the_keys_that_it_does_not_see():
+    @nv.compile
+    def both(q, k, v):
+        with nv.random.using(nv.random.key(0)):
+            result, pull_back = nv.vjp(partial(attention, causal=True, window=9, dropout=0.1), q, k, v)
+        return result, *pull_back(result)
+
+    shown, (q, k, v) = np.tri(140, dtype=bool) & ~np.tri(140, k=-9, dtype=bool), inputs(140, 140)
+    clean = both(q, k, v)
+    q[..., 10, 0], k[..., 130, 7] = np.nan, np.inf  # the rows that see that key start in an earlier block
+    rows = shown[:, 130] | (np.arange(140) == 10)
+    keys, found = shown[rows].any(0), both(q, k, v)
+    for got, want, is_spoiled in zip(found, clean, (rows, rows, keys, keys), strict=True):
+        np.testing.assert_array_equal(np.array(got)[..., ~is_spoiled, :], np.array(want)[..., ~is_spoiled, :])
+    assert np.isnan(np.array(found[0])[..., rows, :]).all() and np.isnan(np.array(found[3])[..., 2:11, :]).mean() > 0.9
+
+
 @pytest.mark.parametrize("is_additive", [False, True])
 def test_what_is_not_finite_reaches_only_the_rows_that_see_it(is_additive, monkeypatch):
     shown = np.tri(140, dtype=bool) & ~np.tri(140, k=-9, dtype=bool)
