@@ -20,7 +20,7 @@ from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import errors_of
 from nuvec._frontend.files.packing import static_values
-from nuvec._frontend.trees.flat import Flat, shown
+from nuvec._frontend.trees.flat import Flat, leaves_within, shown
 from nuvec._frontend.trees.foreign import as_tree
 from nuvec.nn.checks import positive_size
 
@@ -142,4 +142,8 @@ class _Prefetching(Iterator[Any]):
 
 
 def _fetched(items: Iterator[Any]) -> Any:
-    return as_tree(next(items, _END), "Prefetch", lambda x: x if x.dtype.kind in "OSU" else ops.array(x).eval())
+    """With copies of all arrays, since the source may write its next item into the same ones."""
+    item = as_tree(next(items, _END), "Prefetch")
+    if leaves_within(item, (Array,)):
+        item = tree.map(lambda x: x.copy() if isinstance(x, Array) else x, item)
+    return as_tree(item, "Prefetch", lambda x: x if x.dtype.kind in "OSU" else ops.array(x).eval())

@@ -82,6 +82,20 @@ def test_an_iterator_that_rewinds_gives_each_epoch_whole():
     assert next(iter(loader)) == 0 and list(loader) == list(loader) == [0, 1, 2, 3]
 
 
+def test_prefetch_keeps_each_item_as_it_was():
+    other = threading.Event()
+
+    def items():
+        own, host = nv.zeros(1), np.zeros(1)
+        for number in range(2):
+            own[0] = host[0] = number
+            yield {"own": own, "host": host, "names": np.array(["a"]), "other": other}
+
+    first, second = Prefetch(items())
+    assert [item[name].item() for item in (first, second) for name in ("own", "host")] == [0, 0, 1, 1]
+    assert first["names"] == ["a"] and first["other"] is other
+
+
 def test_a_loop_that_is_left_ends_its_thread():
     before = set(threading.enumerate())
     for _ in Prefetch(iter(int, 1)):
