@@ -68,6 +68,7 @@ class EMA(Generic[T]):
                 raise TreeError("EMA.update", f"{shown(path)} has shape {new.shape}, but its average {average.shape}")
             if is_weight:
                 moved = flushed(average + ops.asarray(share, new.dtype, device=new.device) * (new - average))
-                new = ops.where((self.step == 0).to_device(new.device), new, moved)
+                is_copied = (self.step == 0).to_device(new.device) | (new == average)  # inf - inf would be NaN
+                new = ops.where(is_copied, new, moved)
             values.append(new._read())
         write_all([*own.leaves, self.step], [*values, (self.step + 1)._read()])

@@ -36,3 +36,9 @@ def test_a_decay_that_follows_the_step_gives_the_plain_mean():
         with pytest.raises(nv.Error, match=message):
             ema.update(other)
     assert ema.step == 3
+
+
+def test_an_infinity_that_stays_is_its_own_average():
+    ema = optim.EMA(mask := nv.array([-np.inf, 0.0]))
+    ema.update(mask), ema.update(mask)
+    assert_same(ema.model, mask)
