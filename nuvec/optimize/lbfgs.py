@@ -8,7 +8,9 @@ from typing import NamedTuple, TypeAlias
 
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array
+from nuvec._frontend.transforms.branches import cond
 from nuvec._frontend.transforms.derivatives import value_and_grad
+from nuvec._frontend.transforms.loops import while_loop
 from nuvec.optimize.iteration import (
     FLAT,
     NOT_FINITE,
@@ -16,6 +18,7 @@ from nuvec.optimize.iteration import (
     RUNNING,
     SOLVED,
     STALLED,
+    UNBOUNDED,
     Function,
     Options,
     Outcome,
@@ -29,12 +32,15 @@ from nuvec.optimize.iteration import (
     repeated,
     scalar,
     scattered,
+    seldom,
     tolerance,
     typical_size,
 )
 
 _DECREASE, _CURVATURE = 1e-4, 0.9  # Wolfe's constants
 _MOST_TRIES, _MOST_ROUNDS = 50, 8
+_LARGE_GAIN = 1e-3  # of one step, as a share of the decrease so far
+_SUSPECT_GROWTH = 4
 
 
 class _Point(NamedTuple):
@@ -109,6 +115,7 @@ class _Memory(NamedTuple):
 class _Descent(NamedTuple):
     point: _Point
     memory: _Memory
+    after_gain: Array  # where the last step with a large gain ended
     steps: Array
     status: Array
 
@@ -117,10 +124,36 @@ class _Round(NamedTuple):
     best: _Point
     start: Array
     diagonal: Array
+    after_gain: Array
     first_value: Array
     rounds: Array
     steps: Array
     status: Array
+
+
+def _has_run_away(end: _Round, drift: Array, descend: Callable[..., _Point], options: Options) -> Array:
+    """Whether `drift` led along a valley that falls for ever, until rounding hid the fall.
+
+    Then descents from further out stay there and end no higher, which they do not at a minimum. One from further in
+    comes out again or ends higher, which it does not in a level valley.
+    """
+    best, drift = end.best, seldom(drift, "a minimum's safeguards")
+    steps_used = ops.maximum(options.max_steps - 2 * end.steps - 100, 0)  # so each costs about as much as the search
+
+    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        number = state[0]
+        move = ops.where(number == 0, drift, ops.where(number == 1, -drift, 3 * drift))
+        found = descend(best.x + move, steps_used)
+        unit = move / ops.max(abs(move))
+        has_stayed = dot(found.x - best.x, unit) > dot(move, unit) * ops.where(number == 1, 0.5, 0.6)
+        # It ends a little above the valley's floor, by rounding of x and by what its slopes still promise.
+        above = ops.square(4 * epsilon(move) * found.x) / end.diagonal + 4 * end.diagonal * ops.square(found.gradient)
+        is_no_worse = has_stayed & (found.value <= best.value + best.noise() + ops.sum(above))
+        return number + 1, is_no_worse ^ (number == 1)
+
+    start = scalar(0, drift), scalar(True, drift)
+    all_agree: Array = while_loop(lambda state: state[1] & (state[0] < 3), attempt, start)[1]
+    return all_agree
 
 
 def lbfgs(f: Function, x0: Array, options: Options) -> Outcome:
@@ -133,7 +166,7 @@ def lbfgs(f: Function, x0: Array, options: Options) -> Outcome:
     def evaluate(x: Array) -> _Point:
         return _Point(x, *value_and_grad(f)(x))
 
-    def descend(start: _Point, diagonal: Array, first_value: Array, steps: Array) -> _Descent:
+    def descend(start: _Point, diagonal: Array, after_gain: Array, first_value: Array, steps: Array) -> _Descent:
         def iterate(now: _Descent) -> _Descent:
             old, direction = now.point, -now.memory.times(now.point.gradient)
             search = _line_search(evaluate, old, direction)
@@ -143,17 +176,18 @@ def lbfgs(f: Function, x0: Array, options: Options) -> Outcome:
             is_found = search.status == SOLVED
             status = first_status((is_close | ~is_found, STALLED), (now.steps + 1 >= options.max_steps, OUT_OF_STEPS))
             memory = now.memory.updated(now.steps % options.memory, new.x - old.x, new.gradient - old.gradient)
-            return _Descent(new, memory, now.steps + is_found, status)
+            has_gained = old.value - new.value > _LARGE_GAIN * (first_value - new.value)
+            return _Descent(new, memory, ops.where(has_gained, new.x, now.after_gain), now.steps + is_found, status)
 
         rows = ops.zeros_like(x0, shape=(options.memory, len(x0)))
         memory = _Memory(diagonal, rows, rows, ops.zeros_like(x0, shape=(options.memory,) * 2))
-        return repeated(iterate, _Descent(start, memory, steps, scalar(RUNNING, x0)))
+        return repeated(iterate, _Descent(start, memory, after_gain, steps, scalar(RUNNING, x0)))
 
     def play(now: _Round) -> _Round:
         start, is_first = evaluate(now.start), now.rounds == 0
         first_value = ops.where(is_first, start.value, now.first_value)
         guess = ops.max(ops.maximum(abs(x0), typical)) / ops.max(abs(start.gradient)) / 10
-        end = descend(start, ops.where(is_first, guess, now.diagonal), first_value, now.steps)
+        end = descend(start, ops.where(is_first, guess, now.diagonal), now.after_gain, first_value, now.steps)
         is_lower = end.point.value < now.best.value - now.best.noise()
         best = chosen(is_first | is_lower, end.point, now.best)
         probes = probe_gradient(lambda x: evaluate(x).gradient, best.x, best.gradient, typical, options)
@@ -170,8 +204,20 @@ def lbfgs(f: Function, x0: Array, options: Options) -> Outcome:
         measured = ops.where(measured < math.inf, measured, ops.min(measured))
         nudge = 100 * options.rtol * ops.maximum(abs(best.x), typical) * scattered(x0, now.rounds)
         nudge = ops.where(ops.any(downhill != 0), downhill, nudge)
-        return _Round(best, best.x + nudge, measured, first_value, now.rounds + 1, end.steps, status)
+        return _Round(best, best.x + nudge, measured, end.after_gain, first_value, now.rounds + 1, end.steps, status)
 
     zero, count = scalar(0.0, x0), scalar(0, x0)
-    end = repeated(play, _Round(_Point(x0, zero, zeros), x0, zeros, zero, count, count, scalar(RUNNING, x0)))
-    return Outcome(end.best.x, end.steps, end.status)
+    end = repeated(play, _Round(_Point(x0, zero, zeros), x0, zeros, x0, zero, count, count, scalar(RUNNING, x0)))
+
+    def descend_again(x: Array, steps: Array) -> _Point:
+        return descend(evaluate(x), end.diagonal, x, end.first_value, steps).point
+
+    # Only unknowns that have grown much, and mostly for little gain, are worth more descents.
+    x, drift = end.best.x, end.best.x - end.after_gain
+    is_suspect = (abs(x) > _SUSPECT_GROWTH * ops.maximum(abs(x0), 1)) & (abs(drift) > abs(x) / 2)
+    is_unbounded = cond(
+        (end.status == SOLVED) & ops.any(is_suspect),
+        lambda: _has_run_away(end, ops.where(is_suspect, drift, 0), descend_again, options),
+        lambda: scalar(False, x0),
+    )
+    return Outcome(x, end.steps, ops.where(is_unbounded, UNBOUNDED, end.status))

@@ -190,6 +190,21 @@ def test_minima_are_found_in_any_units_and_no_saddles(dtype):
 
 
 @long
+def test_a_valley_that_falls_for_ever_has_no_minimum_unlike_one_that_rises_again_or_is_level():
+    def lowest(ridge, across):
+        def f(p):
+            return across * (p[0] - p[1]) ** 2 + nv.exp(-p.sum()) + ridge * p.sum()
+
+        return minimize(f, np.array([1.0, 0.5]))
+
+    found = nv.compile(lambda *settings: lowest(*settings).x.sum())
+    for across in (0.0, 1.0):
+        assert np.isclose(found(np.array(1e-12), np.array(across)), np.log(1e12))
+    with pytest.raises(nv.Error, match="run away towards infinity"):
+        found(np.array(0.0), np.array(1.0)).item()
+
+
+@long
 def test_neither_an_inflection_nor_a_point_on_a_falling_kink_is_a_minimum():
     assert not minimize(lambda x: x**3, ONE, throw=False).success
     assert not minimize(
