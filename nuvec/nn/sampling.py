@@ -22,9 +22,8 @@ from nuvec._frontend.arrays.operands import as_float
 from nuvec._frontend.ops.promotion import real_only
 from nuvec._frontend.ops.sliding import require_images
 from nuvec.nn.checks import layer_input, widened
-from nuvec.nn.upsample import CUBIC_SLOPE, FILTERS, cubic_far, cubic_near
+from nuvec.nn.upsample import CUBIC_SLOPE, FEW_CHANNELS, FILTERS, cubic_far, cubic_near
 
-_FEW_CHANNELS = 4  # these are read one at a time, so that vectors run across places
 _BEYOND = 3  # pixels past the border, from where no filter reaches the image
 
 
@@ -123,6 +122,6 @@ def grid_sample(
     examples = ops.arange(images.shape[0], device=images.device).reshape(-1, *[1] * rank)
     corners = [_corner(examples, taps, images.shape[1:-1]) for taps in product(*by_axis)]
     rows = images.reshape(prod(images.shape[:-1]), images.shape[-1])
-    if is_at_most(rows.shape[-1], _FEW_CHANNELS) and rows.shape[-1]:
+    if is_at_most(rows.shape[-1], FEW_CHANNELS) and rows.shape[-1]:
         return ops.stack([_blended(plane, corners) for plane in ops.unstack(rows, axis=1)], -1).astype(node.dtype)
     return _blended(rows, corners).astype(node.dtype)

@@ -13,7 +13,7 @@ import numpy as np
 from nuvec._core.base.dtypes import NumpyArray, float64, int64, real_dtype
 from nuvec._core.base.errors import InvalidValueError
 from nuvec._core.base.layout import Shape
-from nuvec._core.base.sizes import is_symbolic, plain
+from nuvec._core.base.sizes import is_at_most, is_symbolic, plain
 from nuvec._core.graph.node import Node
 from nuvec._core.primitives import elementwise as ew
 from nuvec._core.primitives.indexing import gather
@@ -36,6 +36,7 @@ Taps: TypeAlias = tuple[Any, Any]  # NumPy's arrays or ours
 FILTERS = {name: name for name in ("nearest", "nearest-exact", "linear", "cubic", "area")}
 FILTERS |= {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
 CUBIC_SLOPE = -0.75
+FEW_CHANNELS = 4  # these are gathered one at a time, so that vectors run across pixels
 _RADII = {"linear": 1, "cubic": 2}
 _MOST_GATHERED = 32
 _LARGEST_DENOMINATOR = 10**6
@@ -112,12 +113,14 @@ class Upsample(Module):
             for axis in range(len(scales), 0, -1):
                 x = ops.repeat(x, int(scales[axis - 1]), axis)
             return x
-        lines = [ops.arange(x.shape[0], device=x.device)]
+        lines, channels = [ops.arange(x.shape[0], device=x.device)], x.shape[-1]
         for pixels, size, scale in zip(places, sizes, scales, strict=True):
             lines.append(ops.asarray(np.arange(size) // int(scale) if pixels is None else pixels, device=x.device))
-        return wrap(
-            gather(x._read(), [index._read() for index in ops.meshgrid(*lines, indexing="ij")], range(x.ndim - 1))
-        )
+        if is_at_most(channels, FEW_CHANNELS):
+            lines[-1] = (lines[-1][:, None] * channels + ops.arange(channels, device=x.device)).ravel()
+            x = ops.flatten(x, -2, -1)
+        indices = [index._read() for index in ops.meshgrid(*lines, indexing="ij")]
+        return wrap(gather(x._read(), indices, range(len(lines)))).reshape(x.shape[0], *sizes, channels)
 
     def _nearest_pixels(self, extent: int, size: int, scale: float) -> NumpyArray | None:
         """The old pixel of each new one. None if each is just repeated."""
