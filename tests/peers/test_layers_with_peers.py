@@ -74,7 +74,7 @@ def torch_history(call, arrays, trained, inputs):
         found = torch.autograd.grad(loss_of(result), [*given, *params.values()])
         grads = dict(zip(params, found[len(given) :], strict=True))
         arrays |= {name: (arrays[name] - RATE * grad).detach() for name, grad in grads.items()}
-        yield joined(result.detach()), found[: len(given)], grads, arrays
+        yield joined(result), found[: len(given)], grads, arrays
 
 
 def assert_agree(own, peer):
@@ -206,6 +206,25 @@ class Lookup(nn.Module):
 
 
 @nv.define
+class Rows(nn.Module):
+    table: nn.Embedding
+
+    def __call__(self, x):
+        return self.table(np.array([1, 0, 3, 3, 1])) * x
+
+
+def cell(name, weights, *state_shapes):
+    """PyTorch's cell, given its states as we take them."""
+
+    def call(w, x, *states):
+        own = {key.removesuffix("_l0"): value for key, value in weights(w).items()}
+        state = states if len(states) > 1 else (*states, None)[0]
+        return torch.func.functional_call(getattr(torch.nn, name)(6, 3), own, (x, state))
+
+    return Torch(name, lambda: getattr(nn, name)(6, 3), call, (ROWS, *state_shapes))
+
+
+@nv.define
 class Hidden(nn.Module):
     lstm: nn.LSTM
 
@@ -240,6 +259,16 @@ LIKE_TORCH = [
         lambda: Lookup(nn.Embedding(4, 6)),
         lambda w, x: F.linear(F.embedding(torch.tensor([1, 0, 1, 3, 1]), w["table.weight"]) + x, w["table.weight"]),
     ),
+    Torch(
+        "Embedding.padding_idx",
+        lambda: Rows(nn.Embedding(4, 6, padding_idx=-1)),
+        lambda w, x: F.embedding(torch.tensor([1, 0, 3, 3, 1]), w["table.weight"], padding_idx=-1) * x,
+    ),
+    Torch("Flatten", nn.Flatten, lambda w, x: torch.nn.Flatten()(x), (IMAGES,)),
+    Torch("Flatten.axes", lambda: nn.Flatten(0, -2), lambda w, x: torch.nn.Flatten(0, -2)(x), (IMAGES,)),
+    cell("RNNCell", lambda w: gates(w["Wxh"], w["Whh"], w["bias"], torch.zeros(3))),
+    cell("GRUCell", lambda w: gates(w["Wx"], w["Wh"], w["b"], F.pad(w["bhn"], (6, 0))), (5, 3)),
+    cell("LSTMCell", lambda w: gates(w["Wx"], w["Wh"], w["bias"], torch.zeros(12)), (5, 3), (5, 3)),
     Torch(
         "Bilinear",
         lambda: nn.Bilinear(6, 4, 3),
@@ -315,6 +344,21 @@ def test_dropout_keeps_the_share_the_scale_and_the_groups_that_torch_does(name, 
     assert set(got.flat) == set(want.flat) and got.mean() == pytest.approx(want.mean(), abs=0.25)
     for axis in range(x.ndim):
         assert np.ptp(got, axis).any() == np.ptp(want, axis).any()
+
+
+def test_the_padding_row_starts_as_torchs_does():
+    own, peer = (library.Embedding(4, 6, padding_idx=-2) for library in (nn, torch.nn))
+    assert own.padding_idx == peer.padding_idx and (own.weight == 0).tolist() == (peer.weight == 0).tolist()
+
+
+@pytest.mark.parametrize(("p", "training"), [(0.75, True), (0.75, False), (0.0, True), (1.0, True)])
+def test_dropout_as_a_function_agrees_with_torch(p, training):
+    x, given = nv.ones(4000), torch.ones(4000, requires_grad=True)
+    nv.random.seed(0), torch.manual_seed(0)
+    got, pull_back = nv.vjp(lambda x: nn.dropout(x, p, training), x)
+    (want := F.dropout(given, p, training)).sum().backward()
+    assert set(got.tolist()) == set(want.tolist()) and got.mean().item() == pytest.approx(want.mean().item(), abs=0.15)
+    assert pull_back(x)[0].tolist() == got.tolist() and given.grad.tolist() == want.tolist()
 
 
 @pytest.mark.parametrize(
