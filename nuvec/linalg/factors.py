@@ -117,7 +117,7 @@ def _qr_jvp(use: Use, da: Array) -> Sequence[Array]:
     q, r = use.outs[0][..., :rank], use.outs[1][..., :rank, :]
     divided = right_solution(r[..., :rank], da[..., :rank], use.name)
     within = adjoint(q) @ divided
-    turn = (ops.tril(within) + ops.tril(within, -1)) / 2
+    turn = _halved_diagonal(within)
     turn = turn - adjoint(turn)
     dr = ops.triu(adjoint(q) @ da - turn @ r)
     dr = ops.concat([dr, ops.zeros_like(use.outs[1][..., rank:, :])], -2)

@@ -18,9 +18,8 @@ from nuvec._frontend.transforms.loops import scan
 from nuvec.nn.checks import checked_lengths, widened
 from nuvec.nn.losses.terms import reduced
 
-_Paths = tuple[
-    Array, Array
-]  # log-probabilities of being in the blank before each label or after all, and in each label
+# The log-probabilities of being in the blank before each label or after all, and in each label.
+_Paths = tuple[Array, Array]
 
 
 def _either(a: Array, b: Array) -> Array:
