@@ -44,7 +44,7 @@ def _fma_kernel():
 def flops_per_second():
     table, tasks = Table(), 16 * nv.get_num_threads()
     table.call(Call(routine(_fma_kernel), [], tasks, 1e6, target().vector_bytes))
-    run = table.bind(table.scratch_bytes, 0, np.zeros(8, np.uint8), [])
+    run = table.bind(table.scratch_bytes, 0, np.zeros(8, np.uint8))
     return tasks * _STEPS * _CHAINS * (target().vector_bytes // 2) / _best_seconds(run)
 
 

@@ -12,7 +12,6 @@ from nuvec._core.base.dlpack import resolved
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.forks import fork
 from nuvec._core.base.lazy import imported
-from nuvec._core.control.foreign import UserKernel
 from nuvec._core.graph.node import Node, Type
 from nuvec._core.graph.tape import Equation, Tape
 
@@ -90,23 +89,7 @@ def count_gpus() -> int:
     return int(imported("nuvec._backends.cuda.backend").count_devices())
 
 
-def check_njit_kernel(kernel: UserKernel, inputs: Sequence[Type], outputs: Sequence[Type]) -> None:
-    """Compiles a user's `@njit` function that fills its outputs, and raises if Numba cannot."""
-    with fork.lock:  # it imports Numba, and compiles
-        from nuvec._backends.cpu.kernels.user_signatures import Form, specialized
-
-        specialized(kernel, *([Form(x.dtype, len(x.shape)) for x in types] for types in (inputs, outputs)))
-
-
 def numba_function(*args: Any) -> Any:
     """See `for_numba`."""
     with fork.lock:
         return imported("nuvec._backends.cpu.for_numba").numba_function(*args)
-
-
-def njit_kernel_results(kernel: UserKernel, inputs: Sequence[Type]) -> tuple[Sequence[Any], bool]:
-    """The `dtype` and `rank` of each value that a user's `@njit` function returns, and whether they are in a tuple."""
-    with fork.lock:
-        from nuvec._backends.cpu.kernels.user_signatures import Form, returned_forms
-
-        return returned_forms(kernel, [Form(x.dtype, len(x.shape)) for x in inputs])

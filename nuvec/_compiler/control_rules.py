@@ -17,9 +17,10 @@ from nuvec._core.base.layout import Layout
 from nuvec._core.base.sizes import is_at_most
 from nuvec._core.control.branch import BRANCH
 from nuvec._core.control.checkpoint import BARRIER
-from nuvec._core.control.foreign import CALLBACK, USER_KERNEL
+from nuvec._core.control.foreign import CALLBACK
 from nuvec._core.control.lists import split
 from nuvec._core.control.loop import LOOP, Loop
+from nuvec._core.control.user_kernel import USER_KERNEL
 from nuvec._core.graph.node import Type
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.tape import Equation

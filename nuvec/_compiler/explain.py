@@ -22,6 +22,7 @@ from nuvec._core.base.errors import shown_line
 from nuvec._core.base.sizes import Guard, Symbols, estimate, formula
 from nuvec._core.base.templates import guard_source
 from nuvec._core.control.loop import sub_tapes
+from nuvec._core.control.user_kernel import Derivative
 from nuvec._core.graph.tape import Equation, Tape
 from nuvec._core.primitives.sources import CONSTANT
 
@@ -76,6 +77,8 @@ def _arguments(equation: Equation) -> list[str]:
 def _step_lines(steps: Sequence[Step], indent: str) -> Iterator[str]:
     for step in steps:
         yield indent + describe_step(step)
+        if isinstance(step, Foreign) and isinstance(step.kernel, Derivative):
+            yield from (f"{indent}    {line}" for line in step.kernel.code.lines())
         for number, body in enumerate(bodies(step)):
             if number:
                 yield indent + "else"

@@ -33,7 +33,7 @@ import attrs
 from nuvec._core.base.dtypes import DType
 from nuvec._core.base.errors import Failure
 from nuvec._core.base.layout import Layout, Shape
-from nuvec._core.control.foreign import UserKernel
+from nuvec._core.control.user_kernel import Derivative, UserKernel
 from nuvec._core.graph.node import Type
 from nuvec._core.graph.primitive import Primitive
 from nuvec._core.graph.tape import Tape
@@ -217,7 +217,7 @@ class Callback(NamedTuple):
 class Foreign(NamedTuple):
     """A user's kernel."""
 
-    kernel: UserKernel
+    kernel: UserKernel | Derivative
     inputs: Sequence[View]  # dense
     outputs: Sequence[View]
     lines: Lines = ()

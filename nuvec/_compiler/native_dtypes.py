@@ -18,8 +18,9 @@ from nuvec._compiler.simplify import simplify
 from nuvec._core.base.dtypes import DType, NumpyArray, accumulator, is_complex, is_half, is_native, real_dtype, uint16
 from nuvec._core.base.errors import InvalidTypeError
 from nuvec._core.base.layout import Layout
-from nuvec._core.control.foreign import CALLBACK, USER_KERNEL
+from nuvec._core.control.foreign import CALLBACK
 from nuvec._core.control.loop import Loop, build_loop, loop_of, sub_tapes, trip_count
+from nuvec._core.control.user_kernel import USER_KERNEL
 from nuvec._core.graph.node import Node, Type, apply, connect, outputs
 from nuvec._core.graph.primitive import Nodes, Primitive
 from nuvec._core.graph.tape import Equation, Tape, keep_effect, trace

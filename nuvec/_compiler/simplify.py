@@ -11,9 +11,9 @@ from nuvec._core.base.context import context
 from nuvec._core.base.dtypes import is_inexact
 from nuvec._core.base.sizes import estimate
 from nuvec._core.control.branch import BRANCH, bind_branch
-from nuvec._core.control.foreign import USER_KERNEL
 from nuvec._core.control.lists import pick, split, spread
 from nuvec._core.control.loop import LOOP, Loop, bind_loop, captured_first, has_effects
+from nuvec._core.control.user_kernel import USER_KERNEL
 from nuvec._core.graph.node import Node, outputs, placeholder
 from nuvec._core.graph.primitive import Flags, Nodes, Partials, Primitive
 from nuvec._core.graph.scope import Scope

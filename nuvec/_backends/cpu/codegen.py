@@ -49,7 +49,7 @@ def _machine() -> Any:
     )
 
 
-def compile_object(source: str) -> bytes:
+def compile_object(source: str, is_scalar: bool = False) -> bytes:
     """Object code that exports `kernel`, in Numba's calling convention, and the module's own functions."""
     # A context of its own, since the global one keeps every constant and type that it has seen.
     with llvm.create_context() as context, llvm.parse_bitcode(_shell(), context) as module:
@@ -58,14 +58,15 @@ def compile_object(source: str) -> bytes:
             module.link_in(body)
         module.get_function("body").linkage = "internal"
         module.verify()
-        _optimise(module)
+        _optimise(module, is_scalar)
         return bytes(_machine().emit_object(module))
 
 
-def _optimise(module: Any) -> None:
-    # The loops are already vectorised and unrolled as they should be.
-    options = llvm.create_pipeline_tuning_options(speed_level=1)
-    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+def _optimise(module: Any, is_scalar: bool = False) -> None:
+    # Our own loops are already vectorised and unrolled as they should be.
+    options = llvm.create_pipeline_tuning_options(speed_level=3 if is_scalar else 1)
+    options.loop_unrolling = options.loop_vectorization = is_scalar
+    options.slp_vectorization = False
     builder = llvm.create_pass_builder(_machine(), options)
     passes = builder.getModulePassManager()
     passes.run(module, builder)

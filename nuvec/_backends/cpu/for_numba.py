@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 
 from nuvec._backends.cpu.program import standalone
 from nuvec._backends.cpu.runtime.binding import driver
-from nuvec._compiler.language import Callback, Foreign, Plan, all_steps
+from nuvec._compiler.language import Callback, Plan, all_steps
 from nuvec._compiler.planner import make_plan
 from nuvec._core.base.cpython import keep_forever, python_address
 from nuvec._core.base.dtypes import NumpyArray, is_integer
@@ -161,8 +161,8 @@ def numba_function(
 ) -> Any:
     """The tape takes the `fixed` values, and then the leaves of the parameters, which have these `labels`."""
     plan = make_plan(tape, defers=False)
-    if any(isinstance(step, Callback | Foreign) for step in all_steps(plan.steps)):
-        problem = "the function holds a callback, a collective or an nv.kernel, which need Python"
+    if any(isinstance(step, Callback) for step in all_steps(plan.steps)):
+        problem = "the function holds a callback or a collective, which needs Python"
         raise InvalidValueError("njit", f"{problem}; call that from your own @njit code instead")
     words, own_failures, native = standalone(plan)
     table, addresses = words.ctypes.data, np.array([x.ctypes.data for x in fixed], np.int64)

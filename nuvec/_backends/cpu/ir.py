@@ -252,9 +252,10 @@ class Function:
         limit = self.integer(count).min(lanes).convert("trunc", "i32")
         return self.constants(range(lanes), "i32") < limit
 
-    def stack(self, llvm_type: str) -> Value:
+    def stack(self, llvm_type: str, *, cleared: bool = False) -> Value:
+        """Memory for the whole call. If `cleared`, it is zeros when the call starts."""
         name = "%" + self._fresh()
-        self._cells.append(f"{name} = alloca {llvm_type}")
+        self._cells += [f"{name} = alloca {llvm_type}", *[f"store {llvm_type} zeroinitializer, ptr {name}"] * cleared]
         return Value(self, "ptr", 0, name)
 
     def variable(self, initial: Operand) -> Variable:
@@ -276,6 +277,17 @@ class Function:
 
     def ret(self, value: Value | None = None) -> None:
         self.emit(f"ret {'void' if value is None else value}\n{self._fresh()}:")
+
+    def jump(self, label: str) -> None:
+        self.emit(f"br label %{label}\n{self._fresh()}:")
+
+    def branch(self, condition: Value, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
+        first, second, after = self._fresh(), self._fresh(), self._fresh()
+        self.emit(f"br {condition}, label %{first}, label %{second}\n{first}:")
+        if_true()
+        self.emit(f"br label %{after}\n{second}:")
+        if_false()
+        self.emit(f"br label %{after}\n{after}:")
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
@@ -313,6 +325,8 @@ class Module:
         self.functions: dict[str, Function] = {}
         self.declared: dict[str, str] = {}
         self.callees: dict[str, Any] = {}  # the routines behind declared names, which are compiled on their own
+        self.metadata: list[str] = []
+        self.is_scalar = False  # its loops are left for LLVM to vectorise
 
     def function(self, name: str, params: Sequence[str], result: str = "void", attributes: str = "") -> Function:
         self.functions[name] = Function(self, name, params, result, attributes)
@@ -323,4 +337,4 @@ class Module:
 
     def __str__(self) -> str:
         imports = [text for name, text in self.declared.items() if name not in self.functions]
-        return "\n".join([*imports, *self.definitions()])
+        return "\n".join([*imports, *self.definitions(), *self.metadata])

@@ -60,10 +60,10 @@ def routine(generate: Callable[..., Module], *spec: Hashable, name: str = "kerne
 
 def link(module: Module, exports: Sequence[str], imports: Mapping[str, int]) -> Any:
     """Load a module. The result maps exported names to addresses."""
-    return uninterrupted(_link, str(module), exports, imports)
+    return uninterrupted(_link, str(module), module.is_scalar, exports, imports)
 
 
-def _link(source: str, exports: Sequence[str], imports: Mapping[str, int]) -> _Library:
+def _link(source: str, is_scalar: bool, exports: Sequence[str], imports: Mapping[str, int]) -> _Library:
     with fork.lock, _compiling:
         while _dead:
             tracker, engine = _loaded.pop(_dead.pop())
@@ -72,7 +72,7 @@ def _link(source: str, exports: Sequence[str], imports: Mapping[str, int]) -> _L
             mmap.mmap(-1, _LLVM_BYTES).close()  # LLVM ends the process if it is refused memory
         except OSError:
             raise OutOfMemoryError("compile", "too little memory is left to compile a kernel; free some") from None
-        code = cached_code([source, *toolchain()], lambda: compile_object(source))
+        code = cached_code([source, str(is_scalar), *toolchain()], lambda: compile_object(source, is_scalar))
         builder = llvm.JITLibraryBuilder().add_object_img(code)
         builder.add_current_process()
         for name, address in imports.items():

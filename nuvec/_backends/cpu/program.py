@@ -144,9 +144,7 @@ def standalone(plan: Plan) -> tuple[NumpyArray, Sequence[Failure], Native]:
 
 
 def _bind(plan: Plan, table: Table, arena_bytes: int, replanned: _Replanned | None) -> Native:
-    return table.bind(
-        arena_bytes, plan.arena_bytes, np.frombuffer(plan.constants, uint8).copy(), plan.failures, replanned
-    )
+    return table.bind(arena_bytes, plan.arena_bytes, np.frombuffer(plan.constants, uint8).copy(), replanned)
 
 
 class _Replanned:
@@ -203,6 +201,7 @@ class _Assembler(Record):
             table: Table = imported("nuvec._backends.cpu.checked.table").CheckedTable(*arrays, self.plan)
         else:
             table = Table(*arrays)
+        table.add_failures(self.plan.failures)
         self._add(table, self.plan.steps)
         return table
 

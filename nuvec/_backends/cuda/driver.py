@@ -18,7 +18,7 @@ from nuvec._backends.cuda.kernels.builder import Source
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.errors import DeviceError
 from nuvec._core.base.layout import round_up
-from nuvec._core.control.foreign import UserKernel
+from nuvec._core.control.user_kernel import UserKernel
 from nuvec._core.graph.node import Type
 
 if TYPE_CHECKING:

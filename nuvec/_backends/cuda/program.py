@@ -26,7 +26,7 @@ from nuvec._core.base.cpython import attribute_references
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.errors import Error, InvalidValueError
 from nuvec._core.base.layout import ceil_div
-from nuvec._core.control.foreign import UserKernel
+from nuvec._core.control.user_kernel import UserKernel
 from nuvec._core.graph.node import Type
 
 if TYPE_CHECKING:
@@ -185,12 +185,12 @@ class _Execution:
                 case Callback():
                     self.raise_failure()
                     self._call_back(stage)
-                case Foreign():
+                case Foreign(UserKernel() as user_kernel):
                     self.raise_failure()
                     inputs = [
                         self._dense(view) if view.layout.shape else self._download(view)[()] for view in stage.inputs
                     ]
-                    _launch_user_kernel(stage.kernel, inputs, list(map(self._dense, stage.outputs)), self._queue)
+                    _launch_user_kernel(user_kernel, inputs, list(map(self._dense, stage.outputs)), self._queue)
 
     def raise_failure(self) -> None:
         if failures := self._program.plan.failures:

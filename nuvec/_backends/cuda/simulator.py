@@ -20,7 +20,7 @@ from nuvec._backends.cuda.toolchain import numba_cuda
 from nuvec._core.base.dtypes import NumpyArray
 from nuvec._core.base.errors import DeviceError
 from nuvec._core.base.interrupts import uninterrupted
-from nuvec._core.control.foreign import UserKernel
+from nuvec._core.control.user_kernel import UserKernel
 
 _ALIGNMENT = 256
 _CAPACITY = 1 << 32

@@ -1,4 +1,4 @@
-"""Code that nuvec did not generate: Python callbacks, users' own kernels, and messages between ranks."""
+"""Code that nuvec did not generate: Python callbacks, and messages between ranks."""
 
 from __future__ import annotations
 
@@ -9,23 +9,9 @@ import attrs
 
 from nuvec._core.base.errors import TraceError
 from nuvec._core.control.loop import map_examples
-from nuvec._core.graph.node import Type, apply_multi, outputs
+from nuvec._core.graph.node import apply_multi, outputs
 from nuvec._core.graph.primitive import Applied, Batched, MultiBatch, Primitive
 from nuvec._core.walks.batching import made_mapped
-
-
-@attrs.frozen(eq=False)
-class UserKernel:
-    """A Numba function. It fills output arrays that follow its inputs or, if it `returns`, gives them back.
-
-    Inputs of shape () reach it as scalars, and outputs start as zeros. For a `@cuda.jit` function, `grid` maps the
-    output types to (blocks, threads); None stands for one thread per element of the first output.
-    """
-
-    name: str
-    function: Any
-    returns: bool
-    grid: Callable[[Sequence[Type]], tuple[Any, Any]] | None = None
 
 
 @attrs.frozen(eq=False)
@@ -52,11 +38,6 @@ def _batch_host(op: Batched) -> MultiBatch:
     return MultiBatch(node, outputs(node), [True] * len(op.types))
 
 
-def _no_rule(op: Applied, *partials: Any) -> Any:
-    name = op.params[0].name
-    raise TraceError(name, f"this kernel has no derivative; give it one with @{name}.vjp or @{name}.jvp")
-
-
 def _batch_exchange(op: Batched) -> MultiBatch:
     mapped = list(op.mapped[: len(op.types)])
     types = [t.stacked(op.size) if flag else t for t, flag in zip(op.types, mapped, strict=True)]
@@ -78,15 +59,6 @@ PURE_CALLBACK: Primitive = Primitive(
     batch=_batch_host,
     costly=True,
     unsaved_as="a callback",
-)
-# params: (a UserKernel,).
-USER_KERNEL: Primitive = Primitive(
-    "kernel",
-    multi=True,
-    jvp=_no_rule,
-    vjp=_no_rule,
-    batch=lambda op: map_examples(USER_KERNEL, op),
-    unsaved_as="a kernel",
 )
 # params: (a `distributed.exchange.Exchange`,). The input of a `recv`, if any, only tells `vmap` whether it is mapped.
 EXCHANGE: Primitive = Primitive(

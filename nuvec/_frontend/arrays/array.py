@@ -222,6 +222,13 @@ class Array(Methods):
     def __contains__(self, value: ArrayLike) -> bool:
         return bool(OPS["any"](self == value))
 
+    @property
+    def _numba_type_(self) -> None:
+        """Numba asks as an `@njit` function is called. With no type, the call goes on to `njit_calls`."""
+        if "numba" in sys.modules:
+            imported("nuvec._frontend.transforms.njit_calls").intercept_numba()
+        raise AttributeError("_numba_type_")
+
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         if api_version is not None and api_version not in API_VERSIONS:
             raise InvalidValueError("__array_namespace__", f"api_version {api_version!r} is not one of {API_VERSIONS}")

@@ -62,6 +62,20 @@ def _chain(fields: Any) -> Iterator[Link]:
         fields = step.above
 
 
+def may_share_memory(x: Array, y: Array) -> bool:
+    """Whether they could in NumPy: one is a view of the other, or both are of a third, unless of different parts."""
+    first, second = ([*_chain(getattr(own, "_base", None))] for own in (x, y))
+    if first and second and first[0].base is second[0].base and (base := first[0].base()) is not None:
+        steps = first[0], second[0]
+        indices = [step.arguments if type(step.arguments) is tuple else (step.arguments,) for step in steps]
+        is_plain = all(type(part) in (int, slice) for index in indices for part in index)
+        if is_plain and all(step.rule is ITEM or step.rule is ROW for step in steps):
+            like = np.empty(base.shape, np.bool_)
+            return np.shares_memory(like[(*indices[0], ...)], like[(*indices[1], ...)])
+    ours, theirs = [ref(x), *(step.base for step in first)], [ref(y), *(step.base for step in second)]
+    return any(a is b for a in ours for b in theirs)  # an object has one plain weak reference, which outlives it
+
+
 # Writing.
 
 

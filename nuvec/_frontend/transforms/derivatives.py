@@ -26,6 +26,7 @@ from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.trainable import mark_as_parameters
 from nuvec._frontend.transforms.followed import Followed, refuse_bypassed_argument
+from nuvec._frontend.transforms.njit_calls import as_differentiated
 from nuvec._frontend.trees.flat import Flat, Leaf, build, describe, shown
 from nuvec._frontend.trees.hidden import refuse_hidden_arrays
 from nuvec._frontend.trees.matching import matching_nodes
@@ -58,7 +59,7 @@ def follow(
     numbers: tuple[type, ...] = (float, complex),
 ) -> Followed:
     """Python numbers in the argument are differentiated if their type is among `numbers`."""
-    is_one = isinstance(argnums, int)
+    is_one, (f, args) = isinstance(argnums, int), as_differentiated(f, args, name)
     chosen = _positions(name, argnums, len(args))
     argument = Flat(args[chosen[0]] if is_one else tuple(args[number] for number in chosen), name, numbers=numbers)
     refuse_hidden_arrays(argument)

@@ -9,20 +9,16 @@ from typing import Any, overload
 
 import numpy as np
 
-from nuvec._backends.backend import check_njit_kernel, njit_kernel_results
-from nuvec._core.base.context import context
-from nuvec._core.base.devices import CPU
-from nuvec._core.base.dtypes import canonical, float64
-from nuvec._core.base.errors import DeviceError, InvalidTypeError, InvalidValueError
-from nuvec._core.control.foreign import USER_KERNEL, UserKernel
+from nuvec._core.base.dtypes import canonical
+from nuvec._core.base.errors import InvalidTypeError
+from nuvec._core.base.forks import fork
+from nuvec._core.control.user_kernel import USER_KERNEL, UserKernel
 from nuvec._core.graph.node import Type, apply_multi, outputs
 from nuvec._core.graph.primitive import Nodes
-from nuvec._frontend.arrays.array import Array, wrap
+from nuvec._frontend.arrays.array import wrap
 from nuvec._frontend.arrays.failures import named_op
-from nuvec._frontend.arrays.operands import as_node
 from nuvec._frontend.transforms.custom import custom_function
-
-_ARRAYS = (Array, np.ndarray, np.generic)
+from nuvec._frontend.transforms.njit_calls import ARRAYS, derive, kernel_inputs, returned_types
 
 
 class Kernel(custom_function):
@@ -46,7 +42,8 @@ class Kernel(custom_function):
                 "kernel", f"grid must be (blocks, threads) or a function that gives it, not {grid!r}"
             )
         name, grid_of = source.__name__, grid if grid is None or callable(grid) else lambda _: (grid[0], grid[1])
-        self._filling, self._returning = (UserKernel(name, function, returns, grid_of) for returns in (False, True))
+        derived = None if self._is_cuda else derive
+        self._filling, self._returning = (UserKernel(name, function, x, derived, grid_of) for x in (False, True))
         self._out = out
         super().__init__(functools.wraps(source)(lambda *args: named_op(name)(self._apply)(*args)))
 
@@ -59,38 +56,35 @@ class Kernel(custom_function):
         inputs = self._inputs(args)
         declared = None if self._out is None else self._declared(self._out(*args), inputs)
         if not self._is_cuda and self._takes(len(args)):
-            user_kernel, (types, is_tuple) = self._returning, self._returned(inputs, declared)
+            self._require_returned(inputs, declared and declared[0])
+            user_kernel, (types, nested) = self._returning, declared or returned_types(self._returning, args, inputs)
         else:
-            like = next((x for x, arg in zip(inputs, args, strict=True) if isinstance(arg, _ARRAYS)), inputs[0])
-            user_kernel, (types, is_tuple) = self._filling, declared or ([like.type], False)
+            like = next((x for x, arg in zip(inputs, args, strict=True) if isinstance(arg, ARRAYS)), inputs[0])
+            user_kernel, (types, nested) = self._filling, declared or ([like.type], next)
             self._prepare_filling(inputs, types)
-        results = tuple(map(wrap, outputs(apply_multi(USER_KERNEL, inputs, (user_kernel,), types))))
-        return results if is_tuple else results[0]
+        return nested(map(wrap, outputs(apply_multi(USER_KERNEL, inputs, (user_kernel,), types))))
 
     def _takes(self, count: int) -> bool:
         return sum(p.default is p.empty for p in self._parameters) <= count <= len(self._parameters)
 
     def _inputs(self, args: Sequence[Any]) -> Nodes:
-        """Python floats stay float64, as they would in a direct call."""
         for number, arg in enumerate(args):
-            if not isinstance(arg, (*_ARRAYS, int, float)):
+            if not isinstance(arg, (*ARRAYS, int, float)):
                 raise InvalidTypeError("", f"input {number} must be an array or a number, not a {type(arg).__name__}")
         if not args:
             raise InvalidTypeError("", "a kernel needs at least one input")
-        device = next((arg.device for arg in args if isinstance(arg, Array)), context.settings.device)
-        if self._is_cuda == (device is CPU):
-            kind, place = ("@cuda.jit", "nv.gpu(0)") if self._is_cuda else ("@njit", "nv.cpu()")
-            raise DeviceError("", f"a {kind} kernel cannot take arrays on {device}; use x.to_device({place})")
-        return [as_node(arg, float64 if arg.__class__ is float else None, device) for arg in args]
+        return kernel_inputs(args, self._is_cuda)
 
     @staticmethod
-    def _declared(likes: Any, inputs: Nodes) -> tuple[list[Type], bool]:
+    def _declared(likes: Any, inputs: Nodes) -> tuple[list[Type], Callable[..., Any]]:
         is_tuple = isinstance(likes, tuple | list)
         parts = likes if is_tuple else [likes]
-        if not parts or not all(isinstance(part, _ARRAYS) for part in parts):
+        if not parts or not all(isinstance(part, ARRAYS) for part in parts):
             example = "such as nv.zeros(shape, dtype), which is never computed"
             raise InvalidTypeError("", f"out must give an array or a tuple of arrays, {example}; it gave {likes!r}")
-        return [Type(part.shape, canonical(part.dtype), inputs[0].device) for part in parts], is_tuple
+        return [
+            Type(part.shape, canonical(part.dtype), inputs[0].device) for part in parts
+        ], tuple if is_tuple else next
 
     def _prepare_filling(self, inputs: Nodes, types: Sequence[Type]) -> None:
         if not self._takes(len(inputs) + len(types)):
@@ -99,25 +93,28 @@ class Kernel(custom_function):
             fix = "pass only the inputs, and describe the outputs with out="
             raise InvalidTypeError("", f"the function has parameters ({names}), but the call needs {found}; {fix}")
         if not self._is_cuda:  # compiling now puts a typing error at the call
-            check_njit_kernel(self._filling, [x.type for x in inputs], types)
+            with fork.lock:  # it imports Numba
+                from nuvec._njit.signatures import forms, specialized
 
-    def _returned(self, inputs: Nodes, declared: tuple[list[Type], bool] | None) -> tuple[list[Type], bool]:
-        forms, is_tuple = njit_kernel_results(self._returning, [x.type for x in inputs])
-        if declared is None:
-            shapes = {0: (), **{x.ndim: x.shape for x in reversed(inputs)}}
-            if unknown := [form for form in forms if form.rank not in shapes]:
-                raise InvalidValueError(
-                    "", f"the function returns {unknown[0]}, unlike any input; give its shape in out="
-                )
-            return [Type(shapes[form.rank], form.dtype, CPU) for form in forms], is_tuple
-        types = declared[0]
-        if len(forms) != len(types) or not all(
-            form.rank == len(array_type.shape) and np.can_cast(form.dtype, array_type.dtype, "same_kind")
-            for form, array_type in zip(forms, types, strict=True)
+                specialized(self._filling, forms([x.type for x in inputs]), forms(types))
+
+    def _require_returned(self, inputs: Nodes, types: Sequence[Type] | None) -> None:
+        with fork.lock:
+            from nuvec._njit.signatures import forms, returned_forms
+
+            found = returned_forms(self._returning, forms([x.type for x in inputs]))[0]
+        if not found:
+            problem = "a function that takes only the inputs must return an array, a number or a tuple of those"
+            raise InvalidTypeError("", f"{problem}; if it fills outputs, leave those out of the call")
+        if types is not None and not (
+            len(found) == len(types)
+            and all(
+                form.rank == len(array_type.shape) and np.can_cast(form.dtype, array_type.dtype, "same_kind")
+                for form, array_type in zip(found, types, strict=True)
+            )
         ):
-            found, wanted = (" and ".join(map(str, parts)) for parts in (forms, types))
-            raise InvalidTypeError("", f"the function returns {found}, but out gives {wanted}")
-        return declared
+            returned, wanted = (" and ".join(map(str, parts)) for parts in (found, types))
+            raise InvalidTypeError("", f"the function returns {returned}, but out gives {wanted}")
 
 
 @overload

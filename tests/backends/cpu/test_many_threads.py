@@ -145,7 +145,7 @@ def test_each_task_of_many_short_jobs_runs_once(threads):
     for tasks in sizes.tolist():
         counts = frame.address(native_driver.FIRST_ARRAY_SLOT, 0)
         written.call(frame.Call(routine(_counting_module), [counts], tasks, 1e9))
-    run, counts = written.bind(0, 0, np.zeros(1), ()), np.zeros(600, np.int64)
+    run, counts = written.bind(0, 0, np.zeros(1)), np.zeros(600, np.int64)
     for _ in range(20):
         run(counts)
     np.testing.assert_array_equal(counts, 20 * (np.arange(600)[:, None] < sizes).sum(1))

@@ -87,7 +87,7 @@ def test_returned_values_take_their_types_from_numba():
 def test_a_returned_shape_is_checked_and_out_may_narrow_it():
     @numba.njit
     def tail(x):
-        return x[1:]
+        return x[int(x[0] == x[0]) :]
 
     for f in (nv.kernel(tail), nv.compile(nv.kernel(tail))):
         with pytest.raises(ValueError, match=r"tail: the result has shape \(4,\), but should have \(5,\).*out="):
@@ -231,9 +231,7 @@ def test_a_typing_error_is_raised_at_the_call_or_deferred():
         (lambda: product(X, Y.to_device(nv.gpu(0))), "arrays are on"),
         (lambda: product(X.to_device(nv.gpu(0)), Y), "@njit kernel cannot take arrays on"),
         (lambda: nv.kernel(numba.njit(lambda x: None))(X), "must return an array"),
-        (lambda: nv.kernel(numba.njit(lambda x: x.reshape(1, -1)))(X), "rank 2, unlike any input"),
-        (lambda: nv.grad(lambda x: product(x, Y).sum())(X), "@fill_product.vjp"),
-        (lambda: nv.jvp(product, (X, Y), (X, Y)), "no derivative"),
+        (lambda: nv.kernel(numba.njit(lambda x: x[x > 0].reshape(1, -1)))(X), "rank 2, whose shape is known only"),
     ],
 )
 def test_misuse_names_the_cause(call, message):

@@ -10,10 +10,9 @@ import numpy as np
 from nuvec._backends.cpu.checked.bounds import SINK_BYTES, SLOTS_PER_BUFFER, Region, bounds_module
 from nuvec._backends.cpu.loader import Routine, routine
 from nuvec._backends.cpu.runtime import frame as frames
-from nuvec._backends.cpu.runtime.binding import Native
 from nuvec._backends.cpu.runtime.frame import Call
 from nuvec._backends.cpu.runtime.native_driver import FIRST_ARRAY_SLOT
-from nuvec._backends.cpu.runtime.table import Replanned, Table
+from nuvec._backends.cpu.runtime.table import Table
 from nuvec._compiler.explain import describe_step
 from nuvec._compiler.language import Buffer, Callback, CustomCall, Foreign, Plan, Work, touched
 from nuvec._core.base.dtypes import DType, NumpyArray
@@ -27,7 +26,7 @@ _sink = np.zeros(SINK_BYTES, np.uint8)  # a refused access goes here, and its ke
 class CheckedTable(Table):
     def __init__(self, arguments: int, new_arrays: Sequence[tuple[Shape, DType]], plan: Plan) -> None:
         super().__init__(arguments, new_arrays)
-        self._plan, self._arguments, self._failures = plan, arguments, list(plan.failures)
+        self._plan, self._arguments = plan, arguments
         self._first_slot = self._slots
         self._step: Work | None = None
         self._regions: dict[Buffer, Region] = {}
@@ -68,7 +67,7 @@ class CheckedTable(Table):
 
     def _set_bounds(self, step: Work, scratch_bytes: int, args: int, tables: Sequence[NumpyArray]) -> None:
         scratch_bytes = min(scratch_bytes, frames.MAX_SCRATCH_BYTES)
-        words = [self._first_slot, len(self._failures) + 1, _sink.ctypes.data, scratch_bytes, 8 * args]
+        words = [self._first_slot, len(self.failures) + 1, _sink.ctypes.data, scratch_bytes, 8 * args]
         words += [len(self._regions), len(tables), *(word for region in self._regions.values() for word in region)]
         words += [word for table in tables for word in (table.ctypes.data, table.nbytes)]
         super().call(Call(routine(bounds_module), words, 1, 0))
@@ -81,17 +80,7 @@ class CheckedTable(Table):
                 detail = (
                     f"the kernel `{describe_step(step)}` tried to {verb} {place}; please report this fault in nuvec"
                 )
-                self._failures.append(Failure(DeviceError, "NUVEC_CHECKED", detail, next(iter(step.lines), None)))
-
-    def bind(
-        self,
-        arena_bytes: int,
-        scratch: int,
-        constants: NumpyArray,
-        failures: Sequence[Failure],
-        replanned: Replanned | None = None,
-    ) -> Native:
-        return super().bind(arena_bytes, scratch, constants, self._failures, replanned)
+                self.failures.append(Failure(DeviceError, "NUVEC_CHECKED", detail, next(iter(step.lines), None)))
 
 
 def _arrays_in(owner: Any) -> Iterator[NumpyArray]:

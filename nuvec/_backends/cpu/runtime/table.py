@@ -103,6 +103,7 @@ class Table(Record):
             ]
         self.words[native_driver.CODE] = len(self.words)
         self.scratch_bytes = 0
+        self.failures: list[Failure] = []  # the plan's come first
         self._threads = threads.get_num_threads()
         self._callbacks: list[Callable[[Frame], None]] = []
         self._owned: list[Routine | NumpyArray] = []
@@ -174,6 +175,11 @@ class Table(Record):
         self._instruction(Op.SHIFT, slot, address, index, byte_stride)
         return frames.address(slot, 0)
 
+    def add_failures(self, failures: Sequence[Failure]) -> int:
+        """The number by which native code reports the first."""
+        self.failures += failures
+        return len(self.failures) - len(failures) + 1
+
     def request(self, function: Callable[[Frame], None]) -> int:
         """The number by which native code asks the host to call the function."""
         self._callbacks.append(function)
@@ -219,7 +225,6 @@ class Table(Record):
         arena_bytes: int,
         scratch: int,
         constants: NumpyArray,
-        failures: Sequence[Failure],
         replanned: Replanned | None = None,
     ) -> Native:
         """The function that runs this table. It allocates `arena_bytes` on each call; `scratch` is an offset there."""
@@ -237,7 +242,7 @@ class Table(Record):
         }
         for word, value in header.items():
             words[word] = value
-        host = _Host(self._callbacks, failures, [*self._owned, constants], self._steps, len(words), replanned)
+        host = _Host(self._callbacks, self.failures, [*self._owned, constants], self._steps, len(words), replanned)
         return bind_table(np.array(words, np.int64), host, replanned)
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numba
 import numpy as np
@@ -13,7 +13,9 @@ from numba import types
 
 from nuvec._core.base.dtypes import DType, canonical
 from nuvec._core.base.errors import InvalidTypeError
-from nuvec._core.control.foreign import UserKernel
+from nuvec._core.control.user_kernel import UserKernel
+from nuvec._core.graph.node import Type
+from nuvec._njit.typed import leaves
 
 
 class Form(NamedTuple):
@@ -26,12 +28,17 @@ class Form(NamedTuple):
         return f"a {self.dtype} " + (f"array of rank {self.rank}" if self.rank else "scalar")
 
 
-_WRITES_TO_INPUT = "the function needs to write to an input, but inputs are read-only; write to an output or a copy"
-# Copies of the functions that cannot be called as they are.
-_copies: WeakKeyDictionary[UserKernel, Any] = WeakKeyDictionary()
+def forms(array_types: Sequence[Type]) -> tuple[Form, ...]:
+    return tuple(Form(x.dtype, len(x.shape)) for x in array_types)
 
 
-def _signature(kernel: UserKernel, inputs: Sequence[Form], outputs: Sequence[Form], readonly: bool) -> tuple[Any, ...]:
+WRITES_TO_INPUT = "the function needs to write to an input, but inputs are read-only; write to an output or a copy"
+_COPY = "copy"  # a kernel knows one, if its function cannot be called as it is
+
+
+def signature_of(
+    kernel: UserKernel, inputs: Sequence[Form], outputs: Sequence[Form], readonly: bool = True
+) -> tuple[Any, ...]:
     given = [
         types.Array(numba.from_dtype(dtype), rank, "C", readonly=readonly) if rank else numba.from_dtype(dtype)
         for dtype, rank in inputs
@@ -46,18 +53,18 @@ def specialized(kernel: UserKernel, inputs: Sequence[Form], outputs: Sequence[Fo
     """The function, compiled for read-only inputs, and the type that it returns."""
     if halves := [form for form in (*inputs, *outputs) if form.dtype.itemsize == 2 and form.dtype.kind not in "iu"]:
         raise InvalidTypeError(kernel.name, f"Numba has no {halves[0].dtype} on the CPU; use x.astype(nv.float32)")
-    signature = _signature(kernel, inputs, outputs, readonly=True)
+    signature = signature_of(kernel, inputs, outputs)
     if error := _compile_error(kernel, signature):
         problem = f"Numba cannot compile the function for ({', '.join(map(str, inputs))})"
-        if not _compile_error(kernel, _signature(kernel, inputs, outputs, readonly=False)):
-            problem = _WRITES_TO_INPUT
+        if not _compile_error(kernel, signature_of(kernel, inputs, outputs, readonly=False)):
+            problem = WRITES_TO_INPUT
         raise InvalidTypeError(kernel.name, f"{problem}. Numba says:\n{error}")
-    function = _copies.get(kernel, kernel.function)
+    function = kernel.known.get(_COPY, kernel.function)
     returned = {found.args: found.return_type for found in function.nopython_signatures}
     if signature not in returned:
         raise InvalidTypeError(kernel.name, "the function runs in Numba's object mode; decorate it with @njit")
     if _writes_through_flat(function.overloads[signature]):
-        raise InvalidTypeError(kernel.name, _WRITES_TO_INPUT)
+        raise InvalidTypeError(kernel.name, WRITES_TO_INPUT)
     return function, returned[signature]
 
 
@@ -69,7 +76,7 @@ def _writes_through_flat(compiled: Any) -> bool:
 
 
 def _compile_error(kernel: UserKernel, signature: tuple[Any, ...]) -> Exception | None:
-    function = _copies.get(kernel, kernel.function)
+    function = kernel.known.get(_COPY, kernel.function)
     if function.targetoptions.get("inline", "never") == "never":  # else it would run with its caller's options
         try:
             if signature not in function.overloads:
@@ -77,24 +84,30 @@ def _compile_error(kernel: UserKernel, signature: tuple[Any, ...]) -> Exception 
             return None
         except Exception as error:  # not always Numba's own: `x += 1` on a read-only array gives an AttributeError
             # A function that was declared with signatures refuses others, and so read-only arrays.
-            if type(error) is not RuntimeError or kernel in _copies:
+            if type(error) is not RuntimeError or _COPY in kernel.known:
                 return error
     options = function.targetoptions | {"inline": "never", "locals": function.locals}
-    _copies[kernel] = numba.jit(**options)(function.py_func)
+    kernel.known[_COPY] = numba.jit(**options)(function.py_func)
     return _compile_error(kernel, signature)
 
 
-def returned_forms(kernel: UserKernel, inputs: Sequence[Form]) -> tuple[list[Form], bool]:
-    """What a function that takes only its inputs returns, and whether it does so in a tuple."""
-    return_type = specialized(kernel, inputs)[1]
-    forms, is_tuple = [], isinstance(return_type, types.BaseTuple)
-    for part in map(types.unliteral, (list(return_type) or [types.none]) if is_tuple else [return_type]):
-        element, rank = (part.dtype, part.ndim) if isinstance(part, types.Array) else (part, 0)
-        if not isinstance(element, types.Boolean | types.Number):
-            raise InvalidTypeError(
-                kernel.name,
-                f"a function that takes only the inputs must return an array, a number or a tuple of those, not "
-                f"{return_type}; if it fills outputs, leave those out of the call",
-            )
-        forms.append(Form(canonical(np.dtype(str(element)), kernel.name), rank))
-    return forms, is_tuple
+def returned_forms(kernel: UserKernel, inputs: Sequence[Form]) -> tuple[list[Form], Callable[[Iterator[Any]], Any]]:
+    """What a function that takes only its inputs returns, and a function that nests such results as it does."""
+    if (key := ("returns", *inputs)) not in kernel.known:
+        return_type, found = specialized(kernel, inputs)[1], []
+        for _, part in leaves("", return_type):
+            element, rank = (part.dtype, part.ndim) if isinstance(part, types.Array) else (part, 0)
+            if not isinstance(element, types.Boolean | types.Number):
+                raise InvalidTypeError(
+                    kernel.name, f"the function must return an array, a number or a tuple of those, not {part}"
+                )
+            found.append(Form(canonical(np.dtype(str(element)), kernel.name), rank))
+        kernel.known[key] = found, functools.partial(_nested, return_type)
+    return kernel.known[key]  # type: ignore[no-any-return]
+
+
+def _nested(numba_type: Any, results: Iterator[Any]) -> Any:
+    if not isinstance(numba_type, types.BaseTuple):
+        return None if numba_type == types.none else next(results)
+    parts = [_nested(part, results) for part in numba_type]
+    return numba_type.instance_class(*parts) if isinstance(numba_type, types.BaseNamedTuple) else tuple(parts)
