@@ -10,9 +10,6 @@ import nuvec as nv
 from nuvec import nn, optim
 
 torch = pytest.importorskip("torch")
-mx = pytest.importorskip("mlx.core")
-mlx_nn = pytest.importorskip("mlx.nn")
-mlx_utils = pytest.importorskip("mlx.utils")
 
 RATE, ROWS, SEQUENCES, IMAGES = 0.02, (5, 6), (2, 4, 6), (2, 3, 4, 6)
 CAUSAL = np.triu(np.full((4, 4), -1e9, np.float32), 1)
@@ -53,6 +50,8 @@ def own_history(layer, inputs, constants):
 
 
 def mlx_history(layer, inputs, constants):
+    mx, mlx_utils = pytest.importorskip("mlx.core"), pytest.importorskip("mlx.utils")
+
     def loss(params, inputs):
         layer.update(params)
         result = layer(*inputs, *(None if x is None else mx.array(x) for x in constants))
@@ -152,6 +151,7 @@ LIKE_MLX = [
 
 @pytest.mark.parametrize("row", LIKE_MLX, ids=lambda row: row.name)
 def test_a_layer_agrees_with_mlx(row):
+    mx, mlx_nn = pytest.importorskip("mlx.core"), pytest.importorskip("mlx.nn")
     layer, peer = (getattr(module, row.name)(*row.args, **row.options) for module in (nn, mlx_nn))
     peer.load_weights([(path, mx.array(np.asarray(leaf))) for path, leaf in nv.tree.flatten(disturbed(layer))])
     inputs = [draw(shape, seed) for seed, shape in enumerate(row.shapes)]
@@ -159,6 +159,7 @@ def test_a_layer_agrees_with_mlx(row):
 
 
 def test_step_and_alibi_at_an_offset_agree_with_mlx():
+    mx, mlx_nn = pytest.importorskip("mlx.core"), pytest.importorskip("mlx.nn")
     x = draw((1, 12, 2, 5))
     assert nn.Step(0.3)(x).tolist() == mlx_nn.Step(0.3)(mx.array(x)).tolist()
     want = mlx_nn.ALiBi()(mx.array(x), 3, mx.array(x[0, 0]))

@@ -7,8 +7,6 @@ import nuvec as nv
 from nuvec import nn
 
 torch = pytest.importorskip("torch")
-mx = pytest.importorskip("mlx.core")
-mlx_nn = pytest.importorskip("mlx.nn")
 
 F = torch.nn.functional
 X, Y, Z = np.random.default_rng(0).standard_normal((3, 6, 5), np.float32)
@@ -62,6 +60,8 @@ def assert_descend_alike(name, arrays, options, peer):
 
 @pytest.mark.parametrize(("name", "arrays", "options"), LIKE_MLX, ids=[row[0] for row in LIKE_MLX])
 def test_a_loss_agrees_with_mlx(name, arrays, options):
+    mx, mlx_nn = pytest.importorskip("mlx.core"), pytest.importorskip("mlx.nn")
+
     def peer(x, reduction):
         def loss(x):
             return getattr(mlx_nn.losses, name)(x, *map(mx.array, arrays[1:]), reduction=reduction, **options)

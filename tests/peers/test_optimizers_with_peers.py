@@ -7,8 +7,6 @@ import nuvec as nv
 from nuvec import optim
 
 torch = pytest.importorskip("torch")
-mx = pytest.importorskip("mlx.core")
-mlx_optim = pytest.importorskip("mlx.optimizers")
 
 SHAPES = {"wide": (3, 5), "tall": (6, 2), "bias": (4,), "kernel": (3, 2, 4, 2)}
 
@@ -46,6 +44,7 @@ def torch_history(make, start, grads, before_step=lambda params: True):
 
 
 def mlx_history(opt, start, grads):
+    mx = pytest.importorskip("mlx.core")
     params = {name: mx.array(x) for name, x in start.items()}
     for grad in grads:
         params = opt.apply_gradients({name: mx.array(x) for name, x in grad.items()}, params)
@@ -144,5 +143,6 @@ LIKE_MLX = {
 
 @pytest.mark.parametrize("name", LIKE_MLX)
 def test_an_optimizer_agrees_with_mlx(name):
+    mlx_optim = pytest.importorskip("mlx.optimizers")
     data, make = problem(), LIKE_MLX[name]
     assert_agree(own_history(make(optim), *data), mlx_history(make(mlx_optim), *data), 3e-6)
