@@ -129,8 +129,9 @@ class LongShortTerm(Recurrence):
 
 def both_states(hidden: Any, cell: Any) -> tuple[Any, Any]:
     """An LSTM's states, which may come as one pair. Taken for one array, that would pass as a batch of two."""
-    if cell is None and isinstance(hidden, tuple) and len(hidden) == 2 and all(hasattr(x, "shape") for x in hidden):
-        return hidden
+    is_pair = cell is None and isinstance(hidden, tuple | list) and len(hidden) == 2
+    if is_pair and any(state is None or getattr(state, "ndim", 0) for state in hidden):  # else it is an array's numbers
+        return hidden[0], hidden[1]
     return hidden, cell
 
 

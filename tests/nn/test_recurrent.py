@@ -60,6 +60,24 @@ def test_a_cell_takes_one_step(kind, step, count):
     close(np.reshape(cell(X[:, 0], *states), (count, 2, 20)), step(X[:, 0], states, *weights(cell)))
 
 
+def test_an_lstms_states_may_come_as_a_tuple_or_a_list():
+    """The batch has two rows, so that the pair would also fit as one array."""
+    cell, layer = nn.LSTMCell(4, 20, dtype=nv.float64), nn.LSTM(4, 20, dtype=nv.float64)
+    layer.update(cell.parameters())
+    hidden, memory = np.random.default_rng(1).standard_normal((2, 20))
+    rows, zeros = np.stack([hidden, memory]), np.zeros(20)
+    for given, states in [
+        ((hidden, memory), (hidden, memory)),
+        ([hidden, nv.array(memory)], (hidden, memory)),
+        ([hidden.tolist(), memory], (hidden, memory)),
+        ([None, memory], (zeros, memory)),
+        (rows, (rows, zeros)),
+    ]:
+        want = lstm_step(X[:, 0], states, *weights(cell))
+        close(np.array(cell(X[:, 0], given)), want)
+        close(np.array(layer(X, given))[:, :, 0], want)
+
+
 def one_sequence(lstm, rows, first):
     """The top level's output and all last states, for one sequence without its padding."""
     first, last = iter(first), []
