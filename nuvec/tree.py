@@ -22,7 +22,17 @@ from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.ops import creation
 from nuvec._frontend.trees import flat as flattening
 from nuvec._frontend.trees.changes import write_all
-from nuvec._frontend.trees.flat import ARRAY, NUMPY_LEAVES, Flat, Leaf, Static, build, new_handle, shown
+from nuvec._frontend.trees.flat import (
+    ARRAY,
+    NUMPY_LEAVES,
+    Flat,
+    Leaf,
+    Static,
+    build,
+    new_handle,
+    shown,
+    untrained_within,
+)
 from nuvec._frontend.trees.kinds import kind_of, register
 from nuvec._frontend.trees.matching import match, matching_leaves
 
@@ -159,14 +169,15 @@ def reduce(f: Callable[[Any, Any], Any], tree: Any, initializer: Any = None) -> 
 
 
 def set_mode(tree: T, training: bool) -> T:
-    """Set every mode field in the tree, in place, and return the tree.
+    """Set every mode field in the tree, in place, and return the tree. An `optim.EMA` inside keeps its mode.
 
     >>> nv.tree.set_mode([nn.Dropout()], False)[0].training
     False
     """
-    for item in Flat(tree, "tree.set_mode").objects:
+    passed_by = untrained_within(flat := Flat(tree, "tree.set_mode"))
+    for item in flat.objects:
         tree_kind = kind_of(type(item))
-        for name in tree_kind.modes if tree_kind else ():
+        for name in tree_kind.modes if tree_kind and id(item) not in passed_by else ():
             object.__setattr__(item, name, bool(training))
     return tree
 

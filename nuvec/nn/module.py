@@ -23,7 +23,7 @@ from nuvec._frontend.arrays.failures import errors_of
 from nuvec._frontend.arrays.trainable import mark_as_parameters
 from nuvec._frontend.trees.changes import write_all
 from nuvec._frontend.trees.fields import FACTORY_FIX, define, field, own_copy, refuse_params, unshared_init
-from nuvec._frontend.trees.flat import leaves_within
+from nuvec._frontend.trees.flat import Flat, leaves_within, untrained_within
 from nuvec._frontend.trees.kinds import ModuleBase, kind_of
 from nuvec.nn.members import members, param_index, replaced, summary
 
@@ -379,9 +379,9 @@ def _require_container(given: Any, op_name: str) -> None:
 
 
 def _selected(module: Module, op_name: str, recurse: bool, keys: Keys, strict: bool) -> list[Param]:
-    tree.leaves(module)  # raises for arrays outside the fields, which would be missed
+    passed_by = untrained_within(Flat(module, op_name))  # raises for arrays outside the fields, which would be missed
     found = members(module, deep=recurse or keys is not None)
-    params = [(f".{path}.", item) for path, item in found if isinstance(item, Param)]
+    params = [(f".{path}.", item) for path, item in found if isinstance(item, Param) and id(item) not in passed_by]
     if keys is None:
         return [param for _, param in params]
     chosen, listed = [], [keys] if isinstance(keys, str) else as_list(keys, "keys", op_name)

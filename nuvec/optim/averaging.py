@@ -13,6 +13,7 @@ from nuvec._frontend.arrays.failures import errors_of
 from nuvec._frontend.trees.changes import write_all
 from nuvec._frontend.trees.fields import define, field
 from nuvec._frontend.trees.flat import Flat, shown
+from nuvec._frontend.trees.kinds import Untrained
 from nuvec.nn.checks import fraction, widened
 from nuvec.optim.optimizer import Schedule, flushed
 
@@ -25,11 +26,12 @@ def _are_weights(flat: Flat) -> list[bool]:
 
 
 @define
-class EMA(Generic[T]):
+class EMA(Untrained, Generic[T]):
     """An exponential moving average of a model, which is any tree. It is a tree too, to save or to compile with.
 
-    `model` is the average, in evaluation mode. Its half-float weights are float32, where small steps add up. As with
-    PyTorch's `AveragedModel`, the first update copies the weights, and every update copies a module's buffers.
+    `model` is the average, frozen and in evaluation mode, whatever is done to a module that holds it. Its half-float
+    weights are float32, where small steps add up. As with PyTorch's `AveragedModel`, the first update copies the
+    weights, and every update copies a module's buffers.
     `decay` is a number, or a function of `step`, which counts the updates so far.
 
     >>> w = nv.zeros(1)
@@ -53,6 +55,9 @@ class EMA(Generic[T]):
         pairs = zip(map(ops.array, flat.leaves), are_weights, strict=True)
         leaves = [widened(leaf) if is_weight else leaf for leaf, is_weight in pairs]
         self.model = tree.set_mode(tree.unflatten(model, leaves), False)
+        for leaf in tree.leaves(self.model):
+            if isinstance(leaf, Param):
+                leaf.frozen = True
         self.step = ops.zeros((), int64, device=leaves[0].device)
 
     def update(self, model: Any) -> None:

@@ -42,3 +42,31 @@ def test_an_infinity_that_stays_is_its_own_average():
     ema = optim.EMA(mask := nv.array([-np.inf, 0.0]))
     ema.update(mask), ema.update(mask)
     assert_same(ema.model, mask)
+
+
+@nv.define
+class Student(nn.Module):
+    net: nn.Linear
+    teacher: optim.EMA
+
+
+def test_an_average_inside_a_module_is_not_trained_with_it():
+    net, x = nn.Linear(2, 1, bias=False), noise(2)
+    model, opt = Student(net, optim.EMA(net, 0.75)), optim.SGD(0.1, weight_decay=0.5)
+    model.freeze().unfreeze().unfreeze(keys="weight").train()
+    assert list(model.trainable_parameters()) == ["net.weight"] and not model.teacher.model.training
+
+    @nv.compile_mut
+    def step(state):
+        model, opt = state
+        opt.update(model, nv.grad(lambda m: (m.net(x) * m.teacher.model(x)).sum())(model))
+        model.teacher.update(model.net)
+
+    weight = average = np.array(net.weight, np.float64)
+    for share in (1, 0.25, 0.25):
+        step((model, opt))
+        weight = weight - 0.1 * ((average @ np.array(x)) * np.array(x) + 0.5 * weight)
+        average = average + share * (weight - average)
+    close(net.weight, weight, 1e-6), close(model.teacher.model.weight, average, 1e-6)
+    assert nv.tree.assign(net, model.teacher.model).trainable_parameters()
+    assert model.teacher.model.unfreeze().trainable_parameters() and model.teacher.model.train().training

@@ -20,7 +20,7 @@ from nuvec._frontend import ops  # noqa: F401  # trees make arrays, whose method
 from nuvec._frontend.arrays.array import Array, Param, wrap
 from nuvec._frontend.arrays.operands import as_node
 from nuvec._frontend.arrays.scalars import mark_of
-from nuvec._frontend.trees.kinds import EXTRA, DictKind, Keys, Kind, ModuleBase, RecordKind, kind_of
+from nuvec._frontend.trees.kinds import EXTRA, DictKind, Keys, Kind, ModuleBase, RecordKind, Untrained, kind_of
 from nuvec._frontend.trees.statics import NestingError, freeze_within, private_copy
 from nuvec._runtime.evaluate import evaluate_early
 
@@ -275,6 +275,12 @@ def leaves_within(item: Any, classes: tuple[type, ...] = (Array,)) -> list[Any]:
     for _ in reachable(others([item]), lambda container: others(parts_of(container))):
         pass
     return found
+
+
+def untrained_within(flat: Flat) -> set[int]:
+    """The ids of all that the `Untrained` trees below the top hold."""
+    inner = (Flat(item, flat.op_name) for item in flat.objects[1:] if isinstance(item, Untrained))
+    return {id(item) for each in inner for item in each.objects}
 
 
 def new_handle(role: Leaf, node: Node) -> Array:

@@ -23,6 +23,10 @@ class ModuleBase:
     """Marks the trees in which only `Param`s are trained, and which stay one object when they appear twice."""
 
 
+class Untrained:
+    """Marks a tree that is not trained with whatever holds it, so that its holder's mode and `unfreeze` pass it by."""
+
+
 class Batch(dict[Any, Any]):
     """Stands for another library's mapping of arrays. As in Hugging Face's, its entries are attributes too."""
 
