@@ -7,6 +7,7 @@ import numpy as np
 
 import nuvec as nv
 from nuvec import nn, optim
+from nuvec._frontend.transforms.compiling.compiled import without_retrace_warning
 
 WORDS, LENGTHS, BATCHES = 500, range(20, 120), (4, 8, 16)
 _UNSEEN, _BESIDE, _REPEATS = 60, 12, 9
@@ -45,8 +46,7 @@ def _row(width):
     for shape in new:
         unseen.append(_timed(step, state, shape)[0])
         seen.append(np.median([_timed(step, state, shape)[0] for _ in range(3)]))
-    plain, twin = nv.compile_mut(_step), copy.deepcopy(state)
-    plain._has_warned = True
+    plain, twin = without_retrace_warning(nv.compile_mut(_step)), copy.deepcopy(state)
     for shape in new[:_BESIDE]:
         turns = np.array([(_timed(step, state, shape), _timed(plain, twin, shape)) for _ in range(_REPEATS)])
         assert np.array_equal(*turns[..., 1].T), "the losses differ"

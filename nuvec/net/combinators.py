@@ -21,7 +21,7 @@ from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import errors_of
 from nuvec._frontend.transforms.captures.checks import Before
 from nuvec._frontend.transforms.captures.discovery import Discovery
-from nuvec._frontend.transforms.compiling.compiled import TracedOnRequest, compile
+from nuvec._frontend.transforms.compiling.compiled import TracedOnRequest, compile, without_retrace_warning
 from nuvec._frontend.transforms.derivatives import value_and_grad
 from nuvec._frontend.transforms.shapes import eval_shape
 from nuvec._frontend.trees.fields import define
@@ -63,8 +63,7 @@ def _moved(weights: list[Array], masters: list[Array | None], grads: list[Array]
     return [w + ops.asarray(rate, w.dtype, device=w.device) * g for w, g in zip(wide, grads, strict=True)]
 
 
-_compiled_step, _compiled_move = TracedOnRequest(add_sample), compile(_moved)
-_compiled_move._has_warned = True  # all nets share it, so many traces are no sign of a fault
+_compiled_step, _compiled_move = TracedOnRequest(add_sample), without_retrace_warning(compile(_moved))
 _masters: dict[int, Array] = {}  # float32 copies of half-float weights, by their ids
 
 

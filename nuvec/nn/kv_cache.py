@@ -17,7 +17,7 @@ from nuvec._core.primitives.elementwise import check
 from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import errors_of
-from nuvec._frontend.transforms.compiling.compiled import compile_mut
+from nuvec._frontend.transforms.compiling.compiled import compile_mut, without_retrace_warning
 from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.blockwise import padded_length
 from nuvec.nn.checks import float_dtype, positive_size
@@ -27,6 +27,7 @@ class CacheFullError(InvalidIndexError, ValueError):
     """More tokens were written than a cache has room for."""
 
 
+@without_retrace_warning
 @compile_mut
 def _write(arrays: Sequence[Array], parts: Sequence[Array], start: Array) -> None:
     """Compiled, so that the write is in place even when the caller is uncompiled."""
@@ -37,9 +38,6 @@ def _write(arrays: Sequence[Array], parts: Sequence[Array], start: Array) -> Non
             whole.assign(places.set(part.astype(whole.dtype).swapaxes(1, 2)))
         else:
             whole.assign(ops.dynamic_update_slice(whole, part, (0, 0, start, 0)))
-
-
-_write._has_warned = True  # a trace for each length of prompt is nothing that the caller could mend
 
 
 def _empty(shape: Shape, dtype: DType, device: Any) -> Array:

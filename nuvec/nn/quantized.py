@@ -13,7 +13,7 @@ from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike, Param
 from nuvec._frontend.arrays.failures import errors_of, named_op
 from nuvec._frontend.ops.quantization import checked_format
-from nuvec._frontend.transforms.compiling.compiled import compile
+from nuvec._frontend.transforms.compiling.compiled import compile, without_retrace_warning
 from nuvec._frontend.transforms.shapes import eval_shape
 from nuvec._frontend.trees.fields import define, field
 from nuvec.nn.checks import layer_input, require_features, require_unstacked
@@ -21,8 +21,8 @@ from nuvec.nn.linear import Embedding, Linear, row_indices
 from nuvec.nn.members import members
 from nuvec.nn.module import Module
 
-_quantize = compile(ops.quantize)  # stores no temporary, and leaves nothing pending that would hold the float weight
-_quantize._has_warned = True  # a trace for each shape of weight is nothing that the caller could mend
+# Compiled, it stores no temporary, and leaves nothing pending that would hold the float weight.
+_quantize = without_retrace_warning(compile(ops.quantize))
 
 
 @define

@@ -19,7 +19,7 @@ from nuvec._frontend import ops
 from nuvec._frontend.arrays.array import Array, ArrayLike
 from nuvec._frontend.arrays.failures import errors_of
 from nuvec._frontend.arrays.trainable import mark_as_parameters, plain
-from nuvec._frontend.transforms.compiling.compiled import Compiled
+from nuvec._frontend.transforms.compiling.compiled import Compiled, without_retrace_warning
 from nuvec._frontend.trees.changes import undone_on_failure
 from nuvec._frontend.trees.flat import Flat, Static, leaves_within, walk
 from nuvec._frontend.trees.kinds import SKIP
@@ -217,7 +217,8 @@ class _CompiledIfPure(Compiled):
 
     def __init__(self, step: Callable[..., None]) -> None:
         super().__init__("compile_mut", step, cache_capacity=64)
-        self.heat, self._has_warned = Heat(), True  # nobody asked for it to be compiled
+        self.heat = Heat()
+        without_retrace_warning(self)
 
     def _general_call(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
         if args[0][0]._is_pure():

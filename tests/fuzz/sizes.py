@@ -9,6 +9,7 @@ from helpers import assert_same
 import nuvec as nv
 from fuzz.writer import MAX_SIZE, filled
 from nuvec._backends import families
+from nuvec._frontend.transforms.compiling.compiled import without_retrace_warning
 
 EDGES = (2, 3, 4, 5, 8, 15, 16, 17, 32, 33, 63, 64, 65, 128, 255, 256, 257, 512, 1024, 4095, 4096, 4097, 8192, 8193)
 _TRIES, _RUNS = 16, 8
@@ -38,8 +39,7 @@ def _raises(function, *args):
 def compare_sizes(program, seed, outcome):
     """One plan and one table serve all the sizes that pass their guards, however far apart."""
     f, rng, counts = program.function(), np.random.default_rng(seed), program.counts
-    compiled, runs = nv.compile(f, shapeless=True), 0
-    compiled._has_warned = True  # sizes 0 and 1 take many traces
+    compiled, runs = without_retrace_warning(nv.compile(f, shapeless=True)), 0  # sizes 0 and 1 take many traces
     for inputs in filter(None, [program.inputs, *(_resized(program, rng) for _ in range(_TRIES))]):
         try:
             try:

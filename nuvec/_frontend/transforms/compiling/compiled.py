@@ -346,12 +346,18 @@ class Compiled(FixedCallable, Generic[P, R]):
         return f"nv.{self._op_name}({self._function!r})"
 
 
+def without_retrace_warning(compiled: Compiled[Q, T]) -> Compiled[Q, T]:
+    """For what the library compiles of its own accord, where many traces are nothing that the caller could mend."""
+    compiled._has_warned = True
+    return compiled
+
+
 class TracedOnRequest(Compiled):
     """For code that nobody asked to compile. A call that has no trace runs nothing, and gives None."""
 
     def __init__(self, f: Callable[..., Any]) -> None:
         super().__init__("compile", f, cache_capacity=64)
-        self._has_warned = True
+        without_retrace_warning(self)
 
     def _general_call(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
         is_traced = self._cached(_Calls(self._op_name, self._parameters, args, options))
