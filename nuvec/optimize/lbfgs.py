@@ -41,6 +41,7 @@ _DECREASE, _CURVATURE = 1e-4, 0.9  # Wolfe's constants
 _MOST_TRIES, _MOST_ROUNDS = 50, 8
 _LARGE_GAIN = 1e-3  # of one step, as a share of the decrease so far
 _SUSPECT_GROWTH = 4
+_FIRST_STRIDE, _BACK_STRIDE, _STRIDE_GROWTH = 2, 1.5, 3  # the first two in probe distances
 
 
 class _Point(NamedTuple):
@@ -123,12 +124,19 @@ class _Descent(NamedTuple):
 class _Round(NamedTuple):
     best: _Point
     start: Array
+    stride: Array  # how many probe distances along a valley `start` is from the best point; 0 after a nudge
     diagonal: Array
     after_gain: Array
     first_value: Array
     rounds: Array
     steps: Array
     status: Array
+
+
+def _next_stride(stride: Array, is_astray: Array, goes_on: Array) -> Array:
+    """A descent that does not come back to the best point shows a valley. Rounding may hide which way that falls."""
+    trial = ops.where(stride == 0, _FIRST_STRIDE, ops.where(stride == _FIRST_STRIDE, _BACK_STRIDE, 0))
+    return ops.where(goes_on, _STRIDE_GROWTH * stride, ops.where(is_astray, trial, 0)).astype(stride.dtype)
 
 
 def _has_run_away(end: _Round, drift: Array, descend: Callable[..., _Point], options: Options) -> Array:
@@ -160,6 +168,8 @@ def lbfgs(f: Function, x0: Array, options: Options) -> Outcome:
     """A descent can also end at a saddle, or short of the minimum along an unknown whose scale it has not learnt.
 
     So each is followed by another from nearby, until one finds nothing better and the gradient is known to vanish.
+    In a very narrow valley it seems to vanish all along the floor, where descents then end at different places. The
+    next ones start beyond the lower end, for as long as that gains (Gelfand and Tsetlin's ravine method).
     """
     typical, zeros = typical_size(x0), ops.zeros_like(x0)
 
@@ -193,21 +203,27 @@ def lbfgs(f: Function, x0: Array, options: Options) -> Outcome:
         probes = probe_gradient(lambda x: evaluate(x).gradient, best.x, best.gradient, typical, options)
         (is_stationary, changes, downhill), reach = probes, probe_distance(best.x, typical, options)
         has_moved = is_first | is_lower & ops.any(abs(best.x - now.best.x) > reach)
+        size, fall = ops.maximum(abs(best.x), typical), ops.where(is_lower, 1, -1) * (end.point.x - now.best.x)
+        is_astray = is_stationary & ~has_moved & ops.any(abs(fall) > tolerance(size, epsilon(x0) * size, options))
+        stride = _next_stride(now.stride, is_astray, has_moved & ops.all(now.stride * reach < size))
         status = first_status(
             (is_first & ~(is_finite(start.gradient) & ops.isfinite(start.value)), NOT_FINITE),
             (is_first & (end.steps == 0) & ops.all((changes == 0) & (best.gradient == 0)), FLAT),
-            (is_stationary & ~has_moved, SOLVED),
+            (is_stationary & ~has_moved & (stride == 0) & (now.stride <= _FIRST_STRIDE), SOLVED),
             (end.status == OUT_OF_STEPS, OUT_OF_STEPS),
-            (now.rounds == _MOST_ROUNDS, STALLED),
+            ((now.rounds == _MOST_ROUNDS) & (stride == 0), STALLED),
         )
         measured = reach / ops.maximum(changes, epsilon(x0) * abs(best.gradient))
         measured = ops.where(measured < math.inf, measured, ops.min(measured))
-        nudge = 100 * options.rtol * ops.maximum(abs(best.x), typical) * scattered(x0, now.rounds)
+        nudge = 100 * options.rtol * size * scattered(x0, now.rounds)
         nudge = ops.where(ops.any(downhill != 0), downhill, nudge)
-        return _Round(best, best.x + nudge, measured, end.after_gain, first_value, now.rounds + 1, end.steps, status)
+        restart = best.x + ops.where(stride == 0, nudge, stride * fall / ops.max(abs(fall) / reach))
+        rounds = now.rounds + (stride == 0)
+        return _Round(best, restart, stride, measured, end.after_gain, first_value, rounds, end.steps, status)
 
     zero, count = scalar(0.0, x0), scalar(0, x0)
-    end = repeated(play, _Round(_Point(x0, zero, zeros), x0, zeros, x0, zero, count, count, scalar(RUNNING, x0)))
+    first = _Round(_Point(x0, zero, zeros), x0, zero, zeros, x0, zero, count, count, scalar(RUNNING, x0))
+    end = repeated(play, first)
 
     def descend_again(x: Array, steps: Array) -> _Point:
         return descend(evaluate(x), end.diagonal, x, end.first_value, steps).point

@@ -204,6 +204,20 @@ def test_a_valley_that_falls_for_ever_has_no_minimum_unlike_one_that_rises_again
         found(np.array(0.0), np.array(1.0)).item()
 
 
+def test_a_point_on_the_sloping_floor_of_a_narrow_valley_is_no_minimum_in_float32():
+    def f(x, is_powells):
+        """Both are sums of squares that vanish together. The second valley runs along neither axis."""
+        powells = (1e4 * x[0] * x[1] - 1) ** 2 + (nv.exp(-x).sum() - 1.0001) ** 2
+        along, across = 0.6 * x[0] + 0.8 * x[1], 0.8 * x[0] - 0.6 * x[1]
+        return nv.where(is_powells, powells, 1e6 * (across - along**2 / 4) ** 2 + (along - 1) ** 2)
+
+    lowest = nv.compile(lambda x, is_powells: minimize(f, x, is_powells, throw=False))
+    starts = np.vstack([[1, 2], np.random.default_rng(0).uniform(0, 5, (40, 2))]).astype(np.float32)
+    for is_powells, bound in ((True, 1e-7), (False, 1e-3)):
+        values = [found.fun.item() for x in starts if (found := lowest(x, np.array(is_powells))).success]
+        assert len(values) >= 10 and max(values) < bound
+
+
 @long
 def test_neither_an_inflection_nor_a_point_on_a_falling_kink_is_a_minimum():
     assert not minimize(lambda x: x**3, ONE, throw=False).success
