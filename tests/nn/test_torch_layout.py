@@ -77,6 +77,24 @@ def test_a_file_that_reads_in_two_ways_needs_its_layout(tmp_path, metadata):
     np.testing.assert_array_equal(found, saved["conv.weight"].transpose(0, 2, 3, 1))
 
 
+@pytest.mark.parametrize("name", ["again.safetensors", "again.npz", "again.safetensors.index.json"])
+def test_weights_that_are_saved_unchanged_still_need_their_layout(tmp_path, name):
+    saved, conv, again = weights({"weight": (2, 3, 3, 3)}), nn.Conv2d(3, 2, 3, bias=False), tmp_path / name
+    save_file(saved, file := tmp_path / "model.safetensors")
+    for source in (file, again):
+        nv.save(again, nv.load(source))
+        with pytest.raises(nv.Error, match="pass layout='torch'"):
+            conv.load_weights(again)
+    assert not name.endswith("npz") or list(np.load(again)) == ["weight"]
+    np.testing.assert_array_equal(
+        conv.load_weights(again, layout="torch").weight, saved["weight"].transpose(0, 2, 3, 1)
+    )
+    nv.save(again, {"theirs": nv.load(file), "ours": conv})
+    assert_same(nn.Conv2d(3, 2, 3, bias=False).load_weights(again, prefix="ours"), conv)
+    with pytest.raises(nv.Error, match="pass layout='torch'"):
+        conv.load_weights(again, prefix="theirs")
+
+
 def test_a_file_with_one_reading_needs_none(tmp_path):
     file, first, second = tmp_path / "model.safetensors", nn.Conv2d(3, 2, 3), nn.Conv2d(2, 2, 3)
     for model, metadata in ((first, {"format": "mlx"}), ([first, second], None), (nn.Linear(2, 2), {"format": "pt"})):

@@ -159,6 +159,7 @@ def _zip(op_name: str, file: Any, args: tuple[ArrayLike, ...], named: dict[str, 
     with errors_of(op_name):
         arrays = snapshot({name: x for name, x in (numbered | named).items() if isinstance(x, Array)}, op_name)
         contents = pack({name: asarray(x) for name, x in (numbered | named | arrays).items()})
+    contents.foreign |= {name: True for name, x in named.items() if torch_format.is_tensor(x)}
     _write(op_name, file, ".npz", partial(numpy_formats.write_npz, compressed=compressed), contents)
 
 
@@ -266,8 +267,8 @@ def load(
             report_partial_load("load", missing, unexpected)
         else:
             entries = unpack(contents)
-            if layout is None and not contents.has_our_layout:
-                in_memory.mark_as_foreign(entries)
+            if layout is None:
+                in_memory.mark_as_foreign(map(entries.get, contents.of_unknown_layout()))
             result = entries.get("", entries) if form in (_NPY, _TORCH) and len(entries) == 1 else entries
         return (result, notes) if return_metadata else result
 

@@ -35,6 +35,7 @@ _SECTIONS: dict[str, Callable[[Any], bool]] = {  # each with the test of an entr
     "ties": lambda entry: isinstance(entry, str),
     "classes": lambda entry: isinstance(entry, str),
     "schedules": lambda entry: isinstance(entry, tuple),
+    "foreign": lambda entry: entry is True,
 }
 
 
@@ -85,9 +86,13 @@ class Contents:
     ties: dict[str, str] = attrs.Factory(dict)  # the first path of a Param or module that is met again
     classes: dict[str, str] = attrs.Factory(dict)  # the name of each module's, optimizer's or record's class
     schedules: dict[str, tuple[str, ...]] = attrs.Factory(dict)  # the fields in which an optimizer has a function
+    foreign: dict[str, bool] = attrs.Factory(dict)  # the tensors that were saved as another tool's file had them
     notes: dict[str, Any] = attrs.Factory(dict)  # a user's or another tool's metadata, in safetensors and GGUF
     saved_at: int | None = None  # in nanoseconds since 1970
     has_our_layout: bool = False  # it says that nuvec or MLX wrote it
+
+    def of_unknown_layout(self) -> dict[str, Tensor]:
+        return {path: x for path, x in self.tensors.items() if not self.has_our_layout or path in self.foreign}
 
     def metadata(self) -> dict[str, str]:
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nuvec._frontend.arrays.array import Array
@@ -13,12 +13,20 @@ from nuvec._frontend.files.disk import errors_about
 from nuvec._frontend.files.layouts import Layout, in_our_layout
 from nuvec._frontend.files.renaming import Rename, renamed
 from nuvec._frontend.ops import asarray
+from nuvec._frontend.trees.flat import Flat
 
 _foreign = weakref.WeakValueDictionary[int, Array]()
 
 
-def mark_as_foreign(entries: Mapping[str, Any]) -> None:
-    _foreign.update({id(x): x for x in entries.values() if isinstance(x, Array)})
+def mark_as_foreign(items: Iterable[Any]) -> None:
+    _foreign.update({id(x): x for x in items if isinstance(x, Array)})
+
+
+def foreign_paths(flat: Flat) -> list[str]:
+    """Found by their nodes, since a save works on copies. What a module holds is in our layout."""
+    nodes = {id(x._node) for ref in _foreign.valuerefs() if (x := ref()) is not None}
+    leaves = zip(flat.paths, flat.leaves, flat.in_module, strict=True)
+    return [path for path, x, in_module in leaves if not in_module and isinstance(x, Array) and id(x._node) in nodes]
 
 
 def _is_foreign(item: Any) -> bool:

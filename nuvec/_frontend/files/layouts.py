@@ -22,16 +22,17 @@ def require_layout(layout: Any, op_name: str) -> None:
 
 
 def in_our_layout(contents: Contents, like: Any, layout: Layout) -> Contents:
-    if layout == "nuvec" or (layout is None and contents.has_our_layout):
+    stored = contents.tensors if layout else contents.of_unknown_layout()
+    if layout == "nuvec" or not (layout or stored):
         return contents
     if layout == "torch" and contents.classes:
         raise FileError("", "nuvec saved it from its own layers, so its layout is not PyTorch's; leave out layout=")
-    flat, tensors = Flat(like, "load"), dict(contents.tensors)
+    flat, tensors = Flat(like, "load"), dict(stored)
     modules = list(_outer_modules(like, ""))
     for path, module in modules:
         put_under(path, module._from_torch(take_under(path, tensors)), tensors)
     if layout is None:
-        _require_one_reading(contents.tensors, tensors, flat)
+        _require_one_reading(stored, tensors, flat)
         return contents
     if not modules:
         raise InvalidValueError("load", "layout='torch' converts the weights of layers, but `like` holds no nn.Module")

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
+import attrs
 import numpy as np
 
 from nuvec._core.base.dtypes import DType, NumpyArray, canonical, is_bfloat16
@@ -21,6 +22,7 @@ from nuvec._frontend.files.contents import VERSION_KEY, Contents, Tensor
 
 _METADATA = "__nuvec__.json"
 _VERSION_PREFIX = f"{VERSION_KEY}=".encode()
+_FOREIGN = b"nuvec.foreign"
 _UNNAMED_HALF = np.dtype("V2")  # how NumPy and MLX store bfloat16
 _MAX_NAME_BYTES = 0xFFFF
 
@@ -82,14 +84,15 @@ def read_npy(path: Path, open_files: ExitStack, verify: bool) -> Contents:
 
 
 def write_npz(path: Path, contents: Contents, compressed: bool = False) -> None:
-    metadata = contents.metadata()
+    metadata = attrs.evolve(contents, foreign={}).metadata()
     with zipfile.ZipFile(path, "w") as archive:
-        # With the version in the comment, NumPy sees a tree of nothing but arrays as just those.
+        # With the version and the marks in comments, NumPy sees a tree of nothing but arrays as just those.
         archive.comment = _VERSION_PREFIX + metadata.pop(VERSION_KEY).encode()
         if metadata:
             archive.writestr(zipfile.ZipInfo(_METADATA), json.dumps(metadata))
         for name, tensor in contents.tensors.items():
             member = zipfile.ZipInfo(f"{name}.npy")
+            member.comment = _FOREIGN if name in contents.foreign else b""
             member.compress_type = zipfile.ZIP_DEFLATED if compressed else zipfile.ZIP_STORED
             if member.filename != f"{name}.npy" or not name.isprintable() or len(name.encode()) + 4 > _MAX_NAME_BYTES:
                 raise FileError("", f"a zip cannot hold the name {name!r}; rename that key, or use .safetensors")
@@ -117,6 +120,8 @@ def read_npz(path: Path, open_files: ExitStack, verify: bool) -> Contents:
                 name = member.removesuffix(".npy")
                 if name in contents.tensors:
                     raise FileError("", f"it holds tensor '{name}' twice")
+                if archive.getinfo(member).comment == _FOREIGN:
+                    contents.foreign[name] = True
                 with _reading(f"tensor '{name}'"):
                     contents.tensors[name] = _tensor(open_files.enter_context(archive.open(member)), name)
     return contents

@@ -14,6 +14,7 @@ from nuvec._core.base.errors import FileError, TreeError
 from nuvec._frontend import ops, settings
 from nuvec._frontend.arrays.array import Array
 from nuvec._frontend.files.contents import Contents, Tensor, is_plain
+from nuvec._frontend.files.in_memory import foreign_paths
 from nuvec._frontend.trees.commits import snapshot
 from nuvec._frontend.trees.flat import (
     Container,
@@ -179,6 +180,7 @@ def pack(tree: Any) -> Contents:
             raise TreeError("save", f"{shown(path)} is a {type(value).__name__}, which a file cannot hold; {fix}")
     require_distinct([*paths, *contents.ties], "save")
     _record_classes(flat, contents)
+    contents.foreign = dict.fromkeys(foreign_paths(flat), True)
     arrays = [leaf if isinstance(leaf, Array) else ops.array(leaf, device=CPU) for leaf in flat.leaves]
     settings.eval(arrays)
     contents.tensors = {path: Tensor.of(x) for path, x in zip(flat.paths, arrays, strict=True)}

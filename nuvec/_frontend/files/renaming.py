@@ -66,6 +66,8 @@ def renamed(contents: Contents, prefix: str, rename: Rename | None) -> Contents:
                     continue
                 raise FileError("", f"'{sources[new]}' and '{path}' are both renamed to '{new}'")
             containers |= _containers_moved(origin, new)
+            if origin in contents.foreign:
+                result.foreign[new] = True
             if placed.setdefault(origin, new) == new:
                 getattr(result, section)[new] = entries[origin]
             else:
