@@ -184,6 +184,18 @@ def test_a_numpy_input_that_is_stored_in_the_state_is_copied():
         assert meter.value.tolist() == [n, n]
 
 
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"x": x}], ids=["alone", "in a dict"])
+def test_a_numpy_input_that_is_bound_in_the_state_becomes_an_array(wrap):
+    step, state = nv.compile_mut(lambda state, x: state.update(last=x)), {"last": wrap(nv.zeros(2))}
+    for n, make in enumerate([np.asarray] * CALLS + [nv.array, np.asarray] * CALLS):
+        source = np.full(2, n, np.float32)
+        step(state, wrap(make(source)))
+        source[:] = -1
+        (last,) = nv.tree.leaves(state)
+        assert isinstance(last, nv.Array) and last.tolist() == [n, n]
+    assert step.cache_info()[:2] == (3 * CALLS - 1, 1)
+
+
 def test_numpy_data_in_the_state_is_refused_on_any_call():
     step, meter = nv.compile_mut(rebind), Meter(nv.zeros(2))
     for _ in range(CALLS):

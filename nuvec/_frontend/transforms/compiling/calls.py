@@ -142,6 +142,7 @@ class FlatCall(Flattener):
         parts = [self._part(name.label, name.value()) for name in self.names]
         self._in_captures, self.opaque = False, []
         self.named_objects, self.named_leaves = len(self.objects), len(self.leaves)
+        self.first_input = self.named_objects  # the number of the first object that is no capture or state
         self.named_ties = {} if self.mutates else self.numbered
         if not self.mutates:  # nothing changes, so only ties can tell that an argument is a capture
             self.numbered = {k: n for k, n in self.numbered.items() if isinstance(self.objects[n], Param | ModuleBase)}
@@ -151,6 +152,8 @@ class FlatCall(Flattener):
         for position, (label, value) in enumerate(zip(labels, (*args, *options.values()), strict=True)):
             self.sharing = self.mutates and position == 0
             parts.append(self._part(label, value))
+            if self.sharing:
+                self.first_input = len(self.objects)
         if op_name != "eval_shape":  # which caches nothing
             self.refuse_opaque()
         if self.mutates:

@@ -173,6 +173,9 @@ class Compiled(FixedCallable, Generic[P, R]):
         self._clock.calls[0] = number = self._clock.calls[0] + 1
         trace, call = cached or self._trace(calls, call)
         del calls, cached
+        if trace.stores_inputs and (converted := self._as_trees(args, options, ops.array)):  # a state holds only arrays
+            self._clock.calls[0] -= 1  # it will be counted again
+            return self(*converted[0], **converted[1])
         trace.last_use.call = number
         self._last = trace if trace.is_reusable else None  # else it would keep a transform's graph alive
         inputs = trace.input_nodes(call)

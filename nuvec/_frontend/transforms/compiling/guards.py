@@ -154,9 +154,9 @@ class Guards:
     def _guard_handles(self) -> None:
         """Only inputs may be NumPy data. A captured array that is not read may still have lent its shape."""
         call, read = self._call, {capture for capture in self._trace.captures if isinstance(capture, int)}
-        read_variables = {self.objects[number] for number in read}
+        read_variables, stores_inputs = {self.objects[number] for number in read}, self._trace.stores_inputs
         for position, ((variable, role), leaf) in enumerate(zip(self.leaves, call.leaves, strict=True)):
-            if role is ARRAY and (id(leaf) in self.in_state or position < call.named_leaves):
+            if role is ARRAY and (id(leaf) in self.in_state or position < call.named_leaves or stores_inputs):
                 self._miss_if(_is_not(variable, "Array"))
             if role is ARRAY and (mark := self._trace.leaf_marks.get(position)) is not None:
                 own = f"getattr({variable}, '_in_place', None) if type({variable}) is Array"

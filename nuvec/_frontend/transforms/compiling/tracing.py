@@ -151,6 +151,8 @@ class Trace:
         stepped = {id(call.objects[number]) for number in self.changes.written}  # their old values are constants
         self.hides_params = any(isinstance(x, Param) and not x.frozen and id(x) not in stepped for x in leaves)
         in_state = {id(leaf) for leaf in call.state.leaves} if call.mutates else set()
+        kept = {part.number for _, new in self.changes.refilled for _, part in walk(new) if isinstance(part, Same)}
+        self.stores_inputs = any(number in kept for number in range(call.first_input, len(call.objects)))
         given = zip([*call.leaves[call.named_leaves :], *(handle for handle, _ in read)], inputs, strict=False)
         # The inputs that may have been computed from a Param.
         self.plain_inputs = [
