@@ -88,7 +88,8 @@ class Prefetch:
     """The items of any iterable, such as `Batches` or a `DataLoader`, of which a thread keeps the next `size` ready.
 
     Tensors and NumPy data in them become arrays on the default device. An error is raised at the item that caused it.
-    Over a generator or a built-in iterator, a further loop goes on where the last one stopped.
+    Over an iterator, a further loop goes on where the last one stopped, unless its `__iter__` does more than
+    `return self`: that begins a new epoch.
 
     >>> list(nv.data.Prefetch(np.full(1, number) for number in range(2)))
     [array([0], dtype=int64), array([1], dtype=int64)]
@@ -111,11 +112,17 @@ class Prefetch:
         if not isinstance(self._source, Iterator):
             return _Prefetching(iter(self._source), self._size)
         if self._last is not None:
-            if not isinstance(type(self._source).__iter__, FunctionType):  # Python's own iterators never start again
+            if not _may_rewind(self._source):
                 return self._last
             self._last.close(wait=True)  # or its thread could take an item of the new epoch
         self._last = _Prefetching(iter(self._source), self._size)
         return self._last
+
+
+def _may_rewind(items: Iterator[Any]) -> bool:
+    """Python's own iterators never do, nor does one whose `__iter__` is just `return self`."""
+    start = type(items).__iter__
+    return isinstance(start, FunctionType) and start.__code__.co_code != Iterator.__iter__.__code__.co_code
 
 
 class _Prefetching(Iterator[Any]):

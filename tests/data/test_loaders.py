@@ -69,6 +69,21 @@ def test_a_further_loop_over_an_iterator_skips_nothing():
     assert list(loader) == [4, 5] and not list(loader)
 
 
+def test_a_hand_written_iterator_that_does_not_rewind_skips_nothing():
+    class Onward:
+        rest = iter(range(4))
+
+        def __iter__(self):
+            """It goes on."""
+            return self
+
+        def __next__(self):
+            return next(self.rest)
+
+    loader = Prefetch(Onward())
+    assert next(iter(loader)) == 0 and list(loader) == [1, 2, 3]
+
+
 def test_an_iterator_that_rewinds_gives_each_epoch_whole():
     class Rewinding:
         def __iter__(self):
