@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from nuvec._core.base.checks import as_list, require_function
+from nuvec._core.base.checks import as_list, require_callable
 from nuvec._core.base.devices import Device
 from nuvec._core.base.dtypes import is_float
 from nuvec._core.base.errors import InvalidValueError, TreeError
@@ -141,7 +141,7 @@ def map(f: Callable[..., Any], tree: T, *rest: Any) -> T:
     >>> nv.tree.map(lambda w, g: w - g, {"w": nv.array(3.0)}, {"w": nv.array(1.0)})
     {'w': array(2., dtype=float32)}
     """
-    require_function(f, "f", "tree.map")
+    require_callable(f, "tree.map", what="f")
     flat = Flat(tree, "tree.map")
     return _filled(flat, builtins.map(f, flat.leaves, *_columns(flat, rest)))  # type: ignore[no-any-return]
 
@@ -152,7 +152,7 @@ def map_with_path(f: Callable[..., Any], tree: T, *rest: Any) -> T:
     >>> nv.tree.map_with_path(lambda path, x: path.upper(), {"a": [nv.ones(1)]})
     {'a': ['A.0']}
     """
-    require_function(f, "f", "tree.map_with_path")
+    require_callable(f, "tree.map_with_path", what="f")
     flat = Flat(tree, "tree.map_with_path")
     return _filled(flat, builtins.map(f, flat.paths, flat.leaves, *_columns(flat, rest)))  # type: ignore[no-any-return]
 
@@ -163,7 +163,7 @@ def reduce(f: Callable[[Any, Any], Any], tree: Any, initializer: Any = None) -> 
     >>> nv.tree.reduce(lambda count, leaf: count + leaf.size, nn.Linear(2, 3), 0)
     9
     """
-    require_function(f, "f", "tree.reduce")
+    require_callable(f, "tree.reduce", what="f")
     found = iter(Flat(tree, "tree.reduce").leaves)
     return functools.reduce(f, found, next(found, None) if initializer is None else initializer)
 

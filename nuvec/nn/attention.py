@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nuvec._core.base.checks import require_function
+from nuvec._core.base.checks import require_callable
 from nuvec._core.base.dtypes import accumulator, bool_, is_float
 from nuvec._core.base.errors import Failure, InvalidTypeError, InvalidValueError, user_line
 from nuvec._core.base.layout import Shape
@@ -203,7 +203,7 @@ class MultiHeadAttention(Module):
             if dims % heads or value_dims % heads:
                 raise InvalidValueError("", f"{heads} heads must divide dims {dims} and value_dims {value_dims}")
             if rope is not None:
-                require_function(rope, "rope")
+                require_callable(rope, what="rope")
             if heads % shared:
                 raise InvalidValueError("", f"num_kv_heads {shared} must divide num_heads {heads}")
             self.window = None if window is None else positive_size(window, "window")

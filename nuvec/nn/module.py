@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from nuvec import tree
-from nuvec._core.base.checks import as_list, require_function
+from nuvec._core.base.checks import as_list, require_callable
 from nuvec._core.base.dtypes import DType, accumulator, is_float, is_inexact
 from nuvec._core.base.errors import TreeError
 from nuvec._core.base.habits import OF_MODULES, advise, refuse_unused_forward
@@ -175,7 +175,7 @@ class Module(ModuleBase):
 
     def apply_to_modules(self, apply_fn: Callable[[str, Module], Any]) -> Self:
         """Call `apply_fn(path, module)` for each of `named_modules`."""
-        require_function(apply_fn, "apply_fn", "Module.apply_to_modules")
+        require_callable(apply_fn, "Module.apply_to_modules", what="apply_fn")
         for path, module in self.named_modules():
             apply_fn(path, module)
         return self
@@ -247,9 +247,9 @@ class Module(ModuleBase):
         >>> nn.Linear(2, 1).apply(nv.zeros_like).weight
         Param([[0., 0.]], dtype=float32)
         """
-        require_function(map_fn, "map_fn", "Module.apply")
+        require_callable(map_fn, "Module.apply", what="map_fn")
         if filter_fn is not None:
-            require_function(filter_fn, "filter_fn", "Module.apply")
+            require_callable(filter_fn, "Module.apply", what="filter_fn")
         chosen = {
             id(leaf): leaf for module, name, leaf in _arrays(self) if filter_fn is None or filter_fn(module, name, leaf)
         }
@@ -267,7 +267,7 @@ class Module(ModuleBase):
         dtype('float16')
         """
         if predicate is not None:
-            require_function(predicate, "predicate", "Module.set_dtype")
+            require_callable(predicate, "Module.set_dtype", what="predicate")
         with errors_of("Module.set_dtype"):
             wanted = as_dtype(dtype)
         chosen = {

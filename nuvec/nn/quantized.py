@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Self
 
-from nuvec._core.base.checks import require_function
+from nuvec._core.base.checks import require_callable
 from nuvec._core.base.errors import Error, InvalidTypeError, InvalidValueError, TreeError
 from nuvec._core.graph.node import NO_VALUE
 from nuvec._frontend import ops
@@ -173,7 +173,7 @@ def quantize(
         if isinstance(model, Linear | Embedding):
             raise InvalidTypeError("", "replaces the layers inside a model; for one layer, call its to_quantized()")
         if class_predicate is not None:
-            require_function(class_predicate, "class_predicate")
+            require_callable(class_predicate, what="class_predicate")
     old, new = Module.leaf_modules(model), dict[str, Module]()
     for path, layer in old.items():
         if choice := class_predicate(path, layer) if class_predicate else hasattr(layer, "to_quantized"):

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias
 
-from nuvec._core.base.checks import require_function
+from nuvec._core.base.checks import require_callable
 from nuvec._core.base.errors import InvalidTypeError
 from nuvec._core.base.limits import require_arrays
 from nuvec._frontend.arrays.array import Array, ArrayLike
@@ -252,7 +252,7 @@ class Transformer(Module):
         dtype: Any = None,
     ) -> None:
         for custom in filter(None, (custom_encoder, custom_decoder)):
-            require_function(custom, "a custom encoder or decoder", "Transformer")
+            require_callable(custom, "Transformer", what="a custom encoder or decoder")
         settings = dims, num_heads, mlp_dims, dropout, activation, norm_first, checkpoint
         self.encoder = custom_encoder or TransformerEncoder(num_encoder_layers, *settings, bias=bias, dtype=dtype)
         self.decoder = custom_decoder or TransformerDecoder(num_decoder_layers, *settings, bias=bias, dtype=dtype)

@@ -12,9 +12,10 @@ from nuvec._core.base.limits import require_arrays
 T = TypeVar("T")
 
 
-def require_function(f: Any, what: str, op_name: str = "") -> None:
+def require_callable(f: Any, op_name: str = "", *, what: str = "") -> None:
     if not callable(f):
-        raise InvalidTypeError(op_name, f"{what} must be a function, not a {type(f).__name__}")
+        need = f"{what} must be" if what else "needs"
+        raise InvalidTypeError(op_name, f"{need} a function, not a {type(f).__name__}")
 
 
 def as_iterable(values: Iterable[T], what: str, op_name: str = "") -> Iterable[T]:
@@ -37,11 +38,6 @@ def as_number(value: Any, what: str, op_name: str = "") -> float:
     if not isinstance(value, Real):
         raise InvalidTypeError(op_name, f"{what} must be a number, not {value!r}")
     return float(value)
-
-
-def require_callable(f: Any, op_name: str) -> None:
-    if not callable(f):
-        raise InvalidTypeError(op_name, f"needs a function, not a {type(f).__name__}")
 
 
 def call_as(op_name: str, form: str, f: Callable[..., T], *args: Any) -> T:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nuvec._core.base.checks import require_function
+from nuvec._core.base.checks import require_callable
 from nuvec._core.base.devices import Device
 from nuvec._core.base.dtypes import float32, float64, int32, int64, is_half, is_integer
 from nuvec._core.base.errors import InvalidTypeError, InvalidValueError, RangeError
@@ -209,5 +209,5 @@ def fromfunction(function: Callable[..., ArrayLike], shape: ShapeLike, *, dtype:
     array([[ 0.,  1.],
            [10., 11.]], dtype=float32)
     """
-    require_function(function, "the first argument")
+    require_callable(function, what="the first argument")
     return function(*indices(shape, as_dtype(dtype)), **options)

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 import attrs
 
-from nuvec._core.base.checks import require_function
+from nuvec._core.base.checks import require_callable
 from nuvec._core.base.errors import TreeError
 
 Keys: TypeAlias = Sequence[Hashable]
@@ -203,6 +203,6 @@ def register(cls: type, flatten: Callable[[Any], Any], unflatten: Callable[[Any,
     """
     if not isinstance(cls, type) or cls in (tuple, list, dict):
         raise TreeError("tree.register", f"needs a class of your own, not {cls!r}")
-    require_function(flatten, "flatten", "tree.register")
-    require_function(unflatten, "unflatten", "tree.register")
+    require_callable(flatten, "tree.register", what="flatten")
+    require_callable(unflatten, "tree.register", what="unflatten")
     _registered[cls] = _recent[cls] = RegisteredKind(cls, flatten, unflatten)
