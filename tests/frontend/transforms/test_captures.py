@@ -403,3 +403,26 @@ def test_a_net_that_keeps_python_state_runs_it_at_each_step():
 
     net = nv.net.Input(()).using(nv.net.Weight(1.0)).map(scaled).add_square_loss()
     assert [net.apply_gradient_step(0.0, [(1.0, 0.0)]) for _ in scales] == [1, 4, 9]
+
+
+def test_an_attribute_of_either_of_two_objects_is_watched():
+    first, second, x = types.SimpleNamespace(scale=2), types.SimpleNamespace(scale=3), nv.ones(2)
+    for f in (lambda x: x * (first if x.ndim else second).scale + 0, lambda x: x * (first or second).scale + 0):
+        compiled = nv.compile(f)
+        for first.scale in (2, 2, 5):
+            assert compiled(x).tolist() == [first.scale] * 2
+
+
+def test_a_method_that_rebinds_self_is_watched():
+    class Scope:
+        def __init__(self, parent):
+            self.parent, self.scale = parent, 2
+
+        def outer_scale(self):
+            self = self.parent
+            return self.scale
+
+    inner = Scope(outer := Scope(None))
+    compiled, x = nv.compile(lambda x: x * inner.outer_scale()), nv.ones(2)
+    for outer.scale in (2, 2, 5):
+        assert compiled(x).tolist() == [outer.scale] * 2

@@ -67,10 +67,12 @@ def _instructions(code: types.CodeType) -> Iterator[_Instruction]:
     """In one spelling for all versions of Python."""
     cells = {*code.co_cellvars, *code.co_freevars}
     for found in dis.get_instructions(code):
+        if found.is_jump_target:  # no pattern may span it: in `(a if flag else b).scale`, the step is not b's alone
+            yield _Instruction("label")
         if "LOAD_FAST" in found.opname:  # two may be fused into one. That of a cell only builds a closure
             names = found.argval if isinstance(found.argval, tuple) else (found.argval,)
             if found.opname.startswith("STORE"):
-                yield _Instruction("STORE_FAST")
+                yield _Instruction("STORE_FAST", names[0])
                 names = names[1:]
             yield from (_Instruction("closure" if name in cells else "variable", name) for name in names)
         elif found.opname == "BINARY_OP" and found.argrepr == "[]":
@@ -140,6 +142,10 @@ def summary_of(code: types.CodeType) -> Summary:
     constants = [part for c in code.co_consts for part in (c if isinstance(c, tuple | frozenset) else (c,))]
     loose = [instruction for place, instruction in numbered if place not in reader.resolved]
     attributes = {arg for op, arg in loose if op in ("attribute", "IMPORT_FROM", "LOAD_SUPER_ATTR")}
+    stores = [arg for op, arg in reader.code if op.startswith(("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL"))]
+    rebound = {name for arg in stores for name in (arg if isinstance(arg, tuple) else (arg,))}
+    # After `self = self.parent`, a path from `self` leads through another object.
+    attributes.update(*(attributes_in(path.steps) for path in paths.values() if path.name in rebound))
     return Summary(
         tuple(path for place, path in paths.items() if place not in reader.resolved),
         frozenset(attributes | {c for c in constants if isinstance(c, str) and c.isidentifier()}),
