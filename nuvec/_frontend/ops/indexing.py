@@ -22,10 +22,10 @@ from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import one_each, op, op_giving
 from nuvec._frontend.arrays.operands import aligned, as_node, common_shape, device_of, promoted, stacked
 from nuvec._frontend.ops.creation import array
-from nuvec._frontend.ops.elementwise import maximum, where
+from nuvec._frontend.ops.elementwise import where
 from nuvec._frontend.ops.joining import concat
 from nuvec._frontend.ops.searching import flatnonzero
-from nuvec._frontend.ops.selection import checked_index, index_array, integer_indices, is_mask
+from nuvec._frontend.ops.selection import checked_index, index_array, index_by_mode, integer_indices, is_mask
 from nuvec._frontend.ops.shapes import along_or_flat, moveaxis
 from nuvec._frontend.ops.subscripts import get_item, values_for
 
@@ -52,11 +52,10 @@ def take(
     >>> nv.take([10, 20, 30], [2, 0])
     array([30, 10], dtype=int64)
     """
-    (node, along), given = along_or_flat(x, axis), integer_indices(indices)
+    node, along = along_or_flat(x, axis)
     if mode == "fill":
-        return get_item(wrap(node), (builtins.slice(None),) * along + (given,), mode, fill_value)
-    given = maximum(given, 0) if mode == "clip" else given
-    places = checked_index(given, node.shape[along], along, node.device, "take", mode)
+        return get_item(wrap(node), (builtins.slice(None),) * along + (integer_indices(indices),), mode, fill_value)
+    places = index_by_mode(indices, node.shape[along], along, node.device, "take", mode)
     rank, taken = places.ndim, gather(node, [places], [along])
     return wrap(views.transpose(taken, [*range(rank, rank + along), *range(rank), *range(rank + along, taken.ndim)]))
 
@@ -116,7 +115,7 @@ def compress(condition: ArrayLike, x: ArrayLike, /, axis: int | None = None) -> 
 
 @op
 def choose(indices: ArrayLike, choices: Sequence[ArrayLike], /, *, mode: str = "raise") -> Array:
-    """Each element from the one of `choices` that its index names. `mode` is as for `take`.
+    """Each element from the one of `choices` that its index names. `mode` may be "wrap" or "clip", as for `take`.
 
     >>> nv.choose([1, 0], [[1, 2], [10, 20]])
     array([10,  2], dtype=int64)
@@ -124,10 +123,7 @@ def choose(indices: ArrayLike, choices: Sequence[ArrayLike], /, *, mode: str = "
     options = promoted(as_list(choices, "choices"), device=device_of(indices))
     if not options:
         raise InvalidValueError("", "needs at least one choice")
-    given = maximum(indices, 0) if mode == "clip" else indices
-    places, *options = aligned(
-        [checked_index(integer_indices(given), len(options), 0, options[0].device, "choose", mode), *options]
-    )
+    places, *options = aligned([index_by_mode(indices, len(options), 0, options[0].device, "choose", mode), *options])
     return take_along_axis(wrap(stacked(options, 0)), wrap(places)[None], 0)[0]
 
 

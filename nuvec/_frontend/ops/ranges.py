@@ -16,10 +16,11 @@ from nuvec._core.primitives import sources, views
 from nuvec._frontend.arrays.arguments import ShapeLike, as_device, as_dtype, as_int, as_shape
 from nuvec._frontend.arrays.array import Array, ArrayLike, wrap
 from nuvec._frontend.arrays.failures import one_each, op, op_giving
-from nuvec._frontend.arrays.operands import aligned, on_one_device
+from nuvec._frontend.arrays.operands import aligned, common_shape, on_one_device
 from nuvec._frontend.ops import elementwise
 from nuvec._frontend.ops.creation import array, zeros
-from nuvec._frontend.ops.shapes import moveaxis
+from nuvec._frontend.ops.promotion import exact_node
+from nuvec._frontend.ops.shapes import broadcast_to, moveaxis
 
 __all__ = ["arange", "fromfunction", "geomspace", "indices", "linspace", "logspace", "meshgrid"]
 
@@ -139,6 +140,7 @@ def logspace(
     array([  1.,  10., 100.], dtype=float32)
     """
     first, last, result = _ends(start, stop, dtype, device)
+    first = broadcast_to(first, common_shape(first.shape, exact_node(base, None).shape))
     return moveaxis(elementwise.power(base, _spaced(first, last, num, endpoint)[0]), 0, axis).astype(result)
 
 

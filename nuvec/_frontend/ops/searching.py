@@ -25,7 +25,7 @@ from nuvec._frontend.ops.joining import stack
 from nuvec._frontend.ops.nan_skipping import nanmax, nanmin
 from nuvec._frontend.ops.promotion import real_only
 from nuvec._frontend.ops.reductions import all, reduced_result, require_elements, sum
-from nuvec._frontend.ops.selection import checked_index, first_places, integer_indices, true_places
+from nuvec._frontend.ops.selection import checked_index, first_places, index_by_mode, integer_indices, true_places
 from nuvec._frontend.ops.shapes import along_or_flat
 
 __all__ = [
@@ -172,7 +172,7 @@ def unravel_index(indices: ArrayLike, shape: ShapeLike) -> tuple[Array, ...]:
 
 @op
 def ravel_multi_index(multi_index: Any, dims: ShapeLike, mode: str = "raise") -> Array:
-    """Indices into the flattened array, from one for each axis of `dims`. `mode` is as for `take`.
+    """Indices into the flattened array, from one for each axis of `dims`. `mode` may be "wrap" or "clip".
 
     >>> nv.ravel_multi_index((1, 2), (2, 3))
     array(5, dtype=int64)
@@ -182,7 +182,7 @@ def ravel_multi_index(multi_index: Any, dims: ShapeLike, mode: str = "raise") ->
         raise InvalidValueError("", f"shape {extents} needs an index for each axis, not {len(places)}")
     flat = zeros((), int64, device=places[0].device)
     for axis, (place, extent) in enumerate(zip(places, extents, strict=True)):
-        checked = checked_index(integer_indices(wrap(place)), extent, axis, place.device, "ravel_multi_index", mode)
+        checked = index_by_mode(wrap(place), extent, axis, place.device, "ravel_multi_index", mode)
         flat = flat * extent + wrap(checked)
     return flat
 

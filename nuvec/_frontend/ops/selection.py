@@ -32,6 +32,7 @@ from nuvec._core.primitives.sources import full, iota, zeros
 from nuvec._core.primitives.views import broadcast, slice_axis, transfer
 from nuvec._frontend.arrays.array import Array, wrap
 from nuvec._frontend.arrays.operands import as_node, common_shape, from_numpy, leaf_types, refuse_masked
+from nuvec._frontend.ops.elementwise import maximum
 from nuvec._runtime.evaluate import emit_effect, to_host
 
 _RAISING_MODES, _SKIPPING_MODES = (None, "raise", "promise_in_bounds"), ("fill", "drop")
@@ -105,6 +106,12 @@ def checked_index(
     if raises:
         return within(place, length, given, Failure(InvalidIndexError, op_name, template, user_line()))
     return ew.remainder(given, length) if mode == "wrap" else ew.minimum(ew.maximum(place, 0), length - 1)
+
+
+def index_by_mode(index: Any, length: int, axis: int, device: Device, op_name: str, mode: str | None) -> Node:
+    """`checked_index` for NumPy's functions with a `mode`, whose "clip" turns a negative index into 0."""
+    given, mode = integer_indices(index), "raise" if mode in _SKIPPING_MODES else mode  # nothing here can be skipped
+    return checked_index(maximum(given, 0) if mode == "clip" else given, length, axis, device, op_name, mode)
 
 
 def _from_the_end(index: Any, length: int, device: Device) -> tuple[Node, Node]:

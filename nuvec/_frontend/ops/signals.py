@@ -22,6 +22,7 @@ from nuvec._frontend.ops import reductions
 from nuvec._frontend.ops.convolution import convolved, flipped_window
 from nuvec._frontend.ops.creation import array, zeros_like
 from nuvec._frontend.ops.elementwise import divide, multiply
+from nuvec._frontend.ops.inspection import ndim
 from nuvec._frontend.ops.joining import concat
 from nuvec._frontend.ops.logic import greater_equal
 from nuvec._frontend.ops.promotion import rounds_integers, wide_floats
@@ -133,6 +134,9 @@ def trapezoid(y: ArrayLike, /, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: i
     heights = moveaxis(wrap(wide_floats([y])[0][0]), axis, -1)
     if x is not None:
         dx = _steps(x, heights, axis).astype(promote(heights.dtype, dtype))
+    elif ndim(dx):  # it broadcasts against the axes in their given order
+        steps = array(dx, promote(heights.dtype, dtype), device=heights.device, ndmin=heights.ndim)
+        dx = moveaxis(steps, axis, -1)
     return reductions.sum(multiply(heights[..., 1:] + heights[..., :-1], dx) / 2, -1).astype(dtype)
 
 

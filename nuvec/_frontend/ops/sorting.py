@@ -230,6 +230,11 @@ def _places(ordered: Node, values: Node, after_equals: bool) -> Node:
     return where(given == given, places, ordered.shape[1])._read()
 
 
+def _rising(name: str, edges: Array, problem: str) -> Array:
+    is_valid = broadcast(reductions.all(edges[:-1] <= edges[1:])._read(), edges.shape)
+    return wrap(ew.check(edges._read(), is_valid, is_valid, Failure(InvalidValueError, name, problem, user_line())))
+
+
 @op
 def digitize(x: ArrayLike, /, bins: ArrayLike, right: bool = False) -> Array:
     """The number of each element's bin, for edges that rise or fall. With `right`, a bin holds its right edge.
@@ -240,7 +245,8 @@ def digitize(x: ArrayLike, /, bins: ArrayLike, right: bool = False) -> Array:
     values, given = unrounded(x, bins)
     edges = _vector(given, "bins")
     is_falling = reductions.any(edges[:1] > edges[-1:])
-    places = searchsorted(where(is_falling, edges[::-1], edges), wrap(values), "left" if right else "right")
+    rising = _rising("digitize", where(is_falling, edges[::-1], edges), "the edges of the bins must rise or fall")
+    places = searchsorted(rising, wrap(values), "left" if right else "right")
     return where(is_falling, edges.size - places, places)
 
 
@@ -309,9 +315,7 @@ def _binned(name: str, x: ArrayLike, bins: ArrayLike, limits: Any) -> tuple[Arra
             dtype = promote(dtype, real_dtype(values.dtype))
             wide = dtype if is_inexact(values.dtype) else float64
         edges = _vector(as_node(bins, wide, values.device), "bins")
-        is_valid = broadcast(reductions.all(edges[:-1] <= edges[1:])._read(), edges.shape)
-        failure = Failure(InvalidValueError, name, "the edges of the bins must rise", user_line())
-        edges = wrap(ew.check(edges._read(), is_valid, is_valid, failure))
+        edges = _rising(name, edges, "the edges of the bins must rise")
     else:
         dtype = as_float(values).dtype
         values = values.astype(float64 if rounds_integers([values], dtype) else dtype)
