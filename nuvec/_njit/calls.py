@@ -64,8 +64,8 @@ def call(builder: Builder, site: Site, result: Any, inline: Inliner) -> Any:
             return _as_program(builder, site, result, inline)
     except Unsupported as reason:
         reason.line = reason.line or builder.line
-        if str(getattr(site.function, "__module__", "")).startswith("numba.core"):  # such as those that make up a `try`
-            raise
+        if str(getattr(site.function, "__module__", "")).startswith("numba.core"):
+            raise Unsupported("a try block or one of Numba's own intrinsics", reason.line) from None
         return opaque_call(builder, site.function, [*map(with_names, site.args, site.types)], options, reason)
 
 
@@ -127,7 +127,7 @@ def operate(own: Call, function: Any, operands: Sequence[Any], is_in_place: bool
         return ~truth(first)
     if all(isinstance(x, Array | Value) for x in operands) and (element := scalars.function_named(name, len(operands))):
         return own.mapped(element, operands, first if is_in_place and isinstance(first, Array) else None)
-    if isinstance(first, tuple) and name in ("add", "eq", "ne", "contains"):
+    if isinstance(first, tuple) and name in ("add", "eq", "ne", "contains") and not isinstance(own.result, types.List):
         return first + last if name == "add" else _compared(own.builder, name, first, last)
     if isinstance(first, List) and name in ("add", "mul") and not is_in_place:
         made = BUILTINS["list"](own, first if name == "add" else ())

@@ -137,25 +137,24 @@ def _copy(call: Call, a: Any, dtype: Any = None) -> Any:
         return _list(call, a)
     if not isinstance(a, tuple):
         return call.mapped(lambda x: x, [a.array if isinstance(a, List) else a])
-    out = call.new([*map(call.builder.const, _nested_shape(a))])
-
-    def put(part: Any, index: Index) -> None:
-        if not isinstance(part, tuple):
-            return out.put(index, part)
-        for place, own in enumerate(part):
-            put(own, [*index, call.builder.const(place)])
-
-    put(a, [])
+    out = call.new(_nested_shape(call.builder, a))
+    _put_nested(out, a)
     return out
 
 
-def _nested_shape(x: Any) -> list[int]:
-    if not isinstance(x, tuple | Value):
-        raise Unsupported("an array made of a tuple of arrays")
-    shapes = [] if isinstance(x, Value) else [*map(_nested_shape, x)]
-    if any(shape != shapes[0] for shape in shapes):
-        raise Unsupported("an array made of rows of different lengths")
-    return [len(shapes), *shapes[0]] if shapes else []
+def _nested_shape(builder: Builder, x: Any) -> Index:
+    if isinstance(x, tuple):
+        return [builder.const(len(x)), *_nested_shape(builder, x[0])]
+    return [] if isinstance(x, Value) else _array(x).shape
+
+
+def _put_nested(out: Array, x: Any) -> None:
+    for own, wanted in zip(_nested_shape(out.builder, x), out.shape, strict=True):
+        out.builder.fail_if(own.ne(wanted), "the rows of an array differ in length")
+    if not isinstance(x, tuple):
+        out.fill(arrays.broadcast(x if isinstance(x, Value) else _array(x), out.shape))
+    for place, part in enumerate(x if isinstance(x, tuple) else ()):
+        _put_nested(view(out, out.builder.const(place)), part)
 
 
 @_numpy("asarray atleast_1d writable")
@@ -251,7 +250,27 @@ def _squares(x: Array, change: Callable[[Value], Value] = lambda value: value) -
 
 
 NUMPY["std"] = lambda call, a: _var(call, a).apply("sqrt")
-NUMPY["linalg.norm"] = lambda call, x: _squares(_array(x, 1, 2)).apply("sqrt")
+
+
+@_numpy("linalg.norm")
+def _norm(call: Call, x: Any, ord: Value | None = None) -> Value:
+    if ord is not None and (ord.number != 2 or _array(x).ndim != 1):
+        raise Unsupported("a norm other than Euclid's")
+    return _squares(_array(x, 1, 2)).apply("sqrt")
+
+
+@_numpy("round around")
+def _round(call: Call, a: Any, decimals: Value | None = None) -> Any:
+    scale = call.builder.const(10, float64).apply("pow", (decimals or call.builder.const(0)).cast(float64))
+    return call.mapped(
+        lambda x: (x.cast(float64) * scale).apply("rint") / scale if decimals else scalars.UNARY["rint"](x), [a]
+    )
+
+
+@_numpy()
+def _repeat(call: Call, a: Any, repeats: Any) -> Array:
+    x, count = _flat(a), _number(repeats).cast(int64)
+    return _empty(call, x.size * count).fill(lambda index: x.get([index[0].quot(count.max(1))]))
 
 
 def _reduction(step: Callable[[Value, Value], Value], start: Callable[[DType], Any]) -> Entry:

@@ -229,7 +229,9 @@ class _Reader:
                 return self._undefined(result)
             case "cast" | "exhaust_iter":
                 return self._get(node.value) if kind == "cast" else self._unpacked(self._get(node.value), node.count)
-            case "build_tuple":
+            case "build_list" if is_data(result):
+                return BUILTINS["list"](Call(builder, result, None), tuple(map(self._get, node.items)))
+            case "build_tuple" | "build_list" if node.items or kind == "build_tuple":  # such a list cannot change
                 return tuple(map(self._get, node.items))
             case "getiter":
                 return values.items(builder, self._get(node.value))
@@ -245,8 +247,6 @@ class _Reader:
                 return calls.attribute(builder, self._get(node.value), self._types[node.value.name], node.attr, result)
             case "getitem" | "static_getitem":
                 return calls.get_item(self._get(node.value), self._key(node), self._is_checked)
-            case "build_list" if is_data(result):
-                return BUILTINS["list"](Call(builder, result, None), tuple(map(self._get, node.items)))
             case "unary" | "binop" | "inplace_binop":
                 return self._operator(node, result)
             case "arrayexpr":

@@ -195,7 +195,7 @@ UNARY = _named(
         **{name: _real(_op(name)) for name in (*LIBM - {"pow", "hypot", "atan2", "copysign", "nextafter"}, "sqrt")},
         **{f"arc{name[1:]}": _real(_op(name)) for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")},
         **{name: _rounding(name) for name in ("floor", "ceil", "trunc", "rint")},
-        "round around": _rounding("rint"),
+        "round": _rounding("rint"),
         "gamma": _real(_op("tgamma")),
         "neg negative": _common(Value.__neg__),
         "pos positive conjugate real": lambda x: x,

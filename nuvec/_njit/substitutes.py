@@ -117,7 +117,23 @@ def cross(a: Any, b: Any) -> Any:
     return np.array((q * z - r * y, r * x - p * z, p * y - q * x))
 
 
+def trapezoid(y: Any, x: Any = None, dx: float = 1.0) -> float:
+    total = 0.0
+    for i in range(1, len(y)):
+        total += (y[i - 1] + y[i]) / 2 * (dx if x is None else x[i] - x[i - 1])
+    return total
+
+
+def convolve(a: Any, v: Any) -> Any:
+    out = np.zeros(len(a) + len(v) - 1)
+    for k in range(len(v)):
+        for i in range(len(a)):
+            out[i + k] += a[i] * v[k]
+    return out
+
+
 # By NumPy's name and the rank of the first argument.
 SUBSTITUTES: dict[tuple[str, int], Any] = {(f"linalg.{f.__name__}", 2): f for f in (solve, inv, det, slogdet, cholesky)}
 SUBSTITUTES |= {("interp", 0): interp_one, ("interp", 1): interp, ("interp", 2): interp, ("sort", 1): sort}
-SUBSTITUTES |= {("median", 1): median, ("median", 2): median, ("cross", 1): cross}
+SUBSTITUTES |= {("median", 1): median, ("median", 2): median, ("cross", 1): cross, ("convolve", 1): convolve}
+SUBSTITUTES |= {("trapezoid", 1): trapezoid, ("trapz", 1): trapezoid}

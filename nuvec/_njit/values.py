@@ -18,6 +18,8 @@ from nuvec._core.base.errors import InvalidIndexError
 from nuvec._njit.arrays import Array, trips, view, wrapped
 from nuvec._njit.ir import INDEX, Builder, Kind, Unsupported, Value
 
+_FROZEN_BYTES = 10**6  # Numba copies a global array up to this size, and reads a larger one where it is
+
 
 @attrs.frozen(eq=False)
 class Range:
@@ -154,14 +156,14 @@ def constant(builder: Builder, x: Any) -> Any:
         return slice(*constant(builder, (x.start, x.stop, x.step)))
     if not isinstance(x, int | float | complex | np.generic | np.ndarray):
         return x
-    content = np.array(x, order="C")  # a copy, as Numba freezes globals
-    if content.dtype.kind not in "biuf":
-        return Unknown(f"a value of type {content.dtype}")
-    if isinstance(x, np.ndarray):
-        layout = x.T if x.flags.f_contiguous and not x.flags.c_contiguous else x
-        table = Array.dense(builder.table(np.array(layout, order="C")), [*map(builder.const, layout.shape)])
-        return table if layout is x else table.transposed()
-    return builder.const(content, content.dtype)
+    if (dtype := np.asarray(x).dtype).kind not in "biuf":
+        return Unknown(f"a value of type {dtype}")
+    if not isinstance(x, np.ndarray):
+        return builder.const(x, dtype)
+    rows = x.T if x.flags.f_contiguous and not x.flags.c_contiguous else x
+    content = np.array(rows, order="C", copy=True if x.nbytes <= _FROZEN_BYTES else None)
+    table = Array.dense(builder.table(content), [*map(builder.const, rows.shape)])
+    return table if rows is x else table.transposed()
 
 
 def item(x: Array, key: Any, is_checked: bool = False) -> Any:

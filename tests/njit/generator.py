@@ -9,7 +9,7 @@ import numpy as np
 
 from njit.differences import Probe
 
-SIZE = 5  # of each vector, and of each side of the matrix
+SIZES = 5, 5, 19  # of each vector, and of each side of the matrix; the last is enough for loops on vectors
 FLOATS, VECTORS = ["a", "b", "c"], ["u", "v", "w"]
 # Each keeps moderate numbers moderate, so that differences stay accurate.
 UNARY = ["math.sin({})", "np.tanh({})", "abs({})", "-({})", "math.sqrt(1 + ({}) ** 2)", "math.log(2 + np.cos({}))"]
@@ -31,7 +31,7 @@ class Writer:
         return self.rng.choice(choices)
 
     def index(self):
-        i = self.pick(*self.counters, *self.counters, "k", str(self.rng.randrange(SIZE)))
+        i = self.pick(*self.counters, *self.counters, "k", str(self.rng.randrange(min(SIZES))))
         return self.pick(i, i, f"{i} - 1", f"-1 - {i}", f"({i} + k) % n")
 
     def vector(self):
@@ -85,6 +85,7 @@ class Writer:
             f"{p} = np.sin({q} * {self.number(0)}) + 0.5 * {self.vector()}",
             f"{p} *= 0.5 + 0.3 * math.sin({self.number(0)})",
             f"{p}[1:] = {self.pick(*VECTORS)}[:-1]",
+            f"for j in range(1, n - 1): {p}[j] = 0.3 * ({q}[j - 1] + {q}[j + 1] * x[j] - {self.pick(p, q)}[j] * y[0])",
             f"a, b = b, {self.number(1)}",
             f"k = (k + 1 + int({self.test(0)})) % n",
             *calls,
@@ -140,8 +141,9 @@ def random_program(seed):
     scope, rng = {"math": math, "np": np}, np.random.default_rng(seed)
     exec(source_of(seed), scope)
     scope["helper"], main = numba.njit(scope["helper"]), numba.njit(scope["main"])
+    size = SIZES[seed % len(SIZES)]
     for _ in range(50):
-        probe = Probe(main, [rng.uniform(-1, 1, shape) for shape in (SIZE, SIZE, (SIZE, SIZE), ())], seed=seed)
+        probe = Probe(main, [rng.uniform(-1, 1, shape) for shape in (size, size, (size, size), ())], seed=seed)
         if np.allclose(probe.second(), probe.second(3e-4), 1e-5, 1e-5) and np.allclose(
             probe.first(), probe.first(1e-5), 1e-7
         ):

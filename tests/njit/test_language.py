@@ -121,7 +121,8 @@ def numpy_functions(x, a):
     made = np.linspace(x[0], 1, 3) * np.arange(3) + np.full(3, x[1]) + np.ones_like(v) * np.eye(3)[1] + a.sum(axis=0)
     chosen = np.where(x > 0.5, x * x, 1.0) + np.clip(x, 0.2, 0.6) + np.roll(x, 2) + np.cumsum(x) * np.cumprod(x)
     joined = np.concatenate((np.diff(x), a.T.ravel(), np.vstack((v, a[0])).flatten()))
-    return products, numbers, made, chosen, joined, np.linalg.norm(x), np.array([u * u for u in x])
+    rows = np.array([[x[0], 1.0], [np.round(x[1], 1) * x[2], x[3]]]) * np.repeat(x[:1], 2)
+    return rows, products, numbers, made, chosen, joined, np.linalg.norm(x), np.array([u * u for u in x])
 
 
 @njit
@@ -134,7 +135,14 @@ def linear_algebra(x, a):
 @njit
 def searching(x, a):
     grid = np.sort(x)
-    return np.interp(a[1], grid, grid**2), np.interp(x[0] * 2, grid, x), np.median(x), np.cross(a[0], a[1])
+    return (
+        np.interp(a[1], grid, grid**2),
+        np.interp(x[0] * 2, grid, x),
+        np.median(x),
+        np.cross(a[0], a[1]),
+        np.convolve(x, a[0]),
+        np.trapezoid(x, grid),
+    )
 
 
 @register_jitable
@@ -277,3 +285,26 @@ def test_what_is_left_out_spoils_no_gradient():
     assert nv.jacrev(lambda x: potential(x)[1])(x).tolist() == [[math.inf, 0], [0, 0.5]]
     assert nv.jacfwd(lambda x: potential(x)[1])(x).tolist() == [[math.inf, 0], [0, 0.5]]
     assert math.isnan(nv.grad(lambda x: potential(x)[1][0] ** 2)(x)[0])  # a computed zero is no excuse
+
+
+def test_a_large_global_array_is_read_where_it_is_as_in_numba():
+    data = np.ones(200_000)
+    f = njit(lambda x, power=2: data[-1] * x**power)
+    assert nv.grad(f)(3.0) == 6
+    data[-1] = 2
+    assert (f(3.0), nv.grad(f)(3.0)) == (18, 12)
+
+
+def test_stencils_that_are_long_enough_for_vectors():
+    @njit
+    def relax(start, rate):
+        u, v = start.copy(), start.copy()
+        target = u  # in place at first, and then from one to the other
+        for step in range(4):
+            for i in range(1, len(u) - 1):
+                for j in range(1, u.shape[1] - 1):
+                    target[i, j] = u[i, j] + rate * (u[i - 1, j] + u[i + 1, j] + u[i, j - 1] * u[i, j + 1])
+            u, target = (u, v) if step == 0 else (target, u)
+        return u + v
+
+    Probe(relax, [np.random.default_rng(0).random((4, 37)), 0.1]).check()
