@@ -57,6 +57,7 @@ nav:
       - tutorials/4-ode.ipynb
       - tutorials/5-backward.ipynb
       - tutorials/6-gpt2.ipynb
+      - tutorials/7-numba.ipynb
   - Topics:
       - Arrays:
           - arrays.md

@@ -129,7 +129,8 @@ def kernel(function: Any = None, *, out: Callable[..., Any] | None = None, grid:
     of arrays with the results' shapes and dtypes; by default there is one, like the first array. For `@cuda.jit`,
     `grid` is (blocks, threads), or a function to that from the list of outputs, of which it sees shape and dtype.
 
-    Give a derivative with `.vjp` or `.jvp`; one is derived from the other. Without a `.vmap` rule, `vmap` loops.
+    An `@njit` function's derivatives are derived from its code, unless you give a `.vjp` or `.jvp` rule; either serves
+    both modes. Without a `.vmap` rule, `vmap` loops. A function that returns its results is an op without `kernel` too.
 
     >>> import numba
     >>> @nv.kernel
