@@ -31,7 +31,7 @@ class EMA(Untrained, Generic[T]):
 
     `model` is the average, frozen and in evaluation mode, whatever is done to a module that holds it. Its half-float
     weights are float32, where small steps add up. As with PyTorch's `AveragedModel`, the first update copies the
-    weights, and every update copies a module's buffers.
+    weights, and every update copies a module's buffers. To train the average, call `model.unfreeze().train()`.
     `decay` is a number, or a function of `step`, which counts the updates so far.
 
     >>> w = nv.zeros(1)
