@@ -32,8 +32,7 @@ class Array:
     offset: Value
     shape: tuple[Value, ...] = attrs.field(converter=_as_tuple)
     strides: tuple[Value, ...] = attrs.field(converter=_as_tuple)
-    # For indexing by an array: the first of the axes that it spans, that array, and the axis that it picks from.
-    lookup: tuple[int, Array, Callable[[Value], Value]] | None = None
+    lookup: Callable[[Index], Value] | None = None  # what indexing by arrays adds to a position
 
     @classmethod
     def dense(cls, base: Value, shape: Index, offset: Value | None = None) -> Array:
@@ -63,10 +62,7 @@ class Array:
 
     def position(self, index: Index) -> Value:
         position = sum((i * stride for i, stride in zip(index, self.strides, strict=True)), self.offset)
-        if self.lookup is None:
-            return position
-        axis, picks, distance = self.lookup
-        return position + distance(picks.get(index[axis : axis + picks.ndim]))
+        return position if self.lookup is None else position + self.lookup(index)
 
     def get(self, index: Index) -> Value:
         return self.builder.load(self.base, self.position(index))
@@ -207,7 +203,8 @@ def view(x: Array, key: Any, is_checked: bool = False) -> Array:
     spare = [slice(None)] * (x.ndim - sum(part is not None and part is not ... for part in parts))
     at = next((n for n, part in enumerate(parts) if part is ...), len(parts))
     parts[at : at + 1] = spare
-    offset, shape, strides, lookup = x.offset, list[Value](), list[Value](), None
+    offset, shape, strides = x.offset, list[Value](), list[Value]()
+    picked, first = list[tuple[Array, Value, Value]](), 0  # index arrays with their axes, and where those go
     axes, zero = zip(x.shape, x.strides, strict=True), x.offset.like(0)
     for part in parts:
         size, stride = (zero.like(1), zero) if part is None else next(axes)
@@ -216,20 +213,25 @@ def view(x: Array, key: Any, is_checked: bool = False) -> Array:
         elif part is None or isinstance(part, slice):
             start, count, step = sliced(part or slice(None), size)
             offset, shape, strides = offset + start * stride, [*shape, count], [*strides, step * stride]
-        elif isinstance(part, Array) and lookup is None and (part.dtype != bool_ or part.ndim == 1):
+        elif isinstance(part, Array) and (part.dtype != bool_ or part.ndim == 1):
+            picked.append((_true_places(part, size) if part.dtype == bool_ else part, size, stride))
             picking = [n for n, own in enumerate(parts) if isinstance(own, Value | Array)]
-            if shape and picking[-1] - picking[0] >= len(picking):
-                raise Unsupported("an index with a slice between an array and an integer")
-            picks = _true_places(part, size) if part.dtype == bool_ else part
-            lookup = len(shape), picks, functools.partial(_distance, size, stride, is_checked)
-            shape, strides = [*shape, *picks.shape], [*strides, *[zero] * picks.ndim]
+            if (are_apart := picking[-1] - picking[0] >= len(picking)) and None in parts:
+                raise Unsupported("this index with an array and None, whose axes Numba orders unlike NumPy")
+            first = 0 if are_apart else len(shape)
         else:
-            raise Unsupported("an index with several arrays, a list, or a mask of several axes")
+            raise Unsupported("an index with a list, or with a mask of several axes")
+    if not picked:
+        return Array(x.base, offset, shape, strides)
+    common = common_shape([picks for picks, _, _ in picked])
+    getters = [(broadcast(picks, common), size, stride) for picks, size, stride in picked]
+
+    def lookup(index: Index) -> Value:
+        own = index[first : first + len(common)]
+        return sum((wrapped(get(own), size, is_checked) * stride for get, size, stride in getters), zero)
+
+    shape[first:first], strides[first:first] = common, [zero] * len(common)
     return Array(x.base, offset, shape, strides, lookup)
-
-
-def _distance(size: Value, stride: Value, is_checked: bool, i: Value) -> Value:
-    return wrapped(i, size, is_checked) * stride
 
 
 def reshaped(x: Array, shape: Index) -> Array:

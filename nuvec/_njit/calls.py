@@ -14,7 +14,7 @@ import numba
 import numpy as np
 from numba import types
 
-from nuvec._core.base.dtypes import bool_
+from nuvec._core.base.dtypes import bool_, int64
 from nuvec._njit import arrays, library, scalars
 from nuvec._njit.adapters import writable
 from nuvec._njit.arrays import Array
@@ -22,8 +22,8 @@ from nuvec._njit.ir import Builder, Unsupported, Value
 from nuvec._njit.library import BUILTINS, LIST_METHODS, NUMPY, Call
 from nuvec._njit.opaque import opaque_call
 from nuvec._njit.substitutes import SUBSTITUTES
-from nuvec._njit.typed import is_jitable, is_jitted, source_of, vectorized_source, with_names
-from nuvec._njit.values import List, Method, Range, Unknown, chosen, constant, item, truth
+from nuvec._njit.typed import is_jitable, is_jitted, is_vectorized, source_of, with_names
+from nuvec._njit.values import LISTS, List, Method, Range, Unknown, chosen, constant, converted, item, truth
 
 # Reads a function, given its arguments' types and values.
 Inliner = Callable[[Any, Sequence[Any], Sequence[Any]], Any]
@@ -51,10 +51,28 @@ def known_name(function: Any) -> str:
 
 
 def element_function(function: Any, count: int, inline: Inliner) -> Callable[..., Value] | None:
-    if (source := vectorized_source(function)) is not None:
-        return lambda *args: inline(source, [numba.from_dtype(x.dtype) for x in args], args)
+    if is_vectorized(function):
+        return functools.partial(_vectorized, function, inline)
     name = known_name(function)
-    return None if name == "math.remainder" else scalars.function_named(name.rpartition(".")[2], count)
+    element = None if name == "math.remainder" else scalars.function_named(name.rpartition(".")[2], count)
+    return functools.partial(_ufunc, function, element) if element and isinstance(function, np.ufunc) else element
+
+
+def _ufunc(function: np.ufunc, element: Callable[..., Value], *args: Value) -> Value:
+    """Unlike Numba's operators, NumPy's functions do not widen integers."""
+    result = element(*args)
+    if result.is_float or any(x.is_float for x in args):
+        return result
+    dtype = function.resolve_dtypes((*(x.dtype for x in args), None))[-1]
+    return result if dtype.kind == "f" else result.cast(dtype)
+
+
+def _vectorized(function: Any, inline: Inliner, *args: Value) -> Any:
+    """One element of a `@vectorize` function, whose declared signatures convert what goes in and out."""
+    kinds = tuple(numba.from_dtype(x.dtype) for x in args)
+    if (signature := function.find_ewise_function(kinds)[0]) is None:
+        return inline(function.__wrapped__, kinds, args)
+    return converted(inline(function.__wrapped__, signature.args, args), signature.return_type)
 
 
 def call(builder: Builder, site: Site, result: Any, inline: Inliner) -> Any:
@@ -79,6 +97,10 @@ def _as_program(builder: Builder, site: Site, result: Any, inline: Inliner) -> A
     own, name = Call(builder, result, site.types[0] if args else None), known_name(function)
     if isinstance(site.function_type, types.NumberClass) and len(args) == 1:
         return (BUILTINS["float"] if isinstance(args[0], Value) else NUMPY["array"])(own, *args)
+    if function is numba.typed.List:
+        return BUILTINS["list"](own, *args)
+    if isinstance(function, Method) and function.name == "empty_list":
+        return BUILTINS["list"](own)
     module, _, last = name.partition(".")
     entry = {"np": NUMPY, "builtins": BUILTINS}.get(module, {}).get(last)
     if isinstance(function, Method):
@@ -121,6 +143,8 @@ def operate(own: Call, function: Any, operands: Sequence[Any], is_in_place: bool
     name, first, last = function.__name__, operands[0], operands[-1]
     if name in ("is_", "is_not") and None in operands:
         return own.builder.const((first is last) == (name == "is_"), bool_)
+    if name in ("is_", "is_not") and all(isinstance(x, Value) and x.dtype == bool_ for x in operands):
+        return first.eq(last) if name == "is_" else first.ne(last)
     if name == "matmul":
         return NUMPY["dot"](own, first, last, first if is_in_place else None)
     if name == "not_":
@@ -129,12 +153,12 @@ def operate(own: Call, function: Any, operands: Sequence[Any], is_in_place: bool
         return own.mapped(element, operands, first if is_in_place and isinstance(first, Array) else None)
     if isinstance(first, tuple) and name in ("add", "eq", "ne", "contains") and not isinstance(own.result, types.List):
         return first + last if name == "add" else _compared(own.builder, name, first, last)
-    if isinstance(first, List) and name in ("add", "mul") and not is_in_place:
-        made = BUILTINS["list"](own, first if name == "add" else ())
-        if name == "add":
-            library.extend(made, last)
-        else:
-            own.builder.each(last.max(0), lambda _: library.extend(made, first))
+    if isinstance(first, List) and name == "add":
+        library.extend(made := first if is_in_place else BUILTINS["list"](own, first), last)
+        return made
+    if isinstance(own.result, LISTS) and name == "mul" and not is_in_place:
+        (repeated, count), made = (first, last) if isinstance(first, List) else (last, first), BUILTINS["list"](own)
+        own.builder.each(count.cast(int64).max(0), lambda _: library.extend(made, repeated))
         return made
     if all(isinstance(x, str) for x in operands) and name in ("eq", "ne"):
         return own.builder.const(function(*operands), bool_)
@@ -143,6 +167,8 @@ def operate(own: Call, function: Any, operands: Sequence[Any], is_in_place: bool
 
 def _compared(builder: Builder, name: str, parts: tuple[Any, ...], other: Any) -> Value:
     others = [other] * len(parts) if name == "contains" else other
+    if name == "contains" and all(isinstance(x, str) for x in (*parts, other)):
+        return builder.const(other in parts, bool_)
     if not all(isinstance(x, Value) for x in (*parts, *others)):
         raise Unsupported("a comparison of nested tuples")
     tests = map(scalars.BINARY["eq"], parts, others)
@@ -173,13 +199,16 @@ def attribute(builder: Builder, x: Any, numba_type: Any, name: str, result: Any)
 
 def _listed(x: List, key: Any) -> Array:
     if not isinstance(key, Value):
-        raise Unsupported("a slice of a list")
+        raise Unsupported("a write to a slice of a list")
     return arrays.view(x.array, key, True)
 
 
 def get_item(x: Any, key: Any, is_checked: bool) -> Any:
     if isinstance(x, Array):
         return item(x, key, is_checked)
+    if isinstance(x, List) and isinstance(key, slice):
+        library.extend(part := List.empty(x.data.builder, x.data.dtype), arrays.view(x.array, key))
+        return part
     if isinstance(x, List):
         return _listed(x, key).get([])
     if isinstance(x, tuple) and isinstance(key, slice):

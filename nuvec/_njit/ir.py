@@ -188,6 +188,7 @@ class Builder:
     def __init__(self, name: str) -> None:
         self.name, self.line, self.body = name, "", Block()
         self.tables: list[tuple[Buffer, NumpyArray]] = []  # the global arrays that the program reads
+        self.functions: dict[Any, Any] = {}  # the typed IR of those that have been read into it
         self._open: list[tuple[Block, dict[Any, Value]]] = [(self.body, {})]
         self.depth = 0  # of the loops that are being built
         self._epoch = 0  # loads of one epoch see the same memory

@@ -6,6 +6,7 @@ Each takes a `Call` and then its own arguments, by their usual names. A form tha
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -17,7 +18,7 @@ from nuvec._core.base.dtypes import DType, float64, int64
 from nuvec._njit import arrays, scalars
 from nuvec._njit.arrays import Array, Index, common_shape, elementwise, fold, view
 from nuvec._njit.ir import Builder, Unsupported, Value
-from nuvec._njit.values import Items, List, Range, dtype_of, item, items, taken, truth
+from nuvec._njit.values import LISTS, Items, List, Range, dtype_of, item, items, taken, truth
 
 Entry = Callable[..., Any]
 F = TypeVar("F", bound=Entry)
@@ -105,9 +106,12 @@ NUMPY["ones_like"] = lambda call, a, dtype=None: NUMPY["ones"](call, _array(a).s
 NUMPY["fill"] = lambda call, a, value: arrays.assign(a, value)
 
 
-@_numpy("eye identity")
+@_numpy()
 def _eye(call: Call, N: Value, M: Value | None = None, k: Any = 0, dtype: Any = None) -> Array:
     return _empty(call, (N, M or N)).fill(lambda index: index[1].eq(index[0] + k))
+
+
+NUMPY["identity"] = lambda call, n, dtype=None: _eye(call, n)
 
 
 @_numpy()
@@ -133,7 +137,7 @@ def _linspace(call: Call, start: Value, stop: Value, num: Value | None = None) -
 
 @_numpy("copy astype array")
 def _copy(call: Call, a: Any, dtype: Any = None) -> Any:
-    if isinstance(call.result, types.List):
+    if isinstance(call.result, LISTS):
         return _list(call, a)
     if not isinstance(a, tuple):
         return call.mapped(lambda x: x, [a.array if isinstance(a, List) else a])
@@ -196,6 +200,14 @@ def _expand_dims(call: Call, a: Any, axis: Value) -> Array:
     return view(a, (*[slice(None)] * (_known(axis) % (_array(a).ndim + 1)), None))
 
 
+@_numpy()
+def _swapaxes(call: Call, a: Any, axis1: Value, axis2: Value) -> Array:
+    order, i, j = [*range(_array(a).ndim)], _known(axis1), _known(axis2)
+    order[i], order[j] = order[j], order[i]
+    return _array(a).transposed(order)
+
+
+NUMPY["atleast_2d"] = lambda call, a: view(a, (None,) * max(2 - _array(a).ndim, 0))
 NUMPY["flip"] = lambda call, m: view(m, (slice(None, None, call.builder.const(-1)),) * _array(m).ndim)
 NUMPY["take"] = lambda call, a, indices: item(_flat(a), indices, True)
 
@@ -217,6 +229,11 @@ def _clip(call: Call, a: Any, a_min: Any = None, a_max: Any = None, out: Any = N
     return call.mapped(clipped, [a, *(x for _, x in limits)], out)
 
 
+def _with_last(x: Array, axis: int) -> Array:
+    axis %= x.ndim
+    return x.transposed([*range(axis), *range(axis + 1, x.ndim), axis])
+
+
 def _total(builder: Builder, shape: Index, dtype: DType, term: Callable[[Index], Value]) -> Value:
     name = "accumulate" if dtype.kind == "f" else "add"
     return fold(builder, shape, [builder.const(0, dtype)], lambda i, s: [s[0].apply(name, term(i).cast(dtype))])[0]
@@ -224,11 +241,12 @@ def _total(builder: Builder, shape: Index, dtype: DType, term: Callable[[Index],
 
 @_numpy()
 def _sum(call: Call, a: Any, axis: Value | None = None, dtype: Any = None) -> Any:
+    if isinstance(a, Value):
+        return a
     x = _array(a)
     if axis is None:
         return _total(call.builder, x.shape, call.dtype, x.get)
-    along = _known(axis) % x.ndim
-    moved = x.transposed([*range(along), *range(along + 1, x.ndim), along])
+    moved = _with_last(x, _known(axis))
     return call.made(
         moved.shape[:-1], lambda i: _total(call.builder, moved.shape[-1:], call.dtype, lambda k: moved.get([*i, *k]))
     )
@@ -254,9 +272,12 @@ NUMPY["std"] = lambda call, a: _var(call, a).apply("sqrt")
 
 @_numpy("linalg.norm")
 def _norm(call: Call, x: Any, ord: Value | None = None) -> Value:
-    if ord is not None and (ord.number != 2 or _array(x).ndim != 1):
-        raise Unsupported("a norm other than Euclid's")
-    return _squares(_array(x, 1, 2)).apply("sqrt")
+    if ord is None or (ord.number == 2 and _array(x).ndim == 1):
+        return _squares(_array(x, 1, 2)).apply("sqrt")
+    if ord.number not in (1, math.inf) or _array(x).ndim != 1:
+        raise Unsupported("this kind of norm")
+    sizes = Array.empty(call.builder, x.dtype, x.shape).fill(lambda index: x.get(index).apply("abs"))
+    return NUMPY["sum" if ord.number == 1 else "max"](call, sizes)  # type: ignore[no-any-return]
 
 
 @_numpy("round around")
@@ -306,15 +327,17 @@ for _name in ("min", "max"):
 
 
 def _cumulative(step: Callable[[Value, Value], Value], start: int) -> Entry:
-    def scan(call: Call, a: Any) -> Array:
-        x = _flat(a)
-        out = call.new(x.shape)
+    def scan(call: Call, a: Any, axis: Value | None = None, dtype: Any = None) -> Array:
+        x = _flat(a) if axis is None else _array(a)
+        out, along = call.new(x.shape), 0 if axis is None else _known(axis)
+        source, target = _with_last(x, along), _with_last(out, along)
 
-        def body(i: Value, total: list[Value]) -> list[Value]:
-            out.put([i], result := step(total[0], x.get([i]).cast(call.dtype)))
+        def body(index: Index, total: list[Value]) -> list[Value]:
+            target.put(index, result := step(total[0], source.get(index).cast(call.dtype)))
             return [result]
 
-        call.builder.fold(x.size, [call.builder.const(start, call.dtype)], body)
+        first = [call.builder.const(start, call.dtype)]
+        fold(call.builder, source.shape[:-1], [], lambda i, _: fold(call.builder, source.shape, first, body, i)[:0])
         return out
 
     return scan
@@ -372,6 +395,7 @@ def _diagonal(x: Array) -> Array:
 
 
 NUMPY["trace"] = lambda call, a: _sum(call, _diagonal(_array(a, 2)))
+NUMPY["fill_diagonal"] = lambda call, a, val: arrays.assign(_diagonal(_array(a, 2)), _number(val))
 
 
 @_numpy()
@@ -487,7 +511,7 @@ def extend(target: List, x: Any) -> None:
 def _folded(step: Callable[[Value, Value], Value], start: float | None = None) -> Entry:
     def reduce(call: Call, *args: Any) -> Value:
         if start is not None and len(args) > 1:
-            raise Unsupported("a sum with a start")
+            return step(_number(args[1]).cast(call.dtype), reduce(call, args[0]))
         parts = args[0] if len(args) == 1 else args
         if isinstance(parts, tuple):
             return functools.reduce(step, [_number(x).cast(call.dtype) for x in parts])
@@ -506,11 +530,12 @@ def _folded(step: Callable[[Value, Value], Value], start: float | None = None) -
 
 def _number(x: Any) -> Value:
     if not isinstance(x, Value):
-        raise Unsupported("a sum, minimum or maximum of what are not numbers")
+        raise Unsupported("this kind of argument")
     return x
 
 
 BUILTINS |= {"max": _folded(scalars.greater_of), "min": _folded(scalars.lesser_of), "sum": _folded(Value.__add__, 0)}
+BUILTINS["round"] = _round
 BUILTINS["bool"] = lambda call, x: truth(x)
 BUILTINS["int"] = BUILTINS["float"] = lambda call, x: _number(x.get([]) if isinstance(x, Array) else x)
 BUILTINS["divmod"] = lambda call, a, b: (scalars.BINARY["floordiv"](a, b), scalars.BINARY["mod"](a, b))

@@ -65,11 +65,22 @@ def opaque_call(
     ]
     jitted = adapter.function(name, f"return {callee}({', '.join(passed)})")
     signature, result, writes = _compiled(jitted, given, reason)
+    if not isinstance(function, Method) and _may_return_view(function, signature, result, writes):
+        raise reason
     writes = writes or (result == types.none and not is_jitted(function))  # `sort` ignores the read-only flag
     failure = Failure(InvalidValueError, builder.name, f"{name} raised an exception", builder.line)
     draws = frozenset(re.findall(r"numba_get_(\w+)_random_state", jitted.inspect_llvm(signature)))
     seeds = name == "seed" and not is_jitted(function)
     return _emit(builder, Opaque(jitted, signature, result, reason, failure, writes, draws, seeds), given)
+
+
+def _may_return_view(function: Any, signature: Sequence[Any], result: Any, writes: bool) -> bool:
+    """For a user's function. A view of a read-only argument is read-only too."""
+    if str(getattr(function, "__module__", "")).startswith("numpy"):
+        return False
+    given = {x.dtype for x in signature if isinstance(x, types.Array)}
+    returned = [x for _, x in leaves("", result) if isinstance(x, types.Array)]
+    return any(x.dtype in given and (writes or not x.mutable) for x in returned)
 
 
 def _compiled(jitted: Any, given: Sequence[Array | Value], reason: Unsupported) -> tuple[tuple[Any, ...], Any, bool]:

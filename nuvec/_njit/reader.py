@@ -81,7 +81,9 @@ class _Reader:
         self, builder: Builder, callers: tuple[Any, ...], function: Any, kinds: Sequence[Any], args: Sequence[Any]
     ) -> None:
         self._builder, self._args, self._inline = builder, args, functools.partial(_inline, builder, callers)
-        self._blocks, numba_types, self._signatures, self._options = typed(function, kinds)
+        if (key := (function, *kinds)) not in builder.functions:
+            builder.functions[key] = typed(function, kinds)
+        self._blocks, numba_types, self._signatures, self._options = builder.functions[key]
         self._types = dict[Hashable, Any](numba_types.items())
         self._is_checked = bool(self._options.get("boundscheck"))
         self._variables: Variables = {}
@@ -214,7 +216,8 @@ class _Reader:
     def _key(self, node: Any) -> Any:
         if kind_of(node) in ("getitem", "SetItem"):
             return self._get(node.index)
-        return values.constant(self._builder, node.index)
+        # A static index may be a placeholder, as it is for a closure's variable.
+        return values.constant(self._builder, node.index) if node.index_var is None else self._get(node.index_var)
 
     def _value(self, node: Any, result: Any) -> Any:
         builder, kind = self._builder, kind_of(node)

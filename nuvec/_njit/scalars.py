@@ -197,7 +197,7 @@ UNARY = _named(
         **{name: _rounding(name) for name in ("floor", "ceil", "trunc", "rint")},
         "round": _rounding("rint"),
         "gamma": _real(_op("tgamma")),
-        "neg negative": _common(Value.__neg__),
+        "neg negative": lambda x: (-x.cast(int64) if x.dtype == bool_ else -x).cast(promoted(x.dtype)),
         "pos positive conjugate real": lambda x: x,
         "abs absolute fabs": _common(lambda x: x.apply("abs") if x.is_float else (x < 0).select(-x, x)),
         "sign": _common(lambda x: _sign(x) if x.is_float else (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)),

@@ -132,8 +132,21 @@ def convolve(a: Any, v: Any) -> Any:
     return out
 
 
+def average(a: Any, *, weights: Any = None) -> Any:
+    return a.mean() if weights is None else (a * weights).sum() / weights.sum()
+
+
+def nansum(a: Any) -> Any:
+    return np.where(np.isnan(a), 0, a).sum()
+
+
+def nanmean(a: Any) -> Any:
+    return np.nansum(a) / (~np.isnan(a)).sum()
+
+
 # By NumPy's name and the rank of the first argument.
 SUBSTITUTES: dict[tuple[str, int], Any] = {(f"linalg.{f.__name__}", 2): f for f in (solve, inv, det, slogdet, cholesky)}
 SUBSTITUTES |= {("interp", 0): interp_one, ("interp", 1): interp, ("interp", 2): interp, ("sort", 1): sort}
 SUBSTITUTES |= {("median", 1): median, ("median", 2): median, ("cross", 1): cross, ("convolve", 1): convolve}
 SUBSTITUTES |= {("trapezoid", 1): trapezoid, ("trapz", 1): trapezoid}
+SUBSTITUTES |= {(f.__name__, rank): f for f in (average, nansum, nanmean) for rank in (1, 2)}

@@ -1,5 +1,5 @@
 """Numba's typed IR of a function. It comes from the compiled function itself, which needs no source file, and holds
-the values that globals had when they were frozen.
+the objects that globals named when they were frozen.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numba
 from numba import types
 
+from nuvec._njit.frozen import require_same_globals
 from nuvec._njit.ir import Unsupported
 
 
@@ -26,15 +27,19 @@ class Typed(NamedTuple):
 def typed(function: Any, arguments: Sequence[Any]) -> Typed:
     """For an `@njit` function, or a plain one that Numba can compile."""
     signature, options = tuple(arguments), getattr(function, "targetoptions", {})
-    annotation: Any = getattr(getattr(function, "overloads", {}).get(signature), "type_annotation", None)
+    read: Any
+    compiled = read = getattr(function, "overloads", {}).get(signature)
     # Code from Numba's disk cache has no IR left, and that of `parallel=True` has its loops rewritten.
-    if not hasattr(annotation, "blocks") or options.get("parallel"):
+    if not hasattr(getattr(compiled, "type_annotation", None), "blocks") or options.get("parallel"):
         copy = _serial_copy(function)
         try:
-            copy.compile(signature)
+            copy.compile(compiled.signature if compiled else signature)
         except Exception as error:
             raise Unsupported(f"{copy.__name__}, which Numba cannot compile alone for these arguments") from error
-        annotation = copy.overloads[signature].type_annotation
+        read = copy.overloads[signature]
+    if compiled:
+        require_same_globals(function, compiled, read)
+    annotation = read.type_annotation
     return Typed(_chained(annotation.blocks), annotation.typemap, annotation.calltypes, options)
 
 
@@ -62,7 +67,8 @@ def iterator_of(block: Sequence[Any]) -> str | None:
 
 @functools.lru_cache(256)
 def _serial_copy(function: Any) -> Any:
-    return numba.njit(locals=getattr(function, "locals", {}))(source_of(function))
+    options = getattr(function, "targetoptions", {}) | {"nopython": True, "parallel": False}
+    return numba.jit(**options, locals=getattr(function, "locals", {}))(source_of(function))
 
 
 def source_of(function: Any) -> Any:
@@ -79,9 +85,8 @@ def is_jitable(function_type: Any) -> bool:
     return len(makers) == 1 and getattr(makers[0], "__qualname__", "").startswith("register_jitable.")
 
 
-def vectorized_source(function: Any) -> Any:
-    """The function of numbers behind `@vectorize`, or None."""
-    return function.__wrapped__ if type(function).__name__ == "DUFunc" else None
+def is_vectorized(function: Any) -> bool:
+    return type(function).__name__ == "DUFunc"
 
 
 def with_names(x: Any, numba_type: Any) -> Any:

@@ -13,12 +13,13 @@ import attrs
 import numpy as np
 from numba import types
 
-from nuvec._core.base.dtypes import DType, bool_, int64
+from nuvec._core.base.dtypes import DType, NumpyArray, bool_, int64
 from nuvec._core.base.errors import InvalidIndexError
 from nuvec._njit.arrays import Array, trips, view, wrapped
+from nuvec._njit.frozen import is_frozen
 from nuvec._njit.ir import INDEX, Builder, Kind, Unsupported, Value
 
-_FROZEN_BYTES = 10**6  # Numba copies a global array up to this size, and reads a larger one where it is
+LISTS = (types.List, types.ListType)  # Python's, and `numba.typed.List`
 
 
 @attrs.frozen(eq=False)
@@ -102,7 +103,7 @@ def is_number(numba_type: Any) -> bool:
 
 def is_data(numba_type: Any) -> bool:
     """Whether `pack` and `unpack` serve the type."""
-    if isinstance(numba_type, types.Array | types.List):
+    if isinstance(numba_type, (types.Array, *LISTS)):
         return is_number(numba_type.dtype)
     if isinstance(numba_type, types.BaseTuple):
         return all(map(is_data, numba_type))
@@ -114,8 +115,10 @@ def pack(x: Any) -> list[Value]:
         return [x]
     if isinstance(x, Array):
         return [x.base, x.offset, *x.shape, *x.strides]
-    if isinstance(x, tuple | Range | List):
-        return [value for part in (x if isinstance(x, tuple) else attrs.astuple(x, False)) for value in pack(part)]
+    if isinstance(x, Range | List):
+        return [*attrs.astuple(x, recurse=False)]
+    if isinstance(x, tuple):
+        return [value for part in x for value in pack(part)]
     raise Unsupported(x.what if isinstance(x, Unknown) else f"a {type(x).__name__} that changes in a branch or loop")
 
 
@@ -125,7 +128,7 @@ def unpack(numba_type: Any, take: Callable[[Kind], Value]) -> Any:
         shape, strides = ([take(INDEX) for _ in range(numba_type.ndim)] for _ in range(2))
         shape = [n.at_least(0) for n in shape]
         return Array.dense(base, shape, offset) if numba_type.layout == "C" else Array(base, offset, shape, strides)
-    if isinstance(numba_type, types.List):
+    if isinstance(numba_type, LISTS):
         return List(take(Kind(dtype_of(numba_type.dtype), "list")), take(Kind(int64, "pointer")))
     if isinstance(numba_type, types.BaseTuple):
         return tuple(unpack(part, take) for part in numba_type)
@@ -158,12 +161,19 @@ def constant(builder: Builder, x: Any) -> Any:
         return x
     if (dtype := np.asarray(x).dtype).kind not in "biuf":
         return Unknown(f"a value of type {dtype}")
-    if not isinstance(x, np.ndarray):
-        return builder.const(x, dtype)
-    rows = x.T if x.flags.f_contiguous and not x.flags.c_contiguous else x
-    content = np.array(rows, order="C", copy=True if x.nbytes <= _FROZEN_BYTES else None)
-    table = Array.dense(builder.table(content), [*map(builder.const, rows.shape)])
-    return table if rows is x else table.transposed()
+    return _table(builder, x) if isinstance(x, np.ndarray) else builder.const(x, dtype)
+
+
+def _table(builder: Builder, x: NumpyArray) -> Array:
+    """A global array, as a view of the memory that it spans."""
+    if is_frozen(x) or any(stride % x.itemsize for stride in x.strides):
+        x = x.copy("A")
+    strides = [stride // x.itemsize for stride in x.strides]
+    reaches = [(n - 1) * stride for n, stride in zip(x.shape, strides, strict=True)]
+    rising = np.flip(x, tuple(axis for axis, stride in enumerate(strides) if stride < 0))
+    span = np.lib.stride_tricks.as_strided(rising, [x.size and 1 + sum(map(abs, reaches))], [x.itemsize])
+    offset = builder.const(-sum(reach for reach in reaches if reach < 0))
+    return Array(builder.table(span), offset, [*map(builder.const, x.shape)], [*map(builder.const, strides)])
 
 
 def item(x: Array, key: Any, is_checked: bool = False) -> Any:

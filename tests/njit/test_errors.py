@@ -4,11 +4,12 @@ import inspect
 import re
 import subprocess
 import sys
+from types import ModuleType
 
 import numpy as np
 import pytest
 from helpers import run_python
-from numba import njit
+from numba import njit, prange
 
 import nuvec as nv
 
@@ -29,6 +30,18 @@ def through_a_dict(x):
 @njit
 def calls_one_that_has_none(x):
     return 2 * through_a_dict(x)
+
+
+@njit
+def row_of(rows):
+    return rows[{0: 1}[0]]  # here
+
+
+@njit
+def writes_to_a_view_that_is_hidden(x):
+    rows = np.zeros((2, 1))
+    row_of(rows)[0] = x[0]
+    return rows[1, 0]
 
 
 @njit
@@ -59,6 +72,7 @@ def sorted_in_place(x):
         (recursive, "a recursive call"),
         (through_a_dict, "a value of type Dict"),
         (calls_one_that_has_none, "a value of type Dict"),
+        (writes_to_a_view_that_is_hidden, "a value of type Dict"),
         (unknown_to_us, "np.nanmax"),
         (unseeded, "random numbers"),
         (through_complex, "a value of type complex128"),
@@ -66,7 +80,8 @@ def sorted_in_place(x):
     ],
 )
 def test_the_error_has_the_line_and_the_way_out(function, what):
-    lines, first = inspect.getsourcelines((through_a_dict if function is calls_one_that_has_none else function).py_func)
+    callees = {calls_one_that_has_none: through_a_dict, writes_to_a_view_that_is_hidden: row_of}
+    lines, first = inspect.getsourcelines(callees.get(function, function).py_func)
     line = first + next(n for n, text in enumerate(lines) if "# here" in text)
     for derivative in (nv.grad(function), lambda x: nv.jvp(function, (x,), (x,))):
         with pytest.raises(
@@ -167,6 +182,41 @@ def test_only_what_is_overwritten_and_needed_is_saved():
         return total
 
     assert "push" not in nv.compile(nv.grad(sums)).explain(X, 3)
+
+
+def test_globals_that_have_changed_since_numba_froze_them_are_refused():
+    data, settings, count = np.array([2.5, 3.5]), ModuleType("settings"), 2
+    settings.rate = 1.5
+
+    @njit(parallel=True)
+    def in_parallel(x):
+        total = 0.0
+        for _ in prange(4):
+            total += count * x
+        return total
+
+    functions = njit(lambda x: data[1] * x), njit(lambda x: settings.rate * x), in_parallel
+    before = [f(1.0) for f in functions]
+    data[1], settings.rate, count = 4.5, 0.5, 3
+    for f, value in zip(functions, before, strict=True):
+        assert f(nv.array(np.float64(1))) == value
+        with pytest.raises(nv.Error, match=r"globals have changed since Numba compiled it.*test_errors.py"):
+            nv.grad(f)(1.0)
+
+
+def test_a_function_from_numbas_disk_cache_has_a_derivative_unless_it_is_stale(tmp_path, monkeypatch):
+    def loaded(rate):
+        monkeypatch.setitem(sys.modules, "cached_model", module := ModuleType("cached_model"))
+        module.RATE = rate
+        exec(compile(file.read_text(), file, "exec"), vars(module))
+        return njit(cache=True)(module.f)
+
+    (file := tmp_path / "cached_model.py").write_text("def f(x):\n    return RATE * x * x\n")
+    assert loaded(1.5)(2.0) == 6
+    assert nv.grad(f := loaded(1.5))(3.0) == 9
+    assert f.stats.cache_hits
+    with pytest.raises(nv.Error, match="globals have changed"):
+        nv.grad(loaded(2.5))(3.0)
 
 
 PROMPT = """

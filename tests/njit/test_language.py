@@ -14,6 +14,7 @@ import nuvec as nv
 from njit.differences import Probe
 
 TABLE = np.asfortranarray(np.arange(6.0).reshape(2, 3) / 7)
+COLUMNS = np.arange(12.0).reshape(3, 4)[::-1, ::2]
 X, A = np.array([0.3, 0.8, 0.55, 0.1, 0.65]), np.array([[2.0, 0.4, -0.3], [0.15, 1.5, 0.6], [3.0, -0.2, 1.7]])
 
 
@@ -126,6 +127,43 @@ def numpy_functions(x, a):
 
 
 @njit
+def lists(x, a):
+    p, kept, typed = 3 * [0.0], [x[0]], numba.typed.List()
+    q = p
+    for k in range(4) if x[0] > 0 else range(2):
+        new = [u + x[k] * q[0] + 1 for u in p]
+        q[1] = new[2] * x[1]
+        if k == 1:
+            kept = new
+        p, q = new, p
+        typed.append(q[1])
+    kept += p[::-2]
+    nested = np.array([[x[i] * a[j, 0] for j in range(3)] for i in range(2)])  # `i` is a closure's variable
+    return np.array(kept), sum(q, x[4]), typed.pop() * typed[1], nested
+
+
+@numba.vectorize(["float64(float64, float64)"])
+def divided(x, by):
+    return x * by**-1
+
+
+@numba.vectorize(["int64(float64)"])
+def tenths(x):
+    return x * 10
+
+
+@njit
+def conversions_and_indices(x, a):
+    i, b, small = np.arange(2), a.copy(), np.arange(5).astype(np.uint8)
+    b[i, i + 1] = x[:2]
+    np.fill_diagonal(b, round(x[0], 1) * x[4])
+    converted = divided(x, 2) + tenths(x + 0.013) * x + x * -small + x * np.subtract(small, small[::-1])
+    apart = (a * x[:2].copy().reshape(2, 1, 1))[1, :, i]
+    sums = np.average(x, weights=x * x), np.nanmean(a), np.linalg.norm(a[0], 1), np.linalg.norm(a[2], np.inf)
+    return b[i, i[::-1]], np.cumsum(np.swapaxes(b, 0, 1), axis=0), converted, apart, COLUMNS * x[:2], np.array(sums)
+
+
+@njit
 def linear_algebra(x, a):
     s = a @ a.T
     logarithm = np.linalg.slogdet(s)[1]
@@ -214,6 +252,8 @@ def in_parallel(x, a):
         control_flow,
         views_and_writes,
         numpy_functions,
+        lists,
+        conversions_and_indices,
         linear_algebra,
         searching,
         other_functions,
@@ -248,7 +288,7 @@ def test_arguments_may_be_tuples_functions_strings_and_none():
         total = energy(spring, f(x))
         if weights is not None:
             total *= weights[0]
-        return Spring(total, -total if mode == "flipped" else total)
+        return Spring(total, -total if mode in ("up", "flipped") and mode != "up" and (x > 0) is True else total)
 
     gradient = nv.grad(lambda spring: model(spring, 2.0, cube, "flipped").rest)(Spring(np.float64(3), np.float64(5)))
     assert (float(gradient.stiffness), float(gradient.rest)) == (-9, 18)
@@ -287,8 +327,8 @@ def test_what_is_left_out_spoils_no_gradient():
     assert math.isnan(nv.grad(lambda x: potential(x)[1][0] ** 2)(x)[0])  # a computed zero is no excuse
 
 
-def test_a_large_global_array_is_read_where_it_is_as_in_numba():
-    data = np.ones(200_000)
+@pytest.mark.parametrize("data", [np.ones(200_000), np.ones(8)[::-2]], ids=["large", "strided"])
+def test_some_global_arrays_are_read_where_they_are_as_in_numba(data):
     f = njit(lambda x, power=2: data[-1] * x**power)
     assert nv.grad(f)(3.0) == 6
     data[-1] = 2

@@ -107,7 +107,7 @@ def test_the_cpu_uses_only_numbas_public_modules():
             elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
                 used.add(f"{node.value.id}.{node.attr}")
     public = "TypingError carray cfunc config extending.intrinsic extending.register_jitable from_dtype int64 jit njit"
-    public += " types void core.dispatcher.Dispatcher"  # the last is private: see `_njit.direct.intercept`
+    public += " typed types void core.dispatcher.Dispatcher"  # the last is private: see `_njit.direct.intercept`
     assert {name.removeprefix("numba.") for name in used if name.startswith("numba.")} <= set(public.split())
     assert "numba.njit" in used
 
