@@ -123,8 +123,10 @@ def broadcast(x: Array | Value, shape: Index) -> Callable[[Index], Value]:
     return Array(x.base, x.offset, shape, padded[::-1]).get
 
 
-def elementwise(function: Callable[..., Value], operands: Sequence[Any], out: Array) -> Array:
+def elementwise(function: Callable[..., Value], operands: Sequence[Any], out: Array, order: str = "C") -> Array:
     getters = [broadcast(x, out.shape) for x in operands]
+    if order == "F":
+        return out.transposed().fill(lambda index: function(*(get(index[::-1]) for get in getters))).transposed()
     return out.fill(lambda index: function(*(get(index) for get in getters)))
 
 

@@ -22,8 +22,21 @@ from nuvec._njit.ir import Builder, Unsupported, Value
 from nuvec._njit.library import BUILTINS, LIST_METHODS, NUMPY, Call
 from nuvec._njit.opaque import opaque_call
 from nuvec._njit.substitutes import SUBSTITUTES
-from nuvec._njit.typed import is_jitable, is_jitted, is_vectorized, source_of, with_names
-from nuvec._njit.values import LISTS, List, Method, Range, Unknown, chosen, constant, converted, item, truth
+from nuvec._njit.typed import is_jitable, is_jitted, is_vectorized, source_of, with_names, without_none
+from nuvec._njit.values import (
+    LISTS,
+    List,
+    Maybe,
+    Method,
+    Range,
+    Unknown,
+    chosen,
+    constant,
+    converted,
+    item,
+    truth,
+    unwrapped,
+)
 
 # Reads a function, given its arguments' types and values.
 Inliner = Callable[[Any, Sequence[Any], Sequence[Any]], Any]
@@ -72,7 +85,7 @@ def _vectorized(function: Any, inline: Inliner, *args: Value) -> Any:
     kinds = tuple(numba.from_dtype(x.dtype) for x in args)
     if (signature := function.find_ewise_function(kinds)[0]) is None:
         return inline(function.__wrapped__, kinds, args)
-    return converted(inline(function.__wrapped__, signature.args, args), signature.return_type)
+    return converted(args[0].builder, inline(function.__wrapped__, signature.args, args), signature.return_type)
 
 
 def call(builder: Builder, site: Site, result: Any, inline: Inliner) -> Any:
@@ -94,7 +107,10 @@ def _as_program(builder: Builder, site: Site, result: Any, inline: Inliner) -> A
         return inline(function, site.signature.args, _by_position(builder, source_of(function), args, options))
     if isinstance(site.function_type, types.NamedTupleClass):
         return tuple(function(*args, **options))
-    own, name = Call(builder, result, site.types[0] if args else None), known_name(function)
+    if function is bool and isinstance(args[0], Maybe):
+        return args[0].is_given & truth(args[0].value)
+    args, kinds = [*map(unwrapped, args)], [*map(without_none, site.types)]
+    own, name = Call(builder, result, kinds), known_name(function)
     if isinstance(site.function_type, types.NumberClass) and len(args) == 1:
         return (BUILTINS["float"] if isinstance(args[0], Value) else NUMPY["array"])(own, *args)
     if function is numba.typed.List:
@@ -104,7 +120,11 @@ def _as_program(builder: Builder, site: Site, result: Any, inline: Inliner) -> A
     module, _, last = name.partition(".")
     entry = {"np": NUMPY, "builtins": BUILTINS}.get(module, {}).get(last)
     if isinstance(function, Method):
-        name, own, args = f".{function.name}()", own._replace(first=function.owner_type), [function.owner, *args]
+        name, own, args = (
+            f".{function.name}()",
+            own._replace(given=[function.owner_type, *kinds]),
+            [function.owner, *args],
+        )
         entry = {Array: NUMPY, List: LIST_METHODS}.get(type(function.owner), {}).get(function.name)
     if entry is not None and _takes(entry, [own, *args], options):
         return entry(own, *args, **options)
@@ -117,6 +137,8 @@ def _as_program(builder: Builder, site: Site, result: Any, inline: Inliner) -> A
     if source is None or not _takes(source, args, options):
         form = " with these arguments" if entry or source else ""
         raise Unsupported(f"{name or getattr(function, '__name__', 'this call')}{form}")
+    if any(isinstance(x, Maybe) for x in (*site.args, *options.values())):
+        raise Unsupported(f"{name or function.__name__} of a variable that is sometimes None")
     bound = inspect.signature(source).bind(*site.types, **{key: kind for key, (_, kind) in site.options.items()})
     kinds = [bound.arguments.get(key) or types.Omitted(x.default) for key, x in bound.signature.parameters.items()]
     made = inline(source, [*map(types.unliteral, kinds)], _by_position(builder, source, args, options))
@@ -140,9 +162,14 @@ def _by_position(builder: Builder, source: Any, args: Sequence[Any], options: Ma
 
 
 def operate(own: Call, function: Any, operands: Sequence[Any], is_in_place: bool = False) -> Any:
-    name, first, last = function.__name__, operands[0], operands[-1]
-    if name in ("is_", "is_not") and None in operands:
-        return own.builder.const((first is last) == (name == "is_"), bool_)
+    if (name := function.__name__) in ("is_", "is_not") and None in operands:
+        other = operands[operands[0] is None]
+        is_given = other.is_given if isinstance(other, Maybe) else own.builder.const(other is not None, bool_)
+        return ~is_given if name == "is_" else is_given
+    if name in ("not_", "eq", "ne", "is_", "is_not") and any(isinstance(x, Maybe) for x in operands):
+        raise Unsupported(f"the operator {name} on a variable that is sometimes None")
+    operands = [*map(unwrapped, operands)]
+    first, last = operands[0], operands[-1]
     if name in ("is_", "is_not") and all(isinstance(x, Value) and x.dtype == bool_ for x in operands):
         return first.eq(last) if name == "is_" else first.ne(last)
     if name == "matmul":
@@ -223,5 +250,5 @@ def set_item(x: Any, key: Any, value: Any, is_checked: bool) -> None:
         raise Unsupported(x.what if isinstance(x, Unknown) else f"a write to a {type(x).__name__}")
     target = _listed(x, key) if isinstance(x, List) else arrays.view(x, key, is_checked)
     if isinstance(value, tuple):
-        value = NUMPY["array"](Call(target.builder, numba.from_dtype(target.dtype), None), value)
+        value = NUMPY["array"](Call(target.builder, numba.from_dtype(target.dtype)), value)
     arrays.assign(target, value.array if isinstance(value, List) else value)

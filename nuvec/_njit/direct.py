@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from nuvec._core.control.user_kernel import Derivative, UserKernel
 from nuvec._njit.adapters import Adapter
 from nuvec._njit.kernels import Forms, inputs_written
 from nuvec._njit.signatures import returned_forms
+from nuvec._njit.typed import serial_copy
 
 
 class Input(NamedTuple):
@@ -59,7 +61,7 @@ def intercept(handler: Callable[[Any, Sequence[Any]], Callable[..., Any] | None]
     Numba has no public way to do so. Calls that find their code never come here, and cost what they did.
     """
     base: Any = Dispatcher
-    compile_for, search = base._compile_for_args, base._search_new_conversions
+    compile_for, search, recompile = base._compile_for_args, base._search_new_conversions, base.recompile
 
     def compile_or_handle(self: Any, *args: Any) -> Any:
         if self.__dict__.pop("nuvec_opened", False):
@@ -73,4 +75,16 @@ def intercept(handler: Callable[[Any, Sequence[Any]], Callable[..., Any] | None]
         self.nuvec_opened = self._can_compile = True
         return False
 
+    @functools.wraps(recompile)
+    def recompile_and_count(self: Any) -> None:
+        recompile(self)
+        self.nuvec_version = version(self) + 1
+        serial_copy.cache_clear()
+
     base._compile_for_args, base._search_new_conversions = compile_or_handle, search_or_open
+    base.recompile = recompile_and_count
+
+
+def version(function: Any) -> int:
+    """Kernels hold a function's machine code, so `recompile()` needs new ones."""
+    return getattr(function, "nuvec_version", 0)

@@ -39,7 +39,7 @@ def require_same_globals(function: Any, compiled: Any, read: Any) -> None:
         twin = read if is_twin else _compiled_again(function, compiled)
         is_same = twin is not None and _constants(twin) == _constants(compiled)
     if not is_same:
-        code, fix = function.py_func.__code__, "pass them as arguments, or define it again without cache=True"
+        code, fix = function.py_func.__code__, "call its recompile(), or pass them as arguments"
         what = f"a function whose globals have changed since Numba compiled it ({fix})"
         raise Unsupported(what, f"{code.co_filename}:{code.co_firstlineno}")
 

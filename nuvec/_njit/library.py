@@ -29,7 +29,11 @@ BUILTINS: dict[str, Entry] = {}
 class Call(NamedTuple):
     builder: Builder
     result: Any  # Numba's type, which settles the dtype and the layout
-    first: Any  # that of the first argument
+    given: Sequence[Any] = ()  # those of the arguments
+
+    @property
+    def first(self) -> Any:
+        return self.given[0] if self.given else None
 
     @property
     def dtype(self) -> DType:
@@ -41,9 +45,14 @@ class Call(NamedTuple):
     def made(self, shape: Index, element: Callable[[Index], Value]) -> Any:
         return self.new(shape).fill(element) if isinstance(self.result, types.Array) else element([])
 
+    def _into(self, function: Callable[..., Value], operands: Sequence[Any], out: Array) -> Array:
+        """Numba follows the order of most operands, which shows where they overlap with `out`."""
+        layouts = [getattr(x, "layout", "") for x in self.given[: len(operands)]]
+        return elementwise(function, operands, out, "F" if layouts.count("F") > layouts.count("C") else "C")
+
     def mapped(self, function: Callable[..., Value], operands: Sequence[Any], out: Any = None) -> Any:
         if out is not None:
-            return elementwise(function, operands, out)
+            return self._into(function, operands, out)
         if isinstance(self.result, types.Array):
             has_arrays = any(isinstance(x, Array) for x in operands)
             return elementwise(function, operands, self.new(common_shape(operands) if has_arrays else []))

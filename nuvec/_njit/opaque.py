@@ -16,7 +16,7 @@ from nuvec._njit.adapters import Adapter
 from nuvec._njit.arrays import Array, assign
 from nuvec._njit.ir import INDEX, Builder, Kind, Unsupported, Value
 from nuvec._njit.typed import is_jitted, leaves
-from nuvec._njit.values import Items, List, Method, Range, Unknown, dtype_of
+from nuvec._njit.values import Items, List, Maybe, Method, Range, Unknown, dtype_of
 
 # Their results may share memory with their arguments, and a copy would not.
 _VIEWS = re.compile(
@@ -50,7 +50,7 @@ def opaque_call(
     adapter, given = Adapter(), list[Array | Value]()
 
     def leaf(x: Any) -> str:
-        if isinstance(x, Items | List | Method | Range | Unknown | slice):
+        if isinstance(x, Items | List | Maybe | Method | Range | Unknown | slice):
             raise reason
         if isinstance(x, Value) and x.block is None:  # some functions need a literal
             return adapter.constant(x.number.item() if x.dtype == int64 or x.dtype.kind == "b" else x.number)

@@ -16,7 +16,7 @@ from nuvec._njit.arrays import Array
 from nuvec._njit.control_flow import Code, Flag, Guard, Repeat, Run, Test
 from nuvec._njit.ir import ENDLESS, INDEX, Block, Buffer, Builder, Kind, Program, Unsupported, Value
 from nuvec._njit.library import BUILTINS, Call
-from nuvec._njit.typed import iterator_of, kind_of, source_of, typed
+from nuvec._njit.typed import iterator_of, kind_of, source_of, typed, without_none
 from nuvec._njit.values import Items, Unknown, converted, is_data, pack, unpack, unpack_from
 
 Form = tuple[DType, int]  # with a rank
@@ -189,6 +189,9 @@ class _Reader:
             return self._variables[variable.name]
         return self._undefined(self._types[variable.name])
 
+    def _given(self, variable: Any) -> Any:
+        return values.unwrapped(self._get(variable))
+
     def _undefined(self, numba_type: Any) -> Any:
         if is_data(numba_type):
             return unpack(numba_type, self._builder.undefined)
@@ -200,10 +203,11 @@ class _Reader:
             self._builder.line = f"{filename}:{statement.loc.line}"
         if kind == "Assign":
             name, result = statement.target.name, self._types[statement.target.name]
-            self._variables[name] = _named(converted(self._value(statement.value, result), result), is_users and name)
+            value = converted(self._builder, self._value(statement.value, result), result)
+            self._variables[name] = _named(value, is_users and name)
         elif kind in ("SetItem", "StaticSetItem"):
-            target, key = self._get(statement.target), self._key(statement)
-            calls.set_item(target, key, self._get(statement.value), self._is_checked)
+            target, key = self._given(statement.target), self._key(statement)
+            calls.set_item(target, key, self._given(statement.value), self._is_checked)
         elif kind == "Return":
             self._variables[_RESULT] = self._get(statement.value)
         elif kind in ("StaticRaise", "DynamicRaise") and statement.exc_class is not None:
@@ -215,9 +219,9 @@ class _Reader:
 
     def _key(self, node: Any) -> Any:
         if kind_of(node) in ("getitem", "SetItem"):
-            return self._get(node.index)
+            return self._given(node.index)
         # A static index may be a placeholder, as it is for a closure's variable.
-        return values.constant(self._builder, node.index) if node.index_var is None else self._get(node.index_var)
+        return values.constant(self._builder, node.index) if node.index_var is None else self._given(node.index_var)
 
     def _value(self, node: Any, result: Any) -> Any:
         builder, kind = self._builder, kind_of(node)
@@ -231,13 +235,13 @@ class _Reader:
             case "null" | "undef":
                 return self._undefined(result)
             case "cast" | "exhaust_iter":
-                return self._get(node.value) if kind == "cast" else self._unpacked(self._get(node.value), node.count)
+                return self._get(node.value) if kind == "cast" else self._unpacked(self._given(node.value), node.count)
             case "build_list" if is_data(result):
-                return BUILTINS["list"](Call(builder, result, None), tuple(map(self._get, node.items)))
+                return BUILTINS["list"](Call(builder, result), tuple(map(self._get, node.items)))
             case "build_tuple" | "build_list" if node.items or kind == "build_tuple":  # such a list cannot change
                 return tuple(map(self._get, node.items))
             case "getiter":
-                return values.items(builder, self._get(node.value))
+                return values.items(builder, self._given(node.value))
             case "iternext" if self._label in self._trips:
                 return self._get(node.value).at(self._trips[self._label]), builder.const(True, bool_)
             case "iternext":
@@ -247,9 +251,10 @@ class _Reader:
             case _ if isinstance(result, _TEXTS) and kind not in ("getitem", "static_getitem", "getattr"):
                 return Unknown("a string that the function makes")
             case "getattr":
-                return calls.attribute(builder, self._get(node.value), self._types[node.value.name], node.attr, result)
+                owner_type = without_none(self._types[node.value.name])
+                return calls.attribute(builder, self._given(node.value), owner_type, node.attr, result)
             case "getitem" | "static_getitem":
-                return calls.get_item(self._get(node.value), self._key(node), self._is_checked)
+                return calls.get_item(self._given(node.value), self._key(node), self._is_checked)
             case "unary" | "binop" | "inplace_binop":
                 return self._operator(node, result)
             case "arrayexpr":
@@ -266,13 +271,14 @@ class _Reader:
         return tuple(found.at(self._builder.const(place)) for place in range(count))
 
     def _operator(self, node: Any, result: Any) -> Any:
-        operands = [*map(self._get, [node.value] if node.op == "unary" else [node.lhs, node.rhs])]
+        variables = [node.value] if node.op == "unary" else [node.lhs, node.rhs]
+        operands, kinds = [*map(self._get, variables)], [without_none(self._types[x.name]) for x in variables]
         function = node.immutable_fn if node.op == "inplace_binop" else node.fn
         if all(isinstance(x, Value) for x in operands) and self._signatures.get(node) is not None:
-            operands = [*map(converted, operands, self._signatures[node].args)]
+            operands = [*converted(self._builder, tuple(operands), types.Tuple(self._signatures[node].args))]
             if function.__name__ in ("floordiv", "mod") and self._options.get("error_model") != "numpy":
                 self._builder.fail_if(operands[1].eq(0), "the kernel raised ZeroDivisionError")
-        return calls.operate(Call(self._builder, result, None), function, operands, node.op == "inplace_binop")
+        return calls.operate(Call(self._builder, result, kinds), function, operands, node.op == "inplace_binop")
 
     def _array_expression(self, tree: Any, result: Any) -> Any:
         """Numba has fused these element-wise operations into one loop, and so do we."""
@@ -280,7 +286,7 @@ class _Reader:
 
         def compiled(node: Any) -> Callable[[Sequence[Value]], Value]:
             if not isinstance(node, tuple):
-                operands.append(self._value(node, None))
+                operands.append(values.unwrapped(self._value(node, None)))
                 return operator.itemgetter(len(operands) - 1)
             function, parts = calls.element_function(node[0], len(node[1]), self._inline), [*map(compiled, node[1])]
             if function is None:
@@ -288,7 +294,7 @@ class _Reader:
             return lambda elements: function(*(part(elements) for part in parts))
 
         whole = compiled(tree)
-        return Call(self._builder, result, None).mapped(lambda *elements: whole(elements), operands)
+        return Call(self._builder, result).mapped(lambda *elements: whole(elements), operands)
 
     def _call(self, node: Any, result: Any) -> Any:
         args, kinds = [*map(self._get, node.args)], [self._types[x.name] for x in node.args]
@@ -299,7 +305,8 @@ class _Reader:
         if isinstance(function, Unknown):
             raise Unsupported(function.what)
         site = calls.Site(function, self._types[node.func.name], args, kinds, options, signature)
-        return converted(calls.call(self._builder, site, signature.return_type, self._inline), signature.return_type)
+        made = calls.call(self._builder, site, signature.return_type, self._inline)
+        return converted(self._builder, made, signature.return_type)
 
 
 def _named(x: Any, name: Hashable) -> Any:

@@ -31,7 +31,7 @@ def typed(function: Any, arguments: Sequence[Any]) -> Typed:
     compiled = read = getattr(function, "overloads", {}).get(signature)
     # Code from Numba's disk cache has no IR left, and that of `parallel=True` has its loops rewritten.
     if not hasattr(getattr(compiled, "type_annotation", None), "blocks") or options.get("parallel"):
-        copy = _serial_copy(function)
+        copy = serial_copy(function)
         try:
             copy.compile(compiled.signature if compiled else signature)
         except Exception as error:
@@ -66,7 +66,7 @@ def iterator_of(block: Sequence[Any]) -> str | None:
 
 
 @functools.lru_cache(256)
-def _serial_copy(function: Any) -> Any:
+def serial_copy(function: Any) -> Any:
     options = getattr(function, "targetoptions", {}) | {"nopython": True, "parallel": False}
     return numba.jit(**options, locals=getattr(function, "locals", {}))(source_of(function))
 
@@ -87,6 +87,10 @@ def is_jitable(function_type: Any) -> bool:
 
 def is_vectorized(function: Any) -> bool:
     return type(function).__name__ == "DUFunc"
+
+
+def without_none(numba_type: Any) -> Any:
+    return numba_type.type if isinstance(numba_type, types.Optional) else numba_type
 
 
 def with_names(x: Any, numba_type: Any) -> Any:

@@ -6,6 +6,7 @@ it compiles, such as a function, a module or a dtype.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,10 +15,10 @@ import numpy as np
 from numba import types
 
 from nuvec._core.base.dtypes import DType, NumpyArray, bool_, int64
-from nuvec._core.base.errors import InvalidIndexError
+from nuvec._core.base.errors import InvalidIndexError, InvalidTypeError
 from nuvec._njit.arrays import Array, trips, view, wrapped
 from nuvec._njit.frozen import is_frozen
-from nuvec._njit.ir import INDEX, Builder, Kind, Unsupported, Value
+from nuvec._njit.ir import FLAG, INDEX, Builder, Kind, Unsupported, Value
 
 LISTS = (types.List, types.ListType)  # Python's, and `numba.typed.List`
 
@@ -65,6 +66,22 @@ class List:
         return Array.dense(self.data, [self.count])
 
 
+@attrs.frozen(eq=False)
+class Maybe:
+    """A value, or None. Then `value` is undefined."""
+
+    is_given: Value
+    value: Any
+
+
+def unwrapped(x: Any) -> Any:
+    """For a use that cannot take None."""
+    if not isinstance(x, Maybe):
+        return x
+    x.is_given.builder.fail_if(~x.is_given, "the kernel raised TypeError: a value is None", InvalidTypeError)
+    return x.value
+
+
 @attrs.define(eq=False)
 class Items:
     """An iterator. `finish` runs when it has no more."""
@@ -107,6 +124,8 @@ def is_data(numba_type: Any) -> bool:
         return is_number(numba_type.dtype)
     if isinstance(numba_type, types.BaseTuple):
         return all(map(is_data, numba_type))
+    if isinstance(numba_type, types.Optional):
+        return is_data(numba_type.type)
     return is_number(numba_type) or isinstance(numba_type, types.RangeType)
 
 
@@ -115,6 +134,8 @@ def pack(x: Any) -> list[Value]:
         return [x]
     if isinstance(x, Array):
         return [x.base, x.offset, *x.shape, *x.strides]
+    if isinstance(x, Maybe):
+        return [x.is_given, *pack(x.value)]
     if isinstance(x, Range | List):
         return [*attrs.astuple(x, recurse=False)]
     if isinstance(x, tuple):
@@ -132,6 +153,8 @@ def unpack(numba_type: Any, take: Callable[[Kind], Value]) -> Any:
         return List(take(Kind(dtype_of(numba_type.dtype), "list")), take(Kind(int64, "pointer")))
     if isinstance(numba_type, types.BaseTuple):
         return tuple(unpack(part, take) for part in numba_type)
+    if isinstance(numba_type, types.Optional):
+        return Maybe(take(FLAG), unpack(numba_type.type, take))
     if isinstance(numba_type, types.RangeType):
         return Range(take(INDEX), take(INDEX), take(INDEX))
     return take(Kind(dtype_of(numba_type)))
@@ -141,14 +164,17 @@ def unpack_from(numba_type: Any, values: Iterator[Value]) -> Any:
     return unpack(numba_type, lambda kind: next(values))
 
 
-def converted(x: Any, numba_type: Any) -> Any:
+def converted(builder: Builder, x: Any, numba_type: Any) -> Any:
     """What assigning it to a variable of that type gives."""
     if isinstance(numba_type, types.Optional):
-        raise Unsupported("a variable that is sometimes None")
+        is_given, x = (x.is_given, x.value) if isinstance(x, Maybe) else (builder.const(x is not None, bool_), x)
+        inner = numba_type.type
+        return Maybe(is_given, unpack(inner, builder.undefined) if x is None else converted(builder, x, inner))
+    x = unwrapped(x)
     if isinstance(x, Value) and isinstance(numba_type, types.Number | types.Boolean):
         return x.cast(dtype_of(numba_type))
     if isinstance(x, tuple) and isinstance(numba_type, types.BaseTuple):
-        return tuple(map(converted, x, numba_type))
+        return tuple(map(functools.partial(converted, builder), x, numba_type))
     return x
 
 
@@ -195,6 +221,8 @@ def _selected(parts: tuple[Any, ...], place: Value) -> Any:
     first = parts[0]
     if isinstance(first, tuple):
         return tuple(_selected(column, place) for column in zip(*parts, strict=True))
+    if isinstance(first, Maybe):
+        return Maybe(*_selected(tuple((x.is_given, x.value) for x in parts), place))
     values = pack(first)
     for number, part in enumerate(parts[1:], 1):
         values = [place.eq(number).select(new, old) for new, old in zip(pack(part), values, strict=True)]

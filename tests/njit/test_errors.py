@@ -202,6 +202,8 @@ def test_globals_that_have_changed_since_numba_froze_them_are_refused():
         assert f(nv.array(np.float64(1))) == value
         with pytest.raises(nv.Error, match=r"globals have changed since Numba compiled it.*test_errors.py"):
             nv.grad(f)(1.0)
+    functions[0].recompile()
+    assert [*map(float, nv.value_and_grad(functions[0])(1.0))] == [4.5, 4.5]
 
 
 def test_a_function_from_numbas_disk_cache_has_a_derivative_unless_it_is_stale(tmp_path, monkeypatch):

@@ -51,6 +51,15 @@ def first_above(x, level):
 
 
 @njit
+def last_below(x, level):
+    best, tail = None, None
+    for i in range(len(x)):
+        if x[i] < level and (best is None or x[i] > best):
+            best, tail = x[i], x[i:]
+    return best if tail is None else best * tail[0] * len(tail)
+
+
+@njit
 def control_flow(x, a):
     s, count = 0, 0
     for i in range(len(x) - 1, -1, -1):
@@ -80,6 +89,9 @@ def control_flow(x, a):
     for u in x:
         once = u * s
         break
+    for level in (0.0, 0.6):
+        below = last_below(x, level)
+        s += x[2] if below is None else below * np.sin(below)
     value, place = first_above(x, 1.0)
     if place < 0:
         raise ValueError("none is above")
@@ -106,6 +118,8 @@ def views_and_writes(x, a):
     b.T[1][-1] = y[-1] ** 2
     b.reshape(-1)[4:6] -= y[:2] * TABLE[:, 1]
     y[1:] += y[:-1]
+    turned = b.T
+    turned += turned[::-1, ::-1]  # in Fortran's order
     u, v = x[:3], np.zeros(3)
     for _ in range(3):
         u, v = np.sin(u) + v * b[0], u

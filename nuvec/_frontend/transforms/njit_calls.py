@@ -148,12 +148,12 @@ def _checked(function: Any, args: tuple[Any, ...]) -> tuple[list[tuple[str, Any]
 
 def _kernel_for(function: Any, args: tuple[Any, ...], inputs: Nodes) -> tuple[UserKernel, list[bool]]:
     with fork.lock:
-        from nuvec._njit.direct import Input, direct_kernel
+        from nuvec._njit.direct import Input, direct_kernel, version
         from nuvec._njit.signatures import forms
 
         pattern = _mapped(lambda x: Input if isinstance(x, _INPUTS) else x, args)
         key = function, pattern, forms([x.type for x in inputs])
-        return cached((*key, _nesting(args)), lambda: direct_kernel(*key, derive))
+        return cached((*key, _nesting(args), version(function)), lambda: direct_kernel(*key, derive))
 
 
 def _are_aliased(x: Any, y: Any) -> bool:
