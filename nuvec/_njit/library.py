@@ -209,13 +209,6 @@ def _expand_dims(call: Call, a: Any, axis: Value) -> Array:
     return view(a, (*[slice(None)] * (_known(axis) % (_array(a).ndim + 1)), None))
 
 
-@_numpy()
-def _swapaxes(call: Call, a: Any, axis1: Value, axis2: Value) -> Array:
-    order, i, j = [*range(_array(a).ndim)], _known(axis1), _known(axis2)
-    order[i], order[j] = order[j], order[i]
-    return _array(a).transposed(order)
-
-
 NUMPY["atleast_2d"] = lambda call, a: view(a, (None,) * max(2 - _array(a).ndim, 0))
 NUMPY["flip"] = lambda call, m: view(m, (slice(None, None, call.builder.const(-1)),) * _array(m).ndim)
 NUMPY["take"] = lambda call, a, indices: item(_flat(a), indices, True)

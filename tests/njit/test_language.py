@@ -174,7 +174,7 @@ def conversions_and_indices(x, a):
     converted = divided(x, 2) + tenths(x + 0.013) * x + x * -small + x * np.subtract(small, small[::-1])
     apart = (a * x[:2].copy().reshape(2, 1, 1))[1, :, i]
     sums = np.average(x, weights=x * x), np.nanmean(a), np.linalg.norm(a[0], 1), np.linalg.norm(a[2], np.inf)
-    return b[i, i[::-1]], np.cumsum(np.swapaxes(b, 0, 1), axis=0), converted, apart, COLUMNS * x[:2], np.array(sums)
+    return b[i, i[::-1]], np.cumsum(b, axis=0), converted, apart, COLUMNS * np.atleast_2d(x[:2]), np.array(sums)
 
 
 @njit
