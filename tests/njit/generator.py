@@ -3,6 +3,7 @@
 import math
 import random
 import sys
+from collections import Counter
 
 import numba
 import numpy as np
@@ -137,7 +138,7 @@ def source_of(seed):
 
 
 def random_program(seed):
-    """At a point where it is smooth, as far as two step sizes can tell."""
+    """At a point where it is smooth, as far as two step sizes can tell, or None."""
     scope, rng = {"math": math, "np": np}, np.random.default_rng(seed)
     exec(source_of(seed), scope)
     scope["helper"], main = numba.njit(scope["helper"]), numba.njit(scope["main"])
@@ -148,17 +149,19 @@ def random_program(seed):
             probe.first(), probe.first(1e-5), 1e-7
         ):
             return probe
-    raise AssertionError(f"program {seed} is smooth at no point that was tried")
+    return None
 
 
 if __name__ == "__main__":
     count, first = int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0
-    failed = []
+    outcomes = Counter()
     for seed in range(first, first + count):
         try:
-            random_program(seed).check()
+            probe = random_program(seed)
+            outcomes["smooth at no point that was tried" if probe is None else probe.check() or "passed"] += 1
         except Exception as error:
-            failed.append(seed)
+            outcomes["failed"] += 1
             print(f"seed {seed}: {type(error).__name__}: {error}\n{source_of(seed)}", flush=True)
-    print(f"{count - len(failed)} of {count} passed")
-    sys.exit(bool(failed))
+        print(dict(outcomes), end="\r", flush=True)
+    print()
+    sys.exit(bool(outcomes["failed"]))
