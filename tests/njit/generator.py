@@ -157,8 +157,9 @@ if __name__ == "__main__":
     outcomes = Counter()
     for seed in range(first, first + count):
         try:
-            probe = random_program(seed)
-            outcomes["smooth at no point that was tried" if probe is None else probe.check() or "passed"] += 1
+            if probe := random_program(seed):
+                probe.check()
+            outcomes["passed" if probe else "smooth at no point that was tried"] += 1
         except Exception as error:
             outcomes["failed"] += 1
             print(f"seed {seed}: {type(error).__name__}: {error}\n{source_of(seed)}", flush=True)

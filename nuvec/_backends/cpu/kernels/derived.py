@@ -23,7 +23,7 @@ from nuvec._njit.analysis import Regions
 from nuvec._njit.scalars import LIBM
 
 _NANOSECONDS = 200_000  # unknown, as for the function itself
-_NO_MEMORY = "the system refused memory for the derivative; call the function on shorter runs, under nv.checkpoint"
+_NO_MEMORY = "the system refused memory for the derivative; call the function on shorter runs, in nv.scan"
 _INTRINSICS = {"exp", "exp2", "log", "log2", "log10", "sin", "cos", "pow", "copysign"}
 
 
