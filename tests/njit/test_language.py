@@ -267,7 +267,10 @@ def in_parallel(x, a):
         views_and_writes,
         numpy_functions,
         lists,
-        conversions_and_indices,
+        pytest.param(
+            conversions_and_indices,
+            marks=pytest.mark.skipif(numba.version_info.short < (0, 68), reason="it has several index arrays"),
+        ),
         linear_algebra,
         searching,
         other_functions,
