@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -170,11 +171,8 @@ class _Printer:
             return first.eq(args[1])
         if name == "accumulate":
             return first.binary("fadd reassoc", args[1])
-        if name == "scale" and op.args[1].block is None and 0 < op.args[1].number < float("inf"):
-            return first * args[1]  # which keeps the sign of a zero
         if name in ("scale", "both"):
-            is_structural = _is_marked(first) if name == "scale" else _is_marked(first) | _is_marked(args[1])
-            return is_structural.select(first.like(-0.0), first.intrinsic("fmuladd", args[1], 0.0))
+            return self._scaled(op, *args)
         if name == "polygamma":
             return emit_recipe(
                 partial(special.polygamma, order=op.detail) if op.detail else special.digamma, first, dtype
@@ -189,11 +187,22 @@ class _Printer:
         result = emit_op(self._fn, Instr(name, dtype), args, op.args[0].dtype)
         return self._fn.assign(f"freeze {result}", result.element) if name == "cast" and first.is_float else result
 
+    def _scaled(self, op: ir.Op, derivative: Value, slope: Value) -> Value:
+        if op.name == "scale" and op.args[1].block is None and 0 < op.args[1].number < math.inf:
+            return derivative * slope  # which keeps the sign of a zero
+        product, mark = derivative.intrinsic("fmuladd", slope, 0.0), derivative.like(-0.0)
+        # As a rare case it becomes a branch, which keeps the test out of a chain of derivatives.
+        chosen = f"select {self._is_structural(op.results[0])}, {mark}, {product}"
+        return self._fn.assign(f'{chosen}, !prof !{{!"branch_weights", i32 1, i32 2000}}', product.element)
+
+    def _is_structural(self, x: ir.Value) -> Value:
+        """A product is one if its derivative is, so a chain of products needs one test."""
+        if x.op is not None and x.op.name in ("scale", "both"):
+            first = self._is_structural(x.op.args[0])
+            return first if x.op.name == "scale" else first | self._is_structural(x.op.args[1])
+        bits = 8 * x.dtype.itemsize
+        return self._value(x).convert("bitcast", f"i{bits}").eq(-(2 ** (bits - 1)))
+
 
 def _in_memory(x: Value) -> Value:
     return x.convert("zext", "i8") if x.element == "i1" else x
-
-
-def _is_marked(x: Value) -> Value:
-    bits = 32 if x.element == "float" else 64
-    return x.convert("bitcast", f"i{bits}").eq(-(2 ** (bits - 1)))
