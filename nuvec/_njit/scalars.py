@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nuvec._core.base.dtypes import DType, bool_, float32, float64, int64, uint64
+from nuvec._core.scalar.float_tools import LOG_2, LOG_10
 from nuvec._njit.ir import ENDLESS, Operand, Value
 
 _TWO_BY_ROOT_PI = 2 / math.sqrt(math.pi)
@@ -34,11 +35,11 @@ SLOPES: dict[str, Callable[..., Sequence[Operand | None]]] = {
         y * a.eq(0).select(1, a).apply("log"),
     ),
     "exp": lambda y, x: (y,),
-    "exp2": lambda y, x: (y * math.log(2),),
+    "exp2": lambda y, x: (y * LOG_2,),
     "expm1": lambda y, x: (x.apply("exp"),),
     "log": lambda y, x: (1 / x,),
-    "log2": lambda y, x: (1 / (x * math.log(2)),),
-    "log10": lambda y, x: (1 / (x * math.log(10)),),
+    "log2": lambda y, x: (1 / (x * LOG_2),),
+    "log10": lambda y, x: (1 / (x * LOG_10),),
     "log1p": lambda y, x: (1 / (1 + x),),
     "sin": lambda y, x: (x.apply("cos"),),
     "cos": lambda y, x: (-x.apply("sin"),),

@@ -42,7 +42,8 @@ def as_tree(item: Any, op_name: str, convert: Callable[[Any], Any] | None = None
     if hasattr(type(item), "__dlpack__"):
         return as_tree(_imported(item, op_name), op_name, convert)
     if isinstance(item, Mapping):
-        entries = Batch({key: item[key] for key in item})  # `dict` would bypass a subclass's `__getitem__`
+        # `dict` would bypass a subclass's `__getitem__`, and iterating over a SciPy matrix would give its rows.
+        entries = Batch({key: item[key] for key in item.keys()})  # noqa: SIM118
         batch = as_tree(entries, op_name, convert, (*above, id(item)))
         return batch if leaves_within(batch, (Array, *NUMPY_LEAVES)) else item
     return item

@@ -69,7 +69,7 @@ def test_scikit_learn_fits_nuvec_arrays():
 
 
 def test_every_method_is_an_op():
-    docs = [getattr(nv.Array, name).__doc__ or "" for name in dir(nv.Array)]
+    docs = [getattr(nv.Array, name).__doc__ or "" for name in dir(nv.Array) if hasattr(nv.Array, name)]
     names = [doc.split("`")[1].removeprefix("nv.") for doc in docs if doc.endswith("` of this array.")]
     assert len(names) > 60
     assert set(names) <= set(nv.__all__)
