@@ -41,9 +41,8 @@ def as_tree(item: Any, op_name: str, convert: Callable[[Any], Any] | None = None
         return item if all(map(is_, new, old)) else tree_kind.build(keys, new)
     if hasattr(type(item), "__dlpack__"):
         return as_tree(_imported(item, op_name), op_name, convert)
-    if isinstance(item, Mapping):
-        # `dict` would bypass a subclass's `__getitem__`, and iterating over a SciPy matrix would give its rows.
-        entries = Batch({key: item[key] for key in item.keys()})  # noqa: SIM118
+    if isinstance(item, Mapping) and not hasattr(type(item), "tocsr"):  # one of SciPy's sparse formats is a dict
+        entries = Batch({key: item[key] for key in item})  # `dict` would bypass a subclass's `__getitem__`
         batch = as_tree(entries, op_name, convert, (*above, id(item)))
         return batch if leaves_within(batch, (Array, *NUMPY_LEAVES)) else item
     return item
