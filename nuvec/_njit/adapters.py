@@ -8,6 +8,8 @@ from typing import Any
 import numba
 from numba.extending import intrinsic
 
+from nuvec._core.base.tuples import tuple_source
+
 
 def _same_array(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     context.nrt.incref(builder, signature.return_type, values[0])
@@ -44,8 +46,8 @@ class Adapter:
     def spelled(self, x: Any, leaf: Callable[[Any], str]) -> str:
         if not isinstance(x, tuple):
             return leaf(x)
-        parts = "".join(f"{self.spelled(part, leaf)}, " for part in x)
-        return f"{self.constant(type(x)) if hasattr(x, '_fields') else ''}({parts})"
+        parts = tuple_source(self.spelled(part, leaf) for part in x)
+        return self.constant(type(x)) + parts if hasattr(x, "_fields") else parts
 
     def function(self, name: str, *lines: str) -> Any:
         source = "\n    ".join([f"def adapter({', '.join(self.parameters)}):", *lines])

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from numba.core.dispatcher import Dispatcher
 
 from nuvec._core.base.errors import InvalidTypeError
+from nuvec._core.base.tuples import tuple_source
 from nuvec._core.control.user_kernel import Derivative, UserKernel
 from nuvec._njit.adapters import Adapter
 from nuvec._njit.kernels import Forms, inputs_written
@@ -39,7 +40,7 @@ def direct_kernel(
         parameters = inspect.signature(function.py_func).parameters.values()
         stars = ["*" * (x.kind is x.VAR_POSITIONAL) for x in parameters]
         passed = ", ".join(star + adapter.spelled(x, leaf) for star, x in zip(stars, arguments, strict=True))
-        call = f"return {adapter.constant(function)}({passed}), {''.join(f'{x}_, ' for x in copies)}"
+        call = "return " + tuple_source([f"{adapter.constant(function)}({passed})", *(f"{x}_" for x in copies)])
         jitted = adapter.function(function.__name__, *(f"{x}_ = {x}.copy()" for x in copies), call)
         return UserKernel(function.__name__, jitted, True, derive)
 

@@ -9,21 +9,21 @@ from typing import Any
 
 from numba import types
 
-from nuvec._core.base.dtypes import DType, bool_
-from nuvec._core.base.errors import InvalidIndexError, InvalidTypeError, InvalidValueError
+from nuvec._core.base.dtypes import bool_
+from nuvec._core.base.errors import class_for
+from nuvec._core.base.tuples import tuple_leaves
 from nuvec._njit import calls, control_flow, substitutes, values
 from nuvec._njit.arrays import Array
 from nuvec._njit.control_flow import Code, Flag, Guard, Repeat, Run, Test
 from nuvec._njit.ir import ENDLESS, INDEX, Block, Buffer, Builder, Kind, Program, Unsupported, Value
 from nuvec._njit.library import BUILTINS, Call
+from nuvec._njit.signatures import Form
 from nuvec._njit.typed import iterator_of, kind_of, source_of, typed, without_none
 from nuvec._njit.values import Items, Unknown, converted, is_data, pack, unpack, unpack_from
 
-Form = tuple[DType, int]  # with a rank
 Variables = dict[Hashable, Any]  # by Numba's names, and the flags of `control_flow`
 
 _END, _RESULT = -1, "$result"
-_ERRORS = ((IndexError, InvalidIndexError), (TypeError, InvalidTypeError), (BaseException, InvalidValueError))
 _TEXTS = (types.UnicodeType, types.StringLiteral, types.ExceptionInstance)
 
 
@@ -42,21 +42,15 @@ def read_kernel(
     filled = [Array.empty(builder, x.dtype, x.shape).fill(lambda _: builder.const(0)) for x in targets if not returns]
     defaults = [values.constant(builder, x.value) for x in signature[len(args) + len(filled) :]]
     result = _inline(builder, (), function, signature, [*args, *filled, *defaults])
-    for target, part in zip(targets, _parts(result) if returns else filled, strict=True):
+    for target, part in zip(targets, tuple_leaves(result) if returns else filled, strict=True):
+        if isinstance(part, Unknown):
+            raise Unsupported(part.what)
         if isinstance(part, Array):
             builder.body.results += part.shape
             for own, wanted in zip(part.shape, target.shape, strict=True):
                 builder.fail_if(own.ne(wanted), "a result has another shape than expected; give it with out=")
         target.fill(part.get if isinstance(part, Array) else lambda _, number=part: number)  # type: ignore[misc]
     return Program(builder, [n for shape in shapes for n in shape], buffers[: len(inputs)], buffers[len(inputs) :])
-
-
-def _parts(x: Any) -> list[Array | Value]:
-    if isinstance(x, tuple):
-        return [own for part in x for own in _parts(part)]
-    if isinstance(x, Unknown):
-        raise Unsupported(x.what)
-    return [] if x is None else [x]
 
 
 def _inline(
@@ -211,9 +205,10 @@ class _Reader:
         elif kind == "Return":
             self._variables[_RESULT] = self._get(statement.value)
         elif kind in ("StaticRaise", "DynamicRaise") and statement.exc_class is not None:
-            ours = next(ours for theirs, ours in _ERRORS if issubclass(statement.exc_class, theirs))
             text = "".join(f": {x}" for x in (statement.exc_args or ())[:1] if isinstance(x, str))
-            self._builder.fail(f"the kernel raised {statement.exc_class.__name__}{text}", ours)
+            self._builder.fail(
+                f"the kernel raised {statement.exc_class.__name__}{text}", class_for(statement.exc_class)
+            )
         elif kind not in ("Del", "Print", "Jump", "Branch"):
             raise Unsupported("a try block" if "Try" in kind else f"a statement of the kind {kind}")
 

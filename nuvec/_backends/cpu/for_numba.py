@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numba
@@ -18,6 +18,7 @@ from nuvec._compiler.planner import make_plan
 from nuvec._core.base.cpython import keep_forever, python_address
 from nuvec._core.base.dtypes import NumpyArray, is_integer
 from nuvec._core.base.errors import Failure, InvalidValueError, OutOfMemoryError
+from nuvec._core.base.tuples import tuple_source
 from nuvec._core.graph.node import Type
 from nuvec._core.graph.tape import Tape
 
@@ -170,7 +171,7 @@ def numba_function(
     failures, inputs = [*own_failures, _NO_MEMORY], {f"x{n}": x for n, x in enumerate(tape.input_types[len(fixed) :])}
     lines = [f"def function({', '.join(f'v{n}' for n in range(len(parameters)))}):"]
     lines += [f"{pattern([*inputs])} = v{n}" for n, pattern in enumerate(parameters)]
-    lines += [f"check({_tuple(inputs)})"] * bool(inputs)
+    lines += [f"check({tuple_source(inputs)})"] * bool(inputs)
     for (x, wanted), label in zip(inputs.items(), labels, strict=True):
         for test, culprit, problem in _value_checks(x, wanted, label):
             failures.append(Failure(InvalidValueError, name, problem))
@@ -180,7 +181,7 @@ def numba_function(
     constants = {f"w{n}": x if x.shape else x[()] for n, x in enumerate(fixed)}
     dense = [f"np.ascontiguousarray({x})" if own.shape else f"{_dtype(own)}({x})" for x, own in inputs.items()]
     made = {f"y{n}": _new(array_type) for n, array_type in enumerate(plan.outputs)}
-    lines.append(f"{_tuple(['status', 'culprit', *made])} = run({_tuple([*dense, *made.values()])})")
+    lines.append(f"{tuple_source(['status', 'culprit', *made])} = run({tuple_source([*dense, *made.values()])})")
     lines += _failing("status", f"{table}, status if status > 0 else {len(own_failures) + 1}, culprit")
     lines.append(f"return {result([*_results(plan, [*constants, *dense, *made])])}")
 
@@ -205,10 +206,6 @@ def _results(plan: Plan, sources: Sequence[str]) -> Iterator[str]:
 def _failing(test: str, arguments: str) -> list[str]:
     """Numba frees a function's arrays only in a branch that it can see the end of."""
     return [f"if {test}:", f"    fail({arguments})", "    raise AssertionError"]
-
-
-def _tuple(items: Iterable[str]) -> str:
-    return f"({''.join(f'{item}, ' for item in items)})"
 
 
 def _dtype(array_type: Type) -> str:

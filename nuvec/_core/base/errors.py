@@ -96,6 +96,13 @@ def refused_memory(op_name: str, error: MemoryError) -> Error:
     return OutOfMemoryError(op_name, f"{str(error) or 'the system refused more memory'}; free some, or work in pieces")
 
 
+def class_for(raised: type[BaseException]) -> type[Error]:
+    """Ours, for an exception of a user's kernel."""
+    if issubclass(raised, IndexError):
+        return InvalidIndexError
+    return InvalidTypeError if issubclass(raised, TypeError) else InvalidValueError
+
+
 class TooLargeError(Error, ValueError, MemoryError):
     """A shape is too large for any memory."""
 

@@ -6,7 +6,7 @@ import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from nuvec._core.base.dtypes import float64
 from nuvec._core.base.errors import DeviceError, InvalidTypeError, InvalidValueError, TraceError, user_line
 from nuvec._core.base.forks import fork
 from nuvec._core.base.layout import Shape
+from nuvec._core.base.tuples import tuple_leaves
 from nuvec._core.control.lists import pick
 from nuvec._core.control.user_kernel import USER_KERNEL, Derivative, UserKernel
 from nuvec._core.graph.node import Type, apply_multi, outputs
@@ -82,7 +83,7 @@ def _seen_shapes(kernel: UserKernel, inputs: Nodes, written: Flags, shapes: list
     arrays = [np.array(to_host(x)) for x in inputs]
     for array in arrays:
         array.flags.writeable = False  # the type that it has been compiled for
-    return [np.shape(x) for x in _leaves(kernel.function(*(x if x.ndim else x[()] for x in arrays))) if x is not None]
+    return [np.shape(x) for x in tuple_leaves(kernel.function(*(x if x.ndim else x[()] for x in arrays)))]
 
 
 def _plain_number(x: Any) -> Any:
@@ -98,10 +99,6 @@ def _mapped(function: Callable[[Any], Any], x: Any) -> Any:
         return function(x)
     parts = [_mapped(function, part) for part in x]
     return type(x)(*parts) if hasattr(x, "_fields") else tuple(parts)
-
-
-def _leaves(x: Any) -> Iterator[Any]:
-    yield from itertools.chain.from_iterable(map(_leaves, x)) if isinstance(x, tuple) else [x]
 
 
 def _nesting(x: Any) -> Any:
@@ -129,9 +126,9 @@ def _call(function: Any, *args: Any) -> Any:
 def _checked(function: Any, args: tuple[Any, ...]) -> tuple[list[tuple[str, Any]], Nodes, UserKernel, list[bool]]:
     """The arrays and numbers with their parameters' names, their nodes, the kernel, and which of them it writes to."""
     names = [*inspect.signature(function.py_func).parameters]
-    given = [(name, x) for name, arg in zip(names, args, strict=True) for x in _leaves(arg)]
+    given = [(name, x) for name, arg in zip(names, args, strict=True) for x in tuple_leaves(arg)]
     for name, x in given:
-        if not (isinstance(x, (*_INPUTS, str, np.dtype)) or x is None or callable(x)):
+        if not (isinstance(x, (*_INPUTS, str, np.dtype)) or callable(x)):
             kinds = "an array, a number, a string, None, a function or a tuple of those"
             raise InvalidTypeError("", f"beside nuvec's arrays, {name} must be {kinds}, not a {type(x).__name__}")
     given = [(name, x) for name, x in given if isinstance(x, _INPUTS)]
@@ -164,7 +161,7 @@ def _are_aliased(x: Any, y: Any) -> bool:
 
 def _handler(function: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
     is_native = _is_njit(function) and not function.targetoptions.get("forceobj")
-    if is_native and any(isinstance(x, Array) for x in _leaves(tuple(args))):
+    if is_native and any(isinstance(x, Array) for x in tuple_leaves(tuple(args))):
         return functools.partial(named_op(function.__name__)(_call), function)
     return None
 
@@ -195,7 +192,7 @@ def as_differentiated(f: Any, args: Sequence[Any], op_name: str) -> tuple[Any, S
 
 def _refuse_aliased(function: Any, args: Sequence[Any], op_name: str) -> None:
     """A transform copies arguments one by one, so that the call itself would not see which of them share memory."""
-    arrays = [x for x in _leaves(tuple(args)) if isinstance(x, ARRAYS)]
+    arrays = [x for x in tuple_leaves(tuple(args)) if isinstance(x, ARRAYS)]
     if any(itertools.starmap(_are_aliased, itertools.combinations(arrays, 2))):
         bound = inspect.signature(function.py_func).bind_partial(*args)
         bound.apply_defaults()

@@ -14,6 +14,7 @@ from nuvec._core.base.context import context
 from nuvec._core.base.devices import CPU
 from nuvec._core.base.dtypes import is_half
 from nuvec._core.base.errors import DeviceError, InvalidTypeError, InvalidValueError, TraceError
+from nuvec._core.base.tuples import tuple_source
 from nuvec._frontend.arrays.array import Array, wrap
 from nuvec._frontend.arrays.failures import errors_of
 from nuvec._frontend.arrays.operands import as_node
@@ -78,7 +79,7 @@ def _pattern(nest: Any) -> Callable[[Sequence[str]], str]:
         problem = f"the function must return arrays or tuples of them, not a {type(nest).__name__}"
         raise InvalidTypeError("njit", f"{problem}; nv.tree.leaves gives the arrays of a tree")
     parts = list(map(_pattern, nest))
-    return lambda names: f"({''.join(f'{part(names)}, ' for part in parts)})"
+    return lambda names: tuple_source(part(names) for part in parts)
 
 
 def _require_native(trace: Trace, given: int) -> None:

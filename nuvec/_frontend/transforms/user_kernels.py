@@ -82,9 +82,8 @@ class Kernel(custom_function):
         if not parts or not all(isinstance(part, ARRAYS) for part in parts):
             example = "such as nv.zeros(shape, dtype), which is never computed"
             raise InvalidTypeError("", f"out must give an array or a tuple of arrays, {example}; it gave {likes!r}")
-        return [
-            Type(part.shape, canonical(part.dtype), inputs[0].device) for part in parts
-        ], tuple if is_tuple else next
+        types = [Type(part.shape, canonical(part.dtype), inputs[0].device) for part in parts]
+        return types, tuple if is_tuple else next
 
     def _prepare_filling(self, inputs: Nodes, types: Sequence[Type]) -> None:
         if not self._takes(len(inputs) + len(types)):

@@ -10,6 +10,7 @@ import numba
 import numpy as np
 from numba import types
 
+from nuvec._core.base.tuples import tuple_source
 from nuvec._core.control.user_kernel import UserKernel
 from nuvec._njit.adapters import read_only
 from nuvec._njit.opaque import Opaque
@@ -19,7 +20,7 @@ from nuvec._njit.typed import leaves
 # Numba compiles a test after each instruction in a `try`, so the arguments are made before it.
 _WRAPPER = """
 def wrapper({}):
-    args = ({})
+    args = {}
     try:
         result = function(*args)
     except:
@@ -37,12 +38,12 @@ class _Parameters(dict[str, Any]):
 
     def array(self, element: Any, rank: int) -> str:
         pointer, extents = self.number(types.CPointer(element)), [self.number(types.int64) for _ in range(rank)]
-        return f"carray({pointer}, ({''.join(f'{n}, ' for n in extents)}))"
+        return f"carray({pointer}, {tuple_source(extents)})"
 
     def compiled(self, function: Any, args: Sequence[str], copies: Sequence[str]) -> Any:
         scope = {"carray": numba.carray, "function": function, "read_only": read_only}
         scope |= {"copy": _copy, "store": _store, "hand_over": _hand_over}
-        exec(_WRAPPER.format(", ".join(self), "".join(f"{x}, " for x in args), " & ".join(copies) or 1), scope)
+        exec(_WRAPPER.format(", ".join(self), tuple_source(args), " & ".join(copies) or 1), scope)
         return numba.cfunc(types.int64(*self.values()))(scope["wrapper"])
 
 

@@ -21,13 +21,13 @@ from nuvec._backends.cpu.runtime.binding import driver
 from nuvec._backends.cpu.runtime.frame import Call, KernelBuilder
 from nuvec._backends.cpu.runtime.table import Frame, Table
 from nuvec._compiler.language import Foreign, View
-from nuvec._core.base.errors import Failure, InvalidIndexError, InvalidTypeError, InvalidValueError
+from nuvec._core.base.errors import Failure, InvalidValueError, class_for
+from nuvec._core.base.tuples import tuple_leaves
 from nuvec._core.control.user_kernel import Derivative, UserKernel
 from nuvec._njit.signatures import Form, specialized
 
 _NANOSECONDS = 200_000  # unknown; a high guess makes a loop of slow kernels look for Ctrl-C often enough
 _FAILED = "the kernel raised, or returned another shape than expected; call it outside nv.njit to see which"
-_ERRORS = ((IndexError, InvalidIndexError), (TypeError, InvalidTypeError), (Exception, InvalidValueError))
 
 
 def add_foreign_call(table: Table, step: Foreign, start: Callable[[View], int]) -> None:
@@ -64,19 +64,15 @@ def _call_from_python(
     try:
         result = function(*inputs, *([] if kernel.returns else outputs))
     except Exception as cause:
-        cls = next(ours for theirs, ours in _ERRORS if isinstance(cause, theirs))
+        cls = class_for(type(cause))
         raise cls(name, f"the kernel raised {type(cause).__name__}: {cause}".removesuffix(": ")) from cause
-    parts = _flat(result) if kernel.returns else outputs
+    parts = tuple_leaves(result) if kernel.returns else outputs
     for number, (part, output) in enumerate(zip(parts, outputs, strict=True)):
         if np.shape(part) != output.shape:
             which = f"result {number}" if len(outputs) > 1 else "the result"
             fix = "give its shape with nv.kernel(function, out=...)"
             raise InvalidValueError(name, f"{which} has shape {np.shape(part)}, but should have {output.shape}; {fix}")
     raise InvalidValueError(name, "the kernel failed, but not when it was run again to learn why; it must be pure")
-
-
-def _flat(result: Any) -> list[Any]:
-    return [x for part in result for x in _flat(part)] if isinstance(result, tuple) else [result] * (result is not None)
 
 
 def _caller(ranks: tuple[int, ...], zeroed: int) -> Module:
